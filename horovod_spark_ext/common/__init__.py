@@ -1,0 +1,1 @@
+"""The import paths that programs written for ``horovod.spark`` use."""
