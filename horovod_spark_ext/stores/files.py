@@ -1,0 +1,119 @@
+"""Operations on an fsspec file system that write whole files and never read a path as a glob."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import posixpath
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import fsspec
+from fsspec.dircache import DirCache
+from fsspec.implementations.local import LocalFileSystem
+
+from horovod_spark_ext.stores import urls
+
+
+def connect(url: str, storage_options: Mapping[str, Any] | None) -> fsspec.AbstractFileSystem:
+    """A file system of our own that remembers no listing, since other processes write to it too."""
+    if urls.is_local(url):
+        return LocalFileSystem()
+    fs, _ = fsspec.core.url_to_fs(url, **{**(storage_options or {}), "skip_instance_cache": True})
+    fs.dircache = DirCache(use_listings_cache=False)
+    return fs
+
+
+def make_parents(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    # Object stores have no folders, and s3fs would create a mistyped bucket.
+    if not {"s3", "gs"} & _protocols(fs):
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+
+
+def write_bytes(fs: fsspec.AbstractFileSystem, path: str, data: bytes) -> None:
+    with _whole_file(fs, path) as target:
+        fs.pipe_file(target, data)
+
+
+def upload(fs: fsspec.AbstractFileSystem, local_file: str, path: str) -> None:
+    with _whole_file(fs, path) as target:
+        if _renames(fs):
+            with open(local_file, "rb") as source, fs.open(target, "wb") as sink:
+                shutil.copyfileobj(source, sink)
+        else:
+            fs.put_file(local_file, target)
+
+
+def create(fs: fsspec.AbstractFileSystem, path: str) -> IO[bytes]:
+    """A new file for sequential writing. Others may see it before it is complete."""
+    make_parents(fs, path)
+    stream: IO[bytes] = fs.open(path, "wb")
+    return stream
+
+
+def children(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+    """fsspec's details of each entry in a folder, by name. An absent folder is empty."""
+    try:
+        entries = fs.ls(path, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    named = {entry["name"].rstrip("/"): entry for entry in entries}
+    return {posixpath.basename(name): entry for name, entry in named.items() if name != path.rstrip("/")}
+
+
+def delete(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    # A second try covers entries that another process removed or added under us.
+    for last_try in (False, False, True):
+        try:
+            _delete_tree(fs, path)
+        except OSError:
+            if not fs.exists(path):
+                return
+            if last_try:
+                raise
+        else:
+            return
+
+
+def _delete_tree(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    if isinstance(fs, LocalFileSystem):
+        fs.rm(path, recursive=True)
+        return
+    # Most file systems expand wildcards in rm(), which could then remove a neighbour.
+    entries = fs.find(path, withdirs=True, detail=True)
+    if not any(glob.has_magic(name) for name in [path, *entries]):
+        fs.rm(path, recursive=True)
+        return
+    for name in sorted(entries, reverse=True):
+        if entries[name]["type"] != "directory":
+            fs.rm_file(name)
+        elif fs.exists(name):
+            fs.rmdir(name)
+
+
+@contextlib.contextmanager
+def _whole_file(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[str]:
+    """Yields the path to write so that `path` is never seen half written."""
+    make_parents(fs, path)
+    if not _renames(fs):
+        yield path
+        return
+    draft = posixpath.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield draft
+        fs.mv(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            fs.rm_file(draft)
+        raise
+
+
+def _renames(fs: fsspec.AbstractFileSystem) -> bool:
+    """False for object stores, where a file appears at once and fsspec's mv() is a copy."""
+    return not fs.async_impl and type(fs).mv is not fsspec.AbstractFileSystem.mv
+
+
+def _protocols(fs: fsspec.AbstractFileSystem) -> set[str]:
+    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)

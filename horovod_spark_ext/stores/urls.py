@@ -1,0 +1,83 @@
+"""URLs as fsspec reads them: a scheme, then a path that is plain text and never percent-decoded."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from fsspec.core import strip_protocol
+
+# The optional part is a chain of fsspec wrappers, as in "simplecache::s3://bucket".
+_SCHEME = re.compile(r"(?P<wrappers>(?:\w+::)*)(?P<scheme>[A-Za-z][\w+.-]+)://")
+_PASSWORD = re.compile(r"(://[^/:@]*):[^/]*@")
+_UNSAFE_IN_NAME = re.compile(r"[%/\\:*?\[\]#\x00-\x1f]|^\.")
+
+
+def scheme_of(path: str) -> str | None:
+    """The URL's scheme, or None for a bare path."""
+    if path.startswith("file:/"):
+        return "file"
+    match = _SCHEME.match(path)
+    return match["scheme"] if match else None
+
+
+def is_local(path: str) -> bool:
+    return scheme_of(path) in (None, "file", "local")
+
+
+def normalize(path: str | os.PathLike[str]) -> str:
+    """A URL with no trailing slash. A bare path is local and is made absolute."""
+    text = os.fspath(path)
+    if is_local(text):
+        return "file://" + _local_path(text)
+    # s3fs knows Hadoop's current scheme, s3a, but not the one before it.
+    text = re.sub(r"^s3n://", "s3a://", text)
+    head, _, tail = text.partition("://")
+    return f"{head}://{tail.rstrip('/')}"
+
+
+def localize(url: str) -> str:
+    """The path that the URL's own file system expects."""
+    match = _SCHEME.match(url)
+    if match is None or is_local(url):
+        return _local_path(url)
+    return str(strip_protocol(url[match.start("scheme") :]))
+
+
+def root_of(url: str) -> str:
+    """The scheme and authority: URLs that share them share a file system."""
+    match = _SCHEME.match(url)
+    if match is None or is_local(url):
+        return "file://"
+    return match[0] + url[match.end() :].partition("/")[0]
+
+
+def join(url: str, *names: str) -> str:
+    return "/".join([url.removesuffix("/"), *names])
+
+
+def contains(folder: str, url: str) -> bool:
+    """Whether `url` is `folder` or lies below it, however either is spelled."""
+    return (_canonical(url) + "/").startswith(_canonical(folder).rstrip("/") + "/")
+
+
+def file_name(text: str) -> str:
+    """One visible path segment for any text. Different texts get different names."""
+    return _UNSAFE_IN_NAME.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def redact(url: str) -> str:
+    """The URL without its password, for messages and logs."""
+    return _PASSWORD.sub(r"\1:***@", url)
+
+
+def _local_path(path: str) -> str:
+    bare = re.sub(r"^(file|local):(//localhost(?=/)|//|(?=/))", "", path)
+    return os.path.abspath(os.path.expanduser(bare))
+
+
+def _canonical(url: str) -> str:
+    if is_local(url):
+        return os.path.realpath(_local_path(url))
+    # Hosts are left out: one file system can go by several names, and a false match is the safe mistake.
+    return localize(normalize(url))
