@@ -1,0 +1,34 @@
+"""The class that every data loader starts from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+__all__ = ["BaseDataLoader"]
+
+
+class BaseDataLoader:
+    """An iterable of batches, in which one iteration is one epoch.
+
+    A subclass implements `__len__` and the generator `_iterate`, and may override `_process_batch`.
+    """
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch."""
+        # list() asks for a length as a hint, and does without one only on TypeError.
+        raise _LengthNotImplemented(f"{type(self).__name__} does not implement __len__().")
+
+    def _iterate(self) -> Iterator[Any]:
+        """Yield the batches of one epoch."""
+        raise NotImplementedError(f"{type(self).__name__} must implement the generator _iterate().")
+
+    def _process_batch(self, batch: Any) -> Any:
+        """Change a batch just before it is handed out. Always runs on the consumer's thread."""
+        return batch
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._iterate():
+            yield self._process_batch(batch)
+
+
+class _LengthNotImplemented(NotImplementedError, TypeError):
+    pass

@@ -1,0 +1,1 @@
+from . import pytorch as pytorch

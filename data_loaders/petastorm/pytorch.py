@@ -1,0 +1,166 @@
+"""Petastorm's PyTorch loaders. Like the originals they refuse text and nulls."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from data_loaders.arguments import whole_number
+from data_loaders.reader_loaders import StreamingLoader
+from data_loaders.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
+from data_loaders.tensors import to_tensor, torch_compatible
+
+__all__ = ["BatchedDataLoader", "DataLoader", "InMemBatchedDataLoader", "decimal_friendly_collate"]
+
+_Self = TypeVar("_Self")
+
+
+def decimal_friendly_collate(batch: Sequence[Any]) -> Any:
+    """torch's `default_collate`, except that `Decimal` values are gathered in a list."""
+    first = batch[0]
+    if isinstance(first, (Decimal, str, bytes)):
+        return list(batch)
+    if isinstance(first, Mapping):
+        return {name: decimal_friendly_collate([row[name] for row in batch]) for name in first}
+    if isinstance(first, Sequence):
+        return [decimal_friendly_collate(cells) for cells in zip(*batch, strict=True)]
+    return default_collate(list(batch))
+
+
+class _ReaderOwner:
+    reader: Any
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.reader.stop()
+        self.reader.join()
+
+
+class _WholePasses(_ReaderOwner):
+    """No `__len__`, as in Petastorm: frameworks would take a length of 0 for an empty loader."""
+
+    def __init__(self, reader: Any, batch_size: int, shuffling_queue_capacity: int) -> None:
+        self.reader = reader
+        self.batch_size = batch_size
+        self.shuffling_queue_capacity = shuffling_queue_capacity
+        self._batches: Iterable[Batch] = StreamingLoader(reader, batch_size, shuffling_queue_capacity)
+
+
+class DataLoader(_WholePasses):
+    """Yields `collate_fn(rows)`, where each row is a dict. Leaving a `with` block stops the reader.
+
+    With the default `collate_fn` the work is done by column, and no row is ever built.
+    """
+
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        collate_fn: Callable[[list[dict[str, Any]]], Any] = decimal_friendly_collate,
+        shuffling_queue_capacity: int = 0,
+    ) -> None:
+        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        self.collate_fn = collate_fn
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._batches:
+            if self.collate_fn is decimal_friendly_collate:
+                yield _tensors(batch)
+            else:
+                columns = [_checked(name, column) for name, column in batch.items()]
+                rows = zip(*columns, strict=True)
+                yield self.collate_fn([dict(zip(batch, row, strict=True)) for row in rows])
+
+
+class BatchedDataLoader(_WholePasses):
+    """Yields `{column: tensor}`. Leaving a `with` block stops the reader.
+
+    `transform_fn`, if given, makes the tensor from one column of one batch, a NumPy array.
+    """
+
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        transform_fn: Callable[[Any], Any] | None = None,
+        shuffling_queue_capacity: int = 0,
+    ) -> None:
+        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        self.transform_fn = transform_fn
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for batch in self._batches:
+            yield _tensors(batch, self.transform_fn)
+
+
+class InMemBatchedDataLoader(_ReaderOwner):
+    """Loads up to `rows_capacity` rows when it is made, and stops the reader.
+
+    One iteration goes through the rows `num_epochs` times, in a new order each time if `shuffle` is set.
+    """
+
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        transform_fn: Callable[[Any], Any] | None = None,
+        num_epochs: int = 1,
+        seed: int = 0,
+        rows_capacity: int = 1024,
+        shuffle: bool = False,
+    ) -> None:
+        self.reader = reader
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.transform_fn = transform_fn
+        self._num_epochs = whole_number("num_epochs", num_epochs, 1)
+        self._seed = whole_number("seed", seed, 0)
+        self._shuffle = shuffle
+        capacity = whole_number("rows_capacity", rows_capacity, 1)
+        chunks: list[Batch] = []
+        missing = capacity
+        try:
+            for chunk in read_batches(reader, min(capacity, 1024), 0, ()):
+                chunks.append(take(chunk, slice(missing)))
+                missing -= row_count(chunks[-1])
+                if not missing:
+                    break
+        finally:
+            reader.stop()
+            reader.join()
+        self._rows = concatenate(chunks) if chunks else {}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for epoch in range(self._num_epochs):
+            order = np.arange(row_count(self._rows))
+            if self._shuffle:
+                np.random.default_rng((self._seed, epoch)).shuffle(order)
+            for start in range(0, len(order), self.batch_size):
+                batch = restacked(take(self._rows, order[start : start + self.batch_size]))
+                yield _tensors(batch, self.transform_fn)
+
+
+def _tensors(batch: Batch, transform_fn: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    if transform_fn is not None:
+        return {name: transform_fn(_checked(name, column)) for name, column in batch.items()}
+    return {name: to_tensor(name, _checked(name, column)) for name, column in batch.items()}
+
+
+def _checked(name: str, column: NDArray[Any]) -> NDArray[Any]:
+    if column.dtype.kind not in "OSU":
+        return torch_compatible(name, column)
+    for cell in column.flat:
+        is_text = isinstance(cell, (str, bytes)) or (
+            isinstance(cell, np.ndarray) and cell.dtype.kind in "OSU"
+        )
+        if is_text or cell is None:
+            raise TypeError(
+                f"Column {name!r} holds {'text or bytes' if is_text else 'nulls'}, which a tensor cannot. "
+                "Leave it out of schema_fields, convert it in a TransformSpec, or use "
+                "data_loaders.pytorch_data_loaders.PytorchDataLoader, which hands such a column on as a list."
+            )
+    return column

@@ -1,0 +1,47 @@
+"""NumPy columns as torch tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_NATIVE = frozenset(
+    map(np.dtype, ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"])
+)
+# torch can store the wider unsigned types, but has almost no operations for them.
+_WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+
+
+def to_tensor(name: str, column: Any) -> Any:
+    """A tensor, on the column's own memory where torch allows that.
+
+    Text, bytes and whatever else no tensor can hold come back as a list with one item for each row.
+    """
+    if isinstance(column, torch.Tensor):
+        return column
+    array = np.asarray(column)
+    if array.dtype not in _NATIVE:
+        if array.dtype.kind in "OSU":
+            return [
+                to_tensor(name, cell) if isinstance(cell, np.ndarray) else cell for cell in array.tolist()
+            ]
+        array = torch_compatible(name, array)
+    flags = array.flags
+    if not (flags.writeable and flags.c_contiguous) or min(array.strides, default=0) < 0:
+        array = array.copy()
+    return torch.from_numpy(array)
+
+
+def torch_compatible(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """The same numbers, in a type that torch can compute with."""
+    dtype = array.dtype
+    if dtype.kind in "Mm":
+        unit = "D" if np.datetime_data(dtype)[0] == "D" else "us"
+        return array.astype(f"{dtype.kind}8[{unit}]").astype(np.int64)
+    if dtype.name == "uint64" and array.size and int(array.max()) >= 2**63:
+        raise ValueError(
+            f"Column {name!r} holds the uint64 value {array.max()}, and torch computes with int64 at most. "
+            "Map such values to smaller ones in a transformation."
+        )
+    return array.astype(_WIDENED.get(dtype.name, dtype.name), copy=False)

@@ -1,0 +1,2 @@
+from .pytorch_data_loaders import PytorchAsyncDataLoader as PytorchAsyncDataLoader
+from .pytorch_data_loaders import PytorchDataLoader as PytorchDataLoader
