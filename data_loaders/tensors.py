@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_NATIVE = frozenset(
-    map(np.dtype, ["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "complex64", "complex128"])
-)
+_NATIVE = frozenset(np.dtype(code) for code in ("u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 # torch can store the wider unsigned types, but has almost no operations for them.
 _WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
 

@@ -1,0 +1,124 @@
+"""A schema that gives each column a NumPy type, a shape and a codec."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from data_loaders.petastorm_format.codecs import DataframeColumnCodec
+from data_loaders.petastorm_format.spark_types import SparkType, struct_type
+
+_SPARK_TYPES = {
+    "bool": "BooleanType",
+    "int8": "ByteType",
+    "uint8": "ShortType",
+    "int16": "ShortType",
+    "uint16": "IntegerType",
+    "int32": "IntegerType",
+    "uint32": "LongType",
+    "int64": "LongType",
+    "float32": "FloatType",
+    "float64": "DoubleType",
+    "str": "StringType",
+    "bytes": "StringType",
+}
+
+
+class UnischemaField(NamedTuple):
+    """One column. The shape `()` is a scalar, and a `None` dimension varies. Equality ignores the codec."""
+
+    name: str
+    numpy_dtype: Any
+    shape: tuple[int | None, ...]
+    codec: DataframeColumnCodec | None = None
+    nullable: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UnischemaField) and _identity(self) == _identity(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def _identity(field: UnischemaField) -> tuple[Any, ...]:
+    return field.name, field.numpy_dtype, field.shape, field.nullable
+
+
+class Unischema:
+    """An ordered set of fields, each of which is also an attribute: `schema.image`."""
+
+    def __init__(self, name: str, fields: Iterable[UnischemaField]) -> None:
+        self._name = name
+        self._fields: OrderedDict[str, UnischemaField] = OrderedDict()
+        for field in fields:
+            if field.name in self._fields:
+                raise ValueError(f"Schema {name!r} has two fields named {field.name!r}. Rename one.")
+            self._fields[field.name] = field
+
+    @property
+    def fields(self) -> OrderedDict[str, UnischemaField]:
+        return self._fields
+
+    def __getattr__(self, name: str) -> UnischemaField:
+        # Unpickling asks for attributes before there are any.
+        fields: dict[str, UnischemaField] = self.__dict__.get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"The schema has no field {name!r}. Its fields are {list(fields)}.")
+        return fields[name]
+
+    def create_schema_view(self, fields: Iterable[UnischemaField | str]) -> "Unischema":
+        """The given fields, then those whose names match the given patterns."""
+        exact, patterns = [], []
+        for field in fields:
+            if isinstance(field, str):
+                patterns.append(field)
+            elif isinstance(field, tuple) and getattr(field, "name", None) in self._fields:
+                exact.append(field.name)
+            else:
+                raise ValueError(
+                    f"Expected a regular expression or one of the fields {list(self._fields)}, "
+                    f"but got {field!r}."
+                )
+        names = dict.fromkeys(exact + [field.name for field in match_unischema_fields(self, patterns)])
+        return Unischema(f"{self._name}_view", [self._fields[name] for name in names])
+
+    def as_spark_schema(self) -> Any:
+        """The `StructType` of the rows that `dict_to_spark_row` makes."""
+        return struct_type({f.name: (_spark_type(f), bool(f.nullable)) for f in self._fields.values()})
+
+    def __repr__(self) -> str:
+        return f"Unischema({self._name!r}, [\n" + "".join(f"  {f},\n" for f in self._fields.values()) + "])"
+
+
+def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None) -> list[UnischemaField]:
+    """The fields whose whole name matches a pattern, in the schema's order.
+
+    A pattern that is exactly a field's name, such as "a+b" or "a.b", means that field alone.
+    """
+    names: set[str] = set()
+    for pattern in field_regex or ():
+        if pattern in schema.fields:
+            names.add(pattern)
+            continue
+        try:
+            names.update(filter(re.compile(pattern).fullmatch, schema.fields))
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is neither a field nor a regular expression: {error}.") from None
+    return [field for name, field in schema.fields.items() if name in names]
+
+
+def _spark_type(field: UnischemaField) -> Any:
+    if field.codec is not None:
+        return field.codec.spark_dtype()
+    name = _SPARK_TYPES.get(np.dtype(field.numpy_dtype).name)
+    if field.shape or name is None:
+        raise ValueError(
+            f"Field {field.name!r} has no codec, and no Spark type holds {field.numpy_dtype} of shape "
+            f"{field.shape}. Give it NdarrayCodec() for an array, or ScalarCodec(spark_type)."
+        )
+    return SparkType(name).to_pyspark()
