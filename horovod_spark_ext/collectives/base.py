@@ -1,0 +1,56 @@
+"""The interface that trainers use, whichever library moves the bytes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from types import TracebackType
+from typing import Any, TypeVar
+
+from typing_extensions import Self
+
+T = TypeVar("T")
+
+
+class Collectives(ABC):
+    """Operations over all the workers of a launch. A context manager.
+
+    Every rank must make the same calls in the same order, from one thread at a time. A call that some
+    rank never joins raises after the backend's ``timeout``.
+    """
+
+    name: str
+    rank: int
+    size: int
+    local_rank: int
+
+    @abstractmethod
+    def allreduce(self, tensor: Any, op: str = "sum") -> Any:
+        """The element-wise "sum", "min" or "max" over ranks. ``tensor`` may be overwritten."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Any, root: int = 0) -> Any:
+        """Rank ``root``'s tensor. ``tensor`` has the same shape and type, and may be overwritten."""
+
+    @abstractmethod
+    def allgather_object(self, obj: T) -> list[T]:
+        """Every rank's picklable ``obj``, in rank order."""
+
+    def broadcast_object(self, obj: T, root: int = 0) -> T:
+        """Rank ``root``'s picklable ``obj``. The other ranks' are ignored."""
+        return self.allgather_object(obj if self.rank == root else None)[root]  # type: ignore[return-value]
+
+    def barrier(self) -> None:
+        """Return once every rank has called it."""
+        self.allgather_object(None)
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the connections, without waiting for other ranks. Safe to repeat."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()

@@ -1,0 +1,157 @@
+"""Collectives on ``torch.distributed``: Gloo for CPU tensors, NCCL for CUDA ones."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from types import TracebackType
+from typing import TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from horovod_spark_ext.collectives.base import Collectives
+from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
+from horovod_spark_ext.launch.worker_context import WorkerContext
+
+T = TypeVar("T")
+
+_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+
+# An object travels with its length in one slot, so a small one needs a single round. Torch's needs two.
+_LENGTH_BYTES = 8
+_SLOT_BYTES = 2048
+
+
+class TorchCollectives(Collectives):
+    """Sets up torch's default process group, so the user's own ``torch.distributed`` calls work too.
+
+    A lone worker in the driver makes no group and changes nothing. With one rank, every call is the identity.
+    """
+
+    name = "torch.distributed"
+
+    def __init__(self, context: WorkerContext, device: torch.device) -> None:
+        self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
+        self.device = device
+        self._has_group = False
+        if context.in_driver and context.size == 1:
+            return
+        address = _resolve(context.host)
+        _choose_interface(address)
+        backend = "gloo"
+        if device.type == "cuda":
+            if device.index is not None:
+                torch.cuda.set_device(device)
+            backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else backend
+        timeout = timedelta(seconds=context.timeout)
+        store = _connect_store(context, address, timeout)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        self._has_group = True
+        # Rank 0 hosts the store, and must not leave while others still connect through it.
+        self.barrier()
+
+    def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
+        if op not in _OPS:
+            raise ValueError(f"op must be one of {list(_OPS)}, but got {op!r}.")
+        return self._in_place(tensor, lambda dense: dist.all_reduce(dense, _OPS[op]))
+
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
+        return self._in_place(tensor, lambda dense: dist.broadcast(dense, root))
+
+    def allgather_object(self, obj: T) -> list[T]:
+        if self.size == 1:
+            return [obj]
+        data = cloudpickle.dumps(obj)
+        message = len(data).to_bytes(_LENGTH_BYTES, "little") + data
+        slots = self._allgather_bytes(message[:_SLOT_BYTES], _SLOT_BYTES)
+        longest = _LENGTH_BYTES + max(int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots)
+        if longest > _SLOT_BYTES:
+            slots = self._allgather_bytes(message, longest)
+        return [pickle.loads(slot[_LENGTH_BYTES:]) for slot in slots]  # Pickle ignores the padding.
+
+    def broadcast_object(self, obj: T, root: int = 0) -> T:
+        if self.size == 1:
+            return obj
+        data = bytearray(cloudpickle.dumps(obj) if self.rank == root else b"")
+        length = int(self.broadcast(torch.tensor([len(data)], device="cpu"), root))
+        if self.rank != root:
+            data = bytearray(length)
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), root)
+        return obj if self.rank == root else pickle.loads(data)
+
+    def barrier(self) -> None:
+        self.allreduce(torch.zeros(1, device="cpu"))
+
+    def close(self) -> None:
+        if self._has_group and dist.is_initialized():
+            dist.destroy_process_group()
+        self._has_group = False
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        # Closing waits for operations in flight, which a failing rank's peers may never join. Its process
+        # is about to end anyway.
+        if error is None:
+            self.close()
+
+    def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> torch.Tensor:
+        if self.size == 1:
+            return tensor
+        # Gloo reads a tensor's memory as one block, whatever its strides.
+        dense = tensor.detach() if tensor.is_sparse else tensor.detach().contiguous()
+        operation(dense)
+        return tensor if not tensor.is_sparse and tensor.is_contiguous() else dense
+
+    def _allgather_bytes(self, data: bytes, width: int) -> list[memoryview]:
+        received = bytearray(width * self.size)
+        # Gloo writes from a thread of its own, which may not touch tensors made in inference mode.
+        with torch.inference_mode(False):
+            rows = torch.frombuffer(received, dtype=torch.uint8).view(self.size, width)
+            own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
+            dist.all_gather(list(rows), own)
+        return [memoryview(received)[start : start + width] for start in range(0, len(received), width)]
+
+
+def _resolve(host: str) -> str:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def _choose_interface(address: str) -> None:
+    """Left alone, Gloo listens on whatever the host's name resolves to."""
+    interface = interface_of(address)
+    if interface is not None:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if address == LOOPBACK or variable not in os.environ:
+                os.environ[variable] = interface
+
+
+def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> dist.Store:
+    if context.size == 1:
+        return dist.HashStore()
+    if context.rank != 0:
+        host, port = json.loads(context.exchange("torch.distributed", "")[0])
+        return dist.TCPStore(host, port, context.size, is_master=False, timeout=timeout)
+    # A TCPStore that opens its own socket listens on every interface.
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        address,
+        port,
+        context.size,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    context.exchange("torch.distributed", json.dumps([address, port]))
+    return store

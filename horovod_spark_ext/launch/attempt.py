@@ -1,0 +1,112 @@
+"""The driver's side of one launch: post the job, follow it, collect the outcome, tidy up."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from horovod_spark_ext.launch.failure import first_cause
+from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, RESULT, STARTED, STOP, Mailbox, ranks_in
+from horovod_spark_ext.launch.output import Console, OutputReceiver
+
+logger = logging.getLogger(__name__)
+
+_STOP_SECONDS = 8.0
+
+
+class Attempt:
+    """A context manager over a new mailbox inside ``folder``. It leaves only ``rank-N.log`` files."""
+
+    def __init__(self, folder: Mailbox, job: bytes, size: int, console: Console) -> None:
+        self._folder = folder
+        self._size = size
+        self._names: set[str] = set()
+        self._is_settled = False
+        with _plain_errors(folder):
+            self.mailbox = folder.create(f"mail-{uuid.uuid4().hex[:12]}")
+            self.mailbox.write(JOB, job)
+        self._output = OutputReceiver(self.mailbox, console)
+
+    def __enter__(self) -> Attempt:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.settle()
+        with self._tolerating("save the workers' logs"):
+            self._output.save_logs(self._folder)
+        with self._tolerating("remove the messages"):
+            self.mailbox.remove()
+
+    def poll(self) -> set[str]:
+        """Show new output, and return the names of the messages. A failing store only delays both."""
+        try:
+            self._names = self.mailbox.names()
+            self._output.show(self._names)
+        except Exception as error:
+            logger.debug("Could not read %s: %s", self.mailbox.location, self.mailbox.redact(repr(error)))
+        return self._names
+
+    def settle(self) -> None:
+        """Stop the workers that still run, wait for their end, and show the last of their output."""
+        if self._is_settled:
+            return
+        self._is_settled = True
+        if len(ranks_in(self.poll(), ENDED)) == self._size:
+            return
+        with self._tolerating("tell the workers to stop"):
+            self.mailbox.write(STOP)
+            for _ in self.mailbox.polls(_STOP_SECONDS):
+                names = self.poll()
+                if ranks_in(names, STARTED) <= ranks_in(names, ENDED):
+                    break
+
+    def raise_failure(self, problems: Sequence[str] = ()) -> None:
+        """Raise the first cause, if any, among the workers' failures and their tasks' ``problems``."""
+        self.settle()
+        with _plain_errors(self.mailbox):
+            records = [self.mailbox.read(f"{FAILURE}{rank}") for rank in ranks_in(self.poll(), FAILURE)]
+        failure = first_cause(pickle.loads(record) for record in records if record is not None)
+        if failure is not None and not (failure.is_consequence and problems):
+            error = failure.to_error()
+            raise error from error.__cause__
+        if problems:
+            raise RuntimeError(self.mailbox.redact(problems[0])) from None
+
+    def results(self) -> list[Any]:
+        """What each rank returned."""
+        return [self._result(rank) for rank in range(self._size)]
+
+    def _result(self, rank: int) -> Any:
+        # A network mount may show another host's file a little late.
+        for _ in self.mailbox.polls(_STOP_SECONDS):
+            with _plain_errors(self.mailbox):
+                data = self.mailbox.read(f"{RESULT}{rank}")
+            if data is not None:
+                return pickle.loads(data)
+        raise RuntimeError(
+            f"Worker rank {rank} left neither a result nor an error in {self._folder.location}."
+        )
+
+    @contextlib.contextmanager
+    def _tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = self.mailbox.redact(repr(error))
+            logger.warning("Could not %s in %s: %s", action, self._folder.location, reason)
+
+
+@contextlib.contextmanager
+def _plain_errors(mailbox: Mailbox) -> Iterator[None]:
+    """Let a file system's error through, unless it quotes a storage option."""
+    try:
+        yield
+    except Exception as error:
+        text = f"{type(error).__name__}: {error}"
+        if mailbox.redact(text) == text:
+            raise
+        raise OSError(f"Cannot use {mailbox.location}: {mailbox.redact(text)}") from None

@@ -1,0 +1,218 @@
+"""What a backend is, and what the two built-in ones share."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import numbers
+import os
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol, TextIO
+
+from horovod_spark_ext.launch import payload
+from horovod_spark_ext.launch.attempt import Attempt
+from horovod_spark_ext.launch.mailbox import STARTED, STOP, Mailbox, ranks_in
+from horovod_spark_ext.launch.output import Console
+from horovod_spark_ext.launch.ticket import Ticket
+
+logger = logging.getLogger(__name__)
+
+
+class Backend(ABC):
+    """Runs a function in several processes. Any object with these two methods serves as well."""
+
+    @abstractmethod
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> list[Any]:
+        """Call ``fn(*args, **kwargs)`` once in each process, all at once; return the results by rank."""
+
+    @abstractmethod
+    def num_processes(self) -> int:
+        """How many processes :meth:`run` uses."""
+
+
+@dataclass
+class Setting:
+    """What a fit has to tell a built-in backend, and ``run``'s fixed signature has no room for."""
+
+    spark: Any = None
+    folder: Mailbox | None = None
+    is_followed: bool = False  # A built-in backend is reading the workers' messages.
+
+
+_setting: ContextVar[Setting | None] = ContextVar("launch_setting", default=None)
+
+
+def current_setting() -> Setting:
+    return _setting.get() or Setting()
+
+
+@contextlib.contextmanager
+def use_setting(setting: Setting) -> Iterator[None]:
+    token = _setting.set(setting)
+    try:
+        yield
+    finally:
+        _setting.reset(token)
+
+
+class Tasks(Protocol):
+    """Whatever holds the children of one launch: Spark tasks, or the driver itself."""
+
+    def wait(self, timeout: float) -> bool:
+        """Whether all have ended within ``timeout``."""
+
+    def is_excused(self, started: int) -> bool:
+        """Whether the time spent now, with ``started`` workers up, is exempt from ``start_timeout``."""
+
+    def close(self) -> list[str]:
+        """End those that remain. Returns what went wrong that the mailbox may not tell."""
+
+
+class ProcessBackend(Backend):
+    """A backend whose workers are fresh, supervised Python processes."""
+
+    _nics: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        env: Mapping[str, str] | None,
+        start_timeout: float | None,
+        timeout: float,
+        stdout: TextIO | None,
+        stderr: TextIO | None,
+        verbose: int | None,
+        prefix_output_with_timestamp: bool,
+        executable: str | os.PathLike[str] | None,
+    ) -> None:
+        for name, stream in (("stdout", stdout), ("stderr", stderr)):
+            if stream is not None and not (hasattr(stream, "write") and hasattr(stream, "flush")):
+                raise TypeError(f"{name} must be an open text file, such as sys.{name}, but got {stream!r}.")
+        self._env = checked_env(env)
+        self._start_timeout = None if start_timeout is None else _seconds("start_timeout", start_timeout)
+        self._timeout = _seconds("timeout", timeout)
+        self._console = Console(stdout, stderr, prefix_output_with_timestamp)
+        self._verbose = verbose or 0
+        self._executable = None if executable is None else os.fspath(executable)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> list[Any]:
+        """Call ``fn(*args, **kwargs)`` in every worker, and return the results by rank.
+
+        ``env`` is added to the backend's own. If a worker raises or dies, the others are stopped and
+        ``WorkerError`` is raised. No worker outlives the call.
+        """
+        size = self.num_processes()
+        self.check_capacity(size)
+        env = {**self._env, **checked_env(env)}
+        start_timeout, timeout = self.time_limits()
+        setting = current_setting()
+        with contextlib.ExitStack() as stack:
+            folder = setting.folder or Mailbox(stack.enter_context(_temporary_folder()))
+            job = payload.dumps((fn, tuple(args), dict(kwargs or {})))
+            attempt = stack.enter_context(Attempt(folder, job, size, self._console))
+            del job
+            setting.is_followed = True
+            stack.callback(setattr, setting, "is_followed", False)
+            ticket = Ticket(attempt.mailbox, size, start_timeout, timeout, env, self._executable, self._nics)
+            self._report(f"Starting {size} workers; their messages go through {attempt.mailbox.location}")
+            tasks = self._start(ticket)
+            try:
+                self._follow(attempt, tasks, ticket)
+            finally:
+                try:
+                    attempt.settle()
+                finally:  # Also after a second Ctrl-C.
+                    problems = tasks.close()
+            attempt.raise_failure(problems)
+            return attempt.results()
+
+    def check_capacity(self, size: int) -> None:
+        """Raise if ``size`` workers cannot run at once."""
+
+    def time_limits(self) -> tuple[float, float]:
+        """The seconds allowed for starting, and for one rank to wait for another."""
+        return self._start_timeout or default_start_timeout(), self._timeout
+
+    @abstractmethod
+    def _start(self, ticket: Ticket) -> Tasks: ...
+
+    def _follow(self, attempt: Attempt, tasks: Tasks, ticket: Ticket) -> None:
+        began = waiting_since = time.monotonic()
+        started = 0
+        while not tasks.wait(attempt.mailbox.interval):
+            names = attempt.poll()
+            if STOP in names:
+                return
+            if started == ticket.size:
+                continue
+            started, now = len(ranks_in(names, STARTED)), time.monotonic()
+            if started == ticket.size:
+                self._report(f"All {started} workers started in {now - began:.1f} s")
+            if tasks.is_excused(started) or started == ticket.size:
+                waiting_since = now
+            elif now - waiting_since > ticket.start_timeout:
+                raise TimeoutError(
+                    f"Only {started} of {ticket.size} workers started within {ticket.start_timeout:g} s. "
+                    "They all need to run at once: free some task slots, lower num_proc, or raise "
+                    "start_timeout."
+                )
+
+    def _report(self, message: str) -> None:
+        logger.debug(message)
+        if self._verbose >= 2:
+            self._console.write("stderr", f"{message}\n")
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="horovod-spark-ext-", ignore_cleanup_errors=True)
+
+
+def default_start_timeout() -> float:
+    name = "HOROVOD_SPARK_START_TIMEOUT"
+    text = os.environ.get(name) or "600"
+    try:
+        return _seconds(name, float(text))
+    except ValueError:
+        raise ValueError(f"{name} must be a positive number of seconds, but is {text!r}.") from None
+
+
+def checked_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole number of workers, 1 or more, but got {value!r}.")
+    return int(value)
+
+
+def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
+    if env is not None and not isinstance(env, Mapping):
+        raise TypeError(f"env must be a dict of variables, but got a {type(env).__name__}.")
+    for name, value in (env or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            # Without the value, which may be a secret.
+            raise TypeError(
+                f"env must map str to str, but {name!r} has a value of type {type(value).__name__}. "
+                "Convert it with str()."
+            )
+    return dict(env or {})
+
+
+def _seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number of seconds, but got {value!r}.")
+    return float(value)

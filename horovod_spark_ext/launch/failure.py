@@ -1,0 +1,89 @@
+"""How a worker's failure is recorded, told from its consequences, and raised on the driver."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import cloudpickle
+
+from horovod_spark_ext.launch.redaction import Redactor
+
+# What Gloo, the TCPStore, NCCL, TensorFlow and our own exchange say when the other side has gone.
+_PEER_LOST = re.compile(
+    r"PeerLostError|DistNetworkError|ncclRemoteError"
+    r"|(?is:gloo.*(connection (closed|reset|refused)|broken pipe|socket closed|(read|write) error))"
+    r"|(?s:(Unavailable|Aborted|Cancelled)Error.*(Collective|/job:))"
+)
+
+
+class WorkerError(RuntimeError):
+    """A worker raised an exception or died.
+
+    ``rank`` is the worker that failed first and ``traceback`` its traceback as text, empty if it died
+    without one. ``__cause__`` is the original exception where that can be unpickled.
+    """
+
+    def __init__(self, message: str, rank: int = 0, traceback: str = "") -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.traceback = traceback
+
+
+class PeerLostError(RuntimeError):
+    """Another worker ended while this one was waiting for it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong on one rank."""
+
+    rank: int
+    summary: str
+    traceback: str = ""
+    is_consequence: bool = False
+    cause: bytes | None = None
+    quotes_secret: bool = False
+    host: str = field(default_factory=socket.gethostname)
+    when: float = field(default_factory=time.time)
+
+    @classmethod
+    def from_exception(cls, rank: int, error: BaseException, redact: Redactor) -> Failure:
+        when = time.time()
+        text = "".join(traceback.format_exception(error))
+        headline = "".join(traceback.format_exception_only(error)).strip()
+        cause, quotes_secret = None, redact(text) != text
+        if not quotes_secret:  # Printing the cause would show it.
+            with contextlib.suppress(Exception):
+                cause = cloudpickle.dumps(error)
+        summary = "raised " + redact(headline).partition("\n")[0]
+        is_consequence = bool(_PEER_LOST.search(headline))
+        return cls(rank, summary, redact(text), is_consequence, cause, quotes_secret, when=when)
+
+    @classmethod
+    def from_exit_code(cls, rank: int, code: int) -> Failure:
+        if code >= 0:
+            return cls(rank, f"exited with code {code} before it returned a result.")
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        hint = " The usual reason is too little memory." if name == "SIGKILL" else ""
+        return cls(rank, f"was killed by {name}.{hint}")
+
+    def to_error(self) -> WorkerError:
+        message = f"Worker rank {self.rank} on {self.host} {self.summary}\n\n{self.traceback}".rstrip()
+        error = WorkerError(message, self.rank, self.traceback)
+        if self.cause is not None:
+            with contextlib.suppress(Exception):
+                error.__cause__ = pickle.loads(self.cause)
+        return error
+
+
+def first_cause(failures: Iterable[Failure]) -> Failure | None:
+    """The earliest failure that is not just the loss of a peer."""
+    return min(failures, key=lambda failure: (failure.is_consequence, failure.when), default=None)

@@ -1,0 +1,104 @@
+"""Workers in the tasks of a Spark barrier stage."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, TextIO
+
+from horovod_spark_ext.launch import spark_slots
+from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count, current_setting
+from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
+
+
+class SparkBackend(ProcessBackend):
+    """Runs ``num_proc`` workers at once, each a fresh process under one Spark task.
+
+    Args:
+        num_proc: The number of workers. By default one for each task slot; required with Spark Connect.
+        env: Variables to add to the executors' environment. The driver's own are not sent.
+        start_timeout: Seconds to wait for executors and free slots. By default
+            ``HOROVOD_SPARK_START_TIMEOUT``, else 600. Time spent behind another launch of this driver
+            does not count.
+        timeout: Seconds that one rank may wait for the others in a collective operation.
+        stdout: A text file for what workers write to standard output; by default ``sys.stdout``.
+        stderr: The same for standard error.
+        verbose: 2 or more also reports the steps of the launch.
+        prefix_output_with_timestamp: Whether each line of output starts with the time it was printed.
+        executable: The Python that runs the workers; by default the task's own.
+        nics: Network interfaces for traffic between hosts; each host uses the first that it has.
+        use_gloo: Has no effect, and warns if false.
+        use_mpi: Refused if true: Spark starts the workers.
+        extra_mpi_args: Has no effect, and warns if given.
+    """
+
+    def __init__(
+        self,
+        num_proc: int | None = None,
+        env: Mapping[str, str] | None = None,
+        *,
+        start_timeout: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        stdout: TextIO | None = None,
+        stderr: TextIO | None = None,
+        verbose: int | None = 1,
+        prefix_output_with_timestamp: bool = False,
+        executable: str | os.PathLike[str] | None = None,
+        nics: str | Iterable[str] | None = None,
+        use_gloo: bool | None = None,
+        use_mpi: bool | None = None,
+        extra_mpi_args: str | None = None,
+    ) -> None:
+        super().__init__(
+            env, start_timeout, timeout, stdout, stderr, verbose, prefix_output_with_timestamp, executable
+        )
+        if use_mpi:
+            raise ValueError("use_mpi=True is not offered: Spark starts the workers, with no MPI. Remove it.")
+        if extra_mpi_args:
+            warnings.warn("extra_mpi_args has no effect: workers start with no MPI.", stacklevel=2)
+        if use_gloo is not None and not use_gloo:
+            warnings.warn("use_gloo=False has no effect: workers start with no MPI.", stacklevel=2)
+        self._num_proc = None if num_proc is None else checked_count("num_proc", num_proc)
+        names = nics.split(",") if isinstance(nics, str) else nics or ()
+        self._nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(num_proc={self._num_proc})"
+
+    def num_processes(self) -> int:
+        return self._num_proc or spark_slots.default_size(_session(), self.time_limits()[0])
+
+    def check_capacity(self, size: int) -> None:
+        spark_slots.check_slots(_session(), size, self.time_limits()[0])
+
+    def _start(self, ticket: Ticket) -> Tasks:
+        # Imported late, so that a worker can import this class without importing pyspark.
+        from horovod_spark_ext.launch.spark_stage import Stage
+
+        spark = _session()
+        is_local = spark_slots.is_local(spark)
+        has_limit = self._start_timeout is not None or bool(os.environ.get("HOROVOD_SPARK_START_TIMEOUT"))
+        return Stage(
+            spark,
+            ticket,
+            is_shared=is_local or current_setting().folder is not None,
+            # A local master's slots are known to exist, and only this program's jobs can be using them.
+            is_patient=is_local and not has_limit,
+        )
+
+
+def _session() -> Any:
+    if (spark := current_setting().spark) is not None:
+        return spark
+    from pyspark.errors import PySparkRuntimeError
+    from pyspark.sql import SparkSession
+
+    try:
+        return SparkSession.active()  # Unlike getActiveSession, it also answers in a new thread.
+    except PySparkRuntimeError:
+        raise RuntimeError(
+            "SparkBackend needs a Spark session, and there is none. Create one with "
+            "SparkSession.builder.getOrCreate(), or use LocalBackend."
+        ) from None

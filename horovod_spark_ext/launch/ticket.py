@@ -1,0 +1,21 @@
+"""The small description of a launch that a backend carries to each process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from horovod_spark_ext.launch.mailbox import Mailbox
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Where to find the job and how to run it. The job itself, of any size, is in the mailbox."""
+
+    mailbox: Mailbox
+    size: int
+    start_timeout: float
+    timeout: float
+    env: Mapping[str, str] = field(repr=False)
+    executable: str | None = None
+    nics: tuple[str, ...] = ()

@@ -1,0 +1,83 @@
+"""The process that runs the user's function. Its supervisor starts it with ``python -m``."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import logging
+import os
+import pickle
+import sys
+from typing import Any
+
+import cloudpickle
+
+from horovod_spark_ext.launch import payload, process_tree, worker_context
+from horovod_spark_ext.launch.failure import Failure
+from horovod_spark_ext.launch.mailbox import FAILURE, JOB, RESULT, Mailbox
+from horovod_spark_ext.launch.placement import Placement
+from horovod_spark_ext.launch.ticket import Ticket
+
+
+def main() -> None:
+    process_tree.die_with_parent()
+    faulthandler.enable()
+    ticket, placement = pickle.load(sys.stdin.buffer)
+    pid, code = os.getpid(), 1
+    try:
+        result = _run(ticket, placement)
+        ticket.mailbox.write(f"{RESULT}{placement.rank}", cloudpickle.dumps(result))
+        code = 0
+    except BaseException as error:
+        if os.getpid() != pid:  # A fork of the user's is leaving, and does not speak for this rank.
+            raise
+        failure = Failure.from_exception(placement.rank, error, ticket.mailbox.redact)
+        print(failure.traceback, end="", file=sys.stderr)
+        ticket.mailbox.write(f"{FAILURE}{placement.rank}", pickle.dumps(failure))
+    finally:
+        if os.getpid() == pid:
+            _flush()
+            # A normal exit takes a second to unload a framework, and waits for every non-daemon thread.
+            os._exit(code)
+
+
+def load_job(mailbox: Mailbox) -> Any:
+    """The function, arguments and keywords that the driver left in ``mailbox``."""
+    data = mailbox.read(JOB)
+    if data is None:
+        raise FileNotFoundError(f"There is no job in {mailbox.location}.")
+    return payload.loads(data)
+
+
+def _run(ticket: Ticket, placement: Placement) -> Any:
+    worker_context.set_for_process(
+        worker_context.WorkerContext(
+            rank=placement.rank,
+            size=ticket.size,
+            local_rank=placement.local_rank,
+            local_size=placement.local_size,
+            host=placement.address(ticket.nics),
+            threads=placement.threads(ticket.env),
+            in_driver=False,
+            timeout=ticket.timeout,
+            gpus=placement.gpus,
+            mailbox=ticket.mailbox,
+        )
+    )
+    fn, args, kwargs = load_job(ticket.mailbox)
+    return fn(*args, **kwargs)
+
+
+def _flush() -> None:
+    with contextlib.suppress(Exception):
+        logging.shutdown()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            if stream is not None:
+                stream.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
+if __name__ == "__main__":
+    main()

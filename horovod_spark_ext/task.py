@@ -1,0 +1,13 @@
+"""What Spark assigned to the task that runs this worker."""
+
+from __future__ import annotations
+
+from horovod_spark_ext.launch import worker_context
+
+__all__ = ["get_available_devices"]
+
+
+def get_available_devices() -> list[str]:
+    """The addresses of the GPUs that Spark assigned to this worker's task; empty if none, or outside one."""
+    context = worker_context.find()
+    return [] if context is None else list(context.gpus)
