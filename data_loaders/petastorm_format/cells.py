@@ -29,7 +29,7 @@ def decode_cells(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> ND
             numbers = cells.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f")
         except pa.ArrowException as error:
             raise DecodeFieldError(f"Column {field.name!r} is declared as {dtype}, but {error}.") from error
-        return np.array(numbers, dtype=dtype)
+        return np.asarray(numbers, dtype=dtype).copy()  # Arrow's own memory is read-only.
 
     decode = decode_native if field.codec is None else field.codec.decode
     values = []

@@ -146,11 +146,16 @@ def _pairs(values: list[Any]) -> dict[str, Any]:
 
 def _check_depth(value: Any) -> None:
     """Level by level, so that shared parts are visited once a level and a cycle counts as too deep."""
-    level: Iterable[Any] = [value]
+    level = [value]
+    visits_left = 4 * limits.MAX_SCHEMA_OPCODES  # or a wide cycle would be walked in full at every level
     for _ in range(limits.MAX_SCHEMA_DEPTH):
-        level = {id(part): part for whole in level for part in _parts(whole)}.values()
-        if not level:
+        parts = [part for whole in level for part in _parts(whole)]
+        if not parts:
             return
+        visits_left -= len(parts)
+        if visits_left < 0:
+            break
+        level = list({id(part): part for part in parts}.values())
     raise _too_deep()
 
 
