@@ -14,6 +14,7 @@ from typing import TypeVar
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from horovod_spark_ext.collectives.base import Collectives
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
@@ -133,18 +134,18 @@ def _choose_interface(address: str) -> None:
                 os.environ[variable] = interface
 
 
-def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> dist.Store:
+def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> Store:
     if context.size == 1:
-        return dist.HashStore()
+        return HashStore()
     if context.rank != 0:
         host, port = json.loads(context.exchange("torch.distributed", "")[0])
-        return dist.TCPStore(host, port, context.size, is_master=False, timeout=timeout)
+        return TCPStore(host, port, context.size, is_master=False, timeout=timeout)
     # A TCPStore that opens its own socket listens on every interface.
     listener = socket.create_server(
         (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
     )
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
+    store = TCPStore(
         address,
         port,
         context.size,

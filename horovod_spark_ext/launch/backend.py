@@ -23,6 +23,8 @@ from horovod_spark_ext.launch.ticket import Ticket
 
 logger = logging.getLogger(__name__)
 
+_PATIENCE_SECONDS = 30.0
+
 
 class Backend(ABC):
     """Runs a function in several processes. Any object with these two methods serves as well."""
@@ -69,6 +71,10 @@ def use_setting(setting: Setting) -> Iterator[None]:
 
 class Tasks(Protocol):
     """Whatever holds the children of one launch: Spark tasks, or the driver itself."""
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether they are waiting for slots."""
 
     def wait(self, timeout: float) -> bool:
         """Whether all have ended within ``timeout``."""
@@ -155,19 +161,21 @@ class ProcessBackend(Backend):
 
     def _follow(self, attempt: Attempt, tasks: Tasks, ticket: Ticket) -> None:
         began = waiting_since = time.monotonic()
-        started = 0
+        started, has_warned = 0, False
         while not tasks.wait(attempt.mailbox.interval):
-            names = attempt.poll()
+            names, now = attempt.poll(), time.monotonic()
+            if started < ticket.size:
+                started = len(ranks_in(names, STARTED))
+                if tasks.is_excused(started):
+                    waiting_since = now
+                if started == ticket.size:
+                    self._report(f"All {started} workers started in {now - began:.1f} s")
+                elif not has_warned and now - began > _PATIENCE_SECONDS and tasks.is_queued:
+                    has_warned = True
+                    logger.warning("Still waiting for %d task slots to be free at once.", ticket.size)
             if STOP in names:
                 return
-            if started == ticket.size:
-                continue
-            started, now = len(ranks_in(names, STARTED)), time.monotonic()
-            if started == ticket.size:
-                self._report(f"All {started} workers started in {now - began:.1f} s")
-            if tasks.is_excused(started) or started == ticket.size:
-                waiting_since = now
-            elif now - waiting_since > ticket.start_timeout:
+            if started < ticket.size and now - waiting_since > ticket.start_timeout:
                 raise TimeoutError(
                     f"Only {started} of {ticket.size} workers started within {ticket.start_timeout:g} s. "
                     "They all need to run at once: free some task slots, lower num_proc, or raise "

@@ -50,6 +50,8 @@ class LocalBackend(ProcessBackend):
 
 
 class _Children:
+    is_queued = False
+
     def __init__(self, ticket: Ticket) -> None:
         self._children: list[Child] = []
         try:

@@ -35,6 +35,10 @@ class Stage:
             task = partial(spark_task.look_for_job, ticket.mailbox)
         self._job = BarrierJob(spark, ticket.size, task)
 
+    @property
+    def is_queued(self) -> bool:
+        return self not in _holding_slots
+
     def wait(self, timeout: float) -> bool:
         if not self._job.wait(timeout):
             return False

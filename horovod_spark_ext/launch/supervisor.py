@@ -108,8 +108,9 @@ def _supervise(ticket: Ticket, placement: Placement | None, lifeline: _Lifeline)
     worker.kill()
     code = worker.wait()
     process_tree.kill_descendants()
-    while output.read(0) and not output.is_full:
-        pass
+    for _ in range(64):  # More than a pipe holds, yet bounded, in case a writer has escaped.
+        if not output.read(0):
+            break
     output.send(at_end=True)
 
     failure = None
