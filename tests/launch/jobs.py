@@ -1,0 +1,135 @@
+"""Functions for workers to run, and backends that a user might write. Importing this is cheap."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+from fsspec import AbstractFileSystem
+
+from horovod_spark_ext.launch import worker_context
+
+
+class InDriver:
+    def num_processes(self):
+        return 1
+
+    def run(self, fn, args=(), env=None):
+        return [fn(*args)]
+
+
+class OwnProcesses:
+    """Starts processes with no rank variables, and ignores env."""
+
+    def __init__(self, claimed=2, started=2):
+        self.claimed, self.started = claimed, started
+
+    def num_processes(self):
+        return self.claimed
+
+    def run(self, fn, args=(), env=None):
+        with multiprocessing.get_context("spawn").Pool(self.started) as pool:
+            return pool.starmap(fn, [args] * self.started, chunksize=1)
+
+
+class SequentialFileSystem(AbstractFileSystem):
+    """Needs a token, and can neither append nor rename."""
+
+    protocol = "sequential"
+    root_marker = "/"
+
+    def __init__(self, token):
+        super().__init__()
+        self.token = token
+
+    def _open(self, path, mode="rb", **kwargs):
+        if self.token != "open-sesame":
+            raise PermissionError(f"token {self.token} was refused")
+        assert mode in ("rb", "wb")
+        return open(path, mode)
+
+    def ls(self, path, detail=True, **kwargs):
+        assert not detail
+        return [f"{path}/{name}" for name in os.listdir(path)]
+
+    def info(self, path, **kwargs):
+        return {"name": path, "size": os.stat(path).st_size, "type": "file"}
+
+    def cat_file(self, path, start=None, end=None, **kwargs):
+        with self._open(path) as file:
+            return file.read()
+
+    def makedirs(self, path, exist_ok=False):
+        os.makedirs(path, exist_ok=exist_ok)
+
+    def rm_file(self, path):
+        os.remove(path)
+
+    def rmdir(self, path):
+        os.rmdir(path)
+
+
+def describe(*names):
+    context = worker_context.current()
+    return {
+        "rank": context.rank,
+        "size": context.size,
+        "local_rank": context.local_rank,
+        "host": context.host,
+        "threads": context.threads,
+        "in_driver": context.in_driver,
+        "pid": os.getpid(),
+        "peers": context.exchange("who", f"rank {context.rank}"),
+        "env": {name: os.environ.get(name) for name in names},
+        "heavy_modules": sorted({"pyspark", "pandas", "torch"} & sys.modules.keys()),
+    }
+
+
+def start_family(folder):
+    """Start a detached child, note both ids and the supervisor's, and wait until every rank has."""
+    context = worker_context.current()
+    child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+    Path(folder, f"pids-{context.rank}").write_text(f"{os.getpid()} {os.getppid()} {child.pid}")
+    context.exchange("family", "")
+    Path(folder, f"ready-{context.rank}").touch()
+
+
+def misbehave(folder, action):
+    """Rank 1 prints a line and calls ``action``. The others would sleep for ten minutes."""
+    start_family(folder)
+    if worker_context.rank() == 1:
+        print("last words")
+        action()
+    time.sleep(600)
+
+
+def raise_key_error():
+    raise KeyError("second batch")
+
+
+def kill_own_task():
+    psutil.Process().parent().parent().kill()
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def survivors(folder):
+    """The processes noted by ``start_family`` that still run."""
+    pids = [int(pid) for file in Path(folder).glob("pids-*") for pid in file.read_text().split()]
+    assert len(pids) == 6
+    return [pid for pid in pids if _runs(pid)]
+
+
+def _runs(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
