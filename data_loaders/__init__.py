@@ -1,0 +1,5 @@
+"""Parquet to batches: datasets, readers and loaders. Nothing here needs Spark."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
