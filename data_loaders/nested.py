@@ -86,22 +86,29 @@ def _is_sparse(kinds: pa.Array) -> Array:
     return sparse
 
 
-def _width(lengths: Array, target: Target, depth: int) -> int:
+def list_width(name: str, lengths: Array, expected: int | None, pad_to: int | None, depth: int) -> int:
     """The one length at this depth, given those of the lists that are not null."""
-    if depth == 0 and target.pad_to is not None:
-        if lengths.max(initial=0) > target.pad_to:
-            raise ValueError(
-                f"Column {target.name!r} has an array of length {lengths.max()}, but pad_to gives it "
-                f"{target.pad_to}. Nothing is cut off: pass the greatest length."
-            )
-        return target.pad_to
-    width = target.shape[depth]
-    if width is None:
-        width = int(lengths[0]) if len(lengths) else 0
-    others = lengths[lengths != width]
+    if depth == 0 and pad_to is not None:
+        check_padding(name, int(lengths.max(initial=0)), pad_to)
+        return pad_to
+    if expected is None:
+        expected = int(lengths[0]) if len(lengths) else 0
+    others = lengths[lengths != expected]
     if len(others):
-        raise ragged_error(target.name, width, int(others.max()), outermost=depth == 0)
-    return width
+        raise ragged_error(name, expected, int(others.max()), outermost=depth == 0)
+    return expected
+
+
+def check_padding(name: str, length: int, pad_to: int) -> None:
+    if length > pad_to:
+        raise ValueError(
+            f"Column {name!r} has an array of length {length}, but pad_to gives it {pad_to}. "
+            "Nothing is cut off: pass the greatest length."
+        )
+
+
+def _width(lengths: Array, target: Target, depth: int) -> int:
+    return list_width(target.name, lengths, target.shape[depth], target.pad_to, depth)
 
 
 def _ranks(lengths: Array) -> Array:

@@ -1,0 +1,203 @@
+"""A set of Parquet files seen as numbered rows."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
+from types import MappingProxyType
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.arguments import whole_number
+from data_loaders.arrow_buffers import Array
+from data_loaders.column_types import element_type, natural_dtype
+from data_loaders.columns import Column, matching_names
+from data_loaders.decoding import Decoder
+from data_loaders.nested import RaggedError
+from data_loaders.row_filters import ByFlag, ByFraction, RowFilter, flags
+from data_loaders.row_groups import Footers, RowGroups
+
+if TYPE_CHECKING:
+    from data_loaders.petastorm_format import Unischema
+
+_CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES_PER_COLUMN = 64 << 10
+_MAX_CHUNK_BYTES = 8 << 20
+_SCALAR_CHUNK_ROWS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Chosen columns of Parquet files, from `open_dataset`. It is immutable and picklable, and holds no rows.
+
+    Counts are exact, and leave out the rows that `on_null="drop"` or `split` removed.
+    """
+
+    url: str | tuple[str, ...]
+    unischema: "Unischema | None"
+    _groups: RowGroups
+    _stored_names: Mapping[str, str]  # by the name that the caller typed
+    _decoder: Decoder
+    _group_rows: Array
+    _filters: tuple[RowFilter, ...] = ()
+    _ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
+    _cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self._groups.paths
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return MappingProxyType(self._decoder.columns)
+
+    @cached_property
+    def num_rows(self) -> int:
+        return int(self._group_rows.sum())
+
+    @cached_property
+    def row_group_rows(self) -> tuple[int, ...]:
+        return tuple(self._group_rows.tolist())
+
+    @property
+    def row_group_paths(self) -> tuple[str, ...]:
+        """The file of each row group."""
+        files = np.repeat(np.arange(len(self.paths)), np.diff(self._groups.first_groups))
+        return tuple(self.paths[file] for file in files)
+
+    @cached_property
+    def avg_row_size(self) -> float:
+        """Stored bytes a row, before compression."""
+        return float(self._groups.stored_bytes.sum() / max(self._groups.stored_rows.sum(), 1))
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        """The stored types of the chosen columns, partition columns included."""
+        types = {name: self._groups.schema.field(stored).type for name, stored in self._stored_names.items()}
+        return pa.schema(types.items())
+
+    def head(self, rows: int) -> dict[str, Array]:
+        """The first rows, decoded. Ragged columns come as object arrays."""
+        whole_number("rows", rows, 0)
+        table = self._table(list(self._first_chunks(rows)), None).slice(0, rows)
+        return {name: self._decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
+
+    def iter_row_group(self, index: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        """A row group as stored, a few megabytes at a time, with its partition columns."""
+        return self._chunks(range(len(self._group_rows))[index], columns)
+
+    def read_row_group(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
+        """A whole row group as stored, with its partition columns."""
+        return self._table(list(self.iter_row_group(index, columns)), columns)
+
+    def require_rectangular(self) -> None:
+        """Raises if a column is known to have arrays of different lengths."""
+        for message in self._ragged.values():
+            raise RaggedError(message)
+
+    def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
+        """Training and validation rows. No file is rewritten, and either part may be empty.
+
+        Args:
+            validation: The fraction of rows to set aside, rounded to a whole row. Or any boolean or numeric
+                column of the files: true or positive marks validation, and false or 0 training.
+            seed: Decides which rows a fraction takes.
+        """
+        if isinstance(validation, str):
+            return self._split_by_column(validation)
+        if isinstance(validation, bool) or not isinstance(validation, Real) or not 0 <= validation < 1:
+            raise ValueError(f"validation must be a column name or a fraction in [0, 1); got {validation!r}.")
+        if not self.num_rows:
+            return self, self
+        chosen = round(validation * self.num_rows)
+        train, val = (ByFraction(self._group_rows, chosen, seed, side) for side in (False, True))
+        return self._filtered(train, train.group_rows()), self._filtered(val, val.group_rows())
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.url!r}, {self.num_rows:,} rows in {len(self.paths):,} files, {list(self.columns)})"
+
+    def _split_by_column(self, typed_name: str) -> tuple["Dataset", "Dataset"]:
+        name = resolve_name(typed_name, self._groups.schema.names, self.url)
+        stored_type = self._groups.schema.field(name).type
+        dtype = natural_dtype(stored_type)
+        if (
+            dtype is None
+            or dtype.kind == "O"
+            or element_type(stored_type)[1]
+            or pa.types.is_temporal(stored_type)
+        ):
+            raise ValueError(
+                f"The validation column {typed_name!r} is {stored_type}. Expected a boolean or a number."
+            )
+        chosen = np.zeros_like(self._group_rows)
+        invalid = 0
+        footers: Footers = {}
+        needs_wide_columns = any(rule.columns for rule in self._filters)
+        chunk_rows = self._chunk_rows if needs_wide_columns else _SCALAR_CHUNK_ROWS
+        for group in np.flatnonzero(self._group_rows).tolist():
+            for chunk in self._groups.chunks(group, [name], self._filters, chunk_rows, footers):
+                values = flags(chunk.column(name))
+                chosen[group] += np.count_nonzero(values > 0)
+                invalid += len(values) - int(np.count_nonzero(values >= 0))
+        if invalid:
+            raise ValueError(
+                f"The validation column {typed_name!r} is null, NaN or negative in {invalid:,} of "
+                f"{self.num_rows:,} rows. Use true or a positive number for validation, and false or 0 for "
+                "training."
+            )
+        train = self._filtered(ByFlag((name,), False), self._group_rows - chosen)
+        return train, self._filtered(ByFlag((name,), True), chosen)
+
+    def _filtered(self, rule: RowFilter, group_rows: Array) -> "Dataset":
+        return replace(self, _filters=(*self._filters, rule), _group_rows=group_rows)
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        # Each column of a chunk costs a few Python calls, so many columns get larger chunks.
+        size = min(max(_CHUNK_BYTES, _CHUNK_BYTES_PER_COLUMN * len(self._stored_names)), _MAX_CHUNK_BYTES)
+        return max(1, int(size / max(sum(self._cell_bytes.values()), self.avg_row_size, 32)))
+
+    def _chunks(
+        self,
+        group: int,
+        columns: Sequence[str] | None = None,
+        footers: Footers | None = None,
+        chunk_rows: int | None = None,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        names = list(self._stored_names if columns is None else columns)
+        stored = [self._stored_name(name) for name in names]
+        for chunk in self._groups.chunks(
+            group, stored, self._filters, chunk_rows or self._chunk_rows, footers
+        ):
+            yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
+
+    def _first_chunks(self, rows: int) -> Iterator[pa.RecordBatch]:
+        for group in np.flatnonzero(self._group_rows).tolist():
+            for chunk in self._chunks(group, chunk_rows=min(self._chunk_rows, max(rows, 64))):
+                yield chunk
+                rows -= chunk.num_rows
+                if rows <= 0:
+                    return
+
+    def _table(self, chunks: list[pa.RecordBatch], columns: Sequence[str] | None) -> pa.Table:
+        if chunks:
+            return pa.Table.from_batches(chunks)
+        names = self._stored_names if columns is None else columns
+        types = [(name, self._groups.schema.field(self._stored_name(name)).type) for name in names]
+        return pa.Table.from_batches([], pa.schema(types))
+
+    def _stored_name(self, name: str) -> str:
+        if name not in self._stored_names:
+            name = resolve_name(name, list(self._stored_names), self.url)
+        return self._stored_names[name]
+
+
+def resolve_name(name: str, names: Sequence[str], url: object) -> str:
+    matches = matching_names(name, names)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"Column {name!r} could mean any of {matches} in {url}. Type its exact name.")
+    raise ValueError(f"There is no column {name!r} in {url}. Its columns are {list(names)}.")

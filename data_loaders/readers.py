@@ -1,0 +1,290 @@
+"""The readers that feed training and validation."""
+
+import itertools
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from data_loaders.arguments import whole_number
+from data_loaders.batch import Batch, make_batch
+from data_loaders.column_types import element_type, is_text
+from data_loaders.dataset import Dataset
+from data_loaders.pipeline import WINDOW_BYTES, Pipeline
+from data_loaders.read_plan import ReadPlan, batch_sizes, finite_steps, rows_before, validation_steps
+from data_loaders.rows import Rows, recut
+from data_loaders.streams import HeldRows, all_rows, from_files, orders, surviving
+from data_loaders.transformation import Transformation
+from data_loaders.validation_rounds import ValidationRounds
+from data_loaders.windows import affordable_lanes
+
+if TYPE_CHECKING:
+    from data_loaders.petastorm_format import Unischema
+
+logger = logging.getLogger(__name__)
+
+ReaderT = TypeVar("ReaderT", bound="_Reader")
+
+# Beyond this, every rank opening every file costs more than a perfect deal is worth.
+_MAX_SHARED_GROUPS = 256
+
+
+class _Reader(ABC):
+    """The members of a Petastorm batch reader. One thread at a time may iterate."""
+
+    batched_output = True
+    ngram = None
+    num_epochs: int | None = None
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        rank: int,
+        world_size: int,
+        workers_count: int,
+        reader_pool_type: str,
+        transformation: Transformation | None,
+    ) -> None:
+        whole_number("batch_size", batch_size, 1)
+        whole_number("world_size", world_size, 1)
+        whole_number("rank", rank, 0)
+        if rank >= world_size:
+            raise ValueError(f"rank must be below world_size ({world_size}); got {rank}.")
+        if not dataset.num_rows:
+            raise ValueError(
+                f"There are no rows to read in {dataset.url}. Check the files, and that on_null or the "
+                "validation split has not taken them all."
+            )
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.rank = rank
+        self.world_size = world_size
+        self.last_row_consumed = False
+        self._pipeline = Pipeline(dataset, batch_size, workers_count, reader_pool_type, transformation)
+        self._stream: Iterator[Rows] | None = None
+        self._steps_left: int | None = None
+        self._error: BaseException | None = None
+
+    @abstractmethod
+    def _batches(self) -> Iterator[Rows]: ...
+
+    def __iter__(self: ReaderT) -> ReaderT:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._error is not None:
+            raise self._error
+        if self.stopped or self.last_row_consumed:
+            raise StopIteration
+        try:
+            stream = self._stream = self._stream or self._batches()
+            batch = make_batch(next(stream))
+        except BaseException as error:
+            if self.stopped and isinstance(error, Exception):
+                raise StopIteration from None
+            # The stream cannot go on, and ending quietly would look like the end of the data.
+            self._error = error
+            self.stop()
+            raise
+        if self._steps_left is not None:
+            self._steps_left -= 1
+            self.last_row_consumed = not self._steps_left
+        return batch
+
+    def next(self) -> Batch:
+        return self.__next__()
+
+    def reset(self) -> None:
+        raise NotImplementedError("A reader can be reset only after its last batch has been read.")
+
+    @property
+    def stopped(self) -> bool:
+        return self._pipeline.stop.is_set()
+
+    def stop(self) -> None:
+        """Returns at once, from any thread. A blocked or later `next` raises StopIteration."""
+        self._pipeline.close()
+        self._stream = None
+
+    def join(self) -> None:
+        """After `stop`, waits for reads and transformations that had begun."""
+        if not self.stopped:
+            raise RuntimeError("Call stop() before join().")
+        self._pipeline.close(wait=True)
+
+    def __enter__(self: ReaderT) -> ReaderT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @cached_property
+    def schema(self) -> "Unischema":
+        """The columns of a batch, after the transformation's `edit_fields` and `removed_fields`."""
+        from data_loaders.petastorm_format import Unischema, UnischemaField
+
+        fields = {}
+        for name, column in self.dataset.columns.items():
+            dtype: type = column.dtype.type
+            if column.dtype.kind == "O":
+                dtype = np.str_ if is_text(element_type(column.stored_type)[0]) else np.bytes_
+            fields[name] = UnischemaField(name, dtype, column.shape)
+        transformation = self._pipeline.transformation or Transformation()
+        for name in transformation.removed_fields or ():
+            fields.pop(name, None)
+        for name, dtype, shape, *_, nullable in transformation.edit_fields or ():
+            fields[name] = UnischemaField(name, dtype, tuple(shape), None, nullable)
+        return Unischema("batch", fields.values())
+
+
+class BatchReader(_Reader):
+    """One rank's training batches.
+
+    The ranks' batches together are passes over the dataset, each a fresh shuffle with every row once. Batches
+    are full across the edges of files and passes, and after a transformation that drops rows. Their order
+    follows from the dataset and the arguments, whatever the pool's type and size. Arrays are writable, and
+    share no element with another batch.
+
+    Args:
+        num_epochs: None never ends. With a number, every rank yields `finite_steps(...)` batches, of which the
+            last may be short. A rank that would have an empty one takes a row from the next pass.
+        start_row: Rows already trained on, by all ranks in all passes. The reader yields what comes after.
+        shuffle_buffer_size: Rows in a shuffle window. By default, as many as fit in `window_bytes`.
+        window_bytes: The size of a window, of which a reader holds three at most. A dataset that fits in one
+            is read only once.
+        reader_pool_type: "thread"; "process" to run transformations and Petastorm codecs in `workers_count`
+            processes; or "dummy" to do everything in the calling thread.
+        inmemory_cache_all: Read this rank's share once and keep it.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        seed: int = 0,
+        shuffle: bool = True,
+        num_epochs: int | None = None,
+        start_row: int = 0,
+        shuffle_buffer_size: int | None = None,
+        window_bytes: int = WINDOW_BYTES,
+        workers_count: int = 2,
+        reader_pool_type: str = "thread",
+        inmemory_cache_all: bool = False,
+        transformation: Transformation | None = None,
+    ) -> None:
+        super().__init__(
+            dataset, batch_size, rank, world_size, workers_count, reader_pool_type, transformation
+        )
+        whole_number("start_row", start_row, 0)
+        whole_number("window_bytes", window_bytes, 1)
+        for argument, value in (("num_epochs", num_epochs), ("shuffle_buffer_size", shuffle_buffer_size)):
+            if value is not None:
+                whole_number(argument, value, 1)
+        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+            raise ValueError(f"seed must be an integer; got {seed!r}.")
+        self.seed = int(seed)
+        self.num_epochs = num_epochs
+
+        fitting_rows = max(1, int(window_bytes / self._pipeline.row_bytes))
+        plan = self._plan = ReadPlan(
+            dataset._group_rows,
+            rank=rank,
+            world_size=world_size,
+            window_rows=(shuffle and shuffle_buffer_size) or fitting_rows,
+            seed=self.seed,
+            shuffle=shuffle,
+            lanes=affordable_lanes(dataset),
+        )
+        small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
+        few_files = world_size == 1 or np.count_nonzero(dataset._group_rows) <= _MAX_SHARED_GROUPS
+        self._held: HeldRows | None = None
+        self._order = plan.dealt
+        if small and few_files:
+            self._held = HeldRows(self._pipeline, all_rows(dataset))
+        elif inmemory_cache_all or (small and shuffle_buffer_size is None):
+            self._held, self._order = HeldRows(self._pipeline, plan.pinned_ranges()), plan.pinned
+        if shuffle_buffer_size is not None and (not shuffle or self._order == plan.pinned):
+            reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
+            logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
+        self._start_at(int(start_row))
+
+    def reset(self) -> None:
+        """Once a finite reader is spent, goes on with the next `num_epochs` passes."""
+        if not self.last_row_consumed:
+            super().reset()
+        self._start_at(self._end_row)
+
+    def _start_at(self, row: int) -> None:
+        self._start_row = row
+        self._stream = None
+        self.last_row_consumed = False
+        if self.num_epochs is not None:
+            rows = self.dataset.num_rows
+            self._end_row = (row // rows + self.num_epochs) * rows
+            self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
+
+    def _batches(self) -> Iterator[Rows]:
+        if self._held is None:
+            blocks = from_files(self._pipeline, self._plan, self._start_row)
+        else:
+            blocks = self._held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
+        full = itertools.repeat(self.batch_size)
+        if self._pipeline.transformation is None:
+            return (batch for batch, _ in self._pipeline.finish(recut(blocks, self._sizes())))
+        kept = surviving(self._pipeline.finish(recut(blocks, full)), self.dataset.num_rows)
+        return recut(kept, self._sizes())
+
+    def _sizes(self) -> Iterator[int]:
+        if self._steps_left is None:
+            return itertools.repeat(self.batch_size)
+        first, last = (
+            rows_before(row, self.rank, self.world_size) for row in (self._start_row, self._end_row)
+        )
+        return batch_sizes(max(last - first, self._steps_left), self._steps_left, self.batch_size)
+
+
+class ValidationReader(_Reader):
+    """One rank's validation batches: the same `steps` batches, over and over.
+
+    By default every rank has `validation_steps(...)` batches, which together hold each row once. A smaller
+    `steps` takes the first of those, and a larger one starts over. Where a rank has no row for a step, it
+    yields a filler of one real row, so that all ranks make the same calls. Give a filler no weight.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        batch_size: int,
+        rank: int = 0,
+        world_size: int = 1,
+        steps: int | None = None,
+        workers_count: int = 2,
+        reader_pool_type: str = "thread",
+        inmemory_cache_all: bool = False,
+        transformation: Transformation | None = None,
+    ) -> None:
+        super().__init__(
+            dataset, batch_size, rank, world_size, workers_count, reader_pool_type, transformation
+        )
+        if steps is not None:
+            whole_number("steps", steps, 1)
+        self.steps = steps or validation_steps(dataset.num_rows, batch_size, world_size)
+        self.seed = 0
+        self._rounds = ValidationRounds(
+            self._pipeline, dataset, rank, world_size, batch_size, self.steps, inmemory_cache_all
+        )
+
+    def is_filler(self, step: int) -> bool:
+        """Whether a delivered batch only stands in for a missing one. `step` counts from the reader's start."""
+        return step in self._rounds.fillers
+
+    def _batches(self) -> Iterator[Rows]:
+        return self._rounds.batches()

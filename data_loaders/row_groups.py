@@ -1,0 +1,152 @@
+"""Streaming the row groups of a set of Parquet files."""
+
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from data_loaders.arrow_buffers import Array, as_arrow
+from data_loaders.column_types import storage_array
+from data_loaders.row_filters import RowFilter
+from data_loaders.storage import REMOTE_BLOCK_BYTES, ReadError, Storage, is_mount_fault, retried
+
+Footers = dict[str, Any]
+
+_WHOLE_GROUP_BYTES = 4 << 20
+_LOCAL_BUFFER_BYTES = 256 << 10
+_KEPT_FOOTERS = 64
+
+
+@contextlib.contextmanager
+def parquet_file(
+    storage: Storage, path: str, size: int, footer: Any = None, buffer_size: int = 0
+) -> Iterator[pq.ParquetFile]:
+    """An open file whose decoding errors name it."""
+    try:
+        with storage.open(path, size) as file:
+            # Pre-buffering would hold a whole row group. Nanoseconds overflow outside the years 1677 to 2262.
+            yield pq.ParquetFile(
+                file,
+                metadata=footer,
+                buffer_size=buffer_size,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+            )
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
+        if isinstance(error, ReadError | FileNotFoundError | PermissionError) or getattr(
+            error, "errno", None
+        ):
+            raise
+        raise ValueError(
+            f"{path} is truncated, damaged or not Parquet ({str(error).strip()}). "
+            "Write it again, or move it out of the dataset."
+        ) from error
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroups:
+    """Where each row group is stored. Row groups are numbered across files."""
+
+    storage: Storage
+    paths: tuple[str, ...]
+    file_sizes: Array
+    first_groups: Array  # of each file, and then the total
+    stored_rows: Array
+    stored_bytes: Array  # before compression
+    schema: pa.Schema  # every column, with the partition columns last
+    partitions: Mapping[str, pa.Array]  # a value for each file
+
+    def file_of(self, group: int) -> int:
+        return int(np.searchsorted(self.first_groups, group, side="right")) - 1
+
+    def chunks(
+        self,
+        group: int,
+        names: Sequence[str],
+        filters: Sequence[RowFilter],
+        chunk_rows: int,
+        footers: Footers | None = None,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        """The rows that pass the filters, in order, with no more than `chunk_rows` in memory.
+
+        The chunks have the named columns, and those that the filters need. `footers` is a cache.
+        """
+        names = list(dict.fromkeys([*names, *(name for rule in filters for name in rule.columns)]))
+        positions = [0] * len(filters)
+        for chunk in self._resuming(group, names, chunk_rows, {} if footers is None else footers):
+            for index, rule in enumerate(filters):
+                if chunk.num_rows:
+                    kept = rule.keep(chunk, group, positions[index])
+                    positions[index] += chunk.num_rows
+                    chunk = chunk if kept.all() else chunk.filter(as_arrow(kept))
+            if chunk.num_rows:
+                yield chunk
+
+    def _resuming(
+        self, group: int, names: list[str], chunk_rows: int, footers: Footers
+    ) -> Iterator[pa.RecordBatch]:
+        """Reopens a file on a mount that failed. Remote files retry by themselves, beneath the decoder."""
+        path = self.paths[self.file_of(group)]
+        delivered = 0
+        stream: Iterator[pa.RecordBatch] | None = None
+
+        def read() -> pa.RecordBatch | None:
+            nonlocal stream
+            current, stream = stream, None
+            current = current or self._decode(group, names, chunk_rows, footers, delivered)
+            chunk = next(current, None)
+            stream = current
+            return chunk
+
+        while delivered < self.stored_rows[group]:
+            chunk = retried(read, path, is_mount_fault)
+            if chunk is None:
+                raise changed_error(path)
+            delivered += chunk.num_rows
+            yield chunk
+
+    def _decode(
+        self, group: int, names: list[str], chunk_rows: int, footers: Footers, skip: int
+    ) -> Iterator[pa.RecordBatch]:
+        file = self.file_of(group)
+        path, index = self.paths[file], group - int(self.first_groups[file])
+        stored = [name for name in names if name not in self.partitions]
+        buffer_size = _LOCAL_BUFFER_BYTES if self.storage.is_local else REMOTE_BLOCK_BYTES
+        if self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
+            buffer_size = 0
+        with parquet_file(
+            self.storage, path, int(self.file_sizes[file]), footers.get(path), buffer_size
+        ) as parquet:
+            footer = parquet.metadata
+            if index >= footer.num_row_groups or footer.row_group(index).num_rows != self.stored_rows[group]:
+                raise changed_error(path)
+            if footer.num_row_groups > 1 and path not in footers:
+                if len(footers) >= _KEPT_FOOTERS:
+                    footers.clear()
+                footers[path] = footer
+            for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
+                if skip < chunk.num_rows:
+                    yield self._conformed(chunk, names, file).slice(skip)
+                skip = max(skip - chunk.num_rows, 0)
+
+    def _conformed(self, chunk: pa.RecordBatch, names: list[str], file: int) -> pa.RecordBatch:
+        found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
+        arrays = []
+        for name in names:
+            wanted = self.schema.field(name).type
+            if name in self.partitions:
+                array = self.partitions[name].take(as_arrow(np.full(chunk.num_rows, file, np.int32)))
+            elif name not in found:
+                raise ValueError(f"{self.paths[file]} has no column {name!r}, which other files have.")
+            elif (array := found[name]).type != wanted:
+                array = storage_array(array).cast(wanted, safe=not pa.types.is_timestamp(wanted))
+            arrays.append(array)
+        return pa.RecordBatch.from_arrays(arrays, names)
+
+
+def changed_error(path: str) -> ValueError:
+    return ValueError(f"{path} has changed since the dataset was opened. Do not rewrite it while it is read.")

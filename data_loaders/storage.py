@@ -1,0 +1,165 @@
+"""File systems, and reads that are tried again when they fail."""
+
+import contextlib
+import errno
+import io
+import logging
+import os
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, TypeVar
+
+import fsspec
+import pyarrow as pa
+import tenacity
+from fsspec.implementations.local import LocalFileSystem
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+READ_ATTEMPTS = 6
+FIRST_PAUSE_SECONDS = 0.2
+REMOTE_BLOCK_BYTES = 1 << 20
+
+_LASTING = (
+    FileNotFoundError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    ValueError,
+    TypeError,
+    ImportError,
+    MemoryError,
+    NotImplementedError,
+)
+_MOUNT_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+
+
+class ReadError(OSError):
+    """A read failed every time it was tried."""
+
+
+def normalize_url(url: str | os.PathLike[str]) -> str:
+    """Hadoop's names for S3 become `s3`, and a local path becomes absolute."""
+    text = os.fspath(url)
+    scheme, separator, rest = text.partition("://")
+    if separator:
+        return f"s3://{rest}" if scheme.lower() in ("s3a", "s3n") else text
+    return os.path.abspath(os.path.expanduser(text.removeprefix("file:")))
+
+
+def is_mount_fault(error: BaseException) -> bool:
+    """Whether a local read failed in a way that a network mount recovers from."""
+    return isinstance(error, OSError) and error.errno in _MOUNT_FAULTS
+
+
+def _may_pass(error: BaseException) -> bool:
+    # Remote clients raise their own classes, which are not all OSErrors.
+    return isinstance(error, Exception) and not isinstance(error, (*_LASTING, ReadError))
+
+
+def retried(action: Callable[[], T], path: str, when: Callable[[BaseException], bool] = _may_pass) -> T:
+    """The result of `action`, which is tried `READ_ATTEMPTS` times at most, with growing pauses."""
+
+    def report(state: tenacity.RetryCallState) -> None:
+        logger.warning(
+            "Reading %s failed (%r). Trying again.", path, state.outcome and state.outcome.exception()
+        )
+
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(when),
+            stop=tenacity.stop_after_attempt(READ_ATTEMPTS),
+            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS)
+            + tenacity.wait_random(0, FIRST_PAUSE_SECONDS),
+            before_sleep=report,
+        )(action)
+    except tenacity.RetryError as error:
+        cause = error.last_attempt.exception()
+        raise ReadError(f"Reading {path} failed {READ_ATTEMPTS} times, last with {cause!r}.") from cause
+
+
+class Storage:
+    """The file system of a URL. It is connected on first use, so that it can be pickled."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        self._url = url
+        self._options = dict(options or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._url, self._options)
+
+    @cached_property
+    def fs(self) -> Any:
+        if "://" not in self._url or self._url.startswith("file://"):
+            # url_to_fs would take a "::" in the path for a chain of file systems.
+            return LocalFileSystem()
+        return fsspec.core.url_to_fs(self._url, **self._options)[0]
+
+    @property
+    def is_local(self) -> bool:
+        return type(self.fs) is LocalFileSystem
+
+    def path(self, url: str) -> str:
+        if self.is_local:
+            return os.path.abspath(url.removeprefix("file://"))
+        return str(fsspec.core.url_to_fs(url, **self._options)[1]).rstrip("/")
+
+    def open(self, path: str, size: int) -> pa.NativeFile:
+        if self.is_local:
+            return pa.OSFile(path)
+        return pa.PythonFile(_RetryingFile(self.fs, path, size), mode="r")
+
+
+class _RetryingFile(io.RawIOBase):
+    """Repeats a failed read on a new connection, so the decoder above it never loses its place."""
+
+    def __init__(self, fs: Any, path: str, size: int) -> None:
+        self._fs = fs
+        self._path = path
+        self._size = size
+        self._position = 0
+        self._file: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._size - self._position, 0)
+        data = retried(lambda: self._read(left if size < 0 else min(size, left)), self._path)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        self._disconnect()
+        super().close()
+
+    def _read(self, size: int) -> bytes:
+        try:
+            if self._file is None:
+                self._file = self._fs.open(self._path, "rb", block_size=REMOTE_BLOCK_BYTES)
+            self._file.seek(self._position)
+            data: bytes = self._file.read(size)
+            if len(data) != size:
+                raise OSError(f"got {len(data):,} of {size:,} bytes at offset {self._position:,}")
+        except Exception:
+            self._disconnect()
+            raise
+        return data
+
+    def _disconnect(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(Exception):
+                file.close()

@@ -1,0 +1,163 @@
+"""Filling windows from the files."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.arrow_buffers import Array, as_arrow
+from data_loaders.column_types import is_bytes, is_text, is_vector
+from data_loaders.dataset import Dataset
+from data_loaders.decoding import NonFiniteReport, non_finite
+from data_loaders.pools import Pool, StopSignal
+from data_loaders.read_plan import MAX_LANES, MIN_PIECES_PER_RANK, RowRange, Window
+from data_loaders.row_groups import Footers, changed_error
+from data_loaders.rows import Rows, between
+
+_OPEN_GROUPS_BYTES = 256 << 20
+_OPEN_COLUMN_BYTES = 2 << 20  # a page, a dictionary and a read buffer
+_TASKS_AHEAD = 64
+
+
+def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
+    """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
+    deferred = set(dataset._decoder.encoded)
+    for name, column in dataset.columns.items():
+        stored_bytes = dataset._cell_bytes.get(name, 0)
+        grows = column.row_bytes > 2 * stored_bytes and (
+            is_vector(column.stored_type) or column.row_bytes > max(8 * stored_bytes, 1024)
+        )
+        if column.dtype.kind == "O" or None in column.shape or grows or (lenient and column.shape):
+            deferred.add(name)
+    return deferred
+
+
+def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
+    """What a row takes in a window. It comes from the dataset alone, so every rank gets the same figure."""
+    size = sum(
+        dataset._cell_bytes.get(name, 0) if name in deferred else column.row_bytes
+        for name, column in dataset.columns.items()
+    )
+    stored_bytes, stored_rows = dataset._groups.stored_bytes, dataset._groups.stored_rows
+    if deferred and stored_bytes.any():
+        # The sample may not be typical. Weighting by bytes leans towards the row groups with large rows.
+        size = max(size, float(np.average(stored_bytes / np.maximum(stored_rows, 1), weights=stored_bytes)))
+    # Shuffling takes 8 bytes a row.
+    return size + 8
+
+
+def affordable_lanes(dataset: Dataset) -> int:
+    """How many row groups may be open at once."""
+    largest = int(dataset._groups.stored_bytes.max(initial=0))
+    open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
+    return min(max(_OPEN_GROUPS_BYTES // open_bytes, MIN_PIECES_PER_RANK), MAX_LANES)
+
+
+class _Cursor:
+    """A row group that is read forwards."""
+
+    def __init__(self, dataset: Dataset, group: int, footers: Footers, stop: StopSignal) -> None:
+        self._chunks = dataset._chunks(group, footers=footers)
+        self._path = dataset.paths[dataset._groups.file_of(group)]
+        self._stop = stop
+        self._chunk: pa.RecordBatch = None
+        self._start = self._end = 0
+
+    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        while start < stop:
+            if start >= self._end:
+                self._stop.check()
+                self._chunk = next(self._chunks, None)
+                if self._chunk is None:
+                    raise changed_error(self._path)
+                self._start, self._end = self._end, self._end + self._chunk.num_rows
+                continue
+            rows = min(stop, self._end) - start
+            yield self._chunk.slice(start - self._start, rows)
+            start += rows
+
+
+class WindowLoader:
+    """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter."""
+
+    def __init__(
+        self, dataset: Dataset, deferred: set[str], pool: Pool, stop: StopSignal, report: NonFiniteReport
+    ) -> None:
+        self._dataset = dataset
+        self._deferred = deferred
+        self._pool = pool
+        self._stop = stop
+        self._report = report
+        self._footers: Footers = {}
+        self._waiting: dict[tuple[int, int], _Cursor] = {}
+
+    def load(self, window: Window) -> Rows:
+        size = window.rows
+        dense = {
+            name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
+            for name, column in self._dataset.columns.items()
+            if name not in self._deferred
+        }
+        read = partial(self._read, dense, window.places)
+        chunks = [chunk for some in self._pool.map(read, self._tasks(window), _TASKS_AHEAD) for chunk in some]
+        rows: Rows = dict(dense)
+        for name in self._deferred:
+            rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
+            if window.places is not None:
+                rows[name] = rows[name].take(as_arrow(np.argsort(window.places)))
+        return between({name: rows[name] for name in self._dataset.columns}, window.skip, size)
+
+    def _tasks(self, window: Window) -> Iterator[tuple[int, list[RowRange]]]:
+        """Runs of ranges that one cursor can serve, each with its offset in the window."""
+        run: list[RowRange] = []
+        offset = 0
+        waiting = set(self._waiting)
+        for piece in window.ranges:
+            if run and (
+                run[-1].continues
+                or run[-1].group != piece.group
+                or run[-1].stop > piece.start
+                or (piece.group, piece.start) in waiting
+            ):
+                yield offset, run
+                offset += sum(done.stop - done.start for done in run)
+                run = []
+            run.append(piece)
+        if run:
+            yield offset, run
+
+    def _read(
+        self, dense: dict[str, Array], places: Array | None, task: tuple[int, list[RowRange]]
+    ) -> list[Rows]:
+        offset, run = task
+        group = run[0].group
+        cursor = self._waiting.pop((group, run[0].start), None)
+        cursor = cursor or _Cursor(self._dataset, group, self._footers, self._stop)
+        deferred = []
+        for piece in run:
+            for chunk in cursor.read(piece.start, piece.stop):
+                span = slice(offset, offset + chunk.num_rows)
+                where = span if places is None else places[span]
+                for name, target in dense.items():
+                    target[where] = values = self._decode(name, chunk.column(name), group)
+                    self._report.add(name, non_finite(values), chunk.num_rows)
+                deferred.append({name: _widened(chunk.column(name)) for name in self._deferred})
+                offset = span.stop
+        if run[-1].continues:
+            self._waiting[group, run[-1].stop] = cursor
+        return deferred
+
+    def _decode(self, name: str, cells: pa.Array, group: int) -> Array:
+        try:
+            return self._dataset._decoder.decode(name, cells)
+        except ValueError as error:
+            path = self._dataset.paths[self._dataset._groups.file_of(group)]
+            raise ValueError(f"{error} Found in {path}.") from None
+
+
+def _widened(cells: pa.Array) -> pa.Array:
+    """With 64-bit offsets, since rows held in memory can pass 2 GB."""
+    if is_text(cells.type):
+        return cells.cast(pa.large_string())
+    return cells.cast(pa.large_binary()) if is_bytes(cells.type) else cells
