@@ -114,7 +114,7 @@ class Store(ABC):
         return self._runs_path
 
     def get_run_path(self, run_id: str) -> str:
-        """One folder directly inside the runs folder. Characters that mean something in a path are escaped."""
+        """One folder directly inside the runs folder. Characters special in a path are escaped."""
         if run_id is None or not str(run_id):
             raise ValueError(f"run_id must be non-empty text, got {run_id!r}.")
         return urls.join(self.get_runs_path(), urls.file_name(str(run_id)))

@@ -69,8 +69,8 @@ class DBFSLocalStore(FilesystemStore):
         match = _DBFS_PATH.fullmatch(os.fspath(path))
         if match is None:
             raise ValueError(
-                f"{os.fspath(path)!r} is not a DBFS path. Write it as 'dbfs:/x', '/dbfs/x', 'file:/dbfs/x' or "
-                "'file:///dbfs/x', or use FilesystemStore."
+                f"{os.fspath(path)!r} is not a DBFS path. Write it as 'dbfs:/x', '/dbfs/x', 'file:/dbfs/x' "
+                "or 'file:///dbfs/x', or use FilesystemStore."
             )
         return "/dbfs" + match[1]
 

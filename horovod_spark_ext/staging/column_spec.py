@@ -1,0 +1,68 @@
+"""How one column is stored, and what was seen in it. Both travel between the driver and its tasks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+FillValue = str | float | int | bool | bytes
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    name: str
+    element: pa.DataType
+    depth: int  # List levels around each element; 1 for a vector.
+    is_vector: bool = False
+    pad_to: int | None = None
+    fill: FillValue | None = None  # What replaces a null element, if the policy is to fill.
+
+    def stored_type(self, sparse: bool) -> pa.DataType:
+        stored = self.element
+        for _ in range(self.depth):
+            stored = pa.list_(stored)
+        if not sparse:
+            return stored
+        fields = {"type": pa.int8(), "size": pa.int32(), "indices": pa.list_(pa.int32()), "values": stored}
+        return pa.struct(fields)
+
+
+@dataclass
+class ColumnStats:
+    """`nulls` counts all rows; the rest count the rows that were kept, before filling and padding."""
+
+    lengths: list[list[int]] = field(default_factory=list)  # [shortest, longest] for each list level.
+    nulls: int = 0
+    nans: int = 0
+    infinities: int = 0
+    changed_by_cast: int = 0
+    sparse_rows: int = 0
+    dense_rows: int = 0
+    most_entries: int = 0
+
+    def see_lengths(self, level: int, shortest: int, longest: int) -> None:
+        if level == len(self.lengths):
+            self.lengths.append([shortest, longest])
+        else:
+            self.lengths[level] = [
+                min(shortest, self.lengths[level][0]),
+                max(longest, self.lengths[level][1]),
+            ]
+
+    def add(self, other: ColumnStats) -> None:
+        for level, (shortest, longest) in enumerate(other.lengths):
+            self.see_lengths(level, shortest, longest)
+        self.nulls += other.nulls
+        self.nans += other.nans
+        self.infinities += other.infinities
+        self.changed_by_cast += other.changed_by_cast
+        self.sparse_rows += other.sparse_rows
+        self.dense_rows += other.dense_rows
+        self.most_entries = max(self.most_entries, other.most_entries)
+
+    def stored_lengths(self, spec: ColumnSpec) -> list[list[int]]:
+        """`lengths` as they are once padded."""
+        if spec.pad_to is None:
+            return self.lengths
+        return [[spec.pad_to, spec.pad_to], *self.lengths[1:]]

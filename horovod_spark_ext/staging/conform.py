@@ -1,0 +1,191 @@
+"""Brings Spark's Arrow columns to their stored form: counted, cast, filled and padded, a batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats, FillValue
+
+Mask = npt.NDArray[np.bool_]
+Lengths = npt.NDArray[np.int64]
+
+# The `type` field of Spark's vector struct.
+_SPARSE, _DENSE = 0, 1
+
+
+def find_nulls(array: pa.Array) -> tuple[int, Mask | None]:
+    """The number of nulls at any depth, and the rows that have one (None if no row does)."""
+    count = array.null_count
+    rows: Mask | None = _null_mask(array) if count else None
+    if _is_list(array):
+        inner_count, inner_rows = find_nulls(array.flatten())
+        if inner_rows is not None:
+            owners = np.repeat(np.arange(len(array)), _lengths(array))
+            rows = _null_mask(array).copy()
+            rows[owners[inner_rows]] = True
+            count += inner_count
+    return count, rows
+
+
+def measure_and_cast(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
+    """The column with its stored element type. A vector stays a struct."""
+    if not spec.is_vector:
+        return _measure_level(array, 0, spec, stats)
+    sparse, sizes, indices, values = _vector_parts(array)
+    present = ~_null_mask(array)
+    entries = _lengths(values)
+    if present.any():
+        lengths = np.where(sparse, sizes, entries)[present]
+        stats.see_lengths(0, int(lengths.min()), int(lengths.max()))
+        stats.most_entries = max(stats.most_entries, int(entries.max()))
+    stats.sparse_rows += int(sparse.sum())
+    stats.dense_rows += int((present & ~sparse).sum())
+    values = _with_elements(values, _cast(values.flatten(), spec.element, stats))
+    return _vectors(sparse, sizes, indices, values, absent=~present)
+
+
+def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.Array, bool]:
+    """Fills and pads, and stores vectors as structs if `seen` has a sparse row. Safe to repeat.
+
+    A null or padded list takes its length from other rows. While `seen` lacks that length, the column is
+    returned unfilled, with False.
+    """
+    lengths = [longest for _, longest in seen.stored_lengths(spec)]
+    if spec.is_vector:
+        return _complete_vectors(array, spec, lengths, seen.sparse_rows > 0)
+    if spec.fill is None and spec.pad_to is None:
+        return array, True
+    if len(lengths) < spec.depth:
+        return array, False
+    if spec.fill is not None:
+        array = _fill(array, lengths, spec.fill)
+    if spec.pad_to is not None:
+        array = _pad(array, np.full(len(array), spec.pad_to), lengths[1:], spec)
+    return array, True
+
+
+def _complete_vectors(
+    array: pa.Array, spec: ColumnSpec, lengths: Sequence[int], as_struct: bool
+) -> tuple[pa.Array, bool]:
+    sparse, sizes, indices, values = _vector_parts(array)
+    absent = _null_mask(array)
+    done = bool(lengths) or not absent.any()
+    if done and absent.any():
+        # A million zeros need not be written out.
+        stays_empty = as_struct and not spec.fill
+        values = _fill(values, [0 if stays_empty else lengths[0]], spec.fill or 0)
+        sparse = sparse | (absent & stays_empty)
+        sizes = np.where(absent, lengths[0], sizes)
+        absent = np.zeros_like(absent)
+    if spec.pad_to is not None:
+        values = _pad(values, np.where(sparse, 0, spec.pad_to), [], spec)
+        sizes = np.full(len(array), spec.pad_to)
+    return _vectors(sparse, sizes, indices, values, absent) if as_struct else values, done
+
+
+def _vector_parts(array: pa.Array) -> tuple[Mask, Lengths, pa.Array, pa.Array]:
+    """Which rows are sparse, their sizes and indices, and every row's values. A list is all dense."""
+    rows = len(array)
+    if _is_list(array):
+        return np.zeros(rows, bool), np.zeros(rows, np.int64), pa.nulls(rows, pa.list_(pa.int32())), array
+    kinds, sizes, indices, values = array.flatten()
+    sparse = kinds.fill_null(_DENSE).to_numpy() == _SPARSE
+    return sparse, sizes.fill_null(0).to_numpy().astype(np.int64), indices, values
+
+
+def _vectors(sparse: Mask, sizes: Lengths, indices: pa.Array, values: pa.Array, absent: Mask) -> pa.Array:
+    fields = {
+        "type": pa.array(np.where(sparse, _SPARSE, _DENSE).astype(np.int8)),
+        "size": pa.array(sizes.astype(np.int32), mask=~sparse),
+        "indices": _lists(_lengths(indices), indices.flatten(), ~sparse),
+        "values": values,
+    }
+    mask = pa.array(absent) if absent.any() else None
+    return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=mask)
+
+
+def _measure_level(array: pa.Array, level: int, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
+    if level == spec.depth:
+        return _cast(array, spec.element, stats)
+    if array.null_count < len(array):
+        extremes = pc.min_max(pc.list_value_length(array)).as_py()
+        stats.see_lengths(level, extremes["min"], extremes["max"])
+    return _with_elements(array, _measure_level(array.flatten(), level + 1, spec, stats))
+
+
+def _cast(elements: pa.Array, target: pa.DataType, stats: ColumnStats) -> pa.Array:
+    cast = elements if elements.type == target else elements.cast(target, safe=False)
+    source_is_float, target_is_float = pa.types.is_floating(elements.type), pa.types.is_floating(target)
+    if cast is not elements and not (source_is_float and target_is_float) and _is_number(target):
+        # Widened, because a wrapped sign survives the way there and back.
+        wide = pa.float64() if source_is_float else pa.int64()
+        same = pc.equal(cast.cast(wide, safe=False), elements.cast(wide, safe=False))
+        stats.changed_by_cast += same.false_count
+    if target_is_float:
+        values = cast.drop_null().to_numpy()
+        if not np.isfinite(values).all():
+            stats.nans += int(np.isnan(values).sum())
+            stats.infinities += int(np.isinf(values).sum())
+    return cast
+
+
+def _fill(array: pa.Array, lengths: Sequence[int], value: FillValue) -> pa.Array:
+    if not _is_list(array):
+        return array.fill_null(_scalar(value, array.type)) if array.null_count else array
+    wanted = np.where(_null_mask(array), lengths[0], _lengths(array))
+    return _lists(wanted, _fill(_spread(array, wanted), lengths[1:], value), None)
+
+
+def _pad(array: pa.Array, at_least: Lengths, inner_lengths: Sequence[int], spec: ColumnSpec) -> pa.Array:
+    wanted = np.maximum(_lengths(array), at_least)
+    is_text = pa.types.is_string(spec.element) or pa.types.is_binary(spec.element)
+    return _lists(wanted, _fill(_spread(array, wanted), inner_lengths, "" if is_text else 0), None)
+
+
+def _spread(array: pa.Array, wanted: Lengths) -> pa.Array:
+    """The lists' elements, each list followed by nulls up to its wanted length."""
+    lengths, elements = _lengths(array), array.flatten()
+    if np.array_equal(lengths, wanted):
+        return elements
+    extra = wanted - lengths
+    kept = np.arange(len(elements))
+    sources = np.full(wanted.sum(), -1)
+    sources[kept + np.repeat(np.cumsum(extra) - extra, lengths)] = kept
+    return elements.take(pa.array(sources, mask=sources < 0))
+
+
+def _scalar(value: FillValue, data_type: pa.DataType) -> pa.Scalar:
+    return pa.scalar(value).cast(data_type) if pa.types.is_boolean(data_type) else pa.scalar(value, data_type)
+
+
+def _with_elements(array: pa.Array, elements: pa.Array) -> pa.Array:
+    return _lists(_lengths(array), elements, _null_mask(array))
+
+
+def _lists(lengths: Lengths, elements: pa.Array, absent: Mask | None) -> pa.Array:
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    mask = pa.array(absent) if absent is not None and absent.any() else None
+    return pa.ListArray.from_arrays(offsets, elements, mask=mask)
+
+
+def _lengths(array: pa.Array) -> Lengths:
+    return np.asarray(pc.list_value_length(array).fill_null(0).to_numpy(), np.int64)
+
+
+def _null_mask(array: pa.Array) -> Mask:
+    if not array.null_count:
+        return np.zeros(len(array), bool)
+    return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
+
+
+def _is_list(array: pa.Array) -> bool:
+    return bool(pa.types.is_list(array.type) or pa.types.is_large_list(array.type))
+
+
+def _is_number(data_type: pa.DataType) -> bool:
+    return any(test(data_type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean))

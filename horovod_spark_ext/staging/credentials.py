@@ -1,0 +1,105 @@
+"""Notices cloud credentials that Spark has and the store does not, from configuration alone."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from horovod_spark_ext.staging.identity import session_settings
+from horovod_spark_ext.stores import Store, urls
+
+
+@dataclass(frozen=True)
+class _Cloud:
+    hadoop_settings: str  # A pattern that Java and Python read alike; BUCKET stands for the store's.
+    options: tuple[str, ...]  # Any of these in storage_options settles how to sign in.
+    variables: tuple[str, ...]
+    files: tuple[str, ...]
+    advice: str
+
+
+_S3 = _Cloud(
+    hadoop_settings=r"fs\.s3[an]?\.(bucket\.BUCKET\.)?(access\.key|awsAccessKeyId|assumed\.role\.arn)",
+    options=("key", "username", "profile", "anon", "session", "aws_access_key_id"),
+    variables=(
+        "AWS_ACCESS_KEY_ID",
+        "AWS_PROFILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    ),
+    files=("~/.aws/credentials",),
+    advice='{"key": ..., "secret": ...}, with "endpoint_url" if you set fs.s3a.endpoint. To use the '
+    'machine\'s own role, pass {"anon": False}',
+)
+_GOOGLE = _Cloud(
+    hadoop_settings=r"(fs\.gs|google\.cloud)\.auth\.service\.account\.(json\.keyfile|private\.key)",
+    options=("token",),
+    variables=("GOOGLE_APPLICATION_CREDENTIALS",),
+    files=("~/.config/gcloud/application_default_credentials.json",),
+    advice='{"token": <path of the key file>}. To use the machine\'s own account, pass {"token": "cloud"}',
+)
+_AZURE = _Cloud(
+    hadoop_settings=r"fs\.azure\.(account\.key|account\.oauth2\.client\.secret|sas)\b.*",
+    options=("account_key", "connection_string", "sas_token", "client_secret", "credential", "anon"),
+    variables=(
+        "AZURE_STORAGE_ACCOUNT_KEY",
+        "AZURE_STORAGE_CONNECTION_STRING",
+        "AZURE_STORAGE_SAS_TOKEN",
+        "AZURE_STORAGE_CLIENT_SECRET",
+    ),
+    files=(),
+    advice='{"account_name": ..., "account_key": ...}. To use the machine\'s own identity, pass '
+    '{"anon": False}',
+)
+_CLOUDS = {
+    "s3": _S3,
+    "s3a": _S3,
+    "gs": _GOOGLE,
+    "gcs": _GOOGLE,
+    "abfs": _AZURE,
+    "abfss": _AZURE,
+    "az": _AZURE,
+}
+
+
+def check_credentials(session: Any, store: Store) -> None:
+    """Raises if the only credentials for the store are in Hadoop's configuration. Sends no request."""
+    cloud = _CLOUDS.get(urls.scheme_of(store.prefix_path) or "")
+    if cloud is None or _has_own_credentials(cloud, store):
+        return
+    bucket = urls.root_of(store.prefix_path).partition("://")[2]
+    found = _hadoop_settings(session, cloud.hadoop_settings.replace("BUCKET", re.escape(bucket)))
+    if found:
+        raise ValueError(
+            f"{store!r} has no credentials. Spark has them in Hadoop's configuration ({found[0]}), but the "
+            "store is reached through fsspec, which does not read that. Give the store "
+            f"storage_options={cloud.advice}."
+        )
+
+
+def _has_own_credentials(cloud: _Cloud, store: Store) -> bool:
+    import fsspec.config
+
+    scheme = urls.scheme_of(store.prefix_path)
+    options = {
+        **fsspec.config.conf.get("s3" if cloud is _S3 else scheme, {}),
+        **(store.storage_options or {}),
+    }
+    given = {**options, **(options.get("client_kwargs") or {})}
+    return (
+        any(given.get(name) is not None for name in cloud.options)
+        or any(os.environ.get(name) for name in cloud.variables)
+        or any(os.path.exists(os.path.expanduser(path)) for path in cloud.files)
+    )
+
+
+def _hadoop_settings(session: Any, pattern: str) -> list[str]:
+    """The names that match. Their values are secrets, and are not kept."""
+    names = {name.removeprefix("spark.hadoop.") for name in session_settings(session)}
+    if hasattr(session, "_jsparkSession"):
+        names.update(session.sparkContext._jsc.hadoopConfiguration().getValByRegex(f"^{pattern}$").keys())
+    return sorted(name for name in names if re.fullmatch(pattern, name))

@@ -1,0 +1,125 @@
+"""Opens Parquet that is already written, for `fit_on_parquet`. Nothing is written beside the user's files."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+
+from data_loaders import Dataset, KnownFile, open_dataset
+from horovod_spark_ext.staging import catalog, findings, handles
+from horovod_spark_ext.staging.manifest import Manifest
+from horovod_spark_ext.staging.metadata import parquet_metadata
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores.filesystem import options_for
+
+StrPath = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def open_parquet(
+    store: Store,
+    request: DataRequest,
+    dataset_idx: int | None = None,
+    train_path: StrPath | None = None,
+    val_path: StrPath | None = None,
+) -> Iterator[PreparedData]:
+    """Opens `train_path`, else the handle's data, else the enclosing `prepare_data`'s, else the store's path.
+
+    Validation rows come from `val_path` if it is given. Otherwise, if `request.validation` is set, they come
+    from the validation set that goes with the training data, or where there is none from a split of it.
+    """
+    if train_path is not None and dataset_idx is not None:
+        raise ValueError(
+            f"Pass train_path or dataset_idx, not both: got dataset_idx={dataset_idx!r} and a path."
+        )
+    if train_path is None and dataset_idx is None:
+        dataset_idx = handles.innermost(store)
+    with contextlib.ExitStack() as held:
+        binding = handles.binding_of(store, dataset_idx)
+        manifest = held.enter_context(catalog.use(store, binding.name)) if binding else None
+        val: Dataset | None = None
+        val_url: str | None = None
+        if binding and manifest:
+            findings.report_values(manifest)
+            train_url = binding.folders["train"]
+            train = open_staged(store, train_url, manifest, "train", request)
+            if request.validation and val_path is None and (val_url := binding.folders.get("val")):
+                val = open_staged(store, val_url, manifest, "val", request)
+            staged = handles.get_dataset_properties(dataset_idx)[2] if dataset_idx is not None else {}
+        else:
+            train_url = store.get_full_path(
+                store.get_train_data_path(dataset_idx) if train_path is None else train_path
+            )
+            train = _open(store, train_url, request, held, "training")
+            if request.validation and train_path is None and val_path is None:
+                val_path = _existing(store, store.get_val_data_path(dataset_idx))
+            staged = {}
+        if val_path is not None:
+            val_url = store.get_full_path(val_path)
+            val = _open(store, val_url, request, held, "validation")
+            _check_alike(train, val)
+        elif val is None and request.validation:
+            train, val = train.split(request.validation, request.seed)
+        _check_not_empty(train, val, request)
+        metadata = {name: staged.get(name, entry) for name, entry in parquet_metadata(train.columns).items()}
+        yield PreparedData(train, val, train_url, val_url, metadata, dataset_idx)
+
+
+def open_staged(store: Store, url: str, manifest: Manifest, split: str, request: DataRequest) -> Dataset:
+    """Opens one split from its manifest, without listing or checking its files again."""
+    known = [
+        KnownFile(file.name, file.size, tuple(file.row_group_rows), tuple(file.row_group_bytes))
+        for file in manifest.files_of(split)
+    ]
+    # Staging left no nulls, so there are none for the reader to look for and drop.
+    options = request.options
+    if options.on_null == "drop":
+        options = dataclasses.replace(options, on_null="error")
+    return open_dataset(
+        url, columns=request.columns, options=options, storage_options=options_for(store, url), files=known
+    )
+
+
+def _open(store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, role: str) -> Dataset:
+    if name := catalog.name_in(store, url):
+        with contextlib.suppress(OSError):  # The store may be read-only for this user.
+            held.enter_context(catalog.lease(store, name))
+    if not store.exists(url):
+        raise ValueError(
+            f"There is no {role} data at {urls.redact(url)}. Give fit_on_parquet or the store the path of "
+            "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
+            "prepare_data(...)`."
+        )
+    return open_dataset(
+        url, columns=request.columns, options=request.options, storage_options=options_for(store, url)
+    )
+
+
+def _existing(store: Store, path: str) -> str | None:
+    """`path`, unless it is absent or a folder with no data in it."""
+    fs, name = store.locate(path)
+    has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
+    return path if has_data else None
+
+
+def _check_alike(train: Dataset, val: Dataset) -> None:
+    for name, column in train.columns.items():
+        shapes = column.shape, val.columns[name].shape
+        known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
+        if len(shapes[0]) != len(shapes[1]) or any(a != b for a, b in known):
+            raise ValueError(
+                f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
+                "validation data. Write both with one shape, or pass pad_to."
+            )
+
+
+def _check_not_empty(train: Dataset, val: Dataset | None, request: DataRequest) -> None:
+    for role, dataset in (("training", train), ("validation", val)):
+        if dataset is not None and not dataset.num_rows:
+            raise ValueError(
+                f"The {role} set from {urls.redact(str(dataset.url))} is empty, with validation="
+                f"{request.validation!r} and on_null={request.options.on_null!r}. It needs at least one row."
+            )

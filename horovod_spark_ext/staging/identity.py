@@ -1,0 +1,155 @@
+"""When two frames are known to give the same rows."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+import threading
+import uuid
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame
+
+from horovod_spark_ext.staging.plan_text import UnsettledError, describe_plan
+from horovod_spark_ext.staging.sources import file_states, find_sources, leaves_of
+
+logger = logging.getLogger(__name__)
+
+# Any other SQL setting is taken to change what a query means.
+_HARMLESS_SETTING = re.compile(
+    r"spark\.sql\.(adaptive\.|artifact\.|autoBroadcast|broadcastTimeout|codegen\.|debug\.|execution\.|"
+    r"pyspark\.|repl\.|shuffle\.|streaming\.|ui\.|warehouse\.dir)"
+)
+# These have defaults that come from the machine.
+_ALWAYS_READ = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
+_CLOCK = re.compile(r"\b(current_(date|time|timestamp)|now|localtimestamp|curdate)\(")
+
+_lock = threading.Lock()
+# Weak, so that no frame is kept alive, and by object, so that a recycled id() means nothing.
+_tokens: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class FrameIdentity:
+    """Equal digests mean equal rows. With a `doubt`, only the same frame object can match the digest."""
+
+    digest: str
+    doubt: str | None
+    file_states: dict[str, object] = field(repr=False)
+
+    @property
+    def source_urls(self) -> list[str]:
+        return [unquote(uri) for uri in self.file_states]
+
+    def is_current(self, df: DataFrame) -> bool:
+        """Whether the source files are still as they were when the digest was taken."""
+        return _states(df, list(self.file_states)) == self.file_states
+
+
+def identify(df: DataFrame) -> FrameIdentity:
+    """Reads the plan and lists the source files. Runs no Spark job."""
+    facts: dict[str, object] = {"settings": _meaningful_settings(df.sparkSession)}
+    files: set[str] = set()
+    doubt: str | None = None
+    try:
+        if hasattr(df.sparkSession, "_jsparkSession"):
+            _inspect_plan(df, facts, files)
+        else:
+            _inspect_connect_plan(df, facts)
+    except UnsettledError as error:
+        doubt = str(error)
+    except Exception as error:
+        # Plans are Spark's internals, and vendors change them. That may cost a cache hit, but not the fit.
+        logger.debug("Could not inspect the frame's plan.", exc_info=True)
+        doubt = f"its plan could not be inspected ({type(error).__name__})"
+    if doubt is not None:
+        files.update(_input_files(df))
+    facts["files"] = states = _states(df, sorted(files))
+    if doubt is None and None in states.values():
+        doubt = "the driver cannot check its files"
+    if doubt is not None:
+        facts["frame"] = frame_token(df)
+    return FrameIdentity(digest(facts), doubt, states)
+
+
+def frame_token(df: DataFrame) -> str:
+    """Stands for this frame object and no other, in any process, ever."""
+    with _lock:
+        return _tokens.setdefault(df, uuid.uuid4().hex)
+
+
+def forget_frames() -> None:
+    with _lock:
+        _tokens.clear()
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def session_settings(session: Any) -> dict[str, str]:
+    """Every setting that was given a value."""
+    if hasattr(type(session.conf), "getAll"):
+        return dict(session.conf.getAll)
+    return {row[0]: row[1] for row in session.sql("SET").collect()}  # Before pyspark 4.
+
+
+def _meaningful_settings(session: Any) -> dict[str, str]:
+    settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
+    kept = (name for name in settings if name.startswith("spark.sql.") and not _HARMLESS_SETTING.match(name))
+    return {"version": session.version} | {name: settings[name] for name in kept}
+
+
+def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
+    """Adds what is known to `facts` and `files`, and raises if that does not settle the rows."""
+    jvm = df.sparkSession._jvm
+    plan = df._jdf.queryExecution().analyzed()
+    # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
+    effective = df.select("*")._jdf.queryExecution().withCachedData()
+    cached = [leaf for leaf in leaves_of(effective) if leaf.nodeName() == "InMemoryRelation"]
+    facts["cached"] = [jvm.System.identityHashCode(leaf.cacheBuilder()) for leaf in cached]
+    patterns = jvm.org.apache.spark.sql.catalyst.trees.TreePattern
+    reads_clock = effective.containsPattern(patterns.CURRENT_LIKE())
+    if reads_clock:
+        facts["moment"] = uuid.uuid4().hex
+    sources = find_sources(jvm, plan)
+    facts["sources"] = sources.leaves
+    files.update(sources.files)
+    if reads_clock:
+        raise UnsettledError("it reads the clock or the session")
+    if cached:
+        raise UnsettledError("it reads Spark's cache, which may be older than the files")
+    if sources.doubt:
+        raise UnsettledError(sources.doubt)
+    facts["plan"] = describe_plan(plan, len(sources.leaves))
+
+
+def _inspect_connect_plan(df: Any, facts: dict[str, object]) -> None:
+    # The server resolves names anew for each action, so one frame object can change its meaning.
+    # 32 bits cannot name a dataset, but they do notice that.
+    facts["hash"] = df.semanticHash()
+    if not df.is_cached and _CLOCK.search(df._explain_string(extended=True)):
+        facts["moment"] = uuid.uuid4().hex
+    raise UnsettledError("Spark Connect does not show its plan")
+
+
+def _input_files(df: DataFrame) -> list[str]:
+    """Spark's best effort, which also covers table formats such as Delta."""
+    try:
+        return df.select("*").inputFiles()
+    except Exception:
+        logger.debug("Could not list the frame's files.", exc_info=True)
+        return []
+
+
+def _states(df: DataFrame, uris: list[str]) -> dict[str, object]:
+    try:
+        return file_states(df.sparkSession, uris)
+    except Exception:
+        logger.debug("Could not check the frame's files.", exc_info=True)
+        return dict.fromkeys(uris)

@@ -1,0 +1,78 @@
+"""The record that makes a folder of Parquet files a dataset. It is written last."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+
+from horovod_spark_ext.staging.column_spec import ColumnStats
+from horovod_spark_ext.stores import Store, files, urls
+
+FORMAT_VERSION = 1
+FILE_NAME = "_manifest.json"
+SPLITS = ("train", "val")
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote this dataset."""
+
+
+@dataclass(frozen=True)
+class StagedFile:
+    split: str
+    name: str
+    size: int
+    row_group_rows: list[int]
+    row_group_bytes: list[int]  # In memory, whatever the compression.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Holds names, sizes and counts only: no path, option or value of the source."""
+
+    created: float
+    files: list[StagedFile]
+    columns: dict[str, ColumnStats]
+    dropped_rows: int = 0
+    reusable: bool = True  # False if the sources changed while they were read.
+
+    def files_of(self, split: str) -> list[StagedFile]:
+        return [file for file in self.files if file.split == split]
+
+    def rows(self, split: str) -> int:
+        return sum(sum(file.row_group_rows) for file in self.files_of(split))
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def is_intact(self, store: Store, folder: str) -> bool:
+        return all(self.matches(store, split, urls.join(folder, split)) for split in SPLITS)
+
+    def matches(self, store: Store, split: str, url: str) -> bool:
+        """Whether the folder has exactly this split's files, at their sizes."""
+        listed = files.children(*store.locate(url))
+        sizes = {name: entry["size"] for name, entry in listed.items() if not name.startswith(("_", "."))}
+        return sizes == {file.name: file.size for file in self.files_of(split)}
+
+    def write(self, store: Store, folder: str) -> None:
+        store.write_text(
+            urls.join(folder, FILE_NAME), json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        )
+
+
+def read_manifest(store: Store, folder: str) -> Manifest | None:
+    """None if the dataset is unfinished, deleted or damaged."""
+    try:
+        fields = json.loads(store.read(urls.join(folder, FILE_NAME)))
+        version = fields.pop("format_version")
+        if version <= FORMAT_VERSION:
+            fields["files"] = [StagedFile(**file) for file in fields["files"]]
+            fields["columns"] = {name: ColumnStats(**stats) for name, stats in fields["columns"].items()}
+            return Manifest(**fields)
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    raise NewerFormatError(
+        f"The dataset at {urls.redact(folder)} has format version {version}, and this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade horovod-spark-ext, or delete that folder."
+    )

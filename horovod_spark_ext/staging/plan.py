@@ -1,0 +1,205 @@
+"""What to stage from a frame. Whatever its schema shows to be wrong is raised here, before any job."""
+
+from __future__ import annotations
+
+import decimal
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame, functions
+from pyspark.sql import types as spark_types
+
+from data_loaders import ColumnOptions
+from horovod_spark_ext.staging.column_spec import ColumnSpec
+from horovod_spark_ext.staging.names import column_positions
+from horovod_spark_ext.staging.request import DataRequest
+
+_ELEMENT_TYPES = {
+    spark_types.BooleanType: pa.bool_(),
+    spark_types.ByteType: pa.int8(),
+    spark_types.ShortType: pa.int16(),
+    spark_types.IntegerType: pa.int32(),
+    spark_types.LongType: pa.int64(),
+    spark_types.FloatType: pa.float32(),
+    spark_types.DoubleType: pa.float64(),
+    spark_types.DateType: pa.date32(),
+    spark_types.TimestampType: pa.timestamp("us", "UTC"),
+    spark_types.TimestampNTZType: pa.timestamp("us"),
+    spark_types.StringType: pa.string(),
+    spark_types.CharType: pa.string(),
+    spark_types.VarcharType: pa.string(),
+    spark_types.BinaryType: pa.binary(),
+}
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+
+
+@dataclass(frozen=True)
+class StagingPlan:
+    specs: tuple[ColumnSpec, ...]
+    stored_names: dict[str, str]  # By the name as typed.
+    positions: tuple[int, ...]
+    source_types: tuple[spark_types.DataType, ...]
+    validation: float | str | None
+    validation_position: int | None
+    seed: int
+    drop_nulls: bool
+
+    def select(self, df: DataFrame) -> DataFrame:
+        """The columns that tasks expect. They are taken by position, so no name is ever parsed."""
+        selected = []
+        for position, source_type in zip(self.positions, self.source_types, strict=True):
+            column = functions.col(f"c{position}")
+            is_udt = isinstance(source_type, spark_types.UserDefinedType)
+            selected.append(functions.unwrap_udt(column).alias(f"c{position}") if is_udt else column)
+        if self.validation_position is not None:
+            selected.append(functions.col(f"c{self.validation_position}").cast("double").alias("split"))
+        elif self.validation:
+            selected.append(functions.monotonically_increasing_id().alias("split"))
+        return by_position(df).select(*selected)
+
+    def describe(self) -> list[object]:
+        """Everything, other than the frame, that decides what is stored. Column order does not."""
+        columns = zip(self.specs, self.source_types, strict=True)
+        seed = self.seed if isinstance(self.validation, float) else None
+        described = sorted(f"{spec!r} from {source.simpleString()}" for spec, source in columns)
+        return [described, self.validation, seed, self.drop_nulls]
+
+
+def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
+    check_frame(df)
+    weight = () if request.sample_weight_col is None else (request.sample_weight_col,)
+    roles = {
+        "feature_cols": request.feature_cols,
+        "label_cols": request.label_cols,
+        "sample_weight_col": weight,
+    }
+    # A column that is named twice, perhaps in another letter case, is stored once, under its first name.
+    names: dict[int, str] = {}
+    stored_names = {}
+    for argument, typed in roles.items():
+        for position, name in zip(column_positions(df, typed, argument), typed, strict=True):
+            stored_names[name] = names.setdefault(position, name)
+
+    options, fields = request.options, df.schema.fields
+    dtypes = _settings_by_position(df, options.column_dtypes, "column_dtypes")
+    pads = _settings_by_position(df, options.pad_to, "pad_to")
+    specs = tuple(
+        _spec(name, fields[position].dataType, options, dtypes.get(position), pads.get(position))
+        for position, name in names.items()
+    )
+    return StagingPlan(
+        specs=specs,
+        stored_names=stored_names,
+        positions=tuple(names),
+        source_types=tuple(fields[position].dataType for position in names),
+        validation=request.validation,
+        validation_position=_validation_position(df, request.validation),
+        seed=int(request.seed),
+        drop_nulls=options.on_null == "drop",
+    )
+
+
+def by_position(df: DataFrame) -> DataFrame:
+    """The frame with its columns named c0, c1 and so on."""
+    return df.toDF(*(f"c{position}" for position in range(len(df.columns))))
+
+
+def check_frame(df: Any) -> None:
+    if not hasattr(df, "sparkSession"):
+        raise TypeError(
+            f"Expected a Spark DataFrame, got {type(df).__module__}.{type(df).__name__}. "
+            "Convert it with spark.createDataFrame, or write it as Parquet and use fit_on_parquet."
+        )
+    if df.isStreaming:
+        raise ValueError(
+            "A streaming DataFrame has no end to train on. Write it out, and fit on what was written."
+        )
+
+
+def is_vector(data_type: spark_types.DataType) -> bool:
+    """True for both of Spark's vector types, and for the struct that they are stored as."""
+    stored = data_type.sqlType() if isinstance(data_type, spark_types.UserDefinedType) else data_type
+    return isinstance(stored, spark_types.StructType) and stored.names == _VECTOR_FIELDS
+
+
+def _settings_by_position(df: DataFrame, settings: Any, argument: str) -> dict[int, Any]:
+    return dict(zip(column_positions(df, settings, argument), settings.values(), strict=True))
+
+
+def _validation_position(df: DataFrame, validation: float | str | None) -> int | None:
+    if not isinstance(validation, str):
+        return None
+    [position] = column_positions(df, [validation], "validation")
+    data_type = df.schema.fields[position].dataType
+    if not isinstance(data_type, spark_types.BooleanType | spark_types.NumericType):
+        raise ValueError(
+            f"validation names the column {validation!r} of type {data_type.simpleString()}. It must be "
+            "boolean or numeric: true or above 0 for validation rows, false or 0 for training rows."
+        )
+    return position
+
+
+def _spec(
+    name: str, data_type: spark_types.DataType, options: ColumnOptions, dtype: str | None, pad_to: int | None
+) -> ColumnSpec:
+    vector = is_vector(data_type)
+    depth, element = (1, pa.float64()) if vector else _depth_and_element(name, data_type)
+    if pad_to is not None and not depth:
+        raise ValueError(
+            f"pad_to names the column {name!r} of type {data_type.simpleString()}. Only arrays and vectors "
+            "are padded."
+        )
+    if dtype is not None:
+        element = _requested_element(element, dtype)
+    elif element == pa.float64() and (vector or (depth and options.float_dtype)):
+        # Scalars stay as they are: they cost little, and one dataset then serves more requests.
+        element = _requested_element(element, options.float_dtype or "float32")
+    fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
+    return ColumnSpec(name, element, depth, vector, None if pad_to is None else int(pad_to), fill)
+
+
+def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:
+    depth, inner = 0, data_type
+    while isinstance(inner, spark_types.ArrayType):
+        depth, inner = depth + 1, inner.elementType
+    if isinstance(inner, spark_types.DecimalType):
+        return depth, pa.decimal128(inner.precision, inner.scale)
+    if type(inner) in _ELEMENT_TYPES:
+        return depth, _ELEMENT_TYPES[type(inner)]
+    raise ValueError(
+        f"Column {name!r} has type {data_type.simpleString()}, which cannot become a tensor. Numbers, "
+        "booleans, decimals, dates, timestamps, strings, bytes, arrays of those, and vectors can. Cast the "
+        "column, or select its parts as columns of their own."
+    )
+
+
+def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
+    """Plain numbers are stored as asked. Any other conversion is left to the reader."""
+    target = np.dtype(dtype)
+    is_plain = pa.types.is_integer(element) or pa.types.is_floating(element) or pa.types.is_boolean(element)
+    if not is_plain or target.kind not in "bif":
+        return element
+    # Spark cannot read float16 back.
+    return pa.float32() if target == np.float16 else pa.from_numpy_dtype(target)
+
+
+def _fill_value(value: Any, element: pa.DataType) -> Any:
+    """`value` as this type holds it, or None if it cannot, in which case a null stays an error."""
+    if pa.types.is_string(element) or pa.types.is_binary(element):
+        return value if isinstance(value, str) else ""
+    if isinstance(value, str):
+        return None
+    try:
+        if pa.types.is_floating(element):
+            return float(value)
+        if pa.types.is_decimal(element):
+            return pa.scalar(decimal.Decimal(str(value)), element).as_py()
+        if value != int(value) or (pa.types.is_boolean(element) and value not in (0, 1)):
+            return None
+        exact = bool(value) if pa.types.is_boolean(element) else int(value)
+        pa.scalar(exact, element)
+    except (ValueError, TypeError, ArithmeticError):
+        return None
+    return exact

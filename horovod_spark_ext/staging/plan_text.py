@@ -1,0 +1,150 @@
+"""A frame's analysed plan as plain data that is equal for equal queries in any driver.
+
+Spark's plan strings are truncated, and its `semanticHash` has 32 bits. Its JSON form is whole except for
+values of types that it does not know, which it writes as null, among them the one that tells `try_cast` from
+`cast`. Those are fetched from the JVM, and a plan with one that is not understood has no description.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+Fetch = Callable[[], Any]
+
+_MOST_OPERATORS = 300
+_SPARK_CLASS = re.compile(r"org\.apache\.spark\.sql\.(catalyst\.|execution\.datasources\.LogicalRelation$)")
+# Spark calls these deterministic, though they run the user's code or depend on how rows are partitioned.
+_UNSETTLED = re.compile(
+    r"UDF|UDAF|UDTF|Python|Pandas|Arrow|Scala|Typed|Reflect|Script|VariableReference|Partition(s|ID)|"
+    r"\.Sample$|\.objects\.(?!StaticInvoke$|AssertNotNull$)"
+)
+# Described elsewhere (the first two, by `sources`), or of no consequence to the rows.
+_SKIPPED = {
+    ("LogicalRelation", "relation"),
+    ("LocalRelation", "data"),
+    ("LogicalRelation", "catalogTable"),
+    ("View", "desc"),
+    ("View", "options"),
+    ("Join", "hint"),
+    ("NamedLambdaVariable", "name"),
+    ("NamedLambdaVariable", "value"),
+}
+_PRINTS_WHOLE = re.compile(r"scala\.Enumeration\$Val|.*\.NumericEvalContext|.*\.Deduplicate\w*|.*\.DedupSpec")
+_EXACT_LITERAL = re.compile(r"boolean|byte|short|integer|long|float|double|decimal.*|string.*|void")
+_RELATIVE_DAY = re.compile(r"\s*(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
+
+
+class UnsettledError(Exception):
+    """The plan alone does not decide the rows. The message says why."""
+
+
+def describe_plan(plan: Any, relations: int) -> object:
+    """`relations` is the number of data sources that the caller has accounted for."""
+    if not plan.deterministic():
+        raise UnsettledError("it has a random or otherwise non-deterministic expression")
+    if plan.toString().count("\n") > _MOST_OPERATORS:
+        raise UnsettledError("its plan is too large to compare")
+    reader = _PlanReader()
+    described = reader.read(json.loads(plan.toJSON()), lambda: plan)
+    if reader.relations != relations:
+        raise UnsettledError("not all of its sources were found")
+    return described
+
+
+class _PlanReader:
+    """Walks the JSON. Each step carries a way to fetch its JVM twin, which is called only at a gap."""
+
+    def __init__(self) -> None:
+        self.relations = 0
+        self._ids: dict[tuple[object, ...], int] = {}
+
+    def read(self, value: Any, fetch: Fetch) -> object:
+        if value is None:
+            return _printed(fetch())
+        if isinstance(value, list) and value and isinstance(value[0], dict) and "num-children" in value[0]:
+            return self._read_tree(value, fetch)
+        if isinstance(value, list):
+            return [self.read(item, _step(fetch, "apply", index)) for index, item in enumerate(value)]
+        if isinstance(value, dict) and "product-class" in value:
+            if "jvmId" in value:
+                return self._renumber(value["jvmId"], value["id"])
+            return self._read_fields(value, value["product-class"], fetch)
+        if isinstance(value, str) and re.search(r"\.\.\. \d+ more field", value):
+            raise UnsettledError("a list in its plan is truncated")
+        return value
+
+    def _read_tree(self, nodes: list[dict[str, Any]], fetch: Fetch) -> list[object]:
+        """Nodes come parent first, each with its number of children."""
+        described, waiting = [], [fetch]
+        for node in nodes:
+            twin = waiting.pop()
+            children = _step(twin, "children")
+            waiting += [_step(children, "apply", index) for index in reversed(range(node["num-children"]))]
+            described.append(self._read_node(node, twin))
+        return described
+
+    def _read_node(self, node: dict[str, Any], fetch: Fetch) -> object:
+        kind = node["class"].rpartition(".")[2]
+        if not _SPARK_CLASS.match(node["class"]) or _UNSETTLED.search(node["class"]):
+            raise UnsettledError(f"it uses {kind}")
+        if kind == "StaticInvoke" and not str(node["staticObject"]).startswith("org.apache.spark."):
+            raise UnsettledError(f"it calls {node['staticObject']}")
+        if kind == "Literal":
+            return ["Literal", node["dataType"], _literal(node, fetch)]
+        self.relations += kind in ("LogicalRelation", "LocalRelation")
+        if kind in ("CTERelationDef", "CTERelationRef"):
+            name = "id" if "id" in node else "cteId"
+            node = {**node, name: self._renumber("cte", node[name])}
+        return self._read_fields(node, node["class"], fetch)
+
+    def _read_fields(self, fields: dict[str, Any], class_name: str, fetch: Fetch) -> dict[str, object]:
+        kind = class_name.rpartition(".")[2]
+        kept = {name: value for name, value in fields.items() if (kind, name) not in _SKIPPED}
+        return {name: self.read(value, _step(fetch, name)) for name, value in kept.items()}
+
+    def _renumber(self, *identity: object) -> int:
+        """Ids count up for as long as the JVM lives, so only their pattern matters."""
+        return self._ids.setdefault(identity, len(self._ids))
+
+
+def _step(fetch: Fetch, method: str, *args: int) -> Fetch:
+    fetched: list[Any] = []
+
+    def fetch_next() -> Any:
+        if not fetched:
+            fetched.append(_unwrap(getattr(fetch(), method)(*args)))
+        return fetched[0]
+
+    return fetch_next
+
+
+def _unwrap(value: Any) -> Any:
+    """The JSON shows an Option's content in its place."""
+    is_some = hasattr(value, "getClass") and value.getClass().getName() == "scala.Some"
+    return value.get() if is_some else value
+
+
+def _printed(value: Any) -> object:
+    if not hasattr(value, "getClass"):
+        return repr(value)
+    name = value.getClass().getName()
+    if not _PRINTS_WHOLE.fullmatch(name):
+        raise UnsettledError(f"its plan holds a {name}")
+    return value.toString()
+
+
+def _literal(node: dict[str, Any], fetch: Fetch) -> object:
+    value, data_type = node["value"], node["dataType"]
+    if value is None:
+        return None
+    if _RELATIVE_DAY.fullmatch(value):
+        raise UnsettledError(f"it has the text {value!r}, which a cast reads as a time")
+    if not isinstance(data_type, str):
+        raise UnsettledError("it has a constant of a nested type")
+    if _EXACT_LITERAL.fullmatch(data_type):
+        return value
+    # Times print in the JVM's zone, where an hour a year has two meanings, and bytes print as an address.
+    return fetch().sql() if data_type == "binary" else str(fetch().value())

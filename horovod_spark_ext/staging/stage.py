@@ -1,0 +1,240 @@
+"""Stages a frame, unless the cache already has its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import threading
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from pyspark.sql import DataFrame
+
+from data_loaders import ColumnOptions
+from horovod_spark_ext.staging import catalog, findings, handles, overrides
+from horovod_spark_ext.staging.credentials import check_credentials
+from horovod_spark_ext.staging.existing import open_staged
+from horovod_spark_ext.staging.identity import FrameIdentity, digest, frame_token, identify
+from horovod_spark_ext.staging.job import write_frame
+from horovod_spark_ext.staging.manifest import FORMAT_VERSION, SPLITS, Manifest
+from horovod_spark_ext.staging.metadata import staged_metadata
+from horovod_spark_ext.staging.names import column_positions
+from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.stores import Store, urls
+
+logger = logging.getLogger(__name__)
+
+_key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
+_key_locks_guard = threading.Lock()
+
+
+@contextlib.contextmanager
+def prepare_data(
+    num_processes: int,
+    store: Store,
+    df: DataFrame,
+    label_columns: Sequence[str],
+    feature_columns: Sequence[str] | None,
+    validation: float | str | None = None,
+    sample_weight_col: str | None = None,
+    compress_sparse: bool = False,
+    partitions_per_process: int = 10,
+    verbose: int = 0,
+    *,
+    column_dtypes: Mapping[str, str] | None = None,
+    random_seed: int | None = None,
+    on_null: str | float | bool = "error",
+    pad_to: Mapping[str, int] | None = None,
+    cache_key: str | None = None,
+) -> Iterator[int]:
+    """Writes a frame to the store as Parquet and yields its handle, `dataset_idx`.
+
+    Inside the block, `fit_on_parquet()` trains on it and no driver evicts it. `feature_columns=None` means
+    every column but the labels, the weight and the validation column. Vectors are stored as float32 unless
+    `column_dtypes` says otherwise. Arrays may differ in length, since a transformation may yet even them out.
+    """
+    check_frame(df)
+    labels = _names(label_columns)
+    if not labels:
+        raise ValueError(f"label_columns must name at least one column, got {label_columns!r}.")
+    if feature_columns is None:
+        roles = {
+            "label_columns": labels,
+            "sample_weight_col": [sample_weight_col],
+            "validation": [validation],
+        }
+        taken = {
+            position
+            for argument, names in roles.items()
+            for position in column_positions(df, [name for name in names if isinstance(name, str)], argument)
+        }
+        feature_columns = [name for position, name in enumerate(df.columns) if position not in taken]
+    request = DataRequest(
+        feature_cols=_names(feature_columns),
+        label_cols=labels,
+        sample_weight_col=sample_weight_col,
+        validation=validation,
+        seed=random_seed or 0,
+        options=ColumnOptions(
+            column_dtypes=dict(column_dtypes or {}), on_null=on_null, pad_to=dict(pad_to or {})
+        ),
+        compress_sparse=compress_sparse,
+        cache_key=cache_key,
+        num_processes=num_processes,
+        partitions_per_process=partitions_per_process,
+        verbose=verbose,
+        allow_ragged=True,
+    )
+    with _staged(df, store, request) as staged, handles.open_block(store, staged.dataset_idx):
+        yield staged.dataset_idx
+
+
+@contextlib.contextmanager
+def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[PreparedData]:
+    """The frame's rows as datasets, which no driver evicts while the block is open."""
+    with _staged(df, store, request) as staged:
+        folders = staged.binding.folders
+        datasets = {
+            split: open_staged(store, folders[split], staged.manifest, split, request) for split in folders
+        }
+        shown = folders | {split: url for split, url in staged.chosen_paths.items() if split in folders}
+        yield PreparedData(
+            train=datasets["train"],
+            val=datasets.get("val"),
+            train_url=shown["train"],
+            val_url=shown.get("val"),
+            metadata=handles.get_dataset_properties(staged.dataset_idx)[2],
+            dataset_idx=staged.dataset_idx,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Staged:
+    dataset_idx: int
+    binding: handles.Binding
+    manifest: Manifest
+    chosen_paths: dict[str, str]
+
+
+@contextlib.contextmanager
+def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Staged]:
+    if not isinstance(store, Store):
+        raise TypeError(
+            f"store must be a Store, got a {type(store).__name__}. Make one with Store.create(path)."
+        )
+    plan = plan_staging(df, request)
+    if request.compress_sparse and not any(spec.is_vector for spec in plan.specs):
+        warnings.warn("compress_sparse_cols has no effect: none of the columns is a vector.", stacklevel=2)
+    check_credentials(df.sparkSession, store)
+    # With a cache_key, a hit needs no look at the sources.
+    identity = functools.cache(functools.partial(identify, df))
+    rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
+    key = digest([FORMAT_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
+
+    with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
+        handle = held.enter_context(handles.hold((store.prefix_path, frame_token(df), key)))
+        chosen = overrides.chosen_paths(store, handle.idx)
+        if chosen:
+            overrides.check_safe_to_replace(store, chosen, identity().source_urls)
+        # A frame may be read from a dataset of this very cache.
+        source_urls = identity().source_urls if request.cache_key is None else []
+        sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
+        for name in sources:
+            held.enter_context(catalog.lease(store, name))
+        with _lock_for(store, key):
+            name, manifest = _find(store, key, request, held) or _write(
+                df, identity, plan, request, store, key, held
+            )
+        catalog.trim(store)
+        on_exit.callback(catalog.trim, store, sources)
+
+        findings.check_lengths(plan.specs, manifest.columns, request)
+        findings.report_values(manifest)
+        overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
+        binding = _binding(store, name, manifest, plan, request)
+        handles.bind(handle, binding)
+        yield _Staged(handle.idx, binding, manifest, chosen)
+
+
+def _find(
+    store: Store, key: str, request: DataRequest, held: contextlib.ExitStack
+) -> tuple[str, Manifest] | None:
+    for name in catalog.names_for(store, key):
+        with contextlib.ExitStack() as attempt:
+            manifest = attempt.enter_context(catalog.use(store, name))
+            if manifest is not None and manifest.reusable:
+                held.enter_context(attempt.pop_all())
+                _log(request, "Reusing the rows staged at %s.", urls.redact(catalog.folder_of(store, name)))
+                return name, manifest
+        catalog.discard(store, name)
+    return None
+
+
+def _write(
+    df: DataFrame,
+    identity: Callable[[], FrameIdentity],
+    plan: StagingPlan,
+    request: DataRequest,
+    store: Store,
+    key: str,
+    held: contextlib.ExitStack,
+) -> tuple[str, Manifest]:
+    name = catalog.new_name(key)
+    folder = catalog.folder_of(store, name)
+    held.enter_context(catalog.lease(store, name))
+    started = time.monotonic()
+    try:
+        manifest = write_frame(df, plan, request, store, folder)
+        if request.cache_key is None and not identity().is_current(df):
+            manifest = dataclasses.replace(manifest, reusable=False)
+        manifest.write(store, folder)
+    except BaseException:
+        # If this fails too, the next staging removes the folder, which has no manifest.
+        with contextlib.suppress(Exception):
+            store.delete(folder)
+        raise
+    counts = f"{manifest.rows('train'):,} training and {manifest.rows('val'):,} validation rows"
+    _log(request, "Staged %s at %s in %.1f s.", counts, urls.redact(folder), time.monotonic() - started)
+    if request.cache_key is None and identity().doubt:
+        _log(
+            request, "Another DataFrame cannot reuse them without a cache_key, because %s.", identity().doubt
+        )
+    return name, manifest
+
+
+def _binding(
+    store: Store, name: str, manifest: Manifest, plan: StagingPlan, request: DataRequest
+) -> handles.Binding:
+    folder = catalog.folder_of(store, name)
+    train_rows, val_rows = manifest.rows("train"), manifest.rows("val")
+    row_size = sum(sum(file.row_group_bytes) for file in manifest.files) / (train_rows + val_rows)
+    return handles.Binding(
+        prefix_path=store.prefix_path,
+        name=name,
+        folders={split: urls.join(folder, split) for split in SPLITS if manifest.files_of(split)},
+        properties=(
+            train_rows,
+            val_rows,
+            staged_metadata(plan, manifest.columns, request.compress_sparse),
+            row_size,
+        ),
+    )
+
+
+def _lock_for(store: Store, key: str) -> threading.Lock:
+    """Parallel fits on one frame wait here for the first to stage it. Other frames do not wait."""
+    with _key_locks_guard:
+        return _key_locks.setdefault((store.prefix_path, key), threading.Lock())
+
+
+def _names(columns: Sequence[str] | None) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else () if columns is None else tuple(columns)
+
+
+def _log(request: DataRequest, message: str, *args: object) -> None:
+    logger.log(logging.INFO if request.verbose else logging.DEBUG, message, *args)

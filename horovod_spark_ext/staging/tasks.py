@@ -1,0 +1,202 @@
+"""What runs in Spark's Python workers. Faults in the data are counted, for the driver to raise."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark import TaskContext
+
+from horovod_spark_ext.staging import conform
+from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
+from horovod_spark_ext.staging.manifest import StagedFile
+from horovod_spark_ext.staging.part_writer import PartWriter
+from horovod_spark_ext.staging.split import validation_rows
+from horovod_spark_ext.stores import Store, urls
+
+REPORT_SCHEMA = "report string"
+# Exists from before the first task until the driver has chosen the dataset's files.
+OPEN_MARKER = "_staging"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The input has one column for each spec, then the row id or the validation flag if there is a split."""
+
+    store: Store
+    folder: str
+    specs: tuple[ColumnSpec, ...]
+    validation: float | str | None
+    seed: int
+    drop_nulls: bool
+
+
+@dataclass(frozen=True)
+class Part:
+    file: StagedFile
+    position: list[int]  # Partition, then the file's number within it.
+    sparse_columns: list[str]
+    complete: bool
+
+
+@dataclass
+class Report:
+    columns: list[ColumnStats]
+    parts: list[Part] = field(default_factory=list)
+    rows: int = 0
+    dropped_rows: int = 0
+    invalid_flags: int = 0
+    blind_host: str | None = None  # Set by a task that cannot see the store.
+
+    def to_batch(self) -> pa.RecordBatch:
+        return pa.RecordBatch.from_pydict({"report": [json.dumps(asdict(self))]})
+
+    def add_json(self, text: str) -> None:
+        other = json.loads(text)
+        for stats, more in zip(self.columns, other["columns"], strict=False):
+            stats.add(ColumnStats(**more))
+        self.parts += [Part(**{**part, "file": StagedFile(**part["file"])}) for part in other["parts"]]
+        self.rows += other["rows"]
+        self.dropped_rows += other["dropped_rows"]
+        self.invalid_flags += other["invalid_flags"]
+        self.blind_host = self.blind_host or other["blind_host"]
+
+
+def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Writes one partition's training and validation rows in one pass, and yields its report."""
+    context = TaskContext.get()
+    partition = context.partitionId() if context else 0
+    report = Report([ColumnStats() for _ in job.specs])
+    with _Output(job, report) as output:
+        for batch in batches if output.visible else ():
+            arrays, is_val = _keep_rows(job, batch, report)
+            if _has_failed(job, report):
+                continue
+            arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
+            table, complete = _complete(job, arrays, report.columns)
+            if is_val is None:
+                output.write("train", table, complete, [partition, 0])
+                continue
+            for split, rows in (("train", ~is_val), ("val", is_val)):
+                output.write(split, table.filter(rows), complete, [partition, 0])
+    yield report.to_batch()
+
+
+def rewrite_parts(
+    job: Job, parts: list[Part], seen: list[ColumnStats], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """Writes the numbered parts again, now that what every task saw is known."""
+    report = Report([])
+    with _Output(job, report) as output:
+        for batch in batches if output.visible else ():
+            for part in (parts[number] for number in batch.column(0).to_pylist()):
+                fs, path = job.store.locate(urls.join(job.folder, part.file.split, part.file.name))
+                with fs.open(path, "rb") as stream:
+                    source = pq.ParquetFile(stream)
+                    for group in range(source.num_row_groups):
+                        arrays = [column.combine_chunks() for column in source.read_row_group(group).columns]
+                        output.write(part.file.split, *_complete(job, arrays, seen), part.position)
+                output.close(part.file.split)
+    yield report.to_batch()
+
+
+def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa.Array], conform.Mask | None]:
+    """The columns without their dropped rows, and which of the remaining rows are for validation."""
+    arrays = batch.columns[: len(job.specs)]
+    report.rows += batch.num_rows
+    is_val = None
+    if isinstance(job.validation, str):
+        flags = batch.columns[-1].to_numpy(zero_copy_only=False)  # Null becomes NaN.
+        report.invalid_flags += int(np.count_nonzero(~(flags >= 0)))
+        is_val = flags > 0
+    elif job.validation:
+        is_val = validation_rows(batch.columns[-1].to_numpy(), job.validation, job.seed)
+
+    keep = np.ones(batch.num_rows, bool)
+    for array, stats in zip(arrays, report.columns, strict=True):
+        count, rows = conform.find_nulls(array)
+        stats.nulls += count
+        if rows is not None and job.drop_nulls:
+            keep &= ~rows
+    if keep.all():
+        return arrays, is_val
+    report.dropped_rows += int(np.count_nonzero(~keep))
+    return [array.filter(keep) for array in arrays], None if is_val is None else is_val[keep]
+
+
+def _has_failed(job: Job, report: Report) -> bool:
+    """Once the driver is sure to raise, the rest of the partition is only counted."""
+    columns = zip(job.specs, report.columns, strict=True)
+    has_nulls = not job.drop_nulls and any(stats.nulls and spec.fill is None for spec, stats in columns)
+    return has_nulls or report.invalid_flags > 0
+
+
+def _complete(job: Job, arrays: list[pa.Array], seen: list[ColumnStats]) -> tuple[pa.Table, bool]:
+    results = list(map(conform.complete, arrays, job.specs, seen))
+    types = [spec.stored_type(stats.sparse_rows > 0) for spec, stats in zip(job.specs, seen, strict=True)]
+    schema = pa.schema(zip((spec.name for spec in job.specs), types, strict=True))
+    return pa.Table.from_arrays([array for array, _ in results], schema=schema), all(ok for _, ok in results)
+
+
+class _Output(contextlib.AbstractContextManager["_Output"]):
+    """A task's files. They are added to its report if it succeeds in time, and deleted otherwise."""
+
+    def __init__(self, job: Job, report: Report) -> None:
+        self._job = job
+        self._report = report
+        self._open: dict[str, tuple[PartWriter, list[int], bool]] = {}
+        self._created: list[str] = []
+        self.visible = self._is_awaited()
+        if not self.visible:
+            report.blind_host = socket.gethostname()
+
+    def write(self, split: str, table: pa.Table, complete: bool, position: list[int]) -> None:
+        if not table.num_rows:
+            return
+        if split in self._open:
+            writer, first_position, was_complete = self._open[split]
+            if was_complete != complete or writer.schema != table.schema:
+                self.close(split)
+                position = [position[0], first_position[1] + 1]
+        if split not in self._open:
+            stem = f"part-{position[0]:05d}-{position[1]:03d}"
+            writer = PartWriter(self._job.store, self._job.folder, split, stem, table.schema)
+            self._created.append(writer.url)
+            self._open[split] = (writer, position, complete)
+        self._open[split][0].write(table)
+
+    def close(self, split: str) -> None:
+        writer, position, complete = self._open[split]
+        sparse = [column.name for column in writer.schema if pa.types.is_struct(column.type)]
+        self._report.parts.append(Part(writer.close(), position, sparse, complete))
+        del self._open[split]
+
+    def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
+        kept = False
+        try:
+            if error_type is None:
+                for split in list(self._open):
+                    self.close(split)
+                # A task can outlive its job. By then the driver has swept the folder, and will not again.
+                kept = not self._created or self._is_awaited()
+                if not kept:
+                    raise FileNotFoundError(f"{urls.redact(self._job.folder)} is no longer being staged.")
+        finally:
+            if not kept:
+                self._discard()
+
+    def _discard(self) -> None:
+        for writer, _, _ in self._open.values():
+            writer.abandon()
+        with contextlib.suppress(Exception):
+            for url in self._created:
+                self._job.store.delete(url)
+
+    def _is_awaited(self) -> bool:
+        return self._job.store.exists(urls.join(self._job.folder, OPEN_MARKER))

@@ -1,0 +1,75 @@
+"""Marks that say "in use". The holder renews them, so those of a killed driver expire."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+
+from horovod_spark_ext.stores import files, urls
+from horovod_spark_ext.stores.base import Store
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# Several renewals long, which also covers clocks that differ between drivers by a minute.
+LIFETIME_SECONDS = 120.0
+RENEWAL_SECONDS = 20.0
+
+
+@contextlib.contextmanager
+def lease(store: Store, folder: str, name: str) -> Iterator[None]:
+    """Holds `name` while open. Any number of holders may share a name, and none ever waits."""
+    path = urls.join(folder, f"{name}.{uuid.uuid4().hex}")
+    released = threading.Event()
+
+    def write() -> None:
+        content = {"format_version": FORMAT_VERSION, "expires": time.time() + LIFETIME_SECONDS}
+        store.write_text(path, json.dumps(content))
+
+    def renew() -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            try:
+                write()
+            except Exception as error:
+                logger.warning("Could not renew the lease on %s, and will try again: %s", name, error)
+
+    write()
+    renewer = threading.Thread(target=renew, name="horovod-spark-lease", daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join(RENEWAL_SECONDS)
+        try:
+            store.delete(path)
+        except Exception as error:
+            logger.warning("Could not release the lease on %s, so it will expire instead: %s", name, error)
+
+
+def held_names(store: Store, folder: str) -> set[str]:
+    """The names that have a live holder. Expired leases are removed."""
+    held = set()
+    for entry in files.children(*store.locate(folder)):
+        if not entry.startswith(".") and _is_live(store, urls.join(folder, entry)):
+            held.add(entry.rpartition(".")[0])
+    return held
+
+
+def _is_live(store: Store, path: str) -> bool:
+    try:
+        content = json.loads(store.read(path))
+        if content["format_version"] > FORMAT_VERSION or content["expires"] > time.time():
+            return True
+    except FileNotFoundError:
+        return False
+    except (ValueError, KeyError, TypeError):
+        return True  # What cannot be understood may still be in use.
+    with contextlib.suppress(OSError):
+        store.delete(path)
+    return False
