@@ -1,0 +1,92 @@
+"""Averages torch gradients over ranks, in one message a step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from horovod_spark_ext.collectives.base import Collectives
+
+
+class GradientAverager:
+    """Gives every rank the gradient that one process would get from all their rows.
+
+    A parameter that some ranks did not use counts as zero there. One that none used keeps no gradient, so
+    weight decay and momentum leave it alone, as in one process.
+
+    Args:
+        half: Send 16-bit floats.
+        sparse: Parameters known to get sparse gradients. Others are found on their first step.
+    """
+
+    def __init__(
+        self, collectives: Collectives, *, half: bool = False, sparse: Iterable[torch.Tensor] = ()
+    ) -> None:
+        self._collectives = collectives
+        self._half = half
+        self._is_sparse = {id(parameter): True for parameter in sparse}
+
+    def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
+        """Replace each ``.grad`` by its mean. Returns whether any rank raised ``flag``, which rides along."""
+        if self._collectives.size == 1:
+            return flag
+        self._classify([parameter for parameter in parameters if id(parameter) not in self._is_sparse])
+        with torch.no_grad():
+            if sparse := [parameter for parameter in parameters if self._is_sparse[id(parameter)]]:
+                self._average_sparse(sparse)
+            return self._average_dense([each for each in parameters if not self._is_sparse[id(each)]], flag)
+
+    def _classify(self, new: list[torch.Tensor]) -> None:
+        if new:
+            own = [parameter.grad is not None and parameter.grad.is_sparse for parameter in new]
+            for parameter, *seen in zip(new, *self._collectives.allgather_object(own), strict=True):
+                self._is_sparse[id(parameter)] = any(seen)
+
+    def _average_dense(self, parameters: list[torch.Tensor], flag: bool) -> bool:
+        used = [parameter.grad is not None for parameter in parameters]
+        gradients = [_dense_gradient(parameter) for parameter in parameters]
+        dtype = functools.reduce(torch.promote_types, {each.dtype for each in gradients}, torch.float32)
+        device = gradients[0].device if gradients else "cpu"
+        marks = torch.tensor([*used, flag], dtype=dtype, device=device)
+        # Dividing first keeps a sum of 16-bit floats in range.
+        buffer = torch.cat([*(each.reshape(-1) for each in gradients), marks]).div_(self._collectives.size)
+        buffer = self._collectives.allreduce(buffer.half() if self._half else buffer)
+        *means, marks = buffer.split([*(each.numel() for each in gradients), len(marks)])
+        *used_anywhere, flagged = marks.tolist()
+        for parameter, gradient, mean, is_used in zip(
+            parameters, gradients, means, used_anywhere, strict=True
+        ):
+            if is_used:
+                gradient.copy_(mean.view(gradient.shape))
+            else:
+                parameter.grad = None
+        return bool(flagged)
+
+    def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
+        own = [None if each.grad is None else _entries(each.grad) for each in parameters]
+        for parameter, *shares in zip(parameters, *self._collectives.allgather_object(own), strict=True):
+            if shares := [share for share in shares if share is not None]:
+                was_dense = any(dense for _, _, dense in shares)
+                indices = torch.cat([torch.from_numpy(each) for each, _, _ in shares], dim=1)
+                values = torch.cat([torch.from_numpy(each) for _, each, _ in shares]) / self._collectives.size
+                mean = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+                mean = mean.coalesce().to(parameter.device, parameter.dtype)
+                parameter.grad = mean.to_dense() if was_dense else mean
+
+
+def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """The gradient as real numbers that can be written to."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    elif parameter.grad.is_sparse:
+        parameter.grad = parameter.grad.to_dense()
+    return torch.view_as_real(parameter.grad) if parameter.is_complex() else parameter.grad
+
+
+def _entries(gradient: torch.Tensor) -> tuple[object, object, bool]:
+    """Indices and values as arrays, which pickle far faster than tensors, and whether it was dense."""
+    sparse = (gradient if gradient.is_sparse else gradient.to_sparse(1)).coalesce().cpu()
+    values = sparse.values().to(torch.promote_types(sparse.dtype, torch.float32))
+    return sparse.indices().numpy(), values.numpy(), not gradient.is_sparse

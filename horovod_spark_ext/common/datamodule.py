@@ -1,0 +1,5 @@
+"""The base class of a ``data_module`` for the Keras and PyTorch estimators."""
+
+from horovod_spark_ext.training.data_module import DataModule
+
+__all__ = ["DataModule"]

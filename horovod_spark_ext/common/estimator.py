@@ -1,0 +1,6 @@
+"""The base classes of the estimators and their models."""
+
+from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
+from horovod_spark_ext.spark_ml.model import HorovodModel
+
+__all__ = ["HorovodEstimator", "HorovodModel"]

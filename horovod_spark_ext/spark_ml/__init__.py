@@ -1,0 +1,1 @@
+"""What the three estimators and their models share on the driver."""

@@ -1,0 +1,145 @@
+"""Checks of parameter values. Each takes the name and the value, and returns the value to keep."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from horovod_spark_ext.spark_ml.declaration import Check
+from horovod_spark_ext.stores import Store
+from horovod_spark_ext.training.compression import as_compression
+
+
+def refuse(name: str, expected: str, value: Any) -> NoReturn:
+    raise ValueError(f"{name} must be {expected}, but got {reprlib.repr(value)}.")
+
+
+def whole(lowest: int, highest: int | None = None) -> Check:
+    def check(name: str, value: Any) -> int:
+        is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 == 0
+        if not is_whole or value < lowest or (highest is not None and value > highest):
+            bounds = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
+            refuse(name, f"a whole number {bounds}", value)
+        return int(value)
+
+    return check
+
+
+positive = whole(1)
+
+
+def number(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        refuse(name, "a number", value)
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        refuse(name, "True or False", value)
+    return bool(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        refuse(name, "text that is not empty", value)
+    return value
+
+
+def one_of(*allowed: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        return value if value in allowed else refuse(name, f"one of {list(allowed)}", value)
+
+    return check
+
+
+def function(name: str, value: Any) -> Any:
+    return value if callable(value) else refuse(name, "a function", value)
+
+
+def a_class(name: str, value: Any) -> Any:
+    return value if isinstance(value, type) else refuse(name, "a class, which each worker builds", value)
+
+
+def list_of(item: Check | None = None) -> Check:
+    """A list, copied. One item on its own stands for a list of it."""
+
+    def check(name: str, value: Any) -> list[Any]:
+        many = isinstance(value, list | tuple | np.ndarray) or type(value).__name__ == "Index"
+        items = list(value) if many else [value]
+        return items if item is None else [item(f"Each entry of {name}", each) for each in items]
+
+    return check
+
+
+def dict_of(item: Check | None = None) -> Check:
+    def check(name: str, value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            refuse(name, "a dict", value)
+        return {key: each if item is None else item(f"{name}[{key!r}]", each) for key, each in value.items()}
+
+    return check
+
+
+names = list_of(text)
+
+
+def shapes(name: str, value: Any) -> list[list[int] | None]:
+    def is_shape(shape: Any) -> bool:
+        return isinstance(shape, list | tuple) and all(
+            length is None or (isinstance(length, numbers.Integral) and (int(length) > 0 or length == -1))
+            for length in shape
+        )
+
+    if not isinstance(value, list | tuple) or not all(shape is None or is_shape(shape) for shape in value):
+        refuse(name, "a list with one shape for each column, such as [[-1, 28, 28]]", value)
+    return [None if shape is None else [int(length or -1) for length in shape] for shape in value]
+
+
+def dtype(name: str, value: Any) -> str:
+    try:
+        # torch's and TensorFlow's types have NumPy's names.
+        spelling = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+        found = np.dtype(getattr(spelling, "as_numpy_dtype", spelling))
+    except TypeError:
+        found = None
+    if found is None or found.kind not in "biuf":
+        refuse(name, "a numeric type such as 'float32' or 'int64'", value)
+    return found.name
+
+
+def null_policy(name: str, value: Any) -> Any:
+    if isinstance(value, numbers.Real | np.bool_):
+        return value.item() if isinstance(value, np.generic) else value
+    return value if value in ("error", "drop") else refuse(name, "'error', 'drop' or a number", value)
+
+
+def validation(name: str, value: Any) -> float | str | None:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        refuse(name, "a fraction from 0 up to but not including 1, or the name of a column", value)
+    return float(value)
+
+
+def queue_size(name: str, value: Any) -> float:
+    if isinstance(value, float) and 0 <= value <= 1:
+        return value
+    if not isinstance(value, numbers.Integral) or int(value) < 0:
+        refuse(name, "a whole number of batches, or a share of an epoch from 0.0 to 1.0", value)
+    return int(value)
+
+
+def store(name: str, value: Any) -> Store:
+    if not isinstance(value, Store):
+        refuse(name, "a Store of horovod_spark_ext.common.store, such as Store.create('/data/work')", value)
+    return value
+
+
+def compression(name: str, value: Any) -> Any:
+    as_compression(value)
+    return value

@@ -1,0 +1,135 @@
+"""Turns one declaration of a parameter into its Param, keyword, getter and setter."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+
+from pyspark.ml.param import Param, Params
+from typing_extensions import Self, dataclass_transform
+
+T = TypeVar("T")
+Check = Callable[[str, Any], Any]
+
+
+class Option(Param[T]):
+    """A Param that knows its default, its check and the stem of its accessors."""
+
+    def __init__(self, doc: str, check: Check | None, default: Any, stem: str | None) -> None:
+        super().__init__(Params._dummy(), "", doc, self._checked)
+        self.check, self.default, self.stem = check, default, stem
+        self.annotation: Any = inspect.Parameter.empty
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        self.stem = self.stem or "".join(word[:1].upper() + word[1:] for word in name.split("_"))
+        annotation = inspect.get_annotations(owner).get(name)
+        if isinstance(annotation, str):
+            self.annotation = _Text(annotation.removeprefix("Option[").removesuffix("]"))
+
+    def _checked(self, value: Any) -> Any:
+        return value if value is None or self.check is None else self.check(self.name, value)
+
+    if TYPE_CHECKING:
+        # A type checker takes a keyword's type from __set__, and the attribute's from __get__.
+        @overload
+        def __get__(self, instance: None, owner: Any) -> Self: ...
+        @overload
+        def __get__(self, instance: object, owner: Any) -> Param[T]: ...
+        def __get__(self, instance: object, owner: Any) -> Any: ...
+        def __set__(self, instance: object, value: T | None) -> None: ...
+
+
+class _Text(str):
+    """An annotation that ``help()`` shows without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def option(doc: str, check: Check | None = None, *, default: Any, stem: str | None = None) -> Any:
+    """Declare a parameter. ``check(name, value)`` raises ValueError or returns the value to keep."""
+    return Option(doc, check, default, stem)
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(option,))
+class Declared(Params):
+    """Params whose constructor takes each declared option as a keyword. None stands for the default."""
+
+    __signature__: ClassVar[inspect.Signature]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, declared in list(vars(cls).items()):
+            if isinstance(declared, Option) and not name.startswith("_"):
+                for accessor in _accessors(declared):
+                    if accessor.__name__ not in vars(cls):
+                        setattr(cls, accessor.__name__, accessor)
+        if cls.__init__ is Declared.__init__:
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            parameters = [
+                inspect.Parameter(name, keyword, default=declared.default, annotation=declared.annotation)
+                for name, declared in options_of(cls).items()
+            ]
+            cls.__signature__ = inspect.Signature(parameters)
+        else:
+            cls.__signature__ = None  # type: ignore[assignment]
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__()
+        self._setDefault(**{name: declared.default for name, declared in options_of(type(self)).items()})
+        self.setParams(**values)
+
+    def setParams(self, **values: Any) -> Self:
+        """Set several parameters by keyword, as the constructor does."""
+        for name in values:
+            if not self.hasParam(name):
+                similar = difflib.get_close_matches(name, [param.name for param in self.params], n=1)
+                hint = f" Did you mean {similar[0]!r}?" if similar else " explainParams() lists them all."
+                raise TypeError(f"{type(self).__name__} has no parameter {name!r}.{hint}")
+        return self._set(**values)
+
+    def _set(self, **values: Any) -> Self:
+        super()._set(**values)
+        for name, value in values.items():
+            if value is None:
+                self.clear(self.getParam(name))
+        return self
+
+    def _is_given(self, name: str) -> bool:
+        """Whether the user set the parameter to something other than its default."""
+        declared = options_of(type(self))[name]
+        return self.isSet(name) and bool(self.getOrDefault(name) != declared.typeConverter(declared.default))
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, accessor: str) -> Callable[..., Any]: ...
+
+
+def options_of(cls: type) -> dict[str, Option[Any]]:
+    """A class's options in the order of their declaration, those of its bases first."""
+    return {
+        name: declared
+        for base in reversed(cls.__mro__)
+        for name, declared in vars(base).items()
+        if isinstance(declared, Option)
+    }
+
+
+def _accessors(declared: Option[Any]) -> list[Callable[..., Any]]:
+    name = declared.name
+
+    def getter(self: Declared) -> Any:
+        return self.getOrDefault(name)
+
+    def setter(self: Declared, value: Any) -> Declared:
+        return self._set(**{name: value})
+
+    for verb, accessor in (("get", getter), ("set", setter)):
+        accessor.__name__ = accessor.__qualname__ = f"{verb}{declared.stem}"
+        accessor.__doc__ = f"{verb.capitalize()} ``{name}``: {declared.doc}"
+    getter.__annotations__ = {"return": declared.annotation}
+    setter.__annotations__ = {"value": declared.annotation, "return": _Text("Self")}
+    return [getter, setter]

@@ -1,0 +1,312 @@
+"""The part of ``fit`` that is the same in every framework."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, TypeVar
+
+from pyspark.ml import Estimator
+from pyspark.sql import DataFrame, SparkSession
+from typing_extensions import Self
+
+from data_loaders import validation_steps
+from data_loaders.transformation import row_count
+from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.declaration import options_of
+from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
+from horovod_spark_ext.spark_ml.persistence import Saveable
+from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
+from horovod_spark_ext.staging import DataRequest, PreparedData, open_parquet, stage_frame
+from horovod_spark_ext.staging.plan import check_frame
+from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.training.compression import as_compression
+from horovod_spark_ext.training.data_module import ReaderDataModule
+from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.run import Run
+from horovod_spark_ext.training.shapes import check_count
+
+logger = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=HorovodModel)
+Trainer = Callable[[Job], Outcome | None]
+Sample = Mapping[str, Array]
+
+# An odd count, so that the batch axis is not mistaken for a layer's width.
+_SAMPLE_ROWS = 7
+_SAMPLE_BYTES = 64 << 20
+_FOR_VALIDATION = (
+    "val_batch_size",
+    "validation_steps_per_epoch",
+    "val_reader_num_workers",
+    "val_async_data_loader_queue_size",
+)
+_FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
+_FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size")
+
+
+class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
+    """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model."""
+
+    _framework: ClassVar[str]
+    _run_stem: ClassVar[str]
+    _checkpoint_suffix: ClassVar[str] = ""
+    _round_steps: ClassVar[Callable[[float], int]] = math.floor
+
+    _is_one_of_many = False
+
+    @abstractmethod
+    def get_model_class(self) -> type[M]:
+        """The class that ``fit`` returns. A subclass may name its own."""
+
+    @abstractmethod
+    def _float_dtype(self) -> str:
+        """The type in which the network takes floating columns."""
+
+    @abstractmethod
+    def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
+        """What each worker runs, once the network is known to fit ``sample``. Rank 0 returns the outcome.
+
+        ``sample`` is a few transformed rows, or None if only a worker can know what its batches hold.
+        """
+
+    @abstractmethod
+    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+        """``model`` and the framework's other keywords for the fitted model."""
+
+    def _worker_env(self) -> dict[str, str]:
+        return {}
+
+    def _check_params(self) -> None:
+        """Raise for whatever is known to be wrong before there is any data."""
+        for name in ("model", "feature_cols", "label_cols"):
+            value = self.getOrDefault(name)
+            if value is None or (isinstance(value, list) and not value):
+                raise ValueError(f"{type(self).__name__} needs {name}, and it is not set.")
+        if self.getBackend() is not None and self.getNumProc() is not None:
+            raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
+        check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
+        check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
+
+    def _without_effect(self) -> dict[str, str]:
+        """For each parameter that would do nothing in this fit, the reason."""
+        module = self.getDataModule()
+        reasons: dict[str, str] = {}
+        if module is None:
+            reasons |= dict.fromkeys(("continuous_cols", "categorical_cols"), "only a data_module uses it")
+        elif not issubclass(module, ReaderDataModule):
+            reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
+        if self._framework != "keras":
+            reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras uses tf.data"
+        return reasons
+
+    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
+        """A copy with the same uid. The keys of ``extra`` are Params or their names."""
+        extra = extra or {}
+        by_name = {key: value for key, value in extra.items() if isinstance(key, str)}
+        return super().copy({key: extra[key] for key in extra if key not in by_name}).setParams(**by_name)
+
+    def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, M]]:
+        """One fit for each map of parameters, each in a run of its own."""
+        estimator = self.copy()
+        estimator._is_one_of_many = True
+        return super(HorovodEstimator, estimator).fitMultiple(dataset, paramMaps)
+
+    def fit_on_parquet(
+        self,
+        params: Mapping[Any, Any] | None = None,
+        dataset_idx: int | None = None,
+        *,
+        train_path: str | os.PathLike[str] | None = None,
+        val_path: str | os.PathLike[str] | None = None,
+    ) -> M:
+        """Train on Parquet that is already written.
+
+        The data is at ``train_path``, else under ``dataset_idx``, else that of the enclosing
+        ``prepare_data``, else at the store's training path. ``params`` overrides parameters, as in ``fit``.
+        """
+        if params is not None and not isinstance(params, Mapping):
+            raise TypeError(
+                f"params must be a dict of parameters, but got {params!r}. Give a path as train_path=."
+            )
+        return self.copy(params)._fit_on(
+            lambda store, request: open_parquet(store, request, dataset_idx, train_path, val_path), None
+        )
+
+    def _fit(self, dataset: DataFrame) -> M:
+        check_frame(dataset)
+        return self._fit_on(lambda store, request: stage_frame(dataset, store, request), dataset.sparkSession)
+
+    def _fit_on(
+        self,
+        open_data: Callable[[Store, DataRequest], AbstractContextManager[PreparedData]],
+        spark: SparkSession | None,
+    ) -> M:
+        self._check_params()
+        self._warn(self._without_effect())
+        if spark is None:
+            self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
+        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
+        workers = check_backend(backend, spark=spark)
+        store = self.getStore() or defaults.temporary_store(spark, backend)
+        run = Run.begin(
+            store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
+        )
+        with open_data(store, self._request(workers)) as data:
+            if data.val is None:
+                self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
+            job = self._job(run, data, workers)
+            sample = _sample(job)
+            trainer = self._trainer(job, None if job.has_custom_batches else sample)
+            run.record(finished=False)
+            outcome = _launch(backend, trainer, job, self._worker_env(), spark)
+            run.record(finished=True)
+        return self._fitted(run, data, outcome, sample)
+
+    def _warn(self, reasons: Mapping[str, str]) -> None:
+        for name, reason in reasons.items():
+            if self._is_given(name):
+                warnings.warn(f"{name} has no effect: {reason}.", stacklevel=5)
+
+    def _run_name(self) -> str:
+        given: str | None = self.getRunId()
+        if given is None or self._is_one_of_many or defaults.is_under_tuner():
+            return defaults.unique_name(given or self._run_stem)
+        return given
+
+    def _request(self, workers: int) -> DataRequest:
+        return DataRequest(
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            sample_weight_col=self.getSampleWeightCol(),
+            validation=self.getValidation(),
+            seed=self.getRandomSeed() or 0,
+            options=self._column_options(self._float_dtype()),
+            compress_sparse=self.getCompressSparseCols(),
+            cache_key=self.getCacheKey(),
+            num_processes=workers,
+            partitions_per_process=self.getPartitionsPerProcess(),
+            verbose=self.getVerbose(),
+            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
+        )
+
+    def _job(self, run: Run, data: PreparedData, workers: int) -> Job:
+        module = self.getDataModule()
+        if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
+            raise ValueError(
+                f"The data_module {module.__name__} reads whole folders, so validation="
+                f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
+            )
+        return Job(
+            run=run,
+            reading=self._reading(run, data, workers),
+            epochs=self.getEpochs(),
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            sample_weight_col=self.getSampleWeightCol(),
+            lr_scale=workers if self.getScaleLr() else 1,
+            backward_passes_per_step=self.getBackwardPassesPerStep(),
+            compression=as_compression(self.getGradientCompression()),
+            use_gpu=self.getUseGpu(),
+            mp_start_method=self.getMpStartMethod(),
+            verbose=self.getVerbose(),
+            data_module=module,
+            train_url=data.train_url,
+            val_url=data.val_url,
+            continuous_cols=self.getContinuousCols(),
+            categorical_cols=self.getCategoricalCols(),
+        )
+
+    def _reading(self, run: Run, data: PreparedData, workers: int) -> Reading:
+        batch_size = self.getBatchSize()
+        val_batch_size = self.getValBatchSize() or batch_size
+        train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
+        val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
+        return Reading(
+            train=data.train,
+            val=data.val,
+            batch_size=batch_size,
+            val_batch_size=val_batch_size,
+            train_steps=self.getTrainStepsPerEpoch() or train_steps,
+            val_steps=self.getValidationStepsPerEpoch() or val_steps,
+            exact_validation=self.getValidationStepsPerEpoch() is None,
+            size=workers,
+            seed=run.seed,
+            passes=self.getLoaderNumEpochs(),
+            shuffle=self.getShuffle(),
+            shuffle_buffer_size=self.getShufflingBufferSize() or None,
+            train_workers=self.getTrainReaderNumWorker(),
+            val_workers=self.getValReaderNumWorker(),
+            pool_type=self.getReaderPoolType(),
+            inmemory_cache_all=self.getInMemoryCacheAll(),
+            transformation=self._transformation(),
+            loader_class=self.getDataLoaderClass(),
+            train_queue_size=self.getTrainAsyncDataLoaderQueueSize(),
+            val_queue_size=self.getValAsyncDataLoaderQueueSize(),
+            debug=self.getDebugDataLoader(),
+            verbose=self.getVerbose() > 1,
+        )
+
+    def _fitted(self, run: Run, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
+        columns = data.train.columns
+        values = {
+            **{name: self.getOrDefault(name) for name in options_of(ColumnParams) if self.isSet(name)},
+            "feature_columns": self.getFeatureCols(),
+            "label_columns": self.getLabelCols(),
+            "history": outcome.history,
+            "epoch_metrics": outcome.epoch_metrics,
+            "run_id": run.run_id,
+            "_metadata": data.metadata,
+            "_row_shapes": {
+                name: list(each.shape) for name, each in columns.items() if None not in each.shape
+            },
+            **self._model_params(outcome),
+        }
+        model = self.get_model_class()(**values)
+        if sample is not None:
+            model._set(_output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample))
+        return model
+
+
+def _sample(job: Job) -> Sample | None:
+    train, transformation = job.reading.train, job.reading.transformation
+    row_bytes = sum(column.row_bytes for column in train.columns.values())
+    rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
+    if transformation is None:
+        return rows
+    try:
+        rows = transformation(rows)
+    except Exception:
+        # It may need what only executors have. If not, a worker will raise the same error.
+        logger.debug("The transformation does not run on the driver.", exc_info=True)
+        return None
+    return rows if row_count(rows) else None
+
+
+def _launch(backend: Any, trainer: Trainer, job: Job, env: dict[str, str], spark: Any) -> Outcome:
+    store, name = job.run.store, defaults.unique_name("workers")
+    mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
+    try:
+        results = run_workers(
+            backend,
+            trainer,
+            (job,),
+            mailbox_url=mailbox,
+            storage_options=store.storage_options,
+            env=env,
+            spark=spark,
+        )
+    finally:
+        if not store.saving_runs():
+            store.delete(mailbox)
+    outcome: Outcome = results[0]
+    return outcome

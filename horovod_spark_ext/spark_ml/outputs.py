@@ -1,0 +1,108 @@
+"""The columns that ``transform`` adds: their Spark types, and their Arrow arrays."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.ml.linalg import DenseVector, SparseVector, VectorUDT
+from pyspark.sql import types
+
+from horovod_spark_ext.spark_ml.scorer import Array
+
+_SCALARS: dict[type[types.DataType], str] = {
+    types.BooleanType: "bool",
+    types.ByteType: "int8",
+    types.ShortType: "int16",
+    types.IntegerType: "int32",
+    types.LongType: "int64",
+    types.FloatType: "float32",
+    types.DoubleType: "float64",
+}
+_DENSE, _SPARSE = "dense", "sparse"
+_VECTOR = pa.struct(
+    [
+        pa.field("type", pa.int8(), nullable=False),
+        pa.field("size", pa.int32()),
+        pa.field("indices", pa.list_(pa.field("element", pa.int32(), nullable=False))),
+        pa.field("values", pa.list_(pa.field("element", pa.float64(), nullable=False))),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output column. ``kind`` is a NumPy type's name, "dense" or "sparse"."""
+
+    name: str
+    kind: str
+
+    @classmethod
+    def for_label(cls, name: str, label_type: Any, size: int | None, *, raw: bool) -> Output:
+        """``size`` is the output's values a row. If it is unknown, only a vector is sure to lose none."""
+        if label_type is SparseVector:
+            return cls(name, _SPARSE)
+        if size != 1 or label_type in (DenseVector, VectorUDT, types.ArrayType):
+            return cls(name, _DENSE)
+        return cls(name, "float64" if raw else _SCALARS.get(label_type, "float64"))
+
+    @property
+    def spark_type(self) -> types.DataType:
+        return next((kind() for kind, name in _SCALARS.items() if name == self.kind), VectorUDT())
+
+    def array(self, values: Array) -> pa.Array:
+        rows = values.reshape(len(values), math.prod(values.shape[1:]))
+        if self.kind in (_DENSE, _SPARSE):
+            return _vectors(rows.astype(np.float64, copy=False), sparse=self.kind == _SPARSE)
+        if len(rows) and rows.shape[1] != 1:
+            raise ValueError(
+                f"The output column {self.name!r} is a scalar, because the network gave one value a row "
+                f"when it was tried, but it now gave {rows.shape[1]}. Its output size must not vary."
+            )
+        return _scalars(rows.reshape(-1), np.dtype(self.kind))
+
+    def cell(self, value: Array) -> Any:
+        """One row's value, as a Python UDF returns it."""
+        cell = self.array(value[None])[0].as_py()
+        if self.kind == _SPARSE:
+            return SparseVector(cell["size"], cell["indices"], cell["values"])
+        return DenseVector(cell["values"]) if self.kind == _DENSE else cell
+
+
+def _scalars(values: Array, dtype: np.dtype[Any]) -> pa.Array:
+    if dtype.kind == "f":
+        return pa.array(values.astype(dtype, copy=False))
+    if values.dtype.kind == "f":
+        values = np.rint(values.astype(np.float64))
+    # NaN, or a number out of the type's range, would otherwise turn into some other number.
+    if dtype.kind == "b":
+        fits = np.isfinite(values)
+    else:
+        fits = (values >= np.iinfo(dtype).min) & (values < float(np.iinfo(dtype).max + 1))
+    return pa.array(np.where(fits, values, 0).astype(dtype), mask=~fits)
+
+
+def _vectors(rows: Array, *, sparse: bool) -> pa.Array:
+    count, size = rows.shape
+    kind, length, indices, values = (field.type for field in _VECTOR)
+    if sparse:
+        stored = np.nonzero(rows)
+        offsets = pa.array(np.searchsorted(stored[0], np.arange(count + 1)), pa.int32())
+        children = [
+            pa.array(np.zeros(count, np.int8), kind),
+            pa.array(np.full(count, size, np.int32), length),
+            pa.ListArray.from_arrays(offsets, pa.array(stored[1], pa.int32()), indices),
+            pa.ListArray.from_arrays(offsets, pa.array(rows[stored]), values),
+        ]
+    else:
+        offsets = pa.array(np.arange(count + 1) * size, pa.int32())
+        children = [
+            pa.array(np.ones(count, np.int8), kind),
+            pa.nulls(count, length),
+            pa.nulls(count, indices),
+            pa.ListArray.from_arrays(offsets, pa.array(rows.reshape(-1)), values),
+        ]
+    return pa.StructArray.from_arrays(children, fields=list(_VECTOR))

@@ -1,0 +1,296 @@
+"""The parameters that the three estimators, and their three models, share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from typing_extensions import Self
+
+from data_loaders import ColumnOptions, Transformation
+from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
+from horovod_spark_ext.stores import Store
+
+
+class ColumnParams(Declared):
+    """How columns become a network's inputs. A fitted model takes these over from its estimator."""
+
+    input_shapes: Option[Sequence[Sequence[int] | None]] = option(
+        "One shape for each feature column, with the batch axis (`[-1, 8, 8]`) or without (`[8, 8]`). "
+        "Inferred if absent.",
+        checks.shapes,
+        default=None,
+    )
+    column_dtypes: Option[Mapping[str, Any]] = option(
+        "The exact type in which a column reaches the model, such as `{'user_id': 'int64'}`.",
+        checks.dict_of(checks.dtype),
+        default=None,
+    )
+    on_null: Option[str | float] = option(
+        "What a null does: `'error'`, `'drop'` (the row is not trained on, and its prediction is null), or "
+        "a number to put in its place.",
+        checks.null_policy,
+        default="error",
+    )
+    pad_to: Option[Mapping[str, int]] = option(
+        "The length to which each named array column is padded with zeros.",
+        checks.dict_of(checks.positive),
+        default=None,
+    )
+    transformation_fn: Option[Callable[..., Any]] = option(
+        "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.",
+        checks.function,
+        default=None,
+    )
+    batch_transformation_fn: Option[Callable[..., Any]] = option(
+        "A function from a dict of arrays to another. It is the fast way. Runs after `transformation_fn`.",
+        checks.function,
+        default=None,
+    )
+    transformation_edit_fields: Option[Sequence[Any]] = option(
+        "The columns that the transformations add or change, each `(name, numpy_dtype, shape, nullable)`.",
+        checks.list_of(),
+        default=None,
+    )
+    transformation_removed_fields: Option[Sequence[str]] = option(
+        "The columns that are left out after the transformations.", checks.names, default=None
+    )
+
+    def _column_options(self, float_dtype: str) -> ColumnOptions:
+        return ColumnOptions(
+            float_dtype=float_dtype,
+            column_dtypes=self.getColumnDtypes() or {},
+            on_null=self.getOnNull(),
+            pad_to=self.getPadTo() or {},
+        )
+
+    def _transformation(self) -> Transformation | None:
+        transformation = Transformation(
+            row_fn=self.getTransformationFn(),
+            batch_fn=self.getBatchTransformationFn(),
+            edit_fields=self.getTransformationEditFields(),
+            removed_fields=self.getTransformationRemovedFields(),
+        )
+        return None if transformation == Transformation() else transformation
+
+
+class EstimatorParams(ColumnParams):
+    """The parameters of every estimator."""
+
+    model: Option[Any] = option("The network to train. `fit` trains a copy.", default=None)
+    feature_cols: Option[Sequence[str]] = option(
+        "The input columns, in the order of the model's inputs.", checks.names, default=None
+    )
+    label_cols: Option[Sequence[str]] = option(
+        "The target columns, in the order of the model's outputs.", checks.names, default=None
+    )
+    label_shapes: Option[Sequence[Sequence[int] | None]] = option(
+        "One shape for each label column. Taken from the model's outputs if absent.",
+        checks.shapes,
+        default=None,
+    )
+    sample_weight_col: Option[str] = option(
+        "A column that weights each row's loss.", checks.text, default=None
+    )
+    optimizer: Option[Any] = option("An optimizer for the model.", default=None)
+    loss: Option[Any] = option("One loss for all labels, or one for each.", default=None)
+    loss_weights: Option[Any] = option("One factor for each label's loss.", default=None)
+    metrics: Option[Any] = option("What to measure besides the loss.", default=None)
+    callbacks: Option[Sequence[Any]] = option(
+        "The framework's callbacks. They run on every worker, and read metrics over all workers.",
+        checks.list_of(),
+        default=(),
+    )
+
+    store: Option[Store] = option(
+        "Where staged data and runs are kept. A temporary folder if absent, on a local master only.",
+        checks.store,
+        default=None,
+    )
+    num_proc: Option[int] = option(
+        "The number of workers. By default one for each of Spark's task slots.", checks.positive, default=None
+    )
+    backend: Option[Any] = option("What starts the workers, in place of `num_proc`.", default=None)
+    run_id: Option[str] = option(
+        "The run's name. A fit continues from the checkpoint of a run with this name. Unique by default.",
+        checks.text,
+        default=None,
+    )
+    use_gpu: Option[bool] = option(
+        "Whether a worker trains on its GPU, if it has one.", checks.flag, default=True
+    )
+    mp_start_method: Option[str] = option(
+        "The start method of `multiprocessing` on the workers.",
+        checks.one_of("fork", "forkserver", "spawn"),
+        default=None,
+    )
+    verbose: Option[int] = option(
+        "0 shows no progress, 1 a line for each epoch, 2 steps too.", checks.whole(0, 2), default=1
+    )
+
+    epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
+    batch_size: Option[int] = option("Rows in one worker's batch.", checks.positive, default=32)
+    val_batch_size: Option[int] = option(
+        "Rows in one worker's validation batch; `batch_size` if absent.", checks.positive, default=None
+    )
+    train_steps_per_epoch: Option[int] = option(
+        "Batches that each worker trains on in an epoch. By default rows / batch size / workers, at least 1.",
+        checks.positive,
+        default=None,
+    )
+    validation: Option[float | str] = option(
+        "The share of rows to validate on, or a column that is true or above 0 for those rows.",
+        checks.validation,
+        default=None,
+    )
+    validation_steps_per_epoch: Option[int] = option(
+        "Batches that each worker validates on. By default every validation row counts exactly once.",
+        checks.positive,
+        default=None,
+    )
+    random_seed: Option[int] = option(
+        "Seeds the validation split, the order of rows and the framework.",
+        checks.whole(0, 2**63 - 1),
+        default=None,
+    )
+    scale_lr: Option[bool] = option(
+        "Whether the learning rate is multiplied by the number of workers.", checks.flag, default=True
+    )
+    backward_passes_per_step: Option[int] = option(
+        "Batches whose gradients are averaged into one update.", checks.positive, default=1
+    )
+    gradient_compression: Option[Any] = option(
+        "`Compression.fp16` sends gradients between workers as 16-bit floats.",
+        checks.compression,
+        default=None,
+    )
+
+    cache_key: Option[str] = option(
+        "Your name for the frame's contents. A dataset staged under it is used with no other check.",
+        checks.text,
+        default=None,
+    )
+    compress_sparse_cols: Option[bool] = option(
+        "Whether vectors are staged and described as sparse.", checks.flag, default=False
+    )
+    partitions_per_process: Option[int] = option(
+        "Staging writes at most this many files for each worker.", checks.positive, default=10
+    )
+    shuffle: Option[bool] = option("Whether each pass shuffles the training rows.", checks.flag, default=True)
+    shuffle_buffer_size: Option[int] = option(
+        "The shuffle window in rows. By default it is set in bytes.",
+        checks.whole(0),
+        default=None,
+        stem="ShufflingBufferSize",
+    )
+    loader_num_epochs: Option[int] = option(
+        "Passes over the training rows after which all workers stop. Endless if absent.",
+        checks.positive,
+        default=None,
+    )
+    inmemory_cache_all: Option[bool] = option(
+        "Whether a worker keeps its rows in memory after reading them once.",
+        checks.flag,
+        default=False,
+        stem="InMemoryCacheAll",
+    )
+    train_reader_num_workers: Option[int] = option(
+        "Threads or processes that read training rows in each worker.",
+        checks.positive,
+        default=2,
+        stem="TrainReaderNumWorker",
+    )
+    val_reader_num_workers: Option[int] = option(
+        "Threads or processes that read validation rows in each worker.",
+        checks.positive,
+        default=2,
+        stem="ValReaderNumWorker",
+    )
+    reader_pool_type: Option[str] = option(
+        "Where reading and transformations run: `'thread'`, `'process'`, or `'dummy'` for no pool.",
+        checks.one_of("thread", "process", "dummy"),
+        default="thread",
+    )
+    train_async_data_loader_queue_size: Option[float] = option(
+        "Training batches held ready: a count (64 if absent, 0 for no thread), or a share of an epoch.",
+        checks.queue_size,
+        default=None,
+    )
+    val_async_data_loader_queue_size: Option[float] = option(
+        "The same for validation batches.", checks.queue_size, default=None
+    )
+    debug_data_loader: Option[bool] = option(
+        "Whether loaders report what their queues do.", checks.flag, default=False
+    )
+    data_loader_class: Option[type[Any]] = option(
+        "A loader class to put between the reader and the trainer. The infinite async loader if absent.",
+        checks.a_class,
+        default=None,
+    )
+    data_module: Option[type[Any]] = option(
+        "A data module class that supplies the batches.", checks.a_class, default=None
+    )
+    continuous_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
+    categorical_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
+    tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
+        "Batches that `tf.data` prefetches for Keras; 0 lets it choose.", checks.whole(0), default=0
+    )
+
+    def getMetrics(self) -> Any:
+        """Get ``metrics``: what to measure besides the loss."""
+        metrics = self.getOrDefault("metrics")
+        return [] if metrics is None else metrics
+
+
+class ModelParams(ColumnParams):
+    """The parameters of every model."""
+
+    model: Option[Any] = option("The trained network.", default=None)
+    feature_columns: Option[Sequence[str]] = option(
+        "The input columns, in the order of the network's inputs.", checks.names, default=None
+    )
+    label_columns: Option[Sequence[str]] = option(
+        "One name for each of the network's outputs.", checks.names, default=None
+    )
+    outputCols: Option[Sequence[str]] = option(
+        "The columns that `transform` adds; `<label>__output` if absent.", checks.names, default=None
+    )
+    raw_outputs: Option[bool] = option(
+        "Whether a single output is given as an unrounded double, not in its label's type.",
+        checks.flag,
+        default=False,
+    )
+    apply_transformations: Option[bool] = option(
+        "Whether `transform` applies the transformations to the features first.", checks.flag, default=False
+    )
+    batch_size: Option[int] = option(
+        "The most rows that `transform` gives the network at once.", checks.positive, default=1024
+    )
+    history: Option[Any] = option("The fit's history, in the framework's own shape.", default=None)
+    epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(
+        "One flat dict for each epoch of the fit, with `epoch` and every metric.", default=None
+    )
+    run_id: Option[str] = option("The run that trained the network.", checks.text, default=None)
+    _metadata: Option[Mapping[str, Mapping[str, Any]]] = option(
+        "The Spark types of the columns that the network was trained on.", default=None
+    )
+    _row_shapes: Option[Mapping[str, Sequence[int]]] = option(
+        "The shape of a row of each of those columns.", default=None
+    )
+    _output_sizes: Option[Sequence[int]] = option(
+        "How many values each output has in a row, where the fit found that out.", default=None
+    )
+
+    def setModel(self, value: Any) -> Self:
+        """Set ``model``: the trained network."""
+        return self._set(model=value, _output_sizes=None)
+
+    def setLabelColoumns(self, value: Sequence[str]) -> Self:
+        """``setLabelColumns``, as ``horovod.spark`` spells it."""
+        return self._set(label_columns=value)
+
+    def getOutputCols(self) -> list[str]:
+        """Get ``outputCols``: the columns that ``transform`` adds."""
+        given: list[str] | None = self.getOrDefault("outputCols")
+        return given or [f"{label}__output" for label in self.getLabelColumns() or ()]

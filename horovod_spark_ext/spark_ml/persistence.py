@@ -1,0 +1,157 @@
+"""``save`` and ``load``, through Spark's own file system, so that they work wherever a Pipeline's do."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import platform
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+import cloudpickle
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+from pyspark.sql import SparkSession
+from typing_extensions import Self
+
+from horovod_spark_ext.spark_ml.declaration import Declared
+from horovod_spark_ext.training.run import check_version
+
+FORMAT_VERSION = 1
+OBJECTS = "objects"
+
+_KEY = "horovod_spark_ext"
+_CHUNK_BYTES = 8 << 20
+_MAX_JSON_CHARACTERS = 20_000
+
+S = TypeVar("S", bound="Saveable")
+
+
+class Saveable(Declared, MLWritable, MLReadable[Any]):
+    """Plain parameters go in Spark's metadata, and the rest in files of their own."""
+
+    # They belong to one cluster, and may hold credentials.
+    _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend"})
+
+    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+        """The parameters that JSON cannot hold, by name, as the contents of files."""
+        return {OBJECTS: cloudpickle.dumps(objects)} if objects else {}
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
+        """Undo ``_pack``."""
+        objects: dict[str, Any] = cloudpickle.loads(files[OBJECTS]) if OBJECTS in files else {}
+        return objects
+
+    def write(self) -> MLWriter:
+        """A writer for this object. ``store`` and ``backend`` are left out."""
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader[Self]:
+        """A reader for this class. Loading runs code from the saved files, so load only what you trust."""
+        return _Reader(cls)
+
+
+class _Writer(MLWriter):
+    def __init__(self, instance: Saveable) -> None:
+        super().__init__()
+        self._instance = instance
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        # Packed first, so that an object that cannot be saved does not cost the save that it would replace.
+        instance = self._instance
+        values = {
+            param.name: instance.getOrDefault(param)
+            for param in instance.params
+            if instance.isSet(param) and param.name not in instance._never_saved
+        }
+        self._plain = {name: value for name, value in values.items() if _is_plain(value)}
+        self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
+        super().save(os.fspath(path))
+
+    def saveImpl(self, path: str) -> None:
+        spark = self.sparkSession
+        for name, data in self._files.items():
+            _write_file(spark, f"{path}/{name}", data)
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in self._files.items()}
+        ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
+        # Last, so that a save that was cut off does not load.
+        DefaultParamsWriter.saveMetadata(self._instance, path, _context(spark), {_KEY: ours}, self._plain)
+
+
+class _Reader(MLReader[S]):
+    def __init__(self, cls: type[S]) -> None:
+        super().__init__()
+        self._class = cls
+
+    def load(self, path: str | os.PathLike[str]) -> S:
+        path, spark = os.fspath(path), self.sparkSession
+        metadata = DefaultParamsReader.loadMetadata(path, _context(spark))
+        ours = metadata.get(_KEY, {})
+        check_version(f"The {metadata['class']} at {path}", ours.get("format_version"), FORMAT_VERSION)
+        self._check_class(metadata["class"], path)
+        files = {name: _read_file(spark, f"{path}/{name}", digest) for name, digest in ours["files"].items()}
+        with _explained(path, ours["python"]):
+            objects = self._class._unpack(files)
+        instance = self._class()
+        instance._resetUid(metadata["uid"])
+        return instance.setParams(**metadata["paramMap"], **objects)
+
+    def _check_class(self, saved: str, path: str) -> None:
+        known = {f"{base.__module__}.{base.__name__}" for base in self._class.__mro__}
+        # A user's subclass may have been saved from a script, under a name that means nothing here.
+        if saved.startswith(f"{_KEY}.") and saved not in known:
+            raise ValueError(f"{path} holds a {saved}, and {self._class.__name__}.load cannot read that.")
+
+
+@contextmanager
+def _explained(path: str, python: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RuntimeError(
+            f"The objects saved at {path} could not be rebuilt: {reprlib.repr(error)}. A class from a module "
+            "must be importable here, and one from a script or notebook needs the Python that saved it "
+            f"({python}; this is {platform.python_version()})."
+        ) from error
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether the value comes back from JSON as it is, and is small."""
+    try:
+        text = json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError):
+        return False
+    return len(text) <= _MAX_JSON_CHARACTERS and repr(json.loads(text)) == repr(value)
+
+
+def _context(spark: SparkSession) -> Any:
+    """pyspark 3 wants a SparkContext here, and Spark Connect has none."""
+    return spark.sparkContext if spark.version.startswith("3.") else spark
+
+
+def _write_file(spark: SparkSession, path: str, data: bytes) -> None:
+    starts = range(0, max(len(data), 1), _CHUNK_BYTES)
+    chunks = [(start, bytearray(data[start : start + _CHUNK_BYTES])) for start in starts]
+    # A task's rows travel in one message, whose size Spark limits.
+    for first in range(0, len(chunks), 8):
+        frame = spark.createDataFrame(chunks[first : first + 8], "start long, data binary")
+        frame.write.parquet(path, mode="append" if first else "errorifexists", compression="uncompressed")
+
+
+def _read_file(spark: SparkSession, path: str, digest: str) -> bytes:
+    rows = spark.read.schema("start long, data binary").parquet(path).toLocalIterator()
+    data = b"".join(chunk for _, chunk in sorted((row.start, bytes(row.data)) for row in rows))
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise ValueError(f"{path} is not as it was saved: files in it are missing or changed.")
+    return data

@@ -1,0 +1,83 @@
+"""Adds a model's outputs to a DataFrame, lazily."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Row, functions, types
+
+from horovod_spark_ext.spark_ml.outputs import Output
+from horovod_spark_ext.spark_ml.scorer import Array
+from horovod_spark_ext.spark_ml.scoring import Scoring
+from horovod_spark_ext.staging.names import column_positions, quoted
+
+_SCORES = "_horovod_spark_ext_scores"
+
+
+def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
+    """``df`` with the outputs. Only the columns that are read go to Python, where pyspark allows that."""
+    positions = column_positions(df, scoring.columns, "feature_columns")
+    fields = [df.schema.fields[position] for position in positions]
+    if not hasattr(functions, "arrow_udf"):
+        return _add_outputs(_with_scores_by_map(df, scoring, positions), scoring.outputs)
+
+    def score(batches):  # type: ignore[no-untyped-def]
+        for batch in batches:
+            yield _scores(scoring, batch.flatten())
+
+    # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
+    score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
+    udf = functions.arrow_udf(score, _scores_type(scoring.outputs))
+    inputs = [_stored_form(field).alias(f"c{index}") for index, field in enumerate(fields)]
+    # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
+    # A filter that the optimizer cannot remove keeps the two apart.
+    if not df.isStreaming or any(isinstance(field.dataType, types.UserDefinedType) for field in df.schema):
+        df = df.where(functions.spark_partition_id() >= 0)
+    return _add_outputs(df.withColumn(_SCORES, udf(functions.struct(*inputs))), scoring.outputs)
+
+
+def score_rows(
+    df: DataFrame, function: Callable[[Row], Sequence[Array]], outputs: Sequence[Output]
+) -> DataFrame:
+    """``df`` with the outputs of a function that needs each whole Row. Far slower than by batches."""
+
+    def score(row: Row) -> list[Any]:
+        return [output.cell(value) for output, value in zip(outputs, function(row), strict=True)]
+
+    udf = functions.udf(score, _scores_type(outputs), useArrow=False)
+    return _add_outputs(df.withColumn(_SCORES, udf(functions.struct("*"))), outputs)
+
+
+def _with_scores_by_map(df: DataFrame, scoring: Scoring, positions: Sequence[int]) -> DataFrame:
+    """Before pyspark 4.1 there is no Arrow UDF, and every column makes the trip."""
+
+    def score(batches: Any) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            scores = _scores(scoring, [batch.column(position) for position in positions])
+            yield pa.RecordBatch.from_arrays([*batch.columns, scores], [*batch.schema.names, _SCORES])
+
+    added = types.StructField(_SCORES, _scores_type(scoring.outputs))
+    return df.mapInArrow(score, types.StructType([*df.schema.fields, added]))
+
+
+def _stored_form(field: types.StructField) -> Column:
+    column = quoted(field.name)
+    return functions.unwrap_udt(column) if isinstance(field.dataType, types.UserDefinedType) else column
+
+
+def _scores(scoring: Scoring, columns: Sequence[pa.Array]) -> pa.Array:
+    outputs = scoring(columns)
+    return pa.StructArray.from_arrays(outputs, [f"c{index}" for index in range(len(outputs))])
+
+
+def _scores_type(outputs: Sequence[Output]) -> types.StructType:
+    return types.StructType(
+        [types.StructField(f"c{index}", output.spark_type) for index, output in enumerate(outputs)]
+    )
+
+
+def _add_outputs(df: DataFrame, outputs: Sequence[Output]) -> DataFrame:
+    columns = {output.name: functions.col(_SCORES)[f"c{index}"] for index, output in enumerate(outputs)}
+    return df.withColumns(columns).drop(_SCORES)

@@ -1,0 +1,1 @@
+"""What the three trainers share on a worker. Nothing here imports pyspark or a framework."""

@@ -1,0 +1,160 @@
+"""Where a fit stands: its epochs, its data cursor and its history."""
+
+from __future__ import annotations
+
+import copy
+import multiprocessing
+import random
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from data_loaders import finite_steps
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.run import check_version
+
+FORMAT_VERSION = 1
+# Under this name each framework's checkpoint carries `Course.state()`.
+STATE_KEY = "horovod_spark_ext"
+
+
+@dataclass
+class _Position:
+    fit_number: int
+    dataset_rows: int
+    workers: int
+    lr_scale: int = 1
+    first_epoch: int = 0
+    epoch: int = 0
+    first_row: int = 0
+    rows_trained: int = 0
+    stopped: bool = False
+    epoch_metrics: list[dict[str, float]] = field(default_factory=list)
+
+
+class Course:
+    """One rank's record of a fit. Every rank computes the same epochs and steps from the same checkpoint.
+
+    ``saved`` is the ``state()`` in the run's checkpoint, if there is one. After a finished fit this one
+    trains ``job.epochs`` more; after an interrupted one it trains what is left.
+    """
+
+    def __init__(self, job: Job, context: WorkerContext, saved: Mapping[str, Any] | None) -> None:
+        self._job, self._rank = job, context.rank
+        rows = job.reading.train.num_rows
+        self._at = at = _restore(job, saved) if saved else _Position(job.run.fit_number, rows, context.size)
+        # What the learning rate in hand, the user's or the checkpoint's, must be multiplied by.
+        self.lr_factor = job.lr_scale / at.lr_scale
+        if (at.dataset_rows, at.workers) != (rows, context.size):
+            # The rows left in the old pass mean nothing in another deal, so start the next pass.
+            at.first_row = at.first_row // at.dataset_rows * rows
+            at.rows_trained = -(-at.rows_trained // at.dataset_rows) * rows
+        if at.fit_number != job.run.fit_number:
+            at.first_epoch, at.first_row, at.stopped, at.epoch_metrics = at.epoch, at.rows_trained, False, []
+        at.fit_number, at.lr_scale = job.run.fit_number, job.lr_scale
+        at.dataset_rows, at.workers = rows, context.size
+
+        self.reading = replace(job.reading, rank=context.rank, size=context.size, start_row=at.rows_trained)
+        self.last_epoch = at.epoch if at.stopped else max(at.epoch, at.first_epoch + job.epochs)
+        self._steps_left: int | None = None
+        self._last_row: int | None = None
+        if job.reading.passes is not None:
+            self._limit_to_passes(at.first_row // rows + job.reading.passes)
+        self._epoch_began = time.perf_counter()
+
+    def _limit_to_passes(self, end_pass: int) -> None:
+        at, reading = self._at, self.reading
+        passes = end_pass - at.rows_trained // at.dataset_rows
+        self._last_row, self._steps_left = end_pass * at.dataset_rows, 0
+        if passes > 0:
+            self.reading = replace(reading, passes=passes)
+            self._steps_left = finite_steps(
+                at.dataset_rows, passes, reading.batch_size, reading.size, at.rows_trained
+            )
+        self.last_epoch = min(self.last_epoch, at.epoch - (-self._steps_left // reading.train_steps))
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the next; counted from 0 over all the fits of the run."""
+        return self._at.epoch
+
+    @property
+    def is_done(self) -> bool:
+        return self._at.stopped or self.epoch >= self.last_epoch
+
+    @property
+    def epoch_steps(self) -> int:
+        """This epoch's steps. Only the last epoch of a finite ``loader_num_epochs`` can be short."""
+        steps = self.reading.train_steps
+        return steps if self._steps_left is None else min(steps, self._steps_left)
+
+    @property
+    def epoch_metrics(self) -> list[dict[str, float]]:
+        return self._at.epoch_metrics
+
+    def begin_epoch(self) -> int:
+        """Seed Python and NumPy for this epoch and rank, and return the seed for the framework.
+
+        A seed for each epoch makes a resumed run draw the same dropout masks as an unbroken one.
+        """
+        self._epoch_began = time.perf_counter()
+        seed = int(np.random.SeedSequence((self._job.run.seed, self.epoch, self._rank)).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        return seed
+
+    def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
+        """Move the cursor past ``steps`` batches and record the epoch. Call it before the checkpoint."""
+        at = self._at
+        at.rows_trained += steps * self.reading.batch_size * self.reading.size
+        if self._steps_left is not None and self._last_row is not None:
+            self._steps_left -= steps
+            at.rows_trained = min(at.rows_trained, self._last_row) if self._steps_left else self._last_row
+        at.epoch_metrics.append({"epoch": at.epoch, **metrics})
+        at.epoch += 1
+        at.stopped = stop
+        if self._job.verbose and self._rank == 0:
+            seconds = time.perf_counter() - self._epoch_began
+            values = "".join(f"  {name}={value:.4g}" for name, value in metrics.items())
+            # A worker's standard output is its channel to the driver's screen.
+            print(f"Epoch {at.epoch}/{self.last_epoch}  {steps} steps  {seconds:.1f}s{values}", flush=True)
+
+    def report_step(self, step: int, steps: int) -> None:
+        """With ``verbose=2``, show about ten steps of each epoch. ``step`` counts from 1."""
+        if self._job.verbose > 1 and self._rank == 0 and step % max(1, steps // 10) == 0:
+            print(f"Epoch {self.epoch + 1}/{self.last_epoch}  step {step}/{steps}", flush=True)
+
+    def state(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return {"format_version": FORMAT_VERSION, **asdict(self._at)}
+
+
+def _restore(job: Job, saved: Mapping[str, Any]) -> _Position:
+    values = copy.deepcopy(dict(saved))
+    version = values.pop("format_version", None)
+    check_version(f"The checkpoint of run {job.run.run_id!r}", version, FORMAT_VERSION)
+    return _Position(**values)
+
+
+@contextmanager
+def process_settings(job: Job, context: WorkerContext) -> Iterator[None]:
+    """Apply the job's process-wide settings, and put them back, since the process may be the driver."""
+    states = random.getstate(), np.random.get_state()
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    if job.mp_start_method is not None:
+        multiprocessing.set_start_method(job.mp_start_method, force=True)
+    try:
+        random.seed(job.run.seed)
+        np.random.seed(job.run.seed % 2**32)
+        yield
+    finally:
+        if context.in_driver:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if job.mp_start_method is not None:
+                multiprocessing.set_start_method(start_method, force=True)

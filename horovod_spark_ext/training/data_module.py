@@ -1,0 +1,204 @@
+"""Data modules: the classes that turn a job's data into batches on each worker."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from typing_extensions import Self
+
+from data_loaders import ColumnOptions, Transformation, open_dataset
+from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.reading import Reading
+
+
+class DataModule(ABC):
+    """Supplies one worker's batches. Give the class to an estimator as ``data_module``.
+
+    Each worker builds it by keyword and enters it as a context manager. ``train_dir`` and ``val_dir`` are
+    URLs of Parquet folders, and this worker is shard ``cur_shard`` of ``shard_count``.
+    """
+
+    def __init__(
+        self,
+        train_dir: str,
+        val_dir: str | None,
+        num_train_epochs: int = 1,
+        has_val: bool = True,
+        train_batch_size: int = 32,
+        val_batch_size: int = 32,
+        shuffle: bool = True,
+        transform_fn: Callable[..., Any] | None = None,
+        inmemory_cache_all: bool = False,
+        cur_shard: int = 0,
+        shard_count: int = 1,
+        schema_fields: Sequence[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        steps_per_epoch_train: int = 1,
+        steps_per_epoch_val: int = 1,
+        verbose: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        self.train_dir, self.val_dir = train_dir, val_dir
+        self.num_train_epochs = num_train_epochs
+        self.has_val = has_val
+        self.train_batch_size, self.val_batch_size = train_batch_size, val_batch_size
+        self.shuffle = shuffle
+        self.transform_fn = transform_fn
+        self.inmemory_cache_all = inmemory_cache_all
+        self.cur_shard, self.shard_count = cur_shard, shard_count
+        self.schema_fields = schema_fields
+        self.storage_options = storage_options
+        self.steps_per_epoch_train, self.steps_per_epoch_val = steps_per_epoch_train, steps_per_epoch_val
+        self.verbose = verbose
+        # An estimator offers more keywords than most modules need.
+        vars(self).update({name: value for name, value in kwargs.items() if not hasattr(self, name)})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def train_data(self) -> Any:
+        """The training batches, enough for all the epochs."""
+
+    @abstractmethod
+    def val_data(self) -> Any:
+        """The validation batches, enough for all the epochs."""
+
+
+class ReaderDataModule(DataModule):
+    """The default module of each framework: this package's readers, under the framework's loaders.
+
+    The readers open on entry, from the attributes as they then stand, so a subclass can change those.
+    """
+
+    _endless_loader: ClassVar[type[Any]]
+    _finite_loader: ClassVar[type[Any]]
+
+    def __init__(
+        self,
+        *args: Any,
+        random_seed: int | None = None,
+        reader_pool_type: str = "thread",
+        train_reader_worker_count: int = 2,
+        val_reader_worker_count: int = 2,
+        reading: Reading | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.random_seed = random_seed
+        self.reader_pool_type = reader_pool_type
+        self.train_reader_worker_count = train_reader_worker_count
+        self.val_reader_worker_count = val_reader_worker_count
+        self.train_reader: Any = None
+        self.val_reader: Any = None
+        self._given_reading = reading
+        self._opened = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._reading = self._current_reading()
+        self.train_reader = self._opened.enter_context(self._reading.train_reader())
+        if self.has_val:
+            self.val_reader = self._opened.enter_context(self._reading.val_reader())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._opened.close()
+
+    def _loader(self, *, training: bool) -> Iterable[Any]:
+        reader = self.train_reader if training else self.val_reader
+        if reader is None:
+            raise RuntimeError(f"{type(self).__name__} has no open reader: enter it first, and set has_val.")
+        loader = self._reading.loader(
+            reader, training=training, endless=self._endless_loader, finite=self._finite_loader
+        )
+        self._opened.callback(close_loader, loader)
+        return loader
+
+    def _current_reading(self) -> Reading:
+        reading = self._given_reading or self._open_folders()
+        steps = self.steps_per_epoch_val
+        transformation = replace(reading.transformation or Transformation(), row_fn=self.transform_fn)
+        return replace(
+            reading,
+            batch_size=self.train_batch_size,
+            val_batch_size=self.val_batch_size,
+            train_steps=self.steps_per_epoch_train,
+            val_steps=steps,
+            exact_validation=reading.exact_validation and steps == reading.val_steps,
+            rank=self.cur_shard,
+            size=self.shard_count,
+            seed=self.random_seed or 0,
+            shuffle=self.shuffle,
+            train_workers=self.train_reader_worker_count,
+            val_workers=self.val_reader_worker_count,
+            pool_type=self.reader_pool_type,
+            inmemory_cache_all=self.inmemory_cache_all,
+            transformation=None if transformation == Transformation() else transformation,
+        )
+
+    def _open_folders(self) -> Reading:
+        arguments: dict[str, Any] = {
+            "columns": self.schema_fields,
+            "options": ColumnOptions(),
+            "storage_options": self.storage_options,
+        }
+        val = open_dataset(self.val_dir, **arguments) if self.has_val and self.val_dir else None
+        return Reading(open_dataset(self.train_dir, **arguments), val, 1, 1, 1, 1, exact_validation=False)
+
+
+def module_arguments(job: Job, reading: Reading, module_class: type[Any]) -> dict[str, Any]:
+    """The keywords that a data module gets in every framework."""
+    weight = [job.sample_weight_col] if job.sample_weight_col else []
+    arguments: dict[str, Any] = {
+        "train_dir": job.train_url,
+        "val_dir": job.val_url,
+        "num_train_epochs": job.epochs,
+        "has_val": reading.val is not None,
+        "train_batch_size": reading.batch_size,
+        "val_batch_size": reading.val_batch_size,
+        "shuffle": reading.shuffle,
+        "transform_fn": reading.transformation and reading.transformation.row_fn,
+        "inmemory_cache_all": reading.inmemory_cache_all,
+        "cur_shard": reading.rank,
+        "shard_count": reading.size,
+        "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
+        "storage_options": job.run.store.storage_options,
+        "steps_per_epoch_train": reading.train_steps,
+        "steps_per_epoch_val": reading.val_steps,
+        "verbose": job.verbose,
+        "random_seed": reading.seed,
+        "reader_pool_type": reading.pool_type,
+        "train_reader_worker_count": reading.train_workers,
+        "val_reader_worker_count": reading.val_workers,
+        "label_cols": list(job.label_cols),
+        "continuous_cols": job.continuous_cols,
+        "categorical_cols": job.categorical_cols,
+    }
+    if issubclass(module_class, ReaderDataModule):
+        arguments["reading"] = reading
+    return arguments
+
+
+@contextmanager
+def open_feeds(job: Job, reading: Reading, default: type[DataModule]) -> Iterator[tuple[Feed, Feed | None]]:
+    """The training and validation feeds of a module with ``train_data`` and ``val_data``."""
+    module_class = job.data_module or default
+    module = module_class(**module_arguments(job, reading, module_class))
+    with module, ExitStack() as loaders:
+        train = Feed(module.train_data(), reading.train_steps, training=True)
+        loaders.callback(close_loader, train.loader)
+        val = None
+        if reading.val is not None:
+            loader = module.val_data()
+            loaders.callback(close_loader, loader)
+            val = Feed(loader, reading.val_steps, training=False, reader=getattr(module, "val_reader", None))
+        yield train, val

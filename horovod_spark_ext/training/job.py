@@ -1,0 +1,51 @@
+"""What the driver tells a worker, and what it hears back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.run import Run
+
+
+@dataclass(frozen=True)
+class Job:
+    """The part of a fit that is the same in every framework. Plain data, never the estimator."""
+
+    run: Run
+    reading: Reading
+    epochs: int
+    feature_cols: tuple[str, ...]
+    label_cols: tuple[str, ...]
+    sample_weight_col: str | None
+    lr_scale: int
+    backward_passes_per_step: int
+    compression: Compression
+    use_gpu: bool
+    mp_start_method: str | None
+    verbose: int
+    # None stands for the framework's own module.
+    data_module: type[Any] | None
+    train_url: str
+    val_url: str | None
+    continuous_cols: list[str] | None = None
+    categorical_cols: list[str] | None = None
+
+    @property
+    def has_custom_batches(self) -> bool:
+        """Whether the user's code makes the batches, so that the driver cannot know what they hold."""
+        loader = self.reading.loader_class
+        return self.data_module is not None or not (
+            loader is None or loader.__module__.startswith("data_loaders.")
+        )
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What rank 0 returns."""
+
+    trained: Any
+    history: Any
+    epoch_metrics: list[dict[str, float]] = field(default_factory=list)
