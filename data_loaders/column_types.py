@@ -73,13 +73,37 @@ def natural_dtype(data_type: pa.DataType) -> np.dtype[Any] | None:
     return np.dtype(object) if is_text(element) or is_bytes(element) else None
 
 
-def meaning(data_type: pa.DataType) -> str:
+def plain_type(data_type: pa.DataType) -> pa.DataType:
     """A type without what writers choose freely: offset widths, dictionaries, nullability, time units."""
+    if isinstance(data_type, pa.FixedShapeTensorType):
+        return data_type
     data_type = storage_type(data_type)
     if is_list(data_type):
-        return f"list<{meaning(data_type.value_type)}>"
+        return pa.list_(plain_type(data_type.value_type))
     if pa.types.is_struct(data_type):
-        return "struct<" + ", ".join(f"{field.name}: {meaning(field.type)}" for field in data_type) + ">"
+        return pa.struct([(field.name, plain_type(field.type)) for field in data_type])
     if pa.types.is_timestamp(data_type):
-        return "timestamp"
-    return "string" if is_text(data_type) else "binary" if is_bytes(data_type) else str(data_type)
+        return pa.timestamp("us")
+    return pa.string() if is_text(data_type) else pa.binary() if is_bytes(data_type) else data_type
+
+
+def readable_type(data_type: pa.DataType) -> pa.DataType:
+    """A type whose arrays Arrow can filter and join: not a dictionary, nor a view."""
+    if pa.types.is_dictionary(data_type):
+        return data_type.value_type
+    is_view = str(element_type(data_type)[0]) in ("string_view", "binary_view")
+    return plain_type(data_type) if is_view else data_type
+
+
+def wide_type(data_type: pa.DataType) -> pa.DataType:
+    """With 64-bit offsets, since rows held in memory can pass 2 GB."""
+    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
+        return pa.large_list(wide_type(data_type.value_type))
+    if is_text(data_type):
+        return pa.large_string()
+    return pa.large_binary() if is_bytes(data_type) else data_type
+
+
+def tensor_axes(tensor_type: pa.FixedShapeTensorType) -> list[int]:
+    """Which stored axis each of a tensor's own axes is."""
+    return list(tensor_type.permutation or range(len(tensor_type.shape)))

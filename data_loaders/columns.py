@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array, one_chunk
-from data_loaders.column_types import element_type, natural_dtype
+from data_loaders.column_types import element_type, natural_dtype, tensor_axes
 from data_loaders.nested import MAX_BATCH_BYTES, RaggedError, Shape, Target, decode_dense, decode_ragged
 from data_loaders.nulls import count_nulls, null_error
 
@@ -124,7 +124,7 @@ def describe(
         dtype = np.dtype(options.float_dtype)
 
     if shape is None and isinstance(stored_type, pa.FixedShapeTensorType):
-        shape = tuple(stored_type.shape)
+        shape = tuple(stored_type.shape[axis] for axis in tensor_axes(stored_type))
     if shape is None:
         shape = (None,) * element_type(stored_type)[1]
     if (length := setting(options.pad_to, name)) is not None:
@@ -147,7 +147,7 @@ def decode_column(
     if isinstance(array.type, pa.FixedShapeTensorType):
         flat = Target(column.name, column.dtype, (array.type.storage_type.list_size,), None, options.on_null)
         values = decode_dense(array, flat).reshape(len(array), *array.type.shape)
-        return values
+        return np.ascontiguousarray(values.transpose(0, *(axis + 1 for axis in tensor_axes(array.type))))
     return decode_ragged(array, target) if ragged else decode_dense(array, target)
 
 

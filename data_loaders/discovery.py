@@ -3,6 +3,7 @@
 import logging
 import posixpath
 from dataclasses import dataclass
+from functools import partial
 
 from data_loaders.storage import Storage, retried
 
@@ -34,16 +35,13 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
     if info["type"] != "directory":
         return [DataFile(root, fs.size(root))], _schema_file_in(storage, posixpath.dirname(root))
 
-    listing = retried(lambda: fs.find(root, detail=True), root)
+    listing = _sizes_under(storage, root)
     files, empty = [], []
-    for path in sorted(listing):
+    for path, size in sorted(listing.items()):
         parts = path[len(root) :].strip("/").split("/")
         _refuse_table_file(parts, url)
         if path.endswith(("/", *_LEFTOVERS)) or any(map(_is_hidden, parts)):
             continue
-        size = listing[path]["size"]
-        if listing[path].get("islink"):
-            size = fs.size(path)
         if size:
             files.append(DataFile(path, size, tuple(parts[:-1])))
         else:
@@ -55,8 +53,33 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
             f"There are no data files under {url}. Names that start with '_' or '.' do not count. "
             "Check the path, and that the job that writes it has finished."
         )
-    paths = (posixpath.join(root, name) for name in _SCHEMA_FILES)
-    return files, next((DataFile(path, listing[path]["size"]) for path in paths if path in listing), None)
+    for name in _SCHEMA_FILES:
+        if (path := posixpath.join(root, name)) in listing:
+            return files, DataFile(path, listing[path])
+    return files, _schema_file_in(storage, root) if "=" in posixpath.basename(root) else None
+
+
+def _sizes_under(storage: Storage, folder: str) -> dict[str, int]:
+    """Every file's size by its path. A hidden folder may stand for what is in it."""
+    fs = storage.fs
+    if fs.async_impl:
+        # Object stores list a whole tree in one call.
+        found = retried(lambda: fs.find(folder, detail=True), folder)
+        return {path: entry["size"] for path, entry in found.items()}
+    # Elsewhere `find` leaves out, without a word, a folder that it fails to list. Nor does it follow links.
+    sizes = {}
+    for entry in retried(lambda: fs.ls(folder, detail=True), folder):
+        path = entry["name"].rstrip("/")
+        if _is_hidden(posixpath.basename(path)) and posixpath.basename(path) not in _SCHEMA_FILES:
+            sizes[path] = 0
+            continue
+        if entry.get("islink") or entry["type"] == "link":
+            entry = retried(partial(fs.info, path), path)
+        if entry["type"] != "directory":
+            sizes[path] = entry["size"]
+        elif path != folder:
+            sizes.update(_sizes_under(storage, path))
+    return sizes
 
 
 def _is_hidden(name: str) -> bool:
@@ -79,7 +102,7 @@ def _is_iceberg_metadata(name: str) -> bool:
 
 
 def _refuse_table_file(parts: list[str], url: str) -> None:
-    for folder in parts[:-1]:
+    for folder in parts:
         if folder in _TABLE_FOLDERS:
             raise _table_error(url, "holds", _TABLE_FOLDERS[folder])
     if parts[-2:-1] == ["metadata"] and _is_iceberg_metadata(parts[-1]):

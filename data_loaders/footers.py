@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
-from data_loaders.column_types import element_type, is_vector, meaning
+from data_loaders.column_types import element_type, is_vector, plain_type
 from data_loaders.discovery import DataFile
 from data_loaders.row_groups import parquet_file
 from data_loaders.storage import Storage, is_mount_fault, retried
@@ -60,7 +60,7 @@ def read_footers(
 
 
 def common_schema(files: Sequence[DataFile], footers: Sequence[Footer]) -> pa.Schema:
-    """The first file's columns. Files with no rows have no say, nor has a column that has no type."""
+    """Types that hold every file's values. Files with no rows have no say, nor has a column that has no type."""
     pairs = [pair for pair in zip(files, footers, strict=True) if sum(pair[1].rows)]
     pairs = pairs or [(files[0], footers[0])]
     first_file, first = pairs[0]
@@ -78,10 +78,12 @@ def common_schema(files: Sequence[DataFile], footers: Sequence[Footer]) -> pa.Sc
             found = footer.schema.field(name).type
             if _is_untyped(types[name], found):
                 types[name], sources[name] = found, file
-            elif meaning(found) != meaning(types[name]) and not _is_untyped(found, types[name]):
-                raise _schema_error(
-                    f"Column {name!r} is {types[name]} in {sources[name].path} but {found} in {file.path}"
-                )
+            elif found != types[name] and not _is_untyped(found, types[name]):
+                if plain_type(found) != plain_type(types[name]):
+                    raise _schema_error(
+                        f"Column {name!r} is {types[name]} in {sources[name].path} but {found} in {file.path}"
+                    )
+                types[name] = plain_type(found)
     return pa.schema(types.items())
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from data_loaders import survey
 from data_loaders.arrow_buffers import Array, null_mask
-from data_loaders.column_types import natural_dtype
+from data_loaders.column_types import natural_dtype, readable_type
 from data_loaders.columns import Column, ColumnOptions, matching_names
 from data_loaders.dataset import Dataset, resolve_name
 from data_loaders.decoding import Decoder, describe_field, is_encoded
@@ -87,6 +87,8 @@ def open_dataset(
         dataset = survey.without_nulls(dataset, nulls)
     elif options.on_null == "error":
         survey.refuse_nulls(dataset, nulls)
+    else:
+        survey.check_fill(dataset, nulls)
     return survey.with_shapes(dataset, widths)
 
 
@@ -117,10 +119,7 @@ def _row_groups(
     schema: pa.Schema,
     unischema: "Unischema | None",
 ) -> RowGroups:
-    types = {
-        field.name: field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        for field in schema
-    }
+    types = {field.name: readable_type(field.type) for field in schema}
     partitions = {}
     for name, texts in partition_texts(files).items():
         if name not in types:

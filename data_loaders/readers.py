@@ -221,6 +221,10 @@ class BatchReader(_Reader):
             super().reset()
         self._start_at(self._end_row)
 
+    def stop(self) -> None:
+        super().stop()
+        self._held = None
+
     def _start_at(self, row: int) -> None:
         self._start_row = row
         self._stream = None
@@ -231,10 +235,11 @@ class BatchReader(_Reader):
             self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
 
     def _batches(self) -> Iterator[Rows]:
-        if self._held is None:
+        held = self._held
+        if held is None:
             blocks = from_files(self._pipeline, self._plan, self._start_row)
         else:
-            blocks = self._held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
+            blocks = held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
         full = itertools.repeat(self.batch_size)
         if self._pipeline.transformation is None:
             return (batch for batch, _ in self._pipeline.finish(recut(blocks, self._sizes())))

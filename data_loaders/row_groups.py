@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_loaders.arrow_buffers import Array, as_arrow
@@ -28,6 +29,8 @@ def parquet_file(
     """An open file whose decoding errors name it."""
     try:
         with storage.open(path, size) as file:
+            if file.size() != size:
+                raise changed_error(path)
             # Pre-buffering would hold a whole row group. Nanoseconds overflow outside the years 1677 to 2262.
             yield pq.ParquetFile(
                 file,
@@ -37,9 +40,8 @@ def parquet_file(
                 coerce_int96_timestamp_unit="us",
             )
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-        if isinstance(error, ReadError | FileNotFoundError | PermissionError) or getattr(
-            error, "errno", None
-        ):
+        is_system_error = getattr(error, "errno", None) is not None
+        if is_system_error or isinstance(error, ReadError | FileNotFoundError | PermissionError):
             raise
         raise ValueError(
             f"{path} is truncated, damaged or not Parquet ({str(error).strip()}). "
@@ -143,7 +145,7 @@ class RowGroups:
             elif name not in found:
                 raise ValueError(f"{self.paths[file]} has no column {name!r}, which other files have.")
             elif (array := found[name]).type != wanted:
-                array = storage_array(array).cast(wanted, safe=not pa.types.is_timestamp(wanted))
+                array = storage_array(array).cast(options=pc.CastOptions(wanted, allow_time_truncate=True))
             arrays.append(array)
         return pa.RecordBatch.from_arrays(arrays, names)
 

@@ -68,14 +68,15 @@ def fill_value(name: str, fill: Any, element: pa.DataType, dtype: np.dtype[Any])
 
 
 def _decimals(name: str, array: pa.Array, dtype: np.dtype[Any]) -> Array:
-    if dtype.kind == "f":
+    # A decimal with no fraction is often an id, so it is held to the rule for integers.
+    if dtype.kind == "f" and array.type.scale > 0:
         return as_numpy(array.cast(pa.float64()))
     try:
         return as_numpy(array.cast(pa.int64()))
     except pa.ArrowInvalid as error:
         raise ValueError(
             f"Column {name!r} holds decimals that {dtype} would change ({error}). "
-            "Pass a floating type in column_dtypes."
+            "Cast it to double, or to text, before it is stored."
         ) from None
 
 

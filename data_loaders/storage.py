@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from time import sleep
 from typing import Any, TypeVar
 
 import fsspec
@@ -74,6 +75,7 @@ def retried(action: Callable[[], T], path: str, when: Callable[[BaseException], 
             wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS)
             + tenacity.wait_random(0, FIRST_PAUSE_SECONDS),
             before_sleep=report,
+            sleep=sleep,
         )(action)
     except tenacity.RetryError as error:
         cause = error.last_attempt.exception()

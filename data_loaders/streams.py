@@ -66,5 +66,6 @@ def surviving(finished: Iterable[tuple[Rows, int]], num_rows: int) -> Iterator[R
             break
     raise ValueError(
         f"The transformation dropped every row, {dropped:,} in a row, so no batch can be filled. "
-        "Check its condition, or filter the data beforehand."
+        "Check its condition, or filter the data beforehand: without shuffling, or with inmemory_cache_all, "
+        "a worker only ever sees its own share of the rows."
     )

@@ -19,6 +19,7 @@ from data_loaders.nested import RaggedError, list_width, vector_sizes
 from data_loaders.nulls import count_nulls, list_lengths, null_error
 from data_loaders.row_filters import WithoutNulls
 from data_loaders.row_groups import Footers
+from data_loaders.scalars import fill_value
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 4 << 20
@@ -61,6 +62,13 @@ def refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
             unread -= len(cells)
         if count:
             raise null_error(name, count, dataset.num_rows, exact=not unread)
+
+
+def check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+    """Raises now, rather than in the middle of training, if a column with nulls cannot hold the fill."""
+    for name, column in dataset.columns.items():
+        if not column.shape and (nulls[name] > 0).any():
+            fill_value(name, dataset._decoder.options.on_null, column.stored_type, column.dtype)
 
 
 def with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array, as_arrow
-from data_loaders.column_types import is_bytes, is_text, is_vector
+from data_loaders.column_types import is_vector, wide_type
 from data_loaders.dataset import Dataset
 from data_loaders.decoding import NonFiniteReport, non_finite
 from data_loaders.pools import Pool, StopSignal
@@ -157,7 +157,5 @@ class WindowLoader:
 
 
 def _widened(cells: pa.Array) -> pa.Array:
-    """With 64-bit offsets, since rows held in memory can pass 2 GB."""
-    if is_text(cells.type):
-        return cells.cast(pa.large_string())
-    return cells.cast(pa.large_binary()) if is_bytes(cells.type) else cells
+    wide = wide_type(cells.type)
+    return cells if wide == cells.type else cells.cast(wide)
