@@ -1,7 +1,4 @@
-"""PNG and JPEG files to and from grey `(H, W)` or RGB `(H, W, 3)` arrays, at their own bit depth.
-
-Pillow cuts 16-bit colour to 8 bits without a word, so that one kind of image goes through OpenCV.
-"""
+"""PNG and JPEG files to and from grey `(H, W)` or RGB `(H, W, 3)` arrays, at their own bit depth."""
 
 import importlib
 import struct
@@ -11,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data_loaders.petastorm_format import limits
+from data_loaders.petastorm_format import deep_png, limits
 
 _FORMATS = {"png": "PNG", "jpeg": "JPEG", "jpg": "JPEG"}
-_PNG_START = b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR"
-_RGB_16_BITS = b"\x10\x02"  # bit depth and colour type, in the PNG header
+_PNG_START = deep_png.SIGNATURE + b"\x00\x00\x00\rIHDR"
 
 
 def encode_image(image: NDArray[Any], image_codec: str, quality: int) -> bytes:
@@ -32,8 +28,7 @@ def encode_image(image: NDArray[Any], image_codec: str, quality: int) -> bytes:
     _check_pixels(image.shape[1], image.shape[0])
     image = np.ascontiguousarray(image, image.dtype.name)
     if image.dtype == np.uint16 and image.ndim == 3:
-        _, encoded = _opencv().imencode(".png", np.ascontiguousarray(image[:, :, ::-1]))
-        return bytes(encoded)
+        return deep_png.encode(image)
     stream = BytesIO()
     _pillow().fromarray(image).save(stream, file_format, quality=quality)
     return stream.getvalue()
@@ -41,13 +36,11 @@ def encode_image(image: NDArray[Any], image_codec: str, quality: int) -> bytes:
 
 def decode_image(data: bytes) -> NDArray[Any]:
     if data[:16] == _PNG_START:
-        _check_pixels(*struct.unpack(">II", data[16:24]))
-        if data[24:26] == _RGB_16_BITS:
-            cv2 = _opencv()
-            bgr = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
-            if bgr is None:
-                raise ValueError("it is a damaged PNG file")
-            return np.ascontiguousarray(bgr[:, :, 2::-1])
+        width, height = struct.unpack(">II", data[16:24])
+        _check_pixels(width, height)
+        if deep_png.is_deep_rgb(data):
+            high, low = map(decode_image, deep_png.halves(data, width, height))
+            return high.astype(np.uint16) << 8 | low
     pillow = _pillow()
     try:
         image = pillow.open(BytesIO(data), formats=("PNG", "JPEG"))
@@ -71,15 +64,7 @@ def _check_pixels(width: int, height: int) -> None:
 
 
 def _pillow() -> Any:
-    return _library("PIL.Image", "Image columns need Pillow: pip install pillow")
-
-
-def _opencv() -> Any:
-    return _library("cv2", "16-bit colour images need OpenCV: pip install opencv-python-headless")
-
-
-def _library(module: str, advice: str) -> Any:
     try:
-        return importlib.import_module(module)
+        return importlib.import_module("PIL.Image")
     except ImportError as error:
-        raise ImportError(advice) from error
+        raise ImportError("Image columns need Pillow: pip install pillow") from error

@@ -1,12 +1,14 @@
 """A schema that gives each column a NumPy type, a shape and a codec."""
 
 import re
-from collections import OrderedDict
+from collections import OrderedDict, namedtuple
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from data_loaders.batch import make_batch
 from data_loaders.petastorm_format.codecs import DataframeColumnCodec
 from data_loaders.petastorm_format.spark_types import SparkType, struct_type
 
@@ -91,6 +93,15 @@ class Unischema:
         """The `StructType` of the rows that `dict_to_spark_row` makes."""
         return struct_type({f.name: (_spark_type(f), bool(f.nullable)) for f in self._fields.values()})
 
+    def make_namedtuple(self, **values: Any) -> Any:
+        """One row, of the type that a reader with this schema yields."""
+        if values.keys() != self._fields.keys():
+            raise TypeError(f"Expected a value for each of {list(self._fields)}, but got {list(values)}.")
+        return _row(tuple(self._fields), [values[name] for name in self._fields])
+
+    def _get_namedtuple(self) -> Any:
+        return _row_type(tuple(self._fields))
+
     def __repr__(self) -> str:
         return f"Unischema({self._name!r}, [\n" + "".join(f"  {f},\n" for f in self._fields.values()) + "])"
 
@@ -110,6 +121,21 @@ def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None)
         except re.error as error:
             raise ValueError(f"{pattern!r} is neither a field nor a regular expression: {error}.") from None
     return [field for name, field in schema.fields.items() if name in names]
+
+
+def _row(names: tuple[str, ...], values: Iterable[Any]) -> Any:
+    return _row_type(names)(*values)
+
+
+@cache
+def _row_type(names: tuple[str, ...]) -> Any:
+    try:
+        row_type: Any = namedtuple("Row", names)  # type: ignore[misc]
+    except ValueError:  # A name that is no identifier.
+        return type(make_batch(dict.fromkeys(names, np.empty(0))))
+    # No module holds the class, so pickle could not find it by name.
+    row_type.__reduce__ = lambda row: (_row, (names, tuple(row)))
+    return row_type
 
 
 def _spark_type(field: UnischemaField) -> Any:

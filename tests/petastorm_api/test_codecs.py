@@ -48,13 +48,29 @@ def assert_same(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+def filtered(lines, pixel_bytes):
+    """Line n gets PNG's filter n."""
+    result, above = bytearray(), bytes(len(lines[0]))
+    for kind, line in enumerate(lines):
+        result.append(kind)
+        for value, a, b, c in zip(
+            line, bytes(pixel_bytes) + line, above, bytes(pixel_bytes) + above, strict=False
+        ):
+            _, _, paeth = min((abs(a + b - c - guess), rank, guess) for rank, guess in enumerate((a, b, c)))
+            result.append((value - (0, a, b, (a + b) // 2, paeth)[kind]) % 256)
+        above = line
+    return result
+
+
 def png_by_the_specification(image, claimed_size=None):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
 
     height, width = claimed_size or image.shape[:2]
     header = struct.pack(">IIBBBBB", width, height, 8 * image.itemsize, 2 * (image.ndim == 3), 0, 0, 0)
-    lines = b"".join(b"\0" + line.astype(image.dtype.newbyteorder(">")).tobytes() for line in image)
+    lines = filtered(
+        [line.astype(image.dtype.newbyteorder(">")).tobytes() for line in image], image[0, 0].nbytes
+    )
     return (
         b"\x89PNG\r\n\x1a\n"
         + chunk(b"IHDR", header)
@@ -122,13 +138,10 @@ def test_a_palette_image_is_rgb_and_an_alpha_channel_is_refused():
         decode(PNG, saved(Image.new("RGBA", (1, 1))))
 
 
-@pytest.mark.parametrize(
-    ("module", "dtype", "package"), [("PIL.Image", np.uint8, "pillow"), ("cv2", np.uint16, "opencv")]
-)
-def test_a_missing_image_library_is_named(monkeypatch, module, dtype, package):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=f"pip install {package}"):
-        decode(PNG, png_by_the_specification(noise(dtype, (2, 2, 3))))
+def test_a_missing_image_library_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    with pytest.raises(ImportError, match="pip install pillow"):
+        decode(PNG, png_by_the_specification(noise(np.uint8, (2, 2, 3))))
 
 
 @pytest.mark.parametrize(
