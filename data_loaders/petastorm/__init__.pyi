@@ -1,1 +1,14 @@
+from . import codecs as codecs
+from . import errors as errors
+from . import etl as etl
+from . import predicates as predicates
 from . import pytorch as pytorch
+from . import reader as reader
+from . import spark as spark
+from . import tf_utils as tf_utils
+from . import transform as transform
+from . import unischema as unischema
+from .errors import NoDataAvailableError as NoDataAvailableError
+from .reader import make_batch_reader as make_batch_reader
+from .reader import make_reader as make_reader
+from .transform import TransformSpec as TransformSpec

@@ -1,0 +1,117 @@
+"""The arguments that `make_reader` and `make_batch_reader` share."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import fsspec
+import pyarrow.fs
+
+from data_loaders.arguments import whole_number
+from data_loaders.dataset import Dataset
+from data_loaders.opening import open_dataset
+from data_loaders.petastorm.predicates import PredicateBase
+from data_loaders.petastorm.transform import TransformSpec
+from data_loaders.petastorm_format import UnischemaField
+
+Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Fields = Iterable[UnischemaField | str] | None
+
+_POOL_TYPES = ("thread", "process", "dummy")
+_NO_CACHE = "this reader keeps no disk cache"
+# Why each has no effect, and the values that ask for nothing.
+_WITHOUT_EFFECT: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "hdfs_driver": ("pyarrow has only libhdfs", ("libhdfs",)),
+    "pyarrow_serialize": ("results are always pickled", (False,)),
+    "zmq_copy_buffers": ("ZeroMQ is not used", (True,)),
+    "convert_early_to_numpy": ("the workers always convert", (False,)),
+    "shard_seed": ("shards are fixed, and seed orders them", ()),
+    "cache_type": (_NO_CACHE, ("null",)),
+    "cache_location": (_NO_CACHE, ()),
+    "cache_size_limit": (_NO_CACHE, ()),
+    "cache_row_size_estimate": (_NO_CACHE, ()),
+    "cache_extra_settings": (_NO_CACHE, ()),
+}
+
+
+@dataclass(frozen=True)
+class ReaderOptions:
+    """Checked when built. `make_reader` says what each means."""
+
+    schema_fields: Fields = None
+    reader_pool_type: str = "thread"
+    workers_count: int = 10
+    results_queue_size: int = 50
+    seed: int | None = None
+    shuffle_rows: bool = False
+    shuffle_row_groups: bool = True
+    shuffle_row_drop_partitions: int = 1
+    predicate: PredicateBase | None = None
+    filters: Sequence[Any] | None = None
+    num_epochs: int | None = 1
+    cur_shard: int | None = None
+    shard_count: int | None = None
+    transform_spec: TransformSpec | None = None
+    storage_options: Mapping[str, Any] | None = None
+    filesystem: Any = None
+
+    @classmethod
+    def of(cls, **arguments: Any) -> "ReaderOptions":
+        """Also takes Petastorm's arguments that mean nothing here, and says so."""
+        if arguments.pop("rowgroup_selector", None) is not None:
+            raise ValueError("rowgroup_selector is not offered. Choose rows with predicate or filters.")
+        for name in _WITHOUT_EFFECT:
+            warn_if_set(name, arguments.pop(name, None))
+        known = [option.name for option in fields(cls)]
+        if unknown := sorted(arguments.keys() - known):
+            raise TypeError(f"A reader takes no argument {unknown[0]!r}. It takes {', '.join(known)}.")
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        if self.reader_pool_type not in _POOL_TYPES:
+            raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {self.reader_pool_type!r}.")
+        for name in ("workers_count", "results_queue_size", "shuffle_row_drop_partitions"):
+            whole_number(name, getattr(self, name), 1)
+        for name, minimum in (("num_epochs", 1), ("shard_count", 1), ("cur_shard", 0), ("seed", -(2**63))):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), minimum)
+        shard, count = self.cur_shard, self.shard_count
+        if (shard is None) != (count is None) or (shard or 0) >= (count or 1):
+            raise ValueError(
+                f"Pass cur_shard and shard_count together, with cur_shard below shard_count; got {shard} "
+                f"and {count}."
+            )
+        if isinstance(self.schema_fields, str | UnischemaField) or not isinstance(
+            self.schema_fields, Iterable | None
+        ):
+            raise ValueError(
+                f"schema_fields must be a list of fields or patterns, or None; got {self.schema_fields!r}. "
+                "N-grams are not offered."
+            )
+        if not isinstance(self.transform_spec, TransformSpec | None):
+            raise ValueError(
+                f"transform_spec must be a TransformSpec; got {self.transform_spec!r}. "
+                "Wrap a function as TransformSpec(function)."
+            )
+
+
+def warn_if_set(argument: str, value: Any) -> None:
+    reason, neutral = _WITHOUT_EFFECT[argument]
+    if value is not None and value not in neutral:
+        warnings.warn(f"{argument} has no effect: {reason}.", stacklevel=4)
+
+
+def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesystem: Any = None) -> Dataset:
+    """Every column, whatever its type or nulls. A `filesystem` wins over `storage_options`."""
+    if isinstance(filesystem, fsspec.AbstractFileSystem):
+        texts = map(os.fspath, [urls] if isinstance(urls, str | os.PathLike) else urls)
+        urls = [url if "://" in url else filesystem.unstrip_protocol(url) for url in texts]
+        storage_options = filesystem.storage_options
+    elif not isinstance(filesystem, pyarrow.fs.LocalFileSystem | None):
+        raise ValueError(
+            f"filesystem must be an fsspec file system; got a {type(filesystem).__name__}. "
+            "Pass a full URL and storage_options instead."
+        )
+    return open_dataset(urls, storage_options=storage_options, check=False)

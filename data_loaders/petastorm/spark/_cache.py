@@ -1,0 +1,78 @@
+"""Converted frames in the estimators' cache.
+
+Only a driver calls these functions. They import Spark and `horovod_spark_ext` themselves, so that a
+converter can be unpickled and read on a worker that has neither.
+"""
+
+import atexit
+import contextlib
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from data_loaders.columns import ColumnOptions
+from data_loaders.dataset import Dataset
+
+_lock = threading.Lock()
+# By the URL of the files: the store, and the open block that keeps them from being evicted.
+_held: dict[str, tuple[Any, contextlib.ExitStack]] = {}
+
+
+def stage(
+    df: Any,
+    store_url: str,
+    dtype: str | None,
+    storage_options: Mapping[str, Any] | None,
+    cache_key: str | None,
+) -> tuple[str, Dataset]:
+    """Stages every column, or finds them staged, and holds them until `delete` or the end of the process."""
+    from horovod_spark_ext.staging import DataRequest, stage_frame
+    from horovod_spark_ext.stores import Store
+
+    store = Store.create(
+        store_url, storage_options=None if storage_options is None else dict(storage_options)
+    )
+    request = DataRequest(
+        feature_cols=tuple(df.columns),
+        label_cols=(),
+        options=ColumnOptions(column_dtypes=_float_types(df, dtype)),
+        cache_key=cache_key,
+        allow_ragged=True,
+    )
+    with contextlib.ExitStack() as block:
+        data = block.enter_context(stage_frame(df, store, request))
+        with _lock:
+            if data.train_url not in _held:
+                held = block.pop_all()
+                _held[data.train_url] = store, held
+                atexit.register(held.close)
+    return data.train_url, data.train
+
+
+def delete(url: str) -> None:
+    """Lets go of the files, and deletes them unless someone else holds them."""
+    with _lock:
+        if url not in _held:
+            return
+        store, held = _held.pop(url)
+    from horovod_spark_ext.staging import delete_cached_datasets, list_cached_datasets
+
+    atexit.unregister(held.close)
+    held.close()
+    names = [cached.name for cached in list_cached_datasets(store) if url.startswith(cached.path)]
+    delete_cached_datasets(store, names)
+
+
+def _float_types(df: Any, dtype: str | None) -> dict[str, str]:
+    from pyspark.sql import types
+
+    chosen = {}
+    for field in df.schema.fields:
+        element = field.dataType
+        while isinstance(element, types.ArrayType):
+            element = element.elementType
+        if isinstance(element, types.UserDefinedType):
+            chosen[field.name] = dtype or "float64"
+        elif dtype is not None and isinstance(element, types.FloatType | types.DoubleType):
+            chosen[field.name] = dtype
+    return chosen
