@@ -38,5 +38,7 @@ def make_batch(arrays: dict[str, Array]) -> Batch:
 @lru_cache(maxsize=128)
 def _batch_type(names: tuple[str, ...]) -> type[Batch]:
     # Columns win over the methods of tuple, as in a namedtuple.
-    getters = {name: property(itemgetter(names.index(name))) for name in ("count", "index") if name in names}
+    getters: dict[str, Any] = {
+        name: property(itemgetter(i)) for i, name in enumerate(names) if name in {"count", "index"}
+    }
     return type("Batch", (Batch,), {"__slots__": (), "_fields": names, **getters})

@@ -11,10 +11,9 @@ import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array, one_chunk
 from data_loaders.column_types import element_type, natural_dtype, tensor_axes
-from data_loaders.nested import MAX_BATCH_BYTES, RaggedError, Shape, Target, decode_dense, decode_ragged
+from data_loaders.nested import RaggedError, Shape, Target, decode_dense, decode_ragged
 from data_loaders.nulls import count_nulls, null_error
-
-__all__ = ["MAX_BATCH_BYTES", "Column", "ColumnOptions", "decode_batch"]
+from data_loaders.scalars import decode_scalars
 
 T = TypeVar("T")
 
@@ -80,7 +79,7 @@ def decode_batch(
     """One dense, writable array for each column, with every row kept: nulls are filled or are an error.
 
     Dates become int64 days since 1970, and timestamps int64 microseconds since 1970 UTC. A column of more
-    than `MAX_BATCH_BYTES` is refused before it is allocated.
+    than 4 GiB is refused before it is allocated.
 
     Args:
         shapes: Row shapes that columns must have. They also give the length to fill where all rows are null.
@@ -139,6 +138,9 @@ def decode_column(
 ) -> Array:
     """The cells as `column` describes them, perhaps as a read-only view; with `ragged`, an array a row."""
     array = one_chunk(cells)
+    if isinstance(array, pa.NumericArray) and not array.null_count:
+        # With many scalar columns, the general path below would cost as much as reading them.
+        return decode_scalars(column.name, array, column.dtype, None)
     if not options.fills_nulls and (nulls := count_nulls(array)):
         raise null_error(column.name, nulls, len(array), can_drop=options.on_null != "drop")
     target = Target(

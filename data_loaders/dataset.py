@@ -81,16 +81,8 @@ class Dataset:
     def head(self, rows: int) -> dict[str, Array]:
         """The first rows, decoded. Ragged columns come as object arrays."""
         whole_number("rows", rows, 0)
-        table = self._table(list(self._first_chunks(rows)), None).slice(0, rows)
+        table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
         return {name: self._decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
-
-    def iter_row_group(self, index: int, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        """A row group as stored, a few megabytes at a time, with its partition columns."""
-        return self._chunks(range(len(self._group_rows))[index], columns)
-
-    def read_row_group(self, index: int, columns: Sequence[str] | None = None) -> pa.Table:
-        """A whole row group as stored, with its partition columns."""
-        return self._table(list(self.iter_row_group(index, columns)), columns)
 
     def require_rectangular(self) -> None:
         """Raises if a column is known to have arrays of different lengths."""
@@ -116,7 +108,8 @@ class Dataset:
         return self._filtered(train, train.group_rows()), self._filtered(val, val.group_rows())
 
     def __repr__(self) -> str:
-        return f"Dataset({self.url!r}, {self.num_rows:,} rows in {len(self.paths):,} files, {list(self.columns)})"
+        size = f"{self.num_rows:,} rows in {len(self.paths):,} files"
+        return f"Dataset({self.url!r}, {size}, {list(self.columns)})"
 
     def _split_by_column(self, typed_name: str) -> tuple["Dataset", "Dataset"]:
         name = resolve_name(typed_name, self._groups.schema.names, self.url)
@@ -180,13 +173,6 @@ class Dataset:
                 rows -= chunk.num_rows
                 if rows <= 0:
                     return
-
-    def _table(self, chunks: list[pa.RecordBatch], columns: Sequence[str] | None) -> pa.Table:
-        if chunks:
-            return pa.Table.from_batches(chunks)
-        names = self._stored_names if columns is None else columns
-        types = [(name, self._groups.schema.field(self._stored_name(name)).type) for name in names]
-        return pa.Table.from_batches([], pa.schema(types))
 
     def _stored_name(self, name: str) -> str:
         if name not in self._stored_names:

@@ -19,6 +19,7 @@ from data_loaders.windows import WindowLoader, deferred_columns, held_row_bytes
 
 WINDOW_BYTES = 32 << 20
 
+_BYTES_AHEAD = 256 << 20
 _POOL_TYPES = ("thread", "process", "dummy")
 
 _Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
@@ -76,7 +77,8 @@ class Pipeline:
         self.stop = StopSignal()
         self._report = NonFiniteReport()
         threads = 0 if reader_pool_type == "dummy" else workers_count
-        self._batches_ahead = 2 * threads
+        # Sparse vectors and images can be far larger once decoded than they are in a window.
+        self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
         self._prefetching = Pool(min(threads, 1), self.stop, "window")
         self._reading = Pool(threads, self.stop, "file")
         self._finishing = Pool(threads, self.stop, "batch")

@@ -80,8 +80,8 @@ class ReadPlan:
 
     Row groups (cut into pieces where they are few) are shuffled, laid end to end and cut into the ranks'
     shares. A share is divided into lanes that come from different parts of the dataset. Each window takes the
-    next rows of every lane and shuffles them, so that sorted data gives mixed batches, while each lane is read
-    only forwards.
+    next rows of every lane and shuffles them, so that sorted data gives mixed batches, while each lane is
+    read only forwards.
     """
 
     def __init__(

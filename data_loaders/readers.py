@@ -14,7 +14,14 @@ from data_loaders.batch import Batch, make_batch
 from data_loaders.column_types import element_type, is_text
 from data_loaders.dataset import Dataset
 from data_loaders.pipeline import WINDOW_BYTES, Pipeline
-from data_loaders.read_plan import ReadPlan, batch_sizes, finite_steps, rows_before, validation_steps
+from data_loaders.read_plan import (
+    MAX_LANES,
+    ReadPlan,
+    batch_sizes,
+    finite_steps,
+    rows_before,
+    validation_steps,
+)
 from data_loaders.rows import Rows, recut
 from data_loaders.streams import HeldRows, all_rows, from_files, orders, surviving
 from data_loaders.transformation import Transformation
@@ -150,7 +157,7 @@ class BatchReader(_Reader):
     share no element with another batch.
 
     Args:
-        num_epochs: None never ends. With a number, every rank yields `finite_steps(...)` batches, of which the
+        num_epochs: None never ends. With a number, every rank yields `finite_steps(...)` batches, and the
             last may be short. A rank that would have an empty one takes a row from the next pass.
         start_row: Rows already trained on, by all ranks in all passes. The reader yields what comes after.
         shuffle_buffer_size: Rows in a shuffle window. By default, as many as fit in `window_bytes`.
@@ -213,6 +220,8 @@ class BatchReader(_Reader):
         if shuffle_buffer_size is not None and (not shuffle or self._order == plan.pinned):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
+        if shuffle and rank == 0 and self._held is None:
+            _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0))
         self._start_at(int(start_row))
 
     def reset(self) -> None:
@@ -255,6 +264,17 @@ class BatchReader(_Reader):
         return batch_sizes(max(last - first, self._steps_left), self._steps_left, self.batch_size)
 
 
+def _report_weak_shuffle(dataset: Dataset, window_rows: int) -> None:
+    groups = np.count_nonzero(dataset._group_rows)
+    if groups < MAX_LANES and dataset._group_rows.max() > window_rows:
+        logger.warning(
+            "The training data has only %d row group(s), too large to shuffle whole, so each batch draws on "
+            "a few stretches of it. If its rows are sorted, pass inmemory_cache_all=True or write smaller "
+            "row groups.",
+            groups,
+        )
+
+
 class ValidationReader(_Reader):
     """One rank's validation batches: the same `steps` batches, over and over.
 
@@ -288,7 +308,7 @@ class ValidationReader(_Reader):
         )
 
     def is_filler(self, step: int) -> bool:
-        """Whether a delivered batch only stands in for a missing one. `step` counts from the reader's start."""
+        """Whether a delivered batch stands in for a missing one. `step` counts from the reader's start."""
         return step in self._rounds.fillers
 
     def _batches(self) -> Iterator[Rows]:

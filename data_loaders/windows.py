@@ -6,18 +6,19 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.arrow_buffers import Array, as_arrow
+from data_loaders.arrow_buffers import Array
 from data_loaders.column_types import is_vector, wide_type
 from data_loaders.dataset import Dataset
 from data_loaders.decoding import NonFiniteReport, non_finite
 from data_loaders.pools import Pool, StopSignal
 from data_loaders.read_plan import MAX_LANES, MIN_PIECES_PER_RANK, RowRange, Window
 from data_loaders.row_groups import Footers, changed_error
-from data_loaders.rows import Rows, between
+from data_loaders.rows import Rows, between, take
 
 _OPEN_GROUPS_BYTES = 256 << 20
 _OPEN_COLUMN_BYTES = 2 << 20  # a page, a dictionary and a read buffer
 _TASKS_AHEAD = 64
+_CACHE_LINE_BYTES = 64
 
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
@@ -86,6 +87,10 @@ class WindowLoader:
     ) -> None:
         self._dataset = dataset
         self._deferred = deferred
+        # Wide rows go straight to their shuffled places. For narrow ones that would miss the CPU's cache
+        # on every value, so they are shuffled afterwards, a column at a time.
+        wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
+        self._scattered = wide - deferred
         self._pool = pool
         self._stop = stop
         self._report = report
@@ -93,20 +98,22 @@ class WindowLoader:
         self._waiting: dict[tuple[int, int], _Cursor] = {}
 
     def load(self, window: Window) -> Rows:
-        size = window.rows
-        dense = {
+        size, columns = window.rows, self._dataset.columns
+        rows: Rows = {
             name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
-            for name, column in self._dataset.columns.items()
+            for name, column in columns.items()
             if name not in self._deferred
         }
-        read = partial(self._read, dense, window.places)
+        read = partial(self._read, rows, window.places)
         chunks = [chunk for some in self._pool.map(read, self._tasks(window), _TASKS_AHEAD) for chunk in some]
-        rows: Rows = dict(dense)
         for name in self._deferred:
             rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
-            if window.places is not None:
-                rows[name] = rows[name].take(as_arrow(np.argsort(window.places)))
-        return between({name: rows[name] for name in self._dataset.columns}, window.skip, size)
+        if window.places is not None:
+            order = np.empty_like(window.places)
+            order[window.places] = np.arange(size)
+            for name in columns.keys() - self._scattered:
+                rows.update(take({name: rows[name]}, order))
+        return between({name: rows[name] for name in columns}, window.skip, size)
 
     def _tasks(self, window: Window) -> Iterator[tuple[int, list[RowRange]]]:
         """Runs of ranges that one cursor can serve, each with its offset in the window."""
@@ -138,8 +145,8 @@ class WindowLoader:
         for piece in run:
             for chunk in cursor.read(piece.start, piece.stop):
                 span = slice(offset, offset + chunk.num_rows)
-                where = span if places is None else places[span]
                 for name, target in dense.items():
+                    where = places[span] if places is not None and name in self._scattered else span
                     target[where] = values = self._decode(name, chunk.column(name), group)
                     self._report.add(name, non_finite(values), chunk.num_rows)
                 deferred.append({name: _widened(chunk.column(name)) for name in self._deferred})

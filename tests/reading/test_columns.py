@@ -256,7 +256,7 @@ def test_padding_filling_and_dropping_agree_with_a_python_loop(tmp_path_factory,
         return filled + [[0, 0]] * (3 - len(row))
 
     cells = pa.array(rows, pa.list_(pa.list_(pa.int64())))
-    path = write(tmp_path_factory.getbasetemp() / "nested", {"x": cells}, row_group_size=group_rows)
+    path = write(tmp_path_factory.mktemp("nested") / "a", {"x": cells}, row_group_size=group_rows)
     assert read_path(path, on_null=77, pad_to={"x": 3})["x"].tolist() == list(map(expected, rows))
     whole = [expected(row) for row in rows if "None" not in repr(row)]
     assert read_path(path, on_null="drop", pad_to={"x": 3})["x"].tolist() == whole

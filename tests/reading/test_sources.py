@@ -236,7 +236,7 @@ def test_a_dataset_describes_itself(tmp_path):
     assert (dataset.columns["x"].dtype, dataset.columns["x"].shape) == ("float32", (2,))
     assert dataset.head(4)["id"].tolist() == [0, 1, 2, 3]
     assert dataset.head(0)["x"].shape == (0, 2)
-    assert dataset.read_row_group(1).equals(pq.read_table(path).slice(3))
+    assert dataset.arrow_schema == pq.read_schema(path)
 
 
 def test_a_bucket_is_read_by_its_hadoop_url(s3, tmp_path):  # noqa: F811

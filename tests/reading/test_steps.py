@@ -122,13 +122,20 @@ def test_rows_sorted_by_label_give_mixed_batches(tmp_path, row_group_rows, argum
         assert np.median([len(set(labels)) for labels in batches]) >= classes
 
 
+@pytest.mark.parametrize("way", [{}, {"window_bytes": 2500}], ids=["held", "streamed"])
 def test_the_columns_of_a_row_stay_together(tmp_path, way):
     ids = np.arange(50)
-    columns = {"id": ids, "pair": [[i, -i] for i in ids], "text": [f"row {i}" for i in ids]}
+    columns = {
+        "id": ids,
+        "pair": [[i, -i] for i in ids],
+        "wide": [[i] * 20 for i in ids],
+        "text": [f"row {i}" for i in ids],
+    }
     dataset = open_dataset(write(tmp_path / "a", columns, row_group_size=9))
     with BatchReader(dataset, batch_size=7, num_epochs=2, **way) as reader:
         for batch in reader:
             assert batch.pair.tolist() == [[i, -i] for i in batch.id]
+            assert batch.wide.tolist() == [[i] * 20 for i in batch.id]
             assert batch.text.tolist() == [f"row {i}" for i in batch.id]
 
 
@@ -164,6 +171,15 @@ def test_inmemory_cache_all_reads_the_files_once(tmp_path):
     rest = [id_batches(reader, 40) for reader in readers]
     assert Counter(flat([batches, rest])) == dict.fromkeys(range(41), 10)
     assert [len(set(flat(ids))) for ids in rest] == [21, 21]
+
+
+def test_row_groups_too_few_and_large_to_mix_are_reported(tmp_path, caplog):
+    BatchReader(open_dataset(write_ids(tmp_path, [5] * 20)), batch_size=2, **STREAMED)
+    dataset = open_dataset(write_ids(tmp_path, [100]))
+    BatchReader(dataset, batch_size=2, **WAYS_TO_READ["cached"])
+    assert not caplog.text
+    BatchReader(dataset, batch_size=2, **STREAMED)
+    assert "only 1 row group" in caplog.text
 
 
 def test_an_unused_shuffle_buffer_size_is_reported(tmp_path, caplog):

@@ -1,0 +1,174 @@
+"""The reader's speed and memory, as a Markdown table: python -m benchmarks.reading [--small]
+
+It needs 3 GB in the temporary folder. The files are freshly written, so they come from the page cache.
+"""
+
+import argparse
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from data_loaders import BatchReader, open_dataset
+
+BATCH_SIZE = 256
+WIDTH = 846
+SCALAR_COLUMNS = 40
+FILES = 10
+ROW_GROUP_BYTES = 4 << 20  # as staging writes them
+REPEATS = 3
+
+
+class Pass(NamedTuple):
+    rows: int
+    seconds: float
+    peak_bytes: int
+
+
+def scalars(rows: int) -> pa.Table:
+    values = np.random.default_rng(0).random((SCALAR_COLUMNS, rows), np.float32)
+    return pa.table({f"c{index}": column for index, column in enumerate(values)})
+
+
+def vectors(rows: int) -> pa.Table:
+    values = np.random.default_rng(0).random(rows * WIDTH, np.float32)
+    features = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, WIDTH, dtype=np.int32), values)
+    return pa.table({"features": features, "label": values[:rows]})
+
+
+def write_files(folder: Path, table: pa.Table, files: int) -> Path:
+    """`files` names for one file. The reader does the same work as for distinct ones."""
+    folder.mkdir()
+    group_rows = ROW_GROUP_BYTES * len(table) // table.nbytes
+    pq.write_table(table, folder / "0.parquet", group_rows, use_dictionary=False, write_statistics=False)
+    for index in range(1, files):
+        os.link(folder / "0.parquet", folder / f"{index}.parquet")
+    return folder
+
+
+def write_one_row_group(path: Path, table: pa.Table, copies: int) -> Path:
+    """With pyarrow's default encoding and compression."""
+    pq.write_table(pa.concat_tables([table] * copies), path, row_group_size=copies * len(table))
+    return path
+
+
+def read_in_fresh_process(path: Path, **arguments: Any) -> Pass:
+    """One shuffled pass, in a process that imports no framework."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_read_once, path, arguments).result()
+
+
+def _read_once(path: Path, arguments: dict[str, Any]) -> Pass:
+    start = time.perf_counter()
+    with BatchReader(
+        open_dataset(path), **{"batch_size": BATCH_SIZE, "num_epochs": 1, **arguments}
+    ) as reader:
+        rows = sum(len(batch[0]) for batch in reader)
+    return Pass(rows, time.perf_counter() - start, _peak_bytes())
+
+
+def _peak_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # Linux starts a child's ru_maxrss at its parent's size.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def through_loader(folder: Path) -> int:
+    """Three epochs through the estimators' default loader."""
+    from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
+
+    dataset = open_dataset(folder)
+    with BatchReader(dataset, batch_size=BATCH_SIZE) as reader:
+        loader = PytorchInfiniteAsyncDataLoader(
+            reader=reader,
+            batch_size=BATCH_SIZE,
+            shuffling_queue_capacity=0,
+            limit_step_per_epoch=dataset.num_rows // BATCH_SIZE,
+        )
+        steps = sum(1 for _ in range(3) for _ in loader)
+        loader.close_async_loader()
+    return steps * BATCH_SIZE
+
+
+def through_bare_loop(folder: Path) -> int:
+    """Three epochs of the least that gives tensors: whole row groups, shuffled only inside."""
+    import torch
+
+    generator, rows = np.random.default_rng(0), 0
+    for file in map(pq.ParquetFile, sorted(folder.iterdir()) * 3):
+        for group in map(file.read_row_group, range(file.num_row_groups)):
+            order = generator.permutation(len(group))
+            arrays = {}
+            for name, cells in zip(group.column_names, group.combine_chunks().to_batches()[0], strict=True):
+                values = (
+                    cells.values.to_numpy().reshape(-1, WIDTH) if name == "features" else cells.to_numpy()
+                )
+                arrays[name] = values[order]
+            for start in range(0, len(group), BATCH_SIZE):
+                batch = {name: torch.from_numpy(x[start : start + BATCH_SIZE]) for name, x in arrays.items()}
+                rows += len(batch[name])
+    return rows
+
+
+def rate(read: Callable[[Path], int], folder: Path) -> float:
+    rates = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        rates.append(read(folder) / (time.perf_counter() - start))
+    return statistics.median(rates)
+
+
+def measurements(root: Path, scale: float) -> Iterator[tuple[str, str]]:
+    part = vectors(int(100_000 * scale) // FILES)
+    wide = write_files(root / "wide", part, FILES)
+    narrow = write_files(root / "narrow", scalars(int(1_000_000 * scale) // FILES), FILES)
+    for name, folder in ((f"{SCALAR_COLUMNS} scalar columns", narrow), (f"{WIDTH} float32 values", wide)):
+        yield f"{name}, reader and async loader", f"{rate(through_loader, folder):,.0f} rows/s"
+        yield f"{name}, bare Arrow loop", f"{rate(through_bare_loop, folder):,.0f} rows/s"
+
+    base, tenfold = map(read_in_fresh_process, (wide, write_files(root / "tenfold", part, 10 * FILES)))
+    for run in (base, tenfold):
+        yield f"One pass over {run.rows:,} rows of {WIDTH} values", _cost(run)
+    ratios = tenfold.seconds / base.seconds, tenfold.peak_bytes / base.peak_bytes
+    yield "Ten times the rows", "{:.1f} x the time, {:.2f} x the memory".format(*ratios)
+
+    huge = write_one_row_group(root / "huge.parquet", part, 60)
+    yield (
+        f"One pass over a single row group of {huge.stat().st_size / 1e9:.2f} GB",
+        _cost(read_in_fresh_process(huge)),
+    )
+
+    many = write_files(root / "many", scalars(10), int(10_000 * scale))
+    start = time.perf_counter()
+    files = len(open_dataset(many).paths)
+    yield f"Opening {files:,} files of {SCALAR_COLUMNS} columns", f"{time.perf_counter() - start:.1f} s"
+
+
+def _cost(run: Pass) -> str:
+    return f"{run.seconds:.1f} s, peak {run.peak_bytes / 2**20:,.0f} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="a smoke run on a hundredth of the data")
+    scale = 0.01 if parser.parse_args().small else 1
+    print(f"| Batches of {BATCH_SIZE}, 2 reader threads | Result |\n|---|---|")
+    with tempfile.TemporaryDirectory() as root:
+        for name, result in measurements(Path(root), scale):
+            print(f"| {name} | {result} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
