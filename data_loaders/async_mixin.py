@@ -59,8 +59,12 @@ class AsyncDataLoaderMixin(_Loader):
                 self._pass_queue = PassQueue(
                     self._iterate, self._interrupt, self.async_loader_queue_size, label, level
                 )
+                if self._async_loader_closed:  # By another thread, which did not see the queue yet.
+                    self._pass_queue.close()
             batches = self._pass_queue.epoch(getattr(self, "_keeps_position", False))
         for batch in batches:
+            if self._async_loader_closed:
+                return
             yield self._process_batch(batch)
 
     def close_async_loader(self) -> None:

@@ -16,19 +16,19 @@ def to_tensor(name: str, column: Any) -> Any:
 
     Text, bytes and whatever else no tensor can hold come back as a list with one item for each row.
     """
-    if isinstance(column, torch.Tensor):
-        return column
-    array = np.asarray(column)
-    if array.dtype not in _NATIVE:
-        if array.dtype.kind in "OSU":
-            return [
-                to_tensor(name, cell) if isinstance(cell, np.ndarray) else cell for cell in array.tolist()
-            ]
-        array = torch_compatible(name, array)
-    flags = array.flags
-    if not (flags.writeable and flags.c_contiguous) or min(array.strides, default=0) < 0:
-        array = array.copy()
-    return torch.from_numpy(array)
+    # With many scalar columns this function is most of a loader's time, so the usual case has few tests.
+    if type(column) is not np.ndarray or column.dtype not in _NATIVE:
+        if isinstance(column, torch.Tensor):
+            return column
+        column = np.asarray(column)
+        if column.dtype.kind in "OSU":
+            cells = column.tolist()
+            return [to_tensor(name, cell) if isinstance(cell, np.ndarray) else cell for cell in cells]
+        column = torch_compatible(name, column)
+    try:
+        return torch.from_numpy(column if column.flags.carray else column.copy())
+    except ValueError:  # A reversed axis of length 1 counts as contiguous.
+        return torch.from_numpy(column.copy())
 
 
 def torch_compatible(name: str, array: NDArray[Any]) -> NDArray[Any]:

@@ -10,6 +10,7 @@ import pytest
 
 from data_loaders.async_mixin import AsyncDataLoaderMixin
 from data_loaders.base import BaseDataLoader
+from data_loaders.pass_queue import PassQueue
 
 QUEUE_SIZES = pytest.mark.parametrize("size", [0, 1, 3, 64])
 
@@ -159,6 +160,25 @@ def test_closing_from_another_thread_frees_a_consumer_and_a_producer_stuck_in_th
     closer.start()
     assert list(loader) == []
     closer.join()
+
+
+def test_closing_while_the_thread_starts_still_ends_it(monkeypatch):
+    def closed_meanwhile(*arguments):
+        queue = PassQueue(*arguments)
+        loader.close_async_loader()
+        return queue
+
+    monkeypatch.setattr("data_loaders.async_mixin.PassQueue", closed_meanwhile)
+    loader = loader_of(lambda: range(3), 1)
+    assert list(loader) == []
+
+
+@QUEUE_SIZES
+def test_closing_ends_an_iteration_under_way(size):
+    with loader_of(lambda: range(3), size) as loader:
+        batches = iter(loader)
+        next(batches)
+    assert list(batches) == []
 
 
 def test_closing_returns_and_warns_when_nothing_can_wake_the_producer(caplog, monkeypatch):

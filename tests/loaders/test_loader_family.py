@@ -158,6 +158,11 @@ def test_text_and_bytes_arrive_as_lists():
     assert batch == {"a": ["é", "bc"], "b": [b"\x00", b"y"]}
 
 
+def test_a_reversed_axis_of_length_one_becomes_a_tensor():
+    reader = ForeignReader([{"id": np.arange(3)[::-1][:1]}], batch_size=1)
+    assert ids(PytorchDataLoader(reader, 1, 0)) == [[2]]
+
+
 def test_read_only_and_reversed_arrays_become_tensors_of_their_own():
     frozen = np.frombuffer(bytes([1, 2]), np.uint8)
     batch = one_batch(frozen=frozen, backwards=np.arange(2)[::-1])
