@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -59,14 +60,14 @@ class ToRows(Conversion):
             self._check_columns(columns)
             return list(zip(*(columns[name] for name in self.result.fields), strict=True))
         items = []
-        checked: set[str] | None = None
+        checked = set(self.result.fields)
         for cells in zip(*columns.values(), strict=True):
             row = self.spec.func(dict(zip(columns, cells, strict=True)))
             if row is None:
                 continue
             if not isinstance(row, Mapping):
                 raise _wrong_result(row, "a dict")
-            if row.keys() != checked:
+            if checked != row.keys():
                 self._check_columns(row)
                 checked = set(row)
             items.append(tuple(row[name] for name in self.result.fields))
@@ -94,7 +95,16 @@ def _from_series(series: Any, numpy_dtype: Any) -> Array:
     values = np.array(series.values)
     if values.dtype.kind != "O":
         return values
-    return values.astype("M8") if numpy_dtype is np.datetime64 else stack(list(values))
+    if numpy_dtype is np.datetime64 and all(isinstance(cell, date | None) for cell in values):
+        return values.astype("M8")
+    stacked = stack(list(values))
+    # pandas holds a nested list as arrays of arrays.
+    while stacked.dtype.kind == "O" and stacked.ndim > 1 and stacked.size:
+        inner = stack(list(stacked.flat))
+        if inner.ndim == 1:
+            break
+        stacked = inner.reshape(*stacked.shape, *inner.shape[1:])
+    return stacked
 
 
 def _wrong_result(result: Any, expected: str) -> ValueError:

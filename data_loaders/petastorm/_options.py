@@ -106,7 +106,7 @@ def warn_if_set(argument: str, value: Any) -> None:
 def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesystem: Any = None) -> Dataset:
     """Every column, whatever its type or nulls. A `filesystem` wins over `storage_options`."""
     if isinstance(filesystem, fsspec.AbstractFileSystem):
-        texts = map(os.fspath, [urls] if isinstance(urls, str | os.PathLike) else urls)
+        texts = [os.fspath(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
         urls = [url if "://" in url else filesystem.unstrip_protocol(url) for url in texts]
         storage_options = filesystem.storage_options
     elif not isinstance(filesystem, pyarrow.fs.LocalFileSystem | None):

@@ -40,7 +40,7 @@ def decode_image(data: bytes) -> NDArray[Any]:
         _check_pixels(width, height)
         if deep_png.is_deep_rgb(data):
             high, low = map(decode_image, deep_png.halves(data, width, height))
-            return high.astype(np.uint16) << 8 | low
+            return np.asarray(high.astype(np.uint16) << 8 | low)
     pillow = _pillow()
     try:
         image = pillow.open(BytesIO(data), formats=("PNG", "JPEG"))

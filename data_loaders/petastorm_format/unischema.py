@@ -130,12 +130,11 @@ def _row(names: tuple[str, ...], values: Iterable[Any]) -> Any:
 @cache
 def _row_type(names: tuple[str, ...]) -> Any:
     try:
-        row_type: Any = namedtuple("Row", names)  # type: ignore[misc]
+        base = namedtuple("Row", names)  # type: ignore[misc]
     except ValueError:  # A name that is no identifier.
         return type(make_batch(dict.fromkeys(names, np.empty(0))))
     # No module holds the class, so pickle could not find it by name.
-    row_type.__reduce__ = lambda row: (_row, (names, tuple(row)))
-    return row_type
+    return type("Row", (base,), {"__slots__": (), "__reduce__": lambda row: (_row, (names, tuple(row)))})
 
 
 def _spark_type(field: UnischemaField) -> Any:

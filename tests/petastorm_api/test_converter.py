@@ -8,12 +8,13 @@ import pytest
 import torch
 from pyspark.ml.linalg import Vectors
 
-from data_loaders.petastorm import NoDataAvailableError, TransformSpec
+from data_loaders.petastorm import NoDataAvailableError, TransformSpec, make_reader
 from data_loaders.petastorm.spark import SparkDatasetConverter, make_spark_converter
 from data_loaders.pytorch_data_loaders import PytorchAsyncDataLoader
 from horovod_spark_ext.staging import delete_cached_datasets, list_cached_datasets
 from horovod_spark_ext.stores import Store
 from tests.loaders.readers import flat_ids
+from tests.s3_server import s3  # noqa: F401
 
 SETTING = SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF
 FEATURES = np.array([[n, 0, 0.5] for n in range(21)])
@@ -104,6 +105,34 @@ def test_dtype_none_keeps_doubles_and_delete_removes_the_files(store, frame):
     assert len(list_cached_datasets(store)) == before
     with pytest.raises(FileNotFoundError, match="deleted"):
         converter.make_torch_dataloader().__enter__()
+
+
+def test_nulls_and_ragged_arrays_reach_a_transformation(store, spark):
+    rows = [(None, None, [1]), (7, "abc", [1, 2]), (8, "", None)]
+    converter = make_spark_converter(
+        spark.createDataFrame(rows, "n int, text string, x array<int>").coalesce(1)
+    )
+
+    def filled(frame):
+        return frame.assign(text=frame["text"].str.len(), x=frame["x"].str.len()).fillna(-1)
+
+    with converter.make_torch_dataloader(num_epochs=1, transform_spec=TransformSpec(filled)) as loader:
+        [batch] = loader
+    converter.delete()
+    assert [tensor.tolist() for tensor in batch.values()] == [[-1, 7, 8], [-1, 3, 0], [1, 2, -1]]
+
+
+def test_storage_options_reach_the_cache_and_the_readers(s3, spark):  # noqa: F811
+    session = spark.newSession()
+    session.conf.set(SETTING, s3.folder())
+    converter = make_spark_converter(session.range(5, numPartitions=1), storage_options=s3.storage_options)
+    with pickle.loads(pickle.dumps(converter)).make_torch_dataloader(num_epochs=1) as loader:
+        assert flat_ids(loader) == list(range(5))
+    with make_reader(converter.file_urls, storage_options=s3.storage_options) as reader:
+        assert [row.id for row in reader] == list(range(5))
+    converter.delete()
+    with pytest.raises(FileNotFoundError):
+        make_reader(converter.cache_dir_url, storage_options=s3.storage_options)
 
 
 def test_existing_parquet_is_read_in_place_and_never_deleted(plain):

@@ -221,7 +221,7 @@ def test_a_batch_function_gets_a_pandas_frame_and_its_arrays_are_stacked(plain):
 
 @pytest.mark.filterwarnings("error")
 def test_a_function_that_changes_nothing_leaves_a_batch_as_it_was(written):
-    url = written(**{name: values[:1] for name, values in WITH_NULLS.items() if name != "array"}, x=[[1, 2]])
+    url = written(**{name: values[:1] for name, values in WITH_NULLS.items()}, words=[["a", "b"]])
     [stored] = read(make_batch_reader, url)
     [same] = read(make_batch_reader, url, transform_spec=TransformSpec(lambda frame: frame))
     for one, other in zip(stored, same, strict=True):

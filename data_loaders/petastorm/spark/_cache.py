@@ -38,6 +38,7 @@ def stage(
         options=ColumnOptions(column_dtypes=_float_types(df, dtype)),
         cache_key=cache_key,
         allow_ragged=True,
+        keep_nulls=True,
     )
     with contextlib.ExitStack() as block:
         data = block.enter_context(stage_frame(df, store, request))
