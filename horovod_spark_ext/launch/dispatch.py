@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from horovod_spark_ext.launch import payload, worker_context
+from horovod_spark_ext.launch import payload, pickling, worker_context
 from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.backend import (
     ProcessBackend,
@@ -143,7 +143,8 @@ def _enter(ticket: Ticket) -> _Returned | _Problem | None:
 def _run_in_driver(ticket: Ticket, outcome: _InDriver) -> _Returned:
     outcome.error = None  # The backend may be trying again.
     try:
-        with worker_context.set_for_thread(WorkerContext(threads=usable_cores(), timeout=ticket.timeout)):
+        context = WorkerContext(threads=usable_cores(), timeout=ticket.timeout)
+        with worker_context.set_for_thread(context), pickling.borrowing_classes():
             fn, args, _ = load_job(ticket.mailbox)
             outcome.returned = _Returned(0, fn(*args))
     except Exception as error:

@@ -6,37 +6,18 @@ import io
 import os
 import pickle
 import sys
-from operator import methodcaller
-from types import CodeType
 from typing import Any
 
-import cloudpickle
+from horovod_spark_ext.launch.pickling import Pickler
 
 _VERSION = 1
-
-
-class _Reduced:
-    def __init__(self, recipe: Any) -> None:
-        self._recipe = recipe
-
-    def __reduce__(self) -> Any:
-        return self._recipe
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, obj: Any) -> Any:
-        # cloudpickle 3.1.3 drops file names, so a traceback could not show the lines of the user's script.
-        if type(obj) is CodeType:
-            code = _Reduced(self.dispatch_table[CodeType](obj))
-            return methodcaller("replace", co_filename=obj.co_filename), (code,)
-        return super().reducer_override(obj)
 
 
 def dumps(obj: Any) -> bytes:
     """Pickle ``obj``: what a script or notebook defines by value, what a module defines by name."""
     buffer = io.BytesIO()
     pickle.dump((_VERSION, sys.version_info[:2], [os.path.abspath(entry) for entry in sys.path]), buffer)
-    _Pickler(buffer).dump(obj)
+    Pickler(buffer).dump(obj)
     return buffer.getvalue()
 
 

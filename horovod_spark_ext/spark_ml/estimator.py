@@ -25,7 +25,7 @@ from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
-from horovod_spark_ext.staging import DataRequest, PreparedData, open_parquet, stage_frame
+from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.stores import Store, urls
 from horovod_spark_ext.training.compression import as_compression
@@ -105,6 +105,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             reasons |= dict.fromkeys(("continuous_cols", "categorical_cols"), "only a data_module uses it")
         elif not issubclass(module, ReaderDataModule):
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
+        if defaults.is_under_tuner():
+            reasons["cache_key"] = "one key cannot stand for all of a tuner's folds"
         if self._framework != "keras":
             reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras uses tf.data"
         return reasons
@@ -158,6 +160,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
         workers = check_backend(backend, spark=spark)
         store = self.getStore() or defaults.temporary_store(spark, backend)
+        check_credentials(spark, store)
         run = Run.begin(
             store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
         )
@@ -192,7 +195,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             seed=self.getRandomSeed() or 0,
             options=self._column_options(self._float_dtype()),
             compress_sparse=self.getCompressSparseCols(),
-            cache_key=self.getCacheKey(),
+            cache_key=None if defaults.is_under_tuner() else self.getCacheKey(),
             num_processes=workers,
             partitions_per_process=self.getPartitionsPerProcess(),
             verbose=self.getVerbose(),

@@ -213,7 +213,8 @@ class EstimatorParams(ColumnParams):
         default="thread",
     )
     train_async_data_loader_queue_size: Option[float] = option(
-        "Training batches held ready: a count (64 if absent, 0 for no thread), or a share of an epoch.",
+        "Training batches held ready: a count (0 for no thread), or a share of an epoch. If absent 64, or "
+        "fewer where those would pass 256 MB.",
         checks.queue_size,
         default=None,
     )

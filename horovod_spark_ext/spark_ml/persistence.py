@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import pickle
 import platform
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
-import cloudpickle
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -23,6 +23,7 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 from typing_extensions import Self
 
+from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.training.run import check_version
 
@@ -44,12 +45,12 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
 
     def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
         """The parameters that JSON cannot hold, by name, as the contents of files."""
-        return {OBJECTS: cloudpickle.dumps(objects)} if objects else {}
+        return {OBJECTS: pickling.dumps(objects)} if objects else {}
 
     @classmethod
     def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
         """Undo ``_pack``."""
-        objects: dict[str, Any] = cloudpickle.loads(files[OBJECTS]) if OBJECTS in files else {}
+        objects: dict[str, Any] = pickle.loads(files[OBJECTS]) if OBJECTS in files else {}
         return objects
 
     def write(self) -> MLWriter:

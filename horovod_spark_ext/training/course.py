@@ -124,6 +124,10 @@ class Course:
             # A worker's standard output is its channel to the driver's screen.
             print(f"Epoch {at.epoch}/{self.last_epoch}  {steps} steps  {seconds:.1f}s{values}", flush=True)
 
+    def stop(self) -> None:
+        """Record that the fit ends here, where that is only known after ``end_epoch``."""
+        self._at.stopped = True
+
     def report_step(self, step: int, steps: int) -> None:
         """With ``verbose=2``, show about ten steps of each epoch. ``step`` counts from 1."""
         if self._job.verbose > 1 and self._rank == 0 and step % max(1, steps // 10) == 0:
@@ -132,6 +136,11 @@ class Course:
     def state(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
         return {"format_version": FORMAT_VERSION, **asdict(self._at)}
+
+
+def state_in(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The ``saved`` of a checkpoint. One that another program wrote has no version, and is refused."""
+    return None if checkpoint is None else checkpoint.get(STATE_KEY, {"format_version": None})
 
 
 def _restore(job: Job, saved: Mapping[str, Any]) -> _Position:

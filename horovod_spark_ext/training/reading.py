@@ -10,6 +10,8 @@ from typing import Any
 from data_loaders import BatchReader, Dataset, Transformation, ValidationReader
 
 DEFAULT_QUEUE_SIZE = 64
+# A sparse vector's batch is dense, and 64 of those may not fit in memory.
+_DEFAULT_QUEUE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -72,16 +74,20 @@ class Reading:
         queue_size = self.train_queue_size if training else self.val_queue_size
         if isinstance(queue_size, float):
             queue_size = max(1, int(queue_size * steps)) if queue_size else 0
+        batch_size = self.batch_size if training else self.val_batch_size
+        if queue_size is None:
+            batch_bytes = batch_size * sum(column.row_bytes for column in self.train.columns.values())
+            queue_size = min(DEFAULT_QUEUE_SIZE, max(2, _DEFAULT_QUEUE_BYTES // max(batch_bytes, 1)))
         arguments = {
             "reader": reader,
-            "batch_size": self.batch_size if training else self.val_batch_size,
+            "batch_size": batch_size,
             "shuffling_queue_capacity": 0,  # The reader has shuffled.
             "name": "train" if training else "validation",
             "limit_step_per_epoch": steps,
             "verbose": self.verbose,
         }
         offered: dict[str, Any] = {
-            "async_loader_queue_size": DEFAULT_QUEUE_SIZE if queue_size is None else queue_size,
+            "async_loader_queue_size": queue_size,
             "debug_data_loader": self.debug,
         }
         named = named_arguments(loader_class)

@@ -1,0 +1,4 @@
+from .estimator import LightningEstimator as LightningEstimator
+from .estimator import LightningModel as LightningModel
+from .estimator import TorchEstimator as TorchEstimator
+from .estimator import TorchModel as TorchModel

@@ -1,0 +1,54 @@
+"""Checks ``trainer_args`` on the driver, and translates those of Lightning 1."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.lightning.version1 import deprecated
+from horovod_spark_ext.spark_ml import checks
+
+# The trainer acts on these itself.
+_TRANSLATED = ("stochastic_weight_avg", "terminate_on_nan")
+
+_OURS = "the estimator places one worker on each device; see num_proc and use_gpu"
+_GONE = "Lightning 2 does not have it"
+_WITHOUT_EFFECT = {
+    **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
+    **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
+    "checkpoint_callback": "each epoch is saved in the run; pass a ModelCheckpoint in callbacks to keep others",
+    "sync_batchnorm": "each worker normalises its own batch, and all take rank 0's statistics",
+}
+
+
+def effective(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
+
+
+def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
+    known = [*inspect.signature(find(package, "Trainer")).parameters, *_TRANSLATED]
+    for name in arguments:
+        if name in _WITHOUT_EFFECT:
+            warnings.warn(f"trainer_args[{name!r}] has no effect: {_WITHOUT_EFFECT[name]}.", stacklevel=2)
+        elif name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {similar[0]!r}?" if similar else ""
+            raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
+    if arguments.get("stochastic_weight_avg"):
+        deprecated("stochastic_weight_avg", "Pass a StochasticWeightAveraging callback.")
+    if arguments.get("terminate_on_nan"):
+        deprecated(
+            "terminate_on_nan", "It still works; EarlyStopping(check_finite=True) is the way in Lightning 2."
+        )
+    if arguments.get("max_epochs") is not None:
+        checks.positive("trainer_args['max_epochs']", arguments["max_epochs"])
+    if not isinstance(arguments.get("val_check_interval") or 1, numbers.Real):
+        raise ValueError(
+            "trainer_args['val_check_interval'] must count steps, not time: the workers' clocks would start "
+            "validation at different steps."
+        )

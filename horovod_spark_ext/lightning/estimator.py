@@ -1,0 +1,183 @@
+"""The estimator for a LightningModule."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.lightning import version1
+from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
+from horovod_spark_ext.lightning.model import TorchModel
+from horovod_spark_ext.lightning.packages import default_package, find, package_of
+from horovod_spark_ext.lightning.trainer import LightningTrainer
+from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.estimator import Sample
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
+from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
+from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
+from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.shapes import row_shapes
+
+__all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
+
+MIN_PL_VERSION = "2.6.0"
+
+# A module with any of these is not ready to take a batch until a Trainer has run them.
+_PREPARING_HOOKS = (
+    "setup",
+    "configure_model",
+    "on_fit_start",
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_start",
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+)
+
+
+class TorchEstimator(ModuleEstimator[TorchModel]):
+    """Trains a LightningModule with Lightning's own Trainer. ``training_step`` gets ``{column: tensor}``.
+
+    A plain module is accepted too, with ``optimizer`` and ``loss``. Whatever is logged is reduced over all
+    workers before a callback reads it, with or without ``sync_dist``. With a ``ModelCheckpoint`` that has a
+    ``monitor``, the fitted model has the best weights.
+    """
+
+    _framework = "lightning"
+    _checkpoint_suffix = ".ckpt"
+    _calls_by_name = True
+
+    trainer_args: Option[Mapping[str, Any]] = option(
+        "Keywords for Lightning's Trainer, which win over the estimator's.", checks.dict_of(), default=None
+    )
+    logger: Option[Any] = option(
+        "A Lightning logger, several, or False for none. By default TensorBoard, in the run's logs.",
+        default=None,
+    )
+    log_every_n_steps: Option[int] = option(
+        "Steps between writes to the logger.", checks.whole(0), default=50
+    )
+    profiler: Option[Any] = option("A Lightning profiler, or its name.", default=None)
+    terminate_on_nan: Option[bool] = option(
+        "Whether a loss or a weight that is not finite ends the fit with an error.",
+        checks.flag,
+        default=False,
+    )
+    num_gpus: Option[int] = option(
+        "GPUs for each worker: 0 or 1. Deprecated for `use_gpu`.",
+        checks.whole(0, 1),
+        default=None,
+        stem="NumGPUs",
+    )
+
+    def get_model_class(self) -> type[TorchModel]:
+        return TorchModel
+
+    def getUseGpu(self) -> bool:
+        """Get ``use_gpu``: whether a worker trains on its GPU, if it has one."""
+        return bool(self.getOrDefault("use_gpu")) and self.getNumGPUs() != 0
+
+    def _float_dtype(self) -> str:
+        is_double = str((self.getTrainerArgs() or {}).get("precision")).startswith("64")
+        return "float64" if is_double else super()._float_dtype()
+
+    def _is_plain(self) -> bool:
+        return package_of(self._module()) is None
+
+    def _callbacks(self) -> list[Any]:
+        given = (self.getTrainerArgs() or {}).get("callbacks")
+        return list(self.getCallbacks() if given is None else checks.list_of()("callbacks", given))
+
+    def _package(self) -> str:
+        callbacks = self._callbacks()
+        loggers = checks.list_of()("logger", self.getLogger())
+        found = dict.fromkeys(filter(None, map(package_of, [self._module(), *callbacks, *loggers])))
+        if len(found) > 1:
+            raise ValueError(
+                "The module, the callbacks and the logger mix pytorch_lightning with lightning.pytorch, and "
+                "a Trainer takes only one's classes. Import them all from the same package."
+            )
+        package = next(iter(found), None) or default_package()
+        for callback in callbacks:
+            if not isinstance(callback, find(package, "Callback")):
+                checks.refuse("Each entry of callbacks", "an instance of Lightning's Callback", callback)
+        return package
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_trainer_args(self._given_arguments(), self._package())
+        if self.getNumGPUs() is not None:
+            version1.deprecated("num_gpus", "Pass use_gpu.")
+        if self._is_plain():
+            self._check_plain_module()
+        elif given := [name for name in ("optimizer", "loss", "loss_weights") if self.isSet(name)]:
+            raise ValueError(
+                f"A LightningModule has its own optimizer and loss, so {' and '.join(given)} cannot be given "
+                "with one. Use configure_optimizers and training_step."
+            )
+        version1.warn_of_old_hooks(self._module(), self._callbacks())
+
+    def _given_arguments(self) -> dict[str, Any]:
+        names = ("logger", "log_every_n_steps", "profiler", "terminate_on_nan")
+        own = {name: self.getOrDefault(name) for name in names}
+        return {**own, **(self.getTrainerArgs() or {}), "callbacks": self._callbacks()}
+
+    def _without_effect(self) -> dict[str, str]:
+        reasons = super()._without_effect()
+        reasons["train_minibatch_fn"] = "Lightning runs the steps; torch.TorchEstimator takes it"
+        reasons["metrics"] = "log them from a LightningModule, or use torch.TorchEstimator"
+        if not self._is_plain():
+            reasons["loss_constructors"] = "a LightningModule has its own loss"
+        return reasons
+
+    def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
+        parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments())})
+        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        if sample is not None and self._is_plain():
+            self._try_plain_module(bundle.open(), inputs, sample)
+        elif sample is not None:
+            self._try_module(bundle.open()["model"], job, sample)
+        return LightningTrainer(
+            self._package(), bundle, (inputs, self._targets()) if self._is_plain() else None
+        )
+
+    def _try_module(self, module: Any, job: Job, sample: Sample) -> None:
+        """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
+        batch = {name: to_tensor(name, column) for name, column in sample.items()}
+        for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
+            if set(columns) <= set(batch):
+                row_shapes(parameter, columns, self.getOrDefault(parameter), batch, job.reading.batch_size)
+        base = find(self._package(), "LightningModule")
+        is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
+        if is_prepared or "precision" in (self.getTrainerArgs() or {}):
+            return
+        try:
+            infer_inputs(module, self._inputs(job.feature_cols, job.reading.batch_size), batch)
+        except ValueError:
+            # forward need not take the columns, as long as training_step does.
+            _try_training_step(module, resized(batch, job.reading.batch_size))
+
+    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+        return {**outcome.trained.open(), **self._loss_params()}
+
+
+def _try_training_step(module: Any, batch: dict[str, Any]) -> None:
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")  # Of logging with no Trainer.
+            module.training_step(batch, 0)
+    except Exception as error:
+        if is_mismatch(error):
+            raise mismatch_error(error, batch, list(batch)) from error
+
+
+LightningEstimator = TorchEstimator
+LightningModel = TorchModel

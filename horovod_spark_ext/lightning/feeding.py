@@ -1,0 +1,110 @@
+"""Stands between a data module and the Trainer, and holds its loaders to the agreed step counts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
+
+from data_loaders import BaseDataLoader, Transformation
+from horovod_spark_ext.lightning.datamodule import PetastormDataModule
+from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.data_module import module_arguments
+from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.job import Job
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningDataModule as _DataModule
+else:
+    _DataModule = object
+
+_HANDED_ON = (
+    "prepare_data",
+    "state_dict",
+    "load_state_dict",
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+    "on_exception",
+)
+
+
+class FixedSteps(_DataModule):
+    """The user's module may come from either Lightning package, or from neither."""
+
+    def __init__(self, job: Job, course: Course) -> None:
+        super().__init__()
+        self._course = course
+        self._feeds: dict[bool, Feed] = {}
+        self._is_open = False
+        self._inner = inner = _build(job, course)
+        self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
+        for name in _HANDED_ON:
+            hook = getattr(inner, name, None)
+            if hook is not None and not hook.__module__.startswith(("pytorch_lightning.", "lightning.")):
+                setattr(self, name, hook)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def setup(self, stage: str) -> None:
+        self._inner.trainer, self._is_open = self.trainer, True
+        if hasattr(self._inner, "setup"):
+            self._inner.setup(stage)
+
+    def teardown(self, stage: str) -> None:
+        for feed in self._feeds.values():
+            close_loader(feed.loader)
+        was_open, self._is_open = self._is_open, False
+        if was_open and hasattr(self._inner, "teardown"):
+            self._inner.teardown(stage)
+
+    def train_dataloader(self) -> Feed:
+        # A fit with nothing left to do still sets its loader up.
+        return self._feed(self._course.epoch_steps or 1, training=True)
+
+    def val_dataloader(self) -> Feed:
+        return self._feed(self._course.reading.val_steps, training=False)
+
+    def on_filler(self) -> bool:
+        return self._feeds[False].on_filler
+
+    def _feed(self, steps: int, *, training: bool) -> Feed:
+        if training not in self._feeds:
+            hook = "train_dataloader" if training else "val_dataloader"
+            reader = None if training else getattr(self._inner, "val_reader", None)
+            self._feeds[training] = Feed(
+                _only(getattr(self._inner, hook)(), hook), steps, training=training, reader=reader
+            )
+        self._feeds[training].steps = steps
+        return self._feeds[training]
+
+
+def _build(job: Job, course: Course) -> Any:
+    module_class, reading = job.data_module or PetastormDataModule, course.reading
+    arguments = module_arguments(job, reading, module_class)
+    transformation = reading.transformation or Transformation()
+    return module_class(
+        transformation=arguments.pop("transform_fn"),
+        transformation_edit_fields=transformation.edit_fields,
+        transformation_removed_fields=transformation.removed_fields,
+        num_reader_epochs=reading.passes,
+        reader_worker_count=reading.train_workers,
+        debug_data_loader=reading.debug,
+        train_async_data_loader_queue_size=reading.train_queue_size,
+        val_async_data_loader_queue_size=reading.val_queue_size,
+        seed=reading.seed,
+        **arguments,
+    )
+
+
+def _only(loader: Any, hook: str) -> Any:
+    if isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader | BaseDataLoader):
+        if len(loader) > 1:
+            raise ValueError(
+                f"{hook} gave {len(loader)} loaders, and a fit takes one. Join them in one loader."
+            )
+        return loader[0]
+    return loader

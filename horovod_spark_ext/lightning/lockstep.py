@@ -1,0 +1,270 @@
+"""Keeps the ranks of a Lightning fit on one path: the same gradients, metrics and decision to stop.
+
+Lightning reduces a metric only with ``sync_dist``, by a collective call for each name, which hangs when ranks
+log different names. Here ranks meet at fixed points of the loop instead, and exchange all that they have.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torchmetrics import Metric
+
+from horovod_spark_ext.lightning.ledger import Ledger, rows_in
+from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.torch_shared.worker import Worker
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+    from pytorch_lightning import Trainer as _Trainer
+else:
+    _Callback = _Trainer = object
+
+# Lightning calls the module's hook after the callbacks', so ranks meet again after each of these.
+_MODULE_HOOKS = (
+    "on_train_start",
+    "on_train_epoch_start",
+    "on_train_batch_end",
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+)
+_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph", "sync_dist")
+_STEP_HOOKS = ("on_train_batch_start", "on_train_batch_end")
+
+
+class ReducingTrainer(_Trainer):
+    """Shows the values over all ranks in place of this rank's."""
+
+    lockstep: Lockstep
+
+    @property
+    def callback_metrics(self) -> Any:
+        metrics = super().callback_metrics
+        metrics.update(self.lockstep.ledger.reduced)
+        return metrics
+
+    @property
+    def logged_metrics(self) -> Any:
+        metrics = super().logged_metrics
+        metrics.update(self.lockstep.as_reduced(metrics))
+        return metrics
+
+
+class Lockstep(_Callback):
+    """Runs before the user's callbacks. ``on_filler`` says whether the validation batch is a stand-in."""
+
+    is_internal = True
+
+    def __init__(self, worker: Worker, package: str, on_filler: Callable[[], bool]) -> None:
+        self.ledger = Ledger(worker.device)
+        self.after_epoch: Callable[[], None] = lambda: None
+        self._worker, self._package, self._on_filler = worker, package, on_filler
+        self._in_batch = False
+        self._rows = self._validated_rows = 0
+        self._is_averaged = False
+        self._is_watched = False  # Whether some code acts on each step's metrics.
+        self._asks_to_meet = self._must_meet = False
+        self._wants_stop = self._is_stop_agreed = False
+        self._step_objects: dict[str, tuple[Any, bool]] = {}
+        self._states_before_filler: list[tuple[Metric, dict[str, Any]]] = []
+
+    @contextmanager
+    def attached(self, trainer: Any, module: Any) -> Iterator[None]:
+        self._trainer, self._module = trainer, module
+        trainer.lockstep = self
+        self._module_watches = _overrides(module, find(self._package, "LightningModule"))
+        # The stand-ins hold no state, so a copy of the module (for weight averaging, say) is a plain one.
+        before = {name: vars(module).get(name) for name in ("log", *_MODULE_HOOKS)}
+        module.log = functools.partial(_log, module)
+        for name in _MODULE_HOOKS:
+            setattr(module, name, functools.partial(_hook, module, name, before[name]))
+        for logger in trainer.loggers:
+            logger.log_metrics = functools.partial(self._log_reduced, logger.log_metrics)
+        try:
+            yield
+        finally:
+            for logger in trainer.loggers:
+                del logger.log_metrics
+            for name, own in before.items():
+                delattr(module, name) if own is None else setattr(module, name, own)
+
+    def as_reduced(self, metrics: Any) -> dict[str, Any]:
+        return {name: self.ledger.reduced.get(name, value) for name, value in metrics.items()}
+
+    def record(self, name: str, value: Any, options: dict[str, Any]) -> None:
+        """Enter a ``self.log`` call that Lightning has accepted."""
+        in_training_batch = self._in_batch and self._trainer.training
+        on_step, on_epoch = options.get("on_step"), options.get("on_epoch")
+        on_step = in_training_batch if on_step is None else on_step
+        on_epoch = not in_training_batch if on_epoch is None else on_epoch
+        rows = options.get("batch_size") or self._rows
+        how, forked = options.get("reduce_fx", "mean"), on_step and on_epoch
+        if on_step or not self._in_batch:
+            self.ledger.forget(f"{name}_step" if forked else name)
+        if on_step and in_training_batch:
+            self.ledger.forget(name)
+            self._asks_to_meet |= bool(options.get("sync_dist"))
+            if isinstance(value, Metric):
+                self._step_objects[name] = rows, forked
+            else:
+                self.ledger.add("step", name, value, rows, how, forked=forked)
+        if isinstance(value, Metric) or not on_epoch:  # A Metric merges its own state at the epoch's end.
+            return
+        if self._trainer.training:
+            self.ledger.add("train", name, value, rows if self._in_batch else 1, how, forked=forked)
+        elif not self._in_batch:
+            # Logged from the outputs that this rank collected, so it stands for this rank's rows.
+            if self._rows or options.get("rank_zero_only"):
+                self.ledger.add("validation", name, value, max(self._rows, 1), how, forked=forked)
+        elif not self._on_filler():
+            self.ledger.add("validation", name, value, rows, how, forked=forked)
+
+    @property
+    def batch_rows(self) -> int | None:
+        return self._rows if self._in_batch else None
+
+    def reduce_epoch(self) -> None:
+        """Reduce what was logged at the end of this validation or training epoch."""
+        self._meet("train" if self._trainer.training else "validation")
+
+    def after_module_hook(self, name: str) -> None:
+        if name == "on_train_batch_end" and not self._is_watched:
+            # One rank must not leave alone, so its wish waits for the next gradient message.
+            if self._trainer.should_stop and not self._is_stop_agreed:
+                self._wants_stop, self._trainer.should_stop = True, False
+        elif name == "on_train_batch_end":
+            self._meet("step")
+        elif name == "on_validation_epoch_end":
+            self.reduce_epoch()
+        elif name == "on_train_epoch_end":
+            self.reduce_epoch()
+            self.after_epoch()
+        else:
+            self._meet()
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._averager = self._worker.averager(module)
+        base, saver = (find(self._package, name) for name in ("Callback", "callbacks.ModelCheckpoint"))
+        watchers = [
+            callback
+            for callback in trainer.callbacks
+            if _overrides(
+                callback, saver if isinstance(callback, saver) and callback.every_n_epochs else base
+            )
+            and not getattr(callback, "is_internal", False)
+        ]
+        plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
+        self._is_watched = bool(watchers or plateaus or self._module_watches)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        self._in_batch, self._rows = True, rows_in(batch)
+
+    def on_after_backward(self, trainer: Any, module: Any) -> None:
+        self._is_averaged = False
+        if not trainer.strategy.is_accumulating:
+            self._average()
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
+        # A step that returned no loss, or a bare loss.backward(), must still answer the other ranks.
+        if not self._is_averaged:
+            self._average()
+        self._is_averaged = False
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
+        if self._is_watched or self._must_meet:
+            self._meet("step")
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._in_batch, self._rows, self._validated_rows = False, 1, 0
+        self._meet("step")
+        self._worker.share(module.buffers())
+
+    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
+        self._drop_filler()
+        self._in_batch, self._rows = True, rows_in(batch)
+        if self._on_filler():
+            metrics = [each for each in module.modules() if isinstance(each, Metric)]
+            self._states_before_filler = [(each, copy.deepcopy(each.metric_state)) for each in metrics]
+        else:
+            self._validated_rows += self._rows
+
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._drop_filler()
+        self._in_batch, self._rows = False, self._validated_rows
+        self._meet("validation")
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._in_batch = False
+        self._meet("step", "train")
+        self._worker.share(module.buffers())
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._in_batch = False
+
+    def _average(self) -> None:
+        # An optimizer may also train what is not the module's, such as a loss's own parameters.
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        trained = {id(each): each for group in groups for each in group["params"] if each.requires_grad}
+        wants_stop = self._wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
+        self._must_meet |= self._averager.average(list(trained.values()), self._asks_to_meet or wants_stop)
+        self._is_averaged = True
+
+    def _meet(self, *books: str) -> None:
+        trainer = self._trainer
+        # Reading computes the logged Metric objects, a collective call that every rank must make here.
+        local = trainer.callback_metrics
+        while trainer.training and self._step_objects:
+            name, (rows, forked) = self._step_objects.popitem()
+            if (value := local.get(f"{name}_step" if forked else name)) is not None:
+                self.ledger.add("step", name, value, rows, "mean", forked=forked)
+        own = self.ledger.take(books), self._wants_stop or bool(trainer.should_stop)
+        shares = self._worker.collectives.allgather_object(own)
+        self.ledger.settle([entries for entries, _ in shares])
+        trainer.should_stop = self._is_stop_agreed = any(stop for _, stop in shares)
+        self._wants_stop = self._asks_to_meet = self._must_meet = False
+
+    def _drop_filler(self) -> None:
+        for metric, state in self._states_before_filler:
+            for name, value in state.items():
+                setattr(metric, name, value)
+        self._states_before_filler = []
+
+    def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        reduced = {name: float(self.ledger.reduced[name]) for name in metrics if name in self.ledger.reduced}
+        return log_metrics({**metrics, **reduced}, *args, **kwargs)
+
+
+def _overrides(obj: Any, base: type[Any]) -> bool:
+    return any(
+        name in vars(obj) or getattr(type(obj), name) is not getattr(base, name) for name in _STEP_HOOKS
+    )
+
+
+def _lockstep_of(module: Any) -> Lockstep | None:
+    try:
+        lockstep: Lockstep = module.trainer.lockstep
+    except (RuntimeError, AttributeError):  # A copy of the module, with no trainer.
+        return None
+    return lockstep
+
+
+def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
+    result = own(*args, **kwargs) if own else getattr(type(module), name)(module, *args, **kwargs)
+    if (lockstep := _lockstep_of(module)) is not None:
+        lockstep.after_module_hook(name)
+    return result
+
+
+def _log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
+    options |= zip(_LOG_OPTIONS, args, strict=False)
+    lockstep = _lockstep_of(module)
+    if lockstep is None:
+        return type(module).log(module, name, value, **options)  # type: ignore[no-any-return]
+    rows = options.get("batch_size") or lockstep.batch_rows
+    type(module).log(module, name, value, **options | {"sync_dist": False, "batch_size": rows})
+    return lockstep.record(name, value, options)

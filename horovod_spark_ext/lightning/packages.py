@@ -1,0 +1,48 @@
+"""Lightning comes as two packages with the same classes, and a Trainer accepts only its own package's."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+from typing import Any, TypeVar
+
+PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+
+T = TypeVar("T")
+
+
+def package_of(obj: object) -> str | None:
+    """The package from which the object's class derives."""
+    modules = [base.__module__ for base in type(obj).__mro__]
+    return next((name for name in PACKAGES if any(each.startswith(f"{name}.") for each in modules)), None)
+
+
+def default_package() -> str:
+    """The one that the program has imported, else one that is installed."""
+    imported = [name for name in PACKAGES if name in sys.modules]
+    installed = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    if not installed:
+        raise ModuleNotFoundError(
+            "LightningEstimator needs Lightning. Install this package with its `lightning` extra, or run "
+            "`pip install pytorch-lightning`.",
+            name=PACKAGES[0],
+        )
+    return (imported or installed)[0]
+
+
+def find(package: str, path: str) -> Any:
+    """A name below the package, such as ``"callbacks.ModelCheckpoint"``."""
+    module, _, name = f"{package}.{path}".rpartition(".")
+    return getattr(importlib.import_module(module), name)
+
+
+def derived(mixin: type[T], package: str, base: str) -> type[T]:
+    """``mixin`` as a subclass of the package's ``base``."""
+    return _derived(mixin, find(package, base))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _derived(mixin: type[Any], base: type[Any]) -> type[Any]:
+    return type(base)(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})  # type: ignore[no-any-return]

@@ -1,0 +1,111 @@
+"""Ties Lightning's epochs to the run: its cursor, its history and its checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, moved
+from horovod_spark_ext.stores import urls
+from horovod_spark_ext.torch_shared.optimizers import check_optimizer, scale_learning_rates
+from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+else:
+    _Callback = object
+
+_EXTRAS_KEY = f"{STATE_KEY}_lightning"
+_JUDGES = ("EarlyStopping", "ModelCheckpoint")
+
+
+class Progress(_Callback):
+    """Saves the run between two epochs, since Lightning steps plateau schedulers after its last hook."""
+
+    is_internal = True
+
+    def __init__(self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None]) -> None:
+        self._worker, self._files, self._copy_logs = worker, files, copy_logs
+        self._data = [urls.redact(url or "") for url in (worker.job.train_url, worker.job.val_url)]
+        self._steps = 0
+        self._is_unsaved = False
+        saved = files.resumed = worker.read_checkpoint()
+        self.course = Course(worker.job, worker.context, state_in(saved))
+        self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
+
+    def _adapt(self, saved: dict[str, Any]) -> dict[str, Any]:
+        extras, state = saved[_EXTRAS_KEY], saved[STATE_KEY]
+        saved["callbacks"] = moved(saved["callbacks"], extras["root"], str(self._files.root))
+        if state["fit_number"] == self._worker.job.run.fit_number:
+            return dict(extras["history"])
+        # Scores on other data cannot be compared, and patience that is spent would end the new fit at once.
+        stale = _JUDGES if extras["data"] != self._data else _JUDGES[:1] if state["stopped"] else ()
+        saved["callbacks"] = {
+            key: each for key, each in saved["callbacks"].items() if not key.startswith(stale)
+        }
+        return {}
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        for callback in trainer.checkpoint_callbacks:
+            if getattr(callback, "dirpath", "") is None:
+                callback.dirpath = str(self._files.root / KEPT_FOLDER)
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        # The checkpoint lies between epochs. A loop that is "restarting" would skip parts of the next.
+        trainer.fit_loop.restarting = False
+        for optimizer in trainer.optimizers:
+            if hasattr(optimizer, "param_groups") and any(
+                group["params"] for group in optimizer.param_groups
+            ):
+                check_optimizer(optimizer, module)
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        scale_learning_rates(self.course.lr_factor, trainer.optimizers, schedulers)
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        if self._save(trainer, is_leaving=False):
+            raise StopIteration  # Which ends Lightning's loop in good order.
+        torch.manual_seed(self.course.begin_epoch())
+        self._steps = 0
+
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
+        self._steps += 1
+        self.course.report_step(self._steps, trainer.num_training_batches)
+
+    def end_epoch(self, trainer: Any) -> None:
+        metrics = {
+            name: float(value) for name, value in trainer.callback_metrics.items() if _is_number(value)
+        }
+        metrics.pop("epoch", None)
+        self.course.end_epoch(self._steps, metrics)
+        self.history = {
+            name: torch.as_tensor(each).cpu().clone() for name, each in trainer.logged_metrics.items()
+        }
+        self._is_unsaved = True
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._save(trainer, is_leaving=True)
+
+    def _save(self, trainer: Any, *, is_leaving: bool) -> bool:
+        """Save the epoch that has just ended, and say whether any rank is leaving the loop."""
+        if not self._is_unsaved:
+            return False
+        self._is_unsaved = False
+        # A checkpoint callback runs last, and may have stopped one rank alone.
+        is_leaving = any(self._worker.collectives.allgather_object(is_leaving))
+        if is_leaving and not self.course.is_done:
+            self.course.stop()
+        if self._worker.job.run.store.saving_runs():
+            trainer.save_checkpoint(self._files.own_path, weights_only=False)
+            self._copy_logs(trainer)
+        return is_leaving
+
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[STATE_KEY] = self.course.state()
+        checkpoint[_EXTRAS_KEY] = {"root": str(self._files.root), "data": self._data, "history": self.history}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -1,0 +1,114 @@
+"""A Lightning strategy over our collectives, in processes that are already running."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from horovod_spark_ext.lightning.packages import derived
+from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
+from horovod_spark_ext.torch_shared.worker import Worker, check_resumable
+
+if TYPE_CHECKING:
+    from pytorch_lightning.plugins.environments import LightningEnvironment as _Environment
+    from pytorch_lightning.strategies import ParallelStrategy as _Strategy
+else:
+    _Environment = _Strategy = object
+
+T = TypeVar("T")
+
+
+class WorkerEnvironment(_Environment):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__()
+        self._context = worker.context
+        self.set_world_size(worker.context.size)
+        self.set_global_rank(worker.context.rank)
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._context.local_rank
+
+    def teardown(self) -> None:
+        """The variables that Lightning would remove are not its own."""
+
+
+class WorkerStrategy(_Strategy):
+    """Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them."""
+
+    is_distributed = True
+
+    def __init__(self, worker: Worker, package: str, checkpoint_io: Any) -> None:
+        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")(worker)
+        super().__init__(
+            parallel_devices=[worker.device], cluster_environment=environment, checkpoint_io=checkpoint_io
+        )
+        self._worker = worker
+        self.is_accumulating = self._has_stepped = False
+
+    @property
+    def root_device(self) -> torch.device:
+        return self._worker.device
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        assert self.model is not None
+        tensors = [*self.model.parameters(), *self.model.buffers()]
+        if self.world_size > 1 and any(map(is_lazy, tensors)):
+            raise ValueError(
+                "The module has lazy layers, which each worker would fill differently. Call it on one batch "
+                "before fit."
+            )
+        self._worker.share(tensors)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if strict and self.model is not None:
+            check_resumable(self.model, checkpoint["state_dict"], self._worker.job.run.run_id)
+        super().load_model_state_dict(checkpoint, strict)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        is_first, self._has_stepped = not self._has_stepped, True
+        try:
+            return super().training_step(*args, **kwargs)
+        except Exception as error:
+            if is_first and is_mismatch(error) and isinstance(args[0], Mapping):
+                raise mismatch_error(error, args[0], list(args[0])) from error
+            raise
+
+    @contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        before, self.is_accumulating = self.is_accumulating, True
+        try:
+            yield
+        finally:
+            self.is_accumulating = before
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        is_mean = name in ("mean", "avg")
+        total = self._worker.collectives.allreduce(tensor.detach().clone(), "sum" if is_mean else name)
+        # True division: Lightning's own truncates the mean of row counts, and so misweighs uneven ranks.
+        return total / self.world_size if is_mean else total
+
+    def barrier(self, name: str | None = None) -> None:
+        self._worker.collectives.barrier()
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return self._worker.collectives.broadcast_object(obj, src)

@@ -1,0 +1,2 @@
+from .estimator import TorchEstimator as TorchEstimator
+from .estimator import TorchModel as TorchModel

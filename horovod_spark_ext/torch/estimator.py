@@ -1,0 +1,57 @@
+"""The estimator and the model for a plain ``torch.nn.Module``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from horovod_spark_ext.spark_ml.estimator import Sample
+from horovod_spark_ext.torch.tally import metric_groups
+from horovod_spark_ext.torch.trainer import TorchTrainer
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator, ModuleModel
+from horovod_spark_ext.training.job import Job, Outcome
+
+__all__ = ["TorchEstimator", "TorchModel"]
+
+
+class TorchModel(ModuleModel):
+    """A trained module as a Spark ML model.
+
+    ``getHistory()`` has an entry for each epoch: ``{"epoch": i, "train": S, "validation": S}``, where ``S``
+    is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
+    """
+
+
+class TorchEstimator(ModuleEstimator[TorchModel]):
+    """Trains a ``torch.nn.Module`` or a TorchScript module, given an optimizer and a loss.
+
+    The module is called with one argument for each of ``feature_cols``, and returns one output for each of
+    ``label_cols``. The loss is the sum of each label's loss times its weight, by default 1 / labels.
+    """
+
+    _framework = "torch"
+
+    def get_model_class(self) -> type[TorchModel]:
+        return TorchModel
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        self._check_plain_module()
+        metric_groups(self.getMetrics(), self.getLabelCols())
+
+    def _without_effect(self) -> dict[str, str]:
+        return super()._without_effect() | {
+            "callbacks": "LightningEstimator runs callbacks for a plain module"
+        }
+
+    def _trainer(self, job: Job, sample: Sample | None) -> TorchTrainer:
+        parts = {name: self.getOrDefault(name) for name in ("model", "optimizer", "train_minibatch_fn")}
+        metrics = metric_groups(self.getMetrics(), job.label_cols)
+        bundle = Bundle.of({**parts, **self._loss_params(), "metrics": metrics})
+        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        if sample is not None and self.getTrainMinibatchFn() is None:
+            self._try_plain_module(bundle.open(), inputs, sample)
+        return TorchTrainer(bundle, inputs, self._targets())
+
+    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+        return {**outcome.trained.open(), **self._loss_params()}

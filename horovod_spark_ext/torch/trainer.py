@@ -1,0 +1,124 @@
+"""What each worker of ``TorchEstimator`` runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.steps import CustomSteps, Steps
+from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
+from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
+from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates
+from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
+from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
+from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class TorchTrainer:
+    parts: Bundle
+    inputs: Inputs
+    targets: Targets
+
+    def __call__(self, job: Job) -> Outcome | None:
+        with start_worker(job) as worker:
+            return _Fit(worker, self.parts.open(), self.inputs, self.targets).run()
+
+
+class _Fit:
+    def __init__(self, worker: Worker, parts: dict[str, Any], inputs: Inputs, targets: Targets) -> None:
+        self._worker, self._parts = worker, parts
+        self._module, self._optimizer = parts["model"].to(worker.device), parts["optimizer"]
+        self._objective = Objective(
+            self._module, inputs, targets, losses_of(parts, inputs, targets, worker.device)
+        )
+        self._objective.move_to(worker.device)
+        self._tally = Tally(parts["metrics"], targets.columns, worker.device)
+        self._saved = worker.read_checkpoint()
+        self._course = Course(worker.job, worker.context, state_in(self._saved))
+
+    def run(self) -> Outcome | None:
+        worker, course = self._worker, self._course
+        with open_feeds(worker.job, course.reading, PetastormDataModule) as (train, val):
+            self._settle(train)
+            self._restore()
+            steps = self._steps()
+            with steps.undo:
+                while not course.is_done:
+                    self._epoch(steps, train, val)
+        return self._outcome() if worker.context.rank == 0 else None
+
+    def _settle(self, train: Feed) -> None:
+        batch = self._objective.columns(train.peek(), self._worker.device)
+        try:
+            self._objective.settle(batch)
+        except ValueError:
+            # The user's step may call the module in a way of its own. It then gets floats.
+            if self._parts["train_minibatch_fn"] is None:
+                raise
+
+    def _restore(self) -> None:
+        if self._saved:
+            check_resumable(self._module, self._saved["model"], self._worker.job.run.run_id)
+            self._module.load_state_dict(self._saved["model"])
+        # Loading puts the optimizer's state on its parameters' device.
+        self._optimizer.load_state_dict(
+            self._saved["optimizer"] if self._saved else self._optimizer.state_dict()
+        )
+        self._saved = None
+        self._optimizer.zero_grad()
+        scale_learning_rates(self._course.lr_factor, [self._optimizer])
+        self._worker.share([*self._module.parameters(), *self._module.buffers()])
+
+    def _steps(self) -> Steps:
+        arguments = self._worker, self._objective, self._optimizer
+        function = self._parts["train_minibatch_fn"]
+        return Steps(*arguments) if function is None else CustomSteps(*arguments, function)
+
+    def _epoch(self, steps: Steps, train: Feed, val: Feed | None) -> None:
+        worker, course = self._worker, self._course
+        torch.manual_seed(course.begin_epoch())
+        self._module.train()
+        train.steps = course.epoch_steps
+        for index, item in enumerate(train):
+            batch = self._objective.columns(item, worker.device)
+            self._count(batch, *steps.train(batch, index))
+            course.report_step(index + 1, train.steps)
+        steps.end_epoch()
+        metrics = self._tally.finish(worker.collectives)
+        worker.share(self._module.buffers())
+        if val is not None:
+            metrics |= {VALIDATION_PREFIX + name: value for name, value in self._validate(val).items()}
+        course.end_epoch(train.steps, metrics)
+        if worker.context.rank == 0 and worker.job.run.store.saving_runs():
+            state = {"model": self._module.state_dict(), "optimizer": self._optimizer.state_dict()}
+            worker.job.run.write(
+                worker.job.run.checkpoint_name, to_bytes({**state, STATE_KEY: course.state()})
+            )
+
+    def _validate(self, val: Feed) -> dict[str, float]:
+        with evaluating(self._module), torch.no_grad():
+            for item in val:
+                batch = self._objective.columns(item, self._worker.device)
+                result = self._objective.evaluate(batch)
+                if not val.on_filler:
+                    self._count(batch, *result)
+        return self._tally.finish(self._worker.collectives)
+
+    def _count(self, batch: dict[str, Any], outputs: Any, labels: Any, loss: Any) -> None:
+        self._tally.add(loss, outputs, labels, len(batch[self._objective.targets.columns[0]]))
+
+    def _outcome(self) -> Outcome:
+        scale_learning_rates(1 / self._worker.job.lr_scale, [self._optimizer])
+        self._module.cpu().eval()
+        self._optimizer.load_state_dict(self._optimizer.state_dict())
+        epochs = self._course.epoch_metrics
+        history = history_of(epochs, len(self._parts["metrics"]), self._objective.targets.columns)
+        return Outcome(Bundle.of({"model": self._module, "optimizer": self._optimizer}), history, epochs)

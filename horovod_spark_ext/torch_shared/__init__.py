@@ -1,0 +1,1 @@
+"""What the PyTorch and Lightning estimators share. Nothing here imports Lightning."""

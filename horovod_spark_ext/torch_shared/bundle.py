@@ -1,0 +1,96 @@
+"""A module and the objects that refer to it, as bytes."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.launch import pickling
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """``weights`` is a state dict as ``torch.save`` writes it, and ``objects`` a pickle of everything else.
+
+    They travel together, so that an optimizer or a closure still means the same parameters on arrival.
+    """
+
+    objects: bytes = field(repr=False)
+    weights: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Any]) -> Bundle:
+        """``parts["model"]`` is the module, if there is one."""
+        objects, weights = io.BytesIO(), io.BytesIO()
+        pickler = _Pickler(objects, parts.get("model"))
+        pickler.dump(dict(parts))
+        torch.save(pickler.weights, weights)
+        return cls(objects.getvalue(), weights.getvalue())
+
+    def open(self) -> dict[str, Any]:
+        """A new copy of the parts, with the module on the CPU."""
+        weights = torch.load(io.BytesIO(self.weights), map_location="cpu", weights_only=True)
+        parts: dict[str, Any] = _Unpickler(io.BytesIO(self.objects), weights).load()
+        return parts
+
+
+class _Pickler(pickling.Pickler):
+    def __init__(self, file: io.BytesIO, module: Any) -> None:
+        super().__init__(file)
+        self.weights: dict[str, torch.Tensor] = {}
+        self._in_scripts: dict[int, tuple[nn.Module, str, torch.Tensor]] = {}
+        if isinstance(module, nn.Module):
+            for script in _scripts(module):
+                self._in_scripts |= {
+                    id(each): (script, name, each) for name, each in script.named_parameters()
+                }
+            self.weights = {
+                name: tensor
+                for name, tensor in (*module.named_parameters(), *module.named_buffers())
+                if type(tensor) in (torch.Tensor, nn.Parameter) and not vars(tensor)
+            }
+        self._names = {id(tensor): name for name, tensor in self.weights.items()}
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return None if id(obj) in self._in_scripts else self._names.get(id(obj))
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.jit.ScriptModule):
+            buffer = io.BytesIO()
+            torch.jit.save(obj, buffer)
+            return load_script, (buffer.getvalue(),)
+        if id(obj) in self._in_scripts:
+            return script_parameter, self._in_scripts[id(obj)][:2]
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, weights: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(file)
+        self._weights = weights
+
+    def persistent_load(self, pid: Any) -> torch.Tensor:
+        return self._weights[pid]
+
+
+def _scripts(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, torch.jit.ScriptModule):
+        yield module
+    else:
+        for child in module.children():
+            yield from _scripts(child)
+
+
+# Saved models name these two functions, so they must keep their names and their module.
+def load_script(data: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(data), map_location="cpu")
+
+
+def script_parameter(script: nn.Module, name: str) -> torch.Tensor:
+    return dict(script.named_parameters())[name]

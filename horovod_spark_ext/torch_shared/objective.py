@@ -1,0 +1,224 @@
+"""A plain module's loss on a batch, from its losses, labels and weights."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.torch_shared.casts import cast, float_type
+from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, evaluating, infer_inputs, resized
+from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
+
+Loss = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The label columns, and how their losses add up."""
+
+    columns: tuple[str, ...]
+    weights: Sequence[float] | None = None
+    shapes: Sequence[Sequence[int] | None] | None = None
+    weight_column: str | None = None
+
+
+def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
+    """One item for each label, from one for all, a list, or a dict by label."""
+    if isinstance(value, Mapping) and set(value) == set(labels):
+        return [value[label] for label in labels]
+    items = list(value) if isinstance(value, list | tuple | Mapping) else [value]
+    if isinstance(value, Mapping) or len(items) not in (1, len(labels)):
+        raise ValueError(
+            f"{parameter} has {len(items)} entries, but label_cols has {len(labels)} columns: "
+            f"{list(labels)}. Give one for all labels, or one for each."
+        )
+    return items * len(labels) if len(items) == 1 else items
+
+
+def losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
+    """``loss``, or what ``loss_constructors`` make, each called with the keywords that it takes."""
+    if parts["loss"] is not None:
+        return parts["loss"]
+    offered = {
+        "model": parts["model"],
+        "optimizer": parts["optimizer"],
+        "device": device,
+        "feature_columns": list(inputs.columns),
+        "label_columns": list(targets.columns),
+        "batch_size": inputs.batch_size,
+    }
+    losses = []
+    for constructor in parts["loss_constructors"]:
+        parameters = inspect.signature(constructor).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        losses.append(constructor(**{key: offered[key] for key in offered if takes_all or key in parameters}))
+    return losses
+
+
+class Objective:
+    """Call ``settle`` with a first batch, then ``prepare`` and the rest on each."""
+
+    def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
+        self.module, self.inputs, self.targets = module, inputs, targets
+        self.is_settled = False
+        labels = targets.columns
+        self._losses: list[Loss] = per_label("loss", losses, labels)
+        self._weights = per_label("loss_weights", targets.weights or 1 / len(labels), labels)
+        self._row_losses = [_unreduced(loss) for loss in self._losses] if targets.weight_column else []
+        self._floats = float_type(module)
+        self._classes: set[str] = set()  # Labels that their loss takes as integers.
+
+    def move_to(self, device: torch.device) -> None:
+        """A loss may hold tensors too, such as class weights."""
+        for each in (self.module, *self._losses, *self._row_losses):
+            if isinstance(each, nn.Module):
+                each.to(device)
+
+    def columns(self, batch: Any, device: torch.device) -> dict[str, Any]:
+        """A loader's item as tensors by column. A data module may give ``(features, labels)``."""
+        if not isinstance(batch, Mapping):
+            batch = batch._asdict() if hasattr(batch, "_asdict") else self._joined(batch)
+        wanted = [*self.inputs.columns, *self.targets.columns, *filter(None, [self.targets.weight_column])]
+        if missing := [name for name in wanted if name not in batch]:
+            raise ValueError(f"The batch has the columns {list(batch)}, and lacks {missing}.")
+        tensors = {name: to_tensor(name, batch[name]) for name in wanted}
+        return {name: each.to(device) if torch.is_tensor(each) else each for name, each in tensors.items()}
+
+    def settle(self, batch: Batch) -> None:
+        """Choose the types and shapes in which the module and the losses take the columns."""
+        self._floats = float_type(self.module)
+        self.inputs = infer_inputs(self.module, self.inputs, batch)
+        # One row could not tell a class's number from a one-hot vector.
+        batch = resized(batch, max(len(batch[self.targets.columns[0]]), self.inputs.batch_size or 2))
+        with evaluating(self.module), torch.no_grad():
+            outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
+            for index, output in enumerate(outputs):
+                self._settle_label(index, output, batch)
+        self.is_settled = True
+
+    def prepare(self, batch: Batch) -> tuple[list[Any], list[Any], torch.Tensor | None]:
+        """The inputs, labels and sample weights."""
+        labels = [self._label(index, batch) for index in range(len(self.targets.columns))]
+        name, weights = self.targets.weight_column, None
+        if name is not None:
+            if batch[name].numel() != len(batch[name]):
+                raise ValueError(
+                    f"sample_weight_col must hold one number a row, not {describe(batch, [name])}."
+                )
+            weights = cast(name, batch[name], self._floats).reshape(-1)
+        return self.inputs.tensors(batch, self._floats), labels, weights
+
+    def align(self, outputs: Any, labels: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Both as lists, with each label in its output's shape where they hold as many values."""
+        outputs = self._outputs(outputs)
+        shapes = self.targets.shapes or [None] * len(outputs)
+        return outputs, [
+            _like(label, output) if shape is None else label
+            for label, output, shape in zip(as_list(labels), outputs, shapes, strict=True)
+        ]
+
+    def loss(self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None = None) -> Any:
+        terms = [
+            factor * self._one_loss(index, outputs[index], labels[index], weights)
+            for index, factor in enumerate(self._weights)
+        ]
+        return sum(terms[1:], terms[0])
+
+    def evaluate(self, batch: Batch) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.Tensor]:
+        """The outputs, the labels and the loss."""
+        inputs, labels, weights = self.prepare(batch)
+        outputs, labels = self.align(self.inputs.call(self.module, inputs), labels)
+        return outputs, labels, self.loss(outputs, labels, weights)
+
+    def _one_loss(self, index: int, output: Any, label: Any, weights: torch.Tensor | None) -> torch.Tensor:
+        if weights is None:
+            loss = self._losses[index](output, label)
+            return loss.mean() if loss.ndim else loss
+        rows = self._row_losses[index](output, label)
+        if rows.numel() % len(weights):
+            raise ValueError(
+                f"With sample_weight_col a loss must give a value for each row, and {self._losses[index]!r} "
+                f"gave {rows.numel()} for {len(weights)} rows. Let it take reduction='none'."
+            )
+        return (rows.reshape(len(weights), -1).mean(dim=1) * weights).mean()
+
+    def _outputs(self, outputs: Any) -> list[torch.Tensor]:
+        found = as_list(outputs, self.targets.columns)
+        if len(found) != len(self.targets.columns):
+            raise ValueError(
+                f"The model has {len(found)} outputs, of shapes "
+                f"{', '.join(batch_shape(shape_of(each)) for each in found)}, but label_cols has "
+                f"{len(self.targets.columns)} columns: {list(self.targets.columns)}. Give one for each."
+            )
+        return found
+
+    def _label(self, index: int, batch: Batch) -> Any:
+        name = self.targets.columns[index]
+        label = batch[name]
+        if not isinstance(label, torch.Tensor):
+            return label
+        if name.lower() not in self.inputs.typed:
+            label = cast(name, label, torch.int64 if name in self._classes else self._floats)
+        if self.targets.shapes and (shape := self.targets.shapes[index]) is not None:
+            return label.reshape(
+                -1, *row_shape("label_shapes", name, shape_of(label), shape, self.inputs.batch_size)
+            )
+        return label.reshape(-1) if name in self._classes and label.shape[1:] == (1,) else label
+
+    def _settle_label(self, index: int, output: torch.Tensor, batch: Batch) -> None:
+        """Floats come first, as ``horovod.spark`` has them, and integers if the loss refuses those."""
+        name, errors = self.targets.columns[index], []
+        self._label(index, batch)  # A wrong label_shapes has an error of its own.
+        is_shaped = bool(self.targets.shapes and self.targets.shapes[index] is not None)
+        for _ in ("floats", "integers"):
+            try:
+                with warnings.catch_warnings():
+                    # torch only warns when a loss broadcasts, which nobody means unless they gave a shape.
+                    warnings.filterwarnings("ignore" if is_shaped else "error", "Using a target size")
+                    label = self._label(index, batch)
+                    self._losses[index](output, label if is_shaped else _like(label, output))
+                return
+            except Exception as error:
+                errors.append(error)
+                self._classes.add(name)
+        reasons = "; and as integers: ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
+        raise ValueError(
+            f"The label {describe(batch, [name])} does not fit the model's output of shape "
+            f"{batch_shape(shape_of(output))}. The loss raised: {reasons}. Check label_cols, label_shapes "
+            "and the loss."
+        ) from errors[0]
+
+    def _joined(self, item: Any) -> dict[str, Any]:
+        if not (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Mapping)):
+            raise ValueError(
+                f"A batch must be a dict of columns, or a pair of that and the labels, but got "
+                f"{type(item).__name__}."
+            )
+        labels = as_list(item[1], self.targets.columns)
+        return {**item[0], **dict(zip(self.targets.columns, labels, strict=False))}
+
+
+def _like(label: Any, output: Any) -> Any:
+    is_alike = torch.is_tensor(label) and torch.is_tensor(output) and label.numel() == output.numel()
+    return label.reshape(output.shape) if is_alike else label
+
+
+def _unreduced(loss: Loss) -> Loss:
+    """The loss of each value, from an ``nn.*Loss``, a functional one, or one that never reduces."""
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        twin: Any = copy.copy(loss)
+        twin.reduction = "none"
+        return twin  # type: ignore[no-any-return]
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None, None, reduction="none")
+    except (TypeError, ValueError):
+        return loss
+    return lambda output, label: loss(output, label, reduction="none")

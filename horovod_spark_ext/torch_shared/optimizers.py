@@ -1,0 +1,52 @@
+"""Checks optimizers, and scales their learning rates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+# Schedulers keep their own rates beside the current one, in the groups and in their state.
+_GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+_SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr")
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def check_optimizer(optimizer: Any, module: nn.Module) -> None:
+    if not hasattr(optimizer, "param_groups"):
+        raise ValueError(
+            f"optimizer must be an instance such as torch.optim.Adam(model.parameters()), but got "
+            f"{optimizer!r}."
+        )
+    own = {id(parameter) for parameter in module.parameters()}
+    if own.isdisjoint(map(id, parameters_of(optimizer))):
+        raise ValueError(
+            f"The {type(optimizer).__name__} optimizer holds none of the parameters of the "
+            f"{type(module).__name__} that is trained, so nothing would be learnt. Build it from that "
+            "model's parameters()."
+        )
+
+
+def scale_learning_rates(
+    factor: float, optimizers: Iterable[Optimizer], schedulers: Iterable[Any] = ()
+) -> None:
+    if factor == 1:
+        return
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group.update({name: group[name] * factor for name in _GROUP_RATES if group.get(name) is not None})
+    for scheduler in schedulers:
+        scheduler.load_state_dict(_scaled(scheduler.state_dict(), factor))
+
+
+def _scaled(state: dict[str, Any], factor: float) -> dict[str, Any]:
+    scaled = {name: [rate * factor for rate in state[name]] for name in _SCHEDULER_RATES if name in state}
+    if "_schedulers" in state:
+        scaled["_schedulers"] = [_scaled(inner, factor) for inner in state["_schedulers"]]
+    return state | scaled

@@ -1,0 +1,122 @@
+"""The driver's side of an estimator, and of a model, whose network is a torch module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+from typing_extensions import Self
+
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
+from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.params import ColumnParams
+from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.casts import float_type
+from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs
+from horovod_spark_ext.torch_shared.objective import Objective, Targets, per_label
+from horovod_spark_ext.torch_shared.optimizers import check_optimizer
+from horovod_spark_ext.torch_shared.scorer import TorchScorer
+
+_WEIGHTS = "weights"
+
+
+class _HoldsModule(ColumnParams, Saveable):
+    # Whether forward gets the features by keyword, where it has their names.
+    _calls_by_name: ClassVar[bool] = False
+
+    loss_constructors: Option[Sequence[Callable[..., Any]]] = option(
+        "In place of `loss`: functions that each worker calls to make the losses. They may take `model`, "
+        "`optimizer`, `device`, `feature_columns`, `label_columns` and `batch_size` by keyword.",
+        checks.list_of(checks.function),
+        default=None,
+    )
+
+    def _module(self) -> nn.Module:
+        module = self.getModel()
+        if not isinstance(module, nn.Module):
+            checks.refuse("model", "an instance of torch.nn.Module", module)
+        return module
+
+    def _float_dtype(self) -> str:
+        return "float64" if float_type(self._module()) == torch.float64 else "float32"
+
+    def _inputs(self, columns: Sequence[str], batch_size: int | None) -> Inputs:
+        typed = frozenset(name.lower() for name in self.getColumnDtypes() or ())
+        return Inputs(tuple(columns), self.getInputShapes(), typed, batch_size, self._calls_by_name)
+
+    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+        bundle = Bundle.of(objects)
+        return {OBJECTS: bundle.objects, _WEIGHTS: bundle.weights}
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
+        return Bundle(files[OBJECTS], files[_WEIGHTS]).open()
+
+
+class ModuleModel(_HoldsModule, HorovodModel):
+    optimizer: Option[Any] = option("The optimizer on the trained module, with its state.", default=None)
+    loss: Option[Any] = option("The loss that the module was trained with.", default=None)
+
+    def _scorer(self) -> TorchScorer:
+        inputs = self._inputs(self.getFeatureColumns(), None)
+        return TorchScorer(self._module(), inputs, self.getLabelColumns() or ())
+
+
+M = TypeVar("M", bound=ModuleModel)
+
+
+class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
+    _run_stem = "pytorch"
+
+    train_minibatch_fn: Option[Callable[..., Any]] = option(
+        "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
+        "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.",
+        checks.function,
+        default=None,
+    )
+
+    def setParams(self, **values: Any) -> Self:
+        """Set several parameters by keyword, as the constructor does."""
+        if values.get("loss") is not None and values.get("loss_constructors") is not None:
+            raise ValueError("Give loss or loss_constructors, not both.")
+        return super().setParams(**values)
+
+    def _check_plain_module(self) -> None:
+        """A module that is not Lightning's needs an optimizer and a loss for each label."""
+        if self.getOptimizer() is None:
+            raise ValueError(
+                "A plain module needs an optimizer, such as torch.optim.Adam(model.parameters())."
+            )
+        check_optimizer(self.getOptimizer(), self._module())
+        given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
+        if len(given) != 1:
+            raise ValueError("A plain module needs loss or loss_constructors, and not both.")
+        for loss in per_label(given[0], self.getOrDefault(given[0]), self.getLabelCols()):
+            if not callable(loss) or (given == ["loss"] and isinstance(loss, type)):
+                checks.refuse("loss", "a function of (output, label), such as torch.nn.MSELoss()", loss)
+        for weight in self._targets().weights or ():
+            checks.number("Each entry of loss_weights", weight)
+
+    def _targets(self) -> Targets:
+        labels, weights = self.getLabelCols(), self.getLossWeights()
+        weights = None if weights is None else per_label("loss_weights", weights, labels)
+        return Targets(tuple(labels), weights, self.getLabelShapes(), self.getSampleWeightCol())
+
+    def _try_plain_module(self, parts: Mapping[str, Any], inputs: Inputs, sample: Mapping[str, Any]) -> None:
+        """Raise unless a copy of the module, and its losses, take the sample."""
+        batch = {name: to_tensor(name, column) for name, column in sample.items()}
+        if parts["loss"] is None:  # Only a worker makes it.
+            infer_inputs(parts["model"], inputs, batch)
+        else:
+            objective = Objective(parts["model"], inputs, self._targets(), parts["loss"])
+            objective.move_to(cpu := torch.device("cpu"))
+            objective.settle(objective.columns(batch, cpu))
+
+    def _loss_params(self) -> dict[str, Any]:
+        return {"loss": self.getLoss(), "loss_constructors": self.getLossConstructors()}

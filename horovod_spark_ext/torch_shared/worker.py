@@ -1,0 +1,100 @@
+"""One rank's device, collectives and random state in a torch fit."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.collectives.gradients import GradientAverager
+from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+from horovod_spark_ext.launch import pickling, worker_context
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.training.course import process_settings
+from horovod_spark_ext.training.job import Job
+
+
+@dataclass(frozen=True)
+class Worker:
+    job: Job
+    context: WorkerContext
+    device: torch.device
+    collectives: Collectives
+
+    def averager(self, module: nn.Module) -> GradientAverager:
+        tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+        return GradientAverager(
+            self.collectives,
+            half=self.job.compression is Compression.fp16,
+            sparse=[table.weight for table in tables if table.sparse],
+        )
+
+    def share(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every rank the values that rank 0 has."""
+        if self.context.size > 1:
+            with torch.no_grad():
+                for tensor in tensors:
+                    if tensor.is_inference():  # Made by an earlier validation, and never trained.
+                        continue
+                    tensor.copy_(self.collectives.broadcast(tensor.detach().clone()))
+
+    def read_checkpoint(self) -> dict[str, Any] | None:
+        data = self.job.run.read(self.job.run.checkpoint_name)
+        return None if data is None else from_bytes(data)
+
+
+@contextmanager
+def start_worker(job: Job) -> Iterator[Worker]:
+    context = worker_context.current()
+    device = _device(job, context)
+    # The process may be the driver, whose random state is the user's.
+    with process_settings(job, context), torch.random.fork_rng(devices=[]):
+        torch.manual_seed(job.run.seed)
+        with TorchCollectives(context, device) as collectives:
+            yield Worker(job, context, device, collectives)
+
+
+def to_bytes(checkpoint: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    # Hyperparameters may hold classes from the user's script, which plain pickle cannot name on a worker.
+    torch.save(checkpoint, buffer, pickle_module=pickling)
+    return buffer.getvalue()
+
+
+def from_bytes(data: bytes) -> dict[str, Any]:
+    checkpoint: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+    return checkpoint
+
+
+def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:
+    """Refuse a checkpoint of another network, naming the first difference."""
+    own, theirs = (
+        {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
+        for state in (module.state_dict(), saved)
+    )
+    for name in (*own, *theirs):
+        if own.get(name) != theirs.get(name):
+            raise ValueError(
+                f"run_id {run_id!r} holds the checkpoint of another network: {name!r} is "
+                f"{theirs.get(name, 'absent')} there and {own.get(name, 'absent')} in this model. Choose "
+                "another run_id."
+            )
+
+
+def _device(job: Job, context: WorkerContext) -> torch.device:
+    index = context.gpu_index() if job.use_gpu and torch.cuda.is_available() else None
+    if index is None:
+        return torch.device("cpu")
+    if index >= torch.cuda.device_count():
+        raise RuntimeError(
+            f"Rank {context.rank} needs GPU {index}, and its host has {torch.cuda.device_count()}. Run at "
+            "most one worker for each GPU, or pass use_gpu=False."
+        )
+    return torch.device("cuda", index)
