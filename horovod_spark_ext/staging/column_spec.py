@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import decimal
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-FillValue = str | float | int | bool | bytes
+FillValue = str | float | int | bool | decimal.Decimal
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class ColumnSpec:
     is_vector: bool = False
     pad_to: int | None = None
     fill: FillValue | None = None  # What replaces a null element, if the policy is to fill.
+    keeps_nulls: bool = False
+
+    @property
+    def refuses_nulls(self) -> bool:
+        return self.fill is None and not self.keeps_nulls
 
     def stored_type(self, sparse: bool) -> pa.DataType:
         stored = self.element

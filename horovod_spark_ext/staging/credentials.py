@@ -7,8 +7,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+import fsspec.config
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
 from horovod_spark_ext.staging.identity import session_settings
 from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores.filesystem import options_for
 
 
 @dataclass(frozen=True)
@@ -66,29 +71,31 @@ _CLOUDS = {
 }
 
 
-def check_credentials(session: Any, store: Store) -> None:
-    """Raises if the only credentials for the store are in Hadoop's configuration. Sends no request."""
-    cloud = _CLOUDS.get(urls.scheme_of(store.prefix_path) or "")
-    if cloud is None or _has_own_credentials(cloud, store):
+def check_credentials(session: Any, store: Store, url: str | None = None) -> None:
+    """Raises if the only credentials for `url` are in Hadoop's configuration. Sends no request.
+
+    `url` is the store's own by default. A `session` of None stands for the running one, if there is one.
+    """
+    url = url or store.prefix_path
+    cloud = _CLOUDS.get(urls.scheme_of(url) or "")
+    if cloud is None or _has_own_credentials(cloud, url, options_for(store, url)):
         return
-    bucket = urls.root_of(store.prefix_path).partition("://")[2]
-    found = _hadoop_settings(session, cloud.hadoop_settings.replace("BUCKET", re.escape(bucket)))
-    if found:
+    try:
+        session = session or SparkSession.active()
+    except PySparkRuntimeError:
+        return
+    bucket = urls.root_of(url).partition("://")[2]
+    if found := _hadoop_settings(session, cloud.hadoop_settings.replace("BUCKET", re.escape(bucket))):
         raise ValueError(
-            f"{store!r} has no credentials. Spark has them in Hadoop's configuration ({found[0]}), but the "
-            "store is reached through fsspec, which does not read that. Give the store "
+            f"There are no credentials for {urls.redact(url)}. Spark has them in Hadoop's configuration "
+            f"({found[0]}), but the data is reached through fsspec, which does not read that. Give the store "
             f"storage_options={cloud.advice}."
         )
 
 
-def _has_own_credentials(cloud: _Cloud, store: Store) -> bool:
-    import fsspec.config
-
-    scheme = urls.scheme_of(store.prefix_path)
-    options = {
-        **fsspec.config.conf.get("s3" if cloud is _S3 else scheme, {}),
-        **(store.storage_options or {}),
-    }
+def _has_own_credentials(cloud: _Cloud, url: str, storage_options: dict[str, Any] | None) -> bool:
+    configured = fsspec.config.conf.get("s3" if cloud is _S3 else urls.scheme_of(url), {})
+    options = {**configured, **(storage_options or {})}
     given = {**options, **(options.get("client_kwargs") or {})}
     return (
         any(given.get(name) is not None for name in cloud.options)

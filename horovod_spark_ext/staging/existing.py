@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 
 from data_loaders import Dataset, KnownFile, open_dataset
+from data_loaders.columns import matching_names, setting
 from horovod_spark_ext.staging import catalog, findings, handles
+from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores.base import StrPath
 from horovod_spark_ext.stores.filesystem import options_for
-
-StrPath = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
@@ -38,33 +38,29 @@ def open_parquet(
     if train_path is None and dataset_idx is None:
         dataset_idx = handles.innermost(store)
     with contextlib.ExitStack() as held:
-        binding = handles.binding_of(store, dataset_idx)
-        manifest = held.enter_context(catalog.use(store, binding.name)) if binding else None
-        val: Dataset | None = None
-        val_url: str | None = None
-        if binding and manifest:
-            findings.report_values(manifest)
-            train_url = binding.folders["train"]
+        wants_val = request.validation is not None and val_path is None
+        if binding := handles.binding_of(store, dataset_idx):
+            manifest = _use(store, binding, request, held)
+            train_url, val_url = binding.folders["train"], binding.folders.get("val") if wants_val else None
             train = open_staged(store, train_url, manifest, "train", request)
-            if request.validation and val_path is None and (val_url := binding.folders.get("val")):
-                val = open_staged(store, val_url, manifest, "val", request)
-            staged = handles.get_dataset_properties(dataset_idx)[2] if dataset_idx is not None else {}
+            val = open_staged(store, val_url, manifest, "val", request) if val_url else None
         else:
-            train_url = store.get_full_path(
-                store.get_train_data_path(dataset_idx) if train_path is None else train_path
-            )
+            path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
+            train_url, val_url, val = store.get_full_path(path), None, None
             train = _open(store, train_url, request, held, "training")
-            if request.validation and train_path is None and val_path is None:
+            if wants_val and train_path is None:
                 val_path = _existing(store, store.get_val_data_path(dataset_idx))
-            staged = {}
         if val_path is not None:
             val_url = store.get_full_path(val_path)
             val = _open(store, val_url, request, held, "validation")
-            _check_alike(train, val)
+            _check_alike(train, val, request)
         elif val is None and request.validation:
             train, val = train.split(request.validation, request.seed)
         _check_not_empty(train, val, request)
-        metadata = {name: staged.get(name, entry) for name, entry in parquet_metadata(train.columns).items()}
+        staged = binding.properties[2] if binding else {}
+        metadata = {
+            name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
+        }
         yield PreparedData(train, val, train_url, val_url, metadata, dataset_idx)
 
 
@@ -83,7 +79,28 @@ def open_staged(store: Store, url: str, manifest: Manifest, split: str, request:
     )
 
 
+def _use(
+    store: Store, binding: handles.Binding, request: DataRequest, held: contextlib.ExitStack
+) -> Manifest:
+    manifest = held.enter_context(catalog.use(store, binding.name))
+    if manifest is None:
+        raise ValueError(
+            f"The dataset at {urls.redact(catalog.folder_of(store, binding.name))} was evicted or has lost "
+            "files since it was prepared. Call fit_on_parquet inside `with prepare_data(...)`."
+        )
+    # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
+    used = tuple(
+        dataclasses.replace(spec, pad_to=spec.pad_to or setting(request.options.pad_to, spec.name))
+        for spec in binding.specs
+        if matching_names(spec.name, request.columns)
+    )
+    findings.check_lengths(used, manifest.columns, request)
+    findings.report_values(manifest)
+    return manifest
+
+
 def _open(store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, role: str) -> Dataset:
+    check_credentials(None, store, url)
     if name := catalog.name_in(store, url):
         with contextlib.suppress(OSError):  # The store may be read-only for this user.
             held.enter_context(catalog.lease(store, name))
@@ -93,9 +110,12 @@ def _open(store: Store, url: str, request: DataRequest, held: contextlib.ExitSta
             "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
             "prepare_data(...)`."
         )
-    return open_dataset(
+    dataset = open_dataset(
         url, columns=request.columns, options=request.options, storage_options=options_for(store, url)
     )
+    if not request.allow_ragged:
+        dataset.require_rectangular()
+    return dataset
 
 
 def _existing(store: Store, path: str) -> str | None:
@@ -105,11 +125,17 @@ def _existing(store: Store, path: str) -> str | None:
     return path if has_data else None
 
 
-def _check_alike(train: Dataset, val: Dataset) -> None:
+def _check_alike(train: Dataset, val: Dataset, request: DataRequest) -> None:
     for name, column in train.columns.items():
-        shapes = column.shape, val.columns[name].shape
+        other = val.columns[name]
+        if (column.dtype.kind == "O") != (other.dtype.kind == "O"):
+            raise ValueError(
+                f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} in "
+                "the validation data. Write both with one type."
+            )
+        shapes = column.shape, other.shape
         known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
-        if len(shapes[0]) != len(shapes[1]) or any(a != b for a, b in known):
+        if len(shapes[0]) != len(shapes[1]) or (not request.allow_ragged and any(a != b for a, b in known)):
             raise ValueError(
                 f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
                 "validation data. Write both with one shape, or pass pad_to."

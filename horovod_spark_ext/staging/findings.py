@@ -42,7 +42,7 @@ def check_report(job: Job, report: Report, request: DataRequest) -> None:
         )
     columns = list(zip(job.specs, report.columns, strict=True))
     if not job.drop_nulls:
-        _check_nulls([(spec, stats) for spec, stats in columns if spec.fill is None], report.rows, request)
+        _check_nulls([(spec, stats) for spec, stats in columns if spec.refuses_nulls], report.rows, request)
     if report.dropped_rows == report.rows:
         names = ", ".join(f"{spec.name!r} has {stats.nulls:,}" for spec, stats in columns if stats.nulls)
         raise ValueError(
@@ -119,15 +119,12 @@ def _check_column(spec: ColumnSpec, stats: ColumnStats) -> None:
             f"Column {spec.name!r} has a row of length {stats.lengths[0][1]}, longer than its pad_to of "
             f"{spec.pad_to}. Raise pad_to, or cut the rows with pyspark.sql.functions.slice."
         )
-    if (stats.nulls or spec.pad_to is not None) and _length_is_unknown(spec, stats):
+    is_filled = spec.pad_to is not None or (stats.nulls and spec.fill is not None)
+    if is_filled and len(stats.stored_lengths(spec)) < spec.depth:
         raise ValueError(
             f"Column {spec.name!r} has no row that shows how long its arrays are, so it cannot be filled. "
             f"Leave it out, or pass pad_to={{{spec.name!r}: length}}."
         )
-
-
-def _length_is_unknown(spec: ColumnSpec, stats: ColumnStats) -> bool:
-    return len(stats.stored_lengths(spec)) < spec.depth
 
 
 def _check_splits(job: Job, report: Report) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from horovod_spark_ext.staging.column_spec import ColumnSpec
 from horovod_spark_ext.stores import Store, data_paths
 
 Properties = tuple[int, int, dict[str, dict[str, Any]], float]
@@ -22,6 +23,7 @@ class Binding:
     name: str
     folders: dict[str, str]  # The cache's own, by split.
     properties: Properties
+    specs: tuple[ColumnSpec, ...]
 
 
 @dataclass
@@ -106,7 +108,7 @@ def open_block(store: Store, dataset_idx: int) -> Iterator[None]:
 
 
 def innermost(store: Store) -> int | None:
-    """The handle of this thread's innermost `prepare_data` on the store, else of the only one in any thread."""
+    """The handle of this thread's innermost `prepare_data` on the store, else of the only open one."""
     with _lock:
         blocks = [(thread, idx) for thread, idx, prefix in _open_blocks if prefix == store.prefix_path]
     own = [idx for thread, idx in blocks if thread == threading.get_ident()]

@@ -15,8 +15,10 @@ from urllib.parse import unquote
 
 from pyspark.sql import DataFrame
 
-from horovod_spark_ext.staging.plan_text import UnsettledError, describe_plan
-from horovod_spark_ext.staging.sources import file_states, find_sources, leaves_of
+from horovod_spark_ext.staging.jvm import UnsettledError, leaves_of
+from horovod_spark_ext.staging.plan_text import describe_plan
+from horovod_spark_ext.staging.repeatability import check_not_random, reads_clock
+from horovod_spark_ext.staging.sources import file_states, find_sources
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +27,20 @@ _HARMLESS_SETTING = re.compile(
     r"spark\.sql\.(adaptive\.|artifact\.|autoBroadcast|broadcastTimeout|codegen\.|debug\.|execution\.|"
     r"pyspark\.|repl\.|shuffle\.|streaming\.|ui\.|warehouse\.dir)"
 )
+# Spark also hands its settings to Hadoop's readers.
+_READ_SETTING = re.compile(
+    r"spark\.sql\.|(spark\.hadoop\.)?(parquet|orc|avro|textinputformat|mapred(uce)?\.input|io\.compression)\."
+)
 # These have defaults that come from the machine.
 _ALWAYS_READ = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
 _CLOCK = re.compile(r"\b(current_(date|time|timestamp)|now|localtimestamp|curdate)\(")
 
+_PROCESS = uuid.uuid4().hex
 _lock = threading.Lock()
 # Weak, so that no frame is kept alive, and by object, so that a recycled id() means nothing.
 _tokens: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
+# A frame's analysed plan never changes, and one with a thousand columns takes a second to read.
+_plan_digests: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ def identify(df: DataFrame) -> FrameIdentity:
         # Plans are Spark's internals, and vendors change them. That may cost a cache hit, but not the fit.
         logger.debug("Could not inspect the frame's plan.", exc_info=True)
         doubt = f"its plan could not be inspected ({type(error).__name__})"
-    if doubt is not None:
+    if "sources" not in facts:
         files.update(_input_files(df))
     facts["files"] = states = _states(df, sorted(files))
     if doubt is None and None in states.values():
@@ -101,7 +110,7 @@ def session_settings(session: Any) -> dict[str, str]:
 
 def _meaningful_settings(session: Any) -> dict[str, str]:
     settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
-    kept = (name for name in settings if name.startswith("spark.sql.") and not _HARMLESS_SETTING.match(name))
+    kept = (name for name in settings if _READ_SETTING.match(name) and not _HARMLESS_SETTING.match(name))
     return {"version": session.version} | {name: settings[name] for name in kept}
 
 
@@ -112,21 +121,21 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
     # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
     effective = df.select("*")._jdf.queryExecution().withCachedData()
     cached = [leaf for leaf in leaves_of(effective) if leaf.nodeName() == "InMemoryRelation"]
-    facts["cached"] = [jvm.System.identityHashCode(leaf.cacheBuilder()) for leaf in cached]
-    patterns = jvm.org.apache.spark.sql.catalyst.trees.TreePattern
-    reads_clock = effective.containsPattern(patterns.CURRENT_LIKE())
-    if reads_clock:
-        facts["moment"] = uuid.uuid4().hex
-    sources = find_sources(jvm, plan)
-    facts["sources"] = sources.leaves
-    files.update(sources.files)
-    if reads_clock:
-        raise UnsettledError("it reads the clock or the session")
     if cached:
-        raise UnsettledError("it reads Spark's cache, which may be older than the files")
+        # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
+        facts["cached"] = [_PROCESS, *(jvm.System.identityHashCode(leaf.cacheBuilder()) for leaf in cached)]
+    if reads_clock(jvm, effective):
+        facts["moment"] = uuid.uuid4().hex
+        raise UnsettledError("it reads the clock or the session")
+    sources = find_sources(jvm, plan)
+    files.update(sources.files)
     if sources.doubt:
         raise UnsettledError(sources.doubt)
-    facts["plan"] = describe_plan(plan, len(sources.leaves))
+    facts["sources"] = sources.leaves
+    check_not_random(effective)
+    if df not in _plan_digests:
+        _plan_digests[df] = digest(describe_plan(jvm, plan, len(sources.leaves)))
+    facts["plan"] = _plan_digests[df]
 
 
 def _inspect_connect_plan(df: Any, facts: dict[str, object]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import decimal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ _ELEMENT_TYPES = {
     spark_types.DateType: pa.date32(),
     spark_types.TimestampType: pa.timestamp("us", "UTC"),
     spark_types.TimestampNTZType: pa.timestamp("us"),
+    spark_types.DayTimeIntervalType: pa.duration("us"),
     spark_types.StringType: pa.string(),
     spark_types.CharType: pa.string(),
     spark_types.VarcharType: pa.string(),
@@ -44,15 +45,20 @@ class StagingPlan:
     validation: float | str | None
     validation_position: int | None
     seed: int
-    drop_nulls: bool
+    options: ColumnOptions  # The request's, for the stored columns under their stored names.
+
+    @property
+    def drop_nulls(self) -> bool:
+        return self.options.on_null == "drop"
 
     def select(self, df: DataFrame) -> DataFrame:
         """The columns that tasks expect. They are taken by position, so no name is ever parsed."""
         selected = []
         for position, source_type in zip(self.positions, self.source_types, strict=True):
             column = functions.col(f"c{position}")
-            is_udt = isinstance(source_type, spark_types.UserDefinedType)
-            selected.append(functions.unwrap_udt(column).alias(f"c{position}") if is_udt else column)
+            if isinstance(source_type, spark_types.UserDefinedType):
+                column = functions.unwrap_udt(column)
+            selected.append(column.alias(f"staged{len(selected)}"))
         if self.validation_position is not None:
             selected.append(functions.col(f"c{self.validation_position}").cast("double").alias("split"))
         elif self.validation:
@@ -76,28 +82,26 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
         "sample_weight_col": weight,
     }
     # A column that is named twice, perhaps in another letter case, is stored once, under its first name.
-    names: dict[int, str] = {}
+    first_names: dict[tuple[int, str], str] = {}
     stored_names = {}
     for argument, typed in roles.items():
         for position, name in zip(column_positions(df, typed, argument), typed, strict=True):
-            stored_names[name] = names.setdefault(position, name)
+            stored_names[name] = first_names.setdefault((position, name.lower()), name)
+    positions = {name: position for (position, _), name in first_names.items()}
 
     options, fields = request.options, df.schema.fields
-    dtypes = _settings_by_position(df, options.column_dtypes, "column_dtypes")
-    pads = _settings_by_position(df, options.pad_to, "pad_to")
-    specs = tuple(
-        _spec(name, fields[position].dataType, options, dtypes.get(position), pads.get(position))
-        for position, name in names.items()
-    )
+    dtypes = _by_stored_name(df, options.column_dtypes, positions, "column_dtypes")
+    pads = _by_stored_name(df, options.pad_to, positions, "pad_to")
+    types = {name: fields[position].dataType for name, position in positions.items()}
     return StagingPlan(
-        specs=specs,
+        specs=tuple(_spec(name, types[name], request, dtypes.get(name), pads.get(name)) for name in types),
         stored_names=stored_names,
-        positions=tuple(names),
-        source_types=tuple(fields[position].dataType for position in names),
+        positions=tuple(positions.values()),
+        source_types=tuple(types.values()),
         validation=request.validation,
         validation_position=_validation_position(df, request.validation),
         seed=int(request.seed),
-        drop_nulls=options.on_null == "drop",
+        options=replace(options, column_dtypes=dtypes, pad_to=pads),
     )
 
 
@@ -124,8 +128,9 @@ def is_vector(data_type: spark_types.DataType) -> bool:
     return isinstance(stored, spark_types.StructType) and stored.names == _VECTOR_FIELDS
 
 
-def _settings_by_position(df: DataFrame, settings: Any, argument: str) -> dict[int, Any]:
-    return dict(zip(column_positions(df, settings, argument), settings.values(), strict=True))
+def _by_stored_name(df: DataFrame, settings: Any, positions: dict[str, int], argument: str) -> dict[str, Any]:
+    given = dict(zip(column_positions(df, settings, argument), settings.values(), strict=True))
+    return {name: given[position] for name, position in positions.items() if position in given}
 
 
 def _validation_position(df: DataFrame, validation: float | str | None) -> int | None:
@@ -142,14 +147,19 @@ def _validation_position(df: DataFrame, validation: float | str | None) -> int |
 
 
 def _spec(
-    name: str, data_type: spark_types.DataType, options: ColumnOptions, dtype: str | None, pad_to: int | None
+    name: str, data_type: spark_types.DataType, request: DataRequest, dtype: str | None, pad_to: int | None
 ) -> ColumnSpec:
-    vector = is_vector(data_type)
+    options, vector = request.options, is_vector(data_type)
     depth, element = (1, pa.float64()) if vector else _depth_and_element(name, data_type)
     if pad_to is not None and not depth:
         raise ValueError(
             f"pad_to names the column {name!r} of type {data_type.simpleString()}. Only arrays and vectors "
             "are padded."
+        )
+    if dtype is not None and element in (pa.string(), pa.binary()):
+        raise ValueError(
+            f"column_dtypes asks for {dtype} in column {name!r}, which has type {data_type.simpleString()}. "
+            "Convert it in the DataFrame or in a transformation."
         )
     if dtype is not None:
         element = _requested_element(element, dtype)
@@ -157,7 +167,10 @@ def _spec(
         # Scalars stay as they are: they cost little, and one dataset then serves more requests.
         element = _requested_element(element, options.float_dtype or "float32")
     fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
-    return ColumnSpec(name, element, depth, vector, None if pad_to is None else int(pad_to), fill)
+    keeps_nulls = request.keep_nulls and not vector and pad_to is None
+    return ColumnSpec(
+        name, element, depth, vector, None if pad_to is None else int(pad_to), fill, keeps_nulls
+    )
 
 
 def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:
@@ -188,9 +201,7 @@ def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
 def _fill_value(value: Any, element: pa.DataType) -> Any:
     """`value` as this type holds it, or None if it cannot, in which case a null stays an error."""
     if pa.types.is_string(element) or pa.types.is_binary(element):
-        return value if isinstance(value, str) else ""
-    if isinstance(value, str):
-        return None
+        return ""
     try:
         if pa.types.is_floating(element):
             return float(value)

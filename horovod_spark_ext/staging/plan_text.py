@@ -12,14 +12,17 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from horovod_spark_ext.staging.jvm import UnsettledError, serialized_digest
+from horovod_spark_ext.staging.repeatability import is_vector_function
+
 Fetch = Callable[[], Any]
 
 _MOST_OPERATORS = 300
 _SPARK_CLASS = re.compile(r"org\.apache\.spark\.sql\.(catalyst\.|execution\.datasources\.LogicalRelation$)")
 # Spark calls these deterministic, though they run the user's code or depend on how rows are partitioned.
 _UNSETTLED = re.compile(
-    r"UDF|UDAF|UDTF|Python|Pandas|Arrow|Scala|Typed|Reflect|Script|VariableReference|Partition(s|ID)|"
-    r"\.Sample$|\.objects\.(?!StaticInvoke$|AssertNotNull$)"
+    r"UDF|UDAF|UDTF|Python|Pandas|Arrow|Scala(?!r)|Typed|Reflect|Script|VariableReference|Partition(s|ID)|"
+    r"\.objects\.(?!StaticInvoke$|AssertNotNull$)"
 )
 # Described elsewhere (the first two, by `sources`), or of no consequence to the rows.
 _SKIPPED = {
@@ -29,25 +32,23 @@ _SKIPPED = {
     ("View", "desc"),
     ("View", "options"),
     ("Join", "hint"),
+    ("ResolvedHint", "hints"),
+    ("ScalaUDF", "inputEncoders"),
+    ("ScalaUDF", "outputEncoder"),
     ("NamedLambdaVariable", "name"),
     ("NamedLambdaVariable", "value"),
 }
 _PRINTS_WHOLE = re.compile(r"scala\.Enumeration\$Val|.*\.NumericEvalContext|.*\.Deduplicate\w*|.*\.DedupSpec")
+# VectorAssembler labels its inputs with its random uid, and then reads them by position.
+_ASSEMBLER_UID = re.compile(r"(?<=_double_VectorAssembler_)[0-9a-f]{12}$")
 _EXACT_LITERAL = re.compile(r"boolean|byte|short|integer|long|float|double|decimal.*|string.*|void")
-_RELATIVE_DAY = re.compile(r"\s*(now|today|tomorrow|yesterday)\b", re.IGNORECASE)
 
 
-class UnsettledError(Exception):
-    """The plan alone does not decide the rows. The message says why."""
-
-
-def describe_plan(plan: Any, relations: int) -> object:
+def describe_plan(jvm: Any, plan: Any, relations: int) -> object:
     """`relations` is the number of data sources that the caller has accounted for."""
-    if not plan.deterministic():
-        raise UnsettledError("it has a random or otherwise non-deterministic expression")
     if plan.toString().count("\n") > _MOST_OPERATORS:
         raise UnsettledError("its plan is too large to compare")
-    reader = _PlanReader()
+    reader = _PlanReader(jvm)
     described = reader.read(json.loads(plan.toJSON()), lambda: plan)
     if reader.relations != relations:
         raise UnsettledError("not all of its sources were found")
@@ -57,13 +58,14 @@ def describe_plan(plan: Any, relations: int) -> object:
 class _PlanReader:
     """Walks the JSON. Each step carries a way to fetch its JVM twin, which is called only at a gap."""
 
-    def __init__(self) -> None:
+    def __init__(self, jvm: Any) -> None:
+        self._jvm = jvm
         self.relations = 0
         self._ids: dict[tuple[object, ...], int] = {}
 
     def read(self, value: Any, fetch: Fetch) -> object:
         if value is None:
-            return _printed(fetch())
+            return self._read_gap(fetch())
         if isinstance(value, list) and value and isinstance(value[0], dict) and "num-children" in value[0]:
             return self._read_tree(value, fetch)
         if isinstance(value, list):
@@ -79,7 +81,10 @@ class _PlanReader:
     def _read_tree(self, nodes: list[dict[str, Any]], fetch: Fetch) -> list[object]:
         """Nodes come parent first, each with its number of children."""
         described, waiting = [], [fetch]
+        has_udf = any(node["class"].endswith(".ScalaUDF") for node in nodes)
         for node in nodes:
+            if has_udf and isinstance(node.get("value"), str):
+                node = {**node, "value": _ASSEMBLER_UID.sub("", node["value"])}
             twin = waiting.pop()
             children = _step(twin, "children")
             waiting += [_step(children, "apply", index) for index in reversed(range(node["num-children"]))]
@@ -88,6 +93,9 @@ class _PlanReader:
 
     def _read_node(self, node: dict[str, Any], fetch: Fetch) -> object:
         kind = node["class"].rpartition(".")[2]
+        if kind == "ScalaUDF" and is_vector_function(fetch()):
+            function = serialized_digest(self._jvm, fetch().function())
+            return self._read_fields({**node, "function": function}, node["class"], fetch)
         if not _SPARK_CLASS.match(node["class"]) or _UNSETTLED.search(node["class"]):
             raise UnsettledError(f"it uses {kind}")
         if kind == "StaticInvoke" and not str(node["staticObject"]).startswith("org.apache.spark."):
@@ -100,10 +108,20 @@ class _PlanReader:
             node = {**node, name: self._renumber("cte", node[name])}
         return self._read_fields(node, node["class"], fetch)
 
-    def _read_fields(self, fields: dict[str, Any], class_name: str, fetch: Fetch) -> dict[str, object]:
-        kind = class_name.rpartition(".")[2]
+    def _read_fields(self, fields: dict[str, Any], owner: str, fetch: Fetch) -> dict[str, object]:
+        kind = owner.rpartition(".")[2]
         kept = {name: value for name, value in fields.items() if (kind, name) not in _SKIPPED}
         return {name: self.read(value, _step(fetch, name)) for name, value in kept.items()}
+
+    def _read_gap(self, value: Any) -> object:
+        if not hasattr(value, "getClass"):
+            return repr(value)
+        name = value.getClass().getName()
+        if name.endswith(".CommonExpressionId"):
+            return self._renumber("common", value.id())
+        if not _PRINTS_WHOLE.fullmatch(name):
+            raise UnsettledError(f"its plan holds a {name}")
+        return value.toString()
 
     def _renumber(self, *identity: object) -> int:
         """Ids count up for as long as the JVM lives, so only their pattern matters."""
@@ -115,7 +133,8 @@ def _step(fetch: Fetch, method: str, *args: int) -> Fetch:
 
     def fetch_next() -> Any:
         if not fetched:
-            fetched.append(_unwrap(getattr(fetch(), method)(*args)))
+            value = getattr(fetch(), method)(*args)
+            fetched.append(value if method in ("apply", "children") else _unwrap(value))
         return fetched[0]
 
     return fetch_next
@@ -127,21 +146,10 @@ def _unwrap(value: Any) -> Any:
     return value.get() if is_some else value
 
 
-def _printed(value: Any) -> object:
-    if not hasattr(value, "getClass"):
-        return repr(value)
-    name = value.getClass().getName()
-    if not _PRINTS_WHOLE.fullmatch(name):
-        raise UnsettledError(f"its plan holds a {name}")
-    return value.toString()
-
-
 def _literal(node: dict[str, Any], fetch: Fetch) -> object:
     value, data_type = node["value"], node["dataType"]
     if value is None:
         return None
-    if _RELATIVE_DAY.fullmatch(value):
-        raise UnsettledError(f"it has the text {value!r}, which a cast reads as a time")
     if not isinstance(data_type, str):
         raise UnsettledError("it has a constant of a nested type")
     if _EXACT_LITERAL.fullmatch(data_type):

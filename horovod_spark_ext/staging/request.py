@@ -24,7 +24,8 @@ class DataRequest:
     num_processes: int = 1
     partitions_per_process: int = 10
     verbose: int = 0
-    allow_ragged: bool = False
+    allow_ragged: bool = False  # For a reader that evens out the lengths itself.
+    keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
 
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from horovod_spark_ext.staging.jvm import class_name, leaves_of, load, serialized_digest
 from horovod_spark_ext.stores import urls
 
 # Leaves whose whole meaning is in the plan.
@@ -30,22 +31,13 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
     for leaf in leaves_of(plan):
         kind = leaf.nodeName()
         if kind == "LocalRelation":
-            sources.leaves.append(_digest_of_rows(jvm, leaf))
-        elif kind == "LogicalRelation" and _class_name(leaf.relation()) == "HadoopFsRelation":
+            sources.leaves.append(serialized_digest(jvm, leaf.data().toList()))
+        elif kind == "LogicalRelation" and class_name(leaf.relation()) == "HadoopFsRelation":
             _add_file_relation(jvm, leaf.relation(), sources)
         elif kind not in _SELF_CONTAINED:
-            name = _class_name(leaf.relation()) if kind == "LogicalRelation" else kind
+            name = class_name(leaf.relation()) if kind == "LogicalRelation" else kind
             sources.doubt = f"it reads a {name}"
     return sources
-
-
-def leaves_of(plan: Any) -> Iterator[Any]:
-    for part in (plan, *scala_items(plan.subqueriesAll())):
-        yield from scala_items(part.collectLeaves())
-
-
-def scala_items(sequence: Any) -> list[Any]:
-    return [sequence.apply(index) for index in range(sequence.size())]
 
 
 def file_states(session: Any, uris: Iterable[str]) -> dict[str, object]:
@@ -68,14 +60,14 @@ def _local_state(uri: str) -> object:
         stat = os.stat(urls.localize(unquote(uri)))
     except OSError:
         return None
-    # The change time gives away a rewrite that kept the size and restored the modification time.
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    # The change time gives away a rewrite that put the old time back, and the inode a swapped folder.
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
 def _hadoop_states(session: Any, folder: str) -> dict[str, object]:
     """Asks Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
     jvm = session._jvm
-    path = jvm.org.apache.hadoop.fs.Path(jvm.java.net.URI(folder))
+    path = load(jvm, "org.apache.hadoop.fs.Path")(load(jvm, "java.net.URI")(folder))
     statuses = path.getFileSystem(session._jsparkSession.sessionState().newHadoopConf()).listStatus(path)
     states: dict[str, object] = {}
     has_etag = None
@@ -89,15 +81,15 @@ def _hadoop_states(session: Any, folder: str) -> dict[str, object]:
 
 def _add_file_relation(jvm: Any, relation: Any, sources: Sources) -> None:
     index = relation.location()
-    if _class_name(index) == "CatalogFileIndex":
+    if class_name(index) == "CatalogFileIndex":
         index = index.filterPartitions(jvm.PythonUtils.toSeq([]))
     # One call, where reading the array would make one for each file. A URI has no line break.
-    listed = jvm.org.apache.commons.lang3.StringUtils.join(index.inputFiles(), "\n").split()
+    listed = load(jvm, "scala.Predef").genericWrapArray(index.inputFiles()).mkString("\n").split()
     sources.files.update(listed)
     file_format = relation.fileFormat().getClass().getName()
     options = sorted(relation.options().mkString("\0").split("\0"))
-    if _class_name(index) != "InMemoryFileIndex" or not file_format.startswith("org.apache.spark."):
-        sources.doubt = f"it reads files through {_class_name(index)} and {file_format}"
+    if class_name(index) != "InMemoryFileIndex" or not file_format.startswith("org.apache.spark."):
+        sources.doubt = f"it reads files through {class_name(index)} and {file_format}"
     elif any(_NAMES_A_FILE.search(option.partition(" -> ")[0].lower()) for option in options):
         sources.doubt = "a read option names another file"
     else:
@@ -105,15 +97,3 @@ def _add_file_relation(jvm: Any, relation: Any, sources: Sources) -> None:
         layout = sorted(index.partitionSpec().partitions().mkString("\0").split("\0"))
         schema = relation.schema().json()
         sources.leaves.append([file_format, options, schema, layout, sorted(listed), index.sizeInBytes()])
-
-
-def _digest_of_rows(jvm: Any, relation: Any) -> str:
-    buffer = jvm.org.apache.commons.io.output.ByteArrayOutputStream()
-    stream = jvm.java.io.ObjectOutputStream(buffer)
-    stream.writeObject(relation.data().toList())
-    stream.close()
-    return str(jvm.org.apache.commons.codec.digest.DigestUtils.sha256Hex(buffer.toInputStream()))
-
-
-def _class_name(jvm_object: Any) -> str:
-    return str(jvm_object.getClass().getSimpleName())

@@ -56,7 +56,7 @@ def prepare_data(
 
     Inside the block, `fit_on_parquet()` trains on it and no driver evicts it. `feature_columns=None` means
     every column but the labels, the weight and the validation column. Vectors are stored as float32 unless
-    `column_dtypes` says otherwise. Arrays may differ in length, since a transformation may yet even them out.
+    `column_dtypes` says otherwise. Arrays may differ in length, for a transformation to even out.
     """
     check_frame(df)
     labels = _names(label_columns)
@@ -99,6 +99,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
     """The frame's rows as datasets, which no driver evicts while the block is open."""
     with _staged(df, store, request) as staged:
         folders = staged.binding.folders
+        request = dataclasses.replace(request, options=staged.options)
         datasets = {
             split: open_staged(store, folders[split], staged.manifest, split, request) for split in folders
         }
@@ -119,6 +120,7 @@ class _Staged:
     binding: handles.Binding
     manifest: Manifest
     chosen_paths: dict[str, str]
+    options: ColumnOptions
 
 
 @contextlib.contextmanager
@@ -158,7 +160,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request)
         handles.bind(handle, binding)
-        yield _Staged(handle.idx, binding, manifest, chosen)
+        yield _Staged(handle.idx, binding, manifest, chosen, plan.options)
 
 
 def _find(
@@ -223,6 +225,7 @@ def _binding(
             staged_metadata(plan, manifest.columns, request.compress_sparse),
             row_size,
         ),
+        specs=plan.specs,
     )
 
 

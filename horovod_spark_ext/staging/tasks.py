@@ -133,7 +133,7 @@ def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa
 def _has_failed(job: Job, report: Report) -> bool:
     """Once the driver is sure to raise, the rest of the partition is only counted."""
     columns = zip(job.specs, report.columns, strict=True)
-    has_nulls = not job.drop_nulls and any(stats.nulls and spec.fill is None for spec, stats in columns)
+    has_nulls = not job.drop_nulls and any(stats.nulls and spec.refuses_nulls for spec, stats in columns)
     return has_nulls or report.invalid_flags > 0
 
 

@@ -25,7 +25,7 @@ class Store(ABC):
 
     Args:
         prefix_path: The folder, as a local path or an fsspec URL.
-        train_path, val_path: Where `fit_on_parquet` finds data. Staging a DataFrame replaces what is there.
+        train_path, val_path: Where `fit_on_parquet` finds data. Staging writes to `<path>.<dataset_idx>`.
         test_path: Returned by `get_test_data_path`; nothing is written there.
         runs_path: The folder of the runs, `<prefix_path>/runs` by default.
         save_runs: Whether checkpoints and logs are kept.

@@ -2,6 +2,10 @@
 
 import dataclasses
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.ml.feature import VectorAssembler
+
 from data_loaders import ColumnOptions
 from horovod_spark_ext.staging import DataRequest, stage_frame
 
@@ -11,6 +15,16 @@ _OPTIONS = {field.name for field in dataclasses.fields(ColumnOptions)}
 def request(*features, labels=(), **keywords):
     options = ColumnOptions(**{name: keywords.pop(name) for name in _OPTIONS & keywords.keys()})
     return DataRequest(features, labels, options=options, **keywords)
+
+
+def write_parquet(path, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+    return str(path.parent)
+
+
+def assembled(df, columns=("a", "b"), **params):
+    return VectorAssembler(inputCols=list(columns), outputCol="v", **params).transform(df)
 
 
 def rows(dataset):

@@ -11,6 +11,7 @@ from unittest import mock
 
 import fsspec
 import pyarrow as pa
+import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -31,7 +32,9 @@ def store(request, tmp_path):
     if request.param == "sequential":
         return SequentialStore(tmp_path)
     bucket = request.getfixturevalue("s3")
-    return Store.create(bucket.folder().replace("s3", request.param, 1), storage_options=bucket.storage_options)
+    return Store.create(
+        bucket.folder().replace("s3", request.param, 1), storage_options=bucket.storage_options
+    )
 
 
 def test_a_file_written_by_the_driver_is_read_by_a_pickled_store(store):
@@ -168,6 +171,28 @@ def test_hdfs_host_and_port_come_from_the_arguments_then_the_url(path, arguments
     assert store.storage_options == {"user": "me"}
 
 
+def test_an_hdfs_store_hands_its_arguments_to_pyarrow_and_works_through_its_interface(tmp_path, monkeypatch):
+    connect = mock.Mock(return_value=pyarrow.fs.LocalFileSystem())
+    monkeypatch.setattr(pyarrow.fs, "HadoopFileSystem", connect)
+    store = HDFSStore(
+        f"hdfs://127.0.0.1:1{tmp_path}", user="me", kerb_ticket="/ticket", extra_conf={"a": "b"}
+    )
+    path = store.get_run_path("run") + "/model.ckpt"
+    for content in ("old", "new"):
+        store.write_text(path, content)
+    assert (store.read(path), store.get_checkpoints("run")) == (b"new", [f"{tmp_path}/runs/run/model.ckpt"])
+    store.delete(store.get_runs_path())
+    assert os.listdir(tmp_path) == []
+    wanted = {
+        "host": "127.0.0.1",
+        "port": 1,
+        "user": "me",
+        "kerb_ticket": "/ticket",
+        "extra_conf": {"a": "b"},
+    }
+    assert wanted.items() <= connect.call_args.kwargs.items()
+
+
 def test_hdfs_refuses_other_schemes_and_warns_of_a_driver_it_ignores():
     with pytest.raises(ValueError, match="s3://bucket"):
         HDFSStore("s3://bucket/x")
@@ -209,7 +234,8 @@ def test_a_lease_outlives_its_lifetime_while_held_and_ends_when_released(tmp_pat
 def test_a_dead_holders_lease_expires_and_stores_never_import_pyspark(tmp_path, monkeypatch):
     program = (
         "import os, sys; from horovod_spark_ext.stores import Store, leases\n"
-        "with leases.lease(Store.create(sys.argv[1]), sys.argv[1], 'data'): os._exit('pyspark' in sys.modules)"
+        "with leases.lease(Store.create(sys.argv[1]), sys.argv[1], 'data'):\n"
+        "    os._exit('pyspark' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program, str(tmp_path)], check=True)
     store = LocalStore(tmp_path)
