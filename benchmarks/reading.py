@@ -25,6 +25,7 @@ from data_loaders import BatchReader, open_dataset
 BATCH_SIZE = 256
 WIDTH = 846
 SCALAR_COLUMNS = 40
+HUGE_COLUMNS = 240
 FILES = 10
 ROW_GROUP_BYTES = 4 << 20  # as staging writes them
 REPEATS = 3
@@ -145,15 +146,21 @@ def measurements(root: Path, scale: float) -> Iterator[tuple[str, str]]:
     yield "Ten times the rows", "{:.1f} x the time, {:.2f} x the memory".format(*ratios)
 
     huge = write_one_row_group(root / "huge.parquet", part, 60)
-    yield (
-        f"One pass over a single row group of {huge.stat().st_size / 1e9:.2f} GB",
-        _cost(read_in_fresh_process(huge)),
-    )
+    yield _streaming(huge, f"{WIDTH} float32 values")
+    huge.unlink()
+    column = np.random.default_rng(0).random(int(1_000_000 * scale))
+    write_one_row_group(huge, pa.table({f"c{index}": column for index in range(HUGE_COLUMNS)}), 1)
+    yield _streaming(huge, f"{HUGE_COLUMNS} float64 columns")
 
     many = write_files(root / "many", scalars(10), int(10_000 * scale))
     start = time.perf_counter()
     files = len(open_dataset(many).paths)
     yield f"Opening {files:,} files of {SCALAR_COLUMNS} columns", f"{time.perf_counter() - start:.1f} s"
+
+
+def _streaming(path: Path, contents: str) -> tuple[str, str]:
+    name = f"One pass over a single row group of {path.stat().st_size / 1e9:.2f} GB, {contents}"
+    return name, _cost(read_in_fresh_process(path))
 
 
 def _cost(run: Pass) -> str:

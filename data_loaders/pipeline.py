@@ -15,7 +15,7 @@ from data_loaders.processes import ProcessFunction
 from data_loaders.read_plan import Window
 from data_loaders.rows import Rows, count
 from data_loaders.transformation import Transformation
-from data_loaders.windows import WindowLoader, deferred_columns, held_row_bytes
+from data_loaders.windows import WindowLoader, affordable_lanes, deferred_columns, held_row_bytes
 
 WINDOW_BYTES = 32 << 20
 
@@ -74,13 +74,14 @@ class Pipeline:
         self._dataset = dataset
         self._deferred = deferred_columns(dataset, self.transformation is not None)
         self.row_bytes = held_row_bytes(dataset, self._deferred)
+        self.lanes = affordable_lanes(dataset)
         self.stop = StopSignal()
         self._report = NonFiniteReport()
         threads = 0 if reader_pool_type == "dummy" else workers_count
         # Sparse vectors and images can be far larger once decoded than they are in a window.
         self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
         self._prefetching = Pool(min(threads, 1), self.stop, "window")
-        self._reading = Pool(threads, self.stop, "file")
+        self._reading = Pool(min(threads, self.lanes), self.stop, "file")
         self._finishing = Pool(threads, self.stop, "batch")
 
         self._finish: Callable[[Rows], _Finished] = _Finisher(dataset._decoder, self.transformation)

@@ -16,6 +16,7 @@ from data_loaders.dataset import Dataset
 from data_loaders.pipeline import WINDOW_BYTES, Pipeline
 from data_loaders.read_plan import (
     MAX_LANES,
+    MIN_PIECES_PER_RANK,
     ReadPlan,
     batch_sizes,
     finite_steps,
@@ -26,7 +27,6 @@ from data_loaders.rows import Rows, recut
 from data_loaders.streams import HeldRows, all_rows, from_files, orders, surviving
 from data_loaders.transformation import Transformation
 from data_loaders.validation_rounds import ValidationRounds
-from data_loaders.windows import affordable_lanes
 
 if TYPE_CHECKING:
     from data_loaders.petastorm_format import Unischema
@@ -207,7 +207,7 @@ class BatchReader(_Reader):
             window_rows=(shuffle and shuffle_buffer_size) or fitting_rows,
             seed=self.seed,
             shuffle=shuffle,
-            lanes=affordable_lanes(dataset),
+            lanes=self._pipeline.lanes,
         )
         small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
         few_files = world_size == 1 or np.count_nonzero(dataset._group_rows) <= _MAX_SHARED_GROUPS
@@ -221,7 +221,7 @@ class BatchReader(_Reader):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
         if shuffle and rank == 0 and self._held is None:
-            _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0))
+            _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0), self._pipeline.lanes)
         self._start_at(int(start_row))
 
     def reset(self) -> None:
@@ -264,12 +264,12 @@ class BatchReader(_Reader):
         return batch_sizes(max(last - first, self._steps_left), self._steps_left, self.batch_size)
 
 
-def _report_weak_shuffle(dataset: Dataset, window_rows: int) -> None:
+def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None:
     groups = np.count_nonzero(dataset._group_rows)
-    if groups < MAX_LANES and dataset._group_rows.max() > window_rows:
+    if (groups < MAX_LANES or lanes < MIN_PIECES_PER_RANK) and dataset._group_rows.max() > window_rows:
         logger.warning(
-            "The training data has only %d row group(s), too large to shuffle whole, so each batch draws on "
-            "a few stretches of it. If its rows are sorted, pass inmemory_cache_all=True or write smaller "
+            "The training data is in %d row group(s) too large to shuffle whole, so each batch draws on few "
+            "stretches of it. If its rows are sorted, pass inmemory_cache_all=True or write smaller "
             "row groups.",
             groups,
         )

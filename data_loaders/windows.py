@@ -11,12 +11,12 @@ from data_loaders.column_types import is_vector, wide_type
 from data_loaders.dataset import Dataset
 from data_loaders.decoding import NonFiniteReport, non_finite
 from data_loaders.pools import Pool, StopSignal
-from data_loaders.read_plan import MAX_LANES, MIN_PIECES_PER_RANK, RowRange, Window
+from data_loaders.read_plan import MAX_LANES, RowRange, Window
 from data_loaders.row_groups import Footers, changed_error
 from data_loaders.rows import Rows, between, take
 
-_OPEN_GROUPS_BYTES = 256 << 20
-_OPEN_COLUMN_BYTES = 2 << 20  # a page, a dictionary and a read buffer
+_OPEN_GROUPS_BYTES = 512 << 20
+_OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
 _TASKS_AHEAD = 64
 _CACHE_LINE_BYTES = 64
 
@@ -52,7 +52,7 @@ def affordable_lanes(dataset: Dataset) -> int:
     """How many row groups may be open at once."""
     largest = int(dataset._groups.stored_bytes.max(initial=0))
     open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
-    return min(max(_OPEN_GROUPS_BYTES // open_bytes, MIN_PIECES_PER_RANK), MAX_LANES)
+    return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), MAX_LANES)
 
 
 class _Cursor:

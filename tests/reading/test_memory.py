@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.reading import read_in_fresh_process, vectors, write_files
-from data_loaders import BatchReader, ColumnOptions, ValidationReader, decode_batch, open_dataset
+from data_loaders import BatchReader, ColumnOptions, ValidationReader, decode_batch, open_dataset, windows
 from tests.reading.parquet import VECTOR, dense, sparse, write
 
 MIB = 1 << 20
@@ -38,6 +38,23 @@ def test_a_huge_row_group_is_streamed(tmp_path):
         peaks.append(run.peak_bytes)
         (tmp_path / "a").unlink()
     assert peaks[1] - peaks[0] < table.nbytes / 4
+
+
+def test_fewer_row_groups_are_open_at_once_where_each_is_costly(tmp_path, monkeypatch, request):
+    column = pa.array(np.random.default_rng(0).random(400_000))
+    dataset = open_dataset(write(tmp_path / "a", {f"c{i}": column for i in range(10)}))
+    held_bytes = request.getfixturevalue("held_bytes")
+
+    def peak():
+        with BatchReader(dataset, batch_size=5000, num_epochs=1, window_bytes=MIB) as reader:
+            most = max(held_bytes() for _ in reader)
+        reader.join()
+        return most
+
+    monkeypatch.setattr(windows, "_OPEN_GROUPS_BYTES", 20 * MIB)
+    with_one_open = peak()
+    monkeypatch.undo()
+    assert with_one_open < peak() / 2
 
 
 def test_ten_times_the_rows_take_at_most_a_fifth_more_memory(tmp_path):

@@ -179,7 +179,7 @@ def test_row_groups_too_few_and_large_to_mix_are_reported(tmp_path, caplog):
     BatchReader(dataset, batch_size=2, **WAYS_TO_READ["cached"])
     assert not caplog.text
     BatchReader(dataset, batch_size=2, **STREAMED)
-    assert "only 1 row group" in caplog.text
+    assert "1 row group(s) too large" in caplog.text
 
 
 def test_an_unused_shuffle_buffer_size_is_reported(tmp_path, caplog):
