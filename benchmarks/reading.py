@@ -52,7 +52,7 @@ def write_files(folder: Path, table: pa.Table, files: int) -> Path:
     """`files` names for one file. The reader does the same work as for distinct ones."""
     folder.mkdir()
     group_rows = ROW_GROUP_BYTES * len(table) // table.nbytes
-    pq.write_table(table, folder / "0.parquet", group_rows, use_dictionary=False, write_statistics=False)
+    pq.write_table(table, folder / "0.parquet", group_rows, use_dictionary=False)
     for index in range(1, files):
         os.link(folder / "0.parquet", folder / f"{index}.parquet")
     return folder

@@ -4,7 +4,7 @@ Footers point to the row groups worth reading. A fault that they hide is raised 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -53,15 +53,18 @@ def without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:
 
 
 def refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+    unsure, found, unread = {}, {}, {}
     for name, counts in nulls.items():
         nested = element_type(dataset.columns[name].stored_type)[1] > 0
-        unsure = counts != 0 if nested else counts == UNKNOWN
-        count, unread = int(counts[~unsure].sum()), int(dataset._group_rows[unsure].sum())
-        for cells in _scan(dataset, name, np.flatnonzero(unsure).tolist()):
-            count += count_nulls(cells)
-            unread -= len(cells)
+        unsure[name] = counts != 0 if nested else counts == UNKNOWN
+        found[name] = int(counts[~unsure[name]].sum())
+        unread[name] = int(dataset._group_rows[unsure[name]].sum())
+    for name, cells in _scan(dataset, unsure):
+        found[name] += count_nulls(cells)
+        unread[name] -= len(cells)
+    for name, count in found.items():
         if count:
-            raise null_error(name, count, dataset.num_rows, exact=not unread)
+            raise null_error(name, count, dataset.num_rows, exact=not unread[name])
 
 
 def check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
@@ -82,14 +85,14 @@ def with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
         ):
             continue
         lengths = _Lengths(column, setting(dataset._decoder.options.pad_to, name))
-        for cells in _scan(dataset, name, np.flatnonzero(dataset._group_rows).tolist()):
+        for _, cells in _scan(dataset, {name: dataset._group_rows > 0}):
             lengths.add(cells)
             if lengths.complete:
                 break
         if lengths.complete and name in widths and lengths.error is None:
             expected = math.prod(size or 0 for size in lengths.shape)
             odd = widths[name] > expected if lengths.pad_to else widths[name] != expected
-            for cells in _scan(dataset, name, np.flatnonzero(odd & (dataset._group_rows > 0)).tolist()):
+            for _, cells in _scan(dataset, {name: odd & (dataset._group_rows > 0)}):
                 lengths.add(cells)
                 if lengths.error:
                     break
@@ -99,13 +102,14 @@ def with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
     return replace(dataset, _decoder=replace(dataset._decoder, columns=columns), _ragged=ragged)
 
 
-def _scan(dataset: Dataset, name: str, groups: Iterable[int]) -> Iterator[pa.Array]:
-    """One column of the row groups, until a bounded amount has been read."""
+def _scan(dataset: Dataset, wanted: Mapping[str, Array]) -> Iterator[tuple[str, pa.Array]]:
+    """Each column in the row groups that its mask marks, until a bounded amount has been read."""
     footers: Footers = {}
     size = 0
-    for group in list(groups)[:_SCAN_GROUPS]:
-        for chunk in dataset._chunks(group, [name], footers):
-            yield chunk.column(0)
+    for group in np.flatnonzero(np.any(list(wanted.values()), axis=0))[:_SCAN_GROUPS].tolist():
+        names = [name for name, mask in wanted.items() if mask[group]]
+        for chunk in dataset._chunks(group, names, footers):
+            yield from zip(names, chunk.columns, strict=True)
             size += chunk.nbytes
             if size > _SCAN_BYTES:
                 return

@@ -191,6 +191,15 @@ def test_nulls_are_refused_on_opening_or_dropped_or_filled(tmp_path, kind, stati
     assert (dropped["id"].tolist(), dropped["x"].tolist()) == ([0, 2], filled[::2])
 
 
+def test_nulls_beyond_what_opening_scans_are_raised_when_read(tmp_path):
+    columns = {"early": [None] + [1] * 299, "late": [1] * 299 + [None]}
+    path = write(tmp_path / "a", columns, row_group_size=1, write_statistics=False)
+    with pytest.raises(ValueError, match="'early' has at least 1 null value in 300 rows"):
+        open_dataset(path)
+    with pytest.raises(ValueError, match=r"'late' has 1 null value.*Found in .*/a"):
+        read_all(open_dataset(path, columns=["late"]))
+
+
 def test_a_column_that_is_all_null_in_one_row_group_keeps_its_type(read):
     assert read([None, None, "a", "b"], on_null=0).tolist() == ["", "", "a", "b"]
     assert_same(read([None, None, [1.5, 2]], on_null=0), [[0, 0], [0, 0], [1.5, 2]], "f8")
