@@ -140,9 +140,10 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
 
 def _inspect_connect_plan(df: Any, facts: dict[str, object]) -> None:
     # The server resolves names anew for each action, so one frame object can change its meaning.
-    # 32 bits cannot name a dataset, but they do notice that.
-    facts["hash"] = df.semanticHash()
-    if not df.is_cached and _CLOCK.search(df._explain_string(extended=True)):
+    # 32 bits cannot name a dataset, but they do notice that. A frame remembers its answers, so ask a new one.
+    fresh = df.select("*")
+    facts["hash"] = fresh.semanticHash()
+    if not df.is_cached and _CLOCK.search(fresh._explain_string(extended=True)):
         facts["moment"] = uuid.uuid4().hex
     raise UnsettledError("Spark Connect does not show its plan")
 

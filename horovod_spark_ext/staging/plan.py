@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, functions
+from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 
 from data_loaders import ColumnOptions
@@ -53,7 +53,7 @@ class StagingPlan:
 
     def select(self, df: DataFrame) -> DataFrame:
         """The columns that tasks expect. They are taken by position, so no name is ever parsed."""
-        selected = []
+        selected: list[Column] = []
         for position, source_type in zip(self.positions, self.source_types, strict=True):
             column = functions.col(f"c{position}")
             if isinstance(source_type, spark_types.UserDefinedType):
@@ -75,6 +75,7 @@ class StagingPlan:
 
 def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     check_frame(df)
+    df = df.select("*")  # A Connect frame remembers its schema, though a view under it may have changed.
     weight = () if request.sample_weight_col is None else (request.sample_weight_col,)
     roles = {
         "feature_cols": request.feature_cols,

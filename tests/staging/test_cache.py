@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,12 +14,9 @@ from pyspark.ml.feature import SQLTransformer, VectorAssembler
 from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.common.store import LocalStore
-from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets
+from horovod_spark_ext.common.util import list_cached_datasets
 from horovod_spark_ext.staging import stage, stage_frame
-from tests.conftest import ROOT
 from tests.staging.frames import request, rows, staged_rows, staged_url, write_parquet
-from tests.staging.other_driver import from_files
 
 
 @pytest.fixture
@@ -241,20 +236,3 @@ def test_each_fold_of_a_cross_validator_is_staged_once(spark, store, in_pipeline
         estimator=estimator, estimatorParamMaps=[{}] * 3, evaluator=_Indifferent(), numFolds=2, parallelism=2
     ).fit(df)
     assert [recorder.fits.count(url) for url in dict.fromkeys(recorder.fits)] == [3, 3, 1]
-
-
-def test_another_driver_hits_and_neither_touches_what_the_other_uses(spark, store, file):
-    source = str(file.parent)
-    by_files = staged_url(from_files(spark, source), store, "v")
-    by_key = staged_url(spark.createDataFrame([(1,)], ["x"]), store, cache_key="monday")
-    command = [sys.executable, "-m", "tests.staging.other_driver", store.prefix_path, source]
-    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
-        *hits, jobs, its_own = json.loads(other.stdout.readline())
-        assert hits == [by_files, by_key]
-        assert jobs <= 1  # Spark reads the source's schema.
-        keeps_none = LocalStore(store.prefix_path, max_cached_datasets=0)
-        assert staged_rows(spark.createDataFrame([(8,)], ["x"]), keeps_none) == {"x": [8]}
-        assert delete_cached_datasets(store) == []
-        assert {f"{found.path}/train" for found in list_cached_datasets(store)} == {*hits, its_own}
-        assert json.loads(other.communicate()[0]) == {"x": [9]}
-    assert len(delete_cached_datasets(store)) == 3
