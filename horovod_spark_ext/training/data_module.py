@@ -189,10 +189,15 @@ def module_arguments(job: Job, reading: Reading, module_class: type[Any]) -> dic
 
 
 @contextmanager
-def open_feeds(job: Job, reading: Reading, default: type[DataModule]) -> Iterator[tuple[Feed, Feed | None]]:
-    """The training and validation feeds of a module with ``train_data`` and ``val_data``."""
+def open_feeds(
+    job: Job, reading: Reading, default: type[DataModule], **extra: Any
+) -> Iterator[tuple[Feed, Feed | None]]:
+    """The training and validation feeds of a module with ``train_data`` and ``val_data``.
+
+    ``extra`` is the framework's own keywords for the module.
+    """
     module_class = job.data_module or default
-    module = module_class(**module_arguments(job, reading, module_class))
+    module = module_class(**module_arguments(job, reading, module_class), **extra)
     with module, ExitStack() as loaders:
         train = Feed(module.train_data(), reading.train_steps, training=True)
         loaders.callback(close_loader, train.loader)
