@@ -1,0 +1,160 @@
+"""A network as the bytes of a ``.keras`` file, and Keras's other objects as pickles."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras.configs import check_attributes, check_layers, completed_configs
+from horovod_spark_ext.keras.custom_objects import named_objects
+from horovod_spark_ext.launch import pickling
+
+_BY_CONFIG = (keras.Optimizer, keras.Loss, keras.Metric)
+
+
+@dataclass(frozen=True)
+class Archive:
+    data: bytes = field(repr=False)
+    objects: Mapping[str, Any]
+    # A model's own policy, which turns loss scaling on, is not in its config.
+    dtype_policy: str
+
+    @classmethod
+    def of(
+        cls, model: Any, custom_objects: Mapping[str, Any] | None = None, *, check: bool = True
+    ) -> Archive:
+        """``custom_objects`` adds what cannot be found in ``model``, such as a loss given by its name.
+
+        ``check`` loads the archive if there is a doubt that it gives the same model.
+        """
+        with _local_file() as path, named_objects(model) as found, completed_configs(model) as is_doubtful:
+            with _needing_config(f"the model {model.name!r}"), _unbuilt_allowed(model):
+                keras.saving.save_model(model, path)
+            data = path.read_bytes()
+        config = read_member(data, "config.json") or b""
+        used = {name: each for name, each in found.items() if json.dumps(name).encode() in config}
+        archive = cls(data, {**(custom_objects or {}), **used}, model.dtype_policy.name)
+        if check and is_doubtful:
+            with _needing_config(f"the model {model.name!r}", ValueError):
+                rebuilt = archive.load(compile=False)
+            check_layers(model, rebuilt)
+        return archive
+
+    def load(self, *, compile: bool = True) -> Any:
+        policy = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(self.dtype_policy)  # For this thread only.
+        try:
+            with _local_file(self.data) as path:
+                # The archive comes with pickles, so there is nothing left for safe mode to guard.
+                return keras.saving.load_model(path, dict(self.objects), compile=compile, safe_mode=False)
+        finally:
+            keras.config.set_dtype_policy(policy)
+
+    def compile_arguments(self) -> dict[str, Any]:
+        """New objects for what the model was compiled with. Empty if it was not."""
+        config = json.loads(read_member(self.data, "config.json") or b"{}").get("compile_config") or {}
+        return dict(_from_config(config, self.objects))
+
+
+def read_member(data: bytes, name: str) -> bytes | None:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return archive.read(name) if name in archive.namelist() else None
+
+
+def with_members(data: bytes, members: Mapping[str, bytes]) -> bytes:
+    """The ``.keras`` file with more members, which Keras passes over."""
+    buffer = io.BytesIO(data)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def load_weights(model: Any, data: bytes) -> None:
+    """Give ``model`` and its optimizer the variables in a ``.keras`` file."""
+    with _local_file(data) as path:
+        model.load_weights(path)
+
+
+def dumps(value: Any, model: Any) -> bytes:
+    """Pickle ``value``. Where it refers to ``model``, ``loads`` puts the model that it is given."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, model).dump(value)
+    return buffer.getvalue()
+
+
+def loads(data: bytes, model: Any) -> Any:
+    return _Unpickler(io.BytesIO(data), model).load()
+
+
+class _Pickler(pickling.Pickler):
+    """Keras's own pickling forgets custom objects."""
+
+    def __init__(self, file: io.BytesIO, model: Any) -> None:
+        super().__init__(file)
+        self._model = model
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return "model" if obj is self._model and obj is not None else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, keras.Model):
+            return Archive.load, (Archive.of(obj),)
+        if isinstance(obj, _BY_CONFIG):
+            with named_objects(obj) as objects, _needing_config(type(obj).__name__):
+                config = keras.saving.serialize_keras_object(obj)
+                check_attributes(obj, _from_config(config, objects))
+            return _from_config, (config, objects)
+        return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, model: Any) -> None:
+        super().__init__(file)
+        self._model = model
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._model
+
+
+def _from_config(config: Any, objects: Mapping[str, Any]) -> Any:
+    return keras.saving.deserialize_keras_object(config, dict(objects), safe_mode=False)
+
+
+@contextmanager
+def _needing_config(what: str, *more: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (NotImplementedError, TypeError, *more) as error:
+        raise ValueError(
+            f"Keras objects travel in the .keras format, and Keras cannot rebuild {what} from it. Give each "
+            f"custom class a get_config() that returns the arguments of its constructor. The cause: {error}"
+        ) from error
+
+
+@contextmanager
+def _unbuilt_allowed(model: Any) -> Iterator[None]:
+    with nullcontext() if model.built else warnings.catch_warnings():
+        if not model.built:
+            warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
+        yield
+
+
+@contextmanager
+def _local_file(data: bytes | None = None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="horovod-spark-ext-") as folder:
+        path = Path(folder, "model.keras")
+        if data is not None:
+            path.write_bytes(data)
+        yield path

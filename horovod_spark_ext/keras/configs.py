@@ -1,0 +1,87 @@
+"""Guards against configs that leave out an argument, which Keras would silently set back to its default."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras.custom_objects import is_users, parts
+
+_PLAIN = (str, int, float, type(None))
+
+
+@contextmanager
+def completed_configs(model: Any) -> Iterator[bool]:
+    """Let each subclassed model with no ``get_config`` save the arguments that it kept as attributes.
+
+    Keras records a layer's arguments by itself, but not a model's. Yields whether there is such a model.
+    """
+    lacking = [each for each in parts(model) if _unrecorded(each)]
+    with ExitStack() as undo:
+        for each in lacking:
+            vars(each)["get_config"] = functools.partial(_config_from_attributes, each)
+            undo.callback(vars(each).pop, "get_config")
+        yield bool(lacking)
+
+
+def check_layers(original: Any, rebuilt: Any) -> None:
+    """Raise unless Keras's own layers in the two models have the same settings."""
+    before, after = _layer_settings(original), _layer_settings(rebuilt)
+    if before != after:
+        first = next(([a, b] for a, b in zip(before, after, strict=False) if a != b), None)
+        raise ValueError(
+            f"Keras rebuilds the model {original.name!r} with other layers"
+            f"{f': {first[0]} becomes {first[1]}' if first else ''}. Give each subclassed model a "
+            "get_config() that returns the arguments of its constructor."
+        )
+
+
+def check_attributes(original: Any, rebuilt: Any) -> None:
+    """Raise unless a user's loss, metric or optimizer came back with the same numbers and texts."""
+    for name, value in vars(original).items() if is_users(type(original)) else ():
+        after = getattr(rebuilt, name, value)
+        if isinstance(value, _PLAIN) and name in _arguments(original) and after != value:
+            raise ValueError(
+                f"{type(original).__name__}.{name} is {value!r}, but Keras rebuilds it as {after!r}. "
+                f"Return {name} from the class's get_config()."
+            )
+
+
+def _arguments(instance: Any) -> dict[str, inspect.Parameter]:
+    parameters = list(inspect.signature(type(instance).__init__).parameters.values())[1:]
+    return {
+        each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+
+
+def _unrecorded(part: Any) -> bool:
+    is_subclassed = isinstance(part, keras.Model) and type(part).get_config is keras.Model.get_config
+    return is_subclassed and bool(_arguments(part))
+
+
+def _config_from_attributes(model: Any) -> dict[str, Any]:
+    config = {}
+    for name, parameter in _arguments(model).items():
+        value = getattr(model, name, parameter)
+        if all(isinstance(each, _PLAIN) for each in keras.tree.flatten(value)):
+            config[name] = value
+        elif parameter.default is parameter.empty:
+            raise NotImplementedError(f"{type(model).__name__} has no way to save its argument {name!r}.")
+    return config
+
+
+def _layer_settings(model: Any) -> list[tuple[str, dict[str, Any]]]:
+    settings = []
+    for layer in model.layers:
+        if isinstance(layer, keras.Model):
+            settings.extend(_layer_settings(layer))
+        else:
+            config = layer.get_config().items()
+            plain = {key: value for key, value in config if key != "name" and isinstance(value, _PLAIN)}
+            settings.append((type(layer).__name__, plain))
+    return settings

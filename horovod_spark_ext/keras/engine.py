@@ -1,0 +1,51 @@
+"""What differs between Keras's back ends on a worker."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training.job import Job
+
+
+class Engine(ABC):
+    collectives: Collectives
+
+    @abstractmethod
+    def adopt(self, model: Any) -> None:
+        """Make ``model`` ready for gradients that ``average`` has averaged."""
+
+    @abstractmethod
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """Each gradient's mean over the ranks. It is called inside ``train_step``."""
+
+    @abstractmethod
+    def total(self, values: Any) -> Any:
+        """The sum over the ranks of a float64 array."""
+
+    @abstractmethod
+    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
+        """Run a model's ``train_function`` or ``test_function`` on one batch of tensors."""
+
+    @abstractmethod
+    def stand_in(self, data: Any) -> Any:
+        """What Keras's ``fit`` may loop over in place of batches like ``data``."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the back end's own generator for an epoch."""
+
+
+def open_engine(backend: str, job: Job, context: WorkerContext) -> AbstractContextManager[Engine]:
+    """Join the other workers, on this worker's device. Only ``backend``'s library is imported."""
+    if backend == "tensorflow":
+        from horovod_spark_ext.keras.tensorflow_engine import open_tensorflow
+
+        return open_tensorflow(job, context)
+    from horovod_spark_ext.keras.torch_engine import open_torch
+
+    return open_torch(job, context)

@@ -1,0 +1,204 @@
+"""From feature columns to a network's inputs: their structure, shapes and types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod_spark_ext.training.shapes import Shape, batch_shape, describe, row_shape
+
+OpenShape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class _Input:
+    shape: OpenShape | None = None
+    dtype: str | None = None  # Only `keras.Input` declares one. Without it, the shape is just a hint.
+
+
+class Inputs:
+    """Call it with a batch of columns to get the network's argument, as arrays.
+
+    ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        columns: Sequence[str],
+        input_shapes: Sequence[Sequence[int] | None] | None,
+        batch_size: int | None = None,
+    ) -> None:
+        self.columns = columns
+        self._given = input_shapes or [None] * len(columns)
+        self._batch_size = batch_size
+        self._float = float_dtype(model)
+        self._wide_integers = keras.config.x64_mode() != "off"
+        structure = _declared(model)
+        if structure is None:
+            structure = _Input() if len(columns) == 1 else tuple(_Input() for _ in columns)
+        self._slots = Slots(structure, columns, "feature", "inputs")
+
+    @property
+    def row_shapes(self) -> list[OpenShape | None]:
+        return [each.shape for each in self._slots.leaves]
+
+    def __call__(self, batch: Mapping[str, Any]) -> Any:
+        arrays = []
+        for name, wanted, given in zip(self.columns, self._slots.leaves, self._given, strict=True):
+            values = column_of(batch, name)
+            shape = values.shape[1:]
+            if given is not None:
+                size = self._batch_size or next(iter(given), None)
+                shape = row_shape("input_shapes", name, shape, given, size)
+            elif wanted.shape is None:
+                shape = shape or (1,)
+            shape = _fitted(name, shape, wanted, is_given=given is not None)
+            arrays.append(self._cast(name, values, wanted.dtype).reshape(len(values), *shape))
+        return self._slots.pack(arrays)
+
+    def _cast(self, name: str, values: Any, dtype: str | None) -> Any:
+        is_text = values.dtype.kind in "OSU"
+        if is_text and keras.config.backend() != "tensorflow":
+            raise ValueError(
+                f"Column {describe({name: values}, [name])} holds text, which Keras takes only on the "
+                "TensorFlow back end. Turn it into numbers first, with StringIndexer or a transformation."
+            )
+        if dtype is not None and is_text != (dtype == "string"):
+            raise ValueError(
+                f"Column {name!r} holds {'text' if is_text else values.dtype.name}, of shape "
+                f"{batch_shape(values.shape[1:])}, but the model's input takes {dtype}. Convert the column, "
+                "or give the model a keras.Input of its type (dtype='string' and a lookup layer for text)."
+            )
+        if is_text:
+            return values.astype(object, copy=False)
+        target = dtype or (values.dtype.name if values.dtype.kind in "iu" else self._float)
+        if target == "int64" and not self._wide_integers:
+            _check_exact(name, values, "int32", "Call keras.config.set_x64_mode('explicit_x64').")
+        if values.dtype.kind in "iu" or not keras.backend.is_float_dtype(target):
+            fix = (
+                "For an id, use keras.Input(..., dtype='int64') and "
+                f"column_dtypes={{{name!r}: 'int64'}}. If rounding is harmless, give both a floating type."
+            )
+            _check_exact(name, values, target, fix)
+        return values.astype(target, copy=False)
+
+
+class Slots:
+    """Matches columns to the leaves of a model's inputs or outputs: by position, or a dict by its keys."""
+
+    def __init__(self, structure: Any, columns: Sequence[str], role: str, side: str) -> None:
+        self._structure = keras.tree.lists_to_tuples(structure)
+        paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
+        if len(paths) != len(columns):
+            shapes = ", ".join(batch_shape(each.shape or ()) for each in keras.tree.flatten(structure))
+            raise ValueError(
+                f"The model has {len(paths)} {side}, of shapes {shapes}, but there are {len(columns)} {role} "
+                f"columns: {list(columns)}. Give one column for each, in the model's order."
+            )
+        # Keras flattens a dict in the order of its sorted keys.
+        self.order = list(range(len(paths)))
+        if isinstance(structure, dict):
+            keys = list(columns if set(structure) == set(columns) else structure)
+            self.order.sort(key=lambda index: keys.index(paths[index][0]))
+        self.leaves = self.unpack(structure)
+
+    def unpack(self, structure: Any) -> list[Any]:
+        """The leaves of a structure like ours, in the order of the columns."""
+        flat = keras.tree.flatten(structure)
+        return [flat[index] for index in self.order]
+
+    def pack(self, values: Sequence[Any]) -> Any:
+        if not keras.tree.is_nested(self._structure):
+            return values[0]
+        flat = [values[self.order.index(index)] for index in range(len(values))]
+        return keras.tree.pack_sequence_as(self._structure, flat)
+
+
+def float_dtype(model: Any) -> str:
+    """The type in which floating columns are read. Keras narrows it further for 16-bit layers."""
+    declared = [each.dtype for each in getattr(model, "inputs", None) or ()]
+    return "float64" if "float64" in (*declared, model.variable_dtype) else "float32"
+
+
+def column_of(batch: Mapping[str, Any], name: str) -> Any:
+    """A column as an array, whichever library's tensor a loader made of it."""
+    if name not in batch:
+        raise ValueError(
+            f"A batch has the columns {list(batch)}, and lacks {name!r}. The transformation, loader or data "
+            "module must hand on every feature, label and weight."
+        )
+    values = batch[name]
+    values = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    if values.dtype == object and values.size and not isinstance(values.flat[0], str | bytes):
+        raise ValueError(
+            f"The rows of column {name!r} differ in length, or are not numbers or text. Pad them with "
+            "pad_to, or in a transformation."
+        )
+    return values
+
+
+def reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
+    """The shape of ``wanted``'s form that holds a ``stored`` row, if there is one."""
+    if len(stored) == len(wanted) and all(to in (None, of) for of, to in zip(stored, wanted, strict=True)):
+        return stored
+    size, known = math.prod(stored), math.prod(length for length in wanted if length is not None)
+    if wanted.count(None) > 1 or size % known or (None not in wanted and size != known):
+        return None
+    return tuple(size // known if length is None else length for length in wanted)
+
+
+def _fitted(name: str, stored: Shape, wanted: _Input, *, is_given: bool) -> Shape:
+    if wanted.shape is None or (is_given and wanted.dtype is None):
+        return stored
+    shape = reshaped(stored, wanted.shape)
+    axes = [[length for length in each if length != 1] for each in (stored, shape or ())]
+    # Reshaping channels-first to channels-last would fit, and scramble the values.
+    if shape is not None and (min(map(len, axes)) <= 1 or axes[0] == axes[1]):
+        return shape
+    if wanted.dtype is None:
+        return stored or (1,)
+    raise ValueError(
+        f"Column {name!r} has shape {batch_shape(stored)}{' after input_shapes' if is_given else ''}, but "
+        f"the model's input has shape {batch_shape(wanted.shape)}. Change the column, input_shapes or the "
+        "model's keras.Input."
+    )
+
+
+def _check_exact(name: str, values: Any, target: str, fix: str) -> None:
+    if values.dtype == target:
+        return
+    with np.errstate(invalid="ignore", over="ignore"):
+        changed = values.astype(target).astype(values.dtype) != values
+    if values.dtype.kind == "f":
+        # From here on a float skips whole numbers, so the id was rounded when it was read.
+        changed |= np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    if changed.any():
+        raise ValueError(
+            f"Column {describe({name: values}, [name])} has the value {values[changed][0]}, which cannot "
+            f"reach the model's {target} input unchanged. {fix}"
+        )
+
+
+def _declared(model: Any) -> Any:
+    """The structure of the model's inputs, as far as it is known before the first call."""
+    if inputs := getattr(model, "inputs", None):
+        structure = model.input if isinstance(model, keras.Function) else inputs
+        if isinstance(structure, list | tuple) and len(inputs) == 1:
+            structure = inputs[0]
+        return keras.tree.map_structure(lambda each: _Input(tuple(each.shape[1:]), each.dtype), structure)
+    shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
+    return None if shapes is None else _hints(shapes)
+
+
+def _hints(shapes: Any) -> Any:
+    if isinstance(shapes, dict):
+        return {key: _hints(each) for key, each in shapes.items()}
+    if any(isinstance(each, dict | list | tuple) for each in shapes):
+        return tuple(map(_hints, shapes))
+    return _Input(tuple(shapes[1:]))

@@ -1,0 +1,177 @@
+"""Runs Keras's ``fit`` so that every rank takes the same steps and the same decisions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod_spark_ext.keras.batches import Batches
+from horovod_spark_ext.keras.checkpoints import Checkpoints
+from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.replicas import Replicas
+from horovod_spark_ext.keras.steps import Steps
+from horovod_spark_ext.keras.user_callbacks import UserCallbacks
+from horovod_spark_ext.training.course import Course
+
+
+class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
+    """The last of the fit's callbacks, and the model's train and test functions.
+
+    Keras's iterators peek, prefetch and restart, which would lose rows and repeat others. So ``fit`` loops
+    over one stand-in batch, and each step runs on the batch that is really next.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        replicas: Replicas,
+        course: Course,
+        checkpoints: Checkpoints,
+        callbacks: UserCallbacks,
+        train: Batches,
+        val: Batches | None,
+    ) -> None:
+        super().__init__()
+        self._engine, self._replicas, self._course = engine, replicas, course
+        self._checkpoints, self._callbacks = checkpoints, callbacks
+        self._train, self._val = train, val
+        self._steps = self._steps_of_fit = self._val_steps = 0
+        self._val_logs: Any = None
+        self._is_validating = self._stop_agreed = self._stop_wished = False
+
+    def fit(self, model: Any) -> None:
+        first, reading = self._train.peek(), self._course.reading
+        by_size = len(keras.tree.flatten(first[1:2])) > 1
+        self._train_steps = Steps(model, self._engine, "train", by_size=by_size)
+        self._test_steps = Steps(model, self._engine, "test", by_size=by_size)
+        model.train_function, model.test_function = self._train_function, self._test_function
+        stand_in = self._engine.stand_in(first)
+        model.fit(
+            (stand_in for _ in itertools.count()),
+            steps_per_epoch=reading.train_steps,
+            validation_data=None if self._val is None else (stand_in for _ in itertools.count()),
+            validation_steps=reading.val_steps or None,
+            initial_epoch=self._course.epoch,
+            epochs=self._course.last_epoch,
+            callbacks=[_Opening(self._begin_epoch), *self._callbacks.on_this_rank, self],
+            shuffle=False,
+            verbose=0,
+        )
+
+    def _train_function(self, _: Any) -> Any:
+        logs = self._train_steps(self._train.draw())
+        self._steps += 1
+        self._steps_of_fit += 1
+        if self._callbacks.saves_at(self._steps_of_fit):
+            self._replicas.average_statistics()
+        if self._callbacks.watch_training or self._is_last_step:
+            return self._replicas.reduce_metrics(logs)
+        return logs
+
+    def _test_function(self, data: Any) -> Any:
+        if self._val is None or not self._is_validating:  # A callback is evaluating data of its own.
+            return self._test_steps.stock(data)
+        batch = self._val.draw()
+        if self._val.feed.on_filler:
+            with self._replicas.uncounted():
+                self._test_steps(batch)
+        else:
+            self._val_logs = self._test_steps(batch)
+        self._val_steps += 1
+        if self._callbacks.watch_validation or self._val_steps == self._val.feed.steps:
+            return self._replicas.reduce_metrics(self._val_logs)
+        return self._val_logs or {}
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self._stop_agreed or self._steps == self._course.epoch_steps
+
+    def _begin_epoch(self) -> None:
+        seed = self._course.begin_epoch()
+        self._engine.seed(seed)
+        _seed_layers(self.model, seed)
+        self._steps = 0
+
+    def _agree_on_stop(self) -> None:
+        self._stop_agreed = self._replicas.any(self._stop_wished or bool(self.model.stop_training))
+        self.model.stop_training = self._stop_agreed
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._checkpoints.restore_callbacks()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._agree_on_stop()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._callbacks.watch_training or self._is_last_step:
+            self._agree_on_stop()
+        else:
+            # No callback runs between steps, so ranks do not talk. A wish to stop waits for the epoch's end.
+            self._stop_wished |= bool(self.model.stop_training)
+            self.model.stop_training = False
+        self._course.report_step(self._steps, self._course.epoch_steps)
+        if self._is_last_step:
+            self._replicas.average_statistics()
+            # The last epoch of a finite loader may be short, and this is the only way to end it.
+            self.model.stop_training |= self._steps < self._course.reading.train_steps
+        elif self._callbacks.watch_training:
+            self._replicas.resume_metrics()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._val is not None:
+            self._val.rewind()
+        self._is_validating, self._val_steps, self._val_logs = True, 0, None
+        self._agree_on_validation()
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._val is None or self._val_steps == self._val.feed.steps:
+            return
+        self._agree_on_validation()
+        if self._callbacks.watch_validation and not self.model.stop_evaluating:
+            self._replicas.resume_metrics()
+
+    def _agree_on_validation(self) -> None:
+        watched = self._callbacks.watch_validation
+        self.model.stop_evaluating = watched and self._replicas.any(bool(self.model.stop_evaluating))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._is_validating = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stop_wished |= self._stop_agreed
+        self._agree_on_stop()
+        values = _plain(logs or {})
+        scalars = {name: value for name, value in values.items() if isinstance(value, float)}
+        self._course.end_epoch(self._steps, scalars, stop=self._stop_agreed)
+        self._checkpoints.end_epoch(self._course, values)
+
+
+class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
+    """The first of the fit's callbacks."""
+
+    def __init__(self, begin_epoch: Callable[[], None]) -> None:
+        super().__init__()
+        self._begin_epoch = begin_epoch
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._begin_epoch()
+
+
+def _seed_layers(model: Any, seed: int) -> None:
+    """Dropout's generators are in no checkpoint, and would give every rank the same masks."""
+    states = [variable for variable in model.variables if variable.name == "seed_generator_state"]
+    for state, own in zip(states, np.random.default_rng(seed).integers(2**30, size=len(states)), strict=True):
+        state.assign(np.array([own, 0], state.dtype))
+
+
+def _plain(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Floats, and lists for metrics with a value for each class."""
+    arrays = {
+        name: keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+        for name, value in logs.items()
+    }
+    return {name: each.astype(float).tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"}

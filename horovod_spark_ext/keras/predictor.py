@@ -1,0 +1,46 @@
+"""Runs a saved network on batches of columns, on the CPU and in inference mode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras.archive import Archive
+from horovod_spark_ext.keras.inputs import Inputs, Slots
+from horovod_spark_ext.keras.layout import Shapes, as_tensors
+
+_CPU = "cpu:0"
+
+
+class Predictor:
+    def __init__(
+        self, archive: Archive, features: Sequence[str], labels: Sequence[str], input_shapes: Shapes
+    ) -> None:
+        with keras.device(_CPU):
+            self._model = archive.load(compile=False)
+        self._model.jit_compile = False  # XLA would compile anew for each partition's last batch.
+        self._labels = labels
+        self._was_called = False
+        self.inputs = Inputs(self._model, features, input_shapes)
+
+    def __call__(self, features: Mapping[str, Any]) -> list[Any]:
+        with keras.device(_CPU):
+            predicted = self._predict(as_tensors(self.inputs(features)))
+        flat = keras.tree.flatten(predicted)
+        if len(flat) == len(self._labels):  # If not, the caller explains.
+            flat = Slots(predicted, self._labels, "label", "outputs").unpack(predicted)
+        arrays = map(keras.ops.convert_to_numpy, flat)
+        return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
+
+    def _predict(self, x: Any) -> Any:
+        if keras.config.backend() == "tensorflow":
+            # A graph is worth tracing only once there is a second batch.
+            was_called, self._was_called = self._was_called, True
+            return self._model.predict_on_batch(x) if was_called else self._model.predict_step((x,))
+        import torch
+
+        # predict_on_batch would narrow 64-bit inputs, and leaves torch's own layers in training mode.
+        with torch.no_grad():
+            return self._model.eval().predict_step((x,))

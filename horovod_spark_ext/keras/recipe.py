@@ -1,0 +1,127 @@
+"""How to make a compiled copy of the user's model, in the driver or on a worker."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras import archive
+from horovod_spark_ext.keras.archive import Archive
+from horovod_spark_ext.keras.optimizers import applied_optimizers, inner_optimizers
+
+_ACCUMULATION = "gradient_accumulation_steps"
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Whether the model's class has a ``method`` of its own."""
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    archive: Archive
+    arguments: bytes  # The estimator's arguments for `compile`.
+    accumulation: int
+    # An optimizer's config leaves these out.
+    optimizer_state: Sequence[Any]
+    undecayed: tuple[Sequence[int], Sequence[str]]
+
+    @classmethod
+    def of(
+        cls, model: Any, arguments: Mapping[str, Any], custom_objects: Mapping[str, Any], accumulation: int
+    ) -> Recipe:
+        """``arguments`` go to ``compile``. Those that are absent are the compiled model's own."""
+        optimizer = arguments.get("optimizer", getattr(model, "optimizer", None))
+        was_used = getattr(optimizer, "built", False)
+        return cls(
+            Archive.of(model, custom_objects),
+            archive.dumps(dict(arguments), model),
+            accumulation,
+            [variable.numpy() for variable in optimizer.variables] if was_used else [],
+            _undecayed(model, optimizer),
+        )
+
+    def compiled(self) -> Any:
+        """A new copy. Once it is built, ``build_optimizer`` completes it."""
+        model = self.archive.load(compile=False)
+        arguments = archive.loads(self.arguments, model)
+        with keras.saving.custom_object_scope(dict(self.archive.objects)):
+            if overrides(model, "compile_from_config") and not arguments:
+                model = self.archive.load()
+            else:
+                _compile(model, {**self._inherited(model, arguments), **arguments}, self.archive.objects)
+        for optimizer in applied_optimizers(model) if self.accumulation > 1 else ():
+            self._accumulate(optimizer)
+        return model
+
+    def build_optimizer(self, model: Any) -> None:
+        """Make the optimizer's variables, with the values that the user's had if they fit."""
+        optimizer, variables = model.optimizer, model.trainable_variables
+        if optimizer is None or optimizer.built or len(applied_optimizers(model)) > 1:
+            return
+        positions, names = self.undecayed
+        if positions or names:
+            for each in inner_optimizers(optimizer):
+                each.exclude_from_weight_decay([variables[position] for position in positions], list(names))
+        optimizer.build(variables)
+        if [each.shape for each in self.optimizer_state] == [tuple(v.shape) for v in optimizer.variables]:
+            for variable, value in zip(optimizer.variables, self.optimizer_state, strict=True):
+                variable.assign(value)
+
+    def _inherited(self, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        inherited = self.archive.compile_arguments()
+        # Workers agree after every step, so steps cannot be run in groups.
+        inherited.pop("steps_per_execution", None)
+        if "loss" in given:
+            inherited.pop("loss_weights", None)
+        accepted = inspect.signature(model.compile).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+            return inherited
+        return {name: value for name, value in inherited.items() if name in accepted}
+
+    def _accumulate(self, optimizer: Any) -> None:
+        for each in inner_optimizers(optimizer):
+            if each.built or getattr(each, _ACCUMULATION) not in (None, self.accumulation):
+                raise ValueError(
+                    f"backward_passes_per_step={self.accumulation} cannot be applied to the optimizer "
+                    f"{each.name!r}, which has {_ACCUMULATION}={getattr(each, _ACCUMULATION)}. Set it on the "
+                    "optimizer alone."
+                )
+            setattr(each, _ACCUMULATION, self.accumulation)
+
+
+def _compile(model: Any, arguments: dict[str, Any], objects: Mapping[str, Any]) -> None:
+    def resolve(value: Any) -> Any:
+        # Keras looks among custom objects for a name in a config, but not for one given to `compile`.
+        return objects.get(value, value) if isinstance(value, str) else _as_function(value)
+
+    for name in ("loss", "metrics"):
+        if name in arguments:
+            arguments[name] = keras.tree.map_structure(resolve, arguments[name])
+    model.compile(**arguments)
+
+
+def _as_function(value: Any) -> Any:
+    """Keras can run a ``functools.partial`` or a callable object, but not save it."""
+    if not callable(value) or inspect.isfunction(value) or hasattr(value, "get_config"):
+        return value
+
+    def function(y_true: Any, y_pred: Any) -> Any:
+        return value(y_true, y_pred)
+
+    function.__name__ = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+    return function
+
+
+def _undecayed(model: Any, optimizer: Any) -> tuple[list[int], list[str]]:
+    """What ``exclude_from_weight_decay`` was given. Keras has no public way to read it back."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", None)
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    variables = model.trainable_variables if keys else ()
+    positions = [index for index, each in enumerate(variables) if optimizer._var_key(each) in (keys or ())]
+    return positions, [pattern.pattern] if pattern else []

@@ -1,0 +1,147 @@
+"""Keeps the ranks' copies of a model alike: gradients, weights, metric state and decisions."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.optimizers import applied_optimizers
+
+
+class Replicas:
+    """Every rank must make the same calls in the same order. With one rank they do nothing."""
+
+    def __init__(self, model: Any, engine: Engine) -> None:
+        self._model, self._engine = model, engine
+        self.rank, self.size = engine.collectives.rank, engine.collectives.size
+        self._own_state: list[tuple[Any, Any]] = []
+
+    def average_gradients(self) -> None:
+        """From now on the optimizers get the mean gradient, so they clip and scale what one process would."""
+        for optimizer in applied_optimizers(self._model) if self.size > 1 else ():
+            optimizer.apply = functools.partial(self._apply, optimizer.apply)
+
+    def _apply(self, apply: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        variables = list(
+            self._model.trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if len(variables) != len(grads):
+            raise ValueError("Pass the variables to optimizer.apply along with their gradients.")
+        return apply(self._engine.average(list(grads), variables), variables)
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.size == 1 else bool(self._engine.total(np.array([float(flag)]))[0])
+
+    def broadcast_weights(self, root: int = 0) -> None:
+        self._broadcast(self._differing(self._model.weights), root)
+
+    def average_statistics(self) -> None:
+        """Agree on the weights that layers update themselves, such as BatchNorm's moving averages."""
+        differing = self._differing(self._model.non_trainable_weights)
+        floating = [each for each in differing if keras.backend.is_float_dtype(each.dtype)]
+        for variable, total in zip(floating, self._totals([each.numpy() for each in floating]), strict=True):
+            variable.assign((total / self.size).astype(variable.dtype))
+        self._broadcast([each for each in differing if not keras.backend.is_float_dtype(each.dtype)], 0)
+
+    def average_logs(self, logs: Mapping[str, Any]) -> dict[str, Any]:
+        """The mean over the ranks of each number or array that all of them have."""
+        own = {name: np.asarray(value) for name, value in logs.items()}
+        own = {name: value for name, value in own.items() if value.dtype.kind in "biuf"}
+        every = self._engine.collectives.allgather_object(own)
+        shared = [name for name in own if all(name in each for each in every)]
+        return {name: np.mean([each[name] for each in every], axis=0, dtype=float) for name in shared}
+
+    def reduce_metrics(self, logs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Give the metrics the state of all ranks together, until ``resume_metrics``, and return new logs.
+
+        ``logs`` is what this rank's latest step returned, or None if it had only fillers.
+        """
+        if self.size == 1:
+            return dict(logs or {})
+        own = _flattened(self._model.get_metrics_result())
+        # A custom step may log values that no metric holds. Keras reports those of the latest batch.
+        steps = _flattened(logs or {})
+        loose = {
+            name: value
+            for name, value in (steps if steps.keys() != own.keys() else {}).items()
+            if name not in own or not np.array_equal(value, own[name], equal_nan=True)
+        }
+        self._own_state = self._metric_state()
+        shares = [_share(variable, value, self.rank, self.size) for variable, value in self._own_state]
+        is_custom = logs is not None and steps.keys() != own.keys()
+        *totals, custom = self._totals([*shares, np.array(is_custom)])
+        for (variable, _), total in zip(self._own_state, totals, strict=True):
+            variable.assign(total.astype(variable.dtype))
+        results = self._model.get_metrics_result()
+        if not custom:
+            return dict(results)
+        every = self._engine.collectives.allgather_object((list(steps), loose))
+        results = _flattened(results)
+        return {
+            name: np.mean(values, axis=0)
+            if (values := [of[name] for _, of in every if name in of])
+            else results[name]
+            for name in max((names for names, _ in every), key=len)
+        }
+
+    def resume_metrics(self) -> None:
+        """Give the metrics this rank's own state again, so that they can go on counting."""
+        _assign(self._own_state)
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Metrics forget what they see in the block."""
+        state = self._metric_state()
+        yield
+        _assign(state)
+
+    def _metric_state(self) -> list[tuple[Any, Any]]:
+        variables = {id(each): each for each in self._model.metrics_variables}.values()
+        return [(variable, np.array(variable.numpy())) for variable in variables]
+
+    def _totals(self, arrays: Sequence[Any]) -> list[Any]:
+        if not arrays:
+            return []
+        flat = self._engine.total(np.concatenate([np.ravel(each).astype(np.float64) for each in arrays]))
+        pieces = np.split(flat, np.cumsum([np.size(each) for each in arrays])[:-1])
+        return [piece.reshape(np.shape(each)) for piece, each in zip(pieces, arrays, strict=True)]
+
+    def _differing(self, variables: Sequence[Any]) -> list[Any]:
+        """Checksums spare a frozen backbone the trip, and the rounding of a mean."""
+        if self.size == 1 or not variables:
+            return []
+        own = [zlib.crc32(np.asarray(variable.numpy()).tobytes()) for variable in variables]
+        every = self._engine.collectives.allgather_object(own)
+        return [variable for variable, *sums in zip(variables, *every, strict=True) if len(set(sums)) > 1]
+
+    def _broadcast(self, variables: Sequence[Any], root: int) -> None:
+        for variable in variables:
+            variable.assign(self._engine.collectives.broadcast_object(variable.numpy(), root))
+
+
+def _share(variable: Any, value: Any, rank: int, size: int) -> Any:
+    """What this rank adds to a metric's variable, by the ``aggregation`` that it was made with."""
+    if variable.aggregation == "only_first_replica":
+        return value * (rank == 0)
+    return value if variable.aggregation == "sum" else value / size
+
+
+def _assign(state: Sequence[tuple[Any, Any]]) -> None:
+    for variable, value in state:
+        variable.assign(value)
+
+
+def _flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in logs.items():
+        flat.update(
+            _flattened(value) if isinstance(value, dict) else {name: keras.ops.convert_to_numpy(value)}
+        )
+    return flat

@@ -1,0 +1,46 @@
+"""The steps that Keras's ``fit`` runs, on batches that we draw for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras.engine import Engine
+
+# A transformation that drops rows can give validation batches of every size.
+_MAX_TRACES = 6
+
+
+class Steps:
+    """Keras's own compiled ``train_step`` or ``test_step``, as a function of one batch."""
+
+    def __init__(self, model: Any, engine: Engine, phase: str, *, by_size: bool) -> None:
+        """``by_size`` compiles once for each batch size.
+
+        Keras weights each output's loss by the batch's static size, which a graph for several sizes lacks.
+        """
+        self._model, self._engine, self._phase = model, engine, phase
+        self._by_size = by_size and keras.config.backend() == "tensorflow"
+        self._functions: dict[int | None, Callable[[Any], Any]] = {}
+        self.stock = self._compile()
+
+    def __call__(self, data: Any) -> Any:
+        if not self._by_size:
+            return self._engine.step(self.stock, data)
+        rows = keras.tree.flatten(data)[0].shape[0]
+        if rows not in self._functions:
+            # All ranks must train in a graph or none, so only validation may fall back on eager steps.
+            if self._phase == "test" and len(self._functions) == _MAX_TRACES:
+                return self._model.test_step(data)
+            self._functions[rows] = self._compile()
+        return self._engine.step(self._functions[rows], data)
+
+    def _compile(self) -> Callable[[Any], Any]:
+        attribute = f"{self._phase}_function"
+        installed = getattr(self._model, attribute)
+        getattr(self._model, f"make_{attribute}")(force=True)
+        function: Callable[[Any], Any] = getattr(self._model, attribute)
+        setattr(self._model, attribute, installed)
+        return function

@@ -1,0 +1,74 @@
+"""Training on the torch back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import torch
+
+from horovod_spark_ext.collectives.gradients import GradientAverager
+from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.recipe import overrides
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.training.job import Job
+
+
+@contextmanager
+def open_torch(job: Job, context: WorkerContext) -> Iterator[Engine]:
+    index = context.gpu_index() if job.use_gpu and torch.cuda.is_available() else None
+    gpus = [] if index is None else [index % torch.cuda.device_count()]
+    device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
+    with (
+        torch.random.fork_rng(gpus, enabled=context.in_driver),
+        keras.device(str(device)),
+        TorchCollectives(context, device) as collectives,
+    ):
+        yield _Torch(collectives, half=job.compression is Compression.fp16)
+
+
+class _Torch(Engine):
+    def __init__(self, collectives: TorchCollectives, *, half: bool) -> None:
+        self.collectives = collectives
+        self._averager = GradientAverager(collectives, half=half)
+
+    def adopt(self, model: Any) -> None:
+        # Once there is a process group, Keras wraps the model in DistributedDataParallel, which misses a
+        # custom train_step, and reduces each metric variable at each step. It does neither after this.
+        model.ddp_model = False
+        if not overrides(model, "get_metrics_result"):
+            model.get_metrics_result = lambda: _own_results(model)
+        if self.collectives.size > 1:
+            model.jit_compile = False
+
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        parameters = [variable.value for variable in variables]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            if gradient is not parameter.grad:
+                parameter.grad = None if gradient is None else gradient.detach().clone()
+        self._averager.average(parameters)
+        return [parameter.grad for parameter in parameters]
+
+    def total(self, values: Any) -> Any:
+        return self.collectives.allreduce(torch.from_numpy(values.copy())).numpy()
+
+    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
+        return function([data])
+
+    def stand_in(self, data: Any) -> Any:
+        return data  # Keras builds from it whatever is not built yet.
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+
+def _own_results(model: Any) -> dict[str, Any]:
+    results = {}
+    for metric in model.metrics:
+        result = metric.result()
+        results.update(result if isinstance(result, dict) else {metric.name: result})
+    return results

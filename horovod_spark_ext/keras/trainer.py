@@ -1,0 +1,92 @@
+"""What each worker of a Keras fit runs."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras import archive, custom_objects
+from horovod_spark_ext.keras.batches import Batches, Datasets
+from horovod_spark_ext.keras.checkpoints import Checkpoints, Saved
+from horovod_spark_ext.keras.datamodule import PetastormDataModule
+from horovod_spark_ext.keras.engine import Engine, open_engine
+from horovod_spark_ext.keras.layout import Layout, Shapes
+from horovod_spark_ext.keras.lockstep import Lockstep
+from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
+from horovod_spark_ext.keras.recipe import Recipe
+from horovod_spark_ext.keras.replicas import Replicas
+from horovod_spark_ext.keras.settings import Settings
+from horovod_spark_ext.keras.user_callbacks import UserCallbacks, start_schedules
+from horovod_spark_ext.launch import payload, worker_context
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training.course import Course, process_settings
+from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """The user's objects stay pickled until the workers have met: TensorFlow must not run an op before."""
+
+    settings: Settings
+    recipe: bytes = field(repr=False)
+    callbacks: bytes = field(repr=False)
+    input_shapes: Shapes
+    label_shapes: Shapes
+    prefetch: int
+
+    def __call__(self, job: Job) -> Outcome | None:
+        context = worker_context.current()
+        with (
+            self.settings.applied(),
+            process_settings(job, context),
+            open_engine(self.settings.backend, job, context) as engine,
+        ):
+            recipe: Recipe = payload.loads(self.recipe)
+            if not context.in_driver:
+                custom_objects.register(recipe.archive.objects)
+            with keras.saving.custom_object_scope(dict(recipe.archive.objects)), ExitStack() as opened:
+                return self._train(job, context, engine, recipe, opened)
+
+    def _train(
+        self, job: Job, context: WorkerContext, engine: Engine, recipe: Recipe, opened: ExitStack
+    ) -> Outcome | None:
+        saved = Saved(job)
+        course = Course(job, context, saved.state.get("course"))
+        model = recipe.compiled()
+        engine.adopt(model)
+        datasets = Datasets(Layout(model, job, self.input_shapes, self.label_shapes))
+        extra: dict[str, Any] = {
+            "make_dataset": datasets,
+            "tensorflow_dataset_prefetch_buffer_size": self.prefetch,
+        }
+        train_feed, val_feed = opened.enter_context(
+            open_feeds(job, course.reading, PetastormDataModule, **extra)
+        )
+        train, val = Batches(train_feed, datasets), val_feed and Batches(val_feed, datasets)
+        first = train.peek()
+        if not model.built:
+            model(first[0])
+        recipe.build_optimizer(model)
+
+        plain, chooser = archive.loads(self.callbacks, model)
+        start_schedules(plain, model, job.lr_scale, warn=False)
+        if saved.data is not None and not all(each.built for each in applied_optimizers(model)):
+            # Only a custom train_step knows whose variables each optimizer has. Loading undoes the step.
+            model.train_on_batch(*first)
+        saved.load_into(model)
+        rates = LearningRates(model, job.lr_scale)
+        replicas = Replicas(model, engine)
+        replicas.broadcast_weights()
+        replicas.average_gradients()
+
+        callbacks = UserCallbacks([*plain, *filter(None, [chooser])], replicas)
+        folder = opened.enter_context(job.run.local_folder())[0] if context.rank == 0 else None
+        checkpoints = Checkpoints(job, saved, model, rates, callbacks.on_this_rank, chooser, folder)
+        Lockstep(engine, replicas, course, checkpoints, callbacks, train, val).fit(model)
+        if context.rank != 0:
+            return None
+        return Outcome(checkpoints.result(recipe.archive.objects), checkpoints.history, course.epoch_metrics)
