@@ -28,6 +28,12 @@ def scala_items(sequence: Any) -> list[Any]:
     return [sequence.apply(index) for index in range(sequence.size())]
 
 
+def array_texts(jvm: Any, array: Any) -> list[str]:
+    """Each item as it prints, in one round trip rather than several an item."""
+    text = load(jvm, "scala.Predef").genericWrapArray(array).mkString("\0")
+    return str(text).split("\0") if text else []
+
+
 def class_name(jvm_object: Any) -> str:
     return str(jvm_object.getClass().getSimpleName())
 

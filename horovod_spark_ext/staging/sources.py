@@ -6,17 +6,23 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from horovod_spark_ext.staging.jvm import class_name, leaves_of, load, serialized_digest
+from horovod_spark_ext.staging.jvm import array_texts, class_name, leaves_of, load, serialized_digest
 from horovod_spark_ext.stores import urls
 
 # Leaves whose whole meaning is in the plan.
 _SELF_CONTAINED = {"Range", "OneRowRelation", "CTERelationRef"}
 # Options that name another file, which decides how the data is read.
 _NAMES_A_FILE = re.compile(r"(schemaurl|xsdpath|descfile\w*)$")
+_STATUS = re.compile(
+    r"path=(?P<path>.*); isDirectory=false; (?P<state>length=.*modification_time=\d+); "
+    r"access_time=\d+(?P<tags>.*)"
+)
+_LISTING_THREADS = 16
 
 
 @dataclass
@@ -43,16 +49,18 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
 def file_states(session: Any, uris: Iterable[str]) -> dict[str, object]:
     """For each file, values that change whenever it is written; None where that cannot be told."""
     states: dict[str, object] = {}
-    remote: dict[str, list[str]] = {}
+    remote = []
     for uri in uris:
-        states[uri] = _local_state(uri) if urls.is_local(uri) else None
-        if not urls.is_local(uri):
-            remote.setdefault(posixpath.dirname(uri), []).append(uri)
-    if hasattr(session, "_jsparkSession"):
-        for folder, wanted in remote.items():
-            listed = _hadoop_states(session, folder)
-            states.update({uri: listed.get(unquote(posixpath.basename(uri))) for uri in wanted})
-    return states
+        if _is_local(uri):
+            states[uri] = _local_state(uri)
+        else:
+            remote.append(uri)
+    listed = _hadoop_states(session, remote) if remote and hasattr(session, "_jsparkSession") else {}
+    return states | {uri: listed.get(uri) for uri in remote}
+
+
+def _is_local(uri: str) -> bool:
+    return uri.startswith(("file:", "/"))
 
 
 def _local_state(uri: str) -> object:
@@ -64,27 +72,29 @@ def _local_state(uri: str) -> object:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 
-def _hadoop_states(session: Any, folder: str) -> dict[str, object]:
+def _hadoop_states(session: Any, uris: list[str]) -> dict[str, object]:
     """Asks Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
-    jvm = session._jvm
-    path = load(jvm, "org.apache.hadoop.fs.Path")(load(jvm, "java.net.URI")(folder))
-    statuses = path.getFileSystem(session._jsparkSession.sessionState().newHadoopConf()).listStatus(path)
-    states: dict[str, object] = {}
-    has_etag = None
-    for status in statuses:
-        if has_etag is None:
-            has_etag = "getEtag" in dir(status)
-        etag = status.getEtag() if has_etag else None
-        states[status.getPath().getName()] = (status.getLen(), status.getModificationTime(), etag)
-    return states
+    jvm, configuration = session._jvm, session._jsparkSession.sessionState().newHadoopConf()
+    to_path, to_uri = load(jvm, "org.apache.hadoop.fs.Path"), load(jvm, "java.net.URI")
+
+    def list_folder(folder: str) -> dict[str, str]:
+        path = to_path(to_uri(folder))
+        # A status prints its size, its time and any ETag. Reading changes its access time.
+        statuses = array_texts(jvm, path.getFileSystem(configuration).listStatus(path))
+        found = filter(None, map(_STATUS.search, statuses))
+        return {posixpath.basename(match["path"]): match["state"] + match["tags"] for match in found}
+
+    folders = sorted(set(map(posixpath.dirname, uris)))
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+        listings = dict(zip(folders, pool.map(list_folder, folders), strict=True))
+    return {uri: listings[posixpath.dirname(uri)].get(unquote(posixpath.basename(uri))) for uri in uris}
 
 
 def _add_file_relation(jvm: Any, relation: Any, sources: Sources) -> None:
     index = relation.location()
     if class_name(index) == "CatalogFileIndex":
         index = index.filterPartitions(jvm.PythonUtils.toSeq([]))
-    # One call, where reading the array would make one for each file. A URI has no line break.
-    listed = load(jvm, "scala.Predef").genericWrapArray(index.inputFiles()).mkString("\n").split()
+    listed = array_texts(jvm, index.inputFiles())
     sources.files.update(listed)
     file_format = relation.fileFormat().getClass().getName()
     options = sorted(relation.options().mkString("\0").split("\0"))

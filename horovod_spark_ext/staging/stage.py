@@ -103,12 +103,11 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
         datasets = {
             split: open_staged(store, folders[split], staged.manifest, split, request) for split in folders
         }
-        shown = folders | {split: url for split, url in staged.chosen_paths.items() if split in folders}
         yield PreparedData(
             train=datasets["train"],
             val=datasets.get("val"),
-            train_url=shown["train"],
-            val_url=shown.get("val"),
+            train_url=folders["train"],
+            val_url=folders.get("val"),
             metadata=handles.get_dataset_properties(staged.dataset_idx)[2],
             dataset_idx=staged.dataset_idx,
         )
@@ -119,7 +118,6 @@ class _Staged:
     dataset_idx: int
     binding: handles.Binding
     manifest: Manifest
-    chosen_paths: dict[str, str]
     options: ColumnOptions
 
 
@@ -160,7 +158,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request)
         handles.bind(handle, binding)
-        yield _Staged(handle.idx, binding, manifest, chosen, plan.options)
+        yield _Staged(handle.idx, binding, manifest, plan.options)
 
 
 def _find(

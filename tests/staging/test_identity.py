@@ -176,8 +176,11 @@ def test_a_plan_that_cannot_be_inspected_is_in_doubt_and_its_files_are_still_che
 
 
 def test_files_on_other_file_systems_are_checked_through_hadoop(spark, source, monkeypatch):
-    monkeypatch.setattr(sources.urls, "is_local", lambda uri: False)
+    monkeypatch.setattr(sources, "_is_local", lambda uri: False)
+    file = f"{source}/a file.parquet"
     before = identify(spark.read.parquet(source))
     assert (before.doubt, before.digest) == (None, identify(spark.read.parquet(source)).digest)
-    os.utime(f"{source}/a file.parquet", (1, 1))
+    os.utime(file, ns=(1, os.stat(file).st_mtime_ns))
+    assert before.digest == identify(spark.read.parquet(source)).digest
+    os.utime(file, (1, 1))
     assert before.digest != identify(spark.read.parquet(source)).digest

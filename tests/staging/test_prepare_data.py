@@ -167,7 +167,8 @@ def test_a_replaced_path_method_is_honoured_and_its_folder_is_rewritten(spark, s
     store.get_val_data_path = lambda idx=None: store._val_path
     with prepare(store, numbers(spark, 5), validation="held"):
         assert stored(store, store._val_path)["x"] == [0]
-    assert staged_url(numbers(spark, 2), store, "x") == store._train_path
+    # A fit reads the cache's own copy, which the next fit will not rewrite under it.
+    assert staged_url(numbers(spark, 2), store, "x") != store._train_path
     assert (stored(store, store._train_path), store.exists(store._val_path)) == ({"x": [0, 1]}, False)
     with open_parquet(store, request("x")) as data:
         assert rows(data.train) == {"x": [0, 1]}
