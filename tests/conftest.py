@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -49,3 +50,26 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"no third-party sample files at {folder}")
     return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    from horovod_spark_ext.common.store import Store
+
+    return Store.create(str(tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def regression(tmp_path_factory):
+    """24 training and 5 validation rows as Parquet. `paths` are keywords for `fit_on_parquet`."""
+    from tests.contract.frameworks import regression_rows, write_rows
+
+    folder = tmp_path_factory.mktemp("regression")
+    (x, y), (val_x, val_y) = regression_rows(24), regression_rows(5, seed=1)
+    val_y[3] = 100  # One huge loss, so that a row counted twice or never shows.
+    weight = 1 + x[:, 0]
+    paths = {
+        "train_path": write_rows(folder / "train", [[], [12], [5, 1, 6]], x=x, y=y, weight=weight),
+        "val_path": write_rows(folder / "val", x=val_x, y=val_y, weight=weight[:5]),
+    }
+    return SimpleNamespace(x=x, y=y, weight=weight, val_x=val_x, val_y=val_y, paths=paths)

@@ -21,7 +21,7 @@ _GONE = "Lightning 2 does not have it"
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
     **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
-    "checkpoint_callback": "each epoch is saved in the run; pass a ModelCheckpoint in callbacks to keep others",
+    "checkpoint_callback": "each epoch is saved in the run; pass a ModelCheckpoint to keep others",
     "sync_batchnorm": "each worker normalises its own batch, and all take rank 0's statistics",
 }
 

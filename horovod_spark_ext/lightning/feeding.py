@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from data_loaders import BaseDataLoader, Transformation
+from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.datamodule import PetastormDataModule
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.data_module import module_arguments
@@ -27,6 +29,19 @@ _HANDED_ON = (
     "on_after_batch_transfer",
     "on_exception",
 )
+
+
+class _TensorFeed(Feed):
+    """A user's loader may yield arrays, and a module expects tensors."""
+
+    def draw(self) -> Any:
+        batch = super().draw()
+        if type(batch) is not dict:
+            return batch
+        return {
+            name: to_tensor(name, each) if isinstance(each, np.ndarray) else each
+            for name, each in batch.items()
+        }
 
 
 class FixedSteps(_DataModule):
@@ -75,7 +90,7 @@ class FixedSteps(_DataModule):
         if training not in self._feeds:
             hook = "train_dataloader" if training else "val_dataloader"
             reader = None if training else getattr(self._inner, "val_reader", None)
-            self._feeds[training] = Feed(
+            self._feeds[training] = _TensorFeed(
                 _only(getattr(self._inner, hook)(), hook), steps, training=training, reader=reader
             )
         self._feeds[training].steps = steps

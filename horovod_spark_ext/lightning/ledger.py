@@ -19,7 +19,7 @@ class _Entry:
 
     def merged(self, other: _Entry) -> _Entry:
         pair = self.total, other.total
-        total = {"min": min, "max": max}.get(self.how, sum)(pair)  # type: ignore[operator]
+        total = {"min": min, "max": max}.get(self.how, sum)(pair)
         return replace(self, total=total, rows=self.rows + other.rows)
 
     @property

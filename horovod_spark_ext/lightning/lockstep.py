@@ -170,7 +170,7 @@ class Lockstep(_Callback):
             self._average()
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
-        # A step that returned no loss, or a bare loss.backward(), must still answer the other ranks.
+        # Manual optimization may call a bare loss.backward(), which fires no hook.
         if not self._is_averaged:
             self._average()
         self._is_averaged = False

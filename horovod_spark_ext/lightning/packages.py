@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import types
 from typing import Any, TypeVar
 
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
@@ -45,4 +46,6 @@ def derived(mixin: type[T], package: str, base: str) -> type[T]:
 
 @functools.cache
 def _derived(mixin: type[Any], base: type[Any]) -> type[Any]:
-    return type(base)(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})  # type: ignore[no-any-return]
+    return types.new_class(
+        mixin.__name__, (mixin, base), exec_body=lambda body: body.update(__module__=mixin.__module__)
+    )

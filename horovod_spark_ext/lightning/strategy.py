@@ -14,7 +14,7 @@ from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable
 
 if TYPE_CHECKING:
-    from pytorch_lightning.plugins.environments import LightningEnvironment as _Environment
+    from lightning_fabric.plugins.environments import LightningEnvironment as _Environment
     from pytorch_lightning.strategies import ParallelStrategy as _Strategy
 else:
     _Environment = _Strategy = object

@@ -83,7 +83,7 @@ class _Fit:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         root = worker.collectives.broadcast_object(scratch)
         self._files = derived(RunCheckpointIO, package, "plugins.io.CheckpointIO")(run, root)
-        self._progress = self._callback(Progress)(worker, self._files, self._copy_logs)
+        self._progress: Progress = self._callback(Progress)(worker, self._files, self._copy_logs)
         self._data = derived(FixedSteps, package, "LightningDataModule")(worker.job, self._progress.course)
         stack.callback(self._data.teardown, "fit")
 

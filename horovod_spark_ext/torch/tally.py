@@ -56,7 +56,8 @@ class Tally:
         shares = collectives.allgather_object((own, self._rows))
         rows = sum(count for _, count in shares)
         values = {}
-        for name, (_, metric) in {"loss": (0, None), **self._metrics}.items():
+        metrics: dict[str, Any] = {"loss": None} | {name: each for name, (_, each) in self._metrics.items()}
+        for name, metric in metrics.items():
             if _has_state(metric):
                 values[name] = float(metric.compute().double().mean())
                 metric.reset()

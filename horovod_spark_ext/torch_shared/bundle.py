@@ -67,6 +67,8 @@ class _Pickler(pickling.Pickler):
             return load_script, (buffer.getvalue(),)
         if id(obj) in self._in_scripts:
             return script_parameter, self._in_scripts[id(obj)][:2]
+        if type(obj) is nn.UninitializedParameter:  # Its own pickle forgets the type.
+            return type(obj), (obj.requires_grad, None, obj.dtype)
         return super().reducer_override(obj)
 
 

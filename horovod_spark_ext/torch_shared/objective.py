@@ -102,6 +102,9 @@ class Objective:
             outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
             for index, output in enumerate(outputs):
                 self._settle_label(index, output, batch)
+            if self.targets.weight_column:
+                _, labels, weights = self.prepare(batch)
+                self.loss(*self.align(outputs, labels), weights)
         self.is_settled = True
 
     def prepare(self, batch: Batch) -> tuple[list[Any], list[Any], torch.Tensor | None]:

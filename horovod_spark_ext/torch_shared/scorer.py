@@ -40,7 +40,10 @@ class TorchScorer(Scorer):
 
     def likely_shapes(self) -> Sequence[Shape | None] | None:
         if self._given.shapes:
-            return [shape and tuple(length for length in shape if length > 0) for shape in self._given.shapes]
+            return [
+                None if shape is None else tuple(each for each in shape if each > 0)
+                for shape in self._given.shapes
+            ]
         first = next(
             (layer for layer in self.module.modules() if list(layer.parameters(recurse=False))), None
         )
@@ -51,5 +54,5 @@ class TorchScorer(Scorer):
 def _array(output: Any) -> Array:
     if not isinstance(output, torch.Tensor):
         return np.asarray(output)
-    output = output.detach()
-    return (output.float() if output.dtype == torch.bfloat16 else output).numpy()
+    tensor = output.detach()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
