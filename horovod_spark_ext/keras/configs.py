@@ -80,7 +80,7 @@ def _layer_settings(model: Any) -> list[tuple[str, dict[str, Any]]]:
     for layer in model.layers:
         if isinstance(layer, keras.Model):
             settings.extend(_layer_settings(layer))
-        else:
+        elif not is_users(type(layer)):
             config = layer.get_config().items()
             plain = {key: value for key, value in config if key != "name" and isinstance(value, _PLAIN)}
             settings.append((type(layer).__name__, plain))

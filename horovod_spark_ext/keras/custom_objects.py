@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
-import cloudpickle
 import keras
 
 # Keras finds these by itself, or they are never part of a config.
@@ -76,10 +75,10 @@ def _user_code(root: Any) -> Iterator[Any]:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """A function that was saved and loaded is a second object, and a notebook cell may be run twice."""
-    if isinstance(first, type) and isinstance(second, type):
-        return (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__)
-    return first is second or bool(cloudpickle.dumps(first) == cloudpickle.dumps(second))
+    """A notebook cell that is run twice defines its classes twice. Functions can be renamed instead."""
+    if isinstance(second, FunctionType):
+        return first is second
+    return (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__)
 
 
 def _free_name(stem: str, taken: set[str]) -> str:

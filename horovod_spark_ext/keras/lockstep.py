@@ -39,7 +39,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._engine, self._replicas, self._course = engine, replicas, course
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._train, self._val = train, val
-        self._steps = self._steps_of_fit = self._val_steps = 0
+        self._steps = self._steps_of_fit = self._val_steps = self._seed = 0
         self._val_logs: Any = None
         self._is_validating = self._stop_agreed = self._stop_wished = False
 
@@ -63,6 +63,10 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
     def _train_function(self, _: Any) -> Any:
+        if not self._steps:
+            # Not sooner, since Keras's iterator draws from torch's generator when a fit begins.
+            self._engine.seed(self._seed)
+            _seed_layers(self.model, self._seed)
         logs = self._train_steps(self._train.draw())
         self._steps += 1
         self._steps_of_fit += 1
@@ -91,9 +95,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         return self._stop_agreed or self._steps == self._course.epoch_steps
 
     def _begin_epoch(self) -> None:
-        seed = self._course.begin_epoch()
-        self._engine.seed(seed)
-        _seed_layers(self.model, seed)
+        self._seed = self._course.begin_epoch()
         self._steps = 0
 
     def _agree_on_stop(self) -> None:

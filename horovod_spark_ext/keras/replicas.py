@@ -100,6 +100,7 @@ class Replicas:
         """Metrics forget what they see in the block."""
         state = self._metric_state()
         yield
+        self._model.reset_metrics()  # For those that the block built.
         _assign(state)
 
     def _metric_state(self) -> list[tuple[Any, Any]]:

@@ -1,0 +1,157 @@
+"""A run goes on from its checkpoint as if it had never stopped."""
+
+import random
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+from horovod_spark_ext.keras import BestModelCheckpoint
+from horovod_spark_ext.keras.callbacks import LearningRateScheduleCallback
+from horovod_spark_ext.training.run import Run
+from tests.keras_api.fitting import assert_same_weights, network, rows
+
+TRAIN = rows(20)
+# Validation's labels are the opposite of training's, so the first epoch is the best.
+OPPOSITE = {**TRAIN, "y": 1 - TRAIN["y"]}
+
+
+class FailsAt(keras.callbacks.Callback):
+    def __init__(self, epoch):
+        super().__init__()
+        self.epoch = epoch
+
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == self.epoch:
+            raise RuntimeError("the power went")
+
+
+def worsening(fit):
+    arguments = {"model": network(), "optimizer": keras.optimizers.SGD(0.5), "loss": "mse", "batch_size": 20}
+    paths = fit.write(TRAIN), fit.write(OPPOSITE)
+    return lambda **more: fit(*paths, **{**arguments, **more})
+
+
+@pytest.mark.parametrize("rate", ["schedule", "plateau"])
+def test_three_epochs_and_three_more_equal_six(fit, rate):
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5)
+    run = worsening(fit)
+    arguments = {
+        "model": network(layers.Dropout(0.3), layers.BatchNormalization()),
+        "optimizer": keras.optimizers.Adam(schedule if rate == "schedule" else 0.05),
+        "callbacks": [keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=2, min_delta=9)][
+            : rate == "plateau"
+        ],
+        "batch_size": 8,
+    }
+
+    whole = run(epochs=6, **arguments)
+    halves = [run(epochs=3, run_id="halves", **arguments) for _ in range(2)]
+
+    assert_same_weights(halves[1].getModel(), whole.getModel(), 1e-6)
+    assert halves[0].getEpochMetrics() + halves[1].getEpochMetrics() == whole.getEpochMetrics()
+    assert halves[1].getHistory()["loss"] == whole.getHistory()["loss"][3:]
+    expected = 0.05 * 0.5 ** (6 if rate == "schedule" else 2)
+    assert float(halves[1].getModel().optimizer.learning_rate) == pytest.approx(expected)
+
+
+def test_an_interrupted_fit_is_finished_with_its_patience_and_best_weights(fit):
+    run = worsening(fit)
+    stopping = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+    with pytest.raises(Exception, match="the power went"):
+        run(epochs=9, run_id="cut", callbacks=[stopping, FailsAt(2)])
+
+    finished = run(epochs=9, run_id="cut", callbacks=[stopping])
+
+    assert [each["epoch"] for each in finished.getEpochMetrics()] == [0, 1, 2, 3]
+    assert len(finished.getHistory()["val_loss"]) == 4
+    assert_same_weights(finished.getModel(), run(epochs=1).getModel(), 0)
+    assert len(run(epochs=9, run_id="cut", callbacks=[stopping]).getHistory()["loss"]) == 4
+
+
+def test_a_fit_cut_off_after_its_last_checkpoint_returns_the_best_model_without_training(fit):
+    run = worsening(fit)
+    arguments = {"epochs": 3, "run_id": "late", "callbacks": [BestModelCheckpoint(save_weights_only=True)]}
+    first = run(**arguments)
+    Run(fit.store, "late", "keras", ".keras", 1, 1).record(finished=False)
+
+    again = run(**arguments)
+
+    assert again.getHistory() == first.getHistory()
+    assert_same_weights(again.getModel(), first.getModel(), 0)
+    assert int(again.getModel().optimizer.iterations) == 1
+
+
+def test_a_best_score_is_forgotten_on_new_data(fit):
+    arguments = {"model": network(), "optimizer": "sgd", "loss": "mse", "run_id": "daily"}
+    arguments["checkpoint_callback"] = BestModelCheckpoint()
+    fit(TRAIN, TRAIN, **arguments)
+
+    second = fit(TRAIN, {**TRAIN, "y": TRAIN["y"] + 9}, **arguments)
+
+    assert int(second.getModel().optimizer.iterations) == 2
+
+
+def test_a_checkpoint_callback_writes_into_the_run_and_may_be_horovods_own(fit, tmp_path):
+    class OnKeras2:
+        filepath, monitor, save_best_only, monitor_op = None, "val_loss", True, np.greater
+
+    run = worsening(fit)
+    ours = keras.callbacks.ModelCheckpoint(tmp_path / "unused.keras", save_best_only=True)
+
+    lowest, highest = (run(epochs=3, checkpoint_callback=each) for each in (ours, OnKeras2()))
+
+    assert [int(each.getModel().optimizer.iterations) for each in (lowest, highest)] == [1, 3]
+    files = fit.store.get_checkpoints(lowest.getRunId(), suffix=".keras")
+    assert [path.rpartition("/")[2] for path in files] == ["best.keras", "checkpoint.keras"]
+    assert ours.filepath == str(tmp_path / "unused.keras")
+    assert not (tmp_path / "unused.keras").exists()
+
+
+def test_a_checkpoint_of_another_model_or_another_program_is_refused(fit):
+    run = worsening(fit)
+    run(run_id="taken")
+    with pytest.raises(Exception, match="checkpoint of run 'taken' does not fit this model"):
+        run(run_id="taken", model=network(layers.Dense(2)))
+
+    (path,) = fit.store.get_checkpoints("taken", suffix=".keras")
+    network().save(fit.store.get_localized_path(path))
+    assert zipfile.is_zipfile(fit.store.get_localized_path(path))
+    with pytest.raises(Exception, match="has no format version"):
+        run(run_id="taken")
+
+
+@pytest.mark.parametrize("correction", [True, False])
+def test_the_schedule_callback_sets_the_rate_and_corrects_the_momentum(fit, correction):
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    schedule = LearningRateScheduleCallback(
+        7.0, 0.5, start_epoch=1, end_epoch=3, momentum_correction=correction
+    )
+
+    with pytest.warns(UserWarning, match="initial_lr=7 has no effect"):
+        fitted = fit(
+            {"x": [1.0], "y": [100.0]},  # The gradient is -1 at every step.
+            model=model,
+            optimizer=keras.optimizers.SGD(1.0, momentum=0.5),
+            loss="mae",
+            epochs=4,
+            callbacks=[schedule],
+        )
+
+    rates = [1, 0.5, 0.25, 0.25]
+    moves = np.multiply(rates, [1, 1.5, 1.75, 1.875]) if correction else [1, 1, 0.75, 0.625]
+    assert fitted.getHistory()["lr"] == rates
+    assert fitted.getModel().get_weights()[0].item() == pytest.approx(sum(moves))
+
+
+def test_a_fit_in_the_driver_leaves_its_settings_alone(fit):
+    run = worsening(fit)
+    random.seed(5), np.random.seed(5)
+
+    run()
+
+    assert np.random.random() == np.random.RandomState(5).random_sample()
+    assert (keras.config.floatx(), keras.config.dtype_policy().name) == ("float32", "float32")
+    assert "Dense" not in keras.saving.get_custom_objects()

@@ -1,0 +1,45 @@
+import time
+
+import pytest
+
+from horovod_spark_ext.launch import LocalBackend, worker_context
+
+
+def exercise():
+    import tensorflow as tf
+
+    from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
+
+    context = worker_context.current()
+    with TensorFlowCollectives(context) as collectives:
+        own = tf.constant([1.0, -2.0]) * (context.rank + 1)
+        seen = {op: collectives.allreduce(own, op).numpy().tolist() for op in ("sum", "min", "max")}
+        seen["traced"] = tf.function(collectives.allreduce)(own).numpy().tolist()
+        seen["broadcast"] = collectives.broadcast(own, 1).numpy().tolist()
+        seen["gathered"] = collectives.allgather_object("x" * 5000 * context.rank)
+        collectives.barrier()
+        context.exchange("ready", "")
+        collectives.timeout = 0.5
+        if context.rank == 0:
+            began = time.monotonic()
+            with pytest.raises(TimeoutError) as caught:
+                collectives.barrier()
+            seen["timeout"] = str(caught.value), time.monotonic() - began
+    return seen
+
+
+def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
+    first, second = LocalBackend(2, timeout=200).run(exercise)
+
+    message, waited = first.pop("timeout")
+    assert "Rank 0 waited 0.5 s" in message
+    assert waited >= 0.5
+    assert first == second
+    assert first == {
+        "sum": [3, -6],
+        "min": [1, -4],
+        "max": [2, -2],
+        "traced": [3, -6],
+        "broadcast": [2, -4],
+        "gathered": ["", "x" * 5000],
+    }
