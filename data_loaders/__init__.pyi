@@ -2,12 +2,9 @@ from .async_mixin import AsyncDataLoaderMixin as AsyncDataLoaderMixin
 from .base import BaseDataLoader as BaseDataLoader
 from .columns import Column as Column
 from .columns import ColumnOptions as ColumnOptions
-from .columns import decode_batch as decode_batch
 from .dataset import Dataset as Dataset
 from .opening import KnownFile as KnownFile
 from .opening import open_dataset as open_dataset
-from .read_plan import finite_steps as finite_steps
-from .read_plan import validation_steps as validation_steps
 from .readers import BatchReader as BatchReader
 from .readers import ValidationReader as ValidationReader
 from .transformation import Transformation as Transformation

@@ -24,11 +24,12 @@ if TYPE_CHECKING:
 else:
     _Callback = _Trainer = object
 
-# Lightning calls the module's hook after the callbacks', so ranks meet again after each of these.
+# Lightning calls the module's hook after the callbacks', so there is more to do after each of these.
 _MODULE_HOOKS = (
     "on_train_start",
     "on_train_epoch_start",
     "on_train_batch_end",
+    "on_validation_batch_end",
     "on_validation_epoch_end",
     "on_validation_end",
     "on_train_epoch_end",
@@ -139,6 +140,8 @@ class Lockstep(_Callback):
                 self._wants_stop, self._trainer.should_stop = True, False
         elif name == "on_train_batch_end":
             self._meet("step")
+        elif name == "on_validation_batch_end":
+            self._drop_filler()
         elif name == "on_validation_epoch_end":
             self.reduce_epoch()
         elif name == "on_train_epoch_end":
@@ -185,7 +188,6 @@ class Lockstep(_Callback):
         self._worker.share(module.buffers())
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
-        self._drop_filler()
         self._in_batch, self._rows = True, rows_in(batch)
         if self._on_filler():
             metrics = [each for each in module.modules() if isinstance(each, Metric)]
@@ -194,7 +196,6 @@ class Lockstep(_Callback):
             self._validated_rows += self._rows
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._drop_filler()
         self._in_batch, self._rows = False, self._validated_rows
         self._meet("validation")
 

@@ -15,7 +15,7 @@ from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
-from data_loaders import validation_steps
+from data_loaders.read_plan import validation_steps
 from data_loaders.transformation import row_count
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers

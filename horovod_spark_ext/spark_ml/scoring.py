@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from data_loaders import ColumnOptions, Transformation, decode_batch
+from data_loaders import ColumnOptions, Transformation
+from data_loaders.columns import decode_batch
 from data_loaders.nulls import count_nulls, null_error, rows_with_nulls
 from data_loaders.transformation import row_count
 from horovod_spark_ext.spark_ml.outputs import Output

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders import finite_steps
+from data_loaders.read_plan import finite_steps
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version

@@ -132,7 +132,7 @@ def test_a_large_models_weights_are_in_their_own_files_and_damage_is_noticed(spa
     np.testing.assert_array_equal(Torch().weights(loaded.getModel()), Torch().weights(network))
     assert loaded.uid == model.uid
 
-    with pytest.raises(ValueError, match="holds a horovod_spark_ext.torch.estimator.TorchModel"):
+    with pytest.raises(ValueError, match=r"holds a horovod_spark_ext.torch.estimator.TorchModel"):
         Torch().estimator_class().load(path)
     max((path / "weights").glob("*.parquet"), key=lambda each: each.stat().st_size).unlink()
     with pytest.raises(ValueError, match="weights is not as it was saved"):
@@ -174,10 +174,10 @@ def test_staging_parameters_decide_what_is_stored(spark, columns, assembler, sto
 
 
 def test_two_workers_stage_train_and_resume_on_s3(spark, s3):
-    frame = spark.range(100_000, numPartitions=2).selectExpr("array(1d, 0d, 0d) as x", "1d as y")
+    frame = spark.range(100, numPartitions=2).selectExpr("array(1d, 0d, 0d) as x", "1d as y")
     store = Store.create(s3.folder().replace("s3://", "s3a://"), storage_options=s3.storage_options)
     estimator = Torch().estimator(
-        lr=0.01, momentum=0.0, bias=False, batch_size=10_000, store=store, run_id="run", num_proc=2
+        lr=0.01, momentum=0.0, bias=False, batch_size=10, store=store, run_id="run", num_proc=2
     )
     estimator.fit(frame)
     model = estimator.fit(frame, {"num_proc": None, "backend": InDriver()})

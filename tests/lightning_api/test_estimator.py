@@ -233,7 +233,7 @@ def test_mistakes_are_named(regression):
 
     with pytest.raises(ValueError, match="has its own optimizer and loss"):
         fit(regression, loss=nn.MSELoss())
-    with pytest.raises(ValueError, match="mix pytorch_lightning with lightning.pytorch"):
+    with pytest.raises(ValueError, match=r"mix pytorch_lightning with lightning.pytorch"):
         fit(regression, callbacks=[other.callbacks.EarlyStopping("val_loss")])
     with pytest.raises(ValueError, match="must be an instance of Lightning's Callback"):
         fit(regression, callbacks=[EarlyStopping])

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.reading import read_in_fresh_process, vectors, write_files
-from data_loaders import BatchReader, ColumnOptions, ValidationReader, decode_batch, open_dataset, windows
+from data_loaders import BatchReader, ColumnOptions, ValidationReader, open_dataset, windows
+from data_loaders.columns import decode_batch
 from tests.reading.parquet import VECTOR, dense, sparse, write
 
 MIB = 1 << 20

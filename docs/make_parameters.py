@@ -1,0 +1,37 @@
+"""Prints parameters.md from the declarations: python docs/make_parameters.py > docs/parameters.md"""
+
+from collections.abc import Iterator
+
+from horovod_spark_ext import keras, lightning, torch
+from horovod_spark_ext.spark_ml.declaration import options_of
+
+INTRODUCTION = """# Parameters
+
+`docs/make_parameters.py` writes this page. Each parameter is a keyword of the constructor, a Spark ML
+`Param`, and a pair of accessors: `get` and `set` before the stem shown. `None` stands for the default. A
+parameter that can do nothing in a fit gives a warning that says why.
+
+K is Keras, L is Lightning and T is plain PyTorch."""
+
+
+def table(title: str, classes: dict[str, type]) -> Iterator[str]:
+    yield f"\n## {title}\n\n| Parameter | In | Default | Stem | Meaning |\n|---|---|---|---|---|"
+    rows: dict[tuple[str, str, str, str], list[str]] = {}
+    for letter, cls in classes.items():
+        for name, option in options_of(cls).items():
+            if not name.startswith("_"):
+                default = "" if option.default in (None, ()) else f"`{option.default!r}`"
+                rows.setdefault((name, default, str(option.stem), option.doc), []).append(letter)
+    for (name, default, stem, meaning), letters in rows.items():
+        owners = "all" if len(letters) == len(classes) else " ".join(letters)
+        yield f"| `{name}` | {owners} | {default} | `{stem}` | {meaning} |"
+
+
+def page() -> str:
+    estimators = {"K": keras.KerasEstimator, "L": lightning.LightningEstimator, "T": torch.TorchEstimator}
+    models = {"K": keras.KerasModel, "L": lightning.LightningModel, "T": torch.TorchModel}
+    return "\n".join([INTRODUCTION, *table("Estimators", estimators), *table("Models", models)])
+
+
+if __name__ == "__main__":
+    print(page())
