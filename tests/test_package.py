@@ -55,7 +55,8 @@ _NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Rea
 
 # Each part may import those in its list, and whatever those may.
 _LAYERS = {
-    "stores": [],
+    "compat": [],
+    "stores": ["compat"],
     "staging": ["stores"],
     "launch": ["stores"],
     "collectives": ["launch"],

@@ -11,6 +11,7 @@ from typing import Any
 
 from pyspark.sql.types import BinaryType, StringType, StructField, StructType
 
+from horovod_spark_ext.compat import session_tags
 from horovod_spark_ext.launch.spark_slots import is_connect
 
 # What a task returns to the driver: named pieces of bytes.
@@ -38,9 +39,7 @@ class BarrierJob:
         self._spark = spark
         self._tag = f"horovod-spark-ext-{uuid.uuid4().hex}"
         self._done = threading.Event()
-        self._session_tags: set[str] = set()
-        with contextlib.suppress(RuntimeError):  # Before Spark 4, only Connect sessions have tags.
-            self._session_tags = set(spark.getTags())
+        self._session_tags = session_tags(spark)
         names = () if is_connect(spark) else _THREAD_PROPERTIES
         self._properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
         frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, barrier=True)

@@ -23,6 +23,7 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 from typing_extensions import Self
 
+from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.training.run import check_version
@@ -87,7 +88,7 @@ class _Writer(MLWriter):
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in self._files.items()}
         ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
         # Last, so that a save that was cut off does not load.
-        DefaultParamsWriter.saveMetadata(self._instance, path, _context(spark), {_KEY: ours}, self._plain)
+        DefaultParamsWriter.saveMetadata(self._instance, path, ml_context(spark), {_KEY: ours}, self._plain)
 
 
 class _Reader(MLReader[S]):
@@ -97,7 +98,7 @@ class _Reader(MLReader[S]):
 
     def load(self, path: str | os.PathLike[str]) -> S:
         path, spark = os.fspath(path), self.sparkSession
-        metadata = DefaultParamsReader.loadMetadata(path, _context(spark))
+        metadata = DefaultParamsReader.loadMetadata(path, ml_context(spark))
         ours = metadata.get(_KEY, {})
         check_version(f"The {metadata['class']} at {path}", ours.get("format_version"), FORMAT_VERSION)
         self._check_class(metadata["class"], path)
@@ -134,11 +135,6 @@ def _is_plain(value: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return len(text) <= _MAX_JSON_CHARACTERS and repr(json.loads(text)) == repr(value)
-
-
-def _context(spark: SparkSession) -> Any:
-    """pyspark 3 wants a SparkContext here, and Spark Connect has none."""
-    return spark.sparkContext if spark.version.startswith("3.") else spark
 
 
 def _write_file(spark: SparkSession, path: str, data: bytes) -> None:

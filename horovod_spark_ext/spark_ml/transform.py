@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
+from horovod_spark_ext.compat import has_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.spark_ml.scoring import Scoring
@@ -20,7 +21,7 @@ def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
     """``df`` with the outputs. Only the columns that are read go to Python, where pyspark allows that."""
     positions = column_positions(df, scoring.columns, "feature_columns")
     fields = [df.schema.fields[position] for position in positions]
-    if not hasattr(functions, "arrow_udf"):
+    if not has_arrow_udf():
         return _add_outputs(_with_scores_by_map(df, scoring, positions), scoring.outputs)
 
     def score(batches):  # type: ignore[no-untyped-def]

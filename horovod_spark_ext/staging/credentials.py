@@ -11,7 +11,7 @@ import fsspec.config
 from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
-from horovod_spark_ext.staging.identity import session_settings
+from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.stores import Store, urls
 from horovod_spark_ext.stores.filesystem import options_for
 

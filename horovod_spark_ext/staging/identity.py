@@ -15,6 +15,7 @@ from urllib.parse import unquote
 
 from pyspark.sql import DataFrame
 
+from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging.jvm import UnsettledError, leaves_of
 from horovod_spark_ext.staging.plan_text import describe_plan
 from horovod_spark_ext.staging.repeatability import check_not_random, reads_clock
@@ -99,13 +100,6 @@ def forget_frames() -> None:
 
 def digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def session_settings(session: Any) -> dict[str, str]:
-    """Every setting that was given a value."""
-    if hasattr(type(session.conf), "getAll"):
-        return dict(session.conf.getAll)
-    return {row[0]: row[1] for row in session.sql("SET").collect()}  # Before pyspark 4.
 
 
 def _meaningful_settings(session: Any) -> dict[str, str]:
