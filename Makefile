@@ -4,13 +4,23 @@ BIN := .venv/bin
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench java
+on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python -m pytest --no-skips tests/contract tests/engines/test_horovod.py
+site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
+
+.PHONY: demo test test-horovod test-classic lint bench java
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: java .venv/all-installed
 	$(BIN)/python -m pytest
+
+# Horovod does not build for this TensorFlow, so Keras runs on torch here.
+test-horovod: java .venv-horovod/installed
+	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py
+
+test-classic: java .venv-classic/installed
+	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .
@@ -38,3 +48,17 @@ $(BIN)/pip:
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]"
 	touch $@ .venv/demo-installed
+
+# Only Horovod is installed here. Everything else is .venv's.
+.venv-horovod/installed: horovod_spark_ext/install_horovod.py .venv/all-installed
+	$(PYTHON) -m venv .venv-horovod
+	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > "$(call site_packages,.venv-horovod)/base.pth"
+	.venv-horovod/bin/python -m horovod_spark_ext.install_horovod
+	touch $@
+
+.venv-classic/installed: horovod_spark_ext/install_horovod.py setup.py constraints-classic.txt requirements-petastorm.txt
+	$(PYTHON) -m venv .venv-classic
+	.venv-classic/bin/pip install -c constraints-classic.txt -e ".[lightning,keras,images,s3,dev]"
+	.venv-classic/bin/pip install --no-deps -r requirements-petastorm.txt
+	.venv-classic/bin/python -m horovod_spark_ext.install_horovod
+	touch $@

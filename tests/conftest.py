@@ -22,6 +22,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These need the real libraries, so `make test-horovod` and `make test-classic` name them.
+collect_ignore = ["engines/test_horovod.py", "engines/test_petastorm.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_sessionfinish(session):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
+    if skipped and session.config.getoption("--no-skips"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
 
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import Any, TypeVar
 
 from typing_extensions import Self
 
 T = TypeVar("T")
+
+
+def check_op(op: str) -> None:
+    if op not in ("sum", "min", "max"):
+        raise ValueError(f"op must be one of ['sum', 'min', 'max'], but got {op!r}.")
 
 
 class Collectives(ABC):
@@ -42,6 +48,10 @@ class Collectives(ABC):
     def barrier(self) -> None:
         """Return once every rank has called it."""
         self.allgather_object(None)
+
+    def time_limit(self) -> AbstractContextManager[None]:
+        """Hold a compiled function's operations to the timeout, where the engine does not do so itself."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None:

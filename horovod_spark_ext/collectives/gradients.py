@@ -76,6 +76,13 @@ class GradientAverager:
                 parameter.grad = mean.to_dense() if was_dense else mean
 
 
+def sparse_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    tables = [
+        each for each in module.modules() if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    ]
+    return [table.weight for table in tables if table.sparse]
+
+
 def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
     """The gradient as real numbers that can be written to."""
     if parameter.grad is None:

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from horovod_spark_ext.collectives.base import Collectives
+from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -55,8 +55,7 @@ class TensorFlowCollectives(Collectives):
             threading.Thread(target=self._watch, name="collectives-watch", daemon=True).start()
 
     def allreduce(self, tensor: Any, op: str = "sum") -> Any:
-        if op not in _OPS:
-            raise ValueError(f"op must be one of {list(_OPS)}, but got {op!r}.")
+        check_op(op)
         if self.size == 1:
             return tensor
         return self._run(tf.raw_ops.CollectiveReduceV2, tensor, merge_op=_OPS[op], final_op="Id")

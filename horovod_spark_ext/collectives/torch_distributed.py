@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from horovod_spark_ext.collectives.base import Collectives
+from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -58,8 +58,7 @@ class TorchCollectives(Collectives):
         self.barrier()
 
     def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        if op not in _OPS:
-            raise ValueError(f"op must be one of {list(_OPS)}, but got {op!r}.")
+        check_op(op)
         return self._in_place(tensor, lambda dense: dist.all_reduce(dense, _OPS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:

@@ -84,6 +84,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _float_dtype(self) -> str:
         return float_dtype(self._network())
 
+    def _tensor_library(self) -> str:
+        return str(keras.config.backend())
+
     def _worker_env(self) -> dict[str, str]:
         return {**self.getBackendEnv(), "KERAS_BACKEND": keras.config.backend()}
 

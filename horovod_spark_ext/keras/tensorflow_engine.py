@@ -10,6 +10,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from horovod_spark_ext.collectives import Collectives, choice
+from horovod_spark_ext.collectives.horovod_session import horovod_session
+from horovod_spark_ext.collectives.horovod_tensorflow import HorovodTensorFlowCollectives
 from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.launch.worker_context import WorkerContext
@@ -24,17 +27,26 @@ def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
         index = context.gpu_index() if job.use_gpu else None
         tf.config.set_visible_devices([] if index is None else gpus[index % len(gpus)], "GPU")
     device = keras.device("cpu:0") if gpus and context.in_driver and not job.use_gpu else nullcontext()
-    with TensorFlowCollectives(context) as collectives, device:
+    with _open_collectives(job, context) as collectives, device:
         if not context.in_driver:
             # A traced op keeps the seed that it was traced with, so this cannot be done for each epoch.
             tf.random.set_seed((job.run.seed + context.rank) % 2**31)
         yield _TensorFlow(collectives, half=job.compression is Compression.fp16)
 
 
-class _TensorFlow(Engine):
-    collectives: TensorFlowCollectives
+@contextmanager
+def _open_collectives(job: Job, context: WorkerContext) -> Iterator[Collectives]:
+    hvd = choice.on_worker(job.collective, "tensorflow", context, job.verbose)
+    if hvd is None:
+        with TensorFlowCollectives(context) as collectives:
+            yield collectives
+    else:
+        with horovod_session(hvd, context):
+            yield HorovodTensorFlowCollectives(hvd)
 
-    def __init__(self, collectives: TensorFlowCollectives, *, half: bool) -> None:
+
+class _TensorFlow(Engine):
+    def __init__(self, collectives: Collectives, *, half: bool) -> None:
         self.collectives = collectives
         self._half = half
 

@@ -9,8 +9,9 @@ from typing import Any
 import keras
 import torch
 
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+from horovod_spark_ext.collectives.horovod_torch import open_collectives
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.recipe import overrides
 from horovod_spark_ext.launch.worker_context import WorkerContext
@@ -26,13 +27,13 @@ def open_torch(job: Job, context: WorkerContext) -> Iterator[Engine]:
     with (
         torch.random.fork_rng(gpus, enabled=context.in_driver),
         keras.device(str(device)),
-        TorchCollectives(context, device) as collectives,
+        open_collectives(job.collective, context, device, job.verbose) as collectives,
     ):
         yield _Torch(collectives, half=job.compression is Compression.fp16)
 
 
 class _Torch(Engine):
-    def __init__(self, collectives: TorchCollectives, *, half: bool) -> None:
+    def __init__(self, collectives: Collectives, *, half: bool) -> None:
         self.collectives = collectives
         self._averager = GradientAverager(collectives, half=half)
 

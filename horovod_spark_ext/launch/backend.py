@@ -19,6 +19,7 @@ from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.mailbox import STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
+from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
 from horovod_spark_ext.launch.ticket import Ticket
 
 logger = logging.getLogger(__name__)
@@ -121,8 +122,8 @@ class ProcessBackend(Backend):
     ) -> list[Any]:
         """Call ``fn(*args, **kwargs)`` in every worker, and return the results by rank.
 
-        ``env`` is added to the backend's own. If a worker raises or dies, the others are stopped and
-        ``WorkerError`` is raised. No worker outlives the call.
+        ``fn`` may call ``hvd.init()``. ``env`` is added to the backend's own. If a worker raises or dies, the
+        others are stopped and ``WorkerError`` is raised. No worker outlives the call.
         """
         size = self.num_processes()
         self.check_capacity(size)
@@ -131,7 +132,9 @@ class ProcessBackend(Backend):
         setting = current_setting()
         with contextlib.ExitStack() as stack:
             folder = setting.folder or Mailbox(stack.enter_context(_temporary_folder()))
-            job = payload.dumps((fn, tuple(args), dict(kwargs or {})))
+            call = (fn, tuple(args), dict(kwargs or {}))
+            # An estimator's workers choose their engine, and meet only if it is Horovod.
+            job = payload.dumps(call if setting.folder else (call_with_rendezvous, call, {}))
             attempt = stack.enter_context(Attempt(folder, job, size, self._console))
             del job
             setting.is_followed = True

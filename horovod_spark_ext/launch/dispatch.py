@@ -28,6 +28,8 @@ from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.worker import load_job
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
+_UPSTREAM_BACKEND = "horovod.spark.common.backend.SparkBackend"
+
 
 @dataclass(frozen=True)
 class _Returned:
@@ -63,6 +65,11 @@ def check_backend(backend: Any, *, spark: Any = None) -> int:
         raise TypeError(
             "backend must be an object with run(fn, args, env) and num_processes(), such as "
             f"SparkBackend(2) or LocalBackend(2), but got {backend!r}."
+        )
+    if any(f"{base.__module__}.{base.__name__}" == _UPSTREAM_BACKEND for base in type(backend).__mro__):
+        raise TypeError(
+            "backend is Horovod's own SparkBackend, whose launcher these estimators do not use. Import "
+            "SparkBackend from horovod_spark_ext.common.backend instead; it takes the same arguments."
         )
     with use_setting(Setting(spark)):
         size = checked_count("backend.num_processes()", backend.num_processes())

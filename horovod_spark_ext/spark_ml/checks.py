@@ -135,6 +135,11 @@ def queue_size(name: str, value: Any) -> float:
 
 
 def store(name: str, value: Any) -> Store:
+    if upstream := [base for base in type(value).__mro__ if base.__module__ == "horovod.spark.common.store"]:
+        raise ValueError(
+            f"{name} is Horovod's own {upstream[0].__name__}. Import {upstream[0].__name__} from "
+            "horovod_spark_ext.common.store instead; it takes the same arguments."
+        )
     if not isinstance(value, Store):
         refuse(name, "a Store of horovod_spark_ext.common.store, such as Store.create('/data/work')", value)
     return value

@@ -17,6 +17,7 @@ from typing_extensions import Self
 
 from data_loaders.read_plan import validation_steps
 from data_loaders.transformation import row_count
+from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.spark_ml import defaults
@@ -31,6 +32,7 @@ from horovod_spark_ext.stores import Store, urls
 from horovod_spark_ext.training.compression import as_compression
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.petastorm_engine import require_petastorm, with_petastorm
 from horovod_spark_ext.training.reading import Reading
 from horovod_spark_ext.training.run import Run
 from horovod_spark_ext.training.shapes import check_count
@@ -51,7 +53,7 @@ _FOR_VALIDATION = (
     "val_async_data_loader_queue_size",
 )
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
-_FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size")
+_FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
 
 class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
@@ -82,6 +84,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     @abstractmethod
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
+
+    def _tensor_library(self) -> str:
+        """Whose tensors the collectives carry: "torch" or "tensorflow"."""
+        return "torch"
+
+    def _collective(self) -> str:
+        return choice.on_driver(self.getCollective(), self._tensor_library())
 
     def _worker_env(self) -> dict[str, str]:
         return {}
@@ -154,9 +163,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         spark: SparkSession | None,
     ) -> M:
         self._check_params()
+        self._collective()
         self._warn(self._without_effect())
         if spark is None:
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
+        if self._reads_with_petastorm():
+            self._check_petastorm(stages=spark is not None)
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
         workers = check_backend(backend, spark=spark)
         store = self.getStore() or defaults.temporary_store(spark, backend)
@@ -180,6 +192,23 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             if self._is_given(name):
                 warnings.warn(f"{name} has no effect: {reason}.", stacklevel=5)
 
+    def _has_own_reader(self) -> bool:
+        module = self.getDataModule()
+        return module is not None and not issubclass(module, ReaderDataModule)
+
+    def _reads_with_petastorm(self) -> bool:
+        return self.getReaderEngine() == "petastorm" and not self._has_own_reader()
+
+    def _check_petastorm(self, *, stages: bool) -> None:
+        require_petastorm()
+        if stages and self.getCompressSparseCols():
+            raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
+        if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
+            raise ValueError(
+                "Petastorm loses nulls and refuses arrays of different lengths, so fit_on_parquet cannot "
+                "fill (on_null) or pad (pad_to) with it. Use fit(df), or the native reader."
+            )
+
     def _run_name(self) -> str:
         given: str | None = self.getRunId()
         if given is None or self._is_one_of_many or defaults.is_under_tuner():
@@ -195,6 +224,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             seed=self.getRandomSeed() or 0,
             options=self._column_options(self._float_dtype()),
             compress_sparse=self.getCompressSparseCols(),
+            dense_vectors=(self._reads_with_petastorm() or self._has_own_reader())
+            and not self.getCompressSparseCols(),
             cache_key=None if defaults.is_under_tuner() else self.getCacheKey(),
             num_processes=workers,
             partitions_per_process=self.getPartitionsPerProcess(),
@@ -219,6 +250,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             lr_scale=workers if self.getScaleLr() else 1,
             backward_passes_per_step=self.getBackwardPassesPerStep(),
             compression=as_compression(self.getGradientCompression()),
+            collective=self._collective(),
             use_gpu=self.getUseGpu(),
             mp_start_method=self.getMpStartMethod(),
             verbose=self.getVerbose(),
@@ -234,7 +266,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         val_batch_size = self.getValBatchSize() or batch_size
         train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
-        return Reading(
+        reading = Reading(
             train=data.train,
             val=data.val,
             batch_size=batch_size,
@@ -258,6 +290,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             debug=self.getDebugDataLoader(),
             verbose=self.getVerbose() > 1,
         )
+        return with_petastorm(reading) if self._reads_with_petastorm() else reading
 
     def _fitted(self, run: Run, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
         columns = data.train.columns

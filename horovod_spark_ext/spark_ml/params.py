@@ -112,6 +112,12 @@ class EstimatorParams(ColumnParams):
         "The number of workers. By default one for each of Spark's task slots.", checks.positive, default=None
     )
     backend: Option[Any] = option("What starts the workers, in place of `num_proc`.", default=None)
+    collective: Option[str] = option(
+        "What averages gradients: `'horovod'`, `'native'` (the framework's own), or `'auto'`, which takes "
+        "Horovod where it is installed for the framework.",
+        checks.one_of("auto", "horovod", "native"),
+        default="auto",
+    )
     run_id: Option[str] = option(
         "The run's name. A fit continues from the checkpoint of a run with this name. Unique by default.",
         checks.text,
@@ -194,6 +200,11 @@ class EstimatorParams(ColumnParams):
         checks.flag,
         default=False,
         stem="InMemoryCacheAll",
+    )
+    reader_engine: Option[str] = option(
+        "What reads the Parquet files: `'native'`, or `'petastorm'` for that library, which you install.",
+        checks.one_of("native", "petastorm"),
+        default="native",
     )
     train_reader_num_workers: Option[int] = option(
         "Threads or processes that read training rows in each worker.",

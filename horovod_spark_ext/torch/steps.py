@@ -20,9 +20,11 @@ Result = tuple[list[torch.Tensor], list[torch.Tensor], Any]
 class Steps:
     """Updates the weights after every ``backward_passes_per_step`` batches, and after an epoch's last."""
 
+    _is_regular = True  # Whether each batch has exactly one backward pass.
+
     def __init__(self, worker: Worker, objective: Objective, optimizer: Optimizer) -> None:
         self._worker, self._objective, self._optimizer = worker, objective, optimizer
-        self._averager = worker.averager(objective.module)
+        self._averager = worker.averager(objective.module, self._trained() if self._is_regular else ())
         self._passes = worker.job.backward_passes_per_step
         self._is_pending = False
         self.undo = ExitStack()
@@ -41,7 +43,10 @@ class Steps:
             self._update()
 
     def _average(self) -> None:
-        self._averager.average([each for each in parameters_of(self._optimizer) if each.requires_grad])
+        self._averager.average(self._trained())
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [each for each in parameters_of(self._optimizer) if each.requires_grad]
 
     def _update(self) -> None:
         self._average()
@@ -56,6 +61,8 @@ class CustomSteps(Steps):
     To clip the averages, it calls ``optimizer.synchronize()`` earlier, as with Horovod's optimizer.
     """
 
+    _is_regular = False
+
     def __init__(
         self, worker: Worker, objective: Objective, optimizer: Optimizer, function: Callable[..., Any]
     ) -> None:
@@ -64,7 +71,7 @@ class CustomSteps(Steps):
         self._is_averaged = False
         self.undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
         self.undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
-        for parameter in (each for each in parameters_of(optimizer) if each.requires_grad):
+        for parameter in self._trained():
             self.undo.callback(parameter.register_post_accumulate_grad_hook(self._after_backward).remove)
         for name, method in (("synchronize", self._average), ("skip_synchronize", self._skipping)):
             setattr(optimizer, name, method)

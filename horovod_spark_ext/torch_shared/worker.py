@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,12 @@ import torch
 from torch import nn
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
+from horovod_spark_ext.collectives.horovod_torch import (
+    HorovodCollectives,
+    OverlappingAverager,
+    open_collectives,
+)
 from horovod_spark_ext.launch import pickling, worker_context
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
@@ -28,22 +32,16 @@ class Worker:
     device: torch.device
     collectives: Collectives
 
-    def averager(self, module: nn.Module) -> GradientAverager:
-        tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-        return GradientAverager(
-            self.collectives,
-            half=self.job.compression is Compression.fp16,
-            sparse=[table.weight for table in tables if table.sparse],
-        )
+    def averager(self, module: nn.Module, regular: Sequence[torch.Tensor] = ()) -> GradientAverager:
+        """``regular`` are parameters that get one ``backward`` a batch, and so can be sent during it."""
+        half, sparse = self.job.compression is Compression.fp16, sparse_parameters(module)
+        if regular and self.context.size > 1 and isinstance(self.collectives, HorovodCollectives):
+            passes = self.job.backward_passes_per_step
+            return OverlappingAverager(self.collectives, regular, passes, half=half, sparse=sparse)
+        return GradientAverager(self.collectives, half=half, sparse=sparse)
 
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Give every rank the values that rank 0 has."""
-        if self.context.size > 1:
-            with torch.no_grad():
-                for tensor in tensors:
-                    if tensor.is_inference():  # Made by an earlier validation, and never trained.
-                        continue
-                    tensor.copy_(self.collectives.broadcast(tensor.detach().clone()))
+        share(self.collectives, tensors)
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         data = self.job.run.read(self.job.run.checkpoint_name)
@@ -53,12 +51,21 @@ class Worker:
 @contextmanager
 def start_worker(job: Job) -> Iterator[Worker]:
     context = worker_context.current()
-    device = _device(job, context)
+    device = device_of(context, use_gpu=job.use_gpu)
     # The process may be the driver, whose random state is the user's.
     with process_settings(job, context), torch.random.fork_rng(devices=[]):
         torch.manual_seed(job.run.seed)
-        with TorchCollectives(context, device) as collectives:
+        with open_collectives(job.collective, context, device, job.verbose) as collectives:
             yield Worker(job, context, device, collectives)
+
+
+def share(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
+    """Give every rank the values that rank 0 has."""
+    if collectives.size > 1:
+        with torch.no_grad():
+            for tensor in tensors:
+                if not tensor.is_inference():  # Those were made by an earlier validation, and never trained.
+                    tensor.copy_(collectives.broadcast(tensor.detach().clone()))
 
 
 def to_bytes(checkpoint: dict[str, Any]) -> bytes:
@@ -88,8 +95,8 @@ def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> No
             )
 
 
-def _device(job: Job, context: WorkerContext) -> torch.device:
-    index = context.gpu_index() if job.use_gpu and torch.cuda.is_available() else None
+def device_of(context: WorkerContext, *, use_gpu: bool) -> torch.device:
+    index = context.gpu_index() if use_gpu and torch.cuda.is_available() else None
     if index is None:
         return torch.device("cpu")
     if index >= torch.cuda.device_count():

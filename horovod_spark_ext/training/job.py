@@ -23,6 +23,7 @@ class Job:
     lr_scale: int
     backward_passes_per_step: int
     compression: Compression
+    collective: str
     use_gpu: bool
     mp_start_method: str | None
     verbose: int

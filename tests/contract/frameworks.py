@@ -1,5 +1,6 @@
 """One linear regression in each framework, and the same in NumPy."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ class Framework:
             "random_seed": 0,
             "verbose": 0,
         }
+        defaults["collective"] = os.environ.get("TEST_COLLECTIVE")
         if "num_proc" not in params:
             defaults["backend"] = InDriver()
         return self.estimator_class()(**defaults | self.parts(width, lr, momentum, bias, dropout) | params)

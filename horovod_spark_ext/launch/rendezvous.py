@@ -1,0 +1,142 @@
+"""Lets ``hvd.init()`` and ``torch.distributed.init_process_group()`` find the other workers.
+
+Horovod's Gloo controller meets through a key-value store over HTTP. Rank 0 serves one that holds only bytes,
+so neither Horovod's launcher nor its elastic server, which unpickles what it is sent, is ever started.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import socket
+import socketserver
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.launch.placement import interface_of
+from horovod_spark_ext.launch.worker_context import WorkerContext
+
+# A value is one Gloo address for each peer, of about 140 bytes.
+_MAX_VALUE_BYTES = 1 << 20
+_MAX_STORE_BYTES = 1 << 30
+_STALL_WARNING_SECONDS = 60
+
+
+class KeyValueServer(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, host: str) -> None:
+        super().__init__((host, 0), _Handler)
+        self.values: dict[str, bytes] = {}
+        self.stored_bytes = 0
+        self.port: int = self.server_address[1]
+        threading.Thread(target=self.serve_forever, args=(0.05,), name="rendezvous", daemon=True).start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: KeyValueServer
+    protocol_version = "HTTP/1.1"
+    timeout = 60
+
+    def do_GET(self) -> None:
+        value = self.server.values.get(self.path)
+        self._answer(HTTPStatus.NOT_FOUND if value is None else HTTPStatus.OK, value or b"")
+
+    def do_PUT(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        room = min(_MAX_VALUE_BYTES, _MAX_STORE_BYTES - self.server.stored_bytes)
+        if not length.isdecimal() or int(length) > room:
+            return self._answer(HTTPStatus.BAD_REQUEST)
+        self.server.stored_bytes += int(length) + len(self.path)
+        self.server.values[self.path] = self.rfile.read(int(length))
+        return self._answer(HTTPStatus.OK)
+
+    def do_DELETE(self) -> None:
+        """A group's ranks have all connected. A later hvd.init() must not see these addresses."""
+        group = self.path.rpartition("/")[0] + "/"
+        for key in [key for key in list(self.server.values) if key.startswith(group)]:
+            self.server.values.pop(key, None)
+        self._answer(HTTPStatus.OK)
+
+    def log_message(self, *arguments: Any) -> None:
+        pass
+
+    def _answer(self, status: HTTPStatus, body: bytes = b"") -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def horovod_ranks(nodes: Sequence[str], rank: int) -> dict[str, int]:
+    """Local ranks count a host's workers. Cross ranks count the hosts that have that local rank."""
+    local_ranks = [nodes[:other].count(node) for other, node in enumerate(nodes)]
+    peers = [other for other, local_rank in enumerate(local_ranks) if local_rank == local_ranks[rank]]
+    hosts = list(dict.fromkeys(nodes))
+    return {
+        "RANK": rank,
+        "SIZE": len(nodes),
+        "LOCAL_RANK": local_ranks[rank],
+        "LOCAL_SIZE": nodes.count(nodes[rank]),
+        "CROSS_RANK": sorted(peers, key=lambda other: hosts.index(nodes[other])).index(rank),
+        "CROSS_SIZE": len(peers),
+    }
+
+
+@contextmanager
+def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
+    """The variables that the two libraries read. Every rank must enter, and rank 0 serves until it leaves."""
+    with ExitStack() as stack:
+        own = {"node": os.environ.get("NODE_RANK", "0"), "host": context.host}
+        if context.rank == 0:
+            with socket.create_server((context.host, 0)) as reserved:
+                own["torch"] = str(reserved.getsockname()[1])
+                own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
+        peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
+        seconds = math.ceil(context.timeout)
+        interface = interface_of(socket.gethostbyname(context.host))
+        horovod = {
+            **horovod_ranks([peer["node"] for peer in peers], context.rank),
+            "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
+            "CONTROLLER": "gloo",
+            "CPU_OPERATIONS": "gloo",
+            "GLOO_RENDEZVOUS_ADDR": peers[0]["host"],
+            "GLOO_RENDEZVOUS_PORT": peers[0]["horovod"],
+        }
+        # The user's own values win for these. Without the second, Horovod waits for a missing rank for ever.
+        defaults = {
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": seconds,
+            "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": seconds,
+            "HOROVOD_STALL_CHECK_TIME_SECONDS": min(seconds, _STALL_WARNING_SECONDS),
+            **dict.fromkeys(("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface),
+        }
+        yield {
+            **{name: str(value) for name, value in defaults.items() if value and name not in os.environ},
+            **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},
+            "MASTER_ADDR": peers[0]["host"],
+            "MASTER_PORT": peers[0]["torch"],
+        }
+
+
+def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    with rendezvous(worker_context.current()) as variables:
+        os.environ.update(variables)
+        result = fn(*args, **kwargs)
+        # A worker runs no atexit handler, and Horovod's peers take a sudden exit for a failure.
+        for name in ("horovod.torch", "horovod.tensorflow"):
+            if (hvd := sys.modules.get(name)) is not None and hvd.is_initialized():
+                hvd.shutdown()
+        return result

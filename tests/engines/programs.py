@@ -1,0 +1,57 @@
+"""Functions for workers to run."""
+
+import os
+import sys
+import time
+from unittest import mock
+
+from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.launch.rendezvous import rendezvous
+
+
+def sum_on_horovod(base):
+    import horovod.torch as hvd
+    import torch
+
+    hvd.init()
+    launchers = ("horovod.runner.launch", "horovod.runner.elastic.rendezvous", "horovod.spark")
+    return {
+        "rank": hvd.rank(),
+        "local_rank": hvd.local_rank(),
+        "cross": (hvd.cross_rank(), hvd.cross_size()),
+        "total": hvd.allreduce(torch.tensor(base + hvd.rank()), op=hvd.Sum).item(),
+        "modules": [name for name in launchers if name in sys.modules],
+    }
+
+
+def sum_on_torch(base, scale):
+    import torch
+    from torch import distributed
+
+    distributed.init_process_group("gloo")
+    total = torch.tensor(base + distributed.get_rank())
+    distributed.all_reduce(total)
+    distributed.barrier()
+    return distributed.get_rank(), scale * total.item(), os.environ["GIVEN"]
+
+
+def ranks_on_hosts(hosts):
+    import horovod.torch as hvd
+    import torch
+
+    context = worker_context.current()
+    with mock.patch.dict(os.environ, NODE_RANK=hosts[context.rank]), rendezvous(context) as variables:
+        os.environ.update(variables)
+        hvd.init()
+        count = hvd.allreduce(torch.ones(()), op=hvd.Sum).item()
+        return hvd.rank(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size(), count
+
+
+def only_rank_zero_reduces():
+    import horovod.torch as hvd
+    import torch
+
+    hvd.init()
+    if hvd.rank():
+        time.sleep(200)
+    hvd.allreduce(torch.ones(()))

@@ -1,0 +1,134 @@
+"""On real Horovod: `make test-horovod` and `make test-classic` run this."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import horovod_spark_ext
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext.common.store import Store
+from tests.contract import loaders
+from tests.contract.frameworks import FRAMEWORKS, Lightning, Torch, numpy_sgd
+from tests.engines import programs
+from tests.lightning_api.modules import Regression
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
+def test_the_engines_reach_the_same_weights_and_resume_each_others_checkpoints(
+    framework, regression, tmp_path, capfd
+):
+    library = framework.estimator()._tensor_library()
+
+    class AsksHorovod(loaders.PlainLoader):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            hvd = sys.modules.get(f"horovod.{library}")
+            if hvd is not None and self.name == "train":
+                print("Horovod says", hvd.rank(), hvd.allgather_object(hvd.local_rank()), hvd.cross_size())
+
+    weights = {}
+    for engines in (("horovod", "native"), ("native", "auto")):
+        store = Store.create(str(tmp_path / engines[0]))
+        for engine in engines:
+            estimator = framework.estimator(
+                backend=LocalBackend(2), store=store, run_id="run", epochs=2, verbose=1, collective=engine
+            )
+            model = estimator.setDataLoaderClass(AsksHorovod).fit_on_parquet(**regression.paths)
+            weights[engines, engine] = framework.weights(model.getModel())
+            printed = capfd.readouterr().out
+            assert printed.count("2 workers, on ") == 1
+            assert ("on Horovod" in printed) == ("Horovod says 1 [0, 1] 1" in printed) == (engine != "native")
+    on_horovod, then_native, on_native, then_horovod = weights.values()
+    assert np.abs(on_horovod - then_native).min() > 1e-3
+    np.testing.assert_allclose(on_horovod, on_native, atol=1e-5)
+    np.testing.assert_allclose(then_native, then_horovod, atol=1e-5)
+
+
+def test_a_lightning_module_may_call_horovod(regression):
+    class CallsHorovod(Regression):
+        def training_step(self, batch, batch_idx):
+            import horovod.torch as hvd
+
+            self.log("total", hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum))
+            return super().training_step(batch, batch_idx)
+
+    for params, total in (({"backend": LocalBackend(2)}, 3), ({}, 1)):
+        model = Lightning().estimator(model=CallsHorovod(), **params).fit_on_parquet(**regression.paths)
+        assert model.getEpochMetrics()[0]["total"] == total
+
+
+def test_a_plain_module_goes_through_distributed_optimizer_which_overlaps_with_backward(regression, capfd):
+    class Watches(torch.nn.MSELoss):
+        def forward(self, output, label):
+            if output.requires_grad:
+                import gc
+
+                wrappers = [each for each in gc.get_objects() if isinstance(each, torch.optim.Optimizer)]
+                print("optimizers", sorted(hasattr(each, "skip_synchronize") for each in wrappers))
+            return super().forward(output, label)
+
+    estimator = Torch().estimator(loss=Watches(), backend=LocalBackend(2), train_steps_per_epoch=1)
+    estimator.fit_on_parquet(**regression.paths)
+    assert capfd.readouterr().out.count("optimizers [False, True]") == 2
+
+
+def test_run_gives_horovod_its_ranks_on_spark(spark):
+    assert horovod_spark_ext.run(programs.sum_on_horovod, (10,), num_proc=2) == [
+        {"rank": rank, "local_rank": rank, "cross": (0, 1), "total": 21, "modules": []} for rank in (0, 1)
+    ]
+
+
+def test_ranks_on_two_hosts_get_local_and_cross_ranks():
+    found = LocalBackend(3).run(programs.ranks_on_hosts, (["a", "b", "a"],))
+    assert found == [(0, 0, 2, 0, 2, 3), (1, 0, 1, 1, 2, 3), (2, 1, 2, 0, 1, 3)]
+
+
+def test_a_rank_that_never_joins_an_operation_ends_the_wait():
+    with pytest.raises(WorkerError, match="Horovod"):
+        LocalBackend(2, timeout=3).run(programs.only_rank_zero_reduces)
+
+
+def test_the_strategy_trains_under_horovodrun_with_no_spark(regression, tmp_path):
+    np.savez(tmp_path / "rows.npz", x=regression.x, y=regression.y)
+    launcher = Path(sys.executable).with_name("horovodrun")
+    command = [
+        launcher,
+        "--gloo",
+        "-np",
+        "2",
+        "-H",
+        "127.0.0.1:2",
+        sys.executable,
+        "-m",
+        "tests.engines.strategy_script",
+        tmp_path,
+    ]
+    subprocess.run(command, check=True, timeout=200, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    found = [json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1)]
+    assert found[0] == found[1]
+
+    # Two ranks at batch 3, accumulated twice, see 12 consecutive rows an update.
+    design, expected = np.c_[regression.x, np.ones(24)], np.zeros(4)
+    for step, rows in enumerate([range(12), range(12, 24)] * 2):
+        gradient = design[rows].T @ (design[rows] @ expected - regression.y[rows]) / 6
+        expected -= 0.1 * 0.5 ** (step // 2) * gradient * min(1, 1 / np.linalg.norm(gradient))
+    np.testing.assert_allclose(found[0]["automatic"], expected, atol=1e-5)
+    assert found[0]["label_sum"] == pytest.approx(regression.y.sum(), rel=1e-5)
+    batches = np.arange(24).reshape(4, 6).tolist()
+    np.testing.assert_allclose(found[0]["manual"], numpy_sgd(batches, regression.x, regression.y), atol=1e-5)
+
+
+def test_horovods_own_compression_is_taken_and_its_backend_refused(regression):
+    import horovod.torch as hvd
+    from horovod.spark.common.backend import SparkBackend
+
+    estimator = Torch().estimator(gradient_compression=hvd.Compression.fp16)
+    assert Torch().weights(estimator.fit_on_parquet(**regression.paths).getModel()).all()
+    with pytest.raises(TypeError, match=r"Import SparkBackend from horovod_spark_ext\.common\.backend"):
+        Torch().estimator(backend=SparkBackend(2)).fit_on_parquet(**regression.paths)
