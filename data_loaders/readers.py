@@ -243,12 +243,14 @@ class BatchReader(_Reader):
             self._end_row = (row // rows + self.num_epochs) * rows
             self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
 
-    def _batches(self) -> Iterator[Rows]:
+    def _blocks(self) -> Iterator[Rows]:
         held = self._held
         if held is None:
-            blocks = from_files(self._pipeline, self._plan, self._start_row)
-        else:
-            blocks = held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
+            return from_files(self._pipeline, self._plan, self._start_row)
+        return held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
+
+    def _batches(self) -> Iterator[Rows]:
+        blocks = self._blocks()
         full = itertools.repeat(self.batch_size)
         if self._pipeline.transformation is None:
             return (batch for batch, _ in self._pipeline.finish(recut(blocks, self._sizes())))

@@ -41,11 +41,14 @@ class ValidationRounds:
         )
         self._share = plan.share(0)
         exact_steps = validation_steps(dataset.num_rows, batch_size, world_size)
-        exact = list(batch_sizes(plan.rows_in(0), exact_steps, batch_size))
+        self._cut(list(batch_sizes(plan.rows_in(0), exact_steps, batch_size)), steps, keep_in_memory)
+
+    def _cut(self, exact: list[int], steps: int, keep_in_memory: bool) -> None:
+        """Makes a round of `steps` batches from the sizes that cover the share once."""
         self._sizes = list(itertools.islice(itertools.cycle(exact), steps))
         # The rows of each run through the share that a round makes.
-        self._runs = [sum(exact[: steps - done]) for done in range(0, steps, exact_steps)]
-        self._in_memory = keep_in_memory or self._runs[0] * pipeline.row_bytes <= WINDOW_BYTES
+        self._runs = [sum(exact[: steps - done]) for done in range(0, steps, len(exact))]
+        self._in_memory = keep_in_memory or self._runs[0] * self._pipeline.row_bytes <= WINDOW_BYTES
 
     def batches(self) -> Iterator[Rows]:
         filler: Rows | None = None

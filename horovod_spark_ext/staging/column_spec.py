@@ -19,6 +19,7 @@ class ColumnSpec:
     pad_to: int | None = None
     fill: FillValue | None = None  # What replaces a null element, if the policy is to fill.
     keeps_nulls: bool = False
+    dense: bool = False  # Whether a sparse vector is written out in full.
 
     @property
     def refuses_nulls(self) -> bool:

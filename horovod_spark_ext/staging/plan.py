@@ -169,8 +169,9 @@ def _spec(
         element = _requested_element(element, options.float_dtype or "float32")
     fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
     keeps_nulls = request.keep_nulls and not vector and pad_to is None
+    dense = vector and request.dense_vectors
     return ColumnSpec(
-        name, element, depth, vector, None if pad_to is None else int(pad_to), fill, keeps_nulls
+        name, element, depth, vector, None if pad_to is None else int(pad_to), fill, keeps_nulls, dense
     )
 
 

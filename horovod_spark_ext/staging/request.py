@@ -26,6 +26,7 @@ class DataRequest:
     verbose: int = 0
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
+    dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
 
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):

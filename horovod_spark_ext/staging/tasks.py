@@ -15,6 +15,7 @@ from pyspark import TaskContext
 
 from horovod_spark_ext.staging import conform
 from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
+from horovod_spark_ext.staging.dense import with_dense_vectors
 from horovod_spark_ext.staging.manifest import StagedFile
 from horovod_spark_ext.staging.part_writer import PartWriter
 from horovod_spark_ext.staging.split import validation_rows
@@ -74,7 +75,7 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
     partition = context.partitionId() if context else 0
     report = Report([ColumnStats() for _ in job.specs])
     with _Output(job, report) as output:
-        for batch in batches if output.visible else ():
+        for batch in with_dense_vectors(batches, job.specs) if output.visible else ():
             arrays, is_val = _keep_rows(job, batch, report)
             if _has_failed(job, report):
                 continue

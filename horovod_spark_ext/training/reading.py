@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_loaders import BatchReader, Dataset, Transformation, ValidationReader
+from data_loaders.petastorm_readers import PetastormBatchReader, PetastormValidationReader
 
 DEFAULT_QUEUE_SIZE = 64
 # A sparse vector's batch is dense, and 64 of those may not fit in memory.
 _DEFAULT_QUEUE_BYTES = 256 << 20
+_READERS: dict[str, tuple[type[BatchReader], type[ValidationReader]]] = {
+    "native": (BatchReader, ValidationReader),
+    "petastorm": (PetastormBatchReader, PetastormValidationReader),
+}
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,10 @@ class Reading:
     val_queue_size: float | None = None
     debug: bool = False
     verbose: bool = False
+    engine: str = "native"
 
     def train_reader(self) -> BatchReader:
-        return BatchReader(
+        return _READERS[self.engine][0](
             self.train,
             batch_size=self.batch_size,
             seed=self.seed,
@@ -59,7 +65,7 @@ class Reading:
     def val_reader(self) -> ValidationReader:
         if self.val is None:
             raise ValueError("There is no validation data to read. Set validation on the estimator.")
-        return ValidationReader(
+        return _READERS[self.engine][1](
             self.val,
             batch_size=self.val_batch_size,
             steps=None if self.exact_validation else self.val_steps,

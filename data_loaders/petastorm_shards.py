@@ -1,0 +1,136 @@
+"""A rank's row groups, read by the Petastorm library itself."""
+
+import re
+import warnings
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from keyword import iskeyword
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.arrow_buffers import Array
+from data_loaders.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Petastorm's shard `index` of `count`, and the `part` of each row group in it that is this rank's."""
+
+    index: int
+    count: int
+    part: slice
+    rows: int
+
+
+def deal(dataset: Dataset, world_size: int) -> list[Shard]:
+    """Each rank's shard. Petastorm gives row group i to shard i mod count, and hangs on one with no rows.
+
+    So there are only as many shards as can all have rows, and ranks that share one divide its rows.
+    """
+    files = np.repeat(np.arange(len(dataset.paths)), np.diff(dataset._groups.first_groups))
+    sizes = dataset._group_rows[np.isin(files, _files_with_rows(dataset))]
+    count = next(n for n in range(world_size, 0, -1) if all(sizes[i::n].any() for i in range(n)))
+    shards = []
+    for rank in range(world_size):
+        turn, index = divmod(rank, count)
+        sharers = len(range(index, world_size, count))
+        rows = int(((sizes[index::count] - turn + sharers - 1) // sharers).sum())
+        shards.append(Shard(index, count, slice(turn, None, sharers), rows))
+    return shards
+
+
+def check_readable(dataset: Dataset) -> None:
+    """Raises for what Petastorm would leave out, or read differently from `Dataset`."""
+    if dataset._filters:
+        raise ValueError(
+            "Petastorm reads whole row groups, so it cannot split Parquet for validation or drop its rows "
+            "with nulls. Pass val_path and data without nulls, or use fit(df)."
+        )
+    for name, stored in dataset._stored_names.items():
+        if stored in dataset._groups.partitions:
+            raise _refusal(name, "it is a partition column", "Use fit(df)")
+        if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
+            raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
+        if name in dataset._ragged and name not in dataset._decoder.encoded:
+            raise _refusal(name, "its arrays differ in length", "Use fit(df) with pad_to")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            with _opened(dataset, _files_with_rows(dataset)[:1], reader_pool_type="dummy") as reader:
+                known = reader.schema.fields
+        except RuntimeError as error:
+            if "No fields matching" not in str(error):
+                raise
+            known = {}
+    for name, stored in dataset._stored_names.items():
+        if stored not in known:
+            stored_type = dataset.columns[name].stored_type
+            raise _refusal(name, f"it is stored as {stored_type}", "Write it as a number or a flat list")
+
+
+def row_groups(
+    dataset: Dataset, shard: Shard, *, seed: int | None = None, threads: int = 1
+) -> Generator[dict[str, pa.Array], None, None]:
+    """The rank's part of each row group, for ever. Only with `threads` 0 or 1 is the order fixed.
+
+    The reader is endless even for one pass, since a finite one can report its end before its last rows.
+    """
+    with _opened(
+        dataset,
+        _files_with_rows(dataset),
+        cur_shard=shard.index,
+        shard_count=shard.count,
+        num_epochs=None,
+        shuffle_row_groups=seed is not None,
+        seed=None if seed is None else seed % 2**63 + 1,  # Petastorm takes 0 for no seed.
+        reader_pool_type="thread" if threads else "dummy",
+        workers_count=max(threads, 1),
+    ) as reader:
+        for group in reader:
+            stored = group._asdict()
+            yield {
+                name: _cells(stored[dataset._stored_names[name]][shard.part], column.stored_type)
+                for name, column in dataset.columns.items()
+            }
+
+
+@contextmanager
+def _opened(dataset: Dataset, files: Sequence[int], **arguments: Any) -> Generator[Any, None, None]:
+    """Given files and not their folder, Petastorm reads no others, and does not unpickle a stored schema."""
+    from petastorm import make_batch_reader
+
+    # It calls pyarrow's old dataset API for each row group.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"petastorm\.")
+    storage = dataset._groups.storage
+    paths = [dataset.paths[file] for file in files]
+    reader = make_batch_reader(
+        paths if storage.is_local else list(map(storage.fs.unstrip_protocol, paths)),
+        schema_fields=[f"{re.escape(name)}$" for name in dataset._stored_names.values()],
+        filesystem=storage.fs,
+        **arguments,
+    )
+    try:
+        yield reader
+    finally:
+        reader.stop()  # Its own exit waits for reads under way, and prints.
+
+
+def _files_with_rows(dataset: Dataset) -> list[int]:
+    rows_before = np.concatenate([[0], np.cumsum(dataset._group_rows)])
+    files: list[int] = np.flatnonzero(np.diff(rows_before[dataset._groups.first_groups])).tolist()
+    return files
+
+
+def _cells(values: Array, stored_type: pa.DataType) -> pa.Array:
+    """Petastorm's arrays as Arrow again, so that both engines decode alike."""
+    if values.ndim == 1:
+        return pa.array(values).cast(stored_type)
+    offsets = pa.array(np.arange(len(values) + 1) * values.shape[1], pa.int32())
+    return pa.ListArray.from_arrays(offsets, _cells(values.ravel(), stored_type.value_type))
+
+
+def _refusal(name: str, reason: str, fix: str) -> ValueError:
+    return ValueError(f"Petastorm cannot read column {name!r}: {reason}. {fix}, or use the native reader.")
