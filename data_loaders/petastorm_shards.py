@@ -2,11 +2,12 @@
 
 import re
 import warnings
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from keyword import iskeyword
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -104,18 +105,36 @@ def _opened(dataset: Dataset, files: Sequence[int], **arguments: Any) -> Generat
 
     # It calls pyarrow's old dataset API for each row group.
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"petastorm\.")
-    storage = dataset._groups.storage
-    paths = [dataset.paths[file] for file in files]
+    # Petastorm parses each path as a URL, and would cut it at a "#".
+    names = {quote(f"/{dataset.paths[file].lstrip('/')}"): file for file in files}
     reader = make_batch_reader(
-        paths if storage.is_local else list(map(storage.fs.unstrip_protocol, paths)),
+        [f"file://{name}" for name in names],
         schema_fields=[f"{re.escape(name)}$" for name in dataset._stored_names.values()],
-        filesystem=storage.fs,
+        filesystem=_old_file_system(dataset, names),
         **arguments,
     )
     try:
         yield reader
     finally:
         reader.stop()  # Its own exit waits for reads under way, and prints.
+
+
+def _old_file_system(dataset: Dataset, files: Mapping[str, int]) -> Any:
+    """The dataset's storage. From pyarrow 11, Petastorm fails on any file system not of this old class."""
+    from pyarrow.filesystem import FileSystem
+
+    class Files(FileSystem):  # type: ignore[misc]
+        def isdir(self, path: str) -> bool:
+            return False
+
+        def isfile(self, path: str) -> bool:
+            return path in files
+
+        def open(self, path: str, mode: str = "rb") -> pa.NativeFile:
+            groups, file = dataset._groups, files[path]
+            return groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
+
+    return Files()
 
 
 def _files_with_rows(dataset: Dataset) -> list[int]:

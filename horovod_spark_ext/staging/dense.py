@@ -39,7 +39,7 @@ def _as_lists(vectors: pa.Array) -> pa.Array:
     offsets = np.concatenate([[0], np.cumsum(np.where(is_sparse, sizes.fill_null(0).to_numpy(), entries))])
     owners = np.repeat(np.arange(len(vectors)), entries)
     places = np.arange(len(owners)) - (np.cumsum(entries) - entries)[owners]
-    places[is_sparse[owners]] = indices.filter(is_sparse).flatten().to_numpy()
+    places[is_sparse[owners]] = indices.filter(pa.array(is_sparse)).flatten().to_numpy()
     if ((places < 0) | (places >= np.diff(offsets)[owners])).any():
         raise ValueError("A sparse vector has an index that is negative, or not below its size.")
     flat = np.zeros(offsets[-1])
