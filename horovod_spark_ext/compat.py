@@ -4,12 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-from pyspark.sql import SparkSession, functions
+from pyspark.sql import SparkSession, functions, types
 
 
 def has_arrow_udf() -> bool:
     """From pyspark 4.1."""
     return hasattr(functions, "arrow_udf")
+
+
+def arrow_carrier(data_type: types.DataType) -> types.DataType:
+    """A type that pyspark 3.5 can send through Arrow, and that casts to and from this one without loss."""
+    if isinstance(data_type, types.YearMonthIntervalType):
+        return types.IntegerType()
+    if isinstance(data_type, types.ArrayType):
+        return types.ArrayType(arrow_carrier(data_type.elementType), data_type.containsNull)
+    if isinstance(data_type, types.MapType):
+        key, value = arrow_carrier(data_type.keyType), arrow_carrier(data_type.valueType)
+        return types.MapType(key, value, data_type.valueContainsNull)
+    if isinstance(data_type, types.StructType):
+        repeats = len(set(data_type.names)) < len(data_type)
+        return types.StructType(
+            [
+                types.StructField(
+                    f"f{n}" if repeats else each.name, arrow_carrier(each.dataType), each.nullable
+                )
+                for n, each in enumerate(data_type.fields)
+            ]
+        )
+    return data_type
 
 
 def ml_context(spark: SparkSession) -> Any:

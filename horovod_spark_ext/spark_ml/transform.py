@@ -8,11 +8,12 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-from horovod_spark_ext.compat import has_arrow_udf
+from horovod_spark_ext.compat import arrow_carrier, has_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.spark_ml.scoring import Scoring
 from horovod_spark_ext.staging.names import column_positions, quoted
+from horovod_spark_ext.staging.plan import by_position
 
 _SCORES = "_horovod_spark_ext_scores"
 
@@ -59,8 +60,18 @@ def _with_scores_by_map(df: DataFrame, scoring: Scoring, positions: Sequence[int
             scores = _scores(scoring, [batch.column(position) for position in positions])
             yield pa.RecordBatch.from_arrays([*batch.columns, scores], [*batch.schema.names, _SCORES])
 
+    # pyspark 3.5 parses the names, and fails on one with a dot or on two that are alike.
+    fields = {f"c{position}": field for position, field in enumerate(df.schema.fields)}
+    sent = by_position(df).select(
+        *(functions.col(name).cast(arrow_carrier(field.dataType)) for name, field in fields.items())
+    )
     added = types.StructField(_SCORES, _scores_type(scoring.outputs))
-    return df.mapInArrow(score, types.StructType([*df.schema.fields, added]))
+    scored = sent.mapInArrow(score, types.StructType([*sent.schema.fields, added]))
+    restored = (
+        functions.col(name).cast(field.dataType).alias(field.name, metadata=field.metadata)
+        for name, field in fields.items()
+    )
+    return scored.select(*restored, _SCORES)
 
 
 def _stored_form(field: types.StructField) -> Column:

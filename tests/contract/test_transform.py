@@ -10,6 +10,7 @@ from pyspark.ml.linalg import DenseVector, SparseVector, Vectors, VectorUDT
 from pyspark.sql import functions, types
 
 from horovod_spark_ext.common import util
+from horovod_spark_ext.staging.names import quoted
 from tests.contract.frameworks import Torch
 
 X = np.random.default_rng(0).normal(size=(10, 3))
@@ -72,8 +73,7 @@ def test_every_other_column_is_kept_as_it_was_over_a_parquet_scan(spark, frame, 
                 "map": functions.expr("map('k', array(1, null))"),
                 "twice": functions.expr("named_struct('a', 1, 'a', 2)"),
                 "months": functions.expr("interval '1-2' year to month"),
-                "calendar": functions.expr("make_interval(1, 2, 0, 3)"),
-                "variant": functions.expr("parse_json('{\"a\": 1}')"),
+                "a.b `c`": functions.expr("array(named_struct('years', interval '3' year))"),
                 "money": functions.lit(decimal.Decimal("12345678901234567890.123456789")),
                 "when": functions.lit(datetime.datetime(1500, 1, 2, 3, 4, 5, 6)),
                 "nothing": functions.lit(None),
@@ -82,16 +82,18 @@ def test_every_other_column_is_kept_as_it_was_over_a_parquet_scan(spark, frame, 
         )
         .withMetadata("id", {"note": "kept"})
     )
+    if hasattr(types, "VariantType"):  # pyspark 3.5 has neither of these types.
+        df = df.selectExpr("*", "make_interval(1, 2, 0, 3) calendar", "parse_json('[1]') variant")
     scored = model_of(Torch(), linear[0]).transform(df)
     assert scored.schema.fields[:-1] == df.schema.fields
-    as_text = [functions.col(name).cast("string") for name in df.columns]
+    as_text = [quoted(name).cast("string") for name in df.columns]
     seen = sorted(scored.select(*as_text, "y__output").collect())
     assert [row[:-1] for row in seen] == [tuple(row) for row in sorted(df.select(*as_text).collect())]
     np.testing.assert_allclose([row[-1] for row in seen], linear[1](X)[:, 0], atol=1e-5)
 
 
 def test_without_arrow_udfs_the_result_is_the_same(frame, monkeypatch):
-    monkeypatch.delattr(functions, "arrow_udf")
+    monkeypatch.delattr(functions, "arrow_udf", raising=False)
     network, function = Torch().dense(3, 2)
     scored = model_of(Torch(), network).transform(frame)
     assert "MapInArrow" in scored._jdf.queryExecution().toString()
@@ -119,8 +121,8 @@ def test_outputs_take_their_labels_types_unless_raw(spark):
         def forward(self, x):
             return [x] * 6 + [torch.stack([x, 0 * x], dim=1)]
 
-    labels = "f float, d double, i int, l long, b boolean"
-    schema = types.StructType.fromDDL(labels).add("v", VectorUDT()).add("s", VectorUDT())
+    labels = spark.createDataFrame([], "f float, d double, i int, l long, b boolean")
+    schema = labels.schema.add("v", VectorUDT()).add("s", VectorUDT())
     example = spark.createDataFrame(
         [(1.0, 1.0, 1, 1, True, Vectors.dense(1), Vectors.sparse(2, [0], [1]))], schema
     )
