@@ -1,0 +1,31 @@
+"""Staging sparse vectors as plain lists."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.ml.linalg import Vectors
+
+from horovod_spark_ext.staging import dense
+from horovod_spark_ext.staging.column_spec import ColumnSpec
+from tests.staging.frames import staged_url
+
+VECTORS = [Vectors.sparse(3, [2], [5]), Vectors.dense(1, 2, 3), None, Vectors.sparse(3, [], [])]
+
+
+def test_dense_vectors_are_lists_and_never_share_a_cache_entry_with_sparse_ones(spark, store):
+    df = spark.createDataFrame(list(zip(VECTORS)), ["v"]).coalesce(1)
+    as_structs, as_lists = (
+        pq.read_table(staged_url(df, store, on_null=7, dense_vectors=flag))["v"] for flag in (False, True)
+    )
+    assert pa.types.is_struct(as_structs.type)
+    assert as_lists.to_pylist() == [[0, 0, 5], [1, 2, 3], [7, 7, 7], [0, 0, 0]]
+
+
+def test_wide_vectors_are_written_out_a_few_rows_at_a_time():
+    spec = ColumnSpec("v", pa.float64(), 1, is_vector=True, dense=True)
+    cells = [{"type": 0, "size": 1 << 21, "indices": [row], "values": [1.0]} for row in range(5)]
+    batch = pa.record_batch([pa.array(cells, spec.stored_type(sparse=True))], ["v"])
+    pieces = [piece.column(0) for piece in dense.with_dense_vectors([batch], [spec])]
+    assert list(map(len, pieces)) == [2, 2, 1]
+    ones = [np.flatnonzero(row.values.to_numpy()).tolist() for piece in pieces for row in piece]
+    assert ones == [[0], [1], [2], [3], [4]]
