@@ -18,7 +18,7 @@ from pyspark.sql import DataFrame
 from horovod_spark_ext.staging.jvm import UnsettledError, leaves_of
 from horovod_spark_ext.staging.plan_text import describe_plan
 from horovod_spark_ext.staging.repeatability import check_not_random, reads_clock
-from horovod_spark_ext.staging.sources import file_states, find_sources
+from horovod_spark_ext.staging.sources import CACHED, cache_entry, file_states, find_sources
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ _PROCESS = uuid.uuid4().hex
 _lock = threading.Lock()
 # Weak, so that no frame is kept alive, and by object, so that a recycled id() means nothing.
 _tokens: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
-# A frame's analysed plan never changes, and one with a thousand columns takes a second to read.
-_plan_digests: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
+# A frame's plan changes only with the cache entries in it, and a thousand columns take a second to read.
+_plan_digests: weakref.WeakKeyDictionary[DataFrame, tuple[list[str], str]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -119,23 +119,28 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
     jvm = df.sparkSession._jvm
     plan = df._jdf.queryExecution().analyzed()
     # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
-    effective = df.select("*")._jdf.queryExecution().withCachedData()
-    cached = [leaf for leaf in leaves_of(effective) if leaf.nodeName() == "InMemoryRelation"]
+    # Not select("*"), which could match a cache entry that the frame itself does not use.
+    effective = df.alias("frame")._jdf.queryExecution().withCachedData()
+    cached = [cache_entry(jvm, leaf) for leaf in leaves_of(effective) if leaf.nodeName() == CACHED]
     if cached:
         # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
-        facts["cached"] = [_PROCESS, *(jvm.System.identityHashCode(leaf.cacheBuilder()) for leaf in cached)]
+        facts["cached"] = [_PROCESS, *cached]
     if reads_clock(jvm, effective):
         facts["moment"] = uuid.uuid4().hex
         raise UnsettledError("it reads the clock or the session")
     sources = find_sources(jvm, plan)
     files.update(sources.files)
+    if cached:
+        # Whatever lies beneath a cache entry is not run again, so only the part above needs to be settled.
+        plan, sources = effective, find_sources(jvm, effective)
     if sources.doubt:
         raise UnsettledError(sources.doubt)
     facts["sources"] = sources.leaves
     check_not_random(effective)
-    if df not in _plan_digests:
-        _plan_digests[df] = digest(describe_plan(jvm, plan, len(sources.leaves)))
-    facts["plan"] = _plan_digests[df]
+    known = _plan_digests.get(df)
+    if known is None or known[0] != cached:
+        known = _plan_digests[df] = cached, digest(describe_plan(jvm, plan, len(sources.leaves)))
+    facts["plan"] = known[1]
 
 
 def _inspect_connect_plan(df: Any, facts: dict[str, object]) -> None:

@@ -18,16 +18,20 @@ from horovod_spark_ext.staging.repeatability import is_vector_function
 Fetch = Callable[[], Any]
 
 _MOST_OPERATORS = 300
-_SPARK_CLASS = re.compile(r"org\.apache\.spark\.sql\.(catalyst\.|execution\.datasources\.LogicalRelation$)")
+_SPARK_CLASS = re.compile(
+    r"org\.apache\.spark\.sql\."
+    r"(catalyst\.|execution\.(datasources\.LogicalRelation|columnar\.InMemoryRelation)$)"
+)
 # Spark calls these deterministic, though they run the user's code or depend on how rows are partitioned.
 _UNSETTLED = re.compile(
     r"UDF|UDAF|UDTF|Python|Pandas|Arrow|Scala(?!r)|Typed|Reflect|Script|VariableReference|Partition(s|ID)|"
     r"\.objects\.(?!StaticInvoke$|AssertNotNull$)"
 )
-# Described elsewhere (the first two, by `sources`), or of no consequence to the rows.
+# Described elsewhere (the first three, by `sources`), or of no consequence to the rows.
 _SKIPPED = {
     ("LogicalRelation", "relation"),
     ("LocalRelation", "data"),
+    ("InMemoryRelation", "cacheBuilder"),
     ("LogicalRelation", "catalogTable"),
     ("View", "desc"),
     ("View", "options"),
@@ -102,7 +106,7 @@ class _PlanReader:
             raise UnsettledError(f"it calls {node['staticObject']}")
         if kind == "Literal":
             return ["Literal", node["dataType"], _literal(node, fetch)]
-        self.relations += kind in ("LogicalRelation", "LocalRelation")
+        self.relations += kind in ("LogicalRelation", "LocalRelation", "InMemoryRelation")
         if kind in ("CTERelationDef", "CTERelationRef"):
             name = "id" if "id" in node else "cteId"
             node = {**node, name: self._renumber("cte", node[name])}

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 from horovod_spark_ext.staging.jvm import array_texts, class_name, leaves_of, load, serialized_digest
 from horovod_spark_ext.stores import urls
 
+CACHED = "InMemoryRelation"
 # Leaves whose whole meaning is in the plan.
 _SELF_CONTAINED = {"Range", "OneRowRelation", "CTERelationRef"}
 # Options that name another file, which decides how the data is read.
@@ -38,12 +39,20 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
         kind = leaf.nodeName()
         if kind == "LocalRelation":
             sources.leaves.append(serialized_digest(jvm, leaf.data().toList()))
+        elif kind == CACHED:
+            sources.leaves.append(cache_entry(jvm, leaf))
         elif kind == "LogicalRelation" and class_name(leaf.relation()) == "HadoopFsRelation":
             _add_file_relation(jvm, leaf.relation(), sources)
         elif kind not in _SELF_CONTAINED:
             name = class_name(leaf.relation()) if kind == "LogicalRelation" else kind
             sources.doubt = f"it reads a {name}"
     return sources
+
+
+def cache_entry(jvm: Any, leaf: Any) -> str:
+    """Names one filling of Spark's cache. Caching again, or a refresh, plans anew and takes the next id."""
+    builder = leaf.cacheBuilder()
+    return f"{builder.cachedPlan().id()} {jvm.System.identityHashCode(builder)}"
 
 
 def file_states(session: Any, uris: Iterable[str]) -> dict[str, object]:

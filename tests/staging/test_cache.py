@@ -163,6 +163,25 @@ def test_rows_held_in_sparks_cache_are_served_only_while_spark_holds_them(spark,
     assert staged_rows(df, store)["x"] == staged_rows(read(spark, file), store)["x"] == [5, 6]
 
 
+def test_frames_over_a_cached_list_match_only_while_they_read_the_same_cache_entry(spark, store, spark_jobs):
+    one, other = (spark.createDataFrame([(value, -value)], ["x", "y"]) for value in (1, 2))
+    assert staged_url(one.alias("a"), store) != staged_url(one.alias("a"), store)
+    # Whether this entry serves `one` too depends on Spark's version.
+    lookalike = one.select("*").cache()
+    is_served = one.storageLevel.useMemory
+    assert (staged_url(one.alias("a"), store) == staged_url(one.alias("a"), store)) == is_served
+    lookalike.unpersist()
+
+    url = staged_url(one.cache().selectExpr("x as z"), store)
+    with spark_jobs() as jobs:
+        assert staged_url(one.selectExpr("x as z"), store) == url
+    assert jobs == []
+    assert staged_rows(one.selectExpr("y as z"), store) == {"z": [-1]}
+    assert staged_rows(other.cache().selectExpr("x as z"), store) == {"z": [2]}
+    assert staged_url(one.unpersist().cache().selectExpr("x as z"), store) != url
+    spark.catalog.clearCache()
+
+
 def test_a_cache_key_stands_for_the_rows_but_not_for_the_columns(spark, store, spark_jobs):
     staged_url(spark.sql("select 1 x, 1 y"), store, "x", cache_key="monday")
     later = spark.sql("select 2 x, 2 y")
@@ -230,7 +249,6 @@ def test_each_fold_of_a_cross_validator_is_staged_once(spark, store, in_pipeline
     df = spark.createDataFrame([(i,) for i in range(30)], ["id"])
     if in_pipeline:
         # Every fit then gets a frame object of its own.
-        df = spark.range(30)
         estimator = Pipeline(stages=[VectorAssembler(inputCols=["id"], outputCol="v"), recorder])
     CrossValidator(
         estimator=estimator, estimatorParamMaps=[{}] * 3, evaluator=_Indifferent(), numFolds=2, parallelism=2
