@@ -160,10 +160,17 @@ def setting(by_column: Mapping[str, T], name: str) -> T | None:
 
 
 def matching_names(name: str, names: Sequence[str]) -> list[str]:
-    """The exact name if it is there, else those that differ only in case."""
-    return [other for other in names if other == name] or [
-        other for other in names if other.lower() == name.lower()
-    ]
+    """The exact name if it is there, else those that differ only in backticks, else in case too."""
+    if name in names:
+        return [other for other in names if other == name]
+    bare = unquoted(name)
+    alike = [other for other in names if unquoted(other).lower() == bare.lower()]
+    return [other for other in alike if unquoted(other) == bare] or alike
+
+
+def unquoted(name: str) -> str:
+    """A name without the backticks that Spark wants around one with a dot."""
+    return name[1:-1].replace("``", "`") if len(name) > 2 and name[0] == name[-1] == "`" else name
 
 
 def _check_dtype(argument: str, value: Any, kinds: str, expected: str) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
 from data_loaders.column_types import element_type, is_vector, plain_type
+from data_loaders.columns import unquoted
 from data_loaders.discovery import DataFile
 from data_loaders.row_groups import parquet_file
 from data_loaders.storage import Storage, is_mount_fault, retried
@@ -41,7 +42,7 @@ def read_footers(
     storage: Storage, files: Sequence[DataFile], wanted: Sequence[str] | None, statistics: bool
 ) -> Iterator[Footer]:
     """Each file's footer, for the columns whose names match `wanted` when case is ignored."""
-    lowered = None if wanted is None else {name.lower() for name in wanted}
+    lowered = None if wanted is None else {unquoted(name).lower() for name in wanted}
     layouts: list[_Layout] = []
 
     def summarize(loaded: tuple[pa.Schema, Any]) -> Footer:
@@ -122,7 +123,7 @@ class _Layout:
         start = 0
         for field in schema:
             stop = start + _leaf_count(field.type)
-            if wanted is None or field.name.lower() in wanted:
+            if wanted is None or unquoted(field.name).lower() in wanted:
                 if field.name in self._leaves:
                     raise ValueError(f"The dataset has two columns named {field.name!r}. Rename one.")
                 self._leaves[field.name] = range(start, stop)

@@ -5,10 +5,12 @@ import errno
 import io
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from time import sleep
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
@@ -43,11 +45,22 @@ class ReadError(OSError):
 
 def normalize_url(url: str | os.PathLike[str]) -> str:
     """Hadoop's names for S3 become `s3`, and a local path becomes absolute."""
-    text = os.fspath(url)
+    text = unescaped(url)
     scheme, separator, rest = text.partition("://")
     if separator:
         return f"s3://{rest}" if scheme.lower() in ("s3a", "s3n") else text
     return os.path.abspath(os.path.expanduser(text.removeprefix("file:")))
+
+
+def unescaped(url: str | os.PathLike[str]) -> str:
+    """A `file:` URL as `Path.as_uri` or Spark's `inputFiles` meant it, if nothing has its literal name.
+
+    To fsspec and to Hadoop a `%` is plain text, so that reading comes first.
+    """
+    text = re.sub(r"^file://localhost(?=/)", "file://", os.fspath(url))
+    path = re.sub(r"^file:(//)?", "", text)
+    is_escaped = path != text and not os.path.lexists(path) and os.path.exists(unquote(path))
+    return unquote(text) if is_escaped else text
 
 
 def is_mount_fault(error: BaseException) -> bool:

@@ -53,9 +53,13 @@ def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.A
     """Fills and pads, and stores vectors as structs if `seen` has a sparse row. Safe to repeat.
 
     A null or padded list takes its length from other rows. While `seen` lacks that length, the column is
-    returned unfilled, with False.
+    returned unfilled, with False. Where the other rows disagree, a null list becomes empty, as in the reader.
     """
-    lengths = [longest for _, longest in seen.stored_lengths(spec)]
+    ranges = seen.stored_lengths(spec)
+    lengths = [
+        longest if spec.pad_to or all(low == high for low, high in ranges[level:]) else 0
+        for level, (_, longest) in enumerate(ranges)
+    ]
     if spec.is_vector:
         return _complete_vectors(array, spec, lengths, seen.sparse_rows > 0)
     if spec.fill is None and spec.pad_to is None:

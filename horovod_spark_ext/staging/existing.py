@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 
 from data_loaders import Dataset, KnownFile, open_dataset
 from data_loaders.columns import matching_names, setting
+from data_loaders.storage import unescaped
 from horovod_spark_ext.staging import catalog, findings, handles
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.manifest import Manifest
@@ -31,6 +33,12 @@ def open_parquet(
     Validation rows come from `val_path` if it is given. Otherwise, if `request.validation` is set, they come
     from the validation set that goes with the training data, or where there is none from a split of it.
     """
+    for argument, given in (("train_path", train_path), ("val_path", val_path)):
+        if not isinstance(given, str | os.PathLike | None):
+            raise TypeError(
+                f"{argument} must be the path of one file or folder, got a {type(given).__name__}. Give the "
+                "folder that holds the files, or load them with Spark and use fit(df)."
+            )
     if train_path is not None and dataset_idx is not None:
         raise ValueError(
             f"Pass train_path or dataset_idx, not both: got dataset_idx={dataset_idx!r} and a path."
@@ -46,12 +54,12 @@ def open_parquet(
             val = open_staged(store, val_url, manifest, "val", request) if val_url else None
         else:
             path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
-            train_url, val_url, val = store.get_full_path(path), None, None
+            train_url, val_url, val = store.get_full_path(unescaped(path)), None, None
             train = _open(store, train_url, request, held, "training")
             if wants_val and train_path is None:
-                val_path = _existing(store, store.get_val_data_path(dataset_idx))
+                val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
         if val_path is not None:
-            val_url = store.get_full_path(val_path)
+            val_url = store.get_full_path(unescaped(val_path))
             val = _open(store, val_url, request, held, "validation")
             _check_alike(train, val, request)
         elif val is None and request.validation:

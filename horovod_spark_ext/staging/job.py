@@ -21,7 +21,9 @@ def write_frame(
     df: DataFrame, plan: StagingPlan, request: DataRequest, store: Store, folder: str
 ) -> Manifest:
     """Evaluates the frame once, without a shuffle. The caller writes the manifest, or removes the folder."""
-    job = tasks.Job(store, folder, plan.specs, plan.validation, plan.seed, plan.drop_nulls)
+    job = tasks.Job(
+        store, folder, plan.specs, plan.validation, plan.seed, plan.drop_nulls, request.allow_ragged
+    )
     most_tasks = int(request.num_processes * request.partitions_per_process)
     marker = urls.join(folder, tasks.OPEN_MARKER)
     store.write_bytes(marker, b"")

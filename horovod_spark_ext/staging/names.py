@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StructField
 
+from data_loaders.columns import unquoted
+
 _NAMES_SHOWN = 20
 
 
@@ -45,8 +47,7 @@ def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list
 
 
 def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int]:
-    if len(name) > 2 and name[0] == name[-1] == "`":
-        name = name[1:-1].replace("``", "`")
+    name = unquoted(name)
     matches = [position for position, column in enumerate(columns) if column == name]
     if matches or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
         return matches

@@ -33,6 +33,8 @@ _ELEMENT_TYPES = {
     spark_types.VarcharType: pa.string(),
     spark_types.BinaryType: pa.binary(),
 }
+if hasattr(spark_types, "TimeType"):  # From pyspark 4.1.
+    _ELEMENT_TYPES[spark_types.TimeType] = pa.time64("us")
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
@@ -195,8 +197,10 @@ def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
     is_plain = pa.types.is_integer(element) or pa.types.is_floating(element) or pa.types.is_boolean(element)
     if not is_plain or target.kind not in "bif":
         return element
-    # Spark cannot read float16 back.
-    return pa.float32() if target == np.float16 else pa.from_numpy_dtype(target)
+    if target == np.float16:
+        # Spark cannot read float16 back. An integer stays one, so that the reader refuses to round it.
+        return pa.float32() if pa.types.is_floating(element) else element
+    return pa.from_numpy_dtype(target)
 
 
 def _fill_value(value: Any, element: pa.DataType) -> Any:

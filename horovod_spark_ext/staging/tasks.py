@@ -6,7 +6,7 @@ import contextlib
 import json
 import socket
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,7 @@ class Job:
     validation: float | str | None
     seed: int
     drop_nulls: bool
+    allow_ragged: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
             if _has_failed(job, report):
                 continue
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
-            table, complete = _complete(job, arrays, report.columns)
+            table, complete = _complete(job, arrays, _settled(job, report.columns))
             if is_val is None:
                 output.write("train", table, complete, [partition, 0])
                 continue
@@ -135,6 +136,16 @@ def _has_failed(job: Job, report: Report) -> bool:
     columns = zip(job.specs, report.columns, strict=True)
     has_nulls = not job.drop_nulls and any(stats.nulls and spec.refuses_nulls for spec, stats in columns)
     return has_nulls or report.invalid_flags > 0
+
+
+def _settled(job: Job, seen: list[ColumnStats]) -> list[ColumnStats]:
+    """`seen` without the lengths that other rows may yet contradict, so that no null is filled by them."""
+    return [
+        replace(stats, lengths=[])
+        if job.allow_ragged and stats.nulls and spec.fill is not None and spec.pad_to is None
+        else stats
+        for spec, stats in zip(job.specs, seen, strict=True)
+    ]
 
 
 def _complete(job: Job, arrays: list[pa.Array], seen: list[ColumnStats]) -> tuple[pa.Table, bool]:

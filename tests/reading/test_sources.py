@@ -133,9 +133,13 @@ def test_hidden_files_and_markers_are_skipped_and_empty_files_reported(tmp_path,
 def test_paths_are_text_and_may_be_files_urls_or_several(tmp_path):
     first = write(tmp_path / "a [1]*::b %20" / "a", {"id": [1]})
     second = write(tmp_path / "_hidden", {"id": [2]})
-    for url in (first, first.parent, f"{first.parent}/", f"file://{first}", f"file:{first}"):
+    for url in (first, first.parent, f"{first.parent}/", f"file://{first}", f"file:{first}", first.as_uri()):
         assert read_path(url)["id"].tolist() == [1]
     assert read_path([first.parent, second, first])["id"].tolist() == [1, 2]
+
+    literal = write(tmp_path / "a%3D1" / "a", {"id": [3]})
+    write(tmp_path / "a=1" / "a", {"id": [4]})
+    assert read_path(f"file://localhost{literal}")["id"].tolist() == [3]
 
 
 def test_linked_files_and_folders_are_followed(tmp_path):

@@ -132,3 +132,8 @@ def test_a_missing_path_a_table_and_a_truncated_file_are_named(store, tmp_path):
     (tmp_path / "data" / "_delta_log").mkdir()
     with pytest.raises(ValueError, match=r"Delta.*fit\(df\)"):
         opened(store, train_path=path)
+
+
+def test_a_list_of_paths_is_refused_by_its_argument(store):
+    with pytest.raises(TypeError, match="val_path must be the path of one file or folder, got a list"):
+        open_parquet(store, request("x"), train_path="a", val_path=["b", "c"]).__enter__()
