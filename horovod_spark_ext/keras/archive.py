@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import pickle
@@ -16,10 +17,18 @@ from typing import Any
 
 import keras
 
-from horovod_spark_ext.keras.configs import check_attributes, check_layers, completed_configs
+from horovod_spark_ext.keras.configs import (
+    check_attributes,
+    check_layers,
+    completed_configs,
+    freeze,
+    is_subclassed,
+    layers_in,
+)
 from horovod_spark_ext.keras.custom_objects import named_objects
 from horovod_spark_ext.launch import pickling
 
+_OMITTED = "horovod_spark_ext.layers.json"
 _BY_CONFIG = (keras.Optimizer, keras.Loss, keras.Metric)
 
 
@@ -27,8 +36,6 @@ _BY_CONFIG = (keras.Optimizer, keras.Loss, keras.Metric)
 class Archive:
     data: bytes = field(repr=False)
     objects: Mapping[str, Any]
-    # A model's own policy, which turns loss scaling on, is not in its config.
-    dtype_policy: str
 
     @classmethod
     def of(
@@ -38,33 +45,56 @@ class Archive:
 
         ``check`` loads the archive if there is a doubt that it gives the same model.
         """
-        with _local_file() as path, named_objects(model) as found, completed_configs(model) as is_doubtful:
+        with _local_file() as path, saveable(model) as found:
             with _needing_config(f"the model {model.name!r}"), _unbuilt_allowed(model):
                 keras.saving.save_model(model, path)
             data = path.read_bytes()
         config = read_member(data, "config.json") or b""
         used = {name: each for name, each in found.items() if json.dumps(name).encode() in config}
-        archive = cls(data, {**(custom_objects or {}), **used}, model.dtype_policy.name)
-        if check and is_doubtful:
+        # The model's own policy turns loss scaling on. A subclassed model's config has no word of its layers.
+        omitted = {
+            "dtype_policy": model.dtype_policy.name,
+            "trainable": [layer.trainable for layer in layers_in(model)],
+        }
+        archive = cls(
+            with_members(data, {_OMITTED: json.dumps(omitted).encode()}), {**(custom_objects or {}), **used}
+        )
+        if check and any(map(is_subclassed, layers_in(model))):
             with _needing_config(f"the model {model.name!r}", ValueError):
                 rebuilt = archive.load(compile=False)
             check_layers(model, rebuilt)
         return archive
 
     def load(self, *, compile: bool = True) -> Any:
-        policy = keras.config.dtype_policy()
-        keras.config.set_dtype_policy(self.dtype_policy)  # For this thread only.
-        try:
-            with _local_file(self.data) as path:
-                # The archive comes with pickles, so there is nothing left for safe mode to guard.
-                return keras.saving.load_model(path, dict(self.objects), compile=compile, safe_mode=False)
-        finally:
-            keras.config.set_dtype_policy(policy)
+        omitted = json.loads(read_member(self.data, _OMITTED) or b"")
+        with _local_file(self.data) as path, _dtype_policy(omitted["dtype_policy"]):
+            # The archive comes with pickles, so there is nothing left for safe mode to guard.
+            load = functools.partial(keras.saving.load_model, path, dict(self.objects), safe_mode=False)
+            if all(omitted["trainable"]):
+                return load(compile=compile)
+            model = load(compile=False)
+            freeze(model, omitted["trainable"])
+            if compile and (config := self._compile_config()):
+                # Only now does the optimizer get the variables that the saved one had.
+                with keras.saving.custom_object_scope(dict(self.objects)):
+                    model.compile_from_config(config)
+                if model.built:
+                    model.load_weights(path)
+            return model
 
     def compile_arguments(self) -> dict[str, Any]:
         """New objects for what the model was compiled with. Empty if it was not."""
-        config = json.loads(read_member(self.data, "config.json") or b"{}").get("compile_config") or {}
-        return dict(_from_config(config, self.objects))
+        return dict(_from_config(self._compile_config(), self.objects))
+
+    def _compile_config(self) -> dict[str, Any]:
+        return json.loads(read_member(self.data, "config.json") or b"{}").get("compile_config") or {}
+
+
+@contextmanager
+def saveable(model: Any) -> Iterator[dict[str, Any]]:
+    """Within the block Keras can save ``model`` faithfully. Yields the custom objects for loading it."""
+    with named_objects(model) as objects, completed_configs(model):
+        yield objects
 
 
 def read_member(data: bytes, name: str) -> bytes | None:
@@ -149,6 +179,16 @@ def _unbuilt_allowed(model: Any) -> Iterator[None]:
         if not model.built:
             warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
         yield
+
+
+@contextmanager
+def _dtype_policy(name: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(name)  # For this thread only.
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
 
 
 @contextmanager

@@ -62,7 +62,11 @@ class Datasets:
 
         signature = keras.tree.map_structure(spec, first)
         dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
-        prefetched: Iterable[Any] = dataset.prefetch(prefetch or tf.data.AUTOTUNE)
+        # The autotuner's thread can sleep through the iterator's end, and then blocks its deletion for up to
+        # a minute. The prefetch buffer sizes itself without it.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        prefetched: Iterable[Any] = dataset.with_options(options).prefetch(prefetch or tf.data.AUTOTUNE)
         return prefetched
 
 
@@ -87,6 +91,10 @@ class Batches:
         batch = self.peek()
         self.feed.draw()
         return batch
+
+    def close(self) -> None:
+        """Let go of the feed. Its tf.data threads would otherwise live until the model is collected."""
+        del self.feed
 
     def rewind(self) -> None:
         """A validation that was cut short must not shift the next one."""

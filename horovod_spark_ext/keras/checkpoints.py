@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.archive import Archive, load_weights, read_member, with_members
+from horovod_spark_ext.keras.archive import Archive, load_weights, read_member, saveable, with_members
 from horovod_spark_ext.keras.optimizers import LearningRates
 from horovod_spark_ext.training.course import STATE_KEY, Course
 from horovod_spark_ext.training.job import Job
@@ -96,7 +97,7 @@ class Checkpoints:
                 self._copied = hashlib.sha256(data).digest()
         # What a callback saves is a plain Keras file too, with the rate that the user would set.
         for method in ("save", "save_weights"):
-            setattr(model, method, rates.unscaled()(getattr(model, method)))
+            setattr(model, method, self._saving()(getattr(model, method)))
 
     def restore_callbacks(self) -> None:
         for key, callback in self._tracked.items():
@@ -139,6 +140,11 @@ class Checkpoints:
             if self._chosen is not None and self._chosen.exists():
                 self._model.load_weights(self._chosen)
             return Archive.of(self._model, custom_objects, check=False)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        with self._rates.unscaled(), saveable(self._model):
+            yield
 
     def _copy_chosen(self) -> None:
         if self._chosen is not None and self._chosen.exists():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,18 +15,39 @@ from horovod_spark_ext.keras.custom_objects import is_users, parts
 _PLAIN = (str, int, float, type(None))
 
 
+def layers_in(layer: Any) -> list[Any]:
+    """``layer`` and the layers in it, parents first, in an order that saving and loading keep."""
+    if isinstance(layer, keras.Model):
+        children = layer.layers
+    else:  # Keras's own layers rebuild their parts from their config.
+        children = getattr(layer, "_layers", ()) if is_users(type(layer)) else ()
+    return [layer, *(each for child in children for each in layers_in(child))]
+
+
+def is_subclassed(layer: Any) -> bool:
+    return isinstance(layer, keras.Model) and not isinstance(layer, keras.Sequential | keras.Function)
+
+
+def freeze(model: Any, trainable: Sequence[bool]) -> None:
+    """Give each of ``layers_in(model)`` its flag. Other layers than were saved are for ``check_layers``."""
+    layers = layers_in(model)
+    for layer, flag in zip(layers, trainable, strict=True) if len(layers) == len(trainable) else ():
+        if layer.trainable != flag:
+            layer.trainable = flag
+
+
 @contextmanager
-def completed_configs(model: Any) -> Iterator[bool]:
+def completed_configs(model: Any) -> Iterator[None]:
     """Let each subclassed model with no ``get_config`` save the arguments that it kept as attributes.
 
-    Keras records a layer's arguments by itself, but not a model's. Yields whether there is such a model.
+    Keras records a layer's arguments by itself, but not a model's.
     """
-    lacking = [each for each in parts(model) if _unrecorded(each)]
     with ExitStack() as undo:
-        for each in lacking:
-            vars(each)["get_config"] = functools.partial(_config_from_attributes, each)
-            undo.callback(vars(each).pop, "get_config")
-        yield bool(lacking)
+        for each in filter(is_subclassed, parts(model)):
+            if type(each).get_config is keras.Model.get_config:
+                vars(each)["get_config"] = functools.partial(_config_from_attributes, each)
+                undo.callback(vars(each).pop, "get_config")
+        yield
 
 
 def check_layers(original: Any, rebuilt: Any) -> None:
@@ -59,13 +80,9 @@ def _arguments(instance: Any) -> dict[str, inspect.Parameter]:
     }
 
 
-def _unrecorded(part: Any) -> bool:
-    is_subclassed = isinstance(part, keras.Model) and type(part).get_config is keras.Model.get_config
-    return is_subclassed and bool(_arguments(part))
-
-
 def _config_from_attributes(model: Any) -> dict[str, Any]:
-    config = {}
+    takes_more = inspect.getfullargspec(type(model).__init__).varkw is not None
+    config = {"name": model.name} if takes_more else {}
     for name, parameter in _arguments(model).items():
         value = getattr(model, name, parameter)
         if all(isinstance(each, _PLAIN) for each in keras.tree.flatten(value)):
@@ -77,10 +94,8 @@ def _config_from_attributes(model: Any) -> dict[str, Any]:
 
 def _layer_settings(model: Any) -> list[tuple[str, dict[str, Any]]]:
     settings = []
-    for layer in model.layers:
-        if isinstance(layer, keras.Model):
-            settings.extend(_layer_settings(layer))
-        elif not is_users(type(layer)):
+    for layer in layers_in(model):
+        if not isinstance(layer, keras.Model) and not is_users(type(layer)):
             config = layer.get_config().items()
             plain = {key: value for key, value in config if key != "name" and isinstance(value, _PLAIN)}
             settings.append((type(layer).__name__, plain))

@@ -47,7 +47,7 @@ class KerasSaveable(Saveable):
             packed = Archive.of(model, self.getCustomObjects())
             files = {
                 _NETWORK: packed.data,
-                _CUSTOM_OBJECTS: pickling.dumps((packed.objects, packed.dtype_policy)),
+                _CUSTOM_OBJECTS: pickling.dumps(packed.objects),
             }
         return {**files, OBJECTS: archive.dumps(objects, model)}
 
@@ -55,6 +55,6 @@ class KerasSaveable(Saveable):
     def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
         model = None
         if _NETWORK in files:
-            model = Archive(files[_NETWORK], *pickle.loads(files[_CUSTOM_OBJECTS])).load()
+            model = Archive(files[_NETWORK], pickle.loads(files[_CUSTOM_OBJECTS])).load()
         objects: dict[str, Any] = archive.loads(files[OBJECTS], model)
         return objects

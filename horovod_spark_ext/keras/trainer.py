@@ -67,6 +67,8 @@ class Trainer:
             open_feeds(job, course.reading, PetastormDataModule, **extra)
         )
         train, val = Batches(train_feed, datasets), val_feed and Batches(val_feed, datasets)
+        for batches in filter(None, (train, val)):
+            opened.callback(batches.close)
         first = train.peek()
         if not model.built:
             model(first[0])

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
+from horovod_spark_ext.keras import BestModelCheckpoint
 from tests.keras_api.fitting import assert_same_weights, distance, network, rows, train_alone
 
 DATA = rows(8)
@@ -109,6 +110,30 @@ def test_an_unbuilt_subclassed_model_is_built_from_the_columns_and_the_seed(fit)
     assert type(first) is Towers
     assert [each.shape for each in first.get_weights()] == [(4, 2), (5, 1), (1,)]
     assert_same_weights(first, second, 0)
+
+
+class Plain(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = layers.Dense(2), layers.Dense(1)
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+
+@pytest.mark.filterwarnings("error:Skipping variable loading")
+def test_a_subclassed_model_with_no_config_keeps_its_frozen_layer_and_can_be_checkpointed(fit):
+    model = Plain()
+    model(DATA["x"])
+    model.body.trainable = False
+    best = BestModelCheckpoint("loss")
+
+    fitted = fit(DATA, model=model, optimizer=sgd(momentum=0.5), loss="mse", batch_size=8, callbacks=[best])
+
+    expected = train_alone(model, DATA["x"], DATA["y"], 1, optimizer=sgd(momentum=0.5), loss="mse")
+    assert_same_weights(fitted.getModel(), expected)
+    assert not fitted.getModel().body.trainable
+    assert int(fitted.getModel().optimizer.iterations) == 1
 
 
 def test_custom_layers_lambdas_and_closures_need_no_custom_objects(fit):
