@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = {
     **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
     **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
     "checkpoint_callback": "each epoch is saved in the run; pass a ModelCheckpoint to keep others",
+    "overfit_batches": "the stream of rows goes on from epoch to epoch; fit a small frame instead",
     "sync_batchnorm": "each worker normalises its own batch, and all take rank 0's statistics",
 }
 
@@ -39,6 +40,13 @@ def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
             similar = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {similar[0]!r}?" if similar else ""
             raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
+    tuners = tuple(find(package, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
+    for callback in arguments["callbacks"]:
+        if isinstance(callback, tuners):
+            raise ValueError(
+                f"callbacks has a {type(callback).__name__}, whose trial steps would count as the run's "
+                "epochs and average no gradients. Run Lightning's Tuner on a local sample before fit."
+            )
     if arguments.get("stochastic_weight_avg"):
         deprecated("stochastic_weight_avg", "Pass a StochasticWeightAveraging callback.")
     if arguments.get("terminate_on_nan"):

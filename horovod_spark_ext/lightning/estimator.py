@@ -11,6 +11,7 @@ import torch
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning import version1
 from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
+from horovod_spark_ext.lightning.compilation import uncompiled
 from horovod_spark_ext.lightning.model import TorchModel
 from horovod_spark_ext.lightning.packages import default_package, find, package_of
 from horovod_spark_ext.lightning.trainer import LightningTrainer
@@ -88,6 +89,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         is_double = str((self.getTrainerArgs() or {}).get("precision")).startswith("64")
         return "float64" if is_double else super()._float_dtype()
 
+    def _module(self) -> torch.nn.Module:
+        return uncompiled(super()._module())
+
     def _is_plain(self) -> bool:
         return package_of(self._module()) is None
 
@@ -139,6 +143,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
         parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
         bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments())})
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         if sample is not None and self._is_plain():

@@ -11,7 +11,7 @@ from data_loaders import BaseDataLoader, Transformation
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.datamodule import PetastormDataModule
 from horovod_spark_ext.training.course import Course
-from horovod_spark_ext.training.data_module import module_arguments
+from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
 from horovod_spark_ext.training.job import Job
 
@@ -52,6 +52,7 @@ class FixedSteps(_DataModule):
         self._course = course
         self._feeds: dict[bool, Feed] = {}
         self._is_open = False
+        self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
         self._inner = inner = _build(job, course)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
         for name in _HANDED_ON:
@@ -78,7 +79,14 @@ class FixedSteps(_DataModule):
 
     def train_dataloader(self) -> Feed:
         # A fit with nothing left to do still sets its loader up.
-        return self._feed(self._course.epoch_steps or 1, training=True)
+        steps, trainer = self._course.epoch_steps or 1, self.trainer
+        assert trainer is not None
+        interval = trainer.val_check_interval
+        # Lightning refuses an interval longer than the epoch, and a finite loader's last may be short.
+        is_per_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
+        if is_per_epoch and steps < (interval or 0) <= self._course.reading.train_steps:
+            trainer.val_check_interval = steps
+        return self._feed(steps, training=True)
 
     def val_dataloader(self) -> Feed:
         return self._feed(self._course.reading.val_steps, training=False)
@@ -87,6 +95,9 @@ class FixedSteps(_DataModule):
         return self._feeds[False].on_filler
 
     def _feed(self, steps: int, *, training: bool) -> Feed:
+        # A second loader on one of our readers would lose the rows that the first has fetched ahead.
+        if training in self._feeds and self.renews_loaders and not isinstance(self._inner, ReaderDataModule):
+            close_loader(self._feeds.pop(training).loader)
         if training not in self._feeds:
             hook = "train_dataloader" if training else "val_dataloader"
             reader = None if training else getattr(self._inner, "val_reader", None)

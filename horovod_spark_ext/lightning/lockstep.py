@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torchmetrics import Metric
 
 from horovod_spark_ext.lightning.ledger import Ledger, rows_in
@@ -55,6 +56,11 @@ class ReducingTrainer(_Trainer):
         metrics.update(self.lockstep.as_reduced(metrics))
         return metrics
 
+    @property
+    def progress_bar_metrics(self) -> Any:
+        reduced = self.lockstep.as_reduced(super().progress_bar_metrics)
+        return {name: float(each) if torch.is_tensor(each) else each for name, each in reduced.items()}
+
 
 class Lockstep(_Callback):
     """Runs before the user's callbacks. ``on_filler`` says whether the validation batch is a stand-in."""
@@ -72,17 +78,21 @@ class Lockstep(_Callback):
         self._asks_to_meet = self._must_meet = False
         self._wants_stop = self._is_stop_agreed = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
+        self._forked_objects: set[str] = set()
         self._states_before_filler: list[tuple[Metric, dict[str, Any]]] = []
 
     @contextmanager
     def attached(self, trainer: Any, module: Any) -> Iterator[None]:
         self._trainer, self._module = trainer, module
         trainer.lockstep = self
-        self._module_watches = _overrides(module, find(self._package, "LightningModule"))
+        base = find(self._package, "LightningModule")
+        self._module_watches = _overrides(module, base)
+        may_skip = _overrides(module, base, ["on_train_batch_start"])
+        hooks = (*_MODULE_HOOKS, *(["on_train_batch_start"] if may_skip else []))
         # The stand-ins hold no state, so a copy of the module (for weight averaging, say) is a plain one.
-        before = {name: vars(module).get(name) for name in ("log", *_MODULE_HOOKS)}
+        before = {name: vars(module).get(name) for name in ("log", *hooks)}
         module.log = functools.partial(_log, module)
-        for name in _MODULE_HOOKS:
+        for name in hooks:
             setattr(module, name, functools.partial(_hook, module, name, before[name]))
         for logger in trainer.loggers:
             logger.log_metrics = functools.partial(self._log_reduced, logger.log_metrics)
@@ -112,6 +122,7 @@ class Lockstep(_Callback):
             self._asks_to_meet |= bool(options.get("sync_dist"))
             if isinstance(value, Metric):
                 self._step_objects[name] = rows, forked
+                self._forked_objects |= {name} if forked else set()
             else:
                 self.ledger.add("step", name, value, rows, how, forked=forked)
         if isinstance(value, Metric) or not on_epoch:  # A Metric merges its own state at the epoch's end.
@@ -132,6 +143,10 @@ class Lockstep(_Callback):
     def reduce_epoch(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
         self._meet("train" if self._trainer.training else "validation")
+
+    def agree_to_skip(self, answer: Any) -> Any:
+        """With -1, ``on_train_batch_start`` ends the epoch, which one rank must not do alone."""
+        return -1 if any(self._worker.collectives.allgather_object(answer == -1)) else answer
 
     def after_module_hook(self, name: str) -> None:
         if name == "on_train_batch_end" and not self._is_watched:
@@ -164,6 +179,12 @@ class Lockstep(_Callback):
         plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
         self._is_watched = bool(watchers or plateaus or self._module_watches)
 
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.ledger.reduced.clear()  # Of the sanity check's values, as Lightning does.
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        trainer.strategy.has_failed = True
+
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._in_batch, self._rows = True, rows_in(batch)
 
@@ -190,7 +211,9 @@ class Lockstep(_Callback):
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
         self._in_batch, self._rows = True, rows_in(batch)
         if self._on_filler():
-            metrics = [each for each in module.modules() if isinstance(each, Metric)]
+            held = [each for callback in trainer.callbacks for each in vars(callback).values()]
+            owners = [module, *(each for each in held if isinstance(each, torch.nn.Module))]
+            metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
             self._states_before_filler = [(each, copy.deepcopy(each.metric_state)) for each in metrics]
         else:
             self._validated_rows += self._rows
@@ -202,6 +225,8 @@ class Lockstep(_Callback):
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._in_batch = False
         self._meet("step", "train")
+        # From here on the bare name stands for the epoch's value, which the Metric itself has merged.
+        self.ledger.forget(*self._forked_objects)
         self._worker.share(module.buffers())
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -219,7 +244,7 @@ class Lockstep(_Callback):
         trainer = self._trainer
         # Reading computes the logged Metric objects, a collective call that every rank must make here.
         local = trainer.callback_metrics
-        while trainer.training and self._step_objects:
+        while "step" in books and self._step_objects:
             name, (rows, forked) = self._step_objects.popitem()
             if (value := local.get(f"{name}_step" if forked else name)) is not None:
                 self.ledger.add("step", name, value, rows, "mean", forked=forked)
@@ -232,7 +257,10 @@ class Lockstep(_Callback):
     def _drop_filler(self) -> None:
         for metric, state in self._states_before_filler:
             for name, value in state.items():
-                setattr(metric, name, value)
+                # An empty list has no type or shape, and gathering it with other ranks' rows aborts Gloo.
+                added = getattr(metric, name) if isinstance(value, list) and not value else []
+                no_rows = [each[:0] for each in added if torch.is_tensor(each) and each.ndim]
+                setattr(metric, name, no_rows or value)
         self._states_before_filler = []
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
@@ -240,10 +268,8 @@ class Lockstep(_Callback):
         return log_metrics({**metrics, **reduced}, *args, **kwargs)
 
 
-def _overrides(obj: Any, base: type[Any]) -> bool:
-    return any(
-        name in vars(obj) or getattr(type(obj), name) is not getattr(base, name) for name in _STEP_HOOKS
-    )
+def _overrides(obj: Any, base: type[Any], hooks: Sequence[str] = _STEP_HOOKS) -> bool:
+    return any(name in vars(obj) or getattr(type(obj), name) is not getattr(base, name) for name in hooks)
 
 
 def _lockstep_of(module: Any) -> Lockstep | None:
@@ -256,11 +282,15 @@ def _lockstep_of(module: Any) -> Lockstep | None:
 
 def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
     result = own(*args, **kwargs) if own else getattr(type(module), name)(module, *args, **kwargs)
-    if (lockstep := _lockstep_of(module)) is not None:
-        lockstep.after_module_hook(name)
+    if (lockstep := _lockstep_of(module)) is None:
+        return result
+    if name == "on_train_batch_start":
+        return lockstep.agree_to_skip(result)
+    lockstep.after_module_hook(name)
     return result
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
     options |= zip(_LOG_OPTIONS, args, strict=False)
     lockstep = _lockstep_of(module)

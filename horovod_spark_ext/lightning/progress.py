@@ -20,6 +20,7 @@ else:
 
 _EXTRAS_KEY = f"{STATE_KEY}_lightning"
 _JUDGES = ("EarlyStopping", "ModelCheckpoint")
+_CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 
 
 class Progress(_Callback):
@@ -31,6 +32,8 @@ class Progress(_Callback):
         self._worker, self._files, self._copy_logs = worker, files, copy_logs
         self._data = [urls.redact(url or "") for url in (worker.job.train_url, worker.job.val_url)]
         self._steps = 0
+        self.first_step = 0  # The optimizer steps of the run's earlier fits.
+        self._last_values: dict[str, Any] = {}
         self._is_unsaved = False
         saved = files.resumed = worker.read_checkpoint()
         self.course = Course(worker.job, worker.context, state_in(saved))
@@ -40,11 +43,20 @@ class Progress(_Callback):
         extras, state = saved[_EXTRAS_KEY], saved[STATE_KEY]
         saved["callbacks"] = moved(saved["callbacks"], extras["root"], str(self._files.root))
         if state["fit_number"] == self._worker.job.run.fit_number:
+            self.first_step = extras["first_step"]
             return dict(extras["history"])
-        # Scores on other data cannot be compared, and patience that is spent would end the new fit at once.
+        self.first_step = saved["global_step"]
+        # OneCycleLR refuses to step past its end, so it takes the length that this fit configures.
+        saved["lr_schedulers"] = [
+            {key: each for key, each in scheduler.items() if key not in _CYCLE_LENGTHS}
+            if all(key in scheduler for key in _CYCLE_LENGTHS)
+            else scheduler
+            for scheduler in saved["lr_schedulers"]
+        ]
+        # Scores on other data cannot be compared, and spent patience or time would end the new fit at once.
         stale = _JUDGES if extras["data"] != self._data else _JUDGES[:1] if state["stopped"] else ()
         saved["callbacks"] = {
-            key: each for key, each in saved["callbacks"].items() if not key.startswith(stale)
+            key: each for key, each in saved["callbacks"].items() if not key.startswith((*stale, "Timer"))
         }
         return {}
 
@@ -55,7 +67,11 @@ class Progress(_Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         # The checkpoint lies between epochs. A loop that is "restarting" would skip parts of the next.
+        # With max_steps set, Lightning takes any assignment for True.
+        epoch_loop = trainer.fit_loop.epoch_loop
+        max_steps, epoch_loop.max_steps = epoch_loop.max_steps, -1
         trainer.fit_loop.restarting = False
+        epoch_loop.max_steps = max_steps
         for optimizer in trainer.optimizers:
             if hasattr(optimizer, "param_groups") and any(
                 group["params"] for group in optimizer.param_groups
@@ -75,8 +91,12 @@ class Progress(_Callback):
         self.course.report_step(self._steps, trainer.num_training_batches)
 
     def end_epoch(self, trainer: Any) -> None:
+        # Lightning keeps a name's last tensor, also through an epoch that did not log it.
+        last, self._last_values = self._last_values, dict(trainer.callback_metrics)
         metrics = {
-            name: float(value) for name, value in trainer.callback_metrics.items() if _is_number(value)
+            name: float(value)
+            for name, value in self._last_values.items()
+            if _is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
         }
         metrics.pop("epoch", None)
         self.course.end_epoch(self._steps, metrics)
@@ -104,7 +124,12 @@ class Progress(_Callback):
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[STATE_KEY] = self.course.state()
-        checkpoint[_EXTRAS_KEY] = {"root": str(self._files.root), "data": self._data, "history": self.history}
+        checkpoint[_EXTRAS_KEY] = {
+            "root": str(self._files.root),
+            "data": self._data,
+            "history": self.history,
+            "first_step": self.first_step,
+        }
 
 
 def _is_number(value: Any) -> bool:

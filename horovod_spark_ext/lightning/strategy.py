@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,7 +14,7 @@ from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable
 
 if TYPE_CHECKING:
-    from lightning_fabric.plugins.environments import LightningEnvironment as _Environment
+    from lightning_fabric.plugins.environments.lightning import LightningEnvironment as _Environment
     from pytorch_lightning.strategies import ParallelStrategy as _Strategy
 else:
     _Environment = _Strategy = object
@@ -52,6 +52,8 @@ class WorkerStrategy(_Strategy):
         )
         self._worker = worker
         self.is_accumulating = self._has_stepped = False
+        # A failing rank may still save a checkpoint, and must not wait for ranks that are training on.
+        self.has_failed = False
 
     @property
     def root_device(self) -> torch.device:
@@ -90,6 +92,12 @@ class WorkerStrategy(_Strategy):
                 raise mismatch_error(error, args[0], list(args[0])) from error
             raise
 
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        # L-BFGS reads the loss to choose its step, and how often to call the closure.
+        is_searching = isinstance(optimizer, torch.optim.LBFGS)
+        agreed = (lambda: self.reduce(closure())) if is_searching else closure
+        return super().optimizer_step(optimizer, agreed, *args, **kwargs)
+
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
         before, self.is_accumulating = self.is_accumulating, True
@@ -99,7 +107,7 @@ class WorkerStrategy(_Strategy):
             self.is_accumulating = before
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if not isinstance(tensor, torch.Tensor):
+        if self.has_failed or not isinstance(tensor, torch.Tensor):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         is_mean = name in ("mean", "avg")
@@ -107,8 +115,21 @@ class WorkerStrategy(_Strategy):
         # True division: Lightning's own truncates the mean of row counts, and so misweighs uneven ranks.
         return total / self.world_size if is_mean else total
 
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        # Given unequal sizes, Gloo aborts the process.
+        is_everyone = group in (None, torch.distributed.group.WORLD)
+        shapes = self._worker.collectives.allgather_object(list(tensor.shape)) if is_everyone else []
+        if any(shape != shapes[0] for shape in shapes):
+            raise ValueError(
+                f"all_gather needs one shape on every worker, but got {shapes}. Each validation row counts "
+                "once, so workers may hold unequal numbers of rows. Use a torchmetrics object such as "
+                "CatMetric, or torch.distributed.all_gather_object."
+            )
+        return super().all_gather(tensor, group, sync_grads)
+
     def barrier(self, name: str | None = None) -> None:
-        self._worker.collectives.barrier()
+        if not self.has_failed:
+            self._worker.collectives.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return self._worker.collectives.broadcast_object(obj, src)
+        return obj if self.has_failed else self._worker.collectives.broadcast_object(obj, src)

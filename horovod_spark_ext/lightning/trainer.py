@@ -17,6 +17,7 @@ from typing import Any
 
 from horovod_spark_ext.lightning import legacy, version1
 from horovod_spark_ext.lightning.checkpoints import RunCheckpointIO
+from horovod_spark_ext.lightning.compilation import compiled_like
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
 from horovod_spark_ext.lightning.packages import derived, find
 from horovod_spark_ext.lightning.progress import Progress
@@ -60,6 +61,8 @@ class LightningTrainer:
             if self.plain is not None:
                 objective = Objective(module, *self.plain, losses_of(parts, *self.plain, worker.device))
                 module = legacy.wrap(self.package, objective, parts["optimizer"])
+            if parts["compiled"] is not None:
+                stack.enter_context(compiled_like(parts["compiled"], module))
             progress = _Fit(worker, self.package, module, stack).run(arguments)
         if worker.context.rank != 0:
             return None
@@ -117,6 +120,13 @@ class _Fit:
         if given.pop("stochastic_weight_avg", False):
             current = self._callback(version1.CurrentRates)()
             callbacks += [current, find(self._package, "callbacks.StochasticWeightAveraging")(current.rates)]
+
+        # Lightning counts from the start of the run, and these limits, like epochs, are for one fit.
+        steps = self._progress.first_step
+        for name, earlier in (("max_steps", steps), ("min_steps", steps), ("min_epochs", course.first_epoch)):
+            if (given.get(name) or 0) > 0:
+                given[name] += earlier
+        self._data.renews_loaders = bool(given.get("reload_dataloaders_every_n_epochs"))
 
         def has(kind: str) -> bool:
             return any(isinstance(each, find(self._package, f"callbacks.{kind}")) for each in callbacks)

@@ -84,6 +84,11 @@ class Course:
         return self._at.epoch
 
     @property
+    def first_epoch(self) -> int:
+        """The epochs of the run's earlier fits."""
+        return self._at.first_epoch
+
+    @property
     def is_done(self) -> bool:
         return self._at.stopped or self.epoch >= self.last_epoch
 

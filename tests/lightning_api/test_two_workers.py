@@ -7,7 +7,7 @@ import torch
 import torchmetrics
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 
-from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from tests.contract import loaders
 from tests.contract.frameworks import Lightning, write_rows
 from tests.lightning_api.modules import Regression, Witness
@@ -158,6 +158,7 @@ def test_a_script_with_lightning_pytorch_manual_optimization_and_fewer_validatio
         def __init__(self):
             super().__init__()
             self.automatic_optimization = False
+            self.precision = torchmetrics.AveragePrecision("binary")  # Its state is lists of rows.
             self.slope, self.offset = torch.nn.Parameter(torch.zeros(3)), torch.nn.Parameter(torch.zeros(()))
 
         def loss(self, batch):
@@ -171,6 +172,8 @@ def test_a_script_with_lightning_pytorch_manual_optimization_and_fewer_validatio
                     optimizer.step()
 
         def validation_step(self, batch, batch_idx):
+            self.precision.update(batch["y"].sigmoid(), torch.tensor([1 - self.global_rank]))
+            self.log("precision", self.precision)
             return {"val_loss": self.loss(batch)}
 
         def validation_epoch_end(self, outputs):
@@ -195,7 +198,77 @@ def test_a_script_with_lightning_pytorch_manual_optimization_and_fewer_validatio
         slope -= 0.04 * x[rows].T @ (x[rows] @ slope + offset - y[rows]) / 4
         offset -= 0.1 * 2 * np.mean(x[rows] @ slope + offset - y[rows])
     assert type(model.getModel()) is Manual
+    assert model.getHistory()["precision"] == 1
     np.testing.assert_allclose(Lightning().weights(model.getModel()), [*slope, offset], atol=1e-5)
     assert model.getHistory()["val_loss"].item() == pytest.approx(
         (x[0] @ slope + offset - y[0]) ** 2, rel=1e-4
     )
+
+
+def test_a_line_search_and_an_epoch_that_one_rank_cuts_short_keep_ranks_together_until_one_fails(
+    store, tmp_path, regression
+):
+    class Searches(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if (self.global_rank, self.current_epoch, batch_idx) == (1, 0, 1) else None
+
+        def training_step(self, batch, batch_idx):
+            if self.current_epoch == 2 and self.global_rank == 1:
+                raise ZeroDivisionError("in the third epoch")
+            return self.errors(batch).mean()
+
+        def on_validation_epoch_end(self):
+            with pytest.raises(ValueError, match=r"one shape on every worker, but got \[\[0\], \[1\]\]"):
+                self.all_gather(torch.zeros(self.global_rank))
+            self.log("ranks", self.all_gather(torch.tensor(1.0)).sum())
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), max_iter=2, line_search_fn="strong_wolfe")
+
+    class Counts(Witness):
+        def __init__(self, folder):
+            super().__init__(folder)
+            self.total = torchmetrics.SumMetric()
+
+        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total.update(batch["y"])
+
+        def on_validation_epoch_end(self, trainer, module):
+            self.log("total", self.total.compute())
+
+        def on_train_epoch_end(self, trainer, module):
+            super().on_train_epoch_end(trainer, module)
+            self.on_train_end(trainer, module)
+
+    witness = Counts(tmp_path)
+    loader, take = loaders.recording(tmp_path)
+    estimator = Lightning().estimator(
+        model=Searches(),
+        backend=LocalBackend(2),
+        store=store,
+        epochs=3,
+        val_batch_size=1,
+        scale_lr=False,
+        data_loader_class=loader,
+        callbacks=[witness, ModelCheckpoint(save_on_exception=True, save_top_k=0)],
+    )
+    with pytest.raises(WorkerError, match=r"rank 1.*in the third epoch"):
+        estimator.fit_on_parquet(**regression.paths)
+
+    alone = Searches()
+    optimizer = alone.configure_optimizers()
+    for rows in np.c_[take("train", 0)[:5], take("train", 1)[:5]][[0, 2, 3, 4]]:
+        batch = {"x": torch.tensor(regression.x[rows]), "y": torch.tensor(regression.y[rows])}
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            (loss := alone.errors(batch).mean()).backward()
+            return loss
+
+        optimizer.step(closure)
+    seen = witness.of(0)
+    assert seen == witness.of(1)
+    trained = np.concatenate([np.ravel(each) for each in seen["state"].values()])
+    np.testing.assert_allclose(trained, Lightning().weights(alone), atol=1e-3)
+    assert (seen["steps"], seen["epochs"][-1]["ranks"]) == (4, 2)
+    assert seen["epochs"][-1]["total"] == pytest.approx(regression.val_y.sum())
