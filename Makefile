@@ -29,6 +29,9 @@ java:
 		exit 1; }
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "The versions in constraints.txt need Python 3.11 or newer. Run: make PYTHON=python3.11 ..." >&2; \
+		exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: setup.py constraints.txt | $(BIN)/pip

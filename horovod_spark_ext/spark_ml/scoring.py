@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.columns import decode_batch
+from data_loaders.columns import decode_batch, setting
 from data_loaders.nulls import count_nulls, null_error, rows_with_nulls
 from data_loaders.transformation import row_count
 from horovod_spark_ext.spark_ml.outputs import Output
@@ -29,7 +29,7 @@ class Scoring:
     options: ColumnOptions
     transformation: Transformation | None
     batch_size: int
-    shapes: Mapping[str, Shape]  # Known row shapes, by which a null array is filled.
+    shapes: Mapping[str, Shape]  # Row shapes in the training data.
 
     def __call__(self, arrays: Sequence[pa.Array]) -> list[pa.Array]:
         """The output columns. A row that ``on_null`` or a transformation drops gets nulls."""
@@ -86,7 +86,12 @@ class Scoring:
 
     def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
         options = self.options if self.options.fills_nulls else replace(self.options, on_null="error")
-        shapes = self.shapes if options.fills_nulls else None
+        # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
+        shapes = {
+            name: shape
+            for name, shape in self.shapes.items()
+            if options.fills_nulls or setting(options.pad_to, name)
+        }
         return decode_batch(batch, options, shapes, ragged=self.transformation is not None)
 
 

@@ -151,6 +151,18 @@ def test_nulls_are_an_error_a_null_prediction_or_filled(spark, linear):
     assert outputs(model.setOnNull(7).transform(df)) == pytest.approx(expected.tolist(), abs=1e-5)
 
 
+def test_a_batch_of_empty_nested_arrays_is_padded_to_the_shape_of_the_training_rows(spark):
+    import torch
+
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(4, 1))
+    parts = {"model": network, "optimizer": torch.optim.SGD(network.parameters(), 0.1)}
+    df = spark.createDataFrame(
+        [(0, [[1.0, 2.0]], 1.0), (1, [], 0.0)], "id long, x array<array<double>>, y double"
+    )
+    model = Torch().estimator(**parts, pad_to={"x": 2}).fit(df.coalesce(1))
+    assert outputs(model.transform(df.where("id = 1"))) == pytest.approx(model.getModel()[1].bias.tolist())
+
+
 def test_transformations_apply_only_when_asked_and_a_dropped_row_gets_null(frame, linear):
     def doubled_if_positive(row):
         return {"x": row["x"] * 2} if row["x"][0] > 0 else None
