@@ -61,6 +61,8 @@ def frames(spark, source):
 
     read().createOrReplaceTempView("t")
     texts = [f"select {text.strip()} c from t" for text in EXPRESSIONS.split(";")] + QUERIES.split(";")
+    if spark.version.startswith("3."):  # It has no collations.
+        texts = [text for text in texts if "collate" not in text]
     wide = [F.col("a").alias(f"c{i}") for i in range(40)]
     return {text: spark.sql(text) for text in texts} | {
         "fill 0": read().fillna(0),
@@ -87,9 +89,10 @@ def frames(spark, source):
     }
 
 
-def test_frames_built_twice_match_each_other_and_no_other_frame(spark, source, monkeypatch):
+def test_frames_built_twice_match_each_other_and_no_other_frame(spark, source, settings, monkeypatch):
     monkeypatch.setattr(identity, "_meaningful_settings", lambda _: {})  # Most of the time goes there.
-    first, second = ({text: identify(df) for text, df in frames(spark, source).items()} for _ in range(2))
+    with settings({"spark.sql.execution.arrow.pyspark.enabled": "true"}):  # Or a pandas frame is an RDD.
+        first, second = ({text: identify(df) for text, df in frames(spark, source).items()} for _ in range(2))
     assert {text: found.doubt for text, found in first.items() if found.doubt} == {}
     assert [text for text in first if first[text].digest != second[text].digest] == []
     by_digest = collections.defaultdict(list)
@@ -152,7 +155,7 @@ def test_settings_change_the_key_unless_they_only_change_the_speed(spark, source
     for name, value in [
         ("spark.sql.shuffle.partitions", "7"),
         ("spark.sql.session.timeZone", "Asia/Tokyo"),
-        ("spark.sql.ansi.enabled", "false"),
+        ("spark.sql.ansi.enabled", str(spark.conf.get("spark.sql.ansi.enabled") == "false").lower()),
         ("spark.sql.files.ignoreCorruptFiles", "true"),
         ("spark.sql.legacy.timeParserPolicy", "LEGACY"),
         ("orc.force.positional.evolution", "true"),
