@@ -28,7 +28,6 @@ def horovod_session(hvd: Any, context: WorkerContext) -> Iterator[None]:
         hvd.init()
         yield
         # Not after an error: the peers would fail for that reason before this rank has told its own.
-        hvd.allgather_object(None, name="horovod_spark_ext.done")
         hvd.shutdown()
 
 

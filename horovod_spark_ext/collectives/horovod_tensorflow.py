@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import Any
 
 import tensorflow as tf
 
-from horovod_spark_ext.collectives.base import Collectives, check_op
+from horovod_spark_ext.collectives.base import check_op
+from horovod_spark_ext.collectives.horovod_base import HorovodBase
 
-T = TypeVar("T")
 
-
-class HorovodTensorFlowCollectives(Collectives):
-    """On a Horovod that is initialised."""
-
-    name = "Horovod"
-
-    def __init__(self, hvd: Any) -> None:
-        self._hvd = hvd
-        self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
-
+class HorovodTensorFlowCollectives(HorovodBase):
     def allreduce(self, tensor: Any, op: str = "sum") -> Any:
         check_op(op)
         if self.size == 1:
             return tensor
-        return self._hvd.allreduce(tf.convert_to_tensor(tensor), op=getattr(self._hvd, op.capitalize()))
+        with self.time_limit():
+            return self.hvd.allreduce(tf.convert_to_tensor(tensor), op=getattr(self.hvd, op.capitalize()))
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
-        return tensor if self.size == 1 else self._hvd.broadcast(tf.convert_to_tensor(tensor), root)
-
-    def allgather_object(self, obj: T) -> list[T]:
-        if self.size == 1:
-            return [obj]
-        gathered: list[T] = self._hvd.allgather_object(obj, name="horovod_spark_ext_object")
-        return gathered
-
-    def close(self) -> None:
-        """Whoever initialised Horovod shuts it down."""
+        with self.time_limit():
+            return tensor if self.size == 1 else self.hvd.broadcast(tf.convert_to_tensor(tensor), root)

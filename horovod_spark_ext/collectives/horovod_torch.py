@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.collectives.gradients import GradientAverager
+from horovod_spark_ext.collectives.horovod_base import HorovodBase
 from horovod_spark_ext.collectives.horovod_session import horovod_session
 from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
 from horovod_spark_ext.launch.worker_context import WorkerContext
@@ -30,25 +31,19 @@ def open_collectives(
         if hvd is None:
             yield native
         else:
-            with horovod_session(hvd, context):
-                yield HorovodCollectives(hvd)
+            with horovod_session(hvd, context), HorovodCollectives(hvd, context.timeout) as collectives:
+                yield collectives
 
 
-class HorovodCollectives(Collectives):
-    """On a Horovod that is initialised. Operations are named, so they cannot pair with the user's own."""
-
-    name = "Horovod"
-
-    def __init__(self, hvd: Any) -> None:
-        self.hvd = hvd
-        self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
+class HorovodCollectives(HorovodBase):
+    """Operations are named, so they cannot pair with the user's own."""
 
     def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         check_op(op)
         if self.size == 1:
             return tensor
         # Horovod writes from a thread of its own, which may not touch tensors made in inference mode.
-        with torch.inference_mode(False):
+        with self.time_limit(), torch.inference_mode(False):
             sent = (
                 tensor.detach().float() if tensor.dtype in (torch.bfloat16, torch.bool) else tensor.detach()
             )
@@ -61,24 +56,18 @@ class HorovodCollectives(Collectives):
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
         if self.size == 1 or not tensor.numel():
             return tensor
-        with torch.inference_mode(False):
+        with self.time_limit(), torch.inference_mode(False):
             # As bytes, because Horovod knows few of torch's types.
             sent = tensor.detach().reshape(-1).clone().view(torch.uint8)
             self.hvd.broadcast_(sent, root, name=f"horovod_spark_ext.broadcast.{len(sent)}")
         return sent.view(tensor.dtype).view(tensor.shape)
 
     def allgather_object(self, obj: T) -> list[T]:
-        if self.size == 1:
-            return [obj]
         with torch.inference_mode(False):
-            gathered: list[T] = self.hvd.allgather_object(obj, name="horovod_spark_ext.object")
-        return gathered
+            return super().allgather_object(obj)
 
     def barrier(self) -> None:
         self.allreduce(torch.zeros(1, device="cpu"))
-
-    def close(self) -> None:
-        """Whoever initialised Horovod shuts it down."""
 
 
 class OverlappingAverager(GradientAverager):
@@ -113,8 +102,9 @@ class OverlappingAverager(GradientAverager):
     def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
         marks = torch.tensor([*(each.grad is not None for each in self._own), flag], dtype=torch.int32)
         handle = self._hvd.allreduce_async_(marks, name="horovod_spark_ext.used", op=self._hvd.Sum)
-        self._optimizer.synchronize()
-        *used, flagged = self._hvd.synchronize(handle).tolist()
+        with self._collectives.time_limit():
+            self._optimizer.synchronize()
+            *used, flagged = self._hvd.synchronize(handle).tolist()
         for parameter, is_used in zip(self._own, used, strict=True):
             if not is_used:  # Horovod has given it zeros, on which weight decay would act.
                 parameter.grad = None

@@ -7,9 +7,6 @@ import json
 import os
 import pickle
 import socket
-import threading
-import time
-from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -19,6 +16,7 @@ import psutil
 import tensorflow as tf
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
+from horovod_spark_ext.collectives.watchdog import Watchdog
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -40,19 +38,17 @@ class TensorFlowCollectives(Collectives):
 
     def __init__(self, context: WorkerContext) -> None:
         self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
-        self.timeout = context.timeout
         self._context = context
         self._instances: dict[tuple[Any, ...], int] = {}
-        self._waiting_since: float | None = None
-        self._timed_out = False
-        self._closed = threading.Event()
+        # An op's own timeout_seconds parks two threads for that long at every call.
+        self._watchdog = Watchdog(self.rank, context.timeout, self._abort)
         if self.size > 1:
             self._strategy = _start_cluster(context)
             self._device = f"/job:worker/replica:0/task:{self.rank}/device:CPU:0"
             with tf.device(self._device):
                 # Ops that share a token run in program order, so ranks cannot pair them differently.
                 self._token = tf.Variable(0.0, trainable=False)
-            threading.Thread(target=self._watch, name="collectives-watch", daemon=True).start()
+            self._watchdog.start()
 
     def allreduce(self, tensor: Any, op: str = "sum") -> Any:
         check_op(op)
@@ -75,25 +71,12 @@ class TensorFlowCollectives(Collectives):
     def barrier(self) -> None:
         self.allreduce(np.zeros(1, np.float32))
 
-    @contextlib.contextmanager
-    def time_limit(self) -> Iterator[None]:
-        """Hold the operations in the block to the backend's timeout. Call a ``tf.function`` in it."""
-        outer, self._waiting_since = self._waiting_since, time.monotonic()
-        try:
-            yield
-        except tf.errors.OpError as error:
-            if self._timed_out:
-                raise TimeoutError(
-                    f"Rank {self.rank} waited {self.timeout:g} s for the other workers. If they "
-                    "are only slow, raise the backend's timeout."
-                ) from error
-            raise
-        finally:
-            self._waiting_since = outer
+    def time_limit(self) -> contextlib.AbstractContextManager[None]:
+        return self._watchdog.limit()
 
     def close(self) -> None:
         # TensorFlow cannot leave a cluster. Its server ends with the process.
-        self._closed.set()
+        self._watchdog.close()
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
@@ -118,25 +101,19 @@ class TensorFlowCollectives(Collectives):
                 **attributes,
             )
 
-    def _watch(self) -> None:
-        """An op's own ``timeout_seconds`` parks two threads for that long at every call, so we keep time."""
-        while not self._closed.wait(1.0):
-            since = self._waiting_since
-            if since is not None and time.monotonic() - since > self.timeout:
-                self._timed_out = True
-                # One op that times out aborts all the others, and no rank ever answers this one.
-                with contextlib.suppress(tf.errors.OpError), tf.device(self._device):
-                    tf.raw_ops.CollectiveReduceV2(
-                        input=[0.0],
-                        group_size=self.size,
-                        group_key=_GROUP + 1 + self.rank,
-                        instance_key=_UNANSWERED_INSTANCE,
-                        ordering_token=[],
-                        merge_op="Add",
-                        final_op="Id",
-                        timeout_seconds=0.001,
-                    )
-                return
+    def _abort(self) -> None:
+        """One op that times out aborts all the others, and no rank ever answers this one."""
+        with contextlib.suppress(tf.errors.OpError), tf.device(self._device):
+            tf.raw_ops.CollectiveReduceV2(
+                input=[0.0],
+                group_size=self.size,
+                group_key=_GROUP + 1 + self.rank,
+                instance_key=_UNANSWERED_INSTANCE,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                timeout_seconds=0.001,
+            )
 
 
 def _start_cluster(context: WorkerContext) -> Any:

@@ -41,8 +41,8 @@ def _open_collectives(job: Job, context: WorkerContext) -> Iterator[Collectives]
         with TensorFlowCollectives(context) as collectives:
             yield collectives
     else:
-        with horovod_session(hvd, context):
-            yield HorovodTensorFlowCollectives(hvd)
+        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
+            yield collectives
 
 
 class _TensorFlow(Engine):

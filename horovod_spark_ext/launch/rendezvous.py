@@ -26,7 +26,6 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 # A value is one Gloo address for each peer, of about 140 bytes.
 _MAX_VALUE_BYTES = 1 << 20
 _MAX_STORE_BYTES = 1 << 30
-_STALL_WARNING_SECONDS = 60
 
 
 class KeyValueServer(socketserver.ThreadingTCPServer):
@@ -106,7 +105,6 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        seconds = math.ceil(context.timeout)
         interface = interface_of(socket.gethostbyname(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
@@ -116,11 +114,9 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "GLOO_RENDEZVOUS_ADDR": peers[0]["host"],
             "GLOO_RENDEZVOUS_PORT": peers[0]["horovod"],
         }
-        # The user's own values win for these. Without the second, Horovod waits for a missing rank for ever.
+        # The user's own values win for these.
         defaults = {
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": seconds,
-            "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": seconds,
-            "HOROVOD_STALL_CHECK_TIME_SECONDS": min(seconds, _STALL_WARNING_SECONDS),
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
             **dict.fromkeys(("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface),
         }
         yield {

@@ -15,7 +15,7 @@ from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_par
 from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
 from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
 from horovod_spark_ext.launch.placement import Placement
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch_shared.optimizers import parameters_of, scale_learning_rates
@@ -57,7 +57,7 @@ class HorovodStrategy(CollectiveStrategy):
         hvd = choice.load_horovod("torch")
         if not hvd.is_initialized():
             hvd.init()
-        collectives = HorovodCollectives(hvd)
+        collectives = HorovodCollectives(hvd, DEFAULT_TIMEOUT)
         context = _context_of(collectives)
         device = device_of(context, use_gpu=use_gpu)
         if collectives.size > 1 and not torch.distributed.is_initialized():

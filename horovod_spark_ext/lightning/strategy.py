@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.nn.parameter import is_lazy
 
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.lightning.packages import derived
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
-from horovod_spark_ext.torch_shared.worker import Worker, check_resumable
+from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, share
 
 if TYPE_CHECKING:
     from lightning_fabric.plugins.environments.lightning import LightningEnvironment as _Environment
@@ -23,41 +24,45 @@ T = TypeVar("T")
 
 
 class WorkerEnvironment(_Environment):
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, collectives: Collectives) -> None:
         super().__init__()
-        self._context = worker.context
-        self.set_world_size(worker.context.size)
-        self.set_global_rank(worker.context.rank)
+        self._local_rank = collectives.local_rank
+        self.set_world_size(collectives.size)
+        self.set_global_rank(collectives.rank)
 
     @property
     def creates_processes_externally(self) -> bool:
         return True
 
     def local_rank(self) -> int:
-        return self._context.local_rank
+        return self._local_rank
 
     def teardown(self) -> None:
         """The variables that Lightning would remove are not its own."""
 
 
-class WorkerStrategy(_Strategy):
-    """Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them."""
+class CollectiveStrategy(_Strategy):
+    """Everything but the averaging of gradients."""
 
     is_distributed = True
 
-    def __init__(self, worker: Worker, package: str, checkpoint_io: Any) -> None:
-        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")(worker)
-        super().__init__(
-            parallel_devices=[worker.device], cluster_environment=environment, checkpoint_io=checkpoint_io
+    def __init__(
+        self, collectives: Collectives, device: torch.device, package: str, checkpoint_io: Any = None
+    ) -> None:
+        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")(
+            collectives
         )
-        self._worker = worker
-        self.is_accumulating = self._has_stepped = False
+        super().__init__(
+            parallel_devices=[device], cluster_environment=environment, checkpoint_io=checkpoint_io
+        )
+        self.collectives, self._device = collectives, device
+        self.is_accumulating = False
         # A failing rank may still save a checkpoint, and must not wait for ranks that are training on.
         self.has_failed = False
 
     @property
     def root_device(self) -> torch.device:
-        return self._worker.device
+        return self._device
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -76,21 +81,7 @@ class WorkerStrategy(_Strategy):
                 "The module has lazy layers, which each worker would fill differently. Call it on one batch "
                 "before fit."
             )
-        self._worker.share(tensors)
-
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if strict and self.model is not None:
-            check_resumable(self.model, checkpoint["state_dict"], self._worker.job.run.run_id)
-        super().load_model_state_dict(checkpoint, strict)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        is_first, self._has_stepped = not self._has_stepped, True
-        try:
-            return super().training_step(*args, **kwargs)
-        except Exception as error:
-            if is_first and is_mismatch(error) and isinstance(args[0], Mapping):
-                raise mismatch_error(error, args[0], list(args[0])) from error
-            raise
+        share(self.collectives, tensors)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         # L-BFGS reads the loss to choose its step, and how often to call the closure.
@@ -111,14 +102,14 @@ class WorkerStrategy(_Strategy):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         is_mean = name in ("mean", "avg")
-        total = self._worker.collectives.allreduce(tensor.detach().clone(), "sum" if is_mean else name)
+        total = self.collectives.allreduce(tensor.detach().clone(), "sum" if is_mean else name)
         # True division: Lightning's own truncates the mean of row counts, and so misweighs uneven ranks.
         return total / self.world_size if is_mean else total
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
         # Given unequal sizes, Gloo aborts the process.
         is_everyone = group in (None, torch.distributed.group.WORLD)
-        shapes = self._worker.collectives.allgather_object(list(tensor.shape)) if is_everyone else []
+        shapes = self.collectives.allgather_object(list(tensor.shape)) if is_everyone else []
         if any(shape != shapes[0] for shape in shapes):
             raise ValueError(
                 f"all_gather needs one shape on every worker, but got {shapes}. Each validation row counts "
@@ -129,7 +120,30 @@ class WorkerStrategy(_Strategy):
 
     def barrier(self, name: str | None = None) -> None:
         if not self.has_failed:
-            self._worker.collectives.barrier()
+            self.collectives.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return obj if self.has_failed else self._worker.collectives.broadcast_object(obj, src)
+        return obj if self.has_failed else self.collectives.broadcast_object(obj, src)
+
+
+class WorkerStrategy(CollectiveStrategy):
+    """An estimator's. Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them."""
+
+    def __init__(self, worker: Worker, package: str, checkpoint_io: Any) -> None:
+        super().__init__(worker.collectives, worker.device, package, checkpoint_io)
+        self._run_id = worker.job.run.run_id
+        self._has_stepped = False
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        if strict and self.model is not None:
+            check_resumable(self.model, checkpoint["state_dict"], self._run_id)
+        super().load_model_state_dict(checkpoint, strict)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        is_first, self._has_stepped = not self._has_stepped, True
+        try:
+            return super().training_step(*args, **kwargs)
+        except Exception as error:
+            if is_first and is_mismatch(error) and isinstance(args[0], Mapping):
+                raise mismatch_error(error, args[0], list(args[0])) from error
+            raise

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from unittest import mock
 
 from horovod_spark_ext.launch import worker_context
@@ -14,7 +13,7 @@ def sum_on_horovod(base):
     import torch
 
     hvd.init()
-    launchers = ("horovod.runner.launch", "horovod.runner.elastic.rendezvous", "horovod.spark")
+    launchers = ("horovod.runner.launch", "horovod.runner.elastic.driver", "horovod.spark")
     return {
         "rank": hvd.rank(),
         "local_rank": hvd.local_rank(),
@@ -45,13 +44,3 @@ def ranks_on_hosts(hosts):
         hvd.init()
         count = hvd.allreduce(torch.ones(()), op=hvd.Sum).item()
         return hvd.rank(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size(), count
-
-
-def only_rank_zero_reduces():
-    import horovod.torch as hvd
-    import torch
-
-    hvd.init()
-    if hvd.rank():
-        time.sleep(200)
-    hvd.allreduce(torch.ones(()))

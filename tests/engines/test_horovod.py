@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -89,9 +90,16 @@ def test_ranks_on_two_hosts_get_local_and_cross_ranks():
     assert found == [(0, 0, 2, 0, 2, 3), (1, 0, 1, 1, 2, 3), (2, 1, 2, 0, 1, 3)]
 
 
-def test_a_rank_that_never_joins_an_operation_ends_the_wait():
-    with pytest.raises(WorkerError, match="Horovod"):
-        LocalBackend(2, timeout=3).run(programs.only_rank_zero_reduces)
+def test_a_rank_that_never_sends_its_gradients_ends_the_wait(regression):
+    class SleepsOnRankOne(loaders.PlainLoader):
+        def _iterate(self):
+            for number, batch in enumerate(super()._iterate()):
+                time.sleep(200 * number * horovod_spark_ext.rank())
+                yield batch
+
+    estimator = Torch().estimator(backend=LocalBackend(2, timeout=15), data_loader_class=SleepsOnRankOne)
+    with pytest.raises(WorkerError, match="Rank 0 waited 15 s for the other workers"):
+        estimator.fit_on_parquet(**regression.paths)
 
 
 def test_the_strategy_trains_under_horovodrun_with_no_spark(regression, tmp_path):
