@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share fixtures, so each file stays in one process.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
@@ -10,7 +12,7 @@ demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: java .venv/all-installed
-	$(BIN)/python -m pytest
+	$(BIN)/python $(PYTEST)
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .
