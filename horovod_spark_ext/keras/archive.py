@@ -164,9 +164,10 @@ def _from_config(config: Any, objects: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def _needing_config(what: str, *more: type[Exception]) -> Iterator[None]:
+    kinds: tuple[type[Exception], ...] = (NotImplementedError, TypeError, *more)
     try:
         yield
-    except (NotImplementedError, TypeError, *more) as error:
+    except kinds as error:
         raise ValueError(
             f"Keras objects travel in the .keras format, and Keras cannot rebuild {what} from it. Give each "
             f"custom class a get_config() that returns the arguments of its constructor. The cause: {error}"

@@ -66,7 +66,8 @@ class Trainer:
         train_feed, val_feed = opened.enter_context(
             open_feeds(job, course.reading, PetastormDataModule, **extra)
         )
-        train, val = Batches(train_feed, datasets), val_feed and Batches(val_feed, datasets)
+        train = Batches(train_feed, datasets)
+        val = None if val_feed is None else Batches(val_feed, datasets)
         for batches in filter(None, (train, val)):
             opened.callback(batches.close)
         first = train.peek()
