@@ -41,5 +41,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
