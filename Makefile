@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share fixtures, so each file stays in one process.
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
@@ -13,7 +15,7 @@ demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: java .venv/all-installed
-	$(BIN)/python -m pytest
+	$(BIN)/python $(PYTEST)
 
 # Horovod does not build for this TensorFlow, so Keras runs on torch here.
 test-horovod: java .venv-horovod/installed
@@ -49,7 +51,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 # Only Horovod is installed here. Everything else is .venv's.
