@@ -6,10 +6,10 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --du
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python -m pytest --no-skips tests/contract tests/engines/test_horovod.py
+on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python $(PYTEST) --no-skips tests/contract tests/engines/test_horovod.py
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-.PHONY: demo test test-horovod test-classic lint bench java
+.PHONY: demo test test-horovod test-classic environments lint bench java
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,8 @@ test-horovod: java .venv-horovod/installed
 
 test-classic: java .venv-classic/installed
 	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py
+
+environments: .venv-horovod/installed .venv-classic/installed
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .

@@ -56,6 +56,7 @@ _NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Rea
 # Each part may import those in its list, and whatever those may.
 _LAYERS = {
     "compat": [],
+    "install_horovod": [],
     "stores": ["compat"],
     "staging": ["stores"],
     "launch": ["stores"],
