@@ -59,6 +59,7 @@ $(BIN)/pip:
 # Only Horovod is installed here. Everything else is .venv's.
 .venv-horovod/installed: horovod_spark_ext/install_horovod.py .venv/all-installed
 	$(PYTHON) -m venv .venv-horovod
+	.venv-horovod/bin/pip uninstall --yes setuptools
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > "$(call site_packages,.venv-horovod)/base.pth"
 	.venv-horovod/bin/python -m horovod_spark_ext.install_horovod
 	touch $@

@@ -16,6 +16,8 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+from horovod_spark_ext.launch.placement import usable_cores
+
 REQUIREMENT = "horovod==0.28.1"
 FRAMEWORKS = ("torch", "tensorflow")
 
@@ -55,6 +57,8 @@ def install(frameworks: Sequence[str]) -> None:
     print(f"Building {REQUIREMENT} for {' and '.join(frameworks)}. This takes some minutes.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         env = {**_settings(frameworks), **os.environ, "CXX": _wrapper(Path(folder), compiler)}
+        # Horovod's default is 8 jobs, and a calling make's flags name a job server that is closed here.
+        env["MAKEFLAGS"] = f"-j{usable_cores()}"
         _pip(["setuptools", "wheel", "packaging", "cffi", "pyyaml"], env)
         # pip's cache does not know which frameworks a wheel was built against.
         fresh = ["--no-cache-dir", "--no-build-isolation", "--no-deps", "--force-reinstall"]
@@ -77,7 +81,6 @@ def _settings(frameworks: Sequence[str]) -> dict[str, str]:
         "HOROVOD_WITHOUT_MPI": "1",
         "HOROVOD_WITHOUT_MXNET": "1",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled Gloo without it.
-        "MAKEFLAGS": f"-j{os.cpu_count() or 1}",
     }
 
 

@@ -56,7 +56,7 @@ _NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Rea
 # Each part may import those in its list, and whatever those may.
 _LAYERS = {
     "compat": [],
-    "install_horovod": [],
+    "install_horovod": ["launch"],
     "stores": ["compat"],
     "staging": ["stores"],
     "launch": ["stores"],
