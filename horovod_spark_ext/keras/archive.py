@@ -17,6 +17,7 @@ from typing import Any
 
 import keras
 
+from horovod_spark_ext.keras.compat import mend_variables
 from horovod_spark_ext.keras.configs import (
     check_attributes,
     check_layers,
@@ -30,6 +31,8 @@ from horovod_spark_ext.launch import pickling
 
 _OMITTED = "horovod_spark_ext.layers.json"
 _BY_CONFIG = (keras.Optimizer, keras.Loss, keras.Metric)
+
+mend_variables()  # Here, because every process that saves a model imports this module.
 
 
 @dataclass(frozen=True)
