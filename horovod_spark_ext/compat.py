@@ -6,6 +6,9 @@ from typing import Any
 
 from pyspark.sql import SparkSession, functions, types
 
+# The time of day, from pyspark 4.1.
+TIME_TYPES: tuple[type[types.DataType], ...] = (types.TimeType,) if hasattr(types, "TimeType") else ()
+
 
 def has_arrow_udf() -> bool:
     """From pyspark 4.1."""

@@ -12,6 +12,7 @@ from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 
 from data_loaders import ColumnOptions
+from horovod_spark_ext.compat import TIME_TYPES
 from horovod_spark_ext.staging.column_spec import ColumnSpec
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.request import DataRequest
@@ -32,9 +33,8 @@ _ELEMENT_TYPES = {
     spark_types.CharType: pa.string(),
     spark_types.VarcharType: pa.string(),
     spark_types.BinaryType: pa.binary(),
+    **dict.fromkeys(TIME_TYPES, pa.time64("us")),
 }
-if hasattr(spark_types, "TimeType"):  # From pyspark 4.1.
-    _ELEMENT_TYPES[spark_types.TimeType] = pa.time64("us")
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
