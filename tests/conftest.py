@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 ROOT = Path(__file__).resolve().parent.parent
+NO_SAMPLES = "no third-party sample files"
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
@@ -27,12 +28,16 @@ collect_ignore = ["engines/test_horovod.py", "engines/test_petastorm.py"]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail if a test is skipped, unless for lack of sample files"
+    )
 
 
 def pytest_sessionfinish(session):
-    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
-    if skipped and session.config.getoption("--no-skips"):
+    skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
+    if any(NO_SAMPLES not in str(each.longrepr) for each in skipped) and session.config.getoption(
+        "--no-skips"
+    ):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
@@ -61,7 +66,7 @@ def shared_data():
     """Files written by other projects, which are kept outside this repository."""
     folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip(f"no third-party sample files at {folder}")
+        pytest.skip(f"{NO_SAMPLES} at {folder}")
     return folder
 
 
