@@ -10,9 +10,9 @@ from pyspark.sql import SparkSession, functions, types
 TIME_TYPES: tuple[type[types.DataType], ...] = (types.TimeType,) if hasattr(types, "TimeType") else ()
 
 
-def has_arrow_udf() -> bool:
-    """From pyspark 4.1."""
-    return hasattr(functions, "arrow_udf")
+def find_arrow_udf() -> Any:
+    """``functions.arrow_udf``, or None before pyspark 4.1."""
+    return getattr(functions, "arrow_udf", None)
 
 
 def arrow_carrier(data_type: types.DataType) -> types.DataType:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-from horovod_spark_ext.compat import arrow_carrier, has_arrow_udf
+from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.spark_ml.scoring import Scoring
@@ -22,7 +22,8 @@ def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
     """``df`` with the outputs. Only the columns that are read go to Python, where pyspark allows that."""
     positions = column_positions(df, scoring.columns, "feature_columns")
     fields = [df.schema.fields[position] for position in positions]
-    if not has_arrow_udf():
+    arrow_udf = find_arrow_udf()
+    if arrow_udf is None:
         return _add_outputs(_with_scores_by_map(df, scoring, positions), scoring.outputs)
 
     def score(batches):  # type: ignore[no-untyped-def]
@@ -31,7 +32,7 @@ def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
 
     # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
     score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
-    udf = functions.arrow_udf(score, _scores_type(scoring.outputs))
+    udf = arrow_udf(score, _scores_type(scoring.outputs))
     inputs = [_stored_form(field).alias(f"c{index}") for index, field in enumerate(fields)]
     # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
     # A filter that the optimizer cannot remove keeps the two apart.
