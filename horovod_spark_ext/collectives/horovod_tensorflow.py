@@ -16,7 +16,11 @@ class HorovodTensorFlowCollectives(HorovodBase):
         if self.size == 1:
             return tensor
         with self.time_limit():
-            return self.hvd.allreduce(tf.convert_to_tensor(tensor), op=getattr(self.hvd, op.capitalize()))
+            return self.hvd.allreduce(
+                tf.convert_to_tensor(tensor),
+                op=getattr(self.hvd, op.capitalize()),
+                name=f"horovod_spark_ext_{op}",
+            )
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         with self.time_limit():

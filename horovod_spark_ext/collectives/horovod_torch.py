@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -73,9 +74,12 @@ class HorovodCollectives(HorovodBase):
 class OverlappingAverager(GradientAverager):
     """Horovod's ``DistributedOptimizer``, which sends each gradient while ``backward`` works on the next.
 
-    Only its ``synchronize`` is used, so the user's optimizer keeps its class, state and hooks. It needs
-    ``average`` after at most ``passes`` backward passes.
+    Only its ``synchronize`` is used, so the user's optimizer keeps its class, state and hooks. It fails on a
+    gradient that is sparse, is not contiguous, or comes more than ``passes`` times an update. So the first
+    update goes the plain way, and shows which parameters can be left to it.
     """
+
+    _collectives: HorovodCollectives
 
     def __init__(
         self,
@@ -87,28 +91,51 @@ class OverlappingAverager(GradientAverager):
         sparse: Sequence[torch.Tensor],
     ) -> None:
         super().__init__(collectives, half=half, sparse=sparse)
-        hvd = self._hvd = collectives.hvd
-        # It would wait for ever for a sparse gradient that one rank lacks, so those go the plain way.
-        sparse_ids = set(map(id, sparse))
-        self._own = [each for each in parameters if id(each) not in sparse_ids and each.dtype in _REDUCIBLE]
+        self._passes = passes
+        self._own: list[torch.Tensor] = []
+        self._arrivals: Counter[int] = Counter()
+        self._counting = [each.register_post_accumulate_grad_hook(self._count) for each in parameters]
+
+    def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
+        own = set(map(id, self._own))
+        if own:
+            flag = self._synchronize(flag)
+        elif self._counting:
+            self._hand_over(parameters)
+        others = [each for each in parameters if id(each) not in own]
+        return super().average(others, flag) if others or not own else flag
+
+    def _count(self, parameter: torch.Tensor) -> None:
+        self._arrivals[id(parameter)] += 1
+
+    def _is_suited(self, parameter: torch.Tensor) -> bool:
+        gradient = parameter.grad
+        if gradient is None or gradient.is_sparse or self._arrivals[id(parameter)] > self._passes:
+            return False
+        return gradient.is_contiguous() and gradient.dtype in _REDUCIBLE
+
+    def _hand_over(self, parameters: Sequence[torch.Tensor]) -> None:
+        while self._counting:
+            self._counting.pop().remove()
+        hvd, votes = self._collectives.hvd, [self._is_suited(each) for each in parameters]
+        by_parameter = zip(parameters, *self._collectives.allgather_object(votes), strict=True)
+        self._own = [parameter for parameter, *suited in by_parameter if all(suited)]
         self._optimizer = hvd.DistributedOptimizer(
             torch.optim.SGD([{"params": self._own}], lr=0),
             named_parameters=[(f"gradient.{index}", each) for index, each in enumerate(self._own)],
-            compression=hvd.Compression.fp16 if half else hvd.Compression.none,
-            backward_passes_per_step=passes,
-            gradient_predivide_factor=collectives.size if half else 1.0,
+            compression=hvd.Compression.fp16 if self._half else hvd.Compression.none,
+            backward_passes_per_step=self._passes,
+            gradient_predivide_factor=self._collectives.size if self._half else 1.0,
         )
 
-    def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
+    def _synchronize(self, flag: bool) -> bool:
+        hvd = self._collectives.hvd
         marks = torch.tensor([*(each.grad is not None for each in self._own), flag], dtype=torch.int32)
-        handle = self._hvd.allreduce_async_(marks, name="horovod_spark_ext.used", op=self._hvd.Sum)
+        handle = hvd.allreduce_async_(marks, name="horovod_spark_ext.used", op=hvd.Sum)
         with self._collectives.time_limit():
             self._optimizer.synchronize()
-            *used, flagged = self._hvd.synchronize(handle).tolist()
+            *used, flagged = hvd.synchronize(handle).tolist()
         for parameter, is_used in zip(self._own, used, strict=True):
             if not is_used:  # Horovod has given it zeros, on which weight decay would act.
                 parameter.grad = None
-        own = set(map(id, self._own))
-        if others := [each for each in parameters if id(each) not in own]:
-            super().average(others)
         return bool(flagged)

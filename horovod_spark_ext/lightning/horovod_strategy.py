@@ -74,7 +74,8 @@ class HorovodStrategy(CollectiveStrategy):
         )
         # A checkpoint is restored after this, and has its rates scaled already.
         schedulers = [config.scheduler for config in self.lr_scheduler_configs]
-        scale_learning_rates(self.world_size if self._scale_lr else 1, self.optimizers, schedulers)
+        if self._scale_lr and trainer.state.fn == "fit":
+            scale_learning_rates(self.world_size, self.optimizers, schedulers)
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         self._is_averaged = False

@@ -23,8 +23,8 @@ class Framework:
             "batch_size": 4,
             "random_seed": 0,
             "verbose": 0,
+            "collective": os.environ.get("TEST_COLLECTIVE"),
         }
-        defaults["collective"] = os.environ.get("TEST_COLLECTIVE")
         if "num_proc" not in params:
             defaults["backend"] = InDriver()
         return self.estimator_class()(**defaults | self.parts(width, lr, momentum, bias, dropout) | params)

@@ -1,5 +1,6 @@
 """On real Horovod: `make test-horovod` and `make test-classic` run this."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,7 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import horovod_spark_ext
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
@@ -51,32 +55,58 @@ def test_the_engines_reach_the_same_weights_and_resume_each_others_checkpoints(
     np.testing.assert_allclose(then_native, then_horovod, atol=1e-5)
 
 
-def test_a_lightning_module_may_call_horovod(regression):
-    class CallsHorovod(Regression):
-        def training_step(self, batch, batch_idx):
-            import horovod.torch as hvd
+def test_a_lightning_module_and_its_callbacks_may_call_horovod(regression):
+    import horovod.torch as hvd
 
+    class Sums(Regression):
+        def on_train_epoch_start(self):
             self.log("total", hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum))
-            return super().training_step(batch, batch_idx)
 
-    for params, total in (({"backend": LocalBackend(2)}, 3), ({}, 1)):
-        model = Lightning().estimator(model=CallsHorovod(), **params).fit_on_parquet(**regression.paths)
-        assert model.getEpochMetrics()[0]["total"] == total
+    class Averages(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            self.log("squared_mean", hvd.allreduce(torch.tensor(hvd.rank() + 1.0)) ** 2)
+
+    for params, expected in (({"backend": LocalBackend(2)}, (3, 2.25)), ({}, (1, 1))):
+        estimator = Lightning().estimator(model=Sums(), callbacks=[Averages()], **params)
+        [epoch] = estimator.fit_on_parquet(**regression.paths).getEpochMetrics()
+        assert (epoch["total"], epoch["squared_mean"]) == expected
 
 
-def test_a_plain_module_goes_through_distributed_optimizer_which_overlaps_with_backward(regression, capfd):
-    class Watches(torch.nn.MSELoss):
-        def forward(self, output, label):
-            if output.requires_grad:
-                import gc
+def test_distributed_optimizer_takes_the_gradients_that_it_can_and_the_weights_are_the_same(
+    regression, capfd
+):
+    class Awkward(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.plain, self.twice, self.sometimes = (torch.nn.Linear(3, 3) for _ in range(3))
+            self.table = torch.nn.Parameter(torch.zeros(30, 3))
+            self.strided = torch.nn.Parameter(torch.rand(3, 3).t())
+            self.calls = 0
 
-                wrappers = [each for each in gc.get_objects() if isinstance(each, torch.optim.Optimizer)]
-                print("optimizers", sorted(hasattr(each, "skip_synchronize") for each in wrappers))
-            return super().forward(output, label)
+        def forward(self, x):
+            self.calls += self.training
+            if self.calls == 3 and self.training:
+                wrappers = [each for each in gc.get_objects() if "synchronize" in vars(type(each))]
+                wrappers = [each for each in wrappers if isinstance(each, torch.optim.Optimizer)]
+                print("left to Horovod:", [len(each.param_groups[0]["params"]) for each in wrappers])
+            hidden = self.plain(x) + functional.embedding((x[:, 0] * 64).long(), self.table, sparse=True)
+            for _ in range(2 * self.training):
+                hidden = checkpoint(self.twice, hidden, use_reentrant=True)
+            if self.calls in (1, 2, 3 + horovod_spark_ext.rank() * 9):
+                hidden = self.sometimes(hidden)
+            return (hidden @ self.strided).mean(dim=1)
 
-    estimator = Torch().estimator(loss=Watches(), backend=LocalBackend(2), train_steps_per_epoch=1)
-    estimator.fit_on_parquet(**regression.paths)
-    assert capfd.readouterr().out.count("optimizers [False, True]") == 2
+    network, weights = Awkward(), {}
+    dense = [each for each in network.parameters() if each is not network.table]
+    optimizer = torch.optim.SGD([{"params": dense, "weight_decay": 0.1}, {"params": [network.table]}], 0.02)
+    for engine in ("horovod", "native"):
+        estimator = Torch().estimator(
+            model=network, optimizer=optimizer, collective=engine, backend=LocalBackend(2)
+        )
+        model = estimator.setBackwardPassesPerStep(2).setEpochs(2).fit_on_parquet(**regression.paths)
+        weights[engine] = Torch().weights(model.getModel())
+    assert capfd.readouterr().out.count("left to Horovod: [4]") == 2
+    np.testing.assert_allclose(weights["horovod"], weights["native"], atol=1e-5)
 
 
 def test_run_gives_horovod_its_ranks_on_spark(spark):
