@@ -90,7 +90,7 @@ class Scoring:
         shapes = {
             name: shape
             for name, shape in self.shapes.items()
-            if options.fills_nulls or setting(options.pad_to, name)
+            if options.fills_nulls or setting(options.pad_to, name) is not None
         }
         return decode_batch(batch, options, shapes, ragged=self.transformation is not None)
 
