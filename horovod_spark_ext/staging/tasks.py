@@ -129,7 +129,8 @@ def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa
     if keep.all():
         return arrays, is_val
     report.dropped_rows += int(np.count_nonzero(~keep))
-    return [array.filter(keep) for array in arrays], None if is_val is None else is_val[keep]
+    mask = pa.array(keep)
+    return [array.filter(mask) for array in arrays], None if is_val is None else is_val[keep]
 
 
 def _has_failed(job: Job, report: Report) -> bool:
