@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
+from typing_extensions import Self
 
 from data_loaders import Transformation
 from horovod_spark_ext.spark_ml.outputs import Output
@@ -40,6 +41,20 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _float_dtype(self) -> str:
         """The type in which the network takes floating columns."""
 
+    def setParams(self, **values: Any) -> Self:
+        """Set several parameters by keyword, as the constructor does."""
+        return super().setParams(**({"_output_sizes": None} if "model" in values else {}) | values)
+
+    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
+        """A copy with the same uid. The keys of ``extra`` are Params or their names."""
+        # A Pipeline hands each stage the Params of all its stages.
+        values = {
+            getattr(key, "name", key): value
+            for key, value in (extra or {}).items()
+            if isinstance(key, str) or key.parent == self.uid
+        }
+        return super().copy().setParams(**values)
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         fields = self._feature_fields(dataset)
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
@@ -48,7 +63,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         # A transformation was written for rows with labels, so it gets those that the frame has.
         present = [name for name in labels if name in dataset.columns] if transformation else []
         columns = tuple(dict.fromkeys([*features, *present]))
-        sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, fields)
+        sizes = self.getOrDefault("_output_sizes")
+        if len(sizes or ()) != len(self.getOutputCols()):
+            sizes = self._sizes_from_schema(scorer, fields) or sizes
         known = self.getOrDefault("_row_shapes") or {}
         scoring = Scoring(
             scorer=scorer,

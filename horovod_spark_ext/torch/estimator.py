@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from horovod_spark_ext.spark_ml.estimator import Sample
@@ -51,7 +52,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         if sample is not None and self.getTrainMinibatchFn() is None:
             self._try_plain_module(bundle.open(), inputs, sample)
-        return TorchTrainer(bundle, inputs, self._targets())
+        targets = replace(self._targets(), takes_extras=self.getTrainMinibatchFn() is not None)
+        return TorchTrainer(bundle, inputs, targets)
 
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         return {**outcome.trained.open(), **self._loss_params()}

@@ -13,7 +13,7 @@ from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
-from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates
+from horovod_spark_ext.torch_shared.optimizers import check_same_kind, scale_learning_rates
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
 from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
 from horovod_spark_ext.training.data_module import open_feeds
@@ -67,6 +67,7 @@ class _Fit:
     def _restore(self) -> None:
         if self._saved:
             check_resumable(self._module, self._saved["model"], self._worker.job.run.run_id)
+            check_same_kind(self._optimizer, self._saved, self._worker.job.run.run_id)
             self._module.load_state_dict(self._saved["model"])
         # Loading puts the optimizer's state on its parameters' device.
         self._optimizer.load_state_dict(
@@ -98,7 +99,11 @@ class _Fit:
             metrics |= {VALIDATION_PREFIX + name: value for name, value in self._validate(val).items()}
         course.end_epoch(train.steps, metrics)
         if worker.context.rank == 0 and worker.job.run.store.saving_runs():
-            state = {"model": self._module.state_dict(), "optimizer": self._optimizer.state_dict()}
+            state: dict[str, Any] = {
+                "model": self._module.state_dict(),
+                "optimizer": self._optimizer.state_dict(),
+            }
+            state["optimizer_class"] = type(self._optimizer).__name__
             worker.job.run.write(
                 worker.job.run.checkpoint_name, to_bytes({**state, STATE_KEY: course.state()})
             )

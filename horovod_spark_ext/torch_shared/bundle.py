@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.optim import Optimizer
 
 from horovod_spark_ext.launch import pickling
 
@@ -67,8 +69,12 @@ class _Pickler(pickling.Pickler):
             return load_script, (buffer.getvalue(),)
         if id(obj) in self._in_scripts:
             return script_parameter, self._in_scripts[id(obj)][:2]
-        if type(obj) is nn.UninitializedParameter:  # Its own pickle forgets the type.
+        if type(obj) in (nn.UninitializedParameter, nn.UninitializedBuffer):  # Its pickle forgets the type.
             return type(obj), (obj.requires_grad, None, obj.dtype)
+        if isinstance(obj, nn.Module) and is_parametrized(obj):  # It refuses to give its state.
+            return object.__new__, (type(obj),), vars(obj)
+        if isinstance(obj, Optimizer) and type(obj).__getstate__ is Optimizer.__getstate__:
+            return object.__new__, (type(obj),), _whole_state(obj)
         return super().reducer_override(obj)
 
 
@@ -79,6 +85,18 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, pid: Any) -> torch.Tensor:
         return self._weights[pid]
+
+
+def _whole_state(optimizer: Optimizer) -> dict[str, Any]:
+    """torch's own pickle drops what a subclass's constructor set.
+
+    A method that was replaced on the instance, as a scheduler does to ``step``, means the original object.
+    """
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if not callable(getattr(type(optimizer), name, None)) and not name.endswith("_hooks")
+    }
 
 
 def _scripts(module: nn.Module) -> Iterator[nn.Module]:

@@ -185,7 +185,13 @@ class _Probe:
 
     def _fresh(self) -> nn.Module:
         """A lazy layer would keep the shape of a wrong try."""
-        return copy.deepcopy(self._module) if any(map(is_lazy, self._module.parameters())) else self._module
+        # torch cannot copy a lazy buffer.
+        buffers = {
+            id(each): nn.UninitializedBuffer(each.requires_grad, each.device, each.dtype)  # type: ignore[arg-type]
+            for each in filter(is_lazy, self._module.buffers())
+        }
+        is_open = buffers or any(map(is_lazy, self._module.parameters()))
+        return copy.deepcopy(self._module, buffers) if is_open else self._module
 
     def _embedded(self, widened: frozenset[str]) -> set[str]:
         """The integer columns whose values reach an embedding, however many columns there are."""

@@ -28,6 +28,7 @@ class Targets:
     weights: Sequence[float] | None = None
     shapes: Sequence[Sequence[int] | None] | None = None
     weight_column: str | None = None
+    takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
 
 
 def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
@@ -96,11 +97,11 @@ class Objective:
         """Choose the types and shapes in which the module and the losses take the columns."""
         self._floats = float_type(self.module)
         self.inputs = infer_inputs(self.module, self.inputs, batch)
-        # One row could not tell a class's number from a one-hot vector.
-        batch = resized(batch, max(len(batch[self.targets.columns[0]]), self.inputs.batch_size or 2))
+        # A module may have its batch size built in.
+        batch = resized(batch, self.inputs.batch_size or max(len(batch[self.targets.columns[0]]), 2))
         with evaluating(self.module), torch.no_grad():
             outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
-            for index, output in enumerate(outputs):
+            for index, output in enumerate(outputs[: len(self.targets.columns)]):
                 self._settle_label(index, output, batch)
             if self.targets.weight_column:
                 _, labels, weights = self.prepare(batch)
@@ -122,10 +123,10 @@ class Objective:
     def align(self, outputs: Any, labels: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """Both as lists, with each label in its output's shape where they hold as many values."""
         outputs = self._outputs(outputs)
-        shapes = self.targets.shapes or [None] * len(outputs)
+        shapes = self.targets.shapes or [None] * len(self.targets.columns)
         return outputs, [
             _like(label, output) if shape is None else label
-            for label, output, shape in zip(as_list(labels), outputs, shapes, strict=True)
+            for label, output, shape in zip(as_list(labels), outputs[: len(shapes)], shapes, strict=True)
         ]
 
     def loss(self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None = None) -> Any:
@@ -155,11 +156,19 @@ class Objective:
 
     def _outputs(self, outputs: Any) -> list[torch.Tensor]:
         found = as_list(outputs, self.targets.columns)
-        if len(found) != len(self.targets.columns):
+        extras = len(found) - len(self.targets.columns)
+        if extras < 0 or (extras and not self.targets.takes_extras):
+            shapes = (
+                batch_shape(shape_of(each)) if torch.is_tensor(each) else type(each).__name__
+                for each in found
+            )
+            other_way = (
+                ", or return a dict by label, whose other entries are left alone" if extras > 0 else ""
+            )
             raise ValueError(
-                f"The model has {len(found)} outputs, of shapes "
-                f"{', '.join(batch_shape(shape_of(each)) for each in found)}, but label_cols has "
-                f"{len(self.targets.columns)} columns: {list(self.targets.columns)}. Give one for each."
+                f"The model has {len(found)} outputs, of shapes {', '.join(shapes)}, but label_cols has "
+                f"{len(self.targets.columns)} columns: {list(self.targets.columns)}. Give one for each"
+                f"{other_way}."
             )
         return found
 
@@ -192,6 +201,7 @@ class Objective:
             except Exception as error:
                 errors.append(error)
                 self._classes.add(name)
+        self._classes.discard(name)
         reasons = "; and as integers: ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
         raise ValueError(
             f"The label {describe(batch, [name])} does not fit the model's output of shape "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +30,23 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
             f"The {type(optimizer).__name__} optimizer holds none of the parameters of the "
             f"{type(module).__name__} that is trained, so nothing would be learnt. Build it from that "
             "model's parameters()."
+        )
+
+
+def check_same_kind(optimizer: Optimizer, checkpoint: Mapping[str, Any], run_id: str) -> None:
+    """Refuse the state of another class of optimizer, or of other groups of parameters."""
+    name = type(optimizer).__name__
+    own, theirs = (
+        f"{kind} with groups of {[len(group['params']) for group in groups]} parameters"
+        for kind, groups in (
+            (name, optimizer.param_groups),
+            (checkpoint.get("optimizer_class", name), checkpoint["optimizer"]["param_groups"]),
+        )
+    )
+    if own != theirs:
+        raise ValueError(
+            f"run_id {run_id!r} holds the state of another optimizer: {theirs} there, and {own} here. To go "
+            "on with a new optimizer, fit the earlier model's getModel() under another run_id."
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,18 +12,25 @@ import torch
 from torch import nn
 
 from data_loaders.tensors import to_tensor
+from data_loaders.transformation import row_count
 from horovod_spark_ext.spark_ml.scorer import Array, Scorer
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.inputs import Inputs, as_list, infer_inputs
+from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, infer_inputs, resized
 from horovod_spark_ext.training.shapes import Shape
 
 
 class TorchScorer(Scorer):
-    def __init__(self, module: nn.Module, inputs: Inputs, labels: Sequence[str]) -> None:
+    """With ``drops_extras``, outputs beyond ``labels`` are left out: they were for the training step."""
+
+    def __init__(
+        self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool = False
+    ) -> None:
         self._bundle = Bundle.of({"model": module})
         self._given, self._labels = inputs, labels
-        self._inputs: Inputs | None = None
+        self._kept = len(labels) if drops_extras and labels else None
+        # A process scores many frames with one copy, and their columns may differ in type and shape.
+        self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
 
     @cached_property
     def module(self) -> nn.Module:
@@ -31,12 +39,34 @@ class TorchScorer(Scorer):
 
     def __call__(self, features: Mapping[str, Array]) -> list[Array]:
         batch = {name: to_tensor(name, column) for name, column in features.items()}
-        inputs = self._inputs = self._inputs or infer_inputs(self.module, self._given, batch)
+        kinds = tuple((column.dtype, column.shape[1:]) for column in features.values())
+        if kinds not in self._calls:
+            self._calls[kinds] = self._infer(batch)
+        inputs, is_by_row = self._calls[kinds]
+        if not is_by_row:
+            return self._score(inputs, batch)
+        rows = [
+            self._score(inputs, {name: column[row : row + 1] for name, column in batch.items()})
+            for row in range(row_count(features))
+        ]
+        return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
+
+    def _infer(self, batch: Batch) -> tuple[Inputs, bool]:
+        """How to call the module, and whether it takes only one row at a time, as horovod.spark scored."""
+        rows = len(batch[self._given.columns[0]])
+        try:
+            return infer_inputs(self.module, self._given, batch if rows > 1 else resized(batch, 2)), False
+        except ValueError:
+            with suppress(ValueError):
+                return infer_inputs(self.module, self._given, resized(batch, 1)), True
+            raise
+
+    def _score(self, inputs: Inputs, batch: Batch) -> list[Array]:
         with torch.no_grad():
             return self.arrays(inputs.call(self.module, inputs.tensors(batch, float_type(self.module))))
 
     def arrays(self, outputs: Any) -> list[Array]:
-        return [_array(each) for each in as_list(outputs, self._labels)]
+        return [_array(each) for each in as_list(outputs, self._labels)[: self._kept]]
 
     def likely_shapes(self) -> Sequence[Shape | None] | None:
         if self._given.shapes:

@@ -65,7 +65,8 @@ class ModuleModel(_HoldsModule, HorovodModel):
 
     def _scorer(self) -> TorchScorer:
         inputs = self._inputs(self.getFeatureColumns(), None)
-        return TorchScorer(self._module(), inputs, self.getLabelColumns() or ())
+        is_fitted = self.getRunId() is not None
+        return TorchScorer(self._module(), inputs, self.getLabelColumns() or (), drops_extras=is_fitted)
 
 
 M = TypeVar("M", bound=ModuleModel)
