@@ -6,7 +6,6 @@ log different names. Here ranks meet at fixed points of the loop instead, and ex
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from torchmetrics import Metric
 
 from horovod_spark_ext.lightning.ledger import Ledger, rows_in
 from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.torch_shared import metric_state
 from horovod_spark_ext.torch_shared.worker import Worker
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Lockstep(_Callback):
         self._wants_stop = self._is_stop_agreed = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
         self._forked_objects: set[str] = set()
-        self._states_before_filler: list[tuple[Metric, dict[str, Any]]] = []
+        self._states_before_filler: metric_state.Snapshot = []
 
     @contextmanager
     def attached(self, trainer: Any, module: Any) -> Iterator[None]:
@@ -214,7 +214,7 @@ class Lockstep(_Callback):
             held = [each for callback in trainer.callbacks for each in vars(callback).values()]
             owners = [module, *(each for each in held if isinstance(each, torch.nn.Module))]
             metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
-            self._states_before_filler = [(each, copy.deepcopy(each.metric_state)) for each in metrics]
+            self._states_before_filler = metric_state.snapshot(metrics)
         else:
             self._validated_rows += self._rows
 
@@ -255,12 +255,7 @@ class Lockstep(_Callback):
         self._wants_stop = self._asks_to_meet = self._must_meet = False
 
     def _drop_filler(self) -> None:
-        for metric, state in self._states_before_filler:
-            for name, value in state.items():
-                # An empty list has no type or shape, and gathering it with other ranks' rows aborts Gloo.
-                added = getattr(metric, name) if isinstance(value, list) and not value else []
-                no_rows = [each[:0] for each in added if torch.is_tensor(each) and each.ndim]
-                setattr(metric, name, no_rows or value)
+        metric_state.restore(self._states_before_filler)
         self._states_before_filler = []
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import math
 import os
+import random
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
@@ -181,11 +182,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
             job = self._job(run, data, workers)
             sample = _sample(job)
-            trainer = self._trainer(job, None if job.has_custom_batches else sample)
+            with _random_state_kept():
+                trainer = self._trainer(job, None if job.has_custom_batches else sample)
             run.record(finished=False)
             outcome = _launch(backend, trainer, job, self._worker_env(), spark)
             run.record(finished=True)
-        return self._fitted(run, data, outcome, sample)
+        with _random_state_kept():
+            return self._fitted(run, data, outcome, sample)
 
     def _warn(self, reasons: Mapping[str, str]) -> None:
         for name, reason in reasons.items():
@@ -311,6 +314,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         if sample is not None:
             model._set(_output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample))
         return model
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Keras draws seeds from ``random`` for each copy of a network, and the user may have seeded it."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def _sample(job: Job) -> Sample | None:

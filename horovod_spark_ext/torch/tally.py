@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.torch_shared import metric_state
 from horovod_spark_ext.torch_shared.objective import per_label
 
 VALIDATION_PREFIX = "val_"
@@ -37,6 +38,9 @@ class Tally:
 
     @torch.no_grad()
     def add(self, loss: Any, outputs: Sequence[Any], labels: Sequence[Any], rows: int) -> None:
+        """A stand-in batch has 0 ``rows``. It only shows a metric the types of its state."""
+        stateful = (metric for _, metric in self._metrics.values() if _has_state(metric))
+        before = [] if rows else metric_state.snapshot(stateful)
         values = {"loss": loss}
         for name, (index, metric) in self._metrics.items():
             if _has_state(metric):
@@ -49,6 +53,7 @@ class Tally:
         for name, value in values.items():
             self._sums[name] = self._sums.get(name, 0) + torch.as_tensor(value).double().mean() * rows
         self._rows += rows
+        metric_state.restore(before)
 
     def finish(self, collectives: Collectives) -> dict[str, float]:
         """The values, the same on every rank. The tally then starts afresh."""
@@ -90,4 +95,4 @@ def _name(group: int, label: str) -> str:
 
 
 def _has_state(metric: Any) -> bool:
-    return all(hasattr(metric, method) for method in ("update", "compute", "reset", "to"))
+    return hasattr(type(metric), "metric_state")

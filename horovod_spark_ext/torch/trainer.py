@@ -112,13 +112,14 @@ class _Fit:
         with evaluating(self._module), torch.no_grad():
             for item in val:
                 batch = self._objective.columns(item, self._worker.device)
-                result = self._objective.evaluate(batch)
-                if not val.on_filler:
-                    self._count(batch, *result)
+                self._count(batch, *self._objective.evaluate(batch), is_filler=val.on_filler)
         return self._tally.finish(self._worker.collectives)
 
-    def _count(self, batch: dict[str, Any], outputs: Any, labels: Any, loss: Any) -> None:
-        self._tally.add(loss, outputs, labels, len(batch[self._objective.targets.columns[0]]))
+    def _count(
+        self, batch: dict[str, Any], outputs: Any, labels: Any, loss: Any, is_filler: bool = False
+    ) -> None:
+        rows = len(batch[self._objective.targets.columns[0]])
+        self._tally.add(loss, outputs, labels, 0 if is_filler else rows)
 
     def _outcome(self) -> Outcome:
         scale_learning_rates(1 / self._worker.job.lr_scale, [self._optimizer])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from data_loaders import AsyncDataLoaderMixin
+from data_loaders import AsyncDataLoaderMixin, BatchReader
 from horovod_spark_ext import Compression
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.spark_ml.declaration import options_of
@@ -200,7 +200,7 @@ def test_the_pool_type_and_sizes_decide_where_transformations_run(regression, tm
         assert pool == "process" or len(val) > 1
 
 
-def test_the_shuffle_window_and_the_memory_cache_change_how_rows_are_read(tmp_path):
+def test_the_shuffle_window_and_the_memory_cache_change_how_rows_are_read(tmp_path, monkeypatch):
     x = np.c_[np.arange(400) / 64, np.zeros((400, 2))].astype(np.float32)
     path = write_rows(tmp_path / "rows", [[10] * 40], x=x, y=np.zeros(400, np.float32))
     loader, take = loaders.recording(tmp_path)
@@ -213,7 +213,9 @@ def test_the_shuffle_window_and_the_memory_cache_change_how_rows_are_read(tmp_pa
 
     narrow = groups_in_first_rows(shuffle_buffer_size=40)
     assert narrow < groups_in_first_rows()
-    assert narrow < groups_in_first_rows(shuffle_buffer_size=40, inmemory_cache_all=True)
+    # Rows that fit in one window are kept in memory anyway, so the window is made smaller than these.
+    monkeypatch.setitem(BatchReader.__init__.__kwdefaults__, "window_bytes", 640)
+    assert groups_in_first_rows() < groups_in_first_rows(inmemory_cache_all=True)
 
 
 def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypatch):

@@ -50,7 +50,9 @@ def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(column
         assert found["kept"] == {"store": None, "backend": None, "shuffle": False, "epochs": [0]}
 
 
-def test_tuners_run_fits_in_parallel_that_never_resume_one_another(framework, columns, assembler, store):
+def test_tuners_run_fits_in_parallel_that_never_resume_one_another(
+    framework, columns, assembler, store, tmp_path
+):
     estimator = framework.estimator(store=store, run_id="tuned")
     tuner = TrainValidationSplit(
         estimator=Pipeline(stages=[assembler, estimator]),
@@ -69,6 +71,13 @@ def test_tuners_run_fits_in_parallel_that_never_resume_one_another(framework, co
     ]
     assert len({each.getRunId() for each in models}) == 3
     assert tuned.validationMetrics[1] < tuned.validationMetrics[0]
+
+    tuned.write().option("persistSubModels", "false").save(str(tmp_path / "tuned"))
+    loaded = type(tuned).load(str(tmp_path / "tuned"))
+    np.testing.assert_array_equal(
+        *(framework.weights(each.bestModel.stages[-1].getModel()) for each in (loaded, tuned))
+    )
+    assert [list(each.values()) for each in loaded.getEstimatorParamMaps()] == [[1], [4]]
 
 
 def test_cross_validation_stages_each_fold_once_and_is_saved(columns, assembler, store, tmp_path):

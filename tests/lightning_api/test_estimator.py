@@ -52,7 +52,8 @@ def test_a_lightning_1_module_learns_xor_and_a_callback_counts_epochs(spark, tmp
             self.log("batches", float(len(outputs)))
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.05)
+            optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, gamma=0.5)]
 
     class Counts(pl.Callback):
         epochs = 0
@@ -75,7 +76,8 @@ def test_a_lightning_1_module_learns_xor_and_a_callback_counts_epochs(spark, tmp
         input_shapes=[[-1, 2]],
         epochs=3,
         train_steps_per_epoch=50,
-        callbacks=[counts],
+        callbacks=[counts, pl.callbacks.LearningRateMonitor()],
+        logger=True,
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -84,6 +86,7 @@ def test_a_lightning_1_module_learns_xor_and_a_callback_counts_epochs(spark, tmp
     assert "training_epoch_end is from Lightning 1" in said and "hooks of Counts: on_epoch_end" in said
     assert ((tmp_path / "count").read_text(), counts.epochs) == ("3 of 50", 0)
     assert [row.y__output for row in model.transform(df).collect()] == [0, 1, 1, 0]
+    assert [epoch["lr-Adam"] for epoch in model.getEpochMetrics()] == pytest.approx([0.05, 0.05, 0.025])
     assert not {"log", "training_epoch_end", "on_train_start"} & vars(model.getModel()).keys()
 
 

@@ -104,6 +104,17 @@ def test_two_workers_equal_one_process_with_sparse_gradients_weights_groups_and_
 
 
 def test_a_custom_step_that_clips_gets_averaged_gradients_and_no_extra_update(regression, tmp_path):
+    class SumOfLabels(torchmetrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("labels", [], "cat")
+
+        def update(self, output, label):
+            self.labels.append(label.double())
+
+        def compute(self):
+            return torchmetrics.utilities.dim_zero_cat(self.labels).sum()
+
     def clipped(
         model, optimizer, transform_outputs, loss_fn, inputs, labels, sample_weights, passes, batch_idx
     ):
@@ -121,7 +132,11 @@ def test_a_custom_step_that_clips_gets_averaged_gradients_and_no_extra_update(re
     estimator = Torch().estimator(
         train_minibatch_fn=clipped, backend=LocalBackend(2), data_loader_class=loader, momentum=0.0
     )
-    model = estimator.fit_on_parquet(**regression.paths)
+    # With one validation row, rank 1 has only a stand-in for a metric that keeps its rows in a list.
+    one_row = write_rows(tmp_path / "val", x=regression.x[:1], y=regression.y[:1])
+    estimator.setMetrics([SumOfLabels()])
+    model = estimator.fit_on_parquet(train_path=regression.paths["train_path"], val_path=one_row)
+    assert model.getEpochMetrics()[0]["val_group_0_y"] == pytest.approx(regression.y[0])
     design, expected = np.c_[regression.x, np.ones(24)], np.zeros(4)
     for index, rows in enumerate(np.c_[take("train", 0)[:3], take("train", 1)[:3]]):
         gradient = design[rows].T @ (design[rows] @ expected - regression.y[rows]) / 4
