@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -31,6 +32,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips", action="store_true", help="fail if a test is skipped, unless for lack of sample files"
     )
+
+
+def pytest_collection_finish():
+    # The frameworks are imported by now, and every collection would walk their objects.
+    gc.freeze()
 
 
 def pytest_sessionfinish(session):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import pickle
@@ -65,7 +66,11 @@ def _run(ticket: Ticket, placement: Placement) -> Any:
             mailbox=ticket.mailbox,
         )
     )
+    # Loading imports a framework, whose objects stay for good. Collections would walk them over and over.
+    gc.disable()
     fn, args, kwargs = load_job(ticket.mailbox)
+    gc.freeze()
+    gc.enable()
     return fn(*args, **kwargs)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -140,11 +141,12 @@ class HorovodModel(ModelParams, Saveable, Model):
             if known is None and shape is None:
                 return None
             batch[name] = self._made_up(field.dataType, (2, *((shape or ()) if known is None else known)))
-        try:
-            transformation = self._applied_transformation()
-            return self._measure_outputs(scorer, transformation(batch) if transformation else batch)
-        except Exception:
-            return self._measure_outputs(scorer, batch)
+        if transformation := self._applied_transformation():
+            # It may refuse or drop made-up rows.
+            with suppress(Exception):
+                if sizes := self._measure_outputs(scorer, transformation(dict(batch))):
+                    return sizes
+        return self._measure_outputs(scorer, batch)
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
         if not (is_vector(field.dataType) or isinstance(field.dataType, types.ArrayType)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import hashlib
 import threading
 from abc import ABC, abstractmethod
@@ -54,8 +55,12 @@ class PackedScorer:
     def shared(self) -> Scorer:
         with _loading:
             if self.digest not in _loaded:
+                if len(_loaded) == _KEPT_PER_PROCESS:
+                    _loaded.popitem(last=False)
+                    gc.unfreeze()
+                    gc.collect()
                 _loaded[self.digest] = self.copy()
+                # pyspark collects garbage after every task, which takes long over a framework's objects.
+                gc.freeze()
             _loaded.move_to_end(self.digest)
-            while len(_loaded) > _KEPT_PER_PROCESS:
-                _loaded.popitem(last=False)
             return _loaded[self.digest]

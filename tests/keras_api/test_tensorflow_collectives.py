@@ -19,7 +19,7 @@ def exercise():
         seen["gathered"] = collectives.allgather_object("x" * 5000 * context.rank)
         collectives.barrier()
         context.exchange("ready", "")
-        collectives.timeout = 0.5
+        collectives._watchdog._timeout = 0.5  # Starting up needs the longer one.
         if context.rank == 0:
             began = time.monotonic()
             with pytest.raises(TimeoutError) as caught:

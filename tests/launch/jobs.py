@@ -38,7 +38,7 @@ class OwnProcesses:
 class SequentialFileSystem(AbstractFileSystem):
     """Needs a token, and can neither append nor rename."""
 
-    protocol = "sequential"
+    protocol = "appendless"
     root_marker = "/"
 
     def __init__(self, token):

@@ -10,7 +10,7 @@ from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from tests.launch import jobs
 
-fsspec.register_implementation("sequential", jobs.SequentialFileSystem, clobber=True)
+fsspec.register_implementation("appendless", jobs.SequentialFileSystem, clobber=True)
 
 
 def launch(backend, fn, args, folder, options=None, **keywords):
@@ -114,7 +114,7 @@ def test_a_file_system_with_no_append_works_and_its_option_stays_secret(tmp_path
             raise PermissionError(f"refused {token}")
 
     with pytest.raises(WorkerError, match=r"PermissionError: refused \*\*\*") as caught:
-        launch(LocalBackend(2), job, (), f"sequential://{tmp_path}", {"token": "open-sesame"})
+        launch(LocalBackend(2), job, (), f"appendless://{tmp_path}", {"token": "open-sesame"})
     screen = capsys.readouterr()
     assert "[1]<stdout>:using *** ['rank 0', 'rank 1']" in screen.out
     logs = [file.read_text() for file in tmp_path.iterdir()]
@@ -123,7 +123,7 @@ def test_a_file_system_with_no_append_works_and_its_option_stays_secret(tmp_path
 
 def test_a_store_error_on_the_driver_does_not_quote_the_option(tmp_path):
     with pytest.raises(OSError, match=r"token \*\*\* was refused"):
-        launch(LocalBackend(), print, (), f"sequential://{tmp_path}", {"token": "wrong-word"})
+        launch(LocalBackend(), print, (), f"appendless://{tmp_path}", {"token": "wrong-word"})
 
 
 @pytest.mark.parametrize("backend", [LocalBackend, object(), 2])

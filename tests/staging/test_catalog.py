@@ -77,5 +77,6 @@ def test_what_a_killed_driver_left_is_removed_and_nothing_else_is(spark, store):
 def test_a_dataset_that_the_frame_reads_is_not_evicted_under_it(spark, tmp_path):
     store = LocalStore(tmp_path, max_cached_datasets=1)
     df = spark.read.parquet(staged_url(spark.range(2), store)).selectExpr("id + 1 id")
-    assert staged_rows(df, store) == {"id": [1, 2]}
+    # Spark reads a folder's files in an order of its own.
+    assert sorted(staged_rows(df, store)["id"]) == [1, 2]
     assert df.count() == 2
