@@ -17,9 +17,12 @@ demo: java .venv/demo-installed
 test: java .venv/all-installed
 	$(BIN)/python $(PYTEST)
 
-# Horovod does not build for this TensorFlow, so Keras runs on torch here.
+# Horovod does not build for this TensorFlow, so Keras runs on torch here. The two files left out are about
+# staging and saving, and run on Horovod in test-classic.
 test-horovod: java .venv-horovod/installed
-	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py
+	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) \
+		--ignore tests/contract/test_data.py --ignore tests/contract/test_spark_ml.py \
+		tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py
 
 test-classic: java .venv-classic/installed
 	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py

@@ -11,7 +11,8 @@ from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.inputs import Inputs, Slots
 from horovod_spark_ext.keras.layout import Shapes, as_tensors
 
-_CPU = "cpu:0"
+# To torch, "cpu:0" is another device than "cpu", and a copy to it turns a variable into a plain tensor.
+_CPU = "cpu" if keras.config.backend() == "torch" else "cpu:0"
 
 
 class Predictor:
