@@ -32,6 +32,7 @@ def assembler(spark):
     return VectorAssembler(inputCols=["a", "b", "c"], outputCol="x")
 
 
+@pytest.mark.timeout(600)  # A second JVM and three frameworks start in it.
 def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(columns, assembler, tmp_path):
     secret = Store.create(str(tmp_path / "store"), storage_options={"token": "open-sesame"})
     for framework in FRAMEWORKS:
@@ -42,7 +43,7 @@ def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(column
     assert not any(b"open-sesame" in path.read_bytes() for path in saved)
 
     command = [sys.executable, "-m", "tests.contract.load_elsewhere", str(tmp_path)]
-    subprocess.run(command, check=True, timeout=220)
+    subprocess.run(command, check=True, timeout=500)
     for framework in FRAMEWORKS:
         found = json.loads((tmp_path / framework.name / "found.json").read_text())
         np.testing.assert_allclose(found["predictions"], PREDICTIONS, atol=1e-5)
