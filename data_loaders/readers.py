@@ -3,7 +3,7 @@
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -179,6 +179,7 @@ class BatchReader(_Reader):
         shuffle: bool = True,
         num_epochs: int | None = None,
         start_row: int = 0,
+        resizes: Sequence[tuple[int, int]] = (),
         shuffle_buffer_size: int | None = None,
         window_bytes: int = WINDOW_BYTES,
         workers_count: int = 2,
