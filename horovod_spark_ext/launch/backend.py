@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 import math
 import numbers
@@ -91,6 +92,7 @@ class ProcessBackend(Backend):
     """A backend whose workers are fresh, supervised Python processes."""
 
     _nics: tuple[str, ...] = ()
+    _num_proc: int | None
 
     def __init__(
         self,
@@ -154,6 +156,16 @@ class ProcessBackend(Backend):
 
     def check_capacity(self, size: int) -> None:
         """Raise if ``size`` workers cannot run at once."""
+
+    def available_size(self, least: int, most: int) -> int:
+        """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
+        return most  # Processes on one host need no slots.
+
+    def with_size(self, size: int) -> ProcessBackend:
+        """A copy of this backend that runs ``size`` workers."""
+        resized = copy.copy(self)
+        resized._num_proc = checked_count("size", size)
+        return resized
 
     def time_limits(self) -> tuple[float, float]:
         """The seconds allowed for starting, and for one rank to wait for another."""

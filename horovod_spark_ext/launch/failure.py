@@ -37,6 +37,21 @@ class WorkerError(RuntimeError):
         self.traceback = traceback
 
 
+class WorkerLostError(WorkerError):
+    """A worker was killed or frozen, or its task, executor or host went away. Another try may succeed."""
+
+
+class Problem(str):
+    """What went wrong with a launch's tasks. ``is_loss`` says that one died or vanished."""
+
+    is_loss: bool
+
+    def __new__(cls, text: str, is_loss: bool = False) -> Problem:
+        problem = super().__new__(cls, text)
+        problem.is_loss = is_loss
+        return problem
+
+
 class PeerLostError(RuntimeError):
     """Another worker ended while this one was waiting for it."""
 

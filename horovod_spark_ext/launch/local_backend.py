@@ -37,7 +37,7 @@ class LocalBackend(ProcessBackend):
         super().__init__(
             env, start_timeout, timeout, stdout, stderr, verbose, prefix_output_with_timestamp, executable
         )
-        self._num_proc = checked_count("num_proc", num_proc)
+        self._num_proc: int = checked_count("num_proc", num_proc)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_proc={self._num_proc})"
