@@ -11,6 +11,7 @@ import fsspec
 
 from horovod_spark_ext.stores import urls
 from horovod_spark_ext.torch_shared.worker import from_bytes, to_bytes
+from horovod_spark_ext.training.course import STATE_KEY
 from horovod_spark_ext.training.run import Run
 
 if TYPE_CHECKING:
@@ -37,10 +38,12 @@ class RunCheckpointIO(_CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         data = to_bytes(checkpoint)
-        if str(path) != self.own_path:
-            fs, name = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
-            fs.makedirs(name.rpartition("/")[0] or ".", exist_ok=True)
-            fs.pipe_file(name, data)
+        if str(path) == self.own_path:
+            self._run.write_checkpoint(data, ends_epoch=not checkpoint[STATE_KEY]["step"])
+            return
+        fs, name = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+        fs.makedirs(name.rpartition("/")[0] or ".", exist_ok=True)
+        fs.pipe_file(name, data)
         if (name := self._name_in_run(path)) is not None:
             self._run.write(name, data)
 
@@ -61,8 +64,8 @@ class RunCheckpointIO(_CheckpointIO):
         fs, name = fsspec.core.url_to_fs(str(path))
         if fs.exists(name):
             fs.rm(name)
-        if (name := self._name_in_run(path)) is not None and self._run.store.saving_runs():
-            self._run.store.delete(self._run.path(name))
+        if (name := self._name_in_run(path)) is not None:
+            self._run.delete(name)
 
     def best_weights(self, callbacks: list[Any]) -> dict[str, Any] | None:
         """The weights that the first ModelCheckpoint with a ``monitor`` found best."""

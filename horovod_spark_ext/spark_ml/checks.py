@@ -38,6 +38,12 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
+        refuse(name, "a positive, finite number of seconds", value)
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         refuse(name, "True or False", value)

@@ -10,6 +10,8 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
@@ -20,16 +22,19 @@ from data_loaders.read_plan import validation_steps
 from data_loaders.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
-from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.launch.dispatch import check_backend
 from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.attempts import Trainer, train
 from horovod_spark_ext.spark_ml.declaration import options_of
+from horovod_spark_ext.spark_ml.keeping import keeping_dataset
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores import Store
+from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.compression import as_compression
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job, Outcome
@@ -41,7 +46,6 @@ from horovod_spark_ext.training.shapes import check_count
 logger = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=HorovodModel)
-Trainer = Callable[[Job], Outcome | None]
 Sample = Mapping[str, Array]
 
 # An odd count, so that the batch axis is not mistaken for a layer's width.
@@ -53,6 +57,7 @@ _FOR_VALIDATION = (
     "val_reader_num_workers",
     "val_async_data_loader_queue_size",
 )
+_FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "keep_checkpoints")
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
 _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
@@ -174,19 +179,27 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         workers = check_backend(backend, spark=spark)
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
-        run = Run.begin(
-            store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
+        begin = partial(
+            Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
         )
-        with open_data(store, self._request(workers)) as data:
+        run = begin()
+        ownership.check_free(store, run.run_id)
+        if not store.saving_runs():
+            self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
+        with open_data(store, replace(self._request(workers), kept=run.dataset)) as data:
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
-            job = self._job(run, data, workers)
+            job = self._job(run, workers, data)
             sample = _sample(job)
             with _random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
-            run.record(finished=False)
-            outcome = _launch(backend, trainer, job, self._worker_env(), spark)
-            run.record(finished=True)
+            # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
+            with ownership.hold(store, run.run_id):
+                run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
+                with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
+                    outcome = train(
+                        backend, trainer, run, partial(self._job, data=data), self._worker_env(), spark
+                    )
         with _random_state_kept():
             return self._fitted(run, data, outcome, sample)
 
@@ -236,7 +249,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
         )
 
-    def _job(self, run: Run, data: PreparedData, workers: int) -> Job:
+    def _job(self, run: Run, workers: int, data: PreparedData) -> Job:
         module = self.getDataModule()
         if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
             raise ValueError(
@@ -262,6 +275,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             val_url=data.val_url,
             continuous_cols=self.getContinuousCols(),
             categorical_cols=self.getCategoricalCols(),
+            checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
+            mixed_precision=self.getMixedPrecision(),
         )
 
     def _reading(self, run: Run, data: PreparedData, workers: int) -> Reading:
@@ -339,23 +354,3 @@ def _sample(job: Job) -> Sample | None:
         logger.debug("The transformation does not run on the driver.", exc_info=True)
         return None
     return rows if row_count(rows) else None
-
-
-def _launch(backend: Any, trainer: Trainer, job: Job, env: dict[str, str], spark: Any) -> Outcome:
-    store, name = job.run.store, defaults.unique_name("workers")
-    mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
-    try:
-        results = run_workers(
-            backend,
-            trainer,
-            (job,),
-            mailbox_url=mailbox,
-            storage_options=store.storage_options,
-            env=env,
-            spark=spark,
-        )
-    finally:
-        if not store.saving_runs():
-            store.delete(mailbox)
-    outcome: Outcome = results[0]
-    return outcome

@@ -135,6 +135,36 @@ class EstimatorParams(ColumnParams):
         "0 shows no progress, 1 a line for each epoch, 2 steps too.", checks.whole(0, 2), default=1
     )
 
+    checkpoint_every_n_steps: Option[int] = option(
+        "Also takes a checkpoint after this many steps of an epoch, at the next whole update.",
+        checks.positive,
+        default=None,
+    )
+    keep_checkpoints: Option[int] = option(
+        "How many of the run's latest checkpoints are kept.", checks.positive, default=3
+    )
+    max_retries: Option[int] = option(
+        "How often a fit starts again from its last checkpoint after losing a worker.",
+        checks.whole(0),
+        default=2,
+    )
+    min_num_proc: Option[int] = option(
+        "The fewest workers to go on with. Each start then takes the slots that there are, up to `num_proc`.",
+        checks.positive,
+        default=None,
+    )
+    start_timeout: Option[float] = option(
+        "Seconds to wait for slots and for the workers to meet. The backend's own if absent.",
+        checks.seconds,
+        default=None,
+    )
+    stall_timeout: Option[float] = option(
+        "Seconds without progress on any worker after which the fit is ended, with the stuck worker's stack. "
+        "Just under the backend's `timeout` if absent.",
+        checks.seconds,
+        default=None,
+    )
+
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
     batch_size: Option[int] = option("Rows in one worker's batch.", checks.positive, default=32)
     val_batch_size: Option[int] = option(
@@ -165,6 +195,11 @@ class EstimatorParams(ColumnParams):
     )
     backward_passes_per_step: Option[int] = option(
         "Batches whose gradients are averaged into one update.", checks.positive, default=1
+    )
+    mixed_precision: Option[str] = option(
+        "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their type.",
+        checks.one_of("bfloat16", "float16"),
+        default=None,
     )
     gradient_compression: Option[Any] = option(
         "`Compression.fp16` sends gradients between workers as 16-bit floats.",

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import hashlib
 import logging
 import re
 import time
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 KEY_LENGTH = 32
 _NAME = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}-[0-9a-f]{{8}}")
 _LAST_USED = "_last_used"
+_KEPT_BY = "_kept_by."
 
 
 @dataclass(frozen=True)
@@ -100,9 +102,20 @@ def use(store: Store, name: str) -> Iterator[Manifest | None]:
 
 
 def discard(store: Store, name: str) -> None:
-    """Removes a dataset that turned out to be damaged, unless someone else is writing or using it."""
+    """Removes a dataset that cannot be reused, unless someone else is writing, using or keeping it."""
     with contextlib.suppress(OSError):
-        _remove(store, name)
+        if not _is_kept(store, name):
+            _remove(store, name)
+
+
+def keep(store: Store, name: str, run_id: str) -> None:
+    """Exempts a dataset from the store's limits, until `let_go` or until the run is deleted."""
+    store.write_text(_keeper_path(store, name, run_id), run_id)
+
+
+def let_go(store: Store, run_id: str) -> None:
+    for name in _names(store):
+        store.delete(_keeper_path(store, name, run_id))
 
 
 def trim(store: Store, spare: Iterable[str] = ()) -> None:
@@ -117,7 +130,8 @@ def trim(store: Store, spare: Iterable[str] = ()) -> None:
             too_large = store.max_cached_bytes is not None and size > store.max_cached_bytes
             if count <= store.max_cached_datasets and not too_large:
                 break
-            if not dataset.in_use and dataset.name not in spared and _remove(store, dataset.name):
+            is_needed = dataset.in_use or dataset.name in spared or _is_kept(store, dataset.name)
+            if not is_needed and _remove(store, dataset.name):
                 count, size = count - 1, size - dataset.size_bytes
     except Exception as error:
         # A fit must not fail over housekeeping, such as another user's files that we may not delete.
@@ -180,6 +194,17 @@ def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
         return False
     store.delete(folder)
     return True
+
+
+def _keeper_path(store: Store, name: str, run_id: str) -> str:
+    return urls.join(folder_of(store, name), _KEPT_BY + hashlib.sha256(run_id.encode()).hexdigest()[:16])
+
+
+def _is_kept(store: Store, name: str) -> bool:
+    folder = folder_of(store, name)
+    marks = (each for each in files.children(*store.locate(folder)) if each.startswith(_KEPT_BY))
+    run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
+    return any(run_id and store.exists(store.get_run_path(run_id)) for run_id in run_ids)
 
 
 def _names(store: Store) -> list[str]:

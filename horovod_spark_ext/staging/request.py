@@ -27,6 +27,7 @@ class DataRequest:
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
+    kept: dict[str, str] | None = None  # The `PreparedData.staged` of an unfinished fit that this one ends.
 
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):
@@ -58,6 +59,7 @@ class PreparedData:
     val_url: str | None
     metadata: dict[str, dict[str, Any]]
     dataset_idx: int | None
+    staged: dict[str, str] | None = None  # The dataset's `name` in the cache, and a digest of its `plan`.
 
 
 def _checked_validation(validation: object) -> float | str | None:

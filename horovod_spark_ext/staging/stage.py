@@ -110,6 +110,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
             val_url=folders.get("val"),
             metadata=handles.get_dataset_properties(staged.dataset_idx)[2],
             dataset_idx=staged.dataset_idx,
+            staged={"name": staged.binding.name, "plan": staged.plan_digest},
         )
 
 
@@ -119,6 +120,7 @@ class _Staged:
     binding: handles.Binding
     manifest: Manifest
     options: ColumnOptions
+    plan_digest: str
 
 
 @contextlib.contextmanager
@@ -135,6 +137,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     identity = functools.cache(functools.partial(identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
     key = digest([FORMAT_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
+    plan_digest = digest(plan.describe())
 
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         handle = held.enter_context(handles.hold((store.prefix_path, frame_token(df), key)))
@@ -147,8 +150,10 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         for name in sources:
             held.enter_context(catalog.lease(store, name))
         with _lock_for(store, key):
-            name, manifest = _find(store, key, request, held) or _write(
-                df, identity, plan, request, store, key, held
+            name, manifest = (
+                _kept(store, key, plan_digest, request, held)
+                or _find(store, key, request, held)
+                or _write(df, identity, plan, request, store, key, held)
             )
         catalog.trim(store)
         on_exit.callback(catalog.trim, store, sources)
@@ -158,7 +163,35 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request)
         handles.bind(handle, binding)
-        yield _Staged(handle.idx, binding, manifest, plan.options)
+        yield _Staged(handle.idx, binding, manifest, plan.options, plan_digest)
+
+
+def _kept(
+    store: Store, key: str, plan_digest: str, request: DataRequest, held: contextlib.ExitStack
+) -> tuple[str, Manifest] | None:
+    """An unfinished run's cursor and split belong to the files that it began with."""
+    if request.kept is None:
+        return None
+    name, manifest = request.kept["name"], None
+    if request.kept["plan"] != plan_digest:
+        problem = "this fit has other columns or another split"
+    else:
+        problem, manifest = "they have been deleted", held.enter_context(catalog.use(store, name))
+    folder = urls.redact(catalog.folder_of(store, name))
+    if manifest is None:
+        warnings.warn(
+            f"The unfinished run cannot go on with the rows staged at {folder}, because {problem}. It goes "
+            "on with this frame, so it may now validate on rows that it has trained on.",
+            stacklevel=2,
+        )
+        return None
+    if not name.startswith(key):
+        warnings.warn(
+            f"The run is unfinished, so it goes on with the rows staged at {folder}, which may differ from "
+            "this frame's. To train on the frame as it is now, choose another run_id.",
+            stacklevel=2,
+        )
+    return name, manifest
 
 
 def _find(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import glob
 import posixpath
+import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import fsspec
@@ -15,6 +16,8 @@ from fsspec.dircache import DirCache
 from fsspec.implementations.local import LocalFileSystem
 
 from horovod_spark_ext.stores import urls
+
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 
 
 def connect(url: str, storage_options: Mapping[str, Any] | None) -> fsspec.AbstractFileSystem:
@@ -32,9 +35,22 @@ def make_parents(fs: fsspec.AbstractFileSystem, path: str) -> None:
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
-def write_bytes(fs: fsspec.AbstractFileSystem, path: str, data: bytes) -> None:
+def write_bytes(
+    fs: fsspec.AbstractFileSystem, path: str, data: bytes, guard: Callable[[], None] = lambda: None
+) -> None:
+    """`guard` may raise to call the write off. It runs as late as the file system allows."""
     with _whole_file(fs, path) as target:
+        if target == path:
+            guard()
         fs.pipe_file(target, data)
+        if target != path:
+            guard()
+
+
+def delete_drafts(fs: fsspec.AbstractFileSystem, folder: str) -> None:
+    """Removes what killed writers left half written."""
+    for name in filter(_DRAFT.fullmatch, children(fs, folder)):
+        delete(fs, posixpath.join(folder, name))
 
 
 def upload(fs: fsspec.AbstractFileSystem, local_file: str, path: str) -> None:

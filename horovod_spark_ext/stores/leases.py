@@ -8,7 +8,8 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from horovod_spark_ext.stores import files, urls
 from horovod_spark_ext.stores.base import Store
@@ -24,19 +25,26 @@ RENEWAL_SECONDS = 20.0
 @contextlib.contextmanager
 def lease(store: Store, folder: str, name: str) -> Iterator[None]:
     """Holds `name` while open. Any number of holders may share a name, and none ever waits."""
-    path = urls.join(folder, f"{name}.{uuid.uuid4().hex}")
+    with renewed(store, urls.join(folder, f"{name}.{uuid.uuid4().hex}"), RENEWAL_SECONDS, {}):
+        yield
+
+
+@contextlib.contextmanager
+def renewed(store: Store, path: str, seconds: float, details: Mapping[str, Any]) -> Iterator[None]:
+    """Writes a lease every `seconds` while open, and then removes it."""
     released = threading.Event()
+    shown = urls.redact(path)
 
     def write() -> None:
-        content = {"format_version": FORMAT_VERSION, "expires": time.time() + LIFETIME_SECONDS}
+        content = {"format_version": FORMAT_VERSION, "expires": time.time() + LIFETIME_SECONDS, **details}
         store.write_text(path, json.dumps(content))
 
     def renew() -> None:
-        while not released.wait(RENEWAL_SECONDS):
+        while not released.wait(seconds):
             try:
                 write()
             except Exception as error:
-                logger.warning("Could not renew the lease on %s, and will try again: %s", name, error)
+                logger.warning("Could not renew the lease %s, and will try again: %s", shown, error)
 
     write()
     renewer = threading.Thread(target=renew, name="horovod-spark-lease", daemon=True)
@@ -49,7 +57,7 @@ def lease(store: Store, folder: str, name: str) -> Iterator[None]:
         try:
             store.delete(path)
         except Exception as error:
-            logger.warning("Could not release the lease on %s, so it will expire instead: %s", name, error)
+            logger.warning("Could not release the lease %s, so it will expire instead: %s", shown, error)
 
 
 def held_names(store: Store, folder: str) -> set[str]:

@@ -42,6 +42,16 @@ class Steps:
         if self._is_pending:
             self._update()
 
+    def unapplied(self) -> list[torch.Tensor | None] | None:
+        """This rank's gradients that wait for an update. Between updates, only a user's step leaves any."""
+        return [each.grad for each in self._trained()] if self._is_pending else None
+
+    def take_up(self, unapplied: list[torch.Tensor | None] | None) -> None:
+        if unapplied is not None:
+            self._is_pending = True
+            for parameter, gradient in zip(self._trained(), unapplied, strict=True):
+                parameter.grad = gradient
+
     def _average(self) -> None:
         self._averager.average(self._trained())
 

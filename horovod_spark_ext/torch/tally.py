@@ -55,6 +55,16 @@ class Tally:
         self._rows += rows
         metric_state.restore(before)
 
+    def state(self) -> dict[str, Any]:
+        stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
+        return {"sums": self._sums, "rows": self._rows, "stateful": stateful}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._sums, self._rows = state["sums"], state["rows"]
+        for name, values in state["stateful"].items():
+            if name in self._metrics:
+                metric_state.restore([(self._metrics[name][1], values)])
+
     def finish(self, collectives: Collectives) -> dict[str, float]:
         """The values, the same on every rank. The tally then starts afresh."""
         own = {name: float(total) for name, total in self._sums.items()}

@@ -10,6 +10,7 @@ import torch
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
 from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
+from horovod_spark_ext.torch_shared import rank_state
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
@@ -43,6 +44,7 @@ class _Fit:
         self._tally = Tally(parts["metrics"], targets.columns, worker.device)
         self._saved = worker.read_checkpoint()
         self._course = Course(worker.job, worker.context, state_in(self._saved))
+        self._own_state: bytes | None = self._course.own_part((self._saved or {}).get(rank_state.RANKS_KEY))
 
     def run(self) -> Outcome | None:
         worker, course = self._worker, self._course
@@ -86,27 +88,40 @@ class _Fit:
     def _epoch(self, steps: Steps, train: Feed, val: Feed | None) -> None:
         worker, course = self._worker, self._course
         torch.manual_seed(course.begin_epoch())
+        if self._own_state is not None:
+            own = rank_state.restore(worker, self._module, self._own_state)
+            self._tally.load(own["tally"])
+            steps.take_up(own["steps"])
+            self._own_state = None
         self._module.train()
-        train.steps = course.epoch_steps
-        for index, item in enumerate(train):
+        last_step = course.epoch_steps
+        train.steps = last_step - course.step
+        for index, item in enumerate(train, course.step):
             batch = self._objective.columns(item, worker.device)
             self._count(batch, *steps.train(batch, index))
-            course.report_step(index + 1, train.steps)
+            course.report_step(index + 1, last_step)
+            if course.is_checkpoint_due(index + 1):
+                course.pause(index + 1)
+                own = {"tally": self._tally.state(), "steps": steps.unapplied()}
+                self._save({rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
         steps.end_epoch()
         metrics = self._tally.finish(worker.collectives)
         worker.share(self._module.buffers())
         if val is not None:
             metrics |= {VALIDATION_PREFIX + name: value for name, value in self._validate(val).items()}
-        course.end_epoch(train.steps, metrics)
-        if worker.context.rank == 0 and worker.job.run.store.saving_runs():
-            state: dict[str, Any] = {
+        course.end_epoch(last_step, metrics)
+        self._save({})
+
+    def _save(self, extras: dict[str, Any]) -> None:
+        run = self._worker.job.run
+        if self._worker.context.rank == 0 and run.store.saving_runs():
+            state = {
                 "model": self._module.state_dict(),
                 "optimizer": self._optimizer.state_dict(),
+                "optimizer_class": type(self._optimizer).__name__,
+                STATE_KEY: self._course.state(),
             }
-            state["optimizer_class"] = type(self._optimizer).__name__
-            worker.job.run.write(
-                worker.job.run.checkpoint_name, to_bytes({**state, STATE_KEY: course.state()})
-            )
+            run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._course.step)
 
     def _validate(self, val: Feed) -> dict[str, float]:
         with evaluating(self._module), torch.no_grad():

@@ -44,7 +44,7 @@ class Worker:
         share(self.collectives, tensors)
 
     def read_checkpoint(self) -> dict[str, Any] | None:
-        data = self.job.run.read(self.job.run.checkpoint_name)
+        data = self.job.run.read_checkpoint()
         return None if data is None else from_bytes(data)
 
 
@@ -75,8 +75,8 @@ def to_bytes(checkpoint: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def from_bytes(data: bytes) -> dict[str, Any]:
-    checkpoint: dict[str, Any] = torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+def from_bytes(data: bytes, device: torch.device | str = "cpu") -> dict[str, Any]:
+    checkpoint: dict[str, Any] = torch.load(io.BytesIO(data), map_location=device, weights_only=False)
     return checkpoint
 
 

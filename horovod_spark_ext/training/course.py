@@ -6,10 +6,10 @@ import copy
 import multiprocessing
 import random
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,11 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Under this name each framework's checkpoint carries `Course.state()`.
 STATE_KEY = "horovod_spark_ext"
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -35,6 +37,10 @@ class _Position:
     rows_trained: int = 0
     stopped: bool = False
     epoch_metrics: list[dict[str, float]] = field(default_factory=list)
+    # Since version 2.
+    step: int = 0  # Inside `epoch`, which has `epoch_steps` of them.
+    epoch_steps: int = 0
+    resizes: list[list[int]] = field(default_factory=list)  # Each a row, and the workers there were till it.
 
 
 class Course:
@@ -50,16 +56,26 @@ class Course:
         self._at = at = _restore(job, saved) if saved else _Position(job.run.fit_number, rows, context.size)
         # What the learning rate in hand, the user's or the checkpoint's, must be multiplied by.
         self.lr_factor = job.lr_scale / at.lr_scale
-        if (at.dataset_rows, at.workers) != (rows, context.size):
-            # The rows left in the old pass mean nothing in another deal, so start the next pass.
+        if at.dataset_rows != rows:
+            # The rows left in the old pass mean nothing in other data, so start the next pass.
             at.first_row = at.first_row // at.dataset_rows * rows
-            at.rows_trained = -(-at.rows_trained // at.dataset_rows) * rows
+            at.rows_trained, at.resizes = -(-at.rows_trained // at.dataset_rows) * rows, []
+        elif at.workers != context.size:
+            at.resizes.append([at.rows_trained, at.workers])
+        if at.step and at.epoch_steps != job.reading.train_steps:
+            # The same share of an epoch of another length, back to a whole update.
+            at.step = at.step * job.reading.train_steps // at.epoch_steps
+            at.step -= at.step % job.backward_passes_per_step
+        at.epoch_steps = job.reading.train_steps
         if at.fit_number != job.run.fit_number:
             at.first_epoch, at.first_row, at.stopped, at.epoch_metrics = at.epoch, at.rows_trained, False, []
         at.fit_number, at.lr_scale = job.run.fit_number, job.lr_scale
         at.dataset_rows, at.workers = rows, context.size
 
-        self.reading = replace(job.reading, rank=context.rank, size=context.size, start_row=at.rows_trained)
+        resizes = tuple((row, size) for row, size in at.resizes)
+        self.reading = replace(
+            job.reading, rank=context.rank, size=context.size, start_row=at.rows_trained, resizes=resizes
+        )
         self.last_epoch = at.epoch if at.stopped else max(at.epoch, at.first_epoch + job.epochs)
         self._steps_left: int | None = None
         self._last_row: int | None = None
@@ -76,7 +92,8 @@ class Course:
             self._steps_left = finite_steps(
                 at.dataset_rows, passes, reading.batch_size, reading.size, at.rows_trained
             )
-        self.last_epoch = min(self.last_epoch, at.epoch - (-self._steps_left // reading.train_steps))
+        epochs_left = -(-(at.step + self._steps_left) // reading.train_steps) if self._steps_left else 0
+        self.last_epoch = min(self.last_epoch, at.epoch + epochs_left)
 
     @property
     def epoch(self) -> int:
@@ -96,7 +113,12 @@ class Course:
     def epoch_steps(self) -> int:
         """This epoch's steps. Only the last epoch of a finite ``loader_num_epochs`` can be short."""
         steps = self.reading.train_steps
-        return steps if self._steps_left is None else min(steps, self._steps_left)
+        return steps if self._steps_left is None else min(steps, self.step + self._steps_left)
+
+    @property
+    def step(self) -> int:
+        """The steps of this epoch that the cursor has passed: 0, unless it was paused or resumed inside it."""
+        return self._at.step
 
     @property
     def epoch_metrics(self) -> list[dict[str, float]]:
@@ -105,21 +127,41 @@ class Course:
     def begin_epoch(self) -> int:
         """Seed Python and NumPy for this epoch and rank, and return the seed for the framework.
 
-        A seed for each epoch makes a resumed run draw the same dropout masks as an unbroken one.
+        A seed for each epoch makes a resumed run draw the same dropout masks as an unbroken one. Inside an
+        epoch that takes ``own_part`` too.
         """
         self._epoch_began = time.perf_counter()
-        seed = int(np.random.SeedSequence((self._job.run.seed, self.epoch, self._rank)).generate_state(1)[0])
+        key = (self._job.run.seed, self.epoch, self._rank, *([self.step] if self.step else []))
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
         return seed
 
-    def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
-        """Move the cursor past ``steps`` batches and record the epoch. Call it before the checkpoint."""
+    def is_checkpoint_due(self, step: int) -> bool:
+        """Whether one is taken inside the epoch after ``step``, which counts from 1. Never inside an update."""
+        every, passes = self._job.checkpoint_every_n_steps, self._job.backward_passes_per_step
+        if every is None or step >= self.epoch_steps or not self._job.run.store.saving_runs():
+            return False
+        return step % passes == 0 and step // every > (step - passes) // every
+
+    def pause(self, step: int) -> None:
+        """Move the cursor to the end of ``step`` of this epoch. Call it before a checkpoint."""
         at = self._at
+        steps, at.step = step - at.step, step
         at.rows_trained += steps * self.reading.batch_size * self.reading.size
         if self._steps_left is not None and self._last_row is not None:
             self._steps_left -= steps
             at.rows_trained = min(at.rows_trained, self._last_row) if self._steps_left else self._last_row
+
+    def own_part(self, parts: Sequence[T] | None) -> T | None:
+        """This rank's entry in what a checkpoint inside an epoch gathered from the ranks, if it has one."""
+        return parts[self._rank] if self.step and parts and self._rank < len(parts) else None
+
+    def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
+        """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint."""
+        at = self._at
+        self.pause(steps)
+        at.step = 0
         at.epoch_metrics.append({"epoch": at.epoch, **metrics})
         at.epoch += 1
         at.stopped = stop
@@ -153,6 +195,22 @@ def _restore(job: Job, saved: Mapping[str, Any]) -> _Position:
     version = values.pop("format_version", None)
     check_version(f"The checkpoint of run {job.run.run_id!r}", version, FORMAT_VERSION)
     return _Position(**values)
+
+
+def random_state() -> dict[str, Any]:
+    """That of Python and NumPy, fit for JSON."""
+    numpy_state: Any = np.random.get_state()
+    version, words, gauss = random.getstate()
+    return {
+        "python": [version, list(words), gauss],
+        "numpy": [numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]],
+    }
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words), gauss))
+    np.random.set_state(tuple(state["numpy"]))
 
 
 @contextmanager

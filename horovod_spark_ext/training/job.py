@@ -33,6 +33,8 @@ class Job:
     val_url: str | None
     continuous_cols: list[str] | None = None
     categorical_cols: list[str] | None = None
+    checkpoint_every_n_steps: int | None = None
+    mixed_precision: str | None = None
 
     @property
     def has_custom_batches(self) -> bool:

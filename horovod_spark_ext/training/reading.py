@@ -34,6 +34,7 @@ class Reading:
     size: int = 1
     seed: int = 0
     start_row: int = 0
+    resizes: tuple[tuple[int, int], ...] = ()
     passes: int | None = None
     shuffle: bool = True
     shuffle_buffer_size: int | None = None
@@ -57,6 +58,7 @@ class Reading:
             shuffle=self.shuffle,
             num_epochs=self.passes,
             start_row=self.start_row,
+            resizes=self.resizes,
             shuffle_buffer_size=self.shuffle_buffer_size,
             workers_count=self.train_workers,
             **self._shared_arguments(),

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import io
 import json
 import secrets
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RECORD = "run.json"
+_ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
+
+
+class SupersededError(RuntimeError):
+    """A later attempt, of this driver or another, has taken the run over."""
 
 
 def check_version(what: str, version: object, known: int) -> None:
@@ -28,7 +37,10 @@ def check_version(what: str, version: object, known: int) -> None:
 
 @dataclass(frozen=True)
 class Run:
-    """One fit's view of its run. A fit that never finished keeps its number when it is started again."""
+    """One attempt's view of its run. A fit that never finished keeps its number when it is started again.
+
+    Each launch of workers is an attempt. Only the latest may write.
+    """
 
     store: Store
     run_id: str
@@ -36,51 +48,95 @@ class Run:
     suffix: str  # Of the checkpoint's file name.
     fit_number: int
     seed: int
+    attempt: int = 0
+    first_attempt: int = 1  # Of this fit.
+    dataset: dict[str, str] | None = None  # What staging needs to find this fit's rows again.
+    keep: int = 3
+    # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
+    resumes: Checkpoint | str | None = None
 
     @classmethod
     def begin(cls, store: Store, run_id: str, framework: str, suffix: str, seed: int | None) -> Run:
         """Look the run up, writing nothing. With no ``seed`` it keeps the run's own, or draws one."""
-        record = {"fit_number": 0, "finished": True, "seed": secrets.randbits(31)}
-        path = urls.join(store.get_run_path(run_id), _RECORD)
-        if store.saving_runs() and store.exists(path):
-            stored = json.loads(store.read(path))
-            check_version(f"Run {run_id!r}", stored.get("format_version"), FORMAT_VERSION)
-            if stored["framework"] != framework:
-                raise ValueError(
-                    f"run_id {run_id!r} belongs to a {stored['framework']} estimator, and this is a "
-                    f"{framework} one. Choose another run_id."
-                )
-            record = stored
-        fit_number = record["fit_number"] + record["finished"]
-        return cls(store, run_id, framework, suffix, fit_number, record["seed"] if seed is None else seed)
+        run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
+        if (stored := run._stored()) is None:
+            return run
+        if stored["framework"] != framework:
+            raise ValueError(
+                f"run_id {run_id!r} belongs to a {stored['framework']} estimator, and this is a "
+                f"{framework} one. Choose another run_id."
+            )
+        run = replace(run, seed=stored["seed"] if seed is None else seed, attempt=stored["attempt"])
+        if stored["finished"]:
+            return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
+        run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
+        return replace(run, dataset=stored["dataset"]) if run.has_progress() else run
+
+    def next_attempt(self) -> Run:
+        """Shut out the workers of earlier attempts, then choose the checkpoint to go on from."""
+        run = replace(self, attempt=self.attempt + 1, resumes=None)
+        if not self.store.saving_runs():
+            return run
+        self.write(_RECORD, run._record(finished=False))
+        for folder in (self.store.get_run_path(self.run_id), self._series.folder):
+            files.delete_drafts(*self.store.locate(folder))
+        had_numbered = bool(self._series.newest_first())
+        if (checkpoint := self._series.newest_whole()) is not None:
+            return replace(run, resumes=checkpoint)
+        # It is all that a run of format version 1 has.
+        plain = self.read(self.checkpoint_name)
+        is_usable = plain is not None and (not had_numbered or _is_whole_archive(plain))
+        return replace(run, resumes=self.checkpoint_name) if is_usable else run
+
+    def has_progress(self) -> bool:
+        """Whether this fit, and not only an earlier one, has left a checkpoint."""
+        return any(each.attempt >= self.first_attempt for each in self._series.newest_first())
 
     def record(self, *, finished: bool) -> None:
-        record = {
-            "format_version": FORMAT_VERSION,
-            "framework": self.framework,
-            "fit_number": self.fit_number,
-            "finished": finished,
-            "seed": self.seed,
-        }
-        self.write(_RECORD, json.dumps(record).encode())
+        self.write(_RECORD, self._record(finished=finished))
 
     @property
     def checkpoint_name(self) -> str:
         name = self.store.get_checkpoint_filename()
         return name if name.endswith(self.suffix) else name + self.suffix
 
+    def read_checkpoint(self) -> bytes | None:
+        """The checkpoint that this attempt starts from, if any."""
+        if self.resumes is None:
+            return None
+        data = self.read(self.resumes) if isinstance(self.resumes, str) else self._series.read(self.resumes)
+        if data is None:
+            raise OSError(f"The checkpoint of run {self.run_id!r} changed after the driver had checked it.")
+        return data
+
+    def write_checkpoint(self, data: bytes, *, ends_epoch: bool) -> None:
+        """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it."""
+        if self.store.saving_runs():
+            self._check_latest()
+            self._series.add(data, self.attempt, self.keep)
+            if ends_epoch:
+                self.write(self.checkpoint_name, data)
+
     def path(self, name: str) -> str:
         return urls.join(self.store.get_run_path(self.run_id), name)
 
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it is absent or the store keeps no runs."""
-        found = self.store.saving_runs() and self.store.exists(self.path(name))
-        return self.store.read(self.path(name)) if found else None
+        try:
+            # Not exists(), which takes a failing store for a missing file.
+            return self.store.read(self.path(name)) if self.store.saving_runs() else None
+        except FileNotFoundError:
+            return None
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
         if self.store.saving_runs():
-            self.store.write_bytes(self.path(name), data)
+            files.write_bytes(*self.store.locate(self.path(name)), data, guard=self._check_latest)
+
+    def delete(self, name: str) -> None:
+        if self.store.saving_runs():
+            self._check_latest()
+            self.store.delete(self.path(name))
 
     @contextmanager
     def local_folder(self) -> Iterator[tuple[Path, Callable[[], None]]]:
@@ -88,3 +144,39 @@ class Run:
         copy = self.store.sync_fn(self.run_id)
         with self.store.get_local_output_dir_fn(self.run_id)() as folder:
             yield Path(folder), lambda: copy(folder) if self.store.saving_runs() else None
+
+    @property
+    def _series(self) -> Series:
+        return Series(self.store, self.path(FOLDER))
+
+    def _record(self, *, finished: bool) -> bytes:
+        names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2)
+        record = {"format_version": FORMAT_VERSION, "finished": finished}
+        return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
+
+    def _stored(self) -> dict[str, Any] | None:
+        if (data := self.read(_RECORD)) is None:
+            return None
+        try:
+            stored: dict[str, Any] = json.loads(data)
+        except ValueError:
+            raise ValueError(
+                f"{urls.redact(self.path(_RECORD))} is damaged. Restore it, or choose another run_id."
+            ) from None
+        check_version(f"Run {self.run_id!r}", stored.get("format_version"), FORMAT_VERSION)
+        return _ADDED_IN_VERSION_2 | stored
+
+    def _check_latest(self) -> None:
+        if (stored := self._stored()) is not None and stored["attempt"] > self.attempt:
+            raise SupersededError(
+                f"Run {self.run_id!r} has been taken over by attempt {stored['attempt']}, so attempt "
+                f"{self.attempt} may write no more."
+            )
+
+
+def _is_whole_archive(data: bytes) -> bool:
+    """Every framework's checkpoint is a zip file, whose members have checksums of their own."""
+    try:
+        return zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+    except zipfile.BadZipFile:
+        return False
