@@ -33,6 +33,11 @@ class WorkerContext:
     mailbox: Mailbox | None = field(default=None, repr=False)
     _rounds: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
+    def is_gpu_assigned(self) -> bool:
+        """Whether Spark chose this worker's GPU, and the user has not overruled that."""
+        use_local_rank = os.environ.get("HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX", "0")
+        return bool(self.gpus) and use_local_rank.lower() in ("", "0", "false")
+
     def gpu_index(self) -> int | None:
         """This worker's GPU as an index among the visible ones, or None where all are hidden.
 
@@ -41,8 +46,7 @@ class WorkerContext:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         if listed is not None and listed.strip() in ("", "-1"):
             return None
-        use_local_rank = os.environ.get("HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX", "0")
-        if not self.gpus or use_local_rank.lower() not in ("", "0", "false"):
+        if not self.is_gpu_assigned():
             return self.local_rank
         address = self.gpus[0]
         visible = [device.strip() for device in listed.split(",")] if listed else []

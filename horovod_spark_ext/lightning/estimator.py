@@ -131,7 +131,12 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _given_arguments(self) -> dict[str, Any]:
         names = ("logger", "log_every_n_steps", "profiler", "terminate_on_nan")
         own = {name: self.getOrDefault(name) for name in names}
-        return {**own, **(self.getTrainerArgs() or {}), "callbacks": self._callbacks()}
+        given = self.getTrainerArgs() or {}
+        if mixed := self.getMixedPrecision():
+            if given.get("precision") is not None:
+                raise ValueError("Give mixed_precision or trainer_args['precision'], not both.")
+            given = {**given, "precision": "bf16-mixed" if mixed == "bfloat16" else "16-mixed"}
+        return {**own, **given, "callbacks": self._callbacks()}
 
     def _without_effect(self) -> dict[str, str]:
         reasons = super()._without_effect()
@@ -162,7 +167,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 row_shapes(parameter, columns, self.getOrDefault(parameter), batch, job.reading.batch_size)
         base = find(self._package(), "LightningModule")
         is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
-        if is_prepared or "precision" in (self.getTrainerArgs() or {}):
+        if is_prepared or "precision" in self._given_arguments():
             return
         try:
             infer_inputs(module, self._inputs(job.feature_cols, job.reading.batch_size), batch)

@@ -19,8 +19,9 @@ from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT, WorkerConte
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch_shared.optimizers import parameters_of, scale_learning_rates
-from horovod_spark_ext.torch_shared.worker import device_of, share
+from horovod_spark_ext.torch_shared.worker import share
 from horovod_spark_ext.training.compression import Compression, as_compression
+from horovod_spark_ext.training.torch_device import device_of
 
 __all__ = ["HorovodStrategy"]
 

@@ -23,6 +23,7 @@ from data_loaders.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.dispatch import check_backend
+from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.attempts import Trainer, train
 from horovod_spark_ext.spark_ml.declaration import options_of
@@ -179,6 +180,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         workers = check_backend(backend, spark=spark)
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
+        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
         begin = partial(
             Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
         )
@@ -197,9 +199,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             with ownership.hold(store, run.run_id):
                 run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
                 with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
-                    outcome = train(
-                        backend, trainer, run, partial(self._job, data=data), self._worker_env(), spark
-                    )
+                    outcome = train(backend, trainer, run, partial(self._job, data=data), env, spark)
         with _random_state_kept():
             return self._fitted(run, data, outcome, sample)
 

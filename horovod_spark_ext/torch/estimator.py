@@ -39,6 +39,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         super()._check_params()
         self._check_plain_module()
         metric_groups(self.getMetrics(), self.getLabelCols())
+        if self.getMixedPrecision() and self.getTrainMinibatchFn() is not None:
+            raise ValueError(
+                "mixed_precision cannot be applied to a train_minibatch_fn, which runs forward and backward "
+                "itself. Use torch.autocast in the function, and leave mixed_precision out."
+            )
 
     def _without_effect(self) -> dict[str, str]:
         return super()._without_effect() | {

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from horovod_spark_ext.torch_shared.inputs import Batch
 from horovod_spark_ext.torch_shared.objective import Objective
 from horovod_spark_ext.torch_shared.optimizers import parameters_of
+from horovod_spark_ext.torch_shared.precision import Precision
 from horovod_spark_ext.torch_shared.worker import Worker
 
 Result = tuple[list[torch.Tensor], list[torch.Tensor], Any]
@@ -27,12 +28,16 @@ class Steps:
         self._averager = worker.averager(objective.module, self._trained() if self._is_regular else ())
         self._passes = worker.job.backward_passes_per_step
         self._is_pending = False
+        self.precision = Precision(worker.job.mixed_precision, worker.device)
         self.undo = ExitStack()
 
-    def train(self, batch: Batch, index: int) -> Result:
+    def evaluate(self, batch: Batch) -> Result:
         """The outputs, the labels and the loss."""
-        outputs, labels, loss = self._objective.evaluate(batch)
-        (loss if self._passes == 1 else loss / self._passes).backward()
+        return self._objective.evaluate(batch, self.precision.forward)
+
+    def train(self, batch: Batch, index: int) -> Result:
+        outputs, labels, loss = self.evaluate(batch)
+        self.precision.backward(loss if self._passes == 1 else loss / self._passes)
         self._is_pending = True
         if (index + 1) % self._passes == 0:
             self._update()
@@ -60,7 +65,7 @@ class Steps:
 
     def _update(self) -> None:
         self._average()
-        self._optimizer.step()
+        self.precision.step(self._optimizer)
         self._optimizer.zero_grad()
         self._is_pending = False
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
 from horovod_spark_ext.torch_shared.optimizers import check_same_kind, scale_learning_rates
+from horovod_spark_ext.torch_shared.transfer import sent_ahead
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
 from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
 from horovod_spark_ext.training.data_module import open_feeds
@@ -49,9 +51,13 @@ class _Fit:
     def run(self) -> Outcome | None:
         worker, course = self._worker, self._course
         with open_feeds(worker.job, course.reading, PetastormDataModule) as (train, val):
+            for feed in (train,) if val is None else (train, val):
+                feed.deliver = partial(sent_ahead, device=worker.device)
             self._settle(train)
+            scaler = (self._saved or {}).get("scaler")
             self._restore()
             steps = self._steps()
+            steps.precision.load_state_dict(scaler)
             with steps.undo:
                 while not course.is_done:
                     self._epoch(steps, train, val)
@@ -103,31 +109,32 @@ class _Fit:
             if course.is_checkpoint_due(index + 1):
                 course.pause(index + 1)
                 own = {"tally": self._tally.state(), "steps": steps.unapplied()}
-                self._save({rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
+                self._save(steps, {rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
         steps.end_epoch()
         metrics = self._tally.finish(worker.collectives)
         worker.share(self._module.buffers())
         if val is not None:
-            metrics |= {VALIDATION_PREFIX + name: value for name, value in self._validate(val).items()}
+            metrics |= {VALIDATION_PREFIX + name: each for name, each in self._validate(steps, val).items()}
         course.end_epoch(last_step, metrics)
-        self._save({})
+        self._save(steps, {})
 
-    def _save(self, extras: dict[str, Any]) -> None:
+    def _save(self, steps: Steps, extras: dict[str, Any]) -> None:
         run = self._worker.job.run
         if self._worker.context.rank == 0 and run.store.saving_runs():
             state = {
                 "model": self._module.state_dict(),
                 "optimizer": self._optimizer.state_dict(),
                 "optimizer_class": type(self._optimizer).__name__,
+                "scaler": steps.precision.state_dict(),
                 STATE_KEY: self._course.state(),
             }
             run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._course.step)
 
-    def _validate(self, val: Feed) -> dict[str, float]:
+    def _validate(self, steps: Steps, val: Feed) -> dict[str, float]:
         with evaluating(self._module), torch.no_grad():
             for item in val:
                 batch = self._objective.columns(item, self._worker.device)
-                self._count(batch, *self._objective.evaluate(batch), is_filler=val.on_filler)
+                self._count(batch, *steps.evaluate(batch), is_filler=val.on_filler)
         return self._tally.finish(self._worker.collectives)
 
     def _count(

@@ -136,10 +136,12 @@ class Objective:
         ]
         return sum(terms[1:], terms[0])
 
-    def evaluate(self, batch: Batch) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.Tensor]:
-        """The outputs, the labels and the loss."""
+    def evaluate(
+        self, batch: Batch, forward: Callable[[Callable[[], Any]], Any] = lambda call: call()
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.Tensor]:
+        """The outputs, the labels and the loss. ``forward`` makes the call of the module."""
         inputs, labels, weights = self.prepare(batch)
-        outputs, labels = self.align(self.inputs.call(self.module, inputs), labels)
+        outputs, labels = self.align(forward(lambda: self.inputs.call(self.module, inputs)), labels)
         return outputs, labels, self.loss(outputs, labels, weights)
 
     def _one_loss(self, index: int, output: Any, label: Any, weights: torch.Tensor | None) -> torch.Tensor:

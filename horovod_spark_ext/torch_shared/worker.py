@@ -23,6 +23,7 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
 from horovod_spark_ext.training.course import process_settings
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.torch_device import device_of
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class Worker:
 def start_worker(job: Job) -> Iterator[Worker]:
     context = worker_context.current()
     device = device_of(context, use_gpu=job.use_gpu)
+    gpus = [device] if device.type == "cuda" else []
     # The process may be the driver, whose random state is the user's.
-    with process_settings(job, context), torch.random.fork_rng(devices=[]):
+    with process_settings(job, context), torch.random.fork_rng(gpus):
         torch.manual_seed(job.run.seed)
         with open_collectives(job.collective, context, device, job.verbose) as collectives:
             yield Worker(job, context, device, collectives)
@@ -93,15 +95,3 @@ def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> No
                 f"{theirs.get(name, 'absent')} there and {own.get(name, 'absent')} in this model. Choose "
                 "another run_id."
             )
-
-
-def device_of(context: WorkerContext, *, use_gpu: bool) -> torch.device:
-    index = context.gpu_index() if use_gpu and torch.cuda.is_available() else None
-    if index is None:
-        return torch.device("cpu")
-    if index >= torch.cuda.device_count():
-        raise RuntimeError(
-            f"Rank {context.rank} needs GPU {index}, and its host has {torch.cuda.device_count()}. Run at "
-            "most one worker for each GPU, or pass use_gpu=False."
-        )
-    return torch.device("cuda", index)

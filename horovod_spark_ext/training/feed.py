@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from horovod_spark_ext.launch import progress
+
 _END = object()
 
 
@@ -19,6 +21,7 @@ class Feed:
         self.loader = loader
         self.steps = steps
         self.drawn = 0
+        self.deliver: Callable[[Iterable[Any]], Iterator[Any]] = iter  # A trainer may set a way to its GPU.
         self._training = training
         self._is_filler: Callable[[int], bool] | None = getattr(reader, "is_filler", None)
         self._batches: Iterator[Any] = iter(())
@@ -39,7 +42,7 @@ class Feed:
         if self._held is _END:
             self._held = next(self._batches, _END)
         if self._held is _END:
-            self._batches = iter(self.loader)
+            self._batches = self.deliver(self.loader)
             self._held = next(self._batches, _END)
         if self._held is _END:
             role, parameter = ("training", "train") if self._training else ("validation", "validation")
@@ -53,6 +56,7 @@ class Feed:
     def draw(self) -> Any:
         batch, self._held = self.peek(), _END
         self.drawn += 1
+        progress.count_batch()
         return batch
 
     @property

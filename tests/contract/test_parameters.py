@@ -223,8 +223,13 @@ def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypat
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(WorkerError, match="needs GPU 0, and its host has 0"):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+
+    def refuse(device):
+        raise RuntimeError(f"{device} was asked for")
+
+    monkeypatch.setattr(torch.cuda, "get_rng_state", refuse)  # A worker's first use of its GPU.
+    with pytest.raises(WorkerError, match="cuda:0 was asked for"):
         fit(Torch(), regression, use_gpu=True)
     assert fit(Torch(), regression, use_gpu=False)[0].all()
 
