@@ -1,8 +1,9 @@
-"""Runs a saved network on batches of columns, on the CPU and in inference mode."""
+"""Runs a saved network on batches of columns, in inference mode."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
@@ -10,6 +11,8 @@ import keras
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.inputs import Inputs, Slots
 from horovod_spark_ext.keras.layout import Shapes, as_tensors
+from horovod_spark_ext.launch.gpus import choose_gpu
+from horovod_spark_ext.launch.worker_context import WorkerContext
 
 # To torch, "cpu:0" is another device than "cpu", and a copy to it turns a variable into a plain tensor.
 _CPU = "cpu" if keras.config.backend() == "torch" else "cpu:0"
@@ -17,9 +20,15 @@ _CPU = "cpu" if keras.config.backend() == "torch" else "cpu:0"
 
 class Predictor:
     def __init__(
-        self, archive: Archive, features: Sequence[str], labels: Sequence[str], input_shapes: Shapes
+        self,
+        archive: Archive,
+        features: Sequence[str],
+        labels: Sequence[str],
+        input_shapes: Shapes,
+        gpu_of: WorkerContext | None = None,
     ) -> None:
-        with keras.device(_CPU):
+        self._device = _CPU if gpu_of is None else _device_of(gpu_of)
+        with keras.device(self._device):
             self._model = archive.load(compile=False)
         self._model.jit_compile = False  # XLA would compile anew for each partition's last batch.
         self._labels = labels
@@ -27,7 +36,7 @@ class Predictor:
         self.inputs = Inputs(self._model, features, input_shapes)
 
     def __call__(self, features: Mapping[str, Any]) -> list[Any]:
-        with keras.device(_CPU):
+        with keras.device(self._device):
             predicted = self._predict(as_tensors(self.inputs(features)))
         flat = keras.tree.flatten(predicted)
         if len(flat) == len(self._labels):  # If not, the caller explains.
@@ -45,3 +54,19 @@ class Predictor:
         # predict_on_batch would narrow 64-bit inputs, and leaves torch's own layers in training mode.
         with torch.no_grad():
             return self._model.eval().predict_step((x,))
+
+
+def _device_of(context: WorkerContext) -> str:
+    if keras.config.backend() == "torch":
+        from horovod_spark_ext.training.torch_device import device_of
+
+        return str(device_of(context, use_gpu=True))
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    for gpu in gpus:
+        # Otherwise this process would take all the memory. It is too late if TensorFlow has already run.
+        with suppress(RuntimeError):
+            tf.config.experimental.set_memory_growth(gpu, True)
+    index = choose_gpu(context, len(gpus))
+    return _CPU if index is None else f"gpu:{index}"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.launch import payload
+from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.spark_ml.scorer import Array, Scorer
 from horovod_spark_ext.training.shapes import Shape
 
@@ -23,6 +24,10 @@ class KerasScorer(Scorer):
     features: Sequence[str]
     labels: Sequence[str]
     input_shapes: Sequence[Sequence[int] | None] | None
+    gpu_of: WorkerContext | None = None
+
+    def take_gpu(self, context: WorkerContext) -> None:
+        self.gpu_of = context
 
     def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:
         with self.settings.applied():
@@ -37,4 +42,5 @@ class KerasScorer(Scorer):
     def _predictor(self) -> Predictor:
         from horovod_spark_ext.keras.predictor import Predictor
 
-        return Predictor(payload.loads(self.archive), self.features, self.labels, self.input_shapes)
+        archive = payload.loads(self.archive)
+        return Predictor(archive, self.features, self.labels, self.input_shapes, self.gpu_of)

@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, Row
 
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
 from horovod_spark_ext.spark_ml.transform import score_rows
+from horovod_spark_ext.spark_ml.upload import for_tasks
 from horovod_spark_ext.torch_shared.casts import float_type
 from horovod_spark_ext.torch_shared.inputs import infer_inputs
 from horovod_spark_ext.torch_shared.scorer import TorchScorer
@@ -36,7 +37,8 @@ class TorchModel(ModuleModel):
         features, inputs = self.getFeatureColumns(), self._inputs(self.getFeatureColumns(), None)
 
         def predict(model: torch.nn.Module, row: Row) -> Any:
-            batch = {name: torch.as_tensor(_as_array(row[name]))[None] for name in features}
+            device = next((each.device for each in (*model.parameters(), *model.buffers())), None)
+            batch = {name: torch.as_tensor(_as_array(row[name]), device=device)[None] for name in features}
             found = infer_inputs(model, inputs, batch)
             with torch.no_grad():
                 return found.call(model, found.tensors(batch, float_type(model)))
@@ -47,12 +49,13 @@ class TorchModel(ModuleModel):
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
             return super()._transform(dataset)
         fields = self._feature_fields(dataset)
-        scorer = PackedScorer.of(self._scorer())
+        scorer = self._packed_scorer()
         sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, fields)
         # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
         names = self.getOutputCols()
         outputs = self._outputs(sizes if sizes and len(sizes) == len(names) else [1] * len(names))
-        return score_rows(dataset, _RowScoring(scorer, self.get_prediction_fn()), outputs)
+        scoring = _RowScoring(for_tasks(scorer, dataset.sparkSession), self.get_prediction_fn())
+        return score_rows(dataset, scoring, outputs)
 
 
 @dataclass(frozen=True)

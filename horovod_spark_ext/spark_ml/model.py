@@ -21,6 +21,7 @@ from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
 from horovod_spark_ext.spark_ml.scoring import Scoring, predict, select_features
 from horovod_spark_ext.spark_ml.transform import score_batches
+from horovod_spark_ext.spark_ml.upload import for_tasks
 from horovod_spark_ext.staging.names import resolve_columns
 from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.training.shapes import Shape, check_count
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class HorovodModel(ModelParams, Saveable, Model):
-    """A trained network and its columns. ``transform`` is lazy, batched, on the CPU and in eval mode."""
+    """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
     # Whether an output may take the place of a column with its name.
     _replaces_columns: ClassVar[bool] = True
@@ -59,7 +60,7 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         fields = self._feature_fields(dataset)
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
-        scorer = PackedScorer.of(self._scorer())
+        scorer = self._packed_scorer()
         transformation = self._applied_transformation()
         # A transformation was written for rows with labels, so it gets those that the frame has.
         present = [name for name in labels if name in dataset.columns] if transformation else []
@@ -69,7 +70,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             sizes = self._sizes_from_schema(scorer, fields) or sizes
         known = self.getOrDefault("_row_shapes") or {}
         scoring = Scoring(
-            scorer=scorer,
+            scorer=for_tasks(scorer, dataset.sparkSession),
             columns=columns,
             features=tuple(features),
             outputs=self._outputs(sizes),
@@ -79,6 +80,9 @@ class HorovodModel(ModelParams, Saveable, Model):
             shapes={name: tuple(shape) for name, shape in known.items()},
         )
         return score_batches(dataset, scoring)
+
+    def _packed_scorer(self) -> PackedScorer:
+        return PackedScorer.of(self._scorer(), use_gpu=self.getUseGpu())
 
     def _feature_fields(self, df: DataFrame) -> list[types.StructField]:
         """The features in ``df``, once the model and the frame are known to be fit for ``transform``."""

@@ -314,6 +314,9 @@ class ModelParams(ColumnParams):
     batch_size: Option[int] = option(
         "The most rows that `transform` gives the network at once.", checks.positive, default=1024
     )
+    use_gpu: Option[bool] = option(
+        "Whether `transform` runs the network on its task's GPU, if it has one.", checks.flag, default=False
+    )
     history: Option[Any] = option("The fit's history, in the framework's own shape.", default=None)
     epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(
         "One flat dict for each epoch of the fit, with `epoch` and every metric.", default=None

@@ -14,13 +14,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from horovod_spark_ext.launch import payload
+from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.shapes import Shape
 
 Array = NDArray[Any]
 
 # A pipeline may score with a few models in turn, and a tuner goes through many.
 _KEPT_PER_PROCESS = 4
-_loaded: OrderedDict[str, Scorer] = OrderedDict()
+_loaded: OrderedDict[tuple[str, tuple[str, ...] | None], Scorer] = OrderedDict()
 _loading = threading.Lock()
 
 
@@ -30,6 +31,10 @@ class Scorer(ABC):
     @abstractmethod
     def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:
         """An array for each output, rows first. ``features`` is in the order of the network's inputs."""
+
+    @abstractmethod
+    def take_gpu(self, context: WorkerContext) -> None:
+        """Before the first call: score on the GPU that falls to ``context``, if there is one."""
 
     def likely_shapes(self) -> Sequence[Shape | None] | None:
         """The row shape that the network expects of each feature, as far as it tells."""
@@ -42,25 +47,49 @@ class PackedScorer:
 
     digest: str
     data: bytes = field(repr=False)
+    use_gpu: bool = False
 
     @classmethod
-    def of(cls, scorer: Scorer) -> PackedScorer:
+    def of(cls, scorer: Scorer, *, use_gpu: bool = False) -> PackedScorer:
         data = payload.dumps(scorer)
-        return cls(hashlib.sha256(data).hexdigest(), data)
+        return cls(hashlib.sha256(data).hexdigest(), data, use_gpu)
 
     def copy(self) -> Scorer:
-        scorer: Scorer = payload.loads(self.data)
+        """A scorer on the CPU."""
+        scorer: Scorer = payload.loads(self._read())
         return scorer
 
     def shared(self) -> Scorer:
+        """This process's scorer, for use in a Spark task."""
+        context = _context_of_task() if self.use_gpu else None
+        # Spark reuses a Python process for tasks that have other GPUs.
+        key = self.digest, None if context is None else context.gpus
         with _loading:
-            if self.digest not in _loaded:
+            if key not in _loaded:
                 if len(_loaded) == _KEPT_PER_PROCESS:
                     _loaded.popitem(last=False)
                     gc.unfreeze()
                     gc.collect()
-                _loaded[self.digest] = self.copy()
+                scorer = self.copy()
+                if context is not None:
+                    scorer.take_gpu(context)
+                _loaded[key] = scorer
                 # pyspark collects garbage after every task, which takes long over a framework's objects.
                 gc.freeze()
-            _loaded.move_to_end(self.digest)
-            return _loaded[self.digest]
+            _loaded.move_to_end(key)
+            return _loaded[key]
+
+    def _read(self) -> bytes:
+        return self.data
+
+
+def _context_of_task() -> WorkerContext:
+    """A task has no rank, so its partition's number spreads those with no assignment over the GPUs."""
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    if task is None:
+        return WorkerContext()
+    assigned, number = task.resources().get("gpu"), task.partitionId()
+    gpus = tuple(assigned.addresses) if assigned else ()
+    return WorkerContext(rank=number, local_rank=number, in_driver=False, gpus=gpus)

@@ -13,11 +13,14 @@ from torch import nn
 
 from data_loaders.tensors import to_tensor
 from data_loaders.transformation import row_count
+from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.spark_ml.scorer import Array, Scorer
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
 from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, infer_inputs, resized
+from horovod_spark_ext.torch_shared.transfer import moved
 from horovod_spark_ext.training.shapes import Shape
+from horovod_spark_ext.training.torch_device import device_of
 
 
 class TorchScorer(Scorer):
@@ -29,16 +32,25 @@ class TorchScorer(Scorer):
         self._bundle = Bundle.of({"model": module})
         self._given, self._labels = inputs, labels
         self._kept = len(labels) if drops_extras and labels else None
+        self._device = torch.device("cpu")
         # A process scores many frames with one copy, and their columns may differ in type and shape.
         self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
 
     @cached_property
     def module(self) -> nn.Module:
         module: nn.Module = self._bundle.open()["model"]
-        return module.cpu().eval()
+        return module.to(self._device).eval()
+
+    def take_gpu(self, context: WorkerContext) -> None:
+        self._device = device_of(context, use_gpu=True)
 
     def __call__(self, features: Mapping[str, Array]) -> list[Array]:
-        batch = {name: to_tensor(name, column) for name, column in features.items()}
+        # The module may make tensors on plain "cuda". A negative index changes nothing.
+        with torch.cuda.device(-1 if self._device.index is None else self._device.index):
+            return self._on_device(features)
+
+    def _on_device(self, features: Mapping[str, Array]) -> list[Array]:
+        batch = moved({name: to_tensor(name, column) for name, column in features.items()}, self._device)
         kinds = tuple((column.dtype, column.shape[1:]) for column in features.values())
         if kinds not in self._calls:
             self._calls[kinds] = self._infer(batch)
@@ -84,5 +96,5 @@ class TorchScorer(Scorer):
 def _array(output: Any) -> Array:
     if not isinstance(output, torch.Tensor):
         return np.asarray(output)
-    tensor = output.detach()
+    tensor = output.detach().cpu()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
