@@ -25,6 +25,7 @@ from typing_extensions import Self
 
 from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.launch import pickling
+from horovod_spark_ext.launch.spark_slots import is_connect
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.training.run import check_version
 
@@ -80,6 +81,14 @@ class _Writer(MLWriter):
         self._plain = {name: value for name, value in values.items() if _is_plain(value)}
         self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
         super().save(os.fspath(path))
+
+    def _handleOverwrite(self, path: str) -> None:
+        """pyspark's own way needs the JVM, which a Spark Connect client does not have."""
+        if not is_connect(self.sparkSession):
+            return super()._handleOverwrite(path)
+        # With no rows there is no partition, so this empties the folder and writes no file of data.
+        nothing = self.sparkSession.range(0).selectExpr("id", "id AS part").write.partitionBy("part")
+        return nothing.option("partitionOverwriteMode", "static").parquet(path, mode="overwrite")
 
     def saveImpl(self, path: str) -> None:
         spark = self.sparkSession
@@ -143,7 +152,7 @@ def _write_file(spark: SparkSession, path: str, data: bytes) -> None:
     # A task's rows travel in one message, whose size Spark limits.
     for first in range(0, len(chunks), 8):
         frame = spark.createDataFrame(chunks[first : first + 8], "start long, data binary")
-        frame.write.parquet(path, mode="append" if first else "errorifexists", compression="uncompressed")
+        frame.write.parquet(path, mode="append" if first else "error", compression="uncompressed")
 
 
 def _read_file(spark: SparkSession, path: str, digest: str) -> bytes:
