@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
+from horovod_spark_ext.launch import progress
+
 T = TypeVar("T")
 
 
@@ -58,6 +60,7 @@ class Collectives(ABC):
         """Release the connections, without waiting for other ranks. Safe to repeat."""
 
     def __enter__(self) -> Self:
+        progress.enter(progress.Phase.PREPARING)  # The ranks have met.
         return self
 
     def __exit__(

@@ -1,5 +1,5 @@
 """Where a fit's workers run."""
 
-from horovod_spark_ext.launch import Backend, LocalBackend, SparkBackend, WorkerError
+from horovod_spark_ext.launch import Backend, LocalBackend, SparkBackend, WorkerError, WorkerLostError
 
-__all__ = ["Backend", "LocalBackend", "SparkBackend", "WorkerError"]
+__all__ = ["Backend", "LocalBackend", "SparkBackend", "WorkerError", "WorkerLostError"]

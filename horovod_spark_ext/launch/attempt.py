@@ -9,9 +9,20 @@ import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from horovod_spark_ext.launch.failure import first_cause
-from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, RESULT, STARTED, STOP, Mailbox, ranks_in
+from horovod_spark_ext.launch.failure import Problem, WorkerError, first_cause, launch_error
+from horovod_spark_ext.launch.mailbox import (
+    ENDED,
+    FAILURE,
+    INNER_PREFIX,
+    JOB,
+    RESULT,
+    STARTED,
+    STOP,
+    Mailbox,
+    ranks_in,
+)
 from horovod_spark_ext.launch.output import Console, OutputReceiver
+from horovod_spark_ext.launch.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +37,10 @@ class Attempt:
         self._size = size
         self._names: set[str] = set()
         self._is_settled = False
+        self._verdict: WorkerError | None = None
+        self._silent: set[int] = set()
         with _plain_errors(folder):
-            self.mailbox = folder.create(f"mail-{uuid.uuid4().hex[:12]}")
+            self.mailbox = folder.create(f"{INNER_PREFIX}{uuid.uuid4().hex[:12]}")
             self.mailbox.write(JOB, job)
         self._output = OutputReceiver(self.mailbox, console)
 
@@ -41,11 +54,20 @@ class Attempt:
         with self._tolerating("remove the messages"):
             self.mailbox.remove()
 
-    def poll(self) -> set[str]:
-        """Show new output, and return the names of the messages. A failing store only delays both."""
+    def poll(self, watchdog: Watchdog | None = None) -> set[str]:
+        """Show new output, and return the names of the messages. A failing store only delays both.
+
+        The workers are told to stop if ``watchdog`` finds a reason.
+        """
         try:
             self._names = self.mailbox.names()
             self._output.show(self._names)
+            if watchdog is not None and STOP not in self._names:
+                self._verdict = self._verdict or watchdog.check(self._names)
+                if self._verdict is not None:
+                    self._silent = watchdog.silent
+                    self._names = self._names | {STOP}
+                    self._stop()
         except Exception as error:
             logger.debug("Could not read %s: %s", self.mailbox.location, self.mailbox.redact(repr(error)))
         return self._names
@@ -58,27 +80,38 @@ class Attempt:
         if len(ranks_in(self.poll(), ENDED)) == self._size:
             return
         with self._tolerating("tell the workers to stop"):
-            self.mailbox.write(STOP)
+            self._stop()
             for _ in self.mailbox.polls(_STOP_SECONDS):
                 names = self.poll()
-                if ranks_in(names, STARTED) <= ranks_in(names, ENDED):
+                if ranks_in(names, STARTED) <= ranks_in(names, ENDED) | self._silent:
                     break
 
     def raise_failure(self, problems: Sequence[str] = ()) -> None:
         """Raise the first cause, if any, among the workers' failures and their tasks' ``problems``."""
         self.settle()
+        if self._verdict is not None:
+            raise self._verdict from None
+        names = self.poll()
         with _plain_errors(self.mailbox):
-            records = [self.mailbox.read(f"{FAILURE}{rank}") for rank in ranks_in(self.poll(), FAILURE)]
+            records = [self.mailbox.read(f"{FAILURE}{rank}") for rank in ranks_in(names, FAILURE)]
         failure = first_cause(pickle.loads(record) for record in records if record is not None)
-        if failure is not None and not (failure.is_consequence and problems):
-            error = failure.to_error()
+        if not records and len(ranks_in(names, RESULT) & ranks_in(names, ENDED)) == self._size:
+            return  # Whatever befell the tasks came too late to matter.
+        redacted = [Problem(self.mailbox.redact(each), getattr(each, "is_loss", False)) for each in problems]
+        error = launch_error(failure, redacted, any_result=bool(ranks_in(names, RESULT)))
+        if error is not None:
             raise error from error.__cause__
-        if problems:
-            raise RuntimeError(self.mailbox.redact(problems[0])) from None
 
     def results(self) -> list[Any]:
         """What each rank returned."""
         return [self._result(rank) for rank in range(self._size)]
+
+    def _stop(self) -> None:
+        try:
+            self.mailbox.write(STOP)
+        except OSError:
+            self.mailbox.delete(JOB)  # That stops them too, and works on a full disk.
+            raise
 
     def _result(self, rank: int) -> Any:
         # A network mount may show another host's file a little late.

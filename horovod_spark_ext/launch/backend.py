@@ -13,19 +13,21 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TextIO
 
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.attempt import Attempt
-from horovod_spark_ext.launch.mailbox import STARTED, STOP, Mailbox, ranks_in
+from horovod_spark_ext.launch.mailbox import ENDED, STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 30.0
+_LINGER_SECONDS = 10.0  # How long tasks may outlast their workers, as those of a frozen executor do.
 
 
 class Backend(ABC):
@@ -52,6 +54,7 @@ class Setting:
 
     spark: Any = None
     folder: Mailbox | None = None
+    stall_timeout: float | None = None
     is_followed: bool = False  # A built-in backend is reading the workers' messages.
 
 
@@ -93,6 +96,7 @@ class ProcessBackend(Backend):
 
     _nics: tuple[str, ...] = ()
     _num_proc: int | None
+    _is_parent = False  # Whether the supervisors are children of the driver.
 
     def __init__(
         self,
@@ -142,6 +146,7 @@ class ProcessBackend(Backend):
             setting.is_followed = True
             stack.callback(setattr, setting, "is_followed", False)
             ticket = Ticket(attempt.mailbox, size, start_timeout, timeout, env, self._executable, self._nics)
+            ticket = replace(ticket, stall_timeout=setting.stall_timeout)
             self._report(f"Starting {size} workers; their messages go through {attempt.mailbox.location}")
             tasks = self._start(ticket)
             try:
@@ -157,6 +162,11 @@ class ProcessBackend(Backend):
     def check_capacity(self, size: int) -> None:
         """Raise if ``size`` workers cannot run at once."""
 
+    @property
+    def has_fixed_size(self) -> bool:
+        """False if the number of workers follows the cluster's slots."""
+        return self._num_proc is not None
+
     def available_size(self, least: int, most: int) -> int:
         """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
         return most  # Processes on one host need no slots.
@@ -167,6 +177,12 @@ class ProcessBackend(Backend):
         resized._num_proc = checked_count("size", size)
         return resized
 
+    def with_start_timeout(self, seconds: float) -> ProcessBackend:
+        """A copy of this backend with another ``start_timeout``."""
+        limited = copy.copy(self)
+        limited._start_timeout = _seconds("start_timeout", seconds)
+        return limited
+
     def time_limits(self) -> tuple[float, float]:
         """The seconds allowed for starting, and for one rank to wait for another."""
         return self._start_timeout or default_start_timeout(), self._timeout
@@ -176,9 +192,10 @@ class ProcessBackend(Backend):
 
     def _follow(self, attempt: Attempt, tasks: Tasks, ticket: Ticket) -> None:
         began = waiting_since = time.monotonic()
-        started, has_warned = 0, False
+        started, has_warned, running_at = 0, False, began
+        watchdog = Watchdog(ticket, is_parent=self._is_parent)
         while not tasks.wait(attempt.mailbox.interval):
-            names, now = attempt.poll(), time.monotonic()
+            names, now = attempt.poll(watchdog), time.monotonic()
             if started < ticket.size:
                 started = len(ranks_in(names, STARTED))
                 if tasks.is_excused(started):
@@ -188,7 +205,9 @@ class ProcessBackend(Backend):
                 elif not has_warned and now - began > _PATIENCE_SECONDS and tasks.is_queued:
                     has_warned = True
                     logger.warning("Still waiting for %d task slots to be free at once.", ticket.size)
-            if STOP in names:
+            if len(ranks_in(names, ENDED)) < ticket.size:
+                running_at = now
+            if STOP in names or now - running_at > _LINGER_SECONDS:
                 return
             if started < ticket.size and now - waiting_since > ticket.start_timeout:
                 raise TimeoutError(

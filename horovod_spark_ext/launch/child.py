@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from horovod_spark_ext.launch.failure import Failure
+from horovod_spark_ext.launch.failure import Failure, Problem
 from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, STOP
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.ticket import Ticket
@@ -101,9 +101,9 @@ class Child:
                 assert file is not None
                 file.close()
         if report and (code := self._process.returncode):
-            self._problem = f"A worker could not run on {socket.gethostname()}. " + (
-                text or f"Its supervising process ended with code {code}."
-            )
+            text = text or f"Its supervising process ended with code {code}."
+            is_loss = Failure.from_exit_code(0, code).is_loss
+            self._problem = Problem(f"A worker could not run on {socket.gethostname()}. {text}", is_loss)
             with contextlib.suppress(Exception):  # The mailbox may be the very problem.
                 self._stop_peers(code)
 

@@ -25,6 +25,7 @@ from horovod_spark_ext.launch.mailbox import ENDED, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.placement import usable_cores
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.launch.worker import load_job
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -87,26 +88,28 @@ def run_workers(
     storage_options: Mapping[str, Any] | None,
     env: Mapping[str, str] | None = None,
     spark: Any = None,
+    start_timeout: float | None = None,
+    stall_timeout: float | None = None,
 ) -> list[Any]:
     """Call ``fn(*args)`` on every worker of ``backend``, and return the results by rank.
 
     Each worker has a copy of ``fn`` and ``args``, unpickled after ``env`` is applied. A backend that calls
     ``fn`` in the driver gets a copy too, but no ``env``. ``mailbox_url`` is a folder for this launch alone,
     which every worker can reach; only ``rank-N.log`` files stay in it. A worker's exception or death is
-    raised as ``WorkerError``.
+    raised as ``WorkerError``, and so is a stall. ``start_timeout`` is for a backend that has none of its own.
     """
     size = check_backend(backend, spark=spark)
     env = checked_env(env)
-    limits = (default_start_timeout(), worker_context.DEFAULT_TIMEOUT)
+    limits = (start_timeout or default_start_timeout(), worker_context.DEFAULT_TIMEOUT)
     if isinstance(backend, ProcessBackend):
         limits = backend.time_limits()
     folder = Mailbox(mailbox_url, storage_options)
-    setting = Setting(spark, folder)
+    setting = Setting(spark, folder, stall_timeout)
     with Attempt(folder, payload.dumps((fn, tuple(args), {})), size, Console()) as attempt:
-        ticket = Ticket(attempt.mailbox, size, *limits, env)
+        ticket = Ticket(attempt.mailbox, size, *limits, env, stall_timeout=stall_timeout)
         in_driver = _in_driver[attempt.mailbox.location] = _InDriver()
         try:
-            with use_setting(setting), _showing_output(attempt, setting):
+            with use_setting(setting), _following(attempt, ticket, setting):
                 replies = backend.run(_enter, args=(ticket,), env=dict(env))
         except Exception:
             if in_driver.error is None:
@@ -162,14 +165,14 @@ def _run_in_driver(ticket: Ticket, outcome: _InDriver) -> _Returned:
 
 
 @contextlib.contextmanager
-def _showing_output(attempt: Attempt, setting: Setting) -> Iterator[None]:
-    """Show workers' output from a thread, while another backend's ``run`` holds the calling one."""
-    done = threading.Event()
+def _following(attempt: Attempt, ticket: Ticket, setting: Setting) -> Iterator[None]:
+    """Watch the workers and show their output from a thread, while another backend's ``run`` has this one."""
+    done, watchdog = threading.Event(), Watchdog(ticket)
 
     def show() -> None:
         while not done.wait(attempt.mailbox.interval):
             if not setting.is_followed:
-                attempt.poll()
+                attempt.poll(watchdog)
 
     thread = threading.Thread(target=show, name="worker-output", daemon=True)
     thread.start()

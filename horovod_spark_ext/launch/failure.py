@@ -9,19 +9,23 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import cloudpickle
 
 from horovod_spark_ext.launch.redaction import Redactor
 
-# What Gloo, the TCPStore, NCCL, TensorFlow and our own exchange say when the other side has gone.
+# What Gloo, the TCPStore, NCCL, Horovod, TensorFlow and our own exchange say when the other side has gone.
 _PEER_LOST = re.compile(
-    r"PeerLostError|DistNetworkError|ncclRemoteError"
+    r"PeerLostError|DistNetworkError|ncclRemoteError|Horovod has been shut down"
     r"|(?is:gloo.*(connection (closed|reset|refused)|broken pipe|socket closed|(read|write) error))"
     r"|(?s:(Unavailable|Aborted|Cancelled)Error.*(Collective|/job:))"
 )
+# These come from outside. A crash, such as SIGSEGV, would only happen again.
+_KILLS = ("SIGKILL", "SIGTERM", "SIGHUP")
+# A peer may trip over a death, in words that are not known here, before its supervisor has recorded it.
+_NOTICE_SECONDS = 2.0
 
 
 class WorkerError(RuntimeError):
@@ -66,6 +70,8 @@ class Failure:
     is_consequence: bool = False
     cause: bytes | None = None
     quotes_secret: bool = False
+    is_loss: bool = False
+    is_orphan: bool = False  # Its task was killed, which is also how Spark cancels a job.
     host: str = field(default_factory=socket.gethostname)
     when: float = field(default_factory=time.time)
 
@@ -80,7 +86,8 @@ class Failure:
                 cause = cloudpickle.dumps(error)
         summary = "raised " + redact(headline).partition("\n")[0]
         is_consequence = bool(_PEER_LOST.search(headline))
-        return cls(rank, summary, redact(text), is_consequence, cause, quotes_secret, when=when)
+        is_loss = type(error).__name__ == "SIGTERMException"  # Lightning's handler makes one of the signal.
+        return cls(rank, summary, redact(text), is_consequence, cause, quotes_secret, is_loss, when=when)
 
     @classmethod
     def from_exit_code(cls, rank: int, code: int) -> Failure:
@@ -88,11 +95,11 @@ class Failure:
             return cls(rank, f"exited with code {code} before it returned a result.")
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         hint = " The usual reason is too little memory." if name == "SIGKILL" else ""
-        return cls(rank, f"was killed by {name}.{hint}")
+        return cls(rank, f"was killed by {name}.{hint}", is_loss=name in _KILLS)
 
     def to_error(self) -> WorkerError:
         message = f"Worker rank {self.rank} on {self.host} {self.summary}\n\n{self.traceback}".rstrip()
-        error = WorkerError(message, self.rank, self.traceback)
+        error = (WorkerLostError if self.is_loss else WorkerError)(message, self.rank, self.traceback)
         if self.cause is not None:
             with contextlib.suppress(Exception):
                 error.__cause__ = pickle.loads(self.cause)
@@ -101,4 +108,20 @@ class Failure:
 
 def first_cause(failures: Iterable[Failure]) -> Failure | None:
     """The earliest failure that is not just the loss of a peer."""
-    return min(failures, key=lambda failure: (failure.is_consequence, failure.when), default=None)
+    return min(
+        failures,
+        key=lambda each: (each.is_consequence, each.when - _NOTICE_SECONDS * each.is_loss),
+        default=None,
+    )
+
+
+def launch_error(failure: Failure | None, problems: Sequence[str], *, any_result: bool) -> Exception | None:
+    """What to raise for a launch, given its workers' first failure and its tasks' problems."""
+    losses = [each for each in problems if isinstance(each, Problem) and each.is_loss]
+    if problems and (failure is None or failure.is_consequence or (failure.is_orphan and not losses)):
+        return WorkerLostError(str(losses[0])) if losses else RuntimeError(str(problems[0]))
+    if failure is None:
+        return None
+    # Nobody owned up, so a host or the network went. If a rank returned, though, it only left too early.
+    is_unexplained = failure.is_consequence and not any_result
+    return replace(failure, is_loss=failure.is_loss or is_unexplained).to_error()

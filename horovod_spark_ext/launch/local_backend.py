@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Mapping
@@ -20,6 +21,8 @@ class LocalBackend(ProcessBackend):
     They inherit this process's environment, with ``env`` added. The other keywords are
     :class:`SparkBackend`'s.
     """
+
+    _is_parent = True
 
     def __init__(
         self,
@@ -65,7 +68,8 @@ class _Children:
         deadline = time.monotonic() + timeout
         # Each is asked even while an earlier one runs, because asking is what notices a death.
         ended = [child.wait(max(0.0, deadline - time.monotonic())) for child in self._children]
-        return all(ended)
+        # One that could not use the mailbox could not stop the others through it either.
+        return all(ended) or any(child.close() for child in itertools.compress(self._children, ended))
 
     def is_excused(self, started: int) -> bool:
         return False

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from horovod_spark_ext.launch import payload
+from horovod_spark_ext.launch.outages import persist
 from horovod_spark_ext.launch.redaction import Redactor
 
 # The messages of a launch. Those that end in a dot are followed by a rank.
@@ -24,9 +25,17 @@ EXCHANGE = "exchange."
 RESULT = "result."
 FAILURE = "failure."
 ENDED = "ended."
+# The watchdog's. A pulse's name ends in more numbers.
+DRIVER_PULSE = "driver."
+PULSE = "pulse."
+STALL = "stall"
+STANDING = "standing."
+
+INNER_PREFIX = "mail-"  # Of a launch's own folder, beside its logs.
 
 _VERSION = 1
 _HEADER = struct.Struct("<HQ")
+_PATIENCE_SECONDS = 6.0  # With a failing store, in one call. Those who poll wait longer.
 
 
 class Mailbox:
@@ -72,13 +81,16 @@ class Mailbox:
         """Make a mailbox inside this one."""
         inner = copy.copy(self)
         inner._fs, inner._path, inner.location = self.fs, self._file(name), f"{self.location}/{name}"
-        self.fs.makedirs(inner._path, exist_ok=True)
+        persist(lambda: self.fs.makedirs(inner._path, exist_ok=True), _PATIENCE_SECONDS)
         return inner
 
     def write(self, name: str, data: bytes = b"") -> None:
-        with self.open_plain_file(name) as file:
-            file.write(_HEADER.pack(_VERSION, len(data)))
-            file.write(data)
+        def write_whole() -> None:
+            with self.open_plain_file(name) as file:
+                file.write(_HEADER.pack(_VERSION, len(data)))
+                file.write(data)
+
+        persist(write_whole, _PATIENCE_SECONDS)
 
     def open_plain_file(self, name: str) -> Any:
         """Open a file for writing that is meant for people, and so has no header."""
@@ -88,7 +100,7 @@ class Mailbox:
         """The message, or None while it is absent or still being written."""
         self.fs.invalidate_cache(self._path)
         try:
-            data: bytes = self.fs.cat_file(self._file(name))
+            data: bytes = persist(lambda: self.fs.cat_file(self._file(name)), _PATIENCE_SECONDS)
         except FileNotFoundError:
             return None
         if len(data) < _HEADER.size:
@@ -105,7 +117,7 @@ class Mailbox:
         """The messages that exist or are being written."""
         self.fs.invalidate_cache(self._path)
         try:
-            paths = self.fs.ls(self._path, detail=False)
+            paths = persist(lambda: self.fs.ls(self._path, detail=False), _PATIENCE_SECONDS)
         except FileNotFoundError:
             # The folder is gone, or a message was deleted under a listing that examines each entry.
             paths = self._list_again()
@@ -120,7 +132,7 @@ class Mailbox:
     def delete(self, name: str) -> None:
         # Not fs.rm, which reads its argument as a glob.
         with contextlib.suppress(FileNotFoundError):
-            self.fs.rm_file(self._file(name))
+            persist(lambda: self.fs.rm_file(self._file(name)), _PATIENCE_SECONDS)
 
     def remove(self) -> None:
         """Delete every message and the folder. The job goes first: its absence stops a straggler."""

@@ -19,7 +19,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.launch import progress, worker_context
 from horovod_spark_ext.launch.placement import interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -130,6 +130,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
 def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with rendezvous(worker_context.current()) as variables:
         os.environ.update(variables)
+        progress.enter(progress.Phase.UNWATCHED)
         result = fn(*args, **kwargs)
         # A worker runs no atexit handler, and Horovod's peers take a sudden exit for a failure.
         for name in ("horovod.torch", "horovod.tensorflow"):

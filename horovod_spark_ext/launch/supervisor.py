@@ -1,6 +1,6 @@
 """The small process between a task and its worker, started with ``python -m``.
 
-It posts the worker's output, reports its death, and kills it when another rank fails or the task is gone.
+It posts the worker's output and pulse, reports its death, and kills it when the launch or the task is over.
 Neither neighbour could do that: the task may get SIGKILL, and the worker may be stuck in native code.
 It exits with 0 once the outcome, good or bad, is in the mailbox, and otherwise says why on stderr.
 """
@@ -35,7 +35,9 @@ from horovod_spark_ext.launch.mailbox import (
 )
 from horovod_spark_ext.launch.output import OutputSender
 from horovod_spark_ext.launch.placement import Placement
+from horovod_spark_ext.launch.progress import Gauge
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.vitals import Vitals
 
 _CAUSE_SECONDS = 10.0  # How long a rank that lost a peer waits for that peer to say why.
 _OUTAGE_SECONDS = 120.0  # How long the mailbox may keep failing before the worker is given up.
@@ -81,6 +83,8 @@ def main() -> None:
         code = 0
     except Exception as error:
         text = str(error) if isinstance(error, _CannotStartError) else f"{type(error).__name__}: {error}"
+        if isinstance(error, OSError):
+            text += f"\nIts messages go through {ticket.mailbox.location}, which must stay writable."
         print(ticket.mailbox.redact(text), file=sys.stderr, flush=True)
         process_tree.kill_descendants()
     if lifeline.task_died:  # Nobody is left to sweep up the process group.
@@ -95,16 +99,16 @@ def _supervise(ticket: Ticket, placement: Placement | None, lifeline: _Lifeline)
         placement = _take_rank(ticket, lifeline)
         if placement is None:
             return
-    rank = placement.rank
-    worker = lifeline.worker = _start_worker(ticket, placement)
+    rank, gauge = placement.rank, Gauge()
+    worker = lifeline.worker = _start_worker(ticket, placement, gauge)
     assert worker.stdout is not None and worker.stderr is not None
     _check_visible(mailbox)
-    mailbox.write(f"{STARTED}{rank}")
+    mailbox.write(f"{STARTED}{rank}", socket.gethostname().encode())
     with contextlib.suppress(BrokenPipeError):
         os.write(1, READY)
 
     output = OutputSender(mailbox, rank, {"stdout": worker.stdout, "stderr": worker.stderr})
-    was_stopped = _watch(worker, output, mailbox, lifeline)
+    was_stopped, failure = _watch(worker, output, mailbox, lifeline, Vitals(ticket, rank, worker.pid, gauge))
     worker.kill()
     code = worker.wait()
     process_tree.kill_descendants()
@@ -113,13 +117,13 @@ def _supervise(ticket: Ticket, placement: Placement | None, lifeline: _Lifeline)
             break
     output.send(at_end=True)
 
-    failure = None
     if (recorded := mailbox.read(f"{FAILURE}{rank}")) is not None:
         failure = pickle.loads(recorded)
     elif not was_stopped and not (code == 0 and f"{RESULT}{rank}" in mailbox.names()):
-        failure = Failure.from_exit_code(rank, code)
+        failure = failure or Failure.from_exit_code(rank, code)
         if lifeline.task_died:
-            failure = Failure(rank, "was stopped, because the task or process that started it was killed.")
+            summary = "was stopped, because the task or process that started it was killed."
+            failure = Failure(rank, summary, is_loss=True, is_orphan=True)
         mailbox.write(f"{FAILURE}{rank}", pickle.dumps(failure))
     mailbox.write(f"{ENDED}{rank}")
     if failure is not None:
@@ -163,9 +167,10 @@ def _take_rank(ticket: Ticket, lifeline: _Lifeline) -> Placement | None:
     )
 
 
-def _start_worker(ticket: Ticket, placement: Placement) -> subprocess.Popen[bytes]:
+def _start_worker(ticket: Ticket, placement: Placement, gauge: Gauge) -> subprocess.Popen[bytes]:
     worker = subprocess.Popen(
-        python_command("horovod_spark_ext.launch.worker"),
+        [*python_command("horovod_spark_ext.launch.worker"), str(gauge.descriptor)],
+        pass_fds=[gauge.descriptor],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -184,9 +189,16 @@ def _start_worker(ticket: Ticket, placement: Placement) -> subprocess.Popen[byte
 
 
 def _watch(
-    worker: subprocess.Popen[bytes], output: OutputSender, mailbox: Mailbox, lifeline: _Lifeline
-) -> bool:
-    """Post output until the worker ends or must be stopped. True if it was stopped on request."""
+    worker: subprocess.Popen[bytes],
+    output: OutputSender,
+    mailbox: Mailbox,
+    lifeline: _Lifeline,
+    vitals: Vitals,
+) -> tuple[bool, Failure | None]:
+    """Post output until the worker ends or must be stopped.
+
+    Returns whether it was stopped on request, and the reason if it has been given up.
+    """
     looked_at = worked_at = time.monotonic()
     while worker.poll() is None and not lifeline.is_cut:
         if output.is_open and not output.is_full:
@@ -197,9 +209,11 @@ def _watch(
         if not output.is_full and time.monotonic() - looked_at < mailbox.interval:
             continue
         try:
+            if _is_over(names := mailbox.names()):
+                return worker.poll() is None, None
             output.send()
-            if _is_over(mailbox.names()):
-                return worker.poll() is None
+            if (failure := vitals.check(names)) is not None:
+                return False, failure
             worked_at = time.monotonic()
         except Exception as error:
             is_removed = isinstance(error, FileNotFoundError) and JOB not in mailbox.names()
@@ -207,7 +221,7 @@ def _watch(
                 raise
             time.sleep(mailbox.interval)
         looked_at = time.monotonic()
-    return lifeline.is_cut and not lifeline.task_died
+    return lifeline.is_cut and not lifeline.task_died, None
 
 
 def _stop_peers(ticket: Ticket, failure: Failure, lifeline: _Lifeline) -> None:

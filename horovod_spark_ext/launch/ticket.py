@@ -19,3 +19,4 @@ class Ticket:
     env: Mapping[str, str] = field(repr=False)
     executable: str | None = None
     nics: tuple[str, ...] = ()
+    stall_timeout: float | None = field(default=None, kw_only=True)  # None: just under `timeout`.

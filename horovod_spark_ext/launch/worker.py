@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from horovod_spark_ext.launch import payload, process_tree, worker_context
+from horovod_spark_ext.launch import payload, process_tree, progress, worker_context
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.mailbox import FAILURE, JOB, RESULT, Mailbox
 from horovod_spark_ext.launch.placement import Placement
@@ -24,10 +24,12 @@ from horovod_spark_ext.launch.ticket import Ticket
 def main() -> None:
     process_tree.die_with_parent()
     faulthandler.enable()
+    progress.attach(int(sys.argv.pop()))
     ticket, placement = pickle.load(sys.stdin.buffer)
     pid, code = os.getpid(), 1
     try:
         result = _run(ticket, placement)
+        progress.enter(progress.Phase.PREPARING)
         ticket.mailbox.write(f"{RESULT}{placement.rank}", cloudpickle.dumps(result))
         code = 0
     except BaseException as error:

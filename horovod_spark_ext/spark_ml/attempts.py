@@ -1,49 +1,140 @@
-"""Launches a fit's workers."""
+"""Launches a fit's workers, and launches them again from the last checkpoint when one is lost."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_setting
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.launch.failure import WorkerLostError
+from horovod_spark_ext.launch.mailbox import INNER_PREFIX
 from horovod_spark_ext.spark_ml import defaults
-from horovod_spark_ext.stores import urls
+from horovod_spark_ext.stores import files, urls
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.run import Run
 
+logger = logging.getLogger(__name__)
+
 Trainer = Callable[[Job], Outcome | None]
 
-
-def train(
-    backend: Any,
-    trainer: Trainer,
-    run: Run,
-    job_for: Callable[[Run, int], Job],
-    env: dict[str, str],
-    spark: Any,
-) -> Outcome:
-    """``job_for`` describes the fit for an attempt and its number of workers."""
-    run = run.next_attempt()
-    outcome = _launch(backend, trainer, job_for(run, check_backend(backend, spark=spark)), env, spark)
-    run.record(finished=True)
-    return outcome
+_FOLDER_STEM = "workers"
 
 
-def _launch(backend: Any, trainer: Trainer, job: Job, env: dict[str, str], spark: Any) -> Outcome:
-    store, name = job.run.store, defaults.unique_name("workers")
-    mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
-    try:
-        results = run_workers(
-            backend,
-            trainer,
-            (job,),
-            mailbox_url=mailbox,
-            storage_options=store.storage_options,
-            env=env,
-            spark=spark,
-        )
-    finally:
-        if not store.saving_runs():
-            store.delete(mailbox)
-    outcome: Outcome = results[0]
-    return outcome
+@dataclass(frozen=True)
+class Recovery:
+    """The estimator's parameters of these names."""
+
+    max_retries: int
+    min_num_proc: int | None
+    start_timeout: float | None
+    stall_timeout: float | None
+
+
+class Attempts:
+    """The launches of one fit. ``backend`` and ``workers`` are those of the latest, or of the first to come.
+
+    Raises at once if there are too few slots.
+    """
+
+    def __init__(self, backend: Any, spark: Any, recovery: Recovery) -> None:
+        if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
+            backend = backend.with_start_timeout(recovery.start_timeout)
+        self._given, self._spark, self._recovery = backend, spark, recovery
+        self.backend, self.workers = backend, 0
+        self._take_slots()
+
+    def train(
+        self, trainer: Trainer, run: Run, job_for: Callable[[Run, int], Job], env: dict[str, str]
+    ) -> Outcome:
+        """``job_for`` describes the fit for an attempt and its number of workers."""
+        if run.attempt >= run.first_attempt:
+            _clear_mail(run)
+        if self._recovery.min_num_proc is not None:
+            self._take_slots()  # Staging may have taken long.
+        retries, most = 0, self._recovery.max_retries
+        while True:
+            run = run.next_attempt()
+            try:
+                outcome = self._launch(trainer, job_for(run, self.workers), env)
+                break
+            except WorkerLostError as loss:
+                if retries == most:
+                    raise _given_up(loss, run, most) from loss.__cause__
+                retries += 1
+                logger.warning(
+                    "Run %r lost a worker, and starts again from %s (retry %d of %d). %s",
+                    run.run_id,
+                    "its last checkpoint" if run.store.saving_runs() else "the beginning",
+                    retries,
+                    most,
+                    str(loss).partition("\n\n")[0],
+                )
+                self._take_slots()
+        run.record(finished=True)
+        return outcome
+
+    def _take_slots(self) -> None:
+        backend, least, before = self._given, self._recovery.min_num_proc, self.workers
+        if isinstance(backend, ProcessBackend):
+            with use_setting(Setting(self._spark)):
+                # A default size follows the cluster, and a retry's may change only if the user has said so.
+                size = most = backend.num_processes()
+                if least is None:
+                    size = before or most
+                elif least <= most or not backend.has_fixed_size:
+                    size = backend.available_size(least, max(least, most))
+            if size != most or not backend.has_fixed_size:
+                backend = backend.with_size(size)
+        self.backend, self.workers = backend, check_backend(backend, spark=self._spark)
+        if least is not None and self.workers < least:
+            raise ValueError(
+                f"min_num_proc={least} is more than the {self.workers} workers that the fit may have. "
+                "Lower it, or raise num_proc."
+            )
+        if before and self.workers != before:
+            logger.warning("The fit goes on with %d workers in place of %d.", self.workers, before)
+
+    def _launch(self, trainer: Trainer, job: Job, env: dict[str, str]) -> Outcome:
+        store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
+        mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
+        try:
+            results = run_workers(
+                self.backend,
+                trainer,
+                (job,),
+                mailbox_url=mailbox,
+                storage_options=store.storage_options,
+                env=env,
+                spark=self._spark,
+                start_timeout=self._recovery.start_timeout,
+                stall_timeout=self._recovery.stall_timeout,
+            )
+        finally:
+            if not store.saving_runs():
+                with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
+                    store.delete(mailbox)
+        outcome: Outcome = results[0]
+        return outcome
+
+
+def _clear_mail(run: Run) -> None:
+    """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
+
+    def inside(folder: str, prefix: str) -> list[str]:
+        names = files.children(*run.store.locate(folder))
+        return [urls.join(folder, name) for name in names if name.startswith(prefix)]
+
+    with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
+        for launch in inside(run.store.get_run_path(run.run_id), f"{_FOLDER_STEM}_"):
+            for mail in inside(launch, INNER_PREFIX):
+                run.store.delete(mail)
+
+
+def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:
+    advice = f" To go on from the last checkpoint, fit again with run_id={run.run_id!r}."
+    message = f"{loss}\n\nNo retry is left (max_retries={max_retries})." + advice * run.store.saving_runs()
+    return WorkerLostError(message, loss.rank, loss.traceback)

@@ -10,7 +10,7 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -22,10 +22,9 @@ from data_loaders.read_plan import validation_steps
 from data_loaders.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
-from horovod_spark_ext.launch.dispatch import check_backend
 from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.spark_ml import defaults
-from horovod_spark_ext.spark_ml.attempts import Trainer, train
+from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.keeping import keeping_dataset
 from horovod_spark_ext.spark_ml.model import HorovodModel
@@ -177,7 +176,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
-        workers = check_backend(backend, spark=spark)
+        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
+        attempts = Attempts(backend, spark, recovery)
+        backend, workers = attempts.backend, attempts.workers
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
@@ -199,7 +200,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             with ownership.hold(store, run.run_id):
                 run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
                 with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
-                    outcome = train(backend, trainer, run, partial(self._job, data=data), env, spark)
+                    outcome = attempts.train(trainer, run, partial(self._job, data=data), env)
         with _random_state_kept():
             return self._fitted(run, data, outcome, sample)
 

@@ -1,0 +1,88 @@
+"""How far a worker has come, in memory that it shares with its supervisor.
+
+The supervisor can so read it while the worker holds the GIL. Outside a supervised worker nothing is recorded.
+"""
+
+from __future__ import annotations
+
+import enum
+import faulthandler
+import mmap
+import os
+import signal
+import tempfile
+from typing import NamedTuple
+
+# Lightning and batch schedulers use SIGUSR1.
+STACK_SIGNAL = signal.SIGUSR2
+
+
+class Phase(enum.IntEnum):
+    MEETING = 0  # The ranks have not yet found each other.
+    UNWATCHED = 1  # In a function that reports no progress.
+    PREPARING = 2  # Before the end of the first step, or after the last: loading, compiling, saving.
+    TRAINING = 3
+
+
+class Position(NamedTuple):
+    phase: int = Phase.MEETING
+    epoch: int = 0  # From 1, over all the fits of the run.
+    step: int = 0  # Those finished in the epoch.
+    batches: int = 0  # Drawn by this process, for training or validation.
+    beats: int = 0
+
+
+_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS = range(len(Position._fields))
+_BYTES = 8 * len(Position._fields)
+
+_own: memoryview | None = None
+
+
+class Gauge:
+    """The supervisor's end: a file that holds the position, and after it any stacks that were asked for."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file.write(bytes(_BYTES))
+        self.descriptor = self._file.fileno()
+        self._values = _map(self.descriptor)
+
+    def position(self) -> Position:
+        return Position(*self._values)
+
+    def stacks(self) -> str:
+        return os.pread(self.descriptor, 1 << 20, _BYTES).decode(errors="replace")
+
+
+def attach(descriptor: int) -> None:
+    """Report to the gauge that this process has inherited."""
+    global _own
+    _own = _map(descriptor)
+    os.set_inheritable(descriptor, False)
+    faulthandler.register(STACK_SIGNAL, descriptor, all_threads=True)
+
+
+def beat() -> None:
+    """Some work has been done."""
+    if _own is not None:
+        _own[_BEATS] += 1
+
+
+def enter(phase: Phase) -> None:
+    # A function of the user's may borrow parts of a fit, and still not report every step.
+    if _own is not None and _own[_PHASE] != Phase.UNWATCHED:
+        _own[_PHASE] = phase
+
+
+def count_batch() -> None:
+    if _own is not None:
+        _own[_BATCHES] += 1
+
+
+def reach(epoch: int, step: int) -> None:
+    if _own is not None:
+        _own[_EPOCH], _own[_STEP] = epoch, step
+
+
+def _map(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
