@@ -6,6 +6,7 @@ It needs 3 GB in the temporary folder. The files are freshly written, so they co
 import argparse
 import multiprocessing
 import os
+import pickle
 import resource
 import statistics
 import sys
@@ -29,6 +30,7 @@ HUGE_COLUMNS = 240
 FILES = 10
 ROW_GROUP_BYTES = 4 << 20  # as staging writes them
 REPEATS = 3
+RANKS = 1024
 
 
 class Pass(NamedTuple):
@@ -123,6 +125,37 @@ def through_bare_loop(folder: Path) -> int:
     return rows
 
 
+def planning(root: Path, scale: float) -> Iterator[tuple[str, str]]:
+    """The CPU time of one rank, from the pickled dataset that it is sent to its first batch."""
+    folder = root / "groups"
+    folder.mkdir()
+    pq.write_table(pa.table({"id": np.arange(1_000_000)}), folder / "0.parquet", 1000)
+    for index in range(1, int(1000 * scale)):
+        os.link(folder / "0.parquet", folder / f"{index}.parquet")
+    dataset = open_dataset(folder)
+    shipped, tenth = pickle.dumps(dataset), dataset.num_rows // 10
+    starts: dict[str, list[tuple[int, int]]] = {
+        "at the start": [],
+        "after one resize": [(tenth, 2 * RANKS)],
+        "after eight resizes in one pass": [(tenth * index, RANKS + index) for index in range(1, 9)],
+    }
+    for name, resizes in starts.items():
+        began = time.process_time()
+        with BatchReader(
+            pickle.loads(shipped),
+            batch_size=BATCH_SIZE,
+            rank=RANKS // 2,
+            world_size=RANKS,
+            start_row=tenth * len(resizes),
+            resizes=resizes,
+            shuffle_buffer_size=50_000,
+            reader_pool_type="dummy",
+        ) as reader:
+            next(reader)
+        what = f"First batch of one of {RANKS:,} ranks on {len(dataset.row_group_rows):,} row groups, {name}"
+        yield what, f"{time.process_time() - began:.2f} s of CPU"
+
+
 def rate(read: Callable[[Path], int], folder: Path) -> float:
     rates = []
     for _ in range(REPEATS):
@@ -156,6 +189,7 @@ def measurements(root: Path, scale: float) -> Iterator[tuple[str, str]]:
     start = time.perf_counter()
     files = len(open_dataset(many).paths)
     yield f"Opening {files:,} files of {SCALAR_COLUMNS} columns", f"{time.perf_counter() - start:.1f} s"
+    yield from planning(root, scale)
 
 
 def _streaming(path: Path, contents: str) -> tuple[str, str]:

@@ -66,7 +66,10 @@ def _copy(rows: Rows) -> Rows:
 
 
 class PetastormBatchReader(BatchReader):
-    """A `BatchReader` whose rank loops over one shard. Rows of a small shard come up more often."""
+    """A `BatchReader` whose rank loops over one shard. Rows of a small shard come up more often.
+
+    `resizes` change nothing: shards follow from the number of ranks, and are not passes over the dataset.
+    """
 
     def __init__(self, dataset: Dataset, **arguments: Any) -> None:
         super().__init__(dataset, **arguments)

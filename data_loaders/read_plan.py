@@ -5,7 +5,8 @@ rank has taken the same number of rows, together they have taken a prefix of the
 rows fair, and what lets one number, the length of the prefix, say where to resume.
 """
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Window(NamedTuple):
     ranges: list[RowRange]
     places: Array | None
     skip: int = 0  # delivered rows to leave out, when resuming
+    until: int | None = None  # where delivery ends early, and no later window reads on
 
     @property
     def rows(self) -> int:
@@ -45,6 +47,17 @@ def finite_steps(num_rows: int, num_epochs: int, batch_size: int, world_size: in
     """The batches that every rank yields in `num_epochs` passes, counted from the pass of `start_row`."""
     rows = num_epochs * num_rows - start_row % num_rows if num_rows and num_epochs else 0
     return -(-rows // (batch_size * world_size))
+
+
+def finite_position(start_row: int, end_row: int, steps: int, batch_size: int, world_size: int) -> int:
+    """The `start_row` that resumes a finite stream `steps` batches after this one.
+
+    Ranks that would run out keep a row back for the last step, which so has at least one for each rank.
+    """
+    row = start_row + steps * batch_size * world_size
+    if row >= end_row:
+        return end_row
+    return min(row, end_row - world_size) if steps and batch_size > 1 else row
 
 
 def validation_steps(num_rows: int, batch_size: int, world_size: int) -> int:
@@ -65,9 +78,16 @@ def batch_sizes(rows: int, steps: int, batch_size: int) -> Iterator[int]:
         yield size
 
 
+def picking(ranges: list[RowRange], positions: Array) -> Window:
+    """A window that delivers only the rows at `positions` in the ranges, in that order."""
+    places = np.full(Window(ranges, None).rows, len(positions))
+    places[positions] = np.arange(len(positions))
+    return Window(ranges, places, until=len(positions))
+
+
 def in_order(ranges: list[RowRange], rows: int, window_rows: int) -> Iterator[Window]:
     """The first `rows` rows of the ranges, as unshuffled windows."""
-    lane = _Lane.of(ranges)
+    lane = Lane.of(ranges)
     for start in range(0, rows, window_rows):
         pieces = list(lane.between(start, min(start + window_rows, rows)))
         if start + window_rows >= rows:
@@ -111,6 +131,15 @@ class ReadPlan:
         index = np.arange(len(self._groups)) - np.repeat(np.cumsum(counts) - counts, counts)
         size, count = sizes[self._groups], counts[self._groups]
         self._starts, self._stops = size * index // count, size * (index + 1) // count
+        # The latest of each, which the plans of `of_rank` share.
+        self._layouts: dict[int, tuple[Array, Array]] = {}
+        self._deals: dict[int, Array] = {}
+
+    def of_rank(self, rank: int) -> "ReadPlan":
+        """Another rank's plan, without the work that is the same for all ranks."""
+        plan = copy.copy(self)
+        plan._rank = rank
+        return plan
 
     def rows_in(self, pass_index: int) -> int:
         return self._before(pass_index + 1) - self._before(pass_index)
@@ -128,8 +157,8 @@ class ReadPlan:
         start = self._share_start(pass_index)
         return self._cut(pass_index, start, start + self.rows_in(pass_index))
 
-    def windows(self, pass_index: int, skip: int = 0) -> Iterator[Window]:
-        """The share in windows of `window_rows` at most, without those that `skip` rows cover."""
+    def windows(self, pass_index: int, skip: int = 0, until: int | None = None) -> Iterator[Window]:
+        """The share in windows of `window_rows` at most: those that deliver its rows `skip` to `until`."""
         rows = self.rows_in(pass_index)
         count = -(-rows // self._window_rows)
         lanes = self._into_lanes(self.share(pass_index), pass_index, rows) if count else []
@@ -142,17 +171,28 @@ class ReadPlan:
             places = None
             if self._shuffle:
                 places = self._generator(_WINDOW, pass_index, self._rank, index).permutation(stop - start)
+            if until is not None and until <= stop:
+                yield Window(ranges, places, max(skip - start, 0), until - start)
+                return
             yield Window(ranges, places, max(skip - start, 0))
 
     def dealt(self, pass_index: int) -> Array:
         """A pass as row numbers, for a rank that holds every row. Within one window, any deal is possible."""
         if self._shuffle and self.num_rows <= self._window_rows:
             first = (self._rank - pass_index * self.num_rows) % self._world_size
-            return self._generator(_DEAL, pass_index).permutation(self.num_rows)[first :: self._world_size]
+            if pass_index not in self._deals:
+                self._deals.clear()
+                self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
+            return self._deals[pass_index][first :: self._world_size]
+        return self.numbers(self.windows(pass_index))
+
+    def numbers(self, windows: Iterable[Window]) -> Array:
+        """The rows that the windows deliver, by their numbers in stored order."""
         parts = [np.empty(0, np.int64)]
-        for window in self.windows(pass_index):
+        for window in windows:
             rows = np.concatenate([self._edges[r.group] + np.arange(r.start, r.stop) for r in window.ranges])
-            parts.append(rows if window.places is None else rows[np.argsort(window.places)])
+            rows = rows if window.places is None else rows[np.argsort(window.places)]
+            parts.append(rows[window.skip : window.until])
         return np.concatenate(parts)
 
     def pinned_ranges(self) -> list[RowRange]:
@@ -195,8 +235,11 @@ class ReadPlan:
     def _cut(self, pass_index: int, start: int, stop: int) -> list[RowRange]:
         if start == stop:
             return []
-        order = self._layout(pass_index)
-        stops = np.cumsum((self._stops - self._starts)[order])
+        if pass_index not in self._layouts:
+            order = self._layout(pass_index)
+            self._layouts.clear()
+            self._layouts[pass_index] = order, np.cumsum((self._stops - self._starts)[order])
+        order, stops = self._layouts[pass_index]
         first, last = np.searchsorted(stops, [start, stop - 1], side="right")
         pieces = order[first : last + 1]
         piece_starts, piece_stops = self._starts[pieces], self._stops[pieces]
@@ -205,9 +248,9 @@ class ReadPlan:
         columns = (self._groups[pieces].tolist(), piece_starts.tolist(), piece_stops.tolist())
         return sorted(RowRange(*values) for values in zip(*columns, strict=True))
 
-    def _into_lanes(self, share: list[RowRange], pass_index: int, rows: int) -> list["_Lane"]:
+    def _into_lanes(self, share: list[RowRange], pass_index: int, rows: int) -> list["Lane"]:
         if not self._shuffle or rows <= self._window_rows:
-            return [_Lane.of(share)]
+            return [Lane.of(share)]
         lanes: list[list[RowRange]] = [[] for _ in range(self._lanes)]
         position = 0
         for piece in share:
@@ -215,16 +258,18 @@ class ReadPlan:
             lanes[(2 * position + size) * self._lanes // (2 * rows)].append(piece)
             position += size
         generator = self._generator(_LANES, pass_index, self._rank)
-        return [_Lane.of([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
+        return [Lane.of([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
 
 
 @dataclass(frozen=True)
-class _Lane:
+class Lane:
+    """Ranges laid end to end."""
+
     pieces: list[RowRange]
     edges: Array
 
     @classmethod
-    def of(cls, pieces: list[RowRange]) -> "_Lane":
+    def of(cls, pieces: list[RowRange]) -> "Lane":
         return cls(pieces, np.cumsum([0, *(piece.stop - piece.start for piece in pieces)]))
 
     def between(self, start: int, stop: int) -> Iterator[RowRange]:
@@ -238,7 +283,7 @@ class _Lane:
             index += 1
 
 
-def _apportion(rows: int, lanes: list[_Lane]) -> list[int]:
+def _apportion(rows: int, lanes: list[Lane]) -> list[int]:
     """`rows` divided in proportion to the lanes' lengths. The sum is exact, and more rows never give less."""
     lengths = [int(lane.edges[-1]) for lane in lanes]
     total = sum(lengths)

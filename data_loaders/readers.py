@@ -4,7 +4,7 @@ import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -23,8 +23,9 @@ from data_loaders.read_plan import (
     rows_before,
     validation_steps,
 )
+from data_loaders.resizes import checked_resizes, rest_of_pass, within_pass
 from data_loaders.rows import Rows, recut
-from data_loaders.streams import HeldRows, all_rows, from_files, orders, surviving
+from data_loaders.streams import Holding, RankStream, Remainder, surviving
 from data_loaders.transformation import Transformation
 from data_loaders.validation_rounds import ValidationRounds
 
@@ -160,6 +161,8 @@ class BatchReader(_Reader):
         num_epochs: None never ends. With a number, every rank yields `finite_steps(...)` batches, and the
             last may be short. A rank that would have an empty one takes a row from the next pass.
         start_row: Rows already trained on, by all ranks in all passes. The reader yields what comes after.
+        resizes: `(row, earlier_world_size)` for each change of the number of ranks up to `start_row`, in
+            order. The rest of a pass with a change is dealt to today's ranks, with no row lost or repeated.
         shuffle_buffer_size: Rows in a shuffle window. By default, as many as fit in `window_bytes`.
         window_bytes: The size of a window, of which a reader holds three at most. A dataset that fits in one
             is read only once.
@@ -199,29 +202,26 @@ class BatchReader(_Reader):
             raise ValueError(f"seed must be an integer; got {seed!r}.")
         self.seed = int(seed)
         self.num_epochs = num_epochs
+        self._resizes = checked_resizes(resizes, start_row)
 
         fitting_rows = max(1, int(window_bytes / self._pipeline.row_bytes))
-        plan = self._plan = ReadPlan(
+        self._plan_for = partial(
+            ReadPlan,
             dataset._group_rows,
-            rank=rank,
-            world_size=world_size,
             window_rows=(shuffle and shuffle_buffer_size) or fitting_rows,
             seed=self.seed,
             shuffle=shuffle,
             lanes=self._pipeline.lanes,
         )
-        small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
-        few_files = world_size == 1 or np.count_nonzero(dataset._group_rows) <= _MAX_SHARED_GROUPS
-        self._held: HeldRows | None = None
-        self._order = plan.dealt
-        if small and few_files:
-            self._held = HeldRows(self._pipeline, all_rows(dataset))
-        elif inmemory_cache_all or (small and shuffle_buffer_size is None):
-            self._held, self._order = HeldRows(self._pipeline, plan.pinned_ranges()), plan.pinned
-        if shuffle_buffer_size is not None and (not shuffle or self._order == plan.pinned):
+        self._is_small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
+        self._keeps_share = inmemory_cache_all or (self._is_small and shuffle_buffer_size is None)
+        holding = self._holding(world_size)
+        plan = self._plan_for(rank=rank, world_size=world_size)
+        self._rows = RankStream(self._pipeline, dataset, plan, holding)
+        if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
-        if shuffle and rank == 0 and self._held is None:
+        if shuffle and rank == 0 and holding is Holding.NOTHING:
             _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0), self._pipeline.lanes)
         self._start_at(int(start_row))
 
@@ -233,7 +233,13 @@ class BatchReader(_Reader):
 
     def stop(self) -> None:
         super().stop()
-        self._held = None
+        self._rows.release()
+
+    def _holding(self, world_size: int) -> Holding:
+        few_files = world_size == 1 or np.count_nonzero(self.dataset._group_rows) <= _MAX_SHARED_GROUPS
+        if self._is_small and few_files:
+            return Holding.EVERYTHING
+        return Holding.SHARE if self._keeps_share else Holding.NOTHING
 
     def _start_at(self, row: int) -> None:
         self._start_row = row
@@ -245,10 +251,15 @@ class BatchReader(_Reader):
             self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
 
     def _blocks(self) -> Iterator[Rows]:
-        held = self._held
-        if held is None:
-            return from_files(self._pipeline, self._plan, self._start_row)
-        return held.blocks(orders(self._plan, self._order, self._start_row), self.batch_size)
+        row, rows = self._start_row, self.dataset.num_rows
+        resizes = within_pass(self._resizes, row, rows)
+        if not resizes:
+            return self._rows.blocks(row, self.batch_size)
+        size, pass_index = resizes[0].earlier_world_size, row // rows
+        stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
+        plan = self._plan_for(rank=0, world_size=size)
+        rest = Remainder(self.dataset, plan, self._holding(size), pass_index, stretches)
+        return self._rows.blocks((pass_index + 1) * rows, self.batch_size, rest)
 
     def _batches(self) -> Iterator[Rows]:
         blocks = self._blocks()

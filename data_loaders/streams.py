@@ -1,13 +1,17 @@
 """A rank's rows in the order of its plan, from the files or from memory."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 
 from data_loaders.arrow_buffers import Array
 from data_loaders.dataset import Dataset
 from data_loaders.pipeline import Pipeline
-from data_loaders.read_plan import ReadPlan, RowRange, Window
+from data_loaders.read_plan import ReadPlan, RowRange, Window, picking
+from data_loaders.resizes import Stretch
 from data_loaders.rows import Rows, count, take
 
 _MIN_DROPPED_ROWS = 10_000
@@ -19,9 +23,70 @@ def all_rows(dataset: Dataset) -> list[RowRange]:
     return [RowRange(group, 0, rows) for group, rows in enumerate(dataset.row_group_rows) if rows]
 
 
-def from_files(pipeline: Pipeline, plan: ReadPlan, start_row: int) -> Iterator[Rows]:
-    passes = plan.passes(start_row)
-    return pipeline.load(window for index, skip in passes for window in plan.windows(index, skip))
+class Holding(Enum):
+    """What a rank keeps in memory, which also decides the order of its rows."""
+
+    NOTHING = auto()
+    SHARE = auto()
+    EVERYTHING = auto()
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """Stretches of a pass as it was planned for another number of ranks, which held `holding`."""
+
+    dataset: Dataset
+    plan: ReadPlan
+    holding: Holding
+    pass_index: int
+    stretches: Sequence[Stretch]
+
+    def windows(self) -> Iterator[Window]:
+        for rank, start, stop in self.stretches:
+            plan = self.plan.of_rank(rank)
+            if self.holding is Holding.NOTHING:
+                yield from plan.windows(self.pass_index, start, stop)
+            elif self.holding is Holding.SHARE:
+                yield picking(plan.pinned_ranges(), plan.pinned(self.pass_index)[start:stop])
+            else:
+                yield picking(all_rows(self.dataset), plan.dealt(self.pass_index)[start:stop])
+
+    def numbers(self) -> Iterator[Array]:
+        """The same rows by their numbers, for a rank that holds every row."""
+        if self.holding is not Holding.EVERYTHING:
+            return (self.plan.numbers([window]) for window in self.windows())
+        return (
+            self.plan.of_rank(rank).dealt(self.pass_index)[start:stop] for rank, start, stop in self.stretches
+        )
+
+
+class RankStream:
+    """One rank's endless rows."""
+
+    def __init__(self, pipeline: Pipeline, dataset: Dataset, plan: ReadPlan, holding: Holding) -> None:
+        self._pipeline = pipeline
+        self._plan = plan
+        self._holding = holding
+        self._held: HeldRows | None = None
+        if holding is not Holding.NOTHING:
+            ranges = plan.pinned_ranges() if holding is Holding.SHARE else all_rows(dataset)
+            self._held = HeldRows(pipeline, ranges)
+
+    def blocks(self, start_row: int, batch_size: int, first: Remainder | None = None) -> Iterator[Rows]:
+        """The rows of `first`, and then the plan's from `start_row` on."""
+        plan, load = self._plan, self._pipeline.load
+        passes = plan.passes(start_row)
+        if self._held is None:
+            windows = (window for index, skip in passes for window in plan.windows(index, skip))
+            return load(itertools.chain(first.windows(), windows) if first else windows)
+        if self._holding is Holding.EVERYTHING:
+            orders = (plan.dealt(index)[skip:] for index, skip in passes)
+            return self._held.blocks(itertools.chain(first.numbers() if first else (), orders), batch_size)
+        later = self._held.blocks((plan.pinned(index)[skip:] for index, skip in passes), batch_size)
+        return itertools.chain(load(first.windows()), later) if first else later
+
+    def release(self) -> None:
+        self._held = None
 
 
 class HeldRows:
@@ -48,10 +113,6 @@ class HeldRows:
                 positions, gathered, size = np.concatenate(gathered), [], 0
                 for start in range(0, len(positions), step):
                     yield take(self._rows, positions[start : start + step])
-
-
-def orders(plan: ReadPlan, order: Callable[[int], Array], start_row: int) -> Iterator[Array]:
-    return (order(index)[skip:] for index, skip in plan.passes(start_row))
 
 
 def surviving(finished: Iterable[tuple[Rows, int]], num_rows: int) -> Iterator[Rows]:

@@ -1,7 +1,9 @@
 """Filling windows from the files."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ from data_loaders.decoding import NonFiniteReport, non_finite
 from data_loaders.pools import Pool, StopSignal
 from data_loaders.read_plan import MAX_LANES, RowRange, Window
 from data_loaders.row_groups import Footers, changed_error
-from data_loaders.rows import Rows, between, take
+from data_loaders.rows import Rows, take
 
 _OPEN_GROUPS_BYTES = 512 << 20
 _OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
@@ -79,6 +81,39 @@ class _Cursor:
             start += rows
 
 
+class _Delivered(NamedTuple):
+    """A window without the ranges that deliver nothing."""
+
+    ranges: list[RowRange]
+    size: int
+    sources: Array | None  # the delivered rows' ascending positions in the ranges, unless they are all
+    places: Array | None  # of the delivered rows
+
+    @classmethod
+    def of(cls, window: Window) -> "_Delivered":
+        rows = window.rows
+        until = rows if window.until is None else window.until
+        if until - window.skip == rows:
+            return cls(window.ranges, rows, None, window.places)
+        places = np.arange(rows) if window.places is None else window.places
+        kept = (places >= window.skip) & (places < until)
+        lengths = np.array([piece.stop - piece.start for piece in window.ranges])
+        needed = np.logical_or.reduceat(kept, np.cumsum(lengths) - lengths)
+        return cls(
+            list(itertools.compress(window.ranges, needed)),
+            until - window.skip,
+            np.flatnonzero(kept[np.repeat(needed, lengths)]),
+            None if window.places is None else places[kept] - window.skip,
+        )
+
+    def among(self, start: int, stop: int) -> tuple[slice, Array | None]:
+        """Which delivered rows lie between two positions in the ranges, and where, unless they are all."""
+        if self.sources is None:
+            return slice(start, stop), None
+        span = slice(*np.searchsorted(self.sources, [start, stop]).tolist())
+        return span, self.sources[span] - start
+
+
 class WindowLoader:
     """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter."""
 
@@ -98,29 +133,33 @@ class WindowLoader:
         self._waiting: dict[tuple[int, int], _Cursor] = {}
 
     def load(self, window: Window) -> Rows:
-        size, columns = window.rows, self._dataset.columns
+        delivered = _Delivered.of(window)
+        size, columns = delivered.size, self._dataset.columns
         rows: Rows = {
             name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
             for name, column in columns.items()
             if name not in self._deferred
         }
-        read = partial(self._read, rows, window.places)
-        chunks = [chunk for some in self._pool.map(read, self._tasks(window), _TASKS_AHEAD) for chunk in some]
+        read = partial(self._read, rows, delivered)
+        tasks = self._tasks(delivered.ranges)
+        chunks = [chunk for some in self._pool.map(read, tasks, _TASKS_AHEAD) for chunk in some]
+        if window.until is not None:
+            self._waiting.clear()
         for name in self._deferred:
             rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
-        if window.places is not None:
-            order = np.empty_like(window.places)
-            order[window.places] = np.arange(size)
+        if delivered.places is not None:
+            order = np.empty_like(delivered.places)
+            order[delivered.places] = np.arange(size)
             for name in columns.keys() - self._scattered:
                 rows.update(take({name: rows[name]}, order))
-        return between({name: rows[name] for name in columns}, window.skip, size)
+        return {name: rows[name] for name in columns}
 
-    def _tasks(self, window: Window) -> Iterator[tuple[int, list[RowRange]]]:
+    def _tasks(self, ranges: list[RowRange]) -> Iterator[tuple[int, list[RowRange]]]:
         """Runs of ranges that one cursor can serve, each with its offset in the window."""
         run: list[RowRange] = []
         offset = 0
         waiting = set(self._waiting)
-        for piece in window.ranges:
+        for piece in ranges:
             if run and (
                 run[-1].continues
                 or run[-1].group != piece.group
@@ -135,22 +174,24 @@ class WindowLoader:
             yield offset, run
 
     def _read(
-        self, dense: dict[str, Array], places: Array | None, task: tuple[int, list[RowRange]]
+        self, dense: dict[str, Array], delivered: _Delivered, task: tuple[int, list[RowRange]]
     ) -> list[Rows]:
         offset, run = task
         group = run[0].group
         cursor = self._waiting.pop((group, run[0].start), None)
         cursor = cursor or _Cursor(self._dataset, group, self._footers, self._stop)
-        deferred = []
+        places, deferred = delivered.places, []
         for piece in run:
             for chunk in cursor.read(piece.start, piece.stop):
-                span = slice(offset, offset + chunk.num_rows)
+                span, picked = delivered.among(offset, offset + chunk.num_rows)
+                offset += chunk.num_rows
                 for name, target in dense.items():
                     where = places[span] if places is not None and name in self._scattered else span
-                    target[where] = values = self._decode(name, chunk.column(name), group)
+                    values = self._decode(name, chunk.column(name), group)
+                    target[where] = values if picked is None else values[picked]
                     self._report.add(name, non_finite(values), chunk.num_rows)
-                deferred.append({name: _widened(chunk.column(name)) for name in self._deferred})
-                offset = span.stop
+                cells = {name: _widened(chunk.column(name)) for name in self._deferred}
+                deferred.append(cells if picked is None else take(cells, picked))
         if run[-1].continues:
             self._waiting[group, run[-1].stop] = cursor
         return deferred
