@@ -14,6 +14,7 @@ from data_loaders.batch import Batch, make_batch
 from data_loaders.column_types import element_type, is_text
 from data_loaders.dataset import Dataset
 from data_loaders.pipeline import WINDOW_BYTES, Pipeline
+from data_loaders.pools import Stopped
 from data_loaders.read_plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,
@@ -217,7 +218,7 @@ class BatchReader(_Reader):
         self._keeps_share = inmemory_cache_all or (self._is_small and shuffle_buffer_size is None)
         holding = self._holding(world_size)
         plan = self._plan_for(rank=rank, world_size=world_size)
-        self._rows = RankStream(self._pipeline, dataset, plan, holding)
+        self._rows: RankStream | None = RankStream(self._pipeline, dataset, plan, holding)
         if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
@@ -233,7 +234,7 @@ class BatchReader(_Reader):
 
     def stop(self) -> None:
         super().stop()
-        self._rows.release()
+        self._rows = None
 
     def _holding(self, world_size: int) -> Holding:
         few_files = world_size == 1 or np.count_nonzero(self.dataset._group_rows) <= _MAX_SHARED_GROUPS
@@ -251,15 +252,17 @@ class BatchReader(_Reader):
             self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
 
     def _blocks(self) -> Iterator[Rows]:
-        row, rows = self._start_row, self.dataset.num_rows
+        stream, row, rows = self._rows, self._start_row, self.dataset.num_rows
+        if stream is None:
+            raise Stopped
         resizes = within_pass(self._resizes, row, rows)
         if not resizes:
-            return self._rows.blocks(row, self.batch_size)
+            return stream.blocks(row, self.batch_size)
         size, pass_index = resizes[0].earlier_world_size, row // rows
         stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
         plan = self._plan_for(rank=0, world_size=size)
         rest = Remainder(self.dataset, plan, self._holding(size), pass_index, stretches)
-        return self._rows.blocks((pass_index + 1) * rows, self.batch_size, rest)
+        return stream.blocks((pass_index + 1) * rows, self.batch_size, rest)
 
     def _batches(self) -> Iterator[Rows]:
         blocks = self._blocks()

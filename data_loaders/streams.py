@@ -85,9 +85,6 @@ class RankStream:
         later = self._held.blocks((plan.pinned(index)[skip:] for index, skip in passes), batch_size)
         return itertools.chain(load(first.windows()), later) if first else later
 
-    def release(self) -> None:
-        self._held = None
-
 
 class HeldRows:
     """Rows that are read once, on first use, and from then on copied out of memory."""

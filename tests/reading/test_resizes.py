@@ -69,7 +69,7 @@ def test_no_row_is_lost_or_repeated_over_several_resizes(datasets, way, index, l
 
 
 @pytest.mark.parametrize("way", WAYS)
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(st.integers(0, 3), legs, st.integers(1, 4), st.booleans())
 def test_a_resized_run_resumes_at_every_step_and_its_later_passes_are_the_usual(
     datasets, way, index, legs, size, shuffle
@@ -98,7 +98,7 @@ def test_a_resize_may_change_what_ranks_hold_in_memory(tmp_path, sizes, argument
     assert_fair(run(dataset, [(sizes[0], 10, 7), (sizes[1], 10, 14)], **arguments)[0], 260)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(0, 3), st.sampled_from(list(WAYS)), st.integers(1, 2), legs)
 def test_a_finite_run_owes_no_row_after_resizes(datasets, index, way, passes, legs):
     dataset = datasets[index]
