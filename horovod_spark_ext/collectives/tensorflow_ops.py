@@ -17,6 +17,7 @@ import tensorflow as tf
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.collectives.watchdog import Watchdog
+from horovod_spark_ext.launch import listeners
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -117,15 +118,14 @@ class TensorFlowCollectives(Collectives):
 
 
 def _start_cluster(context: WorkerContext) -> Any:
-    with socket.create_server((context.host, 0)) as reserved:
-        port = reserved.getsockname()[1]
-        peers = [
-            json.loads(each) for each in context.exchange("tensorflow", json.dumps([context.host, port]))
-        ]
+    with listeners.listen(context.host) as reserved:
+        address, port = reserved.getsockname()[:2]
+        peers = [json.loads(each) for each in context.exchange("tensorflow", json.dumps([address, port]))]
     # gRPC would send the workers' traffic to an http_proxy.
     bypassed = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(filter(None, [bypassed, *(host for host, _ in peers)]))  # noqa: SIM112
-    cluster = tf.train.ClusterSpec({"worker": [f"{host}:{number}" for host, number in peers]})
+    targets = [f"[{host}]:{number}" if ":" in host else f"{host}:{number}" for host, number in peers]
+    cluster = tf.train.ClusterSpec({"worker": targets})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         cluster, task_type="worker", task_id=context.rank, rpc_layer="grpc"
     )
@@ -140,14 +140,15 @@ def _start_cluster(context: WorkerContext) -> Any:
             "transformation, loader or data module, or the module that defines it, makes a tensor or a "
             "model when it is loaded. Move that into a function."
         ) from error
-    if context.host == LOOPBACK:
-        _keep_to_loopback(port)
+    # Not otherwise: a host's routes may bring its peers in by another interface than its address's.
+    if address == LOOPBACK or listeners.has_chosen_interface():
+        _keep_to_interface(address, port)
     return strategy
 
 
-def _keep_to_loopback(port: int) -> None:
+def _keep_to_interface(address: str, port: int) -> None:
     """TensorFlow listens on every interface, with no option. Linux can narrow a socket afterwards."""
-    interface = interface_of(LOOPBACK)
+    interface = interface_of(address)
     if interface is None or not hasattr(socket, "SO_BINDTODEVICE"):
         return
     with contextlib.suppress(OSError, psutil.Error):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import socket
 from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
+from horovod_spark_ext.launch import listeners
 from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -43,7 +43,7 @@ class TorchCollectives(Collectives):
         self._has_group = False
         if context.in_driver and context.size == 1:
             return
-        address = _resolve(context.host)
+        address = listeners.resolve(context.host)
         _choose_interface(address)
         backend = "gloo"
         if device.type == "cuda":
@@ -119,17 +119,12 @@ class TorchCollectives(Collectives):
         return [memoryview(received)[start : start + width] for start in range(0, len(received), width)]
 
 
-def _resolve(host: str) -> str:
-    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
-
-
 def _choose_interface(address: str) -> None:
     """Left alone, Gloo listens on whatever the host's name resolves to."""
     interface = interface_of(address)
     if interface is not None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if address == LOOPBACK or variable not in os.environ:
+            if address == LOOPBACK or listeners.has_chosen_interface() or variable not in os.environ:
                 os.environ[variable] = interface
 
 
@@ -140,9 +135,7 @@ def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> 
         host, port = json.loads(context.exchange("torch.distributed", "")[0])
         return TCPStore(host, port, context.size, is_master=False, timeout=timeout)
     # A TCPStore that opens its own socket listens on every interface.
-    listener = socket.create_server(
-        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-    )
+    listener = listeners.listen(address)
     port = listener.getsockname()[1]
     store = TCPStore(
         address,

@@ -17,6 +17,7 @@ from pathlib import Path
 from horovod_spark_ext.launch.failure import Failure, Problem
 from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, STOP
 from horovod_spark_ext.launch.placement import Placement
+from horovod_spark_ext.launch.seats import Seat
 from horovod_spark_ext.launch.ticket import Ticket
 
 READY = b"ready\n"
@@ -27,13 +28,14 @@ _STOP_SECONDS = 5.0
 class Child:
     """A supervisor and its worker. They die with this process, however it ends.
 
-    Without a placement, the children of a launch take ranks through the mailbox.
+    Without a placement, the children of a launch take ranks through the mailbox. With a seat, they
+    meet there.
     """
 
-    def __init__(self, ticket: Ticket, placement: Placement | None) -> None:
+    def __init__(self, ticket: Ticket, placement: Placement | Seat | None) -> None:
         self._ticket = ticket
         self._placement = placement
-        self._problem: str | None = None
+        self._problem: Problem | None = None
         self._is_finished = False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
@@ -42,7 +44,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                env={**os.environ, **ticket.env, "PYTHONPATH": _import_path(ticket)},
+                env=environment(ticket),
                 # Its own process group can be killed as one, and does not get the terminal's Ctrl-C.
                 start_new_session=True,
             )
@@ -69,7 +71,7 @@ class Child:
         self._finish()
         return True
 
-    def close(self) -> str | None:
+    def close(self) -> Problem | None:
         """End the child if it still runs. Returns what went wrong that the mailbox may not tell."""
         if not self._is_finished:
             self._send(b"x")
@@ -109,7 +111,8 @@ class Child:
 
     def _stop_peers(self, code: int) -> None:
         mailbox = self._ticket.mailbox
-        if JOB not in mailbox.names():
+        # A seat's task does this itself, since a spare copy of it must stop nobody.
+        if isinstance(self._placement, Seat) or JOB not in mailbox.names():
             return
         if self._placement is not None:
             rank = self._placement.rank
@@ -119,7 +122,7 @@ class Child:
         mailbox.write(STOP)
 
 
-def run_child(ticket: Ticket, placement: Placement | None) -> str | None:
+def run_child(ticket: Ticket, placement: Placement | Seat | None) -> Problem | None:
     """Run a child to its end. Returns what went wrong that the mailbox may not tell."""
     with contextlib.closing(Child(ticket, placement)) as child:
         child.wait()
@@ -130,6 +133,11 @@ def python_command(module: str, executable: str | None = None) -> list[str]:
     # -P: a file in the working folder must not hide a module that the parent imports without trouble.
     safe_path = ["-P"] if executable is None and sys.version_info >= (3, 11) else []
     return [executable or sys.executable, *safe_path, "-m", module]
+
+
+def environment(ticket: Ticket) -> dict[str, str]:
+    """The variables of a process that this one starts for a launch."""
+    return {**os.environ, **ticket.env, "PYTHONPATH": _import_path(ticket)}
 
 
 def _import_path(ticket: Ticket) -> str:

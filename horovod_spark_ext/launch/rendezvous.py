@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import socket
 import socketserver
 import sys
 import threading
@@ -19,7 +18,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from horovod_spark_ext.launch import progress, worker_context
+from horovod_spark_ext.launch import listeners, progress, worker_context
 from horovod_spark_ext.launch.placement import interface_of
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
@@ -27,16 +26,19 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 _MAX_VALUE_BYTES = 1 << 20
 _MAX_STORE_BYTES = 1 << 30
 
+_INTERFACE_VARIABLES = ("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
 
 class KeyValueServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, host: str) -> None:
-        super().__init__((host, 0), _Handler)
+        super().__init__((host, 0), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listeners.listen(host)
         self.values: dict[str, bytes] = {}
         self.stored_bytes = 0
-        self.port: int = self.server_address[1]
+        self.port: int = self.socket.getsockname()[1]
         threading.Thread(target=self.serve_forever, args=(0.05,), name="rendezvous", daemon=True).start()
 
     def __exit__(self, *exception: object) -> None:
@@ -101,11 +103,11 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
     with ExitStack() as stack:
         own = {"node": os.environ.get("NODE_RANK", "0"), "host": context.host}
         if context.rank == 0:
-            with socket.create_server((context.host, 0)) as reserved:
+            with listeners.listen(context.host) as reserved:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        interface = interface_of(socket.gethostbyname(context.host))
+        interface = interface_of(listeners.resolve(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
             "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
@@ -114,13 +116,14 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "GLOO_RENDEZVOUS_ADDR": peers[0]["host"],
             "GLOO_RENDEZVOUS_PORT": peers[0]["horovod"],
         }
-        # The user's own values win for these.
+        # The user's own values win for these, but not over the backend's nics.
         defaults = {
             "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
-            **dict.fromkeys(("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface),
+            **dict.fromkeys(_INTERFACE_VARIABLES, interface),
         }
+        kept = set(os.environ) - set(_INTERFACE_VARIABLES if listeners.has_chosen_interface() else ())
         yield {
-            **{name: str(value) for name, value in defaults.items() if value and name not in os.environ},
+            **{name: str(value) for name, value in defaults.items() if value and name not in kept},
             **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},
             "MASTER_ADDR": peers[0]["host"],
             "MASTER_PORT": peers[0]["torch"],

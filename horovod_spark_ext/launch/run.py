@@ -26,6 +26,8 @@ def run(
     nics: str | Iterable[str] | None = None,
     prefix_output_with_timestamp: bool = False,
     executable: str | None = None,
+    *,
+    port_range: tuple[int, int] | None = None,
 ) -> list[T]:
     """Call ``fn(*args, **kwargs)`` in ``num_proc`` processes on Spark's executors; return results by rank.
 
@@ -42,6 +44,7 @@ def run(
         prefix_output_with_timestamp=prefix_output_with_timestamp,
         executable=executable,
         nics=nics,
+        port_range=port_range,
         use_gloo=use_gloo,
         use_mpi=use_mpi,
         extra_mpi_args=extra_mpi_args,

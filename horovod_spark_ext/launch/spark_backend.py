@@ -1,4 +1,4 @@
-"""Workers in the tasks of a Spark barrier stage."""
+"""Workers in the tasks of a Spark stage."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-from horovod_spark_ext.launch import spark_slots
+from horovod_spark_ext.launch import listeners, spark_slots
 from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count, current_setting
+from horovod_spark_ext.launch.mailbox import Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
 
@@ -17,7 +18,8 @@ class SparkBackend(ProcessBackend):
     """Runs ``num_proc`` workers at once, each a fresh process under one Spark task.
 
     Args:
-        num_proc: The number of workers. By default one for each task slot; required with Spark Connect.
+        num_proc: The number of workers. By default one for each task slot; required with Spark Connect
+            and under dynamic allocation.
         env: Variables to add to the executors' environment. The driver's own are not sent.
         start_timeout: Seconds to wait for executors and free slots. By default
             ``HOROVOD_SPARK_START_TIMEOUT``, else 600. Time spent behind another launch of this driver
@@ -29,6 +31,9 @@ class SparkBackend(ProcessBackend):
         prefix_output_with_timestamp: Whether each line of output starts with the time it was printed.
         executable: The Python that runs the workers; by default the task's own.
         nics: Network interfaces for traffic between hosts; each host uses the first that it has.
+        port_range: The first and the last port on which workers may listen. Gloo and NCCL, which carry
+            the tensors of PyTorch and Horovod, still pick their own.
+        ship_package: Whether executors that lack this package are sent the driver's copy.
         use_gloo: Has no effect, and warns if false.
         use_mpi: Refused if true: Spark starts the workers.
         extra_mpi_args: Has no effect, and warns if given.
@@ -47,6 +52,8 @@ class SparkBackend(ProcessBackend):
         prefix_output_with_timestamp: bool = False,
         executable: str | os.PathLike[str] | None = None,
         nics: str | Iterable[str] | None = None,
+        port_range: tuple[int, int] | None = None,
+        ship_package: bool = True,
         use_gloo: bool | None = None,
         use_mpi: bool | None = None,
         extra_mpi_args: str | None = None,
@@ -63,21 +70,42 @@ class SparkBackend(ProcessBackend):
         self._num_proc = None if num_proc is None else checked_count("num_proc", num_proc)
         names = nics.split(",") if isinstance(nics, str) else nics or ()
         self._nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
+        self._env.update(listeners.variables(self._nics, port_range))
+        if not isinstance(ship_package, bool):
+            raise TypeError(f"ship_package must be True or False, but got {ship_package!r}.")
+        self._ships_package = ship_package
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_proc={self._num_proc})"
 
     def num_processes(self) -> int:
-        return self._num_proc or spark_slots.default_size(_session(), self.time_limits()[0])
+        return self._num_proc or spark_slots.default_size(active_session(), self.time_limits()[0])
 
     def check_capacity(self, size: int) -> None:
-        spark_slots.check_slots(_session(), size, self.time_limits()[0])
+        spark_slots.check_slots(active_session(), size, self.time_limits()[0])
+
+    def available_size(self, least: int, most: int) -> int:
+        from horovod_spark_ext.launch.spark_roll_call import count_slots
+
+        spark, timeout = active_session(), self.time_limits()[0]
+        slots = spark_slots.check_slots(
+            spark, least, timeout, "num_proc" if least == most else "min_num_proc"
+        )
+        if slots is not None:
+            return min(slots, most)
+        most = min(most, spark_slots.known_slots(spark) or most)
+        return most if least == most else count_slots(spark, least, most, timeout)
+
+    def _ticket_for_check(self, mailbox: Mailbox) -> Ticket:
+        return Ticket(mailbox, 1, *self.time_limits(), self._env, self._executable)
 
     def _start(self, ticket: Ticket) -> Tasks:
         # Imported late, so that a worker can import this class without importing pyspark.
+        from horovod_spark_ext.launch.preflight import check_package
         from horovod_spark_ext.launch.spark_stage import Stage
 
-        spark = _session()
+        spark = active_session()
+        check_package(spark, self)
         is_local = spark_slots.is_local(spark)
         has_limit = self._start_timeout is not None or bool(os.environ.get("HOROVOD_SPARK_START_TIMEOUT"))
         return Stage(
@@ -89,7 +117,8 @@ class SparkBackend(ProcessBackend):
         )
 
 
-def _session() -> Any:
+def active_session() -> Any:
+    """The session of the running fit, else the active one."""
     if (spark := current_setting().spark) is not None:
         return spark
     from pyspark.errors import PySparkRuntimeError

@@ -1,4 +1,4 @@
-"""One barrier stage, run from a thread so that the caller stays free to show output and to cancel."""
+"""One Spark stage, run from a thread so that the caller stays free to show output and to cancel."""
 
 from __future__ import annotations
 
@@ -30,10 +30,18 @@ _THREAD_PROPERTIES = (
 )
 
 
-class BarrierJob:
-    """Calls ``task`` in ``size`` barrier tasks. Afterwards ``replies`` or ``error`` is set."""
+class SparkJob:
+    """Calls ``task`` in ``size`` tasks. Afterwards ``replies`` or ``error`` is set."""
 
-    def __init__(self, spark: Any, size: int, task: Callable[[], Iterable[Reply]]) -> None:
+    def __init__(
+        self,
+        spark: Any,
+        size: int,
+        task: Callable[[], Iterable[Reply]],
+        *,
+        barrier: bool,
+        profile: Any = None,
+    ) -> None:
         self.replies: list[Reply] = []
         self.error: Exception | None = None
         self._spark = spark
@@ -42,8 +50,9 @@ class BarrierJob:
         self._session_tags = session_tags(spark)
         names = () if is_connect(spark) else _THREAD_PROPERTIES
         self._properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
-        frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, barrier=True)
-        threading.Thread(target=self._collect, args=(frame,), name="barrier-stage", daemon=True).start()
+        options = {"barrier": barrier} if profile is None else {"barrier": barrier, "profile": profile}
+        frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, **options)
+        threading.Thread(target=self._collect, args=(frame,), name="spark-stage", daemon=True).start()
 
     def wait(self, timeout: float) -> bool:
         return self._done.wait(timeout)

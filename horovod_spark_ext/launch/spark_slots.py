@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import time
+from collections.abc import Mapping
 from typing import Any
 
 logger = logging.getLogger(__name__)
+
+DYNAMIC = "spark.dynamicAllocation.enabled"
+
+_MAX_EXECUTORS = "spark.dynamicAllocation.maxExecutors"
 
 
 def is_connect(spark: Any) -> bool:
@@ -16,51 +22,94 @@ def is_connect(spark: Any) -> bool:
 
 def is_local(spark: Any) -> bool:
     """Whether tasks run on this host, in the session's own JVM."""
-    return not is_connect(spark) and re.fullmatch(r"local(\[.*\])?", spark.sparkContext.master) is not None
+    return not is_connect(spark) and _is_local_master(spark.sparkContext.master)
+
+
+def is_dynamic(spark: Any) -> bool:
+    """Whether executors come only when tasks wait for them. Spark runs no barrier stage then."""
+    return not is_local(spark) and _is_dynamic(settings(spark))
+
+
+def may_speculate(spark: Any) -> bool:
+    """Whether Spark may run two copies of a task at once."""
+    conf = settings(spark)
+    # A server that hides the one setting may hide the other.
+    return is_on(conf.get("spark.speculation")) or not _is_dynamic(conf)
+
+
+def is_on(value: str | None) -> bool:
+    return (value or "").strip().lower() == "true"
+
+
+def settings(spark: Any) -> dict[str, str]:
+    """The cluster's settings, or as many as a Spark Connect server shows."""
+    if not is_connect(spark):
+        return dict(spark.sparkContext.getConf().getAll())
+    from horovod_spark_ext.compat import session_settings  # It imports pyspark, which a worker must not.
+
+    with contextlib.suppress(Exception):
+        return session_settings(spark)
+    return {}
 
 
 def default_size(spark: Any, timeout: float) -> int:
     """One worker for each slot."""
-    if is_connect(spark):
-        raise ValueError(
-            "num_proc is required with Spark Connect, which cannot count the cluster's task slots. "
-            "Pass the number of workers, such as num_proc=2."
-        )
-    _refuse_dynamic_allocation(spark)
-    return _slot_limit(spark) or _wait_for_slots(spark, 1, timeout)
+    if is_connect(spark) or is_dynamic(spark):
+        reason = "with Spark Connect, which cannot count the cluster's task slots"
+        if not is_connect(spark):
+            reason = "under dynamic allocation, where the number of task slots follows the work"
+        raise ValueError(f"num_proc is required {reason}. Pass the number of workers, such as num_proc=2.")
+    return _slot_limit(spark) or _wait_for_slots(spark, "num_proc", 1, timeout)
 
 
-def check_slots(spark: Any, size: int, timeout: float) -> None:
-    """Raise unless the cluster has ``size`` slots, busy or free. Waits for executors that may yet come."""
-    if is_connect(spark):
-        return
-    _refuse_dynamic_allocation(spark)
-    limit = _slot_limit(spark)
-    if limit is not None and size > max(limit, _slots_now(spark)):
-        raise ValueError(_too_few(spark, size, limit, ""))
+def check_slots(spark: Any, size: int, timeout: float, name: str = "num_proc") -> int | None:
+    """Raise unless the cluster can have ``size`` slots, busy or free.
+
+    Where executors come by themselves, waits for them and returns the number of slots.
+    """
+    limit = known_slots(spark)
+    if limit is not None and size > limit:
+        raise ValueError(too_few(spark, name, size, limit))
+    if is_connect(spark) or is_dynamic(spark):
+        return None
     # Spark would wait too, but it looks only every 15 seconds.
-    _wait_for_slots(spark, size, timeout)
+    return _wait_for_slots(spark, name, size, timeout)
 
 
-def configured_slots(master: str, conf: dict[str, str]) -> int | None:
+def known_slots(spark: Any) -> int | None:
+    """The most slots that the cluster can have, or None where nothing sets a bound."""
+    limit = _slot_limit(spark)
+    return limit if limit is None or is_connect(spark) else max(limit, _slots_now(spark))
+
+
+def executor_count(spark: Any) -> int:
+    """How many executors there are now; 0 also where that cannot be known."""
+    return 0 if is_connect(spark) else int(spark.sparkContext._jsc.sc().getExecutorIds().size())
+
+
+def configured_slots(master: str, conf: Mapping[str, str]) -> int | None:
     """The most slots that these settings let a cluster have, or None where they set no bound."""
     task_cpus = float(conf.get("spark.task.cpus", "1"))
+    if threads := re.fullmatch(r"local(?:\[\s*(\d+)\s*(?:,.*)?\])?", master):
+        return int(int(threads[1] or 1) / task_cpus)
+    cores = int(conf.get("spark.executor.cores", "0"))
+    bounds = [int(conf[_MAX_EXECUTORS])] if is_on(conf.get(DYNAMIC)) and _MAX_EXECUTORS in conf else []
     if shape := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+)\s*,.*\]", master):
-        workers, cores = map(int, shape.groups())
-        executor_cores = int(conf.get("spark.executor.cores", cores))
-        return workers * (cores // executor_cores) * _slots_of_executor(executor_cores, conf)
-    if master.startswith("spark://") and "spark.cores.max" in conf:
-        if "spark.executor.cores" not in conf:
+        workers, worker_cores = map(int, shape.groups())
+        cores = cores or worker_cores
+        bounds.append(workers * (worker_cores // cores))
+    elif master.startswith("spark://") and "spark.cores.max" in conf:
+        if not cores:
             return int(int(conf["spark.cores.max"]) / task_cpus)
-        executor_cores = int(conf["spark.executor.cores"])
-        return int(conf["spark.cores.max"]) // executor_cores * _slots_of_executor(executor_cores, conf)
-    if master.startswith(("yarn", "k8s://")) and "spark.executor.instances" in conf:
-        executor_cores = int(conf.get("spark.executor.cores", "1"))
-        return int(conf["spark.executor.instances"]) * _slots_of_executor(executor_cores, conf)
-    return None
+        bounds.append(int(conf["spark.cores.max"]) // cores)
+    elif master.startswith(("yarn", "k8s://")):
+        cores = cores or 1
+        if "spark.executor.instances" in conf and not is_on(conf.get(DYNAMIC)):
+            bounds.append(int(conf["spark.executor.instances"]))
+    return min(bounds) * slots_of_executor(cores, conf) if bounds and cores else None
 
 
-def _slots_of_executor(cores: int, conf: dict[str, str]) -> int:
+def slots_of_executor(cores: int, conf: Mapping[str, str]) -> int:
     slots = cores / float(conf.get("spark.task.cpus", "1"))
     task_gpus = float(conf.get("spark.task.resource.gpu.amount", "0"))
     if task_gpus and "spark.executor.resource.gpu.amount" in conf:
@@ -68,11 +117,32 @@ def _slots_of_executor(cores: int, conf: dict[str, str]) -> int:
     return int(slots + 1e-9)
 
 
+def too_few(spark: Any, name: str, size: int, slots: int, waited: float | None = None) -> str:
+    conf = settings(spark)
+    when = "" if waited is None else f" after start_timeout={waited:g} s"
+    bound = (
+        f", {_MAX_EXECUTORS}={conf[_MAX_EXECUTORS]}" if _is_dynamic(conf) and _MAX_EXECUTORS in conf else ""
+    )
+    return (
+        f"{name}={size} needs {size} task slots at once, but Spark has {slots}{when} (master "
+        f"{conf.get('spark.master', 'unknown')}, spark.task.cpus={conf.get('spark.task.cpus', '1')}{bound}). "
+        f"Lower {name}, or give Spark more cores."
+    )
+
+
+def _is_local_master(master: str) -> bool:
+    return re.fullmatch(r"local(\[.*\])?", master) is not None
+
+
+def _is_dynamic(conf: Mapping[str, str]) -> bool:
+    return is_on(conf.get(DYNAMIC)) and not _is_local_master(conf.get("spark.master", ""))
+
+
 def _slot_limit(spark: Any) -> int | None:
     if is_local(spark):
         return _slots_now(spark)
-    context = spark.sparkContext
-    return configured_slots(context.master, dict(context.getConf().getAll()))
+    conf = settings(spark)
+    return configured_slots(conf.get("spark.master", ""), conf)
 
 
 def _slots_now(spark: Any) -> int:
@@ -81,34 +151,15 @@ def _slots_now(spark: Any) -> int:
     return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
-def _wait_for_slots(spark: Any, size: int, timeout: float) -> int:
+def _wait_for_slots(spark: Any, name: str, size: int, timeout: float) -> int:
     began = time.monotonic()
     has_warned = False
     while (slots := _slots_now(spark)) < size:
         waited = time.monotonic() - began
         if waited > timeout:
-            raise ValueError(_too_few(spark, size, slots, f" after start_timeout={timeout:g} s"))
+            raise ValueError(too_few(spark, name, size, slots, timeout))
         if waited > 10 and not has_warned:
             has_warned = True
             logger.warning("Waiting up to %g s for executors: %d of %d task slots.", timeout, slots, size)
         time.sleep(0.2)
     return slots
-
-
-def _too_few(spark: Any, size: int, slots: int, when: str) -> str:
-    context = spark.sparkContext
-    return (
-        f"num_proc={size} needs {size} task slots at once, but Spark has {slots}{when} (master "
-        f"{context.master}, spark.task.cpus={context.getConf().get('spark.task.cpus', '1')}). "
-        "Lower num_proc, or give Spark more cores."
-    )
-
-
-def _refuse_dynamic_allocation(spark: Any) -> None:
-    enabled = spark.sparkContext.getConf().get("spark.dynamicAllocation.enabled", "false")
-    if enabled.strip().lower() == "true" and not is_local(spark):
-        raise ValueError(
-            "SparkBackend starts its workers in a barrier stage, which Spark refuses under dynamic "
-            "allocation. Set spark.dynamicAllocation.enabled=false, or train on the driver's host with "
-            "LocalBackend."
-        )

@@ -1,4 +1,4 @@
-"""What a barrier task does: find its place, and hold one child until that ends.
+"""What a task does: find its place, and hold one child until that ends.
 
 A task returns its problems and does not raise them, because Spark would print a JVM stack trace for each.
 """
@@ -8,19 +8,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import re
+import socket
 import tempfile
 from collections.abc import Iterator
 
-from pyspark import BarrierTaskContext
+import psutil
+from pyspark import BarrierTaskContext, TaskContext
 
-from horovod_spark_ext.launch.child import Child
+from horovod_spark_ext.launch import seats
+from horovod_spark_ext.launch.child import Child, run_child
+from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.mailbox import ENDED, EXCHANGE, JOB, STOP, Mailbox
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.spark_job import Reply
 from horovod_spark_ext.launch.ticket import Ticket
 
 PROBLEM = "problem"
+LOSS = "loss"
 
 _REPLY_BYTES = 16 << 20  # Well under Spark Connect's limit on a message.
 
@@ -29,12 +35,13 @@ def run_task(ticket: Ticket) -> Iterator[Reply]:
     """Run one worker over a mailbox that every host shares."""
     context = BarrierTaskContext.get()
     placement = _placement(context)
-    child = problem = None
+    child = None
+    problem: Problem | None = None
     try:
         try:
             child = Child(ticket, placement)
         except RuntimeError as error:
-            problem = str(error)
+            problem = Problem(str(error))
         is_ready = child is not None and child.wait_until_ready()
         all_ready = True
         if placement.local_size < ticket.size:
@@ -46,7 +53,31 @@ def run_task(ticket: Ticket) -> Iterator[Reply]:
         if child is not None:
             problem = child.close()
     if problem:
-        yield PROBLEM, problem.encode()
+        yield _reply(problem)
+
+
+def run_ordinary_task(ticket: Ticket, may_speculate: bool) -> Iterator[Reply]:
+    """Run one worker with no barrier. The tasks meet in the mailbox."""
+    context = TaskContext.get()
+    assert context is not None
+    seat = seats.Seat(
+        context.partitionId(),
+        executor_host(),
+        *_resources(context),
+        is_first=context.attemptNumber() == 0,
+        may_be_speculative=may_speculate,
+    )
+    try:
+        problem = run_child(ticket, seat)
+    except RuntimeError as error:
+        problem = Problem(str(error))
+    if problem:
+        with contextlib.suppress(Exception):  # The mailbox may be the very problem.
+            if seat.is_first and seats.give_up(ticket.mailbox, seat.rank, problem):
+                return iter(())
+        # A reply would reach the driver only after all the others, which wait for this task.
+        raise RuntimeError(str(problem))
+    return iter(())
 
 
 def look_for_job(mailbox: Mailbox) -> Iterator[Reply]:
@@ -71,7 +102,7 @@ def run_unshared_task(ticket: Ticket, job: bytes) -> Iterator[Reply]:
         with contextlib.closing(Child(ticket, _placement(context))) as child:
             copied = _copy_messages(context, mailbox, child)
             if problem := child.close():
-                yield PROBLEM, problem.encode()
+                yield _reply(problem)
         for name in sorted(mailbox.names() - copied - {JOB}):
             data = mailbox.read(name) or b""
             for start in range(0, len(data), _REPLY_BYTES):
@@ -98,14 +129,32 @@ def _copy_messages(context: BarrierTaskContext, mailbox: Mailbox, child: Child) 
             return copied
 
 
+def _reply(problem: Problem) -> Reply:
+    return LOSS if problem.is_loss else PROBLEM, problem.encode()
+
+
 def _placement(context: BarrierTaskContext) -> Placement:
+    hosts = tuple(host_of(info.address) for info in context.getTaskInfos())
+    return Placement(context.partitionId(), hosts, *_resources(context))
+
+
+def _resources(context: TaskContext) -> tuple[int, tuple[str, ...]]:
+    """The task's cores, and the addresses of its GPUs."""
     gpus = context.resources().get("gpu")
-    return Placement(
-        rank=context.partitionId(),
-        hosts=tuple(host_of(info.address) for info in context.getTaskInfos()),
-        cores=max(1, int(context.cpus())),
-        gpus=tuple(gpus.addresses) if gpus else (),
-    )
+    return max(1, int(context.cpus())), tuple(gpus.addresses) if gpus else ()
+
+
+def executor_host() -> str:
+    """The address by which Spark knows this executor.
+
+    Only barrier tasks are told it. Every cluster manager also puts it on the executor's command line.
+    """
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            words = parent.cmdline()
+            if "--executor-id" in words and "--hostname" in words[:-1]:
+                return host_of(words[words.index("--hostname") + 1])
+    return os.environ.get("SPARK_LOCAL_HOSTNAME") or os.environ.get("SPARK_LOCAL_IP") or socket.gethostname()
 
 
 def host_of(address: str) -> str:

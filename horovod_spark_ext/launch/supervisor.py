@@ -36,6 +36,7 @@ from horovod_spark_ext.launch.mailbox import (
 from horovod_spark_ext.launch.output import OutputSender
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.progress import Gauge
+from horovod_spark_ext.launch.seats import Seat
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.vitals import Vitals
 
@@ -92,11 +93,14 @@ def main() -> None:
     os._exit(code)
 
 
-def _supervise(ticket: Ticket, placement: Placement | None, lifeline: _Lifeline) -> None:
+def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Lifeline) -> None:
     mailbox = ticket.mailbox
-    if placement is None:
+    if not isinstance(placement, Placement):
         _check_visible(mailbox)
-        placement = _take_rank(ticket, lifeline)
+        if placement is None:
+            placement = _take_rank(ticket, lifeline)
+        else:
+            placement = placement.take(ticket, lambda: lifeline.is_cut)
         if placement is None:
             return
     rank, gauge = placement.rank, Gauge()

@@ -23,6 +23,7 @@ from data_loaders.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.gpus import gpu_environment
+from horovod_spark_ext.launch.preflight import check_executors
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.declaration import options_of
@@ -181,6 +182,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         backend, workers = attempts.backend, attempts.workers
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
+        check_executors(backend, spark, store)
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
         begin = partial(
             Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()

@@ -1,0 +1,68 @@
+"""What a task finds out about its executor. This module travels by value, and imports only the standard
+library, because the executor may lack everything else.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import pickle
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PACKAGES = ("horovod_spark_ext", "data_loaders")
+PURE_NEEDS = ("cloudpickle", "fsspec", "lazy_loader", "tenacity", "typing_extensions")
+COMPILED_NEEDS = ("numpy", "psutil", "pyarrow")
+
+
+def source_files(name: str) -> dict[str, Path]:
+    """The files of an installed package or module, by their path in an archive. Empty if it is missing."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None or not os.path.isfile(spec.origin):
+        return {}
+    origin = Path(spec.origin)
+    if not spec.submodule_search_locations:
+        return {origin.name: origin}
+    paths = (path for path in origin.parent.rglob("*") if path.suffix in (".py", ".pyi"))
+    return {f"{name}/{path.relative_to(origin.parent).as_posix()}": path for path in sorted(paths)}
+
+
+def installation() -> dict[str, Any]:
+    """Which copy of the package this process would use, or what it lacks."""
+    importlib.invalidate_caches()
+    missing = [name for name in PURE_NEEDS + COMPILED_NEEDS if importlib.util.find_spec(name) is None]
+    found: dict[str, Any] = {"host": socket.gethostname(), "missing": missing}
+    spec = importlib.util.find_spec(PACKAGES[0])
+    if spec is not None and spec.origin is not None and not spec.submodule_search_locations:
+        importlib.import_module(PACKAGES[0])  # A shipped copy unpacks itself.
+    files = [source_files(name) for name in PACKAGES]
+    if not files[0]:
+        missing.append(PACKAGES[0])
+        return found
+    # A version number says too little: a checkout keeps its number while its code changes.
+    digest = hashlib.sha256()
+    for name, path in sorted((files[0] | files[1]).items()):
+        digest.update(name.encode() + b"\0" + path.read_bytes().replace(b"\r\n", b"\n") + b"\0")
+    folder = str(files[0][f"{PACKAGES[0]}/__init__.py"].parent.parent)
+    records = importlib.metadata.distributions(name="horovod-spark-ext", path=[folder])
+    version = next((record.version for record in records), None)
+    return found | {"folder": folder, "version": version, "digest": digest.hexdigest()[:12]}
+
+
+def is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    is_one_folder = (one["host"], one.get("folder")) == (other["host"], other.get("folder"))
+    return is_one_folder or one.get("digest") == other.get("digest")
+
+
+def survey(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[tuple[str, bytes]]:
+    """Reply with the installation and, if it is the driver's, with what the check finds wrong."""
+    found = installation()
+    if pickled_check is not None and not found["missing"] and is_same(found, of_driver):
+        found["problem"] = pickle.loads(pickled_check)()
+    yield "survey", json.dumps(found).encode()

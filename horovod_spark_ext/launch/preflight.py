@@ -1,0 +1,159 @@
+"""Asks the executors, before any data is written, whether they have this package and can use the store."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import logging
+import pickle
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from pyspark import cloudpickle
+
+from horovod_spark_ext.launch import executor_survey, shipping, spark_slots, spark_stage, store_check
+from horovod_spark_ext.launch.executor_survey import COMPILED_NEEDS, is_same
+from horovod_spark_ext.launch.mailbox import JOB, Mailbox
+from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
+from horovod_spark_ext.launch.spark_job import SparkJob, without_java_stack
+from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores.filesystem import options_for
+
+logger = logging.getLogger(__name__)
+
+cloudpickle.register_pickle_by_value(executor_survey)
+
+# For each session, what its executors have been seen to do. None stands for having the package.
+_passed: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
+_shipping = threading.Lock()
+
+
+def check_executors(backend: Any, spark: Any, store: Store) -> None:
+    """Raise unless executors can do their part of a fit. ``spark`` is the session that stages, if any.
+
+    Executors that lack the package are sent it. A local master is not asked, and nor is a session that has
+    passed with the same store.
+    """
+    trains_on_spark = isinstance(backend, SparkBackend)
+    if spark is None and not trains_on_spark:
+        return
+    session = spark or active_session()
+    if spark_slots.is_local(session):
+        return
+    backend = backend if trains_on_spark else SparkBackend(1)
+    folders = [store.prefix_path] if spark is not None or not store.saving_runs() else []
+    runs = store.get_runs_path()
+    if trains_on_spark and store.saving_runs() and not (folders and urls.contains(folders[0], runs)):
+        folders.append(runs)
+    tickets = [backend._ticket_for_check(Mailbox(folder, options_for(store, folder))) for folder in folders]
+    key = repr((folders, store.storage_options, tickets[0].env, tickets[0].executable))
+    if key in _passed.get(session, ()):
+        return
+    with contextlib.ExitStack() as stack:
+        _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets])
+    _passed[session].add(key)
+
+
+def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
+    """Raise unless executors have the driver's version of this package, or can be sent it."""
+    if not spark_slots.is_local(spark) and None not in _passed.get(spark, ()):
+        _check(spark, backend or SparkBackend(1), [])
+
+
+@contextlib.contextmanager
+def _marked(ticket: Ticket) -> Iterator[Ticket]:
+    """The ticket with a new folder inside its own, which holds a file for executors to find."""
+    outer = ticket.mailbox
+    try:
+        mailbox = outer.create(f"check-{uuid.uuid4().hex[:12]}")
+        mailbox.write(JOB)
+    except Exception as error:
+        reason = outer.redact(f"{type(error).__name__}: {error}")
+        raise OSError(f"The driver cannot write to {outer.location}: {reason}") from None
+    try:
+        yield dataclasses.replace(ticket, mailbox=mailbox)
+    finally:
+        with contextlib.suppress(Exception):  # A failing store is reported by what needs it.
+            mailbox.remove()
+
+
+def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None:
+    own = executor_survey.installation()
+    check = pickle.dumps(partial(store_check.check, tickets)) if tickets else None
+    ask = partial(_ask, spark, partial(executor_survey.survey, own, check), backend)
+    reports = ask()
+    _refuse_unusable(reports, own)
+    if lacking := [report for report in reports if report["missing"]]:
+        if not backend._ships_package:
+            raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
+        logger.info("Sending horovod_spark_ext to the executors, since %s lacks it.", lacking[0]["host"])
+        try:
+            with _shipping:
+                shipping.ship(spark, {name for report in lacking for name in report["missing"]})
+        except Exception as error:
+            reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
+            raise RuntimeError(_lacks(lacking[0], reason)) from None
+        reports = ask()
+        _refuse_unusable(reports, own)
+    for report in reports:
+        if report["missing"]:
+            raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))
+        if report.get("problem"):
+            raise RuntimeError(report["problem"])
+    _passed.setdefault(spark, set()).add(None)
+
+
+def _ask(spark: Any, task: Any, backend: SparkBackend) -> list[dict[str, Any]]:
+    # Spark deals tasks to executors in turn, so each that has a free slot gets one.
+    size = spark_slots.executor_count(spark) or backend._num_proc or 1
+    timeout = backend.time_limits()[0]
+    job = SparkJob(spark, size, task, barrier=False)
+    try:
+        waiting_since = time.monotonic()
+        while not job.wait(0.1):
+            if spark_stage.is_any_running():
+                waiting_since = time.monotonic()
+            elif time.monotonic() - waiting_since > timeout:
+                raise TimeoutError(
+                    f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
+                    "that Spark can get executors and that they can reach the store, or raise start_timeout."
+                )
+    finally:
+        job.cancel()
+    if job.error is not None:
+        raise RuntimeError(f"A first task on the executors failed. {without_java_stack(job.error)}")
+    return [json.loads(data) for _, data in job.replies]
+
+
+def _refuse_unusable(reports: Sequence[dict[str, Any]], own: dict[str, Any]) -> None:
+    for report in reports:
+        if compiled := [name for name in report["missing"] if name in COMPILED_NEEDS]:
+            raise RuntimeError(
+                f"The executor on {report['host']} lacks {' and '.join(compiled)}, which the driver cannot "
+                "send. Run `pip install horovod-spark-ext` in the executors' Python."
+            )
+        if "digest" in report and not is_same(report, own):
+            raise RuntimeError(
+                f"The executor on {report['host']} has another version of horovod_spark_ext: "
+                f"{_describe(report)}, and the driver has {_describe(own)}. Install the same one on both, or "
+                "remove the executors' copy so that the driver sends its own."
+            )
+
+
+def _describe(found: dict[str, Any]) -> str:
+    version = f"{found['version']} with " if found["version"] else ""
+    return f"{version}source {found['digest']} in {found['folder']}"
+
+
+def _lacks(report: dict[str, Any], remark: str) -> str:
+    return (
+        f"The executor on {report['host']} lacks {', '.join(report['missing'])}. Run `pip install "
+        f"horovod-spark-ext` in the executors' Python, {remark}."
+    )
