@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from horovod_spark_ext.keras.compat import mend_variables
 from horovod_spark_ext.keras.configs import (
@@ -103,6 +104,26 @@ def saveable(model: Any) -> Iterator[dict[str, Any]]:
 def read_member(data: bytes, name: str) -> bytes | None:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return archive.read(name) if name in archive.namelist() else None
+
+
+def read_members(data: bytes, prefix: str) -> list[bytes]:
+    """Those whose names begin with ``prefix``, in the order in which they were added."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return [archive.read(name) for name in archive.namelist() if name.startswith(prefix)]
+
+
+def pack_arrays(arrays: Mapping[str, Any]) -> bytes:
+    """An ``.npz`` file. It has no bfloat16, which float32 holds exactly."""
+    plain = {name: np.asarray(each) for name, each in arrays.items()}
+    wide = {name: each.astype("float32") for name, each in plain.items() if each.dtype.name == "bfloat16"}
+    buffer = io.BytesIO()
+    np.savez(buffer, **(plain | wide))
+    return buffer.getvalue()
+
+
+def unpack_arrays(data: bytes) -> dict[str, Any]:
+    with np.load(io.BytesIO(data)) as arrays:
+        return dict(arrays)
 
 
 def with_members(data: bytes, members: Mapping[str, bytes]) -> bytes:

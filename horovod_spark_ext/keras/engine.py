@@ -39,6 +39,14 @@ class Engine(ABC):
     def seed(self, seed: int) -> None:
         """Seed the back end's own generator for an epoch."""
 
+    @abstractmethod
+    def random_state(self) -> list[Any]:
+        """The state of the back end's own generators, as arrays."""
+
+    @abstractmethod
+    def set_random_state(self, state: Sequence[Any]) -> None:
+        """Go on from what ``random_state`` gave."""
+
 
 def open_engine(backend: str, job: Job, context: WorkerContext) -> AbstractContextManager[Engine]:
     """Join the other workers, on this worker's device. Only ``backend``'s library is imported."""

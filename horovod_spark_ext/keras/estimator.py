@@ -12,8 +12,9 @@ from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
 from horovod_spark_ext.keras.inputs import Inputs, float_dtype
-from horovod_spark_ext.keras.layout import Layout
+from horovod_spark_ext.keras.layout import Layout, as_tensors
 from horovod_spark_ext.keras.model import KerasModel
+from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe, overrides
 from horovod_spark_ext.keras.saving import KerasSaveable
 from horovod_spark_ext.keras.settings import Settings
@@ -103,9 +104,11 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         start_schedules(archive.loads(callbacks, copy)[0], copy, job.lr_scale, warn=True)
         if sample is not None:
             with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
-                Layout(copy, job, self.getInputShapes(), self.getLabelShapes())(sample)
+                x = Layout(copy, job, self.getInputShapes(), self.getLabelShapes())(sample)[0]
             if not model.built:
                 Archive.of(copy, recipe.archive.objects).load(compile=False)
+            if job.mixed_precision is not None:
+                Precision(copy, job.mixed_precision, as_tensors(x))
         return Trainer(
             Settings.current(),
             payload.dumps(recipe),

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
+from horovod_spark_ext.keras.archive import unpack_arrays
 from horovod_spark_ext.keras.batches import Batches
 from horovod_spark_ext.keras.checkpoints import Checkpoints
 from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.rank_state import RankState
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.steps import Steps
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.course import Course, random_state, set_random_state
 
 
 class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
@@ -39,9 +41,11 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._engine, self._replicas, self._course = engine, replicas, course
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._train, self._val = train, val
-        self._steps = self._steps_of_fit = self._val_steps = self._seed = 0
+        self._steps = self._val_steps = self._seed = 0
+        self._steps_of_fit = checkpoints.saved.steps_of_fit
+        self._parts = checkpoints.saved.parts  # Until the epoch in which they were taken goes on.
         self._val_logs: Any = None
-        self._is_validating = self._stop_agreed = self._stop_wished = False
+        self._is_seeded = self._is_validating = self._stop_agreed = self._stop_wished = False
 
     def fit(self, model: Any) -> None:
         first, reading = self._train.peek(), self._course.reading
@@ -50,6 +54,17 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._test_steps = Steps(model, self._engine, "test", by_size=by_size)
         model.train_function, model.test_function = self._train_function, self._test_function
         stand_in = self._engine.stand_in(first)
+        self._own = RankState(model, self._engine, self._replicas)
+        if self._checkpoints.saved.is_this_fit:
+            self._checkpoints.progress.go_on(self._steps_of_fit, self._course.step)
+        self._all = _Callbacks(
+            [_Opening(self._begin_epoch), *self._callbacks.on_this_rank, self],
+            add_history=True,
+            model=model,
+            verbose=0,
+            epochs=self._course.last_epoch,
+            steps=reading.train_steps,
+        )
         model.fit(
             (stand_in for _ in itertools.count()),
             steps_per_epoch=reading.train_steps,
@@ -57,16 +72,19 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             validation_steps=reading.val_steps or None,
             initial_epoch=self._course.epoch,
             epochs=self._course.last_epoch,
-            callbacks=[_Opening(self._begin_epoch), *self._callbacks.on_this_rank, self],
+            callbacks=self._all,
             shuffle=False,
             verbose=0,
         )
 
     def _train_function(self, _: Any) -> Any:
-        if not self._steps:
+        if not self._is_seeded:
             # Not sooner, since Keras's iterator draws from torch's generator when a fit begins.
-            self._engine.seed(self._seed)
-            _seed_layers(self.model, self._seed)
+            self._own.seed(self._seed)
+            self._take_up_parts()
+            self._is_seeded = True
+        if self._all.is_idling:
+            return {}
         logs = self._train_steps(self._train.draw())
         self._steps += 1
         self._steps_of_fit += 1
@@ -96,17 +114,34 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _begin_epoch(self) -> None:
         self._seed = self._course.begin_epoch()
-        self._steps = 0
+        self._steps = self._all.first_batch = self._course.step
+        self._is_seeded = False
+
+    def _take_up_parts(self) -> None:
+        parts, self._parts = self._parts, []
+        if len(parts) == self._replicas.size:
+            self._own.take_up(unpack_arrays(parts[self._replicas.rank]))
+        elif parts:
+            self._own.take_over([unpack_arrays(each) for each in parts])
+
+    def _write_checkpoint(self, parts: Sequence[bytes] = ()) -> None:
+        state = random_state()  # A layer's get_config may draw, and only rank 0 would call it.
+        self._checkpoints.write(self._course, self._steps_of_fit, parts)
+        set_random_state(state)
 
     def _agree_on_stop(self) -> None:
         self._stop_agreed = self._replicas.any(self._stop_wished or bool(self.model.stop_training))
         self.model.stop_training = self._stop_agreed
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._checkpoints.restore_callbacks()
+        self._checkpoints.undo_repeated_hooks(for_good=not self._parts)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._parts:
+            self._checkpoints.undo_repeated_hooks(for_good=True)
         self._agree_on_stop()
+        if self._steps:  # Keras would stop after a step in which it only idled.
+            self._stop_wished, self.model.stop_training = self._stop_agreed, False
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if self._callbacks.watch_training or self._is_last_step:
@@ -120,8 +155,12 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._replicas.average_statistics()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
             self.model.stop_training |= self._steps < self._course.reading.train_steps
-        elif self._callbacks.watch_training:
+            return
+        if self._callbacks.watch_training:
             self._replicas.resume_metrics()
+        if self._course.is_checkpoint_due(self._steps):
+            self._course.pause(self._steps)
+            self._write_checkpoint(self._own.gather())
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._val is not None:
@@ -149,7 +188,8 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         values = _plain(logs or {})
         scalars = {name: value for name, value in values.items() if isinstance(value, float)}
         self._course.end_epoch(self._steps, scalars, stop=self._stop_agreed)
-        self._checkpoints.end_epoch(self._course, values)
+        self._checkpoints.record(values)
+        self._write_checkpoint()
 
 
 class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
@@ -163,11 +203,20 @@ class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
         self._begin_epoch()
 
 
-def _seed_layers(model: Any, seed: int) -> None:
-    """Dropout's generators are in no checkpoint, and would give every rank the same masks."""
-    states = [variable for variable in model.variables if variable.name == "seed_generator_state"]
-    for state, own in zip(states, np.random.default_rng(seed).integers(2**30, size=len(states)), strict=True):
-        state.assign(np.array([own, 0], state.dtype))
+class _Callbacks(keras.callbacks.CallbackList):  # type: ignore[misc]
+    """Keras's ``fit`` cannot begin inside an epoch, so it idles through the steps that are done, unseen."""
+
+    first_batch = 0
+    is_idling = False
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.is_idling = batch < self.first_batch
+        if not self.is_idling:
+            super().on_train_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.is_idling:
+            super().on_train_batch_end(batch, logs)
 
 
 def _plain(logs: Mapping[str, Any]) -> dict[str, Any]:

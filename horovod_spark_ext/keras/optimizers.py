@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,17 @@ class LearningRates:
                 # `learning_rate` gives the schedule's present value, and only the config gives the schedule.
                 schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], factor)
                 optimizer.learning_rate = self._schedules[id(optimizer)] = schedule
+
+    def state(self) -> list[float | None]:
+        """The scaled rates. Dividing one for the file and multiplying it again can change its last bit."""
+        return [
+            None if id(each) in self._schedules else float(each.learning_rate) for each in self._optimizers
+        ]
+
+    def restore(self, state: Sequence[float | None]) -> None:
+        for optimizer, rate in zip(self._optimizers, state, strict=False):
+            if rate is not None and id(optimizer) not in self._schedules:
+                optimizer.learning_rate = rate
 
     @contextmanager
     def unscaled(self) -> Iterator[None]:

@@ -40,11 +40,11 @@ class Replicas:
         return flag if self.size == 1 else bool(self._engine.total(np.array([float(flag)]))[0])
 
     def broadcast_weights(self, root: int = 0) -> None:
-        self._broadcast(self._differing(self._model.weights), root)
+        self._broadcast(self.differing(self._model.weights), root)
 
     def average_statistics(self) -> None:
         """Agree on the weights that layers update themselves, such as BatchNorm's moving averages."""
-        differing = self._differing(self._model.non_trainable_weights)
+        differing = self.differing(self._model.non_trainable_weights)
         floating = [each for each in differing if keras.backend.is_float_dtype(each.dtype)]
         for variable, total in zip(floating, self._totals([each.numpy() for each in floating]), strict=True):
             variable.assign((total / self.size).astype(variable.dtype))
@@ -74,7 +74,7 @@ class Replicas:
             if name not in own or not np.array_equal(value, own[name], equal_nan=True)
         }
         self._own_state = self._metric_state()
-        shares = [_share(variable, value, self.rank, self.size) for variable, value in self._own_state]
+        shares = [share_of(variable, value, self.rank, self.size) for variable, value in self._own_state]
         is_custom = logs is not None and steps.keys() != own.keys()
         *totals, custom = self._totals([*shares, np.array(is_custom)])
         for (variable, _), total in zip(self._own_state, totals, strict=True):
@@ -104,8 +104,7 @@ class Replicas:
         _assign(state)
 
     def _metric_state(self) -> list[tuple[Any, Any]]:
-        variables = {id(each): each for each in self._model.metrics_variables}.values()
-        return [(variable, np.array(variable.numpy())) for variable in variables]
+        return [(variable, np.array(variable.numpy())) for variable in metric_variables(self._model)]
 
     def _totals(self, arrays: Sequence[Any]) -> list[Any]:
         if not arrays:
@@ -114,8 +113,8 @@ class Replicas:
         pieces = np.split(flat, np.cumsum([np.size(each) for each in arrays])[:-1])
         return [piece.reshape(np.shape(each)) for piece, each in zip(pieces, arrays, strict=True)]
 
-    def _differing(self, variables: Sequence[Any]) -> list[Any]:
-        """Checksums spare a frozen backbone the trip, and the rounding of a mean."""
+    def differing(self, variables: Sequence[Any]) -> list[Any]:
+        """Those that are not alike on all ranks. Checksums spare a frozen backbone the trip and a mean."""
         if self.size == 1 or not variables:
             return []
         own = [zlib.crc32(np.asarray(variable.numpy()).tobytes()) for variable in variables]
@@ -127,7 +126,11 @@ class Replicas:
             variable.assign(self._engine.collectives.broadcast_object(variable.numpy(), root))
 
 
-def _share(variable: Any, value: Any, rank: int, size: int) -> Any:
+def metric_variables(model: Any) -> list[Any]:
+    return list({id(each): each for each in model.metrics_variables}.values())
+
+
+def share_of(variable: Any, value: Any, rank: int, size: int) -> Any:
     """What this rank adds to a metric's variable, by the ``aggregation`` that it was made with."""
     if variable.aggregation == "only_first_replica":
         return value * (rank == 0)

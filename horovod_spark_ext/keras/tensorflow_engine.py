@@ -15,6 +15,7 @@ from horovod_spark_ext.collectives.horovod_session import horovod_session
 from horovod_spark_ext.collectives.horovod_tensorflow import HorovodTensorFlowCollectives
 from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.launch.gpus import choose_gpu
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
 from horovod_spark_ext.training.job import Job
@@ -24,8 +25,10 @@ from horovod_spark_ext.training.job import Job
 def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
     gpus = tf.config.list_physical_devices("GPU")
     if gpus and not context.in_driver:
-        index = context.gpu_index() if job.use_gpu else None
-        tf.config.set_visible_devices([] if index is None else gpus[index % len(gpus)], "GPU")
+        index = choose_gpu(context, len(gpus) if job.use_gpu else 0)
+        tf.config.set_visible_devices([] if index is None else gpus[index], "GPU")
+        if index is not None:  # Another worker may share it, and TensorFlow would take all its memory.
+            tf.config.experimental.set_memory_growth(gpus[index], True)
     device = keras.device("cpu:0") if gpus and context.in_driver and not job.use_gpu else nullcontext()
     with _open_collectives(job, context) as collectives, device:
         if not context.in_driver:
@@ -88,6 +91,12 @@ class _TensorFlow(Engine):
 
     def seed(self, seed: int) -> None:
         """Keras's layers draw from their own generators here."""
+
+    def random_state(self) -> list[Any]:
+        return []
+
+    def set_random_state(self, state: Sequence[Any]) -> None:
+        """That of ``tf.random``'s ops lies in their kernels, out of reach."""
 
 
 def _flat(gradient: Any, size: int, dtype: str) -> Any:

@@ -17,24 +17,24 @@ from horovod_spark_ext.keras.recipe import overrides
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.torch_device import device_of
 
 
 @contextmanager
 def open_torch(job: Job, context: WorkerContext) -> Iterator[Engine]:
-    index = context.gpu_index() if job.use_gpu and torch.cuda.is_available() else None
-    gpus = [] if index is None else [index % torch.cuda.device_count()]
-    device = torch.device("cuda", gpus[0]) if gpus else torch.device("cpu")
+    device = device_of(context, use_gpu=job.use_gpu)
+    gpus = [device.index] if device.type == "cuda" else []
     with (
         torch.random.fork_rng(gpus, enabled=context.in_driver),
         keras.device(str(device)),
         open_collectives(job.collective, context, device, job.verbose) as collectives,
     ):
-        yield _Torch(collectives, half=job.compression is Compression.fp16)
+        yield _Torch(collectives, device, half=job.compression is Compression.fp16)
 
 
 class _Torch(Engine):
-    def __init__(self, collectives: Collectives, *, half: bool) -> None:
-        self.collectives = collectives
+    def __init__(self, collectives: Collectives, device: torch.device, *, half: bool) -> None:
+        self.collectives, self._device = collectives, device
         self._averager = GradientAverager(collectives, half=half)
 
     def adopt(self, model: Any) -> None:
@@ -65,6 +65,16 @@ class _Torch(Engine):
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
+
+    def random_state(self) -> list[Any]:
+        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
+        return [each.numpy() for each in (torch.get_rng_state(), *on_gpu)]
+
+    def set_random_state(self, state: Sequence[Any]) -> None:
+        on_cpu, *on_gpu = map(torch.tensor, state)
+        torch.set_rng_state(on_cpu)
+        if on_gpu and self._device.type == "cuda":
+            torch.cuda.set_rng_state(on_gpu[0], self._device)
 
 
 def _own_results(model: Any) -> dict[str, Any]:

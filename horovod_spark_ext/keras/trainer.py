@@ -16,6 +16,8 @@ from horovod_spark_ext.keras.engine import Engine, open_engine
 from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.lockstep import Lockstep
 from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
+from horovod_spark_ext.keras.precision import Precision
+from horovod_spark_ext.keras.rank_state import global_generator_kept, lacks_metrics
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.settings import Settings
@@ -54,6 +56,7 @@ class Trainer:
     def _train(
         self, job: Job, context: WorkerContext, engine: Engine, recipe: Recipe, opened: ExitStack
     ) -> Outcome | None:
+        opened.enter_context(global_generator_kept())
         saved = Saved(job)
         course = Course(job, context, saved.state.get("course"))
         model = recipe.compiled()
@@ -77,19 +80,33 @@ class Trainer:
 
         plain, chooser = archive.loads(self.callbacks, model)
         start_schedules(plain, model, job.lr_scale, warn=False)
-        if saved.data is not None and not all(each.built for each in applied_optimizers(model)):
-            # Only a custom train_step knows whose variables each optimizer has. Loading undoes the step.
-            model.train_on_batch(*first)
-        saved.load_into(model)
+        if saved.data is not None and _needs_a_step(model, saved):
+            model.train_on_batch(*first)  # Loading undoes it.
+        # Before loading, since it calls the model, which changes a stateful layer.
+        precision = Precision(model, job.mixed_precision, first[0])
+        with precision.undone():
+            saved.load_into(model)
+        precision.restore(saved.state.get("loss_scale"))
         rates = LearningRates(model, job.lr_scale)
+        if course.lr_factor == 1:
+            rates.restore(saved.state.get("rates", ()))
         replicas = Replicas(model, engine)
         replicas.broadcast_weights()
         replicas.average_gradients()
 
         callbacks = UserCallbacks([*plain, *filter(None, [chooser])], replicas)
         folder = opened.enter_context(job.run.local_folder())[0] if context.rank == 0 else None
-        checkpoints = Checkpoints(job, saved, model, rates, callbacks.on_this_rank, chooser, folder)
+        checkpoints = Checkpoints(
+            job, saved, model, rates, precision, callbacks.on_this_rank, chooser, folder
+        )
         Lockstep(engine, replicas, course, checkpoints, callbacks, train, val).fit(model)
         if context.rank != 0:
             return None
         return Outcome(checkpoints.result(recipe.archive.objects), checkpoints.history, course.epoch_metrics)
+
+
+def _needs_a_step(model: Any, saved: Saved) -> bool:
+    """Only a custom ``train_step`` knows whose variables each optimizer has, and which metrics it counts."""
+    if not all(each.built for each in applied_optimizers(model)):
+        return True
+    return bool(saved.parts) and lacks_metrics(model, archive.unpack_arrays(saved.parts[0]))

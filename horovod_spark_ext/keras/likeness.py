@@ -1,0 +1,51 @@
+"""Whether a checkpoint is of this model and optimizer. Keras's loading passes over much that is not."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from horovod_spark_ext.keras.configs import layers_in
+from horovod_spark_ext.keras.optimizers import applied_optimizers, inner_optimizers
+
+
+def outline(model: Any) -> dict[str, Any]:
+    """Plain data, fit for JSON. It has no names, since Keras numbers them anew for each model."""
+    layers = [each for each in layers_in(model) if each.weights and not isinstance(each, keras.Model)]
+    optimizers = applied_optimizers(model)
+    return {
+        "layers": [f"{type(each).__name__} {[tuple(w.shape) for w in each.weights]}" for each in layers],
+        "weights": len(model.weights),
+        "trained": [bool(each.trainable) for each in model.weights],
+        "optimizers": [type(each).__name__ for outer in optimizers for each in inner_optimizers(outer)],
+        "optimizer_variables": sum(len(each.variables) for each in optimizers),
+    }
+
+
+def difference(saved: Mapping[str, Any], model: Any, *, may_unfreeze: bool) -> str | None:
+    """How ``model`` differs from the ``outline`` in a checkpoint, if it does.
+
+    ``may_unfreeze`` lets other layers train than did. Keras then starts the optimizer afresh, and warns.
+    """
+    own = outline(model)
+    pairs = itertools.zip_longest(saved["layers"], own["layers"], fillvalue="absent")
+    for number, (theirs, ours) in enumerate(pairs, 1):
+        if theirs != ours:
+            return f"of the layers with weights, number {number} is {theirs} there and {ours} here"
+    if saved["weights"] != own["weights"]:
+        return f"the model has {saved['weights']} weights there and {own['weights']} here"
+    if saved["optimizers"] != own["optimizers"]:
+        theirs, ours = (" and ".join(each["optimizers"]) or "absent" for each in (saved, own))
+        return f"the optimizer is {theirs} there and {ours} here"
+    if saved["trained"] != own["trained"]:
+        return None if may_unfreeze else "other layers were frozen in the fit that is to be finished"
+    if saved["optimizer_variables"] != own["optimizer_variables"]:
+        return (
+            f"the optimizer has {saved['optimizer_variables']} variables there and "
+            f"{own['optimizer_variables']} here, as happens when momentum, a schedule or "
+            "backward_passes_per_step is added or dropped"
+        )
+    return None
