@@ -12,6 +12,9 @@ from horovod_spark_ext.launch import progress
 
 T = TypeVar("T")
 
+# For a run's files. Waiting is cheap beside the training that an error would cost.
+RUN_SECONDS = 60.0
+
 _LASTING = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
 _LASTING_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENAMETOOLONG)
 # The HTTP clients under object stores have network errors that are not OSError.
@@ -26,7 +29,7 @@ def may_pass(error: Exception) -> bool:
     return _NETWORK_ERROR.search(type(error).__name__) is not None
 
 
-def persist(action: Callable[[], T], seconds: float) -> T:
+def persist(action: Callable[[], T], seconds: float = RUN_SECONDS) -> T:
     """The result of ``action``, which is repeated for up to ``seconds`` while its error may pass."""
     deadline, pause = time.monotonic() + seconds, 0.1
     while True:

@@ -7,8 +7,10 @@ import hashlib
 import re
 import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from horovod_spark_ext.launch.outages import persist
 from horovod_spark_ext.stores import Store, files, urls
 
 FOLDER = "recovery"
@@ -36,7 +38,7 @@ class Series:
     folder: str
 
     def newest_first(self) -> list[Checkpoint]:
-        matches = map(_NAME.fullmatch, files.children(*self.store.locate(self.folder)))
+        matches = map(_NAME.fullmatch, persist(lambda: files.children(*self.store.locate(self.folder))))
         found = (Checkpoint(int(each[1]), int(each[2]), each[3]) for each in matches if each)
         return sorted(found, reverse=True)
 
@@ -46,7 +48,7 @@ class Series:
     def read(self, checkpoint: Checkpoint) -> bytes | None:
         """None if the file is gone, or is not what was written."""
         try:
-            data = self.store.read(self.path(checkpoint))
+            data = persist(lambda: self.store.read(self.path(checkpoint)))
         except FileNotFoundError:
             return None
         return data if hashlib.sha256(data).hexdigest() == checkpoint.sha256 else None
@@ -61,13 +63,14 @@ class Series:
                 "checksum. Training goes on from the one before it, or from the start if there is none.",
                 stacklevel=2,
             )
-            self.store.delete(self.path(checkpoint))
+            persist(partial(self.store.delete, self.path(checkpoint)))
         return None
 
     def add(self, data: bytes, attempt: int, keep: int) -> None:
         earlier = [each for each in self.newest_first() if each.attempt <= attempt]
         number = earlier[0].number + 1 if earlier else 1
-        self.store.write_bytes(self.path(Checkpoint(attempt, number, hashlib.sha256(data).hexdigest())), data)
+        path = self.path(Checkpoint(attempt, number, hashlib.sha256(data).hexdigest()))
+        persist(lambda: self.store.write_bytes(path, data))
         for checkpoint in earlier[keep - 1 :]:
             with contextlib.suppress(OSError):  # The next checkpoint tries again.
                 self.store.delete(self.path(checkpoint))

@@ -9,9 +9,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from horovod_spark_ext.launch import progress
+from horovod_spark_ext.launch.outages import persist
 from horovod_spark_ext.stores import Store, files, urls
 from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
@@ -79,7 +82,7 @@ class Run:
             return run
         self.write(_RECORD, run._record(finished=False))
         for folder in (self.store.get_run_path(self.run_id), self._series.folder):
-            files.delete_drafts(*self.store.locate(folder))
+            persist(partial(files.delete_drafts, *self.store.locate(folder)))
         had_numbered = bool(self._series.newest_first())
         if (checkpoint := self._series.newest_whole()) is not None:
             return replace(run, resumes=checkpoint)
@@ -111,11 +114,22 @@ class Run:
 
     def write_checkpoint(self, data: bytes, *, ends_epoch: bool) -> None:
         """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it."""
-        if self.store.saving_runs():
+        if not self.store.saving_runs():
+            return
+        progress.beat()
+        try:
             self._check_latest()
             self._series.add(data, self.attempt, self.keep)
+            progress.beat()
             if ends_epoch:
                 self.write(self.checkpoint_name, data)
+        except OSError as error:
+            error_text = f"{type(error).__name__}: {error}"
+            raise OSError(
+                f"Cannot write a checkpoint to {urls.redact(self._series.folder)} ({error_text}). The "
+                f"earlier ones are whole: mend the store, and fit again with run_id={self.run_id!r}."
+            ) from error
+        progress.beat()
 
     def path(self, name: str) -> str:
         return urls.join(self.store.get_run_path(self.run_id), name)
@@ -124,26 +138,26 @@ class Run:
         """A file of the run, or None if it is absent or the store keeps no runs."""
         try:
             # Not exists(), which takes a failing store for a missing file.
-            return self.store.read(self.path(name)) if self.store.saving_runs() else None
+            return persist(lambda: self.store.read(self.path(name))) if self.store.saving_runs() else None
         except FileNotFoundError:
             return None
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
         if self.store.saving_runs():
-            files.write_bytes(*self.store.locate(self.path(name)), data, guard=self._check_latest)
+            persist(partial(files.write_bytes, *self.store.locate(self.path(name)), data, self._check_latest))
 
     def delete(self, name: str) -> None:
         if self.store.saving_runs():
             self._check_latest()
-            self.store.delete(self.path(name))
+            persist(lambda: self.store.delete(self.path(name)))
 
     @contextmanager
     def local_folder(self) -> Iterator[tuple[Path, Callable[[], None]]]:
         """A temporary folder, and a function that copies what is in it into the run."""
         copy = self.store.sync_fn(self.run_id)
         with self.store.get_local_output_dir_fn(self.run_id)() as folder:
-            yield Path(folder), lambda: copy(folder) if self.store.saving_runs() else None
+            yield Path(folder), lambda: persist(lambda: copy(folder)) if self.store.saving_runs() else None
 
     @property
     def _series(self) -> Series:
