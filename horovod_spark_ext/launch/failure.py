@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import cloudpickle
 
-from horovod_spark_ext.launch.redaction import Redactor
+from horovod_spark_ext.stores.redaction import Redactor
 
 # What Gloo, the TCPStore, NCCL, Horovod, TensorFlow and our own exchange say when the other side has gone.
 _PEER_LOST = re.compile(

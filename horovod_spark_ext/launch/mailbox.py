@@ -13,7 +13,7 @@ from typing import Any
 
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.outages import persist
-from horovod_spark_ext.launch.redaction import Redactor
+from horovod_spark_ext.stores.redaction import Redactor
 
 # The messages of a launch. Those that end in a dot are followed by a rank.
 JOB = "job"
@@ -85,6 +85,8 @@ class Mailbox:
         return inner
 
     def write(self, name: str, data: bytes = b"") -> None:
+        data = self.redact.withhold(data)
+
         def write_whole() -> None:
             with self.open_plain_file(name) as file:
                 file.write(_HEADER.pack(_VERSION, len(data)))
@@ -111,7 +113,7 @@ class Mailbox:
                 f"The message '{name}' in {self.location} has format version {version}, and this "
                 f"horovod_spark_ext reads up to {_VERSION}. Install the same version on every host."
             )
-        return data[_HEADER.size :] if len(data) == _HEADER.size + length else None
+        return self.redact.put_back(data[_HEADER.size :]) if len(data) == _HEADER.size + length else None
 
     def names(self) -> set[str]:
         """The messages that exist or are being written."""

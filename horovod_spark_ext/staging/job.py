@@ -15,6 +15,7 @@ from horovod_spark_ext.staging.manifest import SPLITS, Manifest
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores.redaction import without_secrets
 
 
 def write_frame(
@@ -50,8 +51,13 @@ def _run(
     df: DataFrame, task: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]], job: tasks.Job
 ) -> tasks.Report:
     """Spark hands back the result of one successful attempt for each partition."""
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with without_secrets(job.store):  # Spark logs a task's error.
+            yield from task(batches)
+
     report = tasks.Report([ColumnStats() for _ in job.specs])
-    for row in df.mapInArrow(lambda batches: task(batches), tasks.REPORT_SCHEMA).collect():
+    for row in df.mapInArrow(run, tasks.REPORT_SCHEMA).collect():
         report.add_json(row[0])
     return report
 
