@@ -30,6 +30,8 @@ class RunCheckpointIO(_CheckpointIO):
 
     def __init__(self, run: Run, root: Path) -> None:
         self._run, self.root = run, root
+        # The run's checkpoint may name these as its best, so they go only once it has been replaced.
+        self._outdated: set[str] = set()
         self.resumed: dict[str, Any] | None = None
 
     @property
@@ -40,11 +42,14 @@ class RunCheckpointIO(_CheckpointIO):
         data = to_bytes(checkpoint)
         if str(path) == self.own_path:
             self._run.write_checkpoint(data, ends_epoch=not checkpoint[STATE_KEY]["step"])
+            while self._outdated:
+                self._run.delete(self._outdated.pop())
             return
         fs, name = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
         fs.makedirs(name.rpartition("/")[0] or ".", exist_ok=True)
         fs.pipe_file(name, data)
         if (name := self._name_in_run(path)) is not None:
+            self._outdated.discard(name)
             self._run.write(name, data)
 
     def load_checkpoint(
@@ -65,7 +70,7 @@ class RunCheckpointIO(_CheckpointIO):
         if fs.exists(name):
             fs.rm(name)
         if (name := self._name_in_run(path)) is not None:
-            self._run.delete(name)
+            self._outdated.add(name)
 
     def best_weights(self, callbacks: list[Any]) -> dict[str, Any] | None:
         """The weights that the first ModelCheckpoint with a ``monitor`` found best."""

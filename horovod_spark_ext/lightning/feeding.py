@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader
 from data_loaders import BaseDataLoader, Transformation
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.datamodule import PetastormDataModule
+from horovod_spark_ext.torch_shared.transfer import sent_ahead
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
@@ -20,12 +23,12 @@ if TYPE_CHECKING:
 else:
     _DataModule = object
 
+_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
 _HANDED_ON = (
     "prepare_data",
     "state_dict",
     "load_state_dict",
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
+    *_BEFORE_TRANSFER,
     "on_after_batch_transfer",
     "on_exception",
 )
@@ -34,7 +37,11 @@ _HANDED_ON = (
 class _TensorFeed(Feed):
     """A user's loader may yield arrays, and a module expects tensors."""
 
+    before_draw: Callable[[], None] | None = None
+
     def draw(self) -> Any:
+        if self.before_draw is not None:
+            self.before_draw()
         batch = super().draw()
         if type(batch) is not dict:
             return batch
@@ -47,17 +54,16 @@ class _TensorFeed(Feed):
 class FixedSteps(_DataModule):
     """The user's module may come from either Lightning package, or from neither."""
 
-    def __init__(self, job: Job, course: Course) -> None:
+    def __init__(self, job: Job, course: Course, between_batches: Callable[[Any], None]) -> None:
         super().__init__()
-        self._course = course
-        self._feeds: dict[bool, Feed] = {}
+        self._course, self._between_batches = course, between_batches
+        self._feeds: dict[bool, _TensorFeed] = {}
         self._is_open = False
         self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
         self._inner = inner = _build(job, course)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
         for name in _HANDED_ON:
-            hook = getattr(inner, name, None)
-            if hook is not None and not hook.__module__.startswith(("pytorch_lightning.", "lightning.")):
+            if _is_users(hook := getattr(inner, name, None)):
                 setattr(self, name, hook)
 
     def __getattr__(self, name: str) -> Any:
@@ -86,7 +92,10 @@ class FixedSteps(_DataModule):
         is_per_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
         if is_per_epoch and steps < (interval or 0) <= self._course.reading.train_steps:
             trainer.val_check_interval = steps
-        return self._feed(steps, training=True)
+        feed = self._feed(steps, training=True)
+        # No hook runs after all that a batch sets off, such as validation and plateau schedulers.
+        feed.before_draw = lambda: self._between_batches(trainer)
+        return feed
 
     def val_dataloader(self) -> Feed:
         return self._feed(self._course.reading.val_steps, training=False)
@@ -94,7 +103,7 @@ class FixedSteps(_DataModule):
     def on_filler(self) -> bool:
         return self._feeds[False].on_filler
 
-    def _feed(self, steps: int, *, training: bool) -> Feed:
+    def _feed(self, steps: int, *, training: bool) -> _TensorFeed:
         # A second loader on one of our readers would lose the rows that the first has fetched ahead.
         if training in self._feeds and self.renews_loaders and not isinstance(self._inner, ReaderDataModule):
             close_loader(self._feeds.pop(training).loader)
@@ -104,8 +113,21 @@ class FixedSteps(_DataModule):
             self._feeds[training] = _TensorFeed(
                 _only(getattr(self._inner, hook)(), hook), steps, training=training, reader=reader
             )
+            self._send_ahead(self._feeds[training])
         self._feeds[training].steps = steps
         return self._feeds[training]
+
+    def _send_ahead(self, feed: Feed) -> None:
+        assert self.trainer is not None
+        owners = self._inner, self.trainer.lightning_module
+        # These hooks expect a batch that is still on the host.
+        if not any(_is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
+            feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
+
+
+def _is_users(hook: Any) -> bool:
+    module = getattr(hook, "__module__", "")
+    return hook is not None and not module.startswith(("pytorch_lightning.", "lightning."))
 
 
 def _build(job: Job, course: Course) -> Any:

@@ -18,7 +18,7 @@ from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
-from horovod_spark_ext.torch_shared.optimizers import parameters_of, scale_learning_rates
+from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates, trained_by
 from horovod_spark_ext.torch_shared.worker import share
 from horovod_spark_ext.training.compression import Compression, as_compression
 from horovod_spark_ext.training.torch_device import device_of
@@ -101,8 +101,7 @@ class HorovodStrategy(CollectiveStrategy):
         self.on_validation_start()
 
     def _average(self) -> None:
-        trained = {id(each): each for optimizer in self.optimizers for each in parameters_of(optimizer)}
-        self._averager.average([each for each in trained.values() if each.requires_grad])
+        self._averager.average(trained_by(self.optimizers))
         self._is_averaged = True
 
 

@@ -54,6 +54,17 @@ class Ledger:
         for name in names:
             self.reduced.pop(name, None)
 
+    def books(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """What is not reduced yet, as plain data."""
+        return {
+            book: {name: vars(each) for name, each in entries.items()}
+            for book, entries in self._books.items()
+        }
+
+    def load_books(self, books: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
+        for book, entries in books.items():
+            self._books[book] = {name: _Entry(**each) for name, each in entries.items()}
+
     def take(self, books: Iterable[str]) -> list[Entries]:
         """This rank's share of the books, which start afresh."""
         taken = []

@@ -11,6 +11,7 @@ from horovod_spark_ext.lightning.packages import default_package, derived
 from horovod_spark_ext.torch_shared.inputs import Inputs
 from horovod_spark_ext.torch_shared.objective import Objective, Targets
 from horovod_spark_ext.torch_shared.optimizers import check_optimizer
+from horovod_spark_ext.torch_shared.precision import autocast_for_forward_only
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule as _Module
@@ -74,7 +75,8 @@ class PlainModule(_Module):
     def _loss(self, batch: Any) -> torch.Tensor:
         objective = self._objective
         columns = objective.columns(batch, self.device)
-        if not objective.is_settled:
-            objective.move_to(self.device)
-            objective.settle(columns)
-        return objective.evaluate(columns)[2]
+        with autocast_for_forward_only(self.device) as forward:
+            if not objective.is_settled:
+                objective.move_to(self.device)
+                objective.settle(columns)
+            return objective.evaluate(columns, forward)[2]

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 from horovod_spark_ext.lightning.ledger import Ledger, rows_in
 from horovod_spark_ext.lightning.packages import find
 from horovod_spark_ext.torch_shared import metric_state
+from horovod_spark_ext.torch_shared.optimizers import trained_by
 from horovod_spark_ext.torch_shared.worker import Worker
 
 if TYPE_CHECKING:
@@ -104,6 +105,13 @@ class Lockstep(_Callback):
             for name, own in before.items():
                 delattr(module, name) if own is None else setattr(module, name, own)
 
+    def epoch_state(self) -> dict[str, Any]:
+        return {"books": self.ledger.books(), "wants_stop": self._wants_stop}
+
+    def load_epoch_state(self, state: dict[str, Any]) -> None:
+        self.ledger.load_books(state["books"])
+        self._wants_stop = state["wants_stop"]
+
     def as_reduced(self, metrics: Any) -> dict[str, Any]:
         return {name: self.ledger.reduced.get(name, value) for name, value in metrics.items()}
 
@@ -179,8 +187,8 @@ class Lockstep(_Callback):
         plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
         self._is_watched = bool(watchers or plateaus or self._module_watches)
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.ledger.reduced.clear()  # Of the sanity check's values, as Lightning does.
+    def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
+        self.ledger.reduced.clear()  # As Lightning does.
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         trainer.strategy.has_failed = True
@@ -233,11 +241,9 @@ class Lockstep(_Callback):
         self._in_batch = False
 
     def _average(self) -> None:
-        # An optimizer may also train what is not the module's, such as a loss's own parameters.
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        trained = {id(each): each for group in groups for each in group["params"] if each.requires_grad}
+        trained = trained_by(self._trainer.optimizers)
         wants_stop = self._wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
-        self._must_meet |= self._averager.average(list(trained.values()), self._asks_to_meet or wants_stop)
+        self._must_meet |= self._averager.average(trained, self._asks_to_meet or wants_stop)
         self._is_averaged = True
 
     def _meet(self, *books: str) -> None:

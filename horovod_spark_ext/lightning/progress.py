@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from horovod_spark_ext.lightning import midway
 from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, moved
+from horovod_spark_ext.lightning.lockstep import Lockstep
 from horovod_spark_ext.stores import urls
 from horovod_spark_ext.torch_shared.optimizers import check_optimizer, scale_learning_rates
+from horovod_spark_ext.torch_shared.rank_state import RANKS_KEY
 from horovod_spark_ext.torch_shared.worker import Worker
 from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
 
@@ -24,7 +28,7 @@ _CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 
 
 class Progress(_Callback):
-    """Saves the run between two epochs, since Lightning steps plateau schedulers after its last hook."""
+    """Saves an epoch as the next begins, since Lightning steps plateau schedulers after its last hook."""
 
     is_internal = True
 
@@ -35,14 +39,26 @@ class Progress(_Callback):
         self.first_step = 0  # The optimizer steps of the run's earlier fits.
         self._last_values: dict[str, Any] = {}
         self._is_unsaved = False
+        self._shown: dict[str, Any] = {}  # The checkpoint's metrics, on which callbacks may still act.
+        self._shown_earlier: list[str] = []  # Those of them that an earlier epoch logged.
+        self._ranks: list[bytes] | None = None
+        self._midway: midway.Midway | None = None
         saved = files.resumed = worker.read_checkpoint()
         self.course = Course(worker.job, worker.context, state_in(saved))
         self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
 
+    def follow(self, lockstep: Lockstep, *others: Any) -> None:
+        """Name the callbacks whose state inside an epoch differs between ranks."""
+        self._ledger, self._holders = lockstep.ledger, (lockstep, *others)
+
     def _adapt(self, saved: dict[str, Any]) -> dict[str, Any]:
         extras, state = saved[_EXTRAS_KEY], saved[STATE_KEY]
         saved["callbacks"] = moved(saved["callbacks"], extras["root"], str(self._files.root))
+        if state.get("step"):
+            midway.rewind_to_epoch_start(saved)
+            self._ranks = saved.pop(RANKS_KEY, None)
         if state["fit_number"] == self._worker.job.run.fit_number:
+            self._shown, self._shown_earlier = extras.get("shown", {}), extras.get("shown_earlier", [])
             self.first_step = extras["first_step"]
             return dict(extras["history"])
         self.first_step = saved["global_step"]
@@ -61,12 +77,18 @@ class Progress(_Callback):
         return {}
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        pulls_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
+        if pulls_batches and self._worker.job.checkpoint_every_n_steps:
+            raise ValueError(
+                "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
+                "the rows that a step has used are not known."
+            )
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "dirpath", "") is None:
                 callback.dirpath = str(self._files.root / KEPT_FOLDER)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # The checkpoint lies between epochs. A loop that is "restarting" would skip parts of the next.
+        # A loop that is "restarting" would skip parts of the next epoch.
         # With max_steps set, Lightning takes any assignment for True.
         epoch_loop = trainer.fit_loop.epoch_loop
         max_steps, epoch_loop.max_steps = epoch_loop.max_steps, -1
@@ -79,15 +101,37 @@ class Progress(_Callback):
                 check_optimizer(optimizer, module)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         scale_learning_rates(self.course.lr_factor, trainer.optimizers, schedulers)
+        shown = {name: each.to(self._worker.device) for name, each in self._shown.items()}
+        self._ledger.reduced.update(shown)
+        self._last_values = {name: shown[name] for name in self._shown_earlier}
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
             raise StopIteration  # Which ends Lightning's loop in good order.
         torch.manual_seed(self.course.begin_epoch())
-        self._steps = 0
+        self._steps = self.course.step
+        if self._steps:
+            own, self._ranks = self.course.own_part(self._ranks), None
+            self._midway = midway.Midway(self._worker, trainer, self._steps, own)
+
+    def between_batches(self, trainer: Any) -> None:
+        if self._midway is not None:
+            self._midway.arrive(self._holders)
+            self._midway = None
+        elif self._steps > self.course.step and self.course.is_checkpoint_due(
+            self._steps, trainer.accumulate_grad_batches
+        ):
+            self.course.pause(self._steps)
+            self._note_history(trainer)
+            self._ranks = midway.gather(self._worker, trainer, self._holders)
+            trainer.save_checkpoint(self._files.own_path, weights_only=False)
+            self._ranks = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._steps += 1
+        if batch_idx + 1 == trainer.num_training_batches:
+            # Lightning counts the batches that it has fetched, and those before a resume are missing.
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
         self.course.report_step(self._steps, trainer.num_training_batches)
 
     def end_epoch(self, trainer: Any) -> None:
@@ -100,10 +144,14 @@ class Progress(_Callback):
         }
         metrics.pop("epoch", None)
         self.course.end_epoch(self._steps, metrics)
-        self.history = {
+        self._note_history(trainer)
+        self._is_unsaved = True
+
+    def _note_history(self, trainer: Any) -> None:
+        # Merged, since a resumed Trainer has not seen what was logged before.
+        self.history |= {
             name: torch.as_tensor(each).cpu().clone() for name, each in trainer.logged_metrics.items()
         }
-        self._is_unsaved = True
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._save(trainer, is_leaving=True)
@@ -124,12 +172,17 @@ class Progress(_Callback):
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[STATE_KEY] = self.course.state()
+        shown = self._ledger.reduced
         checkpoint[_EXTRAS_KEY] = {
             "root": str(self._files.root),
             "data": self._data,
             "history": self.history,
             "first_step": self.first_step,
+            "shown": dict(shown),
+            "shown_earlier": [name for name, each in shown.items() if each is self._last_values.get(name)],
         }
+        if self._ranks is not None:
+            checkpoint[RANKS_KEY] = self._ranks
 
 
 def _is_number(value: Any) -> bool:

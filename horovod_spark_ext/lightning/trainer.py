@@ -87,13 +87,16 @@ class _Fit:
         root = worker.collectives.broadcast_object(scratch)
         self._files = derived(RunCheckpointIO, package, "plugins.io.CheckpointIO")(run, root)
         self._progress: Progress = self._callback(Progress)(worker, self._files, self._copy_logs)
-        self._data = derived(FixedSteps, package, "LightningDataModule")(worker.job, self._progress.course)
+        self._data = derived(FixedSteps, package, "LightningDataModule")(
+            worker.job, self._progress.course, self._progress.between_batches
+        )
         stack.callback(self._data.teardown, "fit")
 
     def run(self, given: dict[str, Any]) -> Progress:
         module, progress = self._module, self._progress
         lockstep = self._callback(Lockstep)(self._worker, self._package, self._data.on_filler)
         old_hooks = self._callback(version1.EpochEnds)(module, self._data.on_filler, lockstep.reduce_epoch)
+        progress.follow(lockstep, old_hooks)
         arguments = self._arguments(given, [progress, lockstep, old_hooks])
         trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments)
         lockstep.after_epoch = lambda: progress.end_epoch(trainer)
@@ -120,6 +123,12 @@ class _Fit:
         if given.pop("stochastic_weight_avg", False):
             current = self._callback(version1.CurrentRates)()
             callbacks += [current, find(self._package, "callbacks.StochasticWeightAveraging")(current.rates)]
+
+        if job.mixed_precision == "float16":  # By its name alone, Lightning takes bfloat16 on a CPU.
+            plugin = find(self._package, "plugins.MixedPrecision")
+            others = given.get("plugins") or []
+            others = others if isinstance(others, list | tuple) else [others]
+            given["plugins"] = [*others, plugin(given.pop("precision"), self._worker.device.type)]
 
         # Lightning counts from the start of the run, and these limits, like epochs, are for one fit.
         steps = self._progress.first_step

@@ -75,6 +75,12 @@ class EpochEnds(_Callback):
             for name in self._hooks:
                 delattr(self._module, name)
 
+    def epoch_state(self) -> dict[str, list[Any]]:
+        return self._outputs
+
+    def load_epoch_state(self, state: dict[str, list[Any]]) -> None:
+        self._outputs.update(state)
+
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         if outputs and "training_epoch_end" in self._hooks:
             self._outputs["training_epoch_end"].append(

@@ -18,6 +18,12 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def trained_by(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
+    """Each parameter once. Some may not be the module's, such as a loss's own."""
+    parameters = (each for optimizer in optimizers for each in parameters_of(optimizer))
+    return list({id(each): each for each in parameters if each.requires_grad}.values())
+
+
 def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     if not hasattr(optimizer, "param_groups"):
         raise ValueError(

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data_loaders.read_plan import finite_steps
+from horovod_spark_ext.launch import progress
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version
@@ -117,7 +118,7 @@ class Course:
 
     @property
     def step(self) -> int:
-        """The steps of this epoch that the cursor has passed: 0, unless it was paused or resumed inside it."""
+        """The steps of this epoch that the cursor has passed: 0, unless paused or resumed inside it."""
         return self._at.step
 
     @property
@@ -131,15 +132,16 @@ class Course:
         epoch that takes ``own_part`` too.
         """
         self._epoch_began = time.perf_counter()
-        key = (self._job.run.seed, self.epoch, self._rank, *([self.step] if self.step else []))
+        progress.reach(self.epoch + 1, self.step)
+        key = (self._job.run.seed, self.epoch, self._rank)
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
         return seed
 
-    def is_checkpoint_due(self, step: int) -> bool:
-        """Whether one is taken inside the epoch after ``step``, which counts from 1. Never inside an update."""
-        every, passes = self._job.checkpoint_every_n_steps, self._job.backward_passes_per_step
+    def is_checkpoint_due(self, step: int, passes: int | None = None) -> bool:
+        """Whether one follows ``step``, counted from 1, in the epoch. An update has ``passes`` steps."""
+        every, passes = self._job.checkpoint_every_n_steps, passes or self._job.backward_passes_per_step
         if every is None or step >= self.epoch_steps or not self._job.run.store.saving_runs():
             return False
         return step % passes == 0 and step // every > (step - passes) // every
@@ -176,7 +178,9 @@ class Course:
         self._at.stopped = True
 
     def report_step(self, step: int, steps: int) -> None:
-        """With ``verbose=2``, show about ten steps of each epoch. ``step`` counts from 1."""
+        """Tell the watchdog that ``step``, from 1, is done. ``verbose=2`` shows about ten of each epoch."""
+        progress.reach(self.epoch + 1, step)
+        progress.enter(progress.Phase.TRAINING)
         if self._job.verbose > 1 and self._rank == 0 and step % max(1, steps // 10) == 0:
             print(f"Epoch {self.epoch + 1}/{self.last_epoch}  step {step}/{steps}", flush=True)
 
