@@ -1,4 +1,4 @@
-"""Collectives on ``torch.distributed``: Gloo for CPU tensors, NCCL for CUDA ones."""
+"""Collectives on ``torch.distributed``: Gloo, and NCCL for CUDA tensors where each rank has its own GPU."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from datetime import timedelta
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 import torch
@@ -45,13 +45,12 @@ class TorchCollectives(Collectives):
             return
         address = listeners.resolve(context.host)
         _choose_interface(address)
-        backend = "gloo"
-        if device.type == "cuda":
-            if device.index is not None:
-                torch.cuda.set_device(device)
-            backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else backend
+        if device.type == "cuda" and device.index is not None:
+            torch.cuda.set_device(device)
         timeout = timedelta(seconds=context.timeout)
-        store = _connect_store(context, address, timeout)
+        store, gpus = _connect_store(context, address, timeout, _gpu_for_nccl(device))
+        # NCCL needs every rank, and refuses two on one GPU. Gloo takes CUDA tensors through the host.
+        backend = "cpu:gloo,cuda:nccl" if all(gpus) and len(set(gpus)) == self.size else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
         self._has_group = True
         # Rank 0 hosts the store, and must not leave while others still connect through it.
@@ -128,12 +127,26 @@ def _choose_interface(address: str) -> None:
                 os.environ[variable] = interface
 
 
-def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> Store:
+def _gpu_for_nccl(device: torch.device) -> str:
+    """The GPU's name in the whole cluster, or "" if this rank cannot use NCCL."""
+    can = device.type == "cuda" and dist.is_nccl_available()
+    return str(torch.cuda.get_device_properties(device).uuid) if can else ""
+
+
+def _connect_store(
+    context: WorkerContext, address: str, timeout: timedelta, gpu: str
+) -> tuple[Store, list[str]]:
+    """The store, and every rank's ``gpu``."""
+
+    def meet(*place: object) -> tuple[list[Any], list[str]]:
+        said = [json.loads(each) for each in context.exchange("torch.distributed", json.dumps([gpu, *place]))]
+        return said[0][1:], [each[0] for each in said]
+
     if context.size == 1:
-        return HashStore()
+        return HashStore(), [gpu]
     if context.rank != 0:
-        host, port = json.loads(context.exchange("torch.distributed", "")[0])
-        return TCPStore(host, port, context.size, is_master=False, timeout=timeout)
+        (host, port), gpus = meet()
+        return TCPStore(host, port, context.size, is_master=False, timeout=timeout), gpus
     # A TCPStore that opens its own socket listens on every interface.
     listener = listeners.listen(address)
     port = listener.getsockname()[1]
@@ -146,5 +159,4 @@ def _connect_store(context: WorkerContext, address: str, timeout: timedelta) -> 
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    context.exchange("torch.distributed", json.dumps([address, port]))
-    return store
+    return store, meet(address, port)[1]

@@ -27,6 +27,8 @@ class Predictor:
         input_shapes: Shapes,
         gpu_of: WorkerContext | None = None,
     ) -> None:
+        if keras.config.backend() == "tensorflow":
+            _spare_gpu_memory()
         self._device = _CPU if gpu_of is None else _device_of(gpu_of)
         with keras.device(self._device):
             self._model = archive.load(compile=False)
@@ -56,6 +58,15 @@ class Predictor:
             return self._model.eval().predict_step((x,))
 
 
+def _spare_gpu_memory() -> None:
+    """TensorFlow takes every GPU's memory, even to score on the CPU, and Spark keeps this process alive."""
+    import tensorflow as tf
+
+    for gpu in tf.config.get_visible_devices("GPU"):
+        with suppress(RuntimeError, ValueError):  # It has already run, or the user has set a limit.
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+
 def _device_of(context: WorkerContext) -> str:
     if keras.config.backend() == "torch":
         from horovod_spark_ext.training.torch_device import device_of
@@ -63,10 +74,5 @@ def _device_of(context: WorkerContext) -> str:
         return str(device_of(context, use_gpu=True))
     import tensorflow as tf
 
-    gpus = tf.config.get_visible_devices("GPU")
-    for gpu in gpus:
-        # Otherwise this process would take all the memory. It is too late if TensorFlow has already run.
-        with suppress(RuntimeError):
-            tf.config.experimental.set_memory_growth(gpu, True)
-    index = choose_gpu(context, len(gpus))
+    index = choose_gpu(context, len(tf.config.get_visible_devices("GPU")))
     return _CPU if index is None else f"gpu:{index}"

@@ -86,6 +86,12 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, pid: Any) -> torch.Tensor:
         return self._weights[pid]
 
+    def find_class(self, module: str, name: str) -> Any:
+        # A tensor that is no weight, such as a loss's or a cached mask, may come from a worker's GPU.
+        if (module, name) == ("torch.storage", "_load_from_bytes") and not torch.cuda.is_available():
+            return lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+        return super().find_class(module, name)
+
 
 def _whole_state(optimizer: Optimizer) -> dict[str, Any]:
     """torch's own pickle drops what a subclass's constructor set.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,10 +22,7 @@ class Precision:
 
     def forward(self, function: Callable[[], Any]) -> Any:
         """The function's outputs. Some losses, such as ``BCELoss``, refuse to run under autocast."""
-        if self._dtype is None:
-            return function()
-        with torch.autocast(self._device.type, self._dtype):
-            return _widened(function(), self._dtype)
+        return _autocast(self._device, self._dtype, function)
 
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
@@ -40,6 +39,23 @@ class Precision:
         """A run that was trained in another precision has no state, and starts from the default scale."""
         if state:
             self._scaler.load_state_dict(state)
+
+
+@contextmanager
+def autocast_for_forward_only(device: torch.device) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Lifts the caller's autocast, if any, and gives a ``Precision.forward`` that puts it back."""
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    forward = partial(_autocast, device, torch.get_autocast_dtype(kind) if is_on else None)
+    with torch.autocast(kind, enabled=False) if is_on else nullcontext():
+        yield forward
+
+
+def _autocast(device: torch.device, dtype: torch.dtype | None, function: Callable[[], Any]) -> Any:
+    if dtype is None:
+        return function()
+    with torch.autocast(device.type, dtype):
+        return _widened(function(), dtype)
 
 
 def _widened(outputs: Any, narrow: torch.dtype) -> Any:

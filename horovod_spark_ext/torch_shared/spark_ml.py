@@ -88,6 +88,16 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
             raise ValueError("Give loss or loss_constructors, not both.")
         return super().setParams(**values)
 
+    def _check_params(self) -> None:
+        super()._check_params()
+        # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
+        for name, weight in self._module().named_parameters() if self.getMixedPrecision() else ():
+            if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:
+                raise ValueError(
+                    f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
+                    "model.float(), or leave mixed_precision out."
+                )
+
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""
         if self.getOptimizer() is None:

@@ -20,7 +20,7 @@ def sent_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """
     if device.type != "cuda":
         return iter(batches)
-    return _overlapped(batches, _Copier(device))
+    return _overlapped(batches, device)
 
 
 class _Copier:
@@ -51,8 +51,10 @@ class _Copier:
         return tensor
 
 
-def _overlapped(batches: Iterable[Any], copier: _Copier) -> Iterator[Any]:
-    with ThreadPoolExecutor(1, "copy-to-gpu") as thread:
+def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    copier = _Copier(device)
+    # A new thread is on GPU 0, and would take memory there each time it leaves the stream's block.
+    with ThreadPoolExecutor(1, "copy-to-gpu", torch.cuda.set_device, (device,)) as thread:
         copies = (thread.submit(copier.send, batch) for batch in batches)
         copy = next(copies, None)
         while copy is not None:

@@ -1,0 +1,261 @@
+"""What can be shown of the GPU path with no GPU. Where CUDA is needed, a stand-in records the calls."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from horovod_spark_ext.collectives import torch_distributed
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.launch.gpus import choose_gpu
+from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.spark_ml import scorer
+from horovod_spark_ext.torch_shared import transfer
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
+from tests.launch.jobs import InDriver
+
+each_framework = pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda each: each.name)
+
+
+@pytest.fixture(autouse=True)
+def all_visible(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def test_use_gpu_false_hides_gpus_from_workers_whatever_the_backend_shows_them(regression):
+    class Stops(InDriver):
+        def run(self, fn, args=(), env=None):
+            raise InterruptedError(env)
+
+    def env_of(framework, **params):
+        with pytest.raises(InterruptedError) as caught:
+            framework.estimator(backend=Stops(), **params).fit_on_parquet(**regression.paths)
+        return caught.value.args[0]
+
+    for framework in FRAMEWORKS:
+        assert "CUDA_VISIBLE_DEVICES" not in env_of(framework)
+        assert (env := env_of(framework, use_gpu=False))["CUDA_VISIBLE_DEVICES"] == ""
+    backend = LocalBackend(1, env={"CUDA_VISIBLE_DEVICES": "2,3"})
+    assert backend.run(os.getenv, ("CUDA_VISIBLE_DEVICES",), env=env) == [""]
+
+
+@pytest.mark.parametrize(
+    ("visible", "assigned", "local_rank", "count", "expected"),
+    [
+        ("2,3", ("3",), 0, 2, 1),
+        (None, ("2", "0"), 1, 4, 2),
+        (None, (), 1, 2, 1),
+        (None, (), 3, 2, 1),
+        (None, ("1",), 0, 0, None),
+        ("", ("1",), 0, 2, None),
+    ],
+)
+def test_a_worker_takes_its_assigned_gpu_or_else_the_hosts_next(
+    monkeypatch, visible, assigned, local_rank, count, expected
+):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert choose_gpu(WorkerContext(local_rank=local_rank, local_size=4, gpus=assigned), count) == expected
+
+
+def test_a_host_with_more_workers_than_gpus_warns_once():
+    with pytest.warns(UserWarning, match="5 workers share this host's 2 GPUs") as warned:
+        chosen = [choose_gpu(WorkerContext(local_rank=rank, local_size=5), 2) for rank in range(5)]
+    assert (chosen, len(warned)) == ([0, 1, 0, 1, 0], 1)
+
+
+def test_an_assigned_gpu_that_the_framework_does_not_see_is_an_error():
+    with pytest.raises(RuntimeError, match="GPU '2' to rank 0, and its process sees only 2"):
+        choose_gpu(WorkerContext(gpus=("2",)), 2)
+
+
+@pytest.mark.parametrize(
+    ("devices", "has_nccl", "expected"),
+    [
+        (["cuda:1"], True, "cpu:gloo,cuda:nccl"),
+        (["cuda:0", "cuda:1"], True, "cpu:gloo,cuda:nccl"),
+        (["cuda:0", "cuda:1", "cuda:0"], True, "gloo"),
+        (["cuda:0", "cpu"], True, "gloo"),
+        (["cuda:0", "cuda:1"], False, "gloo"),
+    ],
+)
+def test_all_ranks_choose_nccl_only_if_each_has_a_gpu_of_its_own(
+    monkeypatch, tmp_path, devices, has_nccl, expected
+):
+    def join(rank):
+        context = WorkerContext(
+            rank, len(devices), in_driver=False, timeout=60, mailbox=Mailbox(str(tmp_path))
+        )
+        torch_distributed.TorchCollectives(context, torch.device(devices[rank]))
+
+    dist, current = mock.Mock(is_nccl_available=lambda: has_nccl), []
+    monkeypatch.setattr(torch_distributed, "dist", dist)
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=f"id of {gpu}"))
+    with mock.patch.dict(os.environ), ThreadPoolExecutor(len(devices)) as threads:
+        list(threads.map(join, range(len(devices))))
+
+    assert [call.args for call in dist.init_process_group.call_args_list] == [(expected,)] * len(devices)
+    assert sorted(map(str, current)) == sorted(each for each in devices if each != "cpu")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for GPU 1. A copy to it stays on the CPU, and `calls` notes what was asked of it."""
+    calls, thread = [], threading.local()
+
+    class Stream:
+        def __init__(self, device):
+            assert device == torch.device("cuda", 1)
+
+        def record_event(self):
+            return thread.copied
+
+        def wait_event(self, event):
+            calls.append(("waited for", event))
+
+    @contextlib.contextmanager
+    def stream(_):
+        assert thread.device == torch.device("cuda", 1)
+        yield
+
+    def pin_memory(tensor):
+        def to(device, non_blocking):
+            assert non_blocking and device == torch.device("cuda", 1)
+            thread.copied = pinned.flatten()[0].item()
+            return pinned
+
+        pinned = tensor.clone()
+        return SimpleNamespace(to=to)
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(thread, "device", device))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    return calls
+
+
+def test_each_batch_is_copied_one_step_ahead_and_waited_for_before_its_use(cuda):
+    def refilling_loader():
+        memory = torch.zeros(1)
+        for number in range(3):
+            cuda.append(("loaded", number))
+            yield {"x": [memory.fill_(number)], "name": "text"}
+
+    for batch in transfer.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
+        cuda.append(("used", batch["x"][0].item()))
+        assert batch["name"] == "text"
+
+    assert cuda == [
+        *[("loaded", 0), ("loaded", 1), ("waited for", 0), ("used", 0)],
+        *[("loaded", 2), ("waited for", 1), ("used", 1)],
+        *[("waited for", 2), ("used", 2)],
+    ]
+    assert not [each for each in threading.enumerate() if each.name.startswith("copy-to-gpu")]
+
+
+@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
+def test_a_fit_whose_batches_are_sent_ahead_trains_and_validates_on_the_same_rows(
+    framework, regression, cuda, monkeypatch
+):
+    def fit():
+        model = framework.estimator(epochs=2).fit_on_parquet(**regression.paths)
+        return framework.weights(model.getModel()).tolist(), model.getEpochMetrics()
+
+    expected = fit()
+    for module in ("torch.trainer", "lightning.feeding"):
+        monkeypatch.setattr(
+            f"horovod_spark_ext.{module}.sent_ahead",
+            lambda batches, device: transfer.sent_ahead(batches, torch.device("cuda", 1)),
+        )
+    assert fit() == expected
+    assert len(cuda) == 2 * (6 + 2)
+
+
+def test_a_lightning_hook_that_comes_before_the_transfer_gets_its_batch_on_the_host(regression, monkeypatch):
+    from tests.lightning_api.modules import Regression
+
+    class Hooked(Regression):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch
+
+    monkeypatch.setattr("horovod_spark_ext.lightning.feeding.sent_ahead", sent_ahead := mock.Mock())
+    Lightning().estimator(model=Hooked()).fit_on_parquet(**regression.paths)
+    sent_ahead.assert_not_called()
+
+
+def test_a_module_that_kept_a_tensor_on_a_workers_gpu_opens_on_a_driver_with_none(monkeypatch):
+    module = torch.nn.Linear(1, 1)
+    module.mask = torch.tensor([1.0, 0.0])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
+        bundle = Bundle.of({"model": module})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    assert b"cuda:1" in bundle.objects
+    assert bundle.open()["model"].mask.tolist() == [1, 0]
+
+
+def model_of(framework, **params):
+    network, function = framework.dense(3, 2)
+    return framework.model_class()(
+        model=network, feature_columns=["x"], label_columns=["y"], **params
+    ), function
+
+
+@pytest.fixture
+def task(monkeypatch):
+    """Makes this process a Spark task that was given these GPUs, with no network loaded yet."""
+    monkeypatch.setattr(scorer, "_loaded", type(scorer._loaded)())
+
+    def begin(*addresses):
+        resources = {"gpu": SimpleNamespace(addresses=addresses)} if addresses else {}
+        context = SimpleNamespace(resources=lambda: resources, partitionId=lambda: 5)
+        monkeypatch.setattr("pyspark.TaskContext.get", lambda: context)
+
+    return begin
+
+
+@each_framework
+def test_a_model_with_use_gpu_scores_on_the_cpu_where_there_is_none(framework, task):
+    (model, function), x = model_of(framework, use_gpu=True), regression_rows(4)[0]
+    task("0")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        [scores] = model._packed_scorer().shared()({"x": x})
+    np.testing.assert_allclose(scores, function(x), atol=1e-5)
+
+
+def test_a_reused_python_worker_scores_on_each_tasks_own_gpu_and_only_if_asked(task, monkeypatch):
+    def device(use_gpu, *addresses):
+        task(*addresses)
+        return str(dataclasses.replace(packed, use_gpu=use_gpu).shared()._device)
+
+    packed = model_of(Torch())[0]._packed_scorer()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+
+    assert not packed.use_gpu
+    assert [device(True, "3"), device(True, "2"), device(True)] == ["cuda:3", "cuda:2", "cuda:1"]
+    assert device(False, "3") == "cpu"
+
+
+def test_scoring_on_the_cpu_does_not_let_tensorflow_take_the_gpus_memory(task, monkeypatch):
+    import tensorflow as tf
+
+    packed = model_of(Keras())[0]._packed_scorer()
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["first", "second"])
+    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", grow := mock.Mock())
+    packed.shared()({"x": regression_rows(1)[0]})
+    assert grow.call_args_list == [mock.call("first", True), mock.call("second", True)]
