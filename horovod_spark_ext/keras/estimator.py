@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ from horovod_spark_ext.launch import payload
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator, Sample
+from horovod_spark_ext.stores.redaction import is_secret_variable
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]
@@ -57,6 +59,13 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def get_model_class(self) -> type[KerasModel]:
         """The class that ``fit`` returns. A subclass may name its own."""
         return KerasModel
+
+    def _saved_values(self) -> dict[str, Any]:
+        values, env = super()._saved_values(), self.getBackendEnv()
+        if secrets := sorted(filter(is_secret_variable, env)):
+            warnings.warn(f"backend_env is saved without {secrets}. Set them again after load.", stacklevel=4)
+            values["backend_env"] = {name: env[name] for name in env if name not in secrets}
+        return values
 
     def _check_params(self) -> None:
         super()._check_params()

@@ -35,6 +35,7 @@ from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.compression import as_compression
 from horovod_spark_ext.training.data_module import ReaderDataModule
@@ -156,13 +157,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             raise TypeError(
                 f"params must be a dict of parameters, but got {params!r}. Give a path as train_path=."
             )
-        return self.copy(params)._fit_on(
-            lambda store, request: open_parquet(store, request, dataset_idx, train_path, val_path), None
-        )
+        estimator = self.copy(params)
+        with without_secrets(estimator.getStore()):
+            return estimator._fit_on(
+                lambda store, request: open_parquet(store, request, dataset_idx, train_path, val_path), None
+            )
 
     def _fit(self, dataset: DataFrame) -> M:
         check_frame(dataset)
-        return self._fit_on(lambda store, request: stage_frame(dataset, store, request), dataset.sparkSession)
+        with without_secrets(self.getStore()):
+            return self._fit_on(partial(stage_frame, dataset), dataset.sparkSession)
 
     def _fit_on(
         self,

@@ -45,6 +45,13 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     # They belong to one cluster, and may hold credentials.
     _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend"})
 
+    def _saved_values(self) -> dict[str, Any]:
+        return {
+            param.name: self.getOrDefault(param)
+            for param in self.params
+            if self.isSet(param) and param.name not in self._never_saved
+        }
+
     def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
         """The parameters that JSON cannot hold, by name, as the contents of files."""
         return {OBJECTS: pickling.dumps(objects)} if objects else {}
@@ -73,11 +80,7 @@ class _Writer(MLWriter):
     def save(self, path: str | os.PathLike[str]) -> None:
         # Packed first, so that an object that cannot be saved does not cost the save that it would replace.
         instance = self._instance
-        values = {
-            param.name: instance.getOrDefault(param)
-            for param in instance.params
-            if instance.isSet(param) and param.name not in instance._never_saved
-        }
+        values = instance._saved_values()
         self._plain = {name: value for name, value in values.items() if _is_plain(value)}
         self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
         super().save(os.fspath(path))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions
+from horovod_spark_ext.launch.preflight import check_staging
 from horovod_spark_ext.staging import catalog, findings, handles, overrides
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.existing import open_staged
@@ -26,6 +27,7 @@ from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +92,11 @@ def prepare_data(
         verbose=verbose,
         allow_ragged=True,
     )
-    with _staged(df, store, request) as staged, handles.open_block(store, staged.dataset_idx):
+    with (
+        without_secrets(store),
+        _staged(df, store, request) as staged,
+        handles.open_block(store, staged.dataset_idx),
+    ):
         yield staged.dataset_idx
 
 
@@ -133,6 +139,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     if request.compress_sparse and not any(spec.is_vector for spec in plan.specs):
         warnings.warn("compress_sparse_cols has no effect: none of the columns is a vector.", stacklevel=2)
     check_credentials(df.sparkSession, store)
+    check_staging(df.sparkSession, store)
     # With a cache_key, a hit needs no look at the sources.
     identity = functools.cache(functools.partial(identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]

@@ -88,10 +88,14 @@ def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
         yield from ((name, line) for line in value.splitlines())
 
 
+def is_secret_variable(name: str) -> bool:
+    return _SECRET_VARIABLE.search(name) is not None
+
+
 @functools.cache
 def _of_environment() -> frozenset[str]:
     """Each process reads its own, once, so that the driver's are not sent anywhere."""
-    values = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
+    values = (value for name, value in os.environ.items() if is_secret_variable(name))
     lines = (line for value in values for line in value.splitlines() if len(line) >= 8)
     return frozenset(line for line in lines if not os.path.exists(line))  # A key file's path is no secret.
 
