@@ -37,11 +37,12 @@ class Attempt:
         self._size = size
         self._names: set[str] = set()
         self._is_settled = False
-        self._verdict: WorkerError | None = None
+        self.verdict: WorkerError | None = None  # The watchdog's.
         self._silent: set[int] = set()
         with _plain_errors(folder):
             self.mailbox = folder.create(f"{INNER_PREFIX}{uuid.uuid4().hex[:12]}")
-            self.mailbox.write(JOB, job)
+            self._patient = self.mailbox.patient()
+            self._patient.write(JOB, job)
         self._output = OutputReceiver(self.mailbox, console)
 
     def __enter__(self) -> Attempt:
@@ -63,8 +64,8 @@ class Attempt:
             self._names = self.mailbox.names()
             self._output.show(self._names)
             if watchdog is not None and STOP not in self._names:
-                self._verdict = self._verdict or watchdog.check(self._names)
-                if self._verdict is not None:
+                self.verdict = self.verdict or watchdog.check(self._names)
+                if self.verdict is not None:
                     self._silent = watchdog.silent
                     self._names = self._names | {STOP}
                     self._stop()
@@ -89,11 +90,13 @@ class Attempt:
     def raise_failure(self, problems: Sequence[str] = ()) -> None:
         """Raise the first cause, if any, among the workers' failures and their tasks' ``problems``."""
         self.settle()
-        if self._verdict is not None:
-            raise self._verdict from None
+        if self.verdict is not None:
+            raise self.verdict from None
+        with contextlib.suppress(Exception):  # Waits for a failing store, or old names would be judged.
+            self._names = self._patient.names()
         names = self.poll()
         with _plain_errors(self.mailbox):
-            records = [self.mailbox.read(f"{FAILURE}{rank}") for rank in ranks_in(names, FAILURE)]
+            records = [self._patient.read(f"{FAILURE}{rank}") for rank in ranks_in(names, FAILURE)]
         failure = first_cause(pickle.loads(record) for record in records if record is not None)
         if not records and len(ranks_in(names, RESULT) & ranks_in(names, ENDED)) == self._size:
             return  # Whatever befell the tasks came too late to matter.
@@ -117,7 +120,7 @@ class Attempt:
         # A network mount may show another host's file a little late.
         for _ in self.mailbox.polls(_STOP_SECONDS):
             with _plain_errors(self.mailbox):
-                data = self.mailbox.read(f"{RESULT}{rank}")
+                data = self._patient.read(f"{RESULT}{rank}")
             if data is not None:
                 return pickle.loads(data)
         raise RuntimeError(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +31,10 @@ from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.launch.worker import load_job
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
+logger = logging.getLogger(__name__)
+
 _UPSTREAM_BACKEND = "horovod.spark.common.backend.SparkBackend"
+_RETURN_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -142,7 +147,7 @@ def _enter(ticket: Ticket) -> _Returned | _Problem | None:
         return _run_in_driver(ticket, in_driver)
     context = worker_context.find()
     if in_driver is None and context is not None and not context.in_driver:
-        fn, args, _ = load_job(ticket.mailbox)
+        fn, args, _ = load_job(ticket.mailbox.patient())
         return _Returned(context.rank, fn(*args))
     # Another backend's process may be reused, or forked from a driver whose frameworks already run,
     # so the function gets a fresh child there too.
@@ -152,10 +157,12 @@ def _enter(ticket: Ticket) -> _Returned | _Problem | None:
 
 def _run_in_driver(ticket: Ticket, outcome: _InDriver) -> _Returned:
     outcome.error = None  # The backend may be trying again.
+    if ticket.stall_timeout is not None:
+        warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
         context = WorkerContext(threads=usable_cores(), timeout=ticket.timeout)
         with worker_context.set_for_thread(context), pickling.borrowing_classes():
-            fn, args, _ = load_job(ticket.mailbox)
+            fn, args, _ = load_job(ticket.mailbox.patient())
             outcome.returned = _Returned(0, fn(*args))
     except Exception as error:
         failure = Failure.from_exception(0, error, ticket.mailbox.redact)
@@ -173,6 +180,12 @@ def _following(attempt: Attempt, ticket: Ticket, setting: Setting) -> Iterator[N
         while not done.wait(attempt.mailbox.interval):
             if not setting.is_followed:
                 attempt.poll(watchdog)
+            # Nothing here can end that call, so at least say why it hangs.
+            if attempt.verdict is not None and not done.wait(_RETURN_SECONDS):
+                logger.error(
+                    "The fit has failed, and the backend's run() has not returned. %s", attempt.verdict
+                )
+                return
 
     thread = threading.Thread(target=show, name="worker-output", daemon=True)
     thread.start()

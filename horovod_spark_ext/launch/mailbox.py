@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from horovod_spark_ext.launch import payload
-from horovod_spark_ext.launch.outages import persist
+from horovod_spark_ext.launch.outages import RUN_SECONDS, persist
 from horovod_spark_ext.stores.redaction import Redactor
 
 # The messages of a launch. Those that end in a dot are followed by a rank.
@@ -35,7 +35,7 @@ INNER_PREFIX = "mail-"  # Of a launch's own folder, beside its logs.
 
 _VERSION = 1
 _HEADER = struct.Struct("<HQ")
-_PATIENCE_SECONDS = 6.0  # With a failing store, in one call. Those who poll wait longer.
+_BRIEF_SECONDS = 6.0
 
 
 class Mailbox:
@@ -59,6 +59,7 @@ class Mailbox:
         self.location = self._path if self._is_local else self.redact(url.rstrip("/"))
         # The object travels, not its URL: workers then need no registration of a custom file system.
         self._packed_fs = payload.dumps(self._fs)
+        self._patience = _BRIEF_SECONDS  # With a failing store, in one call.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_fs": None}
@@ -77,11 +78,17 @@ class Mailbox:
         """Seconds between looks at an idle mailbox. Object stores charge for each."""
         return 0.1 if self._is_local else 1.0
 
+    def patient(self) -> Mailbox:
+        """The same mailbox, for calls that nobody repeats: each rides out as long an outage as a run does."""
+        same = copy.copy(self)
+        same._fs, same._patience = self._fs, RUN_SECONDS
+        return same
+
     def create(self, name: str) -> Mailbox:
         """Make a mailbox inside this one."""
         inner = copy.copy(self)
         inner._fs, inner._path, inner.location = self.fs, self._file(name), f"{self.location}/{name}"
-        persist(lambda: self.fs.makedirs(inner._path, exist_ok=True), _PATIENCE_SECONDS)
+        persist(lambda: self.fs.makedirs(inner._path, exist_ok=True), self._patience)
         return inner
 
     def write(self, name: str, data: bytes = b"") -> None:
@@ -92,7 +99,7 @@ class Mailbox:
                 file.write(_HEADER.pack(_VERSION, len(data)))
                 file.write(data)
 
-        persist(write_whole, _PATIENCE_SECONDS)
+        persist(write_whole, self._patience)
 
     def open_plain_file(self, name: str) -> Any:
         """Open a file for writing that is meant for people, and so has no header."""
@@ -102,7 +109,7 @@ class Mailbox:
         """The message, or None while it is absent or still being written."""
         self.fs.invalidate_cache(self._path)
         try:
-            data: bytes = persist(lambda: self.fs.cat_file(self._file(name)), _PATIENCE_SECONDS)
+            data: bytes = persist(lambda: self.fs.cat_file(self._file(name)), self._patience)
         except FileNotFoundError:
             return None
         if len(data) < _HEADER.size:
@@ -119,7 +126,7 @@ class Mailbox:
         """The messages that exist or are being written."""
         self.fs.invalidate_cache(self._path)
         try:
-            paths = persist(lambda: self.fs.ls(self._path, detail=False), _PATIENCE_SECONDS)
+            paths = persist(lambda: self.fs.ls(self._path, detail=False), self._patience)
         except FileNotFoundError:
             # The folder is gone, or a message was deleted under a listing that examines each entry.
             paths = self._list_again()
@@ -134,7 +141,7 @@ class Mailbox:
     def delete(self, name: str) -> None:
         # Not fs.rm, which reads its argument as a glob.
         with contextlib.suppress(FileNotFoundError):
-            persist(lambda: self.fs.rm_file(self._file(name)), _PATIENCE_SECONDS)
+            persist(lambda: self.fs.rm_file(self._file(name)), self._patience)
 
     def remove(self) -> None:
         """Delete every message and the folder. The job goes first: its absence stops a straggler."""

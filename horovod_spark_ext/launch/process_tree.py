@@ -17,6 +17,11 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def wake_when_parent_dies() -> None:
+    """On Linux, have the kernel continue this process, in case it is stopped, when its parent dies."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
 def adopt_orphans() -> None:
     """On Linux, keep descendants as descendants even when their parents die or they detach."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)

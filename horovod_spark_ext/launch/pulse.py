@@ -64,8 +64,8 @@ class Pulser:
         self._due = 0.0
 
     def send(self, prefix: str) -> None:
-        """Replace the pulse, if that is due."""
-        if time.monotonic() < self._due:
+        """Replace the pulse, if that is due or it has something new to say."""
+        if time.monotonic() < self._due and self._name == f"{prefix}{self._number}":
             return
         name = f"{prefix}{self._number + 1}"
         self._mailbox.write(name)

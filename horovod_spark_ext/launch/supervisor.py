@@ -18,6 +18,7 @@ import sys
 import threading
 import time
 import uuid
+from dataclasses import replace
 
 from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.child import READY, python_command
@@ -75,8 +76,10 @@ class _Lifeline(threading.Thread):
 
 def main() -> None:
     process_tree.adopt_orphans()
+    process_tree.wake_when_parent_dies()
     lifeline = _Lifeline()
     ticket, placement = pickle.load(sys.stdin.buffer)
+    ticket = replace(ticket, mailbox=ticket.mailbox.patient())  # The worker's too.
     lifeline.start()
     code = 1
     try:

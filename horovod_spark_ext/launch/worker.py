@@ -36,7 +36,9 @@ def main() -> None:
         if os.getpid() != pid:  # A fork of the user's is leaving, and does not speak for this rank.
             raise
         failure = Failure.from_exception(placement.rank, error, ticket.mailbox.redact)
-        print(failure.traceback, end="", file=sys.stderr)
+        # Every peer of a lost worker would print the same traceback, and bury the cause.
+        text = f"Lost a peer, and {failure.summary}" if failure.is_consequence else failure.traceback
+        print(text.rstrip(), file=sys.stderr)
         ticket.mailbox.write(f"{FAILURE}{placement.rank}", pickle.dumps(failure))
     finally:
         if os.getpid() == pid:
@@ -60,7 +62,7 @@ def _run(ticket: Ticket, placement: Placement) -> Any:
             size=ticket.size,
             local_rank=placement.local_rank,
             local_size=placement.local_size,
-            host=placement.address(ticket.nics),
+            host=placement.reachable_address(ticket.nics),
             threads=placement.threads(ticket.env),
             in_driver=False,
             timeout=ticket.timeout,

@@ -74,8 +74,18 @@ class Attempts:
                     str(loss).partition("\n\n")[0],
                 )
                 self._take_slots()
+            except TimeoutError:
+                # Spark goes on counting a lost executor's slots until it notices the loss.
+                if not self._has_shrunk():
+                    raise
         run.record(finished=True)
         return outcome
+
+    def _has_shrunk(self) -> bool:
+        before = self.workers
+        if self._recovery.min_num_proc is not None:
+            self._take_slots()
+        return self.workers < before
 
     def _take_slots(self) -> None:
         backend, least, before = self._given, self._recovery.min_num_proc, self.workers

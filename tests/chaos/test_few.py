@@ -1,0 +1,16 @@
+"""The faults that `make test` plays. `make chaos` plays them all."""
+
+import pytest
+
+from tests.chaos.faults import BY_NAME
+from tests.chaos.play import Player
+
+
+@pytest.fixture(scope="module")
+def player(tmp_path_factory):
+    return Player(tmp_path_factory.mktemp("chaos"), seed=0)
+
+
+@pytest.mark.parametrize("name", ["worker", "checkpoint"])
+def test_a_fit_that_loses_a_worker_ends_with_the_undisturbed_weights_and_leaves_nothing(player, name):
+    assert player.play(BY_NAME[name]) is None
