@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# A distribution's Python is built with profile-guided optimisation, and starts a worker a fifth sooner.
+PYTHON ?= $(shell /usr/bin/python3.11 -c "import ensurepip" 2>/dev/null && echo /usr/bin/python3.11 || echo python3)
 BIN := .venv/bin
 # A file's tests share fixtures, so each file stays in one process.
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
@@ -7,9 +8,10 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --du
 unexport PYTHONDONTWRITEBYTECODE
 
 on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python $(PYTEST) --no-skips tests/contract tests/engines/test_horovod.py
+build_horovod = CXX="$(CURDIR)/.ci/quick-c++" $(1)/bin/python -m horovod_spark_ext.install_horovod
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-.PHONY: demo test test-horovod test-classic environments lint bench java
+.PHONY: demo test test-horovod test-classic test-cluster chaos lint bench java
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -17,17 +19,20 @@ demo: java .venv/demo-installed
 test: java .venv/all-installed
 	$(BIN)/python $(PYTEST)
 
-# Horovod does not build for this TensorFlow, so Keras runs on torch here. The two files left out are about
-# staging and saving, and run on Horovod in test-classic.
+# Horovod does not build for this TensorFlow, so Keras runs on torch here.
 test-horovod: java .venv-horovod/installed
 	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) \
-		--ignore tests/contract/test_data.py --ignore tests/contract/test_spark_ml.py \
 		tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py
 
 test-classic: java .venv-classic/installed
 	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py
 
-environments: .venv-horovod/installed .venv-classic/installed
+# CI runs a part of these: make test-cluster ONLY=quick
+test-cluster: java .venv/all-installed
+	$(BIN)/python -m pytest --durations 15 tests/cluster -m "$(ONLY)"
+
+chaos: java .venv/all-installed
+	$(BIN)/python -m tests.chaos
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .
@@ -64,12 +69,15 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv-horovod
 	.venv-horovod/bin/pip uninstall --yes setuptools
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > "$(call site_packages,.venv-horovod)/base.pth"
-	.venv-horovod/bin/python -m horovod_spark_ext.install_horovod
+	$(call build_horovod,.venv-horovod)
 	touch $@
 
-.venv-classic/installed: horovod_spark_ext/install_horovod.py setup.py constraints-classic.txt requirements-petastorm.txt
+.venv-classic/packages: setup.py constraints-classic.txt requirements-petastorm.txt
 	$(PYTHON) -m venv .venv-classic
 	.venv-classic/bin/pip install -c constraints-classic.txt -e ".[lightning,keras,images,s3,dev]"
 	.venv-classic/bin/pip install --no-deps -r requirements-petastorm.txt
-	.venv-classic/bin/python -m horovod_spark_ext.install_horovod
+	touch $@
+
+.venv-classic/installed: horovod_spark_ext/install_horovod.py .venv-classic/packages
+	$(call build_horovod,.venv-classic)
 	touch $@

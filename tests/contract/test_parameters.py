@@ -236,7 +236,9 @@ def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypat
 
 def test_every_parameter_of_every_estimator_is_given_in_some_test(framework):
     """A reminder for whoever adds one. What it does is for that test to show."""
-    folders = [Path(__file__).parent.parent / name for name in ("contract", f"{framework.name}_api")]
-    text = "".join(path.read_text() for folder in folders for path in folder.glob("*.py"))
+    patterns = ("contract/*.py", f"{framework.name}_api/*.py", "recovery/*.py", "chaos/*.py", "test_gpus.py")
+    tests = Path(__file__).parent.parent
+    paths = [tests / "launch/test_attempts.py", *(path for each in patterns for path in tests.glob(each))]
+    text = "".join(path.read_text() for path in paths)
     names = options_of(framework.estimator_class())
     assert [name for name in names if not re.search(rf'\b{name}=|"{name}":', text)] == []
