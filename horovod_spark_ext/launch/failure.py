@@ -24,6 +24,8 @@ _PEER_LOST = re.compile(
 )
 # These come from outside. A crash, such as SIGSEGV, would only happen again.
 _KILLS = ("SIGKILL", "SIGTERM", "SIGHUP")
+# Lightning makes the first of a signal. The second is a store that stayed down. By name, to import neither.
+_LOSSES = re.compile(r"\bSIGTERMException\b|\bdata_loaders\.storage\.ReadError\b")
 # A peer may trip over a death, in words that are not known here, before its supervisor has recorded it.
 _NOTICE_SECONDS = 2.0
 
@@ -42,7 +44,7 @@ class WorkerError(RuntimeError):
 
 
 class WorkerLostError(WorkerError):
-    """A worker was killed or frozen, or its task, executor or host went away. Another try may succeed."""
+    """A worker was killed or frozen, or its task, host or data went away. Another try may succeed."""
 
 
 class Problem(str):
@@ -86,7 +88,7 @@ class Failure:
                 cause = cloudpickle.dumps(error)
         summary = "raised " + redact(headline).partition("\n")[0]
         is_consequence = bool(_PEER_LOST.search(headline))
-        is_loss = type(error).__name__ == "SIGTERMException"  # Lightning's handler makes one of the signal.
+        is_loss = bool(_LOSSES.search(headline))
         return cls(rank, summary, redact(text), is_consequence, cause, quotes_secret, is_loss, when=when)
 
     @classmethod

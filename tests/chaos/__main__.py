@@ -44,7 +44,7 @@ def main():
 def _result(player, fault):
     signal.alarm(HANG_SECONDS)
     try:
-        ending = player.play(fault)
+        ending, retries = player.play(fault)
     except CannotPlayError as reason:
         return f"Not run: {reason}"
     except (Exception, Hang) as error:
@@ -53,7 +53,7 @@ def _result(player, fault):
     finally:
         signal.alarm(0)
     if ending is None:
-        return "Same weights" + ["", " after 1 retry", " after 2 retries"][fault.retries]
+        return "Same weights" + ["", " after 1 retry", " after 2 retries"][retries]
     return ("S" if ending == DRIVER_DIES else f"`{ending}`; s") + "ame weights from a second fit"
 
 

@@ -16,7 +16,7 @@ class Fault:
     name: str
     text: str
     strike: object
-    retries: int = 0
+    retries: int | None = 0  # None: it depends on what the reader was doing.
     error: str | None = None
     framework: str = "torch"
     backend: str = "local"  # Or "own", or "spark", which also stages a frame.
@@ -71,7 +71,13 @@ FAULTS = [
         rank=0,
         store=SequentialStore,
     ),
-    Fault("store-outage", "The store is down for 10 s", strikes.trouble(errno.EIO, seconds=10), **_TROUBLED),
+    Fault(
+        "store-outage",
+        "The store is down for 10 s",
+        strikes.trouble(errno.EIO, seconds=10),
+        None,
+        **_TROUBLED,
+    ),
     Fault(
         "store-flaky",
         "One store call in five fails",
@@ -144,8 +150,6 @@ FAULTS = [
         backend="spark",
         when="staging",
     ),
-    Fault("lightning-worker", _KILL, strikes.kill_worker, 1, framework="lightning"),
-    Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1, framework="lightning"),
     Fault("keras-worker", _KILL, strikes.kill_worker, 1, framework="keras"),
     Fault(
         "keras-checkpoint",
@@ -155,5 +159,7 @@ FAULTS = [
         framework="keras",
         rank=0,
     ),
+    Fault("lightning-worker", _KILL, strikes.kill_worker, 1, framework="lightning"),
+    Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1, framework="lightning"),
 ]
 BY_NAME = {fault.name: fault for fault in FAULTS}

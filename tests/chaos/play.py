@@ -41,7 +41,7 @@ class Player:
         self._folder, self._seed, self._session = Path(folder), seed, session
 
     def play(self, fault):
-        """Raises unless all ends well. Returns the error's class, if the first fit had to end in one."""
+        """Raises unless all ends well. Returns how the first fit ended, if in an error, and the retries."""
         expected, batches = self._reference(fault)
         scene = Scene(fault, self._seed, self._folder / fault.name)
         try:
@@ -51,14 +51,14 @@ class Player:
                 ending = self._first_fit(scene) if fault.error else None
                 weights = self._fit(scene)
             assert scene.strikes == fault.times, f"the fault struck {scene.strikes} times"
-            assert len(retries) == fault.retries, f"retries: {retries}"
+            assert fault.retries in (None, len(retries)), f"retries: {retries}"
             assert weights.tobytes() == expected.tobytes(), f"weights {weights}, but undisturbed {expected}"
             redone = scene.batches - batches
             assert redone <= REDONE_BATCHES * fault.times, f"{redone} batches were trained on again"
             assert fault.store is not TroubledStore or (scene.folder / "refused").exists(), "no call failed"
             assert not scene.strays(30), "a process is left"
             scene.check_files()
-            return ending
+            return ending, len(retries)
         finally:
             if (frozen := scene.folder / "frozen").exists():  # The next fault needs the executor.
                 with contextlib.suppress(psutil.NoSuchProcess):

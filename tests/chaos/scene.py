@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.staging.catalog import list_cached_datasets
-from tests.chaos.strikes import Trap
+from tests.chaos.strikes import Trap, TroubledStore
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
 
@@ -64,12 +64,14 @@ class Scene:
         return self._framework.weights(model.getModel())
 
     def _parquet(self):
-        paths = {"train_path": self.folder / "train", "val_path": self.folder / "val"}
+        is_troubled = self.fault.store is TroubledStore  # Reading the rows then meets the trouble too.
+        folder = self.folder / "store" if is_troubled else self.folder
+        paths = {"train_path": folder / "train", "val_path": folder / "val"}
         for path, rows in zip(paths.values(), (8 * STEPS, 16), strict=True):
             if not path.exists():
                 x, y = regression_rows(rows, seed=rows)
                 write_rows(path, [[rows // 4] * 2] * 2, x=x, y=y)
-        return paths
+        return {name: "troubled://" * is_troubled + str(path) for name, path in paths.items()}
 
     def _frame(self, spark):
         from pyspark.sql import functions as F

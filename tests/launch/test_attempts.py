@@ -1,5 +1,6 @@
 """Which failures start a fit's workers again, and with how many. The workers import no framework."""
 
+import errno
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from data_loaders import storage
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
@@ -44,6 +46,22 @@ def test_an_exception_of_the_users_is_not_retried(store, tmp_path):
     with pytest.raises(WorkerError, match="the user's database"):
         train(LocalBackend(), store, trainer)
     assert [file.name for file in tmp_path.glob("attempt-*")] == ["attempt-1"]
+
+
+def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, store, monkeypatch, caplog):
+    folder, real_open = regression.paths["train_path"], storage.Storage.open
+
+    def open_on_a_bad_mount(self, path, size):
+        if store.exists(f"{store.get_run_path('mine')}/run.json") and "retry 1 of 2" not in caplog.text:
+            raise OSError(errno.EIO, "The mount is down")
+        return real_open(self, path, size)
+
+    expected = Torch().estimator(store=store).fit_on_parquet(train_path=folder)
+    monkeypatch.setattr(storage, "sleep", lambda seconds: None)
+    monkeypatch.setattr(storage.Storage, "open", open_on_a_bad_mount)
+    model = Torch().estimator(store=store, run_id="mine").fit_on_parquet(train_path=folder)
+    assert "failed 6 times" in caplog.text
+    assert Torch().weights(model.getModel()).tolist() == Torch().weights(expected.getModel()).tolist()
 
 
 class Shrinking(LocalBackend):

@@ -72,7 +72,7 @@ def test_the_first_cause_is_raised_even_when_a_peer_reports_the_closed_connectio
 
     with pytest.raises(WorkerError, match=r"rank 1 .* ValueError: the real cause"):
         LocalBackend(2).run(job)
-    assert "[0]<stderr>:RuntimeError" in capsys.readouterr().err
+    assert "[0]<stderr>:Lost a peer, and raised RuntimeError" in capsys.readouterr().err
 
 
 def test_a_collective_that_a_rank_never_joins_ends_at_the_timeout():
