@@ -58,7 +58,7 @@ _LAYERS = {
     "compat": [],
     "install_horovod": ["launch"],
     "stores": ["compat"],
-    "staging": ["stores"],
+    "staging": ["launch"],
     "launch": ["stores"],
     "collectives": ["launch"],
     "training": ["collectives"],

@@ -36,11 +36,11 @@ def source_files(name: str) -> dict[str, Path]:
 def installation() -> dict[str, Any]:
     """Which copy of the package this process would use, or what it lacks."""
     importlib.invalidate_caches()
-    missing = [name for name in PURE_NEEDS + COMPILED_NEEDS if importlib.util.find_spec(name) is None]
-    found: dict[str, Any] = {"host": socket.gethostname(), "missing": missing}
     spec = importlib.util.find_spec(PACKAGES[0])
     if spec is not None and spec.origin is not None and not spec.submodule_search_locations:
         importlib.import_module(PACKAGES[0])  # A shipped copy unpacks itself.
+    missing = [name for name in PURE_NEEDS + COMPILED_NEEDS if importlib.util.find_spec(name) is None]
+    found: dict[str, Any] = {"host": socket.gethostname(), "missing": missing}
     files = [source_files(name) for name in PACKAGES]
     if not files[0]:
         missing.append(PACKAGES[0])

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from horovod_spark_ext.launch.listeners import resolve
 
 LOOPBACK = "127.0.0.1"
 
@@ -68,6 +71,26 @@ class Placement:
             f"nics={list(nics)} names no interface with an address on {socket.gethostname()}, which has "
             f"{sorted(name for name in addresses if addresses[name])}. Name one of those, or leave nics out."
         )
+
+    def reachable_address(self, nics: Sequence[str] = ()) -> str:
+        """:meth:`address`, unless it is a name that leads other hosts nowhere."""
+        own = self.address(nics)
+        # Debian gives a host's own name to 127.0.1.1.
+        is_on_several = self.local_size < len(self.hosts)
+        if is_on_several and not nics and _is_loopback(own) and not all(map(_is_loopback, self.hosts)):
+            raise ValueError(
+                f"This host is known as {own!r}, which here means {resolve(own)}, and workers on other hosts "
+                "cannot reach that. Name its interface, as in SparkBackend(nics='eth0'), or correct "
+                "/etc/hosts."
+            )
+        return own
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(resolve(host)).is_loopback
+    except OSError:
+        return False
 
 
 def usable_cores() -> int:

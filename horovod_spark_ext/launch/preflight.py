@@ -7,7 +7,6 @@ import dataclasses
 import json
 import logging
 import pickle
-import threading
 import time
 import uuid
 import weakref
@@ -32,7 +31,10 @@ cloudpickle.register_pickle_by_value(executor_survey)
 
 # For each session, what its executors have been seen to do. None stands for having the package.
 _passed: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
-_shipping = threading.Lock()
+
+
+class _UnusableError(ValueError, RuntimeError):
+    """Staging refuses such a store with the one, and a launch with the other. Callers may catch either."""
 
 
 def check_executors(backend: Any, spark: Any, store: Store) -> None:
@@ -59,6 +61,15 @@ def check_executors(backend: Any, spark: Any, store: Store) -> None:
     with contextlib.ExitStack() as stack:
         _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets])
     _passed[session].add(key)
+
+
+def offer_package(spark: Any) -> None:
+    """Send the package to executors that may lack it, with no Spark job to ask them."""
+    if not spark_slots.is_local(spark) and None not in _passed.get(spark, ()):
+        try:
+            shipping.ship(spark)
+        except Exception as error:  # Such a cluster may well have it installed.
+            logger.debug("Spark refused the driver's copy of the package: %s", without_java_stack(error))
 
 
 def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
@@ -95,8 +106,7 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None
             raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
         logger.info("Sending horovod_spark_ext to the executors, since %s lacks it.", lacking[0]["host"])
         try:
-            with _shipping:
-                shipping.ship(spark, {name for report in lacking for name in report["missing"]})
+            shipping.ship(spark)
         except Exception as error:
             reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
             raise RuntimeError(_lacks(lacking[0], reason)) from None
@@ -106,7 +116,7 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None
         if report["missing"]:
             raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))
         if report.get("problem"):
-            raise RuntimeError(report["problem"])
+            raise _UnusableError(report["problem"])
     _passed.setdefault(spark, set()).add(None)
 
 

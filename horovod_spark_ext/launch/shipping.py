@@ -3,47 +3,60 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import hashlib
 import io
 import os
 import shutil
 import sys
 import tempfile
+import threading
+import weakref
 import zipfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from horovod_spark_ext.launch.executor_survey import PACKAGES, PURE_NEEDS, source_files
 from horovod_spark_ext.launch.spark_slots import is_connect
 
-
-def ship(spark: Any, missing: Iterable[str]) -> None:
-    """Add the package, and those of its pure-Python needs that are ``missing``, to every later task."""
-    data = archive(missing)
-    # Spark serves the file from here for as long as executors may come.
-    folder = tempfile.mkdtemp(prefix="horovod-spark-ext-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = Path(folder, f"horovod_spark_ext-{hashlib.sha256(data).hexdigest()[:12]}.zip")
-    path.write_bytes(data)
-    if is_connect(spark):
-        spark.addArtifacts(str(path), pyfile=True)
-        return
-    spark.sparkContext.addPyFile(str(path))
-    # Spark also puts it on the driver's path, ahead of the original.
-    for entry in [entry for entry in sys.path if os.path.basename(entry) == path.name]:
-        sys.path.remove(entry)
+_served: weakref.WeakSet[Any] = weakref.WeakSet()
+_lock = threading.Lock()
 
 
-def archive(missing: Iterable[str]) -> bytes:
+def ship(spark: Any) -> None:
+    """Give every later task the package and its pure-Python needs. What an executor has installed wins."""
+    owner = spark if is_connect(spark) else spark.sparkContext
+    with _lock:
+        if owner in _served:
+            return
+        path = _archive_file()
+        if is_connect(spark):
+            spark.addArtifacts(str(path), pyfile=True)
+        else:
+            owner.addPyFile(str(path))
+            # Spark also puts it on the driver's path, which workers are told.
+            sys.path[:] = [entry for entry in sys.path if os.path.basename(entry) != path.name]
+        _served.add(owner)
+
+
+def archive() -> bytes:
     """A zip file from which the packages can be imported. The same sources give the same bytes."""
     files = {f"{package}.py": Path(__file__).with_name("unpacking.py") for package in PACKAGES}
-    for package in PACKAGES:
+    for package in PACKAGES + PURE_NEEDS:
         files |= {f"packages/{name}": path for name, path in source_files(package).items()}
-    for need in set(missing) & set(PURE_NEEDS):
-        files |= source_files(need)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name, path in sorted(files.items()):
             zipped.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+@functools.cache
+def _archive_file() -> Path:
+    data = archive()
+    # Spark serves the file from here for as long as executors may come.
+    folder = tempfile.mkdtemp(prefix="horovod-spark-ext-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder, f"horovod_spark_ext-{hashlib.sha256(data).hexdigest()[:12]}.zip")
+    path.write_bytes(data)
+    return path

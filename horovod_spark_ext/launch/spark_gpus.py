@@ -20,7 +20,7 @@ def profile_for(spark: Any, size: int, env: Mapping[str, str]) -> Any:
     cores = cores_for_each_gpu(spark.version, conf)
     if cores is None:
         return None
-    slots = spark_slots.known_slots(spark)
+    slots = spark_slots.known_slots(spark) or spark_slots.present_slots(spark)
     executors = (slots or 0) // spark_slots.slots_of_executor(int(conf["spark.executor.cores"]), conf)
     gpus = min(int(conf["spark.executor.resource.gpu.amount"]), int(conf["spark.executor.cores"]) // cores)
     if slots is not None and size > executors * gpus:

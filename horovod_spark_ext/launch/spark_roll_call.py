@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from horovod_spark_ext.launch import spark_slots
+from horovod_spark_ext.launch import spark_slots, spark_stage
 from horovod_spark_ext.launch.spark_job import Reply, SparkJob, without_java_stack
 
 _HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
@@ -22,7 +22,10 @@ def count_slots(spark: Any, least: int, most: int, timeout: float) -> int:
     while count < most and time.monotonic() < deadline:
         job = SparkJob(spark, most, _holding(_HOLD_SECONDS), barrier=False)
         try:
-            if not job.wait(deadline - time.monotonic()):
+            while not job.wait(0.1) and time.monotonic() < deadline:
+                if spark_stage.is_any_running():  # Fits of one driver take turns, however long that takes.
+                    deadline = time.monotonic() + timeout
+            if not job.wait(0):
                 break
         finally:
             job.cancel()

@@ -82,6 +82,11 @@ def known_slots(spark: Any) -> int | None:
     return limit if limit is None or is_connect(spark) else max(limit, _slots_now(spark))
 
 
+def present_slots(spark: Any) -> int | None:
+    """The slots of the executors that there are now, or None where that cannot be known."""
+    return None if is_connect(spark) else _slots_now(spark)
+
+
 def executor_count(spark: Any) -> int:
     """How many executors there are now; 0 also where that cannot be known."""
     return 0 if is_connect(spark) else int(spark.sparkContext._jsc.sc().getExecutorIds().size())

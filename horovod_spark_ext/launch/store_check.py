@@ -9,6 +9,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 
+from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.child import environment, python_command
 from horovod_spark_ext.launch.mailbox import JOB, MEMBER, Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
@@ -53,6 +54,8 @@ def _try(mailbox: Mailbox) -> str | None:
     return None
 
 
-if __name__ == "__main__" and (problem := _try(pickle.load(sys.stdin.buffer))):
-    print(problem, file=sys.stderr)
-    sys.exit(2)
+if __name__ == "__main__":
+    process_tree.die_with_parent()  # The driver cancels the task if the store never answers.
+    if problem := _try(pickle.load(sys.stdin.buffer)):
+        print(problem, file=sys.stderr)
+        sys.exit(2)

@@ -15,6 +15,7 @@ from pyspark.sql import DataFrame, types
 from typing_extensions import Self
 
 from data_loaders import Transformation
+from horovod_spark_ext.launch.preflight import offer_package
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.params import ModelParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
@@ -79,6 +80,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             batch_size=self.getBatchSize(),
             shapes={name: tuple(shape) for name, shape in known.items()},
         )
+        offer_package(dataset.sparkSession)
         return score_batches(dataset, scoring)
 
     def _packed_scorer(self) -> PackedScorer:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions
-from horovod_spark_ext.launch.preflight import check_staging
+from horovod_spark_ext.launch.preflight import check_package
 from horovod_spark_ext.staging import catalog, findings, handles, overrides
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.existing import open_staged
@@ -139,7 +139,6 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     if request.compress_sparse and not any(spec.is_vector for spec in plan.specs):
         warnings.warn("compress_sparse_cols has no effect: none of the columns is a vector.", stacklevel=2)
     check_credentials(df.sparkSession, store)
-    check_staging(df.sparkSession, store)
     # With a cache_key, a hit needs no look at the sources.
     identity = functools.cache(functools.partial(identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
@@ -224,6 +223,7 @@ def _write(
     key: str,
     held: contextlib.ExitStack,
 ) -> tuple[str, Manifest]:
+    check_package(df.sparkSession)
     name = catalog.new_name(key)
     folder = catalog.folder_of(store, name)
     held.enter_context(catalog.lease(store, name))

@@ -1,0 +1,119 @@
+"""What can be known about executors without any. tests/cluster has the real ones."""
+
+import json
+import socket
+import subprocess
+
+import pytest
+
+from horovod_spark_ext.common.backend import SparkBackend
+from horovod_spark_ext.launch import listeners, placement, preflight, shipping, store_check
+from horovod_spark_ext.launch.executor_survey import installation
+from horovod_spark_ext.launch.mailbox import JOB, Mailbox
+from horovod_spark_ext.launch.placement import Placement
+from horovod_spark_ext.launch.spark_gpus import cores_for_each_gpu
+from horovod_spark_ext.launch.ticket import Ticket
+from tests.cluster import pythons
+from tests.launch.jobs import SequentialFileSystem
+
+REPORT = """
+import json, sys
+sys.path.insert(0, sys.argv[1])  # As Spark does.
+import data_loaders, horovod_spark_ext.launch.supervisor, fsspec, tenacity
+from horovod_spark_ext.launch.executor_survey import installation
+print(json.dumps([installation(), fsspec.__file__, tenacity.__file__]))
+"""
+
+
+class ReadOnly(SequentialFileSystem):
+    def _open(self, path, mode="rb", **kwargs):
+        if mode == "wb":
+            raise PermissionError("mounted read-only")
+        return super()._open(path, mode)
+
+
+def given_the_archive(python, folder):
+    (folder / "shipped.zip").write_bytes(shipping.archive())
+    command = [python, "-c", REPORT, folder / "shipped.zip"]
+    return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def test_the_archive_gives_a_bare_python_the_drivers_source_and_only_the_needs_that_it_lacks(tmp_path):
+    python = pythons.python_without(tmp_path / "bare", "lazy_loader", "tenacity")
+    found, fsspec, tenacity = given_the_archive(python, tmp_path)
+    assert (found["missing"], found["digest"]) == ([], installation()["digest"])
+    assert "shipped.zip" in tenacity and fsspec.startswith(str(tmp_path / "bare"))
+
+
+def test_the_archive_never_hides_an_installed_version(tmp_path):
+    found, _, _ = given_the_archive(pythons.python_with_version(tmp_path / "old", "0.0.7"), tmp_path)
+    assert found["version"] == "0.0.7" and found["digest"] != installation()["digest"]
+    assert not list(tmp_path.glob("*.unpacked"))
+
+
+def test_a_local_master_is_asked_nothing_and_sent_nothing(spark, store, tmp_path, monkeypatch):
+    for module, name in ((preflight, "SparkJob"), (shipping, "ship")):
+        monkeypatch.setattr(module, name, lambda *args, **kwargs: pytest.fail("It costs time."))
+    before = set(tmp_path.rglob("*"))
+    preflight.check_executors(SparkBackend(2), spark, store)
+    preflight.check_package(spark)
+    preflight.offer_package(spark)
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_store_that_a_host_can_read_and_not_write_is_named(tmp_path):
+    (tmp_path / "store" / "check").mkdir(parents=True)
+    Mailbox(str(tmp_path / "store" / "check")).write(JOB)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fsspec.core.url_to_fs", lambda url: (ReadOnly("open-sesame"), url.partition("://")[2]))
+        mailbox = Mailbox(f"appendless://{tmp_path}/store/check")
+    problem = store_check.check([Ticket(mailbox, 1, 60, 60, {})])
+    assert f"cannot write to appendless://{tmp_path}/store (PermissionError: mounted read-only)" in problem
+
+
+@pytest.mark.parametrize("ports", [(2, 1), (0, 5), (1, 65536), (1,), "12", 40000, (True, 5), (1.0, 2.0)])
+def test_a_port_range_that_is_not_two_ports_in_order_is_refused(ports):
+    with pytest.raises(ValueError, match="port_range must be the first and the last port"):
+        SparkBackend(port_range=ports)
+
+
+def test_a_listener_takes_a_port_of_the_range_and_says_when_none_is_free(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for name, value in listeners.variables((), (port, port)).items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(OSError, match=f"No port in port_range {port}-{port} is free at 127.0.0.1"):
+            listeners.listen("127.0.0.1")
+    with listeners.listen("127.0.0.1") as listener:
+        assert listener.getsockname() == ("127.0.0.1", port)
+
+
+def test_a_host_whose_own_name_means_loopback_is_told_to_name_an_interface(monkeypatch):
+    monkeypatch.setattr(placement, "resolve", {"a": "127.0.1.1", "b": "10.0.0.2"}.get)
+    with pytest.raises(ValueError, match=r"known as 'a', which here means 127\.0\.1\.1.*nics="):
+        Placement(0, ("a", "b")).reachable_address()
+    assert Placement(1, ("a", "b")).reachable_address() == "b"
+    assert Placement(0, ("a", "a")).reachable_address() == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "cores"),
+    [
+        ("4.0.0", {}, 4),
+        ("4.0.0", {"spark.task.resource.gpu.amount": "0"}, 4),
+        ("4.0.0", {"spark.task.cpus": "8"}, 8),
+        ("4.0.0", {"spark.task.resource.gpu.amount": "1"}, None),
+        ("4.0.0", {"spark.executor.resource.gpu.amount": "0"}, None),
+        ("4.0.0", {"spark.dynamicAllocation.enabled": "true"}, None),
+        ("4.0.0", {"spark.master": "local[8]"}, None),
+        ("3.5.1", {}, None),
+    ],
+)
+def test_a_resource_profile_is_used_only_where_it_helps_and_spark_takes_one(version, changes, cores):
+    conf = {
+        "spark.master": "yarn",
+        "spark.executor.cores": "8",
+        "spark.executor.resource.gpu.amount": "2",
+        "spark.task.resource.gpu.amount": "0.25",
+    }
+    assert cores_for_each_gpu(version, conf | changes) == cores
