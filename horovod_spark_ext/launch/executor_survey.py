@@ -55,9 +55,12 @@ def installation() -> dict[str, Any]:
     return found | {"folder": folder, "version": version, "digest": digest.hexdigest()[:12]}
 
 
-def is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    is_one_folder = (one["host"], one.get("folder")) == (other["host"], other.get("folder"))
-    return is_one_folder or one.get("digest") == other.get("digest")
+def is_same(found: dict[str, Any], of_driver: dict[str, Any]) -> bool:
+    """Whether an executor has the driver's copy. A checkout may have been edited since that was made."""
+    folder = found.get("folder", "")
+    is_one_folder = (found["host"], folder) == (of_driver["host"], of_driver.get("folder"))
+    is_shipped = os.path.basename(folder) == f"{of_driver.get('archive')}.unpacked"
+    return is_one_folder or is_shipped or found.get("digest") == of_driver.get("digest")
 
 
 def survey(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[tuple[str, bytes]]:

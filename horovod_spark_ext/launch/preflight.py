@@ -96,11 +96,15 @@ def _marked(ticket: Ticket) -> Iterator[Ticket]:
 
 
 def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None:
-    own = executor_survey.installation()
     check = pickle.dumps(partial(store_check.check, tickets)) if tickets else None
-    ask = partial(_ask, spark, partial(executor_survey.survey, own, check), backend)
+
+    def ask() -> list[dict[str, Any]]:
+        own = executor_survey.installation() | {"archive": shipping.archive_name()}
+        reports = _ask(spark, partial(executor_survey.survey, own, check), backend)
+        _refuse_unusable(reports, own)
+        return reports
+
     reports = ask()
-    _refuse_unusable(reports, own)
     if lacking := [report for report in reports if report["missing"]]:
         if not backend._ships_package:
             raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
@@ -111,7 +115,6 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None
             reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
             raise RuntimeError(_lacks(lacking[0], reason)) from None
         reports = ask()
-        _refuse_unusable(reports, own)
     for report in reports:
         if report["missing"]:
             raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))

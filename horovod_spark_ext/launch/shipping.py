@@ -39,6 +39,11 @@ def ship(spark: Any) -> None:
         _served.add(owner)
 
 
+def archive_name() -> str | None:
+    """The name of the file that this process sends, once it has sent one."""
+    return _archive_file().name if _served else None
+
+
 def archive() -> bytes:
     """A zip file from which the packages can be imported. The same sources give the same bytes."""
     files = {f"{package}.py": Path(__file__).with_name("unpacking.py") for package in PACKAGES}

@@ -30,7 +30,7 @@ def session(folder, address, conf):
         "SPARK_HOME": str(spark_home(folder)),
         "SPARK_LOCAL_IP": address,
         "SPARK_LOCAL_DIRS": str(folder / "scratch"),
-        "PYSPARK_PYTHON": conf.get("spark.pyspark.python", sys.executable),
+        "PYSPARK_PYTHON": conf.get("spark.pyspark.python", os.environ.get("PYSPARK_PYTHON", sys.executable)),
     }
     conf = {
         "spark.driver.extraJavaOptions": SMALL_JVM,

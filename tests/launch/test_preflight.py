@@ -8,7 +8,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.launch import listeners, placement, preflight, shipping, store_check
-from horovod_spark_ext.launch.executor_survey import installation
+from horovod_spark_ext.launch.executor_survey import installation, is_same
 from horovod_spark_ext.launch.mailbox import JOB, Mailbox
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.spark_gpus import cores_for_each_gpu
@@ -43,6 +43,13 @@ def test_the_archive_gives_a_bare_python_the_drivers_source_and_only_the_needs_t
     found, fsspec, tenacity = given_the_archive(python, tmp_path)
     assert (found["missing"], found["digest"]) == ([], installation()["digest"])
     assert "shipped.zip" in tenacity and fsspec.startswith(str(tmp_path / "bare"))
+
+
+def test_the_copy_that_was_sent_stays_the_drivers_when_its_checkout_is_edited(tmp_path):
+    found, _, _ = given_the_archive(pythons.python_without(tmp_path / "bare"), tmp_path)
+    edited = installation() | {"digest": "edited"}
+    assert is_same(found, edited | {"archive": "shipped.zip"})
+    assert not is_same(found, edited | {"archive": "of-another-driver.zip"})
 
 
 def test_the_archive_never_hides_an_installed_version(tmp_path):
