@@ -112,6 +112,9 @@ class Lockstep(_Callback):
         self.ledger.load_books(state["books"])
         self._wants_stop = state["wants_stop"]
 
+    def agree_to_stop(self) -> None:
+        self._trainer.should_stop = self._is_stop_agreed = True
+
     def as_reduced(self, metrics: Any) -> dict[str, Any]:
         return {name: self.ledger.reduced.get(name, value) for name, value in metrics.items()}
 

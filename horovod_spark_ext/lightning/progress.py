@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from horovod_spark_ext.lightning import midway
+from horovod_spark_ext.lightning import continuity, midway
 from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, moved
 from horovod_spark_ext.lightning.lockstep import Lockstep
 from horovod_spark_ext.stores import urls
@@ -43,13 +43,16 @@ class Progress(_Callback):
         self._shown_earlier: list[str] = []  # Those of them that an earlier epoch logged.
         self._ranks: list[bytes] | None = None
         self._midway: midway.Midway | None = None
+        self._optimizers: list[str] | None = None
+        self._interrupted: dict[str, Any] | None = None  # The extras, if the checkpoint is this fit's.
+        self._limits: tuple[int, int] | None = None
         saved = files.resumed = worker.read_checkpoint()
         self.course = Course(worker.job, worker.context, state_in(saved))
         self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
 
     def follow(self, lockstep: Lockstep, *others: Any) -> None:
         """Name the callbacks whose state inside an epoch differs between ranks."""
-        self._ledger, self._holders = lockstep.ledger, (lockstep, *others)
+        self._lockstep, self._ledger, self._holders = lockstep, lockstep.ledger, (lockstep, *others)
 
     def _adapt(self, saved: dict[str, Any]) -> dict[str, Any]:
         extras, state = saved[_EXTRAS_KEY], saved[STATE_KEY]
@@ -57,7 +60,9 @@ class Progress(_Callback):
         if state.get("step"):
             midway.rewind_to_epoch_start(saved)
             self._ranks = saved.pop(RANKS_KEY, None)
+        self._optimizers = extras.get("optimizers")
         if state["fit_number"] == self._worker.job.run.fit_number:
+            self._interrupted = extras
             self._shown, self._shown_earlier = extras.get("shown", {}), extras.get("shown_earlier", [])
             self.first_step = extras["first_step"]
             return dict(extras["history"])
@@ -87,7 +92,22 @@ class Progress(_Callback):
             if getattr(callback, "dirpath", "") is None:
                 callback.dirpath = str(self._files.root / KEPT_FOLDER)
 
+    def on_restore(self, trainer: Any) -> None:
+        """Called just before the optimizers take the checkpoint's state."""
+        if self._optimizers not in (None, own := continuity.optimizer_names(trainer)):
+            raise ValueError(
+                f"run_id {self._worker.job.run.run_id!r} holds the state of another optimizer: "
+                f"{self._optimizers} there, and {own} here. To go on with a new optimizer, fit the earlier "
+                "model's getModel() under another run_id."
+            )
+        if self._interrupted is not None:
+            # With nothing left Lightning would skip on_train_end, in which weight averaging has its effect.
+            self._limits = trainer.max_epochs, trainer.max_steps
+            trainer.fit_loop.max_epochs = trainer.fit_loop.epoch_loop.max_steps = -1
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
+        if self._limits is not None:
+            trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = self._limits
         # A loop that is "restarting" would skip parts of the next epoch.
         # With max_steps set, Lightning takes any assignment for True.
         epoch_loop = trainer.fit_loop.epoch_loop
@@ -101,6 +121,11 @@ class Progress(_Callback):
                 check_optimizer(optimizer, module)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         scale_learning_rates(self.course.lr_factor, trainer.optimizers, schedulers)
+        if self._interrupted is not None:
+            if self.course.has_other_length:
+                continuity.fit_cycles(trainer, self.course.step)
+            if self._interrupted.get("should_stop"):  # It waits for min_epochs or min_steps.
+                self._lockstep.agree_to_stop()
         shown = {name: each.to(self._worker.device) for name, each in self._shown.items()}
         self._ledger.reduced.update(shown)
         self._last_values = {name: shown[name] for name in self._shown_earlier}
@@ -108,6 +133,8 @@ class Progress(_Callback):
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
             raise StopIteration  # Which ends Lightning's loop in good order.
+        if self._interrupted is not None and (flags := self._interrupted.pop("flags", None)):
+            continuity.set_flags(module, flags)
         torch.manual_seed(self.course.begin_epoch())
         self._steps = self.course.step
         if self._steps:
@@ -178,6 +205,9 @@ class Progress(_Callback):
             "data": self._data,
             "history": self.history,
             "first_step": self.first_step,
+            "optimizers": continuity.optimizer_names(trainer),
+            "flags": continuity.flags_of(module),
+            "should_stop": bool(trainer.should_stop),
             "shown": dict(shown),
             "shown_earlier": [name for name, each in shown.items() if each is self._last_values.get(name)],
         }

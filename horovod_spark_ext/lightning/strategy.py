@@ -129,8 +129,11 @@ class CollectiveStrategy(_Strategy):
 class WorkerStrategy(CollectiveStrategy):
     """An estimator's. Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them."""
 
-    def __init__(self, worker: Worker, package: str, checkpoint_io: Any) -> None:
+    def __init__(
+        self, worker: Worker, package: str, checkpoint_io: Any, on_restore: Callable[[Any], None]
+    ) -> None:
         super().__init__(worker.collectives, worker.device, package, checkpoint_io)
+        self._on_restore = on_restore
         self._run_id = worker.job.run.run_id
         self._has_stepped = False
 
@@ -138,6 +141,12 @@ class WorkerStrategy(CollectiveStrategy):
         if strict and self.model is not None:
             check_resumable(self.model, checkpoint["state_dict"], self._run_id)
         super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        # No callback's hook comes between a checkpoint's counters and the decision to skip the loop.
+        assert self.lightning_module is not None
+        self._on_restore(self.lightning_module.trainer)
+        super().load_optimizer_state_dict(checkpoint)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         is_first, self._has_stepped = not self._has_stepped, True

@@ -155,7 +155,7 @@ class _Fit:
         fixed = {
             "callbacks": callbacks,
             "max_epochs": course.last_epoch,
-            "strategy": strategy(self._worker, self._package, self._files),
+            "strategy": strategy(self._worker, self._package, self._files, self._progress.on_restore),
             **({"limit_val_batches": 0} if job.reading.val is None else {}),
         }
         if given.get("logger") in (None, True):

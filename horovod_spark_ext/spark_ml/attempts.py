@@ -10,7 +10,7 @@ from typing import Any
 
 from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_setting
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
-from horovod_spark_ext.launch.failure import WorkerLostError
+from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.mailbox import INNER_PREFIX
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.stores import files, urls
@@ -74,11 +74,14 @@ class Attempts:
                     str(loss).partition("\n\n")[0],
                 )
                 self._take_slots()
+            except WorkerError:
+                run.withdraw()
+                raise
             except TimeoutError:
                 # Spark goes on counting a lost executor's slots until it notices the loss.
                 if not self._has_shrunk():
                     raise
-        run.record(finished=True)
+        run.finish()
         return outcome
 
     def _has_shrunk(self) -> bool:

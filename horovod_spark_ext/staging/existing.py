@@ -12,7 +12,8 @@ from data_loaders.columns import matching_names, setting
 from data_loaders.storage import unescaped
 from horovod_spark_ext.staging import catalog, findings, handles
 from horovod_spark_ext.staging.credentials import check_credentials
-from horovod_spark_ext.staging.manifest import Manifest
+from horovod_spark_ext.staging.kept import kept_dataset
+from horovod_spark_ext.staging.manifest import SPLITS, Manifest
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.stores import Store, files, urls
@@ -48,6 +49,9 @@ def open_parquet(
     with contextlib.ExitStack() as held:
         wants_val = request.validation is not None and val_path is None
         if binding := handles.binding_of(store, dataset_idx):
+            key = binding.name[: catalog.KEY_LENGTH]
+            if kept := kept_dataset(store, key, binding.plan_digest, request, held):
+                binding = dataclasses.replace(binding, name=kept[0], folders=split_folders(store, *kept))
             manifest = _use(store, binding, request, held)
             train_url, val_url = binding.folders["train"], binding.folders.get("val") if wants_val else None
             train = open_staged(store, train_url, manifest, "train", request)
@@ -69,7 +73,13 @@ def open_parquet(
         metadata = {
             name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
         }
-        yield PreparedData(train, val, train_url, val_url, metadata, dataset_idx)
+        origin = {"name": binding.name, "plan": binding.plan_digest} if binding else None
+        yield PreparedData(train, val, train_url, val_url, metadata, dataset_idx, origin)
+
+
+def split_folders(store: Store, name: str, manifest: Manifest) -> dict[str, str]:
+    folder = catalog.folder_of(store, name)
+    return {split: urls.join(folder, split) for split in SPLITS if manifest.files_of(split)}
 
 
 def open_staged(store: Store, url: str, manifest: Manifest, split: str, request: DataRequest) -> Dataset:

@@ -24,6 +24,7 @@ class Binding:
     folders: dict[str, str]  # The cache's own, by split.
     properties: Properties
     specs: tuple[ColumnSpec, ...]
+    plan_digest: str
 
 
 @dataclass

@@ -18,10 +18,11 @@ from data_loaders import ColumnOptions
 from horovod_spark_ext.launch.preflight import check_package
 from horovod_spark_ext.staging import catalog, findings, handles, overrides
 from horovod_spark_ext.staging.credentials import check_credentials
-from horovod_spark_ext.staging.existing import open_staged
+from horovod_spark_ext.staging.existing import open_staged, split_folders
 from horovod_spark_ext.staging.identity import FrameIdentity, digest, frame_token, identify
 from horovod_spark_ext.staging.job import write_frame
-from horovod_spark_ext.staging.manifest import FORMAT_VERSION, SPLITS, Manifest
+from horovod_spark_ext.staging.kept import kept_dataset
+from horovod_spark_ext.staging.manifest import FORMAT_VERSION, Manifest
 from horovod_spark_ext.staging.metadata import staged_metadata
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
@@ -116,7 +117,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
             val_url=folders.get("val"),
             metadata=handles.get_dataset_properties(staged.dataset_idx)[2],
             dataset_idx=staged.dataset_idx,
-            staged={"name": staged.binding.name, "plan": staged.plan_digest},
+            staged={"name": staged.binding.name, "plan": staged.binding.plan_digest},
         )
 
 
@@ -126,7 +127,6 @@ class _Staged:
     binding: handles.Binding
     manifest: Manifest
     options: ColumnOptions
-    plan_digest: str
 
 
 @contextlib.contextmanager
@@ -157,7 +157,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
             held.enter_context(catalog.lease(store, name))
         with _lock_for(store, key):
             name, manifest = (
-                _kept(store, key, plan_digest, request, held)
+                kept_dataset(store, key, plan_digest, request, held)
                 or _find(store, key, request, held)
                 or _write(df, identity, plan, request, store, key, held)
             )
@@ -169,35 +169,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request)
         handles.bind(handle, binding)
-        yield _Staged(handle.idx, binding, manifest, plan.options, plan_digest)
-
-
-def _kept(
-    store: Store, key: str, plan_digest: str, request: DataRequest, held: contextlib.ExitStack
-) -> tuple[str, Manifest] | None:
-    """An unfinished run's cursor and split belong to the files that it began with."""
-    if request.kept is None:
-        return None
-    name, manifest = request.kept["name"], None
-    if request.kept["plan"] != plan_digest:
-        problem = "this fit has other columns or another split"
-    else:
-        problem, manifest = "they have been deleted", held.enter_context(catalog.use(store, name))
-    folder = urls.redact(catalog.folder_of(store, name))
-    if manifest is None:
-        warnings.warn(
-            f"The unfinished run cannot go on with the rows staged at {folder}, because {problem}. It goes "
-            "on with this frame, so it may now validate on rows that it has trained on.",
-            stacklevel=2,
-        )
-        return None
-    if not name.startswith(key):
-        warnings.warn(
-            f"The run is unfinished, so it goes on with the rows staged at {folder}, which may differ from "
-            "this frame's. To train on the frame as it is now, choose another run_id.",
-            stacklevel=2,
-        )
-    return name, manifest
+        yield _Staged(handle.idx, binding, manifest, plan.options)
 
 
 def _find(
@@ -250,13 +222,12 @@ def _write(
 def _binding(
     store: Store, name: str, manifest: Manifest, plan: StagingPlan, request: DataRequest
 ) -> handles.Binding:
-    folder = catalog.folder_of(store, name)
     train_rows, val_rows = manifest.rows("train"), manifest.rows("val")
     row_size = sum(sum(file.row_group_bytes) for file in manifest.files) / (train_rows + val_rows)
     return handles.Binding(
         prefix_path=store.prefix_path,
         name=name,
-        folders={split: urls.join(folder, split) for split in SPLITS if manifest.files_of(split)},
+        folders=split_folders(store, name, manifest),
         properties=(
             train_rows,
             val_rows,
@@ -264,6 +235,7 @@ def _binding(
             row_size,
         ),
         specs=plan.specs,
+        plan_digest=digest(plan.describe()),
     )
 
 

@@ -36,7 +36,11 @@ class Worker:
     def averager(self, module: nn.Module, regular: Sequence[torch.Tensor] = ()) -> GradientAverager:
         """``regular`` are parameters that get one ``backward`` a batch, and so can be sent during it."""
         half, sparse = self.job.compression is Compression.fp16, sparse_parameters(module)
-        if regular and self.context.size > 1 and isinstance(self.collectives, HorovodCollectives):
+        # Horovod fuses gradients as they happen to arrive, and a process's first update goes the plain way.
+        # A CPU must resume bit for bit, and only a mean of two whole floats is the same whatever the way.
+        size = self.context.size
+        may_overlap = size > 1 if self.device.type == "cuda" else size == 2 and not half
+        if regular and may_overlap and isinstance(self.collectives, HorovodCollectives):
             passes = self.job.backward_passes_per_step
             return OverlappingAverager(self.collectives, regular, passes, half=half, sparse=sparse)
         return GradientAverager(self.collectives, half=half, sparse=sparse)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from data_loaders.read_plan import finite_steps
+from data_loaders.read_plan import finite_position, finite_steps
 from horovod_spark_ext.launch import progress
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
@@ -63,7 +63,8 @@ class Course:
             at.rows_trained, at.resizes = -(-at.rows_trained // at.dataset_rows) * rows, []
         elif at.workers != context.size:
             at.resizes.append([at.rows_trained, at.workers])
-        if at.step and at.epoch_steps != job.reading.train_steps:
+        self.has_other_length = at.epoch_steps not in (0, job.reading.train_steps)
+        if self.has_other_length:
             # The same share of an epoch of another length, back to a whole update.
             at.step = at.step * job.reading.train_steps // at.epoch_steps
             at.step -= at.step % job.backward_passes_per_step
@@ -150,10 +151,13 @@ class Course:
         """Move the cursor to the end of ``step`` of this epoch. Call it before a checkpoint."""
         at = self._at
         steps, at.step = step - at.step, step
-        at.rows_trained += steps * self.reading.batch_size * self.reading.size
-        if self._steps_left is not None and self._last_row is not None:
+        batch_size, size = self.reading.batch_size, self.reading.size
+        if self._steps_left is None or self._last_row is None:
+            at.rows_trained += steps * batch_size * size
+        else:
             self._steps_left -= steps
-            at.rows_trained = min(at.rows_trained, self._last_row) if self._steps_left else self._last_row
+            row = finite_position(at.rows_trained, self._last_row, steps, batch_size, size)
+            at.rows_trained = row if self._steps_left else self._last_row
 
     def own_part(self, parts: Sequence[T] | None) -> T | None:
         """This rank's entry in what a checkpoint inside an epoch gathered from the ranks, if it has one."""

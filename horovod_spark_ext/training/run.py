@@ -7,7 +7,7 @@ import json
 import secrets
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -57,6 +57,7 @@ class Run:
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None
+    found: dict[str, Any] | None = None  # The record as it was before this driver came.
 
     @classmethod
     def begin(cls, store: Store, run_id: str, framework: str, suffix: str, seed: int | None) -> Run:
@@ -69,7 +70,8 @@ class Run:
                 f"run_id {run_id!r} belongs to a {stored['framework']} estimator, and this is a "
                 f"{framework} one. Choose another run_id."
             )
-        run = replace(run, seed=stored["seed"] if seed is None else seed, attempt=stored["attempt"])
+        seed = stored["seed"] if seed is None else seed
+        run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
         if stored["finished"]:
             return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
         run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
@@ -95,8 +97,21 @@ class Run:
         """Whether this fit, and not only an earlier one, has left a checkpoint."""
         return any(each.attempt >= self.first_attempt for each in self._series.newest_first())
 
-    def record(self, *, finished: bool) -> None:
-        self.write(_RECORD, self._record(finished=finished))
+    def finish(self) -> None:
+        newest = self._series.newest_first()[:1] if self.store.saving_runs() else []
+        # The attempt that wrote it may have died before it made the plain copy.
+        if newest and newest[0].attempt < self.attempt and (data := self._series.read(newest[0])):
+            self.write(self.checkpoint_name, data)
+        self.write(_RECORD, self._record(finished=True))
+
+    def withdraw(self) -> None:
+        """After a failure with no checkpoint, such as a refused network, leave the run as it was found."""
+        if self.found is None:
+            return
+        with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
+            if all(each.attempt <= self.found["attempt"] for each in self._series.newest_first()):
+                record = self.found | {"format_version": FORMAT_VERSION, "attempt": self.attempt}
+                self.write(_RECORD, json.dumps(record).encode())
 
     @property
     def checkpoint_name(self) -> str:

@@ -5,6 +5,7 @@ import torch
 from torch.optim import lr_scheduler
 from torchmetrics import MeanAbsoluteError
 
+from tests.lightning_api.modules import Regression
 from tests.recovery.networks import Noisy
 
 
@@ -58,3 +59,30 @@ class Manual(Scheduled):
             self.optimizers().zero_grad()
         if self.trainer.is_last_batch:
             self.lr_schedulers().step()
+
+
+class Thaws(Scheduled):
+    """Frozen at first. It is let go once, and asks once to stop."""
+
+    def on_train_start(self):
+        self.network.layers[:2].requires_grad_(False).eval()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.network.requires_grad_(True).train()
+            self.trainer.should_stop = True
+
+
+class Cycled(Regression):
+    """Logs each epoch's last rate."""
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_epoch_end(self):
+        self.log("rate", self.rate)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        cycle = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}

@@ -13,12 +13,13 @@ import pytest
 
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.staging import delete_cached_datasets, list_cached_datasets
+from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
 from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.run import Run, SupersededError
-from tests.contract.frameworks import FRAMEWORKS, Torch
+from tests.contract.frameworks import FRAMEWORKS, Lightning, Torch
 from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after, take_steps
+from tests.recovery.modules import Scheduled
 
 TORCH = Torch()
 
@@ -75,6 +76,29 @@ def test_a_torn_checkpoint_is_passed_over_with_a_warning(
     assert not draft.exists()
 
 
+def test_a_fit_of_another_network_is_refused_and_leaves_the_run_as_it_was(
+    interrupted, regression, store, undisturbed
+):
+    other = TORCH.estimator(bias=False, store=store, run_id="run", random_seed=5)
+    with pytest.raises(WorkerError, match="run_id 'run' holds the checkpoint of another network"):
+        other.fit_on_parquet(**regression.paths)
+    model = interrupted.fit_on_parquet({"random_seed": None}, **regression.paths)
+    np.testing.assert_array_equal(weights(model), undisturbed)
+
+
+def test_lightning_refuses_the_state_of_another_optimizer(regression, store):
+    import torch
+
+    class Decayed(Scheduled):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    estimator = Lightning().estimator(model=Scheduled(), store=store, run_id="run")
+    estimator.fit_on_parquet(**regression.paths)
+    with pytest.raises(WorkerError, match=r"another optimizer: \['Adam'\] there, and \['AdamW'\] here"):
+        estimator.fit_on_parquet({"model": Decayed()}, **regression.paths)
+
+
 def test_a_worker_of_an_earlier_attempt_cannot_replace_a_newer_checkpoint(store):
     straggler = Run.begin(store, "run", "torch", "", 0).next_attempt()
     straggler.write_checkpoint(b"first", ends_epoch=True)
@@ -85,7 +109,7 @@ def test_a_worker_of_an_earlier_attempt_cannot_replace_a_newer_checkpoint(store)
         lambda: straggler.write_checkpoint(b"stale", ends_epoch=True),
         lambda: straggler.write("checkpoint", b"stale"),
         lambda: straggler.delete("checkpoint"),
-        lambda: straggler.record(finished=True),
+        straggler.finish,
         straggler.next_attempt,
     ):
         with pytest.raises(SupersededError, match="attempt 2"):
@@ -164,6 +188,15 @@ def test_an_unfinished_run_keeps_its_dataset_and_split(spark, regression, tmp_pa
     np.testing.assert_array_equal(weights(model), weights(expected))
     assert model.getEpochMetrics() == expected.getEpochMetrics()
     assert list_cached_datasets(store) == []
+
+    def fit_prepared(order, **params):
+        with prepare_data(1, store, frame(order), ["y"], ["x"], validation=0.25):
+            return estimator.fit_on_parquet({"run_id": "prepared", **params})
+
+    with pytest.raises(WorkerError, match="preempted"):
+        fit_prepared(range(24), data_loader_class=preempted_after(6))
+    with pytest.warns(UserWarning, match="unfinished, so it goes on with the rows staged at"):
+        np.testing.assert_array_equal(weights(fit_prepared(reversed(range(24)))), weights(expected))
 
     with pytest.raises(WorkerError, match="preempted"):
         estimator.fit(frame(range(24)), {"run_id": "other", "data_loader_class": preempted_after(6)})

@@ -1,5 +1,9 @@
 """An interrupted fit ends as the undisturbed one does. tests/keras_api has the same for Keras."""
 
+import json
+from dataclasses import fields, replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +11,13 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 from torchmetrics import MeanAbsoluteError
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.reading import Reading
 from tests.contract.frameworks import LR, Lightning, Torch, numpy_sgd
 from tests.contract.loaders import PlainLoader
 from tests.lightning_api.modules import Regression
 from tests.recovery.loaders import preempted_after, take_steps
-from tests.recovery.modules import Manual, Scheduled
+from tests.recovery.modules import Cycled, Manual, Scheduled, Thaws
 from tests.recovery.networks import Noisy, steps_late
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lr_scheduler|ReduceLROnPlateau|learning rate scheduler)")
@@ -40,6 +46,10 @@ CASES = {
     ),
     "lightning, accumulating": (3, lambda: lightning(epochs=3, trainer_args={"accumulate_grad_batches": 3})),
     "lightning, manual": (1, lambda: lightning(Manual, epochs=2)),
+    "lightning, thawing and a stop that waits": (
+        1,
+        lambda: lightning(Thaws, epochs=9, train_steps_per_epoch=2, trainer_args={"min_epochs": 4}),
+    ),
     "lightning, max_steps": (1, lambda: lightning(epochs=9, trainer_args={"max_steps": 9})),
     "lightning, finite passes": (1, lambda: lightning(epochs=9, batch_size=5, loader_num_epochs=2)),
     "lightning, early stopping and the best": (
@@ -91,9 +101,10 @@ def test_a_fit_interrupted_after_every_checkpoint_ends_with_the_same_bits(case, 
     assert_same(model, expected)
 
 
-@pytest.mark.parametrize("make", [plain, lightning])
-def test_two_workers_resume_inside_an_epoch_with_the_same_bits(make, regression, store):
-    estimator = make(epochs=2, batch_size=3, backend=LocalBackend(2))
+# A sum of three depends on its order.
+@pytest.mark.parametrize(("make", "workers"), [(plain, 3), (lightning, 2)])
+def test_several_workers_resume_inside_an_epoch_with_the_same_bits(make, workers, regression, store):
+    estimator = make(epochs=2, batch_size=6 // workers, backend=LocalBackend(workers))
     expected = estimator.fit_on_parquet({"data_loader_class": PlainLoader}, **regression.paths)
     estimator.setParams(store=store, run_id="run", checkpoint_every_n_steps=2)
     with pytest.raises(WorkerError, match="preempted"):
@@ -125,3 +136,37 @@ def test_another_worker_count_trains_each_row_once_at_a_rescaled_rate(framework,
         weights -= 2 * LR * 2 * design[step].T @ (design[step] @ weights - regression.y[step]) / len(step)
     np.testing.assert_allclose(framework.weights(model.getModel()), weights, atol=1e-5)
     assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [0, 1]
+
+
+@pytest.mark.parametrize("batch_size", [2, 12])
+def test_a_one_cycle_schedule_ends_with_the_fit_when_epochs_change_length(regression, store, batch_size):
+    estimator = lightning(Cycled, epochs=4, store=store, run_id="run", checkpoint_every_n_steps=1)
+    with pytest.raises(WorkerError, match="preempted"):
+        estimator.fit_on_parquet({"data_loader_class": preempted_after(9)}, **regression.paths)
+    model = estimator.fit_on_parquet({"batch_size": batch_size}, **regression.paths)
+    rates = [epoch["rate"] for epoch in model.getEpochMetrics()]
+    assert rates[1] > rates[2] > rates[3] == pytest.approx(0.1 / 25 / 1e4)
+
+
+def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(regression, store):
+    _, make = CASES["lightning, weight averaging"]
+    estimator = make().setParams(store=store, run_id="run")
+    expected = estimator.fit_on_parquet(**regression.paths)
+    record, plain_copy = (f"{store.get_run_path('run')}/{name}" for name in ("run.json", "checkpoint.ckpt"))
+    last = store.read(plain_copy)
+    store.write_text(record, json.dumps(json.loads(store.read(record)) | {"finished": False}))
+    store.delete(plain_copy)
+    assert_same(estimator.fit_on_parquet(**regression.paths), expected)
+    assert store.read(plain_copy) == last
+
+
+def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_last_step(store):
+    """25 rows on two ranks at batch 4 come as 8, 8, 7 and 2."""
+    reading = Reading(**{each.name: None for each in fields(Reading)})
+    reading = replace(reading, train=SimpleNamespace(num_rows=25), batch_size=4, train_steps=9, passes=1)
+    job = SimpleNamespace(reading=reading, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1)
+    course, rows = Course(job, SimpleNamespace(rank=0, size=2), None), []
+    for step in (1, 2, 3, 4):
+        course.pause(step)
+        rows.append(course.state()["rows_trained"])
+    assert rows == [8, 16, 23, 25]
