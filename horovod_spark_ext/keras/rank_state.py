@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -97,10 +98,13 @@ def lacks_metrics(model: Any, part: Part) -> bool:
 
 
 @contextmanager
-def global_generator_kept() -> Iterator[None]:
-    """The process may be the driver."""
+def global_generator_seeded(seed: int) -> Iterator[None]:
+    """For the block only, since the process may be the driver."""
+    python = random.getstate()  # Keras makes the generator at its first use, with a draw from this.
     state = global_seed_generator().state
+    random.setstate(python)
     before = np.array(state.numpy())
+    state.assign(np.array([seed % 2**30, 0], state.dtype))
     try:
         yield
     finally:

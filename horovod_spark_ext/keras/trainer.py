@@ -17,7 +17,7 @@ from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.lockstep import Lockstep
 from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
 from horovod_spark_ext.keras.precision import Precision
-from horovod_spark_ext.keras.rank_state import global_generator_kept, lacks_metrics
+from horovod_spark_ext.keras.rank_state import global_generator_seeded, lacks_metrics
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.settings import Settings
@@ -56,7 +56,7 @@ class Trainer:
     def _train(
         self, job: Job, context: WorkerContext, engine: Engine, recipe: Recipe, opened: ExitStack
     ) -> Outcome | None:
-        opened.enter_context(global_generator_kept())
+        opened.enter_context(global_generator_seeded(job.run.seed))
         saved = Saved(job)
         course = Course(job, context, saved.state.get("course"))
         model = recipe.compiled()

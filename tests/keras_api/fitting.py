@@ -1,6 +1,7 @@
 """Fits on Parquet written by pyarrow, so that most tests need neither Spark nor a worker process."""
 
 import itertools
+import os
 
 import keras
 import numpy as np
@@ -8,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.keras import KerasEstimator
 
 
 class InDriver:
@@ -35,7 +35,10 @@ class Fitter:
         return path
 
     def estimator(self, **parameters):
+        from horovod_spark_ext.keras import KerasEstimator  # Workers import this file, and need no pyspark.
+
         defaults = {"feature_cols": ["x"], "label_cols": ["y"], "backend": InDriver(), "verbose": 0}
+        defaults["collective"] = os.environ.get("TEST_COLLECTIVE")
         return KerasEstimator(**{"store": self.store, "random_seed": 1, **defaults, **parameters})
 
     def __call__(self, train, val=None, **parameters):
@@ -56,9 +59,17 @@ def network(*middle, seed=0):
     return keras.Sequential([keras.Input((3,)), hidden, *middle, keras.layers.Dense(1, "sigmoid")])
 
 
-def train_alone(model, x, y, steps, sample_weight=None, **compile_arguments):
+def eager(*middle, optimizer="sgd", **arguments):
+    """Tracing a graph takes longer than a few steps do."""
+    model = network(*middle)
+    model.compile(optimizer, "mse", run_eagerly=True, **arguments)
+    return model
+
+
+def train_alone(model, x, y, steps, sample_weight=None, traced=False, **compile_arguments):
     """Plain Keras in this process: each step sees all the rows. It changes and returns `model`."""
     model.compile(**compile_arguments)
+    model.run_eagerly = not traced
     for _ in range(steps):
         model.train_on_batch(x, y, sample_weight)
     return model

@@ -1,6 +1,7 @@
 """Every kind of Keras model trains as it does under plain Keras."""
 
 import functools
+import time
 
 import keras
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from horovod_spark_ext.keras import BestModelCheckpoint
+from horovod_spark_ext.keras import BestModelCheckpoint, KerasModel
 from tests.keras_api.fitting import assert_same_weights, distance, network, rows, train_alone
 
 DATA = rows(8)
@@ -20,7 +21,8 @@ def sgd(**arguments):
 
 def test_a_compiled_model_brings_its_optimizer_state_loss_and_metrics_and_is_not_changed(fit):
     arguments = {"loss": "binary_crossentropy", "metrics": ["accuracy"], "steps_per_execution": 4}
-    model = train_alone(network(), DATA["x"], DATA["y"], 2, optimizer=keras.optimizers.Adam(0.1), **arguments)
+    arguments |= {"optimizer": keras.optimizers.Adam(0.1), "traced": True}
+    model = train_alone(network(), DATA["x"], DATA["y"], 2, **arguments)
     before = model.get_weights()
 
     fitted = fit(DATA, rows(5, 1), model=model, epochs=3, batch_size=8)
@@ -104,6 +106,7 @@ def test_an_unbuilt_subclassed_model_is_built_from_the_columns_and_the_seed(fit)
     model = Towers(2)
     arguments = {"feature_cols": ["x", "id"], "optimizer": "adam", "loss": "mse", "epochs": 2}
 
+    keras.utils.set_random_seed(0)  # Only the first fit then has to make Keras's global generator.
     first, second = (fit(data, model=model, **arguments).getModel() for _ in range(2))
 
     assert not model.built
@@ -273,3 +276,16 @@ def test_ids_above_two_to_the_24_reach_a_lookup_layer_unchanged(fit):
     fitted = fit({"x": ids, "y": [1.0, -1.0]}, model=model, optimizer=sgd(), loss="mse", batch_size=2)
 
     assert fitted.getModel().get_weights()[0].ravel().tolist() == [0, 0.5, -0.5]
+
+
+def test_a_later_transform_sends_the_same_bytes_unless_the_network_has_changed():
+    trained = network(layers.Dropout(0.5))
+    trained.compile("adam", "mse")
+    model = KerasModel(model=trained, feature_columns=["x"], label_columns=["y"])
+    first = model._packed_scorer().digest
+
+    time.sleep(2)  # A zip file's times have steps of 2 s.
+
+    assert model._packed_scorer().digest == first
+    trained.layers[0].bias.assign(np.ones(4))
+    assert model._packed_scorer().digest != first

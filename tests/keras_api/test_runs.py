@@ -1,7 +1,9 @@
 """A run goes on from its checkpoint as if it had never stopped."""
 
+import json
 import random
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,8 +12,7 @@ from keras import layers
 
 from horovod_spark_ext.keras import BestModelCheckpoint
 from horovod_spark_ext.keras.callbacks import LearningRateScheduleCallback
-from horovod_spark_ext.training.run import Run
-from tests.keras_api.fitting import assert_same_weights, network, rows
+from tests.keras_api.fitting import assert_same_weights, eager, network, rows, train_alone
 
 TRAIN = rows(20)
 # Validation's labels are the opposite of training's, so the first epoch is the best.
@@ -29,7 +30,7 @@ class FailsAt(keras.callbacks.Callback):
 
 
 def worsening(fit):
-    arguments = {"model": network(), "optimizer": keras.optimizers.SGD(0.5), "loss": "mse", "batch_size": 20}
+    arguments = {"model": eager(), "optimizer": keras.optimizers.SGD(0.5), "loss": "mse", "batch_size": 20}
     paths = fit.write(TRAIN), fit.write(OPPOSITE)
     return lambda **more: fit(*paths, **{**arguments, **more})
 
@@ -39,7 +40,7 @@ def test_three_epochs_and_three_more_equal_six(fit, rate):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5)
     run = worsening(fit)
     arguments = {
-        "model": network(layers.Dropout(0.3), layers.BatchNormalization()),
+        "model": eager(layers.Dropout(0.3), layers.BatchNormalization()),
         "optimizer": keras.optimizers.Adam(schedule if rate == "schedule" else 0.05),
         "callbacks": [keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=2, min_delta=9)][
             : rate == "plateau"
@@ -75,7 +76,8 @@ def test_a_fit_cut_off_after_its_last_checkpoint_returns_the_best_model_without_
     run = worsening(fit)
     arguments = {"epochs": 3, "run_id": "late", "callbacks": [BestModelCheckpoint(save_weights_only=True)]}
     first = run(**arguments)
-    Run(fit.store, "late", "keras", ".keras", 1, 1).record(finished=False)
+    record = Path(fit.store.get_localized_path(fit.store.get_run_path("late")), "run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"finished": False}))
 
     again = run(**arguments)
 
@@ -85,7 +87,7 @@ def test_a_fit_cut_off_after_its_last_checkpoint_returns_the_best_model_without_
 
 
 def test_a_best_score_is_forgotten_on_new_data(fit):
-    arguments = {"model": network(), "optimizer": "sgd", "loss": "mse", "run_id": "daily"}
+    arguments = {"model": eager(), "run_id": "daily"}
     arguments["checkpoint_callback"] = BestModelCheckpoint()
     fit(TRAIN, TRAIN, **arguments)
 
@@ -110,17 +112,76 @@ def test_a_checkpoint_callback_writes_into_the_run_and_may_be_horovods_own(fit, 
     assert not (tmp_path / "unused.keras").exists()
 
 
-def test_a_checkpoint_of_another_model_or_another_program_is_refused(fit):
+def test_a_checkpoint_of_another_model_or_optimizer_is_refused_with_the_reason_and_kept(fit):
     run = worsening(fit)
     run(run_id="taken")
-    with pytest.raises(Exception, match="checkpoint of run 'taken' does not fit this model"):
-        run(run_id="taken", model=network(layers.Dense(2)))
+    shorter = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+    longer = keras.Sequential([*network().layers, layers.Dense(1)])
+    longer.build((None, 3))
+    others = {
+        r"number 1 is Dense \[\(3, 4\), \(4,\)\] there and Dense \[\(3, 1\), \(1,\)\] here": {
+            "model": shorter
+        },
+        "number 3 is absent there and Dense": {"model": longer},
+        "the optimizer is SGD there and Adam here": {"optimizer": "adam"},
+        "has 2 variables there and 6 here": {"optimizer": keras.optimizers.SGD(momentum=0.5)},
+    }
 
-    (path,) = fit.store.get_checkpoints("taken", suffix=".keras")
-    network().save(fit.store.get_localized_path(path))
-    assert zipfile.is_zipfile(fit.store.get_localized_path(path))
+    for reason, other in others.items():
+        with pytest.raises(Exception, match=f"checkpoint of run 'taken' does not fit this model.*{reason}"):
+            run(run_id="taken", **other)
+
+    assert int(run(run_id="taken").getModel().optimizer.iterations) == 2
+
+
+def test_a_later_fit_of_a_run_may_train_layers_that_were_frozen(fit):
+    run, frozen = worsening(fit), network()
+    frozen.layers[0].trainable = False
+    first = run(run_id="thawed", model=frozen, optimizer="adam").getModel()
+
+    with pytest.warns(UserWarning, match="Skipping variable loading for optimizer"):
+        second = run(run_id="thawed", optimizer=keras.optimizers.Adam(1e-4)).getModel()
+
+    assert_same_weights(second, first, 2e-4)
+    assert not np.array_equal(second.get_weights()[0], first.get_weights()[0])
+
+
+def run_folder(fit, run_id):
+    folder = Path(fit.store.get_localized_path(fit.store.get_run_path(run_id)))
+    folder.mkdir(parents=True)
+    return folder
+
+
+def test_a_checkpoint_of_another_program_is_refused(fit):
+    network().save(run_folder(fit, "taken") / "checkpoint.keras")
+
     with pytest.raises(Exception, match="has no format version"):
-        run(run_id="taken")
+        worsening(fit)(run_id="taken")
+
+
+def test_an_interrupted_run_of_format_1_is_finished(fit):
+    def trained(steps):
+        optimizer = keras.optimizers.Adam(0.1)
+        return train_alone(network(), TRAIN["x"], TRAIN["y"], steps, optimizer=optimizer, loss="mse")
+
+    folder = run_folder(fit, "old")
+    record = {"format_version": 1, "framework": "keras", "fit_number": 1, "finished": False, "seed": 1}
+    (folder / "run.json").write_text(json.dumps(record))
+    course = {"format_version": 1, "fit_number": 1, "dataset_rows": 20, "workers": 1, "lr_scale": 1}
+    course |= {"first_epoch": 0, "epoch": 1, "first_row": 0, "rows_trained": 20, "stopped": False}
+    course |= {"epoch_metrics": [{"epoch": 0, "loss": 7.0, "val_loss": 0.0}]}
+    state = {"format_version": 1, "course": course, "fit_number": 1, "dataset": "", "stopped": False}
+    state |= {"history": {"loss": [7.0], "val_loss": [0.0]}}
+    state |= {"callbacks": {"EarlyStopping val_loss auto": {"best": 0.0, "wait": 1}}}
+    trained(1).save(folder / "checkpoint.keras")
+    with zipfile.ZipFile(folder / "checkpoint.keras", "a") as archive:
+        archive.writestr("horovod_spark_ext.json", json.dumps(state))
+
+    stopping = keras.callbacks.EarlyStopping(patience=3)
+    fitted = worsening(fit)(run_id="old", optimizer="adam", epochs=9, callbacks=[stopping])
+
+    assert fitted.getHistory()["loss"][0] == 7
+    assert_same_weights(fitted.getModel(), trained(3))
 
 
 @pytest.mark.parametrize("correction", [True, False])

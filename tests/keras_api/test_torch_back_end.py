@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.keras_api import precision
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
@@ -37,6 +39,20 @@ def test_transform_tasks_use_the_drivers_back_end(report):
 def test_a_resumed_run_draws_the_same_dropout_and_leaves_the_drivers_generator_alone(report):
     assert report["resumed from whole"] < 1e-6
     assert report["generator kept"]
+
+
+def test_a_fit_interrupted_at_every_step_equals_the_undisturbed_one_bit_for_bit(report):
+    whole, resumed = report["whole and resumed"]
+    assert resumed == whole
+
+
+@pytest.mark.parametrize("dtype", precision.DTYPES)
+def test_mixed_precision_computes_in_16_bits_and_returns_a_float32_model(report, dtype):
+    precision.check(report["precision"][dtype], dtype)
+
+
+def test_a_resumed_float16_fit_keeps_its_loss_scale(report):
+    precision.check_resume(report["resumed in float16"])
 
 
 def test_the_package_is_lazy_and_its_estimator_imports_no_torch_on_tensorflow():

@@ -1,5 +1,6 @@
 """The program that test_torch_back_end.py runs, since a process has only one Keras back end."""
 
+import gc
 import json
 import os
 import sys
@@ -15,10 +16,16 @@ from keras import layers
 from pyspark.sql import SparkSession
 
 from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
+from tests.keras_api import precision, resuming
 from tests.keras_api.fitting import Fitter, distance, network, rows, train_alone
 
 # From here on only the estimator can tell workers and tasks which back end to use.
 del os.environ["KERAS_BACKEND"]
+
+LIGHT_SPARK = {
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",
+    "spark.ui.enabled": "false",
+}
 
 
 def arguments(rate):
@@ -31,7 +38,7 @@ def arguments(rate):
 
 def main(folder):
     fit, train, val = Fitter(folder), rows(16), rows(5, 1)
-    spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+    spark = SparkSession.builder.master("local[2]").config(map=LIGHT_SPARK).getOrCreate()
     paths, report = (fit.write(train), fit.write(val)), {}
 
     fitted = fit(
@@ -53,8 +60,8 @@ def main(folder):
     report["validation"] = {name: fitted.getHistory()[f"val_{name}"][-1] for name in ("loss", "auc")}
     report["validation alone"] = alone.test_on_batch(val["x"], val["y"], return_dict=True)
 
-    frame = spark.createDataFrame([(x,) for x in val["x"].tolist()], ["x"]).coalesce(1)
-    scored = fitted.setRawOutputs(True).transform(frame).collect()
+    scored = fitted.setRawOutputs(True).transform(spark.read.parquet(str(paths[1]))).collect()
+    spark.stop()
     report["scores"] = [row.y__output for row in scored]
     report["scores alone"] = alone.predict(val["x"], verbose=0).ravel().tolist()
 
@@ -64,14 +71,19 @@ def main(folder):
     report["resumed from whole"] = distance(halves[1], fit(*paths, epochs=4, **noisy).getModel())
     report["generator kept"] = torch.equal(state, torch.get_rng_state())
 
+    fits = resuming.whole_and_resumed(fit, resuming.eventful, range(1, 2 * resuming.STEPS))
+    report["whole and resumed"] = [resuming.everything(each) for each in fits]
+    report["precision"] = {dtype: precision.observe(fit, dtype) for dtype in precision.DTYPES}
+    report["resumed in float16"] = precision.observe_resume(fit)
+
     with pytest.warns(UserWarning, match="prefetch_buffer_size has no effect"):
         fit(*paths, tensorflow_dataset_prefetch_buffer_size=2, **noisy)
     ids = keras.Sequential([keras.Input((1,), dtype="int64"), layers.Dense(1)])
     with pytest.raises(ValueError, match="set_x64_mode"):
         fit({"x": np.array([2**40]), "y": [0.0]}, model=ids, optimizer="sgd", loss="mse")
-    spark.stop()
     (folder / "report.json").write_text(json.dumps(report, default=float))
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Every collection would walk the frameworks' objects.
     main(Path(sys.argv[1]))
