@@ -86,6 +86,17 @@ class Archive:
                     model.load_weights(path)
             return model
 
+    def undated(self) -> Archive:
+        """Without the times of saving, so that the same model gives the same bytes."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(io.BytesIO(self.data)) as dated, zipfile.ZipFile(buffer, "w") as undated:
+            for name in dated.namelist():
+                content = dated.read(name)
+                if name == "metadata.json":
+                    content = json.dumps(json.loads(content) | {"date_saved": ""}).encode()
+                undated.writestr(zipfile.ZipInfo(name), content)
+        return Archive(buffer.getvalue(), self.objects)
+
     def compile_arguments(self) -> dict[str, Any]:
         """New objects for what the model was compiled with. Empty if it was not."""
         return dict(_from_config(self._compile_config(), self.objects))

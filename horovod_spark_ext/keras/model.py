@@ -37,7 +37,8 @@ class KerasModel(KerasSaveable, HorovodModel):
             raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
         return KerasScorer(
             replace(settings, floatx=self.getOrDefault("_floatx") or settings.floatx),
-            payload.dumps(Archive.of(network, self.getCustomObjects())),
+            # By these bytes, executors know a network that they already have.
+            payload.dumps(Archive.of(network, self.getCustomObjects()).undated()),
             self.getFeatureColumns(),
             self.getLabelColumns() or self.getOutputCols(),
             self.getInputShapes(),

@@ -1,0 +1,184 @@
+"""The estimators through a Spark Connect session, whose server is another process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from pyspark.ml import Pipeline, PipelineModel
+from pyspark.ml.evaluation import RegressionEvaluator
+from pyspark.ml.feature import VectorAssembler
+from pyspark.ml.linalg import Vectors
+from pyspark.ml.tuning import TrainValidationSplit
+from pyspark.sql import SparkSession
+
+from horovod_spark_ext.common.util import list_cached_datasets
+from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
+
+pytest.importorskip("grpc")
+pytestmark = pytest.mark.timeout(900)
+
+X, Y = regression_rows(8)
+MESSAGE_BYTES = 128 << 20
+
+
+def each_framework(*quick):
+    marked = [
+        pytest.param(each, id=each.name, marks=[pytest.mark.quick] if each.name in quick else [])
+        for each in FRAMEWORKS
+    ]
+    return pytest.mark.parametrize("framework", marked)
+
+
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    command = [sys.executable, "-m", "tests.cluster.connect_server"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    # A client marks its process as remote in the environment, for good.
+    with (
+        mock.patch.dict(os.environ),
+        subprocess.Popen(command, cwd=tmp_path_factory.mktemp("server"), **pipes) as server,
+    ):
+        url = next(line for line in server.stdout if line.startswith("sc://"))
+        session = SparkSession.builder.remote(url.strip()).getOrCreate()
+        yield session
+        session.stop()
+
+
+def frame(remote, x=X, y=Y):
+    return remote.createDataFrame(list(zip(x.tolist(), y.tolist(), strict=True)), "x array<float>, y float")
+
+
+def scores(model, df):
+    rows = model.transform(df).select("y", "y__output").collect()
+    return np.array([output for _, output in sorted(rows)])
+
+
+def in_order_of_labels(values, y=Y):
+    return np.ravel(values)[np.argsort(y)]
+
+
+def staged_files(store):
+    folders = [Path(each.path.removeprefix("file://")) for each in list_cached_datasets(store)]
+    return {path: path.stat().st_mtime_ns for folder in folders for path in folder.rglob("*.parquet")}
+
+
+@each_framework("torch")
+def test_a_model_is_fitted_scored_saved_over_another_and_loaded(remote, framework, store, tmp_path):
+    df, path = frame(remote), str(tmp_path / "model")
+    model = framework.estimator(num_proc=2, store=store, scale_lr=False, epochs=2).fit(df)
+    weights = numpy_sgd([range(8)] * 2, X, Y)
+    np.testing.assert_allclose(framework.weights(model.getModel()), weights, rtol=1e-4)
+
+    model.copy({"model": framework.dense(3, 1)[0]}).save(path)
+    with pytest.raises(Exception, match="already exists"):
+        model.save(path)
+    model.write().overwrite().save(path)
+    expected = in_order_of_labels(X @ weights[:-1] + weights[-1])
+    np.testing.assert_allclose(scores(type(model).load(path), df), expected, atol=1e-5)
+
+
+@each_framework()
+def test_a_second_fit_stages_nothing_and_changed_files_are_staged_anew(remote, framework, store, tmp_path):
+    def fit(df):
+        model = framework.estimator(store=store, batch_size=8).fit(df)
+        return framework.weights(model.getModel()), staged_files(store)
+
+    source = write_rows(tmp_path / "source", x=X, y=Y)
+    df = remote.read.parquet(source)
+    first, files = fit(df)
+    second, same_files = fit(df)
+    assert files and same_files == files
+    np.testing.assert_array_equal(second, first)
+
+    write_rows(source, x=X, y=-Y)
+    third, more_files = fit(df)
+    assert len(more_files) > len(files)
+    np.testing.assert_allclose(third, numpy_sgd([range(8)], X, -Y), rtol=1e-4)
+
+
+@each_framework()
+def test_a_pipeline_is_saved_before_and_after_its_fit(remote, framework, store, tmp_path):
+    df = remote.createDataFrame(np.c_[X, Y].tolist(), "a float, b float, c float, y float")
+    estimator, path = framework.estimator(batch_size=8), str(tmp_path / "pipeline")
+    Pipeline(stages=[VectorAssembler(inputCols=["a", "b", "c"], outputCol="x"), estimator]).save(path)
+    pipeline = Pipeline.load(path)
+    pipeline.getStages()[1].setParams(store=store, backend=estimator.getBackend())
+    pipeline.fit(df).write().overwrite().save(path)
+
+    weights = numpy_sgd([range(8)], X, Y)
+    expected = in_order_of_labels(X @ weights[:-1] + weights[-1])
+    np.testing.assert_allclose(scores(PipelineModel.load(path), df), expected, atol=1e-5)
+
+
+def test_num_proc_is_required_and_too_many_workers_are_refused_before_staging(remote, store):
+    for num_proc, reason in ((None, "required with Spark Connect"), (3, "3 task slots at once.*has 2")):
+        with pytest.raises(ValueError, match=reason):
+            Torch().estimator(num_proc=num_proc, store=store).fit(frame(remote))
+    assert list_cached_datasets(store) == []
+
+
+def test_a_tuner_picks_the_better_fit_on_vectors_with_a_validation_split(remote, store):
+    x, y = regression_rows(64)
+    df = remote.createDataFrame([(Vectors.dense(a), float(b)) for a, b in zip(x, y, strict=True)], ["x", "y"])
+    estimator = Torch().estimator(store=store, validation=0.25)
+    tuner = TrainValidationSplit(
+        estimator=estimator,
+        estimatorParamMaps=[{estimator.epochs: epochs} for epochs in (1, 9)],
+        evaluator=RegressionEvaluator(labelCol="y", predictionCol="y__output"),
+        seed=0,
+    )
+    assert ["val_loss" in epoch for epoch in tuner.fit(df).bestModel.getEpochMetrics()] == [True] * 9
+
+
+def test_a_cache_key_stands_for_another_frame_object(remote, store):
+    estimator = Torch().estimator(store=store, batch_size=8, cache_key="monday")
+    first, second = (Torch().weights(estimator.fit(frame(remote, y=y)).getModel()) for y in (Y, -Y))
+    np.testing.assert_array_equal(second, first)
+    assert len(list_cached_datasets(store)) == 1
+
+
+def wide_network(framework, width=7100):
+    """Two layers with 200 MB of weights that do not compress, and one to a single output."""
+    if isinstance(framework, Keras):
+        import keras
+
+        layers = [keras.layers.Dense(units) for units in (width, width, 1)]
+        network = keras.Sequential([keras.Input((3,)), *layers])
+        return {"model": network, "optimizer": keras.optimizers.SGD(1e-6)}
+    import torch
+
+    network = torch.nn.Sequential(*map(torch.nn.Linear, (3, width, width), (width, width, 1)))
+    optimizer = torch.optim.SGD(network.parameters(), 1e-6)
+    return {"model": network, "optimizer": optimizer, "loss": torch.nn.MSELoss()}
+
+
+def through_layers(framework, network, x):
+    if isinstance(framework, Torch):
+        arrays = [each.detach().numpy().T for each in network.parameters()]
+    else:
+        arrays = network.get_weights()
+    for weight, bias in zip(arrays[::2], arrays[1::2], strict=True):
+        x = x @ weight + bias
+    return x
+
+
+@each_framework()
+def test_a_model_larger_than_a_message_is_fitted_saved_loaded_and_scored(remote, framework, store, tmp_path):
+    df, path, parts = frame(remote), str(tmp_path / "model"), wide_network(framework)
+    model = framework.estimator(num_proc=1, store=store, **parts).fit(df)
+    trained = framework.weights(model.getModel())
+    assert trained.nbytes > 200e6 > MESSAGE_BYTES
+    assert not np.array_equal(trained, framework.weights(parts["model"]))
+
+    model.save(path)
+    loaded = type(model).load(path)
+    assert np.array_equal(framework.weights(loaded.getModel()), trained)
+    expected = in_order_of_labels(through_layers(framework, model.getModel(), X))
+    with mock.patch.object(remote, "addArtifacts", wraps=remote.addArtifacts) as upload:
+        for _ in range(2):
+            np.testing.assert_allclose(scores(loaded, df), expected, atol=1e-4)
+    assert upload.call_count == 1
