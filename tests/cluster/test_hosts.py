@@ -86,9 +86,10 @@ class TestBarrierStage:
     def test_a_fit_keeps_to_nics_and_port_range_and_reaches_the_weights_of_one_process(
         self, cluster, spark, framework, store, tmp_path
     ):
+        engine = os.environ.get("TEST_COLLECTIVE", "native")
         backend = SparkBackend(3, nics="fast0", port_range=(PORTS[0], PORTS[-1]))
         estimator = framework.estimator(
-            backend=backend, store=store, data_loader_class=fits.watched(tmp_path)
+            backend=backend, collective=engine, store=store, data_loader_class=fits.watched(tmp_path)
         )
         model = estimator.fit(fits.frame_of(spark, X, Y))
 
@@ -102,9 +103,11 @@ class TestBarrierStage:
         assert all(address in fast or device == "fast0" for each in by_rank for address, _, device in each)
         in_range = [sum(port in PORTS for _, port, _ in each) for each in by_rank]
         if framework.name == "keras" and os.environ.get("KERAS_BACKEND", "tensorflow") == "tensorflow":
-            assert in_range == [len(each) for each in by_rank] == [1, 1, 1]
+            assert in_range == ([1, 0, 0] if engine == "horovod" else [1, 1, 1])
+            assert engine == "horovod" or all(len(each) == 1 for each in by_rank)
         else:
-            assert in_range == [1, 0, 0]  # The rendezvous. Gloo picks its own ports.
+            # Torch's rendezvous, and Horovod's beside it. Gloo picks its own ports.
+            assert in_range == [2 if engine == "horovod" else 1, 0, 0]
 
 
 @pytest.mark.parametrize("spark", [SPECULATING], ids=["speculating"], indirect=True, scope="class")
