@@ -22,7 +22,7 @@ test: java .venv/all-installed
 # Horovod does not build for this TensorFlow, so Keras runs on torch here.
 test-horovod: java .venv-horovod/installed
 	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) \
-		tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py \
+		tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py tests/chaos/test_few.py \
 		tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
 		tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones
 

@@ -128,7 +128,8 @@ def pack_arrays(arrays: Mapping[str, Any]) -> bytes:
     plain = {name: np.asarray(each) for name, each in arrays.items()}
     wide = {name: each.astype("float32") for name, each in plain.items() if each.dtype.name == "bfloat16"}
     buffer = io.BytesIO()
-    np.savez(buffer, **(plain | wide))
+    members: dict[str, Any] = plain | wide
+    np.savez(buffer, **members)
     return buffer.getvalue()
 
 

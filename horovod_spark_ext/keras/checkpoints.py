@@ -22,6 +22,7 @@ from horovod_spark_ext.keras.archive import (
     unpack_arrays,
     with_members,
 )
+from horovod_spark_ext.keras.freezing import Freezing
 from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.progress import Progress
@@ -29,7 +30,7 @@ from horovod_spark_ext.training.course import STATE_KEY, Course
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version
 
-# Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen" and the ranks' parts.
+# Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
 FORMAT_VERSION = 2
 _STATE = f"{STATE_KEY}.json"
 _BEST_WEIGHTS = f"{STATE_KEY}.best_weights.npz"
@@ -97,6 +98,7 @@ class Checkpoints:
         self._writes = folder is not None and job.run.store.saving_runs()
         self.history: dict[str, list[Any]] = saved.state["history"] if saved.is_this_fit else {}
         self.progress = Progress(callbacks)
+        self.freezing = Freezing(model, saved.state.get("freezing", {}) if saved.is_this_fit else {})
         self._chosen: Path | None = None
         self._copied: bytes | None = None
         if folder is not None and chooser is not None:
@@ -114,6 +116,7 @@ class Checkpoints:
         for variable, value in self._loaded:
             variable.assign(value)
         self.progress.restore(self.saved.progress, self.saved.best_weights, self._model)
+        self.freezing.restore()
         if for_good:
             self._loaded, self.saved.best_weights = [], {}
 
@@ -139,9 +142,10 @@ class Checkpoints:
             "loss_scale": self._precision.state(),
             "steps_of_fit": steps_of_fit,
             "has_chosen": self._copied is not None,
+            "freezing": self.freezing.state(),
         }
         with self._as_given():
-            state["outline"] = likeness.outline(self._model)
+            state["outline"] = likeness.outline(self._model) | {"trained": self.freezing.given}
             data = Archive.of(self._model, check=False).data
         members = {_STATE: json.dumps(state).encode()}
         members |= {f"{_RANK}{rank}.npz": part for rank, part in enumerate(parts)}

@@ -65,6 +65,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             epochs=self._course.last_epoch,
             steps=reading.train_steps,
         )
+        self._all.recall(self._checkpoints.history)
         model.fit(
             (stand_in for _ in itertools.count()),
             steps_per_epoch=reading.train_steps,
@@ -85,7 +86,8 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._is_seeded = True
         if self._all.is_idling:
             return {}
-        logs = self._train_steps(self._train.draw())
+        with self._checkpoints.freezing.stepping():
+            logs = self._train_steps(self._train.draw())
         self._steps += 1
         self._steps_of_fit += 1
         if self._callbacks.saves_at(self._steps_of_fit):
@@ -208,6 +210,19 @@ class _Callbacks(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     first_batch = 0
     is_idling = False
+    _last_logs: dict[str, Any] | None = None
+
+    def recall(self, history: Mapping[str, list[Any]]) -> None:
+        """Show callbacks the epochs before an interruption, which may be all that the fit has."""
+        if history:
+            self._last_logs = {name: values[-1] for name, values in history.items()}
+            for each in self.callbacks:
+                if isinstance(each, keras.callbacks.History):
+                    each.history = {name: list(values) for name, values in history.items()}
+                    self.model.history = each
+
+    def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs or self._last_logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.is_idling = batch < self.first_batch

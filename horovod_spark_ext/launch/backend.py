@@ -138,6 +138,8 @@ class ProcessBackend(Backend):
         setting = current_setting()
         with contextlib.ExitStack() as stack:
             folder = setting.folder or Mailbox(stack.enter_context(_temporary_folder()))
+            # A fit's ticket would take its variables, which may be secrets, into the store.
+            args = [replace(each, env={}) if isinstance(each, Ticket) else each for each in args]
             call = (fn, tuple(args), dict(kwargs or {}))
             # An estimator's workers choose their engine, and meet only if it is Horovod.
             job = payload.dumps(call if setting.folder else (call_with_rendezvous, call, {}))

@@ -124,6 +124,8 @@ def launch_error(failure: Failure | None, problems: Sequence[str], *, any_result
         return WorkerLostError(str(losses[0])) if losses else RuntimeError(str(problems[0]))
     if failure is None:
         return None
+    if losses and not (failure.traceback or failure.is_loss):  # NCCL aborts a rank whose peer has gone.
+        return WorkerLostError(str(losses[0]))
     # Nobody owned up, so a host or the network went. If a rank returned, though, it only left too early.
     is_unexplained = failure.is_consequence and not any_result
     return replace(failure, is_loss=failure.is_loss or is_unexplained).to_error()

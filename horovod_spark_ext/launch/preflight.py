@@ -6,11 +6,12 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 import pickle
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,11 +38,17 @@ class _UnusableError(ValueError, RuntimeError):
     """Staging refuses such a store with the one, and a launch with the other. Callers may catch either."""
 
 
-def check_executors(backend: Any, spark: Any, store: Store) -> None:
+def check_executors(
+    backend: Any,
+    spark: Any,
+    store: Store,
+    env: Mapping[str, str] | None = None,
+    start_timeout: float | None = None,
+) -> None:
     """Raise unless executors can do their part of a fit. ``spark`` is the session that stages, if any.
 
     Executors that lack the package are sent it. A local master is not asked, and nor is a session that has
-    passed with the same store.
+    passed with the same store. ``env`` and ``start_timeout`` are the estimator's.
     """
     trains_on_spark = isinstance(backend, SparkBackend)
     if spark is None and not trains_on_spark:
@@ -49,17 +56,20 @@ def check_executors(backend: Any, spark: Any, store: Store) -> None:
     session = spark or active_session()
     if spark_slots.is_local(session):
         return
+    # Staging alone waits for its turn as any Spark job does.
+    timeout = backend.time_limits()[0] if trains_on_spark else start_timeout or math.inf
     backend = backend if trains_on_spark else SparkBackend(1)
     folders = [store.prefix_path] if spark is not None or not store.saving_runs() else []
     runs = store.get_runs_path()
     if trains_on_spark and store.saving_runs() and not (folders and urls.contains(folders[0], runs)):
         folders.append(runs)
     tickets = [backend._ticket_for_check(Mailbox(folder, options_for(store, folder))) for folder in folders]
+    tickets = [dataclasses.replace(ticket, env={**ticket.env, **(env or {})}) for ticket in tickets]
     key = repr((folders, store.storage_options, tickets[0].env, tickets[0].executable))
     if key in _passed.get(session, ()):
         return
     with contextlib.ExitStack() as stack:
-        _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets])
+        _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets], timeout)
     _passed[session].add(key)
 
 
@@ -75,7 +85,7 @@ def offer_package(spark: Any) -> None:
 def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
     """Raise unless executors have the driver's version of this package, or can be sent it."""
     if not spark_slots.is_local(spark) and None not in _passed.get(spark, ()):
-        _check(spark, backend or SparkBackend(1), [])
+        _check(spark, backend or SparkBackend(1), [], backend.time_limits()[0] if backend else math.inf)
 
 
 @contextlib.contextmanager
@@ -95,12 +105,12 @@ def _marked(ticket: Ticket) -> Iterator[Ticket]:
             mailbox.remove()
 
 
-def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None:
+def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket], timeout: float) -> None:
     check = pickle.dumps(partial(store_check.check, tickets)) if tickets else None
 
     def ask() -> list[dict[str, Any]]:
         own = executor_survey.installation() | {"archive": shipping.archive_name()}
-        reports = _ask(spark, partial(executor_survey.survey, own, check), backend)
+        reports = _ask(spark, partial(executor_survey.survey, own, check), backend, timeout)
         _refuse_unusable(reports, own)
         return reports
 
@@ -123,10 +133,9 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket]) -> None
     _passed.setdefault(spark, set()).add(None)
 
 
-def _ask(spark: Any, task: Any, backend: SparkBackend) -> list[dict[str, Any]]:
+def _ask(spark: Any, task: Any, backend: SparkBackend, timeout: float) -> list[dict[str, Any]]:
     # Spark deals tasks to executors in turn, so each that has a free slot gets one.
     size = spark_slots.executor_count(spark) or backend._num_proc or 1
-    timeout = backend.time_limits()[0]
     job = SparkJob(spark, size, task, barrier=False)
     try:
         waiting_since = time.monotonic()

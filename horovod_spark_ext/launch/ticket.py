@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,8 @@ class Ticket:
     executable: str | None = None
     nics: tuple[str, ...] = ()
     stall_timeout: float | None = field(default=None, kw_only=True)  # None: just under `timeout`.
+
+    def __post_init__(self) -> None:
+        # Ranks wait for a slow one in a collective operation, which must not give up first.
+        if self.stall_timeout is not None and self.timeout == DEFAULT_TIMEOUT:
+            object.__setattr__(self, "timeout", max(self.timeout, self.stall_timeout + 60))

@@ -186,8 +186,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         backend, workers = attempts.backend, attempts.workers
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
-        check_executors(backend, spark, store)
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
+        check_executors(backend, spark, store, env, recovery.start_timeout)
         begin = partial(
             Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
         )

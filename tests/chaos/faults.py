@@ -31,6 +31,8 @@ class Fault:
 
 _QUICK = {"stall_timeout": 8}
 _KILL = "SIGKILL of a worker"
+_EXECUTOR = "SIGKILL of an executor"
+_SILENT = "SIGSTOP of a worker and its supervisor"
 _IN_CHECKPOINT = "SIGKILL half way through writing a checkpoint"
 _TROUBLED = {"store": strikes.TroubledStore, "rank": 0}
 
@@ -51,7 +53,7 @@ FAULTS = [
     Fault("supervisor", "SIGKILL of a supervisor", strikes.kill_supervisor, 1),
     Fault("own-backend", f"{_KILL} under a user's backend", strikes.kill_worker, 1, backend="own"),
     Fault("frozen-worker", "SIGSTOP of a worker", strikes.freeze_worker, 1, params=_QUICK),
-    Fault("silent-host", "SIGSTOP of a worker and its supervisor", strikes.freeze_host, 1, params=_QUICK),
+    Fault("silent-host", _SILENT, strikes.freeze_host, 1, params=_QUICK),
     Fault(
         "stuck",
         "A loader never returns",
@@ -110,7 +112,7 @@ FAULTS = [
         params=_QUICK,
     ),
     Fault("task", "SIGKILL of a Spark task", strikes.kill_task, 1, backend="spark"),
-    Fault("executor", "SIGKILL of an executor", strikes.kill_executor, 1, backend="spark"),
+    Fault("executor", _EXECUTOR, strikes.kill_executor, 1, backend="spark"),
     Fault("frozen-executor", "SIGSTOP of an executor", strikes.freeze_executor, backend="spark"),
     Fault(
         "spark-silent-host",
@@ -159,6 +161,9 @@ FAULTS = [
         framework="keras",
         rank=0,
     ),
+    Fault("keras-executor", _EXECUTOR, strikes.kill_executor, 1, framework="keras", backend="spark"),
+    Fault("keras-silent-host", _SILENT, strikes.freeze_host, 1, framework="keras", params=_QUICK),
+    Fault("lightning-executor", _EXECUTOR, strikes.kill_executor, 1, framework="lightning", backend="spark"),
     Fault("lightning-worker", _KILL, strikes.kill_worker, 1, framework="lightning"),
     Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1, framework="lightning"),
 ]

@@ -28,6 +28,7 @@ def spark(tmp_path_factory):
         yield session
 
 
+@pytest.mark.quick
 def test_a_fit_trains_once_executors_have_come_and_outlives_the_loss_of_one(spark, store, tmp_path, caplog):
     assert sessions.executors() == []
     loader = fits.watched(tmp_path, pause_after=2)

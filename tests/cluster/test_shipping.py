@@ -33,6 +33,7 @@ def spark(tmp_path):
         yield session
 
 
+@pytest.mark.quick
 def test_a_fit_sends_the_package_also_to_an_executor_that_comes_later(spark, store, tmp_path):
     loader = fits.watched(tmp_path, pause_after=1)
     estimator = Torch().estimator(num_proc=2, store=store, epochs=2, data_loader_class=loader)

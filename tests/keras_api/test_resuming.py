@@ -98,6 +98,42 @@ def test_callbacks_see_the_batches_that_were_left_and_write_on_as_before(fit, tm
         assert [row["epoch"] for row in csv.DictReader(file)] == ["0", "1", "2"]
 
 
+class Freezes(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 1:
+            self.model.layers[0].trainable = False
+
+
+@pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "graph"])
+def test_a_layer_that_a_callback_froze_is_resumed_as_it_was(fit, is_eager):
+    def arguments(*callbacks):
+        model = eager()
+        model.run_eagerly = is_eager
+        return {"model": model, "epochs": 3, "batch_size": 10, "callbacks": [*callbacks, Freezes()]}
+
+    whole, resumed = whole_and_resumed(fit, arguments, [3, 4])
+
+    assert everything(resumed) == everything(whole)
+    assert not resumed.getModel().layers[0].trainable
+
+
+def test_a_fit_with_nothing_left_to_train_ends_with_its_last_logs(fit, tmp_path):
+    class Reports(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            if not (tmp_path / "mended").exists():
+                raise RuntimeError("the power went")
+            (tmp_path / "seen").write_text(str([logs["loss"], self.model.history.history["loss"]]))
+
+    arguments = {"model": eager(), "epochs": 2, "run_id": "cut", "callbacks": [Reports()]}
+    path = fit.write(rows(8))
+    with pytest.raises(Exception, match="the power went"):
+        fit(path, **arguments)
+    (tmp_path / "mended").touch()
+    first, second = fit(path, **arguments).getHistory()["loss"]
+
+    assert (tmp_path / "seen").read_text() == str([second, [first, second]])
+
+
 def test_a_worker_of_an_earlier_attempt_does_not_replace_the_best_model(fit):
     store = fit.store
 

@@ -209,6 +209,27 @@ def test_callbacks_take_the_same_decisions_on_both_ranks(stopped_early):
     assert first["final"] == second["final"] == first["epochs"][best]["weights"]
 
 
+def test_ranks_whose_validation_rows_disagree_stop_in_one_epoch_by_the_overall_loss(tmp_path):
+    # Only the bias learns: 0.2, 0.36, 0.49, 0.59. One rank's loss falls, the other's rises, and their mean
+    # is least at 0.5.
+    train = {"x": np.zeros((2, 3)), "y": np.ones(2)}
+    run = launch(
+        tmp_path,
+        train,
+        {**train, "y": np.array([1.0, 0.0])},
+        model=keras.Sequential([keras.Input((3,)), layers.Dense(1)]),
+        optimizer=keras.optimizers.SGD(0.05),
+        loss="mse",
+        batch_size=1,
+        epochs=9,
+        callbacks=[keras.callbacks.EarlyStopping(patience=1)],
+    )
+
+    bias = 1 - 0.8 ** np.arange(1, 5)
+    assert run.history["val_loss"] == pytest.approx((bias**2 + (1 - bias) ** 2) / 2)
+    assert [len(rank["epochs"]) for rank in run.ranks] == [4, 4]
+
+
 def test_batch_norm_statistics_agree_before_validation_and_saving(stopped_early):
     first, second = stopped_early.ranks
     saved = keras.models.load_model(stopped_early.folder / "saved" / "0-1.keras")

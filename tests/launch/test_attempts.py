@@ -143,6 +143,12 @@ def test_start_timeout_also_holds_for_a_backend_of_the_users(regression, store):
         estimator.fit_on_parquet(**regression.paths)
 
 
+@pytest.mark.parametrize(("given", "expected"), [({}, 7260), ({"timeout": 90}, 90)])
+def test_ranks_wait_for_each_other_as_long_as_stall_timeout_allows(store, given, expected):
+    backend = LocalBackend(**given)
+    assert train(backend, store, lambda job: worker_context.current().timeout, stall_timeout=7200) == expected
+
+
 def test_stall_timeout_warns_where_no_supervisor_can_watch(regression, store):
     with pytest.warns(UserWarning, match="stall_timeout has no effect"):
         Torch().estimator(store=store, stall_timeout=5).fit_on_parquet(**regression.paths)
@@ -165,9 +171,10 @@ PEER_GONE = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by 
         (lambda: [raised(1, KeyError())], [Problem("ExecutorLostFailure", is_loss=True)], 1, False),
         (lambda: [raised(1, PEER_GONE)], [], 1, True),
         (list, [Problem("ExecutorLostFailure", is_loss=True)], 0, True),
+        (lambda: [Failure.from_exit_code(1, -signal.SIGABRT)], [Problem("Lost", is_loss=True)], 0, True),
         (lambda: [Failure(0, "", is_loss=True, is_orphan=True)], [Problem("cancelled")], None, False),
     ],
-    ids=["kill", "kill seen late", "crash", "exception", "exception first", "network", "executor", "cancel"],
+    ids=["kill", "kill seen late", "crash", "exception", "exception first", "network", "executor", "abort", "cancel"],
 )
 def test_only_a_loss_from_outside_is_worth_a_retry(failures, problems, rank, is_retried):
     error = launch_error(first_cause(failures()), problems, any_result=False)

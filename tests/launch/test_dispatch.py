@@ -121,6 +121,17 @@ def test_a_file_system_with_no_append_works_and_its_option_stays_secret(tmp_path
     assert "sesame" not in str([screen, logs, caught.value, caught.value.__cause__])
 
 
+def test_a_fits_variables_reach_its_workers_and_not_the_store(tmp_path):
+    def job():
+        return os.environ["API_KEY"], [file.read_bytes() for file in tmp_path.glob("*/job")]
+
+    [(key, jobs)] = run_workers(
+        LocalBackend(), job, (), mailbox_url=str(tmp_path), storage_options=None, env={"API_KEY": "sesame"}
+    )
+    assert key == "sesame" and jobs
+    assert not any(b"sesame" in each for each in jobs)
+
+
 def test_a_store_error_on_the_driver_does_not_quote_the_option(tmp_path):
     with pytest.raises(OSError, match=r"token \*\*\* was refused"):
         launch(LocalBackend(), print, (), f"appendless://{tmp_path}", {"token": "wrong-word"})
