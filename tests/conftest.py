@@ -39,6 +39,15 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    # It changes with every test, and workers start warm only in the environment of an earlier fit.
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+pytest_pyfunc_call = pytest_fixture_setup
+
+
 def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
     if any(NO_SAMPLES not in str(each.longrepr) for each in skipped) and session.config.getoption(

@@ -29,6 +29,7 @@ from horovod_spark_ext.keras.progress import Progress
 from horovod_spark_ext.training.course import STATE_KEY, Course
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version
+from horovod_spark_ext.training.timing import spending
 
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
 FORMAT_VERSION = 2
@@ -124,6 +125,7 @@ class Checkpoints:
         for name, value in logs.items():
             self.history.setdefault(name, []).append(value)
 
+    @spending("checkpoints")
     def write(self, course: Course, steps_of_fit: int, parts: Sequence[bytes] = ()) -> None:
         """Inside an epoch it takes the ``parts`` of the ranks."""
         if not self._writes:

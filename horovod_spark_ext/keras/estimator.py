@@ -100,6 +100,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _worker_env(self) -> dict[str, str]:
         return {**self.getBackendEnv(), "KERAS_BACKEND": keras.config.backend()}
 
+    def _worker_modules(self) -> list[str]:
+        return [Trainer.__module__, f"horovod_spark_ext.keras.{keras.config.backend()}_engine"]
+
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model = self._network()
         given = {name: self.getOrDefault(name) for name in _FOR_COMPILE if self.isSet(name)}

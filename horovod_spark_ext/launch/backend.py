@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TextIO
 
-from horovod_spark_ext.launch import payload
+from horovod_spark_ext.launch import payload, warm
 from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.mailbox import ENDED, STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
@@ -55,6 +55,7 @@ class Setting:
     spark: Any = None
     folder: Mailbox | None = None
     stall_timeout: float | None = None
+    preload: tuple[str, ...] = ()  # The modules that every worker will import.
     is_followed: bool = False  # A built-in backend is reading the workers' messages.
 
 
@@ -108,6 +109,7 @@ class ProcessBackend(Backend):
         verbose: int | None,
         prefix_output_with_timestamp: bool,
         executable: str | os.PathLike[str] | None,
+        keep_warm: float | None,
     ) -> None:
         for name, stream in (("stdout", stdout), ("stderr", stderr)):
             if stream is not None and not (hasattr(stream, "write") and hasattr(stream, "flush")):
@@ -118,6 +120,8 @@ class ProcessBackend(Backend):
         self._console = Console(stdout, stderr, prefix_output_with_timestamp)
         self._verbose = verbose or 0
         self._executable = None if executable is None else os.fspath(executable)
+        is_off = keep_warm == 0 and not isinstance(keep_warm, bool)
+        self._keep_warm = keep_warm if keep_warm is None or is_off else _seconds("keep_warm", keep_warm)
 
     def run(
         self,
@@ -148,7 +152,7 @@ class ProcessBackend(Backend):
             setting.is_followed = True
             stack.callback(setattr, setting, "is_followed", False)
             ticket = Ticket(attempt.mailbox, size, start_timeout, timeout, env, self._executable, self._nics)
-            ticket = replace(ticket, stall_timeout=setting.stall_timeout)
+            ticket = replace(ticket, stall_timeout=setting.stall_timeout, preload=setting.preload)
             self._report(f"Starting {size} workers; their messages go through {attempt.mailbox.location}")
             tasks = self._start(ticket)
             try:
@@ -165,21 +169,21 @@ class ProcessBackend(Backend):
         """Raise if ``size`` workers cannot run at once."""
 
     @property
-    def has_fixed_size(self) -> bool:
+    def _has_fixed_size(self) -> bool:
         """False if the number of workers follows the cluster's slots."""
         return self._num_proc is not None
 
-    def available_size(self, least: int, most: int) -> int:
+    def _available_size(self, least: int, most: int) -> int:
         """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
         return most  # Processes on one host need no slots.
 
-    def with_size(self, size: int) -> ProcessBackend:
+    def _with_size(self, size: int) -> ProcessBackend:
         """A copy of this backend that runs ``size`` workers."""
         resized = copy.copy(self)
         resized._num_proc = checked_count("size", size)
         return resized
 
-    def with_start_timeout(self, seconds: float) -> ProcessBackend:
+    def _with_start_timeout(self, seconds: float) -> ProcessBackend:
         """A copy of this backend with another ``start_timeout``."""
         limited = copy.copy(self)
         limited._start_timeout = _seconds("start_timeout", seconds)
@@ -191,6 +195,11 @@ class ProcessBackend(Backend):
 
     @abstractmethod
     def _start(self, ticket: Ticket) -> Tasks: ...
+
+    def _with_warmth(self, ticket: Ticket, *, is_on_this_host: bool) -> Ticket:
+        # A cluster manager may count a template's memory against the executor once for each fork.
+        default = warm.DEFAULT_SECONDS if is_on_this_host else 0
+        return replace(ticket, keep_warm=default if self._keep_warm is None else self._keep_warm)
 
     def _follow(self, attempt: Attempt, tasks: Tasks, ticket: Ticket) -> None:
         began = waiting_since = time.monotonic()

@@ -14,7 +14,9 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from horovod_spark_ext.launch import warm
 from horovod_spark_ext.launch.failure import Failure, Problem
+from horovod_spark_ext.launch.forks import Fork
 from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, STOP
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.seats import Seat
@@ -39,7 +41,7 @@ class Child:
         self._is_finished = False
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            self._process = subprocess.Popen(
+            self._process: Fork | subprocess.Popen[bytes] = self._fork() or subprocess.Popen(
                 python_command("horovod_spark_ext.launch.supervisor", ticket.executable),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -80,6 +82,18 @@ class Child:
                 self._process.wait()
                 self._finish(report=False)
         return self._problem
+
+    def _fork(self) -> Fork | None:
+        ticket = self._ticket
+        if not (ticket.keep_warm and ticket.preload and isinstance(self._placement, Placement)):
+            return None
+        command = python_command("horovod_spark_ext.launch.template", ticket.executable)
+        return warm.start(
+            [*command, str(os.getpid()), str(ticket.keep_warm), *ticket.preload],
+            environment(ticket) | self._placement.shared_variables(ticket.env),
+            self._errors.fileno(),
+            ticket.start_timeout / 4,  # Which leaves time for a cold start.
+        )
 
     def _send(self, data: bytes) -> None:
         assert self._process.stdin is not None

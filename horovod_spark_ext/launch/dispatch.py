@@ -95,6 +95,7 @@ def run_workers(
     spark: Any = None,
     start_timeout: float | None = None,
     stall_timeout: float | None = None,
+    preload: Sequence[str] = (),
 ) -> list[Any]:
     """Call ``fn(*args)`` on every worker of ``backend``, and return the results by rank.
 
@@ -102,6 +103,7 @@ def run_workers(
     ``fn`` in the driver gets a copy too, but no ``env``. ``mailbox_url`` is a folder for this launch alone,
     which every worker can reach; only ``rank-N.log`` files stay in it. A worker's exception or death is
     raised as ``WorkerError``, and so is a stall. ``start_timeout`` is for a backend that has none of its own.
+    ``preload`` names modules that a built-in backend may import once for many workers.
     """
     size = check_backend(backend, spark=spark)
     env = checked_env(env)
@@ -109,7 +111,7 @@ def run_workers(
     if isinstance(backend, ProcessBackend):
         limits = backend.time_limits()
     folder = Mailbox(mailbox_url, storage_options)
-    setting = Setting(spark, folder, stall_timeout)
+    setting = Setting(spark, folder, stall_timeout, tuple(preload))
     with Attempt(folder, payload.dumps((fn, tuple(args), {})), size, Console()) as attempt:
         ticket = Ticket(attempt.mailbox, size, *limits, env, stall_timeout=stall_timeout)
         in_driver = _in_driver[attempt.mailbox.location] = _InDriver()

@@ -36,9 +36,18 @@ class LocalBackend(ProcessBackend):
         verbose: int | None = 1,
         prefix_output_with_timestamp: bool = False,
         executable: str | os.PathLike[str] | None = None,
+        keep_warm: float | None = None,
     ) -> None:
         super().__init__(
-            env, start_timeout, timeout, stdout, stderr, verbose, prefix_output_with_timestamp, executable
+            env,
+            start_timeout,
+            timeout,
+            stdout,
+            stderr,
+            verbose,
+            prefix_output_with_timestamp,
+            executable,
+            keep_warm,
         )
         self._num_proc: int = checked_count("num_proc", num_proc)
 
@@ -49,7 +58,7 @@ class LocalBackend(ProcessBackend):
         return self._num_proc
 
     def _start(self, ticket: Ticket) -> Tasks:
-        return _Children(ticket)
+        return _Children(self._with_warmth(ticket, is_on_this_host=True))
 
 
 class _Children:

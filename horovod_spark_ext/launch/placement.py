@@ -45,10 +45,20 @@ class Placement:
 
     def environment(self, env: Mapping[str, str]) -> dict[str, str]:
         """The variables to set for this worker. ``env`` may change its thread counts, but not its rank."""
-        node = list(dict.fromkeys(self.hosts)).index(self.hosts[self.rank])
+        return self.shared_variables(env) | self.rank_variables()
+
+    def shared_variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Those that are read as Python and a framework start."""
         return {
             **dict.fromkeys(_THREAD_VARIABLES, str(self.threads(env))),
-            **env,
+            **{name: value for name, value in env.items() if name != "PYTHONPATH"},
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:backslashreplace",
+        }
+
+    def rank_variables(self) -> dict[str, str]:
+        node = list(dict.fromkeys(self.hosts)).index(self.hosts[self.rank])
+        return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(len(self.hosts)),
             "LOCAL_RANK": str(self.local_rank),

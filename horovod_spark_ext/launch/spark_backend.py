@@ -30,6 +30,8 @@ class SparkBackend(ProcessBackend):
         verbose: 2 or more also reports the steps of the launch.
         prefix_output_with_timestamp: Whether each line of output starts with the time it was printed.
         executable: The Python that runs the workers; by default the task's own.
+        keep_warm: Seconds for which a process with the framework imported waits to fork the next fit's
+            workers. By default 120 with a local master, and 0 on a cluster.
         nics: Network interfaces for traffic between hosts; each host uses the first that it has.
         port_range: The first and the last port on which workers may listen. Gloo and NCCL, which carry
             the tensors of PyTorch and Horovod, still pick their own.
@@ -51,6 +53,7 @@ class SparkBackend(ProcessBackend):
         verbose: int | None = 1,
         prefix_output_with_timestamp: bool = False,
         executable: str | os.PathLike[str] | None = None,
+        keep_warm: float | None = None,
         nics: str | Iterable[str] | None = None,
         port_range: tuple[int, int] | None = None,
         ship_package: bool = True,
@@ -59,7 +62,15 @@ class SparkBackend(ProcessBackend):
         extra_mpi_args: str | None = None,
     ) -> None:
         super().__init__(
-            env, start_timeout, timeout, stdout, stderr, verbose, prefix_output_with_timestamp, executable
+            env,
+            start_timeout,
+            timeout,
+            stdout,
+            stderr,
+            verbose,
+            prefix_output_with_timestamp,
+            executable,
+            keep_warm,
         )
         if use_mpi:
             raise ValueError("use_mpi=True is not offered: Spark starts the workers, with no MPI. Remove it.")
@@ -84,7 +95,7 @@ class SparkBackend(ProcessBackend):
     def check_capacity(self, size: int) -> None:
         spark_slots.check_slots(active_session(), size, self.time_limits()[0])
 
-    def available_size(self, least: int, most: int) -> int:
+    def _available_size(self, least: int, most: int) -> int:
         from horovod_spark_ext.launch.spark_roll_call import count_slots
 
         spark, timeout = active_session(), self.time_limits()[0]
@@ -110,7 +121,7 @@ class SparkBackend(ProcessBackend):
         has_limit = self._start_timeout is not None or bool(os.environ.get("HOROVOD_SPARK_START_TIMEOUT"))
         return Stage(
             spark,
-            ticket,
+            self._with_warmth(ticket, is_on_this_host=is_local),
             is_shared=is_local or current_setting().folder is not None,
             # A local master's slots are known to exist, and only this program's jobs can be using them.
             is_patient=is_local and not has_limit,

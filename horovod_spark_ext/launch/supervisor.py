@@ -1,4 +1,4 @@
-"""The small process between a task and its worker, started with ``python -m``.
+"""The small process between a task and its worker, started with ``python -m`` or forked by a template.
 
 It posts the worker's output and pulse, reports its death, and kills it when the launch or the task is over.
 Neither neighbour could do that: the task may get SIGKILL, and the worker may be stuck in native code.
@@ -18,11 +18,14 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.child import READY, python_command
 from horovod_spark_ext.launch.failure import Failure
+from horovod_spark_ext.launch.forks import OwnFork
 from horovod_spark_ext.launch.mailbox import (
     ENDED,
     FAILURE,
@@ -55,7 +58,7 @@ class _Lifeline(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.worker: subprocess.Popen[bytes] | None = None
+        self.worker: subprocess.Popen[bytes] | OwnFork | None = None
         self.is_cut = False
         self.task_died = False
         self._parent = os.getppid()
@@ -74,16 +77,19 @@ class _Lifeline(threading.Thread):
         os.killpg(0, signal.SIGKILL)
 
 
-def main() -> None:
+def main(run_worker: Callable[[int], None] | None = None) -> None:
+    """With ``run_worker``, this process has the worker's imports, and forks it."""
     process_tree.adopt_orphans()
     process_tree.wake_when_parent_dies()
-    lifeline = _Lifeline()
+    lifeline, gauge = _Lifeline(), Gauge()
+    if run_worker is not None:
+        lifeline.worker = OwnFork(partial(run_worker, gauge.descriptor))  # Before there is any thread.
     ticket, placement = pickle.load(sys.stdin.buffer)
     ticket = replace(ticket, mailbox=ticket.mailbox.patient())  # The worker's too.
     lifeline.start()
     code = 1
     try:
-        _supervise(ticket, placement, lifeline)
+        _supervise(ticket, placement, lifeline, gauge)
         code = 0
     except Exception as error:
         text = str(error) if isinstance(error, _CannotStartError) else f"{type(error).__name__}: {error}"
@@ -96,7 +102,7 @@ def main() -> None:
     os._exit(code)
 
 
-def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Lifeline) -> None:
+def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Lifeline, gauge: Gauge) -> None:
     mailbox = ticket.mailbox
     if not isinstance(placement, Placement):
         _check_visible(mailbox)
@@ -106,9 +112,11 @@ def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Li
             placement = placement.take(ticket, lambda: lifeline.is_cut)
         if placement is None:
             return
-    rank, gauge = placement.rank, Gauge()
-    worker = lifeline.worker = _start_worker(ticket, placement, gauge)
-    assert worker.stdout is not None and worker.stderr is not None
+    rank = placement.rank
+    worker = lifeline.worker = lifeline.worker or _start_worker(ticket, placement, gauge)
+    assert worker.stdin is not None and worker.stdout is not None and worker.stderr is not None
+    with contextlib.suppress(BrokenPipeError), worker.stdin:
+        pickle.dump((ticket, placement), worker.stdin)
     _check_visible(mailbox)
     mailbox.write(f"{STARTED}{rank}", socket.gethostname().encode())
     with contextlib.suppress(BrokenPipeError):
@@ -175,28 +183,18 @@ def _take_rank(ticket: Ticket, lifeline: _Lifeline) -> Placement | None:
 
 
 def _start_worker(ticket: Ticket, placement: Placement, gauge: Gauge) -> subprocess.Popen[bytes]:
-    worker = subprocess.Popen(
+    return subprocess.Popen(
         [*python_command("horovod_spark_ext.launch.worker"), str(gauge.descriptor)],
         pass_fds=[gauge.descriptor],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env={
-            **os.environ,
-            **placement.environment(ticket.env),
-            "PYTHONPATH": os.environ["PYTHONPATH"],
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONIOENCODING": "utf-8:backslashreplace",
-        },
+        env={**os.environ, **placement.environment(ticket.env)},
     )
-    assert worker.stdin is not None
-    with contextlib.suppress(BrokenPipeError), worker.stdin:
-        pickle.dump((ticket, placement), worker.stdin)
-    return worker
 
 
 def _watch(
-    worker: subprocess.Popen[bytes],
+    worker: subprocess.Popen[bytes] | OwnFork,
     output: OutputSender,
     mailbox: Mailbox,
     lifeline: _Lifeline,

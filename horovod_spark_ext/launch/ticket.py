@@ -21,6 +21,9 @@ class Ticket:
     executable: str | None = None
     nics: tuple[str, ...] = ()
     stall_timeout: float | None = field(default=None, kw_only=True)  # None: just under `timeout`.
+    # For a warm start: what a template imports, and how long it waits for the next launch.
+    preload: tuple[str, ...] = field(default=(), kw_only=True)
+    keep_warm: float = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         # Ranks wait for a slow one in a collective operation, which must not give up first.

@@ -1,4 +1,4 @@
-"""The process that runs the user's function. Its supervisor starts it with ``python -m``."""
+"""The process that runs the user's function. Its supervisor starts it with ``python -m``, or forks it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.ticket import Ticket
 
 
-def main() -> None:
+def main(gauge: int) -> None:
     process_tree.die_with_parent()
     faulthandler.enable()
-    progress.attach(int(sys.argv.pop()))
+    progress.attach(gauge)
     ticket, placement = pickle.load(sys.stdin.buffer)
+    os.environ.update(placement.rank_variables())  # A fork's template has no rank.
     pid, code = os.getpid(), 1
     try:
         result = _run(ticket, placement)
@@ -89,4 +90,4 @@ def _flush() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(int(sys.argv.pop()))

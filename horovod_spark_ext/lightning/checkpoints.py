@@ -13,6 +13,7 @@ from horovod_spark_ext.stores import urls
 from horovod_spark_ext.torch_shared.worker import from_bytes, to_bytes
 from horovod_spark_ext.training.course import STATE_KEY
 from horovod_spark_ext.training.run import Run
+from horovod_spark_ext.training.timing import spending
 
 if TYPE_CHECKING:
     from pytorch_lightning.plugins.io import CheckpointIO as _CheckpointIO
@@ -38,6 +39,7 @@ class RunCheckpointIO(_CheckpointIO):
     def own_path(self) -> str:
         return str(self.root / self._run.checkpoint_name)
 
+    @spending("checkpoints")
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         data = to_bytes(checkpoint)
         if str(path) == self.own_path:

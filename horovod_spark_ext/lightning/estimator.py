@@ -146,6 +146,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             reasons["loss_constructors"] = "a LightningModule has its own loss"
         return reasons
 
+    def _worker_modules(self) -> list[str]:
+        return [LightningTrainer.__module__, "torch._dynamo", self._package()]
+
     def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
         parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
         parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()

@@ -28,6 +28,7 @@ from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_
 from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates
 from horovod_spark_ext.torch_shared.worker import Worker, start_worker
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.timing import spending
 
 # Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
 _NEEDLESS = (
@@ -54,6 +55,8 @@ class LightningTrainer:
             stack.enter_context(_quiet(job.verbose))
             if not worker.context.in_driver:
                 _keep_tensorflow_out()
+                # Lightning read the rank as it was imported, which may have been in a template.
+                find(self.package, "utilities.rank_zero_only").rank = worker.context.rank
             parts = self.parts.open()
             arguments = parts["arguments"]
             worker = replace(worker, job=replace(job, epochs=arguments.pop("max_epochs", None) or job.epochs))
@@ -169,6 +172,7 @@ class _Fit:
         except ModuleNotFoundError:
             return find(self._package, "loggers.CSVLogger")(**folder)
 
+    @spending("checkpoints")
     def _copy_logs(self, trainer: Any) -> None:
         if not trainer.is_global_zero:
             return

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.stores import files, urls
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.run import Run
+from horovod_spark_ext.training.timing import Spent, timed
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +42,14 @@ class Attempts:
     Raises at once if there are too few slots.
     """
 
-    def __init__(self, backend: Any, spark: Any, recovery: Recovery) -> None:
+    def __init__(self, backend: Any, spark: Any, recovery: Recovery, preload: Sequence[str] = ()) -> None:
         if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
-            backend = backend.with_start_timeout(recovery.start_timeout)
+            backend = backend._with_start_timeout(recovery.start_timeout)
         self._given, self._spark, self._recovery = backend, spark, recovery
+        self._preload = preload
         self.backend, self.workers = backend, 0
+        self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
+        self.lost_seconds = 0.0  # In those before it.
         self._take_slots()
 
     def train(
@@ -56,6 +61,7 @@ class Attempts:
         if self._recovery.min_num_proc is not None:
             self._take_slots()  # Staging may have taken long.
         retries, most = 0, self._recovery.max_retries
+        began = time.perf_counter()
         while True:
             run = run.next_attempt()
             try:
@@ -81,6 +87,7 @@ class Attempts:
                 # Spark goes on counting a lost executor's slots until it notices the loss.
                 if not self._has_shrunk():
                     raise
+            self.lost_seconds = time.perf_counter() - began
         run.finish()
         return outcome
 
@@ -98,10 +105,10 @@ class Attempts:
                 size = most = backend.num_processes()
                 if least is None:
                     size = before or most
-                elif least <= most or not backend.has_fixed_size:
-                    size = backend.available_size(least, max(least, most))
-            if size != most or not backend.has_fixed_size:
-                backend = backend.with_size(size)
+                elif least <= most or not backend._has_fixed_size:
+                    size = backend._available_size(least, max(least, most))
+            if size != most or not backend._has_fixed_size:
+                backend = backend._with_size(size)
         self.backend, self.workers = backend, check_backend(backend, spark=self._spark)
         if least is not None and self.workers < least:
             raise ValueError(
@@ -117,20 +124,22 @@ class Attempts:
         try:
             results = run_workers(
                 self.backend,
-                trainer,
-                (job,),
+                timed,
+                (trainer, job),
                 mailbox_url=mailbox,
                 storage_options=store.storage_options,
                 env=env,
                 spark=self._spark,
                 start_timeout=self._recovery.start_timeout,
                 stall_timeout=self._recovery.stall_timeout,
+                preload=self._preload,
             )
         finally:
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
                     store.delete(mailbox)
-        outcome: Outcome = results[0]
+        self.spent = [spent for _, spent in results]
+        outcome: Outcome = results[0][0]
         return outcome
 
 

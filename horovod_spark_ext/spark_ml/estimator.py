@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import random
+import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +33,7 @@ from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
+from horovod_spark_ext.spark_ml.timings import account
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.stores import Store
@@ -92,6 +94,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     @abstractmethod
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
+
+    def _worker_modules(self) -> list[str]:
+        """What every worker imports, for a warm start. None of them may be the user's."""
+        return []
 
     def _tensor_library(self) -> str:
         """Whose tensors the collectives carry: "torch" or "tensorflow"."""
@@ -173,6 +179,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         open_data: Callable[[Store, DataRequest], AbstractContextManager[PreparedData]],
         spark: SparkSession | None,
     ) -> M:
+        began = time.perf_counter()
         self._check_params()
         self._collective()
         self._warn(self._without_effect())
@@ -182,7 +189,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             self._check_petastorm(stages=spark is not None)
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
         recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
-        attempts = Attempts(backend, spark, recovery)
+        attempts = Attempts(backend, spark, recovery, self._worker_modules())
         backend, workers = attempts.backend, attempts.workers
         store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
@@ -195,7 +202,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         ownership.check_free(store, run.run_id)
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
+        checked = time.perf_counter()
         with open_data(store, replace(self._request(workers), kept=run.dataset)) as data:
+            staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
             job = self._job(run, workers, data)
@@ -208,7 +217,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
                     outcome = attempts.train(trainer, run, partial(self._job, data=data), env)
         with _random_state_kept():
-            return self._fitted(run, data, outcome, sample)
+            model = self._fitted(run, data, outcome, sample)
+        total = time.perf_counter() - began
+        return model._set(timings=account(total, staging, attempts.lost_seconds, attempts.spent))
 
     def _warn(self, reasons: Mapping[str, str]) -> None:
         for name, reason in reasons.items():

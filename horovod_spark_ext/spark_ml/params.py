@@ -321,6 +321,9 @@ class ModelParams(ColumnParams):
     epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(
         "One flat dict for each epoch of the fit, with `epoch` and every metric.", default=None
     )
+    timings: Option[Mapping[str, float]] = option(
+        "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`.", default=None
+    )
     run_id: Option[str] = option("The run that trained the network.", checks.text, default=None)
     _metadata: Option[Mapping[str, Mapping[str, Any]]] = option(
         "The Spark types of the columns that the network was trained on.", default=None

@@ -50,6 +50,10 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             "callbacks": "LightningEstimator runs callbacks for a plain module"
         }
 
+    def _worker_modules(self) -> list[str]:
+        # An optimizer imports the second on its first use.
+        return [TorchTrainer.__module__, "torch._dynamo"]
+
     def _trainer(self, job: Job, sample: Sample | None) -> TorchTrainer:
         parts = {name: self.getOrDefault(name) for name in ("model", "optimizer", "train_minibatch_fn")}
         metrics = metric_groups(self.getMetrics(), job.label_cols)

@@ -22,6 +22,7 @@ from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.timing import spending
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class _Fit:
         course.end_epoch(last_step, metrics)
         self._save(steps, {})
 
+    @spending("checkpoints")
     def _save(self, steps: Steps, extras: dict[str, Any]) -> None:
         run = self._worker.job.run
         if self._worker.context.rank == 0 and run.store.saving_runs():

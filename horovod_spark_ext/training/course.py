@@ -16,6 +16,7 @@ import numpy as np
 from data_loaders.read_plan import finite_position, finite_steps
 from horovod_spark_ext.launch import progress
 from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.training import timing
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.run import check_version
 
@@ -133,6 +134,7 @@ class Course:
         epoch that takes ``own_part`` too.
         """
         self._epoch_began = time.perf_counter()
+        timing.begin_training()
         progress.reach(self.epoch + 1, self.step)
         key = (self._job.run.seed, self.epoch, self._rank)
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])

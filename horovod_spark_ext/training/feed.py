@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from horovod_spark_ext.launch import progress
+from horovod_spark_ext.training.timing import spending
 
 _END = object()
 
@@ -40,10 +41,11 @@ class Feed:
     def peek(self) -> Any:
         """The next batch, which stays the next."""
         if self._held is _END:
-            self._held = next(self._batches, _END)
-        if self._held is _END:
-            self._batches = self.deliver(self.loader)
-            self._held = next(self._batches, _END)
+            with spending("data"):
+                self._held = next(self._batches, _END)
+                if self._held is _END:
+                    self._batches = self.deliver(self.loader)
+                    self._held = next(self._batches, _END)
         if self._held is _END:
             role, parameter = ("training", "train") if self._training else ("validation", "validation")
             raise RuntimeError(

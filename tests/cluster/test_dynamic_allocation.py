@@ -89,4 +89,4 @@ def test_the_number_of_workers_must_be_given_and_within_the_clusters_bound():
 
 
 def test_an_elastic_fit_finds_the_slots_that_the_cluster_can_give():
-    assert SparkBackend(5).available_size(1, 5) == 2
+    assert SparkBackend(5)._available_size(1, 5) == 2

@@ -71,7 +71,7 @@ class Shrinking(LocalBackend):
         super().__init__(num_proc)
         self.slots, self.errors, self.sizes = slots, errors, []
 
-    def available_size(self, least, most):
+    def _available_size(self, least, most):
         return min(most, self.slots[len(self.sizes)])
 
     def run(self, fn, args=(), kwargs=None, env=None):
@@ -174,7 +174,17 @@ PEER_GONE = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by 
         (lambda: [Failure.from_exit_code(1, -signal.SIGABRT)], [Problem("Lost", is_loss=True)], 0, True),
         (lambda: [Failure(0, "", is_loss=True, is_orphan=True)], [Problem("cancelled")], None, False),
     ],
-    ids=["kill", "kill seen late", "crash", "exception", "exception first", "network", "executor", "abort", "cancel"],
+    ids=[
+        "kill",
+        "kill seen late",
+        "crash",
+        "exception",
+        "exception first",
+        "network",
+        "executor",
+        "abort",
+        "cancel",
+    ],
 )
 def test_only_a_loss_from_outside_is_worth_a_retry(failures, problems, rank, is_retried):
     error = launch_error(first_cause(failures()), problems, any_result=False)
