@@ -20,6 +20,7 @@ from data_loaders.windows import WindowLoader, affordable_lanes, deferred_column
 WINDOW_BYTES = 32 << 20
 
 _BYTES_AHEAD = 256 << 20
+_REQUESTS_PER_WORKER = 4  # A thread that reads a remote file mostly waits.
 _POOL_TYPES = ("thread", "process", "dummy")
 
 _Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
@@ -81,7 +82,8 @@ class Pipeline:
         # Sparse vectors and images can be far larger once decoded than they are in a window.
         self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
         self._prefetching = Pool(min(threads, 1), self.stop, "window")
-        self._reading = Pool(min(threads, self.lanes), self.stop, "file")
+        waiters = 1 if dataset._groups.storage.is_local else _REQUESTS_PER_WORKER
+        self._reading = Pool(min(threads * waiters, self.lanes), self.stop, "file")
         self._finishing = Pool(threads, self.stop, "batch")
 
         self._finish: Callable[[Rows], _Finished] = _Finisher(dataset._decoder, self.transformation)

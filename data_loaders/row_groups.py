@@ -18,17 +18,18 @@ from data_loaders.storage import REMOTE_BLOCK_BYTES, ReadError, Storage, is_moun
 Footers = dict[str, Any]
 
 _WHOLE_GROUP_BYTES = 4 << 20
+_MOST_SPAN_BYTES = 8 << 20
 _LOCAL_BUFFER_BYTES = 256 << 10
 _KEPT_FOOTERS = 64
 
 
 @contextlib.contextmanager
 def parquet_file(
-    storage: Storage, path: str, size: int, footer: Any = None, buffer_size: int = 0
+    storage: Storage, path: str, size: int, footer: Any = None, buffer_size: int = 0, span: range = range(0)
 ) -> Iterator[pq.ParquetFile]:
     """An open file whose decoding errors name it."""
     try:
-        with storage.open(path, size) as file:
+        with storage.open(path, size, span) as file:
             if file.size() != size:
                 raise changed_error(path)
             # Pre-buffering would hold a whole row group. Nanoseconds overflow outside the years 1677 to 2262.
@@ -117,23 +118,29 @@ class RowGroups:
         file = self.file_of(group)
         path, index = self.paths[file], group - int(self.first_groups[file])
         stored = [name for name in names if name not in self.partitions]
+        size, footer = int(self.file_sizes[file]), self._footer(file, footers)
+        if index >= footer.num_row_groups or footer.row_group(index).num_rows != self.stored_rows[group]:
+            raise changed_error(path)
+        span = range(0) if self.storage.is_local else _span(footer.row_group(index), stored)
         buffer_size = _LOCAL_BUFFER_BYTES if self.storage.is_local else REMOTE_BLOCK_BYTES
-        if self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
+        if span or self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
             buffer_size = 0
-        with parquet_file(
-            self.storage, path, int(self.file_sizes[file]), footers.get(path), buffer_size
-        ) as parquet:
-            footer = parquet.metadata
-            if index >= footer.num_row_groups or footer.row_group(index).num_rows != self.stored_rows[group]:
-                raise changed_error(path)
-            if footer.num_row_groups > 1 and path not in footers:
-                if len(footers) >= _KEPT_FOOTERS:
-                    footers.clear()
-                footers[path] = footer
+        with parquet_file(self.storage, path, size, footer, buffer_size, span) as parquet:
             for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
                 if skip < chunk.num_rows:
                     yield self._conformed(chunk, names, file).slice(skip)
                 skip = max(skip - chunk.num_rows, 0)
+
+    def _footer(self, file: int, footers: Footers) -> pq.FileMetaData:
+        path = self.paths[file]
+        if (footer := footers.get(path)) is None:
+            with parquet_file(self.storage, path, int(self.file_sizes[file])) as parquet:
+                footer = parquet.metadata
+            if footer.num_row_groups > 1:
+                if len(footers) >= _KEPT_FOOTERS:
+                    footers.clear()
+                footers[path] = footer
+        return footer
 
     def _conformed(self, chunk: pa.RecordBatch, names: list[str], file: int) -> pa.RecordBatch:
         found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
@@ -148,6 +155,21 @@ class RowGroups:
                 array = storage_array(array).cast(options=pc.CastOptions(wanted, allow_time_truncate=True))
             arrays.append(array)
         return pa.RecordBatch.from_arrays(arrays, names)
+
+
+def _span(group: pq.RowGroupMetaData, names: list[str]) -> range:
+    """The bytes from the first of the named columns to the last, if one request for them all is best."""
+    wanted, nested = set(names), tuple(f"{name}." for name in names)
+    chunks = [
+        (min(filter(None, [each.dictionary_page_offset, each.data_page_offset]), default=0), each)
+        for each in map(group.column, range(group.num_columns))
+        if each.path_in_schema in wanted or each.path_in_schema.startswith(nested)
+    ]
+    start = min((offset for offset, _ in chunks), default=0)
+    stop = max((offset + each.total_compressed_size for offset, each in chunks), default=0)
+    needed = sum(each.total_compressed_size for _, each in chunks)
+    is_best = stop - start <= min(max(2 * needed, REMOTE_BLOCK_BYTES), _MOST_SPAN_BYTES)
+    return range(start, stop) if is_best else range(0)
 
 
 def changed_error(path: str) -> ValueError:

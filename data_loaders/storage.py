@@ -121,21 +121,24 @@ class Storage:
             return os.path.abspath(url.removeprefix("file://"))
         return str(fsspec.core.url_to_fs(url, **self._options)[1]).rstrip("/")
 
-    def open(self, path: str, size: int) -> pa.NativeFile:
+    def open(self, path: str, size: int, span: range = range(0)) -> pa.NativeFile:
+        """The bytes of `span` will be read, so a remote file fetches them in one request."""
         if self.is_local:
             return pa.OSFile(path)
-        return pa.PythonFile(_RetryingFile(self.fs, path, size), mode="r")
+        return pa.PythonFile(_RetryingFile(self.fs, path, size, span), mode="r")
 
 
 class _RetryingFile(io.RawIOBase):
     """Repeats a failed read on a new connection, so the decoder above it never loses its place."""
 
-    def __init__(self, fs: Any, path: str, size: int) -> None:
+    def __init__(self, fs: Any, path: str, size: int, span: range) -> None:
         self._fs = fs
         self._path = path
         self._size = size
         self._position = 0
         self._file: Any = None
+        self._span = span
+        self._fetched: bytes | None = None
 
     def readable(self) -> bool:
         return True
@@ -158,23 +161,33 @@ class _RetryingFile(io.RawIOBase):
 
     def close(self) -> None:
         self._disconnect()
+        self._fetched = None
         super().close()
 
     def _read(self, size: int) -> bytes:
+        start, stop = self._span.start, self._span.stop
+        if start <= self._position < self._position + size <= stop:
+            if self._fetched is None:
+                data = self._fs.cat_file(self._path, start=start, end=stop)
+                self._fetched = _whole(data, start, stop - start)
+            return self._fetched[self._position - start : self._position - start + size]
         try:
             if self._file is None:
                 self._file = self._fs.open(self._path, "rb", block_size=REMOTE_BLOCK_BYTES)
             self._file.seek(self._position)
-            data: bytes = self._file.read(size)
-            if len(data) != size:
-                raise OSError(f"got {len(data):,} of {size:,} bytes at offset {self._position:,}")
+            return _whole(self._file.read(size), self._position, size)
         except Exception:
             self._disconnect()
             raise
-        return data
 
     def _disconnect(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with contextlib.suppress(Exception):
                 file.close()
+
+
+def _whole(data: bytes, offset: int, size: int) -> bytes:
+    if len(data) != size:
+        raise OSError(f"got {len(data):,} of {size:,} bytes at offset {offset:,}")
+    return data

@@ -106,7 +106,8 @@ def start(command: Sequence[str], env: Mapping[str, str], stderr: int, patience:
     with _lock:
         for name in [name for name, template in _templates.items() if template.has_retired]:
             _templates.pop(name).dismiss()
-        template = _templates[key] = _templates.pop(key, None) or _Template(command, env)
+        template = _templates.pop(key) if key in _templates else _Template(command, env)
+        _templates[key] = template
         if len(_templates) > _MOST_TEMPLATES:
             _templates.pop(next(iter(_templates))).dismiss()
         return template.fork(stderr, patience)

@@ -15,6 +15,7 @@ from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.mailbox import INNER_PREFIX
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.stores import files, urls
+from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.run import Run
 from horovod_spark_ext.training.timing import Spent, timed
@@ -125,7 +126,7 @@ class Attempts:
             results = run_workers(
                 self.backend,
                 timed,
-                (trainer, job),
+                (_train, trainer, job),
                 mailbox_url=mailbox,
                 storage_options=store.storage_options,
                 env=env,
@@ -141,6 +142,13 @@ class Attempts:
         self.spent = [spent for _, spent in results]
         outcome: Outcome = results[0][0]
         return outcome
+
+
+def _train(trainer: Trainer, job: Job) -> Outcome | None:
+    # A file path is quick to write to, and a checkpoint that is written at once cannot be lost.
+    is_local = urls.is_local(job.run.path(""))
+    with contextlib.nullcontext() if is_local else uploads.in_background():
+        return trainer(job)
 
 
 def _clear_mail(run: Run) -> None:

@@ -47,8 +47,12 @@ class FolderSync:
             raise FileNotFoundError(f"Cannot copy {str(root)!r} into the run: it is not a folder.")
         fs, target = self._store.locate(self._target)
         for source in sorted(filter(Path.is_file, root.rglob("*"))):
-            name, stat = source.relative_to(root).as_posix(), source.stat()
-            version = (source, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            if self._copied.get(name) != version:
-                files.upload(fs, str(source), urls.join(target, name))
-                self._copied[name] = version
+            try:
+                name, stat = source.relative_to(root).as_posix(), source.stat()
+                version = (source, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                if self._copied.get(name) != version:
+                    files.upload(fs, str(source), urls.join(target, name))
+                    self._copied[name] = version
+            except FileNotFoundError:
+                if source.exists():  # Otherwise a logger, which goes on working, has removed it.
+                    raise

@@ -16,6 +16,7 @@ from typing import Any
 from horovod_spark_ext.launch import progress
 from horovod_spark_ext.launch.outages import persist
 from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
 FORMAT_VERSION = 2
@@ -129,8 +130,9 @@ class Run:
 
     def write_checkpoint(self, data: bytes, *, ends_epoch: bool) -> None:
         """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it."""
-        if not self.store.saving_runs():
-            return
+        self._change(partial(self._add_checkpoint, data, ends_epoch), len(data))
+
+    def _add_checkpoint(self, data: bytes, ends_epoch: bool) -> None:
         progress.beat()
         try:
             self._check_latest()
@@ -151,6 +153,7 @@ class Run:
 
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it is absent or the store keeps no runs."""
+        uploads.finish()
         try:
             # Not exists(), which takes a failing store for a missing file.
             return persist(lambda: self.store.read(self.path(name))) if self.store.saving_runs() else None
@@ -159,20 +162,29 @@ class Run:
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
-        if self.store.saving_runs():
+
+        def write() -> None:
             persist(partial(files.write_bytes, *self.store.locate(self.path(name)), data, self._check_latest))
 
+        self._change(write, len(data))
+
     def delete(self, name: str) -> None:
-        if self.store.saving_runs():
+        def delete() -> None:
             self._check_latest()
             persist(lambda: self.store.delete(self.path(name)))
+
+        self._change(delete)
 
     @contextmanager
     def local_folder(self) -> Iterator[tuple[Path, Callable[[], None]]]:
         """A temporary folder, and a function that copies what is in it into the run."""
         copy = self.store.sync_fn(self.run_id)
-        with self.store.get_local_output_dir_fn(self.run_id)() as folder:
-            yield Path(folder), lambda: persist(lambda: copy(folder)) if self.store.saving_runs() else None
+        with self.store.get_local_output_dir_fn(self.run_id)() as folder, uploads.finishing():
+            yield Path(folder), partial(self._change, partial(persist, partial(copy, folder)))
+
+    def _change(self, write: Callable[[], None], size: int = 0) -> None:
+        if self.store.saving_runs():
+            uploads.submit(write, size)
 
     @property
     def _series(self) -> Series:

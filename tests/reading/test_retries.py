@@ -177,3 +177,15 @@ def test_a_server_that_refuses_and_cuts_off_replies_changes_no_batch(tmp_path, p
     assert found == batches(file)
     assert sorted(flat(found)) == list(range(120))
     assert len(pauses) > 8
+
+
+def test_a_remote_row_group_takes_one_request_for_all_its_columns(tmp_path, monkeypatch):
+    columns = {f"c{number}": np.arange(4000) + number for number in range(30)}
+    columns["list"] = [[row, row] for row in range(4000)]
+    dataset = open_flaky(write(tmp_path / "a", columns, row_group_size=500), lambda *_: None)
+    reads = []
+    dataset._groups.storage.fs.fault = lambda operation, path: reads.append(operation)
+    found = read_all(dataset, reader_pool_type="dummy")
+    np.testing.assert_array_equal(found["c29"], np.arange(4000) + 29)
+    np.testing.assert_array_equal(found["list"][:, 1], np.arange(4000))
+    assert len(reads) == 1 + 8  # The footer, and the row groups.

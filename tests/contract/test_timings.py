@@ -1,0 +1,69 @@
+"""The clock is the test's own, so nothing here depends on the machine's speed."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from horovod_spark_ext.spark_ml.timings import account
+from horovod_spark_ext.training import timing
+from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.run import Run
+from horovod_spark_ext.training.timing import Spent
+
+
+def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monkeypatch, caplog):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    write, make = Run.write_checkpoint, Feed.__init__
+
+    def slow_write(*args, **kwargs):
+        clock.now += 100
+        write(*args, **kwargs)
+
+    def slow_batches(loader):
+        for batch in loader:
+            if threading.current_thread() is threading.main_thread():  # Not a feed behind tf.data.
+                clock.now += 1000
+            yield batch
+
+    def slow_feed(self, loader, *args, **kwargs):
+        make(self, loader, *args, **kwargs)
+        self._batches = slow_batches(loader)
+
+    monkeypatch.setattr(Run, "write_checkpoint", slow_write)
+    monkeypatch.setattr(Feed, "__init__", slow_feed)
+    estimator = framework.estimator(store=store, epochs=2)
+    timings = estimator.fit_on_parquet(train_path=regression.paths["train_path"]).getTimings()
+
+    assert (timings["checkpoints"], timings["compute"], timings["lost"]) == (200, 0, 0)
+    assert timings["data"] >= 5000
+    assert "waited for data" in caplog.text
+
+
+def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
+    framework, store, regression, spark, tmp_path
+):
+    estimator = framework.estimator(store=store)
+    began = time.perf_counter()
+    model = estimator.fit_on_parquet(**regression.paths)
+    timings = model.getTimings()
+    assert 0 < sum(timings.values()) <= time.perf_counter() - began
+    assert min(timings.values()) >= 0
+    model.save(str(tmp_path / "model"))
+    assert type(model).load(str(tmp_path / "model")).getTimings() == timings
+
+
+@pytest.mark.parametrize(("waited", "warns"), [(19, False), (21, True)])
+def test_the_rank_that_waits_longest_is_named_beyond_a_fifth(waited, warns, caplog):
+    ranks = [Spent(training=100, data=1, checkpoints=5), Spent(training=100, data=waited)]
+    assert account(150, 30, 8, ranks) == {
+        "staging": 30,
+        "start": 12,
+        "data": waited,
+        "compute": 95 - waited,
+        "checkpoints": 5,
+        "lost": 8,
+    }
+    assert ("rank 1 waited for data for 21%" in caplog.text) == warns

@@ -1,0 +1,129 @@
+import os
+import signal
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+
+from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
+from horovod_spark_ext.launch.dispatch import run_workers
+from tests.launch import jobs
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers start warm only on Linux")
+
+LIBRARY = """
+import os, threading, time
+
+IMPORTER, SETTING, calls = os.getpid(), os.environ.get("SETTING"), []
+if SETTING == "thread":
+    threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Runs workers that report on a library, which stands for a framework."""
+    (tmp_path / "library.py").write_text(LIBRARY)
+    env = {"PYTHONPATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+
+    def report():
+        import library
+
+        library.calls.append(1)
+        seen = {"importer": library.IMPORTER, "setting": library.SETTING, "calls": len(library.calls)}
+        return seen | {"pid": os.getpid(), "rank": os.environ["RANK"]}
+
+    def run(backend, function=report, spark=None, **more):
+        mailbox = str(tmp_path / uuid.uuid4().hex)
+        return run_workers(
+            backend,
+            function,
+            (),
+            mailbox_url=mailbox,
+            storage_options=None,
+            env=env | more,
+            spark=spark,
+            preload=["library"],
+        )
+
+    return run
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_share_one_import_and_nothing_else(launch):
+    workers = [each for _ in range(2) for each in launch(LocalBackend(2, keep_warm=5))]
+    (importer,) = {each["importer"] for each in workers}
+    assert len({importer, os.getpid(), *(each["pid"] for each in workers)}) == 6
+    assert [(each["rank"], each["calls"]) for each in workers] == [("0", 1), ("1", 1)] * 2
+
+
+def test_spark_tasks_of_a_local_master_start_warm(launch, spark):
+    # Each of Spark's Python workers has a template of its own, and Spark chooses among them.
+    for worker in launch(SparkBackend(2, keep_warm=2), spark=spark):
+        assert worker["importer"] != worker["pid"]
+
+
+def test_a_changed_variable_is_seen_by_imports(launch):
+    backend = LocalBackend(keep_warm=5)
+    assert [launch(backend, SETTING=each)[0]["setting"] for each in "aba"] == ["a", "b", "a"]
+
+
+@pytest.mark.parametrize(("keep_warm", "setting"), [(0, ""), (5, "thread")])
+def test_a_worker_starts_cold_on_request_or_if_an_import_starts_a_thread(launch, keep_warm, setting):
+    (worker,) = launch(LocalBackend(keep_warm=keep_warm), SETTING=setting)
+    assert worker["importer"] == worker["pid"]
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_template_that_idled_or_was_killed_is_replaced(launch, is_killed):
+    backend = LocalBackend(keep_warm=60 if is_killed else 0.5)
+    first = launch(backend)[0]["importer"]
+    if is_killed:
+        os.kill(first, signal.SIGKILL)
+    jobs.wait_for(lambda: is_gone(first))
+    (worker,) = launch(backend)
+    assert worker["importer"] not in (first, worker["pid"])
+
+
+def test_workers_die_with_their_template_and_that_is_an_error(launch, tmp_path):
+    def kill_template():
+        import library
+
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(library.IMPORTER, signal.SIGKILL)
+        signal.pause()
+
+    with pytest.raises(WorkerError, match="SIGKILL"):
+        launch(LocalBackend(keep_warm=5), kill_template)
+    jobs.wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())))
+
+
+def test_a_template_does_not_outlive_a_killed_driver(tmp_path):
+    (tmp_path / "library.py").write_text(LIBRARY)
+    program = """
+import os, sys
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.launch.dispatch import run_workers
+importer = lambda: __import__("library").IMPORTER
+options = {"mailbox_url": sys.argv[1], "storage_options": None, "preload": ["library"]}
+print(*run_workers(LocalBackend(), importer, (), **options), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    command = [sys.executable, "-c", program, tmp_path / "mail"]
+    driver = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert driver.returncode == -signal.SIGKILL, driver.stderr
+    jobs.wait_for(lambda: is_gone(int(driver.stdout)))
+
+
+@pytest.mark.parametrize("value", [-1, True, "60"])
+def test_keep_warm_must_be_seconds(value):
+    with pytest.raises(ValueError, match="keep_warm"):
+        LocalBackend(keep_warm=value)
