@@ -45,6 +45,8 @@ class PassQueue:
         self._changed = threading.Condition()
         self._items: deque[Any] = deque()
         self._taken = 0  # from the pass at the head of the queue
+        # Places go back to the thread several at a time, since each wake costs both sides the GIL.
+        self._withheld = 0
         self._epoch = 0
         self._wanted = False
         self._restart = False
@@ -117,15 +119,22 @@ class PassQueue:
             self._wait_until(lambda: self._items)
             item = self._items.popleft()
             self._taken = 0 if isinstance(item, _PassEnd) else self._taken + 1
-            self._changed.notify_all()
+            self._withheld += 1
+            if self._withheld >= self._size // 8:
+                self._free_places()
         logger.log(self._log_level, "%s: took an item, %d left in the queue", self._name, len(self._items))
         return item
+
+    def _free_places(self) -> None:
+        self._withheld = 0
+        self._changed.notify_all()
 
     def _drop_rest_of_pass(self) -> None:
         def end_is_queued() -> bool:
             return any(isinstance(item, _PassEnd) for item in self._items)
 
         with self._changed:
+            self._free_places()
             # Cutting the pass only at a full queue leaves its source in the same state on every run.
             self._wait_until(lambda: len(self._items) == self._size or end_is_queued())
             self._taken = 0
@@ -176,7 +185,7 @@ class PassQueue:
     def _wait_for_place(self) -> bool:
         """Return False if the consumer has given up the current pass."""
         with self._changed:
-            self._wait_until(lambda: len(self._items) < self._size)
+            self._wait_until(lambda: len(self._items) + self._withheld < self._size)
             restart, self._restart = self._restart, False
             return not restart
 

@@ -62,8 +62,10 @@ class Trainer:
         model = recipe.compiled()
         engine.adopt(model)
         datasets = Datasets(Layout(model, job, self.input_shapes, self.label_shapes))
+        # tf.data costs a step about a millisecond, and the loader prefetches without it.
+        is_wanted = job.data_module is not None or self.prefetch
         extra: dict[str, Any] = {
-            "make_dataset": datasets,
+            "make_dataset": datasets if is_wanted else None,
             "tensorflow_dataset_prefetch_buffer_size": self.prefetch,
         }
         train_feed, val_feed = opened.enter_context(

@@ -24,6 +24,7 @@ from horovod_spark_ext.launch.ticket import Ticket
 def main(gauge: int) -> None:
     process_tree.die_with_parent()
     faulthandler.enable()
+    _stop_preempting()
     progress.attach(gauge)
     ticket, placement = pickle.load(sys.stdin.buffer)
     os.environ.update(placement.rank_variables())  # A fork's template has no rank.
@@ -77,6 +78,17 @@ def _run(ticket: Ticket, placement: Placement) -> Any:
     gc.freeze()
     gc.enable()
     return fn(*args, **kwargs)
+
+
+def _stop_preempting() -> None:
+    """A thread that wakes then waits for a free core, or for its turn. Its share of the CPU is the same.
+
+    Gloo's socket thread spins while a sender holds a lock. If it has taken that sender's core, it spins for
+    a whole time slice, which is several times what a small allreduce needs.
+    """
+    with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy, and a sandbox may refuse.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _flush() -> None:
