@@ -16,11 +16,13 @@ from data_loaders.pools import Pool, StopSignal
 from data_loaders.read_plan import MAX_LANES, RowRange, Window
 from data_loaders.row_groups import Footers, changed_error
 from data_loaders.rows import Rows, take
+from data_loaders.scalar_blocks import alike_scalars, as_block
 
 _OPEN_GROUPS_BYTES = 512 << 20
 _OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
 _TASKS_AHEAD = 64
 _CACHE_LINE_BYTES = 64
+_FEW = 4
 
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
@@ -126,6 +128,8 @@ class WindowLoader:
         # on every value, so they are shuffled afterwards, a column at a time.
         wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
         self._scattered = wide - deferred
+        self._alike = alike_scalars(dataset)
+        self._in_blocks = {name for names in self._alike for name in names}
         self._pool = pool
         self._stop = stop
         self._report = report
@@ -138,9 +142,10 @@ class WindowLoader:
         rows: Rows = {
             name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
             for name, column in columns.items()
-            if name not in self._deferred
+            if name not in self._deferred and name not in self._in_blocks
         }
-        read = partial(self._read, rows, delivered)
+        blocks = [np.empty((len(names), size), columns[names[0]].dtype) for names in self._alike]
+        read = partial(self._read, rows, blocks, delivered)
         tasks = self._tasks(delivered.ranges)
         chunks = [chunk for some in self._pool.map(read, tasks, _TASKS_AHEAD) for chunk in some]
         if window.until is not None:
@@ -150,8 +155,13 @@ class WindowLoader:
         if delivered.places is not None:
             order = np.empty_like(delivered.places)
             order[delivered.places] = np.arange(size)
-            for name in columns.keys() - self._scattered:
+            for name in rows.keys() - self._scattered:
                 rows.update(take({name: rows[name]}, order))
+            for block in blocks:
+                for lines in np.array_split(block, _FEW):  # In parts, so as not to hold the window twice.
+                    lines[:] = lines.take(order, axis=1)
+        for names, block in zip(self._alike, blocks, strict=True):
+            rows.update(zip(names, block, strict=True))
         return {name: rows[name] for name in columns}
 
     def _tasks(self, ranges: list[RowRange]) -> Iterator[tuple[int, list[RowRange]]]:
@@ -174,7 +184,11 @@ class WindowLoader:
             yield offset, run
 
     def _read(
-        self, dense: dict[str, Array], delivered: _Delivered, task: tuple[int, list[RowRange]]
+        self,
+        dense: dict[str, Array],
+        blocks: list[Array],
+        delivered: _Delivered,
+        task: tuple[int, list[RowRange]],
     ) -> list[Rows]:
         offset, run = task
         group = run[0].group
@@ -187,21 +201,26 @@ class WindowLoader:
                 offset += chunk.num_rows
                 for name, target in dense.items():
                     where = places[span] if places is not None and name in self._scattered else span
-                    values = self._decode(name, chunk.column(name), group)
+                    values = self._decode(name, chunk, group)
                     target[where] = values if picked is None else values[picked]
-                    self._report.add(name, non_finite(values), chunk.num_rows)
+                for names, block in zip(self._alike, blocks, strict=True):
+                    if (lines := as_block(chunk, names)) is None:
+                        lines = np.stack([self._decode(name, chunk, group) for name in names])
+                    block[:, span] = lines if picked is None else lines[:, picked]
                 cells = {name: _widened(chunk.column(name)) for name in self._deferred}
                 deferred.append(cells if picked is None else take(cells, picked))
         if run[-1].continues:
             self._waiting[group, run[-1].stop] = cursor
         return deferred
 
-    def _decode(self, name: str, cells: pa.Array, group: int) -> Array:
+    def _decode(self, name: str, chunk: pa.RecordBatch, group: int) -> Array:
         try:
-            return self._dataset._decoder.decode(name, cells)
+            values = self._dataset._decoder.decode(name, chunk.column(name))
         except ValueError as error:
             path = self._dataset.paths[self._dataset._groups.file_of(group)]
             raise ValueError(f"{error} Found in {path}.") from None
+        self._report.add(name, non_finite(values), chunk.num_rows)
+        return values
 
 
 def _widened(cells: pa.Array) -> pa.Array:
