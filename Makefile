@@ -41,8 +41,11 @@ lint: .venv/all-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: java .venv/all-installed
-	$(BIN)/python -m benchmarks.fit
+bench: java .venv/all-installed .venv-peers/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	rm -f build/benchmarks/results.jsonl
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.report
 	$(BIN)/python -m benchmarks.staging
 	$(BIN)/python -m benchmarks.reading
 
@@ -82,4 +85,12 @@ $(BIN)/pip:
 
 .venv-classic/installed: horovod_spark_ext/install_horovod.py .venv-classic/packages
 	$(call build_horovod,.venv-classic)
+	touch $@
+
+# Horovod is fully optimised here, as a user's would be.
+.venv-peers/installed: benchmarks/requirements-peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -r $<
+	.venv-peers/bin/pip install --no-deps pytorch-lightning==1.5.9
+	.venv-peers/bin/python -m horovod_spark_ext.install_horovod
 	touch $@

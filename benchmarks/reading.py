@@ -1,4 +1,4 @@
-"""The reader's speed and memory, as a Markdown table: python -m benchmarks.reading [--small]
+"""The reader at scale, as a Markdown table: python -m benchmarks.reading [--small]
 
 It needs 3 GB in the temporary folder. The files are freshly written, so they come from the page cache.
 """
@@ -8,11 +8,10 @@ import multiprocessing
 import os
 import pickle
 import resource
-import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +28,6 @@ SCALAR_COLUMNS = 40
 HUGE_COLUMNS = 240
 FILES = 10
 ROW_GROUP_BYTES = 4 << 20  # as staging writes them
-REPEATS = 3
 RANKS = 1024
 
 
@@ -50,10 +48,10 @@ def vectors(rows: int) -> pa.Table:
     return pa.table({"features": features, "label": values[:rows]})
 
 
-def write_files(folder: Path, table: pa.Table, files: int) -> Path:
+def write_files(folder: Path, table: pa.Table, files: int, group_rows: int = 0) -> Path:
     """`files` names for one file. The reader does the same work as for distinct ones."""
     folder.mkdir()
-    group_rows = ROW_GROUP_BYTES * len(table) // table.nbytes
+    group_rows = group_rows or ROW_GROUP_BYTES * len(table) // table.nbytes
     pq.write_table(table, folder / "0.parquet", group_rows, use_dictionary=False)
     for index in range(1, files):
         os.link(folder / "0.parquet", folder / f"{index}.parquet")
@@ -88,43 +86,6 @@ def _peak_bytes() -> int:
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
-def through_loader(folder: Path) -> int:
-    """Three epochs through the estimators' default loader."""
-    from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
-
-    dataset = open_dataset(folder)
-    with BatchReader(dataset, batch_size=BATCH_SIZE) as reader:
-        loader = PytorchInfiniteAsyncDataLoader(
-            reader=reader,
-            batch_size=BATCH_SIZE,
-            shuffling_queue_capacity=0,
-            limit_step_per_epoch=dataset.num_rows // BATCH_SIZE,
-        )
-        steps = sum(1 for _ in range(3) for _ in loader)
-        loader.close_async_loader()
-    return steps * BATCH_SIZE
-
-
-def through_bare_loop(folder: Path) -> int:
-    """Three epochs of the least that gives tensors: whole row groups, shuffled only inside."""
-    import torch
-
-    generator, rows = np.random.default_rng(0), 0
-    for file in map(pq.ParquetFile, sorted(folder.iterdir()) * 3):
-        for group in map(file.read_row_group, range(file.num_row_groups)):
-            order = generator.permutation(len(group))
-            arrays = {}
-            for name, cells in zip(group.column_names, group.combine_chunks().to_batches()[0], strict=True):
-                values = (
-                    cells.values.to_numpy().reshape(-1, WIDTH) if name == "features" else cells.to_numpy()
-                )
-                arrays[name] = values[order]
-            for start in range(0, len(group), BATCH_SIZE):
-                batch = {name: torch.from_numpy(x[start : start + BATCH_SIZE]) for name, x in arrays.items()}
-                rows += len(batch[name])
-    return rows
-
-
 def planning(root: Path, scale: float) -> Iterator[tuple[str, str]]:
     """The CPU time of one rank, from the pickled dataset that it is sent to its first batch."""
     folder = root / "groups"
@@ -156,22 +117,9 @@ def planning(root: Path, scale: float) -> Iterator[tuple[str, str]]:
         yield what, f"{time.process_time() - began:.2f} s of CPU"
 
 
-def rate(read: Callable[[Path], int], folder: Path) -> float:
-    rates = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        rates.append(read(folder) / (time.perf_counter() - start))
-    return statistics.median(rates)
-
-
 def measurements(root: Path, scale: float) -> Iterator[tuple[str, str]]:
     part = vectors(int(100_000 * scale) // FILES)
     wide = write_files(root / "wide", part, FILES)
-    narrow = write_files(root / "narrow", scalars(int(1_000_000 * scale) // FILES), FILES)
-    for name, folder in ((f"{SCALAR_COLUMNS} scalar columns", narrow), (f"{WIDTH} float32 values", wide)):
-        yield f"{name}, reader and async loader", f"{rate(through_loader, folder):,.0f} rows/s"
-        yield f"{name}, bare Arrow loop", f"{rate(through_bare_loop, folder):,.0f} rows/s"
-
     base, tenfold = map(read_in_fresh_process, (wide, write_files(root / "tenfold", part, 10 * FILES)))
     for run in (base, tenfold):
         yield f"One pass over {run.rows:,} rows of {WIDTH} values", _cost(run)

@@ -1,14 +1,12 @@
-"""The frames and the network that `benchmarks.fit` times."""
+"""The workloads. Every contender imports this, so it needs neither this project nor a framework."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import nn
-
 EPOCHS = 3
 VALIDATION = 0.1
 WORKERS = 2
+HIDDEN = 64
 LEARNING_RATE = 0.001
 
 
@@ -17,20 +15,23 @@ class Workload:
     rows: int
     width: int
     batch_size: int
+    layout: str = "dense"  # Or "sparse", or "scalars".
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"c{index}" for index in range(self.width)] if self.layout == "scalars" else ["features"]
 
     @property
     def steps(self) -> int:
         return max(1, int(self.rows * (1 - VALIDATION)) // (self.batch_size * WORKERS))
-
-    def network(self) -> nn.Module:
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Linear(self.width, 64), nn.ReLU(), nn.Linear(64, 1))
 
 
 WORKLOADS = {
     "wide": Workload(100_000, 846, 256),
     "clicks": Workload(1_000_000, 39, 1024),
     "tiny": Workload(1024, 2, 32),
+    "scalars": Workload(200_000, 40, 256, "scalars"),
+    "sparse": Workload(50_000, 2000, 256, "sparse"),
 }
 
 

@@ -1,0 +1,115 @@
+"""Runs this project and its peers in turn, and adds each trial to a file that benchmarks.report reads."""
+
+import argparse
+import fnmatch
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import trial
+from benchmarks.estimators import OURS, UPSTREAM
+from benchmarks.sources import FEW_ROWS
+from benchmarks.workloads import WORKLOADS
+
+FRAMEWORKS = ("torch", "lightning", "keras")
+OUTPUT = trial.ROOT / "build" / "benchmarks"
+
+# How to make each folder of data, and the folder that this needs in turn.
+_SOURCES: dict[str, tuple[str, dict[str, Any], str | None]] = {
+    **{name: ("sources.frame", {"name": name}, None) for name in WORKLOADS},
+    **{name: ("sources.files", {"name": name}, None) for name in ("scalar-files", "vector-files", "images")},
+    f"wide-{OURS}": ("estimators.stage", {"name": "wide", "package": OURS}, "wide"),
+    f"wide-{UPSTREAM}": (
+        "estimators.stage",
+        {"name": "wide", "package": UPSTREAM, "python": trial.PEERS},
+        "wide",
+    ),
+    "wide-split": ("training.stage", {}, "wide"),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    source: str
+    function: str
+    arguments: dict[str, Any]
+
+
+def fits() -> Iterator[Trial]:
+    for name, workload in WORKLOADS.items():
+        is_dense = workload.layout == "dense"
+        for framework in FRAMEWORKS if is_dense else FRAMEWORKS[:1]:
+            given = {"name": name, "framework": framework}
+            ours = {**given, "package": OURS}
+            # Its Keras model scores some hundred rows a second.
+            few_rows = None if name not in ("wide", "clicks") else FEW_ROWS if framework == "keras" else ()
+            theirs = {**given, "package": UPSTREAM, "few_rows": few_rows, "python": trial.PEERS}
+            yield Trial(f"fit/{name}/{framework}/ours", name, "estimators.fit", ours)
+            yield Trial(f"fit/{name}/{framework}/horovod.spark", name, "estimators.fit", theirs)
+            if name == "tiny":
+                cold = {**ours, "keep_warm": 0, "few_rows": None}
+                yield Trial(f"fit/{name}/{framework}/ours, cold", name, "estimators.fit", cold)
+            if name == "tiny" or (is_dense and framework == "torch"):
+                yield Trial(f"fit/{name}/{framework}/floor", name, "floors.fit", given)
+        if name in ("wide", "clicks"):
+            yield Trial(f"fit/{name}/torch/by hand", name, "by_hand.fit", {"name": name})
+            yield Trial(f"arrays/{name}/ours", name, "by_hand.score_arrays", {"name": name})
+
+
+def loaders() -> Iterator[Trial]:
+    sizes = {"scalar-files": 5_000_000, "vector-files": 500_000, "staged": 500_000, "images": 30_000}
+    for case, rows in sizes.items():
+        for who, package in (("ours", OURS), ("petastorm", UPSTREAM), ("decoding", OURS)):
+            source = f"wide-{package}" if case == "staged" else case
+            python = {"python": trial.PEERS} if package == UPSTREAM else {}
+            if (case, who) != ("images", "decoding"):
+                yield Trial(
+                    f"loader/{case}/{who}", source, f"loaders.{who}", {"name": source, "rows": rows, **python}
+                )
+
+
+def training() -> Iterator[Trial]:
+    ways = {"streaming": {}, "cached": {"inmemory_cache_all": True}, "slow store": {"is_slow": True}}
+    for framework in FRAMEWORKS:
+        given = {"framework": framework}
+        yield Trial(f"training/{framework}/floor", "wide-split", "training.floor", given)
+        for way, params in ways.items():
+            yield Trial(f"training/{framework}/{way}", "wide-split", "training.throughput", given | params)
+    for name, copies, epochs in (("20 epochs", 1, 20), ("ten times the rows", 10, 1)):
+        yield Trial(f"memory/{name}", "wide-split", "training.memory", {"copies": copies, "epochs": epochs})
+
+
+def provide(source: str, data: Path) -> None:
+    function, arguments, needed = _SOURCES[source]
+    if not (data / source).exists():
+        if needed is not None:
+            provide(needed, data)
+        trial.run(function, data=str(data), **arguments)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'fit/wide/*' or '*/ours'")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--results", type=Path, default=OUTPUT / "results.jsonl")
+    options = parser.parse_args()
+    every = [*fits(), *loaders(), *training()]
+    chosen = [each for each in every if any(fnmatch.fnmatch(each.name, p) for p in options.patterns)]
+    if not chosen:
+        parser.error(f"no trial matches. They are: {', '.join(each.name for each in every)}")
+    (data := OUTPUT / "data").mkdir(parents=True, exist_ok=True)
+    for each in chosen * options.repeats:
+        provide(each.source, data)
+        seconds, result = trial.timed(lambda t: trial.run(t.function, data=str(data), **t.arguments), each)
+        with options.results.open("a") as file:
+            print(json.dumps({"trial": each.name, **result}), file=file)
+        shown = ", ".join(f"{name} {value:.4g}" for name, value in result.items())
+        print(f"{each.name} ({seconds:.0f} s): {shown}", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main()

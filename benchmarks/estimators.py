@@ -1,0 +1,98 @@
+"""One program for this project's estimators and for horovod.spark's, but for the import."""
+
+import importlib
+import shutil
+from typing import Any
+
+from benchmarks.trial import run_out, session, timed
+from benchmarks.workloads import EPOCHS, HIDDEN, LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
+
+OURS, UPSTREAM = "horovod_spark_ext", "horovod.spark"
+
+
+def fit(
+    data: str, name: str, package: str, framework: str, folder: str, few_rows: Any = (), **options: Any
+) -> dict[str, Any]:
+    """With `few_rows`, two sizes, the time of `transform` is extrapolated. With None it is not taken."""
+    spark, workload = session(), WORKLOADS[name]
+    df = spark.read.parquet(f"{data}/{name}")
+    result = {}
+    for which in ("first", "second"):
+        fitter = estimator(package, framework, workload, folder, backend=_backend(package, options))
+        result[which], model = timed(fitter.setRunId(which).fit, df)
+        if package == OURS:
+            result |= {f"{which} {part}": seconds for part, seconds in model.getTimings().items()}
+    result["loss"] = final_loss(framework, model)
+    if few_rows:
+        frames = [spark.read.parquet(f"{data}/{name}-{rows}") for rows in (few_rows[0], *few_rows)]
+        _, few, more = (timed(run_out, model.transform(each))[0] for each in frames)
+        slope = (more - few) / (few_rows[1] - few_rows[0])
+        result |= {"transform": few + slope * (workload.rows - few_rows[0]), "extrapolated": 1}
+    elif few_rows is not None:
+        result["transform"], _ = timed(lambda: run_out(model.transform(df)))
+    return result
+
+
+def stage(data: str, name: str, package: str, folder: str) -> dict[str, Any]:
+    """Leaves the package's own staging of the frame beside it."""
+    store = _module(package, "common.store").Store.create(folder)
+    df = session().read.parquet(f"{data}/{name}")
+    with _module(package, "common.util").prepare_data(WORKERS, store, df, ["label"], ["features"]) as index:
+        shutil.copytree(store.get_train_data_path(index).removeprefix("file://"), f"{data}/{name}-{package}")
+    return {}
+
+
+def estimator(package: str, framework: str, workload: Workload, folder: str, **params: Any) -> Any:
+    params = {
+        "feature_cols": workload.columns,
+        "label_cols": ["label"],
+        "store": _module(package, "common.store").Store.create(folder),
+        "batch_size": workload.batch_size,
+        "epochs": EPOCHS,
+        "validation": VALIDATION,
+        "verbose": 0,
+        **({"compress_sparse_cols": True} if workload.layout == "sparse" else {}),
+        **params,
+    }
+    estimators = _module(package, framework)
+    if framework == "keras":
+        keras = importlib.import_module("keras" if package == OURS else "tensorflow.keras")
+        model, optimizer = keras_network(keras, workload.width)
+        return estimators.KerasEstimator(model=model, optimizer=optimizer, loss="mse", **params)
+    params["input_shapes"] = [[-1, workload.width // len(workload.columns)]] * len(workload.columns)
+    if framework == "lightning":
+        from benchmarks.lightning_module import Regression
+
+        return estimators.TorchEstimator(model=Regression(workload.width), **params)
+    import torch
+
+    from benchmarks.networks import Network
+
+    network = Network(workload.width)
+    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE)
+    return estimators.TorchEstimator(model=network, optimizer=optimizer, loss=torch.nn.MSELoss(), **params)
+
+
+def keras_network(keras: Any, width: int) -> tuple[Any, Any]:
+    keras.utils.set_random_seed(0)
+    features = keras.Input((width,), name="features")
+    model = keras.Model(features, keras.layers.Dense(1)(keras.layers.Dense(HIDDEN, "relu")(features)))
+    return model, keras.optimizers.Adam(LEARNING_RATE)
+
+
+def final_loss(framework: str, model: Any) -> float:
+    history = model.getHistory()
+    if framework == "torch":
+        return float(history[-1]["validation"]["loss"])
+    return float(history["val_loss"][-1] if framework == "keras" else history["val_loss"])
+
+
+def _backend(package: str, options: dict[str, Any]) -> Any:
+    if package == UPSTREAM:
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1")
+        options = {"env": threads, "use_gloo": True, "nics": {"lo"}, "verbose": 0}
+    return _module(package, "common.backend").SparkBackend(WORKERS, **options)
+
+
+def _module(package: str, name: str) -> Any:
+    return importlib.import_module(f"{package}.{name}")

@@ -1,0 +1,88 @@
+"""One rank of a framework's own training on arrays in memory. It prints the seconds of its epochs."""
+
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
+
+
+def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+    import torch
+    from torch import distributed, nn
+
+    from benchmarks.networks import Network
+
+    distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=WORKERS)
+    network = nn.parallel.DistributedDataParallel(Network(workload.width))
+    optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE * WORKERS)
+    x, y, trained = torch.from_numpy(x), torch.from_numpy(y)[:, None], workload.steps * workload.batch_size
+    began = time.perf_counter()
+    for _ in range(epochs):
+        for rows in torch.randperm(trained).split(workload.batch_size):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(network(x.index_select(0, rows)), y[rows]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for start in range(trained, len(x), workload.batch_size):
+                rows = slice(start, start + workload.batch_size)
+                nn.functional.mse_loss(network.module(x[rows]), y[rows])
+    return time.perf_counter() - began
+
+
+def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+    import pytorch_lightning as pl
+    import torch
+    from torch.utils.data import DataLoader
+
+    from benchmarks.lightning_module import Regression
+
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    torch.distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=WORKERS)
+    x, y, trained = torch.from_numpy(x), torch.from_numpy(y), workload.steps * workload.batch_size
+    train, val = (
+        DataLoader(
+            rows.split(workload.batch_size),
+            None,
+            collate_fn=lambda some: {"features": x.index_select(0, some), "label": y[some]},
+        )
+        for rows in (torch.randperm(trained), torch.arange(trained, len(x)))
+    )
+    bare = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "use_distributed_sampler"), False
+    )
+    trainer = pl.Trainer(strategy="ddp", devices=WORKERS, max_epochs=epochs, num_sanity_val_steps=0, **bare)
+    module = Regression(workload.width)
+    starts = []
+    module.on_train_start = lambda: starts.append(time.perf_counter())
+    trainer.fit(module, train, val)
+    return time.perf_counter() - starts[0]
+
+
+def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+    """Each process trains alone, so no gradient travels."""
+    import keras
+
+    from benchmarks.estimators import keras_network
+
+    model, optimizer = keras_network(keras, workload.width)
+    model.compile(optimizer, "mse")
+    began = time.perf_counter()
+    model.fit(x, y, workload.batch_size, epochs, verbose=0, validation_split=VALIDATION)
+    return time.perf_counter() - began
+
+
+def main(framework: str, name: str, epochs: str, rank: str, meeting_file: str) -> None:
+    os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
+    workload = WORKLOADS[name]
+    x = np.random.default_rng(int(rank)).random((workload.rows // WORKERS, workload.width), np.float32) - 0.5
+    train = {"torch": ddp, "lightning": lightning, "keras": keras_fit}[framework]
+    print(train(workload, int(epochs), int(rank), meeting_file, x, x[:, 0] - x[:, 1]), flush=True)
+    os._exit(0)  # As our workers do, since unloading a framework takes a second.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

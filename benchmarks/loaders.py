@@ -1,0 +1,60 @@
+"""Rows a second from Parquet to tensors, with two reader threads. The clock starts before a file is open."""
+
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import torch  # noqa: F401  Before any clock starts.
+
+BATCH_SIZE = 256
+SHUFFLED_ROWS = 50_000
+THREADS = 2
+
+
+def ours(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+    from data_loaders import BatchReader, open_dataset
+    from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
+
+    began = time.perf_counter()
+    window = None if name == "images" else SHUFFLED_ROWS
+    reader = BatchReader(open_dataset(f"{data}/{name}"), batch_size=BATCH_SIZE, shuffle_buffer_size=window)
+    loader = PytorchInfiniteAsyncDataLoader(reader=reader, batch_size=BATCH_SIZE, shuffling_queue_capacity=0)
+    return _rate(loader, rows, began)
+
+
+def petastorm(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+    from petastorm import make_batch_reader, make_reader
+    from petastorm.pytorch import BatchedDataLoader, DataLoader
+
+    began, url = time.perf_counter(), Path(data, name).as_uri()
+    if name == "images":  # A buffer would hold them decoded, so only their row groups are shuffled.
+        reader = make_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=True)
+        return _rate(DataLoader(reader, BATCH_SIZE), rows, began)
+    reader = make_batch_reader(url, workers_count=THREADS, num_epochs=None)
+    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=SHUFFLED_ROWS), rows, began)
+
+
+def decoding(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+    """pyarrow alone: no shuffle, no batches and no tensors."""
+
+    def read(path: Path) -> int:
+        file = pq.ParquetFile(path)
+        return sum(len(file.read_row_group(n, use_threads=False)) for n in range(file.num_row_groups))
+
+    began, done = time.perf_counter(), 0
+    with ThreadPoolExecutor(THREADS) as pool:
+        while done < rows:
+            done += sum(pool.map(read, Path(data, name).glob("*.parquet")))
+    return {"rate": done / (time.perf_counter() - began)}
+
+
+def _rate(batches: Iterable[dict[str, Any]], rows: int, began: float) -> dict[str, Any]:
+    done = 0
+    for batch in batches:
+        done += len(next(iter(batch.values())))
+        if done >= rows:
+            break
+    return {"rate": done / (time.perf_counter() - began)}

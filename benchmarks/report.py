@@ -1,0 +1,216 @@
+"""Medians and ratios of the trials in a results file, as Markdown tables and a chart."""
+
+import argparse
+import json
+import math
+import platform
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.__main__ import FRAMEWORKS, OUTPUT
+from benchmarks.workloads import WORKLOADS
+
+TITLES = {"torch": "PyTorch", "lightning": "Lightning", "keras": "Keras"}
+_LOADER_CASES = {
+    "scalar-files": "40 scalar columns",
+    "vector-files": "846 float32 values",
+    "staged": "Each one's own staging of wide",
+    "images": "JPEG, 128 x 128",
+}
+_PARTS = ("staging", "start", "data", "compute", "checkpoints")
+_LARGE = ("wide", "clicks")
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.trials: dict[str, list[dict[str, float]]] = defaultdict(list)
+        for record in map(json.loads, path.read_text().splitlines()):
+            self.trials[record.pop("trial")].append(record)
+
+    def __call__(self, trial: str, measure: str) -> float:
+        """The median, or NaN if it was not measured."""
+        values = [each[measure] for each in self.trials.get(trial, ()) if measure in each]
+        return statistics.median(values) if values else math.nan
+
+
+class Target(NamedTuple):
+    measure: str
+    least: float
+    ratios: dict[str, float]  # Above 1 is in our favour.
+
+
+def targets(of: Results) -> Iterator[Target]:
+    def faster(measure: str, peer: str, names: Iterable[str] = _LARGE) -> dict[str, float]:
+        return {
+            f"{name} {TITLES[each]}": of(f"fit/{name}/{peer.format(each)}", measure)
+            / of(f"fit/{name}/{each}/ours", measure)
+            for name in names
+            for each in FRAMEWORKS
+        }
+
+    def rates(way: str, base: str) -> dict[str, float]:
+        return {
+            TITLES[each]: of(f"training/{each}/{way}", "rate") / of(f"training/{base.format(each)}", "rate")
+            for each in FRAMEWORKS
+        }
+
+    yield Target("First fit, against horovod.spark", 4, faster("first", "{}/horovod.spark"))
+    yield Target("First fit, against PyTorch by hand", 1, faster("first", "torch/by hand"))
+    yield Target("Second fit, against horovod.spark", 3.5, faster("second", "{}/horovod.spark"))
+    cold = {
+        TITLES[each]: of(f"fit/tiny/{each}/floor", "second") / of(f"fit/tiny/{each}/ours, cold", "second")
+        for each in FRAMEWORKS
+    }
+    yield Target("Fixed cost from cold, against a bare stage", 0.8, cold)
+    yield Target("Fixed cost from warm, against a bare stage", 0.8, faster("second", "{}/floor", ["tiny"]))
+    yield Target("transform, against horovod.spark", 15, faster("transform", "{}/horovod.spark"))
+    arrays = "transform of arrays"
+    scoring = {
+        each: of(f"fit/{each}/torch/by hand", arrays) / of(f"arrays/{each}/ours", arrays) for each in _LARGE
+    }
+    yield Target("transform, against predict_batch_udf", 1, scoring)
+    for case, least in (("scalar-files", 4), ("vector-files", 6), ("staged", 15)):
+        ratio = of(f"loader/{case}/ours", "rate") / of(f"loader/{case}/petastorm", "rate")
+        yield Target("Loader, against Petastorm", least, {_LOADER_CASES[case]: ratio})
+    for way, least in (("streaming", 0.8), ("cached", 0.95)):
+        floors = rates(way, "{}/floor")
+        floors["Lightning, against bare DDP"] = rates(way, "torch/floor")["Lightning"]
+        yield Target(f"Training {way}, against arrays in memory", least, floors)
+    yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
+
+
+def tables(of: Results) -> Iterator[str]:
+    def cases(target: Target, *, met: bool) -> str:
+        chosen = {name: ratio for name, ratio in target.ratios.items() if not math.isnan(ratio)}
+        return "; ".join(f"{name} {_short(r)}" for name, r in chosen.items() if (r >= target.least) == met)
+
+    yield _table(
+        ["Speed", "Target", "Met", "Missed"],
+        (
+            [each.measure, f"{each.least:g}", cases(each, met=True), cases(each, met=False)]
+            for each in targets(of)
+        ),
+    )
+    fits = [name for each in WORKLOADS for name in of.trials if name.startswith(f"fit/{each}/")]
+    yield _table(
+        ["Seconds", "First fit", "Second fit", "`transform`", "Final `val_loss`"],
+        (
+            [
+                _label(name),
+                *(_cell(of(name, each), ".1f") for each in ("first", "second")),
+                "about " * (of(name, "extrapolated") == 1) + _cell(of(name, "transform"), ",.1f"),
+                _cell(of(name, "loss"), ".2g"),
+            ]
+            for name in fits
+        ),
+    )
+    yield _table(
+        ["Seconds of a first fit", *(f"`{part}`" for part in _PARTS)],
+        (
+            [
+                _label(name.removesuffix("/ours")),
+                *(_cell(of(name, f"first {part}"), ".1f") for part in _PARTS),
+            ]
+            for name in fits
+            if name.endswith("/ours") and name.split("/")[1] in _LARGE
+        ),
+    )
+    yield _table(
+        ["Rows a second", "Ours", "Petastorm", "pyarrow decoding alone"],
+        (
+            [title, *(_rate(of(f"loader/{case}/{who}", "rate")) for who in ("ours", "petastorm", "decoding"))]
+            for case, title in _LOADER_CASES.items()
+        ),
+    )
+    ways = ("floor", "streaming", "cached", "slow store")
+    yield _table(
+        ["Rows a second (final `val_loss`)", "Arrays in memory", "Streaming", "Cached", "Slow store"],
+        ([TITLES[each], *(_trained(of, f"training/{each}/{way}") for way in ways)] for each in FRAMEWORKS),
+    )
+    yield _table(
+        ["A Lightning worker's peak, MiB", "After the first epoch", "After the last"],
+        (
+            [
+                name.removeprefix("memory/"),
+                *(_cell(of(name, f"{each} peak"), ",.0f") for each in ("first", "last")),
+            ]
+            for name in of.trials
+            if name.startswith("memory/")
+        ),
+    )
+
+
+def chart(of: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 3.4), layout="constrained")
+    cases = [(name, each) for name in _LARGE for each in FRAMEWORKS]
+    panels = figure.subplots(1, 3, sharey=True)
+    for axes, (measure, title) in zip(
+        panels, {"first": "First fit", "second": "Second fit", "transform": "transform"}.items(), strict=True
+    ):
+        for shift, who, colour in ((-0.2, "horovod.spark", "#9aa0a6"), (0.2, "ours", "#1a66c2")):
+            seconds = [of(f"fit/{name}/{each}/{who}", measure) for name, each in cases]
+            label = "horovod-spark-ext" if who == "ours" else who
+            bars = axes.barh([n + shift for n in range(len(cases))], seconds, 0.4, color=colour, label=label)
+            axes.bar_label(bars, [_short(each) for each in seconds], padding=2, fontsize=8)
+        is_log = measure == "transform"
+        axes.set(title=title, xlabel="seconds" + ", log scale" * is_log, xscale="log" if is_log else "linear")
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(cases)), [f"{name}, {TITLES[each]}" for name, each in cases])
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def _label(trial: str) -> str:
+    return ", ".join(TITLES.get(each, each) for each in trial.split("/")[1:])
+
+
+def _cell(value: float, form: str) -> str:
+    return "" if math.isnan(value) else format(value, form)
+
+
+def _short(value: float) -> str:
+    return _cell(value, ",.0f" if value >= 20 else ".1f" if value >= 2 else ".2f")
+
+
+def _rate(value: float) -> str:
+    return _cell(float(f"{value:.3g}"), ",.0f")
+
+
+def _trained(of: Results, trial: str) -> str:
+    loss = _cell(of(trial, "loss"), ".2g")
+    return _rate(of(trial, "rate")) + (loss and f" ({loss})")
+
+
+def _table(head: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
+    parser.add_argument("--results", type=Path, default=OUTPUT / "results.jsonl")
+    parser.add_argument("--chart", type=Path, default=OUTPUT / "benchmarks.png")
+    options = parser.parse_args()
+    results = Results(options.results)
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory, runs = psutil.virtual_memory().total / 2**30, min(map(len, results.trials.values()))
+    print(
+        f"{psutil.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB.",
+        end=" ",
+    )
+    print(f"Medians of {runs} or more runs.", *tables(results), sep="\n\n")
+    chart(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()
