@@ -3,9 +3,11 @@
 import argparse
 import fnmatch
 import json
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +47,12 @@ def fits() -> Iterator[Trial]:
         for framework in FRAMEWORKS if is_dense else FRAMEWORKS[:1]:
             given = {"name": name, "framework": framework}
             ours = {**given, "package": OURS}
-            # Its Keras model scores some hundred rows a second.
-            few_rows = None if name not in ("wide", "clicks") else FEW_ROWS if framework == "keras" else ()
+            # Its Keras model scores some hundred rows a second. Its Lightning model scores as PyTorch's does.
+            few_rows = {"torch": (), "keras": FEW_ROWS}.get(framework) if name in ("wide", "clicks") else None
             theirs = {**given, "package": UPSTREAM, "few_rows": few_rows, "python": trial.PEERS}
             yield Trial(f"fit/{name}/{framework}/ours", name, "estimators.fit", ours)
-            yield Trial(f"fit/{name}/{framework}/horovod.spark", name, "estimators.fit", theirs)
+            if name != "tiny" or framework == "torch":
+                yield Trial(f"fit/{name}/{framework}/horovod.spark", name, "estimators.fit", theirs)
             if name == "tiny":
                 cold = {**ours, "keep_warm": 0, "few_rows": None}
                 yield Trial(f"fit/{name}/{framework}/ours, cold", name, "estimators.fit", cold)
@@ -77,6 +80,8 @@ def training() -> Iterator[Trial]:
     for framework in FRAMEWORKS:
         given = {"framework": framework}
         yield Trial(f"training/{framework}/floor", "wide-split", "training.floor", given)
+        if framework == "torch":
+            yield Trial("training/torch/tuned floor", "wide-split", "training.floor", given | {"tuned": True})
         for way, params in ways.items():
             yield Trial(f"training/{framework}/{way}", "wide-split", "training.throughput", given | params)
     for name, copies, epochs in (("20 epochs", 1, 20), ("ten times the rows", 10, 1)):
@@ -102,13 +107,21 @@ def main() -> None:
     if not chosen:
         parser.error(f"no trial matches. They are: {', '.join(each.name for each in every)}")
     (data := OUTPUT / "data").mkdir(parents=True, exist_ok=True)
+    failed = []
     for each in chosen * options.repeats:
         provide(each.source, data)
-        seconds, result = trial.timed(lambda t: trial.run(t.function, data=str(data), **t.arguments), each)
+        try:
+            seconds, result = trial.timed(partial(trial.run, each.function, data=str(data), **each.arguments))
+        except (RuntimeError, subprocess.TimeoutExpired) as error:  # The hours of other trials still count.
+            print(error, file=sys.stderr, flush=True)
+            failed.append(each.name)
+            continue
         with options.results.open("a") as file:
             print(json.dumps({"trial": each.name, **result}), file=file)
         shown = ", ".join(f"{name} {value:.4g}" for name, value in result.items())
         print(f"{each.name} ({seconds:.0f} s): {shown}", file=sys.stderr, flush=True)
+    if failed:
+        sys.exit(f"These trials failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

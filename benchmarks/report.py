@@ -81,6 +81,7 @@ def targets(of: Results) -> Iterator[Target]:
     for way, least in (("streaming", 0.8), ("cached", 0.95)):
         floors = rates(way, "{}/floor")
         floors["Lightning, against bare DDP"] = rates(way, "torch/floor")["Lightning"]
+        floors["PyTorch, against DDP scheduled as ours"] = rates(way, "torch/tuned floor")["PyTorch"]
         yield Target(f"Training {way}, against arrays in memory", least, floors)
     yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
 

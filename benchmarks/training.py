@@ -1,5 +1,6 @@
 """Rows a second and memory while workers train on wide, once its rows are staged."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -43,7 +44,10 @@ def throughput(
     return {"rate": ROWS / sum(parts.values()), "loss": model.getEpochMetrics()[-1]["val_loss"], **parts}
 
 
-def floor(data: str, framework: str, folder: str) -> dict[str, Any]:
+def floor(data: str, framework: str, folder: str, tuned: bool = False) -> dict[str, Any]:
+    """If `tuned`, with the scheduling policy that our workers choose for themselves."""
+    if tuned:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     command = [sys.executable, "-m", "benchmarks.in_memory", framework, "wide", str(EPOCHS)]
     ranks = [
         subprocess.Popen([*command, str(rank), f"{folder}/meeting"], stdout=subprocess.PIPE)

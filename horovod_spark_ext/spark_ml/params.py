@@ -281,7 +281,7 @@ class EstimatorParams(ColumnParams):
     continuous_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
     categorical_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
     tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
-        "Batches that `tf.data` prefetches for Keras; 0 lets it choose.", checks.whole(0), default=0
+        "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0
     )
 
     def getMetrics(self) -> Any:
