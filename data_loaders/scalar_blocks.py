@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
+from data_loaders.compat import column_lines
 from data_loaders.dataset import Dataset
 from data_loaders.decoding import non_finite
 
@@ -25,10 +26,5 @@ def alike_scalars(dataset: Dataset) -> list[list[str]]:
 
 def as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
     """A line for each column. None if they hold a null, NaN or infinity, which are reported by column."""
-    if not hasattr(chunk, "to_tensor"):  # Before pyarrow 16.
-        return None
-    try:
-        block: Array = chunk.select(names).to_tensor(row_major=False).to_numpy().T
-    except pa.ArrowTypeError:
-        return None
-    return None if any(non_finite(block)) else block
+    block = column_lines(chunk.select(names))
+    return None if block is None or any(non_finite(block)) else block

@@ -42,7 +42,7 @@ def pytest_collection_finish():
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup():
     # It changes with every test, and workers start warm only in the environment of an earlier fit.
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    os.environ["PYTEST_CURRENT_TEST"] = "pytest"
 
 
 pytest_pyfunc_call = pytest_fixture_setup

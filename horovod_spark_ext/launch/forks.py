@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import IO, NoReturn
+from typing import IO, NoReturn, TextIO
 
 
 class Fork(ABC):
@@ -73,6 +74,8 @@ def become(main: Callable[[], object], streams: Sequence[int], closing: Sequence
             os.dup2(descriptor, number)
         for descriptor in (*streams, *closing):
             os.close(descriptor)
+        sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
+        vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
         main()
         code = 0
     except SystemExit as leaving:  # As from a fork that the user's code has made.
@@ -82,3 +85,9 @@ def become(main: Callable[[], object], streams: Sequence[int], closing: Sequence
         sys.stderr.flush()
     finally:
         os._exit(code)
+
+
+def _reopened(stream: TextIO) -> TextIO:
+    """The old object remembers whether its file could seek, and a pipe cannot."""
+    raw = io.FileIO(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)

@@ -24,6 +24,8 @@ from horovod_spark_ext.launch.warm import READY, STATUS_FORMAT
 
 
 def main(owner: int, idle_seconds: float, modules: list[str]) -> None:
+    if os.getppid() != owner:  # The executable is a wrapper, so the owner's end would go unseen.
+        return
     gc.disable()
     for name in ("fsspec", *modules):
         with contextlib.suppress(ModuleNotFoundError):  # A worker that needs it will say so.
@@ -59,6 +61,7 @@ def _supervise(status: int) -> None:
     os.setsid()
     _report(status, os.getpid())  # Only now is that the id of a group which the owner can kill.
     os.close(status)
+    del sys.argv[1:]  # A user's module may parse them.
     importlib.invalidate_caches()
     supervisor.main(worker.main)
 

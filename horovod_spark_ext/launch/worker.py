@@ -28,6 +28,8 @@ def main(gauge: int) -> None:
     progress.attach(gauge)
     ticket, placement = pickle.load(sys.stdin.buffer)
     os.environ.update(placement.rank_variables())  # A fork's template has no rank.
+    if "numpy.random" in sys.modules:  # Its forks would all draw the same numbers.
+        sys.modules["numpy.random"].seed()
     pid, code = os.getpid(), 1
     try:
         result = _run(ticket, placement)

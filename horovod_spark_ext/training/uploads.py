@@ -52,7 +52,7 @@ _backlog: ContextVar[_Backlog | None] = ContextVar("upload_backlog", default=Non
 
 @contextlib.contextmanager
 def in_background() -> Iterator[None]:
-    """Within the block, ``submit`` does not wait. All is written by its end, even after an exception."""
+    """Within the block, ``submit`` does not wait. All is written by its end, even after its own error."""
     executor = ThreadPoolExecutor(1, "upload")
     token = _backlog.set(_Backlog(executor))
     try:

@@ -24,6 +24,7 @@ class Framework:
             "random_seed": 0,
             "verbose": 0,
             "collective": os.environ.get("TEST_COLLECTIVE"),
+            "reader_engine": os.environ.get("TEST_READER"),
         }
         if "num_proc" not in params:
             defaults["backend"] = InDriver()

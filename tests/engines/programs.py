@@ -44,3 +44,22 @@ def ranks_on_hosts(hosts):
         hvd.init()
         count = hvd.allreduce(torch.ones(()), op=hvd.Sum).item()
         return hvd.rank(), hvd.local_rank(), hvd.local_size(), hvd.cross_rank(), hvd.cross_size(), count
+
+
+def compressed_means(gradient):
+    """Three updates in which each rank has this gradient. The first goes the plain way."""
+    import horovod.torch as hvd
+    import torch
+
+    from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives, OverlappingAverager
+
+    hvd.init()
+    weight, means = torch.nn.Parameter(torch.zeros(len(gradient))), []
+    averager = OverlappingAverager(HorovodCollectives(hvd, 60), [weight], 1, half=True, sparse=[])
+    for _ in range(3):
+        weight.grad = None
+        (weight @ torch.tensor(gradient)).backward()
+        averager.average([weight])
+        means.append(weight.grad.tolist())
+    assert averager._own
+    return means

@@ -1,6 +1,7 @@
 """On real Horovod: `make test-horovod` and `make test-classic` run this."""
 
 import gc
+import importlib
 import json
 import os
 import subprocess
@@ -19,7 +20,7 @@ import horovod_spark_ext
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from tests.contract import loaders
-from tests.contract.frameworks import FRAMEWORKS, Lightning, Torch, numpy_sgd
+from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, numpy_sgd
 from tests.engines import programs
 from tests.lightning_api.modules import Regression
 
@@ -70,6 +71,42 @@ def test_a_lightning_module_and_its_callbacks_may_call_horovod(regression):
         estimator = Lightning().estimator(model=Sums(), callbacks=[Averages()], **params)
         [epoch] = estimator.fit_on_parquet(**regression.paths).getEpochMetrics()
         assert (epoch["total"], epoch["squared_mean"]) == expected
+
+
+def test_a_plain_module_may_call_horovod_in_every_step(regression):
+    class Sums(torch.nn.Linear):
+        def forward(self, x):
+            if self.training and torch.is_grad_enabled() and horovod_spark_ext.size() == 2:
+                import horovod.torch as hvd
+
+                self.total += hvd.allreduce(torch.tensor(hvd.rank() + 1.0), op=hvd.Sum, name="mine")
+            return super().forward(x)
+
+    network = Sums(3, 1)
+    network.total = torch.zeros(())
+    optimizer = torch.optim.SGD(network.parameters(), 0.01)
+    estimator = Torch().estimator(model=network, optimizer=optimizer, backend=LocalBackend(2))
+    assert estimator.fit_on_parquet(**regression.paths).getModel().total == 3 * (1 + 2)
+
+
+def test_a_keras_callback_may_call_horovod(regression):
+    import keras
+
+    name = f"horovod.{Keras().estimator()._tensor_library()}"
+
+    class Sums(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            hvd = importlib.import_module(name)
+            logs["total"] = float(hvd.allreduce(keras.ops.convert_to_tensor(hvd.rank() + 1.0), op=hvd.Sum))
+
+    model = Keras().estimator(callbacks=[Sums()], backend=LocalBackend(2)).fit_on_parquet(**regression.paths)
+    assert model.getEpochMetrics()[0]["total"] == 3
+
+
+def test_distributed_optimizer_sends_sixteen_bits_when_asked():
+    # Estimators choose this way only on GPUs. The sum, 100,000, is beyond a 16-bit float.
+    expected = [[float(np.float16(25_000.5)) * 2, float(np.float16(0.05)) * 2]] * 3
+    assert LocalBackend(2).run(programs.compressed_means, ([50_001.0, 0.1],)) == [expected] * 2
 
 
 def test_distributed_optimizer_takes_the_gradients_that_it_can_and_the_weights_are_the_same(
@@ -160,6 +197,13 @@ def test_the_strategy_trains_under_horovodrun_with_no_spark(regression, tmp_path
     assert found[0]["label_sum"] == pytest.approx(regression.y.sum(), rel=1e-5)
     batches = np.arange(24).reshape(4, 6).tolist()
     np.testing.assert_allclose(found[0]["manual"], numpy_sgd(batches, regression.x, regression.y), atol=1e-5)
+
+
+def test_horovods_own_store_is_refused_with_the_name_to_import(tmp_path):
+    from horovod.spark.common.store import Store as Theirs
+
+    with pytest.raises(ValueError, match=r"from horovod_spark_ext\.common\.store"):
+        Torch().estimator(store=Theirs.create(str(tmp_path)))
 
 
 def test_horovods_own_compression_is_taken_and_its_backend_refused(regression):

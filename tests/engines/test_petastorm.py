@@ -78,10 +78,13 @@ def test_every_estimator_trains_on_petastorms_rows_and_validates_exactly(framewo
     assert [(call["num_epochs"], call["shard_count"]) for call in calls] == [(None, 1)] * 2
 
 
-def test_two_workers_on_uneven_row_groups_stay_in_step_and_validate_exactly(regression, store, tmp_path):
+@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
+def test_two_workers_on_uneven_row_groups_stay_in_step_and_validate_exactly(
+    framework, regression, store, tmp_path
+):
     loader, take = loaders.recording(tmp_path)
     val_path = write_rows(tmp_path / "val", [[4, 1]], x=regression.val_x, y=regression.val_y)
-    estimator = Torch().estimator(
+    estimator = framework.estimator(
         reader_engine="petastorm",
         backend=LocalBackend(2),
         store=store,
@@ -96,7 +99,7 @@ def test_two_workers_on_uneven_row_groups_stay_in_step_and_validate_exactly(regr
         )
     first, second = (take("train", rank)[:6] for rank in (0, 1))
     assert (set(flat(first)), set(flat(second))) == (set(range(24)) - {20}, {20})
-    weights = Torch().weights(model.getModel())
+    weights = framework.weights(model.getModel())
     steps = [one + other for one, other in zip(first, second, strict=True)]
     np.testing.assert_allclose(weights, numpy_sgd(steps, regression.x, regression.y, lr=2 * LR), atol=1e-5)
     expected = squared_errors(weights, regression.val_x, regression.val_y).mean()

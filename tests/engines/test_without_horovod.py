@@ -4,11 +4,11 @@ import http.client
 import importlib.util
 import subprocess
 import sys
-import types
 
 import pytest
 
 import horovod_spark_ext
+from horovod_spark_ext import install_horovod
 from horovod_spark_ext.launch.rendezvous import KeyValueServer, horovod_ranks
 from tests.contract.frameworks import Torch
 from tests.engines import programs
@@ -88,12 +88,11 @@ def test_a_broken_horovod_is_an_error_if_asked_for_and_else_one_warning(regressi
     assert printed.err.count("undefined symbol") == 1 and "2 workers, on torch.distributed" in printed.out
 
 
-def test_horovods_own_store_is_refused_with_the_name_to_import():
-    store = types.new_class(
-        "HDFSStore", exec_body=lambda body: body.update(__module__="horovod.spark.common.store")
-    )
-    with pytest.raises(ValueError, match=r"Import HDFSStore from horovod_spark_ext\.common\.store"):
-        Torch().estimator(store=store())
+def test_the_installer_shows_the_builds_progress_and_its_error(capsys):
+    build = "print('[  4%] a', '[ 12%] b', '[ 15%] c', '[ 31%] d', 'error: no header', sep='\\n'); exit(2)"
+    with pytest.raises(install_horovod.InstallError, match="failed:\nerror: no header"):
+        install_horovod._run([sys.executable, "-c", build], {})
+    assert capsys.readouterr().out == "Compiling: 12%\nCompiling: 31%\n"
 
 
 @pytest.mark.parametrize(("present", "named"), [([], "C++ compiler"), (["c++"], "CMake")])

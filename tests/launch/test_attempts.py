@@ -51,10 +51,10 @@ def test_an_exception_of_the_users_is_not_retried(store, tmp_path):
 def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, store, monkeypatch, caplog):
     folder, real_open = regression.paths["train_path"], storage.Storage.open
 
-    def open_on_a_bad_mount(self, path, size):
+    def open_on_a_bad_mount(self, *arguments):
         if store.exists(f"{store.get_run_path('mine')}/run.json") and "retry 1 of 2" not in caplog.text:
             raise OSError(errno.EIO, "The mount is down")
-        return real_open(self, path, size)
+        return real_open(self, *arguments)
 
     expected = Torch().estimator(store=store).fit_on_parquet(train_path=folder)
     monkeypatch.setattr(storage, "sleep", lambda seconds: None)

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers start w
 
 LIBRARY = """
 import os, threading, time
+import numpy.random
 
 IMPORTER, SETTING, calls = os.getpid(), os.environ.get("SETTING"), []
 if SETTING == "thread":
@@ -63,6 +64,28 @@ def test_workers_share_one_import_and_nothing_else(launch):
     (importer,) = {each["importer"] for each in workers}
     assert len({importer, os.getpid(), *(each["pid"] for each in workers)}) == 6
     assert [(each["rank"], each["calls"]) for each in workers] == [("0", 1), ("1", 1)] * 2
+
+
+def test_a_fork_has_no_arguments_plain_pipes_and_random_numbers_of_its_own(launch):
+    def look():
+        import random
+
+        import numpy as np
+
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(encoding="utf-8")
+        return sys.argv[1:], np.random.random(), random.random()
+
+    arguments, *draws = zip(*launch(LocalBackend(2, keep_warm=5), look), strict=True)
+    assert arguments == ([], [])
+    assert [len(set(each)) for each in draws] == [2, 2]
+
+
+def test_a_wrapper_that_stays_pythons_parent_starts_cold(launch, tmp_path):
+    (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
+    wrapper.chmod(0o755)
+    (worker,) = launch(LocalBackend(executable=str(wrapper)))
+    assert worker["importer"] == worker["pid"]
 
 
 def test_spark_tasks_of_a_local_master_start_warm(launch, spark):

@@ -193,7 +193,7 @@ def test_a_rank_opens_only_the_files_whose_rows_it_delivers(tmp_path, monkeypatc
     shipped = pickle.dumps(open_dataset(write_ids(tmp_path, *[[4]] * 48)))
     opened, real_open = set(), Storage.open
     monkeypatch.setattr(
-        Storage, "open", lambda self, path, size: opened.add(path) or real_open(self, path, size)
+        Storage, "open", lambda self, path, *more: opened.add(path) or real_open(self, path, *more)
     )
     for rank in range(8):
         opened.clear()

@@ -19,7 +19,7 @@ from tests.reading.parquet import flat, id_batches, read_all, write, write_ids
 class FlakyFileSystem(LocalFileSystem):
     """Local files. Every listing and read first calls `fault(operation, path)`, which may raise."""
 
-    protocol = "flaky"
+    protocol = "faulty"
     cachable = False
 
     def __init__(self, fault):
@@ -28,7 +28,7 @@ class FlakyFileSystem(LocalFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path):
-        return super()._strip_protocol(str(path).removeprefix("flaky://"))
+        return super()._strip_protocol(str(path).removeprefix("faulty://"))
 
     def ls(self, path, detail=False, **options):
         self.fault("list", path)
@@ -46,7 +46,7 @@ class FlakyFileSystem(LocalFileSystem):
         return File(path)
 
 
-fsspec.register_implementation("flaky", FlakyFileSystem, clobber=True)
+fsspec.register_implementation("faulty", FlakyFileSystem, clobber=True)
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def large(tmp_path):
 
 
 def open_flaky(path, fault):
-    return open_dataset(f"flaky://{path}", storage_options={"fault": fault})
+    return open_dataset(f"faulty://{path}", storage_options={"fault": fault})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,16 @@
+"""What differs between the supported versions of pyarrow, from 14 on."""
+
+import pyarrow as pa
+
+from data_loaders.arrow_buffers import Array
+
+
+def column_lines(batch: pa.RecordBatch) -> Array | None:
+    """Number columns of one type as the lines of an array. None if one has a null, or before pyarrow 16."""
+    if not hasattr(batch, "to_tensor"):
+        return None
+    try:
+        lines: Array = batch.to_tensor(row_major=False).to_numpy().T
+    except pa.ArrowTypeError:
+        return None
+    return lines
