@@ -28,6 +28,9 @@ test-horovod: java .venv-horovod/installed
 
 test-classic: java .venv-classic/installed
 	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py
+	TEST_READER=petastorm TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips \
+		-m "not native_reader" tests/contract/test_promises.py tests/contract/test_runs.py \
+		tests/contract/test_parameters.py tests/contract/test_data.py tests/contract/test_spark_ml.py
 
 # CI runs a part of these: make test-cluster ONLY=quick
 test-cluster: java .venv/all-installed

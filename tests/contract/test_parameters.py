@@ -77,6 +77,7 @@ def test_transformations_change_and_drop_rows_and_columns(framework, regression)
     np.testing.assert_allclose(weights, numpy_sgd(batches, regression.x, regression.y * 2 + 1), atol=1e-6)
 
 
+@pytest.mark.native_reader
 def test_nulls_are_filled_and_short_arrays_padded_when_asked(framework, tmp_path):
     path = write_rows(tmp_path, x=[[1.0, None, 2.0], [3.0], [1.0, 1.0]], y=[1.0, 2.0, None])
     estimator = framework.estimator(
@@ -200,6 +201,7 @@ def test_the_pool_type_and_sizes_decide_where_transformations_run(regression, tm
         assert pool == "process" or len(val) > 1
 
 
+@pytest.mark.native_reader
 def test_the_shuffle_window_and_the_memory_cache_change_how_rows_are_read(tmp_path, monkeypatch):
     x = np.c_[np.arange(400) / 64, np.zeros((400, 2))].astype(np.float32)
     path = write_rows(tmp_path / "rows", [[10] * 40], x=x, y=np.zeros(400, np.float32))

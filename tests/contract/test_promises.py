@@ -55,6 +55,7 @@ def test_three_epochs_and_three_more_equal_six_with_the_learning_rate_scaled_onc
     assert [epoch["epoch"] for epoch in two_fits[1].model.getEpochMetrics()] == [3, 4, 5]
 
 
+@pytest.mark.native_reader
 def test_at_every_step_of_both_fits_any_two_rows_counts_differ_by_one_at_most(two_fits, regression):
     counts = Counter(dict.fromkeys(range(len(regression.x)), 0))
     for rows in two_fits[0].steps + two_fits[1].steps:
@@ -70,6 +71,7 @@ def test_every_validation_row_counts_once_when_rows_do_not_divide_by_workers(two
         assert fit.model.getEpochMetrics()[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.native_reader
 def test_a_finite_loader_stops_both_ranks_and_one_validation_row_is_the_metric(framework, store, tmp_path):
     x, y = regression_rows(23)
     loader, take = loaders.recording(tmp_path)
@@ -94,6 +96,7 @@ def test_a_finite_loader_stops_both_ranks_and_one_validation_row_is_the_metric(f
     assert epochs[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.native_reader
 def test_on_spark_with_most_rows_in_one_partition_every_row_is_trained_on_once_an_epoch(
     framework, spark, store
 ):

@@ -171,6 +171,7 @@ def test_a_second_fit_follows_its_own_frame_and_label_and_restages_deleted_files
     assert fit(small) == pytest.approx(1 - 0.98**4, abs=1e-5)
 
 
+@pytest.mark.native_reader
 def test_staging_parameters_decide_what_is_stored(spark, columns, assembler, store, tmp_path):
     frame = assembler.transform(columns.repartition(4))
     estimator = Torch().estimator(

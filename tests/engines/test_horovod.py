@@ -164,7 +164,10 @@ def test_a_rank_that_never_sends_its_gradients_ends_the_wait(regression):
                 time.sleep(200 * number * horovod_spark_ext.rank())
                 yield batch
 
-    estimator = Torch().estimator(backend=LocalBackend(2, timeout=15), data_loader_class=SleepsOnRankOne)
+    # By default the watchdog would speak first.
+    estimator = Torch().estimator(
+        backend=LocalBackend(2, timeout=15), stall_timeout=150, data_loader_class=SleepsOnRankOne
+    )
     with pytest.raises(WorkerError, match="Rank 0 waited 15 s for the other workers"):
         estimator.fit_on_parquet(**regression.paths)
 

@@ -280,6 +280,13 @@ def test_petastorm_reads_a_staged_frame_with_sparse_vectors_and_nulls(params, sp
     assert len(calls) == 1
 
 
+def test_staged_arrays_of_different_lengths_are_refused_on_the_driver(spark, calls):
+    df = spark.range(3).selectExpr("sequence(0, id) x", "id y")
+    with pytest.raises(ValueError, match="column 'x': its arrays differ"):
+        Torch().estimator(reader_engine="petastorm", transformation_fn=dict).fit(df)
+    assert calls == []
+
+
 def test_compress_sparse_cols_is_refused(spark):
     df = spark.range(2).selectExpr("id x", "id y")
     with pytest.raises(ValueError, match="Leave compress_sparse_cols out"):
