@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Callable, Generator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -45,6 +46,7 @@ class CollectiveStrategy(_Strategy):
     """Everything but the averaging of gradients."""
 
     is_distributed = True
+    _on_sigterm: Any = None
 
     def __init__(
         self, collectives: Collectives, device: torch.device, package: str, checkpoint_io: Any = None
@@ -119,8 +121,20 @@ class CollectiveStrategy(_Strategy):
         return super().all_gather(tensor, group, sync_grads)
 
     def barrier(self, name: str | None = None) -> None:
+        self._keep_sigterm_handler(is_replaced=name == "run-stage")
         if not self.has_failed:
             self.collectives.barrier()
+
+    def _keep_sigterm_handler(self, *, is_replaced: bool) -> None:
+        """Take back Lightning's handler, which it sets between two barriers.
+
+        That one broadcasts from the signalled rank alone, so all would hang where one should end.
+        """
+        if not is_replaced:
+            self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        elif self.world_size > 1 and torch.distributed.is_initialized() and self._on_sigterm is not None:
+            with suppress(ValueError):  # Off the main thread, where Lightning has set none.
+                signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
         return obj if self.has_failed else self.collectives.broadcast_object(obj, src)

@@ -11,6 +11,6 @@ def player(tmp_path_factory):
     return Player(tmp_path_factory.mktemp("chaos"), seed=0)
 
 
-@pytest.mark.parametrize("name", ["worker", "checkpoint"])
+@pytest.mark.parametrize("name", ["worker", "checkpoint", "lightning-sigterm"])
 def test_a_fit_that_loses_a_worker_ends_with_the_undisturbed_weights_and_leaves_nothing(player, name):
     assert player.play(BY_NAME[name]) == (None, 1)
