@@ -55,8 +55,7 @@ def check_readable(dataset: Dataset) -> None:
             raise _refusal(name, "it is a partition column", "Use fit(df)")
         if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
             raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
-        is_ragged = name in dataset._ragged or None in dataset.columns[name].shape
-        if is_ragged and name not in dataset._decoder.encoded:
+        if name in dataset._ragged and name not in dataset._decoder.encoded:
             raise _refusal(name, "its arrays differ in length", "Use fit(df) with pad_to")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -65,9 +65,11 @@ def check_lengths(
             if shortest != longest:
                 kind = "vectors" if spec.is_vector else "inner arrays" if level else "arrays"
                 fix = "Give them one length" if level else f"Pass pad_to={{{spec.name!r}: {longest}}}"
+                if not request.dense_vectors:  # Petastorm fails on them before any transformation.
+                    fix += ", or even them out in a transformation function"
                 raise ValueError(
                     f"Column {spec.name!r} has {kind} of length {shortest} and of length {longest}, and a "
-                    f"tensor needs one length. {fix}, or even them out in a transformation function."
+                    f"tensor needs one length. {fix}."
                 )
 
 

@@ -282,8 +282,9 @@ def test_petastorm_reads_a_staged_frame_with_sparse_vectors_and_nulls(params, sp
 
 def test_staged_arrays_of_different_lengths_are_refused_on_the_driver(spark, calls):
     df = spark.range(3).selectExpr("sequence(0, id) x", "id y")
-    with pytest.raises(ValueError, match="column 'x': its arrays differ"):
-        Torch().estimator(reader_engine="petastorm", transformation_fn=dict).fit(df)
+    estimator = Torch().estimator(transformation_fn=lambda row: row | {"x": np.resize(row["x"], 3)})
+    with pytest.raises(ValueError, match=r"'x' has arrays of length 1 and of length 3.*pad_to=\S+ 3}\.$"):
+        estimator.setReaderEngine("petastorm").fit(df)
     assert calls == []
 
 
