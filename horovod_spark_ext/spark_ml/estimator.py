@@ -264,8 +264,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             num_processes=workers,
             partitions_per_process=self.getPartitionsPerProcess(),
             verbose=self.getVerbose(),
-            allow_ragged=(self._transformation() is not None or self.getDataModule() is not None)
-            and not self._reads_with_petastorm(),
+            for_petastorm=self._reads_with_petastorm(),
+            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
         )
 
     def _job(self, run: Run, workers: int, data: PreparedData) -> Job:

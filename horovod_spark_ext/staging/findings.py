@@ -58,14 +58,14 @@ def check_report(job: Job, report: Report, request: DataRequest) -> None:
 def check_lengths(
     specs: tuple[ColumnSpec, ...], columns: Mapping[str, ColumnStats], request: DataRequest
 ) -> None:
-    if request.allow_ragged and not request.compress_sparse:
+    if request.allow_ragged and not (request.compress_sparse or request.for_petastorm):
         return
     for spec in specs:
         for level, (shortest, longest) in enumerate(columns[spec.name].stored_lengths(spec)):
             if shortest != longest:
                 kind = "vectors" if spec.is_vector else "inner arrays" if level else "arrays"
                 fix = "Give them one length" if level else f"Pass pad_to={{{spec.name!r}: {longest}}}"
-                if not request.dense_vectors:  # Petastorm fails on them before any transformation.
+                if not request.for_petastorm:
                     fix += ", or even them out in a transformation function"
                 raise ValueError(
                     f"Column {spec.name!r} has {kind} of length {shortest} and of length {longest}, and a "

@@ -24,6 +24,7 @@ class DataRequest:
     num_processes: int = 1
     partitions_per_process: int = 10
     verbose: int = 0
+    for_petastorm: bool = False  # It fails on ragged arrays before any transformation can even them out.
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
