@@ -47,8 +47,7 @@ lint: .venv/all-installed
 bench: java .venv/all-installed .venv-peers/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
 	rm -f build/benchmarks/results.jsonl
-	$(BIN)/python -m benchmarks
-	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks; status=$$?; $(BIN)/python -m benchmarks.report && exit $$status
 	$(BIN)/python -m benchmarks.staging
 	$(BIN)/python -m benchmarks.reading
 

@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -56,15 +57,17 @@ def fits() -> Iterator[Trial]:
             if name == "tiny":
                 cold = {**ours, "keep_warm": 0, "few_rows": None}
                 yield Trial(f"fit/{name}/{framework}/ours, cold", name, "estimators.fit", cold)
-            if name == "tiny" or (is_dense and framework == "torch"):
-                yield Trial(f"fit/{name}/{framework}/floor", name, "floors.fit", given)
+        if name == "tiny":
+            yield Trial("stage/bare", name, "floors.bare_stage", {})
         if name in ("wide", "clicks"):
+            yield Trial(f"fit/{name}/torch/floor", name, "floors.fit", {"name": name})
             yield Trial(f"fit/{name}/torch/by hand", name, "by_hand.fit", {"name": name})
-            yield Trial(f"arrays/{name}/ours", name, "by_hand.score_arrays", {"name": name})
+            for who in ("ours", "predict_batch_udf"):
+                yield Trial(f"arrays/{name}/{who}", name, "by_hand.score_arrays", {"name": name, "who": who})
 
 
 def loaders() -> Iterator[Trial]:
-    sizes = {"scalar-files": 5_000_000, "vector-files": 500_000, "staged": 500_000, "images": 30_000}
+    sizes = {"scalar-files": 5_000_000, "vector-files": 400_000, "staged": 300_000, "images": 30_000}
     for case, rows in sizes.items():
         for who, package in (("ours", OURS), ("petastorm", UPSTREAM), ("decoding", OURS)):
             source = f"wide-{package}" if case == "staged" else case
@@ -73,6 +76,8 @@ def loaders() -> Iterator[Trial]:
                 yield Trial(
                     f"loader/{case}/{who}", source, f"loaders.{who}", {"name": source, "rows": rows, **python}
                 )
+    unbuffered = {"name": f"wide-{UPSTREAM}", "rows": sizes["staged"], "buffer": 0, "python": trial.PEERS}
+    yield Trial("loader/staged/petastorm, no buffer", f"wide-{UPSTREAM}", "loaders.petastorm", unbuffered)
 
 
 def training() -> Iterator[Trial]:
@@ -80,11 +85,12 @@ def training() -> Iterator[Trial]:
     for framework in FRAMEWORKS:
         given = {"framework": framework}
         yield Trial(f"training/{framework}/floor", "wide-split", "training.floor", given)
-        if framework == "torch":
-            yield Trial("training/torch/tuned floor", "wide-split", "training.floor", given | {"tuned": True})
+        yield Trial(
+            f"training/{framework}/tuned floor", "wide-split", "training.floor", given | {"tuned": True}
+        )
         for way, params in ways.items():
             yield Trial(f"training/{framework}/{way}", "wide-split", "training.throughput", given | params)
-    for name, copies, epochs in (("20 epochs", 1, 20), ("ten times the rows", 10, 1)):
+    for name, copies, epochs in (("600 rows", 0, 1), ("20 epochs", 1, 20), ("ten times the rows", 10, 1)):
         yield Trial(f"memory/{name}", "wide-split", "training.memory", {"copies": copies, "epochs": epochs})
 
 
@@ -93,7 +99,11 @@ def provide(source: str, data: Path) -> None:
     if not (data / source).exists():
         if needed is not None:
             provide(needed, data)
-        trial.run(function, data=str(data), **arguments)
+        try:
+            trial.run(function, data=str(data), **arguments)
+        except BaseException:
+            shutil.rmtree(data / source, ignore_errors=True)
+            raise
 
 
 def main() -> None:
@@ -107,9 +117,10 @@ def main() -> None:
     if not chosen:
         parser.error(f"no trial matches. They are: {', '.join(each.name for each in every)}")
     (data := OUTPUT / "data").mkdir(parents=True, exist_ok=True)
+    for each in chosen:
+        provide(each.source, data)
     failed = []
     for each in chosen * options.repeats:
-        provide(each.source, data)
         try:
             seconds, result = trial.timed(partial(trial.run, each.function, data=str(data), **each.arguments))
         except (RuntimeError, subprocess.TimeoutExpired) as error:  # The hours of other trials still count.

@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from benchmarks.trial import run_out, session, timed
-from benchmarks.workloads import EPOCHS, LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
+from benchmarks.trial import error_of, run_out, session, timed
+from benchmarks.workloads import EPOCHS, LEARNING_RATE, SAMPLE_ROWS, VALIDATION, WORKERS, WORKLOADS, Workload
 
 
 def fit(data: str, name: str, folder: str) -> dict[str, Any]:
-    from pyspark.ml.functions import predict_batch_udf, vector_to_array
+    import torch  # noqa: F401  Before the clock starts, as for the estimators.
+    from pyspark.ml.functions import vector_to_array
     from pyspark.ml.torch.distributor import TorchDistributor
-    from pyspark.sql import functions, types
+    from pyspark.sql import functions
 
     spark, workload = session(), WORKLOADS[name]
     arrays = spark.read.parquet(f"{data}/{name}").withColumn(
@@ -20,44 +21,41 @@ def fit(data: str, name: str, folder: str) -> dict[str, Any]:
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
     staging, _ = timed(lambda: split.write.partitionBy("held_out").parquet(f"{folder}/staged"))
     training, _ = timed(distributor.run, train, workload, f"{folder}/staged")
-    second, (weights, loss) = timed(distributor.run, train, workload, f"{folder}/staged")
-
-    def load() -> Any:
-        import torch
-
-        from benchmarks.networks import Network
-
-        network = Network(workload.width).requires_grad_(False)
-        network.load_state_dict(weights)
-        return lambda features: network(torch.from_numpy(features))[:, 0].numpy()
-
-    predict = predict_batch_udf(
-        load, return_type=types.FloatType(), batch_size=1024, input_tensor_shapes=[[workload.width]]
-    )
-    stored = as_arrays(spark, data, name, folder)
-    scoring, _ = timed(run_out, stored.withColumn("label__output", predict("features")))
-    return {"first": staging + training, "second": second, "loss": loss, "transform of arrays": scoring}
+    second, (_, loss) = timed(distributor.run, train, workload, f"{folder}/staged")
+    return {"first": staging + training, "second": second, "loss": loss}
 
 
-def score_arrays(data: str, name: str, folder: str) -> dict[str, Any]:
-    """This project's `transform` on the frame that `predict_batch_udf` gets."""
+def score_arrays(data: str, name: str, who: str, folder: str) -> dict[str, Any]:
+    """The same network on a column of arrays, in new Python workers and then again."""
+    import torch
+    from pyspark.ml.functions import predict_batch_udf, vector_to_array
+    from pyspark.sql.types import FloatType
+
     from benchmarks.networks import Network
     from horovod_spark_ext.torch import TorchModel
 
-    stored = as_arrays(session(), data, name, folder)
-    network = Network(WORKLOADS[name].width)
-    model = TorchModel(model=network, feature_columns=["features"], label_columns=["label"])
-    return {"transform of arrays": timed(lambda: run_out(model.transform(stored)))[0]}
-
-
-def as_arrays(spark: Any, data: str, name: str, folder: str) -> Any:
-    from pyspark.ml.functions import vector_to_array
-
+    spark, width = session(), WORKLOADS[name].width
+    network = Network(width).requires_grad_(False)
     if not Path(path := f"{data}/{name}-arrays").exists():
         df = spark.read.parquet(f"{data}/{name}")
         df.withColumn("features", vector_to_array("features", "float32")).write.parquet(path)
-    run_out(spark.read.parquet(path))  # So that the JVM has compiled this scan for both.
-    return spark.read.parquet(path)
+
+    def score(df: Any) -> Any:
+        if who == "ours":
+            return TorchModel(model=network, feature_columns=["features"], label_columns=["label"]).transform(
+                df
+            )
+        predict = predict_batch_udf(
+            lambda: lambda features: network(torch.from_numpy(features))[:, 0].numpy(),
+            return_type=FloatType(),
+            batch_size=1024,
+            input_tensor_shapes=[[width]],
+        )
+        return df.withColumn("label__output", predict("features"))
+
+    stored = spark.read.parquet(path)
+    first, second = (timed(lambda: run_out(score(stored)))[0] for _ in range(2))
+    return {"first": first, "second": second, "error": error_of(score(stored.limit(SAMPLE_ROWS)))}
 
 
 def train(workload: Workload, staged: str) -> tuple[Any, float]:

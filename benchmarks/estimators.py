@@ -4,8 +4,17 @@ import importlib
 import shutil
 from typing import Any
 
-from benchmarks.trial import run_out, session, timed
-from benchmarks.workloads import EPOCHS, HIDDEN, LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
+from benchmarks.trial import error_of, run_out, session, timed
+from benchmarks.workloads import (
+    EPOCHS,
+    HIDDEN,
+    LEARNING_RATE,
+    SAMPLE_ROWS,
+    VALIDATION,
+    WORKERS,
+    WORKLOADS,
+    Workload,
+)
 
 OURS, UPSTREAM = "horovod_spark_ext", "horovod.spark"
 
@@ -30,6 +39,8 @@ def fit(
         result |= {"transform": few + slope * (workload.rows - few_rows[0]), "extrapolated": 1}
     elif few_rows is not None:
         result["transform"], _ = timed(lambda: run_out(model.transform(df)))
+    if few_rows is not None:
+        result["error"] = error_of(model.transform(spark.read.parquet(f"{data}/{name}-{SAMPLE_ROWS}")))
     return result
 
 

@@ -8,8 +8,10 @@ from typing import Any
 from benchmarks.trial import run_out, session, timed
 from benchmarks.workloads import EPOCHS, WORKERS, WORKLOADS
 
+_IMPORTS = {"torch": "torch._dynamo", "lightning": "pytorch_lightning", "keras": "keras"}
 
-def fit(data: str, name: str, folder: str, framework: str = "torch") -> dict[str, Any]:
+
+def fit(data: str, name: str, folder: str) -> dict[str, Any]:
     """Spark's own writer, a barrier stage that trains on tensors in memory, and a bare `mapInArrow`."""
     from pyspark.ml.functions import vector_to_array
 
@@ -18,18 +20,28 @@ def fit(data: str, name: str, folder: str, framework: str = "torch") -> dict[str
     staging, _ = timed(
         df.select(vector_to_array("features", "float32"), "label").write.parquet, f"{folder}/p"
     )
-    first, second = (timed(_train, spark, name, framework, f"{folder}/meeting-{n}")[0] for n in range(2))
-    result = {"first": staging + first, "second": second}
-    if framework == "torch":
-        result["transform"], _ = timed(lambda: run_out(_score(df, WORKLOADS[name].width)))
-    return result
+    train = ["-m", "benchmarks.in_memory", "torch", name, str(EPOCHS)]
+    first, second = (timed(_in_barrier, spark, [*train, f"{folder}/meeting-{n}"])[0] for n in range(2))
+    scored = _score(df, WORKLOADS[name].width)
+    return {"first": staging + first, "second": second, "transform": timed(run_out, scored)[0]}
 
 
-def _train(spark: Any, name: str, framework: str, meeting_file: str) -> None:
+def bare_stage(data: str, folder: str) -> dict[str, Any]:
+    """A barrier stage that only imports each framework. Any of torch's optimizers imports torch._dynamo."""
+    spark = session()
+    _in_barrier(spark, ["-c", ""])  # It starts Spark's Python workers, as a first fit has.
+    return {
+        framework: timed(_in_barrier, spark, ["-c", f"import os, {module}; os._exit(0)"])[0]
+        for framework, module in _IMPORTS.items()
+    }
+
+
+def _in_barrier(spark: Any, arguments: list[str]) -> None:
+    """Runs Python in each task, with the rank as its last argument."""
+
     def task(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            arguments = [framework, name, str(EPOCHS), str(batch["id"][0]), meeting_file]
-            subprocess.run([sys.executable, "-m", "benchmarks.in_memory", *arguments], check=True)
+            subprocess.run([sys.executable, *arguments, str(batch["id"][0])], check=True)
             yield batch
 
     spark.range(WORKERS, numPartitions=WORKERS).mapInArrow(task, "id long", barrier=True).collect()

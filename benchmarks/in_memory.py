@@ -1,4 +1,4 @@
-"""One rank of a framework's own training on arrays in memory. It prints the seconds of its epochs."""
+"""One rank of a framework's own training on arrays in memory. It prints its seconds and its loss."""
 
 import os
 import sys
@@ -9,8 +9,10 @@ import numpy as np
 
 from benchmarks.workloads import LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
 
+Result = tuple[float, float]
 
-def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+
+def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
     import torch
     from torch import distributed, nn
 
@@ -29,11 +31,11 @@ def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y
         with torch.no_grad():
             for start in range(trained, len(x), workload.batch_size):
                 rows = slice(start, start + workload.batch_size)
-                nn.functional.mse_loss(network.module(x[rows]), y[rows])
-    return time.perf_counter() - began
+                loss = nn.functional.mse_loss(network.module(x[rows]), y[rows])
+    return time.perf_counter() - began, float(loss)
 
 
-def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
     import pytorch_lightning as pl
     import torch
     from torch.utils.data import DataLoader
@@ -59,10 +61,10 @@ def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
     starts = []
     module.on_train_start = lambda: starts.append(time.perf_counter())
     trainer.fit(module, train, val)
-    return time.perf_counter() - starts[0]
+    return time.perf_counter() - starts[0], float(trainer.callback_metrics["val_loss"])
 
 
-def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> float:
+def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
     """Each process trains alone, so no gradient travels."""
     import keras
 
@@ -71,16 +73,18 @@ def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
     model, optimizer = keras_network(keras, workload.width)
     model.compile(optimizer, "mse")
     began = time.perf_counter()
-    model.fit(x, y, workload.batch_size, epochs, verbose=0, validation_split=VALIDATION)
-    return time.perf_counter() - began
+    fitted = model.fit(x, y, workload.batch_size, epochs, verbose=0, validation_split=VALIDATION)
+    return time.perf_counter() - began, fitted.history["val_loss"][-1]
 
 
-def main(framework: str, name: str, epochs: str, rank: str, meeting_file: str) -> None:
+def main(framework: str, name: str, epochs: str, meeting_file: str, rank: str) -> None:
     os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
     workload = WORKLOADS[name]
-    x = np.random.default_rng(int(rank)).random((workload.rows // WORKERS, workload.width), np.float32) - 0.5
+    x = np.random.default_rng(int(rank)).standard_normal(
+        (workload.rows // WORKERS, workload.width), np.float32
+    )
     train = {"torch": ddp, "lightning": lightning, "keras": keras_fit}[framework]
-    print(train(workload, int(epochs), int(rank), meeting_file, x, x[:, 0] - x[:, 1]), flush=True)
+    print(*train(workload, int(epochs), int(rank), meeting_file, x, x[:, 0] - x[:, 1]), flush=True)
     os._exit(0)  # As our workers do, since unloading a framework takes a second.
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
-import torch  # noqa: F401  Before any clock starts.
+import torch
 
 BATCH_SIZE = 256
 SHUFFLED_ROWS = 50_000
 THREADS = 2
+
+torch.set_num_threads(1)  # As in a worker.
 
 
 def ours(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
@@ -25,7 +27,7 @@ def ours(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
     return _rate(loader, rows, began)
 
 
-def petastorm(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+def petastorm(data: str, name: str, rows: int, folder: str, buffer: int = SHUFFLED_ROWS) -> dict[str, Any]:
     from petastorm import make_batch_reader, make_reader
     from petastorm.pytorch import BatchedDataLoader, DataLoader
 
@@ -33,8 +35,8 @@ def petastorm(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
     if name == "images":  # A buffer would hold them decoded, so only their row groups are shuffled.
         reader = make_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=True)
         return _rate(DataLoader(reader, BATCH_SIZE), rows, began)
-    reader = make_batch_reader(url, workers_count=THREADS, num_epochs=None)
-    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=SHUFFLED_ROWS), rows, began)
+    reader = make_batch_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=not buffer)
+    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=buffer), rows, began)
 
 
 def decoding(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import DataFrame, SparkSession, functions
 
 from benchmarks import reading, trial
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import SAMPLE_ROWS, WORKLOADS, Workload
 
-FEW_ROWS = (100, 600)  # For a transform that is too slow for all.
+FEW_ROWS = (SAMPLE_ROWS, 1600)  # For a transform that is too slow for all.
 IMAGES, IMAGE_SIDE = 10_000, 128
 _SPARSE_ENTRIES = 20
 

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pyarrow.parquet as pq
+
 from benchmarks.estimators import OURS, estimator
 from benchmarks.slow_store import SlowStore
 from benchmarks.trial import session
@@ -14,6 +16,7 @@ from benchmarks.workloads import VALIDATION, WORKERS, WORKLOADS
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
+from horovod_spark_ext.launch.placement import ALLOCATOR
 
 EPOCHS = 10
 WIDE = WORKLOADS["wide"]
@@ -45,25 +48,34 @@ def throughput(
 
 
 def floor(data: str, framework: str, folder: str, tuned: bool = False) -> dict[str, Any]:
-    """If `tuned`, with the scheduling policy that our workers choose for themselves."""
+    """If `tuned`, with the scheduling policy and allocator settings that our workers have."""
     if tuned:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    command = [sys.executable, "-m", "benchmarks.in_memory", framework, "wide", str(EPOCHS)]
-    ranks = [
-        subprocess.Popen([*command, str(rank), f"{folder}/meeting"], stdout=subprocess.PIPE)
-        for rank in range(WORKERS)
+        os.environ.update(ALLOCATOR)
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.in_memory",
+        framework,
+        "wide",
+        str(EPOCHS),
+        f"{folder}/meeting",
     ]
-    return {"rate": ROWS / max(float(each.communicate()[0].split()[-1]) for each in ranks)}
+    ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE) for rank in range(WORKERS)]
+    seconds, loss = max([*map(float, each.communicate()[0].split()[-2:])] for each in ranks)
+    return {"rate": ROWS / seconds, "loss": loss}
 
 
 def memory(data: str, copies: int, epochs: int, folder: str) -> dict[str, Any]:
-    """A Lightning worker's peak, after the first epoch and after the last."""
+    """A Lightning worker's peak, after the first epoch and after the last. No copies means a few rows."""
     from benchmarks.lightning_module import LogsMemory
 
     for file in Path(data, "wide-split").glob("*/*.parquet"):
         (target := Path(folder, "rows", file.parent.name)).mkdir(parents=True, exist_ok=True)
         for copy in range(copies):
             (target / f"{copy}-{file.name}").symlink_to(file)
+        if not any(target.iterdir()):
+            pq.write_table(pq.ParquetFile(file).read().slice(0, 600), target / file.name)
     model = _fit(f"{folder}/rows", "lightning", folder, epochs=epochs, callbacks=[LogsMemory()])
     peaks = [each["peak_mebibytes"] for each in model.getEpochMetrics()]
     return {"first peak": peaks[0], "last peak": peaks[-1]}

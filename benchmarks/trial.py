@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,12 @@ def session() -> Any:
 def run_out(df: Any) -> None:
     """Compute every column of every row, and keep none."""
     df.write.format("noop").mode("overwrite").save()
+
+
+def error_of(scored: Any) -> float:
+    """The mean squared error of a few scored rows, by which a fast but wrong transform would show."""
+    rows = scored.select("label", "label__output").collect()
+    return statistics.fmean((label - output) ** 2 for label, output in rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ VALIDATION = 0.1
 WORKERS = 2
 HIDDEN = 64
 LEARNING_RATE = 0.001
+SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)

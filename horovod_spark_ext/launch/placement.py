@@ -19,7 +19,7 @@ _THREAD_VARIABLES = (
     "TF_NUM_INTRAOP_THREADS",
 )
 # Otherwise glibc hands each step's tensors back to the kernel, and the next step faults them in again.
-_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Placement:
     def shared_variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Those that are read as Python and a framework start."""
         return {
-            **{name: os.environ.get(name, value) for name, value in _ALLOCATOR.items()},
+            **{name: os.environ.get(name, value) for name, value in ALLOCATOR.items()},
             **dict.fromkeys(_THREAD_VARIABLES, str(self.threads(env))),
             **{name: value for name, value in env.items() if name != "PYTHONPATH"},
             "PYTHONUNBUFFERED": "1",

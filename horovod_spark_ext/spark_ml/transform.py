@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, Row, functions, types
+from pyspark.sql import DataFrame, Row, functions, types
 
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.spark_ml.scoring import Scoring
 from horovod_spark_ext.staging.names import column_positions, quoted
-from horovod_spark_ext.staging.plan import by_position
+from horovod_spark_ext.staging.plan import by_position, for_arrow
 
 _SCORES = "_horovod_spark_ext_scores"
 
@@ -33,7 +33,7 @@ def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
     # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
     score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
     udf = arrow_udf(score, _scores_type(scoring.outputs))
-    inputs = [_stored_form(field).alias(f"c{index}") for index, field in enumerate(fields)]
+    inputs = [for_arrow(quoted(each.name), each.dataType).alias(f"c{n}") for n, each in enumerate(fields)]
     # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
     # A filter that the optimizer cannot remove keeps the two apart.
     if not df.isStreaming or any(isinstance(field.dataType, types.UserDefinedType) for field in df.schema):
@@ -73,11 +73,6 @@ def _with_scores_by_map(df: DataFrame, scoring: Scoring, positions: Sequence[int
         for name, field in fields.items()
     )
     return scored.select(*restored, _SCORES)
-
-
-def _stored_form(field: types.StructField) -> Column:
-    column = quoted(field.name)
-    return functions.unwrap_udt(column) if isinstance(field.dataType, types.UserDefinedType) else column
 
 
 def _scores(scoring: Scoring, columns: Sequence[pa.Array]) -> pa.Array:

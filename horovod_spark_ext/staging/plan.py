@@ -57,9 +57,7 @@ class StagingPlan:
         """The columns that tasks expect. They are taken by position, so no name is ever parsed."""
         selected: list[Column] = []
         for position, source_type in zip(self.positions, self.source_types, strict=True):
-            column = functions.col(f"c{position}")
-            if isinstance(source_type, spark_types.UserDefinedType):
-                column = functions.unwrap_udt(column)
+            column = for_arrow(functions.col(f"c{position}"), source_type)
             selected.append(column.alias(f"staged{len(selected)}"))
         if self.validation_position is not None:
             selected.append(functions.col(f"c{self.validation_position}").cast("double").alias("split"))
@@ -111,6 +109,17 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
 def by_position(df: DataFrame) -> DataFrame:
     """The frame with its columns named c0, c1 and so on."""
     return df.toDF(*(f"c{position}" for position in range(len(df.columns))))
+
+
+def for_arrow(column: Column, data_type: spark_types.DataType) -> Column:
+    """The column as Spark stores it, except that a dense vector's indices are empty rather than null."""
+    if not isinstance(data_type, spark_types.UserDefinedType):
+        return column
+    stored = functions.unwrap_udt(column)
+    if not is_vector(data_type):
+        return stored
+    # After each row, Spark 4's Arrow writer walks back over all of the batch's trailing null lists.
+    return stored.withField("indices", functions.coalesce(stored["indices"], functions.array()))
 
 
 def check_frame(df: Any) -> None:

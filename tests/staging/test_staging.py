@@ -12,12 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyspark import TaskContext
 from pyspark.errors import PySparkException
-from pyspark.ml.linalg import Vectors
+from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
 from horovod_spark_ext.staging import catalog, part_writer, stage_frame, tasks
 from horovod_spark_ext.staging.column_spec import ColumnSpec
+from horovod_spark_ext.staging.plan import for_arrow
 from horovod_spark_ext.staging.split import validation_rows
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
@@ -57,6 +59,25 @@ def test_the_frame_is_evaluated_once_in_one_stage_and_never_row_by_row(spark, st
     assert "MapInArrow" in plan
     assert "Exchange" not in plan
     assert "EvalPython" not in plan
+
+
+def test_a_vector_from_a_udf_is_made_once_though_staging_reads_two_of_its_fields(spark, store):
+    made = spark.sparkContext.accumulator(0)
+
+    def vector(number):
+        made.add(1)
+        return Vectors.dense([number, 1])
+
+    df = spark.range(50).withColumn("x", F.udf(vector, VectorUDT(), useArrow=False)("id"))
+    with stage_frame(df, store, request("x")) as data:
+        assert data.train.num_rows == made.value == 50
+
+
+def test_no_null_list_of_indices_goes_to_arrow_and_a_null_vector_stays_null(spark):
+    vectors = [(Vectors.dense([1, 2]),), (Vectors.sparse(2, [1], [3]),), (None,)]
+    df = spark.createDataFrame(vectors, StructType().add("x", VectorUDT()))
+    sent = [row[0] and tuple(row[0]) for row in df.select(for_arrow(df.x, VectorUDT())).collect()]
+    assert sent == [(1, None, [], [1, 2]), (0, 2, [1], [3]), None]
 
 
 def test_partitions_per_process_limits_the_files_and_does_not_change_the_split(spark, store):
