@@ -67,16 +67,13 @@ def fits() -> Iterator[Trial]:
 
 
 def loaders() -> Iterator[Trial]:
-    sizes = {"scalar-files": 5_000_000, "vector-files": 400_000, "staged": 300_000, "images": 30_000}
-    for case, rows in sizes.items():
+    for case in ("scalar-files", "vector-files", "staged", "images"):
         for who, package in (("ours", OURS), ("petastorm", UPSTREAM), ("decoding", OURS)):
             source = f"wide-{package}" if case == "staged" else case
             python = {"python": trial.PEERS} if package == UPSTREAM else {}
             if (case, who) != ("images", "decoding"):
-                yield Trial(
-                    f"loader/{case}/{who}", source, f"loaders.{who}", {"name": source, "rows": rows, **python}
-                )
-    unbuffered = {"name": f"wide-{UPSTREAM}", "rows": sizes["staged"], "buffer": 0, "python": trial.PEERS}
+                yield Trial(f"loader/{case}/{who}", source, f"loaders.{who}", {"name": source, **python})
+    unbuffered = {"name": f"wide-{UPSTREAM}", "buffer": 0, "python": trial.PEERS}
     yield Trial("loader/staged/petastorm, no buffer", f"wide-{UPSTREAM}", "loaders.petastorm", unbuffered)
 
 

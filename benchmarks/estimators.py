@@ -28,6 +28,7 @@ def fit(
     result = {}
     for which in ("first", "second"):
         fitter = estimator(package, framework, workload, folder, backend=_backend(package, options))
+        fitter.setCompressSparseCols(workload.layout == "sparse")
         result[which], model = timed(fitter.setRunId(which).fit, df)
         if package == OURS:
             result |= {f"{which} {part}": seconds for part, seconds in model.getTimings().items()}
@@ -62,7 +63,6 @@ def estimator(package: str, framework: str, workload: Workload, folder: str, **p
         "epochs": EPOCHS,
         "validation": VALIDATION,
         "verbose": 0,
-        **({"compress_sparse_cols": True} if workload.layout == "sparse" else {}),
         **params,
     }
     estimators = _module(package, framework)

@@ -1,4 +1,4 @@
-"""Rows a second from Parquet to tensors, with two reader threads. The clock starts before a file is open."""
+"""Rows a second from Parquet to tensors, with two reader threads. The clock starts at the first batch."""
 
 import time
 from collections.abc import Iterable
@@ -12,34 +12,34 @@ import torch
 BATCH_SIZE = 256
 SHUFFLED_ROWS = 50_000
 THREADS = 2
+SECONDS = 6
 
 torch.set_num_threads(1)  # As in a worker.
 
 
-def ours(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+def ours(data: str, name: str, folder: str) -> dict[str, Any]:
     from data_loaders import BatchReader, open_dataset
     from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
 
-    began = time.perf_counter()
     window = None if name == "images" else SHUFFLED_ROWS
     reader = BatchReader(open_dataset(f"{data}/{name}"), batch_size=BATCH_SIZE, shuffle_buffer_size=window)
     loader = PytorchInfiniteAsyncDataLoader(reader=reader, batch_size=BATCH_SIZE, shuffling_queue_capacity=0)
-    return _rate(loader, rows, began)
+    return _rate(loader)
 
 
-def petastorm(data: str, name: str, rows: int, folder: str, buffer: int = SHUFFLED_ROWS) -> dict[str, Any]:
+def petastorm(data: str, name: str, folder: str, buffer: int = SHUFFLED_ROWS) -> dict[str, Any]:
     from petastorm import make_batch_reader, make_reader
     from petastorm.pytorch import BatchedDataLoader, DataLoader
 
-    began, url = time.perf_counter(), Path(data, name).as_uri()
+    url = Path(data, name).as_uri()
     if name == "images":  # A buffer would hold them decoded, so only their row groups are shuffled.
         reader = make_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=True)
-        return _rate(DataLoader(reader, BATCH_SIZE), rows, began)
+        return _rate(DataLoader(reader, BATCH_SIZE))
     reader = make_batch_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=not buffer)
-    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=buffer), rows, began)
+    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=buffer))
 
 
-def decoding(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
+def decoding(data: str, name: str, folder: str) -> dict[str, Any]:
     """pyarrow alone: no shuffle, no batches and no tensors."""
 
     def read(path: Path) -> int:
@@ -48,15 +48,14 @@ def decoding(data: str, name: str, rows: int, folder: str) -> dict[str, Any]:
 
     began, done = time.perf_counter(), 0
     with ThreadPoolExecutor(THREADS) as pool:
-        while done < rows:
+        while time.perf_counter() - began < SECONDS / 3:
             done += sum(pool.map(read, Path(data, name).glob("*.parquet")))
     return {"rate": done / (time.perf_counter() - began)}
 
 
-def _rate(batches: Iterable[dict[str, Any]], rows: int, began: float) -> dict[str, Any]:
-    done = 0
-    for batch in batches:
-        done += len(next(iter(batch.values())))
-        if done >= rows:
-            break
-    return {"rate": done / (time.perf_counter() - began)}
+def _rate(loader: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    next(batches := iter(loader))
+    began, done = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - began) < SECONDS:
+        done += len(next(iter(next(batches).values())))
+    return {"rate": done / seconds}
