@@ -46,11 +46,11 @@ class Target(NamedTuple):
 
 
 def targets(of: Results) -> Iterator[Target]:
-    def faster(measure: str, peer: str, names: Iterable[str] = _LARGE) -> dict[str, float]:
+    def faster(measure: str, peer: str) -> dict[str, float]:
         return {
             f"{name} {TITLES[each]}": of(f"fit/{name}/{peer.format(each)}", measure)
             / of(f"fit/{name}/{each}/ours", measure)
-            for name in names
+            for name in _LARGE
             for each in FRAMEWORKS
         }
 
@@ -63,36 +63,48 @@ def targets(of: Results) -> Iterator[Target]:
     yield Target("First fit, against horovod.spark", 4, faster("first", "{}/horovod.spark"))
     yield Target("First fit, against PyTorch by hand", 1, faster("first", "torch/by hand"))
     yield Target("Second fit, against horovod.spark", 3.5, faster("second", "{}/horovod.spark"))
-    cold = {
-        TITLES[each]: of(f"fit/tiny/{each}/floor", "second") / of(f"fit/tiny/{each}/ours, cold", "second")
-        for each in FRAMEWORKS
-    }
-    yield Target("Fixed cost from cold, against a bare stage", 0.8, cold)
-    yield Target("Fixed cost from warm, against a bare stage", 0.8, faster("second", "{}/floor", ["tiny"]))
-    yield Target("transform, against horovod.spark", 15, faster("transform", "{}/horovod.spark"))
-    arrays = "transform of arrays"
+    for state, who in (("cold", "ours, cold"), ("warm", "ours")):
+        fixed = {
+            TITLES[each]: of("stage/bare", each) / of(f"fit/tiny/{each}/{who}", "second")
+            for each in FRAMEWORKS
+        }
+        yield Target(f"Fixed cost from {state}, against a bare stage", 0.8, fixed)
+    # Its Lightning and PyTorch models score alike, so only one is timed.
     scoring = {
-        each: of(f"fit/{each}/torch/by hand", arrays) / of(f"arrays/{each}/ours", arrays) for each in _LARGE
+        f"{name} {TITLES[each]}": of(f"fit/{name}/{peer}/horovod.spark", "transform")
+        / of(f"fit/{name}/{each}/ours", "transform")
+        for name in _LARGE
+        for each, peer in zip(FRAMEWORKS, ("torch", "torch", "keras"), strict=True)
     }
-    yield Target("transform, against predict_batch_udf", 1, scoring)
+    yield Target("`transform`, against horovod.spark (extrapolated for Keras)", 15, scoring)
+    arrays = {
+        f"{name}, {which} call": of(f"arrays/{name}/predict_batch_udf", which)
+        / of(f"arrays/{name}/ours", which)
+        for name in _LARGE
+        for which in ("first", "second")
+    }
+    yield Target("`transform` of arrays, against `predict_batch_udf`", 1, arrays)
     for case, least in (("scalar-files", 4), ("vector-files", 6), ("staged", 15)):
-        ratio = of(f"loader/{case}/ours", "rate") / of(f"loader/{case}/petastorm", "rate")
-        yield Target("Loader, against Petastorm", least, {_LOADER_CASES[case]: ratio})
+        peers = {_LOADER_CASES[case]: "petastorm"}
+        if case == "staged":
+            peers["the same, Petastorm unbuffered"] = "petastorm, no buffer"
+        own = of(f"loader/{case}/ours", "rate")
+        ratios = {title: own / of(f"loader/{case}/{who}", "rate") for title, who in peers.items()}
+        yield Target("Loader, against Petastorm", least, ratios)
     for way, least in (("streaming", 0.8), ("cached", 0.95)):
-        floors = rates(way, "{}/floor")
-        floors["Lightning, against bare DDP"] = rates(way, "torch/floor")["Lightning"]
-        floors["PyTorch, against DDP scheduled as ours"] = rates(way, "torch/tuned floor")["PyTorch"]
-        yield Target(f"Training {way}, against arrays in memory", least, floors)
+        yield Target(f"Training {way}, against arrays in memory", least, rates(way, "{}/floor"))
+        yield Target("The same, with our process settings on both sides", least, rates(way, "{}/tuned floor"))
     yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
 
 
 def tables(of: Results) -> Iterator[str]:
     def cases(target: Target, *, met: bool) -> str:
-        chosen = {name: ratio for name, ratio in target.ratios.items() if not math.isnan(ratio)}
-        return "; ".join(f"{name} {_short(r)}" for name, r in chosen.items() if (r >= target.least) == met)
+        """What was not measured counts as missed."""
+        chosen = {name: ratio for name, ratio in target.ratios.items() if (ratio >= target.least) == met}
+        return "; ".join(f"{name} {_rounded_down(ratio)}" for name, ratio in chosen.items())
 
     yield _table(
-        ["Speed", "Target", "Met", "Missed"],
+        ["Our speed as a multiple of the other's", "Target", "Met", "Missed"],
         (
             [each.measure, f"{each.least:g}", cases(each, met=True), cases(each, met=False)]
             for each in targets(of)
@@ -100,15 +112,30 @@ def tables(of: Results) -> Iterator[str]:
     )
     fits = [name for each in WORKLOADS for name in of.trials if name.startswith(f"fit/{each}/")]
     yield _table(
-        ["Seconds", "First fit", "Second fit", "`transform`", "Final `val_loss`"],
+        ["Seconds", "First fit", "Second fit", "`transform`", "Final `val_loss`", "Error of `transform`"],
+        (
+            [
+                _label(name),
+                *(_seconds(of, name, each) for each in ("first", "second", "transform")),
+                *(_cell(of(name, each), ".2g") for each in ("loss", "error")),
+            ]
+            for name in fits
+        ),
+    )
+    yield _table(
+        ["Seconds", *TITLES.values()],
+        [["A bare stage that imports it", *(_cell(of("stage/bare", each), ".1f") for each in FRAMEWORKS)]],
+    )
+    yield _table(
+        ["Seconds to score arrays", "First call", "Second call", "Error of the untrained network"],
         (
             [
                 _label(name),
                 *(_cell(of(name, each), ".1f") for each in ("first", "second")),
-                "about " * (of(name, "extrapolated") == 1) + _cell(of(name, "transform"), ",.1f"),
-                _cell(of(name, "loss"), ".2g"),
+                _cell(of(name, "error"), ".4g"),
             ]
-            for name in fits
+            for name in of.trials
+            if name.startswith("arrays/")
         ),
     )
     yield _table(
@@ -122,24 +149,33 @@ def tables(of: Results) -> Iterator[str]:
             if name.endswith("/ours") and name.split("/")[1] in _LARGE
         ),
     )
+    readers = ("ours", "petastorm", "petastorm, no buffer", "decoding")
     yield _table(
-        ["Rows a second", "Ours", "Petastorm", "pyarrow decoding alone"],
+        ["Rows a second", "Ours", "Petastorm", "Petastorm unbuffered", "pyarrow decoding alone"],
         (
-            [title, *(_rate(of(f"loader/{case}/{who}", "rate")) for who in ("ours", "petastorm", "decoding"))]
+            [title, *(_rate(of(f"loader/{case}/{who}", "rate")) for who in readers)]
             for case, title in _LOADER_CASES.items()
         ),
     )
-    ways = ("floor", "streaming", "cached", "slow store")
+    ways = ("floor", "tuned floor", "streaming", "cached", "slow store")
     yield _table(
-        ["Rows a second (final `val_loss`)", "Arrays in memory", "Streaming", "Cached", "Slow store"],
+        [
+            "Rows a second (final `val_loss`)",
+            "Arrays in memory",
+            "With our process settings",
+            "Streaming",
+            "Cached",
+            "Slow store",
+        ],
         ([TITLES[each], *(_trained(of, f"training/{each}/{way}") for way in ways)] for each in FRAMEWORKS),
     )
     yield _table(
-        ["A Lightning worker's peak, MiB", "After the first epoch", "After the last"],
+        ["A Lightning worker's peak, MiB", "After the first epoch", "After the last", "Above 600 rows' peak"],
         (
             [
                 name.removeprefix("memory/"),
                 *(_cell(of(name, f"{each} peak"), ",.0f") for each in ("first", "last")),
+                _cell(of(name, "last peak") - of("memory/600 rows", "last peak"), ",.0f"),
             ]
             for name in of.trials
             if name.startswith("memory/")
@@ -157,13 +193,15 @@ def chart(of: Results, path: Path) -> None:
         panels, {"first": "First fit", "second": "Second fit", "transform": "transform"}.items(), strict=True
     ):
         for shift, who, colour in ((-0.2, "horovod.spark", "#9aa0a6"), (0.2, "ours", "#1a66c2")):
-            seconds = [of(f"fit/{name}/{each}/{who}", measure) for name, each in cases]
+            trials = [f"fit/{name}/{each}/{who}" for name, each in cases]
+            seconds = [of(each, measure) for each in trials]
+            texts = [_seconds(of, each, measure) for each in trials]
             label = "horovod-spark-ext" if who == "ours" else who
             bars = axes.barh([n + shift for n in range(len(cases))], seconds, 0.4, color=colour, label=label)
-            axes.bar_label(bars, [_short(each) for each in seconds], padding=2, fontsize=8)
+            axes.bar_label(bars, texts, padding=2, fontsize=8)
         is_log = measure == "transform"
         axes.set(title=title, xlabel="seconds" + ", log scale" * is_log, xscale="log" if is_log else "linear")
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(cases)), [f"{name}, {TITLES[each]}" for name, each in cases])
     panels[0].invert_yaxis()
@@ -179,8 +217,17 @@ def _cell(value: float, form: str) -> str:
     return "" if math.isnan(value) else format(value, form)
 
 
-def _short(value: float) -> str:
-    return _cell(value, ",.0f" if value >= 20 else ".1f" if value >= 2 else ".2f")
+def _seconds(of: Results, trial: str, measure: str) -> str:
+    is_extrapolated = measure == "transform" and of(trial, "extrapolated") == 1
+    return f"about {_rate(of(trial, measure))}" if is_extrapolated else _cell(of(trial, measure), ".1f")
+
+
+def _rounded_down(ratio: float) -> str:
+    """So that a near miss does not read as the target."""
+    if math.isnan(ratio):
+        return "not measured"
+    digits = 0 if ratio >= 20 else 1 if ratio >= 2 else 2
+    return f"{math.floor(ratio * 10**digits) / 10**digits:,.{digits}f}"
 
 
 def _rate(value: float) -> str:
