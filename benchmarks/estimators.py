@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     EPOCHS,
     HIDDEN,
     LEARNING_RATE,
+    ONE_THREAD,
     SAMPLE_ROWS,
     VALIDATION,
     WORKERS,
@@ -100,8 +101,7 @@ def final_loss(framework: str, model: Any) -> float:
 
 def _backend(package: str, options: dict[str, Any]) -> Any:
     if package == UPSTREAM:
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), "1")
-        options = {"env": threads, "use_gloo": True, "nics": {"lo"}, "verbose": 0}
+        options = {"env": dict(ONE_THREAD), "use_gloo": True, "nics": {"lo"}, "verbose": 0}
     return _module(package, "common.backend").SparkBackend(WORKERS, **options)
 
 

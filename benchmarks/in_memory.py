@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import LEARNING_RATE, VALIDATION, WORKERS, WORKLOADS, Workload
+from benchmarks.workloads import LEARNING_RATE, ONE_THREAD, VALIDATION, WORKERS, WORKLOADS, Workload
 
 Result = tuple[float, float]
 
@@ -78,7 +78,7 @@ def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
 
 
 def main(framework: str, name: str, epochs: str, meeting_file: str, rank: str) -> None:
-    os.environ.update(OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
+    os.environ.update(ONE_THREAD)
     workload = WORKLOADS[name]
     x = np.random.default_rng(int(rank)).standard_normal(
         (workload.rows // WORKERS, workload.width), np.float32

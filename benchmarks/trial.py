@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import WORKERS
+from benchmarks.workloads import ONE_THREAD, WORKERS
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
@@ -52,6 +52,9 @@ def session() -> Any:
 
     builder = SparkSession.builder.master(f"local[{WORKERS}]").config("spark.driver.memory", "6g")
     builder = builder.config("spark.ui.enabled", "false").config("spark.ui.showConsoleProgress", "false")
+    # Else the peers' Python workers each take every core, and a row's score can cost ten times as much.
+    for name, value in ONE_THREAD.items():
+        builder = builder.config(f"spark.executorEnv.{name}", value)
     spark = builder.getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")
     spark.range(WORKERS).count()
