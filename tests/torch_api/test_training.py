@@ -34,6 +34,13 @@ def two_groups(network, scale=1):
 
 
 def test_two_workers_equal_one_process_with_sparse_gradients_weights_groups_and_accumulation(store, tmp_path):
+    class AreaFromLogits(torchmetrics.classification.MulticlassAUROC):
+        """torchmetrics takes a batch of logits for probabilities if they all happen to lie in [0, 1]."""
+
+        def update(self, logits, labels):
+            super().update(logits.softmax(1), labels)
+
+    torch.manual_seed(0)
     x, amount = regression_rows(24)
     columns = {"item": np.arange(24) % 7, "count": np.arange(24) % 3, "x": x, "amount": amount}
     columns |= {"kind": np.arange(24) % 3 * 1.0, "weight": 1 + x[:, 0]}
@@ -46,7 +53,7 @@ def test_two_workers_equal_one_process_with_sparse_gradients_weights_groups_and_
         loss=[functional.mse_loss, nn.CrossEntropyLoss()],
         loss_weights=[0.25, 2.0],
         metrics=[
-            [lambda out, y: (out - y).abs().mean(), torchmetrics.AUROC("multiclass", num_classes=3)],
+            [lambda out, y: (out - y).abs().mean(), AreaFromLogits(num_classes=3)],
             lambda out, y: out.mean(),
         ],
         sample_weight_col="weight",
