@@ -46,12 +46,13 @@ class Target(NamedTuple):
 
 
 def targets(of: Results) -> Iterator[Target]:
-    def faster(measure: str, peer: str) -> dict[str, float]:
+    def faster(measure: str, peer: str, against: tuple[str, ...] = FRAMEWORKS) -> dict[str, float]:
+        """`against` is the peer's framework for each of ours."""
         return {
-            f"{name} {TITLES[each]}": of(f"fit/{name}/{peer.format(each)}", measure)
+            f"{name} {TITLES[each]}": of(f"fit/{name}/{theirs}/{peer}", measure)
             / of(f"fit/{name}/{each}/ours", measure)
             for name in _LARGE
-            for each in FRAMEWORKS
+            for each, theirs in zip(FRAMEWORKS, against, strict=True)
         }
 
     def rates(way: str, base: str) -> dict[str, float]:
@@ -60,9 +61,9 @@ def targets(of: Results) -> Iterator[Target]:
             for each in FRAMEWORKS
         }
 
-    yield Target("First fit, against horovod.spark", 4, faster("first", "{}/horovod.spark"))
-    yield Target("First fit, against PyTorch by hand", 1, faster("first", "torch/by hand"))
-    yield Target("Second fit, against horovod.spark", 3.5, faster("second", "{}/horovod.spark"))
+    yield Target("First fit, against horovod.spark", 4, faster("first", "horovod.spark"))
+    yield Target("First fit, against PyTorch by hand", 1, faster("first", "by hand", ("torch",) * 3))
+    yield Target("Second fit, against horovod.spark", 3.5, faster("second", "horovod.spark"))
     for state, who in (("cold", "ours, cold"), ("warm", "ours")):
         fixed = {
             TITLES[each]: of("stage/bare", each) / of(f"fit/tiny/{each}/{who}", "second")
@@ -70,12 +71,7 @@ def targets(of: Results) -> Iterator[Target]:
         }
         yield Target(f"Fixed cost from {state}, against a bare stage", 0.8, fixed)
     # Its Lightning and PyTorch models score alike, so only one is timed.
-    scoring = {
-        f"{name} {TITLES[each]}": of(f"fit/{name}/{peer}/horovod.spark", "transform")
-        / of(f"fit/{name}/{each}/ours", "transform")
-        for name in _LARGE
-        for each, peer in zip(FRAMEWORKS, ("torch", "torch", "keras"), strict=True)
-    }
+    scoring = faster("transform", "horovod.spark", ("torch", "torch", "keras"))
     yield Target("`transform`, against horovod.spark (extrapolated for Keras)", 15, scoring)
     arrays = {
         f"{name}, {which} call": of(f"arrays/{name}/predict_batch_udf", which)
