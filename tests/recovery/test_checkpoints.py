@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import subprocess
 import sys
 import threading
@@ -16,7 +15,7 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
 from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.run import Run, SupersededError
-from tests.contract.frameworks import FRAMEWORKS, Lightning, Torch
+from tests.contract.frameworks import Lightning, Torch
 from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.recovery.modules import Scheduled
@@ -211,16 +210,3 @@ def test_checkpoint_settings_warn_where_the_store_keeps_no_runs(regression, tmp_
     )
     with pytest.warns(UserWarning, match="checkpoint_every_n_steps has no effect"):
         estimator.fit_on_parquet(**regression.paths)
-
-
-@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda each: each.name)
-def test_a_run_of_format_version_1_is_finished(framework, regression, store, tmp_path):
-    """The files are of this very fit, interrupted in its third epoch."""
-    shutil.copytree(Path(__file__).parent / "version_1" / framework.name, folder_of(store))
-    estimator = framework.estimator(epochs=3, data_loader_class=preempted_after(None, tmp_path))
-    model = estimator.fit_on_parquet({"store": store, "run_id": "run"}, **regression.paths)
-    resumed = take_steps(tmp_path)
-    expected = estimator.fit_on_parquet(**regression.paths)
-    assert resumed[:6] == take_steps(tmp_path)[12:18]
-    np.testing.assert_allclose(*(framework.weights(each.getModel()) for each in (model, expected)), atol=1e-6)
-    assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [0, 1, 2]

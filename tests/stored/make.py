@@ -1,0 +1,88 @@
+"""Adds the files of each stored format whose present version has none yet: python -m tests.stored.make
+
+Files that exist are never written again, since they stand for what users have.
+"""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from horovod_spark_ext.common.backend import WorkerError
+from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.common.util import prepare_data
+from horovod_spark_ext.spark_ml import persistence
+from horovod_spark_ext.staging import manifest
+from horovod_spark_ext.training import run
+from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
+from tests.recovery.loaders import preempted_after
+
+FILES = Path(__file__).with_name("files")
+X, Y = regression_rows(24)
+SCHEMA = "x array<float>, y float"
+# 6 steps make an epoch, so the last checkpoint is after step 2 of the third.
+INTERRUPTED = {"epochs": 3, "shuffle": False, "checkpoint_every_n_steps": 2, "keep_checkpoints": 1}
+STAGED = {"label_columns": ["y"], "feature_columns": ["x"], "validation": 0.25, "cache_key": "stored"}
+
+
+def dataset(spark, target, scratch):
+    frame = spark.createDataFrame(list(zip(X.tolist(), Y.tolist(), strict=True)), SCHEMA)
+    with prepare_data(1, Store.create(scratch), frame, **STAGED):
+        pass
+    shutil.copytree(scratch / "staged_datasets", target, ignore=shutil.ignore_patterns("_leases"))
+
+
+def runs(spark, target, scratch):
+    rows = write_rows(scratch / "rows", x=X, y=Y)
+    for framework in FRAMEWORKS:
+        estimator = framework.estimator(store=Store.create(scratch), run_id=framework.name, **INTERRUPTED)
+        with contextlib.suppress(WorkerError):
+            estimator.fit_on_parquet({"data_loader_class": preempted_after(15)}, train_path=rows)
+    shutil.copytree(scratch / "runs", target, ignore=shutil.ignore_patterns("workers_*", "logs"))
+
+
+def saved(spark, target, scratch):
+    rows = write_rows(scratch / "rows", x=X, y=Y)
+    for framework in FRAMEWORKS:
+        estimator = framework.estimator(shuffle=False)
+        estimator.save(str(scratch / "saved" / framework.name / "estimator"))
+        estimator.fit_on_parquet(train_path=rows).save(str(scratch / "saved" / framework.name / "model"))
+    shutil.copytree(scratch / "saved", target, ignore=shutil.ignore_patterns("*.crc"))
+
+
+def petastorm(spark, target, scratch):
+    from pyspark.sql.types import IntegerType
+
+    from data_loaders.petastorm.codecs import NdarrayCodec, ScalarCodec
+    from data_loaders.petastorm.etl.dataset_metadata import materialize_dataset
+    from data_loaders.petastorm.unischema import Unischema, UnischemaField, dict_to_spark_row
+
+    number = UnischemaField("number", np.int32, (), ScalarCodec(IntegerType()))
+    schema = Unischema("Stored", [number, UnischemaField("x", np.float32, (3,), NdarrayCodec())])
+    rows = [dict_to_spark_row(schema, {"number": n, "x": x}) for n, x in enumerate(X)]
+    url = (scratch / "rows").as_uri()
+    with materialize_dataset(spark, url, schema):
+        spark.createDataFrame(rows, schema.as_spark_schema()).coalesce(1).write.parquet(url)
+    shutil.copytree(scratch / "rows", target, ignore=shutil.ignore_patterns("*.crc"))
+
+
+WRITERS = {
+    f"dataset-{manifest.FORMAT_VERSION}": dataset,
+    f"runs-{run.FORMAT_VERSION}": runs,
+    f"saved-{persistence.FORMAT_VERSION}": saved,
+    "petastorm": petastorm,
+}
+
+if __name__ == "__main__":
+    from pyspark.sql import SparkSession
+
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
+    session = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
+    for name, write in WRITERS.items():
+        if not (FILES / name).exists():
+            with tempfile.TemporaryDirectory() as folder:
+                write(session, FILES / name, Path(folder))

@@ -1,0 +1,95 @@
+"""What released versions stored must open in every later one. `make.py` says how the files were written."""
+
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from data_loaders.petastorm import make_reader
+from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
+from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors, write_rows
+from tests.recovery.loaders import preempted_after, take_steps
+from tests.stored.make import FILES, INTERRUPTED, SCHEMA, STAGED, WRITERS, X, Y
+
+IN_ORDER = np.arange(24).reshape(6, 4).tolist()
+
+each_framework = pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda each: each.name)
+
+
+def versions(kind):
+    return sorted(path.name for path in FILES.glob(f"{kind}-*"))
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows"), x=X, y=Y)
+
+
+def test_every_present_format_version_has_files():
+    assert set(WRITERS) <= {path.name for path in FILES.iterdir()}, "Run python -m tests.stored.make"
+
+
+@pytest.mark.parametrize("version", versions("dataset"))
+def test_a_staged_dataset_is_found_by_its_key(spark, store, version):
+    shutil.copytree(FILES / version, store.get_localized_path(f"{store.prefix_path}/staged_datasets"))
+    [dataset] = list_cached_datasets(store)
+    assert (dataset.columns, dataset.train_rows, dataset.val_rows) == (("x", "y"), 18, 6)
+    # Staging would refuse this empty frame.
+    with prepare_data(1, store, spark.createDataFrame([], SCHEMA), **STAGED) as handle:
+        model = FRAMEWORKS[0].estimator(store=store, validation=0.25).fit_on_parquet()
+        train, val = (
+            pq.read_table(store.get_localized_path(path))["y"].to_pylist()
+            for path in (store.get_train_data_path(handle), store.get_val_data_path(handle))
+        )
+    assert sorted(train + val) == sorted(Y.tolist())
+    errors = squared_errors(FRAMEWORKS[0].weights(model.getModel()), X, Y)[np.isin(Y, val)]
+    assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(errors.mean(), rel=1e-5)
+
+
+@each_framework
+def test_a_run_of_version_1_is_finished(framework, regression, store, tmp_path):
+    """The files are of this very fit, interrupted in its third epoch."""
+    shutil.copytree(FILES / "runs-1", store.get_localized_path(store.get_runs_path()))
+    estimator = framework.estimator(epochs=3, data_loader_class=preempted_after(None, tmp_path))
+    model = estimator.fit_on_parquet({"store": store, "run_id": framework.name}, **regression.paths)
+    resumed = take_steps(tmp_path)
+    expected = estimator.fit_on_parquet(**regression.paths)
+    assert resumed[:6] == take_steps(tmp_path)[12:18]
+    np.testing.assert_allclose(*(framework.weights(each.getModel()) for each in (model, expected)), atol=1e-6)
+    assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [0, 1, 2]
+
+
+@each_framework
+@pytest.mark.parametrize("version", versions("runs")[1:])
+def test_a_run_goes_on_inside_its_epoch(framework, version, rows, store, tmp_path):
+    shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
+    estimator = framework.estimator(store=store, run_id=framework.name, **INTERRUPTED)
+    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=rows)
+    assert take_steps(tmp_path)[:4] == IN_ORDER[2:]
+    np.testing.assert_allclose(framework.weights(model.getModel()), numpy_sgd(IN_ORDER * 3, X, Y), atol=1e-6)
+    assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [0, 1, 2]
+
+
+@each_framework
+@pytest.mark.parametrize("version", versions("saved"))
+def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spark, rows):
+    from tests.launch.jobs import InDriver
+
+    folder, expected = FILES / version / framework.name, numpy_sgd(IN_ORDER, X, Y)
+    estimator = framework.estimator_class().load(str(folder / "estimator"))
+    fitted = estimator.setBackend(InDriver()).fit_on_parquet(train_path=rows)
+    np.testing.assert_allclose(framework.weights(fitted.getModel()), expected, atol=1e-6)
+
+    model, frame = framework.model_class().load(str(folder / "model")), spark.read.parquet(rows)
+    scores = [row.y__output for row in model.transform(frame).collect()]
+    np.testing.assert_allclose(scores, X @ expected[:-1] + expected[-1], atol=1e-5)
+    assert model.getEpochMetrics() == [pytest.approx(fitted.getEpochMetrics()[0])]
+    loss = model.evaluate(frame, backend=InDriver(), verbose=0)["loss"]
+    assert loss == pytest.approx(squared_errors(expected, X, Y).mean(), rel=1e-5)
+
+
+def test_a_dataset_in_petastorms_format_is_read():
+    with make_reader((FILES / "petastorm").as_uri()) as reader:
+        found = sorted(reader, key=lambda row: row.number)
+    np.testing.assert_array_equal([row.x for row in found], X)
