@@ -11,7 +11,7 @@ on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python $(PYTEST) --no-skips tests/
 build_horovod = CXX="$(CURDIR)/.ci/quick-c++" $(1)/bin/python -m horovod_spark_ext.install_horovod
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-.PHONY: demo test test-horovod test-classic test-cluster chaos lint bench java
+.PHONY: demo test test-install test-horovod test-classic test-cluster chaos lint bench java
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,10 @@ test-classic: java .venv-classic/installed
 # CI runs a part of these: make test-cluster ONLY=quick
 test-cluster: java .venv/all-installed
 	$(BIN)/python -m pytest --durations 15 tests/cluster -m "$(ONLY)"
+
+# CI runs a part of these too. The git URL installs what is committed.
+test-install: java .venv/all-installed
+	$(BIN)/python -m pytest --numprocesses 2 --durations 15 tests/install -m "$(ONLY)"
 
 chaos: java .venv/all-installed
 	$(BIN)/python -m tests.chaos
@@ -68,7 +72,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,examples,dev]" "pyspark[connect]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,plot,examples,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 # Only Horovod is installed here. Everything else is .venv's.

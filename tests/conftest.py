@@ -12,6 +12,9 @@ NO_SAMPLES = "no third-party sample files"
 
 os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    MPLBACKEND="agg",
     PYSPARK_PYTHON=sys.executable,
     SPARK_LOCAL_IP="127.0.0.1",
     TF_CPP_MIN_LOG_LEVEL="2",

@@ -56,19 +56,24 @@ _NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Rea
 # Each part may import those in its list, and whatever those may.
 _LAYERS = {
     "compat": [],
+    "extras": [],
+    "screen": [],
     "install_horovod": ["launch"],
-    "stores": ["compat"],
+    "stores": ["compat", "extras"],
     "staging": ["launch"],
-    "launch": ["stores"],
+    "launch": ["stores", "screen"],
     "collectives": ["launch"],
     "training": ["collectives"],
-    "spark_ml": ["training", "staging"],
+    "tracking": ["training"],
+    "spark_ml": ["tracking", "staging"],
     "torch_shared": ["spark_ml"],
     "keras": ["spark_ml"],
     "torch": ["torch_shared"],
     "lightning": ["torch_shared"],
     "common": ["spark_ml"],
-    "data_loaders": [],
+    "data_loaders": ["extras"],
+    "cli": ["training", "staging"],
+    "__main__": ["cli"],
     "task": ["launch"],
 }
 

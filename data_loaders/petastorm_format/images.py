@@ -67,4 +67,6 @@ def _pillow() -> Any:
     try:
         return importlib.import_module("PIL.Image")
     except ImportError as error:
-        raise ImportError("Image columns need Pillow: pip install pillow") from error
+        raise ImportError(
+            'Image columns need Pillow. Run: pip install "horovod-spark-ext[images]"'
+        ) from error

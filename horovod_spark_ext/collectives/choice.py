@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from horovod_spark_ext.launch.reports import Report, send
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
 _NATIVE = {"torch": "torch.distributed", "tensorflow": "TensorFlow's collectives"}
@@ -44,7 +45,7 @@ def load_horovod(framework: str) -> Any:
     return hvd
 
 
-def on_worker(collective: str, framework: str, context: WorkerContext, verbose: int) -> Any:
+def on_worker(collective: str, framework: str, context: WorkerContext) -> Any:
     """Horovod's module, or None for the native engine. Every rank gets the same answer."""
     hvd = None
     if collective != "native":
@@ -57,9 +58,9 @@ def on_worker(collective: str, framework: str, context: WorkerContext, verbose: 
             if context.rank == 0:
                 # A worker's standard error is its channel to the driver's screen.
                 print(f"Warning: using the native engine. {cause}. {_REMEDY}", file=sys.stderr, flush=True)
-    if verbose and context.rank == 0:
+    if context.rank == 0:
         engine = _NATIVE[framework] if hvd is None else "Horovod"
-        print(f"{context.size} worker{'s' * (context.size > 1)}, on {engine}", flush=True)
+        send(Report(f"{context.size} worker{'s' * (context.size > 1)}, on {engine}"))
     return hvd
 
 

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
 
+from horovod_spark_ext.collectives import Collectives, choice
 from horovod_spark_ext.collectives.base import check_op
 from horovod_spark_ext.collectives.horovod_base import HorovodBase
+from horovod_spark_ext.collectives.horovod_session import horovod_session
+from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
+from horovod_spark_ext.launch.worker_context import WorkerContext
+
+
+@contextmanager
+def open_tensorflow_collectives(collective: str, context: WorkerContext) -> Iterator[Collectives]:
+    hvd = choice.on_worker(collective, "tensorflow", context)
+    if hvd is None:
+        with TensorFlowCollectives(context) as collectives:
+            yield collectives
+    else:
+        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
+            yield collectives
 
 
 class HorovodTensorFlowCollectives(HorovodBase):

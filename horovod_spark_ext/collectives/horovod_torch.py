@@ -23,11 +23,9 @@ _REDUCIBLE = (torch.float16, torch.float32, torch.float64)
 
 
 @contextmanager
-def open_collectives(
-    collective: str, context: WorkerContext, device: torch.device, verbose: int
-) -> Iterator[Collectives]:
+def open_collectives(collective: str, context: WorkerContext, device: torch.device) -> Iterator[Collectives]:
     """The chosen engine. torch's process group exists under either, since torchmetrics merges through it."""
-    hvd = choice.on_worker(collective, "torch", context, verbose)
+    hvd = choice.on_worker(collective, "torch", context)
     with TorchCollectives(context, device) as native:
         if hvd is None:
             yield native

@@ -7,11 +7,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import keras
+from horovod_spark_ext import extras
+
+with extras.needing("keras", "keras-torch"):
+    import keras
 
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
+from horovod_spark_ext.keras.evaluator import Evaluator
 from horovod_spark_ext.keras.inputs import Inputs, float_dtype
 from horovod_spark_ext.keras.layout import Layout, as_tensors
 from horovod_spark_ext.keras.model import KerasModel
@@ -24,7 +28,8 @@ from horovod_spark_ext.keras.user_callbacks import sort_callbacks, start_schedul
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.estimator import HorovodEstimator, Sample
+from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
+from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.stores.redaction import is_secret_variable
 from horovod_spark_ext.training.job import Job, Outcome
 
@@ -44,6 +49,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
     _round_steps = math.ceil
+    _validation_names = ("label_shapes", "sample_weight_col")  # The compiled model has the rest.
 
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. Its file "
@@ -79,11 +85,15 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             raise ValueError("KerasEstimator needs an optimizer. Pass optimizer=, or compile the model.")
         if not isinstance(optimizer, keras.Optimizer | str | None):
             checks.refuse("optimizer", "a Keras 3 optimizer or its name, such as 'adam'", optimizer)
-        has_own_loss = model.compiled or overrides(model, "train_step") or overrides(model, "compute_loss")
-        if self.getLoss() is None and not has_own_loss:
-            raise ValueError("KerasEstimator needs a loss. Pass loss=, or compile the model.")
+        self._check_loss("KerasEstimator", "train_step")
         if self.getDataModule() is None:
             Inputs(model, self.getFeatureCols(), None)
+
+    def _check_loss(self, caller: str, step: str) -> None:
+        model = self._network()
+        has_own_loss = model.compiled or overrides(model, step) or overrides(model, "compute_loss")
+        if self.getLoss() is None and not has_own_loss:
+            raise ValueError(f"{caller} needs a loss. Pass loss=, or compile the model.")
 
     def _without_effect(self) -> dict[str, str]:
         reasons = super()._without_effect()
@@ -103,12 +113,19 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _worker_modules(self) -> list[str]:
         return [Trainer.__module__, f"horovod_spark_ext.keras.{keras.config.backend()}_engine"]
 
-    def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
-        model = self._network()
+    def _recipe(self, job: Job) -> Recipe:
         given = {name: self.getOrDefault(name) for name in _FOR_COMPILE if self.isSet(name)}
         if "metrics" in given and not isinstance(given["metrics"], list | tuple | dict):
             given["metrics"] = [given["metrics"]]
-        recipe = Recipe.of(model, given, self.getCustomObjects(), job.backward_passes_per_step)
+        return Recipe.of(self._network(), given, self.getCustomObjects(), job.backward_passes_per_step)
+
+    def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
+        self._check_loss("evaluate", "test_step")
+        recipe = payload.dumps(self._recipe(job))
+        return Evaluator(Settings.current(), recipe, self.getInputShapes(), self.getLabelShapes())
+
+    def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
+        model, recipe = self._network(), self._recipe(job)
         callbacks = archive.dumps(sort_callbacks(self.getCallbacks(), self.getCheckpointCallback()), model)
 
         # Whatever would fail on the workers, or when the first epoch is saved, fails here on a copy.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -49,9 +50,8 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
 
     def fit(self, model: Any) -> None:
         first, reading = self._train.peek(), self._course.reading
-        by_size = len(keras.tree.flatten(first[1:2])) > 1
-        self._train_steps = Steps(model, self._engine, "train", by_size=by_size)
-        self._test_steps = Steps(model, self._engine, "test", by_size=by_size)
+        self._train_steps = Steps(model, self._engine, "train", first)
+        self._test_steps = Steps(model, self._engine, "test", first)
         model.train_function, model.test_function = self._train_function, self._test_function
         stand_in = self._engine.stand_in(first)
         self._own = RankState(model, self._engine, self._replicas)
@@ -152,7 +152,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             # No callback runs between steps, so ranks do not talk. A wish to stop waits for the epoch's end.
             self._stop_wished |= bool(self.model.stop_training)
             self.model.stop_training = False
-        self._course.report_step(self._steps, self._course.epoch_steps)
+        self._course.report_step(self._steps, self._course.epoch_steps, partial(_loss_in, logs))
         if self._is_last_step:
             self._replicas.average_statistics()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
@@ -232,6 +232,11 @@ class _Callbacks(keras.callbacks.CallbackList):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.is_idling:
             super().on_train_batch_end(batch, logs)
+
+
+def _loss_in(logs: Mapping[str, Any] | None) -> float | None:
+    loss = _plain({"loss": (logs or {}).get("loss")}).get("loss")
+    return loss if isinstance(loss, float) else None
 
 
 def _plain(logs: Mapping[str, Any]) -> dict[str, Any]:

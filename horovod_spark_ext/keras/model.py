@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.inputs import float_dtype
@@ -29,6 +30,11 @@ class KerasModel(KerasSaveable, HorovodModel):
         checks.one_of("bfloat16", "float16", "float32", "float64"),
         default=None,
     )
+
+    def _estimator(self, values: dict[str, Any]) -> Any:
+        from horovod_spark_ext.keras.estimator import KerasEstimator
+
+        return KerasEstimator(**values, custom_objects=self.getCustomObjects())
 
     def _scorer(self) -> Scorer:
         settings = Settings.current()

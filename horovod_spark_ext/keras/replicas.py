@@ -65,9 +65,9 @@ class Replicas:
         """
         if self.size == 1:
             return dict(logs or {})
-        own = _flattened(self._model.get_metrics_result())
+        own = flattened(self._model.get_metrics_result())
         # A custom step may log values that no metric holds. Keras reports those of the latest batch.
-        steps = _flattened(logs or {})
+        steps = flattened(logs or {})
         loose = {
             name: value
             for name, value in (steps if steps.keys() != own.keys() else {}).items()
@@ -83,7 +83,7 @@ class Replicas:
         if not custom:
             return dict(results)
         every = self._engine.collectives.allgather_object((list(steps), loose))
-        results = _flattened(results)
+        results = flattened(results)
         return {
             name: np.mean(values, axis=0)
             if (values := [of[name] for _, of in every if name in of])
@@ -142,10 +142,10 @@ def _assign(state: Sequence[tuple[Any, Any]]) -> None:
         variable.assign(value)
 
 
-def _flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(logs: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
     for name, value in logs.items():
         flat.update(
-            _flattened(value) if isinstance(value, dict) else {name: keras.ops.convert_to_numpy(value)}
+            flattened(value) if isinstance(value, dict) else {name: keras.ops.convert_to_numpy(value)}
         )
     return flat

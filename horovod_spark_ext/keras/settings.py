@@ -34,6 +34,8 @@ class Settings:
         """Import Keras with this back end. A process cannot change it afterwards."""
         if "keras" not in sys.modules:
             os.environ["KERAS_BACKEND"] = self.backend
+            # A task has no log of its own for TensorFlow's notices.
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
             # Spark tells a task its cores in this variable, which TensorFlow does not read.
             if "OMP_NUM_THREADS" in os.environ:
                 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", os.environ["OMP_NUM_THREADS"])

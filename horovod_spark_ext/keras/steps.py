@@ -16,13 +16,13 @@ _MAX_TRACES = 6
 class Steps:
     """Keras's own compiled ``train_step`` or ``test_step``, as a function of one batch."""
 
-    def __init__(self, model: Any, engine: Engine, phase: str, *, by_size: bool) -> None:
-        """``by_size`` compiles once for each batch size.
+    def __init__(self, model: Any, engine: Engine, phase: str, first: Any) -> None:
+        """If the ``first`` batch has several labels, this compiles once for each batch size.
 
         Keras weights each output's loss by the batch's static size, which a graph for several sizes lacks.
         """
         self._model, self._engine, self._phase = model, engine, phase
-        self._by_size = by_size and keras.config.backend() == "tensorflow"
+        self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
         self._functions: dict[int | None, Callable[[Any], Any]] = {}
         self.stock = self._compile()
 

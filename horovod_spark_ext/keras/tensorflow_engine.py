@@ -10,10 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import Collectives, choice
-from horovod_spark_ext.collectives.horovod_session import horovod_session
-from horovod_spark_ext.collectives.horovod_tensorflow import HorovodTensorFlowCollectives
-from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.collectives.horovod_tensorflow import open_tensorflow_collectives
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.launch.gpus import choose_gpu
 from horovod_spark_ext.launch.worker_context import WorkerContext
@@ -30,22 +28,11 @@ def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
         if index is not None:  # Another worker may share it, and TensorFlow would take all its memory.
             tf.config.experimental.set_memory_growth(gpus[index], True)
     device = keras.device("cpu:0") if gpus and context.in_driver and not job.use_gpu else nullcontext()
-    with _open_collectives(job, context) as collectives, device:
+    with open_tensorflow_collectives(job.collective, context) as collectives, device:
         if not context.in_driver:
             # A traced op keeps the seed that it was traced with, so this cannot be done for each epoch.
             tf.random.set_seed((job.run.seed + context.rank) % 2**31)
         yield _TensorFlow(collectives, half=job.compression is Compression.fp16)
-
-
-@contextmanager
-def _open_collectives(job: Job, context: WorkerContext) -> Iterator[Collectives]:
-    hvd = choice.on_worker(job.collective, "tensorflow", context, job.verbose)
-    if hvd is None:
-        with TensorFlowCollectives(context) as collectives:
-            yield collectives
-    else:
-        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
-            yield collectives
 
 
 class _TensorFlow(Engine):

@@ -27,7 +27,7 @@ def open_torch(job: Job, context: WorkerContext) -> Iterator[Engine]:
     with (
         torch.random.fork_rng(gpus, enabled=context.in_driver),
         keras.device(str(device)),
-        open_collectives(job.collective, context, device, job.verbose) as collectives,
+        open_collectives(job.collective, context, device) as collectives,
     ):
         yield _Torch(collectives, device, half=job.compression is Compression.fp16)
 

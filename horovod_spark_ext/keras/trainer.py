@@ -6,13 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import keras
-
-from horovod_spark_ext.keras import archive, custom_objects
-from horovod_spark_ext.keras.batches import Batches, Datasets
+from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.checkpoints import Checkpoints, Saved
-from horovod_spark_ext.keras.datamodule import PetastormDataModule
-from horovod_spark_ext.keras.engine import Engine, open_engine
+from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.lockstep import Lockstep
 from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
@@ -22,10 +18,10 @@ from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks, start_schedules
-from horovod_spark_ext.launch import payload, worker_context
+from horovod_spark_ext.keras.worker import keras_worker, open_batches
+from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.training.course import Course, process_settings
-from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.job import Job, Outcome
 
 
@@ -41,17 +37,8 @@ class Trainer:
     prefetch: int
 
     def __call__(self, job: Job) -> Outcome | None:
-        context = worker_context.current()
-        with (
-            self.settings.applied(),
-            process_settings(job, context),
-            open_engine(self.settings.backend, job, context) as engine,
-        ):
-            recipe: Recipe = payload.loads(self.recipe)
-            if not context.in_driver:
-                custom_objects.register(recipe.archive.objects)
-            with keras.saving.custom_object_scope(dict(recipe.archive.objects)), ExitStack() as opened:
-                return self._train(job, context, engine, recipe, opened)
+        with keras_worker(job, self.settings, self.recipe) as (engine, recipe), ExitStack() as opened:
+            return self._train(job, worker_context.current(), engine, recipe, opened)
 
     def _train(
         self, job: Job, context: WorkerContext, engine: Engine, recipe: Recipe, opened: ExitStack
@@ -61,20 +48,8 @@ class Trainer:
         course = Course(job, context, saved.state.get("course"))
         model = recipe.compiled()
         engine.adopt(model)
-        datasets = Datasets(Layout(model, job, self.input_shapes, self.label_shapes))
-        # tf.data costs a step about a millisecond, and the loader prefetches without it.
-        is_wanted = job.data_module is not None or self.prefetch
-        extra: dict[str, Any] = {
-            "make_dataset": datasets if is_wanted else None,
-            "tensorflow_dataset_prefetch_buffer_size": self.prefetch,
-        }
-        train_feed, val_feed = opened.enter_context(
-            open_feeds(job, course.reading, PetastormDataModule, **extra)
-        )
-        train = Batches(train_feed, datasets)
-        val = None if val_feed is None else Batches(val_feed, datasets)
-        for batches in filter(None, (train, val)):
-            opened.callback(batches.close)
+        layout = Layout(model, job, self.input_shapes, self.label_shapes)
+        train, val = opened.enter_context(open_batches(job, course.reading, layout, self.prefetch))
         first = train.peek()
         if not model.built:
             model(first[0])

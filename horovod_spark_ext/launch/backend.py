@@ -21,6 +21,7 @@ from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.mailbox import ENDED, STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
+from horovod_spark_ext.launch.reports import Listener
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
 
@@ -56,6 +57,7 @@ class Setting:
     folder: Mailbox | None = None
     stall_timeout: float | None = None
     preload: tuple[str, ...] = ()  # The modules that every worker will import.
+    on_report: Listener | None = None
     is_followed: bool = False  # A built-in backend is reading the workers' messages.
 
 
@@ -147,7 +149,8 @@ class ProcessBackend(Backend):
             call = (fn, tuple(args), dict(kwargs or {}))
             # An estimator's workers choose their engine, and meet only if it is Horovod.
             job = payload.dumps(call if setting.folder else (call_with_rendezvous, call, {}))
-            attempt = stack.enter_context(Attempt(folder, job, size, self._console))
+            console = replace(self._console, on_report=setting.on_report)
+            attempt = stack.enter_context(Attempt(folder, job, size, console))
             del job
             setting.is_followed = True
             stack.callback(setattr, setting, "is_followed", False)

@@ -26,6 +26,7 @@ from horovod_spark_ext.launch.failure import Failure, WorkerError
 from horovod_spark_ext.launch.mailbox import ENDED, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.placement import usable_cores
+from horovod_spark_ext.launch.reports import Listener
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.launch.worker import load_job
@@ -52,6 +53,7 @@ class _Problem:
 class _InDriver:
     """The outcome of a call in the driver, kept here so that the backend cannot lose or wrap it."""
 
+    on_report: Listener | None
     pid: int = field(default_factory=os.getpid)
     returned: _Returned | None = None
     error: WorkerError | None = None
@@ -96,6 +98,7 @@ def run_workers(
     start_timeout: float | None = None,
     stall_timeout: float | None = None,
     preload: Sequence[str] = (),
+    on_report: Listener | None = None,
 ) -> list[Any]:
     """Call ``fn(*args)`` on every worker of ``backend``, and return the results by rank.
 
@@ -111,10 +114,10 @@ def run_workers(
     if isinstance(backend, ProcessBackend):
         limits = backend.time_limits()
     folder = Mailbox(mailbox_url, storage_options)
-    setting = Setting(spark, folder, stall_timeout, tuple(preload))
-    with Attempt(folder, payload.dumps((fn, tuple(args), {})), size, Console()) as attempt:
+    setting = Setting(spark, folder, stall_timeout, tuple(preload), on_report)
+    with Attempt(folder, payload.dumps((fn, tuple(args), {})), size, Console(on_report=on_report)) as attempt:
         ticket = Ticket(attempt.mailbox, size, *limits, env, stall_timeout=stall_timeout)
-        in_driver = _in_driver[attempt.mailbox.location] = _InDriver()
+        in_driver = _in_driver[attempt.mailbox.location] = _InDriver(on_report)
         try:
             with use_setting(setting), _following(attempt, ticket, setting):
                 replies = backend.run(_enter, args=(ticket,), env=dict(env))
@@ -162,7 +165,7 @@ def _run_in_driver(ticket: Ticket, outcome: _InDriver) -> _Returned:
     if ticket.stall_timeout is not None:
         warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
-        context = WorkerContext(threads=usable_cores(), timeout=ticket.timeout)
+        context = WorkerContext(threads=usable_cores(), timeout=ticket.timeout, on_report=outcome.on_report)
         with worker_context.set_for_thread(context), pickling.borrowing_classes():
             fn, args, _ = load_job(ticket.mailbox.patient())
             outcome.returned = _Returned(0, fn(*args))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import json
 import os
 import re
@@ -17,7 +16,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import IO, TextIO
 
+from horovod_spark_ext import screen
+from horovod_spark_ext.launch import reports
 from horovod_spark_ext.launch.mailbox import OUTPUT, Mailbox
+from horovod_spark_ext.launch.noise import is_noise
 
 # A carriage return ends a line too, or a progress bar would show nothing until it was full.
 _LINE_END = re.compile(r"(\r\n|\n|\r)")
@@ -104,15 +106,12 @@ class Console:
     stdout: TextIO | None = None
     stderr: TextIO | None = None
     timestamps: bool = False
+    # A fit has one. Its logs are kept, so its screen can do without the frameworks' noise.
+    on_report: reports.Listener | None = None
 
     def write(self, stream: str, text: str) -> None:
         target = (self.stdout or sys.stdout) if stream == "stdout" else (self.stderr or sys.stderr)
-        with contextlib.suppress(OSError, ValueError):  # A closed screen is no reason to lose a fit.
-            try:
-                target.write(text)
-            except UnicodeEncodeError:
-                target.write(text.encode("ascii", "backslashreplace").decode())
-            target.flush()
+        screen.write(target, text)
 
 
 class OutputReceiver:
@@ -143,7 +142,14 @@ class OutputReceiver:
     def _show_lines(self, rank: int, lines: list[tuple[str, float, str]]) -> None:
         if rank not in self._logs:
             self._logs[rank] = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
-        self._logs[rank].write("".join(text for _, _, text in lines).encode())
-        for stream, when, text in lines:
-            stamp = time.ctime(when) if self._console.timestamps else ""
-            self._console.write(stream, f"{stamp}[{rank}]<{stream}>:{text}")
+        log, on_report = self._logs[rank], self._console.on_report
+        for stream, when, line in lines:
+            text, report = reports.split(line)
+            log.write(text.encode())
+            if text and not (on_report and is_noise(text)):
+                stamp = time.ctime(when) if self._console.timestamps else ""
+                self._console.write(stream, f"{stamp}[{rank}]<{stream}>:{text}")
+            if report is not None:
+                log.write(f"{report.line}\n".encode() if report.line else b"")
+                if on_report is not None:
+                    on_report(report)

@@ -19,6 +19,7 @@ from pyspark import cloudpickle
 
 from horovod_spark_ext.launch import executor_survey, shipping, spark_slots, spark_stage, store_check
 from horovod_spark_ext.launch.executor_survey import COMPILED_NEEDS, is_same
+from horovod_spark_ext.launch.local_python import check_local_python
 from horovod_spark_ext.launch.mailbox import JOB, Mailbox
 from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
 from horovod_spark_ext.launch.spark_job import SparkJob, without_java_stack
@@ -55,6 +56,7 @@ def check_executors(
         return
     session = spark or active_session()
     if spark_slots.is_local(session):
+        check_local_python(session)
         return
     # Staging alone waits for its turn as any Spark job does.
     timeout = backend.time_limits()[0] if trains_on_spark else start_timeout or math.inf
@@ -75,7 +77,9 @@ def check_executors(
 
 def offer_package(spark: Any) -> None:
     """Send the package to executors that may lack it, with no Spark job to ask them."""
-    if not spark_slots.is_local(spark) and None not in _passed.get(spark, ()):
+    if spark_slots.is_local(spark):
+        check_local_python(spark)
+    elif None not in _passed.get(spark, ()):
         try:
             shipping.ship(spark)
         except Exception as error:  # Such a cluster may well have it installed.
@@ -84,7 +88,9 @@ def offer_package(spark: Any) -> None:
 
 def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
     """Raise unless executors have the driver's version of this package, or can be sent it."""
-    if not spark_slots.is_local(spark) and None not in _passed.get(spark, ()):
+    if spark_slots.is_local(spark):
+        check_local_python(spark)
+    elif None not in _passed.get(spark, ()):
         _check(spark, backend or SparkBackend(1), [], backend.time_limits()[0] if backend else math.inf)
 
 

@@ -6,9 +6,10 @@ import contextlib
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from horovod_spark_ext.launch.failure import PeerLostError
 from horovod_spark_ext.launch.mailbox import ENDED, EXCHANGE, Mailbox, ranks_in
@@ -31,6 +32,8 @@ class WorkerContext:
     timeout: float = DEFAULT_TIMEOUT  # Seconds that one rank may wait for another.
     gpus: tuple[str, ...] = ()  # The addresses that Spark assigned to the task.
     mailbox: Mailbox | None = field(default=None, repr=False)
+    # Only in the driver, where reports need not travel.
+    on_report: Callable[[Any], None] | None = field(default=None, repr=False, compare=False)
     _rounds: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
 
     def is_gpu_assigned(self) -> bool:

@@ -6,18 +6,23 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from horovod_spark_ext import extras
+
+with extras.needing("lightning"):
+    import torch
+    import torchmetrics  # noqa: F401
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning import version1
 from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
 from horovod_spark_ext.lightning.compilation import uncompiled
+from horovod_spark_ext.lightning.evaluator import LightningEvaluator
 from horovod_spark_ext.lightning.model import TorchModel
 from horovod_spark_ext.lightning.packages import default_package, find, package_of
 from horovod_spark_ext.lightning.trainer import LightningTrainer
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.estimator import Sample
+from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
@@ -146,6 +151,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             reasons["loss_constructors"] = "a LightningModule has its own loss"
         return reasons
 
+    def _logs_to_tensorboard(self) -> bool:
+        return self._given_arguments()["logger"] is not False
+
     def _worker_modules(self) -> list[str]:
         return [LightningTrainer.__module__, "torch._dynamo", self._package()]
 
@@ -161,6 +169,23 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return LightningTrainer(
             self._package(), bundle, (inputs, self._targets()) if self._is_plain() else None
         )
+
+    def _evaluator(self, job: Job, sample: Sample | None) -> LightningEvaluator:
+        module: Any = self._module()
+        package = self._package()
+        self._warn(self._without_effect())
+        if self._is_plain():
+            self._check_losses()
+        elif self.isSet("loss") or self.isSet("loss_weights"):
+            raise ValueError("A LightningModule has its own loss, so evaluate takes none. Log it instead.")
+        elif type(module).validation_step is find(package, "LightningModule").validation_step:
+            raise ValueError(
+                f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
+            )
+        parts = {"model": module, "optimizer": self.getOptimizer(), **self._loss_params()}
+        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        plain = (inputs, self._targets()) if self._is_plain() else None
+        return LightningEvaluator(package, Bundle.of(parts), plain)
 
     def _try_module(self, module: Any, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 else:
     _DataModule = object
 
+_STAGE = "fit"  # Also in an evaluation: data modules for an estimator know no other.
 _BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
 _HANDED_ON = (
     "prepare_data",
@@ -74,14 +75,14 @@ class FixedSteps(_DataModule):
     def setup(self, stage: str) -> None:
         self._inner.trainer, self._is_open = self.trainer, True
         if hasattr(self._inner, "setup"):
-            self._inner.setup(stage)
+            self._inner.setup(_STAGE)
 
     def teardown(self, stage: str) -> None:
         for feed in self._feeds.values():
             close_loader(feed.loader)
         was_open, self._is_open = self._is_open, False
         if was_open and hasattr(self._inner, "teardown"):
-            self._inner.teardown(stage)
+            self._inner.teardown(_STAGE)
 
     def train_dataloader(self) -> Feed:
         # A fit with nothing left to do still sets its loader up.

@@ -29,6 +29,11 @@ class TorchModel(ModuleModel):
 
     _calls_by_name = True
 
+    def _estimator(self, values: dict[str, Any]) -> Any:
+        from horovod_spark_ext.lightning.estimator import TorchEstimator
+
+        return TorchEstimator(**self._with_loss(values))
+
     def get_prediction_fn(self) -> PredictionFn:
         """A function from the module and a Row to its outputs.
 

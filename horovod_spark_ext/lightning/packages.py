@@ -9,6 +9,8 @@ import sys
 import types
 from typing import Any, TypeVar
 
+from horovod_spark_ext.extras import install_command
+
 PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 
 T = TypeVar("T")
@@ -26,8 +28,7 @@ def default_package() -> str:
     installed = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
     if not installed:
         raise ModuleNotFoundError(
-            "LightningEstimator needs Lightning. Install this package with its `lightning` extra, or run "
-            "`pip install pytorch-lightning`.",
+            f"LightningEstimator needs Lightning. Run: {install_command('lightning')}",
             name=PACKAGES[0],
         )
     return (imported or installed)[0]

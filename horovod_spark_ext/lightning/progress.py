@@ -159,7 +159,14 @@ class Progress(_Callback):
         if batch_idx + 1 == trainer.num_training_batches:
             # Lightning counts the batches that it has fetched, and those before a resume are missing.
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
-        self.course.report_step(self._steps, trainer.num_training_batches)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
+        # Lightning has divided it by the batches in an update.
+        factor = trainer.accumulate_grad_batches
+        self.course.report_step(
+            self._steps, trainer.num_training_batches, lambda: loss * factor if _is_number(loss) else None
+        )
 
     def end_epoch(self, trainer: Any) -> None:
         # Lightning keeps a name's last tensor, also through an epoch that did not log it.

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import logging
-import re
 import shutil
-import sys
 import tempfile
-import types
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,24 +16,15 @@ from horovod_spark_ext.lightning.compilation import compiled_like
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
 from horovod_spark_ext.lightning.packages import derived, find
 from horovod_spark_ext.lightning.progress import Progress
+from horovod_spark_ext.lightning.setting import lightning_worker, module_of
 from horovod_spark_ext.lightning.strategy import WorkerStrategy
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs
-from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
+from horovod_spark_ext.torch_shared.objective import Targets
 from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates
-from horovod_spark_ext.torch_shared.worker import Worker, start_worker
+from horovod_spark_ext.torch_shared.worker import Worker
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.timing import spending
-
-# Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
-_NEEDLESS = (
-    r"It is recommended to use `self\.log\(",
-    r"The number of training batches \(\d+\) is smaller than the logging interval",
-    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
-    r"GPU available but not used",
-)
-_ROUTINE = re.compile(r"[GTH]PU available|. Tip:|Restor(ing|ed) |`Trainer[.(]|Trainer already configured")
-_NOTICE_LOGGERS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
 
 
 @dataclass(frozen=True)
@@ -51,19 +37,11 @@ class LightningTrainer:
 
     def __call__(self, job: Job) -> Outcome | None:
         with ExitStack() as stack:
-            worker = stack.enter_context(start_worker(job))
-            stack.enter_context(_quiet(job.verbose))
-            if not worker.context.in_driver:
-                _keep_tensorflow_out()
-                # Lightning read the rank as it was imported, which may have been in a template.
-                find(self.package, "utilities.rank_zero_only").rank = worker.context.rank
+            worker = stack.enter_context(lightning_worker(job, self.package))
             parts = self.parts.open()
             arguments = parts["arguments"]
             worker = replace(worker, job=replace(job, epochs=arguments.pop("max_epochs", None) or job.epochs))
-            module = parts["model"]
-            if self.plain is not None:
-                objective = Objective(module, *self.plain, losses_of(parts, *self.plain, worker.device))
-                module = legacy.wrap(self.package, objective, parts["optimizer"])
+            module = module_of(worker, self.package, parts, self.plain)
             if parts["compiled"] is not None:
                 stack.enter_context(compiled_like(parts["compiled"], module))
             progress = _Fit(worker, self.package, module, stack).run(arguments)
@@ -81,7 +59,7 @@ class _Fit:
         # Imported after the user's module, so that its base class comes from the package in use.
         from horovod_spark_ext.lightning.feeding import FixedSteps
 
-        self._worker, self._package, self._module, self._stack = worker, package, module, stack
+        self._worker, self._package, self._module = worker, package, module
         run = worker.job.run
         self._folder, self._sync = stack.enter_context(run.local_folder())
         self._logs = self._folder / run.store.get_logs_subdir()
@@ -185,26 +163,3 @@ class _Fit:
             if folder.is_dir() and not folder.is_relative_to(self._logs):
                 shutil.copytree(folder, self._logs / type(logger).__name__ / folder.name, dirs_exist_ok=True)
         self._sync()
-
-
-def _keep_tensorflow_out() -> None:
-    """TensorBoard spends seconds on importing TensorFlow, if installed, unless it finds this name."""
-    if "tensorflow" not in sys.modules:
-        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
-
-
-@contextmanager
-def _quiet(verbose: int) -> Iterator[None]:
-    """Without Lightning's routine notices. Those that a callback was asked for stay."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or (verbose > 0 and not _ROUTINE.match(record.getMessage()))
-
-    with ExitStack() as filters:
-        for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NOTICE_LOGGERS):
-            logger.addFilter(is_shown)
-            filters.callback(logger.removeFilter, is_shown)
-        filters.enter_context(warnings.catch_warnings())
-        for message in _NEEDLESS:
-            warnings.filterwarnings("ignore", message)
-        yield

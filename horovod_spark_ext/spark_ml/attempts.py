@@ -13,6 +13,7 @@ from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_settin
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.mailbox import INNER_PREFIX
+from horovod_spark_ext.launch.reports import Listener, Report
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.stores import files, urls
 from horovod_spark_ext.training import uploads
@@ -54,7 +55,12 @@ class Attempts:
         self._take_slots()
 
     def train(
-        self, trainer: Trainer, run: Run, job_for: Callable[[Run, int], Job], env: dict[str, str]
+        self,
+        trainer: Trainer,
+        run: Run,
+        job_for: Callable[[Run, int], Job],
+        env: dict[str, str],
+        on_report: Listener = lambda report: None,
     ) -> Outcome:
         """``job_for`` describes the fit for an attempt and its number of workers."""
         if run.attempt >= run.first_attempt:
@@ -66,7 +72,7 @@ class Attempts:
         while True:
             run = run.next_attempt()
             try:
-                outcome = self._launch(trainer, job_for(run, self.workers), env)
+                outcome = self._launch(trainer, job_for(run, self.workers), env, on_report)
                 break
             except WorkerLostError as loss:
                 if retries == most:
@@ -119,7 +125,7 @@ class Attempts:
         if before and self.workers != before:
             logger.warning("The fit goes on with %d workers in place of %d.", self.workers, before)
 
-    def _launch(self, trainer: Trainer, job: Job, env: dict[str, str]) -> Outcome:
+    def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
         try:
@@ -134,13 +140,16 @@ class Attempts:
                 start_timeout=self._recovery.start_timeout,
                 stall_timeout=self._recovery.stall_timeout,
                 preload=self._preload,
+                on_report=on_report,
             )
         finally:
+            on_report(Report())  # Which takes the bar away.
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
                     store.delete(mailbox)
         self.spent = [spent for _, spent in results]
         outcome: Outcome = results[0][0]
+        on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
         return outcome
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import math
 import os
 import random
 import time
@@ -19,42 +17,36 @@ from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
-from data_loaders.read_plan import validation_steps
-from data_loaders.transformation import row_count
-from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.launch.preflight import check_executors
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.declaration import options_of
+from horovod_spark_ext.spark_ml.evaluation import remember
+from horovod_spark_ext.spark_ml.following import following
 from horovod_spark_ext.spark_ml.keeping import keeping_dataset
 from horovod_spark_ext.spark_ml.model import HorovodModel
-from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
+from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
+from horovod_spark_ext.spark_ml.planning import Planning, Sample, sample_of
+from horovod_spark_ext.spark_ml.scorer import PackedScorer
 from horovod_spark_ext.spark_ml.timings import account
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.tracking.mlflow import MlflowTracker
+from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
+from horovod_spark_ext.tracking.tracker import Tracker
 from horovod_spark_ext.training import ownership
-from horovod_spark_ext.training.compression import as_compression
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.petastorm_engine import require_petastorm, with_petastorm
-from horovod_spark_ext.training.reading import Reading
 from horovod_spark_ext.training.run import Run
 from horovod_spark_ext.training.shapes import check_count
 
-logger = logging.getLogger(__name__)
-
 M = TypeVar("M", bound=HorovodModel)
-Sample = Mapping[str, Array]
 
-# An odd count, so that the batch axis is not mistaken for a layer's width.
-_SAMPLE_ROWS = 7
-_SAMPLE_BYTES = 64 << 20
 _FOR_VALIDATION = (
     "val_batch_size",
     "validation_steps_per_epoch",
@@ -63,26 +55,24 @@ _FOR_VALIDATION = (
 )
 _FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "keep_checkpoints")
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
+_NEVER_TRACKED = ("store", "backend", "backend_env")  # They may hold credentials.
 _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
 
-class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
+class HorovodEstimator(Planning, Saveable, Estimator[M]):
     """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model."""
 
     _framework: ClassVar[str]
     _run_stem: ClassVar[str]
     _checkpoint_suffix: ClassVar[str] = ""
-    _round_steps: ClassVar[Callable[[float], int]] = math.floor
+    # The parameters that decide what validation computes, and that the model would not have otherwise.
+    _validation_names: ClassVar[tuple[str, ...]] = ("label_shapes", "sample_weight_col", "loss_weights")
 
     _is_one_of_many = False
 
     @abstractmethod
     def get_model_class(self) -> type[M]:
         """The class that ``fit`` returns. A subclass may name its own."""
-
-    @abstractmethod
-    def _float_dtype(self) -> str:
-        """The type in which the network takes floating columns."""
 
     @abstractmethod
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
@@ -95,16 +85,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
 
+    def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
+        """What each worker runs to validate once. The outcome's history is the metrics."""
+        raise NotImplementedError(f"{type(self).__name__} cannot evaluate a model.")
+
+    def _logs_to_tensorboard(self) -> bool:
+        return True
+
     def _worker_modules(self) -> list[str]:
         """What every worker imports, for a warm start. None of them may be the user's."""
         return []
-
-    def _tensor_library(self) -> str:
-        """Whose tensors the collectives carry: "torch" or "tensorflow"."""
-        return "torch"
-
-    def _collective(self) -> str:
-        return choice.on_driver(self.getCollective(), self._tensor_library())
 
     def _worker_env(self) -> dict[str, str]:
         return {}
@@ -187,14 +177,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
-        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
-        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
-        attempts = Attempts(backend, spark, recovery, self._worker_modules())
-        backend, workers = attempts.backend, attempts.workers
-        store = self.getStore() or defaults.temporary_store(spark, backend)
-        check_credentials(spark, store)
-        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
-        check_executors(backend, spark, store, env, recovery.start_timeout)
+        attempts, store, env = self._checked_cluster(spark)
+        workers = attempts.workers
         begin = partial(
             Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
         )
@@ -208,126 +192,67 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
             job = self._job(run, workers, data)
-            sample = _sample(job)
+            sample = sample_of(job)
             with _random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with ownership.hold(store, run.run_id):
                 run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
-                with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
-                    outcome = attempts.train(trainer, run, partial(self._job, data=data), env)
+                with (
+                    keeping_dataset(run, is_named=run.run_id == self.getRunId()),
+                    following(run, attempts.backend, self.getVerbose(), self._trackers(run, job)) as listen,
+                ):
+                    outcome = attempts.train(trainer, run, partial(self._job, data=data), env, listen)
         with _random_state_kept():
             model = self._fitted(run, data, outcome, sample)
         total = time.perf_counter() - began
         return model._set(timings=account(total, staging, attempts.lost_seconds, attempts.spent))
+
+    def _evaluate(self, dataset: DataFrame) -> dict[str, float]:
+        """Validate ``model`` on every row, as a fit would. No run is kept."""
+        check_frame(dataset)
+        HorovodEstimator._check_params(self)
+        with without_secrets(self.getStore()):
+            attempts, store, env = self._checked_cluster(dataset.sparkSession)
+            run = Run.begin(store._without_runs(), defaults.unique_name("evaluation"), self._framework, "", 0)
+            with stage_frame(dataset, store, self._request(attempts.workers)) as staged:
+                data = replace(staged, val=staged.train, val_url=staged.train_url)
+                job = self._job(run, attempts.workers, data)
+                with _random_state_kept():
+                    evaluator = self._evaluator(job, None if job.has_custom_batches else sample_of(job))
+                with following(run, attempts.backend, self.getVerbose()) as listen:
+                    outcome = attempts.train(evaluator, run, partial(self._job, data=data), env, listen)
+        return dict(outcome.history)
+
+    def _checked_cluster(self, spark: SparkSession | None) -> tuple[Attempts, Store, dict[str, str]]:
+        """The launches, the store and the workers' variables, once executors are known to be ready."""
+        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
+        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
+        attempts = Attempts(backend, spark, recovery, self._worker_modules())
+        store = self.getStore() or defaults.temporary_store(spark, attempts.backend)
+        check_credentials(spark, store)
+        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
+        check_executors(attempts.backend, spark, store, env, recovery.start_timeout)
+        return attempts, store, env
+
+    def _trackers(self, run: Run, job: Job) -> list[Tracker]:
+        names = (name for name in options_of(type(self)) if name not in _NEVER_TRACKED)
+        params = {name: self.getOrDefault(name) for name in names}
+        params |= {"num_proc": job.reading.size, "random_seed": run.seed, "run_id": run.run_id}
+        has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
+        trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []
+        return trackers + list(filter(None, [MlflowTracker.of_active_run(run.run_id, params)]))
 
     def _warn(self, reasons: Mapping[str, str]) -> None:
         for name, reason in reasons.items():
             if self._is_given(name):
                 warnings.warn(f"{name} has no effect: {reason}.", stacklevel=5)
 
-    def _has_own_reader(self) -> bool:
-        module = self.getDataModule()
-        return module is not None and not issubclass(module, ReaderDataModule)
-
-    def _reads_with_petastorm(self) -> bool:
-        return self.getReaderEngine() == "petastorm" and not self._has_own_reader()
-
-    def _check_petastorm(self, *, stages: bool) -> None:
-        require_petastorm()
-        if stages and self.getCompressSparseCols():
-            raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
-        if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
-            raise ValueError(
-                "Petastorm loses nulls and refuses arrays of different lengths, so fit_on_parquet cannot "
-                "fill (on_null) or pad (pad_to) with it. Use fit(df), or the native reader."
-            )
-
     def _run_name(self) -> str:
         given: str | None = self.getRunId()
         if given is None or self._is_one_of_many or defaults.is_under_tuner():
             return defaults.unique_name(given or self._run_stem)
         return given
-
-    def _request(self, workers: int) -> DataRequest:
-        return DataRequest(
-            feature_cols=tuple(self.getFeatureCols()),
-            label_cols=tuple(self.getLabelCols()),
-            sample_weight_col=self.getSampleWeightCol(),
-            validation=self.getValidation(),
-            seed=self.getRandomSeed() or 0,
-            options=self._column_options(self._float_dtype()),
-            compress_sparse=self.getCompressSparseCols(),
-            dense_vectors=(self._reads_with_petastorm() or self._has_own_reader())
-            and not self.getCompressSparseCols(),
-            cache_key=None if defaults.is_under_tuner() else self.getCacheKey(),
-            num_processes=workers,
-            partitions_per_process=self.getPartitionsPerProcess(),
-            verbose=self.getVerbose(),
-            for_petastorm=self._reads_with_petastorm(),
-            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
-        )
-
-    def _job(self, run: Run, workers: int, data: PreparedData) -> Job:
-        module = self.getDataModule()
-        if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
-            raise ValueError(
-                f"The data_module {module.__name__} reads whole folders, so validation="
-                f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
-            )
-        return Job(
-            run=run,
-            reading=self._reading(run, data, workers),
-            epochs=self.getEpochs(),
-            feature_cols=tuple(self.getFeatureCols()),
-            label_cols=tuple(self.getLabelCols()),
-            sample_weight_col=self.getSampleWeightCol(),
-            lr_scale=workers if self.getScaleLr() else 1,
-            backward_passes_per_step=self.getBackwardPassesPerStep(),
-            compression=as_compression(self.getGradientCompression()),
-            collective=self._collective(),
-            use_gpu=self.getUseGpu(),
-            mp_start_method=self.getMpStartMethod(),
-            verbose=self.getVerbose(),
-            data_module=module,
-            train_url=data.train_url,
-            val_url=data.val_url,
-            continuous_cols=self.getContinuousCols(),
-            categorical_cols=self.getCategoricalCols(),
-            checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
-            mixed_precision=self.getMixedPrecision(),
-        )
-
-    def _reading(self, run: Run, data: PreparedData, workers: int) -> Reading:
-        batch_size = self.getBatchSize()
-        val_batch_size = self.getValBatchSize() or batch_size
-        train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
-        val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
-        reading = Reading(
-            train=data.train,
-            val=data.val,
-            batch_size=batch_size,
-            val_batch_size=val_batch_size,
-            train_steps=self.getTrainStepsPerEpoch() or train_steps,
-            val_steps=self.getValidationStepsPerEpoch() or val_steps,
-            exact_validation=self.getValidationStepsPerEpoch() is None,
-            size=workers,
-            seed=run.seed,
-            passes=self.getLoaderNumEpochs(),
-            shuffle=self.getShuffle(),
-            shuffle_buffer_size=self.getShufflingBufferSize() or None,
-            train_workers=self.getTrainReaderNumWorker(),
-            val_workers=self.getValReaderNumWorker(),
-            pool_type=self.getReaderPoolType(),
-            inmemory_cache_all=self.getInMemoryCacheAll(),
-            transformation=self._transformation(),
-            loader_class=self.getDataLoaderClass(),
-            train_queue_size=self.getTrainAsyncDataLoaderQueueSize(),
-            val_queue_size=self.getValAsyncDataLoaderQueueSize(),
-            debug=self.getDebugDataLoader(),
-            verbose=self.getVerbose() > 1,
-        )
-        return with_petastorm(reading) if self._reads_with_petastorm() else reading
 
     def _fitted(self, run: Run, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
         columns = data.train.columns
@@ -345,6 +270,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             **self._model_params(outcome),
         }
         model = self.get_model_class()(**values)
+        remember(model, self)
         if sample is not None:
             model._set(_output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample))
         return model
@@ -358,18 +284,3 @@ def _random_state_kept() -> Iterator[None]:
         yield
     finally:
         random.setstate(state)
-
-
-def _sample(job: Job) -> Sample | None:
-    train, transformation = job.reading.train, job.reading.transformation
-    row_bytes = sum(column.row_bytes for column in train.columns.values())
-    rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
-    if transformation is None:
-        return rows
-    try:
-        rows = transformation(rows)
-    except Exception:
-        # It may need what only executors have. If not, a worker will raise the same error.
-        logger.debug("The transformation does not run on the driver.", exc_info=True)
-        return None
-    return rows if row_count(rows) else None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from pyspark.ml import Model
@@ -16,6 +17,7 @@ from typing_extensions import Self
 
 from data_loaders import Transformation
 from horovod_spark_ext.launch.preflight import offer_package
+from horovod_spark_ext.spark_ml import evaluation, plotting
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.params import ModelParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
@@ -27,6 +29,9 @@ from horovod_spark_ext.staging.names import resolve_columns
 from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.training.shapes import Shape, check_count
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 logger = logging.getLogger(__name__)
 
 
@@ -36,6 +41,8 @@ class HorovodModel(ModelParams, Saveable, Model):
     # Whether an output may take the place of a column with its name.
     _replaces_columns: ClassVar[bool] = True
 
+    _surroundings = evaluation.Surroundings()
+
     @abstractmethod
     def _scorer(self) -> Scorer:
         """The network as a function of batches."""
@@ -43,6 +50,34 @@ class HorovodModel(ModelParams, Saveable, Model):
     @abstractmethod
     def _float_dtype(self) -> str:
         """The type in which the network takes floating columns."""
+
+    def _estimator(self, values: dict[str, Any]) -> Any:
+        """The framework's estimator with these parameters, for ``evaluate``."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be evaluated.")
+
+    def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
+        """The loss and the metrics over every row of ``dataset``, computed as the fit's validation was.
+
+        It runs on the fit's store and workers. ``params`` replaces those, or the loss and the metrics: it
+        takes the estimator's ``store``, ``num_proc``, ``backend``, ``batch_size``, ``loss``, ``metrics`` and
+        the like. On a cluster, a loaded model needs ``store``.
+        """
+        metrics: dict[str, float] = self._estimator(evaluation.values_for(self, params))._evaluate(dataset)
+        return metrics
+
+    def plot_history(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        metrics: str | Sequence[str] | None = None,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> Figure:
+        """Draw each metric's training and validation curves, and save the picture to ``path`` if given.
+
+        The best epoch is marked: by ``mode`` of ``monitor``, which is the validation loss if there is one.
+        """
+        return plotting.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
 
     def setParams(self, **values: Any) -> Self:
         """Set several parameters by keyword, as the constructor does."""

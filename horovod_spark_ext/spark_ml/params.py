@@ -132,7 +132,9 @@ class EstimatorParams(ColumnParams):
         default=None,
     )
     verbose: Option[int] = option(
-        "0 shows no progress, 1 a line for each epoch, 2 steps too.", checks.whole(0, 2), default=1
+        "0 shows no progress, 1 a bar and a line for each epoch, 2 lines for steps too.",
+        checks.whole(0, 2),
+        default=1,
     )
 
     checkpoint_every_n_steps: Option[int] = option(
@@ -333,6 +335,10 @@ class ModelParams(ColumnParams):
     )
     _output_sizes: Option[Sequence[int]] = option(
         "How many values each output has in a row, where the fit found that out.", default=None
+    )
+
+    _validation: Option[Mapping[str, Any]] = option(
+        "The estimator's parameters that `evaluate` needs and the model has not.", default=None
     )
 
     def setModel(self, value: Any) -> Self:

@@ -29,7 +29,8 @@ from horovod_spark_ext.launch.spark_slots import is_connect
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.training.run import check_version
 
-FORMAT_VERSION = 1
+# Version 2 added the model's `_validation`.
+FORMAT_VERSION = 2
 OBJECTS = "objects"
 
 _KEY = "horovod_spark_ext"

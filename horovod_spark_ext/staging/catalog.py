@@ -104,13 +104,21 @@ def use(store: Store, name: str) -> Iterator[Manifest | None]:
 def discard(store: Store, name: str) -> None:
     """Removes a dataset that cannot be reused, unless someone else is writing, using or keeping it."""
     with contextlib.suppress(OSError):
-        if not _is_kept(store, name):
+        if not keepers(store, name):
             _remove(store, name)
 
 
 def keep(store: Store, name: str, run_id: str) -> None:
     """Exempts a dataset from the store's limits, until `let_go` or until the run is deleted."""
     store.write_text(_keeper_path(store, name, run_id), run_id)
+
+
+def keepers(store: Store, name: str) -> list[str]:
+    """The unfinished runs that keep the dataset."""
+    folder = folder_of(store, name)
+    marks = (each for each in files.children(*store.locate(folder)) if each.startswith(_KEPT_BY))
+    run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
+    return [run_id for run_id in run_ids if run_id and store.exists(store.get_run_path(run_id))]
 
 
 def let_go(store: Store, run_id: str) -> None:
@@ -130,7 +138,7 @@ def trim(store: Store, spare: Iterable[str] = ()) -> None:
             too_large = store.max_cached_bytes is not None and size > store.max_cached_bytes
             if count <= store.max_cached_datasets and not too_large:
                 break
-            is_needed = dataset.in_use or dataset.name in spared or _is_kept(store, dataset.name)
+            is_needed = dataset.in_use or dataset.name in spared or keepers(store, dataset.name)
             if not is_needed and _remove(store, dataset.name):
                 count, size = count - 1, size - dataset.size_bytes
     except Exception as error:
@@ -198,13 +206,6 @@ def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
 
 def _keeper_path(store: Store, name: str, run_id: str) -> str:
     return urls.join(folder_of(store, name), _KEPT_BY + hashlib.sha256(run_id.encode()).hexdigest()[:16])
-
-
-def _is_kept(store: Store, name: str) -> bool:
-    folder = folder_of(store, name)
-    marks = (each for each in files.children(*store.locate(folder)) if each.startswith(_KEPT_BY))
-    run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
-    return any(run_id and store.exists(store.get_run_path(run_id)) for run_id in run_ids)
 
 
 def _names(store: Store) -> list[str]:

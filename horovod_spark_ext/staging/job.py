@@ -23,7 +23,14 @@ def write_frame(
 ) -> Manifest:
     """Evaluates the frame once, without a shuffle. The caller writes the manifest, or removes the folder."""
     job = tasks.Job(
-        store, folder, plan.specs, plan.validation, plan.seed, plan.drop_nulls, request.allow_ragged
+        store,
+        folder,
+        plan.specs,
+        plan.validation,
+        plan.seed,
+        plan.drop_nulls,
+        request.allow_ragged,
+        bool(request.verbose),
     )
     most_tasks = int(request.num_processes * request.partitions_per_process)
     marker = urls.join(folder, tasks.OPEN_MARKER)

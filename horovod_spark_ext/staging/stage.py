@@ -16,7 +16,9 @@ from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions
 from horovod_spark_ext.launch.preflight import check_package
+from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, findings, handles, overrides
+from horovod_spark_ext.staging.counting import showing_rows
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.existing import open_staged, split_folders
 from horovod_spark_ext.staging.identity import FrameIdentity, digest, frame_token, identify
@@ -180,7 +182,8 @@ def _find(
             manifest = attempt.enter_context(catalog.use(store, name))
             if manifest is not None and manifest.reusable:
                 held.enter_context(attempt.pop_all())
-                _log(request, "Reusing the rows staged at %s.", urls.redact(catalog.folder_of(store, name)))
+                folder = urls.redact(catalog.folder_of(store, name))
+                Screen(logger, request.verbose).say(f"Reusing the rows staged at {folder}")
                 return name, manifest
         catalog.discard(store, name)
     return None
@@ -199,9 +202,10 @@ def _write(
     name = catalog.new_name(key)
     folder = catalog.folder_of(store, name)
     held.enter_context(catalog.lease(store, name))
-    started = time.monotonic()
+    started, screen = time.monotonic(), Screen(logger, request.verbose)
     try:
-        manifest = write_frame(df, plan, request, store, folder)
+        with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
+            manifest = write_frame(df, plan, request, store, folder)
         if request.cache_key is None and not identity().is_current(df):
             manifest = dataclasses.replace(manifest, reusable=False)
         manifest.write(store, folder)
@@ -211,11 +215,9 @@ def _write(
             store.delete(folder)
         raise
     counts = f"{manifest.rows('train'):,} training and {manifest.rows('val'):,} validation rows"
-    _log(request, "Staged %s at %s in %.1f s.", counts, urls.redact(folder), time.monotonic() - started)
+    screen.say(f"Staged {counts} in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
     if request.cache_key is None and identity().doubt:
-        _log(
-            request, "Another DataFrame cannot reuse them without a cache_key, because %s.", identity().doubt
-        )
+        screen.say(f"Another DataFrame cannot reuse them without a cache_key, because {identity().doubt}.")
     return name, manifest
 
 
@@ -247,7 +249,3 @@ def _lock_for(store: Store, key: str) -> threading.Lock:
 
 def _names(columns: Sequence[str] | None) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else () if columns is None else tuple(columns)
-
-
-def _log(request: DataRequest, message: str, *args: object) -> None:
-    logger.log(logging.INFO if request.verbose else logging.DEBUG, message, *args)

@@ -15,6 +15,7 @@ from pyspark import TaskContext
 
 from horovod_spark_ext.staging import conform
 from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
+from horovod_spark_ext.staging.counting import Counter
 from horovod_spark_ext.staging.dense import with_dense_vectors
 from horovod_spark_ext.staging.manifest import StagedFile
 from horovod_spark_ext.staging.part_writer import PartWriter
@@ -37,6 +38,7 @@ class Job:
     seed: int
     drop_nulls: bool
     allow_ragged: bool = False
+    is_watched: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,10 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
     partition = context.partitionId() if context else 0
     report = Report([ColumnStats() for _ in job.specs])
     with _Output(job, report) as output:
+        counter = Counter(job.store, job.folder, partition, lambda: job.is_watched and output.is_awaited())
         for batch in with_dense_vectors(batches, job.specs) if output.visible else ():
             arrays, is_val = _keep_rows(job, batch, report)
+            counter.reach(report.rows)
             if _has_failed(job, report):
                 continue
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
@@ -87,6 +91,7 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.
                 continue
             for split, rows in (("train", ~is_val), ("val", is_val)):
                 output.write(split, table.filter(rows), complete, [partition, 0])
+        counter.reach(report.rows, is_last=True)
     yield report.to_batch()
 
 
@@ -165,7 +170,7 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
         self._report = report
         self._open: dict[str, tuple[PartWriter, list[int], bool]] = {}
         self._created: list[str] = []
-        self.visible = self._is_awaited()
+        self.visible = self.is_awaited()
         if not self.visible:
             report.blind_host = socket.gethostname()
 
@@ -197,7 +202,7 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
                 for split in list(self._open):
                     self.close(split)
                 # A task can outlive its job. By then the driver has swept the folder, and will not again.
-                kept = not self._created or self._is_awaited()
+                kept = not self._created or self.is_awaited()
                 if not kept:
                     raise FileNotFoundError(f"{urls.redact(self._job.folder)} is no longer being staged.")
         finally:
@@ -211,5 +216,5 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
             for url in self._created:
                 self._job.store.delete(url)
 
-    def _is_awaited(self) -> bool:
+    def is_awaited(self) -> bool:
         return self._job.store.exists(urls.join(self._job.folder, OPEN_MARKER))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import tempfile
@@ -198,6 +199,11 @@ class Store(ABC):
             get_local_output_dir=self.get_local_output_dir_fn(run_id),
             sync=self.sync_fn(run_id),
         )
+
+    def _without_runs(self) -> Store:
+        same = copy.copy(self)
+        same._save_runs = False
+        return same
 
     def _folder(self, override: StrPath | None, name: str) -> str:
         return urls.join(self.prefix_path, name) if override is None else self.get_full_path(override)

@@ -15,6 +15,7 @@ import fsspec
 from fsspec.dircache import DirCache
 from fsspec.implementations.local import LocalFileSystem
 
+from horovod_spark_ext import extras
 from horovod_spark_ext.stores import urls
 
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
@@ -24,7 +25,8 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> fsspec.Abstr
     """A file system of our own that remembers no listing, since other processes write to it too."""
     if urls.is_local(url):
         return LocalFileSystem()
-    fs, _ = fsspec.core.url_to_fs(url, **{**(storage_options or {}), "skip_instance_cache": True})
+    with extras.needing("s3"):
+        fs, _ = fsspec.core.url_to_fs(url, **{**(storage_options or {}), "skip_instance_cache": True})
     fs.dircache = DirCache(use_listings_cache=False)
     return fs
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -51,8 +52,23 @@ class FolderSync:
                 name, stat = source.relative_to(root).as_posix(), source.stat()
                 version = (source, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
                 if self._copied.get(name) != version:
-                    files.upload(fs, str(source), urls.join(target, name))
+                    path, was_copied = urls.join(target, name), self._copied.get(name, ())[:1] == (source,)
+                    if not (was_copied and urls.is_local(self._target) and _extend_events(source, path)):
+                        files.upload(fs, str(source), path)
                     self._copied[name] = version
             except FileNotFoundError:
                 if source.exists():  # Otherwise a logger, which goes on working, has removed it.
                     raise
+
+
+def _extend_events(source: Path, path: str) -> bool:
+    """TensorBoard holds a local event file open, and would not see one that took its place."""
+    if ".tfevents." not in source.name:
+        return False
+    try:
+        with open(source, "rb") as grown, open(path, "r+b") as copy:
+            grown.seek(copy.seek(0, os.SEEK_END))
+            shutil.copyfileobj(grown, copy)
+    except OSError:  # Some mounts cannot add to a file.
+        return False
+    return True

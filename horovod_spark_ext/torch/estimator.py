@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from horovod_spark_ext.spark_ml.estimator import Sample
+from horovod_spark_ext import extras
+
+with extras.needing("torch"):
+    import torch  # noqa: F401
+
+from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.torch.evaluator import TorchEvaluator
 from horovod_spark_ext.torch.tally import metric_groups
 from horovod_spark_ext.torch.trainer import TorchTrainer
 from horovod_spark_ext.torch_shared.bundle import Bundle
@@ -22,6 +28,9 @@ class TorchModel(ModuleModel):
     is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
     """
 
+    def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
+        return TorchEstimator(**self._with_loss(values))
+
 
 class TorchEstimator(ModuleEstimator[TorchModel]):
     """Trains a ``torch.nn.Module`` or a TorchScript module, given an optimizer and a loss.
@@ -31,6 +40,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     """
 
     _framework = "torch"
+    _validation_names = (*ModuleEstimator._validation_names, "metrics")
 
     def get_model_class(self) -> type[TorchModel]:
         return TorchModel
@@ -63,6 +73,15 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             self._try_plain_module(bundle.open(), inputs, sample)
         targets = replace(self._targets(), takes_extras=self.getTrainMinibatchFn() is not None)
         return TorchTrainer(bundle, inputs, targets)
+
+    def _evaluator(self, job: Job, sample: Sample | None) -> TorchEvaluator:
+        self._check_losses()
+        metrics = metric_groups(self.getMetrics(), job.label_cols)
+        parts = {"model": self._module(), "optimizer": self.getOptimizer(), "metrics": metrics}
+        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        # The module may have been trained by a train_minibatch_fn, which can use more outputs than labels.
+        targets = replace(self._targets(), takes_extras=True)
+        return TorchEvaluator(Bundle.of(parts | self._loss_params()), inputs, targets)
 
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         return {**outcome.trained.open(), **self._loss_params()}

@@ -31,12 +31,9 @@ class Steps:
         self.precision = Precision(worker.job.mixed_precision, worker.device)
         self.undo = ExitStack()
 
-    def evaluate(self, batch: Batch) -> Result:
-        """The outputs, the labels and the loss."""
-        return self._objective.evaluate(batch, self.precision.forward)
-
     def train(self, batch: Batch, index: int) -> Result:
-        outputs, labels, loss = self.evaluate(batch)
+        """Returns the outputs, the labels and the loss."""
+        outputs, labels, loss = self._objective.evaluate(batch, self.precision.forward)
         self.precision.backward(loss if self._passes == 1 else loss / self._passes)
         self._is_pending = True
         if (index + 1) % self._passes == 0:

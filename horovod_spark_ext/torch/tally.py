@@ -55,6 +55,10 @@ class Tally:
         self._rows += rows
         metric_state.restore(before)
 
+    def loss(self) -> Any:
+        """This rank's mean so far."""
+        return self._sums["loss"] / self._rows if self._rows else None
+
     def state(self) -> dict[str, Any]:
         stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
         return {"sums": self._sums, "rows": self._rows, "stateful": stateful}

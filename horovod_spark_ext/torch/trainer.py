@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.evaluator import validate
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
 from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch_shared import rank_state
 from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
-from horovod_spark_ext.torch_shared.objective import Objective, Targets, losses_of
+from horovod_spark_ext.torch_shared.inputs import Inputs
+from horovod_spark_ext.torch_shared.objective import Objective, Targets
 from horovod_spark_ext.torch_shared.optimizers import check_same_kind, scale_learning_rates
 from horovod_spark_ext.torch_shared.transfer import sent_ahead
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
@@ -40,9 +41,7 @@ class _Fit:
     def __init__(self, worker: Worker, parts: dict[str, Any], inputs: Inputs, targets: Targets) -> None:
         self._worker, self._parts = worker, parts
         self._module, self._optimizer = parts["model"].to(worker.device), parts["optimizer"]
-        self._objective = Objective(
-            self._module, inputs, targets, losses_of(parts, inputs, targets, worker.device)
-        )
+        self._objective = Objective.of(parts, inputs, targets, worker.device)
         self._objective.move_to(worker.device)
         self._tally = Tally(parts["metrics"], targets.columns, worker.device)
         self._saved = worker.read_checkpoint()
@@ -105,8 +104,9 @@ class _Fit:
         train.steps = last_step - course.step
         for index, item in enumerate(train, course.step):
             batch = self._objective.columns(item, worker.device)
-            self._count(batch, *steps.train(batch, index))
-            course.report_step(index + 1, last_step)
+            outputs, labels, loss = steps.train(batch, index)
+            self._tally.add(loss, outputs, labels, self._objective.rows_in(batch))
+            course.report_step(index + 1, last_step, self._tally.loss)
             if course.is_checkpoint_due(index + 1):
                 course.pause(index + 1)
                 own = {"tally": self._tally.state(), "steps": steps.unapplied()}
@@ -115,7 +115,8 @@ class _Fit:
         metrics = self._tally.finish(worker.collectives)
         worker.share(self._module.buffers())
         if val is not None:
-            metrics |= {VALIDATION_PREFIX + name: each for name, each in self._validate(steps, val).items()}
+            validated = validate(worker, self._objective, self._tally, val, steps.precision.forward)
+            metrics |= {VALIDATION_PREFIX + name: each for name, each in validated.items()}
         course.end_epoch(last_step, metrics)
         self._save(steps, {})
 
@@ -131,19 +132,6 @@ class _Fit:
                 STATE_KEY: self._course.state(),
             }
             run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._course.step)
-
-    def _validate(self, steps: Steps, val: Feed) -> dict[str, float]:
-        with evaluating(self._module), torch.no_grad():
-            for item in val:
-                batch = self._objective.columns(item, self._worker.device)
-                self._count(batch, *steps.evaluate(batch), is_filler=val.on_filler)
-        return self._tally.finish(self._worker.collectives)
-
-    def _count(
-        self, batch: dict[str, Any], outputs: Any, labels: Any, loss: Any, is_filler: bool = False
-    ) -> None:
-        rows = len(batch[self._objective.targets.columns[0]])
-        self._tally.add(loss, outputs, labels, 0 if is_filler else rows)
 
     def _outcome(self) -> Outcome:
         scale_learning_rates(1 / self._worker.job.lr_scale, [self._optimizer])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Self
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.torch_shared.casts import cast, float_type
@@ -44,7 +45,7 @@ def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
     return items * len(labels) if len(items) == 1 else items
 
 
-def losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
+def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
     """``loss``, or what ``loss_constructors`` make, each called with the keywords that it takes."""
     if parts["loss"] is not None:
         return parts["loss"]
@@ -77,6 +78,11 @@ class Objective:
         self._floats = float_type(module)
         self._classes: set[str] = set()  # Labels that their loss takes as integers.
 
+    @classmethod
+    def of(cls, parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Self:
+        """That of the module and the losses in a worker's ``parts``."""
+        return cls(parts["model"], inputs, targets, _losses_of(parts, inputs, targets, device))
+
     def move_to(self, device: torch.device) -> None:
         """A loss may hold tensors too, such as class weights."""
         for each in (self.module, *self._losses, *self._row_losses):
@@ -93,12 +99,15 @@ class Objective:
         tensors = {name: to_tensor(name, batch[name]) for name in wanted}
         return {name: each.to(device) if torch.is_tensor(each) else each for name, each in tensors.items()}
 
+    def rows_in(self, batch: Batch) -> int:
+        return len(batch[self.targets.columns[0]])
+
     def settle(self, batch: Batch) -> None:
         """Choose the types and shapes in which the module and the losses take the columns."""
         self._floats = float_type(self.module)
         self.inputs = infer_inputs(self.module, self.inputs, batch)
         # A module may have its batch size built in.
-        batch = resized(batch, self.inputs.batch_size or max(len(batch[self.targets.columns[0]]), 2))
+        batch = resized(batch, self.inputs.batch_size or max(self.rows_in(batch), 2))
         with evaluating(self.module), torch.no_grad():
             outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
             for index, output in enumerate(outputs[: len(self.targets.columns)]):

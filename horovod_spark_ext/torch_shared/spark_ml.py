@@ -68,6 +68,11 @@ class ModuleModel(_HoldsModule, HorovodModel):
         is_fitted = self.getRunId() is not None
         return TorchScorer(self._module(), inputs, self.getLabelColumns() or (), drops_extras=is_fitted)
 
+    def _with_loss(self, values: dict[str, Any]) -> dict[str, Any]:
+        """An estimator's keywords, with this model's loss unless they have one."""
+        names = ("optimizer",) if "loss" in values else ("optimizer", "loss", "loss_constructors")
+        return {name: self.getOrDefault(name) for name in names} | values
+
 
 M = TypeVar("M", bound=ModuleModel)
 
@@ -105,6 +110,9 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 "A plain module needs an optimizer, such as torch.optim.Adam(model.parameters())."
             )
         check_optimizer(self.getOptimizer(), self._module())
+        self._check_losses()
+
+    def _check_losses(self) -> None:
         given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
         if len(given) != 1:
             raise ValueError("A plain module needs loss or loss_constructors, and not both.")

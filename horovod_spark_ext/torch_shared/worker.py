@@ -61,7 +61,7 @@ def start_worker(job: Job) -> Iterator[Worker]:
     # The process may be the driver, whose random state is the user's.
     with process_settings(job, context), torch.random.fork_rng(gpus):
         torch.manual_seed(job.run.seed)
-        with open_collectives(job.collective, context, device, job.verbose) as collectives:
+        with open_collectives(job.collective, context, device) as collectives:
             yield Worker(job, context, device, collectives)
 
 

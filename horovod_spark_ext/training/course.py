@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import multiprocessing
 import random
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
@@ -14,10 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from data_loaders.read_plan import finite_position, finite_steps
-from horovod_spark_ext.launch import progress
+from horovod_spark_ext.launch import progress, reports
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training import timing
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.pace import LossReader, Pace
 from horovod_spark_ext.training.run import check_version
 
 FORMAT_VERSION = 2
@@ -84,7 +84,13 @@ class Course:
         self._last_row: int | None = None
         if job.reading.passes is not None:
             self._limit_to_passes(at.first_row // rows + job.reading.passes)
-        self._epoch_began = time.perf_counter()
+        self._pace: Pace | None = None
+        if context.rank == 0:
+            step_rows = self.reading.batch_size * context.size
+            self._pace = Pace(job.verbose, step_rows, self.reading.train_steps, self.last_epoch)
+            if at.epoch_metrics:  # Their reports may have gone with a lost host or driver.
+                reports.send(reports.Report(epochs=list(at.epoch_metrics)))
+        self._epoch_row = at.rows_trained
 
     def _limit_to_passes(self, end_pass: int) -> None:
         at, reading = self._at, self.reading
@@ -133,7 +139,9 @@ class Course:
         A seed for each epoch makes a resumed run draw the same dropout masks as an unbroken one. Inside an
         epoch that takes ``own_part`` too.
         """
-        self._epoch_began = time.perf_counter()
+        self._epoch_row = self._at.rows_trained
+        if self._pace is not None:
+            self._pace.begin_epoch(self.epoch, self.step)
         timing.begin_training()
         progress.reach(self.epoch + 1, self.step)
         key = (self._job.run.seed, self.epoch, self._rank)
@@ -173,22 +181,19 @@ class Course:
         at.epoch_metrics.append({"epoch": at.epoch, **metrics})
         at.epoch += 1
         at.stopped = stop
-        if self._job.verbose and self._rank == 0:
-            seconds = time.perf_counter() - self._epoch_began
-            values = "".join(f"  {name}={value:.4g}" for name, value in metrics.items())
-            # A worker's standard output is its channel to the driver's screen.
-            print(f"Epoch {at.epoch}/{self.last_epoch}  {steps} steps  {seconds:.1f}s{values}", flush=True)
+        if self._pace is not None:
+            self._pace.end_epoch(steps, at.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
 
     def stop(self) -> None:
         """Record that the fit ends here, where that is only known after ``end_epoch``."""
         self._at.stopped = True
 
-    def report_step(self, step: int, steps: int) -> None:
-        """Tell the watchdog that ``step``, from 1, is done. ``verbose=2`` shows about ten of each epoch."""
+    def report_step(self, step: int, steps: int, loss: LossReader | None = None) -> None:
+        """Tell the watchdog and the driver that ``step``, from 1, is done."""
         progress.reach(self.epoch + 1, step)
         progress.enter(progress.Phase.TRAINING)
-        if self._job.verbose > 1 and self._rank == 0 and step % max(1, steps // 10) == 0:
-            print(f"Epoch {self.epoch + 1}/{self.last_epoch}  step {step}/{steps}", flush=True)
+        if self._pace is not None:
+            self._pace.step(step, steps, loss)
 
     def state(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""

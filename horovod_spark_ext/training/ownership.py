@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import math
 import os
 import random
 import socket
@@ -23,14 +24,24 @@ logger = logging.getLogger(__name__)
 RENEWAL_SECONDS = 4.0
 # A lease that stays the same for this long is dead. Watching it needs no agreement between clocks.
 SILENCE_SECONDS = 20.0
-_PREFIX = "lease."
+PREFIX = "lease."
+
+
+class InUseError(RuntimeError):
+    """A live fit holds the run."""
+
+
+def seems_held(store: Store, run_id: str) -> bool:
+    """Answers at once, so the hold of a driver killed on another host counts until its lease expires."""
+    holders = (_read(store, path) for path in _leases(store, run_id))
+    return any(holder is not None and not _is_surely_dead(holder) for holder in holders)
 
 
 def check_free(store: Store, run_id: str) -> None:
     """Raise if a live fit holds the run. Dead holders' leases are removed."""
     for path in _leases(store, run_id):
         if (holder := _live_holder(store, path)) is not None:
-            raise RuntimeError(
+            raise InUseError(
                 f"run_id {run_id!r} is in use by another fit, in process {holder.get('pid')} on "
                 f"{holder.get('host')}. Wait for it to end, or choose another run_id."
             )
@@ -43,7 +54,7 @@ def hold(store: Store, run_id: str) -> Iterator[None]:
     if not store.saving_runs():
         yield
         return
-    path = urls.join(store.get_run_path(run_id), f"{_PREFIX}{uuid.uuid4().hex}")
+    path = urls.join(store.get_run_path(run_id), f"{PREFIX}{uuid.uuid4().hex}")
     details = {"host": socket.gethostname(), "pid": os.getpid(), "began": _began(os.getpid())}
     while True:
         check_free(store, run_id)
@@ -58,16 +69,11 @@ def hold(store: Store, run_id: str) -> Iterator[None]:
 def _leases(store: Store, run_id: str) -> list[str]:
     folder = store.get_run_path(run_id)
     names = files.children(*store.locate(folder)) if store.saving_runs() else ()
-    return [urls.join(folder, name) for name in names if name.startswith(_PREFIX)]
+    return [urls.join(folder, name) for name in names if name.startswith(PREFIX)]
 
 
 def _live_holder(store: Store, path: str) -> dict[str, Any] | None:
-    if (first := _read(store, path)) is None:
-        return None
-    if first.get("pid_space") is not None and first["pid_space"] == _pid_space():
-        if _began(first["pid"]) != first["began"]:
-            return None
-    elif first.get("expires", time.time()) < time.time():
+    if (first := _read(store, path)) is None or _is_surely_dead(first):
         return None
     logger.info("Waiting up to %g s to see whether the fit that holds the run is alive.", SILENCE_SECONDS)
     deadline = time.monotonic() + SILENCE_SECONDS
@@ -76,6 +82,12 @@ def _live_holder(store: Store, path: str) -> dict[str, Any] | None:
         if (latest := _read(store, path)) != first:
             return latest
     return None
+
+
+def _is_surely_dead(holder: dict[str, Any]) -> bool:
+    if holder.get("pid_space") is not None and holder["pid_space"] == _pid_space():
+        return bool(_began(holder["pid"]) != holder["began"])
+    return bool(holder.get("expires", math.inf) < time.time())
 
 
 def _read(store: Store, path: str) -> dict[str, Any] | None:

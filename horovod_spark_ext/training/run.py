@@ -20,7 +20,7 @@ from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
 FORMAT_VERSION = 2
-_RECORD = "run.json"
+RECORD = "run.json"
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
 
 
@@ -83,7 +83,7 @@ class Run:
         run = replace(self, attempt=self.attempt + 1, resumes=None)
         if not self.store.saving_runs():
             return run
-        self.write(_RECORD, run._record(finished=False))
+        self.write(RECORD, run._record(finished=False))
         for folder in (self.store.get_run_path(self.run_id), self._series.folder):
             persist(partial(files.delete_drafts, *self.store.locate(folder)))
         had_numbered = bool(self._series.newest_first())
@@ -103,7 +103,7 @@ class Run:
         # The attempt that wrote it may have died before it made the plain copy.
         if newest and newest[0].attempt < self.attempt and (data := self._series.read(newest[0])):
             self.write(self.checkpoint_name, data)
-        self.write(_RECORD, self._record(finished=True))
+        self.write(RECORD, self._record(finished=True))
 
     def withdraw(self) -> None:
         """After a failure with no checkpoint, such as a refused network, leave the run as it was found."""
@@ -112,7 +112,7 @@ class Run:
         with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
             if all(each.attempt <= self.found["attempt"] for each in self._series.newest_first()):
                 record = self.found | {"format_version": FORMAT_VERSION, "attempt": self.attempt}
-                self.write(_RECORD, json.dumps(record).encode())
+                self.write(RECORD, json.dumps(record).encode())
 
     @property
     def checkpoint_name(self) -> str:
@@ -196,13 +196,13 @@ class Run:
         return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
 
     def _stored(self) -> dict[str, Any] | None:
-        if (data := self.read(_RECORD)) is None:
+        if (data := self.read(RECORD)) is None:
             return None
         try:
             stored: dict[str, Any] = json.loads(data)
         except ValueError:
             raise ValueError(
-                f"{urls.redact(self.path(_RECORD))} is damaged. Restore it, or choose another run_id."
+                f"{urls.redact(self.path(RECORD))} is damaged. Restore it, or choose another run_id."
             ) from None
         check_version(f"Run {self.run_id!r}", stored.get("format_version"), FORMAT_VERSION)
         return _ADDED_IN_VERSION_2 | stored

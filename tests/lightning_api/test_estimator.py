@@ -168,7 +168,7 @@ def test_logs_and_profiles_reach_the_run(regression, store, tmp_path):
             self.log("step_loss", outputs["loss"])
 
     model = fit(regression, store=store, logger=None, epochs=2)
-    [events] = Path(store.get_localized_path(store.get_logs_path(model.getRunId()))).rglob("events.*")
+    [events] = Path(store.get_localized_path(store.get_logs_path(model.getRunId()))).glob("epoch_0/events.*")
     logged = [event.value for event in EventAccumulator(str(events)).Reload().Scalars("val_loss")]
     assert logged == pytest.approx([epoch["val_loss"] for epoch in model.getEpochMetrics()])
 

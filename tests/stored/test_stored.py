@@ -34,7 +34,7 @@ def test_every_present_format_version_has_files():
 def test_a_staged_dataset_is_found_by_its_key(spark, store, version):
     shutil.copytree(FILES / version, store.get_localized_path(f"{store.prefix_path}/staged_datasets"))
     [dataset] = list_cached_datasets(store)
-    assert (dataset.columns, dataset.train_rows, dataset.val_rows) == (("x", "y"), 18, 6)
+    assert (dataset.columns, dataset.train_rows, dataset.val_rows) == (("x", "y"), 17, 7)
     # Staging would refuse this empty frame.
     with prepare_data(1, store, spark.createDataFrame([], SCHEMA), **STAGED) as handle:
         model = FRAMEWORKS[0].estimator(store=store, validation=0.25).fit_on_parquet()

@@ -1,0 +1,1 @@
+"""The `horovod-spark-ext` command."""

@@ -1,0 +1,171 @@
+"""Tries each part of an installation, and says how to mend those that fail."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.metadata
+import importlib.util
+import io
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.extras import install_command, shadowing
+from horovod_spark_ext.launch import LocalBackend, SparkBackend, worker_context
+
+# By extra: the framework's name, and the packages that it comes as.
+_FRAMEWORKS = {
+    "torch": ("PyTorch", ("torch",)),
+    "lightning": ("Lightning", ("pytorch_lightning", "lightning")),
+    "keras": ("Keras", ("keras",)),
+}
+_SECONDS = 120
+
+
+class _AbsentError(Exception):
+    """An optional part is not installed."""
+
+
+def check_installation() -> int:
+    """Prints a line for each part, and returns 1 if one has failed."""
+    failed: list[str] = []
+
+    def attempt(part: str, probe: Callable[[], str]) -> bool:
+        try:
+            verdict, text = "ok", probe()
+        except _AbsentError as error:
+            verdict, text = "absent", str(error)
+        except Exception as error:
+            verdict, text = "FAILED", str(error).strip() or type(error).__name__
+            failed.append(part)
+        print(f"{verdict:7} {part:11} " + text.replace("\n", "\n" + " " * 20), flush=True)
+        return verdict == "ok"
+
+    attempt("Package", _package)
+    with contextlib.ExitStack() as stack:
+        has_spark = attempt("Java", _java) and attempt("Spark", partial(_spark, stack))
+        works = [attempt(name, partial(_framework, extra)) for extra, (name, _) in _FRAMEWORKS.items()]
+        if not any(works):
+            attempt("Frameworks", _no_framework)
+        libraries = [name for name in ("torch", "tensorflow") if importlib.util.find_spec(name)]
+        attempt("Horovod", partial(_horovod, libraries))
+        attempt("Petastorm", _petastorm)
+        for library in libraries:
+            attempt("Allreduce", partial(_allreduce, SparkBackend if has_spark else LocalBackend, library))
+    print(f"\nFailed: {', '.join(failed)}." if failed else "\nAll is well.")
+    return int(bool(failed))
+
+
+def _package() -> str:
+    if problem := shadowing():
+        raise RuntimeError(problem)
+    return f"{_version('horovod-spark-ext')}, on Python {platform.python_version()} ({sys.executable})"
+
+
+def _java() -> str:
+    home = os.environ.get("JAVA_HOME")
+    java = os.path.join(home, "bin", "java") if home else "java"
+    least = 8 if _version("pyspark").startswith("3.") else 17
+    advice = f"Spark needs Java {least} or newer. Install it, or set JAVA_HOME to where it is."
+    try:
+        said = subprocess.run([java, "-version"], capture_output=True, text=True, timeout=_SECONDS).stderr
+    except OSError:
+        raise RuntimeError(f"There is no {java}. {advice}") from None
+    match = re.search(r'version "((?:1\.)?(\d+)[^"]*)"', said)
+    if match is None or int(match[2]) < least:
+        raise RuntimeError(f"{java} is version {match[1] if match else 'unknown'}. {advice}")
+    return match[1]
+
+
+def _spark(stack: contextlib.ExitStack) -> str:
+    from pyspark.sql import SparkSession
+
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    builder = SparkSession.builder.master("local[2]").config("spark.log.level", "ERROR")
+    builder = builder.config("spark.ui.enabled", "false").config("spark.ui.showConsoleProgress", "false")
+    spark = stack.enter_context(builder.getOrCreate())
+    return f"{spark.version}, with pyarrow {_version('pyarrow')}"
+
+
+def _framework(extra: str) -> str:
+    module = next(filter(importlib.util.find_spec, _FRAMEWORKS[extra][1]), None)
+    if module is None:
+        raise _AbsentError(f"Run: {install_command(extra)}")
+    backend = ", 'on', module.config.backend()" if module == "keras" else ""
+    code = (
+        f"import horovod_spark_ext.{extra}.estimator, {module} as module; print(module.__version__{backend})"
+    )
+    return _in_new_process(code)
+
+
+def _no_framework() -> str:
+    raise RuntimeError("None works, and a fit needs one.")
+
+
+def _horovod(libraries: list[str]) -> str:
+    built = [library for library in libraries if choice.why_absent(library) is None]
+    if not built:
+        raise _AbsentError("Optional. Run: python -m horovod_spark_ext.install_horovod")
+    code = f"from horovod_spark_ext.collectives import choice; list(map(choice.load_horovod, {built}))"
+    _in_new_process(code)
+    return f"{_version('horovod')}, for {' and '.join(built)}"
+
+
+def _petastorm() -> str:
+    if importlib.util.find_spec("petastorm") is None:
+        raise _AbsentError("Optional. Only reader_engine='petastorm' needs it.")
+    _in_new_process("from horovod_spark_ext.training import petastorm_engine as e; e.require_petastorm()")
+    return _version("petastorm")
+
+
+def _allreduce(backend_class: Callable[..., Any], library: str) -> str:
+    output = io.StringIO()
+    backend = backend_class(2, stdout=output, stderr=output, start_timeout=_SECONDS, timeout=_SECONDS)
+    results = backend.run(_sum_of_ranks, args=(library,))
+    if [total for total, _ in results] != [3, 3]:
+        raise RuntimeError(f"1 + 2 came to {[total for total, _ in results]} in {library}.")
+    where = "Spark" if backend_class is SparkBackend else "local"
+    return f"2 {where} workers added {library} tensors, through {results[0][1]}"
+
+
+def _sum_of_ranks(library: str) -> tuple[float, str]:
+    context, module = worker_context.current(), importlib.import_module(library)
+    collective = choice.on_driver("auto", library)
+    opened: contextlib.AbstractContextManager[Any]
+    if library == "torch":
+        from horovod_spark_ext.collectives.horovod_torch import open_collectives
+
+        opened, tensor = open_collectives(collective, context, module.device("cpu")), module.tensor
+    else:
+        from horovod_spark_ext.collectives.horovod_tensorflow import open_tensorflow_collectives
+
+        opened, tensor = open_tensorflow_collectives(collective, context), module.constant
+    with opened as collectives:
+        total = float(collectives.allreduce(tensor([context.rank + 1.0]))[0])
+        collectives.barrier()
+        return total, collectives.name
+
+
+def _in_new_process(code: str) -> str:
+    """A broken library may crash as it is imported, and a sound one is often noisy."""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_SECONDS)
+    if ended.returncode:
+        raise RuntimeError(
+            (ended.stderr.strip() or f"Its import ended with code {ended.returncode}.").splitlines()[-1]
+        )
+    return ended.stdout.strip().rpartition("\n")[2]
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "of unknown version"

@@ -1,0 +1,65 @@
+"""Turns a failed import into advice: the extra to install, or the user's file that is in the way."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# The top-level modules that each extra brings.
+_BROUGHT = {
+    "torch": ("torch",),
+    "lightning": ("torch", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"),
+    "keras": ("keras", "tensorflow"),
+    "keras-torch": ("keras", "torch"),
+    "plot": ("matplotlib",),
+    "s3": ("s3fs",),
+}
+
+
+def install_command(extra: str) -> str:
+    return f'pip install "horovod-spark-ext[{extra}]"'
+
+
+@contextmanager
+def needing(*extras: str) -> Iterator[None]:
+    """Around imports. The first of ``extras`` that brings a missing module is named."""
+    try:
+        yield
+    except ImportError as error:
+        if (problem := shadowing()) is not None:
+            raise ImportError(problem) from None
+        # fsspec wraps the error of a file system's import.
+        cause = error if error.name else error.__cause__
+        missing = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
+        extra = next((each for each in extras if missing in _BROUGHT[each]), None)
+        if extra is None or importlib.util.find_spec(missing) is not None or "pip install" in str(error):
+            raise
+        raise ModuleNotFoundError(
+            f"This needs the {extra!r} extra of horovod-spark-ext, and {missing} is not installed. Run: "
+            f"{install_command(extra)}",
+            name=missing,
+        ) from None
+
+
+def explained(get: Callable[[str], Any], *extras: str) -> Callable[[str], Any]:
+    """A package's lazy ``__getattr__``, under ``needing``."""
+    return needing(*extras)(get)
+
+
+def shadowing() -> str | None:
+    """What to tell a user whose own ``data_loaders`` is found before ours."""
+    try:
+        spec = importlib.util.find_spec("data_loaders")
+    except ValueError:
+        return None
+    places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
+    # The copy that is shipped to executors lies in an archive until it is imported.
+    if not places or not os.path.exists(places[0]) or os.path.exists(os.path.join(places[0], "read_plan.py")):
+        return None
+    return (
+        f"{places[0]} shadows the data_loaders package, which is part of horovod-spark-ext. Rename it, and "
+        "change your imports of it."
+    )

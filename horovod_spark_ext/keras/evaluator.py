@@ -1,0 +1,49 @@
+"""What each worker of ``KerasModel.evaluate`` runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import keras
+
+from horovod_spark_ext.keras.layout import Layout, Shapes
+from horovod_spark_ext.keras.replicas import Replicas, flattened
+from horovod_spark_ext.keras.settings import Settings
+from horovod_spark_ext.keras.steps import Steps
+from horovod_spark_ext.keras.worker import keras_worker, open_batches
+from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    settings: Settings
+    recipe: bytes = field(repr=False)
+    input_shapes: Shapes
+    label_shapes: Shapes
+
+    def __call__(self, job: Job) -> Outcome:
+        with keras_worker(job, self.settings, self.recipe) as (engine, recipe):
+            model = recipe.compiled()
+            engine.adopt(model)
+            if keras.config.backend() == "torch":
+                model.eval()  # For torch's own layers.
+            reading = Course(job, worker_context.current(), None).reading
+            layout = Layout(model, job, self.input_shapes, self.label_shapes)
+            with open_batches(job, reading, layout) as (_, val):
+                assert val is not None
+                steps, replicas, logs = (
+                    Steps(model, engine, "test", val.peek()),
+                    Replicas(model, engine),
+                    None,
+                )
+                for _step in range(val.feed.steps):
+                    batch = val.draw()
+                    if val.feed.on_filler:
+                        with replicas.uncounted():
+                            steps(batch)
+                    else:
+                        logs = steps(batch)
+                metrics = flattened(replicas.reduce_metrics(logs))
+        return Outcome(None, {name: value.astype(float).tolist() for name, value in metrics.items()})

@@ -1,0 +1,67 @@
+"""What each worker of ``LightningModel.evaluate`` runs."""
+
+from __future__ import annotations
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+
+from horovod_spark_ext.lightning import version1
+from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
+from horovod_spark_ext.lightning.packages import derived
+from horovod_spark_ext.lightning.setting import lightning_worker, module_of
+from horovod_spark_ext.lightning.strategy import CollectiveStrategy
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.inputs import Inputs
+from horovod_spark_ext.torch_shared.objective import Targets
+from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class LightningEvaluator:
+    package: str
+    parts: Bundle
+    plain: tuple[Inputs, Targets] | None
+
+    def __call__(self, job: Job) -> Outcome:
+        package = self.package
+        with lightning_worker(job, package) as worker, ExitStack() as stack:
+            module = module_of(worker, package, self.parts.open(), self.plain)
+            # Imported after the user's module, so that its base class comes from the package in use.
+            from horovod_spark_ext.lightning.feeding import FixedSteps
+
+            course = Course(job, worker.context, None)
+            data = derived(FixedSteps, package, "LightningDataModule")(job, course, lambda trainer: None)
+            stack.callback(data.teardown, "validate")
+            lockstep = derived(Lockstep, package, "Callback")(worker, package, data.on_filler)
+            old_hooks = derived(version1.EpochEnds, package, "Callback")(
+                module, data.on_filler, lockstep.reduce_epoch
+            )
+            strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")
+            trainer = derived(ReducingTrainer, package, "Trainer")(
+                strategy=strategy(worker.collectives, worker.device, package),
+                callbacks=[lockstep, old_hooks],
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                inference_mode=False,  # As in a fit.
+                use_distributed_sampler=False,
+            )
+            with lockstep.attached(trainer, module), old_hooks.hidden():
+                trainer.validate(module, datamodule=data, verbose=False)
+            logged = {name: float(each) for name, each in trainer.callback_metrics.items() if _is_one(each)}
+        return Outcome(None, {_bare(name, logged): value for name, value in logged.items()})
+
+
+def _is_one(value: object) -> bool:
+    return torch.as_tensor(value).numel() == 1
+
+
+def _bare(name: str, logged: dict[str, float]) -> str:
+    """``val_loss`` is ``loss``, as in the other frameworks, unless that name is taken."""
+    bare = re.sub(r"^val[_/](?=.)", "", name)
+    others = (each for each in logged if each != name)
+    return name if any(each in (bare, f"val_{bare}", f"val/{bare}") for each in others) else bare

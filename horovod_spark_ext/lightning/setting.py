@@ -1,0 +1,71 @@
+"""Readies a worker's process and module for a Lightning Trainer."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import types
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from horovod_spark_ext.lightning import legacy
+from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.torch_shared.inputs import Inputs
+from horovod_spark_ext.torch_shared.objective import Objective, Targets
+from horovod_spark_ext.torch_shared.worker import Worker, start_worker
+from horovod_spark_ext.training.job import Job
+
+# Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
+_NEEDLESS = (
+    r"It is recommended to use `self\.log\(",
+    r"The number of training batches \(\d+\) is smaller than the logging interval",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"GPU available but not used",
+)
+_ROUTINE = re.compile(r"[GTH]PU available|. Tip:|Restor(ing|ed) |`Trainer[.(]|Trainer already configured")
+_NOTICE_LOGGERS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+
+
+@contextmanager
+def lightning_worker(job: Job, package: str) -> Iterator[Worker]:
+    with start_worker(job) as worker, _quiet(job.verbose):
+        if not worker.context.in_driver:
+            _keep_tensorflow_out()
+            # Lightning read the rank as it was imported, which may have been in a template.
+            find(package, "utilities.rank_zero_only").rank = worker.context.rank
+        yield worker
+
+
+def module_of(
+    worker: Worker, package: str, parts: Mapping[str, Any], plain: tuple[Inputs, Targets] | None
+) -> Any:
+    """The LightningModule in ``parts``, or one around the plain module there."""
+    if plain is None:
+        return parts["model"]
+    return legacy.wrap(package, Objective.of(parts, *plain, worker.device), parts["optimizer"])
+
+
+def _keep_tensorflow_out() -> None:
+    """TensorBoard spends seconds on importing TensorFlow, if installed, unless it finds this name."""
+    if "tensorflow" not in sys.modules:
+        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
+
+
+@contextmanager
+def _quiet(verbose: int) -> Iterator[None]:
+    """Without Lightning's routine notices. Those that a callback was asked for stay."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or (verbose > 0 and not _ROUTINE.match(record.getMessage()))
+
+    with ExitStack() as filters:
+        for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NOTICE_LOGGERS):
+            logger.addFilter(is_shown)
+            filters.callback(logger.removeFilter, is_shown)
+        filters.enter_context(warnings.catch_warnings())
+        for message in _NEEDLESS:
+            warnings.filterwarnings("ignore", message)
+        yield

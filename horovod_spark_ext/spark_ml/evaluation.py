@@ -1,0 +1,73 @@
+"""What a model keeps of its estimator, so that ``evaluate`` computes what the fit's validation did."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from horovod_spark_ext.spark_ml.declaration import options_of
+from horovod_spark_ext.spark_ml.params import ColumnParams
+
+_WORKERS = ("num_proc", "backend")
+# The user's classes for making batches. Whoever only scores with a saved model need not have them.
+_LOADING = ("data_loader_class", "data_module")
+_SURROUNDINGS = (
+    "store",
+    *_WORKERS,
+    "collective",
+    "use_gpu",
+    "mp_start_method",
+    "verbose",
+    "max_retries",
+    "min_num_proc",
+    "start_timeout",
+    "stall_timeout",
+    *_LOADING,
+    "continuous_cols",
+    "categorical_cols",
+)
+_OBJECTIVE = ("batch_size", "loss", "loss_weights", "metrics", "sample_weight_col", "label_shapes")
+_KEYWORDS = (*_OBJECTIVE, *_SURROUNDINGS, "on_null", "cache_key")
+_LOADED_BY = "loaded_by"
+
+
+class Surroundings(dict[str, Any]):
+    """Where the fit ran. It stays in this process, since it may hold credentials and open files."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
+def remember(model: Any, estimator: Any) -> None:
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: estimator.getOrDefault(name) for name in names if estimator.isSet(name)}
+
+    model._surroundings = Surroundings(given((*_SURROUNDINGS, *filter(estimator.hasParam, ["backend_env"]))))
+    own = [name for name, cls in given(_LOADING).items() if not _is_ours(cls)]
+    batch_size = estimator.getValBatchSize() or estimator.getBatchSize()
+    model._set(_validation={**given(estimator._validation_names), "batch_size": batch_size, _LOADED_BY: own})
+
+
+def values_for(model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    """An estimator's keywords for evaluating ``model``, with the user's ``params`` on top."""
+    if unknown := [name for name in params if name not in _KEYWORDS]:
+        raise TypeError(f"evaluate has no parameter {unknown[0]!r}. It takes {', '.join(_KEYWORDS)}.")
+    own = {"model": "model", "feature_cols": "feature_columns", "label_cols": "label_columns"}
+    if missing := [name for name in own.values() if model.getOrDefault(name) is None]:
+        raise ValueError(f"{type(model).__name__} needs {' and '.join(missing)} to evaluate a frame.")
+    own |= {name: name for name in options_of(ColumnParams) if model.isSet(name)}
+    values = {name: model.getOrDefault(source) for name, source in own.items()}
+    values |= {**(model.getOrDefault("_validation") or {}), **model._surroundings, "shuffle": False}
+    if params.keys() & _WORKERS:
+        values |= dict.fromkeys((*_WORKERS, "min_num_proc"))
+    values |= params
+    if lacking := [name for name in values.pop(_LOADED_BY, ()) if name not in values]:
+        raise ValueError(
+            f"The model was trained with a {lacking[0]} of your own, which is not saved with it. Pass it to "
+            f"evaluate, or pass {lacking[0]}=None to read the rows as they are."
+        )
+    return values
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith(("data_loaders.", "horovod_spark_ext."))

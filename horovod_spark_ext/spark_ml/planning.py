@@ -1,0 +1,158 @@
+"""From an estimator's parameters to what staging and the workers are asked to do."""
+
+from __future__ import annotations
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import ClassVar
+
+from data_loaders.read_plan import validation_steps
+from data_loaders.transformation import row_count
+from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.params import EstimatorParams
+from horovod_spark_ext.spark_ml.scorer import Array
+from horovod_spark_ext.staging import DataRequest, PreparedData
+from horovod_spark_ext.training.compression import as_compression
+from horovod_spark_ext.training.data_module import ReaderDataModule
+from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.petastorm_engine import require_petastorm, with_petastorm
+from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+Sample = Mapping[str, Array]
+
+# An odd count, so that the batch axis is not mistaken for a layer's width.
+_SAMPLE_ROWS = 7
+_SAMPLE_BYTES = 64 << 20
+
+
+class Planning(EstimatorParams):
+    _round_steps: ClassVar[Callable[[float], int]] = math.floor
+
+    @abstractmethod
+    def _float_dtype(self) -> str:
+        """The type in which the network takes floating columns."""
+
+    def _tensor_library(self) -> str:
+        """Whose tensors the collectives carry: "torch" or "tensorflow"."""
+        return "torch"
+
+    def _collective(self) -> str:
+        return choice.on_driver(self.getCollective(), self._tensor_library())
+
+    def _has_own_reader(self) -> bool:
+        module = self.getDataModule()
+        return module is not None and not issubclass(module, ReaderDataModule)
+
+    def _reads_with_petastorm(self) -> bool:
+        return self.getReaderEngine() == "petastorm" and not self._has_own_reader()
+
+    def _check_petastorm(self, *, stages: bool) -> None:
+        require_petastorm()
+        if stages and self.getCompressSparseCols():
+            raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
+        if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
+            raise ValueError(
+                "Petastorm loses nulls and refuses arrays of different lengths, so fit_on_parquet cannot "
+                "fill (on_null) or pad (pad_to) with it. Use fit(df), or the native reader."
+            )
+
+    def _request(self, workers: int) -> DataRequest:
+        return DataRequest(
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            sample_weight_col=self.getSampleWeightCol(),
+            validation=self.getValidation(),
+            seed=self.getRandomSeed() or 0,
+            options=self._column_options(self._float_dtype()),
+            compress_sparse=self.getCompressSparseCols(),
+            dense_vectors=(self._reads_with_petastorm() or self._has_own_reader())
+            and not self.getCompressSparseCols(),
+            cache_key=None if defaults.is_under_tuner() else self.getCacheKey(),
+            num_processes=workers,
+            partitions_per_process=self.getPartitionsPerProcess(),
+            verbose=self.getVerbose(),
+            for_petastorm=self._reads_with_petastorm(),
+            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
+        )
+
+    def _job(self, run: Run, workers: int, data: PreparedData) -> Job:
+        module = self.getDataModule()
+        if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
+            raise ValueError(
+                f"The data_module {module.__name__} reads whole folders, so validation="
+                f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
+            )
+        return Job(
+            run=run,
+            reading=self._reading(run, data, workers),
+            epochs=self.getEpochs(),
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            sample_weight_col=self.getSampleWeightCol(),
+            lr_scale=workers if self.getScaleLr() else 1,
+            backward_passes_per_step=self.getBackwardPassesPerStep(),
+            compression=as_compression(self.getGradientCompression()),
+            collective=self._collective(),
+            use_gpu=self.getUseGpu(),
+            mp_start_method=self.getMpStartMethod(),
+            verbose=self.getVerbose(),
+            data_module=module,
+            train_url=data.train_url,
+            val_url=data.val_url,
+            continuous_cols=self.getContinuousCols(),
+            categorical_cols=self.getCategoricalCols(),
+            checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
+            mixed_precision=self.getMixedPrecision(),
+        )
+
+    def _reading(self, run: Run, data: PreparedData, workers: int) -> Reading:
+        batch_size = self.getBatchSize()
+        val_batch_size = self.getValBatchSize() or batch_size
+        train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
+        val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
+        reading = Reading(
+            train=data.train,
+            val=data.val,
+            batch_size=batch_size,
+            val_batch_size=val_batch_size,
+            train_steps=self.getTrainStepsPerEpoch() or train_steps,
+            val_steps=self.getValidationStepsPerEpoch() or val_steps,
+            exact_validation=self.getValidationStepsPerEpoch() is None,
+            size=workers,
+            seed=run.seed,
+            passes=self.getLoaderNumEpochs(),
+            shuffle=self.getShuffle(),
+            shuffle_buffer_size=self.getShufflingBufferSize() or None,
+            train_workers=self.getTrainReaderNumWorker(),
+            val_workers=self.getValReaderNumWorker(),
+            pool_type=self.getReaderPoolType(),
+            inmemory_cache_all=self.getInMemoryCacheAll(),
+            transformation=self._transformation(),
+            loader_class=self.getDataLoaderClass(),
+            train_queue_size=self.getTrainAsyncDataLoaderQueueSize(),
+            val_queue_size=self.getValAsyncDataLoaderQueueSize(),
+            debug=self.getDebugDataLoader(),
+            verbose=self.getVerbose() > 1,
+        )
+        return with_petastorm(reading) if self._reads_with_petastorm() else reading
+
+
+def sample_of(job: Job) -> Sample | None:
+    train, transformation = job.reading.train, job.reading.transformation
+    row_bytes = sum(column.row_bytes for column in train.columns.values())
+    rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
+    if transformation is None:
+        return rows
+    try:
+        rows = transformation(rows)
+    except Exception:
+        # It may need what only executors have. If not, a worker will raise the same error.
+        logger.debug("The transformation does not run on the driver.", exc_info=True)
+        return None
+    return rows if row_count(rows) else None

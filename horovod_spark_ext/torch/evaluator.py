@@ -1,0 +1,56 @@
+"""One validation of a plain module: after an epoch, or as the whole job of ``TorchModel.evaluate``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.tally import Tally
+from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
+from horovod_spark_ext.torch_shared.objective import Objective, Targets
+from horovod_spark_ext.torch_shared.worker import Worker, start_worker
+from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class TorchEvaluator:
+    parts: Bundle
+    inputs: Inputs
+    targets: Targets
+
+    def __call__(self, job: Job) -> Outcome:
+        with start_worker(job) as worker:
+            parts, device = self.parts.open(), worker.device
+            parts["model"].to(device)
+            objective = Objective.of(parts, self.inputs, self.targets, device)
+            objective.move_to(device)
+            reading = Course(job, worker.context, None).reading
+            with open_feeds(job, reading, PetastormDataModule) as (_, val):
+                assert val is not None
+                objective.settle(objective.columns(val.peek(), device))
+                tally = Tally(parts["metrics"], self.targets.columns, device)
+                return Outcome(None, validate(worker, objective, tally, val))
+
+
+def validate(
+    worker: Worker,
+    objective: Objective,
+    tally: Tally,
+    val: Feed,
+    forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+) -> dict[str, float]:
+    """The loss and the metrics over all ranks. ``forward`` makes the call of the module."""
+    with evaluating(objective.module), torch.no_grad():
+        for item in val:
+            batch = objective.columns(item, worker.device)
+            outputs, labels, loss = objective.evaluate(batch, forward)
+            tally.add(loss, outputs, labels, 0 if val.on_filler else objective.rows_in(batch))
+    return tally.finish(worker.collectives)

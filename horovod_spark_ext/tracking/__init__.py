@@ -1,0 +1,1 @@
+"""Where a fit's epochs are recorded while it trains."""

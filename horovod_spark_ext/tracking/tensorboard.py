@@ -1,0 +1,61 @@
+"""Epoch metrics as a TensorBoard event file in the run's logs."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from horovod_spark_ext.tracking.tracker import Epochs
+from horovod_spark_ext.training.run import Run
+
+FOLDER = "epochs"
+
+
+class TensorBoardTracker:
+    """It writes through tensorboardX, since TensorBoard's own writer imports TensorFlow where it can."""
+
+    name = "the TensorBoard logs"
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._copy = run.store.sync_fn(run.run_id)
+        self._written: set[float] = set()
+
+    def begin(self) -> None:
+        from tensorboardX import RecordWriter
+
+        self._scratch = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-")
+        self._folder = Path(self._scratch.name, self._run.store.get_logs_subdir(), FOLDER)
+        self._folder.mkdir(parents=True)
+        # TensorBoard reads a folder's files in the order of their names.
+        name = f"events.out.tfevents.{int(time.time())}.{self._run.attempt + 1:04d}"
+        self._records = RecordWriter(str(self._folder / name))
+        self._write(file_version="brain.Event:2")
+
+    def add(self, epochs: Epochs) -> None:
+        for metrics in epochs:
+            step = int(metrics["epoch"])
+            if not self._written:
+                # This makes readers forget what an interrupted fit wrote from here on.
+                self._write(step=step, session_log={"status": "START"})
+            if step not in self._written:
+                values = [
+                    {"tag": f"{FOLDER}/{name}", "simple_value": value}
+                    for name, value in metrics.items()
+                    if name != "epoch"
+                ]
+                self._write(step=step, summary={"value": values})
+                self._written.add(step)
+        self._records.flush()
+        self._copy(self._scratch.name)
+
+    def end(self, *, has_failed: bool) -> None:
+        self._records.close()
+        self._scratch.cleanup()
+
+    def _write(self, **fields: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -1,0 +1,1 @@
+from tests.contract.conftest import framework, s3  # noqa: F401

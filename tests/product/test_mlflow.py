@@ -1,0 +1,118 @@
+"""Fits under an MLflow run, on a local SQLite store."""
+
+import threading
+
+import mlflow
+import numpy as np
+import pytest
+
+from horovod_spark_ext.common.backend import WorkerError
+from horovod_spark_ext.common.store import Store
+from tests.contract.frameworks import Lightning, Torch, squared_errors
+from tests.launch.jobs import InDriver, OwnProcesses
+from tests.lightning_api.modules import Regression
+from tests.recovery.loaders import preempted_after
+
+
+@pytest.fixture(scope="module")
+def experiment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    mlflow.set_tracking_uri(f"sqlite:///{folder}/runs.db")
+    yield mlflow.create_experiment("fits", artifact_location=(folder / "artifacts").as_uri())
+    mlflow.set_tracking_uri(None)
+
+
+@pytest.fixture
+def run_id(experiment):
+    with mlflow.start_run(experiment_id=experiment) as run:
+        yield run.info.run_id
+
+
+def curve(run_id, name):
+    return sorted((each.step, each.value) for each in mlflow.MlflowClient().get_metric_history(run_id, name))
+
+
+def history(model, name):
+    return [(each["epoch"], each[name]) for each in model.getEpochMetrics()]
+
+
+def children(experiment, run_id):
+    return mlflow.MlflowClient().search_runs([experiment], f"tags.mlflow.parentRunId = '{run_id}'")
+
+
+def test_a_fit_is_tracked_and_its_model_survives_a_log_and_a_load(
+    framework, run_id, regression, spark, tmp_path
+):
+    store = Store.create(str(tmp_path / "store"), storage_options={"token": "open-sesame"})
+    model = framework.estimator(store=store, epochs=2).fit_on_parquet(**regression.paths)
+    mlflow.log_param("epochs", "the program's own")
+    data = mlflow.get_run(run_id).data
+    expected = {"epochs": "2", "batch_size": "4", "num_proc": "1", "feature_cols": "['x']"}
+    assert {name: data.params[f"estimator.{name}"] for name in expected} == expected
+    rate = {"torch": "lr", "keras": "learning_rate"}.get(framework.name)
+    assert rate is None or float(data.params[f"estimator.optimizer.{rate}"]) == pytest.approx(0.02)
+    assert data.tags["horovod_spark_ext.run_id"] == model.getRunId() and "sesame" not in repr(data)
+    for name in ("loss", "val_loss"):
+        assert curve(run_id, name) == history(model, name)
+
+    options = {"dfs_tmpdir": str(tmp_path / "dfs")}
+    logged = mlflow.spark.log_model(model, "model", pip_requirements=["horovod-spark-ext"], **options)
+    pipeline = mlflow.spark.load_model(logged.model_uri, **options)
+    frame, weights = spark.read.parquet(regression.paths["val_path"]), framework.weights(model.getModel())
+    scores = [row.y__output for row in pipeline.transform(frame).collect()]
+    np.testing.assert_allclose(scores, regression.val_x @ weights[:-1] + weights[-1], atol=1e-5)
+    loss = pipeline.stages[0].evaluate(frame, backend=InDriver())["loss"]
+    assert loss == pytest.approx(squared_errors(weights, regression.val_x, regression.val_y).mean(), rel=1e-5)
+
+
+def test_epochs_arrive_from_workers_under_a_backend_that_is_watched_from_another_thread(run_id, regression):
+    model = Torch().estimator(backend=OwnProcesses(), epochs=2).fit_on_parquet(**regression.paths)
+    assert curve(run_id, "val_loss") == history(model, "val_loss")
+
+
+def test_the_same_run_goes_on_and_another_gets_a_child(experiment, run_id, regression, store):
+    estimator = Torch().estimator(store=store, run_id="first", epochs=3)
+    with pytest.raises(WorkerError, match="preempted"):
+        estimator.fit_on_parquet({"data_loader_class": preempted_after(15)}, **regression.paths)
+    finished = estimator.fit_on_parquet(**regression.paths)
+    more = estimator.fit_on_parquet({"epochs": 1}, **regression.paths)
+    other = estimator.fit_on_parquet({"run_id": "second", "batch_size": 8}, **regression.paths)
+    assert curve(run_id, "loss") == history(finished, "loss") + history(more, "loss")
+    [child] = children(experiment, run_id)
+    assert (child.info.run_name, child.info.status) == ("second", "FINISHED")
+    assert child.data.params["estimator.batch_size"] == "8"
+    assert curve(child.info.run_id, "loss") == history(other, "loss")
+
+
+def test_names_that_mlflow_refuses_are_made_fit(run_id, regression):
+    class Odd(Regression):
+        def validation_step(self, batch, batch_idx):
+            self.log_dict({"top@5 (%)": 1.0, "../up": 2.0, "val/lost": float("nan")})
+
+    Lightning().estimator(model=Odd()).fit_on_parquet(**regression.paths)
+    metrics = mlflow.get_run(run_id).data.metrics
+    assert {1.0, 2.0} < set(metrics.values()) and np.isnan(metrics["val/lost"])
+
+
+def test_a_server_that_hangs_and_then_fails_does_not_hold_up_the_epochs(
+    run_id, regression, monkeypatch, caplog
+):
+    from horovod_spark_ext.training.run import Run
+
+    has_finished, finish, waited = threading.Event(), Run.finish, []
+
+    def hang(*args, **kwargs):
+        waited.append(has_finished.wait(60))
+        raise ConnectionError("the server is gone")
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", hang)
+    monkeypatch.setattr(Run, "finish", lambda run: (finish(run), has_finished.set()))
+    assert len(Torch().estimator(epochs=3).fit_on_parquet(**regression.paths).getEpochMetrics()) == 3
+    assert waited == [True] and "Could not write to MLflow. The fit goes on." in caplog.text
+
+
+def test_without_an_active_run_none_is_made(experiment, regression):
+    before = len(mlflow.MlflowClient().search_runs([experiment, "0"]))
+    Torch().estimator().fit_on_parquet(**regression.paths)
+    assert mlflow.active_run() is None
+    assert len(mlflow.MlflowClient().search_runs([experiment, "0"])) == before

@@ -1,0 +1,210 @@
+"""What a fit shows on the driver."""
+
+import contextlib
+import fcntl
+import io
+import logging
+import os
+import pty
+import re
+import struct
+import termios
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from horovod_spark_ext import screen
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.common.util import prepare_data
+from horovod_spark_ext.launch import reports, worker_context
+from horovod_spark_ext.launch.noise import is_noise
+from horovod_spark_ext.training import pace
+from tests.contract.frameworks import Keras, Torch
+from tests.contract.loaders import PlainLoader
+
+
+@contextlib.contextmanager
+def terminal():
+    """A real one as standard output. Yields a function that gives what has been written to it."""
+    controller, device = pty.openpty()
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
+    written = bytearray()
+
+    def read():
+        with contextlib.suppress(OSError):  # The other end is closed.
+            while data := os.read(controller, 1 << 16):
+                written.extend(data)
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    try:
+        with open(device, "w", encoding="utf-8") as stream, contextlib.redirect_stdout(stream):
+            yield lambda: written.decode(errors="replace")
+    finally:
+        reader.join()
+        os.close(controller)
+
+
+def left_on_screen(written):
+    lines = []
+    for line in written.split("\r\n"):
+        shown = ""
+        for part in line.split("\r"):
+            text = part.removeprefix("\x1b[K")
+            shown = text + (shown[len(text) :] if text == part else "")
+        lines.append(shown.rstrip())
+    return lines
+
+
+def rank_log(store, model):
+    [log] = Path(store.get_localized_path(store.get_run_path(model.getRunId()))).rglob("rank-0.log")
+    return log.read_text()
+
+
+def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, monkeypatch):
+    monkeypatch.setattr(pace, "_BAR_SECONDS", 0)
+    with terminal() as written:
+        model = framework.estimator(verbose=1, epochs=2).fit_on_parquet(**regression.paths)
+    bars = re.findall(
+        r"\rEpoch (\d)/2 \|.{16}\| (\d)/6 steps  [\d,]+ rows/s  loss=([\d.e-]+)(.*?)\r", written() + "\r"
+    )
+    assert bars[0][:2] == ("1", "1") and re.match(r"  \d:\d\d left", bars[-1][3])
+    run, workers, *epochs, last = left_on_screen(written())
+    assert model.getRunId() in run and workers.startswith("1 worker, on ") and not last
+    for line, metrics in zip(epochs, model.getEpochMetrics(), strict=True):
+        assert re.match(rf"Epoch {metrics['epoch'] + 1}/2  6 steps  [\d.]+s  [\d,]+ rows/s  ", line)
+        assert f" loss={metrics['loss']:.4g}" in line and f"val_loss={metrics['val_loss']:.4g}" in line
+
+
+def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(regression, store, capfd):
+    backend = LocalBackend(2, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
+
+    class Talking(PlainLoader):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            if self.name == "train" and worker_context.rank() == 0:
+                print("no end of line", end="")
+
+    estimator = Keras().estimator(
+        backend=backend, store=store, verbose=1, epochs=2, data_loader_class=Talking
+    )
+    capfd.readouterr()
+    model = estimator.fit_on_parquet(**regression.paths)
+    shown = capfd.readouterr()
+    starts = [
+        "Run ",
+        "2 workers, on ",
+        "[0]<stdout>:no end of line",
+        "Epoch 1/2  3 steps",
+        "Epoch 2/2  3 steps",
+    ]
+    lines = shown.out.removesuffix("\n").split("\n")
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+    assert "<stderr>" not in shown.err and not set(shown.out) & set("\r\x1b\x1e")
+    log = rank_log(store, model)
+    assert "Started server with target" in log and lines[-1] in log and "\x1e" not in log
+
+
+def test_verbose_0_is_silent(framework, spark, store, capfd):
+    frame = spark.range(16).selectExpr("array(id / 16, 0D, 1D) as x", "id / 16 as y")
+    estimator = framework.estimator(num_proc=2, store=store, verbose=0, validation=0.25)
+    capfd.readouterr()
+    model = estimator.fit(frame)
+    assert capfd.readouterr() == ("", "")
+    assert "Epoch 1/1" in rank_log(store, model)
+
+
+def test_staging_counts_its_rows_while_it_runs(spark, store, tmp_path):
+    gate = tmp_path / "gate"
+
+    def last_partition_waits(batches):
+        for batch in batches:
+            deadline = time.monotonic() + 60
+            while batch["id"][0].as_py() and not gate.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            yield batch
+
+    frame = spark.range(3000, numPartitions=2).mapInArrow(last_partition_waits, "id long")
+    with terminal() as written:
+
+        def open_gate():
+            deadline = time.monotonic() + 60
+            while "Staging  1,500 rows" not in written() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            gate.touch()
+
+        threading.Thread(target=open_gate).start()
+        with prepare_data(2, store, frame.selectExpr("id", "id as y"), ["y"], ["id"], verbose=1):
+            assert not list(Path(store.get_localized_path(store.prefix_path)).rglob("_progress"))
+    assert re.search(r"\rStaging  1,500 rows  [\d,]+ rows/s  0:\d\d", written())
+    assert left_on_screen(written())[0].startswith("Staged 3,000 training and 0 validation rows in ")
+
+
+def test_rates_and_the_time_left_follow_the_clock(monkeypatch):
+    clock, sent = SimpleNamespace(now=100.0), []
+    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(pace, "send", sent.append)
+    meter = pace.Pace(verbose=2, step_rows=5000, steps=10, last_epoch=200)
+    meter.begin_epoch(0, 0)
+    for step in range(1, 11):
+        clock.now += 22 if step == 1 else 2  # The first step compiles.
+        meter.step(step, 10, lambda: 0.25)
+    meter.end_epoch(10, 50_000, {"val_loss": 0.5}, is_last=False)
+    # 1,995 steps of 2 s are 66.5 minutes.
+    assert sent[4].line == "Epoch 1/200  step 5/10  833 rows/s  loss=0.25  1:06:30 left"
+    assert (
+        sent[-1].line == "Epoch 1/200  10 steps  40.0s  1,250 rows/s  loss=0.25  val_loss=0.5  1:06:20 left"
+    )
+
+
+def test_a_long_epoch_gets_a_plain_line_now_and_then(monkeypatch):
+    clock, stream = SimpleNamespace(now=0), io.StringIO()
+    monkeypatch.setattr(screen, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    shown = screen.Screen(logging.getLogger("horovod_spark_ext.test"), 1, stream)
+    for clock.now in range(1, 70):
+        shown.update("Epoch 1/1", "steps", clock.now, 100)
+    assert stream.getvalue() == "Epoch 1/1  30/100 steps\nEpoch 1/1  60/100 steps\n"
+
+
+def test_a_program_that_logs_to_the_screen_gets_each_line_once(regression, capsys, caplog, monkeypatch):
+    logger = logging.getLogger("horovod_spark_ext")
+    caplog.set_level(logging.INFO, logger.name)
+    Torch().estimator(verbose=1).fit_on_parquet(**regression.paths)
+    assert "Epoch 1/1" in caplog.text and "Epoch 1/1" in capsys.readouterr().out
+    monkeypatch.setattr(logger, "handlers", [logging.StreamHandler()])
+    Torch().estimator(verbose=1).fit_on_parquet(**regression.paths)
+    shown = capsys.readouterr()
+    assert not shown.out and shown.err.count("Epoch 1/1") == 1
+
+
+def test_a_closed_screen_does_not_end_a_fit(regression):
+    closed = io.StringIO()
+    closed.close()
+    with contextlib.redirect_stdout(closed):
+        assert Torch().estimator(verbose=2).fit_on_parquet(**regression.paths).getEpochMetrics()
+
+
+@pytest.mark.parametrize(
+    ("line", "is_hidden"),
+    [
+        ("I0000 00:00:1798303200.622203    3090 grpc_server_lib.cc:469] Started server\n", True),
+        ("2025-01-02 03:04:05.678: I tensorflow/core/util/port.cc:153] oneDNN custom operations\n", True),
+        ("E0000 00:00:1798303200.1 30 cuda_dnn.cc:8310] Unable to register cuDNN factory\n", True),
+        (
+            "[Gloo] Rank 0 is connected to 1 peer ranks. Expected number of connected peer ranks is : 1\n",
+            True,
+        ),
+        ("W0000 00:00:1798303200.1 30 bfc_allocator.cc:501] Allocator ran out of memory\n", False),
+        ("F0000 00:00:1798303200.1 30 cuda_dnn.cc:1] Check failed\n", False),
+        ("I am the user's own line\n", False),
+    ],
+)
+def test_only_routine_notices_are_noise(line, is_hidden):
+    assert is_noise(line) == is_hidden
+
+
+def test_a_garbled_report_is_dropped_and_the_text_before_it_is_kept():
+    assert reports.split('mine\x1ehorovod_spark_ext {"line": "Epo') == ("mine\n", None)
