@@ -1,22 +1,13 @@
-"""The examples and the manual's code, run as they are written."""
+"""The examples, run as they are written. tests/keras_api runs the one for Keras."""
 
+import ast
 import re
-import runpy
 
-import numpy as np
-import pytest
+import nbclient
+import nbformat
 
 from tests.conftest import ROOT
-from tests.contract.frameworks import FRAMEWORKS, numpy_sgd
-
-
-def script(path):
-    # Under a name that cannot be imported, so that its classes travel to workers as a script's do.
-    return runpy.run_path(str(ROOT / path))
-
-
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+from tests.manual import script
 
 
 def test_the_demo_reads_digits_that_it_was_given_sorted_by_label(spark, capfd):
@@ -33,37 +24,20 @@ def test_the_flights_example_beats_predicting_the_mean(spark, tmp_path, capfd):
     assert "336,776 flights" in capfd.readouterr().out
 
 
-def test_the_readme_example_learns_its_function(spark):
-    names = {"__name__": "readme"}
-    exec(blocks("README.md")[0], names)
-    errors = [row.y - row.y__output for row in names["model"].transform(names["df"]).collect()]
-    assert np.abs(errors).mean() < 0.1
+def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
+    *_, fit, plot, evaluate, transform = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
 
+    def text(outputs):
+        return "".join(each.get("text", "") for each in outputs if each.get("name") == "stdout")
 
-@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
-def test_the_manuals_loader_and_data_module_feed_training(framework, regression):
-    loader, *modules = blocks("docs/custom-loading.md")
-    [module] = [
-        each
-        for each in modules
-        if each.startswith(f"# {framework.estimator_class().__module__.split('.')[1]}")
-    ]
-    in_order = np.arange(24).reshape(6, 4).tolist()
-    expected = numpy_sgd(in_order, np.clip(regression.x, -1, 1), regression.y)
-    for code in (loader, module):
-        estimator = framework.estimator(shuffle=False)
-        exec(code, {"__name__": "manual", "estimator": estimator})
-        model = estimator.fit_on_parquet(**regression.paths)
-        np.testing.assert_allclose(framework.weights(model.getModel()), expected, atol=1e-6)
-
-
-def test_the_parameter_reference_is_current():
-    assert (ROOT / "docs/parameters.md").read_text(encoding="utf-8") == script("docs/make_parameters.py")[
-        "page"
-    ]() + "\n"
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    assert re.search(r"\rEpoch \d+/15 \|.*\| \d+/\d+ steps", text(fit))
+    assert len(re.findall(r"Epoch \d+/15 [^\r]*val_loss=[^\r]*\n", text(fit))) == 15
+    assert sum("image/png" in each.get("data", ()) for each in plot) == 1
+    [scores] = (ast.literal_eval(each.data["text/plain"]) for each in evaluate if "data" in each)
+    counts = re.findall(r"\| +(\d)\| +(\d)\| +(\d+)\|", text(transform))
+    right = sum(int(count) for label, guess, count in counts if label == guess)
+    accuracy = right / sum(int(count) for *_, count in counts)
+    assert accuracy > 0.9 and abs(scores["group_0_benign"] - accuracy) < 1e-6

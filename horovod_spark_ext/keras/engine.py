@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,8 +32,8 @@ class Engine(ABC):
         """Run a model's ``train_function`` or ``test_function`` on one batch of tensors."""
 
     @abstractmethod
-    def stand_in(self, data: Any) -> Any:
-        """What Keras's ``fit`` may loop over in place of batches like ``data``."""
+    def stand_ins(self, data: Any) -> Iterable[Any]:
+        """What Keras's ``fit`` may loop over for ever, in place of batches like ``data``."""
 
     @abstractmethod
     def seed(self, seed: int) -> None:

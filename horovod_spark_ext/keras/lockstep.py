@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -53,7 +52,6 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._train_steps = Steps(model, self._engine, "train", first)
         self._test_steps = Steps(model, self._engine, "test", first)
         model.train_function, model.test_function = self._train_function, self._test_function
-        stand_in = self._engine.stand_in(first)
         self._own = RankState(model, self._engine, self._replicas)
         if self._checkpoints.saved.is_this_fit:
             self._checkpoints.progress.go_on(self._steps_of_fit, self._course.step)
@@ -67,9 +65,9 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         )
         self._all.recall(self._checkpoints.history)
         model.fit(
-            (stand_in for _ in itertools.count()),
+            self._engine.stand_ins(first),
             steps_per_epoch=reading.train_steps,
-            validation_data=None if self._val is None else (stand_in for _ in itertools.count()),
+            validation_data=None if self._val is None else self._engine.stand_ins(first),
             validation_steps=reading.val_steps or None,
             initial_epoch=self._course.epoch,
             epochs=self._course.last_epoch,

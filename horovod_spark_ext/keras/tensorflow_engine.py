@@ -73,8 +73,11 @@ class _TensorFlow(Engine):
         with self.collectives.time_limit():
             return function(iter([data]))
 
-    def stand_in(self, data: Any) -> Any:
-        return (np.zeros(1, np.float32),)
+    def stand_ins(self, data: Any) -> Any:
+        # Not a generator: TensorFlow would then have glibc give freed memory back after every step.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return tf.data.Dataset.from_tensors((np.zeros(1, np.float32),)).repeat().with_options(options)
 
     def seed(self, seed: int) -> None:
         """Keras's layers draw from their own generators here."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -60,8 +61,8 @@ class _Torch(Engine):
     def step(self, function: Callable[[Any], Any], data: Any) -> Any:
         return function([data])
 
-    def stand_in(self, data: Any) -> Any:
-        return data  # Keras builds from it whatever is not built yet.
+    def stand_ins(self, data: Any) -> Any:
+        return (data for _ in itertools.count())  # Keras builds from it whatever is not built yet.
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)

@@ -15,8 +15,10 @@ from pyspark.ml.linalg import Vectors
 from pyspark.ml.tuning import TrainValidationSplit
 from pyspark.sql import SparkSession
 
+from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
+from tests.manual import run_page
 
 pytest.importorskip("grpc")
 pytestmark = pytest.mark.timeout(900)
@@ -182,3 +184,20 @@ def test_a_model_larger_than_a_message_is_fitted_saved_loaded_and_scored(remote,
         for _ in range(2):
             np.testing.assert_allclose(scores(loaded, df), expected, atol=1e-4)
     assert upload.call_count == 1
+
+
+@pytest.mark.quick
+def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
+    frame(remote).createOrReplaceTempView("events")
+    given = Torch().parts(3, 0.02, 0.5, True, 0) | {"feature_cols": ["x"], "label_cols": ["y"]}
+    names = {"given": given, "Store": Store, "TorchEstimator": Torch().estimator_class(), "remote": remote}
+    here = [
+        ('SparkSession.builder.remote("sc://spark.example:15002").getOrCreate()', "remote"),
+        ("s3://bucket", tmp_path),
+        ("s3a://bucket", tmp_path),
+        ("num_proc=8", "num_proc=2"),
+    ]
+    run_page("connect", names, here)
+    loaded = Torch().model_class().load(str(tmp_path / "models/churn"))
+    weights = Torch().weights(loaded.getModel())
+    assert weights.any() and (weights == Torch().weights(names["model"].getModel())).all()

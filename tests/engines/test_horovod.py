@@ -23,6 +23,7 @@ from tests.contract import loaders
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, numpy_sgd
 from tests.engines import programs
 from tests.lightning_api.modules import Regression
+from tests.manual import run_page
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
@@ -217,3 +218,8 @@ def test_horovods_own_compression_is_taken_and_its_backend_refused(regression):
     assert Torch().weights(estimator.fit_on_parquet(**regression.paths).getModel()).all()
     with pytest.raises(TypeError, match=r"Import SparkBackend from horovod_spark_ext\.common\.backend"):
         Torch().estimator(backend=SparkBackend(2)).fit_on_parquet(**regression.paths)
+
+
+def test_the_manuals_programs_run(spark):
+    assert run_page("engines", names := {"Trainer": pl.Trainer}) == [[0, 1]]
+    assert names["trainer"].strategy.__class__.__name__ == "HorovodStrategy"
