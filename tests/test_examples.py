@@ -34,7 +34,7 @@ def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(t
         return "".join(each.get("text", "") for each in outputs if each.get("name") == "stdout")
 
     assert re.search(r"\rEpoch \d+/15 \|.*\| \d+/\d+ steps", text(fit))
-    assert len(re.findall(r"Epoch \d+/15 [^\r]*val_loss=[^\r]*\n", text(fit))) == 15
+    assert len(re.findall(r"Epoch \d+/15 [^\r\n]*val_loss=[^\r\n]*\n", text(fit))) == 15
     assert sum("image/png" in each.get("data", ()) for each in plot) == 1
     [scores] = (ast.literal_eval(each.data["text/plain"]) for each in evaluate if "data" in each)
     counts = re.findall(r"\| +(\d)\| +(\d)\| +(\d+)\|", text(transform))

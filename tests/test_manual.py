@@ -45,7 +45,8 @@ def names(spark, store, regression):
         "df": spark.read.parquet(regression.paths["train_path"]),
         "estimator": Torch().estimator(store=store, shuffle=False),
         "store": store,
-        **{each.__name__: each for each in (LightningEstimator, SparkBackend, Store, TorchEstimator)},
+        "LightningEstimator": LightningEstimator,
+        **{each.__name__: each for each in (SparkBackend, Store, TorchEstimator)},
     }
 
 
@@ -121,7 +122,7 @@ def test_command_line(names, store, capsys):
     for line in blocks("docs/command-line.md", "sh")[0].splitlines():
         assert main(shlex.split(line.replace("/mnt/shared/training", store.prefix_path))[1:]) == 0
         printed.append(capsys.readouterr().out)
-    assert "churn-12" in printed[0] and "Epoch 1/1" in printed[1] and "Nothing to delete" in printed[2]
+    assert "churn-12" in printed[0] and "finished" in printed[1] and "Nothing to delete" in printed[2]
     assert not store.exists(store.get_run_path("churn-12"))
 
 
@@ -213,7 +214,7 @@ def test_progress(names, tmp_path):
 
 
 def test_pytorch(names, regression):
-    [entry] = run_page("pytorch", names)
+    [entry] = run_page("pytorch", names := names | {"torch": torch})
     params = {"train_minibatch_fn": names["step"], "metrics": [torch.nn.L1Loss()]}
     model = names["estimator"].fit_on_parquet(params, **regression.paths)
     [real] = model.getHistory()
@@ -239,7 +240,7 @@ def test_stores(s3, tmp_path):  # noqa: F811
     ]
     names = {}
     for store in (*run_page("stores", names, here), names["store"]):
-        store.write(f"{store.prefix_path}/note", b"kept")
+        store.write_text(f"{store.prefix_path}/note", "kept")
         assert store.read(f"{store.prefix_path}/note") == b"kept"
 
 
