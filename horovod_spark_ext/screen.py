@@ -22,8 +22,10 @@ _bar_slot = threading.Lock()
 class Screen:
     """One task's progress. ``stream`` is by default whatever ``sys.stdout`` is at the time."""
 
-    def __init__(self, logger: logging.Logger, verbose: int, stream: TextIO | None = None) -> None:
-        self._logger, self._verbose, self._given = logger, verbose, stream
+    def __init__(
+        self, logger: logging.Logger, verbose: int, stream: TextIO | None = None, timestamps: bool = False
+    ) -> None:
+        self._logger, self._verbose, self._given, self._timestamps = logger, verbose, stream, timestamps
         self._bar: Any = None
         self._said_at = time.monotonic()
 
@@ -32,9 +34,10 @@ class Screen:
         self._said_at = time.monotonic()
         with _above_bar(self._stream):
             self._logger.log(logging.INFO if self._verbose else logging.DEBUG, "%s", line)
-        if self._verbose and not _logs_to_screen(self._logger):
+        if self._verbose and not (self._stream in (sys.stdout, sys.stderr) and _logs_to_screen(self._logger)):
+            stamp = f"{time.ctime()}  " if self._timestamps else ""
             # Spark draws its own bar on the same line, and leaves the cursor at its start.
-            write(self._stream, "\x1b[K" * _is_terminal(self._stream) + line + "\n")
+            write(self._stream, "\x1b[K" * _is_terminal(self._stream) + stamp + line + "\n")
 
     def update(self, title: str, details: str, done: int = 0, total: int | None = None) -> None:
         """Show how far the task has come. The next call replaces it."""

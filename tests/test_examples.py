@@ -27,15 +27,17 @@ def test_the_flights_example_beats_predicting_the_mean(spark, tmp_path, capfd):
 def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell("figure = model.plot_history()"))
     nbclient.NotebookClient(notebook, timeout=200, resources={"metadata": {"path": tmp_path}}).execute()
-    *_, fit, plot, evaluate, transform = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    outputs = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    *_, fit, plot, evaluate, transform, assigned = outputs
 
     def text(outputs):
         return "".join(each.get("text", "") for each in outputs if each.get("name") == "stdout")
 
     assert re.search(r"\rEpoch \d+/15 \|.*\| \d+/\d+ steps", text(fit))
     assert len(re.findall(r"Epoch \d+/15 [^\r\n]*val_loss=[^\r\n]*\n", text(fit))) == 15
-    assert sum("image/png" in each.get("data", ()) for each in plot) == 1
+    assert [sum("image/png" in each.get("data", ()) for each in cell) for cell in (plot, assigned)] == [1, 1]
     [scores] = (ast.literal_eval(each.data["text/plain"]) for each in evaluate if "data" in each)
     counts = re.findall(r"\| +(\d)\| +(\d)\| +(\d+)\|", text(transform))
     right = sum(int(count) for label, guess, count in counts if label == guess)

@@ -20,7 +20,13 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if something could not be done. Wrong usage exits with 2."""
     parser = _parser()
-    given = parser.parse_args(arguments)
+    # argparse takes no names after an option that follows the store.
+    given, rest = parser.parse_known_args(arguments)
+    dashes = rest.index("--") if "--" in rest else len(rest)
+    if given.command == "delete" and not any(each.startswith("-") for each in rest[:dashes]):
+        given.names += rest[:dashes] + rest[dashes + 1 :]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if given.command == "check":
         return check.check_installation()
     if given.command == "delete" and bool(given.names) == (given.older_than is not None):
@@ -37,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 return contents.show(store, given.name, as_json=given.json)
             return contents.delete(store, given.names, given.older_than, given.only, dry_run=given.dry_run)
     except Exception as error:  # Each file system has errors of its own.
-        print(f"{parser.prog}: {error or type(error).__name__}", file=sys.stderr)
+        print(f"{parser.prog}: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
 
 

@@ -49,7 +49,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
     _round_steps = math.ceil
-    _validation_names = ("label_shapes", "sample_weight_col")  # The compiled model has the rest.
+    _evaluation_floatx: str | None = None  # That of the fit, whatever the driver's is by now.
 
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. Its file "
@@ -102,7 +102,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return reasons
 
     def _float_dtype(self) -> str:
-        return float_dtype(self._network())
+        return "float64" if self._evaluation_floatx == "float64" else float_dtype(self._network())
 
     def _tensor_library(self) -> str:
         return str(keras.config.backend())
@@ -114,15 +114,15 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return [Trainer.__module__, f"horovod_spark_ext.keras.{keras.config.backend()}_engine"]
 
     def _recipe(self, job: Job) -> Recipe:
-        given = {name: self.getOrDefault(name) for name in _FOR_COMPILE if self.isSet(name)}
+        given = self._given(*_FOR_COMPILE)
         if "metrics" in given and not isinstance(given["metrics"], list | tuple | dict):
             given["metrics"] = [given["metrics"]]
         return Recipe.of(self._network(), given, self.getCustomObjects(), job.backward_passes_per_step)
 
     def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
         self._check_loss("evaluate", "test_step")
-        recipe = payload.dumps(self._recipe(job))
-        return Evaluator(Settings.current(), recipe, self.getInputShapes(), self.getLabelShapes())
+        recipe, settings = payload.dumps(self._recipe(job)), Settings.current(self._evaluation_floatx)
+        return Evaluator(settings, recipe, self.getInputShapes(), self.getLabelShapes())
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model, recipe = self._network(), self._recipe(job)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from horovod_spark_ext.keras.archive import Archive
@@ -34,15 +33,17 @@ class KerasModel(KerasSaveable, HorovodModel):
     def _estimator(self, values: dict[str, Any]) -> Any:
         from horovod_spark_ext.keras.estimator import KerasEstimator
 
-        return KerasEstimator(**values, custom_objects=self.getCustomObjects())
+        estimator = KerasEstimator(**values, custom_objects=self.getCustomObjects())
+        estimator._evaluation_floatx = self.getOrDefault("_floatx")
+        return estimator
 
     def _scorer(self) -> Scorer:
-        settings = Settings.current()
+        settings = Settings.current(self.getOrDefault("_floatx"))
         network = self._network()
         if not network.built:
             raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
         return KerasScorer(
-            replace(settings, floatx=self.getOrDefault("_floatx") or settings.floatx),
+            settings,
             # By these bytes, executors know a network that they already have.
             payload.dumps(Archive.of(network, self.getCustomObjects()).undated()),
             self.getFeatureColumns(),

@@ -19,7 +19,7 @@ class Settings:
     x64_mode: str
 
     @classmethod
-    def current(cls) -> Settings:
+    def current(cls, floatx: str | None = None) -> Settings:
         import keras
 
         config = keras.config
@@ -28,7 +28,7 @@ class Settings:
                 f"Keras has the {config.backend()!r} back end, and horovod_spark_ext works with "
                 f"{list(BACKENDS)}. Set KERAS_BACKEND to one of those before importing keras."
             )
-        return cls(config.backend(), config.floatx(), config.dtype_policy().name, config.x64_mode())
+        return cls(config.backend(), floatx or config.floatx(), config.dtype_policy().name, config.x64_mode())
 
     def import_keras(self) -> None:
         """Import Keras with this back end. A process cannot change it afterwards."""

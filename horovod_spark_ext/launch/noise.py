@@ -9,7 +9,7 @@ _NATIVE = r"(?:{0}\d{{4}} [\d:.]+ +\d+ |[\d-]+ [\d:.]+: {0} \S*?)"
 _NOISE = re.compile(
     "|".join(
         (
-            _NATIVE.format("I"),
+            _NATIVE.format("I") + r"\S+\.(?:cc|h):",  # Abseil for Python has this layout too.
             _NATIVE.format("[WE]") + r"(?:cuda_(?:blas|dnn|driver|fft|platform)|computation_placer)\.cc:",
             r"WARNING: All log messages before absl::InitializeLog\(\)",
             # Later lines of TensorFlow's notices.

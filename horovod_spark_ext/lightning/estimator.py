@@ -27,7 +27,7 @@ from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
-from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
@@ -185,7 +185,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         parts = {"model": module, "optimizer": self.getOptimizer(), **self._loss_params()}
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         plain = (inputs, self._targets()) if self._is_plain() else None
-        return LightningEvaluator(package, Bundle.of(parts), plain)
+        return LightningEvaluator(package, Bundle.of(parts), plain, self.getTrainerArgs() or {})
 
     def _try_module(self, module: Any, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
@@ -203,8 +203,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             # forward need not take the columns, as long as training_step does.
             _try_training_step(module, resized(batch, job.reading.batch_size))
 
-    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
-        return {**outcome.trained.open(), **self._loss_params()}
+    def _validation_values(self) -> dict[str, Any]:
+        # These change the weights' type. Mixed precision does not, and is left out as in transform.
+        precision = str((self.getTrainerArgs() or {}).get("precision"))
+        is_whole = precision == "64" or precision.endswith("-true")
+        return super()._validation_values() | ({"trainer_args": {"precision": precision}} if is_whole else {})
 
 
 def _try_training_step(module: Any, batch: dict[str, Any]) -> None:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-
-import torch
+from typing import Any
 
 from horovod_spark_ext.lightning import version1
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
 from horovod_spark_ext.lightning.packages import derived
+from horovod_spark_ext.lightning.progress import is_number
 from horovod_spark_ext.lightning.setting import lightning_worker, module_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch_shared.bundle import Bundle
@@ -25,6 +27,7 @@ class LightningEvaluator:
     package: str
     parts: Bundle
     plain: tuple[Inputs, Targets] | None
+    arguments: Mapping[str, Any]
 
     def __call__(self, job: Job) -> Outcome:
         package = self.package
@@ -43,21 +46,34 @@ class LightningEvaluator:
             strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")
             trainer = derived(ReducingTrainer, package, "Trainer")(
                 strategy=strategy(worker.collectives, worker.device, package),
-                callbacks=[lockstep, old_hooks],
+                callbacks=[derived(_KeepsWeights, package, "Callback")(module), lockstep, old_hooks],
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 inference_mode=False,  # As in a fit.
                 use_distributed_sampler=False,
+                **self.arguments,
             )
             with lockstep.attached(trainer, module), old_hooks.hidden():
                 trainer.validate(module, datamodule=data, verbose=False)
-            logged = {name: float(each) for name, each in trainer.callback_metrics.items() if _is_one(each)}
+            logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
+        if not logged:
+            raise ValueError(
+                f"evaluate returns what validation logs, and {type(module).__name__} logged no number. Call "
+                "self.log in its validation_step."
+            )
         return Outcome(None, {_bare(name, logged): value for name, value in logged.items()})
 
 
-def _is_one(value: object) -> bool:
-    return torch.as_tensor(value).numel() == 1
+class _KeepsWeights:
+    """A module's ``setup`` may build its layers anew."""
+
+    def __init__(self, module: Any) -> None:
+        self._state = copy.deepcopy(module.state_dict())
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        module.load_state_dict(self._state, strict=False)
+        self._state.clear()
 
 
 def _bare(name: str, logged: dict[str, float]) -> str:

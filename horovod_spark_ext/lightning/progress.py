@@ -165,7 +165,7 @@ class Progress(_Callback):
         # Lightning has divided it by the batches in an update.
         factor = trainer.accumulate_grad_batches
         self.course.report_step(
-            self._steps, trainer.num_training_batches, lambda: loss * factor if _is_number(loss) else None
+            self._steps, trainer.num_training_batches, lambda: loss * factor if is_number(loss) else None
         )
 
     def end_epoch(self, trainer: Any) -> None:
@@ -174,7 +174,7 @@ class Progress(_Callback):
         metrics = {
             name: float(value)
             for name, value in self._last_values.items()
-            if _is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
+            if is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
         }
         metrics.pop("epoch", None)
         self.course.end_epoch(self._steps, metrics)
@@ -222,5 +222,5 @@ class Progress(_Callback):
             checkpoint[RANKS_KEY] = self._ranks
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

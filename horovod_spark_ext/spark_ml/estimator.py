@@ -65,8 +65,6 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
     _framework: ClassVar[str]
     _run_stem: ClassVar[str]
     _checkpoint_suffix: ClassVar[str] = ""
-    # The parameters that decide what validation computes, and that the model would not have otherwise.
-    _validation_names: ClassVar[tuple[str, ...]] = ("label_shapes", "sample_weight_col", "loss_weights")
 
     _is_one_of_many = False
 
@@ -88,6 +86,13 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
     def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
         """What each worker runs to validate once. The outcome's history is the metrics."""
         raise NotImplementedError(f"{type(self).__name__} cannot evaluate a model.")
+
+    def _validation_values(self) -> dict[str, Any]:
+        """The parameters that decide what validation computes, and that the model has no other place for."""
+        return self._given("label_shapes", "sample_weight_col")
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: self.getOrDefault(name) for name in names if self.isSet(name)}
 
     def _logs_to_tensorboard(self) -> bool:
         return True
@@ -215,7 +220,8 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         with without_secrets(self.getStore()):
             attempts, store, env = self._checked_cluster(dataset.sparkSession)
             run = Run.begin(store._without_runs(), defaults.unique_name("evaluation"), self._framework, "", 0)
-            with stage_frame(dataset, store, self._request(attempts.workers)) as staged:
+            request = replace(self._request(attempts.workers), for_evaluation=True)
+            with stage_frame(dataset, store, request) as staged:
                 data = replace(staged, val=staged.train, val_url=staged.train_url)
                 job = self._job(run, attempts.workers, data)
                 with _random_state_kept():
@@ -257,7 +263,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
     def _fitted(self, run: Run, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
         columns = data.train.columns
         values = {
-            **{name: self.getOrDefault(name) for name in options_of(ColumnParams) if self.isSet(name)},
+            **self._given(*options_of(ColumnParams)),
             "feature_columns": self.getFeatureCols(),
             "label_columns": self.getLabelCols(),
             "history": outcome.history,

@@ -39,13 +39,11 @@ class Surroundings(dict[str, Any]):
 
 
 def remember(model: Any, estimator: Any) -> None:
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: estimator.getOrDefault(name) for name in names if estimator.isSet(name)}
-
-    model._surroundings = Surroundings(given((*_SURROUNDINGS, *filter(estimator.hasParam, ["backend_env"]))))
-    own = [name for name, cls in given(_LOADING).items() if not _is_ours(cls)]
+    names = *_SURROUNDINGS, *filter(estimator.hasParam, ["backend_env"])
+    model._surroundings = Surroundings(estimator._given(*names))
+    own = [name for name, cls in estimator._given(*_LOADING).items() if not _is_ours(cls)]
     batch_size = estimator.getValBatchSize() or estimator.getBatchSize()
-    model._set(_validation={**given(estimator._validation_names), "batch_size": batch_size, _LOADED_BY: own})
+    model._set(_validation={**estimator._validation_values(), "batch_size": batch_size, _LOADED_BY: own})
 
 
 def values_for(model: Any, params: Mapping[str, Any]) -> dict[str, Any]:

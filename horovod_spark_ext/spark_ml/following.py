@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from horovod_spark_ext.launch.backend import ProcessBackend
+from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.reports import Listener, Report
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.stores import Store, urls
@@ -21,7 +22,8 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def following(run: Run, backend: Any, verbose: int, trackers: Sequence[Tracker] = ()) -> Iterator[Listener]:
     store: Store = run.store
-    screen = Screen(logger, verbose, backend._console.stdout if isinstance(backend, ProcessBackend) else None)
+    console = backend._console if isinstance(backend, ProcessBackend) else Console()
+    screen = Screen(logger, verbose, console.stdout, console.timestamps)
     if store.saving_runs():
         screen.say(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}")
     seen: set[float] = set()

@@ -71,11 +71,12 @@ class HorovodModel(ModelParams, Saveable, Model):
         *,
         metrics: str | Sequence[str] | None = None,
         monitor: str | None = None,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
     ) -> Figure:
         """Draw each metric's training and validation curves, and save the picture to ``path`` if given.
 
         The best epoch is marked: by ``mode`` of ``monitor``, which is the validation loss if there is one.
+        ``mode`` may be left out where the name tells it, as that of a loss or an accuracy does.
         """
         return plotting.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
 

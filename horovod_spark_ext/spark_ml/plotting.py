@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from horovod_spark_ext import extras
@@ -15,7 +16,14 @@ if TYPE_CHECKING:
 
 Curve = dict[int, float]  # By epoch, counted from 1 as on the screen.
 
-_NAME = re.compile(r"(?:(val|valid|validation)[_/]|train[_/])?(.+?)(?:_epoch)?", re.DOTALL)
+_VALIDATION = "val|valid|validation"
+_NAME = re.compile(
+    rf"(?:({_VALIDATION})[_/]|train[_/])?(.+?)(?:[_/]({_VALIDATION})|[_/]train)?(?:_epoch)?", re.DOTALL
+)
+_MODES = {
+    "min": {"loss", "error", "crossentropy", "mae", "mape", "mse", "rmse", "perplexity"},
+    "max": {"acc", "accuracy", "auc", "auroc", "f1", "iou", "precision", "r2", "recall"},
+}
 _COLUMNS = 3
 _MARKED_EPOCHS = 40  # With more, dots would hide the line.
 
@@ -25,7 +33,7 @@ def plot(
     path: str | os.PathLike[str] | None,
     metrics: str | Sequence[str] | None,
     monitor: str | None,
-    mode: str,
+    mode: str | None,
 ) -> Figure:
     curves: dict[str, Curve] = {}
     for epoch in epochs:
@@ -38,7 +46,8 @@ def plot(
             "self.log some."
         )
     panels = _panels(curves, [metrics] if isinstance(metrics, str) else metrics)
-    monitor = monitor or _default_monitor(curves)
+    if monitor is None:
+        monitor, mode = _default_monitor(curves), mode or "min"
     best = _best_epoch(curves, monitor, mode)
 
     with extras.needing("plot"):
@@ -56,9 +65,16 @@ def plot(
         figure.suptitle(f"Best epoch: {best}, with {monitor} {curves[monitor][best]:.4g}", parse_math=False)
     if path is not None:
         figure.savefig(path, dpi=150)
-    if "inline" in pyplot.get_backend():  # A notebook would show it twice.
-        pyplot.close(figure)
+    # A notebook shows a cell's value, and then every figure that is still open.
+    vars(figure)["_repr_mimebundle_"] = partial(_close_if_inline, figure)
     return figure
+
+
+def _close_if_inline(figure: Figure, **_: Any) -> None:
+    from matplotlib import pyplot
+
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
 
 
 def _panels(curves: Mapping[str, Curve], wanted: Sequence[str] | None) -> dict[str, list[str]]:
@@ -82,15 +98,23 @@ def _default_monitor(curves: Mapping[str, Curve]) -> str | None:
     return min(losses, key=lambda name: (not _is_validation(name), _quantity(name) != "loss"), default=None)
 
 
-def _best_epoch(curves: Mapping[str, Curve], monitor: str | None, mode: str) -> int | None:
-    if mode not in ("min", "max"):
+def _best_epoch(curves: Mapping[str, Curve], monitor: str | None, mode: str | None) -> int | None:
+    if mode is not None and mode not in _MODES:
         raise ValueError(f"mode must be 'min' or 'max', but got {mode!r}.")
     if monitor is None:
         return None
     if monitor not in curves:
         raise ValueError(f"monitor must be one of {list(curves)}, but got {monitor!r}.")
     curve = {epoch: value for epoch, value in curves[monitor].items() if not math.isnan(value)}
-    return (min if mode == "min" else max)(curve, key=curve.__getitem__, default=None)
+    return (min if (mode or _mode_of(monitor)) == "min" else max)(curve, key=curve.__getitem__, default=None)
+
+
+def _mode_of(monitor: str) -> str:
+    words = set(re.findall(r"[a-z\d]+", monitor.lower()))
+    modes = [mode for mode, names in _MODES.items() if words & names]
+    if len(modes) != 1:
+        raise ValueError(f"The name {monitor!r} does not tell what is best. Pass mode='min' or mode='max'.")
+    return modes[0]
 
 
 def _draw(axes: Any, title: str, curves: Mapping[str, Curve], best: int | None) -> None:
@@ -116,7 +140,7 @@ def _draw(axes: Any, title: str, curves: Mapping[str, Curve], best: int | None) 
 
 def _is_validation(name: str) -> bool:
     match = _NAME.fullmatch(name)
-    return match is not None and match[1] is not None
+    return match is not None and bool(match[1] or match[3])
 
 
 def _quantity(name: str) -> str:

@@ -28,6 +28,7 @@ class DataRequest:
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
+    for_evaluation: bool = False  # It takes no `dataset_idx`, and leaves the store's data paths alone.
     kept: dict[str, str] | None = None  # The `PreparedData.staged` of an unfinished fit that this one ends.
 
     def __post_init__(self) -> None:

@@ -95,12 +95,10 @@ def prepare_data(
         verbose=verbose,
         allow_ragged=True,
     )
-    with (
-        without_secrets(store),
-        _staged(df, store, request) as staged,
-        handles.open_block(store, staged.dataset_idx),
-    ):
-        yield staged.dataset_idx
+    with without_secrets(store), _staged(df, store, request) as staged:
+        assert staged.dataset_idx is not None
+        with handles.open_block(store, staged.dataset_idx):
+            yield staged.dataset_idx
 
 
 @contextlib.contextmanager
@@ -117,7 +115,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
             val=datasets.get("val"),
             train_url=folders["train"],
             val_url=folders.get("val"),
-            metadata=handles.get_dataset_properties(staged.dataset_idx)[2],
+            metadata={name: dict(entry) for name, entry in staged.binding.properties[2].items()},
             dataset_idx=staged.dataset_idx,
             staged={"name": staged.binding.name, "plan": staged.binding.plan_digest},
         )
@@ -125,7 +123,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
 
 @dataclasses.dataclass(frozen=True)
 class _Staged:
-    dataset_idx: int
+    dataset_idx: int | None
     binding: handles.Binding
     manifest: Manifest
     options: ColumnOptions
@@ -148,8 +146,9 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     plan_digest = digest(plan.describe())
 
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
-        handle = held.enter_context(handles.hold((store.prefix_path, frame_token(df), key)))
-        chosen = overrides.chosen_paths(store, handle.idx)
+        owner = store.prefix_path, frame_token(df), key
+        handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
+        chosen = overrides.chosen_paths(store, handle.idx) if handle else {}
         if chosen:
             overrides.check_safe_to_replace(store, chosen, identity().source_urls)
         # A frame may be read from a dataset of this very cache.
@@ -170,8 +169,9 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         findings.report_values(manifest)
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request)
-        handles.bind(handle, binding)
-        yield _Staged(handle.idx, binding, manifest, plan.options)
+        if handle:
+            handles.bind(handle, binding)
+        yield _Staged(handle.idx if handle else None, binding, manifest, plan.options)
 
 
 def _find(
@@ -214,8 +214,9 @@ def _write(
         with contextlib.suppress(Exception):
             store.delete(folder)
         raise
-    counts = f"{manifest.rows('train'):,} training and {manifest.rows('val'):,} validation rows"
-    screen.say(f"Staged {counts} in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
+    train, val = manifest.rows("train"), manifest.rows("val")
+    counts = f"{train:,}" if request.for_evaluation else f"{train:,} training and {val:,} validation"
+    screen.say(f"Staged {counts} rows in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
     if request.cache_key is None and identity().doubt:
         screen.say(f"Another DataFrame cannot reuse them without a cache_key, because {identity().doubt}.")
     return name, manifest

@@ -14,9 +14,10 @@ from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch.evaluator import TorchEvaluator
 from horovod_spark_ext.torch.tally import metric_groups
 from horovod_spark_ext.torch.trainer import TorchTrainer
+from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator, ModuleModel
-from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.job import Job
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
@@ -29,6 +30,14 @@ class TorchModel(ModuleModel):
     """
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
+        if isinstance(values.get("metrics"), bytes):
+            try:
+                values["metrics"] = references.attached(values["metrics"], self._module())
+            except Exception as error:
+                raise RuntimeError(
+                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
+                    "metrics to evaluate."
+                ) from error
         return TorchEstimator(**self._with_loss(values))
 
 
@@ -40,7 +49,6 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     """
 
     _framework = "torch"
-    _validation_names = (*ModuleEstimator._validation_names, "metrics")
 
     def get_model_class(self) -> type[TorchModel]:
         return TorchModel
@@ -83,5 +91,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         targets = replace(self._targets(), takes_extras=True)
         return TorchEvaluator(Bundle.of(parts | self._loss_params()), inputs, targets)
 
-    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
-        return {**outcome.trained.open(), **self._loss_params()}
+    def _validation_values(self) -> dict[str, Any]:
+        # As bytes, so that whoever only scores with a saved model need not have the metrics' code.
+        metrics = {
+            name: references.detached(each, self._module()) for name, each in self._given("metrics").items()
+        }
+        return super()._validation_values() | metrics

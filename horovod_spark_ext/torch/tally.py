@@ -29,7 +29,7 @@ class Tally:
 
     def __init__(self, groups: Sequence[Sequence[Any]], labels: Sequence[str], device: torch.device) -> None:
         self._metrics = {
-            _name(number, label): (index, copy.deepcopy(metric).to(device) if _has_state(metric) else metric)
+            _name(number, label): (index, _fresh(metric, device) if _has_state(metric) else metric)
             for number, group in enumerate(groups)
             for index, (label, metric) in enumerate(zip(labels, group, strict=True))
         }
@@ -106,6 +106,13 @@ def history_of(
 
 def _name(group: int, label: str) -> str:
     return f"group_{group}_{label}"
+
+
+def _fresh(metric: Any, device: torch.device) -> Any:
+    """The user may have fed theirs."""
+    twin = copy.deepcopy(metric).to(device)
+    twin.reset()
+    return twin
 
 
 def _has_state(metric: Any) -> bool:

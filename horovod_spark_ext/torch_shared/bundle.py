@@ -30,7 +30,7 @@ class Bundle:
     def of(cls, parts: Mapping[str, Any]) -> Bundle:
         """``parts["model"]`` is the module, if there is one."""
         objects, weights = io.BytesIO(), io.BytesIO()
-        pickler = _Pickler(objects, parts.get("model"))
+        pickler = Pickler(objects, parts.get("model"))
         pickler.dump(dict(parts))
         torch.save(pickler.weights, weights)
         return cls(objects.getvalue(), weights.getvalue())
@@ -42,7 +42,7 @@ class Bundle:
         return parts
 
 
-class _Pickler(pickling.Pickler):
+class Pickler(pickling.Pickler):
     def __init__(self, file: io.BytesIO, module: Any) -> None:
         super().__init__(file)
         self.weights: dict[str, torch.Tensor] = {}

@@ -16,12 +16,14 @@ from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
+from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
 from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, per_label
 from horovod_spark_ext.torch_shared.optimizers import check_optimizer
 from horovod_spark_ext.torch_shared.scorer import TorchScorer
+from horovod_spark_ext.training.job import Outcome
 
 _WEIGHTS = "weights"
 
@@ -139,3 +141,11 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _loss_params(self) -> dict[str, Any]:
         return {"loss": self.getLoss(), "loss_constructors": self.getLossConstructors()}
+
+    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+        trained: dict[str, Any] = outcome.trained.open()
+        losses: dict[str, Any] = references.moved(self._loss_params(), self._module(), trained["model"])
+        return trained | losses
+
+    def _validation_values(self) -> dict[str, Any]:
+        return super()._validation_values() | self._given("loss_weights")

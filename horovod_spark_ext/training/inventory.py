@@ -48,14 +48,17 @@ def list_runs(store: Store) -> list[StoredRun]:
 
 def find_run(store: Store, run_id: str) -> StoredRun | None:
     folder = store.get_run_path(run_id)
+    damaged = ValueError(f"{urls.redact(urls.join(folder, RECORD))} is damaged.")
     try:
         record = json.loads(store.read(urls.join(folder, RECORD)))
         version = record.get("format_version")
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, AttributeError):
-        raise ValueError(f"{urls.redact(urls.join(folder, RECORD))} is damaged.") from None
+        raise damaged from None
     check_version(f"Run {run_id!r}", version, FORMAT_VERSION)
+    if not record.keys() >= {"framework", "finished", "fit_number", "seed"}:
+        raise damaged
     fs, path = store.locate(folder)
     entries = fs.find(path, detail=True)
     # A long fit changes its checkpoints, and not its record.

@@ -1,12 +1,15 @@
 """`evaluate` against NumPy, on the rows that were put in."""
 
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.common.util import get_dataset_properties, prepare_data
 from tests.contract.frameworks import Keras, Lightning, Torch, regression_rows, squared_errors
 from tests.contract.loaders import PlainLoader
 from tests.launch.jobs import InDriver
@@ -54,9 +57,13 @@ def r2(errors):
 
 
 def test_torch_metrics_with_state_merge_over_workers(regression, frame):
+    import torch
     import torchmetrics
 
     metrics = [torchmetrics.R2Score(), lambda output, label: (output - label).abs().mean()]
+    metrics[0].update(
+        torch.zeros(2), torch.tensor([-500.0, 500.0])
+    )  # Not of this frame, so it must not count.
     model = Torch().estimator(metrics=metrics, loss_weights=[3.0]).fit_on_parquet(**regression.paths)
     errors = errors_of(Torch(), model)
     expected = {"loss": 3 * errors.mean(), "group_0_y": r2(errors), "group_1_y": np.sqrt(errors).mean()}
@@ -148,3 +155,73 @@ def test_a_pickled_model_has_nothing_of_the_store_or_the_backend(regression, tmp
     with open(tmp_path / "output", "w") as output:
         estimator = Torch().estimator(store=store, backend=LocalBackend(1, stdout=output))
         assert b"open-sesame" not in pickle.dumps(estimator.fit_on_parquet(**regression.paths)._surroundings)
+
+
+def test_the_stores_data_paths_and_handles_stay_the_fits(frame, tmp_path):
+    paths = {"train_path": str(tmp_path / "train"), "val_path": str(tmp_path / "val")}
+    store = Store.create(str(tmp_path / "store"), **paths)
+    with prepare_data(1, store, frame, ["y"], ["x"], validation=0.4) as handle:
+        model = Torch().estimator(store=store, validation=0.4).fit_on_parquet()
+
+    def state():
+        folders = store.get_train_data_path(handle), store.get_val_data_path(handle)
+        files = [sorted(Path(store.get_localized_path(each)).iterdir()) for each in folders]
+        return get_dataset_properties(handle), files
+
+    before = state()
+    assert model.evaluate(frame.where("y = 100"))["loss"] == pytest.approx(errors_of(Torch(), model)[7])
+    assert state() == before and all(before[1])
+
+
+@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
+def test_a_loss_that_refers_to_the_network_means_the_trained_one(framework, regression, frame, tmp_path):
+    parts = Torch().parts(3, 0.02, 0.5, True, 0.0)
+    weight = next(parts["model"].parameters())
+    parts["loss"] = lambda output, label: ((output - label) ** 2).mean() + 1e3 * (weight**2).sum() ** 2
+    parts["optimizer"].param_groups[0]["lr"] = 1e-3
+    model = framework.estimator(**parts).fit_on_parquet(**regression.paths)
+    penalty = float(1e3 * (Torch().weights(model.getModel())[:3] ** 2).sum() ** 2)
+    expected = {"loss": pytest.approx(errors_of(Torch(), model).mean() + penalty, abs=penalty / 20)}
+    assert model.evaluate(frame) == expected
+    model.save(str(tmp_path / "model"))
+    assert type(model).load(str(tmp_path / "model")).evaluate(frame, backend=InDriver()) == expected
+
+
+def test_a_saved_model_loads_without_the_code_of_its_metrics(regression, frame, tmp_path, monkeypatch):
+    (tmp_path / "own_metrics.py").write_text("def gap(output, label): return (output - label).abs().mean()")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        metrics = [__import__("own_metrics").gap]
+        Torch().estimator(metrics=metrics).fit_on_parquet(**regression.paths).save(str(tmp_path / "model"))
+    del sys.modules["own_metrics"]
+    model = Torch().model_class().load(str(tmp_path / "model"))
+    with pytest.raises(RuntimeError, match=r"metrics could not be rebuilt.*own_metrics"):
+        model.evaluate(frame)
+    found = model.evaluate(frame, metrics=[], backend=InDriver())
+    assert found == {"loss": pytest.approx(errors_of(Torch(), model).mean(), rel=1e-5)}
+
+
+def test_lightning_keeps_the_weights_of_layers_that_setup_builds(regression, frame):
+    from tests.lightning_api.modules import Regression
+
+    class Late(Regression):
+        def setup(self, stage):
+            self.network = Regression().network
+
+    model = Lightning().estimator(model=Late()).fit_on_parquet(**regression.paths)
+    assert model.evaluate(frame) == {"loss": pytest.approx(errors_of(Torch(), model).mean(), rel=1e-5)}
+
+    class Silent(Regression):
+        def validation_step(self, batch, batch_idx):
+            pass
+
+    with pytest.raises(Exception, match="Silent logged no number"):
+        model.copy({"model": Silent()}).evaluate(frame)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bf16-true", 2e-2), (64, 1e-6)])
+def test_lightning_evaluates_in_the_precision_of_its_weights(regression, frame, precision, tolerance):
+    model = Lightning().estimator(trainer_args={"precision": precision}).fit_on_parquet(**regression.paths)
+    found = model.evaluate(frame)
+    model.getModel().double()
+    assert found == {"loss": pytest.approx(errors_of(Torch(), model).mean(), rel=tolerance)}

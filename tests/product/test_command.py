@@ -106,7 +106,8 @@ def test_what_is_recent_in_use_or_needed_to_resume_stays(folder, command):
     assert said.count("a fit is using it") == 2 and f"the unfinished run {ODD!r} needs it" in said
     command("delete", folder, "--older-than", "30d", "--only", "datasets")
     assert contents(command, folder) == ({"done": "finished", ODD: "interrupted"}, {32: datasets[32]})
-    command("delete", folder, ODD)
+    assert "Would delete run done" in command("delete", folder, "--dry-run", "--", "done")
+    command("delete", folder, "--only", "runs", ODD)
     assert contents(command, folder) == ({"done": "finished"}, {32: datasets[32]})
 
 
@@ -131,12 +132,15 @@ def test_mistakes_get_one_line_and_delete_nothing(folder, command, capsys, caplo
     assert "There is no store at" in command("list", folder / "typo", status=1)
     assert "no run or dataset named 'typo'" in command("show", folder, "typo", status=1)
     assert "no 'typo' among" in command("delete", folder, "done", "typo", status=1)
-    for wrong in ([], ["--older-than", "30"], ["--older-than=-1d"], ["done", "--older-than", "1d"]):
+    ages = ["--older-than", "30"], ["--older-than=-1d"], ["done", "--older-than", "1d"]
+    for wrong in ([], ["done", "--dryrun"], *ages):
         with pytest.raises(SystemExit, match="2"):
             main(["delete", str(folder), *wrong])
     assert files_in(folder) == before
     (folder / "runs" / "done" / "run.json").write_text('{"format_version": 99}')
     assert list(contents(command, folder)[0]) == [ODD] and "format version 99" in caplog.text
+    (folder / "runs" / "done" / "run.json").write_text('{"format_version": 2}')
+    assert list(contents(command, folder)[0]) == [ODD] and "run.json is damaged" in caplog.text
 
 
 def test_check_names_a_missing_java_and_a_broken_framework(tmp_path):

@@ -51,6 +51,10 @@ def test_the_best_epoch_passes_over_nan_and_gaps_and_follows_the_monitor():
     assert best_of(model.plot_history()) == 13
     figure = model.plot_history(metrics="accuracy", monitor="val_accuracy", mode="max")
     assert (list(drawn(figure)), best_of(figure)) == (["accuracy"], 12)
+    assert best_of(model.plot_history(monitor="val_accuracy")) == 12
+    assert best_of(model.plot_history(monitor="loss")) == 14
+    with pytest.raises(ValueError, match="'val_score' does not tell what is best"):
+        model_with(val_score=[1, 2]).plot_history(monitor="val_score")
     assert best_of(model_with(loss=[2, 1, 3]).plot_history()) == 2
     assert "best epoch" not in drawn(model_with(loss=[NAN]).plot_history())["loss"]
 
@@ -63,6 +67,8 @@ def test_lightnings_names_share_a_panel():
     figure.canvas.draw()
     assert list(drawn(figure)) == ["loss", "$^$ a", "b", "c"]
     assert list(drawn(figure)["loss"]) == ["train_loss_epoch", "val/loss", "best epoch"]
+    figure = model_with(**{"loss/train": [2, 1], "loss/val": [1, 2]}).plot_history()
+    assert (list(drawn(figure)), best_of(figure)) == (["loss"], 1)
 
 
 @pytest.mark.parametrize(

@@ -180,6 +180,16 @@ def test_a_program_that_logs_to_the_screen_gets_each_line_once(regression, capsy
     assert not shown.out and shown.err.count("Epoch 1/1") == 1
 
 
+def test_a_backends_file_gets_stamped_lines_whatever_the_program_logs(regression, caplog, monkeypatch):
+    logger, file = logging.getLogger("horovod_spark_ext"), io.StringIO()
+    caplog.set_level(logging.INFO, logger.name)
+    monkeypatch.setattr(logger, "handlers", [logging.StreamHandler()])
+    backend = LocalBackend(1, stdout=file, prefix_output_with_timestamp=True)
+    Torch().estimator(backend=backend, verbose=1).fit_on_parquet(**regression.paths)
+    [stamp] = re.findall(r"(.*)  Epoch 1/1  6 steps", file.getvalue())
+    assert abs(time.mktime(time.strptime(stamp)) - time.time()) < 600
+
+
 def test_a_closed_screen_does_not_end_a_fit(regression):
     closed = io.StringIO()
     closed.close()
@@ -199,6 +209,7 @@ def test_a_closed_screen_does_not_end_a_fit(regression):
         ),
         ("W0000 00:00:1798303200.1 30 bfc_allocator.cc:501] Allocator ran out of memory\n", False),
         ("F0000 00:00:1798303200.1 30 cuda_dnn.cc:1] Check failed\n", False),
+        ("I1226 19:56:11.622203 1402 train.py:12] mine, through absl\n", False),
         ("I am the user's own line\n", False),
     ],
 )

@@ -46,9 +46,12 @@ def runs(spark, target, scratch):
 
 
 def saved(spark, target, scratch):
+    import torch
+
     rows = write_rows(scratch / "rows", x=X, y=Y)
     for framework in FRAMEWORKS:
-        estimator = framework.estimator(shuffle=False)
+        metrics = {"torch": {"metrics": [torch.nn.L1Loss()]}, "keras": {"metrics": ["mae"]}}
+        estimator = framework.estimator(shuffle=False, **metrics.get(framework.name, {}))
         estimator.save(str(scratch / "saved" / framework.name / "estimator"))
         estimator.fit_on_parquet(train_path=rows).save(str(scratch / "saved" / framework.name / "model"))
     shutil.copytree(scratch / "saved", target, ignore=shutil.ignore_patterns("*.crc"))

@@ -85,8 +85,11 @@ def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spa
     scores = [row.y__output for row in model.transform(frame).collect()]
     np.testing.assert_allclose(scores, X @ expected[:-1] + expected[-1], atol=1e-5)
     assert model.getEpochMetrics() == [pytest.approx(fitted.getEpochMetrics()[0])]
-    loss = model.evaluate(frame, backend=InDriver(), verbose=0)["loss"]
-    assert loss == pytest.approx(squared_errors(expected, X, Y).mean(), rel=1e-5)
+    errors = squared_errors(expected, X, Y)
+    values = {"loss": errors.mean()}
+    if version != "saved-1" and (name := {"torch": "group_0_y", "keras": "mae"}.get(framework.name)):
+        values[name] = np.sqrt(errors).mean()
+    assert model.evaluate(frame, backend=InDriver(), verbose=0) == pytest.approx(values, rel=1e-5)
 
 
 def test_a_dataset_in_petastorms_format_is_read():
