@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from horovod_spark_ext.lightning import version1
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
@@ -20,6 +20,11 @@ from horovod_spark_ext.torch_shared.inputs import Inputs
 from horovod_spark_ext.torch_shared.objective import Targets
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.job import Job, Outcome
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+else:
+    _Callback = object
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class LightningEvaluator:
         return Outcome(None, {_bare(name, logged): value for name, value in logged.items()})
 
 
-class _KeepsWeights:
+class _KeepsWeights(_Callback):
     """A module's ``setup`` may build its layers anew."""
 
     def __init__(self, module: Any) -> None:
