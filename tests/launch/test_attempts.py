@@ -13,6 +13,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery
+from horovod_spark_ext.training.job import Outcome
 from horovod_spark_ext.training.run import Run
 from tests.contract.frameworks import Torch
 from tests.launch import jobs
@@ -21,7 +22,13 @@ from tests.launch import jobs
 def train(backend, store, trainer, max_retries=2, min_num_proc=None, stall_timeout=None):
     attempts = Attempts(backend, None, Recovery(max_retries, min_num_proc, None, stall_timeout))
     run = Run.begin(store, "run", "none", "", seed=0)
-    return attempts.train(trainer, run, lambda run, workers: SimpleNamespace(run=run, workers=workers), {})
+    outcome = attempts.train(
+        lambda job: Outcome(None, trainer(job)),
+        run,
+        lambda run, workers: SimpleNamespace(run=run, workers=workers),
+        {},
+    )
+    return outcome.history
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -140,7 +140,7 @@ def test_a_palette_image_is_rgb_and_an_alpha_channel_is_refused():
 
 def test_a_missing_image_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
-    with pytest.raises(ImportError, match="pip install pillow"):
+    with pytest.raises(ImportError, match=r"Pillow.*pip install .horovod-spark-ext\[images]"):
         decode(PNG, png_by_the_specification(noise(np.uint8, (2, 2, 3))))
 
 
