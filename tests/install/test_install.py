@@ -35,7 +35,9 @@ def urls(tmp_path_factory):
             shutil.copy(ROOT / name, tree / name)
     subprocess.run([sys.executable, "-m", "build", "--sdist", "--wheel"], cwd=tree, check=True)
     [wheel], [sdist] = tree.glob("dist/*.whl"), tree.glob("dist/*.tar.gz")
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    # The pip that Python 3.11 brings refuses a git URL without a host.
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": repository}
 
 
 @pytest.fixture
