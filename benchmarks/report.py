@@ -38,6 +38,15 @@ class Results:
         values = [each[measure] for each in self.trials.get(trial, ()) if measure in each]
         return statistics.median(values) if values else math.nan
 
+    def spreads(self) -> list[float]:
+        """For each time and rate, its range over the runs as a share of its median."""
+        return [
+            (max(values) - min(values)) / statistics.median(values)
+            for runs in self.trials.values()
+            for measure in ("first", "second", "transform", "rate", *FRAMEWORKS)
+            if (values := [each[measure] for each in runs if measure in each])
+        ]
+
 
 class Target(NamedTuple):
     measure: str
@@ -252,7 +261,10 @@ def main() -> None:
         f"{psutil.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB.",
         end=" ",
     )
-    print(f"Medians of {runs} or more runs.", *tables(results), sep="\n\n")
+    print(f"Medians of {runs} or more runs.", end=" ")
+    usual, most = statistics.median(results.spreads()), max(results.spreads())
+    print(f"A figure's runs span {usual:.0%} of it as a rule, and {most:.0%} at most.")
+    print("", "\n\n".join(tables(results)), sep="\n")
     chart(results, options.chart)
 
 
