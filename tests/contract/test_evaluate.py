@@ -177,11 +177,12 @@ def test_the_stores_data_paths_and_handles_stay_the_fits(frame, tmp_path):
 def test_a_loss_that_refers_to_the_network_means_the_trained_one(framework, regression, frame, tmp_path):
     parts = Torch().parts(3, 0.02, 0.5, True, 0.0)
     weight = next(parts["model"].parameters())
-    parts["loss"] = lambda output, label: ((output - label) ** 2).mean() + 1e3 * (weight**2).sum() ** 2
-    parts["optimizer"].param_groups[0]["lr"] = 1e-3
+    # Detached, or training would shrink the penalty to less than float32 can show beside the error.
+    parts["loss"] = lambda output, label: ((output - label) ** 2).mean() + 1e3 * (weight.detach() ** 2).sum()
     model = framework.estimator(**parts).fit_on_parquet(**regression.paths)
-    penalty = float(1e3 * (Torch().weights(model.getModel())[:3] ** 2).sum() ** 2)
-    expected = {"loss": pytest.approx(errors_of(Torch(), model).mean() + penalty, abs=penalty / 20)}
+    penalty = float(1e3 * (Torch().weights(model.getModel())[:3] ** 2).sum())
+    assert abs(penalty - 1e3 * float((weight.detach() ** 2).sum())) > 1
+    expected = {"loss": pytest.approx(errors_of(Torch(), model).mean() + penalty, rel=1e-5)}
     assert model.evaluate(frame) == expected
     model.save(str(tmp_path / "model"))
     assert type(model).load(str(tmp_path / "model")).evaluate(frame, backend=InDriver()) == expected
