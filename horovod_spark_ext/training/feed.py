@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from horovod_spark_ext.launch import progress
-from horovod_spark_ext.training.timing import spending
+from horovod_spark_ext.training.timing import spending, starting
 
 _END = object()
 
@@ -41,7 +41,8 @@ class Feed:
     def peek(self) -> Any:
         """The next batch, which stays the next."""
         if self._held is _END:
-            with spending("data"):
+            # The first batch waits for a whole window or cache, and only Lightning asks for it in an epoch.
+            with starting() if self._training and not self.drawn else spending("data"):
                 self._held = next(self._batches, _END)
                 if self._held is _END:
                     self._batches = self.deliver(self.loader)

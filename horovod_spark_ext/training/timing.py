@@ -50,6 +50,20 @@ def begin_training() -> None:
 
 
 @contextmanager
+def starting() -> Iterator[None]:
+    """Leave the block out, as if it had run before the first epoch."""
+    clock = _clock.get()
+    if clock is None or clock.began is None:
+        yield
+        return
+    elapsed = time.perf_counter() - clock.began
+    try:
+        yield
+    finally:
+        clock.began = time.perf_counter() - elapsed
+
+
+@contextmanager
 def spending(purpose: Literal["data", "checkpoints"]) -> Iterator[None]:
     """Count the block, unless it lies in another."""
     clock = _clock.get()

@@ -42,6 +42,28 @@ def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monk
     assert "waited for data" in caplog.text
 
 
+def test_the_first_batch_is_part_of_the_start(framework, store, regression, monkeypatch, caplog):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    make = Feed.__init__
+
+    def late_batches(loader):
+        clock.now += 1000
+        yield from loader
+
+    def late_feed(self, loader, *args, **kwargs):
+        make(self, loader, *args, **kwargs)
+        self._batches = late_batches(loader)
+
+    monkeypatch.setattr(Feed, "__init__", late_feed)
+    estimator = framework.estimator(store=store, inmemory_cache_all=True)
+    timings = estimator.fit_on_parquet(train_path=regression.paths["train_path"]).getTimings()
+
+    assert clock.now >= 1000
+    assert (timings["data"], timings["compute"]) == (0, 0)
+    assert "waited for data" not in caplog.text
+
+
 def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
     framework, store, regression, spark, tmp_path
 ):
@@ -53,6 +75,12 @@ def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
     assert min(timings.values()) >= 0
     model.save(str(tmp_path / "model"))
     assert type(model).load(str(tmp_path / "model")).getTimings() == timings
+
+
+@pytest.mark.parametrize(("waited", "warns"), [(1.9, False), (2.1, True)])
+def test_a_short_wait_is_no_cause_for_a_warning(waited, warns, caplog):
+    account(10, 0, 0, [Spent(training=3, data=waited)])
+    assert ("waited for data" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("waited", "warns"), [(19, False), (21, True)])
