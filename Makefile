@@ -48,12 +48,13 @@ lint: .venv/all-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The data is made anew, since some of it is what this version stages.
 bench: java .venv/all-installed .venv-peers/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
-	rm -f build/benchmarks/results.jsonl
-	$(BIN)/python -m benchmarks; status=$$?; $(BIN)/python -m benchmarks.report && exit $$status
+	rm -rf build/benchmarks
 	$(BIN)/python -m benchmarks.staging
 	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks; status=$$?; $(BIN)/python -m benchmarks.report && exit $$status
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \

@@ -24,6 +24,7 @@ OUTPUT = trial.ROOT / "build" / "benchmarks"
 _SOURCES: dict[str, tuple[str, dict[str, Any], str | None]] = {
     **{name: ("sources.frame", {"name": name}, None) for name in WORKLOADS},
     **{name: ("sources.files", {"name": name}, None) for name in ("scalar-files", "vector-files", "images")},
+    **{f"{name}-arrays": ("sources.arrays", {"name": name}, name) for name in ("wide", "clicks")},
     f"wide-{OURS}": ("estimators.stage", {"name": "wide", "package": OURS}, "wide"),
     f"wide-{UPSTREAM}": (
         "estimators.stage",
@@ -63,7 +64,8 @@ def fits() -> Iterator[Trial]:
             yield Trial(f"fit/{name}/torch/floor", name, "floors.fit", {"name": name})
             yield Trial(f"fit/{name}/torch/by hand", name, "by_hand.fit", {"name": name})
             for who in ("ours", "predict_batch_udf"):
-                yield Trial(f"arrays/{name}/{who}", name, "by_hand.score_arrays", {"name": name, "who": who})
+                given = {"name": name, "who": who}
+                yield Trial(f"arrays/{name}/{who}", f"{name}-arrays", "by_hand.score_arrays", given)
 
 
 def loaders() -> Iterator[Trial]:
@@ -91,6 +93,10 @@ def training() -> Iterator[Trial]:
         yield Trial(f"memory/{name}", "wide-split", "training.memory", {"copies": copies, "epochs": epochs})
 
 
+def every_trial() -> list[Trial]:
+    return [*fits(), *loaders(), *training()]
+
+
 def provide(source: str, data: Path) -> None:
     function, arguments, needed = _SOURCES[source]
     if not (data / source).exists():
@@ -109,7 +115,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--results", type=Path, default=OUTPUT / "results.jsonl")
     options = parser.parse_args()
-    every = [*fits(), *loaders(), *training()]
+    every = every_trial()
     chosen = [each for each in every if any(fnmatch.fnmatch(each.name, p) for p in options.patterns)]
     if not chosen:
         parser.error(f"no trial matches. They are: {', '.join(each.name for each in every)}")

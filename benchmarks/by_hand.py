@@ -21,14 +21,14 @@ def fit(data: str, name: str, folder: str) -> dict[str, Any]:
     distributor = TorchDistributor(num_processes=WORKERS, local_mode=False, use_gpu=False)
     staging, _ = timed(lambda: split.write.partitionBy("held_out").parquet(f"{folder}/staged"))
     training, _ = timed(distributor.run, train, workload, f"{folder}/staged")
-    second, (_, loss) = timed(distributor.run, train, workload, f"{folder}/staged")
-    return {"first": staging + training, "second": second, "loss": loss}
+    second, (_, loss, looping) = timed(distributor.run, train, workload, f"{folder}/staged")
+    return {"first": staging + training, "second": second, "loss": loss, "second loop": looping}
 
 
 def score_arrays(data: str, name: str, who: str, folder: str) -> dict[str, Any]:
     """The same network on a column of arrays, in new Python workers and then again."""
     import torch
-    from pyspark.ml.functions import predict_batch_udf, vector_to_array
+    from pyspark.ml.functions import predict_batch_udf
     from pyspark.sql.types import FloatType
 
     from benchmarks.networks import Network
@@ -36,9 +36,6 @@ def score_arrays(data: str, name: str, who: str, folder: str) -> dict[str, Any]:
 
     spark, width = session(), WORKLOADS[name].width
     network = Network(width).requires_grad_(False)
-    if not Path(path := f"{data}/{name}-arrays").exists():
-        df = spark.read.parquet(f"{data}/{name}")
-        df.withColumn("features", vector_to_array("features", "float32")).write.parquet(path)
 
     def score(df: Any) -> Any:
         if who == "ours":
@@ -53,14 +50,15 @@ def score_arrays(data: str, name: str, who: str, folder: str) -> dict[str, Any]:
         )
         return df.withColumn("label__output", predict("features"))
 
-    stored = spark.read.parquet(path)
+    stored = spark.read.parquet(f"{data}/{name}-arrays")
     first, second = (timed(lambda: run_out(score(stored)))[0] for _ in range(2))
     return {"first": first, "second": second, "error": error_of(score(stored.limit(SAMPLE_ROWS)))}
 
 
-def train(workload: Workload, staged: str) -> tuple[Any, float]:
-    """Each rank loops over its files, a file at a time. There are no checkpoints."""
+def train(workload: Workload, staged: str) -> tuple[Any, float, float]:
+    """The weights, the loss and the loop's seconds. Each rank reads a file at a time, and saves nothing."""
     import itertools
+    import time
 
     import pyarrow.parquet as pq
     import torch
@@ -82,6 +80,7 @@ def train(workload: Workload, staged: str) -> tuple[Any, float]:
     shared = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE * WORKERS)
     stream = (batch for _ in itertools.count() for batch in batches(0))
+    began = time.perf_counter()
     for _ in range(EPOCHS):
         for x, y in itertools.islice(stream, workload.steps):
             optimizer.zero_grad()
@@ -90,4 +89,4 @@ def train(workload: Workload, staged: str) -> tuple[Any, float]:
         with torch.no_grad():
             errors = torch.cat([network(x)[:, 0] - y for x, y in batches(1)])
     distributed.destroy_process_group()
-    return network.state_dict(), float(errors.square().mean())
+    return network.state_dict(), float(errors.square().mean()), time.perf_counter() - began

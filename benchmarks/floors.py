@@ -1,9 +1,12 @@
 """A fit and a transform from bare parts, with no checks, no reading and no checkpoints."""
 
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+import pyarrow as pa
 
 from benchmarks.trial import run_out, session, timed
 from benchmarks.workloads import EPOCHS, WORKERS, WORKLOADS
@@ -21,9 +24,12 @@ def fit(data: str, name: str, folder: str) -> dict[str, Any]:
         df.select(vector_to_array("features", "float32"), "label").write.parquet, f"{folder}/p"
     )
     train = ["-m", "benchmarks.in_memory", "torch", name, str(EPOCHS)]
-    first, second = (timed(_in_barrier, spark, [*train, f"{folder}/meeting-{n}"])[0] for n in range(2))
-    scored = _score(df, WORKLOADS[name].width)
-    return {"first": staging + first, "second": second, "transform": timed(run_out, scored)[0]}
+    (first, _), (second, printed) = (
+        timed(_in_barrier, spark, [*train, f"{folder}/meeting-{n}"]) for n in range(2)
+    )
+    scoring, _ = timed(run_out, _score(df, WORKLOADS[name].width))
+    loss = statistics.fmean(float(each.split()[-1]) for each in printed)
+    return {"first": staging + first, "second": second, "transform": scoring, "loss": loss}
 
 
 def bare_stage(data: str, folder: str) -> dict[str, Any]:
@@ -36,15 +42,16 @@ def bare_stage(data: str, folder: str) -> dict[str, Any]:
     }
 
 
-def _in_barrier(spark: Any, arguments: list[str]) -> None:
-    """Runs Python in each task, with the rank as its last argument."""
+def _in_barrier(spark: Any, arguments: list[str]) -> list[str]:
+    """What Python prints in each task, with the rank as its last argument."""
 
     def task(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
-            subprocess.run([sys.executable, *arguments, str(batch["id"][0])], check=True)
-            yield batch
+            printed = subprocess.check_output([sys.executable, *arguments, str(batch["id"][0])], text=True)
+            yield pa.record_batch({"printed": [printed]})
 
-    spark.range(WORKERS, numPartitions=WORKERS).mapInArrow(task, "id long", barrier=True).collect()
+    ranks = spark.range(WORKERS, numPartitions=WORKERS)
+    return [row.printed for row in ranks.mapInArrow(task, "printed string", barrier=True).collect()]
 
 
 def _score(df: Any, width: int) -> Any:
@@ -55,8 +62,6 @@ def _score(df: Any, width: int) -> Any:
     network = Network(width)
 
     def task(batches: Iterator[Any]) -> Iterator[Any]:
-        import pyarrow as pa
-
         for batch in batches:
             values = batch["features"].field("values").flatten().to_numpy().reshape(len(batch), -1)
             with torch.no_grad():

@@ -29,9 +29,8 @@ def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y
             nn.functional.mse_loss(network(x.index_select(0, rows)), y[rows]).backward()
             optimizer.step()
         with torch.no_grad():
-            for start in range(trained, len(x), workload.batch_size):
-                rows = slice(start, start + workload.batch_size)
-                loss = nn.functional.mse_loss(network.module(x[rows]), y[rows])
+            outputs = torch.cat([network.module(rows) for rows in x[trained:].split(workload.batch_size)])
+            loss = nn.functional.mse_loss(outputs, y[trained:])
     return time.perf_counter() - began, float(loss)
 
 

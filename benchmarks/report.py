@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.__main__ import FRAMEWORKS, OUTPUT
+from benchmarks.__main__ import FRAMEWORKS, OUTPUT, every_trial
 from benchmarks.workloads import WORKLOADS
 
 TITLES = {"torch": "PyTorch", "lightning": "Lightning", "keras": "Keras"}
@@ -81,7 +81,7 @@ def targets(of: Results) -> Iterator[Target]:
         yield Target(f"Fixed cost from {state}, against a bare stage", 0.8, fixed)
     # Its Lightning and PyTorch models score alike, so only one is timed.
     scoring = faster("transform", "horovod.spark", ("torch", "torch", "keras"))
-    yield Target("`transform`, against horovod.spark (extrapolated for Keras)", 15, scoring)
+    yield Target("`transform`, against horovod.spark's PyTorch or (extrapolated) Keras model", 15, scoring)
     arrays = {
         f"{name}, {which} call": of(f"arrays/{name}/predict_batch_udf", which)
         / of(f"arrays/{name}/ours", which)
@@ -264,6 +264,8 @@ def main() -> None:
     print(f"Medians of {runs} or more runs.", end=" ")
     usual, most = statistics.median(results.spreads()), max(results.spreads())
     print(f"A figure's runs span {usual:.0%} of it as a rule, and {most:.0%} at most.")
+    if missing := [each.name for each in every_trial() if each.name not in results.trials]:
+        print(f"Not measured: {'; '.join(missing)}.")
     print("", "\n\n".join(tables(results)), sep="\n")
     chart(results, options.chart)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.functions import array_to_vector
+from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import DataFrame, SparkSession, functions
 
@@ -24,6 +24,12 @@ def frame(data: str, name: str, folder: str) -> dict[str, Any]:
     for rows in FEW_ROWS:
         _frame(spark, workload, rows, 2).write.parquet(f"{data}/{name}-{rows}", mode="overwrite")
     _frame(spark, workload, workload.rows, 8).write.parquet(f"{data}/{name}")
+    return {}
+
+
+def arrays(data: str, name: str, folder: str) -> dict[str, Any]:
+    df = trial.session().read.parquet(f"{data}/{name}")
+    df.withColumn("features", vector_to_array("features", "float32")).write.parquet(f"{data}/{name}-arrays")
     return {}
 
 

@@ -31,7 +31,10 @@ def run(function: str, *, python: Path | str = sys.executable, **arguments: Any)
         "TF_CPP_MIN_LOG_LEVEL": "2",
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1",  # horovod.spark's checkpoints hold whole objects.
     }
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+", errors="replace") as log:
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # Its JVM may still be ending.
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+    ):
         command = [python, "-m", "benchmarks.trial", function, json.dumps({**arguments, "folder": folder})]
         subprocess.run(command, env=env, cwd=folder, stdout=log, stderr=log, timeout=_LIMIT_SECONDS)
         if not (result := Path(folder, "result.json")).exists():
