@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ FOLDER = "epochs"
 
 
 class TensorBoardTracker:
-    """It writes through tensorboardX, since TensorBoard's own writer imports TensorFlow where it can."""
+    """It writes bare records, since TensorBoard's event writer imports TensorFlow where it can."""
 
     name = "the TensorBoard logs"
 
@@ -24,14 +26,12 @@ class TensorBoardTracker:
         self._written: set[float] = set()
 
     def begin(self) -> None:
-        from tensorboardX import RecordWriter
-
         self._scratch = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-")
         self._folder = Path(self._scratch.name, self._run.store.get_logs_subdir(), FOLDER)
         self._folder.mkdir(parents=True)
         # TensorBoard reads a folder's files in the order of their names.
         name = f"events.out.tfevents.{int(time.time())}.{self._run.attempt + 1:04d}"
-        self._records = RecordWriter(str(self._folder / name))
+        self._records, self._event = _open_records(self._folder / name)
         self._write(file_version="brain.Event:2")
 
     def add(self, epochs: Epochs) -> None:
@@ -56,6 +56,18 @@ class TensorBoardTracker:
         self._scratch.cleanup()
 
     def _write(self, **fields: Any) -> None:
-        from tensorboardX.proto.event_pb2 import Event
+        self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
 
-        self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+def _open_records(path: Path) -> tuple[Any, Any]:
+    """A record writer, and the class of its events."""
+    if "torch" not in sys.modules:  # tensorboardX would import it, which costs a Keras fit seconds.
+        with suppress(ImportError):
+            from tensorboard.compat.proto import event_pb2
+            from tensorboard.summary.writer import record_writer
+
+            return record_writer.RecordWriter(path.open("wb")), event_pb2.Event
+    from tensorboardX import RecordWriter
+    from tensorboardX.proto.event_pb2 import Event
+
+    return RecordWriter(str(path)), Event

@@ -1,6 +1,7 @@
 """A run's logs, read by TensorBoard itself."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -118,3 +121,31 @@ def test_logs_that_cannot_be_written_cost_one_warning_and_not_the_model(regressi
     model = Torch().estimator(store=store, run_id="run", epochs=3).fit_on_parquet(**regression.paths)
     assert len(model.getEpochMetrics()) == 3
     assert caplog.text.count("Could not write to the TensorBoard logs") == 1
+
+
+KERAS_FIT = """
+import json, sys
+from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.keras import KerasEstimator
+import keras
+
+store, rows = sys.argv[1:]
+network = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+model = KerasEstimator(
+    model=network, optimizer="sgd", loss="mse", feature_cols=["x"], label_cols=["y"], epochs=2, verbose=0,
+    store=Store.create(store), run_id="run", backend=LocalBackend(1, keep_warm=0),
+).fit_on_parquet(train_path=rows)
+print(json.dumps(["torch" in sys.modules, model.getHistory()["loss"]]))
+"""
+
+
+def test_a_keras_fit_writes_its_logs_without_importing_torch(tmp_path):
+    pq.write_table(pa.table({"x": [0.0, 1.0] * 32, "y": [1.0, 3.0] * 32}), rows := tmp_path / "rows.parquet")
+    command = [sys.executable, "-c", KERAS_FIT, tmp_path / "store", rows]
+    printed = subprocess.check_output(command, env={**os.environ, "KERAS_BACKEND": "tensorflow"})
+    has_torch, losses = json.loads(printed.splitlines()[-1])
+    assert not has_torch
+    logs = logs_of(Store.create(str(tmp_path / "store")))
+    assert [value for _, value in curve(logs / "epochs", "epochs/loss")] == pytest.approx(losses)
+    assert len(losses) == 2
