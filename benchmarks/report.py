@@ -39,12 +39,12 @@ class Results:
         return statistics.median(values) if values else math.nan
 
     def spreads(self) -> list[float]:
-        """For each time and rate, its range over the runs as a share of its median."""
+        """For each time and rate with several runs, its range over the runs as a share of its median."""
         return [
             (max(values) - min(values)) / statistics.median(values)
             for runs in self.trials.values()
             for measure in ("first", "second", "transform", "rate", *FRAMEWORKS)
-            if (values := [each[measure] for each in runs if measure in each])
+            if (values := [each[measure] for each in runs if measure in each])[1:]
         ]
 
 
@@ -117,12 +117,21 @@ def tables(of: Results) -> Iterator[str]:
     )
     fits = [name for each in WORKLOADS for name in of.trials if name.startswith(f"fit/{each}/")]
     yield _table(
-        ["Seconds", "First fit", "Second fit", "`transform`", "Final `val_loss`", "Error of `transform`"],
+        [
+            "Seconds",
+            "First fit",
+            "Second fit",
+            "`transform`",
+            "Final `val_loss`",
+            "Error of `transform`",
+            "Runs",
+        ],
         (
             [
                 _label(name),
                 *(_seconds(of, name, each) for each in ("first", "second", "transform")),
                 *(_cell(of(name, each), ".2g") for each in ("loss", "error")),
+                str(len(of.trials[name])),
             ]
             for name in fits
         ),
@@ -262,8 +271,9 @@ def main() -> None:
         end=" ",
     )
     print(f"Medians of {runs} or more runs.", end=" ")
-    usual, most = statistics.median(results.spreads()), max(results.spreads())
-    print(f"A figure's runs span {usual:.0%} of it as a rule, and {most:.0%} at most.")
+    if spreads := results.spreads():
+        usual, most = statistics.median(spreads), max(spreads)
+        print(f"A figure's runs span {usual:.0%} of it as a rule, and {most:.0%} at most.")
     if missing := [each.name for each in every_trial() if each.name not in results.trials]:
         print(f"Not measured: {'; '.join(missing)}.")
     print("", "\n\n".join(tables(results)), sep="\n")
