@@ -1,4 +1,7 @@
-"""The columns that ``transform`` adds: their Spark types, and their Arrow arrays."""
+"""The columns that ``transform`` adds: their Spark types, and their Arrow arrays.
+
+pyspark.ml is imported where it is used, since it would cost each scoring process seconds.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.ml.linalg import DenseVector, SparseVector, VectorUDT
 from pyspark.sql import types
 
 from horovod_spark_ext.spark_ml.scorer import Array
@@ -43,6 +45,8 @@ class Output:
     @classmethod
     def for_label(cls, name: str, label_type: Any, size: int | None, *, raw: bool) -> Output:
         """``size`` is the output's values a row. If it is unknown, only a vector is sure to lose none."""
+        from pyspark.ml.linalg import DenseVector, SparseVector, VectorUDT
+
         if label_type is SparseVector:
             return cls(name, _SPARSE)
         if size != 1 or label_type in (DenseVector, VectorUDT, types.ArrayType):
@@ -51,6 +55,8 @@ class Output:
 
     @property
     def spark_type(self) -> types.DataType:
+        from pyspark.ml.linalg import VectorUDT
+
         return next((kind() for kind, name in _SCALARS.items() if name == self.kind), VectorUDT())
 
     def array(self, values: Array) -> pa.Array:
@@ -66,6 +72,8 @@ class Output:
 
     def cell(self, value: Array) -> Any:
         """One row's value, as a Python UDF returns it."""
+        from pyspark.ml.linalg import DenseVector, SparseVector
+
         cell = self.array(value[None])[0].as_py()
         if self.kind == _SPARSE:
             return SparseVector(cell["size"], cell["indices"], cell["values"])

@@ -40,3 +40,8 @@ def test_a_local_master_whose_tasks_run_in_another_python_says_so(tmp_path, monk
     monkeypatch.setattr(sys, "path", [each for each in sys.path if not os.path.exists(f"{each}/setup.py")])
     with pytest.raises(RuntimeError, match=f"tasks with {python}, which lacks .* os.environ..PYSPARK_PYTHON"):
         check_local_python(spark)
+
+
+def test_scoring_does_not_import_spark_ml():
+    program = "import sys, horovod_spark_ext.spark_ml.transform; print('pyspark.ml' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
