@@ -30,7 +30,9 @@ _LARGE = ("wide", "clicks")
 class Results:
     def __init__(self, path: Path) -> None:
         self.trials: dict[str, list[dict[str, float]]] = defaultdict(list)
-        for record in map(json.loads, path.read_text().splitlines()):
+        order = [each.name for each in every_trial()]
+        records = map(json.loads, path.read_text().splitlines())
+        for record in sorted(records, key=lambda each: order.index(each["trial"])):
             self.trials[record.pop("trial")].append(record)
 
     def __call__(self, trial: str, measure: str) -> float:
