@@ -87,6 +87,17 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         """What each worker runs to validate once. The outcome's history is the metrics."""
         raise NotImplementedError(f"{type(self).__name__} cannot evaluate a model.")
 
+    def _run_signature(self) -> dict[str, str]:
+        """What a continued run must share with its earlier fits, as text that is the same in any process."""
+        return {
+            "feature_cols": repr(list(self.getFeatureCols())),
+            "label_cols": repr(list(self.getLabelCols())),
+        }
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        """The ``Course.state()`` that a checkpoint carries."""
+        raise NotImplementedError(f"{type(self).__name__} cannot read a checkpoint on the driver.")
+
     def _validation_values(self) -> dict[str, Any]:
         """The parameters that decide what validation computes, and that the model has no other place for."""
         return self._given("label_shapes", "sample_weight_col")

@@ -18,8 +18,8 @@ from typing_extensions import Self
 from data_loaders import Transformation
 from horovod_spark_ext.launch.preflight import offer_package
 from horovod_spark_ext.spark_ml import evaluation, plotting
+from horovod_spark_ext.spark_ml.model_params import ModelParams
 from horovod_spark_ext.spark_ml.outputs import Output
-from horovod_spark_ext.spark_ml.params import ModelParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
 from horovod_spark_ext.spark_ml.scoring import Scoring, predict, select_features

@@ -42,6 +42,14 @@ class Planning(EstimatorParams):
         """Whose tensors the collectives carry: "torch" or "tensorflow"."""
         return "torch"
 
+    def _sums_loss(self) -> bool:
+        """Whether every loss is a sum over rows. Its gradient grows with the batch, so its rate must not."""
+        return False
+
+    def _learning_rate(self) -> float | None:
+        """The rate that the user gave, or None if only a worker can know it."""
+        return None
+
     def _collective(self) -> str:
         return choice.on_driver(self.getCollective(), self._tensor_library())
 

@@ -35,6 +35,8 @@ class Job:
     categorical_cols: list[str] | None = None
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
+    # A run whose checkpoints had format version 1 or 2 averaged a summed loss over ranks, and goes on so.
+    averages_sums: bool = False
 
     @property
     def has_custom_batches(self) -> bool:
