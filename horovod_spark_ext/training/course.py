@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import multiprocessing
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
@@ -15,12 +15,13 @@ import numpy as np
 from data_loaders.read_plan import finite_position, finite_steps
 from horovod_spark_ext.launch import progress, reports
 from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.training import timing
+from horovod_spark_ext.training import divergence, timing
+from horovod_spark_ext.training.cursor import Cursor, Mark, origin_in, row_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.pace import LossReader, Pace
 from horovod_spark_ext.training.run import check_version
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Under this name each framework's checkpoint carries `Course.state()`.
 STATE_KEY = "horovod_spark_ext"
 
@@ -43,6 +44,11 @@ class _Position:
     step: int = 0  # Inside `epoch`, which has `epoch_steps` of them.
     epoch_steps: int = 0
     resizes: list[list[int]] = field(default_factory=list)  # Each a row, and the workers there were till it.
+    # Since version 3.
+    first_loss: float | None = None  # Of this fit's first step.
+    steps_trained: int = 0  # In all the run's fits.
+    cursors: list[dict[str, Any]] = field(default_factory=list)  # By rank.
+    loading: list[Any] = field(default_factory=list)  # The settings under which the cursors hold.
 
 
 class Course:
@@ -58,6 +64,8 @@ class Course:
         self._at = at = _restore(job, saved) if saved else _Position(job.run.fit_number, rows, context.size)
         # What the learning rate in hand, the user's or the checkpoint's, must be multiplied by.
         self.lr_factor = job.lr_scale / at.lr_scale
+        is_new_fit = at.fit_number != job.run.fit_number
+        origin = self._origin(context.size, is_new_fit=is_new_fit)
         if at.dataset_rows != rows:
             # The rows left in the old pass mean nothing in other data, so start the next pass.
             at.first_row = at.first_row // at.dataset_rows * rows
@@ -70,8 +78,9 @@ class Course:
             at.step = at.step * job.reading.train_steps // at.epoch_steps
             at.step -= at.step % job.backward_passes_per_step
         at.epoch_steps = job.reading.train_steps
-        if at.fit_number != job.run.fit_number:
+        if is_new_fit:
             at.first_epoch, at.first_row, at.stopped, at.epoch_metrics = at.epoch, at.rows_trained, False, []
+            at.first_loss = None
         at.fit_number, at.lr_scale = job.run.fit_number, job.lr_scale
         at.dataset_rows, at.workers = rows, context.size
 
@@ -84,6 +93,8 @@ class Course:
         self._last_row: int | None = None
         if job.reading.passes is not None:
             self._limit_to_passes(at.first_row // rows + job.reading.passes)
+        self._allgather: Callable[[Any], list[Any]] | None = None
+        self.cursor = None if self.is_done else self._cursor_from(origin)
         self._pace: Pace | None = None
         if context.rank == 0:
             step_rows = self.reading.batch_size * context.size
@@ -91,6 +102,46 @@ class Course:
             if at.epoch_metrics:  # Their reports may have gone with a lost host or driver.
                 reports.send(reports.Report(epochs=list(at.epoch_metrics)))
         self._epoch_row = at.rows_trained
+
+    def _origin(self, workers: int, *, is_new_fit: bool) -> Mark:
+        """Where this rank's loader starts. Cursors that no longer hold leave only the place in the rows."""
+        at, job, reading = self._at, self._job, self._job.reading
+        classes = (getattr(each, "__qualname__", None) for each in (job.data_module, reading.loader_class))
+        loading = [workers, reading.batch_size, reading.train.num_rows, reading.passes, *classes]
+        loading += [reading.transformation is not None, reading.seed, reading.shuffle]
+        cursors, is_same, at.loading = at.cursors, at.loading == loading, loading
+        if cursors and is_same and not (is_new_fit and reading.passes is not None):
+            return origin_in(cursors[self._rank], at.steps_trained, is_new_fit=is_new_fit)
+        rows = [row for row in map(row_in, cursors) if row is not None]
+        if cursors and len(rows) == len(cursors) and reading.passes is None:
+            at.rows_trained = min(rows)  # The rank that has read least decides, so that no row is lost.
+        at.cursors = []
+        return Mark(at.steps_trained)
+
+    def _cursor_from(self, origin: Mark) -> Cursor | None:
+        """None where the number of steps alone gives the place in the rows."""
+        job, reading = self._job, self.reading
+        if job.data_module is None and reading.loader_class is None and reading.transformation is None:
+            return None
+        epoch_start, every = self._at.steps_trained - self.step, job.checkpoint_every_n_steps
+
+        def is_saved(batch: int) -> bool:
+            step = (batch - epoch_start) % reading.train_steps
+            return job.run.store.saving_runs() and step % (every or reading.train_steps) == 0
+
+        hooks = (getattr(job.data_module, name, None) for name in ("train_data", "train_dataloader"))
+        is_direct = all(hook is None or hook.__module__.startswith("horovod_spark_ext.") for hook in hooks)
+        seed = (job.run.seed, self._rank) if job.has_custom_batches else None
+        return Cursor(origin, self._at.steps_trained, seed, is_saved, is_direct=is_direct)
+
+    def connect(self, allgather_object: Callable[[Any], list[Any]]) -> None:
+        """Give ``pause`` and ``end_epoch`` a way to gather the ranks' cursors. All ranks must call those."""
+        self._allgather = allgather_object
+
+    def renew_loader(self) -> None:
+        """Note that this epoch's batches come from a new loader, with readers of its own."""
+        if self.cursor is not None:
+            self.cursor.restart_at(self._at.steps_trained - self.step)
 
     def _limit_to_passes(self, end_pass: int) -> None:
         at, reading = self._at, self.reading
@@ -157,10 +208,20 @@ class Course:
             return False
         return step % passes == 0 and step // every > (step - passes) // every
 
+    def check_divergence(self, records: Sequence[divergence.LossRecord], step: int) -> None:
+        """Raise ``DivergedError`` if all ranks' ``records``, after ``step`` of this epoch, call for it."""
+        if self._at.first_loss is None:
+            self._at.first_loss = divergence.first_loss_of(records)
+        divergence.check(records, first_loss=self._at.first_loss, epoch=self.epoch, step=step)
+
     def pause(self, step: int) -> None:
         """Move the cursor to the end of ``step`` of this epoch. Call it before a checkpoint."""
         at = self._at
         steps, at.step = step - at.step, step
+        at.steps_trained += steps
+        at.cursors = []
+        if self.cursor is not None and self._allgather is not None and self._job.run.store.saving_runs():
+            at.cursors = self._allgather(self.cursor.state_dict(at.steps_trained))
         batch_size, size = self.reading.batch_size, self.reading.size
         if self._steps_left is None or self._last_row is None:
             at.rows_trained += steps * batch_size * size
@@ -176,6 +237,7 @@ class Course:
     def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
         """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint."""
         at = self._at
+        divergence.check_validation(metrics, epoch=at.epoch, step=steps)
         self.pause(steps)
         at.step = 0
         at.epoch_metrics.append({"epoch": at.epoch, **metrics})

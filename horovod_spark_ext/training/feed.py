@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from horovod_spark_ext.launch import progress
+from horovod_spark_ext.training.cursor import Cursor
 from horovod_spark_ext.training.timing import spending, starting
 
 _END = object()
@@ -15,15 +16,24 @@ class Feed:
     """One stream of batches, which goes on from each of the loader's epochs into the next.
 
     Each iteration is exactly ``steps`` batches. A loader that has run dry raises, and the launcher then
-    stops the other ranks, so none is left waiting for a gradient.
+    stops the other ranks, so none is left waiting for a gradient. With a ``cursor``, the stream starts where
+    the run's checkpoint left it.
     """
 
-    def __init__(self, loader: Iterable[Any], steps: int, *, training: bool, reader: Any = None) -> None:
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        steps: int,
+        *,
+        training: bool,
+        reader: Any = None,
+        cursor: Cursor | None = None,
+    ) -> None:
         self.loader = loader
         self.steps = steps
         self.drawn = 0
         self.deliver: Callable[[Iterable[Any]], Iterator[Any]] = iter  # A trainer may set a way to its GPU.
-        self._training = training
+        self._training, self._cursor = training, cursor
         self._is_filler: Callable[[int], bool] | None = getattr(reader, "is_filler", None)
         self._batches: Iterator[Any] = iter(())
         self._held = _END
@@ -43,10 +53,10 @@ class Feed:
         if self._held is _END:
             # The first batch waits for a whole window or cache, and only Lightning asks for it in an epoch.
             with starting() if self._training and not self.drawn else spending("data"):
-                self._held = next(self._batches, _END)
-                if self._held is _END:
-                    self._batches = self.deliver(self.loader)
-                    self._held = next(self._batches, _END)
+                while self._cursor is not None and self._cursor.batches_to_drop and self._next() is not _END:
+                    self._cursor.batches_to_drop -= 1
+                    progress.count_batch()
+                self._held = self._next()
         if self._held is _END:
             role, parameter = ("training", "train") if self._training else ("validation", "validation")
             raise RuntimeError(
@@ -55,6 +65,13 @@ class Feed:
                 f"{parameter}_steps_per_epoch."
             )
         return self._held
+
+    def _next(self) -> Any:
+        if (batch := next(self._batches, _END)) is not _END:
+            return batch
+        loader = self.loader if self._cursor is None else self._cursor.iterate(self.loader)
+        self._batches = self.deliver(loader)
+        return next(self._batches, _END)
 
     def draw(self) -> Any:
         batch, self._held = self.peek(), _END

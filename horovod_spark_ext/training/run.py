@@ -19,9 +19,10 @@ from horovod_spark_ext.stores import Store, files, urls
 from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "run.json"
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
+_ADDED_IN_VERSION_3 = {"version_2_workers": None}
 
 
 class SupersededError(RuntimeError):
@@ -55,6 +56,8 @@ class Run:
     attempt: int = 0
     first_attempt: int = 1  # Of this fit.
     dataset: dict[str, str] | None = None  # What staging needs to find this fit's rows again.
+    # The workers of the last checkpoint of format version 1 or 2. Such a run keeps its batch and rate.
+    version_2_workers: int | None = None
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None
@@ -73,6 +76,7 @@ class Run:
             )
         seed = stored["seed"] if seed is None else seed
         run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
+        run = replace(run, version_2_workers=stored["version_2_workers"])
         if stored["finished"]:
             return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
         run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
@@ -89,10 +93,26 @@ class Run:
         had_numbered = bool(self._series.newest_first())
         if (checkpoint := self._series.newest_whole()) is not None:
             return replace(run, resumes=checkpoint)
+        is_usable = self._plain_checkpoint(is_checked=had_numbered) is not None
+        return replace(run, resumes=self.checkpoint_name) if is_usable else run
+
+    @property
+    def has_old_record(self) -> bool:
+        """Whether the record that was found has format version 1 or 2."""
+        return self.found is not None and self.found["format_version"] < 3
+
+    def latest_checkpoint(self) -> bytes | None:
+        """The checkpoint that the next attempt would start from. Nothing is written or removed."""
+        if self.found is None:
+            return None
+        numbered = self._series.newest_first()
+        whole = next(filter(None, map(self._series.read, numbered)), None)
+        return whole or self._plain_checkpoint(is_checked=bool(numbered))
+
+    def _plain_checkpoint(self, *, is_checked: bool) -> bytes | None:
         # It is all that a run of format version 1 has.
         plain = self.read(self.checkpoint_name)
-        is_usable = plain is not None and (not had_numbered or _is_whole_archive(plain))
-        return replace(run, resumes=self.checkpoint_name) if is_usable else run
+        return plain if plain is not None and (not is_checked or _is_whole_archive(plain)) else None
 
     def has_progress(self) -> bool:
         """Whether this fit, and not only an earlier one, has left a checkpoint."""
@@ -111,7 +131,9 @@ class Run:
             return
         with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
             if all(each.attempt <= self.found["attempt"] for each in self._series.newest_first()):
-                record = self.found | {"format_version": FORMAT_VERSION, "attempt": self.attempt}
+                # An older record stays older. Attempts came with version 2.
+                version = max(self.found["format_version"], 2)
+                record = self.found | {"format_version": version, "attempt": self.attempt}
                 self.write(RECORD, json.dumps(record).encode())
 
     @property
@@ -191,7 +213,7 @@ class Run:
         return Series(self.store, self.path(FOLDER))
 
     def _record(self, *, finished: bool) -> bytes:
-        names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2)
+        names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record = {"format_version": FORMAT_VERSION, "finished": finished}
         return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
 
@@ -205,7 +227,7 @@ class Run:
                 f"{urls.redact(self.path(RECORD))} is damaged. Restore it, or choose another run_id."
             ) from None
         check_version(f"Run {self.run_id!r}", stored.get("format_version"), FORMAT_VERSION)
-        return _ADDED_IN_VERSION_2 | stored
+        return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
 
     def _check_latest(self) -> None:
         if (stored := self._stored()) is not None and stored["attempt"] > self.attempt:
