@@ -1,9 +1,12 @@
 import gc
 import os
+import random
+import secrets
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -57,6 +60,23 @@ def pytest_sessionfinish(session):
         "--no-skips"
     ):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def seed_everything():
+    """Weights that a test draws, and the seed that a fit or a reader draws when it is given none."""
+    import torch
+
+    random.seed(0)  # Keras draws its seeds from this.
+    np.random.seed(0)
+    torch.manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(secrets, "randbits", random.Random(0).getrandbits)
+        yield
+
+
+# A module's own fixtures are made before any of a test's, and must not depend on which tests ran before.
+seeded_module = pytest.fixture(seed_everything, autouse=True, scope="module", name="seeded_module")
+seeded = pytest.fixture(seed_everything, autouse=True, name="seeded")
 
 
 @pytest.fixture(scope="session")

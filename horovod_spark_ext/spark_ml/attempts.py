@@ -14,7 +14,10 @@ from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.mailbox import INNER_PREFIX
 from horovod_spark_ext.launch.reports import Listener, Report
+from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
+from horovod_spark_ext.launch.spark_slots import present_slots
 from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.batching import Batching
 from horovod_spark_ext.stores import files, urls
 from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.job import Job, Outcome
@@ -44,11 +47,13 @@ class Attempts:
     Raises at once if there are too few slots.
     """
 
-    def __init__(self, backend: Any, spark: Any, recovery: Recovery, preload: Sequence[str] = ()) -> None:
+    def __init__(
+        self, backend: Any, spark: Any, recovery: Recovery, batching: Batching, preload: Sequence[str] = ()
+    ) -> None:
         if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
             backend = backend._with_start_timeout(recovery.start_timeout)
         self._given, self._spark, self._recovery = backend, spark, recovery
-        self._preload = preload
+        self.batching, self._preload = batching, preload
         self.backend, self.workers = backend, 0
         self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
         self.lost_seconds = 0.0  # In those before it.
@@ -98,6 +103,13 @@ class Attempts:
         run.finish()
         return outcome
 
+    def slots(self) -> int | None:
+        """The task slots that Spark has now, if the workers run in them and they can be counted."""
+        if not isinstance(self.backend, SparkBackend):
+            return None
+        with use_setting(Setting(self._spark)):
+            return present_slots(active_session())
+
     def _has_shrunk(self) -> bool:
         before = self.workers
         if self._recovery.min_num_proc is not None:
@@ -114,6 +126,7 @@ class Attempts:
                     size = before or most
                 elif least <= most or not backend._has_fixed_size:
                     size = backend._available_size(least, max(least, most))
+            size = self.batching.workers_for(size, least or 1)
             if size != most or not backend._has_fixed_size:
                 backend = backend._with_size(size)
         self.backend, self.workers = backend, check_backend(backend, spark=self._spark)

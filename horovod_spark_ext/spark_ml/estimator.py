@@ -18,10 +18,12 @@ from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
 from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.launch.preflight import check_executors
-from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml import defaults, diverged
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
+from horovod_spark_ext.spark_ml.batching import Batching, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.evaluation import remember
 from horovod_spark_ext.spark_ml.following import following
@@ -41,6 +43,7 @@ from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
 from horovod_spark_ext.tracking.tracker import Tracker
 from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.data_module import ReaderDataModule
+from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.run import Run
 from horovod_spark_ext.training.shapes import check_count
@@ -193,12 +196,12 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
-        attempts, store, env = self._checked_cluster(spark)
-        workers = attempts.workers
-        begin = partial(
-            Run.begin, store, self._run_name(), self._framework, self._checkpoint_suffix, self.getRandomSeed()
-        )
+        backend, store = self._backend_and_store(spark)
+        begin = partial(self._begin, store, self._run_name())
         run = begin()
+        batching = self._batching(run)
+        attempts, env = self._checked_cluster(spark, backend, store, batching)
+        workers = attempts.workers
         ownership.check_free(store, run.run_id)
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
@@ -207,55 +210,90 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
-            job = self._job(run, workers, data)
+            job = self._job(run, workers, data, batching)
             sample = sample_of(job)
             with _random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with ownership.hold(store, run.run_id):
                 run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
-                with (
-                    keeping_dataset(run, is_named=run.run_id == self.getRunId()),
-                    following(run, attempts.backend, self.getVerbose(), self._trackers(run, job)) as listen,
-                ):
-                    outcome = attempts.train(trainer, run, partial(self._job, data=data), env, listen)
+                with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
+                    outcome = self._train(attempts, trainer, run, data, env)
         with _random_state_kept():
             model = self._fitted(run, data, outcome, sample)
         total = time.perf_counter() - began
         return model._set(timings=account(total, staging, attempts.lost_seconds, attempts.spent))
+
+    def _begin(self, store: Store, name: str) -> Run:
+        run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
+        if run.has_old_record and (checkpoint := run.latest_checkpoint()) is not None:
+            return replace(run, version_2_workers=self._saved_state(checkpoint)["workers"])
+        return run
+
+    def _train(
+        self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData, env: dict[str, str]
+    ) -> Outcome:
+        job_for = partial(self._job, data=data, batching=attempts.batching)
+        with _random_state_kept():
+            rate = self._learning_rate()
+        opening = describe(attempts.batching, attempts.workers, attempts.slots(), rate)
+        trackers = self._trackers(run, job_for(run, attempts.workers))
+        try:
+            with following(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
+                return attempts.train(trainer, run, job_for, env, listen)
+        except WorkerError as failure:
+            if not isinstance(failure.__cause__, DivergedError):
+                raise
+            error = diverged.explained(failure.__cause__, job_for(run, attempts.workers), [], rate)
+        if not diverged.is_tuner_trial():
+            raise error
+        warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
+        # A worker makes it, because a network may get its weights only there.
+        fresh = Run.begin(run.store._without_runs(), run.run_id, self._framework, "", run.seed)
+        return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
     def _evaluate(self, dataset: DataFrame) -> dict[str, float]:
         """Validate ``model`` on every row, as a fit would. No run is kept."""
         check_frame(dataset)
         HorovodEstimator._check_params(self)
         with without_secrets(self.getStore()):
-            attempts, store, env = self._checked_cluster(dataset.sparkSession)
+            backend, store = self._backend_and_store(dataset.sparkSession)
+            # The result is the same on any number of workers, so every slot may take part.
+            batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
+            attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
             run = Run.begin(store._without_runs(), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
             with stage_frame(dataset, store, request) as staged:
                 data = replace(staged, val=staged.train, val_url=staged.train_url)
-                job = self._job(run, attempts.workers, data)
+                job_for = partial(self._job, data=data, batching=batching)
+                job = job_for(run, attempts.workers)
                 with _random_state_kept():
                     evaluator = self._evaluator(job, None if job.has_custom_batches else sample_of(job))
                 with following(run, attempts.backend, self.getVerbose()) as listen:
-                    outcome = attempts.train(evaluator, run, partial(self._job, data=data), env, listen)
+                    outcome = attempts.train(evaluator, run, job_for, env, listen)
         return dict(outcome.history)
 
-    def _checked_cluster(self, spark: SparkSession | None) -> tuple[Attempts, Store, dict[str, str]]:
-        """The launches, the store and the workers' variables, once executors are known to be ready."""
+    def _backend_and_store(self, spark: SparkSession | None) -> tuple[Any, Store]:
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
-        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
-        attempts = Attempts(backend, spark, recovery, self._worker_modules())
-        store = self.getStore() or defaults.temporary_store(spark, attempts.backend)
+        store = self.getStore() or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
+        return backend, store
+
+    def _checked_cluster(
+        self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
+    ) -> tuple[Attempts, dict[str, str]]:
+        """The launches and the workers' variables, once executors are known to be ready."""
+        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
+        attempts = Attempts(backend, spark, recovery, batching, self._worker_modules())
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
         check_executors(attempts.backend, spark, store, env, recovery.start_timeout)
-        return attempts, store, env
+        return attempts, env
 
     def _trackers(self, run: Run, job: Job) -> list[Tracker]:
         names = (name for name in options_of(type(self)) if name not in _NEVER_TRACKED)
         params = {name: self.getOrDefault(name) for name in names}
         params |= {"num_proc": job.reading.size, "random_seed": run.seed, "run_id": run.run_id}
+        params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
         trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []
         return trackers + list(filter(None, [MlflowTracker.of_active_run(run.run_id, params)]))

@@ -20,10 +20,14 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def following(run: Run, backend: Any, verbose: int, trackers: Sequence[Tracker] = ()) -> Iterator[Listener]:
+def following(
+    run: Run, backend: Any, verbose: int, trackers: Sequence[Tracker] = (), opening: str | None = None
+) -> Iterator[Listener]:
     store: Store = run.store
     console = backend._console if isinstance(backend, ProcessBackend) else Console()
     screen = Screen(logger, verbose, console.stdout, console.timestamps)
+    if opening is not None:
+        screen.say(opening)
     if store.saving_runs():
         screen.say(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}")
     seen: set[float] = set()

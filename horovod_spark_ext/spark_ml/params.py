@@ -107,7 +107,10 @@ class EstimatorParams(ColumnParams):
         default=None,
     )
     num_proc: Option[int] = option(
-        "The number of workers. By default one for each of Spark's task slots.", checks.positive, default=None
+        "The number of workers, each with a batch of its own. If absent, one batch is split among as many of "
+        "Spark's task slots as can each take an equal share of 16 rows or more.",
+        checks.positive,
+        default=None,
     )
     backend: Option[Any] = option("What starts the workers, in place of `num_proc`.", default=None)
     collective: Option[str] = option(
@@ -166,12 +169,16 @@ class EstimatorParams(ColumnParams):
     )
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
-    batch_size: Option[int] = option("Rows in one worker's batch.", checks.positive, default=32)
+    batch_size: Option[int] = option(
+        "Rows in a step over all workers; with `num_proc`, `backend` or `scale_lr=True`, in each worker.",
+        checks.positive,
+        default=32,
+    )
     val_batch_size: Option[int] = option(
-        "Rows in one worker's validation batch; `batch_size` if absent.", checks.positive, default=None
+        "The same for validation; `batch_size` if absent.", checks.positive, default=None
     )
     train_steps_per_epoch: Option[int] = option(
-        "Batches that each worker trains on in an epoch. By default rows / batch size / workers, at least 1.",
+        "The steps of an epoch. By default the rows divided by the whole batch, at least 1.",
         checks.positive,
         default=None,
     )
@@ -191,7 +198,10 @@ class EstimatorParams(ColumnParams):
         default=None,
     )
     scale_lr: Option[bool] = option(
-        "Whether the learning rate is multiplied by the number of workers.", checks.flag, default=True
+        "Whether the learning rate is multiplied by the number of workers. If absent, it is with `num_proc` "
+        "or `backend`. A summed loss's never is.",
+        checks.flag,
+        default=None,
     )
     backward_passes_per_step: Option[int] = option(
         "Batches whose gradients are averaged into one update.", checks.positive, default=1
@@ -283,6 +293,14 @@ class EstimatorParams(ColumnParams):
     tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
         "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0
     )
+
+    def getScaleLr(self) -> bool:
+        """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
+        given: bool | None = self.getOrDefault("scale_lr")
+        return self._has_chosen_workers() if given is None else given
+
+    def _has_chosen_workers(self) -> bool:
+        return self.getNumProc() is not None or self.getBackend() is not None
 
     def getMetrics(self) -> Any:
         """Get ``metrics``: what to measure besides the loss."""

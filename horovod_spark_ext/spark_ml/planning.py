@@ -12,6 +12,7 @@ from data_loaders.read_plan import validation_steps
 from data_loaders.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches
 from horovod_spark_ext.spark_ml.params import EstimatorParams
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.staging import DataRequest, PreparedData
@@ -49,6 +50,24 @@ class Planning(EstimatorParams):
     def _learning_rate(self) -> float | None:
         """The rate that the user gave, or None if only a worker can know it."""
         return None
+
+    def _batch_sizes(self) -> tuple[int, int]:
+        return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
+
+    def _batching(self, run: Run) -> Batching:
+        """Unless the user has chosen the workers, their number must not change what is learnt."""
+        batch_size, val_batch_size = self._batch_sizes()
+        if self._has_chosen_workers() or self.getScaleLr():
+            is_summed = self._sums_loss() and run.version_2_workers is None
+            return WorkerBatches(batch_size, val_batch_size, self.getScaleLr() and not is_summed)
+        splits_validation = self.getValidationStepsPerEpoch() is not None
+        if (workers := run.version_2_workers) is None:
+            return WholeBatches(batch_size, val_batch_size, splits_validation)
+        # Such a run took a batch for each slot and scaled its rate, and keeps both on any machine.
+        lr_factor = 1 if self.isSet("scale_lr") else workers
+        return WholeBatches(
+            batch_size * workers, val_batch_size * workers, splits_validation, lr_factor, min_share=batch_size
+        )
 
     def _collective(self) -> str:
         return choice.on_driver(self.getCollective(), self._tensor_library())
@@ -89,7 +108,7 @@ class Planning(EstimatorParams):
             allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
         )
 
-    def _job(self, run: Run, workers: int, data: PreparedData) -> Job:
+    def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:
         module = self.getDataModule()
         if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
             raise ValueError(
@@ -98,12 +117,12 @@ class Planning(EstimatorParams):
             )
         return Job(
             run=run,
-            reading=self._reading(run, data, workers),
+            reading=self._reading(run, data, workers, batching),
             epochs=self.getEpochs(),
             feature_cols=tuple(self.getFeatureCols()),
             label_cols=tuple(self.getLabelCols()),
             sample_weight_col=self.getSampleWeightCol(),
-            lr_scale=workers if self.getScaleLr() else 1,
+            lr_scale=batching.lr_scale(workers),
             backward_passes_per_step=self.getBackwardPassesPerStep(),
             compression=as_compression(self.getGradientCompression()),
             collective=self._collective(),
@@ -117,11 +136,11 @@ class Planning(EstimatorParams):
             categorical_cols=self.getCategoricalCols(),
             checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
             mixed_precision=self.getMixedPrecision(),
+            averages_sums=run.version_2_workers is not None,
         )
 
-    def _reading(self, run: Run, data: PreparedData, workers: int) -> Reading:
-        batch_size = self.getBatchSize()
-        val_batch_size = self.getValBatchSize() or batch_size
+    def _reading(self, run: Run, data: PreparedData, workers: int, batching: Batching) -> Reading:
+        batch_size, val_batch_size = batching.shares(workers)
         train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
         reading = Reading(

@@ -1,0 +1,53 @@
+"""What the driver makes of a fit that has diverged."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+
+from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.job import Job
+
+
+def explained(error: DivergedError, job: Job, columns: Sequence[str], rate: float | None) -> DivergedError:
+    """A worker's ``error``, with its likely cause and the remedy.
+
+    Args:
+        error: It says what was seen, and at which step.
+        job: The fit as the workers were given it.
+        columns: Those that hold NaN or infinite values.
+        rate: The user's learning rate, if the driver knows it.
+    """
+    if columns:
+        names = ", ".join(map(repr, columns))
+        cause = f"NaN or infinite values in column {names}. Drop those rows or fill the cells"
+    elif job.lr_scale > 1:
+        scaled = "" if rate is None else f" from {rate:g} to {rate * job.lr_scale:g}"
+        cause = (
+            f"the learning rate, which was scaled{scaled} for {job.lr_scale} workers. Lower it, or pass "
+            "scale_lr=False"
+        )
+    else:
+        given = "" if rate is None else f" ({rate:g})"
+        cause = (
+            f"too high a learning rate{given} for the size of the features and labels. Lower it, or "
+            "standardise them"
+        )
+    message = f"The fit diverged. {error} The likely cause is {cause}."
+    if job.run.store.saving_runs() and job.run.has_progress():
+        message += f" Run {job.run.run_id!r} keeps its last good checkpoint."
+    return DivergedError(message)
+
+
+def is_tuner_trial() -> bool:
+    """Whether a tuner will compare this fit with others, as opposed to returning it as its final refit.
+
+    Through a Pipeline both are a plain ``fit``. Only the stack tells them apart: each trial runs in
+    ``pyspark.ml.tuning._parallelFitTasks``'s inner function.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("pyspark.ml.tuning", "singleTask"):
+            return True
+        frame = frame.f_back
+    return False
