@@ -27,6 +27,8 @@ from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
+from horovod_spark_ext.torch_shared.worker import from_bytes
+from horovod_spark_ext.training.course import state_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
@@ -150,6 +152,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         if not self._is_plain():
             reasons["loss_constructors"] = "a LightningModule has its own loss"
         return reasons
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        return state_in(from_bytes(checkpoint)) or {}
 
     def _logs_to_tensorboard(self) -> bool:
         return self._given_arguments()["logger"] is not False
