@@ -38,6 +38,12 @@ _BEST_WEIGHTS = f"{STATE_KEY}.best_weights.npz"
 _RANK = f"{STATE_KEY}.rank_"
 
 
+def state_in(checkpoint: bytes) -> dict[str, Any]:
+    """What this package added to a checkpoint. It is empty for a file that another program wrote."""
+    state: dict[str, Any] = json.loads(read_member(checkpoint, _STATE) or b"{}")
+    return state
+
+
 class Saved:
     """What the checkpoint that this attempt starts from holds, if there is one."""
 
@@ -48,7 +54,7 @@ class Saved:
         # Each rank's own state, if it was taken inside an epoch.
         self.parts: list[bytes] = []
         if self.data is not None:
-            self.state = json.loads(read_member(self.data, _STATE) or b"{}")
+            self.state = state_in(self.data)
             what = f"The checkpoint of run {run.run_id!r}"
             check_version(what, self.state.get("format_version"), FORMAT_VERSION)
             self.parts = read_members(self.data, _RANK)

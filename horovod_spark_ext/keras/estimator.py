@@ -14,6 +14,7 @@ with extras.needing("keras", "keras-torch"):
 
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
+from horovod_spark_ext.keras.checkpoints import state_in
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
 from horovod_spark_ext.keras.evaluator import Evaluator
 from horovod_spark_ext.keras.inputs import Inputs, float_dtype
@@ -100,6 +101,10 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         if keras.config.backend() != "tensorflow":
             reasons["tensorflow_dataset_prefetch_buffer_size"] = "only the TensorFlow back end uses tf.data"
         return reasons
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        state: Mapping[str, Any] = state_in(checkpoint).get("course", {"format_version": None})
+        return state
 
     def _float_dtype(self) -> str:
         return "float64" if self._evaluation_floatx == "float64" else float_dtype(self._network())
