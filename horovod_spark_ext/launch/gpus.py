@@ -30,6 +30,29 @@ def choose_gpu(context: WorkerContext, count: int) -> int | None:
     return index % count
 
 
+def require_gpu(context: WorkerContext, count: int, framework: str, *, is_cpu_build: bool) -> None:
+    """Refuse to train on the CPU while holding a GPU of the cluster's.
+
+    Args:
+        context: The worker, with the GPUs that Spark assigned to its task.
+        count: The GPUs that the framework can use.
+        framework: Its name, for the message.
+        is_cpu_build: Whether it was built without support for GPUs.
+    """
+    # Whoever has hidden every GPU from the worker has asked for the CPU.
+    if count or not context.gpus or context.gpu_index() is None:
+        return
+    problem = (
+        f"its {framework} is a build for the CPU. Install a CUDA build on the executors"
+        if is_cpu_build
+        else f"its {framework} can use no GPU. Check the executors' GPU driver and CUDA libraries"
+    )
+    raise RuntimeError(
+        f"Spark assigned GPU {context.gpus[0]!r} to rank {context.rank}, but {problem}, or pass "
+        "use_gpu=False to train on the CPU."
+    )
+
+
 def gpu_environment(*, use_gpu: bool) -> dict[str, str]:
     """A worker's variables. They hide GPUs from the user's code and its libraries too."""
     return {} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""}
