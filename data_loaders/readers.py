@@ -3,9 +3,9 @@
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from data_loaders.column_types import element_type, is_text
 from data_loaders.dataset import Dataset
 from data_loaders.pipeline import WINDOW_BYTES, Pipeline
 from data_loaders.pools import Stopped
+from data_loaders.position import Position, PositionTracker
 from data_loaders.read_plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,
@@ -224,7 +225,20 @@ class BatchReader(_Reader):
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
         if shuffle and rank == 0 and holding is Holding.NOTHING:
             _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0), self._pipeline.lanes)
+        self._position, self._end_row = Position(), 0
         self._start_at(int(start_row))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the latest batch, as plain data."""
+        return vars(self._position) | {"end_row": self._end_row, "steps_left": self._steps_left}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from where a reader of the same dataset, rank and settings was."""
+        values = dict(state)
+        self._end_row, self._steps_left = values.pop("end_row"), values.pop("steps_left")
+        self._position = Position(**values)
+        self._start_row, self._stream = self._position.row, None
+        self.last_row_consumed = self._steps_left == 0
 
     def reset(self) -> None:
         """Once a finite reader is spent, goes on with the next `num_epochs` passes."""
@@ -243,13 +257,15 @@ class BatchReader(_Reader):
         return Holding.SHARE if self._keeps_share else Holding.NOTHING
 
     def _start_at(self, row: int) -> None:
-        self._start_row = row
+        self._start_row, self._position = row, Position(row, batches=self._position.batches)
         self._stream = None
         self.last_row_consumed = False
         if self.num_epochs is not None:
             rows = self.dataset.num_rows
             self._end_row = (row // rows + self.num_epochs) * rows
             self._steps_left = finite_steps(rows, self.num_epochs, self.batch_size, self.world_size, row)
+            first, last = (rows_before(each, self.rank, self.world_size) for each in (row, self._end_row))
+            self._position.rows_left = max(last - first, self._steps_left)
 
     def _blocks(self) -> Iterator[Rows]:
         stream, row, rows = self._rows, self._start_row, self.dataset.num_rows
@@ -265,20 +281,19 @@ class BatchReader(_Reader):
         return stream.blocks((pass_index + 1) * rows, self.batch_size, rest)
 
     def _batches(self) -> Iterator[Rows]:
-        blocks = self._blocks()
-        full = itertools.repeat(self.batch_size)
+        blocks, tracker = self._blocks(), PositionTracker(self._position, self.world_size)
         if self._pipeline.transformation is None:
-            return (batch for batch, _ in self._pipeline.finish(recut(blocks, self._sizes())))
-        kept = surviving(self._pipeline.finish(recut(blocks, full)), self.dataset.num_rows)
-        return recut(kept, self._sizes())
+            finished = tracker.pieces(self._pipeline.finish(recut(blocks, self._sizes())))
+            return tracker.batches(batch for batch, _ in finished)
+        finished = tracker.pieces(self._pipeline.finish(recut(blocks, itertools.repeat(self.batch_size))))
+        sizes = itertools.chain([self._position.skip], self._sizes())
+        kept = recut(surviving(finished, self.dataset.num_rows), sizes)
+        return tracker.batches(itertools.islice(kept, 1, None))
 
     def _sizes(self) -> Iterator[int]:
         if self._steps_left is None:
             return itertools.repeat(self.batch_size)
-        first, last = (
-            rows_before(row, self.rank, self.world_size) for row in (self._start_row, self._end_row)
-        )
-        return batch_sizes(max(last - first, self._steps_left), self._steps_left, self.batch_size)
+        return batch_sizes(self._position.rows_left, self._steps_left, self.batch_size)
 
 
 def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None:

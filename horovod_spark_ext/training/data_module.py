@@ -106,6 +106,8 @@ class ReaderDataModule(DataModule):
     def __enter__(self) -> Self:
         self._reading = self._current_reading()
         self.train_reader = self._opened.enter_context(self._reading.train_reader())
+        if self._reading.cursor is not None:
+            self._reading.cursor.seek(self.train_reader)
         if self.has_val:
             self.val_reader = self._opened.enter_context(self._reading.val_reader())
         return self
@@ -121,6 +123,8 @@ class ReaderDataModule(DataModule):
             reader, training=training, endless=self._endless_loader, finite=self._finite_loader
         )
         self._opened.callback(close_loader, loader)
+        if training and self._reading.cursor is not None:
+            self._reading.cursor.follow(loader)
         return loader
 
     def _current_reading(self) -> Reading:
@@ -199,7 +203,7 @@ def open_feeds(
     module_class = job.data_module or default
     module = module_class(**module_arguments(job, reading, module_class), **extra)
     with module, ExitStack() as loaders:
-        train = Feed(module.train_data(), reading.train_steps, training=True)
+        train = Feed(module.train_data(), reading.train_steps, training=True, cursor=reading.cursor)
         loaders.callback(close_loader, train.loader)
         val = None
         if reading.val is not None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from data_loaders import BatchReader, Dataset, Transformation, ValidationReader
 from data_loaders.petastorm_readers import PetastormBatchReader, PetastormValidationReader
+from horovod_spark_ext.training.cursor import Cursor
 
 DEFAULT_QUEUE_SIZE = 64
 # A sparse vector's batch is dense, and 64 of those may not fit in memory.
@@ -49,6 +50,8 @@ class Reading:
     debug: bool = False
     verbose: bool = False
     engine: str = "native"
+    # Only on a worker, and only where the number of steps does not give the place in the rows.
+    cursor: Cursor | None = None
 
     def train_reader(self) -> BatchReader:
         return _READERS[self.engine][0](
