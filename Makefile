@@ -7,38 +7,66 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --du
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-on_horovod = TEST_COLLECTIVE=horovod $(1)/bin/python $(PYTEST) --no-skips tests/contract tests/engines/test_horovod.py
+# Each takes an expression of markers. Horovod does not build for the newest TensorFlow, so Keras runs on torch there.
+on_horovod = KERAS_BACKEND=torch TEST_COLLECTIVE=horovod .venv-horovod/bin/python $(PYTEST) --no-skips -m "$(1)" \
+	tests/contract tests/defaults tests/engines/test_horovod.py tests/lightning_api/test_two_workers.py \
+	tests/torch_api/test_training.py tests/chaos/test_few.py \
+	tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
+	tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones
+on_classic = TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips -m "$(1)" \
+	tests/contract tests/defaults tests/engines/test_horovod.py tests/engines/test_petastorm.py
+on_petastorm = TEST_READER=petastorm TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips \
+	-m "not native_reader and ($(1))" $(2) tests/contract/test_promises.py tests/contract/test_runs.py \
+	tests/contract/test_parameters.py tests/contract/test_data.py tests/contract/test_spark_ml.py
+on_clusters = $(BIN)/python -m pytest --durations 15 tests/cluster -m "$(1)"
+# The git URL installs what is committed.
+on_installs = $(BIN)/python -m pytest --numprocesses 2 --durations 15 tests/install -m "$(1)"
 build_horovod = CXX="$(CURDIR)/.ci/quick-c++" $(1)/bin/python -m horovod_spark_ext.install_horovod
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
-.PHONY: demo test test-install test-horovod test-classic test-cluster chaos lint bench java
+RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm cluster install) chaos
+
+.PHONY: demo test test-horovod test-classic test-cluster test-install test-release $(RELEASE_PARTS) lint bench java
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
 
 test: java .venv/all-installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not release"
 
-# Horovod does not build for this TensorFlow, so Keras runs on torch here.
 test-horovod: java .venv-horovod/installed
-	KERAS_BACKEND=torch $(call on_horovod,.venv-horovod) \
-		tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py tests/chaos/test_few.py \
-		tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
-		tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones
+	$(call on_horovod,engine and not release)
 
 test-classic: java .venv-classic/installed
-	$(call on_horovod,.venv-classic) tests/engines/test_petastorm.py
-	TEST_READER=petastorm TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips \
-		-m "not native_reader" tests/contract/test_promises.py tests/contract/test_runs.py \
-		tests/contract/test_parameters.py tests/contract/test_data.py tests/contract/test_spark_ml.py
+	$(call on_classic,(engine or spark_version) and not release)
+	$(call on_petastorm,reader and not release,tests/defaults)
 
-# CI runs a part of these: make test-cluster ONLY=quick
 test-cluster: java .venv/all-installed
-	$(BIN)/python -m pytest --durations 15 tests/cluster -m "$(ONLY)"
+	$(call on_clusters,quick)
 
-# CI runs a part of these too. The git URL installs what is committed.
 test-install: java .venv/all-installed
-	$(BIN)/python -m pytest --numprocesses 2 --durations 15 tests/install -m "$(ONLY)"
+	$(call on_installs,quick)
+
+# All that the five targets above leave out.
+test-release: $(RELEASE_PARTS)
+
+test-release-suite: java .venv/all-installed
+	$(BIN)/python $(PYTEST) -m release
+
+test-release-horovod: java .venv-horovod/installed
+	$(call on_horovod,release or not engine)
+
+test-release-classic: java .venv-classic/installed
+	$(call on_classic,release or not (engine or spark_version))
+
+test-release-petastorm: java .venv-classic/installed
+	$(call on_petastorm,release or not reader)
+
+test-release-cluster: java .venv/all-installed
+	$(call on_clusters,not quick)
+
+test-release-install: java .venv/all-installed
+	$(call on_installs,not quick)
 
 chaos: java .venv/all-installed
 	$(BIN)/python -m tests.chaos

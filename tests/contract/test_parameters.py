@@ -156,7 +156,6 @@ def test_worker_settings_and_queue_sizes_reach_the_loader(framework, regression,
         {"compress_sparse_cols": True},
         {"partitions_per_process": 3},
         {"tensorflow_dataset_prefetch_buffer_size": 3},
-        {"callbacks": [object()]},
     ],
     ids=lambda params: next(iter(params)),
 )
@@ -238,7 +237,8 @@ def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypat
 
 def test_every_parameter_of_every_estimator_is_given_in_some_test(framework):
     """A reminder for whoever adds one. What it does is for that test to show."""
-    patterns = ("contract/*.py", f"{framework.name}_api/*.py", "recovery/*.py", "chaos/*.py", "test_*.py")
+    folders = ("contract", "defaults", f"{framework.name}_api", "recovery", "chaos")
+    patterns = (*(f"{folder}/*.py" for folder in folders), "test_*.py")
     tests = Path(__file__).parent.parent
     paths = [tests / "launch/test_attempts.py", *(path for each in patterns for path in tests.glob(each))]
     text = "".join(path.read_text() for path in paths)

@@ -18,9 +18,11 @@ SOURCES = ("wheel", "sdist", "git")
 # With the extras that it does not bring.
 EXTRAS = {"lightning": ["keras"], "torch": ["lightning", "keras"], "keras": ["torch", "lightning"]}
 CASES = [
-    pytest.param(source, extra, marks=[pytest.mark.quick] if row == column else [])
-    for row, source in enumerate(SOURCES)
-    for column, extra in enumerate(EXTRAS)
+    pytest.param(
+        source, extra, marks=[pytest.mark.quick] if (source, extra) == ("wheel", "lightning") else []
+    )
+    for source in SOURCES
+    for extra in EXTRAS
 ]
 
 
