@@ -252,7 +252,9 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         fresh = Run.begin(run.store._without_runs(), run.run_id, self._framework, "", run.seed)
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
-    def _evaluate(self, dataset: DataFrame) -> dict[str, float]:
+    def _evaluate(
+        self, dataset: DataFrame, check: Callable[[PreparedData], None] = lambda data: None
+    ) -> dict[str, float]:
         """Validate ``model`` on every row, as a fit would. No run is kept."""
         check_frame(dataset)
         HorovodEstimator._check_params(self)
@@ -264,6 +266,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             run = Run.begin(store._without_runs(), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
             with stage_frame(dataset, store, request) as staged:
+                check(staged)
                 data = replace(staged, val=staged.train, val_url=staged.train_url)
                 job_for = partial(self._job, data=data, batching=batching)
                 job = job_for(run, attempts.workers)

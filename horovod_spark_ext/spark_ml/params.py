@@ -54,6 +54,12 @@ class ColumnParams(Declared):
     transformation_removed_fields: Option[Sequence[str]] = option(
         "The columns that are left out after the transformations.", checks.names, default=None
     )
+    apply_transformations: Option[bool] = option(
+        "Whether `transform` runs the transformations on the features first. After a fit with a "
+        "transformation, or with a loader that changes features, `transform` needs this choice.",
+        checks.flag,
+        default=None,
+    )
 
     def _column_options(self, float_dtype: str) -> ColumnOptions:
         return ColumnOptions(

@@ -35,6 +35,8 @@ _SAMPLE_BYTES = 64 << 20
 class Planning(EstimatorParams):
     _round_steps: ClassVar[Callable[[float], int]] = math.floor
 
+    _by_position = False  # It is set for the evaluation of a model that takes its inputs so.
+
     @abstractmethod
     def _float_dtype(self) -> str:
         """The type in which the network takes floating columns."""
@@ -137,6 +139,7 @@ class Planning(EstimatorParams):
             checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
             mixed_precision=self.getMixedPrecision(),
             averages_sums=run.version_2_workers is not None,
+            by_position=self._by_position or run.version_2_workers is not None,
         )
 
     def _reading(self, run: Run, data: PreparedData, workers: int, batching: Batching) -> Reading:
