@@ -101,7 +101,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras,images,s3,plot,examples,dev,dev-integrations]" "pyspark[connect]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,images,s3,plot,examples,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 # Only Horovod is installed here. Everything else is .venv's.
@@ -114,7 +114,7 @@ $(BIN)/pip:
 
 .venv-classic/packages: setup.py constraints-classic.txt requirements-petastorm.txt
 	$(PYTHON) -m venv .venv-classic
-	.venv-classic/bin/pip install -c constraints-classic.txt -e ".[lightning,keras,images,s3,dev]"
+	.venv-classic/bin/pip install -c constraints-classic.txt -e ".[lightning,keras-cpu,images,s3,dev]"
 	.venv-classic/bin/pip install --no-deps -r requirements-petastorm.txt
 	touch $@
 

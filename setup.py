@@ -6,7 +6,9 @@ TORCH = ["torch>=2.4"]
 EXTRAS = {
     "torch": TORCH,
     "lightning": [*TORCH, "pytorch-lightning>=2.6,<3", "tensorboard"],
-    "keras": [
+    # Both distributions of TensorFlow write one folder, so tensorflow-cpu would replace a GPU build.
+    "keras": ["keras>=3.16,<4", "tensorflow>=2.18"],
+    "keras-cpu": [
         "keras>=3.16,<4",
         "tensorflow-cpu>=2.18; platform_machine == 'x86_64' and sys_platform == 'linux'",
         "tensorflow>=2.18; platform_machine != 'x86_64' or sys_platform != 'linux'",

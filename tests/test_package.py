@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import importlib.metadata
 import inspect
 import re
 import shutil
@@ -182,6 +183,10 @@ def test_the_wheel_is_pure_python_typed_and_whole(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == files
     assert {f"{package}/py.typed" for package in PUBLIC_MODULES} <= files
+    # This distribution would overwrite a GPU build, so only the extra that is named for it may bring it.
+    [distribution] = importlib.metadata.distributions(path=[str(wheel)])
+    asking = [each for each in distribution.requires if each.startswith("tensorflow-cpu")]
+    assert {re.search(r'extra == "(.+)"', each)[1] for each in asking} == {"keras-cpu"}
 
 
 def test_make_says_plainly_when_java_is_missing(tmp_path):
