@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from horovod_spark_ext.launch.mailbox import (
     RESULT,
     STARTED,
     STOP,
+    UPLOAD_SECONDS,
+    UPLOADING,
     Mailbox,
     ranks_in,
 )
@@ -73,8 +76,11 @@ class Attempt:
             logger.debug("Could not read %s: %s", self.mailbox.location, self.mailbox.redact(repr(error)))
         return self._names
 
-    def settle(self) -> None:
-        """Stop the workers that still run, wait for their end, and show the last of their output."""
+    def settle(self, *, waits_for_uploads: bool = False) -> None:
+        """Stop the workers that still run, wait for their end, and show the last of their output.
+
+        ``waits_for_uploads`` gives their queued checkpoints the time to reach the store.
+        """
         if self._is_settled:
             return
         self._is_settled = True
@@ -82,9 +88,12 @@ class Attempt:
             return
         with self._tolerating("tell the workers to stop"):
             self._stop()
-            for _ in self.mailbox.polls(_STOP_SECONDS):
+            deadline = time.monotonic() + _STOP_SECONDS
+            for _ in self.mailbox.polls(_STOP_SECONDS + UPLOAD_SECONDS):
                 names = self.poll()
-                if ranks_in(names, STARTED) <= ranks_in(names, ENDED) | self._silent:
+                running = ranks_in(names, STARTED) - ranks_in(names, ENDED) - self._silent
+                is_excused = waits_for_uploads and running & ranks_in(names, UPLOADING)
+                if not running or (time.monotonic() > deadline and not is_excused):
                     break
 
     def raise_failure(self, problems: Sequence[str] = ()) -> None:

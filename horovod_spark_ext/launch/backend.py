@@ -160,6 +160,7 @@ class ProcessBackend(Backend):
             tasks = self._start(ticket)
             try:
                 self._follow(attempt, tasks, ticket)
+                attempt.settle(waits_for_uploads=True)
             finally:
                 try:
                     attempt.settle()

@@ -24,6 +24,7 @@ OUTPUT = "output."
 EXCHANGE = "exchange."
 RESULT = "result."
 FAILURE = "failure."
+UPLOADING = "uploading."  # The worker is to be stopped as soon as its checkpoints have reached the store.
 ENDED = "ended."
 # The watchdog's. A pulse's name ends in more numbers.
 DRIVER_PULSE = "driver."
@@ -32,6 +33,8 @@ STALL = "stall"
 STANDING = "standing."
 
 INNER_PREFIX = "mail-"  # Of a launch's own folder, beside its logs.
+
+UPLOAD_SECONDS = 300.0  # How long a launch that has failed waits for them.
 
 _VERSION = 1
 _HEADER = struct.Struct("<HQ")

@@ -30,9 +30,16 @@ class Position(NamedTuple):
     step: int = 0  # Those finished in the epoch.
     batches: int = 0  # Drawn by this process, for training or validation.
     beats: int = 0
+    # Two counts, because two threads write them.
+    uploads_queued: int = 0
+    uploads_ended: int = 0
+
+    @property
+    def is_uploading(self) -> bool:
+        return self.uploads_ended < self.uploads_queued
 
 
-_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS = range(len(Position._fields))
+_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED = range(len(Position._fields))
 _BYTES = 8 * len(Position._fields)
 
 _own: memoryview | None = None
@@ -77,6 +84,17 @@ def enter(phase: Phase) -> None:
 def count_batch() -> None:
     if _own is not None:
         _own[_BATCHES] += 1
+
+
+def queue_upload() -> None:
+    """Until the matching ``end_upload``, the supervisor puts off stopping this worker."""
+    if _own is not None:
+        _own[_UPLOADS_QUEUED] += 1
+
+
+def end_upload() -> None:
+    if _own is not None:
+        _own[_UPLOADS_ENDED] += 1
 
 
 def reach(epoch: int, step: int) -> None:

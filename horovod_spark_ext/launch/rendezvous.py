@@ -20,6 +20,7 @@ from typing import Any
 
 from horovod_spark_ext.launch import listeners, progress, worker_context
 from horovod_spark_ext.launch.placement import interface_of
+from horovod_spark_ext.launch.torch_store import confine_store
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
 # A value is one Gloo address for each peer, of about 140 bytes.
@@ -133,6 +134,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
 def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with rendezvous(worker_context.current()) as variables:
         os.environ.update(variables)
+        confine_store(worker_context.current().host)
         progress.enter(progress.Phase.UNWATCHED)
         result = fn(*args, **kwargs)
         # A worker runs no atexit handler, and Horovod's peers take a sudden exit for a failure.

@@ -34,6 +34,8 @@ from horovod_spark_ext.launch.mailbox import (
     RESULT,
     STARTED,
     STOP,
+    UPLOAD_SECONDS,
+    UPLOADING,
     Mailbox,
     ranks_in,
 )
@@ -124,6 +126,9 @@ def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Li
 
     output = OutputSender(mailbox, rank, {"stdout": worker.stdout, "stderr": worker.stderr})
     was_stopped, failure = _watch(worker, output, mailbox, lifeline, Vitals(ticket, rank, worker.pid, gauge))
+    if was_stopped and gauge.position().is_uploading:
+        with contextlib.suppress(Exception):  # A store that takes no message takes no checkpoint either.
+            _wait_for_uploads(worker, mailbox, rank, lifeline, gauge)
     worker.kill()
     code = worker.wait()
     process_tree.kill_descendants()
@@ -227,6 +232,18 @@ def _watch(
             time.sleep(mailbox.interval)
         looked_at = time.monotonic()
     return lifeline.is_cut and not lifeline.task_died, None
+
+
+def _wait_for_uploads(
+    worker: subprocess.Popen[bytes] | OwnFork, mailbox: Mailbox, rank: int, lifeline: _Lifeline, gauge: Gauge
+) -> None:
+    """Another rank has failed, and the checkpoints that this one has queued are what the run goes on from."""
+    if lifeline.is_cut or JOB not in mailbox.names():
+        return
+    mailbox.write(f"{UPLOADING}{rank}")
+    deadline = time.monotonic() + UPLOAD_SECONDS
+    while gauge.position().is_uploading and worker.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _stop_peers(ticket: Ticket, failure: Failure, lifeline: _Lifeline) -> None:

@@ -4,24 +4,65 @@ from __future__ import annotations
 
 import atexit
 import functools
+import hashlib
 import inspect
+import os
 import secrets
 import shutil
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from pyspark.sql import SparkSession
 
 from horovod_spark_ext.launch import SparkBackend
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.training import inventory
 
+_NAME = "horovod-spark-ext"
+
+_temporary: list[Store] = []  # This process's, once a fit has needed it.
 _making_store = threading.Lock()
 
 
 def temporary_store(spark: SparkSession | None, backend: Any) -> Store:
     """One folder for all the fits of this process, so that they share a cache. It goes with the process."""
+    _check_local(spark, backend)
+    with _making_store:
+        return _store_of_process()
+
+
+def is_temporary(store: Store) -> bool:
+    return any(store.prefix_path == each.prefix_path for each in _temporary)
+
+
+def lasting_store(spark: SparkSession | None, backend: Any, run_id: str | None) -> Store:
+    """The store of a fit whose checkpoints must outlive the process. Each working folder has its own.
+
+    Only an unfinished run's rows stay in it once the process has ended.
+    """
+    _check_local(spark, backend)
+    working = Path.cwd()
+    name = f"{working.name[:40]}-{hashlib.sha256(os.fsencode(working)).hexdigest()[:8]}"
+    folder = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / _NAME / name
+    with _making_store:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(
+                f"This fit's checkpoints must last, and their default folder cannot be made ({error}). "
+                "Pass store=Store.create(path), or set XDG_STATE_HOME."
+            ) from None
+        store = _lasting_store_at(str(folder))
+        if run_id is not None and _temporary and not store.exists(store.get_run_path(run_id)):
+            _copy_run(run_id, _temporary[0], store)
+    return store
+
+
+def _check_local(spark: SparkSession | None, backend: Any) -> None:
     if spark is None and isinstance(backend, SparkBackend):
         spark = SparkSession.active()
     master = "local" if spark is None else str(spark.conf.get("spark.master", "remote"))
@@ -30,15 +71,32 @@ def temporary_store(spark: SparkSession | None, backend: Any) -> Store:
             f"store is required, because Spark's master is {master!r} and executors cannot see the driver's "
             "disk. Pass store=Store.create(path), with a path that the driver and every executor can reach."
         )
-    with _making_store:
-        return _store_of_process()
+
+
+def _store_of_process() -> Store:
+    if not _temporary:
+        folder = tempfile.mkdtemp(prefix=f"{_NAME}-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        _temporary.append(Store.create(folder))
+    return _temporary[0]
 
 
 @functools.cache
-def _store_of_process() -> Store:
-    folder = tempfile.mkdtemp(prefix="horovod-spark-ext-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+def _lasting_store_at(folder: str) -> Store:
+    atexit.register(catalog.trim, Store.create(folder, max_cached_datasets=0))
     return Store.create(folder)
+
+
+def _copy_run(run_id: str, source: Store, target: Store) -> None:
+    """A fit may name a run that began with no name, and so in the temporary store."""
+    if (run := inventory.find_run(source, run_id)) is None:
+        return
+    paths = [(run.path, target.get_run_path(run_id))]
+    if run.dataset is not None:
+        paths.append((catalog.folder_of(source, run.dataset), catalog.folder_of(target, run.dataset)))
+    for old, new in paths:
+        if source.exists(old):
+            shutil.copytree(urls.localize(old), urls.localize(new), dirs_exist_ok=True)
 
 
 def unique_name(stem: str) -> str:

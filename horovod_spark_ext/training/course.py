@@ -95,6 +95,7 @@ class Course:
             self._limit_to_passes(at.first_row // rows + job.reading.passes)
         self._allgather: Callable[[Any], list[Any]] | None = None
         self.cursor = None if self.is_done else self._cursor_from(origin)
+        self.reading = replace(self.reading, cursor=self.cursor)
         self._pace: Pace | None = None
         if context.rank == 0:
             step_rows = self.reading.batch_size * context.size

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import random
+import re
 import socket
 import time
 import uuid
@@ -25,6 +26,7 @@ RENEWAL_SECONDS = 4.0
 # A lease that stays the same for this long is dead. Watching it needs no agreement between clocks.
 SILENCE_SECONDS = 20.0
 PREFIX = "lease."
+_NAME = re.compile(rf"{re.escape(PREFIX)}[0-9a-f]{{32}}")
 
 
 class InUseError(RuntimeError):
@@ -69,7 +71,7 @@ def hold(store: Store, run_id: str) -> Iterator[None]:
 def _leases(store: Store, run_id: str) -> list[str]:
     folder = store.get_run_path(run_id)
     names = files.children(*store.locate(folder)) if store.saving_runs() else ()
-    return [urls.join(folder, name) for name in names if name.startswith(PREFIX)]
+    return [urls.join(folder, name) for name in names if _NAME.fullmatch(name)]
 
 
 def _live_holder(store: Store, path: str) -> dict[str, Any] | None:

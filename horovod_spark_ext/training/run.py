@@ -6,7 +6,7 @@ import io
 import json
 import secrets
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,7 +22,7 @@ from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 FORMAT_VERSION = 3
 RECORD = "run.json"
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
-_ADDED_IN_VERSION_3 = {"version_2_workers": None}
+_ADDED_IN_VERSION_3 = {"version_2_workers": None, "signature": None, "row_samples": ()}
 
 
 class SupersededError(RuntimeError):
@@ -55,9 +55,12 @@ class Run:
     seed: int
     attempt: int = 0
     first_attempt: int = 1  # Of this fit.
-    dataset: dict[str, str] | None = None  # What staging needs to find this fit's rows again.
+    dataset: dict[str, Any] | None = None  # What staging needs to find this fit's rows again.
     # The workers of the last checkpoint of format version 1 or 2. Such a run keeps its batch and rate.
     version_2_workers: int | None = None
+    signature: dict[str, str] | None = None  # What all the run's fits must share, such as the loss.
+    row_samples: Sequence[dict[str, Any]] = ()  # A `RowSample` for each dataset that they have trained on.
+    is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None
@@ -76,11 +79,11 @@ class Run:
             )
         seed = stored["seed"] if seed is None else seed
         run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
-        run = replace(run, version_2_workers=stored["version_2_workers"])
+        run = replace(run, **{name: stored[name] for name in _ADDED_IN_VERSION_3})
         if stored["finished"]:
             return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
         run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
-        return replace(run, dataset=stored["dataset"]) if run.has_progress() else run
+        return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
 
     def next_attempt(self) -> Run:
         """Shut out the workers of earlier attempts, then choose the checkpoint to go on from."""
@@ -113,6 +116,10 @@ class Run:
         # It is all that a run of format version 1 has.
         plain = self.read(self.checkpoint_name)
         return plain if plain is not None and (not is_checked or _is_whole_archive(plain)) else None
+
+    def has_checkpoint(self) -> bool:
+        """Whether any fit of the run has left one."""
+        return bool(self._series.newest_first()) or self.store.exists(self.path(self.checkpoint_name))
 
     def has_progress(self) -> bool:
         """Whether this fit, and not only an earlier one, has left a checkpoint."""
@@ -221,8 +228,8 @@ class Run:
         if (data := self.read(RECORD)) is None:
             return None
         try:
-            stored: dict[str, Any] = json.loads(data)
-        except ValueError:
+            stored: dict[str, Any] = dict(json.loads(data))
+        except (ValueError, TypeError):
             raise ValueError(
                 f"{urls.redact(self.path(RECORD))} is damaged. Restore it, or choose another run_id."
             ) from None

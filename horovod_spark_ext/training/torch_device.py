@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from horovod_spark_ext.launch.gpus import choose_gpu
+from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.launch.gpus import choose_gpu, require_gpu
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
 
 def device_of(context: WorkerContext, *, use_gpu: bool) -> torch.device:
-    index = choose_gpu(context, torch.cuda.device_count() if use_gpu and torch.cuda.is_available() else 0)
+    """The GPU that this process takes, or the CPU. A fit's worker that was assigned a GPU must use it."""
+    count = torch.cuda.device_count() if use_gpu and torch.cuda.is_available() else 0
+    # A task that scores is no worker. It holds a GPU whether or not it needs one, and may do without.
+    if use_gpu and worker_context.find() is context:
+        require_gpu(context, count, "torch", is_cpu_build=not torch.backends.cuda.is_built())
+    index = choose_gpu(context, count)
     return torch.device("cpu") if index is None else torch.device("cuda", index)

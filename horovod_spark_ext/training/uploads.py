@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 
+from horovod_spark_ext.launch import progress
 from horovod_spark_ext.training.timing import spending
 
 # They bound what a lost worker takes with it, and the memory that waits for the store.
@@ -23,7 +24,10 @@ class _Backlog:
 
     def add(self, write: Callable[[], None], size: int) -> None:
         self._wait_while(self._is_due)
-        self._writes.append((self._executor.submit(self._run, write), size))
+        progress.queue_upload()
+        future = self._executor.submit(self._run, write)
+        future.add_done_callback(lambda _: progress.end_upload())
+        self._writes.append((future, size))
 
     def finish(self) -> None:
         self._wait_while(lambda: True)
@@ -81,7 +85,7 @@ def finishing() -> Iterator[None]:
     """Waits for the writes at the end of the block, whose own error comes first."""
     try:
         yield
-    except Exception:
+    except (Exception, SystemExit):  # Lightning turns SIGTERM into the second.
         with contextlib.suppress(Exception):
             finish()
         raise

@@ -1,0 +1,137 @@
+"""A small record of the rows that a fit trains on, by which a later fit of the run can recognise them."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from data_loaders import Dataset, Transformation, ValidationReader
+
+Hashes = npt.NDArray[np.uint64]
+
+_LEAST_ROWS = 512
+_MOST_ROWS = 4096
+_MOST_BYTES = 16 << 20
+_ROW_GROUPS = 8
+# A new split moves about this many of the sampled rows, so that it is all but certain to be noticed.
+_EXPECTED_MOVES = 8
+# If fewer of the sampled rows recur, the data is new, and those that do recur are coincidences.
+_LEAST_OVERLAP = 0.1
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """Plain data. It holds hashes, and no value of any row.
+
+    Attributes:
+        fit_number: The first of the run's fits that read these rows.
+        digest: Differs if the rows, their files or their split differ, and does not depend on any path.
+        hashes: Those of some training rows, in Base64.
+        columns: The columns that were hashed.
+    """
+
+    fit_number: int
+    digest: str
+    hashes: str
+    columns: list[str]
+
+    @classmethod
+    def of(cls, train: Dataset, val: Dataset | None, columns: Sequence[str], fit_number: int) -> RowSample:
+        """Reads the first rows of a few row groups, spread over the training data."""
+        wanted = 0 if val is None else math.ceil(_EXPECTED_MOVES * train.num_rows / val.num_rows)
+        rows = min(max(wanted, _LEAST_ROWS), _rows_that_fit(train))
+        groups = np.flatnonzero(train._group_rows)
+        groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _ROW_GROUPS)).astype(int)]
+        shapes, sampled = _fixed_shapes(train, columns), []
+        for group in groups:
+            alone = replace(
+                train, _group_rows=train._group_rows * (np.arange(len(train._group_rows)) == group)
+            )
+            sampled.append(_hashed(shapes, alone.head(math.ceil(rows / len(groups))))["hash"])
+        hashes = base64.b64encode(np.concatenate(sampled).astype("<u8").tobytes()).decode()
+        layout = [train.row_group_rows, train._groups.file_sizes.tolist()]
+        digest = hashlib.sha256(json.dumps([layout, hashes]).encode()).hexdigest()
+        return cls(fit_number, digest, hashes, list(columns))
+
+
+def has_moved_rows(samples: Sequence[RowSample], train: Dataset, val: Dataset) -> bool:
+    """Whether rows that earlier fits trained on are now validation rows. It may read both datasets once.
+
+    A row that is also still a training row has not moved: data may hold the same row many times.
+    """
+    samples = [each for each in samples if each.columns == samples[-1].columns]
+    if not samples or not set(samples[0].columns) <= set(train.columns):
+        return False
+    earlier = [np.frombuffer(base64.b64decode(each.hashes), "<u8") for each in samples]
+    found_in = partial(_found_in, wanted=np.unique(np.concatenate(earlier)), columns=samples[0].columns)
+    if not (in_val := found_in(val)):
+        return False
+    in_train = found_in(train)
+    return any(
+        each & (in_val - in_train) and len(each & (in_val | in_train)) >= _LEAST_OVERLAP * len(each)
+        for each in (set(hashes.tolist()) for hashes in earlier)
+    )
+
+
+def _found_in(dataset: Dataset, wanted: Hashes, columns: Sequence[str]) -> set[int]:
+    found: set[int] = set()
+    for hashes in _all_hashes(dataset, columns):
+        found.update(hashes[np.isin(hashes, wanted)].tolist())
+    return found
+
+
+def _all_hashes(dataset: Dataset, columns: Sequence[str]) -> Iterator[Hashes]:
+    hashing = Transformation(batch_fn=partial(_hashed, _fixed_shapes(dataset, columns)))
+    with ValidationReader(dataset, batch_size=_rows_that_fit(dataset), transformation=hashing) as reader:
+        for batch in islice(reader, reader.steps):
+            yield batch._asdict()["hash"]
+
+
+def _rows_that_fit(dataset: Dataset) -> int:
+    row_bytes = max(sum(column.row_bytes for column in dataset.columns.values()), dataset.avg_row_size, 1)
+    return min(_MOST_ROWS, max(1, int(_MOST_BYTES / row_bytes)))
+
+
+def _fixed_shapes(dataset: Dataset, columns: Sequence[str]) -> dict[str, bool]:
+    return {name: None not in dataset.columns[name].shape for name in columns}
+
+
+def _hashed(has_fixed_shape: Mapping[str, bool], batch: Mapping[str, Any]) -> dict[str, Hashes]:
+    """A hash for each row, which is the same whatever rows share its batch."""
+    total: Any = np.uint64(0)
+    for name, is_fixed in has_fixed_shape.items():
+        values = batch[name]
+        if is_fixed and values.dtype.kind in "biuf":
+            words = values.astype(np.float64).reshape(len(values), -1).view(np.uint64)
+            places = np.arange(1, words.shape[1] + 1, dtype=np.uint64)
+            hashes = _mixed(words + places * _ODD).sum(axis=1, dtype=np.uint64)
+        else:
+            digests = (hashlib.blake2b(_cell_bytes(cell), digest_size=8).digest() for cell in values)
+            hashes = np.frombuffer(b"".join(digests), "<u8")
+        total = _mixed(total + hashes)
+    return {"hash": total}
+
+
+def _mixed(words: Hashes) -> Hashes:
+    words = (words ^ (words >> np.uint64(32))) * _ODD
+    words = (words ^ (words >> np.uint64(29))) * _ODD
+    return words ^ (words >> np.uint64(32))
+
+
+def _cell_bytes(cell: Any) -> bytes:
+    if isinstance(cell, np.ndarray) and cell.dtype.kind != "O":
+        return cell.tobytes()
+    if isinstance(cell, np.ndarray | list | tuple):
+        return b"".join(map(_cell_bytes, cell))
+    return cell if isinstance(cell, bytes) else str(cell).encode()
