@@ -9,6 +9,9 @@ import torch
 
 from horovod_spark_ext.collectives.base import Collectives
 
+_HALF_EXPONENT = 15
+_LEAST_EXPONENT = -100  # Below it, the power of two would itself underflow in float32.
+
 
 class GradientAverager:
     """Gives every rank the gradient that one process would get from all their rows.
@@ -17,7 +20,7 @@ class GradientAverager:
     weight decay and momentum leave it alone, as in one process.
 
     Args:
-        half: Send 16-bit floats.
+        half: Send 16-bit floats, scaled so that they neither overflow nor vanish.
         sparse: Parameters known to get sparse gradients. Others are found on their first step.
     """
 
@@ -50,10 +53,12 @@ class GradientAverager:
         dtype = functools.reduce(torch.promote_types, {each.dtype for each in gradients}, torch.float32)
         device = gradients[0].device if gradients else "cpu"
         marks = torch.tensor([*used, flag], dtype=dtype, device=device)
-        # Dividing first keeps a sum of 16-bit floats in range.
-        buffer = torch.cat([*(each.reshape(-1) for each in gradients), marks]).div_(self._collectives.size)
-        buffer = self._collectives.allreduce(buffer.half() if self._half else buffer)
-        *means, marks = buffer.split([*(each.numel() for each in gradients), len(marks)])
+        size, lengths = self._collectives.size, [each.numel() for each in gradients]
+        if self._half and gradients:
+            means, marks = self._means_in_half(gradients, marks)
+        else:
+            buffer = torch.cat([*(each.reshape(-1) for each in gradients), marks]).div_(size)
+            *means, marks = self._collectives.allreduce(buffer).split([*lengths, len(marks)])
         *used_anywhere, flagged = marks.tolist()
         for parameter, gradient, mean, is_used in zip(
             parameters, gradients, means, used_anywhere, strict=True
@@ -63,6 +68,29 @@ class GradientAverager:
             else:
                 parameter.grad = None
         return bool(flagged)
+
+    def _means_in_half(
+        self, gradients: list[torch.Tensor], marks: torch.Tensor
+    ) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """The means, and the sum of the marks.
+
+        A 16-bit float ends at 65,504 and has nothing below 6e-8. So the ranks first agree on a bound for each
+        gradient, and send it divided by the power of two that brings the bound just under 2**15.
+        """
+        size, lengths = self._collectives.size, [each.numel() for each in gradients]
+        buffer = torch.cat([each.reshape(-1) for each in gradients]).to(marks.dtype).div_(size)
+        shares = buffer.split(lengths)
+        largest = torch.stack([each.abs().max() if len(each) else each.sum() for each in shares])
+        bounds, marks = self._collectives.allreduce(torch.cat([largest, marks])).split(
+            [len(largest), len(marks)]
+        )
+        # A bound that is not finite has the exponent 0, and the gradient's infinity or NaN reaches all ranks.
+        exponents = torch.frexp(bounds).exponent.clamp(min=_LEAST_EXPONENT) - _HALF_EXPONENT
+        units = torch.ldexp(torch.ones_like(bounds), exponents)
+        for share, unit in zip(shares, units, strict=True):
+            share.div_(unit)
+        buffer.copy_(self._collectives.allreduce(buffer.half()))
+        return [share.mul_(unit) for share, unit in zip(shares, units, strict=True)], marks
 
     def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
         own = [None if each.grad is None else _entries(each.grad) for each in parameters]

@@ -85,10 +85,9 @@ class OverlappingAverager(GradientAverager):
         parameters: Sequence[torch.Tensor],
         passes: int,
         *,
-        half: bool,
         sparse: Sequence[torch.Tensor],
     ) -> None:
-        super().__init__(collectives, half=half, sparse=sparse)
+        super().__init__(collectives, sparse=sparse)
         self._passes = passes
         self._own: list[torch.Tensor] = []
         self._arrivals: Counter[int] = Counter()
@@ -121,9 +120,7 @@ class OverlappingAverager(GradientAverager):
         self._optimizer = hvd.DistributedOptimizer(
             torch.optim.SGD([{"params": self._own}], lr=0),
             named_parameters=[(f"gradient.{index}", each) for index, each in enumerate(self._own)],
-            compression=hvd.Compression.fp16 if self._half else hvd.Compression.none,
             backward_passes_per_step=self._passes,
-            gradient_predivide_factor=self._collectives.size if self._half else 1.0,
         )
 
     def _synchronize(self, flag: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,18 @@ with extras.needing("torch"):
 
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch.evaluator import TorchEvaluator
-from horovod_spark_ext.torch.tally import metric_groups
+from horovod_spark_ext.torch.step_arguments import unread_arguments
 from horovod_spark_ext.torch.trainer import TorchTrainer
 from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.torch_shared.losses import is_sum
+from horovod_spark_ext.torch_shared.objective import per_label
+from horovod_spark_ext.torch_shared.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator, ModuleModel
+from horovod_spark_ext.torch_shared.tally import metric_groups
+from horovod_spark_ext.torch_shared.worker import from_bytes
+from horovod_spark_ext.training.course import state_in
 from horovod_spark_ext.training.job import Job
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -57,16 +65,61 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         super()._check_params()
         self._check_plain_module()
         metric_groups(self.getMetrics(), self.getLabelCols())
-        if self.getMixedPrecision() and self.getTrainMinibatchFn() is not None:
+        if self.getCallbacks():
+            raise ValueError(
+                "TorchEstimator runs no callbacks. Give the same model, optimizer, loss and callbacks to "
+                "horovod_spark_ext.lightning.LightningEstimator, or leave callbacks out."
+            )
+        if not self._schedulers():
+            check_unscheduled(
+                self.getOptimizer(),
+                "Step it in a train_minibatch_fn, or return it from configure_optimizers of a "
+                "LightningModule and use LightningEstimator.",
+            )
+        if self.getTrainMinibatchFn() is not None:
+            self._check_own_step()
+
+    def _check_own_step(self) -> None:
+        """Refuse the settings that only the user's step could apply, if it does not."""
+        if self.getMixedPrecision():
             raise ValueError(
                 "mixed_precision cannot be applied to a train_minibatch_fn, which runs forward and backward "
                 "itself. Use torch.autocast in the function, and leave mixed_precision out."
             )
+        unread = unread_arguments(self.getTrainMinibatchFn())
+        if self.getSampleWeightCol() is not None and "sample_weights" in unread:
+            raise ValueError(
+                "sample_weight_col would not weight the training, since train_minibatch_fn never reads its "
+                "sample_weights. Call loss_fn(outputs, labels, sample_weights), or leave the column out."
+            )
+        if self.getBackwardPassesPerStep() > 1 and {"backward_passes_per_step", "batch_idx"} <= unread:
+            raise ValueError(
+                "backward_passes_per_step would have no effect, since train_minibatch_fn makes the updates "
+                "and reads neither that argument nor batch_idx. Accumulate in the function, or leave it out."
+            )
 
-    def _without_effect(self) -> dict[str, str]:
-        return super()._without_effect() | {
-            "callbacks": "LightningEstimator runs callbacks for a plain module"
-        }
+    def _schedulers(self) -> list[Any]:
+        """Those that the user's step holds, and so can step."""
+        function = self.getTrainMinibatchFn()
+        return [] if function is None else schedulers_in(function, self.getOptimizer(), self._module())
+
+    def _losses(self) -> list[Any]:
+        """One for each label, or none if only a worker can make them."""
+        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+
+    def _sums_loss(self) -> bool:
+        return bool(self._losses()) and all(map(is_sum, self._losses()))
+
+    def _learning_rate(self) -> float | None:
+        return learning_rate(self.getOptimizer())
+
+    def _run_signature(self) -> dict[str, str]:
+        losses = self._losses() or self.getLossConstructors() or ()
+        own = {"loss": ", ".join(map(loss_kind, losses))} | layer_signature(self._module())
+        return super()._run_signature() | own
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        return state_in(from_bytes(checkpoint)) or {}
 
     def _worker_modules(self) -> list[str]:
         # An optimizer imports the second on its first use.
@@ -75,7 +128,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _trainer(self, job: Job, sample: Sample | None) -> TorchTrainer:
         parts = {name: self.getOrDefault(name) for name in ("model", "optimizer", "train_minibatch_fn")}
         metrics = metric_groups(self.getMetrics(), job.label_cols)
-        bundle = Bundle.of({**parts, **self._loss_params(), "metrics": metrics})
+        bundle = Bundle.of(
+            {**parts, **self._loss_params(), "metrics": metrics, "schedulers": self._schedulers()}
+        )
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         if sample is not None and self.getTrainMinibatchFn() is None:
             self._try_plain_module(bundle.open(), inputs, sample)

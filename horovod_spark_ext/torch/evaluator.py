@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.tally import Tally
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
+from horovod_spark_ext.torch_shared.monitors import SampleWeightMonitor
 from horovod_spark_ext.torch_shared.objective import Objective, Targets
+from horovod_spark_ext.torch_shared.tally import Tally
 from horovod_spark_ext.torch_shared.worker import Worker, start_worker
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.data_module import open_feeds
@@ -36,7 +37,7 @@ class TorchEvaluator:
             with open_feeds(job, reading, PetastormDataModule) as (_, val):
                 assert val is not None
                 objective.settle(objective.columns(val.peek(), device))
-                tally = Tally(parts["metrics"], self.targets.columns, device)
+                tally = Tally(parts["metrics"], self.targets.columns, device, worker.context.size)
                 return Outcome(None, validate(worker, objective, tally, val))
 
 
@@ -48,9 +49,14 @@ def validate(
     forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
 ) -> dict[str, float]:
     """The loss and the metrics over all ranks. ``forward`` makes the call of the module."""
+    weights = SampleWeightMonitor(objective.targets.weight_column)
     with evaluating(objective.module), torch.no_grad():
         for item in val:
             batch = objective.columns(item, worker.device)
-            outputs, labels, loss = objective.evaluate(batch, forward)
-            tally.add(loss, outputs, labels, 0 if val.on_filler else objective.rows_in(batch))
-    return tally.finish(worker.collectives)
+            result = objective.evaluate(batch, forward)
+            tally.add(
+                result.terms, result.outputs, result.labels, 0 if val.on_filler else objective.rows_in(batch)
+            )
+            weights.add(None if val.on_filler else result.weights)
+        weights.check(worker.collectives)
+        return tally.finish(worker.collectives)

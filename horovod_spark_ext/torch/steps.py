@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from horovod_spark_ext.torch_shared.inputs import Batch
-from horovod_spark_ext.torch_shared.objective import Objective
+from horovod_spark_ext.torch_shared.objective import Evaluation, Objective
 from horovod_spark_ext.torch_shared.optimizers import parameters_of
 from horovod_spark_ext.torch_shared.precision import Precision
 from horovod_spark_ext.torch_shared.worker import Worker
-
-Result = tuple[list[torch.Tensor], list[torch.Tensor], Any]
+from horovod_spark_ext.training.weighting import Term, Weighting
 
 
 class Steps:
@@ -27,22 +27,25 @@ class Steps:
         self._worker, self._objective, self._optimizer = worker, objective, optimizer
         self._averager = worker.averager(objective.module, self._trained() if self._is_regular else ())
         self._passes = worker.job.backward_passes_per_step
+        self._weighting = Weighting.of(worker.job, worker.collectives)
         self._is_pending = False
         self.precision = Precision(worker.job.mixed_precision, worker.device)
         self.undo = ExitStack()
 
-    def train(self, batch: Batch, index: int) -> Result:
-        """Returns the outputs, the labels and the loss."""
-        outputs, labels, loss = self._objective.evaluate(batch, self.precision.forward)
-        self.precision.backward(loss if self._passes == 1 else loss / self._passes)
-        self._is_pending = True
-        if (index + 1) % self._passes == 0:
-            self._update()
-        return outputs, labels, loss
+    def train(self, batch: Batch, index: int, steps: range) -> Evaluation:
+        """Train on the batch at ``index``, one of the ``steps`` that this worker runs in the epoch."""
+        result = self._objective.evaluate(batch, self.precision.forward, self._weighting)
+        start = index - index % self._passes
+        group = range(max(start, steps.start), min(start + self._passes, steps.stop))
+        self.precision.backward(result.loss if len(group) == 1 else result.loss / len(group))
+        if index == group[-1]:
+            self._average()
+            self.precision.step(self._optimizer)
+            self._optimizer.zero_grad()
+        return result
 
     def end_epoch(self) -> None:
-        if self._is_pending:
-            self._update()
+        """Apply gradients that still wait for an update. Only a user's step leaves any."""
 
     def unapplied(self) -> list[torch.Tensor | None] | None:
         """This rank's gradients that wait for an update. Between updates, only a user's step leaves any."""
@@ -60,12 +63,6 @@ class Steps:
     def _trained(self) -> list[torch.Tensor]:
         return [each for each in parameters_of(self._optimizer) if each.requires_grad]
 
-    def _update(self) -> None:
-        self._average()
-        self.precision.step(self._optimizer)
-        self._optimizer.zero_grad()
-        self._is_pending = False
-
 
 class CustomSteps(Steps):
     """The function calls ``optimizer.step()``, which first averages the gradients.
@@ -81,22 +78,30 @@ class CustomSteps(Steps):
         super().__init__(worker, objective, optimizer)
         self._function = function
         self._is_averaged = False
+        self._row_factor = 1.0
         self.undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
         self.undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
         for parameter in self._trained():
             self.undo.callback(parameter.register_post_accumulate_grad_hook(self._after_backward).remove)
+            if self._weighting.rows_may_differ:
+                self.undo.callback(parameter.register_hook(self._weighted).remove)  # type: ignore[no-untyped-call]
         for name, method in (("synchronize", self._average), ("skip_synchronize", self._skipping)):
             setattr(optimizer, name, method)
             self.undo.callback(delattr, optimizer, name)
 
-    def train(self, batch: Batch, index: int) -> Result:
-        objective = self._objective
+    def train(self, batch: Batch, index: int, steps: range) -> Evaluation:
+        objective, rows = self._objective, self._objective.rows_in(batch)
         inputs, labels, weights = objective.prepare(batch)
+        # The function may add to the loss, or compute its own. So every gradient is weighted as that of a
+        # mean over rows, and loss_fn applies only what its terms need beyond that.
+        factors = objective.factors(labels, rows, self._weighting, self._worker.device)
+        self._row_factor = float(factors.rows) if self._weighting.rows_may_differ else 1.0
+        divisor = self._row_factor or 1.0
         result = self._function(
             objective.module,
             self._optimizer,
             objective.align,
-            objective.loss,
+            partial(objective.loss, factors=[each / divisor for each in factors.terms]),
             inputs,
             labels,
             weights,
@@ -107,7 +112,9 @@ class CustomSteps(Steps):
             raise ValueError(
                 f"train_minibatch_fn must return (outputs, loss), but gave {type(result).__name__}."
             )
-        return (*objective.align(result[0], labels), result[1])
+        loss = torch.as_tensor(result[1]).detach().double().mean()
+        outputs, labels = objective.align(result[0], labels)
+        return Evaluation(outputs, labels, loss * self._row_factor, [Term(loss, rows)], weights)
 
     def end_epoch(self) -> None:
         # A function may leave each update to the next batch, and so the last one to us.
@@ -125,6 +132,9 @@ class CustomSteps(Steps):
         self._is_averaged = True
         yield
 
+    def _weighted(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient if gradient is None or self._row_factor == 1 else gradient * self._row_factor
+
     def _after_backward(self, parameter: torch.Tensor) -> None:
         self._is_pending, self._is_averaged = True, False
 
@@ -135,7 +145,7 @@ class CustomSteps(Steps):
 
         def averaged() -> torch.Tensor:
             # A line search reads the loss too, and must take the same path on every rank.
-            loss = torch.as_tensor(closure()).detach().clone()
+            loss = torch.as_tensor(closure()).detach() * self._row_factor
             self._average()
             return self._worker.collectives.allreduce(loss) / self._worker.context.size  # type: ignore[no-any-return]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,13 +11,16 @@ import torch
 
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.evaluator import validate
+from horovod_spark_ext.torch.rates import Rates
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
-from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch_shared import rank_state
 from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Inputs
+from horovod_spark_ext.torch_shared.inputs import Batch, Inputs
+from horovod_spark_ext.torch_shared.layer_modes import frozen_layers, start_training, tolerating_one_row
+from horovod_spark_ext.torch_shared.monitors import LossMonitor, SampleWeightMonitor
 from horovod_spark_ext.torch_shared.objective import Objective, Targets
-from horovod_spark_ext.torch_shared.optimizers import check_same_kind, scale_learning_rates
+from horovod_spark_ext.torch_shared.optimizers import check_same_kind
+from horovod_spark_ext.torch_shared.tally import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch_shared.transfer import sent_ahead
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
 from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
@@ -44,8 +48,13 @@ class _Fit:
         self._objective = Objective.of(parts, inputs, targets, worker.device)
         self._objective.move_to(worker.device)
         self._tally = Tally(parts["metrics"], targets.columns, worker.device)
+        self._val_tally = Tally(parts["metrics"], targets.columns, worker.device, worker.context.size)
+        self._frozen = frozen_layers(self._module)
+        self._rates = Rates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
         self._saved = worker.read_checkpoint()
         self._course = Course(worker.job, worker.context, state_in(self._saved))
+        self._course.connect(worker.collectives.allgather_object)
+        self._sample_weights = SampleWeightMonitor(targets.weight_column, self._course)
         self._own_state: bytes | None = self._course.own_part((self._saved or {}).get(rank_state.RANKS_KEY))
 
     def run(self) -> Outcome | None:
@@ -58,7 +67,8 @@ class _Fit:
             self._restore()
             steps = self._steps()
             steps.precision.load_state_dict(scaler)
-            with steps.undo:
+            self._losses = LossMonitor(self._module, [self._optimizer])
+            with steps.undo, self._losses.explaining_errors(course):
                 while not course.is_done:
                     self._epoch(steps, train, val)
         return self._outcome() if worker.context.rank == 0 else None
@@ -81,9 +91,16 @@ class _Fit:
         self._optimizer.load_state_dict(
             self._saved["optimizer"] if self._saved else self._optimizer.state_dict()
         )
+        if self._saved:
+            # A checkpoint of format version 2 does not say which rate its fit was given. The user's step may
+            # have changed that since, so its own fit goes on with the rate that it has.
+            is_same_fit = self._saved[STATE_KEY]["fit_number"] == self._worker.job.run.fit_number
+            may_differ = is_same_fit and self._parts["train_minibatch_fn"] is not None
+            self._rates.resume(self._saved.get("rates"), self._course.lr_factor, keeps_unknown=may_differ)
+        else:
+            self._rates.start()
         self._saved = None
         self._optimizer.zero_grad()
-        scale_learning_rates(self._course.lr_factor, [self._optimizer])
         self._worker.share([*self._module.parameters(), *self._module.buffers()])
 
     def _steps(self) -> Steps:
@@ -99,26 +116,42 @@ class _Fit:
             self._tally.load(own["tally"])
             steps.take_up(own["steps"])
             self._own_state = None
-        self._module.train()
+        start_training(self._module, self._frozen)
+        self._losses.begin_epoch()
         last_step = course.epoch_steps
-        train.steps = last_step - course.step
+        own_steps = range(course.step, last_step)
+        train.steps = len(own_steps)
         for index, item in enumerate(train, course.step):
-            batch = self._objective.columns(item, worker.device)
-            outputs, labels, loss = steps.train(batch, index)
-            self._tally.add(loss, outputs, labels, self._objective.rows_in(batch))
-            course.report_step(index + 1, last_step, self._tally.loss)
+            self._step(steps, self._objective.columns(item, worker.device), index, own_steps)
+            course.report_step(index + 1, last_step, self._losses.mean)
             if course.is_checkpoint_due(index + 1):
+                self._check(index + 1)
                 course.pause(index + 1)
                 own = {"tally": self._tally.state(), "steps": steps.unapplied()}
                 self._save(steps, {rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
         steps.end_epoch()
+        self._check(last_step)
         metrics = self._tally.finish(worker.collectives)
         worker.share(self._module.buffers())
         if val is not None:
-            validated = validate(worker, self._objective, self._tally, val, steps.precision.forward)
+            validated = validate(worker, self._objective, self._val_tally, val, steps.precision.forward)
             metrics |= {VALIDATION_PREFIX + name: each for name, each in validated.items()}
         course.end_epoch(last_step, metrics)
         self._save(steps, {})
+
+    def _step(self, steps: Steps, batch: Batch, index: int, own_steps: range) -> None:
+        rows = self._objective.rows_in(batch)
+        is_short = rows == 1 < self._course.reading.batch_size
+        with tolerating_one_row(self._module) if is_short else nullcontext():
+            result = steps.train(batch, index, own_steps)
+        self._losses.add(result.loss, index + 1)
+        self._sample_weights.add(result.weights)
+        self._tally.add(result.terms, result.outputs, result.labels, rows)
+
+    def _check(self, step: int) -> None:
+        """Runs before every checkpoint, so that a bad one never replaces a good one."""
+        self._sample_weights.check(self._worker.collectives, step)
+        self._losses.check(self._course, self._worker.collectives, step)
 
     @spending("checkpoints")
     def _save(self, steps: Steps, extras: dict[str, Any]) -> None:
@@ -128,13 +161,14 @@ class _Fit:
                 "model": self._module.state_dict(),
                 "optimizer": self._optimizer.state_dict(),
                 "optimizer_class": type(self._optimizer).__name__,
+                "rates": self._rates.state_dict(),
                 "scaler": steps.precision.state_dict(),
                 STATE_KEY: self._course.state(),
             }
             run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._course.step)
 
     def _outcome(self) -> Outcome:
-        scale_learning_rates(1 / self._worker.job.lr_scale, [self._optimizer])
+        self._rates.unscale()
         self._module.cpu().eval()
         self._optimizer.load_state_dict(self._optimizer.state_dict())
         epochs = self._course.epoch_metrics

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,9 +15,17 @@ from typing_extensions import Self
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.torch_shared.casts import cast, float_type
 from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, evaluating, infer_inputs, resized
+from horovod_spark_ext.torch_shared.losses import (
+    Loss,
+    counts_labels,
+    is_sum,
+    label_count,
+    reduction_of,
+    scaled,
+    unreduced,
+)
 from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
-
-Loss = Callable[..., torch.Tensor]
+from horovod_spark_ext.training.weighting import Term, Weighting
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,29 @@ class Targets:
     shapes: Sequence[Sequence[int] | None] | None = None
     weight_column: str | None = None
     takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
+
+
+class Factors(NamedTuple):
+    """What a rank multiplies by in a training step: each label's loss, and any other mean over its rows."""
+
+    terms: list[Any]
+    rows: Any
+
+
+class Evaluation(NamedTuple):
+    """What a batch gave.
+
+    Attributes:
+        loss: What to call ``backward`` on. With a weighting, its mean over ranks is the step's loss.
+        terms: The parts of this rank's own loss, for ``WholeLoss``.
+        weights: The sample weights.
+    """
+
+    outputs: list[torch.Tensor]
+    labels: list[torch.Tensor]
+    loss: torch.Tensor
+    terms: list[Term]
+    weights: torch.Tensor | None
 
 
 def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
@@ -66,7 +96,10 @@ def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, devic
 
 
 class Objective:
-    """Call ``settle`` with a first batch, then ``prepare`` and the rest on each."""
+    """Call ``settle`` with a first batch, then ``prepare`` and the rest on each.
+
+    Saved models hold pickles of this class, so its attributes must keep their names.
+    """
 
     def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
         self.module, self.inputs, self.targets = module, inputs, targets
@@ -74,7 +107,7 @@ class Objective:
         labels = targets.columns
         self._losses: list[Loss] = per_label("loss", losses, labels)
         self._weights = per_label("loss_weights", targets.weights or 1 / len(labels), labels)
-        self._row_losses = [_unreduced(loss) for loss in self._losses] if targets.weight_column else []
+        self._row_losses = [unreduced(loss) for loss in self._losses] if targets.weight_column else []
         self._floats = float_type(module)
         self._classes: set[str] = set()  # Labels that their loss takes as integers.
 
@@ -138,32 +171,90 @@ class Objective:
             for label, output, shape in zip(as_list(labels), outputs[: len(shapes)], shapes, strict=True)
         ]
 
-    def loss(self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None = None) -> Any:
-        terms = [
-            factor * self._one_loss(index, outputs[index], labels[index], weights)
-            for index, factor in enumerate(self._weights)
-        ]
-        return sum(terms[1:], terms[0])
+    def factors(
+        self, labels: Sequence[Any], rows: int, weighting: Weighting, device: torch.device
+    ) -> Factors:
+        """This rank's factors for a training step. Every rank must call it, since it may send a message."""
+        is_counted = weighting.collectives.size > 1 and any(map(counts_labels, self._losses))
+        factors: list[Any] = [1] * (len(self._losses) + 1)
+        if is_counted or weighting.rows_may_differ:
+            own_rows = torch.full((), rows, dtype=torch.float64, device=device)
+            counts = [label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
+            counts = [own_rows if count is None else count for count in counts]
+            factors = list(weighting.factors(torch.stack([*counts, own_rows])))
+        for index, loss in enumerate(self._losses):
+            if is_sum(loss):
+                # The runs that average sums over ranks also took the mean of a sum with sample weights.
+                is_mean = weighting.averages_sums and self.targets.weight_column
+                factors[index] = weighting.sum_factor / (labels[index].numel() if is_mean else 1)
+        return Factors(factors[:-1], factors[-1])
+
+    def loss(
+        self,
+        outputs: Sequence[Any],
+        labels: Sequence[Any],
+        weights: torch.Tensor | None = None,
+        *,
+        factors: Sequence[Any] | None = None,
+    ) -> Any:
+        return _total(self._terms(outputs, labels, weights, rows=1), factors)
 
     def evaluate(
-        self, batch: Batch, forward: Callable[[Callable[[], Any]], Any] = lambda call: call()
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.Tensor]:
-        """The outputs, the labels and the loss. ``forward`` makes the call of the module."""
+        self,
+        batch: Batch,
+        forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+        weighting: Weighting | None = None,
+    ) -> Evaluation:
+        """Run a batch. ``forward`` makes the call of the module, and a training step has a ``weighting``."""
         inputs, labels, weights = self.prepare(batch)
+        rows, factors = self.rows_in(batch), None
+        if weighting is not None:
+            factors = self.factors(labels, rows, weighting, _device_of(batch)).terms
         outputs, labels = self.align(forward(lambda: self.inputs.call(self.module, inputs)), labels)
-        return outputs, labels, self.loss(outputs, labels, weights)
+        terms = self._terms(outputs, labels, weights, rows)
+        detached = [Term(value.detach().double(), count) for value, count in terms]
+        return Evaluation(outputs, labels, _total(terms, factors), detached, weights)
 
-    def _one_loss(self, index: int, output: Any, label: Any, weights: torch.Tensor | None) -> torch.Tensor:
-        if weights is None:
-            loss = self._losses[index](output, label)
-            return loss.mean() if loss.ndim else loss
-        rows = self._row_losses[index](output, label)
-        if rows.numel() % len(weights):
-            raise ValueError(
-                f"With sample_weight_col a loss must give a value for each row, and {self._losses[index]!r} "
-                f"gave {rows.numel()} for {len(weights)} rows. Let it take reduction='none'."
-            )
-        return (rows.reshape(len(weights), -1).mean(dim=1) * weights).mean()
+    def _terms(
+        self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
+    ) -> list[Term]:
+        terms = []
+        for index, loss in enumerate(self._losses):
+            output, count = outputs[index], label_count(loss, labels[index])
+            try:
+                value = self._one_loss(index, output, labels[index], weights, count)
+            except RuntimeError:
+                # BCELoss raises on NaN, which is divergence and must be reported as that.
+                if not torch.is_tensor(output) or not output.isnan().any():
+                    raise
+                value = output.sum()
+            counted = None if is_sum(loss) else rows if count is None else count
+            terms.append(Term(scaled(value, self._weights[index]), counted))
+        return terms
+
+    def _one_loss(
+        self, index: int, output: Any, label: Any, weights: torch.Tensor | None, count: torch.Tensor | None
+    ) -> torch.Tensor:
+        loss = self._losses[index]
+        if weights is not None:
+            values = self._row_losses[index](output, label)
+            if values.numel() % len(weights):
+                raise ValueError(
+                    f"With sample_weight_col a loss must give a value for each row, and {loss!r} gave "
+                    f"{values.numel()} for {len(weights)} rows. Let it take reduction='none'."
+                )
+            values = values.reshape(len(weights), -1) * weights[:, None]
+        elif count is not None:
+            # The loss's own mean is NaN where nothing counts, which may befall one rank's share of a batch.
+            values = unreduced(loss)(output, label)
+        else:
+            values = loss(output, label)
+            return values.mean() if values.ndim else values
+        total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
+        if count is not None:
+            return total / count.masked_fill(count == 0, 1).to(total.dtype)
+        divisors = {"sum": 1, "batchmean": len(values)}
+        return total / divisors.get(reduction_of(loss), values.numel())
 
     def _outputs(self, outputs: Any) -> list[torch.Tensor]:
         found = as_list(outputs, self.targets.columns)
@@ -235,14 +326,11 @@ def _like(label: Any, output: Any) -> Any:
     return label.reshape(output.shape) if is_alike else label
 
 
-def _unreduced(loss: Loss) -> Loss:
-    """The loss of each value, from an ``nn.*Loss``, a functional one, or one that never reduces."""
-    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-        twin: Any = copy.copy(loss)
-        twin.reduction = "none"
-        return twin  # type: ignore[no-any-return]
-    try:
-        inspect.signature(getattr(loss, "forward", loss)).bind(None, None, reduction="none")
-    except (TypeError, ValueError):
-        return loss
-    return lambda output, label: loss(output, label, reduction="none")
+def _total(terms: Sequence[Term], factors: Sequence[Any] | None) -> torch.Tensor:
+    factors = factors or [1] * len(terms)
+    values = [scaled(term.value, factor) for term, factor in zip(terms, factors, strict=True)]
+    return sum(values[1:], values[0])
+
+
+def _device_of(batch: Batch) -> torch.device:
+    return next((each.device for each in batch.values() if torch.is_tensor(each)), torch.device("cpu"))

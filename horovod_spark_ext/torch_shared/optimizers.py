@@ -1,17 +1,28 @@
-"""Checks optimizers, and scales their learning rates."""
+"""Checks optimizers, and decides their learning rates and other settings."""
 
 from __future__ import annotations
 
+import copy
+import gc
+import io
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from horovod_spark_ext.torch_shared import bundle
 
 # Schedulers keep their own rates beside the current one, in the groups and in their state.
-_GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
-_SCHEDULER_RATES = ("base_lrs", "max_lrs", "_last_lr")
+_GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
+_SCHEDULER_RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "eta_min", "default_min_lr", "eps")
+# An optimizer lays out its state by these, and cannot go on with a state that was made without them.
+_STATE_LAYOUT = ("amsgrad", "centered", "momentum", "fused", "capturable")
+
+Settings = list[dict[str, Any]]
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -37,6 +48,112 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
             f"{type(module).__name__} that is trained, so nothing would be learnt. Build it from that "
             "model's parameters()."
         )
+
+
+def schedulers_in(holder: Any, optimizer: Optimizer, module: nn.Module) -> list[LRScheduler]:
+    """The optimizer's outermost schedulers that travel to a worker with ``holder``, such as a function."""
+    finder = _SchedulerFinder(module)
+    finder.dump(holder)
+    found = [each for each in finder.found if getattr(each, "optimizer", None) is optimizer]
+    inner = {id(each) for outer in found for each in getattr(outer, "_schedulers", ())}
+    return [each for each in found if id(each) not in inner]
+
+
+def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
+    """Refuse an optimizer that has a scheduler. Call it on the driver, where nothing would step that."""
+    # A scheduler replaces the optimizer's step. Only ReduceLROnPlateau leaves no trace on the optimizer.
+    is_attached = hasattr(optimizer.step, "_wrapped_by_lr_sched") or any(
+        "patience" in attributes and attributes.get("optimizer") is optimizer
+        for referrer in gc.get_referrers(optimizer)
+        for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
+        if type(attributes) is dict
+    )
+    # A saved estimator has lost the scheduler, and may be left with the first rate of a warm-up.
+    is_stuck = all(group.get("initial_lr") and not group["lr"] for group in optimizer.param_groups)
+    if is_attached or is_stuck:
+        raise ValueError(
+            f"A learning rate scheduler is attached to the {type(optimizer).__name__} optimizer, and nothing "
+            f"would step it, so the rate would stay at {learning_rate(optimizer)}. {remedy} For a constant "
+            "rate, build a new optimizer and no scheduler."
+        )
+
+
+class _SchedulerFinder(bundle.Pickler):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(io.BytesIO(), module)
+        self.found: list[LRScheduler] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, LRScheduler):
+            self.found.append(obj)
+        # An optimizer's state may be large, and holds no scheduler.
+        return (tuple, ()) if isinstance(obj, Optimizer) else super().reducer_override(obj)
+
+
+def learning_rate(optimizer: Any) -> float | None:
+    """The first group's rate, or None if the optimizer has none."""
+    rate = next(iter(getattr(optimizer, "param_groups", ())), {}).get("lr")
+    return None if rate is None else float(rate)
+
+
+def settings_of(optimizer: Optimizer, lr_scale: float = 1) -> Settings:
+    """Each group's rate, momentum and so on, with the rates as they were before ``lr_scale``."""
+    return [
+        {
+            name: value / lr_scale if name in _GROUP_RATES and value is not None else copy.deepcopy(value)
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def apply_new_settings(
+    optimizer: Optimizer, given: Settings, earlier: Settings, lr_scale: float, *, resets_rates: bool = False
+) -> bool:
+    """Let what the user has changed since the run's last fit win over a checkpoint that has been loaded.
+
+    The rest keeps the checkpoint's values, which a scheduler or the optimizer itself may have moved on.
+
+    Args:
+        optimizer: It has the checkpoint's state, with the rates scaled for this fit.
+        given: The ``settings_of`` the optimizer as this fit got it.
+        earlier: The same of the fit that wrote the checkpoint.
+        lr_scale: What this fit multiplies the user's rates by.
+        resets_rates: Whether the rates count as changed in any case.
+
+    Returns:
+        Whether a rate has changed. Every group then has its given rate, and schedulers must start afresh.
+    """
+    changes = [
+        [name for name in new if not is_same_setting(new[name], old.get(name, new[name]))]
+        for new, old in zip(given, earlier, strict=True)
+    ]
+    has_new_rate = resets_rates or any(name in _GROUP_RATES for names in changes for name in names)
+    for group, new, names in zip(optimizer.param_groups, given, changes, strict=True):
+        if any(name in _STATE_LAYOUT and new[name] and not group.get(name) for name in names):
+            for parameter in group["params"]:
+                optimizer.state.pop(parameter, None)
+        group.update({name: copy.deepcopy(new[name]) for name in names})
+        for name in _GROUP_RATES if has_new_rate else ():
+            if name in new:
+                group[name] = new[name] and new[name] * lr_scale
+            else:
+                group.pop(name, None)
+    return has_new_rate
+
+
+def is_same_setting(one: Any, other: Any) -> bool:
+    """Whether two settings of an optimizer or a scheduler are equal, one of them from a checkpoint."""
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(is_same_setting(one[key], other[key]) for key in one)
+    one, other = (each.tolist() if hasattr(each, "tolist") else each for each in (one, other))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same_setting, one, other))
+    if isinstance(one, int | float) and isinstance(other, int | float):
+        return math.isclose(one, other, rel_tol=1e-6)  # A rate may have been scaled and unscaled.
+    # Objects of other types are copies, which need not equal their originals.
+    return type(one) is type(other) and (not isinstance(one, str) or one == other)
 
 
 def check_same_kind(optimizer: Optimizer, checkpoint: Mapping[str, Any], run_id: str) -> None:
@@ -69,7 +186,11 @@ def scale_learning_rates(
 
 
 def _scaled(state: dict[str, Any], factor: float) -> dict[str, Any]:
-    scaled = {name: [rate * factor for rate in state[name]] for name in _SCHEDULER_RATES if name in state}
+    scaled: dict[str, Any] = {
+        name: [each * factor for each in rates] if isinstance(rates, list | tuple) else rates * factor
+        for name in _SCHEDULER_RATES
+        if (rates := state.get(name)) is not None
+    }
     if "_schedulers" in state:
         scaled["_schedulers"] = [_scaled(inner, factor) for inner in state["_schedulers"]]
     return state | scaled

@@ -39,10 +39,11 @@ class Worker:
         # Horovod fuses gradients as they happen to arrive, and a process's first update goes the plain way.
         # A CPU must resume bit for bit, and only a mean of two whole floats is the same whatever the way.
         size = self.context.size
-        may_overlap = size > 1 if self.device.type == "cuda" else size == 2 and not half
+        # Horovod's own compression does not scale, and so overflows.
+        may_overlap = not half and (size > 1 if self.device.type == "cuda" else size == 2)
         if regular and may_overlap and isinstance(self.collectives, HorovodCollectives):
             passes = self.job.backward_passes_per_step
-            return OverlappingAverager(self.collectives, regular, passes, half=half, sparse=sparse)
+            return OverlappingAverager(self.collectives, regular, passes, sparse=sparse)
         return GradientAverager(self.collectives, half=half, sparse=sparse)
 
     def share(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -8,8 +8,9 @@ the values may be torch's or TensorFlow's tensors, and stay on their device or i
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,22 +31,28 @@ class Weighting:
         rows_may_differ: Whether ranks can have unequal rows in a step. It is the same on every rank. If it is
             false, a mean over rows has the factor 1, and needs no message.
         averages_sums: Whether a summed loss counts as a mean over rows, as in runs that began that way.
+        lr_scale: What the learning rate has been multiplied by.
     """
 
     collectives: Collectives
     rows_may_differ: bool
     averages_sums: bool = False
+    lr_scale: int = 1
 
     @classmethod
     def of(cls, job: Job, collectives: Collectives) -> Self:
         # Our readers fill every batch of an endless stream, also after a transformation that drops rows.
         is_uneven = job.reading.passes is not None or job.has_custom_batches
-        return cls(collectives, collectives.size > 1 and is_uneven, job.averages_sums)
+        return cls(collectives, collectives.size > 1 and is_uneven, job.averages_sums, job.lr_scale)
 
     @property
-    def sum_factor(self) -> int:
-        """The factor of a loss that is a sum. It needs no message."""
-        return 1 if self.averages_sums else self.collectives.size
+    def sum_factor(self) -> float:
+        """The factor of a loss that is a sum. It needs no message.
+
+        A sum grows with the batch, so its rate must not grow too. The driver has scaled the rate only if it
+        could not see the sum, or if another loss is a mean. That is undone here.
+        """
+        return 1 if self.averages_sums else self.collectives.size / self.lr_scale
 
     def factors(self, counts: Any) -> Any:
         """The factor for each of this rank's ``counts``, a floating tensor. Every rank must call it.
@@ -76,11 +83,19 @@ class WholeLoss:
 
     def add(self, terms: Sequence[Term]) -> None:
         """Count one batch. Leave out a batch that only keeps this rank in step."""
-        before = self._terms or [(0, 0)] * len(terms)
-        self._terms = [
-            (total + value, None) if count is None else (total + value * count, counted + count)
-            for (total, counted), (value, count) in zip(before, terms, strict=True)
-        ]
+        self._terms += [(0, None)] * (len(terms) - len(self._terms))
+        for index, (value, count) in enumerate(terms):
+            total, counted = self._terms[index]
+            if count is None:
+                self._terms[index] = total + value, None
+            else:
+                self._terms[index] = total + value * count, count if counted is None else counted + count
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"terms": list(self._terms)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._terms = list(state["terms"])
 
     def finish(self, collectives: Collectives) -> float:
         """The loss, the same on every rank, or NaN if nothing was counted. Counting then starts afresh."""
@@ -88,7 +103,7 @@ class WholeLoss:
         self._terms = []
         ranks = [terms for terms in collectives.allgather_object(own) if terms]
         values = []
-        for shares in zip(*ranks, strict=True):
+        for shares in itertools.zip_longest(*ranks, fillvalue=(0.0, None)):
             total = sum(value for value, _ in shares)
             counts = [count for _, count in shares if count is not None]
             if not counts:
@@ -121,6 +136,6 @@ def check_sample_weights(column: str, ranges: Sequence[WeightRange], *, has_seen
         )
     if has_seen_all and ranges and all(each.greatest == 0 for each in ranges):
         raise ValueError(
-            f"sample_weight_col {column!r} was 0 in every row that reached the loss, so nothing is learnt. "
+            f"sample_weight_col {column!r} was 0 in every row that reached the loss, which makes the loss 0. "
             "Give some rows a positive weight, also in a transformation or a loader."
         )

@@ -47,19 +47,19 @@ def ranks_on_hosts(hosts):
 
 
 def compressed_means(gradient):
-    """Three updates in which each rank has this gradient. The first goes the plain way."""
+    """Three updates in which each rank has this gradient."""
     import horovod.torch as hvd
     import torch
 
-    from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives, OverlappingAverager
+    from horovod_spark_ext.collectives.gradients import GradientAverager
+    from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
 
     hvd.init()
     weight, means = torch.nn.Parameter(torch.zeros(len(gradient))), []
-    averager = OverlappingAverager(HorovodCollectives(hvd, 60), [weight], 1, half=True, sparse=[])
+    averager = GradientAverager(HorovodCollectives(hvd, 60), half=True)
     for _ in range(3):
         weight.grad = None
         (weight @ torch.tensor(gradient)).backward()
         averager.average([weight])
         means.append(weight.grad.tolist())
-    assert averager._own
     return means

@@ -104,8 +104,8 @@ def test_a_keras_callback_may_call_horovod(regression):
     assert model.getEpochMetrics()[0]["total"] == 3
 
 
-def test_distributed_optimizer_sends_sixteen_bits_when_asked():
-    # Estimators choose this way only on GPUs. The sum, 100,000, is beyond a 16-bit float.
+def test_horovod_sends_sixteen_bits_when_asked():
+    # The sum, 100,000, is beyond a 16-bit float.
     expected = [[float(np.float16(25_000.5)) * 2, float(np.float16(0.05)) * 2]] * 3
     assert LocalBackend(2).run(programs.compressed_means, ([50_001.0, 0.1],)) == [expected] * 2
 

@@ -71,10 +71,9 @@ def test_lbfgs_solves_the_regression_in_a_custom_step(regression):
     np.testing.assert_allclose(Torch().weights(model.getModel()), [1, -2, 0.5, 1], atol=1e-2)
 
 
-def test_a_fit_goes_on_from_a_models_module_and_optimizer_and_a_scheduler_is_no_obstacle(regression):
+def test_a_fit_goes_on_from_a_models_module_and_optimizer(regression):
     network = zero_linear()
     optimizer = torch.optim.SGD(network.parameters(), LR, MOMENTUM)
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
     first = fit(regression, network, optimizer)
     assert_trained_on(IN_ORDER * 2, fit(regression, first.getModel(), first.getOptimizer()), regression)
     assert_trained_on(IN_ORDER, first, regression)
