@@ -17,6 +17,7 @@ from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.reading import Reading
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule as _DataModule
@@ -61,7 +62,7 @@ class FixedSteps(_DataModule):
         self._feeds: dict[bool, _TensorFeed] = {}
         self._is_open = False
         self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
-        self._inner = inner = _build(job, course)
+        self._inner = inner = build_data_module(job, course.reading)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
         for name in _HANDED_ON:
             if _is_users(hook := getattr(inner, name, None)):
@@ -106,13 +107,18 @@ class FixedSteps(_DataModule):
 
     def _feed(self, steps: int, *, training: bool) -> _TensorFeed:
         # A second loader on one of our readers would lose the rows that the first has fetched ahead.
-        if training in self._feeds and self.renews_loaders and not isinstance(self._inner, ReaderDataModule):
+        is_renewed = self.renews_loaders and not isinstance(self._inner, ReaderDataModule)
+        if training in self._feeds and is_renewed:
             close_loader(self._feeds.pop(training).loader)
         if training not in self._feeds:
+            if training and is_renewed:
+                self._course.renew_loader()
             hook = "train_dataloader" if training else "val_dataloader"
             reader = None if training else getattr(self._inner, "val_reader", None)
+            loader = _only(getattr(self._inner, hook)(), hook)
+            cursor = self._course.cursor if training else None
             self._feeds[training] = _TensorFeed(
-                _only(getattr(self._inner, hook)(), hook), steps, training=training, reader=reader
+                loader, steps, training=training, reader=reader, cursor=cursor
             )
             self._send_ahead(self._feeds[training])
         self._feeds[training].steps = steps
@@ -131,8 +137,8 @@ def _is_users(hook: Any) -> bool:
     return hook is not None and not module.startswith(("pytorch_lightning.", "lightning."))
 
 
-def _build(job: Job, course: Course) -> Any:
-    module_class, reading = job.data_module or PetastormDataModule, course.reading
+def build_data_module(job: Job, reading: Reading) -> Any:
+    module_class = job.data_module or PetastormDataModule
     arguments = module_arguments(job, reading, module_class)
     transformation = reading.transformation or Transformation()
     return module_class(

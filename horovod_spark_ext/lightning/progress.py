@@ -48,6 +48,7 @@ class Progress(_Callback):
         self._limits: tuple[int, int] | None = None
         saved = files.resumed = worker.read_checkpoint()
         self.course = Course(worker.job, worker.context, state_in(saved))
+        self.course.connect(worker.collectives.allgather_object)
         self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
 
     def follow(self, lockstep: Lockstep, *others: Any) -> None:
