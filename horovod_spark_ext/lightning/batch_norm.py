@@ -1,4 +1,4 @@
-"""``sync_batchnorm``, over our collectives. torch's ``SyncBatchNorm`` needs GPUs and its own process group."""
+"""``sync_batchnorm``, over our collectives. torch's ``SyncBatchNorm`` runs only on GPUs."""
 
 from __future__ import annotations
 
@@ -42,7 +42,9 @@ def synchronized(module: nn.Module, collectives: Collectives) -> Iterator[None]:
         for layer in module.modules():
             if isinstance(layer, _LAYERS) and collectives.size > 1:
                 hooks.enter_context(layer.register_forward_pre_hook(torch.compiler.disable(enter)))
-                hooks.enter_context(layer.register_forward_hook(torch.compiler.disable(leave), always_call=True))
+                hooks.enter_context(
+                    layer.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+                )
         yield
 
 

@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 
 
 def names_in(owner: Any, *methods: str) -> set[str]:
-    """The attributes and globals in these methods, and in the user's methods and functions that they use."""
+    """The attributes and globals in these methods, and in the methods and nearby functions that they use."""
     return {name for code, held in _reached(owner, methods) for name in (*code.co_names, *held)}
 
 
@@ -65,7 +65,8 @@ def _reached(owner: Any, methods: Iterable[str]) -> Iterator[tuple[CodeType, lis
             for name in code.co_names:
                 # Every class's version, since a method may call the one that it overrides.
                 waiting += [vars(base).get(name) for base in type(owner).__mro__]
-                waiting.append(function.__globals__.get(name))
+                if getattr(used := function.__globals__.get(name), "__module__", "") == function.__module__:
+                    waiting.append(used)
 
 
 def _nested(code: CodeType) -> list[CodeType]:
