@@ -79,7 +79,9 @@ def test_a_fit_of_another_network_is_refused_and_leaves_the_run_as_it_was(
     interrupted, regression, store, undisturbed
 ):
     other = TORCH.estimator(bias=False, store=store, run_id="run", random_seed=5)
-    with pytest.raises(WorkerError, match="run_id 'run' holds the checkpoint of another network"):
+    with pytest.raises(
+        (WorkerError, ValueError), match="run_id 'run' holds the checkpoint of another network"
+    ):
         other.fit_on_parquet(**regression.paths)
     model = interrupted.fit_on_parquet({"random_seed": None}, **regression.paths)
     np.testing.assert_array_equal(weights(model), undisturbed)
@@ -200,8 +202,10 @@ def test_an_unfinished_run_keeps_its_dataset_and_split(spark, regression, tmp_pa
     with pytest.raises(WorkerError, match="preempted"):
         estimator.fit(frame(range(24)), {"run_id": "other", "data_loader_class": preempted_after(6)})
     delete_cached_datasets(store)
-    with pytest.warns(UserWarning, match="because they have been deleted"):
-        assert len(estimator.fit(frame(range(24)), {"run_id": "other"}).getEpochMetrics()) == 3
+    with pytest.raises(ValueError, match="are not those that it began with"):
+        estimator.fit(frame(reversed(range(24))), {"run_id": "other"})
+    model = estimator.fit(frame(range(24)), {"run_id": "other"})
+    assert model.getEpochMetrics() == expected.getEpochMetrics()
 
 
 def test_checkpoint_settings_warn_where_the_store_keeps_no_runs(regression, tmp_path):

@@ -165,6 +165,7 @@ def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_la
     reading = Reading(**{each.name: None for each in fields(Reading)})
     reading = replace(reading, train=SimpleNamespace(num_rows=25), batch_size=4, train_steps=9, passes=1)
     job = SimpleNamespace(reading=reading, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1, verbose=0)
+    job.data_module = None
     course, rows = Course(job, SimpleNamespace(rank=0, size=2), None), []
     for step in (1, 2, 3, 4):
         course.pause(step)

@@ -1,0 +1,235 @@
+"""A fit that goes on from a run's checkpoint gives the model that was asked for, or is refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from pyspark.ml.feature import VectorAssembler
+from pyspark.sql import functions as F
+
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
+from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
+from tests.recovery.loaders import preempted_after
+
+TORCH = Torch()
+X, Y = regression_rows(260)
+ANOTHER = "holds the checkpoint of another network or objective"
+
+
+def weights(model, framework=TORCH):
+    return framework.weights(model.getModel())
+
+
+def interrupt(fit, steps=3):
+    with pytest.raises(WorkerError, match="preempted"):
+        fit({"data_loader_class": preempted_after(steps)})
+
+
+def short_run(store, **params):
+    return TORCH.estimator(store=store, run_id="run", **{"epochs": 2, "train_steps_per_epoch": 2} | params)
+
+
+def parts(framework, activation="ReLU", loss="squared"):
+    if framework.name == "keras":
+        import keras
+
+        layers = [keras.Input((3,)), keras.layers.Dense(2, activation.lower()), keras.layers.Dense(1)]
+        return {"model": keras.Sequential(layers), "loss": "mse" if loss == "squared" else "mae"}
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), getattr(torch.nn, activation)(), torch.nn.Linear(2, 1))
+    return {
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), LR),
+        "loss": torch.nn.MSELoss() if loss == "squared" else torch.nn.L1Loss(),
+    }
+
+
+def test_another_label_loss_or_kind_of_layer_is_refused_with_the_difference(framework, regression, store):
+    def fit(label="y", **choices):
+        estimator = framework.estimator(store=store, run_id="run", label_cols=[label])
+        return estimator.setParams(**parts(framework, **choices)).fit_on_parquet(**regression.paths)
+
+    fit()
+    record = store.read(f"{store.get_run_path('run')}/run.json")
+    for change, difference in [
+        ({"label": "weight"}, r"\['y'\] there, and \['weight'\] here"),
+        ({"activation": "Tanh"}, "relu.* there, and .*tanh"),
+        ({"loss": "absolute"}, "(mse|squared).* there, and .*(l1|mae|absolute)"),
+    ]:
+        with pytest.raises(ValueError, match=f"(?is){ANOTHER}.*{difference}"):
+            fit(**change)
+    assert store.read(f"{store.get_run_path('run')}/run.json") == record
+    assert [epoch["epoch"] for epoch in fit().getEpochMetrics()] == [1]
+
+
+def test_a_run_that_failed_before_any_checkpoint_takes_another_network_and_other_rows(regression, store):
+    interrupt(lambda params: short_run(store).fit_on_parquet(params, **regression.paths), steps=1)
+    other = short_run(store, label_cols=["weight"], **parts(TORCH))
+    assert len(other.fit_on_parquet(train_path=regression.paths["val_path"]).getEpochMetrics()) == 2
+
+
+@pytest.mark.reader
+def test_an_interrupted_run_refuses_other_files_and_finishes_on_a_copy_of_its_own(store, tmp_path):
+    path = write_rows(tmp_path / "rows", x=X[:24], y=Y[:24])
+    estimator = short_run(store, shuffle=False)
+    interrupt(lambda params: estimator.fit_on_parquet(params, train_path=path))
+    copy = shutil.copytree(path, tmp_path / "copy")
+    other = write_rows(tmp_path / "other", x=X[24:48], y=Y[24:48])
+    write_rows(path, x=X[:24], y=-Y[:24])
+    for changed in (other, path):
+        with pytest.raises(
+            ValueError, match=f"was interrupted, and the rows at .*{Path(changed).name} are not"
+        ):
+            estimator.fit_on_parquet(train_path=changed)
+    expected = numpy_sgd(np.arange(16).reshape(4, 4), X, Y)
+    np.testing.assert_allclose(weights(estimator.fit_on_parquet(train_path=copy)), expected, atol=1e-6)
+
+
+@pytest.mark.spark_version
+def test_an_interrupted_run_refuses_another_query_and_the_same_program_finishes_it(spark, store, tmp_path):
+    def program(path, least=-99):
+        # Each call has other expression ids, uids and seeds.
+        rows = spark.read.parquet(path).where(F.col("y") > least).sample(0.9).where(F.rand() < 2)
+        doubled = F.transform("x", lambda each: 2 * each)
+        rows = rows.select(*(doubled[index].alias(f"x{index}") for index in range(3)), "y")
+        return VectorAssembler(inputCols=["x0", "x1", "x2"], outputCol="x").transform(rows)
+
+    path, other = (write_rows(tmp_path / name, x=X[:48], y=Y[:48]) for name in ("rows", "other"))
+    estimator = short_run(store, validation=0.25)
+    interrupt(lambda params: estimator.fit(program(path), params))
+    [staged] = (tmp_path / "store" / "staged_datasets").glob("*-*")
+    expected = estimator.fit_on_parquet(
+        {"run_id": "whole"}, train_path=staged / "train", val_path=staged / "val"
+    )
+    for frame, params, reason in [
+        (program(path, least=0), {}, "this frame comes from another query"),
+        (program(other), {}, "this frame reads .*other.* in place of .*rows"),
+        (program(path), {"validation": 0.5}, "another split"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            estimator.fit(frame, params)
+    with (
+        prepare_data(1, store, program(path, least=0), ["y"], ["x"], validation=0.25),
+        pytest.raises(ValueError, match="this frame comes from another query"),
+    ):
+        estimator.fit_on_parquet()
+
+    shutil.copy(Path(path, "0.parquet"), Path(path, "appended.parquet"))
+    with pytest.warns(UserWarning, match="goes on with the rows staged at"):
+        model = estimator.fit(program(path).repartition(3))
+    np.testing.assert_array_equal(weights(model), weights(expected))
+
+
+@pytest.mark.release
+def test_an_interrupted_run_refuses_other_local_rows_and_other_rows_in_place_of_deleted_ones(spark, store):
+    def frame(start):
+        rows = ", ".join(f"(array({start}.0, 1.0, {row}.0) , {row}.0)" for row in range(12))
+        return spark.sql(f"SELECT CAST(x AS array<float>) x, float(y) y FROM VALUES {rows} AS t(x, y)")
+
+    def listed(start):
+        return spark.createDataFrame(
+            [(X[row].tolist(), float(Y[row])) for row in range(start, 24)], ["x", "y"]
+        )
+
+    estimator = short_run(store)
+    interrupt(lambda params: estimator.fit(frame(0), params))
+    with pytest.raises(ValueError, match="this frame holds other rows"):
+        estimator.fit(frame(1))
+    estimator.setRunId("listed")
+    interrupt(lambda params: estimator.fit(listed(0), params))
+    delete_cached_datasets(store)
+    with pytest.raises(ValueError, match="are not those that it began with"):
+        estimator.fit(listed(1))
+
+
+@pytest.mark.parametrize("how", ["fit_on_parquet", pytest.param("fit", marks=pytest.mark.release)])
+def test_a_continued_run_does_not_validate_on_rows_that_it_trained_on(request, how, store, tmp_path):
+    def fit(path, **params):
+        if how == "fit":
+            return estimator.fit(request.getfixturevalue("spark").read.parquet(str(path)), params)
+        return estimator.fit_on_parquet(params, train_path=path)
+
+    estimator = short_run(store, epochs=1, validation=0.25)
+    path = write_rows(tmp_path / "rows", x=X, y=Y)
+    fit(path)
+    fit(path)
+    with pytest.raises(ValueError, match=r"trained on rows that validation=0.25 now sets aside"):
+        fit(path, random_seed=1)
+    x, y = regression_rows(300, seed=1)
+    new = write_rows(tmp_path / "new", x=x, y=y)
+    grown = shutil.copytree(path, tmp_path / "grown")
+    shutil.copy(Path(new, "0.parquet"), grown / "00.parquet")
+    with pytest.raises(ValueError, match="now sets aside"):
+        fit(grown)
+    # New rows may be split in any way, and the first rows are remembered after them.
+    assert fit(new).getEpochMetrics()[0]["epoch"] == 2
+    with pytest.raises(ValueError, match="now sets aside"):
+        fit(path, random_seed=1)
+    assert fit(path).getEpochMetrics()[0]["epoch"] == 3
+
+
+def test_a_fit_without_validation_cannot_be_followed_by_a_split_of_the_same_rows(store, tmp_path):
+    def assembled(row):
+        return {"text": np.float32(len(row["text"])), "ragged": row["ragged"][:1], "y": row["y"]}
+
+    text, ragged = [f"row {row}" for row in range(260)], [X[row, : row % 3 + 1] for row in range(260)]
+    path = write_rows(tmp_path / "rows", text=text, ragged=ragged, y=Y)
+    model = torch.nn.Bilinear(1, 1, 1)
+    estimator = short_run(store, feature_cols=["text", "ragged"], input_shapes=[[-1, 1], [-1, 1]])
+    estimator.setParams(model=model, optimizer=torch.optim.SGD(model.parameters(), 1e-4))
+    estimator.setTransformationFn(assembled)
+    estimator.fit_on_parquet(train_path=path)
+    with pytest.raises(ValueError, match="now sets aside"):
+        estimator.fit_on_parquet({"validation": 0.1}, train_path=path)
+
+
+def test_rows_that_repeat_are_not_taken_for_rows_that_have_moved(store, tmp_path):
+    estimator = short_run(store, epochs=1, validation=0.25)
+    for seed in range(2):
+        rows = np.random.default_rng(seed).integers(8, size=300)
+        model = estimator.fit_on_parquet(train_path=write_rows(tmp_path / str(seed), x=X[rows], y=Y[rows]))
+    assert model.getEpochMetrics()[0]["epoch"] == 1
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=[pytest.mark.release, pytest.mark.engine])])
+def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_rate(
+    framework, workers, store, tmp_path
+):
+    from horovod_spark_ext import DivergedError
+
+    def fit(lr, epochs):
+        backend = {"backend": LocalBackend(2), "scale_lr": False} if workers == 2 else {}
+        shared = {
+            "momentum": 0,
+            "shuffle": False,
+            "batch_size": 24 // workers,
+            "store": store,
+            "run_id": "run",
+        }
+        return framework.estimator(lr=lr, epochs=epochs, **shared | backend).fit_on_parquet(train_path=path)
+
+    def losses_and_weights(rates):
+        design, trained, losses = np.c_[X[:24], np.ones(24)], np.zeros(4), []
+        for rate in rates:
+            errors = design @ trained - Y[:24]
+            losses.append(np.mean(errors**2))
+            trained = trained - rate * 2 * design.T @ errors / 24
+        return np.array(losses), trained
+
+    path = write_rows(tmp_path / "rows", x=X[:24], y=Y[:24])
+    losses, _ = losses_and_weights([3] * 9)
+    good = int(np.argmax(losses > 1e6 * losses[0]))
+    with pytest.raises(DivergedError, match=f"of epoch {good + 1}.*keeps its last good checkpoint"):
+        fit(3, 9)
+    folder = Path(store.get_localized_path(store.get_run_path("run")))
+    [plain] = folder.glob("checkpoint*") if framework.name != "lightning" else [folder / "checkpoint.ckpt"]
+    assert plain.read_bytes() == max((folder / "recovery").iterdir()).read_bytes()
+    assert json.loads((folder / "run.json").read_text())["attempt"] == 1
+
+    # Steps at the lower rate are stable, and the first fit's first loss is no measure for them.
+    model = fit(0.3, good + 2)
+    _, expected = losses_and_weights([3] * good + [0.3] * 2)
+    np.testing.assert_allclose(weights(model, framework), expected, rtol=1e-3)
