@@ -22,7 +22,12 @@ from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 FORMAT_VERSION = 3
 RECORD = "run.json"
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
-_ADDED_IN_VERSION_3 = {"version_2_workers": None, "signature": None, "row_samples": ()}
+_ADDED_IN_VERSION_3 = {
+    "version_2_workers": None,
+    "signature": None,
+    "row_samples": (),
+    "keeps_stored_order": False,
+}
 
 
 class SupersededError(RuntimeError):
@@ -60,6 +65,8 @@ class Run:
     version_2_workers: int | None = None
     signature: dict[str, str] | None = None  # What all the run's fits must share, such as the loss.
     row_samples: Sequence[dict[str, Any]] = ()  # A `RowSample` for each dataset that they have trained on.
+    # Whether this fit began under format version 1 or 2, which read the rows in their stored order.
+    keeps_stored_order: bool = False
     is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
@@ -81,8 +88,11 @@ class Run:
         run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
         run = replace(run, **{name: stored[name] for name in _ADDED_IN_VERSION_3})
         if stored["finished"]:
+            run = replace(run, keeps_stored_order=False)
             return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
         run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
+        if run.has_old_record:
+            run = replace(run, keeps_stored_order=run.has_checkpoint())
         return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
 
     def next_attempt(self) -> Run:
