@@ -79,6 +79,12 @@ seeded_module = pytest.fixture(seed_everything, autouse=True, scope="module", na
 seeded = pytest.fixture(seed_everything, autouse=True, name="seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """A fit with a `run_id` and no `store` keeps its run there, and must not find an earlier session's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     from pyspark.sql import SparkSession

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -176,13 +177,13 @@ def _train(trainer: Trainer, job: Job) -> Outcome | None:
 def _clear_mail(run: Run) -> None:
     """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
 
-    def inside(folder: str, prefix: str) -> list[str]:
+    def inside(folder: str, pattern: str) -> list[str]:
         names = files.children(*run.store.locate(folder))
-        return [urls.join(folder, name) for name in names if name.startswith(prefix)]
+        return [urls.join(folder, name) for name in names if re.fullmatch(pattern, name)]
 
     with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
-        for launch in inside(run.store.get_run_path(run.run_id), f"{_FOLDER_STEM}_"):
-            for mail in inside(launch, INNER_PREFIX):
+        for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
+            for mail in inside(launch, rf"{INNER_PREFIX}[0-9a-f]{{12}}"):
                 run.store.delete(mail)
 
 

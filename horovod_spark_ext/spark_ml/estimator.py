@@ -21,7 +21,7 @@ from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.launch.preflight import check_executors
-from horovod_spark_ext.spark_ml import defaults, diverged
+from horovod_spark_ext.spark_ml import continuing, defaults, diverged
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.batching import Batching, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
@@ -96,6 +96,10 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             "feature_cols": repr(list(self.getFeatureCols())),
             "label_cols": repr(list(self.getLabelCols())),
         }
+
+    def _keeps_checkpoints(self) -> bool:
+        """Whether the user's callbacks keep files in the run that the fitted model does not hold."""
+        return False
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         """The ``Course.state()`` that a checkpoint carries."""
@@ -196,7 +200,8 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
-        backend, store = self._backend_and_store(spark)
+        must_last = self.getRunId() is not None or self._keeps_checkpoints()
+        backend, store = self._backend_and_store(spark, must_last=must_last)
         begin = partial(self._begin, store, self._run_name())
         run = begin()
         batching = self._batching(run)
@@ -206,7 +211,8 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
-        with open_data(store, replace(self._request(workers), kept=run.dataset)) as data:
+        request = replace(self._request(workers), kept=run.dataset)
+        with open_data(store, request) as data:
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
@@ -216,7 +222,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with ownership.hold(store, run.run_id):
-                run = replace(begin(), dataset=data.staged, keep=self.getKeepCheckpoints())
+                run = continuing.with_rows(replace(begin(), keep=self.getKeepCheckpoints()), data, request)
                 with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
                     outcome = self._train(attempts, trainer, run, data, env)
         with _random_state_kept():
@@ -226,6 +232,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
+        run = continuing.with_signature(run, self._run_signature())
         if run.has_old_record and (checkpoint := run.latest_checkpoint()) is not None:
             return replace(run, version_2_workers=self._saved_state(checkpoint)["workers"])
         return run
@@ -259,7 +266,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         check_frame(dataset)
         HorovodEstimator._check_params(self)
         with without_secrets(self.getStore()):
-            backend, store = self._backend_and_store(dataset.sparkSession)
+            backend, store = self._backend_and_store(dataset.sparkSession, must_last=False)
             # The result is the same on any number of workers, so every slot may take part.
             batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
             attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
@@ -276,9 +283,11 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                     outcome = attempts.train(evaluator, run, job_for, env, listen)
         return dict(outcome.history)
 
-    def _backend_and_store(self, spark: SparkSession | None) -> tuple[Any, Store]:
+    def _backend_and_store(self, spark: SparkSession | None, *, must_last: bool) -> tuple[Any, Store]:
         backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
-        store = self.getStore() or defaults.temporary_store(spark, backend)
+        if (store := self.getStore()) is None and must_last:
+            store = defaults.lasting_store(spark, backend, self.getRunId())
+        store = store or defaults.temporary_store(spark, backend)
         check_credentials(spark, store)
         return backend, store
 

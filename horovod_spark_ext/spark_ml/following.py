@@ -11,6 +11,7 @@ from horovod_spark_ext.launch.backend import ProcessBackend
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.reports import Listener, Report
 from horovod_spark_ext.screen import Screen
+from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.stores import Store, urls
 from horovod_spark_ext.stores.redaction import Redactor
 from horovod_spark_ext.tracking.tracker import Tracker, tracking
@@ -29,7 +30,8 @@ def following(
     if opening is not None:
         screen.say(opening)
     if store.saving_runs():
-        screen.say(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}")
+        until = " until this process ends" if defaults.is_temporary(store) else ""
+        screen.say(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}{until}")
     seen: set[float] = set()
     with ExitStack() as stack:
         redact = Redactor(store.prefix_path, store.storage_options or {})
