@@ -83,8 +83,12 @@ def delete(
 
     verb = "Would delete" if dry_run else "Deleted"
     for run in (each for each in runs if is_due(each.run_id, each.last_used)):
+        others = inventory.other_files(store, run.run_id)
         is_free = run.state != "running" and (dry_run or inventory.delete_run(store, run.run_id))
         settle("run", run.run_id, run.size_bytes, None if is_free else "a fit is using it")
+        if is_free and others:
+            more = f" and {len(others) - 1:,} more" if others[1:] else ""
+            print(f"  Kept what no fit is known to have written: {_text(others[0])}{more}")
     for dataset in (each for each in datasets if is_due(each.name, each.last_used)):
         keepers = [] if names else [each for each in catalog.keepers(store, dataset.name) if each not in gone]
         reason = f"the unfinished run {keepers[0]!r} needs it" if keepers else None

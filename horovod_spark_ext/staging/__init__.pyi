@@ -1,6 +1,7 @@
 from .catalog import CachedDataset as CachedDataset
 from .catalog import delete_cached_datasets as delete_cached_datasets
 from .catalog import list_cached_datasets as list_cached_datasets
+from .column_spec import NonFinite as NonFinite
 from .credentials import check_credentials as check_credentials
 from .existing import open_parquet as open_parquet
 from .handles import clear_training_cache as clear_training_cache
@@ -14,3 +15,4 @@ from .request import DataRequest as DataRequest
 from .request import PreparedData as PreparedData
 from .stage import prepare_data as prepare_data
 from .stage import stage_frame as stage_frame
+from .values import scan_non_finite as scan_non_finite

@@ -26,6 +26,13 @@ KEY_LENGTH = 32
 _NAME = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}-[0-9a-f]{{8}}")
 _LAST_USED = "_last_used"
 _KEPT_BY = "_kept_by."
+PART_NAME = re.compile(r"part-\d{5,}-\d{3,}-[0-9a-f]{12}\.parquet")
+_KEEPER_NAME = re.compile(rf"{re.escape(_KEPT_BY)}[0-9a-f]{{16}}")
+# Every file that staging writes in a dataset's folder. Any other is the user's, and is never deleted.
+_OWN_FILE = re.compile(
+    rf"(train|val)/{PART_NAME.pattern}|{re.escape(FILE_NAME)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
+    r"_progress/\d+-\d+|_scratch/[^/]+\.arrow"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ def delete_cached_datasets(store: Store, names: Iterable[str] | None = None) -> 
     """Deletes the named datasets, or all of them, and returns the names of those deleted.
 
     One that is in use, by any driver, is left alone. A killed driver's hold ends within two minutes.
+    Files that you put in a dataset's folder stay there.
     """
     present = _names(store)
     wanted = present if names is None else [names] if isinstance(names, str) else list(names)
@@ -59,7 +67,7 @@ def delete_cached_datasets(store: Store, names: Iterable[str] | None = None) -> 
         raise ValueError(
             f"{store!r} has no dataset named {unknown[0]!r}. list_cached_datasets gives the names."
         )
-    return [name for name in wanted if _remove(store, name)]
+    return [name for name in wanted if _has_files(store, name) and _remove(store, name)]
 
 
 def root(store: Store) -> str:
@@ -108,6 +116,11 @@ def discard(store: Store, name: str) -> None:
             _remove(store, name)
 
 
+def delete_files(store: Store, name: str) -> None:
+    """Removes the files that we wrote in a dataset's folder, whoever holds it."""
+    files.delete_own(*store.locate(folder_of(store, name)), _OWN_FILE.fullmatch)
+
+
 def keep(store: Store, name: str, run_id: str) -> None:
     """Exempts a dataset from the store's limits, until `let_go` or until the run is deleted."""
     store.write_text(_keeper_path(store, name, run_id), run_id)
@@ -116,7 +129,7 @@ def keep(store: Store, name: str, run_id: str) -> None:
 def keepers(store: Store, name: str) -> list[str]:
     """The unfinished runs that keep the dataset."""
     folder = folder_of(store, name)
-    marks = (each for each in files.children(*store.locate(folder)) if each.startswith(_KEPT_BY))
+    marks = filter(_KEEPER_NAME.fullmatch, files.children(*store.locate(folder)))
     run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
     return [run_id for run_id in run_ids if run_id and store.exists(store.get_run_path(run_id))]
 
@@ -200,8 +213,13 @@ def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
         if content is not None:
             store.write_bytes(path, content)
         return False
-    store.delete(folder)
+    delete_files(store, name)
     return True
+
+
+def _has_files(store: Store, name: str) -> bool:
+    """False for the folder of a deleted dataset, which the user's files have kept in place."""
+    return any(map(_OWN_FILE.fullmatch, files.tree(*store.locate(folder_of(store, name)))))
 
 
 def _keeper_path(store: Store, name: str, run_id: str) -> str:

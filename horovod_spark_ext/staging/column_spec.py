@@ -4,10 +4,27 @@ from __future__ import annotations
 
 import decimal
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from horovod_spark_ext.staging import rounding
+
 FillValue = str | float | int | bool | decimal.Decimal
+
+
+class NonFinite(NamedTuple):
+    """How many of a column's values are NaN, and how many infinite."""
+
+    nans: int = 0
+    infinities: int = 0
+
+    @classmethod
+    def of(cls, values: rounding.Array) -> NonFinite:
+        if np.isfinite(values).all():
+            return cls()
+        return cls(int(np.isnan(values).sum()), int(np.isinf(values).sum()))
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,8 @@ class ColumnSpec:
     fill: FillValue | None = None  # What replaces a null element, if the policy is to fill.
     keeps_nulls: bool = False
     dense: bool = False  # Whether a sparse vector is written out in full.
+    # It changes nothing that is stored, so it stays out of the repr, which is part of the cache's key.
+    is_float32_asked_for: bool = field(default=False, repr=False)
 
     @property
     def refuses_nulls(self) -> bool:
@@ -47,6 +66,10 @@ class ColumnStats:
     sparse_rows: int = 0
     dense_rows: int = 0
     most_entries: int = 0
+    is_measured: bool = False  # Whether the fields below were counted. Format version 1 lacks them.
+    negatives: int = 0  # Counted in scalar columns only, as is the next.
+    beyond_float32: int = 0  # Doubles that would be infinite as float32.
+    narrow_ranges: rounding.Ranges | None = None
 
     def see_lengths(self, level: int, shortest: int, longest: int) -> None:
         if level == len(self.lengths):
@@ -67,6 +90,10 @@ class ColumnStats:
         self.sparse_rows += other.sparse_rows
         self.dense_rows += other.dense_rows
         self.most_entries = max(self.most_entries, other.most_entries)
+        self.is_measured |= other.is_measured
+        self.negatives += other.negatives
+        self.beyond_float32 += other.beyond_float32
+        self.narrow_ranges = rounding.merged(self.narrow_ranges, other.narrow_ranges)
 
     def stored_lengths(self, spec: ColumnSpec) -> list[list[int]]:
         """`lengths` as they are once padded."""

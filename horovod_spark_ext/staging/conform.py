@@ -9,7 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats, FillValue
+from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats, FillValue, NonFinite
 
 Mask = npt.NDArray[np.bool_]
 Lengths = npt.NDArray[np.int64]
@@ -34,6 +35,11 @@ def find_nulls(array: pa.Array) -> tuple[int, Mask | None]:
 
 def measure_and_cast(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
     """The column with its stored element type. A vector stays a struct."""
+    stats.is_measured = True
+    if stats.narrow_ranges != {} and rounding.is_finer_than_float32(array.type):
+        stats.narrow_ranges = rounding.follow(stats.narrow_ranges, array)
+    if not spec.depth:
+        _measure_scalars(array, spec, stats)
     if not spec.is_vector:
         return _measure_level(array, 0, spec, stats)
     sparse, sizes, indices, values = _vector_parts(array)
@@ -113,6 +119,19 @@ def _vectors(sparse: Mask, sizes: Lengths, indices: pa.Array, values: pa.Array, 
     return pa.StructArray.from_arrays(list(fields.values()), list(fields), mask=mask)
 
 
+def _measure_scalars(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> None:
+    """Any of them may be a later fit's sample weight, or be read as float32."""
+    if pa.types.is_decimal(array.type):
+        array = array.cast(pa.float64(), safe=False)
+    elif not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+        return
+    values = array.drop_null().to_numpy()
+    stats.negatives += int(np.count_nonzero(values < 0))
+    if spec.element == pa.float64():
+        sizes = np.abs(values)
+        stats.beyond_float32 += int(np.count_nonzero(np.isfinite(sizes[sizes > np.finfo(np.float32).max])))
+
+
 def _measure_level(array: pa.Array, level: int, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
     if level == spec.depth:
         return _cast(array, spec.element, stats)
@@ -131,10 +150,9 @@ def _cast(elements: pa.Array, target: pa.DataType, stats: ColumnStats) -> pa.Arr
         same = pc.equal(cast.cast(wide, safe=False), elements.cast(wide, safe=False))
         stats.changed_by_cast += same.false_count
     if target_is_float:
-        values = cast.drop_null().to_numpy()
-        if not np.isfinite(values).all():
-            stats.nans += int(np.isnan(values).sum())
-            stats.infinities += int(np.isinf(values).sum())
+        found = NonFinite.of(cast.drop_null().to_numpy())
+        stats.nans += found.nans
+        stats.infinities += found.infinities
     return cast
 
 

@@ -11,6 +11,7 @@ from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.stores import urls
+from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
 
 if TYPE_CHECKING:
     from horovod_spark_ext.staging.tasks import Job, Report
@@ -23,7 +24,7 @@ def check_visible(job: Job, report: Report) -> None:
         raise ValueError(
             f"An executor on host {report.blind_host!r} cannot see {urls.redact(job.folder)}, which the "
             "driver has just written. The store must be shared by every node: use a mounted folder, HDFS or "
-            "a bucket."
+            f"a bucket. {OTHER_USER_REMEDY}"
         )
 
 

@@ -16,8 +16,9 @@ from urllib.parse import unquote
 from pyspark.sql import DataFrame
 
 from horovod_spark_ext.compat import session_settings
-from horovod_spark_ext.staging.jvm import UnsettledError, leaves_of
-from horovod_spark_ext.staging.plan_text import describe_plan
+from horovod_spark_ext.staging.jvm import UncheckedError, UnsettledError, leaves_of
+from horovod_spark_ext.staging.outside_inputs import check_explained_plan, check_no_user_code
+from horovod_spark_ext.staging.plan_text import describe_plan, plan_json
 from horovod_spark_ext.staging.repeatability import check_not_random, reads_clock
 from horovod_spark_ext.staging.sources import CACHED, cache_entry, file_states, find_sources
 
@@ -29,9 +30,10 @@ _HARMLESS_SETTING = re.compile(
     r"pyspark\.|repl\.|shuffle\.|streaming\.|ui\.|warehouse\.dir)"
 )
 # Spark also hands its settings to Hadoop's readers.
-_READ_SETTING = re.compile(
-    r"spark\.sql\.|(spark\.hadoop\.)?(parquet|orc|avro|textinputformat|mapred(uce)?\.input|io\.compression)\."
+_HADOOP_SETTING = (
+    r"(parquet|orc|avro|textinputformat|mapred(uce)?\.input|io\.compression|hive\.(exec\.)?(orc|parquet))\."
 )
+_READ_SETTING = re.compile(rf"spark\.sql\.|(spark\.hadoop\.)?{_HADOOP_SETTING}")
 # These have defaults that come from the machine.
 _ALWAYS_READ = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
 _CLOCK = re.compile(r"\b(current_(date|time|timestamp)|now|localtimestamp|curdate)\(")
@@ -46,11 +48,24 @@ _plan_digests: weakref.WeakKeyDictionary[DataFrame, tuple[list[str], str]] = wea
 
 @dataclass(frozen=True)
 class FrameIdentity:
-    """Equal digests mean equal rows. With a `doubt`, only the same frame object can match the digest."""
+    """Equal digests mean equal rows. With a `doubt`, only the same frame object can match the digest.
+
+    Without `is_checked` nothing can, since the frame may give other rows each time that it runs.
+    """
 
     digest: str
     doubt: str | None
     file_states: dict[str, object] = field(repr=False)
+    is_checked: bool = True
+
+    @property
+    def advice(self) -> str | None:
+        """What to tell the user who has just staged this frame, if a later fit may have to do so again."""
+        if not self.is_checked:
+            return f"Each fit stages them again, because {self.doubt}. Use df.cache() or a cache_key."
+        return (
+            self.doubt and f"Another DataFrame cannot reuse them without a cache_key, because {self.doubt}."
+        )
 
     @property
     def source_urls(self) -> list[str]:
@@ -65,26 +80,29 @@ def identify(df: DataFrame) -> FrameIdentity:
     """Reads the plan and lists the source files. Runs no Spark job."""
     facts: dict[str, object] = {"settings": _meaningful_settings(df.sparkSession)}
     files: set[str] = set()
+    # Those that are read again, which the files beneath Spark's cache are not.
+    live_files: set[str] = set()
     doubt: str | None = None
+    is_checked = True
     try:
         if hasattr(df.sparkSession, "_jsparkSession"):
-            _inspect_plan(df, facts, files)
+            _inspect_plan(df, facts, files, live_files)
         else:
-            _inspect_connect_plan(df, facts)
+            _inspect_connect_plan(df, facts, live_files)
     except UnsettledError as error:
-        doubt = str(error)
+        doubt, is_checked = str(error), not isinstance(error, UncheckedError)
     except Exception as error:
         # Plans are Spark's internals, and vendors change them. That may cost a cache hit, but not the fit.
         logger.debug("Could not inspect the frame's plan.", exc_info=True)
-        doubt = f"its plan could not be inspected ({type(error).__name__})"
+        doubt, is_checked = f"its plan could not be inspected ({type(error).__name__})", False
     if "sources" not in facts:
         files.update(_input_files(df))
-    facts["files"] = states = _states(df, sorted(files))
-    if doubt is None and None in states.values():
-        doubt = "the driver cannot check its files"
+    facts["files"] = states = _states(df, sorted(files | live_files))
+    if is_checked and any(states[uri] is None for uri in live_files):
+        doubt, is_checked = "the driver cannot check its files", False
     if doubt is not None:
-        facts["frame"] = frame_token(df)
-    return FrameIdentity(digest(facts), doubt, states)
+        facts["frame"] = frame_token(df) if is_checked else uuid.uuid4().hex
+    return FrameIdentity(digest(facts), doubt, states, is_checked)
 
 
 def frame_token(df: DataFrame) -> str:
@@ -105,11 +123,24 @@ def digest(facts: object) -> str:
 def _meaningful_settings(session: Any) -> dict[str, str]:
     settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
     kept = (name for name in settings if _READ_SETTING.match(name) and not _HARMLESS_SETTING.match(name))
-    return {"version": session.version} | {name: settings[name] for name in kept}
+    return {"version": session.version} | {name: settings[name] for name in kept} | _hadoop_settings(session)
 
 
-def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
-    """Adds what is known to `facts` and `files`, and raises if that does not settle the rows."""
+def _hadoop_settings(session: Any) -> dict[str, str]:
+    """The readers' settings in `hadoopConfiguration()`, which Spark's own do not show."""
+    if not hasattr(session, "_jsparkSession"):
+        return {}
+    configuration = session.sparkContext._jsc.hadoopConfiguration()
+    return {
+        f"spark.hadoop.{name}": configuration.get(name)
+        for name in configuration.getValByRegex(f"^{_HADOOP_SETTING}")
+        # Hadoop adds its files of defaults as their classes are loaded, so they come and go.
+        if not any(source.endswith("-default.xml") for source in configuration.getPropertySources(name) or ())
+    }
+
+
+def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files: set[str]) -> None:
+    """Adds what is known to `facts` and the sets of files, and raises if that does not settle the rows."""
     jvm = df.sparkSession._jvm
     plan = df._jdf.queryExecution().analyzed()
     # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
@@ -120,30 +151,37 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str]) -> None:
         # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
         facts["cached"] = [_PROCESS, *cached]
     if reads_clock(jvm, effective):
-        facts["moment"] = uuid.uuid4().hex
-        raise UnsettledError("it reads the clock or the session")
+        raise UncheckedError("it reads the clock or the session")
     sources = find_sources(jvm, plan)
     files.update(sources.files)
     if cached:
         # Whatever lies beneath a cache entry is not run again, so only the part above needs to be settled.
         plan, sources = effective, find_sources(jvm, effective)
+    live_files.update(sources.files)
+    if sources.unchecked:
+        raise UncheckedError(sources.unchecked)
+    known = _plan_digests.get(df)
+    if known is None or known[0] != cached:
+        known, text = None, plan_json(plan)
+        check_no_user_code(jvm, plan, text)
     if sources.doubt:
         raise UnsettledError(sources.doubt)
     facts["sources"] = sources.leaves
     check_not_random(effective)
-    known = _plan_digests.get(df)
-    if known is None or known[0] != cached:
-        known = _plan_digests[df] = cached, digest(describe_plan(jvm, plan, len(sources.leaves)))
+    if known is None:
+        known = _plan_digests[df] = cached, digest(describe_plan(jvm, plan, text, len(sources.leaves)))
     facts["plan"] = known[1]
 
 
-def _inspect_connect_plan(df: Any, facts: dict[str, object]) -> None:
+def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str]) -> None:
     # The server resolves names anew for each action, so one frame object can change its meaning.
     # 32 bits cannot name a dataset, but they do notice that. A frame remembers its answers, so ask a new one.
     fresh = df.select("*")
     facts["hash"] = fresh.semanticHash()
     if not df.is_cached and _CLOCK.search(fresh._explain_string(extended=True)):
-        facts["moment"] = uuid.uuid4().hex
+        raise UncheckedError("it reads the clock or the session")
+    if not df.is_cached and check_explained_plan(fresh._explain_string()):
+        live_files.update(fresh.inputFiles())
     raise UnsettledError("Spark Connect does not show its plan")
 
 

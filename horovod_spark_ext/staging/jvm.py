@@ -10,6 +10,10 @@ class UnsettledError(Exception):
     """The plan alone does not decide the rows. The message says why."""
 
 
+class UncheckedError(UnsettledError):
+    """The rows depend on something that may have changed since the same frame last ran."""
+
+
 def load(jvm: Any, name: str) -> Any:
     """The class of this full name, in one round trip. `jvm.a.b.C` makes one for each dot."""
     return getattr(jvm, name)

@@ -141,7 +141,9 @@ def is_vector(data_type: spark_types.DataType) -> bool:
 
 
 def _by_stored_name(df: DataFrame, settings: Any, positions: dict[str, int], argument: str) -> dict[str, Any]:
-    given = dict(zip(column_positions(df, settings, argument), settings.values(), strict=True))
+    # Of two keys for one column, its exact name comes last, and so wins.
+    keys = sorted(settings, key=set(df.columns).__contains__)
+    given = dict(zip(column_positions(df, keys, argument), map(settings.get, keys), strict=True))
     return {name: given[position] for name, position in positions.items() if position in given}
 
 
@@ -181,9 +183,9 @@ def _spec(
     fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
     keeps_nulls = request.keep_nulls and not vector and pad_to is None
     dense = vector and request.dense_vectors
-    return ColumnSpec(
-        name, element, depth, vector, None if pad_to is None else int(pad_to), fill, keeps_nulls, dense
-    )
+    length = None if pad_to is None else int(pad_to)
+    is_asked_for = dtype is not None and np.dtype(dtype) in (np.float32, np.float16)
+    return ColumnSpec(name, element, depth, vector, length, fill, keeps_nulls, dense, is_asked_for)
 
 
 def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:

@@ -48,12 +48,17 @@ _ASSEMBLER_UID = re.compile(r"(?<=_double_VectorAssembler_)[0-9a-f]{12}$")
 _EXACT_LITERAL = re.compile(r"boolean|byte|short|integer|long|float|double|decimal.*|string.*|void")
 
 
-def describe_plan(jvm: Any, plan: Any, relations: int) -> object:
-    """`relations` is the number of data sources that the caller has accounted for."""
-    if plan.toString().count("\n") > _MOST_OPERATORS:
+def plan_json(plan: Any) -> str:
+    """Empty for a plan that is too large."""
+    return "" if plan.toString().count("\n") > _MOST_OPERATORS else str(plan.toJSON())
+
+
+def describe_plan(jvm: Any, plan: Any, text: str, relations: int) -> object:
+    """`text` is its JSON, and `relations` the number of data sources that the caller has accounted for."""
+    if not text:
         raise UnsettledError("its plan is too large to compare")
     reader = _PlanReader(jvm)
-    described = reader.read(json.loads(plan.toJSON()), lambda: plan)
+    described = reader.read(json.loads(text), lambda: plan)
     if reader.relations != relations:
         raise UnsettledError("not all of its sources were found")
     return described

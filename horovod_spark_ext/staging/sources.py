@@ -12,11 +12,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from horovod_spark_ext.staging.jvm import array_texts, class_name, leaves_of, load, serialized_digest
+from horovod_spark_ext.staging.outside_inputs import holds_its_rows
 from horovod_spark_ext.stores import urls
 
 CACHED = "InMemoryRelation"
 # Leaves whose whole meaning is in the plan.
 _SELF_CONTAINED = {"Range", "OneRowRelation", "CTERelationRef"}
+_PLAIN_INDEXES = {"InMemoryFileIndex", "MetadataLogFileIndex"}
+# Delta Lake's classes are in one of Spark's packages too.
+_SPARKS_FORMAT = re.compile(r"org\.apache\.spark\.(?!sql\.delta\.)")
 # Options that name another file, which decides how the data is read.
 _NAMES_A_FILE = re.compile(r"(schemaurl|xsdpath|descfile\w*)$")
 _STATUS = re.compile(
@@ -31,6 +35,7 @@ class Sources:
     leaves: list[object] = field(default_factory=list)  # One for each relation, in the plan's order.
     files: set[str] = field(default_factory=set)  # As Spark spells them: percent-encoded URIs.
     doubt: str | None = None  # Why the leaves and files do not settle what is read.
+    unchecked: str | None = None  # Why even this very frame may read something else next time.
 
 
 def find_sources(jvm: Any, plan: Any) -> Sources:
@@ -43,9 +48,11 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
             sources.leaves.append(cache_entry(jvm, leaf))
         elif kind == "LogicalRelation" and class_name(leaf.relation()) == "HadoopFsRelation":
             _add_file_relation(jvm, leaf.relation(), sources)
+        elif kind == "LogicalRDD" and holds_its_rows(jvm, leaf.rdd()):
+            sources.doubt = "its rows come from a Python list or a checkpoint"
         elif kind not in _SELF_CONTAINED:
             name = class_name(leaf.relation()) if kind == "LogicalRelation" else kind
-            sources.doubt = f"it reads a {name}"
+            sources.unchecked = f"it reads a {name}, whose changes cannot be seen"
     return sources
 
 
@@ -107,10 +114,13 @@ def _add_file_relation(jvm: Any, relation: Any, sources: Sources) -> None:
     sources.files.update(listed)
     file_format = relation.fileFormat().getClass().getName()
     options = sorted(relation.options().mkString("\0").split("\0"))
-    if class_name(index) != "InMemoryFileIndex" or not file_format.startswith("org.apache.spark."):
-        sources.doubt = f"it reads files through {class_name(index)} and {file_format}"
+    if class_name(index) not in _PLAIN_INDEXES or not _SPARKS_FORMAT.match(file_format):
+        # A table format can delete rows and leave its data files as they are.
+        sources.unchecked = f"it reads files through {class_name(index)} and {file_format}"
     elif any(_NAMES_A_FILE.search(option.partition(" -> ")[0].lower()) for option in options):
-        sources.doubt = "a read option names another file"
+        sources.unchecked = "a read option names another file"
+    elif class_name(index) != "InMemoryFileIndex":
+        sources.doubt = "it reads the files of a streaming sink"
     else:
         # The sizes are those that Spark listed and will read, which may be older than the files.
         layout = sorted(index.partitionSpec().partitions().mkString("\0").split("\0"))

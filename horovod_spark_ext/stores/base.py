@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 
+OTHER_USER_REMEDY = (
+    "A store's folder that this package created is open to its owner alone. If executors run as another "
+    "user, create the folder yourself or change its mode, so that they can read and write in it."
+)
+
 
 class Store(ABC):
     """A folder that the driver and every executor can reach, holding staged data and runs.
@@ -153,6 +158,7 @@ class Store(ABC):
 
     def write_bytes(self, path: StrPath, data: bytes) -> None:
         """Creates or replaces a file, and its parent folders. Readers see all of it or none of it."""
+        self.make_root(path)
         files.write_bytes(*self.locate(path), data)
 
     def write_text(self, path: StrPath, text: str) -> None:
@@ -161,6 +167,23 @@ class Store(ABC):
     def delete(self, path: StrPath) -> None:
         """Removes a file or a whole folder, if it exists. The path is never read as a pattern."""
         files.delete(*self.locate(path))
+
+    def make_root(self, path: StrPath) -> None:
+        """Creates the store's folder, or its folder of runs, if `path` lies in it and it is absent.
+
+        The new folder is its owner's alone, since rows and jobs go there. An existing one keeps its mode.
+        """
+        url = self.get_full_path(path) + "/"
+        roots = (
+            root for root in (self.prefix_path, self.get_runs_path()) if url.startswith(urls.join(root, ""))
+        )
+        if (root := min(roots, key=len, default=None)) is not None:
+            self.make_private_folder(root)
+
+    def make_private_folder(self, path: StrPath) -> None:
+        """Creates a folder that only its owner can enter, unless it exists. Buckets have no modes."""
+        if urls.is_local(url := self.get_full_path(path)):
+            os.makedirs(urls.localize(url), mode=0o700, exist_ok=True)
 
     def is_parquet_dataset(self, path: StrPath) -> bool:
         try:

@@ -95,6 +95,48 @@ def delete(fs: fsspec.AbstractFileSystem, path: str) -> None:
             return
 
 
+def delete_own(fs: fsspec.AbstractFileSystem, folder: str, is_own: Callable[[str], object]) -> list[str]:
+    """Removes the files below `folder` that we wrote, and then the folders that are empty.
+
+    Args:
+        fs: The file system.
+        folder: It goes too, if nothing is left in it.
+        is_own: Takes a file's path relative to `folder`. A killed writer's drafts are always ours.
+
+    Returns:
+        The relative paths of the files that are left.
+    """
+    entries = tree(fs, folder)
+    names = [name for name, entry in entries.items() if entry["type"] != "directory"]
+    own = {name for name in names if is_own(name) or _DRAFT.fullmatch(posixpath.basename(name))}
+    paths = [posixpath.join(folder, name) for name in sorted(own)]
+    if fs.async_impl and paths and not any(map(glob.has_magic, paths)):
+        with contextlib.suppress(FileNotFoundError):
+            fs.rm(paths)  # An object store takes many in one request.
+            paths = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            fs.rm_file(path)
+    folders = [posixpath.join(folder, name) for name in sorted(entries.keys() - names, reverse=True)]
+    for path in [*folders, folder]:
+        remove_if_empty(fs, path)
+    return sorted(set(names) - own)
+
+
+def tree(fs: fsspec.AbstractFileSystem, folder: str) -> dict[str, dict[str, Any]]:
+    """fsspec's details of each file and folder at any depth, by relative path. Links are not followed."""
+    prefix = folder.rstrip("/") + "/"
+    found = {path.rstrip("/"): entry for path, entry in fs.find(folder, withdirs=True, detail=True).items()}
+    return {path.removeprefix(prefix): entry for path, entry in found.items() if path.startswith(prefix)}
+
+
+def remove_if_empty(fs: fsspec.AbstractFileSystem, folder: str) -> None:
+    # Object stores have no folders, and pyarrow's rmdir takes a folder's contents with it.
+    with contextlib.suppress(OSError, ValueError):
+        if not fs.async_impl and not children(fs, folder):
+            fs.rmdir(folder)
+
+
 def _delete_tree(fs: fsspec.AbstractFileSystem, path: str) -> None:
     if isinstance(fs, LocalFileSystem):
         fs.rm(path, recursive=True)

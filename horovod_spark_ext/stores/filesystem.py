@@ -120,6 +120,19 @@ class HDFSStore(AbstractFilesystemStore):
     def get_full_path(self, path: StrPath) -> str:
         return super().get_full_path(re.sub(r"^hdfs:///", "/", os.fspath(path)))
 
+    def make_private_folder(self, path: StrPath) -> None:
+        url = self.get_full_path(path)
+        if urls.scheme_of(url) != "hdfs":
+            return super().make_private_folder(path)
+        fs, name = self.locate(url)
+        if not fs.exists(name):
+            files.make_parents(fs, name)
+            # pyarrow cannot set a mode, so a connection with a stricter umask creates this one folder.
+            options = dict(self.storage_options or {})
+            options["extra_conf"] = {**(options.get("extra_conf") or {}), "fs.permissions.umask-mode": "077"}
+            files.connect(url, options).makedirs(name, exist_ok=True)
+        return None
+
 
 def store_class_for(prefix_path: StrPath) -> type[Store]:
     if not isinstance(prefix_path, str | os.PathLike):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import re
 import threading
 import time
 import uuid
@@ -20,6 +21,8 @@ FORMAT_VERSION = 1
 # Several renewals long, which also covers clocks that differ between drivers by a minute.
 LIFETIME_SECONDS = 120.0
 RENEWAL_SECONDS = 20.0
+
+_NAME = re.compile(r".+\.[0-9a-f]{32}")
 
 
 @contextlib.contextmanager
@@ -64,7 +67,7 @@ def held_names(store: Store, folder: str) -> set[str]:
     """The names that have a live holder. Expired leases are removed."""
     held = set()
     for entry in files.children(*store.locate(folder)):
-        if not entry.startswith(".") and _is_live(store, urls.join(folder, entry)):
+        if _NAME.fullmatch(entry) and _is_live(store, urls.join(folder, entry)):
             held.add(entry.rpartition(".")[0])
     return held
 

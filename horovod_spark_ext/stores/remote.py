@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from horovod_spark_ext.stores import files, urls
+from horovod_spark_ext.stores import files, urls, written
 
 if TYPE_CHECKING:
     from horovod_spark_ext.stores.base import Store
@@ -53,12 +53,19 @@ class FolderSync:
                 version = (source, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
                 if self._copied.get(name) != version:
                     path, was_copied = urls.join(target, name), self._copied.get(name, ())[:1] == (source,)
+                    if name not in self._copied:
+                        self._claim(name)
                     if not (was_copied and urls.is_local(self._target) and _extend_events(source, path)):
                         files.upload(fs, str(source), path)
                     self._copied[name] = version
             except FileNotFoundError:
                 if source.exists():  # Otherwise a logger, which goes on working, has removed it.
                     raise
+
+    def _claim(self, name: str) -> None:
+        self._store.make_root(self._target)
+        if written.is_recorded(self._store, self._target):
+            written.claim(self._store, self._target, name)
 
 
 def _extend_events(source: Path, path: str) -> bool:

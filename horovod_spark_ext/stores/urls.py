@@ -58,7 +58,18 @@ def join(url: str, *names: str) -> str:
 
 def contains(folder: str, url: str) -> bool:
     """Whether `url` is `folder` or lies below it, however either is spelled."""
-    return (_canonical(url) + "/").startswith(_canonical(folder).rstrip("/") + "/")
+    return relative(folder, url) is not None
+
+
+def relative(folder: str, url: str) -> str | None:
+    """The path from `folder` down to `url`, which is empty if they are the same, or None if there is none."""
+    inner, outer = _canonical(url).rstrip("/") + "/", _canonical(folder).rstrip("/") + "/"
+    return inner.removeprefix(outer).rstrip("/") if inner.startswith(outer) else None
+
+
+def is_hidden(name: str) -> bool:
+    """Whether Spark and our readers pass over a file or folder of this name."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def file_name(text: str) -> str:

@@ -6,17 +6,32 @@ import contextlib
 import datetime
 import json
 import logging
-import posixpath
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores import Store, files, urls, written
 from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.checkpoints import FOLDER, Series
 from horovod_spark_ext.training.run import FORMAT_VERSION, RECORD, check_version
 
 logger = logging.getLogger(__name__)
+
+_BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|lease\.[0-9a-f]{{32}}")
+_MESSAGE = r"job|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+"
+# These have names that nobody else would choose, and so need no marks.
+_UNMARKED = re.compile(
+    rf"{FOLDER}/\d+-\d+-[0-9a-f]{{64}}|"
+    rf"workers_\d+_[0-9a-f]{{8}}/(rank-\d+\.log|mail-[0-9a-f]{{12}}/({_MESSAGE}))"
+)
+# What a run that began before there were marks is sure to have written, if the files are there.
+_DEFAULT_NAMES = re.compile(
+    r"checkpoint(\.tf)?(\.ckpt|\.keras)?|best\.(keras|weights\.h5)|"
+    r"checkpoints/(epoch=\d+-step=\d+|last)(-v\d+)?\.ckpt|"
+    r"logs/(epochs|epoch_\d+|train|validation)/(events\.out\.tfevents\.[^/]+|hparams\.yaml|metrics\.csv)"
+)
 
 
 @dataclass(frozen=True)
@@ -59,8 +74,7 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
     check_version(f"Run {run_id!r}", version, FORMAT_VERSION)
     if not record.keys() >= {"framework", "finished", "fit_number", "seed"}:
         raise damaged
-    fs, path = store.locate(folder)
-    entries = fs.find(path, detail=True)
+    is_own = _ownership_test(store, folder)
     # A long fit changes its checkpoints, and not its record.
     series = Series(store, urls.join(folder, FOLDER))
     checkpoints = series.newest_first()
@@ -75,7 +89,7 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
         seed=record["seed"],
         dataset=(record.get("dataset") or {}).get("name"),
         checkpoints=len(checkpoints),
-        size_bytes=sum(entry["size"] or 0 for entry in entries.values()),
+        size_bytes=sum(size for name, size in _sizes(store, folder).items() if is_own(name)),
         last_used=max(filter(None, (_modified(*store.locate(each)) for each in changed)), default=None),
     )
 
@@ -91,20 +105,39 @@ def latest_log(store: Store, run_id: str) -> list[str]:
 
 
 def delete_run(store: Store, run_id: str) -> bool:
-    """False if a fit holds the run."""
+    """Deletes the files that fits wrote. False if a fit holds the run."""
     folder = store.get_run_path(run_id)
     fs, path = store.locate(folder)
     try:
         with ownership.hold(store, run_id):
-            # The record goes last, so that a run that is half deleted is still listed.
-            for name in sorted(files.children(fs, path), key=RECORD.__eq__):
-                if not name.startswith(ownership.PREFIX):
-                    files.delete(fs, posixpath.join(path, name))
+            # The record and the marks go last, so that a run that is half deleted can be deleted again.
+            is_own = _ownership_test(store, folder)
+            files.delete_own(fs, path, lambda name: is_own(name) and not _BOOKKEEPING.fullmatch(name))
+            store.delete(urls.join(folder, RECORD))
+            files.delete_own(fs, path, re.compile(written.MARK_PATTERN).fullmatch)
     except ownership.InUseError:
         return False
-    with contextlib.suppress(OSError, ValueError):  # Object stores have no folder, and a fit may have come.
-        fs.rmdir(path)
+    files.remove_if_empty(fs, path)
     return True
+
+
+def other_files(store: Store, run_id: str) -> list[str]:
+    """The files in the run's folder that no fit is known to have written."""
+    folder = store.get_run_path(run_id)
+    is_own = _ownership_test(store, folder)
+    return sorted(name for name in _sizes(store, folder) if not is_own(name))
+
+
+def _sizes(store: Store, folder: str) -> dict[str, int]:
+    entries = files.tree(*store.locate(folder))
+    return {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
+
+
+def _ownership_test(store: Store, folder: str) -> Callable[[str], bool]:
+    """Tells by a file's path within the run whether we wrote it."""
+    is_marked = written.marked(store, folder)
+    patterns = [_BOOKKEEPING, _UNMARKED] + ([] if written.is_complete(store, folder) else [_DEFAULT_NAMES])
+    return lambda name: is_marked(name) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def _modified(fs: Any, path: str) -> datetime.datetime | None:

@@ -42,6 +42,8 @@ def stage(
     )
     with contextlib.ExitStack() as block:
         data = block.enter_context(stage_frame(df, store, request))
+        if dtype == "float32":
+            _check_rounding(store, data.train_url, data.train)
         with _lock:
             if data.train_url not in _held:
                 held = block.pop_all()
@@ -62,6 +64,17 @@ def delete(url: str) -> None:
     held.close()
     names = [cached.name for cached in list_cached_datasets(store) if url.startswith(cached.path)]
     delete_cached_datasets(store, names)
+
+
+def _check_rounding(store: Any, url: str, dataset: Dataset) -> None:
+    """Staging lets a type that was asked for round any value, but here float32 is only the default."""
+    from horovod_spark_ext.staging import rounding
+    from horovod_spark_ext.staging.manifest import read_manifest
+
+    manifest = read_manifest(store, url.rpartition("/")[0])
+    for name, stats in manifest.columns.items() if manifest else ():
+        if (column := dataset.columns[name]).dtype == "float32":
+            rounding.refuse_loss(column, stats.narrow_ranges, dataset.num_rows, "pass dtype=None")
 
 
 def _float_types(df: Any, dtype: str | None) -> dict[str, str]:

@@ -1,0 +1,241 @@
+"""Checks the values that a fit is about to read: sample weights, rounding, NaN and infinity.
+
+Staging has counted every row. Other Parquet is sampled, and read whole only to prove a fault.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders import Dataset
+from data_loaders.column_types import is_list, is_vector, storage_array
+from data_loaders.columns import matching_names
+from data_loaders.nulls import count_nulls
+from data_loaders.row_groups import Footers
+from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats, NonFinite
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
+
+if TYPE_CHECKING:
+    from horovod_spark_ext.staging.manifest import Manifest
+
+# The row groups in a sample. A remote one costs a round trip or two.
+_LOCAL_GROUPS, _REMOTE_GROUPS = 256, 16
+_SAMPLE_BYTES = 64 << 20
+
+Staged = dict[str, tuple[ColumnSpec, ColumnStats]]
+
+
+def checked(
+    data: PreparedData,
+    request: DataRequest,
+    specs: Sequence[ColumnSpec] = (),
+    manifest: Manifest | None = None,
+) -> PreparedData:
+    """`data` with its `non_finite`, unless its values would give a wrong model.
+
+    Args:
+        data: The opened datasets.
+        request: What they were opened for.
+        specs, manifest: Those of the staged dataset that holds the training rows, if one does.
+    """
+    by_name, staged = {spec.name: spec for spec in specs}, {}
+    if manifest is not None:
+        for name in data.train.columns:
+            stored = matching_names(name, list(by_name))[0]
+            staged[name] = by_name[stored], manifest.columns[stored]
+    is_val_staged = data.val_url is None or _parent(data.val_url) == _parent(data.train_url)
+    # A transformation or a data module may make other weights, which the workers then check.
+    if request.sample_weight_col is not None and not request.allow_ragged:
+        _check_weights(data, request, request.sample_weight_col, staged, is_val_staged)
+    # The rows to evaluate may well be a narrow slice of a column that trained soundly.
+    if not request.for_evaluation:
+        _check_rounding(data.train, request, staged)
+    if not staged or not is_val_staged:
+        return data
+    counts = {name: _counted(data.train, name, *pair) for name, pair in staged.items()}
+    return dataclasses.replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
+
+
+def scan_non_finite(data: PreparedData, seconds: float = math.inf) -> dict[str, NonFinite]:
+    """The columns that hold NaN or infinite values. Unless staging has counted them, this reads the rows.
+
+    Args:
+        data: Its block must still be open.
+        seconds: How long to read. What was found by then is returned.
+    """
+    if data.non_finite is not None:
+        return dict(data.non_finite)
+    deadline, found = time.monotonic() + seconds, dict[str, NonFinite]()
+    for dataset in (each for each in (data.train, data.val) if each is not None):
+        names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
+        fill = dataset._decoder.options.on_null
+        for name, cells in _read(dataset, names, _groups(dataset)) if names else ():
+            with np.errstate(over="ignore"):
+                numbers = _numbers(cells).astype(dataset.columns[name].dtype)
+            counts = _with_fill(NonFinite.of(numbers), count_nulls(cells), fill)
+            if any(counts):
+                before = found.get(name, NonFinite())
+                found[name] = NonFinite(before.nans + counts.nans, before.infinities + counts.infinities)
+            if time.monotonic() > deadline:
+                return found
+    return found
+
+
+def _counted(dataset: Dataset, name: str, spec: ColumnSpec, stats: ColumnStats) -> NonFinite:
+    overflows = stats.beyond_float32 if _is_rounded(dataset, name) else 0
+    return _with_fill(NonFinite(stats.nans, stats.infinities + overflows), stats.nulls, spec.fill)
+
+
+def _with_fill(counts: NonFinite, nulls: int, fill: object) -> NonFinite:
+    """A null counts as the value that fills it."""
+    if not isinstance(fill, float):
+        return counts
+    return NonFinite(counts.nans + nulls * math.isnan(fill), counts.infinities + nulls * math.isinf(fill))
+
+
+def _check_weights(
+    data: PreparedData, request: DataRequest, name: str, staged: Staged, is_val_staged: bool
+) -> None:
+    """Workers refuse a negative weight that the sample misses."""
+    if data.train.columns[name].dtype.kind == "O":
+        raise ValueError(
+            f"sample_weight_col {name!r} holds {data.train.columns[name].stored_type}. Cast it to a number."
+        )
+    is_counted = False
+    if name in staged:
+        spec, stats = staged[name]
+        is_counted = stats.is_measured and not spec.depth and (spec.fill is None or not stats.nulls)
+        _refuse_weights(name, stats.negatives, stats.nans + stats.infinities, "")
+    sets = [("evaluated" if request.for_evaluation else "training", data.train, is_counted)]
+    sets += [] if data.val is None else [("validation", data.val, is_counted and is_val_staged)]
+    for role, dataset, is_known in sets:
+        for weights in () if is_known else _weights(dataset, name, _sample(dataset), _SAMPLE_BYTES):
+            _refuse_weights(name, int((weights < 0).sum()), sum(NonFinite.of(weights)), "at least ")
+        if not any(weights.any() for weights in _weights(dataset, name, _groups(dataset), math.inf)):
+            raise ValueError(
+                f"sample_weight_col {name!r} is 0 in all {dataset.num_rows:,} {role} rows, so their loss is "
+                "0 whatever the network does. Give some of them a positive weight."
+            )
+
+
+def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> None:
+    for count, kind, effect in (
+        (negative, "negative", "on which training makes the loss worse"),
+        (non_finite, "NaN or infinite", "which the loss would become too"),
+    ):
+        if count:
+            raise ValueError(
+                f"sample_weight_col {name!r} has {bound}{count:,} {kind} weight{'s' * (count != 1)}, "
+                f"{effect}. Give finite weights of 0 or more, or filter those rows out."
+            )
+
+
+def _weights(
+    dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float
+) -> Iterator[rounding.Array]:
+    fill = dataset._decoder.options.on_null
+    for _, cells in _read(dataset, [name], groups):
+        is_filled = not isinstance(fill, str) and count_nulls(cells)
+        yield np.append(_numbers(cells), fill) if is_filled else _numbers(cells)
+        if (most_bytes := most_bytes - cells.nbytes) < 0:
+            return
+
+
+def _check_rounding(dataset: Dataset, request: DataRequest, staged: Staged) -> None:
+    found: dict[str, rounding.Ranges | None] = {}
+    unknown = []
+    for name in dict.fromkeys([*request.feature_cols, *request.label_cols]):
+        spec, stats = staged.get(name, (None, ColumnStats()))
+        if _has_dtype(dataset, name, request) or (spec is not None and spec.is_float32_asked_for):
+            continue
+        if not stats.is_measured:
+            unknown += [name] if _is_rounded(dataset, name) and _is_fine(dataset, name) else []
+        elif _is_rounded(dataset, name) or (spec is not None and spec.element == pa.float32()):
+            found[name] = stats.narrow_ranges
+    for name, ranges in (found | _scan_ranges(dataset, unknown)).items():
+        remedy = f"accept the rounding with column_dtypes={{{name!r}: 'float32'}}"
+        rounding.refuse_loss(dataset.columns[name], ranges, dataset.num_rows, remedy)
+
+
+def _scan_ranges(dataset: Dataset, names: list[str]) -> dict[str, rounding.Ranges | None]:
+    """Stops once the rows have cleared every column. One that is constant in the sample is let go."""
+    found: dict[str, rounding.Ranges | None] = dict.fromkeys(names)
+    sample, size = _sample(dataset), 0
+    for number, group in enumerate(dict.fromkeys([*sample, *_groups(dataset)])):
+        if number >= len(sample) or size > _SAMPLE_BYTES:
+            names = [name for name in names if rounding.first_loss(found[name]) is not None]
+        if not names:
+            break
+        for name, cells in _read(dataset, names, [group]):
+            found[name], size = rounding.follow(found[name], cells), size + cells.nbytes
+            if found[name] == {} and all(found[each] == {} for each in names):
+                break
+        names = [name for name in names if found[name] != {}]
+    return found
+
+
+def _has_dtype(dataset: Dataset, name: str, request: DataRequest) -> bool:
+    """Whether `column_dtypes` names this column, and not another that differs from it in case."""
+    available, stored = dataset._groups.schema.names, dataset._stored_names[name]
+    return any(stored in matching_names(key, available) for key in request.options.column_dtypes)
+
+
+def _is_rounded(dataset: Dataset, name: str) -> bool:
+    return dataset.columns[name].dtype in (np.float32, np.float16)
+
+
+def _is_fine(dataset: Dataset, name: str) -> bool:
+    if (field := dataset._decoder.encoded.get(name)) is not None:
+        return bool(np.dtype(field.numpy_dtype) == np.float64)
+    return rounding.is_finer_than_float32(dataset.columns[name].stored_type)
+
+
+def _groups(dataset: Dataset) -> list[int]:
+    return [group for group, rows in enumerate(dataset.row_group_rows) if rows]
+
+
+def _sample(dataset: Dataset) -> list[int]:
+    """Row groups in an order whose every beginning is spread over the dataset."""
+    groups = _groups(dataset)
+    most = _LOCAL_GROUPS if dataset._groups.storage.is_local else _REMOTE_GROUPS
+    order = np.random.default_rng(0).permutation(len(groups))
+    return [groups[index] for index in order[:most]]
+
+
+def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator[tuple[str, pa.Array]]:
+    """The stored cells of each column, a chunk at a time. Petastorm's encoded arrays come as flat lists."""
+    footers: Footers = {}
+    for group in groups:
+        for chunk in dataset._chunks(group, names, footers):
+            for name, cells in zip(names, chunk.columns, strict=True):
+                if (field := dataset._decoder.encoded.get(name)) is not None:
+                    from data_loaders.petastorm_format import decode_cells
+
+                    cells = pa.array([np.ravel(row) for row in decode_cells(field, cells.drop_null())])
+                yield name, cells
+
+
+def _numbers(cells: pa.Array) -> rounding.Array:
+    """The innermost values that are not null. A sparse vector stays sparse."""
+    cells = storage_array(cells)
+    if is_vector(cells.type):
+        return _numbers(cells.flatten()[-1])
+    if is_list(cells.type):
+        return _numbers(cells.flatten())
+    if pa.types.is_temporal(cells.type):
+        cells = cells.view(pa.int32() if cells.type.bit_width == 32 else pa.int64())
+    elif pa.types.is_decimal(cells.type) or pa.types.is_null(cells.type):
+        cells = cells.cast(pa.float64())
+    return np.asarray(cells.drop_null().to_numpy(zero_copy_only=False))
+
+
+def _parent(url: str) -> str:
+    return url.rpartition("/")[0]
