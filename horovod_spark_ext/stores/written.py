@@ -7,6 +7,7 @@ There is one for each file, since several processes write to a run and object st
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 FOLDER = ".written-1"  # The number is the format's version.
 MARK_PATTERN = rf"\{FOLDER}/([0-9a-f]{{32}}|incomplete)"
 RECORD = "run.json"
+# A launch has a folder of its own with a random name, and its files are known by their names.
+MESSAGE_NAME = re.compile(r"job|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+")
+LAUNCH_FILE = re.compile(rf"rank-\d+\.log|mail-[0-9a-f]{{12}}/({MESSAGE_NAME.pattern})")
 
 # Present in a run that began before there were marks.
 _INCOMPLETE = "incomplete"

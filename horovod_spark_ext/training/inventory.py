@@ -20,11 +20,10 @@ from horovod_spark_ext.training.run import FORMAT_VERSION, RECORD, check_version
 logger = logging.getLogger(__name__)
 
 _BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|lease\.[0-9a-f]{{32}}")
-_MESSAGE = r"job|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+"
 # These have names that nobody else would choose, and so need no marks.
 _UNMARKED = re.compile(
     rf"{FOLDER}/\d+-\d+-[0-9a-f]{{64}}|"
-    rf"workers_\d+_[0-9a-f]{{8}}/(rank-\d+\.log|mail-[0-9a-f]{{12}}/({_MESSAGE}))"
+    rf"workers_\d+_[0-9a-f]{{8}}/({written.LAUNCH_FILE.pattern})"
 )
 # What a run that began before there were marks is sure to have written, if the files are there.
 _DEFAULT_NAMES = re.compile(
