@@ -120,15 +120,14 @@ def test_a_fit_and_its_saves_leave_no_secret(framework, df, leaks, tmp_path):
         assert any(written in name for name in places), written
 
 
-def test_a_saved_keras_estimator_keeps_only_the_variables_that_are_no_secret(leaks, tmp_path):
-    estimator = Keras().estimator(backend_env={"API_KEY": API_KEY, "GREETING": "hello"})
+def test_a_keras_estimators_variables_are_never_saved_whatever_their_names(leaks, tmp_path):
+    variables = {"DATABASE_URL": f"x://me:{PASSWORD}@host", "MYSQL_PWD": TOKEN, "API_KEY": API_KEY}
+    estimator = Keras().estimator(backend_env=variables)
     estimator.save(tmp_path / "estimator")
 
-    found, places = leaks()
-    assert found == []
-    assert b"backend_env is saved without ['API_KEY']" in places["warnings"]
-    assert type(estimator).load(tmp_path / "estimator").getBackendEnv() == {"GREETING": "hello"}
-    assert estimator.getBackendEnv()["API_KEY"] == API_KEY
+    assert leaks()[0] == []
+    assert not type(estimator).load(tmp_path / "estimator").isSet("backend_env")
+    assert estimator.getBackendEnv() == variables
 
 
 def test_what_a_worker_prints_and_raises_is_shown_without_secrets(df, leaks, tmp_path):

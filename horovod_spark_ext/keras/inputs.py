@@ -19,12 +19,14 @@ OpenShape = tuple[int | None, ...]
 class _Input:
     shape: OpenShape | None = None
     dtype: str | None = None  # Only `keras.Input` declares one. Without it, the shape is just a hint.
+    name: str | None = None
 
 
 class Inputs:
     """Call it with a batch of columns to get the network's argument, as arrays.
 
-    ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any.
+    ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any. With
+    ``by_position``, the names of the model's ``keras.Input`` layers are ignored.
     """
 
     def __init__(
@@ -33,6 +35,8 @@ class Inputs:
         columns: Sequence[str],
         input_shapes: Sequence[Sequence[int] | None] | None,
         batch_size: int | None = None,
+        *,
+        by_position: bool = False,
     ) -> None:
         self.columns = columns
         self._given = input_shapes or [None] * len(columns)
@@ -42,7 +46,12 @@ class Inputs:
         structure = _declared(model)
         if structure is None:
             structure = _Input() if len(columns) == 1 else tuple(_Input() for _ in columns)
-        self._slots = Slots(structure, columns, "feature", "inputs")
+        names = () if by_position else [each.name for each in keras.tree.flatten(structure)]
+        self._slots = Slots(structure, columns, "feature", "inputs", names)
+
+    def columns_of(self, argument: Any) -> dict[str, Any]:
+        """The parts of a network's argument, by the column that each stands for."""
+        return dict(zip(self.columns, self._slots.unpack(argument), strict=True))
 
     @property
     def row_shapes(self) -> list[OpenShape | None]:
@@ -90,9 +99,15 @@ class Inputs:
 
 
 class Slots:
-    """Matches columns to the leaves of a model's inputs or outputs: by position, or a dict by its keys."""
+    """Matches columns to the leaves of a model's inputs or outputs.
 
-    def __init__(self, structure: Any, columns: Sequence[str], role: str, side: str) -> None:
+    That is by a dict's keys if those are the columns, else by the leaves' ``names`` if those are, else in
+    order.
+    """
+
+    def __init__(
+        self, structure: Any, columns: Sequence[str], role: str, side: str, names: Sequence[str | None] = ()
+    ) -> None:
         self._structure = keras.tree.lists_to_tuples(structure)
         paths = [path for path, _ in keras.tree.flatten_with_path(structure)]
         if len(paths) != len(columns):
@@ -103,8 +118,11 @@ class Slots:
             )
         # Keras flattens a dict in the order of its sorted keys.
         self.order = list(range(len(paths)))
-        if isinstance(structure, dict):
-            keys = list(columns if set(structure) == set(columns) else structure)
+        is_keyed = isinstance(structure, dict) and set(structure) == set(columns)
+        if not is_keyed and len(names) == len(set(columns)) == len(columns) and set(names) == set(columns):
+            self.order = [names.index(column) for column in columns]
+        elif isinstance(structure, dict):
+            keys = list(columns if is_keyed else structure)
             self.order.sort(key=lambda index: keys.index(paths[index][0]))
         self.leaves = self.unpack(structure)
 
@@ -118,6 +136,12 @@ class Slots:
             return values[0]
         flat = [values[self.order.index(index)] for index in range(len(values))]
         return keras.tree.pack_sequence_as(self._structure, flat)
+
+
+def output_slots(model: Any, outputs: Any, labels: Sequence[str], *, by_position: bool) -> Slots:
+    """Matches the labels to ``outputs``, which has the structure of what ``model`` returns."""
+    names = () if by_position else list(getattr(model, "output_names", None) or ())
+    return Slots(outputs, labels, "label", "outputs", names)
 
 
 def float_dtype(model: Any) -> str:
@@ -191,7 +215,7 @@ def _declared(model: Any) -> Any:
         structure = model.input if isinstance(model, keras.Function) else inputs
         if isinstance(structure, list | tuple) and len(inputs) == 1:
             structure = inputs[0]
-        return keras.tree.map_structure(lambda each: _Input(tuple(each.shape[1:]), each.dtype), structure)
+        return keras.tree.map_structure(lambda x: _Input(tuple(x.shape[1:]), x.dtype, x.name), structure)
     shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
     return None if shapes is None else _hints(shapes)
 

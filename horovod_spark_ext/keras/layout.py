@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from horovod_spark_ext.keras.inputs import Inputs, Slots, column_of, float_dtype
+from horovod_spark_ext.keras.inputs import Inputs, column_of, float_dtype, output_slots
 from horovod_spark_ext.keras.recipe import overrides
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, batch_shape, describe, row_shape
@@ -72,7 +72,13 @@ class Layout:
         model, job = self._model, self._job
         batch = {name: column_of(batch, name) for name in self._columns}
         for _ in range(1 if model.built else 2):  # Being built gives a Sequential model a keras.Input.
-            self._inputs = Inputs(model, job.feature_cols, self._input_shapes, job.reading.batch_size)
+            self._inputs = Inputs(
+                model,
+                job.feature_cols,
+                self._input_shapes,
+                job.reading.batch_size,
+                by_position=job.by_position,
+            )
             x = as_tensors(self._inputs(batch))
             with _explained(f"The model cannot take the features {describe(batch, job.feature_cols)}"):
                 predicted = model(x)
@@ -80,7 +86,7 @@ class Layout:
         outputs = keras.tree.map_structure(
             lambda y: _Output(tuple(y.shape[1:]), next(names, None)), predicted
         )
-        self._outputs = Slots(outputs, job.label_cols, "label", "outputs")
+        self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
         if overrides(model, "train_step"):
             return  # Only the user knows what it does with the labels.
         if not overrides(model, "compute_loss"):

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import keras
+import numpy as np
+
+from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.inputs import float_dtype
+from horovod_spark_ext.keras.datamodule import PetastormDataModule
+from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
 from horovod_spark_ext.keras.saving import KerasSaveable
 from horovod_spark_ext.keras.scorer import KerasScorer
 from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.launch import payload
-from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml import checks, made_up, own_loaders
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import HorovodModel
-from horovod_spark_ext.spark_ml.scorer import Scorer
+from horovod_spark_ext.spark_ml.scorer import Array, Scorer
+from horovod_spark_ext.training.job import Job
 
 
 class KerasModel(KerasSaveable, HorovodModel):
@@ -21,8 +29,6 @@ class KerasModel(KerasSaveable, HorovodModel):
 
     ``getHistory()`` is a dict from each metric's name to its value in each epoch of the fit.
     """
-
-    _replaces_columns = False
 
     _floatx: Option[str] = option(
         "Keras's `floatx` during `transform`. The driver's if absent.",
@@ -49,7 +55,44 @@ class KerasModel(KerasSaveable, HorovodModel):
             self.getFeatureColumns(),
             self.getLabelColumns() or self.getOutputCols(),
             self.getInputShapes(),
+            self.getOrDefault("_by_position"),
         )
+
+    @contextmanager
+    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+        inputs = Inputs(self._network(), job.feature_cols, None, by_position=job.by_position)
+
+        def make_dataset(reader: Any, batch_size: int, *args: Any, **kwargs: Any) -> Iterable[Any]:
+            return NumpyDataLoader(reader, batch_size, 0)
+
+        # Without this keyword the default module hands out its loader's batches as they are.
+        is_default = issubclass(job.data_module or PetastormDataModule, PetastormDataModule)
+        extra = {} if is_default else {"make_dataset": make_dataset}
+        with own_loaders.validation_batches(job, PetastormDataModule, **extra) as batches:
+            yield (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        network, labels = self._network(), self.getLabelColumns()
+        loss, position, key = network.loss, 0, None
+        if len(labels) > 1:
+            slots = output_slots(
+                network, network.output, labels, by_position=self.getOrDefault("_by_position")
+            )
+            position = slots.order[index]
+            key = sorted(network.output)[position] if isinstance(network.output, dict) else None
+        names = getattr(network, "output_names", None)
+        layer = network.get_layer(names[position]) if names else network.layers[-1]
+        if getattr(layer, "activation", None) is keras.activations.sigmoid:
+            raise NotImplementedError("Keras gives such a loss the logit from before the sigmoid.")
+        if isinstance(loss, dict):
+            loss = loss[key or layer.name] if len(loss) > 1 else next(iter(loss.values()))
+        elif isinstance(loss, list | tuple):
+            loss = loss[position]
+        pair = (
+            keras.ops.convert_to_tensor(np.full((made_up.ROWS, 1), each, "float32"))
+            for each in (label, output)
+        )
+        return float(keras.ops.mean(keras.losses.get(loss)(*pair)))
 
     def _float_dtype(self) -> str:
         return "float64" if self.getOrDefault("_floatx") == "float64" else float_dtype(self._network())

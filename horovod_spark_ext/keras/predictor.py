@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
 
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.inputs import Inputs, Slots
+from horovod_spark_ext.keras.inputs import Inputs, output_slots
 from horovod_spark_ext.keras.layout import Shapes, as_tensors
 from horovod_spark_ext.launch.gpus import choose_gpu
 from horovod_spark_ext.launch.worker_context import WorkerContext
@@ -26,36 +26,66 @@ class Predictor:
         labels: Sequence[str],
         input_shapes: Shapes,
         gpu_of: WorkerContext | None = None,
+        *,
+        by_position: bool = False,
     ) -> None:
         if keras.config.backend() == "tensorflow":
             _spare_gpu_memory()
         self._device = _CPU if gpu_of is None else _device_of(gpu_of)
         with keras.device(self._device):
             self._model = archive.load(compile=False)
-        self._model.jit_compile = False  # XLA would compile anew for each partition's last batch.
-        self._labels = labels
-        self._was_called = False
-        self.inputs = Inputs(self._model, features, input_shapes)
+        self._labels, self._by_position = labels, by_position
+        self._step: Callable[[Any], Any] | None = None
+        self.inputs = Inputs(self._model, features, input_shapes, by_position=by_position)
 
     def __call__(self, features: Mapping[str, Any]) -> list[Any]:
         with keras.device(self._device):
             predicted = self._predict(as_tensors(self.inputs(features)))
         flat = keras.tree.flatten(predicted)
         if len(flat) == len(self._labels):  # If not, the caller explains.
-            flat = Slots(predicted, self._labels, "label", "outputs").unpack(predicted)
+            slots = output_slots(self._model, predicted, self._labels, by_position=self._by_position)
+            flat = slots.unpack(predicted)
         arrays = map(keras.ops.convert_to_numpy, flat)
         return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
 
     def _predict(self, x: Any) -> Any:
         if keras.config.backend() == "tensorflow":
-            # A graph is worth tracing only once there is a second batch.
-            was_called, self._was_called = self._was_called, True
-            return self._model.predict_on_batch(x) if was_called else self._model.predict_step((x,))
+            with _unfused():
+                return self._in_graph(x)
         import torch
 
         # predict_on_batch would narrow 64-bit inputs, and leaves torch's own layers in training mode.
         with torch.no_grad():
             return self._model.eval().predict_step((x,))
+
+    def _in_graph(self, x: Any) -> Any:
+        """Every batch takes the same way, since a graph and eager code can give different results."""
+        import tensorflow as tf
+
+        if self._step is not None:
+            return self._step((x,))
+        step = tf.function(self._model.predict_step, reduce_retracing=True)
+        try:
+            predicted = step((x,))
+        except Exception:
+            # A network that was trained with run_eagerly may have no graph. Any other error comes again here.
+            step = self._model.predict_step
+            predicted = step((x,))
+        self._step = step
+        return predicted
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """TensorFlow fuses a dense layer with its ReLU, and that kernel turns NaN into a plausible 0."""
+    import tensorflow as tf
+
+    before = tf.config.optimizer.get_experimental_options().get("remapping")
+    tf.config.optimizer.set_experimental_options({"remapping": False})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"remapping": before})
 
 
 def _spare_gpu_memory() -> None:

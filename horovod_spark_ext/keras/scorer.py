@@ -24,6 +24,7 @@ class KerasScorer(Scorer):
     features: Sequence[str]
     labels: Sequence[str]
     input_shapes: Sequence[Sequence[int] | None] | None
+    by_position: bool = False
     gpu_of: WorkerContext | None = None
 
     def take_gpu(self, context: WorkerContext) -> None:
@@ -43,4 +44,6 @@ class KerasScorer(Scorer):
         from horovod_spark_ext.keras.predictor import Predictor
 
         archive = payload.loads(self.archive)
-        return Predictor(archive, self.features, self.labels, self.input_shapes, self.gpu_of)
+        return Predictor(
+            archive, self.features, self.labels, self.input_shapes, self.gpu_of, by_position=self.by_position
+        )

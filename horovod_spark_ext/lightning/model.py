@@ -2,32 +2,112 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from pyspark.sql import DataFrame, Row
 
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.lightning.compilation import uncompiled
+from horovod_spark_ext.lightning.packages import package_of
+from horovod_spark_ext.lightning.scorer import (
+    HookedScorer,
+    attach_trainer,
+    has_hooks,
+    overrides,
+    predict_batch,
+)
+from horovod_spark_ext.spark_ml import made_up
+from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
 from horovod_spark_ext.spark_ml.transform import score_rows
 from horovod_spark_ext.spark_ml.upload import for_tasks
+from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.inputs import infer_inputs
+from horovod_spark_ext.torch_shared.inputs import Batch, infer_inputs
 from horovod_spark_ext.torch_shared.scorer import TorchScorer
 from horovod_spark_ext.torch_shared.spark_ml import ModuleModel
+from horovod_spark_ext.training.feed import close_loader
+from horovod_spark_ext.training.job import Job
 
 PredictionFn = Callable[[torch.nn.Module, Row], Any]
 
 
 class TorchModel(ModuleModel):
-    """A trained module as a Spark ML model. ``transform`` calls its ``forward`` with the features.
+    """A trained module as a Spark ML model.
+
+    ``transform`` runs a LightningModule's batch hooks and ``predict_step`` on ``{column: tensor}``. Without a
+    ``predict_step`` it calls ``forward`` with the features.
 
     ``getHistory()`` is the Trainer's final ``logged_metrics``: a tensor for each name, over all workers.
     """
 
     _calls_by_name = True
+
+    _skips_predict_step: Option[bool] = option(
+        "Whether the outputs are `forward`'s in any case, as they were before format version 3.",
+        default=False,
+    )
+
+    @classmethod
+    def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"_skips_predict_step": True, **super()._from_version_2(values)}
+
+    def _takes_other_columns(self) -> bool:
+        return has_hooks(uncompiled(self._module()))
+
+    def _runs_step(self) -> bool:
+        is_skipped = self.getOrDefault("_skips_predict_step")
+        return not is_skipped and overrides(uncompiled(self._module()), "predict_step")
+
+    def _scorer(self) -> TorchScorer:
+        if not self._takes_other_columns():
+            return super()._scorer()
+        return HookedScorer(
+            uncompiled(self._module()),
+            self._feature_inputs(),
+            self.getLabelColumns() or (),
+            drops_extras=self.getRunId() is not None,
+            runs_step=self._runs_step(),
+        )
+
+    @contextmanager
+    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+        from horovod_spark_ext.lightning.feeding import build_data_module
+
+        data = build_data_module(job, job.reading)
+        attach_trainer(data).validating = True
+        data.setup("fit")
+        try:
+            loader = data.val_dataloader()
+            try:
+                yield (_after_hooks(data, batch) for batch in loader)
+            finally:
+                close_loader(loader)
+        finally:
+            data.teardown("fit")
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        if package_of(uncompiled(self._module())) is None:
+            return super()._loss_at(index, batch, output, label)
+        if batch is None or self._runs_step() or len(self.getLabelColumns()) > 1:
+            raise NotImplementedError("Nothing tells how this output enters the loss.")
+        # The loss is inside training_step, so that runs on a copy whose forward gives the value.
+        module = Bundle.of({"model": uncompiled(self._module())}).open()["model"].eval()
+        module.register_forward_hook(lambda _, inputs, outputs: torch.full_like(outputs, output))
+        columns = {name: to_tensor(name, values) for name, values in batch.items()}
+        columns[self.getLabelColumns()[0]] = torch.full((made_up.ROWS,), label)
+        if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
+            columns[weight] = torch.ones(made_up.ROWS)
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+            warnings.simplefilter("ignore")  # Lightning warns of logging with no Trainer.
+            result = module.training_step(columns, 0)
+        return float(result["loss"] if isinstance(result, Mapping) else result)
 
     def _estimator(self, values: dict[str, Any]) -> Any:
         from horovod_spark_ext.lightning.estimator import TorchEstimator
@@ -39,26 +119,44 @@ class TorchModel(ModuleModel):
 
         A subclass may give its own, which ``transform`` then calls for each row, far slower than by batches.
         """
-        features, inputs = self.getFeatureColumns(), self._inputs(self.getFeatureColumns(), None)
+        features, inputs, runs_step = self.getFeatureColumns(), self._feature_inputs(), self._runs_step()
+        labels = self.getLabelColumns() or ()
 
         def predict(model: torch.nn.Module, row: Row) -> Any:
+            def forward(batch: Batch) -> Any:
+                found = infer_inputs(model, inputs, batch)
+                with torch.no_grad():
+                    return found.call(model, found.tensors(batch, float_type(model)))
+
+            if has_hooks(model):
+                names = [*features, *(name for name in labels if row.asDict().get(name) is not None)]
+                batch = {name: torch.as_tensor(_as_array(row[name]))[None] for name in names}
+                floats = {name: each for name, each in batch.items() if each.is_floating_point()}
+                batch |= {name: each.to(float_type(model)) for name, each in floats.items()}
+                return predict_batch(model, batch, 0, features, None if runs_step else forward)
             device = next((each.device for each in (*model.parameters(), *model.buffers())), None)
-            batch = {name: torch.as_tensor(_as_array(row[name]), device=device)[None] for name in features}
-            found = infer_inputs(model, inputs, batch)
-            with torch.no_grad():
-                return found.call(model, found.tensors(batch, float_type(model)))
+            return forward(
+                {name: torch.as_tensor(_as_array(row[name]), device=device)[None] for name in features}
+            )
 
         return predict
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
             return super()._transform(dataset)
-        fields = self._feature_fields(dataset)
-        scorer = self._packed_scorer()
-        sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, fields)
+        self._feature_fields(dataset)
+        if self._applied_transformation() is not None:
+            raise ValueError(
+                "The function from get_prediction_fn gets each Row as it is, so no transformation can run "
+                "first. Transform the row in that function, and call setApplyTransformations(False)."
+            )
+        scorer, features = self._packed_scorer(), self.getFeatureColumns()
+        sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, dataset, features)
         # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
         names = self.getOutputCols()
-        outputs = self._outputs(sizes if sizes and len(sizes) == len(names) else [1] * len(names))
+        sizes = sizes if sizes and len(sizes) == len(names) else [1] * len(names)
+        # It may also turn a logit into a probability, so the loss says nothing of how to round.
+        outputs = [replace(each, is_logit=False) for each in self._outputs(sizes, lambda: None)]
         scoring = _RowScoring(for_tasks(scorer, dataset.sparkSession), self.get_prediction_fn())
         return score_rows(dataset, scoring, outputs)
 
@@ -73,6 +171,12 @@ class _RowScoring:
         assert isinstance(scorer, TorchScorer)
         with torch.no_grad():
             return scorer.arrays(self.function(scorer.module, row))
+
+
+def _after_hooks(data: Any, batch: Any) -> Any:
+    batch = data.on_before_batch_transfer(batch, 0)
+    batch = data.transfer_batch_to_device(batch, torch.device("cpu"), 0)
+    return data.on_after_batch_transfer(batch, 0)
 
 
 def _as_array(cell: Any) -> Array:

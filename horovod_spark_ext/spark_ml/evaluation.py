@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from pyspark.sql import Column, functions, types
+
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.params import ColumnParams
+from horovod_spark_ext.staging.plan import is_vector
 
 _WORKERS = ("num_proc", "backend")
 # The user's classes for making batches. Whoever only scores with a saved model need not have them.
@@ -65,6 +68,24 @@ def values_for(model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
             f"evaluate, or pass {lacking[0]}=None to read the rows as they are."
         )
     return values
+
+
+def own_loaders(model: Any) -> list[str]:
+    """The parameters of the fit that held a class of the user's for making batches."""
+    return list((model.getOrDefault("_validation") or {}).get(_LOADED_BY, ()))
+
+
+def nans_as_nulls(column: Column, data_type: types.DataType) -> Column:
+    """The column with a null for each NaN, so that staging applies ``on_null`` to it."""
+    if is_vector(data_type):
+        is_struct = isinstance(data_type, types.StructType)
+        stored = column if is_struct else functions.unwrap_udt(column)
+        return stored.withField(
+            "values", nans_as_nulls(stored["values"], types.ArrayType(types.DoubleType()))
+        )
+    if isinstance(data_type, types.ArrayType):
+        return functions.transform(column, lambda each: nans_as_nulls(each, data_type.elementType))
+    return functions.when(~functions.isnan(column), column)
 
 
 def _is_ours(cls: type) -> bool:

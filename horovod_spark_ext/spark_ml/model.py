@@ -5,28 +5,31 @@ from __future__ import annotations
 import logging
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
 from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
 from typing_extensions import Self
 
-from data_loaders import Transformation
+from data_loaders import ColumnOptions, Transformation
+from data_loaders.columns import matching_names
 from horovod_spark_ext.launch.preflight import offer_package
-from horovod_spark_ext.spark_ml import evaluation, plotting
+from horovod_spark_ext.spark_ml import evaluation, made_up, own_loaders, plotting, units
 from horovod_spark_ext.spark_ml.model_params import ModelParams
-from horovod_spark_ext.spark_ml.outputs import Output
+from horovod_spark_ext.spark_ml.outputs import Output, takes_logits
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
-from horovod_spark_ext.spark_ml.scoring import Scoring, predict, select_features
+from horovod_spark_ext.spark_ml.scoring import Scoring, check_lengths, nan_error, predict
 from horovod_spark_ext.spark_ml.transform import score_batches
 from horovod_spark_ext.spark_ml.upload import for_tasks
-from horovod_spark_ext.staging.names import resolve_columns
-from horovod_spark_ext.staging.plan import is_vector
+from horovod_spark_ext.staging import PreparedData
+from horovod_spark_ext.staging.names import column_positions, resolve_columns
+from horovod_spark_ext.staging.plan import check_frame
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, check_count
 
 if TYPE_CHECKING:
@@ -35,13 +38,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class _NaNsFound(Exception):
+    """Its arguments are the columns that have NaN now, and had none in the fit."""
+
+
 class HorovodModel(ModelParams, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
-    # Whether an output may take the place of a column with its name.
-    _replaces_columns: ClassVar[bool] = True
-
     _surroundings = evaluation.Surroundings()
+    _untried = evaluation.Surroundings()  # The job of a fit whose own loader has not been tried yet.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -55,6 +60,18 @@ class HorovodModel(ModelParams, Saveable, Model):
         """The framework's estimator with these parameters, for ``evaluate``."""
         raise NotImplementedError(f"{type(self).__name__} cannot be evaluated.")
 
+    def _validation_batches(self, job: Job) -> own_loaders.Batches:
+        """The job's validation batches as the user's loader hands them out, each with features by name."""
+        raise NotImplementedError(f"{type(self).__name__} cannot run a loader on the driver.")
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        """The fit's loss for this value of one output, and of its label. ``batch`` is made-up features."""
+        raise NotImplementedError(f"The loss of {type(self).__name__} is not known.")
+
+    def _takes_other_columns(self) -> bool:
+        """Whether the scorer is given the labels and the weights too."""
+        return False
+
     def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
         """The loss and the metrics over every row of ``dataset``, computed as the fit's validation was.
 
@@ -62,8 +79,31 @@ class HorovodModel(ModelParams, Saveable, Model):
         takes the estimator's ``store``, ``num_proc``, ``backend``, ``batch_size``, ``loss``, ``metrics`` and
         the like. On a cluster, a loaded model needs ``store``.
         """
-        metrics: dict[str, float] = self._estimator(evaluation.values_for(self, params))._evaluate(dataset)
+        estimator = self._estimator(evaluation.values_for(self, params))
+        estimator._by_position = self.getOrDefault("_by_position")
+        check_frame(dataset)
+        names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
+        df = units.converted(dataset, units.conversions(dataset, self.getOrDefault("_units") or {}, names))
+        metrics: dict[str, float]
+        try:
+            metrics = estimator._evaluate(df, partial(self._check_staged, estimator.getOnNull()))
+        except _NaNsFound as found:
+            # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
+            changes = {
+                position: partial(evaluation.nans_as_nulls, data_type=df.schema.fields[position].dataType)
+                for position in column_positions(df, found.args, "feature_columns")
+            }
+            if key := estimator.getCacheKey():
+                estimator.setCacheKey(f"{key}, with nulls for NaN")
+            metrics = estimator._evaluate(units.converted(df, changes), lambda data: None)
         return metrics
+
+    def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
+        """Hold the rows of an evaluation to the rules of ``transform``."""
+        scorer, features = (lambda: self._packed_scorer().copy()), self.getFeatureColumns()
+        check_lengths(scorer, data.train.head(made_up.ROWS), features, self._shapes(), self._transformation())
+        if found := [name for name in self.getOrDefault("_without_nan") or () if _has_nan(data, name)]:
+            raise nan_error(found[0]) if on_null == "error" else _NaNsFound(*found)
 
     def plot_history(
         self,
@@ -94,30 +134,91 @@ class HorovodModel(ModelParams, Saveable, Model):
         }
         return super().copy().setParams(**values)
 
+    def _record_fit(
+        self, estimator: Any, job: Job, data: PreparedData, sample: Mapping[str, Array] | None
+    ) -> None:
+        """Keep what is needed to check later inputs. ``sample`` is a few transformed training rows."""
+        evaluation.remember(self, estimator)
+        found = {
+            name: units.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
+            for name, column in data.train.columns.items()
+        }
+        self._set(
+            _units={name: unit for name, unit in found.items() if unit is not None},
+            _without_nan=[name for name in job.feature_cols if _has_nan(data, name) is False],
+            _by_position=job.by_position,
+        )
+        if evaluation.own_loaders(self):
+            self._untried = evaluation.Surroundings(job=job)
+        if sample is not None:
+            self._set(
+                _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
+                _output_sizes=self._measure_outputs(PackedScorer.of(self._scorer()).copy(), sample),
+            )
+
+    def _saved_values(self) -> dict[str, Any]:
+        self._try_loader()  # It is not saved, so this is the last chance.
+        return super()._saved_values()
+
+    @classmethod
+    def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
+        metadata = values.get("_metadata") or {}
+        found = {name: units.unit_in_metadata(each.get("spark_data_type")) for name, each in metadata.items()}
+        known = {name: unit for name, unit in found.items() if unit is not None}
+        return {"raw_outputs": False, "_by_position": True, "_units": known, **values}
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
         fields = self._feature_fields(dataset)
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
-        scorer = self._packed_scorer()
         transformation = self._applied_transformation()
-        # A transformation was written for rows with labels, so it gets those that the frame has.
-        present = [name for name in labels if name in dataset.columns] if transformation else []
-        columns = tuple(dict.fromkeys([*features, *present]))
+        scorer = self._packed_scorer()
+        # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
+        needed = [*features, *(_present(dataset, labels) if transformation else ())]
+        weight = (self.getOrDefault("_validation") or {}).get("sample_weight_col")
+        others = _present(dataset, [*labels, *filter(None, [weight])]) if self._takes_other_columns() else []
+        columns = tuple(dict.fromkeys([*needed, *others]))
+        # The frame then holds what the fit's preprocessing would have made of its columns.
+        is_prepared = not transformation and self._preprocessing() is not None
+        known = self.getOrDefault("_units") or {}
+        conversions = units.conversions(dataset, known, columns, is_prepared=is_prepared)
         sizes = self.getOrDefault("_output_sizes")
         if len(sizes or ()) != len(self.getOutputCols()):
-            sizes = self._sizes_from_schema(scorer, fields) or sizes
-        known = self.getOrDefault("_row_shapes") or {}
+            sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
         scoring = Scoring(
             scorer=for_tasks(scorer, dataset.sparkSession),
             columns=columns,
             features=tuple(features),
-            outputs=self._outputs(sizes),
-            options=self._column_options(self._float_dtype()),
+            outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), features, fields)),
+            options=self._options_by_column(dataset, columns),
+            on_null=self.getOnNull(),
             transformation=transformation and _without_edits(transformation, set(labels) - set(columns)),
             batch_size=self.getBatchSize(),
-            shapes={name: tuple(shape) for name, shape in known.items()},
+            shapes=self._shapes() | (self._shapes("_prepared_shapes") if is_prepared else {}),
+            without_nan=frozenset(self.getOrDefault("_without_nan") or ()),
+            optional=frozenset(others).difference(needed),
         )
         offer_package(dataset.sparkSession)
-        return score_batches(dataset, scoring)
+        return score_batches(dataset, scoring, conversions)
+
+    def _shapes(self, param: str = "_row_shapes") -> dict[str, Shape]:
+        return {name: tuple(shape) for name, shape in (self.getOrDefault(param) or {}).items()}
+
+    def _options_by_column(self, df: DataFrame, columns: Sequence[str]) -> dict[str, ColumnOptions]:
+        """A name in ``column_dtypes`` or ``pad_to`` means the frame's column of exactly that name, if any."""
+        options, names = self._column_options(self._float_dtype()), df.columns
+
+        def own(settings: Mapping[str, Any], name: str, position: int) -> dict[str, Any]:
+            keys = [key for key in settings if names[position] in matching_names(key, names)]
+            return {name: settings[matching_names(names[position], keys)[0]]} if keys else {}
+
+        return {
+            name: replace(
+                options,
+                column_dtypes=own(options.column_dtypes, name, at),
+                pad_to=own(options.pad_to, name, at),
+            )
+            for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True)
+        }
 
     def _packed_scorer(self) -> PackedScorer:
         return PackedScorer.of(self._scorer(), use_gpu=self.getUseGpu())
@@ -135,18 +236,52 @@ class HorovodModel(ModelParams, Saveable, Model):
         check_count("outputCols", names, "label_columns", self.getLabelColumns() or names)
         if len({name.lower() for name in names}) < len(names):
             raise ValueError(f"Each output needs a column of its own, but outputCols is {names}.")
-        taken = {name.lower() for name in df.columns}
-        if not self._replaces_columns and (clashes := [name for name in names if name.lower() in taken]):
+        if clashes := _present(df, names):
             raise ValueError(
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
         return resolve_columns(df, self.getFeatureColumns(), "feature_columns")
 
-    def _applied_transformation(self) -> Transformation | None:
-        return self._transformation() if self.getApplyTransformations() else None
+    def _try_loader(self) -> None:
+        if (job := self._untried.get("job")) is not None:
+            self._untried = evaluation.Surroundings()
+            self._set(_loader_changes=own_loaders.changes_features(job, self._validation_batches))
 
-    def _outputs(self, sizes: Sequence[int] | None) -> tuple[Output, ...]:
+    def _preprocessing(self) -> str | None:
+        """What stood between the frame's features and the network in the fit, in words, if anything did."""
+        self._try_loader()
+        changes, loaders = self.getOrDefault("_loader_changes"), evaluation.own_loaders(self)
+        if changes:
+            return f"a {loaders[0]} that changes the features"
+        given = self._transformation() or Transformation()
+        edited = {edit[0] for edit in given.edit_fields or ()}
+        if given.row_fn or given.batch_fn or edited.intersection(self.getFeatureColumns()):
+            return "a transformation"
+        return f"a {loaders[0]} that may change the features" if loaders and changes is None else None
+
+    def _applied_transformation(self) -> Transformation | None:
+        """What ``transform`` runs first. Raises if the network would get other features than in the fit."""
+        choice, preprocessing = self.getApplyTransformations(), self._preprocessing()
+        as_they_are = "setApplyTransformations(False) if the frame's features are ready for the network"
+        if choice is not False and self.getOrDefault("_loader_changes"):
+            raise ValueError(
+                f"The model was trained with {preprocessing}, which transform cannot run. Make that change "
+                "in the estimator's batch_transformation_fn and pass apply_transformations=True, or call "
+                f"{as_they_are}."
+            )
+        if choice is None and preprocessing is not None:
+            to_run = "setApplyTransformations(True) to run it first, or " if self._transformation() else ""
+            raise ValueError(
+                f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
+                f"{as_they_are}. An estimator takes apply_transformations too."
+            )
+        return self._transformation() if choice else None
+
+    def _outputs(
+        self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
+    ) -> tuple[Output, ...]:
+        """``features`` makes rows up, for a loss that cannot be tried without any."""
         names = self.getOutputCols()
         metadata = self.getOrDefault("_metadata") or {}
         kinds = [metadata.get(label, {}).get("spark_data_type") for label in self.getLabelColumns() or names]
@@ -155,15 +290,20 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The network has {len(sizes)} outputs, but the model has the {len(names)} output columns "
                 f"{names}. Give label_columns and setOutputCols one name for each output."
             )
-        return tuple(
+        outputs = [
             Output.for_label(name, kind, sizes[index] if sizes else None, raw=self.getRawOutputs())
             for index, (name, kind) in enumerate(zip(names, kinds, strict=True))
+        ]
+        batch = features() if any(output.is_rounded for output in outputs) else None
+        return tuple(
+            replace(output, is_logit=output.is_rounded and takes_logits(partial(self._loss_at, index, batch)))
+            for index, output in enumerate(outputs)
         )
 
     def _measure_outputs(self, scorer: Scorer, batch: Mapping[str, Array]) -> list[int] | None:
         """Each output's values a row, or None if the network cannot take the batch."""
         try:
-            values = predict(scorer, select_features(batch, self.getFeatureColumns()))
+            values = predict(scorer, batch, self.getFeatureColumns())
         except Exception:
             # If real rows fail too, transform's tasks raise the error.
             logger.debug("The size of the network's outputs is unknown.", exc_info=True)
@@ -171,18 +311,13 @@ class HorovodModel(ModelParams, Saveable, Model):
         return [each[0].size for each in values]
 
     def _sizes_from_schema(
-        self, packed: PackedScorer, fields: Sequence[types.StructField]
+        self, packed: PackedScorer, df: DataFrame, columns: Sequence[str]
     ) -> list[int] | None:
         """Try the network on made-up rows, since reading a real one would run a Spark job."""
-        scorer, features = packed.copy(), self.getFeatureColumns()
-        likely = list(scorer.likely_shapes() or ())
-        likely = likely if len(likely) == len(features) else [None] * len(features)
-        batch = {}
-        for name, field, shape in zip(features, fields, likely, strict=True):
-            known = self._row_shape(name, field)
-            if known is None and shape is None:
-                return None
-            batch[name] = self._made_up(field.dataType, (2, *((shape or ()) if known is None else known)))
+        scorer = packed.copy()
+        batch = self._made_up(scorer, columns, resolve_columns(df, columns, "feature_columns"))
+        if batch is None:
+            return None
         if transformation := self._applied_transformation():
             # It may refuse or drop made-up rows.
             with suppress(Exception):
@@ -190,11 +325,24 @@ class HorovodModel(ModelParams, Saveable, Model):
                     return sizes
         return self._measure_outputs(scorer, batch)
 
+    def _made_up(
+        self, scorer: Scorer, columns: Sequence[str], fields: Sequence[types.StructField]
+    ) -> dict[str, Array] | None:
+        """Rows of those columns whose shape is known, or None unless every feature is among them."""
+        features, shapes = self.getFeatureColumns(), scorer.likely_shapes() or ()
+        likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
+        batch = {}
+        for name, field in zip(columns, fields, strict=True):
+            known = self._row_shape(name, field)
+            if (shape := likely.get(name) if known is None else known) is not None:
+                batch[name] = made_up.column(field.dataType, shape, self._float_dtype())
+        return batch if set(features) <= set(batch) else None
+
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
-        if not (is_vector(field.dataType) or isinstance(field.dataType, types.ArrayType)):
+        if made_up.is_scalar(field.dataType):
             return ()
-        if (known := (self.getOrDefault("_row_shapes") or {}).get(name)) is not None:
-            return tuple(known)
+        if (known := self._shapes().get(name)) is not None:
+            return known
         size = (
             (self.getPadTo() or {}).get(name)
             or (self.getOrDefault("_metadata") or {}).get(name, {}).get("shape")
@@ -202,13 +350,21 @@ class HorovodModel(ModelParams, Saveable, Model):
         )
         return (size,) if size else None
 
-    def _made_up(self, data_type: types.DataType, shape: Shape) -> Array:
-        while isinstance(data_type, types.ArrayType):
-            data_type = data_type.elementType
-        if isinstance(data_type, types.StringType | types.BinaryType):
-            return np.full(shape, "a" if isinstance(data_type, types.StringType) else b"a", object)
-        floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)
-        return np.zeros(shape, self._float_dtype() if floating else np.int64)
+
+def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
+    """Those of the names that Spark would find in the frame."""
+    columns = df.columns
+    alike = [name for name in names if matching_names(name, columns)]
+    if (
+        set(alike) <= set(columns)
+        or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() != "true"
+    ):
+        return alike
+    return [name for name in alike if name in columns]
+
+
+def _has_nan(data: PreparedData, name: str) -> bool | None:
+    return None
 
 
 def _without_edits(transformation: Transformation, absent: set[str]) -> Transformation:

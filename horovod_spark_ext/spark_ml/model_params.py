@@ -26,12 +26,10 @@ class ModelParams(ColumnParams):
         "The columns that `transform` adds; `<label>__output` if absent.", checks.names, default=None
     )
     raw_outputs: Option[bool] = option(
-        "Whether a single output is given as an unrounded double, not in its label's type.",
+        "Whether a single output is the network's own value, as a double. False rounds it to its label's "
+        "type.",
         checks.flag,
-        default=False,
-    )
-    apply_transformations: Option[bool] = option(
-        "Whether `transform` applies the transformations to the features first.", checks.flag, default=False
+        default=True,
     )
     batch_size: Option[int] = option(
         "The most rows that `transform` gives the network at once.", checks.positive, default=1024
@@ -52,6 +50,20 @@ class ModelParams(ColumnParams):
     )
     _row_shapes: Option[Mapping[str, Sequence[int]]] = option(
         "The shape of a row of each of those columns.", default=None
+    )
+    _prepared_shapes: Option[Mapping[str, Sequence[int]]] = option(
+        "The shape of a row of each feature after the fit's transformations.", default=None
+    )
+    _units: Option[Mapping[str, str]] = option(
+        "What the values of each of those columns count, such as days.", default=None
+    )
+    _without_nan: Option[Sequence[str]] = option("The features that had no NaN in the fit.", default=None)
+    _loader_changes: Option[bool] = option(
+        "Whether the fit's own loader changes validation features, once that is known.", default=None
+    )
+    _by_position: Option[bool] = option(
+        "Whether columns go to the network as they did before format version 3, which ignored most names.",
+        default=False,
     )
     _output_sizes: Option[Sequence[int]] = option(
         "How many values each output has in a row, where the fit found that out.", default=None

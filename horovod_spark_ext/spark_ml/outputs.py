@@ -6,6 +6,7 @@ pyspark.ml is imported where it is used, since it would cost each scoring proces
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,7 @@ class Output:
 
     name: str
     kind: str
+    is_logit: bool = False  # Then it rounds to 1 if it is positive, and else to 0.
 
     @classmethod
     def for_label(cls, name: str, label_type: Any, size: int | None, *, raw: bool) -> Output:
@@ -52,6 +54,10 @@ class Output:
         if size != 1 or label_type in (DenseVector, VectorUDT, types.ArrayType):
             return cls(name, _DENSE)
         return cls(name, "float64" if raw else _SCALARS.get(label_type, "float64"))
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.kind == "bool" or self.kind.startswith("int")
 
     @property
     def spark_type(self) -> types.DataType:
@@ -68,7 +74,7 @@ class Output:
                 f"The output column {self.name!r} is a scalar, because the network gave one value a row "
                 f"when it was tried, but it now gave {rows.shape[1]}. Its output size must not vary."
             )
-        return _scalars(rows.reshape(-1), np.dtype(self.kind))
+        return _scalars(rows.reshape(-1), np.dtype(self.kind), is_logit=self.is_logit)
 
     def cell(self, value: Array) -> Any:
         """One row's value, as a Python UDF returns it."""
@@ -80,16 +86,26 @@ class Output:
         return DenseVector(cell["values"]) if self.kind == _DENSE else cell
 
 
-def _scalars(values: Array, dtype: np.dtype[Any]) -> pa.Array:
+def takes_logits(loss_at: Callable[[float, int], float]) -> bool:
+    """Whether a loss, given as a function of one output and its 0/1 label, puts the border of classes at 0.
+
+    A loss on probabilities or on values is least at the label itself, and one on logits falls beyond it.
+    """
+    try:
+        return loss_at(-3.0, 0) < loss_at(0.0, 0) and loss_at(3.0, 1) <= loss_at(1.0, 1) < loss_at(0.0, 1)
+    except Exception:  # A loss on probabilities may refuse other numbers.
+        return False
+
+
+def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array:
     if dtype.kind == "f":
         return pa.array(values.astype(dtype, copy=False))
+    if is_logit or dtype.kind == "b":
+        return pa.array((values > (0 if is_logit else 0.5)).astype(dtype), mask=np.isnan(values))
     if values.dtype.kind == "f":
         values = np.rint(values.astype(np.float64))
     # NaN, or a number out of the type's range, would otherwise turn into some other number.
-    if dtype.kind == "b":
-        fits = np.isfinite(values)
-    else:
-        fits = (values >= np.iinfo(dtype).min) & (values < float(np.iinfo(dtype).max + 1))
+    fits = (values >= np.iinfo(dtype).min) & (values < float(np.iinfo(dtype).max + 1))
     return pa.array(np.where(fits, values, 0).astype(dtype), mask=~fits)
 
 

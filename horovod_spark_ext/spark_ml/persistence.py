@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
+from pyspark.errors import AnalysisException
 from pyspark.ml.util import (
     DefaultParamsReader,
     DefaultParamsWriter,
@@ -27,10 +28,12 @@ from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.launch.spark_slots import is_connect
 from horovod_spark_ext.spark_ml.declaration import Declared
+from horovod_spark_ext.stores import urls
 from horovod_spark_ext.training.run import check_version
 
 # Version 2 added the model's `_validation`.
-FORMAT_VERSION = 2
+# Version 3 changed the default of `raw_outputs`, matches inputs by name, and records what they held.
+FORMAT_VERSION = 3
 OBJECTS = "objects"
 
 _KEY = "horovod_spark_ext"
@@ -44,7 +47,7 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     """Plain parameters go in Spark's metadata, and the rest in files of their own."""
 
     # They belong to one cluster, and may hold credentials.
-    _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend"})
+    _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend", "backend_env"})
 
     def _saved_values(self) -> dict[str, Any]:
         return {
@@ -63,8 +66,13 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         objects: dict[str, Any] = pickle.loads(files[OBJECTS]) if OBJECTS in files else {}
         return objects
 
+    @classmethod
+    def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The parameters with which an object of format version 1 or 2 behaves as it did then."""
+        return values
+
     def write(self) -> MLWriter:
-        """A writer for this object. ``store`` and ``backend`` are left out."""
+        """A writer for this object. ``store``, ``backend`` and ``backend_env`` are left out."""
         return _Writer(self)
 
     @classmethod
@@ -79,20 +87,25 @@ class _Writer(MLWriter):
         self._instance = instance
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        path = os.fspath(path)
+        # Only pyspark's JVM writers check this, and its Python ones write into whatever is there.
+        if not self.shouldOverwrite and _is_taken(self.sparkSession, path):
+            raise FileExistsError(
+                f"Path {urls.redact(path)} already exists. Choose a new one, or replace all that it holds "
+                "with write().overwrite().save(path)."
+            )
         # Packed first, so that an object that cannot be saved does not cost the save that it would replace.
         instance = self._instance
         values = instance._saved_values()
         self._plain = {name: value for name, value in values.items() if _is_plain(value)}
         self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
-        super().save(os.fspath(path))
+        super().save(path)
 
     def _handleOverwrite(self, path: str) -> None:
         """pyspark's own way needs the JVM, which a Spark Connect client does not have."""
         if not is_connect(self.sparkSession):
             return super()._handleOverwrite(path)
-        # With no rows there is no partition, so this empties the folder and writes no file of data.
-        nothing = self.sparkSession.range(0).selectExpr("id", "id AS part").write.partitionBy("part")
-        return nothing.option("partitionOverwriteMode", "static").parquet(path, mode="overwrite")
+        return _write_nothing(self.sparkSession, path, "overwrite")
 
     def saveImpl(self, path: str) -> None:
         spark = self.sparkSession
@@ -120,7 +133,10 @@ class _Reader(MLReader[S]):
             objects = self._class._unpack(files)
         instance = self._class()
         instance._resetUid(metadata["uid"])
-        return instance.setParams(**metadata["paramMap"], **objects)
+        values = {**metadata["paramMap"], **objects}
+        if ours["format_version"] < 3:
+            values = self._class._from_version_2(values)
+        return instance.setParams(**values)
 
     def _check_class(self, saved: str, path: str) -> None:
         known = {f"{base.__module__}.{base.__name__}" for base in self._class.__mro__}
@@ -148,6 +164,28 @@ def _is_plain(value: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return len(text) <= _MAX_JSON_CHARACTERS and repr(json.loads(text)) == repr(value)
+
+
+def _is_taken(spark: Any, path: str) -> bool:
+    if not is_connect(spark):
+        location = spark._jvm.org.apache.hadoop.fs.Path(path)
+        return bool(
+            location.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()).exists(location)
+        )
+    # A Spark Connect client can learn that only by trying to write there.
+    try:
+        _write_nothing(spark, path, "error")
+    except AnalysisException as error:
+        if "already exists" not in str(error):
+            raise
+        return True
+    return False
+
+
+def _write_nothing(spark: SparkSession, path: str, mode: str) -> None:
+    """With no rows there is no partition, so this leaves a folder with no file of data."""
+    nothing = spark.range(0).selectExpr("id", "id AS part").write.partitionBy("part")
+    nothing.option("partitionOverwriteMode", "static").parquet(path, mode=mode)
 
 
 def _write_file(spark: SparkSession, path: str, data: bytes) -> None:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -27,6 +27,9 @@ _loading = threading.Lock()
 
 class Scorer(ABC):
     """It is only ever called as an unpickled copy, so it may change its network (eval mode, device)."""
+
+    # Whether it is called with the whole batch, as a training step is, and not with the features alone.
+    takes_other_columns: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:

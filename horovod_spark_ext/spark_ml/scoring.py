@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.columns import decode_batch, setting
+from data_loaders.columns import decode_batch
 from data_loaders.nulls import count_nulls, null_error, rows_with_nulls
 from data_loaders.transformation import row_count
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
-from horovod_spark_ext.training.shapes import Shape
+from horovod_spark_ext.training.shapes import Shape, batch_shape
 
 # Sparse vectors become dense, so a batch is bounded in bytes as well as in rows.
 _BATCH_BYTES = 64 << 20
@@ -26,40 +27,47 @@ class Scoring:
     columns: tuple[str, ...]  # What is read: the features, and whatever else a transformation gets.
     features: tuple[str, ...]
     outputs: tuple[Output, ...]
-    options: ColumnOptions
+    options: Mapping[str, ColumnOptions]  # By column, since a name in them must not match another's.
+    on_null: str | float
     transformation: Transformation | None
     batch_size: int
     shapes: Mapping[str, Shape]  # Row shapes in the training data.
+    without_nan: frozenset[str]  # The features in which a NaN counts as a null.
+    optional: frozenset[str]  # Columns that a batch does without if they hold a null.
+    _checked: set[tuple[Shape, ...]] = field(default_factory=set)
 
     def __call__(self, arrays: Sequence[pa.Array]) -> list[pa.Array]:
         """The output columns. A row that ``on_null`` or a transformation drops gets nulls."""
         batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
+        batch = batch.select(
+            [name for name in self.columns if not (name in self.optional and count_nulls(batch[name]))]
+        )
         scored = np.flatnonzero(~self._rows_to_drop(batch))
         kept = batch if len(scored) == len(batch) else batch.take(scored)
         positions, parts = [], []
-        for rows, features in self._batches(kept):
+        for rows, columns in self._batches(kept):
             positions.append(scored[rows])
-            values = predict(self.scorer.shared(), features, len(self.outputs))
+            values = predict(self.scorer.shared(), columns, self.features, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
-        columns = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
-        if len(columns[0]) == len(batch):
-            return columns
+        results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
+        if len(results[0]) == len(batch):
+            return results
         source = np.full(len(batch), -1)
-        source[np.concatenate([scored[:0], *positions])] = np.arange(len(columns[0]))
-        return [column.take(pa.array(source, mask=source < 0)) for column in columns]
+        source[np.concatenate([scored[:0], *positions])] = np.arange(len(results[0]))
+        return [column.take(pa.array(source, mask=source < 0)) for column in results]
 
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)
-        for name, column in zip(self.columns, batch.columns, strict=True):
-            if not self.options.fills_nulls and (nulls := count_nulls(column)):
-                if self.options.on_null == "error":
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            if isinstance(self.on_null, str) and (nulls := count_nulls(column)):
+                if self.on_null == "error":
                     raise null_error(name, nulls, len(batch), exact=False)
                 dropped |= rows_with_nulls(column)
         return dropped
 
     def _batches(self, batch: pa.RecordBatch) -> Iterator[tuple[Array, dict[str, Array]]]:
-        """Each batch of features, with the numbers of its rows."""
+        """Each batch that the scorer gets, with the numbers of its rows."""
         if not len(batch):
             return
         row_bytes = sum(values.nbytes for values in self._decode(batch.slice(0, 1)).values())
@@ -70,10 +78,18 @@ class Scoring:
 
     def _transformed(self, piece: pa.RecordBatch, rows: Array) -> Iterator[tuple[Array, dict[str, Array]]]:
         decoded = self._decode(piece)
+        if (dropped := self._settle_nans(decoded)).any():
+            piece, rows = piece.filter(pa.array(~dropped)), rows[~dropped]
+            decoded = {name: values[~dropped] for name, values in decoded.items()}
+        if not len(rows):
+            return
+        if (shapes := tuple(values.shape[1:] for values in decoded.values())) not in self._checked:
+            check_lengths(self.scorer.shared, decoded, self.features, self.shapes, self.transformation)
+            self._checked.add(shapes)
         if self.transformation is not None:
             decoded = self.transformation(decoded)
         if row_count(decoded) == len(rows):
-            yield rows, select_features(decoded, self.features)
+            yield rows, decoded
         elif row_count(decoded) > len(rows):
             raise ValueError(
                 f"The transformation made {row_count(decoded)} rows of {len(rows)}, and transform gives one "
@@ -85,29 +101,121 @@ class Scoring:
                 yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
 
     def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
-        options = self.options if self.options.fills_nulls else replace(self.options, on_null="error")
-        # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
-        shapes = {
-            name: shape
-            for name, shape in self.shapes.items()
-            if options.fills_nulls or setting(options.pad_to, name) is not None
-        }
-        return decode_batch(batch, options, shapes, ragged=self.transformation is not None)
+        decoded = {}
+        for position, name in enumerate(batch.schema.names):
+            options = self.options[name]
+            # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
+            needs_shape = options.pad_to or (options.fills_nulls and count_nulls(batch[name]))
+            decoded |= decode_batch(
+                batch.select([position]),
+                options if options.fills_nulls else replace(options, on_null="error"),
+                self.shapes if needs_shape else None,
+                ragged=self.transformation is not None,
+            )
+        return decoded
+
+    def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
+        """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""
+        dropped = np.zeros(row_count(batch), bool)
+        for name in filter(self.without_nan.__contains__, batch):
+            for row in _rows_with_nan(batch[name]):
+                if self.on_null == "error":
+                    raise nan_error(name)
+                if self.on_null == "drop":
+                    dropped[row] = True
+                else:
+                    _fill_nans(batch[name][row : row + 1], float(self.on_null))
+        return dropped
 
 
-def select_features(batch: Mapping[str, Array], features: Sequence[str]) -> dict[str, Array]:
-    if missing := [name for name in features if name not in batch]:
+def nan_error(name: str) -> ValueError:
+    return ValueError(
+        f"Column {name!r} holds NaN, and had none when the model was trained, so that counts as a null. "
+        'Replace it (df.fillna), or set on_null to "drop" or to a fill value.'
+    )
+
+
+def _rows_with_nan(values: Array) -> list[int]:
+    if values.dtype.kind == "f":
+        found: list[int] = np.flatnonzero(np.isnan(values).any(axis=tuple(range(1, values.ndim)))).tolist()
+        return found
+    return [row for row, cell in enumerate(values) if _rows_with_nan(cell)] if _is_ragged(values) else []
+
+
+def _fill_nans(values: Array, fill: float) -> None:
+    if values.dtype.kind == "f":
+        values[np.isnan(values)] = fill
+    for cell in values if _is_ragged(values) else ():
+        _fill_nans(cell, fill)
+
+
+def _is_ragged(values: Array) -> bool:
+    return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)
+
+
+def check_lengths(
+    scorer: Callable[[], Scorer],
+    batch: Mapping[str, Array],
+    features: Sequence[str],
+    trained: Mapping[str, Shape],
+    transformation: Transformation | None,
+) -> None:
+    """Raise if a feature has a length of 1 that the network takes only by broadcasting it.
+
+    Any other wrong length makes the network itself raise. One that really takes any length also takes a
+    third, so it is tried on that.
+    """
+    others = {
+        name: shape
+        for name in features
+        if name in trained and name in batch and not _is_ragged(batch[name])
+        if (shape := _another_shape(batch[name].shape[1:], trained[name])) is not None
+    }
+    if not others:
+        return
+    trial = {name: values.copy() for name, values in batch.items()}
+    for name, shape in others.items():
+        values = batch[name] if batch[name].ndim > len(shape) else batch[name].reshape(-1, *[1] * len(shape))
+        trial[name] = np.broadcast_to(values, (len(values), *shape)).copy()
+    network = scorer()
+    try:
+        trial = trial if transformation is None else transformation(trial)
+        if row_count(trial):
+            predict(network, trial, features)
+    except Exception as error:
+        name = next(iter(others))
         raise ValueError(
-            f"The transformed rows have the columns {list(batch)}, and lack the features {missing}. Return "
-            "them from the transformation."
-        )
-    return {name: batch[name] for name in features}
+            f"Column {name!r} has shape {batch_shape(batch[name].shape[1:])}, but the model was trained on "
+            f"{batch_shape(trained[name])} and takes no other length. Assemble the column as for the fit."
+        ) from error
 
 
-def predict(scorer: Scorer, features: Mapping[str, Array], outputs: int | None = None) -> list[Array]:
+def _another_shape(given: Shape, trained: Shape) -> Shape | None:
+    """``given`` with a third length on each axis that has shrunk to 1, or None if no axis has."""
+    if len(given) != len(trained):
+        if math.prod(given) != 1 or len(given) > len(trained):
+            return None
+        given = (1,) * len(trained)
+    shape = tuple(
+        (3 if old == 2 else 2) if new == 1 and old > 1 else new
+        for new, old in zip(given, trained, strict=True)
+    )
+    return None if shape == given else shape
+
+
+def predict(
+    scorer: Scorer, batch: Mapping[str, Array], features: Sequence[str], outputs: int | None = None
+) -> list[Array]:
     """The scorer's outputs, checked to have an entry for each row, and to be ``outputs`` in number."""
-    rows = row_count(features)
-    values = [np.asarray(each) for each in scorer(features)]
+    if not scorer.takes_other_columns:
+        if missing := [name for name in features if name not in batch]:
+            raise ValueError(
+                f"The transformed rows have the columns {list(batch)}, and lack the features {missing}. "
+                "Return them from the transformation."
+            )
+        batch = {name: batch[name] for name in features}
+    rows = row_count(batch)
+    values = [np.asarray(each) for each in scorer(batch)]
     if outputs not in (None, len(values)):
         raise ValueError(
             f"The network has {len(values)} outputs, but the model has {outputs} output columns. Give "

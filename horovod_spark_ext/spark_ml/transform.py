@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, Row, functions, types
+from pyspark.sql import Column, DataFrame, Row, functions, types
 
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.spark_ml.scoring import Scoring
+from horovod_spark_ext.spark_ml.units import Conversion
 from horovod_spark_ext.staging.names import column_positions, quoted
 from horovod_spark_ext.staging.plan import by_position, for_arrow
 
 _SCORES = "_horovod_spark_ext_scores"
 
 
-def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
+def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Conversion]) -> DataFrame:
     """``df`` with the outputs. Only the columns that are read go to Python, where pyspark allows that."""
     positions = column_positions(df, scoring.columns, "feature_columns")
-    fields = [df.schema.fields[position] for position in positions]
     arrow_udf = find_arrow_udf()
     if arrow_udf is None:
-        return _add_outputs(_with_scores_by_map(df, scoring, positions), scoring.outputs)
+        return _add_outputs(_with_scores_by_map(df, scoring, positions, conversions), scoring.outputs)
 
     def score(batches):  # type: ignore[no-untyped-def]
         for batch in batches:
@@ -33,12 +33,18 @@ def score_batches(df: DataFrame, scoring: Scoring) -> DataFrame:
     # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
     score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
     udf = arrow_udf(score, _scores_type(scoring.outputs))
-    inputs = [for_arrow(quoted(each.name), each.dataType).alias(f"c{n}") for n, each in enumerate(fields)]
+    fields, names = df.schema.fields, df.columns
+    # Spark cannot tell `x` from `X` by name. Other frames keep their columns, which users may refer to.
+    is_ambiguous = len({name.lower() for name in names}) < len(names)
+    df = by_position(df) if is_ambiguous else df
+    columns = _converted([quoted(name) for name in df.columns], conversions)
+    inputs = [for_arrow(columns[at], fields[at].dataType).alias(f"c{n}") for n, at in enumerate(positions)]
     # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
     # A filter that the optimizer cannot remove keeps the two apart.
     if not df.isStreaming or any(isinstance(field.dataType, types.UserDefinedType) for field in df.schema):
         df = df.where(functions.spark_partition_id() >= 0)
-    return _add_outputs(df.withColumn(_SCORES, udf(functions.struct(*inputs))), scoring.outputs)
+    scored = df.withColumn(_SCORES, udf(functions.struct(*inputs)))
+    return _add_outputs(scored.toDF(*names, _SCORES) if is_ambiguous else scored, scoring.outputs)
 
 
 def score_rows(
@@ -53,18 +59,24 @@ def score_rows(
     return _add_outputs(df.withColumn(_SCORES, udf(functions.struct("*"))), outputs)
 
 
-def _with_scores_by_map(df: DataFrame, scoring: Scoring, positions: Sequence[int]) -> DataFrame:
+def _with_scores_by_map(
+    df: DataFrame, scoring: Scoring, positions: Sequence[int], conversions: Mapping[int, Conversion]
+) -> DataFrame:
     """Before pyspark 4.1 there is no Arrow UDF, and every column makes the trip."""
+    # pyspark 3.5 parses the names, and fails on one with a dot or on two that are alike.
+    fields = {f"c{position}": field for position, field in enumerate(df.schema.fields)}
+    # A converted column is sent as a further one, since the result has it as it was.
+    moved = {position: len(fields) + number for number, position in enumerate(conversions)}
+    sources = [moved.get(position, position) for position in positions]
 
     def score(batches: Any) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            scores = _scores(scoring, [batch.column(position) for position in positions])
+            scores = _scores(scoring, [batch.column(source) for source in sources])
             yield pa.RecordBatch.from_arrays([*batch.columns, scores], [*batch.schema.names, _SCORES])
 
-    # pyspark 3.5 parses the names, and fails on one with a dot or on two that are alike.
-    fields = {f"c{position}": field for position, field in enumerate(df.schema.fields)}
     sent = by_position(df).select(
-        *(functions.col(name).cast(arrow_carrier(field.dataType)) for name, field in fields.items())
+        *(functions.col(name).cast(arrow_carrier(field.dataType)) for name, field in fields.items()),
+        *(convert(functions.col(f"c{at}")).alias(f"c{moved[at]}") for at, convert in conversions.items()),
     )
     added = types.StructField(_SCORES, _scores_type(scoring.outputs))
     scored = sent.mapInArrow(score, types.StructType([*sent.schema.fields, added]))
@@ -73,6 +85,10 @@ def _with_scores_by_map(df: DataFrame, scoring: Scoring, positions: Sequence[int
         for name, field in fields.items()
     )
     return scored.select(*restored, _SCORES)
+
+
+def _converted(columns: Sequence[Column], conversions: Mapping[int, Conversion]) -> list[Column]:
+    return [conversions[at](column) if at in conversions else column for at, column in enumerate(columns)]
 
 
 def _scores(scoring: Scoring, columns: Sequence[pa.Array]) -> pa.Array:

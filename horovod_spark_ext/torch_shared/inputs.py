@@ -42,6 +42,11 @@ class Inputs:
     by_name: bool = False  # Use keywords, if forward has one for each column.
     ids: frozenset[str] = frozenset()  # Integer columns that stay integers.
     widened: frozenset[str] = frozenset()  # Scalar columns that become [batch, 1].
+    matches_names: bool = True  # Use keywords where the columns name forward's parameters in another order.
+    untyped: frozenset[str] = frozenset()  # Columns that differ only in case from one in column_dtypes.
+
+    def is_typed(self, name: str) -> bool:
+        return name.lower() in self.typed and name not in self.untyped
 
     def tensors(self, batch: Batch, floats: torch.dtype) -> list[Any]:
         shapes = self.shapes or [None] * len(self.columns)
@@ -51,7 +56,8 @@ class Inputs:
         ]
 
     def for_module(self, module: nn.Module) -> Inputs:
-        return replace(self, by_name=self.by_name and _takes_keywords(module, self.columns))
+        is_named = self.matches_names and order_by_name(module, self.columns) is not None
+        return replace(self, by_name=is_named or (self.by_name and _takes_keywords(module, self.columns)))
 
     def call(self, module: nn.Module, tensors: Sequence[Any]) -> Any:
         return module(**dict(zip(self.columns, tensors, strict=True))) if self.by_name else module(*tensors)
@@ -59,7 +65,7 @@ class Inputs:
     def _tensor(self, name: str, column: Any, shape: Sequence[int] | None, floats: torch.dtype) -> Any:
         if not isinstance(column, torch.Tensor):
             return column
-        if name.lower() not in self.typed and not column.is_complex():
+        if not self.is_typed(name) and not column.is_complex():
             column = cast(name, column, torch.int64 if name in self.ids else floats)
         if shape is not None:
             return column.reshape(
@@ -122,7 +128,7 @@ class _Probe:
         self._batch = {name: batch[name] for name in given.columns}
         self._floats = float_type(module)
         self._integers = [
-            name for name in self._batch if is_integer(batch[name]) and name.lower() not in given.typed
+            name for name in self._batch if is_integer(batch[name]) and not given.is_typed(name)
         ]
         shapes = given.shapes or [None] * len(given.columns)
         self._scalars = [
@@ -243,6 +249,30 @@ def _alike(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> bool
         (one.dtype, one.shape) == (other.dtype, other.shape) and torch.allclose(one, other, equal_nan=True)
         for one, other in zip(these, those, strict=True)
     )
+
+
+def order_by_name(module: nn.Module, columns: Sequence[str]) -> list[str] | None:
+    """The columns in ``forward``'s order, if each names a parameter that its position would not give it."""
+    parameters = _parameters(getattr(module, "_orig_mod", module))  # torch.compile hides the signature.
+    is_named = set(columns) <= set(parameters) and len(set(columns)) == len(columns)
+    is_complete = all(name in columns for name, is_optional in parameters.items() if not is_optional)
+    if not (is_named and is_complete) or list(parameters)[: len(columns)] == list(columns):
+        return None
+    return [name for name in parameters if name in columns]
+
+
+def _parameters(module: nn.Module) -> dict[str, bool]:
+    """The keywords of ``forward`` in order, each with whether it has a default."""
+    if (schema := getattr(module.forward, "schema", None)) is not None:  # It is TorchScript.
+        return {each.name: each.has_default_value() for each in schema.arguments[1:]}
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    if any(each.kind is each.POSITIONAL_ONLY for each in parameters):
+        return {}
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return {each.name: each.default is not each.empty for each in named}
 
 
 def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:

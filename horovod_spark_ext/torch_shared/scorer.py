@@ -19,7 +19,7 @@ from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
 from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, infer_inputs, resized
 from horovod_spark_ext.torch_shared.transfer import moved
-from horovod_spark_ext.training.shapes import Shape
+from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_device import device_of
 
 
@@ -49,17 +49,21 @@ class TorchScorer(Scorer):
         with torch.cuda.device(-1 if self._device.index is None else self._device.index):
             return self._on_device(features)
 
-    def _on_device(self, features: Mapping[str, Array]) -> list[Array]:
-        batch = moved({name: to_tensor(name, column) for name, column in features.items()}, self._device)
-        kinds = tuple((column.dtype, column.shape[1:]) for column in features.values())
+    def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
+        batch = moved({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
+        return self.arrays(self._forward(batch))
+
+    def _forward(self, batch: Batch) -> Any:
+        """The module's outputs for features that are on its device."""
+        kinds = tuple((getattr(column, "dtype", None), shape_of(column)) for column in batch.values())
         if kinds not in self._calls:
             self._calls[kinds] = self._infer(batch)
         inputs, is_by_row = self._calls[kinds]
         if not is_by_row:
-            return self._score(inputs, batch)
+            return self._call(inputs, batch)
         rows = [
-            self._score(inputs, {name: column[row : row + 1] for name, column in batch.items()})
-            for row in range(row_count(features))
+            self.arrays(self._call(inputs, {name: column[row : row + 1] for name, column in batch.items()}))
+            for row in range(row_count(batch))
         ]
         return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
 
@@ -73,9 +77,9 @@ class TorchScorer(Scorer):
                 return infer_inputs(self.module, self._given, resized(batch, 1)), True
             raise
 
-    def _score(self, inputs: Inputs, batch: Batch) -> list[Array]:
+    def _call(self, inputs: Inputs, batch: Batch) -> Any:
         with torch.no_grad():
-            return self.arrays(inputs.call(self.module, inputs.tensors(batch, float_type(self.module))))
+            return inputs.call(self.module, inputs.tensors(batch, float_type(self.module)))
 
     def arrays(self, outputs: Any) -> list[Array]:
         return [_array(each) for each in as_list(outputs, self._labels)[: self._kept]]

@@ -9,21 +9,23 @@ import torch
 from torch import nn
 from typing_extensions import Self
 
+from data_loaders.columns import matching_names
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml import checks, made_up, own_loaders
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
+from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs
+from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs, order_by_name
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, per_label
 from horovod_spark_ext.torch_shared.optimizers import check_optimizer
 from horovod_spark_ext.torch_shared.scorer import TorchScorer
-from horovod_spark_ext.training.job import Outcome
+from horovod_spark_ext.training.job import Job, Outcome
 
 _WEIGHTS = "weights"
 
@@ -48,9 +50,18 @@ class _HoldsModule(ColumnParams, Saveable):
     def _float_dtype(self) -> str:
         return "float64" if float_type(self._module()) == torch.float64 else "float32"
 
-    def _inputs(self, columns: Sequence[str], batch_size: int | None) -> Inputs:
-        typed = frozenset(name.lower() for name in self.getColumnDtypes() or ())
-        return Inputs(tuple(columns), self.getInputShapes(), typed, batch_size, self._calls_by_name)
+    def _inputs(self, columns: Sequence[str], batch_size: int | None, *, by_position: bool = False) -> Inputs:
+        given = list(self.getColumnDtypes() or ())
+        named = {name for key in given for name in matching_names(key, columns)}
+        return Inputs(
+            tuple(columns),
+            self.getInputShapes(),
+            typed=frozenset(name.lower() for name in (*given, *named)),
+            batch_size=batch_size,
+            by_name=self._calls_by_name,
+            matches_names=not by_position,
+            untyped=frozenset(name for name in columns if name not in named),
+        )
 
     def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
         bundle = Bundle.of(objects)
@@ -65,10 +76,27 @@ class ModuleModel(_HoldsModule, HorovodModel):
     optimizer: Option[Any] = option("The optimizer on the trained module, with its state.", default=None)
     loss: Option[Any] = option("The loss that the module was trained with.", default=None)
 
+    def _feature_inputs(self) -> Inputs:
+        return self._inputs(self.getFeatureColumns(), None, by_position=self.getOrDefault("_by_position"))
+
     def _scorer(self) -> TorchScorer:
-        inputs = self._inputs(self.getFeatureColumns(), None)
-        is_fitted = self.getRunId() is not None
-        return TorchScorer(self._module(), inputs, self.getLabelColumns() or (), drops_extras=is_fitted)
+        labels, is_fitted = self.getLabelColumns() or (), self.getRunId() is not None
+        return TorchScorer(self._module(), self._feature_inputs(), labels, drops_extras=is_fitted)
+
+    def _validation_batches(self, job: Job) -> own_loaders.Batches:
+        from horovod_spark_ext.torch.datamodule import PetastormDataModule
+
+        return own_loaders.validation_batches(job, PetastormDataModule)
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        names = self.getLabelColumns()
+        if self.getLoss() is None:
+            loss = per_label("loss_constructors", self.getLossConstructors(), names)[index]()
+        else:
+            loss = per_label("loss", self.getLoss(), names)[index]
+        shape, floats = (made_up.ROWS, 1), float_type(self._module())
+        with torch.no_grad():
+            return float(loss(*(torch.full(shape, each, dtype=floats) for each in (output, label))).mean())
 
     def _with_loss(self, values: dict[str, Any]) -> dict[str, Any]:
         """An estimator's keywords, with this model's loss unless they have one."""
@@ -104,6 +132,18 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                     f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
                     "model.float(), or leave mixed_precision out."
                 )
+
+    def _inputs_for(self, job: Job) -> Inputs:
+        """How the job's features reach ``forward``."""
+        inputs = self._inputs(job.feature_cols, job.reading.batch_size, by_position=job.by_position)
+        order = order_by_name(self._module(), inputs.columns) if inputs.matches_names else None
+        if self.getTrainMinibatchFn() is not None and order not in (None, list(inputs.columns)):
+            raise ValueError(
+                f"train_minibatch_fn gets the features in the order of feature_cols, {list(inputs.columns)}, "
+                f"but forward has those names in the order {order}, in which validation and transform pass "
+                "them. List feature_cols in that order."
+            )
+        return inputs
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""

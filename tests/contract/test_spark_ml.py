@@ -148,9 +148,9 @@ def test_a_large_models_weights_are_in_their_own_files_and_damage_is_noticed(spa
     with pytest.raises(ValueError, match="weights is not as it was saved"):
         Torch().model_class().load(path)
     [metadata] = (path / "metadata").glob("part-*")
-    metadata.write_text(metadata.read_text().replace('"format_version":2', '"format_version":3'))
+    metadata.write_text(metadata.read_text().replace('"format_version":3', '"format_version":4'))
     Path(metadata.with_name(f".{metadata.name}.crc")).unlink()
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         Torch().model_class().load(path)
 
 

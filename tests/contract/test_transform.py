@@ -114,7 +114,7 @@ def test_a_stream_is_scored(spark, frame, linear, tmp_path):
     )
 
 
-def test_outputs_take_their_labels_types_unless_raw(spark):
+def test_outputs_are_doubles_unless_their_labels_types_are_asked_for(spark):
     import torch
 
     class Copies(torch.nn.Module):
@@ -130,14 +130,14 @@ def test_outputs_take_their_labels_types_unless_raw(spark):
     df = spark.createDataFrame(
         [(0, 0.25), (1, 2.75), (2, float("nan")), (3, 2.0**40)], "id long, x double"
     ).coalesce(1)
-    scored = model.transform(df)
+    assert model.transform(df).collect()[1][2:7] == (2.75,) * 5
+    scored = model.setRawOutputs(False).transform(df)
     assert [field.dataType for field in scored.schema.fields[2:]] == [field.dataType for field in schema]
     rows = [row[2:] for row in scored.collect()]
     assert rows[0] == (0.25, 0.25, 0, 0, False, DenseVector([0.25]), SparseVector(2, [0], [0.25]))
     assert rows[1][:5] == (2.75, 2.75, 3, 3, True)
     assert isinstance(rows[1][-1], SparseVector)
     assert (rows[2][2:5], rows[3][2:4]) == ((None, None, None), (None, 2**40))
-    assert model.setRawOutputs(True).transform(df).collect()[1][2:7] == (2.75,) * 5
 
 
 def test_nulls_are_an_error_a_null_prediction_or_filled(spark, linear):
@@ -170,7 +170,8 @@ def test_transformations_apply_only_when_asked_and_a_dropped_row_gets_null(frame
         return {"x": row["x"] * 2} if row["x"][0] > 0 else None
 
     model = model_of(Torch(), linear[0], transformation_fn=doubled_if_positive)
-    assert outputs(model.transform(frame)) == pytest.approx(linear[1](X)[:, 0].tolist(), abs=1e-5)
+    unchanged = model.setApplyTransformations(False).transform(frame)
+    assert outputs(unchanged) == pytest.approx(linear[1](X)[:, 0].tolist(), abs=1e-5)
     expected = [float(linear[1](2 * x)[0]) if x[0] > 0 else None for x in X]
     scored = model.setApplyTransformations(True).transform(frame.coalesce(1))
     assert outputs(scored) == pytest.approx(expected, abs=1e-5)

@@ -85,7 +85,7 @@ def test_a_lightning_1_module_learns_xor_and_a_callback_counts_epochs(spark, tmp
     said = "\n".join(str(each.message) for each in caught)
     assert "training_epoch_end is from Lightning 1" in said and "hooks of Counts: on_epoch_end" in said
     assert ((tmp_path / "count").read_text(), counts.epochs) == ("3 of 50", 0)
-    assert [row.y__output for row in model.transform(df).collect()] == [0, 1, 1, 0]
+    assert [row.y__output for row in model.setRawOutputs(False).transform(df).collect()] == [0, 1, 1, 0]
     assert [epoch["lr-Adam"] for epoch in model.getEpochMetrics()] == pytest.approx([0.05, 0.05, 0.025])
     assert not {"log", "training_epoch_end", "on_train_start"} & vars(model.getModel()).keys()
 

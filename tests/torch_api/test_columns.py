@@ -39,7 +39,7 @@ def test_xor_at_batch_size_one_with_a_shape_per_row_and_sample_weights(spark):
         batch_size=1,
         train_steps_per_epoch=400,
     ).fit(df)
-    scored = model.transform(df)
+    scored = model.setRawOutputs(False).transform(df)
     assert scored.schema["y__output"].dataType == df.schema["y"].dataType
     assert [row.y__output for row in scored.collect()] == [0, 1, 1, 0]
 
