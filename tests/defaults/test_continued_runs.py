@@ -161,7 +161,7 @@ def test_a_continued_run_does_not_validate_on_rows_that_it_trained_on(request, h
     x, y = regression_rows(300, seed=1)
     new = write_rows(tmp_path / "new", x=x, y=y)
     grown = shutil.copytree(path, tmp_path / "grown")
-    shutil.copy(Path(new, "0.parquet"), grown / "00.parquet")
+    shutil.copy(Path(new, "0.parquet"), grown / "0-first.parquet")
     with pytest.raises(ValueError, match="now sets aside"):
         fit(grown)
     # New rows may be split in any way, and the first rows are remembered after them.
