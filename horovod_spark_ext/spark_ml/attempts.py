@@ -19,7 +19,7 @@ from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
 from horovod_spark_ext.launch.spark_slots import present_slots
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.batching import Batching
-from horovod_spark_ext.stores import files, urls
+from horovod_spark_ext.stores import files, urls, written
 from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.run import Run
@@ -142,6 +142,7 @@ class Attempts:
     def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
+        store.make_root(mailbox)
         try:
             results = run_workers(
                 self.backend,
@@ -160,7 +161,7 @@ class Attempts:
             on_report(Report())  # Which takes the bar away.
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
-                    store.delete(mailbox)
+                    files.delete_own(*store.locate(mailbox), written.LAUNCH_FILE.fullmatch)
         self.spent = [spent for _, spent in results]
         outcome: Outcome = results[0][0]
         on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
@@ -184,7 +185,7 @@ def _clear_mail(run: Run) -> None:
     with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
         for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
             for mail in inside(launch, rf"{INNER_PREFIX}[0-9a-f]{{12}}"):
-                run.store.delete(mail)
+                files.delete_own(*run.store.locate(mail), written.MESSAGE_NAME.fullmatch)
 
 
 def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:

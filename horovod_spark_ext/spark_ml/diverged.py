@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
 
+from horovod_spark_ext.staging import PreparedData, scan_non_finite
 from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job
 
+# Parquet that we did not stage must be read to find a NaN, and the error should not wait for a large table.
+_SCAN_SECONDS = 30
 
-def explained(error: DivergedError, job: Job, columns: Sequence[str], rate: float | None) -> DivergedError:
+
+def explained(error: DivergedError, job: Job, data: PreparedData, rate: float | None) -> DivergedError:
     """A worker's ``error``, with its likely cause and the remedy.
 
     Args:
         error: It says what was seen, and at which step.
         job: The fit as the workers were given it.
-        columns: Those that hold NaN or infinite values.
+        data: The rows that it was fitted on.
         rate: The user's learning rate, if the driver knows it.
     """
-    if columns:
+    if columns := scan_non_finite(data, _SCAN_SECONDS):
         names = ", ".join(map(repr, columns))
         cause = f"NaN or infinite values in column {names}. Drop those rows or fill the cells"
     elif job.lr_scale > 1:

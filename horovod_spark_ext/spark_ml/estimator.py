@@ -25,14 +25,12 @@ from horovod_spark_ext.spark_ml import continuing, defaults, diverged
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.batching import Batching, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
-from horovod_spark_ext.spark_ml.evaluation import remember
 from horovod_spark_ext.spark_ml.following import following
 from horovod_spark_ext.spark_ml.keeping import keeping_dataset
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Planning, Sample, sample_of
-from horovod_spark_ext.spark_ml.scorer import PackedScorer
 from horovod_spark_ext.spark_ml.timings import account
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
@@ -132,6 +130,11 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
+        if self._transformation() and self.getApplyTransformations() is None and defaults.is_under_tuner():
+            raise ValueError(
+                "A tuner scores each model, and these are trained with a transformation. Pass "
+                "apply_transformations=True to run it there too, or False if it is only for training."
+            )
 
     def _without_effect(self) -> dict[str, str]:
         """For each parameter that would do nothing in this fit, the reason."""
@@ -226,7 +229,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                 with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
                     outcome = self._train(attempts, trainer, run, data, env)
         with _random_state_kept():
-            model = self._fitted(run, data, outcome, sample)
+            model = self._fitted(job, data, outcome, sample)
         total = time.perf_counter() - began
         return model._set(timings=account(total, staging, attempts.lost_seconds, attempts.spent))
 
@@ -251,7 +254,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         except WorkerError as failure:
             if not isinstance(failure.__cause__, DivergedError):
                 raise
-            error = diverged.explained(failure.__cause__, job_for(run, attempts.workers), [], rate)
+            error = diverged.explained(failure.__cause__, job_for(run, attempts.workers), data, rate)
         if not diverged.is_tuner_trial():
             raise error
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
@@ -321,7 +324,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             return defaults.unique_name(given or self._run_stem)
         return given
 
-    def _fitted(self, run: Run, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
+    def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> M:
         columns = data.train.columns
         values = {
             **self._given(*options_of(ColumnParams)),
@@ -329,7 +332,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             "label_columns": self.getLabelCols(),
             "history": outcome.history,
             "epoch_metrics": outcome.epoch_metrics,
-            "run_id": run.run_id,
+            "run_id": job.run.run_id,
             "_metadata": data.metadata,
             "_row_shapes": {
                 name: list(each.shape) for name, each in columns.items() if None not in each.shape
@@ -337,9 +340,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             **self._model_params(outcome),
         }
         model = self.get_model_class()(**values)
-        remember(model, self)
-        if sample is not None:
-            model._set(_output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample))
+        model._record_fit(self, job, data, sample)
         return model
 
 
