@@ -13,6 +13,7 @@ from typing import Any
 
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.outages import RUN_SECONDS, persist
+from horovod_spark_ext.stores import files, written
 from horovod_spark_ext.stores.redaction import Redactor
 
 # The messages of a launch. Those that end in a dot are followed by a rank.
@@ -149,10 +150,9 @@ class Mailbox:
     def remove(self) -> None:
         """Delete every message and the folder. The job goes first: its absence stops a straggler."""
         self.delete(JOB)
-        for name in self.names():
+        for name in filter(written.MESSAGE_NAME.fullmatch, self.names()):
             self.delete(name)
-        with contextlib.suppress(OSError, ValueError):  # Object stores have no folder to remove.
-            self.fs.rmdir(self._path)
+        files.remove_if_empty(self.fs, self._path)
 
     def polls(self, seconds: float) -> Iterator[None]:
         """Yield at once, then less and less often, until ``seconds`` have passed."""

@@ -70,6 +70,9 @@ def check_executors(
     key = repr((folders, store.storage_options, tickets[0].env, tickets[0].executable))
     if key in _passed.get(session, ()):
         return
+    for folder in folders:
+        with contextlib.suppress(OSError):  # The check names the store's fault.
+            store.make_root(folder)
     with contextlib.ExitStack() as stack:
         _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets], timeout)
     _passed[session].add(key)

@@ -13,6 +13,7 @@ from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.child import environment, python_command
 from horovod_spark_ext.launch.mailbox import JOB, MEMBER, Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
 
 _LATE_SECONDS = 3.0  # A network mount may show another host's file a little late.
 
@@ -34,7 +35,7 @@ def check(tickets: Sequence[Ticket]) -> str | None:
         if done.returncode == 2 and reason.startswith("cannot"):
             return (
                 f"Host {host} {reason.replace('{}', folder, 1)}. Use a store that the driver and every "
-                "executor can read and write, such as HDFS, S3 or a shared mount."
+                f"executor can read and write, such as HDFS, S3 or a shared mount. {OTHER_USER_REMEDY}"
             )
         if done.returncode:
             return f"A worker could not run on {host}. {reason or f'It ended with code {done.returncode}.'}"

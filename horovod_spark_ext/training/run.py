@@ -15,12 +15,12 @@ from typing import Any
 
 from horovod_spark_ext.launch import progress
 from horovod_spark_ext.launch.outages import persist
-from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores import Store, files, urls, written
 from horovod_spark_ext.training import uploads
 from horovod_spark_ext.training.checkpoints import FOLDER, Checkpoint, Series
 
 FORMAT_VERSION = 3
-RECORD = "run.json"
+RECORD = written.RECORD
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
 _ADDED_IN_VERSION_3 = {
     "version_2_workers": None,
@@ -77,7 +77,10 @@ class Run:
     def begin(cls, store: Store, run_id: str, framework: str, suffix: str, seed: int | None) -> Run:
         """Look the run up, writing nothing. With no ``seed`` it keeps the run's own, or draws one."""
         run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
-        if (stored := run._stored()) is None:
+        stored = run._stored()
+        if store.saving_runs():
+            persist(partial(written.check_free, store, store.get_run_path(run_id), run.checkpoint_name))
+        if stored is None:
             return run
         if stored["framework"] != framework:
             raise ValueError(
@@ -203,6 +206,7 @@ class Run:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
 
         def write() -> None:
+            persist(partial(written.claim, self.store, self.store.get_run_path(self.run_id), name))
             persist(partial(files.write_bytes, *self.store.locate(self.path(name)), data, self._check_latest))
 
         self._change(write, len(data))
@@ -210,7 +214,7 @@ class Run:
     def delete(self, name: str) -> None:
         def delete() -> None:
             self._check_latest()
-            persist(lambda: self.store.delete(self.path(name)))
+            persist(partial(written.delete, self.store, self.store.get_run_path(self.run_id), name))
 
         self._change(delete)
 
