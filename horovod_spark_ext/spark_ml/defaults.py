@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import hashlib
 import inspect
 import os
+import re
 import secrets
 import shutil
 import tempfile
@@ -14,15 +16,17 @@ import threading
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores import Store, files, urls
 from horovod_spark_ext.training import inventory
 
 _NAME = "horovod-spark-ext"
+_DATASET_LEASE = re.compile(r"staged_datasets/_leases/[0-9a-f-]+\.[0-9a-f]{32}")
 
 _temporary: list[Store] = []  # This process's, once a fit has needed it.
 _making_store = threading.Lock()
@@ -76,9 +80,25 @@ def _check_local(spark: SparkSession | None, backend: Any) -> None:
 def _store_of_process() -> Store:
     if not _temporary:
         folder = tempfile.mkdtemp(prefix=f"{_NAME}-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
         _temporary.append(Store.create(folder))
+        atexit.register(_remove, _temporary[0])
     return _temporary[0]
+
+
+def _remove(store: Store) -> None:
+    """A fit says where its run is, so the user may have put files there. Those stay."""
+
+    def remove_run(run_id: str) -> None:
+        others = set(inventory.other_files(store, run_id))
+        files.delete_own(*store.locate(store.get_run_path(run_id)), lambda name: name not in others)
+
+    # No lease is taken, because Python starts no thread to renew one while it exits.
+    with contextlib.suppress(OSError):
+        for name in files.children(*store.locate(store.get_runs_path())):
+            remove_run(unquote(name))
+        for name in files.children(*store.locate(catalog.root(store))):
+            catalog.delete_files(store, name)
+        files.delete_own(*store.locate(store.prefix_path), _DATASET_LEASE.fullmatch)
 
 
 @functools.cache

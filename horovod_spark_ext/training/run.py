@@ -103,14 +103,35 @@ class Run:
         run = replace(self, attempt=self.attempt + 1, resumes=None)
         if not self.store.saving_runs():
             return run
+        result = self._result_of_earlier_fit()
         self.write(RECORD, run._record(finished=False))
         for folder in (self.store.get_run_path(self.run_id), self._series.folder):
             persist(partial(files.delete_drafts, *self.store.locate(folder)))
+        if result is not None:
+            return replace(run, resumes=result)
         had_numbered = bool(self._series.newest_first())
         if (checkpoint := self._series.newest_whole()) is not None:
             return replace(run, resumes=checkpoint)
         is_usable = self._plain_checkpoint(is_checked=had_numbered) is not None
         return replace(run, resumes=self.checkpoint_name) if is_usable else run
+
+    def _result_of_earlier_fit(self) -> Checkpoint | str | None:
+        """The last checkpoint of a finished fit, or its plain copy. None once this fit has one of its own.
+
+        An earlier checkpoint would not do, because no fit would train the steps after it again.
+        """
+        newest = self._series.newest_first()[:1]
+        if not newest or newest[0].attempt >= self.first_attempt:
+            return None
+        if self._series.read(newest[0]) is not None:
+            return newest[0]
+        if self._plain_checkpoint(is_checked=True) is None:
+            raise ValueError(
+                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self._series.path(newest[0]))}, "
+                "is damaged, and so is its copy. Restore it, or delete it to go on from an earlier epoch, "
+                "or choose another run_id."
+            )
+        return self.checkpoint_name
 
     @property
     def has_old_record(self) -> bool:

@@ -92,3 +92,34 @@ def test_pruning_a_runs_checkpoints_leases_and_messages_leaves_the_users_files(r
     estimator.fit_on_parquet(**regression.paths)
     assert [path.read_text() for path in planted] == ["mine"] * len(planted)
     assert len(list((folder / "recovery").iterdir())) == 2
+
+
+def test_a_finished_run_with_a_damaged_last_checkpoint_loses_no_epoch(regression, store):
+    def damage(path):
+        path.write_bytes(path.read_bytes()[:-40])
+
+    estimator = TORCH.estimator(epochs=2, store=store, run_id="run")
+    estimator.fit_on_parquet(**regression.paths)
+    folder = Path(store.get_localized_path(store.get_run_path("run")))
+    damage(max((folder / "recovery").iterdir()))
+    model = estimator.fit_on_parquet(**regression.paths)
+    expected = TORCH.estimator(epochs=4).fit_on_parquet(**regression.paths)
+    np.testing.assert_array_equal(*(TORCH.weights(each.getModel()) for each in (model, expected)))
+    damage(max((folder / "recovery").iterdir()))
+    damage(folder / "checkpoint")
+    with pytest.raises(ValueError, match="is damaged, and so is its copy"):
+        estimator.fit_on_parquet(**regression.paths)
+
+
+@pytest.mark.release
+def test_the_temporary_store_goes_at_exit_but_for_the_users_files(regression, tmp_path):
+    code = (
+        "import sys, pathlib; from tests.contract.frameworks import Torch\n"
+        "Torch().estimator().fit_on_parquet(train_path=sys.argv[1])\n"
+        "[run] = pathlib.Path(sys.argv[2]).glob('horovod-spark-ext-*/runs/*')\n"
+        "(run / 'notes.txt').write_text('mine')"
+    )
+    command = [sys.executable, "-c", code, regression.paths["train_path"], tmp_path]
+    subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
+    left = [path for path in tmp_path.glob("horovod-spark-ext-*/**/*") if path.is_file()]
+    assert [(path.name, path.read_text()) for path in left] == [("notes.txt", "mine")]

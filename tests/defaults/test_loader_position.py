@@ -98,10 +98,10 @@ CASES = {
 }
 
 
-def assert_resumes_exactly(framework, case, path, store, monkeypatch):
+def assert_resumes_exactly(framework, params, path, store, monkeypatch):
     from horovod_spark_ext.training.run import Run
 
-    estimator = framework.estimator(epochs=3, train_steps_per_epoch=5, **CASES[case])
+    estimator = framework.estimator(epochs=3, train_steps_per_epoch=5, **params)
     expected = estimator.fit_on_parquet(train_path=path)
     write = Run.write_checkpoint
 
@@ -121,7 +121,7 @@ def assert_resumes_exactly(framework, case, path, store, monkeypatch):
 
 @pytest.mark.parametrize("case", CASES)
 def test_an_interrupted_fit_ends_with_the_same_bits_under_any_loader(case, path, store, monkeypatch):
-    assert_resumes_exactly(Torch(), case, path, store, monkeypatch)
+    assert_resumes_exactly(Torch(), CASES[case], path, store, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,13 @@ def test_lightning_and_keras_resume_their_loaders_too(name, case, path, store, m
         monkeypatch.setattr(OwnRows, "train_dataloader", OwnRows.train_data, raising=False)
     framework = next(each for each in FRAMEWORKS if each.name == name)
     with pytest.MonkeyPatch.context() as patch:
-        assert_resumes_exactly(framework, case, path, store, patch)
+        assert_resumes_exactly(framework, CASES[case], path, store, patch)
+
+
+def test_an_in_memory_loader_resumes_with_the_rows_that_it_had_loaded(path, store, monkeypatch):
+    from data_loaders.pytorch_data_loaders import PytorchInmemDataLoader
+
+    assert_resumes_exactly(Torch(), {"data_loader_class": PytorchInmemDataLoader}, path, store, monkeypatch)
 
 
 def test_a_loader_with_a_state_dict_reads_no_batch_again_also_in_the_runs_next_fit(path, store, tmp_path):
