@@ -295,9 +295,11 @@ class Objective:
         for _ in ("floats", "integers"):
             try:
                 with warnings.catch_warnings():
-                    # torch only warns when a loss broadcasts, which nobody means unless they gave a shape.
-                    warnings.filterwarnings("ignore" if is_shaped else "error", "Using a target size")
                     label = self._label(index, batch)
+                    # torch only warns when a loss broadcasts, which nobody means unless they gave a shape.
+                    # Even then, with another number of axes it would pair each row with every other.
+                    is_meant = is_shaped and getattr(label, "ndim", None) == getattr(output, "ndim", None)
+                    warnings.filterwarnings("ignore" if is_meant else "error", "Using a target size")
                     self._losses[index](output, label if is_shaped else _like(label, output))
                 return
             except Exception as error:

@@ -67,7 +67,8 @@ def one_process_loss(network, columns, rows, factors, is_weighted):
     for head, output, factor in zip(HEADS, network(batch["x"]), factors, strict=True):
         keywords = {name: in_double(value) for name, value in head.keywords.items()}
         loss = head.function(output, batch[head.label], **keywords)
-        if loss.isnan():  # Every label is ignored.
+        if loss.isnan():  # Every label is ignored, and the gradient is 0.
+            total = total + 0 * output.sum()
             continue
         if is_weighted:
             # The loss keeps its own divisor, so weights of 1 change nothing.

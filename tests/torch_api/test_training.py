@@ -227,6 +227,7 @@ def test_a_data_module_of_the_users_own_may_give_features_and_labels(regression)
         ({"metrics": ["accuracy"]}, "metrics must hold functions"),
         ({"label_cols": ["y", "weight"]}, r"1 outputs, of shapes \[batch, 1\], but label_cols has 2"),
         ({"label_cols": ["x"]}, r"'x' \(float32, shape \[batch, 3\]\).*output of shape \[batch, 1\]"),
+        ({"label_shapes": [[-1]]}, r"'y' \(float32.*does not fit.*target size"),
         ({"feature_cols": ["x", "weight"]}, r"'x' \(float32.*'weight' \(float32.*positional"),
         ({"column_dtypes": {"x": "float64"}}, r"'x' \(float64.*same dtype"),
         ({"sample_weight_col": "weight", "loss": lambda a, b: (a - b).abs().mean()}, "reduction='none'"),
