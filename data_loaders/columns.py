@@ -153,8 +153,27 @@ def decode_column(
     return decode_ragged(array, target) if ragged else decode_dense(array, target)
 
 
+class _ByExactName(dict[str, T]):
+    """An option whose keys have been matched to the columns already."""
+
+
+def by_exact_name(
+    by_column: Mapping[str, T], stored_names: Mapping[str, str], available: Sequence[str]
+) -> Mapping[str, T]:
+    """An option for the columns that are read. An entry for `x` misses `X` where both are `available`."""
+    meant = {key: matching_names(key, available) for key in by_column}
+    entries = _ByExactName[T]()
+    for name, stored in stored_names.items():
+        own = {key: value for key, value in by_column.items() if stored in meant[key]}
+        if (value := setting(own, name)) is not None:
+            entries[name] = value
+    return entries
+
+
 def setting(by_column: Mapping[str, T], name: str) -> T | None:
     """A column's entry in an option, matched as Spark matches names."""
+    if isinstance(by_column, _ByExactName):
+        return by_column.get(name)
     matches = matching_names(name, list(by_column))
     return by_column[matches[0]] if matches else None
 

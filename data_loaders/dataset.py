@@ -44,6 +44,8 @@ class Dataset:
     _filters: tuple[RowFilter, ...] = ()
     _ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
     _cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
+    _is_mixed: bool = False  # Whether the rows are known to be stored in no order.
+    _is_shuffled_copy: bool = False
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -1,17 +1,35 @@
 """Finding the data files under a path."""
 
+import json
 import logging
+import os
 import posixpath
+import re
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from typing import Any
+from urllib.parse import unquote
 
 from data_loaders.storage import Storage, retried
 
 logger = logging.getLogger(__name__)
 
+_Entry = Mapping[str, Any]
+
 _TABLE_FOLDERS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 _SCHEMA_FILES = ("_common_metadata", "_metadata")
 _LEFTOVERS = (".crc", "_$folder$", "._COPYING_")
+_BACKUP = re.compile(r"(?i)(.+?)(~|\.(bak|backup|old|orig|tmp|temp|part|partial|swp|inprogress))")
+_EXTENDED = re.compile(r"(?i)(.+\.(parquet|parq|pq))[^a-z].*")
+_CACHED_DATASET = re.compile(r"(^|/)staged_datasets/[0-9a-f]{32}-[0-9a-f]{8}/")
+_SINK_LOG = "_spark_metadata"
+_SINK_BATCH = re.compile(r"(\d+)(\.compact)?")
+_SINK_THREADS = 8
+# What the file systems call the details that change when a file is written again.
+_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "ino")
 
 
 @dataclass(frozen=True)
@@ -19,10 +37,11 @@ class DataFile:
     path: str
     size: int
     folders: tuple[str, ...] = ()  # between the dataset's root and the file
+    version: str | None = None  # changes whenever the file is written; None where nothing shows that
 
 
 def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | None]:
-    """The data files in name order, and the file that may hold a Petastorm schema."""
+    """The data files in name order, each once, and the file that may hold a Petastorm schema."""
     fs, root = storage.fs, storage.path(url)
     fs.invalidate_cache()
     try:
@@ -33,21 +52,26 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
         ) from None
     _refuse_enclosing_table(storage, root, url)
     if info["type"] != "directory":
-        return [DataFile(root, fs.size(root))], _schema_file_in(storage, posixpath.dirname(root))
+        file = DataFile(root, fs.size(root), version=_version(info))
+        return [file], _schema_file_in(storage, posixpath.dirname(root))
 
-    listing = _sizes_under(storage, root)
-    files, empty = [], []
-    for path, size in sorted(listing.items()):
-        parts = path[len(root) :].strip("/").split("/")
+    listing = _entries_under(storage, root)
+    found: dict[str, DataFile] = {}
+    sinks = set(_enclosing_sinks(storage, root))
+    for path, entry in sorted(listing.items()):
+        relative = path[len(root) :].strip("/")
+        parts = relative.split("/")
         _refuse_table_file(parts, url)
-        if path.endswith(("/", *_LEFTOVERS)) or any(map(_is_hidden, parts)):
-            continue
-        if size:
-            files.append(DataFile(path, size, tuple(parts[:-1])))
-        else:
-            empty.append(path)
-    if empty:
+        if _SINK_LOG in parts and not any(map(_is_hidden, parts[: parts.index(_SINK_LOG)])):
+            sinks.add(posixpath.join(root, *parts[: parts.index(_SINK_LOG)]))
+        is_other = path.endswith(("/", *_LEFTOVERS)) or any(map(_is_hidden, parts))
+        if not is_other and not _CACHED_DATASET.search(relative):
+            found[relative] = DataFile(path, entry["size"], tuple(parts[:-1]), _version(entry))
+    if empty := [file.path for file in found.values() if not file.size]:
         logger.warning("Skipping %d file(s) of 0 bytes, such as %s.", len(empty), empty[0])
+    files = _without_backups({name: file for name, file in found.items() if file.size})
+    for sink in sorted(sinks):
+        files = _committed(storage, sink, root, files)
     if not files:
         raise ValueError(
             f"There are no data files under {url}. Names that start with '_' or '.' do not count. "
@@ -55,31 +79,140 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
         )
     for name in _SCHEMA_FILES:
         if (path := posixpath.join(root, name)) in listing:
-            return files, DataFile(path, listing[path])
+            return files, DataFile(path, listing[path]["size"])
     return files, _schema_file_in(storage, root) if "=" in posixpath.basename(root) else None
 
 
-def _sizes_under(storage: Storage, folder: str) -> dict[str, int]:
-    """Every file's size by its path. A hidden folder may stand for what is in it."""
+def real_paths(storage: Storage, paths: Iterable[str]) -> list[str]:
+    """For each file, a name that is the same whichever link leads to it."""
+    if not storage.is_local:
+        return [storage.fs.unstrip_protocol(path) for path in paths]
+    folder = cache(os.path.realpath)
+    joined = (os.path.join(folder(os.path.dirname(path)), os.path.basename(path)) for path in paths)
+    return [os.path.realpath(path) if os.path.islink(path) else path for path in joined]
+
+
+def _version(entry: _Entry) -> str | None:
+    return " ".join(str(entry[key]) for key in _VERSION_KEYS if entry.get(key)) or None
+
+
+def _entries_under(storage: Storage, root: str) -> dict[str, _Entry]:
+    """Every file's details by its path. A hidden folder may stand for what is in it."""
     fs = storage.fs
     if fs.async_impl:
         # Object stores list a whole tree in one call.
-        found = retried(lambda: fs.find(folder, detail=True), folder)
-        return {path: entry["size"] for path, entry in found.items()}
+        return dict(retried(lambda: fs.find(root, detail=True), root))
     # Elsewhere `find` leaves out, without a word, a folder that it fails to list. Nor does it follow links.
-    sizes = {}
-    for entry in retried(lambda: fs.ls(folder, detail=True), folder):
-        path = entry["name"].rstrip("/")
-        if _is_hidden(posixpath.basename(path)) and posixpath.basename(path) not in _SCHEMA_FILES:
-            sizes[path] = 0
-            continue
-        if entry.get("islink") or entry["type"] == "link":
-            entry = retried(partial(fs.info, path), path)
+    entries: dict[str, _Entry] = {}
+    seen: set[str] = set()
+    links: deque[str] = deque()
+
+    def add(path: str, real_path: str, entry: _Entry) -> None:
+        if real_path in seen:
+            return
+        seen.add(real_path)
         if entry["type"] != "directory":
-            sizes[path] = entry["size"]
-        elif path != folder:
-            sizes.update(_sizes_under(storage, path))
-    return sizes
+            entries[path] = entry
+            return
+        for child in sorted(retried(lambda: fs.ls(path, detail=True), path), key=lambda each: each["name"]):
+            child_path = child["name"].rstrip("/")
+            name = posixpath.basename(child_path)
+            if name in _SCHEMA_FILES:
+                entries[child_path] = retried(partial(fs.info, child_path), child_path)
+            elif _is_hidden(name):
+                entries[child_path] = {"size": 0}
+            elif child.get("islink") or child["type"] == "link":
+                links.append(child_path)
+            elif child_path != path:
+                add(child_path, posixpath.join(real_path, name), child)
+
+    # Links come last, so that a file that has a name of its own is read by that name, and only once.
+    add(root, real_paths(storage, [root])[0], {"type": "directory"})
+    while links:
+        link = links.popleft()
+        add(link, real_paths(storage, [link])[0], retried(partial(fs.info, link), link))
+    return entries
+
+
+def _without_backups(files: Mapping[str, DataFile]) -> list[DataFile]:
+    """Leaves out a file or folder that is named as the backup or the draft of one beside it."""
+    names = set(files)
+    for folders in {file.folders for file in files.values()}:
+        names.update("/".join(folders[: depth + 1]) for depth in range(len(folders)))
+
+    @cache
+    def is_backup(name: str) -> bool:
+        if (match := _BACKUP.fullmatch(name)) and not names.isdisjoint([match[1], f"{match[1]}.parquet"]):
+            return True
+        return "/" in name and is_backup(posixpath.dirname(name))
+
+    kept = {name: file for name, file in files.items() if not is_backup(name)}
+    if skipped := [file.path for name, file in files.items() if name not in kept]:
+        logger.warning(
+            "Skipping %d file(s) named as backups or drafts, such as %s.", len(skipped), skipped[0]
+        )
+    for name, file in kept.items():
+        if (match := _EXTENDED.fullmatch(name)) and match[1] in kept:
+            raise ValueError(
+                f"{file.path} is named like a copy of {kept[match[1]].path}, whose rows would then be read "
+                "twice. Move it out of the dataset, or rename it if it holds other rows."
+            )
+    return list(kept.values())
+
+
+def _enclosing_sinks(storage: Storage, root: str) -> list[str]:
+    """The streaming sink of which `root` is a partition, if there is one."""
+    folder = root
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    return [folder] if folder != root and _is_folder(storage, posixpath.join(folder, _SINK_LOG)) else []
+
+
+def _committed(storage: Storage, sink: str, root: str, files: list[DataFile]) -> list[DataFile]:
+    """Leaves out the files in a Structured Streaming sink that its log does not list, as Spark does."""
+    inside = {file.path[len(sink) + 1 :]: file for file in files if file.path.startswith(f"{sink}/")}
+    wanted = root[len(sink) + 1 :]  # The partition that is read, if not all of the sink.
+    listed = set()
+    for url in _logged_files(storage, posixpath.join(sink, _SINK_LOG)):
+        # The log has the URLs at which the files were written, and the folder may have moved since.
+        parts = unquote(url).split("/")
+        tails = ["/".join(parts[start:]) for start in range(len(parts))]
+        if (name := next((tail for tail in tails if tail in inside), None)) is not None:
+            listed.add(name)
+        elif not wanted or any(tail.startswith(f"{wanted}/") for tail in tails):
+            raise FileNotFoundError(
+                f"The streaming sink at {sink} has committed the file {parts[-1]}, which is not there. "
+                f"Restore it, or move {_SINK_LOG} away to read the files that are."
+            )
+    uncommitted = {file.path for name, file in inside.items() if name not in listed}
+    return [file for file in files if file.path not in uncommitted]
+
+
+def _logged_files(storage: Storage, log: str) -> Collection[str]:
+    """The URLs in the latest compacted batch of a sink's log, and in the batches after it."""
+    matches = filter(None, map(_SINK_BATCH.fullmatch, _names(storage, log)))
+    batches = sorted((int(match[1]), bool(match[2]), match[0]) for match in matches)
+    start = max((index for index, (_, is_compact, _) in enumerate(batches) if is_compact), default=0)
+
+    def read(name: str) -> list[tuple[str, str]]:
+        path = posixpath.join(log, name)
+        content = retried(lambda: storage.fs.cat_file(path), path)
+        try:
+            version, *lines = content.splitlines()
+            if version != b"v1":
+                raise ValueError(f"it begins with {version[:20]!r}")
+            return [(entry["path"], entry["action"]) for entry in map(json.loads, lines)]
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{path} cannot be read as the log of a streaming sink ({error}), so it is not known which "
+                "files are committed. Load the folder with Spark and use fit(df)."
+            ) from None
+
+    with ThreadPoolExecutor(_SINK_THREADS) as pool:
+        actions = dict(
+            pair for pairs in pool.map(read, [name for *_, name in batches[start:]]) for pair in pairs
+        )
+    return [url for url, action in actions.items() if action == "add"]
 
 
 def _is_hidden(name: str) -> bool:

@@ -2,8 +2,8 @@
 
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +12,10 @@ import pyarrow as pa
 from data_loaders import survey
 from data_loaders.arrow_buffers import Array, null_mask
 from data_loaders.column_types import natural_dtype, readable_type
-from data_loaders.columns import Column, ColumnOptions, matching_names
+from data_loaders.columns import Column, ColumnOptions, by_exact_name, matching_names
 from data_loaders.dataset import Dataset, resolve_name
 from data_loaders.decoding import Decoder, describe_field, is_encoded
-from data_loaders.discovery import DataFile, discover
+from data_loaders.discovery import DataFile, discover, real_paths
 from data_loaders.footers import UNKNOWN, Footer, common_schema, read_footers, read_schema
 from data_loaders.partitions import partition_texts, typed
 from data_loaders.row_groups import RowGroups
@@ -35,6 +35,10 @@ class KnownFile:
     size: int
     row_group_rows: Sequence[int]
     row_group_bytes: Sequence[int]
+
+
+class NoFilesError(ValueError):
+    """Every file that was found is one to leave out."""
 
 
 def open_dataset(
@@ -59,6 +63,26 @@ def open_dataset(
         files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
         check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
     """
+    return open_files(url, columns, options, storage_options, files, check)
+
+
+def open_files(
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    columns: Sequence[str] | None = None,
+    options: ColumnOptions = _DEFAULT_OPTIONS,
+    storage_options: Mapping[str, Any] | None = None,
+    files: Sequence[KnownFile] | None = None,
+    check: bool = True,
+    *,
+    repeats: bool = False,
+    without: Collection[str] = (),
+) -> Dataset:
+    """`open_dataset`, with two more choices among the files that it finds.
+
+    Args:
+        repeats: Whether a file is read once for each of the URLs that lead to it.
+        without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
+    """
     urls = [normalize_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
     if len({one.partition("://")[0] if "://" in one else "file" for one in urls}) != 1:
         raise ValueError(f"url must be one or more locations on one file system; got {urls}.")
@@ -71,7 +95,14 @@ def open_dataset(
         return survey.with_shapes(survey.with_sizes(dataset), {})
 
     found = [discover(storage, one) for one in urls]
-    data_files = list({file.path: file for some, _ in found for file in some}.values())
+    data_files = [file for some, _ in found for file in some]
+    if without or (len(urls) > 1 and not repeats):
+        kept: dict[str, DataFile] = {}
+        for path, file in zip(real_paths(storage, (f.path for f in data_files)), data_files, strict=True):
+            if path not in without:
+                kept.setdefault(path, file)
+        if not (data_files := list(kept.values())):
+            raise NoFilesError(f"No data file is left under {location}.")
     unischema = _unischema(storage, found[0][1])
     footers = list(read_footers(storage, data_files, columns, statistics=check))
     schema = common_schema(data_files, footers)
@@ -92,13 +123,28 @@ def open_dataset(
     return survey.with_shapes(dataset, widths)
 
 
-def _known_groups(storage: Storage, urls: list[str], known: Sequence[KnownFile]) -> RowGroups:
+def shuffled_copy(
+    dataset: Dataset, url: str, files: Sequence[KnownFile], storage_options: Mapping[str, Any] | None
+) -> Dataset:
+    """The dataset, read from files that hold just its rows, with their stored names and types."""
+    url = normalize_url(url)
+    groups = _known_groups(Storage(url, storage_options), [url], files, dataset._groups.schema)
+    return replace(
+        dataset, url=url, _groups=groups, _group_rows=groups.stored_rows, _filters=(), _is_shuffled_copy=True
+    )
+
+
+def _known_groups(
+    storage: Storage, urls: list[str], known: Sequence[KnownFile], schema: pa.Schema | None = None
+) -> RowGroups:
     if len(urls) > 1 or not known:
         raise ValueError(f"files needs one url and at least one file; got {urls} and {len(known)} files.")
     root = storage.path(urls[0])
-    files = [DataFile(posixpath.join(root, file.path), file.size) for file in known]
-    first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
-    schema, _ = read_schema(storage, files[first])
+    # Their writer vouches for them, so they have one version.
+    files = [DataFile(posixpath.join(root, file.path), file.size, version="") for file in known]
+    if schema is None:
+        first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
+        schema, _ = read_schema(storage, files[first])
     rows, sizes = [file.row_group_rows for file in known], [file.row_group_bytes for file in known]
     return _row_groups(storage, files, rows, sizes, schema, None)
 
@@ -131,6 +177,7 @@ def _row_groups(
         storage=storage,
         paths=tuple(file.path for file in files),
         file_sizes=np.array([file.size for file in files], np.int64),
+        versions=tuple(file.version for file in files),
         first_groups=np.cumsum([0, *map(len, rows)]),
         stored_rows=np.array([count for counts in rows for count in counts], np.int64),
         stored_bytes=np.array([size for some in sizes for size in some], np.int64),
@@ -153,6 +200,11 @@ def _assemble(
         for name in entries:
             if not matching_names(name, available):
                 raise ValueError(f"{argument} names {name!r}, but the columns of {url} are {available}.")
+    options = replace(
+        options,
+        column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
+        pad_to=by_exact_name(options.pad_to, stored_names, available),
+    )
     columns, encoded = {}, {}
     for name, stored in stored_names.items():
         stored_type = groups.schema.field(stored).type

@@ -1,10 +1,14 @@
 """A rank's row groups, read by the Petastorm library itself."""
 
+import io
 import re
+import sys
 import warnings
+from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from keyword import iskeyword
 from typing import Any
 from urllib.parse import quote
@@ -14,6 +18,9 @@ import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
 from data_loaders.dataset import Dataset
+from data_loaders.row_groups import Footers
+
+_TRAILER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,8 @@ def _old_file_system(dataset: Dataset, files: Mapping[str, int]) -> Any:
     """The dataset's storage. From pyarrow 11, Petastorm fails on any file system not of this old class."""
     from pyarrow.filesystem import FileSystem
 
+    verified: set[int] = set()
+
     class Files(FileSystem):  # type: ignore[misc]
         def isdir(self, path: str) -> bool:
             return False
@@ -131,10 +140,58 @@ def _old_file_system(dataset: Dataset, files: Mapping[str, int]) -> Any:
             return path in files
 
         def open(self, path: str, mode: str = "rb") -> pa.NativeFile:
-            groups, file = dataset._groups, files[path]
-            return groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
+            return pa.PythonFile(_VerifiedFile(dataset, files[path], verified), mode="r")
 
     return Files()
+
+
+class _VerifiedFile(io.RawIOBase):
+    """Petastorm checks no page's checksum, so the native reader goes through each row group before it.
+
+    `verified` holds the row groups that need no further check, and is shared by a reader's files.
+    """
+
+    def __init__(self, dataset: Dataset, file: int, verified: set[int]) -> None:
+        groups = dataset._groups
+        self._dataset, self._number, self._verified = dataset, file, verified
+        self._file = groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
+        self._footers: Footers = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return int(self._file.tell())
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def read(self, size: int = -1) -> bytes:
+        groups, position = self._dataset._groups, self.tell()
+        first, stop = groups.first_groups[self._number : self._number + 2].tolist()
+        # Only the footer is read up to the end of the file.
+        is_rows = position + size < groups.file_sizes[self._number] - _TRAILER_BYTES
+        if is_rows and not self._verified.issuperset(range(first, stop)):
+            group = first + int(np.searchsorted(self._starts, position, side="right")) - 1
+            if group >= first and group not in self._verified:
+                deque(self._dataset._chunks(group, footers=self._footers), maxlen=0)
+                self._verified.add(group)
+        return bytes(self._file.read(None if size < 0 else size))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    @cached_property
+    def _starts(self) -> Array:
+        """Where each of the file's row groups begins. An empty one may have no offset of its own."""
+        footer = self._dataset._groups._footer(self._number, self._footers)
+        columns = (footer.row_group(index).column(0) for index in range(footer.num_row_groups))
+        starts = [each.dictionary_page_offset or each.data_page_offset or sys.maxsize for each in columns]
+        return np.minimum.accumulate(starts[::-1])[::-1]
 
 
 def _files_with_rows(dataset: Dataset) -> list[int]:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,6 +30,7 @@ from data_loaders.rows import Rows, recut
 from data_loaders.streams import Holding, RankStream, Remainder, surviving
 from data_loaders.transformation import Transformation
 from data_loaders.validation_rounds import ValidationRounds
+from data_loaders.windows import deferred_columns, held_row_bytes
 
 if TYPE_CHECKING:
     from data_loaders.petastorm_format import Unischema
@@ -48,6 +49,7 @@ class _Reader(ABC):
     batched_output = True
     ngram = None
     num_epochs: int | None = None
+    _on_batch: Callable[[Rows], None] | None = None
 
     def __init__(
         self,
@@ -92,7 +94,10 @@ class _Reader(ABC):
             raise StopIteration
         try:
             stream = self._stream = self._stream or self._batches()
-            batch = make_batch(next(stream))
+            rows = next(stream)
+            if self._on_batch is not None:
+                self._on_batch(rows)
+            batch = make_batch(rows)
         except BaseException as error:
             if self.stopped and isinstance(error, Exception):
                 raise StopIteration from None
@@ -223,7 +228,7 @@ class BatchReader(_Reader):
         if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
-        if shuffle and rank == 0 and holding is Holding.NOTHING:
+        if shuffle and rank == 0 and holding is Holding.NOTHING and not dataset._is_mixed:
             _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0), self._pipeline.lanes)
         self._position, self._end_row = Position(), 0
         self._start_at(int(start_row))
@@ -294,6 +299,13 @@ class BatchReader(_Reader):
         if self._steps_left is None:
             return itertools.repeat(self.batch_size)
         return batch_sizes(self._position.rows_left, self._steps_left, self.batch_size)
+
+
+def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transformed: bool) -> bool:
+    """Whether one permutation deals each pass of a `BatchReader`, for any number of ranks."""
+    row_bytes = held_row_bytes(dataset, deferred_columns(dataset, is_transformed))
+    is_small = dataset.num_rows <= (shuffle_buffer_size or max(1, int(WINDOW_BYTES / row_bytes)))
+    return is_small and bool(np.count_nonzero(dataset._group_rows) <= _MAX_SHARED_GROUPS)
 
 
 def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None:

@@ -74,6 +74,9 @@ class ByFraction:
         self._origins = np.empty_like(group_rows)
         self._origins[order] = np.cumsum(group_rows[order]) - group_rows[order]
 
+    def __repr__(self) -> str:
+        return f"ByFraction({self._chosen} of {self._total}, {self._seed}, {self._validation})"
+
     def group_rows(self) -> Array:
         origins = self._origins.astype(object)  # The products can pass 64 bits.
         chosen: Array = self._share(origins, origins + self._group_rows.astype(object)).astype(np.int64)

@@ -39,6 +39,7 @@ def parquet_file(
                 buffer_size=buffer_size,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
             )
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         is_system_error = getattr(error, "errno", None) is not None
@@ -57,6 +58,7 @@ class RowGroups:
     storage: Storage
     paths: tuple[str, ...]
     file_sizes: Array
+    versions: tuple[str | None, ...]  # of each file, as in `DataFile`
     first_groups: Array  # of each file, and then the total
     stored_rows: Array
     stored_bytes: Array  # before compression

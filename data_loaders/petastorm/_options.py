@@ -11,7 +11,7 @@ import pyarrow.fs
 
 from data_loaders.arguments import whole_number
 from data_loaders.dataset import Dataset
-from data_loaders.opening import open_dataset
+from data_loaders.opening import open_files
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
 from data_loaders.petastorm_format import UnischemaField
@@ -114,4 +114,4 @@ def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesyste
             f"filesystem must be an fsspec file system; got a {type(filesystem).__name__}. "
             "Pass a full URL and storage_options instead."
         )
-    return open_dataset(urls, storage_options=storage_options, check=False)
+    return open_files(urls, storage_options=storage_options, check=False, repeats=True)

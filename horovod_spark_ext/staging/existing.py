@@ -6,11 +6,17 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
+from functools import partial
 
-from data_loaders import Dataset, KnownFile, open_dataset
-from data_loaders.columns import matching_names, setting
+import pyarrow as pa
+
+from data_loaders import Column, Dataset, KnownFile, open_dataset
+from data_loaders.column_types import element_type
+from data_loaders.columns import matching_names
+from data_loaders.discovery import real_paths
+from data_loaders.opening import NoFilesError, open_files
 from data_loaders.storage import unescaped
-from horovod_spark_ext.staging import catalog, findings, handles
+from horovod_spark_ext.staging import catalog, findings, handles, placement, values
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.kept import kept_dataset
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
@@ -33,6 +39,7 @@ def open_parquet(
 
     Validation rows come from `val_path` if it is given. Otherwise, if `request.validation` is set, they come
     from the validation set that goes with the training data, or where there is none from a split of it.
+    Training never gets a file of the validation set, nor a row that a validation column flags.
     """
     for argument, given in (("train_path", train_path), ("val_path", val_path)):
         if not isinstance(given, str | os.PathLike | None):
@@ -48,33 +55,40 @@ def open_parquet(
         dataset_idx = handles.innermost(store)
     with contextlib.ExitStack() as held:
         wants_val = request.validation is not None and val_path is None
+        manifest = None
         if binding := handles.binding_of(store, dataset_idx):
             key = binding.name[: catalog.KEY_LENGTH]
-            if kept := kept_dataset(store, key, binding.plan_digest, request, held):
+            if kept := kept_dataset(store, key, binding.plan_digest, request, held, binding.query):
                 binding = dataclasses.replace(binding, name=kept[0], folders=split_folders(store, *kept))
             manifest = _use(store, binding, request, held)
             train_url, val_url = binding.folders["train"], binding.folders.get("val") if wants_val else None
             train = open_staged(store, train_url, manifest, "train", request)
             val = open_staged(store, val_url, manifest, "val", request) if val_url else None
+            if val_path is not None:
+                val_url = _located(store, val_path, "validation")
+                val = _open(store, val_url, request, held)
         else:
             path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
-            train_url, val_url, val = store.get_full_path(unescaped(path)), None, None
-            train = _open(store, train_url, request, held, "training")
+            train_url = _located(store, path, "training")
             if wants_val and train_path is None:
                 val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
-        if val_path is not None:
-            val_url = store.get_full_path(unescaped(val_path))
-            val = _open(store, val_url, request, held, "validation")
+            val_url = None if val_path is None else _located(store, val_path, "validation")
+            train, val = _open_apart(store, train_url, val_url, request, held)
+        is_partial = val_url is not None and (_lies_in(train_url, val_url) or _lies_in(val_url, train_url))
+        if val is not None:
             _check_alike(train, val, request)
-        elif val is None and request.validation:
+            unflagged = _without_flagged_rows(train, request, binding)
+            train, is_partial = unflagged, is_partial or unflagged is not train
+        elif request.validation:
             train, val = train.split(request.validation, request.seed)
         _check_not_empty(train, val, request)
         staged = binding.properties[2] if binding else {}
         metadata = {
             name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
         }
-        origin = {"name": binding.name, "plan": binding.plan_digest} if binding else None
-        yield PreparedData(train, val, train_url, val_url, metadata, dataset_idx, origin)
+        origin = binding.origin() if binding else None
+        data = PreparedData(train, val, train_url, val_url, metadata, dataset_idx, origin, is_partial)
+        yield values.checked(data, request, binding.specs if binding else (), manifest)
 
 
 def split_folders(store: Store, name: str, manifest: Manifest) -> dict[str, str]:
@@ -107,33 +121,92 @@ def _use(
             "files since it was prepared. Call fit_on_parquet inside `with prepare_data(...)`."
         )
     # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
+    stored = [spec.name for spec in binding.specs]
+    read = {match for name in request.columns for match in matching_names(name, stored)}
+    pads = {
+        match: size for name, size in request.options.pad_to.items() for match in matching_names(name, stored)
+    }
     used = tuple(
-        dataclasses.replace(spec, pad_to=spec.pad_to or setting(request.options.pad_to, spec.name))
+        dataclasses.replace(spec, pad_to=spec.pad_to or pads.get(spec.name))
         for spec in binding.specs
-        if matching_names(spec.name, request.columns)
+        if spec.name in read
     )
     findings.check_lengths(used, manifest.columns, request)
     findings.report_values(manifest)
     return manifest
 
 
-def _open(store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, role: str) -> Dataset:
+def _located(store: Store, path: StrPath, role: str) -> str:
+    """The URL of data that exists, and that the store will not write into."""
+    url = store.get_full_path(unescaped(path))
     check_credentials(None, store, url)
-    if name := catalog.name_in(store, url):
-        with contextlib.suppress(OSError):  # The store may be read-only for this user.
-            held.enter_context(catalog.lease(store, name))
+    placement.check_outside(store, [url])
     if not store.exists(url):
         raise ValueError(
             f"There is no {role} data at {urls.redact(url)}. Give fit_on_parquet or the store the path of "
             "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
             "prepare_data(...)`."
         )
-    dataset = open_dataset(
-        url, columns=request.columns, options=request.options, storage_options=options_for(store, url)
-    )
+    return url
+
+
+def _lies_in(folder: str, url: str) -> bool:
+    """Whether `url` is below `folder`, and under no name that readers skip."""
+    below = urls.relative(folder, url)
+    return bool(below) and not any(map(urls.is_hidden, str(below).split("/")))
+
+
+def _open_apart(
+    store: Store, train_url: str, val_url: str | None, request: DataRequest, held: contextlib.ExitStack
+) -> tuple[Dataset, Dataset | None]:
+    """Where one folder holds the other, or links to its files, the outer one goes without those files."""
+    open_url = partial(_open, store, request=request, held=held)
+    if val_url is None:
+        return open_url(train_url), None
+    if urls.contains(val_url, train_url):
+        train = open_url(train_url)
+        # To name one folder twice is to ask for the metrics of the training rows.
+        return train, open_url(val_url, other=None if urls.contains(train_url, val_url) else train)
+    val = open_url(val_url)
+    return open_url(train_url, other=val), val
+
+
+def _open(
+    store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, other: Dataset | None = None
+) -> Dataset:
+    if name := catalog.name_in(store, url):
+        with contextlib.suppress(OSError):  # The store may be read-only for this user.
+            held.enter_context(catalog.lease(store, name))
+    taken = set() if other is None else set(real_paths(other._groups.storage, other.paths))
+    try:
+        dataset = open_files(url, request.columns, request.options, options_for(store, url), without=taken)
+    except NoFilesError:
+        raise ValueError(
+            f"Every file under {urls.redact(url)} also belongs to {urls.redact(str(other and other.url))}, "
+            "so the fit would validate on its training rows. Give train_path and val_path separate files."
+        ) from None
     if not request.allow_ragged:
         dataset.require_rectangular()
     return dataset
+
+
+def _without_flagged_rows(train: Dataset, request: DataRequest, binding: handles.Binding | None) -> Dataset:
+    """The training rows, where validation has data of its own and a column may flag further rows."""
+    column = request.validation
+    if not isinstance(column, str):
+        return train
+    if binding and isinstance(binding.validation, str) and matching_names(column, [binding.validation]):
+        return train
+    if matching_names(column, train._groups.schema.names):
+        rest, flagged = train.split(column, request.seed)
+        return rest if flagged.num_rows else train
+    if binding and matching_names(column, binding.frame_columns):
+        raise ValueError(
+            f"validation={column!r} flags rows that must not be trained on, but prepare_data was given "
+            f"validation={binding.validation!r} and did not stage that column. Pass validation={column!r} to "
+            "prepare_data too."
+        )
+    return train
 
 
 def _existing(store: Store, path: str) -> str | None:
@@ -146,18 +219,30 @@ def _existing(store: Store, path: str) -> str | None:
 def _check_alike(train: Dataset, val: Dataset, request: DataRequest) -> None:
     for name, column in train.columns.items():
         other = val.columns[name]
-        if (column.dtype.kind == "O") != (other.dtype.kind == "O"):
+        if _unit(column) != _unit(other):
             raise ValueError(
                 f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} in "
                 "the validation data. Write both with one type."
             )
         shapes = column.shape, other.shape
         known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
-        if len(shapes[0]) != len(shapes[1]) or (not request.allow_ragged and any(a != b for a, b in known)):
+        # A transformation may even out lengths, but a length of 1 would be broadcast without an error.
+        differs = any(a != b and (b == 1 or not request.allow_ragged) for a, b in known)
+        if len(shapes[0]) != len(shapes[1]) or differs:
             raise ValueError(
                 f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
                 "validation data. Write both with one shape, or pass pad_to."
             )
+
+
+def _unit(column: Column) -> str:
+    """What a value counts once it is decoded."""
+    if column.dtype.kind == "O":
+        return "text"
+    element = element_type(column.stored_type)[0]
+    if pa.types.is_temporal(element):
+        return "days" if pa.types.is_date(element) else "microseconds"
+    return "number"
 
 
 def _check_not_empty(train: Dataset, val: Dataset | None, request: DataRequest) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from horovod_spark_ext.staging.column_spec import ColumnSpec
@@ -25,6 +25,13 @@ class Binding:
     properties: Properties
     specs: tuple[ColumnSpec, ...]
     plan_digest: str
+    validation: float | str | None  # How the rows were split.
+    frame_columns: tuple[str, ...]  # Staged or not.
+    query: dict[str, Any] = field(default_factory=dict)
+
+    def origin(self) -> dict[str, Any]:
+        """What a run records, so that it can find these rows again and tell another frame from theirs."""
+        return {"name": self.name, "plan": self.plan_digest, "query": self.query}
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import pyarrow as pa
 from pyspark.sql import DataFrame
 
-from horovod_spark_ext.staging import findings, tasks
+from horovod_spark_ext.staging import catalog, findings, tasks
 from horovod_spark_ext.staging.column_spec import ColumnStats
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
 from horovod_spark_ext.staging.plan import StagingPlan
@@ -101,5 +101,5 @@ def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
                 f"Executors wrote {len(missing):,} files to {urls.redact(url)} that the driver cannot see. "
                 "The store must be shared by every node, and its listings must be up to date."
             )
-        for name in listed.keys() - wanted:
+        for name in filter(catalog.PART_NAME.fullmatch, listed.keys() - wanted):
             store.delete(urls.join(url, name))

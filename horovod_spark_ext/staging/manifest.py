@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass
 from horovod_spark_ext.staging.column_spec import ColumnStats
 from horovod_spark_ext.stores import Store, files, urls
 
-FORMAT_VERSION = 1
+# Version 2 added fields to `ColumnStats`.
+FORMAT_VERSION = 2
 FILE_NAME = "_manifest.json"
 SPLITS = ("train", "val")
 
@@ -28,7 +29,7 @@ class StagedFile:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Holds names, sizes and counts only: no path, option or value of the source."""
+    """Holds names, sizes, counts and some columns' ranges: no path, option or row of the source."""
 
     created: float
     files: list[StagedFile]

@@ -17,6 +17,20 @@ ROW_GROUP_BYTES = 4 << 20
 ROW_GROUP_ROWS = 1 << 15
 
 
+def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
+    """A writer with the settings of every file in the cache."""
+    # Dictionaries and statistics cost more time than the rest of the write, and only help text.
+    text = [field.name for field in schema if pa.types.is_string(field.type)]
+    return pq.ParquetWriter(
+        stream,
+        schema,
+        compression="snappy",
+        use_dictionary=text,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
+
+
 class PartWriter:
     """One file. Its name is unique to this attempt, so retried and speculative tasks never collide."""
 
@@ -30,11 +44,7 @@ class PartWriter:
         self._rows: list[int] = []
         self._bytes: list[int] = []
         self._stream: IO[bytes] = files.create(*store.locate(self.url))
-        # Dictionaries and statistics cost more time than the rest of the write, and only help text.
-        text = [field.name for field in schema if pa.types.is_string(field.type)]
-        self._writer = pq.ParquetWriter(
-            self._stream, schema, compression="snappy", use_dictionary=text, write_statistics=False
-        )
+        self._writer = parquet_writer(self._stream, schema)
 
     def write(self, table: pa.Table) -> None:
         self._pending = pa.concat_tables([self._pending, table])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from data_loaders import ColumnOptions, Dataset
+from horovod_spark_ext.staging.column_spec import NonFinite
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class DataRequest:
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
     for_evaluation: bool = False  # It takes no `dataset_idx`, and leaves the store's data paths alone.
-    kept: dict[str, str] | None = None  # The `PreparedData.staged` of an unfinished fit that this one ends.
+    kept: dict[str, Any] | None = None  # The `PreparedData.staged` of an unfinished fit that this one ends.
 
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):
@@ -61,7 +63,10 @@ class PreparedData:
     val_url: str | None
     metadata: dict[str, dict[str, Any]]
     dataset_idx: int | None
-    staged: dict[str, str] | None = None  # The dataset's `name` in the cache, and a digest of its `plan`.
+    staged: dict[str, Any] | None = None  # The `Binding.origin()` of a dataset in the cache.
+    is_partial: bool = False  # Whether `train_url` or `val_url` also holds rows that belong to the other set.
+    # The columns that hold NaN or infinity. None where only `scan_non_finite` can tell.
+    non_finite: Mapping[str, NonFinite] | None = None
 
 
 def _checked_validation(validation: object) -> float | str | None:

@@ -17,22 +17,26 @@ from pyspark.sql import DataFrame
 from data_loaders import ColumnOptions
 from horovod_spark_ext.launch.preflight import check_package
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog, findings, handles, overrides
+from horovod_spark_ext.staging import catalog, findings, handles, overrides, placement, values
 from horovod_spark_ext.staging.counting import showing_rows
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.existing import open_staged, split_folders
 from horovod_spark_ext.staging.identity import FrameIdentity, digest, frame_token, identify
 from horovod_spark_ext.staging.job import write_frame
 from horovod_spark_ext.staging.kept import kept_dataset
-from horovod_spark_ext.staging.manifest import FORMAT_VERSION, Manifest
+from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import staged_metadata
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
+from horovod_spark_ext.staging.query import describe_query
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.stores import Store, urls
 from horovod_spark_ext.stores.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
+
+# It changes only when datasets that an earlier release staged can no longer be used.
+_KEY_VERSION = 1
 
 _key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
 _key_locks_guard = threading.Lock()
@@ -110,15 +114,16 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
         datasets = {
             split: open_staged(store, folders[split], staged.manifest, split, request) for split in folders
         }
-        yield PreparedData(
+        data = PreparedData(
             train=datasets["train"],
             val=datasets.get("val"),
             train_url=folders["train"],
             val_url=folders.get("val"),
             metadata={name: dict(entry) for name, entry in staged.binding.properties[2].items()},
             dataset_idx=staged.dataset_idx,
-            staged={"name": staged.binding.name, "plan": staged.binding.plan_digest},
+            staged=staged.binding.origin(),
         )
+        yield values.checked(data, request, staged.binding.specs, staged.manifest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,23 +147,26 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     # With a cache_key, a hit needs no look at the sources.
     identity = functools.cache(functools.partial(identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
-    key = digest([FORMAT_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
+    key = digest([_KEY_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
     plan_digest = digest(plan.describe())
+    query = describe_query(df, identity, request.cache_key)
 
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         owner = store.prefix_path, frame_token(df), key
         handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
         chosen = overrides.chosen_paths(store, handle.idx) if handle else {}
         if chosen:
-            overrides.check_safe_to_replace(store, chosen, identity().source_urls)
+            has_split = plan.validation is not None
+            overrides.check_safe_to_replace(store, chosen, identity().source_urls, has_validation=has_split)
+        placement.check_outside_sources(store, df, chosen.values())
         # A frame may be read from a dataset of this very cache.
         source_urls = identity().source_urls if request.cache_key is None else []
         sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
         for name in sources:
             held.enter_context(catalog.lease(store, name))
-        with _lock_for(store, key):
+        with lock_for(store, key):
             name, manifest = (
-                kept_dataset(store, key, plan_digest, request, held)
+                kept_dataset(store, key, plan_digest, request, held, query)
                 or _find(store, key, request, held)
                 or _write(df, identity, plan, request, store, key, held)
             )
@@ -168,7 +176,8 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         findings.check_lengths(plan.specs, manifest.columns, request)
         findings.report_values(manifest)
         overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
-        binding = _binding(store, name, manifest, plan, request)
+        binding = _binding(store, name, manifest, plan, request, df.columns)
+        binding = dataclasses.replace(binding, query=query)
         if handle:
             handles.bind(handle, binding)
         yield _Staged(handle.idx if handle else None, binding, manifest, plan.options)
@@ -177,13 +186,19 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
 def _find(
     store: Store, key: str, request: DataRequest, held: contextlib.ExitStack
 ) -> tuple[str, Manifest] | None:
+    if (found := find_cached(store, key, held)) is not None:
+        folder = urls.redact(catalog.folder_of(store, found[0]))
+        Screen(logger, request.verbose).say(f"Reusing the rows staged at {folder}")
+    return found
+
+
+def find_cached(store: Store, key: str, held: contextlib.ExitStack) -> tuple[str, Manifest] | None:
+    """The name and manifest of a whole and reusable dataset with this key, which `held` then leases."""
     for name in catalog.names_for(store, key):
         with contextlib.ExitStack() as attempt:
             manifest = attempt.enter_context(catalog.use(store, name))
             if manifest is not None and manifest.reusable:
                 held.enter_context(attempt.pop_all())
-                folder = urls.redact(catalog.folder_of(store, name))
-                Screen(logger, request.verbose).say(f"Reusing the rows staged at {folder}")
                 return name, manifest
         catalog.discard(store, name)
     return None
@@ -212,18 +227,23 @@ def _write(
     except BaseException:
         # If this fails too, the next staging removes the folder, which has no manifest.
         with contextlib.suppress(Exception):
-            store.delete(folder)
+            catalog.delete_files(store, name)
         raise
     train, val = manifest.rows("train"), manifest.rows("val")
     counts = f"{train:,}" if request.for_evaluation else f"{train:,} training and {val:,} validation"
     screen.say(f"Staged {counts} rows in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
-    if request.cache_key is None and identity().doubt:
-        screen.say(f"Another DataFrame cannot reuse them without a cache_key, because {identity().doubt}.")
+    if request.cache_key is None and (advice := identity().advice):
+        screen.say(advice)
     return name, manifest
 
 
 def _binding(
-    store: Store, name: str, manifest: Manifest, plan: StagingPlan, request: DataRequest
+    store: Store,
+    name: str,
+    manifest: Manifest,
+    plan: StagingPlan,
+    request: DataRequest,
+    columns: Sequence[str],
 ) -> handles.Binding:
     train_rows, val_rows = manifest.rows("train"), manifest.rows("val")
     row_size = sum(sum(file.row_group_bytes) for file in manifest.files) / (train_rows + val_rows)
@@ -239,10 +259,12 @@ def _binding(
         ),
         specs=plan.specs,
         plan_digest=digest(plan.describe()),
+        validation=request.validation,
+        frame_columns=tuple(columns),
     )
 
 
-def _lock_for(store: Store, key: str) -> threading.Lock:
+def lock_for(store: Store, key: str) -> threading.Lock:
     """Parallel fits on one frame wait here for the first to stage it. Other frames do not wait."""
     with _key_locks_guard:
         return _key_locks.setdefault((store.prefix_path, key), threading.Lock())

@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from data_loaders import BatchReader, Dataset, Transformation, ValidationReader
 from data_loaders.petastorm_readers import PetastormBatchReader, PetastormValidationReader
+from data_loaders.resampling import CheckedLoader
 from horovod_spark_ext.training.cursor import Cursor
 
 DEFAULT_QUEUE_SIZE = 64
@@ -52,6 +54,11 @@ class Reading:
     engine: str = "native"
     # Only on a worker, and only where the number of steps does not give the place in the rows.
     cursor: Cursor | None = None
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the training rows come from a shuffled copy, and so in another order than the files'."""
+        return self.train._is_shuffled_copy
 
     def train_reader(self) -> BatchReader:
         return _READERS[self.engine][0](
@@ -105,7 +112,10 @@ class Reading:
         if "num_epochs" in named and "shuffling_queue_capacity" not in named:  # The in-memory family.
             del arguments["shuffling_queue_capacity"]
             offered.update(num_epochs=None, shuffle=training and self.shuffle)
-        loader: Iterable[Any] = loader_class(**arguments, **{k: v for k, v in offered.items() if k in named})
+        build = partial(loader_class, **arguments, **{k: v for k, v in offered.items() if k in named})
+        if isinstance(reader, ValidationReader) and not loader_class.__module__.startswith("data_loaders."):
+            return CheckedLoader(reader, build)
+        loader: Iterable[Any] = build()
         return loader
 
     def _shared_arguments(self) -> dict[str, Any]:

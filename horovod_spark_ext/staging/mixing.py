@@ -1,0 +1,298 @@
+"""Writes a shuffled copy of a dataset into the cache, with about 32 MiB of rows in each task.
+
+It is an external shuffle. The rows are cut into runs, and each is shuffled and cut into slices. An exchange
+then makes each new run from one slice of up to 64 old ones. After one exchange, or two above 2 GiB, every
+run is an even sample of the whole table. Nothing in the copy depends on who ran the tasks, or in what order,
+so one that was evicted comes back the same, and an interrupted run finds its place in it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders import Dataset, KnownFile
+from data_loaders.arrow_buffers import Array, as_arrow
+from data_loaders.opening import shuffled_copy
+from data_loaders.order import is_ordered
+from data_loaders.storage import Storage, is_mount_fault, retried
+from horovod_spark_ext.screen import Screen
+from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.column_spec import ColumnStats
+from horovod_spark_ext.staging.manifest import Manifest, StagedFile
+from horovod_spark_ext.staging.part_writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
+from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores.filesystem import options_for
+from horovod_spark_ext.stores.redaction import without_secrets
+
+logger = logging.getLogger(__name__)
+
+# It is part of a copy's key. Whatever changes the order of a copy's rows needs a new one.
+VERSION = 1
+RUN_BYTES = 32 << 20
+FAN_IN = 64
+FEWEST_ROW_GROUPS = 64
+
+_SCRATCH = "_scratch"
+_DRIVER_THREADS = 2
+_REQUESTS = 8
+_MOST_SPARK_TASKS = 2048
+
+
+@contextlib.contextmanager
+def mixed(
+    dataset: Dataset,
+    labels: Sequence[str],
+    store: Store,
+    spark: Any,
+    *,
+    all_columns: bool = False,
+    fewest_row_groups: int = FEWEST_ROW_GROUPS,
+    verbose: int = 0,
+) -> Iterator[Dataset]:
+    """A shuffled copy if the rows are stored in an order, else the dataset. No driver evicts it in the block.
+
+    Args:
+        dataset: The copy has its rows, without those that a split or `on_null` leaves out.
+        labels: The columns whose order is checked most closely.
+        store: Its cache holds the copy.
+        spark: The session whose tasks write it. With None the driver does.
+        all_columns: Whether the copy also has the files' columns that the dataset does not read.
+        fewest_row_groups: For a reader that deals whole row groups to workers.
+        verbose: Whether to say that a copy is written.
+    """
+    # Executors import this module, and need none of these.
+    from horovod_spark_ext.staging.identity import digest
+    from horovod_spark_ext.staging.stage import find_cached, lock_for
+
+    groups = dataset._groups
+    names = groups.schema.names if all_columns else list(dict.fromkeys(dataset._stored_names.values()))
+    sources = [str(dataset.url), groups.paths, groups.file_sizes.tolist(), groups.versions]
+    rows = [repr(dataset._filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
+    key = digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
+    with contextlib.ExitStack() as held:
+        with lock_for(store, key):
+            # A file system that gives no time or tag cannot show that an earlier copy still holds.
+            found = None if None in groups.versions else find_cached(store, key, held)
+            if found is None and is_ordered(dataset, labels):
+                name = catalog.new_name(key)
+                if None in groups.versions:
+                    held.callback(catalog.discard, store, name)
+                held.enter_context(catalog.lease(store, name))
+                shuffle = _Shuffle(dataset, names, store, name, fewest_row_groups)
+                found = name, _write(shuffle, spark, Screen(logger, verbose))
+                catalog.trim(store)
+        if found is None:
+            yield dataset
+            return
+        name, manifest = found
+        url = urls.join(catalog.folder_of(store, name), "train")
+        known = [KnownFile(f.name, f.size, f.row_group_rows, f.row_group_bytes) for f in manifest.files]
+        yield shuffled_copy(dataset, url, known, options_for(store, url))
+
+
+def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
+    store, folder, started = shuffle.store, shuffle.folder, time.monotonic()
+    screen.say("The rows are stored in an order that batches would follow, so a shuffled copy is written.")
+    run_tasks = partial(_run_tasks, spark if shuffle.runs > 1 else None, store)
+    try:
+        written = run_tasks(shuffle.cut, len(shuffle.pieces))
+        for level in range(1, shuffle.exchanges + 1):
+            written = run_tasks(partial(shuffle.exchange, level), shuffle.runs)
+            shuffle.delete_scratch(level - 1)
+        written.sort(key=lambda file: (len(file.name), file.name))
+        manifest = Manifest(time.time(), written, {name: ColumnStats() for name in shuffle.names})
+        if manifest.rows("train") != shuffle.dataset.num_rows or not manifest.is_intact(store, folder):
+            raise FileNotFoundError(
+                f"The driver does not see the rows that were written to {urls.redact(folder)}. The store "
+                "must be shared by every node, and its listings must be up to date."
+            )
+        manifest.write(store, folder)
+    except BaseException:
+        # If this fails too, the next staging removes the folder, which has no manifest.
+        with contextlib.suppress(Exception):
+            catalog.delete_files(store, shuffle.name)
+        raise
+    seconds = time.monotonic() - started
+    screen.say(f"Shuffled {manifest.rows('train'):,} rows in {seconds:.1f} s at {urls.redact(folder)}")
+    return manifest
+
+
+def _run_tasks(
+    spark: Any, store: Store, task: Callable[[int], list[StagedFile]], count: int
+) -> list[StagedFile]:
+    """The files of the tasks numbered from 0 to `count`."""
+    if spark is None:
+        pool = ThreadPoolExecutor(_DRIVER_THREADS)
+        try:
+            return [file for some in pool.map(task, range(count)) for file in some]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        with without_secrets(store):  # Spark logs a task's error.
+            for batch in batches:
+                for file in (file for number in batch.column(0).to_pylist() for file in task(number)):
+                    yield pa.RecordBatch.from_pydict({"file": [json.dumps(asdict(file))]})
+
+    numbers = spark.range(count, numPartitions=min(count, _MOST_SPARK_TASKS))
+    return [StagedFile(**json.loads(row[0])) for row in numbers.mapInArrow(run, "file string").collect()]
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Neighbouring row groups that one task reads, and the runs that it makes of them."""
+
+    groups: list[int]
+    first_run: int
+    run_rows: list[int]
+
+
+class _Shuffle:
+    """The plan and its tasks. A file's name and content are fixed, so a repeated task does no harm."""
+
+    def __init__(
+        self, dataset: Dataset, names: list[str], store: Store, name: str, fewest_row_groups: int
+    ) -> None:
+        self.dataset, self.names, self.store = dataset, names, store
+        self.name, self.folder = name, catalog.folder_of(store, name)
+        self.pieces = _pieces(dataset)
+        self.runs = self.pieces[-1].first_run + len(self.pieces[-1].run_rows)
+        self.exchanges = 0 if self.runs == 1 else 1 if self.runs <= FAN_IN else 2
+        self._sets = -(-self.runs // FAN_IN)
+        self._most_group_rows = min(max(dataset.num_rows // fewest_row_groups, 1), ROW_GROUP_ROWS)
+
+    def delete_scratch(self, level: int) -> None:
+        names = {f"{level}-{run}.arrow" for run in range(self.runs)}
+        files.delete_own(*self.store.locate(urls.join(self.folder, _SCRATCH)), names.__contains__)
+
+    def _scratch(self, level: int, run: int) -> str:
+        return urls.join(self.folder, _SCRATCH, f"{level}-{run}.arrow")
+
+    def cut(self, number: int) -> list[StagedFile]:
+        """Makes the first runs from one piece of the dataset."""
+        piece, dataset, footers = self.pieces[number], self.dataset, dict[str, Any]()
+        chunks = (
+            chunk.select(self.names)
+            for group in piece.groups
+            for chunk in dataset._groups.chunks(
+                group, self.names, dataset._filters, dataset._chunk_rows, footers
+            )
+        )
+        written, rest = [], None
+        for run, rows in enumerate(piece.run_rows, piece.first_run):
+            batches = []
+            while rows:
+                chunk = next(chunks) if rest is None else rest
+                batches.append(chunk.slice(0, rows))
+                rest = chunk.slice(rows) if chunk.num_rows > rows else None
+                rows -= batches[-1].num_rows
+            written += self._write_run(0, run, batches)
+        return written
+
+    def exchange(self, level: int, run: int) -> list[StagedFile]:
+        """Makes a run from its slice of each run in its set, as the level before left them."""
+        members = self._set_of(level, run)
+        storage = Storage(self.folder, options_for(self.store, self.folder))
+
+        def read(member: int) -> pa.RecordBatch:
+            path = storage.path(self._scratch(level - 1, member))
+            size = retried(lambda: storage.fs.size(path), path)
+
+            def read_slice() -> pa.RecordBatch:
+                with storage.open(path, size) as file:
+                    return pa.ipc.open_file(file).get_batch(members.index(run))
+
+            return retried(read_slice, path, is_mount_fault)
+
+        with ThreadPoolExecutor(1 if storage.is_local else _REQUESTS) as pool:
+            batches = list(pool.map(read, members))
+        return self._write_run(level, run, batches)
+
+    def _set_of(self, level: int, run: int) -> range:
+        """The runs that exchange slices: first those far apart, and then neighbours."""
+        if level == 1:
+            return range(run % self._sets, self.runs, self._sets)
+        index = ((run + 1) * self._sets - 1) // self.runs
+        return range(self.runs * index // self._sets, self.runs * (index + 1) // self._sets)
+
+    def _write_run(self, level: int, run: int, batches: list[pa.RecordBatch]) -> list[StagedFile]:
+        """Shuffles the rows, and writes them for the next exchange or as a file of the copy."""
+        schema = batches[0].schema
+        columns = [pa.concat_arrays([batch.column(i) for batch in batches]) for i in range(len(schema))]
+        batches.clear()  # So that the run is not held twice.
+        rows = pa.RecordBatch.from_arrays(columns, schema=schema)
+        generator = np.random.default_rng((VERSION, level, run))
+        order = generator.permutation(rows.num_rows)
+        if level < self.exchanges:
+            count, content = len(self._set_of(level + 1, run)), io.BytesIO()
+            # The rows that do not divide evenly must not always go to the same runs.
+            edges = (len(order) * np.arange(count + 1) + generator.integers(count)) // count
+            with pa.ipc.new_file(content, schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as file:
+                for start, stop in pairwise(edges):
+                    file.write_batch(rows.take(as_arrow(order[start:stop])))
+            self._save(self._scratch(level, run), content)
+            return []
+        return (
+            self._write_parquet(f"part-{run:05d}-000-{self.name[:12]}.parquet", rows, order)
+            if len(order)
+            else []
+        )
+
+    def _write_parquet(self, name: str, rows: pa.RecordBatch, order: Array) -> list[StagedFile]:
+        count = max(-(-len(order) // self._most_group_rows), -(-rows.nbytes // ROW_GROUP_BYTES))
+        content, group_rows, group_bytes = io.BytesIO(), [], []
+        with parquet_writer(content, rows.schema) as writer:
+            for positions in np.array_split(order, min(count, len(order))):
+                group = rows.take(as_arrow(positions))
+                writer.write_batch(group, row_group_size=len(positions))
+                group_rows.append(len(positions))
+                group_bytes.append(group.nbytes)
+        size = self._save(urls.join(self.folder, "train", name), content)
+        return [StagedFile("train", name, size, group_rows, group_bytes)]
+
+    def _save(self, url: str, content: io.BytesIO) -> int:
+        try:
+            self.store.write_bytes(url, content.getvalue())
+        except OSError as error:
+            raise OSError(
+                f"The rows are stored in an order, and their shuffled copy cannot be written to "
+                f"{urls.redact(self.folder)} ({type(error).__name__}: {error}). Use a store with room for "
+                "twice the data, or write the rows in a random order."
+            ) from error
+        return content.tell()
+
+
+def _pieces(dataset: Dataset) -> list[_Piece]:
+    """Small row groups share a run, and a large one is cut into several."""
+    groups = dataset._groups
+    # Dictionary encoding can make a stored row far smaller than it is in memory. Shuffling takes 8 bytes.
+    stored = groups.stored_bytes / np.maximum(groups.stored_rows, 1)
+    sizes = dataset._group_rows * (np.maximum(stored, sum(dataset._cell_bytes.values())) + 8)
+    neighbours: list[list[int]] = []
+    size = 0.0
+    for group in np.flatnonzero(dataset._group_rows).tolist():
+        if not neighbours or size + sizes[group] > RUN_BYTES:
+            neighbours.append([])
+            size = 0.0
+        neighbours[-1].append(group)
+        size += sizes[group]
+    pieces, first_run = [], 0
+    for some in neighbours:
+        rows = int(dataset._group_rows[some].sum())
+        runs = min(int(-(-sizes[some].sum() // RUN_BYTES)), rows)
+        pieces.append(_Piece(some, first_run, np.diff(rows * np.arange(runs + 1) // runs).tolist()))
+        first_run += runs
+    return pieces
