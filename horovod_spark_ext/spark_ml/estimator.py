@@ -31,6 +31,7 @@ from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Planning, Sample, sample_of
+from horovod_spark_ext.spark_ml.stored_order import mixed_data
 from horovod_spark_ext.spark_ml.timings import account
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
@@ -130,7 +131,8 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
-        if self._transformation() and self.getApplyTransformations() is None and defaults.is_under_tuner():
+        is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
+        if is_transformed and self.getApplyTransformations() is None and defaults.is_under_tuner():
             raise ValueError(
                 "A tuner scores each model, and these are trained with a transformation. Pass "
                 "apply_transformations=True to run it there too, or False if it is only for training."
@@ -226,8 +228,13 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with ownership.hold(store, run.run_id):
                 run = continuing.with_rows(replace(begin(), keep=self.getKeepCheckpoints()), data, request)
-                with keeping_dataset(run, is_named=run.run_id == self.getRunId()):
-                    outcome = self._train(attempts, trainer, run, data, env)
+                held = time.perf_counter()
+                with (
+                    keeping_dataset(run, is_named=run.run_id == self.getRunId()),
+                    mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
+                ):
+                    staging += time.perf_counter() - held
+                    outcome = self._train(attempts, trainer, run, mixed, env)
         with _random_state_kept():
             model = self._fitted(job, data, outcome, sample)
         total = time.perf_counter() - began
@@ -262,9 +269,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         fresh = Run.begin(run.store._without_runs(), run.run_id, self._framework, "", run.seed)
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
-    def _evaluate(
-        self, dataset: DataFrame, check: Callable[[PreparedData], None] = lambda data: None
-    ) -> dict[str, float]:
+    def _evaluate(self, dataset: DataFrame, check: Callable[[PreparedData], None]) -> dict[str, float]:
         """Validate ``model`` on every row, as a fit would. No run is kept."""
         check_frame(dataset)
         HorovodEstimator._check_params(self)

@@ -117,6 +117,12 @@ class Planning(EstimatorParams):
                 f"The data_module {module.__name__} reads whole folders, so validation="
                 f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
             )
+        if self._has_own_reader() and data.is_partial:
+            raise ValueError(
+                "This data_module reads whole folders, and one of them also holds rows of the other set: a "
+                "folder inside it, or rows that the validation column flags. Write the training and the "
+                "validation rows to separate folders, or use fit(df)."
+            )
         return Job(
             run=run,
             reading=self._reading(run, data, workers, batching),
