@@ -14,21 +14,25 @@ from horovod_spark_ext.lightning.version1 import deprecated
 from horovod_spark_ext.spark_ml import checks
 
 # The trainer acts on these itself.
-_TRANSLATED = ("stochastic_weight_avg", "terminate_on_nan")
+_TRANSLATED = ("checkpoint_callback", "stochastic_weight_avg", "terminate_on_nan")
 
 _OURS = "the estimator places one worker on each device; see num_proc and use_gpu"
 _GONE = "Lightning 2 does not have it"
 _WITHOUT_EFFECT = {
     **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
     **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
-    "checkpoint_callback": "each epoch is saved in the run; pass a ModelCheckpoint to keep others",
-    "overfit_batches": "the stream of rows goes on from epoch to epoch; fit a small frame instead",
-    "sync_batchnorm": "each worker normalises its own batch, and all take rank 0's statistics",
 }
 
 
-def effective(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
+def effective(arguments: Mapping[str, Any], package: str) -> dict[str, Any]:
+    """The arguments that a worker acts on. A ``checkpoint_callback`` is among the callbacks by now."""
+    kept = {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
+    if isinstance(is_wanted := kept.pop("checkpoint_callback", None), bool):
+        kept.setdefault("enable_checkpointing", is_wanted)  # Its name since Lightning 1.5.
+    plugins = checks.list_of()("plugins", kept.pop("plugins", None) or [])
+    others = [each for each in plugins if not isinstance(each, find(package, "plugins.TorchSyncBatchNorm"))]
+    kept["sync_batchnorm"] = bool(kept.get("sync_batchnorm")) or len(others) < len(plugins)
+    return kept | ({"plugins": others} if others else {})
 
 
 def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
@@ -40,6 +44,11 @@ def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
             similar = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {similar[0]!r}?" if similar else ""
             raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
+    if arguments.get("overfit_batches"):
+        raise ValueError(
+            "trainer_args['overfit_batches'] cannot repeat the same batches, because the stream of rows goes "
+            "on from epoch to epoch. Leave it out, and fit a small frame such as df.limit(100)."
+        )
     tuners = tuple(find(package, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
     for callback in arguments["callbacks"]:
         if isinstance(callback, tuners):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,6 +11,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from horovod_spark_ext.collectives import Collectives
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+else:
+    _Callback = object
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -25,27 +29,33 @@ def check_synchronizable(module: nn.Module) -> None:
             )
 
 
-@contextmanager
-def synchronized(module: nn.Module, collectives: Collectives) -> Iterator[None]:
-    """Make each BatchNorm layer that is training take its statistics from the rows of all ranks."""
-    check_synchronizable(module)
-    mode = _OverRanks(collectives)
+class SyncBatchNorm(_Callback):
+    """Makes each BatchNorm layer that is training take its statistics from the rows of all ranks."""
 
-    def enter(layer: nn.Module, inputs: Any) -> None:
-        mode.__enter__()  # type: ignore[no-untyped-call]
+    is_internal = True
 
-    def leave(layer: nn.Module, inputs: Any, outputs: Any) -> None:
-        mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    def __init__(self, collectives: Collectives, during_fit: ExitStack) -> None:
+        self._collectives, self._during_fit = collectives, during_fit
 
-    # Hooks keep the layers' classes, so the fitted module scores anywhere.
-    with ExitStack() as hooks:
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if self._collectives.size == 1:
+            return
+        check_synchronizable(module)
+        mode = _OverRanks(self._collectives)
+
+        def enter(layer: nn.Module, inputs: Any) -> None:
+            mode.__enter__()  # type: ignore[no-untyped-call]
+
+        def leave(layer: nn.Module, inputs: Any, outputs: Any) -> None:
+            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+        # Hooks leave the layers their classes, so the fitted module scores anywhere.
         for layer in module.modules():
-            if isinstance(layer, _LAYERS) and collectives.size > 1:
-                hooks.enter_context(layer.register_forward_pre_hook(torch.compiler.disable(enter)))
-                hooks.enter_context(
-                    layer.register_forward_hook(torch.compiler.disable(leave), always_call=True)
-                )
-        yield
+            if isinstance(layer, _LAYERS):
+                before = layer.register_forward_pre_hook(torch.compiler.disable(enter))
+                after = layer.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+                self._during_fit.callback(before.remove)
+                self._during_fit.callback(after.remove)
 
 
 class _OverRanks(TorchFunctionMode):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,14 @@ class RunCheckpointIO(_CheckpointIO):
         # The run's checkpoint may name these as its best, so they go only once it has been replaced.
         self._outdated: set[str] = set()
         self.resumed: dict[str, Any] | None = None
+        self._savers: Sequence[Any] = ()
+        self._copied: str | None = None  # The run's copy of the best weights, if their file is outside it.
+
+    def follow(self, savers: Sequence[Any]) -> None:
+        """Name the checkpoint callbacks, once they have their restored state."""
+        self._savers = savers
+        if (path := self._best_path()) is not None and self._name_in_run(path) is None:
+            self._copied = _name_of_copy(path)
 
     @property
     def own_path(self) -> str:
@@ -53,6 +62,11 @@ class RunCheckpointIO(_CheckpointIO):
         if (name := self._name_in_run(path)) is not None:
             self._outdated.discard(name)
             self._run.write(name, data)
+        elif str(path) == self._best_path():
+            # The folder may be on a disk that goes with the worker, and the fit must still end with these.
+            earlier, self._copied = self._copied, _name_of_copy(str(path))
+            self._outdated = (self._outdated | {earlier} if earlier else self._outdated) - {self._copied}
+            self._run.write(self._copied, to_bytes({"state_dict": checkpoint["state_dict"]}))
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: Any = None
@@ -74,24 +88,39 @@ class RunCheckpointIO(_CheckpointIO):
         if (name := self._name_in_run(path)) is not None:
             self._outdated.add(name)
 
-    def best_weights(self, callbacks: list[Any]) -> dict[str, Any] | None:
+    def best_weights(self) -> dict[str, Any] | None:
         """The weights that the first ModelCheckpoint with a ``monitor`` found best."""
-        best = [each.best_model_path for each in callbacks if getattr(each, "monitor", None)]
-        if not (path := next(filter(None, best), None)):
+        if (path := self._best_path()) is None:
             return None
+        copy = None if self._copied is None else self._run.read(self._copied)
         try:
-            weights: dict[str, Any] = self.load_checkpoint(path)["state_dict"]
+            weights: dict[str, Any] = (from_bytes(copy) if copy else self.load_checkpoint(path))["state_dict"]
         except FileNotFoundError:
-            warnings.warn(
-                f"The best checkpoint, {urls.redact(path)}, is gone, so the model has the last epoch's "
-                "weights. A ModelCheckpoint with no dirpath keeps its files in the store.",
-                stacklevel=1,
-            )
-            return None
+            raise FileNotFoundError(
+                f"The best checkpoint, {urls.redact(path)}, is gone, and the model must have its weights. "
+                "Put the file back, or fit again without the ModelCheckpoint's monitor to get the last weights."
+            ) from None
         return weights
+
+    def _best_path(self) -> str | None:
+        paths = (
+            getattr(each, "best_model_path", "") for each in self._savers if getattr(each, "monitor", None)
+        )
+        return next((str(path) for path in paths if path), None)
 
     def _name_in_run(self, path: Any) -> str | None:
         return Path(path).relative_to(self.root).as_posix() if Path(path).is_relative_to(self.root) else None
+
+
+def _name_of_copy(path: str) -> str:
+    return f"best-weights-{hashlib.sha256(path.encode()).hexdigest()[:16]}"
+
+
+def keep_several_files(savers: Sequence[Any]) -> bool:
+    """Whether these ModelCheckpoints keep more in the run than the one file that the model stands for."""
+    in_run = [each for each in savers if each.dirpath is None]
+    counts = [2 if each.save_top_k == -1 else each.save_top_k + bool(each.save_last) for each in in_run]
+    return bool(sum(counts) > 1)
 
 
 def moved(state: Any, old_root: str, new_root: str) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,26 +15,38 @@ with extras.needing("lightning"):
     import torchmetrics  # noqa: F401
 
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning import version1
+from horovod_spark_ext.lightning import inspection, version1
 from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
+from horovod_spark_ext.lightning.batch_norm import check_synchronizable
+from horovod_spark_ext.lightning.checkpoints import keep_several_files
 from horovod_spark_ext.lightning.compilation import uncompiled
 from horovod_spark_ext.lightning.evaluator import LightningEvaluator
+from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.model import TorchModel
-from horovod_spark_ext.lightning.packages import default_package, find, package_of
+from horovod_spark_ext.lightning.packages import default_package, find, is_users, package_of
+from horovod_spark_ext.lightning.sample_weights import WeightColumn
 from horovod_spark_ext.lightning.trainer import LightningTrainer
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
+from horovod_spark_ext.torch_shared.losses import is_sum
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
+from horovod_spark_ext.torch_shared.objective import per_label
+from horovod_spark_ext.torch_shared.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
+from horovod_spark_ext.torch_shared.tally import metric_groups
 from horovod_spark_ext.torch_shared.worker import from_bytes
 from horovod_spark_ext.training.course import state_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
+
+_logger = logging.getLogger(__name__)
 
 MIN_PL_VERSION = "2.6.0"
 
@@ -48,6 +62,7 @@ _PREPARING_HOOKS = (
     "transfer_batch_to_device",
     "on_after_batch_transfer",
 )
+_FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors")
 
 
 class TorchEstimator(ModuleEstimator[TorchModel]):
@@ -103,8 +118,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return package_of(self._module()) is None
 
     def _callbacks(self) -> list[Any]:
-        given = (self.getTrainerArgs() or {}).get("callbacks")
-        return list(self.getCallbacks() if given is None else checks.list_of()("callbacks", given))
+        arguments = self.getTrainerArgs() or {}
+        given = [*self.getCallbacks(), *checks.list_of()("callbacks", arguments.get("callbacks") or [])]
+        if not isinstance(saver := arguments.get("checkpoint_callback"), bool | None):
+            given.append(saver)
+        return list({id(each): each for each in given}.values())
 
     def _package(self) -> str:
         callbacks = self._callbacks()
@@ -126,14 +144,107 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         check_trainer_args(self._given_arguments(), self._package())
         if self.getNumGPUs() is not None:
             version1.deprecated("num_gpus", "Pass use_gpu.")
+        if self.getTrainMinibatchFn() is not None:
+            raise ValueError(
+                "Lightning runs the steps, so train_minibatch_fn would never be called. Put its code in a "
+                "LightningModule's training_step, or use horovod_spark_ext.torch.TorchEstimator."
+            )
+        module = self._module()
         if self._is_plain():
             self._check_plain_module()
-        elif given := [name for name in ("optimizer", "loss", "loss_weights") if self.isSet(name)]:
+        elif given := [name for name in _FOR_PLAIN_MODULES if self.getOrDefault(name) is not None]:
             raise ValueError(
                 f"A LightningModule has its own optimizer and loss, so {' and '.join(given)} cannot be given "
                 "with one. Use configure_optimizers and training_step."
             )
-        version1.warn_of_old_hooks(self._module(), self._callbacks())
+        self._metric_groups()
+        if (optimizer := self._plain_optimizer()) is not None and not self._schedulers():
+            check_unscheduled(optimizer, "Return both from configure_optimizers of a LightningModule.")
+        if effective(self._given_arguments(), self._package())["sync_batchnorm"]:
+            check_synchronizable(module)
+        weights = self.getSampleWeightCol()
+        if isinstance(module, PlainModule) and weights not in (None, module.objective.targets.weight_column):
+            raise ValueError(
+                f"sample_weight_col is {weights!r}, but the module from to_lightning_module does not weight "
+                f"its loss by it. Pass sample_weights_col={weights!r} to that function."
+            )
+        version1.warn_of_old_hooks(module, self._callbacks())
+
+    def _plain_optimizer(self) -> Any:
+        """That of a plain module, wrapped or not. A LightningModule has none until it configures one."""
+        module = self._module()
+        return module.configure_optimizers() if isinstance(module, PlainModule) else self.getOptimizer()
+
+    def _schedulers(self) -> list[Any]:
+        """Those of a plain module's optimizer that the callbacks hold, and so can step."""
+        optimizer, callbacks = self._plain_optimizer(), self._callbacks()
+        return [] if optimizer is None else schedulers_in(callbacks, optimizer, self._module())
+
+    def _losses(self) -> list[Any]:
+        """One for each label. There are none if only a worker or a ``training_step`` makes them."""
+        if isinstance(module := self._module(), PlainModule):
+            return module.objective._losses
+        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+
+    def _has_objective(self) -> bool:
+        return self._is_plain() or isinstance(self._module(), PlainModule)
+
+    def _metric_groups(self) -> list[list[Any]]:
+        metrics = self.getMetrics() if self._has_objective() else []
+        if isinstance(metrics, bytes):  # A model has kept them from its fit.
+            try:
+                metrics = references.attached(metrics, self._module())
+            except Exception as error:
+                raise RuntimeError(
+                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
+                    "metrics to evaluate."
+                ) from error
+        return metric_groups(metrics, self.getLabelCols())
+
+    def _sums_loss(self) -> bool:
+        return bool(self._losses()) and all(map(is_sum, self._losses()))
+
+    def _learning_rate(self) -> float | None:
+        if (optimizer := self._plain_optimizer()) is not None:
+            return learning_rate(optimizer)
+        try:
+            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+                warnings.simplefilter("ignore")  # A worker gives the same.
+                made = Bundle.of({"model": self._module()}).open()["model"].configure_optimizers()
+        except Exception:
+            _logger.debug("configure_optimizers needs a Trainer.", exc_info=True)
+            return None
+        while isinstance(made, list | tuple | Mapping) and made:
+            made = made.get("optimizer") if isinstance(made, Mapping) else made[0]
+        group = next(iter(getattr(made, "param_groups", ())), {})
+        # A scheduler has already set the first rate of its warm-up.
+        rate = group.get("max_lr", group.get("initial_lr", group.get("lr")))
+        return None if rate is None else float(rate)
+
+    def _run_signature(self) -> dict[str, str]:
+        module = self._module()
+        own = layer_signature(module)
+        if self._has_objective():
+            own["loss"] = ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
+        else:
+            own["loss"] = ", ".join(inspection.losses_in(module)) or "none of torch's"
+        if any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model")):
+            del own["number of layers"]  # A fitted module has the layers that those make, and a new one not.
+        else:
+            own["the activation functions"] = ", ".join(inspection.activations_in(module)) or "none"
+        return super()._run_signature() | own
+
+    def _keeps_checkpoints(self) -> bool:
+        callbacks, module = self._callbacks(), self._module()
+        if not self._is_plain():
+            try:
+                callbacks += checks.list_of()("callbacks", copy.copy(module).configure_callbacks() or [])
+            except Exception:
+                _logger.debug("configure_callbacks needs a Trainer.", exc_info=True)
+                return "ModelCheckpoint" in inspection.names_in(module, "configure_callbacks")
+        saver = find(self._package(), "callbacks.ModelCheckpoint")
+        is_in_run = not (self.getTrainerArgs() or {}).get("default_root_dir")
+        return is_in_run and keep_several_files([each for each in callbacks if isinstance(each, saver)])
 
     def _given_arguments(self) -> dict[str, Any]:
         names = ("logger", "log_every_n_steps", "profiler", "terminate_on_nan")
@@ -147,10 +258,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _without_effect(self) -> dict[str, str]:
         reasons = super()._without_effect()
-        reasons["train_minibatch_fn"] = "Lightning runs the steps; torch.TorchEstimator takes it"
-        reasons["metrics"] = "log them from a LightningModule, or use torch.TorchEstimator"
-        if not self._is_plain():
-            reasons["loss_constructors"] = "a LightningModule has its own loss"
+        if not self._has_objective():
+            reasons["metrics"] = "a LightningModule logs its own, best as torchmetrics objects"
         return reasons
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
@@ -165,7 +274,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
         parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
         parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
-        bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments())})
+        parts |= {"metrics": self._metric_groups(), "schedulers": self._schedulers()}
+        bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments(), self._package())})
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         if sample is not None and self._is_plain():
             self._try_plain_module(bundle.open(), inputs, sample)
@@ -188,6 +298,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
             )
         parts = {"model": module, "optimizer": self.getOptimizer(), **self._loss_params()}
+        parts["metrics"] = self._metric_groups()
         inputs = self._inputs(job.feature_cols, job.reading.batch_size)
         plain = (inputs, self._targets()) if self._is_plain() else None
         return LightningEvaluator(package, Bundle.of(parts), plain, self.getTrainerArgs() or {})
@@ -202,6 +313,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
         if is_prepared or "precision" in self._given_arguments():
             return
+        column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
+        if column.is_ignored_by(module, resized(batch, job.reading.batch_size), job.reading.val is not None):
+            raise column.error(module)
         try:
             infer_inputs(module, self._inputs(job.feature_cols, job.reading.batch_size), batch)
         except ValueError:
@@ -212,7 +326,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         # These change the weights' type. Mixed precision does not, and is left out as in transform.
         precision = str((self.getTrainerArgs() or {}).get("precision"))
         is_whole = precision == "64" or precision.endswith("-true")
-        return super()._validation_values() | ({"trainer_args": {"precision": precision}} if is_whole else {})
+        own: dict[str, Any] = {"trainer_args": {"precision": precision}} if is_whole else {}
+        if self.isSet("metrics") and self._has_objective():
+            # As bytes, so that whoever only scores with a saved model need not have the metrics' code.
+            own["metrics"] = references.detached(self.getMetrics(), self._module())
+        return super()._validation_values() | own
 
 
 def _try_training_step(module: Any, batch: dict[str, Any]) -> None:

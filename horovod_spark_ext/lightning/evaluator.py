@@ -9,11 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from horovod_spark_ext.lightning import version1
-from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
+from horovod_spark_ext.lightning.ledger import is_number
+from horovod_spark_ext.lightning.lockstep import ReducingTrainer
 from horovod_spark_ext.lightning.packages import derived
-from horovod_spark_ext.lightning.progress import is_number
-from horovod_spark_ext.lightning.setting import lightning_worker, module_of
+from horovod_spark_ext.lightning.setting import MetricCallbacks, lightning_worker, module_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs
@@ -37,21 +36,19 @@ class LightningEvaluator:
     def __call__(self, job: Job) -> Outcome:
         package = self.package
         with lightning_worker(job, package) as worker, ExitStack() as stack:
-            module = module_of(worker, package, self.parts.open(), self.plain)
+            parts = self.parts.open()
+            module = module_of(worker, package, parts, self.plain)
             # Imported after the user's module, so that its base class comes from the package in use.
             from horovod_spark_ext.lightning.feeding import FixedSteps
 
             course = Course(job, worker.context, None)
             data = derived(FixedSteps, package, "LightningDataModule")(job, course, lambda trainer: None)
             stack.callback(data.teardown, "validate")
-            lockstep = derived(Lockstep, package, "Callback")(worker, package, data.on_filler)
-            old_hooks = derived(version1.EpochEnds, package, "Callback")(
-                module, data.on_filler, lockstep.reduce_epoch
-            )
+            own = MetricCallbacks(worker, package, module, parts["metrics"], data.on_filler)
             strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")
             trainer = derived(ReducingTrainer, package, "Trainer")(
                 strategy=strategy(worker.collectives, worker.device, package),
-                callbacks=[derived(_KeepsWeights, package, "Callback")(module), lockstep, old_hooks],
+                callbacks=[derived(_KeepsWeights, package, "Callback")(module), *own.callbacks],
                 logger=False,
                 enable_checkpointing=False,
                 enable_progress_bar=False,
@@ -59,7 +56,7 @@ class LightningEvaluator:
                 use_distributed_sampler=False,
                 **self.arguments,
             )
-            with lockstep.attached(trainer, module), old_hooks.hidden():
+            with own.attached(trainer):
                 trainer.validate(module, datamodule=data, verbose=False)
             logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
         if not logged:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from data_loaders import BaseDataLoader, Transformation
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.datamodule import PetastormDataModule
+from horovod_spark_ext.lightning.packages import is_users
 from horovod_spark_ext.torch_shared.transfer import sent_ahead
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
@@ -65,7 +66,7 @@ class FixedSteps(_DataModule):
         self._inner = inner = build_data_module(job, course.reading)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
         for name in _HANDED_ON:
-            if _is_users(hook := getattr(inner, name, None)):
+            if is_users(hook := getattr(inner, name, None)):
                 setattr(self, name, hook)
 
     def __getattr__(self, name: str) -> Any:
@@ -128,13 +129,8 @@ class FixedSteps(_DataModule):
         assert self.trainer is not None
         owners = self._inner, self.trainer.lightning_module
         # These hooks expect a batch that is still on the host.
-        if not any(_is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
+        if not any(is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
             feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
-
-
-def _is_users(hook: Any) -> bool:
-    module = getattr(hook, "__module__", "")
-    return hook is not None and not module.startswith(("pytorch_lightning.", "lightning."))
 
 
 def build_data_module(job: Job, reading: Reading) -> Any:

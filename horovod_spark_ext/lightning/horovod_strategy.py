@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
 from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
 from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT, WorkerContext
+from horovod_spark_ext.lightning import rates
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates, trained_by
@@ -66,6 +68,7 @@ class HorovodStrategy(CollectiveStrategy):
             TorchCollectives(context, device)
         super().__init__(collectives, device, package_of(self) or default_package())
         self._is_averaged = False
+        self._during_fit = ExitStack()
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
@@ -74,9 +77,16 @@ class HorovodStrategy(CollectiveStrategy):
             self.collectives, half=self._half, sparse=sparse_parameters(self.model)
         )
         # A checkpoint is restored after this, and has its rates scaled already.
-        schedulers = [config.scheduler for config in self.lr_scheduler_configs]
         if self._scale_lr and trainer.state.fn == "fit":
+            schedulers = [*rates.schedulers_of(trainer), *rates.held_schedulers(trainer)]
             scale_learning_rates(self.world_size, self.optimizers, schedulers)
+            self._during_fit.enter_context(rates.stepping_unscaled(self.world_size, schedulers))
+            rates.scale_weight_averaging(self.world_size, trainer.callbacks)
+            self._during_fit.callback(rates.scale_weight_averaging, 1 / self.world_size, trainer.callbacks)
+
+    def teardown(self) -> None:
+        self._during_fit.close()
+        super().teardown()
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         self._is_averaged = False

@@ -31,11 +31,15 @@ def texts_in(owner: Any, *methods: str) -> set[str]:
     return {each for each in flat if isinstance(each, str)}
 
 
+def methods_of(owner: Any) -> list[str]:
+    return [name for base in type(owner).__mro__ for name in vars(base)]
+
+
 def mentions(module: Any, text: str) -> bool:
     """Whether ``text`` is a constant in any of the module's methods, an attribute or a hyperparameter."""
-    methods = [name for base in type(module).__mro__ for name in vars(base)]
-    values = [*vars(module).values(), *module.hparams.values()]
-    return text in texts_in(module, *methods) or any(type(each) is str and each == text for each in values)
+    attributes = [getattr(type(module), name, None) for name in methods_of(module)]
+    values = [*texts_in(module, *methods_of(module)), *attributes, *vars(module).values()]
+    return any(type(each) is str and each == text for each in (*values, *module.hparams.values()))
 
 
 def losses_in(module: Any) -> list[str]:

@@ -99,3 +99,7 @@ def _length(column: Any) -> int:
         return len(column)
     except TypeError:
         return 1
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -15,6 +15,8 @@ from horovod_spark_ext.torch_shared.precision import autocast_for_forward_only
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule as _Module
+
+    from horovod_spark_ext.lightning.tallies import Tallies
 else:
     _Module = object
 
@@ -47,10 +49,19 @@ def wrap(package: str, objective: Objective, optimizer: torch.optim.Optimizer) -
 
 
 class PlainModule(_Module):
+    """Saved models hold pickles of this class, so its attributes must keep their names."""
+
+    # On an estimator's worker, it weights each step's loss and logs those of whole epochs.
+    tallies: Tallies | None = None
+
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
         self.model = objective.module
         self._objective, self._optimizer = objective, optimizer
+
+    @property
+    def objective(self) -> Objective:
+        return self._objective
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._objective.inputs
@@ -65,18 +76,21 @@ class PlainModule(_Module):
         return self._optimizer
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
-        loss = self._loss(batch)
-        self.log("train_loss", loss, on_step=False, on_epoch=True)
-        return loss
+        return self._loss(batch, training=True)
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("val_loss", self._loss(batch))
+        self._loss(batch, training=False)
 
-    def _loss(self, batch: Any) -> torch.Tensor:
-        objective = self._objective
+    def _loss(self, batch: Any, *, training: bool) -> torch.Tensor:
+        objective, tallies = self._objective, self.tallies
         columns = objective.columns(batch, self.device)
         with autocast_for_forward_only(self.device) as forward:
             if not objective.is_settled:
                 objective.move_to(self.device)
                 objective.settle(columns)
-            return objective.evaluate(columns, forward)[2]
+            result = objective.evaluate(columns, forward, tallies.weighting if tallies and training else None)
+            if tallies is not None:
+                tallies.add(result, objective.rows_in(columns), training=training)
+            else:
+                self.log("train_loss" if training else "val_loss", result.loss, on_step=False, on_epoch=True)
+        return result.loss

@@ -17,6 +17,7 @@ from torchmetrics import Metric
 from horovod_spark_ext.lightning.ledger import Ledger, rows_in
 from horovod_spark_ext.lightning.packages import find
 from horovod_spark_ext.torch_shared import metric_state
+from horovod_spark_ext.torch_shared.losses import scaled
 from horovod_spark_ext.torch_shared.optimizers import trained_by
 from horovod_spark_ext.torch_shared.worker import Worker
 
@@ -207,6 +208,10 @@ class Lockstep(_Callback):
     def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Any) -> None:
         # Manual optimization may call a bare loss.backward(), which fires no hook.
         if not self._is_averaged:
+            factor = 1 if module.automatic_optimization else trainer.strategy.row_factor
+            for parameter in trained_by(trainer.optimizers) if torch.is_tensor(factor) else ():
+                if parameter.grad is not None:
+                    parameter.grad = scaled(parameter.grad, factor)
             self._average()
         self._is_averaged = False
 

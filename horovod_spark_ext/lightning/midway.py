@@ -62,7 +62,8 @@ class Midway:
         if self._own is None:
             return
         own = rank_state.restore(self._worker, module, self._own)
-        for holder, state in zip(holders, own["holders"], strict=True):
+        # A checkpoint of format version 2 has no state for the last.
+        for holder, state in zip(holders, own["holders"], strict=False):
             holder.load_epoch_state(state)
         metrics = _metrics(module)
         metric_state.restore(

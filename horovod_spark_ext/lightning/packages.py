@@ -22,6 +22,12 @@ def package_of(obj: object) -> str | None:
     return next((name for name in PACKAGES if any(each.startswith(f"{name}.") for each in modules)), None)
 
 
+def is_users(hook: Any) -> bool:
+    """Whether the hook is there, and is not the default of a Lightning base class."""
+    module = getattr(hook, "__module__", "")
+    return hook is not None and not module.startswith(("pytorch_lightning.", "lightning."))
+
+
 def default_package() -> str:
     """The one that the program has imported, else one that is installed."""
     imported = [name for name in PACKAGES if name in sys.modules]

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from horovod_spark_ext.lightning import continuity, midway
+from horovod_spark_ext.lightning import continuity, midway, rates
 from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, moved
+from horovod_spark_ext.lightning.ledger import is_number
 from horovod_spark_ext.lightning.lockstep import Lockstep
+from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.stores import urls
-from horovod_spark_ext.torch_shared.optimizers import check_optimizer, scale_learning_rates
+from horovod_spark_ext.torch_shared.optimizers import check_optimizer
 from horovod_spark_ext.torch_shared.rank_state import RANKS_KEY
 from horovod_spark_ext.torch_shared.worker import Worker
 from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
@@ -24,7 +28,6 @@ else:
 
 _EXTRAS_KEY = f"{STATE_KEY}_lightning"
 _JUDGES = ("EarlyStopping", "ModelCheckpoint")
-_CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 
 
 class Progress(_Callback):
@@ -32,8 +35,11 @@ class Progress(_Callback):
 
     is_internal = True
 
-    def __init__(self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None]) -> None:
-        self._worker, self._files, self._copy_logs = worker, files, copy_logs
+    def __init__(
+        self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None], during_fit: ExitStack
+    ) -> None:
+        self._worker, self._files, self._copy_logs, self._during_fit = worker, files, copy_logs, during_fit
+        self.kept_root: str | Path = files.root  # For the files of a ModelCheckpoint with no dirpath.
         self._data = [urls.redact(url or "") for url in (worker.job.train_url, worker.job.val_url)]
         self._steps = 0
         self.first_step = 0  # The optimizer steps of the run's earlier fits.
@@ -44,6 +50,9 @@ class Progress(_Callback):
         self._ranks: list[bytes] | None = None
         self._midway: midway.Midway | None = None
         self._optimizers: list[str] | None = None
+        self._settings: list[dict[str, Any]] | None = None  # The optimizers' in the checkpoint's fit.
+        self._rates: rates.Rates | None = None
+        self._scheduler_states: list[dict[str, Any]] | None = None
         self._interrupted: dict[str, Any] | None = None  # The extras, if the checkpoint is this fit's.
         self._limits: tuple[int, int] | None = None
         saved = files.resumed = worker.read_checkpoint()
@@ -51,8 +60,9 @@ class Progress(_Callback):
         self.course.connect(worker.collectives.allgather_object)
         self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
 
-    def follow(self, lockstep: Lockstep, *others: Any) -> None:
-        """Name the callbacks whose state inside an epoch differs between ranks."""
+    def follow(self, monitoring: Monitoring, lockstep: Lockstep, *others: Any) -> None:
+        """Name our other callbacks. All but the first hold state that differs between ranks in an epoch."""
+        self._monitoring = monitoring
         self._lockstep, self._ledger, self._holders = lockstep, lockstep.ledger, (lockstep, *others)
 
     def _adapt(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +71,7 @@ class Progress(_Callback):
         if state.get("step"):
             midway.rewind_to_epoch_start(saved)
             self._ranks = saved.pop(RANKS_KEY, None)
-        self._optimizers = extras.get("optimizers")
+        self._optimizers, self._settings = extras.get("optimizers"), extras.get("settings")
         if state["fit_number"] == self._worker.job.run.fit_number:
             self._interrupted = extras
             self._shown, self._shown_earlier = extras.get("shown", {}), extras.get("shown_earlier", [])
@@ -70,8 +80,8 @@ class Progress(_Callback):
         self.first_step = saved["global_step"]
         # OneCycleLR refuses to step past its end, so it takes the length that this fit configures.
         saved["lr_schedulers"] = [
-            {key: each for key, each in scheduler.items() if key not in _CYCLE_LENGTHS}
-            if all(key in scheduler for key in _CYCLE_LENGTHS)
+            {key: each for key, each in scheduler.items() if key not in rates.CYCLE_LENGTHS}
+            if all(key in scheduler for key in rates.CYCLE_LENGTHS)
             else scheduler
             for scheduler in saved["lr_schedulers"]
         ]
@@ -91,9 +101,13 @@ class Progress(_Callback):
             )
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "dirpath", "") is None:
-                callback.dirpath = str(self._files.root / KEPT_FOLDER)
+                callback.dirpath = f"{self.kept_root}/{KEPT_FOLDER}"
 
-    def on_restore(self, trainer: Any) -> None:
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._rates = rates.Rates(trainer, self._worker.job.lr_scale)
+        self._files.follow(trainer.checkpoint_callbacks)
+
+    def on_restore(self, trainer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Called just before the optimizers take the checkpoint's state."""
         if self._optimizers not in (None, own := continuity.optimizer_names(trainer)):
             raise ValueError(
@@ -101,6 +115,9 @@ class Progress(_Callback):
                 f"{self._optimizers} there, and {own} here. To go on with a new optimizer, fit the earlier "
                 "model's getModel() under another run_id."
             )
+        # Whether a scheduler takes its state depends on what the user has changed, so Lightning gets none.
+        self._scheduler_states = list(checkpoint["lr_schedulers"])
+        checkpoint["lr_schedulers"].clear()
         if self._interrupted is not None:
             # With nothing left Lightning would skip on_train_end, in which weight averaging has its effect.
             self._limits = trainer.max_epochs, trainer.max_steps
@@ -120,16 +137,32 @@ class Progress(_Callback):
                 group["params"] for group in optimizer.param_groups
             ):
                 check_optimizer(optimizer, module)
-        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        scale_learning_rates(self.course.lr_factor, trainer.optimizers, schedulers)
-        if self._interrupted is not None:
-            if self.course.has_other_length:
-                continuity.fit_cycles(trainer, self.course.step)
-            if self._interrupted.get("should_stop"):  # It waits for min_epochs or min_steps.
-                self._lockstep.agree_to_stop()
+        self._set_rates(trainer)
+        if self._interrupted is not None and self._interrupted.get("should_stop"):
+            self._lockstep.agree_to_stop()  # It waits for min_epochs or min_steps.
         shown = {name: each.to(self._worker.device) for name, each in self._shown.items()}
         self._ledger.reduced.update(shown)
         self._last_values = {name: shown[name] for name in self._shown_earlier}
+
+    def _set_rates(self, trainer: Any) -> None:
+        assert self._rates is not None
+        is_new_fit = self._interrupted is None
+        is_resized = not is_new_fit and self.course.has_other_length
+        if self._scheduler_states is None:
+            self._rates.start()
+        elif (
+            self._rates.resume(
+                self._settings,
+                self._scheduler_states,
+                self.course.lr_factor,
+                is_new_fit=is_new_fit,
+                is_resized=is_resized,
+            )
+            or is_resized
+        ):
+            continuity.fit_cycles(trainer, self.course.step)
+        schedulers = [*rates.schedulers_of(trainer), *rates.held_schedulers(trainer)]
+        self._during_fit.enter_context(rates.stepping_unscaled(self._worker.job.lr_scale, schedulers))
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
@@ -149,6 +182,7 @@ class Progress(_Callback):
         elif self._steps > self.course.step and self.course.is_checkpoint_due(
             self._steps, trainer.accumulate_grad_batches
         ):
+            self._monitoring.check()
             self.course.pause(self._steps)
             self._note_history(trainer)
             self._ranks = midway.gather(self._worker, trainer, self._holders)
@@ -162,12 +196,8 @@ class Progress(_Callback):
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, dict) else outputs
-        # Lightning has divided it by the batches in an update.
-        factor = trainer.accumulate_grad_batches
-        self.course.report_step(
-            self._steps, trainer.num_training_batches, lambda: loss * factor if is_number(loss) else None
-        )
+        steps = trainer.num_training_batches
+        self.course.report_step(self._steps, steps, lambda: trainer.strategy.loss_of(outputs))
 
     def end_epoch(self, trainer: Any) -> None:
         # Lightning keeps a name's last tensor, also through an epoch that did not log it.
@@ -214,6 +244,7 @@ class Progress(_Callback):
             "history": self.history,
             "first_step": self.first_step,
             "optimizers": continuity.optimizer_names(trainer),
+            "settings": self._rates and self._rates.settings,
             "flags": continuity.flags_of(module),
             "should_stop": bool(trainer.should_stop),
             "shown": dict(shown),
@@ -221,7 +252,3 @@ class Progress(_Callback):
         }
         if self._ranks is not None:
             checkpoint[RANKS_KEY] = self._ranks
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)

@@ -7,16 +7,22 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from horovod_spark_ext.lightning import legacy
-from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.lightning import legacy, version1
+from horovod_spark_ext.lightning.lockstep import Lockstep
+from horovod_spark_ext.lightning.monitoring import ValidationWeights
+from horovod_spark_ext.lightning.outputs import ValidationLists
+from horovod_spark_ext.lightning.packages import derived, find
+from horovod_spark_ext.lightning.tallies import Tallies
 from horovod_spark_ext.torch_shared.inputs import Inputs
 from horovod_spark_ext.torch_shared.objective import Objective, Targets
 from horovod_spark_ext.torch_shared.worker import Worker, start_worker
 from horovod_spark_ext.training.job import Job
+
+T = TypeVar("T")
 
 # Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
 _NEEDLESS = (
@@ -46,6 +52,33 @@ def module_of(
     if plain is None:
         return parts["model"]
     return legacy.wrap(package, Objective.of(parts, *plain, worker.device), parts["optimizer"])
+
+
+class MetricCallbacks:
+    """Our callbacks that make a fit's or an evaluation's metrics those of one process. They run in order."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        package: str,
+        module: Any,
+        metrics: Sequence[Sequence[Any]],
+        on_filler: Callable[[], bool],
+    ) -> None:
+        def callback(mixin: type[T]) -> type[T]:
+            return derived(mixin, package, "Callback")
+
+        self._module = module
+        self.lockstep = callback(Lockstep)(worker, package, on_filler)
+        self.tallies = callback(Tallies)(worker, module, metrics, on_filler, self.lockstep.reduce_epoch)
+        self.old_hooks = callback(version1.EpochEnds)(worker, module, on_filler, self.lockstep.reduce_epoch)
+        weights, lists = (callback(each)(worker, on_filler) for each in (ValidationWeights, ValidationLists))
+        self.callbacks = [self.lockstep, weights, self.tallies, lists, self.old_hooks]
+
+    @contextmanager
+    def attached(self, trainer: Any) -> Iterator[None]:
+        with self.lockstep.attached(trainer, self._module), self.tallies.attached(), self.old_hooks.hidden():
+            yield
 
 
 def _keep_tensorflow_out() -> None:

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Callable, Generator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.lightning.ledger import is_number, rows_in
+from horovod_spark_ext.lightning.legacy import PlainModule
+from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.lightning.packages import derived
+from horovod_spark_ext.lightning.sample_weights import WeightColumn
+from horovod_spark_ext.torch_shared.layer_modes import tolerating_one_row
+from horovod_spark_ext.torch_shared.losses import row_factor, scaled
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, share
+from horovod_spark_ext.training.weighting import Weighting
 
 if TYPE_CHECKING:
     from lightning_fabric.plugins.environments.lightning import LightningEnvironment as _Environment
@@ -88,8 +95,12 @@ class CollectiveStrategy(_Strategy):
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         # L-BFGS reads the loss to choose its step, and how often to call the closure.
         is_searching = isinstance(optimizer, torch.optim.LBFGS)
-        agreed = (lambda: self.reduce(closure())) if is_searching else closure
+        agreed = (lambda: self.reduce(self._weighted(closure()))) if is_searching else closure
         return super().optimizer_step(optimizer, agreed, *args, **kwargs)
+
+    def _weighted(self, loss: Any) -> Any:
+        """This rank's loss, such that its mean over ranks is the step's."""
+        return loss
 
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
@@ -141,32 +152,92 @@ class CollectiveStrategy(_Strategy):
 
 
 class WorkerStrategy(CollectiveStrategy):
-    """An estimator's. Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them."""
+    """An estimator's. Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them.
+
+    A ``training_step`` counts as a mean over its rows, and an update as the mean of its batches.
+
+    Attributes:
+        row_factor: What this step's gradients are multiplied by, so that each rank counts by its rows.
+    """
 
     def __init__(
-        self, worker: Worker, package: str, checkpoint_io: Any, on_restore: Callable[[Any], None]
+        self,
+        worker: Worker,
+        package: str,
+        checkpoint_io: Any,
+        on_restore: Callable[[Any, Mapping[str, Any]], None],
+        monitoring: Monitoring,
+        column: WeightColumn,
     ) -> None:
         super().__init__(worker.collectives, worker.device, package, checkpoint_io)
-        self._on_restore = on_restore
-        self._run_id = worker.job.run.run_id
+        self._on_restore, self._monitoring, self._column = on_restore, monitoring, column
+        self._job, self._weighting = worker.job, Weighting.of(worker.job, worker.collectives)
         self._has_stepped = False
+        self.row_factor: Any = 1
+        self._group_factor = 1.0
+        self._manual_losses: list[torch.Tensor] = []
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if strict and self.model is not None:
-            check_resumable(self.model, checkpoint["state_dict"], self._run_id)
+            check_resumable(self.model, checkpoint["state_dict"], self._job.run.run_id)
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # No callback's hook comes between a checkpoint's counters and the decision to skip the loop.
         assert self.lightning_module is not None
-        self._on_restore(self.lightning_module.trainer)
+        self._on_restore(self.lightning_module.trainer, checkpoint)
         super().load_optimizer_state_dict(checkpoint)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if not self.has_failed:
+            self._monitoring.check()
+        elif self._monitoring.has_diverged():  # With save_on_exception, it would replace the last good one.
+            return
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        # Lightning divides by the full count, also in an epoch's last update, which may have fewer batches.
+        passes = trainer.accumulate_grad_batches
+        left = trainer.num_training_batches - (batch_idx - batch_idx % passes)
+        self._group_factor = passes / min(passes, max(left, 1))
+        self._manual_losses = []
+
+    def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        module = self.lightning_module
+        assert module is not None
         is_first, self._has_stepped = not self._has_stepped, True
+        # The rows that a step takes from a dataloader_iter are not known.
+        rows = self._job.reading.batch_size if isinstance(batch, Iterator) else rows_in(batch)
+        if not isinstance(module, PlainModule):  # That one knows what its loss averages over.
+            self.row_factor = row_factor(self._weighting, rows, self.root_device)
+        is_short = rows == 1 < self._job.reading.batch_size and self.world_size > 1
         try:
-            return super().training_step(*args, **kwargs)
+            with tolerating_one_row(module) if is_short else nullcontext():
+                return self._column.call(super().training_step, batch, *args, **kwargs)
         except Exception as error:
-            if is_first and is_mismatch(error) and isinstance(args[0], Mapping):
-                raise mismatch_error(error, args[0], list(args[0])) from error
+            if is_first and is_mismatch(error) and isinstance(batch, Mapping):
+                raise mismatch_error(error, batch, list(batch)) from error
             raise
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._column.call(super().validation_step, *args, **kwargs)
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        assert self.lightning_module is not None
+        if not self.lightning_module.automatic_optimization:
+            self._manual_losses.append(closure_loss.detach().double().mean())
+        return super().backward(scaled(self._weighted(closure_loss), self._group_factor), *args, **kwargs)
+
+    def loss_of(self, outputs: Any) -> Any:
+        """The loss of the step that gave ``outputs``, or None if it has shown none."""
+        assert self.lightning_module is not None
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if is_number(loss):
+            # Lightning has divided it by the batches in an update.
+            return loss * self.lightning_module.trainer.accumulate_grad_batches
+        return sum(self._manual_losses) if self._manual_losses else None
+
+    def _weighted(self, loss: Any) -> Any:
+        return scaled(loss, self.row_factor) if isinstance(loss, torch.Tensor) else loss

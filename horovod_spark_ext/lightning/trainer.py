@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from horovod_spark_ext.lightning import legacy, version1
+from horovod_spark_ext.lightning import batch_norm, legacy, rates, version1
 from horovod_spark_ext.lightning.checkpoints import RunCheckpointIO
 from horovod_spark_ext.lightning.compilation import compiled_like
-from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer
+from horovod_spark_ext.lightning.lockstep import ReducingTrainer
+from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.lightning.packages import derived, find
 from horovod_spark_ext.lightning.progress import Progress
-from horovod_spark_ext.lightning.setting import lightning_worker, module_of
-from horovod_spark_ext.lightning.strategy import WorkerStrategy
+from horovod_spark_ext.lightning.sample_weights import WeightColumn
+from horovod_spark_ext.lightning.setting import MetricCallbacks, lightning_worker, module_of
+from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import Inputs
 from horovod_spark_ext.torch_shared.objective import Targets
@@ -40,18 +42,34 @@ class LightningTrainer:
             worker = stack.enter_context(lightning_worker(job, self.package))
             parts = self.parts.open()
             arguments = parts["arguments"]
-            worker = replace(worker, job=replace(job, epochs=arguments.pop("max_epochs", None) or job.epochs))
+            epochs = job.epochs and (arguments.pop("max_epochs", None) or job.epochs)
+            worker = replace(worker, job=replace(job, epochs=epochs))
             module = module_of(worker, self.package, parts, self.plain)
             if parts["compiled"] is not None:
                 stack.enter_context(compiled_like(parts["compiled"], module))
-            progress = _Fit(worker, self.package, module, stack).run(arguments)
+            fit = _Fit(worker, self.package, module, stack)
+            if epochs:
+                scale_learning_rates(job.lr_scale, [], parts["schedulers"])
+                fit.run(arguments, parts["metrics"])
+            else:
+                fit.build(arguments)
         if worker.context.rank != 0:
             return None
         trained = {"model": parts["model"].cpu().eval()}
         if self.plain is not None:
-            scale_learning_rates(1 / job.lr_scale, [parts["optimizer"]])
+            scale_learning_rates(1 / job.lr_scale if epochs else 1, [parts["optimizer"]])
             trained["optimizer"] = parts["optimizer"]
-        return Outcome(Bundle.of(trained), progress.history, progress.course.epoch_metrics)
+        return Outcome(Bundle.of(trained), fit.progress.history, fit.progress.course.epoch_metrics)
+
+
+class _BuiltError(Exception):
+    """The module has its layers, and nothing more is wanted of the Trainer."""
+
+
+class _BuildingStrategy(CollectiveStrategy):
+    def setup_optimizers(self, trainer: Any) -> None:
+        # Many schedulers refuse a fit of no steps.
+        raise _BuiltError
 
 
 class _Fit:
@@ -67,38 +85,72 @@ class _Fit:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         root = worker.collectives.broadcast_object(scratch)
         self._files = derived(RunCheckpointIO, package, "plugins.io.CheckpointIO")(run, root)
-        self._progress: Progress = self._callback(Progress)(worker, self._files, self._copy_logs)
+        self._during_fit = ExitStack()
+        self.progress: Progress = self._callback(Progress)(
+            worker, self._files, self._copy_logs, self._during_fit
+        )
         self._data = derived(FixedSteps, package, "LightningDataModule")(
-            worker.job, self._progress.course, self._progress.between_batches
+            worker.job, self.progress.course, self.progress.between_batches
         )
         stack.callback(self._data.teardown, "fit")
 
-    def run(self, given: dict[str, Any]) -> Progress:
-        module, progress = self._module, self._progress
-        lockstep = self._callback(Lockstep)(self._worker, self._package, self._data.on_filler)
-        old_hooks = self._callback(version1.EpochEnds)(module, self._data.on_filler, lockstep.reduce_epoch)
-        progress.follow(lockstep, old_hooks)
-        arguments = self._arguments(given, [progress, lockstep, old_hooks])
-        trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments)
-        lockstep.after_epoch = lambda: progress.end_epoch(trainer)
+    def run(self, given: dict[str, Any], metrics: Sequence[Sequence[Any]]) -> None:
+        worker, module, progress = self._worker, self._module, self.progress
+        own = MetricCallbacks(worker, self._package, module, metrics, self._data.on_filler)
+        column = WeightColumn(
+            None if isinstance(module, legacy.PlainModule) else worker.job.sample_weight_col
+        )
+        monitoring = self._callback(Monitoring)(worker, progress.course, column, self._during_fit)
+        progress.follow(monitoring, own.lockstep, own.old_hooks, own.tallies)
+        strategy = derived(WorkerStrategy, self._package, "strategies.ParallelStrategy")(
+            worker, self._package, self._files, progress.on_restore, monitoring, column
+        )
+        arguments = self._arguments(given, [progress, monitoring, *own.callbacks])
+        trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments, strategy=strategy)
+        own.lockstep.after_epoch = lambda: progress.end_epoch(trainer)
         resumed = self._files.own_path if self._files.resumed else None
-        with lockstep.attached(trainer, module), old_hooks.hidden():
+        with column.watching_hooks([module, self._data]), own.attached(trainer), self._during_fit:
             # A fitted model is in eval mode, and Lightning leaves a module's mode as it finds it.
             if not module.training or (isinstance(module, legacy.PlainModule) and not module.model.training):
                 module.train()
             trainer.fit(module, datamodule=self._data, ckpt_path=resumed)
         self._copy_logs(trainer)
-        if trainer.is_global_zero and (best := self._files.best_weights(trainer.checkpoint_callbacks)):
+        if trainer.is_global_zero and (best := self._files.best_weights()):
             module.load_state_dict(best, strict=module.strict_loading)
         module.trainer = None
-        return progress
+
+    def build(self, given: dict[str, Any]) -> None:
+        """Run only the hooks in which a module may make its layers. No callback or logger is involved."""
+        worker = self._worker
+        strategy = derived(_BuildingStrategy, self._package, "strategies.ParallelStrategy")
+        trainer = find(self._package, "Trainer")(
+            strategy=strategy(worker.collectives, worker.device, self._package),
+            precision=given.get("precision")
+            if str(given.get("precision")).endswith(("64", "true"))
+            else None,
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
+        hidden = dict.fromkeys(version1.epoch_ends(self._module)) | {"configure_callbacks": list}
+        vars(self._module).update(hidden)
+        with suppress(_BuiltError):
+            trainer.fit(self._module, datamodule=self._data)
+        for name in hidden:
+            delattr(self._module, name)
+        self._module.trainer = None
 
     def _callback(self, mixin: type[Any]) -> Callable[..., Any]:
         return derived(mixin, self._package, "Callback")
 
     def _arguments(self, given: dict[str, Any], own_callbacks: list[Any]) -> dict[str, Any]:
-        job, course = self._worker.job, self._progress.course
+        job, course = self._worker.job, self.progress.course
+        rates.scale_weight_averaging(job.lr_scale, given["callbacks"])
         callbacks = [*own_callbacks, *given.pop("callbacks")]
+        if given.pop("sync_batchnorm", False):
+            sharing = self._callback(batch_norm.SyncBatchNorm)
+            callbacks.append(sharing(self._worker.collectives, self._during_fit))
         if given.pop("terminate_on_nan", False):
             callbacks.append(self._callback(version1.TerminateOnNaN)())
         if given.pop("stochastic_weight_avg", False):
@@ -112,7 +164,7 @@ class _Fit:
             given["plugins"] = [*others, plugin(given.pop("precision"), self._worker.device.type)]
 
         # Lightning counts from the start of the run, and these limits, like epochs, are for one fit.
-        steps = self._progress.first_step
+        steps = self.progress.first_step
         for name, earlier in (("max_steps", steps), ("min_steps", steps), ("min_epochs", course.first_epoch)):
             if (given.get(name) or 0) > 0:
                 given[name] += earlier
@@ -132,19 +184,21 @@ class _Fit:
             "reload_dataloaders_every_n_epochs": int(job.reading.passes is not None),
             "use_distributed_sampler": False,
         }
-        strategy = derived(WorkerStrategy, self._package, "strategies.ParallelStrategy")
         fixed = {
             "callbacks": callbacks,
             "max_epochs": course.last_epoch,
-            "strategy": strategy(self._worker, self._package, self._files, self._progress.on_restore),
             **({"limit_val_batches": 0} if job.reading.val is None else {}),
         }
+        root = given.get("default_root_dir")
+        self.progress.kept_root = root or self.progress.kept_root
         if given.get("logger") in (None, True):
-            given["logger"] = job.run.store.saving_runs() and self._default_logger()
+            given["logger"] = bool(root or job.run.store.saving_runs()) and self._default_logger(
+                root or self._logs
+            )
         return defaults | given | fixed
 
-    def _default_logger(self) -> Any:
-        folder = {"save_dir": self._logs, "name": "", "version": f"epoch_{self._progress.course.epoch}"}
+    def _default_logger(self, root: str | Path) -> Any:
+        folder = {"save_dir": root, "name": "", "version": f"epoch_{self.progress.course.epoch}"}
         try:
             return find(self._package, "loggers.TensorBoardLogger")(**folder, default_hp_metric=False)
         except ModuleNotFoundError:

@@ -10,6 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from horovod_spark_ext.lightning.outputs import combines_ranks, from_all_ranks
+from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.training.divergence import DivergedError
+
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback
 else:
@@ -55,12 +59,14 @@ def epoch_ends(module: Any) -> dict[str, Callable[[list[Any]], Any]]:
 
 
 class EpochEnds(_Callback):
-    """Collects this rank's step outputs for ``training_epoch_end`` and ``validation_epoch_end``."""
+    """Collects all ranks' step outputs for ``training_epoch_end`` and ``validation_epoch_end``."""
 
     is_internal = True
 
-    def __init__(self, module: Any, on_filler: Callable[[], bool], then: Callable[[], None]) -> None:
-        self._module, self._on_filler, self._then = module, on_filler, then
+    def __init__(
+        self, worker: Worker, module: Any, on_filler: Callable[[], bool], then: Callable[[], None]
+    ) -> None:
+        self._worker, self._module, self._on_filler, self._then = worker, module, on_filler, then
         self._hooks = epoch_ends(module)
         self._outputs: dict[str, list[Any]] = {name: [] for name in self._hooks}
         self._fillers: list[Any] = []
@@ -95,13 +101,15 @@ class EpochEnds(_Callback):
         self._call("training_epoch_end", [])
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        # A rank with no rows gets a stand-in, since these hooks fail on an empty list. It has no weight.
+        # A rank with no outputs gets a stand-in, since these hooks fail on an empty list. It has no weight.
         self._call("validation_epoch_end", self._fillers[:1])
         self._fillers = []
 
     def _call(self, name: str, otherwise: list[Any]) -> None:
         if name in self._hooks:
             outputs, self._outputs[name] = self._outputs[name], []
+            if not combines_ranks(self._module, [name], [name.replace("epoch_end", "step")]):
+                outputs = [each for share in from_all_ranks(self._worker, outputs) for each in share]
             self._hooks[name](outputs or otherwise)
             self._then()
 
@@ -114,7 +122,7 @@ class TerminateOnNaN(_Callback):
         ]
         for name, tensor in named:
             if not torch.isfinite(tensor).all():
-                raise ValueError(
+                raise DivergedError(
                     f"{name} is NaN or infinite at step {trainer.global_step}, and terminate_on_nan is set."
                 )
 

@@ -16,6 +16,7 @@ from torch.nn import functional
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.lightning import LightningEstimator, LightningModel, TorchEstimator, TorchModel
 from horovod_spark_ext.lightning.legacy import to_lightning_module
+from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import Lightning, Torch, numpy_sgd
 from tests.lightning_api.modules import Regression
 
@@ -211,20 +212,21 @@ def test_lightning_1_settings_are_translated(regression):
     np.testing.assert_allclose(weights(averaged), np.mean(snapshots, axis=0), atol=1e-5)
 
     diverging = {"lr": 1e30, "epochs": 2}
-    assert not np.isfinite(weights(fit(regression, **diverging))).all()
-    with pytest.warns(FutureWarning), pytest.raises(WorkerError, match=r"NaN or infinite.*terminate_on_nan"):
+    with pytest.raises(DivergedError, match="not finite at step"):
+        fit(regression, **diverging)
+    with (
+        pytest.warns(FutureWarning),
+        pytest.raises(DivergedError, match=r"NaN or infinite.*terminate_on_nan"),
+    ):
         fit(regression, **diverging, terminate_on_nan=True)
     with pytest.warns(FutureWarning, match="num_gpus"):
         fit(regression, num_gpus=0)
     assert not LightningEstimator(num_gpus=0).getUseGpu()
 
 
-@pytest.mark.parametrize(
-    "params", [{"metrics": [[max]]}, {"train_minibatch_fn": max}, {"loss_constructors": [max]}], ids=str
-)
-def test_what_only_the_torch_estimator_uses_warns(regression, params):
-    with pytest.warns(UserWarning, match=f"{next(iter(params))} has no effect"):
-        fit(regression, **params)
+def test_metrics_beside_a_lightning_module_warn(regression):
+    with pytest.warns(UserWarning, match="metrics has no effect"):
+        fit(regression, metrics=[[max]])
 
 
 def test_mistakes_are_named(regression):

@@ -169,5 +169,5 @@ def test_a_users_loaders_are_reloaded_when_asked(regression):
 def test_what_cannot_work_on_a_stream_says_so(regression):
     with pytest.raises(ValueError, match=r"LearningRateFinder.*Tuner"):
         fit(regression, callbacks=[callbacks.LearningRateFinder()])
-    with pytest.warns(UserWarning, match=r"'overfit_batches'\] has no effect"):
+    with pytest.raises(ValueError, match=r"'overfit_batches'\] cannot repeat.*small frame"):
         fit(regression, trainer_args={"overfit_batches": 1})
