@@ -84,7 +84,7 @@ class RunCheckpointIO(_CheckpointIO):
     def remove_checkpoint(self, path: Any) -> None:
         fs, name = fsspec.core.url_to_fs(str(path))
         if fs.exists(name):
-            fs.rm(name)
+            fs.rm_file(name)  # rm would read the name as a glob.
         if (name := self._name_in_run(path)) is not None:
             self._outdated.add(name)
 
