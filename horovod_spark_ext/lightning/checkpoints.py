@@ -98,7 +98,7 @@ class RunCheckpointIO(_CheckpointIO):
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"The best checkpoint, {urls.redact(path)}, is gone, and the model must have its weights. "
-                "Put the file back, or fit again without the ModelCheckpoint's monitor to get the last weights."
+                "Put the file back, or fit again without the ModelCheckpoint's monitor for the last weights."
             ) from None
         return weights
 
