@@ -275,8 +275,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
         parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
         parts |= {"metrics": self._metric_groups(), "schedulers": self._schedulers()}
+        parts["has_epochs"] = self.isSet("epochs")
         bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments(), self._package())})
-        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        inputs = self._inputs_for(job)
         if sample is not None and self._is_plain():
             self._try_plain_module(bundle.open(), inputs, sample)
         elif sample is not None:
@@ -299,7 +300,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             )
         parts = {"model": module, "optimizer": self.getOptimizer(), **self._loss_params()}
         parts["metrics"] = self._metric_groups()
-        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        inputs = self._inputs_for(job)
         plain = (inputs, self._targets()) if self._is_plain() else None
         return LightningEvaluator(package, Bundle.of(parts), plain, self.getTrainerArgs() or {})
 
@@ -317,7 +318,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         if column.is_ignored_by(module, resized(batch, job.reading.batch_size), job.reading.val is not None):
             raise column.error(module)
         try:
-            infer_inputs(module, self._inputs(job.feature_cols, job.reading.batch_size), batch)
+            infer_inputs(module, self._inputs_for(job), batch)
         except ValueError:
             # forward need not take the columns, as long as training_step does.
             _try_training_step(module, resized(batch, job.reading.batch_size))

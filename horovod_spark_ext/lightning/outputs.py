@@ -55,6 +55,7 @@ class ValidationLists(_Callback):
     """Joins the lists that validation fills on all ranks, where a hook at its end logs from them.
 
     That is Lightning 2's form of ``validation_epoch_end``. Code that knows of ranks keeps its own lists.
+    Either way, what a stand-in batch added is taken out, unless it is all that the hook would get.
     """
 
     is_internal = True
@@ -62,7 +63,8 @@ class ValidationLists(_Callback):
     def __init__(self, worker: Worker, on_filler: Callable[[], bool]) -> None:
         self._worker, self._on_filler = worker, on_filler
         self._owners: list[Any] = []
-        self._names: set[str] | None = None  # Those that the logging hooks use.
+        self._names: set[str] | None = None  # All that the hooks use.
+        self._joined: set[str] = set()
         self._starts: dict[_Key, int] | None = None
         self._ends: dict[_Key, int] | None = None  # Before the first stand-in batch. All after it are too.
 
@@ -70,7 +72,9 @@ class ValidationLists(_Callback):
         self._starts = self._ends = None
         if self._names is None:
             self._owners = [module, *trainer.callbacks]
-            self._names = self._logged_from() if self._worker.collectives.size > 1 else set()
+            owners = self._owners if self._worker.collectives.size > 1 else []
+            self._names = {name for owner in owners for name in names_in(owner, *_END_HOOKS)}
+            self._joined = self._logged_from() if owners else set()
 
     def on_validation_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
         if self._starts is None:
@@ -79,13 +83,14 @@ class ValidationLists(_Callback):
             self._ends = self._lengths()
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        if not self._names:
+        lists, starts = self._lists(), self._starts or {}
+        for key, each in lists.items() if self._ends is not None else ():
+            end = (self._ends or {}).get(key, 0)
+            if key[1] in self._joined or end > starts.get(key, 0):
+                del each[end:]
+        if not self._joined:
             return
-        lists, starts, ends = self._lists(), self._starts or {}, self._ends
-        own = {
-            key: each[starts.get(key, 0) : None if ends is None else ends.get(key, 0)]
-            for key, each in lists.items()
-        }
+        own = {key: each[starts.get(key, 0) :] for key, each in lists.items() if key[1] in self._joined}
         shares = from_all_ranks(self._worker, own)
         for key in dict.fromkeys(key for share in shares for key in share):
             items = [item for share in shares for item in share.get(key, ())]

@@ -99,6 +99,10 @@ class Progress(_Callback):
                 "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
                 "the rows that a step has used are not known."
             )
+        states = (self._files.resumed or {}).get("callbacks", {})
+        for callback in trainer.early_stopping_callbacks:
+            # It is a setting, which the user may have changed, but Lightning restores it with the state.
+            states.get(callback.state_key, {})["patience"] = callback.patience
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "dirpath", "") is None:
                 callback.dirpath = f"{self.kept_root}/{KEPT_FOLDER}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -42,7 +43,8 @@ class LightningTrainer:
             worker = stack.enter_context(lightning_worker(job, self.package))
             parts = self.parts.open()
             arguments = parts["arguments"]
-            epochs = job.epochs and (arguments.pop("max_epochs", None) or job.epochs)
+            usual = job.epochs if parts["has_epochs"] else _epochs_to_reach(arguments, job)
+            epochs = job.epochs and (arguments.pop("max_epochs", None) or usual)
             worker = replace(worker, job=replace(job, epochs=epochs))
             module = module_of(worker, self.package, parts, self.plain)
             if parts["compiled"] is not None:
@@ -60,6 +62,16 @@ class LightningTrainer:
             scale_learning_rates(1 / job.lr_scale if epochs else 1, [parts["optimizer"]])
             trained["optimizer"] = parts["optimizer"]
         return Outcome(Bundle.of(trained), fit.progress.history, fit.progress.course.epoch_metrics)
+
+
+def _epochs_to_reach(arguments: dict[str, Any], job: Job) -> int:
+    """Enough for the Trainer's counts of steps and epochs, which the default of one epoch would cut short."""
+    batches, limit = job.reading.train_steps, arguments.get("limit_train_batches")
+    if limit is not None:
+        batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    updates = math.ceil(batches / (arguments.get("accumulate_grad_batches") or job.backward_passes_per_step))
+    steps = max(arguments.get(name) or 0 for name in ("max_steps", "min_steps"))
+    return max(job.epochs, arguments.get("min_epochs") or 0, math.ceil(steps / max(updates, 1)))
 
 
 class _BuiltError(Exception):

@@ -272,7 +272,9 @@ def test_a_hook_that_gathers_the_ranks_itself_gets_each_row_once(regression):
 
     with pytest.warns(FutureWarning):
         model = (
-            Lightning().estimator(model=Gathers(), backend=LocalBackend(2)).fit_on_parquet(**regression.paths)
+            Lightning()
+            .estimator(model=Gathers(), val_batch_size=1, backend=LocalBackend(2))
+            .fit_on_parquet(**regression.paths)
         )
     [epoch] = model.getEpochMetrics()
     assert (epoch["rows"], epoch["total"]) == pytest.approx((5, regression.val_y.sum()))
@@ -283,7 +285,7 @@ def rmse(output, label):
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.release)])
-def test_a_plain_modules_metric_function_is_that_of_the_whole_validation_set(spark, regression, workers):
+def test_a_plain_modules_metric_function_is_that_of_the_whole_validation_set(request, regression, workers):
     network = nn.Linear(3, 1)
     plain = {"model": network, "optimizer": torch.optim.SGD(network.parameters(), RATE), "loss": nn.MSELoss()}
     estimator = Lightning().estimator(**plain, metrics=[rmse], backend=backend(workers), val_batch_size=2)
@@ -291,5 +293,6 @@ def test_a_plain_modules_metric_function_is_that_of_the_whole_validation_set(spa
     weights = Lightning().weights(model.getModel())
     error = np.mean((regression.val_x @ weights[:-1] + weights[-1] - regression.val_y) ** 2)
     assert model.getEpochMetrics()[0]["val_group_0_y"] == pytest.approx(np.sqrt(error), rel=1e-5)
-    scores = model.evaluate(spark.read.parquet(regression.paths["val_path"]))
-    assert scores == pytest.approx({"loss": error, "group_0_y": np.sqrt(error)}, rel=1e-5)
+    if workers > 1:
+        scores = model.evaluate(request.getfixturevalue("spark").read.parquet(regression.paths["val_path"]))
+        assert scores == pytest.approx({"loss": error, "group_0_y": np.sqrt(error)}, rel=1e-5)

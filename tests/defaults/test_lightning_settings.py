@@ -116,6 +116,31 @@ def test_callbacks_and_folders_in_trainer_args_take_effect_beside_the_estimators
     assert sorted(each.name for each in (tmp_path / "checkpoints").iterdir()) == ["new.ckpt", "old.ckpt"]
 
 
+def test_counts_of_steps_and_epochs_are_reached_unless_epochs_is_given(regression):
+    model = fit(regression, trainer_args={"max_steps": 15})
+    expected = numpy_sgd((IN_ORDER * 3)[:15], regression.x, regression.y)
+    np.testing.assert_allclose(weights(model), expected, atol=1e-6)
+    assert len(fit(regression, trainer_args={"min_epochs": 2}).getEpochMetrics()) == 2
+    assert len(fit(regression, epochs=1, trainer_args={"max_steps": 15}).getEpochMetrics()) == 1
+
+
+def test_a_continued_run_takes_a_new_patience(regression, store):
+    def epochs(patience, most):
+        stopper = EarlyStopping("val_loss", min_delta=1e9, patience=patience)
+        return fit(regression, epochs=most, store=store, run_id="run", callbacks=[stopper]).getEpochMetrics()
+
+    assert (len(epochs(9, 2)), len(epochs(3, 9))) == (2, 2)
+
+
+@pytest.mark.release
+def test_a_compiled_module_may_read_its_sample_weights(regression):
+    plain, compiled = (
+        weights(fit(regression, model=module, sample_weight_col="weight"))
+        for module in (Regression(), torch.compile(Regression(), backend="eager"))
+    )
+    np.testing.assert_allclose(compiled, plain, atol=1e-6)
+
+
 def test_the_best_weights_outlive_the_folder_of_their_checkpoint(regression, store, tmp_path):
     class BestAtFirst(Regression):
         def validation_step(self, batch, batch_idx):
