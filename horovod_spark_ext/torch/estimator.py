@@ -131,7 +131,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         bundle = Bundle.of(
             {**parts, **self._loss_params(), "metrics": metrics, "schedulers": self._schedulers()}
         )
-        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        inputs = self._inputs_for(job)
         if sample is not None and self.getTrainMinibatchFn() is None:
             self._try_plain_module(bundle.open(), inputs, sample)
         targets = replace(self._targets(), takes_extras=self.getTrainMinibatchFn() is not None)
@@ -141,7 +141,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         self._check_losses()
         metrics = metric_groups(self.getMetrics(), job.label_cols)
         parts = {"model": self._module(), "optimizer": self.getOptimizer(), "metrics": metrics}
-        inputs = self._inputs(job.feature_cols, job.reading.batch_size)
+        inputs = self._inputs_for(job)
         # The module may have been trained by a train_minibatch_fn, which can use more outputs than labels.
         targets = replace(self._targets(), takes_extras=True)
         return TorchEvaluator(Bundle.of(parts | self._loss_params()), inputs, targets)

@@ -36,6 +36,11 @@ def counts_labels(loss: Loss) -> bool:
     return getattr(type(function), "forward", function) in _COUNTING and reduction_of(loss) == "mean"
 
 
+def class_weights(loss: Loss) -> torch.Tensor | None:
+    """Those of a loss that ``counts_labels``."""
+    return _setting(loss, "weight", None)  # type: ignore[no-any-return]
+
+
 def label_count(loss: Loss, label: Any) -> torch.Tensor | None:
     """What the loss divides by for these labels, in float64. None if that is in proportion to the rows."""
     # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
@@ -43,8 +48,7 @@ def label_count(loss: Loss, label: Any) -> torch.Tensor | None:
         return None
     classes = label.long()
     is_kept = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
-    weight: torch.Tensor | None = _setting(loss, "weight", None)
-    if weight is None:
+    if (weight := class_weights(loss)) is None:
         return is_kept.sum(dtype=torch.float64)
     # The loss itself refuses a class that is out of range, with a better message than indexing has.
     return (weight.detach()[classes.clamp(0, len(weight) - 1)] * is_kept).sum(dtype=torch.float64)

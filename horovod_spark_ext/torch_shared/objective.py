@@ -17,6 +17,7 @@ from horovod_spark_ext.torch_shared.casts import cast, float_type
 from horovod_spark_ext.torch_shared.inputs import Batch, Inputs, as_list, evaluating, infer_inputs, resized
 from horovod_spark_ext.torch_shared.losses import (
     Loss,
+    class_weights,
     counts_labels,
     is_sum,
     label_count,
@@ -246,6 +247,9 @@ class Objective:
             values = values.reshape(len(weights), -1) * weights[:, None]
         elif count is not None:
             # The loss's own mean is NaN where nothing counts, which may befall one rank's share of a batch.
+            # If that comes of class weights of 0, its gradient is NaN too.
+            if class_weights(loss) is None:
+                return loss(output, label).masked_fill(count == 0, 0)
             values = unreduced(loss)(output, label)
         else:
             values = loss(output, label)
@@ -279,7 +283,7 @@ class Objective:
         label = batch[name]
         if not isinstance(label, torch.Tensor):
             return label
-        if name.lower() not in self.inputs.typed:
+        if not self.inputs.is_typed(name):
             label = cast(name, label, torch.int64 if name in self._classes else self._floats)
         if self.targets.shapes and (shape := self.targets.shapes[index]) is not None:
             return label.reshape(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
@@ -162,7 +163,7 @@ def history_of(
 
 def _as_array(values: Any) -> Any:
     if not torch.is_tensor(values):
-        return values
+        return np.fromiter(values, dtype=object)
     # NumPy has no bfloat16.
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 

@@ -52,7 +52,7 @@ class Weighting:
         A sum grows with the batch, so its rate must not grow too. The driver has scaled the rate only if it
         could not see the sum, or if another loss is a mean. That is undone here.
         """
-        return 1 if self.averages_sums else self.collectives.size / self.lr_scale
+        return 1 if self.averages_sums and self.lr_scale == 1 else self.collectives.size / self.lr_scale
 
     def factors(self, counts: Any) -> Any:
         """The factor for each of this rank's ``counts``, a floating tensor. Every rank must call it.

@@ -43,6 +43,10 @@ class WholeSet:
             return
         # A copy, because a loader or a network may fill the same memory again.
         batch = [np.array(each, ndmin=1) for each in arrays], rows
+        if rows == 1 and self._batches:
+            # A network that squeezes its output loses the batch axis of a single row.
+            pairs = zip(batch[0], self._batches[0][0], strict=True)
+            batch = [each[None] if each.shape == first.shape[1:] else each for each, first in pairs], rows
         self._rows += rows
         if self._sums is not None:
             self._add_to(self._sums, [batch])

@@ -17,7 +17,7 @@ from tests.launch.jobs import InDriver
 from tests.recovery.loaders import take_steps
 from tests.torch_api.heads import Heads
 
-CLASS_WEIGHTS = torch.tensor([1.0, 10.0, 0.5])
+CLASS_WEIGHTS = torch.tensor([1.0, 10.0, 0.0])
 RATE = 0.01
 
 # `function` is torch's functional form, which the expected values come from, with `keywords`.
@@ -25,13 +25,15 @@ Head = namedtuple("Head", "label width loss function keywords")
 HEADS = [
     Head("mean", 2, nn.MSELoss(), functional.mse_loss, {}),
     Head("summed", 2, nn.HuberLoss("sum"), functional.huber_loss, {"reduction": "sum"}),
-    Head("ignored", 3, nn.CrossEntropyLoss(), functional.cross_entropy, {}),
     Head(
-        "weighted",
+        "ignored",
         3,
-        nn.CrossEntropyLoss(CLASS_WEIGHTS, label_smoothing=0.1),
+        nn.CrossEntropyLoss(label_smoothing=0.1),
         functional.cross_entropy,
-        {"weight": CLASS_WEIGHTS, "label_smoothing": 0.1},
+        {"label_smoothing": 0.1},
+    ),
+    Head(
+        "weighted", 3, nn.CrossEntropyLoss(CLASS_WEIGHTS), functional.cross_entropy, {"weight": CLASS_WEIGHTS}
     ),
     Head(
         "both",
@@ -67,7 +69,7 @@ def one_process_loss(network, columns, rows, factors, is_weighted):
     for head, output, factor in zip(HEADS, network(batch["x"]), factors, strict=True):
         keywords = {name: in_double(value) for name, value in head.keywords.items()}
         loss = head.function(output, batch[head.label], **keywords)
-        if loss.isnan():  # Every label is ignored, and the gradient is 0.
+        if loss.isnan():  # No label counts, and the gradient is 0.
             total = total + 0 * output.sum()
             continue
         if is_weighted:

@@ -241,3 +241,20 @@ def test_past_the_memory_limit_a_mean_stays_exact_and_another_function_is_refuse
     estimator.setMetrics([lambda output, label: functional.mse_loss(output, label).sqrt()])
     with pytest.raises(WorkerError, match=r"group_0_y is not a mean over rows.*torchmetrics"):
         estimator.fit_on_parquet(**regression.paths)
+
+
+def test_a_metric_gets_the_whole_set_from_a_network_that_squeezes_its_last_row(regression):
+    class Squeezes(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    network = Squeezes(3, 3)
+    estimator = Torch().estimator(
+        model=network,
+        optimizer=torch.optim.SGD(network.parameters(), LR),
+        label_cols=["x"],
+        metrics=[lambda output, label: output[:, 1].median()],
+    )
+    model = estimator.fit_on_parquet(**regression.paths)
+    outputs = model.getModel()(torch.from_numpy(regression.val_x)).detach().numpy()
+    assert model.getEpochMetrics()[0]["val_group_0_x"] == pytest.approx(np.median(outputs[:, 1]), abs=1e-6)
