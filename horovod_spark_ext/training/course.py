@@ -47,6 +47,7 @@ class _Position:
     # Since version 3.
     first_loss: float | None = None  # Of this fit's first step.
     steps_trained: int = 0  # In all the run's fits.
+    is_mixed: bool = False  # Whether the rows came from a shuffled copy of the data.
     cursors: list[dict[str, Any]] = field(default_factory=list)  # By rank.
     loading: list[Any] = field(default_factory=list)  # The settings under which the cursors hold.
 
@@ -66,8 +67,8 @@ class Course:
         self.lr_factor = job.lr_scale / at.lr_scale
         is_new_fit = at.fit_number != job.run.fit_number
         origin = self._origin(context.size, is_new_fit=is_new_fit)
-        if at.dataset_rows != rows:
-            # The rows left in the old pass mean nothing in other data, so start the next pass.
+        if at.dataset_rows != rows or at.is_mixed != job.reading.is_mixed:
+            # The rows left in the old pass mean nothing in another stream, so start the next pass.
             at.first_row = at.first_row // at.dataset_rows * rows
             at.rows_trained, at.resizes = -(-at.rows_trained // at.dataset_rows) * rows, []
         elif at.workers != context.size:
@@ -82,7 +83,7 @@ class Course:
             at.first_epoch, at.first_row, at.stopped, at.epoch_metrics = at.epoch, at.rows_trained, False, []
             at.first_loss = None
         at.fit_number, at.lr_scale = job.run.fit_number, job.lr_scale
-        at.dataset_rows, at.workers = rows, context.size
+        at.dataset_rows, at.workers, at.is_mixed = rows, context.size, job.reading.is_mixed
 
         resizes = tuple((row, size) for row, size in at.resizes)
         self.reading = replace(
@@ -109,7 +110,7 @@ class Course:
         at, job, reading = self._at, self._job, self._job.reading
         classes = (getattr(each, "__qualname__", None) for each in (job.data_module, reading.loader_class))
         loading = [workers, reading.batch_size, reading.train.num_rows, reading.passes, *classes]
-        loading += [reading.transformation is not None, reading.seed, reading.shuffle]
+        loading += [reading.transformation is not None, reading.seed, reading.shuffle, reading.is_mixed]
         cursors, is_same, at.loading = at.cursors, at.loading == loading, loading
         if cursors and is_same and not (is_new_fit and reading.passes is not None):
             return origin_in(cursors[self._rank], at.steps_trained, is_new_fit=is_new_fit)

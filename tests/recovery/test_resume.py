@@ -163,7 +163,8 @@ def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(re
 def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_last_step(store):
     """25 rows on two ranks at batch 4 come as 8, 8, 7 and 2."""
     reading = Reading(**{each.name: None for each in fields(Reading)})
-    reading = replace(reading, train=SimpleNamespace(num_rows=25), batch_size=4, train_steps=9, passes=1)
+    train = SimpleNamespace(num_rows=25, _is_shuffled_copy=False)
+    reading = replace(reading, train=train, batch_size=4, train_steps=9, passes=1)
     job = SimpleNamespace(reading=reading, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1, verbose=0)
     job.data_module = None
     course, rows = Course(job, SimpleNamespace(rank=0, size=2), None), []
