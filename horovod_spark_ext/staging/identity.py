@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, functions
 
 from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging.jvm import UncheckedError, UnsettledError, leaves_of
-from horovod_spark_ext.staging.outside_inputs import check_explained_plan, check_no_user_code
+from horovod_spark_ext.staging.outside_inputs import CACHED_LEAVES, check_explained_plan, check_no_user_code
+from horovod_spark_ext.staging.plan import by_position
 from horovod_spark_ext.staging.plan_text import describe_plan, plan_json
 from horovod_spark_ext.staging.repeatability import check_not_random, reads_clock
 from horovod_spark_ext.staging.sources import CACHED, cache_entry, file_states, find_sources
@@ -77,7 +78,7 @@ class FrameIdentity:
 
 
 def identify(df: DataFrame) -> FrameIdentity:
-    """Reads the plan and lists the source files. Runs no Spark job."""
+    """Reads the plan and lists the source files. Runs no Spark job, except on Spark Connect's cache."""
     facts: dict[str, object] = {"settings": _meaningful_settings(df.sparkSession)}
     files: set[str] = set()
     # Those that are read again, which the files beneath Spark's cache are not.
@@ -180,9 +181,22 @@ def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str
     facts["hash"] = fresh.semanticHash()
     if not df.is_cached and _CLOCK.search(fresh._explain_string(extended=True)):
         raise UncheckedError("it reads the clock or the session")
-    if not df.is_cached and check_explained_plan(fresh._explain_string()):
+    physical_plan = "" if df.is_cached else fresh._explain_string()
+    if not df.is_cached and check_explained_plan(physical_plan):
         live_files.update(fresh.inputFiles())
+    if df.is_cached or any(leaf in physical_plan for leaf in CACHED_LEAVES):
+        facts["rows"] = _checksum(fresh)
     raise UnsettledError("Spark Connect does not show its plan")
+
+
+def _checksum(df: DataFrame) -> str:
+    """Spark Connect does not show that its cache was filled anew, so one job looks at the cached rows."""
+    # Spark hashes no map, and staging takes none.
+    kinds = [field.dataType.simpleString() for field in df.schema.fields]
+    names = [f"c{position}" for position, kind in enumerate(kinds) if "map<" not in kind]
+    # The hash passes over a null, so it would not see a value that moved to the next column.
+    hashes = functions.xxhash64(*names, *map(functions.isnull, names)).cast("decimal(20, 0)")
+    return str(by_position(df).agg(functions.sum(hashes)).collect()[0][0])
 
 
 def _input_files(df: DataFrame) -> list[str]:

@@ -20,7 +20,7 @@ _OPERATOR = re.compile(r"(?P<indent>[ :+-]*)(?:\*\(\d+\) |!)?(?P<text>.*)")
 _CHECKED_LEAF = re.compile(
     r"LocalTableScan|Range \(|Scan OneRowRelation|EmptyRelation|Reused|InMemoryTableScan|Scan In-memory"
 )
-_CACHED_LEAF = ("InMemoryTableScan", "Scan In-memory")
+CACHED_LEAVES = ("InMemoryTableScan", "Scan In-memory")
 _PLAIN_FILES = re.compile(r"FileScan .* Location: (InMemory|Catalog|MetadataLog)FileIndex")
 _RUNS_PYTHON = re.compile(r"\w*(Python|InPandas|InArrow|ArrowEval)|\w*ScriptTransformation")
 
@@ -61,7 +61,7 @@ def check_explained_plan(physical_plan: str) -> bool:
     for (depth, text), (next_depth, _) in zip(operators, [*operators[1:], (0, "")], strict=True):
         if cached_at is not None and depth > cached_at:
             continue  # What lies beneath Spark's cache is not run again.
-        cached_at = depth if text.startswith(_CACHED_LEAF) else None
+        cached_at = depth if text.startswith(CACHED_LEAVES) else None
         if _RUNS_PYTHON.match(text):
             raise UncheckedError("it calls a Python function, which may read anything")
         if _PLAIN_FILES.match(text):

@@ -123,13 +123,17 @@ DOUBTFUL = {
         rdd=df.sparkSession.createDataFrame([(1,)], "a long"),
     ),
 }
+# These may read anything, so not even the same frame object matches.
+UNCHECKED = {"Python UDF", "pandas UDF", "mapInArrow", "applyInPandas", "reflection", "RDD"}
 
 
 @pytest.mark.parametrize("case", DOUBTFUL)
-def test_when_in_doubt_only_the_same_frame_object_matches(spark, source, case):
+def test_when_in_doubt_at_most_the_same_frame_object_matches(spark, source, case):
     one, other = (DOUBTFUL[case](spark.read.parquet(source)) for _ in range(2))
-    assert identify(one).doubt
-    assert identify(one).digest == identify(one).digest != identify(other).digest
+    first, again = identify(one), identify(one)
+    assert first.doubt
+    assert (first.digest == again.digest) == (case not in UNCHECKED)
+    assert again.digest != identify(other).digest
 
 
 @pytest.mark.parametrize(
@@ -166,15 +170,16 @@ def test_settings_change_the_key_unless_they_only_change_the_speed(spark, source
     assert len(set(digests)) == len(digests)
 
 
-def test_a_plan_that_cannot_be_inspected_is_in_doubt_and_its_files_are_still_checked(
+def test_a_plan_that_cannot_be_inspected_is_a_miss_and_its_files_are_still_checked(
     spark, source, monkeypatch
 ):
     monkeypatch.setattr(identity, "find_sources", None)
     df = spark.read.parquet(source)
     before = identify(df)
     assert "could not be inspected" in before.doubt
-    assert before.digest == identify(df).digest
+    assert before.digest != identify(df).digest and before.is_current(df)
     os.utime(f"{source}/a file.parquet", (1, 1))
+    assert not before.is_current(df)
     assert before.digest != identify(df).digest
 
 
