@@ -17,8 +17,10 @@ from pyspark.sql import SparkSession
 
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
+from horovod_spark_ext.staging import sources
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
 from tests.manual import run_page
+from tests.staging.frames import staged_rows, staged_url
 
 pytest.importorskip("grpc")
 pytestmark = pytest.mark.timeout(900)
@@ -201,3 +203,18 @@ def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
     loaded = Torch().model_class().load(str(tmp_path / "models/churn"))
     weights = Torch().weights(loaded.getModel())
     assert weights.any() and (weights == Torch().weights(names["model"].getModel())).all()
+
+
+def test_the_same_frame_follows_a_source_that_the_client_cannot_check(remote, store, tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_is_local", lambda uri: False)
+    source = write_rows(tmp_path / "source", y=[1.0])
+    df, listed = remote.read.parquet(source), frame(remote)
+    assert staged_url(listed, store) == staged_url(listed, store)
+    assert staged_rows(df, store) == {"y": [1]}
+    write_rows(source, y=[2.0])
+    assert staged_rows(df, store) == {"y": [2]}
+    assert staged_url(df.cache(), store) == staged_url(df, store)
+    df.unpersist(blocking=True)
+    write_rows(source, y=[3.0])
+    assert staged_rows(df.cache(), store) == {"y": [3]}
+    df.unpersist()
