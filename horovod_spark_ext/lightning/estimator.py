@@ -216,7 +216,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             return None
         while isinstance(made, list | tuple | Mapping) and made:
             made = made.get("optimizer") if isinstance(made, Mapping) else made[0]
-        group = next(iter(getattr(made, "param_groups", ())), {})
+        group: Mapping[str, Any] = next(iter(getattr(made, "param_groups", ())), {})
         # A scheduler has already set the first rate of its warm-up.
         rate = group.get("max_lr", group.get("initial_lr", group.get("lr")))
         return None if rate is None else float(rate)
@@ -235,7 +235,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | own
 
     def _keeps_checkpoints(self) -> bool:
-        callbacks, module = self._callbacks(), self._module()
+        callbacks = self._callbacks()
+        module: Any = self._module()
         if not self._is_plain():
             try:
                 callbacks += checks.list_of()("callbacks", copy.copy(module).configure_callbacks() or [])

@@ -72,7 +72,8 @@ class MetricCallbacks:
         self.lockstep = callback(Lockstep)(worker, package, on_filler)
         self.tallies = callback(Tallies)(worker, module, metrics, on_filler, self.lockstep.reduce_epoch)
         self.old_hooks = callback(version1.EpochEnds)(worker, module, on_filler, self.lockstep.reduce_epoch)
-        weights, lists = (callback(each)(worker, on_filler) for each in (ValidationWeights, ValidationLists))
+        weights = callback(ValidationWeights)(worker, on_filler)
+        lists = callback(ValidationLists)(worker, on_filler)
         self.callbacks = [self.lockstep, weights, self.tallies, lists, self.old_hooks]
 
     @contextmanager

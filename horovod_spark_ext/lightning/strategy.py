@@ -233,7 +233,7 @@ class WorkerStrategy(CollectiveStrategy):
     def loss_of(self, outputs: Any) -> Any:
         """The loss of the step that gave ``outputs``, or None if it has shown none."""
         assert self.lightning_module is not None
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if is_number(loss):
             # Lightning has divided it by the batches in an update.
             return loss * self.lightning_module.trainer.accumulate_grad_batches

@@ -172,9 +172,11 @@ def normalized():
 
 
 @pytest.mark.engine
-def test_sync_batchnorm_gives_one_processs_weights_and_statistics(tmp_path):
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_sync_batchnorm_gives_one_processs_weights_and_statistics(tmp_path, is_compiled):
     columns, network = table(21), normalized()
-    params = {"model": Classifier(network), "scale_lr": False, "trainer_args": {"sync_batchnorm": True}}
+    module = torch.compile(Classifier(network), backend="eager") if is_compiled else Classifier(network)
+    params = {"model": module, "scale_lr": False, "trainer_args": {"sync_batchnorm": True}}
     model, steps = fit_once_through(tmp_path, columns, table(7), 2, **params)
     train_alone(network, lambda batch: entropy(network, batch, "mean", False), columns, steps, 1, RATE)
     torch.testing.assert_close(model.getModel().network.state_dict(), network.state_dict(), atol=1e-6, rtol=0)

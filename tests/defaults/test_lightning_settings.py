@@ -214,7 +214,7 @@ def test_a_tuners_diverged_trial_scores_as_the_untrained_module(spark, regressio
     estimator = Lightning().estimator(model=Late(0.1), trainer_args={"max_epochs": 2})
     tuner = TrainValidationSplit(
         estimator=estimator,
-        estimatorParamMaps=[{estimator.model: Late(rate)} for rate in (1e30, 0.5)],
+        estimatorParamMaps=[{estimator.model: Late(rate)} for rate in (1e30, 0.1)],
         evaluator=RegressionEvaluator(labelCol="y", predictionCol="y__output"),
         collectSubModels=True,
         seed=0,
@@ -222,4 +222,4 @@ def test_a_tuners_diverged_trial_scores_as_the_untrained_module(spark, regressio
     with pytest.warns(UserWarning, match="scored as the untrained network"):
         tuned = tuner.fit(spark.read.parquet(regression.paths["train_path"]))
     assert weights(tuned.subModels[0]).tolist() == [0] * 4
-    assert tuned.bestModel.getModel().lr == 0.5
+    assert tuned.bestModel.getModel().lr == 0.1
