@@ -24,6 +24,8 @@ from horovod_spark_ext.training.run import check_version
 FORMAT_VERSION = 3
 # Under this name each framework's checkpoint carries `Course.state()`.
 STATE_KEY = "horovod_spark_ext"
+# Batches differ, so a loss that has stopped growing may still be this many times the first batch's.
+_BATCH_SPREAD = 2
 
 T = TypeVar("T")
 
@@ -212,9 +214,16 @@ class Course:
 
     def check_divergence(self, records: Sequence[divergence.LossRecord], step: int) -> None:
         """Raise ``DivergedError`` if all ranks' ``records``, after ``step`` of this epoch, call for it."""
-        if self._at.first_loss is None:
-            self._at.first_loss = divergence.first_loss_of(records)
-        divergence.check(records, first_loss=self._at.first_loss, epoch=self.epoch, step=step)
+        at, first_since_start = self._at, divergence.first_loss_of(records)
+        if at.first_loss is None:
+            at.first_loss = first_since_start
+        measure = at.first_loss
+        is_last = self.epoch + 1 >= self.last_epoch and step >= self.epoch_steps
+        if self._job.run.is_interrupted and not is_last and measure is not None and first_since_start:
+            # The last checkpoint of a diverged fit may be past the limit already. At a lower rate its loss
+            # needs time to come down, so until the fit ends it only must not grow any further.
+            measure = max(measure, first_since_start * _BATCH_SPREAD / divergence.MAX_GROWTH)
+        divergence.check(records, first_loss=measure, epoch=self.epoch, step=step)
 
     def pause(self, step: int) -> None:
         """Move the cursor to the end of ``step`` of this epoch. Call it before a checkpoint."""

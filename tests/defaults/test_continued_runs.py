@@ -229,7 +229,9 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_ra
     assert plain.read_bytes() == max((folder / "recovery").iterdir()).read_bytes()
     assert json.loads((folder / "run.json").read_text())["attempt"] == 1
 
-    # Steps at the lower rate are stable, and the first fit's first loss is no measure for them.
-    model = fit(0.3, good + 2)
-    _, expected = losses_and_weights([3] * good + [0.3] * 2)
+    # That checkpoint's loss is past the limit, so a model needs some epochs at the lower rate.
+    with pytest.raises(DivergedError):
+        fit(0.3, good + 1)
+    model = fit(0.3, good + 6)
+    _, expected = losses_and_weights([3] * good + [0.3] * 6)
     np.testing.assert_allclose(weights(model, framework), expected, rtol=1e-3)

@@ -129,7 +129,7 @@ def test_an_interrupted_fit_ends_with_the_same_bits_under_any_loader(case, path,
     [pytest.param(case, marks=[pytest.mark.release] * bool(index)) for index, case in enumerate(CASES)],
 )
 @pytest.mark.parametrize("name", ["lightning", "keras"])
-def test_lightning_and_keras_resume_their_loaders_too(name, case, path, store, monkeypatch):
+def test_the_other_frameworks_resume_their_loaders_too(name, case, path, store, monkeypatch):
     from tests.contract.frameworks import FRAMEWORKS
 
     if (name, CASES[case].get("data_module")) == ("lightning", OwnRows):
