@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import statistics
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch_shared.optimizers import (
     apply_new_settings,
     is_same_setting,
@@ -60,10 +65,32 @@ class Rates:
                 scheduler.load_state_dict(saved)
             scale_learning_rates(lr_factor, [], self._schedulers)
 
+    @contextmanager
+    def scheduling(self, collectives: Collectives) -> Iterator[None]:
+        """The block in which the user's step runs the schedulers."""
+        with ExitStack() as undo:
+            if self._schedulers:
+                # A scheduler looks for its wrapper around the optimizer's step, which a pickle does not keep.
+                undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
+            for scheduler in self._schedulers:
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    vars(scheduler)["step"] = partial(_step_on_mean, scheduler, collectives)
+                    undo.callback(delattr, scheduler, "step")
+            yield
+
     def unscale(self) -> None:
         """Bring the optimizer back to the user's scale, in which a fitted model hands it out."""
         scale_learning_rates(1 / self._lr_scale, [self._optimizer])
 
     def state_dict(self) -> dict[str, Any]:
-        schedulers = [each.state_dict() for each in self._schedulers]
+        schedulers = [
+            {name: value for name, value in each.state_dict().items() if name != "step"}
+            for each in self._schedulers
+        ]
         return {"given": self._given, "schedules": self._schedules, "schedulers": schedulers}
+
+
+def _step_on_mean(scheduler: ReduceLROnPlateau, collectives: Collectives, metrics: Any) -> None:
+    """Ranks that judged their own losses would lower their rates at different steps, and drift apart."""
+    type(scheduler).step(scheduler, statistics.fmean(collectives.allgather_object(float(metrics))))

@@ -84,7 +84,7 @@ class CustomSteps(Steps):
         for parameter in self._trained():
             self.undo.callback(parameter.register_post_accumulate_grad_hook(self._after_backward).remove)
             if self._weighting.rows_may_differ:
-                self.undo.callback(parameter.register_hook(self._weighted).remove)  # type: ignore[no-untyped-call]
+                self.undo.callback(parameter.register_hook(self._weighted).remove)
         for name, method in (("synchronize", self._average), ("skip_synchronize", self._skipping)):
             setattr(optimizer, name, method)
             self.undo.callback(delattr, optimizer, name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -108,10 +107,7 @@ class _Fit:
         arguments = self._worker, self._objective, self._optimizer
         function = self._parts["train_minibatch_fn"]
         steps = Steps(*arguments) if function is None else CustomSteps(*arguments, function)
-        if self._parts["schedulers"]:
-            # A scheduler looks for its wrapper around the optimizer's step, which a pickle does not keep.
-            steps.undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
+        steps.undo.enter_context(self._rates.scheduling(self._worker.collectives))
         return steps
 
     def _epoch(self, steps: Steps, train: Feed, val: Feed | None) -> None:

@@ -46,8 +46,8 @@ def label_count(loss: Loss, label: Any) -> torch.Tensor | None:
     # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
     if not counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
         return None
-    classes = label.long()
-    is_kept = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
+    classes: torch.Tensor = label.long()
+    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
     if (weight := class_weights(loss)) is None:
         return is_kept.sum(dtype=torch.float64)
     # The loss itself refuses a class that is out of range, with a better message than indexing has.

@@ -181,8 +181,8 @@ class Objective:
         if is_counted or weighting.rows_may_differ:
             own_rows = torch.full((), rows, dtype=torch.float64, device=device)
             counts = [label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
-            counts = [own_rows if count is None else count for count in counts]
-            factors = list(weighting.factors(torch.stack([*counts, own_rows])))
+            own = [own_rows if count is None else count for count in counts]
+            factors = list(weighting.factors(torch.stack([*own, own_rows])))
         for index, loss in enumerate(self._losses):
             if is_sum(loss):
                 # The runs that average sums over ranks also took the mean of a sum with sample weights.

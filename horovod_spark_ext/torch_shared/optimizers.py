@@ -92,7 +92,8 @@ class _SchedulerFinder(bundle.Pickler):
 
 def learning_rate(optimizer: Any) -> float | None:
     """The first group's rate, or None if the optimizer has none."""
-    rate = next(iter(getattr(optimizer, "param_groups", ())), {}).get("lr")
+    groups = getattr(optimizer, "param_groups", None)
+    rate = groups[0].get("lr") if groups else None
     return None if rate is None else float(rate)
 
 

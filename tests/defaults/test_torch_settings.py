@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from horovod_spark_ext.common.backend import WorkerError
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.training import whole_set
 from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
@@ -24,12 +24,12 @@ def weights_of(model):
     return Torch().weights(model.getModel())
 
 
-def by_hand(regression, settings):
+def by_hand(regression, settings, batches=IN_ORDER):
     """One step of SGD on each batch in order, with that step's rate and momentum."""
     network = zero_linear()
     optimizer = torch.optim.SGD(network.parameters(), LR)
     for index, (rate, momentum) in enumerate(settings):
-        rows = IN_ORDER[index % 6]
+        rows = batches[index % len(batches)]
         optimizer.param_groups[0].update(lr=rate, momentum=momentum)
         optimizer.zero_grad()
         output = network(torch.from_numpy(regression.x[rows]))[:, 0]
@@ -143,6 +143,26 @@ def test_a_step_of_the_users_may_schedule_and_a_run_goes_on_with_the_schedule_un
     rates = [LR * 0.8**step for step in range(12)] + [LR * 0.5**step for step in range(6)]
     expected = by_hand(regression, [(rate, MOMENTUM) for rate in rates])
     np.testing.assert_allclose(weights_of(model), expected, atol=1e-6)
+
+
+def test_a_plateau_scheduler_in_the_users_step_judges_all_workers_and_its_floor_is_scaled(regression, store):
+    estimator = Torch().estimator(batch_size=12, epochs=6, backend=LocalBackend(2), store=store)
+    scheduler = lr_scheduler.ReduceLROnPlateau(
+        estimator.getOptimizer(), factor=0.5, patience=0, min_lr=LR / 5
+    )
+
+    def step(model, optimizer, transform_outputs, loss_fn, inputs, labels, *others):
+        optimizer.zero_grad()
+        outputs, labels = transform_outputs(model(*inputs), labels)
+        loss = loss_fn(outputs, labels)
+        loss.backward()
+        optimizer.step()
+        scheduler.step(labels[0].sum())  # Each worker's changes with the shuffle, and their mean does not.
+        return outputs, loss
+
+    model = estimator.setTrainMinibatchFn(step).fit_on_parquet(**regression.paths)
+    settings = [(2 * LR * share, MOMENTUM) for share in (1, 1, 0.5, 0.25, 0.2, 0.2)]
+    np.testing.assert_allclose(weights_of(model), by_hand(regression, settings, [range(24)]), atol=1e-6)
 
 
 def test_a_new_rate_or_momentum_takes_effect_in_a_finished_and_in_an_interrupted_run(regression, store):
