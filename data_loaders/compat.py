@@ -4,6 +4,11 @@ import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
 
+# Before version 15, pyarrow neither writes the checksums of Parquet pages nor verifies them.
+HAS_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15
+WRITE_CHECKSUMS = {"write_page_checksum": True} if HAS_CHECKSUMS else {}
+VERIFY_CHECKSUMS = {"page_checksum_verification": True} if HAS_CHECKSUMS else {}
+
 
 def column_lines(batch: pa.RecordBatch) -> Array | None:
     """Number columns of one type as the lines of an array. None if one has a null, or before pyarrow 16."""

@@ -4,7 +4,6 @@ import io
 import re
 import sys
 import warnings
-from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arrow_buffers import Array
+from data_loaders.checksums import PageChecksums, start_of
 from data_loaders.dataset import Dataset
-from data_loaders.row_groups import Footers
+from data_loaders.row_groups import column_chunks
 
 _TRAILER_BYTES = 8
 
@@ -146,7 +146,7 @@ def _old_file_system(dataset: Dataset, files: Mapping[str, int]) -> Any:
 
 
 class _VerifiedFile(io.RawIOBase):
-    """Petastorm checks no page's checksum, so the native reader goes through each row group before it.
+    """Petastorm checks no page's checksum, so a row group's are verified when it first reads from it.
 
     `verified` holds the row groups that need no further check, and is shared by a reader's files.
     """
@@ -155,7 +155,6 @@ class _VerifiedFile(io.RawIOBase):
         groups = dataset._groups
         self._dataset, self._number, self._verified = dataset, file, verified
         self._file = groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
-        self._footers: Footers = {}
 
     def readable(self) -> bool:
         return True
@@ -177,7 +176,10 @@ class _VerifiedFile(io.RawIOBase):
         if is_rows and not self._verified.issuperset(range(first, stop)):
             group = first + int(np.searchsorted(self._starts, position, side="right")) - 1
             if group >= first and group not in self._verified:
-                deque(self._dataset._chunks(group, footers=self._footers), maxlen=0)
+                names = self._dataset._stored_names.values()
+                chunks = column_chunks(self._footer.row_group(group - first), names)
+                PageChecksums(groups.paths[self._number], self._file, chunks).verify()
+                self._file.seek(position)
                 self._verified.add(group)
         return bytes(self._file.read(None if size < 0 else size))
 
@@ -186,11 +188,14 @@ class _VerifiedFile(io.RawIOBase):
         super().close()
 
     @cached_property
+    def _footer(self) -> Any:
+        return self._dataset._groups._footer(self._number, {})
+
+    @cached_property
     def _starts(self) -> Array:
         """Where each of the file's row groups begins. An empty one may have no offset of its own."""
-        footer = self._dataset._groups._footer(self._number, self._footers)
-        columns = (footer.row_group(index).column(0) for index in range(footer.num_row_groups))
-        starts = [each.dictionary_page_offset or each.data_page_offset or sys.maxsize for each in columns]
+        groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+        starts = [start_of(group.column(0)) or sys.maxsize for group in groups]
         return np.minimum.accumulate(starts[::-1])[::-1]
 
 

@@ -1,7 +1,7 @@
 """Streaming the row groups of a set of Parquet files."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_loaders.arrow_buffers import Array, as_arrow
+from data_loaders.checksums import PageChecksums, damaged_error, start_of
 from data_loaders.column_types import storage_array
+from data_loaders.compat import HAS_CHECKSUMS, VERIFY_CHECKSUMS
 from data_loaders.row_filters import RowFilter
 from data_loaders.storage import REMOTE_BLOCK_BYTES, ReadError, Storage, is_mount_fault, retried
 
@@ -39,16 +41,13 @@ def parquet_file(
                 buffer_size=buffer_size,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
+                **VERIFY_CHECKSUMS,
             )
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         is_system_error = getattr(error, "errno", None) is not None
         if is_system_error or isinstance(error, ReadError | FileNotFoundError | PermissionError):
             raise
-        raise ValueError(
-            f"{path} is truncated, damaged or not Parquet ({str(error).strip()}). "
-            "Write it again, or move it out of the dataset."
-        ) from error
+        raise damaged_error(path, str(error).strip()) from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,8 +126,16 @@ class RowGroups:
         buffer_size = _LOCAL_BUFFER_BYTES if self.storage.is_local else REMOTE_BLOCK_BYTES
         if span or self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
             buffer_size = 0
-        with parquet_file(self.storage, path, size, footer, buffer_size, span) as parquet:
+        with contextlib.ExitStack() as opened:
+            parquet = opened.enter_context(parquet_file(self.storage, path, size, footer, buffer_size, span))
+            checksums, rows = None, 0
+            if not HAS_CHECKSUMS:
+                second = opened.enter_context(self.storage.open(path, size))
+                checksums = PageChecksums(path, second, column_chunks(footer.row_group(index), stored))
             for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
+                rows += chunk.num_rows
+                if checksums is not None:
+                    checksums.verify(rows / self.stored_rows[group])
                 if skip < chunk.num_rows:
                     yield self._conformed(chunk, names, file).slice(skip)
                 skip = max(skip - chunk.num_rows, 0)
@@ -159,14 +166,19 @@ class RowGroups:
         return pa.RecordBatch.from_arrays(arrays, names)
 
 
+def column_chunks(group: pq.RowGroupMetaData, names: Iterable[str]) -> list[pq.ColumnChunkMetaData]:
+    """The Parquet columns that hold the named columns' values."""
+    wanted = set(names)
+    nested = tuple(f"{name}." for name in wanted)
+    chunks = map(group.column, range(group.num_columns))
+    return [
+        each for each in chunks if each.path_in_schema in wanted or each.path_in_schema.startswith(nested)
+    ]
+
+
 def _span(group: pq.RowGroupMetaData, names: list[str]) -> range:
     """The bytes from the first of the named columns to the last, if one request for them all is best."""
-    wanted, nested = set(names), tuple(f"{name}." for name in names)
-    chunks = [
-        (min(filter(None, [each.dictionary_page_offset, each.data_page_offset]), default=0), each)
-        for each in map(group.column, range(group.num_columns))
-        if each.path_in_schema in wanted or each.path_in_schema.startswith(nested)
-    ]
+    chunks = [(start_of(each), each) for each in column_chunks(group, names)]
     start = min((offset for offset, _ in chunks), default=0)
     stop = max((offset + each.total_compressed_size for offset, each in chunks), default=0)
     needed = sum(each.total_compressed_size for _, each in chunks)

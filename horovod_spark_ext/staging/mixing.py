@@ -82,7 +82,7 @@ def mixed(
     sources = [str(dataset.url), groups.paths, groups.file_sizes.tolist(), groups.versions]
     rows = [repr(dataset._filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
     key = digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
-    with contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         with lock_for(store, key):
             # A file system that gives no time or tag cannot show that an earlier copy still holds.
             found = None if None in groups.versions else find_cached(store, key, held)
@@ -97,6 +97,8 @@ def mixed(
         if found is None:
             yield dataset
             return
+        # A staged source is still held then, so a cache with room for one keeps that and not the copy.
+        on_exit.callback(catalog.trim, store)
         name, manifest = found
         url = urls.join(catalog.folder_of(store, name), "train")
         known = [KnownFile(f.name, f.size, f.row_group_rows, f.row_group_bytes) for f in manifest.files]

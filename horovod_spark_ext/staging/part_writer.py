@@ -9,6 +9,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from data_loaders.compat import WRITE_CHECKSUMS
 from horovod_spark_ext.staging.manifest import StagedFile
 from horovod_spark_ext.stores import Store, files, urls
 
@@ -27,7 +28,7 @@ def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
         compression="snappy",
         use_dictionary=text,
         write_statistics=False,
-        write_page_checksum=True,
+        **WRITE_CHECKSUMS,
     )
 
 

@@ -4,6 +4,7 @@ import json
 from itertools import islice
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from data_loaders import BaseDataLoader, ColumnOptions, open_dataset
@@ -13,7 +14,8 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
 from tests.contract.frameworks import Torch, regression_rows, squared_errors, write_rows
 from tests.contract.loaders import recording
-from tests.reading.parquet import flat, read_all, read_path, write
+from tests.manual import blocks
+from tests.reading.parquet import flat, read_all, read_path, spoil, write
 
 X, Y = regression_rows(24)
 
@@ -138,6 +140,17 @@ def test_a_loader_that_balances_the_validation_rows_is_refused(framework, rare_p
     assert model.getEpochMetrics()[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_manuals_balancing_loader_balances_only_the_training_rows(rare_positives):
+    x, y, paths = rare_positives
+    estimator = Torch().estimator(batch_size=48, epochs=20, lr=0.05)
+    exec("".join(blocks("docs/custom-loading.md")[:2]), {"__name__": "manual", "estimator": estimator})
+    model = estimator.fit_on_parquet(**paths)
+    weights = Torch().weights(model.getModel())
+    assert (x[y == 0].clip(-1, 1) @ weights[:-1] + weights[-1]).mean() > 2 * y.mean()
+    expected = squared_errors(weights, x.clip(-1, 1), y).mean()
+    assert model.getEpochMetrics()[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize("change", [balance_and_scale, drop_most_negatives, repeat_batches])
 def test_other_ways_to_resample_are_refused(rare_positives, change):
     estimator = Torch().estimator(batch_size=24, data_loader_class=loader_that(change))
@@ -217,24 +230,20 @@ def test_backups_and_links_add_no_rows(tmp_path):
         open_dataset(tmp_path)
 
 
-def spoil(path, value):
-    """Changes one bit of a stored value, which leaves the page as readable as it was."""
-    content = bytearray(path.read_bytes())
-    content[content.index(value.tobytes())] ^= 1
-    path.write_bytes(content)
-
-
 @pytest.mark.reader
-def test_a_page_with_a_wrong_checksum_is_an_error_that_names_the_file(tmp_path):
-    options = {"write_page_checksum": True, "write_statistics": False, "row_group_size": 8}
-    for name in "ab":
-        path = write(
-            tmp_path / "d" / f"{name}.parquet", {"x": list(X), "y": Y}, compression="none", **options
-        )
-    spoil(path, Y[12])
-    with pytest.raises(Exception, match=r"b\.parquet is truncated, damaged.*checksum"):
-        Torch().estimator().fit_on_parquet(train_path=path.parent)
-    with pytest.raises(ValueError, match=r"b\.parquet .*checksum"), make_batch_reader(path.parent) as reader:
+def test_a_page_with_a_wrong_checksum_is_an_error_that_names_the_file(spark, tmp_path):
+    # Spark writes checksums with any pyarrow, and here several pages to a row group and groups to a file.
+    df = spark.range(4000, numPartitions=2).selectExpr("array(rand(0), 0d, 1d) x", "rand(1) y")
+    options = {"parquet.block.size": 16384, "parquet.page.size": 1024, "parquet.enable.dictionary": False}
+    df.write.options(**options).parquet(str(tmp_path / "d"), compression="none")
+    estimator = Torch().estimator(batch_size=500)
+    estimator.fit_on_parquet(train_path=tmp_path / "d")
+    path = max((tmp_path / "d").glob("*.parquet"))
+    assert pq.read_metadata(path).num_row_groups > 2
+    spoil(path, read_path(path)["x"][1234, 0])
+    with pytest.raises(Exception, match=rf"{path.name} is truncated, damaged.*checksum"):
+        estimator.fit_on_parquet(train_path=path.parent)
+    with pytest.raises(ValueError, match=rf"{path.name} .*checksum"), make_batch_reader(path) as reader:
         list(reader)
 
 

@@ -1,5 +1,6 @@
 """The order in which rows are stored does not decide what a fit learns."""
 
+import json
 import shutil
 import tracemalloc
 from decimal import Decimal
@@ -12,13 +13,15 @@ import pytest
 
 from data_loaders import ColumnOptions, open_dataset
 from data_loaders.order import is_ordered
-from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext.common.datamodule import DataModule
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
 from horovod_spark_ext.staging import mixing
 from tests.contract.frameworks import Torch, write_rows
 from tests.contract.loaders import recording
-from tests.reading.parquet import VECTOR, dense, flat, read_all, sparse, write
+from tests.reading.parquet import VECTOR, dense, flat, read_all, read_path, sparse, write
+from tests.recovery.loaders import preempted_after, take_steps
 
 ROWS, CLASSES, BATCH = 6400, 200, 64
 MIB = 1 << 20
@@ -99,6 +102,40 @@ def test_the_copy_is_reused_and_comes_back_the_same_but_follows_its_files(watche
     assert fit()[0] == [[ROWS - 1 - row for row in batch] for batch in first]
 
 
+def test_an_interrupted_fit_ends_as_an_undisturbed_one_though_its_copy_is_gone(watched, tmp_path, store):
+    path = write_sorted(tmp_path / "data")
+
+    def fit(steps, run_id):
+        params = {"data_loader_class": preempted_after(steps), "checkpoint_every_n_steps": 40}
+        return Torch().weights(watched[0](run_id=run_id, **params).fit_on_parquet(train_path=path).getModel())
+
+    with pytest.raises(WorkerError, match="preempted"):
+        fit(50, "run")
+    assert len(delete_cached_datasets(store)) == 1
+    np.testing.assert_array_equal(fit(60, "run"), fit(None, "other"))
+
+
+def test_a_fit_begun_before_rows_were_mixed_loses_none_and_the_next_is_mixed(watched, tmp_path, monkeypatch):
+    path, notes = write_sorted(tmp_path / "data"), tmp_path / "notes"
+    notes.mkdir()
+
+    def fit(steps):
+        params = {"data_loader_class": preempted_after(steps, notes), "checkpoint_every_n_steps": 40}
+        watched[0](run_id="run", **params).fit_on_parquet(train_path=path)
+
+    with monkeypatch.context() as earlier, pytest.raises(WorkerError, match="preempted"):
+        earlier.setattr(mixing, "is_ordered", lambda dataset, labels: False)
+        fit(40)
+    (record,) = tmp_path.rglob("run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    with pytest.raises(WorkerError, match="preempted"):
+        fit(40)
+    fit(None)
+    assert sorted(flat(take_steps(notes))) == list(range(ROWS))
+    fit(None)
+    assert_is_a_random_pass(take_steps(notes))
+
+
 def test_mixed_rows_and_unshuffled_fits_get_no_copy(watched, tmp_path, store):
     estimator, batches = watched
     shuffled = write_sorted(tmp_path / "shuffled", np.random.default_rng(0).permutation(ROWS))
@@ -128,6 +165,22 @@ def test_no_worker_keeps_one_end_of_the_table(watched, tmp_path):
     estimator(backend=LocalBackend(2), inmemory_cache_all=True).fit_on_parquet(train_path=path)
     for rank in range(2):
         assert np.histogram(flat(batches(rank=rank)), 8, (0, ROWS))[0].min() > 0.8 * ROWS / 16
+
+
+def test_a_data_module_that_reads_the_staged_folder_finds_it_mixed(watched, spark, store, tmp_path):
+    class ReadsFolder(DataModule):
+        def train_data(self):
+            rows = read_path(self.train_dir)
+            np.save(tmp_path / "ids.npy", rows["id"])
+            yield {name: rows[name][:BATCH].astype("f4") for name in "xy"}
+
+        val_data = train_data
+
+    df = spark.range(ROWS, numPartitions=1).selectExpr("array(0d, 0d, 0d) x", "float(id div 32) y", "id")
+    with prepare_data(1, store, df, ["y"], ["x", "id"]):
+        params = {"data_loader_class": None, "shuffle_buffer_size": None, "train_steps_per_epoch": 1}
+        watched[0](data_module=ReadsFolder, **params).fit_on_parquet()
+    assert_is_a_random_pass(np.load(tmp_path / "ids.npy").reshape(-1, BATCH).tolist())
 
 
 def test_a_copy_in_a_bucket_keeps_every_kind_of_column(s3, tmp_path, monkeypatch):
@@ -187,7 +240,7 @@ def tables(generator, rows=20_000):
     yield "heavy tail", {"x": vectors(np.where(noise > 3, np.exp(9 * noise), np.nan)), "y": rising}
 
 
-@pytest.mark.parametrize("group_rows", [500, 20_000])
+@pytest.mark.parametrize("group_rows", [500, pytest.param(20_000, marks=pytest.mark.release)])
 def test_any_order_is_found_and_the_same_rows_shuffled_pass(tmp_path, group_rows):
     generator, found = np.random.default_rng(0), {}
     for name, columns in tables(generator):
@@ -233,7 +286,7 @@ def test_a_large_table_sorted_by_label_trains_as_well_as_a_shuffled_one(spark, t
         network = torch.nn.Linear(1024, classes)
         estimator = Torch().estimator(
             model=network,
-            optimizer=torch.optim.SGD(network.parameters(), 0.05, momentum=0.9),
+            optimizer=torch.optim.SGD(network.parameters(), 0.015 if classes == 100 else 0.05, momentum=0.9),
             loss=torch.nn.CrossEntropyLoss(),
             store=Store.create(tmp_path / "store"),
             backend=LocalBackend(2),
@@ -258,7 +311,7 @@ def test_a_large_table_sorted_by_label_trains_as_well_as_a_shuffled_one(spark, t
 
 
 @pytest.mark.release
-def test_a_large_table_is_mixed_within_the_memory_of_a_reader(tmp_path, store, monkeypatch):
+def test_a_large_table_is_mixed_within_the_memory_of_a_reader(tmp_path, store):
     dataset = open_dataset(write_classes(tmp_path / "data", 1000, is_sorted=True))
     arrow_pool = pa.default_memory_pool()
     counting = pa.proxy_memory_pool(arrow_pool)

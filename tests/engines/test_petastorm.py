@@ -34,6 +34,7 @@ from tests.contract.frameworks import (
     squared_errors,
     write_rows,
 )
+from tests.reading.parquet import read_path, spoil
 from tests.s3_server import s3  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -339,3 +340,16 @@ def test_petastorm_reads_what_we_write_with_all_four_codecs(spark, tmp_path):
     materialize(data_loaders.petastorm, spark, url)
     with petastorm.make_reader(url, workers_count=1, num_epochs=None, shuffle_row_groups=False) as reader:
         assert_are_the_photos(row._asdict() for row in itertools.islice(reader, 6))
+
+
+def test_petastorms_own_reads_have_their_checksums_verified(spark, tmp_path):
+
+    frame = spark.range(4000, numPartitions=1).selectExpr("rand(0) x")
+    frame.write.option("parquet.block.size", 8192).parquet(str(tmp_path / "d"), compression="none")
+    dataset = open_dataset(tmp_path / "d")
+    spoil(next((tmp_path / "d").glob("*.parquet")), read_path(tmp_path / "d")["x"][2345])
+    with (
+        pytest.raises(ValueError, match=r"part-.* does not match its checksum"),
+        PetastormBatchReader(dataset, batch_size=4000) as reader,
+    ):
+        next(reader)

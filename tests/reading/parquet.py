@@ -77,3 +77,10 @@ def read_all(dataset, batch_size=1000, **arguments):
 
 def read_path(path, columns=None, **options):
     return read_all(open_dataset(path, columns=columns, options=ColumnOptions(**options)))
+
+
+def spoil(path, value):
+    """Changes one bit of a stored value, which leaves the page as readable as it was."""
+    content = bytearray(path.read_bytes())
+    content[content.index(value.tobytes())] ^= 1
+    path.write_bytes(content)
