@@ -31,7 +31,7 @@ _KEEPER_NAME = re.compile(rf"{re.escape(_KEPT_BY)}[0-9a-f]{{16}}")
 # Every file that staging writes in a dataset's folder. Any other is the user's, and is never deleted.
 _OWN_FILE = re.compile(
     rf"(train|val)/{PART_NAME.pattern}|{re.escape(FILE_NAME)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
-    r"_progress/\d+-\d+|_scratch/[^/]+\.arrow"
+    r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow"
 )
 
 

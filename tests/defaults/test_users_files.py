@@ -17,14 +17,22 @@ from horovod_spark_ext.cli.main import main
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import HDFSStore, Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
-from horovod_spark_ext.staging import handles
+from horovod_spark_ext.staging import handles, mixing
 from tests.contract.frameworks import Keras, Lightning, Torch, regression_rows, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.recovery.loaders import preempted_after
 from tests.stored.make import FILES
 
 # Each is close to a name of ours.
-NAMES = ["notes.txt", "part-00000.parquet", "lease.txt", "epoch=0-step=1.ckpt", "mine/job", ".mine.tmp"]
+NAMES = [
+    "my.arrow",
+    "notes.txt",
+    "part-00000.parquet",
+    "lease.txt",
+    "epoch=0-step=1.ckpt",
+    "mine/job",
+    ".mine.tmp",
+]
 MINE = b"the user's own"
 
 
@@ -70,6 +78,23 @@ def planting_in_mailboxes(root, record):
     return Planting
 
 
+def planted_in_scratch(monkeypatch, store, folder):
+    """Fits on sorted rows, and plants in the scratch of their shuffled copy while that is written."""
+    planted, delete_scratch = set(), mixing._Shuffle.delete_scratch
+
+    def plant_and_delete(shuffle, level):
+        planted.update(plant([Path(store.get_localized_path(shuffle.folder), "_scratch")]))
+        delete_scratch(shuffle, level)
+
+    monkeypatch.setattr(mixing, "RUN_BYTES", 20_000)
+    monkeypatch.setattr(mixing._Shuffle, "delete_scratch", plant_and_delete)
+    x = np.linspace(0, 1, 4000, dtype=np.float32)
+    estimator = Torch().estimator(1, store=store, shuffle_buffer_size=8, train_steps_per_epoch=1)
+    estimator.fit_on_parquet(train_path=write_rows(folder, [[500] * 8], x=x, y=x.round()))
+    assert planted
+    return planted
+
+
 @contextlib.contextmanager
 def converter_cache(spark, folder):
     spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, str(folder))
@@ -97,7 +122,9 @@ def rotating(framework):
     [Lightning(), *(pytest.param(each, marks=pytest.mark.release) for each in (Torch(), Keras()))],
     ids=lambda each: each.name,
 )
-def test_a_users_file_in_every_place_that_we_write_to_outlives_all_that_deletes(spark, tmp_path, framework):
+def test_a_users_file_in_every_place_that_we_write_to_outlives_all_that_deletes(
+    spark, tmp_path, monkeypatch, framework
+):
     root, copies, cache, saved = (tmp_path / name for name in ("store", "copies", "converted", "model"))
     plain = Store.create(root)
     copying = Store.create(root, train_path=copies / "train", val_path=copies / "val")
@@ -115,7 +142,7 @@ def test_a_users_file_in_every_place_that_we_write_to_outlives_all_that_deletes(
         estimator.fit_on_parquet({"run_id": "cut", "data_loader_class": preempted_after(9)}, train_path=rows)
     killed = root / "staged_datasets" / f"{'0' * 32}-{'0' * 8}"
     mail = root / "runs" / "cut" / "workers_1_0123abcd" / "mail-0123456789ab"
-    for path in (killed / "_progress" / "0-5", killed / "_scratch" / "0.arrow", mail / "job"):
+    for path in (killed / "_progress" / "0-5", killed / "_scratch" / "0-0.arrow", mail / "job"):
         path.parent.mkdir(parents=True)
         path.touch()
     planted = plant(every_folder(root, cache, saved)) | plant(every_folder(copies), ["_notes", ".mine.tmp"])
@@ -127,6 +154,7 @@ def test_a_users_file_in_every_place_that_we_write_to_outlives_all_that_deletes(
     Torch().estimator(store=Store.create(root, save_runs=False), **planting).fit_on_parquet(train_path=rows)
     planted |= set(map(Path, record.read_text().splitlines()))
     assert sum(path.name == "planted.txt" for path in planted) >= 3
+    planted |= planted_in_scratch(monkeypatch, plain, tmp_path / "sorted")
     limited = Store.create(root, copies / "train", copies / "val", max_cached_datasets=1)
     with prepare_data(1, limited, frame(spark, 5), ["y"], ["x"]):
         assert pq.read_table(copies / "train.1").num_rows == 5 and not list(copies.glob("val.1/part-*"))
