@@ -13,18 +13,19 @@ import torch
 from pyspark.sql import DataFrame, Row
 
 from data_loaders.tensors import to_tensor
+from horovod_spark_ext.launch import edited_code, pickling
 from horovod_spark_ext.lightning.compilation import uncompiled
 from horovod_spark_ext.lightning.packages import package_of
 from horovod_spark_ext.lightning.scorer import (
     HookedScorer,
-    attach_trainer,
     has_hooks,
+    idle_trainer,
     overrides,
     predict_batch,
 )
 from horovod_spark_ext.spark_ml import made_up
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer
+from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, carried
 from horovod_spark_ext.spark_ml.transform import score_rows
 from horovod_spark_ext.spark_ml.upload import for_tasks
 from horovod_spark_ext.torch_shared.bundle import Bundle
@@ -81,7 +82,8 @@ class TorchModel(ModuleModel):
         from horovod_spark_ext.lightning.feeding import build_data_module
 
         data = build_data_module(job, job.reading)
-        attach_trainer(data).validating = True
+        data.trainer = idle_trainer(data)
+        data.trainer.validating = True
         data.setup("fit")
         try:
             loader = data.val_dataloader()
@@ -144,20 +146,22 @@ class TorchModel(ModuleModel):
     def _transform(self, dataset: DataFrame) -> DataFrame:
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
             return super()._transform(dataset)
-        self._feature_fields(dataset)
+        self._check_frame(dataset)
         if self._applied_transformation() is not None:
             raise ValueError(
                 "The function from get_prediction_fn gets each Row as it is, so no transformation can run "
                 "first. Transform the row in that function, and call setApplyTransformations(False)."
             )
-        scorer, features = self._packed_scorer(), self.getFeatureColumns()
+        with pickling.noting_modules() as modules:
+            scorer, function = self._packed_scorer(), carried(self.get_prediction_fn())
+        features = self.getFeatureColumns()
         sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, dataset, features)
         # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
         names = self.getOutputCols()
         sizes = sizes if sizes and len(sizes) == len(names) else [1] * len(names)
         # It may also turn a logit into a probability, so the loss says nothing of how to round.
         outputs = [replace(each, is_logit=False) for each in self._outputs(sizes, lambda: None)]
-        scoring = _RowScoring(for_tasks(scorer, dataset.sparkSession), self.get_prediction_fn())
+        scoring = _RowScoring(for_tasks(scorer, dataset.sparkSession), function, modules)
         return score_rows(dataset, scoring, outputs)
 
 
@@ -165,12 +169,16 @@ class TorchModel(ModuleModel):
 class _RowScoring:
     scorer: PackedScorer
     function: PredictionFn
+    modules: dict[str, str]  # The digests of the user's modules on the driver, until they have been checked.
 
     def __call__(self, row: Row) -> Sequence[Array]:
         scorer = self.scorer.shared()
         assert isinstance(scorer, TorchScorer)
         with torch.no_grad():
-            return scorer.arrays(self.function(scorer.module, row))
+            outputs = scorer.arrays(self.function(scorer.module, row))
+        edited_code.check_same(self.modules)
+        self.modules.clear()
+        return outputs
 
 
 def _after_hooks(data: Any, batch: Any) -> Any:

@@ -55,7 +55,9 @@ class HookedScorer(TorchScorer):
     @cached_property
     def module(self) -> nn.Module:
         module: Any = self._bundle.open()["model"].to(self._device).eval()
-        attach_trainer(module).predicting = True
+        module.trainer = idle_trainer(module)
+        module.trainer.strategy.connect(module)
+        module.trainer.state.fn, module.trainer.predicting = "predict", True
         with torch.no_grad():
             for hook in _START_HOOKS:
                 getattr(module, hook)()
@@ -68,12 +70,12 @@ class HookedScorer(TorchScorer):
         return self.arrays(predict_batch(self.module, batch, index, self._given.columns, forward))
 
 
-def attach_trainer(module: Any) -> Any:
-    """Give the module an idle Trainer, since hooks ask ``self.trainer`` which stage is running."""
+def idle_trainer(module: Any) -> Any:
+    """A Trainer of the module's package, since hooks ask ``self.trainer`` which stage is running."""
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.INFO))  # It would announce the machine's devices.
     try:
-        trainer = find(package_of(module) or "", "Trainer")(
+        return find(package_of(module) or "", "Trainer")(
             accelerator="cpu",
             devices=1,
             logger=False,
@@ -83,8 +85,6 @@ def attach_trainer(module: Any) -> Any:
         )
     finally:
         logging.disable(disabled)
-    module.trainer = trainer
-    return trainer
 
 
 def predict_batch(

@@ -75,17 +75,19 @@ def own_loaders(model: Any) -> list[str]:
     return list((model.getOrDefault("_validation") or {}).get(_LOADED_BY, ()))
 
 
-def nans_as_nulls(column: Column, data_type: types.DataType) -> Column:
-    """The column with a null for each NaN, so that staging applies ``on_null`` to it."""
-    if is_vector(data_type):
-        is_struct = isinstance(data_type, types.StructType)
-        stored = column if is_struct else functions.unwrap_udt(column)
-        return stored.withField(
-            "values", nans_as_nulls(stored["values"], types.ArrayType(types.DoubleType()))
-        )
+def without_nans(column: Column, data_type: types.DataType, on_null: str | float) -> Column:
+    """The column with each NaN filled, or with a null by which staging drops its row."""
     if isinstance(data_type, types.ArrayType):
-        return functions.transform(column, lambda each: nans_as_nulls(each, data_type.elementType))
-    return functions.when(~functions.isnan(column), column)
+        return functions.transform(column, lambda each: without_nans(each, data_type.elementType, on_null))
+    if not is_vector(data_type):
+        fill = functions.lit(None if isinstance(on_null, str) else float(on_null))
+        return functions.when(functions.isnan(column), fill).otherwise(column)
+    stored = column if isinstance(data_type, types.StructType) else functions.unwrap_udt(column)
+    if isinstance(on_null, str):  # A vector cannot hold a null, but can be one.
+        return functions.when(~functions.exists(stored["values"], functions.isnan), column)
+    return stored.withField(
+        "values", without_nans(stored["values"], types.ArrayType(types.DoubleType()), on_null)
+    )
 
 
 def _is_ours(cls: type) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from pyspark.sql import types
 
+from data_loaders import ColumnOptions
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.training.shapes import Shape
@@ -16,11 +17,12 @@ def is_scalar(data_type: types.DataType) -> bool:
     return not (is_vector(data_type) or isinstance(data_type, types.ArrayType))
 
 
-def column(data_type: types.DataType, shape: Shape, float_dtype: str) -> Array:
-    """Rows of this shape, in the type to which such a column is decoded."""
+def column(data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
+    """Rows of this shape, in the type to which such a column is decoded under its own ``options``."""
     while isinstance(data_type, types.ArrayType):
         data_type = data_type.elementType
     if isinstance(data_type, types.StringType | types.BinaryType):
         return np.full((ROWS, *shape), "a" if isinstance(data_type, types.StringType) else b"a", object)
     floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)
-    return np.zeros((ROWS, *shape), float_dtype if floating else np.int64)
+    natural = options.float_dtype if floating else "int64"
+    return np.zeros((ROWS, *shape), next(iter(options.column_dtypes.values()), natural))

@@ -17,16 +17,17 @@ from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.columns import matching_names
+from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.launch.preflight import offer_package
-from horovod_spark_ext.spark_ml import evaluation, made_up, own_loaders, plotting, units
-from horovod_spark_ext.spark_ml.model_params import ModelParams
+from horovod_spark_ext.spark_ml import evaluation, made_up, plotting, units
 from horovod_spark_ext.spark_ml.outputs import Output, takes_logits
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
+from horovod_spark_ext.spark_ml.preprocessing import Preprocessing
+from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer, carried
 from horovod_spark_ext.spark_ml.scoring import Scoring, check_lengths, nan_error, predict
 from horovod_spark_ext.spark_ml.transform import score_batches
 from horovod_spark_ext.spark_ml.upload import for_tasks
-from horovod_spark_ext.staging import PreparedData
+from horovod_spark_ext.staging import PreparedData, scan_non_finite
 from horovod_spark_ext.staging.names import column_positions, resolve_columns
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.training.job import Job
@@ -37,16 +38,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# Staging counts every NaN. The driver alone searches other Parquet, and cannot read all of a large set.
+_NAN_SCAN_SECONDS = 1.0
+
 
 class _NaNsFound(Exception):
     """Its arguments are the columns that have NaN now, and had none in the fit."""
 
 
-class HorovodModel(ModelParams, Saveable, Model):
+class HorovodModel(Preprocessing, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
     _surroundings = evaluation.Surroundings()
-    _untried = evaluation.Surroundings()  # The job of a fit whose own loader has not been tried yet.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -59,10 +62,6 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _estimator(self, values: dict[str, Any]) -> Any:
         """The framework's estimator with these parameters, for ``evaluate``."""
         raise NotImplementedError(f"{type(self).__name__} cannot be evaluated.")
-
-    def _validation_batches(self, job: Job) -> own_loaders.Batches:
-        """The job's validation batches as the user's loader hands them out, each with features by name."""
-        raise NotImplementedError(f"{type(self).__name__} cannot run a loader on the driver.")
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         """The fit's loss for this value of one output, and of its label. ``batch`` is made-up features."""
@@ -84,25 +83,27 @@ class HorovodModel(ModelParams, Saveable, Model):
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
         df = units.converted(dataset, units.conversions(dataset, self.getOrDefault("_units") or {}, names))
-        metrics: dict[str, float]
+        on_null = estimator.getOnNull()
         try:
-            metrics = estimator._evaluate(df, partial(self._check_staged, estimator.getOnNull()))
+            return dict(estimator._evaluate(df, partial(self._check_staged, on_null)))
         except _NaNsFound as found:
-            # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
-            changes = {
-                position: partial(evaluation.nans_as_nulls, data_type=df.schema.fields[position].dataType)
-                for position in column_positions(df, found.args, "feature_columns")
-            }
-            if key := estimator.getCacheKey():
-                estimator.setCacheKey(f"{key}, with nulls for NaN")
-            metrics = estimator._evaluate(units.converted(df, changes), lambda data: None)
-        return metrics
+            positions = column_positions(df, found.args, "feature_columns")
+        # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
+        fields = df.schema.fields
+        changes = {
+            at: partial(evaluation.without_nans, data_type=fields[at].dataType, on_null=on_null)
+            for at in positions
+        }
+        if key := estimator.getCacheKey():
+            estimator.setCacheKey(f"{key} without NaN")
+        return dict(estimator._evaluate(units.converted(df, changes), lambda data: None))
 
     def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
         """Hold the rows of an evaluation to the rules of ``transform``."""
         scorer, features = (lambda: self._packed_scorer().copy()), self.getFeatureColumns()
         check_lengths(scorer, data.train.head(made_up.ROWS), features, self._shapes(), self._transformation())
-        if found := [name for name in self.getOrDefault("_without_nan") or () if _has_nan(data, name)]:
+        with_nan = _columns_with_nan(data)
+        if found := [name for name in self.getOrDefault("_without_nan") or () if name in with_nan]:
             raise nan_error(found[0]) if on_null == "error" else _NaNsFound(*found)
 
     def plot_history(
@@ -145,9 +146,11 @@ class HorovodModel(ModelParams, Saveable, Model):
         }
         self._set(
             _units={name: unit for name, unit in found.items() if unit is not None},
-            _without_nan=[name for name in job.feature_cols if _has_nan(data, name) is False],
             _by_position=job.by_position,
         )
+        with suppress(OSError):  # An outage of the store must not cost the trained model.
+            with_nan = _columns_with_nan(data)
+            self._set(_without_nan=[name for name in job.feature_cols if name not in with_nan])
         if evaluation.own_loaders(self):
             self._untried = evaluation.Surroundings(job=job)
         if sample is not None:
@@ -168,10 +171,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         return {"raw_outputs": False, "_by_position": True, "_units": known, **values}
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        fields = self._feature_fields(dataset)
+        self._check_frame(dataset)
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
         transformation = self._applied_transformation()
-        scorer = self._packed_scorer()
         # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
         needed = [*features, *(_present(dataset, labels) if transformation else ())]
         weight = (self.getOrDefault("_validation") or {}).get("sample_weight_col")
@@ -181,6 +183,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         is_prepared = not transformation and self._preprocessing() is not None
         known = self.getOrDefault("_units") or {}
         conversions = units.conversions(dataset, known, columns, is_prepared=is_prepared)
+        with pickling.noting_modules() as modules:
+            scorer = self._packed_scorer()
+            sent = transformation and carried(_without_edits(transformation, set(labels) - set(columns)))
         sizes = self.getOrDefault("_output_sizes")
         if len(sizes or ()) != len(self.getOutputCols()):
             sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
@@ -188,14 +193,15 @@ class HorovodModel(ModelParams, Saveable, Model):
             scorer=for_tasks(scorer, dataset.sparkSession),
             columns=columns,
             features=tuple(features),
-            outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), features, fields)),
+            outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), dataset, features)),
             options=self._options_by_column(dataset, columns),
             on_null=self.getOnNull(),
-            transformation=transformation and _without_edits(transformation, set(labels) - set(columns)),
+            transformation=sent,
             batch_size=self.getBatchSize(),
             shapes=self._shapes() | (self._shapes("_prepared_shapes") if is_prepared else {}),
             without_nan=frozenset(self.getOrDefault("_without_nan") or ()),
             optional=frozenset(others).difference(needed),
+            modules=modules,
         )
         offer_package(dataset.sparkSession)
         return score_batches(dataset, scoring, conversions)
@@ -207,15 +213,17 @@ class HorovodModel(ModelParams, Saveable, Model):
         """A name in ``column_dtypes`` or ``pad_to`` means the frame's column of exactly that name, if any."""
         options, names = self._column_options(self._float_dtype()), df.columns
 
-        def own(settings: Mapping[str, Any], name: str, position: int) -> dict[str, Any]:
-            keys = [key for key in settings if names[position] in matching_names(key, names)]
-            return {name: settings[matching_names(names[position], keys)[0]]} if keys else {}
+        def by_column(settings: Mapping[str, Any]) -> dict[str, Any]:
+            loose = {name: value for key, value in settings.items() for name in matching_names(key, names)}
+            return loose | dict(settings)
+
+        dtypes, pads = by_column(options.column_dtypes), by_column(options.pad_to)
 
         return {
             name: replace(
                 options,
-                column_dtypes=own(options.column_dtypes, name, at),
-                pad_to=own(options.pad_to, name, at),
+                column_dtypes={name: dtypes[names[at]]} if names[at] in dtypes else {},
+                pad_to={name: pads[names[at]]} if names[at] in pads else {},
             )
             for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True)
         }
@@ -223,8 +231,8 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _packed_scorer(self) -> PackedScorer:
         return PackedScorer.of(self._scorer(), use_gpu=self.getUseGpu())
 
-    def _feature_fields(self, df: DataFrame) -> list[types.StructField]:
-        """The features in ``df``, once the model and the frame are known to be fit for ``transform``."""
+    def _check_frame(self, df: DataFrame) -> None:
+        """Raise unless the model and the frame are fit for ``transform``."""
         if not hasattr(df, "sparkSession"):
             raise TypeError(f"transform takes a Spark DataFrame, but got {type(df).__name__}.")
         needed = {"model": self.getModel(), "feature_columns": self.getFeatureColumns() or None}
@@ -241,42 +249,7 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
-        return resolve_columns(df, self.getFeatureColumns(), "feature_columns")
-
-    def _try_loader(self) -> None:
-        if (job := self._untried.get("job")) is not None:
-            self._untried = evaluation.Surroundings()
-            self._set(_loader_changes=own_loaders.changes_features(job, self._validation_batches))
-
-    def _preprocessing(self) -> str | None:
-        """What stood between the frame's features and the network in the fit, in words, if anything did."""
-        self._try_loader()
-        changes, loaders = self.getOrDefault("_loader_changes"), evaluation.own_loaders(self)
-        if changes:
-            return f"a {loaders[0]} that changes the features"
-        given = self._transformation() or Transformation()
-        edited = {edit[0] for edit in given.edit_fields or ()}
-        if given.row_fn or given.batch_fn or edited.intersection(self.getFeatureColumns()):
-            return "a transformation"
-        return f"a {loaders[0]} that may change the features" if loaders and changes is None else None
-
-    def _applied_transformation(self) -> Transformation | None:
-        """What ``transform`` runs first. Raises if the network would get other features than in the fit."""
-        choice, preprocessing = self.getApplyTransformations(), self._preprocessing()
-        as_they_are = "setApplyTransformations(False) if the frame's features are ready for the network"
-        if choice is not False and self.getOrDefault("_loader_changes"):
-            raise ValueError(
-                f"The model was trained with {preprocessing}, which transform cannot run. Make that change "
-                "in the estimator's batch_transformation_fn and pass apply_transformations=True, or call "
-                f"{as_they_are}."
-            )
-        if choice is None and preprocessing is not None:
-            to_run = "setApplyTransformations(True) to run it first, or " if self._transformation() else ""
-            raise ValueError(
-                f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
-                f"{as_they_are}. An estimator takes apply_transformations too."
-            )
-        return self._transformation() if choice else None
+        resolve_columns(df, self.getFeatureColumns(), "feature_columns")
 
     def _outputs(
         self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
@@ -315,7 +288,7 @@ class HorovodModel(ModelParams, Saveable, Model):
     ) -> list[int] | None:
         """Try the network on made-up rows, since reading a real one would run a Spark job."""
         scorer = packed.copy()
-        batch = self._made_up(scorer, columns, resolve_columns(df, columns, "feature_columns"))
+        batch = self._made_up(scorer, df, columns)
         if batch is None:
             return None
         if transformation := self._applied_transformation():
@@ -325,17 +298,15 @@ class HorovodModel(ModelParams, Saveable, Model):
                     return sizes
         return self._measure_outputs(scorer, batch)
 
-    def _made_up(
-        self, scorer: Scorer, columns: Sequence[str], fields: Sequence[types.StructField]
-    ) -> dict[str, Array] | None:
+    def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:
         """Rows of those columns whose shape is known, or None unless every feature is among them."""
         features, shapes = self.getFeatureColumns(), scorer.likely_shapes() or ()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
-        batch = {}
-        for name, field in zip(columns, fields, strict=True):
+        batch, options = {}, self._options_by_column(df, columns)
+        for name, field in zip(columns, resolve_columns(df, columns, "feature_columns"), strict=True):
             known = self._row_shape(name, field)
             if (shape := likely.get(name) if known is None else known) is not None:
-                batch[name] = made_up.column(field.dataType, shape, self._float_dtype())
+                batch[name] = made_up.column(field.dataType, shape, options[name])
         return batch if set(features) <= set(batch) else None
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
@@ -363,8 +334,8 @@ def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
     return [name for name in alike if name in columns]
 
 
-def _has_nan(data: PreparedData, name: str) -> bool | None:
-    return None
+def _columns_with_nan(data: PreparedData) -> set[str]:
+    return {name for name, counts in scan_non_finite(data, _NAN_SCAN_SECONDS).items() if counts.nans}
 
 
 def _without_edits(transformation: Transformation, absent: set[str]) -> Transformation:

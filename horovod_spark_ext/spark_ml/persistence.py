@@ -7,10 +7,13 @@ import json
 import os
 import pickle
 import platform
+import posixpath
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from pyspark.errors import AnalysisException
 from pyspark.ml.util import (
@@ -39,6 +42,10 @@ OBJECTS = "objects"
 _KEY = "horovod_spark_ext"
 _CHUNK_BYTES = 8 << 20
 _MAX_JSON_CHARACTERS = 20_000
+# What Spark's writers leave in a stage's folder: its data, markers, checksums and unfinished tasks' files.
+_SAVED_FILE = re.compile(
+    r"(.+/)?(_SUCCESS|_committed\w*|_started\w*|\.[^/]+\.crc|_temporary/.+)|.+/part-[^/]+"
+)
 
 S = TypeVar("S", bound="Saveable")
 
@@ -91,7 +98,7 @@ class _Writer(MLWriter):
         # Only pyspark's JVM writers check this, and its Python ones write into whatever is there.
         if not self.shouldOverwrite and _is_taken(self.sparkSession, path):
             raise FileExistsError(
-                f"Path {urls.redact(path)} already exists. Choose a new one, or replace all that it holds "
+                f"Path {urls.redact(path)} already exists. Choose a new one, or replace an earlier save "
                 "with write().overwrite().save(path)."
             )
         # Packed first, so that an object that cannot be saved does not cost the save that it would replace.
@@ -99,6 +106,8 @@ class _Writer(MLWriter):
         values = instance._saved_values()
         self._plain = {name: value for name, value in values.items() if _is_plain(value)}
         self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
+        if self.shouldOverwrite:
+            _check_replaceable(self.sparkSession, path, set(self._files))
         super().save(path)
 
     def _handleOverwrite(self, path: str) -> None:
@@ -168,10 +177,8 @@ def _is_plain(value: Any) -> bool:
 
 def _is_taken(spark: Any, path: str) -> bool:
     if not is_connect(spark):
-        location = spark._jvm.org.apache.hadoop.fs.Path(path)
-        return bool(
-            location.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()).exists(location)
-        )
+        fs, location = _locate(spark, path)
+        return bool(fs.exists(location))
     # A Spark Connect client can learn that only by trying to write there.
     try:
         _write_nothing(spark, path, "error")
@@ -180,6 +187,49 @@ def _is_taken(spark: Any, path: str) -> bool:
             raise
         return True
     return False
+
+
+def _check_replaceable(spark: SparkSession, path: str, own_folders: set[str]) -> None:
+    """Raise unless all that is at ``path`` is a saved stage, or what is left of a save that was cut off."""
+    names = _files_under(spark, path)
+    is_stage = any(name.startswith("metadata/") for name in names)
+    for name in names:
+        folder, slash, _ = name.partition("/")
+        if not _SAVED_FILE.fullmatch(name) or (slash and not is_stage and folder not in own_folders):
+            raise FileExistsError(
+                f"overwrite() would delete {urls.redact(f'{path}/{name}' if name else path)}, which is no "
+                "part of a saved model or estimator. Move it away, or save to another path."
+            )
+
+
+def _files_under(spark: Any, path: str) -> list[str]:
+    """The paths of the files, from ``path`` on. If that is itself a file, its name is empty."""
+    if is_connect(spark):
+        try:
+            found = spark.read.load(path, "binaryFile", recursiveFileLookup=True).inputFiles()
+        except AnalysisException as error:
+            if "PATH_NOT_FOUND" not in str(error):
+                raise
+            return []
+        # Spark gives whole URLs, and only the server knows what a relative path is relative to.
+        tail = posixpath.normpath("/" + urlsplit(path).path.lstrip("/")).rstrip("/") + "/"
+        return [f"{unquote(urlsplit(url).path)}/".partition(tail)[2].rstrip("/") for url in found]
+    fs, root = _locate(spark, path)
+    if not fs.exists(root):
+        return []
+    listed, names = fs.listFiles(root, True), []
+    while listed.hasNext():
+        names.append(
+            listed.next().getPath().toUri().getPath().removeprefix(root.toUri().getPath()).lstrip("/")
+        )
+    return names
+
+
+def _locate(spark: Any, path: str) -> tuple[Any, Any]:
+    """Hadoop's file system for a path, and the path in full."""
+    location = spark._jvm.org.apache.hadoop.fs.Path(path)
+    fs = location.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
+    return fs, fs.makeQualified(location)
 
 
 def _write_nothing(spark: SparkSession, path: str, mode: str) -> None:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,7 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.shapes import Shape
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 # A pipeline may score with a few models in turn, and a tuner goes through many.
 _KEPT_PER_PROCESS = 4
@@ -84,6 +85,19 @@ class PackedScorer:
 
     def _read(self) -> bytes:
         return self.data
+
+
+class _Carried:
+    def __init__(self, value: object) -> None:
+        self._data = payload.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return payload.loads, (self._data,)
+
+
+def carried(value: T) -> T:
+    """A stand-in that becomes ``value`` in a task. pyspark's own pickle would name an edited module."""
+    return cast(T, _Carried(value))
 
 
 def _context_of_task() -> WorkerContext:

@@ -13,6 +13,7 @@ from data_loaders import ColumnOptions, Transformation
 from data_loaders.columns import decode_batch
 from data_loaders.nulls import count_nulls, null_error, rows_with_nulls
 from data_loaders.transformation import row_count
+from horovod_spark_ext.launch import edited_code
 from horovod_spark_ext.spark_ml.outputs import Output
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
 from horovod_spark_ext.training.shapes import Shape, batch_shape
@@ -34,6 +35,7 @@ class Scoring:
     shapes: Mapping[str, Shape]  # Row shapes in the training data.
     without_nan: frozenset[str]  # The features in which a NaN counts as a null.
     optional: frozenset[str]  # Columns that a batch does without if they hold a null.
+    modules: Mapping[str, str]  # The digests of the user's modules on the driver.
     _checked: set[tuple[Shape, ...]] = field(default_factory=set)
 
     def __call__(self, arrays: Sequence[pa.Array]) -> list[pa.Array]:
@@ -49,6 +51,7 @@ class Scoring:
             positions.append(scored[rows])
             values = predict(self.scorer.shared(), columns, self.features, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
+        edited_code.check_same(self.modules)  # Only now have they been imported.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
         results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
         if len(results[0]) == len(batch):
@@ -131,7 +134,8 @@ class Scoring:
 def nan_error(name: str) -> ValueError:
     return ValueError(
         f"Column {name!r} holds NaN, and had none when the model was trained, so that counts as a null. "
-        'Replace it (df.fillna), or set on_null to "drop" or to a fill value.'
+        'Replace it (df.fillna), or set on_null to "drop" or to a fill value. A fill value of NaN '
+        "lets it through."
     )
 
 

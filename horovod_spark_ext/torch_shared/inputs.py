@@ -44,6 +44,7 @@ class Inputs:
     widened: frozenset[str] = frozenset()  # Scalar columns that become [batch, 1].
     matches_names: bool = True  # Use keywords where the columns name forward's parameters in another order.
     untyped: frozenset[str] = frozenset()  # Columns that differ only in case from one in column_dtypes.
+    blurred: frozenset[str] = frozenset()  # Integer columns whose values float32 cannot tell apart.
 
     def is_typed(self, name: str) -> bool:
         return name.lower() in self.typed and name not in self.untyped
@@ -66,7 +67,9 @@ class Inputs:
         if not isinstance(column, torch.Tensor):
             return column
         if not self.is_typed(name) and not column.is_complex():
-            column = cast(name, column, torch.int64 if name in self.ids else floats)
+            column = cast(
+                name, column, torch.int64 if name in self.ids else floats, may_round=name not in self.blurred
+            )
         if shape is not None:
             return column.reshape(
                 -1, *row_shape("input_shapes", name, shape_of(column), shape, self.batch_size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.torch_shared import references
 from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.casts import float_type
+from horovod_spark_ext.torch_shared.casts import blurred_by_float32, float_type
 from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs, order_by_name
 from horovod_spark_ext.torch_shared.objective import Objective, Targets, per_label
 from horovod_spark_ext.torch_shared.optimizers import check_optimizer
@@ -143,7 +144,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 f"but forward has those names in the order {order}, in which validation and transform pass "
                 "them. List feature_cols in that order."
             )
-        return inputs
+        if job.reading.val is job.reading.train:
+            return inputs  # The rows to evaluate may well be a narrow slice of a column that trained soundly.
+        columns = [name for name in (*job.feature_cols, *job.label_cols) if not inputs.is_typed(name)]
+        return replace(inputs, blurred=blurred_by_float32(job.reading.train, columns))
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""

@@ -51,13 +51,20 @@ def test_ids_above_two_to_the_24_reach_the_model_unchanged(spark):
     assert all(row.y == row.y__output for row in model.transform(df).collect())
 
 
-def test_integers_for_a_linear_layer_become_floats_and_rounding_is_announced(tmp_path):
-    path = write_rows(tmp_path, small=np.arange(8), large=2**24 + np.arange(8), y=np.arange(8) % 2 == 0)
+def test_integers_for_a_linear_layer_become_floats_and_blurring_them_is_refused(tmp_path):
+    path = write_rows(
+        tmp_path,
+        small=np.arange(8),
+        wide=2**24 * np.arange(1, 9) + 1,
+        large=2**24 + np.arange(8),
+        y=np.arange(8) % 2 == 0,
+    )
     network = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid())
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Column")
         estimator(network, nn.BCELoss(), ["small"]).fit_on_parquet(train_path=path)
-    with pytest.warns(UserWarning, match="Column 'large' holds integers too large for torch.float32"):
+        estimator(network, nn.BCELoss(), ["wide"]).fit_on_parquet(train_path=path)
+    with pytest.raises(ValueError, match="Column 'large' holds integers too large for torch.float32"):
         estimator(network, nn.BCELoss(), ["large"]).fit_on_parquet(train_path=path)
 
 
