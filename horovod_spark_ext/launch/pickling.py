@@ -106,7 +106,8 @@ def _by_value(module: ModuleType) -> Iterator[None]:
 @contextmanager
 def noting_modules() -> Iterator[dict[str, str]]:
     """Yields the digests of the user's modules that pickles made in the block refer to by name."""
-    token = _named.set(named := {})
+    named: dict[str, str] = {}
+    token = _named.set(named)
     try:
         yield named
     finally:

@@ -14,8 +14,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
+from horovod_spark_ext.spark_ml.row_hashes import row_hashes
 from horovod_spark_ext.training.data_module import module_arguments
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.job import Job
@@ -67,18 +66,6 @@ def validation_batches(job: Job, default: type[Any], **extra: Any) -> Iterator[I
 
 
 def _rows(batch: Any, features: Sequence[str]) -> list[int]:
-    """A hash of each row's features, which is the same in any container and type of number."""
     if not isinstance(batch, Mapping):
         batch = batch._asdict() if hasattr(batch, "_asdict") else batch[0]
-    columns = (batch[name] for name in features)
-    arrays = (each.numpy() if hasattr(each, "numpy") else each for each in columns)
-    return [hash(tuple(map(_cell, cells))) for cells in zip(*arrays, strict=True)]
-
-
-def _cell(cell: Any) -> Any:
-    values = np.asarray(cell)
-    if values.dtype.kind in "biuf":
-        return values.astype(np.float32).tobytes()
-    if values.ndim:
-        return tuple(map(_cell, cell))
-    return cell.encode() if isinstance(cell, str) else bytes(cell)
+    return row_hashes(batch[name] for name in features)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,11 +16,13 @@ from data_loaders.nulls import count_nulls, null_error, rows_with_nulls
 from data_loaders.transformation import row_count
 from horovod_spark_ext.launch import edited_code
 from horovod_spark_ext.spark_ml.outputs import Output
+from horovod_spark_ext.spark_ml.row_hashes import row_hashes
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer
 from horovod_spark_ext.training.shapes import Shape, batch_shape
 
 # Sparse vectors become dense, so a batch is bounded in bytes as well as in rows.
 _BATCH_BYTES = 64 << 20
+_ROWS_FOR_ORDER = 32
 
 
 @dataclass(frozen=True)
@@ -89,9 +92,11 @@ class Scoring:
         if (shapes := tuple(values.shape[1:] for values in decoded.values())) not in self._checked:
             check_lengths(self.scorer.shared, decoded, self.features, self.shapes, self.transformation)
             self._checked.add(shapes)
+        is_in_order = True
         if self.transformation is not None:
+            is_in_order = not _reorders(self.transformation, decoded)
             decoded = self.transformation(decoded)
-        if row_count(decoded) == len(rows):
+        if row_count(decoded) == len(rows) and is_in_order:
             yield rows, decoded
         elif row_count(decoded) > len(rows):
             raise ValueError(
@@ -99,12 +104,12 @@ class Scoring:
                 "prediction a row. Call setApplyTransformations(False), or set one that adds no rows."
             )
         elif row_count(decoded):
-            # Nothing says which rows were dropped, so each is asked about alone.
+            # Nothing says which rows were dropped or moved, so each is asked about alone.
             for row in range(len(rows)):
                 yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
 
     def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
-        decoded = {}
+        decoded: dict[str, Array] = {}
         for position, name in enumerate(batch.schema.names):
             options = self.options[name]
             # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
@@ -129,6 +134,22 @@ class Scoring:
                 else:
                     _fill_nans(batch[name][row : row + 1], float(self.on_null))
         return dropped
+
+
+def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> bool:
+    """Whether the function sorts or shuffles rows. If not, rotating a few of them rotates its result."""
+    count = row_count(batch)
+    if transformation.batch_fn is None or count < 2:
+        return False
+    rows = np.linspace(0, count - 1, min(count, _ROWS_FOR_ORDER)).astype(int)
+    try:
+        plain, rotated = (
+            row_hashes(transformation(copy.deepcopy({name: batch[name][at] for name in batch})).values())
+            for at in (rows, np.roll(rows, 1))
+        )
+    except Exception:  # If the function is at fault, it raises again on the whole batch.
+        return False
+    return rotated != plain[-1:] + plain[:-1] and sorted(rotated) == sorted(plain)
 
 
 def nan_error(name: str) -> ValueError:

@@ -188,7 +188,7 @@ class _Probe:
 
     def _arguments(self, inputs: Inputs, rows: int) -> list[Any]:
         batch = resized(self._batch, rows)
-        # Cast here, so that a choice that is only tried warns of nothing.
+        # Cast here, so that a choice that is only tried is not refused for its rounding.
         floats = {name: batch[name].to(self._floats) for name in self._integers if name not in inputs.ids}
         return inputs.tensors(batch | floats, self._floats)
 

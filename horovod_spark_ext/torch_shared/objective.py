@@ -284,7 +284,12 @@ class Objective:
         if not isinstance(label, torch.Tensor):
             return label
         if not self.inputs.is_typed(name):
-            label = cast(name, label, torch.int64 if name in self._classes else self._floats)
+            label = cast(
+                name,
+                label,
+                torch.int64 if name in self._classes else self._floats,
+                may_round=name not in self.inputs.blurred,
+            )
         if self.targets.shapes and (shape := self.targets.shapes[index]) is not None:
             return label.reshape(
                 -1, *row_shape("label_shapes", name, shape_of(label), shape, self.inputs.batch_size)

@@ -39,6 +39,15 @@ def test_a_transformation_needs_a_choice_which_the_estimator_takes_too(framework
     assert [row.plain for row in scored] == pytest.approx(linear(framework, model, X), abs=1e-5)
 
 
+def test_a_transformation_that_sorts_its_batch_leaves_each_output_with_its_row(spark):
+    def by_length(batch):
+        return {"x": np.array(sorted(map(len, batch["x"])), np.float32)}
+
+    model = Torch().model_class()(model=module(lambda x: x), feature_columns=["x"], label_columns=["y"])
+    model.setParams(batch_transformation_fn=by_length, apply_transformations=True)
+    assert outputs(model.transform(frame(spark, "x string", ["ccc", "a", "bb"]))) == [3, 1, 2]
+
+
 def doubling_loader(names):
     class Doubling(PlainLoader):
         def _process_batch(self, batch):

@@ -64,7 +64,7 @@ def test_integers_for_a_linear_layer_become_floats_and_blurring_them_is_refused(
         warnings.filterwarnings("error", "Column")
         estimator(network, nn.BCELoss(), ["small"]).fit_on_parquet(train_path=path)
         estimator(network, nn.BCELoss(), ["wide"]).fit_on_parquet(train_path=path)
-    with pytest.raises(ValueError, match="Column 'large' holds integers too large for torch.float32"):
+    with pytest.raises(ValueError, match=r"Column 'large' holds integers too large for torch\.float32"):
         estimator(network, nn.BCELoss(), ["large"]).fit_on_parquet(train_path=path)
 
 
