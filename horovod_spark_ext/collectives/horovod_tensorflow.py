@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import Collectives, choice
+from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import check_op
 from horovod_spark_ext.collectives.horovod_base import HorovodBase
 from horovod_spark_ext.collectives.horovod_session import horovod_session
@@ -17,7 +17,9 @@ from horovod_spark_ext.launch.worker_context import WorkerContext
 
 
 @contextmanager
-def open_tensorflow_collectives(collective: str, context: WorkerContext) -> Iterator[Collectives]:
+def open_tensorflow_collectives(
+    collective: str, context: WorkerContext
+) -> Iterator[TensorFlowCollectives | HorovodTensorFlowCollectives]:
     hvd = choice.on_worker(collective, "tensorflow", context)
     if hvd is None:
         with TensorFlowCollectives(context) as collectives:
@@ -38,6 +40,11 @@ class HorovodTensorFlowCollectives(HorovodBase):
                 op=getattr(self.hvd, op.capitalize()),
                 name=f"horovod_spark_ext_{op}",
             )
+
+    def allgather(self, tensor: Any) -> Any:
+        """All ranks' tensors, joined along the first axis, in whose length they may differ."""
+        with self.time_limit():
+            return tensor if self.size == 1 else self.hvd.allgather(tensor, name="horovod_spark_ext_rows")
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         with self.time_limit():

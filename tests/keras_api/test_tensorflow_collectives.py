@@ -1,5 +1,6 @@
 import time
 
+import numpy as np
 import pytest
 
 from horovod_spark_ext.launch import LocalBackend, worker_context
@@ -17,14 +18,20 @@ def exercise():
         seen["traced"] = tf.function(collectives.allreduce)(own).numpy().tolist()
         seen["broadcast"] = collectives.broadcast(own, 1).numpy().tolist()
         seen["gathered"] = collectives.allgather_object("x" * 5000 * context.rank)
+        rows = tf.function(collectives.allgather)(tf.ones((2 * context.rank, 1)) * context.rank)
+        seen["rows"] = rows.numpy().tolist()
+        # Larger than the sockets' buffers, and not a multiple of the ranks.
+        large = np.arange(5_000_001, dtype=np.float64)
+        seen["large"] = np.array_equal(collectives.allreduce(large * (context.rank + 1)), large * 3)
         collectives.barrier()
         context.exchange("ready", "")
-        collectives._watchdog._timeout = 0.5  # Starting up needs the longer one.
+        collectives._ring.timeout = 0.5  # Starting up needs the longer one.
         if context.rank == 0:
             began = time.monotonic()
-            with pytest.raises(TimeoutError) as caught:
-                collectives.barrier()
+            with pytest.raises(TimeoutError) as caught, collectives.time_limit():
+                tf.function(collectives.allreduce)(own)
             seen["timeout"] = str(caught.value), time.monotonic() - began
+        context.exchange("done", "")
     return seen
 
 
@@ -40,6 +47,8 @@ def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
         "min": [1, -4],
         "max": [2, -2],
         "traced": [3, -6],
+        "rows": [[1], [1]],
+        "large": True,
         "broadcast": [2, -4],
         "gathered": ["", "x" * 5000],
     }
