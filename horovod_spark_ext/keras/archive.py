@@ -18,19 +18,29 @@ from typing import Any
 import keras
 import numpy as np
 
+# Within it, a layer that a config names twice is made once. Keras has no public name for it.
+from keras.src.saving.serialization_lib import ObjectSharingScope
+
+from horovod_spark_ext.keras import compiling
 from horovod_spark_ext.keras.compat import mend_variables
 from horovod_spark_ext.keras.configs import (
     check_attributes,
     check_layers,
     completed_configs,
     freeze,
+    freeze_weights,
+    frozen_weights,
     is_subclassed,
     layers_in,
+    overrides,
 )
 from horovod_spark_ext.keras.custom_objects import named_objects
+from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.launch import pickling
+from horovod_spark_ext.training.run import check_version
 
 _OMITTED = "horovod_spark_ext.layers.json"
+_COMPILED = "horovod_spark_ext.compile.pkl"
 _BY_CONFIG = (keras.Optimizer, keras.Loss, keras.Metric)
 
 mend_variables()  # Here, because every process that saves a model imports this module.
@@ -59,10 +69,12 @@ class Archive:
         omitted = {
             "dtype_policy": model.dtype_policy.name,
             "trainable": [layer.trainable for layer in layers_in(model)],
+            "frozen_weights": frozen_weights(model),
         }
-        archive = cls(
-            with_members(data, {_OMITTED: json.dumps(omitted).encode()}), {**(custom_objects or {}), **used}
-        )
+        members = {_OMITTED: json.dumps(omitted).encode()}
+        if state := compiling.state_of(model, functools.partial(dumps, model=model, refers=True)):
+            members[_COMPILED] = pickle.dumps(state)
+        archive = cls(with_members(data, members), {**(custom_objects or {}), **used})
         if check and any(map(is_subclassed, layers_in(model))):
             with _needing_config(f"the model {model.name!r}", ValueError):
                 rebuilt = archive.load(compile=False)
@@ -74,17 +86,59 @@ class Archive:
         with _local_file(self.data) as path, _dtype_policy(omitted["dtype_policy"]):
             # The archive comes with pickles, so there is nothing left for safe mode to guard.
             load = functools.partial(keras.saving.load_model, path, dict(self.objects), safe_mode=False)
-            if all(omitted["trainable"]):
+            frozen, state = omitted.get("frozen_weights", []), self._compile_state()
+            if all(omitted["trainable"]) and not frozen and state is None:
                 return load(compile=compile)
-            model = load(compile=False)
+            model = load(compile=False) if state is None else self._load_with_data(path, state)
             freeze(model, omitted["trainable"])
-            if compile and (config := self._compile_config()):
-                # Only now does the optimizer get the variables that the saved one had.
-                with keras.saving.custom_object_scope(dict(self.objects)):
-                    model.compile_from_config(config)
-                if model.built:
-                    model.load_weights(path)
+            freeze_weights(model, frozen)
+            # Only now does the optimizer get the variables that the saved one had.
+            if compile and self._compile_again(model) and model.built:
+                model.load_weights(path)
             return model
+
+    def _load_with_data(self, path: Path, state: Mapping[str, Any]) -> Any:
+        """Building calls the model, which may read what its ``compile`` has set. So that comes first."""
+        config = json.loads(read_member(self.data, "config.json") or b"")
+        build_config = config.pop("build_config", None)
+        with ObjectSharingScope():
+            model = _from_config(config | {"compile_config": None}, self.objects)
+        compiling.restore_data(model, state, functools.partial(loads, model=model))
+        if build_config and not model.built:
+            with keras.saving.custom_object_scope(dict(self.objects)):
+                model.build_from_config(build_config)
+            model.built = True
+            # Building may have made more layers, and overwritten attributes.
+            compiling.restore_data(model, state, functools.partial(loads, model=model))
+        if model.built:
+            model.load_weights(path)
+        return model
+
+    def compile(self, model: Any, inherited: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        """Compile a loaded ``model`` with ``given``, and otherwise as the saved one was."""
+        unpickle = functools.partial(loads, model=model)
+        compiling.compile_copy(model, inherited, given, self._compile_state(), unpickle)
+
+    def _compile_again(self, model: Any) -> bool:
+        """Returns whether the model can then take the saved optimizer's variables."""
+        config = self._compile_config()
+        with keras.saving.custom_object_scope(dict(self.objects)):
+            if self._compile_state() is None or overrides(model, "compile_from_config"):
+                if config:
+                    model.compile_from_config(config)
+                return bool(config)
+            self.compile(model, self.compile_arguments(), {})
+        # Only a custom train_step knows whose variables each of several optimizers has.
+        if is_single := model.built and averaged_optimizers(model) == [model.optimizer]:
+            model.optimizer.build(model.trainable_variables)
+        return bool(is_single)
+
+    def _compile_state(self) -> dict[str, Any] | None:
+        if (data := read_member(self.data, _COMPILED)) is None:
+            return None
+        state: dict[str, Any] = pickle.loads(data)
+        check_version("The saved Keras model", state["format_version"], compiling.FORMAT_VERSION)
+        return state
 
     def undated(self) -> Archive:
         """Without the times of saving, so that the same model gives the same bytes."""
@@ -153,10 +207,19 @@ def load_weights(model: Any, data: bytes) -> None:
         model.load_weights(path)
 
 
-def dumps(value: Any, model: Any) -> bytes:
-    """Pickle ``value``. Where it refers to ``model``, ``loads`` puts the model that it is given."""
+def dumps(value: Any, model: Any, *, refers: bool = False, optimizer: Any = None) -> bytes:
+    """Pickle ``value``. Where it refers to ``model``, ``loads`` puts the model that it is given.
+
+    With ``refers`` that also holds for the model's layers and weights, and for its optimizer, for which
+    ``optimizer`` may stand. A change to a copy of one of those would have no effect on training.
+    """
+    references: dict[int, Any] = {}
+    if refers:
+        references = {id(each): ("weight", index) for index, each in enumerate(model.weights)}
+        references |= {id(each): ("layer", index) for index, each in enumerate(layers_in(model))}
+        references |= {id(each): "optimizer" for each in (getattr(model, "optimizer", None), optimizer)}
     buffer = io.BytesIO()
-    _Pickler(buffer, model).dump(value)
+    _Pickler(buffer, references | {id(model): "model"}).dump(value)
     return buffer.getvalue()
 
 
@@ -167,12 +230,12 @@ def loads(data: bytes, model: Any) -> Any:
 class _Pickler(pickling.Pickler):
     """Keras's own pickling forgets custom objects."""
 
-    def __init__(self, file: io.BytesIO, model: Any) -> None:
+    def __init__(self, file: io.BytesIO, references: Mapping[int, Any]) -> None:
         super().__init__(file)
-        self._model = model
+        self._references = references
 
-    def persistent_id(self, obj: Any) -> str | None:
-        return "model" if obj is self._model and obj is not None else None
+    def persistent_id(self, obj: Any) -> Any:
+        return None if obj is None or isinstance(obj, str) else self._references.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, keras.Model):
@@ -191,7 +254,10 @@ class _Unpickler(pickle.Unpickler):
         self._model = model
 
     def persistent_load(self, pid: Any) -> Any:
-        return self._model
+        if isinstance(pid, str):
+            return self._model.optimizer if pid == "optimizer" else self._model
+        kind, index = pid
+        return (self._model.weights if kind == "weight" else layers_in(self._model))[index]
 
 
 def _from_config(config: Any, objects: Mapping[str, Any]) -> Any:

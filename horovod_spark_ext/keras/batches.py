@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 
 from data_loaders import BatchReader, ValidationReader
 from data_loaders.numpy_data_loaders import NumpyDataLoader
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.keras.layout import Layout, as_tensors
 from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
 
 _SHUFFLED_BATCHES = 32
 
@@ -73,10 +76,31 @@ class Datasets:
 class Batches:
     """A feed's batches as tensors, whether the data module gave tuples or columns."""
 
-    def __init__(self, feed: Feed, datasets: Datasets) -> None:
-        self.feed, self._datasets = feed, datasets
+    def __init__(self, feed: Feed, datasets: Datasets, weight_col: str | None) -> None:
+        self.feed, self._datasets, self._weight_col = feed, datasets, weight_col
+        self._weights: WeightRange | None = None  # Of all the batches that have been drawn.
 
     def peek(self) -> Any:
+        return as_tensors(self._next())
+
+    def draw(self) -> Any:
+        batch = self._next()
+        self.feed.draw()
+        for each in keras.tree.flatten(batch[2:]):
+            if each is not None:
+                values = keras.ops.convert_to_numpy(each) if keras.ops.is_tensor(each) else np.asarray(each)
+                least, greatest = self._weights or (0.0, 0.0)
+                self._weights = WeightRange(
+                    min(least, float(values.min())), max(greatest, float(values.max()))
+                )
+        return as_tensors(batch)
+
+    def check_weights(self, collectives: Collectives, *, has_seen_all: bool) -> None:
+        """Refuse sample weights that are negative, or all 0. Every rank must call it."""
+        ranges = [each for each in collectives.allgather_object(self._weights) if each is not None]
+        check_sample_weights(self._weight_col or "sample_weight", ranges, has_seen_all=has_seen_all)
+
+    def _next(self) -> tuple[Any, ...]:
         try:
             batch = self.feed.peek()
         except Exception:
@@ -84,13 +108,16 @@ class Batches:
                 raise
             raise self._datasets.error from None
         if isinstance(batch, Mapping) or hasattr(batch, "_asdict"):
-            batch = self._datasets.layout(batch if isinstance(batch, Mapping) else batch._asdict())
-        return as_tensors(tuple(batch))
+            return self._datasets.layout(batch if isinstance(batch, Mapping) else batch._asdict())
+        return tuple(batch)
 
-    def draw(self) -> Any:
-        batch = self.peek()
-        self.feed.draw()
-        return batch
+    def require_weights(self) -> None:
+        """Refuse a data module that leaves out the weights that the user has named."""
+        if self._weight_col is not None and (*self._next(), None, None)[2] is None:
+            raise ValueError(
+                f"sample_weight_col {self._weight_col!r} would have no effect: the data module's batches "
+                "have no weights. Yield (x, y, sample_weight), or leave sample_weight_col out."
+            )
 
     def close(self) -> None:
         """Let go of the feed. Its tf.data threads would otherwise live until the model is collected."""

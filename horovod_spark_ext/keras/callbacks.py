@@ -90,7 +90,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
     """Sets the learning rate to ``initial_lr * multiplier(epoch)`` from ``start_epoch`` up to ``end_epoch``.
 
     Args:
-        initial_lr: An estimator replaces it by the optimizer's rate, scaled by the number of workers.
+        initial_lr: An estimator uses the optimizer's rate, scaled as the fit's is, and refuses another.
         multiplier: A function of the epoch, or a number that stands for ``multiplier ** epoch``.
         staircase: Change the rate once an epoch. Otherwise at each step, with a fractional epoch.
         momentum_correction: Scale the velocity of SGD and RMSprop along with the rate.
@@ -162,11 +162,12 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         )
         self.warmup_epochs = warmup_epochs
         self.verbose = verbose
+        self._batches: int | None = None  # The user's batches in one step. An estimator sets it.
 
     def _share(self, epoch: float) -> float:
         # Counting the step under way makes the warm-up's last step the first at the full rate.
         progress = min(1.0, (epoch + 1 / (self.steps_per_epoch or 1)) / self.warmup_epochs)
-        return progress + (1 - progress) / worker_context.size()
+        return progress + (1 - progress) / (self._batches or worker_context.size())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)

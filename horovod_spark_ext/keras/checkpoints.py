@@ -6,7 +6,6 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,9 @@ from horovod_spark_ext.keras.archive import (
     unpack_arrays,
     with_members,
 )
+from horovod_spark_ext.keras.chosen import Chosen
 from horovod_spark_ext.keras.freezing import Freezing
-from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
+from horovod_spark_ext.keras.optimizers import GivenRates, LearningRates, applied_optimizers
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.progress import Progress
 from horovod_spark_ext.training.course import STATE_KEY, Course
@@ -32,7 +32,8 @@ from horovod_spark_ext.training.run import check_version
 from horovod_spark_ext.training.timing import spending
 
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
-FORMAT_VERSION = 2
+# Version 3 added "given_rates", "skipped_steps" and "waiting_files".
+FORMAT_VERSION = 3
 _STATE = f"{STATE_KEY}.json"
 _BEST_WEIGHTS = f"{STATE_KEY}.best_weights.npz"
 _RANK = f"{STATE_KEY}.rank_"
@@ -67,16 +68,18 @@ class Saved:
         best_weights = read_member(self.data, _BEST_WEIGHTS) if self.data and self.progress else None
         self.best_weights = unpack_arrays(best_weights) if best_weights else {}
 
-    def load_into(self, model: Any) -> None:
+    def load_into(self, model: Any, given: GivenRates) -> None:
         if self.data is None:
             return
-        outline = self.state.get("outline")
-        if outline and (reason := likeness.difference(outline, model, may_unfreeze=not self.is_this_fit)):
-            raise self._refusal(reason)
-        try:
-            load_weights(model, self.data)
-        except ValueError as error:
-            raise self._refusal(f"Keras said: {error}") from error
+        with given.loading() as added:
+            if outline := self.state.get("outline"):
+                outline = outline | {"optimizer_variables": outline["optimizer_variables"] + added}
+                if reason := likeness.difference(outline, model, may_unfreeze=not self.is_this_fit):
+                    raise self._refusal(reason)
+            try:
+                load_weights(model, self.data)
+            except ValueError as error:
+                raise self._refusal(f"Keras said: {error}") from error
         self.data = None
 
     def _refusal(self, reason: str) -> ValueError:
@@ -87,29 +90,33 @@ class Saved:
 
 
 class Checkpoints:
-    """Rank 0 writes them. ``chooser`` is the ``checkpoint_callback``, whose file goes in ``folder``."""
+    """Rank 0 writes them. Only there does a ``checkpoint_callback`` have its ``chosen``."""
 
     def __init__(
         self,
         job: Job,
         saved: Saved,
         model: Any,
+        given: GivenRates,
         rates: LearningRates,
         precision: Precision,
         callbacks: Sequence[Any],
-        chooser: Any,
-        folder: Path | None,
+        chosen: Chosen | None,
+        *,
+        writes: bool,
     ) -> None:
         self._run, self.saved, self._model = job.run, saved, model
-        self._rates, self._precision = rates, precision
-        self._writes = folder is not None and job.run.store.saving_runs()
+        self._given, self._rates, self._precision = given, rates, precision
+        self._writes = writes and job.run.store.saving_runs()
         self.history: dict[str, list[Any]] = saved.state["history"] if saved.is_this_fit else {}
         self.progress = Progress(callbacks)
         self.freezing = Freezing(model, saved.state.get("freezing", {}) if saved.is_this_fit else {})
-        self._chosen: Path | None = None
-        self._copied: bytes | None = None
-        if folder is not None and chooser is not None:
-            self._place(chooser, folder)
+        self._chosen = chosen
+        if chosen is not None:
+            key = next((key for key, each in self.progress.by_key.items() if each is chosen.chooser), None)
+            # A file that an earlier fit left in the run is not this one's, until the callback has saved.
+            if key in saved.progress and saved.state.get("has_chosen", True):
+                chosen.resume(saved.state.get("waiting_files", ()) if saved.is_this_fit else ())
         # What a callback saves is a plain Keras file too, with the user's own rate and types.
         for method in ("save", "save_weights"):
             setattr(model, method, self._saving()(getattr(model, method)))
@@ -134,10 +141,11 @@ class Checkpoints:
     @spending("checkpoints")
     def write(self, course: Course, steps_of_fit: int, parts: Sequence[bytes] = ()) -> None:
         """Inside an epoch it takes the ``parts`` of the ranks."""
+        if self._chosen is not None:
+            # First, so that no checkpoint records a best score whose model is missing.
+            self._chosen.collect()
         if not self._writes:
             return
-        # First, so that no checkpoint records a best score whose model is missing.
-        self._copy_chosen()
         state = {
             "format_version": FORMAT_VERSION,
             "course": course.state(),
@@ -149,7 +157,10 @@ class Checkpoints:
             "rates": self._rates.state(),
             "loss_scale": self._precision.state(),
             "steps_of_fit": steps_of_fit,
-            "has_chosen": self._copied is not None,
+            "given_rates": self._given.rates,
+            "skipped_steps": self._rates.skipped(),
+            "has_chosen": self._chosen is not None and self._chosen.is_in_run,
+            "waiting_files": [] if self._chosen is None else list(self._chosen.waiting),
             "freezing": self.freezing.state(),
         }
         with self._as_given():
@@ -164,21 +175,9 @@ class Checkpoints:
     def result(self, custom_objects: Mapping[str, Any]) -> Archive:
         """The model to return: the one that ``checkpoint_callback`` last saved, else as training left it."""
         with self._as_given():
-            if self._chosen is not None and self._chosen.exists():
-                self._model.load_weights(self._chosen)
+            if self._chosen is not None and (path := self._chosen.collect()) is not None:
+                self._model.load_weights(path)
             return Archive.of(self._model, custom_objects, check=False)
-
-    def _place(self, chooser: Any, folder: Path) -> None:
-        weights_only = getattr(chooser, "save_weights_only", False)
-        self._chosen = folder / ("best.weights.h5" if weights_only else "best.keras")
-        # ModelCheckpoint formats its path.
-        chooser.filepath = str(self._chosen).replace("{", "{{").replace("}", "}}")
-        key = next((key for key, each in self.progress.by_key.items() if each is chooser), None)
-        # A file that an earlier fit left in the run is not this one's, until the callback has saved.
-        goes_on = key in self.saved.progress and self.saved.state.get("has_chosen", True)
-        if goes_on and (data := self._run.read(self._chosen.name)) is not None:
-            self._chosen.write_bytes(data)
-            self._copied = hashlib.sha256(data).digest()
 
     @contextmanager
     def _as_given(self) -> Iterator[None]:
@@ -189,10 +188,3 @@ class Checkpoints:
     def _saving(self) -> Iterator[None]:
         with self._as_given(), saveable(self._model):
             yield
-
-    def _copy_chosen(self) -> None:
-        if self._chosen is not None and self._chosen.exists():
-            data = self._chosen.read_bytes()
-            if (digest := hashlib.sha256(data).digest()) != self._copied:
-                self._run.write(self._chosen.name, data)
-                self._copied = digest

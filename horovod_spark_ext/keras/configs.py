@@ -15,6 +15,11 @@ from horovod_spark_ext.keras.custom_objects import is_users, parts
 _PLAIN = (str, int, float, type(None))
 
 
+def overrides(model: Any, method: str) -> bool:
+    """Whether the model's class has a ``method`` of its own."""
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
 def layers_in(layer: Any) -> list[Any]:
     """``layer`` and the layers in it, parents first, in an order that saving and loading keep."""
     if isinstance(layer, keras.Model):
@@ -34,6 +39,27 @@ def freeze(model: Any, trainable: Sequence[bool]) -> None:
     for layer, flag in zip(layers, trainable, strict=True) if len(layers) == len(trainable) else ():
         if layer.trainable != flag:
             layer.trainable = flag
+
+
+def frozen_weights(model: Any) -> list[list[int]]:
+    """The weights that were frozen singly, each as its layer's place in ``layers_in`` and its own in that."""
+    return [
+        [index, position]
+        for index, layer in enumerate(layers_in(model))
+        for position, weight in enumerate(_made_trainable(layer))
+        if layer.trainable and not weight.trainable
+    ]
+
+
+def freeze_weights(model: Any, frozen: Sequence[Sequence[int]]) -> None:
+    layers = layers_in(model)
+    for index, position in frozen:
+        _made_trainable(layers[index])[position].trainable = False
+
+
+def _made_trainable(layer: Any) -> list[Any]:
+    # Nothing public tells a frozen weight from one that never trains, such as a moving mean.
+    return list(layer._trainable_variables)
 
 
 @contextmanager

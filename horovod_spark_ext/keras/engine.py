@@ -20,8 +20,13 @@ class Engine(ABC):
         """Make ``model`` ready for gradients that ``average`` has averaged."""
 
     @abstractmethod
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """Each gradient's mean over the ranks. It is called inside ``train_step``."""
+    def average(
+        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
+    ) -> list[Any]:
+        """The mean over the ranks of each gradient times its rank's ``factor``. It runs in ``train_step``.
+
+        With ``keeps_slices``, an embedding's gradient stays the list of rows that one process would have.
+        """
 
     @abstractmethod
     def total(self, values: Any) -> Any:

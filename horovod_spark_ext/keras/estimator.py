@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,26 +11,32 @@ from horovod_spark_ext import extras
 with extras.needing("keras", "keras-torch"):
     import keras
 
-from horovod_spark_ext.keras import archive
+from horovod_spark_ext.keras import archive, likeness
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.checkpoints import state_in
+from horovod_spark_ext.keras.checks import check_metrics_add_up, check_weights_are_used
+from horovod_spark_ext.keras.chosen import Destination
+from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
 from horovod_spark_ext.keras.evaluator import Evaluator
 from horovod_spark_ext.keras.inputs import Inputs, float_dtype
 from horovod_spark_ext.keras.layout import Layout, as_tensors
 from horovod_spark_ext.keras.model import KerasModel
+from horovod_spark_ext.keras.optimizers import inner_optimizers, rate_of
 from horovod_spark_ext.keras.precision import Precision
-from horovod_spark_ext.keras.recipe import Recipe, overrides
+from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.saving import KerasSaveable
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.keras.trainer import Trainer
-from horovod_spark_ext.keras.user_callbacks import sort_callbacks, start_schedules
+from horovod_spark_ext.keras.trainer import Trained, Trainer
+from horovod_spark_ext.keras.user_callbacks import check_monitors, check_schedules, sort_callbacks
+from horovod_spark_ext.keras.weighting import sums_loss
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.stores.redaction import is_secret_variable
+from horovod_spark_ext.staging import PreparedData
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]
@@ -53,12 +58,12 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _evaluation_floatx: str | None = None  # That of the fit, whatever the driver's is by now.
 
     checkpoint_callback: Option[Any] = option(
-        "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. Its file "
-        "goes in the run, whatever its `filepath`.",
+        "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. That goes "
+        "in the run, and its files also go to its `filepath`, as the driver sees it.",
         default=None,
     )
     backend_env: Option[Mapping[str, str]] = option(
-        "Environment variables for the workers.",
+        "Environment variables for the workers. Never saved.",
         checks.dict_of(),
         default={"LIBHDFS_OPTS": "-Xms2048m -Xmx2048m"},
     )
@@ -66,13 +71,6 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def get_model_class(self) -> type[KerasModel]:
         """The class that ``fit`` returns. A subclass may name its own."""
         return KerasModel
-
-    def _saved_values(self) -> dict[str, Any]:
-        values, env = super()._saved_values(), self.getBackendEnv()
-        if secrets := sorted(filter(is_secret_variable, env)):
-            warnings.warn(f"backend_env is saved without {secrets}. Set them again after load.", stacklevel=4)
-            values["backend_env"] = {name: env[name] for name in env if name not in secrets}
-        return values
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -95,6 +93,29 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         has_own_loss = model.compiled or overrides(model, step) or overrides(model, "compute_loss")
         if self.getLoss() is None and not has_own_loss:
             raise ValueError(f"{caller} needs a loss. Pass loss=, or compile the model.")
+        if self.getLossWeights() is not None and self._loss() is None and not overrides(model, "compile"):
+            raise ValueError(
+                "loss_weights would have no effect, since there is no loss to weight. Pass loss=, or apply "
+                "the weights in the model's own code."
+            )
+
+    def _loss(self) -> Any:
+        return getattr(self._network(), "loss", None) if self.getLoss() is None else self.getLoss()
+
+    def _sums_loss(self) -> bool:
+        return sums_loss(self._loss())
+
+    def _learning_rate(self) -> float | None:
+        optimizer = self.getOptimizer() or getattr(self._network(), "optimizer", None)
+        if isinstance(optimizer, str):
+            with keras.saving.custom_object_scope(self.getCustomObjects()):
+                optimizer = keras.optimizers.get(optimizer)
+        inner = inner_optimizers(optimizer)
+        return rate_of(inner[0]) if len(inner) == 1 else None
+
+    def _run_signature(self) -> dict[str, str]:
+        kinds = {"loss": likeness.loss_kinds(self._loss()), "layers": likeness.layer_kinds(self._network())}
+        return super()._run_signature() | kinds
 
     def _without_effect(self) -> dict[str, str]:
         reasons = super()._without_effect()
@@ -126,23 +147,30 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
 
     def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
         self._check_loss("evaluate", "test_step")
-        recipe, settings = payload.dumps(self._recipe(job)), Settings.current(self._evaluation_floatx)
-        return Evaluator(settings, recipe, self.getInputShapes(), self.getLabelShapes())
+        recipe = self._recipe(job)
+        if sample is not None and job.reading.size > 1:
+            with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
+                copy = recipe.compiled()
+                check_metrics_add_up(copy, self._layout(copy, job)(sample))
+        settings = Settings.current(self._evaluation_floatx)
+        return Evaluator(settings, payload.dumps(recipe), self.getInputShapes(), self.getLabelShapes())
+
+    def _layout(self, model: Any, job: Job) -> Layout:
+        return Layout(model, job, self.getInputShapes(), self.getLabelShapes())
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model, recipe = self._network(), self._recipe(job)
-        callbacks = archive.dumps(sort_callbacks(self.getCallbacks(), self.getCheckpointCallback()), model)
+        plain, chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
+        check_monitors([*plain, *filter(None, [chooser])], None, validates=job.reading.val is not None)
+        callbacks = archive.dumps((plain, chooser), model, refers=True, optimizer=self.getOptimizer())
 
         # Whatever would fail on the workers, or when the first epoch is saved, fails here on a copy.
         copy = recipe.compiled()
-        start_schedules(archive.loads(callbacks, copy)[0], copy, job.lr_scale, warn=True)
+        # A summed loss takes the steps of a scaled rate, and Horovod's programs name that rate.
+        factors = 1, job.lr_scale, job.reading.size if self._sums_loss() else 1
+        check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
         if sample is not None:
-            with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
-                x = Layout(copy, job, self.getInputShapes(), self.getLabelShapes())(sample)[0]
-            if not model.built:
-                Archive.of(copy, recipe.archive.objects).load(compile=False)
-            if job.mixed_precision is not None:
-                Precision(copy, job.mixed_precision, as_tensors(x))
+            self._try_on(sample, copy, job, recipe)
         return Trainer(
             Settings.current(),
             payload.dumps(recipe),
@@ -150,12 +178,32 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             self.getInputShapes(),
             self.getLabelShapes(),
             self.getTensorflowDatasetPrefetchBufferSize(),
+            Destination.of(chooser),
+            isinstance(self._batching(job.run), WorkerBatches),
         )
 
+    def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:
+        with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
+            batch = self._layout(copy, job)(sample)
+            if job.reading.size > 1:
+                check_metrics_add_up(copy, batch)
+            if job.sample_weight_col is not None:
+                check_weights_are_used(copy, batch, job.sample_weight_col)
+        if not self._network().built:
+            Archive.of(copy, recipe.archive.objects).load(compile=False)
+        if job.mixed_precision is not None:
+            Precision(copy, job.mixed_precision, as_tensors(batch[0]))
+
+    def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> KerasModel:
+        chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())[1]
+        if (destination := Destination.of(chooser)) is not None:
+            destination.fetch(job.run, outcome.trained.waiting)
+        return super()._fitted(job, data, outcome, sample)
+
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
-        trained: Archive = outcome.trained
+        trained: Trained = outcome.trained
         return {
-            "model": trained.load(),
-            "custom_objects": {**trained.objects, **self.getCustomObjects()},
+            "model": trained.archive.load(),
+            "custom_objects": {**trained.archive.objects, **self.getCustomObjects()},
             "_floatx": keras.config.floatx(),
         }

@@ -9,7 +9,7 @@ import keras
 from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.replicas import Replicas, flattened
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.keras.steps import Steps
+from horovod_spark_ext.keras.validation import Validation
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
 from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.training.course import Course
@@ -33,17 +33,10 @@ class Evaluator:
             layout = Layout(model, job, self.input_shapes, self.label_shapes)
             with open_batches(job, reading, layout) as (_, val):
                 assert val is not None
-                steps, replicas, logs = (
-                    Steps(model, engine, "test", val.peek()),
-                    Replicas(model, engine),
-                    None,
-                )
-                for _step in range(val.feed.steps):
-                    batch = val.draw()
-                    if val.feed.on_filler:
-                        with replicas.uncounted():
-                            steps(batch)
-                    else:
-                        logs = steps(batch)
-                metrics = flattened(replicas.reduce_metrics(logs))
+                val.require_weights()
+                replicas = Replicas(model, engine)
+                validation = Validation(model, engine, replicas, val, averages_sums=job.averages_sums)
+                while not validation.is_done:
+                    validation.step()
+                metrics = flattened(validation.finish(replicas.reduce_metrics(validation.logs)))
         return Outcome(None, {name: value.astype(float).tolist() for name, value in metrics.items()})

@@ -3,13 +3,58 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import keras
 
 from horovod_spark_ext.keras.configs import layers_in
 from horovod_spark_ext.keras.optimizers import applied_optimizers, inner_optimizers
+
+
+def layer_kinds(model: Any) -> str:
+    """The kinds of layer and their activations, in order, as text that is the same in any process."""
+    return ", ".join(map(_kind_of, _operations(model)))
+
+
+def loss_kinds(losses: Any) -> str:
+    """The same for what ``compile`` takes as ``loss``. A name, a function and a class may be one loss."""
+
+    def kind(loss: Any) -> str:
+        if isinstance(loss, str):
+            with suppress(ValueError):  # It may name a custom object.
+                loss = keras.losses.get(loss)
+        return loss if isinstance(loss, str) else _name_of(getattr(loss, "fn", loss))
+
+    return (
+        ", ".join(kind(each) for each in keras.tree.flatten(losses) if each is not None) or "the model's own"
+    )
+
+
+def _operations(layer: Any) -> list[Any]:
+    """A functional model also has operations that are not layers, such as ``keras.ops.relu``."""
+    if not isinstance(layer, keras.Model):
+        return layers_in(layer) if isinstance(layer, keras.Layer) else [layer]
+    inner = layer.operations if isinstance(layer, keras.Function) else layer.layers
+    kept = (each for each in inner if not isinstance(each, keras.layers.InputLayer))
+    return [each for operation in kept for each in _operations(operation)]
+
+
+def _kind_of(operation: Any) -> str:
+    functions = (
+        getattr(operation, name, None) for name in ("activation", "recurrent_activation", "function")
+    )
+    names = [_name_of(each) for each in functions if callable(each)]
+    return type(operation).__name__ + (f"({' '.join(names)})" if names and names != ["linear"] else "")
+
+
+def _name_of(code: Any) -> str:
+    code = getattr(code, "func", code)  # That of a functools.partial.
+    name: str = getattr(code, "__name__", type(code).__name__)
+    # Saving gives a lambda, or the second function of one name, a number.
+    return re.sub(r"_\d+$", "", name).strip("<>")
 
 
 def outline(model: Any) -> dict[str, Any]:

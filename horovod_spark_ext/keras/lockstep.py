@@ -9,15 +9,20 @@ from typing import Any
 import keras
 import numpy as np
 
+from horovod_spark_ext.keras.accumulation import Accumulation
 from horovod_spark_ext.keras.archive import unpack_arrays
 from horovod_spark_ext.keras.batches import Batches
 from horovod_spark_ext.keras.checkpoints import Checkpoints
+from horovod_spark_ext.keras.divergence import LossWatch, loss_in
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.rank_state import RankState
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.steps import Steps
-from horovod_spark_ext.keras.user_callbacks import UserCallbacks
+from horovod_spark_ext.keras.user_callbacks import UserCallbacks, check_monitors
+from horovod_spark_ext.keras.validation import Validation
+from horovod_spark_ext.keras.weighting import WeightedSteps
 from horovod_spark_ext.training.course import Course, random_state, set_random_state
+from horovod_spark_ext.training.job import Job
 
 
 class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
@@ -29,8 +34,11 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(
         self,
+        job: Job,
         engine: Engine,
         replicas: Replicas,
+        weighted: WeightedSteps,
+        accumulation: Accumulation,
         course: Course,
         checkpoints: Checkpoints,
         callbacks: UserCallbacks,
@@ -38,25 +46,30 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         val: Batches | None,
     ) -> None:
         super().__init__()
-        self._engine, self._replicas, self._course = engine, replicas, course
+        self._job, self._engine, self._replicas, self._course = job, engine, replicas, course
+        self._weighted, self._accumulation = weighted, accumulation
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._train, self._val = train, val
-        self._steps = self._val_steps = self._seed = 0
+        self._steps = self._seed = 0
         self._steps_of_fit = checkpoints.saved.steps_of_fit
         self._parts = checkpoints.saved.parts  # Until the epoch in which they were taken goes on.
-        self._val_logs: Any = None
+        self._step_logs: Any = None
         self._is_seeded = self._is_validating = self._stop_agreed = self._stop_wished = False
 
     def fit(self, model: Any) -> None:
         first, reading = self._train.peek(), self._course.reading
         self._train_steps = Steps(model, self._engine, "train", first)
-        self._test_steps = Steps(model, self._engine, "test", first)
+        self._plain_test_function = Steps(model, self._engine, "test", first).stock
+        self._validation = self._val and Validation(
+            model, self._engine, self._replicas, self._val, averages_sums=self._job.averages_sums
+        )
+        self._watch = LossWatch(model)
         model.train_function, model.test_function = self._train_function, self._test_function
         self._own = RankState(model, self._engine, self._replicas)
         if self._checkpoints.saved.is_this_fit:
             self._checkpoints.progress.go_on(self._steps_of_fit, self._course.step)
         self._all = _Callbacks(
-            [_Opening(self._begin_epoch), *self._callbacks.on_this_rank, self],
+            [_Opening(self._begin_epoch, self._after_step), *self._callbacks.on_this_rank, self],
             add_history=True,
             model=model,
             verbose=0,
@@ -84,10 +97,13 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._is_seeded = True
         if self._all.is_idling:
             return {}
-        with self._checkpoints.freezing.stepping():
-            logs = self._train_steps(self._train.draw())
+        batch = self._train.draw()
+        with self._checkpoints.freezing.stepping(), self._weighted.step(batch):
+            self._step_logs = logs = self._train_steps(batch)
         self._steps += 1
         self._steps_of_fit += 1
+        if self._is_last_step:
+            self._finish_group()
         if self._callbacks.saves_at(self._steps_of_fit):
             self._replicas.average_statistics()
         if self._callbacks.watch_training or self._is_last_step:
@@ -95,18 +111,19 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         return logs
 
     def _test_function(self, data: Any) -> Any:
-        if self._val is None or not self._is_validating:  # A callback is evaluating data of its own.
-            return self._test_steps.stock(data)
-        batch = self._val.draw()
-        if self._val.feed.on_filler:
-            with self._replicas.uncounted():
-                self._test_steps(batch)
-        else:
-            self._val_logs = self._test_steps(batch)
-        self._val_steps += 1
-        if self._callbacks.watch_validation or self._val_steps == self._val.feed.steps:
-            return self._replicas.reduce_metrics(self._val_logs)
-        return self._val_logs or {}
+        validation = self._validation
+        if validation is None or not self._is_validating:  # A callback is evaluating data of its own.
+            return self._plain_test_function(data)
+        validation.step()
+        if validation.is_done:
+            return validation.finish(self._replicas.reduce_metrics(validation.logs))
+        if self._callbacks.watch_validation:
+            return self._replicas.reduce_metrics(validation.logs)
+        return validation.logs or {}
+
+    @property
+    def _is_last_epoch(self) -> bool:
+        return self._stop_agreed or self._course.epoch + 1 == self._course.last_epoch
 
     @property
     def _is_last_step(self) -> bool:
@@ -116,6 +133,25 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._seed = self._course.begin_epoch()
         self._steps = self._all.first_batch = self._course.step
         self._is_seeded = False
+        self._watch.begin_epoch()
+
+    def _after_step(self) -> None:
+        """It comes before the user's callbacks, so that none saves a diverged model over a good one."""
+        self._watch.observe(self._step_logs, self._steps)
+        if self._callbacks.saves_at(self._steps_of_fit):
+            self._check_training()
+
+    def _check_training(self) -> None:
+        reading, steps, collectives = self._course.reading, self._train.feed.drawn, self._engine.collectives
+        is_whole_fit = self._is_last_step and self._is_last_epoch and steps == self._steps_of_fit
+        is_whole_pass = steps * reading.batch_size * reading.size >= reading.train.num_rows
+        self._train.check_weights(collectives, has_seen_all=is_whole_fit or is_whole_pass)
+        self._course.check_divergence(collectives.allgather_object(self._watch.record()), self._steps)
+
+    def _finish_group(self) -> None:
+        # The optimizer's own gradient_accumulation_steps runs on from epoch to epoch, as in Keras's fit.
+        if self._job.backward_passes_per_step > 1 or self._is_last_epoch:
+            self._accumulation.finish_group()
 
     def _take_up_parts(self) -> None:
         parts, self._parts = self._parts, []
@@ -150,29 +186,34 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             # No callback runs between steps, so ranks do not talk. A wish to stop waits for the epoch's end.
             self._stop_wished |= bool(self.model.stop_training)
             self.model.stop_training = False
-        self._course.report_step(self._steps, self._course.epoch_steps, partial(_loss_in, logs))
+        self._course.report_step(self._steps, self._course.epoch_steps, partial(loss_in, logs))
         if self._is_last_step:
+            self._finish_group()
             self._replicas.average_statistics()
+            self._check_training()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
             self.model.stop_training |= self._steps < self._course.reading.train_steps
             return
         if self._callbacks.watch_training:
             self._replicas.resume_metrics()
         if self._course.is_checkpoint_due(self._steps):
+            self._check_training()
             self._course.pause(self._steps)
             self._write_checkpoint(self._own.gather())
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._val is not None:
-            self._val.rewind()
-        self._is_validating, self._val_steps, self._val_logs = True, 0, None
+        if self._validation is not None:
+            self._validation.begin()
+        self._is_validating = True
         self._agree_on_validation()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._val is None or self._val_steps == self._val.feed.steps:
+        if self._validation is None or self._validation.is_done:
             return
         self._agree_on_validation()
-        if self._callbacks.watch_validation and not self.model.stop_evaluating:
+        if self.model.stop_evaluating:
+            self._validation.finish({})  # Keras then reads the metrics.
+        elif self._callbacks.watch_validation:
             self._replicas.resume_metrics()
 
     def _agree_on_validation(self) -> None:
@@ -190,14 +231,18 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._course.end_epoch(self._steps, scalars, stop=self._stop_agreed)
         self._checkpoints.record(values)
         self._write_checkpoint()
+        check_monitors(self._callbacks.all, values, validates=self._val is not None)
 
 
 class _Opening(keras.callbacks.Callback):  # type: ignore[misc]
     """The first of the fit's callbacks."""
 
-    def __init__(self, begin_epoch: Callable[[], None]) -> None:
+    def __init__(self, begin_epoch: Callable[[], None], after_step: Callable[[], None]) -> None:
         super().__init__()
-        self._begin_epoch = begin_epoch
+        self._begin_epoch, self._after_step = begin_epoch, after_step
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._after_step()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._begin_epoch()
@@ -230,11 +275,6 @@ class _Callbacks(keras.callbacks.CallbackList):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.is_idling:
             super().on_train_batch_end(batch, logs)
-
-
-def _loss_in(logs: Mapping[str, Any] | None) -> float | None:
-    loss = _plain({"loss": (logs or {}).get("loss")}).get("loss")
-    return loss if isinstance(loss, float) else None
 
 
 def _plain(logs: Mapping[str, Any]) -> dict[str, Any]:

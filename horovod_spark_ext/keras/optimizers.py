@@ -1,12 +1,20 @@
-"""A model's optimizers, and the scaling of their learning rates."""
+"""A model's optimizers, and their learning rates over the workers and over a run's fits."""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
+
+from horovod_spark_ext.keras.configs import layers_in, overrides
+from horovod_spark_ext.keras.patching import replaced
+
+# An optimizer's variables begin with its count of steps, and then its rate if that is a number.
+_RATE_POSITION = 1
 
 
 @keras.saving.register_keras_serializable("horovod_spark_ext")
@@ -18,10 +26,14 @@ class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: 
             keras.saving.deserialize_keras_object(schedule) if type(schedule) is dict else schedule
         )
         self.factor = factor
+        # The steps that the optimizer has counted to fill partial groups of gradients, and never took.
+        self.skipped = keras.Variable(0, dtype="int32", trainable=False)
 
     def __call__(self, step: Any) -> Any:
-        by_step = isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule)
-        return (self.schedule(step) if by_step else self.schedule()) * self.factor
+        if not isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule):
+            return self.schedule() * self.factor
+        step = keras.ops.convert_to_tensor(step)
+        return self.schedule(step - keras.ops.cast(self.skipped, step.dtype)) * self.factor
 
     def get_config(self) -> dict[str, Any]:
         return {"schedule": keras.saving.serialize_keras_object(self.schedule), "factor": self.factor}
@@ -36,6 +48,18 @@ def applied_optimizers(model: Any) -> list[Any]:
     return list(found.values())
 
 
+def averaged_optimizers(model: Any) -> list[Any]:
+    """``applied_optimizers``, and those of the models inside, which a custom ``train_step`` may use too."""
+    layers = layers_in(model) if overrides(model, "train_step") else [model]
+    return list({id(each): each for layer in layers for each in applied_optimizers(layer)}.values())
+
+
+def rated_optimizers(model: Any) -> list[Any]:
+    """All of a model's optimizers that have a learning rate."""
+    found = [each for outer in averaged_optimizers(model) for each in inner_optimizers(outer)]
+    return list({id(each): each for each in found}.values())
+
+
 def inner_optimizers(optimizer: Any) -> list[Any]:
     """The optimizers that have a learning rate, under loss scaling and ``MultiOptimizer``."""
     if optimizer is None:
@@ -44,40 +68,109 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
+def rate_of(optimizer: Any) -> float | None:
+    """None for a schedule."""
+    rate = optimizer.learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
+
+
+class GivenRates:
+    """The rates that the user gave. Make it before a checkpoint, which holds rates too, is loaded.
+
+    ``earlier`` is the ``rates`` of the fit that wrote the checkpoint, if it kept them.
+    """
+
+    def __init__(self, model: Any, earlier: Sequence[float | None] | None) -> None:
+        self._model, self._optimizers = model, rated_optimizers(model)
+        self.rates = [rate_of(each) for each in self._optimizers]
+        self._earlier = earlier if earlier is not None and len(earlier) == len(self.rates) else None
+
+    @contextmanager
+    def loading(self) -> Iterator[int]:
+        """Let a schedule take the place of a number, or the reverse. Yields the variables that this adds."""
+        with ExitStack() as hooks:
+            added = 0
+            for optimizer, rate, earlier in zip(
+                self._optimizers, self.rates, self._earlier or (), strict=False
+            ):
+                if (rate is None) != (earlier is None) and optimizer in applied_optimizers(self._model):
+                    load = functools.partial(_load_with_rate, optimizer.load_own_variables, rate)
+                    hooks.enter_context(replaced(optimizer, "load_own_variables", load))
+                    added += -1 if rate is None else 1
+            yield added
+
+    def apply_changes(self, *, may_have_moved: bool) -> list[bool]:
+        """After loading, set each rate that the user has changed, and say which those are.
+
+        An older checkpoint has only the latest rate. That was the user's, unless it ``may_have_moved``.
+        """
+        unknown = self.rates if may_have_moved else [rate_of(each) for each in self._optimizers]
+        changes = []
+        for optimizer, rate, earlier in zip(
+            self._optimizers, self.rates, self._earlier or unknown, strict=True
+        ):
+            is_new = rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6))
+            if is_new:
+                optimizer.learning_rate = rate
+            changes.append(is_new)
+        return changes
+
+
+def _load_with_rate(load: Any, rate: float | None, store: Any) -> None:
+    values = [store[str(index)] for index in range(len(store.keys()))]
+    if rate is None:
+        del values[_RATE_POSITION]
+    else:
+        values.insert(_RATE_POSITION, rate)
+    load({str(index): value for index, value in enumerate(values)})
+
+
 class LearningRates:
     """Multiplies a model's learning rates by ``factor``. Whatever is saved or returned is unscaled."""
 
     def __init__(self, model: Any, factor: int) -> None:
-        self._factor = factor
-        found = [each for outer in applied_optimizers(model) for each in inner_optimizers(outer)]
-        self._optimizers = list({id(each): each for each in found}.values()) if factor != 1 else []
+        self._factor, self._optimizers = factor, rated_optimizers(model)
         self._schedules: dict[int, ScaledSchedule] = {}
         for optimizer in self._optimizers:
-            if isinstance(optimizer.learning_rate, keras.Variable):
-                optimizer.learning_rate = float(optimizer.learning_rate) * factor
-            else:
+            if (rate := rate_of(optimizer)) is not None:
+                optimizer.learning_rate = rate * factor
+            elif factor != 1 or optimizer.gradient_accumulation_steps:
                 # `learning_rate` gives the schedule's present value, and only the config gives the schedule.
                 schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], factor)
                 optimizer.learning_rate = self._schedules[id(optimizer)] = schedule
 
     def state(self) -> list[float | None]:
         """The scaled rates. Dividing one for the file and multiplying it again can change its last bit."""
-        return [
-            None if id(each) in self._schedules else float(each.learning_rate) for each in self._optimizers
-        ]
+        return [rate_of(each) for each in self._optimizers]
 
-    def restore(self, state: Sequence[float | None]) -> None:
-        for optimizer, rate in zip(self._optimizers, state, strict=False):
-            if rate is not None and id(optimizer) not in self._schedules:
+    def restore(self, state: Sequence[float | None], changes: Sequence[bool]) -> None:
+        """``changes`` is that of ``GivenRates``."""
+        for optimizer, rate, is_new in zip(self._optimizers, state, changes, strict=False):
+            if rate is not None and not is_new and rate_of(optimizer) is not None:
                 optimizer.learning_rate = rate
+
+    def skip(self, optimizer: Any, steps: int) -> None:
+        """Keep the optimizer's schedule where it is, after its count has been moved by ``steps``."""
+        if (schedule := self._schedules.get(id(optimizer))) is not None:
+            schedule.skipped.assign_add(steps)
+
+    def skipped(self) -> list[int]:
+        schedules = (self._schedules.get(id(each)) for each in self._optimizers)
+        return [0 if each is None else int(each.skipped.numpy()) for each in schedules]
+
+    def restore_skipped(self, skipped: Sequence[int]) -> None:
+        for optimizer, steps in zip(self._optimizers, skipped, strict=False):
+            if int(optimizer.variables[0].numpy()):  # An optimizer that starts afresh has skipped nothing.
+                self.skip(optimizer, steps)
 
     @contextmanager
     def unscaled(self) -> Iterator[None]:
-        scaled = [self._schedules.get(id(each)) or float(each.learning_rate) for each in self._optimizers]
-        for optimizer, rate in zip(self._optimizers, scaled, strict=True):
-            optimizer.learning_rate = rate / self._factor if isinstance(rate, float) else rate.schedule
-        try:
+        with ExitStack() as undo:
+            for optimizer in self._optimizers:
+                if (schedule := self._schedules.get(id(optimizer))) is not None:
+                    undo.callback(setattr, optimizer, "learning_rate", schedule)
+                    optimizer.learning_rate = schedule.schedule
+                elif (rate := rate_of(optimizer)) is not None:
+                    undo.callback(setattr, optimizer, "learning_rate", rate)
+                    optimizer.learning_rate = rate / self._factor
             yield
-        finally:
-            for optimizer, rate in zip(self._optimizers, scaled, strict=True):
-                optimizer.learning_rate = rate

@@ -11,14 +11,12 @@ import keras
 
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.optimizers import applied_optimizers, inner_optimizers
+from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.optimizers import applied_optimizers, averaged_optimizers, inner_optimizers
+
+__all__ = ["Recipe", "overrides"]
 
 _ACCUMULATION = "gradient_accumulation_steps"
-
-
-def overrides(model: Any, method: str) -> bool:
-    """Whether the model's class has a ``method`` of its own."""
-    return getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,10 @@ class Recipe:
             if overrides(model, "compile_from_config") and not arguments:
                 model = self.archive.load()
             else:
-                _compile(model, {**self._inherited(model, arguments), **arguments}, self.archive.objects)
-        for optimizer in applied_optimizers(model) if self.accumulation > 1 else ():
+                inherited, objects = self._inherited(arguments), self.archive.objects
+                self.archive.compile(model, _resolved(inherited, objects), _resolved(arguments, objects))
+        model.steps_per_execution = 1  # Workers agree after every step, so steps cannot be run in groups.
+        for optimizer in averaged_optimizers(model) if self.accumulation > 1 else ():
             self._accumulate(optimizer)
         return model
 
@@ -72,16 +72,12 @@ class Recipe:
             for variable, value in zip(optimizer.variables, self.optimizer_state, strict=True):
                 variable.assign(value)
 
-    def _inherited(self, model: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
         inherited = self.archive.compile_arguments()
-        # Workers agree after every step, so steps cannot be run in groups.
         inherited.pop("steps_per_execution", None)
         if "loss" in given:
             inherited.pop("loss_weights", None)
-        accepted = inspect.signature(model.compile).parameters
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
-            return inherited
-        return {name: value for name, value in inherited.items() if name in accepted}
+        return inherited
 
     def _accumulate(self, optimizer: Any) -> None:
         for each in inner_optimizers(optimizer):
@@ -94,15 +90,15 @@ class Recipe:
             setattr(each, _ACCUMULATION, self.accumulation)
 
 
-def _compile(model: Any, arguments: dict[str, Any], objects: Mapping[str, Any]) -> None:
+def _resolved(arguments: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
     def resolve(value: Any) -> Any:
         # Keras looks among custom objects for a name in a config, but not for one given to `compile`.
         return objects.get(value, value) if isinstance(value, str) else _as_function(value)
 
-    for name in ("loss", "metrics"):
-        if name in arguments:
-            arguments[name] = keras.tree.map_structure(resolve, arguments[name])
-    model.compile(**arguments)
+    return {
+        name: keras.tree.map_structure(resolve, value) if name in ("loss", "metrics") else value
+        for name, value in arguments.items()
+    }
 
 
 def _as_function(value: Any) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.keras.optimizers import applied_optimizers
+from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimizers
 
 
 class Replicas:
@@ -22,19 +22,39 @@ class Replicas:
         self._model, self._engine = model, engine
         self.rank, self.size = engine.collectives.rank, engine.collectives.size
         self._own_state: list[tuple[Any, Any]] = []
+        self._is_applying = False
 
-    def average_gradients(self) -> None:
-        """From now on the optimizers get the mean gradient, so they clip and scale what one process would."""
-        for optimizer in applied_optimizers(self._model) if self.size > 1 else ():
-            optimizer.apply = functools.partial(self._apply, optimizer.apply)
+    def average_gradients(self, factor: Callable[[], Any]) -> None:
+        """From now on the optimizers get the mean gradient, so they clip and scale what one process would.
 
-    def _apply(self, apply: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        ``factor`` gives this rank's weight in that mean, during a step.
+        """
+        for optimizer in averaged_optimizers(self._model) if self.size > 1 else ():
+            # tf.clip_by_norm takes the norm of an embedding's slices before it adds up those of one id.
+            keeps_slices = any(each.clipnorm for each in inner_optimizers(optimizer))
+            optimizer.apply = functools.partial(self._apply, optimizer.apply, factor, keeps_slices)
+
+    def _apply(
+        self,
+        apply: Any,
+        factor: Callable[[], Any],
+        keeps_slices: bool,
+        grads: Sequence[Any],
+        trainable_variables: Any = None,
+    ) -> Any:
         variables = list(
             self._model.trainable_variables if trainable_variables is None else trainable_variables
         )
         if len(variables) != len(grads):
             raise ValueError("Pass the variables to optimizer.apply along with their gradients.")
-        return apply(self._engine.average(list(grads), variables), variables)
+        if self._is_applying:  # A model may keep the optimizer that another of its optimizers wraps.
+            return apply(grads, variables)
+        means = self._engine.average(list(grads), variables, factor(), keeps_slices=keeps_slices)
+        self._is_applying = True
+        try:
+            return apply(means, variables)
+        finally:
+            self._is_applying = False
 
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else bool(self._engine.total(np.array([float(flag)]))[0])

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.patching import replaced
 
 # A transformation that drops rows can give validation batches of every size.
 _MAX_TRACES = 6
@@ -16,12 +17,16 @@ _MAX_TRACES = 6
 class Steps:
     """Keras's own compiled ``train_step`` or ``test_step``, as a function of one batch."""
 
-    def __init__(self, model: Any, engine: Engine, phase: str, first: Any) -> None:
-        """If the ``first`` batch has several labels, this compiles once for each batch size.
+    def __init__(
+        self, model: Any, engine: Engine, phase: str, first: Any, step: Callable[[Any], Any] | None = None
+    ) -> None:
+        """``step`` is compiled in place of the model's, if it is given.
 
-        Keras weights each output's loss by the batch's static size, which a graph for several sizes lacks.
+        If the ``first`` batch has several labels, this compiles once for each batch size. Keras weights each
+        output's loss by the batch's static size, which a graph for several sizes lacks.
         """
         self._model, self._engine, self._phase = model, engine, phase
+        self._step = step or getattr(model, f"{phase}_step")
         self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
         self._functions: dict[int | None, Callable[[Any], Any]] = {}
         self.stock = self._compile()
@@ -33,14 +38,15 @@ class Steps:
         if rows not in self._functions:
             # All ranks must train in a graph or none, so only validation may fall back on eager steps.
             if self._phase == "test" and len(self._functions) == _MAX_TRACES:
-                return self._model.test_step(data)
+                return self._step(data)
             self._functions[rows] = self._compile()
         return self._engine.step(self._functions[rows], data)
 
     def _compile(self) -> Callable[[Any], Any]:
         attribute = f"{self._phase}_function"
         installed = getattr(self._model, attribute)
-        getattr(self._model, f"make_{attribute}")(force=True)
+        with replaced(self._model, f"{self._phase}_step", self._step):
+            getattr(self._model, f"make_{attribute}")(force=True)
         function: Callable[[Any], Any] = getattr(self._model, attribute)
         setattr(self._model, attribute, installed)
         return function

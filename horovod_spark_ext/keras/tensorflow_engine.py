@@ -10,18 +10,28 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.horovod_tensorflow import open_tensorflow_collectives
+from horovod_spark_ext.collectives.horovod_tensorflow import (
+    HorovodTensorFlowCollectives,
+    open_tensorflow_collectives,
+)
+from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.launch.gpus import choose_gpu
+from horovod_spark_ext.launch.gpus import choose_gpu, require_gpu
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
 from horovod_spark_ext.training.job import Job
+
+# How a gradient comes. One that is dense on any rank is dense on all.
+_UNUSED, _SLICES, _DENSE = range(3)
+# A compressed gradient's largest entry. The greatest float16 is just under twice as much.
+_HALF_PEAK = 2.0**15
 
 
 @contextmanager
 def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
     gpus = tf.config.list_physical_devices("GPU")
+    if job.use_gpu:
+        require_gpu(context, len(gpus), "TensorFlow", is_cpu_build=not tf.test.is_built_with_gpu_support())
     if gpus and not context.in_driver:
         index = choose_gpu(context, len(gpus) if job.use_gpu else 0)
         tf.config.set_visible_devices([] if index is None else gpus[index], "GPU")
@@ -36,7 +46,11 @@ def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
 
 
 class _TensorFlow(Engine):
-    def __init__(self, collectives: Collectives, *, half: bool) -> None:
+    collectives: TensorFlowCollectives | HorovodTensorFlowCollectives
+
+    def __init__(
+        self, collectives: TensorFlowCollectives | HorovodTensorFlowCollectives, *, half: bool
+    ) -> None:
         self.collectives = collectives
         self._half = half
 
@@ -45,13 +59,18 @@ class _TensorFlow(Engine):
             model.jit_compile = False  # XLA cannot hold an op that runs between processes.
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        used = np.array([gradient is not None for gradient in gradients], np.int64)
+    def average(
+        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
+    ) -> list[Any]:
+        is_sliced = [keeps_slices and isinstance(each, tf.IndexedSlices) for each in gradients]
+        kinds = np.where([each is None for each in gradients], _UNUSED, np.where(is_sliced, _SLICES, _DENSE))
         if tf.executing_eagerly():
             # Only without a graph can ranks differ in which variables get a gradient.
-            used = self.collectives.allreduce(used, "max").numpy()
+            kinds = np.asarray(self.collectives.allreduce(kinds.astype(np.int64), "max"))
         means = [None] * len(gradients)
-        if not (positions := np.flatnonzero(used).tolist()):
+        for index in np.flatnonzero(kinds == _SLICES):
+            means[index] = self._joined(gradients[index], variables[index], factor)
+        if not (positions := np.flatnonzero(kinds == _DENSE).tolist()):
             return means
         dtype = "float64" if any(variables[index].dtype == "float64" for index in positions) else "float32"
         sizes = [int(np.prod(variables[index].shape)) for index in positions]
@@ -59,12 +78,35 @@ class _TensorFlow(Engine):
             tf.zeros([size], dtype) if gradients[index] is None else _flat(gradients[index], size, dtype)
             for index, size in zip(positions, sizes, strict=True)
         ]
-        # Dividing first keeps a sum of 16-bit floats in range.
-        buffer = tf.concat(flat, 0) / self.collectives.size
-        buffer = self.collectives.allreduce(tf.cast(buffer, tf.float16) if self._half else buffer)
-        for index, mean in zip(positions, tf.split(buffer, sizes), strict=True):
+        share = tf.cast(tf.convert_to_tensor(factor), dtype) / tf.cast(self.collectives.size, dtype)
+        if self._half:
+            totals = self._sum_in_16_bits([each * share for each in flat], sizes)
+        else:
+            totals = tf.split(self.collectives.allreduce(tf.concat(flat, 0) * share), sizes)
+        for index, mean in zip(positions, totals, strict=True):
             means[index] = tf.reshape(tf.cast(mean, variables[index].dtype), variables[index].shape)
         return means
+
+    def _sum_in_16_bits(self, flat: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
+        """Each tensor is scaled by its largest entry on any rank, so it neither overflows nor vanishes."""
+        peaks = self.collectives.allreduce(tf.stack([tf.reduce_max(tf.abs(each)) for each in flat]), "max")
+        peaks, limit = tf.unstack(peaks, len(flat)), _HALF_PEAK / self.collectives.size
+        scaled = [tf.math.divide_no_nan(each, peak) * limit for each, peak in zip(flat, peaks, strict=True)]
+        totals = tf.split(self.collectives.allreduce(tf.cast(tf.concat(scaled, 0), tf.float16)), sizes)
+        return [tf.cast(each, peak.dtype) / limit * peak for each, peak in zip(totals, peaks, strict=True)]
+
+    def _joined(self, slices: Any, variable: Any, factor: Any) -> Any:
+        """Every rank's slices in one list. A rank that did not use the variable has None."""
+        if slices is None:
+            slices = tf.IndexedSlices(
+                tf.zeros([0, *variable.shape[1:]], variable.dtype), tf.zeros([0], "int64")
+            )
+        values = tf.ensure_shape(tf.cast(slices.values, variable.dtype), [None, *variable.shape[1:]])
+        values = values * tf.cast(tf.convert_to_tensor(factor), values.dtype) / self.collectives.size
+        indices = self.collectives.allgather(tf.cast(slices.indices, tf.int64))
+        return tf.IndexedSlices(
+            self.collectives.allgather(values), indices, tf.constant(list(variable.shape), tf.int64)
+        )
 
     def total(self, values: Any) -> Any:
         return np.asarray(self.collectives.allreduce(values))

@@ -13,8 +13,8 @@ import torch
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.horovod_torch import open_collectives
+from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.keras.recipe import overrides
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.compression import Compression
 from horovod_spark_ext.training.job import Job
@@ -47,11 +47,15 @@ class _Torch(Engine):
         if self.collectives.size > 1:
             model.jit_compile = False
 
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    def average(
+        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
+    ) -> list[Any]:
         parameters = [variable.value for variable in variables]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not parameter.grad:
                 parameter.grad = None if gradient is None else gradient.detach().clone()
+            if parameter.grad is not None and (torch.is_tensor(factor) or factor != 1):
+                parameter.grad.mul_(factor)
         self._averager.average(parameters)
         return [parameter.grad for parameter in parameters]
 

@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from horovod_spark_ext.keras import archive
+from horovod_spark_ext.keras.accumulation import Accumulation
+from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.checkpoints import Checkpoints, Saved
+from horovod_spark_ext.keras.chosen import Chosen, Destination
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.lockstep import Lockstep
-from horovod_spark_ext.keras.optimizers import LearningRates, applied_optimizers
+from horovod_spark_ext.keras.optimizers import GivenRates, LearningRates, averaged_optimizers
+from horovod_spark_ext.keras.patching import replaced
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.rank_state import global_generator_seeded, lacks_metrics
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.keras.user_callbacks import UserCallbacks, start_schedules
+from horovod_spark_ext.keras.user_callbacks import UserCallbacks, may_set_rates, start_schedules
+from horovod_spark_ext.keras.weighting import WeightedSteps
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
 from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.worker_context import WorkerContext
 from horovod_spark_ext.training.course import Course
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.weighting import Weighting
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The network, and the ``Chosen.waiting`` files that the driver must write."""
+
+    archive: Archive
+    waiting: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
 class Trainer:
-    """The user's objects stay pickled until the workers have met: TensorFlow must not run an op before."""
+    """The user's objects stay pickled until the device is chosen: TensorFlow must not run an op before."""
 
     settings: Settings
     recipe: bytes = field(repr=False)
@@ -35,6 +50,8 @@ class Trainer:
     input_shapes: Shapes
     label_shapes: Shapes
     prefetch: int
+    destination: Destination | None
+    batch_grows: bool  # Whether each worker takes the user's batch_size.
 
     def __call__(self, job: Job) -> Outcome | None:
         with keras_worker(job, self.settings, self.recipe) as (engine, recipe), ExitStack() as opened:
@@ -46,44 +63,75 @@ class Trainer:
         opened.enter_context(global_generator_seeded(job.run.seed))
         saved = Saved(job)
         course = Course(job, context, saved.state.get("course"))
+        course.connect(engine.collectives.allgather_object)
         model = recipe.compiled()
         engine.adopt(model)
         layout = Layout(model, job, self.input_shapes, self.label_shapes)
-        train, val = opened.enter_context(open_batches(job, course.reading, layout, self.prefetch))
+        # Even with no epoch to train, a data module must give the batch that builds the model.
+        feeding = replace(job, epochs=job.epochs or 1)
+        train, val = opened.enter_context(open_batches(feeding, course.reading, layout, self.prefetch))
+        train.require_weights()
         first = train.peek()
         if not model.built:
             model(first[0])
         recipe.build_optimizer(model)
+        if not job.epochs:
+            return Outcome(Trained(Archive.of(model, recipe.archive.objects, check=False)), {})
 
         plain, chooser = archive.loads(self.callbacks, model)
-        start_schedules(plain, model, job.lr_scale, warn=False)
+        start_schedules(plain, model, job.lr_scale, context.size if self.batch_grows else job.lr_scale)
+        given = GivenRates(model, saved.state.get("given_rates"))
         if saved.data is not None and _needs_a_step(model, saved):
-            model.train_on_batch(*first)  # Loading undoes it.
+            _take_a_step(model, first)  # Loading undoes it.
         # Before loading, since it calls the model, which changes a stateful layer.
         precision = Precision(model, job.mixed_precision, first[0])
         with precision.undone():
-            saved.load_into(model)
+            saved.load_into(model, given)
         precision.restore(saved.state.get("loss_scale"))
+        has_logged_rate = not {"learning_rate", "lr"}.isdisjoint(saved.state.get("history", ()))
+        changes = given.apply_changes(may_have_moved=has_logged_rate or may_set_rates(plain))
         rates = LearningRates(model, job.lr_scale)
+        rates.restore_skipped(saved.state.get("skipped_steps", ()))
         if course.lr_factor == 1:
-            rates.restore(saved.state.get("rates", ()))
+            rates.restore(saved.state.get("rates", ()), changes)
+        accumulation = Accumulation(model, rates)
+        weighted = WeightedSteps(model, Weighting.of(job, engine.collectives))
         replicas = Replicas(model, engine)
         replicas.broadcast_weights()
-        replicas.average_gradients()
+        replicas.average_gradients(weighted.gradient_factor)
 
         callbacks = UserCallbacks([*plain, *filter(None, [chooser])], replicas)
-        folder = opened.enter_context(job.run.local_folder())[0] if context.rank == 0 else None
+        chosen = None
+        if context.rank == 0:
+            folder = opened.enter_context(job.run.local_folder())[0]
+            chosen = chooser and Chosen(job.run, chooser, folder, self.destination)
         checkpoints = Checkpoints(
-            job, saved, model, rates, precision, callbacks.on_this_rank, chooser, folder
+            job,
+            saved,
+            model,
+            given,
+            rates,
+            precision,
+            callbacks.on_this_rank,
+            chosen,
+            writes=not context.rank,
         )
-        Lockstep(engine, replicas, course, checkpoints, callbacks, train, val).fit(model)
+        steps = job, engine, replicas, weighted, accumulation
+        Lockstep(*steps, course, checkpoints, callbacks, train, val).fit(model)
         if context.rank != 0:
             return None
-        return Outcome(checkpoints.result(recipe.archive.objects), checkpoints.history, course.epoch_metrics)
+        trained = Trained(checkpoints.result(recipe.archive.objects), chosen.waiting if chosen else {})
+        return Outcome(trained, checkpoints.history, course.epoch_metrics)
+
+
+def _take_a_step(model: Any, batch: Any) -> None:
+    # A train_step that is a tf.function of its own would keep this step's graph, which averages nothing.
+    with replaced(model, "train_step", getattr(model.train_step, "python_function", model.train_step)):
+        model.train_on_batch(*batch)
 
 
 def _needs_a_step(model: Any, saved: Saved) -> bool:
     """Only a custom ``train_step`` knows whose variables each optimizer has, and which metrics it counts."""
-    if not all(each.built for each in applied_optimizers(model)):
+    if not all(each.built for each in averaged_optimizers(model)):
         return True
     return bool(saved.parts) and lacks_metrics(model, archive.unpack_arrays(saved.parts[0]))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import keras
 
 from horovod_spark_ext.keras import callbacks as ours
+from horovod_spark_ext.keras.custom_objects import is_users
 from horovod_spark_ext.keras.replicas import Replicas
 
 _Callback, _Checkpoint = keras.callbacks.Callback, keras.callbacks.ModelCheckpoint
@@ -20,6 +20,11 @@ _WRITERS = (
     keras.callbacks.ProgbarLogger,
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
+)
+_RATE_SETTERS = (
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ReduceLROnPlateau,
+    ours.LearningRateScheduleCallback,
 )
 _TRAINING_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _VALIDATION_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
@@ -65,28 +70,65 @@ def _as_checkpoint(callback: Any) -> Any:
     )
 
 
-def start_schedules(callbacks: Sequence[Any], model: Any, lr_scale: int, *, warn: bool) -> None:
-    """Give our learning-rate callbacks the optimizer's first rate, scaled."""
+def start_schedules(callbacks: Sequence[Any], model: Any, lr_scale: int, batches: int) -> None:
+    """Give our learning-rate callbacks the optimizer's first rate, scaled. A step has ``batches`` batches."""
     for each in callbacks:
         if isinstance(each, ours.LearningRateScheduleCallback):
-            rate = getattr(model.optimizer, "learning_rate", None)
-            if not isinstance(rate, keras.Variable):
+            each.initial_lr = _first_rate(each, model) * lr_scale
+        if isinstance(each, ours.LearningRateWarmupCallback):
+            each._batches = batches
+
+
+def check_schedules(callbacks: Sequence[Any], model: Any, factors: Collection[int]) -> None:
+    """Refuse an ``initial_lr`` that is not the optimizer's rate times one of ``factors``."""
+    for each in callbacks:
+        if isinstance(each, ours.LearningRateScheduleCallback):
+            rate, given = _first_rate(each, model), each.initial_lr
+            if given and not any(math.isclose(given, rate * factor, rel_tol=1e-6) for factor in factors):
                 raise ValueError(
-                    f"{type(each).__name__} sets the learning rate, so the optimizer must have a single "
-                    "number as its rate, not a schedule. Drop one of the two."
+                    f"initial_lr={given:g} would have no effect: {type(each).__name__} starts from the "
+                    f"optimizer's rate, {rate:g}, scaled as the fit's is. Pass initial_lr=None, and give the "
+                    "optimizer the rate that you want."
                 )
-            rates = float(rate), float(rate) * lr_scale
-            if (
-                warn
-                and each.initial_lr
-                and not any(math.isclose(each.initial_lr, r, rel_tol=1e-6) for r in rates)
-            ):
-                warnings.warn(
-                    f"initial_lr={each.initial_lr:g} has no effect: {type(each).__name__} starts from the "
-                    f"optimizer's scaled rate, {rates[1]:g}.",
-                    stacklevel=2,
-                )
-            each.initial_lr = rates[1]
+
+
+def _first_rate(callback: Any, model: Any) -> float:
+    rate = getattr(model.optimizer, "learning_rate", None)
+    if not isinstance(rate, keras.Variable):
+        raise ValueError(
+            f"{type(callback).__name__} sets the learning rate, so the optimizer must have a single number "
+            "as its rate, not a schedule. Drop one of the two."
+        )
+    return float(rate)
+
+
+def may_set_rates(callbacks: Sequence[Any]) -> bool:
+    return any(isinstance(each, _RATE_SETTERS) or _is_users(each) for each in callbacks)
+
+
+def check_monitors(callbacks: Sequence[Any], logs: Collection[str] | None, *, validates: bool) -> None:
+    """Refuse a callback that would wait in vain for its ``monitor``, of which Keras only warns.
+
+    ``logs`` has an epoch's names, or is None before the first. A user's callback may add any name later.
+    """
+    for each in () if any(map(_is_users, callbacks)) else callbacks:
+        is_monitor = isinstance(each, keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau)
+        if not (is_monitor or getattr(each, "save_best_only", False)):
+            continue
+        if each.monitor.startswith("val_") and not validates:
+            reason = "there is no validation data. Set validation, or monitor 'loss'"
+        elif each.monitor.startswith("val_") and getattr(each, "save_freq", "epoch") != "epoch":
+            reason = "only the end of an epoch has that. Leave save_freq out, or monitor 'loss'"
+        elif logs is not None and each.monitor not in logs:
+            reason = f"an epoch's logs are {sorted(logs)}. Monitor one of those"
+        else:
+            continue
+        raise ValueError(f"{type(each).__name__} monitors {each.monitor!r}, but {reason}.")
+
+
+def _is_users(callback: Any) -> bool:
+    is_ours = type(callback).__module__ == ours.__name__
+    return isinstance(callback, keras.callbacks.LambdaCallback) or (is_users(type(callback)) and not is_ours)
 
 
 class UserCallbacks:
@@ -96,6 +138,7 @@ class UserCallbacks:
         for each in callbacks:
             if isinstance(each, ours._AcrossWorkers):
                 each._replicas = replicas
+        self.all = callbacks
         self.on_this_rank = [
             each for each in callbacks if replicas.rank == 0 or not isinstance(each, _WRITERS)
         ]

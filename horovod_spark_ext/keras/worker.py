@@ -24,7 +24,7 @@ from horovod_spark_ext.training.reading import Reading
 
 @contextmanager
 def keras_worker(job: Job, settings: Settings, pickled_recipe: bytes) -> Iterator[tuple[Engine, Recipe]]:
-    """The recipe stays pickled until the workers have met: TensorFlow must not run an op before."""
+    """The recipe stays pickled until the device is chosen: TensorFlow must not run an op before."""
     context = worker_context.current()
     with (
         settings.applied(),
@@ -54,8 +54,8 @@ def open_batches(
         open_feeds(job, reading, PetastormDataModule, **extra) as (train_feed, val_feed),
         ExitStack() as opened,
     ):
-        train = Batches(train_feed, datasets)
-        val = None if val_feed is None else Batches(val_feed, datasets)
+        train = Batches(train_feed, datasets, job.sample_weight_col)
+        val = None if val_feed is None else Batches(val_feed, datasets, job.sample_weight_col)
         for batches in filter(None, (train, val)):
             opened.callback(batches.close)
         yield train, val

@@ -101,15 +101,15 @@ def test_a_checkpoint_callback_writes_into_the_run_and_may_be_horovods_own(fit, 
         filepath, monitor, save_best_only, monitor_op = None, "val_loss", True, np.greater
 
     run = worsening(fit)
-    ours = keras.callbacks.ModelCheckpoint(tmp_path / "unused.keras", save_best_only=True)
+    ours = keras.callbacks.ModelCheckpoint(tmp_path / "own.keras", save_best_only=True)
 
     lowest, highest = (run(epochs=3, checkpoint_callback=each) for each in (ours, OnKeras2()))
 
     assert [int(each.getModel().optimizer.iterations) for each in (lowest, highest)] == [1, 3]
     files = fit.store.get_checkpoints(lowest.getRunId(), suffix=".keras")
     assert [path.rpartition("/")[2] for path in files] == ["best.keras", "checkpoint.keras"]
-    assert ours.filepath == str(tmp_path / "unused.keras")
-    assert not (tmp_path / "unused.keras").exists()
+    assert ours.filepath == str(tmp_path / "own.keras")
+    assert_same_weights(keras.models.load_model(tmp_path / "own.keras"), lowest.getModel(), 0)
 
 
 def test_a_checkpoint_of_another_model_or_optimizer_is_refused_with_the_reason_and_kept(fit):
@@ -118,11 +118,16 @@ def test_a_checkpoint_of_another_model_or_optimizer_is_refused_with_the_reason_a
     shorter = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
     longer = keras.Sequential([*network().layers, layers.Dense(1)])
     longer.build((None, 3))
+    narrower = keras.Sequential([keras.Input((3,)), layers.Dense(1, "tanh"), layers.Dense(1, "sigmoid")])
+    for other, layers_here in ((shorter, "Dense here"), (longer, r"Dense\(sigmoid\), Dense here")):
+        with pytest.raises(
+            ValueError, match=f"run_id 'taken' holds the checkpoint of another.*{layers_here}"
+        ):
+            run(run_id="taken", model=other)
     others = {
         r"number 1 is Dense \[\(3, 4\), \(4,\)\] there and Dense \[\(3, 1\), \(1,\)\] here": {
-            "model": shorter
+            "model": narrower
         },
-        "number 3 is absent there and Dense": {"model": longer},
         "the optimizer is SGD there and Adam here": {"optimizer": "adam"},
         "has 2 variables there and 6 here": {"optimizer": keras.optimizers.SGD(momentum=0.5)},
     }
@@ -155,7 +160,7 @@ def run_folder(fit, run_id):
 def test_a_checkpoint_of_another_program_is_refused(fit):
     network().save(run_folder(fit, "taken") / "checkpoint.keras")
 
-    with pytest.raises(Exception, match="has no format version"):
+    with pytest.raises(Exception, match=r"checkpoint\.keras, which it did not write"):
         worsening(fit)(run_id="taken")
 
 
@@ -178,7 +183,9 @@ def test_an_interrupted_run_of_format_1_is_finished(fit):
         archive.writestr("horovod_spark_ext.json", json.dumps(state))
 
     stopping = keras.callbacks.EarlyStopping(patience=3)
-    fitted = worsening(fit)(run_id="old", optimizer="adam", epochs=9, callbacks=[stopping])
+    fitted = worsening(fit)(
+        run_id="old", optimizer=keras.optimizers.Adam(0.1), epochs=9, callbacks=[stopping]
+    )
 
     assert fitted.getHistory()["loss"][0] == 7
     assert_same_weights(fitted.getModel(), trained(3))
@@ -187,12 +194,12 @@ def test_an_interrupted_run_of_format_1_is_finished(fit):
 @pytest.mark.parametrize("correction", [True, False])
 def test_the_schedule_callback_sets_the_rate_and_corrects_the_momentum(fit, correction):
     model = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
-    schedule = LearningRateScheduleCallback(
-        7.0, 0.5, start_epoch=1, end_epoch=3, momentum_correction=correction
-    )
 
-    with pytest.warns(UserWarning, match="initial_lr=7 has no effect"):
-        fitted = fit(
+    def run(initial_lr):
+        schedule = LearningRateScheduleCallback(
+            initial_lr, 0.5, start_epoch=1, end_epoch=3, momentum_correction=correction
+        )
+        return fit(
             {"x": [1.0], "y": [100.0]},  # The gradient is -1 at every step.
             model=model,
             optimizer=keras.optimizers.SGD(1.0, momentum=0.5),
@@ -200,6 +207,10 @@ def test_the_schedule_callback_sets_the_rate_and_corrects_the_momentum(fit, corr
             epochs=4,
             callbacks=[schedule],
         )
+
+    with pytest.raises(ValueError, match="initial_lr=7 would have no effect"):
+        run(7.0)
+    fitted = run(1.0)
 
     rates = [1, 0.5, 0.25, 0.25]
     moves = np.multiply(rates, [1, 1.5, 1.75, 1.875]) if correction else [1, 1, 0.75, 0.625]

@@ -1,9 +1,8 @@
-"""Two worker processes on TensorFlow's collectives. Each launch is slow, so each serves several tests."""
+"""Two worker processes on TensorFlow. Each launch is slow, so each serves several tests."""
 
 import csv
 import json
 import os
-import socket
 from types import SimpleNamespace
 
 import keras
@@ -16,6 +15,7 @@ from keras import layers
 import horovod_spark_ext as hvd
 from horovod_spark_ext.keras import BestModelCheckpoint, callbacks
 from horovod_spark_ext.launch import LocalBackend
+from horovod_spark_ext.training.divergence import DivergedError
 from tests.keras_api.fitting import Fitter, assert_same_weights, distance, network, rows, train_alone
 
 
@@ -36,11 +36,8 @@ class Witness(keras.callbacks.Callback):
         self.seen["epochs"].append({"logs": dict(logs), "weights": self.weights()})
 
     def on_train_end(self, logs=None):
-        listeners = []
-        for each in psutil.Process().net_connections("tcp"):
-            if each.status == psutil.CONN_LISTEN:
-                with socket.fromfd(each.fd, each.family, each.type) as own:
-                    listeners.append(own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).decode())
+        sockets = psutil.Process().net_connections("tcp")
+        listeners = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
         self.seen.update(
             final=self.weights(),
             iterations=int(self.model.optimizer.iterations),
@@ -79,7 +76,6 @@ def two_heads():
 def two_head_rows(count, seed):
     data = rows(count, seed)
     data["y"][::3] = 1 - data["y"][::3]
-    # No id repeats, since Keras alone takes the norm of an embedding's gradient before adding up repeats.
     return {**data, "id": np.arange(count), "z": data["x"][:, 0] ** 3, "w": np.linspace(0.5, 2, count)}
 
 
@@ -155,7 +151,7 @@ def test_backend_env_reaches_the_workers(averaged):
 
 def test_workers_on_one_host_accept_connections_from_loopback_only(averaged):
     for rank in averaged.ranks:
-        assert {name.strip("\0") for name in rank["listeners"]} == {"lo"}
+        assert set(rank["listeners"]) == {"127.0.0.1"}
 
 
 class RankInLogs(keras.callbacks.Callback):
@@ -358,24 +354,32 @@ def overflowing(y, predicted):
     return (y - predicted) ** 2 + keras.ops.where(y == 2, np.inf, 0.0)
 
 
+class WritesEachStep(StepWitness):
+    def on_train_batch_end(self, batch, logs=None):
+        super().on_train_batch_end(batch, logs)
+        self.on_train_end()
+
+
 def test_terminate_on_nan_stops_both_ranks_when_one_has_the_bad_row(tmp_path):
     data = rows(32)
     data["y"][5] = 2
 
-    run = launch(
-        tmp_path,
-        data,
-        witness=StepWitness,
-        model=network(),
-        optimizer="sgd",
-        loss=overflowing,
-        batch_size=4,
-        shuffle=False,
-        epochs=3,
-        callbacks=[keras.callbacks.TerminateOnNaN()],
-    )
+    with pytest.raises(DivergedError, match="not finite at step") as caught:
+        launch(
+            tmp_path,
+            data,
+            witness=WritesEachStep,
+            model=network(),
+            optimizer="sgd",
+            loss=overflowing,
+            batch_size=4,
+            shuffle=False,
+            epochs=3,
+            callbacks=[keras.callbacks.TerminateOnNaN()],
+        )
 
-    first, second = run.ranks
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
     assert first["steps"] == second["steps"]
     assert np.isinf(first["steps"]).tolist() == [False] * (len(first["steps"]) - 1) + [True]
     assert first["iterations"] == second["iterations"] == len(first["steps"]) < 4
+    assert f"step {len(first['steps'])} of epoch 1" in str(caught.value)

@@ -1,0 +1,97 @@
+"""Tries a model's own code on a few rows, on the driver, for what would otherwise be silently wrong."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+import numpy as np
+
+from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.custom_objects import is_users
+from horovod_spark_ext.keras.layout import as_tensors
+from horovod_spark_ext.keras.optimizers import averaged_optimizers
+from horovod_spark_ext.keras.patching import replaced
+
+logger = logging.getLogger(__name__)
+
+
+def check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> None:
+    """Refuse a ``train_step`` or ``compute_loss`` whose gradients do not depend on the sample weights."""
+    methods = [name for name in ("train_step", "compute_loss") if overrides(model, name)]
+    if not methods:
+        return
+    x, y, weights = batch
+    uneven = np.arange(weights.size, dtype=weights.dtype).reshape(weights.shape)
+    try:
+        first, second = (_gradients(model, (x, y, each)) for each in (np.ones_like(weights), uneven))
+    except Exception:  # It may need what only a worker has. If not, a worker will raise the same error.
+        logger.debug("The model's train_step does not run on the driver.", exc_info=True)
+        return
+    is_alike = len(first) == len(second) and all(map(np.array_equal, first, second))
+    if is_alike and any(each.any() for each in first):
+        raise ValueError(
+            f"sample_weight_col {column!r} would have no effect: the {' and '.join(methods)} of "
+            f"{type(model).__name__} gives the same gradients for any weights. Pass the third entry of a "
+            "batch to the loss as sample_weight, or leave sample_weight_col out."
+        )
+
+
+def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
+    """What one step hands to the optimizers. The model's variables, its random state among them, stay."""
+    found: list[Any] = []
+    before = [(each, np.array(each.numpy())) for each in model.variables]
+
+    def note(grads: Any, trainable_variables: Any = None) -> None:
+        dense = (keras.ops.convert_to_tensor(each) for each in grads if each is not None)
+        found.extend(np.array(keras.ops.convert_to_numpy(each)) for each in dense)
+
+    with ExitStack() as hooks:
+        for optimizer in averaged_optimizers(model):
+            hooks.enter_context(replaced(optimizer, "apply", note))
+        getattr(model.train_step, "python_function", model.train_step)(as_tensors(batch))
+    for variable, value in before:
+        variable.assign(value)
+    return found
+
+
+def check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
+    """Refuse a user's metric whose variables, summed over two workers, are not those of one process."""
+    compiled = model._compile_metrics
+    metrics = [
+        each
+        for each in ([] if compiled is None else compiled.metrics)
+        if is_users(type(each)) and all(variable.aggregation == "sum" for variable in each.variables)
+    ]
+    if not metrics or len(keras.tree.flatten(batch)[0]) < 2:
+        return
+    halves = []
+    for first in (0, 1):
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(
+            as_tensors(keras.tree.map_structure(lambda each, first=first: each[first::2], batch))  # type: ignore[misc]
+        )
+        halves.append((x, y, model(x), weights))
+
+    def states(*parts: Any) -> list[list[Any]]:
+        model.reset_metrics()
+        for part in parts:
+            model.compute_metrics(*part)
+        return [[np.array(variable.numpy()) for variable in each.variables] for each in metrics]
+
+    for metric, first, second, whole in zip(metrics, *map(states, halves), states(*halves), strict=True):
+        expected = _result(metric, whole)
+        if not np.allclose(_result(metric, map(np.add, first, second)), expected, 1e-3, 1e-6, equal_nan=True):
+            raise ValueError(
+                f"The variables of the metric {metric.name!r} do not add up over workers, so its value would "
+                "depend on their number. Keep sums and counts in it, name another aggregation in "
+                "add_variable, or pass a plain function, which gets the whole validation set."
+            )
+
+
+def _result(metric: Any, state: Any) -> Any:
+    for variable, value in zip(metric.variables, state, strict=True):
+        variable.assign(value)
+    values = keras.tree.flatten(metric.result())
+    return np.concatenate([np.ravel(keras.ops.convert_to_numpy(each)) for each in values]).astype(float)

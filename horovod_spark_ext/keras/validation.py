@@ -1,0 +1,190 @@
+"""Validates on all ranks, with the result of one call on the whole validation set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from horovod_spark_ext.keras.batches import Batches
+from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.layout import as_tensors
+from horovod_spark_ext.keras.patching import replaced
+from horovod_spark_ext.keras.replicas import Replicas, flattened
+from horovod_spark_ext.keras.steps import Steps
+from horovod_spark_ext.keras.weighting import handling_losses, rows_in
+from horovod_spark_ext.training.weighting import Term, WholeLoss
+from horovod_spark_ext.training.whole_set import WholeSet
+
+
+class Validation:
+    """Runs the model's ``test_step`` on ``batches``. Every rank must make the same calls.
+
+    Keras averages each batch's loss by its rows, and a function's single number by batches. Where that is not
+    the whole set's value, a step also returns what that value needs, and ``finish`` gives it to the metric.
+    """
+
+    def __init__(
+        self, model: Any, engine: Engine, replicas: Replicas, batches: Batches, *, averages_sums: bool
+    ) -> None:
+        self._model, self._collectives, self._replicas = model, engine.collectives, replicas
+        self._batches, self._averages_sums = batches, averages_sums
+        # The tensors inside a step that is a tf.function of its own would be out of reach.
+        self._test_step = getattr(model.test_step, "python_function", model.test_step)
+        self._sees_losses = not overrides(model, "test_step") and not overrides(model, "compute_loss")
+        self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
+        self._losses: list[WholeLoss] = []  # The total, and then each output's.
+        self._functions: _Functions | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        self._batches.rewind()
+        self.steps_done, self.logs = 0, None
+
+    @property
+    def is_done(self) -> bool:
+        return self.steps_done == self._batches.feed.steps
+
+    def step(self) -> None:
+        """Validate on the next batch. ``logs`` is then what this rank's latest real batch gave."""
+        batch = self._batches.draw()
+        self.steps_done += 1
+        if is_filler := self._batches.feed.on_filler:
+            with self._replicas.uncounted():
+                _, terms, pairs = self._steps(batch)
+        else:
+            self.logs, terms, pairs = self._steps(batch)
+        if self._functions is None:
+            with self._replicas.uncounted():
+                self._functions = _Functions(_wrappers(self._model), pairs, self._collectives.size)
+            self._losses = [WholeLoss() for _ in terms]
+        if not is_filler:
+            self._functions.add(pairs, rows_in(batch))
+            if terms:
+                self._add_losses([Term(*(x if x is None else float(x) for x in each)) for each in terms])
+
+    def finish(self, logs: Mapping[str, Any]) -> dict[str, Any]:
+        """The whole set's logs, from those of ``Replicas.reduce_metrics``. The metrics get them too."""
+        self._batches.check_weights(self._collectives, has_seen_all=self.is_done)
+        exact = self._functions.finish(self._collectives) if self._functions else []
+        if self._losses:
+            values = [each.finish(self._collectives) for each in self._losses]
+            # Keras has a metric for each output's loss only if there are several.
+            metrics = [self._model.metrics[0], *self._model._compile_loss.metrics]
+            exact += zip(metrics, values, strict=False)
+        if not exact:
+            return dict(logs)
+        # Keras makes up the metrics' names in the logs. They are those whose results follow a change.
+        before = self._results_with([(metric, -math.inf) for metric, _ in exact])
+        after = self._results_with(exact)
+        changed = [name for name in after if not np.array_equal(after[name], before[name], equal_nan=True)]
+        return {**logs, **{name: after[name] for name in changed if name in logs}}
+
+    def _results_with(self, values: Sequence[tuple[Any, float]]) -> dict[str, Any]:
+        for metric, value in values:
+            metric.total.assign(value)
+            metric.count.assign(1)
+        return flattened(self._model.get_metrics_result())
+
+    def _add_losses(self, terms: Sequence[Term]) -> None:
+        *outputs, regularizers = terms
+        weights = [each.loss_weights for each in self._model._compile_loss._flat_losses]
+        weighted = [
+            Term(value * (1 if weight is None else float(weight)), count)
+            for (value, count), weight in zip(outputs, weights, strict=True)
+        ]
+        self._losses[0].add([*weighted, regularizers])
+        for whole, term in zip(self._losses[1:], outputs, strict=True):
+            whole.add([term, Term(0.0, 1.0)])  # An output whose labels are all ignored has the loss 0.
+
+    def _reporting_step(self, data: Any) -> tuple[Any, list[tuple[Any, Any]], dict[int, tuple[Any, Any]]]:
+        """The step's logs, the terms of its loss, and the labels and outputs of each function metric."""
+        model, rows = self._model, ops.convert_to_tensor(rows_in(data))
+        terms: list[tuple[Any, Any]] = []
+        pairs: dict[int, tuple[Any, Any]] = {}
+
+        def note_loss(loss: Any, value: Any, count: Any) -> Any:
+            is_sum = loss.reduction == "sum" and not self._averages_sums
+            terms.append((ops.mean(value), None if is_sum else rows if count is None else count))
+            return value
+
+        def update(index: int, inner: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+            if sample_weight is None and ops.is_tensor(y_true) and _is_in_reach(y_pred, rows):
+                pairs[index] = y_true, y_pred
+            return inner(y_true, y_pred, sample_weight)
+
+        def watch_metrics(build: Callable[..., Any] = lambda: None, *arguments: Any) -> None:
+            build(*arguments)
+            for index, metric in enumerate(_wrappers(model)):
+                hooks.enter_context(
+                    replaced(metric, "update_state", partial(update, index, metric.update_state))
+                )
+
+        with ExitStack() as hooks:
+            if self._sees_losses:
+                hooks.enter_context(handling_losses(model, note_loss))
+            if (compiled := model._compile_metrics) is not None and not compiled.built:
+                hooks.enter_context(replaced(compiled, "build", partial(watch_metrics, compiled.build)))
+            else:
+                watch_metrics()
+            logs = self._test_step(data)
+        # Of several losses for one output, Keras uses only the first.
+        if all(count is rows for _, count in terms) or len(terms) > len(keras.tree.flatten(data[1])):
+            return logs, [], pairs
+        regularizers = sum((ops.cast(ops.sum(each), terms[0][0].dtype) for each in model.losses), 0.0)
+        return logs, [*terms, (regularizers, rows)], pairs
+
+
+class _Functions:
+    """The metrics that wrap a function of a whole batch, such as RMSE. A function of each row is exact."""
+
+    def __init__(self, wrappers: Sequence[Any], first: Mapping[int, tuple[Any, Any]], workers: int) -> None:
+        self._metrics = {i: wrappers[i] for i in sorted(first) if not _is_by_rows(wrappers[i], *first[i])}
+        functions = {}
+        for position, metric in enumerate(self._metrics.values()):
+            name = repr(metric.name) + " " * position  # Two outputs may have metrics of one name.
+            functions[name] = partial(_value_of, metric, 2 * position)
+        self._whole_set = WholeSet(functions, workers, remedy="a keras.metrics.Metric")
+
+    def add(self, pairs: Mapping[int, tuple[Any, Any]], rows: int) -> None:
+        self._whole_set.add([ops.convert_to_numpy(x) for index in self._metrics for x in pairs[index]], rows)
+
+    def finish(self, collectives: Any) -> list[tuple[Any, float]]:
+        return list(zip(self._metrics.values(), self._whole_set.finish(collectives).values(), strict=True))
+
+
+def _wrappers(model: Any) -> list[Any]:
+    compiled = model._compile_metrics
+    metrics = [each for outer in model.metrics for each in (outer.metrics if outer is compiled else [outer])]
+    return [each for each in metrics if type(each) is keras.metrics.MeanMetricWrapper]
+
+
+def _is_in_reach(tensor: Any, own: Any) -> bool:
+    """Whether it is a tensor of the graph that ``own`` is in, or like it of none."""
+    return bool(ops.is_tensor(tensor)) and getattr(tensor, "graph", None) is getattr(own, "graph", None)
+
+
+def _is_by_rows(metric: Any, y_true: Any, y_pred: Any) -> bool:
+    """Whether the function gives a value for each row. The metric then counts rows."""
+    for rows in (2, 3):
+        metric.reset_state()
+        try:
+            metric.update_state(*(ops.take(each, [0] * rows, axis=0) for each in (y_true, y_pred)))
+        except Exception:  # Only a function of the whole batch can object to rows that are all alike.
+            return False
+        if not math.isclose(float(metric.count.numpy()), rows):
+            return False
+    return True
+
+
+def _value_of(metric: Any, position: int, *arrays: Any) -> float:
+    metric.reset_state()
+    metric.update_state(*as_tensors(arrays[position : position + 2]))
+    return float(metric.result())
