@@ -13,7 +13,7 @@ from typing import Any
 
 from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.outages import RUN_SECONDS, persist
-from horovod_spark_ext.stores import files, written
+from horovod_spark_ext.stores import written
 from horovod_spark_ext.stores.redaction import Redactor
 
 # The messages of a launch. Those that end in a dot are followed by a rank.
@@ -152,7 +152,10 @@ class Mailbox:
         self.delete(JOB)
         for name in filter(written.MESSAGE_NAME.fullmatch, self.names()):
             self.delete(name)
-        files.remove_if_empty(self.fs, self._path)
+        # Object stores have no folder to remove, and pyarrow's rmdir takes a folder's contents with it.
+        with contextlib.suppress(OSError, ValueError):
+            if not self.fs.async_impl and not self.names():
+                self.fs.rmdir(self._path)
 
     def polls(self, seconds: float) -> Iterator[None]:
         """Yield at once, then less and less often, until ``seconds`` have passed."""

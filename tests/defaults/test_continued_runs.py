@@ -13,7 +13,8 @@ from pyspark.sql import functions as F
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
-from tests.recovery.loaders import preempted_after
+from tests.recovery.loaders import preempted_after, take_steps
+from tests.stored.make import FILES
 
 TORCH = Torch()
 X, Y = regression_rows(260)
@@ -235,3 +236,19 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_ra
     model = fit(0.3, good + 6)
     _, expected = losses_and_weights([3] * good + [0.3] * 6)
     np.testing.assert_allclose(weights(model, framework), expected, rtol=1e-3)
+
+
+def test_a_released_run_that_stopped_inside_a_shuffled_pass_trains_each_row_once(store, tmp_path):
+    """Format version 2 left the files after 30 of 100 steps, on sorted rows in these row groups."""
+    stored = FILES / "shuffled-run-2"
+    shutil.copytree(stored / "run", store.get_localized_path(store.get_run_path("run")))
+    x = np.zeros((6400, 3), np.float32)
+    x[:, 0] = np.arange(6400) / 64
+    path = write_rows(tmp_path / "rows", [[100] * 32] * 2, x=x, y=np.arange(6400, dtype=np.float32) // 100)
+    estimator = TORCH.estimator(lr=1e-6, batch_size=64, shuffle_buffer_size=400, store=store, run_id="run")
+    estimator.setParams(checkpoint_every_n_steps=10, reader_engine="native")
+    with pytest.raises(WorkerError, match="preempted"):
+        estimator.fit_on_parquet({"data_loader_class": preempted_after(30, tmp_path)}, train_path=path)
+    estimator.fit_on_parquet({"data_loader_class": preempted_after(None, tmp_path)}, train_path=path)
+    rows = json.loads((stored / "trained_rows.json").read_text())
+    assert sorted(rows + [row for step in take_steps(tmp_path) for row in step]) == list(range(6400))

@@ -13,6 +13,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
 from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery
+from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.training.job import Outcome
 from horovod_spark_ext.training.run import Run
 from tests.contract.frameworks import Torch
@@ -20,7 +21,8 @@ from tests.launch import jobs
 
 
 def train(backend, store, trainer, max_retries=2, min_num_proc=None, stall_timeout=None):
-    attempts = Attempts(backend, None, Recovery(max_retries, min_num_proc, None, stall_timeout))
+    recovery = Recovery(max_retries, min_num_proc, None, stall_timeout)
+    attempts = Attempts(backend, None, recovery, WorkerBatches(1, 1, scales_lr=True))
     run = Run.begin(store, "run", "none", "", seed=0)
     outcome = attempts.train(
         lambda job: Outcome(None, trainer(job)),
