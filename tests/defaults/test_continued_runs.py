@@ -10,9 +10,11 @@ import torch
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext import DivergedError
+from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
+from tests.launch.jobs import OwnProcesses
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.stored.make import FILES
 
@@ -199,8 +201,6 @@ def test_rows_that_repeat_are_not_taken_for_rows_that_have_moved(store, tmp_path
 def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_rate(
     framework, workers, store, tmp_path
 ):
-    from horovod_spark_ext import DivergedError
-
     def fit(lr, epochs):
         backend = {"backend": LocalBackend(2), "scale_lr": False} if workers == 2 else {}
         shared = {
@@ -252,3 +252,12 @@ def test_a_released_run_that_stopped_inside_a_shuffled_pass_trains_each_row_once
     estimator.fit_on_parquet({"data_loader_class": preempted_after(None, tmp_path)}, train_path=path)
     rows = json.loads((stored / "trained_rows.json").read_text())
     assert sorted(rows + [row for step in take_steps(tmp_path) for row in step]) == list(range(6400))
+
+
+@pytest.mark.release
+@pytest.mark.usefixtures("spark")
+@pytest.mark.parametrize("backend", [lambda: SparkBackend(2), OwnProcesses], ids=["spark", "own"])
+def test_divergence_is_reported_as_such_and_not_retried_on_any_backend(backend, regression, store):
+    with pytest.raises(DivergedError, match="The fit diverged"):
+        short_run(store, lr=1e9, backend=backend()).fit_on_parquet(**regression.paths)
+    assert json.loads(store.read(f"{store.get_run_path('run')}/run.json"))["attempt"] == 1
