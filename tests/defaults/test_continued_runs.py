@@ -224,7 +224,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_ra
     losses, _ = losses_and_weights([3] * 9)
     good = int(np.argmax(losses > 1e6 * losses[0]))
     with pytest.raises(DivergedError, match=f"of epoch {good + 1}.*keeps its last good checkpoint"):
-        fit(3, 9)
+        fit(3.0, 9)
     folder = Path(store.get_localized_path(store.get_run_path("run")))
     [plain] = folder.glob("checkpoint*") if framework.name != "lightning" else [folder / "checkpoint.ckpt"]
     assert plain.read_bytes() == max((folder / "recovery").iterdir()).read_bytes()
