@@ -59,7 +59,7 @@ def is_ordered(dataset: Dataset, labels: Sequence[str]) -> bool:
 def _count_labels(dataset: Dataset, labels: Sequence[str], pool: ThreadPoolExecutor) -> _Counts:
     sampler = _Sampler(dataset, labels)
     rows = max(1, _LABEL_BYTES // sampler.row_bytes)
-    affordable = np.count_nonzero(dataset._group_rows) * rows // dataset.num_rows
+    affordable = int(np.count_nonzero(dataset._group_rows)) * rows // dataset.num_rows
     groups = _spread(dataset, min(max(affordable, _FEWEST_GROUPS), _MOST_LABEL_GROUPS))
     most_rows = rows if affordable >= len(groups) else max(1, rows // len(groups))
     return np.concatenate(list(pool.map(partial(sampler.first_rows, rows=most_rows), groups)))
@@ -68,7 +68,7 @@ def _count_labels(dataset: Dataset, labels: Sequence[str], pool: ThreadPoolExecu
 def _count_sample(dataset: Dataset, pool: ThreadPoolExecutor) -> _Counts:
     sampler = _Sampler(dataset, list(dataset.columns))
     largest = int(dataset._group_rows.argmax())
-    heads = min(max(np.count_nonzero(dataset._group_rows) // 8, _FEWEST_GROUPS), _MOST_HEADS)
+    heads = min(max(int(np.count_nonzero(dataset._group_rows)) // 8, _FEWEST_GROUPS), _MOST_HEADS)
 
     def count(group: int) -> _Counts:
         # Row groups that are each sorted all begin alike, so one is followed to its end.

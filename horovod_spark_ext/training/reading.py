@@ -87,7 +87,7 @@ class Reading:
 
     def loader(self, reader: Any, *, training: bool, endless: type[Any], finite: type[Any]) -> Iterable[Any]:
         """The user's loader on ``reader``, else whichever of the framework's two suits it."""
-        loader_class = self.loader_class or (endless if reader.num_epochs is None else finite)
+        loader_class: Any = self.loader_class or (endless if reader.num_epochs is None else finite)
         steps = self.train_steps if training else self.val_steps
         queue_size = self.train_queue_size if training else self.val_queue_size
         if isinstance(queue_size, float):

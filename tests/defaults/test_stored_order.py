@@ -167,6 +167,7 @@ def test_no_worker_keeps_one_end_of_the_table(watched, tmp_path):
         assert np.histogram(flat(batches(rank=rank)), 8, (0, ROWS))[0].min() > 0.8 * ROWS / 16
 
 
+@pytest.mark.release
 def test_a_data_module_that_reads_the_staged_folder_finds_it_mixed(watched, spark, store, tmp_path):
     class ReadsFolder(DataModule):
         def train_data(self):
