@@ -204,7 +204,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_ra
     def fit(lr, epochs):
         backend = {"backend": LocalBackend(2), "scale_lr": False} if workers == 2 else {}
         shared = {
-            "momentum": 0,
+            "momentum": 0.0,
             "shuffle": False,
             "batch_size": 24 // workers,
             "store": store,
