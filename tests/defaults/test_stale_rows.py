@@ -18,8 +18,6 @@ from tests.defaults.test_users_files import converter_cache
 from tests.launch.jobs import InDriver
 from tests.staging.frames import assembled, request, rows, staged_rows, staged_url, write_parquet
 
-pytestmark = pytest.mark.spark_version
-
 
 @pytest.fixture
 def jdbc(spark, tmp_path):
@@ -68,6 +66,7 @@ def over_text(spark, path):
     }
 
 
+@pytest.mark.spark_version
 @pytest.mark.parametrize("kind", ["textFile", "parallelize", "udf"])
 def test_the_same_frame_follows_a_file_that_spark_does_not_name(spark, store, tmp_path, kind):
     path = tmp_path / "number"
@@ -78,6 +77,7 @@ def test_the_same_frame_follows_a_file_that_spark_does_not_name(spark, store, tm
     assert staged_rows(df, store) == {"n": [2]}
 
 
+@pytest.mark.spark_version
 def test_lists_checkpoints_spark_ml_cached_frames_and_keys_still_hit(spark, store, jdbc):
     _, table = jdbc
     assert staged_url(table, store, cache_key="monday") == staged_url(table, store, cache_key="monday")
@@ -111,6 +111,7 @@ def test_files_that_the_driver_cannot_check_or_that_a_table_format_lists_are_a_m
             assert "Use df.cache() or a cache_key" in identify(df).advice
 
 
+@pytest.mark.spark_version
 def test_the_text_of_a_plan_shows_spark_connect_what_it_cannot_check(spark, tmp_path, jdbc):
     def verdict(df):
         try:
@@ -140,6 +141,7 @@ def test_the_text_of_a_plan_shows_spark_connect_what_it_cannot_check(spark, tmp_
         spark.catalog.clearCache()
 
 
+@pytest.mark.spark_version
 def test_a_reader_setting_in_hadoops_configuration_is_followed(spark, store, tmp_path):
     path, name = str(tmp_path / "a.orc"), "orc.force.positional.evolution"
     pyarrow.orc.write_table(pa.table({"a": [1], "b": [2]}), path)
