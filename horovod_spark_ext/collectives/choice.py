@@ -11,7 +11,7 @@ from typing import Any
 from horovod_spark_ext.launch.reports import Report, send
 from horovod_spark_ext.launch.worker_context import WorkerContext
 
-_NATIVE = {"torch": "torch.distributed", "tensorflow": "TensorFlow's collectives"}
+_NATIVE = {"torch": "torch.distributed", "tensorflow": "TCP sockets"}
 _REMEDY = (
     "Run `python -m horovod_spark_ext.install_horovod` on the driver and on every executor, or pass "
     'collective="native".'

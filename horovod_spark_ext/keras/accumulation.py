@@ -15,7 +15,7 @@ from horovod_spark_ext.keras.patching import replaced
 class Accumulation:
     """Make it before gradients are averaged over ranks: what an optimizer holds is their mean already."""
 
-    def __init__(self, model: Any, rates: LearningRates) -> None:
+    def __init__(self, model: Any, rates: LearningRates, passes: int) -> None:
         self._model, self._rates = model, rates
         # Each optimizer, its own `apply`, and the variables that have had a gradient from it, by their id.
         self._optimizers: list[tuple[Any, Any, dict[int, Any]]] = []
@@ -24,6 +24,8 @@ class Accumulation:
                 trained: dict[int, Any] = {}
                 self._optimizers.append((optimizer, optimizer.apply, trained))
                 optimizer.apply = functools.partial(self._apply, optimizer.apply, trained)
+            elif passes > 1:
+                optimizer.apply = functools.partial(_refuse, optimizer.name, passes)
 
     def _apply(
         self, apply: Any, trained: dict[int, Any], grads: Sequence[Any], trainable_variables: Any = None
@@ -50,3 +52,10 @@ class Accumulation:
                 apply([ops.zeros(each.shape, each.dtype) for each in variables], variables)
             counter.assign((updates + 1) * size)
             self._rates.skip(optimizer, (updates + 1) * size - (last_step + 1))
+
+
+def _refuse(name: str, passes: int, *args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        f"backward_passes_per_step={passes} cannot be applied to the optimizer {name!r} of a model inside "
+        f"this one, which is already built. Give that optimizer gradient_accumulation_steps={passes}."
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
+from operator import itemgetter
 from typing import Any
 
 import keras
@@ -14,6 +15,7 @@ from horovod_spark_ext.keras.custom_objects import is_users
 from horovod_spark_ext.keras.layout import as_tensors
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.keras.patching import replaced
+from horovod_spark_ext.keras.steps import untraced
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +51,13 @@ def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
         found.extend(np.array(keras.ops.convert_to_numpy(each)) for each in dense)
 
     with ExitStack() as hooks:
+        if keras.config.backend() == "torch":  # Dropout draws from torch's own generator there.
+            import torch
+
+            hooks.enter_context(torch.random.fork_rng())
         for optimizer in averaged_optimizers(model):
             hooks.enter_context(replaced(optimizer, "apply", note))
-        getattr(model.train_step, "python_function", model.train_step)(as_tensors(batch))
+        untraced(model, "train_step")(as_tensors(batch))
     for variable, value in before:
         variable.assign(value)
     return found
@@ -68,10 +74,9 @@ def check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
     if not metrics or len(keras.tree.flatten(batch)[0]) < 2:
         return
     halves = []
-    for first in (0, 1):
-        x, y, weights = keras.utils.unpack_x_y_sample_weight(
-            as_tensors(keras.tree.map_structure(lambda each, first=first: each[first::2], batch))  # type: ignore[misc]
-        )
+    for rows in (slice(0, None, 2), slice(1, None, 2)):
+        half = as_tensors(keras.tree.map_structure(itemgetter(rows), batch))
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(half)
         halves.append((x, y, model(x), weights))
 
     def states(*parts: Any) -> list[list[Any]]:

@@ -45,8 +45,8 @@ class Destination:
 
     def write(self, name: str, data: bytes) -> None:
         path = self.folder + name
-        located = fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
-        files.write_bytes(*located, data)
+        fs, path = fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
+        files.write_bytes(fs, path, data)
 
     def fetch(self, run: Run, waiting: Mapping[str, bytes | None]) -> None:
         """On the driver, write the ``Chosen.waiting`` of a worker on another host."""

@@ -60,9 +60,11 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         first, reading = self._train.peek(), self._course.reading
         self._train_steps = Steps(model, self._engine, "train", first)
         self._plain_test_function = Steps(model, self._engine, "test", first).stock
-        self._validation = self._val and Validation(
-            model, self._engine, self._replicas, self._val, averages_sums=self._job.averages_sums
-        )
+        self._validation: Validation | None = None
+        if self._val is not None:
+            self._validation = Validation(
+                model, self._engine, self._replicas, self._val, averages_sums=self._job.averages_sums
+            )
         self._watch = LossWatch(model)
         model.train_function, model.test_function = self._train_function, self._test_function
         self._own = RankState(model, self._engine, self._replicas)

@@ -55,7 +55,9 @@ class Recipe:
                 self.archive.compile(model, _resolved(inherited, objects), _resolved(arguments, objects))
         model.steps_per_execution = 1  # Workers agree after every step, so steps cannot be run in groups.
         for optimizer in averaged_optimizers(model) if self.accumulation > 1 else ():
-            self._accumulate(optimizer)
+            # A model inside may bring a built optimizer that no step uses. If one does, that is refused then.
+            if not optimizer.built or optimizer in applied_optimizers(model):
+                self._accumulate(optimizer)
         return model
 
     def build_optimizer(self, model: Any) -> None:

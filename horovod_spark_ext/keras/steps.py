@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import keras
@@ -12,6 +13,13 @@ from horovod_spark_ext.keras.patching import replaced
 
 # A transformation that drops rows can give validation batches of every size.
 _MAX_TRACES = 6
+
+
+def untraced(model: Any, name: str) -> Callable[[Any], Any]:
+    """The model's step of that name, without the ``tf.function`` that the user may have put around it."""
+    function = getattr(getattr(type(model), name), "python_function", None)
+    step: Callable[[Any], Any] = getattr(model, name) if function is None else MethodType(function, model)
+    return step
 
 
 class Steps:

@@ -68,7 +68,7 @@ class _TensorFlow(Engine):
             # Only without a graph can ranks differ in which variables get a gradient.
             kinds = np.asarray(self.collectives.allreduce(kinds.astype(np.int64), "max"))
         means = [None] * len(gradients)
-        for index in np.flatnonzero(kinds == _SLICES):
+        for index in np.flatnonzero(kinds == _SLICES).tolist():
             means[index] = self._joined(gradients[index], variables[index], factor)
         if not (positions := np.flatnonzero(kinds == _DENSE).tolist()):
             return means

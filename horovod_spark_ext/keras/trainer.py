@@ -22,6 +22,7 @@ from horovod_spark_ext.keras.rank_state import global_generator_seeded, lacks_me
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.keras.settings import Settings
+from horovod_spark_ext.keras.steps import untraced
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks, may_set_rates, start_schedules
 from horovod_spark_ext.keras.weighting import WeightedSteps
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
@@ -66,6 +67,8 @@ class Trainer:
         course.connect(engine.collectives.allgather_object)
         model = recipe.compiled()
         engine.adopt(model)
+        # They refer to layers by their places, which building the model may shift.
+        plain, chooser = archive.loads(self.callbacks, model)
         layout = Layout(model, job, self.input_shapes, self.label_shapes)
         # Even with no epoch to train, a data module must give the batch that builds the model.
         feeding = replace(job, epochs=job.epochs or 1)
@@ -78,7 +81,6 @@ class Trainer:
         if not job.epochs:
             return Outcome(Trained(Archive.of(model, recipe.archive.objects, check=False)), {})
 
-        plain, chooser = archive.loads(self.callbacks, model)
         start_schedules(plain, model, job.lr_scale, context.size if self.batch_grows else job.lr_scale)
         given = GivenRates(model, saved.state.get("given_rates"))
         if saved.data is not None and _needs_a_step(model, saved):
@@ -94,7 +96,7 @@ class Trainer:
         rates.restore_skipped(saved.state.get("skipped_steps", ()))
         if course.lr_factor == 1:
             rates.restore(saved.state.get("rates", ()), changes)
-        accumulation = Accumulation(model, rates)
+        accumulation = Accumulation(model, rates, job.backward_passes_per_step)
         weighted = WeightedSteps(model, Weighting.of(job, engine.collectives))
         replicas = Replicas(model, engine)
         replicas.broadcast_weights()
@@ -126,7 +128,7 @@ class Trainer:
 
 def _take_a_step(model: Any, batch: Any) -> None:
     # A train_step that is a tf.function of its own would keep this step's graph, which averages nothing.
-    with replaced(model, "train_step", getattr(model.train_step, "python_function", model.train_step)):
+    with replaced(model, "train_step", untraced(model, "train_step")):
         model.train_on_batch(*batch)
 
 

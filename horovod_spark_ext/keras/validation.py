@@ -18,7 +18,7 @@ from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.layout import as_tensors
 from horovod_spark_ext.keras.patching import replaced
 from horovod_spark_ext.keras.replicas import Replicas, flattened
-from horovod_spark_ext.keras.steps import Steps
+from horovod_spark_ext.keras.steps import Steps, untraced
 from horovod_spark_ext.keras.weighting import handling_losses, rows_in
 from horovod_spark_ext.training.weighting import Term, WholeLoss
 from horovod_spark_ext.training.whole_set import WholeSet
@@ -37,7 +37,7 @@ class Validation:
         self._model, self._collectives, self._replicas = model, engine.collectives, replicas
         self._batches, self._averages_sums = batches, averages_sums
         # The tensors inside a step that is a tf.function of its own would be out of reach.
-        self._test_step = getattr(model.test_step, "python_function", model.test_step)
+        self._test_step = untraced(model, "test_step")
         self._sees_losses = not overrides(model, "test_step") and not overrides(model, "compute_loss")
         self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
         self._losses: list[WholeLoss] = []  # The total, and then each output's.

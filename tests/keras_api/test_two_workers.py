@@ -383,3 +383,47 @@ def test_terminate_on_nan_stops_both_ranks_when_one_has_the_bad_row(tmp_path):
     assert np.isinf(first["steps"]).tolist() == [False] * (len(first["steps"]) - 1) + [True]
     assert first["iterations"] == second["iterations"] == len(first["steps"]) < 4
     assert f"step {len(first['steps'])} of epoch 1" in str(caught.value)
+
+
+class Pair(keras.Model):
+    """Its step is a graph of its own, and uses an optimizer of each kind that `compile` can leave."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.body = keras.Sequential([keras.Input((3,)), layers.Dense(2, kernel_initializer="ones")])
+        self.head = layers.Dense(1, kernel_initializer="ones")
+
+    def compile(self, head_optimizer, loss_fn, body_rate=1.0):
+        super().compile()
+        self.head_optimizer, self.error_of = head_optimizer, loss_fn
+        self.body.compile(keras.optimizers.SGD(body_rate))
+
+    def call(self, x):
+        return self.head(self.body(x))
+
+    @tf.function
+    def train_step(self, data):
+        with tf.GradientTape(persistent=True) as tape:
+            error = self.error_of(data[1], self(data[0]))
+        for optimizer, part in ((self.head_optimizer, self.head), (self.body.optimizer, self.body)):
+            optimizer.apply(tape.gradient(error, part.trainable_weights), part.trainable_weights)
+        return {"error": error}
+
+    @tf.function
+    def test_step(self, data):
+        return {"error": self.error_of(data[1], self(data[0]))}
+
+
+def test_every_optimizer_that_a_models_own_compile_leaves_gets_the_mean_gradient_of_uneven_shares(tmp_path):
+    data, model = rows(5), Pair()
+    model(data["x"])
+    model.compile(keras.optimizers.SGD(0.02), keras.losses.Huber(0.5), body_rate=0.05)
+    fit = Fitter(tmp_path)
+    arguments = {"loader_num_epochs": 1, "scale_lr": False, "run_id": "pair"}
+
+    path = fit.write(data)
+    fit(path, model=model, **arguments)
+    fitted = fit(path, path, model=model, backend=LocalBackend(2, timeout=200), **arguments)
+
+    model.fit(data["x"], data["y"][:, None], epochs=2, verbose=0)
+    assert_same_weights(fitted.getModel(), model, 1e-6)
