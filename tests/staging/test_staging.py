@@ -185,7 +185,8 @@ def test_files_of_attempts_that_did_not_report_are_not_part_of_the_dataset(spark
     def leave_a_file(batches):
         [folder] = Path(root).glob("*-*")
         (folder / "train").mkdir(exist_ok=True)
-        (folder / "train" / f"part-lost-{TaskContext.get().partitionId()}.parquet").write_text("torn")
+        name = f"part-{TaskContext.get().partitionId():05d}-000-0123456789ab.parquet"
+        (folder / "train" / name).write_text("torn")
         yield from batches
 
     url = staged_url(spark.range(4).mapInArrow(leave_a_file, "id long"), store)
@@ -213,7 +214,7 @@ def test_the_manifest_has_a_version_is_written_last_and_describes_the_row_groups
     [file] = manifest["files"]
     path = folder / "train" / file["name"]
     footer = pq.read_metadata(path)
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert os.path.getmtime(path) <= os.path.getmtime(folder / "_manifest.json")
     assert file["row_group_rows"] == [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
     assert sum(file["row_group_rows"]) == 1200
