@@ -102,13 +102,14 @@ class EstimatorParams(ColumnParams):
     loss_weights: Option[Any] = option("One factor for each label's loss.", default=None)
     metrics: Option[Any] = option("What to measure besides the loss.", default=None)
     callbacks: Option[Sequence[Any]] = option(
-        "The framework's callbacks. They run on every worker, and read metrics over all workers.",
+        "Keras's or Lightning's callbacks. They run on every worker, and read metrics over all workers.",
         checks.list_of(),
         default=(),
     )
 
     store: Option[Store] = option(
-        "Where staged data and runs are kept. A temporary folder if absent, on a local master only.",
+        "Where staged data and runs are kept. On a local master it may be absent: the folder is then "
+        "temporary, unless the fit has a `run_id` or keeps several checkpoint files.",
         checks.store,
         default=None,
     )
@@ -234,7 +235,11 @@ class EstimatorParams(ColumnParams):
     partitions_per_process: Option[int] = option(
         "Staging writes at most this many files for each worker.", checks.positive, default=10
     )
-    shuffle: Option[bool] = option("Whether each pass shuffles the training rows.", checks.flag, default=True)
+    shuffle: Option[bool] = option(
+        "Whether each pass shuffles the training rows. Sorted rows are then read from a shuffled copy.",
+        checks.flag,
+        default=True,
+    )
     shuffle_buffer_size: Option[int] = option(
         "The shuffle window in rows. By default it is set in bytes.",
         checks.whole(0),

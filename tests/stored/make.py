@@ -1,6 +1,7 @@
 """Adds the files of each stored format whose present version has none yet: python -m tests.stored.make
 
-Files that exist are never written again, since they stand for what users have.
+Files that exist are never written again, since they stand for what users have. Two folders of runs in format
+version 2 have other settings, which their tests give: default-size-runs-2 and shuffled-run-2.
 """
 
 import contextlib
