@@ -145,6 +145,7 @@ class Planning(EstimatorParams):
             checkpoint_every_n_steps=self.getCheckpointEveryNSteps(),
             mixed_precision=self.getMixedPrecision(),
             averages_sums=run.version_2_workers is not None,
+            batches_per_step=batching.shares(workers)[0] * workers // self.getBatchSize(),
             by_position=self._by_position or run.version_2_workers is not None,
         )
 

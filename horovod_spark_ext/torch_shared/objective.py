@@ -187,7 +187,7 @@ class Objective:
             if is_sum(loss):
                 # The runs that average sums over ranks also took the mean of a sum with sample weights.
                 is_mean = weighting.averages_sums and self.targets.weight_column
-                factors[index] = weighting.sum_factor / (labels[index].numel() if is_mean else 1)
+                factors[index] = 1 / labels[index].numel() if is_mean else weighting.sum_factor
         return Factors(factors[:-1], factors[-1])
 
     def loss(

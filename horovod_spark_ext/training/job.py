@@ -37,6 +37,8 @@ class Job:
     mixed_precision: str | None = None
     # A run whose checkpoints had format version 1 or 2 averaged a summed loss over ranks, and goes on so.
     averages_sums: bool = False
+    # A step's rows as a multiple of the user's batch_size. Such a run keeps it on fewer workers.
+    batches_per_step: int = 1
     # A model or a run of format version 1 or 2 matched columns to inputs in order, and goes on so.
     by_position: bool = False
 

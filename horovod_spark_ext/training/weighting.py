@@ -30,29 +30,28 @@ class Weighting:
     Attributes:
         rows_may_differ: Whether ranks can have unequal rows in a step. It is the same on every rank. If it is
             false, a mean over rows has the factor 1, and needs no message.
-        averages_sums: Whether a summed loss counts as a mean over rows, as in runs that began that way.
-        lr_scale: What the learning rate has been multiplied by.
+        averages_sums: Whether a summed loss is averaged over a step's batches, as in runs that began so.
+        sum_divisor: What the sum over all ranks is divided by. In such runs that is the number of batches.
+            In others it undoes the scaling of the rate, since a sum grows with the batch by itself. The
+            driver has scaled the rate only if it could not see the sum, or if another loss is a mean.
     """
 
     collectives: Collectives
     rows_may_differ: bool
     averages_sums: bool = False
-    lr_scale: int = 1
+    sum_divisor: int = 1
 
     @classmethod
     def of(cls, job: Job, collectives: Collectives) -> Self:
         # Our readers fill every batch of an endless stream, also after a transformation that drops rows.
         is_uneven = job.reading.passes is not None or job.has_custom_batches
-        return cls(collectives, collectives.size > 1 and is_uneven, job.averages_sums, job.lr_scale)
+        divisor = job.batches_per_step if job.averages_sums else job.lr_scale
+        return cls(collectives, collectives.size > 1 and is_uneven, job.averages_sums, divisor)
 
     @property
     def sum_factor(self) -> float:
-        """The factor of a loss that is a sum. It needs no message.
-
-        A sum grows with the batch, so its rate must not grow too. The driver has scaled the rate only if it
-        could not see the sum, or if another loss is a mean. That is undone here.
-        """
-        return 1 if self.averages_sums and self.lr_scale == 1 else self.collectives.size / self.lr_scale
+        """The factor of a loss that is a sum. It needs no message."""
+        return self.collectives.size / self.sum_divisor
 
     def factors(self, counts: Any) -> Any:
         """The factor for each of this rank's ``counts``, a floating tensor. Every rank must call it.
