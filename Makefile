@@ -7,23 +7,24 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --du
 # Each worker is a new process, and starts in half the time from compiled files.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Each takes an expression of markers. Horovod does not build for the newest TensorFlow, so Keras runs on torch there.
-on_horovod = KERAS_BACKEND=torch TEST_COLLECTIVE=horovod .venv-horovod/bin/python $(PYTEST) --no-skips -m "$(1)" \
-	tests/contract tests/defaults tests/engines/test_horovod.py tests/lightning_api/test_two_workers.py \
-	tests/torch_api/test_training.py tests/chaos/test_few.py \
-	tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
-	tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones
-on_classic = TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips -m "$(1)" \
-	tests/contract tests/defaults tests/engines/test_horovod.py tests/engines/test_petastorm.py
-on_petastorm = TEST_READER=petastorm TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips \
-	-m "not native_reader and ($(1))" $(2) tests/contract/test_promises.py tests/contract/test_runs.py \
-	tests/contract/test_parameters.py tests/contract/test_data.py tests/contract/test_spark_ml.py
+# Each takes an expression of markers, and then the tests. Horovod does not build for the newest TensorFlow,
+# so Keras runs on torch there.
+on_horovod = KERAS_BACKEND=torch TEST_COLLECTIVE=horovod .venv-horovod/bin/python $(PYTEST) --no-skips -m "$(1)" $(2)
+on_classic = TEST_COLLECTIVE=horovod .venv-classic/bin/python $(PYTEST) --no-skips -m "$(1)" $(2)
+on_petastorm = TEST_READER=petastorm $(call on_classic,not native_reader and ($(1)),$(2))
 on_clusters = $(BIN)/python -m pytest --durations 15 tests/cluster -m "$(1)"
 # The git URL installs what is committed.
 on_installs = $(BIN)/python -m pytest --numprocesses 2 --durations 15 tests/install -m "$(1)"
 build_horovod = CXX="$(CURDIR)/.ci/quick-c++" $(1)/bin/python -m horovod_spark_ext.install_horovod
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
+# Of tests/defaults, another stack runs only what is marked for it. Of these, it runs all before a release.
+CLASSIC_TESTS := tests/contract tests/engines/test_horovod.py
+HOROVOD_TESTS := $(CLASSIC_TESTS) tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py \
+	tests/chaos/test_few.py tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
+	tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones
+PETASTORM_TESTS := tests/engines/test_petastorm.py \
+	$(patsubst %,tests/contract/test_%.py,promises runs parameters data spark_ml)
 RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm cluster install) chaos
 
 .PHONY: demo test test-horovod test-classic test-cluster test-install test-release $(RELEASE_PARTS) lint bench java
@@ -35,11 +36,11 @@ test: java .venv/all-installed
 	$(BIN)/python $(PYTEST) -m "not release"
 
 test-horovod: java .venv-horovod/installed
-	$(call on_horovod,engine and not release)
+	$(call on_horovod,engine and not release,$(HOROVOD_TESTS) tests/defaults)
 
 test-classic: java .venv-classic/installed
-	$(call on_classic,(engine or spark_version) and not release)
-	$(call on_petastorm,reader and not release,tests/defaults)
+	$(call on_classic,(engine or spark_version) and not release,$(CLASSIC_TESTS) tests/defaults)
+	$(call on_petastorm,reader and not release,$(PETASTORM_TESTS) tests/defaults)
 
 test-cluster: java .venv/all-installed
 	$(call on_clusters,quick)
@@ -54,13 +55,16 @@ test-release-suite: java .venv/all-installed
 	$(BIN)/python $(PYTEST) -m release
 
 test-release-horovod: java .venv-horovod/installed
-	$(call on_horovod,release or not engine)
+	$(call on_horovod,release or not engine,$(HOROVOD_TESTS))
+	$(call on_horovod,release and engine,tests/defaults)
 
 test-release-classic: java .venv-classic/installed
-	$(call on_classic,release or not (engine or spark_version))
+	$(call on_classic,release or not (engine or spark_version),$(CLASSIC_TESTS))
+	$(call on_classic,release and (engine or spark_version),tests/defaults)
 
 test-release-petastorm: java .venv-classic/installed
-	$(call on_petastorm,release or not reader)
+	$(call on_petastorm,release or not reader,$(PETASTORM_TESTS))
+	$(call on_petastorm,release and reader,tests/defaults)
 
 test-release-cluster: java .venv/all-installed
 	$(call on_clusters,not quick)

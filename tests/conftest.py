@@ -40,6 +40,15 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (marker := item.get_closest_marker("release_except")) and not any(
+            f"-{name}-" in f"-{item.callspec.id}-" for name in marker.args
+        ):
+            item.add_marker(pytest.mark.release)
+
+
 def pytest_collection_finish():
     # The frameworks are imported by now, and every collection would walk their objects.
     gc.freeze()
@@ -83,6 +92,14 @@ seeded = pytest.fixture(seed_everything, autouse=True, name="seeded")
 def state_home(tmp_path_factory):
     """A fit with a `run_id` and no `store` keeps its run there, and must not find an earlier session's."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_for_the_session():
+    """Minutes may pass between two fits of one framework, and each cold start costs ten seconds."""
+    from horovod_spark_ext.launch import warm
+
+    warm.DEFAULT_SECONDS = 3600.0
 
 
 @pytest.fixture(scope="session")

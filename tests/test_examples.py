@@ -5,6 +5,7 @@ import re
 
 import nbclient
 import nbformat
+import pytest
 
 from tests.conftest import ROOT
 from tests.manual import script
@@ -18,12 +19,14 @@ def test_the_demo_reads_digits_that_it_was_given_sorted_by_label(spark, capfd):
     assert len(re.findall(r"Epoch \d+/40 .*val_accuracy=", printed)) == trained
 
 
+@pytest.mark.release
 def test_the_flights_example_beats_predicting_the_mean(spark, tmp_path, capfd):
     ours, baseline = script("examples/flights.py")["main"](spark, str(tmp_path), epochs=1)
     assert ours < baseline / 2
     assert "336,776 flights" in capfd.readouterr().out
 
 
+@pytest.mark.release
 def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)

@@ -5,7 +5,6 @@ import shlex
 import sys
 from types import SimpleNamespace
 
-import keras
 import mlflow
 import numpy as np
 import pytest
@@ -87,6 +86,7 @@ def test_checkpoints(names, store):
     assert names["model"].getRunId() == "churn-12" and store.exists(store.get_checkpoint_path("churn-12"))
 
 
+@pytest.mark.release
 def test_clusters(names, regression, tmp_path):
     here = [("s3://bucket", tmp_path), ("(8,", "(2,"), ("eth1", "lo"), ("min_num_proc=4", "min_num_proc=1")]
     run_page("clusters", names, here)
@@ -142,6 +142,7 @@ def test_custom_loading(framework, regression):
         np.testing.assert_allclose(framework.weights(model.getModel()), expected, atol=1e-6)
 
 
+@pytest.mark.release
 def test_failures(names, regression):
     run_page("failures", names, [("num_proc=16", "num_proc=2"), ("num_proc=8", "num_proc=1")])
     assert_has_learnt(names["estimator"].fit(names["df"]), regression)
@@ -154,7 +155,6 @@ def test_gpus(names, regression):
 
 
 def test_keras(names, digits, regression):
-    keras.utils.set_random_seed(0)
     history, scored = run_page("keras", names := names | {"train": digits, "test": digits})
     assert history["loss"][-1] < history["loss"][0] and "val_accuracy" in history
     assert len(scored.first().digit__output) == 10
@@ -164,7 +164,6 @@ def test_keras(names, digits, regression):
 
 
 def test_lightning(digits):
-    torch.manual_seed(0)
     module = script("examples/digits.py")["Digits"]()
     names = {"module": module, "EarlyStopping": EarlyStopping, "ModelCheckpoint": ModelCheckpoint}
     run_page("lightning", names)

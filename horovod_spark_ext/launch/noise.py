@@ -12,9 +12,8 @@ _NOISE = re.compile(
             _NATIVE.format("I") + r"\S+\.(?:cc|h):",  # Abseil for Python has this layout too.
             _NATIVE.format("[WE]") + r"(?:cuda_(?:blas|dnn|driver|fft|platform)|computation_placer)\.cc:",
             r"WARNING: All log messages before absl::InitializeLog\(\)",
-            # Later lines of TensorFlow's notices.
+            # The second line of one of TensorFlow's notices.
             r"To enable the following instructions: ",
-            r"/job:\w+/replica:\d+/task:\d+$",
             r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks",
         )
     )

@@ -12,5 +12,6 @@ def player(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["worker", "checkpoint", "lightning-sigterm"])
+@pytest.mark.release_except("worker", "checkpoint")
 def test_a_fit_that_loses_a_worker_ends_with_the_undisturbed_weights_and_leaves_nothing(player, name):
     assert player.play(BY_NAME[name]) == (None, 1)

@@ -86,6 +86,8 @@ def in_tokyo(spark):
 
 @pytest.mark.parametrize("on_null", ["drop", 1])
 @pytest.mark.native_reader
+@pytest.mark.reader
+@pytest.mark.spark_version
 def test_every_column_type_has_the_same_values_by_each_route(spark, in_tokyo, tmp_path, store, on_null):
     has_time = hasattr(F, "make_time")
     columns = {name: entry for name, entry in COLUMNS.items() if has_time or name != "time"}
@@ -104,6 +106,7 @@ def test_every_column_type_has_the_same_values_by_each_route(spark, in_tokyo, tm
 
 
 @pytest.mark.native_reader
+@pytest.mark.spark_version
 def test_a_filled_null_among_ragged_arrays_is_empty_by_each_route(spark, tmp_path, store):
     def lengths(batch):
         return batch | {name: np.array([len(row) for row in batch[name]]) for name in ("ragged", "even")}

@@ -29,6 +29,7 @@ def errors_of(framework, model):
     return squared_errors(framework.weights(model.getModel()), X, Y)
 
 
+@pytest.mark.release_except("torch")
 def test_each_row_counts_once_on_two_workers(framework, regression, frame, store):
     model = framework.estimator(store=store).fit_on_parquet(**regression.paths)
     before, errors = framework.weights(model.getModel()), errors_of(framework, model)
@@ -40,6 +41,7 @@ def test_each_row_counts_once_on_two_workers(framework, regression, frame, store
     assert len(store.fs.ls(store.get_localized_path(store.get_runs_path()))) == 1
 
 
+@pytest.mark.release_except("lightning")
 def test_weights_and_transformations_are_the_fits_also_after_loading(framework, regression, frame, tmp_path):
     estimator = framework.estimator(
         dropout=0.5,
@@ -56,6 +58,7 @@ def r2(errors):
     return 1 - errors.mean() / Y.var()
 
 
+@pytest.mark.engine
 def test_torch_metrics_with_state_merge_over_workers(regression, frame):
     import torch
     import torchmetrics
@@ -70,6 +73,7 @@ def test_torch_metrics_with_state_merge_over_workers(regression, frame):
     assert model.evaluate(frame, num_proc=2) == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.engine
 def test_keras_metrics_with_state_merge_over_workers(regression, frame):
     import keras
 

@@ -25,6 +25,7 @@ def fit(framework, regression, **params):
     return framework.weights(model.getModel()), model.getEpochMetrics()
 
 
+@pytest.mark.reader
 def test_shuffle_off_trains_in_file_order_and_a_seed_picks_another(framework, regression):
     in_order, _ = fit(framework, regression)
     np.testing.assert_allclose(in_order, numpy_sgd(IN_ORDER, regression.x, regression.y), atol=1e-6)
@@ -32,6 +33,7 @@ def test_shuffle_off_trains_in_file_order_and_a_seed_picks_another(framework, re
     assert len({each.tobytes() for each in (in_order, *shuffled)}) == 3
 
 
+@pytest.mark.reader
 def test_steps_batch_sizes_and_accumulation_decide_the_rows_of_each_update(framework, regression):
     weights, epochs = fit(
         framework,
@@ -60,6 +62,7 @@ def test_sample_weights_scale_each_rows_loss(framework, regression):
     np.testing.assert_allclose(weights, expected, atol=1e-6)
 
 
+@pytest.mark.reader
 def test_transformations_change_and_drop_rows_and_columns(framework, regression):
     def odd_rows_doubled(row):
         return {**row, "y": row["y"] * 2, "extra": 1.0} if round(row["x"][0] * 64) % 2 else None
@@ -88,6 +91,8 @@ def test_nulls_are_filled_and_short_arrays_padded_when_asked(framework, tmp_path
     np.testing.assert_allclose(weights, numpy_sgd([[0, 1, 2]], x, y), atol=1e-6)
 
 
+@pytest.mark.release_except("torch")
+@pytest.mark.engine
 def test_unscaled_rates_and_compressed_gradients_on_two_workers(framework, regression, tmp_path):
     loader, take = loaders.recording(tmp_path)
     weights, _ = fit(

@@ -43,12 +43,16 @@ def two_fits(framework, regression, tmp_path_factory):
     return fits
 
 
+@pytest.mark.engine
+@pytest.mark.reader
 def test_two_workers_reach_the_weights_of_one_process_on_the_same_rows(two_fits, regression):
     expected = numpy_sgd(two_fits[0].steps, regression.x, regression.y, lr=2 * LR)
     assert np.abs(expected).min() > 0.05
     np.testing.assert_allclose(two_fits[0].weights, expected, atol=1e-5)
 
 
+@pytest.mark.engine
+@pytest.mark.reader
 def test_three_epochs_and_three_more_equal_six_with_the_learning_rate_scaled_once(two_fits, regression):
     expected = numpy_sgd(two_fits[0].steps + two_fits[1].steps, regression.x, regression.y, lr=2 * LR)
     np.testing.assert_allclose(two_fits[1].weights, expected, atol=1e-5)
@@ -65,6 +69,8 @@ def test_at_every_step_of_both_fits_any_two_rows_counts_differ_by_one_at_most(tw
     assert set(counts.values()) == {5}
 
 
+@pytest.mark.engine
+@pytest.mark.reader
 def test_every_validation_row_counts_once_when_rows_do_not_divide_by_workers(two_fits, regression):
     for fit in two_fits:
         expected = squared_errors(fit.weights, regression.val_x, regression.val_y).mean()
@@ -72,6 +78,7 @@ def test_every_validation_row_counts_once_when_rows_do_not_divide_by_workers(two
 
 
 @pytest.mark.native_reader
+@pytest.mark.engine
 def test_a_finite_loader_stops_both_ranks_and_one_validation_row_is_the_metric(framework, store, tmp_path):
     x, y = regression_rows(23)
     loader, take = loaders.recording(tmp_path)
@@ -97,6 +104,8 @@ def test_a_finite_loader_stops_both_ranks_and_one_validation_row_is_the_metric(f
 
 
 @pytest.mark.native_reader
+@pytest.mark.release_except("torch")
+@pytest.mark.spark_version
 def test_on_spark_with_most_rows_in_one_partition_every_row_is_trained_on_once_an_epoch(
     framework, spark, store
 ):
@@ -113,6 +122,7 @@ def test_on_spark_with_most_rows_in_one_partition_every_row_is_trained_on_once_a
     np.testing.assert_allclose(visits, 4, atol=1e-3)
 
 
+@pytest.mark.engine
 def test_an_error_on_one_rank_reaches_the_caller_and_leaves_no_process(
     framework, spark, regression, store, capfd
 ):

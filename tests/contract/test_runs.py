@@ -27,6 +27,7 @@ def test_a_seed_gives_the_same_weights_whatever_the_reader_threads(framework, re
     assert not framework.weights(estimator.getModel()).any(), "fit trained the user's own network"
 
 
+@pytest.mark.release_except("lightning")
 def test_a_run_on_s3_continues_from_its_checkpoint(framework, regression, six_epochs, s3):
     store = Store.create(s3.folder(), storage_options=s3.storage_options)
     estimator = framework.estimator(epochs=3, dropout=0.25, store=store, run_id="a run/with ' text")
@@ -38,6 +39,7 @@ def test_a_run_on_s3_continues_from_its_checkpoint(framework, regression, six_ep
     assert not any(s3.storage_options["secret"].encode() in fs.cat_file(path) for path in fs.find(run))
 
 
+@pytest.mark.reader
 def test_the_same_run_id_finishes_an_interrupted_fit(framework, regression, six_epochs, store):
     class FailsInFifthEpoch(loaders.PlainLoader):
         epochs = 0
@@ -131,6 +133,7 @@ def test_an_unknown_keyword_or_a_bad_value_is_refused_by_the_constructor(framewo
         framework.estimator(backward_passes_per_step=0)
 
 
+@pytest.mark.spark_version
 def test_frames_that_cannot_be_trained_on_are_refused_with_the_cause(framework, spark, store):
     df = spark.createDataFrame([([1.0, 2.0, 3.0], 1.0, False)], "x array<double>, y double, held boolean")
     with pytest.raises(ValueError, match=r"(?s)\b3\b.*\b2\b"):

@@ -33,6 +33,7 @@ def assembler(spark):
 
 
 @pytest.mark.timeout(600)  # A second JVM and three frameworks start in it.
+@pytest.mark.release
 def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(columns, assembler, tmp_path):
     secret = Store.create(str(tmp_path / "store"), storage_options={"token": "open-sesame"})
     for framework in FRAMEWORKS:
@@ -51,6 +52,7 @@ def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(column
         assert found["kept"] == {"store": None, "backend": None, "shuffle": False, "epochs": [0]}
 
 
+@pytest.mark.release_except("torch")
 def test_tuners_run_fits_in_parallel_that_never_resume_one_another(
     framework, columns, assembler, store, tmp_path
 ):
@@ -81,6 +83,7 @@ def test_tuners_run_fits_in_parallel_that_never_resume_one_another(
     assert [list(each.values()) for each in loaded.getEstimatorParamMaps()] == [[1], [4]]
 
 
+@pytest.mark.spark_version
 def test_cross_validation_stages_each_fold_once_and_is_saved(columns, assembler, store, tmp_path):
     estimator = Torch().estimator(store=store, cache_key="all rows")
     validator = CrossValidator(
@@ -114,6 +117,7 @@ def test_params_override_a_copy_and_leave_the_estimator_alone(framework, columns
     assert model.getFeatureColumns() == ["x"] and model.getOutputCols() == ["y__output"]
 
 
+@pytest.mark.spark_version
 def test_fit_on_parquet_finds_prepared_data_and_a_stores_paths(
     framework, columns, assembler, store, regression, tmp_path
 ):
@@ -130,6 +134,7 @@ def test_fit_on_parquet_finds_prepared_data_and_a_stores_paths(
     assert ["val_loss" in model.getEpochMetrics()[0] for model in models] == [False, False, True]
 
 
+@pytest.mark.release
 def test_a_large_models_weights_are_in_their_own_files_and_damage_is_noticed(spark, tmp_path):
     network, _ = Torch().dense(2500, 5000)
     model = Torch().model_class()(model=network, feature_columns=["x"], label_columns=["y"])
@@ -154,6 +159,7 @@ def test_a_large_models_weights_are_in_their_own_files_and_damage_is_noticed(spa
         Torch().model_class().load(path)
 
 
+@pytest.mark.spark_version
 def test_a_second_fit_follows_its_own_frame_and_label_and_restages_deleted_files(spark, store, tmp_path):
     def frame(rows):
         return spark.range(rows, numPartitions=2).selectExpr("array(1d, 0d, 0d) as x", "1d as y", "-1d as z")
@@ -172,6 +178,7 @@ def test_a_second_fit_follows_its_own_frame_and_label_and_restages_deleted_files
 
 
 @pytest.mark.native_reader
+@pytest.mark.spark_version
 def test_staging_parameters_decide_what_is_stored(spark, columns, assembler, store, tmp_path):
     frame = assembler.transform(columns.repartition(4))
     estimator = Torch().estimator(
@@ -184,6 +191,7 @@ def test_staging_parameters_decide_what_is_stored(spark, columns, assembler, sto
     np.testing.assert_array_equal(Torch().weights(again.getModel()), Torch().weights(model.getModel()))
 
 
+@pytest.mark.release
 def test_two_workers_stage_train_and_resume_on_s3(spark, s3):
     frame = spark.range(100, numPartitions=2).selectExpr("array(1d, 0d, 0d) as x", "1d as y")
     store = Store.create(s3.folder().replace("s3://", "s3a://"), storage_options=s3.storage_options)

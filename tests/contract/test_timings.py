@@ -64,6 +64,7 @@ def test_the_first_batch_is_part_of_the_start(framework, store, regression, monk
     assert "waited for data" not in caplog.text
 
 
+@pytest.mark.release_except("torch")
 def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
     framework, store, regression, spark, tmp_path
 ):

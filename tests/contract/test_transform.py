@@ -35,6 +35,7 @@ def outputs(df, column="y__output"):
     return [row[column] for row in sorted(df.collect(), key=lambda row: row.id)]
 
 
+@pytest.mark.spark_version
 def test_each_row_is_beside_all_ten_of_its_eval_mode_outputs(framework, frame):
     network, function = framework.dense(3, 10, dropout=0.5)
     scored = model_of(framework, network, batch_size=4).transform(frame)
@@ -43,6 +44,7 @@ def test_each_row_is_beside_all_ten_of_its_eval_mode_outputs(framework, frame):
         np.testing.assert_allclose([vector.toArray() for vector in outputs(scored)], function(X), atol=1e-5)
 
 
+@pytest.mark.spark_version
 def test_transform_alone_runs_no_job_and_an_empty_frame_gets_the_columns(framework, spark, frame):
     model = model_of(framework, framework.dense(3, 1)[0]).setOutputCols(["a.b `c`"])
     group = f"transform-{framework.name}"
@@ -64,6 +66,7 @@ def linear():
     return Torch().dense(3, 1)
 
 
+@pytest.mark.spark_version
 def test_every_other_column_is_kept_as_it_was_over_a_parquet_scan(spark, frame, linear, tmp_path):
     frame.write.parquet(str(tmp_path / "rows"))
     df = (
@@ -100,6 +103,7 @@ def test_without_arrow_udfs_the_result_is_the_same(frame, monkeypatch):
     np.testing.assert_allclose([vector.toArray() for vector in outputs(scored)], function(X), atol=1e-5)
 
 
+@pytest.mark.spark_version
 def test_a_stream_is_scored(spark, frame, linear, tmp_path):
     frame.coalesce(2).write.parquet(str(tmp_path / "in"))
     scored = model_of(Torch(), linear[0]).transform(
@@ -114,6 +118,7 @@ def test_a_stream_is_scored(spark, frame, linear, tmp_path):
     )
 
 
+@pytest.mark.spark_version
 def test_outputs_are_doubles_unless_their_labels_types_are_asked_for(spark):
     import torch
 
@@ -140,6 +145,7 @@ def test_outputs_are_doubles_unless_their_labels_types_are_asked_for(spark):
     assert (rows[2][2:5], rows[3][2:4]) == ((None, None, None), (None, 2**40))
 
 
+@pytest.mark.spark_version
 def test_nulls_are_an_error_a_null_prediction_or_filled(spark, linear):
     rows = [(0, [1.0, 2.0, 3.0]), (1, None), (2, [1.0, None, 3.0]), (3, [0.0, 0.0, 1.0])]
     df = spark.createDataFrame(rows, "id long, x array<double>").coalesce(1)

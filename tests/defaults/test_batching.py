@@ -66,6 +66,7 @@ def fit_and_check(framework, table, notes, capfd, *, whole_batch, rate, **params
     return re.search(r"Training on .*", capfd.readouterr().out)[0]
 
 
+@pytest.mark.release_except("keras")
 def test_by_default_two_slots_share_the_batch_at_the_users_rate(framework, spark, table, tmp_path, capfd):
     line = fit_and_check(
         framework, table, tmp_path, capfd, whole_batch=32, rate=LR, num_proc=None, batch_size=32

@@ -27,6 +27,7 @@ def doubled(batch):
     return {**batch, "x": 2 * batch["x"]}
 
 
+@pytest.mark.release_except("torch")
 def test_a_transformation_needs_a_choice_which_the_estimator_takes_too(framework, regression, rows):
     estimator = framework.estimator(batch_transformation_fn=doubled)
     model = estimator.fit_on_parquet(**regression.paths)

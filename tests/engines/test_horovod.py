@@ -25,6 +25,8 @@ from tests.engines import programs
 from tests.lightning_api.modules import Regression
 from tests.manual import run_page
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
 def test_the_engines_reach_the_same_weights_and_resume_each_others_checkpoints(

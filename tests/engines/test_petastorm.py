@@ -37,7 +37,7 @@ from tests.contract.frameworks import (
 from tests.reading.parquet import read_path, spoil
 from tests.s3_server import s3  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = [pytest.mark.reader, pytest.mark.filterwarnings("ignore::FutureWarning")]
 
 
 @pytest.fixture

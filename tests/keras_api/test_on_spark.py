@@ -44,6 +44,7 @@ def local_prediction(model, rows):
 
 
 @pytest.mark.parametrize("partitions", [1, 6, 7, 8, 200])
+@pytest.mark.release
 def test_the_new_head_scores_every_row_as_local_predict_does(transferred, partitions):
     _, regressor, test = transferred
 

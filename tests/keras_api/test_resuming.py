@@ -37,6 +37,7 @@ def test_a_fit_interrupted_at_every_step_equals_the_undisturbed_one_bit_for_bit(
     assert whole.getHistory()["lr"] == pytest.approx([0.1, 0.07])
 
 
+@pytest.mark.release
 def test_a_graphs_random_state_patience_and_the_best_model_outlast_an_interruption(fit):
     whole, resumed = whole_and_resumed(fit, stopping, [2 * STEPS + 1])
 
@@ -105,6 +106,7 @@ class Freezes(keras.callbacks.Callback):
 
 
 @pytest.mark.parametrize("is_eager", [True, False], ids=["eager", "graph"])
+@pytest.mark.release
 def test_a_layer_that_a_callback_froze_is_resumed_as_it_was(fit, is_eager):
     def arguments(*callbacks):
         model = eager()

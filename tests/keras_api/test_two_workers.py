@@ -118,6 +118,7 @@ def averaged(tmp_path_factory):
     return run
 
 
+@pytest.mark.release
 def test_two_workers_without_torch_clip_the_mean_gradient_as_one_process_does(averaged):
     assert_same_weights(averaged.fitted.getModel(), averaged.alone)
     assert distance(averaged.alone, two_heads()) > 0.1

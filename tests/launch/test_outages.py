@@ -49,6 +49,7 @@ def test_a_lasting_error_is_raised_at_once(clock, error):
     assert clock.now == 0
 
 
+@pytest.mark.release
 def test_a_result_survives_an_outage_that_begins_as_the_worker_returns(tmp_path, capsys):
     def job():
         flaky.go_down(tmp_path, 8.5)  # Longer than one look at a mailbox waits.

@@ -192,6 +192,7 @@ finally:
 """
 
 
+@pytest.mark.release
 def test_spark_connect_runs_workers_and_asks_for_num_proc(tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYSPARK_GATEWAY")}
     done = subprocess.run(

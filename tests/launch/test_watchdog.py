@@ -60,6 +60,7 @@ def test_a_worker_that_holds_the_gil_shows_its_stack_under_any_backend_and_is_en
     assert jobs.survivors(tmp_path) == []
 
 
+@pytest.mark.release
 def test_a_slow_start_and_a_long_wait_for_a_rank_that_works_are_not_a_stall(tmp_path):
     def job():
         progress.enter(progress.Phase.PREPARING)

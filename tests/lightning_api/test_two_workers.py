@@ -14,6 +14,7 @@ from tests.lightning_api.modules import Regression, Witness
 
 
 @pytest.mark.parametrize("sync_dist", [False, True])
+@pytest.mark.release_except("True")
 def test_on_skewed_partitions_both_ranks_keep_the_same_checkpoint_and_stop_together(
     spark, store, tmp_path, sync_dist
 ):

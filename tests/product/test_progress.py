@@ -8,6 +8,7 @@ import os
 import pty
 import re
 import struct
+import sys
 import termios
 import threading
 import time
@@ -72,7 +73,8 @@ def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, m
         r"\rEpoch (\d)/2 \|.{16}\| (\d)/6 steps  [\d,]+ rows/s  loss=([\d.e-]+)(.*?)\r", written() + "\r"
     )
     assert bars[0][:2] == ("1", "1") and re.match(r"  \d:\d\d left", bars[-1][3])
-    run, workers, *epochs, last = left_on_screen(written())
+    opening, run, workers, *epochs, last = left_on_screen(written())
+    assert opening == "Training on 1 worker with a batch of 4 rows and a learning rate of 0.02."
     assert model.getRunId() in run and workers.startswith("1 worker, on ") and not last
     for line, metrics in zip(epochs, model.getEpochMetrics(), strict=True):
         assert re.match(rf"Epoch {metrics['epoch'] + 1}/2  6 steps  [\d.]+s  [\d,]+ rows/s  ", line)
@@ -81,12 +83,15 @@ def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, m
 
 def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(regression, store, capfd):
     backend = LocalBackend(2, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
+    notice = "cpu_feature_guard.cc:227] This TensorFlow binary is optimized"
 
     class Talking(PlainLoader):
         def __init__(self, **arguments):
             super().__init__(**arguments)
             if self.name == "train" and worker_context.rank() == 0:
                 print("no end of line", end="")
+                # A warm worker has imported TensorFlow already, so it must repeat one of the notices.
+                print(f"I0000 00:00:1798605732.188856    4281 {notice}", file=sys.stderr)
 
     estimator = Keras().estimator(
         backend=backend, store=store, verbose=1, epochs=2, data_loader_class=Talking
@@ -95,6 +100,7 @@ def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(reg
     model = estimator.fit_on_parquet(**regression.paths)
     shown = capfd.readouterr()
     starts = [
+        "Training on 2 workers",
         "Run ",
         "2 workers, on ",
         "[0]<stdout>:no end of line",
@@ -105,9 +111,10 @@ def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(reg
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
     assert "<stderr>" not in shown.err and not set(shown.out) & set("\r\x1b\x1e")
     log = rank_log(store, model)
-    assert "Started server with target" in log and lines[-1] in log and "\x1e" not in log
+    assert notice in log and lines[-1] in log and "\x1e" not in log
 
 
+@pytest.mark.release_except("lightning")
 def test_verbose_0_is_silent(framework, spark, store, capfd):
     frame = spark.range(16).selectExpr("array(id / 16, 0D, 1D) as x", "id / 16 as y")
     estimator = framework.estimator(num_proc=2, store=store, verbose=0, validation=0.25)

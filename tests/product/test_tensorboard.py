@@ -70,6 +70,7 @@ def server(tmp_path_factory):
             process.kill()
 
 
+@pytest.mark.release
 def test_a_running_tensorboard_shows_each_epoch_before_the_next_is_validated(
     framework, server, regression, monkeypatch
 ):
@@ -140,6 +141,7 @@ print(json.dumps(["torch" in sys.modules, model.getHistory()["loss"]]))
 """
 
 
+@pytest.mark.release
 def test_a_keras_fit_writes_its_logs_without_importing_torch(tmp_path):
     pq.write_table(pa.table({"x": [0.0, 1.0] * 32, "y": [1.0, 3.0] * 32}), rows := tmp_path / "rows.parquet")
     command = [sys.executable, "-c", KERAS_FIT, tmp_path / "store", rows]

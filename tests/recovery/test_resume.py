@@ -103,6 +103,8 @@ def test_a_fit_interrupted_after_every_checkpoint_ends_with_the_same_bits(case, 
 
 # A sum of three depends on its order.
 @pytest.mark.parametrize(("make", "workers"), [(plain, 3), (lightning, 2)])
+@pytest.mark.release_except("lightning")
+@pytest.mark.engine
 def test_several_workers_resume_inside_an_epoch_with_the_same_bits(make, workers, regression, store):
     estimator = make(epochs=2, batch_size=6 // workers, backend=LocalBackend(workers))
     expected = estimator.fit_on_parquet({"data_loader_class": PlainLoader}, **regression.paths)

@@ -25,6 +25,7 @@ def other_driver(tmp_path_factory):
         yield call
 
 
+@pytest.mark.release
 def test_another_driver_hits_and_keeps_what_it_uses(spark, store, other_driver, tmp_path):
     source = write_parquet(tmp_path / "source" / "a.parquet", x=[1, 2])
     by_files = staged_url(from_files(spark, source), store, "v")
@@ -41,6 +42,7 @@ def test_another_driver_hits_and_keeps_what_it_uses(spark, store, other_driver, 
     assert len(delete_cached_datasets(store)) == 1
 
 
+@pytest.mark.release
 def test_a_connect_frame_hits_again_unless_its_view_its_files_or_the_time_changed(
     store, other_driver, tmp_path
 ):

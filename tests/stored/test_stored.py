@@ -73,6 +73,7 @@ def test_a_run_goes_on_inside_its_epoch(framework, version, rows, store, tmp_pat
 
 @each_framework
 @pytest.mark.parametrize("version", versions("saved"))
+@pytest.mark.release_except("saved-2", "torch")
 def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spark, rows):
     from tests.launch.jobs import InDriver
 
