@@ -38,23 +38,33 @@ class _Source:
     text: str
     digest: str  # Of the syntax tree, so comments and layout do not count.
     imports: frozenset[str]
+    late_imports: frozenset[str]  # Those of them that are inside functions.
 
 
-def digest_of(name: str) -> str | None:
-    """A digest of the file of an imported module, or None unless that module is the user's own."""
-    source = _source_of(name)
-    return None if source is None else source.digest
+def imported_digests(name: str) -> dict[str, str]:
+    """The digests of the user's modules that a process imports by name to run this module's code.
+
+    Those are the module unless it is edited, and what functions import, which no pickle can carry.
+    """
+    late = {each for _, source in _used_by(name) for each in source.late_imports}
+    sources = {each: _source_of(each) for each in (late if is_edited(name) else {name, *late})}
+    return {each: source.digest for each, source in sources.items() if source is not None}
 
 
 def is_edited(name: str) -> bool:
     """Whether another process may have other code than this one for the module, or for one that it uses."""
-    pending, seen, found = [name], {name}, False
-    while pending:  # It goes on after a find, so that each module's present version is noted.
+    # It goes on after a find, so that each module's present version is noted.
+    return sum(_has_changed(module, source) for module, source in _used_by(name)) > 0
+
+
+def _used_by(name: str) -> Iterator[tuple[ModuleType, _Source]]:
+    """The module and all that it imports, as far as they are the user's own."""
+    pending, seen = [name], {name}
+    while pending:
         if (source := _source_of(each := pending.pop())) is not None:
-            found |= _has_changed(sys.modules[each], source)
+            yield sys.modules[each], source
             pending += source.imports - seen
             seen |= source.imports
-    return found
 
 
 def check_same(digests: Mapping[str, str]) -> None:
@@ -64,7 +74,7 @@ def check_same(digests: Mapping[str, str]) -> None:
         if source is None:
             continue
         is_stale = source.modified > _started() and _has_other_code(sys.modules[name], source)
-        if is_stale or source.digest != digest:
+        if is_stale or {source.digest, _first_digests.setdefault(source.path, source.digest)} != {digest}:
             raise RuntimeError(
                 f"This executor has other code for the module {name!r} ({source.path}) than the driver had "
                 "when transform was called. If you have edited it since, call transform again. Otherwise "
@@ -108,7 +118,9 @@ def _read(path: str, package: str | None, modified_ns: int, size: int) -> _Sourc
     except (SyntaxError, ValueError):  # The user is in the middle of an edit.
         text, tree = "", ast.parse("")
     digest = hashlib.sha256(ast.dump(tree).encode()).hexdigest()
-    return _Source(path, modified_ns / 1e9, text, digest, frozenset(_imports(tree, package)))
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    late = frozenset(name for function in functions for name in _imports(function, package))
+    return _Source(path, modified_ns / 1e9, text, digest, frozenset(_imports(tree, package)), late)
 
 
 def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:

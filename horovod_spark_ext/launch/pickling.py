@@ -84,9 +84,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if name not in self._edited:
             self._edited[name] = edited_code.is_edited(name)
-            named = _named.get()
-            if named is not None and not self._edited[name] and (digest := edited_code.digest_of(name)):
-                named[name] = digest
+            if (named := _named.get()) is not None:
+                named |= edited_code.imported_digests(name)
         return sys.modules[name] if self._edited[name] else None
 
 
@@ -105,7 +104,7 @@ def _by_value(module: ModuleType) -> Iterator[None]:
 
 @contextmanager
 def noting_modules() -> Iterator[dict[str, str]]:
-    """Yields the digests of the user's modules that pickles made in the block refer to by name."""
+    """Yields the digests of the user's modules that pickles made in the block import by name."""
     named: dict[str, str] = {}
     token = _named.set(named)
     try:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from pyspark.sql import DataFrame, Row
+from pyspark.sql import DataFrame, Row, types
 
+from data_loaders.columns import setting
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.launch import edited_code, pickling
 from horovod_spark_ext.lightning.compilation import uncompiled
 from horovod_spark_ext.lightning.packages import package_of
 from horovod_spark_ext.lightning.scorer import (
     HookedScorer,
+    call_step,
     has_hooks,
     idle_trainer,
     overrides,
@@ -26,9 +29,9 @@ from horovod_spark_ext.lightning.scorer import (
 from horovod_spark_ext.spark_ml import made_up
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, carried
+from horovod_spark_ext.spark_ml.scoring import predict
 from horovod_spark_ext.spark_ml.transform import score_rows
 from horovod_spark_ext.spark_ml.upload import for_tasks
-from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.casts import float_type
 from horovod_spark_ext.torch_shared.inputs import Batch, infer_inputs
 from horovod_spark_ext.torch_shared.scorer import TorchScorer
@@ -97,19 +100,39 @@ class TorchModel(ModuleModel):
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         if package_of(uncompiled(self._module())) is None:
             return super()._loss_at(index, batch, output, label)
-        if batch is None or self._runs_step() or len(self.getLabelColumns()) > 1:
-            raise NotImplementedError("Nothing tells how this output enters the loss.")
-        # The loss is inside training_step, so that runs on a copy whose forward gives the value.
-        module = Bundle.of({"model": uncompiled(self._module())}).open()["model"].eval()
-        module.register_forward_hook(lambda _, inputs, outputs: torch.full_like(outputs, output))
-        columns = {name: to_tensor(name, values) for name, values in batch.items()}
-        columns[self.getLabelColumns()[0]] = torch.full((made_up.ROWS,), label)
-        if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
-            columns[weight] = torch.ones(made_up.ROWS)
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
-            warnings.simplefilter("ignore")  # Lightning warns of logging with no Trainer.
-            result = module.training_step(columns, 0)
+        if batch is None:
+            raise NotImplementedError("The module cannot be run without rows.")
+        columns = {**batch, **self._made_up_labels(index, label)}
+        if transformation := self._applied_transformation():
+            columns = transformation(copy.deepcopy(columns))
+        scorer = PackedScorer.of(self._scorer()).copy()
+        assert isinstance(scorer, TorchScorer)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            scored = predict(scorer, copy.deepcopy(columns), self.getFeatureColumns())[index]
+            # The loss is inside training_step, which need not call forward. So the value takes the place of
+            # the scored output in whichever layer makes that.
+            module: Any = scorer.module
+            for layer in module.modules():
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    layer.forward = partial(_replacing, layer.forward, torch.tensor(scored), output)
+            module.log = module.log_dict = lambda *args, **kwargs: None  # No loop is running.
+            tensors = {name: to_tensor(name, values.copy()) for name, values in columns.items()}
+            result = call_step(module, "training_step", _after_hooks(module, tensors), 0)
         return float(result["loss"] if isinstance(result, Mapping) else result)
+
+    def _made_up_labels(self, index: int, label: int) -> dict[str, Array]:
+        """What ``training_step`` gets beside the features: ``label`` in one label, and weights of 1."""
+        metadata, columns = self.getOrDefault("_metadata") or {}, {}
+        for position, name in enumerate(self.getLabelColumns()):
+            kind = metadata.get(name, {}).get("spark_data_type") or types.DoubleType
+            natural = "int64" if issubclass(kind, types.IntegralType) else self._float_dtype()
+            natural = "bool" if kind is types.BooleanType else natural
+            dtype = setting(self.getColumnDtypes() or {}, name) or natural
+            shape = made_up.ROWS, *self._shapes().get(name, ())
+            columns[name] = np.full(shape, label * (position == index), dtype)
+        if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
+            columns[weight] = np.ones(made_up.ROWS, self._float_dtype())
+        return columns
 
     def _estimator(self, values: dict[str, Any]) -> Any:
         from horovod_spark_ext.lightning.estimator import TorchEstimator
@@ -124,7 +147,7 @@ class TorchModel(ModuleModel):
         features, inputs, runs_step = self.getFeatureColumns(), self._feature_inputs(), self._runs_step()
         labels = self.getLabelColumns() or ()
 
-        def predict(model: torch.nn.Module, row: Row) -> Any:
+        def predict_row(model: torch.nn.Module, row: Row) -> Any:
             def forward(batch: Batch) -> Any:
                 found = infer_inputs(model, inputs, batch)
                 with torch.no_grad():
@@ -141,7 +164,7 @@ class TorchModel(ModuleModel):
                 {name: torch.as_tensor(_as_array(row[name]), device=device)[None] for name in features}
             )
 
-        return predict
+        return predict_row
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
@@ -179,6 +202,17 @@ class _RowScoring:
         edited_code.check_same(self.modules)
         self.modules.clear()
         return outputs
+
+
+def _replacing(
+    forward: Callable[..., Any], scored: torch.Tensor, value: float, /, *args: Any, **kwargs: Any
+) -> Any:
+    """What ``forward`` gives, with ``value`` in every row if that is the ``scored`` output."""
+    output = forward(*args, **kwargs)
+    if not isinstance(output, torch.Tensor) or output.numel() != scored.numel():
+        return output
+    is_scored = torch.allclose(output.double().flatten(), scored.double().flatten(), atol=0)
+    return torch.full_like(output, value) if is_scored else output
 
 
 def _after_hooks(data: Any, batch: Any) -> Any:

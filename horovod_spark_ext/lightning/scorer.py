@@ -103,7 +103,7 @@ def predict_batch(
             if forward is not None and isinstance(batch, Mapping) and set(features) <= set(batch):
                 outputs = forward({name: batch[name] for name in features})
             else:
-                outputs = _step(module, batch, index)
+                outputs = call_step(module, "predict_step", batch, index)
             module.on_predict_batch_end(outputs, batch, index)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -114,10 +114,11 @@ def predict_batch(
     return outputs
 
 
-def _step(module: Any, batch: Any, index: int) -> Any:
+def call_step(module: Any, name: str, batch: Any, index: int) -> Any:
+    """A step may leave ``batch_idx`` out."""
+    step = getattr(module, name)
     takes = find(package_of(module) or "", "utilities.signature_utils.is_param_in_hook_signature")
-    has_index = takes(module.predict_step, "batch_idx", min_args=2)
-    return module.predict_step(batch, index) if has_index else module.predict_step(batch)
+    return step(batch, index) if takes(step, "batch_idx", min_args=2) else step(batch)
 
 
 def _is_float(column: Any) -> bool:

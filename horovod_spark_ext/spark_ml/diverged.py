@@ -9,7 +9,7 @@ from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job
 
 # Parquet that we did not stage must be read to find a NaN, and the error should not wait for a large table.
-_SCAN_SECONDS = 30
+_SCAN_BYTES = 2 << 30
 
 
 def explained(error: DivergedError, job: Job, data: PreparedData, rate: float | None) -> DivergedError:
@@ -21,7 +21,7 @@ def explained(error: DivergedError, job: Job, data: PreparedData, rate: float | 
         data: The rows that it was fitted on.
         rate: The user's learning rate, if the driver knows it.
     """
-    if columns := scan_non_finite(data, _SCAN_SECONDS):
+    if columns := scan_non_finite(data, _SCAN_BYTES):
         names = ", ".join(map(repr, columns))
         cause = f"NaN or infinite values in column {names}. Drop those rows or fill the cells"
     elif job.lr_scale > 1:

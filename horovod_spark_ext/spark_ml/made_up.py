@@ -17,12 +17,12 @@ def is_scalar(data_type: types.DataType) -> bool:
     return not (is_vector(data_type) or isinstance(data_type, types.ArrayType))
 
 
-def column(data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
-    """Rows of this shape, in the type to which such a column is decoded under its own ``options``."""
+def column(name: str, data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
+    """Rows of this shape, in the type to which such a column is decoded."""
     while isinstance(data_type, types.ArrayType):
         data_type = data_type.elementType
     if isinstance(data_type, types.StringType | types.BinaryType):
         return np.full((ROWS, *shape), "a" if isinstance(data_type, types.StringType) else b"a", object)
     floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)
     natural = options.float_dtype if floating else "int64"
-    return np.zeros((ROWS, *shape), next(iter(options.column_dtypes.values()), natural))
+    return np.zeros((ROWS, *shape), options.column_dtypes.get(name, natural))

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame, types
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.columns import matching_names
+from data_loaders.columns import by_exact_name, matching_names
 from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.launch.preflight import offer_package
 from horovod_spark_ext.spark_ml import evaluation, made_up, plotting, units
@@ -39,11 +39,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Staging counts every NaN. The driver alone searches other Parquet, and cannot read all of a large set.
-_NAN_SCAN_SECONDS = 1.0
+_NAN_SCAN_BYTES = 16 << 20
 
 
 class _NaNsFound(Exception):
-    """Its arguments are the columns that have NaN now, and had none in the fit."""
+    """Its arguments are the columns that have NaN now, and showed none in the fit."""
 
 
 class HorovodModel(Preprocessing, Saveable, Model):
@@ -194,8 +194,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
             columns=columns,
             features=tuple(features),
             outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), dataset, features)),
-            options=self._options_by_column(dataset, columns),
-            on_null=self.getOnNull(),
+            options=self._options_for(dataset, columns),
             transformation=sent,
             batch_size=self.getBatchSize(),
             shapes=self._shapes() | (self._shapes("_prepared_shapes") if is_prepared else {}),
@@ -209,24 +208,16 @@ class HorovodModel(Preprocessing, Saveable, Model):
     def _shapes(self, param: str = "_row_shapes") -> dict[str, Shape]:
         return {name: tuple(shape) for name, shape in (self.getOrDefault(param) or {}).items()}
 
-    def _options_by_column(self, df: DataFrame, columns: Sequence[str]) -> dict[str, ColumnOptions]:
+    def _options_for(self, df: DataFrame, columns: Sequence[str]) -> ColumnOptions:
         """A name in ``column_dtypes`` or ``pad_to`` means the frame's column of exactly that name, if any."""
         options, names = self._column_options(self._float_dtype()), df.columns
-
-        def by_column(settings: Mapping[str, Any]) -> dict[str, Any]:
-            loose = {name: value for key, value in settings.items() for name in matching_names(key, names)}
-            return loose | dict(settings)
-
-        dtypes, pads = by_column(options.column_dtypes), by_column(options.pad_to)
-
-        return {
-            name: replace(
-                options,
-                column_dtypes={name: dtypes[names[at]]} if names[at] in dtypes else {},
-                pad_to={name: pads[names[at]]} if names[at] in pads else {},
-            )
-            for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True)
-        }
+        positions = column_positions(df, columns, "feature_columns")
+        stored = {name: names[at] for name, at in zip(columns, positions, strict=True)}
+        return replace(
+            options,
+            column_dtypes=by_exact_name(options.column_dtypes, stored, names),
+            pad_to=by_exact_name(options.pad_to, stored, names),
+        )
 
     def _packed_scorer(self) -> PackedScorer:
         return PackedScorer.of(self._scorer(), use_gpu=self.getUseGpu())
@@ -302,11 +293,11 @@ class HorovodModel(Preprocessing, Saveable, Model):
         """Rows of those columns whose shape is known, or None unless every feature is among them."""
         features, shapes = self.getFeatureColumns(), scorer.likely_shapes() or ()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
-        batch, options = {}, self._options_by_column(df, columns)
+        batch, options = {}, self._options_for(df, columns)
         for name, field in zip(columns, resolve_columns(df, columns, "feature_columns"), strict=True):
             known = self._row_shape(name, field)
             if (shape := likely.get(name) if known is None else known) is not None:
-                batch[name] = made_up.column(field.dataType, shape, options[name])
+                batch[name] = made_up.column(name, field.dataType, shape, options)
         return batch if set(features) <= set(batch) else None
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
@@ -335,7 +326,7 @@ def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
 
 
 def _columns_with_nan(data: PreparedData) -> set[str]:
-    return {name for name, counts in scan_non_finite(data, _NAN_SCAN_SECONDS).items() if counts.nans}
+    return {name for name, counts in scan_non_finite(data, _NAN_SCAN_BYTES).items() if counts.nans}
 
 
 def _without_edits(transformation: Transformation, absent: set[str]) -> Transformation:

@@ -57,7 +57,7 @@ class ModelParams(ColumnParams):
     _units: Option[Mapping[str, str]] = option(
         "What the values of each of those columns count, such as days.", default=None
     )
-    _without_nan: Option[Sequence[str]] = option("The features that had no NaN in the fit.", default=None)
+    _without_nan: Option[Sequence[str]] = option("The features in which the fit saw no NaN.", default=None)
     _loader_changes: Option[bool] = option(
         "Whether the fit's own loader changes validation features, once that is known.", default=None
     )

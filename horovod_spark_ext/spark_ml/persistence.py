@@ -47,6 +47,12 @@ _SAVED_FILE = re.compile(
     r"(.+/)?(_SUCCESS|_committed\w*|_started\w*|\.[^/]+\.crc|_temporary/.+)|.+/part-[^/]+"
 )
 
+# The folders of our stages, and of Spark's own stages, Pipelines and tuners.
+_SAVED_FOLDER = re.compile(
+    r"metadata|objects|weights|model\.keras|custom_objects|_temporary"
+    r"|data|treesMetadata|stages|estimator|evaluator|bestModel|subModels|epm_.+"
+)
+
 S = TypeVar("S", bound="Saveable")
 
 
@@ -195,7 +201,8 @@ def _check_replaceable(spark: SparkSession, path: str, own_folders: set[str]) ->
     is_stage = any(name.startswith("metadata/") for name in names)
     for name in names:
         folder, slash, _ = name.partition("/")
-        if not _SAVED_FILE.fullmatch(name) or (slash and not is_stage and folder not in own_folders):
+        is_known = not slash or folder in own_folders or (is_stage and _SAVED_FOLDER.fullmatch(folder))
+        if not (is_known and _SAVED_FILE.fullmatch(name)):
             raise FileExistsError(
                 f"overwrite() would delete {urls.redact(f'{path}/{name}' if name else path)}, which is no "
                 "part of a saved model or estimator. Move it away, or save to another path."

@@ -107,6 +107,7 @@ class Planning(EstimatorParams):
             partitions_per_process=self.getPartitionsPerProcess(),
             verbose=self.getVerbose(),
             for_petastorm=self._reads_with_petastorm(),
+            reads_folders=self._has_own_reader(),
             allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
         )
 

@@ -31,8 +31,7 @@ class Scoring:
     columns: tuple[str, ...]  # What is read: the features, and whatever else a transformation gets.
     features: tuple[str, ...]
     outputs: tuple[Output, ...]
-    options: Mapping[str, ColumnOptions]  # By column, since a name in them must not match another's.
-    on_null: str | float
+    options: ColumnOptions  # Its entries have the exact names of `columns`.
     transformation: Transformation | None
     batch_size: int
     shapes: Mapping[str, Shape]  # Row shapes in the training data.
@@ -44,9 +43,8 @@ class Scoring:
     def __call__(self, arrays: Sequence[pa.Array]) -> list[pa.Array]:
         """The output columns. A row that ``on_null`` or a transformation drops gets nulls."""
         batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
-        batch = batch.select(
-            [name for name in self.columns if not (name in self.optional and count_nulls(batch[name]))]
-        )
+        if unusable := [name for name in self.optional if count_nulls(batch[name])]:
+            batch = batch.select([name for name in self.columns if name not in unusable])
         scored = np.flatnonzero(~self._rows_to_drop(batch))
         kept = batch if len(scored) == len(batch) else batch.take(scored)
         positions, parts = [], []
@@ -66,8 +64,8 @@ class Scoring:
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if isinstance(self.on_null, str) and (nulls := count_nulls(column)):
-                if self.on_null == "error":
+            if not self.options.fills_nulls and (nulls := count_nulls(column)):
+                if self.options.on_null == "error":
                     raise null_error(name, nulls, len(batch), exact=False)
                 dropped |= rows_with_nulls(column)
         return dropped
@@ -109,30 +107,28 @@ class Scoring:
                 yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
 
     def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
-        decoded: dict[str, Array] = {}
-        for position, name in enumerate(batch.schema.names):
-            options = self.options[name]
-            # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
-            needs_shape = options.pad_to or (options.fills_nulls and count_nulls(batch[name]))
-            decoded |= decode_batch(
-                batch.select([position]),
-                options if options.fills_nulls else replace(options, on_null="error"),
-                self.shapes if needs_shape else None,
-                ragged=self.transformation is not None,
-            )
-        return decoded
+        options = self.options if self.options.fills_nulls else replace(self.options, on_null="error")
+        # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
+        shapes = {
+            name: self.shapes[name]
+            for name in batch.schema.names
+            if self.shapes.get(name)
+            if name in options.pad_to or (options.fills_nulls and count_nulls(batch[name]))
+        }
+        return decode_batch(batch, options, shapes, ragged=self.transformation is not None)
 
     def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
         """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""
-        dropped = np.zeros(row_count(batch), bool)
-        for name in filter(self.without_nan.__contains__, batch):
-            for row in _rows_with_nan(batch[name]):
-                if self.on_null == "error":
-                    raise nan_error(name)
-                if self.on_null == "drop":
-                    dropped[row] = True
-                else:
-                    _fill_nans(batch[name][row : row + 1], float(self.on_null))
+        dropped, on_null = np.zeros(row_count(batch), bool), self.options.on_null
+        for name, values in batch.items():
+            if name not in self.without_nan or not _has_nan(values):
+                continue
+            if on_null == "error":
+                raise nan_error(name)
+            if on_null == "drop":
+                dropped |= _rows_with_nan(values)
+            else:
+                _fill_nans(values, float(on_null))
         return dropped
 
 
@@ -154,17 +150,22 @@ def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> boo
 
 def nan_error(name: str) -> ValueError:
     return ValueError(
-        f"Column {name!r} holds NaN, and had none when the model was trained, so that counts as a null. "
-        'Replace it (df.fillna), or set on_null to "drop" or to a fill value. A fill value of NaN '
-        "lets it through."
+        f"Column {name!r} holds NaN, and the fit saw none in the rows that it checked, so that counts as a "
+        'null. Replace it (df.fillna), or set on_null to "drop" or to a fill value. If the network takes '
+        'NaN, setOnNull(float("nan")) lets it through.'
     )
 
 
-def _rows_with_nan(values: Array) -> list[int]:
+def _has_nan(values: Array) -> bool:
     if values.dtype.kind == "f":
-        found: list[int] = np.flatnonzero(np.isnan(values).any(axis=tuple(range(1, values.ndim)))).tolist()
-        return found
-    return [row for row, cell in enumerate(values) if _rows_with_nan(cell)] if _is_ragged(values) else []
+        return bool(np.isnan(values).any())
+    return _is_ragged(values) and any(map(_has_nan, values))
+
+
+def _rows_with_nan(values: Array) -> Array:
+    if values.dtype.kind == "f":
+        return np.asarray(np.isnan(values).any(axis=tuple(range(1, values.ndim))))
+    return np.array([_has_nan(cell) for cell in values])
 
 
 def _fill_nans(values: Array, fill: float) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, Row, functions, types
+from pyspark.sql import DataFrame, Row, functions, types
 
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
 from horovod_spark_ext.spark_ml.outputs import Output
@@ -37,7 +37,9 @@ def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Con
     # Spark cannot tell `x` from `X` by name. Other frames keep their columns, which users may refer to.
     is_ambiguous = len({name.lower() for name in names}) < len(names)
     df = by_position(df) if is_ambiguous else df
-    columns = _converted([quoted(name) for name in df.columns], conversions)
+    sources = df.columns
+    columns = {at: quoted(sources[at]) for at in positions}
+    columns |= {at: convert(columns[at]) for at, convert in conversions.items()}
     inputs = [for_arrow(columns[at], fields[at].dataType).alias(f"c{n}") for n, at in enumerate(positions)]
     # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
     # A filter that the optimizer cannot remove keeps the two apart.
@@ -85,10 +87,6 @@ def _with_scores_by_map(
         for name, field in fields.items()
     )
     return scored.select(*restored, _SCORES)
-
-
-def _converted(columns: Sequence[Column], conversions: Mapping[int, Conversion]) -> list[Column]:
-    return [conversions[at](column) if at in conversions else column for at, column in enumerate(columns)]
 
 
 def _scores(scoring: Scoring, columns: Sequence[pa.Array]) -> pa.Array:

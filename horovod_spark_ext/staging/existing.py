@@ -8,15 +8,13 @@ import os
 from collections.abc import Iterator
 from functools import partial
 
-import pyarrow as pa
-
-from data_loaders import Column, Dataset, KnownFile, open_dataset
-from data_loaders.column_types import element_type
+from data_loaders import Dataset, KnownFile, open_dataset
 from data_loaders.columns import matching_names
 from data_loaders.discovery import real_paths
 from data_loaders.opening import NoFilesError, open_files
 from data_loaders.storage import unescaped
 from horovod_spark_ext.staging import catalog, findings, handles, placement, values
+from horovod_spark_ext.staging.alike import like_training
 from horovod_spark_ext.staging.credentials import check_credentials
 from horovod_spark_ext.staging.kept import kept_dataset
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
@@ -76,7 +74,7 @@ def open_parquet(
             train, val = _open_apart(store, train_url, val_url, request, held)
         is_partial = val_url is not None and (_lies_in(train_url, val_url) or _lies_in(val_url, train_url))
         if val is not None:
-            _check_alike(train, val, request)
+            val = like_training(train, val, request)
             unflagged = _without_flagged_rows(train, request, binding)
             train, is_partial = unflagged, is_partial or unflagged is not train
         elif request.validation:
@@ -214,35 +212,6 @@ def _existing(store: Store, path: str) -> str | None:
     fs, name = store.locate(path)
     has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
     return path if has_data else None
-
-
-def _check_alike(train: Dataset, val: Dataset, request: DataRequest) -> None:
-    for name, column in train.columns.items():
-        other = val.columns[name]
-        if _unit(column) != _unit(other):
-            raise ValueError(
-                f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} in "
-                "the validation data. Write both with one type."
-            )
-        shapes = column.shape, other.shape
-        known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
-        # A transformation may even out lengths, but a length of 1 would be broadcast without an error.
-        differs = any(a != b and (b == 1 or not request.allow_ragged) for a, b in known)
-        if len(shapes[0]) != len(shapes[1]) or differs:
-            raise ValueError(
-                f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
-                "validation data. Write both with one shape, or pass pad_to."
-            )
-
-
-def _unit(column: Column) -> str:
-    """What a value counts once it is decoded."""
-    if column.dtype.kind == "O":
-        return "text"
-    element = element_type(column.stored_type)[0]
-    if pa.types.is_temporal(element):
-        return "days" if pa.types.is_date(element) else "microseconds"
-    return "number"
 
 
 def _check_not_empty(train: Dataset, val: Dataset | None, request: DataRequest) -> None:

@@ -27,6 +27,7 @@ class DataRequest:
     partitions_per_process: int = 10
     verbose: int = 0
     for_petastorm: bool = False  # It fails on ragged arrays before any transformation can even them out.
+    reads_folders: bool = False  # For a data module that opens the files itself.
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.

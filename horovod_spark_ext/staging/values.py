@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -64,28 +63,31 @@ def checked(
     return dataclasses.replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
 
 
-def scan_non_finite(data: PreparedData, seconds: float = math.inf) -> dict[str, NonFinite]:
+def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[str, NonFinite]:
     """The columns that hold NaN or infinite values. Unless staging has counted them, this reads the rows.
 
     Args:
         data: Its block must still be open.
-        seconds: How long to read. What was found by then is returned.
+        most_bytes: About how much of each set to read. It limits the row groups in proportion.
     """
     if data.non_finite is not None:
         return dict(data.non_finite)
-    deadline, found = time.monotonic() + seconds, dict[str, NonFinite]()
+    found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
-        fill = dataset._decoder.options.on_null
-        for name, cells in _read(dataset, names, _groups(dataset)) if names else ():
+        fill, left = dataset._decoder.options.on_null, most_bytes
+        groups = _spread(dataset) if names else []
+        most_groups = most_bytes / _SAMPLE_BYTES * _sample_groups(dataset)
+        for name, cells in _read(dataset, names, groups[: math.ceil(min(most_groups, len(groups)))]):
+            if left < 0 and name == names[0]:
+                break
             with np.errstate(over="ignore"):
-                numbers = _numbers(cells).astype(dataset.columns[name].dtype)
+                numbers = _numbers(cells).astype(dataset.columns[name].dtype, copy=False)
             counts = _with_fill(NonFinite.of(numbers), count_nulls(cells), fill)
             if any(counts):
                 before = found.get(name, NonFinite())
                 found[name] = NonFinite(before.nans + counts.nans, before.infinities + counts.infinities)
-            if time.monotonic() > deadline:
-                return found
+            left -= cells.nbytes
     return found
 
 
@@ -202,12 +204,18 @@ def _groups(dataset: Dataset) -> list[int]:
     return [group for group, rows in enumerate(dataset.row_group_rows) if rows]
 
 
-def _sample(dataset: Dataset) -> list[int]:
+def _spread(dataset: Dataset) -> list[int]:
     """Row groups in an order whose every beginning is spread over the dataset."""
     groups = _groups(dataset)
-    most = _LOCAL_GROUPS if dataset._groups.storage.is_local else _REMOTE_GROUPS
-    order = np.random.default_rng(0).permutation(len(groups))
-    return [groups[index] for index in order[:most]]
+    return [groups[index] for index in np.random.default_rng(0).permutation(len(groups))]
+
+
+def _sample_groups(dataset: Dataset) -> int:
+    return _LOCAL_GROUPS if dataset._groups.storage.is_local else _REMOTE_GROUPS
+
+
+def _sample(dataset: Dataset) -> list[int]:
+    return _spread(dataset)[: _sample_groups(dataset)]
 
 
 def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator[tuple[str, pa.Array]]:

@@ -46,6 +46,10 @@ class Inputs:
     untyped: frozenset[str] = frozenset()  # Columns that differ only in case from one in column_dtypes.
     blurred: frozenset[str] = frozenset()  # Integer columns whose values float32 cannot tell apart.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A module saved before format version 3 may hold one, and keeps the order that it was trained in.
+        vars(self).update({"matches_names": False} | state)
+
     def is_typed(self, name: str) -> bool:
         return name.lower() in self.typed and name not in self.untyped
 

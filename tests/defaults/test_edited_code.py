@@ -132,3 +132,21 @@ def test_a_reloaded_keras_layer_is_the_one_that_scores(project, rows):
         network = keras.Sequential([keras.Input((1,)), project.load().Scale()])
         model = Keras().model_class()(model=network, feature_columns=["x"], label_columns=["y"])
         assert outputs(model.transform(rows[1])) == [3 * factor] * 2
+
+
+@pytest.mark.release
+def test_executors_that_hold_an_old_import_of_a_function_refuse_to_score(spark, project):
+    late = NETWORK.replace("from {name}_settings import SHIFT\n", "").replace(
+        "return FACTOR", "from {name}_settings import SHIFT\n        return FACTOR"
+    )
+    df = spark.range(8, numPartitions=8).selectExpr("3d x")  # So that every Python worker has scored.
+
+    def scores(shift):
+        project.write(late, shift=shift)
+        network = project.load().Network()
+        model = Torch().model_class()(model=network, feature_columns=["x"], label_columns=["y"])
+        return set(outputs(model.transform(df)))
+
+    assert scores(0) == {3}
+    with pytest.raises(Exception, match=f"other code for the module '{project.name}_settings'"):
+        scores(10)

@@ -60,6 +60,50 @@ def test_a_lightning_modules_logit_rounds_to_a_class(logits, tmp_path):
     assert outputs(model.setRawOutputs(False).transform(logits)) == [0, 0, 1, 1]
 
 
+class Layered(pl.LightningModule):
+    """Its step never calls `forward`, and takes the label as a hook leaves it."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(1, 1)
+        self.net.weight.data.fill_(1)
+        self.net.bias.data.fill_(0)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {name: column.float()[:, None] for name, column in batch.items()}
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch):
+        loss = torch.nn.functional.binary_cross_entropy_with_logits(self.net(batch["x"]), batch["y"])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.0)
+
+
+class PredictsLogits(Layered):
+    def predict_step(self, batch):
+        return self.net(batch["x"]).squeeze(1)
+
+
+class GivesProbabilities(Layered):
+    def forward(self, x):
+        return self.net(x).sigmoid()
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [Layered, GivesProbabilities, pytest.param(PredictsLogits, marks=pytest.mark.release)],
+)
+def test_a_step_that_calls_the_layers_itself_tells_logits_from_probabilities(cls, logits, tmp_path):
+    path = write_rows(tmp_path, x=LOGITS, y=IS_POSITIVE.astype("int64"))
+    model = Lightning().estimator(model=cls()).fit_on_parquet(train_path=path)
+    assert outputs(model.setRawOutputs(False).transform(logits)) == [0, 0, 1, 1]
+
+
 def test_small_probabilities_keep_their_order_and_round_at_a_half(framework, logits, tmp_path):
     loss = "binary_crossentropy" if framework.name == "keras" else torch.nn.BCELoss()
     path = write_rows(tmp_path, x=LOGITS, y=np.array([0, 0, 0, 1]))

@@ -38,6 +38,9 @@ def test_save_refuses_an_existing_folder_and_overwrite_replaces_only_a_save(spar
         model.write().overwrite().save(tmp_path / "table")
     model.write().overwrite().save(tmp_path / "a model")
     assert table.exists() and not left_over.exists()
+    table.parent.rename(tmp_path / "a model" / "predictions")
+    with pytest.raises(FileExistsError, match=r"would delete .*predictions"):
+        model.write().overwrite().save(tmp_path / "a model")
 
 
 @pytest.mark.parametrize("version", [pytest.param("saved-1", marks=pytest.mark.release), "saved-2"])

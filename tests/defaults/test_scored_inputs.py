@@ -4,11 +4,13 @@ import datetime
 import importlib
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions
 
+from horovod_spark_ext.staging import DataRequest, open_parquet, scan_non_finite
 from tests.contract.frameworks import Keras, Torch, regression_rows, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.defaults.scoring import frame, identity, linear, module, outputs, plain
@@ -203,14 +205,28 @@ def test_dates_in_an_array_become_the_fits_timestamps_without_arrow_udfs_too(spa
     ]
 
 
+@pytest.mark.reader
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_a_val_path_is_converted_between_dates_and_midnights(zone, tmp_path):
+    midnights = pa.array(DAYS).cast(pa.timestamp("ms", zone))
+    dates = write_rows(tmp_path / "dates", x=DAYS, y=[2.0, 7.0])
+    moments = write_rows(tmp_path / "moments", x=midnights, y=[2.0, 9.0])
+    model = identity(Torch()).fit_on_parquet(train_path=dates, val_path=moments)
+    assert model.getEpochMetrics()[0]["val_loss"] == 16 / 2
+    in_days = plain(module(lambda x: x / 86400e6), column_dtypes={"x": "int64"})
+    model = in_days.fit_on_parquet(train_path=moments, val_path=dates)
+    assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(4 / 2, rel=1e-5)
+
+
 def test_a_val_path_of_other_units_or_of_length_one_is_refused(tmp_path):
     moments = [datetime.datetime(1970, 1, 3, 12)]
     paths = {
         "train_path": write_rows(tmp_path / "dates", x=DAYS, y=[2.0, 5.0]),
         "val_path": write_rows(tmp_path / "moments", x=moments, y=[2.0]),
     }
-    with pytest.raises(ValueError, match="Write both with one type"):
-        identity(Torch()).fit_on_parquet(**paths)
+    for train, val in (paths.values(), reversed(paths.values())):
+        with pytest.raises(ValueError, match=r"not every timestamp is a midnight.*Write both with one type"):
+            identity(Torch()).fit_on_parquet(train_path=train, val_path=val)
     paths = {
         "train_path": write_rows(tmp_path / "two", x=[[1.0, 2.0]], y=[2.0]),
         "val_path": write_rows(tmp_path / "one", x=[[1.0]], y=[2.0]),
@@ -250,7 +266,7 @@ def test_nan_follows_on_null_in_a_column_that_had_none_in_the_fit(spark, tmp_pat
     df = frame(
         spark, ["x", "gaps", "y"], [Vectors.dense(1, NAN), Vectors.dense(1, 2)], [0.0, NAN], [0.0, 100.0]
     )
-    refusal = "'x' holds NaN, and had none when the model was trained"
+    refusal = "'x' holds NaN, and the fit saw none in the rows that it checked"
     with pytest.raises(Exception, match=refusal):
         outputs(model.transform(df))
     with pytest.raises(ValueError, match=refusal):
@@ -259,3 +275,11 @@ def test_nan_follows_on_null_in_a_column_that_had_none_in_the_fit(spark, tmp_pat
     assert model.evaluate(df) == {"loss": 9}
     assert outputs(model.setOnNull(4).transform(df)) == [5, 103]
     assert model.evaluate(df) == {"loss": (25 + 9) / 2}
+
+
+def test_a_scan_of_part_of_the_parquet_is_repeatable_and_not_just_of_its_start(store, tmp_path):
+    x = np.where(np.arange(400) < 200, 1.0, NAN)
+    path = write_rows(tmp_path / "rows", [[1] * 400], x=x, y=np.zeros(400))
+    with open_parquet(store, DataRequest(("x",), ("y",)), train_path=path) as data:
+        first, second = (scan_non_finite(data, 4 << 20)["x"].nans for _ in range(2))
+        assert 0 < first == second < scan_non_finite(data)["x"].nans == 200
