@@ -28,7 +28,7 @@ _CACHED_DATASET = re.compile(r"(^|/)staged_datasets/[0-9a-f]{32}-[0-9a-f]{8}/")
 _SINK_LOG = "_spark_metadata"
 _SINK_BATCH = re.compile(r"(\d+)(\.compact)?")
 _SINK_THREADS = 8
-# What the file systems call the details that change when a file is written again.
+# What the file systems call the details that change when a file is written again, the surest first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "ino")
 
 
@@ -93,7 +93,7 @@ def real_paths(storage: Storage, paths: Iterable[str]) -> list[str]:
 
 
 def _version(entry: _Entry) -> str | None:
-    return " ".join(str(entry[key]) for key in _VERSION_KEYS if entry.get(key)) or None
+    return "|".join(str(entry[key]) for key in _VERSION_KEYS if entry.get(key)) or None
 
 
 def _entries_under(storage: Storage, root: str) -> dict[str, _Entry]:

@@ -34,21 +34,23 @@ def with_signature(run: Run, signature: Mapping[str, str]) -> Run:
     return replace(run, signature=dict(signature))
 
 
-def with_rows(run: Run, data: PreparedData, request: DataRequest) -> Run:
+def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: bool) -> Run:
     """The run with a record of this fit's rows. Raises if they cannot follow the run's earlier rows."""
     if not run.store.saving_runs():
         return run
     columns = list(dict.fromkeys([*request.feature_cols, *request.label_cols]))
-    sample = RowSample.of(data.train, data.val, columns, run.fit_number)
+    # A run with no name is rarely taken up again, and nobody edits staged files.
+    checksum = is_named and data.staged is None
+    sample = RowSample.of(data.train, data.val, columns, run.fit_number, checksum=checksum)
     # A fit that left no checkpoint has left no trace of its rows in the weights.
     last_fit = run.fit_number if run.is_interrupted else run.fit_number - 1
     earlier = [RowSample(**each) for each in run.row_samples if each["fit_number"] <= last_fit]
-    if not earlier or earlier[-1].digest != sample.digest:
+    if not earlier or (difference := sample.difference_from(earlier[-1])):
         if earlier and run.is_interrupted:
             raise ValueError(
                 f"Run {run.run_id!r} was interrupted, and the rows at {urls.redact(data.train_url)} are not "
-                "those that it began with: the files, or their split for validation, differ. Give it the "
-                "same data and settings to finish it, or choose another run_id."
+                f"those that it began with: {difference}. Give it the same data and settings to finish it, "
+                "or choose another run_id."
             )
         is_our_split = isinstance(request.validation, float)
         if is_our_split and data.val is not None and has_moved_rows(earlier, data.train, data.val):

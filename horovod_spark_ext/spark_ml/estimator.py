@@ -205,7 +205,10 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
-        must_last = self.getRunId() is not None or self._keeps_checkpoints()
+        # A tuner's trials get names of their own, and no program could take one up again.
+        must_last = (
+            self.getRunId() is not None and not diverged.is_tuner_trial()
+        ) or self._keeps_checkpoints()
         backend, store = self._backend_and_store(spark, must_last=must_last)
         begin = partial(self._begin, store, self._run_name())
         run = begin()
@@ -227,10 +230,14 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with ownership.hold(store, run.run_id):
-                run = continuing.with_rows(replace(begin(), keep=self.getKeepCheckpoints()), data, request)
+                run, is_named = (
+                    replace(begin(), keep=self.getKeepCheckpoints()),
+                    run.run_id == self.getRunId(),
+                )
+                run = continuing.with_rows(run, data, request, is_named=is_named)
                 held = time.perf_counter()
                 with (
-                    keeping_dataset(run, is_named=run.run_id == self.getRunId()),
+                    keeping_dataset(run, is_named=is_named),
                     mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
                 ):
                     staging += time.perf_counter() - held

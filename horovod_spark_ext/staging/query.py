@@ -24,11 +24,12 @@ _MOST_SOURCES = 100
 _TREE_MARGIN = " :+-"
 # These operators change no row.
 _NEUTRAL = re.compile(r"Repartition|RebalancePartitions|ResolvedHint|SubqueryAlias|View ")
-# Counters, uids, addresses, drawn seeds, and partition counts that follow the machine.
+# Counters, uids, addresses, drawn seeds, and partition counts that follow the machine. A day such as
+# 20240601 is no seed.
 _VOLATILE = re.compile(
     r"#\d+L?|(?<=CTERelationDef )\d+|(?<=CTERelationRef )\d+|(?<=_)\d+\b|@[0-9a-f]+|\$\$Lambda[$/\w]*"
-    r"|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{12,}|(?<![.\d])-?\d{8,}"
-    r"|(?:splits|numPartitions|plan_id)=[\w(]+"
+    r"|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{12,}"
+    r"|(?<![.\d])-?(?!(?:19|20)\d\d[01]\d[0-3]\d\b)\d{8,}|(?:splits|numPartitions|plan_id)=[\w(]+"
 )
 _ANALYSED = re.compile(r"== Analyzed Logical Plan ==\n(.*?)\n== Optimized", re.DOTALL)
 _PARTITIONS = re.compile(r"(/[^/]*=[^/]*)+$")

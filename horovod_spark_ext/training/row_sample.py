@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +17,7 @@ import numpy as np
 import numpy.typing as npt
 
 from data_loaders import Dataset, Transformation, ValidationReader
+from data_loaders.row_groups import RowGroups
 
 Hashes = npt.NDArray[np.uint64]
 
@@ -27,6 +29,9 @@ _ROW_GROUPS = 8
 _EXPECTED_MOVES = 8
 # If fewer of the sampled rows recur, the data is new, and those that do recur are coincidences.
 _LEAST_OVERLAP = 0.1
+# The most that is read for a checksum. To open a file counts as reading some bytes.
+_LOCAL_CHECKSUM_BYTES, _REMOTE_CHECKSUM_BYTES = 1 << 30, 32 << 20
+_BLOCK_BYTES = 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -39,16 +44,23 @@ class RowSample:
         digest: Differs if the rows, their files or their split differ, and does not depend on any path.
         hashes: Those of some training rows, in Base64.
         columns: The columns that were hashed.
+        checksum: Of all the files' bytes, if they were read. It shows an edit that keeps every size.
+        paths, versions: Digests of where the files were, and of their ETags or else their times.
     """
 
     fit_number: int
     digest: str
     hashes: str
     columns: list[str]
+    checksum: int | None = None
+    paths: str | None = None
+    versions: str | None = None
 
     @classmethod
-    def of(cls, train: Dataset, val: Dataset | None, columns: Sequence[str], fit_number: int) -> RowSample:
-        """Reads the first rows of a few row groups, spread over the training data."""
+    def of(
+        cls, train: Dataset, val: Dataset | None, columns: Sequence[str], fit_number: int, *, checksum: bool
+    ) -> RowSample:
+        """Reads the first rows of a few row groups, and for a ``checksum`` all the files, if small."""
         wanted = 0 if val is None else math.ceil(_EXPECTED_MOVES * train.num_rows / val.num_rows)
         rows = min(max(wanted, _LEAST_ROWS), _rows_that_fit(train))
         groups = np.flatnonzero(train._group_rows)
@@ -60,9 +72,37 @@ class RowSample:
             )
             sampled.append(_hashed(shapes, alone.head(math.ceil(rows / len(groups))))["hash"])
         hashes = base64.b64encode(np.concatenate(sampled).astype("<u8").tobytes()).decode()
-        layout = [train.row_group_rows, train._groups.file_sizes.tolist()]
-        digest = hashlib.sha256(json.dumps([layout, hashes]).encode()).hexdigest()
-        return cls(fit_number, digest, hashes, list(columns))
+        files = train._groups
+        digest = _digest([[train.row_group_rows, files.file_sizes.tolist()], hashes])
+        # The rest of a version, such as the inode, also changes when a disk is mounted again.
+        versions = _digest([version and version.partition("|")[0] for version in files.versions])
+        total = _checksum(files) if checksum else None
+        return cls(fit_number, digest, hashes, list(columns), total, _digest(files.paths), versions)
+
+    def difference_from(self, earlier: RowSample) -> str | None:
+        """Why these rows cannot be taken for the earlier ones, if they cannot."""
+        has_checksums = None not in (self.checksum, earlier.checksum)
+        if self.digest != earlier.digest or (has_checksums and self.checksum != earlier.checksum):
+            return "the files, or their split for validation, differ"
+        if not has_checksums and self.paths == earlier.paths and self.versions != earlier.versions:
+            return "the files have been written again (if with the same rows, pass a link to them or a copy)"
+        return None
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _checksum(files: RowGroups) -> int | None:
+    most = _LOCAL_CHECKSUM_BYTES if files.storage.is_local else _REMOTE_CHECKSUM_BYTES
+    if np.maximum(files.file_sizes, _BLOCK_BYTES).sum() > most:
+        return None
+    checksum = 0
+    for path, size in zip(files.paths, files.file_sizes.tolist(), strict=True):
+        with files.storage.open(path, size) as file:
+            while block := file.read(_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def has_moved_rows(samples: Sequence[RowSample], train: Dataset, val: Dataset) -> bool:

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from pyspark.ml.feature import VectorAssembler
@@ -13,6 +15,7 @@ from pyspark.sql import functions as F
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
+from horovod_spark_ext.training import row_sample
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
 from tests.recovery.loaders import preempted_after, take_steps
@@ -89,6 +92,57 @@ def test_an_interrupted_run_refuses_other_files_and_finishes_on_a_copy_of_its_ow
             estimator.fit_on_parquet(train_path=changed)
     expected = numpy_sgd(np.arange(16).reshape(4, 4), X, Y)
     np.testing.assert_allclose(weights(estimator.fit_on_parquet(train_path=copy)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_an_interrupted_run_refuses_an_edit_that_keeps_every_size(store, tmp_path, monkeypatch, is_large):
+    def write(y):
+        pq.write_table(pa.table({"x": list(x), "y": y}), path, compression="none", use_dictionary=False)
+        return path.stat().st_size
+
+    if is_large:
+        monkeypatch.setattr(row_sample, "_LOCAL_CHECKSUM_BYTES", 0)
+    (x, y), path, estimator = regression_rows(2000), tmp_path / "rows.parquet", short_run(store, lr=1e-6)
+    size = write(y)
+    interrupt(lambda params: estimator.fit_on_parquet(params, train_path=path))
+    assert write(np.where(np.arange(2000) == 1500, y[1501], y)) == size
+    with pytest.raises(ValueError, match="are not those that it began with"):
+        estimator.fit_on_parquet(train_path=path)
+    write(y)
+    if is_large:
+        with pytest.raises(ValueError, match=r"written again .*pass a link to them"):
+            estimator.fit_on_parquet(train_path=path)
+        (path := tmp_path / "link.parquet").symlink_to("rows.parquet")
+    expected = estimator.fit_on_parquet({"run_id": "whole"}, train_path=path)
+    np.testing.assert_array_equal(weights(estimator.fit_on_parquet(train_path=path)), weights(expected))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("source", ["function", "database"])
+def test_a_frame_that_cannot_be_checked_finishes_on_the_rows_that_it_staged(spark, store, tmp_path, source):
+    spark._jvm.System.setProperty("derby.stream.error.file", str(tmp_path / "derby.log"))
+    table = {"url": "jdbc:derby:memory:continued;create=true", "table": "numbers"}
+
+    def program(factor, day=20240601):
+        rows = spark.range(0, 16, 1, 1).selectExpr("id / 8 a", f"id * {factor}D y")
+        if source == "database":
+            rows.write.jdbc(**table, mode="overwrite")
+            rows = spark.read.jdbc(**table)
+        else:
+            rows = spark.range(0, 16, 1, 1).selectExpr("id / 8 a")
+            rows = rows.withColumn("y", F.udf(lambda a: a * 8 * factor, "double")("a"))
+        return rows.where(F.col("a") < day).selectExpr("array(a, 0D, 1D) x", "y")
+
+    estimator = short_run(store, shuffle=False)
+    interrupt(lambda params: estimator.fit(program(1), params))
+    with pytest.raises(ValueError, match="this frame comes from another query"):
+        estimator.fit(program(1, day=20240602))
+    with pytest.warns(UserWarning, match="goes on with the rows staged at"):
+        model = estimator.fit(program(-1))
+    x = np.c_[np.arange(16) / 8, np.zeros(16), np.ones(16)]
+    np.testing.assert_allclose(
+        weights(model), numpy_sgd(np.arange(16).reshape(4, 4), x, x[:, 0] * 8), atol=1e-5
+    )
 
 
 @pytest.mark.spark_version

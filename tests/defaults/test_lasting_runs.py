@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pyspark.ml.evaluation import RegressionEvaluator
+from pyspark.ml.tuning import TrainValidationSplit
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import horovod_spark_ext
@@ -53,6 +55,20 @@ def test_a_run_that_began_with_no_name_and_no_store_goes_on_under_its_id(regress
     first = TORCH.estimator().fit_on_parquet(**regression.paths)
     second = TORCH.estimator(run_id=first.getRunId()).fit_on_parquet(**regression.paths)
     assert second.getEpochMetrics()[0]["epoch"] == 1
+
+
+@pytest.mark.release
+def test_a_tuner_with_a_run_id_and_no_store_keeps_only_its_final_fit(spark, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    estimator = TORCH.estimator(run_id="run")
+    tuner = TrainValidationSplit(
+        estimator=estimator,
+        estimatorParamMaps=[{estimator.epochs: 1}, {estimator.epochs: 2}],
+        evaluator=RegressionEvaluator(predictionCol="y__output", labelCol="y"),
+        seed=0,
+    )
+    best = tuner.fit(spark.range(0, 32, 1, 1).selectExpr("array(id / 32, 0D, 1D) x", "id / 32 y")).bestModel
+    assert [path.name for path in tmp_path.glob("*/*/runs/*")] == [best.getRunId()]
 
 
 def test_the_files_of_a_model_checkpoint_that_keeps_several_last(regression, capsys):
