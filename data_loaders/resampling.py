@@ -13,6 +13,8 @@ _COLUMNS_AT_EACH_END = 4  # An estimator's labels are the last columns.
 _VALUES_HASHED = 256
 _KEPT_ROWS = 1 << 16
 _MOSTLY = 0.9
+_MANY_VALUES = 16
+_MOST_STAND_INS = 3  # The values that a loader may put in place of others: two bounds and a filling.
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -39,9 +41,15 @@ class _Column:
     def distinct(self) -> int:
         return len(np.unique(self.first))
 
-    def equals(self, other: "_Column") -> bool:
-        is_alike = self.rows == other.rows and (self.total - other.total) % 2**64 == 0
-        return is_alike and np.array_equal(self.first, other.first)
+    @property
+    def tells_rows_apart(self) -> bool:
+        """Whether it has many values, and most neighbours differ in it."""
+        first = self.first
+        return self.distinct > _MANY_VALUES and bool((first[1:] != first[:-1]).mean() > 0.5)
+
+    def is_kept_in(self, given: "_Column") -> bool:
+        """Whether `given` has just these values, in any order, and the same number of copies of each."""
+        return (given.rows // self.rows * self.total - given.total) % 2**64 == 0
 
 
 class CheckedLoader:
@@ -96,8 +104,11 @@ class CheckedLoader:
         if all(given.rows % read.rows for read, given in pairs.values()):
             read, given = next(iter(pairs.values()))
             return f"gave {given.rows:,} rows for the {read.rows:,} that this worker validates on"
-        # A column that has come through in place vouches for those that tell fewer rows apart.
-        vouched = max((read.distinct for read, given in pairs.values() if read.equals(given)), default=0)
+        # No sample keeps a varied column whole. Any other vouches only for those that have fewer values.
+        kept = [read for read, given in pairs.values() if read.is_kept_in(given)]
+        if any(read.tells_rows_apart for read in kept):
+            return None
+        vouched = max((read.distinct for read in kept), default=0)
         for name, (read, given) in reversed(pairs.items()):
             if read.distinct > vouched and _is_resampled(read, given):
                 return f"gave some values of column {name!r} more often than they occur, and others less"
@@ -113,11 +124,14 @@ def _note(columns: Mapping[str, _Column], batch: Any) -> None:
 
 def _is_resampled(read: _Column, given: _Column) -> bool:
     """Whether a column holds the values that were read, in other proportions."""
-    copies = given.rows // read.rows
-    if (copies * read.total - given.total) % 2**64 == 0:
-        return False
-    before, after = read.first, given.first
+    copies, before, after = given.rows // read.rows, read.first, given.first
     if np.isin(after, before).mean() < _MOSTLY:
+        return False
+    (values, had), (new_values, has) = (np.unique(each, return_counts=True) for each in (before, after))
+    _, old, new = np.intersect1d(values, new_values, return_indices=True)
+    # A sample repeats rows. Values that were changed leave the others as rare as they were.
+    repeated = np.count_nonzero(has[new] > copies * had[old])
+    if repeated <= (_MOST_STAND_INS if len(values) > _MANY_VALUES else 0):
         return False
     # Clipping a value, or merging two classes, also changes proportions, but leaves each row in its place.
     rows = min(len(before), len(after))

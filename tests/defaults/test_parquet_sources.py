@@ -123,6 +123,20 @@ def reverse(batches):
     return ({name: values[::-1].copy() for name, values in batch.items()} for batch in batches)
 
 
+def reverse_and_clip_a_few(batches):
+    return ({**batch, "x": batch["x"].clip(-2.2, 2.2)} for batch in reverse(batches))
+
+
+def reverse_and_merge_classes(batches):
+    return ({**batch, "y": 0 * batch["y"]} for batch in reverse(batches))
+
+
+def add_a_negative_to_each_row(batches):
+    return (
+        {"x": batch["x"].repeat(2, 0), "y": np.c_[batch["y"], 0 * batch["y"]].ravel()} for batch in batches
+    )
+
+
 @pytest.fixture
 def rare_positives(tmp_path):
     x, y = regression_rows(96)[0], (np.arange(96) % 8 == 0).astype("f4")
@@ -158,7 +172,16 @@ def test_other_ways_to_resample_are_refused(rare_positives, change):
         estimator.fit_on_parquet(**rare_positives[2])
 
 
-@pytest.mark.parametrize("change", [flip_labels_and_clip, reverse])
+@pytest.mark.parametrize(
+    "change",
+    [
+        flip_labels_and_clip,
+        reverse,
+        reverse_and_clip_a_few,
+        reverse_and_merge_classes,
+        add_a_negative_to_each_row,
+    ],
+)
 def test_a_loader_may_change_the_values_and_the_order_of_validation_rows(rare_positives, change):
     x, y, paths = rare_positives
     model = Torch().estimator(batch_size=24, data_loader_class=loader_that(change)).fit_on_parquet(**paths)
