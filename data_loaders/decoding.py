@@ -96,7 +96,7 @@ def is_encoded(stored_type: pa.DataType, declared: Any) -> bool:
 
 def non_finite(values: Array) -> tuple[int, int]:
     """The numbers of NaNs and of infinities."""
-    if values.dtype.kind == "O" and len(values) and isinstance(values.flat[0], np.ndarray):
+    if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):
         counts = [non_finite(row) for row in values.flat]
         return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
     if values.dtype.kind != "f" or np.isfinite(values).all():

@@ -41,6 +41,8 @@ def mixed_data(
         spark = SparkSession.active()
     # Petastorm keeps each worker on the same row groups, so even a small table must be mixed across them.
     deals_row_groups = has_own_reader or reading.engine == "petastorm"
+    # Any module may open the folders. The user's own hold what a copy lacks, such as Petastorm's schema.
+    gives_folders = job.data_module is not None and data.staged is not None
     with ExitStack() as held:
 
         def mix(dataset: Dataset) -> Dataset:
@@ -50,7 +52,7 @@ def mixed_data(
                 job.label_cols,
                 run.store,
                 spark,
-                all_columns=has_own_reader,
+                all_columns=gives_folders,
                 fewest_row_groups=fewest,
                 verbose=job.verbose,
             )
@@ -59,10 +61,11 @@ def mixed_data(
         is_lenient = bool(reading.transformation)
         if deals_row_groups or not shuffles_whole(data.train, reading.shuffle_buffer_size, is_lenient):
             train = mix(data.train)
-            url = str(train.url) if train._is_shuffled_copy else data.train_url
+            url = str(train.url) if gives_folders and train._is_shuffled_copy else data.train_url
             data = replace(data, train=replace(train, _is_mixed=True), train_url=url)
         # A fixed number of validation steps takes the first rows, which must then stand for all.
         if data.val is not None and not reading.exact_validation:
             val = mix(data.val)
-            data = replace(data, val=val, val_url=str(val.url) if val._is_shuffled_copy else data.val_url)
+            val_url = str(val.url) if gives_folders and val._is_shuffled_copy else data.val_url
+            data = replace(data, val=val, val_url=val_url)
         yield data

@@ -13,11 +13,15 @@ import pytest
 
 from data_loaders import ColumnOptions, open_dataset
 from data_loaders.order import is_ordered
+from data_loaders.petastorm.codecs import NdarrayCodec
+from data_loaders.petastorm.etl.dataset_metadata import materialize_dataset
+from data_loaders.petastorm.unischema import Unischema, UnischemaField
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.datamodule import DataModule
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
 from horovod_spark_ext.staging import mixing
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from tests.contract.frameworks import Torch, write_rows
 from tests.contract.loaders import recording
 from tests.reading.parquet import VECTOR, dense, flat, read_all, read_path, sparse, write
@@ -182,6 +186,42 @@ def test_a_data_module_that_reads_the_staged_folder_finds_it_mixed(watched, spar
         params = {"data_loader_class": None, "shuffle_buffer_size": None, "train_steps_per_epoch": 1}
         watched[0](data_module=ReadsFolder, **params).fit_on_parquet()
     assert_is_a_random_pass(np.load(tmp_path / "ids.npy").reshape(-1, BATCH).tolist())
+
+
+@pytest.mark.release
+@pytest.mark.reader
+def test_petastorms_format_is_mixed_and_a_data_module_still_finds_its_schema(watched, spark, tmp_path):
+    class OpensFolder(PetastormDataModule):
+        def __enter__(self):
+            assert open_dataset(self.train_dir).unischema is not None
+            return super().__enter__()
+
+    estimator, batches = watched
+    x = UnischemaField("x", np.float32, (3,), NdarrayCodec())
+    with materialize_dataset(
+        spark, str(tmp_path / "data"), Unischema("Rows", [x, UnischemaField("y", np.float32, ())])
+    ):
+        cells = [bytes(x.codec.encode(x, np.float32([row / 64, 0, 0]))) for row in range(ROWS)]
+        y = np.arange(ROWS, dtype="f4") // 32
+        write(tmp_path / "data" / "0.parquet", {"x": cells, "y": y}, row_group_size=128)
+    estimator(data_module=OpensFolder).fit_on_parquet(train_path=tmp_path / "data")
+    assert_is_a_random_pass(batches())
+
+
+@pytest.mark.release
+def test_a_bucket_that_keeps_no_runs_and_one_dataset_mixes_every_fit(watched, spark, s3, monkeypatch):
+    monkeypatch.setattr(mixing, "RUN_BYTES", 100_000)
+    store = Store.create(
+        s3.folder(), storage_options=s3.storage_options, save_runs=False, max_cached_datasets=1
+    )
+    estimator, batches = watched
+    df = spark.range(ROWS, numPartitions=2).selectExpr("array(id / 64, 0d, 0d) x", "float(id div 32) y")
+    kept = []
+    for _ in range(2):
+        estimator(store=store).fit(df)
+        assert_is_a_random_pass(batches())
+        kept += [each.name for each in list_cached_datasets(store)]
+    assert kept == kept[:1] * 2
 
 
 def test_a_copy_in_a_bucket_keeps_every_kind_of_column(s3, tmp_path, monkeypatch):
