@@ -32,6 +32,8 @@ class TensorFlowCollectives(Collectives):
         self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
         self._ring = Ring(context) if self.size > 1 else None
         self._error: Exception | None = None
+        with tf.device("cpu:0"):
+            self._turn = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def allreduce(self, tensor: Any, op: str = "sum") -> Any:
         check_op(op)
@@ -84,5 +86,10 @@ class TensorFlowCollectives(Collectives):
                 self._error = error
                 raise
 
-        # A graph runs its stateful ops in program order, so ranks cannot pair these calls differently.
-        return tf.ensure_shape(tf.numpy_function(run, [tensor], tensor.dtype, stateful=True), shape)
+        # Ranks must not pair these calls differently. A graph orders a nested function or a tf.cond only by
+        # the variables that it writes (AutomaticControlDependencies), so each call lies between two writes.
+        with tf.control_dependencies([self._turn.assign_add(1, read_value=False)]):
+            result = tf.numpy_function(run, [tensor], tensor.dtype, stateful=True)
+        with tf.control_dependencies([result]):
+            self._turn.assign_add(1, read_value=False)
+        return tf.ensure_shape(result, shape)

@@ -21,7 +21,7 @@ from horovod_spark_ext.keras.archive import (
     unpack_arrays,
     with_members,
 )
-from horovod_spark_ext.keras.chosen import Chosen
+from horovod_spark_ext.keras.chosen import Chosen, Copies
 from horovod_spark_ext.keras.freezing import Freezing
 from horovod_spark_ext.keras.optimizers import GivenRates, LearningRates, applied_optimizers
 from horovod_spark_ext.keras.precision import Precision
@@ -32,7 +32,7 @@ from horovod_spark_ext.training.run import check_version
 from horovod_spark_ext.training.timing import spending
 
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
-# Version 3 added "given_rates", "skipped_steps" and "waiting_files".
+# Version 3 added "given_rates", "skipped_steps", "waiting_files" and "waiting_copies".
 FORMAT_VERSION = 3
 _STATE = f"{STATE_KEY}.json"
 _BEST_WEIGHTS = f"{STATE_KEY}.best_weights.npz"
@@ -102,6 +102,7 @@ class Checkpoints:
         precision: Precision,
         callbacks: Sequence[Any],
         chosen: Chosen | None,
+        copies: Copies,
         *,
         writes: bool,
     ) -> None:
@@ -111,7 +112,7 @@ class Checkpoints:
         self.history: dict[str, list[Any]] = saved.state["history"] if saved.is_this_fit else {}
         self.progress = Progress(callbacks)
         self.freezing = Freezing(model, saved.state.get("freezing", {}) if saved.is_this_fit else {})
-        self._chosen = chosen
+        self._chosen, self._copies = chosen, copies
         if chosen is not None:
             key = next((key for key, each in self.progress.by_key.items() if each is chosen.chooser), None)
             # A file that an earlier fit left in the run is not this one's, until the callback has saved.
@@ -144,6 +145,7 @@ class Checkpoints:
         if self._chosen is not None:
             # First, so that no checkpoint records a best score whose model is missing.
             self._chosen.collect()
+        self._copies.collect()
         if not self._writes:
             return
         state = {
@@ -161,6 +163,7 @@ class Checkpoints:
             "skipped_steps": self._rates.skipped(),
             "has_chosen": self._chosen is not None and self._chosen.is_in_run,
             "waiting_files": [] if self._chosen is None else list(self._chosen.waiting),
+            "waiting_copies": list(self._copies.waiting),
             "freezing": self.freezing.state(),
         }
         with self._as_given():

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.configs import layers_in, overrides
 from horovod_spark_ext.keras.custom_objects import is_users
 from horovod_spark_ext.keras.layout import as_tensors
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
@@ -63,6 +63,16 @@ def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
     return found
 
 
+def check_no_synchronized_layer(model: Any) -> None:
+    """Keras synchronizes BatchNorm only through ``tf.distribute``, which the workers do not use."""
+    for layer in layers_in(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized and layer.trainable:
+            raise ValueError(
+                f"synchronized=True would have no effect on the layer {layer.name!r}: each worker normalizes "
+                "its own share of a batch. Leave it out, or pass num_proc=1."
+            )
+
+
 def check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
     """Refuse a user's metric whose variables, summed over two workers, are not those of one process."""
     compiled = model._compile_metrics
@@ -91,7 +101,7 @@ def check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
             raise ValueError(
                 f"The variables of the metric {metric.name!r} do not add up over workers, so its value would "
                 "depend on their number. Keep sums and counts in it, name another aggregation in "
-                "add_variable, or pass a plain function, which gets the whole validation set."
+                "add_variable, pass a plain function, which gets the whole validation set, or use num_proc=1."
             )
 
 

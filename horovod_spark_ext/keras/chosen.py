@@ -1,11 +1,14 @@
-"""The files of ``checkpoint_callback``: the model that it chose, and the copies at its own ``filepath``."""
+"""The files of checkpoint callbacks: the model that one chose, and what each saves at its ``filepath``."""
 
 from __future__ import annotations
 
+import glob
 import hashlib
+import logging
 import os
+import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from typing_extensions import Self
 
 from horovod_spark_ext.stores import files
 from horovod_spark_ext.training.run import Run
+
+logger = logging.getLogger(__name__)
 
 # The run's folder for files that are on their way from another host to the driver.
 FOLDER = "checkpoint_callback"
@@ -43,6 +48,10 @@ class Destination:
         folder = path[:end] if "://" in path else os.path.join(os.path.abspath(path[:end]), "")
         return cls(folder, path[end:], _machine())
 
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(f"{self.folder}{self.pattern}".encode()).hexdigest()[:8]
+
     def write(self, name: str, data: bytes) -> None:
         path = self.folder + name
         fs, path = fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
@@ -53,6 +62,57 @@ class Destination:
         for name, held in waiting.items():
             if (data := held or run.read(f"{FOLDER}/{name}")) is not None:
                 self.write(name, data)
+
+    def fetch_copies(self, run: Run, waiting: Mapping[str, bytes | None]) -> None:
+        """The same for ``Copies.waiting``. The path may be meant for the executors, so it may fail here."""
+        for name, held in waiting.items():
+            key, _, own_name = name.partition("/")
+            if key == self.key and (data := held or run.read(f"{FOLDER}/{name}")) is not None:
+                try:
+                    self.write(own_name, data)
+                except OSError as error:
+                    logger.warning("A ModelCheckpoint's file stays on rank 0's host: %s", error)
+
+
+class Copies:
+    """Brings the files of the ``ModelCheckpoint``s in ``callbacks`` to the driver's side, from rank 0.
+
+    They still write for themselves, since another callback may read what they have just saved.
+
+    Attributes:
+        waiting: As in ``Chosen``. Each name begins with its ``Destination.key``.
+    """
+
+    def __init__(
+        self, run: Run, callbacks: Sequence[tuple[Any, Destination]], waiting: Iterable[str]
+    ) -> None:
+        self._run = run
+        self._places: list[tuple[str, Path, str]] = []
+        for callback, destination in callbacks:
+            if "://" in destination.folder:
+                continue
+            if destination.machine == _machine():  # The worker's working folder may not be the driver's.
+                callback.filepath = _escaped(destination.folder) + destination.pattern
+            else:
+                folder = Path(os.fspath(callback.filepath).removesuffix(destination.pattern)).absolute()
+                pattern = re.sub(r"(\{.*?\})+", "*", glob.escape(destination.pattern))
+                self._places.append((destination.key, folder, pattern))
+        self._seen = self._files()
+        self.waiting: dict[str, bytes | None] = dict.fromkeys(waiting)
+
+    def collect(self) -> None:
+        seen, self._seen = self._seen, self._files()
+        for name, path, _ in self._seen - seen:
+            self._run.write(f"{FOLDER}/{name}", data := path.read_bytes())
+            self.waiting[name] = None if self._run.store.saving_runs() else data
+
+    def _files(self) -> set[tuple[str, Path, int]]:
+        return {
+            (f"{key}/{path.relative_to(folder).as_posix()}", path, path.stat().st_mtime_ns)
+            for key, folder, pattern in self._places
+            for path in folder.glob(pattern)
+            if path.is_file()
+        }
 
 
 class Chosen:
@@ -70,8 +130,8 @@ class Chosen:
             suffix = ".h5"  # Keras tells the older format by the file's name.
         self._path = folder / f"best{suffix}"
         self._folder.mkdir()
-        escaped = str(self._folder).replace("{", "{{").replace("}", "}}")  # The callback formats its path.
-        chooser.filepath = f"{escaped}/{self._path.name if destination is None else destination.pattern}"
+        name = self._path.name if destination is None else destination.pattern
+        chooser.filepath = f"{_escaped(str(self._folder))}/{name}"
         self._seen: dict[Path, int] = {}
         self._latest: Path | None = None
         self._digest_in_run: bytes | None = None
@@ -114,6 +174,11 @@ class Chosen:
         else:
             self._run.write(f"{FOLDER}/{name}", data)
             self.waiting[name] = None if self._run.store.saving_runs() else data
+
+
+def _escaped(folder: str) -> str:
+    """A callback formats its path."""
+    return folder.replace("{", "{{").replace("}", "}}")
 
 
 def _machine() -> tuple[Any, ...]:

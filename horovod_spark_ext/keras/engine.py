@@ -20,12 +20,10 @@ class Engine(ABC):
         """Make ``model`` ready for gradients that ``average`` has averaged."""
 
     @abstractmethod
-    def average(
-        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
-    ) -> list[Any]:
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         """The mean over the ranks of each gradient times its rank's ``factor``. It runs in ``train_step``.
 
-        With ``keeps_slices``, an embedding's gradient stays the list of rows that one process would have.
+        An embedding's gradient stays the list of rows that one process would have.
         """
 
     @abstractmethod

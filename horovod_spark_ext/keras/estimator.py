@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from horovod_spark_ext import extras
@@ -14,7 +14,11 @@ with extras.needing("keras", "keras-torch"):
 from horovod_spark_ext.keras import archive, likeness
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.checkpoints import state_in
-from horovod_spark_ext.keras.checks import check_metrics_add_up, check_weights_are_used
+from horovod_spark_ext.keras.checks import (
+    check_metrics_add_up,
+    check_no_synchronized_layer,
+    check_weights_are_used,
+)
 from horovod_spark_ext.keras.chosen import Destination
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
@@ -169,6 +173,8 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         # A summed loss takes the steps of a scaled rate, and Horovod's programs name that rate.
         factors = 1, job.lr_scale, job.reading.size if self._sums_loss() else 1
         check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
+        if job.reading.size > 1:
+            check_no_synchronized_layer(model)
         if sample is not None:
             self._try_on(sample, copy, job, recipe)
         return Trainer(
@@ -179,6 +185,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             self.getLabelShapes(),
             self.getTensorflowDatasetPrefetchBufferSize(),
             Destination.of(chooser),
+            _destinations(plain),
             isinstance(self._batching(job.run), WorkerBatches),
         )
 
@@ -195,7 +202,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))
 
     def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> KerasModel:
-        chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())[1]
+        plain, chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
+        for each in _destinations(plain).values():
+            each.fetch_copies(job.run, outcome.trained.copies)
         if (destination := Destination.of(chooser)) is not None:
             destination.fetch(job.run, outcome.trained.waiting)
         return super()._fitted(job, data, outcome, sample)
@@ -207,3 +216,11 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             "custom_objects": {**trained.archive.objects, **self.getCustomObjects()},
             "_floatx": keras.config.floatx(),
         }
+
+
+def _destinations(callbacks: Sequence[Any]) -> dict[int, Destination]:
+    return {
+        index: destination
+        for index, each in enumerate(callbacks)
+        if isinstance(each, keras.callbacks.ModelCheckpoint) and (destination := Destination.of(each))
+    }

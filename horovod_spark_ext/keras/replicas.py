@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimizers
+from horovod_spark_ext.keras.optimizers import averaged_optimizers
 
 
 class Replicas:
@@ -30,17 +30,10 @@ class Replicas:
         ``factor`` gives this rank's weight in that mean, during a step.
         """
         for optimizer in averaged_optimizers(self._model) if self.size > 1 else ():
-            # tf.clip_by_norm takes the norm of an embedding's slices before it adds up those of one id.
-            keeps_slices = any(each.clipnorm for each in inner_optimizers(optimizer))
-            optimizer.apply = functools.partial(self._apply, optimizer.apply, factor, keeps_slices)
+            optimizer.apply = functools.partial(self._apply, optimizer.apply, factor)
 
     def _apply(
-        self,
-        apply: Any,
-        factor: Callable[[], Any],
-        keeps_slices: bool,
-        grads: Sequence[Any],
-        trainable_variables: Any = None,
+        self, apply: Any, factor: Callable[[], Any], grads: Sequence[Any], trainable_variables: Any = None
     ) -> Any:
         variables = list(
             self._model.trainable_variables if trainable_variables is None else trainable_variables
@@ -49,7 +42,7 @@ class Replicas:
             raise ValueError("Pass the variables to optimizer.apply along with their gradients.")
         if self._is_applying:  # A model may keep the optimizer that another of its optimizers wraps.
             return apply(grads, variables)
-        means = self._engine.average(list(grads), variables, factor(), keeps_slices=keeps_slices)
+        means = self._engine.average(list(grads), variables, factor())
         self._is_applying = True
         try:
             return apply(means, variables)

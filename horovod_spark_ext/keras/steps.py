@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
@@ -17,9 +18,15 @@ _MAX_TRACES = 6
 
 def untraced(model: Any, name: str) -> Callable[[Any], Any]:
     """The model's step of that name, without the ``tf.function`` that the user may have put around it."""
-    function = getattr(getattr(type(model), name), "python_function", None)
-    step: Callable[[Any], Any] = getattr(model, name) if function is None else MethodType(function, model)
-    return step
+    step: Callable[[Any], Any] = getattr(model, name)
+    if (function := getattr(getattr(type(model), name), "python_function", None)) is None:
+        return step
+    import tensorflow as tf
+
+    # The step may branch on a tensor. Like tf.function, this leaves alone what it cannot convert.
+    with suppress(Exception):
+        function = tf.autograph.to_graph(function)
+    return MethodType(function, model)
 
 
 class Steps:
@@ -34,7 +41,8 @@ class Steps:
         output's loss by the batch's static size, which a graph for several sizes lacks.
         """
         self._model, self._engine, self._phase = model, engine, phase
-        self._step = step or getattr(model, f"{phase}_step")
+        # A tf.function of the user's may ask for XLA, which cannot hold an op that runs between processes.
+        self._step = step or (untraced if engine.collectives.size > 1 else getattr)(model, f"{phase}_step")
         self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
         self._functions: dict[int | None, Callable[[Any], Any]] = {}
         self.stock = self._compile()

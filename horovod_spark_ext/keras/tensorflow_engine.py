@@ -59,20 +59,22 @@ class _TensorFlow(Engine):
             model.jit_compile = False  # XLA cannot hold an op that runs between processes.
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def average(
-        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
-    ) -> list[Any]:
-        is_sliced = [keeps_slices and isinstance(each, tf.IndexedSlices) for each in gradients]
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+        # Keras's optimizers square and clip an embedding's slices before they add up those of one id. So a
+        # dense gradient would give other weights than one process gets.
+        is_sliced = [isinstance(each, tf.IndexedSlices) for each in gradients]
         kinds = np.where([each is None for each in gradients], _UNUSED, np.where(is_sliced, _SLICES, _DENSE))
         if tf.executing_eagerly():
             # Only without a graph can ranks differ in which variables get a gradient.
             kinds = np.asarray(self.collectives.allreduce(kinds.astype(np.int64), "max"))
         means = [None] * len(gradients)
-        for index in np.flatnonzero(kinds == _SLICES).tolist():
-            means[index] = self._joined(gradients[index], variables[index], factor)
+        if sliced := np.flatnonzero(kinds == _SLICES).tolist():
+            joined = self._joined([gradients[i] for i in sliced], [variables[i] for i in sliced], factor)
+            for index, slices in zip(sliced, joined, strict=True):
+                means[index] = slices
         if not (positions := np.flatnonzero(kinds == _DENSE).tolist()):
             return means
-        dtype = "float64" if any(variables[index].dtype == "float64" for index in positions) else "float32"
+        dtype = _widest([variables[index] for index in positions])
         sizes = [int(np.prod(variables[index].shape)) for index in positions]
         flat = [
             tf.zeros([size], dtype) if gradients[index] is None else _flat(gradients[index], size, dtype)
@@ -95,18 +97,28 @@ class _TensorFlow(Engine):
         totals = tf.split(self.collectives.allreduce(tf.cast(tf.concat(scaled, 0), tf.float16)), sizes)
         return [tf.cast(each, peak.dtype) / limit * peak for each, peak in zip(totals, peaks, strict=True)]
 
-    def _joined(self, slices: Any, variable: Any, factor: Any) -> Any:
-        """Every rank's slices in one list. A rank that did not use the variable has None."""
-        if slices is None:
-            slices = tf.IndexedSlices(
-                tf.zeros([0, *variable.shape[1:]], variable.dtype), tf.zeros([0], "int64")
-            )
-        values = tf.ensure_shape(tf.cast(slices.values, variable.dtype), [None, *variable.shape[1:]])
-        values = values * tf.cast(tf.convert_to_tensor(factor), values.dtype) / self.collectives.size
-        indices = self.collectives.allgather(tf.cast(slices.indices, tf.int64))
-        return tf.IndexedSlices(
-            self.collectives.allgather(values), indices, tf.constant(list(variable.shape), tf.int64)
+    def _joined(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+        """For each variable, every rank's slices in one list. A rank that did not use one has None for it."""
+        ranks, dtype = self.collectives.size, _widest(variables)
+        ids = [tf.cast([] if each is None else each.indices, tf.int64) for each in gradients]
+        values = [_flat([] if each is None else each.values, -1, dtype) for each in gradients]
+        share = tf.cast(tf.convert_to_tensor(factor), dtype) / ranks
+        # Three messages carry them all. They come rank by rank, and within a rank variable by variable.
+        lengths = self.collectives.allgather(tf.stack([tf.size(each, tf.int64) for each in ids]))
+        widths = tf.constant([np.prod(each.shape[1:]) for each in variables] * ranks, tf.int64)
+        pieces = len(variables) * ranks
+        ids = tf.split(self.collectives.allgather(tf.concat(ids, 0)), lengths, num=pieces)
+        values = tf.split(
+            self.collectives.allgather(tf.concat(values, 0) * share), lengths * widths, num=pieces
         )
+        joined = []
+        for index, variable in enumerate(variables):
+            own = slice(index, None, len(variables))
+            rows = tf.reshape(tf.cast(tf.concat(values[own], 0), variable.dtype), [-1, *variable.shape[1:]])
+            joined.append(
+                tf.IndexedSlices(rows, tf.concat(ids[own], 0), tf.constant(list(variable.shape), tf.int64))
+            )
+        return joined
 
     def total(self, values: Any) -> Any:
         return np.asarray(self.collectives.allreduce(values))
@@ -131,6 +143,9 @@ class _TensorFlow(Engine):
         """That of ``tf.random``'s ops lies in their kernels, out of reach."""
 
 
+def _widest(variables: Sequence[Any]) -> str:
+    return "float64" if any(each.dtype == "float64" for each in variables) else "float32"
+
+
 def _flat(gradient: Any, size: int, dtype: str) -> Any:
-    # An embedding's gradient comes as slices, which this makes dense.
     return tf.reshape(tf.cast(tf.convert_to_tensor(gradient), dtype), [size])

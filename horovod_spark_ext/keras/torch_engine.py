@@ -47,9 +47,7 @@ class _Torch(Engine):
         if self.collectives.size > 1:
             model.jit_compile = False
 
-    def average(
-        self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any, *, keeps_slices: bool
-    ) -> list[Any]:
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         parameters = [variable.value for variable in variables]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not parameter.grad:

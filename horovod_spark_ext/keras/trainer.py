@@ -11,7 +11,7 @@ from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.accumulation import Accumulation
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.checkpoints import Checkpoints, Saved
-from horovod_spark_ext.keras.chosen import Chosen, Destination
+from horovod_spark_ext.keras.chosen import Chosen, Copies, Destination
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.layout import Layout, Shapes
 from horovod_spark_ext.keras.lockstep import Lockstep
@@ -35,10 +35,11 @@ from horovod_spark_ext.training.weighting import Weighting
 
 @dataclass(frozen=True)
 class Trained:
-    """The network, and the ``Chosen.waiting`` files that the driver must write."""
+    """The network, and the ``waiting`` files of ``Chosen`` and ``Copies``, which the driver must write."""
 
     archive: Archive
     waiting: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
+    copies: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Trainer:
     label_shapes: Shapes
     prefetch: int
     destination: Destination | None
+    other_destinations: Mapping[int, Destination]  # By the callback's place among the plain ones.
     batch_grows: bool  # Whether each worker takes the user's batch_size.
 
     def __call__(self, job: Job) -> Outcome | None:
@@ -103,10 +105,12 @@ class Trainer:
         replicas.average_gradients(weighted.gradient_factor)
 
         callbacks = UserCallbacks([*plain, *filter(None, [chooser])], replicas)
-        chosen = None
+        chosen, savers = None, []
         if context.rank == 0:
             folder = opened.enter_context(job.run.local_folder())[0]
             chosen = chooser and Chosen(job.run, chooser, folder, self.destination)
+            savers = [(plain[index], each) for index, each in self.other_destinations.items()]
+        copies = Copies(job.run, savers, saved.state.get("waiting_copies", ()) if saved.is_this_fit else ())
         checkpoints = Checkpoints(
             job,
             saved,
@@ -116,13 +120,15 @@ class Trainer:
             precision,
             callbacks.on_this_rank,
             chosen,
+            copies,
             writes=not context.rank,
         )
         steps = job, engine, replicas, weighted, accumulation
         Lockstep(*steps, course, checkpoints, callbacks, train, val).fit(model)
         if context.rank != 0:
             return None
-        trained = Trained(checkpoints.result(recipe.archive.objects), chosen.waiting if chosen else {})
+        result = checkpoints.result(recipe.archive.objects)
+        trained = Trained(result, chosen.waiting if chosen else {}, copies.waiting)
         return Outcome(trained, checkpoints.history, course.epoch_metrics)
 
 

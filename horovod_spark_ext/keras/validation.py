@@ -14,6 +14,7 @@ from keras import ops
 
 from horovod_spark_ext.keras.batches import Batches
 from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.custom_losses import LoggedLosses, LossScales
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.layout import as_tensors
 from horovod_spark_ext.keras.patching import replaced
@@ -38,7 +39,9 @@ class Validation:
         self._batches, self._averages_sums = batches, averages_sums
         # The tensors inside a step that is a tf.function of its own would be out of reach.
         self._test_step = untraced(model, "test_step")
-        self._sees_losses = not overrides(model, "test_step") and not overrides(model, "compute_loss")
+        is_custom = overrides(model, "test_step") or overrides(model, "compute_loss")
+        self._scales = LossScales(model, engine) if is_custom else None
+        self._logged = LoggedLosses(model, replicas) if overrides(model, "test_step") else None
         self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
         self._losses: list[WholeLoss] = []  # The total, and then each output's.
         self._functions: _Functions | None = None
@@ -47,6 +50,8 @@ class Validation:
     def begin(self) -> None:
         self._batches.rewind()
         self.steps_done, self.logs = 0, None
+        for each in filter(None, (self._scales, self._logged)):
+            each.begin()
 
     @property
     def is_done(self) -> bool:
@@ -64,20 +69,28 @@ class Validation:
         if self._functions is None:
             with self._replicas.uncounted():
                 self._functions = _Functions(_wrappers(self._model), pairs, self._collectives.size)
-            self._losses = [WholeLoss() for _ in terms]
+            self._losses = [] if self._scales else [WholeLoss() for _ in terms]
         if not is_filler:
+            self._add([Term(*(x if x is None else float(x) for x in each)) for each in terms], rows_in(batch))
             self._functions.add(pairs, rows_in(batch))
-            if terms:
-                self._add_losses([Term(*(x if x is None else float(x) for x in each)) for each in terms])
+        if self._logged and self.is_done:
+            self._logged.close(lambda: self._steps(batch)[0])
 
     def finish(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """The whole set's logs, from those of ``Replicas.reduce_metrics``. The metrics get them too."""
         self._batches.check_weights(self._collectives, has_seen_all=self.is_done)
         exact = self._functions.finish(self._collectives) if self._functions else []
+        if self._scales and self.is_done and self._scales.update():
+            logs, exact = self._repeat()
+        if self._logged and self.is_done:
+            logged = self._logged.finish(self._collectives)
+            logs = {**logs, **logged}
+            # Keras reports its metrics in place of logs that have just their names.
+            exact += [(each, logged[each.name]) for each in _means(self._model) if each.name in logged]
         if self._losses:
             values = [each.finish(self._collectives) for each in self._losses]
             # Keras has a metric for each output's loss only if there are several.
-            metrics = [self._model.metrics[0], *self._model._compile_loss.metrics]
+            metrics = [self._model._loss_tracker, *self._model._compile_loss.metrics]
             exact += zip(metrics, values, strict=False)
         if not exact:
             return dict(logs)
@@ -86,6 +99,22 @@ class Validation:
         after = self._results_with(exact)
         changed = [name for name in after if not np.array_equal(after[name], before[name], equal_nan=True)]
         return {**logs, **{name: after[name] for name in changed if name in logs}}
+
+    def _repeat(self) -> tuple[dict[str, Any], list[tuple[Any, float]]]:
+        self._model.reset_metrics()
+        self.begin()
+        while not self.is_done:
+            self.step()
+        logs = self._replicas.reduce_metrics(self.logs)
+        return logs, self._functions.finish(self._collectives) if self._functions else []
+
+    def _add(self, terms: Sequence[Term], rows: int) -> None:
+        if self._logged:
+            self._logged.add(self.logs, rows)
+        if self._scales:
+            self._scales.add(terms, rows)
+        elif terms:
+            self._add_losses(terms)
 
     def _results_with(self, values: Sequence[tuple[Any, float]]) -> dict[str, Any]:
         for metric, value in values:
@@ -112,8 +141,17 @@ class Validation:
 
         def note_loss(loss: Any, value: Any, count: Any) -> Any:
             is_sum = loss.reduction == "sum" and not self._averages_sums
-            terms.append((ops.mean(value), None if is_sum else rows if count is None else count))
+            if self._scales is None:
+                terms.append((ops.mean(value), None if is_sum else rows if count is None else count))
+            elif (is_sum or count is not None) and _is_in_reach(value, rows):
+                terms.append((ops.mean(value), count))
+                return self._scales.scaled(len(terms) - 1, value, count, rows)
             return value
+
+        def weigh(inner: Any, values: Any, sample_weight: Any = None) -> Any:
+            """A single number for a batch, such as its loss, counts as a mean over its rows."""
+            is_single = sample_weight is None and _is_in_reach(values, rows) and values.shape == ()
+            return inner(values, rows if is_single else sample_weight)
 
         def update(index: int, inner: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
             if sample_weight is None and ops.is_tensor(y_true) and _is_in_reach(y_pred, rows):
@@ -128,13 +166,16 @@ class Validation:
                 )
 
         with ExitStack() as hooks:
-            if self._sees_losses:
-                hooks.enter_context(handling_losses(model, note_loss))
+            hooks.enter_context(handling_losses(model, note_loss))
+            for metric in _means(model):
+                hooks.enter_context(replaced(metric, "update_state", partial(weigh, metric.update_state)))
             if (compiled := model._compile_metrics) is not None and not compiled.built:
                 hooks.enter_context(replaced(compiled, "build", partial(watch_metrics, compiled.build)))
             else:
                 watch_metrics()
             logs = self._test_step(data)
+        if self._scales:
+            return logs, terms, pairs
         # Of several losses for one output, Keras uses only the first.
         if all(count is rows for _, count in terms) or len(terms) > len(keras.tree.flatten(data[1])):
             return logs, [], pairs
@@ -158,6 +199,10 @@ class _Functions:
 
     def finish(self, collectives: Any) -> list[tuple[Any, float]]:
         return list(zip(self._metrics.values(), self._whole_set.finish(collectives).values(), strict=True))
+
+
+def _means(model: Any) -> list[Any]:
+    return [each for each in model.metrics if type(each) is keras.metrics.Mean]
 
 
 def _wrappers(model: Any) -> list[Any]:

@@ -32,8 +32,8 @@ class WeightedSteps:
         self._model, self._weighting = model, weighting
         self._share: Any = 1.0  # This rank's rows, as a multiple of the mean over ranks.
         if weighting.rows_may_differ:
-            self._share = keras.Variable(1.0, dtype=_count_dtype(model.dtype), trainable=False)
-        self._is_summed = sums_loss(model.loss) and not weighting.averages_sums
+            self._share = keras.Variable(1.0, dtype=count_dtype(model.dtype), trainable=False)
+        self._is_summed = sums_loss(model.loss)
         self._has_seen_losses = False
 
     @contextmanager
@@ -57,9 +57,10 @@ class WeightedSteps:
     def _corrected(self, loss: Any, value: Any, count: Any) -> Any:
         self._has_seen_losses = True
         share = ops.cast(self._share, value.dtype)
-        if loss.reduction in _SUMS and not self._weighting.averages_sums:
+        if loss.reduction in _SUMS:
             # The logs show the whole batch's sum, whatever the rate. Of a vector, Keras shows the mean.
-            shown = value if len(value.shape) else value * self._weighting.collectives.size / share
+            shows_mean = len(value.shape) or self._weighting.averages_sums
+            shown = value if shows_mean else value * self._weighting.collectives.size / share
             trained = value * self._weighting.sum_factor / share
             return ops.stop_gradient(shown) + (trained - ops.stop_gradient(trained))
         if count is None:
@@ -96,7 +97,7 @@ def handling_losses(model: Any, handle: LossHandler) -> Iterator[None]:
 
         with replaced(loss, "call", record):
             value = call_loss(loss, y_true, y_pred, weights, *rest)
-        count = _count(loss, [y_pred, *unreduced[-1:]], weights, _count_dtype(value.dtype))
+        count = _count(loss, [y_pred, *unreduced[-1:]], weights, count_dtype(value.dtype))
         return handle(loss, value, count if unreduced else None)
 
     with replaced(compiled, "_call_loss", intercept):
@@ -126,5 +127,5 @@ def _product(first: Any, second: Any) -> Any:
     return lower * higher
 
 
-def _count_dtype(dtype: Any) -> str:
+def count_dtype(dtype: Any) -> str:
     return "float64" if keras.backend.standardize_dtype(dtype) == "float64" else "float32"

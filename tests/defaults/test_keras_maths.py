@@ -203,7 +203,7 @@ def test_a_last_partial_group_makes_an_update_and_a_schedule_counts_real_steps(t
 @pytest.mark.release
 @pytest.mark.timeout(900)
 def test_all_of_this_holds_on_the_torch_back_end():
-    files = [__file__, __file__.replace("maths", "settings")]
+    files = [__file__.replace("maths", name) for name in ("maths", "settings", "own_steps")]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not release", *files]
     ended = subprocess.run(
         command, env={**os.environ, "KERAS_BACKEND": "torch"}, capture_output=True, text=True

@@ -223,6 +223,29 @@ def test_a_checkpoint_callback_writes_to_its_filepath(fit, tmp_path, monkeypatch
     assert_same_weights(saved[1], fitted.getModel(), 0)
 
 
+@pytest.mark.parametrize("is_elsewhere", [False, True], ids=["the driver's host", "another host"])
+def test_the_files_of_a_checkpoint_among_the_callbacks_reach_the_drivers_folder(
+    fit, tmp_path, monkeypatch, is_elsewhere
+):
+    class InScratchFolder(InDriver):
+        def run(self, *arguments, **keywords):
+            with monkeypatch.context() as patch:
+                patch.chdir(tmp_path / "scratch")
+                if is_elsewhere:
+                    patch.setattr(chosen, "_machine", tuple)
+                return super().run(*arguments, **keywords)
+
+    (tmp_path / "scratch" / "out").mkdir(parents=True)
+    (tmp_path / "scratch" / "out" / "at-old.keras").touch()
+    monkeypatch.chdir(tmp_path)
+    saver = keras.callbacks.ModelCheckpoint("out/at-{epoch:02d}.keras")
+
+    fitted = fit(DATA, model=eager(), epochs=2, callbacks=[saver], backend=InScratchFolder(), store=None)
+
+    assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["at-01.keras", "at-02.keras"]
+    assert_same_weights(keras.models.load_model(tmp_path / "out" / "at-02.keras"), fitted.getModel(), 0)
+
+
 class IgnoresWeights(keras.Sequential):
     def compute_loss(self, x, y, predicted, sample_weight=None):
         return ops.mean((y - predicted) ** 2)
@@ -281,6 +304,13 @@ REFUSED = {
         r"\['loss'\]",
     ),
     "metric": (lambda: {"metrics": [Greatest()], "backend": TwoThatNeverRun()}, "do not add up"),
+    "synchronized": (
+        lambda: {
+            "model": keras.Sequential([layers.BatchNormalization(synchronized=True)]),
+            "backend": TwoThatNeverRun(),
+        },
+        "synchronized=True would have no effect",
+    ),
 }
 
 

@@ -6,11 +6,32 @@ import pytest
 from horovod_spark_ext.launch import LocalBackend, worker_context
 
 
+def in_branches(collectives):
+    """Two calls that share no data, and that become ready in another order on each rank."""
+    import tensorflow as tf
+
+    def late(rank, value):
+        time.sleep(0.3 * (rank == collectives.rank))
+        return value
+
+    def branch(rank, variable):
+        def reduced():
+            variable.assign_add(1.0)
+            own = tf.numpy_function(late, [rank, variable.read_value()], tf.float32, stateful=False)
+            return collectives.allreduce(tf.reshape(own, []))
+
+        return tf.cond(variable > 0, reduced, lambda: 0.0)
+
+    variables = [tf.Variable(1.0), tf.Variable(99.0)]
+    return tf.function(lambda: [branch(rank, each) for rank, each in enumerate(variables)])
+
+
 def exercise():
     import tensorflow as tf
 
     from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 
+    tf.config.threading.set_inter_op_parallelism_threads(4)
     context = worker_context.current()
     with TensorFlowCollectives(context) as collectives:
         own = tf.constant([1.0, -2.0]) * (context.rank + 1)
@@ -23,6 +44,7 @@ def exercise():
         # Larger than the sockets' buffers, and not a multiple of the ranks.
         large = np.arange(5_000_001, dtype=np.float64)
         seen["large"] = np.array_equal(collectives.allreduce(large * (context.rank + 1)), large * 3)
+        seen["nested"] = [float(each) for each in in_branches(collectives)()]
         collectives.barrier()
         context.exchange("ready", "")
         collectives._ring.timeout = 0.5  # Starting up needs the longer one.
@@ -49,6 +71,7 @@ def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
         "traced": [3, -6],
         "rows": [[1], [1]],
         "large": True,
+        "nested": [4, 200],
         "broadcast": [2, -4],
         "gathered": ["", "x" * 5000],
     }
