@@ -8,8 +8,6 @@ from keras import layers, losses, ops
 from tests.defaults.test_keras_maths import backend_of
 from tests.keras_api.fitting import Fitter, assert_same_weights, distance, rows
 
-on_tensorflow = pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="It uses tf.function.")
-
 
 class OwnLoss(keras.Sequential):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
@@ -64,41 +62,6 @@ def test_a_models_own_code_reports_the_loss_of_the_whole_validation_set(tmp_path
     for first, last in reported.values():
         assert last == pytest.approx(expected, rel=1e-5)
         assert first == pytest.approx(last, rel=0.3)
-
-
-def branching():
-    import tensorflow as tf
-
-    class Branching(keras.Sequential):
-        @tf.function(jit_compile=True)
-        def train_step(self, data):
-            x, y = data
-            if tf.reduce_max(y) >= 0:
-                y = y * 2
-            return keras.Sequential.train_step(self, (x, y))
-
-        @tf.function
-        def test_step(self, data):
-            x, y = data
-            if tf.reduce_max(y) >= 0:
-                y = y * 2
-            return keras.Sequential.test_step(self, (x, y))
-
-    return Branching([keras.Input((3,)), layers.Dense(1)])
-
-
-@on_tensorflow
-@pytest.mark.release
-def test_steps_that_are_graphs_of_their_own_may_ask_for_xla_and_branch_on_a_tensor(tmp_path):
-    data, model = rows(8), branching()
-    model.compile(keras.optimizers.SGD(0.1), "mse")
-
-    fitted = Fitter(tmp_path)(data, data, model=model, batch_size=4, scale_lr=False, backend=backend_of(2))
-
-    batch = data["x"], data["y"][:, None]
-    history = model.fit(*batch, validation_data=batch, verbose=0).history
-    assert_same_weights(fitted.getModel(), model, 1e-6)
-    assert fitted.getHistory()["val_loss"] == pytest.approx(history["val_loss"], rel=1e-5)
 
 
 @pytest.mark.release

@@ -428,3 +428,33 @@ def test_every_optimizer_that_a_models_own_compile_leaves_gets_the_mean_gradient
 
     model.fit(data["x"], data["y"][:, None], epochs=2, verbose=0)
     assert_same_weights(fitted.getModel(), model, 1e-6)
+
+
+class Branching(keras.Sequential):
+    @tf.function(jit_compile=True)
+    def train_step(self, data):
+        x, y = data
+        if tf.reduce_max(y) >= 0:
+            y = y * 2
+        return super().train_step((x, y))
+
+    @tf.function
+    def test_step(self, data):
+        x, y = data
+        if tf.reduce_max(y) >= 0:
+            y = y * 2
+        return super().test_step((x, y))
+
+
+@pytest.mark.release
+def test_steps_that_are_graphs_of_their_own_may_ask_for_xla_and_branch_on_a_tensor(tmp_path):
+    data, model = rows(8), Branching([keras.Input((3,)), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    backend = LocalBackend(2, timeout=200)
+
+    fitted = Fitter(tmp_path)(data, data, model=model, batch_size=4, scale_lr=False, backend=backend)
+
+    batch = data["x"], data["y"][:, None]
+    history = model.fit(*batch, validation_data=batch, verbose=0).history
+    assert_same_weights(fitted.getModel(), model, 1e-6)
+    assert fitted.getHistory()["val_loss"] == pytest.approx(history["val_loss"], rel=1e-5)
