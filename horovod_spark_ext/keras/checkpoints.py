@@ -63,7 +63,8 @@ class Saved:
         self.is_this_fit = self.state.get("fit_number") == run.fit_number
         self.steps_of_fit: int = self.state.get("steps_of_fit", 0) if self.is_this_fit else 0
         # A best score means nothing on other data, and patience that ran out must not end the next fit too.
-        goes_on = self.state.get("dataset") == self.dataset and not self.state.get("stopped")
+        is_same_data = run.repeats_rows or self.state.get("dataset") == self.dataset
+        goes_on = bool(self.state) and is_same_data and not self.state.get("stopped")
         self.progress: dict[str, Any] = self.state["callbacks"] if self.is_this_fit or goes_on else {}
         best_weights = read_member(self.data, _BEST_WEIGHTS) if self.data and self.progress else None
         self.best_weights = unpack_arrays(best_weights) if best_weights else {}

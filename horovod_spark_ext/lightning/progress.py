@@ -86,7 +86,8 @@ class Progress(_Callback):
             for scheduler in saved["lr_schedulers"]
         ]
         # Scores on other data cannot be compared, and spent patience or time would end the new fit at once.
-        stale = _JUDGES if extras["data"] != self._data else _JUDGES[:1] if state["stopped"] else ()
+        is_same_data = self._worker.job.run.repeats_rows or extras["data"] == self._data
+        stale = _JUDGES if not is_same_data else _JUDGES[:1] if state["stopped"] else ()
         saved["callbacks"] = {
             key: each for key, each in saved["callbacks"].items() if not key.startswith((*stale, "Timer"))
         }

@@ -61,6 +61,11 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
                 "column and pass its name as validation, or pass val_path, or choose another run_id."
             )
         earlier.append(sample)
+    else:
+        run = replace(
+            run, repeats_rows=data.staged is not None and earlier[-1].val_digest == sample.val_digest
+        )
+        earlier[-1] = replace(sample, fit_number=earlier[-1].fit_number)
     return replace(run, dataset=data.staged, row_samples=[asdict(each) for each in earlier[-_MOST_SAMPLES:]])
 
 

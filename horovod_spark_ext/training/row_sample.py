@@ -46,6 +46,7 @@ class RowSample:
         columns: The columns that were hashed.
         checksum: Of all the files' bytes, if they were read. It shows an edit that keeps every size.
         paths, versions: Digests of where the files were, and of their ETags or else their times.
+        val_digest: Of the sizes and the first rows of the validation data.
     """
 
     fit_number: int
@@ -55,6 +56,7 @@ class RowSample:
     checksum: int | None = None
     paths: str | None = None
     versions: str | None = None
+    val_digest: str | None = None
 
     @classmethod
     def of(
@@ -77,7 +79,13 @@ class RowSample:
         # The rest of a version, such as the inode, also changes when a disk is mounted again.
         versions = _digest([version and version.partition("|")[0] for version in files.versions])
         total = _checksum(files) if checksum else None
-        return cls(fit_number, digest, hashes, list(columns), total, _digest(files.paths), versions)
+        sample = cls(fit_number, digest, hashes, list(columns), total, _digest(files.paths), versions)
+        if val is None:
+            return sample
+        first = _hashed(shapes, val.head(math.ceil(rows / _ROW_GROUPS)))["hash"].tolist()
+        return replace(
+            sample, val_digest=_digest([val.row_group_rows, val._groups.file_sizes.tolist(), first])
+        )
 
     def difference_from(self, earlier: RowSample) -> str | None:
         """Why these rows cannot be taken for the earlier ones, if they cannot."""

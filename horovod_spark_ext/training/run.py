@@ -68,6 +68,8 @@ class Run:
     # Whether this fit began under format version 1 or 2, which read the rows in their stored order.
     keeps_stored_order: bool = False
     is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
+    # Whether the staged rows are the last fit's. A frame that cannot be checked has another folder each time.
+    repeats_rows: bool = False
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None

@@ -16,7 +16,7 @@ from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from horovod_spark_ext.training import row_sample
-from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
+from tests.contract.frameworks import LR, Keras, Lightning, Torch, numpy_sgd, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.stored.make import FILES
@@ -143,6 +143,29 @@ def test_a_frame_that_cannot_be_checked_finishes_on_the_rows_that_it_staged(spar
     np.testing.assert_allclose(
         weights(model), numpy_sgd(np.arange(16).reshape(4, 4), x, x[:, 0] * 8), atol=1e-5
     )
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("framework", [Lightning(), Keras()], ids=lambda each: each.name)
+def test_the_best_score_holds_on_rows_that_are_staged_again_and_not_on_others(framework, spark, store):
+    def fit(held_label):
+        label = F.udf(lambda row: held_label if row % 2 else 1.0, "double")
+        rows = spark.range(0, 16, 1, 1).select(F.expr("array(0D, 0D, 1D) x"), label("id").alias("y"), "id")
+        return weights(estimator.fit(rows.withColumn("held", F.col("id") % 2)), framework)
+
+    if framework.name == "keras":
+        from horovod_spark_ext.keras import BestModelCheckpoint
+
+        best = {"checkpoint_callback": BestModelCheckpoint()}
+    else:
+        from pytorch_lightning.callbacks import ModelCheckpoint
+
+        best = {"callbacks": [ModelCheckpoint(monitor="val_loss")]}
+    # Validation's labels are the opposite of training's, so the first epoch is the best.
+    estimator = framework.estimator(store=store, run_id="run", validation="held", **best)
+    first = fit(-1.0)
+    np.testing.assert_array_equal(fit(-1.0), first)
+    assert fit(-2.0)[-1] > first[-1]
 
 
 @pytest.mark.spark_version
