@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import keras
+from pyspark import TaskContext
 
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.inputs import Inputs, output_slots
@@ -50,8 +51,8 @@ class Predictor:
 
     def _predict(self, x: Any) -> Any:
         if keras.config.backend() == "tensorflow":
-            with _unfused():
-                return self._in_graph(x)
+            # The driver only tries a few rows for their shapes, which is not worth tracing a graph.
+            return self._model.predict_step((x,)) if TaskContext.get() is None else self._in_graph(x)
         import torch
 
         # predict_on_batch would narrow 64-bit inputs, and leaves torch's own layers in training mode.
@@ -64,6 +65,9 @@ class Predictor:
 
         if self._step is not None:
             return self._step((x,))
+        # TensorFlow fuses a dense layer with its ReLU, and that kernel turns NaN into a plausible 0. The
+        # option is the process's, and setting it for each batch would cost as much as a small network.
+        tf.config.optimizer.set_experimental_options({"remapping": False})
         step = tf.function(self._model.predict_step, reduce_retracing=True)
         try:
             predicted = step((x,))
@@ -73,19 +77,6 @@ class Predictor:
             predicted = step((x,))
         self._step = step
         return predicted
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """TensorFlow fuses a dense layer with its ReLU, and that kernel turns NaN into a plausible 0."""
-    import tensorflow as tf
-
-    before = tf.config.optimizer.get_experimental_options().get("remapping")
-    tf.config.optimizer.set_experimental_options({"remapping": False})
-    try:
-        yield
-    finally:
-        tf.config.optimizer.set_experimental_options({"remapping": before})
 
 
 def _spare_gpu_memory() -> None:

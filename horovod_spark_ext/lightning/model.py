@@ -113,8 +113,8 @@ class TorchModel(ModuleModel):
             # the scored output in whichever layer makes that.
             module: Any = scorer.module
             for layer in module.modules():
-                if not isinstance(layer, torch.jit.ScriptModule):
-                    layer.forward = partial(_replacing, layer.forward, torch.tensor(scored), output)
+                if hasattr(layer, "forward"):  # A container in TorchScript has none.
+                    vars(layer)["forward"] = partial(_replacing, layer.forward, torch.tensor(scored), output)
             module.log = module.log_dict = lambda *args, **kwargs: None  # No loop is running.
             tensors = {name: to_tensor(name, values.copy()) for name, values in columns.items()}
             result = call_step(module, "training_step", _after_hooks(module, tensors), 0)

@@ -11,7 +11,9 @@ from horovod_spark_ext import extras
 with extras.needing("torch"):
     import torch  # noqa: F401
 
+from horovod_spark_ext.spark_ml import own_loaders
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.evaluator import TorchEvaluator
 from horovod_spark_ext.torch.step_arguments import unread_arguments
 from horovod_spark_ext.torch.trainer import TorchTrainer
@@ -36,6 +38,9 @@ class TorchModel(ModuleModel):
     ``getHistory()`` has an entry for each epoch: ``{"epoch": i, "train": S, "validation": S}``, where ``S``
     is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
     """
+
+    def _validation_batches(self, job: Job) -> own_loaders.Batches:
+        return own_loaders.validation_batches(job, PetastormDataModule)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
         if isinstance(values.get("metrics"), bytes):

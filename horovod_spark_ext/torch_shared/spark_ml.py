@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from data_loaders.columns import matching_names
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.spark_ml import checks, made_up, own_loaders
+from horovod_spark_ext.spark_ml import checks, made_up
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import HorovodModel
@@ -83,11 +83,6 @@ class ModuleModel(_HoldsModule, HorovodModel):
     def _scorer(self) -> TorchScorer:
         labels, is_fitted = self.getLabelColumns() or (), self.getRunId() is not None
         return TorchScorer(self._module(), self._feature_inputs(), labels, drops_extras=is_fitted)
-
-    def _validation_batches(self, job: Job) -> own_loaders.Batches:
-        from horovod_spark_ext.torch.datamodule import PetastormDataModule
-
-        return own_loaders.validation_batches(job, PetastormDataModule)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         names = self.getLabelColumns()
