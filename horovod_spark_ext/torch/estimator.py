@@ -9,7 +9,7 @@ from typing import Any
 from horovod_spark_ext import extras
 
 with extras.needing("torch"):
-    import torch  # noqa: F401
+    from torch.optim.lr_scheduler import LRScheduler
 
 from horovod_spark_ext.spark_ml import own_loaders
 from horovod_spark_ext.spark_ml.planning import Sample
@@ -104,9 +104,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             )
 
     def _schedulers(self) -> list[Any]:
-        """Those that the user's step holds, and so can step."""
-        function = self.getTrainMinibatchFn()
-        return [] if function is None else schedulers_in(function, self.getOptimizer(), self._module())
+        """Those that the user's step holds, or can find on the module or the optimizer that it is given."""
+        function, optimizer, module = self.getTrainMinibatchFn(), self.getOptimizer(), self._module()
+        if function is None:
+            return []
+        attributes = (each for owner in (module, optimizer) for each in vars(owner).values())
+        held = [each for each in attributes if isinstance(each, LRScheduler)]
+        return schedulers_in([function, *held], optimizer, module)
 
     def _losses(self) -> list[Any]:
         """One for each label, or none if only a worker can make them."""

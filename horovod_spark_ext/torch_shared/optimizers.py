@@ -68,9 +68,13 @@ def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
         for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
         if type(attributes) is dict
     )
-    # A saved estimator has lost the scheduler, and may be left with the first rate of a warm-up.
-    is_stuck = all(group.get("initial_lr") and not group["lr"] for group in optimizer.param_groups)
-    if is_attached or is_stuck:
+    # A saved or copied optimizer has lost its scheduler, and only keeps the key that this added. One that
+    # has trained may have the key from a checkpoint, and can go on at any rate but 0.
+    has_trained = any(state and state.get("step", 1) for state in optimizer.state.values())
+    is_lost = any("initial_lr" in group for group in optimizer.param_groups) and not (
+        has_trained and any(group["lr"] for group in optimizer.param_groups)
+    )
+    if is_attached or is_lost:
         raise ValueError(
             f"A learning rate scheduler is attached to the {type(optimizer).__name__} optimizer, and nothing "
             f"would step it, so the rate would stay at {learning_rate(optimizer)}. {remedy} For a constant "
