@@ -39,6 +39,11 @@ def explained(error: DivergedError, job: Job, data: PreparedData, rate: float | 
     message = f"The fit diverged. {error} The likely cause is {cause}."
     if job.run.store.saving_runs() and job.run.has_progress():
         message += f" Run {job.run.run_id!r} keeps its last good checkpoint."
+    if job.run.is_interrupted and not columns:
+        message += (
+            " This fit went on from a checkpoint, whose loss may have been far too high already. If you have "
+            "lowered the rate, give it more epochs, or start afresh with another run_id."
+        )
     return DivergedError(message)
 
 

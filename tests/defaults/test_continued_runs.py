@@ -308,7 +308,7 @@ def test_a_diverged_run_keeps_its_last_good_checkpoint_and_goes_on_at_a_lower_ra
     assert json.loads((folder / "run.json").read_text())["attempt"] == 1
 
     # That checkpoint's loss is past the limit, so a model needs some epochs at the lower rate.
-    with pytest.raises(DivergedError):
+    with pytest.raises(DivergedError, match="more epochs, or start afresh"):
         fit(0.3, good + 1)
     model = fit(0.3, good + 6)
     _, expected = losses_and_weights([3] * good + [0.3] * 6)
