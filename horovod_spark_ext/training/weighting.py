@@ -67,7 +67,7 @@ class Term(NamedTuple):
     """One part of a batch's loss, with its loss weight applied: a mean over ``count``, or a sum if None."""
 
     value: Any
-    count: Any | None
+    count: Any | None  # type: ignore[assignment]  # It hides tuple.count, which nothing calls.
 
 
 class WholeLoss:

@@ -31,6 +31,11 @@ class WholeSet:
         remedy: The framework's stateful kind of metric, which an error suggests.
     """
 
+    _batches: list[_Batch]
+    _sums: defaultdict[str, float] | None  # In place of the batches, past the limit.
+    _bytes: int
+    _rows: int
+
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]], workers: int, remedy: str = "a torchmetrics object"
     ) -> None:
@@ -81,8 +86,7 @@ class WholeSet:
         return values
 
     def _reset(self) -> None:
-        self._batches: list[_Batch] = []
-        self._sums: defaultdict[str, float] | None = None  # In place of the batches, past the limit.
+        self._batches, self._sums = [], None
         self._bytes = self._rows = 0
 
     def _values(self, arrays: Arrays) -> dict[str, float]:

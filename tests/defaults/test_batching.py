@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend
-from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows, write_rows
+from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, regression_rows, write_rows
 from tests.manual import blocks
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.stored.make import FILES, X, Y
@@ -123,3 +123,37 @@ def test_a_run_of_version_2_keeps_its_batch_and_rate_and_loses_no_row(framework,
         np.testing.assert_allclose(framework.weights(model.getModel()), expected, atol=1e-5)
     passes = np.reshape(steps, (6, 24))
     assert np.sort(passes).tolist() == [list(range(24))] * 6
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("weights", [None, "w"])
+@pytest.mark.parametrize("scaling", [{}, {"scale_lr": False}], ids=["scaled", "unscaled"])
+def test_a_run_of_version_2_keeps_the_steps_of_a_summed_loss_on_fewer_workers(
+    spark, store, tmp_path, monkeypatch, weights, scaling
+):
+    from torch import nn
+
+    from horovod_spark_ext.spark_ml.batching import WholeBatches
+
+    shutil.copytree(FILES / "default-size-runs-2", store.get_localized_path(store.get_runs_path()))
+    real = WholeBatches.workers_for
+    monkeypatch.setattr(WholeBatches, "workers_for", lambda self, slots, least: real(self, 1, least))
+    estimator = Torch().estimator(
+        num_proc=None,
+        store=store,
+        run_id="torch",
+        epochs=2,
+        loss=nn.MSELoss(reduction="sum"),
+        sample_weight_col=weights,
+        data_loader_class=preempted_after(None, tmp_path),
+        **scaling,
+    )
+    model = estimator.fit_on_parquet(train_path=write_rows(tmp_path / "rows", x=X, y=Y, w=np.ones(24)))
+    [last] = take_steps(tmp_path)[:1]
+    before, earlier = (numpy_sgd(STORED_STEPS[:count], X, Y, lr=2 * LR) for count in (5, 4))
+    design = np.c_[X, np.ones(24)][last]
+    # Its two workers averaged their sums, or with sample weights their means.
+    gradient = 2 * design.T @ (design @ before - Y[last]) / (8 if weights else 2)
+    velocity = MOMENTUM * (earlier - before) / (2 * LR) + gradient
+    expected = before - (LR if scaling else 2 * LR) * velocity
+    np.testing.assert_allclose(Torch().weights(model.getModel()), expected, atol=1e-5)
