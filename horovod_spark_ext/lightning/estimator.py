@@ -15,7 +15,7 @@ with extras.needing("lightning"):
     import torchmetrics  # noqa: F401
 
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning import inspection, version1
+from horovod_spark_ext.lightning import version1
 from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
 from horovod_spark_ext.lightning.batch_norm import check_synchronizable
 from horovod_spark_ext.lightning.checkpoints import keep_several_files
@@ -29,14 +29,14 @@ from horovod_spark_ext.lightning.trainer import LightningTrainer
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.torch_shared import references
+from horovod_spark_ext.torch_shared import inspection, references
 from horovod_spark_ext.torch_shared.bundle import Bundle
 from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
 from horovod_spark_ext.torch_shared.losses import is_sum
 from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
 from horovod_spark_ext.torch_shared.objective import per_label
 from horovod_spark_ext.torch_shared.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind
+from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind, losses_in
 from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
 from horovod_spark_ext.torch_shared.tally import metric_groups
 from horovod_spark_ext.torch_shared.worker import from_bytes
@@ -223,15 +223,12 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _run_signature(self) -> dict[str, str]:
         module = self._module()
-        own = layer_signature(module)
+        makes_layers = any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model"))
+        own = layer_signature(module, is_whole=not makes_layers)
         if self._has_objective():
             own["loss"] = ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
         else:
-            own["loss"] = ", ".join(inspection.losses_in(module)) or "none of torch's"
-        if any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model")):
-            del own["number of layers"]  # A fitted module has the layers that those make, and a new one not.
-        else:
-            own["the activation functions"] = ", ".join(inspection.activations_in(module)) or "none"
+            own["loss"] = ", ".join(losses_in(module, "training_step")) or "none of torch's"
         return super()._run_signature() | own
 
     def _keeps_checkpoints(self) -> bool:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from horovod_spark_ext.lightning.inspection import mentions
 from horovod_spark_ext.lightning.sample_weights import WeightColumn
+from horovod_spark_ext.torch_shared.inspection import mentions
 from horovod_spark_ext.torch_shared.monitors import LossMonitor, SampleWeightMonitor
 from horovod_spark_ext.torch_shared.worker import Worker
 from horovod_spark_ext.training.course import Course

@@ -5,12 +5,13 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from horovod_spark_ext.lightning.inspection import methods_of, names_in, texts_in
+from horovod_spark_ext.torch_shared.inspection import counters_in, names_in, set_from, texts_in, uses_rank
 from horovod_spark_ext.torch_shared.worker import Worker, to_bytes
 
 if TYPE_CHECKING:
@@ -19,10 +20,18 @@ else:
     _Callback = object
 
 _END_HOOKS = ("on_validation_epoch_end", "validation_epoch_end", "on_validation_end", "on_train_epoch_end")
+_STEPS = ("on_validation_batch_start", "validation_step", "on_validation_batch_end")
 _COLLECTIVES = re.compile(r"all_?gather|gather_(all|object)|all_?reduce")
-_RANKS = {"global_rank", "local_rank", "rank", "get_rank"}
+_BATCH_COUNTS = {"num_val_batches", "val_dataloaders", "num_training_batches", "train_dataloader"}
 
 _Key = tuple[Any, ...]
+
+
+class _Mark(NamedTuple):
+    """The lengths of the lists and the values of the counters, at one point of a validation."""
+
+    lengths: dict[_Key, int]
+    counts: dict[_Key, Any]
 
 
 def from_all_ranks(worker: Worker, value: Any) -> list[Any]:
@@ -37,25 +46,34 @@ def from_all_ranks(worker: Worker, value: Any) -> list[Any]:
     ]
 
 
-def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str] = ()) -> bool:
+def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bool:
     """Whether the user's code adds up the ranks' values itself, and so must get this rank's alone.
 
     That is a collective call in the ``hooks`` or the ``steps``, or in the ``hooks`` a ``reduce_fx`` or an
-    update of a torchmetrics object.
+    update of a torchmetrics object that no step feeds.
     """
-    names, with_steps = names_in(owner, *hooks), names_in(owner, *hooks, *steps)
-    if any(map(_COLLECTIVES.search, with_steps)) or {"strategy", "reduce"} <= with_steps:
+    names, in_steps = names_in(owner, *hooks), names_in(owner, *steps)
+    both = names | in_steps
+    # On their own, the short names are more often functools.reduce and torch.gather.
+    is_qualified = both & {"reduce", "gather"} and both & {"strategy", "distributed", "dist"}
+    if is_qualified or any(map(_COLLECTIVES.search, both)):
         return True
     held = {**vars(owner), **dict(owner.named_children() if isinstance(owner, torch.nn.Module) else ())}
-    has_metric = any(isinstance(held.get(name), Metric | MetricCollection) for name in names)
+    unfed = names - in_steps - names_in(owner, "training_step")
+    has_metric = any(isinstance(held.get(name), Metric | MetricCollection) for name in unfed)
     return "reduce_fx" in texts_in(owner, *hooks) or (has_metric and "update" in names)
 
 
-class ValidationLists(_Callback):
-    """Joins the lists that validation fills on all ranks, where a hook at its end logs from them.
+def counts_own_batches(owner: Any, hook: str) -> bool:
+    """Whether the hook has one rank's number of batches, from the Trainer or from a batch's index."""
+    return bool(names_in(owner, hook) & (_BATCH_COUNTS | set_from("batch_idx", owner, *_STEPS)))
 
-    That is Lightning 2's form of ``validation_epoch_end``. Code that knows of ranks keeps its own lists.
-    Either way, what a stand-in batch added is taken out, unless it is all that the hook would get.
+
+class ValidationOutputs(_Callback):
+    """Joins the lists and adds up the counters that validation fills, where a hook at its end logs from them.
+
+    That is Lightning 2's form of ``validation_epoch_end``. Code that knows of ranks keeps its own values.
+    Either way, what a stand-in batch added to a list is taken out, unless it is all that the hook would get.
     """
 
     is_internal = True
@@ -63,31 +81,39 @@ class ValidationLists(_Callback):
     def __init__(self, worker: Worker, on_filler: Callable[[], bool]) -> None:
         self._worker, self._on_filler = worker, on_filler
         self._owners: list[Any] = []
-        self._names: set[str] | None = None  # All that the hooks use.
+        self._names: set[str] = set()  # All that the hooks use.
         self._joined: set[str] = set()
-        self._starts: dict[_Key, int] | None = None
-        self._ends: dict[_Key, int] | None = None  # Before the first stand-in batch. All after it are too.
+        self._counters: set[str] = set()
+        self._start: _Mark | None = None
+        self._end: _Mark | None = None  # Before the first stand-in batch. All after it are stand-ins too.
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._starts = self._ends = None
-        if self._names is None:
+        self._start = self._end = None
+        if not self._owners:
             self._owners = [module, *trainer.callbacks]
-            owners = self._owners if self._worker.collectives.size > 1 else []
-            self._names = {name for owner in owners for name in names_in(owner, *_END_HOOKS)}
-            self._joined = self._logged_from() if owners else set()
+            self._names = {name for owner in self._owners for name in names_in(owner, *_END_HOOKS)}
+            self._joined = self._logged_from()
+            self._counters = {name for owner in self._owners for name in counters_in(owner, *_STEPS)}
+            self._counters &= self._joined
 
     def on_validation_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self._starts is None:
-            self._starts = self._lengths()
-        if self._ends is None and self._on_filler():
-            self._ends = self._lengths()
+        self._start = self._start or self._mark()
+        if self._end is None and self._on_filler():
+            self._end = self._mark()
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        lists, starts = self._lists(), self._starts or {}
-        for key, each in lists.items() if self._ends is not None else ():
-            end = (self._ends or {}).get(key, 0)
-            if key[1] in self._joined or end > starts.get(key, 0):
-                del each[end:]
+        start = self._start or self._mark()
+        self._join_lists(start.lengths)
+        if self._counters:
+            self._add_counters(start.counts)
+
+    def _join_lists(self, starts: dict[_Key, int]) -> None:
+        lists = self._lists()
+        if self._end is not None:
+            for key, each in lists.items():
+                end = self._end.lengths.get(key, 0)
+                if key[1] in self._joined or end > starts.get(key, 0):
+                    del each[end:]
         if not self._joined:
             return
         own = {key: each[starts.get(key, 0) :] for key, each in lists.items() if key[1] in self._joined}
@@ -96,28 +122,60 @@ class ValidationLists(_Callback):
             items = [item for share in shares for item in share.get(key, ())]
             if key in lists:
                 lists[key][starts.get(key, 0) :] = items
-            elif len(key) == 3 and isinstance(holder := vars(self._owners[key[0]]).get(key[1]), dict):
-                holder[key[2]] = items
+            else:
+                self._put(key, items)
+
+    def _add_counters(self, starts: dict[_Key, Any]) -> None:
+        counts = (self._end or self._mark()).counts
+        shares = from_all_ranks(self._worker, {key: counts[key] - starts.get(key, 0) for key in counts})
+        for key in dict.fromkeys(key for share in shares for key in share):
+            self._put(key, sum((share[key] for share in shares if key in share), starts.get(key, 0)))
 
     def _logged_from(self) -> set[str]:
         names: set[str] = set()
         for owner in self._owners:
-            if combines_ranks(owner, _END_HOOKS, methods_of(owner)):
+            if combines_ranks(owner, _END_HOOKS, _STEPS):
                 return set()
-            for used in (names_in(owner, hook) for hook in _END_HOOKS):
-                if used & {"log", "log_dict"} and not used & _RANKS:
+            for hook in _END_HOOKS:
+                used = names_in(owner, hook)
+                if used & {"log", "log_dict"} and not (
+                    uses_rank(owner, hook) or counts_own_batches(owner, hook)
+                ):
                     names |= used
         return names
 
-    def _lists(self) -> dict[_Key, list[Any]]:
-        """Each list that is an attribute, or in a dict that is one. Its key is the same on every rank."""
+    def _values(self, names: set[str]) -> dict[_Key, Any]:
+        """Each such attribute, and each item of one that is a dict. Its key is the same on every rank."""
         found: dict[_Key, Any] = {}
         for number, owner in enumerate(self._owners):
-            for name in sorted((self._names or set()) & vars(owner).keys()):
-                found[number, name] = value = vars(owner)[name]
+            buffers = owner.named_buffers(recurse=False) if isinstance(owner, torch.nn.Module) else ()
+            attributes = vars(owner) | dict(buffers)
+            for name in sorted(names & attributes.keys()):
+                found[number, name] = value = attributes[name]
                 if isinstance(value, dict):
                     found |= {(number, name, key): each for key, each in value.items()}
-        return {key: each for key, each in found.items() if isinstance(each, list)}
+        return found
 
-    def _lengths(self) -> dict[_Key, int]:
-        return {key: len(each) for key, each in self._lists().items()}
+    def _put(self, key: _Key, value: Any) -> None:
+        owner, name = self._owners[key[0]], key[1]
+        if len(key) == 2:
+            setattr(owner, name, value)
+        elif isinstance(holder := getattr(owner, name, None), dict | list):
+            holder[key[2]] = value
+
+    def _lists(self) -> dict[_Key, list[Any]]:
+        return {key: each for key, each in self._values(self._names).items() if isinstance(each, list)}
+
+    def _mark(self) -> _Mark:
+        lengths = {key: len(each) for key, each in self._lists().items()}
+        values = self._values(self._counters)
+        # A list may hold a counter for each class. Items past its first length have been appended.
+        for key, length in (self._start.lengths if self._start else lengths).items():
+            if len(key) == 2 and isinstance(items := values.get(key), list):
+                values |= {(*key, index): each for index, each in enumerate(items[:length])}
+        counts = {
+            key: each + 0  # A tensor is added to in place, so this takes a copy.
+            for key, each in values.items()
+            if isinstance(each, int | float | np.number | np.ndarray | torch.Tensor)
+        }
+        return _Mark(lengths, counts)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from horovod_spark_ext.lightning import legacy, version1
 from horovod_spark_ext.lightning.lockstep import Lockstep
 from horovod_spark_ext.lightning.monitoring import ValidationWeights
-from horovod_spark_ext.lightning.outputs import ValidationLists
+from horovod_spark_ext.lightning.outputs import ValidationOutputs
 from horovod_spark_ext.lightning.packages import derived, find
 from horovod_spark_ext.lightning.tallies import Tallies
 from horovod_spark_ext.torch_shared.inputs import Inputs
@@ -72,9 +72,14 @@ class MetricCallbacks:
         self.lockstep = callback(Lockstep)(worker, package, on_filler)
         self.tallies = callback(Tallies)(worker, module, metrics, on_filler, self.lockstep.reduce_epoch)
         self.old_hooks = callback(version1.EpochEnds)(worker, module, on_filler, self.lockstep.reduce_epoch)
-        weights = callback(ValidationWeights)(worker, on_filler)
-        lists = callback(ValidationLists)(worker, on_filler)
-        self.callbacks = [self.lockstep, weights, self.tallies, lists, self.old_hooks]
+        # Lightning spends time on each callback at each hook of a step, so those with no work stay out.
+        others = [
+            (callback(ValidationWeights)(worker, on_filler), worker.job.sample_weight_col is not None),
+            (self.tallies, isinstance(module, legacy.PlainModule)),
+            (callback(ValidationOutputs)(worker, on_filler), worker.collectives.size > 1),
+            (self.old_hooks, bool(version1.epoch_ends(module))),
+        ]
+        self.callbacks = [self.lockstep, *(each for each, has_work in others if has_work)]
 
     @contextmanager
     def attached(self, trainer: Any) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from horovod_spark_ext.lightning.outputs import combines_ranks, from_all_ranks
+from horovod_spark_ext.lightning.outputs import combines_ranks, counts_own_batches, from_all_ranks
 from horovod_spark_ext.torch_shared.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
 
@@ -108,7 +108,8 @@ class EpochEnds(_Callback):
     def _call(self, name: str, otherwise: list[Any]) -> None:
         if name in self._hooks:
             outputs, self._outputs[name] = self._outputs[name], []
-            if not combines_ranks(self._module, [name], [name.replace("epoch_end", "step")]):
+            module, step = self._module, name.replace("epoch_end", "step")
+            if not (combines_ranks(module, [name], [step]) or counts_own_batches(module, name)):
                 outputs = [each for share in from_all_ranks(self._worker, outputs) for each in share]
             self._hooks[name](outputs or otherwise)
             self._then()

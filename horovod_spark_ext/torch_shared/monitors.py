@@ -40,8 +40,8 @@ class LossMonitor:
 
     def add(self, loss: Any, step: int) -> None:
         """Note the loss of the epoch's ``step``, counted from 1. Its mean over ranks must be the step's."""
-        value = torch.as_tensor(loss).detach()
-        self._pending.append((value.double().mean(), step))
+        value = torch.as_tensor(loss).detach().double()
+        self._pending.append((value.mean() if value.ndim else value, step))
         self._first = self._pending[0][0] if self._first is None else self._first
         self._step = step
         if len(self._pending) >= _CHUNK:

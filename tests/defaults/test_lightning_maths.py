@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -280,6 +281,65 @@ def test_a_hook_that_gathers_the_ranks_itself_gets_each_row_once(regression):
         )
     [epoch] = model.getEpochMetrics()
     assert (epoch["rows"], epoch["total"]) == pytest.approx((5, regression.val_y.sum()))
+
+
+@pytest.mark.release
+def test_a_hook_gets_all_ranks_counters_beside_their_lists_whatever_else_the_module_does(
+    tmp_path, regression
+):
+    class Counts(Regression):
+        def __init__(self):
+            super().__init__()
+            self.mean = torchmetrics.MeanMetric()
+            self.register_buffer("squares", torch.zeros(()))
+
+        def training_step(self, batch, batch_idx):
+            self.all_gather(batch["y"])
+            return super().training_step(batch, batch_idx)
+
+        def on_validation_epoch_start(self):
+            self.seen, self.rows, self.sums, self.by_class = [], 0, {"x": 0.0}, [0, 0]
+            self.squares.zero_()
+
+        def validation_step(self, batch, batch_idx):
+            x, y = batch["x"][:, 1], batch["y"]
+            self.seen.append(torch.stack([x, y]))
+            self.mean.update(x)
+            self.rows = self.rows + len(y)
+            self.squares += x.square().sum()
+            self.sums["x"] += x.sum().item()
+            for label in y:
+                self.by_class[int(label)] += 1
+
+        def on_validation_epoch_end(self):
+            scores, labels = torch.cat(self.seen, 1)
+            values = {"auc": area_under_curve(scores, labels), "share": labels.sum() / self.rows}
+            values.update(rms=(self.squares / self.rows).sqrt(), mean=self.mean.compute())
+            if self.global_rank == 0:
+                print(values)
+            self.log_dict(values | {"sum": self.sums["x"], "odds": self.by_class[1] / self.by_class[0]})
+
+    class ByBatches(pl.Callback):
+        def on_validation_epoch_start(self, trainer, module):
+            self.total = 0
+
+        def on_validation_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total += 3.0
+            self.batches = batch_idx + 1
+
+        def on_validation_epoch_end(self, trainer, module):
+            self.log("three", self.total / self.batches)
+
+    x, y = regression_rows(9)[0], np.float32([0] * 5 + [1] * 4)
+    paths = regression.paths | {"val_path": write_rows(tmp_path, x=x, y=y)}
+    estimator = Lightning().estimator(
+        model=Counts(), callbacks=[ByBatches()], backend=LocalBackend(2), epochs=2, val_batch_size=1
+    )
+    x = x[:, 1]
+    expected = {"auc": np.mean(x[5:, None] > x[:5]), "share": 4 / 9, "odds": 4 / 5, "three": 3}
+    expected |= {"rms": np.sqrt(np.mean(x**2)), "mean": x.mean(), "sum": x.sum()}
+    for epoch in estimator.fit_on_parquet(**paths).getEpochMetrics():
+        assert {name: epoch[name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def rmse(output, label):

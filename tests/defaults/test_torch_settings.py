@@ -119,6 +119,44 @@ def test_a_scheduler_that_nothing_would_step_is_refused(regression, schedule):
     assert scheduler.last_epoch == 0
 
 
+def test_a_saved_estimators_scheduler_is_refused_and_a_checkpoints_last_rate_is_taken(
+    spark, regression, tmp_path
+):
+    estimator = Torch().estimator(shuffle=False)
+    optimizer = estimator.getOptimizer()
+    lr_scheduler.StepLR(optimizer, 1)
+    estimator.save(str(tmp_path / "saved"))
+    loaded = type(estimator).load(str(tmp_path / "saved")).setBackend(estimator.getBackend())
+    with pytest.raises(ValueError, match="nothing would step it"):
+        loaded.fit_on_parquet(**regression.paths)
+
+    for parameter in estimator.getModel().parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    restored = Torch().estimator(shuffle=False)
+    restored.getOptimizer().load_state_dict(optimizer.state_dict())
+    expected = numpy_sgd(IN_ORDER, regression.x, regression.y)
+    np.testing.assert_allclose(weights_of(restored.fit_on_parquet(**regression.paths)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("holder", [0, 1], ids=["module", "optimizer"])
+def test_a_step_of_the_users_may_find_its_scheduler_on_an_argument(regression, holder):
+    def step(model, optimizer, transform_outputs, loss_fn, inputs, labels, *others):
+        optimizer.zero_grad()
+        outputs, labels = transform_outputs(model(*inputs), labels)
+        loss = loss_fn(outputs, labels)
+        loss.backward()
+        optimizer.step()
+        (model, optimizer)[holder].scheduler.step()
+        return outputs, loss
+
+    estimator = Torch().estimator(shuffle=False, train_minibatch_fn=step)
+    arguments = estimator.getModel(), estimator.getOptimizer()
+    arguments[holder].scheduler = lr_scheduler.ExponentialLR(estimator.getOptimizer(), 0.8)
+    expected = by_hand(regression, [(LR * 0.8**step, MOMENTUM) for step in range(6)])
+    np.testing.assert_allclose(weights_of(estimator.fit_on_parquet(**regression.paths)), expected, atol=1e-6)
+
+
 def scheduling(gamma=0.8, lr=LR, **params):
     estimator = Torch().estimator(lr=lr, shuffle=False, **params)
     scheduler = lr_scheduler.ExponentialLR(estimator.getOptimizer(), gamma)
@@ -205,6 +243,36 @@ def test_a_run_refuses_another_loss_or_kind_of_layer_and_takes_another_dropout_r
         fit(nn.ReLU(), lambda output, label: functional.l1_loss(output, label))
     model = fit(nn.ReLU(), lambda a, b: functional.mse_loss(a, b), dropout=0.1)
     assert (model.getEpochMetrics()[0]["epoch"], model.getModel()[2].p) == (1, 0.1)
+
+
+def test_a_run_refuses_another_function_inside_forward_or_inside_its_loss(regression, store):
+    def network_with(activation):
+        class Network(nn.Linear):
+            def forward(self, x):
+                return super().forward(self.activation(x))
+
+        network = Network(3, 1)
+        network.activation = activation
+        return network
+
+    def loss_with(inner):
+        def loss(output, label):
+            return 2 * inner(output, label)
+
+        return loss
+
+    def fit(activation, inner):
+        network = network_with(activation)
+        parts = {"optimizer": torch.optim.SGD(network.parameters(), LR), "loss": loss_with(inner)}
+        estimator = Torch().estimator(model=network, **parts, store=store, run_id="run")
+        return estimator.fit_on_parquet(**regression.paths)
+
+    fit(functional.relu, nn.MSELoss())
+    with pytest.raises(ValueError, match="relu there, and tanh here"):
+        fit(torch.tanh, nn.MSELoss())
+    with pytest.raises(ValueError, match=r"MSELoss.* there, and .*L1Loss"):
+        fit(functional.relu, nn.L1Loss())
+    assert fit(torch.relu, nn.MSELoss()).getEpochMetrics()[0]["epoch"] == 1
 
 
 def test_sample_weights_that_a_loader_makes_negative_or_all_zero_are_refused(regression):
