@@ -9,6 +9,7 @@ import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from horovod_spark_ext.lightning import legacy, version1
@@ -50,6 +51,9 @@ def module_of(
 ) -> Any:
     """The LightningModule in ``parts``, or one around the plain module there."""
     if plain is None:
+        if worker.job.by_position and isinstance(parts["model"], legacy.PlainModule):
+            objective = parts["model"].objective
+            objective.inputs = replace(objective.inputs, matches_names=False)
         return parts["model"]
     return legacy.wrap(package, Objective.of(parts, *plain, worker.device), parts["optimizer"])
 

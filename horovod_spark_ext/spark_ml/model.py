@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # Staging counts every NaN. The driver alone searches other Parquet, and cannot read all of a large set.
-_NAN_SCAN_BYTES = 16 << 20
+_NAN_SCAN_BYTES = 32 << 20
 
 
 class _NaNsFound(Exception):

@@ -96,7 +96,10 @@ class GivesProbabilities(Layered):
 
 @pytest.mark.parametrize(
     "cls",
-    [Layered, GivesProbabilities, pytest.param(PredictsLogits, marks=pytest.mark.release)],
+    [
+        Layered,
+        *(pytest.param(each, marks=pytest.mark.release) for each in (GivesProbabilities, PredictsLogits)),
+    ],
 )
 def test_a_step_that_calls_the_layers_itself_tells_logits_from_probabilities(cls, logits, tmp_path):
     path = write_rows(tmp_path, x=LOGITS, y=IS_POSITIVE.astype("int64"))

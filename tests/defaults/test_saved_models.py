@@ -1,15 +1,18 @@
 """`save` costs the user no file, and models of the released formats score as they did."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pyspark.sql import types
 
+from horovod_spark_ext.lightning.legacy import to_lightning_module
 from tests.contract.frameworks import Keras, Lightning, Torch, write_rows
 from tests.defaults.scoring import frame, outputs
 from tests.defaults.test_outputs import Stepped
-from tests.defaults.test_scored_inputs import NAMED, NAMED_SCHEMA, named_estimator
+from tests.defaults.test_scored_inputs import NAMED, NAMED_SCHEMA, Named, named_estimator
 from tests.stored.make import FILES
 
 
@@ -84,3 +87,42 @@ def test_a_released_lightning_model_gives_forwards_outputs_after_the_batch_hooks
     )
     scored = as_released(model, tmp_path / "old").transform(frame(spark, "x array<float>", [[100.0, 200.0]]))
     np.testing.assert_allclose(outputs(scored), [3])
+
+
+def wrapped_trace():
+    """A trace hides its signature from `inspect`, so the released version passed its inputs in order."""
+    network = torch.jit.trace(Named(), (torch.ones(2),) * 3)
+    optimizer, features = torch.optim.SGD(network.parameters(), 0.0), ["ids", "kinds", "mask"]
+    wrapped = to_lightning_module(network, optimizer, torch.nn.MSELoss(), None, features, ["y"])
+    return Lightning().estimator(model=wrapped, feature_cols=features)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: named_estimator(Torch()),
+        pytest.param(lambda: named_estimator(Keras()), marks=pytest.mark.release),
+        pytest.param(wrapped_trace, marks=pytest.mark.release),
+    ],
+    ids=["torch", "keras", "lightning"],
+)
+def test_a_released_run_keeps_its_input_order_in_every_later_fit(make, store, tmp_path):
+    path = write_rows(tmp_path / "rows", **NAMED)
+
+    def loss():
+        model = make().fit_on_parquet({"store": store, "run_id": "run"}, train_path=path, val_path=path)
+        return model.getEpochMetrics()[-1]["val_loss"]
+
+    assert loss() == 0
+    record = Path(store.get_localized_path(store.get_run_path("run")), "run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    assert (loss(), loss()) == (81, 81)
+
+
+@pytest.mark.release
+def test_a_released_wrapper_of_a_plain_module_keeps_its_input_order(spark, tmp_path):
+    wrapped = wrapped_trace().getModel()
+    del vars(wrapped.objective.inputs)["matches_names"]
+    model = Lightning().model_class()(model=wrapped, feature_columns=list(NAMED)[:3], label_columns=["y"])
+    scored = as_released(model, tmp_path / "old").transform(frame(spark, NAMED_SCHEMA, *NAMED.values()))
+    assert outputs(scored) == [132, 465]
