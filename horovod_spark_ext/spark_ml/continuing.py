@@ -52,13 +52,16 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
                 f"those that it began with: {difference}. Give it the same data and settings to finish it, "
                 "or choose another run_id."
             )
-        is_our_split = isinstance(request.validation, float)
-        if is_our_split and data.val is not None and has_moved_rows(earlier, data.train, data.val):
+        if (
+            data.val is not None
+            and data.is_split_by_fraction
+            and (any(map(sample.is_resized, earlier)) or has_moved_rows(earlier, data.train, data.val))
+        ):
             raise ValueError(
                 f"Run {run.run_id!r} has trained on rows that validation={request.validation} now sets "
-                "aside, so its validation metrics would be too good. A fraction splits the rows anew "
-                "whenever the data or the seed changes. Mark rows that the run has not trained on in a "
-                "column and pass its name as validation, or pass val_path, or choose another run_id."
+                "aside, or is likely to, so its validation metrics would be too good. A fraction splits the "
+                "rows anew whenever the data or the seed changes. Mark rows that the run has not trained on "
+                "in a column and pass its name as validation, or pass val_path, or choose another run_id."
             )
         earlier.append(sample)
     else:

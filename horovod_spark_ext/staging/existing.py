@@ -73,19 +73,24 @@ def open_parquet(
             val_url = None if val_path is None else _located(store, val_path, "validation")
             train, val = _open_apart(store, train_url, val_url, request, held)
         is_partial = val_url is not None and (_lies_in(train_url, val_url) or _lies_in(val_url, train_url))
+        split_by = binding.validation if binding and val_path is None else None
         if val is not None:
             val = like_training(train, val, request)
             unflagged = _without_flagged_rows(train, request, binding)
             train, is_partial = unflagged, is_partial or unflagged is not train
         elif request.validation:
-            train, val = train.split(request.validation, request.seed)
+            split_by = request.validation
+            train, val = train.split(split_by, request.seed)
         _check_not_empty(train, val, request)
         staged = binding.properties[2] if binding else {}
         metadata = {
             name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
         }
         origin = binding.origin() if binding else None
-        data = PreparedData(train, val, train_url, val_url, metadata, dataset_idx, origin, is_partial)
+        is_random = val is not None and isinstance(split_by, float)
+        data = PreparedData(
+            train, val, train_url, val_url, metadata, dataset_idx, origin, is_partial, is_random
+        )
         yield values.checked(data, request, binding.specs if binding else (), manifest)
 
 

@@ -66,6 +66,7 @@ class PreparedData:
     dataset_idx: int | None
     staged: dict[str, Any] | None = None  # The `Binding.origin()` of a dataset in the cache.
     is_partial: bool = False  # Whether `train_url` or `val_url` also holds rows that belong to the other set.
+    is_split_by_fraction: bool = False  # Whether we drew `val` at random, in staging or as it is read.
     # The columns that hold NaN or infinity. None where only `scan_non_finite` can tell.
     non_finite: Mapping[str, NonFinite] | None = None
 

@@ -122,6 +122,7 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
             metadata={name: dict(entry) for name, entry in staged.binding.properties[2].items()},
             dataset_idx=staged.dataset_idx,
             staged=staged.binding.origin(),
+            is_split_by_fraction=isinstance(request.validation, float),
         )
         yield values.checked(data, request, staged.binding.specs, staged.manifest)
 

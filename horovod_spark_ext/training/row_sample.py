@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ _ROW_GROUPS = 8
 _EXPECTED_MOVES = 8
 # If fewer of the sampled rows recur, the data is new, and those that do recur are coincidences.
 _LEAST_OVERLAP = 0.1
+_FIRST_ROWS = 64
 # The most that is read for a checksum. To open a file counts as reading some bytes.
 _LOCAL_CHECKSUM_BYTES, _REMOTE_CHECKSUM_BYTES = 1 << 30, 32 << 20
 _BLOCK_BYTES = 1 << 20
@@ -47,6 +48,7 @@ class RowSample:
         checksum: Of all the files' bytes, if they were read. It shows an edit that keeps every size.
         paths, versions: Digests of where the files were, and of their ETags or else their times.
         val_digest: Of the sizes and the first rows of the validation data.
+        rows: The number of training rows.
     """
 
     fit_number: int
@@ -57,6 +59,7 @@ class RowSample:
     paths: str | None = None
     versions: str | None = None
     val_digest: str | None = None
+    rows: int | None = None
 
     @classmethod
     def of(
@@ -79,13 +82,28 @@ class RowSample:
         # The rest of a version, such as the inode, also changes when a disk is mounted again.
         versions = _digest([version and version.partition("|")[0] for version in files.versions])
         total = _checksum(files) if checksum else None
-        sample = cls(fit_number, digest, hashes, list(columns), total, _digest(files.paths), versions)
-        if val is None:
-            return sample
-        first = _hashed(shapes, val.head(math.ceil(rows / _ROW_GROUPS)))["hash"].tolist()
-        return replace(
-            sample, val_digest=_digest([val.row_group_rows, val._groups.file_sizes.tolist(), first])
+        paths, val_digest = _digest(files.paths), None
+        if val is not None:
+            first = _hashed(shapes, val.head(math.ceil(rows / _ROW_GROUPS)))["hash"].tolist()
+            val_digest = _digest([val.row_group_rows, val._groups.file_sizes.tolist(), first])
+        return cls(
+            fit_number, digest, hashes, list(columns), total, paths, versions, val_digest, train.num_rows
         )
+
+    @property
+    def row_hashes(self) -> Hashes:
+        return np.frombuffer(base64.b64decode(self.hashes), "<u8")
+
+    def is_resized(self, earlier: RowSample) -> bool:
+        """Whether this table begins with the earlier one's rows, and has more or fewer.
+
+        A fraction then moves some rows of the split, but too few for a sample to be sure to hold one.
+        """
+        ours, theirs = (each.row_hashes[:_FIRST_ROWS].tolist() for each in (self, earlier))
+        # Rows that repeat, or that do not follow each other in both tables, may be shared by chance.
+        shared = set(pairwise(ours)) & set(pairwise(theirs))
+        is_same_table = 2 * len(shared) > len(ours) and len(set(ours)) > 0.9 * len(ours)
+        return is_same_table and earlier.rows not in (None, self.rows)
 
     def difference_from(self, earlier: RowSample) -> str | None:
         """Why these rows cannot be taken for the earlier ones, if they cannot."""
@@ -121,7 +139,7 @@ def has_moved_rows(samples: Sequence[RowSample], train: Dataset, val: Dataset) -
     samples = [each for each in samples if each.columns == samples[-1].columns]
     if not samples or not set(samples[0].columns) <= set(train.columns):
         return False
-    earlier = [np.frombuffer(base64.b64decode(each.hashes), "<u8") for each in samples]
+    earlier = [each.row_hashes for each in samples]
     found_in = partial(_found_in, wanted=np.unique(np.concatenate(earlier)), columns=samples[0].columns)
     if not (in_val := found_in(val)):
         return False

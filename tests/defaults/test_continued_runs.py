@@ -12,12 +12,14 @@ import torch
 from pyspark.ml.feature import VectorAssembler
 from pyspark.sql import functions as F
 
+from data_loaders import open_dataset
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from horovod_spark_ext.training import row_sample
 from tests.contract.frameworks import LR, Keras, Lightning, Torch, numpy_sgd, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
+from tests.reading.parquet import read_all
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.stored.make import FILES
 
@@ -249,6 +251,25 @@ def test_a_continued_run_does_not_validate_on_rows_that_it_trained_on(request, h
     with pytest.raises(ValueError, match="now sets aside"):
         fit(path, random_seed=1)
     assert fit(path).getEpochMetrics()[0]["epoch"] == 3
+
+
+def test_an_append_that_moves_only_a_few_rows_of_the_split_is_refused(store, tmp_path):
+    def split(groups):
+        write_rows(path, [[rows] for rows in groups], x=x[: sum(groups)], y=y[: sum(groups)])
+        return (set(read_all(each)["x"][:, 0]) for each in open_dataset(path).split(0.1, 0))
+
+    (x, y), path = regression_rows(25_000), tmp_path / "rows"
+    estimator = short_run(
+        store, epochs=1, lr=1e-7, validation=0.1, val_batch_size=4096, reader_engine="native"
+    )
+    trained, _ = split([12_006, 12_007])
+    estimator.fit_on_parquet(train_path=path)
+    _, held = split([12_006, 12_007, 5])
+    assert 0 < len(trained & held) < len(held) / 10
+    with pytest.raises(ValueError, match="now sets aside"):
+        estimator.fit_on_parquet(train_path=path)
+    # As in horovod.spark, a fraction beside validation data of its own splits nothing.
+    estimator.fit_on_parquet(train_path=path, val_path=write_rows(tmp_path / "val", x=X + 1, y=Y))
 
 
 def test_a_fit_without_validation_cannot_be_followed_by_a_split_of_the_same_rows(store, tmp_path):
