@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from horovod_spark_ext.keras.optimizers import inner_optimizers
+from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
 from horovod_spark_ext.keras.replicas import Replicas
 from horovod_spark_ext.launch import worker_context
 
@@ -135,7 +135,7 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
         rate = float((self.initial_lr or 0.0) * factor)
         for optimizer in inner_optimizers(self.model.optimizer):
             if self.momentum_correction and (before := float(optimizer.learning_rate)):
-                _scale_velocity(optimizer, rate / before)
+                scale_velocity(optimizer, rate / before)
             optimizer.learning_rate = rate
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -173,11 +173,3 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().on_epoch_end(epoch, logs)
         if self.verbose and epoch + 1 == self.warmup_epochs and worker_context.rank() == 0:
             print(f"Warm-up is over, at a learning rate of {float(self.model.optimizer.learning_rate):g}.")
-
-
-def _scale_velocity(optimizer: Any, factor: float) -> None:
-    """These two keep the learning rate inside their velocity, so a new rate would act only slowly."""
-    if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop) and factor != 1:
-        for variable in optimizer.variables:
-            if variable.name.endswith("momentum"):
-                variable.assign(variable * factor)

@@ -74,6 +74,14 @@ def rate_of(optimizer: Any) -> float | None:
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 
+def scale_velocity(optimizer: Any, factor: float) -> None:
+    """These two keep the learning rate inside their velocity, so a new rate would act only slowly."""
+    if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop) and factor != 1:
+        for variable in optimizer.variables:
+            if variable.name.endswith("momentum"):
+                variable.assign(variable * factor)
+
+
 class GivenRates:
     """The rates that the user gave. Make it before a checkpoint, which holds rates too, is loaded.
 
@@ -110,7 +118,9 @@ class GivenRates:
             self._optimizers, self.rates, self._earlier or unknown, strict=True
         ):
             is_new = rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6))
-            if is_new:
+            if rate is not None and is_new:
+                if latest := rate_of(optimizer):
+                    scale_velocity(optimizer, rate / latest)
                 optimizer.learning_rate = rate
             changes.append(is_new)
         return changes

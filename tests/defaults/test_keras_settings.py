@@ -138,6 +138,18 @@ def test_a_diverged_fit_is_an_error_that_keeps_the_last_good_files_and_a_lower_r
     assert losses[-1] < losses[-2] < np.inf
 
 
+@pytest.mark.release
+def test_a_diverged_fit_with_momentum_loses_the_speed_of_its_old_rate(fit):
+    path, arguments = fit.write(DATA), {"model": eager_linear(1.0), "batch_size": 8, "run_id": "heavy"}
+    with pytest.raises(DivergedError, match="keeps its last good checkpoint"):
+        fit(path, optimizer=SGD(30.0, momentum=0.8), epochs=20, **arguments)
+
+    fitted = fit(path, optimizer=SGD(0.1, momentum=0.8), epochs=20, train_steps_per_epoch=10, **arguments)
+
+    best = np.linalg.lstsq(np.c_[DATA["x"], np.ones(8)], DATA["y"], rcond=None)[0]
+    assert_same_weights(fitted.getModel(), [best[:3, None], best[3:]], 0.01)
+
+
 def spoiling(batch):
     return {**batch, "x": np.where(batch["y"][:, None] == 5, np.nan, batch["x"]).astype("float32")}
 
@@ -309,7 +321,7 @@ REFUSED = {
             "model": keras.Sequential([layers.BatchNormalization(synchronized=True)]),
             "backend": TwoThatNeverRun(),
         },
-        "synchronized=True would have no effect",
+        "synchronized=True (would have no effect|is only supported with the TensorFlow)",
     ),
 }
 
