@@ -50,8 +50,10 @@ class Validation:
     def begin(self) -> None:
         self._batches.rewind()
         self.steps_done, self.logs = 0, None
-        for each in filter(None, (self._scales, self._logged)):
-            each.begin()
+        if self._scales:
+            self._scales.begin()
+        if self._logged:
+            self._logged.begin()
 
     @property
     def is_done(self) -> bool:
