@@ -30,22 +30,38 @@ def open_tensorflow_collectives(
 
 
 class HorovodTensorFlowCollectives(HorovodBase):
+    def __init__(self, hvd: Any, timeout: float) -> None:
+        super().__init__(hvd, timeout)
+        with tf.device("cpu:0"):
+            self._zero = tf.Variable(0, dtype=tf.int64, trainable=False)
+
     def allreduce(self, tensor: Any, op: str = "sum") -> Any:
         check_op(op)
         if self.size == 1:
             return tensor
         with self.time_limit():
             return self.hvd.allreduce(
-                tf.convert_to_tensor(tensor),
+                self._not_constant(tensor),
                 op=getattr(self.hvd, op.capitalize()),
                 name=f"horovod_spark_ext_{op}",
             )
 
     def allgather(self, tensor: Any) -> Any:
         """All ranks' tensors, joined along the first axis, in whose length they may differ."""
+        if self.size == 1:
+            return tensor
         with self.time_limit():
-            return tensor if self.size == 1 else self.hvd.allgather(tensor, name="horovod_spark_ext_rows")
+            return self.hvd.allgather(self._not_constant(tensor), name="horovod_spark_ext_rows")
 
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         with self.time_limit():
-            return tensor if self.size == 1 else self.hvd.broadcast(tf.convert_to_tensor(tensor), root)
+            return tensor if self.size == 1 else self.hvd.broadcast(self._not_constant(tensor), root)
+
+    def _not_constant(self, tensor: Any) -> Any:
+        """The same values, made to depend on a variable.
+
+        Horovod registers its ops as stateless, so TensorFlow runs one with a constant input while it builds
+        the graph. A rank that traces alone would wait for ever, and later steps would get a stale result.
+        """
+        tensor = tf.convert_to_tensor(tensor)
+        return tensor if tf.executing_eagerly() else tensor + tf.cast(self._zero, tensor.dtype)
