@@ -14,6 +14,7 @@ import inspect
 import os
 import sys
 import sysconfig
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -29,6 +30,7 @@ _IMPORTED_AT = time.time()
 
 _first_digests: dict[str, str] = {}
 _edited_paths: set[str] = set()
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def _has_changed(module: ModuleType, source: _Source) -> bool:
         _first_digests[source.path] = source.digest
         # The file may have been edited between its import and now.
         if source.modified > _started() and (
-            _has_other_code(module, source) or _has_other_constants(module, ast.parse(source.text).body)
+            _has_other_code(module, source) or _has_other_constants(module, _parse(source.text).body)
         ):
             _edited_paths.add(source.path)
     elif _first_digests[source.path] != source.digest:
@@ -114,13 +116,19 @@ def _read(path: str, package: str | None, modified_ns: int, size: int) -> _Sourc
     data = Path(path).read_bytes()
     try:
         text = importlib.util.decode_source(data)
-        tree = ast.parse(text)
+        tree = _parse(text)
     except (SyntaxError, ValueError):  # The user is in the middle of an edit.
-        text, tree = "", ast.parse("")
+        text, tree = "", _parse("")
     digest = hashlib.sha256(ast.dump(tree).encode()).hexdigest()
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     late = frozenset(name for function in functions for name in _imports(function, package))
     return _Source(path, modified_ns / 1e9, text, digest, frozenset(_imports(tree, package)), late)
+
+
+def _parse(text: str) -> ast.Module:
+    # A tuner fits in several threads, and ast.parse is not thread-safe in Python 3.11 (CPython gh-106905).
+    with _parsing:
+        return ast.parse(text)
 
 
 def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:

@@ -1,8 +1,11 @@
 """After the user edits a module, the code that the driver has is what is trained and scored."""
 
+import gc
 import importlib
 import sys
+import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -150,3 +153,19 @@ def test_executors_that_hold_an_old_import_of_a_function_refuse_to_score(spark, 
     assert scores(0) == {3}
     with pytest.raises(Exception, match=f"other code for the module '{project.name}_settings'"):
         scores(10)
+
+
+def test_threads_that_launch_at_once_may_each_read_their_modules_source(tmp_path, monkeypatch):
+    names = ["first_trial", "second_trial"]
+    for name in names:
+        (tmp_path / f"{name}.py").write_text("rates = [0.1, [0.2]]\n" * 3000 + f"def job(): return {name!r}")
+    monkeypatch.syspath_prepend(tmp_path)
+    jobs = [importlib.import_module(name).job for name in names]
+    # Python changes threads inside its parser only when a collection runs Python code there.
+    gc.callbacks.append(lambda *_: time.sleep(0.001))
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda job: LocalBackend(1).run(job), jobs))
+    finally:
+        gc.callbacks.pop()
+    assert results == [[name] for name in names]
