@@ -148,12 +148,14 @@ def test_failures(names, regression):
     assert_has_learnt(names["estimator"].fit(names["df"]), regression)
 
 
+@pytest.mark.release
 def test_gpus(names, regression):
     run_page("gpus", names, [("num_proc=8", "num_proc=2")])
     assert_has_learnt(names["model"], regression)
     assert names["scored"].where("y__output is not null").count() == 24
 
 
+@pytest.mark.release
 def test_keras(names, digits, regression):
     history, scored = run_page("keras", names := names | {"train": digits, "test": digits})
     assert history["loss"][-1] < history["loss"][0] and "val_accuracy" in history
@@ -200,6 +202,7 @@ def test_models(names, regression, tmp_path):
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_progress(names, tmp_path):
     mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
     try:

@@ -85,6 +85,7 @@ def test_keras_metrics_with_state_merge_over_workers(regression, frame):
     assert model.evaluate(frame, loss="mae")["loss"] == pytest.approx(expected["mae"], rel=1e-4)
 
 
+@pytest.mark.release
 def test_lightning_gives_what_is_logged_at_the_end_of_validation_too(regression, frame):
     import torchmetrics
 

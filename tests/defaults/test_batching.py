@@ -32,6 +32,7 @@ def readme_on(master):
     return printed, float(re.search(r"\{'loss': (\S+)\}", printed)[1])
 
 
+@pytest.mark.release
 def test_the_readmes_program_learns_on_eight_slots_and_says_how_to_use_the_idle_ones():
     printed, loss = readme_on("local[8]")
     assert loss < 1e-3

@@ -98,7 +98,7 @@ def backend_of(workers):
 def case(workers, passes, seed):
     if (workers, passes, seed) == (3, 1, 0):
         return pytest.param(workers, passes, seed, marks=pytest.mark.engine)
-    is_quick = (workers, passes, seed) in [(1, 3, 0), (2, 3, 0)]
+    is_quick = (workers, passes, seed) == (1, 3, 0)
     return pytest.param(workers, passes, seed, marks=() if is_quick else pytest.mark.release)
 
 

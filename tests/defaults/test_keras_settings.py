@@ -350,6 +350,7 @@ def test_a_warm_up_does_not_depend_on_workers_that_the_user_did_not_choose(spark
     assert fitted.getModel().get_weights()[0].item() == 1
 
 
+@pytest.mark.release
 def test_evaluate_gives_a_functions_value_and_a_summed_loss_for_the_whole_frame(spark, fit):
     frame = spark.createDataFrame([([0.0] * 3, float(y)) for y in (0, 0, 1, 1, 9)], ["x", "y"])
     model = KerasModel(model=eager_linear(0.1), feature_columns=["x"], label_columns=["y"])

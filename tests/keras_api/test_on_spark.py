@@ -56,6 +56,7 @@ def test_the_new_head_scores_every_row_as_local_predict_does(transferred, partit
     assert np.mean((expected - stacked(scored, "spend")) ** 2) < stacked(scored, "spend").var() / 2
 
 
+@pytest.mark.release
 def test_the_loaded_model_keeps_both_heads_and_its_frozen_body_is_not_trained_again(transferred):
     pretrained, regressor, test = transferred
 

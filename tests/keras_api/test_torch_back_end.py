@@ -9,6 +9,8 @@ import pytest
 
 from tests.keras_api import precision
 
+pytestmark = pytest.mark.release
+
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
@@ -22,7 +24,6 @@ def report(tmp_path_factory):
     return json.loads((folder / "report.json").read_text())
 
 
-@pytest.mark.release
 def test_two_workers_reach_the_weights_of_one_process(report):
     assert report["from one process"] < 1e-5
     assert report["from the start"] > 0.1
@@ -56,7 +57,6 @@ def test_a_resumed_float16_fit_keeps_its_loss_scale(report):
     precision.check_resume(report["resumed in float16"])
 
 
-@pytest.mark.release
 def test_the_package_is_lazy_and_its_estimator_imports_no_torch_on_tensorflow():
     program = (
         "import sys, horovod_spark_ext.keras as package\n"

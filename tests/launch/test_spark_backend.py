@@ -149,6 +149,7 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
         SparkBackend(2).run(time.sleep, (600,))
 
 
+@pytest.mark.release
 def test_run_works_where_hosts_share_no_folder(monkeypatch):
     # The driver's temporary folder becomes one that no other process can see.
     monkeypatch.setattr(spark_slots, "is_local", lambda spark: False)

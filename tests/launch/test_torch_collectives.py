@@ -75,6 +75,7 @@ def test_the_first_cause_is_raised_even_when_a_peer_reports_the_closed_connectio
     assert "[0]<stderr>:Lost a peer, and raised RuntimeError" in capsys.readouterr().err
 
 
+@pytest.mark.release
 def test_a_collective_that_a_rank_never_joins_ends_at_the_timeout():
     def job():
         import dataclasses

@@ -150,6 +150,7 @@ def test_a_callback_sees_each_steps_mean_and_may_stop_one_rank_with_clipping_and
     assert [epoch["lr-SGD"] for epoch in model.getEpochMetrics()] == pytest.approx([0.1, 0.05])
 
 
+@pytest.mark.release
 def test_a_script_with_lightning_pytorch_manual_optimization_and_fewer_validation_rows_than_ranks(
     store, tmp_path, regression
 ):

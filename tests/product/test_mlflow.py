@@ -66,6 +66,7 @@ def test_a_fit_is_tracked_and_its_model_survives_a_log_and_a_load(
     assert loss == pytest.approx(squared_errors(weights, regression.val_x, regression.val_y).mean(), rel=1e-5)
 
 
+@pytest.mark.release
 def test_epochs_arrive_from_workers_under_a_backend_that_is_watched_from_another_thread(run_id, regression):
     model = Torch().estimator(backend=OwnProcesses(), epochs=2).fit_on_parquet(**regression.paths)
     assert curve(run_id, "val_loss") == history(model, "val_loss")

@@ -81,6 +81,7 @@ def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, m
         assert f" loss={metrics['loss']:.4g}" in line and f"val_loss={metrics['val_loss']:.4g}" in line
 
 
+@pytest.mark.release
 def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(regression, store, capfd):
     backend = LocalBackend(2, env={"TF_CPP_MIN_LOG_LEVEL": "0"})
     notice = "cpu_feature_guard.cc:227] This TensorFlow binary is optimized"
@@ -114,7 +115,7 @@ def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(reg
     assert notice in log and lines[-1] in log and "\x1e" not in log
 
 
-@pytest.mark.release_except("lightning")
+@pytest.mark.release_except("torch")
 def test_verbose_0_is_silent(framework, spark, store, capfd):
     frame = spark.range(16).selectExpr("array(id / 16, 0D, 1D) as x", "id / 16 as y")
     estimator = framework.estimator(num_proc=2, store=store, verbose=0, validation=0.25)

@@ -89,6 +89,7 @@ def frames(spark, source):
     }
 
 
+@pytest.mark.release
 def test_frames_built_twice_match_each_other_and_no_other_frame(spark, source, settings, monkeypatch):
     monkeypatch.setattr(identity, "_meaningful_settings", lambda _: {})  # Most of the time goes there.
     with settings({"spark.sql.execution.arrow.pyspark.enabled": "true"}):  # Or a pandas frame is an RDD.
