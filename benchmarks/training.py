@@ -16,7 +16,7 @@ from benchmarks.workloads import VALIDATION, WORKERS, WORKLOADS
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
-from horovod_spark_ext.launch.placement import ALLOCATOR
+from horovod_spark_ext.runtime.placement import ALLOCATOR
 
 EPOCHS = 10
 WIDE = WORKLOADS["wide"]

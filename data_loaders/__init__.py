@@ -2,4 +2,8 @@
 
 import lazy_loader
 
+from data_loaders import stored_paths
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+stored_paths.MovedModules(stored_paths.MOVED).install()

@@ -1,11 +1,207 @@
 """Prefetching for any data loader."""
 
+# MERGED A thread that repeats a generator into a bounded queue.
+
+import atexit
 import logging
-from collections.abc import Callable, Iterator
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from data_loaders.arguments import whole_number
-from data_loaders.pass_queue import PassQueue
+
+logger = logging.getLogger(__name__)
+
+_EXIT_WAIT_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class _PassEnd:
+    error: BaseException | None = None
+
+
+class _Closed(Exception):
+    pass
+
+
+class PassQueue:
+    """Runs `make_pass()` again and again on a thread, at most `size` items ahead of one consumer.
+
+    The thread waits for a free place *before* it makes an item. How far it gets is therefore fixed by what
+    the consumer has taken, and nothing that the consumer sees depends on timing.
+    """
+
+    def __init__(
+        self,
+        make_pass: Callable[[], Iterable[Any]],
+        interrupt: Callable[[], None],
+        size: int,
+        name: str,
+        log_level: int,
+    ) -> None:
+        self._make_pass = make_pass
+        self._interrupt = interrupt
+        self._size = size
+        self._name = name
+        self._log_level = log_level
+        self._changed = threading.Condition()
+        self._items: deque[Any] = deque()
+        self._taken = 0  # from the pass at the head of the queue
+        # Places go back to the thread several at a time, since each wake costs both sides the GIL.
+        self._withheld = 0
+        self._epoch = 0
+        self._wanted = False
+        self._restart = False
+        self._closed = False
+        self._thread = threading.Thread(target=self._produce, name=f"async-loader {name}", daemon=True)
+        self._thread.start()
+        # A daemon thread that is inside native code when Python exits can abort the process.
+        atexit.register(self.close)
+
+    def epoch(self, keep_position: bool) -> Iterator[Any]:
+        """Yield one pass's worth of items.
+
+        After an epoch that was left at item k, `keep_position` goes on from there to item k of the next
+        pass. Without it, the rest of the old pass is dropped.
+        """
+        self._epoch += 1
+        epoch = self._epoch
+        try:
+            if self._taken and not keep_position:
+                self._drop_rest_of_pass()
+            start = self._taken
+            wrapped = False
+            while not (wrapped and self._taken == start):
+                item = self._take()
+                if not isinstance(item, _PassEnd):
+                    yield item
+                    if epoch != self._epoch:
+                        raise RuntimeError(
+                            f"{self._name} is being iterated twice at once, and only the newer iterator "
+                            "can go on. Use one loader for each consumer."
+                        )
+                elif item.error is not None:
+                    raise item.error
+                elif wrapped or start == 0:
+                    return
+                else:
+                    wrapped = True
+        except _Closed:
+            return
+
+    def close(self) -> None:
+        """Drop what is queued and end the thread. Safe from any thread, any number of times."""
+        atexit.unregister(self.close)
+        with self._changed:
+            self._closed = True
+            self._items.clear()
+            self._changed.notify_all()
+        self._interrupt()
+        if threading.current_thread() is self._thread:
+            return
+        self._thread.join(_EXIT_WAIT_SECONDS)
+        if self._thread.is_alive():
+            logger.warning(
+                "%s is closed, but its _iterate() is still busy. Its thread ends when that returns or "
+                "yields. Override _interrupt() to wake it.",
+                self._name,
+            )
+
+    def _wait_until(self, ready: Callable[[], object]) -> None:
+        while not self._closed and not ready():
+            self._changed.wait()
+        if self._closed:
+            raise _Closed
+
+    def _take(self) -> Any:
+        with self._changed:
+            if not self._items:
+                self._wanted = True
+                self._changed.notify_all()
+            self._wait_until(lambda: self._items)
+            item = self._items.popleft()
+            self._taken = 0 if isinstance(item, _PassEnd) else self._taken + 1
+            self._withheld += 1
+            if self._withheld >= self._size // 8:
+                self._free_places()
+        logger.log(self._log_level, "%s: took an item, %d left in the queue", self._name, len(self._items))
+        return item
+
+    def _free_places(self) -> None:
+        self._withheld = 0
+        self._changed.notify_all()
+
+    def _drop_rest_of_pass(self) -> None:
+        def end_is_queued() -> bool:
+            return any(isinstance(item, _PassEnd) for item in self._items)
+
+        with self._changed:
+            self._free_places()
+            # Cutting the pass only at a full queue leaves its source in the same state on every run.
+            self._wait_until(lambda: len(self._items) == self._size or end_is_queued())
+            self._taken = 0
+            self._changed.notify_all()
+            while self._items:
+                item = self._items.popleft()
+                if isinstance(item, _PassEnd):
+                    if item.error is not None:
+                        raise item.error
+                    return
+            self._restart = True
+
+    def _produce(self) -> None:
+        try:
+            while True:
+                if not self._run_pass():
+                    # Repeating a pass that failed or was empty is of no use until someone asks.
+                    with self._changed:
+                        self._wait_until(lambda: self._wanted)
+        except _Closed:
+            return
+
+    def _run_pass(self) -> bool:
+        """Queue one pass. Return whether the next may start at once."""
+        source: Iterator[Any] | None = None
+        made = 0
+        try:
+            while self._wait_for_place():
+                try:
+                    if source is None:
+                        source = iter(self._make_pass())
+                    item = next(source)
+                except StopIteration:
+                    self._put(_PassEnd())
+                    return made > 0
+                except BaseException as error:
+                    self._put(_PassEnd(error))
+                    return False
+                self._put(item)
+                made += 1
+            return True
+        finally:
+            try:
+                getattr(source, "close", lambda: None)()
+            except Exception:
+                logger.exception("%s: _iterate() failed while it was being closed", self._name)
+
+    def _wait_for_place(self) -> bool:
+        """Return False if the consumer has given up the current pass."""
+        with self._changed:
+            self._wait_until(lambda: len(self._items) + self._withheld < self._size)
+            restart, self._restart = self._restart, False
+            return not restart
+
+    def _put(self, item: Any) -> None:
+        with self._changed:
+            if self._closed:
+                raise _Closed
+            self._items.append(item)
+            self._wanted = False
+            self._changed.notify_all()
+        logger.log(self._log_level, "%s: queued an item, %d in the queue", self._name, len(self._items))
+
 
 if TYPE_CHECKING:
     from data_loaders.base import BaseDataLoader as _Loader

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from data_loaders.async_mixin import AsyncDataLoaderMixin
+from data_loaders.decode.rebatching import Batch
 from data_loaders.petastorm.pytorch import BatchedDataLoader
 from data_loaders.reader_loaders import InfiniteLoader, InMemoryLoader, StreamingLoader
-from data_loaders.rebatching import Batch
 from data_loaders.tensors import to_tensor
 
 __all__ = [

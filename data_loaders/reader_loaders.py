@@ -9,7 +9,7 @@ import numpy as np
 
 from data_loaders.arguments import whole_number
 from data_loaders.base import BaseDataLoader
-from data_loaders.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
+from data_loaders.decode.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
 
 logger = logging.getLogger(__name__)
 

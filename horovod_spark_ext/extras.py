@@ -57,7 +57,11 @@ def shadowing() -> str | None:
         return None
     places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
     # The copy that is shipped to executors lies in an archive until it is imported.
-    if not places or not os.path.exists(places[0]) or os.path.exists(os.path.join(places[0], "read_plan.py")):
+    if (
+        not places
+        or not os.path.exists(places[0])
+        or os.path.exists(os.path.join(places[0], "async_mixin.py"))
+    ):
         return None
     return (
         f"{places[0]} shadows the data_loaders package, which is part of horovod-spark-ext. Rename it, and "

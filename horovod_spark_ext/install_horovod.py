@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
-from horovod_spark_ext.launch.placement import usable_cores
+from horovod_spark_ext.runtime.placement import usable_cores
 
 REQUIREMENT = "horovod==0.28.1"
 FRAMEWORKS = ("torch", "tensorflow")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 
 __all__ = ["get_available_devices"]
 

@@ -15,12 +15,12 @@ import torch
 
 from horovod_spark_ext.collectives import torch_distributed
 from horovod_spark_ext.common.backend import LocalBackend
-from horovod_spark_ext.launch.gpus import choose_gpu
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.spark_ml import scorer
-from horovod_spark_ext.torch_shared import transfer
-from horovod_spark_ext.torch_shared.bundle import Bundle
+from horovod_spark_ext.runtime.gpus import choose_gpu
+from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.scoring import scorer
+from horovod_spark_ext.torch import devices as transfer
+from horovod_spark_ext.torch.bundle import Bundle
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
 from tests.launch.jobs import InDriver
 

@@ -1,20 +1,122 @@
 """What a reader's workers do to a piece of a row group: select rows, decode them and transform them."""
 
+# MERGED A reader's `filters` and `predicate`. What rests on partition columns alone is settled without reading.  # noqa: E501
+
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from data_loaders.arrow_buffers import Array
-from data_loaders.petastorm._selection import Selection
+from data_loaders.decode.arrow_buffers import Array, as_arrow, as_numpy, one_chunk
+from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm._values import as_frame, cell_values, column_values
+from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
 from data_loaders.petastorm_format import Unischema
-from data_loaders.transformation import stack
+from data_loaders.reading.transformation import stack
+
+_POSITION = "\0position"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The conditions that are tested on rows, as they are read."""
+
+    schema: Unischema
+    by_frame: bool
+    filters: Sequence[Any] | None = None
+    predicate: PredicateBase | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self._filter_columns, *self._predicate_columns]
+
+    @property
+    def _filter_columns(self) -> list[str]:
+        terms = [
+            term for part in self.filters or () for term in ([part] if isinstance(part[0], str) else part)
+        ]
+        return list(dict.fromkeys(term[0] for term in terms))
+
+    @property
+    def _predicate_columns(self) -> list[str]:
+        return [] if self.predicate is None else sorted(self.predicate.get_fields())
+
+    def apply(self, piece: pa.Table) -> pa.Table:
+        return piece.take(as_arrow(self._kept(piece))) if self.filters or self.predicate else piece
+
+    def _kept(self, piece: pa.Table) -> Array:
+        kept = np.arange(piece.num_rows)
+        if self.filters:
+            numbered = piece.select(self._filter_columns).append_column(_POSITION, as_arrow(kept))
+            passed = numbered.filter(pq.filters_to_expression(self.filters))
+            kept = np.sort(as_numpy(one_chunk(passed[_POSITION])))
+        if self.predicate is not None and len(kept):
+            kept = kept[
+                self._answers(self.predicate, piece.select(self._predicate_columns).take(as_arrow(kept)))
+            ]
+        return kept
+
+    def _answers(self, predicate: PredicateBase, piece: pa.Table) -> Array:
+        if self.by_frame:
+            answers = np.asarray(predicate.do_include(as_frame(piece)), bool)
+            if answers.shape != (piece.num_rows,):
+                raise ValueError(
+                    f"The predicate got a DataFrame of {piece.num_rows:,} rows and returned the shape "
+                    f"{answers.shape}. With make_batch_reader it must return a bool for each row."
+                )
+            return answers
+        names = piece.schema.names
+        rows = zip(*(cell_values(self.schema.fields[name], piece[name]) for name in names), strict=True)
+        return np.array([bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in rows])
+
+
+def select(dataset: Dataset, wanted: Selection) -> tuple[Array, Selection]:
+    """Each row group's rows, 0 where its partition is ruled out, and the conditions that are left to test."""
+    _check(dataset, wanted)
+    partitions = dataset._groups.partitions
+    early, late = Selection(wanted.schema, by_frame=False), wanted
+    if wanted.filters and partitions.keys() >= set(wanted._filter_columns):
+        early, late = replace(early, filters=wanted.filters), replace(late, filters=None)
+    if wanted.predicate is not None and partitions.keys() >= set(wanted._predicate_columns):
+        early, late = replace(early, predicate=wanted.predicate), replace(late, predicate=None)
+    rows = np.array(dataset.row_group_rows, np.int64)
+    if early.columns:
+        paths = {dataset.paths[file] for file in early._kept(pa.table(dict(partitions)))}
+        rows *= np.array([path in paths for path in dataset.row_group_paths], bool)
+    return rows, late
+
+
+def _check(dataset: Dataset, wanted: Selection) -> None:
+    if wanted.predicate is not None:
+        if not isinstance(wanted.predicate, PredicateBase) or not wanted.predicate.get_fields():
+            raise ValueError(
+                f"predicate must be a PredicateBase with at least one field; got {wanted.predicate!r}. "
+                "Wrap a function as in_lambda([names], function)."
+            )
+        _check_names("predicate", wanted._predicate_columns, wanted.schema)
+    if wanted.filters is None or (isinstance(wanted.filters, list | tuple) and not wanted.filters):
+        return
+    try:
+        pq.filters_to_expression(wanted.filters)
+        _check_names("filters", wanted._filter_columns, wanted.schema)
+        wanted._kept(pa.Table.from_batches([], dataset.arrow_schema))
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+        raise ValueError(
+            f"filters={wanted.filters!r} cannot be applied: {str(error).rstrip('.')}. Expected a list of "
+            "(column, operator, value), or a list of such lists, with values of the column's type."
+        ) from error
+
+
+def _check_names(argument: str, names: Iterable[str], schema: Unischema) -> None:
+    if unknown := [name for name in names if name not in schema.fields]:
+        raise ValueError(f"{argument} names {unknown}, but the dataset's fields are {list(schema.fields)}.")
+
 
 Item = tuple[Any, ...]
 

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.arrow_buffers import Array, as_arrow, one_chunk
-from data_loaders.column_types import is_vector
-from data_loaders.dataset import Dataset
-from data_loaders.decoding import is_encoded
-from data_loaders.nested import vector_sizes
+from data_loaders.decode.arrow_buffers import Array, as_arrow, one_chunk
+from data_loaders.decode.column_types import is_vector
+from data_loaders.decode.nested import vector_sizes
+from data_loaders.parquet.dataset import Dataset, is_encoded
+from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm_format import Unischema
-from data_loaders.pools import Pool, StopSignal
-from data_loaders.read_plan import ReadPlan, RowRange
-from data_loaders.row_groups import Footers
+from data_loaders.plan.read_plan import ReadPlan, RowRange
+from data_loaders.reading.pools import Pool, StopSignal
 
 PIECE_BYTES = 64 << 20
 

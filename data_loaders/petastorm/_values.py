@@ -7,10 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.arrow_buffers import Array, as_numpy, null_mask, numpy_dtype, objects, one_chunk
-from data_loaders.column_types import element_type, is_bytes, is_list, is_text, is_vector, storage_array
-from data_loaders.columns import ColumnOptions, decode_batch
-from data_loaders.nulls import list_lengths
+from data_loaders.decode.arrow_buffers import Array, as_numpy, null_mask, numpy_dtype, objects, one_chunk
+from data_loaders.decode.column_types import (
+    element_type,
+    is_bytes,
+    is_list,
+    is_text,
+    is_vector,
+    storage_array,
+)
+from data_loaders.decode.columns import ColumnOptions, decode_batch
+from data_loaders.decode.values import list_lengths
 from data_loaders.petastorm_format import UnischemaField, decode_cells
 
 _EXACT_IN_FLOAT64 = 2**53

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from data_loaders.arguments import whole_number
+from data_loaders.decode.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
 from data_loaders.reader_loaders import StreamingLoader
-from data_loaders.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
 from data_loaders.tensors import to_tensor, torch_compatible
 
 __all__ = ["BatchedDataLoader", "DataLoader", "InMemBatchedDataLoader", "decimal_friendly_collate"]

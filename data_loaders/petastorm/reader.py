@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.dataset import Dataset
-from data_loaders.petastorm._conversion import Item, ToBatches, ToRows
-from data_loaders.petastorm._options import Fields, ReaderOptions, Urls, open_stored
+from data_loaders.parquet.dataset import Dataset
+from data_loaders.petastorm._conversion import Item, Selection, ToBatches, ToRows, select
+from data_loaders.petastorm._options import (
+    Fields,
+    ReaderOptions,
+    Urls,
+    chosen_schema,
+    dataset_schema,
+    open_stored,
+)
 from data_loaders.petastorm._pieces import Pieces, shard_of_groups, shard_of_rows, subdivided
-from data_loaders.petastorm._schemas import chosen_schema, dataset_schema
-from data_loaders.petastorm._selection import Selection, select
 from data_loaders.petastorm.errors import NoDataAvailableError
 from data_loaders.petastorm.transform import TransformSpec, transform_schema
-from data_loaders.pools import Pool, StopSignal
-from data_loaders.processes import ProcessFunction
+from data_loaders.reading.pools import Pool, ProcessFunction, StopSignal
 
 __all__ = ["Reader", "make_batch_reader", "make_reader"]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from data_loaders.petastorm_format.unischema import Unischema, UnischemaField
-from data_loaders.transformation import Transformation
+from data_loaders.reading.transformation import Transformation
 
 __all__ = ["TransformSpec", "edit_field", "transform_schema"]
 

@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from data_loaders.petastorm_format import limits
+from data_loaders.decode.rebatching import object_array, stack_cells
+from data_loaders.petastorm_format import errors
 from data_loaders.petastorm_format.codecs import ScalarCodec, decode_native
 from data_loaders.petastorm_format.errors import DecodeFieldError
 from data_loaders.petastorm_format.unischema import UnischemaField
-from data_loaders.rebatching import object_array, stack_cells
 
 
 def decode_cells(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
@@ -58,7 +58,7 @@ def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
         # Stacking text pads it to the longest, and stacking other mixed types would change values.
         widest = max(dtype.itemsize for dtype in dtypes)
         padded = widest * sum(np.size(value) for value in values)
-        if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > limits.MAX_CELL_BYTES:
+        if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > errors.MAX_CELL_BYTES:
             return object_array(values)
     try:
         return stack_cells(values)
@@ -69,8 +69,8 @@ def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
 
 
 def _check_size(field: UnischemaField, size: int, rows: int) -> None:
-    if size > limits.MAX_COLUMN_BYTES:
+    if size > errors.MAX_COLUMN_BYTES:
         raise DecodeFieldError(
             f"{rows:,} cells of column {field.name!r} decode to {size:,} bytes or more, and the limit is "
-            f"{limits.MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
+            f"{errors.MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
         )

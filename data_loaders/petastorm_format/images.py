@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from data_loaders.petastorm_format import deep_png, limits
+from data_loaders.petastorm_format import deep_png, errors
 
 _FORMATS = {"png": "PNG", "jpeg": "JPEG", "jpg": "JPEG"}
 _PNG_START = deep_png.SIGNATURE + b"\x00\x00\x00\rIHDR"
@@ -57,9 +57,9 @@ def decode_image(data: bytes) -> NDArray[Any]:
 
 
 def _check_pixels(width: int, height: int) -> None:
-    if width * height > limits.MAX_IMAGE_PIXELS:
+    if width * height > errors.MAX_IMAGE_PIXELS:
         raise ValueError(
-            f"it has {width:,} x {height:,} pixels, and the limit is {limits.MAX_IMAGE_PIXELS:,}"
+            f"it has {width:,} x {height:,} pixels, and the limit is {errors.MAX_IMAGE_PIXELS:,}"
         )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_loaders.petastorm_format import limits
+from data_loaders.petastorm_format import errors
 
 _LITERALS = frozenset(
     {
@@ -42,12 +42,12 @@ def parse(data: bytes, allow: Callable[[str, str], str]) -> Any:
 
     `allow(module, name)` returns a global's name, or raises. Any fault is a `ValueError`.
     """
-    if len(data) > limits.MAX_SCHEMA_BYTES:
-        raise ValueError(f"it has {len(data):,} bytes, and the limit is {limits.MAX_SCHEMA_BYTES:,}")
+    if len(data) > errors.MAX_SCHEMA_BYTES:
+        raise ValueError(f"it has {len(data):,} bytes, and the limit is {errors.MAX_SCHEMA_BYTES:,}")
     machine = _Machine(allow)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-            if count == limits.MAX_SCHEMA_OPCODES:
+            if count == errors.MAX_SCHEMA_OPCODES:
                 raise ValueError(f"it has more pickle instructions than the limit of {count:,}")
             machine.step(opcode.name, argument)
         (value,) = machine.stack
@@ -72,7 +72,7 @@ class _Machine:
         elif opcode in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
             self.memo[len(self.memo) if argument is None else _memo_index(argument)] = self.stack[-1]
         elif opcode == "MARK":
-            if len(self.outer_stacks) == limits.MAX_SCHEMA_DEPTH:
+            if len(self.outer_stacks) == errors.MAX_SCHEMA_DEPTH:
                 raise _too_deep()
             self.outer_stacks.append(self.stack)
             self.stack = []
@@ -147,8 +147,8 @@ def _pairs(values: list[Any]) -> dict[str, Any]:
 def _check_depth(value: Any) -> None:
     """Level by level, so that shared parts are visited once a level and a cycle counts as too deep."""
     level = [value]
-    visits_left = 4 * limits.MAX_SCHEMA_OPCODES  # or a wide cycle would be walked in full at every level
-    for _ in range(limits.MAX_SCHEMA_DEPTH):
+    visits_left = 4 * errors.MAX_SCHEMA_OPCODES  # or a wide cycle would be walked in full at every level
+    for _ in range(errors.MAX_SCHEMA_DEPTH):
         parts = [part for whole in level for part in _parts(whole)]
         if not parts:
             return
@@ -168,4 +168,4 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _too_deep() -> ValueError:
-    return ValueError(f"it is nested deeper than the limit of {limits.MAX_SCHEMA_DEPTH} levels")
+    return ValueError(f"it is nested deeper than the limit of {errors.MAX_SCHEMA_DEPTH} levels")

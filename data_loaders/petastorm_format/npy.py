@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from data_loaders.petastorm_format import limits
+from data_loaders.petastorm_format import errors
 
 _MAX_HEADER_BYTES = 10_000  # NumPy's own bound
 
@@ -58,11 +58,11 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     shape, fortran_order, dtype = read(stream)
     if dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which are never loaded")
-    if len(shape) > limits.MAX_DIMENSIONS or min(shape, default=0) < 0:
-        raise ValueError(f"its shape is negative or has more than {limits.MAX_DIMENSIONS} dimensions")
+    if len(shape) > errors.MAX_DIMENSIONS or min(shape, default=0) < 0:
+        raise ValueError(f"its shape is negative or has more than {errors.MAX_DIMENSIONS} dimensions")
     return shape, fortran_order, dtype
 
 
 def _check_size(size: int) -> None:
-    if size > limits.MAX_CELL_BYTES:
-        raise ValueError(f"it would decode to {size:,} bytes, and the limit is {limits.MAX_CELL_BYTES:,}")
+    if size > errors.MAX_CELL_BYTES:
+        raise ValueError(f"it would decode to {size:,} bytes, and the limit is {errors.MAX_CELL_BYTES:,}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.petastorm_format import limits
+from data_loaders.petastorm_format import errors
 from data_loaders.petastorm_format.codecs import (
     CompressedImageCodec,
     CompressedNdarrayCodec,
@@ -132,8 +132,8 @@ def _field(value: Any) -> UnischemaField:
         raise _misplaced(kind, "a UnischemaField")
     name, dtype, shape, codec, nullable = arguments
     sizes = () if shape is None else _sequence(shape)
-    if len(sizes) > limits.MAX_DIMENSIONS:
-        raise ValueError(f"a shape has {len(sizes):,} dimensions, and the limit is {limits.MAX_DIMENSIONS}")
+    if len(sizes) > errors.MAX_DIMENSIONS:
+        raise ValueError(f"a shape has {len(sizes):,} dimensions, and the limit is {errors.MAX_DIMENSIONS}")
     # Some schemas mark a dimension that varies with -1.
     shape = tuple(None if size in (None, -1) else _size(size) for size in sizes)
     return UnischemaField(expect(name, str), _value_type(dtype), shape, _codec(codec), bool(nullable))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from data_loaders.batch import make_batch
+from data_loaders.decode.rows import make_batch
 from data_loaders.petastorm_format.codecs import DataframeColumnCodec
 from data_loaders.petastorm_format.spark_types import SparkType, struct_type
 

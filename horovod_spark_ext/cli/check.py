@@ -18,7 +18,8 @@ from typing import Any
 
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.extras import install_command, shadowing
-from horovod_spark_ext.launch import LocalBackend, SparkBackend, worker_context
+from horovod_spark_ext.launch import LocalBackend, SparkBackend
+from horovod_spark_ext.runtime import worker_context
 
 # By extra: the framework's name, and the packages that it comes as.
 _FRAMEWORKS = {
@@ -122,7 +123,7 @@ def _horovod(libraries: list[str]) -> str:
 def _petastorm() -> str:
     if importlib.util.find_spec("petastorm") is None:
         raise _AbsentError("Optional. Only reader_engine='petastorm' needs it.")
-    _in_new_process("from horovod_spark_ext.training import petastorm_engine as e; e.require_petastorm()")
+    _in_new_process("from horovod_spark_ext.spark_ml import planning as e; e.require_petastorm()")
     return _version("petastorm")
 
 

@@ -8,11 +8,12 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from data_loaders.storage import urls
+from horovod_spark_ext.runs import inventory
+from horovod_spark_ext.runs.inventory import StoredRun
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.catalog import CachedDataset
-from horovod_spark_ext.stores import Store, urls
-from horovod_spark_ext.training import inventory
-from horovod_spark_ext.training.inventory import StoredRun
+from horovod_spark_ext.stores import Store
 
 _LOG_LINES = 10
 

@@ -10,8 +10,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from data_loaders.storage import urls
 from horovod_spark_ext.cli import check, contents
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import without_secrets
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from typing_extensions import Self
 
-from horovod_spark_ext.launch import progress
+from horovod_spark_ext.runtime import progress
 
 T = TypeVar("T")
 

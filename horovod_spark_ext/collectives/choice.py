@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from horovod_spark_ext.launch.reports import Report, send
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.reports import Report, send
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 _NATIVE = {"torch": "torch.distributed", "tensorflow": "TCP sockets"}
 _REMEDY = (

@@ -10,10 +10,9 @@ import tensorflow as tf
 
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import check_op
-from horovod_spark_ext.collectives.horovod_base import HorovodBase
-from horovod_spark_ext.collectives.horovod_session import horovod_session
+from horovod_spark_ext.collectives.horovod_base import HorovodBase, horovod_session
 from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 
 @contextmanager

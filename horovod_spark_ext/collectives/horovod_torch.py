@@ -12,10 +12,9 @@ import torch
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.horovod_base import HorovodBase
-from horovod_spark_ext.collectives.horovod_session import horovod_session
+from horovod_spark_ext.collectives.horovod_base import HorovodBase, horovod_session
 from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from horovod_spark_ext.launch import listeners
 from horovod_spark_ext.launch.failure import PeerLostError
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 _OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # A message of this size fits in any socket's buffer, so sending it cannot block.

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
 from horovod_spark_ext.collectives.ring import Ring
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 T = TypeVar("T")
 

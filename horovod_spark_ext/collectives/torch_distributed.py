@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
-from horovod_spark_ext.launch import listeners
-from horovod_spark_ext.launch.placement import LOOPBACK, interface_of
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime.placement import LOOPBACK, interface_of
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 T = TypeVar("T")
 

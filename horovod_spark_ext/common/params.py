@@ -1,6 +1,5 @@
 """The parameters that all estimators, and all models, have."""
 
-from horovod_spark_ext.spark_ml.model_params import ModelParams
-from horovod_spark_ext.spark_ml.params import EstimatorParams
+from horovod_spark_ext.spark_ml.params import EstimatorParams, ModelParams
 
 __all__ = ["EstimatorParams", "ModelParams"]

@@ -36,8 +36,8 @@ from horovod_spark_ext.keras.configs import (
 )
 from horovod_spark_ext.keras.custom_objects import named_objects
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
-from horovod_spark_ext.launch import pickling
-from horovod_spark_ext.training.run import check_version
+from horovod_spark_ext.runs.record import check_version
+from horovod_spark_ext.runtime import pickling
 
 _OMITTED = "horovod_spark_ext.layers.json"
 _COMPILED = "horovod_spark_ext.compile.pkl"

@@ -9,7 +9,7 @@ import keras
 
 from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
 from horovod_spark_ext.keras.replicas import Replicas
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 
 __all__ = [
     "BestModelCheckpoint",

@@ -26,10 +26,10 @@ from horovod_spark_ext.keras.freezing import Freezing
 from horovod_spark_ext.keras.optimizers import GivenRates, LearningRates, applied_optimizers
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.progress import Progress
-from horovod_spark_ext.training.course import STATE_KEY, Course
+from horovod_spark_ext.runs.record import check_version
+from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.training.fit_state import STATE_KEY, Course
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.run import check_version
-from horovod_spark_ext.training.timing import spending
 
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
 # Version 3 added "given_rates", "skipped_steps", "waiting_files" and "waiting_copies".

@@ -16,8 +16,8 @@ from typing import Any
 import fsspec
 from typing_extensions import Self
 
+from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.stores import files
-from horovod_spark_ext.training.run import Run
 
 logger = logging.getLogger(__name__)
 

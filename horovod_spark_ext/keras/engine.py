@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 
 

@@ -34,12 +34,11 @@ from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.keras.trainer import Trained, Trainer
 from horovod_spark_ext.keras.user_callbacks import check_monitors, check_schedules, sort_callbacks
 from horovod_spark_ext.keras.weighting import sums_loss
-from horovod_spark_ext.launch import payload
+from horovod_spark_ext.runtime import payload
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
-from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.planning import Sample, WorkerBatches
 from horovod_spark_ext.staging import PreparedData
 from horovod_spark_ext.training.job import Job, Outcome
 

@@ -11,8 +11,8 @@ from horovod_spark_ext.keras.replicas import Replicas, flattened
 from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.keras.validation import Validation
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
-from horovod_spark_ext.launch import worker_context
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.job import Job, Outcome
 
 

@@ -21,7 +21,7 @@ from horovod_spark_ext.keras.steps import Steps
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks, check_monitors
 from horovod_spark_ext.keras.validation import Validation
 from horovod_spark_ext.keras.weighting import WeightedSteps
-from horovod_spark_ext.training.course import Course, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import Course, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 
 

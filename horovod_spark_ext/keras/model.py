@@ -16,11 +16,11 @@ from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
 from horovod_spark_ext.keras.saving import KerasSaveable
 from horovod_spark_ext.keras.scorer import KerasScorer
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.launch import payload
-from horovod_spark_ext.spark_ml import checks, made_up, own_loaders
+from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.scoring.scorer import Array, Scorer
+from horovod_spark_ext.spark_ml import checks, made_up, preprocessing
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import HorovodModel
-from horovod_spark_ext.spark_ml.scorer import Array, Scorer
 from horovod_spark_ext.training.job import Job
 
 
@@ -68,7 +68,7 @@ class KerasModel(KerasSaveable, HorovodModel):
         # Without this keyword the default module hands out its loader's batches as they are.
         is_default = issubclass(job.data_module or PetastormDataModule, PetastormDataModule)
         extra = {} if is_default else {"make_dataset": make_dataset}
-        with own_loaders.validation_batches(job, PetastormDataModule, **extra) as batches:
+        with preprocessing.validation_batches(job, PetastormDataModule, **extra) as batches:
             yield (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:

@@ -17,7 +17,7 @@ from keras.src.random.seed_generator import global_seed_generator
 from horovod_spark_ext.keras.archive import pack_arrays
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.keras.replicas import Replicas, metric_variables, share_of
-from horovod_spark_ext.training.course import random_state, set_random_state
+from horovod_spark_ext.training.fit_state import random_state, set_random_state
 
 Part = Mapping[str, Any]
 

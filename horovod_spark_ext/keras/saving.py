@@ -10,7 +10,7 @@ import keras
 
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.launch import pickling
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.launch import payload
-from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.spark_ml.scorer import Array, Scorer
+from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.training.shapes import Shape
 
 if TYPE_CHECKING:

@@ -10,15 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from horovod_spark_ext.collectives.compression import Compression
 from horovod_spark_ext.collectives.horovod_tensorflow import (
     HorovodTensorFlowCollectives,
     open_tensorflow_collectives,
 )
 from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.launch.gpus import choose_gpu, require_gpu
-from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.runtime.gpus import choose_gpu, require_gpu
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 
 # How a gradient comes. One that is dense on any rank is dense on all.

@@ -11,12 +11,12 @@ import keras
 import torch
 
 from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.collectives.compression import Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.horovod_torch import open_collectives
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_device import device_of
 

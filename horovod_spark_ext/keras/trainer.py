@@ -26,9 +26,9 @@ from horovod_spark_ext.keras.steps import untraced
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks, may_set_rates, start_schedules
 from horovod_spark_ext.keras.weighting import WeightedSteps
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
-from horovod_spark_ext.launch import worker_context
-from horovod_spark_ext.launch.worker_context import WorkerContext
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.weighting import Weighting
 

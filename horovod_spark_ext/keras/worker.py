@@ -15,9 +15,9 @@ from horovod_spark_ext.keras.engine import Engine, open_engine
 from horovod_spark_ext.keras.layout import Layout
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.launch import payload, worker_context
-from horovod_spark_ext.training.course import process_settings
+from horovod_spark_ext.runtime import payload, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reading import Reading
 

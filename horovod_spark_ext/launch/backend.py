@@ -16,14 +16,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TextIO
 
-from horovod_spark_ext.launch import payload, warm
+from horovod_spark_ext.launch import warm
 from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.mailbox import ENDED, STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
-from horovod_spark_ext.launch.reports import Listener
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
+from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime.reports import Listener
 
 logger = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from horovod_spark_ext.launch import warm
 from horovod_spark_ext.launch.failure import Failure, Problem
 from horovod_spark_ext.launch.forks import Fork
 from horovod_spark_ext.launch.mailbox import ENDED, FAILURE, JOB, STOP
-from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.seats import Seat
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime.placement import Placement
 
 READY = b"ready\n"
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from horovod_spark_ext.launch import payload, pickling, worker_context
 from horovod_spark_ext.launch.attempt import Attempt
 from horovod_spark_ext.launch.backend import (
     ProcessBackend,
@@ -25,12 +24,13 @@ from horovod_spark_ext.launch.child import run_child
 from horovod_spark_ext.launch.failure import Failure, WorkerError
 from horovod_spark_ext.launch.mailbox import ENDED, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
-from horovod_spark_ext.launch.placement import usable_cores
-from horovod_spark_ext.launch.reports import Listener
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.launch.worker import load_job
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime import payload, pickling, worker_context
+from horovod_spark_ext.runtime.placement import usable_cores
+from horovod_spark_ext.runtime.reports import Listener
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from typing import TextIO
 
 from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count
 from horovod_spark_ext.launch.child import Child
-from horovod_spark_ext.launch.placement import LOOPBACK, Placement
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
+from horovod_spark_ext.runtime.placement import LOOPBACK, Placement
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 
 class LocalBackend(ProcessBackend):

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from horovod_spark_ext.launch import payload
 from horovod_spark_ext.launch.outages import RUN_SECONDS, persist
+from horovod_spark_ext.runtime import payload
 from horovod_spark_ext.stores import written
 from horovod_spark_ext.stores.redaction import Redactor
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from horovod_spark_ext.launch import progress
+from horovod_spark_ext.runtime import progress
 
 T = TypeVar("T")
 

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from typing import IO, TextIO
 
 from horovod_spark_ext import screen
-from horovod_spark_ext.launch import reports
 from horovod_spark_ext.launch.mailbox import OUTPUT, Mailbox
 from horovod_spark_ext.launch.noise import is_noise
+from horovod_spark_ext.runtime import reports
 
 # A carriage return ends a line too, or a progress bar would show nothing until it was full.
 _LINE_END = re.compile(r"(\r\n|\n|\r)")

@@ -17,6 +17,7 @@ from typing import Any
 
 from pyspark import cloudpickle
 
+from data_loaders.storage import urls
 from horovod_spark_ext.launch import executor_survey, shipping, spark_slots, spark_stage, store_check
 from horovod_spark_ext.launch.executor_survey import COMPILED_NEEDS, is_same
 from horovod_spark_ext.launch.local_python import check_local_python
@@ -24,7 +25,7 @@ from horovod_spark_ext.launch.mailbox import JOB, Mailbox
 from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
 from horovod_spark_ext.launch.spark_job import SparkJob, without_java_stack
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.filesystem import options_for
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.progress import Phase
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime.progress import Phase
 
 _LONGEST_TICK_SECONDS = 3.0
 

@@ -18,10 +18,10 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from horovod_spark_ext.launch import listeners, progress, worker_context
-from horovod_spark_ext.launch.placement import interface_of
 from horovod_spark_ext.launch.torch_store import confine_store
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime import listeners, progress, worker_context
+from horovod_spark_ext.runtime.placement import interface_of
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 # A value is one Gloo address for each peer, of about 140 bytes.
 _MAX_VALUE_BYTES = 1 << 20

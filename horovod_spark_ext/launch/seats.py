@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.mailbox import ENDED, JOB, MEMBER, STARTED, STOP, Mailbox, ranks_in
-from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime.placement import Placement
 
 _PROBLEM = "problem."
 _LATE_SECONDS = 60.0  # How long a copy waits for a step that the first try owes.

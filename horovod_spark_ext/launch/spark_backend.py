@@ -7,11 +7,12 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TextIO
 
-from horovod_spark_ext.launch import listeners, spark_slots
+from horovod_spark_ext.launch import spark_slots
 from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count, current_setting
 from horovod_spark_ext.launch.mailbox import Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
+from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 
 class SparkBackend(ProcessBackend):

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.launch.progress import Phase, Position
 from horovod_spark_ext.launch.pulse import Limits
+from horovod_spark_ext.runtime.progress import Phase, Position
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 # Where a rank waits for the others. TensorFlow's collectives are inside a compiled step.

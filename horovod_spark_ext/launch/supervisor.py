@@ -40,11 +40,11 @@ from horovod_spark_ext.launch.mailbox import (
     ranks_in,
 )
 from horovod_spark_ext.launch.output import OutputSender
-from horovod_spark_ext.launch.placement import Placement
-from horovod_spark_ext.launch.progress import Gauge
 from horovod_spark_ext.launch.seats import Seat
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.vitals import Vitals
+from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.progress import Gauge
 
 _CAUSE_SECONDS = 10.0  # How long a rank that lost a peer waits for that peer to say why.
 _OUTAGE_SECONDS = 120.0  # How long the mailbox may keep failing before the worker is given up.

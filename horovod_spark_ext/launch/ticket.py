@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)

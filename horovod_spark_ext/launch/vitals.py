@@ -10,10 +10,10 @@ import psutil
 
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.mailbox import DRIVER_PULSE, PULSE, STALL, STANDING, ranks_in
-from horovod_spark_ext.launch.progress import STACK_SIGNAL, Gauge
 from horovod_spark_ext.launch.pulse import Limits, Pulser, Unchanged
 from horovod_spark_ext.launch.standing import Standing
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge
 
 _STACK_SECONDS = 3.0
 

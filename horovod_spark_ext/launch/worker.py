@@ -14,11 +14,12 @@ from typing import Any
 
 import cloudpickle
 
-from horovod_spark_ext.launch import payload, process_tree, progress, worker_context
+from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.mailbox import FAILURE, JOB, RESULT, Mailbox
-from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime import payload, progress, worker_context
+from horovod_spark_ext.runtime.placement import Placement
 
 
 def main(gauge: int) -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from horovod_spark_ext.stores import urls
-from horovod_spark_ext.torch_shared.worker import from_bytes, to_bytes
-from horovod_spark_ext.training.course import STATE_KEY
-from horovod_spark_ext.training.run import Run
-from horovod_spark_ext.training.timing import spending
+from data_loaders.storage import urls
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.torch.worker import from_bytes, to_bytes
+from horovod_spark_ext.training.fit_state import STATE_KEY
 
 if TYPE_CHECKING:
     from pytorch_lightning.plugins.io import CheckpointIO as _CheckpointIO

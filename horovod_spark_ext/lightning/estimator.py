@@ -29,18 +29,17 @@ from horovod_spark_ext.lightning.trainer import LightningTrainer
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.torch_shared import inspection, references
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import infer_inputs, resized
-from horovod_spark_ext.torch_shared.losses import is_sum
-from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
-from horovod_spark_ext.torch_shared.objective import per_label
-from horovod_spark_ext.torch_shared.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind, losses_in
-from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator
-from horovod_spark_ext.torch_shared.tally import metric_groups
-from horovod_spark_ext.torch_shared.worker import from_bytes
-from horovod_spark_ext.training.course import state_in
+from horovod_spark_ext.torch import bundle as references
+from horovod_spark_ext.torch import inspection
+from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.inputs import infer_inputs, is_mismatch, mismatch_error, resized
+from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, losses_in
+from horovod_spark_ext.torch.objective import is_sum, per_label
+from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch.spark_ml import ModuleEstimator
+from horovod_spark_ext.torch.tally import metric_groups
+from horovod_spark_ext.torch.worker import from_bytes
+from horovod_spark_ext.training.fit_state import state_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 

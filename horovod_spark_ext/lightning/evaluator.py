@@ -14,10 +14,10 @@ from horovod_spark_ext.lightning.lockstep import ReducingTrainer
 from horovod_spark_ext.lightning.packages import derived
 from horovod_spark_ext.lightning.setting import MetricCallbacks, lightning_worker, module_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Inputs
-from horovod_spark_ext.torch_shared.objective import Targets
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.inputs import Inputs
+from horovod_spark_ext.torch.objective import Targets
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.job import Job, Outcome
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from data_loaders import BaseDataLoader, Transformation
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.datamodule import PetastormDataModule
 from horovod_spark_ext.lightning.packages import is_users
-from horovod_spark_ext.torch_shared.transfer import sent_ahead
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.torch.devices import sent_ahead
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reading import Reading
 

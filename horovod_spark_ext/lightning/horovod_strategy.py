@@ -12,17 +12,17 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives.compression import Compression, as_compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
 from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
-from horovod_spark_ext.launch.placement import Placement
-from horovod_spark_ext.launch.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.lightning import rates
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
-from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates, trained_by
-from horovod_spark_ext.torch_shared.worker import share
-from horovod_spark_ext.training.compression import Compression, as_compression
+from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
+from horovod_spark_ext.torch.optimizers import scale_learning_rates, trained_by
+from horovod_spark_ext.torch.worker import share
 from horovod_spark_ext.training.torch_device import device_of
 
 __all__ = ["HorovodStrategy"]

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from horovod_spark_ext.lightning.packages import default_package, derived
-from horovod_spark_ext.torch_shared.inputs import Inputs
-from horovod_spark_ext.torch_shared.objective import Objective, Targets
-from horovod_spark_ext.torch_shared.optimizers import check_optimizer
-from horovod_spark_ext.torch_shared.precision import autocast_for_forward_only
+from horovod_spark_ext.torch.devices import autocast_for_forward_only
+from horovod_spark_ext.torch.inputs import Inputs
+from horovod_spark_ext.torch.objective import Objective, Targets
+from horovod_spark_ext.torch.optimizers import check_optimizer
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule as _Module

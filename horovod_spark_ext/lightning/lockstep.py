@@ -16,10 +16,10 @@ from torchmetrics import Metric
 
 from horovod_spark_ext.lightning.ledger import Ledger, rows_in
 from horovod_spark_ext.lightning.packages import find
-from horovod_spark_ext.torch_shared import metric_state
-from horovod_spark_ext.torch_shared.losses import scaled
-from horovod_spark_ext.torch_shared.optimizers import trained_by
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.torch import tally
+from horovod_spark_ext.torch.objective import scaled
+from horovod_spark_ext.torch.optimizers import trained_by
+from horovod_spark_ext.torch.worker import Worker
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback
@@ -81,7 +81,7 @@ class Lockstep(_Callback):
         self._wants_stop = self._is_stop_agreed = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
         self._forked_objects: set[str] = set()
-        self._states_before_filler: metric_state.Snapshot = []
+        self._states_before_filler: tally.Snapshot = []
 
     @contextmanager
     def attached(self, trainer: Any, module: Any) -> Iterator[None]:
@@ -230,7 +230,7 @@ class Lockstep(_Callback):
             held = [each for callback in trainer.callbacks for each in vars(callback).values()]
             owners = [module, *(each for each in held if isinstance(each, torch.nn.Module))]
             metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
-            self._states_before_filler = metric_state.snapshot(metrics)
+            self._states_before_filler = tally.snapshot(metrics)
         else:
             self._validated_rows += self._rows
 
@@ -269,7 +269,7 @@ class Lockstep(_Callback):
         self._wants_stop = self._asks_to_meet = self._must_meet = False
 
     def _drop_filler(self) -> None:
-        metric_state.restore(self._states_before_filler)
+        tally.restore(self._states_before_filler)
         self._states_before_filler = []
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:

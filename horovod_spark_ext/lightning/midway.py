@@ -12,9 +12,10 @@ from typing import Any
 
 from torchmetrics import Metric
 
-from horovod_spark_ext.torch_shared import metric_state, rank_state
-from horovod_spark_ext.torch_shared.optimizers import trained_by
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.torch import tally
+from horovod_spark_ext.torch import worker as rank_state
+from horovod_spark_ext.torch.optimizers import trained_by
+from horovod_spark_ext.torch.worker import Worker
 
 
 def gather(worker: Worker, trainer: Any, holders: Sequence[Any]) -> list[bytes]:
@@ -66,9 +67,7 @@ class Midway:
         for holder, state in zip(holders, own["holders"], strict=False):
             holder.load_epoch_state(state)
         metrics = _metrics(module)
-        metric_state.restore(
-            [(metrics[name], each) for name, each in own["metrics"].items() if name in metrics]
-        )
+        tally.restore([(metrics[name], each) for name, each in own["metrics"].items() if name in metrics])
         for parameter, gradient in zip(trained_by(trainer.optimizers), own["gradients"], strict=False):
             parameter.grad = gradient
 

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from pyspark.sql import DataFrame, Row, types
 
-from data_loaders.columns import setting
+from data_loaders.decode.columns import setting
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.launch import edited_code, pickling
 from horovod_spark_ext.lightning.compilation import uncompiled
 from horovod_spark_ext.lightning.packages import package_of
 from horovod_spark_ext.lightning.scorer import (
@@ -26,16 +25,15 @@ from horovod_spark_ext.lightning.scorer import (
     overrides,
     predict_batch,
 )
+from horovod_spark_ext.runtime import edited_code, pickling
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
+from horovod_spark_ext.scoring.task import predict
 from horovod_spark_ext.spark_ml import made_up
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, carried
-from horovod_spark_ext.spark_ml.scoring import predict
-from horovod_spark_ext.spark_ml.transform import score_rows
-from horovod_spark_ext.spark_ml.upload import for_tasks
-from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.inputs import Batch, infer_inputs
-from horovod_spark_ext.torch_shared.scorer import TorchScorer
-from horovod_spark_ext.torch_shared.spark_ml import ModuleModel
+from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
+from horovod_spark_ext.torch.inputs import Batch, float_type, infer_inputs
+from horovod_spark_ext.torch.scorer import TorchScorer
+from horovod_spark_ext.torch.spark_ml import ModuleModel
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.job import Job
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from horovod_spark_ext.lightning.sample_weights import WeightColumn
-from horovod_spark_ext.torch_shared.inspection import mentions
-from horovod_spark_ext.torch_shared.monitors import LossMonitor, SampleWeightMonitor
-from horovod_spark_ext.torch_shared.worker import Worker
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.torch.inspection import mentions
+from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
+from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.fit_state import Course
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback

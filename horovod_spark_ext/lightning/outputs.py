@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from horovod_spark_ext.torch_shared.inspection import counters_in, names_in, set_from, texts_in, uses_rank
-from horovod_spark_ext.torch_shared.worker import Worker, to_bytes
+from horovod_spark_ext.torch.inspection import counters_in, names_in, set_from, texts_in, uses_rank
+from horovod_spark_ext.torch.worker import Worker, to_bytes
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from data_loaders.storage import urls
 from horovod_spark_ext.lightning import continuity, midway, rates
 from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, moved
 from horovod_spark_ext.lightning.ledger import is_number
 from horovod_spark_ext.lightning.lockstep import Lockstep
 from horovod_spark_ext.lightning.monitoring import Monitoring
-from horovod_spark_ext.stores import urls
-from horovod_spark_ext.torch_shared.optimizers import check_optimizer
-from horovod_spark_ext.torch_shared.rank_state import RANKS_KEY
-from horovod_spark_ext.torch_shared.worker import Worker
-from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
+from horovod_spark_ext.torch.optimizers import check_optimizer
+from horovod_spark_ext.torch.worker import RANKS_KEY, Worker
+from horovod_spark_ext.training.fit_state import STATE_KEY, Course, state_in
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback

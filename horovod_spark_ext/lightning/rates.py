@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from horovod_spark_ext.torch_shared.optimizers import apply_new_settings, scale_learning_rates, settings_of
+from horovod_spark_ext.torch.optimizers import apply_new_settings, scale_learning_rates, settings_of
 
 CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 _STEPPING = ("step", "step_update")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.lightning.packages import is_users
-from horovod_spark_ext.torch_shared.inspection import mentions
+from horovod_spark_ext.torch.inspection import mentions
 
 # These get a batch before the step does, and may fold the weights into something else.
 _BATCH_HOOKS = (

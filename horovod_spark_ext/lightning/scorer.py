@@ -12,10 +12,9 @@ from torch import nn
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.packages import find, package_of
-from horovod_spark_ext.spark_ml.scorer import Array
-from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.inputs import Batch, Inputs
-from horovod_spark_ext.torch_shared.scorer import TorchScorer
+from horovod_spark_ext.scoring.scorer import Array
+from horovod_spark_ext.torch.inputs import Batch, Inputs, float_type
+from horovod_spark_ext.torch.scorer import TorchScorer
 
 _START_HOOKS = ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start")
 _BATCH_HOOKS = (

@@ -18,9 +18,9 @@ from horovod_spark_ext.lightning.monitoring import ValidationWeights
 from horovod_spark_ext.lightning.outputs import ValidationOutputs
 from horovod_spark_ext.lightning.packages import derived, find
 from horovod_spark_ext.lightning.tallies import Tallies
-from horovod_spark_ext.torch_shared.inputs import Inputs
-from horovod_spark_ext.torch_shared.objective import Objective, Targets
-from horovod_spark_ext.torch_shared.worker import Worker, start_worker
+from horovod_spark_ext.torch.inputs import Inputs
+from horovod_spark_ext.torch.objective import Objective, Targets
+from horovod_spark_ext.torch.worker import Worker, start_worker
 from horovod_spark_ext.training.job import Job
 
 T = TypeVar("T")

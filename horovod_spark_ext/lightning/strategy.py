@@ -16,10 +16,10 @@ from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.lightning.packages import derived
 from horovod_spark_ext.lightning.sample_weights import WeightColumn
-from horovod_spark_ext.torch_shared.layer_modes import tolerating_one_row
-from horovod_spark_ext.torch_shared.losses import row_factor, scaled
-from horovod_spark_ext.torch_shared.mismatch import is_mismatch, mismatch_error
-from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, share
+from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
+from horovod_spark_ext.torch.layer_modes import tolerating_one_row
+from horovod_spark_ext.torch.objective import row_factor, scaled
+from horovod_spark_ext.torch.worker import Worker, check_resumable, share
 from horovod_spark_ext.training.weighting import Weighting
 
 if TYPE_CHECKING:

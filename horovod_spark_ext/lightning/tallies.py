@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.torch_shared.casts import float_type
-from horovod_spark_ext.torch_shared.objective import Evaluation
-from horovod_spark_ext.torch_shared.tally import VALIDATION_PREFIX, Tally
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.torch.inputs import float_type
+from horovod_spark_ext.torch.objective import Evaluation
+from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally
+from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
 
 if TYPE_CHECKING:

@@ -21,13 +21,13 @@ from horovod_spark_ext.lightning.progress import Progress
 from horovod_spark_ext.lightning.sample_weights import WeightColumn
 from horovod_spark_ext.lightning.setting import MetricCallbacks, lightning_worker, module_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Inputs
-from horovod_spark_ext.torch_shared.objective import Targets
-from horovod_spark_ext.torch_shared.optimizers import scale_learning_rates
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.inputs import Inputs
+from horovod_spark_ext.torch.objective import Targets
+from horovod_spark_ext.torch.optimizers import scale_learning_rates
+from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.timing import spending
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from horovod_spark_ext.lightning.outputs import combines_ranks, counts_own_batches, from_all_ranks
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
 
 if TYPE_CHECKING:

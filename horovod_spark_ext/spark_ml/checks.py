@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from horovod_spark_ext.collectives.compression import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores import Store
-from horovod_spark_ext.training.compression import as_compression
 
 
 def refuse(name: str, expected: str, value: Any) -> NoReturn:

@@ -20,10 +20,11 @@ from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
+from data_loaders.storage import urls
 from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.runs import inventory
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.stores import Store, files, urls
-from horovod_spark_ext.training import inventory
+from horovod_spark_ext.stores import Store, files
 
 _NAME = "horovod-spark-ext"
 _DATASET_LEASE = re.compile(r"staged_datasets/_leases/[0-9a-f-]+\.[0-9a-f]{32}")

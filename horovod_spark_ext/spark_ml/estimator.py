@@ -19,20 +19,20 @@ from typing_extensions import Self
 
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.launch.gpus import gpu_environment
 from horovod_spark_ext.launch.preflight import check_executors
-from horovod_spark_ext.spark_ml import continuing, defaults, diverged
-from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery, Trainer
-from horovod_spark_ext.spark_ml.batching import Batching, WorkerBatches, describe
+from horovod_spark_ext.runs import lock
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.gpus import gpu_environment
+from horovod_spark_ext.spark_ml import defaults, diverged, resume
 from horovod_spark_ext.spark_ml.declaration import options_of
-from horovod_spark_ext.spark_ml.following import following
-from horovod_spark_ext.spark_ml.keeping import keeping_dataset
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.planning import Planning, Sample, sample_of
+from horovod_spark_ext.spark_ml.planning import Batching, Planning, Sample, WorkerBatches, describe, sample_of
+from horovod_spark_ext.spark_ml.reporting import account, following
+from horovod_spark_ext.spark_ml.resume import keeping_dataset
+from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.stored_order import mixed_data
-from horovod_spark_ext.spark_ml.timings import account
 from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.stores import Store
@@ -40,11 +40,9 @@ from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.tracking.mlflow import MlflowTracker
 from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
 from horovod_spark_ext.tracking.tracker import Tracker
-from horovod_spark_ext.training import ownership
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.run import Run
 from horovod_spark_ext.training.shapes import check_count
 
 M = TypeVar("M", bound=HorovodModel)
@@ -215,7 +213,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         batching = self._batching(run)
         attempts, env = self._checked_cluster(spark, backend, store, batching)
         workers = attempts.workers
-        ownership.check_free(store, run.run_id)
+        lock.check_free(store, run.run_id)
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
@@ -229,12 +227,12 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             with _random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
-            with ownership.hold(store, run.run_id):
+            with lock.hold(store, run.run_id):
                 run, is_named = (
                     replace(begin(), keep=self.getKeepCheckpoints()),
                     run.run_id == self.getRunId(),
                 )
-                run = continuing.with_rows(run, data, request, is_named=is_named)
+                run = resume.with_rows(run, data, request, is_named=is_named)
                 held = time.perf_counter()
                 with (
                     keeping_dataset(run, is_named=is_named),
@@ -249,7 +247,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
-        run = continuing.with_signature(run, self._run_signature())
+        run = resume.with_signature(run, self._run_signature())
         if run.has_old_record and (checkpoint := run.latest_checkpoint()) is not None:
             return replace(run, version_2_workers=self._saved_state(checkpoint)["workers"])
         return run

@@ -6,7 +6,7 @@ import numpy as np
 from pyspark.sql import types
 
 from data_loaders import ColumnOptions
-from horovod_spark_ext.spark_ml.scorer import Array
+from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.training.shapes import Shape
 

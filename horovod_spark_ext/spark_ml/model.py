@@ -16,20 +16,20 @@ from pyspark.sql import DataFrame, types
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.columns import by_exact_name, matching_names
-from horovod_spark_ext.launch import pickling
+from data_loaders.decode.columns import by_exact_name, matching_names
 from horovod_spark_ext.launch.preflight import offer_package
-from horovod_spark_ext.spark_ml import evaluation, made_up, plotting, units
-from horovod_spark_ext.spark_ml.outputs import Output, takes_logits
+from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.outputs import Output, takes_logits
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried
+from horovod_spark_ext.scoring.task import Scoring, check_lengths, nan_error, predict
+from horovod_spark_ext.spark_ml import evaluation, made_up, units
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.preprocessing import Preprocessing
-from horovod_spark_ext.spark_ml.scorer import Array, PackedScorer, Scorer, carried
-from horovod_spark_ext.spark_ml.scoring import Scoring, check_lengths, nan_error, predict
-from horovod_spark_ext.spark_ml.transform import score_batches
-from horovod_spark_ext.spark_ml.upload import for_tasks
+from horovod_spark_ext.spark_ml.transform import for_tasks, score_batches
 from horovod_spark_ext.staging import PreparedData, scan_non_finite
 from horovod_spark_ext.staging.names import column_positions, resolve_columns
 from horovod_spark_ext.staging.plan import check_frame
+from horovod_spark_ext.tracking import plotting
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, check_count
 

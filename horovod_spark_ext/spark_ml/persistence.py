@@ -27,12 +27,12 @@ from pyspark.ml.util import (
 from pyspark.sql import SparkSession
 from typing_extensions import Self
 
+from data_loaders.storage import urls
 from horovod_spark_ext.compat import ml_context
-from horovod_spark_ext.launch import pickling
 from horovod_spark_ext.launch.spark_slots import is_connect
+from horovod_spark_ext.runs.record import check_version
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
-from horovod_spark_ext.stores import urls
-from horovod_spark_ext.training.run import check_version
 
 # Version 2 added the model's `_validation`.
 # Version 3 changed the default of `raw_outputs`, matches inputs by name, and records what they held.

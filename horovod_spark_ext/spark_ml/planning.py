@@ -1,27 +1,169 @@
 """From an estimator's parameters to what staging and the workers are asked to do."""
 
+# MERGED How a step's rows and the learning rate follow from the number of workers.
+# MERGED The driver's checks for ``reader_engine="petastorm"``.
+
 from __future__ import annotations
 
+import importlib
 import logging
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from data_loaders.read_plan import validation_steps
-from data_loaders.transformation import row_count
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.petastorm.engine import check_readable, deal, exact_steps
+from data_loaders.plan.read_plan import validation_steps
+from data_loaders.reading.transformation import row_count
 from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives.compression import as_compression
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import defaults
-from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches
 from horovod_spark_ext.spark_ml.params import EstimatorParams
-from horovod_spark_ext.spark_ml.scorer import Array
 from horovod_spark_ext.staging import DataRequest, PreparedData
-from horovod_spark_ext.training.compression import as_compression
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.petastorm_engine import require_petastorm, with_petastorm
 from horovod_spark_ext.training.reading import Reading
-from horovod_spark_ext.training.run import Run
+
+# With fewer rows a worker spends its step on the exchange of gradients, and BatchNorm's statistics get noisy.
+MIN_SHARE = 16
+
+
+@dataclass(frozen=True)
+class WorkerBatches:
+    """Each worker takes ``batch_size`` rows, so the whole batch grows with their number, as in Horovod."""
+
+    batch_size: int
+    val_batch_size: int
+    scales_lr: bool
+
+    def workers_for(self, slots: int, least: int) -> int:
+        return slots
+
+    def shares(self, workers: int) -> tuple[int, int]:
+        """The rows in one worker's training batch and in its validation batch."""
+        return self.batch_size, self.val_batch_size
+
+    def lr_scale(self, workers: int) -> int:
+        return workers if self.scales_lr else 1
+
+    def advice(self, slots: int) -> str:
+        """How to put ``slots`` workers to use."""
+        return f"num_proc={slots} would use them all"
+
+
+@dataclass(frozen=True)
+class WholeBatches:
+    """The workers split ``batch_size`` rows evenly, so their number changes neither the batch nor the rate.
+
+    Attributes:
+        splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
+            number of batches, and not every row, is validated on.
+        lr_factor: What the rate is multiplied by, for any number of workers.
+        min_share: The fewest rows that are worth a worker.
+    """
+
+    batch_size: int
+    val_batch_size: int
+    splits_validation: bool = False
+    lr_factor: int = 1
+    min_share: int = MIN_SHARE
+
+    def workers_for(self, slots: int, least: int) -> int:
+        """The most workers, from ``least`` to ``slots``, that can each take an equal and useful share."""
+        whole = math.gcd(self.batch_size, self.val_batch_size) if self.splits_validation else self.batch_size
+        counts = [count for count in range(least, slots + 1) if whole % count == 0]
+        if not counts:
+            raise ValueError(
+                f"A batch of {whole} rows cannot be split evenly among min_num_proc={least} or more workers "
+                f"on {slots} task slots. Lower min_num_proc, or make batch_size a multiple of it."
+            )
+        useful = [count for count in counts if self.batch_size // count >= self.min_share]
+        return max(useful, default=counts[0])
+
+    def shares(self, workers: int) -> tuple[int, int]:
+        """The rows in one worker's training batch and in its validation batch."""
+        return self.batch_size // workers, math.ceil(self.val_batch_size / workers)
+
+    def lr_scale(self, workers: int) -> int:
+        return self.lr_factor
+
+    def advice(self, slots: int) -> str:
+        """How to put ``slots`` workers to use."""
+        enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
+        return (
+            f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "
+            "batch and the rate"
+        )
+
+
+Batching = WorkerBatches | WholeBatches
+
+
+def describe(batching: Batching, workers: int, slots: int | None, rate: float | None) -> str:
+    """The line that starts a fit. ``rate`` is the user's and ``slots`` the cluster's, where known."""
+    share, scale = batching.shares(workers)[0], batching.lr_scale(workers)
+    who = "1 worker" if workers == 1 else f"{workers} workers"
+    batch = f"a batch of {share * workers:,} rows" + (f" ({share:,} each)" if workers > 1 else "")
+    if rate is None:
+        speed = "the optimizer's own learning rate" + (f" times {scale}" if scale > 1 else "")
+    else:
+        speed = f"a learning rate of {rate * scale:.4g}" + (f" ({rate:.4g} x {scale})" if scale > 1 else "")
+    line = f"Training on {who} with {batch} and {speed}."
+    if slots is not None and slots > workers:
+        verb = "is" if slots - workers == 1 else "are"
+        line += f" {slots - workers} of {slots} task slots {verb} idle: {batching.advice(slots)}."
+    return line
+
+
+# Petastorm's own requirements hold setuptools at a version that torch refuses.
+INSTALL_COMMAND = (
+    'pip install "pyarrow<15" "numpy<2" dill diskcache future packaging pandas pyzmq six'
+    " && pip install --no-deps petastorm==0.13.1"
+)
+# The ratio of the largest shard to the smallest, above which the sampling is worth a warning.
+_UNEVEN = 1.25
+
+
+def require_petastorm() -> None:
+    """Raise with the cause and the remedy, unless the library imports."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            importlib.import_module("petastorm")
+    except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "petastorm"
+        cause = "it is not installed" if is_absent else f"importing it fails with {error!r}"
+        raise ImportError(
+            f"reader_engine='petastorm' needs Petastorm, and {cause}. It runs on pyarrow 14, NumPy 1 and so "
+            f"pyspark 3.5; this is pyarrow {pa.__version__} with NumPy {np.__version__}. Leave reader_engine "
+            f"out to use the native reader, or run this on the driver and every executor: {INSTALL_COMMAND}"
+        ) from error
+
+
+def with_petastorm(reading: Reading) -> Reading:
+    """``reading`` on Petastorm's shards. Refuses data that it cannot read, and warns of unfair shards."""
+    for dataset in (reading.train, reading.val):
+        if dataset is not None:
+            check_readable(dataset)
+    rows = [shard.rows for shard in deal(reading.train, reading.size)]
+    if max(rows) > _UNEVEN * min(rows):
+        warnings.warn(
+            f"Petastorm deals whole row groups, which gives the workers between {min(rows):,} and "
+            f"{max(rows):,} training rows each. All take the same number of steps, so rows in small shards "
+            "are trained on more often. Repartition the data evenly, or use the native reader.",
+            stacklevel=2,
+        )
+    if reading.val is not None and reading.exact_validation:
+        reading = replace(reading, val_steps=exact_steps(reading.val, reading.val_batch_size, reading.size))
+    return replace(reading, engine="petastorm")
+
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from data_loaders import Dataset
-from data_loaders.readers import shuffles_whole
+from data_loaders.reading.readers import shuffles_whole
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.staging import PreparedData, mixing
 from horovod_spark_ext.training.data_module import ReaderDataModule

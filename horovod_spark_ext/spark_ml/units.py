@@ -13,8 +13,8 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions, types
 
-import data_loaders.columns
-from data_loaders.column_types import element_type
+import data_loaders.decode.columns
+from data_loaders.decode.column_types import element_type
 from horovod_spark_ext.compat import TIME_TYPES
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import by_position, is_vector
@@ -38,7 +38,7 @@ _CONVERTIBLE = {DATE, TIMESTAMP, TIMESTAMP_NTZ}
 _UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
 
 
-def unit_in_fit(column: data_loaders.columns.Column, spark_type: Any) -> str | None:
+def unit_in_fit(column: data_loaders.decode.columns.Column, spark_type: Any) -> str | None:
     """The unit of a training column, or None for text. ``spark_type`` is the class in the fit's metadata."""
     if column.dtype.kind == "O":
         return None

@@ -1,8 +1,6 @@
 from .catalog import CachedDataset as CachedDataset
 from .catalog import delete_cached_datasets as delete_cached_datasets
 from .catalog import list_cached_datasets as list_cached_datasets
-from .column_spec import NonFinite as NonFinite
-from .credentials import check_credentials as check_credentials
 from .existing import open_parquet as open_parquet
 from .handles import clear_training_cache as clear_training_cache
 from .handles import get_dataset_properties as get_dataset_properties
@@ -12,7 +10,9 @@ from .metadata import to_list as to_list
 from .names import quoted as quoted
 from .names import resolve_columns as resolve_columns
 from .request import DataRequest as DataRequest
+from .request import NonFinite as NonFinite
 from .request import PreparedData as PreparedData
 from .stage import prepare_data as prepare_data
 from .stage import stage_frame as stage_frame
+from .store_checks import check_credentials as check_credentials
 from .values import scan_non_finite as scan_non_finite

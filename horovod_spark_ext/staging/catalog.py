@@ -17,8 +17,9 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from data_loaders.storage import urls
 from horovod_spark_ext.staging.manifest import FILE_NAME, Manifest, NewerFormatError, read_manifest
-from horovod_spark_ext.stores import Store, files, leases, urls
+from horovod_spark_ext.stores import Store, files, leases
 
 logger = logging.getLogger(__name__)
 

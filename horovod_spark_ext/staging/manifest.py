@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from horovod_spark_ext.staging.column_spec import ColumnStats
-from horovod_spark_ext.stores import Store, files, urls
+from data_loaders.storage import urls
+from horovod_spark_ext.staging.request import ColumnStats
+from horovod_spark_ext.stores import Store, files
 
 # Version 2 added fields to `ColumnStats`.
 FORMAT_VERSION = 2

@@ -1,5 +1,7 @@
 """Column metadata in the form that `horovod.spark` gives it, and the checks that read it."""
 
+# MERGED Names that `horovod.spark` programs compare with.
+
 from __future__ import annotations
 
 import math
@@ -11,9 +13,15 @@ from pyspark.ml.linalg import DenseVector, SparseVector
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 
-from horovod_spark_ext.staging.column_spec import ColumnStats
-from horovod_spark_ext.staging.formats import ARRAY, CUSTOM_SPARSE, NOCHANGE
 from horovod_spark_ext.staging.plan import StagingPlan, by_position, check_frame, is_vector
+from horovod_spark_ext.staging.request import ColumnStats
+
+ARRAY = "array"
+CUSTOM_SPARSE = "custom_sparse_format"
+NOCHANGE = "nochange"
+
+PETASTORM_HDFS_DRIVER = "libhdfs"
+
 
 Metadata = dict[str, dict[str, Any]]
 Shapes = Sequence[Sequence[int | None] | None]

@@ -24,16 +24,17 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Dataset, KnownFile
-from data_loaders.arrow_buffers import Array, as_arrow
-from data_loaders.opening import shuffled_copy
-from data_loaders.order import is_ordered
-from data_loaders.storage import Storage, is_mount_fault, retried
+from data_loaders.decode.arrow_buffers import Array, as_arrow
+from data_loaders.parquet.opening import shuffled_copy
+from data_loaders.parquet.order import is_ordered
+from data_loaders.storage import urls
+from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.staging.column_spec import ColumnStats
 from horovod_spark_ext.staging.manifest import Manifest, StagedFile
 from horovod_spark_ext.staging.part_writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
-from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.staging.request import ColumnStats
+from horovod_spark_ext.stores import Store, files
 from horovod_spark_ext.stores.filesystem import options_for
 from horovod_spark_ext.stores.redaction import without_secrets
 
@@ -74,7 +75,7 @@ def mixed(
         verbose: Whether to say that a copy is written.
     """
     # Executors import this module, and need none of these.
-    from horovod_spark_ext.staging.identity import digest
+    from horovod_spark_ext.staging.fingerprint.identity import digest
     from horovod_spark_ext.staging.stage import find_cached, lock_for
 
     groups = dataset._groups

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql.types import StructField
 
-from data_loaders.columns import unquoted
+from data_loaders.decode.columns import unquoted
 
 _NAMES_SHOWN = 20
 

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_loaders.compat import WRITE_CHECKSUMS
+from data_loaders.storage import urls
 from horovod_spark_ext.staging.manifest import StagedFile
-from horovod_spark_ext.stores import Store, files, urls
+from horovod_spark_ext.stores import Store, files
 
 # Small, so that a reader's shuffle window draws on many row groups.
 ROW_GROUP_BYTES = 4 << 20

@@ -13,9 +13,8 @@ from pyspark.sql import types as spark_types
 
 from data_loaders import ColumnOptions
 from horovod_spark_ext.compat import TIME_TYPES
-from horovod_spark_ext.staging.column_spec import ColumnSpec
 from horovod_spark_ext.staging.names import column_positions
-from horovod_spark_ext.staging.request import DataRequest
+from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
 
 _ELEMENT_TYPES = {
     spark_types.BooleanType: pa.bool_(),

@@ -14,9 +14,9 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from data_loaders.column_types import element_type, is_list, is_vector, storage_array
-from data_loaders.columns import Column
-from data_loaders.nulls import list_lengths
+from data_loaders.decode.column_types import element_type, is_list, is_vector, storage_array
+from data_loaders.decode.columns import Column
+from data_loaders.decode.values import list_lengths
 
 # The least value, the greatest and the largest rounding error of each position that is still followed. The
 # keys are text, as in JSON.

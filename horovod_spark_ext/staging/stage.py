@@ -15,22 +15,28 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions
+from data_loaders.storage import urls
 from horovod_spark_ext.launch.preflight import check_package
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog, findings, handles, overrides, placement, values
-from horovod_spark_ext.staging.counting import showing_rows
-from horovod_spark_ext.staging.credentials import check_credentials
+from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
 from horovod_spark_ext.staging.existing import open_staged, split_folders
-from horovod_spark_ext.staging.identity import FrameIdentity, digest, frame_token, identify
+from horovod_spark_ext.staging.fingerprint.identity import (
+    FrameIdentity,
+    describe_query,
+    digest,
+    frame_token,
+    identify,
+)
 from horovod_spark_ext.staging.job import write_frame
-from horovod_spark_ext.staging.kept import kept_dataset
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import staged_metadata
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
-from horovod_spark_ext.staging.query import describe_query
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.staging.resumed_dataset import kept_dataset
+from horovod_spark_ext.staging.store_checks import check_credentials
+from horovod_spark_ext.staging.tasks import showing_rows
+from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import without_secrets
 
 logger = logging.getLogger(__name__)
@@ -155,11 +161,11 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         owner = store.prefix_path, frame_token(df), key
         handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
-        chosen = overrides.chosen_paths(store, handle.idx) if handle else {}
+        chosen = handles.chosen_paths(store, handle.idx) if handle else {}
         if chosen:
             has_split = plan.validation is not None
-            overrides.check_safe_to_replace(store, chosen, identity().source_urls, has_validation=has_split)
-        placement.check_outside_sources(store, df, chosen.values())
+            handles.check_safe_to_replace(store, chosen, identity().source_urls, has_validation=has_split)
+        store_checks.check_outside_sources(store, df, chosen.values())
         # A frame may be read from a dataset of this very cache.
         source_urls = identity().source_urls if request.cache_key is None else []
         sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
@@ -174,9 +180,9 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         catalog.trim(store)
         on_exit.callback(catalog.trim, store, sources)
 
-        findings.check_lengths(plan.specs, manifest.columns, request)
-        findings.report_values(manifest)
-        overrides.publish(store, catalog.folder_of(store, name), manifest, chosen)
+        job.check_lengths(plan.specs, manifest.columns, request)
+        job.report_values(manifest)
+        handles.publish(store, catalog.folder_of(store, name), manifest, chosen)
         binding = _binding(store, name, manifest, plan, request, df.columns)
         binding = dataclasses.replace(binding, query=query)
         if handle:

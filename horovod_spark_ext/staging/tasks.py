@@ -1,26 +1,119 @@
 """What runs in Spark's Python workers. Faults in the data are counted, for the driver to raise."""
 
+# MERGED Which rows a validation fraction takes.
+# MERGED Shows how many rows a staging job has read. Tasks say so in the names of empty files.
+
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import socket
-from collections.abc import Iterable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark import TaskContext
 
+from data_loaders.storage import urls
+from horovod_spark_ext.screen import Screen, duration
 from horovod_spark_ext.staging import conform
-from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
-from horovod_spark_ext.staging.counting import Counter
-from horovod_spark_ext.staging.dense import with_dense_vectors
+from horovod_spark_ext.staging.conform import with_dense_vectors
 from horovod_spark_ext.staging.manifest import StagedFile
 from horovod_spark_ext.staging.part_writer import PartWriter
-from horovod_spark_ext.staging.split import validation_rows
-from horovod_spark_ext.stores import Store, urls
+from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
+from horovod_spark_ext.stores import Store, files
+
+# monotonically_increasing_id() keeps the partition above this many bits of row number.
+_ROW_BITS = 33
+
+
+def validation_rows(row_ids: npt.NDArray[np.int64], fraction: float, seed: int) -> npt.NDArray[np.bool_]:
+    """A random row from each run of 1/fraction rows of a partition.
+
+    Every row has the same chance, as with a coin for each, but a partition's share is right to a row or
+    two, so a small frame does not lose a split by bad luck. The result is independent of batch sizes, and
+    of any `rand(seed)` in the frame.
+    """
+    if fraction > 0.5:
+        return ~validation_rows(row_ids, 1 - fraction, seed)
+    salt = np.frombuffer(hashlib.sha256(f"validation {seed}".encode()).digest()[:16], np.uint64)
+    partitions, rows = row_ids >> _ROW_BITS, row_ids & ((1 << _ROW_BITS) - 1)
+    phases = _uniform(partitions, salt[0])
+    runs = np.floor(rows * fraction + phases)
+    starts, ends = np.ceil((runs - phases) / fraction), np.ceil((runs + 1 - phases) / fraction)
+    draws = _uniform((partitions << _ROW_BITS) + runs.astype(np.int64), salt[1])
+    return np.asarray(rows == starts + np.floor(draws * (ends - starts)))
+
+
+def _uniform(keys: npt.NDArray[np.int64], salt: np.uint64) -> npt.NDArray[np.float64]:
+    """A number in [0, 1) for each key, from the SplitMix64 generator at that position."""
+    state = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    state = state ^ (state >> np.uint64(31))
+    return np.asarray((state >> np.uint64(11)) / 2.0**53)
+
+
+_FOLDER = "_progress"
+_SECONDS = 1.0
+
+
+class Counter:
+    """A task's side. It writes less often as time passes, since a job may have thousands of tasks."""
+
+    def __init__(self, store: Store, folder: str, partition: int, is_awaited: Callable[[], bool]) -> None:
+        self._store, self._stem = store, urls.join(folder, _FOLDER, str(partition))
+        self._is_awaited = is_awaited
+        self._began = time.monotonic()
+        self._due = self._began + _SECONDS
+
+    def reach(self, rows: int, *, is_last: bool = False) -> None:
+        now = time.monotonic()
+        if is_last or now >= self._due:
+            self._due = now + max(_SECONDS, (now - self._began) / 10)
+            with contextlib.suppress(OSError):
+                if self._is_awaited():
+                    self._store.write_bytes(f"{self._stem}-{rows}", b"")
+
+
+@contextlib.contextmanager
+def showing_rows(screen: Screen, store: Store, folder: str) -> Iterator[None]:
+    """The driver's side, for as long as the job runs."""
+    done, began, url = threading.Event(), time.monotonic(), urls.join(folder, _FOLDER)
+
+    def show() -> None:
+        while not done.wait(_SECONDS / 2 if urls.is_local(url) else 2 * _SECONDS):
+            with contextlib.suppress(Exception):  # The job reports a failing store.
+                rows, seconds = _rows_in(store, url), time.monotonic() - began
+                screen.update("Staging", f"{rows:,} rows  {rows / seconds:,.0f} rows/s  {duration(seconds)}")
+        screen.clear()
+
+    thread = threading.Thread(target=show, name="staging-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(5 * _SECONDS)
+        with contextlib.suppress(OSError):
+            store.delete(url)
+
+
+def _rows_in(store: Store, url: str) -> int:
+    """A partition counts once, however many attempts it has had."""
+    most: dict[str, int] = {}
+    for name in files.children(*store.locate(url)):
+        partition, _, rows = name.partition("-")
+        if rows.isdecimal():
+            most[partition] = max(most.get(partition, 0), int(rows))
+    return sum(most.values())
+
 
 REPORT_SCHEMA = "report string"
 # Exists from before the first task until the driver has chosen the dataset's files.

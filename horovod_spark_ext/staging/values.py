@@ -14,13 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Dataset
-from data_loaders.column_types import is_list, is_vector, storage_array
-from data_loaders.columns import matching_names
-from data_loaders.nulls import count_nulls
-from data_loaders.row_groups import Footers
+from data_loaders.decode.column_types import is_list, is_vector, storage_array
+from data_loaders.decode.columns import matching_names
+from data_loaders.decode.values import count_nulls
+from data_loaders.parquet.row_groups import Footers
 from horovod_spark_ext.staging import rounding
-from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats, NonFinite
-from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
 
 if TYPE_CHECKING:
     from horovod_spark_ext.staging.manifest import Manifest

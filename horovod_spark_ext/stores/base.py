@@ -1,5 +1,7 @@
 """The layout of a store, and reading and writing in it."""
 
+# MERGED The folders that this process's dataset handles stand for. Staging writes them and stores read them.
+
 from __future__ import annotations
 
 import copy
@@ -11,12 +13,30 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from horovod_spark_ext.stores import data_paths, files, urls
+from data_loaders.storage import urls
+from horovod_spark_ext.stores import files
 from horovod_spark_ext.stores.remote import FolderSync, RemoteStore
 
 if TYPE_CHECKING:
     import fsspec
     import pyarrow.parquet as pq
+
+
+_bound: dict[int, tuple[str, dict[str, str]]] = {}
+
+
+def bind(dataset_idx: int, prefix_path: str, folders: dict[str, str]) -> None:
+    _bound[dataset_idx] = (prefix_path, folders)
+
+
+def unbind(dataset_idx: int) -> None:
+    _bound.pop(dataset_idx, None)
+
+
+def resolve(dataset_idx: int, prefix_path: str, split: str) -> str | None:
+    owner, folders = _bound.get(dataset_idx, ("", {}))
+    return folders.get(split) if owner == prefix_path else None
+
 
 StrPath = str | os.PathLike[str]
 
@@ -236,7 +256,7 @@ class Store(ABC):
             return folder
         if folder != self._folder(None, f"intermediate_{split}_data"):
             return f"{folder}.{idx}"
-        return data_paths.resolve(idx, self.prefix_path, split) or f"{folder}.{idx}"
+        return resolve(idx, self.prefix_path, split) or f"{folder}.{idx}"
 
 
 def _full_path(prefix_url: str, path: StrPath) -> str:

@@ -15,8 +15,8 @@ import fsspec
 from fsspec.dircache import DirCache
 from fsspec.implementations.local import LocalFileSystem
 
+from data_loaders.storage import urls
 from horovod_spark_ext import extras
-from horovod_spark_ext.stores import urls
 
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 

@@ -8,7 +8,8 @@ import warnings
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from horovod_spark_ext.stores import files, urls
+from data_loaders.storage import urls
+from horovod_spark_ext.stores import files
 from horovod_spark_ext.stores.base import Store, StrPath
 
 if TYPE_CHECKING:

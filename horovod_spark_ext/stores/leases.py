@@ -12,7 +12,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from horovod_spark_ext.stores import files, urls
+from data_loaders.storage import urls
+from horovod_spark_ext.stores import files
 from horovod_spark_ext.stores.base import Store
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from horovod_spark_ext.stores import files, urls, written
+from data_loaders.storage import urls
+from horovod_spark_ext.stores import files, written
 
 if TYPE_CHECKING:
     from horovod_spark_ext.stores.base import Store

@@ -11,7 +11,8 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from horovod_spark_ext.stores import files, urls
+from data_loaders.storage import urls
+from horovod_spark_ext.stores import files
 
 if TYPE_CHECKING:
     from horovod_spark_ext.stores.base import Store

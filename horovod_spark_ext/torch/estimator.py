@@ -11,22 +11,21 @@ from horovod_spark_ext import extras
 with extras.needing("torch"):
     from torch.optim.lr_scheduler import LRScheduler
 
-from horovod_spark_ext.spark_ml import own_loaders
+from horovod_spark_ext.spark_ml import preprocessing
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.torch import bundle as references
+from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.evaluator import TorchEvaluator
-from horovod_spark_ext.torch.step_arguments import unread_arguments
+from horovod_spark_ext.torch.inspection import layer_signature, loss_kind
+from horovod_spark_ext.torch.objective import is_sum, per_label
+from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
+from horovod_spark_ext.torch.steps import unread_arguments
+from horovod_spark_ext.torch.tally import metric_groups
 from horovod_spark_ext.torch.trainer import TorchTrainer
-from horovod_spark_ext.torch_shared import references
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.losses import is_sum
-from horovod_spark_ext.torch_shared.objective import per_label
-from horovod_spark_ext.torch_shared.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch_shared.signature import layer_signature, loss_kind
-from horovod_spark_ext.torch_shared.spark_ml import ModuleEstimator, ModuleModel
-from horovod_spark_ext.torch_shared.tally import metric_groups
-from horovod_spark_ext.torch_shared.worker import from_bytes
-from horovod_spark_ext.training.course import state_in
+from horovod_spark_ext.torch.worker import from_bytes
+from horovod_spark_ext.training.fit_state import state_in
 from horovod_spark_ext.training.job import Job
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -39,8 +38,8 @@ class TorchModel(ModuleModel):
     is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
     """
 
-    def _validation_batches(self, job: Job) -> own_loaders.Batches:
-        return own_loaders.validation_batches(job, PetastormDataModule)
+    def _validation_batches(self, job: Job) -> preprocessing.Batches:
+        return preprocessing.validation_batches(job, PetastormDataModule)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
         if isinstance(values.get("metrics"), bytes):

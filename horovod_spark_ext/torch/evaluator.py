@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Inputs, evaluating
-from horovod_spark_ext.torch_shared.monitors import SampleWeightMonitor
-from horovod_spark_ext.torch_shared.objective import Objective, Targets
-from horovod_spark_ext.torch_shared.tally import Tally
-from horovod_spark_ext.torch_shared.worker import Worker, start_worker
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.torch.inputs import Inputs, evaluating
+from horovod_spark_ext.torch.monitors import SampleWeightMonitor
+from horovod_spark_ext.torch.objective import Objective, Targets
+from horovod_spark_ext.torch.tally import Tally
+from horovod_spark_ext.torch.worker import Worker, start_worker
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.job import Job, Outcome
 
 

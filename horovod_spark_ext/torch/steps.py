@@ -1,7 +1,11 @@
 """One training step of a plain module: ours, or the user's ``train_minibatch_fn``."""
 
+# MERGED Finds the arguments that a ``train_minibatch_fn`` never reads.
+
 from __future__ import annotations
 
+import dis
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,11 +14,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from horovod_spark_ext.torch_shared.inputs import Batch
-from horovod_spark_ext.torch_shared.objective import Evaluation, Objective
-from horovod_spark_ext.torch_shared.optimizers import parameters_of
-from horovod_spark_ext.torch_shared.precision import Precision
-from horovod_spark_ext.torch_shared.worker import Worker
+from horovod_spark_ext.torch.devices import Precision
+from horovod_spark_ext.torch.inputs import Batch
+from horovod_spark_ext.torch.objective import Evaluation, Objective
+from horovod_spark_ext.torch.optimizers import parameters_of
+from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 
@@ -153,3 +157,42 @@ class CustomSteps(Steps):
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_pending = self._is_averaged = False
+
+
+_ARGUMENTS = (
+    "model",
+    "optimizer",
+    "transform_outputs",
+    "loss_fn",
+    "inputs",
+    "labels",
+    "sample_weights",
+    "backward_passes_per_step",
+    "batch_idx",
+)
+
+
+def unread_arguments(step: Callable[..., Any]) -> set[str]:
+    """Those of the step's arguments, by our names for them, that its code surely does not use."""
+    function: Any = step
+    bound = 0
+    while not inspect.isfunction(function):
+        if isinstance(function, partial):
+            function, bound = function.func, bound + len(function.args)
+        elif inspect.ismethod(function):
+            function, bound = function.__func__, bound + 1
+        elif inspect.isfunction(call := inspect.getattr_static(type(function), "__call__", None)):
+            function, bound = call, bound + 1
+        else:
+            return set()
+    code = function.__code__
+    if {"locals", "vars", "eval"} & set(code.co_names):
+        return set()
+    # An argument that an inner function uses is a cell. From Python 3.13, one instruction may name two.
+    read = set(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:
+            read.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    arguments = inspect.getargs(code)
+    names = arguments.args[bound : code.co_argcount] + [arguments.varargs or ""] * len(_ARGUMENTS)
+    return {ours for ours, theirs in zip(_ARGUMENTS, names, strict=False) if theirs and theirs not in read}

@@ -9,25 +9,24 @@ from typing import Any
 
 import torch
 
+from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.torch import worker as rank_state
+from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.devices import sent_ahead
 from horovod_spark_ext.torch.evaluator import validate
-from horovod_spark_ext.torch.rates import Rates
+from horovod_spark_ext.torch.inputs import Batch, Inputs
+from horovod_spark_ext.torch.layer_modes import frozen_layers, start_training, tolerating_one_row
+from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
+from horovod_spark_ext.torch.objective import Objective, Targets
+from horovod_spark_ext.torch.optimizers import Rates, check_same_kind
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
-from horovod_spark_ext.torch_shared import rank_state
-from horovod_spark_ext.torch_shared.bundle import Bundle
-from horovod_spark_ext.torch_shared.inputs import Batch, Inputs
-from horovod_spark_ext.torch_shared.layer_modes import frozen_layers, start_training, tolerating_one_row
-from horovod_spark_ext.torch_shared.monitors import LossMonitor, SampleWeightMonitor
-from horovod_spark_ext.torch_shared.objective import Objective, Targets
-from horovod_spark_ext.torch_shared.optimizers import check_same_kind
-from horovod_spark_ext.torch_shared.tally import VALIDATION_PREFIX, Tally, history_of
-from horovod_spark_ext.torch_shared.transfer import sent_ahead
-from horovod_spark_ext.torch_shared.worker import Worker, check_resumable, start_worker, to_bytes
-from horovod_spark_ext.training.course import STATE_KEY, Course, state_in
+from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
+from horovod_spark_ext.torch.worker import Worker, check_resumable, start_worker, to_bytes
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.fit_state import STATE_KEY, Course, state_in
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.timing import spending
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.tracking.tracker import Epochs
-from horovod_spark_ext.training.run import Run
 
 FOLDER = "epochs"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from horovod_spark_ext.training.compression import Compression
+from horovod_spark_ext.collectives.compression import Compression
+from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.training.reading import Reading
-from horovod_spark_ext.training.run import Run
 
 
 @dataclass(frozen=True)

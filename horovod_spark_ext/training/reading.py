@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from data_loaders import BatchReader, Dataset, Transformation, ValidationReader
-from data_loaders.petastorm_readers import PetastormBatchReader, PetastormValidationReader
-from data_loaders.resampling import CheckedLoader
-from horovod_spark_ext.training.cursor import Cursor
+from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
+from data_loaders.reading.resampling import CheckedLoader
+from horovod_spark_ext.training.feed import Cursor
 
 DEFAULT_QUEUE_SIZE = 64
 # A sparse vector's batch is dense, and 64 of those may not fit in memory.

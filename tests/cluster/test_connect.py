@@ -17,7 +17,7 @@ from pyspark.sql import SparkSession
 
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import sources
+from horovod_spark_ext.staging.fingerprint import sources
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
 from tests.manual import run_page
 from tests.staging.frames import staged_rows, staged_url

@@ -4,8 +4,8 @@ import pyspark
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
-from horovod_spark_ext.launch import worker_context
-from horovod_spark_ext.launch.gpus import choose_gpu, gpu_environment
+from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.runtime.gpus import choose_gpu, gpu_environment
 from horovod_spark_ext.task import get_available_devices
 from tests.cluster import sessions
 

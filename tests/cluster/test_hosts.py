@@ -13,7 +13,7 @@ import pytest
 import horovod_spark_ext
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 from tests.cluster import fits, hosts
 from tests.contract.frameworks import FRAMEWORKS, LR, Torch, numpy_sgd, regression_rows
 from tests.launch import jobs

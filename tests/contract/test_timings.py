@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from horovod_spark_ext.spark_ml.timings import account
-from horovod_spark_ext.training import timing
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime import timing
+from horovod_spark_ext.runtime.timing import Spent
+from horovod_spark_ext.spark_ml.reporting import account
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.run import Run
-from horovod_spark_ext.training.timing import Spent
 
 
 def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monkeypatch, caplog):

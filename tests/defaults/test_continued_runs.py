@@ -16,7 +16,7 @@ from data_loaders import open_dataset
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
-from horovod_spark_ext.training import row_sample
+from horovod_spark_ext.runs import row_sample
 from tests.contract.frameworks import LR, Keras, Lightning, Torch, numpy_sgd, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
 from tests.reading.parquet import read_all

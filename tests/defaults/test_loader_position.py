@@ -99,7 +99,7 @@ CASES = {
 
 
 def assert_resumes_exactly(framework, params, path, store, monkeypatch):
-    from horovod_spark_ext.training.run import Run
+    from horovod_spark_ext.runs.record import Run
 
     estimator = framework.estimator(epochs=3, train_steps_per_epoch=5, **params)
     expected = estimator.fit_on_parquet(train_path=path)

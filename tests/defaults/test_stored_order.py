@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_loaders import ColumnOptions, open_dataset
-from data_loaders.order import is_ordered
+from data_loaders.parquet.order import is_ordered
 from data_loaders.petastorm.codecs import NdarrayCodec
 from data_loaders.petastorm.etl.dataset_metadata import materialize_dataset
 from data_loaders.petastorm.unischema import Unischema, UnischemaField

@@ -8,7 +8,7 @@ import pytest
 import horovod_spark_ext
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.launch import dispatch
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from tests.contract.frameworks import Torch
 from tests.contract.loaders import PlainLoader
 from tests.defaults.workers import join_a_process_group, listening_addresses

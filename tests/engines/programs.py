@@ -4,8 +4,8 @@ import os
 import sys
 from unittest import mock
 
-from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.rendezvous import rendezvous
+from horovod_spark_ext.runtime import worker_context
 
 
 def sum_on_horovod(base):

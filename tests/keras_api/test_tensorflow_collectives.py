@@ -3,7 +3,8 @@ import time
 import numpy as np
 import pytest
 
-from horovod_spark_ext.launch import LocalBackend, worker_context
+from horovod_spark_ext.launch import LocalBackend
+from horovod_spark_ext.runtime import worker_context
 
 
 def in_branches(collectives):

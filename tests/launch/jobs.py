@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from fsspec import AbstractFileSystem
 
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 
 
 class InDriver:

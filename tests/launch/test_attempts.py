@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_loaders import storage
+from data_loaders.storage import filesystems
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
-from horovod_spark_ext.spark_ml.attempts import Attempts, Recovery
-from horovod_spark_ext.spark_ml.batching import WorkerBatches
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.spark_ml.planning import WorkerBatches
+from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
 from horovod_spark_ext.training.job import Outcome
-from horovod_spark_ext.training.run import Run
 from tests.contract.frameworks import Torch
 from tests.launch import jobs
 
@@ -58,7 +58,7 @@ def test_an_exception_of_the_users_is_not_retried(store, tmp_path):
 
 
 def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, store, monkeypatch, caplog):
-    folder, real_open = regression.paths["train_path"], storage.Storage.open
+    folder, real_open = regression.paths["train_path"], filesystems.Storage.open
 
     def open_on_a_bad_mount(self, *arguments):
         if store.exists(f"{store.get_run_path('mine')}/run.json") and "retry 1 of 2" not in caplog.text:
@@ -66,8 +66,8 @@ def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, s
         return real_open(self, *arguments)
 
     expected = Torch().estimator(store=store).fit_on_parquet(train_path=folder)
-    monkeypatch.setattr(storage, "sleep", lambda seconds: None)
-    monkeypatch.setattr(storage.Storage, "open", open_on_a_bad_mount)
+    monkeypatch.setattr(filesystems, "sleep", lambda seconds: None)
+    monkeypatch.setattr(filesystems.Storage, "open", open_on_a_bad_mount)
     model = Torch().estimator(store=store, run_id="mine").fit_on_parquet(train_path=folder)
     assert "failed 6 times" in caplog.text
     assert Torch().weights(model.getModel()).tolist() == Torch().weights(expected.getModel()).tolist()

@@ -6,8 +6,8 @@ import fsspec
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import worker_context
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
 fsspec.register_implementation("appendless", jobs.SequentialFileSystem, clobber=True)

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
 

@@ -7,12 +7,13 @@ import subprocess
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
-from horovod_spark_ext.launch import listeners, placement, preflight, shipping, store_check
+from horovod_spark_ext.launch import preflight, shipping, store_check
 from horovod_spark_ext.launch.executor_survey import installation, is_same
 from horovod_spark_ext.launch.mailbox import JOB, Mailbox
-from horovod_spark_ext.launch.placement import Placement
 from horovod_spark_ext.launch.spark_gpus import cores_for_each_gpu
 from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.runtime import listeners, placement
+from horovod_spark_ext.runtime.placement import Placement
 from tests.cluster import pythons
 from tests.launch.jobs import SequentialFileSystem
 

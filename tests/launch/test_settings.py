@@ -6,12 +6,12 @@ import sys
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
-from horovod_spark_ext.launch import payload, worker_context
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.placement import Placement, interface_of, usable_cores
 from horovod_spark_ext.launch.spark_slots import configured_slots
 from horovod_spark_ext.launch.spark_task import host_of
-from horovod_spark_ext.launch.worker_context import WorkerContext
+from horovod_spark_ext.runtime import payload, worker_context
+from horovod_spark_ext.runtime.placement import Placement, interface_of, usable_cores
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.task import get_available_devices
 
 

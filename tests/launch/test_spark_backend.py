@@ -14,9 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
-from horovod_spark_ext.launch import spark_slots, spark_stage, spark_task, worker_context
+from horovod_spark_ext.launch import spark_slots, spark_stage, spark_task
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
 pytestmark = pytest.mark.usefixtures("spark")

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import dispatch, progress, pulse, worker_context
+from horovod_spark_ext.launch import dispatch, pulse
 from horovod_spark_ext.launch.dispatch import run_workers
 from horovod_spark_ext.launch.failure import WorkerLostError
 from horovod_spark_ext.launch.mailbox import PULSE, STARTED, Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
+from horovod_spark_ext.runtime import progress, worker_context
 from tests.contract.frameworks import Torch
 from tests.contract.loaders import PlainLoader
 from tests.launch import jobs

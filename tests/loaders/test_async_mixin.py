@@ -8,9 +8,8 @@ import time
 
 import pytest
 
-from data_loaders.async_mixin import AsyncDataLoaderMixin
+from data_loaders.async_mixin import AsyncDataLoaderMixin, PassQueue
 from data_loaders.base import BaseDataLoader
-from data_loaders.pass_queue import PassQueue
 
 QUEUE_SIZES = pytest.mark.parametrize("size", [0, 1, 3, 64])
 
@@ -182,7 +181,7 @@ def test_closing_ends_an_iteration_under_way(size):
 
 
 def test_closing_returns_and_warns_when_nothing_can_wake_the_producer(caplog, monkeypatch):
-    monkeypatch.setattr("data_loaders.pass_queue._EXIT_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("data_loaders.async_mixin._EXIT_WAIT_SECONDS", 0.05)
     entered, release, threads = threading.Event(), threading.Event(), []
 
     def stuck():

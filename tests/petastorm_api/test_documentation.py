@@ -1,7 +1,7 @@
 import re
 
 from data_loaders.petastorm.spark import SparkDatasetConverter
-from data_loaders.petastorm_format import limits
+from data_loaders.petastorm_format import errors
 from tests.conftest import ROOT
 
 PAGE = (ROOT / "docs" / "petastorm.md").read_text(encoding="utf-8")
@@ -19,11 +19,11 @@ def test_the_examples_run(spark, tmp_path):
 
 def test_the_stated_limits_are_the_real_ones():
     for statement in (
-        f"{limits.MAX_SCHEMA_BYTES >> 20} MiB, {limits.MAX_SCHEMA_OPCODES:,} pickle instructions",
-        f"{limits.MAX_SCHEMA_DEPTH} levels",
-        f"field | {limits.MAX_DIMENSIONS} |",
-        f"{limits.MAX_IMAGE_PIXELS:,} pixels",
-        f"cell | {limits.MAX_CELL_BYTES >> 30} GiB",
-        f"together | {limits.MAX_COLUMN_BYTES >> 30} GiB",
+        f"{errors.MAX_SCHEMA_BYTES >> 20} MiB, {errors.MAX_SCHEMA_OPCODES:,} pickle instructions",
+        f"{errors.MAX_SCHEMA_DEPTH} levels",
+        f"field | {errors.MAX_DIMENSIONS} |",
+        f"{errors.MAX_IMAGE_PIXELS:,} pixels",
+        f"cell | {errors.MAX_CELL_BYTES >> 30} GiB",
+        f"together | {errors.MAX_COLUMN_BYTES >> 30} GiB",
     ):
         assert statement in PAGE

@@ -99,7 +99,7 @@ def test_names_that_mlflow_refuses_are_made_fit(run_id, regression):
 def test_a_server_that_hangs_and_then_fails_does_not_hold_up_the_epochs(
     run_id, regression, monkeypatch, caplog
 ):
-    from horovod_spark_ext.training.run import Run
+    from horovod_spark_ext.runs.record import Run
 
     has_finished, finish, waited = threading.Event(), Run.finish, []
 

@@ -20,9 +20,9 @@ import pytest
 from horovod_spark_ext import screen
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import prepare_data
-from horovod_spark_ext.launch import reports, worker_context
 from horovod_spark_ext.launch.noise import is_noise
-from horovod_spark_ext.training import pace
+from horovod_spark_ext.runtime import reports, worker_context
+from horovod_spark_ext.training import throughput
 from tests.contract.frameworks import Keras, Torch
 from tests.contract.loaders import PlainLoader
 
@@ -66,7 +66,7 @@ def rank_log(store, model):
 
 
 def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, monkeypatch):
-    monkeypatch.setattr(pace, "_BAR_SECONDS", 0)
+    monkeypatch.setattr(throughput, "_BAR_SECONDS", 0)
     with terminal() as written:
         model = framework.estimator(verbose=1, epochs=2).fit_on_parquet(**regression.paths)
     bars = re.findall(
@@ -153,9 +153,9 @@ def test_staging_counts_its_rows_while_it_runs(spark, store, tmp_path):
 
 def test_rates_and_the_time_left_follow_the_clock(monkeypatch):
     clock, sent = SimpleNamespace(now=100.0), []
-    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(pace, "send", sent.append)
-    meter = pace.Pace(verbose=2, step_rows=5000, steps=10, last_epoch=200)
+    monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(throughput, "send", sent.append)
+    meter = throughput.Pace(verbose=2, step_rows=5000, steps=10, last_epoch=200)
     meter.begin_epoch(0, 0)
     for step in range(1, 11):
         clock.now += 22 if step == 1 else 2  # The first step compiles.

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_loaders import BatchReader, ColumnOptions, open_dataset
-from data_loaders.columns import decode_batch
+from data_loaders.decode.columns import decode_batch
 from tests.reading.parquet import VECTOR, dense, read_all, read_path, sparse, write
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

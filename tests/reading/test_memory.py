@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.reading import read_in_fresh_process, vectors, write_files
-from data_loaders import BatchReader, ColumnOptions, ValidationReader, open_dataset, windows
-from data_loaders.columns import decode_batch
+from data_loaders import BatchReader, ColumnOptions, ValidationReader, open_dataset
+from data_loaders.decode.columns import decode_batch
+from data_loaders.reading import windows
 from tests.reading.parquet import VECTOR, dense, sparse, write
 
 MIB = 1 << 20

@@ -12,7 +12,8 @@ import pyarrow as pa
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from data_loaders import BatchReader, open_dataset, storage
+from data_loaders import BatchReader, open_dataset
+from data_loaders.storage import filesystems
 from tests.reading.parquet import flat, id_batches, read_all, write, write_ids
 
 
@@ -53,7 +54,7 @@ fsspec.register_implementation("faulty", FlakyFileSystem, clobber=True)
 def pauses(monkeypatch):
     """The pauses asked for between attempts, none of which is waited out."""
     asked = []
-    monkeypatch.setattr(storage, "sleep", asked.append)
+    monkeypatch.setattr(filesystems, "sleep", asked.append)
     return asked
 
 

@@ -13,8 +13,8 @@ import pytest
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
-from horovod_spark_ext.training import ownership
-from horovod_spark_ext.training.run import Run, SupersededError
+from horovod_spark_ext.runs import lock
+from horovod_spark_ext.runs.record import Run, SupersededError
 from tests.contract.frameworks import Lightning, Torch
 from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after, take_steps
@@ -121,7 +121,7 @@ def test_a_worker_of_an_earlier_attempt_cannot_replace_a_newer_checkpoint(store)
 
 
 def test_a_run_id_that_a_live_fit_is_using_is_refused(regression, store, undisturbed, monkeypatch):
-    monkeypatch.setattr(ownership, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.1)
     estimator = TORCH.estimator(epochs=3, dropout=0.2, store=store, run_id="run")
 
     class MeetsAnother(InDriver):
@@ -136,13 +136,13 @@ def test_a_run_id_that_a_live_fit_is_using_is_refused(regression, store, undistu
 
 
 def test_of_fits_that_come_at_once_one_holds_the_run(store, monkeypatch):
-    monkeypatch.setattr(ownership, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.1)
     outcomes, start, end = [], threading.Barrier(4), threading.Barrier(4)
 
     def fit():
         start.wait()
         try:
-            with ownership.hold(store, "run"):
+            with lock.hold(store, "run"):
                 outcomes.append("held")
                 end.wait(60)
         except RuntimeError:
@@ -160,7 +160,7 @@ def test_of_fits_that_come_at_once_one_holds_the_run(store, monkeypatch):
 def test_a_killed_drivers_hold_ends(store, monkeypatch, host):
     code = (
         "import os, sys; from horovod_spark_ext.stores import Store\n"
-        "from horovod_spark_ext.training.ownership import hold\n"
+        "from horovod_spark_ext.runs.lock import hold\n"
         "with hold(Store.create(sys.argv[1]), 'run'): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code, store.prefix_path], check=False).returncode == -9
@@ -168,8 +168,8 @@ def test_a_killed_drivers_hold_ends(store, monkeypatch, host):
     if host == "another":
         lease.write_text(json.dumps(json.loads(lease.read_text()) | {"pid_space": "another"}))
     # On this host there must be no wait at all.
-    monkeypatch.setattr(ownership, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
-    with ownership.hold(store, "run"):
+    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
+    with lock.hold(store, "run"):
         assert not lease.exists()
 
 

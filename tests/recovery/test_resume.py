@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 from torchmetrics import MeanAbsoluteError
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.training.course import Course
+from horovod_spark_ext.training.fit_state import Course
 from horovod_spark_ext.training.reading import Reading
 from tests.contract.frameworks import LR, Lightning, Torch, numpy_sgd
 from tests.contract.loaders import PlainLoader

@@ -9,8 +9,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.training import uploads
-from horovod_spark_ext.training.run import Run
+from horovod_spark_ext.runs import uploads
+from horovod_spark_ext.runs.record import Run
 from tests.contract.frameworks import FRAMEWORKS
 
 

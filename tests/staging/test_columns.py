@@ -16,7 +16,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from horovod_spark_ext.staging import conform, stage_frame
-from horovod_spark_ext.staging.column_spec import ColumnSpec, ColumnStats
+from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
 UTC = datetime.timezone.utc

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.ml.linalg import Vectors
 
-from horovod_spark_ext.staging import dense
-from horovod_spark_ext.staging.column_spec import ColumnSpec
+from horovod_spark_ext.staging import conform
+from horovod_spark_ext.staging.request import ColumnSpec
 from tests.staging.frames import staged_url
 
 VECTORS = [Vectors.sparse(3, [2], [5]), Vectors.dense(1, 2, 3), None, Vectors.sparse(3, [], [])]
@@ -25,7 +25,7 @@ def test_wide_vectors_are_written_out_a_few_rows_at_a_time():
     spec = ColumnSpec("v", pa.float64(), 1, is_vector=True, dense=True)
     cells = [{"type": 0, "size": 1 << 21, "indices": [row], "values": [1.0]} for row in range(5)]
     batch = pa.record_batch([pa.array(cells, spec.stored_type(sparse=True))], ["v"])
-    pieces = [piece.column(0) for piece in dense.with_dense_vectors([batch], [spec])]
+    pieces = [piece.column(0) for piece in conform.with_dense_vectors([batch], [spec])]
     assert list(map(len, pieces)) == [2, 2, 1]
     ones = [np.flatnonzero(row.values.to_numpy()).tolist() for piece in pieces for row in piece]
     assert ones == [[0], [1], [2], [3], [4]]

@@ -11,8 +11,8 @@ from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import Window
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.staging import identity, sources
-from horovod_spark_ext.staging.identity import identify
+from horovod_spark_ext.staging.fingerprint import identity, sources
+from horovod_spark_ext.staging.fingerprint.identity import identify
 from tests.staging.frames import assembled, write_parquet
 
 MANY, LONG = ", ".join(map(str, range(60))), "x" * 5000

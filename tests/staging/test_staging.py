@@ -18,9 +18,9 @@ from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
 from horovod_spark_ext.staging import catalog, part_writer, stage_frame, tasks
-from horovod_spark_ext.staging.column_spec import ColumnSpec
 from horovod_spark_ext.staging.plan import for_arrow
-from horovod_spark_ext.staging.split import validation_rows
+from horovod_spark_ext.staging.request import ColumnSpec
+from horovod_spark_ext.staging.tasks import validation_rows
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
 

@@ -16,9 +16,9 @@ import numpy as np
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
+from horovod_spark_ext.runs import record
 from horovod_spark_ext.spark_ml import persistence
 from horovod_spark_ext.staging import manifest
-from horovod_spark_ext.training import run
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.recovery.loaders import preempted_after
 
@@ -76,7 +76,7 @@ def petastorm(spark, target, scratch):
 
 WRITERS = {
     f"dataset-{manifest.FORMAT_VERSION}": dataset,
-    f"runs-{run.FORMAT_VERSION}": runs,
+    f"runs-{record.FORMAT_VERSION}": runs,
     f"saved-{persistence.FORMAT_VERSION}": saved,
     "petastorm": petastorm,
 }

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from horovod_spark_ext.torch import TorchEstimator
-from horovod_spark_ext.torch_shared.inputs import Inputs, infer_inputs
+from horovod_spark_ext.torch.inputs import Inputs, infer_inputs
 from tests.contract.frameworks import write_rows
 from tests.launch.jobs import InDriver
 from tests.torch_api.networks import Remembers

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.spark_ml.scoring import predict
+from horovod_spark_ext.scoring.task import predict
 from horovod_spark_ext.torch import TorchModel
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd
 from tests.torch_api.networks import zero_linear

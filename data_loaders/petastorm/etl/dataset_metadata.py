@@ -14,14 +14,13 @@ import pyarrow.parquet as pq
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from data_loaders.arguments import whole_number
-from data_loaders.dataset import Dataset
-from data_loaders.discovery import discover
-from data_loaders.footers import common_schema, read_footers
-from data_loaders.partitions import partition_texts
+from data_loaders.parquet.dataset import Dataset
+from data_loaders.parquet.discovery import discover, partition_texts
+from data_loaders.parquet.footers import common_schema, read_footers
 from data_loaders.petastorm._options import Urls, open_stored, warn_if_set
 from data_loaders.petastorm_format import UNISCHEMA_KEY, PetastormMetadataError, Unischema
 from data_loaders.petastorm_format.schema_writing import dump_unischema
-from data_loaders.storage import Storage, normalize_url
+from data_loaders.storage.filesystems import Storage, normalize_url
 
 __all__ = [
     "ROW_GROUPS_PER_FILE_KEY",

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from data_loaders.columns import ColumnOptions
-from data_loaders.dataset import Dataset
+from data_loaders.decode.columns import ColumnOptions
+from data_loaders.parquet.dataset import Dataset
 
 _lock = threading.Lock()
 # By the URL of the files: the store, and the open block that keeps them from being evicted.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from data_loaders.arguments import whole_number
-from data_loaders.dataset import Dataset
+from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm._options import ReaderOptions, open_stored
 from data_loaders.petastorm.reader import Reader
 from data_loaders.petastorm.spark import _cache

@@ -1,0 +1,1 @@
+"""Arrow columns to NumPy arrays: types, nulls, nesting and ragged values."""

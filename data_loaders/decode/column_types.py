@@ -1,0 +1,109 @@
+"""Which Arrow types can become arrays, and of which NumPy type."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.decode.arrow_buffers import numpy_dtype
+
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+
+
+def is_vector(data_type: pa.DataType) -> bool:
+    """Whether this is the struct in which Spark stores a dense or sparse vector."""
+    return (
+        pa.types.is_struct(data_type)
+        and [field.name for field in data_type] == _VECTOR_FIELDS
+        and is_list(data_type.field("values").type)
+    )
+
+
+def is_list(data_type: pa.DataType) -> bool:
+    return bool(
+        pa.types.is_list(data_type)
+        or pa.types.is_large_list(data_type)
+        or pa.types.is_fixed_size_list(data_type)
+    )
+
+
+def is_text(data_type: pa.DataType) -> bool:
+    return str(data_type) in ("string", "large_string", "string_view")
+
+
+def is_bytes(data_type: pa.DataType) -> bool:
+    return str(data_type) in ("binary", "large_binary", "binary_view") or str(data_type).startswith(
+        "fixed_size_binary"
+    )
+
+
+def storage_type(data_type: pa.DataType) -> pa.DataType:
+    """The type under a dictionary or an extension."""
+    if isinstance(data_type, pa.BaseExtensionType):
+        return storage_type(data_type.storage_type)
+    return data_type.value_type if pa.types.is_dictionary(data_type) else data_type
+
+
+def storage_array(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        return storage_array(array.storage)
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def element_type(data_type: pa.DataType) -> tuple[pa.DataType, int]:
+    """The type of the innermost values, and the number of lists around them."""
+    data_type = storage_type(data_type)
+    if is_vector(data_type):
+        return data_type.field("values").type.value_type, 1
+    if is_list(data_type):
+        element, depth = element_type(data_type.value_type)
+        return element, depth + 1
+    return data_type, 0
+
+
+def natural_dtype(data_type: pa.DataType) -> np.dtype[Any] | None:
+    """The NumPy type that a column has when no other is asked for; None if no array can hold it."""
+    element, _ = element_type(data_type)
+    if pa.types.is_integer(element) or pa.types.is_floating(element) or pa.types.is_boolean(element):
+        return numpy_dtype(element)
+    if pa.types.is_decimal(element) or pa.types.is_null(element):
+        return np.dtype(np.float64)
+    if pa.types.is_temporal(element) and not pa.types.is_interval(element):
+        return np.dtype(np.int64)
+    return np.dtype(object) if is_text(element) or is_bytes(element) else None
+
+
+def plain_type(data_type: pa.DataType) -> pa.DataType:
+    """A type without what writers choose freely: offset widths, dictionaries, nullability, time units."""
+    if isinstance(data_type, pa.FixedShapeTensorType):
+        return data_type
+    data_type = storage_type(data_type)
+    if is_list(data_type):
+        return pa.list_(plain_type(data_type.value_type))
+    if pa.types.is_struct(data_type):
+        return pa.struct([(field.name, plain_type(field.type)) for field in data_type])
+    if pa.types.is_timestamp(data_type):
+        return pa.timestamp("us")
+    return pa.string() if is_text(data_type) else pa.binary() if is_bytes(data_type) else data_type
+
+
+def readable_type(data_type: pa.DataType) -> pa.DataType:
+    """A type whose arrays Arrow can filter and join: not a dictionary, nor a view."""
+    if pa.types.is_dictionary(data_type):
+        return data_type.value_type
+    is_view = str(element_type(data_type)[0]) in ("string_view", "binary_view")
+    return plain_type(data_type) if is_view else data_type
+
+
+def wide_type(data_type: pa.DataType) -> pa.DataType:
+    """With 64-bit offsets, since rows held in memory can pass 2 GB."""
+    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
+        return pa.large_list(wide_type(data_type.value_type))
+    if is_text(data_type):
+        return pa.large_string()
+    return pa.large_binary() if is_bytes(data_type) else data_type
+
+
+def tensor_axes(tensor_type: pa.FixedShapeTensorType) -> list[int]:
+    """Which stored axis each of a tensor's own axes is."""
+    return list(tensor_type.permutation or range(len(tensor_type.shape)))

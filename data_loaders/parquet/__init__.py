@@ -1,0 +1,1 @@
+"""Finds Parquet files, and reads their footers and row groups."""

@@ -1,0 +1,322 @@
+"""A set of Parquet files seen as numbered rows."""
+
+# MERGED Decoding a dataset's columns, Petastorm's encoded ones included.
+
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.arguments import whole_number
+from data_loaders.decode.arrow_buffers import Array, null_mask, objects, one_chunk
+from data_loaders.decode.column_types import element_type, is_bytes, natural_dtype
+from data_loaders.decode.columns import (
+    Column,
+    ColumnOptions,
+    decode_column,
+    describe,
+    matching_names,
+    setting,
+)
+from data_loaders.decode.nested import RaggedError, check_padding, check_size, ragged_error
+from data_loaders.decode.values import cast, fill_value, null_error
+from data_loaders.parquet.row_filters import ByFlag, ByFraction, RowFilter, flags
+from data_loaders.parquet.row_groups import Footers, RowGroups
+
+if TYPE_CHECKING:
+    from data_loaders.petastorm_format import Unischema
+
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Turns stored cells into a dataset's `columns`."""
+
+    columns: Mapping[str, Column]
+    options: ColumnOptions
+    encoded: Mapping[str, Any] = field(default_factory=dict)  # Petastorm fields that have a binary codec
+
+    def decode(self, name: str, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
+        """The column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
+        column = self.columns[name]
+        if name in self.encoded:
+            return self._decode_encoded(one_chunk(cells), column, lenient)
+        if lenient and None in column.shape:
+            return decode_column(cells, column, self.options, ragged=True)
+        try:
+            return decode_column(cells, column, self.options)
+        except RaggedError:
+            if not lenient:
+                raise
+            return decode_column(cells, column, self.options, ragged=True)
+
+    def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
+        from data_loaders.petastorm_format import decode_cells
+
+        if cells.null_count and not self.options.fills_nulls:
+            raise null_error(column.name, cells.null_count, len(cells))
+        check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
+        values = decode_cells(self.encoded[column.name], cells.drop_null())
+        length = setting(self.options.pad_to, column.name)
+        stacked = values.dtype.kind != "O" and not cells.null_count
+        if stacked and length is None and not (lenient and None in column.shape):
+            return _converted(values, column)
+
+        rows = [_padded(_converted(np.asarray(row), column), column, length) for row in values]
+        if cells.null_count:
+            shape = tuple(size or 0 for size in column.shape)
+            fill = fill_value(column.name, self.options.on_null, pa.string(), column.dtype)
+            present = iter(rows)
+            rows = [
+                np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)
+            ]
+        if lenient and None in column.shape:
+            return objects(rows)
+        for row in rows:
+            for depth, (one, other) in enumerate(zip(rows[0].shape, row.shape, strict=True)):
+                if one != other:
+                    raise ragged_error(column.name, one, other, outermost=depth == 0)
+        return np.stack(rows) if rows else values
+
+
+def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, declared: Any) -> Column:
+    """A column, with the type and shape of its Petastorm field if it has one."""
+    if declared is None:
+        return describe(name, stored_type, options)
+    dtype = np.dtype(np.float64 if declared.numpy_dtype is Decimal else declared.numpy_dtype or object)
+    dtype = dtype if dtype.kind in "biuf" else np.dtype(object)
+    if is_encoded(stored_type, declared):
+        return describe(name, stored_type, options, tuple(declared.shape), dtype)
+    natural = natural_dtype(stored_type)
+    numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
+    column = describe(name, stored_type, options, None, dtype if numeric else None)
+    if len(declared.shape) == element_type(stored_type)[1] and setting(options.pad_to, name) is None:
+        return replace(column, shape=tuple(declared.shape))
+    return column
+
+
+def is_encoded(stored_type: pa.DataType, declared: Any) -> bool:
+    if declared is None or declared.codec is None or not is_bytes(stored_type):
+        return False
+    from data_loaders.petastorm_format.codecs import ScalarCodec
+
+    return not isinstance(declared.codec, ScalarCodec)
+
+
+def non_finite(values: Array) -> tuple[int, int]:
+    """The numbers of NaNs and of infinities."""
+    if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):
+        counts = [non_finite(row) for row in values.flat]
+        return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
+    if values.dtype.kind != "f" or np.isfinite(values).all():
+        return 0, 0
+    return int(np.isnan(values).sum()), int(np.isinf(values).sum())
+
+
+class NonFiniteReport:
+    """Warns once for each column in which NaN or infinity is found. Some models expect them."""
+
+    def __init__(self) -> None:
+        self._reported: dict[str, object] = {}
+
+    def add(self, name: str, counts: tuple[int, int], rows: int) -> None:
+        token = object()
+        if any(counts) and self._reported.setdefault(name, token) is token:
+            logger.warning(
+                "Column %r has %d NaN and %d infinite values in %d rows just read, and maybe more elsewhere. "
+                "They reach the model as they are, and usually make the loss NaN. Replace or drop them.",
+                name,
+                *counts,
+                rows,
+            )
+
+
+def _converted(values: Array, column: Column) -> Array:
+    return values.astype(object) if column.dtype.kind == "O" else cast(column.name, values, column.dtype)
+
+
+def _padded(row: Array, column: Column, length: int | None) -> Array:
+    if length is None or len(row) == length:
+        return row
+    check_padding(column.name, len(row), length)
+    padded = np.full((length, *row.shape[1:]), "" if row.dtype.kind == "O" else 0, row.dtype)
+    padded[: len(row)] = row
+    return padded
+
+
+_CHUNK_BYTES = 2 << 20
+_CHUNK_BYTES_PER_COLUMN = 64 << 10
+_MAX_CHUNK_BYTES = 8 << 20
+_SCALAR_CHUNK_ROWS = 1 << 17
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Chosen columns of Parquet files, from `open_dataset`. It is immutable and picklable, and holds no rows.
+
+    Counts are exact, and leave out the rows that `on_null="drop"` or `split` removed.
+    """
+
+    url: str | tuple[str, ...]
+    unischema: "Unischema | None"
+    _groups: RowGroups
+    _stored_names: Mapping[str, str]  # by the name that the caller typed
+    _decoder: Decoder
+    _group_rows: Array
+    _filters: tuple[RowFilter, ...] = ()
+    _ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
+    _cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
+    _is_mixed: bool = False  # Whether the rows are known to be stored in no order.
+    _is_shuffled_copy: bool = False
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return self._groups.paths
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return MappingProxyType(self._decoder.columns)
+
+    @cached_property
+    def num_rows(self) -> int:
+        return int(self._group_rows.sum())
+
+    @cached_property
+    def row_group_rows(self) -> tuple[int, ...]:
+        return tuple(self._group_rows.tolist())
+
+    @property
+    def row_group_paths(self) -> tuple[str, ...]:
+        """The file of each row group."""
+        files = np.repeat(np.arange(len(self.paths)), np.diff(self._groups.first_groups))
+        return tuple(self.paths[file] for file in files)
+
+    @cached_property
+    def avg_row_size(self) -> float:
+        """Stored bytes a row, before compression."""
+        return float(self._groups.stored_bytes.sum() / max(self._groups.stored_rows.sum(), 1))
+
+    @property
+    def arrow_schema(self) -> pa.Schema:
+        """The stored types of the chosen columns, partition columns included."""
+        types = {name: self._groups.schema.field(stored).type for name, stored in self._stored_names.items()}
+        return pa.schema(types.items())
+
+    def head(self, rows: int) -> dict[str, Array]:
+        """The first rows, decoded. Ragged columns come as object arrays."""
+        whole_number("rows", rows, 0)
+        table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
+        return {name: self._decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
+
+    def require_rectangular(self) -> None:
+        """Raises if a column is known to have arrays of different lengths."""
+        for message in self._ragged.values():
+            raise RaggedError(message)
+
+    def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
+        """Training and validation rows. No file is rewritten, and either part may be empty.
+
+        Args:
+            validation: The fraction of rows to set aside, rounded to a whole row. Or any boolean or numeric
+                column of the files: true or positive marks validation, and false or 0 training.
+            seed: Decides which rows a fraction takes.
+        """
+        if isinstance(validation, str):
+            return self._split_by_column(validation)
+        if isinstance(validation, bool) or not isinstance(validation, Real) or not 0 <= validation < 1:
+            raise ValueError(f"validation must be a column name or a fraction in [0, 1); got {validation!r}.")
+        if not self.num_rows:
+            return self, self
+        chosen = round(validation * self.num_rows)
+        train, val = (ByFraction(self._group_rows, chosen, seed, side) for side in (False, True))
+        return self._filtered(train, train.group_rows()), self._filtered(val, val.group_rows())
+
+    def __repr__(self) -> str:
+        size = f"{self.num_rows:,} rows in {len(self.paths):,} files"
+        return f"Dataset({self.url!r}, {size}, {list(self.columns)})"
+
+    def _split_by_column(self, typed_name: str) -> tuple["Dataset", "Dataset"]:
+        name = resolve_name(typed_name, self._groups.schema.names, self.url)
+        stored_type = self._groups.schema.field(name).type
+        dtype = natural_dtype(stored_type)
+        if (
+            dtype is None
+            or dtype.kind == "O"
+            or element_type(stored_type)[1]
+            or pa.types.is_temporal(stored_type)
+        ):
+            raise ValueError(
+                f"The validation column {typed_name!r} is {stored_type}. Expected a boolean or a number."
+            )
+        chosen = np.zeros_like(self._group_rows)
+        invalid = 0
+        footers: Footers = {}
+        needs_wide_columns = any(rule.columns for rule in self._filters)
+        chunk_rows = self._chunk_rows if needs_wide_columns else _SCALAR_CHUNK_ROWS
+        for group in np.flatnonzero(self._group_rows).tolist():
+            for chunk in self._groups.chunks(group, [name], self._filters, chunk_rows, footers):
+                values = flags(chunk.column(name))
+                chosen[group] += np.count_nonzero(values > 0)
+                invalid += len(values) - int(np.count_nonzero(values >= 0))
+        if invalid:
+            raise ValueError(
+                f"The validation column {typed_name!r} is null, NaN or negative in {invalid:,} of "
+                f"{self.num_rows:,} rows. Use true or a positive number for validation, and false or 0 for "
+                "training."
+            )
+        train = self._filtered(ByFlag((name,), False), self._group_rows - chosen)
+        return train, self._filtered(ByFlag((name,), True), chosen)
+
+    def _filtered(self, rule: RowFilter, group_rows: Array) -> "Dataset":
+        return replace(self, _filters=(*self._filters, rule), _group_rows=group_rows)
+
+    @cached_property
+    def _chunk_rows(self) -> int:
+        # Each column of a chunk costs a few Python calls, so many columns get larger chunks.
+        size = min(max(_CHUNK_BYTES, _CHUNK_BYTES_PER_COLUMN * len(self._stored_names)), _MAX_CHUNK_BYTES)
+        return max(1, int(size / max(sum(self._cell_bytes.values()), self.avg_row_size, 32)))
+
+    def _chunks(
+        self,
+        group: int,
+        columns: Sequence[str] | None = None,
+        footers: Footers | None = None,
+        chunk_rows: int | None = None,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        names = list(self._stored_names if columns is None else columns)
+        stored = [self._stored_name(name) for name in names]
+        for chunk in self._groups.chunks(
+            group, stored, self._filters, chunk_rows or self._chunk_rows, footers
+        ):
+            yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
+
+    def _first_chunks(self, rows: int) -> Iterator[pa.RecordBatch]:
+        for group in np.flatnonzero(self._group_rows).tolist():
+            for chunk in self._chunks(group, chunk_rows=min(self._chunk_rows, max(rows, 64))):
+                yield chunk
+                rows -= chunk.num_rows
+                if rows <= 0:
+                    return
+
+    def _stored_name(self, name: str) -> str:
+        if name not in self._stored_names:
+            name = resolve_name(name, list(self._stored_names), self.url)
+        return self._stored_names[name]
+
+
+def resolve_name(name: str, names: Sequence[str], url: object) -> str:
+    matches = matching_names(name, names)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise ValueError(f"Column {name!r} could mean any of {matches} in {url}. Type its exact name.")
+    raise ValueError(f"There is no column {name!r} in {url}. Its columns are {list(names)}.")

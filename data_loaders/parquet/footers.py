@@ -1,0 +1,170 @@
+"""What the footers of a dataset's files say, and whether they agree."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.column_types import element_type, is_vector, plain_type
+from data_loaders.decode.columns import unquoted
+from data_loaders.parquet.discovery import DataFile
+from data_loaders.parquet.row_groups import parquet_file
+from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
+
+_REMOTE_THREADS = 16
+_FILES_AT_ONCE = 256
+UNKNOWN = -1
+
+
+@dataclass(frozen=True)
+class Footer:
+    """A file's row groups. `nulls` and `widths` have a row for each, and a column for each of `names`."""
+
+    schema: pa.Schema
+    rows: list[int]
+    sizes: list[int]
+    names: tuple[str, ...]
+    nulls: Array  # exact for scalars; for lists only 0 is exact
+    widths: Array  # mean values in a row
+
+
+def read_schema(storage: Storage, file: DataFile) -> tuple[pa.Schema, Mapping[bytes, bytes]]:
+    """A file's columns, and the keys and values in its footer."""
+    schema, metadata = _load(storage, file)
+    return schema, metadata.metadata or {}
+
+
+def read_footers(
+    storage: Storage, files: Sequence[DataFile], wanted: Sequence[str] | None, statistics: bool
+) -> Iterator[Footer]:
+    """Each file's footer, for the columns whose names match `wanted` when case is ignored."""
+    lowered = None if wanted is None else {unquoted(name).lower() for name in wanted}
+    layouts: list[_Layout] = []
+
+    def summarize(loaded: tuple[pa.Schema, Any]) -> Footer:
+        schema, metadata = loaded
+        if not layouts or not layouts[0].schema.equals(schema):
+            layouts[:] = [_Layout(schema, metadata.schema, lowered)]
+        return layouts[0].summarize(metadata, statistics)
+
+    if storage.is_local:
+        yield from (summarize(_load(storage, file)) for file in files)
+        return
+    with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            some = files[start : start + _FILES_AT_ONCE]
+            yield from map(summarize, pool.map(lambda file: _load(storage, file), some))
+
+
+def common_schema(files: Sequence[DataFile], footers: Sequence[Footer]) -> pa.Schema:
+    """Types that hold every file's values. Files with no rows, and columns with no type, have no say."""
+    pairs = [pair for pair in zip(files, footers, strict=True) if sum(pair[1].rows)]
+    pairs = pairs or [(files[0], footers[0])]
+    first_file, first = pairs[0]
+    types = {field.name: field.type for field in first.schema}
+    sources = dict.fromkeys(types, first_file)
+    previous = first
+    for file, footer in pairs[1:]:
+        if footer.schema is previous.schema:
+            continue
+        previous = footer
+        for name in sorted(set(first.names) ^ set(footer.names)):
+            has, lacks = (first_file, file) if name in first.names else (file, first_file)
+            raise _schema_error(f"Column {name!r} is in {has.path} but not in {lacks.path}")
+        for name in footer.names:
+            found = footer.schema.field(name).type
+            if _is_untyped(types[name], found):
+                types[name], sources[name] = found, file
+            elif found != types[name] and not _is_untyped(found, types[name]):
+                if plain_type(found) != plain_type(types[name]):
+                    raise _schema_error(
+                        f"Column {name!r} is {types[name]} in {sources[name].path} but {found} in {file.path}"
+                    )
+                types[name] = plain_type(found)
+    return pa.schema(types.items())
+
+
+def _is_untyped(data_type: pa.DataType, other: pa.DataType) -> bool:
+    """pandas gives the null type to a column, or to its lists, where a file has no value for it."""
+    element, depth = element_type(data_type)
+    return pa.types.is_null(element) and depth <= element_type(other)[1]
+
+
+def _schema_error(difference: str) -> ValueError:
+    return ValueError(
+        f"{difference}. The files of a dataset need one schema: rewrite them, or load them with Spark "
+        "and use fit(df)."
+    )
+
+
+def _load(storage: Storage, file: DataFile) -> tuple[pa.Schema, Any]:
+    def load() -> tuple[pa.Schema, Any]:
+        with parquet_file(storage, file.path, file.size) as parquet:
+            return parquet.schema_arrow, parquet.metadata
+
+    return retried(load, file.path, is_mount_fault)
+
+
+def _leaf_count(data_type: pa.DataType) -> int:
+    data_type = getattr(data_type, "storage_type", data_type)
+    return sum(_leaf_count(data_type.field(i).type) for i in range(data_type.num_fields)) or 1
+
+
+class _Layout:
+    """Which of a file's Parquet columns belong to each wanted Arrow column."""
+
+    def __init__(self, schema: pa.Schema, parquet_schema: Any, wanted: set[str] | None) -> None:
+        self.schema = schema
+        self._leaves: dict[str, range] = {}
+        start = 0
+        for field in schema:
+            stop = start + _leaf_count(field.type)
+            if wanted is None or unquoted(field.name).lower() in wanted:
+                if field.name in self._leaves:
+                    raise ValueError(f"The dataset has two columns named {field.name!r}. Rename one.")
+                self._leaves[field.name] = range(start, stop)
+            start = stop
+        self._names = tuple(self._leaves)
+        self._columns = [
+            (
+                leaves,
+                is_vector(schema.field(name).type),
+                parquet_schema.column(leaves[-1]).max_definition_level,
+            )
+            for name, leaves in self._leaves.items()
+        ]
+
+    def summarize(self, metadata: Any, statistics: bool) -> Footer:
+        rows, sizes = [], []
+        nulls = np.full((metadata.num_row_groups, len(self._names)), UNKNOWN, np.int64)
+        widths = np.full(nulls.shape, np.nan)
+        for index in range(metadata.num_row_groups):
+            group = metadata.row_group(index)
+            rows.append(group.num_rows)
+            size = 0
+            for position, (leaves, vector, optional) in enumerate(self._columns):
+                chunks = [group.column(leaf) for leaf in leaves]
+                size += sum(chunk.total_uncompressed_size for chunk in chunks)
+                if statistics and rows[-1]:
+                    # A vector is null where its `type` field is.
+                    nulls[index, position] = _null_count(chunks[0]) if optional else 0
+                    width = _sparse_size(chunks[1]) if vector else None
+                    widths[index, position] = chunks[-1].num_values / rows[-1] if width is None else width
+            sizes.append(size)
+        return Footer(self.schema, rows, sizes, self._names, nulls, widths)
+
+
+def _null_count(chunk: Any) -> int:
+    statistics = chunk.statistics
+    return int(statistics.null_count) if statistics is not None and statistics.has_null_count else UNKNOWN
+
+
+def _sparse_size(chunk: Any) -> float | None:
+    statistics = chunk.statistics
+    if statistics is None or not statistics.has_min_max:
+        return None
+    return float(statistics.min_raw + statistics.max_raw) / 2

@@ -1,0 +1,349 @@
+"""The training and validation readers, with the Petastorm library in place of the read plan."""
+
+# MERGED A rank's row groups, read by the Petastorm library itself.
+
+import contextlib
+import io
+import itertools
+import re
+import sys
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from keyword import iskeyword
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.rows import Rows, between, count, recut, take
+from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite
+from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
+from data_loaders.plan.read_plan import batch_sizes, rows_before, validation_steps
+from data_loaders.reading.readers import BatchReader, ValidationReader
+from data_loaders.reading.streams import WINDOW_BYTES, Pipeline, ValidationRounds
+from data_loaders.reading.windows import deferred_columns
+
+_TRAILER_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Petastorm's shard `index` of `count`, and the `part` of each row group in it that is this rank's."""
+
+    index: int
+    count: int
+    part: slice
+    rows: int
+
+
+def deal(dataset: Dataset, world_size: int) -> list[Shard]:
+    """Each rank's shard. Petastorm gives row group i to shard i mod count, and hangs on one with no rows.
+
+    So there are only as many shards as can all have rows, and ranks that share one divide its rows.
+    """
+    files = np.repeat(np.arange(len(dataset.paths)), np.diff(dataset._groups.first_groups))
+    sizes = dataset._group_rows[np.isin(files, _files_with_rows(dataset))]
+    count = next(n for n in range(world_size, 0, -1) if all(sizes[i::n].any() for i in range(n)))
+    shards = []
+    for rank in range(world_size):
+        turn, index = divmod(rank, count)
+        sharers = len(range(index, world_size, count))
+        rows = int(((sizes[index::count] - turn + sharers - 1) // sharers).sum())
+        shards.append(Shard(index, count, slice(turn, None, sharers), rows))
+    return shards
+
+
+def check_readable(dataset: Dataset) -> None:
+    """Raises for what Petastorm would leave out, or read differently from `Dataset`."""
+    if dataset._filters:
+        raise ValueError(
+            "Petastorm reads whole row groups, so it cannot split Parquet for validation or drop its rows "
+            "with nulls. Pass val_path and data without nulls, or use fit(df)."
+        )
+    for name, stored in dataset._stored_names.items():
+        if stored in dataset._groups.partitions:
+            raise _refusal(name, "it is a partition column", "Use fit(df)")
+        if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
+            raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
+        if name in dataset._ragged and name not in dataset._decoder.encoded:
+            raise _refusal(name, "its arrays differ in length", "Use fit(df) with pad_to")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            with _opened(dataset, _files_with_rows(dataset)[:1], reader_pool_type="dummy") as reader:
+                known = reader.schema.fields
+        except RuntimeError as error:
+            if "No fields matching" not in str(error):
+                raise
+            known = {}
+    for name, stored in dataset._stored_names.items():
+        if stored not in known:
+            stored_type = dataset.columns[name].stored_type
+            raise _refusal(name, f"it is stored as {stored_type}", "Write it as a number or a flat list")
+
+
+def row_groups(
+    dataset: Dataset, shard: Shard, *, seed: int | None = None, threads: int = 1
+) -> Generator[dict[str, pa.Array], None, None]:
+    """The rank's part of each row group, for ever. Only with `threads` 0 or 1 is the order fixed.
+
+    The reader is endless even for one pass, since a finite one can report its end before its last rows.
+    """
+    with _opened(
+        dataset,
+        _files_with_rows(dataset),
+        cur_shard=shard.index,
+        shard_count=shard.count,
+        num_epochs=None,
+        shuffle_row_groups=seed is not None,
+        seed=None if seed is None else seed % 2**63 + 1,  # Petastorm takes 0 for no seed.
+        reader_pool_type="thread" if threads else "dummy",
+        workers_count=max(threads, 1),
+    ) as reader:
+        for group in reader:
+            stored = group._asdict()
+            yield {
+                name: _cells(stored[dataset._stored_names[name]][shard.part], column.stored_type)
+                for name, column in dataset.columns.items()
+            }
+
+
+@contextmanager
+def _opened(dataset: Dataset, files: Sequence[int], **arguments: Any) -> Generator[Any, None, None]:
+    """Given files and not their folder, Petastorm reads no others, and does not unpickle a stored schema."""
+    from petastorm import make_batch_reader
+
+    # It calls pyarrow's old dataset API for each row group.
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"petastorm\.")
+    # Petastorm parses each path as a URL, and would cut it at a "#".
+    names = {quote(f"/{dataset.paths[file].lstrip('/')}"): file for file in files}
+    reader = make_batch_reader(
+        [f"file://{name}" for name in names],
+        schema_fields=[f"{re.escape(name)}$" for name in dataset._stored_names.values()],
+        filesystem=_old_file_system(dataset, names),
+        **arguments,
+    )
+    try:
+        yield reader
+    finally:
+        reader.stop()  # Its own exit waits for reads under way, and prints.
+
+
+def _old_file_system(dataset: Dataset, files: Mapping[str, int]) -> Any:
+    """The dataset's storage. From pyarrow 11, Petastorm fails on any file system not of this old class."""
+    from pyarrow.filesystem import FileSystem
+
+    verified: set[int] = set()
+
+    class Files(FileSystem):  # type: ignore[misc]
+        def isdir(self, path: str) -> bool:
+            return False
+
+        def isfile(self, path: str) -> bool:
+            return path in files
+
+        def open(self, path: str, mode: str = "rb") -> pa.NativeFile:
+            return pa.PythonFile(_VerifiedFile(dataset, files[path], verified), mode="r")
+
+    return Files()
+
+
+class _VerifiedFile(io.RawIOBase):
+    """Petastorm checks no page's checksum, so a row group's are verified when it first reads from it.
+
+    `verified` holds the row groups that need no further check, and is shared by a reader's files.
+    """
+
+    def __init__(self, dataset: Dataset, file: int, verified: set[int]) -> None:
+        groups = dataset._groups
+        self._dataset, self._number, self._verified = dataset, file, verified
+        self._file = groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return int(self._file.tell())
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def read(self, size: int = -1) -> bytes:
+        groups, position = self._dataset._groups, self.tell()
+        first, stop = groups.first_groups[self._number : self._number + 2].tolist()
+        # Only the footer is read up to the end of the file.
+        is_rows = position + size < groups.file_sizes[self._number] - _TRAILER_BYTES
+        if is_rows and not self._verified.issuperset(range(first, stop)):
+            group = first + int(np.searchsorted(self._starts, position, side="right")) - 1
+            if group >= first and group not in self._verified:
+                names = self._dataset._stored_names.values()
+                chunks = column_chunks(self._footer.row_group(group - first), names)
+                PageChecksums(groups.paths[self._number], self._file, chunks).verify()
+                self._file.seek(position)
+                self._verified.add(group)
+        return bytes(self._file.read(None if size < 0 else size))
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    @cached_property
+    def _footer(self) -> Any:
+        return self._dataset._groups._footer(self._number, {})
+
+    @cached_property
+    def _starts(self) -> Array:
+        """Where each of the file's row groups begins. An empty one may have no offset of its own."""
+        groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+        starts = [start_of(group.column(0)) or sys.maxsize for group in groups]
+        return np.minimum.accumulate(starts[::-1])[::-1]
+
+
+def _files_with_rows(dataset: Dataset) -> list[int]:
+    rows_before = np.concatenate([[0], np.cumsum(dataset._group_rows)])
+    files: list[int] = np.flatnonzero(np.diff(rows_before[dataset._groups.first_groups])).tolist()
+    return files
+
+
+def _cells(values: Array, stored_type: pa.DataType) -> pa.Array:
+    """Petastorm's arrays as Arrow again, so that both engines decode alike."""
+    if values.ndim == 1:
+        return pa.array(values).cast(stored_type)
+    offsets = pa.array(np.arange(len(values) + 1) * values.shape[1], pa.int32())
+    return pa.ListArray.from_arrays(offsets, _cells(values.ravel(), stored_type.value_type))
+
+
+def _refusal(name: str, reason: str, fix: str) -> ValueError:
+    return ValueError(f"Petastorm cannot read column {name!r}: {reason}. {fix}, or use the native reader.")
+
+
+def exact_steps(dataset: Dataset, batch_size: int, world_size: int) -> int:
+    """The validation batches that the largest shard needs, and so every rank takes."""
+    return validation_steps(max(shard.rows for shard in deal(dataset, world_size)), batch_size, 1)
+
+
+class _Source:
+    """One shard's rows, decoded as far as the pipeline expects."""
+
+    def __init__(self, pipeline: Pipeline, dataset: Dataset, shard: Shard, threads: int) -> None:
+        self.shard = shard
+        self._pipeline = pipeline
+        self._dataset = dataset
+        self._threads = threads
+        self._deferred = deferred_columns(dataset, pipeline.transformation is not None)
+        self._report = NonFiniteReport()
+        self._groups: Generator[Rows, None, None] | None = None
+
+    def windows(self, sizes: Iterable[int], seed: int | None = None, in_order: bool = True) -> Iterator[Rows]:
+        """The stream from its start, cut to these sizes."""
+        threads = min(self._threads, 1) if in_order else self._threads
+        self._groups = groups = row_groups(self._dataset, self.shard, seed=seed, threads=threads)
+        with contextlib.closing(groups):
+            yield from recut(map(self._decoded, groups), sizes)
+
+    def close(self) -> None:
+        # Stopping Petastorm under a thread that waits for it would hang that thread, which stops it itself.
+        if self._groups is not None:
+            with contextlib.suppress(ValueError):
+                self._groups.close()
+
+    def _decoded(self, cells: Rows) -> Rows:
+        self._pipeline.stop.check()
+        rows = dict(cells)
+        for name in cells.keys() - self._deferred:
+            rows[name] = self._dataset._decoder.decode(name, cells[name])
+            self._report.add(name, non_finite(rows[name]), count(cells))
+        return rows
+
+
+def _threads(arguments: dict[str, Any]) -> int:
+    return 0 if arguments.get("reader_pool_type") == "dummy" else int(arguments.get("workers_count", 2))
+
+
+def _copy(rows: Rows) -> Rows:
+    return take(rows, np.arange(count(rows)))
+
+
+class PetastormBatchReader(BatchReader):
+    """A `BatchReader` whose rank loops over one shard. Rows of a small shard come up more often.
+
+    `resizes` change nothing: shards follow from the number of ranks, and are not passes over the dataset.
+    """
+
+    def __init__(self, dataset: Dataset, **arguments: Any) -> None:
+        super().__init__(dataset, **arguments)
+        shard = deal(dataset, self.world_size)[self.rank]
+        if not shard.rows:  # Every row group of the shard has fewer rows than ranks that share it.
+            shard = deal(dataset, self.world_size)[shard.index]
+        self._source = _Source(self._pipeline, dataset, shard, _threads(arguments))
+        self._shuffle = arguments.get("shuffle", True)
+        window_rows = self._shuffle and arguments.get("shuffle_buffer_size")
+        window_rows = window_rows or max(1, int(WINDOW_BYTES / self._pipeline.row_bytes))
+        self._window_rows = shard.rows if arguments.get("inmemory_cache_all") else window_rows
+
+    def stop(self) -> None:
+        super().stop()
+        self._source.close()
+
+    def _blocks(self) -> Iterator[Rows]:
+        rows = self._source.shard.rows
+        parts = -(-rows // self._window_rows)
+        sizes = np.diff(np.arange(parts + 1) * rows // parts).tolist()
+        seed = self.seed if self._shuffle else None
+        windows: Iterator[Rows]
+        if parts == 1:
+            windows = itertools.repeat(*list(self._source.windows(sizes, seed)))
+        else:
+            windows = self._source.windows(itertools.cycle(sizes), seed, in_order=False)
+        # Petastorm keeps one order of row groups for all passes, so a resume reads past part of one only.
+        passes, skip = divmod(rows_before(self._start_row, self.rank, self.world_size), rows)
+        for number, window in enumerate(windows, passes * parts):
+            self._pipeline.stop.check()
+            size = count(window)
+            generator = np.random.default_rng((self.seed % 2**64, self.rank, number))
+            order = generator.permutation(size) if self._shuffle else np.arange(size)
+            if skip < size:
+                yield take(window, order[skip:])
+            skip = max(skip - size, 0)
+
+
+class _ShardRounds(ValidationRounds):
+    """Rounds over a shard. A rank whose shard is short ends each with small batches, and then fillers."""
+
+    def __init__(self, reader: ValidationReader, source: _Source, keep_in_memory: bool) -> None:
+        dataset, batch_size, size = reader.dataset, reader.batch_size, reader.world_size
+        super().__init__(reader._pipeline, dataset, reader.rank, size, batch_size, reader.steps, False)
+        self._source = source
+        exact = batch_sizes(source.shard.rows, exact_steps(dataset, batch_size, size), batch_size)
+        self._cut(list(exact), reader.steps, keep_in_memory)
+
+    def _blocks(self) -> Iterator[Rows]:
+        if self._in_memory:
+            (held,) = self._source.windows(self._runs[:1])
+            yield from (_copy(between(held, 0, rows)) for rows in itertools.cycle(self._runs))
+        for rows in itertools.cycle(self._runs):
+            sizes = batch_sizes(rows, -(-rows // self._window_rows), self._window_rows)
+            yield from map(_copy, self._source.windows(sizes))
+
+
+class PetastormValidationReader(ValidationReader):
+    """A `ValidationReader` over shards. By default every rank has `exact_steps(...)` batches."""
+
+    def __init__(self, dataset: Dataset, *, steps: int | None = None, **arguments: Any) -> None:
+        super().__init__(dataset, steps=steps, **arguments)
+        self.steps = steps or exact_steps(dataset, self.batch_size, self.world_size)
+        shard = deal(dataset, self.world_size)[self.rank]
+        self._source = _Source(self._pipeline, dataset, shard, _threads(arguments))
+        self._rounds = _ShardRounds(self, self._source, arguments.get("inmemory_cache_all", False))
+
+    def stop(self) -> None:
+        super().stop()
+        self._source.close()

@@ -1,0 +1,1 @@
+"""Decides which rank reads which rows, and when. Everything here is a pure function."""

@@ -1,0 +1,295 @@
+"""Which rows a rank reads, and in what order. Everything here is a pure function of its arguments.
+
+The global stream is pass after pass over the R rows. Position g of it belongs to rank g mod N, so when every
+rank has taken the same number of rows, together they have taken a prefix of the stream. That is what makes
+rows fair, and what lets one number, the length of the prefix, say where to resume.
+"""
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from data_loaders.decode.arrow_buffers import Array
+
+MAX_LANES = 16
+# Parquet cannot be entered in the middle of a row group, so each further piece of one costs a skip.
+MIN_PIECES_PER_RANK = 4
+
+_LAYOUT, _LANES, _WINDOW, _DEAL, _PINNED = range(5)
+
+
+class RowRange(NamedTuple):
+    """Rows of one row group. If it `continues`, a later window reads on from `stop`."""
+
+    group: int
+    start: int
+    stop: int
+    continues: bool = False
+
+
+class Window(NamedTuple):
+    """Ranges laid end to end. Row i of them is delivered at `places[i]`, or at i if that is None."""
+
+    ranges: list[RowRange]
+    places: Array | None
+    skip: int = 0  # delivered rows to leave out, when resuming
+    until: int | None = None  # where delivery ends early, and no later window reads on
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.stop - piece.start for piece in self.ranges)
+
+
+def finite_steps(num_rows: int, num_epochs: int, batch_size: int, world_size: int, start_row: int = 0) -> int:
+    """The batches that every rank yields in `num_epochs` passes, counted from the pass of `start_row`."""
+    rows = num_epochs * num_rows - start_row % num_rows if num_rows and num_epochs else 0
+    return -(-rows // (batch_size * world_size))
+
+
+def finite_position(start_row: int, end_row: int, steps: int, batch_size: int, world_size: int) -> int:
+    """The `start_row` that resumes a finite stream `steps` batches after this one.
+
+    Ranks that would run out keep a row back for the last step, which so has at least one for each rank.
+    """
+    row = start_row + steps * batch_size * world_size
+    if row >= end_row:
+        return end_row
+    return min(row, end_row - world_size) if steps and batch_size > 1 else row
+
+
+def validation_steps(num_rows: int, batch_size: int, world_size: int) -> int:
+    """The batches that every rank needs for all ranks together to see each row once."""
+    return -(-num_rows // (batch_size * world_size))
+
+
+def rows_before(position: int, rank: int, world_size: int) -> int:
+    """How many of the global stream's first `position` rows are this rank's."""
+    return (position + world_size - 1 - rank) // world_size
+
+
+def batch_sizes(rows: int, steps: int, batch_size: int) -> Iterator[int]:
+    """`rows` cut into `steps` batches, full ones first. None is empty unless rows are fewer than steps."""
+    for later_steps in range(steps - 1, -1, -1):
+        size = min(batch_size, rows, max(rows - later_steps, 1))
+        rows -= size
+        yield size
+
+
+def picking(ranges: list[RowRange], positions: Array) -> Window:
+    """A window that delivers only the rows at `positions` in the ranges, in that order."""
+    places = np.full(Window(ranges, None).rows, len(positions))
+    places[positions] = np.arange(len(positions))
+    return Window(ranges, places, until=len(positions))
+
+
+def in_order(ranges: list[RowRange], rows: int, window_rows: int) -> Iterator[Window]:
+    """The first `rows` rows of the ranges, as unshuffled windows."""
+    lane = Lane.of(ranges)
+    for start in range(0, rows, window_rows):
+        pieces = list(lane.between(start, min(start + window_rows, rows)))
+        if start + window_rows >= rows:
+            pieces[-1] = pieces[-1]._replace(continues=False)
+        yield Window(pieces, None)
+
+
+class ReadPlan:
+    """One rank's part of every pass.
+
+    Row groups (cut into pieces where they are few) are shuffled, laid end to end and cut into the ranks'
+    shares. A share is divided into lanes that come from different parts of the dataset. Each window takes the
+    next rows of every lane and shuffles them, so that sorted data gives mixed batches, while each lane is
+    read only forwards.
+    """
+
+    def __init__(
+        self,
+        group_rows: Sequence[int] | Array,
+        *,
+        rank: int,
+        world_size: int,
+        window_rows: int,
+        seed: int = 0,
+        shuffle: bool = True,
+        lanes: int = MAX_LANES,
+    ) -> None:
+        sizes = np.asarray(group_rows, np.int64)
+        self._edges = np.concatenate([[0], np.cumsum(sizes)])
+        self.num_rows = int(self._edges[-1])
+        self._rank = rank
+        self._world_size = world_size
+        self._window_rows = window_rows
+        self._seed = seed % 2**64
+        self._shuffle = shuffle
+        self._lanes = min(lanes, window_rows) if shuffle else 1
+
+        longest = -(-self.num_rows // (world_size * MIN_PIECES_PER_RANK)) if shuffle else self.num_rows
+        counts = -(-sizes // max(longest, 1))
+        self._groups = np.repeat(np.arange(len(sizes)), counts)
+        index = np.arange(len(self._groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+        size, count = sizes[self._groups], counts[self._groups]
+        self._starts, self._stops = size * index // count, size * (index + 1) // count
+        # The latest of each, which the plans of `of_rank` share.
+        self._layouts: dict[int, tuple[Array, Array]] = {}
+        self._deals: dict[int, Array] = {}
+
+    def of_rank(self, rank: int) -> "ReadPlan":
+        """Another rank's plan, without the work that is the same for all ranks."""
+        plan = copy.copy(self)
+        plan._rank = rank
+        return plan
+
+    def rows_in(self, pass_index: int) -> int:
+        return self._before(pass_index + 1) - self._before(pass_index)
+
+    def passes(self, start_row: int) -> Iterator[tuple[int, int]]:
+        """For ever, the passes in which this rank has rows left, each with the number already taken."""
+        taken = rows_before(start_row, self._rank, self._world_size)
+        while True:
+            pass_index = (taken * self._world_size + self._rank) // self.num_rows
+            yield pass_index, taken - self._before(pass_index)
+            taken = self._before(pass_index + 1)
+
+    def share(self, pass_index: int) -> list[RowRange]:
+        """This rank's rows of a pass, in stored order."""
+        start = self._share_start(pass_index)
+        return self._cut(pass_index, start, start + self.rows_in(pass_index))
+
+    def windows(self, pass_index: int, skip: int = 0, until: int | None = None) -> Iterator[Window]:
+        """The share in windows of `window_rows` at most: those that deliver its rows `skip` to `until`."""
+        rows = self.rows_in(pass_index)
+        count = -(-rows // self._window_rows)
+        lanes = self._into_lanes(self.share(pass_index), pass_index, rows) if count else []
+        for index in range(count):
+            start, stop = rows * index // count, rows * (index + 1) // count
+            if stop <= skip:
+                continue
+            spans = zip(lanes, _apportion(start, lanes), _apportion(stop, lanes), strict=True)
+            ranges = [piece for lane, first, last in spans for piece in lane.between(first, last)]
+            places = None
+            if self._shuffle:
+                places = self._generator(_WINDOW, pass_index, self._rank, index).permutation(stop - start)
+            if until is not None and until <= stop:
+                yield Window(ranges, places, max(skip - start, 0), until - start)
+                return
+            yield Window(ranges, places, max(skip - start, 0))
+
+    def dealt(self, pass_index: int) -> Array:
+        """A pass as row numbers, for a rank that holds every row. Within one window, any deal is possible."""
+        if self._shuffle and self.num_rows <= self._window_rows:
+            first = (self._rank - pass_index * self.num_rows) % self._world_size
+            if pass_index not in self._deals:
+                self._deals.clear()
+                self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
+            return self._deals[pass_index][first :: self._world_size]
+        return self.numbers(self.windows(pass_index))
+
+    def numbers(self, windows: Iterable[Window]) -> Array:
+        """The rows that the windows deliver, by their numbers in stored order."""
+        parts = [np.empty(0, np.int64)]
+        for window in windows:
+            rows = np.concatenate([self._edges[r.group] + np.arange(r.start, r.stop) for r in window.ranges])
+            rows = rows if window.places is None else rows[np.argsort(window.places)]
+            parts.append(rows[window.skip : window.until])
+        return np.concatenate(parts)
+
+    def pinned_ranges(self) -> list[RowRange]:
+        """The rows that a rank holds if it keeps its share: R // N of its own, then the R % N spare ones."""
+        own = self.num_rows // self._world_size
+        spare = self._cut(0, own * self._world_size, self.num_rows)
+        return self._cut(0, own * self._rank, own * (self._rank + 1)) + spare
+
+    def pinned(self, pass_index: int) -> Array:
+        """A pass as positions in `pinned_ranges`. The spare rows go to other ranks in each pass."""
+        own, spare = divmod(self.num_rows, self._world_size)
+        turn = (self._rank - pass_index * self.num_rows) % self._world_size
+        rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
+        return self._generator(_PINNED, pass_index, self._rank).permutation(rows) if self._shuffle else rows
+
+    def _before(self, pass_index: int) -> int:
+        return rows_before(pass_index * self.num_rows, self._rank, self._world_size)
+
+    def _share_start(self, pass_index: int) -> int:
+        def lower_ranks(position: int) -> int:
+            return position // self._world_size * self._rank + min(position % self._world_size, self._rank)
+
+        return lower_ranks((pass_index + 1) * self.num_rows) - lower_ranks(pass_index * self.num_rows)
+
+    def _generator(
+        self, purpose: int, pass_index: int, rank: int = 0, window: int = 0
+    ) -> np.random.Generator:
+        return np.random.default_rng((purpose, pass_index, rank, window, self._seed))
+
+    def _layout(self, pass_index: int) -> Array:
+        """The order of the pieces. Every N neighbours go to N different ranks, as far as sizes allow."""
+        count = len(self._groups)
+        if not self._shuffle:
+            return np.arange(count)
+        generator = self._generator(_LAYOUT, pass_index)
+        grid = np.arange(-(-count // self._world_size) * self._world_size).reshape(-1, self._world_size)
+        order = generator.permuted(generator.permuted(grid, axis=1).T, axis=1).ravel()
+        return order[order < count]
+
+    def _cut(self, pass_index: int, start: int, stop: int) -> list[RowRange]:
+        if start == stop:
+            return []
+        if pass_index not in self._layouts:
+            order = self._layout(pass_index)
+            self._layouts.clear()
+            self._layouts[pass_index] = order, np.cumsum((self._stops - self._starts)[order])
+        order, stops = self._layouts[pass_index]
+        first, last = np.searchsorted(stops, [start, stop - 1], side="right")
+        pieces = order[first : last + 1]
+        piece_starts, piece_stops = self._starts[pieces], self._stops[pieces]
+        piece_starts[0] = piece_stops[0] - (stops[first] - start)
+        piece_stops[-1] -= stops[last] - stop
+        columns = (self._groups[pieces].tolist(), piece_starts.tolist(), piece_stops.tolist())
+        return sorted(RowRange(*values) for values in zip(*columns, strict=True))
+
+    def _into_lanes(self, share: list[RowRange], pass_index: int, rows: int) -> list["Lane"]:
+        if not self._shuffle or rows <= self._window_rows:
+            return [Lane.of(share)]
+        lanes: list[list[RowRange]] = [[] for _ in range(self._lanes)]
+        position = 0
+        for piece in share:
+            size = piece.stop - piece.start
+            lanes[(2 * position + size) * self._lanes // (2 * rows)].append(piece)
+            position += size
+        generator = self._generator(_LANES, pass_index, self._rank)
+        return [Lane.of([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Ranges laid end to end."""
+
+    pieces: list[RowRange]
+    edges: Array
+
+    @classmethod
+    def of(cls, pieces: list[RowRange]) -> "Lane":
+        return cls(pieces, np.cumsum([0, *(piece.stop - piece.start for piece in pieces)]))
+
+    def between(self, start: int, stop: int) -> Iterator[RowRange]:
+        index = int(np.searchsorted(self.edges, start, side="right")) - 1
+        while start < stop:
+            piece = self.pieces[index]
+            first = piece.start + start - int(self.edges[index])
+            last = min(piece.stop, first + stop - start)
+            yield RowRange(piece.group, first, last, last < piece.stop)
+            start += last - first
+            index += 1
+
+
+def _apportion(rows: int, lanes: list[Lane]) -> list[int]:
+    """`rows` divided in proportion to the lanes' lengths. The sum is exact, and more rows never give less."""
+    lengths = [int(lane.edges[-1]) for lane in lanes]
+    total = sum(lengths)
+    parts = []
+    for length in lengths:
+        parts.append(rows * length // total)
+        rows -= parts[-1]
+        total -= length
+    return parts

@@ -1,0 +1,1 @@
+"""Carries out a read plan: shuffle windows, pools, transformations and batches."""

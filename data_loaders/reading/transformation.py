@@ -1,0 +1,129 @@
+"""The user's functions over rows and batches."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from data_loaders.decode.arrow_buffers import Array, objects
+
+
+@dataclass(frozen=True)
+class Transformation:
+    """Applies `row_fn`, then `batch_fn`, then `removed_fields` and `edit_fields`.
+
+    Attributes:
+        row_fn: Takes one row as a dict and returns a dict, or None to drop the row.
+        batch_fn: Takes and returns a dict of arrays, with any number of rows. None drops them all.
+        edit_fields: `(name, numpy_dtype, shape, nullable)` of columns that the functions add or change. They
+            are cast to that type and must have that shape, in which None allows any length.
+        removed_fields: Columns to leave out of the result.
+    """
+
+    row_fn: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None
+    batch_fn: Callable[[dict[str, Array]], Mapping[str, Any] | None] | None = None
+    edit_fields: Sequence[Sequence[Any]] | None = None
+    removed_fields: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        for argument, function in (("row_fn", self.row_fn), ("batch_fn", self.batch_fn)):
+            if function is not None and not callable(function):
+                raise ValueError(f"{argument} must be a function or None; got {function!r}.")
+        for edit in self.edit_fields or ():
+            if isinstance(edit, str) or len(edit) not in (4, 5):
+                raise ValueError(f"edit_fields must hold (name, numpy_dtype, shape, nullable); got {edit!r}.")
+        if isinstance(self.removed_fields, str):
+            raise ValueError(f"removed_fields must be a list of names; got the text {self.removed_fields!r}.")
+
+    def __bool__(self) -> bool:
+        return bool(self.row_fn or self.batch_fn or self.edit_fields or self.removed_fields)
+
+    def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
+        """The transformed batch. If every row is dropped its arrays are empty."""
+        if self.row_fn is not None:
+            batch = _map_rows(self.row_fn, batch)
+        if self.batch_fn is not None and row_count(batch):
+            result = self.batch_fn(dict(batch))
+            batch = _without_rows(batch) if result is None else _checked(result)
+        batch = {name: values for name, values in batch.items() if name not in (self.removed_fields or ())}
+        if row_count(batch):
+            for name, dtype, shape, *_ in self.edit_fields or ():
+                batch[name] = _edited(batch, name, dtype, tuple(shape))
+        return batch
+
+
+def row_count(batch: Mapping[str, Array]) -> int:
+    return len(next(iter(batch.values()), ()))
+
+
+def stack(cells: Sequence[Any]) -> Array:
+    """A dense array if the cells are numbers of one shape, else an object array."""
+    if isinstance(cells[0], str | bytes):
+        return objects(cells)
+    try:
+        values = np.array(cells)
+    except ValueError:
+        return objects(cells)
+    return np.array(cells, object) if values.dtype.kind in "SU" else values
+
+
+def _without_rows(batch: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: values[:0] for name, values in batch.items()}
+
+
+def _map_rows(row_fn: Callable[[dict[str, Any]], Any], batch: dict[str, Array]) -> dict[str, Array]:
+    rows: list[Mapping[str, Any]] = []
+    for cells in zip(*batch.values(), strict=True):
+        row = row_fn(dict(zip(batch, cells, strict=True)))
+        if row is None:
+            continue
+        if not isinstance(row, Mapping):
+            raise ValueError(
+                f"The row transformation returned {type(row).__name__}. Return a dict of values by column, "
+                "or None to drop the row."
+            )
+        if rows and row.keys() != rows[0].keys():
+            raise ValueError(
+                f"The row transformation returned the columns {list(rows[0])} for one row and {list(row)} "
+                "for another. Return the same columns for every row."
+            )
+        rows.append(row)
+    return {name: stack([row[name] for row in rows]) for name in rows[0]} if rows else _without_rows(batch)
+
+
+def _checked(result: Any) -> dict[str, Array]:
+    if not isinstance(result, Mapping):
+        raise ValueError(
+            f"The batch transformation returned {type(result).__name__}. Return a dict of arrays by column."
+        )
+    batch = {}
+    for name, values in result.items():
+        array = stack(values) if isinstance(values, list | tuple) and values else np.asarray(values)
+        batch[name] = array.astype(object) if array.dtype.kind in "SU" else array
+    lengths = {name: len(values) if values.ndim else None for name, values in batch.items()}
+    if None in lengths.values() or len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The batch transformation returned columns with these numbers of rows: {lengths}. "
+            "Return arrays that all have the same first dimension."
+        )
+    return batch
+
+
+def _edited(batch: Mapping[str, Array], name: str, dtype: Any, shape: tuple[int | None, ...]) -> Array:
+    if name not in batch:
+        raise ValueError(
+            f"edit_fields names {name!r}, but the transformed rows have only {list(batch)}. "
+            "Return that column from the transformation, or take it out of edit_fields."
+        )
+    values = batch[name]
+    if values.dtype.kind == "O":
+        return values
+    found = values.shape[1:]
+    if len(found) != len(shape) or any(
+        want not in (None, got) for want, got in zip(shape, found, strict=True)
+    ):
+        raise ValueError(
+            f"edit_fields gives column {name!r} the shape {shape}, but the transformed rows have {found}."
+        )
+    return values.astype(dtype, copy=False) if np.dtype(dtype).kind in "biufc" else values

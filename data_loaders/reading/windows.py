@@ -1,0 +1,249 @@
+"""Filling windows from the files."""
+
+# MERGED Scalar columns of one type as the lines of one array, so that one call serves them all.
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from data_loaders.compat import column_lines
+from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.column_types import is_vector, wide_type
+from data_loaders.decode.rows import Rows, take
+from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite
+from data_loaders.parquet.row_groups import Footers, changed_error
+from data_loaders.plan.read_plan import MAX_LANES, RowRange, Window
+from data_loaders.reading.pools import Pool, StopSignal
+
+_FEWEST_COLUMNS = 4
+
+
+def alike_scalars(dataset: Dataset) -> list[list[str]]:
+    """Groups of columns that are stored in the same number type, and delivered in it."""
+    groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
+    for name, column in dataset.columns.items():
+        is_number = column.dtype.kind in "iuf" and not column.shape
+        if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
+            groups[column.dtype].append(name)
+    return [names for names in groups.values() if len(names) >= _FEWEST_COLUMNS]
+
+
+def as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
+    """A line for each column. None if they hold a null, NaN or infinity, which are reported by column."""
+    block = column_lines(chunk.select(names))
+    return None if block is None or any(non_finite(block)) else block
+
+
+_OPEN_GROUPS_BYTES = 512 << 20
+_OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
+_TASKS_AHEAD = 64
+_CACHE_LINE_BYTES = 64
+_FEW = 4
+
+
+def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
+    """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
+    deferred = set(dataset._decoder.encoded)
+    for name, column in dataset.columns.items():
+        stored_bytes = dataset._cell_bytes.get(name, 0)
+        grows = column.row_bytes > 2 * stored_bytes and (
+            is_vector(column.stored_type) or column.row_bytes > max(8 * stored_bytes, 1024)
+        )
+        if column.dtype.kind == "O" or None in column.shape or grows or (lenient and column.shape):
+            deferred.add(name)
+    return deferred
+
+
+def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
+    """What a row takes in a window. It comes from the dataset alone, so every rank gets the same figure."""
+    size = sum(
+        dataset._cell_bytes.get(name, 0) if name in deferred else column.row_bytes
+        for name, column in dataset.columns.items()
+    )
+    stored_bytes, stored_rows = dataset._groups.stored_bytes, dataset._groups.stored_rows
+    if deferred and stored_bytes.any():
+        # The sample may not be typical. Weighting by bytes leans towards the row groups with large rows.
+        size = max(size, float(np.average(stored_bytes / np.maximum(stored_rows, 1), weights=stored_bytes)))
+    # Shuffling takes 8 bytes a row.
+    return size + 8
+
+
+def affordable_lanes(dataset: Dataset) -> int:
+    """How many row groups may be open at once."""
+    largest = int(dataset._groups.stored_bytes.max(initial=0))
+    open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
+    return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), MAX_LANES)
+
+
+class _Cursor:
+    """A row group that is read forwards."""
+
+    def __init__(self, dataset: Dataset, group: int, footers: Footers, stop: StopSignal) -> None:
+        self._chunks = dataset._chunks(group, footers=footers)
+        self._path = dataset.paths[dataset._groups.file_of(group)]
+        self._stop = stop
+        self._chunk: pa.RecordBatch = None
+        self._start = self._end = 0
+
+    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+        while start < stop:
+            if start >= self._end:
+                self._stop.check()
+                self._chunk = next(self._chunks, None)
+                if self._chunk is None:
+                    raise changed_error(self._path)
+                self._start, self._end = self._end, self._end + self._chunk.num_rows
+                continue
+            rows = min(stop, self._end) - start
+            yield self._chunk.slice(start - self._start, rows)
+            start += rows
+
+
+class _Delivered(NamedTuple):
+    """A window without the ranges that deliver nothing."""
+
+    ranges: list[RowRange]
+    size: int
+    sources: Array | None  # the delivered rows' ascending positions in the ranges, unless they are all
+    places: Array | None  # of the delivered rows
+
+    @classmethod
+    def of(cls, window: Window) -> "_Delivered":
+        rows = window.rows
+        until = rows if window.until is None else window.until
+        if until - window.skip == rows:
+            return cls(window.ranges, rows, None, window.places)
+        places = np.arange(rows) if window.places is None else window.places
+        kept = (places >= window.skip) & (places < until)
+        lengths = np.array([piece.stop - piece.start for piece in window.ranges])
+        needed = np.logical_or.reduceat(kept, np.cumsum(lengths) - lengths)
+        return cls(
+            list(itertools.compress(window.ranges, needed)),
+            until - window.skip,
+            np.flatnonzero(kept[np.repeat(needed, lengths)]),
+            None if window.places is None else places[kept] - window.skip,
+        )
+
+    def among(self, start: int, stop: int) -> tuple[slice, Array | None]:
+        """Which delivered rows lie between two positions in the ranges, and where, unless they are all."""
+        if self.sources is None:
+            return slice(start, stop), None
+        span = slice(*np.searchsorted(self.sources, [start, stop]).tolist())
+        return span, self.sources[span] - start
+
+
+class WindowLoader:
+    """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter."""
+
+    def __init__(
+        self, dataset: Dataset, deferred: set[str], pool: Pool, stop: StopSignal, report: NonFiniteReport
+    ) -> None:
+        self._dataset = dataset
+        self._deferred = deferred
+        # Wide rows go straight to their shuffled places. For narrow ones that would miss the CPU's cache
+        # on every value, so they are shuffled afterwards, a column at a time.
+        wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
+        self._scattered = wide - deferred
+        self._alike = alike_scalars(dataset)
+        self._in_blocks = {name for names in self._alike for name in names}
+        self._pool = pool
+        self._stop = stop
+        self._report = report
+        self._footers: Footers = {}
+        self._waiting: dict[tuple[int, int], _Cursor] = {}
+
+    def load(self, window: Window) -> Rows:
+        delivered = _Delivered.of(window)
+        size, columns = delivered.size, self._dataset.columns
+        rows: Rows = {
+            name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
+            for name, column in columns.items()
+            if name not in self._deferred and name not in self._in_blocks
+        }
+        blocks = [np.empty((len(names), size), columns[names[0]].dtype) for names in self._alike]
+        read = partial(self._read, rows, blocks, delivered)
+        tasks = self._tasks(delivered.ranges)
+        chunks = [chunk for some in self._pool.map(read, tasks, _TASKS_AHEAD) for chunk in some]
+        if window.until is not None:
+            self._waiting.clear()
+        for name in self._deferred:
+            rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
+        if delivered.places is not None:
+            order = np.empty_like(delivered.places)
+            order[delivered.places] = np.arange(size)
+            for name in rows.keys() - self._scattered:
+                rows.update(take({name: rows[name]}, order))
+            for block in blocks:
+                for lines in np.array_split(block, _FEW):  # In parts, so as not to hold the window twice.
+                    lines[:] = lines.take(order, axis=1)
+        for names, block in zip(self._alike, blocks, strict=True):
+            rows.update(zip(names, block, strict=True))
+        return {name: rows[name] for name in columns}
+
+    def _tasks(self, ranges: list[RowRange]) -> Iterator[tuple[int, list[RowRange]]]:
+        """Runs of ranges that one cursor can serve, each with its offset in the window."""
+        run: list[RowRange] = []
+        offset = 0
+        waiting = set(self._waiting)
+        for piece in ranges:
+            if run and (
+                run[-1].continues
+                or run[-1].group != piece.group
+                or run[-1].stop > piece.start
+                or (piece.group, piece.start) in waiting
+            ):
+                yield offset, run
+                offset += sum(done.stop - done.start for done in run)
+                run = []
+            run.append(piece)
+        if run:
+            yield offset, run
+
+    def _read(
+        self,
+        dense: dict[str, Array],
+        blocks: list[Array],
+        delivered: _Delivered,
+        task: tuple[int, list[RowRange]],
+    ) -> list[Rows]:
+        offset, run = task
+        group = run[0].group
+        cursor = self._waiting.pop((group, run[0].start), None)
+        cursor = cursor or _Cursor(self._dataset, group, self._footers, self._stop)
+        places, deferred = delivered.places, []
+        for piece in run:
+            for chunk in cursor.read(piece.start, piece.stop):
+                span, picked = delivered.among(offset, offset + chunk.num_rows)
+                offset += chunk.num_rows
+                for name, target in dense.items():
+                    where = places[span] if places is not None and name in self._scattered else span
+                    values = self._decode(name, chunk, group)
+                    target[where] = values if picked is None else values[picked]
+                for names, block in zip(self._alike, blocks, strict=True):
+                    if (lines := as_block(chunk, names)) is None:
+                        lines = np.stack([self._decode(name, chunk, group) for name in names])
+                    block[:, span] = lines if picked is None else lines[:, picked]
+                cells = {name: _widened(chunk.column(name)) for name in self._deferred}
+                deferred.append(cells if picked is None else take(cells, picked))
+        if run[-1].continues:
+            self._waiting[group, run[-1].stop] = cursor
+        return deferred
+
+    def _decode(self, name: str, chunk: pa.RecordBatch, group: int) -> Array:
+        try:
+            values = self._dataset._decoder.decode(name, chunk.column(name))
+        except ValueError as error:
+            path = self._dataset.paths[self._dataset._groups.file_of(group)]
+            raise ValueError(f"{error} Found in {path}.") from None
+        self._report.add(name, non_finite(values), chunk.num_rows)
+        return values
+
+
+def _widened(cells: pa.Array) -> pa.Array:
+    wide = wide_type(cells.type)
+    return cells if wide == cells.type else cells.cast(wide)

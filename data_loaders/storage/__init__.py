@@ -1,0 +1,1 @@
+"""URLs, fsspec file systems, and retries of their operations."""

@@ -1,0 +1,77 @@
+"""A run's numbered checkpoints. A file is in its framework's own format, and its name holds the checksum."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from data_loaders.storage import urls
+from horovod_spark_ext.launch.outages import persist
+from horovod_spark_ext.stores import Store, files
+
+FOLDER = "recovery"
+
+_NAME = re.compile(r"(\d+)-(\d+)-([0-9a-f]{64})")
+
+
+class Checkpoint(NamedTuple):
+    """They sort by attempt first, so what a straggler writes is never the newest."""
+
+    attempt: int
+    number: int
+    sha256: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.attempt:04d}-{self.number:06d}-{self.sha256}"
+
+
+@dataclass(frozen=True)
+class Series:
+    """The checkpoints in one folder."""
+
+    store: Store
+    folder: str
+
+    def newest_first(self) -> list[Checkpoint]:
+        matches = map(_NAME.fullmatch, persist(lambda: files.children(*self.store.locate(self.folder))))
+        found = (Checkpoint(int(each[1]), int(each[2]), each[3]) for each in matches if each)
+        return sorted(found, reverse=True)
+
+    def path(self, checkpoint: Checkpoint) -> str:
+        return urls.join(self.folder, checkpoint.name)
+
+    def read(self, checkpoint: Checkpoint) -> bytes | None:
+        """None if the file is gone, or is not what was written."""
+        try:
+            data = persist(lambda: self.store.read(self.path(checkpoint)))
+        except FileNotFoundError:
+            return None
+        return data if hashlib.sha256(data).hexdigest() == checkpoint.sha256 else None
+
+    def newest_whole(self) -> Checkpoint | None:
+        """Torn ones are passed over with a warning, and removed so that they do not count as kept."""
+        for checkpoint in self.newest_first():
+            if self.read(checkpoint) is not None:
+                return checkpoint
+            warnings.warn(
+                f"The checkpoint {urls.redact(self.path(checkpoint))} is torn: it does not match its "
+                "checksum. Training goes on from the one before it, or from the start if there is none.",
+                stacklevel=2,
+            )
+            persist(partial(self.store.delete, self.path(checkpoint)))
+        return None
+
+    def add(self, data: bytes, attempt: int, keep: int) -> None:
+        earlier = [each for each in self.newest_first() if each.attempt <= attempt]
+        number = earlier[0].number + 1 if earlier else 1
+        path = self.path(Checkpoint(attempt, number, hashlib.sha256(data).hexdigest()))
+        persist(lambda: self.store.write_bytes(path, data))
+        for checkpoint in earlier[keep - 1 :]:
+            with contextlib.suppress(OSError):  # The next checkpoint tries again.
+                self.store.delete(self.path(checkpoint))

@@ -1,0 +1,290 @@
+"""A run: the fits that share a ``run_id``, and their files in the Store."""
+
+from __future__ import annotations
+
+import io
+import json
+import secrets
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from data_loaders.storage import urls
+from horovod_spark_ext.launch.outages import persist
+from horovod_spark_ext.runs import uploads
+from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, Series
+from horovod_spark_ext.runtime import progress
+from horovod_spark_ext.stores import Store, files, written
+
+FORMAT_VERSION = 3
+RECORD = written.RECORD
+_ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
+_ADDED_IN_VERSION_3 = {
+    "version_2_workers": None,
+    "signature": None,
+    "row_samples": (),
+    "keeps_stored_order": False,
+}
+
+
+class SupersededError(RuntimeError):
+    """A later attempt, of this driver or another, has taken the run over."""
+
+
+def check_version(what: str, version: object, known: int) -> None:
+    """Refuse what a later release, or another program, wrote."""
+    if not isinstance(version, int):
+        raise ValueError(f"{what} has no format version, so horovod_spark_ext did not write it.")
+    if version > known:
+        raise ValueError(
+            f"{what} has format version {version}, and this release of horovod_spark_ext reads up to "
+            f"{known}. Upgrade the package."
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """One attempt's view of its run. A fit that never finished keeps its number when it is started again.
+
+    Each launch of workers is an attempt. Only the latest may write.
+    """
+
+    store: Store
+    run_id: str
+    framework: str
+    suffix: str  # Of the checkpoint's file name.
+    fit_number: int
+    seed: int
+    attempt: int = 0
+    first_attempt: int = 1  # Of this fit.
+    dataset: dict[str, Any] | None = None  # What staging needs to find this fit's rows again.
+    # The workers of the last checkpoint of format version 1 or 2. Such a run keeps its batch and rate.
+    version_2_workers: int | None = None
+    signature: dict[str, str] | None = None  # What all the run's fits must share, such as the loss.
+    row_samples: Sequence[dict[str, Any]] = ()  # A `RowSample` for each dataset that they have trained on.
+    # Whether this fit began under format version 1 or 2, which read the rows in their stored order.
+    keeps_stored_order: bool = False
+    is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
+    # Whether the staged rows are the last fit's. A frame that cannot be checked has another folder each time.
+    repeats_rows: bool = False
+    keep: int = 3
+    # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
+    resumes: Checkpoint | str | None = None
+    found: dict[str, Any] | None = None  # The record as it was before this driver came.
+
+    @classmethod
+    def begin(cls, store: Store, run_id: str, framework: str, suffix: str, seed: int | None) -> Run:
+        """Look the run up, writing nothing. With no ``seed`` it keeps the run's own, or draws one."""
+        run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
+        stored = run._stored()
+        if store.saving_runs():
+            persist(partial(written.check_free, store, store.get_run_path(run_id), run.checkpoint_name))
+        if stored is None:
+            return run
+        if stored["framework"] != framework:
+            raise ValueError(
+                f"run_id {run_id!r} belongs to a {stored['framework']} estimator, and this is a "
+                f"{framework} one. Choose another run_id."
+            )
+        seed = stored["seed"] if seed is None else seed
+        run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
+        run = replace(run, **{name: stored[name] for name in _ADDED_IN_VERSION_3})
+        if stored["finished"]:
+            run = replace(run, keeps_stored_order=False)
+            return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
+        run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
+        if run.has_old_record:
+            run = replace(run, keeps_stored_order=run.has_checkpoint())
+        return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
+
+    def next_attempt(self) -> Run:
+        """Shut out the workers of earlier attempts, then choose the checkpoint to go on from."""
+        run = replace(self, attempt=self.attempt + 1, resumes=None)
+        if not self.store.saving_runs():
+            return run
+        result = self._result_of_earlier_fit()
+        self.write(RECORD, run._record(finished=False))
+        for folder in (self.store.get_run_path(self.run_id), self._series.folder):
+            persist(partial(files.delete_drafts, *self.store.locate(folder)))
+        if result is not None:
+            return replace(run, resumes=result)
+        had_numbered = bool(self._series.newest_first())
+        if (checkpoint := self._series.newest_whole()) is not None:
+            return replace(run, resumes=checkpoint)
+        is_usable = self._plain_checkpoint(is_checked=had_numbered) is not None
+        return replace(run, resumes=self.checkpoint_name) if is_usable else run
+
+    def _result_of_earlier_fit(self) -> Checkpoint | str | None:
+        """The last checkpoint of a finished fit, or its plain copy. None once this fit has one of its own.
+
+        An earlier checkpoint would not do, because no fit would train the steps after it again.
+        """
+        newest = self._series.newest_first()[:1]
+        if not newest or newest[0].attempt >= self.first_attempt:
+            return None
+        if self._series.read(newest[0]) is not None:
+            return newest[0]
+        if self._plain_checkpoint(is_checked=True) is None:
+            raise ValueError(
+                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self._series.path(newest[0]))}, "
+                "is damaged, and so is its copy. Restore it, or delete it to go on from an earlier epoch, "
+                "or choose another run_id."
+            )
+        return self.checkpoint_name
+
+    @property
+    def has_old_record(self) -> bool:
+        """Whether the record that was found has format version 1 or 2."""
+        return self.found is not None and self.found["format_version"] < 3
+
+    def latest_checkpoint(self) -> bytes | None:
+        """The checkpoint that the next attempt would start from. Nothing is written or removed."""
+        if self.found is None:
+            return None
+        numbered = self._series.newest_first()
+        whole = next(filter(None, map(self._series.read, numbered)), None)
+        return whole or self._plain_checkpoint(is_checked=bool(numbered))
+
+    def _plain_checkpoint(self, *, is_checked: bool) -> bytes | None:
+        # It is all that a run of format version 1 has.
+        plain = self.read(self.checkpoint_name)
+        return plain if plain is not None and (not is_checked or _is_whole_archive(plain)) else None
+
+    def has_checkpoint(self) -> bool:
+        """Whether any fit of the run has left one."""
+        return bool(self._series.newest_first()) or self.store.exists(self.path(self.checkpoint_name))
+
+    def has_progress(self) -> bool:
+        """Whether this fit, and not only an earlier one, has left a checkpoint."""
+        return any(each.attempt >= self.first_attempt for each in self._series.newest_first())
+
+    def finish(self) -> None:
+        newest = self._series.newest_first()[:1] if self.store.saving_runs() else []
+        # The attempt that wrote it may have died before it made the plain copy.
+        if newest and newest[0].attempt < self.attempt and (data := self._series.read(newest[0])):
+            self.write(self.checkpoint_name, data)
+        self.write(RECORD, self._record(finished=True))
+
+    def withdraw(self) -> None:
+        """After a failure with no checkpoint, such as a refused network, leave the run as it was found."""
+        if self.found is None:
+            return
+        with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
+            if all(each.attempt <= self.found["attempt"] for each in self._series.newest_first()):
+                # An older record stays older. Attempts came with version 2.
+                version = max(self.found["format_version"], 2)
+                record = self.found | {"format_version": version, "attempt": self.attempt}
+                self.write(RECORD, json.dumps(record).encode())
+
+    @property
+    def checkpoint_name(self) -> str:
+        name = self.store.get_checkpoint_filename()
+        return name if name.endswith(self.suffix) else name + self.suffix
+
+    def read_checkpoint(self) -> bytes | None:
+        """The checkpoint that this attempt starts from, if any."""
+        if self.resumes is None:
+            return None
+        data = self.read(self.resumes) if isinstance(self.resumes, str) else self._series.read(self.resumes)
+        if data is None:
+            raise OSError(f"The checkpoint of run {self.run_id!r} changed after the driver had checked it.")
+        return data
+
+    def write_checkpoint(self, data: bytes, *, ends_epoch: bool) -> None:
+        """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it."""
+        self._change(partial(self._add_checkpoint, data, ends_epoch), len(data))
+
+    def _add_checkpoint(self, data: bytes, ends_epoch: bool) -> None:
+        progress.beat()
+        try:
+            self._check_latest()
+            self._series.add(data, self.attempt, self.keep)
+            progress.beat()
+            if ends_epoch:
+                self.write(self.checkpoint_name, data)
+        except OSError as error:
+            error_text = f"{type(error).__name__}: {error}"
+            raise OSError(
+                f"Cannot write a checkpoint to {urls.redact(self._series.folder)} ({error_text}). The "
+                f"earlier ones are whole: mend the store, and fit again with run_id={self.run_id!r}."
+            ) from error
+        progress.beat()
+
+    def path(self, name: str) -> str:
+        return urls.join(self.store.get_run_path(self.run_id), name)
+
+    def read(self, name: str) -> bytes | None:
+        """A file of the run, or None if it is absent or the store keeps no runs."""
+        uploads.finish()
+        try:
+            # Not exists(), which takes a failing store for a missing file.
+            return persist(lambda: self.store.read(self.path(name))) if self.store.saving_runs() else None
+        except FileNotFoundError:
+            return None
+
+    def write(self, name: str, data: bytes) -> None:
+        """Replace a file of the run, whole or not at all, if the store keeps runs."""
+
+        def write() -> None:
+            persist(partial(written.claim, self.store, self.store.get_run_path(self.run_id), name))
+            persist(partial(files.write_bytes, *self.store.locate(self.path(name)), data, self._check_latest))
+
+        self._change(write, len(data))
+
+    def delete(self, name: str) -> None:
+        def delete() -> None:
+            self._check_latest()
+            persist(partial(written.delete, self.store, self.store.get_run_path(self.run_id), name))
+
+        self._change(delete)
+
+    @contextmanager
+    def local_folder(self) -> Iterator[tuple[Path, Callable[[], None]]]:
+        """A temporary folder, and a function that copies what is in it into the run."""
+        copy = self.store.sync_fn(self.run_id)
+        with self.store.get_local_output_dir_fn(self.run_id)() as folder, uploads.finishing():
+            yield Path(folder), partial(self._change, partial(persist, partial(copy, folder)))
+
+    def _change(self, write: Callable[[], None], size: int = 0) -> None:
+        if self.store.saving_runs():
+            uploads.submit(write, size)
+
+    @property
+    def _series(self) -> Series:
+        return Series(self.store, self.path(FOLDER))
+
+    def _record(self, *, finished: bool) -> bytes:
+        names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
+        record = {"format_version": FORMAT_VERSION, "finished": finished}
+        return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
+
+    def _stored(self) -> dict[str, Any] | None:
+        if (data := self.read(RECORD)) is None:
+            return None
+        try:
+            stored: dict[str, Any] = dict(json.loads(data))
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"{urls.redact(self.path(RECORD))} is damaged. Restore it, or choose another run_id."
+            ) from None
+        check_version(f"Run {self.run_id!r}", stored.get("format_version"), FORMAT_VERSION)
+        return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
+
+    def _check_latest(self) -> None:
+        if (stored := self._stored()) is not None and stored["attempt"] > self.attempt:
+            raise SupersededError(
+                f"Run {self.run_id!r} has been taken over by attempt {stored['attempt']}, so attempt "
+                f"{self.attempt} may write no more."
+            )
+
+
+def _is_whole_archive(data: bytes) -> bool:
+    """Every framework's checkpoint is a zip file, whose members have checksums of their own."""
+    try:
+        return zipfile.ZipFile(io.BytesIO(data)).testzip() is None
+    except zipfile.BadZipFile:
+        return False

@@ -1,0 +1,92 @@
+"""Writes to a remote store that go on, in their order, while the worker trains."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+
+from horovod_spark_ext.runtime import progress
+from horovod_spark_ext.runtime.timing import spending
+
+# They bound what a lost worker takes with it, and the memory that waits for the store.
+_MOST_WRITES = 4
+_MOST_BYTES = 64 << 20
+
+
+class _Backlog:
+    def __init__(self, executor: ThreadPoolExecutor) -> None:
+        self._executor = executor
+        self._writes: deque[tuple[Future[None], int]] = deque()
+        self._has_failed = False
+
+    def add(self, write: Callable[[], None], size: int) -> None:
+        self._wait_while(self._is_due)
+        progress.queue_upload()
+        future = self._executor.submit(self._run, write)
+        future.add_done_callback(lambda _: progress.end_upload())
+        self._writes.append((future, size))
+
+    def finish(self) -> None:
+        self._wait_while(lambda: True)
+
+    def _is_due(self) -> bool:
+        held = sum(size for _, size in self._writes)
+        return self._writes[0][0].done() or len(self._writes) >= _MOST_WRITES or held > _MOST_BYTES
+
+    def _wait_while(self, condition: Callable[[], bool]) -> None:
+        with spending("checkpoints"):
+            while self._writes and condition():
+                self._writes[0][0].result()  # A failed one stays, and so is raised to every later caller.
+                self._writes.popleft()
+
+    def _run(self, write: Callable[[], None]) -> None:
+        # A checkpoint may name a file that was written before it.
+        if not self._has_failed:
+            self._has_failed = True
+            write()
+            self._has_failed = False
+
+
+# The uploading thread has none, so the writes that a write makes are done on the spot.
+_backlog: ContextVar[_Backlog | None] = ContextVar("upload_backlog", default=None)
+
+
+@contextlib.contextmanager
+def in_background() -> Iterator[None]:
+    """Within the block, ``submit`` does not wait. All is written by its end, even after its own error."""
+    executor = ThreadPoolExecutor(1, "upload")
+    token = _backlog.set(_Backlog(executor))
+    try:
+        with finishing():
+            yield
+    finally:
+        _backlog.reset(token)
+        executor.shutdown(wait=False, cancel_futures=True)
+
+
+def submit(write: Callable[[], None], size: int = 0) -> None:
+    """``write`` holds ``size`` bytes. Raises the error of an earlier write."""
+    if (backlog := _backlog.get()) is None:
+        write()
+    else:
+        backlog.add(write, size)
+
+
+def finish() -> None:
+    if (backlog := _backlog.get()) is not None:
+        backlog.finish()
+
+
+@contextlib.contextmanager
+def finishing() -> Iterator[None]:
+    """Waits for the writes at the end of the block, whose own error comes first."""
+    try:
+        yield
+    except (Exception, SystemExit):  # Lightning turns SIGTERM into the second.
+        with contextlib.suppress(Exception):
+            finish()
+        raise
+    finish()

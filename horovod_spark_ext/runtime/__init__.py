@@ -1,0 +1,1 @@
+"""What code on a worker needs from its launch: its rank, progress, GPU and pickling."""

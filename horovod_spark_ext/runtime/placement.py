@@ -1,0 +1,136 @@
+"""Where one worker stands among the others, and what it may use."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from horovod_spark_ext.runtime.listeners import resolve
+
+LOOPBACK = "127.0.0.1"
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+)
+# Otherwise glibc hands each step's tensors back to the kernel, and the next step faults them in again.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One rank's position. ``hosts`` names every rank's host, in rank order."""
+
+    rank: int
+    hosts: tuple[str, ...]
+    cores: int | None = None  # None: an equal share of the host.
+    gpus: tuple[str, ...] = ()
+
+    @property
+    def local_rank(self) -> int:
+        return self.hosts[: self.rank].count(self.hosts[self.rank])
+
+    @property
+    def local_size(self) -> int:
+        return self.hosts.count(self.hosts[self.rank])
+
+    def threads(self, env: Mapping[str, str]) -> int:
+        asked = env.get("OMP_NUM_THREADS", "")
+        if asked.isdecimal() and int(asked) > 0:
+            return int(asked)
+        return self.cores or max(1, usable_cores() // self.local_size)
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The variables to set for this worker. ``env`` may change its thread counts, but not its rank."""
+        return self.shared_variables(env) | self.rank_variables()
+
+    def shared_variables(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Those that are read as Python and a framework start."""
+        return {
+            **{name: os.environ.get(name, value) for name, value in ALLOCATOR.items()},
+            **dict.fromkeys(_THREAD_VARIABLES, str(self.threads(env))),
+            **{name: value for name, value in env.items() if name != "PYTHONPATH"},
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:backslashreplace",
+        }
+
+    def rank_variables(self) -> dict[str, str]:
+        node = list(dict.fromkeys(self.hosts)).index(self.hosts[self.rank])
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(len(self.hosts)),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+            "NODE_RANK": str(node),
+            "GROUP_RANK": str(node),
+        }
+
+    def address(self, nics: Sequence[str] = ()) -> str:
+        """The address to bind and announce: loopback, unless some rank is on another host."""
+        if self.local_size == len(self.hosts):
+            return LOOPBACK
+        if not nics:
+            return self.hosts[self.rank]
+        addresses = _addresses_by_interface()
+        for nic in nics:
+            if addresses.get(nic):
+                return addresses[nic][0]
+        raise ValueError(
+            f"nics={list(nics)} names no interface with an address on {socket.gethostname()}, which has "
+            f"{sorted(name for name in addresses if addresses[name])}. Name one of those, or leave nics out."
+        )
+
+    def reachable_address(self, nics: Sequence[str] = ()) -> str:
+        """:meth:`address`, unless it is a name that leads other hosts nowhere."""
+        own = self.address(nics)
+        # Debian gives a host's own name to 127.0.1.1.
+        is_on_several = self.local_size < len(self.hosts)
+        if is_on_several and not nics and _is_loopback(own) and not all(map(_is_loopback, self.hosts)):
+            raise ValueError(
+                f"This host is known as {own!r}, which here means {resolve(own)}, and workers on other hosts "
+                "cannot reach that. Name its interface, as in SparkBackend(nics='eth0'), or correct "
+                "/etc/hosts."
+            )
+        return own
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(resolve(host)).is_loopback
+    except OSError:
+        return False
+
+
+def usable_cores() -> int:
+    """The cores that this process may keep busy, within its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        with open("/sys/fs/cgroup/cpu.max") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):
+        return cores
+    return max(1, min(cores, quota // period))
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface that has this IP address."""
+    return next((name for name, own in _addresses_by_interface().items() if address in own), None)
+
+
+def _addresses_by_interface() -> dict[str, list[str]]:
+    import psutil
+
+    return {
+        name: [
+            entry.address
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for entry in entries
+            if entry.family == family
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+    }

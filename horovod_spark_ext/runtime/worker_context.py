@@ -1,0 +1,142 @@
+"""What a function can learn about the launch that runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from horovod_spark_ext.launch.failure import PeerLostError
+from horovod_spark_ext.launch.mailbox import ENDED, EXCHANGE, Mailbox, ranks_in
+from horovod_spark_ext.runtime.placement import LOOPBACK
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """One worker's view of its launch. The defaults describe a lone worker in the driver."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    host: str = LOOPBACK  # The address to bind and announce.
+    threads: int = 1
+    in_driver: bool = True
+    timeout: float = DEFAULT_TIMEOUT  # Seconds that one rank may wait for another.
+    gpus: tuple[str, ...] = ()  # The addresses that Spark assigned to the task.
+    mailbox: Mailbox | None = field(default=None, repr=False)
+    # Only in the driver, where reports need not travel.
+    on_report: Callable[[Any], None] | None = field(default=None, repr=False, compare=False)
+    _rounds: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
+
+    def is_gpu_assigned(self) -> bool:
+        """Whether Spark chose this worker's GPU, and the user has not overruled that."""
+        use_local_rank = os.environ.get("HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX", "0")
+        return bool(self.gpus) and use_local_rank.lower() in ("", "0", "false")
+
+    def gpu_index(self) -> int | None:
+        """This worker's GPU as an index among the visible ones, or None where all are hidden.
+
+        It is the GPU that Spark assigned, else the local rank. Whether CUDA works is not checked.
+        """
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if listed is not None and listed.strip() in ("", "-1"):
+            return None
+        if not self.is_gpu_assigned():
+            return self.local_rank
+        address = self.gpus[0]
+        visible = [device.strip() for device in listed.split(",")] if listed else []
+        if address in visible:
+            return visible.index(address)
+        # Some discovery scripts number the visible devices from 0, whatever their names.
+        if address.isdecimal() and (not visible or int(address) < len(visible)):
+            return int(address)
+        raise RuntimeError(
+            f"Spark assigned GPU {address!r} to rank {self.rank}, but CUDA_VISIBLE_DEVICES is {listed!r}. "
+            "List that GPU there, or set HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX=1 to use the local rank."
+        )
+
+    def exchange(self, key: str, value: str) -> list[str]:
+        """Every rank's ``value`` for ``key``, in rank order. A key may be used again.
+
+        This goes through files, so it is for setting up, not for each step. It raises as soon as a rank
+        ends without taking part, and ``TimeoutError`` after ``timeout`` seconds.
+        """
+        if self.size == 1:
+            return [value]
+        if self.mailbox is None:
+            raise RuntimeError(f"A context of {self.size} workers needs a mailbox to exchange {key!r}.")
+        self._rounds[key] += 1
+        prefix = f"{EXCHANGE}{hashlib.sha256(key.encode()).hexdigest()[:16]}.{self._rounds[key]}."
+        self.mailbox.write(f"{prefix}{self.rank}", value.encode())
+        values = {self.rank: value}
+        missing = set(range(self.size)) - {self.rank}
+        for _ in self.mailbox.polls(self.timeout):
+            names = self.mailbox.names()
+            ended = missing & ranks_in(names, ENDED)
+            for peer in missing & (ranks_in(names, prefix) | ended):
+                if (data := self.mailbox.read(f"{prefix}{peer}")) is not None:
+                    values[peer] = data.decode()
+                    missing.remove(peer)
+            if not missing:
+                return [values[peer] for peer in range(self.size)]
+            if missing & ended:
+                raise PeerLostError(f"Ranks {sorted(missing & ended)} ended without exchanging {key!r}.")
+        raise TimeoutError(
+            f"Ranks {sorted(missing)} did not exchange {key!r} within {self.timeout:g} s. "
+            "If they are only slow, raise the backend's timeout."
+        )
+
+
+# A worker process has one context for all its threads. The driver may run several fits, one a thread.
+_of_process: WorkerContext | None = None
+_of_thread: ContextVar[WorkerContext | None] = ContextVar("worker_context", default=None)
+
+
+def find() -> WorkerContext | None:
+    """The running worker's context, or None outside a worker."""
+    return _of_thread.get() or _of_process
+
+
+def current() -> WorkerContext:
+    """The running worker's context."""
+    context = find()
+    if context is None:
+        raise RuntimeError("There is no worker context here: call this in a function that a backend runs.")
+    return context
+
+
+def rank() -> int:
+    """This worker's number, from 0. Outside a worker, 0."""
+    return (find() or WorkerContext()).rank
+
+
+def size() -> int:
+    """The number of workers. Outside a worker, 1."""
+    return (find() or WorkerContext()).size
+
+
+def local_rank() -> int:
+    """This worker's number among those on its host. Outside a worker, 0."""
+    return (find() or WorkerContext()).local_rank
+
+
+def set_for_process(context: WorkerContext) -> None:
+    global _of_process
+    _of_process = context
+
+
+@contextlib.contextmanager
+def set_for_thread(context: WorkerContext) -> Iterator[None]:
+    token = _of_thread.set(context)
+    try:
+        yield
+    finally:
+        _of_thread.reset(token)

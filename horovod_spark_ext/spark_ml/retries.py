@@ -1,0 +1,195 @@
+"""Launches a fit's workers, and launches them again from the last checkpoint when one is lost."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from data_loaders.storage import urls
+from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_setting
+from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
+from horovod_spark_ext.launch.mailbox import INNER_PREFIX
+from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
+from horovod_spark_ext.launch.spark_slots import present_slots
+from horovod_spark_ext.runs import uploads
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.reports import Listener, Report
+from horovod_spark_ext.runtime.timing import Spent, timed
+from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.planning import Batching
+from horovod_spark_ext.stores import files, written
+from horovod_spark_ext.training.job import Job, Outcome
+
+logger = logging.getLogger(__name__)
+
+Trainer = Callable[[Job], Outcome | None]
+
+_FOLDER_STEM = "workers"
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """The estimator's parameters of these names."""
+
+    max_retries: int
+    min_num_proc: int | None
+    start_timeout: float | None
+    stall_timeout: float | None
+
+
+class Attempts:
+    """The launches of one fit. ``backend`` and ``workers`` are those of the latest, or of the first to come.
+
+    Raises at once if there are too few slots.
+    """
+
+    def __init__(
+        self, backend: Any, spark: Any, recovery: Recovery, batching: Batching, preload: Sequence[str] = ()
+    ) -> None:
+        if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
+            backend = backend._with_start_timeout(recovery.start_timeout)
+        self._given, self._spark, self._recovery = backend, spark, recovery
+        self.batching, self._preload = batching, preload
+        self.backend, self.workers = backend, 0
+        self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
+        self.lost_seconds = 0.0  # In those before it.
+        self._take_slots()
+
+    def train(
+        self,
+        trainer: Trainer,
+        run: Run,
+        job_for: Callable[[Run, int], Job],
+        env: dict[str, str],
+        on_report: Listener = lambda report: None,
+    ) -> Outcome:
+        """``job_for`` describes the fit for an attempt and its number of workers."""
+        if run.attempt >= run.first_attempt:
+            _clear_mail(run)
+        if self._recovery.min_num_proc is not None:
+            self._take_slots()  # Staging may have taken long.
+        retries, most = 0, self._recovery.max_retries
+        began = time.perf_counter()
+        while True:
+            run = run.next_attempt()
+            try:
+                outcome = self._launch(trainer, job_for(run, self.workers), env, on_report)
+                break
+            except WorkerLostError as loss:
+                if retries == most:
+                    raise _given_up(loss, run, most) from loss.__cause__
+                retries += 1
+                logger.warning(
+                    "Run %r lost a worker, and starts again from %s (retry %d of %d). %s",
+                    run.run_id,
+                    "its last checkpoint" if run.store.saving_runs() else "the beginning",
+                    retries,
+                    most,
+                    str(loss).partition("\n\n")[0],
+                )
+                self._take_slots()
+            except WorkerError:
+                run.withdraw()
+                raise
+            except TimeoutError:
+                # Spark goes on counting a lost executor's slots until it notices the loss.
+                if not self._has_shrunk():
+                    raise
+            self.lost_seconds = time.perf_counter() - began
+        run.finish()
+        return outcome
+
+    def slots(self) -> int | None:
+        """The task slots that Spark has now, if the workers run in them and they can be counted."""
+        if not isinstance(self.backend, SparkBackend):
+            return None
+        with use_setting(Setting(self._spark)):
+            return present_slots(active_session())
+
+    def _has_shrunk(self) -> bool:
+        before = self.workers
+        if self._recovery.min_num_proc is not None:
+            self._take_slots()
+        return self.workers < before
+
+    def _take_slots(self) -> None:
+        backend, least, before = self._given, self._recovery.min_num_proc, self.workers
+        if isinstance(backend, ProcessBackend):
+            with use_setting(Setting(self._spark)):
+                # A default size follows the cluster, and a retry's may change only if the user has said so.
+                size = most = backend.num_processes()
+                if least is None:
+                    size = before or most
+                elif least <= most or not backend._has_fixed_size:
+                    size = backend._available_size(least, max(least, most))
+            size = self.batching.workers_for(size, least or 1)
+            if size != most or not backend._has_fixed_size:
+                backend = backend._with_size(size)
+        self.backend, self.workers = backend, check_backend(backend, spark=self._spark)
+        if least is not None and self.workers < least:
+            raise ValueError(
+                f"min_num_proc={least} is more than the {self.workers} workers that the fit may have. "
+                "Lower it, or raise num_proc."
+            )
+        if before and self.workers != before:
+            logger.warning("The fit goes on with %d workers in place of %d.", self.workers, before)
+
+    def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
+        store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
+        mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
+        store.make_root(mailbox)
+        try:
+            results = run_workers(
+                self.backend,
+                timed,
+                (_train, trainer, job),
+                mailbox_url=mailbox,
+                storage_options=store.storage_options,
+                env=env,
+                spark=self._spark,
+                start_timeout=self._recovery.start_timeout,
+                stall_timeout=self._recovery.stall_timeout,
+                preload=self._preload,
+                on_report=on_report,
+            )
+        finally:
+            on_report(Report())  # Which takes the bar away.
+            if not store.saving_runs():
+                with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
+                    files.delete_own(*store.locate(mailbox), written.LAUNCH_FILE.fullmatch)
+        self.spent = [spent for _, spent in results]
+        outcome: Outcome = results[0][0]
+        on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
+        return outcome
+
+
+def _train(trainer: Trainer, job: Job) -> Outcome | None:
+    # A file path is quick to write to, and a checkpoint that is written at once cannot be lost.
+    is_local = urls.is_local(job.run.path(""))
+    with contextlib.nullcontext() if is_local else uploads.in_background():
+        return trainer(job)
+
+
+def _clear_mail(run: Run) -> None:
+    """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
+
+    def inside(folder: str, pattern: str) -> list[str]:
+        names = files.children(*run.store.locate(folder))
+        return [urls.join(folder, name) for name in names if re.fullmatch(pattern, name)]
+
+    with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
+        for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
+            for mail in inside(launch, rf"{INNER_PREFIX}[0-9a-f]{{12}}"):
+                files.delete_own(*run.store.locate(mail), written.MESSAGE_NAME.fullmatch)
+
+
+def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:
+    advice = f" To go on from the last checkpoint, fit again with run_id={run.run_id!r}."
+    message = f"{loss}\n\nNo retry is left (max_retries={max_retries})." + advice * run.store.saving_runs()
+    return WorkerLostError(message, loss.rank, loss.traceback)

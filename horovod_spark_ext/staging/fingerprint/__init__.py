@@ -1,0 +1,1 @@
+"""Decides from Spark's plans whether two frames give the same rows."""

@@ -1,0 +1,315 @@
+"""When two frames are known to give the same rows."""
+
+# MERGED When two frames are known to come from different queries.
+# MERGED
+# MERGED This is the opposite of `identity`, which must never call different frames equal. Here a program that is run  # noqa: E501
+# MERGED again must never be called different, though its files have grown and its ids and drawn seeds differ.
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import posixpath
+import re
+import threading
+import uuid
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame, functions
+
+from data_loaders.storage import urls
+from horovod_spark_ext.compat import session_settings
+from horovod_spark_ext.staging.fingerprint.jvm import UncheckedError, UnsettledError, leaves_of
+from horovod_spark_ext.staging.fingerprint.plan_text import (
+    check_not_random,
+    describe_plan,
+    plan_json,
+    reads_clock,
+)
+from horovod_spark_ext.staging.fingerprint.sources import (
+    CACHED,
+    CACHED_LEAVES,
+    cache_entry,
+    check_explained_plan,
+    check_no_user_code,
+    file_states,
+    find_sources,
+)
+from horovod_spark_ext.staging.plan import by_position
+
+logger = logging.getLogger(__name__)
+
+# Any other SQL setting is taken to change what a query means.
+_HARMLESS_SETTING = re.compile(
+    r"spark\.sql\.(adaptive\.|artifact\.|autoBroadcast|broadcastTimeout|codegen\.|debug\.|execution\.|"
+    r"pyspark\.|repl\.|shuffle\.|streaming\.|ui\.|warehouse\.dir)"
+)
+# Spark also hands its settings to Hadoop's readers.
+_HADOOP_SETTING = (
+    r"(parquet|orc|avro|textinputformat|mapred(uce)?\.input|io\.compression|hive\.(exec\.)?(orc|parquet))\."
+)
+_READ_SETTING = re.compile(rf"spark\.sql\.|(spark\.hadoop\.)?{_HADOOP_SETTING}")
+# These have defaults that come from the machine.
+_ALWAYS_READ = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
+_CLOCK = re.compile(r"\b(current_(date|time|timestamp)|now|localtimestamp|curdate)\(")
+
+_PROCESS = uuid.uuid4().hex
+_lock = threading.Lock()
+# Weak, so that no frame is kept alive, and by object, so that a recycled id() means nothing.
+_tokens: weakref.WeakKeyDictionary[DataFrame, str] = weakref.WeakKeyDictionary()
+# A frame's plan changes only with the cache entries in it, and a thousand columns take a second to read.
+_plan_digests: weakref.WeakKeyDictionary[DataFrame, tuple[list[str], str]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class FrameIdentity:
+    """Equal digests mean equal rows. With a `doubt`, only the same frame object can match the digest.
+
+    Without `is_checked` nothing can, since the frame may give other rows each time that it runs.
+    """
+
+    digest: str
+    doubt: str | None
+    file_states: dict[str, object] = field(repr=False)
+    is_checked: bool = True
+
+    @property
+    def advice(self) -> str | None:
+        """What to tell the user who has just staged this frame, if a later fit may have to do so again."""
+        if not self.is_checked:
+            return f"Each fit stages them again, because {self.doubt}. Use df.cache() or a cache_key."
+        return (
+            self.doubt and f"Another DataFrame cannot reuse them without a cache_key, because {self.doubt}."
+        )
+
+    @property
+    def source_urls(self) -> list[str]:
+        return [unquote(uri) for uri in self.file_states]
+
+    def is_current(self, df: DataFrame) -> bool:
+        """Whether the source files are still as they were when the digest was taken."""
+        return _states(df, list(self.file_states)) == self.file_states
+
+
+def identify(df: DataFrame) -> FrameIdentity:
+    """Reads the plan and lists the source files. Runs no Spark job, except on Spark Connect's cache."""
+    facts: dict[str, object] = {"settings": _meaningful_settings(df.sparkSession)}
+    files: set[str] = set()
+    # Those that are read again, which the files beneath Spark's cache are not.
+    live_files: set[str] = set()
+    doubt: str | None = None
+    is_checked = True
+    try:
+        if hasattr(df.sparkSession, "_jsparkSession"):
+            _inspect_plan(df, facts, files, live_files)
+        else:
+            _inspect_connect_plan(df, facts, live_files)
+    except UnsettledError as error:
+        doubt, is_checked = str(error), not isinstance(error, UncheckedError)
+    except Exception as error:
+        # Plans are Spark's internals, and vendors change them. That may cost a cache hit, but not the fit.
+        logger.debug("Could not inspect the frame's plan.", exc_info=True)
+        doubt, is_checked = f"its plan could not be inspected ({type(error).__name__})", False
+    if "sources" not in facts:
+        files.update(_input_files(df))
+    facts["files"] = states = _states(df, sorted(files | live_files))
+    if is_checked and any(states[uri] is None for uri in live_files):
+        doubt, is_checked = "the driver cannot check its files", False
+    if doubt is not None:
+        facts["frame"] = frame_token(df) if is_checked else uuid.uuid4().hex
+    return FrameIdentity(digest(facts), doubt, states, is_checked)
+
+
+def frame_token(df: DataFrame) -> str:
+    """Stands for this frame object and no other, in any process, ever."""
+    with _lock:
+        return _tokens.setdefault(df, uuid.uuid4().hex)
+
+
+def forget_frames() -> None:
+    with _lock:
+        _tokens.clear()
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _meaningful_settings(session: Any) -> dict[str, str]:
+    settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
+    kept = (name for name in settings if _READ_SETTING.match(name) and not _HARMLESS_SETTING.match(name))
+    return {"version": session.version} | {name: settings[name] for name in kept} | _hadoop_settings(session)
+
+
+def _hadoop_settings(session: Any) -> dict[str, str]:
+    """The readers' settings in `hadoopConfiguration()`, which Spark's own do not show."""
+    if not hasattr(session, "_jsparkSession"):
+        return {}
+    configuration = session.sparkContext._jsc.hadoopConfiguration()
+    return {
+        f"spark.hadoop.{name}": configuration.get(name)
+        for name in configuration.getValByRegex(f"^{_HADOOP_SETTING}")
+        # Hadoop adds its files of defaults as their classes are loaded, so they come and go.
+        if not any(source.endswith("-default.xml") for source in configuration.getPropertySources(name) or ())
+    }
+
+
+def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files: set[str]) -> None:
+    """Adds what is known to `facts` and the sets of files, and raises if that does not settle the rows."""
+    jvm = df.sparkSession._jvm
+    plan = df._jdf.queryExecution().analyzed()
+    # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
+    # Not select("*"), which could match a cache entry that the frame itself does not use.
+    effective = df.alias("frame")._jdf.queryExecution().withCachedData()
+    cached = [cache_entry(jvm, leaf) for leaf in leaves_of(effective) if leaf.nodeName() == CACHED]
+    if cached:
+        # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
+        facts["cached"] = [_PROCESS, *cached]
+    if reads_clock(jvm, effective):
+        raise UncheckedError("it reads the clock or the session")
+    sources = find_sources(jvm, plan)
+    files.update(sources.files)
+    if cached:
+        # Whatever lies beneath a cache entry is not run again, so only the part above needs to be settled.
+        plan, sources = effective, find_sources(jvm, effective)
+    live_files.update(sources.files)
+    if sources.unchecked:
+        raise UncheckedError(sources.unchecked)
+    known = _plan_digests.get(df)
+    if known is None or known[0] != cached:
+        known, text = None, plan_json(plan)
+        check_no_user_code(jvm, plan, text)
+    if sources.doubt:
+        raise UnsettledError(sources.doubt)
+    facts["sources"] = sources.leaves
+    check_not_random(effective)
+    if known is None:
+        known = _plan_digests[df] = cached, digest(describe_plan(jvm, plan, text, len(sources.leaves)))
+    facts["plan"] = known[1]
+
+
+def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str]) -> None:
+    # The server resolves names anew for each action, so one frame object can change its meaning.
+    # 32 bits cannot name a dataset, but they do notice that. A frame remembers its answers, so ask a new one.
+    fresh = df.select("*")
+    facts["hash"] = fresh.semanticHash()
+    if not df.is_cached and _CLOCK.search(fresh._explain_string(extended=True)):
+        raise UncheckedError("it reads the clock or the session")
+    physical_plan = "" if df.is_cached else fresh._explain_string()
+    if not df.is_cached and check_explained_plan(physical_plan):
+        live_files.update(fresh.inputFiles())
+    if df.is_cached or any(leaf in physical_plan for leaf in CACHED_LEAVES):
+        facts["rows"] = _checksum(fresh)
+    raise UnsettledError("Spark Connect does not show its plan")
+
+
+def _checksum(df: DataFrame) -> str:
+    """Spark Connect does not show that its cache was filled anew, so one job looks at the cached rows."""
+    # Spark hashes no map, and staging takes none.
+    kinds = [field.dataType.simpleString() for field in df.schema.fields]
+    names = [f"c{position}" for position, kind in enumerate(kinds) if "map<" not in kind]
+    # The hash passes over a null, so it would not see a value that moved to the next column.
+    hashes = functions.xxhash64(*names, *map(functions.isnull, names)).cast("decimal(20, 0)")
+    return str(by_position(df).agg(functions.sum(hashes)).collect()[0][0])
+
+
+def _input_files(df: DataFrame) -> list[str]:
+    """Spark's best effort, which also covers table formats such as Delta."""
+    try:
+        return df.select("*").inputFiles()
+    except Exception:
+        logger.debug("Could not list the frame's files.", exc_info=True)
+        return []
+
+
+def _states(df: DataFrame, uris: list[str]) -> dict[str, object]:
+    try:
+        return file_states(df.sparkSession, uris)
+    except Exception:
+        logger.debug("Could not check the frame's files.", exc_info=True)
+        return dict.fromkeys(uris)
+
+
+_MOST_SOURCES = 100
+_TREE_MARGIN = " :+-"
+# These operators change no row.
+_NEUTRAL = re.compile(r"Repartition|RebalancePartitions|ResolvedHint|SubqueryAlias|View ")
+# Counters, uids, addresses, drawn seeds, and partition counts that follow the machine. A day such as
+# 20240601 is no seed.
+_VOLATILE = re.compile(
+    r"#\d+L?|(?<=CTERelationDef )\d+|(?<=CTERelationRef )\d+|(?<=_)\d+\b|@[0-9a-f]+|\$\$Lambda[$/\w]*"
+    r"|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{12,}"
+    r"|(?<![.\d])-?(?!(?:19|20)\d\d[01]\d[0-3]\d\b)\d{8,}|(?:splits|numPartitions|plan_id)=[\w(]+"
+)
+_ANALYSED = re.compile(r"== Analyzed Logical Plan ==\n(.*?)\n== Optimized", re.DOTALL)
+_PARTITIONS = re.compile(r"(/[^/]*=[^/]*)+$")
+
+
+def describe_query(
+    df: DataFrame, identity: Callable[[], FrameIdentity], cache_key: str | None
+) -> dict[str, Any]:
+    """Plain data for `query_difference`. What cannot be told is left out."""
+    if cache_key is not None:
+        return {"cache_key": digest(cache_key)}
+    facts = identity()
+    query: dict[str, Any] = {"sources": _sources(facts.source_urls)}
+    try:
+        is_classic = hasattr(df.sparkSession, "_jsparkSession")
+        if is_classic:
+            text = df._jdf.queryExecution().analyzed().toString()
+        else:
+            text = _ANALYSED.findall(df._explain_string(extended=True))[0]  # type: ignore[operator]
+        query |= {"spark": [df.sparkSession.version, is_classic], "plan": digest(_normalised(text))}
+        # The rows of a frame from pandas are in its plan, and the identity of a cached one is its process's.
+        if "LocalRelation" in text and facts.doubt is None and not facts.source_urls:
+            cached = df.alias("frame")._jdf.queryExecution().withCachedData().toString()
+            query |= {} if "InMemoryRelation" in cached else {"rows": facts.digest}
+    except Exception:
+        # Plans are Spark's internals, and vendors change them.
+        logger.debug("Could not describe the frame's query.", exc_info=True)
+    return query
+
+
+def query_difference(earlier: Mapping[str, Any], query: Mapping[str, Any]) -> str | None:
+    """How `query` is known to differ from `earlier`, if it is."""
+
+    def differs(name: str) -> bool:
+        return name in earlier and name in query and earlier[name] != query[name]
+
+    if differs("cache_key"):
+        return "has another cache_key"
+    there, here = earlier.get("sources", []), query.get("sources", [])
+    if (gone := _unmatched(there, here)) and (new := _unmatched(here, there)):
+        return f"reads {new[0]} in place of {gone[0]}"
+    if not differs("spark") and differs("plan"):
+        return "comes from another query"
+    return "holds other rows" if not differs("spark") and differs("rows") else None
+
+
+def _normalised(plan: str) -> list[str]:
+    lines = (line.lstrip(_TREE_MARGIN) for line in plan.splitlines())
+    return [_VOLATILE.sub("", line) for line in lines if not _NEUTRAL.match(line)]
+
+
+def _sources(file_urls: Sequence[str]) -> list[str]:
+    """The tables that the files belong to. A lone file with a name of the user's is a table of its own."""
+    counts = Counter(map(posixpath.dirname, file_urls))
+    tables = set()
+    for url in file_urls:
+        folder, name = posixpath.split(url)
+        is_lone = counts[folder] == 1 and not name.startswith("part-") and not _PARTITIONS.search(folder)
+        tables.add(url if is_lone else _PARTITIONS.sub("", folder))
+    return sorted(map(urls.redact, tables)) if len(tables) <= _MOST_SOURCES else []
+
+
+def _unmatched(sources: Sequence[str], others: Sequence[str]) -> list[str]:
+    def is_related(one: str, other: str) -> bool:
+        return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
+
+    return [each for each in sources if not any(is_related(each, other) for other in others)]

@@ -1,0 +1,171 @@
+"""Notices cloud credentials that Spark has and the store does not, from configuration alone."""
+
+# MERGED Refuses a store that lies in the folder of the data, where its files would be taken for data.
+
+from __future__ import annotations
+
+import logging
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+import fsspec.config
+from pyspark.errors import PySparkRuntimeError
+from pyspark.sql import SparkSession
+
+from data_loaders.storage import urls
+from horovod_spark_ext.compat import session_settings
+from horovod_spark_ext.staging.fingerprint.jvm import class_name, leaves_of
+from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.filesystem import options_for
+
+
+@dataclass(frozen=True)
+class _Cloud:
+    hadoop_settings: str  # A pattern that Java and Python read alike; BUCKET stands for the store's.
+    options: tuple[str, ...]  # Any of these in storage_options settles how to sign in.
+    variables: tuple[str, ...]
+    files: tuple[str, ...]
+    advice: str
+
+
+_S3 = _Cloud(
+    hadoop_settings=r"fs\.s3[an]?\.(bucket\.BUCKET\.)?(access\.key|awsAccessKeyId|assumed\.role\.arn)",
+    options=("key", "username", "profile", "anon", "session", "aws_access_key_id"),
+    variables=(
+        "AWS_ACCESS_KEY_ID",
+        "AWS_PROFILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+    ),
+    files=("~/.aws/credentials",),
+    advice='{"key": ..., "secret": ...}, with "endpoint_url" if you set fs.s3a.endpoint. To use the '
+    'machine\'s own role, pass {"anon": False}',
+)
+_GOOGLE = _Cloud(
+    hadoop_settings=r"(fs\.gs|google\.cloud)\.auth\.service\.account\.(json\.keyfile|private\.key)",
+    options=("token",),
+    variables=("GOOGLE_APPLICATION_CREDENTIALS",),
+    files=("~/.config/gcloud/application_default_credentials.json",),
+    advice='{"token": <path of the key file>}. To use the machine\'s own account, pass {"token": "cloud"}',
+)
+_AZURE = _Cloud(
+    hadoop_settings=r"fs\.azure\.(account\.key|account\.oauth2\.client\.secret|sas)\b.*",
+    options=("account_key", "connection_string", "sas_token", "client_secret", "credential", "anon"),
+    variables=(
+        "AZURE_STORAGE_ACCOUNT_KEY",
+        "AZURE_STORAGE_CONNECTION_STRING",
+        "AZURE_STORAGE_SAS_TOKEN",
+        "AZURE_STORAGE_CLIENT_SECRET",
+    ),
+    files=(),
+    advice='{"account_name": ..., "account_key": ...}. To use the machine\'s own identity, pass '
+    '{"anon": False}',
+)
+_CLOUDS = {
+    "s3": _S3,
+    "s3a": _S3,
+    "gs": _GOOGLE,
+    "gcs": _GOOGLE,
+    "abfs": _AZURE,
+    "abfss": _AZURE,
+    "az": _AZURE,
+}
+
+
+def check_credentials(session: Any, store: Store, url: str | None = None) -> None:
+    """Raises if the only credentials for `url` are in Hadoop's configuration. Sends no request.
+
+    `url` is the store's own by default. A `session` of None stands for the running one, if there is one.
+    """
+    url = url or store.prefix_path
+    cloud = _CLOUDS.get(urls.scheme_of(url) or "")
+    if cloud is None or _has_own_credentials(cloud, url, options_for(store, url)):
+        return
+    try:
+        session = session or SparkSession.active()
+    except PySparkRuntimeError:
+        return
+    bucket = urls.root_of(url).partition("://")[2]
+    if found := _hadoop_settings(session, cloud.hadoop_settings.replace("BUCKET", re.escape(bucket))):
+        raise ValueError(
+            f"There are no credentials for {urls.redact(url)}. Spark has them in Hadoop's configuration "
+            f"({found[0]}), but the data is reached through fsspec, which does not read that. Give the store "
+            f"storage_options={cloud.advice}."
+        )
+
+
+def _has_own_credentials(cloud: _Cloud, url: str, storage_options: dict[str, Any] | None) -> bool:
+    configured = fsspec.config.conf.get("s3" if cloud is _S3 else urls.scheme_of(url), {})
+    options = {**configured, **(storage_options or {})}
+    given = {**options, **(options.get("client_kwargs") or {})}
+    return (
+        any(given.get(name) is not None for name in cloud.options)
+        or any(os.environ.get(name) for name in cloud.variables)
+        or any(os.path.exists(os.path.expanduser(path)) for path in cloud.files)
+    )
+
+
+def _hadoop_settings(session: Any, pattern: str) -> list[str]:
+    """The names that match. Their values are secrets, and are not kept."""
+    names = {name.removeprefix("spark.hadoop.") for name in session_settings(session)}
+    if hasattr(session, "_jsparkSession"):
+        names.update(session.sparkContext._jsc.hadoopConfiguration().getValByRegex(f"^{pattern}$").keys())
+    return sorted(name for name in names if re.fullmatch(pattern, name))
+
+
+logger = logging.getLogger(__name__)
+
+
+def check_outside_sources(store: Store, df: Any, copies: Iterable[str] = ()) -> None:
+    """`copies` are the folders that get a copy of the staged rows."""
+    try:
+        folders = _source_folders(df)
+    except Exception:
+        # Plans are Spark's internals, and vendors change them.
+        logger.debug("Could not find the folders that the frame reads.", exc_info=True)
+        return
+    check_outside(store, folders, copies)
+
+
+def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] = ()) -> None:
+    """A store below a hidden folder is accepted, since Spark and our readers pass over those."""
+    places = [("store", store.prefix_path), *(("store's data path", url) for url in copies)]
+    places += [("store's runs_path", store.get_runs_path())] if store.saving_runs() else []
+    for folder in data_urls:
+        for what, url in places:
+            below = urls.relative(folder, url) if _kind(folder) == _kind(url) else None
+            if below is not None and not any(map(urls.is_hidden, below.split("/"))):
+                raise ValueError(
+                    f"The {what}, {urls.redact(url)}, lies in the data's folder, {urls.redact(folder)}, so "
+                    "its files would be read as data. Put it elsewhere, or in a folder whose name starts "
+                    "with '_' or '.'."
+                )
+
+
+def _source_folders(df: Any) -> list[str]:
+    if not hasattr(df.sparkSession, "_jsparkSession"):
+        return sorted(set(filter(None, map(_partitioned_root, df.inputFiles()))))
+    leaves = leaves_of(df._jdf.queryExecution().analyzed())
+    relations = (leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation")
+    roots = (each.location().rootPaths() for each in relations if class_name(each) == "HadoopFsRelation")
+    return [path for each in roots for path in str(each.mkString("\0")).split("\0") if path]
+
+
+def _partitioned_root(uri: str) -> str | None:
+    """Spark Connect names only files. Any other than a partition's may have been read by its own name."""
+    folder = root = posixpath.dirname(unquote(uri))
+    while "=" in posixpath.basename(root):
+        root = posixpath.dirname(root)
+    return None if root == folder else root
+
+
+def _kind(url: str) -> str | None:
+    scheme = "file" if urls.is_local(url) else urls.scheme_of(url)
+    return {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs"}.get(scheme or "", scheme)

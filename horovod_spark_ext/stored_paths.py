@@ -1,0 +1,11 @@
+"""The module paths that saved models and checkpoints of earlier releases name. An import finder serves them."""
+
+# Each module that a release's pickles may name, and the module that has those names now.
+MOVED = {
+    "horovod_spark_ext.launch.pickling": "horovod_spark_ext.runtime.pickling",
+    "horovod_spark_ext.launch.worker_context": "horovod_spark_ext.runtime.worker_context",
+    "horovod_spark_ext.torch_shared.bundle": "horovod_spark_ext.torch.bundle",
+    "horovod_spark_ext.torch_shared.inputs": "horovod_spark_ext.torch.inputs",
+    "horovod_spark_ext.torch_shared.objective": "horovod_spark_ext.torch.objective",
+    "horovod_spark_ext.training.compression": "horovod_spark_ext",
+}

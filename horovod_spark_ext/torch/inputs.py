@@ -1,0 +1,378 @@
+"""Finds the types and shapes in which a module takes its columns, by trying them.
+
+A module declares neither. An integer column may be ids for an embedding or numbers for a linear layer, and a
+scalar may be wanted as ``[batch]`` or as ``[batch, 1]``.
+"""
+
+# MERGED Columns as tensors of the type that a network or a loss takes. Only rounding may change a value.
+# MERGED Explains why a network does not take a batch.
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+import re
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from data_loaders import Dataset
+from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
+
+_FIRST_ROWS = 8
+
+
+def float_type(module: nn.Module) -> torch.dtype:
+    return next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+
+
+def is_integer(column: Any) -> bool:
+    return isinstance(column, torch.Tensor) and not (column.is_floating_point() or column.is_complex())
+
+
+def would_round(column: torch.Tensor, dtype: torch.dtype) -> bool:
+    return not torch.equal(column.to(dtype).to(column.dtype), column)
+
+
+def cast(name: str, column: torch.Tensor, dtype: torch.dtype, *, may_round: bool = True) -> torch.Tensor:
+    """``may_round`` is false for integers that lie so close together that rounding would blur them."""
+    if column.dtype == dtype:
+        return column
+    if not dtype.is_floating_point and column.is_floating_point() and would_round(column, dtype):
+        raise ValueError(f"Column {name!r} is used as whole numbers, such as classes, but holds fractions.")
+    if not may_round and is_integer(column) and would_round(column, dtype):
+        raise ValueError(
+            f"Column {name!r} holds integers too large for {dtype}, in which the model takes it: rounding "
+            "moves them by over a thousandth of their spread. If they are amounts, subtract an offset. If "
+            f"they are ids, let the model take them as they are, with column_dtypes={{{name!r}: 'int64'}}."
+        )
+    return column.to(dtype)
+
+
+def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]:
+    """The integer columns whose rounding error would be over a thousandth of their spread."""
+    wide = [name for name in names if dataset.columns[name].dtype.kind in "iu"]
+    first = dataset.head(_FIRST_ROWS) if wide else {}
+    large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
+    return frozenset(name for name in large if rounding.first_loss(_ranges(dataset, name)) is not None)
+
+
+def _ranges(dataset: Dataset, name: str) -> rounding.Ranges | None:
+    """Reads the column only until its spread is seen to be large enough."""
+    ranges = None
+    for group in range(len(dataset.row_group_rows)):
+        for chunk in dataset._chunks(group, [name]):
+            values = dataset._decoder.decode(name, chunk[name], lenient=True)
+            if (
+                values.dtype.kind != "O"
+                and (ranges := rounding.follow(ranges, pa.array(values.ravel()))) == {}
+            ):
+                return ranges
+    return ranges
+
+
+_SIGNS = re.compile(r"\b(shapes?|sizes?|dtype|dimensions?|scalar types?|channels|index out of range)\b", re.I)
+
+
+def is_mismatch(error: Exception) -> bool:
+    """Whether torch is complaining of a tensor's shape or type, which it has no exception class for."""
+    is_explained = "does not fit" in str(error)
+    is_signed = isinstance(error, RuntimeError | ValueError | IndexError) and _SIGNS.search(str(error))
+    return bool(is_signed) and not is_explained
+
+
+def mismatch_error(error: Exception, batch: Mapping[str, Any], columns: Sequence[str]) -> ValueError:
+    layer = _failing_layer(error)
+    where = "It raised"
+    if layer is not None:
+        width = getattr(layer, "in_features", None)
+        where = f"Its layer {layer!r}{f', which takes {batch_shape([width])},' if width else ''} raised"
+    return ValueError(
+        f"The model does not fit the columns {describe(batch, columns)}. {where} {type(error).__name__}: "
+        f"{str(error).rstrip('.')}. Check the columns and their order, input_shapes and column_dtypes."
+    )
+
+
+def _failing_layer(error: Exception) -> nn.Module | None:
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [caller for caller in callers if isinstance(caller, nn.Module)]
+    return modules[-1] if modules and not list(modules[-1].children()) else None
+
+
+Batch = Mapping[str, Any]
+
+# With two sizes, a batch axis cannot pass for a layer's width, nor hide a broadcast to [batch, batch].
+_PROBE_ROWS = (3, 5)
+_MAX_SUBSETS = 16
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """How a batch becomes the arguments of ``forward``."""
+
+    columns: tuple[str, ...]
+    shapes: Sequence[Sequence[int] | None] | None = None  # The user's input_shapes.
+    typed: frozenset[str] = frozenset()  # Columns in column_dtypes, in lower case, which are never cast.
+    batch_size: int | None = None
+    by_name: bool = False  # Use keywords, if forward has one for each column.
+    ids: frozenset[str] = frozenset()  # Integer columns that stay integers.
+    widened: frozenset[str] = frozenset()  # Scalar columns that become [batch, 1].
+    matches_names: bool = True  # Use keywords where the columns name forward's parameters in another order.
+    untyped: frozenset[str] = frozenset()  # Columns that differ only in case from one in column_dtypes.
+    blurred: frozenset[str] = frozenset()  # Integer columns whose values float32 cannot tell apart.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A module saved before format version 3 may hold one, and keeps the order that it was trained in.
+        vars(self).update({"matches_names": False} | state)
+
+    def is_typed(self, name: str) -> bool:
+        return name.lower() in self.typed and name not in self.untyped
+
+    def tensors(self, batch: Batch, floats: torch.dtype) -> list[Any]:
+        shapes = self.shapes or [None] * len(self.columns)
+        return [
+            self._tensor(name, batch[name], shape, floats)
+            for name, shape in zip(self.columns, shapes, strict=True)
+        ]
+
+    def for_module(self, module: nn.Module) -> Inputs:
+        is_named = self.matches_names and order_by_name(module, self.columns) is not None
+        return replace(self, by_name=is_named or (self.by_name and _takes_keywords(module, self.columns)))
+
+    def call(self, module: nn.Module, tensors: Sequence[Any]) -> Any:
+        return module(**dict(zip(self.columns, tensors, strict=True))) if self.by_name else module(*tensors)
+
+    def _tensor(self, name: str, column: Any, shape: Sequence[int] | None, floats: torch.dtype) -> Any:
+        if not isinstance(column, torch.Tensor):
+            return column
+        if not self.is_typed(name) and not column.is_complex():
+            column = cast(
+                name, column, torch.int64 if name in self.ids else floats, may_round=name not in self.blurred
+            )
+        if shape is not None:
+            return column.reshape(
+                -1, *row_shape("input_shapes", name, shape_of(column), shape, self.batch_size)
+            )
+        return column[:, None] if name in self.widened else column
+
+
+def as_list(outputs: Any, labels: Sequence[str] = ()) -> list[Any]:
+    """A module's outputs, in the order of the labels."""
+    if isinstance(outputs, Mapping):
+        by_label = labels and all(label in outputs for label in labels)
+        return [outputs[label] for label in labels] if by_label else list(outputs.values())
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
+    """``given``, with its open choices made so that the module runs. Raises if no choice does."""
+    if missing := [name for name in given.columns if name not in batch]:
+        raise ValueError(f"The batch has the columns {list(batch)}, and lacks the features {missing}.")
+    given = given.for_module(module)
+    own_rows = len(batch[given.columns[0]])
+    with evaluating(module):
+        probe = _Probe(module, given, batch, _PROBE_ROWS)
+        # A module may have its batch size built in.
+        found = probe.search() or _Probe(module, given, batch, (given.batch_size or own_rows,)).search()
+    if found is None:
+        assert probe.first_error is not None
+        raise mismatch_error(probe.first_error, batch, given.columns) from probe.first_error
+    return found
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode, after which each layer has the mode that it had."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def resized(batch: Batch, rows: int) -> dict[str, Any]:
+    """A copy with this many rows, repeated if need be."""
+    picked = {}
+    for name, column in batch.items():
+        positions = [row % len(column) for row in range(rows)]
+        picked[name] = (
+            column[positions] if isinstance(column, torch.Tensor) else [column[at] for at in positions]
+        )
+    return picked
+
+
+class _Probe:
+    def __init__(self, module: nn.Module, given: Inputs, batch: Batch, sizes: Sequence[int]) -> None:
+        self.first_error: Exception | None = None
+        self._module, self._given, self._sizes = module, given, sizes
+        self._batch = {name: batch[name] for name in given.columns}
+        self._floats = float_type(module)
+        self._integers = [
+            name for name in self._batch if is_integer(batch[name]) and not given.is_typed(name)
+        ]
+        shapes = given.shapes or [None] * len(given.columns)
+        self._scalars = [
+            name
+            for name, shape in zip(given.columns, shapes, strict=True)
+            if shape is None and getattr(batch[name], "ndim", None) == 1
+        ]
+        # A wrong input_shapes has an error of its own.
+        replace(given, ids=frozenset(self._integers)).tensors(self._batch, self._floats)
+
+    def search(self) -> Inputs | None:
+        for ids, widened in dict.fromkeys(self._candidates()):
+            candidate = replace(self._given, ids=ids, widened=widened)
+            if (outputs := self._try(candidate)) is not None:
+                return self._keep_integers(candidate, outputs)
+        return None
+
+    def _candidates(self) -> list[tuple[frozenset[str], frozenset[str]]]:
+        scalars = frozenset(self._scalars)
+        numbers = scalars.difference(self._integers)
+        traced = frozenset[str]().union(
+            *(self._embedded(each) for each in {frozenset[str](), numbers, scalars})
+        )
+        ids = [traced, *_subsets(self._integers)]
+        likely = [(each, wide) for each in ids for wide in (frozenset[str](), scalars - each, scalars)]
+        return [*likely, *((traced, wide) for wide in _subsets(self._scalars))]
+
+    def _keep_integers(self, inputs: Inputs, outputs: list[torch.Tensor]) -> Inputs:
+        """A module that casts for itself takes either type, and only integers keep a large id whole."""
+        for name in self._integers:
+            if name not in inputs.ids and self._batch[name].dtype in (torch.int32, torch.int64):
+                exact = replace(inputs, ids=inputs.ids | {name})
+                found = self._try(exact)
+                if found is not None and (
+                    would_round(self._batch[name], self._floats) or _alike(found, outputs)
+                ):
+                    inputs, outputs = exact, found
+        return inputs
+
+    def _try(self, inputs: Inputs) -> list[torch.Tensor] | None:
+        module, row_shapes = self._fresh(), set()
+        try:
+            for rows in self._sizes:
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    outputs = as_list(inputs.call(module, self._arguments(inputs, rows)))
+                outputs = [each for each in outputs if isinstance(each, torch.Tensor)]
+                row_shapes.add(tuple(tuple(each.shape[1:]) for each in outputs[:1]))
+            if len(row_shapes) > 1:
+                raise ValueError(f"the shape of its output, {list(outputs[0].shape)}, has two batch axes")
+        except Exception as error:
+            self.first_error = self.first_error or error
+            return None
+        return outputs
+
+    def _arguments(self, inputs: Inputs, rows: int) -> list[Any]:
+        batch = resized(self._batch, rows)
+        # Cast here, so that a choice that is only tried is not refused for its rounding.
+        floats = {name: batch[name].to(self._floats) for name in self._integers if name not in inputs.ids}
+        return inputs.tensors(batch | floats, self._floats)
+
+    def _fresh(self) -> nn.Module:
+        """A lazy layer would keep the shape of a wrong try."""
+        # torch cannot copy a lazy buffer.
+        buffers = {
+            id(each): nn.UninitializedBuffer(each.requires_grad, each.device, each.dtype)  # type: ignore[arg-type]
+            for each in filter(is_lazy, self._module.buffers())
+        }
+        is_open = buffers or any(map(is_lazy, self._module.parameters()))
+        return copy.deepcopy(self._module, buffers) if is_open else self._module
+
+    def _embedded(self, widened: frozenset[str]) -> set[str]:
+        """The integer columns whose values reach an embedding, however many columns there are."""
+        if not self._integers:
+            return set()
+        inputs = replace(self._given, widened=widened)
+        with torch.inference_mode(False), torch.enable_grad():
+            arguments = self._arguments(inputs, self._sizes[0])
+            named = zip(inputs.columns, arguments, strict=True)
+            tracer = _IdTracer(
+                {name: each.requires_grad_() for name, each in named if name in self._integers}
+            )
+            with suppress(Exception), tracer:
+                inputs.call(self._fresh(), arguments)
+        return tracer.ids
+
+
+class _IdTracer(TorchFunctionMode):
+    """Lets floats into embeddings, and asks autograd which columns they came from."""
+
+    def __init__(self, columns: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._columns = columns
+        self.ids: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (functional.embedding, functional.embedding_bag, functional.one_hot)
+            and args[0].requires_grad
+        ):
+            sources = list(self._columns.values())
+            gradients = torch.autograd.grad(args[0].sum(), sources, retain_graph=True, allow_unused=True)
+            named = zip(self._columns, gradients, strict=True)
+            self.ids.update(name for name, gradient in named if gradient is not None and gradient.any())
+            args = (torch.zeros_like(args[0], dtype=torch.int64), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _subsets(names: Sequence[str]) -> list[frozenset[str]]:
+    """None, all, and as many of those between as can be afforded."""
+    between = itertools.chain.from_iterable(
+        itertools.combinations(names, size) for size in range(1, len(names))
+    )
+    return [frozenset(each) for each in ((), names, *itertools.islice(between, _MAX_SUBSETS))]
+
+
+def _alike(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> bool:
+    return all(
+        (one.dtype, one.shape) == (other.dtype, other.shape) and torch.allclose(one, other, equal_nan=True)
+        for one, other in zip(these, those, strict=True)
+    )
+
+
+def order_by_name(module: nn.Module, columns: Sequence[str]) -> list[str] | None:
+    """The columns in ``forward``'s order, if each names a parameter that its position would not give it."""
+    parameters = _parameters(getattr(module, "_orig_mod", module))  # torch.compile hides the signature.
+    is_named = set(columns) <= set(parameters) and len(set(columns)) == len(columns)
+    is_complete = all(name in columns for name, is_optional in parameters.items() if not is_optional)
+    if not (is_named and is_complete) or list(parameters)[: len(columns)] == list(columns):
+        return None
+    return [name for name in parameters if name in columns]
+
+
+def _parameters(module: nn.Module) -> dict[str, bool]:
+    """The keywords of ``forward`` in order, each with whether it has a default."""
+    if (schema := getattr(module.forward, "schema", None)) is not None:  # It is TorchScript.
+        return {each.name: each.has_default_value() for each in schema.arguments[1:]}
+    try:
+        parameters = inspect.signature(module.forward).parameters.values()
+    except (TypeError, ValueError):
+        return {}
+    if any(each.kind is each.POSITIONAL_ONLY for each in parameters):
+        return {}
+    named = (each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    return {each.name: each.default is not each.empty for each in named}
+
+
+def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:
+    try:
+        # A wrapper's (*args, **kwargs) takes any names, and the module inside it may not.
+        signature = inspect.signature(module.forward)
+        signature.bind(**dict.fromkeys(columns))
+    except (TypeError, ValueError):
+        return False
+    return all(each.kind is not each.VAR_POSITIONAL for each in signature.parameters.values())

@@ -1,0 +1,185 @@
+"""What a module's own code names. That is all that can be known of a step before it has run."""
+
+# MERGED A network's layers and its losses as text, by which a run tells that a later fit is of another model.
+
+from __future__ import annotations
+
+import dis
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import jit, nn
+from torch.nn import functional
+from torch.nn.utils.parametrize import type_before_parametrizations
+
+from horovod_spark_ext.torch.objective import is_sum
+
+_LIBRARIES = ("torch", "torchmetrics", "pytorch_lightning", "lightning", "horovod_spark_ext")
+_RANKS = {"global_rank", "local_rank", "rank", "get_rank"}
+_OPERATORS = ("BINARY_", "INPLACE_")
+_BETWEEN_STATEMENTS = ("STORE_", "POP_", "JUMP_", "RETURN_", "RESUME", "NOT_TAKEN")
+
+
+def names_in(owner: Any, *methods: str) -> set[str]:
+    """The attributes and globals in these methods, and in the methods and nearby functions that they use.
+
+    With no ``methods``, the owner is itself the function.
+    """
+    return {name for code, held in _reached(owner, methods) for name in (*code.co_names, *held)}
+
+
+def texts_in(owner: Any, *methods: str) -> set[str]:
+    """The string constants there, which include the names of keywords in calls."""
+    constants = (each for code, _ in _reached(owner, methods) for each in code.co_consts)
+    flat = (each for constant in constants for each in (constant if type(constant) is tuple else [constant]))
+    return {each for each in flat if isinstance(each, str)}
+
+
+def mentions(module: Any, text: str) -> bool:
+    """Whether ``text`` is a constant in any of the module's methods, an attribute or a hyperparameter."""
+    names = [name for base in type(module).__mro__ for name in vars(base)]
+    attributes = [getattr(type(module), name, None) for name in names]
+    values = [*texts_in(module, *names), *attributes, *vars(module).values()]
+    return any(type(each) is str and each == text for each in (*values, *module.hparams.values()))
+
+
+def counters_in(owner: Any, *methods: str) -> set[str]:
+    """The attributes that these methods add to: ``a.n += x``, ``a.n[key] += x`` or ``a.n = a.n + x``."""
+    found = set()
+    for name, statement in _assignments(owner, methods):
+        # Python 3.10 has an instruction for each operator, and later ones an argument.
+        signs = [each.argrepr or each.opname for each in statement if each.opname.startswith(_OPERATORS)]
+        first = next((each.argval for each in statement[:3] if each.opname == "LOAD_ATTR"), None)
+        if {"+=", "INPLACE_ADD"} & set(signs) or (name == first and {"+", "BINARY_ADD"} & set(signs[-1:])):
+            found.add(name or first)
+    return set(filter(None, found))
+
+
+def set_from(variable: str, owner: Any, *methods: str) -> set[str]:
+    """The attributes to which these methods assign something that is computed from a local variable."""
+    return {
+        name
+        for name, statement in _assignments(owner, methods)
+        if name and any("LOAD_FAST" in each.opname and variable in each.argrepr for each in statement)
+    }
+
+
+def uses_rank(owner: Any, *methods: str) -> bool:
+    """Whether these methods do more with the rank than ask whether it is 0, as code that prints does."""
+    for code, _ in _reached(owner, methods):
+        steps = [each for each in dis.get_instructions(code) if "CALL" not in each.opname]
+        for each, after in itertools.pairwise(steps):
+            if each.opcode in dis.hasname and each.argval in _RANKS and after.argval != 0:
+                return True
+    return False
+
+
+def _assignments(owner: Any, methods: Sequence[str]) -> Iterator[tuple[str | None, list[dis.Instruction]]]:
+    """The name of each attribute that is assigned, or None for an item, with the statement's instructions."""
+    for code, _ in _reached(owner, methods):
+        statement: list[dis.Instruction] = []
+        for each in dis.get_instructions(code):
+            if each.opname in ("STORE_ATTR", "STORE_SUBSCR"):
+                yield each.argval, statement
+            statement = [] if each.opname.startswith(_BETWEEN_STATEMENTS) else [*statement, each]
+
+
+def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, list[str]]]:
+    """Each piece of code, with the names of the functions that it finds in the owner's attributes."""
+    waiting, seen = [getattr(type(owner), name, None) for name in methods] or [owner], set()
+    while waiting:
+        function = waiting.pop()
+        function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+        function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
+        if not isinstance(function, FunctionType) or function in seen or _is_a_librarys(function):
+            continue
+        seen.add(function)
+        for code in _nested(function.__code__):
+            held = [each for name in code.co_names if inspect.isroutine(each := vars(owner).get(name))]
+            yield code, [getattr(each, "__name__", "") for each in held]
+            waiting += held
+            for name in code.co_names:
+                # Every class's version, since a method may call the one that it overrides.
+                waiting += [vars(base).get(name) for base in type(owner).__mro__]
+                if getattr(used := function.__globals__.get(name), "__module__", "") == function.__module__:
+                    waiting.append(used)
+
+
+def _nested(code: CodeType) -> list[CodeType]:
+    return [code, *(part for each in code.co_consts if isinstance(each, CodeType) for part in _nested(each))]
+
+
+def _is_a_librarys(function: FunctionType) -> bool:
+    return (function.__module__ or "").partition(".")[0] in _LIBRARIES
+
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LOSSES = {name for name in dir(functional) if name.endswith(("_loss", "cross_entropy", "_logits", "kl_div"))}
+_LOSSES |= {name for name in dir(nn) if name.endswith("Loss")}
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus"),
+    *("tanh", "hardtanh", "sigmoid", "hardsigmoid", "logsigmoid", "hardswish", "softmax", "log_softmax"),
+}
+
+
+def layer_signature(module: nn.Module, *, is_whole: bool = True) -> dict[str, str]:
+    """The kind of each innermost layer, and the activations that ``forward`` calls as functions.
+
+    Settings such as a dropout rate may change, and so may metrics. A module that is not whole gets more
+    layers on a worker, so a fitted one has more than a new one.
+    """
+    kinds = {
+        f"layer {name.replace('_orig_mod.', '')!r}": _layer_kind(layer)
+        for name, layer in module.named_modules()
+        if name not in ("", "_orig_mod") and _is_innermost(layer) and not hasattr(type(layer), "metric_state")
+    }
+    if not is_whole:
+        return kinds
+    kinds["number of layers"] = str(len(kinds))
+    layers = {type(layer): layer for layer in module.modules()}.values()
+    if not any(isinstance(layer, jit.ScriptModule) for layer in layers):  # Those have no Python code.
+        names = {name for layer in layers for name in names_in(layer, "forward")} & _ACTIVATIONS
+        kinds["the activation functions"] = ", ".join(sorted(names)) or "none"
+    return kinds
+
+
+def losses_in(owner: Any, *methods: str) -> list[str]:
+    """The losses of torch that the user's code names."""
+    return sorted(names_in(owner, *methods) & _LOSSES)
+
+
+def loss_kind(loss: Any) -> str:
+    """The name of a loss, without settings that may follow the data, such as class weights."""
+    function = loss.func if isinstance(loss, partial) else loss
+    if isinstance(function, nn.Module):
+        layers = {_layer_kind(each) for each in function.modules() if each is not function}
+        name, used = _layer_kind(function), (layers & _LOSSES).union(losses_in(function, "forward"))
+    elif not inspect.isfunction(function):
+        name, used = getattr(function, "__name__", type(function).__name__), set()
+    elif function.__name__ == "<lambda>":  # It has no name of its own, so it is known by all that it calls.
+        name, used = "a lambda", _layers_in(function).union(function.__code__.co_names)
+    else:
+        name, used = function.__name__, (_layers_in(function) & _LOSSES).union(losses_in(function))
+    name += f" that uses {sorted(used)}" if used else ""
+    return f"{name}, summed" if is_sum(loss) else name
+
+
+def _layers_in(function: Any) -> set[str]:
+    """The kinds of the modules that a function finds in its globals and its closure."""
+    values = [function.__globals__.get(name) for name in function.__code__.co_names]
+    values += [cell.cell_contents for cell in function.__closure__ or ()]
+    return {_layer_kind(each) for each in values if isinstance(each, nn.Module)}
+
+
+def _is_innermost(layer: nn.Module) -> bool:
+    return next(layer.children(), None) is None and not isinstance(layer, _CONTAINERS)
+
+
+def _layer_kind(layer: nn.Module) -> str:
+    """The same for a layer that is scripted, lazy or parametrized as for the plain one."""
+    kind = getattr(layer, "cls_to_become", None) or type_before_parametrizations(layer)
+    return str(getattr(layer, "original_name", kind.__name__))

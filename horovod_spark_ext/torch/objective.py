@@ -1,0 +1,421 @@
+"""A plain module's loss on a batch, from its losses, labels and weights."""
+
+# MERGED What a torch loss averages over, as far as its settings show. Any other counts as a mean over rows.
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+from typing_extensions import Self
+
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.torch.inputs import (
+    Batch,
+    Inputs,
+    as_list,
+    cast,
+    evaluating,
+    float_type,
+    infer_inputs,
+    resized,
+)
+from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
+from horovod_spark_ext.training.weighting import Term, Weighting
+
+Loss = Callable[..., torch.Tensor]
+
+# These divide by the class weights of the labels that are not ignored. A subclass's own forward may not.
+_COUNTING = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
+_DEFAULT_IGNORE_INDEX = -100
+
+
+def reduction_of(loss: Loss) -> Any:
+    """The ``reduction`` of a loss object, or of a ``functools.partial``. It is "mean" if there is none."""
+    return _setting(loss, "reduction", "mean")
+
+
+def is_sum(loss: Loss) -> bool:
+    return bool(reduction_of(loss) == "sum")
+
+
+def counts_labels(loss: Loss) -> bool:
+    """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
+    function = loss.func if isinstance(loss, partial) else loss
+    return getattr(type(function), "forward", function) in _COUNTING and reduction_of(loss) == "mean"
+
+
+def class_weights(loss: Loss) -> torch.Tensor | None:
+    """Those of a loss that ``counts_labels``."""
+    return _setting(loss, "weight", None)  # type: ignore[no-any-return]
+
+
+def label_count(loss: Loss, label: Any) -> torch.Tensor | None:
+    """What the loss divides by for these labels, in float64. None if that is in proportion to the rows."""
+    # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
+    if not counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
+        return None
+    classes: torch.Tensor = label.long()
+    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
+    if (weight := class_weights(loss)) is None:
+        return is_kept.sum(dtype=torch.float64)
+    # The loss itself refuses a class that is out of range, with a better message than indexing has.
+    return (weight.detach()[classes.clamp(0, len(weight) - 1)] * is_kept).sum(dtype=torch.float64)
+
+
+def unreduced(loss: Loss) -> Loss:
+    """The loss of each value, from an ``nn.*Loss``, a functional one, or one that never reduces."""
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        twin: Any = copy.copy(loss)
+        twin.reduction = "none"
+        return twin  # type: ignore[no-any-return]
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None, None, reduction="none")
+    except (TypeError, ValueError):
+        return loss
+    return partial(loss, reduction="none")
+
+
+def row_factor(weighting: Weighting, rows: int, device: torch.device) -> Any:
+    """The factor of a loss that is a mean over this rank's ``rows``. Every rank must call it."""
+    if not weighting.rows_may_differ:
+        return 1
+    return weighting.factors(torch.full((1,), rows, dtype=torch.float64, device=device))[0]
+
+
+def scaled(loss: torch.Tensor, factor: Any) -> torch.Tensor:
+    """The loss times a number or a tensor, in the loss's own type."""
+    if isinstance(factor, torch.Tensor):
+        return loss * factor.to(loss.dtype)
+    return loss if factor == 1 else loss * factor
+
+
+def _setting(loss: Loss, name: str, default: Any) -> Any:
+    keywords: Mapping[str, Any] = loss.keywords if isinstance(loss, partial) else {}
+    return keywords.get(name, getattr(loss, name, default))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The label columns, and how their losses add up."""
+
+    columns: tuple[str, ...]
+    weights: Sequence[float] | None = None
+    shapes: Sequence[Sequence[int] | None] | None = None
+    weight_column: str | None = None
+    takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
+
+
+class Factors(NamedTuple):
+    """What a rank multiplies by in a training step: each label's loss, and any other mean over its rows."""
+
+    terms: list[Any]
+    rows: Any
+
+
+class Evaluation(NamedTuple):
+    """What a batch gave.
+
+    Attributes:
+        loss: What to call ``backward`` on. With a weighting, its mean over ranks is the step's loss.
+        terms: The parts of this rank's own loss, for ``WholeLoss``.
+        weights: The sample weights.
+    """
+
+    outputs: list[torch.Tensor]
+    labels: list[torch.Tensor]
+    loss: torch.Tensor
+    terms: list[Term]
+    weights: torch.Tensor | None
+
+
+def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
+    """One item for each label, from one for all, a list, or a dict by label."""
+    if isinstance(value, Mapping) and set(value) == set(labels):
+        return [value[label] for label in labels]
+    items = list(value) if isinstance(value, list | tuple | Mapping) else [value]
+    if isinstance(value, Mapping) or len(items) not in (1, len(labels)):
+        raise ValueError(
+            f"{parameter} has {len(items)} entries, but label_cols has {len(labels)} columns: "
+            f"{list(labels)}. Give one for all labels, or one for each."
+        )
+    return items * len(labels) if len(items) == 1 else items
+
+
+def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
+    """``loss``, or what ``loss_constructors`` make, each called with the keywords that it takes."""
+    if parts["loss"] is not None:
+        return parts["loss"]
+    offered = {
+        "model": parts["model"],
+        "optimizer": parts["optimizer"],
+        "device": device,
+        "feature_columns": list(inputs.columns),
+        "label_columns": list(targets.columns),
+        "batch_size": inputs.batch_size,
+    }
+    losses = []
+    for constructor in parts["loss_constructors"]:
+        parameters = inspect.signature(constructor).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        losses.append(constructor(**{key: offered[key] for key in offered if takes_all or key in parameters}))
+    return losses
+
+
+class Objective:
+    """Call ``settle`` with a first batch, then ``prepare`` and the rest on each.
+
+    Saved models hold pickles of this class, so its attributes must keep their names.
+    """
+
+    def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
+        self.module, self.inputs, self.targets = module, inputs, targets
+        self.is_settled = False
+        labels = targets.columns
+        self._losses: list[Loss] = per_label("loss", losses, labels)
+        self._weights = per_label("loss_weights", targets.weights or 1 / len(labels), labels)
+        self._row_losses = [unreduced(loss) for loss in self._losses] if targets.weight_column else []
+        self._floats = float_type(module)
+        self._classes: set[str] = set()  # Labels that their loss takes as integers.
+
+    @classmethod
+    def of(cls, parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Self:
+        """That of the module and the losses in a worker's ``parts``."""
+        return cls(parts["model"], inputs, targets, _losses_of(parts, inputs, targets, device))
+
+    def move_to(self, device: torch.device) -> None:
+        """A loss may hold tensors too, such as class weights."""
+        for each in (self.module, *self._losses, *self._row_losses):
+            if isinstance(each, nn.Module):
+                each.to(device)
+
+    def columns(self, batch: Any, device: torch.device) -> dict[str, Any]:
+        """A loader's item as tensors by column. A data module may give ``(features, labels)``."""
+        if not isinstance(batch, Mapping):
+            batch = batch._asdict() if hasattr(batch, "_asdict") else self._joined(batch)
+        wanted = [*self.inputs.columns, *self.targets.columns, *filter(None, [self.targets.weight_column])]
+        if missing := [name for name in wanted if name not in batch]:
+            raise ValueError(f"The batch has the columns {list(batch)}, and lacks {missing}.")
+        tensors = {name: to_tensor(name, batch[name]) for name in wanted}
+        return {name: each.to(device) if torch.is_tensor(each) else each for name, each in tensors.items()}
+
+    def rows_in(self, batch: Batch) -> int:
+        return len(batch[self.targets.columns[0]])
+
+    def settle(self, batch: Batch) -> None:
+        """Choose the types and shapes in which the module and the losses take the columns."""
+        self._floats = float_type(self.module)
+        self.inputs = infer_inputs(self.module, self.inputs, batch)
+        # A module may have its batch size built in.
+        batch = resized(batch, self.inputs.batch_size or max(self.rows_in(batch), 2))
+        with evaluating(self.module), torch.no_grad():
+            outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
+            for index, output in enumerate(outputs[: len(self.targets.columns)]):
+                self._settle_label(index, output, batch)
+            if self.targets.weight_column:
+                _, labels, weights = self.prepare(batch)
+                self.loss(*self.align(outputs, labels), weights)
+        self.is_settled = True
+
+    def prepare(self, batch: Batch) -> tuple[list[Any], list[Any], torch.Tensor | None]:
+        """The inputs, labels and sample weights."""
+        labels = [self._label(index, batch) for index in range(len(self.targets.columns))]
+        name, weights = self.targets.weight_column, None
+        if name is not None:
+            if batch[name].numel() != len(batch[name]):
+                raise ValueError(
+                    f"sample_weight_col must hold one number a row, not {describe(batch, [name])}."
+                )
+            weights = cast(name, batch[name], self._floats).reshape(-1)
+        return self.inputs.tensors(batch, self._floats), labels, weights
+
+    def align(self, outputs: Any, labels: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Both as lists, with each label in its output's shape where they hold as many values."""
+        outputs = self._outputs(outputs)
+        shapes = self.targets.shapes or [None] * len(self.targets.columns)
+        return outputs, [
+            _like(label, output) if shape is None else label
+            for label, output, shape in zip(as_list(labels), outputs[: len(shapes)], shapes, strict=True)
+        ]
+
+    def factors(
+        self, labels: Sequence[Any], rows: int, weighting: Weighting, device: torch.device
+    ) -> Factors:
+        """This rank's factors for a training step. Every rank must call it, since it may send a message."""
+        is_counted = weighting.collectives.size > 1 and any(map(counts_labels, self._losses))
+        factors: list[Any] = [1] * (len(self._losses) + 1)
+        if is_counted or weighting.rows_may_differ:
+            own_rows = torch.full((), rows, dtype=torch.float64, device=device)
+            counts = [label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
+            own = [own_rows if count is None else count for count in counts]
+            factors = list(weighting.factors(torch.stack([*own, own_rows])))
+        for index, loss in enumerate(self._losses):
+            if is_sum(loss):
+                # The runs that average sums over ranks also took the mean of a sum with sample weights.
+                is_mean = weighting.averages_sums and self.targets.weight_column
+                factors[index] = 1 / labels[index].numel() if is_mean else weighting.sum_factor
+        return Factors(factors[:-1], factors[-1])
+
+    def loss(
+        self,
+        outputs: Sequence[Any],
+        labels: Sequence[Any],
+        weights: torch.Tensor | None = None,
+        *,
+        factors: Sequence[Any] | None = None,
+    ) -> Any:
+        return _total(self._terms(outputs, labels, weights, rows=1), factors)
+
+    def evaluate(
+        self,
+        batch: Batch,
+        forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+        weighting: Weighting | None = None,
+    ) -> Evaluation:
+        """Run a batch. ``forward`` makes the call of the module, and a training step has a ``weighting``."""
+        inputs, labels, weights = self.prepare(batch)
+        rows, factors = self.rows_in(batch), None
+        if weighting is not None:
+            factors = self.factors(labels, rows, weighting, _device_of(batch)).terms
+        outputs, labels = self.align(forward(lambda: self.inputs.call(self.module, inputs)), labels)
+        terms = self._terms(outputs, labels, weights, rows)
+        detached = [Term(value.detach().double(), count) for value, count in terms]
+        return Evaluation(outputs, labels, _total(terms, factors), detached, weights)
+
+    def _terms(
+        self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
+    ) -> list[Term]:
+        terms = []
+        for index, loss in enumerate(self._losses):
+            output, count = outputs[index], label_count(loss, labels[index])
+            try:
+                value = self._one_loss(index, output, labels[index], weights, count)
+            except RuntimeError:
+                # BCELoss raises on NaN, which is divergence and must be reported as that.
+                if not torch.is_tensor(output) or not output.isnan().any():
+                    raise
+                value = output.sum()
+            counted = None if is_sum(loss) else rows if count is None else count
+            terms.append(Term(scaled(value, self._weights[index]), counted))
+        return terms
+
+    def _one_loss(
+        self, index: int, output: Any, label: Any, weights: torch.Tensor | None, count: torch.Tensor | None
+    ) -> torch.Tensor:
+        loss = self._losses[index]
+        if weights is not None:
+            values = self._row_losses[index](output, label)
+            if values.numel() % len(weights):
+                raise ValueError(
+                    f"With sample_weight_col a loss must give a value for each row, and {loss!r} gave "
+                    f"{values.numel()} for {len(weights)} rows. Let it take reduction='none'."
+                )
+            values = values.reshape(len(weights), -1) * weights[:, None]
+        elif count is not None:
+            # The loss's own mean is NaN where nothing counts, which may befall one rank's share of a batch.
+            # If that comes of class weights of 0, its gradient is NaN too.
+            if class_weights(loss) is None:
+                return loss(output, label).masked_fill(count == 0, 0)
+            values = unreduced(loss)(output, label)
+        else:
+            values = loss(output, label)
+            return values.mean() if values.ndim else values
+        total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
+        if count is not None:
+            return total / count.masked_fill(count == 0, 1).to(total.dtype)
+        divisors = {"sum": 1, "batchmean": len(values)}
+        return total / divisors.get(reduction_of(loss), values.numel())
+
+    def _outputs(self, outputs: Any) -> list[torch.Tensor]:
+        found = as_list(outputs, self.targets.columns)
+        extras = len(found) - len(self.targets.columns)
+        if extras < 0 or (extras and not self.targets.takes_extras):
+            shapes = (
+                batch_shape(shape_of(each)) if torch.is_tensor(each) else type(each).__name__
+                for each in found
+            )
+            other_way = (
+                ", or return a dict by label, whose other entries are left alone" if extras > 0 else ""
+            )
+            raise ValueError(
+                f"The model has {len(found)} outputs, of shapes {', '.join(shapes)}, but label_cols has "
+                f"{len(self.targets.columns)} columns: {list(self.targets.columns)}. Give one for each"
+                f"{other_way}."
+            )
+        return found
+
+    def _label(self, index: int, batch: Batch) -> Any:
+        name = self.targets.columns[index]
+        label = batch[name]
+        if not isinstance(label, torch.Tensor):
+            return label
+        if not self.inputs.is_typed(name):
+            label = cast(
+                name,
+                label,
+                torch.int64 if name in self._classes else self._floats,
+                may_round=name not in self.inputs.blurred,
+            )
+        if self.targets.shapes and (shape := self.targets.shapes[index]) is not None:
+            return label.reshape(
+                -1, *row_shape("label_shapes", name, shape_of(label), shape, self.inputs.batch_size)
+            )
+        return label.reshape(-1) if name in self._classes and label.shape[1:] == (1,) else label
+
+    def _settle_label(self, index: int, output: torch.Tensor, batch: Batch) -> None:
+        """Floats come first, as ``horovod.spark`` has them, and integers if the loss refuses those."""
+        name, errors = self.targets.columns[index], []
+        self._label(index, batch)  # A wrong label_shapes has an error of its own.
+        is_shaped = bool(self.targets.shapes and self.targets.shapes[index] is not None)
+        for _ in ("floats", "integers"):
+            try:
+                with warnings.catch_warnings():
+                    label = self._label(index, batch)
+                    # torch only warns when a loss broadcasts, which nobody means unless they gave a shape.
+                    # Even then, with another number of axes it would pair each row with every other.
+                    is_meant = is_shaped and getattr(label, "ndim", None) == getattr(output, "ndim", None)
+                    warnings.filterwarnings("ignore" if is_meant else "error", "Using a target size")
+                    self._losses[index](output, label if is_shaped else _like(label, output))
+                return
+            except Exception as error:
+                errors.append(error)
+                self._classes.add(name)
+        self._classes.discard(name)
+        reasons = "; and as integers: ".join(dict.fromkeys(str(error).rstrip(".") for error in errors))
+        raise ValueError(
+            f"The label {describe(batch, [name])} does not fit the model's output of shape "
+            f"{batch_shape(shape_of(output))}. The loss raised: {reasons}. Check label_cols, label_shapes "
+            "and the loss."
+        ) from errors[0]
+
+    def _joined(self, item: Any) -> dict[str, Any]:
+        if not (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Mapping)):
+            raise ValueError(
+                f"A batch must be a dict of columns, or a pair of that and the labels, but got "
+                f"{type(item).__name__}."
+            )
+        labels = as_list(item[1], self.targets.columns)
+        return {**item[0], **dict(zip(self.targets.columns, labels, strict=False))}
+
+
+def _like(label: Any, output: Any) -> Any:
+    is_alike = torch.is_tensor(label) and torch.is_tensor(output) and label.numel() == output.numel()
+    return label.reshape(output.shape) if is_alike else label
+
+
+def _total(terms: Sequence[Term], factors: Sequence[Any] | None) -> torch.Tensor:
+    factors = factors or [1] * len(terms)
+    values = [scaled(term.value, factor) for term, factor in zip(terms, factors, strict=True)]
+    return sum(values[1:], values[0])
+
+
+def _device_of(batch: Batch) -> torch.device:
+    return next((each.device for each in batch.values() if torch.is_tensor(each)), torch.device("cpu"))

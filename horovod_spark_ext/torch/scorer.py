@@ -1,0 +1,103 @@
+"""A torch module as a function of batches, for ``transform``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from data_loaders.reading.transformation import row_count
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.scoring.scorer import Array, Scorer
+from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.devices import moved
+from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, float_type, infer_inputs, resized
+from horovod_spark_ext.training.shapes import Shape, shape_of
+from horovod_spark_ext.training.torch_device import device_of
+
+
+class TorchScorer(Scorer):
+    """With ``drops_extras``, outputs beyond ``labels`` are left out: they were for the training step."""
+
+    def __init__(
+        self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool = False
+    ) -> None:
+        self._bundle = Bundle.of({"model": module})
+        self._given, self._labels = inputs, labels
+        self._kept = len(labels) if drops_extras and labels else None
+        self._device = torch.device("cpu")
+        # A process scores many frames with one copy, and their columns may differ in type and shape.
+        self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
+
+    @cached_property
+    def module(self) -> nn.Module:
+        module: nn.Module = self._bundle.open()["model"]
+        return module.to(self._device).eval()
+
+    def take_gpu(self, context: WorkerContext) -> None:
+        self._device = device_of(context, use_gpu=True)
+
+    def __call__(self, features: Mapping[str, Array]) -> list[Array]:
+        # The module may make tensors on plain "cuda". A negative index changes nothing.
+        with torch.cuda.device(-1 if self._device.index is None else self._device.index):
+            return self._on_device(features)
+
+    def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
+        batch = moved({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
+        return self.arrays(self._forward(batch))
+
+    def _forward(self, batch: Batch) -> Any:
+        """The module's outputs for features that are on its device."""
+        kinds = tuple((getattr(column, "dtype", None), shape_of(column)) for column in batch.values())
+        if kinds not in self._calls:
+            self._calls[kinds] = self._infer(batch)
+        inputs, is_by_row = self._calls[kinds]
+        if not is_by_row:
+            return self._call(inputs, batch)
+        rows = [
+            self.arrays(self._call(inputs, {name: column[row : row + 1] for name, column in batch.items()}))
+            for row in range(row_count(batch))
+        ]
+        return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
+
+    def _infer(self, batch: Batch) -> tuple[Inputs, bool]:
+        """How to call the module, and whether it takes only one row at a time, as horovod.spark scored."""
+        rows = len(batch[self._given.columns[0]])
+        try:
+            return infer_inputs(self.module, self._given, batch if rows > 1 else resized(batch, 2)), False
+        except ValueError:
+            with suppress(ValueError):
+                return infer_inputs(self.module, self._given, resized(batch, 1)), True
+            raise
+
+    def _call(self, inputs: Inputs, batch: Batch) -> Any:
+        with torch.no_grad():
+            return inputs.call(self.module, inputs.tensors(batch, float_type(self.module)))
+
+    def arrays(self, outputs: Any) -> list[Array]:
+        return [_array(each) for each in as_list(outputs, self._labels)[: self._kept]]
+
+    def likely_shapes(self) -> Sequence[Shape | None] | None:
+        if self._given.shapes:
+            return [
+                None if shape is None else tuple(each for each in shape if each > 0)
+                for shape in self._given.shapes
+            ]
+        first = next(
+            (layer for layer in self.module.modules() if list(layer.parameters(recurse=False))), None
+        )
+        width = getattr(first, "in_features", None)
+        return [(width,)] if width else None
+
+
+def _array(output: Any) -> Array:
+    if not isinstance(output, torch.Tensor):
+        return np.asarray(output)
+    tensor = output.detach().cpu()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -1,0 +1,204 @@
+"""The loss and the metrics of one phase of an epoch, over the rows of all ranks."""
+
+# MERGED Takes a stand-in validation batch back out of torchmetrics objects.
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.torch.objective import per_label
+from horovod_spark_ext.training.weighting import Term, WholeLoss
+from horovod_spark_ext.training.whole_set import WholeSet
+
+Snapshot = list[tuple[Any, dict[str, Any]]]
+
+
+def snapshot(metrics: Iterable[Any]) -> Snapshot:
+    return [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
+
+
+def restore(states: Snapshot) -> None:
+    for metric, state in states:
+        for name, value in state.items():
+            # An empty list has no type or shape, and gathering it with other ranks' rows aborts Gloo.
+            added = getattr(metric, name) if isinstance(value, list) and not value else []
+            no_rows = [each[:0] for each in added if torch.is_tensor(each) and each.ndim]
+            setattr(metric, name, no_rows or value)
+
+
+VALIDATION_PREFIX = "val_"
+
+
+def metric_groups(metrics: Any, labels: Sequence[str]) -> list[list[Any]]:
+    """A function for each label in each group. A function on its own is a group."""
+    groups = metrics if isinstance(metrics, list | tuple) else [metrics]
+    groups = [per_label("Each group of metrics", group, labels) for group in groups]
+    for metric in (metric for group in groups for metric in group if not callable(metric)):
+        raise ValueError(f"metrics must hold functions of (output, label), but got {metric!r}.")
+    return groups
+
+
+class Tally:
+    """Adds up the batches of training or of validation.
+
+    The loss is the one that a single call on all the rows would give. A torchmetrics object merges its own
+    state over ranks. A plain function is applied to the whole validation set. In training, where the weights
+    change between batches, its values are averaged by rows.
+
+    Args:
+        groups: The result of ``metric_groups``.
+        labels: The label columns.
+        device: Where the batches are.
+        validating_workers: The number of ranks for validation, and None for training.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Any]],
+        labels: Sequence[str],
+        device: torch.device,
+        validating_workers: int | None = None,
+    ) -> None:
+        self._labels, self._device = labels, device
+        self._metrics = {
+            _name(number, label): (index, _fresh(metric, device) if _has_state(metric) else metric)
+            for number, group in enumerate(groups)
+            for index, (label, metric) in enumerate(zip(labels, group, strict=True))
+        }
+        self._whole_sets: dict[int, WholeSet] = {}
+        self._types: dict[int, list[torch.dtype | None]] = {}
+        for index in range(len(labels)) if validating_workers else ():
+            if functions := {
+                name: partial(self._on_arrays, index, metric)
+                for name, (own, metric) in self._metrics.items()
+                if own == index and not _has_state(metric)
+            }:
+                self._whole_sets[index] = WholeSet(functions, validating_workers or 1)
+        self._loss = WholeLoss()
+        self._sums: dict[str, Any] = {}
+        self._rows = 0
+
+    @torch.no_grad()
+    def add(self, terms: Sequence[Term], outputs: Sequence[Any], labels: Sequence[Any], rows: int) -> None:
+        """A stand-in batch has 0 ``rows``. It only shows a metric the types of its state."""
+        stateful = (metric for _, metric in self._metrics.values() if _has_state(metric))
+        before = [] if rows else snapshot(stateful)
+        for name, (index, metric) in self._metrics.items():
+            if _has_state(metric):
+                # Classes reach some losses as floats, and these metrics refuse that.
+                label = labels[index]
+                is_classifier = ".classification." in type(metric).__module__
+                metric.update(outputs[index].detach(), label.long() if is_classifier else label)
+            elif index not in self._whole_sets:
+                value = _number(metric(outputs[index].detach(), labels[index]))
+                self._sums[name] = self._sums.get(name, 0) + value * rows
+        for index, whole_set in self._whole_sets.items():
+            pair = outputs[index], labels[index]
+            self._types[index] = [each.dtype if torch.is_tensor(each) else None for each in pair]
+            if rows:
+                whole_set.add([_as_array(each) for each in pair], rows)
+        if rows:
+            self._loss.add(terms)
+        self._rows += rows
+        restore(before)
+
+    def state(self) -> dict[str, Any]:
+        """That of training, for a checkpoint inside an epoch."""
+        stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
+        return {"loss": self._loss.state_dict(), "sums": self._sums, "rows": self._rows, "stateful": stateful}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        self._sums, self._rows = dict(state["sums"]), state["rows"]
+        if "loss" in state:
+            self._loss.load_state_dict(state["loss"])
+        elif self._rows:  # Format version 2 has one sum for all the labels.
+            means = [self._sums.pop("loss") / self._rows] + [0] * (len(self._labels) - 1)
+            self._loss.add([Term(mean, self._rows) for mean in means])
+        for name, values in state["stateful"].items():
+            if name in self._metrics:
+                restore([(self._metrics[name][1], values)])
+
+    @torch.no_grad()
+    def finish(self, collectives: Collectives) -> dict[str, float]:
+        """The values, the same on every rank. The tally then starts afresh."""
+        values = {"loss": self._loss.finish(collectives)}
+        if self._metrics:
+            values |= self._finish_metrics(collectives)
+        self._sums, self._rows = {}, 0
+        return values
+
+    def _finish_metrics(self, collectives: Collectives) -> dict[str, float]:
+        own = {name: float(total) for name, total in self._sums.items()}
+        shares = collectives.allgather_object((own, self._rows))
+        rows = sum(count for _, count in shares)
+        values = {}
+        for name, (_, metric) in self._metrics.items():
+            if _has_state(metric):
+                values[name] = float(_number(metric.compute()))
+                metric.reset()
+            else:
+                values[name] = sum(sums.get(name, 0.0) for sums, _ in shares) / rows if rows else math.nan
+        for whole_set in self._whole_sets.values():
+            values |= whole_set.finish(collectives)
+        return values
+
+    def _on_arrays(self, index: int, function: Callable[..., Any], *arrays: NDArray[Any]) -> torch.Tensor:
+        """The function gets what a batch would give it. They are copies, since it may change them."""
+        given = [
+            array.tolist() if dtype is None else torch.tensor(array, dtype=dtype, device=self._device)
+            for array, dtype in zip(arrays, self._types[index], strict=True)
+        ]
+        return _number(function(*given))
+
+
+def history_of(
+    epochs: Sequence[Mapping[str, float]], groups: int, labels: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Flat epoch metrics in the shape of ``horovod.spark``'s history."""
+
+    def phase(epoch: Mapping[str, float], prefix: str) -> dict[str, Any]:
+        names = [[_name(number, label) for label in labels] for number in range(groups)]
+        found = [{name: epoch[prefix + name] for name in group if prefix + name in epoch} for group in names]
+        return {"loss": epoch[f"{prefix}loss"], "all_metrics": found}
+
+    phases = {"train": "", "validation": VALIDATION_PREFIX}
+    return [
+        {"epoch": epoch["epoch"]}
+        | {key: phase(epoch, prefix) for key, prefix in phases.items() if f"{prefix}loss" in epoch}
+        for epoch in epochs
+    ]
+
+
+def _as_array(values: Any) -> Any:
+    if not torch.is_tensor(values):
+        return np.fromiter(values, dtype=object)
+    # NumPy has no bfloat16.
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+
+
+def _number(value: Any) -> torch.Tensor:
+    return torch.as_tensor(value, dtype=torch.float64).mean()
+
+
+def _name(group: int, label: str) -> str:
+    return f"group_{group}_{label}"
+
+
+def _fresh(metric: Any, device: torch.device) -> Any:
+    """The user may have fed theirs."""
+    twin = copy.deepcopy(metric).to(device)
+    twin.reset()
+    return twin
+
+
+def _has_state(metric: Any) -> bool:
+    return hasattr(type(metric), "metric_state")

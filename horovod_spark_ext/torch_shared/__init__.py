@@ -1,1 +1,0 @@
-"""What the PyTorch and Lightning estimators share. Nothing here imports Lightning."""
