@@ -1,7 +1,7 @@
 """Keeps the module paths that stored pickles name importable.
 
-A pickle names each class and function by the module that defined it. Spark's ``PipelineModel.load`` and a plain
-``torch.load`` import that module themselves, so a table in our own unpickler would not reach them.
+A pickle names each class and function by the module that defined it. Spark's ``PipelineModel.load`` and a
+plain ``torch.load`` import that module themselves, so a table in our own unpickler would not reach them.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The module paths that saved models and checkpoints of earlier releases name. An import finder serves them."""
+"""The module paths that saved models and checkpoints of earlier releases name."""
 
 # Each module that a release's pickles may name, and the module that has those names now.
 MOVED = {
