@@ -16,8 +16,7 @@ import torch
 from horovod_spark_ext.collectives import torch_distributed
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.runtime.gpus import choose_gpu
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
 from horovod_spark_ext.torch import devices as transfer
 from horovod_spark_ext.torch.bundle import Bundle

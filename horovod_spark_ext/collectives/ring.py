@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from horovod_spark_ext.launch.failure import PeerLostError
-from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 _OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
@@ -39,7 +39,7 @@ class Ring:
     def __init__(self, context: WorkerContext) -> None:
         self._rank, self._size, self.timeout = context.rank, context.size, context.timeout
         with ExitStack() as opened:
-            listener = opened.enter_context(listeners.listen(context.host))
+            listener = opened.enter_context(placement.listen(context.host))
             token = secrets.token_hex(16)
             peers = context.exchange("ring", json.dumps([*listener.getsockname()[:2], token]))
             address, port, next_token = json.loads(peers[(self._rank + 1) % self._size])

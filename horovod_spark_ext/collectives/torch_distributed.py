@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from horovod_spark_ext.collectives.base import Collectives, check_op
-from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import LOOPBACK, interface_of
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
@@ -43,7 +43,7 @@ class TorchCollectives(Collectives):
         self._has_group = False
         if context.in_driver and context.size == 1:
             return
-        address = listeners.resolve(context.host)
+        address = placement.resolve(context.host)
         _choose_interface(address)
         if device.type == "cuda" and device.index is not None:
             torch.cuda.set_device(device)
@@ -123,7 +123,7 @@ def _choose_interface(address: str) -> None:
     interface = interface_of(address)
     if interface is not None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if address == LOOPBACK or listeners.has_chosen_interface() or variable not in os.environ:
+            if address == LOOPBACK or placement.has_chosen_interface() or variable not in os.environ:
                 os.environ[variable] = interface
 
 
@@ -148,7 +148,7 @@ def _connect_store(
         (host, port), gpus = meet()
         return TCPStore(host, port, context.size, is_master=False, timeout=timeout), gpus
     # A TCPStore that opens its own socket listens on every interface.
-    listener = listeners.listen(address)
+    listener = placement.listen(address)
     port = listener.getsockname()[1]
     store = TCPStore(
         address,

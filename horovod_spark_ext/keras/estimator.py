@@ -34,7 +34,7 @@ from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.keras.trainer import Trained, Trainer
 from horovod_spark_ext.keras.user_callbacks import check_monitors, check_schedules, sort_callbacks
 from horovod_spark_ext.keras.weighting import sums_loss
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
@@ -156,7 +156,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
                 copy = recipe.compiled()
                 check_metrics_add_up(copy, self._layout(copy, job)(sample))
         settings = Settings.current(self._evaluation_floatx)
-        return Evaluator(settings, payload.dumps(recipe), self.getInputShapes(), self.getLabelShapes())
+        return Evaluator(
+            settings, pickling.dump_payload(recipe), self.getInputShapes(), self.getLabelShapes()
+        )
 
     def _layout(self, model: Any, job: Job) -> Layout:
         return Layout(model, job, self.getInputShapes(), self.getLabelShapes())
@@ -178,7 +180,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             self._try_on(sample, copy, job, recipe)
         return Trainer(
             Settings.current(),
-            payload.dumps(recipe),
+            pickling.dump_payload(recipe),
             callbacks,
             self.getInputShapes(),
             self.getLabelShapes(),

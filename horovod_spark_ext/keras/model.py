@@ -16,7 +16,7 @@ from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
 from horovod_spark_ext.keras.saving import KerasSaveable
 from horovod_spark_ext.keras.scorer import KerasScorer
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.spark_ml import checks, made_up, preprocessing
 from horovod_spark_ext.spark_ml.declaration import Option, option
@@ -51,7 +51,7 @@ class KerasModel(KerasSaveable, HorovodModel):
         return KerasScorer(
             settings,
             # By these bytes, executors know a network that they already have.
-            payload.dumps(Archive.of(network, self.getCustomObjects()).undated()),
+            pickling.dump_payload(Archive.of(network, self.getCustomObjects()).undated()),
             self.getFeatureColumns(),
             self.getLabelColumns() or self.getOutputCols(),
             self.getInputShapes(),

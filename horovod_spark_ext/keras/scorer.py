@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.training.shapes import Shape
@@ -43,7 +43,7 @@ class KerasScorer(Scorer):
     def _predictor(self) -> Predictor:
         from horovod_spark_ext.keras.predictor import Predictor
 
-        archive = payload.loads(self.archive)
+        archive = pickling.load_payload(self.archive)
         return Predictor(
             archive, self.features, self.labels, self.input_shapes, self.gpu_of, by_position=self.by_position
         )

@@ -17,8 +17,7 @@ from horovod_spark_ext.collectives.horovod_tensorflow import (
 )
 from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.runtime.gpus import choose_gpu, require_gpu
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job
 
 # How a gradient comes. One that is dense on any rank is dense on all.

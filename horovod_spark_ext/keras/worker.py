@@ -15,7 +15,7 @@ from horovod_spark_ext.keras.engine import Engine, open_engine
 from horovod_spark_ext.keras.layout import Layout
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.runtime import payload, worker_context
+from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
@@ -31,7 +31,7 @@ def keras_worker(job: Job, settings: Settings, pickled_recipe: bytes) -> Iterato
         process_settings(job, context),
         open_engine(settings.backend, job, context) as engine,
     ):
-        recipe: Recipe = payload.loads(pickled_recipe)
+        recipe: Recipe = pickling.load_payload(pickled_recipe)
         if not context.in_driver:
             custom_objects.register(recipe.archive.objects)
         with keras.saving.custom_object_scope(dict(recipe.archive.objects)):

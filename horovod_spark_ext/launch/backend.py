@@ -1,9 +1,12 @@
 """What a backend is, and what the two built-in ones share."""
 
+# MERGED Workers on the driver's own host, with no JVM.
+
 from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import logging
 import math
 import numbers
@@ -18,13 +21,16 @@ from typing import Any, Protocol, TextIO
 
 from horovod_spark_ext.launch import warm
 from horovod_spark_ext.launch.attempt import Attempt
+from horovod_spark_ext.launch.child import Child
 from horovod_spark_ext.launch.mailbox import ENDED, STARTED, STOP, Mailbox, ranks_in
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.runtime.placement import LOOPBACK, Placement
 from horovod_spark_ext.runtime.reports import Listener
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +155,7 @@ class ProcessBackend(Backend):
             args = [replace(each, env={}) if isinstance(each, Ticket) else each for each in args]
             call = (fn, tuple(args), dict(kwargs or {}))
             # An estimator's workers choose their engine, and meet only if it is Horovod.
-            job = payload.dumps(call if setting.folder else (call_with_rendezvous, call, {}))
+            job = pickling.dump_payload(call if setting.folder else (call_with_rendezvous, call, {}))
             console = replace(self._console, on_report=setting.on_report)
             attempt = stack.enter_context(Attempt(folder, job, size, console))
             del job
@@ -274,3 +280,75 @@ def _seconds(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive, finite number of seconds, but got {value!r}.")
     return float(value)
+
+
+class LocalBackend(ProcessBackend):
+    """Runs ``num_proc`` workers as children of this process, each with an equal share of the cores.
+
+    They inherit this process's environment, with ``env`` added. The other keywords are
+    :class:`SparkBackend`'s.
+    """
+
+    _is_parent = True
+
+    def __init__(
+        self,
+        num_proc: int = 1,
+        env: Mapping[str, str] | None = None,
+        *,
+        start_timeout: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        stdout: TextIO | None = None,
+        stderr: TextIO | None = None,
+        verbose: int | None = 1,
+        prefix_output_with_timestamp: bool = False,
+        executable: str | os.PathLike[str] | None = None,
+        keep_warm: float | None = None,
+    ) -> None:
+        super().__init__(
+            env,
+            start_timeout,
+            timeout,
+            stdout,
+            stderr,
+            verbose,
+            prefix_output_with_timestamp,
+            executable,
+            keep_warm,
+        )
+        self._num_proc: int = checked_count("num_proc", num_proc)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(num_proc={self._num_proc})"
+
+    def num_processes(self) -> int:
+        return self._num_proc
+
+    def _start(self, ticket: Ticket) -> Tasks:
+        return _Children(self._with_warmth(ticket, is_on_this_host=True))
+
+
+class _Children:
+    is_queued = False
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._children: list[Child] = []
+        try:
+            for rank in range(ticket.size):
+                self._children.append(Child(ticket, Placement(rank, (LOOPBACK,) * ticket.size)))
+        except BaseException:
+            self.close()
+            raise
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        # Each is asked even while an earlier one runs, because asking is what notices a death.
+        ended = [child.wait(max(0.0, deadline - time.monotonic())) for child in self._children]
+        # One that could not use the mailbox could not stop the others through it either.
+        return all(ended) or any(child.close() for child in itertools.compress(self._children, ended))
+
+    def is_excused(self, started: int) -> bool:
+        return False
+
+    def close(self) -> list[str]:
+        return [problem for child in self._children if (problem := child.close())]

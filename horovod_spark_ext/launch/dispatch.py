@@ -27,7 +27,7 @@ from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.launch.worker import load_job
-from horovod_spark_ext.runtime import payload, pickling, worker_context
+from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.runtime.reports import Listener
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -115,7 +115,9 @@ def run_workers(
         limits = backend.time_limits()
     folder = Mailbox(mailbox_url, storage_options)
     setting = Setting(spark, folder, stall_timeout, tuple(preload), on_report)
-    with Attempt(folder, payload.dumps((fn, tuple(args), {})), size, Console(on_report=on_report)) as attempt:
+    with Attempt(
+        folder, pickling.dump_payload((fn, tuple(args), {})), size, Console(on_report=on_report)
+    ) as attempt:
         ticket = Ticket(attempt.mailbox, size, *limits, env, stall_timeout=stall_timeout)
         in_driver = _in_driver[attempt.mailbox.location] = _InDriver(on_report)
         try:

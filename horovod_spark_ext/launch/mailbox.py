@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from horovod_spark_ext.launch.outages import RUN_SECONDS, persist
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.runtime.outages import RUN_SECONDS, persist
 from horovod_spark_ext.stores import written
 from horovod_spark_ext.stores.redaction import Redactor
 
@@ -62,7 +62,7 @@ class Mailbox:
             self._fs, self._path = fsspec.core.url_to_fs(url, **options)
         self.location = self._path if self._is_local else self.redact(url.rstrip("/"))
         # The object travels, not its URL: workers then need no registration of a custom file system.
-        self._packed_fs = payload.dumps(self._fs)
+        self._packed_fs = pickling.dump_payload(self._fs)
         self._patience = _BRIEF_SECONDS  # With a failing store, in one call.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Mailbox:
     @property
     def fs(self) -> Any:
         if self._fs is None:
-            self._fs = payload.loads(self._packed_fs)
+            self._fs = pickling.load_payload(self._packed_fs)
         return self._fs
 
     @property

@@ -19,7 +19,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from horovod_spark_ext.launch.torch_store import confine_store
-from horovod_spark_ext.runtime import listeners, progress, worker_context
+from horovod_spark_ext.runtime import placement, progress, worker_context
 from horovod_spark_ext.runtime.placement import interface_of
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
@@ -36,7 +36,7 @@ class KeyValueServer(socketserver.ThreadingTCPServer):
     def __init__(self, host: str) -> None:
         super().__init__((host, 0), _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket = listeners.listen(host)
+        self.socket = placement.listen(host)
         self.values: dict[str, bytes] = {}
         self.stored_bytes = 0
         self.port: int = self.socket.getsockname()[1]
@@ -104,11 +104,11 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
     with ExitStack() as stack:
         own = {"node": os.environ.get("NODE_RANK", "0"), "host": context.host}
         if context.rank == 0:
-            with listeners.listen(context.host) as reserved:
+            with placement.listen(context.host) as reserved:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        interface = interface_of(listeners.resolve(context.host))
+        interface = interface_of(placement.resolve(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
             "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
@@ -122,7 +122,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
             **dict.fromkeys(_INTERFACE_VARIABLES, interface),
         }
-        kept = set(os.environ) - set(_INTERFACE_VARIABLES if listeners.has_chosen_interface() else ())
+        kept = set(os.environ) - set(_INTERFACE_VARIABLES if placement.has_chosen_interface() else ())
         yield {
             **{name: str(value) for name, value in defaults.items() if value and name not in kept},
             **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},

@@ -16,7 +16,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from horovod_spark_ext.runtime.listeners import resolve
+from horovod_spark_ext.runtime.placement import resolve
 
 _MODULE = "torch.distributed.rendezvous"
 

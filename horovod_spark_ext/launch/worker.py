@@ -18,7 +18,7 @@ from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.mailbox import FAILURE, JOB, RESULT, Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.runtime import payload, progress, worker_context
+from horovod_spark_ext.runtime import pickling, progress, worker_context
 from horovod_spark_ext.runtime.placement import Placement
 
 
@@ -57,7 +57,7 @@ def load_job(mailbox: Mailbox) -> Any:
     data = mailbox.read(JOB)
     if data is None:
         raise FileNotFoundError(f"There is no job in {mailbox.location}.")
-    return payload.loads(data)
+    return pickling.load_payload(data)
 
 
 def _run(ticket: Ticket, placement: Placement) -> Any:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.outages import persist
+from horovod_spark_ext.runtime.outages import persist
 from horovod_spark_ext.stores import Store, files
 
 FOLDER = "recovery"

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.outages import persist
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, Series
 from horovod_spark_ext.runtime import progress
+from horovod_spark_ext.runtime.outages import persist
 from horovod_spark_ext.stores import Store, files, written
 
 FORMAT_VERSION = 3

@@ -9,6 +9,7 @@ What an edited module defines goes by value as well, so that the sender's code i
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import sys
 import threading
@@ -153,3 +154,26 @@ def borrowing_classes() -> Iterator[None]:
                     for name, value in _originals.pop(cls).items():
                         if vars(cls).get(name) is not value:
                             setattr(cls, name, value)
+
+
+def dump_payload(obj: Any) -> bytes:
+    """Like ``dumps``, with this process's import folders, for another process of the same program."""
+    buffer = io.BytesIO()
+    pickle.dump((sys.version_info[:2], [os.path.abspath(entry) for entry in sys.path]), buffer)
+    Pickler(buffer).dump(obj)
+    return buffer.getvalue()
+
+
+def load_payload(data: bytes) -> Any:
+    """Undo ``dump_payload``. Like any pickle, ``data`` must be trusted.
+
+    Those of the sender's import folders that exist here go to the end of ``sys.path``, so a module that
+    lies beside the user's script is found, and never hides one that is installed here.
+    """
+    buffer = io.BytesIO(data)
+    python, folders = pickle.load(buffer)
+    if python == sys.version_info[:2]:  # Another Python's libraries would only fail in stranger ways.
+        for folder in folders:
+            if folder not in sys.path and os.path.exists(folder):
+                sys.path.append(folder)
+    return pickle.load(buffer)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from numpy.typing import NDArray
 
-from horovod_spark_ext.runtime import payload
+from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.shapes import Shape
 
@@ -55,12 +55,12 @@ class PackedScorer:
 
     @classmethod
     def of(cls, scorer: Scorer, *, use_gpu: bool = False) -> PackedScorer:
-        data = payload.dumps(scorer)
+        data = pickling.dump_payload(scorer)
         return cls(hashlib.sha256(data).hexdigest(), data, use_gpu)
 
     def copy(self) -> Scorer:
         """A scorer on the CPU."""
-        scorer: Scorer = payload.loads(self._read())
+        scorer: Scorer = pickling.load_payload(self._read())
         return scorer
 
     def shared(self) -> Scorer:
@@ -89,10 +89,10 @@ class PackedScorer:
 
 class _Carried:
     def __init__(self, value: object) -> None:
-        self._data = payload.dumps(value)
+        self._data = pickling.dump_payload(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return payload.loads, (self._data,)
+        return pickling.load_payload, (self._data,)
 
 
 def carried(value: T) -> T:

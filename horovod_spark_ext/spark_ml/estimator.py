@@ -19,10 +19,10 @@ from typing_extensions import Self
 
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.launch.preflight import check_executors
+from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime.gpus import gpu_environment
+from horovod_spark_ext.runtime.worker_context import gpu_environment
 from horovod_spark_ext.spark_ml import defaults, diverged, resume
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.model import HorovodModel

@@ -17,7 +17,7 @@ from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import by_exact_name, matching_names
-from horovod_spark_ext.launch.preflight import offer_package
+from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.outputs import Output, takes_logits
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried

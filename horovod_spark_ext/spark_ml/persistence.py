@@ -29,7 +29,7 @@ from typing_extensions import Self
 
 from data_loaders.storage import urls
 from horovod_spark_ext.compat import ml_context
-from horovod_spark_ext.launch.spark_slots import is_connect
+from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared

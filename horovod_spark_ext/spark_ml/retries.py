@@ -15,8 +15,8 @@ from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_settin
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.mailbox import INNER_PREFIX
-from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
-from horovod_spark_ext.launch.spark_slots import present_slots
+from horovod_spark_ext.launch.spark.backend import SparkBackend, active_session
+from horovod_spark_ext.launch.spark.slots import present_slots
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.reports import Listener, Report

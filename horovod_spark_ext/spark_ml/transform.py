@@ -18,7 +18,7 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, Row, functions, types
 
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
-from horovod_spark_ext.launch.spark_slots import is_connect
+from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Scoring

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.preflight import check_package
+from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
 from horovod_spark_ext.staging.existing import open_staged, split_folders

@@ -5,8 +5,7 @@ from __future__ import annotations
 import torch
 
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.runtime.gpus import choose_gpu, require_gpu
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 
 
 def device_of(context: WorkerContext, *, use_gpu: bool) -> torch.device:

@@ -16,7 +16,7 @@ import pytest
 import horovod_spark_ext
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.launch import preflight
+from horovod_spark_ext.launch.spark import preflight
 from tests.cluster import fits, pythons, sessions
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows
 from tests.launch import jobs

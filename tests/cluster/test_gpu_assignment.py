@@ -5,7 +5,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.runtime.gpus import choose_gpu, gpu_environment
+from horovod_spark_ext.runtime.worker_context import choose_gpu, gpu_environment
 from horovod_spark_ext.task import get_available_devices
 from tests.cluster import sessions
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend
-from horovod_spark_ext.launch import outages
 from horovod_spark_ext.launch.dispatch import run_workers
+from horovod_spark_ext.runtime import outages
 from tests.launch import flaky
 
 

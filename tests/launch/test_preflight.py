@@ -7,12 +7,13 @@ import subprocess
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
-from horovod_spark_ext.launch import preflight, shipping, store_check
-from horovod_spark_ext.launch.executor_survey import installation, is_same
+from horovod_spark_ext.launch import store_check
 from horovod_spark_ext.launch.mailbox import JOB, Mailbox
-from horovod_spark_ext.launch.spark_gpus import cores_for_each_gpu
+from horovod_spark_ext.launch.spark import preflight
+from horovod_spark_ext.launch.spark.probe import installation, is_same
+from horovod_spark_ext.launch.spark.slots import cores_for_each_gpu
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.runtime import listeners, placement
+from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import Placement
 from tests.cluster import pythons
 from tests.launch.jobs import SequentialFileSystem
@@ -21,7 +22,7 @@ REPORT = """
 import json, sys
 sys.path.insert(0, sys.argv[1])  # As Spark does.
 import data_loaders, horovod_spark_ext.launch.supervisor, fsspec, tenacity
-from horovod_spark_ext.launch.executor_survey import installation
+from horovod_spark_ext.launch.spark.probe import installation
 print(json.dumps([installation(), fsspec.__file__, tenacity.__file__]))
 """
 
@@ -34,7 +35,7 @@ class ReadOnly(SequentialFileSystem):
 
 
 def given_the_archive(python, folder):
-    (folder / "shipped.zip").write_bytes(shipping.archive())
+    (folder / "shipped.zip").write_bytes(preflight.archive())
     command = [python, "-c", REPORT, folder / "shipped.zip"]
     return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -60,7 +61,7 @@ def test_the_archive_never_hides_an_installed_version(tmp_path):
 
 
 def test_a_local_master_is_asked_nothing_and_sent_nothing(spark, store, tmp_path, monkeypatch):
-    for module, name in ((preflight, "SparkJob"), (shipping, "ship")):
+    for module, name in ((preflight, "SparkJob"), (preflight, "ship")):
         monkeypatch.setattr(module, name, lambda *args, **kwargs: pytest.fail("It costs time."))
     before = set(tmp_path.rglob("*"))
     preflight.check_executors(SparkBackend(2), spark, store)
@@ -88,11 +89,11 @@ def test_a_port_range_that_is_not_two_ports_in_order_is_refused(ports):
 def test_a_listener_takes_a_port_of_the_range_and_says_when_none_is_free(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        for name, value in listeners.variables((), (port, port)).items():
+        for name, value in placement.listener_variables((), (port, port)).items():
             monkeypatch.setenv(name, value)
         with pytest.raises(OSError, match=f"No port in port_range {port}-{port} is free at 127.0.0.1"):
-            listeners.listen("127.0.0.1")
-    with listeners.listen("127.0.0.1") as listener:
+            placement.listen("127.0.0.1")
+    with placement.listen("127.0.0.1") as listener:
         assert listener.getsockname() == ("127.0.0.1", port)
 
 

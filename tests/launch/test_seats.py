@@ -7,7 +7,7 @@ import pytest
 from horovod_spark_ext.launch import seats
 from horovod_spark_ext.launch.mailbox import ENDED, JOB, MEMBER, STARTED, STOP, Mailbox
 from horovod_spark_ext.launch.seats import Seat
-from horovod_spark_ext.launch.spark_roll_call import most_at_once
+from horovod_spark_ext.launch.spark.stage import most_at_once
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.runtime.placement import Placement
 

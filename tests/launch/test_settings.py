@@ -7,9 +7,9 @@ import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.spark_slots import configured_slots
-from horovod_spark_ext.launch.spark_task import host_of
-from horovod_spark_ext.runtime import payload, worker_context
+from horovod_spark_ext.launch.spark.slots import configured_slots
+from horovod_spark_ext.launch.spark.task import host_of
+from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import Placement, interface_of, usable_cores
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.task import get_available_devices
@@ -134,10 +134,10 @@ def test_a_payload_finds_the_senders_modules_last(tmp_path, monkeypatch):
     (tmp_path / "beside_the_script.py").write_text("def answer():\n    return 42\n")
     original = list(sys.path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *original])
-    data = payload.dumps(__import__("beside_the_script").answer)
+    data = pickling.dump_payload(__import__("beside_the_script").answer)
     del sys.modules["beside_the_script"], sys.path[0]
 
-    assert payload.loads(data)() == 42
+    assert pickling.load_payload(data)() == 42
     assert sys.path.index(str(tmp_path)) >= len(original)
     del sys.modules["beside_the_script"]
 

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
-from horovod_spark_ext.launch import spark_slots, spark_stage, spark_task
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
 from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.spark import slots, stage, task
 from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
@@ -98,7 +98,7 @@ def test_two_launches_from_new_threads_take_turns_beyond_the_start_timeout(tmp_p
     clock = time.monotonic
     with ThreadPoolExecutor(2) as pool, pytest.MonkeyPatch.context() as patch:
         first = pool.submit(SparkBackend(2).run, hold)
-        jobs.wait_for(lambda: (tmp_path / "holding").exists() and spark_stage._holding_slots)
+        jobs.wait_for(lambda: (tmp_path / "holding").exists() and stage._holding_slots)
         second = pool.submit(second_backend.run, time.time)
         time.sleep(1)
         # An hour passes for the launch that waits.
@@ -137,7 +137,7 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
 
         from pyspark import BarrierTaskContext, BarrierTaskInfo
 
-        from horovod_spark_ext.launch.spark_task import run_task
+        from horovod_spark_ext.launch.spark.task import run_task
 
         if BarrierTaskContext.get().partitionId() == 1:
             ticket = dataclasses.replace(ticket, mailbox=Mailbox("memory://not-mounted"))
@@ -145,7 +145,7 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
         with mock.patch.object(BarrierTaskContext, "getTaskInfos", return_value=infos):
             return list(run_task(ticket))
 
-    monkeypatch.setattr(spark_task, "run_task", on_two_hosts)
+    monkeypatch.setattr(task, "run_task", on_two_hosts)
     with pytest.raises(RuntimeError, match="cannot see memory://not-mounted"):
         SparkBackend(2).run(time.sleep, (600,))
 
@@ -153,7 +153,7 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
 @pytest.mark.release
 def test_run_works_where_hosts_share_no_folder(monkeypatch):
     # The driver's temporary folder becomes one that no other process can see.
-    monkeypatch.setattr(spark_slots, "is_local", lambda spark: False)
+    monkeypatch.setattr(slots, "is_local", lambda spark: False)
     monkeypatch.setattr(
         "horovod_spark_ext.launch.backend.Mailbox", lambda folder: Mailbox(f"memory://{folder}")
     )

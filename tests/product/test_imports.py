@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from horovod_spark_ext.launch.local_python import check_local_python
+from horovod_spark_ext.launch.spark.preflight import check_local_python
 
 
 @pytest.mark.parametrize(

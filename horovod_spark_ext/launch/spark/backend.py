@@ -1,17 +1,19 @@
 """Workers in the tasks of a Spark stage."""
 
+# MERGED ``horovod.spark.run``.
+
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TextIO, TypeVar
 
-from horovod_spark_ext.launch import spark_slots
 from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count, current_setting
 from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.spark import slots as spark_slots
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.runtime import listeners
+from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 
@@ -82,7 +84,7 @@ class SparkBackend(ProcessBackend):
         self._num_proc = None if num_proc is None else checked_count("num_proc", num_proc)
         names = nics.split(",") if isinstance(nics, str) else nics or ()
         self._nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
-        self._env.update(listeners.variables(self._nics, port_range))
+        self._env.update(placement.listener_variables(self._nics, port_range))
         if not isinstance(ship_package, bool):
             raise TypeError(f"ship_package must be True or False, but got {ship_package!r}.")
         self._ships_package = ship_package
@@ -97,7 +99,7 @@ class SparkBackend(ProcessBackend):
         spark_slots.check_slots(active_session(), size, self.time_limits()[0])
 
     def _available_size(self, least: int, most: int) -> int:
-        from horovod_spark_ext.launch.spark_roll_call import count_slots
+        from horovod_spark_ext.launch.spark.stage import count_slots
 
         spark, timeout = active_session(), self.time_limits()[0]
         slots = spark_slots.check_slots(
@@ -113,8 +115,8 @@ class SparkBackend(ProcessBackend):
 
     def _start(self, ticket: Ticket) -> Tasks:
         # Imported late, so that a worker can import this class without importing pyspark.
-        from horovod_spark_ext.launch.preflight import check_package
-        from horovod_spark_ext.launch.spark_stage import Stage
+        from horovod_spark_ext.launch.spark.preflight import check_package
+        from horovod_spark_ext.launch.spark.stage import Stage
 
         spark = active_session()
         check_package(spark, self)
@@ -143,3 +145,48 @@ def active_session() -> Any:
             "SparkBackend needs a Spark session, and there is none. Create one with "
             "SparkSession.builder.getOrCreate(), or use LocalBackend."
         ) from None
+
+
+T = TypeVar("T")
+
+
+def run(
+    fn: Callable[..., T],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    start_timeout: float | None = None,
+    use_mpi: bool | None = None,
+    use_gloo: bool | None = None,
+    extra_mpi_args: str | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int | None = 1,
+    nics: str | Iterable[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    executable: str | None = None,
+    *,
+    port_range: tuple[int, int] | None = None,
+) -> list[T]:
+    """Call ``fn(*args, **kwargs)`` in ``num_proc`` processes on Spark's executors; return results by rank.
+
+    ``fn`` may call ``hvd.init()`` or ``torch.distributed.init_process_group("gloo")``. The other arguments
+    are ``SparkBackend``'s. If a worker raises, the others are stopped and ``WorkerError`` is raised.
+    """
+    backend = SparkBackend(
+        num_proc,
+        env,
+        start_timeout=start_timeout,
+        stdout=stdout,
+        stderr=stderr,
+        verbose=verbose,
+        prefix_output_with_timestamp=prefix_output_with_timestamp,
+        executable=executable,
+        nics=nics,
+        port_range=port_range,
+        use_gloo=use_gloo,
+        use_mpi=use_mpi,
+        extra_mpi_args=extra_mpi_args,
+    )
+    return backend.run(fn, args, kwargs)

@@ -21,9 +21,11 @@ from horovod_spark_ext.launch import seats
 from horovod_spark_ext.launch.child import Child, run_child
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.mailbox import ENDED, EXCHANGE, JOB, STOP, Mailbox
-from horovod_spark_ext.launch.spark_job import Reply
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.runtime.placement import Placement
+
+# What a task returns to the driver: named pieces of bytes.
+Reply = tuple[str, bytes]
 
 PROBLEM = "problem"
 LOSS = "loss"

@@ -1,36 +1,137 @@
 """Asks the executors, before any data is written, whether they have this package and can use the store."""
 
+# MERGED A local master runs tasks with the ``python3`` on the PATH, which is not always the driver's.
+# MERGED Sends the driver's copy of this package to a session's executors, present and future.
+
 from __future__ import annotations
 
+import atexit
 import contextlib
 import dataclasses
+import functools
+import hashlib
+import io
 import json
 import logging
 import math
+import os
 import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
 import time
 import uuid
 import weakref
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pyspark import cloudpickle
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch import executor_survey, shipping, spark_slots, spark_stage, store_check
-from horovod_spark_ext.launch.executor_survey import COMPILED_NEEDS, is_same
-from horovod_spark_ext.launch.local_python import check_local_python
+from horovod_spark_ext.launch import store_check
 from horovod_spark_ext.launch.mailbox import JOB, Mailbox
-from horovod_spark_ext.launch.spark_backend import SparkBackend, active_session
-from horovod_spark_ext.launch.spark_job import SparkJob, without_java_stack
+from horovod_spark_ext.launch.spark import probe, slots, stage
+from horovod_spark_ext.launch.spark.backend import SparkBackend, active_session
+from horovod_spark_ext.launch.spark.probe import COMPILED_NEEDS, PACKAGES, PURE_NEEDS, is_same, source_files
+from horovod_spark_ext.launch.spark.slots import is_connect
+from horovod_spark_ext.launch.spark.stage import SparkJob, without_java_stack
 from horovod_spark_ext.launch.ticket import Ticket
 from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.filesystem import options_for
 
+_PROBE = "import importlib.util as u; print(u.find_spec('horovod_spark_ext') is None)"
+_PROBE_SECONDS = 20
+
+
+def check_local_python(spark: Any) -> None:
+    """Raise if tasks could not import this package, which Spark would bury in a Java stack trace."""
+    context = spark.sparkContext
+    python = shutil.which(context.pythonExec)
+    if python is None or Path(python).parent == Path(sys.executable).parent:
+        return
+    # Spark adds the files of addPyFile to the driver's path too.
+    added = [entry for entry in sys.path if entry and not entry.startswith((sys.prefix, sys.base_prefix))]
+    given = [context.environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
+    if _lacks_package(python, os.pathsep.join(filter(None, [*given, *added]))):
+        raise RuntimeError(
+            f"Spark runs its tasks with {python}, which lacks horovod_spark_ext. Activate the environment of "
+            f"{sys.executable}, or set os.environ['PYSPARK_PYTHON'] = sys.executable before the Spark "
+            "session is made."
+        )
+
+
+@functools.cache
+def _lacks_package(python: str, path: str) -> bool:
+    """False where that cannot be told."""
+    try:
+        answer = subprocess.run(
+            [python, "-c", _PROBE],
+            env={**os.environ, "PYTHONPATH": path},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return answer.stdout.strip() == b"True"
+
+
+_served: weakref.WeakSet[Any] = weakref.WeakSet()
+_lock = threading.Lock()
+
+
+def ship(spark: Any) -> None:
+    """Give every later task the package and its pure-Python needs. What an executor has installed wins."""
+    owner = spark if is_connect(spark) else spark.sparkContext
+    with _lock:
+        if owner in _served:
+            return
+        path = _archive_file()
+        if is_connect(spark):
+            spark.addArtifacts(str(path), pyfile=True)
+        else:
+            owner.addPyFile(str(path))
+            # Spark also puts it on the driver's path, which workers are told.
+            sys.path[:] = [entry for entry in sys.path if os.path.basename(entry) != path.name]
+        _served.add(owner)
+
+
+def archive_name() -> str | None:
+    """The name of the file that this process sends, once it has sent one."""
+    return _archive_file().name if _served else None
+
+
+def archive() -> bytes:
+    """A zip file from which the packages can be imported. The same sources give the same bytes."""
+    files = {f"{package}.py": Path(__file__).with_name("unpacking.py") for package in PACKAGES}
+    for package in PACKAGES + PURE_NEEDS:
+        files |= {f"packages/{name}": path for name, path in source_files(package).items()}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name, path in sorted(files.items()):
+            zipped.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+@functools.cache
+def _archive_file() -> Path:
+    data = archive()
+    # Spark serves the file from here for as long as executors may come.
+    folder = tempfile.mkdtemp(prefix="horovod-spark-ext-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = Path(folder, f"horovod_spark_ext-{hashlib.sha256(data).hexdigest()[:12]}.zip")
+    path.write_bytes(data)
+    return path
+
+
 logger = logging.getLogger(__name__)
 
-cloudpickle.register_pickle_by_value(executor_survey)
+cloudpickle.register_pickle_by_value(probe)
 
 # For each session, what its executors have been seen to do. None stands for having the package.
 _passed: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
@@ -56,7 +157,7 @@ def check_executors(
     if spark is None and not trains_on_spark:
         return
     session = spark or active_session()
-    if spark_slots.is_local(session):
+    if slots.is_local(session):
         check_local_python(session)
         return
     # Staging alone waits for its turn as any Spark job does.
@@ -81,18 +182,18 @@ def check_executors(
 
 def offer_package(spark: Any) -> None:
     """Send the package to executors that may lack it, with no Spark job to ask them."""
-    if spark_slots.is_local(spark):
+    if slots.is_local(spark):
         check_local_python(spark)
     elif None not in _passed.get(spark, ()):
         try:
-            shipping.ship(spark)
+            ship(spark)
         except Exception as error:  # Such a cluster may well have it installed.
             logger.debug("Spark refused the driver's copy of the package: %s", without_java_stack(error))
 
 
 def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
     """Raise unless executors have the driver's version of this package, or can be sent it."""
-    if spark_slots.is_local(spark):
+    if slots.is_local(spark):
         check_local_python(spark)
     elif None not in _passed.get(spark, ()):
         _check(spark, backend or SparkBackend(1), [], backend.time_limits()[0] if backend else math.inf)
@@ -119,8 +220,8 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket], timeout
     check = pickle.dumps(partial(store_check.check, tickets)) if tickets else None
 
     def ask() -> list[dict[str, Any]]:
-        own = executor_survey.installation() | {"archive": shipping.archive_name()}
-        reports = _ask(spark, partial(executor_survey.survey, own, check), backend, timeout)
+        own = probe.installation() | {"archive": archive_name()}
+        reports = _ask(spark, partial(probe.survey, own, check), backend, timeout)
         _refuse_unusable(reports, own)
         return reports
 
@@ -130,7 +231,7 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket], timeout
             raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
         logger.info("Sending horovod_spark_ext to the executors, since %s lacks it.", lacking[0]["host"])
         try:
-            shipping.ship(spark)
+            ship(spark)
         except Exception as error:
             reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
             raise RuntimeError(_lacks(lacking[0], reason)) from None
@@ -145,12 +246,12 @@ def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket], timeout
 
 def _ask(spark: Any, task: Any, backend: SparkBackend, timeout: float) -> list[dict[str, Any]]:
     # Spark deals tasks to executors in turn, so each that has a free slot gets one.
-    size = spark_slots.executor_count(spark) or backend._num_proc or 1
+    size = slots.executor_count(spark) or backend._num_proc or 1
     job = SparkJob(spark, size, task, barrier=False)
     try:
         waiting_since = time.monotonic()
         while not job.wait(0.1):
-            if spark_stage.is_any_running():
+            if stage.is_any_running():
                 waiting_since = time.monotonic()
             elif time.monotonic() - waiting_since > timeout:
                 raise TimeoutError(

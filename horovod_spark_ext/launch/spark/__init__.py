@@ -1,0 +1,1 @@
+"""Runs a launch's workers in the tasks of a Spark stage."""
