@@ -4,6 +4,7 @@ import contextlib
 import errno
 import io
 import logging
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -14,8 +15,9 @@ from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
-import tenacity
 from fsspec.implementations.local import LocalFileSystem
+
+from data_loaders.storage.retries import retry
 
 logger = logging.getLogger(__name__)
 
@@ -68,31 +70,30 @@ def is_mount_fault(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _MOUNT_FAULTS
 
 
-def _may_pass(error: BaseException) -> bool:
-    # Remote clients raise their own classes, which are not all OSErrors.
+def _is_worth_rereading(error: BaseException) -> bool:
+    # Remote clients raise their own classes, which are not all OSErrors, so any unknown error is retried.
     return isinstance(error, Exception) and not isinstance(error, (*_LASTING, ReadError))
 
 
-def retried(action: Callable[[], T], path: str, when: Callable[[BaseException], bool] = _may_pass) -> T:
-    """The result of `action`, which is tried `READ_ATTEMPTS` times at most, with growing pauses."""
-
-    def report(state: tenacity.RetryCallState) -> None:
-        logger.warning(
-            "Reading %s failed (%r). Trying again.", path, state.outcome and state.outcome.exception()
-        )
-
+def retried(
+    action: Callable[[], T], path: str, when: Callable[[BaseException], bool] = _is_worth_rereading
+) -> T:
+    """The result of `action`, which reads `path`. After `READ_ATTEMPTS` failures it raises a ReadError."""
     try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(when),
-            stop=tenacity.stop_after_attempt(READ_ATTEMPTS),
-            wait=tenacity.wait_exponential(FIRST_PAUSE_SECONDS)
-            + tenacity.wait_random(0, FIRST_PAUSE_SECONDS),
-            before_sleep=report,
+        return retry(
+            action,
+            when=when,
+            attempts=READ_ATTEMPTS,
+            first_pause=FIRST_PAUSE_SECONDS,
+            longest_pause=math.inf,
+            jitter=FIRST_PAUSE_SECONDS,
+            before_pause=lambda error: logger.warning("Reading %s failed (%r). Trying again.", path, error),
             sleep=sleep,
-        )(action)
-    except tenacity.RetryError as error:
-        cause = error.last_attempt.exception()
-        raise ReadError(f"Reading {path} failed {READ_ATTEMPTS} times, last with {cause!r}.") from cause
+        )
+    except Exception as error:
+        if not when(error):
+            raise
+        raise ReadError(f"Reading {path} failed {READ_ATTEMPTS} times, last with {error!r}.") from error
 
 
 class Storage:
