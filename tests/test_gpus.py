@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from horovod_spark_ext.collectives import torch_distributed
+from horovod_spark_ext.collectives import torch_engines
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.mailbox import Mailbox
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
@@ -95,10 +95,10 @@ def test_all_ranks_choose_nccl_only_if_each_has_a_gpu_of_its_own(
         context = WorkerContext(
             rank, len(devices), in_driver=False, timeout=60, mailbox=Mailbox(str(tmp_path))
         )
-        torch_distributed.TorchCollectives(context, torch.device(devices[rank]))
+        torch_engines.TorchCollectives(context, torch.device(devices[rank]))
 
     dist, current = mock.Mock(is_nccl_available=lambda: has_nccl), []
-    monkeypatch.setattr(torch_distributed, "dist", dist)
+    monkeypatch.setattr(torch_engines, "dist", dist)
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=f"id of {gpu}"))
     with mock.patch.dict(os.environ), ThreadPoolExecutor(len(devices)) as threads:

@@ -142,11 +142,11 @@ def _sum_of_ranks(library: str) -> tuple[float, str]:
     collective = choice.on_driver("auto", library)
     opened: contextlib.AbstractContextManager[Any]
     if library == "torch":
-        from horovod_spark_ext.collectives.horovod_torch import open_collectives
+        from horovod_spark_ext.collectives.torch_engines import open_collectives
 
         opened, tensor = open_collectives(collective, context, module.device("cpu")), module.tensor
     else:
-        from horovod_spark_ext.collectives.horovod_tensorflow import open_tensorflow_collectives
+        from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
 
         opened, tensor = open_tensorflow_collectives(collective, context), module.constant
     with opened as collectives:

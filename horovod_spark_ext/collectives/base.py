@@ -1,9 +1,12 @@
 """The interface that trainers use, whichever library moves the bytes."""
 
+# MERGED How gradients travel between workers.
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -67,3 +70,28 @@ class Collectives(ABC):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close()
+
+
+class Compression(Enum):
+    """Values of ``gradient_compression``. ``fp16`` sends 16-bit floats; the optimizer gets full ones."""
+
+    none = "none"
+    fp16 = "fp16"
+
+
+# Horovod's are classes, matched by name so that Horovod need not be installed.
+_HOROVOD_NAMES = {"NoneCompressor": Compression.none, "FP16Compressor": Compression.fp16}
+
+
+def as_compression(value: object) -> Compression:
+    """Our name for ``value``, which may be one of Horovod's compressors."""
+    if value is None:
+        return Compression.none
+    if isinstance(value, Compression):
+        return value
+    known = _HOROVOD_NAMES.get(getattr(value, "__name__", type(value).__name__))
+    if known is None:
+        raise ValueError(
+            f"gradient_compression must be Compression.none or Compression.fp16, but got {value!r}."
+        )
+    return known

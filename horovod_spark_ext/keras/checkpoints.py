@@ -1,4 +1,4 @@
-"""A run's checkpoint: a ``.keras`` file that also holds the course, the history and callbacks' progress."""
+"""A run's checkpoint: a ``.keras`` file that also holds the fit state, history and callbacks' progress."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.progress import Progress
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.training.fit_state import STATE_KEY, Course
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.job import Job
 
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and ranks' parts.
@@ -59,7 +59,9 @@ class Saved:
             what = f"The checkpoint of run {run.run_id!r}"
             check_version(what, self.state.get("format_version"), FORMAT_VERSION)
             self.parts = read_members(self.data, _RANK)
-        self.dataset = hashlib.sha256(f"{job.train_url} {job.reading.train.num_rows}".encode()).hexdigest()
+        self.dataset = hashlib.sha256(
+            f"{job.train_url} {job.reader_options.train.num_rows}".encode()
+        ).hexdigest()
         self.is_this_fit = self.state.get("fit_number") == run.fit_number
         self.steps_of_fit: int = self.state.get("steps_of_fit", 0) if self.is_this_fit else 0
         # A best score means nothing on other data, and patience that ran out must not end the next fit too.
@@ -141,7 +143,7 @@ class Checkpoints:
             self.history.setdefault(name, []).append(value)
 
     @spending("checkpoints")
-    def write(self, course: Course, steps_of_fit: int, parts: Sequence[bytes] = ()) -> None:
+    def write(self, fit_state: FitState, steps_of_fit: int, parts: Sequence[bytes] = ()) -> None:
         """Inside an epoch it takes the ``parts`` of the ranks."""
         if self._chosen is not None:
             # First, so that no checkpoint records a best score whose model is missing.
@@ -151,10 +153,10 @@ class Checkpoints:
             return
         state = {
             "format_version": FORMAT_VERSION,
-            "course": course.state(),
+            "course": fit_state.state_dict(),
             "fit_number": self._run.fit_number,
             "dataset": self.saved.dataset,
-            "stopped": course.state()["stopped"],
+            "stopped": fit_state.state_dict()["stopped"],
             "history": self.history,
             "callbacks": self.progress.state(),
             "rates": self._rates.state(),

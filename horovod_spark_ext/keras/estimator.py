@@ -151,7 +151,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
         self._check_loss("evaluate", "test_step")
         recipe = self._recipe(job)
-        if sample is not None and job.reading.size > 1:
+        if sample is not None and job.reader_options.size > 1:
             with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
                 copy = recipe.compiled()
                 check_metrics_add_up(copy, self._layout(copy, job)(sample))
@@ -166,15 +166,15 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model, recipe = self._network(), self._recipe(job)
         plain, chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
-        check_monitors([*plain, *filter(None, [chooser])], None, validates=job.reading.val is not None)
+        check_monitors([*plain, *filter(None, [chooser])], None, validates=job.reader_options.val is not None)
         callbacks = archive.dumps((plain, chooser), model, refers=True, optimizer=self.getOptimizer())
 
         # Whatever would fail on the workers, or when the first epoch is saved, fails here on a copy.
         copy = recipe.compiled()
         # A summed loss takes the steps of a scaled rate, and Horovod's programs name that rate.
-        factors = 1, job.lr_scale, job.reading.size if self._sums_loss() else 1
+        factors = 1, job.lr_scale, job.reader_options.size if self._sums_loss() else 1
         check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
-        if job.reading.size > 1:
+        if job.reader_options.size > 1:
             check_no_synchronized_layer(model)
         if sample is not None:
             self._try_on(sample, copy, job, recipe)
@@ -193,7 +193,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:
         with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
             batch = self._layout(copy, job)(sample)
-            if job.reading.size > 1:
+            if job.reader_options.size > 1:
                 check_metrics_add_up(copy, batch)
             if job.sample_weight_col is not None:
                 check_weights_are_used(copy, batch, job.sample_weight_col)

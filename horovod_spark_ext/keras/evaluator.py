@@ -12,7 +12,7 @@ from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.keras.validation import Validation
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
 
 
@@ -29,9 +29,9 @@ class Evaluator:
             engine.adopt(model)
             if keras.config.backend() == "torch":
                 model.eval()  # For torch's own layers.
-            reading = Course(job, worker_context.current(), None).reading
+            reader_options = FitState(job, worker_context.current(), None).reader_options
             layout = Layout(model, job, self.input_shapes, self.label_shapes)
-            with open_batches(job, reading, layout) as (_, val):
+            with open_batches(job, reader_options, layout) as (_, val):
                 assert val is not None
                 val.require_weights()
                 replicas = Replicas(model, engine)

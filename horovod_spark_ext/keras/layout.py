@@ -59,7 +59,7 @@ class Layout:
     def _label(self, name: str, values: Any, output: _Output, given: Sequence[int] | None) -> Any:
         shape = values.shape[1:]
         if given is not None:
-            shape = row_shape("label_shapes", name, shape, given, self._job.reading.batch_size)
+            shape = row_shape("label_shapes", name, shape, given, self._job.reader_options.batch_size)
         elif math.prod(shape) == math.prod(output.shape):
             shape = output.shape
         elif math.prod(shape) == math.prod(output.shape[:-1]):  # A class for each position.
@@ -76,7 +76,7 @@ class Layout:
                 model,
                 job.feature_cols,
                 self._input_shapes,
-                job.reading.batch_size,
+                job.reader_options.batch_size,
                 by_position=job.by_position,
             )
             x = as_tensors(self._inputs(batch))

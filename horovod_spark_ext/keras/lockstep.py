@@ -21,7 +21,7 @@ from horovod_spark_ext.keras.steps import Steps
 from horovod_spark_ext.keras.user_callbacks import UserCallbacks, check_monitors
 from horovod_spark_ext.keras.validation import Validation
 from horovod_spark_ext.keras.weighting import WeightedSteps
-from horovod_spark_ext.training.fit_state import Course, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import FitState, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 
 
@@ -39,14 +39,14 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         replicas: Replicas,
         weighted: WeightedSteps,
         accumulation: Accumulation,
-        course: Course,
+        fit_state: FitState,
         checkpoints: Checkpoints,
         callbacks: UserCallbacks,
         train: Batches,
         val: Batches | None,
     ) -> None:
         super().__init__()
-        self._job, self._engine, self._replicas, self._course = job, engine, replicas, course
+        self._job, self._engine, self._replicas, self._fit_state = job, engine, replicas, fit_state
         self._weighted, self._accumulation = weighted, accumulation
         self._checkpoints, self._callbacks = checkpoints, callbacks
         self._train, self._val = train, val
@@ -57,7 +57,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._is_seeded = self._is_validating = self._stop_agreed = self._stop_wished = False
 
     def fit(self, model: Any) -> None:
-        first, reading = self._train.peek(), self._course.reading
+        first, reader_options = self._train.peek(), self._fit_state.reader_options
         self._train_steps = Steps(model, self._engine, "train", first)
         self._plain_test_function = Steps(model, self._engine, "test", first).stock
         self._validation: Validation | None = None
@@ -69,23 +69,23 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         model.train_function, model.test_function = self._train_function, self._test_function
         self._own = RankState(model, self._engine, self._replicas)
         if self._checkpoints.saved.is_this_fit:
-            self._checkpoints.progress.go_on(self._steps_of_fit, self._course.step)
+            self._checkpoints.progress.go_on(self._steps_of_fit, self._fit_state.step)
         self._all = _Callbacks(
             [_Opening(self._begin_epoch, self._after_step), *self._callbacks.on_this_rank, self],
             add_history=True,
             model=model,
             verbose=0,
-            epochs=self._course.last_epoch,
-            steps=reading.train_steps,
+            epochs=self._fit_state.last_epoch,
+            steps=reader_options.train_steps,
         )
         self._all.recall(self._checkpoints.history)
         model.fit(
             self._engine.stand_ins(first),
-            steps_per_epoch=reading.train_steps,
+            steps_per_epoch=reader_options.train_steps,
             validation_data=None if self._val is None else self._engine.stand_ins(first),
-            validation_steps=reading.val_steps or None,
-            initial_epoch=self._course.epoch,
-            epochs=self._course.last_epoch,
+            validation_steps=reader_options.val_steps or None,
+            initial_epoch=self._fit_state.epoch,
+            epochs=self._fit_state.last_epoch,
             callbacks=self._all,
             shuffle=False,
             verbose=0,
@@ -125,15 +125,15 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
 
     @property
     def _is_last_epoch(self) -> bool:
-        return self._stop_agreed or self._course.epoch + 1 == self._course.last_epoch
+        return self._stop_agreed or self._fit_state.epoch + 1 == self._fit_state.last_epoch
 
     @property
     def _is_last_step(self) -> bool:
-        return self._stop_agreed or self._steps == self._course.epoch_steps
+        return self._stop_agreed or self._steps == self._fit_state.epoch_steps
 
     def _begin_epoch(self) -> None:
-        self._seed = self._course.begin_epoch()
-        self._steps = self._all.first_batch = self._course.step
+        self._seed = self._fit_state.begin_epoch()
+        self._steps = self._all.first_batch = self._fit_state.step
         self._is_seeded = False
         self._watch.begin_epoch()
 
@@ -144,11 +144,17 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._check_training()
 
     def _check_training(self) -> None:
-        reading, steps, collectives = self._course.reading, self._train.feed.drawn, self._engine.collectives
+        reader_options, steps, collectives = (
+            self._fit_state.reader_options,
+            self._train.feed.drawn,
+            self._engine.collectives,
+        )
         is_whole_fit = self._is_last_step and self._is_last_epoch and steps == self._steps_of_fit
-        is_whole_pass = steps * reading.batch_size * reading.size >= reading.train.num_rows
+        is_whole_pass = (
+            steps * reader_options.batch_size * reader_options.size >= reader_options.train.num_rows
+        )
         self._train.check_weights(collectives, has_seen_all=is_whole_fit or is_whole_pass)
-        self._course.check_divergence(collectives.allgather_object(self._watch.record()), self._steps)
+        self._fit_state.check_divergence(collectives.allgather_object(self._watch.record()), self._steps)
 
     def _finish_group(self) -> None:
         # The optimizer's own gradient_accumulation_steps runs on from epoch to epoch, as in Keras's fit.
@@ -164,7 +170,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _write_checkpoint(self, parts: Sequence[bytes] = ()) -> None:
         state = random_state()  # A layer's get_config may draw, and only rank 0 would call it.
-        self._checkpoints.write(self._course, self._steps_of_fit, parts)
+        self._checkpoints.write(self._fit_state, self._steps_of_fit, parts)
         set_random_state(state)
 
     def _agree_on_stop(self) -> None:
@@ -188,19 +194,19 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             # No callback runs between steps, so ranks do not talk. A wish to stop waits for the epoch's end.
             self._stop_wished |= bool(self.model.stop_training)
             self.model.stop_training = False
-        self._course.report_step(self._steps, self._course.epoch_steps, partial(loss_in, logs))
+        self._fit_state.report_step(self._steps, self._fit_state.epoch_steps, partial(loss_in, logs))
         if self._is_last_step:
             self._finish_group()
             self._replicas.average_statistics()
             self._check_training()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
-            self.model.stop_training |= self._steps < self._course.reading.train_steps
+            self.model.stop_training |= self._steps < self._fit_state.reader_options.train_steps
             return
         if self._callbacks.watch_training:
             self._replicas.resume_metrics()
-        if self._course.is_checkpoint_due(self._steps):
+        if self._fit_state.is_checkpoint_due(self._steps):
             self._check_training()
-            self._course.pause(self._steps)
+            self._fit_state.advance_to(self._steps)
             self._write_checkpoint(self._own.gather())
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -230,7 +236,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._agree_on_stop()
         values = _plain(logs or {})
         scalars = {name: value for name, value in values.items() if isinstance(value, float)}
-        self._course.end_epoch(self._steps, scalars, stop=self._stop_agreed)
+        self._fit_state.end_epoch(self._steps, scalars, stop=self._stop_agreed)
         self._checkpoints.record(values)
         self._write_checkpoint()
         check_monitors(self._callbacks.all, values, validates=self._val is not None)

@@ -10,12 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives.compression import Compression
-from horovod_spark_ext.collectives.horovod_tensorflow import (
+from horovod_spark_ext.collectives.base import Compression
+from horovod_spark_ext.collectives.tensorflow_engines import (
     HorovodTensorFlowCollectives,
+    TensorFlowCollectives,
     open_tensorflow_collectives,
 )
-from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job

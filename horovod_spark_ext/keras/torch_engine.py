@@ -11,9 +11,9 @@ import keras
 import torch
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.compression import Compression
+from horovod_spark_ext.collectives.base import Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.horovod_torch import open_collectives
+from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.engine import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext

@@ -28,7 +28,7 @@ from horovod_spark_ext.keras.weighting import WeightedSteps
 from horovod_spark_ext.keras.worker import keras_worker, open_batches
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -65,8 +65,8 @@ class Trainer:
     ) -> Outcome | None:
         opened.enter_context(global_generator_seeded(job.run.seed))
         saved = Saved(job)
-        course = Course(job, context, saved.state.get("course"))
-        course.connect(engine.collectives.allgather_object)
+        fit_state = FitState(job, context, saved.state.get("course"))
+        fit_state.connect(engine.collectives.allgather_object)
         model = recipe.compiled()
         engine.adopt(model)
         # They refer to layers by their places, which building the model may shift.
@@ -74,7 +74,9 @@ class Trainer:
         layout = Layout(model, job, self.input_shapes, self.label_shapes)
         # Even with no epoch to train, a data module must give the batch that builds the model.
         feeding = replace(job, epochs=job.epochs or 1)
-        train, val = opened.enter_context(open_batches(feeding, course.reading, layout, self.prefetch))
+        train, val = opened.enter_context(
+            open_batches(feeding, fit_state.reader_options, layout, self.prefetch)
+        )
         train.require_weights()
         first = train.peek()
         if not model.built:
@@ -96,7 +98,7 @@ class Trainer:
         changes = given.apply_changes(may_have_moved=has_logged_rate or may_set_rates(plain))
         rates = LearningRates(model, job.lr_scale)
         rates.restore_skipped(saved.state.get("skipped_steps", ()))
-        if course.lr_factor == 1:
+        if fit_state.lr_factor == 1:
             rates.restore(saved.state.get("rates", ()), changes)
         accumulation = Accumulation(model, rates, job.backward_passes_per_step)
         weighted = WeightedSteps(model, Weighting.of(job, engine.collectives))
@@ -124,12 +126,12 @@ class Trainer:
             writes=not context.rank,
         )
         steps = job, engine, replicas, weighted, accumulation
-        Lockstep(*steps, course, checkpoints, callbacks, train, val).fit(model)
+        Lockstep(*steps, fit_state, checkpoints, callbacks, train, val).fit(model)
         if context.rank != 0:
             return None
         result = checkpoints.result(recipe.archive.objects)
         trained = Trained(result, chosen.waiting if chosen else {}, copies.waiting)
-        return Outcome(trained, checkpoints.history, course.epoch_metrics)
+        return Outcome(trained, checkpoints.history, fit_state.epoch_metrics)
 
 
 def _take_a_step(model: Any, batch: Any) -> None:

@@ -21,8 +21,7 @@ from horovod_spark_ext.keras.patching import replaced
 from horovod_spark_ext.keras.replicas import Replicas, flattened
 from horovod_spark_ext.keras.steps import Steps, untraced
 from horovod_spark_ext.keras.weighting import handling_losses, rows_in
-from horovod_spark_ext.training.weighting import Term, WholeLoss
-from horovod_spark_ext.training.whole_set import WholeSet
+from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
 
 class Validation:
@@ -43,7 +42,7 @@ class Validation:
         self._scales = LossScales(model, engine) if is_custom else None
         self._logged = LoggedLosses(model, replicas) if overrides(model, "test_step") else None
         self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
-        self._losses: list[WholeLoss] = []  # The total, and then each output's.
+        self._losses: list[WholeSetLoss] = []  # The total, and then each output's.
         self._functions: _Functions | None = None
         self.begin()
 
@@ -71,7 +70,7 @@ class Validation:
         if self._functions is None:
             with self._replicas.uncounted():
                 self._functions = _Functions(_wrappers(self._model), pairs, self._collectives.size)
-            self._losses = [] if self._scales else [WholeLoss() for _ in terms]
+            self._losses = [] if self._scales else [WholeSetLoss() for _ in terms]
         if not is_filler:
             self._add([Term(*(x if x is None else float(x) for x in each)) for each in terms], rows_in(batch))
             self._functions.add(pairs, rows_in(batch))
@@ -194,7 +193,7 @@ class _Functions:
         for position, metric in enumerate(self._metrics.values()):
             name = repr(metric.name) + " " * position  # Two outputs may have metrics of one name.
             functions[name] = partial(_value_of, metric, 2 * position)
-        self._whole_set = WholeSet(functions, workers, remedy="a keras.metrics.Metric")
+        self._whole_set = WholeSetMetrics(functions, workers, remedy="a keras.metrics.Metric")
 
     def add(self, pairs: Mapping[int, tuple[Any, Any]], rows: int) -> None:
         self._whole_set.add([ops.convert_to_numpy(x) for index in self._metrics for x in pairs[index]], rows)

@@ -19,7 +19,7 @@ from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def keras_worker(job: Job, settings: Settings, pickled_recipe: bytes) -> Iterato
 
 @contextmanager
 def open_batches(
-    job: Job, reading: Reading, layout: Layout, prefetch: int = 0
+    job: Job, reader_options: ReaderOptions, layout: Layout, prefetch: int = 0
 ) -> Iterator[tuple[Batches, Batches | None]]:
     """Those for training and for validation."""
     datasets = Datasets(layout)
@@ -51,7 +51,7 @@ def open_batches(
         "tensorflow_dataset_prefetch_buffer_size": prefetch,
     }
     with (
-        open_feeds(job, reading, PetastormDataModule, **extra) as (train_feed, val_feed),
+        open_feeds(job, reader_options, PetastormDataModule, **extra) as (train_feed, val_feed),
         ExitStack() as opened,
     ):
         train = Batches(train_feed, datasets, job.sample_weight_col)

@@ -10,7 +10,7 @@ from data_loaders import Transformation
 from data_loaders.pytorch_data_loaders import PytorchAsyncDataLoader, PytorchInfiniteAsyncDataLoader
 from horovod_spark_ext.lightning.packages import default_package, find
 from horovod_spark_ext.training.data_module import ReaderDataModule
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule
@@ -71,16 +71,16 @@ class PetastormDataModule(ReaderDataModule, LightningDataModule):
     def val_dataloader(self) -> Iterable[Any]:
         return self.val_data() if self.has_val else []
 
-    def _current_reading(self) -> Reading:
-        reading = super()._current_reading()
+    def _current_options(self) -> ReaderOptions:
+        reader_options = super()._current_options()
         transformation = replace(
-            reading.transformation or Transformation(),
+            reader_options.transformation or Transformation(),
             row_fn=self.transformation,
             edit_fields=self.transformation_edit_fields,
             removed_fields=self.transformation_removed_fields,
         )
         return replace(
-            reading,
+            reader_options,
             seed=self.seed or 0,
             passes=self.num_reader_epochs,
             train_workers=self.reader_worker_count,

@@ -39,7 +39,7 @@ from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate,
 from horovod_spark_ext.torch.spark_ml import ModuleEstimator
 from horovod_spark_ext.torch.tally import metric_groups
 from horovod_spark_ext.torch.worker import from_bytes
-from horovod_spark_ext.training.fit_state import state_in
+from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
@@ -260,7 +260,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return reasons
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        return state_in(from_bytes(checkpoint)) or {}
+        return fit_state_in(from_bytes(checkpoint)) or {}
 
     def _logs_to_tensorboard(self) -> bool:
         return self._given_arguments()["logger"] is not False
@@ -306,19 +306,23 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         batch = {name: to_tensor(name, column) for name, column in sample.items()}
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
-                row_shapes(parameter, columns, self.getOrDefault(parameter), batch, job.reading.batch_size)
+                row_shapes(
+                    parameter, columns, self.getOrDefault(parameter), batch, job.reader_options.batch_size
+                )
         base = find(self._package(), "LightningModule")
         is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
         if is_prepared or "precision" in self._given_arguments():
             return
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
-        if column.is_ignored_by(module, resized(batch, job.reading.batch_size), job.reading.val is not None):
+        if column.is_ignored_by(
+            module, resized(batch, job.reader_options.batch_size), job.reader_options.val is not None
+        ):
             raise column.error(module)
         try:
             infer_inputs(module, self._inputs_for(job), batch)
         except ValueError:
             # forward need not take the columns, as long as training_step does.
-            _try_training_step(module, resized(batch, job.reading.batch_size))
+            _try_training_step(module, resized(batch, job.reader_options.batch_size))
 
     def _validation_values(self) -> dict[str, Any]:
         # These change the weights' type. Mixed precision does not, and is left out as in transform.

@@ -17,7 +17,7 @@ from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.objective import Targets
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ class LightningEvaluator:
             # Imported after the user's module, so that its base class comes from the package in use.
             from horovod_spark_ext.lightning.feeding import FixedSteps
 
-            course = Course(job, worker.context, None)
-            data = derived(FixedSteps, package, "LightningDataModule")(job, course, lambda trainer: None)
+            fit_state = FitState(job, worker.context, None)
+            data = derived(FixedSteps, package, "LightningDataModule")(job, fit_state, lambda trainer: None)
             stack.callback(data.teardown, "validate")
             own = MetricCallbacks(worker, package, module, parts["metrics"], data.on_filler)
             strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")

@@ -16,9 +16,9 @@ from horovod_spark_ext.lightning.packages import is_users
 from horovod_spark_ext.torch.devices import sent_ahead
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule as _DataModule
@@ -57,13 +57,13 @@ class _TensorFeed(Feed):
 class FixedSteps(_DataModule):
     """The user's module may come from either Lightning package, or from neither."""
 
-    def __init__(self, job: Job, course: Course, between_batches: Callable[[Any], None]) -> None:
+    def __init__(self, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
         super().__init__()
-        self._course, self._between_batches = course, between_batches
+        self._fit_state, self._between_batches = fit_state, between_batches
         self._feeds: dict[bool, _TensorFeed] = {}
         self._is_open = False
         self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
-        self._inner = inner = build_data_module(job, course.reading)
+        self._inner = inner = build_data_module(job, fit_state.reader_options)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
         for name in _HANDED_ON:
             if is_users(hook := getattr(inner, name, None)):
@@ -88,12 +88,12 @@ class FixedSteps(_DataModule):
 
     def train_dataloader(self) -> Feed:
         # A fit with nothing left to do still sets its loader up.
-        steps, trainer = self._course.epoch_steps or 1, self.trainer
+        steps, trainer = self._fit_state.epoch_steps or 1, self.trainer
         assert trainer is not None
         interval = trainer.val_check_interval
         # Lightning refuses an interval longer than the epoch, and a finite loader's last may be short.
         is_per_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
-        if is_per_epoch and steps < (interval or 0) <= self._course.reading.train_steps:
+        if is_per_epoch and steps < (interval or 0) <= self._fit_state.reader_options.train_steps:
             trainer.val_check_interval = steps
         feed = self._feed(steps, training=True)
         # No hook runs after all that a batch sets off, such as validation and plateau schedulers.
@@ -101,7 +101,7 @@ class FixedSteps(_DataModule):
         return feed
 
     def val_dataloader(self) -> Feed:
-        return self._feed(self._course.reading.val_steps, training=False)
+        return self._feed(self._fit_state.reader_options.val_steps, training=False)
 
     def on_filler(self) -> bool:
         return self._feeds[False].on_filler
@@ -113,11 +113,11 @@ class FixedSteps(_DataModule):
             close_loader(self._feeds.pop(training).loader)
         if training not in self._feeds:
             if training and is_renewed:
-                self._course.renew_loader()
+                self._fit_state.renew_loader()
             hook = "train_dataloader" if training else "val_dataloader"
             reader = None if training else getattr(self._inner, "val_reader", None)
             loader = _only(getattr(self._inner, hook)(), hook)
-            cursor = self._course.cursor if training else None
+            cursor = self._fit_state.cursor if training else None
             self._feeds[training] = _TensorFeed(
                 loader, steps, training=training, reader=reader, cursor=cursor
             )
@@ -133,20 +133,20 @@ class FixedSteps(_DataModule):
             feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
 
 
-def build_data_module(job: Job, reading: Reading) -> Any:
+def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
     module_class = job.data_module or PetastormDataModule
-    arguments = module_arguments(job, reading, module_class)
-    transformation = reading.transformation or Transformation()
+    arguments = module_arguments(job, reader_options, module_class)
+    transformation = reader_options.transformation or Transformation()
     return module_class(
         transformation=arguments.pop("transform_fn"),
         transformation_edit_fields=transformation.edit_fields,
         transformation_removed_fields=transformation.removed_fields,
-        num_reader_epochs=reading.passes,
-        reader_worker_count=reading.train_workers,
-        debug_data_loader=reading.debug,
-        train_async_data_loader_queue_size=reading.train_queue_size,
-        val_async_data_loader_queue_size=reading.val_queue_size,
-        seed=reading.seed,
+        num_reader_epochs=reader_options.passes,
+        reader_worker_count=reader_options.train_workers,
+        debug_data_loader=reader_options.debug,
+        train_async_data_loader_queue_size=reader_options.train_queue_size,
+        val_async_data_loader_queue_size=reader_options.val_queue_size,
+        seed=reader_options.seed,
         **arguments,
     )
 

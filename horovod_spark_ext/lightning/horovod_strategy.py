@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.collectives import choice
-from horovod_spark_ext.collectives.compression import Compression, as_compression
+from horovod_spark_ext.collectives.base import Compression, as_compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
-from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
-from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
 from horovod_spark_ext.lightning import rates
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy

@@ -82,7 +82,7 @@ class TorchModel(ModuleModel):
     def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
         from horovod_spark_ext.lightning.feeding import build_data_module
 
-        data = build_data_module(job, job.reading)
+        data = build_data_module(job, job.reader_options)
         data.trainer = idle_trainer(data)
         data.trainer.validating = True
         data.setup("fit")

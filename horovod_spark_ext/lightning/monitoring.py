@@ -13,7 +13,7 @@ from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
 from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback
@@ -26,17 +26,19 @@ class Monitoring(_Callback):
 
     Args:
         worker: This rank.
-        course: The fit, before its first step on this worker.
+        fit_state: The fit, before its first step on this worker.
         column: Tells whether the module has read the sample weights.
         during_fit: It is left when ``Trainer.fit`` returns or raises.
     """
 
     is_internal = True
 
-    def __init__(self, worker: Worker, course: Course, column: WeightColumn, during_fit: ExitStack) -> None:
-        self._collectives, self._course, self._column = worker.collectives, course, column
+    def __init__(
+        self, worker: Worker, fit_state: FitState, column: WeightColumn, during_fit: ExitStack
+    ) -> None:
+        self._collectives, self._fit_state, self._column = worker.collectives, fit_state, column
         self._during_fit, self._weight_name = during_fit, worker.job.sample_weight_col
-        self._weights = SampleWeightMonitor(self._weight_name, course)
+        self._weights = SampleWeightMonitor(self._weight_name, fit_state)
         self._losses: LossMonitor | None = None
         self._step = 0
         self._is_unchecked = self._has_trained = self._has_raised = False
@@ -44,12 +46,12 @@ class Monitoring(_Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._module = module
         self._losses = LossMonitor(module, trainer.optimizers)
-        self._during_fit.enter_context(self._losses.explaining_errors(self._course))
+        self._during_fit.enter_context(self._losses.explaining_errors(self._fit_state))
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         assert self._losses is not None
         self._losses.begin_epoch()
-        self._step = self._course.step
+        self._step = self._fit_state.step
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
         assert self._losses is not None
@@ -68,7 +70,7 @@ class Monitoring(_Callback):
             return
         self._column.is_read = any(self._collectives.allgather_object(self._column.is_read))
         # A module that names the column may read it only from some later epoch on.
-        is_last = self._course.epoch + 1 >= self._course.last_epoch
+        is_last = self._fit_state.epoch + 1 >= self._fit_state.last_epoch
         if not self._column.is_read and (is_last or not mentions(module, self._column.name)):
             raise self._column.error(module)
 
@@ -85,7 +87,7 @@ class Monitoring(_Callback):
         if self._is_unchecked and self._losses is not None:
             self._is_unchecked = False
             self._weights.check(self._collectives, self._step)
-            self._losses.check(self._course, self._collectives, self._step)
+            self._losses.check(self._fit_state, self._collectives, self._step)
 
     def has_diverged(self) -> bool:
         """As far as this rank knows. It is for a rank that has failed, and can ask no other."""

@@ -18,7 +18,7 @@ from horovod_spark_ext.lightning.lockstep import Lockstep
 from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.torch.optimizers import check_optimizer
 from horovod_spark_ext.torch.worker import RANKS_KEY, Worker
-from horovod_spark_ext.training.fit_state import STATE_KEY, Course, state_in
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, fit_state_in
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback as _Callback
@@ -55,8 +55,8 @@ class Progress(_Callback):
         self._interrupted: dict[str, Any] | None = None  # The extras, if the checkpoint is this fit's.
         self._limits: tuple[int, int] | None = None
         saved = files.resumed = worker.read_checkpoint()
-        self.course = Course(worker.job, worker.context, state_in(saved))
-        self.course.connect(worker.collectives.allgather_object)
+        self.fit_state = FitState(worker.job, worker.context, fit_state_in(saved))
+        self.fit_state.connect(worker.collectives.allgather_object)
         self.history: dict[str, Any] = {} if saved is None else self._adapt(saved)
 
     def follow(self, monitoring: Monitoring, lockstep: Lockstep, *others: Any) -> None:
@@ -151,20 +151,20 @@ class Progress(_Callback):
     def _set_rates(self, trainer: Any) -> None:
         assert self._rates is not None
         is_new_fit = self._interrupted is None
-        is_resized = not is_new_fit and self.course.has_other_length
+        is_resized = not is_new_fit and self.fit_state.epoch_length_changed
         if self._scheduler_states is None:
             self._rates.start()
         elif (
             self._rates.resume(
                 self._settings,
                 self._scheduler_states,
-                self.course.lr_factor,
+                self.fit_state.lr_factor,
                 is_new_fit=is_new_fit,
                 is_resized=is_resized,
             )
             or is_resized
         ):
-            continuity.fit_cycles(trainer, self.course.step)
+            continuity.fit_cycles(trainer, self.fit_state.step)
         schedulers = [*rates.schedulers_of(trainer), *rates.held_schedulers(trainer)]
         self._during_fit.enter_context(rates.stepping_unscaled(self._worker.job.lr_scale, schedulers))
 
@@ -173,21 +173,21 @@ class Progress(_Callback):
             raise StopIteration  # Which ends Lightning's loop in good order.
         if self._interrupted is not None and (flags := self._interrupted.pop("flags", None)):
             continuity.set_flags(module, flags)
-        torch.manual_seed(self.course.begin_epoch())
-        self._steps = self.course.step
+        torch.manual_seed(self.fit_state.begin_epoch())
+        self._steps = self.fit_state.step
         if self._steps:
-            own, self._ranks = self.course.own_part(self._ranks), None
+            own, self._ranks = self.fit_state.rank_part(self._ranks), None
             self._midway = midway.Midway(self._worker, trainer, self._steps, own)
 
     def between_batches(self, trainer: Any) -> None:
         if self._midway is not None:
             self._midway.arrive(self._holders)
             self._midway = None
-        elif self._steps > self.course.step and self.course.is_checkpoint_due(
+        elif self._steps > self.fit_state.step and self.fit_state.is_checkpoint_due(
             self._steps, trainer.accumulate_grad_batches
         ):
             self._monitoring.check()
-            self.course.pause(self._steps)
+            self.fit_state.advance_to(self._steps)
             self._note_history(trainer)
             self._ranks = midway.gather(self._worker, trainer, self._holders)
             trainer.save_checkpoint(self._files.own_path, weights_only=False)
@@ -201,7 +201,7 @@ class Progress(_Callback):
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         steps = trainer.num_training_batches
-        self.course.report_step(self._steps, steps, lambda: trainer.strategy.loss_of(outputs))
+        self.fit_state.report_step(self._steps, steps, lambda: trainer.strategy.loss_of(outputs))
 
     def end_epoch(self, trainer: Any) -> None:
         # Lightning keeps a name's last tensor, also through an epoch that did not log it.
@@ -212,7 +212,7 @@ class Progress(_Callback):
             if is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
         }
         metrics.pop("epoch", None)
-        self.course.end_epoch(self._steps, metrics)
+        self.fit_state.end_epoch(self._steps, metrics)
         self._note_history(trainer)
         self._is_unsaved = True
 
@@ -232,15 +232,15 @@ class Progress(_Callback):
         self._is_unsaved = False
         # A checkpoint callback runs last, and may have stopped one rank alone.
         is_leaving = any(self._worker.collectives.allgather_object(is_leaving))
-        if is_leaving and not self.course.is_done:
-            self.course.stop()
+        if is_leaving and not self.fit_state.is_done:
+            self.fit_state.stop()
         if self._worker.job.run.store.saving_runs():
             trainer.save_checkpoint(self._files.own_path, weights_only=False)
             self._copy_logs(trainer)
         return is_leaving
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[STATE_KEY] = self.course.state()
+        checkpoint[STATE_KEY] = self.fit_state.state_dict()
         shown = self._ledger.reduced
         checkpoint[_EXTRAS_KEY] = {
             "root": str(self._files.root),

@@ -209,10 +209,10 @@ class WorkerStrategy(CollectiveStrategy):
         assert module is not None
         is_first, self._has_stepped = not self._has_stepped, True
         # The rows that a step takes from a dataloader_iter are not known.
-        rows = self._job.reading.batch_size if isinstance(batch, Iterator) else rows_in(batch)
+        rows = self._job.reader_options.batch_size if isinstance(batch, Iterator) else rows_in(batch)
         if not isinstance(module, PlainModule):  # That one knows what its loss averages over.
             self.row_factor = row_factor(self._weighting, rows, self.root_device)
-        is_short = rows == 1 < self._job.reading.batch_size and self.world_size > 1
+        is_short = rows == 1 < self._job.reader_options.batch_size and self.world_size > 1
         try:
             with tolerating_one_row(module) if is_short else nullcontext():
                 return self._column.call(super().training_step, batch, *args, **kwargs)

@@ -61,12 +61,12 @@ class LightningTrainer:
         if self.plain is not None:
             scale_learning_rates(1 / job.lr_scale if epochs else 1, [parts["optimizer"]])
             trained["optimizer"] = parts["optimizer"]
-        return Outcome(Bundle.of(trained), fit.progress.history, fit.progress.course.epoch_metrics)
+        return Outcome(Bundle.of(trained), fit.progress.history, fit.progress.fit_state.epoch_metrics)
 
 
 def _epochs_to_reach(arguments: dict[str, Any], job: Job) -> int:
     """Enough for the Trainer's counts of steps and epochs, which the default of one epoch would cut short."""
-    batches, limit = job.reading.train_steps, arguments.get("limit_train_batches")
+    batches, limit = job.reader_options.train_steps, arguments.get("limit_train_batches")
     if limit is not None:
         batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
     updates = math.ceil(batches / (arguments.get("accumulate_grad_batches") or job.backward_passes_per_step))
@@ -102,7 +102,7 @@ class _Fit:
             worker, self._files, self._copy_logs, self._during_fit
         )
         self._data = derived(FixedSteps, package, "LightningDataModule")(
-            worker.job, self.progress.course, self.progress.between_batches
+            worker.job, self.progress.fit_state, self.progress.between_batches
         )
         stack.callback(self._data.teardown, "fit")
 
@@ -112,7 +112,7 @@ class _Fit:
         column = WeightColumn(
             None if isinstance(module, legacy.PlainModule) else worker.job.sample_weight_col
         )
-        monitoring = self._callback(Monitoring)(worker, progress.course, column, self._during_fit)
+        monitoring = self._callback(Monitoring)(worker, progress.fit_state, column, self._during_fit)
         progress.follow(monitoring, own.lockstep, own.old_hooks, own.tallies)
         strategy = derived(WorkerStrategy, self._package, "strategies.ParallelStrategy")(
             worker, self._package, self._files, progress.on_restore, monitoring, column
@@ -157,7 +157,7 @@ class _Fit:
         return derived(mixin, self._package, "Callback")
 
     def _arguments(self, given: dict[str, Any], own_callbacks: list[Any]) -> dict[str, Any]:
-        job, course = self._worker.job, self.progress.course
+        job, fit_state = self._worker.job, self.progress.fit_state
         rates.scale_weight_averaging(job.lr_scale, given["callbacks"])
         callbacks = [*own_callbacks, *given.pop("callbacks")]
         if given.pop("sync_batchnorm", False):
@@ -177,7 +177,11 @@ class _Fit:
 
         # Lightning counts from the start of the run, and these limits, like epochs, are for one fit.
         steps = self.progress.first_step
-        for name, earlier in (("max_steps", steps), ("min_steps", steps), ("min_epochs", course.first_epoch)):
+        for name, earlier in (
+            ("max_steps", steps),
+            ("min_steps", steps),
+            ("min_epochs", fit_state.first_epoch),
+        ):
             if (given.get(name) or 0) > 0:
                 given[name] += earlier
         self._data.renews_loaders = bool(given.get("reload_dataloaders_every_n_epochs"))
@@ -193,13 +197,13 @@ class _Fit:
             "enable_progress_bar": has("ProgressBar"),
             "num_sanity_val_steps": 0,
             # A finite loader's last epoch may be short, and Lightning asks for the length when it reloads.
-            "reload_dataloaders_every_n_epochs": int(job.reading.passes is not None),
+            "reload_dataloaders_every_n_epochs": int(job.reader_options.passes is not None),
             "use_distributed_sampler": False,
         }
         fixed = {
             "callbacks": callbacks,
-            "max_epochs": course.last_epoch,
-            **({"limit_val_batches": 0} if job.reading.val is None else {}),
+            "max_epochs": fit_state.last_epoch,
+            **({"limit_val_batches": 0} if job.reader_options.val is None else {}),
         }
         root = given.get("default_root_dir")
         self.progress.kept_root = root or self.progress.kept_root

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from horovod_spark_ext.collectives.compression import as_compression
+from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores import Store
 

@@ -99,7 +99,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         return False
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        """The ``Course.state()`` that a checkpoint carries."""
+        """The ``FitState.state_dict()`` that a checkpoint carries."""
         raise NotImplementedError(f"{type(self).__name__} cannot read a checkpoint on the driver.")
 
     def _validation_values(self) -> dict[str, Any]:
@@ -317,7 +317,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
     def _trackers(self, run: Run, job: Job) -> list[Tracker]:
         names = (name for name in options_of(type(self)) if name not in _NEVER_TRACKED)
         params = {name: self.getOrDefault(name) for name in names}
-        params |= {"num_proc": job.reading.size, "random_seed": run.seed, "run_id": run.run_id}
+        params |= {"num_proc": job.reader_options.size, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
         trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []

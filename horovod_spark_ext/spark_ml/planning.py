@@ -21,7 +21,7 @@ from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
 from data_loaders.reading.transformation import row_count
 from horovod_spark_ext.collectives import choice
-from horovod_spark_ext.collectives.compression import as_compression
+from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import defaults
@@ -29,7 +29,7 @@ from horovod_spark_ext.spark_ml.params import EstimatorParams
 from horovod_spark_ext.staging import DataRequest, PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 # With fewer rows a worker spends its step on the exchange of gradients, and BatchNorm's statistics get noisy.
 MIN_SHARE = 16
@@ -147,12 +147,12 @@ def require_petastorm() -> None:
         ) from error
 
 
-def with_petastorm(reading: Reading) -> Reading:
+def with_petastorm(reader_options: ReaderOptions) -> ReaderOptions:
     """``reading`` on Petastorm's shards. Refuses data that it cannot read, and warns of unfair shards."""
-    for dataset in (reading.train, reading.val):
+    for dataset in (reader_options.train, reader_options.val):
         if dataset is not None:
             check_readable(dataset)
-    rows = [shard.rows for shard in deal(reading.train, reading.size)]
+    rows = [shard.rows for shard in deal(reader_options.train, reader_options.size)]
     if max(rows) > _UNEVEN * min(rows):
         warnings.warn(
             f"Petastorm deals whole row groups, which gives the workers between {min(rows):,} and "
@@ -160,9 +160,12 @@ def with_petastorm(reading: Reading) -> Reading:
             "are trained on more often. Repartition the data evenly, or use the native reader.",
             stacklevel=2,
         )
-    if reading.val is not None and reading.exact_validation:
-        reading = replace(reading, val_steps=exact_steps(reading.val, reading.val_batch_size, reading.size))
-    return replace(reading, engine="petastorm")
+    if reader_options.val is not None and reader_options.exact_validation:
+        reader_options = replace(
+            reader_options,
+            val_steps=exact_steps(reader_options.val, reader_options.val_batch_size, reader_options.size),
+        )
+    return replace(reader_options, engine="petastorm")
 
 
 logger = logging.getLogger(__name__)
@@ -268,7 +271,7 @@ class Planning(EstimatorParams):
             )
         return Job(
             run=run,
-            reading=self._reading(run, data, workers, batching),
+            reader_options=self._reader_options(run, data, workers, batching),
             epochs=self.getEpochs(),
             feature_cols=tuple(self.getFeatureCols()),
             label_cols=tuple(self.getLabelCols()),
@@ -292,11 +295,13 @@ class Planning(EstimatorParams):
             by_position=self._by_position or run.version_2_workers is not None,
         )
 
-    def _reading(self, run: Run, data: PreparedData, workers: int, batching: Batching) -> Reading:
+    def _reader_options(
+        self, run: Run, data: PreparedData, workers: int, batching: Batching
+    ) -> ReaderOptions:
         batch_size, val_batch_size = batching.shares(workers)
         train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
-        reading = Reading(
+        reader_options = ReaderOptions(
             train=data.train,
             val=data.val,
             batch_size=batch_size,
@@ -320,11 +325,11 @@ class Planning(EstimatorParams):
             debug=self.getDebugDataLoader(),
             verbose=self.getVerbose() > 1,
         )
-        return with_petastorm(reading) if self._reads_with_petastorm() else reading
+        return with_petastorm(reader_options) if self._reads_with_petastorm() else reader_options
 
 
 def sample_of(job: Job) -> Sample | None:
-    train, transformation = job.reading.train, job.reading.transformation
+    train, transformation = job.reader_options.train, job.reader_options.transformation
     row_bytes = sum(column.row_bytes for column in train.columns.values())
     rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
     if transformation is None:

@@ -36,16 +36,18 @@ def changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool |
 
     None means that the loader could not be tried. ``open_batches`` builds a job's validation loader.
     """
-    reading = job.reading
-    rows = reading.train if reading.val is None else reading.val
+    reader_options = job.reader_options
+    rows = reader_options.train if reader_options.val is None else reader_options.val
     row_bytes = sum(column.row_bytes for column in rows.columns.values())
-    size = reading.val_batch_size
+    size = reader_options.val_batch_size
     steps = max(1, math.ceil(min(rows.num_rows, _MAX_ROWS, _MAX_BYTES // max(row_bytes, 1)) / size))
-    reading = replace(reading, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
-    reading = replace(reading, shuffle=False, inmemory_cache_all=False, pool_type="dummy")
-    job = replace(job, reading=reading, val_url=job.val_url or job.train_url, verbose=0)
+    reader_options = replace(
+        reader_options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False
+    )
+    reader_options = replace(reader_options, shuffle=False, inmemory_cache_all=False, pool_type="dummy")
+    job = replace(job, reader_options=reader_options, val_url=job.val_url or job.train_url, verbose=0)
     try:
-        with reading.val_reader() as reader:
+        with reader_options.val_reader() as reader:
             stored = [row for batch in islice(reader, steps) for row in _rows(batch, job.feature_cols)]
         with open_batches(job) as batches:
             loaded = [row for batch in islice(batches, steps) for row in _rows(batch, job.feature_cols)]
@@ -61,7 +63,7 @@ def changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool |
 def validation_batches(job: Job, default: type[Any], **extra: Any) -> Iterator[Iterable[Any]]:
     """The batches of a data module that has ``val_data``. ``extra`` is the framework's keywords for it."""
     module_class = job.data_module or default
-    with module_class(**module_arguments(job, job.reading, module_class), **extra) as module:
+    with module_class(**module_arguments(job, job.reader_options, module_class), **extra) as module:
         loader = module.val_data()
         try:
             yield loader

@@ -31,16 +31,16 @@ def mixed_data(
         spark: The frame's session, if there is a frame.
         backend: Where it runs on Spark, Spark's tasks write the copy even without a frame.
     """
-    reading, run = job.reading, job.run
+    reader_options, run = job.reader_options, job.run
     has_own_reader = job.data_module is not None and not issubclass(job.data_module, ReaderDataModule)
     # Such a module may want anything in the user's folder. A released fit's place is in the old order.
-    if not reading.shuffle or (has_own_reader and data.staged is None) or run.keeps_stored_order:
+    if not reader_options.shuffle or (has_own_reader and data.staged is None) or run.keeps_stored_order:
         yield data
         return
     if spark is None and isinstance(backend, SparkBackend):
         spark = SparkSession.active()
     # Petastorm keeps each worker on the same row groups, so even a small table must be mixed across them.
-    deals_row_groups = has_own_reader or reading.engine == "petastorm"
+    deals_row_groups = has_own_reader or reader_options.engine == "petastorm"
     # Any module may open the folders. The user's own hold what a copy lacks, such as Petastorm's schema.
     gives_folders = job.data_module is not None and data.staged is not None
     with ExitStack() as held:
@@ -58,13 +58,13 @@ def mixed_data(
             )
             return held.enter_context(copying)
 
-        is_lenient = bool(reading.transformation)
-        if deals_row_groups or not shuffles_whole(data.train, reading.shuffle_buffer_size, is_lenient):
+        is_lenient = bool(reader_options.transformation)
+        if deals_row_groups or not shuffles_whole(data.train, reader_options.shuffle_buffer_size, is_lenient):
             train = mix(data.train)
             url = str(train.url) if gives_folders and train._is_shuffled_copy else data.train_url
             data = replace(data, train=replace(train, _is_mixed=True), train_url=url)
         # A fixed number of validation steps takes the first rows, which must then stand for all.
-        if data.val is not None and not reading.exact_validation:
+        if data.val is not None and not reader_options.exact_validation:
             val = mix(data.val)
             val_url = str(val.url) if gives_folders and val._is_shuffled_copy else data.val_url
             data = replace(data, val=val, val_url=val_url)

@@ -25,7 +25,7 @@ from horovod_spark_ext.torch.steps import unread_arguments
 from horovod_spark_ext.torch.tally import metric_groups
 from horovod_spark_ext.torch.trainer import TorchTrainer
 from horovod_spark_ext.torch.worker import from_bytes
-from horovod_spark_ext.training.fit_state import state_in
+from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -127,7 +127,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | own
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        return state_in(from_bytes(checkpoint)) or {}
+        return fit_state_in(from_bytes(checkpoint)) or {}
 
     def _worker_modules(self) -> list[str]:
         # An optimizer imports the second on its first use.

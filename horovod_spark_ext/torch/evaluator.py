@@ -17,7 +17,7 @@ from horovod_spark_ext.torch.tally import Tally
 from horovod_spark_ext.torch.worker import Worker, start_worker
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
 
 
@@ -33,8 +33,8 @@ class TorchEvaluator:
             parts["model"].to(device)
             objective = Objective.of(parts, self.inputs, self.targets, device)
             objective.move_to(device)
-            reading = Course(job, worker.context, None).reading
-            with open_feeds(job, reading, PetastormDataModule) as (_, val):
+            reader_options = FitState(job, worker.context, None).reader_options
+            with open_feeds(job, reader_options, PetastormDataModule) as (_, val):
                 assert val is not None
                 objective.settle(objective.columns(val.peek(), device))
                 tally = Tally(parts["metrics"], self.targets.columns, device, worker.context.size)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.divergence import DivergedError, LossRecord
-from horovod_spark_ext.training.fit_state import Course
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
 
 # Losses are added up this many at a time, which costs far less than a few small kernels in every step.
@@ -63,12 +63,12 @@ class LossMonitor:
             weights_are_finite=all(torch.isfinite(each).all() for each in weights),
         )
 
-    def check(self, course: Course, collectives: Collectives, step: int) -> None:
+    def check(self, fit_state: FitState, collectives: Collectives, step: int) -> None:
         """Raise ``DivergedError`` on every rank, or on none. All call it before each checkpoint."""
-        course.check_divergence(collectives.allgather_object(self.record()), step)
+        fit_state.check_divergence(collectives.allgather_object(self.record()), step)
 
     @contextmanager
-    def explaining_errors(self, course: Course) -> Iterator[None]:
+    def explaining_errors(self, fit_state: FitState) -> Iterator[None]:
         """Report divergence in place of an error that came after it, such as a metric's refusal of NaN."""
         try:
             yield
@@ -80,7 +80,7 @@ class LossMonitor:
             except RuntimeError:  # The device itself has failed.
                 raise error from None
             if record.bad_step is not None or not record.weights_are_finite:
-                course.check_divergence([record], self._step)
+                fit_state.check_divergence([record], self._step)
             raise
 
     def _add_up(self) -> None:
@@ -111,12 +111,15 @@ class SampleWeightMonitor:
 
     Args:
         column: The weight column. With None, nothing is checked or sent.
-        course: That of the fit, before its first step on this worker. None for one round of validation.
+        fit_state: That of the fit, before its first step on this worker. None for one round of validation.
     """
 
-    def __init__(self, column: str | None, course: Course | None = None) -> None:
-        self._column, self._course = column, course
-        self._sees_whole_fit = course is not None and (course.epoch, course.step) == (course.first_epoch, 0)
+    def __init__(self, column: str | None, fit_state: FitState | None = None) -> None:
+        self._column, self._fit_state = column, fit_state
+        self._sees_whole_fit = fit_state is not None and (fit_state.epoch, fit_state.step) == (
+            fit_state.first_epoch,
+            0,
+        )
         self._range: tuple[torch.Tensor, torch.Tensor] | None = None
         self._rows = 0
 
@@ -137,7 +140,9 @@ class SampleWeightMonitor:
         own = None if self._range is None else WeightRange(*map(float, self._range))
         ranges, rows = zip(*collectives.allgather_object((own, self._rows)), strict=True)
         has_seen_all = True
-        if (course := self._course) is not None:
-            ends_fit = course.epoch + 1 >= course.last_epoch and step >= course.epoch_steps
-            has_seen_all = sum(rows) >= course.reading.train.num_rows or (ends_fit and self._sees_whole_fit)
+        if (fit_state := self._fit_state) is not None:
+            ends_fit = fit_state.epoch + 1 >= fit_state.last_epoch and step >= fit_state.epoch_steps
+            has_seen_all = sum(rows) >= fit_state.reader_options.train.num_rows or (
+                ends_fit and self._sees_whole_fit
+            )
         check_sample_weights(self._column, list(filter(None, ranges)), has_seen_all=has_seen_all)

@@ -126,7 +126,7 @@ class Evaluation(NamedTuple):
 
     Attributes:
         loss: What to call ``backward`` on. With a weighting, its mean over ranks is the step's loss.
-        terms: The parts of this rank's own loss, for ``WholeLoss``.
+        terms: The parts of this rank's own loss, for ``WholeSetLoss``.
         weights: The sample weights.
     """
 

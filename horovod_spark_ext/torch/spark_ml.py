@@ -130,7 +130,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _inputs_for(self, job: Job) -> Inputs:
         """How the job's features reach ``forward``."""
-        inputs = self._inputs(job.feature_cols, job.reading.batch_size, by_position=job.by_position)
+        inputs = self._inputs(job.feature_cols, job.reader_options.batch_size, by_position=job.by_position)
         order = order_by_name(self._module(), inputs.columns) if inputs.matches_names else None
         if self.getTrainMinibatchFn() is not None and order not in (None, list(inputs.columns)):
             raise ValueError(
@@ -138,10 +138,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 f"but forward has those names in the order {order}, in which validation and transform pass "
                 "them. List feature_cols in that order."
             )
-        if job.reading.val is job.reading.train:
+        if job.reader_options.val is job.reader_options.train:
             return inputs  # The rows to evaluate may well be a narrow slice of a column that trained soundly.
         columns = [name for name in (*job.feature_cols, *job.label_cols) if not inputs.is_typed(name)]
-        return replace(inputs, blurred=blurred_by_float32(job.reading.train, columns))
+        return replace(inputs, blurred=blurred_by_float32(job.reader_options.train, columns))
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""

@@ -16,8 +16,7 @@ from numpy.typing import NDArray
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.objective import per_label
-from horovod_spark_ext.training.weighting import Term, WholeLoss
-from horovod_spark_ext.training.whole_set import WholeSet
+from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
 Snapshot = list[tuple[Any, dict[str, Any]]]
 
@@ -74,7 +73,7 @@ class Tally:
             for number, group in enumerate(groups)
             for index, (label, metric) in enumerate(zip(labels, group, strict=True))
         }
-        self._whole_sets: dict[int, WholeSet] = {}
+        self._whole_sets: dict[int, WholeSetMetrics] = {}
         self._types: dict[int, list[torch.dtype | None]] = {}
         for index in range(len(labels)) if validating_workers else ():
             if functions := {
@@ -82,8 +81,8 @@ class Tally:
                 for name, (own, metric) in self._metrics.items()
                 if own == index and not _has_state(metric)
             }:
-                self._whole_sets[index] = WholeSet(functions, validating_workers or 1)
-        self._loss = WholeLoss()
+                self._whole_sets[index] = WholeSetMetrics(functions, validating_workers or 1)
+        self._loss = WholeSetLoss()
         self._sums: dict[str, Any] = {}
         self._rows = 0
 

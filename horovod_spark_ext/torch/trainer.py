@@ -25,7 +25,7 @@ from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch.worker import Worker, check_resumable, start_worker, to_bytes
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.fit_state import STATE_KEY, Course, state_in
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, fit_state_in
 from horovod_spark_ext.training.job import Job, Outcome
 
 
@@ -51,14 +51,16 @@ class _Fit:
         self._frozen = frozen_layers(self._module)
         self._rates = Rates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
         self._saved = worker.read_checkpoint()
-        self._course = Course(worker.job, worker.context, state_in(self._saved))
-        self._course.connect(worker.collectives.allgather_object)
-        self._sample_weights = SampleWeightMonitor(targets.weight_column, self._course)
-        self._own_state: bytes | None = self._course.own_part((self._saved or {}).get(rank_state.RANKS_KEY))
+        self._fit_state = FitState(worker.job, worker.context, fit_state_in(self._saved))
+        self._fit_state.connect(worker.collectives.allgather_object)
+        self._sample_weights = SampleWeightMonitor(targets.weight_column, self._fit_state)
+        self._own_state: bytes | None = self._fit_state.rank_part(
+            (self._saved or {}).get(rank_state.RANKS_KEY)
+        )
 
     def run(self) -> Outcome | None:
-        worker, course = self._worker, self._course
-        with open_feeds(worker.job, course.reading, PetastormDataModule) as (train, val):
+        worker, fit_state = self._worker, self._fit_state
+        with open_feeds(worker.job, fit_state.reader_options, PetastormDataModule) as (train, val):
             for feed in (train,) if val is None else (train, val):
                 feed.deliver = partial(sent_ahead, device=worker.device)
             self._settle(train)
@@ -67,8 +69,8 @@ class _Fit:
             steps = self._steps()
             steps.precision.load_state_dict(scaler)
             self._losses = LossMonitor(self._module, [self._optimizer])
-            with steps.undo, self._losses.explaining_errors(course):
-                while not course.is_done:
+            with steps.undo, self._losses.explaining_errors(fit_state):
+                while not fit_state.is_done:
                     self._epoch(steps, train, val)
         return self._outcome() if worker.context.rank == 0 else None
 
@@ -95,7 +97,7 @@ class _Fit:
             # have changed that since, so its own fit goes on with the rate that it has.
             is_same_fit = self._saved[STATE_KEY]["fit_number"] == self._worker.job.run.fit_number
             may_differ = is_same_fit and self._parts["train_minibatch_fn"] is not None
-            self._rates.resume(self._saved.get("rates"), self._course.lr_factor, keeps_unknown=may_differ)
+            self._rates.resume(self._saved.get("rates"), self._fit_state.lr_factor, keeps_unknown=may_differ)
         else:
             self._rates.start()
         self._saved = None
@@ -110,8 +112,8 @@ class _Fit:
         return steps
 
     def _epoch(self, steps: Steps, train: Feed, val: Feed | None) -> None:
-        worker, course = self._worker, self._course
-        torch.manual_seed(course.begin_epoch())
+        worker, fit_state = self._worker, self._fit_state
+        torch.manual_seed(fit_state.begin_epoch())
         if self._own_state is not None:
             own = rank_state.restore(worker, self._module, self._own_state)
             self._tally.load(own["tally"])
@@ -119,15 +121,15 @@ class _Fit:
             self._own_state = None
         start_training(self._module, self._frozen)
         self._losses.begin_epoch()
-        last_step = course.epoch_steps
-        own_steps = range(course.step, last_step)
+        last_step = fit_state.epoch_steps
+        own_steps = range(fit_state.step, last_step)
         train.steps = len(own_steps)
-        for index, item in enumerate(train, course.step):
+        for index, item in enumerate(train, fit_state.step):
             self._step(steps, self._objective.columns(item, worker.device), index, own_steps)
-            course.report_step(index + 1, last_step, self._losses.mean)
-            if course.is_checkpoint_due(index + 1):
+            fit_state.report_step(index + 1, last_step, self._losses.mean)
+            if fit_state.is_checkpoint_due(index + 1):
                 self._check(index + 1)
-                course.pause(index + 1)
+                fit_state.advance_to(index + 1)
                 own = {"tally": self._tally.state(), "steps": steps.unapplied()}
                 self._save(steps, {rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
         steps.end_epoch()
@@ -137,12 +139,12 @@ class _Fit:
         if val is not None:
             validated = validate(worker, self._objective, self._val_tally, val, steps.precision.forward)
             metrics |= {VALIDATION_PREFIX + name: each for name, each in validated.items()}
-        course.end_epoch(last_step, metrics)
+        fit_state.end_epoch(last_step, metrics)
         self._save(steps, {})
 
     def _step(self, steps: Steps, batch: Batch, index: int, own_steps: range) -> None:
         rows = self._objective.rows_in(batch)
-        is_short = rows == 1 < self._course.reading.batch_size
+        is_short = rows == 1 < self._fit_state.reader_options.batch_size
         with tolerating_one_row(self._module) if is_short else nullcontext():
             result = steps.train(batch, index, own_steps)
         self._losses.add(result.loss, index + 1)
@@ -152,7 +154,7 @@ class _Fit:
     def _check(self, step: int) -> None:
         """Runs before every checkpoint, so that a bad one never replaces a good one."""
         self._sample_weights.check(self._worker.collectives, step)
-        self._losses.check(self._course, self._worker.collectives, step)
+        self._losses.check(self._fit_state, self._worker.collectives, step)
 
     @spending("checkpoints")
     def _save(self, steps: Steps, extras: dict[str, Any]) -> None:
@@ -164,14 +166,14 @@ class _Fit:
                 "optimizer_class": type(self._optimizer).__name__,
                 "rates": self._rates.state_dict(),
                 "scaler": steps.precision.state_dict(),
-                STATE_KEY: self._course.state(),
+                STATE_KEY: self._fit_state.state_dict(),
             }
-            run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._course.step)
+            run.write_checkpoint(to_bytes(state | extras), ends_epoch=not self._fit_state.step)
 
     def _outcome(self) -> Outcome:
         self._rates.unscale()
         self._module.cpu().eval()
         self._optimizer.load_state_dict(self._optimizer.state_dict())
-        epochs = self._course.epoch_metrics
+        epochs = self._fit_state.epoch_metrics
         history = history_of(epochs, len(self._parts["metrics"]), self._objective.targets.columns)
         return Outcome(Bundle.of({"model": self._module, "optimizer": self._optimizer}), history, epochs)

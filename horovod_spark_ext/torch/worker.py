@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.compression import Compression
+from horovod_spark_ext.collectives.base import Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
-from horovod_spark_ext.collectives.horovod_torch import (
+from horovod_spark_ext.collectives.torch_engines import (
     HorovodCollectives,
     OverlappingAverager,
     open_collectives,

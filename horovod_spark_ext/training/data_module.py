@@ -13,7 +13,7 @@ from typing_extensions import Self
 from data_loaders import ColumnOptions, Transformation, open_dataset
 from horovod_spark_ext.training.feed import Feed, close_loader
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 
 class DataModule(ABC):
@@ -90,7 +90,7 @@ class ReaderDataModule(DataModule):
         reader_pool_type: str = "thread",
         train_reader_worker_count: int = 2,
         val_reader_worker_count: int = 2,
-        reading: Reading | None = None,
+        reader_options: ReaderOptions | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
@@ -100,16 +100,16 @@ class ReaderDataModule(DataModule):
         self.val_reader_worker_count = val_reader_worker_count
         self.train_reader: Any = None
         self.val_reader: Any = None
-        self._given_reading = reading
+        self._given_options = reader_options
         self._opened = ExitStack()
 
     def __enter__(self) -> Self:
-        self._reading = self._current_reading()
-        self.train_reader = self._opened.enter_context(self._reading.train_reader())
-        if self._reading.cursor is not None:
-            self._reading.cursor.seek(self.train_reader)
+        self._reader_options = self._current_options()
+        self.train_reader = self._opened.enter_context(self._reader_options.train_reader())
+        if self._reader_options.cursor is not None:
+            self._reader_options.cursor.seek(self.train_reader)
         if self.has_val:
-            self.val_reader = self._opened.enter_context(self._reading.val_reader())
+            self.val_reader = self._opened.enter_context(self._reader_options.val_reader())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -119,25 +119,25 @@ class ReaderDataModule(DataModule):
         reader = self.train_reader if training else self.val_reader
         if reader is None:
             raise RuntimeError(f"{type(self).__name__} has no open reader: enter it first, and set has_val.")
-        loader = self._reading.loader(
+        loader = self._reader_options.loader(
             reader, training=training, endless=self._endless_loader, finite=self._finite_loader
         )
         self._opened.callback(close_loader, loader)
-        if training and self._reading.cursor is not None:
-            self._reading.cursor.follow(loader)
+        if training and self._reader_options.cursor is not None:
+            self._reader_options.cursor.follow(loader)
         return loader
 
-    def _current_reading(self) -> Reading:
-        reading = self._given_reading or self._open_folders()
+    def _current_options(self) -> ReaderOptions:
+        reader_options = self._given_options or self._open_folders()
         steps = self.steps_per_epoch_val
-        transformation = replace(reading.transformation or Transformation(), row_fn=self.transform_fn)
+        transformation = replace(reader_options.transformation or Transformation(), row_fn=self.transform_fn)
         return replace(
-            reading,
+            reader_options,
             batch_size=self.train_batch_size,
             val_batch_size=self.val_batch_size,
             train_steps=self.steps_per_epoch_train,
             val_steps=steps,
-            exact_validation=reading.exact_validation and steps == reading.val_steps,
+            exact_validation=reader_options.exact_validation and steps == reader_options.val_steps,
             rank=self.cur_shard,
             size=self.shard_count,
             seed=self.random_seed or 0,
@@ -149,65 +149,71 @@ class ReaderDataModule(DataModule):
             transformation=None if transformation == Transformation() else transformation,
         )
 
-    def _open_folders(self) -> Reading:
+    def _open_folders(self) -> ReaderOptions:
         arguments: dict[str, Any] = {
             "columns": self.schema_fields,
             "options": ColumnOptions(),
             "storage_options": self.storage_options,
         }
         val = open_dataset(self.val_dir, **arguments) if self.has_val and self.val_dir else None
-        return Reading(open_dataset(self.train_dir, **arguments), val, 1, 1, 1, 1, exact_validation=False)
+        return ReaderOptions(
+            open_dataset(self.train_dir, **arguments), val, 1, 1, 1, 1, exact_validation=False
+        )
 
 
-def module_arguments(job: Job, reading: Reading, module_class: type[Any]) -> dict[str, Any]:
+def module_arguments(job: Job, reader_options: ReaderOptions, module_class: type[Any]) -> dict[str, Any]:
     """The keywords that a data module gets in every framework."""
     weight = [job.sample_weight_col] if job.sample_weight_col else []
     arguments: dict[str, Any] = {
         "train_dir": job.train_url,
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,
-        "has_val": reading.val is not None,
-        "train_batch_size": reading.batch_size,
-        "val_batch_size": reading.val_batch_size,
-        "shuffle": reading.shuffle,
-        "transform_fn": reading.transformation and reading.transformation.row_fn,
-        "inmemory_cache_all": reading.inmemory_cache_all,
-        "cur_shard": reading.rank,
-        "shard_count": reading.size,
+        "has_val": reader_options.val is not None,
+        "train_batch_size": reader_options.batch_size,
+        "val_batch_size": reader_options.val_batch_size,
+        "shuffle": reader_options.shuffle,
+        "transform_fn": reader_options.transformation and reader_options.transformation.row_fn,
+        "inmemory_cache_all": reader_options.inmemory_cache_all,
+        "cur_shard": reader_options.rank,
+        "shard_count": reader_options.size,
         "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
         "storage_options": job.run.store.storage_options,
-        "steps_per_epoch_train": reading.train_steps,
-        "steps_per_epoch_val": reading.val_steps,
+        "steps_per_epoch_train": reader_options.train_steps,
+        "steps_per_epoch_val": reader_options.val_steps,
         "verbose": job.verbose,
-        "random_seed": reading.seed,
-        "reader_pool_type": reading.pool_type,
-        "train_reader_worker_count": reading.train_workers,
-        "val_reader_worker_count": reading.val_workers,
+        "random_seed": reader_options.seed,
+        "reader_pool_type": reader_options.pool_type,
+        "train_reader_worker_count": reader_options.train_workers,
+        "val_reader_worker_count": reader_options.val_workers,
         "label_cols": list(job.label_cols),
         "continuous_cols": job.continuous_cols,
         "categorical_cols": job.categorical_cols,
     }
     if issubclass(module_class, ReaderDataModule):
-        arguments["reading"] = reading
+        arguments["reader_options"] = reader_options
     return arguments
 
 
 @contextmanager
 def open_feeds(
-    job: Job, reading: Reading, default: type[DataModule], **extra: Any
+    job: Job, reader_options: ReaderOptions, default: type[DataModule], **extra: Any
 ) -> Iterator[tuple[Feed, Feed | None]]:
     """The training and validation feeds of a module with ``train_data`` and ``val_data``.
 
     ``extra`` is the framework's own keywords for the module.
     """
     module_class = job.data_module or default
-    module = module_class(**module_arguments(job, reading, module_class), **extra)
+    module = module_class(**module_arguments(job, reader_options, module_class), **extra)
     with module, ExitStack() as loaders:
-        train = Feed(module.train_data(), reading.train_steps, training=True, cursor=reading.cursor)
+        train = Feed(
+            module.train_data(), reader_options.train_steps, training=True, cursor=reader_options.cursor
+        )
         loaders.callback(close_loader, train.loader)
         val = None
-        if reading.val is not None:
+        if reader_options.val is not None:
             loader = module.val_data()
             loaders.callback(close_loader, loader)
-            val = Feed(loader, reading.val_steps, training=False, reader=getattr(module, "val_reader", None))
+            val = Feed(
+                loader, reader_options.val_steps, training=False, reader=getattr(module, "val_reader", None)
+            )
         yield train, val

@@ -19,10 +19,10 @@ from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training import divergence
 from horovod_spark_ext.training.feed import Cursor, Mark, origin_in, row_in
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.throughput import LossReader, Pace
+from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
 
 FORMAT_VERSION = 3
-# Under this name each framework's checkpoint carries `Course.state()`.
+# Under this name each framework's checkpoint carries `FitState.state_dict()`.
 STATE_KEY = "horovod_spark_ext"
 # Batches differ, so a loss that has stopped growing may still be this many times the first batch's.
 _BATCH_SPREAD = 2
@@ -54,7 +54,7 @@ class _Position:
     loading: list[Any] = field(default_factory=list)  # The settings under which the cursors hold.
 
 
-class Course:
+class FitState:
     """One rank's record of a fit. Every rank computes the same epochs and steps from the same checkpoint.
 
     ``saved`` is the ``state()`` in the run's checkpoint, if there is one. After a finished fit this one
@@ -63,75 +63,98 @@ class Course:
 
     def __init__(self, job: Job, context: WorkerContext, saved: Mapping[str, Any] | None) -> None:
         self._job, self._rank = job, context.rank
-        rows = job.reading.train.num_rows
+        rows = job.reader_options.train.num_rows
         self._at = at = _restore(job, saved) if saved else _Position(job.run.fit_number, rows, context.size)
         # What the learning rate in hand, the user's or the checkpoint's, must be multiplied by.
         self.lr_factor = job.lr_scale / at.lr_scale
         is_new_fit = at.fit_number != job.run.fit_number
         origin = self._origin(context.size, is_new_fit=is_new_fit)
-        if at.dataset_rows != rows or at.is_mixed != job.reading.is_mixed:
+        if at.dataset_rows != rows or at.is_mixed != job.reader_options.is_mixed:
             # The rows left in the old pass mean nothing in another stream, so start the next pass.
             at.first_row = at.first_row // at.dataset_rows * rows
             at.rows_trained, at.resizes = -(-at.rows_trained // at.dataset_rows) * rows, []
         elif at.workers != context.size:
             at.resizes.append([at.rows_trained, at.workers])
-        self.has_other_length = at.epoch_steps not in (0, job.reading.train_steps)
-        if self.has_other_length:
+        self.epoch_length_changed = at.epoch_steps not in (0, job.reader_options.train_steps)
+        if self.epoch_length_changed:
             # The same share of an epoch of another length, back to a whole update.
-            at.step = at.step * job.reading.train_steps // at.epoch_steps
+            at.step = at.step * job.reader_options.train_steps // at.epoch_steps
             at.step -= at.step % job.backward_passes_per_step
-        at.epoch_steps = job.reading.train_steps
+        at.epoch_steps = job.reader_options.train_steps
         if is_new_fit:
             at.first_epoch, at.first_row, at.stopped, at.epoch_metrics = at.epoch, at.rows_trained, False, []
             at.first_loss = None
         at.fit_number, at.lr_scale = job.run.fit_number, job.lr_scale
-        at.dataset_rows, at.workers, at.is_mixed = rows, context.size, job.reading.is_mixed
+        at.dataset_rows, at.workers, at.is_mixed = rows, context.size, job.reader_options.is_mixed
 
         resizes = tuple((row, size) for row, size in at.resizes)
-        self.reading = replace(
-            job.reading, rank=context.rank, size=context.size, start_row=at.rows_trained, resizes=resizes
+        self.reader_options = replace(
+            job.reader_options,
+            rank=context.rank,
+            size=context.size,
+            start_row=at.rows_trained,
+            resizes=resizes,
         )
         self.last_epoch = at.epoch if at.stopped else max(at.epoch, at.first_epoch + job.epochs)
         self._steps_left: int | None = None
         self._last_row: int | None = None
-        if job.reading.passes is not None:
-            self._limit_to_passes(at.first_row // rows + job.reading.passes)
+        if job.reader_options.passes is not None:
+            self._limit_to_passes(at.first_row // rows + job.reader_options.passes)
         self._allgather: Callable[[Any], list[Any]] | None = None
         self.cursor = None if self.is_done else self._cursor_from(origin)
-        self.reading = replace(self.reading, cursor=self.cursor)
-        self._pace: Pace | None = None
+        self.reader_options = replace(self.reader_options, cursor=self.cursor)
+        self._meter: ThroughputMeter | None = None
         if context.rank == 0:
-            step_rows = self.reading.batch_size * context.size
-            self._pace = Pace(job.verbose, step_rows, self.reading.train_steps, self.last_epoch)
+            step_rows = self.reader_options.batch_size * context.size
+            self._meter = ThroughputMeter(
+                job.verbose, step_rows, self.reader_options.train_steps, self.last_epoch
+            )
             if at.epoch_metrics:  # Their reports may have gone with a lost host or driver.
                 reports.send(reports.Report(epochs=list(at.epoch_metrics)))
         self._epoch_row = at.rows_trained
 
     def _origin(self, workers: int, *, is_new_fit: bool) -> Mark:
         """Where this rank's loader starts. Cursors that no longer hold leave only the place in the rows."""
-        at, job, reading = self._at, self._job, self._job.reading
-        classes = (getattr(each, "__qualname__", None) for each in (job.data_module, reading.loader_class))
-        loading = [workers, reading.batch_size, reading.train.num_rows, reading.passes, *classes]
-        loading += [reading.transformation is not None, reading.seed, reading.shuffle, reading.is_mixed]
+        at, job, reader_options = self._at, self._job, self._job.reader_options
+        classes = (
+            getattr(each, "__qualname__", None) for each in (job.data_module, reader_options.loader_class)
+        )
+        loading = [
+            workers,
+            reader_options.batch_size,
+            reader_options.train.num_rows,
+            reader_options.passes,
+            *classes,
+        ]
+        loading += [
+            reader_options.transformation is not None,
+            reader_options.seed,
+            reader_options.shuffle,
+            reader_options.is_mixed,
+        ]
         cursors, is_same, at.loading = at.cursors, at.loading == loading, loading
-        if cursors and is_same and not (is_new_fit and reading.passes is not None):
+        if cursors and is_same and not (is_new_fit and reader_options.passes is not None):
             return origin_in(cursors[self._rank], at.steps_trained, is_new_fit=is_new_fit)
         rows = [row for row in map(row_in, cursors) if row is not None]
-        if cursors and len(rows) == len(cursors) and reading.passes is None:
+        if cursors and len(rows) == len(cursors) and reader_options.passes is None:
             at.rows_trained = min(rows)  # The rank that has read least decides, so that no row is lost.
         at.cursors = []
         return Mark(at.steps_trained)
 
     def _cursor_from(self, origin: Mark) -> Cursor | None:
         """None where the number of steps alone gives the place in the rows."""
-        job, reading = self._job, self.reading
-        if job.data_module is None and reading.loader_class is None and reading.transformation is None:
+        job, reader_options = self._job, self.reader_options
+        if (
+            job.data_module is None
+            and reader_options.loader_class is None
+            and reader_options.transformation is None
+        ):
             return None
         epoch_start, every = self._at.steps_trained - self.step, job.checkpoint_every_n_steps
 
         def is_saved(batch: int) -> bool:
-            step = (batch - epoch_start) % reading.train_steps
-            return job.run.store.saving_runs() and step % (every or reading.train_steps) == 0
+            step = (batch - epoch_start) % reader_options.train_steps
+            return job.run.store.saving_runs() and step % (every or reader_options.train_steps) == 0
 
         hooks = (getattr(job.data_module, name, None) for name in ("train_data", "train_dataloader"))
         is_direct = all(hook is None or hook.__module__.startswith("horovod_spark_ext.") for hook in hooks)
@@ -148,15 +171,17 @@ class Course:
             self.cursor.restart_at(self._at.steps_trained - self.step)
 
     def _limit_to_passes(self, end_pass: int) -> None:
-        at, reading = self._at, self.reading
+        at, reader_options = self._at, self.reader_options
         passes = end_pass - at.rows_trained // at.dataset_rows
         self._last_row, self._steps_left = end_pass * at.dataset_rows, 0
         if passes > 0:
-            self.reading = replace(reading, passes=passes)
+            self.reader_options = replace(reader_options, passes=passes)
             self._steps_left = finite_steps(
-                at.dataset_rows, passes, reading.batch_size, reading.size, at.rows_trained
+                at.dataset_rows, passes, reader_options.batch_size, reader_options.size, at.rows_trained
             )
-        epochs_left = -(-(at.step + self._steps_left) // reading.train_steps) if self._steps_left else 0
+        epochs_left = (
+            -(-(at.step + self._steps_left) // reader_options.train_steps) if self._steps_left else 0
+        )
         self.last_epoch = min(self.last_epoch, at.epoch + epochs_left)
 
     @property
@@ -176,7 +201,7 @@ class Course:
     @property
     def epoch_steps(self) -> int:
         """This epoch's steps. Only the last epoch of a finite ``loader_num_epochs`` can be short."""
-        steps = self.reading.train_steps
+        steps = self.reader_options.train_steps
         return steps if self._steps_left is None else min(steps, self.step + self._steps_left)
 
     @property
@@ -195,8 +220,8 @@ class Course:
         epoch that takes ``own_part`` too.
         """
         self._epoch_row = self._at.rows_trained
-        if self._pace is not None:
-            self._pace.begin_epoch(self.epoch, self.step)
+        if self._meter is not None:
+            self._meter.begin_epoch(self.epoch, self.step)
         timing.begin_training()
         progress.reach(self.epoch + 1, self.step)
         key = (self._job.run.seed, self.epoch, self._rank)
@@ -225,7 +250,7 @@ class Course:
             measure = max(measure, first_since_start * _BATCH_SPREAD / divergence.MAX_GROWTH)
         divergence.check(records, first_loss=measure, epoch=self.epoch, step=step)
 
-    def pause(self, step: int) -> None:
+    def advance_to(self, step: int) -> None:
         """Move the cursor to the end of ``step`` of this epoch. Call it before a checkpoint."""
         at = self._at
         steps, at.step = step - at.step, step
@@ -233,7 +258,7 @@ class Course:
         at.cursors = []
         if self.cursor is not None and self._allgather is not None and self._job.run.store.saving_runs():
             at.cursors = self._allgather(self.cursor.state_dict(at.steps_trained))
-        batch_size, size = self.reading.batch_size, self.reading.size
+        batch_size, size = self.reader_options.batch_size, self.reader_options.size
         if self._steps_left is None or self._last_row is None:
             at.rows_trained += steps * batch_size * size
         else:
@@ -241,7 +266,7 @@ class Course:
             row = finite_position(at.rows_trained, self._last_row, steps, batch_size, size)
             at.rows_trained = row if self._steps_left else self._last_row
 
-    def own_part(self, parts: Sequence[T] | None) -> T | None:
+    def rank_part(self, parts: Sequence[T] | None) -> T | None:
         """This rank's entry in what a checkpoint inside an epoch gathered from the ranks, if it has one."""
         return parts[self._rank] if self.step and parts and self._rank < len(parts) else None
 
@@ -249,13 +274,13 @@ class Course:
         """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint."""
         at = self._at
         divergence.check_validation(metrics, epoch=at.epoch, step=steps)
-        self.pause(steps)
+        self.advance_to(steps)
         at.step = 0
         at.epoch_metrics.append({"epoch": at.epoch, **metrics})
         at.epoch += 1
         at.stopped = stop
-        if self._pace is not None:
-            self._pace.end_epoch(steps, at.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
+        if self._meter is not None:
+            self._meter.end_epoch(steps, at.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
 
     def stop(self) -> None:
         """Record that the fit ends here, where that is only known after ``end_epoch``."""
@@ -265,15 +290,15 @@ class Course:
         """Tell the watchdog and the driver that ``step``, from 1, is done."""
         progress.reach(self.epoch + 1, step)
         progress.enter(progress.Phase.TRAINING)
-        if self._pace is not None:
-            self._pace.step(step, steps, loss)
+        if self._meter is not None:
+            self._meter.step(step, steps, loss)
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
         return {"format_version": FORMAT_VERSION, **asdict(self._at)}
 
 
-def state_in(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def fit_state_in(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """The ``saved`` of a checkpoint. One that another program wrote has no version, and is refused."""
     return None if checkpoint is None else checkpoint.get(STATE_KEY, {"format_version": None})
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from horovod_spark_ext.collectives.compression import Compression
+from horovod_spark_ext.collectives.base import Compression
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.reader_options import ReaderOptions
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Job:
     """The part of a fit that is the same in every framework. Plain data, never the estimator."""
 
     run: Run
-    reading: Reading
+    reader_options: ReaderOptions
     epochs: int
     feature_cols: tuple[str, ...]
     label_cols: tuple[str, ...]
@@ -45,7 +45,7 @@ class Job:
     @property
     def has_custom_batches(self) -> bool:
         """Whether the user's code makes the batches, so that the driver cannot know what they hold."""
-        loader = self.reading.loader_class
+        loader = self.reader_options.loader_class
         return self.data_module is not None or not (
             loader is None or loader.__module__.startswith("data_loaders.")
         )

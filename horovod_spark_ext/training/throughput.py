@@ -15,7 +15,7 @@ _BAR_SECONDS = 0.25
 LossReader = Callable[[], Any]
 
 
-class Pace:
+class ThroughputMeter:
     """``step_rows`` and ``steps`` are those of a whole step over all ranks, and of a whole epoch."""
 
     def __init__(self, verbose: int, step_rows: int, steps: int, last_epoch: int) -> None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.training import whole_set
+from horovod_spark_ext.training import weighting
 from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
 from tests.contract.loaders import PlainLoader
@@ -321,7 +321,7 @@ def test_callbacks_are_refused(regression):
 
 
 def test_past_the_memory_limit_a_mean_stays_exact_and_another_function_is_refused(regression, monkeypatch):
-    monkeypatch.setattr(whole_set, "MEMORY_LIMIT", 20)
+    monkeypatch.setattr(weighting, "MEMORY_LIMIT", 20)
     estimator = Torch().estimator(metrics=[functional.l1_loss], val_batch_size=2)
     model = estimator.fit_on_parquet(**regression.paths)
     errors = np.sqrt(squared_errors(weights_of(model), regression.val_x, regression.val_y))

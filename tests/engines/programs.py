@@ -52,7 +52,7 @@ def compressed_means(gradient):
     import torch
 
     from horovod_spark_ext.collectives.gradients import GradientAverager
-    from horovod_spark_ext.collectives.horovod_torch import HorovodCollectives
+    from horovod_spark_ext.collectives.torch_engines import HorovodCollectives
 
     hvd.init()
     weight, means = torch.nn.Parameter(torch.zeros(len(gradient))), []

@@ -30,7 +30,7 @@ def in_branches(collectives):
 def exercise():
     import tensorflow as tf
 
-    from horovod_spark_ext.collectives.tensorflow_ops import TensorFlowCollectives
+    from horovod_spark_ext.collectives.tensorflow_engines import TensorFlowCollectives
 
     tf.config.threading.set_inter_op_parallelism_threads(4)
     context = worker_context.current()

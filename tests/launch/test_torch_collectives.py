@@ -11,7 +11,7 @@ from horovod_spark_ext.runtime import worker_context
 def connect():
     import torch
 
-    from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+    from horovod_spark_ext.collectives.torch_engines import TorchCollectives
 
     return TorchCollectives(worker_context.current(), torch.device("cpu"))
 
@@ -82,7 +82,7 @@ def test_a_collective_that_a_rank_never_joins_ends_at_the_timeout():
 
         import torch
 
-        from horovod_spark_ext.collectives.torch_distributed import TorchCollectives
+        from horovod_spark_ext.collectives.torch_engines import TorchCollectives
 
         context = worker_context.current()
         context.exchange("imported", "")

@@ -155,7 +155,7 @@ def test_rates_and_the_time_left_follow_the_clock(monkeypatch):
     clock, sent = SimpleNamespace(now=100.0), []
     monkeypatch.setattr(throughput, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(throughput, "send", sent.append)
-    meter = throughput.Pace(verbose=2, step_rows=5000, steps=10, last_epoch=200)
+    meter = throughput.ThroughputMeter(verbose=2, step_rows=5000, steps=10, last_epoch=200)
     meter.begin_epoch(0, 0)
     for step in range(1, 11):
         clock.now += 22 if step == 1 else 2  # The first step compiles.

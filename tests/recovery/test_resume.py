@@ -11,8 +11,8 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 from torchmetrics import MeanAbsoluteError
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.training.fit_state import Course
-from horovod_spark_ext.training.reading import Reading
+from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.reader_options import ReaderOptions
 from tests.contract.frameworks import LR, Lightning, Torch, numpy_sgd
 from tests.contract.loaders import PlainLoader
 from tests.lightning_api.modules import Regression
@@ -164,13 +164,15 @@ def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(re
 
 def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_last_step(store):
     """25 rows on two ranks at batch 4 come as 8, 8, 7 and 2."""
-    reading = Reading(**{each.name: None for each in fields(Reading)})
+    reader_options = ReaderOptions(**{each.name: None for each in fields(ReaderOptions)})
     train = SimpleNamespace(num_rows=25, _is_shuffled_copy=False)
-    reading = replace(reading, train=train, batch_size=4, train_steps=9, passes=1)
-    job = SimpleNamespace(reading=reading, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1, verbose=0)
+    reader_options = replace(reader_options, train=train, batch_size=4, train_steps=9, passes=1)
+    job = SimpleNamespace(
+        reader_options=reader_options, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1, verbose=0
+    )
     job.data_module = None
-    course, rows = Course(job, SimpleNamespace(rank=0, size=2), None), []
+    fit_state, rows = FitState(job, SimpleNamespace(rank=0, size=2), None), []
     for step in (1, 2, 3, 4):
-        course.pause(step)
-        rows.append(course.state()["rows_trained"])
+        fit_state.advance_to(step)
+        rows.append(fit_state.state_dict()["rows_trained"])
     assert rows == [8, 16, 23, 25]

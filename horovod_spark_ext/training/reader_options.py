@@ -23,7 +23,7 @@ _READERS: dict[str, tuple[type[BatchReader], type[ValidationReader]]] = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReaderOptions:
     """Everything that decides which rows a rank gets, in which order and batches."""
 
     train: Dataset
