@@ -214,7 +214,7 @@ class _Fit:
         return defaults | given | fixed
 
     def _default_logger(self, root: str | Path) -> Any:
-        folder = {"save_dir": root, "name": "", "version": f"epoch_{self.progress.course.epoch}"}
+        folder = {"save_dir": root, "name": "", "version": f"epoch_{self.progress.fit_state.epoch}"}
         try:
             return find(self._package, "loggers.TensorBoardLogger")(**folder, default_hp_metric=False)
         except ModuleNotFoundError:
