@@ -32,9 +32,9 @@ from horovod_spark_ext.keras.configs import (
     frozen_weights,
     is_subclassed,
     layers_in,
+    named_objects,
     overrides,
 )
-from horovod_spark_ext.keras.custom_objects import named_objects
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import pickling

@@ -10,12 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.configs import layers_in, overrides
-from horovod_spark_ext.keras.custom_objects import is_users
-from horovod_spark_ext.keras.layout import as_tensors
+from horovod_spark_ext.keras.configs import is_users, layers_in, overrides
+from horovod_spark_ext.keras.inputs import as_tensors
+from horovod_spark_ext.keras.internals import replaced
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
-from horovod_spark_ext.keras.patching import replaced
-from horovod_spark_ext.keras.steps import untraced
+from horovod_spark_ext.keras.training.steps import untraced
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.configs import layers_in, overrides
-from horovod_spark_ext.keras.custom_objects import is_users
+from horovod_spark_ext.keras.configs import is_users, layers_in, overrides
 
 FORMAT_VERSION = 1
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic)

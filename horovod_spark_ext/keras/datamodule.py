@@ -40,7 +40,7 @@ class PetastormDataModule(ReaderDataModule):
         return self._dataset(training=False)
 
     def _dataset(self, *, training: bool) -> Iterable[Any]:
-        from horovod_spark_ext.keras.batches import Datasets
+        from horovod_spark_ext.keras.training.steps import Datasets
 
         prefetch = self.tensorflow_dataset_prefetch_buffer_size
         if self.make_dataset is None:

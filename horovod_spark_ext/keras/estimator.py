@@ -11,29 +11,26 @@ from horovod_spark_ext import extras
 with extras.needing("keras", "keras-torch"):
     import keras
 
-from horovod_spark_ext.keras import archive, likeness
+from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.checkpoints import state_in
+from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, sort_callbacks
 from horovod_spark_ext.keras.checks import (
     check_metrics_add_up,
     check_no_synchronized_layer,
     check_weights_are_used,
 )
-from horovod_spark_ext.keras.chosen import Destination
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
-from horovod_spark_ext.keras.evaluator import Evaluator
-from horovod_spark_ext.keras.inputs import Inputs, float_dtype
-from horovod_spark_ext.keras.layout import Layout, as_tensors
-from horovod_spark_ext.keras.model import KerasModel
+from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype
+from horovod_spark_ext.keras.model import KerasModel, KerasSaveable
 from horovod_spark_ext.keras.optimizers import inner_optimizers, rate_of
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe
-from horovod_spark_ext.keras.saving import KerasSaveable
-from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.keras.trainer import Trained, Trainer
-from horovod_spark_ext.keras.user_callbacks import check_monitors, check_schedules, sort_callbacks
-from horovod_spark_ext.keras.weighting import sums_loss
+from horovod_spark_ext.keras.scorer import Settings
+from horovod_spark_ext.keras.training import resume
+from horovod_spark_ext.keras.training.checkpoints import Destination, state_in
+from horovod_spark_ext.keras.training.replicas import sums_loss
+from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
@@ -117,7 +114,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return rate_of(inner[0]) if len(inner) == 1 else None
 
     def _run_signature(self) -> dict[str, str]:
-        kinds = {"loss": likeness.loss_kinds(self._loss()), "layers": likeness.layer_kinds(self._network())}
+        kinds = {"loss": resume.loss_kinds(self._loss()), "layers": resume.layer_kinds(self._network())}
         return super()._run_signature() | kinds
 
     def _without_effect(self) -> dict[str, str]:
@@ -140,7 +137,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return {**self.getBackendEnv(), "KERAS_BACKEND": keras.config.backend()}
 
     def _worker_modules(self) -> list[str]:
-        return [Trainer.__module__, f"horovod_spark_ext.keras.{keras.config.backend()}_engine"]
+        return [Trainer.__module__, f"horovod_spark_ext.keras.training.{keras.config.backend()}_engine"]
 
     def _recipe(self, job: Job) -> Recipe:
         given = self._given(*_FOR_COMPILE)

@@ -1,7 +1,10 @@
 """The Spark ML model of a Keras network."""
 
+# MERGED What the Keras estimator and model share: custom objects, and saving the network as ``.keras``.
+
 from __future__ import annotations
 
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,18 +13,62 @@ import keras
 import numpy as np
 
 from data_loaders.numpy_data_loaders import NumpyDataLoader
+from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.datamodule import PetastormDataModule
 from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
-from horovod_spark_ext.keras.saving import KerasSaveable
-from horovod_spark_ext.keras.scorer import KerasScorer
-from horovod_spark_ext.keras.settings import Settings
+from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.spark_ml import checks, made_up, preprocessing
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.training.job import Job
+
+_NETWORK = "model.keras"
+_CUSTOM_OBJECTS = "custom_objects"
+
+
+class KerasSaveable(Saveable):
+    custom_objects: Option[Mapping[str, Any]] = option(
+        "Classes and functions by name, as for `keras.models.load_model`. Those in the model are found "
+        "without it.",
+        checks.dict_of(),
+        default=None,
+    )
+
+    def getCustomObjects(self) -> dict[str, Any]:
+        """Get ``custom_objects``: classes and functions by name."""
+        return self.getOrDefault("custom_objects") or {}
+
+    def _network(self) -> Any:
+        model = self.getModel()
+        if not isinstance(model, keras.Model):
+            raise ValueError(
+                f"model must be a Keras 3 model, but got {type(model).__module__}.{type(model).__name__}. "
+                "Build it with `import keras`, not tf_keras."
+            )
+        return model
+
+    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+        files, model = {}, None
+        if "model" in objects:
+            model = self._network()
+            packed = Archive.of(model, self.getCustomObjects())
+            files = {
+                _NETWORK: packed.data,
+                _CUSTOM_OBJECTS: pickling.dumps(packed.objects),
+            }
+        return {**files, OBJECTS: archive.dumps(objects, model)}
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
+        model = None
+        if _NETWORK in files:
+            model = Archive(files[_NETWORK], pickle.loads(files[_CUSTOM_OBJECTS])).load()
+        objects: dict[str, Any] = archive.loads(files[OBJECTS], model)
+        return objects
 
 
 class KerasModel(KerasSaveable, HorovodModel):

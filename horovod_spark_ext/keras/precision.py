@@ -9,8 +9,7 @@ from typing import Any
 
 import keras
 
-from horovod_spark_ext.keras.configs import is_subclassed
-from horovod_spark_ext.keras.custom_objects import parts
+from horovod_spark_ext.keras.configs import is_subclassed, parts
 from horovod_spark_ext.keras.optimizers import applied_optimizers
 
 _SCALER = keras.optimizers.LossScaleOptimizer

@@ -10,8 +10,7 @@ import keras
 from pyspark import TaskContext
 
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.inputs import Inputs, output_slots
-from horovod_spark_ext.keras.layout import Shapes, as_tensors
+from horovod_spark_ext.keras.inputs import Inputs, Shapes, as_tensors, output_slots
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 
 # To torch, "cpu:0" is another device than "cpu", and a copy to it turns a variable into a plain tensor.

@@ -14,8 +14,6 @@ from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.optimizers import applied_optimizers, averaged_optimizers, inner_optimizers
 
-__all__ = ["Recipe", "overrides"]
-
 _ACCUMULATION = "gradient_accumulation_steps"
 
 

@@ -1,13 +1,17 @@
 """A Keras network in ``transform``. Importing this does not import Keras, whose back end is set first."""
 
+# MERGED The driver's Keras configuration, carried to other processes. Importing this does not import Keras.
+
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from horovod_spark_ext.keras.settings import Settings
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
@@ -15,6 +19,64 @@ from horovod_spark_ext.training.shapes import Shape
 
 if TYPE_CHECKING:
     from horovod_spark_ext.keras.predictor import Predictor
+
+
+BACKENDS = ("tensorflow", "torch")
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    floatx: str
+    dtype_policy: str
+    x64_mode: str
+
+    @classmethod
+    def current(cls, floatx: str | None = None) -> Settings:
+        import keras
+
+        config = keras.config
+        if config.backend() not in BACKENDS:
+            raise ValueError(
+                f"Keras has the {config.backend()!r} back end, and horovod_spark_ext works with "
+                f"{list(BACKENDS)}. Set KERAS_BACKEND to one of those before importing keras."
+            )
+        return cls(config.backend(), floatx or config.floatx(), config.dtype_policy().name, config.x64_mode())
+
+    def import_keras(self) -> None:
+        """Import Keras with this back end. A process cannot change it afterwards."""
+        if "keras" not in sys.modules:
+            os.environ["KERAS_BACKEND"] = self.backend
+            # A task has no log of its own for TensorFlow's notices.
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
+            # Spark tells a task its cores in this variable, which TensorFlow does not read.
+            if "OMP_NUM_THREADS" in os.environ:
+                os.environ.setdefault("TF_NUM_INTRAOP_THREADS", os.environ["OMP_NUM_THREADS"])
+        import keras
+
+        if keras.config.backend() != self.backend:
+            raise RuntimeError(
+                f"The driver's Keras has the {self.backend!r} back end, but this Python process had already "
+                f"imported Keras with {keras.config.backend()!r}. Set spark.executorEnv.KERAS_BACKEND="
+                f"{self.backend}, or spark.python.worker.reuse=false if one session must use both."
+            )
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Use these settings in the block. The process may be the driver, or serve another model next."""
+        self.import_keras()
+        from keras import config
+
+        with ExitStack() as undo:
+            for own, wanted, choose in (
+                (config.dtype_policy().name, self.dtype_policy, config.set_dtype_policy),
+                (config.floatx(), self.floatx, config.set_floatx),
+                (config.x64_mode(), self.x64_mode, config.set_x64_mode),
+            ):
+                if own != wanted:
+                    choose(wanted)
+                    undo.callback(choose, own)
+            yield
 
 
 @dataclass

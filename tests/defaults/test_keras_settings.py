@@ -9,8 +9,9 @@ import pytest
 from keras import layers, ops
 
 from horovod_spark_ext.common.datamodule import DataModule
-from horovod_spark_ext.keras import BestModelCheckpoint, KerasModel, chosen
+from horovod_spark_ext.keras import BestModelCheckpoint, KerasModel
 from horovod_spark_ext.keras.callbacks import LearningRateWarmupCallback
+from horovod_spark_ext.keras.training import checkpoints
 from horovod_spark_ext.training.divergence import DivergedError
 from tests.defaults.test_keras_maths import constant_gradient, linear, rmse
 from tests.keras_api.fitting import Fitter, InDriver, assert_same_weights, eager, network, rows
@@ -224,7 +225,7 @@ def test_another_label_loss_or_kind_of_layer_is_refused_and_another_spelling_is_
 def test_a_checkpoint_callback_writes_to_its_filepath(fit, tmp_path, monkeypatch, is_elsewhere):
     if is_elsewhere:
         hosts = itertools.count()
-        monkeypatch.setattr(chosen, "_machine", lambda: (next(hosts),))
+        monkeypatch.setattr(checkpoints, "_machine", lambda: (next(hosts),))
     monkeypatch.chdir(tmp_path)
     saver = keras.callbacks.ModelCheckpoint("out/{epoch}/at.keras")
 
@@ -244,7 +245,7 @@ def test_the_files_of_a_checkpoint_among_the_callbacks_reach_the_drivers_folder(
             with monkeypatch.context() as patch:
                 patch.chdir(tmp_path / "scratch")
                 if is_elsewhere:
-                    patch.setattr(chosen, "_machine", tuple)
+                    patch.setattr(checkpoints, "_machine", tuple)
                 return super().run(*arguments, **keywords)
 
     (tmp_path / "scratch" / "out").mkdir(parents=True)

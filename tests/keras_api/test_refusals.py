@@ -8,7 +8,7 @@ from keras import layers
 from horovod_spark_ext.keras import BestModelCheckpoint
 from horovod_spark_ext.keras.callbacks import LearningRateWarmupCallback
 from horovod_spark_ext.keras.datamodule import NVTabularDataModule
-from horovod_spark_ext.keras.settings import Settings
+from horovod_spark_ext.keras.scorer import Settings
 from tests.keras_api.fitting import InDriver, network, rows
 
 DATA = {

@@ -1,9 +1,15 @@
-"""From loaders and readers to the batches of a fit."""
+"""The steps that Keras's ``fit`` runs, on batches that we draw for it."""
+
+# MERGED What differs between Keras's back ends on a worker.
+# MERGED From loaders and readers to the batches of a fit.
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from types import MethodType
 from typing import Any
 
 import keras
@@ -12,9 +18,119 @@ import numpy as np
 from data_loaders import BatchReader, ValidationReader
 from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.keras.layout import Layout, as_tensors
+from horovod_spark_ext.keras.inputs import Layout, as_tensors
+from horovod_spark_ext.keras.internals import replaced
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
+
+
+class Engine(ABC):
+    collectives: Collectives
+
+    @abstractmethod
+    def adopt(self, model: Any) -> None:
+        """Make ``model`` ready for gradients that ``average`` has averaged."""
+
+    @abstractmethod
+    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+        """The mean over the ranks of each gradient times its rank's ``factor``. It runs in ``train_step``.
+
+        An embedding's gradient stays the list of rows that one process would have.
+        """
+
+    @abstractmethod
+    def total(self, values: Any) -> Any:
+        """The sum over the ranks of a float64 array."""
+
+    @abstractmethod
+    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
+        """Run a model's ``train_function`` or ``test_function`` on one batch of tensors."""
+
+    @abstractmethod
+    def stand_ins(self, data: Any) -> Iterable[Any]:
+        """What Keras's ``fit`` may loop over for ever, in place of batches like ``data``."""
+
+    @abstractmethod
+    def seed(self, seed: int) -> None:
+        """Seed the back end's own generator for an epoch."""
+
+    @abstractmethod
+    def random_state(self) -> list[Any]:
+        """The state of the back end's own generators, as arrays."""
+
+    @abstractmethod
+    def set_random_state(self, state: Sequence[Any]) -> None:
+        """Go on from what ``random_state`` gave."""
+
+
+def open_engine(backend: str, job: Job, context: WorkerContext) -> AbstractContextManager[Engine]:
+    """Join the other workers, on this worker's device. Only ``backend``'s library is imported."""
+    if backend == "tensorflow":
+        from horovod_spark_ext.keras.training.tensorflow_engine import open_tensorflow
+
+        return open_tensorflow(job, context)
+    from horovod_spark_ext.keras.training.torch_engine import open_torch
+
+    return open_torch(job, context)
+
+
+# A transformation that drops rows can give validation batches of every size.
+_MAX_TRACES = 6
+
+
+def untraced(model: Any, name: str) -> Callable[[Any], Any]:
+    """The model's step of that name, without the ``tf.function`` that the user may have put around it."""
+    step: Callable[[Any], Any] = getattr(model, name)
+    if (function := getattr(getattr(type(model), name), "python_function", None)) is None:
+        return step
+    import tensorflow as tf
+
+    # The step may branch on a tensor. Like tf.function, this leaves alone what it cannot convert.
+    with suppress(Exception):
+        function = tf.autograph.to_graph(function)
+    return MethodType(function, model)
+
+
+class Steps:
+    """Keras's own compiled ``train_step`` or ``test_step``, as a function of one batch."""
+
+    def __init__(
+        self, model: Any, engine: Engine, phase: str, first: Any, step: Callable[[Any], Any] | None = None
+    ) -> None:
+        """``step`` is compiled in place of the model's, if it is given.
+
+        If the ``first`` batch has several labels, this compiles once for each batch size. Keras weights each
+        output's loss by the batch's static size, which a graph for several sizes lacks.
+        """
+        self._model, self._engine, self._phase = model, engine, phase
+        # A tf.function of the user's may ask for XLA, which cannot hold an op that runs between processes.
+        self._step = step or (untraced if engine.collectives.size > 1 else getattr)(model, f"{phase}_step")
+        self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
+        self._functions: dict[int | None, Callable[[Any], Any]] = {}
+        self.stock = self._compile()
+
+    def __call__(self, data: Any) -> Any:
+        if not self._by_size:
+            return self._engine.step(self.stock, data)
+        rows = keras.tree.flatten(data)[0].shape[0]
+        if rows not in self._functions:
+            # All ranks must train in a graph or none, so only validation may fall back on eager steps.
+            if self._phase == "test" and len(self._functions) == _MAX_TRACES:
+                return self._step(data)
+            self._functions[rows] = self._compile()
+        return self._engine.step(self._functions[rows], data)
+
+    def _compile(self) -> Callable[[Any], Any]:
+        attribute = f"{self._phase}_function"
+        installed = getattr(self._model, attribute)
+        with replaced(self._model, f"{self._phase}_step", self._step):
+            getattr(self._model, f"make_{attribute}")(force=True)
+        function: Callable[[Any], Any] = getattr(self._model, attribute)
+        setattr(self._model, attribute, installed)
+        return function
+
 
 _SHUFFLED_BATCHES = 32
 

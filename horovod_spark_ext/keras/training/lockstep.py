@@ -1,28 +1,73 @@
 """Runs Keras's ``fit`` so that every rank takes the same steps and the same decisions."""
 
+# MERGED Keeps one rank's record of its losses and weights, for the check that a fit has not diverged.
+
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
-from horovod_spark_ext.keras.accumulation import Accumulation
 from horovod_spark_ext.keras.archive import unpack_arrays
-from horovod_spark_ext.keras.batches import Batches
-from horovod_spark_ext.keras.checkpoints import Checkpoints
-from horovod_spark_ext.keras.divergence import LossWatch, loss_in
-from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.keras.rank_state import RankState
-from horovod_spark_ext.keras.replicas import Replicas
-from horovod_spark_ext.keras.steps import Steps
-from horovod_spark_ext.keras.user_callbacks import UserCallbacks, check_monitors
-from horovod_spark_ext.keras.validation import Validation
-from horovod_spark_ext.keras.weighting import WeightedSteps
+from horovod_spark_ext.keras.callbacks import UserCallbacks, check_monitors
+from horovod_spark_ext.keras.optimizers import Accumulation
+from horovod_spark_ext.keras.training.checkpoints import Checkpoints
+from horovod_spark_ext.keras.training.replicas import Replicas, WeightedSteps
+from horovod_spark_ext.keras.training.resume import RankState
+from horovod_spark_ext.keras.training.steps import Batches, Engine, Steps
+from horovod_spark_ext.keras.training.validation import Validation
+from horovod_spark_ext.training.divergence import LossRecord
 from horovod_spark_ext.training.fit_state import FitState, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
+
+
+class LossWatch:
+    """Make it once the model has the weights that training starts from."""
+
+    def __init__(self, model: Any) -> None:
+        floating = [each for each in model.weights if keras.backend.is_float_dtype(each.dtype)]
+        # A mask may hold infinities by design.
+        self._weights = [
+            each for each, is_finite in zip(floating, _finite(floating), strict=True) if is_finite
+        ]
+        self._first: float | None = None
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._mean: float | None = None
+        self._bad_step: int | None = None
+
+    def observe(self, logs: Any, step: int) -> None:
+        """Note the logs of ``step``. Keras reads each step's for its callbacks, so this adds no wait."""
+        if (loss := loss_in(logs)) is None:
+            return
+        self._mean = loss  # Keras logs the mean of the epoch so far.
+        if self._first is None:
+            self._first = loss
+        if self._bad_step is None and not math.isfinite(loss):
+            self._bad_step = step
+
+    def record(self) -> LossRecord:
+        return LossRecord(self._first, self._mean, self._bad_step, all(_finite(self._weights)))
+
+
+def loss_in(logs: Any) -> float | None:
+    """A step's loss. A custom step may log none, or several under other names, such as ``d_loss``."""
+    if not isinstance(logs, Mapping):
+        return None
+    names = ["loss"] if "loss" in logs else [name for name in logs if name.endswith("loss")]
+    values = [logs[name] for name in names if not isinstance(logs[name], Mapping | str | None)]
+    return sum(float(ops.convert_to_numpy(each).mean()) for each in values) if values else None
+
+
+def _finite(weights: Sequence[Any]) -> list[bool]:
+    flags = [ops.all(ops.isfinite(each)) for each in weights]
+    return list(ops.convert_to_numpy(ops.stack(flags))) if flags else []
 
 
 class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]

@@ -16,7 +16,7 @@ from horovod_spark_ext.collectives.tensorflow_engines import (
     TensorFlowCollectives,
     open_tensorflow_collectives,
 )
-from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.training.steps import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job
 

@@ -1,36 +1,79 @@
 """What each worker of a Keras fit runs."""
 
+# MERGED What training and evaluation both set up on a worker.
+# MERGED What each worker of ``KerasModel.evaluate`` runs.
+
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from horovod_spark_ext.keras import archive
-from horovod_spark_ext.keras.accumulation import Accumulation
+import keras
+
+from horovod_spark_ext.keras import archive, configs
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.checkpoints import Checkpoints, Saved
-from horovod_spark_ext.keras.chosen import Chosen, Copies, Destination
-from horovod_spark_ext.keras.engine import Engine
-from horovod_spark_ext.keras.layout import Layout, Shapes
-from horovod_spark_ext.keras.lockstep import Lockstep
-from horovod_spark_ext.keras.optimizers import GivenRates, LearningRates, averaged_optimizers
-from horovod_spark_ext.keras.patching import replaced
+from horovod_spark_ext.keras.callbacks import UserCallbacks, may_set_rates, start_schedules
+from horovod_spark_ext.keras.datamodule import PetastormDataModule
+from horovod_spark_ext.keras.inputs import Layout, Shapes
+from horovod_spark_ext.keras.internals import replaced
+from horovod_spark_ext.keras.optimizers import Accumulation, GivenRates, LearningRates, averaged_optimizers
 from horovod_spark_ext.keras.precision import Precision
-from horovod_spark_ext.keras.rank_state import global_generator_seeded, lacks_metrics
 from horovod_spark_ext.keras.recipe import Recipe
-from horovod_spark_ext.keras.replicas import Replicas
-from horovod_spark_ext.keras.settings import Settings
-from horovod_spark_ext.keras.steps import untraced
-from horovod_spark_ext.keras.user_callbacks import UserCallbacks, may_set_rates, start_schedules
-from horovod_spark_ext.keras.weighting import WeightedSteps
-from horovod_spark_ext.keras.worker import keras_worker, open_batches
-from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.keras.scorer import Settings
+from horovod_spark_ext.keras.training.checkpoints import Checkpoints, Chosen, Copies, Destination, Saved
+from horovod_spark_ext.keras.training.lockstep import Lockstep
+from horovod_spark_ext.keras.training.replicas import Replicas, WeightedSteps, flattened
+from horovod_spark_ext.keras.training.resume import global_generator_seeded, lacks_metrics
+from horovod_spark_ext.keras.training.steps import Batches, Datasets, Engine, open_engine, untraced
+from horovod_spark_ext.keras.training.validation import Validation
+from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.fit_state import FitState, process_settings
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.reader_options import ReaderOptions
 from horovod_spark_ext.training.weighting import Weighting
+
+
+@contextmanager
+def keras_worker(job: Job, settings: Settings, pickled_recipe: bytes) -> Iterator[tuple[Engine, Recipe]]:
+    """The recipe stays pickled until the device is chosen: TensorFlow must not run an op before."""
+    context = worker_context.current()
+    with (
+        settings.applied(),
+        process_settings(job, context),
+        open_engine(settings.backend, job, context) as engine,
+    ):
+        recipe: Recipe = pickling.load_payload(pickled_recipe)
+        if not context.in_driver:
+            configs.register(recipe.archive.objects)
+        with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
+            yield engine, recipe
+
+
+@contextmanager
+def open_batches(
+    job: Job, reader_options: ReaderOptions, layout: Layout, prefetch: int = 0
+) -> Iterator[tuple[Batches, Batches | None]]:
+    """Those for training and for validation."""
+    datasets = Datasets(layout)
+    # tf.data costs a step about a millisecond, and the loader prefetches without it.
+    is_wanted = job.data_module is not None or prefetch
+    extra: dict[str, Any] = {
+        "make_dataset": datasets if is_wanted else None,
+        "tensorflow_dataset_prefetch_buffer_size": prefetch,
+    }
+    with (
+        open_feeds(job, reader_options, PetastormDataModule, **extra) as (train_feed, val_feed),
+        ExitStack() as opened,
+    ):
+        train = Batches(train_feed, datasets, job.sample_weight_col)
+        val = None if val_feed is None else Batches(val_feed, datasets, job.sample_weight_col)
+        for batches in filter(None, (train, val)):
+            opened.callback(batches.close)
+        yield train, val
 
 
 @dataclass(frozen=True)
@@ -145,3 +188,29 @@ def _needs_a_step(model: Any, saved: Saved) -> bool:
     if not all(each.built for each in averaged_optimizers(model)):
         return True
     return bool(saved.parts) and lacks_metrics(model, archive.unpack_arrays(saved.parts[0]))
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    settings: Settings
+    recipe: bytes = field(repr=False)
+    input_shapes: Shapes
+    label_shapes: Shapes
+
+    def __call__(self, job: Job) -> Outcome:
+        with keras_worker(job, self.settings, self.recipe) as (engine, recipe):
+            model = recipe.compiled()
+            engine.adopt(model)
+            if keras.config.backend() == "torch":
+                model.eval()  # For torch's own layers.
+            reader_options = FitState(job, worker_context.current(), None).reader_options
+            layout = Layout(model, job, self.input_shapes, self.label_shapes)
+            with open_batches(job, reader_options, layout) as (_, val):
+                assert val is not None
+                val.require_weights()
+                replicas = Replicas(model, engine)
+                validation = Validation(model, engine, replicas, val, averages_sums=job.averages_sums)
+                while not validation.is_done:
+                    validation.step()
+                metrics = flattened(validation.finish(replicas.reduce_metrics(validation.logs)))
+        return Outcome(None, {name: value.astype(float).tolist() for name, value in metrics.items()})

@@ -15,7 +15,7 @@ from horovod_spark_ext.collectives.base import Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.keras.configs import overrides
-from horovod_spark_ext.keras.engine import Engine
+from horovod_spark_ext.keras.training.steps import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_device import device_of
