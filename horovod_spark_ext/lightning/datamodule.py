@@ -19,6 +19,16 @@ else:
 
 __all__ = ["PetastormDataModule"]
 
+# Each keyword that only Lightning's data modules get, and the name of the reader option that it carries.
+KEYWORDS = {
+    "seed": "seed",
+    "num_reader_epochs": "passes",
+    "reader_worker_count": "train_reader_num_workers",
+    "debug_data_loader": "debug_data_loader",
+    "train_async_data_loader_queue_size": "train_async_data_loader_queue_size",
+    "val_async_data_loader_queue_size": "val_async_data_loader_queue_size",
+}
+
 
 class PetastormDataModule(ReaderDataModule, LightningDataModule):
     """This package's readers under the infinite async loader. ``setup`` opens them, from the attributes."""
@@ -79,13 +89,4 @@ class PetastormDataModule(ReaderDataModule, LightningDataModule):
             edit_fields=self.transformation_edit_fields,
             removed_fields=self.transformation_removed_fields,
         )
-        return replace(
-            reader_options,
-            seed=self.seed or 0,
-            passes=self.num_reader_epochs,
-            train_workers=self.reader_worker_count,
-            transformation=transformation or None,
-            debug=self.debug_data_loader,
-            train_queue_size=self.train_async_data_loader_queue_size,
-            val_queue_size=self.val_async_data_loader_queue_size,
-        )
+        return replace(reader_options.updated_from(self, KEYWORDS), transformation=transformation or None)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from data_loaders import BaseDataLoader, Transformation
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.datamodule import PetastormDataModule
+from horovod_spark_ext.lightning.datamodule import KEYWORDS, PetastormDataModule
 from horovod_spark_ext.lightning.packages import is_users
 from horovod_spark_ext.torch.devices import sent_ahead
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
@@ -141,12 +141,7 @@ def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
         transformation=arguments.pop("transform_fn"),
         transformation_edit_fields=transformation.edit_fields,
         transformation_removed_fields=transformation.removed_fields,
-        num_reader_epochs=reader_options.passes,
-        reader_worker_count=reader_options.train_workers,
-        debug_data_loader=reader_options.debug,
-        train_async_data_loader_queue_size=reader_options.train_queue_size,
-        val_async_data_loader_queue_size=reader_options.val_queue_size,
-        seed=reader_options.seed,
+        **reader_options.as_keywords(KEYWORDS),
         **arguments,
     )
 

@@ -11,7 +11,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar
 
 import numpy as np
@@ -29,7 +29,7 @@ from horovod_spark_ext.spark_ml.params import EstimatorParams
 from horovod_spark_ext.staging import DataRequest, PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reader_options import ReaderOptions
+from horovod_spark_ext.training.reader_options import ReaderOptions, ReaderParams
 
 # With fewer rows a worker spends its step on the exchange of gradients, and BatchNorm's statistics get noisy.
 MIN_SHARE = 16
@@ -301,7 +301,10 @@ class Planning(EstimatorParams):
         batch_size, val_batch_size = batching.shares(workers)
         train_steps = max(1, type(self)._round_steps(data.train.num_rows / (batch_size * workers)))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
+        params = {each.name: self.getOrDefault(each.name) for each in fields(ReaderParams)}
+        params["shuffle_buffer_size"] = params["shuffle_buffer_size"] or None
         reader_options = ReaderOptions(
+            **params,
             train=data.train,
             val=data.val,
             batch_size=batch_size,
@@ -312,17 +315,7 @@ class Planning(EstimatorParams):
             size=workers,
             seed=run.seed,
             passes=self.getLoaderNumEpochs(),
-            shuffle=self.getShuffle(),
-            shuffle_buffer_size=self.getShufflingBufferSize() or None,
-            train_workers=self.getTrainReaderNumWorker(),
-            val_workers=self.getValReaderNumWorker(),
-            pool_type=self.getReaderPoolType(),
-            inmemory_cache_all=self.getInMemoryCacheAll(),
             transformation=self._transformation(),
-            loader_class=self.getDataLoaderClass(),
-            train_queue_size=self.getTrainAsyncDataLoaderQueueSize(),
-            val_queue_size=self.getValAsyncDataLoaderQueueSize(),
-            debug=self.getDebugDataLoader(),
             verbose=self.getVerbose() > 1,
         )
         return with_petastorm(reader_options) if self._reads_with_petastorm() else reader_options

@@ -44,7 +44,9 @@ def changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool |
     reader_options = replace(
         reader_options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False
     )
-    reader_options = replace(reader_options, shuffle=False, inmemory_cache_all=False, pool_type="dummy")
+    reader_options = replace(
+        reader_options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy"
+    )
     job = replace(job, reader_options=reader_options, val_url=job.val_url or job.train_url, verbose=0)
     try:
         with reader_options.val_reader() as reader:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from typing_extensions import Self
@@ -15,12 +16,39 @@ from horovod_spark_ext.training.feed import Feed, close_loader
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reader_options import ReaderOptions
 
+# Each keyword that every data module gets from the reader options, and the name of that option.
+_KEYWORDS = {
+    "train_batch_size": "batch_size",
+    "val_batch_size": "val_batch_size",
+    "steps_per_epoch_train": "train_steps",
+    "steps_per_epoch_val": "val_steps",
+    "cur_shard": "rank",
+    "shard_count": "size",
+    "random_seed": "seed",
+    "shuffle": "shuffle",
+    "inmemory_cache_all": "inmemory_cache_all",
+    "reader_pool_type": "reader_pool_type",
+    "train_reader_worker_count": "train_reader_num_workers",
+    "val_reader_worker_count": "val_reader_num_workers",
+}
+
 
 class DataModule(ABC):
     """Supplies one worker's batches. Give the class to an estimator as ``data_module``.
 
-    Each worker builds it by keyword and enters it as a context manager. ``train_dir`` and ``val_dir`` are
-    URLs of Parquet folders, and this worker is shard ``cur_shard`` of ``shard_count``.
+    Each worker builds it by keyword and enters it as a context manager. Every argument becomes an attribute.
+
+    Args:
+        train_dir, val_dir: The URLs of the Parquet folders. ``val_dir`` counts only if ``has_val`` is true.
+        num_train_epochs: The epochs of this fit.
+        train_batch_size, val_batch_size: The rows in one worker's batch.
+        shuffle, inmemory_cache_all, verbose: The estimator's parameters of these names.
+        transform_fn: The estimator's ``transformation_fn``.
+        cur_shard, shard_count: This worker's rank, and the number of workers.
+        schema_fields: The columns that the fit needs.
+        storage_options: The store's options for fsspec.
+        steps_per_epoch_train, steps_per_epoch_val: The batches that each worker must give in an epoch.
+        **kwargs: The estimator's other keywords, which most modules do not need.
     """
 
     def __init__(
@@ -56,7 +84,6 @@ class DataModule(ABC):
         self.storage_options = storage_options
         self.steps_per_epoch_train, self.steps_per_epoch_val = steps_per_epoch_train, steps_per_epoch_val
         self.verbose = verbose
-        # An estimator offers more keywords than most modules need.
         vars(self).update({name: value for name, value in kwargs.items() if not hasattr(self, name)})
 
     def __enter__(self) -> Self:
@@ -77,7 +104,7 @@ class DataModule(ABC):
 class ReaderDataModule(DataModule):
     """The default module of each framework: this package's readers, under the framework's loaders.
 
-    The readers open on entry, from the attributes as they then stand, so a subclass can change those.
+    The readers open on entry, with the values that the attributes have then, so a subclass can change them.
     """
 
     _endless_loader: ClassVar[type[Any]]
@@ -104,12 +131,12 @@ class ReaderDataModule(DataModule):
         self._opened = ExitStack()
 
     def __enter__(self) -> Self:
-        self._reader_options = self._current_options()
-        self.train_reader = self._opened.enter_context(self._reader_options.train_reader())
-        if self._reader_options.cursor is not None:
-            self._reader_options.cursor.seek(self.train_reader)
+        self._options = self._current_options()
+        self.train_reader = self._opened.enter_context(self._options.train_reader())
+        if self._options.cursor is not None:
+            self._options.cursor.seek(self.train_reader)
         if self.has_val:
-            self.val_reader = self._opened.enter_context(self._reader_options.val_reader())
+            self.val_reader = self._opened.enter_context(self._options.val_reader())
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -119,101 +146,80 @@ class ReaderDataModule(DataModule):
         reader = self.train_reader if training else self.val_reader
         if reader is None:
             raise RuntimeError(f"{type(self).__name__} has no open reader: enter it first, and set has_val.")
-        loader = self._reader_options.loader(
+        loader = self._options.loader(
             reader, training=training, endless=self._endless_loader, finite=self._finite_loader
         )
         self._opened.callback(close_loader, loader)
-        if training and self._reader_options.cursor is not None:
-            self._reader_options.cursor.follow(loader)
+        if training and self._options.cursor is not None:
+            self._options.cursor.follow(loader)
         return loader
 
     def _current_options(self) -> ReaderOptions:
-        reader_options = self._given_options or self._open_folders()
-        steps = self.steps_per_epoch_val
-        transformation = replace(reader_options.transformation or Transformation(), row_fn=self.transform_fn)
+        options = self._given_options or self._open_folders()
+        transformation = replace(options.transformation or Transformation(), row_fn=self.transform_fn)
         return replace(
-            reader_options,
-            batch_size=self.train_batch_size,
-            val_batch_size=self.val_batch_size,
-            train_steps=self.steps_per_epoch_train,
-            val_steps=steps,
-            exact_validation=reader_options.exact_validation and steps == reader_options.val_steps,
-            rank=self.cur_shard,
-            size=self.shard_count,
-            seed=self.random_seed or 0,
-            shuffle=self.shuffle,
-            train_workers=self.train_reader_worker_count,
-            val_workers=self.val_reader_worker_count,
-            pool_type=self.reader_pool_type,
-            inmemory_cache_all=self.inmemory_cache_all,
+            options.updated_from(self, _KEYWORDS),
+            exact_validation=options.exact_validation and self.steps_per_epoch_val == options.val_steps,
             transformation=None if transformation == Transformation() else transformation,
         )
 
     def _open_folders(self) -> ReaderOptions:
-        arguments: dict[str, Any] = {
-            "columns": self.schema_fields,
-            "options": ColumnOptions(),
-            "storage_options": self.storage_options,
-        }
-        val = open_dataset(self.val_dir, **arguments) if self.has_val and self.val_dir else None
-        return ReaderOptions(
-            open_dataset(self.train_dir, **arguments), val, 1, 1, 1, 1, exact_validation=False
+        """The options of a module that the user built, without an estimator."""
+        open_folder = partial(
+            open_dataset,
+            columns=self.schema_fields,
+            options=ColumnOptions(),
+            storage_options=self.storage_options,
         )
+        val = open_folder(self.val_dir) if self.has_val and self.val_dir else None
+        return ReaderOptions(train=open_folder(self.train_dir), val=val, exact_validation=False)
 
 
-def module_arguments(job: Job, reader_options: ReaderOptions, module_class: type[Any]) -> dict[str, Any]:
+def module_arguments(job: Job, options: ReaderOptions, module_class: type[Any]) -> dict[str, Any]:
     """The keywords that a data module gets in every framework."""
     weight = [job.sample_weight_col] if job.sample_weight_col else []
     arguments: dict[str, Any] = {
+        **options.as_keywords(_KEYWORDS),
         "train_dir": job.train_url,
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,
-        "has_val": reader_options.val is not None,
-        "train_batch_size": reader_options.batch_size,
-        "val_batch_size": reader_options.val_batch_size,
-        "shuffle": reader_options.shuffle,
-        "transform_fn": reader_options.transformation and reader_options.transformation.row_fn,
-        "inmemory_cache_all": reader_options.inmemory_cache_all,
-        "cur_shard": reader_options.rank,
-        "shard_count": reader_options.size,
+        "has_val": options.val is not None,
+        "transform_fn": options.transformation and options.transformation.row_fn,
         "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
         "storage_options": job.run.store.storage_options,
-        "steps_per_epoch_train": reader_options.train_steps,
-        "steps_per_epoch_val": reader_options.val_steps,
         "verbose": job.verbose,
-        "random_seed": reader_options.seed,
-        "reader_pool_type": reader_options.pool_type,
-        "train_reader_worker_count": reader_options.train_workers,
-        "val_reader_worker_count": reader_options.val_workers,
         "label_cols": list(job.label_cols),
         "continuous_cols": job.continuous_cols,
         "categorical_cols": job.categorical_cols,
     }
     if issubclass(module_class, ReaderDataModule):
-        arguments["reader_options"] = reader_options
+        arguments["reader_options"] = options
     return arguments
 
 
 @contextmanager
 def open_feeds(
-    job: Job, reader_options: ReaderOptions, default: type[DataModule], **extra: Any
+    job: Job, options: ReaderOptions, default: type[DataModule], **extra: Any
 ) -> Iterator[tuple[Feed, Feed | None]]:
-    """The training and validation feeds of a module with ``train_data`` and ``val_data``.
+    """Build and enter the job's data module, and close it and its loaders afterwards.
 
-    ``extra`` is the framework's own keywords for the module.
+    Args:
+        job: The fit.
+        options: This rank's reader options.
+        default: The module to use if the user gave none.
+        **extra: The framework's own keywords for the module.
+
+    Yields:
+        The training feed, and the validation feed or None.
     """
     module_class = job.data_module or default
-    module = module_class(**module_arguments(job, reader_options, module_class), **extra)
+    module = module_class(**module_arguments(job, options, module_class), **extra)
     with module, ExitStack() as loaders:
-        train = Feed(
-            module.train_data(), reader_options.train_steps, training=True, cursor=reader_options.cursor
-        )
+        train = Feed(module.train_data(), options.train_steps, training=True, cursor=options.cursor)
         loaders.callback(close_loader, train.loader)
         val = None
-        if reader_options.val is not None:
+        if options.val is not None:
             loader = module.val_data()
             loaders.callback(close_loader, loader)
-            val = Feed(
-                loader, reader_options.val_steps, training=False, reader=getattr(module, "val_reader", None)
-            )
+            val = Feed(loader, options.val_steps, training=False, reader=getattr(module, "val_reader", None))
         yield train, val

@@ -45,6 +45,9 @@ def check(records: Sequence[LossRecord], *, first_loss: float | None, epoch: int
         first_loss: The loss of the fit's first step, which a resumed fit has from its checkpoint.
         epoch: The epoch under way, counted from 0.
         step: The steps of that epoch that are done.
+
+    Raises:
+        DivergedError: If a loss or a weight is not finite, or the mean loss has grown past ``MAX_GROWTH``.
     """
     if bad_steps := [each.bad_step for each in records if each.bad_step is not None]:
         raise DivergedError(f"The loss is not finite at step {min(bad_steps)} of epoch {epoch + 1}.")

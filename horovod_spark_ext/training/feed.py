@@ -1,10 +1,9 @@
-"""Holds any loader to the step count that every rank has agreed on."""
+"""Gives a trainer the agreed number of batches from any loader, and tracks that loader's position.
 
-# MERGED One rank's place in its training batches, where the user's code stands between the rows and the steps.  # noqa: E501
-# MERGED
-# MERGED A loader may read more rows than it yields, hold some back, and run ahead on a thread, so the number of steps  # noqa: E501
-# MERGED does not say where its reader was. A checkpoint therefore holds a mark, from which the loader can be built  # noqa: E501
-# MERGED again, and a resumed worker reads and drops the batches between that mark and the checkpoint.
+A user's loader may read more rows than it yields, hold some back, and run ahead on a thread, so the number of
+steps does not say where its reader was. A checkpoint therefore holds a position from which the loader can be
+built again, and a resumed worker reads and drops the batches between that position and the checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +34,11 @@ _MOST_DRAWN_AHEAD = 8
 
 
 @dataclass(frozen=True)
-class Mark:
+class LoaderPosition:
     """The state in which a reader and its loader were after a batch.
 
     Attributes:
-        batch: The batches before this place, counted over the whole run.
+        batch: The batches before this position, counted over the whole run.
         reader: The reader's ``state_dict()``. None for a reader that starts where it was opened.
         loader: The loader's ``state_dict()``, pickled, as text. None for a loader that starts as it is built.
     """
@@ -52,9 +51,9 @@ class Mark:
 class Cursor:
     """Follows a rank's training reader and loader, and puts them back where a checkpoint left them.
 
-    The mark is the checkpoint's own batch for a loader that has a ``state_dict``, or that yields one batch
-    for each that it reads. Any other may hold rows or state that cannot be seen, so its mark stays where the
-    loader was built.
+    The saved position is the checkpoint's own batch if the loader has a ``state_dict``, or yields one batch
+    for each that it reads. Any other loader may hold rows or state that cannot be seen, so its saved position
+    stays where it was built.
 
     Args:
         origin: Where the reader and the loader start.
@@ -66,7 +65,7 @@ class Cursor:
 
     def __init__(
         self,
-        origin: Mark,
+        origin: LoaderPosition,
         next_batch: int,
         seed: tuple[int, int] | None,
         is_saved: Callable[[int], bool],
@@ -77,14 +76,14 @@ class Cursor:
         self._reader: Any = None
         self._start(origin)
 
-    def _start(self, origin: Mark) -> None:
+    def _start(self, origin: LoaderPosition) -> None:
         self._origin = self._snapshot = origin
-        # The batches that the loader has made, those that it has handed on, and those that the feed has got.
-        self._made = self._handed = self._drawn = origin.batch
-        self._marks: deque[Mark] = deque()
+        # These count the batches that the loader has made, that it has yielded, and that the feed has drawn.
+        self._made = self._yielded = self._drawn = origin.batch
+        self._positions: deque[LoaderPosition] = deque()
         self._loader: Any = None
         self._is_hooked = False
-        self._has_one_step_a_batch = True
+        self._steps_match_batches = True
         self._first_uneven: int | None = None
         self.batches_to_drop = self._next_batch - origin.batch
 
@@ -92,7 +91,7 @@ class Cursor:
         """Note that a new loader, with readers of its own, gives the batches from ``batch`` on."""
         self._next_batch = max(self._next_batch, batch)
         if self._origin.batch <= batch:
-            self._start(Mark(batch))
+            self._start(LoaderPosition(batch))
 
     def seek(self, reader: T) -> T:
         """Move a training reader that has just been opened to the origin."""
@@ -103,7 +102,7 @@ class Cursor:
         return reader
 
     def follow(self, loader: T) -> T:
-        """Restore the loader that has just been built on that reader, and mark each batch that it makes."""
+        """Restore the loader that has just been built on that reader, and track each batch that it makes."""
         if self._reader is None or self._reader.state_dict() != self._origin.reader:
             # It has read in its constructor, as an in-memory loader does, and must get the same rows again.
             return loader
@@ -130,9 +129,9 @@ class Cursor:
                 return
             self._drawn += 1
             if loader is self._loader and not self._is_hooked:
-                self._handed += 1
-                self._mark()
-            self._has_one_step_a_batch &= self._is_direct or self._handed == self._drawn
+                self._yielded += 1
+                self._record_position()
+            self._steps_match_batches &= self._is_direct or self._yielded == self._drawn
             self._forget_before(self._drawn - _MOST_DRAWN_AHEAD)
             yield batch
 
@@ -141,14 +140,14 @@ class Cursor:
             return nullcontext()
         seed, rank = self._seed
         # A module with readers of its own may deal out the rows from a shuffle that all ranks must share.
-        is_shared = self._reader is None and self._origin == Mark(self._drawn)
+        is_shared = self._reader is None and self._origin == LoaderPosition(self._drawn)
         return _seeded((seed, 0 if is_shared else rank, self._drawn))
 
     def state_dict(self, batch: int) -> dict[str, Any]:
-        """Plain data, from which ``origin_in`` and ``row_in`` find the place after ``batch``."""
+        """Plain data, from which ``resume_position`` and ``rows_read`` find the position after ``batch``."""
         self._forget_before(batch)
-        latest = self._marks[0] if self._marks and self._marks[0].batch == batch else None
-        if latest is None or not self._has_one_step_a_batch:
+        latest = self._positions[0] if self._positions and self._positions[0].batch == batch else None
+        if latest is None or not self._steps_match_batches:
             return {"origin": asdict(self._origin), "reader": None}
         if _has_state(self._loader):
             origin = self._snapshot if latest.loader is None else latest
@@ -156,9 +155,11 @@ class Cursor:
             origin = latest if self._is_even(latest) else self._origin
         return {"origin": asdict(origin), "reader": latest.reader}
 
-    def _is_even(self, mark: Mark) -> bool:
+    def _is_even(self, position: LoaderPosition) -> bool:
         """Whether the loader had yielded one batch for each that it read, and so held no rows back."""
-        return mark.reader is not None and (self._first_uneven is None or mark.batch < self._first_uneven)
+        return position.reader is not None and (
+            self._first_uneven is None or position.batch < self._first_uneven
+        )
 
     def _restore(self, loader: Any) -> None:
         self._loader = loader
@@ -166,29 +167,30 @@ class Cursor:
             loader.load_state_dict(pickle.loads(base64.b64decode(self._origin.loader)))
 
     def _hook(self, loader: Any) -> None:
+        """Wrap the two methods that ``BaseDataLoader`` documents for its subclasses to override."""
         iterate, process = loader._iterate, loader._process_batch
         runs_ahead = isinstance(loader, AsyncDataLoaderMixin) and loader.async_loader_queue_size > 0
         # Two threads would then change the state, and no copy of it would belong to one batch.
         is_torn = runs_ahead and type(loader)._process_batch is not BaseDataLoader._process_batch
 
-        def marking() -> Iterator[Any]:
+        def recording() -> Iterator[Any]:
             for batch in iterate():
-                self._mark(with_state=not is_torn)
+                self._record_position(with_state=not is_torn)
                 yield batch
 
         def counting(batch: Any) -> Any:
             batch = process(batch)
-            self._handed += 1
+            self._yielded += 1
             if not runs_ahead:
-                self._mark()
+                self._record_position()
             return batch
 
         loader._process_batch, self._is_hooked = counting, True
         if runs_ahead:
-            loader._iterate = marking
+            loader._iterate = recording
 
-    def _mark(self, *, with_state: bool = True) -> None:
-        """Runs on the loader's own thread, right after it has made a batch."""
+    def _record_position(self, *, with_state: bool = True) -> None:
+        """Call this on the loader's own thread, right after it has made a batch."""
         self._made += 1
         reader, state = None, None
         if self._origin.reader is not None:
@@ -198,21 +200,21 @@ class Cursor:
                 self._first_uneven = self._made
         if with_state and _has_state(self._loader) and self._is_saved(self._made):
             state = base64.b64encode(pickle.dumps(self._loader.state_dict())).decode()
-        self._marks.append(Mark(self._made, reader, state))
+        self._positions.append(LoaderPosition(self._made, reader, state))
 
     def _forget_before(self, batch: int) -> None:
-        while self._marks and self._marks[0].batch < batch:
-            if (mark := self._marks.popleft()).loader is not None:
-                self._snapshot = mark
+        while self._positions and self._positions[0].batch < batch:
+            if (position := self._positions.popleft()).loader is not None:
+                self._snapshot = position
 
 
-def origin_in(state: Mapping[str, Any], batch: int, *, is_new_fit: bool) -> Mark:
-    """Where a loader starts after the checkpoint of ``batch``. A new fit reads no earlier fit's again."""
-    origin = Mark(**state["origin"])
-    return Mark(batch, state["reader"]) if is_new_fit and origin.loader is None else origin
+def resume_position(state: Mapping[str, Any], batch: int, *, is_new_fit: bool) -> LoaderPosition:
+    """Where a loader starts after the checkpoint of ``batch``. A new fit replays no earlier fit's batches."""
+    origin = LoaderPosition(**state["origin"])
+    return LoaderPosition(batch, state["reader"]) if is_new_fit and origin.loader is None else origin
 
 
-def row_in(state: Mapping[str, Any]) -> int | None:
+def rows_read(state: Mapping[str, Any]) -> int | None:
     """How far into the stream of all ranks' rows this rank's loader had read, if that is known."""
     return None if state["reader"] is None else int(state["reader"]["row"])
 
@@ -242,7 +244,7 @@ def _seeded(key: tuple[int, ...]) -> Iterator[None]:
 
 
 class Feed:
-    """One stream of batches, which goes on from each of the loader's epochs into the next.
+    """Joins a loader's epochs into one stream of batches.
 
     Each iteration is exactly ``steps`` batches. A loader that has run dry raises, and the launcher then
     stops the other ranks, so none is left waiting for a gradient. With a ``cursor``, the stream starts where
@@ -261,7 +263,7 @@ class Feed:
         self.loader = loader
         self.steps = steps
         self.drawn = 0
-        self.deliver: Callable[[Iterable[Any]], Iterator[Any]] = iter  # A trainer may set a way to its GPU.
+        self.deliver: Callable[[Iterable[Any]], Iterator[Any]] = iter  # A trainer may prefetch to its GPU.
         self._training, self._cursor = training, cursor
         self._is_filler: Callable[[int], bool] | None = getattr(reader, "is_filler", None)
         self._batches: Iterator[Any] = iter(())
@@ -278,7 +280,7 @@ class Feed:
             yield self.draw()
 
     def peek(self) -> Any:
-        """The next batch, which stays the next."""
+        """The next batch, without consuming it. Raises ``RuntimeError`` if the loader has run dry."""
         if self._held is _END:
             # The first batch waits for a whole window or cache, and only Lightning asks for it in an epoch.
             with starting() if self._training and not self.drawn else spending("data"):
@@ -303,6 +305,7 @@ class Feed:
         return next(self._batches, _END)
 
     def draw(self) -> Any:
+        """Consume the batch that ``peek`` gives."""
         batch, self._held = self.peek(), _END
         self.drawn += 1
         progress.count_batch()
@@ -315,6 +318,6 @@ class Feed:
 
 
 def close_loader(loader: object) -> None:
-    close = getattr(loader, "close_async_loader", None)
-    if close is not None:
+    """End the loader's thread, if it has one."""
+    if (close := getattr(loader, "close_async_loader", None)) is not None:
         close()

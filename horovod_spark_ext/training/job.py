@@ -1,4 +1,4 @@
-"""What the driver tells a worker, and what it hears back."""
+"""The description of a fit that the driver sends to each worker, and the result that it gets back."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from horovod_spark_ext.training.reader_options import ReaderOptions
 
 @dataclass(frozen=True)
 class Job:
-    """The part of a fit that is the same in every framework. Plain data, never the estimator."""
+    """The part of a fit that is the same in every framework. It never holds the estimator."""
 
     run: Run
     reader_options: ReaderOptions
@@ -27,28 +27,26 @@ class Job:
     use_gpu: bool
     mp_start_method: str | None
     verbose: int
-    # None stands for the framework's own module.
-    data_module: type[Any] | None
+    data_module: type[Any] | None  # None stands for the framework's own module.
     train_url: str
     val_url: str | None
     continuous_cols: list[str] | None = None
     categorical_cols: list[str] | None = None
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
-    # A run whose checkpoints had format version 1 or 2 averaged a summed loss over ranks, and goes on so.
+    # A run that began under format version 1 or 2 averaged a summed loss over ranks, and keeps doing so.
     averages_sums: bool = False
     # A step's rows as a multiple of the user's batch_size. Such a run keeps it on fewer workers.
     batches_per_step: int = 1
-    # A model or a run of format version 1 or 2 matched columns to inputs in order, and goes on so.
+    # A model or a run of format version 1 or 2 matched columns to inputs in order, and keeps doing so.
     by_position: bool = False
 
     @property
     def has_custom_batches(self) -> bool:
         """Whether the user's code makes the batches, so that the driver cannot know what they hold."""
-        loader = self.reader_options.loader_class
-        return self.data_module is not None or not (
-            loader is None or loader.__module__.startswith("data_loaders.")
-        )
+        loader = self.reader_options.data_loader_class
+        is_ours = loader is None or loader.__module__.startswith("data_loaders.")
+        return self.data_module is not None or not is_ours
 
 
 @dataclass(frozen=True)

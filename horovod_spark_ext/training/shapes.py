@@ -12,7 +12,17 @@ Shape = tuple[int, ...]
 def row_shape(
     parameter: str, column: str, stored: Shape, wanted: Sequence[int | None], batch_size: int | None = None
 ) -> Shape:
-    """The shape of one row of ``column``, from a shape that the user gave with or without a batch axis."""
+    """The shape of one row of a column, from a shape that the user gave with or without a batch axis.
+
+    Args:
+        parameter, column: The names that an error shows.
+        stored: The shape that a row has in the data.
+        wanted: The user's shape, in which None or -1 is an open axis.
+        batch_size: A first axis of this length may be the batch's.
+
+    Raises:
+        ValueError: If ``wanted`` cannot hold the values of a row.
+    """
     size = math.prod(stored)
     shape = tuple(-1 if length is None else length for length in wanted)
     known = math.prod(length for length in shape if length != -1)
@@ -52,6 +62,7 @@ def shape_of(column: Any) -> Shape:
 
 
 def check_count(parameter: str, given: Sequence[Any] | None, owner: str, columns: Sequence[str]) -> None:
+    """Raise ``ValueError`` unless ``given`` is None or has one entry for each of ``columns``."""
     if given is not None and len(given) != len(columns):
         raise ValueError(
             f"{parameter} has {len(given)} entries, but {owner} has {len(columns)} columns: {list(columns)}. "
@@ -69,4 +80,5 @@ def describe(batch: Mapping[str, Any], columns: Sequence[str]) -> str:
 
 
 def batch_shape(row: Sequence[int | None]) -> str:
+    """A row's shape with the batch axis in front, for an error."""
     return f"[{', '.join(['batch', *map(str, row)])}]"

@@ -16,22 +16,30 @@ LossReader = Callable[[], Any]
 
 
 class ThroughputMeter:
-    """``step_rows`` and ``steps`` are those of a whole step over all ranks, and of a whole epoch."""
+    """Times steps and epochs, and sends the driver its progress bar and lines.
+
+    Args:
+        verbose: 1 sends the bar, and 2 also sends ten lines an epoch.
+        step_rows: The rows of one step, over all ranks.
+        steps: The steps of a whole epoch.
+        last_epoch: The number of epochs after which the fit ends.
+    """
 
     def __init__(self, verbose: int, step_rows: int, steps: int, last_epoch: int) -> None:
         self._verbose, self._step_rows = verbose, step_rows
         self._steps, self._last_epoch = steps, last_epoch
-        # When the first step ended and how many were left. That one may compile, so it says nothing.
+        # When the first step ended and how many were left. That step may compile, so it is not timed.
         self._origin: tuple[float, int] | None = None
         self._bar_at = 0.0
         self._loss: LossReader | None = None
         self.begin_epoch(0, 0)
 
     def begin_epoch(self, epoch: int, step: int) -> None:
-        """``epoch`` counts from 0, and ``step`` of its steps are already done."""
+        """Start timing ``epoch``, counted from 0, of which ``step`` steps are already done."""
         self._began, self._epoch, self._first_step = time.perf_counter(), epoch, step
 
     def step(self, step: int, steps: int, loss: LossReader | None) -> None:
+        """Note that ``step`` of ``steps`` is done, and send a report if one is due."""
         now, self._loss = time.perf_counter(), loss
         self._origin = self._origin or (now, self._steps_left(step))
         has_line = self._verbose > 1 and step % max(1, steps // 10) == 0
@@ -43,7 +51,7 @@ class ThroughputMeter:
             send(Report(line, title=self._title, details=f"steps  {details}", step=step, steps=steps))
 
     def end_epoch(self, steps: int, rows: int, metrics: Mapping[str, float], *, is_last: bool) -> None:
-        """``rows`` were trained on since ``begin_epoch``."""
+        """Report the epoch's metrics. ``rows`` counts those trained on since ``begin_epoch``."""
         now = time.perf_counter()
         # A LightningModule need not log its loss.
         has_loss = any("loss" in name and not name.startswith("val") for name in metrics)

@@ -1,12 +1,12 @@
-"""Weights each rank's loss by what it averaged over, so that all ranks together act as one process.
+"""Makes the losses and metrics of all ranks equal those that one process would compute on the same rows.
 
 A rank's loss is a mean over its own *count* of something: rows, labels that are not ignored, class weights,
 tokens. One process would divide by the total count. Gradients are averaged over ranks, so a rank multiplies
-its loss by ``count * ranks / total`` before the backward pass. Only arithmetic operators are used here, so
-the values may be torch's or TensorFlow's tensors, and stay on their device or in their graph.
-"""
+its loss by ``count * ranks / total`` before the backward pass. Losses meet only arithmetic operators here, so
+they may be torch's or TensorFlow's tensors, and stay on their device or in their graph.
 
-# MERGED Applies plain metric functions to the whole validation set, since few are a mean over batches.
+Few metric functions are a mean over batches, so they are applied to the whole validation set at once.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ from horovod_spark_ext.training.job import Job
 
 # Added to a total, it turns 0 / 0 into 0, and is lost in the rounding of any real count.
 _TINY = 1e-30
+# The limit on all ranks' outputs and labels together. Each rank holds a few copies while they are gathered.
+MEMORY_LIMIT = 256 << 20
+
+Arrays = Sequence[NDArray[Any]]
+_Batch = tuple[Arrays, int]
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,37 @@ class Weighting:
         # The copy is needed because an engine may add into the tensor that it is given.
         totals = self.collectives.allreduce(counts * 1)
         return counts * self.collectives.size / (totals + _TINY)
+
+
+class WeightRange(NamedTuple):
+    """The least and the greatest sample weight that a rank has trained on."""
+
+    least: float
+    greatest: float
+
+
+def check_sample_weights(column: str, ranges: Sequence[WeightRange], *, has_seen_all: bool) -> None:
+    """Refuse weights that a transformation or a loader made, which no check of the stored column can see.
+
+    Args:
+        column: The name of the weight column.
+        ranges: One from each rank.
+        has_seen_all: Whether the ranges cover a pass over the rows, or the whole fit. Until then, weights of
+            0 may be just a part of the data.
+
+    Raises:
+        ValueError: If a weight is negative, or if all are 0.
+    """
+    if (least := min((each.least for each in ranges), default=0)) < 0:
+        raise ValueError(
+            f"sample_weight_col {column!r} reached the loss with the negative weight {least:g}, on which "
+            "training makes the loss worse. Give weights of 0 or more, also in a transformation or a loader."
+        )
+    if has_seen_all and ranges and all(each.greatest == 0 for each in ranges):
+        raise ValueError(
+            f"sample_weight_col {column!r} was 0 in every row that reached the loss, which makes the loss 0. "
+            "Give some rows a positive weight, also in a transformation or a loader."
+        )
 
 
 class Term(NamedTuple):
@@ -115,41 +151,6 @@ class WholeSetLoss:
             elif sum(counts):  # As in a step, a term whose labels are all ignored adds nothing.
                 values.append(total / sum(counts))
         return sum(values) if values else math.nan
-
-
-class WeightRange(NamedTuple):
-    """The least and the greatest sample weight that a rank has trained on."""
-
-    least: float
-    greatest: float
-
-
-def check_sample_weights(column: str, ranges: Sequence[WeightRange], *, has_seen_all: bool) -> None:
-    """Refuse weights that a transformation or a loader made, which no check of the stored column can see.
-
-    Args:
-        column: The name of the weight column.
-        ranges: One from each rank.
-        has_seen_all: Whether the ranges cover a pass over the rows, or the whole fit. Until then, weights of
-            0 may be just a part of the data.
-    """
-    if (least := min((each.least for each in ranges), default=0)) < 0:
-        raise ValueError(
-            f"sample_weight_col {column!r} reached the loss with the negative weight {least:g}, on which "
-            "training makes the loss worse. Give weights of 0 or more, also in a transformation or a loader."
-        )
-    if has_seen_all and ranges and all(each.greatest == 0 for each in ranges):
-        raise ValueError(
-            f"sample_weight_col {column!r} was 0 in every row that reached the loss, which makes the loss 0. "
-            "Give some rows a positive weight, also in a transformation or a loader."
-        )
-
-
-# For the outputs and labels of all ranks together. Each rank holds a few copies while they are gathered.
-MEMORY_LIMIT = 256 << 20
-
-Arrays = Sequence[NDArray[Any]]
-_Batch = tuple[Arrays, int]
 
 
 class WholeSetMetrics:

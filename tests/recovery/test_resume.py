@@ -1,7 +1,6 @@
 """An interrupted fit ends as the undisturbed one does. tests/keras_api has the same for Keras."""
 
 import json
-from dataclasses import fields, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -164,11 +163,14 @@ def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(re
 
 def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_last_step(store):
     """25 rows on two ranks at batch 4 come as 8, 8, 7 and 2."""
-    reader_options = ReaderOptions(**{each.name: None for each in fields(ReaderOptions)})
     train = SimpleNamespace(num_rows=25, _is_shuffled_copy=False)
-    reader_options = replace(reader_options, train=train, batch_size=4, train_steps=9, passes=1)
+    reader_options = ReaderOptions(train=train, val=None, batch_size=4, train_steps=9, passes=1)
     job = SimpleNamespace(
-        reader_options=reader_options, run=SimpleNamespace(fit_number=1), lr_scale=1, epochs=1, verbose=0
+        reader_options=reader_options,
+        run=SimpleNamespace(fit_number=1, run_id="run"),
+        lr_scale=1,
+        epochs=1,
+        verbose=0,
     )
     job.data_module = None
     fit_state, rows = FitState(job, SimpleNamespace(rank=0, size=2), None), []
