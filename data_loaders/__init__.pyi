@@ -3,7 +3,6 @@ from .base import BaseDataLoader as BaseDataLoader
 from .decode.columns import Column as Column
 from .decode.columns import ColumnOptions as ColumnOptions
 from .parquet.dataset import Dataset as Dataset
-from .parquet.opening import KnownFile as KnownFile
 from .parquet.opening import open_dataset as open_dataset
 from .reading.readers import BatchReader as BatchReader
 from .reading.readers import ValidationReader as ValidationReader

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.arrow import Array
 
 # Before version 15, pyarrow neither writes the checksums of Parquet pages nor verifies them.
 HAS_CHECKSUMS = int(pa.__version__.partition(".")[0]) >= 15

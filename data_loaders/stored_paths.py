@@ -17,7 +17,8 @@ from typing import Any
 MOVED = {
     "data_loaders.columns": "data_loaders",
     "data_loaders.dataset": "data_loaders",
-    "data_loaders.opening": "data_loaders",
+    "data_loaders.opening": "data_loaders.parquet.opening",
+    "data_loaders.petastorm_format.spark_types": "data_loaders.petastorm_format.codecs",
     "data_loaders.readers": "data_loaders",
     "data_loaders.transformation": "data_loaders",
 }

@@ -9,10 +9,17 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array, one_chunk
-from data_loaders.decode.column_types import element_type, natural_dtype, tensor_axes
-from data_loaders.decode.nested import RaggedError, Shape, Target, decode_dense, decode_ragged
-from data_loaders.decode.values import count_nulls, decode_scalars, null_error
+from data_loaders.decode.arrow import Array, element_type, natural_dtype, one_chunk, tensor_axes
+from data_loaders.decode.values import (
+    RaggedError,
+    Shape,
+    Target,
+    count_nulls,
+    decode_dense,
+    decode_ragged,
+    decode_scalars,
+    null_error,
+)
 
 T = TypeVar("T")
 

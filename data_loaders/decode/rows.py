@@ -2,7 +2,7 @@
 
 # MERGED The tuple that a reader yields.
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, ClassVar
@@ -10,12 +10,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array, as_arrow, objects
+from data_loaders.decode.arrow import Array, as_arrow, objects
 
 Rows = dict[str, Any]
 
 
-def count(rows: Rows) -> int:
+def row_count(rows: Mapping[str, Any]) -> int:
     return len(next(iter(rows.values()), ()))
 
 
@@ -55,7 +55,7 @@ def recut(blocks: Iterable[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
         while size:
             if position == length:
                 block = next(source)
-                position, length = 0, count(block)
+                position, length = 0, row_count(block)
                 continue
             stop = min(position + size, length)
             parts.append(between(block, position, stop))

@@ -15,8 +15,15 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.arrow_buffers import Array, null_mask, objects, one_chunk
-from data_loaders.decode.column_types import element_type, is_bytes, natural_dtype
+from data_loaders.decode.arrow import (
+    Array,
+    element_type,
+    is_bytes,
+    natural_dtype,
+    null_mask,
+    objects,
+    one_chunk,
+)
 from data_loaders.decode.columns import (
     Column,
     ColumnOptions,
@@ -25,13 +32,20 @@ from data_loaders.decode.columns import (
     matching_names,
     setting,
 )
-from data_loaders.decode.nested import RaggedError, check_padding, check_size, ragged_error
-from data_loaders.decode.values import cast, fill_value, null_error
+from data_loaders.decode.values import (
+    RaggedError,
+    cast,
+    check_padding,
+    check_size,
+    fill_value,
+    null_error,
+    ragged_error,
+)
 from data_loaders.parquet.row_filters import ByFlag, ByFraction, RowFilter, flags
 from data_loaders.parquet.row_groups import Footers, RowGroups
 
 if TYPE_CHECKING:
-    from data_loaders.petastorm_format import Unischema
+    from data_loaders.petastorm_format.unischema import Unischema
 
 
 logger = logging.getLogger(__name__)
@@ -60,7 +74,7 @@ class Decoder:
             return decode_column(cells, column, self.options, ragged=True)
 
     def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
-        from data_loaders.petastorm_format import decode_cells
+        from data_loaders.petastorm_format.codecs import decode_cells
 
         if cells.null_count and not self.options.fills_nulls:
             raise null_error(column.name, cells.null_count, len(cells))
@@ -168,59 +182,54 @@ class Dataset:
 
     url: str | tuple[str, ...]
     unischema: "Unischema | None"
-    _groups: RowGroups
-    _stored_names: Mapping[str, str]  # by the name that the caller typed
-    _decoder: Decoder
-    _group_rows: Array
-    _filters: tuple[RowFilter, ...] = ()
-    _ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
-    _cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
-    _is_mixed: bool = False  # Whether the rows are known to be stored in no order.
-    _is_shuffled_copy: bool = False
+    groups: RowGroups
+    stored_names: Mapping[str, str]  # by the name that the caller typed
+    decoder: Decoder
+    group_rows: Array
+    filters: tuple[RowFilter, ...] = ()
+    ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
+    cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
+    is_mixed: bool = False  # Whether the rows are known to be stored in no order.
+    is_shuffled_copy: bool = False
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return self._groups.paths
+        return self.groups.paths
 
     @property
     def columns(self) -> Mapping[str, Column]:
-        return MappingProxyType(self._decoder.columns)
+        return MappingProxyType(self.decoder.columns)
 
     @cached_property
     def num_rows(self) -> int:
-        return int(self._group_rows.sum())
+        return int(self.group_rows.sum())
 
     @cached_property
     def row_group_rows(self) -> tuple[int, ...]:
-        return tuple(self._group_rows.tolist())
+        return tuple(self.group_rows.tolist())
 
     @property
     def row_group_paths(self) -> tuple[str, ...]:
         """The file of each row group."""
-        files = np.repeat(np.arange(len(self.paths)), np.diff(self._groups.first_groups))
+        files = np.repeat(np.arange(len(self.paths)), np.diff(self.groups.first_groups))
         return tuple(self.paths[file] for file in files)
 
     @cached_property
     def avg_row_size(self) -> float:
         """Stored bytes a row, before compression."""
-        return float(self._groups.stored_bytes.sum() / max(self._groups.stored_rows.sum(), 1))
+        return float(self.groups.stored_bytes.sum() / max(self.groups.stored_rows.sum(), 1))
 
     @property
     def arrow_schema(self) -> pa.Schema:
         """The stored types of the chosen columns, partition columns included."""
-        types = {name: self._groups.schema.field(stored).type for name, stored in self._stored_names.items()}
+        types = {name: self.groups.schema.field(stored).type for name, stored in self.stored_names.items()}
         return pa.schema(types.items())
 
     def head(self, rows: int) -> dict[str, Array]:
         """The first rows, decoded. Ragged columns come as object arrays."""
         whole_number("rows", rows, 0)
         table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
-        return {name: self._decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
-
-    def require_rectangular(self) -> None:
-        """Raises if a column is known to have arrays of different lengths."""
-        for message in self._ragged.values():
-            raise RaggedError(message)
+        return {name: self.decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
 
     def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
         """Training and validation rows. No file is rewritten, and either part may be empty.
@@ -237,16 +246,16 @@ class Dataset:
         if not self.num_rows:
             return self, self
         chosen = round(validation * self.num_rows)
-        train, val = (ByFraction(self._group_rows, chosen, seed, side) for side in (False, True))
-        return self._filtered(train, train.group_rows()), self._filtered(val, val.group_rows())
+        train, val = (ByFraction(self.group_rows, chosen, seed, side) for side in (False, True))
+        return filtered(self, train, train.group_rows()), filtered(self, val, val.group_rows())
 
     def __repr__(self) -> str:
         size = f"{self.num_rows:,} rows in {len(self.paths):,} files"
         return f"Dataset({self.url!r}, {size}, {list(self.columns)})"
 
     def _split_by_column(self, typed_name: str) -> tuple["Dataset", "Dataset"]:
-        name = resolve_name(typed_name, self._groups.schema.names, self.url)
-        stored_type = self._groups.schema.field(name).type
+        name = resolve_name(typed_name, self.groups.schema.names, self.url)
+        stored_type = self.groups.schema.field(name).type
         dtype = natural_dtype(stored_type)
         if (
             dtype is None
@@ -257,13 +266,13 @@ class Dataset:
             raise ValueError(
                 f"The validation column {typed_name!r} is {stored_type}. Expected a boolean or a number."
             )
-        chosen = np.zeros_like(self._group_rows)
+        chosen = np.zeros_like(self.group_rows)
         invalid = 0
         footers: Footers = {}
-        needs_wide_columns = any(rule.columns for rule in self._filters)
-        chunk_rows = self._chunk_rows if needs_wide_columns else _SCALAR_CHUNK_ROWS
-        for group in np.flatnonzero(self._group_rows).tolist():
-            for chunk in self._groups.chunks(group, [name], self._filters, chunk_rows, footers):
+        needs_wide_columns = any(rule.columns for rule in self.filters)
+        chunk_rows = self.chunk_rows if needs_wide_columns else _SCALAR_CHUNK_ROWS
+        for group in np.flatnonzero(self.group_rows).tolist():
+            for chunk in self.groups.chunks(group, [name], self.filters, chunk_rows, footers):
                 values = flags(chunk.column(name))
                 chosen[group] += np.count_nonzero(values > 0)
                 invalid += len(values) - int(np.count_nonzero(values >= 0))
@@ -273,44 +282,51 @@ class Dataset:
                 f"{self.num_rows:,} rows. Use true or a positive number for validation, and false or 0 for "
                 "training."
             )
-        train = self._filtered(ByFlag((name,), False), self._group_rows - chosen)
-        return train, self._filtered(ByFlag((name,), True), chosen)
-
-    def _filtered(self, rule: RowFilter, group_rows: Array) -> "Dataset":
-        return replace(self, _filters=(*self._filters, rule), _group_rows=group_rows)
+        train = filtered(self, ByFlag((name,), False), self.group_rows - chosen)
+        return train, filtered(self, ByFlag((name,), True), chosen)
 
     @cached_property
-    def _chunk_rows(self) -> int:
+    def chunk_rows(self) -> int:
         # Each column of a chunk costs a few Python calls, so many columns get larger chunks.
-        size = min(max(_CHUNK_BYTES, _CHUNK_BYTES_PER_COLUMN * len(self._stored_names)), _MAX_CHUNK_BYTES)
-        return max(1, int(size / max(sum(self._cell_bytes.values()), self.avg_row_size, 32)))
-
-    def _chunks(
-        self,
-        group: int,
-        columns: Sequence[str] | None = None,
-        footers: Footers | None = None,
-        chunk_rows: int | None = None,
-    ) -> Generator[pa.RecordBatch, None, None]:
-        names = list(self._stored_names if columns is None else columns)
-        stored = [self._stored_name(name) for name in names]
-        for chunk in self._groups.chunks(
-            group, stored, self._filters, chunk_rows or self._chunk_rows, footers
-        ):
-            yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
+        size = min(max(_CHUNK_BYTES, _CHUNK_BYTES_PER_COLUMN * len(self.stored_names)), _MAX_CHUNK_BYTES)
+        return max(1, int(size / max(sum(self.cell_bytes.values()), self.avg_row_size, 32)))
 
     def _first_chunks(self, rows: int) -> Iterator[pa.RecordBatch]:
-        for group in np.flatnonzero(self._group_rows).tolist():
-            for chunk in self._chunks(group, chunk_rows=min(self._chunk_rows, max(rows, 64))):
+        for group in np.flatnonzero(self.group_rows).tolist():
+            for chunk in read_chunks(self, group, chunk_rows=min(self.chunk_rows, max(rows, 64))):
                 yield chunk
                 rows -= chunk.num_rows
                 if rows <= 0:
                     return
 
-    def _stored_name(self, name: str) -> str:
-        if name not in self._stored_names:
-            name = resolve_name(name, list(self._stored_names), self.url)
-        return self._stored_names[name]
+
+def read_chunks(
+    dataset: Dataset,
+    group: int,
+    columns: Sequence[str] | None = None,
+    footers: Footers | None = None,
+    chunk_rows: int | None = None,
+) -> Generator[pa.RecordBatch, None, None]:
+    """A row group's rows that pass the dataset's filters, undecoded, under the names that were typed."""
+    known = dataset.stored_names
+    names = list(known if columns is None else columns)
+    stored = [
+        known[name if name in known else resolve_name(name, list(known), dataset.url)] for name in names
+    ]
+    chunk_rows = chunk_rows or dataset.chunk_rows
+    for chunk in dataset.groups.chunks(group, stored, dataset.filters, chunk_rows, footers):
+        yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
+
+
+def filtered(dataset: Dataset, rule: RowFilter, group_rows: Array) -> Dataset:
+    """The rows that also pass `rule`, of which each row group has `group_rows`."""
+    return replace(dataset, filters=(*dataset.filters, rule), group_rows=group_rows)
+
+
+def require_rectangular(dataset: Dataset) -> None:
+    """Raise a `RaggedError` if a column is known to have arrays of different lengths."""
+    for message in dataset.ragged.values():
+        raise RaggedError(message)
 
 
 def resolve_name(name: str, names: Sequence[str], url: object) -> str:

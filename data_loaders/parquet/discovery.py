@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import text_array
+from data_loaders.decode.arrow import text_array
 from data_loaders.storage.filesystems import Storage, retried
 
 logger = logging.getLogger(__name__)

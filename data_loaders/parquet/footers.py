@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array
-from data_loaders.decode.column_types import element_type, is_vector, plain_type
+from data_loaders.decode.arrow import Array, element_type, is_vector, plain_type
 from data_loaders.decode.columns import unquoted
 from data_loaders.parquet.discovery import DataFile
 from data_loaders.parquet.row_groups import parquet_file

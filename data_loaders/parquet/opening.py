@@ -1,26 +1,187 @@
 """From a URL to a `Dataset`."""
 
+# MERGED What opening a dataset learns from its rows: shapes, sizes and nulls.
+# MERGED
+# MERGED Footers point to the row groups worth reading. A fault that they hide is raised when its rows are read.  # noqa: E501
+
+import math
 import os
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array, null_mask
-from data_loaders.decode.column_types import natural_dtype, readable_type
-from data_loaders.decode.columns import Column, ColumnOptions, by_exact_name, matching_names
-from data_loaders.parquet import profile
-from data_loaders.parquet.dataset import Dataset, Decoder, describe_field, is_encoded, resolve_name
+from data_loaders.decode.arrow import (
+    Array,
+    element_type,
+    is_list,
+    is_vector,
+    natural_dtype,
+    null_mask,
+    readable_type,
+    storage_array,
+)
+from data_loaders.decode.columns import Column, ColumnOptions, by_exact_name, matching_names, setting
+from data_loaders.decode.values import (
+    RaggedError,
+    count_nulls,
+    fill_value,
+    list_lengths,
+    list_width,
+    null_error,
+    vector_sizes,
+)
+from data_loaders.parquet.dataset import (
+    Dataset,
+    Decoder,
+    describe_field,
+    filtered,
+    is_encoded,
+    read_chunks,
+    resolve_name,
+)
 from data_loaders.parquet.discovery import DataFile, discover, partition_texts, real_paths, typed
 from data_loaders.parquet.footers import UNKNOWN, Footer, common_schema, read_footers, read_schema
-from data_loaders.parquet.row_groups import RowGroups
+from data_loaders.parquet.row_filters import WithoutNulls
+from data_loaders.parquet.row_groups import Footers, RowGroups
 from data_loaders.storage.filesystems import Storage, normalize_url
 
 if TYPE_CHECKING:
-    from data_loaders.petastorm_format import Unischema
+    from data_loaders.petastorm_format.unischema import Unischema
+
+
+_SAMPLE_ROWS = 256
+_SAMPLE_BYTES = 4 << 20
+_SCAN_BYTES = 256 << 20
+_SCAN_GROUPS = 256
+
+
+def with_sizes(dataset: Dataset) -> Dataset:
+    """Measures a sample: dictionary encoding can make a stored row far smaller than a row in memory."""
+    for group in np.flatnonzero(dataset.group_rows)[:1].tolist():
+        row = next(read_chunks(dataset, group, chunk_rows=1 if not dataset.filters else 16))
+        rows = int(np.clip(_SAMPLE_BYTES / max(row.nbytes, dataset.avg_row_size, 1), 1, _SAMPLE_ROWS))
+        sample = next(read_chunks(dataset, group, chunk_rows=rows))
+        sizes = {name: sample.column(name).nbytes / sample.num_rows for name in sample.schema.names}
+        return replace(dataset, cell_bytes=sizes)
+    return dataset
+
+
+def without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:
+    """Leaves out the rows with a null, and counts the rest exactly."""
+    suspects = {name: counts != 0 for name, counts in nulls.items() if counts.any()}
+    if not suspects:
+        return dataset
+    rule = WithoutNulls(tuple(dataset.stored_names[name] for name in suspects))
+    rows = dataset.group_rows.copy()
+    footers: Footers = {}
+    for group in np.flatnonzero(np.any(list(suspects.values()), axis=0)).tolist():
+        chunks = dataset.groups.chunks(group, [], [rule], dataset.chunk_rows, footers)
+        rows[group] = sum(chunk.num_rows for chunk in chunks)
+    return filtered(dataset, rule, rows)
+
+
+def refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+    unsure, found, unread = {}, {}, {}
+    for name, counts in nulls.items():
+        nested = element_type(dataset.columns[name].stored_type)[1] > 0
+        unsure[name] = counts != 0 if nested else counts == UNKNOWN
+        found[name] = int(counts[~unsure[name]].sum())
+        unread[name] = int(dataset.group_rows[unsure[name]].sum())
+    for name, cells in _scan(dataset, unsure):
+        found[name] += count_nulls(cells)
+        unread[name] -= len(cells)
+    for name, count in found.items():
+        if count:
+            raise null_error(name, count, dataset.num_rows, exact=not unread[name])
+
+
+def check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+    """Raises now, rather than in the middle of training, if a column with nulls cannot hold the fill."""
+    for name, column in dataset.columns.items():
+        if not column.shape and (nulls[name] > 0).any():
+            fill_value(name, dataset.decoder.options.on_null, column.stored_type, column.dtype)
+
+
+def with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
+    """Takes each array column's shape from its first rows, and tests it where the footers disagree."""
+    columns, ragged = dict(dataset.columns), {}
+    for name, column in dataset.columns.items():
+        if (
+            not column.shape
+            or name in dataset.decoder.encoded
+            or isinstance(column.stored_type, pa.FixedShapeTensorType)
+        ):
+            continue
+        lengths = _Lengths(column, setting(dataset.decoder.options.pad_to, name))
+        for _, cells in _scan(dataset, {name: dataset.group_rows > 0}):
+            lengths.add(cells)
+            if lengths.complete:
+                break
+        if lengths.complete and name in widths and lengths.error is None:
+            expected = math.prod(size or 0 for size in lengths.shape)
+            odd = widths[name] > expected if lengths.pad_to else widths[name] != expected
+            for _, cells in _scan(dataset, {name: odd & (dataset.group_rows > 0)}):
+                lengths.add(cells)
+                if lengths.error:
+                    break
+        columns[name] = replace(column, shape=lengths.shape)
+        if lengths.error:
+            ragged[name] = lengths.error
+    return replace(dataset, decoder=replace(dataset.decoder, columns=columns), ragged=ragged)
+
+
+def _scan(dataset: Dataset, wanted: Mapping[str, Array]) -> Iterator[tuple[str, pa.Array]]:
+    """Each column in the row groups that its mask marks, until a bounded amount has been read."""
+    footers: Footers = {}
+    size = 0
+    for group in np.flatnonzero(np.any(list(wanted.values()), axis=0))[:_SCAN_GROUPS].tolist():
+        names = [name for name, mask in wanted.items() if mask[group]]
+        for chunk in read_chunks(dataset, group, names, footers):
+            yield from zip(names, chunk.columns, strict=True)
+            size += chunk.nbytes
+            if size > _SCAN_BYTES:
+                return
+
+
+class _Lengths:
+    """The lengths seen so far at each depth of a column. Nothing is made dense to find them."""
+
+    def __init__(self, column: Column, pad_to: int | None) -> None:
+        self._name = column.name
+        self._sizes = list(column.shape)
+        self._varying: set[int] = set()
+        self.pad_to = pad_to
+        self.error: str | None = None
+
+    @property
+    def complete(self) -> bool:
+        return None not in self._sizes or self.error is not None
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return tuple(None if depth in self._varying else size for depth, size in enumerate(self._sizes))
+
+    def add(self, cells: pa.Array) -> None:
+        for depth in range(len(self._sizes)):
+            cells = storage_array(cells)
+            lengths = (vector_sizes(cells) if is_vector(cells.type) else list_lengths(cells))[
+                ~null_mask(cells)
+            ]
+            if len(lengths):
+                try:
+                    self._sizes[depth] = list_width(
+                        self._name, lengths, self._sizes[depth], self.pad_to, depth
+                    )
+                except RaggedError as error:
+                    self._varying.add(depth)
+                    self.error = self.error or str(error)
+            if is_list(cells.type):
+                cells = cells.flatten()
+
 
 _DEFAULT_OPTIONS = ColumnOptions()
 
@@ -45,8 +206,6 @@ def open_dataset(
     columns: Sequence[str] | None = None,
     options: ColumnOptions = _DEFAULT_OPTIONS,
     storage_options: Mapping[str, Any] | None = None,
-    files: Sequence[KnownFile] | None = None,
-    check: bool = True,
 ) -> Dataset:
     """Opens a Parquet file, a tree of them, or several of either on one file system.
 
@@ -58,10 +217,8 @@ def open_dataset(
         columns: The columns to read, by exact name or else ignoring case. Batches use the names as typed.
         options: Types, padding and the treatment of nulls.
         storage_options: Passed to the fsspec file system.
-        files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
-        check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
     """
-    return open_files(url, columns, options, storage_options, files, check)
+    return open_files(url, columns, options, storage_options)
 
 
 def open_files(
@@ -75,9 +232,11 @@ def open_files(
     repeats: bool = False,
     without: Collection[str] = (),
 ) -> Dataset:
-    """`open_dataset`, with two more choices among the files that it finds.
+    """`open_dataset`, with the choices that staging and the Petastorm readers need.
 
     Args:
+        files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
+        check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
         repeats: Whether a file is read once for each of the URLs that lead to it.
         without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
     """
@@ -90,7 +249,7 @@ def open_files(
     location = urls[0] if len(urls) == 1 else tuple(urls)
     if files is not None:
         dataset = _assemble(location, None, _known_groups(storage, urls, files), columns, options, check)
-        return profile.with_shapes(profile.with_sizes(dataset), {})
+        return with_shapes(with_sizes(dataset), {})
 
     found = [discover(storage, one) for one in urls]
     data_files = [file for some, _ in found for file in some]
@@ -107,18 +266,18 @@ def open_files(
     groups = _row_groups(
         storage, data_files, [f.rows for f in footers], [f.sizes for f in footers], schema, unischema
     )
-    dataset = profile.with_sizes(_assemble(location, unischema, groups, columns, options, check))
+    dataset = with_sizes(_assemble(location, unischema, groups, columns, options, check))
     if not check:
         return dataset
 
     nulls, widths = _statistics(dataset, footers)
     if options.on_null == "drop":
-        dataset = profile.without_nulls(dataset, nulls)
+        dataset = without_nulls(dataset, nulls)
     elif options.on_null == "error":
-        profile.refuse_nulls(dataset, nulls)
+        refuse_nulls(dataset, nulls)
     else:
-        profile.check_fill(dataset, nulls)
-    return profile.with_shapes(dataset, widths)
+        check_fill(dataset, nulls)
+    return with_shapes(dataset, widths)
 
 
 def shuffled_copy(
@@ -126,9 +285,9 @@ def shuffled_copy(
 ) -> Dataset:
     """The dataset, read from files that hold just its rows, with their stored names and types."""
     url = normalize_url(url)
-    groups = _known_groups(Storage(url, storage_options), [url], files, dataset._groups.schema)
+    groups = _known_groups(Storage(url, storage_options), [url], files, dataset.groups.schema)
     return replace(
-        dataset, url=url, _groups=groups, _group_rows=groups.stored_rows, _filters=(), _is_shuffled_copy=True
+        dataset, url=url, groups=groups, group_rows=groups.stored_rows, filters=(), is_shuffled_copy=True
     )
 
 
@@ -150,7 +309,7 @@ def _known_groups(
 def _unischema(storage: Storage, file: DataFile | None) -> "Unischema | None":
     if file is None or not file.size:
         return None
-    from data_loaders.petastorm_format import load_unischema
+    from data_loaders.petastorm_format.stored_schema import load_unischema
 
     return load_unischema(read_schema(storage, file)[1])
 
@@ -220,11 +379,11 @@ def _assemble(
 
 def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, Array], dict[str, Array]]:
     """For each column, every row group's nulls and mean values in a row, as far as the footers tell."""
-    groups = dataset._groups
+    groups = dataset.groups
     footers = [footer for footer in footers if footer.rows]
     nulls = np.full((len(groups.stored_rows), len(dataset.columns)), UNKNOWN, np.int64)
     widths = np.full(nulls.shape, np.nan)
-    stored_names = list(dataset._stored_names.values())
+    stored_names = list(dataset.stored_names.values())
     places: dict[tuple[str, ...], tuple[list[int], list[int]]] = {}
     start = 0
     for footer in footers:

@@ -13,8 +13,9 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array, as_numpy
-from data_loaders.decode.column_types import (
+from data_loaders.decode.arrow import (
+    Array,
+    as_numpy,
     is_bytes,
     is_list,
     is_text,
@@ -23,7 +24,7 @@ from data_loaders.decode.column_types import (
     storage_array,
 )
 from data_loaders.decode.values import decode_scalars, list_lengths
-from data_loaders.parquet.dataset import Dataset
+from data_loaders.parquet.dataset import Dataset, read_chunks
 from data_loaders.parquet.row_groups import Footers
 
 _FALSE_ALARMS = 1e-7  # At each size of block.
@@ -54,9 +55,9 @@ def is_ordered(dataset: Dataset, labels: Sequence[str]) -> bool:
     if dataset.num_rows < 2:
         return False
     # Nothing shows what such a row group holds but decoding all of it, which a reader would do many times.
-    if dataset._groups.stored_bytes.max() > _LARGEST_SCANNED_GROUP_BYTES:
+    if dataset.groups.stored_bytes.max() > _LARGEST_SCANNED_GROUP_BYTES:
         return True
-    with ThreadPoolExecutor(_LOCAL_THREADS if dataset._groups.storage.is_local else _REMOTE_THREADS) as pool:
+    with ThreadPoolExecutor(_LOCAL_THREADS if dataset.groups.storage.is_local else _REMOTE_THREADS) as pool:
         if labels and _is_uneven(_count_labels(dataset, labels, pool)):
             return True
         return _is_uneven(_count_sample(dataset, pool))
@@ -65,7 +66,7 @@ def is_ordered(dataset: Dataset, labels: Sequence[str]) -> bool:
 def _count_labels(dataset: Dataset, labels: Sequence[str], pool: ThreadPoolExecutor) -> _Counts:
     sampler = _Sampler(dataset, labels)
     rows = max(1, _LABEL_BYTES // sampler.row_bytes)
-    affordable = int(np.count_nonzero(dataset._group_rows)) * rows // dataset.num_rows
+    affordable = int(np.count_nonzero(dataset.group_rows)) * rows // dataset.num_rows
     groups = _spread(dataset, min(max(affordable, _FEWEST_GROUPS), _MOST_LABEL_GROUPS))
     most_rows = rows if affordable >= len(groups) else max(1, rows // len(groups))
     return np.concatenate(list(pool.map(partial(sampler.first_rows, rows=most_rows), groups)))
@@ -73,8 +74,8 @@ def _count_labels(dataset: Dataset, labels: Sequence[str], pool: ThreadPoolExecu
 
 def _count_sample(dataset: Dataset, pool: ThreadPoolExecutor) -> _Counts:
     sampler = _Sampler(dataset, list(dataset.columns))
-    largest = int(dataset._group_rows.argmax())
-    heads = min(max(int(np.count_nonzero(dataset._group_rows)) // 8, _FEWEST_GROUPS), _MOST_HEADS)
+    largest = int(dataset.group_rows.argmax())
+    heads = min(max(int(np.count_nonzero(dataset.group_rows)) // 8, _FEWEST_GROUPS), _MOST_HEADS)
 
     def count(group: int) -> _Counts:
         # Row groups that are each sorted all begin alike, so one is followed to its end.
@@ -85,7 +86,7 @@ def _count_sample(dataset: Dataset, pool: ThreadPoolExecutor) -> _Counts:
 
 def _spread(dataset: Dataset, count: int) -> list[int]:
     """Up to `count` row groups that have rows, evenly spaced from the first to the last."""
-    groups = np.flatnonzero(dataset._group_rows)
+    groups = np.flatnonzero(dataset.group_rows)
     spread: list[int] = groups[_evenly(len(groups), count)].tolist()
     return spread
 
@@ -101,7 +102,7 @@ class _Sampler:
         self._dataset, self._names = dataset, list(names)
         self._footers: Footers = {}
         self._positions = {name: _positions(dataset.columns[name].shape) for name in names}
-        stored_bytes = sum(dataset._cell_bytes.get(name, 0) for name in names)
+        stored_bytes = sum(dataset.cell_bytes.get(name, 0) for name in names)
         self.row_bytes = int(max(stored_bytes, 8 * sum(map(len, self._positions.values()))))
         self.head_rows = int(np.clip(_HEAD_BYTES // self.row_bytes, *_HEAD_ROWS))
         first = np.sort(self._numbers(next(self._chunks(_spread(dataset, 1)[0], self.head_rows))), axis=0)
@@ -117,12 +118,12 @@ class _Sampler:
 
     def throughout(self, group: int) -> _Counts:
         """The first rows of each stretch of a row group. Even a small one has several stretches."""
-        rows = int(self._dataset._groups.stored_rows[group]) // _FEWEST_GROUPS
-        chunks = self._chunks(group, max(min(rows, self._dataset._chunk_rows), self.head_rows))
+        rows = int(self._dataset.groups.stored_rows[group]) // _FEWEST_GROUPS
+        chunks = self._chunks(group, max(min(rows, self._dataset.chunk_rows), self.head_rows))
         return np.concatenate([self._count(chunk.slice(0, self.head_rows)) for chunk in chunks])
 
     def _chunks(self, group: int, rows: int) -> Iterator[pa.RecordBatch]:
-        return self._dataset._chunks(group, self._names, self._footers, rows)
+        return read_chunks(self._dataset, group, self._names, self._footers, rows)
 
     def _count(self, chunk: pa.RecordBatch) -> _Counts:
         numbers = self._numbers(chunk)

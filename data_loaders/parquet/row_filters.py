@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.arrow import Array
 from data_loaders.decode.values import decode_scalars, rows_with_nulls
 
 _BLOCK_ROWS = 16_384

@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_loaders.compat import HAS_CHECKSUMS, VERIFY_CHECKSUMS
-from data_loaders.decode.arrow_buffers import Array, as_arrow
-from data_loaders.decode.column_types import storage_array
+from data_loaders.decode.arrow import Array, as_arrow, storage_array
 from data_loaders.parquet.row_filters import RowFilter
 from data_loaders.storage.filesystems import REMOTE_BLOCK_BYTES, ReadError, Storage, is_mount_fault, retried
 

@@ -1,24 +1,142 @@
 """What a reader's workers do to a piece of a row group: select rows, decode them and transform them."""
 
-# MERGED A reader's `filters` and `predicate`. What rests on partition columns alone is settled without reading.  # noqa: E501
+# MERGED Arrow columns as Petastorm's readers give them: nulls, text, decimals and times are all kept.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_loaders.decode.arrow_buffers import Array, as_arrow, as_numpy, one_chunk
+from data_loaders.decode.arrow import (
+    Array,
+    as_arrow,
+    as_numpy,
+    element_type,
+    is_bytes,
+    is_list,
+    is_text,
+    is_vector,
+    null_mask,
+    numpy_dtype,
+    objects,
+    one_chunk,
+    storage_array,
+)
+from data_loaders.decode.columns import ColumnOptions, decode_batch
+from data_loaders.decode.values import list_lengths
 from data_loaders.parquet.dataset import Dataset
-from data_loaders.petastorm._values import as_frame, cell_values, column_values
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
-from data_loaders.petastorm_format import Unischema
+from data_loaders.petastorm_format.codecs import UnischemaField, decode_cells
+from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.reading.transformation import stack
+
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def inferred_field(stored: pa.Field) -> UnischemaField:
+    """A column's field where no Unischema declares one. Structs and maps have the type `object`."""
+    element, depth = element_type(stored.type)
+    kind: type = object
+    if _is_number(element):
+        kind = numpy_dtype(element).type
+    elif pa.types.is_decimal(element):
+        kind = Decimal
+    elif _is_instant(element):
+        kind = np.datetime64
+    elif is_text(element):
+        kind = np.str_
+    elif is_bytes(element):
+        kind = np.bytes_
+    return UnischemaField(stored.name, kind, (None,) * depth, None, stored.nullable)
+
+
+def column_values(name: str, cells: pa.Array | pa.ChunkedArray) -> Array:
+    """A writable array with a row for each cell. A null is NaN among numbers, NaT among times, else None."""
+    cells = storage_array(one_chunk(cells))
+    if _is_number(cells.type):
+        return _numbers(cells)
+    if _is_instant(cells.type):
+        return _instants(cells)
+    if not is_list(cells.type) and not is_vector(cells.type):
+        return objects(cells.to_pylist())
+    if cells.null_count:
+        return objects(_with_nones(column_values(name, cells.drop_null()), cells))
+    if is_vector(cells.type):
+        return decode_batch(pa.RecordBatch.from_arrays([cells], [name]), ColumnOptions(), ragged=True)[name]
+    lengths, items = list_lengths(cells), column_values(name, cells.flatten())
+    if len(np.unique(lengths)) > 1:
+        return objects(np.split(items, np.cumsum(lengths)[:-1]))
+    return items.reshape(len(cells), int(lengths.max(initial=0)), *items.shape[1:])
+
+
+def cell_values(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """Each cell as the field declares it. A null is None."""
+    cells = storage_array(one_chunk(cells))
+    stored = inferred_field(pa.field(field.name, cells.type))
+    # Arrays and times that are stored in their declared type need no Python step for each cell.
+    if stored.numpy_dtype is field.numpy_dtype and (stored.shape or stored.numpy_dtype is np.datetime64):
+        return _with_nones(column_values(field.name, cells.drop_null()), cells)
+    return _with_nones(decode_cells(field, cells.drop_null()), cells)
+
+
+def as_frame(piece: pa.Table) -> Any:
+    """A pandas DataFrame, in which a Spark vector is an array like any other."""
+    vectors = [field.name for field in piece.schema if is_vector(field.type)]
+    frame = piece.drop_columns(vectors).to_pandas()
+    for name in vectors:
+        frame.insert(
+            piece.schema.get_field_index(name), name, objects(list(column_values(name, piece[name])))
+        )
+    return frame
+
+
+def _with_nones(values: Iterable[Any], cells: pa.Array) -> list[Any]:
+    if not cells.null_count:
+        return list(values)
+    present = iter(values)
+    return [None if null else next(present) for null in null_mask(cells)]
+
+
+def _numbers(cells: pa.Array) -> Array:
+    values = as_numpy(cells).copy()
+    if not cells.null_count:
+        return values
+    nulls = null_mask(cells)
+    if values.dtype.kind != "f":
+        present = values[~nulls].astype(np.float64)
+        if values.dtype.kind == "b" or (np.abs(present) >= _EXACT_IN_FLOAT64).any():
+            return objects(cells.to_pylist())
+        values = values.astype(np.float64)
+    values[nulls] = np.nan
+    return values
+
+
+def _instants(cells: pa.Array) -> Array:
+    if pa.types.is_date(cells.type):
+        values = as_numpy(cells.cast(pa.date32()).view(pa.int32())).astype("M8[D]")
+    else:
+        values = as_numpy(cells.view(pa.int64())).astype(f"M8[{cells.type.unit}]")
+    values[null_mask(cells)] = np.datetime64("NaT")
+    return values
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def _is_instant(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
+
+
+# MERGED A reader's `filters` and `predicate`. What rests on partition columns alone is settled without reading.  # noqa: E501
+
 
 _POSITION = "\0position"
 
@@ -79,7 +197,7 @@ class Selection:
 def select(dataset: Dataset, wanted: Selection) -> tuple[Array, Selection]:
     """Each row group's rows, 0 where its partition is ruled out, and the conditions that are left to test."""
     _check(dataset, wanted)
-    partitions = dataset._groups.partitions
+    partitions = dataset.groups.partitions
     early, late = Selection(wanted.schema, by_frame=False), wanted
     if wanted.filters and partitions.keys() >= set(wanted._filter_columns):
         early, late = replace(early, filters=wanted.filters), replace(late, filters=None)

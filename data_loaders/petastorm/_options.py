@@ -13,13 +13,15 @@ import pyarrow as pa
 import pyarrow.fs
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.column_types import element_type
+from data_loaders.decode.arrow import element_type
 from data_loaders.parquet.dataset import Dataset, is_encoded
 from data_loaders.parquet.opening import open_files
-from data_loaders.petastorm._values import inferred_field
+from data_loaders.petastorm._conversion import inferred_field
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
-from data_loaders.petastorm_format import PetastormMetadataError, Unischema, UnischemaField
+from data_loaders.petastorm_format.codecs import UnischemaField
+from data_loaders.petastorm_format.errors import PetastormMetadataError
+from data_loaders.petastorm_format.unischema import Unischema
 
 Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Fields = Iterable[UnischemaField | str] | None

@@ -19,8 +19,8 @@ from urllib.parse import quote
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow_buffers import Array
-from data_loaders.decode.rows import Rows, between, count, recut, take
+from data_loaders.decode.arrow import Array
+from data_loaders.decode.rows import Rows, between, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
 from data_loaders.plan.read_plan import batch_sizes, rows_before, validation_steps
@@ -46,8 +46,8 @@ def deal(dataset: Dataset, world_size: int) -> list[Shard]:
 
     So there are only as many shards as can all have rows, and ranks that share one divide its rows.
     """
-    files = np.repeat(np.arange(len(dataset.paths)), np.diff(dataset._groups.first_groups))
-    sizes = dataset._group_rows[np.isin(files, _files_with_rows(dataset))]
+    files = np.repeat(np.arange(len(dataset.paths)), np.diff(dataset.groups.first_groups))
+    sizes = dataset.group_rows[np.isin(files, _files_with_rows(dataset))]
     count = next(n for n in range(world_size, 0, -1) if all(sizes[i::n].any() for i in range(n)))
     shards = []
     for rank in range(world_size):
@@ -60,17 +60,17 @@ def deal(dataset: Dataset, world_size: int) -> list[Shard]:
 
 def check_readable(dataset: Dataset) -> None:
     """Raises for what Petastorm would leave out, or read differently from `Dataset`."""
-    if dataset._filters:
+    if dataset.filters:
         raise ValueError(
             "Petastorm reads whole row groups, so it cannot split Parquet for validation or drop its rows "
             "with nulls. Pass val_path and data without nulls, or use fit(df)."
         )
-    for name, stored in dataset._stored_names.items():
-        if stored in dataset._groups.partitions:
+    for name, stored in dataset.stored_names.items():
+        if stored in dataset.groups.partitions:
             raise _refusal(name, "it is a partition column", "Use fit(df)")
         if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
             raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
-        if name in dataset._ragged and name not in dataset._decoder.encoded:
+        if name in dataset.ragged and name not in dataset.decoder.encoded:
             raise _refusal(name, "its arrays differ in length", "Use fit(df) with pad_to")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -81,7 +81,7 @@ def check_readable(dataset: Dataset) -> None:
             if "No fields matching" not in str(error):
                 raise
             known = {}
-    for name, stored in dataset._stored_names.items():
+    for name, stored in dataset.stored_names.items():
         if stored not in known:
             stored_type = dataset.columns[name].stored_type
             raise _refusal(name, f"it is stored as {stored_type}", "Write it as a number or a flat list")
@@ -108,7 +108,7 @@ def row_groups(
         for group in reader:
             stored = group._asdict()
             yield {
-                name: _cells(stored[dataset._stored_names[name]][shard.part], column.stored_type)
+                name: _cells(stored[dataset.stored_names[name]][shard.part], column.stored_type)
                 for name, column in dataset.columns.items()
             }
 
@@ -124,7 +124,7 @@ def _opened(dataset: Dataset, files: Sequence[int], **arguments: Any) -> Generat
     names = {quote(f"/{dataset.paths[file].lstrip('/')}"): file for file in files}
     reader = make_batch_reader(
         [f"file://{name}" for name in names],
-        schema_fields=[f"{re.escape(name)}$" for name in dataset._stored_names.values()],
+        schema_fields=[f"{re.escape(name)}$" for name in dataset.stored_names.values()],
         filesystem=_old_file_system(dataset, names),
         **arguments,
     )
@@ -160,7 +160,7 @@ class _VerifiedFile(io.RawIOBase):
     """
 
     def __init__(self, dataset: Dataset, file: int, verified: set[int]) -> None:
-        groups = dataset._groups
+        groups = dataset.groups
         self._dataset, self._number, self._verified = dataset, file, verified
         self._file = groups.storage.open(groups.paths[file], int(groups.file_sizes[file]))
 
@@ -177,14 +177,14 @@ class _VerifiedFile(io.RawIOBase):
         return int(self._file.seek(offset, whence))
 
     def read(self, size: int = -1) -> bytes:
-        groups, position = self._dataset._groups, self.tell()
+        groups, position = self._dataset.groups, self.tell()
         first, stop = groups.first_groups[self._number : self._number + 2].tolist()
         # Only the footer is read up to the end of the file.
         is_rows = position + size < groups.file_sizes[self._number] - _TRAILER_BYTES
         if is_rows and not self._verified.issuperset(range(first, stop)):
             group = first + int(np.searchsorted(self._starts, position, side="right")) - 1
             if group >= first and group not in self._verified:
-                names = self._dataset._stored_names.values()
+                names = self._dataset.stored_names.values()
                 chunks = column_chunks(self._footer.row_group(group - first), names)
                 PageChecksums(groups.paths[self._number], self._file, chunks).verify()
                 self._file.seek(position)
@@ -197,7 +197,7 @@ class _VerifiedFile(io.RawIOBase):
 
     @cached_property
     def _footer(self) -> Any:
-        return self._dataset._groups._footer(self._number, {})
+        return self._dataset.groups._footer(self._number, {})
 
     @cached_property
     def _starts(self) -> Array:
@@ -208,8 +208,8 @@ class _VerifiedFile(io.RawIOBase):
 
 
 def _files_with_rows(dataset: Dataset) -> list[int]:
-    rows_before = np.concatenate([[0], np.cumsum(dataset._group_rows)])
-    files: list[int] = np.flatnonzero(np.diff(rows_before[dataset._groups.first_groups])).tolist()
+    rows_before = np.concatenate([[0], np.cumsum(dataset.group_rows)])
+    files: list[int] = np.flatnonzero(np.diff(rows_before[dataset.groups.first_groups])).tolist()
     return files
 
 
@@ -259,8 +259,8 @@ class _Source:
         self._pipeline.stop.check()
         rows = dict(cells)
         for name in cells.keys() - self._deferred:
-            rows[name] = self._dataset._decoder.decode(name, cells[name])
-            self._report.add(name, non_finite(rows[name]), count(cells))
+            rows[name] = self._dataset.decoder.decode(name, cells[name])
+            self._report.add(name, non_finite(rows[name]), row_count(cells))
         return rows
 
 
@@ -269,7 +269,7 @@ def _threads(arguments: dict[str, Any]) -> int:
 
 
 def _copy(rows: Rows) -> Rows:
-    return take(rows, np.arange(count(rows)))
+    return take(rows, np.arange(row_count(rows)))
 
 
 class PetastormBatchReader(BatchReader):
@@ -307,7 +307,7 @@ class PetastormBatchReader(BatchReader):
         passes, skip = divmod(rows_before(self._start_row, self.rank, self.world_size), rows)
         for number, window in enumerate(windows, passes * parts):
             self._pipeline.stop.check()
-            size = count(window)
+            size = row_count(window)
             generator = np.random.default_rng((self.seed % 2**64, self.rank, number))
             order = generator.permutation(size) if self._shuffle else np.arange(size)
             if skip < size:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.arrow import Array
 from data_loaders.decode.rebatching import as_columns
-from data_loaders.petastorm_format import UnischemaField
+from data_loaders.petastorm_format.codecs import UnischemaField
 
 __all__ = ["make_petastorm_dataset"]
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.petastorm_format.codecs import python_scalar
-from data_loaders.petastorm_format.spark_types import spark_row
-from data_loaders.petastorm_format.unischema import Unischema, UnischemaField, match_unischema_fields
+from data_loaders.petastorm_format.codecs import UnischemaField, python_scalar, spark_row
+from data_loaders.petastorm_format.unischema import Unischema, match_unischema_fields
 
 __all__ = [
     "Unischema",

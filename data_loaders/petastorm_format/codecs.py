@@ -1,21 +1,81 @@
 """How a field's values are kept in a Parquet column."""
 
+# MERGED Spark's types as plain data, so that a schema can be read where pyspark is not installed.
+# MERGED
+# MERGED The only module of this folder that imports pyspark, and only inside the functions that return its objects.  # noqa: E501
+# MERGED Decodes a column of a Petastorm dataset.
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from io import BytesIO
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from data_loaders.decode.rebatching import object_array, stack_cells
+from data_loaders.petastorm_format import errors
 from data_loaders.petastorm_format.errors import DecodeFieldError
 from data_loaders.petastorm_format.images import decode_image, encode_image
 from data_loaders.petastorm_format.npy import read_npy, read_npz
-from data_loaders.petastorm_format.spark_types import SparkType
 
-if TYPE_CHECKING:
-    from data_loaders.petastorm_format.unischema import UnischemaField
+_PLAIN = "Binary Boolean Byte Date Double Float Integer Long Null Short String Timestamp TimestampNTZ"
+
+# The attributes that are also each type's constructor arguments.
+PARAMETERS: dict[str, tuple[str, ...]] = {
+    **{f"{name}Type": () for name in _PLAIN.split()},
+    "ArrayType": ("elementType", "containsNull"),
+    "CharType": ("length",),
+    "DecimalType": ("precision", "scale"),
+    "VarcharType": ("length",),
+}
+
+
+@dataclass(frozen=True)
+class SparkType:
+    """Stands in for `pyspark.sql.types.<name>(*arguments)`."""
+
+    name: str
+    arguments: tuple["int | SparkType", ...] = ()
+
+    @classmethod
+    def of(cls, spark_type: Any) -> "SparkType":
+        if isinstance(spark_type, SparkType):
+            return spark_type
+        name = type(spark_type).__name__
+        if name not in PARAMETERS:
+            raise ValueError(
+                f"spark_type must be an instance of one of {', '.join(sorted(PARAMETERS))}, such as "
+                f"IntegerType(), but got {spark_type!r}."
+            )
+        values = [getattr(spark_type, parameter) for parameter in PARAMETERS[name]]
+        return cls(name, tuple(value if isinstance(value, int) else cls.of(value) for value in values))
+
+    def to_pyspark(self) -> Any:
+        from pyspark.sql import types
+
+        arguments = [value if isinstance(value, int) else value.to_pyspark() for value in self.arguments]
+        return getattr(types, self.name)(*arguments)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, self.arguments))})"
+
+
+def struct_type(fields: Mapping[str, tuple[Any, bool]]) -> Any:
+    """A `StructType` from `{name: (pyspark type, nullable)}`."""
+    from pyspark.sql.types import StructField, StructType
+
+    return StructType([StructField(name, kind, nullable) for name, (kind, nullable) in fields.items()])
+
+
+def spark_row(values: Mapping[str, Any]) -> Any:
+    from pyspark.sql import Row
+
+    return Row(*values)(*values.values())
+
 
 _PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("ByteType", "ShortType", "IntegerType", "LongType"), int),
@@ -24,15 +84,38 @@ _PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class UnischemaField(NamedTuple):
+    """One column. The shape `()` is a scalar, and a `None` dimension varies. Equality ignores the codec."""
+
+    name: str
+    numpy_dtype: Any
+    shape: tuple[int | None, ...]
+    codec: "DataframeColumnCodec | None" = None
+    nullable: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, UnischemaField) and _identity(self) == _identity(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+def _identity(field: UnischemaField) -> tuple[Any, ...]:
+    return field.name, field.numpy_dtype, field.shape, field.nullable
+
+
 class DataframeColumnCodec(ABC):
     """The base of the four codecs. `decode` gives a value or raises `DecodeFieldError`."""
 
     @abstractmethod
-    def encode(self, unischema_field: "UnischemaField", value: Any) -> Any:
+    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
         """The cell that Spark stores for `value`."""
 
     @abstractmethod
-    def decode(self, unischema_field: "UnischemaField", value: Any) -> Any:
+    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
         """The value that a stored cell holds."""
 
     def spark_dtype(self) -> Any:
@@ -46,24 +129,24 @@ class DataframeColumnCodec(ABC):
 class NdarrayCodec(DataframeColumnCodec):
     """An array as a `.npy` file."""
 
-    def encode(self, unischema_field: "UnischemaField", value: NDArray[Any]) -> bytearray:
+    def encode(self, unischema_field: UnischemaField, value: NDArray[Any]) -> bytearray:
         stream = BytesIO()
         np.save(stream, _checked_array(unischema_field, value), allow_pickle=False)
         return bytearray(stream.getbuffer())
 
-    def decode(self, unischema_field: "UnischemaField", value: bytes) -> Any:
+    def decode(self, unischema_field: UnischemaField, value: bytes) -> Any:
         return _decoded(unischema_field, read_npy, value)
 
 
 class CompressedNdarrayCodec(DataframeColumnCodec):
     """An array as a deflated `.npz` file."""
 
-    def encode(self, unischema_field: "UnischemaField", value: NDArray[Any]) -> bytearray:
+    def encode(self, unischema_field: UnischemaField, value: NDArray[Any]) -> bytearray:
         stream = BytesIO()
         np.savez_compressed(stream, arr=_checked_array(unischema_field, value))
         return bytearray(stream.getbuffer())
 
-    def decode(self, unischema_field: "UnischemaField", value: bytes) -> Any:
+    def decode(self, unischema_field: UnischemaField, value: bytes) -> Any:
         return _decoded(unischema_field, read_npz, value)
 
 
@@ -82,14 +165,14 @@ class CompressedImageCodec(DataframeColumnCodec):
     def quality(self) -> int:
         return self._quality
 
-    def encode(self, unischema_field: "UnischemaField", value: NDArray[Any]) -> bytearray:
+    def encode(self, unischema_field: UnischemaField, value: NDArray[Any]) -> bytearray:
         image = _checked_array(unischema_field, value)
         try:
             return bytearray(encode_image(image, self.image_codec, self._quality))
         except ValueError as error:
             raise ValueError(f"Field {unischema_field.name!r} cannot be encoded: {error}.") from error
 
-    def decode(self, unischema_field: "UnischemaField", value: bytes) -> Any:
+    def decode(self, unischema_field: UnischemaField, value: bytes) -> Any:
         return _decoded(unischema_field, decode_image, value)
 
     def __repr__(self) -> str:
@@ -102,7 +185,7 @@ class ScalarCodec(DataframeColumnCodec):
     def __init__(self, spark_type: Any) -> None:
         self.stored_type = SparkType.of(spark_type)
 
-    def encode(self, unischema_field: "UnischemaField", value: Any) -> Any:
+    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
         name, kind = unischema_field.name, self.stored_type.name
         if unischema_field.shape:
             raise ValueError(
@@ -117,7 +200,7 @@ class ScalarCodec(DataframeColumnCodec):
             raise ValueError(f"Field {name!r} is stored as a string, but got a {type(value).__name__}.")
         return _PYTHON_TYPES[kind](value) if kind in _PYTHON_TYPES else value
 
-    def decode(self, unischema_field: "UnischemaField", value: Any) -> Any:
+    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
         return decode_native(unischema_field, value)
 
     def spark_dtype(self) -> Any:
@@ -132,7 +215,7 @@ def python_scalar(value: np.generic | NDArray[Any]) -> Any:
     return (value.astype("M8[us]") if value.dtype == "M8[ns]" else value).item()
 
 
-def decode_native(field: "UnischemaField", value: Any) -> Any:
+def decode_native(field: UnischemaField, value: Any) -> Any:
     """A native Parquet value as the field's `numpy_dtype`."""
     return _decoded(field, lambda cell: _cast(cell, field.numpy_dtype), value)
 
@@ -157,7 +240,7 @@ def _cast(value: Any, numpy_dtype: Any) -> Any:
     return value if dtype.kind in "OV" else dtype.type(value)
 
 
-def _decoded(field: "UnischemaField", read: Callable[[Any], Any], value: Any) -> Any:
+def _decoded(field: UnischemaField, read: Callable[[Any], Any], value: Any) -> Any:
     try:
         return read(value)
     except ImportError:
@@ -169,7 +252,7 @@ def _decoded(field: "UnischemaField", read: Callable[[Any], Any], value: Any) ->
         ) from error
 
 
-def _checked_array(field: "UnischemaField", value: Any) -> NDArray[Any]:
+def _checked_array(field: UnischemaField, value: Any) -> NDArray[Any]:
     expected = np.dtype(field.numpy_dtype)
     if not isinstance(value, np.ndarray) or value.dtype.type is not expected.type:
         found = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else type(value).__name__
@@ -183,3 +266,66 @@ def _checked_array(field: "UnischemaField", value: Any) -> NDArray[Any]:
             "Declare a dimension that varies as None."
         )
     return value
+
+
+def decode_cells(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """One writable array with a row for each cell.
+
+    Numbers, and arrays of one shape, are stacked. Anything else is an object array: text, decimals, arrays
+    of different shapes, and any column with nulls, which decode to None. Raises `DecodeFieldError`.
+    """
+    dtype = np.dtype(object if field.numpy_dtype is None else field.numpy_dtype)
+    is_native = field.codec is None or isinstance(field.codec, ScalarCodec)
+    if not len(cells):
+        dense = dtype.kind in "biufc" and None not in field.shape
+        return np.empty((0, *(size or 0 for size in field.shape)), dtype) if dense else object_array([])
+    if is_native and not cells.null_count and _casts_whole(cells.type, dtype):
+        try:
+            numbers = cells.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f")
+        except pa.ArrowException as error:
+            raise DecodeFieldError(f"Column {field.name!r} is declared as {dtype}, but {error}.") from error
+        return np.asarray(numbers, dtype=dtype).copy()  # Arrow's own memory is read-only.
+
+    decode = decode_native if field.codec is None else field.codec.decode
+    values = []
+    size = 0
+    for cell in cells.to_pylist():
+        value = None if cell is None else decode(field, cell)
+        values.append(value)
+        size += getattr(value, "nbytes", 0)
+        _check_size(field, size, len(cells))
+        if len(values) == 1 and not cells.null_count and getattr(value, "shape", None) == field.shape != ():
+            _check_size(field, size * len(cells), len(cells))
+    return _stacked(field, values)
+
+
+def _casts_whole(stored: pa.DataType, dtype: np.dtype[Any]) -> bool:
+    if pa.types.is_integer(stored):
+        return dtype.kind in "iu" or dtype in (np.float32, np.float64)
+    if pa.types.is_floating(stored):
+        return dtype in (np.float32, np.float64) and not pa.types.is_float16(stored)
+    return bool(pa.types.is_boolean(stored)) and dtype.kind == "b"
+
+
+def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
+    dtypes = {value.dtype for value in values if isinstance(value, np.ndarray)}
+    if len(dtypes) > 1:
+        # Stacking text pads it to the longest, and stacking other mixed types would change values.
+        widest = max(dtype.itemsize for dtype in dtypes)
+        padded = widest * sum(np.size(value) for value in values)
+        if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > errors.MAX_CELL_BYTES:
+            return object_array(values)
+    try:
+        return stack_cells(values)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise DecodeFieldError(
+            f"The cells of column {field.name!r} do not make an array: {error}."
+        ) from error
+
+
+def _check_size(field: UnischemaField, size: int, rows: int) -> None:
+    if size > errors.MAX_COLUMN_BYTES:
+        raise DecodeFieldError(
+            f"{rows:,} cells of column {field.name!r} decode to {size:,} bytes or more, and the limit is "
+            f"{errors.MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
+        )

@@ -4,13 +4,12 @@ import re
 from collections import OrderedDict, namedtuple
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from data_loaders.decode.rows import make_batch
-from data_loaders.petastorm_format.codecs import DataframeColumnCodec
-from data_loaders.petastorm_format.spark_types import SparkType, struct_type
+from data_loaders.petastorm_format.codecs import SparkType, UnischemaField, struct_type
 
 _SPARK_TYPES = {
     "bool": "BooleanType",
@@ -26,29 +25,6 @@ _SPARK_TYPES = {
     "str": "StringType",
     "bytes": "StringType",
 }
-
-
-class UnischemaField(NamedTuple):
-    """One column. The shape `()` is a scalar, and a `None` dimension varies. Equality ignores the codec."""
-
-    name: str
-    numpy_dtype: Any
-    shape: tuple[int | None, ...]
-    codec: DataframeColumnCodec | None = None
-    nullable: bool = False
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, UnischemaField) and _identity(self) == _identity(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-
-def _identity(field: UnischemaField) -> tuple[Any, ...]:
-    return field.name, field.numpy_dtype, field.shape, field.nullable
 
 
 class Unischema:

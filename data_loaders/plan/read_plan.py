@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.arrow import Array
 
 MAX_LANES = 16
 # Parquet cannot be entered in the middle of a row group, so each further piece of one costs a skip.

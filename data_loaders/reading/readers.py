@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.column_types import element_type, is_text
-from data_loaders.decode.rows import Batch, Rows, count, make_batch, recut
+from data_loaders.decode.arrow import element_type, is_text
+from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.plan.read_plan import (
     MAX_LANES,
@@ -41,7 +41,7 @@ from data_loaders.reading.transformation import Transformation
 from data_loaders.reading.windows import deferred_columns, held_row_bytes
 
 if TYPE_CHECKING:
-    from data_loaders.petastorm_format import Unischema
+    from data_loaders.petastorm_format.unischema import Unischema
 
 
 @dataclass
@@ -71,13 +71,13 @@ class PositionTracker:
 
     def pieces(self, finished: Iterable[tuple[Rows, int]]) -> Iterator[tuple[Rows, int]]:
         for piece, given in finished:
-            self._pieces.append((count(piece), given))
+            self._pieces.append((row_count(piece), given))
             yield piece, given
 
     def batches(self, batches: Iterable[Rows]) -> Iterator[Rows]:
         at = self.position
         for batch in batches:
-            rows = count(batch)
+            rows = row_count(batch)
             at.batches, at.skip, at.rows_left = at.batches + 1, at.skip + rows, max(at.rows_left - rows, 0)
             while self._pieces and self._pieces[0][0] <= at.skip:
                 kept, given = self._pieces.popleft()
@@ -190,7 +190,8 @@ class _Reader(ABC):
     @cached_property
     def schema(self) -> "Unischema":
         """The columns of a batch, after the transformation's `edit_fields` and `removed_fields`."""
-        from data_loaders.petastorm_format import Unischema, UnischemaField
+        from data_loaders.petastorm_format.codecs import UnischemaField
+        from data_loaders.petastorm_format.unischema import Unischema
 
         fields = {}
         for name, column in self.dataset.columns.items():
@@ -264,7 +265,7 @@ class BatchReader(_Reader):
         fitting_rows = max(1, int(window_bytes / self._pipeline.row_bytes))
         self._plan_for = partial(
             ReadPlan,
-            dataset._group_rows,
+            dataset.group_rows,
             window_rows=(shuffle and shuffle_buffer_size) or fitting_rows,
             seed=self.seed,
             shuffle=shuffle,
@@ -278,7 +279,7 @@ class BatchReader(_Reader):
         if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
-        if shuffle and rank == 0 and holding is Holding.NOTHING and not dataset._is_mixed:
+        if shuffle and rank == 0 and holding is Holding.NOTHING and not dataset.is_mixed:
             _report_weak_shuffle(dataset, max(fitting_rows, shuffle_buffer_size or 0), self._pipeline.lanes)
         self._position, self._end_row = Position(), 0
         self._start_at(int(start_row))
@@ -306,7 +307,7 @@ class BatchReader(_Reader):
         self._rows = None
 
     def _holding(self, world_size: int) -> Holding:
-        few_files = world_size == 1 or np.count_nonzero(self.dataset._group_rows) <= _MAX_SHARED_GROUPS
+        few_files = world_size == 1 or np.count_nonzero(self.dataset.group_rows) <= _MAX_SHARED_GROUPS
         if self._is_small and few_files:
             return Holding.EVERYTHING
         return Holding.SHARE if self._keeps_share else Holding.NOTHING
@@ -355,12 +356,12 @@ def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transfo
     """Whether one permutation deals each pass of a `BatchReader`, for any number of ranks."""
     row_bytes = held_row_bytes(dataset, deferred_columns(dataset, is_transformed))
     is_small = dataset.num_rows <= (shuffle_buffer_size or max(1, int(WINDOW_BYTES / row_bytes)))
-    return is_small and bool(np.count_nonzero(dataset._group_rows) <= _MAX_SHARED_GROUPS)
+    return is_small and bool(np.count_nonzero(dataset.group_rows) <= _MAX_SHARED_GROUPS)
 
 
 def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None:
-    groups = np.count_nonzero(dataset._group_rows)
-    if (groups < MAX_LANES or lanes < MIN_PIECES_PER_RANK) and dataset._group_rows.max() > window_rows:
+    groups = np.count_nonzero(dataset.group_rows)
+    if (groups < MAX_LANES or lanes < MIN_PIECES_PER_RANK) and dataset.group_rows.max() > window_rows:
         logger.warning(
             "The training data is in %d row group(s) too large to shuffle whole, so each batch draws on few "
             "stretches of it. If its rows are sorted, pass inmemory_cache_all=True or write smaller "

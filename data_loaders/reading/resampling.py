@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.decode.arrow_buffers import Array
+from data_loaders.decode.arrow import Array
 from data_loaders.reading.readers import ValidationReader
 
 _COLUMNS_AT_EACH_END = 4  # An estimator's labels are the last columns.

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.arrow_buffers import Array
-from data_loaders.decode.nested import check_size
-from data_loaders.decode.rows import Rows, count, recut, take
-from data_loaders.parquet.dataset import Dataset, Decoder, NonFiniteReport, non_finite
+from data_loaders.decode.arrow import Array
+from data_loaders.decode.rows import Rows, recut, row_count, take
+from data_loaders.decode.values import check_size
+from data_loaders.parquet.dataset import Dataset, Decoder, NonFiniteReport, non_finite, require_rectangular
 from data_loaders.plan.read_plan import (
     ReadPlan,
     RowRange,
@@ -56,7 +56,7 @@ class _Finisher:
         if self.transformation is not None and batch:
             # The function may return one array twice, a read-only one, or one that it will use again.
             batch = {name: values.copy() for name, values in self.transformation(batch).items()}
-        return batch, count(rows), faults
+        return batch, row_count(rows), faults
 
 
 class Pipeline:
@@ -80,7 +80,7 @@ class Pipeline:
             )
         self.transformation = transformation or None
         if self.transformation is None:
-            dataset.require_rectangular()
+            require_rectangular(dataset)
         widest = max(dataset.columns.values(), key=lambda column: column.row_bytes)
         row_bytes = sum(column.row_bytes for column in dataset.columns.values())
         check_size(f"column {widest.name!r} and the rest", batch_size, batch_size * row_bytes)
@@ -95,14 +95,14 @@ class Pipeline:
         # Sparse vectors and images can be far larger once decoded than they are in a window.
         self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
         self._prefetching = Pool(min(threads, 1), self.stop, "window")
-        waiters = 1 if dataset._groups.storage.is_local else _REQUESTS_PER_WORKER
+        waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
         self._reading = Pool(min(threads * waiters, self.lanes), self.stop, "file")
         self._finishing = Pool(threads, self.stop, "batch")
 
-        self._finish: Callable[[Rows], _Finished] = _Finisher(dataset._decoder, self.transformation)
+        self._finish: Callable[[Rows], _Finished] = _Finisher(dataset.decoder, self.transformation)
         self._processes = None
         # Arrow decodes without the GIL, so only Python code gains from a process.
-        if reader_pool_type == "process" and (self.transformation or dataset._decoder.encoded):
+        if reader_pool_type == "process" and (self.transformation or dataset.decoder.encoded):
             self._finish = self._processes = ProcessFunction(self._finish)
 
     def load(self, windows: Iterable[Window]) -> Iterator[Rows]:
@@ -113,7 +113,7 @@ class Pipeline:
     def finish(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:
         """Each batch as the consumer gets it, with the number of rows it had before the transformation."""
         if not self._deferred and self.transformation is None:
-            yield from ((batch, count(batch)) for batch in batches)
+            yield from ((batch, row_count(batch)) for batch in batches)
             return
         if self._processes is not None:
             batches = map(_compact, batches)
@@ -241,7 +241,7 @@ def surviving(finished: Iterable[tuple[Rows, int]], num_rows: int) -> Iterator[R
     limit = min(max(3 * num_rows, _MIN_DROPPED_ROWS), _MAX_DROPPED_ROWS)
     dropped = 0
     for batch, given in finished:
-        if count(batch):
+        if row_count(batch):
             dropped = 0
             yield batch
         elif (dropped := dropped + given) >= limit:
@@ -275,7 +275,7 @@ class ValidationRounds:
         # Order does not matter here, so a smaller window does as well and the first batch comes sooner.
         self._window_rows = max(1, int(WINDOW_BYTES / 4 / pipeline.row_bytes))
         plan = ReadPlan(
-            dataset._group_rows,
+            dataset.group_rows,
             rank=rank,
             world_size=world_size,
             window_rows=self._window_rows,
@@ -296,7 +296,7 @@ class ValidationRounds:
         filler: Rows | None = None
         finished = self._pipeline.finish(recut(self._blocks(), itertools.cycle(self._sizes)))
         for step, (batch, _) in enumerate(finished):
-            if not count(batch):
+            if not row_count(batch):
                 filler = filler or self._any_row()
                 self.fillers.add(step)
                 batch = take(filler, _FIRST_ROW)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.decode.arrow_buffers import Array, objects
+from data_loaders.decode.arrow import Array, objects
+from data_loaders.decode.rows import row_count
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,6 @@ class Transformation:
             for name, dtype, shape, *_ in self.edit_fields or ():
                 batch[name] = _edited(batch, name, dtype, tuple(shape))
         return batch
-
-
-def row_count(batch: Mapping[str, Array]) -> int:
-    return len(next(iter(batch.values()), ()))
 
 
 def stack(cells: Sequence[Any]) -> Array:

@@ -12,10 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.compat import column_lines
-from data_loaders.decode.arrow_buffers import Array
-from data_loaders.decode.column_types import is_vector, wide_type
+from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.rows import Rows, take
-from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite
+from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan.read_plan import MAX_LANES, RowRange, Window
 from data_loaders.reading.pools import Pool, StopSignal
@@ -48,9 +47,9 @@ _FEW = 4
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
     """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
-    deferred = set(dataset._decoder.encoded)
+    deferred = set(dataset.decoder.encoded)
     for name, column in dataset.columns.items():
-        stored_bytes = dataset._cell_bytes.get(name, 0)
+        stored_bytes = dataset.cell_bytes.get(name, 0)
         grows = column.row_bytes > 2 * stored_bytes and (
             is_vector(column.stored_type) or column.row_bytes > max(8 * stored_bytes, 1024)
         )
@@ -62,10 +61,10 @@ def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
 def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
     """What a row takes in a window. It comes from the dataset alone, so every rank gets the same figure."""
     size = sum(
-        dataset._cell_bytes.get(name, 0) if name in deferred else column.row_bytes
+        dataset.cell_bytes.get(name, 0) if name in deferred else column.row_bytes
         for name, column in dataset.columns.items()
     )
-    stored_bytes, stored_rows = dataset._groups.stored_bytes, dataset._groups.stored_rows
+    stored_bytes, stored_rows = dataset.groups.stored_bytes, dataset.groups.stored_rows
     if deferred and stored_bytes.any():
         # The sample may not be typical. Weighting by bytes leans towards the row groups with large rows.
         size = max(size, float(np.average(stored_bytes / np.maximum(stored_rows, 1), weights=stored_bytes)))
@@ -75,7 +74,7 @@ def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
 
 def affordable_lanes(dataset: Dataset) -> int:
     """How many row groups may be open at once."""
-    largest = int(dataset._groups.stored_bytes.max(initial=0))
+    largest = int(dataset.groups.stored_bytes.max(initial=0))
     open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
     return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), MAX_LANES)
 
@@ -84,8 +83,8 @@ class _Cursor:
     """A row group that is read forwards."""
 
     def __init__(self, dataset: Dataset, group: int, footers: Footers, stop: StopSignal) -> None:
-        self._chunks = dataset._chunks(group, footers=footers)
-        self._path = dataset.paths[dataset._groups.file_of(group)]
+        self._chunks = read_chunks(dataset, group, footers=footers)
+        self._path = dataset.paths[dataset.groups.file_of(group)]
         self._stop = stop
         self._chunk: pa.RecordBatch = None
         self._start = self._end = 0
@@ -236,9 +235,9 @@ class WindowLoader:
 
     def _decode(self, name: str, chunk: pa.RecordBatch, group: int) -> Array:
         try:
-            values = self._dataset._decoder.decode(name, chunk.column(name))
+            values = self._dataset.decoder.decode(name, chunk.column(name))
         except ValueError as error:
-            path = self._dataset.paths[self._dataset._groups.file_of(group)]
+            path = self._dataset.paths[self._dataset.groups.file_of(group)]
             raise ValueError(f"{error} Found in {path}.") from None
         self._report.add(name, non_finite(values), chunk.num_rows)
         return values

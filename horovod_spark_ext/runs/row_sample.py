@@ -68,16 +68,14 @@ class RowSample:
         """Reads the first rows of a few row groups, and for a ``checksum`` all the files, if small."""
         wanted = 0 if val is None else math.ceil(_EXPECTED_MOVES * train.num_rows / val.num_rows)
         rows = min(max(wanted, _LEAST_ROWS), _rows_that_fit(train))
-        groups = np.flatnonzero(train._group_rows)
+        groups = np.flatnonzero(train.group_rows)
         groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _ROW_GROUPS)).astype(int)]
         shapes, sampled = _fixed_shapes(train, columns), []
         for group in groups:
-            alone = replace(
-                train, _group_rows=train._group_rows * (np.arange(len(train._group_rows)) == group)
-            )
+            alone = replace(train, group_rows=train.group_rows * (np.arange(len(train.group_rows)) == group))
             sampled.append(_hashed(shapes, alone.head(math.ceil(rows / len(groups))))["hash"])
         hashes = base64.b64encode(np.concatenate(sampled).astype("<u8").tobytes()).decode()
-        files = train._groups
+        files = train.groups
         digest = _digest([[train.row_group_rows, files.file_sizes.tolist()], hashes])
         # The rest of a version, such as the inode, also changes when a disk is mounted again.
         versions = _digest([version and version.partition("|")[0] for version in files.versions])
@@ -85,7 +83,7 @@ class RowSample:
         paths, val_digest = _digest(files.paths), None
         if val is not None:
             first = _hashed(shapes, val.head(math.ceil(rows / _ROW_GROUPS)))["hash"].tolist()
-            val_digest = _digest([val.row_group_rows, val._groups.file_sizes.tolist(), first])
+            val_digest = _digest([val.row_group_rows, val.groups.file_sizes.tolist(), first])
         return cls(
             fit_number, digest, hashes, list(columns), total, paths, versions, val_digest, train.num_rows
         )

@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import decode_batch
+from data_loaders.decode.rows import row_count
 from data_loaders.decode.values import count_nulls, null_error, rows_with_nulls
-from data_loaders.reading.transformation import row_count
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer

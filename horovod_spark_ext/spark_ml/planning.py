@@ -17,9 +17,9 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
-from data_loaders.reading.transformation import row_count
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.runs.record import Run

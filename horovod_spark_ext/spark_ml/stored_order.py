@@ -61,11 +61,11 @@ def mixed_data(
         is_lenient = bool(reader_options.transformation)
         if deals_row_groups or not shuffles_whole(data.train, reader_options.shuffle_buffer_size, is_lenient):
             train = mix(data.train)
-            url = str(train.url) if gives_folders and train._is_shuffled_copy else data.train_url
-            data = replace(data, train=replace(train, _is_mixed=True), train_url=url)
+            url = str(train.url) if gives_folders and train.is_shuffled_copy else data.train_url
+            data = replace(data, train=replace(train, is_mixed=True), train_url=url)
         # A fixed number of validation steps takes the first rows, which must then stand for all.
         if data.val is not None and not reader_options.exact_validation:
             val = mix(data.val)
-            val_url = str(val.url) if gives_folders and val._is_shuffled_copy else data.val_url
+            val_url = str(val.url) if gives_folders and val.is_shuffled_copy else data.val_url
             data = replace(data, val=val, val_url=val_url)
         yield data

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions, types
 
 import data_loaders.decode.columns
-from data_loaders.decode.column_types import element_type
+from data_loaders.decode.arrow import element_type
 from horovod_spark_ext.compat import TIME_TYPES
 from horovod_spark_ext.staging.names import column_positions
 from horovod_spark_ext.staging.plan import by_position, is_vector

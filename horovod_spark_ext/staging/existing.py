@@ -14,11 +14,12 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders import Column, Dataset, KnownFile, open_dataset
-from data_loaders.decode.column_types import element_type, is_list, storage_array
+from data_loaders import Column, Dataset
+from data_loaders.decode.arrow import element_type, is_list, storage_array
 from data_loaders.decode.columns import matching_names
+from data_loaders.parquet.dataset import read_chunks, require_rectangular
 from data_loaders.parquet.discovery import real_paths
-from data_loaders.parquet.opening import NoFilesError, open_files
+from data_loaders.parquet.opening import KnownFile, NoFilesError, open_files
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.storage import urls
 from data_loaders.storage.filesystems import unescaped
@@ -77,7 +78,7 @@ def _holds_dates(dataset: Dataset, name: str) -> bool:
         return False
     footers: Footers = {}
     for group in range(len(dataset.row_group_rows)):
-        for chunk in dataset._chunks(group, [name], footers):
+        for chunk in read_chunks(dataset, group, [name], footers):
             cells = storage_array(chunk[name])
             while is_list(cells.type):
                 cells = cells.flatten()
@@ -89,17 +90,17 @@ def _holds_dates(dataset: Dataset, name: str) -> bool:
 
 def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
     """Both readers cast what a file holds to the type that the dataset has for it."""
-    schema, stored = dataset._groups.schema, dataset._stored_names[name]
+    schema, stored = dataset.groups.schema, dataset.stored_names[name]
     schema = schema.set(schema.get_field_index(stored), pa.field(stored, stored_type))
     partitions = {
         key: cells.cast(stored_type) if key == stored else cells
-        for key, cells in dataset._groups.partitions.items()
+        for key, cells in dataset.groups.partitions.items()
     }
     columns = {**dataset.columns, name: replace(dataset.columns[name], stored_type=stored_type)}
     return replace(
         dataset,
-        _groups=replace(dataset._groups, schema=schema, partitions=partitions),
-        _decoder=replace(dataset._decoder, columns=columns),
+        groups=replace(dataset.groups, schema=schema, partitions=partitions),
+        decoder=replace(dataset.decoder, columns=columns),
     )
 
 
@@ -187,7 +188,7 @@ def open_staged(store: Store, url: str, manifest: Manifest, split: str, request:
     options = request.options
     if options.on_null == "drop":
         options = dataclasses.replace(options, on_null="error")
-    return open_dataset(
+    return open_files(
         url, columns=request.columns, options=options, storage_options=options_for(store, url), files=known
     )
 
@@ -258,7 +259,7 @@ def _open(
     if name := catalog.name_in(store, url):
         with contextlib.suppress(OSError):  # The store may be read-only for this user.
             held.enter_context(catalog.lease(store, name))
-    taken = set() if other is None else set(real_paths(other._groups.storage, other.paths))
+    taken = set() if other is None else set(real_paths(other.groups.storage, other.paths))
     try:
         dataset = open_files(url, request.columns, request.options, options_for(store, url), without=taken)
     except NoFilesError:
@@ -267,7 +268,7 @@ def _open(
             "so the fit would validate on its training rows. Give train_path and val_path separate files."
         ) from None
     if not request.allow_ragged:
-        dataset.require_rectangular()
+        require_rectangular(dataset)
     return dataset
 
 
@@ -278,7 +279,7 @@ def _without_flagged_rows(train: Dataset, request: DataRequest, binding: handles
         return train
     if binding and isinstance(binding.validation, str) and matching_names(column, [binding.validation]):
         return train
-    if matching_names(column, train._groups.schema.names):
+    if matching_names(column, train.groups.schema.names):
         rest, flagged = train.split(column, request.seed)
         return rest if flagged.num_rows else train
     if binding and matching_names(column, binding.frame_columns):

@@ -23,9 +23,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders import Dataset, KnownFile
-from data_loaders.decode.arrow_buffers import Array, as_arrow
-from data_loaders.parquet.opening import shuffled_copy
+from data_loaders import Dataset
+from data_loaders.decode.arrow import Array, as_arrow
+from data_loaders.parquet.opening import KnownFile, shuffled_copy
 from data_loaders.parquet.order import is_ordered
 from data_loaders.storage import urls
 from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
@@ -78,10 +78,10 @@ def mixed(
     from horovod_spark_ext.staging.fingerprint.identity import digest
     from horovod_spark_ext.staging.stage import find_cached, lock_for
 
-    groups = dataset._groups
-    names = groups.schema.names if all_columns else list(dict.fromkeys(dataset._stored_names.values()))
+    groups = dataset.groups
+    names = groups.schema.names if all_columns else list(dict.fromkeys(dataset.stored_names.values()))
     sources = [str(dataset.url), groups.paths, groups.file_sizes.tolist(), groups.versions]
-    rows = [repr(dataset._filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
+    rows = [repr(dataset.filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
     key = digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         with lock_for(store, key):
@@ -190,8 +190,8 @@ class _Shuffle:
         chunks = (
             chunk.select(self.names)
             for group in piece.groups
-            for chunk in dataset._groups.chunks(
-                group, self.names, dataset._filters, dataset._chunk_rows, footers
+            for chunk in dataset.groups.chunks(
+                group, self.names, dataset.filters, dataset.chunk_rows, footers
             )
         )
         written, rest = [], None
@@ -280,13 +280,13 @@ class _Shuffle:
 
 def _pieces(dataset: Dataset) -> list[_Piece]:
     """Small row groups share a run, and a large one is cut into several."""
-    groups = dataset._groups
+    groups = dataset.groups
     # Dictionary encoding can make a stored row far smaller than it is in memory. Shuffling takes 8 bytes.
     stored = groups.stored_bytes / np.maximum(groups.stored_rows, 1)
-    sizes = dataset._group_rows * (np.maximum(stored, sum(dataset._cell_bytes.values())) + 8)
+    sizes = dataset.group_rows * (np.maximum(stored, sum(dataset.cell_bytes.values())) + 8)
     neighbours: list[list[int]] = []
     size = 0.0
-    for group in np.flatnonzero(dataset._group_rows).tolist():
+    for group in np.flatnonzero(dataset.group_rows).tolist():
         if not neighbours or size + sizes[group] > RUN_BYTES:
             neighbours.append([])
             size = 0.0
@@ -294,7 +294,7 @@ def _pieces(dataset: Dataset) -> list[_Piece]:
         size += sizes[group]
     pieces, first_run = [], 0
     for some in neighbours:
-        rows = int(dataset._group_rows[some].sum())
+        rows = int(dataset.group_rows[some].sum())
         runs = min(int(-(-sizes[some].sum() // RUN_BYTES)), rows)
         pieces.append(_Piece(some, first_run, np.diff(rows * np.arange(runs + 1) // runs).tolist()))
         first_run += runs

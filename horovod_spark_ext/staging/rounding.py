@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from data_loaders.decode.column_types import element_type, is_list, is_vector, storage_array
+from data_loaders.decode.arrow import element_type, is_list, is_vector, storage_array
 from data_loaders.decode.columns import Column
 from data_loaders.decode.values import list_lengths
 

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Dataset
-from data_loaders.decode.column_types import is_list, is_vector, storage_array
+from data_loaders.decode.arrow import is_list, is_vector, storage_array
 from data_loaders.decode.columns import matching_names
 from data_loaders.decode.values import count_nulls
+from data_loaders.parquet.dataset import read_chunks
 from data_loaders.parquet.row_groups import Footers
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
@@ -74,7 +75,7 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
-        fill, left = dataset._decoder.options.on_null, most_bytes
+        fill, left = dataset.decoder.options.on_null, most_bytes
         groups = _spread(dataset) if names else []
         most_groups = most_bytes / _SAMPLE_BYTES * _sample_groups(dataset)
         for name, cells in _read(dataset, names, groups[: math.ceil(min(most_groups, len(groups)))]):
@@ -142,7 +143,7 @@ def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> No
 def _weights(
     dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float
 ) -> Iterator[rounding.Array]:
-    fill = dataset._decoder.options.on_null
+    fill = dataset.decoder.options.on_null
     for _, cells in _read(dataset, [name], groups):
         is_filled = not isinstance(fill, str) and count_nulls(cells)
         yield np.append(_numbers(cells), fill) if is_filled else _numbers(cells)
@@ -185,7 +186,7 @@ def _scan_ranges(dataset: Dataset, names: list[str]) -> dict[str, rounding.Range
 
 def _has_dtype(dataset: Dataset, name: str, request: DataRequest) -> bool:
     """Whether `column_dtypes` names this column, and not another that differs from it in case."""
-    available, stored = dataset._groups.schema.names, dataset._stored_names[name]
+    available, stored = dataset.groups.schema.names, dataset.stored_names[name]
     return any(stored in matching_names(key, available) for key in request.options.column_dtypes)
 
 
@@ -194,7 +195,7 @@ def _is_rounded(dataset: Dataset, name: str) -> bool:
 
 
 def _is_fine(dataset: Dataset, name: str) -> bool:
-    if (field := dataset._decoder.encoded.get(name)) is not None:
+    if (field := dataset.decoder.encoded.get(name)) is not None:
         return bool(np.dtype(field.numpy_dtype) == np.float64)
     return rounding.is_finer_than_float32(dataset.columns[name].stored_type)
 
@@ -210,7 +211,7 @@ def _spread(dataset: Dataset) -> list[int]:
 
 
 def _sample_groups(dataset: Dataset) -> int:
-    return _LOCAL_GROUPS if dataset._groups.storage.is_local else _REMOTE_GROUPS
+    return _LOCAL_GROUPS if dataset.groups.storage.is_local else _REMOTE_GROUPS
 
 
 def _sample(dataset: Dataset) -> list[int]:
@@ -221,10 +222,10 @@ def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator
     """The stored cells of each column, a chunk at a time. Petastorm's encoded arrays come as flat lists."""
     footers: Footers = {}
     for group in groups:
-        for chunk in dataset._chunks(group, names, footers):
+        for chunk in read_chunks(dataset, group, names, footers):
             for name, cells in zip(names, chunk.columns, strict=True):
-                if (field := dataset._decoder.encoded.get(name)) is not None:
-                    from data_loaders.petastorm_format import decode_cells
+                if (field := dataset.decoder.encoded.get(name)) is not None:
+                    from data_loaders.petastorm_format.codecs import decode_cells
 
                     cells = pa.array([np.ravel(row) for row in decode_cells(field, cells.drop_null())])
                 yield name, cells

@@ -27,6 +27,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from data_loaders import Dataset
+from data_loaders.parquet.dataset import read_chunks
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
 
@@ -72,8 +73,8 @@ def _ranges(dataset: Dataset, name: str) -> rounding.Ranges | None:
     """Reads the column only until its spread is seen to be large enough."""
     ranges = None
     for group in range(len(dataset.row_group_rows)):
-        for chunk in dataset._chunks(group, [name]):
-            values = dataset._decoder.decode(name, chunk[name], lenient=True)
+        for chunk in read_chunks(dataset, group, [name]):
+            values = dataset.decoder.decode(name, chunk[name], lenient=True)
             if (
                 values.dtype.kind != "O"
                 and (ranges := rounding.follow(ranges, pa.array(values.ravel()))) == {}

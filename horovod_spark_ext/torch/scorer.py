@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from data_loaders.reading.transformation import row_count
+from data_loaders.decode.rows import row_count
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer

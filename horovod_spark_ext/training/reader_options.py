@@ -72,7 +72,7 @@ class ReaderOptions(ReaderParams):
     @property
     def is_mixed(self) -> bool:
         """Whether the training rows come from a shuffled copy, and so in another order than the files'."""
-        return self.train._is_shuffled_copy
+        return self.train.is_shuffled_copy
 
     def train_reader(self) -> BatchReader:
         """Open this rank's share of the training stream, at ``start_row``."""

@@ -20,7 +20,9 @@ from data_loaders.petastorm.codecs import (
     ScalarCodec,
 )
 from data_loaders.petastorm.unischema import UnischemaField
-from data_loaders.petastorm_format import DecodeFieldError, decode_cells, errors
+from data_loaders.petastorm_format import errors
+from data_loaders.petastorm_format.codecs import decode_cells
+from data_loaders.petastorm_format.errors import DecodeFieldError
 from tests.petastorm_api.fuzzing import damaged_copies
 
 NPY, NPZ, PNG, JPEG = (

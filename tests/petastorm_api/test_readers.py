@@ -185,7 +185,7 @@ def test_stop_frees_a_consumer_that_waits_for_a_transformation(plain):
 
 @BOTH
 def test_a_large_row_group_is_streamed_in_pieces(make, written, monkeypatch):
-    monkeypatch.setattr("data_loaders.petastorm._pieces.PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr("data_loaders.petastorm.reader.PIECE_BYTES", 1 << 20)
     wide = pa.FixedSizeListArray.from_arrays(np.random.default_rng(0).random(3000 * 1000), 1000)
     url = written(id=np.arange(3000), wide=wide)
     del wide

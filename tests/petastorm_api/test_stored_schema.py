@@ -18,8 +18,8 @@ from data_loaders.petastorm.codecs import (
     ScalarCodec,
 )
 from data_loaders.petastorm.unischema import Unischema, UnischemaField
-from data_loaders.petastorm_format import UNISCHEMA_KEY, PetastormMetadataError, load_unischema
-from data_loaders.petastorm_format.schema_writing import dump_unischema
+from data_loaders.petastorm_format.errors import PetastormMetadataError
+from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema, load_unischema
 from tests.petastorm_api.fuzzing import damaged_copies
 
 SCHEMA = Unischema(

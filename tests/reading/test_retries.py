@@ -185,7 +185,7 @@ def test_a_remote_row_group_takes_one_request_for_all_its_columns(tmp_path, monk
     columns["list"] = [[row, row] for row in range(4000)]
     dataset = open_flaky(write(tmp_path / "a", columns, row_group_size=500), lambda *_: None)
     reads = []
-    dataset._groups.storage.fs.fault = lambda operation, path: reads.append(operation)
+    dataset.groups.storage.fs.fault = lambda operation, path: reads.append(operation)
     found = read_all(dataset, reader_pool_type="dummy")
     np.testing.assert_array_equal(found["c29"], np.arange(4000) + 29)
     np.testing.assert_array_equal(found["list"][:, 1], np.arange(4000))

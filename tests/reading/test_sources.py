@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from data_loaders import BatchReader, ColumnOptions, KnownFile, open_dataset
+from data_loaders import BatchReader, ColumnOptions, open_dataset
+from data_loaders.parquet.opening import KnownFile, open_files
 from tests.reading.parquet import STREAMED, VECTOR, flat, ranks, read_all, read_path, sparse, write, write_ids
 from tests.s3_server import s3  # noqa: F401
 
@@ -230,7 +231,7 @@ def test_a_missing_or_empty_location_is_named(tmp_path):
 def test_known_files_are_the_only_ones_read(tmp_path):
     folder = write_ids(tmp_path, [2], [3, 1])
     known = KnownFile("001.parquet", os.path.getsize(folder / "001.parquet"), [3, 1], [24, 8])
-    assert read_all(open_dataset(folder, files=[known]))["id"].tolist() == [2, 3, 4, 5]
+    assert read_all(open_files(folder, files=[known]))["id"].tolist() == [2, 3, 4, 5]
 
 
 def test_a_dataset_describes_itself(tmp_path):

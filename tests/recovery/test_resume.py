@@ -163,7 +163,7 @@ def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(re
 
 def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_last_step(store):
     """25 rows on two ranks at batch 4 come as 8, 8, 7 and 2."""
-    train = SimpleNamespace(num_rows=25, _is_shuffled_copy=False)
+    train = SimpleNamespace(num_rows=25, is_shuffled_copy=False)
     reader_options = ReaderOptions(train=train, val=None, batch_size=4, train_steps=9, passes=1)
     job = SimpleNamespace(
         reader_options=reader_options,

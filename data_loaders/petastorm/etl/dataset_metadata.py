@@ -18,8 +18,9 @@ from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.discovery import discover, partition_texts
 from data_loaders.parquet.footers import common_schema, read_footers
 from data_loaders.petastorm._options import Urls, open_stored, warn_if_set
-from data_loaders.petastorm_format import UNISCHEMA_KEY, PetastormMetadataError, Unischema
-from data_loaders.petastorm_format.schema_writing import dump_unischema
+from data_loaders.petastorm_format.errors import PetastormMetadataError
+from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema
+from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.storage.filesystems import Storage, normalize_url
 
 __all__ = [

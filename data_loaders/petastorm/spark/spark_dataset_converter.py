@@ -39,7 +39,7 @@ class SparkDatasetConverter:
 
     @property
     def file_urls(self) -> list[str]:
-        filesystem = self._dataset._groups.storage.fs
+        filesystem = self._dataset.groups.storage.fs
         return [filesystem.unstrip_protocol(path) for path in self._dataset.paths]
 
     @contextlib.contextmanager
@@ -99,7 +99,7 @@ class SparkDatasetConverter:
             warnings.warn(f"delete() leaves {self.cache_dir_url} in place: {reason}.", stacklevel=2)
 
     def _has_files(self) -> bool:
-        filesystem = self._dataset._groups.storage.fs
+        filesystem = self._dataset.groups.storage.fs
         filesystem.invalidate_cache()
         return bool(filesystem.exists(self._dataset.paths[0]))
 

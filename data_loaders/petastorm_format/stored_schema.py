@@ -1,5 +1,10 @@
 """Loads a dataset's stored Unischema, a pickle, through an exact allow-list. Nothing in it is ever run."""
 
+# MERGED Pickles a Unischema under Petastorm's own class names, so that Petastorm reads it too.
+# MERGED
+# MERGED `pickle.Pickler` writes only names that it can import, so the instructions are put together here.
+
+import pickle
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -9,15 +14,16 @@ import numpy as np
 
 from data_loaders.petastorm_format import errors
 from data_loaders.petastorm_format.codecs import (
+    PARAMETERS,
     CompressedImageCodec,
     CompressedNdarrayCodec,
     DataframeColumnCodec,
     NdarrayCodec,
     ScalarCodec,
+    SparkType,
 )
 from data_loaders.petastorm_format.errors import PetastormMetadataError
 from data_loaders.petastorm_format.inert_pickle import Global, Instance, expect, parse
-from data_loaders.petastorm_format.spark_types import PARAMETERS, SparkType
 from data_loaders.petastorm_format.unischema import Unischema, UnischemaField
 
 UNISCHEMA_KEY = b"dataset-toolkit.unischema.v1"
@@ -190,3 +196,96 @@ def _size(value: Any) -> int:
     if not 0 <= size < 2**31:
         raise ValueError("it has a size that is negative or above 2**31")
     return size
+
+
+def dump_unischema(schema: Unischema) -> bytes:
+    """The value for `UNISCHEMA_KEY`. A schema that could not be loaded again is refused."""
+    fields = {name: _dump_field(field) for name, field in schema.fields.items()}
+    state = {name: field for name, field in fields.items() if not hasattr(Unischema, name)}
+    state["_name"] = _text(schema._name)
+    state["_fields"] = _call("collections.OrderedDict") + _set_items(fields)
+    data = pickle.PROTO + b"\x02" + _object("petastorm.unischema.Unischema", state) + pickle.STOP
+    load_unischema({UNISCHEMA_KEY: data})
+    return data
+
+
+def _dump_field(field: UnischemaField) -> bytes:
+    return _call(
+        "petastorm.unischema.UnischemaField",
+        _text(field.name),
+        _dump_value_type(field),
+        _tuple(*map(_number, field.shape or ())),
+        _dump_codec(field),
+        _number(bool(field.nullable)),
+    )
+
+
+def _dump_value_type(field: UnischemaField) -> bytes:
+    kind = field.numpy_dtype.type if isinstance(field.numpy_dtype, np.dtype) else field.numpy_dtype
+    for name, known in VALUE_TYPES.items():
+        if kind is known:
+            return _global(name)
+    raise ValueError(
+        f"Field {field.name!r} has the numpy_dtype {kind!r}, which cannot be stored. "
+        "Use a NumPy scalar type, such as np.float32, or Decimal."
+    )
+
+
+def _dump_codec(field: UnischemaField) -> bytes:
+    codec = field.codec
+    if codec is None:
+        return pickle.NONE
+    if type(codec) not in (ScalarCodec, NdarrayCodec, CompressedNdarrayCodec, CompressedImageCodec):
+        raise ValueError(
+            f"Field {field.name!r} has the codec {type(codec).__name__}, and a stored schema may name only "
+            "ScalarCodec, NdarrayCodec, CompressedNdarrayCodec and CompressedImageCodec. "
+            "Store the bytes, and decode them in a TransformSpec."
+        )
+    state = {}
+    if isinstance(codec, ScalarCodec):
+        state = {"_spark_type": _dump_spark_type(codec.stored_type)}
+    elif isinstance(codec, CompressedImageCodec):
+        state = {"_image_codec": _text(f".{codec.image_codec}"), "_quality": _number(codec.quality)}
+    return _object(f"petastorm.codecs.{type(codec).__name__}", state)
+
+
+def _dump_spark_type(kind: SparkType) -> bytes:
+    # A constructor call suits every pyspark, whereas the attributes differ between versions.
+    arguments = (
+        _dump_spark_type(part) if isinstance(part, SparkType) else _number(part) for part in kind.arguments
+    )
+    return _call(f"pyspark.sql.types.{kind.name}", *arguments)
+
+
+def _object(name: str, state: Mapping[str, bytes]) -> bytes:
+    return _global(name) + _tuple() + pickle.NEWOBJ + pickle.EMPTY_DICT + _set_items(state) + pickle.BUILD
+
+
+def _call(name: str, *arguments: bytes) -> bytes:
+    return _global(name) + _tuple(*arguments) + pickle.REDUCE
+
+
+def _global(name: str) -> bytes:
+    module, _, attribute = name.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+
+
+def _set_items(items: Mapping[str, bytes]) -> bytes:
+    return pickle.MARK + b"".join(_text(key) + value for key, value in items.items()) + pickle.SETITEMS
+
+
+def _tuple(*parts: bytes) -> bytes:
+    return pickle.MARK + b"".join(parts) + pickle.TUPLE
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode()
+    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
+
+
+def _number(value: Any) -> bytes:
+    if value is None:
+        return pickle.NONE
+    if isinstance(value, bool):
+        return pickle.NEWTRUE if value else pickle.NEWFALSE
+    return pickle.INT + f"{int(value)}\n".encode()
