@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
-from horovod_spark_ext.stores import FilesystemStore
 from horovod_spark_ext.stores.redaction import Redactor
+from horovod_spark_ext.stores.store import FilesystemStore
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, regression_rows
 from tests.stores.sequential_fs import TOKEN, SequentialFileSystem
 

@@ -13,7 +13,7 @@ from horovod_spark_ext.runs import inventory
 from horovod_spark_ext.runs.inventory import StoredRun
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.catalog import CachedDataset
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.store import Store
 
 _LOG_LINES = 10
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from data_loaders.storage import urls
 from horovod_spark_ext.cli import check, contents
-from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.stores.store import Store
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

@@ -1,6 +1,6 @@
 """Stores, under the import path that `horovod.spark` users know."""
 
-from horovod_spark_ext.stores import (
+from horovod_spark_ext.stores.store import (
     AbstractFilesystemStore,
     DBFSLocalStore,
     FilesystemStore,

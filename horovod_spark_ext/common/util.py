@@ -1,16 +1,9 @@
 """Data preparation, under the import path that `horovod.spark` users know."""
 
-from horovod_spark_ext.staging import (
-    CachedDataset,
-    check_shape_compatibility,
-    clear_training_cache,
-    delete_cached_datasets,
-    frame_metadata,
-    get_dataset_properties,
-    list_cached_datasets,
-    prepare_data,
-    to_list,
-)
+from horovod_spark_ext.staging.catalog import CachedDataset, delete_cached_datasets, list_cached_datasets
+from horovod_spark_ext.staging.handles import clear_training_cache, get_dataset_properties
+from horovod_spark_ext.staging.metadata import check_shape_compatibility, frame_metadata, to_list
+from horovod_spark_ext.staging.stage import prepare_data
 
 # Private upstream too, but programs use it to build a Model by hand.
 _get_metadata = frame_metadata

@@ -36,7 +36,7 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.planning import Sample, WorkerBatches
-from horovod_spark_ext.staging import PreparedData
+from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]

@@ -13,7 +13,7 @@ from horovod_spark_ext.launch import process_tree
 from horovod_spark_ext.launch.child import environment, python_command
 from horovod_spark_ext.launch.mailbox import JOB, MEMBER, Mailbox
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
+from horovod_spark_ext.stores.access import OTHER_USER_REMEDY
 
 _LATE_SECONDS = 3.0  # A network mount may show another host's file a little late.
 

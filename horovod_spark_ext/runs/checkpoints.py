@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from data_loaders.storage import urls
 from horovod_spark_ext.runtime.outages import persist
-from horovod_spark_ext.stores import Store, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 FOLDER = "recovery"
 
@@ -39,7 +40,7 @@ class Series:
     folder: str
 
     def newest_first(self) -> list[Checkpoint]:
-        matches = map(_NAME.fullmatch, persist(lambda: files.children(*self.store.locate(self.folder))))
+        matches = map(_NAME.fullmatch, persist(lambda: access.children(self.store, self.folder)))
         found = (Checkpoint(int(each[1]), int(each[2]), each[3]) for each in matches if each)
         return sorted(found, reverse=True)
 
@@ -64,14 +65,14 @@ class Series:
                 "checksum. Training goes on from the one before it, or from the start if there is none.",
                 stacklevel=2,
             )
-            persist(partial(self.store.delete, self.path(checkpoint)))
+            persist(partial(access.delete, self.store, self.path(checkpoint)))
         return None
 
     def add(self, data: bytes, attempt: int, keep: int) -> None:
         earlier = [each for each in self.newest_first() if each.attempt <= attempt]
         number = earlier[0].number + 1 if earlier else 1
         path = self.path(Checkpoint(attempt, number, hashlib.sha256(data).hexdigest()))
-        persist(lambda: self.store.write_bytes(path, data))
+        persist(lambda: access.write_bytes(self.store, path, data))
         for checkpoint in earlier[keep - 1 :]:
             with contextlib.suppress(OSError):  # The next checkpoint tries again.
-                self.store.delete(self.path(checkpoint))
+                access.delete(self.store, self.path(checkpoint))

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.checkpoints import FOLDER, Series
 from horovod_spark_ext.runs.record import FORMAT_VERSION, RECORD, check_version
-from horovod_spark_ext.stores import Store, files, written
+from horovod_spark_ext.stores import access, written
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class StoredRun:
 def list_runs(store: Store) -> list[StoredRun]:
     """The latest first. Folders that are not runs of ours, or not understood, are left out."""
     runs = []
-    for name in files.children(*store.locate(store.get_runs_path())):
+    for name in access.children(store, store.get_runs_path()):
         try:
             run = find_run(store, unquote(name)) if urls.file_name(unquote(name)) == name else None
         except ValueError as error:
@@ -90,14 +91,16 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
         dataset=(record.get("dataset") or {}).get("name"),
         checkpoints=len(checkpoints),
         size_bytes=sum(size for name, size in _sizes(store, folder).items() if is_own(name)),
-        last_used=max(filter(None, (_modified(*store.locate(each)) for each in changed)), default=None),
+        last_used=max(
+            filter(None, (_modified(*access.locate(store, each)) for each in changed)), default=None
+        ),
     )
 
 
 def latest_log(store: Store, run_id: str) -> list[str]:
     """The lines of rank 0 in the run's last launch that has ended."""
     folder = store.get_run_path(run_id)
-    launches = [name for name in files.children(*store.locate(folder)) if name.startswith("workers_")]
+    launches = [name for name in access.children(store, folder) if name.startswith("workers_")]
     for launch in sorted(launches, reverse=True):
         with contextlib.suppress(FileNotFoundError):
             return store.read(urls.join(folder, launch, "rank-0.log")).decode(errors="replace").splitlines()
@@ -107,13 +110,13 @@ def latest_log(store: Store, run_id: str) -> list[str]:
 def delete_run(store: Store, run_id: str) -> bool:
     """Deletes the files that fits wrote. False if a fit holds the run."""
     folder = store.get_run_path(run_id)
-    fs, path = store.locate(folder)
+    fs, path = access.locate(store, folder)
     try:
         with lock.hold(store, run_id):
             # The record and the marks go last, so that a run that is half deleted can be deleted again.
             is_own = _ownership_test(store, folder)
             files.delete_own(fs, path, lambda name: is_own(name) and not _BOOKKEEPING.fullmatch(name))
-            store.delete(urls.join(folder, RECORD))
+            access.delete(store, urls.join(folder, RECORD))
             files.delete_own(fs, path, re.compile(written.MARK_PATTERN).fullmatch)
     except lock.InUseError:
         return False
@@ -129,7 +132,7 @@ def other_files(store: Store, run_id: str) -> list[str]:
 
 
 def _sizes(store: Store, folder: str) -> dict[str, int]:
-    entries = files.tree(*store.locate(folder))
+    entries = files.tree(*access.locate(store, folder))
     return {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
 
 

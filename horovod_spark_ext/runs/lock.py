@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 
 from data_loaders.storage import urls
-from horovod_spark_ext.stores import Store, files, leases
+from horovod_spark_ext.stores import access, leases
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def check_free(store: Store, run_id: str) -> None:
                 f"run_id {run_id!r} is in use by another fit, in process {holder.get('pid')} on "
                 f"{holder.get('host')}. Wait for it to end, or choose another run_id."
             )
-        store.delete(path)
+        access.delete(store, path)
 
 
 @contextlib.contextmanager
@@ -71,7 +72,7 @@ def hold(store: Store, run_id: str) -> Iterator[None]:
 
 def _leases(store: Store, run_id: str) -> list[str]:
     folder = store.get_run_path(run_id)
-    names = files.children(*store.locate(folder)) if store.saving_runs() else ()
+    names = access.children(store, folder) if store.saving_runs() else ()
     return [urls.join(folder, name) for name in names if _NAME.fullmatch(name)]
 
 

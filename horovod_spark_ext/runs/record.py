@@ -13,12 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, Series
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.outages import persist
-from horovod_spark_ext.stores import Store, files, written
+from horovod_spark_ext.stores import access, written
+from horovod_spark_ext.stores.store import Store
 
 FORMAT_VERSION = 3
 RECORD = written.RECORD
@@ -109,7 +110,7 @@ class Run:
         result = self._result_of_earlier_fit()
         self.write(RECORD, run._record(finished=False))
         for folder in (self.store.get_run_path(self.run_id), self._series.folder):
-            persist(partial(files.delete_drafts, *self.store.locate(folder)))
+            persist(partial(files.delete_drafts, *access.locate(self.store, folder)))
         if result is not None:
             return replace(run, resumes=result)
         had_numbered = bool(self._series.newest_first())
@@ -231,7 +232,11 @@ class Run:
 
         def write() -> None:
             persist(partial(written.claim, self.store, self.store.get_run_path(self.run_id), name))
-            persist(partial(files.write_bytes, *self.store.locate(self.path(name)), data, self._check_latest))
+            persist(
+                partial(
+                    files.write_bytes, *access.locate(self.store, self.path(name)), data, self._check_latest
+                )
+            )
 
         self._change(write, len(data))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.store import Store
 
 
 def refuse(name: str, expected: str, value: Any) -> NoReturn:

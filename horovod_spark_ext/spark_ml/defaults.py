@@ -24,7 +24,8 @@ from data_loaders.storage import urls
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.runs import inventory
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.stores import Store, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 _NAME = "horovod-spark-ext"
 _DATASET_LEASE = re.compile(r"staged_datasets/_leases/[0-9a-f-]+\.[0-9a-f]{32}")
@@ -91,15 +92,15 @@ def _remove(store: Store) -> None:
 
     def remove_run(run_id: str) -> None:
         others = set(inventory.other_files(store, run_id))
-        files.delete_own(*store.locate(store.get_run_path(run_id)), lambda name: name not in others)
+        access.delete_own(store, store.get_run_path(run_id), lambda name: name not in others)
 
     # No lease is taken, because Python starts no thread to renew one while it exits.
     with contextlib.suppress(OSError):
-        for name in files.children(*store.locate(store.get_runs_path())):
+        for name in access.children(store, store.get_runs_path()):
             remove_run(unquote(name))
-        for name in files.children(*store.locate(catalog.root(store))):
+        for name in access.children(store, catalog.root(store)):
             catalog.delete_files(store, name)
-        files.delete_own(*store.locate(store.prefix_path), _DATASET_LEASE.fullmatch)
+        access.delete_own(store, store.prefix_path, _DATASET_LEASE.fullmatch)
 
 
 @functools.cache

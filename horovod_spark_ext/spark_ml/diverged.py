@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 
-from horovod_spark_ext.staging import PreparedData, scan_non_finite
+from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job
 

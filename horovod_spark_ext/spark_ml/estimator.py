@@ -33,10 +33,13 @@ from horovod_spark_ext.spark_ml.reporting import account, following
 from horovod_spark_ext.spark_ml.resume import keeping_dataset
 from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
 from horovod_spark_ext.spark_ml.stored_order import mixed_data
-from horovod_spark_ext.staging import DataRequest, PreparedData, check_credentials, open_parquet, stage_frame
+from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.plan import check_frame
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking.mlflow import MlflowTracker
 from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
 from horovod_spark_ext.tracking.tracker import Tracker
@@ -271,7 +274,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             raise error
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
         # A worker makes it, because a network may get its weights only there.
-        fresh = Run.begin(run.store._without_runs(), run.run_id, self._framework, "", run.seed)
+        fresh = Run.begin(without_runs(run.store), run.run_id, self._framework, "", run.seed)
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
     def _evaluate(self, dataset: DataFrame, check: Callable[[PreparedData], None]) -> dict[str, float]:
@@ -283,7 +286,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             # The result is the same on any number of workers, so every slot may take part.
             batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
             attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
-            run = Run.begin(store._without_runs(), defaults.unique_name("evaluation"), self._framework, "", 0)
+            run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
             with stage_frame(dataset, store, request) as staged:
                 check(staged)

@@ -26,9 +26,9 @@ from horovod_spark_ext.spark_ml import evaluation, made_up, units
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.preprocessing import Preprocessing
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_batches
-from horovod_spark_ext.staging import PreparedData, scan_non_finite
-from horovod_spark_ext.staging.names import column_positions, resolve_columns
-from horovod_spark_ext.staging.plan import check_frame
+from horovod_spark_ext.staging.plan import check_frame, column_positions, resolve_columns
+from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.tracking import plotting
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, check_count

@@ -12,7 +12,7 @@ from typing_extensions import Self
 from data_loaders import ColumnOptions, Transformation
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.store import Store
 
 
 class ColumnParams(Declared):

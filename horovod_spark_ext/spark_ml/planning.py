@@ -26,7 +26,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.params import EstimatorParams
-from horovod_spark_ext.staging import DataRequest, PreparedData
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reader_options import ReaderOptions, ReaderParams

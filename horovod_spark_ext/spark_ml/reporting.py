@@ -17,8 +17,8 @@ from horovod_spark_ext.runtime.reports import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.spark_ml import defaults
-from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import Redactor
+from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.tracking.tracker import Tracker, tracking
 
 logger = logging.getLogger(__name__)

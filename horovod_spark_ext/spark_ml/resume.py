@@ -11,7 +11,8 @@ from dataclasses import asdict, replace
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runs.row_sample import RowSample, has_moved_rows
-from horovod_spark_ext.staging import DataRequest, PreparedData, catalog
+from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.request import DataRequest, PreparedData
 
 # The record is read before every checkpoint, so it must stay small however often the data changes.
 _MOST_SAMPLES = 8

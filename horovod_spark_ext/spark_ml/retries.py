@@ -23,7 +23,7 @@ from horovod_spark_ext.runtime.reports import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent, timed
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.planning import Batching
-from horovod_spark_ext.stores import files, written
+from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.training.job import Job, Outcome
 
 logger = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ class Attempts:
     def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
-        store.make_root(mailbox)
+        access.make_root(store, mailbox)
         try:
             results = run_workers(
                 self.backend,
@@ -162,7 +162,7 @@ class Attempts:
             on_report(Report())  # Which takes the bar away.
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
-                    files.delete_own(*store.locate(mailbox), written.LAUNCH_FILE.fullmatch)
+                    access.delete_own(store, mailbox, written.LAUNCH_FILE.fullmatch)
         self.spent = [spent for _, spent in results]
         outcome: Outcome = results[0][0]
         on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
@@ -180,13 +180,13 @@ def _clear_mail(run: Run) -> None:
     """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
 
     def inside(folder: str, pattern: str) -> list[str]:
-        names = files.children(*run.store.locate(folder))
+        names = access.children(run.store, folder)
         return [urls.join(folder, name) for name in names if re.fullmatch(pattern, name)]
 
     with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
         for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
             for mail in inside(launch, rf"{INNER_PREFIX}[0-9a-f]{{12}}"):
-                files.delete_own(*run.store.locate(mail), written.MESSAGE_NAME.fullmatch)
+                access.delete_own(run.store, mail, written.MESSAGE_NAME.fullmatch)
 
 
 def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:

@@ -12,7 +12,8 @@ from pyspark.sql import SparkSession
 from data_loaders import Dataset
 from data_loaders.reading.readers import shuffles_whole
 from horovod_spark_ext.launch import SparkBackend
-from horovod_spark_ext.staging import PreparedData, mixing
+from horovod_spark_ext.staging import mixing
+from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
 

@@ -23,8 +23,7 @@ from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.spark_ml.units import Conversion
-from horovod_spark_ext.staging.names import column_positions, quoted
-from horovod_spark_ext.staging.plan import by_position, for_arrow
+from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, quoted
 
 _SCORES = "_horovod_spark_ext_scores"
 

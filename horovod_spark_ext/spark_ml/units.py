@@ -16,8 +16,7 @@ from pyspark.sql import Column, DataFrame, functions, types
 import data_loaders.decode.columns
 from data_loaders.decode.arrow import element_type
 from horovod_spark_ext.compat import TIME_TYPES
-from horovod_spark_ext.staging.names import column_positions
-from horovod_spark_ext.staging.plan import by_position, is_vector
+from horovod_spark_ext.staging.plan import by_position, column_positions, is_vector
 
 Conversion = Callable[[Column], Column]
 

@@ -17,9 +17,10 @@ import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from horovod_spark_ext.staging.manifest import FILE_NAME, Manifest, NewerFormatError, read_manifest
-from horovod_spark_ext.stores import Store, files, leases
+from horovod_spark_ext.stores import access, leases
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +120,7 @@ def discard(store: Store, name: str) -> None:
 
 def delete_files(store: Store, name: str) -> None:
     """Removes the files that we wrote in a dataset's folder, whoever holds it."""
-    files.delete_own(*store.locate(folder_of(store, name)), _OWN_FILE.fullmatch)
+    access.delete_own(store, folder_of(store, name), _OWN_FILE.fullmatch)
 
 
 def keep(store: Store, name: str, run_id: str) -> None:
@@ -130,14 +131,14 @@ def keep(store: Store, name: str, run_id: str) -> None:
 def keepers(store: Store, name: str) -> list[str]:
     """The unfinished runs that keep the dataset."""
     folder = folder_of(store, name)
-    marks = filter(_KEEPER_NAME.fullmatch, files.children(*store.locate(folder)))
+    marks = filter(_KEEPER_NAME.fullmatch, access.children(store, folder))
     run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
     return [run_id for run_id in run_ids if run_id and store.exists(store.get_run_path(run_id))]
 
 
 def let_go(store: Store, run_id: str) -> None:
     for name in _names(store):
-        store.delete(_keeper_path(store, name, run_id))
+        access.delete(store, _keeper_path(store, name, run_id))
 
 
 def trim(store: Store, spare: Iterable[str] = ()) -> None:
@@ -209,10 +210,10 @@ def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
     if content is not None:
         if only_unfinished and read_manifest(store, folder) is not None:
             return False
-        store.delete(path)
+        access.delete(store, path)
     if name in leases.held_names(store, _lease_folder(store)):
         if content is not None:
-            store.write_bytes(path, content)
+            access.write_bytes(store, path, content)
         return False
     delete_files(store, name)
     return True
@@ -220,7 +221,7 @@ def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
 
 def _has_files(store: Store, name: str) -> bool:
     """False for the folder of a deleted dataset, which the user's files have kept in place."""
-    return any(map(_OWN_FILE.fullmatch, files.tree(*store.locate(folder_of(store, name)))))
+    return any(map(_OWN_FILE.fullmatch, files.tree(*access.locate(store, folder_of(store, name)))))
 
 
 def _keeper_path(store: Store, name: str, run_id: str) -> str:
@@ -228,7 +229,7 @@ def _keeper_path(store: Store, name: str, run_id: str) -> str:
 
 
 def _names(store: Store) -> list[str]:
-    return sorted(filter(_NAME.fullmatch, files.children(*store.locate(root(store)))))
+    return sorted(filter(_NAME.fullmatch, access.children(store, root(store))))
 
 
 def _lease_folder(store: Store) -> str:

@@ -21,7 +21,7 @@ from data_loaders.parquet.dataset import read_chunks, require_rectangular
 from data_loaders.parquet.discovery import real_paths
 from data_loaders.parquet.opening import KnownFile, NoFilesError, open_files
 from data_loaders.parquet.row_groups import Footers
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from data_loaders.storage.filesystems import unescaped
 from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
@@ -29,9 +29,9 @@ from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.resumed_dataset import kept_dataset
 from horovod_spark_ext.staging.store_checks import check_credentials
-from horovod_spark_ext.stores import Store, files
-from horovod_spark_ext.stores.base import StrPath
-from horovod_spark_ext.stores.filesystem import options_for
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import StrPath, options_for
+from horovod_spark_ext.stores.store import Store
 
 
 def like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
@@ -293,7 +293,7 @@ def _without_flagged_rows(train: Dataset, request: DataRequest, binding: handles
 
 def _existing(store: Store, path: str) -> str | None:
     """`path`, unless it is absent or a folder with no data in it."""
-    fs, name = store.locate(path)
+    fs, name = access.locate(store, path)
     has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
     return path if has_data else None
 

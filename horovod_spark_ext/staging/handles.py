@@ -20,11 +20,12 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec
-from horovod_spark_ext.stores import Store, base, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store, staged_folders
 
 Properties = tuple[int, int, dict[str, dict[str, Any]], float]
 
@@ -84,7 +85,7 @@ def clear_training_cache() -> None:
     with _lock:
         for handle in [handle for handle in _handles.values() if not handle.holders]:
             del _handles[handle.idx]
-            base.unbind(handle.idx)
+            staged_folders.pop(handle.idx, None)
 
 
 @contextlib.contextmanager
@@ -95,7 +96,7 @@ def hold(owner: tuple[str, ...]) -> Iterator[Handle]:
         if handle is None:
             idx = next(i for i in itertools.count() if i not in _handles or not _handles[i].holders)
             handle = _handles[idx] = Handle(idx, owner)
-            base.unbind(idx)
+            staged_folders.pop(idx, None)
         handle.holders += 1
     try:
         yield handle
@@ -107,7 +108,7 @@ def hold(owner: tuple[str, ...]) -> Iterator[Handle]:
 def bind(handle: Handle, binding: Binding) -> None:
     with _lock:
         handle.binding = binding
-        base.bind(handle.idx, binding.prefix_path, binding.folders)
+        staged_folders[handle.idx] = binding.prefix_path, binding.folders
 
 
 def binding_of(store: Store, dataset_idx: int | None) -> Binding | None:
@@ -186,12 +187,12 @@ def publish(store: Store, folder: str, manifest: Manifest, chosen: dict[str, str
             if manifest.files_of(split):
                 _replace(store, urls.join(folder, split), url, manifest, split)
             elif _remove_copy(store, url):  # An earlier frame's validation rows would pass for this one's.
-                files.remove_if_empty(*store.locate(url))
+                files.remove_if_empty(*access.locate(store, url))
 
 
 def _check_only_ours(store: Store, split: str, url: str) -> None:
     """Readers pass over a hidden file, so one may stay beside the copy."""
-    fs, path = store.locate(url)
+    fs, path = access.locate(store, url)
     if fs.isfile(path):
         raise _in_the_way(split, url, "a file that staging did not write")
     own = _own_files(store, url)
@@ -209,7 +210,7 @@ def _in_the_way(split: str, url: str, what: str) -> ValueError:
 
 def _own_files(store: Store, url: str) -> set[str]:
     """The names of an earlier copy's files, its marker included."""
-    listed = files.children(*store.locate(url))
+    listed = access.children(store, url)
     if _MARKER not in listed:
         return set()
     if not (content := store.read(urls.join(url, _MARKER))):
@@ -226,8 +227,8 @@ def _replace(store: Store, source: str, target: str, manifest: Manifest, split: 
         return
     _remove_copy(store, target)
     names = [file.name for file in manifest.files_of(split)]
-    store.make_root(target)
-    store.make_private_folder(target)
+    access.make_root(store, target)
+    access.make_private_folder(store, target)
     store.write_text(
         urls.join(target, _MARKER), json.dumps({"format_version": _MARKER_VERSION, "files": names})
     )
@@ -244,12 +245,15 @@ def _remove_copy(store: Store, url: str) -> bool:
     """Returns whether there was one. The marker goes last, so that a killed driver's leavings stay ours."""
     own = _own_files(store, url)
     for name in sorted(own, key=_MARKER.__eq__):
-        store.delete(urls.join(url, name))
+        access.delete(store, urls.join(url, name))
     return bool(own)
 
 
 def _copy(store: Store, source_url: str, target_url: str) -> None:
-    (source_fs, source), (target_fs, target) = store.locate(source_url), store.locate(target_url)
+    (source_fs, source), (target_fs, target) = (
+        access.locate(store, source_url),
+        access.locate(store, target_url),
+    )
     if source_fs is target_fs:
         # A hard link or a server-side copy, where the file system has one.
         with contextlib.suppress(OSError, NotImplementedError):

@@ -19,9 +19,10 @@ from horovod_spark_ext.staging import catalog, tasks
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
-from horovod_spark_ext.stores import Store, files
-from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import OTHER_USER_REMEDY
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.stores.store import Store
 
 if TYPE_CHECKING:
     from horovod_spark_ext.staging.tasks import Job, Report
@@ -174,7 +175,7 @@ def write_frame(
     )
     most_tasks = int(request.num_processes * request.partitions_per_process)
     marker = urls.join(folder, tasks.OPEN_MARKER)
-    store.write_bytes(marker, b"")
+    access.write_bytes(store, marker, b"")
     try:
         report = _run(
             plan.select(df).coalesce(most_tasks), functools.partial(tasks.write_partition, job), job
@@ -182,7 +183,7 @@ def write_frame(
         check_report(job, report, request)
         parts = _with_one_schema(df, job, report, most_tasks)
     finally:
-        store.delete(marker)
+        access.delete(store, marker)
     parts.sort(key=lambda part: (part.file.split, part.position))
     manifest = Manifest(
         created=time.time(),
@@ -234,7 +235,7 @@ def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
     """Failed attempts and rewritten drafts would otherwise be read by tools that list the folder."""
     for split in SPLITS:
         url = urls.join(folder, split)
-        listed = files.children(*store.locate(url))
+        listed = access.children(store, url)
         wanted = {file.name for file in manifest.files_of(split)}
         if missing := wanted - listed.keys():
             raise FileNotFoundError(
@@ -242,4 +243,4 @@ def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
                 "The store must be shared by every node, and its listings must be up to date."
             )
         for name in filter(catalog.PART_NAME.fullmatch, listed.keys() - wanted):
-            store.delete(urls.join(url, name))
+            access.delete(store, urls.join(url, name))

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 
 from data_loaders.storage import urls
 from horovod_spark_ext.staging.request import ColumnStats
-from horovod_spark_ext.stores import Store, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 # Version 2 added fields to `ColumnStats`.
 FORMAT_VERSION = 2
@@ -53,7 +54,7 @@ class Manifest:
 
     def matches(self, store: Store, split: str, url: str) -> bool:
         """Whether the folder has exactly this split's files, at their sizes."""
-        listed = files.children(*store.locate(url))
+        listed = access.children(store, url)
         sizes = {name: entry["size"] for name, entry in listed.items() if not name.startswith(("_", "."))}
         return sizes == {file.name: file.size for file in self.files_of(split)}
 

@@ -34,9 +34,10 @@ from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.manifest import Manifest, StagedFile
 from horovod_spark_ext.staging.part_writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
 from horovod_spark_ext.staging.request import ColumnStats
-from horovod_spark_ext.stores import Store, files
-from horovod_spark_ext.stores.filesystem import options_for
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -179,7 +180,7 @@ class _Shuffle:
 
     def delete_scratch(self, level: int) -> None:
         names = {f"{level}-{run}.arrow" for run in range(self.runs)}
-        files.delete_own(*self.store.locate(urls.join(self.folder, _SCRATCH)), names.__contains__)
+        access.delete_own(self.store, urls.join(self.folder, _SCRATCH), names.__contains__)
 
     def _scratch(self, level: int, run: int) -> str:
         return urls.join(self.folder, _SCRATCH, f"{level}-{run}.arrow")
@@ -268,7 +269,7 @@ class _Shuffle:
 
     def _save(self, url: str, content: io.BytesIO) -> int:
         try:
-            self.store.write_bytes(url, content.getvalue())
+            access.write_bytes(self.store, url, content.getvalue())
         except OSError as error:
             raise OSError(
                 f"The rows are stored in an order, and their shuffled copy cannot be written to "

@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data_loaders.compat import WRITE_CHECKSUMS
-from data_loaders.storage import urls
+from data_loaders.storage import files, urls
 from horovod_spark_ext.staging.manifest import StagedFile
-from horovod_spark_ext.stores import Store, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 # Small, so that a reader's shuffle window draws on many row groups.
 ROW_GROUP_BYTES = 4 << 20
@@ -45,7 +46,7 @@ class PartWriter:
         self._pending_bytes = 0
         self._rows: list[int] = []
         self._bytes: list[int] = []
-        self._stream: IO[bytes] = files.create(*store.locate(self.url))
+        self._stream: IO[bytes] = files.create(*access.locate(store, self.url))
         self._writer = parquet_writer(self._stream, schema)
 
     def write(self, table: pa.Table) -> None:

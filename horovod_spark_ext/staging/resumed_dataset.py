@@ -12,7 +12,7 @@ from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.fingerprint.identity import query_difference
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.request import DataRequest
-from horovod_spark_ext.stores import Store
+from horovod_spark_ext.stores.store import Store
 
 
 def kept_dataset(

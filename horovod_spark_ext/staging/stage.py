@@ -30,14 +30,13 @@ from horovod_spark_ext.staging.fingerprint.identity import (
 from horovod_spark_ext.staging.job import write_frame
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import staged_metadata
-from horovod_spark_ext.staging.names import column_positions
-from horovod_spark_ext.staging.plan import StagingPlan, check_frame, plan_staging
+from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.resumed_dataset import kept_dataset
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.staging.tasks import showing_rows
-from horovod_spark_ext.stores import Store
 from horovod_spark_ext.stores.redaction import without_secrets
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from pyspark.sql import SparkSession
 from data_loaders.storage import urls
 from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging.fingerprint.jvm import class_name, leaves_of
-from horovod_spark_ext.stores import Store
-from horovod_spark_ext.stores.filesystem import options_for
+from horovod_spark_ext.stores.access import options_for
+from horovod_spark_ext.stores.store import Store
 
 
 @dataclass(frozen=True)

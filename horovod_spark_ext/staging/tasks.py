@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import re
 import socket
 import threading
 import time
@@ -27,7 +28,8 @@ from horovod_spark_ext.staging.conform import with_dense_vectors
 from horovod_spark_ext.staging.manifest import StagedFile
 from horovod_spark_ext.staging.part_writer import PartWriter
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
-from horovod_spark_ext.stores import Store, files
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 # monotonically_increasing_id() keeps the partition above this many bits of row number.
 _ROW_BITS = 33
@@ -79,7 +81,7 @@ class Counter:
             self._due = now + max(_SECONDS, (now - self._began) / 10)
             with contextlib.suppress(OSError):
                 if self._is_awaited():
-                    self._store.write_bytes(f"{self._stem}-{rows}", b"")
+                    access.write_bytes(self._store, f"{self._stem}-{rows}", b"")
 
 
 @contextlib.contextmanager
@@ -102,13 +104,13 @@ def showing_rows(screen: Screen, store: Store, folder: str) -> Iterator[None]:
         done.set()
         thread.join(5 * _SECONDS)
         with contextlib.suppress(OSError):
-            store.delete(url)
+            access.delete_own(store, url, re.compile(r"\d+-\d+").fullmatch)
 
 
 def _rows_in(store: Store, url: str) -> int:
     """A partition counts once, however many attempts it has had."""
     most: dict[str, int] = {}
-    for name in files.children(*store.locate(url)):
+    for name in access.children(store, url):
         partition, _, rows = name.partition("-")
         if rows.isdecimal():
             most[partition] = max(most.get(partition, 0), int(rows))
@@ -196,7 +198,7 @@ def rewrite_parts(
     with _Output(job, report) as output:
         for batch in batches if output.visible else ():
             for part in (parts[number] for number in batch.column(0).to_pylist()):
-                fs, path = job.store.locate(urls.join(job.folder, part.file.split, part.file.name))
+                fs, path = access.locate(job.store, urls.join(job.folder, part.file.split, part.file.name))
                 with fs.open(path, "rb") as stream:
                     source = pq.ParquetFile(stream)
                     for group in range(source.num_row_groups):
@@ -307,7 +309,7 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
             writer.abandon()
         with contextlib.suppress(Exception):
             for url in self._created:
-                self._job.store.delete(url)
+                access.delete(self._job.store, url)
 
     def is_awaited(self) -> bool:
         return self._job.store.exists(urls.join(self._job.folder, OPEN_MARKER))

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.stores import files
-from horovod_spark_ext.stores.base import Store
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def renewed(store: Store, path: str, seconds: float, details: Mapping[str, Any])
         released.set()
         renewer.join(RENEWAL_SECONDS)
         try:
-            store.delete(path)
+            access.delete(store, path)
         except Exception as error:
             logger.warning("Could not release the lease %s, so it will expire instead: %s", shown, error)
 
@@ -67,7 +67,7 @@ def renewed(store: Store, path: str, seconds: float, details: Mapping[str, Any])
 def held_names(store: Store, folder: str) -> set[str]:
     """The names that have a live holder. Expired leases are removed."""
     held = set()
-    for entry in files.children(*store.locate(folder)):
+    for entry in access.children(store, folder):
         if _NAME.fullmatch(entry) and _is_live(store, urls.join(folder, entry)):
             held.add(entry.rpartition(".")[0])
     return held
@@ -83,5 +83,5 @@ def _is_live(store: Store, path: str) -> bool:
     except (ValueError, KeyError, TypeError):
         return True  # What cannot be understood may still be in use.
     with contextlib.suppress(OSError):
-        store.delete(path)
+        access.delete(store, path)
     return False

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from horovod_spark_ext.stores.base import Store
+from horovod_spark_ext.stores.store import Store
 
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
 # Whole words, for the sake of TOKENIZERS_PARALLELISM and its like.

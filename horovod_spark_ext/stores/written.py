@@ -7,15 +7,15 @@ There is one for each file, since several processes write to a run and object st
 from __future__ import annotations
 
 import hashlib
+import os
 import re
+import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pathlib import Path
 
-from data_loaders.storage import urls
-from horovod_spark_ext.stores import files
-
-if TYPE_CHECKING:
-    from horovod_spark_ext.stores.base import Store
+from data_loaders.storage import files, urls
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import StoreLike
 
 FOLDER = ".written-1"  # The number is the format's version.
 MARK_PATTERN = rf"\{FOLDER}/([0-9a-f]{{32}}|incomplete)"
@@ -28,12 +28,12 @@ LAUNCH_FILE = re.compile(rf"rank-\d+\.log|mail-[0-9a-f]{{12}}/({MESSAGE_NAME.pat
 _INCOMPLETE = "incomplete"
 
 
-def is_recorded(store: Store, run_path: str) -> bool:
+def is_recorded(store: StoreLike, run_path: str) -> bool:
     """Whether a fit has begun to mark its files in this folder."""
     return _exists(store, _mark(run_path, RECORD))
 
 
-def check_free(store: Store, run_path: str, name: str) -> None:
+def check_free(store: StoreLike, run_path: str, name: str) -> None:
     """Raises if someone else's file is at this path, which is relative to the run."""
     if not _exists(store, urls.join(run_path, name)) or _exists(store, _mark(run_path, name)):
         return
@@ -45,31 +45,78 @@ def check_free(store: Store, run_path: str, name: str) -> None:
         )
 
 
-def claim(store: Store, run_path: str, name: str) -> None:
+def claim(store: StoreLike, run_path: str, name: str) -> None:
     """Marks a file that is about to be written. Raises if someone else's is in the way."""
     if _exists(store, _mark(run_path, name)):
         return
     check_free(store, run_path, name)
     if name == RECORD and _exists(store, urls.join(run_path, RECORD)):
-        store.write_bytes(urls.join(run_path, FOLDER, _INCOMPLETE), b"")
-    store.write_bytes(_mark(run_path, name), b"")
+        access.write_bytes(store, urls.join(run_path, FOLDER, _INCOMPLETE), b"")
+    access.write_bytes(store, _mark(run_path, name), b"")
 
 
-def delete(store: Store, run_path: str, name: str) -> None:
+def delete(store: StoreLike, run_path: str, name: str) -> None:
     """Removes a file that the run wrote, and then its mark."""
-    store.delete(urls.join(run_path, name))
-    store.delete(_mark(run_path, name))
+    access.delete(store, urls.join(run_path, name))
+    access.delete(store, _mark(run_path, name))
 
 
-def marked(store: Store, run_path: str) -> Callable[[str], bool]:
+def marked(store: StoreLike, run_path: str) -> Callable[[str], bool]:
     """Tells whether a path has a mark now."""
-    marks = files.children(*store.locate(urls.join(run_path, FOLDER)))
+    marks = access.children(store, urls.join(run_path, FOLDER))
     return lambda name: _digest(name) in marks
 
 
-def is_complete(store: Store, run_path: str) -> bool:
+def is_complete(store: StoreLike, run_path: str) -> bool:
     """False for a run that began before there were marks."""
     return is_recorded(store, run_path) and not _exists(store, urls.join(run_path, FOLDER, _INCOMPLETE))
+
+
+class FolderSync:
+    """Copies a local folder's contents into a store, each file whole, and only those that changed."""
+
+    def __init__(self, store: StoreLike, target: str) -> None:
+        self._store = store
+        self._target = target
+        self._copied: dict[str, tuple[object, ...]] = {}
+
+    def __call__(self, local_dir: str | os.PathLike[str]) -> None:
+        root = Path(local_dir)
+        if not root.is_dir():
+            raise FileNotFoundError(f"Cannot copy {str(root)!r} into the run: it is not a folder.")
+        fs, target = access.locate(self._store, self._target)
+        for source in sorted(filter(Path.is_file, root.rglob("*"))):
+            try:
+                name, stat = source.relative_to(root).as_posix(), source.stat()
+                version = (source, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+                if self._copied.get(name) != version:
+                    path, was_copied = urls.join(target, name), self._copied.get(name, ())[:1] == (source,)
+                    if name not in self._copied:
+                        self._claim(name)
+                    if not (was_copied and urls.is_local(self._target) and _extend_events(source, path)):
+                        files.upload(fs, str(source), path)
+                    self._copied[name] = version
+            except FileNotFoundError:
+                if source.exists():  # Otherwise a logger, which goes on working, has removed it.
+                    raise
+
+    def _claim(self, name: str) -> None:
+        access.make_root(self._store, self._target)
+        if is_recorded(self._store, self._target):
+            claim(self._store, self._target, name)
+
+
+def _extend_events(source: Path, path: str) -> bool:
+    """TensorBoard holds a local event file open, and would not see one that took its place."""
+    if ".tfevents." not in source.name:
+        return False
+    try:
+        with open(source, "rb") as grown, open(path, "r+b") as copy:
+            grown.seek(copy.seek(0, os.SEEK_END))
+            shutil.copyfileobj(grown, copy)
+    except OSError:  # Some mounts cannot add to a file.
+        return False
+    return True
 
 
 def _mark(run_path: str, name: str) -> str:
@@ -80,9 +127,9 @@ def _digest(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _exists(store: Store, url: str) -> bool:
+def _exists(store: StoreLike, url: str) -> bool:
     # fsspec's exists() takes a failing store for a missing file.
-    fs, path = store.locate(url)
+    fs, path = access.locate(store, url)
     try:
         fs.info(path)
     except (FileNotFoundError, NotADirectoryError):

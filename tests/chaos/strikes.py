@@ -14,7 +14,7 @@ from fsspec import AbstractFileSystem, register_implementation
 from fsspec.implementations.local import LocalFileSystem
 
 import horovod_spark_ext
-from horovod_spark_ext.stores import FilesystemStore
+from horovod_spark_ext.stores.store import FilesystemStore
 from tests.contract.loaders import PlainLoader
 from tests.stores.sequential_fs import TOKEN, SequentialFileSystem
 

@@ -17,6 +17,7 @@ import horovod_spark_ext
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.launch.spark import preflight
+from horovod_spark_ext.stores import access
 from tests.cluster import fits, pythons, sessions
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows
 from tests.launch import jobs
@@ -71,7 +72,7 @@ def test_a_store_that_executors_cannot_see_is_refused_before_any_data_is_written
     message = f"Host {socket.gethostname()} cannot see memory://only-on-the-driver"
     with pytest.raises(ValueError, match=re.escape(message)):
         TORCH.estimator(num_proc=2, store=store).fit(frame)
-    filesystem, path = store.locate(store.prefix_path)
+    filesystem, path = access.locate(store, store.prefix_path)
     assert filesystem.find(path) == []
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.stores import access
 from tests.contract import loaders
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 
@@ -35,7 +36,7 @@ def test_a_run_on_s3_continues_from_its_checkpoint(framework, regression, six_ep
     model = estimator.fit_on_parquet(**regression.paths)
     np.testing.assert_allclose(framework.weights(model.getModel()), six_epochs, atol=1e-6)
     assert model.getRunId() == "a run/with ' text"
-    fs, run = store.locate(store.get_run_path(model.getRunId()))
+    fs, run = access.locate(store, store.get_run_path(model.getRunId()))
     assert not any(s3.storage_options["secret"].encode() in fs.cat_file(path) for path in fs.find(run))
 
 

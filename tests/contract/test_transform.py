@@ -10,7 +10,7 @@ from pyspark.ml.linalg import DenseVector, SparseVector, Vectors, VectorUDT
 from pyspark.sql import functions, types
 
 from horovod_spark_ext.common import util
-from horovod_spark_ext.staging.names import quoted
+from horovod_spark_ext.staging.plan import quoted
 from tests.contract.frameworks import Torch
 
 X = np.random.default_rng(0).normal(size=(10, 3))

@@ -10,7 +10,9 @@ import torch
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions
 
-from horovod_spark_ext.staging import DataRequest, open_parquet, scan_non_finite
+from horovod_spark_ext.staging.existing import open_parquet
+from horovod_spark_ext.staging.request import DataRequest
+from horovod_spark_ext.staging.values import scan_non_finite
 from tests.contract.frameworks import Keras, Torch, regression_rows, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.defaults.scoring import frame, identity, linear, module, outputs, plain

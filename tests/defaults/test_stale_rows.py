@@ -9,11 +9,12 @@ from pyspark.ml.feature import StandardScalerModel
 from pyspark.sql import functions as F
 
 from data_loaders.petastorm.spark import make_spark_converter
-from horovod_spark_ext.staging import open_parquet, stage_frame
+from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.fingerprint import sources
 from horovod_spark_ext.staging.fingerprint.identity import identify
 from horovod_spark_ext.staging.fingerprint.jvm import UncheckedError
 from horovod_spark_ext.staging.fingerprint.sources import check_explained_plan
+from horovod_spark_ext.staging.stage import stage_frame
 from tests.contract.frameworks import Torch, numpy_sgd
 from tests.defaults.test_users_files import converter_cache
 from tests.launch.jobs import InDriver

@@ -16,6 +16,7 @@ from data_loaders.parquet.order import is_ordered
 from data_loaders.petastorm.codecs import NdarrayCodec
 from data_loaders.petastorm.etl.dataset_metadata import materialize_dataset
 from data_loaders.petastorm.unischema import Unischema, UnischemaField
+from data_loaders.storage import files
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.datamodule import DataModule
 from horovod_spark_ext.common.store import Store
@@ -249,13 +250,13 @@ def test_a_copy_in_a_bucket_keeps_every_kind_of_column(s3, tmp_path, monkeypatch
 
 
 def test_a_copy_that_cannot_be_written_is_explained_and_leaves_nothing(watched, tmp_path, store, monkeypatch):
-    def write_bytes(url, data, write=store.write_bytes):
+    def write_bytes(fs, url, data, write=files.write_bytes):
         if url.endswith(".parquet"):
             raise OSError(28, "No space left on device")
-        write(url, data)
+        write(fs, url, data)
 
     monkeypatch.setattr(mixing, "RUN_BYTES", 30_000)
-    monkeypatch.setattr(store, "write_bytes", write_bytes)
+    monkeypatch.setattr(files, "write_bytes", write_bytes)
     with pytest.raises(OSError, match=r"shuffled copy cannot be written.*No space.*room for"):
         watched[0]().fit_on_parquet(train_path=write_sorted(tmp_path / "data"))
     assert not list(tmp_path.rglob("*.arrow"))

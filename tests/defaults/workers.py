@@ -8,7 +8,7 @@ import psutil
 from fsspec import register_implementation
 from fsspec.implementations.local import LocalFileSystem
 
-from horovod_spark_ext.stores import FilesystemStore
+from horovod_spark_ext.stores.store import FilesystemStore
 
 
 class LaggingFileSystem(LocalFileSystem):

@@ -15,6 +15,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.runs import lock
 from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.stores import access
 from tests.contract.frameworks import Torch
 from tests.recovery.loaders import preempted_after
 
@@ -115,7 +116,7 @@ def test_a_store_on_s3_takes_its_options(folder, command, s3, monkeypatch):
     url = s3.folder()
     store = Store.create(url, storage_options=s3.storage_options)
     for path, data in files_in(folder).items():
-        store.write_bytes(f"{url}/{path.relative_to(folder)}", data)
+        access.write_bytes(store, f"{url}/{path.relative_to(folder)}", data)
     options = [
         f"--option={key}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in s3.storage_options.items()

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.stores import access
 from tests.contract.frameworks import Lightning, Torch
 from tests.contract.loaders import PlainLoader
 from tests.recovery.loaders import preempted_after
@@ -118,7 +119,7 @@ def test_lightning_without_a_logger_writes_no_logs(regression, store):
 
 
 def test_logs_that_cannot_be_written_cost_one_warning_and_not_the_model(regression, store, caplog):
-    store.write_bytes(store.get_logs_path("run"), b"a file is in the way")
+    access.write_bytes(store, store.get_logs_path("run"), b"a file is in the way")
     model = Torch().estimator(store=store, run_id="run", epochs=3).fit_on_parquet(**regression.paths)
     assert len(model.getEpochMetrics()) == 3
     assert caplog.text.count("Could not write to the TensorBoard logs") == 1

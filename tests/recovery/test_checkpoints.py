@@ -159,7 +159,7 @@ def test_of_fits_that_come_at_once_one_holds_the_run(store, monkeypatch):
 @pytest.mark.parametrize("host", ["this", "another"])
 def test_a_killed_drivers_hold_ends(store, monkeypatch, host):
     code = (
-        "import os, sys; from horovod_spark_ext.stores import Store\n"
+        "import os, sys; from horovod_spark_ext.common.store import Store\n"
         "from horovod_spark_ext.runs.lock import hold\n"
         "with hold(Store.create(sys.argv[1]), 'run'): os.kill(os.getpid(), 9)"
     )

@@ -10,6 +10,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, Stochast
 from torchmetrics import MeanAbsoluteError
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
+from horovod_spark_ext.stores import access
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.reader_options import ReaderOptions
 from tests.contract.frameworks import LR, Lightning, Torch, numpy_sgd
@@ -156,7 +157,7 @@ def test_a_fit_that_died_after_its_last_checkpoint_still_averages_its_weights(re
     record, plain_copy = (f"{store.get_run_path('run')}/{name}" for name in ("run.json", "checkpoint.ckpt"))
     last = store.read(plain_copy)
     store.write_text(record, json.dumps(json.loads(store.read(record)) | {"finished": False}))
-    store.delete(plain_copy)
+    access.delete(store, plain_copy)
     assert_same(estimator.fit_on_parquet(**regression.paths), expected)
     assert store.read(plain_copy) == last
 

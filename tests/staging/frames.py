@@ -7,7 +7,8 @@ import pyarrow.parquet as pq
 from pyspark.ml.feature import VectorAssembler
 
 from data_loaders import ColumnOptions
-from horovod_spark_ext.staging import DataRequest, stage_frame
+from horovod_spark_ext.staging.request import DataRequest
+from horovod_spark_ext.staging.stage import stage_frame
 
 _OPTIONS = {field.name for field in dataclasses.fields(ColumnOptions)}
 

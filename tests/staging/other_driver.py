@@ -12,7 +12,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.sql import SparkSession
 
 from horovod_spark_ext.common.store import LocalStore
-from horovod_spark_ext.staging import stage_frame
+from horovod_spark_ext.staging.stage import stage_frame
 from tests.staging.frames import assembled, request, rows, staged_rows, staged_url, write_parquet
 
 _held = contextlib.ExitStack()

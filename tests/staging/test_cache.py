@@ -15,7 +15,8 @@ from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions as F
 
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import stage, stage_frame
+from horovod_spark_ext.staging import stage
+from horovod_spark_ext.staging.stage import stage_frame
 from tests.staging.frames import request, rows, staged_rows, staged_url, write_parquet
 
 

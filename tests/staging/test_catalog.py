@@ -7,8 +7,9 @@ import pytest
 
 from horovod_spark_ext.common.store import LocalStore
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets
-from horovod_spark_ext.staging import catalog, stage_frame
-from horovod_spark_ext.stores import leases
+from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.stores import access, leases
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
 
@@ -63,7 +64,9 @@ def test_a_dataset_leased_in_the_middle_of_its_removal_survives(spark, store, mo
 def test_what_a_killed_driver_left_is_removed_and_nothing_else_is(spark, store):
     killed, writing, newer = (catalog.new_name(digit * 32) for digit in "012")
     for name in (killed, writing, newer, "the user's folder"):
-        store.write_bytes(f"{catalog.root(store)}/{name}/train/part-00000-000-0123456789ab.parquet", b"")
+        access.write_bytes(
+            store, f"{catalog.root(store)}/{name}/train/part-00000-000-0123456789ab.parquet", b""
+        )
     store.write_text(f"{catalog.root(store)}/{newer}/_manifest.json", json.dumps({"format_version": 99}))
     with catalog.lease(store, writing):
         staged_url(spark.range(1), store)

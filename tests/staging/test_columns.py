@@ -15,8 +15,9 @@ from pyspark.mllib.linalg import Vectors as OldVectors
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
-from horovod_spark_ext.staging import conform, stage_frame
+from horovod_spark_ext.staging import conform
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
+from horovod_spark_ext.staging.stage import stage_frame
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
 UTC = datetime.timezone.utc

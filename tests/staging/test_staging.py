@@ -17,10 +17,12 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import catalog, part_writer, stage_frame, tasks
+from horovod_spark_ext.staging import catalog, part_writer, tasks
 from horovod_spark_ext.staging.plan import for_arrow
 from horovod_spark_ext.staging.request import ColumnSpec
+from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.staging.tasks import validation_rows
+from horovod_spark_ext.stores import access
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
 
@@ -195,11 +197,11 @@ def test_files_of_attempts_that_did_not_report_are_not_part_of_the_dataset(spark
 
 def test_a_task_that_outlives_its_job_takes_its_files_with_it(store):
     folder = f"{store.prefix_path}/dataset"
-    store.write_bytes(f"{folder}/{tasks.OPEN_MARKER}", b"")
+    access.write_bytes(store, f"{folder}/{tasks.OPEN_MARKER}", b"")
 
     def batches():
         yield pa.record_batch({"id": [1]})
-        store.delete(f"{folder}/{tasks.OPEN_MARKER}")
+        access.delete(store, f"{folder}/{tasks.OPEN_MARKER}")
 
     job = tasks.Job(store, folder, (ColumnSpec("id", pa.int64(), 0),), None, 0, False)
     with pytest.raises(FileNotFoundError, match="no longer being staged"):

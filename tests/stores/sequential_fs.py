@@ -6,7 +6,7 @@ import os
 from fsspec import AbstractFileSystem, register_implementation
 from fsspec.implementations.local import LocalFileSystem
 
-from horovod_spark_ext.stores import FilesystemStore
+from horovod_spark_ext.stores.store import FilesystemStore
 
 TOKEN = "the-secret-token"
 

@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from horovod_spark_ext.common.store import DBFSLocalStore, FilesystemStore, HDFSStore, LocalStore, Store
-from horovod_spark_ext.stores import leases
+from horovod_spark_ext.stores import access, leases
 from tests.s3_server import s3  # noqa: F401
 from tests.stores.sequential_fs import TOKEN, SequentialStore
 
@@ -39,7 +39,7 @@ def store(request, tmp_path):
 
 def test_a_file_written_by_the_driver_is_read_by_a_pickled_store(store):
     path = store.get_run_path("run") + "/deep/file"
-    store.write_bytes(path, b"old")
+    access.write_bytes(store, path, b"old")
     store.write_text(path, "né")
     assert pickle.loads(pickle.dumps(store)).read(path) == "né".encode()
 
@@ -47,7 +47,7 @@ def test_a_file_written_by_the_driver_is_read_by_a_pickled_store(store):
 def test_changes_made_by_another_process_are_seen_after_a_listing(store):
     other = pickle.loads(pickle.dumps(store))
     first, second = (f"{store.get_run_path('run')}/{name}.ckpt" for name in "ab")
-    store.write_bytes(first, b"")
+    access.write_bytes(store, first, b"")
     store.fs.ls(store.get_localized_path(store.get_run_path("run")))
     other.write_bytes(second, b"")
     other.delete(first)
@@ -55,11 +55,20 @@ def test_changes_made_by_another_process_are_seen_after_a_listing(store):
     assert store.get_checkpoints("run") == [store.get_localized_path(second)]
 
 
-def test_delete_takes_a_path_as_text_and_spares_what_it_would_match(store):
+def delete_file(store, folder):
+    access.delete(store, f"{folder}/x/file")
+
+
+def delete_folder(store, folder):
+    access.delete_own(store, folder, lambda name: True)
+
+
+@pytest.mark.parametrize("remove", [delete_file, delete_folder])
+def test_delete_takes_a_path_as_text_and_spares_what_it_would_match(store, remove):
     for name in ("a[bc]", "ab", "a[bc]d"):
-        store.write_bytes(f"{store.prefix_path}/{name}/x/file", b"1")
-    store.delete(f"{store.prefix_path}/a[bc]")
-    store.delete(f"{store.prefix_path}/absent")
+        access.write_bytes(store, f"{store.prefix_path}/{name}/x/file", b"1")
+    remove(store, f"{store.prefix_path}/a[bc]")
+    remove(store, f"{store.prefix_path}/absent")
     left = [store.exists(f"{store.prefix_path}/{name}/x/file") for name in ("a[bc]", "ab", "a[bc]d")]
     assert left == [False, True, True]
 
@@ -82,7 +91,7 @@ def test_parquet_is_recognised_and_opened(store):
     folder, buffer = store.get_train_data_path(), pa.BufferOutputStream()
     assert not store.is_parquet_dataset(folder)
     pq.write_table(pa.table({"x": [1, 2]}), buffer)
-    store.write_bytes(folder + "/part.parquet", buffer.getvalue().to_pybytes())
+    access.write_bytes(store, folder + "/part.parquet", buffer.getvalue().to_pybytes())
     store.write_text(store.prefix_path + "/text/notes", "no Parquet here")
     assert store.is_parquet_dataset(folder)
     assert not store.is_parquet_dataset(store.prefix_path + "/text")
@@ -98,8 +107,10 @@ def test_full_and_localized_paths_undo_each_other(store):
 def test_a_reader_never_sees_half_a_local_file(tmp_path):
     store, path = LocalStore(tmp_path), tmp_path / "file"
     versions = [bytes([number]) * 1_000_000 for number in range(20)]
-    store.write_bytes(path, versions[0])
-    writer = threading.Thread(target=lambda: [store.write_bytes(path, version) for version in versions])
+    access.write_bytes(store, path, versions[0])
+    writer = threading.Thread(
+        target=lambda: [access.write_bytes(store, path, version) for version in versions]
+    )
     writer.start()
     while writer.is_alive():
         assert store.read(path) in versions
@@ -181,7 +192,7 @@ def test_an_hdfs_store_hands_its_arguments_to_pyarrow_and_works_through_its_inte
     for content in ("old", "new"):
         store.write_text(path, content)
     assert (store.read(path), store.get_checkpoints("run")) == (b"new", [f"{tmp_path}/runs/run/model.ckpt"])
-    store.delete(store.get_runs_path())
+    delete_folder(store, store.get_runs_path())
     assert os.listdir(tmp_path) == []
     wanted = {
         "host": "127.0.0.1",
@@ -233,7 +244,8 @@ def test_a_lease_outlives_its_lifetime_while_held_and_ends_when_released(tmp_pat
 
 def test_a_dead_holders_lease_expires_and_stores_never_import_pyspark(tmp_path, monkeypatch):
     program = (
-        "import os, sys; from horovod_spark_ext.stores import Store, leases\n"
+        "import os, sys; from horovod_spark_ext.stores import leases\n"
+        "from horovod_spark_ext.common.store import Store\n"
         "with leases.lease(Store.create(sys.argv[1]), sys.argv[1], 'data'):\n"
         "    os._exit('pyspark' in sys.modules)"
     )

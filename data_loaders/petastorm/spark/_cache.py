@@ -26,8 +26,9 @@ def stage(
     cache_key: str | None,
 ) -> tuple[str, Dataset]:
     """Stages every column, or finds them staged, and holds them until `delete` or the end of the process."""
-    from horovod_spark_ext.staging import DataRequest, stage_frame
-    from horovod_spark_ext.stores import Store
+    from horovod_spark_ext.staging.request import DataRequest
+    from horovod_spark_ext.staging.stage import stage_frame
+    from horovod_spark_ext.stores.store import Store
 
     store = Store.create(
         store_url, storage_options=None if storage_options is None else dict(storage_options)
@@ -58,7 +59,7 @@ def delete(url: str) -> None:
         if url not in _held:
             return
         store, held = _held.pop(url)
-    from horovod_spark_ext.staging import delete_cached_datasets, list_cached_datasets
+    from horovod_spark_ext.staging.catalog import delete_cached_datasets, list_cached_datasets
 
     atexit.unregister(held.close)
     held.close()

@@ -21,6 +21,7 @@ import fsspec
 import numpy as np
 from typing_extensions import Self
 
+from data_loaders.storage import files
 from horovod_spark_ext.keras.archive import (
     Archive,
     load_weights,
@@ -37,7 +38,6 @@ from horovod_spark_ext.keras.training import resume
 from horovod_spark_ext.keras.training.resume import Freezing, Progress
 from horovod_spark_ext.runs.record import Run, check_version
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.stores import files
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.job import Job
 

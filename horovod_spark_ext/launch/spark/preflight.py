@@ -41,8 +41,9 @@ from horovod_spark_ext.launch.spark.probe import COMPILED_NEEDS, PACKAGES, PURE_
 from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.launch.spark.stage import SparkJob, without_java_stack
 from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.stores import Store
-from horovod_spark_ext.stores.filesystem import options_for
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import options_for
+from horovod_spark_ext.stores.store import Store
 
 _PROBE = "import importlib.util as u; print(u.find_spec('horovod_spark_ext') is None)"
 _PROBE_SECONDS = 20
@@ -174,7 +175,7 @@ def check_executors(
         return
     for folder in folders:
         with contextlib.suppress(OSError):  # The check names the store's fault.
-            store.make_root(folder)
+            access.make_root(store, folder)
     with contextlib.ExitStack() as stack:
         _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets], timeout)
     _passed[session].add(key)

@@ -1,0 +1,373 @@
+"""The stores: where in a folder data and runs lie, and what differs between kinds of file system."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from data_loaders.storage import files, urls
+from horovod_spark_ext.stores import access, written
+from horovod_spark_ext.stores.access import StrPath
+
+if TYPE_CHECKING:
+    import fsspec
+    import pyarrow.parquet as pq
+
+_DBFS_PATH = re.compile(r"(?:dbfs:(?!//)|(?:file:(?://)?)?/dbfs)(/.*)", re.DOTALL)
+
+# For each `dataset_idx` of this process, its store's prefix and the folder of each split. Staging fills it.
+staged_folders: dict[int, tuple[str, dict[str, str]]] = {}
+
+
+class Store:
+    """A folder that the driver and every executor can reach, holding staged data and runs.
+
+    Args:
+        prefix_path: The folder, as a local path or an fsspec URL.
+        train_path, val_path: Where `fit_on_parquet` finds data. Staging writes to `<path>.<dataset_idx>`.
+        test_path: Returned by `get_test_data_path`; nothing is written there.
+        runs_path: The folder of the runs, `<prefix_path>/runs` by default.
+        save_runs: Whether checkpoints and logs are kept.
+        storage_options: Given to fsspec on the driver and on workers. Never logged or saved.
+        checkpoint_filename: The name of a run's checkpoint.
+        max_cached_datasets: How many staged datasets are kept. The least recently used go first.
+        max_cached_bytes: A limit on their total size. Datasets in use are kept whatever the limits.
+
+    Raises:
+        ValueError: `prefix_path` is not a path, or a limit is not a whole number of 0 or more.
+    """
+
+    _default_checkpoint_filename = "checkpoint"
+
+    def __init__(
+        self,
+        prefix_path: StrPath,
+        train_path: StrPath | None = None,
+        val_path: StrPath | None = None,
+        test_path: StrPath | None = None,
+        runs_path: StrPath | None = None,
+        save_runs: bool = True,
+        storage_options: dict[str, Any] | None = None,
+        checkpoint_filename: str | None = None,
+        *,
+        max_cached_datasets: int = 5,
+        max_cached_bytes: int | None = None,
+    ) -> None:
+        if not isinstance(prefix_path, str | os.PathLike) or not os.fspath(prefix_path):
+            raise ValueError(
+                f"prefix_path must be a path or a URL such as 's3://bucket/x', got {prefix_path!r}."
+            )
+        _check_limit("max_cached_datasets", max_cached_datasets)
+        if max_cached_bytes is not None:
+            _check_limit("max_cached_bytes", max_cached_bytes)
+        self.prefix_path = urls.normalize(prefix_path)
+        self.storage_options = None if storage_options is None else dict(storage_options)
+        self.max_cached_datasets = max_cached_datasets
+        self.max_cached_bytes = max_cached_bytes
+        self._train_path = self._folder(train_path, "intermediate_train_data")
+        self._val_path = self._folder(val_path, "intermediate_val_data")
+        self._test_path = self._folder(test_path, "intermediate_test_data")
+        self._runs_path = self._folder(runs_path, "runs")
+        self._save_runs = save_runs
+        self._checkpoint_filename = checkpoint_filename or self._default_checkpoint_filename
+
+    @staticmethod
+    def create(prefix_path: StrPath, *args: Any, **kwargs: Any) -> Store:
+        """Make the kind of store that suits a path.
+
+        Args:
+            prefix_path: The folder, as a local path or an fsspec URL.
+            *args, **kwargs: The other arguments of the store's class.
+
+        Returns:
+            An `HDFSStore`, a `DBFSLocalStore` for a DBFS path on Databricks, or else a `FilesystemStore`.
+
+        Raises:
+            ValueError: The class refuses an argument.
+        """
+        kind: type[Store] = FilesystemStore
+        if isinstance(prefix_path, str | os.PathLike):  # Otherwise the constructor explains what is wrong.
+            if urls.scheme_of(os.fspath(prefix_path)) == "hdfs":
+                kind = HDFSStore
+            elif "DATABRICKS_RUNTIME_VERSION" in os.environ and DBFSLocalStore.matches_dbfs(prefix_path):
+                kind = DBFSLocalStore
+        return kind(prefix_path, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Data paths are resolved on the driver, and a method patched there is often a mock or a lambda.
+        driver_only = {access.CONNECTIONS, "get_train_data_path", "get_val_data_path", "get_test_data_path"}
+        return {name: value for name, value in self.__dict__.items() if name not in driver_only}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({urls.redact(self.prefix_path)!r})"
+
+    # Paths
+
+    def get_full_path(self, path: StrPath) -> str:
+        """Return `path` as a URL. A bare path is on this store's file system."""
+        return _full_path(self.prefix_path, path)
+
+    def get_full_path_fn(self) -> Callable[[str], str]:
+        """Return a picklable function that turns a path into a URL on this store's file system."""
+        return functools.partial(_full_path, self.prefix_path)
+
+    def get_localized_path(self, path: StrPath) -> str:
+        """Return `path` without its scheme."""
+        return urls.localize(self.get_full_path(path))
+
+    def get_train_data_path(self, idx: int | None = None) -> str:
+        """Return the folder of the training data, or of the dataset `idx` that `prepare_data` gave."""
+        return self._data_path(self._train_path, "train", idx)
+
+    def get_val_data_path(self, idx: int | None = None) -> str:
+        """Return the folder of the validation data, or of the dataset `idx` that `prepare_data` gave."""
+        return self._data_path(self._val_path, "val", idx)
+
+    def get_test_data_path(self, idx: int | None = None) -> str:
+        return self._data_path(self._test_path, "test", idx)
+
+    def saving_runs(self) -> bool:
+        return self._save_runs
+
+    def get_runs_path(self) -> str:
+        return self._runs_path
+
+    def get_run_path(self, run_id: str) -> str:
+        """Return the run's folder, directly inside the runs folder, with special characters escaped.
+
+        Raises:
+            ValueError: `run_id` is None or empty.
+        """
+        if run_id is None or not str(run_id):
+            raise ValueError(f"run_id must be non-empty text, got {run_id!r}.")
+        return urls.join(self.get_runs_path(), urls.file_name(str(run_id)))
+
+    def get_checkpoint_path(self, run_id: str) -> str | None:
+        """Return the folder that holds the run's checkpoints, or None if runs are not saved."""
+        return self.get_run_path(run_id) if self.saving_runs() else None
+
+    def get_checkpoint_filename(self) -> str:
+        return self._checkpoint_filename
+
+    def get_checkpoints(self, run_id: str, suffix: str = ".ckpt") -> list[str]:
+        """Return the run's files that end in `suffix`, sorted, without their scheme."""
+        folder = self.get_checkpoint_path(run_id)
+        if folder is None:
+            return []
+        fs, path = access.locate(self, folder)
+        return sorted(name for name in fs.find(path) if name.endswith(suffix))
+
+    def get_logs_path(self, run_id: str) -> str | None:
+        """Return the folder of the run's logs, or None if runs are not saved."""
+        return urls.join(self.get_run_path(run_id), self.get_logs_subdir()) if self.saving_runs() else None
+
+    def get_logs_subdir(self) -> str:
+        return "logs"
+
+    # Files
+
+    def exists(self, path: StrPath) -> bool:
+        """Return whether there is a file or a folder at `path`."""
+        fs, name = access.locate(self, path)
+        return bool(fs.exists(name))
+
+    def read(self, path: StrPath) -> bytes:
+        """Return a file's content, or raise `FileNotFoundError`."""
+        return files.read(*access.locate(self, path))
+
+    def write_text(self, path: StrPath, text: str) -> None:
+        """Create or replace a UTF-8 file and its parent folders. Readers see all of it or none of it."""
+        access.write_bytes(self, path, text.encode())
+
+    def is_parquet_dataset(self, path: StrPath) -> bool:
+        """Return whether `path` is a Parquet file, or a folder of them."""
+        try:
+            return bool(self.get_parquet_dataset(path).files)
+        except (FileNotFoundError, ValueError):
+            return False
+
+    def get_parquet_dataset(self, path: StrPath) -> pq.ParquetDataset:
+        """Open a Parquet file or folder with pyarrow, which raises if it is absent or not Parquet."""
+        import pyarrow.parquet as pq
+
+        fs, name = access.locate(self, path)
+        return pq.ParquetDataset(name, filesystem=fs)
+
+    # For workers
+
+    def get_local_output_dir_fn(self, run_id: str) -> Callable[[], AbstractContextManager[str]]:
+        """Return a factory of local temporary folders, each removed when its `with` ends."""
+        return functools.partial(tempfile.TemporaryDirectory, prefix=f"{urls.file_name(str(run_id))[:40]}-")
+
+    def sync_fn(self, run_id: str) -> Callable[[str], None]:
+        """Return a picklable function that copies the contents of a local folder into the run."""
+        return written.FolderSync(self, self.get_run_path(run_id))
+
+    def to_remote(self, run_id: str, dataset_idx: int | None) -> RemoteStore:
+        """Return the paths of one run and one dataset, for a worker."""
+        return RemoteStore(
+            train_data_path=self.get_train_data_path(dataset_idx),
+            val_data_path=self.get_val_data_path(dataset_idx),
+            test_data_path=self.get_test_data_path(dataset_idx),
+            saving_runs=self.saving_runs(),
+            runs_path=self.get_runs_path(),
+            run_path=self.get_run_path(run_id),
+            checkpoint_path=self.get_checkpoint_path(run_id),
+            logs_path=self.get_logs_path(run_id),
+            checkpoint_filename=self.get_checkpoint_filename(),
+            logs_subdir=self.get_logs_subdir(),
+            get_local_output_dir=self.get_local_output_dir_fn(run_id),
+            sync=self.sync_fn(run_id),
+        )
+
+    def _folder(self, override: StrPath | None, name: str) -> str:
+        return urls.join(self.prefix_path, name) if override is None else self.get_full_path(override)
+
+    def _data_path(self, folder: str, split: str, idx: int | None) -> str:
+        if idx is None:
+            return folder
+        if folder != self._folder(None, f"intermediate_{split}_data"):
+            return f"{folder}.{idx}"
+        prefix_path, staged = staged_folders.get(idx, (None, {}))
+        return staged[split] if prefix_path == self.prefix_path and split in staged else f"{folder}.{idx}"
+
+
+class AbstractFilesystemStore(Store):
+    """A store reached through fsspec. It connects at first use, once in each process, and is picklable."""
+
+    @property
+    def fs(self) -> fsspec.AbstractFileSystem:
+        return access.connection(self, self.prefix_path)
+
+
+class FilesystemStore(AbstractFilesystemStore):
+    """A store at a local path or at any fsspec URL. See `Store` for the arguments."""
+
+
+class LocalStore(FilesystemStore):
+    """A store on a local or mounted disk. On a cluster, every node must mount it at the same path."""
+
+
+class DBFSLocalStore(FilesystemStore):
+    """A store on Databricks' file system, through its mount at /dbfs."""
+
+    _default_checkpoint_filename = "checkpoint.tf"
+
+    def __init__(self, prefix_path: StrPath, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self.normalize_path(prefix_path), *args, **kwargs)
+
+    @classmethod
+    def matches_dbfs(cls, path: StrPath) -> bool:
+        return _DBFS_PATH.fullmatch(os.fspath(path)) is not None
+
+    @staticmethod
+    def normalize_path(path: StrPath) -> str:
+        """Return the path under /dbfs for any spelling of a DBFS path, or raise `ValueError`."""
+        match = _DBFS_PATH.fullmatch(os.fspath(path))
+        if match is None:
+            raise ValueError(
+                f"{os.fspath(path)!r} is not a DBFS path. Write it as 'dbfs:/x', '/dbfs/x', 'file:/dbfs/x' "
+                "or 'file:///dbfs/x', or use FilesystemStore."
+            )
+        return "/dbfs" + match[1]
+
+    def get_full_path(self, path: StrPath) -> str:
+        return super().get_full_path(self.normalize_path(path) if self.matches_dbfs(path) else path)
+
+
+class HDFSStore(AbstractFilesystemStore):
+    """A store on HDFS, through pyarrow's libhdfs binding.
+
+    `prefix_path` is `hdfs://host:port/x`, `hdfs:///x` or `/x`. `host` and `port` win over the URL; with
+    neither, Hadoop's `fs.defaultFS` is used. Other arguments are those of `Store`.
+    """
+
+    def __init__(
+        self,
+        prefix_path: StrPath,
+        host: str | None = None,
+        port: int | None = None,
+        user: str | None = None,
+        kerb_ticket: str | None = None,
+        driver: str = "libhdfs",
+        extra_conf: dict[str, str] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        text = os.fspath(prefix_path)
+        if not text.startswith(("hdfs://", "/")):
+            raise ValueError(
+                f"prefix_path of an HDFSStore must be 'hdfs://host:port/x', 'hdfs:///x' or '/x', got "
+                f"{urls.redact(text)!r}. Use Store.create for other file systems."
+            )
+        if driver != "libhdfs":
+            warnings.warn(f"driver={driver!r} has no effect: pyarrow has only libhdfs.", stacklevel=2)
+        root = urls.root_of(text) if text.startswith("hdfs://") else ""
+        named = urlsplit(root)
+        # Not `hostname`, which is lower-cased: the name of an HA service is case-sensitive.
+        url_host = re.sub(r"^.*@|:\d*$", "", named.netloc)
+        self.host = host or url_host or "default"
+        self.port = port or named.port or 0
+        authority = f"{self.host}:{self.port}" if self.port else "" if self.host == "default" else self.host
+        super().__init__(f"hdfs://{authority}{text[len(root) :]}", *args, **kwargs)
+        given = {"user": user or named.username, "kerb_ticket": kerb_ticket, "extra_conf": extra_conf}
+        options = {name: value for name, value in given.items() if value is not None}
+        self.storage_options = {**(self.storage_options or {}), **options}
+
+    def get_full_path(self, path: StrPath) -> str:
+        return super().get_full_path(re.sub(r"^hdfs:///", "/", os.fspath(path)))
+
+
+@dataclass(frozen=True)
+class RemoteStore:
+    """The paths of one run and one dataset, fixed on the driver. Picklable."""
+
+    train_data_path: str
+    val_data_path: str
+    test_data_path: str
+    saving_runs: bool
+    runs_path: str
+    run_path: str
+    checkpoint_path: str | None
+    logs_path: str | None
+    checkpoint_filename: str
+    logs_subdir: str
+    get_local_output_dir: Callable[[], AbstractContextManager[str]] = field(repr=False)
+    sync: Callable[[str], None] = field(repr=False)
+
+
+def without_runs(store: Store) -> Store:
+    """Return a copy of the store that keeps no checkpoints or logs."""
+    same = copy.copy(store)
+    same._save_runs = False
+    return same
+
+
+def _full_path(prefix_url: str, path: StrPath) -> str:
+    text = os.fspath(path)
+    if urls.scheme_of(text) or urls.is_local(prefix_url):
+        return urls.normalize(text)
+    root = urls.root_of(prefix_url)
+    scheme, _, authority = root.partition("://")
+    prefix = urls.localize(prefix_url)
+    if not authority or not prefix.lstrip("/").startswith(authority):
+        # The authority names a host, as in hdfs://host:port/x.
+        return urls.normalize(urls.join(root + "/", text.lstrip("/")))
+    if text.startswith("/") and not prefix.startswith("/"):
+        # Paths here start with a bucket, so an absolute one can only be local.
+        return urls.normalize(text)
+    return urls.normalize(f"{scheme}://{text.lstrip('/')}")
+
+
+def _check_limit(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise ValueError(f"{name} must be a whole number, 0 or more, got {value!r}.")
