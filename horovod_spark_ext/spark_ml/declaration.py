@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 from pyspark.ml.param import Param, Params
 from typing_extensions import Self, dataclass_transform
 
+from horovod_spark_ext import internals
+
 T = TypeVar("T")
 Check = Callable[[str, Any], Any]
 
@@ -18,7 +20,7 @@ class Option(Param[T]):
     """A Param that knows its default, its check and the stem of its accessors."""
 
     def __init__(self, doc: str, check: Check | None, default: Any, stem: str | None) -> None:
-        super().__init__(Params._dummy(), "", doc, self._checked)
+        super().__init__(internals.unbound_parent(), "", doc, self._checked)
         self.check, self.default, self.stem = check, default, stem
         self.annotation: Any = inspect.Parameter.empty
 
@@ -55,7 +57,7 @@ def option(doc: str, check: Check | None = None, *, default: Any, stem: str | No
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(option,))
-class Declared(Params):
+class Declared(internals.NoneClearsParam, Params):
     """Params whose constructor takes each declared option as a keyword. None stands for the default."""
 
     __signature__: ClassVar[inspect.Signature]
@@ -79,7 +81,7 @@ class Declared(Params):
 
     def __init__(self, **values: Any) -> None:
         super().__init__()
-        self._setDefault(**{name: declared.default for name, declared in options_of(type(self)).items()})
+        internals.set_defaults(self, {name: each.default for name, each in options_of(type(self)).items()})
         self.setParams(**values)
 
     def setParams(self, **values: Any) -> Self:
@@ -90,13 +92,6 @@ class Declared(Params):
                 hint = f" Did you mean {similar[0]!r}?" if similar else " explainParams() lists them all."
                 raise TypeError(f"{type(self).__name__} has no parameter {name!r}.{hint}")
         return self._set(**values)
-
-    def _set(self, **values: Any) -> Self:
-        super()._set(**values)
-        for name, value in values.items():
-            if value is None:
-                self.clear(self.getParam(name))
-        return self
 
     def _is_given(self, name: str) -> bool:
         """Whether the user set the parameter to something other than its default."""

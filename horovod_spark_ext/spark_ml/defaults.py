@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import functools
 import hashlib
-import inspect
 import os
 import re
 import secrets
@@ -123,14 +122,3 @@ def _copy_run(run_id: str, source: Store, target: Store) -> None:
 
 def unique_name(stem: str) -> str:
     return f"{stem}_{int(time.time())}_{secrets.token_hex(4)}"
-
-
-def is_under_tuner() -> bool:
-    """Whether CrossValidator or TrainValidationSplit is calling.
-
-    Through a Pipeline, and for the final fit, they call plain ``fit``. Only the stack tells them from a user.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__") != "pyspark.ml.tuning":
-        frame = frame.f_back
-    return frame is not None

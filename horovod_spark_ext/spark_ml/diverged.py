@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.training.divergence import DivergedError
@@ -46,17 +44,3 @@ def explained(error: DivergedError, job: Job, data: PreparedData, rate: float | 
             "lowered the rate, give it more epochs, or start afresh with another run_id."
         )
     return DivergedError(message)
-
-
-def is_tuner_trial() -> bool:
-    """Whether a tuner will compare this fit with others, as opposed to returning it as its final refit.
-
-    Through a Pipeline both are a plain ``fit``. Only the stack tells them apart: each trial runs in
-    ``pyspark.ml.tuning._parallelFitTasks``'s inner function.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("pyspark.ml.tuning", "singleTask"):
-            return True
-        frame = frame.f_back
-    return False

@@ -17,6 +17,7 @@ from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
+from horovod_spark_ext import internals
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
@@ -133,7 +134,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
-        if is_transformed and self.getApplyTransformations() is None and defaults.is_under_tuner():
+        if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
             raise ValueError(
                 "A tuner scores each model, and these are trained with a transformation. Pass "
                 "apply_transformations=True to run it there too, or False if it is only for training."
@@ -147,7 +148,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             reasons |= dict.fromkeys(("continuous_cols", "categorical_cols"), "only a data_module uses it")
         elif not issubclass(module, ReaderDataModule):
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
-        if defaults.is_under_tuner():
+        if internals.is_under_tuner():
             reasons["cache_key"] = "one key cannot stand for all of a tuner's folds"
         if self._framework != "keras":
             reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras uses tf.data"
@@ -208,7 +209,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             self._check_petastorm(stages=spark is not None)
         # A tuner's trials get names of their own, and no program could take one up again.
         must_last = (
-            self.getRunId() is not None and not diverged.is_tuner_trial()
+            self.getRunId() is not None and not internals.is_tuner_trial()
         ) or self._keeps_checkpoints()
         backend, store = self._backend_and_store(spark, must_last=must_last)
         begin = partial(self._begin, store, self._run_name())
@@ -270,7 +271,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             if not isinstance(failure.__cause__, DivergedError):
                 raise
             error = diverged.explained(failure.__cause__, job_for(run, attempts.workers), data, rate)
-        if not diverged.is_tuner_trial():
+        if not internals.is_tuner_trial():
             raise error
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
         # A worker makes it, because a network may get its weights only there.
@@ -333,7 +334,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
 
     def _run_name(self) -> str:
         given: str | None = self.getRunId()
-        if given is None or self._is_one_of_many or defaults.is_under_tuner():
+        if given is None or self._is_one_of_many or internals.is_under_tuner():
             return defaults.unique_name(given or self._run_stem)
         return given
 

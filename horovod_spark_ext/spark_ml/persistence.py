@@ -28,8 +28,8 @@ from pyspark.sql import SparkSession
 from typing_extensions import Self
 
 from data_loaders.storage import urls
+from horovod_spark_ext import internals
 from horovod_spark_ext.compat import ml_context
-from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
@@ -114,13 +114,8 @@ class _Writer(MLWriter):
         self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
         if self.shouldOverwrite:
             _check_replaceable(self.sparkSession, path, set(self._files))
-        super().save(path)
-
-    def _handleOverwrite(self, path: str) -> None:
-        """pyspark's own way needs the JVM, which a Spark Connect client does not have."""
-        if not is_connect(self.sparkSession):
-            return super()._handleOverwrite(path)
-        return _write_nothing(self.sparkSession, path, "overwrite")
+            _clear(self.sparkSession, path)
+        self.saveImpl(path)
 
     def saveImpl(self, path: str) -> None:
         spark = self.sparkSession
@@ -147,7 +142,7 @@ class _Reader(MLReader[S]):
         with _explained(path, ours["python"]):
             objects = self._class._unpack(files)
         instance = self._class()
-        instance._resetUid(metadata["uid"])
+        internals.reset_uid(instance, metadata["uid"])
         values = {**metadata["paramMap"], **objects}
         if ours["format_version"] < 3:
             values = self._class._from_version_2(values)
@@ -182,7 +177,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_taken(spark: Any, path: str) -> bool:
-    if not is_connect(spark):
+    if not internals.is_connect(spark):
         fs, location = _locate(spark, path)
         return bool(fs.exists(location))
     # A Spark Connect client can learn that only by trying to write there.
@@ -209,9 +204,18 @@ def _check_replaceable(spark: SparkSession, path: str, own_folders: set[str]) ->
             )
 
 
+def _clear(spark: SparkSession, path: str) -> None:
+    """Delete an earlier save. pyspark's own way needs the JVM, which a Spark Connect client does not have."""
+    if internals.is_connect(spark):
+        _write_nothing(spark, path, "overwrite")
+    else:
+        fs, location = _locate(spark, path)
+        fs.delete(location, True)
+
+
 def _files_under(spark: Any, path: str) -> list[str]:
     """The paths of the files, from ``path`` on. If that is itself a file, its name is empty."""
-    if is_connect(spark):
+    if internals.is_connect(spark):
         try:
             found = spark.read.load(path, "binaryFile", recursiveFileLookup=True).inputFiles()
         except AnalysisException as error:
@@ -234,8 +238,8 @@ def _files_under(spark: Any, path: str) -> list[str]:
 
 def _locate(spark: Any, path: str) -> tuple[Any, Any]:
     """Hadoop's file system for a path, and the path in full."""
-    location = spark._jvm.org.apache.hadoop.fs.Path(path)
-    fs = location.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
+    location = internals.jvm(spark).org.apache.hadoop.fs.Path(path)
+    fs = location.getFileSystem(internals.session_hadoop_configuration(spark))
     return fs, fs.makeQualified(location)
 
 

@@ -20,11 +20,11 @@ import pyarrow as pa
 from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
+from horovod_spark_ext import internals
 from horovod_spark_ext.collectives import choice
 from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.params import EstimatorParams
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
@@ -247,7 +247,7 @@ class Planning(EstimatorParams):
             compress_sparse=self.getCompressSparseCols(),
             dense_vectors=(self._reads_with_petastorm() or self._has_own_reader())
             and not self.getCompressSparseCols(),
-            cache_key=None if defaults.is_under_tuner() else self.getCacheKey(),
+            cache_key=None if internals.is_under_tuner() else self.getCacheKey(),
             num_processes=workers,
             partitions_per_process=self.getPartitionsPerProcess(),
             verbose=self.getVerbose(),

@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyspark.sql import DataFrame, Row, functions, types
 
+from horovod_spark_ext import internals
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
-from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Scoring
@@ -123,7 +123,7 @@ _uploading = threading.Lock()
 
 def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
     """The scorer in a form that the session's tasks can be sent."""
-    if not is_connect(session) or len(scorer.data) <= _MAX_BYTES_IN_PLAN:
+    if not internals.is_connect(session) or len(scorer.data) <= _MAX_BYTES_IN_PLAN:
         return scorer
     uploaded = _UploadedScorer(scorer.digest, b"", scorer.use_gpu)
     with _uploading:

@@ -18,6 +18,7 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.sql import SparkSession
 
 from data_loaders.storage import urls
+from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging.fingerprint.jvm import class_name, leaves_of
 from horovod_spark_ext.stores.access import options_for
@@ -115,8 +116,8 @@ def _has_own_credentials(cloud: _Cloud, url: str, storage_options: dict[str, Any
 def _hadoop_settings(session: Any, pattern: str) -> list[str]:
     """The names that match. Their values are secrets, and are not kept."""
     names = {name.removeprefix("spark.hadoop.") for name in session_settings(session)}
-    if hasattr(session, "_jsparkSession"):
-        names.update(session.sparkContext._jsc.hadoopConfiguration().getValByRegex(f"^{pattern}$").keys())
+    if not internals.is_connect(session):
+        names.update(internals.context_hadoop_configuration(session).getValByRegex(f"^{pattern}$").keys())
     return sorted(name for name in names if re.fullmatch(pattern, name))
 
 
@@ -150,9 +151,9 @@ def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] 
 
 
 def _source_folders(df: Any) -> list[str]:
-    if not hasattr(df.sparkSession, "_jsparkSession"):
+    if internals.is_connect(df.sparkSession):
         return sorted(set(filter(None, map(_partitioned_root, df.inputFiles()))))
-    leaves = leaves_of(df._jdf.queryExecution().analyzed())
+    leaves = leaves_of(internals.analyzed_plan(df))
     relations = (leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation")
     roots = (each.location().rootPaths() for each in relations if class_name(each) == "HadoopFsRelation")
     return [path for each in roots for path in str(each.mkString("\0")).split("\0") if path]

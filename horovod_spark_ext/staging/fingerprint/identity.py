@@ -24,6 +24,7 @@ from urllib.parse import unquote
 from pyspark.sql import DataFrame, functions
 
 from data_loaders.storage import urls
+from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging.fingerprint.jvm import UncheckedError, UnsettledError, leaves_of
 from horovod_spark_ext.staging.fingerprint.plan_text import (
@@ -106,7 +107,7 @@ def identify(df: DataFrame) -> FrameIdentity:
     doubt: str | None = None
     is_checked = True
     try:
-        if hasattr(df.sparkSession, "_jsparkSession"):
+        if not internals.is_connect(df.sparkSession):
             _inspect_plan(df, facts, files, live_files)
         else:
             _inspect_connect_plan(df, facts, live_files)
@@ -149,9 +150,9 @@ def _meaningful_settings(session: Any) -> dict[str, str]:
 
 def _hadoop_settings(session: Any) -> dict[str, str]:
     """The readers' settings in `hadoopConfiguration()`, which Spark's own do not show."""
-    if not hasattr(session, "_jsparkSession"):
+    if internals.is_connect(session):
         return {}
-    configuration = session.sparkContext._jsc.hadoopConfiguration()
+    configuration = internals.context_hadoop_configuration(session)
     return {
         f"spark.hadoop.{name}": configuration.get(name)
         for name in configuration.getValByRegex(f"^{_HADOOP_SETTING}")
@@ -162,11 +163,9 @@ def _hadoop_settings(session: Any) -> dict[str, str]:
 
 def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files: set[str]) -> None:
     """Adds what is known to `facts` and the sets of files, and raises if that does not settle the rows."""
-    jvm = df.sparkSession._jvm
-    plan = df._jdf.queryExecution().analyzed()
-    # A frame remembers what was cached when it first ran. A new one, like staging's own, looks again.
-    # Not select("*"), which could match a cache entry that the frame itself does not use.
-    effective = df.alias("frame")._jdf.queryExecution().withCachedData()
+    jvm = internals.jvm(df.sparkSession)
+    plan = internals.analyzed_plan(df)
+    effective = internals.plan_with_cached_data(df)
     cached = [cache_entry(jvm, leaf) for leaf in leaves_of(effective) if leaf.nodeName() == CACHED]
     if cached:
         # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
@@ -199,9 +198,9 @@ def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str
     # 32 bits cannot name a dataset, but they do notice that. A frame remembers its answers, so ask a new one.
     fresh = df.select("*")
     facts["hash"] = fresh.semanticHash()
-    if not df.is_cached and _CLOCK.search(fresh._explain_string(extended=True)):
+    if not df.is_cached and _CLOCK.search(internals.explain_text(fresh, extended=True)):
         raise UncheckedError("it reads the clock or the session")
-    physical_plan = "" if df.is_cached else fresh._explain_string()
+    physical_plan = "" if df.is_cached else internals.explain_text(fresh)
     if not df.is_cached and check_explained_plan(physical_plan):
         live_files.update(fresh.inputFiles())
     if df.is_cached or any(leaf in physical_plan for leaf in CACHED_LEAVES):
@@ -260,15 +259,15 @@ def describe_query(
     facts = identity()
     query: dict[str, Any] = {"sources": _sources(facts.source_urls)}
     try:
-        is_classic = hasattr(df.sparkSession, "_jsparkSession")
+        is_classic = not internals.is_connect(df.sparkSession)
         if is_classic:
-            text = df._jdf.queryExecution().analyzed().toString()
+            text = internals.analyzed_plan(df).toString()
         else:
-            text = _ANALYSED.findall(df._explain_string(extended=True))[0]  # type: ignore[operator]
+            text = _ANALYSED.findall(internals.explain_text(df, extended=True))[0]
         query |= {"spark": [df.sparkSession.version, is_classic], "plan": digest(_normalised(text))}
         # The rows of a frame from pandas are in its plan, and the identity of a cached one is its process's.
         if "LocalRelation" in text and facts.doubt is None and not facts.source_urls:
-            cached = df.alias("frame")._jdf.queryExecution().withCachedData().toString()
+            cached = internals.plan_with_cached_data(df).toString()
             query |= {} if "InMemoryRelation" in cached else {"rows": facts.digest}
     except Exception:
         # Plans are Spark's internals, and vendors change them.

@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from data_loaders.storage import urls
+from horovod_spark_ext import internals
 from horovod_spark_ext.staging.fingerprint.jvm import (
     UncheckedError,
     array_texts,
@@ -107,7 +108,7 @@ def _only_pickles(jvm: Any, python_rdd: Any) -> bool:
     field.setAccessible(True)
     as_bytes = getattr(load(jvm, "scala.reflect.ClassTag$"), "MODULE$").Byte()
     command = bytes(field.get(python_rdd).command().toArray(as_bytes))
-    return b"RDD._reserialize" in command and b"pipeline_func" not in command
+    return internals.only_reserializes(command)
 
 
 CACHED = "InMemoryRelation"
@@ -166,7 +167,7 @@ def file_states(session: Any, uris: Iterable[str]) -> dict[str, object]:
             states[uri] = _local_state(uri)
         else:
             remote.append(uri)
-    listed = _hadoop_states(session, remote) if remote and hasattr(session, "_jsparkSession") else {}
+    listed = _hadoop_states(session, remote) if remote and not internals.is_connect(session) else {}
     return states | {uri: listed.get(uri) for uri in remote}
 
 
@@ -185,7 +186,7 @@ def _local_state(uri: str) -> object:
 
 def _hadoop_states(session: Any, uris: list[str]) -> dict[str, object]:
     """Asks Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
-    jvm, configuration = session._jvm, session._jsparkSession.sessionState().newHadoopConf()
+    jvm, configuration = internals.jvm(session), internals.session_hadoop_configuration(session)
     to_path, to_uri = load(jvm, "org.apache.hadoop.fs.Path"), load(jvm, "java.net.URI")
 
     def list_folder(folder: str) -> dict[str, str]:
