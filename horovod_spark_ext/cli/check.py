@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.extras import install_command, shadowing
 from horovod_spark_ext.launch import LocalBackend, SparkBackend
 from horovod_spark_ext.runtime import worker_context
@@ -112,10 +112,10 @@ def _no_framework() -> str:
 
 
 def _horovod(libraries: list[str]) -> str:
-    built = [library for library in libraries if choice.why_absent(library) is None]
+    built = [library for library in libraries if horovod_engine.why_absent(library) is None]
     if not built:
         raise _AbsentError("Optional. Run: python -m horovod_spark_ext.install_horovod")
-    code = f"from horovod_spark_ext.collectives import choice; list(map(choice.load_horovod, {built}))"
+    code = f"import {horovod_engine.__name__} as engine; list(map(engine.load_horovod, {built}))"
     _in_new_process(code)
     return f"{_version('horovod')}, for {' and '.join(built)}"
 
@@ -139,7 +139,7 @@ def _allreduce(backend_class: Callable[..., Any], library: str) -> str:
 
 def _sum_of_ranks(library: str) -> tuple[float, str]:
     context, module = worker_context.current(), importlib.import_module(library)
-    collective = choice.on_driver("auto", library)
+    collective = horovod_engine.on_driver("auto", library)
     opened: contextlib.AbstractContextManager[Any]
     if library == "torch":
         from horovod_spark_ext.collectives.torch_engines import open_collectives

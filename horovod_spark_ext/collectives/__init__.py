@@ -1,4 +1,4 @@
-"""Operations that every worker takes part in, behind one interface. Each engine has a module."""
+"""Operations that every worker takes part in, behind one interface."""
 
 from horovod_spark_ext.collectives.base import Collectives
 

@@ -32,7 +32,7 @@ class GradientAverager:
         self._is_sparse = {id(parameter): True for parameter in sparse}
 
     def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
-        """Replace each ``.grad`` by its mean. Returns whether any rank raised ``flag``, which rides along."""
+        """Replace each ``.grad`` by its mean. Returns whether any rank set ``flag``, which is sent too."""
         if self._collectives.size == 1:
             return flag
         self._classify([parameter for parameter in parameters if id(parameter) not in self._is_sparse])
@@ -52,14 +52,14 @@ class GradientAverager:
         gradients = [_dense_gradient(parameter) for parameter in parameters]
         dtype = functools.reduce(torch.promote_types, {each.dtype for each in gradients}, torch.float32)
         device = gradients[0].device if gradients else "cpu"
-        marks = torch.tensor([*used, flag], dtype=dtype, device=device)
+        flags = torch.tensor([*used, flag], dtype=dtype, device=device)
         size, lengths = self._collectives.size, [each.numel() for each in gradients]
         if self._half and gradients:
-            means, marks = self._means_in_half(gradients, marks)
+            means, flags = self._means_in_half(gradients, flags)
         else:
-            buffer = torch.cat([*(each.reshape(-1) for each in gradients), marks]).div_(size)
-            *means, marks = self._collectives.allreduce(buffer).split([*lengths, len(marks)])
-        *used_anywhere, flagged = marks.tolist()
+            buffer = torch.cat([*(each.reshape(-1) for each in gradients), flags]).div_(size)
+            *means, flags = self._collectives.allreduce(buffer).split([*lengths, len(flags)])
+        *used_anywhere, flagged = flags.tolist()
         for parameter, gradient, mean, is_used in zip(
             parameters, gradients, means, used_anywhere, strict=True
         ):
@@ -70,19 +70,19 @@ class GradientAverager:
         return bool(flagged)
 
     def _means_in_half(
-        self, gradients: list[torch.Tensor], marks: torch.Tensor
+        self, gradients: list[torch.Tensor], flags: torch.Tensor
     ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The means, and the sum of the marks.
+        """The gradients' means, sent as 16-bit floats, and the sum of ``flags``.
 
         A 16-bit float ends at 65,504 and has nothing below 6e-8. So the ranks first agree on a bound for each
         gradient, and send it divided by the power of two that brings the bound just under 2**15.
         """
         size, lengths = self._collectives.size, [each.numel() for each in gradients]
-        buffer = torch.cat([each.reshape(-1) for each in gradients]).to(marks.dtype).div_(size)
+        buffer = torch.cat([each.reshape(-1) for each in gradients]).to(flags.dtype).div_(size)
         shares = buffer.split(lengths)
         largest = torch.stack([each.abs().max() if len(each) else each.sum() for each in shares])
-        bounds, marks = self._collectives.allreduce(torch.cat([largest, marks])).split(
-            [len(largest), len(marks)]
+        bounds, flags = self._collectives.allreduce(torch.cat([largest, flags])).split(
+            [len(largest), len(flags)]
         )
         # A bound that is not finite has the exponent 0, and the gradient's infinity or NaN reaches all ranks.
         exponents = torch.frexp(bounds).exponent.clamp(min=_LEAST_EXPONENT) - _HALF_EXPONENT
@@ -90,7 +90,7 @@ class GradientAverager:
         for share, unit in zip(shares, units, strict=True):
             share.div_(unit)
         buffer.copy_(self._collectives.allreduce(buffer.half()))
-        return [share.mul_(unit) for share, unit in zip(shares, units, strict=True)], marks
+        return [share.mul_(unit) for share, unit in zip(shares, units, strict=True)], flags
 
     def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
         own = [None if each.grad is None else _entries(each.grad) for each in parameters]
@@ -105,6 +105,7 @@ class GradientAverager:
 
 
 def sparse_parameters(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The weights of the module's embeddings that have ``sparse=True``."""
     tables = [
         each for each in module.modules() if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)
     ]

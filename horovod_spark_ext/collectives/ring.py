@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from horovod_spark_ext.collectives.base import LENGTH_BYTES, timeout_error
 from horovod_spark_ext.launch.failure import PeerLostError
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -22,7 +23,6 @@ from horovod_spark_ext.runtime.worker_context import WorkerContext
 _OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # A message of this size fits in any socket's buffer, so sending it cannot block.
 _SMALL_BYTES = 4096
-_HEADER_BYTES = 8
 # A peer sends its token as soon as it has connected. Anything slower is not a peer.
 _GREETING_SECONDS = 10.0
 
@@ -44,7 +44,7 @@ class Ring:
             peers = context.exchange("ring", json.dumps([*listener.getsockname()[:2], token]))
             address, port, next_token = json.loads(peers[(self._rank + 1) % self._size])
             self._sender = opened.enter_context(ThreadPoolExecutor(1, "collectives-send"))
-            with self._explained():
+            with self._translating_errors():
                 self._next = opened.enter_context(socket.create_connection((address, port), self.timeout))
                 opened.callback(_shut_down, self._next)  # It frees the sending thread, if that is blocked.
                 self._next.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -96,28 +96,25 @@ class Ring:
     def _pass_on(self, flat: NDArray[Any]) -> Bytes:
         """Send to the next rank while receiving from the one before, since all ranks send at once."""
         data = flat.view(np.uint8).data
-        header = len(data).to_bytes(_HEADER_BYTES, "little")
-        with self._explained():
+        header = len(data).to_bytes(LENGTH_BYTES, "little")
+        with self._translating_errors():
             if self._previous.gettimeout() != self.timeout:
                 self._previous.settimeout(self.timeout)
             is_small = len(data) <= _SMALL_BYTES
             self._next.sendall(header + data if is_small else header)
             sending = None if is_small else self._sender.submit(self._next.sendall, data)
-            length = int.from_bytes(_receive(self._previous, _HEADER_BYTES).tobytes(), "little")
+            length = int.from_bytes(_receive(self._previous, LENGTH_BYTES).tobytes(), "little")
             received = _receive(self._previous, length)
             if sending is not None:
                 sending.result()
         return received
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except TimeoutError as error:
-            raise TimeoutError(
-                f"Rank {self._rank} waited {self.timeout:g} s for the other workers. If they are only slow, "
-                "raise the backend's timeout."
-            ) from error
+            raise timeout_error(self._rank, self.timeout) from error
         except OSError as error:
             raise PeerLostError(f"Rank {self._rank} has no connection to another worker: {error}") from error
 

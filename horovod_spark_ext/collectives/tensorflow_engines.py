@@ -1,30 +1,38 @@
-"""Collectives for TensorFlow's tensors, which also work inside a ``tf.function``.
+"""The two engines for TensorFlow's tensors: TCP sockets and Horovod. Both work inside a ``tf.function``.
 
 TensorFlow's own collective ops need its gRPC server. That server runs any graph that it is sent, and always
 binds 0.0.0.0 (``GrpcServer::Init`` in grpc_server_lib.cc), so the tensors go round a ring of sockets instead.
 """
 
-# MERGED Collectives on ``horovod.tensorflow``, which also work inside a ``tf.function``.
-
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import cloudpickle
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import Collectives, check_op
-from horovod_spark_ext.collectives.horovod_base import HorovodBase, horovod_session
+from horovod_spark_ext.collectives.horovod_engine import HorovodBase, horovod_session
 from horovod_spark_ext.collectives.ring import Ring
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
-T = TypeVar("T")
+
+@contextmanager
+def open_tensorflow_collectives(
+    collective: str, context: WorkerContext
+) -> Iterator[TensorFlowCollectives | HorovodTensorFlowCollectives]:
+    """Open the engine that ``collective`` chooses. Every rank must enter."""
+    hvd = horovod_engine.on_worker(collective, "tensorflow", context)
+    if hvd is None:
+        with TensorFlowCollectives(context) as collectives:
+            yield collectives
+    else:
+        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
+            yield collectives
 
 
 class TensorFlowCollectives(Collectives):
@@ -59,15 +67,13 @@ class TensorFlowCollectives(Collectives):
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         return self.allreduce(tensor if self.rank == root else tf.zeros_like(tensor))
 
-    def allgather_object(self, obj: T) -> list[T]:
-        if self._ring is None:
-            return [obj]
-        shares = self._ring.allgather(np.frombuffer(cloudpickle.dumps(obj), np.uint8))
-        return [pickle.loads(share.data) for share in shares]
+    def _allgather_bytes(self, data: bytes) -> list[memoryview]:
+        own = np.frombuffer(data, np.uint8)
+        return [each.data for each in (self._ring.allgather(own) if self._ring else [own])]
 
     @contextmanager
     def time_limit(self) -> Iterator[None]:
-        """The ring keeps its own time. This raises its error in place of the one that a graph makes of it."""
+        """The ring has its own timeout. A graph wraps the ring's errors, so this raises the original."""
         try:
             yield
         except tf.errors.OpError:
@@ -99,20 +105,9 @@ class TensorFlowCollectives(Collectives):
         return tf.ensure_shape(result, shape)
 
 
-@contextmanager
-def open_tensorflow_collectives(
-    collective: str, context: WorkerContext
-) -> Iterator[TensorFlowCollectives | HorovodTensorFlowCollectives]:
-    hvd = choice.on_worker(collective, "tensorflow", context)
-    if hvd is None:
-        with TensorFlowCollectives(context) as collectives:
-            yield collectives
-    else:
-        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
-            yield collectives
-
-
 class HorovodTensorFlowCollectives(HorovodBase):
+    """Collectives on ``horovod.tensorflow``."""
+
     def __init__(self, hvd: Any, timeout: float) -> None:
         super().__init__(hvd, timeout)
         with tf.device("cpu:0"):
@@ -139,6 +134,10 @@ class HorovodTensorFlowCollectives(HorovodBase):
     def broadcast(self, tensor: Any, root: int = 0) -> Any:
         with self.time_limit():
             return tensor if self.size == 1 else self.hvd.broadcast(self._not_constant(tensor), root)
+
+    def _concatenate(self, data: bytes) -> memoryview:
+        own = tf.convert_to_tensor(np.frombuffer(data, np.uint8))
+        return memoryview(self.hvd.allgather(own, name="horovod_spark_ext_object").numpy())
 
     def _not_constant(self, tensor: Any) -> Any:
         """The same values, made to depend on a variable.

@@ -1,45 +1,51 @@
-"""Collectives on ``torch.distributed``: Gloo, and NCCL for CUDA tensors where each rank has its own GPU."""
-
-# MERGED Collectives and gradient averaging on ``horovod.torch``.
+"""The two engines for torch's tensors: ``torch.distributed`` and ``horovod.torch``."""
 
 from __future__ import annotations
 
 import json
 import os
-import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
-import cloudpickle
 import torch
 import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from horovod_spark_ext.collectives import choice
-from horovod_spark_ext.collectives.base import Collectives, check_op
+from horovod_spark_ext.collectives import horovod_engine
+from horovod_spark_ext.collectives.base import LENGTH_BYTES, Collectives, check_op, length_of, with_length
 from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.horovod_base import HorovodBase, horovod_session
+from horovod_spark_ext.collectives.horovod_engine import HorovodBase, horovod_session
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import LOOPBACK, interface_of
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
-T = TypeVar("T")
-
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 
-# An object travels with its length in one slot, so a small one needs a single round. Torch's needs two.
-_LENGTH_BYTES = 8
+# A message travels with its length in a slot of this size, so a small one needs one round and not two.
 _SLOT_BYTES = 2048
+_REDUCIBLE = (torch.float16, torch.float32, torch.float64)
+
+
+@contextmanager
+def open_collectives(collective: str, context: WorkerContext, device: torch.device) -> Iterator[Collectives]:
+    """Open the engine that ``collective`` chooses. torchmetrics needs torch's group under either one."""
+    hvd = horovod_engine.on_worker(collective, "torch", context)
+    with TorchCollectives(context, device) as native:
+        if hvd is None:
+            yield native
+        else:
+            with horovod_session(hvd, context), HorovodCollectives(hvd, context.timeout) as collectives:
+                yield collectives
 
 
 class TorchCollectives(Collectives):
     """Sets up torch's default process group, so the user's own ``torch.distributed`` calls work too.
 
-    A lone worker in the driver makes no group and changes nothing. With one rank, every call is the identity.
+    It uses Gloo, and NCCL for CUDA tensors where each rank has its own GPU. A lone worker in the driver
+    makes no group and changes nothing. With one rank, every call is the identity.
     """
 
     name = "torch.distributed"
@@ -70,26 +76,18 @@ class TorchCollectives(Collectives):
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
         return self._in_place(tensor, lambda dense: dist.broadcast(dense, root))
 
-    def allgather_object(self, obj: T) -> list[T]:
-        if self.size == 1:
-            return [obj]
-        data = cloudpickle.dumps(obj)
-        message = len(data).to_bytes(_LENGTH_BYTES, "little") + data
-        slots = self._allgather_bytes(message[:_SLOT_BYTES], _SLOT_BYTES)
-        longest = _LENGTH_BYTES + max(int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots)
-        if longest > _SLOT_BYTES:
-            slots = self._allgather_bytes(message, longest)
-        return [pickle.loads(slot[_LENGTH_BYTES:]) for slot in slots]  # Pickle ignores the padding.
+    def _allgather_bytes(self, data: bytes) -> list[memoryview]:
+        message = with_length(data)
+        slots = self._allgather_slots(message[:_SLOT_BYTES], _SLOT_BYTES)
+        if (longest := max(map(length_of, slots))) > _SLOT_BYTES:
+            slots = self._allgather_slots(message, longest)
+        return [slot[LENGTH_BYTES : length_of(slot)] for slot in slots]
 
-    def broadcast_object(self, obj: T, root: int = 0) -> T:
-        if self.size == 1:
-            return obj
-        data = bytearray(cloudpickle.dumps(obj) if self.rank == root else b"")
+    def _broadcast_bytes(self, data: bytes, root: int) -> memoryview:
         length = int(self.broadcast(torch.tensor([len(data)], device="cpu"), root))
-        if self.rank != root:
-            data = bytearray(length)
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), root)
-        return obj if self.rank == root else pickle.loads(data)
+        buffer = bytearray(data if self.rank == root else length)
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root)
+        return memoryview(buffer)
 
     def barrier(self) -> None:
         self.allreduce(torch.zeros(1, device="cpu"))
@@ -99,12 +97,10 @@ class TorchCollectives(Collectives):
             dist.destroy_process_group()
         self._has_group = False
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         # Closing waits for operations in flight, which a failing rank's peers may never join. Its process
         # is about to end anyway.
-        if error is None:
+        if kind is None:
             self.close()
 
     def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> torch.Tensor:
@@ -115,7 +111,7 @@ class TorchCollectives(Collectives):
         operation(dense)
         return tensor if not tensor.is_sparse and tensor.is_contiguous() else dense
 
-    def _allgather_bytes(self, data: bytes, width: int) -> list[memoryview]:
+    def _allgather_slots(self, data: bytes, width: int) -> list[memoryview]:
         received = bytearray(width * self.size)
         # Gloo writes from a thread of its own, which may not touch tensors made in inference mode.
         with torch.inference_mode(False):
@@ -143,11 +139,13 @@ def _gpu_for_nccl(device: torch.device) -> str:
 def _connect_store(
     context: WorkerContext, address: str, timeout: timedelta, gpu: str
 ) -> tuple[Store, list[str]]:
-    """The store, and every rank's ``gpu``."""
+    """Connect to the key-value store that rank 0 serves. Returns it, and every rank's ``gpu``."""
 
     def meet(*place: object) -> tuple[list[Any], list[str]]:
-        said = [json.loads(each) for each in context.exchange("torch.distributed", json.dumps([gpu, *place]))]
-        return said[0][1:], [each[0] for each in said]
+        peers = [
+            json.loads(each) for each in context.exchange("torch.distributed", json.dumps([gpu, *place]))
+        ]
+        return peers[0][1:], [each[0] for each in peers]
 
     if context.size == 1:
         return HashStore(), [gpu]
@@ -169,23 +167,8 @@ def _connect_store(
     return store, meet(address, port)[1]
 
 
-_REDUCIBLE = (torch.float16, torch.float32, torch.float64)
-
-
-@contextmanager
-def open_collectives(collective: str, context: WorkerContext, device: torch.device) -> Iterator[Collectives]:
-    """The chosen engine. torch's process group exists under either, since torchmetrics merges through it."""
-    hvd = choice.on_worker(collective, "torch", context)
-    with TorchCollectives(context, device) as native:
-        if hvd is None:
-            yield native
-        else:
-            with horovod_session(hvd, context), HorovodCollectives(hvd, context.timeout) as collectives:
-                yield collectives
-
-
 class HorovodCollectives(HorovodBase):
-    """Operations are named, so they cannot pair with the user's own."""
+    """Collectives on ``horovod.torch``. Operations are named, so they cannot pair with the user's own."""
 
     def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
         check_op(op)
@@ -211,9 +194,10 @@ class HorovodCollectives(HorovodBase):
             self.hvd.broadcast_(sent, root, name=f"horovod_spark_ext.broadcast.{len(sent)}")
         return sent.view(tensor.dtype).view(tensor.shape)
 
-    def allgather_object(self, obj: T) -> list[T]:
+    def _concatenate(self, data: bytes) -> memoryview:
         with torch.inference_mode(False):
-            return super().allgather_object(obj)
+            own = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            return memoryview(self.hvd.allgather(own, name="horovod_spark_ext_object").numpy())
 
     def barrier(self) -> None:
         self.allreduce(torch.zeros(1, device="cpu"))
@@ -223,8 +207,8 @@ class OverlappingAverager(GradientAverager):
     """Horovod's ``DistributedOptimizer``, which sends each gradient while ``backward`` works on the next.
 
     Only its ``synchronize`` is used, so the user's optimizer keeps its class, state and hooks. It fails on a
-    gradient that is sparse, is not contiguous, or comes more than ``passes`` times an update. So the first
-    update goes the plain way, and shows which parameters can be left to it.
+    gradient that is sparse, is not contiguous, or comes more than ``passes`` times an update. So the base
+    class averages the first update, which shows the parameters that can be left to Horovod.
     """
 
     _collectives: HorovodCollectives
@@ -239,18 +223,18 @@ class OverlappingAverager(GradientAverager):
     ) -> None:
         super().__init__(collectives, sparse=sparse)
         self._passes = passes
-        self._own: list[torch.Tensor] = []
+        self._overlapped: list[torch.Tensor] = []
         self._arrivals: Counter[int] = Counter()
-        self._counting = [each.register_post_accumulate_grad_hook(self._count) for each in parameters]
+        self._counting_hooks = [each.register_post_accumulate_grad_hook(self._count) for each in parameters]
 
     def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
-        own = set(map(id, self._own))
-        if own:
+        overlapped = set(map(id, self._overlapped))
+        if overlapped:
             flag = self._synchronize(flag)
-        elif self._counting:
-            self._hand_over(parameters)
-        others = [each for each in parameters if id(each) not in own]
-        return super().average(others, flag) if others or not own else flag
+        elif self._counting_hooks:
+            self._start_overlapping(parameters)
+        others = [each for each in parameters if id(each) not in overlapped]
+        return super().average(others, flag) if others or not overlapped else flag
 
     def _count(self, parameter: torch.Tensor) -> None:
         self._arrivals[id(parameter)] += 1
@@ -261,26 +245,26 @@ class OverlappingAverager(GradientAverager):
             return False
         return gradient.is_contiguous() and gradient.dtype in _REDUCIBLE
 
-    def _hand_over(self, parameters: Sequence[torch.Tensor]) -> None:
-        while self._counting:
-            self._counting.pop().remove()
+    def _start_overlapping(self, parameters: Sequence[torch.Tensor]) -> None:
+        while self._counting_hooks:
+            self._counting_hooks.pop().remove()
         hvd, votes = self._collectives.hvd, [self._is_suited(each) for each in parameters]
         by_parameter = zip(parameters, *self._collectives.allgather_object(votes), strict=True)
-        self._own = [parameter for parameter, *suited in by_parameter if all(suited)]
+        self._overlapped = [parameter for parameter, *suited in by_parameter if all(suited)]
         self._optimizer = hvd.DistributedOptimizer(
-            torch.optim.SGD([{"params": self._own}], lr=0),
-            named_parameters=[(f"gradient.{index}", each) for index, each in enumerate(self._own)],
+            torch.optim.SGD([{"params": self._overlapped}], lr=0),
+            named_parameters=[(f"gradient.{index}", each) for index, each in enumerate(self._overlapped)],
             backward_passes_per_step=self._passes,
         )
 
     def _synchronize(self, flag: bool) -> bool:
         hvd = self._collectives.hvd
-        marks = torch.tensor([*(each.grad is not None for each in self._own), flag], dtype=torch.int32)
+        marks = torch.tensor([*(each.grad is not None for each in self._overlapped), flag], dtype=torch.int32)
         handle = hvd.allreduce_async_(marks, name="horovod_spark_ext.used", op=hvd.Sum)
         with self._collectives.time_limit():
             self._optimizer.synchronize()
             *used, flagged = hvd.synchronize(handle).tolist()
-        for parameter, is_used in zip(self._own, used, strict=True):
+        for parameter, is_used in zip(self._overlapped, used, strict=True):
             if not is_used:  # Horovod has given it zeros, on which weight decay would act.
                 parameter.grad = None
         return bool(flagged)

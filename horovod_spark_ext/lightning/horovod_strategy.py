@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import Compression, as_compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
@@ -56,7 +56,7 @@ class HorovodStrategy(CollectiveStrategy):
         package: str | None = None,
     ) -> None:
         self._scale_lr, self._half = scale_lr, as_compression(compression) is Compression.fp16
-        hvd = choice.load_horovod("torch")
+        hvd = horovod_engine.load_horovod("torch")
         if not hvd.is_initialized():
             hvd.init()
         collectives = HorovodCollectives(hvd, DEFAULT_TIMEOUT)

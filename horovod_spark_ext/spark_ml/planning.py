@@ -21,7 +21,7 @@ from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
 from horovod_spark_ext import internals
-from horovod_spark_ext.collectives import choice
+from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
@@ -217,7 +217,7 @@ class Planning(EstimatorParams):
         )
 
     def _collective(self) -> str:
-        return choice.on_driver(self.getCollective(), self._tensor_library())
+        return horovod_engine.on_driver(self.getCollective(), self._tensor_library())
 
     def _has_own_reader(self) -> bool:
         module = self.getDataModule()

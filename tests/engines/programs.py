@@ -1,11 +1,13 @@
 """Functions for workers to run."""
 
 import os
+import pickle
 import sys
+from functools import partial
 from unittest import mock
 
 from horovod_spark_ext.launch.rendezvous import rendezvous
-from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.runtime import signing, worker_context
 
 
 def sum_on_horovod(base):
@@ -63,3 +65,54 @@ def compressed_means(gradient):
         averager.average([weight])
         means.append(weight.grad.tolist())
     return means
+
+
+class MakesFolder:
+    """Unpickling it creates a folder, which shows that code from the message ran."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.makedirs, (self.path, 0o700, True)
+
+
+def receive_changed_messages(engine, library, folder):
+    """Rank 1 sends a proper message, and then ones that lack the launch's signature. Returns the errors."""
+    context = worker_context.current()
+    if library == "torch":
+        import torch
+
+        from horovod_spark_ext.collectives.torch_engines import open_collectives
+
+        opened = open_collectives(engine, context, torch.device("cpu"))
+    else:
+        from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
+
+        opened = open_tensorflow_collectives(engine, context)
+    sign, changed = signing.sign, pickle.dumps(MakesFolder(folder / "changed"))
+    replacements = [
+        lambda data: sign(data)[: signing.SIGNATURE_BYTES] + changed,
+        lambda data: sign(changed, signing.new_secret()),
+    ]
+    errors = []
+    with opened as collectives:
+        collectives.broadcast_object(MakesFolder(folder / "proper"), root=1)
+        for replacement in replacements:
+            with mock.patch.object(signing, "sign", replacement if context.rank == 1 else sign):
+                for operation in (
+                    collectives.allgather_object,
+                    partial(collectives.broadcast_object, root=1),
+                ):
+                    try:
+                        operation("harmless")
+                    except signing.SignatureError as error:
+                        errors.append(str(error))
+    return errors
+
+
+def assert_refused(found, folder):
+    """Check the results of ``receive_changed_messages``."""
+    assert [path.name for path in folder.iterdir()] == ["proper"]
+    assert len(found[0]) == 4
+    assert all("does not carry this launch's signature" in error for error in found[0])

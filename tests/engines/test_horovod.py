@@ -106,6 +106,12 @@ def test_a_keras_callback_may_call_horovod(regression):
     assert model.getEpochMetrics()[0]["total"] == 3
 
 
+def test_a_changed_message_from_a_peer_runs_no_code(tmp_path):
+    for library in {"torch", Keras().estimator()._tensor_library()}:
+        found = LocalBackend(2).run(programs.receive_changed_messages, ("horovod", library, tmp_path))
+        programs.assert_refused(found, tmp_path)
+
+
 def test_horovod_sends_sixteen_bits_when_asked():
     # The sum, 100,000, is beyond a 16-bit float.
     expected = [[float(np.float16(25_000.5)) * 2, float(np.float16(0.05)) * 2]] * 3

@@ -5,6 +5,7 @@ import pytest
 
 from horovod_spark_ext.launch import LocalBackend
 from horovod_spark_ext.runtime import worker_context
+from tests.engines import programs
 
 
 def in_branches(collectives):
@@ -76,3 +77,8 @@ def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
         "broadcast": [2, -4],
         "gathered": ["", "x" * 5000],
     }
+
+
+def test_a_changed_message_from_a_peer_runs_no_code(tmp_path):
+    found = LocalBackend(2).run(programs.receive_changed_messages, ("native", "tensorflow", tmp_path))
+    programs.assert_refused(found, tmp_path)

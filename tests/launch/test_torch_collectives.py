@@ -6,6 +6,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.runtime import worker_context
+from tests.engines import programs
 
 
 def connect():
@@ -29,7 +30,7 @@ def use_everything():
         with torch.inference_mode():
             seen["small"] = group.allgather_object({"rank": rank})
         seen["uneven"] = [
-            group.allgather_object("x" * length * rank) for length in (*range(2015, 2030), 10**5)
+            group.allgather_object("x" * length * rank) for length in (*range(1980, 2030), 10**5)
         ]
         seen["object"] = group.broadcast_object(["from", rank], root=1)
         own = torch.ones(1)
@@ -50,13 +51,18 @@ def test_two_workers_agree_on_every_operation_and_listen_on_loopback_only():
         "strided": [0, 6, 12],
         "broadcast": [11],
         "small": [{"rank": 0}, {"rank": 1}],
-        "uneven": [["", "x" * length] for length in (*range(2015, 2030), 10**5)],
+        "uneven": [["", "x" * length] for length in (*range(1980, 2030), 10**5)],
         "object": ["from", 1],
         "users_own": 2,
         "threads": 1,
         "listening": {"127.0.0.1"},
     }
     assert LocalBackend(2, env={"OMP_NUM_THREADS": "1"}).run(use_everything) == [(expected, False)] * 2
+
+
+def test_a_changed_message_from_a_peer_runs_no_code(tmp_path):
+    found = LocalBackend(2).run(programs.receive_changed_messages, ("native", "torch", tmp_path))
+    programs.assert_refused(found, tmp_path)
 
 
 def test_the_first_cause_is_raised_even_when_a_peer_reports_the_closed_connection_first(capsys):
