@@ -18,7 +18,7 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.mailbox import Mailbox
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
-from horovod_spark_ext.torch import devices as transfer
+from horovod_spark_ext.torch import worker
 from horovod_spark_ext.torch.bundle import Bundle
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
 from tests.launch.jobs import InDriver
@@ -152,7 +152,7 @@ def test_each_batch_is_copied_one_step_ahead_and_waited_for_before_its_use(cuda)
             cuda.append(("loaded", number))
             yield {"x": [memory.fill_(number)], "name": "text"}
 
-    for batch in transfer.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
+    for batch in worker.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
         cuda.append(("used", batch["x"][0].item()))
         assert batch["name"] == "text"
 
@@ -173,10 +173,10 @@ def test_a_fit_whose_batches_are_sent_ahead_trains_and_validates_on_the_same_row
         return framework.weights(model.getModel()).tolist(), model.getEpochMetrics()
 
     expected = fit()
-    for module in ("torch.trainer", "lightning.feeding"):
+    for module in ("torch.trainer", "lightning.datamodule"):
         monkeypatch.setattr(
             f"horovod_spark_ext.{module}.sent_ahead",
-            lambda batches, device: transfer.sent_ahead(batches, torch.device("cuda", 1)),
+            lambda batches, device: worker.sent_ahead(batches, torch.device("cuda", 1)),
         )
     assert fit() == expected
     assert len(cuda) == 2 * (6 + 2)
@@ -189,7 +189,7 @@ def test_a_lightning_hook_that_comes_before_the_transfer_gets_its_batch_on_the_h
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return batch
 
-    monkeypatch.setattr("horovod_spark_ext.lightning.feeding.sent_ahead", sent_ahead := mock.Mock())
+    monkeypatch.setattr("horovod_spark_ext.lightning.datamodule.sent_ahead", sent_ahead := mock.Mock())
     Lightning().estimator(model=Hooked()).fit_on_parquet(**regression.paths)
     sent_ahead.assert_not_called()
 

@@ -13,7 +13,7 @@ import fsspec
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.torch.worker import from_bytes, to_bytes
+from horovod_spark_ext.torch.resume import from_bytes, to_bytes
 from horovod_spark_ext.training.fit_state import STATE_KEY
 
 if TYPE_CHECKING:

@@ -1,15 +1,26 @@
 """The default data module of ``LightningEstimator``."""
 
+# MERGED Stands between a data module and the Trainer, and holds its loaders to the agreed step counts.
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from data_loaders import Transformation
+import numpy as np
+from torch.utils.data import DataLoader
+
+from data_loaders import BaseDataLoader, Transformation
 from data_loaders.pytorch_data_loaders import PytorchAsyncDataLoader, PytorchInfiniteAsyncDataLoader
-from horovod_spark_ext.lightning.packages import default_package, find
-from horovod_spark_ext.training.data_module import ReaderDataModule
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.lightning.packages import default_package, find, is_users
+from horovod_spark_ext.torch.worker import sent_ahead
+from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
+from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reader_options import ReaderOptions
 
 if TYPE_CHECKING:
@@ -90,3 +101,139 @@ class PetastormDataModule(ReaderDataModule, LightningDataModule):
             removed_fields=self.transformation_removed_fields,
         )
         return replace(reader_options.updated_from(self, KEYWORDS), transformation=transformation or None)
+
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningDataModule as _DataModule
+else:
+    _DataModule = object
+
+_STAGE = "fit"  # Also in an evaluation: data modules for an estimator know no other.
+_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
+_HANDED_ON = (
+    "prepare_data",
+    "state_dict",
+    "load_state_dict",
+    *_BEFORE_TRANSFER,
+    "on_after_batch_transfer",
+    "on_exception",
+)
+
+
+class _TensorFeed(Feed):
+    """A user's loader may yield arrays, and a module expects tensors."""
+
+    before_draw: Callable[[], None] | None = None
+
+    def draw(self) -> Any:
+        if self.before_draw is not None:
+            self.before_draw()
+        batch = super().draw()
+        if type(batch) is not dict:
+            return batch
+        return {
+            name: to_tensor(name, each) if isinstance(each, np.ndarray) else each
+            for name, each in batch.items()
+        }
+
+
+class FixedSteps(_DataModule):
+    """The user's module may come from either Lightning package, or from neither."""
+
+    def __init__(self, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._fit_state, self._between_batches = fit_state, between_batches
+        self._feeds: dict[bool, _TensorFeed] = {}
+        self._is_open = False
+        self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
+        self._inner = inner = build_data_module(job, fit_state.reader_options)
+        self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
+        for name in _HANDED_ON:
+            if is_users(hook := getattr(inner, name, None)):
+                setattr(self, name, hook)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner":
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def setup(self, stage: str) -> None:
+        self._inner.trainer, self._is_open = self.trainer, True
+        if hasattr(self._inner, "setup"):
+            self._inner.setup(_STAGE)
+
+    def teardown(self, stage: str) -> None:
+        for feed in self._feeds.values():
+            close_loader(feed.loader)
+        was_open, self._is_open = self._is_open, False
+        if was_open and hasattr(self._inner, "teardown"):
+            self._inner.teardown(_STAGE)
+
+    def train_dataloader(self) -> Feed:
+        # A fit with nothing left to do still sets its loader up.
+        steps, trainer = self._fit_state.epoch_steps or 1, self.trainer
+        assert trainer is not None
+        interval = trainer.val_check_interval
+        # Lightning refuses an interval longer than the epoch, and a finite loader's last may be short.
+        is_per_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
+        if is_per_epoch and steps < (interval or 0) <= self._fit_state.reader_options.train_steps:
+            trainer.val_check_interval = steps
+        feed = self._feed(steps, training=True)
+        # No hook runs after all that a batch sets off, such as validation and plateau schedulers.
+        feed.before_draw = lambda: self._between_batches(trainer)
+        return feed
+
+    def val_dataloader(self) -> Feed:
+        return self._feed(self._fit_state.reader_options.val_steps, training=False)
+
+    def on_filler(self) -> bool:
+        return self._feeds[False].on_filler
+
+    def _feed(self, steps: int, *, training: bool) -> _TensorFeed:
+        # A second loader on one of our readers would lose the rows that the first has fetched ahead.
+        is_renewed = self.renews_loaders and not isinstance(self._inner, ReaderDataModule)
+        if training in self._feeds and is_renewed:
+            close_loader(self._feeds.pop(training).loader)
+        if training not in self._feeds:
+            if training and is_renewed:
+                self._fit_state.renew_loader()
+            hook = "train_dataloader" if training else "val_dataloader"
+            reader = None if training else getattr(self._inner, "val_reader", None)
+            loader = _only(getattr(self._inner, hook)(), hook)
+            cursor = self._fit_state.cursor if training else None
+            self._feeds[training] = _TensorFeed(
+                loader, steps, training=training, reader=reader, cursor=cursor
+            )
+            self._send_ahead(self._feeds[training])
+        self._feeds[training].steps = steps
+        return self._feeds[training]
+
+    def _send_ahead(self, feed: Feed) -> None:
+        assert self.trainer is not None
+        owners = self._inner, self.trainer.lightning_module
+        # These hooks expect a batch that is still on the host.
+        if not any(is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
+            feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
+
+
+def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
+    module_class = job.data_module or PetastormDataModule
+    arguments = module_arguments(job, reader_options, module_class)
+    transformation = reader_options.transformation or Transformation()
+    return module_class(
+        transformation=arguments.pop("transform_fn"),
+        transformation_edit_fields=transformation.edit_fields,
+        transformation_removed_fields=transformation.removed_fields,
+        **reader_options.as_keywords(KEYWORDS),
+        **arguments,
+    )
+
+
+def _only(loader: Any, hook: str) -> Any:
+    if isinstance(loader, list | tuple) and loader and isinstance(loader[0], DataLoader | BaseDataLoader):
+        if len(loader) > 1:
+            raise ValueError(
+                f"{hook} gave {len(loader)} loaders, and a fit takes one. Join them in one loader."
+            )
+        return loader[0]
+    return loader

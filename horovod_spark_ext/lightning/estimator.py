@@ -1,9 +1,14 @@
 """The estimator for a LightningModule."""
 
+# MERGED Checks ``trainer_args`` on the driver, and translates those of Lightning 1.
+
 from __future__ import annotations
 
 import copy
+import difflib
+import inspect
 import logging
+import numbers
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,38 +21,49 @@ with extras.needing("lightning"):
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning import version1
-from horovod_spark_ext.lightning.arguments import check_trainer_args, effective
-from horovod_spark_ext.lightning.batch_norm import check_synchronizable
 from horovod_spark_ext.lightning.checkpoints import keep_several_files
-from horovod_spark_ext.lightning.compilation import uncompiled
-from horovod_spark_ext.lightning.evaluator import LightningEvaluator
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.model import TorchModel
-from horovod_spark_ext.lightning.packages import default_package, find, is_users, package_of
-from horovod_spark_ext.lightning.sample_weights import WeightColumn
-from horovod_spark_ext.lightning.trainer import LightningTrainer
+from horovod_spark_ext.lightning.monitoring import WeightColumn
+from horovod_spark_ext.lightning.packages import default_package, find, is_users, package_of, uncompiled
+from horovod_spark_ext.lightning.trainer import LightningEvaluator, LightningTrainer
+from horovod_spark_ext.lightning.version1 import deprecated
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch import bundle as references
 from horovod_spark_ext.torch import inspection
+from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import infer_inputs, is_mismatch, mismatch_error, resized
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, losses_in
+from horovod_spark_ext.torch.metrics import metric_groups
 from horovod_spark_ext.torch.objective import is_sum, per_label
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.spark_ml import ModuleEstimator
-from horovod_spark_ext.torch.tally import metric_groups
-from horovod_spark_ext.torch.worker import from_bytes
 from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
 
+
 _logger = logging.getLogger(__name__)
 
+
 MIN_PL_VERSION = "2.6.0"
+
+# The trainer acts on these itself.
+_TRANSLATED = ("checkpoint_callback", "stochastic_weight_avg", "terminate_on_nan")
+
+_OURS = "the estimator places one worker on each device; see num_proc and use_gpu"
+_GONE = "Lightning 2 does not have it"
+_WITHOUT_EFFECT = {
+    **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
+    **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
+}
+
 
 # A module with any of these is not ready to take a batch until a Trainer has run them.
 _PREPARING_HOOKS = (
@@ -343,6 +359,53 @@ def _try_training_step(module: Any, batch: dict[str, Any]) -> None:
     except Exception as error:
         if is_mismatch(error):
             raise mismatch_error(error, batch, list(batch)) from error
+
+
+def effective(arguments: Mapping[str, Any], package: str) -> dict[str, Any]:
+    """The arguments that a worker acts on. A ``checkpoint_callback`` is among the callbacks by now."""
+    kept = {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
+    if isinstance(is_wanted := kept.pop("checkpoint_callback", None), bool):
+        kept.setdefault("enable_checkpointing", is_wanted)  # Its name since Lightning 1.5.
+    plugins = checks.list_of()("plugins", kept.pop("plugins", None) or [])
+    others = [each for each in plugins if not isinstance(each, find(package, "plugins.TorchSyncBatchNorm"))]
+    kept["sync_batchnorm"] = bool(kept.get("sync_batchnorm")) or len(others) < len(plugins)
+    return kept | ({"plugins": others} if others else {})
+
+
+def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
+    known = [*inspect.signature(find(package, "Trainer")).parameters, *_TRANSLATED]
+    for name in arguments:
+        if name in _WITHOUT_EFFECT:
+            warnings.warn(f"trainer_args[{name!r}] has no effect: {_WITHOUT_EFFECT[name]}.", stacklevel=2)
+        elif name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {similar[0]!r}?" if similar else ""
+            raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
+    if arguments.get("overfit_batches"):
+        raise ValueError(
+            "trainer_args['overfit_batches'] cannot repeat the same batches, because the stream of rows goes "
+            "on from epoch to epoch. Leave it out, and fit a small frame such as df.limit(100)."
+        )
+    tuners = tuple(find(package, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
+    for callback in arguments["callbacks"]:
+        if isinstance(callback, tuners):
+            raise ValueError(
+                f"callbacks has a {type(callback).__name__}, whose trial steps would count as the run's "
+                "epochs and average no gradients. Run Lightning's Tuner on a local sample before fit."
+            )
+    if arguments.get("stochastic_weight_avg"):
+        deprecated("stochastic_weight_avg", "Pass a StochasticWeightAveraging callback.")
+    if arguments.get("terminate_on_nan"):
+        deprecated(
+            "terminate_on_nan", "It still works; EarlyStopping(check_finite=True) is the way in Lightning 2."
+        )
+    if arguments.get("max_epochs") is not None:
+        checks.positive("trainer_args['max_epochs']", arguments["max_epochs"])
+    if not isinstance(arguments.get("val_check_interval") or 1, numbers.Real):
+        raise ValueError(
+            "trainer_args['val_check_interval'] must count steps, not time: the workers' clocks would start "
+            "validation at different steps."
+        )
 
 
 LightningEstimator = TorchEstimator

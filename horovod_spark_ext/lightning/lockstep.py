@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torchmetrics import Metric
 
-from horovod_spark_ext.lightning.ledger import Ledger, rows_in
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.lightning.metric_reducer import Ledger, rows_in
 from horovod_spark_ext.lightning.packages import find
-from horovod_spark_ext.torch import tally
+from horovod_spark_ext.torch import batch_norm
+from horovod_spark_ext.torch import metrics as tally
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.torch.worker import Worker
@@ -275,6 +277,19 @@ class Lockstep(_Callback):
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
         reduced = {name: float(self.ledger.reduced[name]) for name in metrics if name in self.ledger.reduced}
         return log_metrics({**metrics, **reduced}, *args, **kwargs)
+
+
+class SyncBatchNorm(_Callback):
+    """Implements the Trainer's ``sync_batchnorm`` from the start of training until ``during_fit`` closes."""
+
+    is_internal = True
+
+    def __init__(self, collectives: Collectives, during_fit: ExitStack) -> None:
+        self._collectives, self._during_fit = collectives, during_fit
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if self._collectives.size > 1:
+            self._during_fit.enter_context(batch_norm.synchronizing(module, self._collectives))
 
 
 def _overrides(obj: Any, base: type[Any], hooks: Sequence[str] = _STEP_HOOKS) -> bool:

@@ -15,8 +15,7 @@ from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.compilation import uncompiled
-from horovod_spark_ext.lightning.packages import package_of
+from horovod_spark_ext.lightning.packages import package_of, uncompiled
 from horovod_spark_ext.lightning.scorer import (
     HookedScorer,
     call_step,
@@ -80,7 +79,7 @@ class TorchModel(ModuleModel):
 
     @contextmanager
     def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
-        from horovod_spark_ext.lightning.feeding import build_data_module
+        from horovod_spark_ext.lightning.datamodule import build_data_module
 
         data = build_data_module(job, job.reader_options)
         data.trainer = idle_trainer(data)

@@ -1,5 +1,7 @@
 """Lightning comes as two packages with the same classes, and a Trainer accepts only its own package's."""
 
+# MERGED A LightningModule inside ``torch.compile``, which Lightning takes only with its own strategies.
+
 from __future__ import annotations
 
 import functools
@@ -7,7 +9,11 @@ import importlib
 import importlib.util
 import sys
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+from torch import nn
 
 from horovod_spark_ext.extras import install_command
 
@@ -56,3 +62,27 @@ def _derived(mixin: type[Any], base: type[Any]) -> type[Any]:
     return types.new_class(
         mixin.__name__, (mixin, base), exec_body=lambda body: body.update(__module__=mixin.__module__)
     )
+
+
+_COMPILED = ("forward", "training_step", "validation_step")
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The LightningModule that ``torch.compile`` wrapped, or else ``module``."""
+    inner: nn.Module = getattr(module, "_orig_mod", module)
+    return inner if package_of(inner) else module
+
+
+@contextmanager
+def compiled_like(wrapper: Any, module: nn.Module) -> Iterator[None]:
+    """Compile the module's steps with the wrapper's options, as Lightning would."""
+    before = {name: vars(module)[name] for name in _COMPILED if name in vars(module)}
+    # Lightning tells by their code whether the module has these steps at all.
+    names = [name for name in _COMPILED if not getattr(module, name).__module__.startswith(PACKAGES)]
+    vars(module).update({name: wrapper.dynamo_ctx(getattr(module, name)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(module, name)
+        vars(module).update(before)

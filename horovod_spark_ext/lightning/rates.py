@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from horovod_spark_ext.torch.optimizers import apply_new_settings, scale_learning_rates, settings_of
+from horovod_spark_ext.torch.optimizers import scale_learning_rates
+from horovod_spark_ext.torch.resume import apply_new_settings, settings_of
 
 CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 _STEPPING = ("step", "step_update")

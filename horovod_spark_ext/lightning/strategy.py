@@ -11,15 +11,15 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.lightning.ledger import is_number, rows_in
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.monitoring import Monitoring
+from horovod_spark_ext.lightning.metric_reducer import is_number, rows_in
+from horovod_spark_ext.lightning.monitoring import Monitoring, WeightColumn
 from horovod_spark_ext.lightning.packages import derived
-from horovod_spark_ext.lightning.sample_weights import WeightColumn
+from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
-from horovod_spark_ext.torch.layer_modes import tolerating_one_row
 from horovod_spark_ext.torch.objective import row_factor, scaled
-from horovod_spark_ext.torch.worker import Worker, check_resumable, share
+from horovod_spark_ext.torch.resume import check_resumable
+from horovod_spark_ext.torch.worker import Worker, share
 from horovod_spark_ext.training.weighting import Weighting
 
 if TYPE_CHECKING:

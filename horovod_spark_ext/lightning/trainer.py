@@ -1,33 +1,132 @@
 """What each worker of ``LightningEstimator`` runs."""
 
+# MERGED What each worker of ``LightningModel.evaluate`` runs.
+# MERGED Readies a worker's process and module for a Lightning Trainer.
+
 from __future__ import annotations
 
+import copy
+import logging
 import math
+import re
 import shutil
+import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+import types
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from horovod_spark_ext.lightning import batch_norm, legacy, rates, version1
+from horovod_spark_ext.lightning import legacy, rates, version1
 from horovod_spark_ext.lightning.checkpoints import RunCheckpointIO
-from horovod_spark_ext.lightning.compilation import compiled_like
-from horovod_spark_ext.lightning.lockstep import ReducingTrainer
-from horovod_spark_ext.lightning.monitoring import Monitoring
-from horovod_spark_ext.lightning.packages import derived, find
-from horovod_spark_ext.lightning.progress import Progress
-from horovod_spark_ext.lightning.sample_weights import WeightColumn
-from horovod_spark_ext.lightning.setting import MetricCallbacks, lightning_worker, module_of
+from horovod_spark_ext.lightning.legacy import Tallies
+from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, SyncBatchNorm
+from horovod_spark_ext.lightning.metric_reducer import ValidationOutputs, is_number
+from horovod_spark_ext.lightning.monitoring import Monitoring, ValidationWeights, WeightColumn
+from horovod_spark_ext.lightning.packages import compiled_like, derived, find
+from horovod_spark_ext.lightning.resume import Progress
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Inputs
-from horovod_spark_ext.torch.objective import Targets
+from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.torch.worker import Worker, start_worker
+from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
+
+T = TypeVar("T")
+
+# Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
+_NEEDLESS = (
+    r"It is recommended to use `self\.log\(",
+    r"The number of training batches \(\d+\) is smaller than the logging interval",
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"GPU available but not used",
+)
+_ROUTINE = re.compile(r"[GTH]PU available|. Tip:|Restor(ing|ed) |`Trainer[.(]|Trainer already configured")
+_NOTICE_LOGGERS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+
+
+@contextmanager
+def lightning_worker(job: Job, package: str) -> Iterator[Worker]:
+    with start_worker(job) as worker, _quiet(job.verbose):
+        if not worker.context.in_driver:
+            _keep_tensorflow_out()
+            # Lightning read the rank as it was imported, which may have been in a template.
+            find(package, "utilities.rank_zero_only").rank = worker.context.rank
+        yield worker
+
+
+def module_of(
+    worker: Worker, package: str, parts: Mapping[str, Any], plain: tuple[Inputs, Targets] | None
+) -> Any:
+    """The LightningModule in ``parts``, or one around the plain module there."""
+    if plain is None:
+        if worker.job.by_position and isinstance(parts["model"], legacy.PlainModule):
+            objective = parts["model"].objective
+            objective.inputs = replace(objective.inputs, matches_names=False)
+        return parts["model"]
+    return legacy.wrap(package, Objective.of(parts, *plain, worker.device), parts["optimizer"])
+
+
+class MetricCallbacks:
+    """Our callbacks that make a fit's or an evaluation's metrics those of one process. They run in order."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        package: str,
+        module: Any,
+        metrics: Sequence[Sequence[Any]],
+        on_filler: Callable[[], bool],
+    ) -> None:
+        def callback(mixin: type[T]) -> type[T]:
+            return derived(mixin, package, "Callback")
+
+        self._module = module
+        self.lockstep = callback(Lockstep)(worker, package, on_filler)
+        self.tallies = callback(Tallies)(worker, module, metrics, on_filler, self.lockstep.reduce_epoch)
+        self.old_hooks = callback(version1.EpochEnds)(worker, module, on_filler, self.lockstep.reduce_epoch)
+        # Lightning spends time on each callback at each hook of a step, so those with no work stay out.
+        others = [
+            (callback(ValidationWeights)(worker, on_filler), worker.job.sample_weight_col is not None),
+            (self.tallies, isinstance(module, legacy.PlainModule)),
+            (callback(ValidationOutputs)(worker, on_filler), worker.collectives.size > 1),
+            (self.old_hooks, bool(version1.epoch_ends(module))),
+        ]
+        self.callbacks = [self.lockstep, *(each for each, has_work in others if has_work)]
+
+    @contextmanager
+    def attached(self, trainer: Any) -> Iterator[None]:
+        with self.lockstep.attached(trainer, self._module), self.tallies.attached(), self.old_hooks.hidden():
+            yield
+
+
+def _keep_tensorflow_out() -> None:
+    """TensorBoard spends seconds on importing TensorFlow, if installed, unless it finds this name."""
+    if "tensorflow" not in sys.modules:
+        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
+
+
+@contextmanager
+def _quiet(verbose: int) -> Iterator[None]:
+    """Without Lightning's routine notices. Those that a callback was asked for stay."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or (verbose > 0 and not _ROUTINE.match(record.getMessage()))
+
+    with ExitStack() as filters:
+        for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NOTICE_LOGGERS):
+            logger.addFilter(is_shown)
+            filters.callback(logger.removeFilter, is_shown)
+        filters.enter_context(warnings.catch_warnings())
+        for message in _NEEDLESS:
+            warnings.filterwarnings("ignore", message)
+        yield
 
 
 @dataclass(frozen=True)
@@ -87,7 +186,7 @@ class _BuildingStrategy(CollectiveStrategy):
 class _Fit:
     def __init__(self, worker: Worker, package: str, module: Any, stack: ExitStack) -> None:
         # Imported after the user's module, so that its base class comes from the package in use.
-        from horovod_spark_ext.lightning.feeding import FixedSteps
+        from horovod_spark_ext.lightning.datamodule import FixedSteps
 
         self._worker, self._package, self._module = worker, package, module
         run = worker.job.run
@@ -161,7 +260,7 @@ class _Fit:
         rates.scale_weight_averaging(job.lr_scale, given["callbacks"])
         callbacks = [*own_callbacks, *given.pop("callbacks")]
         if given.pop("sync_batchnorm", False):
-            sharing = self._callback(batch_norm.SyncBatchNorm)
+            sharing = self._callback(SyncBatchNorm)
             callbacks.append(sharing(self._worker.collectives, self._during_fit))
         if given.pop("terminate_on_nan", False):
             callbacks.append(self._callback(version1.TerminateOnNaN)())
@@ -233,3 +332,68 @@ class _Fit:
             if folder.is_dir() and not folder.is_relative_to(self._logs):
                 shutil.copytree(folder, self._logs / type(logger).__name__ / folder.name, dirs_exist_ok=True)
         self._sync()
+
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Callback as _Callback
+else:
+    _Callback = object
+
+
+@dataclass(frozen=True)
+class LightningEvaluator:
+    package: str
+    parts: Bundle
+    plain: tuple[Inputs, Targets] | None
+    arguments: Mapping[str, Any]
+
+    def __call__(self, job: Job) -> Outcome:
+        package = self.package
+        with lightning_worker(job, package) as worker, ExitStack() as stack:
+            parts = self.parts.open()
+            module = module_of(worker, package, parts, self.plain)
+            # Imported after the user's module, so that its base class comes from the package in use.
+            from horovod_spark_ext.lightning.datamodule import FixedSteps
+
+            fit_state = FitState(job, worker.context, None)
+            data = derived(FixedSteps, package, "LightningDataModule")(job, fit_state, lambda trainer: None)
+            stack.callback(data.teardown, "validate")
+            own = MetricCallbacks(worker, package, module, parts["metrics"], data.on_filler)
+            strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")
+            trainer = derived(ReducingTrainer, package, "Trainer")(
+                strategy=strategy(worker.collectives, worker.device, package),
+                callbacks=[derived(_KeepsWeights, package, "Callback")(module), *own.callbacks],
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                inference_mode=False,  # As in a fit.
+                use_distributed_sampler=False,
+                **self.arguments,
+            )
+            with own.attached(trainer):
+                trainer.validate(module, datamodule=data, verbose=False)
+            logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
+        if not logged:
+            raise ValueError(
+                f"evaluate returns what validation logs, and {type(module).__name__} logged no number. Call "
+                "self.log in its validation_step."
+            )
+        return Outcome(None, {_bare(name, logged): value for name, value in logged.items()})
+
+
+class _KeepsWeights(_Callback):
+    """A module's ``setup`` may build its layers anew."""
+
+    def __init__(self, module: Any) -> None:
+        self._state = copy.deepcopy(module.state_dict())
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        module.load_state_dict(self._state, strict=False)
+        self._state.clear()
+
+
+def _bare(name: str, logged: dict[str, float]) -> str:
+    """``val_loss`` is ``loss``, as in the other frameworks, unless that name is taken."""
+    bare = re.sub(r"^val[_/](?=.)", "", name)
+    others = (each for each in logged if each != name)
+    return name if any(each in (bare, f"val_{bare}", f"val/{bare}") for each in others) else bare

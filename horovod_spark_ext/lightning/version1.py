@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from horovod_spark_ext.lightning.outputs import combines_ranks, counts_own_batches, from_all_ranks
+from horovod_spark_ext.lightning.metric_reducer import combines_ranks, counts_own_batches, from_all_ranks
 from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
 

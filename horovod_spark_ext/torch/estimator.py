@@ -16,15 +16,14 @@ from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch import bundle as references
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.evaluator import TorchEvaluator
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind
+from horovod_spark_ext.torch.metrics import metric_groups
 from horovod_spark_ext.torch.objective import is_sum, per_label
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
+from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.steps import unread_arguments
-from horovod_spark_ext.torch.tally import metric_groups
-from horovod_spark_ext.torch.trainer import TorchTrainer
-from horovod_spark_ext.torch.worker import from_bytes
+from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
 from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job
 

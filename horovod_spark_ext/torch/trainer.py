@@ -1,32 +1,83 @@
 """What each worker of ``TorchEstimator`` runs."""
 
+# MERGED One validation of a plain module: after an epoch, or as the whole job of ``TorchModel.evaluate``.
+
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.torch import worker as rank_state
+from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.devices import sent_ahead
-from horovod_spark_ext.torch.evaluator import validate
-from horovod_spark_ext.torch.inputs import Batch, Inputs
-from horovod_spark_ext.torch.layer_modes import frozen_layers, start_training, tolerating_one_row
+from horovod_spark_ext.torch.inputs import Batch, Inputs, evaluating
+from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, Tally, history_of
 from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
 from horovod_spark_ext.torch.objective import Objective, Targets
-from horovod_spark_ext.torch.optimizers import Rates, check_same_kind
+from horovod_spark_ext.torch.resume import (
+    RANKS_KEY,
+    Rates,
+    check_resumable,
+    check_same_kind,
+    gather_rank_states,
+    load_checkpoint,
+    load_rank_state,
+    to_bytes,
+)
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
-from horovod_spark_ext.torch.tally import VALIDATION_PREFIX, Tally, history_of
-from horovod_spark_ext.torch.worker import Worker, check_resumable, start_worker, to_bytes
+from horovod_spark_ext.torch.worker import Worker, sent_ahead, start_worker
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, fit_state_in
 from horovod_spark_ext.training.job import Job, Outcome
+
+
+@dataclass(frozen=True)
+class TorchEvaluator:
+    parts: Bundle
+    inputs: Inputs
+    targets: Targets
+
+    def __call__(self, job: Job) -> Outcome:
+        with start_worker(job) as worker:
+            parts, device = self.parts.open(), worker.device
+            parts["model"].to(device)
+            objective = Objective.of(parts, self.inputs, self.targets, device)
+            objective.move_to(device)
+            reader_options = FitState(job, worker.context, None).reader_options
+            with open_feeds(job, reader_options, PetastormDataModule) as (_, val):
+                assert val is not None
+                objective.settle(objective.columns(val.peek(), device))
+                tally = Tally(parts["metrics"], self.targets.columns, device, worker.context.size)
+                return Outcome(None, validate(worker, objective, tally, val))
+
+
+def validate(
+    worker: Worker,
+    objective: Objective,
+    tally: Tally,
+    val: Feed,
+    forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+) -> dict[str, float]:
+    """The loss and the metrics over all ranks. ``forward`` makes the call of the module."""
+    weights = SampleWeightMonitor(objective.targets.weight_column)
+    with evaluating(objective.module), torch.no_grad():
+        for item in val:
+            batch = objective.columns(item, worker.device)
+            result = objective.evaluate(batch, forward)
+            tally.add(
+                result.terms, result.outputs, result.labels, 0 if val.on_filler else objective.rows_in(batch)
+            )
+            weights.add(None if val.on_filler else result.weights)
+        weights.check(worker.collectives)
+        return tally.finish(worker.collectives)
 
 
 @dataclass(frozen=True)
@@ -50,13 +101,11 @@ class _Fit:
         self._val_tally = Tally(parts["metrics"], targets.columns, worker.device, worker.context.size)
         self._frozen = frozen_layers(self._module)
         self._rates = Rates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
-        self._saved = worker.read_checkpoint()
+        self._saved = load_checkpoint(worker)
         self._fit_state = FitState(worker.job, worker.context, fit_state_in(self._saved))
         self._fit_state.connect(worker.collectives.allgather_object)
         self._sample_weights = SampleWeightMonitor(targets.weight_column, self._fit_state)
-        self._own_state: bytes | None = self._fit_state.rank_part(
-            (self._saved or {}).get(rank_state.RANKS_KEY)
-        )
+        self._own_state: bytes | None = self._fit_state.rank_part((self._saved or {}).get(RANKS_KEY))
 
     def run(self) -> Outcome | None:
         worker, fit_state = self._worker, self._fit_state
@@ -115,7 +164,7 @@ class _Fit:
         worker, fit_state = self._worker, self._fit_state
         torch.manual_seed(fit_state.begin_epoch())
         if self._own_state is not None:
-            own = rank_state.restore(worker, self._module, self._own_state)
+            own = load_rank_state(worker, self._module, self._own_state)
             self._tally.load(own["tally"])
             steps.take_up(own["steps"])
             self._own_state = None
@@ -131,7 +180,7 @@ class _Fit:
                 self._check(index + 1)
                 fit_state.advance_to(index + 1)
                 own = {"tally": self._tally.state(), "steps": steps.unapplied()}
-                self._save(steps, {rank_state.RANKS_KEY: rank_state.gather(worker, self._module, own)})
+                self._save(steps, {RANKS_KEY: gather_rank_states(worker, self._module, own)})
         steps.end_epoch()
         self._check(last_step)
         metrics = self._tally.finish(worker.collectives)
@@ -177,3 +226,18 @@ class _Fit:
         epochs = self._fit_state.epoch_metrics
         history = history_of(epochs, len(self._parts["metrics"]), self._objective.targets.columns)
         return Outcome(Bundle.of({"model": self._module, "optimizer": self._optimizer}), history, epochs)
+
+
+def frozen_layers(module: nn.Module) -> list[nn.Module]:
+    """The layers that the user put in eval mode, in a module that is otherwise training.
+
+    A module that is in eval mode as a whole, as a trained or a loaded one is, has none: all of it trains.
+    """
+    return [layer for layer in module.modules() if not layer.training] if module.training else []
+
+
+def start_training(module: nn.Module, frozen: Sequence[nn.Module]) -> None:
+    """``module.train()``, except for the ``frozen_layers`` that it had when it was given."""
+    module.train()
+    for layer in frozen:
+        layer.training = False

@@ -4,8 +4,8 @@
 
 from __future__ import annotations
 
-import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +21,9 @@ from horovod_spark_ext.collectives.torch_engines import (
     OverlappingAverager,
     open_collectives,
 )
-from horovod_spark_ext.runtime import pickling, worker_context
+from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
-from horovod_spark_ext.training.fit_state import STATE_KEY, process_settings, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_device import device_of
 
@@ -51,10 +51,6 @@ class Worker:
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
         share(self.collectives, tensors)
 
-    def read_checkpoint(self) -> dict[str, Any] | None:
-        data = self.job.run.read_checkpoint()
-        return None if data is None else from_bytes(data)
-
 
 @contextmanager
 def start_worker(job: Job) -> Iterator[Worker]:
@@ -77,58 +73,69 @@ def share(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
                     tensor.copy_(collectives.broadcast(tensor.detach().clone()))
 
 
-def to_bytes(checkpoint: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    # Hyperparameters may hold classes from the user's script, which plain pickle cannot name on a worker.
-    torch.save(checkpoint, buffer, pickle_module=pickling)
-    return buffer.getvalue()
+def moved(batch: Any, device: torch.device) -> Any:
+    return _each_tensor(batch, lambda tensor: tensor.to(device))
 
 
-def from_bytes(data: bytes, device: torch.device | str = "cpu") -> dict[str, Any]:
-    checkpoint: dict[str, Any] = torch.load(io.BytesIO(data), map_location=device, weights_only=False)
-    return checkpoint
+def sent_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    """The batches on a GPU. Each is pinned and copied while the caller computes with the one before.
+
+    Only the copying is done in another thread, so the loader is used as it would be without a GPU.
+    """
+    if device.type != "cuda":
+        return iter(batches)
+    return _overlapped(batches, device)
 
 
-def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:
-    """Refuse a checkpoint of another network, naming the first difference."""
-    own, theirs = (
-        {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
-        for state in (module.state_dict(), saved)
-    )
-    for name in (*own, *theirs):
-        if own.get(name) != theirs.get(name):
-            raise ValueError(
-                f"run_id {run_id!r} holds the checkpoint of another network: {name!r} is "
-                f"{theirs.get(name, 'absent')} there and {own.get(name, 'absent')} in this model. Choose "
-                "another run_id."
-            )
+def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
+    copier = _Copier(device)
+    # A new thread is on GPU 0, and would take memory there each time it leaves the stream's block.
+    with ThreadPoolExecutor(1, "copy-to-gpu", torch.cuda.set_device, (device,)) as thread:
+        copies = (thread.submit(copier.send, batch) for batch in batches)
+        copy = next(copies, None)
+        while copy is not None:
+            # In this order, because a loader may fill the same memory with its next batch.
+            sent = copy.result()
+            copy = next(copies, None)
+            yield copier.receive(*sent)
 
 
-RANKS_KEY = f"{STATE_KEY}_ranks"
+class _Copier:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    def send(self, batch: Any) -> tuple[Any, Any]:
+        """The batch on the device, and the event after which its values are there."""
+        with torch.cuda.stream(self._stream):
+            return _each_tensor(batch, self._copy), self._stream.record_event()
+
+    def receive(self, batch: Any, arrival: Any) -> Any:
+        computing = torch.cuda.current_stream(self._device)
+        computing.wait_event(arrival)
+
+        def keep(tensor: torch.Tensor) -> torch.Tensor:
+            # Otherwise its memory could go to the next copy while kernels still read it.
+            if tensor.is_cuda:
+                tensor.record_stream(computing)
+            return tensor
+
+        return _each_tensor(batch, keep)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        # The others are rare, and the trainer moves them itself.
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad:
+            return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
+        return tensor
 
 
-def gather(worker: Worker, module: nn.Module, metrics: Any) -> list[bytes]:
-    """Every rank's random state, buffers (BatchNorm's statistics) and ``metrics``. All must call it."""
-    is_on_gpu = worker.device.type == "cuda"
-    own = {
-        "random": random_state(),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(worker.device) if is_on_gpu else None,
-        "buffers": dict(module.named_buffers()),
-        "metrics": metrics,
-    }
-    return worker.collectives.allgather_object(to_bytes(own))
-
-
-def restore(worker: Worker, module: nn.Module, packed: bytes) -> Any:
-    """Undo ``gather`` for one rank, and return its ``metrics``."""
-    own: Mapping[str, Any] = from_bytes(packed, worker.device)
-    set_random_state(own["random"])
-    torch.set_rng_state(own["torch"].cpu())
-    if worker.device.type == "cuda" and own["cuda"] is not None:
-        torch.cuda.set_rng_state(own["cuda"].cpu(), worker.device)
-    with torch.no_grad():
-        for name, buffer in module.named_buffers():
-            if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
-                buffer.copy_(own["buffers"][name])
-    return own["metrics"]
+def _each_tensor(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Containers of other types are left whole, since only their owner knows how to build one."""
+    if isinstance(item, torch.Tensor):
+        return change(item)
+    if type(item) is dict:
+        return {key: _each_tensor(each, change) for key, each in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(_each_tensor(each, change) for each in item)
+    if isinstance(item, tuple) and hasattr(item, "_make"):
+        return item._make(_each_tensor(each, change) for each in item)
+    return item

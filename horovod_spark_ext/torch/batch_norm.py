@@ -1,9 +1,12 @@
-"""``sync_batchnorm``, over our collectives. torch's ``SyncBatchNorm`` runs only on GPUs."""
+"""Decides which layers train: frozen ones stay frozen, and BatchNorm survives a share of one row."""
+
+# MERGED ``sync_batchnorm``, over our collectives. torch's ``SyncBatchNorm`` runs only on GPUs.
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,11 +14,38 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.torch.inputs import evaluating
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
+
+@contextmanager
+def tolerating_one_row(module: nn.Module) -> Iterator[None]:
+    """For a short last step that leaves this rank one row of the several that one process would have.
+
+    BatchNorm cannot take statistics from a single value. Where it would raise, it uses its running ones.
+    """
+    with _RunningStatistics(), ExitStack() as scripted:
+        for layer in module.modules():
+            # TorchScript does not call back into Python, so its layers can only be told by their name.
+            if getattr(layer, "original_name", None) == nn.BatchNorm1d.__name__:
+                scripted.enter_context(evaluating(layer))
+        yield
+
+
+class _RunningStatistics(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.batch_norm and kwargs["training"] and args[0].numel() == args[0].shape[1]:
+            values, mean, variance = args
+            if mean is None:  # The layer keeps no statistics. Its one value is then its own mean.
+                values = values - values
+                mean, variance = values.new_zeros(values.shape[1]), values.new_ones(values.shape[1])
+            # Under autocast the values are narrower than the weights, which the statistics must match.
+            like = mean if kwargs["weight"] is None else kwargs["weight"]
+            with torch.no_grad():
+                mean, variance = mean.to(like.dtype), variance.to(like.dtype)
+            return func(values, mean, variance, **kwargs | {"training": False})
+        return func(*args, **kwargs)
+
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -29,33 +59,27 @@ def check_synchronizable(module: nn.Module) -> None:
             )
 
 
-class SyncBatchNorm(_Callback):
-    """Makes each BatchNorm layer that is training take its statistics from the rows of all ranks."""
+@contextmanager
+def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]:
+    """Make the module's training BatchNorm layers take their statistics from the rows of all ranks."""
+    check_synchronizable(module)
+    mode = _OverRanks(collectives)
 
-    is_internal = True
+    def enter(layer: nn.Module, inputs: Any) -> None:
+        mode.__enter__()  # type: ignore[no-untyped-call]
 
-    def __init__(self, collectives: Collectives, during_fit: ExitStack) -> None:
-        self._collectives, self._during_fit = collectives, during_fit
+    def leave(layer: nn.Module, inputs: Any, outputs: Any) -> None:
+        mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if self._collectives.size == 1:
-            return
-        check_synchronizable(module)
-        mode = _OverRanks(self._collectives)
-
-        def enter(layer: nn.Module, inputs: Any) -> None:
-            mode.__enter__()  # type: ignore[no-untyped-call]
-
-        def leave(layer: nn.Module, inputs: Any, outputs: Any) -> None:
-            mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-
-        # Hooks leave the layers their classes, so the fitted module scores anywhere.
+    # With hooks the layers keep their classes, so the fitted module scores without any collectives.
+    with ExitStack() as hooks:
         for layer in module.modules():
             if isinstance(layer, _LAYERS):
-                before = layer.register_forward_pre_hook(torch.compiler.disable(enter))
-                after = layer.register_forward_hook(torch.compiler.disable(leave), always_call=True)
-                self._during_fit.callback(before.remove)
-                self._during_fit.callback(after.remove)
+                hooks.enter_context(layer.register_forward_pre_hook(torch.compiler.disable(enter)))
+                hooks.enter_context(
+                    layer.register_forward_hook(torch.compiler.disable(leave), always_call=True)
+                )
+        yield
 
 
 class _OverRanks(TorchFunctionMode):
