@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -21,7 +22,7 @@ _NAME = re.compile(r"(\d+)-(\d+)-([0-9a-f]{64})")
 
 
 class Checkpoint(NamedTuple):
-    """They sort by attempt first, so what a straggler writes is never the newest."""
+    """A checkpoint's name. They sort by attempt first, so what a straggler writes is never the newest."""
 
     attempt: int
     number: int
@@ -33,8 +34,8 @@ class Checkpoint(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Series:
-    """The checkpoints in one folder."""
+class CheckpointFolder:
+    """Lists, reads and adds the numbered checkpoints in ``folder``."""
 
     store: Store
     folder: str
@@ -48,16 +49,16 @@ class Series:
         return urls.join(self.folder, checkpoint.name)
 
     def read(self, checkpoint: Checkpoint) -> bytes | None:
-        """None if the file is gone, or is not what was written."""
+        """The checkpoint's bytes, or None if the file is gone or does not match its checksum."""
         try:
             data = persist(lambda: self.store.read(self.path(checkpoint)))
         except FileNotFoundError:
             return None
         return data if hashlib.sha256(data).hexdigest() == checkpoint.sha256 else None
 
-    def newest_whole(self) -> Checkpoint | None:
-        """Torn ones are passed over with a warning, and removed so that they do not count as kept."""
-        for checkpoint in self.newest_first():
+    def first_whole(self, checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+        """Skips torn ones with a warning, and removes them so that they do not count as kept."""
+        for checkpoint in checkpoints:
             if self.read(checkpoint) is not None:
                 return checkpoint
             warnings.warn(
@@ -69,6 +70,7 @@ class Series:
         return None
 
     def add(self, data: bytes, attempt: int, keep: int) -> None:
+        """Write the next checkpoint of ``attempt``, and then remove all but the newest ``keep``."""
         earlier = [each for each in self.newest_first() if each.attempt <= attempt]
         number = earlier[0].number + 1 if earlier else 1
         path = self.path(Checkpoint(attempt, number, hashlib.sha256(data).hexdigest()))

@@ -9,19 +9,18 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import lock
-from horovod_spark_ext.runs.checkpoints import FOLDER, Series
+from horovod_spark_ext.runs.checkpoints import FOLDER, CheckpointFolder
 from horovod_spark_ext.runs.record import FORMAT_VERSION, RECORD, check_version
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
-_BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|lease\.[0-9a-f]{{32}}")
+_BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|{lock.LEASE_NAME.pattern}")
 # These have names that nobody else would choose, and so need no marks.
 _UNMARKED = re.compile(
     rf"{FOLDER}/\d+-\d+-[0-9a-f]{{64}}|"
@@ -37,6 +36,8 @@ _DEFAULT_NAMES = re.compile(
 
 @dataclass(frozen=True)
 class StoredRun:
+    """What the command line shows of a run."""
+
     run_id: str
     path: str
     framework: str
@@ -50,7 +51,7 @@ class StoredRun:
 
 
 def list_runs(store: Store) -> list[StoredRun]:
-    """The latest first. Folders that are not runs of ours, or not understood, are left out."""
+    """The store's runs, the latest first. Folders that are not our runs, or are damaged, are left out."""
     runs = []
     for name in access.children(store, store.get_runs_path()):
         try:
@@ -63,6 +64,7 @@ def list_runs(store: Store) -> list[StoredRun]:
 
 
 def find_run(store: Store, run_id: str) -> StoredRun | None:
+    """The run, or None. Raises ``ValueError`` if its record is damaged or is from a later release."""
     folder = store.get_run_path(run_id)
     damaged = ValueError(f"{urls.redact(urls.join(folder, RECORD))} is damaged.")
     try:
@@ -75,11 +77,11 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
     check_version(f"Run {run_id!r}", version, FORMAT_VERSION)
     if not record.keys() >= {"framework", "finished", "fit_number", "seed"}:
         raise damaged
-    is_own = _ownership_test(store, folder)
+    is_own = _is_own_file(store, folder)
     # A long fit changes its checkpoints, and not its record.
-    series = Series(store, urls.join(folder, FOLDER))
-    checkpoints = series.newest_first()
-    changed = [urls.join(folder, RECORD), *map(series.path, checkpoints[:1])]
+    numbered = CheckpointFolder(store, urls.join(folder, FOLDER))
+    checkpoints = numbered.newest_first()
+    changed = [urls.join(folder, RECORD), *map(numbered.path, checkpoints[:1])]
     is_held = lock.seems_held(store, run_id)
     return StoredRun(
         run_id=run_id,
@@ -91,9 +93,7 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
         dataset=(record.get("dataset") or {}).get("name"),
         checkpoints=len(checkpoints),
         size_bytes=sum(size for name, size in _sizes(store, folder).items() if is_own(name)),
-        last_used=max(
-            filter(None, (_modified(*access.locate(store, each)) for each in changed)), default=None
-        ),
+        last_used=max(filter(None, (_modified(store, each) for each in changed)), default=None),
     )
 
 
@@ -108,13 +108,13 @@ def latest_log(store: Store, run_id: str) -> list[str]:
 
 
 def delete_run(store: Store, run_id: str) -> bool:
-    """Deletes the files that fits wrote. False if a fit holds the run."""
+    """Delete the files that fits wrote. Returns False, and deletes nothing, if a fit holds the run's lock."""
     folder = store.get_run_path(run_id)
     fs, path = access.locate(store, folder)
     try:
         with lock.hold(store, run_id):
             # The record and the marks go last, so that a run that is half deleted can be deleted again.
-            is_own = _ownership_test(store, folder)
+            is_own = _is_own_file(store, folder)
             files.delete_own(fs, path, lambda name: is_own(name) and not _BOOKKEEPING.fullmatch(name))
             access.delete(store, urls.join(folder, RECORD))
             files.delete_own(fs, path, re.compile(written.MARK_PATTERN).fullmatch)
@@ -127,7 +127,7 @@ def delete_run(store: Store, run_id: str) -> bool:
 def other_files(store: Store, run_id: str) -> list[str]:
     """The files in the run's folder that no fit is known to have written."""
     folder = store.get_run_path(run_id)
-    is_own = _ownership_test(store, folder)
+    is_own = _is_own_file(store, folder)
     return sorted(name for name in _sizes(store, folder) if not is_own(name))
 
 
@@ -136,14 +136,15 @@ def _sizes(store: Store, folder: str) -> dict[str, int]:
     return {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
 
 
-def _ownership_test(store: Store, folder: str) -> Callable[[str], bool]:
-    """Tells by a file's path within the run whether we wrote it."""
+def _is_own_file(store: Store, folder: str) -> Callable[[str], bool]:
+    """A function that tells by a file's path within the run whether we wrote it."""
     is_marked = written.marked(store, folder)
     patterns = [_BOOKKEEPING, _UNMARKED] + ([] if written.is_complete(store, folder) else [_DEFAULT_NAMES])
     return lambda name: is_marked(name) or any(pattern.fullmatch(name) for pattern in patterns)
 
 
-def _modified(fs: Any, path: str) -> datetime.datetime | None:
+def _modified(store: Store, url: str) -> datetime.datetime | None:
+    fs, path = access.locate(store, url)
     try:
         time: datetime.datetime = fs.modified(path)
     except (NotImplementedError, FileNotFoundError):

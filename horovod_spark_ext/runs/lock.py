@@ -1,4 +1,4 @@
-"""One live fit for each run. A killed driver's hold must not keep the next one waiting long."""
+"""The run lock, which admits one live fit. It is a renewed lease, so a killed driver's lock soon ends."""
 
 from __future__ import annotations
 
@@ -27,22 +27,21 @@ logger = logging.getLogger(__name__)
 RENEWAL_SECONDS = 4.0
 # A lease that stays the same for this long is dead. Watching it needs no agreement between clocks.
 SILENCE_SECONDS = 20.0
-PREFIX = "lease."
-_NAME = re.compile(rf"{re.escape(PREFIX)}[0-9a-f]{{32}}")
+LEASE_NAME = re.compile(r"lease\.[0-9a-f]{32}")
 
 
 class InUseError(RuntimeError):
-    """A live fit holds the run."""
+    """A live fit holds the run's lock."""
 
 
 def seems_held(store: Store, run_id: str) -> bool:
-    """Answers at once, so the hold of a driver killed on another host counts until its lease expires."""
+    """Whether a fit holds the lock. This never waits, so a killed driver on another host may still count."""
     holders = (_read(store, path) for path in _leases(store, run_id))
     return any(holder is not None and not _is_surely_dead(holder) for holder in holders)
 
 
 def check_free(store: Store, run_id: str) -> None:
-    """Raise if a live fit holds the run. Dead holders' leases are removed."""
+    """Raise ``InUseError`` if a live fit holds the lock. The leases of dead holders are removed."""
     for path in _leases(store, run_id):
         if (holder := _live_holder(store, path)) is not None:
             raise InUseError(
@@ -54,26 +53,28 @@ def check_free(store: Store, run_id: str) -> None:
 
 @contextlib.contextmanager
 def hold(store: Store, run_id: str) -> Iterator[None]:
-    """Hold the run while open."""
+    """Hold the run's lock within the block. Raises ``InUseError`` if a live fit holds it."""
     if not store.saving_runs():
         yield
         return
-    path = urls.join(store.get_run_path(run_id), f"{PREFIX}{uuid.uuid4().hex}")
-    details = {"host": socket.gethostname(), "pid": os.getpid(), "began": _began(os.getpid())}
+    path = urls.join(store.get_run_path(run_id), f"lease.{uuid.uuid4().hex}")
+    pid = os.getpid()
+    details = {"host": socket.gethostname(), "pid": pid, "began": _start_time(pid), "pid_space": _pid_space()}
     while True:
-        check_free(store, run_id)
-        with leases.renewed(store, path, RENEWAL_SECONDS, {**details, "pid_space": _pid_space()}):
+        # Each contender writes before it lists, so of two that come at once at least one sees the other.
+        with leases.renewed(store, path, RENEWAL_SECONDS, details):
             if set(_leases(store, run_id)) <= {path}:
                 yield
                 return
-        # Two came at once, and both have stepped back.
+        # Both may have stepped back, so a random pause lets one of them go first.
         time.sleep(random.SystemRandom().uniform(0, 0.5))
+        check_free(store, run_id)
 
 
 def _leases(store: Store, run_id: str) -> list[str]:
     folder = store.get_run_path(run_id)
     names = access.children(store, folder) if store.saving_runs() else ()
-    return [urls.join(folder, name) for name in names if _NAME.fullmatch(name)]
+    return [urls.join(folder, name) for name in names if LEASE_NAME.fullmatch(name)]
 
 
 def _live_holder(store: Store, path: str) -> dict[str, Any] | None:
@@ -90,7 +91,7 @@ def _live_holder(store: Store, path: str) -> dict[str, Any] | None:
 
 def _is_surely_dead(holder: dict[str, Any]) -> bool:
     if holder.get("pid_space") is not None and holder["pid_space"] == _pid_space():
-        return bool(_began(holder["pid"]) != holder["began"])
+        return bool(_start_time(holder["pid"]) != holder["began"])
     return bool(holder.get("expires", math.inf) < time.time())
 
 
@@ -111,8 +112,8 @@ def _pid_space() -> str | None:
         return None
 
 
-def _began(pid: int) -> int | None:
-    """Tells a process from a later one with its pid. None if it has ended."""
+def _start_time(pid: int) -> int | None:
+    """The start time, which tells a process from a later one with its pid. None if it has ended."""
     try:
         process = psutil.Process(pid)
         is_dead = process.status() == psutil.STATUS_ZOMBIE

@@ -8,14 +8,14 @@ import secrets
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import uploads
-from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, Series
+from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, CheckpointFolder
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.outages import persist
 from horovod_spark_ext.stores import access, written
@@ -37,7 +37,7 @@ class SupersededError(RuntimeError):
 
 
 def check_version(what: str, version: object, known: int) -> None:
-    """Refuse what a later release, or another program, wrote."""
+    """Raise ``ValueError`` unless ``version`` is a number up to ``known``. The error names ``what``."""
     if not isinstance(version, int):
         raise ValueError(f"{what} has no format version, so horovod_spark_ext did not write it.")
     if version > known:
@@ -75,13 +75,20 @@ class Run:
     keep: int = 3
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None
-    found: dict[str, Any] | None = None  # The record as it was before this driver came.
+    found: dict[str, Any] | None = None  # The record as it was before this driver began.
+    # The files that this process has marked as the run's. Asking the store again would cost requests.
+    _claimed: set[str] = field(default_factory=set, repr=False, compare=False)
 
     @classmethod
     def begin(cls, store: Store, run_id: str, framework: str, suffix: str, seed: int | None) -> Run:
-        """Look the run up, writing nothing. With no ``seed`` it keeps the run's own, or draws one."""
+        """Look the run up, and write nothing. With no ``seed`` it keeps the run's own, or draws one.
+
+        Raises:
+            ValueError: If the run is another framework's or a later release's, if its record is damaged, or
+                if its checkpoint would overwrite a file of the user's.
+        """
         run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
-        stored = run._stored()
+        stored = run._read_record()
         if store.saving_runs():
             persist(partial(written.check_free, store, store.get_run_path(run_id), run.checkpoint_name))
         if stored is None:
@@ -103,20 +110,25 @@ class Run:
         return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
 
     def next_attempt(self) -> Run:
-        """Shut out the workers of earlier attempts, then choose the checkpoint to go on from."""
+        """Shut out the workers of earlier attempts, and then choose the checkpoint to resume from.
+
+        Raises:
+            SupersededError: If a later attempt has already begun.
+            ValueError: If the last checkpoint of the run's previous fit is damaged, and so is its copy.
+        """
         run = replace(self, attempt=self.attempt + 1, resumes=None)
         if not self.store.saving_runs():
             return run
-        result = self._result_of_earlier_fit()
+        result = self._result_of_earlier_fit() if self.first_attempt > 1 else None
         self.write(RECORD, run._record(finished=False))
-        for folder in (self.store.get_run_path(self.run_id), self._series.folder):
+        for folder in (self._folder, self._numbered.folder):
             persist(partial(files.delete_drafts, *access.locate(self.store, folder)))
         if result is not None:
             return replace(run, resumes=result)
-        had_numbered = bool(self._series.newest_first())
-        if (checkpoint := self._series.newest_whole()) is not None:
+        numbered = self._numbered.newest_first()
+        if (checkpoint := self._numbered.first_whole(numbered)) is not None:
             return replace(run, resumes=checkpoint)
-        is_usable = self._plain_checkpoint(is_checked=had_numbered) is not None
+        is_usable = self._plain_checkpoint(is_checked=bool(numbered)) is not None
         return replace(run, resumes=self.checkpoint_name) if is_usable else run
 
     def _result_of_earlier_fit(self) -> Checkpoint | str | None:
@@ -124,14 +136,14 @@ class Run:
 
         An earlier checkpoint would not do, because no fit would train the steps after it again.
         """
-        newest = self._series.newest_first()[:1]
+        newest = self._numbered.newest_first()[:1]
         if not newest or newest[0].attempt >= self.first_attempt:
             return None
-        if self._series.read(newest[0]) is not None:
+        if self._numbered.read(newest[0]) is not None:
             return newest[0]
         if self._plain_checkpoint(is_checked=True) is None:
             raise ValueError(
-                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self._series.path(newest[0]))}, "
+                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self._numbered.path(newest[0]))}, "
                 "is damaged, and so is its copy. Restore it, or delete it to go on from an earlier epoch, "
                 "or choose another run_id."
             )
@@ -146,27 +158,28 @@ class Run:
         """The checkpoint that the next attempt would start from. Nothing is written or removed."""
         if self.found is None:
             return None
-        numbered = self._series.newest_first()
-        whole = next(filter(None, map(self._series.read, numbered)), None)
+        numbered = self._numbered.newest_first()
+        whole = next(filter(None, map(self._numbered.read, numbered)), None)
         return whole or self._plain_checkpoint(is_checked=bool(numbered))
 
     def _plain_checkpoint(self, *, is_checked: bool) -> bytes | None:
-        # It is all that a run of format version 1 has.
+        """The copy where users look for it, which is all that a run of format version 1 has."""
         plain = self.read(self.checkpoint_name)
         return plain if plain is not None and (not is_checked or _is_whole_archive(plain)) else None
 
     def has_checkpoint(self) -> bool:
         """Whether any fit of the run has left one."""
-        return bool(self._series.newest_first()) or self.store.exists(self.path(self.checkpoint_name))
+        return bool(self._numbered.newest_first()) or self.store.exists(self.path(self.checkpoint_name))
 
     def has_progress(self) -> bool:
         """Whether this fit, and not only an earlier one, has left a checkpoint."""
-        return any(each.attempt >= self.first_attempt for each in self._series.newest_first())
+        return any(each.attempt >= self.first_attempt for each in self._numbered.newest_first())
 
     def finish(self) -> None:
-        newest = self._series.newest_first()[:1] if self.store.saving_runs() else []
-        # The attempt that wrote it may have died before it made the plain copy.
-        if newest and newest[0].attempt < self.attempt and (data := self._series.read(newest[0])):
+        """Record that the fit has finished."""
+        # An earlier attempt may have died between writing the last checkpoint and making its plain copy.
+        newest = self._numbered.newest_first()[:1] if self.attempt > 1 and self.store.saving_runs() else []
+        if newest and newest[0].attempt < self.attempt and (data := self._numbered.read(newest[0])):
             self.write(self.checkpoint_name, data)
         self.write(RECORD, self._record(finished=True))
 
@@ -175,8 +188,8 @@ class Run:
         if self.found is None:
             return
         with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
-            if all(each.attempt <= self.found["attempt"] for each in self._series.newest_first()):
-                # An older record stays older. Attempts came with version 2.
+            if all(each.attempt <= self.found["attempt"] for each in self._numbered.newest_first()):
+                # The record keeps its version, but only version 2 and later have attempts.
                 version = max(self.found["format_version"], 2)
                 record = self.found | {"format_version": version, "attempt": self.attempt}
                 self.write(RECORD, json.dumps(record).encode())
@@ -187,36 +200,41 @@ class Run:
         return name if name.endswith(self.suffix) else name + self.suffix
 
     def read_checkpoint(self) -> bytes | None:
-        """The checkpoint that this attempt starts from, if any."""
+        """The checkpoint that this attempt resumes, if any. Raises ``OSError`` if it has since changed."""
         if self.resumes is None:
             return None
-        data = self.read(self.resumes) if isinstance(self.resumes, str) else self._series.read(self.resumes)
+        data = self.read(self.resumes) if isinstance(self.resumes, str) else self._numbered.read(self.resumes)
         if data is None:
             raise OSError(f"The checkpoint of run {self.run_id!r} changed after the driver had checked it.")
         return data
 
     def write_checkpoint(self, data: bytes, *, ends_epoch: bool) -> None:
-        """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it."""
-        self._change(partial(self._add_checkpoint, data, ends_epoch), len(data))
+        """Add a numbered checkpoint. That of an epoch's end is also copied to where users look for it.
+
+        Raises:
+            SupersededError: If a later attempt has begun.
+            OSError: If the store keeps failing. Under ``uploads.in_background`` a later call raises these.
+        """
+        self._submit(partial(self._add_checkpoint, data, ends_epoch), len(data))
 
     def _add_checkpoint(self, data: bytes, ends_epoch: bool) -> None:
         progress.beat()
         try:
             self._check_latest()
-            self._series.add(data, self.attempt, self.keep)
+            self._numbered.add(data, self.attempt, self.keep)
             progress.beat()
             if ends_epoch:
                 self.write(self.checkpoint_name, data)
         except OSError as error:
             error_text = f"{type(error).__name__}: {error}"
             raise OSError(
-                f"Cannot write a checkpoint to {urls.redact(self._series.folder)} ({error_text}). The "
+                f"Cannot write a checkpoint to {urls.redact(self._numbered.folder)} ({error_text}). The "
                 f"earlier ones are whole: mend the store, and fit again with run_id={self.run_id!r}."
             ) from error
         progress.beat()
 
     def path(self, name: str) -> str:
-        return urls.join(self.store.get_run_path(self.run_id), name)
+        return urls.join(self._folder, name)
 
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it is absent or the store keeps no runs."""
@@ -231,43 +249,49 @@ class Run:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
 
         def write() -> None:
-            persist(partial(written.claim, self.store, self.store.get_run_path(self.run_id), name))
-            persist(
-                partial(
-                    files.write_bytes, *access.locate(self.store, self.path(name)), data, self._check_latest
-                )
-            )
+            if name not in self._claimed:
+                persist(partial(written.claim, self.store, self._folder, name))
+                self._claimed.add(name)
+            fs, path = access.locate(self.store, self.path(name))
+            persist(partial(files.write_bytes, fs, path, data, guard=self._check_latest))
 
-        self._change(write, len(data))
+        self._submit(write, len(data))
 
     def delete(self, name: str) -> None:
+        """Remove a file that the run wrote."""
+
         def delete() -> None:
             self._check_latest()
-            persist(partial(written.delete, self.store, self.store.get_run_path(self.run_id), name))
+            self._claimed.discard(name)
+            persist(partial(written.delete, self.store, self._folder, name))
 
-        self._change(delete)
+        self._submit(delete)
 
     @contextmanager
     def local_folder(self) -> Iterator[tuple[Path, Callable[[], None]]]:
         """A temporary folder, and a function that copies what is in it into the run."""
         copy = self.store.sync_fn(self.run_id)
         with self.store.get_local_output_dir_fn(self.run_id)() as folder, uploads.finishing():
-            yield Path(folder), partial(self._change, partial(persist, partial(copy, folder)))
+            yield Path(folder), partial(self._submit, partial(persist, partial(copy, folder)))
 
-    def _change(self, write: Callable[[], None], size: int = 0) -> None:
+    def _submit(self, write: Callable[[], None], size: int = 0) -> None:
         if self.store.saving_runs():
             uploads.submit(write, size)
 
     @property
-    def _series(self) -> Series:
-        return Series(self.store, self.path(FOLDER))
+    def _folder(self) -> str:
+        return self.store.get_run_path(self.run_id)
+
+    @property
+    def _numbered(self) -> CheckpointFolder:
+        return CheckpointFolder(self.store, self.path(FOLDER))
 
     def _record(self, *, finished: bool) -> bytes:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record = {"format_version": FORMAT_VERSION, "finished": finished}
         return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
 
-    def _stored(self) -> dict[str, Any] | None:
+    def _read_record(self) -> dict[str, Any] | None:
         if (data := self.read(RECORD)) is None:
             return None
         try:
@@ -280,7 +304,7 @@ class Run:
         return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
 
     def _check_latest(self) -> None:
-        if (stored := self._stored()) is not None and stored["attempt"] > self.attempt:
+        if (stored := self._read_record()) is not None and stored["attempt"] > self.attempt:
             raise SupersededError(
                 f"Run {self.run_id!r} has been taken over by attempt {stored['attempt']}, so attempt "
                 f"{self.attempt} may write no more."

@@ -30,7 +30,7 @@ _EXPECTED_MOVES = 8
 # If fewer of the sampled rows recur, the data is new, and those that do recur are coincidences.
 _LEAST_OVERLAP = 0.1
 _FIRST_ROWS = 64
-# The most that is read for a checksum. To open a file counts as reading some bytes.
+# The most that is read for a checksum. Each file counts as at least one block, since opening it takes time.
 _LOCAL_CHECKSUM_BYTES, _REMOTE_CHECKSUM_BYTES = 1 << 30, 32 << 20
 _BLOCK_BYTES = 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -38,7 +38,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class RowSample:
-    """Plain data. It holds hashes, and no value of any row.
+    """What the run's record keeps of a dataset. It holds hashes, and no value of any row.
 
     Attributes:
         fit_number: The first of the run's fits that read these rows.
@@ -65,7 +65,7 @@ class RowSample:
     def of(
         cls, train: Dataset, val: Dataset | None, columns: Sequence[str], fit_number: int, *, checksum: bool
     ) -> RowSample:
-        """Reads the first rows of a few row groups, and for a ``checksum`` all the files, if small."""
+        """Hash the first rows of a few row groups. With ``checksum``, also read all the files if small."""
         wanted = 0 if val is None else math.ceil(_EXPECTED_MOVES * train.num_rows / val.num_rows)
         rows = min(max(wanted, _LEAST_ROWS), _rows_that_fit(train))
         groups = np.flatnonzero(train.group_rows)

@@ -1,4 +1,4 @@
-"""Writes to a remote store that go on, in their order, while the worker trains."""
+"""Writes to a remote store from a background thread, in order, while the worker goes on training."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.timing import spending
 
-# They bound what a lost worker takes with it, and the memory that waits for the store.
+# These bound the writes that are lost with a worker, and the memory that waiting writes hold.
 _MOST_WRITES = 4
 _MOST_BYTES = 64 << 20
 
@@ -43,20 +43,20 @@ class _Backlog:
                 self._writes.popleft()
 
     def _run(self, write: Callable[[], None]) -> None:
-        # A checkpoint may name a file that was written before it.
+        # Nothing is written after a failure, because a checkpoint may name a file that came before it.
         if not self._has_failed:
             self._has_failed = True
             write()
             self._has_failed = False
 
 
-# The uploading thread has none, so the writes that a write makes are done on the spot.
+# The uploading thread sees no backlog, so a write that is submitted by another write runs at once.
 _backlog: ContextVar[_Backlog | None] = ContextVar("upload_backlog", default=None)
 
 
 @contextlib.contextmanager
 def in_background() -> Iterator[None]:
-    """Within the block, ``submit`` does not wait. All is written by its end, even after its own error."""
+    """Within the block, ``submit`` does not wait. The block's end does, even after an error."""
     executor = ThreadPoolExecutor(1, "upload")
     token = _backlog.set(_Backlog(executor))
     try:
@@ -68,7 +68,7 @@ def in_background() -> Iterator[None]:
 
 
 def submit(write: Callable[[], None], size: int = 0) -> None:
-    """``write`` holds ``size`` bytes. Raises the error of an earlier write."""
+    """Run or queue ``write``, which holds ``size`` bytes. Raises the error of an earlier write."""
     if (backlog := _backlog.get()) is None:
         write()
     else:
@@ -76,13 +76,14 @@ def submit(write: Callable[[], None], size: int = 0) -> None:
 
 
 def finish() -> None:
+    """Wait for the queued writes, and raise the error of one that failed."""
     if (backlog := _backlog.get()) is not None:
         backlog.finish()
 
 
 @contextlib.contextmanager
 def finishing() -> Iterator[None]:
-    """Waits for the writes at the end of the block, whose own error comes first."""
+    """Call ``finish`` at the end of the block. The block's own error takes precedence over a write's."""
     try:
         yield
     except (Exception, SystemExit):  # Lightning turns SIGTERM into the second.

@@ -116,8 +116,18 @@ def test_a_worker_of_an_earlier_attempt_cannot_replace_a_newer_checkpoint(store)
         with pytest.raises(SupersededError, match="attempt 2"):
             write()
     # As if it had been frozen just after its last look at the record.
-    straggler._series.add(b"stale", straggler.attempt, keep=1)
+    straggler._numbered.add(b"stale", straggler.attempt, keep=1)
     assert latest.next_attempt().read_checkpoint() == latest.read("checkpoint") == b"newer"
+
+
+def test_a_name_that_the_run_has_deleted_is_no_longer_its_own(store):
+    run = Run.begin(store, "run", "torch", "", 0).next_attempt()
+    run.write("best", b"ours")
+    run.delete("best")
+    (folder_of(store) / "best").write_bytes(b"the user's")
+    with pytest.raises(ValueError, match="which it did not write"):
+        run.write("best", b"ours again")
+    assert run.read("best") == b"the user's"
 
 
 def test_a_run_id_that_a_live_fit_is_using_is_refused(regression, store, undisturbed, monkeypatch):
