@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,11 @@ _BROUGHT = {
     "plot": ("matplotlib",),
     "s3": ("s3fs",),
 }
+# Petastorm's own requirements hold setuptools at a version that torch refuses, so it cannot be an extra.
+_PETASTORM_COMMAND = (
+    'pip install "pyarrow<15" "numpy<2" dill diskcache future packaging pandas pyzmq six'
+    " && pip install --no-deps petastorm==0.13.1"
+)
 
 
 def install_command(extra: str) -> str:
@@ -47,6 +53,26 @@ def needing(*extras: str) -> Iterator[None]:
 def explained(get: Callable[[str], Any], *extras: str) -> Callable[[str], Any]:
     """A package's lazy ``__getattr__``, under ``needing``."""
     return needing(*extras)(get)
+
+
+def require_petastorm() -> None:
+    """Raise ImportError with the cause and the remedy, unless the real Petastorm library imports."""
+    import numpy as np
+    import pyarrow as pa
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            importlib.import_module("petastorm")
+    except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "petastorm"
+        cause = "it is not installed" if is_absent else f"importing it fails with {error!r}"
+        raise ImportError(
+            f"reader_engine='petastorm' needs Petastorm, and {cause}. It runs on pyarrow 14, NumPy 1 and so "
+            f"pyspark 3.5; this is pyarrow {pa.__version__} with NumPy {np.__version__}. Leave reader_engine "
+            "out to use the native reader, or run this on the driver and every executor: "
+            f"{_PETASTORM_COMMAND}"
+        ) from error
 
 
 def shadowing() -> str | None:

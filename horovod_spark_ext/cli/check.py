@@ -123,7 +123,7 @@ def _horovod(libraries: list[str]) -> str:
 def _petastorm() -> str:
     if importlib.util.find_spec("petastorm") is None:
         raise _AbsentError("Optional. Only reader_engine='petastorm' needs it.")
-    _in_new_process("from horovod_spark_ext.spark_ml import planning as e; e.require_petastorm()")
+    _in_new_process("from horovod_spark_ext import extras; extras.require_petastorm()")
     return _version("petastorm")
 
 

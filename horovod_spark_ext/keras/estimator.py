@@ -33,9 +33,10 @@ from horovod_spark_ext.keras.training.replicas import sums_loss
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
-from horovod_spark_ext.spark_ml.planning import Sample, WorkerBatches
+from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.job import Job, Outcome
 

@@ -20,9 +20,9 @@ from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
-from horovod_spark_ext.spark_ml import checks, made_up, preprocessing
+from horovod_spark_ext.spark_ml import checks, preprocessing
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.training.job import Job
 
@@ -136,7 +136,7 @@ class KerasModel(KerasSaveable, HorovodModel):
         elif isinstance(loss, list | tuple):
             loss = loss[position]
         pair = (
-            keras.ops.convert_to_tensor(np.full((made_up.ROWS, 1), each, "float32"))
+            keras.ops.convert_to_tensor(np.full((MADE_UP_ROWS, 1), each, "float32"))
             for each in (label, output)
         )
         return float(keras.ops.mean(keras.losses.get(loss)(*pair)))

@@ -27,8 +27,8 @@ from horovod_spark_ext.lightning.scorer import (
 from horovod_spark_ext.runtime import edited_code, pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
 from horovod_spark_ext.scoring.task import predict
-from horovod_spark_ext.spark_ml import made_up
 from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch.inputs import Batch, float_type, infer_inputs
 from horovod_spark_ext.torch.scorer import TorchScorer
@@ -125,10 +125,10 @@ class TorchModel(ModuleModel):
             natural = "int64" if issubclass(kind, types.IntegralType) else self._float_dtype()
             natural = "bool" if kind is types.BooleanType else natural
             dtype = setting(self.getColumnDtypes() or {}, name) or natural
-            shape = made_up.ROWS, *self._shapes().get(name, ())
+            shape = MADE_UP_ROWS, *self._shapes().get(name, ())
             columns[name] = np.full(shape, label * (position == index), dtype)
         if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
-            columns[weight] = np.ones(made_up.ROWS, self._float_dtype())
+            columns[weight] = np.ones(MADE_UP_ROWS, self._float_dtype())
         return columns
 
     def _estimator(self, values: dict[str, Any]) -> Any:

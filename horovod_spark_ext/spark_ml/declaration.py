@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from pyspark.ml.param import Param, Params
@@ -85,13 +85,47 @@ class Declared(internals.NoneClearsParam, Params):
         self.setParams(**values)
 
     def setParams(self, **values: Any) -> Self:
-        """Set several parameters by keyword, as the constructor does."""
+        """Set several parameters by keyword, as the constructor does.
+
+        Args:
+            **values: The new values by name. None restores a parameter's default.
+
+        Returns:
+            This object.
+
+        Raises:
+            TypeError: If there is no parameter with one of the names.
+            ValueError: If a value is not valid for its parameter.
+        """
         for name in values:
             if not self.hasParam(name):
                 similar = difflib.get_close_matches(name, [param.name for param in self.params], n=1)
                 hint = f" Did you mean {similar[0]!r}?" if similar else " explainParams() lists them all."
                 raise TypeError(f"{type(self).__name__} has no parameter {name!r}.{hint}")
         return self._set(**values)
+
+    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
+        """Copy this object, with the same uid.
+
+        Args:
+            extra: Values to set on the copy, by Param or by name. Another stage's Params are passed over,
+                because a Pipeline hands each stage those of all its stages.
+
+        Returns:
+            The copy. It shares the network and the other values with this object.
+
+        Raises:
+            TypeError: If there is no parameter with one of the names.
+            ValueError: If a value is not valid for its parameter.
+        """
+        others = dict(extra or {})
+        own = [key for key in others if isinstance(key, str) or key in self.params]
+        values = {getattr(key, "name", key): others.pop(key) for key in own}
+        return super().copy(others).setParams(**values)
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        """The values of those of these parameters that are set."""
+        return {name: self.getOrDefault(name) for name in names if self.isSet(name)}
 
     def _is_given(self, name: str) -> bool:
         """Whether the user set the parameter to something other than its default."""

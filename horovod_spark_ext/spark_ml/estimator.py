@@ -3,51 +3,43 @@
 from __future__ import annotations
 
 import os
-import random
 import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import fields, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
-from typing_extensions import Self
 
 from horovod_spark_ext import internals
-from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime.worker_context import gpu_environment
-from horovod_spark_ext.spark_ml import defaults, diverged, resume
+from horovod_spark_ext.spark_ml import defaults, resume
+from horovod_spark_ext.spark_ml.batching import describe
 from horovod_spark_ext.spark_ml.declaration import options_of
-from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.evaluation import Evaluating
+from horovod_spark_ext.spark_ml.model import HorovodModel, record_fit
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.planning import Batching, Planning, Sample, WorkerBatches, describe, sample_of
-from horovod_spark_ext.spark_ml.reporting import account, following
-from horovod_spark_ext.spark_ml.resume import keeping_dataset
-from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
-from horovod_spark_ext.spark_ml.stored_order import mixed_data
+from horovod_spark_ext.spark_ml.planning import Sample, mixed_data, random_state_kept, sample_of
+from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
+from horovod_spark_ext.spark_ml.retries import Attempts, Trainer
 from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import stage_frame
-from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking.mlflow import MlflowTracker
 from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
 from horovod_spark_ext.tracking.tracker import Tracker
-from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.shapes import check_count
 
 M = TypeVar("M", bound=HorovodModel)
 
@@ -63,10 +55,9 @@ _NEVER_TRACKED = ("store", "backend", "backend_env")  # They may hold credential
 _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
 
-class HorovodEstimator(Planning, Saveable, Estimator[M]):
+class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
     """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model."""
 
-    _framework: ClassVar[str]
     _run_stem: ClassVar[str]
     _checkpoint_suffix: ClassVar[str] = ""
 
@@ -87,10 +78,6 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
 
-    def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
-        """What each worker runs to validate once. The outcome's history is the metrics."""
-        raise NotImplementedError(f"{type(self).__name__} cannot evaluate a model.")
-
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
         return {
@@ -106,39 +93,12 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         """The ``FitState.state_dict()`` that a checkpoint carries."""
         raise NotImplementedError(f"{type(self).__name__} cannot read a checkpoint on the driver.")
 
-    def _validation_values(self) -> dict[str, Any]:
-        """The parameters that decide what validation computes, and that the model has no other place for."""
-        return self._given("label_shapes", "sample_weight_col")
-
-    def _given(self, *names: str) -> dict[str, Any]:
-        return {name: self.getOrDefault(name) for name in names if self.isSet(name)}
-
     def _logs_to_tensorboard(self) -> bool:
         return True
 
-    def _worker_modules(self) -> list[str]:
-        """What every worker imports, for a warm start. None of them may be the user's."""
-        return []
-
-    def _worker_env(self) -> dict[str, str]:
-        return {}
-
     def _check_params(self) -> None:
         """Raise for whatever is known to be wrong before there is any data."""
-        for name in ("model", "feature_cols", "label_cols"):
-            value = self.getOrDefault(name)
-            if value is None or (isinstance(value, list) and not value):
-                raise ValueError(f"{type(self).__name__} needs {name}, and it is not set.")
-        if self.getBackend() is not None and self.getNumProc() is not None:
-            raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
-        check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
-        check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
-        is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
-        if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
-            raise ValueError(
-                "A tuner scores each model, and these are trained with a transformation. Pass "
-                "apply_transformations=True to run it there too, or False if it is only for training."
-            )
+        self._check_shared_params()
 
     def _without_effect(self) -> dict[str, str]:
         """For each parameter that would do nothing in this fit, the reason."""
@@ -146,19 +106,13 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         reasons: dict[str, str] = {}
         if module is None:
             reasons |= dict.fromkeys(("continuous_cols", "categorical_cols"), "only a data_module uses it")
-        elif not issubclass(module, ReaderDataModule):
+        elif self._has_own_reader():
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
         if internals.is_under_tuner():
             reasons["cache_key"] = "one key cannot stand for all of a tuner's folds"
         if self._framework != "keras":
             reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras uses tf.data"
         return reasons
-
-    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
-        """A copy with the same uid. The keys of ``extra`` are Params or their names."""
-        extra = extra or {}
-        by_name = {key: value for key, value in extra.items() if isinstance(key, str)}
-        return super().copy({key: extra[key] for key in extra if key not in by_name}).setParams(**by_name)
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, M]]:
         """One fit for each map of parameters, each in a run of its own."""
@@ -228,7 +182,7 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
             job = self._job(run, workers, data, batching)
             sample = sample_of(job)
-            with _random_state_kept():
+            with random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
             with lock.hold(store, run.run_id):
@@ -239,15 +193,15 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
                 run = resume.with_rows(run, data, request, is_named=is_named)
                 held = time.perf_counter()
                 with (
-                    keeping_dataset(run, is_named=is_named),
+                    resume.keeping_dataset(run, is_named=is_named),
                     mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
                 ):
                     staging += time.perf_counter() - held
                     outcome = self._train(attempts, trainer, run, mixed, env)
-        with _random_state_kept():
+        with random_state_kept():
             model = self._fitted(job, data, outcome, sample)
         total = time.perf_counter() - began
-        return model._set(timings=account(total, staging, attempts.lost_seconds, attempts.spent))
+        return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
@@ -260,63 +214,23 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
         self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData, env: dict[str, str]
     ) -> Outcome:
         job_for = partial(self._job, data=data, batching=attempts.batching)
-        with _random_state_kept():
+        with random_state_kept():
             rate = self._learning_rate()
         opening = describe(attempts.batching, attempts.workers, attempts.slots(), rate)
         trackers = self._trackers(run, job_for(run, attempts.workers))
         try:
-            with following(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
+            with reporting(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
                 return attempts.train(trainer, run, job_for, env, listen)
         except WorkerError as failure:
             if not isinstance(failure.__cause__, DivergedError):
                 raise
-            error = diverged.explained(failure.__cause__, job_for(run, attempts.workers), data, rate)
+            error = explain_divergence(failure.__cause__, job_for(run, attempts.workers), data, rate)
         if not internals.is_tuner_trial():
             raise error
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
         # A worker makes it, because a network may get its weights only there.
         fresh = Run.begin(without_runs(run.store), run.run_id, self._framework, "", run.seed)
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
-
-    def _evaluate(self, dataset: DataFrame, check: Callable[[PreparedData], None]) -> dict[str, float]:
-        """Validate ``model`` on every row, as a fit would. No run is kept."""
-        check_frame(dataset)
-        HorovodEstimator._check_params(self)
-        with without_secrets(self.getStore()):
-            backend, store = self._backend_and_store(dataset.sparkSession, must_last=False)
-            # The result is the same on any number of workers, so every slot may take part.
-            batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
-            attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
-            run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
-            request = replace(self._request(attempts.workers), for_evaluation=True)
-            with stage_frame(dataset, store, request) as staged:
-                check(staged)
-                data = replace(staged, val=staged.train, val_url=staged.train_url)
-                job_for = partial(self._job, data=data, batching=batching)
-                job = job_for(run, attempts.workers)
-                with _random_state_kept():
-                    evaluator = self._evaluator(job, None if job.has_custom_batches else sample_of(job))
-                with following(run, attempts.backend, self.getVerbose()) as listen:
-                    outcome = attempts.train(evaluator, run, job_for, env, listen)
-        return dict(outcome.history)
-
-    def _backend_and_store(self, spark: SparkSession | None, *, must_last: bool) -> tuple[Any, Store]:
-        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
-        if (store := self.getStore()) is None and must_last:
-            store = defaults.lasting_store(spark, backend, self.getRunId())
-        store = store or defaults.temporary_store(spark, backend)
-        check_credentials(spark, store)
-        return backend, store
-
-    def _checked_cluster(
-        self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
-    ) -> tuple[Attempts, dict[str, str]]:
-        """The launches and the workers' variables, once executors are known to be ready."""
-        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
-        attempts = Attempts(backend, spark, recovery, batching, self._worker_modules())
-        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
-        check_executors(attempts.backend, spark, store, env, recovery.start_timeout)
-        return attempts, env
 
     def _trackers(self, run: Run, job: Job) -> list[Tracker]:
         names = (name for name in options_of(type(self)) if name not in _NEVER_TRACKED)
@@ -354,15 +268,5 @@ class HorovodEstimator(Planning, Saveable, Estimator[M]):
             **self._model_params(outcome),
         }
         model = self.get_model_class()(**values)
-        model._record_fit(self, job, data, sample)
+        record_fit(model, self, job, data, sample)
         return model
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Keras draws seeds from ``random`` for each copy of a network, and the user may have seeded it."""
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        random.setstate(state)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
-from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import by_exact_name, matching_names
@@ -22,11 +22,11 @@ from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.outputs import Output, takes_logits
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried
 from horovod_spark_ext.scoring.task import Scoring, check_lengths, nan_error, predict
-from horovod_spark_ext.spark_ml import evaluation, made_up, units
+from horovod_spark_ext.spark_ml import evaluation, units
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.preprocessing import Preprocessing
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_batches
-from horovod_spark_ext.staging.plan import check_frame, column_positions, resolve_columns
+from horovod_spark_ext.staging.plan import check_frame, column_positions, is_vector, resolve_columns
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.tracking import plotting
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+# The network is tried on this many rows made up from a schema, where reading real ones would run a Spark job.
+MADE_UP_ROWS = 2
 # Staging counts every NaN. The driver alone searches other Parquet, and cannot read all of a large set.
 _NAN_SCAN_BYTES = 32 << 20
 
@@ -49,7 +51,7 @@ class _NaNsFound(Exception):
 class HorovodModel(Preprocessing, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
-    _surroundings = evaluation.Surroundings()
+    _surroundings = evaluation.ProcessLocal()
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -78,14 +80,14 @@ class HorovodModel(Preprocessing, Saveable, Model):
         takes the estimator's ``store``, ``num_proc``, ``backend``, ``batch_size``, ``loss``, ``metrics`` and
         the like. On a cluster, a loaded model needs ``store``.
         """
-        estimator = self._estimator(evaluation.values_for(self, params))
-        estimator._by_position = self.getOrDefault("_by_position")
+        estimator = self._estimator(evaluation.values_for(self, self._surroundings, params))
+        evaluate = partial(evaluation.evaluate, estimator, by_position=self.getOrDefault("_by_position"))
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
         df = units.converted(dataset, units.conversions(dataset, self.getOrDefault("_units") or {}, names))
         on_null = estimator.getOnNull()
         try:
-            return dict(estimator._evaluate(df, partial(self._check_staged, on_null)))
+            return evaluate(df, partial(self._check_staged, on_null))
         except _NaNsFound as found:
             positions = column_positions(df, found.args, "feature_columns")
         # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
@@ -96,12 +98,12 @@ class HorovodModel(Preprocessing, Saveable, Model):
         }
         if key := estimator.getCacheKey():
             estimator.setCacheKey(f"{key} without NaN")
-        return dict(estimator._evaluate(units.converted(df, changes), lambda data: None))
+        return evaluate(units.converted(df, changes), lambda data: None)
 
     def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
         """Hold the rows of an evaluation to the rules of ``transform``."""
         scorer, features = (lambda: self._packed_scorer().copy()), self.getFeatureColumns()
-        check_lengths(scorer, data.train.head(made_up.ROWS), features, self._shapes(), self._transformation())
+        check_lengths(scorer, data.train.head(MADE_UP_ROWS), features, self._shapes(), self._transformation())
         with_nan = _columns_with_nan(data)
         if found := [name for name in self.getOrDefault("_without_nan") or () if name in with_nan]:
             raise nan_error(found[0]) if on_null == "error" else _NaNsFound(*found)
@@ -120,44 +122,6 @@ class HorovodModel(Preprocessing, Saveable, Model):
         ``mode`` may be left out where the name tells it, as that of a loss or an accuracy does.
         """
         return plotting.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
-
-    def setParams(self, **values: Any) -> Self:
-        """Set several parameters by keyword, as the constructor does."""
-        return super().setParams(**({"_output_sizes": None} if "model" in values else {}) | values)
-
-    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
-        """A copy with the same uid. The keys of ``extra`` are Params or their names."""
-        # A Pipeline hands each stage the Params of all its stages.
-        values = {
-            getattr(key, "name", key): value
-            for key, value in (extra or {}).items()
-            if isinstance(key, str) or key.parent == self.uid
-        }
-        return super().copy().setParams(**values)
-
-    def _record_fit(
-        self, estimator: Any, job: Job, data: PreparedData, sample: Mapping[str, Array] | None
-    ) -> None:
-        """Keep what is needed to check later inputs. ``sample`` is a few transformed training rows."""
-        evaluation.remember(self, estimator)
-        found = {
-            name: units.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
-            for name, column in data.train.columns.items()
-        }
-        self._set(
-            _units={name: unit for name, unit in found.items() if unit is not None},
-            _by_position=job.by_position,
-        )
-        with suppress(OSError):  # An outage of the store must not cost the trained model.
-            with_nan = _columns_with_nan(data)
-            self._set(_without_nan=[name for name in job.feature_cols if name not in with_nan])
-        if evaluation.own_loaders(self):
-            self._untried = evaluation.Surroundings(job=job)
-        if sample is not None:
-            self._set(
-                _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
-                _output_sizes=self._measure_outputs(PackedScorer.of(self._scorer()).copy(), sample),
-            )
 
     def _saved_values(self) -> dict[str, Any]:
         self._try_loader()  # It is not saved, so this is the last chance.
@@ -297,11 +261,11 @@ class HorovodModel(Preprocessing, Saveable, Model):
         for name, field in zip(columns, resolve_columns(df, columns, "feature_columns"), strict=True):
             known = self._row_shape(name, field)
             if (shape := likely.get(name) if known is None else known) is not None:
-                batch[name] = made_up.column(name, field.dataType, shape, options)
+                batch[name] = _made_up_column(name, field.dataType, shape, options)
         return batch if set(features) <= set(batch) else None
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
-        if made_up.is_scalar(field.dataType):
+        if not (is_vector(field.dataType) or isinstance(field.dataType, types.ArrayType)):
             return ()
         if (known := self._shapes().get(name)) is not None:
             return known
@@ -311,6 +275,36 @@ class HorovodModel(Preprocessing, Saveable, Model):
             or (field.metadata or {}).get("ml_attr", {}).get("num_attrs")
         )
         return (size,) if size else None
+
+
+def record_fit(
+    model: HorovodModel,
+    estimator: evaluation.Evaluating,
+    job: Job,
+    data: PreparedData,
+    sample: Mapping[str, Array] | None,
+) -> None:
+    """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
+    model._surroundings = evaluation.surroundings_of(estimator)
+    found = {
+        name: units.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
+        for name, column in data.train.columns.items()
+    }
+    model.setParams(
+        _units={name: unit for name, unit in found.items() if unit is not None},
+        _validation=evaluation.validation_of(estimator),
+        _by_position=job.by_position,
+    )
+    with suppress(OSError):  # An outage of the store must not cost the trained model.
+        with_nan = _columns_with_nan(data)
+        model.setParams(_without_nan=[name for name in job.feature_cols if name not in with_nan])
+    if evaluation.own_loaders(model):
+        model._untried = evaluation.ProcessLocal(job=job)
+    if sample is not None:
+        model.setParams(
+            _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
+            _output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample),
+        )
 
 
 def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
@@ -332,3 +326,16 @@ def _columns_with_nan(data: PreparedData) -> set[str]:
 def _without_edits(transformation: Transformation, absent: set[str]) -> Transformation:
     edits: list[Any] = [edit for edit in transformation.edit_fields or () if edit[0] not in absent]
     return replace(transformation, edit_fields=edits)
+
+
+def _made_up_column(name: str, data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
+    """Rows of this shape, in the type to which such a column is decoded."""
+    while isinstance(data_type, types.ArrayType):
+        data_type = data_type.elementType
+    if isinstance(data_type, types.StringType | types.BinaryType):
+        return np.full(
+            (MADE_UP_ROWS, *shape), "a" if isinstance(data_type, types.StringType) else b"a", object
+        )
+    floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)
+    natural = options.float_dtype if floating else "int64"
+    return np.zeros((MADE_UP_ROWS, *shape), options.column_dtypes.get(name, natural))

@@ -384,6 +384,10 @@ class ModelParams(ColumnParams):
         "The estimator's parameters that `evaluate` needs and the model has not.", default=None
     )
 
+    def setParams(self, **values: Any) -> Self:
+        # The sizes of the outputs were measured on the network that is being replaced.
+        return super().setParams(**({"_output_sizes": None} if "model" in values else {}) | values)
+
     def setModel(self, value: Any) -> Self:
         """Set ``model``: the trained network."""
         return self._set(model=value, _output_sizes=None)

@@ -1,172 +1,44 @@
-"""From an estimator's parameters to what staging and the workers are asked to do."""
-
-# MERGED How a step's rows and the learning rate follow from the number of workers.
-# MERGED The driver's checks for ``reader_engine="petastorm"``.
+"""From an estimator's parameters to what staging, the launch and the workers are asked to do."""
 
 from __future__ import annotations
 
-import importlib
 import logging
 import math
+import random
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
-from typing import ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from typing import Any, ClassVar
 
-import numpy as np
-import pyarrow as pa
+from pyspark.sql import SparkSession
 
+from data_loaders import Dataset
 from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
-from horovod_spark_ext import internals
+from data_loaders.reading.readers import shuffles_whole
+from horovod_spark_ext import extras, internals
 from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import as_compression
+from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.worker_context import gpu_environment
 from horovod_spark_ext.scoring.scorer import Array
+from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches
 from horovod_spark_ext.spark_ml.params import EstimatorParams
+from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
+from horovod_spark_ext.staging import mixing
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.staging.store_checks import check_credentials
+from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reader_options import ReaderOptions, ReaderParams
-
-# With fewer rows a worker spends its step on the exchange of gradients, and BatchNorm's statistics get noisy.
-MIN_SHARE = 16
-
-
-@dataclass(frozen=True)
-class WorkerBatches:
-    """Each worker takes ``batch_size`` rows, so the whole batch grows with their number, as in Horovod."""
-
-    batch_size: int
-    val_batch_size: int
-    scales_lr: bool
-
-    def workers_for(self, slots: int, least: int) -> int:
-        return slots
-
-    def shares(self, workers: int) -> tuple[int, int]:
-        """The rows in one worker's training batch and in its validation batch."""
-        return self.batch_size, self.val_batch_size
-
-    def lr_scale(self, workers: int) -> int:
-        return workers if self.scales_lr else 1
-
-    def advice(self, slots: int) -> str:
-        """How to put ``slots`` workers to use."""
-        return f"num_proc={slots} would use them all"
-
-
-@dataclass(frozen=True)
-class WholeBatches:
-    """The workers split ``batch_size`` rows evenly, so their number changes neither the batch nor the rate.
-
-    Attributes:
-        splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
-            number of batches, and not every row, is validated on.
-        lr_factor: What the rate is multiplied by, for any number of workers.
-        min_share: The fewest rows that are worth a worker.
-    """
-
-    batch_size: int
-    val_batch_size: int
-    splits_validation: bool = False
-    lr_factor: int = 1
-    min_share: int = MIN_SHARE
-
-    def workers_for(self, slots: int, least: int) -> int:
-        """The most workers, from ``least`` to ``slots``, that can each take an equal and useful share."""
-        whole = math.gcd(self.batch_size, self.val_batch_size) if self.splits_validation else self.batch_size
-        counts = [count for count in range(least, slots + 1) if whole % count == 0]
-        if not counts:
-            raise ValueError(
-                f"A batch of {whole} rows cannot be split evenly among min_num_proc={least} or more workers "
-                f"on {slots} task slots. Lower min_num_proc, or make batch_size a multiple of it."
-            )
-        useful = [count for count in counts if self.batch_size // count >= self.min_share]
-        return max(useful, default=counts[0])
-
-    def shares(self, workers: int) -> tuple[int, int]:
-        """The rows in one worker's training batch and in its validation batch."""
-        return self.batch_size // workers, math.ceil(self.val_batch_size / workers)
-
-    def lr_scale(self, workers: int) -> int:
-        return self.lr_factor
-
-    def advice(self, slots: int) -> str:
-        """How to put ``slots`` workers to use."""
-        enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
-        return (
-            f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "
-            "batch and the rate"
-        )
-
-
-Batching = WorkerBatches | WholeBatches
-
-
-def describe(batching: Batching, workers: int, slots: int | None, rate: float | None) -> str:
-    """The line that starts a fit. ``rate`` is the user's and ``slots`` the cluster's, where known."""
-    share, scale = batching.shares(workers)[0], batching.lr_scale(workers)
-    who = "1 worker" if workers == 1 else f"{workers} workers"
-    batch = f"a batch of {share * workers:,} rows" + (f" ({share:,} each)" if workers > 1 else "")
-    if rate is None:
-        speed = "the optimizer's own learning rate" + (f" times {scale}" if scale > 1 else "")
-    else:
-        speed = f"a learning rate of {rate * scale:.4g}" + (f" ({rate:.4g} x {scale})" if scale > 1 else "")
-    line = f"Training on {who} with {batch} and {speed}."
-    if slots is not None and slots > workers:
-        verb = "is" if slots - workers == 1 else "are"
-        line += f" {slots - workers} of {slots} task slots {verb} idle: {batching.advice(slots)}."
-    return line
-
-
-# Petastorm's own requirements hold setuptools at a version that torch refuses.
-INSTALL_COMMAND = (
-    'pip install "pyarrow<15" "numpy<2" dill diskcache future packaging pandas pyzmq six'
-    " && pip install --no-deps petastorm==0.13.1"
-)
-# The ratio of the largest shard to the smallest, above which the sampling is worth a warning.
-_UNEVEN = 1.25
-
-
-def require_petastorm() -> None:
-    """Raise with the cause and the remedy, unless the library imports."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            importlib.import_module("petastorm")
-    except Exception as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "petastorm"
-        cause = "it is not installed" if is_absent else f"importing it fails with {error!r}"
-        raise ImportError(
-            f"reader_engine='petastorm' needs Petastorm, and {cause}. It runs on pyarrow 14, NumPy 1 and so "
-            f"pyspark 3.5; this is pyarrow {pa.__version__} with NumPy {np.__version__}. Leave reader_engine "
-            f"out to use the native reader, or run this on the driver and every executor: {INSTALL_COMMAND}"
-        ) from error
-
-
-def with_petastorm(reader_options: ReaderOptions) -> ReaderOptions:
-    """``reading`` on Petastorm's shards. Refuses data that it cannot read, and warns of unfair shards."""
-    for dataset in (reader_options.train, reader_options.val):
-        if dataset is not None:
-            check_readable(dataset)
-    rows = [shard.rows for shard in deal(reader_options.train, reader_options.size)]
-    if max(rows) > _UNEVEN * min(rows):
-        warnings.warn(
-            f"Petastorm deals whole row groups, which gives the workers between {min(rows):,} and "
-            f"{max(rows):,} training rows each. All take the same number of steps, so rows in small shards "
-            "are trained on more often. Repartition the data evenly, or use the native reader.",
-            stacklevel=2,
-        )
-    if reader_options.val is not None and reader_options.exact_validation:
-        reader_options = replace(
-            reader_options,
-            val_steps=exact_steps(reader_options.val, reader_options.val_batch_size, reader_options.size),
-        )
-    return replace(reader_options, engine="petastorm")
-
+from horovod_spark_ext.training.shapes import check_count
 
 logger = logging.getLogger(__name__)
 
@@ -175,12 +47,15 @@ Sample = Mapping[str, Array]
 # An odd count, so that the batch axis is not mistaken for a layer's width.
 _SAMPLE_ROWS = 7
 _SAMPLE_BYTES = 64 << 20
+# The ratio of Petastorm's largest shard to its smallest, above which the sampling is worth a warning.
+_UNEVEN = 1.25
 
 
 class Planning(EstimatorParams):
-    _round_steps: ClassVar[Callable[[float], int]] = math.floor
+    """What a fit and an evaluation share. A framework's estimator overrides the methods that come first."""
 
-    _by_position = False  # It is set for the evaluation of a model that takes its inputs so.
+    _framework: ClassVar[str]
+    _round_steps: ClassVar[Callable[[float], int]] = math.floor
 
     @abstractmethod
     def _float_dtype(self) -> str:
@@ -197,6 +72,48 @@ class Planning(EstimatorParams):
     def _learning_rate(self) -> float | None:
         """The rate that the user gave, or None if only a worker can know it."""
         return None
+
+    def _worker_modules(self) -> list[str]:
+        """What every worker imports, for a warm start. None of them may be the user's."""
+        return []
+
+    def _worker_env(self) -> dict[str, str]:
+        return {}
+
+    def _check_shared_params(self) -> None:
+        """Raise for the mistakes that are the same in every framework, and in an evaluation too."""
+        for name in ("model", "feature_cols", "label_cols"):
+            value = self.getOrDefault(name)
+            if value is None or (isinstance(value, list) and not value):
+                raise ValueError(f"{type(self).__name__} needs {name}, and it is not set.")
+        if self.getBackend() is not None and self.getNumProc() is not None:
+            raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
+        check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
+        check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
+        is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
+        if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
+            raise ValueError(
+                "A tuner scores each model, and these are trained with a transformation. Pass "
+                "apply_transformations=True to run it there too, or False if it is only for training."
+            )
+
+    def _backend_and_store(self, spark: SparkSession | None, *, must_last: bool) -> tuple[Any, Store]:
+        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
+        if (store := self.getStore()) is None and must_last:
+            store = defaults.lasting_store(spark, backend, self.getRunId())
+        store = store or defaults.temporary_store(spark, backend)
+        check_credentials(spark, store)
+        return backend, store
+
+    def _checked_cluster(
+        self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
+    ) -> tuple[Attempts, dict[str, str]]:
+        """The launches and the workers' variables, once executors are known to be ready."""
+        recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
+        attempts = Attempts(backend, spark, recovery, batching, self._worker_modules())
+        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
+        check_executors(attempts.backend, spark, store, env, recovery.start_timeout)
+        return attempts, env
 
     def _batch_sizes(self) -> tuple[int, int]:
         return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
@@ -220,14 +137,13 @@ class Planning(EstimatorParams):
         return horovod_engine.on_driver(self.getCollective(), self._tensor_library())
 
     def _has_own_reader(self) -> bool:
-        module = self.getDataModule()
-        return module is not None and not issubclass(module, ReaderDataModule)
+        return _reads_itself(self.getDataModule())
 
     def _reads_with_petastorm(self) -> bool:
         return self.getReaderEngine() == "petastorm" and not self._has_own_reader()
 
     def _check_petastorm(self, *, stages: bool) -> None:
-        require_petastorm()
+        extras.require_petastorm()
         if stages and self.getCompressSparseCols():
             raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
         if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
@@ -258,7 +174,7 @@ class Planning(EstimatorParams):
 
     def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:
         module = self.getDataModule()
-        if module and not issubclass(module, ReaderDataModule) and data.val and data.val_url is None:
+        if self._has_own_reader() and data.val and data.val_url is None:
             raise ValueError(
                 f"The data_module {module.__name__} reads whole folders, so validation="
                 f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
@@ -292,7 +208,7 @@ class Planning(EstimatorParams):
             mixed_precision=self.getMixedPrecision(),
             averages_sums=run.version_2_workers is not None,
             batches_per_step=batching.shares(workers)[0] * workers // self.getBatchSize(),
-            by_position=self._by_position or run.version_2_workers is not None,
+            by_position=run.version_2_workers is not None,
         )
 
     def _reader_options(
@@ -318,10 +234,21 @@ class Planning(EstimatorParams):
             transformation=self._transformation(),
             verbose=self.getVerbose() > 1,
         )
-        return with_petastorm(reader_options) if self._reads_with_petastorm() else reader_options
+        return _with_petastorm(reader_options) if self._reads_with_petastorm() else reader_options
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    """Keras draws seeds from ``random`` for each copy of a network, and the user may have seeded it."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def sample_of(job: Job) -> Sample | None:
+    """A few transformed training rows, or None if the driver cannot make any."""
     train, transformation = job.reader_options.train, job.reader_options.transformation
     row_bytes = sum(column.row_bytes for column in train.columns.values())
     rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
@@ -334,3 +261,82 @@ def sample_of(job: Job) -> Sample | None:
         logger.debug("The transformation does not run on the driver.", exc_info=True)
         return None
     return rows if row_count(rows) else None
+
+
+@contextmanager
+def mixed_data(
+    data: PreparedData, job: Job, spark: SparkSession | None, backend: Any
+) -> Iterator[PreparedData]:
+    """``data``, with a shuffled copy in place of ordered rows that a reader could not mix by itself.
+
+    The choice does not depend on the number of workers, which may change while a run keeps its place.
+
+    Args:
+        data: What staging or ``fit_on_parquet`` has opened.
+        job: The fit, as planned on ``data``.
+        spark: The frame's session, if there is a frame.
+        backend: Where it runs on Spark, Spark's tasks write the copy even without a frame.
+    """
+    options, run = job.reader_options, job.run
+    has_own_reader = _reads_itself(job.data_module)
+    # A module with its own reader may want any file in the user's folder, so that is not replaced. A run that
+    # an earlier release began has counted its place in the stored order.
+    if not options.shuffle or (has_own_reader and data.staged is None) or run.keeps_stored_order:
+        yield data
+        return
+    if spark is None and isinstance(backend, SparkBackend):
+        spark = SparkSession.active()
+    # Petastorm keeps each worker on the same row groups, so even a small table must be mixed across them.
+    deals_row_groups = has_own_reader or options.engine == "petastorm"
+    # Any data module may open the folders, so it is given the copy's. The exception is the user's own
+    # Parquet, which holds things that a copy lacks, such as Petastorm's schema.
+    gives_folders = job.data_module is not None and data.staged is not None
+    with ExitStack() as held:
+
+        def mix(dataset: Dataset) -> Dataset:
+            fewest = max(mixing.FEWEST_ROW_GROUPS, len(dataset.row_group_rows) if deals_row_groups else 0)
+            copying = mixing.mixed(
+                dataset,
+                job.label_cols,
+                run.store,
+                spark,
+                all_columns=gives_folders,
+                fewest_row_groups=fewest,
+                verbose=job.verbose,
+            )
+            return held.enter_context(copying)
+
+        is_lenient = bool(options.transformation)
+        if deals_row_groups or not shuffles_whole(data.train, options.shuffle_buffer_size, is_lenient):
+            train = mix(data.train)
+            url = str(train.url) if gives_folders and train.is_shuffled_copy else data.train_url
+            data = replace(data, train=replace(train, is_mixed=True), train_url=url)
+        # A fixed number of validation steps takes the first rows, which must then stand for all.
+        if data.val is not None and not options.exact_validation:
+            val = mix(data.val)
+            val_url = str(val.url) if gives_folders and val.is_shuffled_copy else data.val_url
+            data = replace(data, val=val, val_url=val_url)
+        yield data
+
+
+def _with_petastorm(options: ReaderOptions) -> ReaderOptions:
+    """``options`` on Petastorm's shards. Refuses data that it cannot read, and warns of unfair shards."""
+    for dataset in (options.train, options.val):
+        if dataset is not None:
+            check_readable(dataset)
+    rows = [shard.rows for shard in deal(options.train, options.size)]
+    if max(rows) > _UNEVEN * min(rows):
+        warnings.warn(
+            f"Petastorm deals whole row groups, which gives the workers between {min(rows):,} and "
+            f"{max(rows):,} training rows each. All take the same number of steps, so rows in small shards "
+            "are trained on more often. Repartition the data evenly, or use the native reader.",
+            stacklevel=2,
+        )
+    if options.val is not None and options.exact_validation:
+        options = replace(options, val_steps=exact_steps(options.val, options.val_batch_size, options.size))
+    return replace(options, engine="petastorm")
+
+
+def _reads_itself(module: type[Any] | None) -> bool:
+    """Whether this is a data module that opens the folders itself, and does not use our readers."""
+    return module is not None and not issubclass(module, ReaderDataModule)

@@ -80,7 +80,7 @@ def _rows(batch: Any, features: Sequence[str]) -> list[int]:
 
 
 class Preprocessing(ModelParams):
-    _untried = evaluation.Surroundings()  # The job of a fit whose own loader has not been tried yet.
+    _untried = evaluation.ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
 
     def _validation_batches(self, job: Job) -> Batches:
         """The job's validation batches as the user's loader hands them out, each with features by name."""
@@ -88,7 +88,7 @@ class Preprocessing(ModelParams):
 
     def _try_loader(self) -> None:
         if (job := self._untried.get("job")) is not None:
-            self._untried = evaluation.Surroundings()
+            self._untried = evaluation.ProcessLocal()
             self._set(_loader_changes=changes_features(job, self._validation_batches))
 
     def _preprocessing(self) -> str | None:

@@ -1,6 +1,4 @@
-"""Takes the workers' reports to the screen and to the trackers."""
-
-# MERGED The account of a fit's time that its model carries.
+"""What the driver tells the user of a fit: its progress, where its time went, and why it diverged."""
 
 from __future__ import annotations
 
@@ -17,18 +15,28 @@ from horovod_spark_ext.runtime.reports import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.spark_ml import defaults
+from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.stores.redaction import Redactor
-from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.tracking.tracker import Tracker, tracking
+from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.job import Job
 
 logger = logging.getLogger(__name__)
 
+# A wait for data gets a warning once it is above both this share of the training time and these seconds.
+_STARVED_SHARE = 0.2
+_STARVED_SECONDS = 2.0
+# Parquet that we did not stage must be read to find a NaN, and the error should not wait for a large table.
+_SCAN_BYTES = 2 << 30
+
 
 @contextmanager
-def following(
+def reporting(
     run: Run, backend: Any, verbose: int, trackers: Sequence[Tracker] = (), opening: str | None = None
 ) -> Iterator[Listener]:
-    store: Store = run.store
+    """Yield the listener that takes the workers' reports to the screen and to the trackers."""
+    store = run.store
     console = backend._console if isinstance(backend, ProcessBackend) else Console()
     screen = Screen(logger, verbose, console.stdout, console.timestamps)
     if opening is not None:
@@ -49,7 +57,7 @@ def following(
                 screen.clear()
             if report.line:
                 screen.say(report.line)
-            # A retry trains its last epoch again.
+            # A retry may report an epoch again, and the trackers must get each one once.
             if epochs := [each for each in report.epochs if each["epoch"] not in seen]:
                 seen.update(each["epoch"] for each in epochs)
                 for record in recorders:
@@ -58,12 +66,11 @@ def following(
         yield listen
 
 
-_STARVED_SHARE = 0.2
-_STARVED_SECONDS = 2.0  # Less is not worth anyone's attention.
+def split_timings(total: float, staging: float, lost: float, ranks: Sequence[Spent]) -> dict[str, float]:
+    """Split a fit's ``total`` seconds into the model's ``timings``, and warn if reading held it up.
 
-
-def account(total: float, staging: float, lost: float, ranks: Sequence[Spent]) -> dict[str, float]:
-    """Seconds that add up to ``total``. All ranks wait for the slowest, so its wait for data counts."""
+    All ranks wait for the slowest, so the longest wait for data counts. ``start`` is whatever remains.
+    """
     training, checkpoints = ranks[0].training, ranks[0].checkpoints
     rank = max(range(len(ranks)), key=lambda rank: ranks[rank].data)
     data = min(ranks[rank].data, training - checkpoints)
@@ -86,3 +93,33 @@ def account(total: float, staging: float, lost: float, ranks: Sequence[Spent]) -
         "checkpoints": checkpoints,
         "lost": lost,
     }
+
+
+def explain_divergence(
+    error: DivergedError, job: Job, data: PreparedData, rate: float | None
+) -> DivergedError:
+    """A worker's ``error``, with its likely cause and the remedy. ``rate`` is the user's, if it is known."""
+    if columns := scan_non_finite(data, _SCAN_BYTES):
+        names = ", ".join(map(repr, columns))
+        cause = f"NaN or infinite values in column {names}. Drop those rows or fill the cells"
+    elif job.lr_scale > 1:
+        scaled = "" if rate is None else f" from {rate:g} to {rate * job.lr_scale:g}"
+        cause = (
+            f"the learning rate, which was scaled{scaled} for {job.lr_scale} workers. Lower it, or pass "
+            "scale_lr=False"
+        )
+    else:
+        given = "" if rate is None else f" ({rate:g})"
+        cause = (
+            f"too high a learning rate{given} for the size of the features and labels. Lower it, or "
+            "standardise them"
+        )
+    message = f"The fit diverged. {error} The likely cause is {cause}."
+    if job.run.store.saving_runs() and job.run.has_progress():
+        message += f" Run {job.run.run_id!r} keeps its last good checkpoint."
+    if job.run.is_interrupted and not columns:
+        message += (
+            " This fit went on from a checkpoint, whose loss may have been far too high already. If you have "
+            "lowered the rate, give it more epochs, or start afresh with another run_id."
+        )
+    return DivergedError(message)

@@ -22,7 +22,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.reports import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent, timed
 from horovod_spark_ext.spark_ml import defaults
-from horovod_spark_ext.spark_ml.planning import Batching
+from horovod_spark_ext.spark_ml.batching import Batching
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.training.job import Job, Outcome
 

@@ -13,10 +13,10 @@ from typing_extensions import Self
 from data_loaders.decode.columns import matching_names
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.spark_ml import checks, made_up
+from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
-from horovod_spark_ext.spark_ml.model import HorovodModel
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.torch import bundle as references
@@ -89,7 +89,7 @@ class ModuleModel(_HoldsModule, HorovodModel):
             loss = per_label("loss_constructors", self.getLossConstructors(), names)[index]()
         else:
             loss = per_label("loss", self.getLoss(), names)[index]
-        shape, floats = (made_up.ROWS, 1), float_type(self._module())
+        shape, floats = (MADE_UP_ROWS, 1), float_type(self._module())
         with torch.no_grad():
             return float(loss(*(torch.full(shape, each, dtype=floats) for each in (output, label))).mean())
 

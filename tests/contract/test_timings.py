@@ -9,7 +9,7 @@ import pytest
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import timing
 from horovod_spark_ext.runtime.timing import Spent
-from horovod_spark_ext.spark_ml.reporting import account
+from horovod_spark_ext.spark_ml.reporting import split_timings
 from horovod_spark_ext.training.feed import Feed
 
 
@@ -80,14 +80,14 @@ def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
 
 @pytest.mark.parametrize(("waited", "warns"), [(1.9, False), (2.1, True)])
 def test_a_short_wait_is_no_cause_for_a_warning(waited, warns, caplog):
-    account(10, 0, 0, [Spent(training=3, data=waited)])
+    split_timings(10, 0, 0, [Spent(training=3, data=waited)])
     assert ("waited for data" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("waited", "warns"), [(19, False), (21, True)])
 def test_the_rank_that_waits_longest_is_named_beyond_a_fifth(waited, warns, caplog):
     ranks = [Spent(training=100, data=1, checkpoints=5), Spent(training=100, data=waited)]
-    assert account(150, 30, 8, ranks) == {
+    assert split_timings(150, 30, 8, ranks) == {
         "staging": 30,
         "start": 12,
         "data": waited,

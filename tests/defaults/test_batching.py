@@ -134,7 +134,7 @@ def test_a_run_of_version_2_keeps_the_steps_of_a_summed_loss_on_fewer_workers(
 ):
     from torch import nn
 
-    from horovod_spark_ext.spark_ml.planning import WholeBatches
+    from horovod_spark_ext.spark_ml.batching import WholeBatches
 
     shutil.copytree(FILES / "default-size-runs-2", store.get_localized_path(store.get_runs_path()))
     real = WholeBatches.workers_for

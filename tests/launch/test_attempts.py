@@ -13,7 +13,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.spark_ml.planning import WorkerBatches
+from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
 from horovod_spark_ext.training.job import Outcome
 from tests.contract.frameworks import Torch

@@ -1,0 +1,96 @@
+"""How a step's rows and the learning rate follow from the number of workers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+# With fewer rows a worker spends its step on the exchange of gradients, and BatchNorm's statistics get noisy.
+MIN_SHARE = 16
+
+
+@dataclass(frozen=True)
+class WorkerBatches:
+    """Each worker takes ``batch_size`` rows, so the whole batch grows with their number, as in Horovod."""
+
+    batch_size: int
+    val_batch_size: int
+    scales_lr: bool
+
+    def workers_for(self, slots: int, least: int) -> int:
+        return slots
+
+    def shares(self, workers: int) -> tuple[int, int]:
+        """The rows in one worker's training batch and in its validation batch."""
+        return self.batch_size, self.val_batch_size
+
+    def lr_scale(self, workers: int) -> int:
+        return workers if self.scales_lr else 1
+
+    def advice(self, slots: int) -> str:
+        """How to put ``slots`` workers to use."""
+        return f"num_proc={slots} would use them all"
+
+
+@dataclass(frozen=True)
+class WholeBatches:
+    """The workers split ``batch_size`` rows evenly, so their number changes neither the batch nor the rate.
+
+    Attributes:
+        splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
+            number of batches, and not every row, is validated on.
+        lr_factor: What the rate is multiplied by, for any number of workers.
+        min_share: The fewest rows that are worth a worker.
+    """
+
+    batch_size: int
+    val_batch_size: int
+    splits_validation: bool = False
+    lr_factor: int = 1
+    min_share: int = MIN_SHARE
+
+    def workers_for(self, slots: int, least: int) -> int:
+        """The most workers, from ``least`` to ``slots``, that can each take an equal and useful share."""
+        whole = math.gcd(self.batch_size, self.val_batch_size) if self.splits_validation else self.batch_size
+        counts = [count for count in range(least, slots + 1) if whole % count == 0]
+        if not counts:
+            raise ValueError(
+                f"A batch of {whole} rows cannot be split evenly among min_num_proc={least} or more workers "
+                f"on {slots} task slots. Lower min_num_proc, or make batch_size a multiple of it."
+            )
+        useful = [count for count in counts if self.batch_size // count >= self.min_share]
+        return max(useful, default=counts[0])
+
+    def shares(self, workers: int) -> tuple[int, int]:
+        """The rows in one worker's training batch and in its validation batch."""
+        return self.batch_size // workers, math.ceil(self.val_batch_size / workers)
+
+    def lr_scale(self, workers: int) -> int:
+        return self.lr_factor
+
+    def advice(self, slots: int) -> str:
+        """How to put ``slots`` workers to use."""
+        enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
+        return (
+            f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "
+            "batch and the rate"
+        )
+
+
+Batching = WorkerBatches | WholeBatches
+
+
+def describe(batching: Batching, workers: int, slots: int | None, rate: float | None) -> str:
+    """The line that starts a fit. ``rate`` is the user's and ``slots`` the cluster's, where known."""
+    share, scale = batching.shares(workers)[0], batching.lr_scale(workers)
+    who = "1 worker" if workers == 1 else f"{workers} workers"
+    batch = f"a batch of {share * workers:,} rows" + (f" ({share:,} each)" if workers > 1 else "")
+    if rate is None:
+        speed = "the optimizer's own learning rate" + (f" times {scale}" if scale > 1 else "")
+    else:
+        speed = f"a learning rate of {rate * scale:.4g}" + (f" ({rate:.4g} x {scale})" if scale > 1 else "")
+    line = f"Training on {who} with {batch} and {speed}."
+    if slots is not None and slots > workers:
+        verb = "is" if slots - workers == 1 else "are"
+        line += f" {slots - workers} of {slots} task slots {verb} idle: {batching.advice(slots)}."
+    return line
