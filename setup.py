@@ -5,7 +5,7 @@ from setuptools import find_packages, setup
 TORCH = ["torch>=2.4"]
 EXTRAS = {
     "torch": TORCH,
-    "lightning": [*TORCH, "pytorch-lightning>=2.6,<3", "tensorboard"],
+    "lightning": [*TORCH, "pytorch-lightning>=2.6,<3"],
     # Both distributions of TensorFlow write one folder, so tensorflow-cpu would replace a GPU build.
     "keras": ["keras>=3.16,<4", "tensorflow>=2.18"],
     "keras-cpu": [
@@ -53,7 +53,7 @@ setup(
         "pyarrow>=14",
         "pyspark>=3.5",
         "tenacity>=8",
-        "tensorboardX>=2.6",
+        "tensorboard>=2.18",
         "tqdm>=4.64",
         "typing-extensions>=4.6",
     ],

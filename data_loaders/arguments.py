@@ -1,10 +1,27 @@
-"""Checks of the numbers that loaders are given."""
+"""The checks of numeric arguments, for the loaders and for the estimators that are built on them."""
 
-from numbers import Integral
+import math
+import reprlib
+from numbers import Integral, Real
+from typing import Any
 
 
-def whole_number(argument: str, value: object, minimum: int) -> int:
+def is_whole_number(value: Any, minimum: int) -> bool:
+    """Whether `value` is an integer of at least `minimum`. NumPy's integers count, and bools do not."""
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
+
+
+def whole_number(argument: str, value: Any, minimum: int) -> int:
     """Return `value` as an int, or raise an error that names `argument`."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+    if not is_whole_number(value, minimum):
         raise ValueError(f"{argument} must be an integer of at least {minimum}, but got {value!r}.")
     return int(value)
+
+
+def seconds(argument: str, value: Any) -> float:
+    """Return a time limit as a float, or raise an error that names `argument`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(
+            f"{argument} must be a positive, finite number of seconds, but got {reprlib.repr(value)}."
+        )
+    return float(value)

@@ -43,7 +43,7 @@ def ml_context(spark: SparkSession) -> Any:
 
 
 def session_settings(session: Any) -> dict[str, str]:
-    """Every setting that was given a value."""
+    """Every Spark setting that has been given a value in this session."""
     if hasattr(type(session.conf), "getAll"):
         return dict(session.conf.getAll)
     return {row[0]: row[1] for row in session.sql("SET").collect()}  # Before pyspark 4.

@@ -31,7 +31,7 @@ def install_command(extra: str) -> str:
 
 @contextmanager
 def needing(*extras: str) -> Iterator[None]:
-    """Around imports. The first of ``extras`` that brings a missing module is named."""
+    """Turn a failed import in the block into advice to install the first of ``extras`` that brings it."""
     try:
         yield
     except ImportError as error:
@@ -51,7 +51,7 @@ def needing(*extras: str) -> Iterator[None]:
 
 
 def explained(get: Callable[[str], Any], *extras: str) -> Callable[[str], Any]:
-    """A package's lazy ``__getattr__``, under ``needing``."""
+    """Wrap a package's lazy ``__getattr__`` in ``needing``."""
     return needing(*extras)(get)
 
 

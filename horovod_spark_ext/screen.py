@@ -30,7 +30,7 @@ class Screen:
         self._said_at = time.monotonic()
 
     def say(self, line: str) -> None:
-        """Log a line that stays, and show it unless the program's own logging has."""
+        """Log a line, and print it too unless the program's own logging already shows it on the screen."""
         self._said_at = time.monotonic()
         with _above_bar(self._stream):
             self._logger.log(logging.INFO if self._verbose else logging.DEBUG, "%s", line)

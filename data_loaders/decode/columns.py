@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from data_loaders.arguments import is_whole_number
 from data_loaders.decode.arrow import Array, element_type, natural_dtype, one_chunk, tensor_axes
 from data_loaders.decode.values import (
     RaggedError,
@@ -50,7 +51,7 @@ class ColumnOptions:
                 f'on_null must be "error", "drop", or a number or bool to fill with; got {self.on_null!r}.'
             )
         for name, length in self.pad_to.items():
-            if isinstance(length, bool) or not isinstance(length, Integral) or length < 1:
+            if not is_whole_number(length, 1):
                 raise ValueError(f"pad_to[{name!r}] must be a length of 1 or more; got {length!r}.")
 
     @property

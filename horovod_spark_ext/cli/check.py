@@ -156,7 +156,7 @@ def _sum_of_ranks(library: str) -> tuple[float, str]:
 
 
 def _in_new_process(code: str) -> str:
-    """A broken library may crash as it is imported, and a sound one is often noisy."""
+    """Return the last line that ``code`` prints. A broken library may crash the process that imports it."""
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_SECONDS)
     if ended.returncode:
         raise RuntimeError(

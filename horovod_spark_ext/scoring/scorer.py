@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
 from numpy.typing import NDArray
@@ -27,7 +28,7 @@ _loading = threading.Lock()
 
 
 class Scorer(ABC):
-    """It is only ever called as an unpickled copy, so it may change its network (eval mode, device)."""
+    """Calls a network. Only an unpickled copy is ever called, so it may set the network's mode and device."""
 
     # Whether it is called with the whole batch, as a training step is, and not with the features alone.
     takes_other_columns: ClassVar[bool] = False
@@ -87,6 +88,19 @@ class PackedScorer:
         return self.data
 
 
+class UploadedScorer(PackedScorer):
+    """A packed scorer whose data is not in the pickle, but in a file that Spark hands to each executor."""
+
+    @property
+    def file_name(self) -> str:
+        return f"horovod-spark-ext-{self.digest}.model"
+
+    def _read(self) -> bytes:
+        from pyspark import SparkFiles  # A client may be installed without it.
+
+        return Path(SparkFiles.get(self.file_name)).read_bytes()
+
+
 class _Carried:
     def __init__(self, value: object) -> None:
         self._data = pickling.dump_payload(value)
@@ -96,12 +110,12 @@ class _Carried:
 
 
 def carried(value: T) -> T:
-    """A stand-in that becomes ``value`` in a task. pyspark's own pickle would name an edited module."""
+    """A stand-in that unpickles as ``value``. Unlike pyspark's, our pickler sends edited modules too."""
     return cast(T, _Carried(value))
 
 
 def _context_of_task() -> WorkerContext:
-    """A task has no rank, so its partition's number spreads those with no assignment over the GPUs."""
+    """The partition's number stands in for a rank, to spread tasks over GPUs that Spark did not assign."""
     from pyspark import TaskContext
 
     task = TaskContext.get()

@@ -1,7 +1,5 @@
 """What a Spark task does in ``transform``: Arrow columns in, output columns out, row for row."""
 
-# MERGED Recognises rows again after the user's code has passed them on.
-
 from __future__ import annotations
 
 import copy
@@ -22,22 +20,6 @@ from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer
 from horovod_spark_ext.training.shapes import Shape, batch_shape
 
-
-def row_hashes(columns: Iterable[Any]) -> list[int]:
-    """A hash of each row, which is the same for arrays, tensors and lists, and for any type of number."""
-    arrays = (each.numpy() if hasattr(each, "numpy") else each for each in columns)
-    return [hash(tuple(map(_cell, cells))) for cells in zip(*arrays, strict=True)]
-
-
-def _cell(cell: Any) -> Any:
-    values = np.asarray(cell)
-    if values.dtype.kind in "biuf":
-        return values.astype(np.float32).tobytes()
-    if values.ndim:
-        return tuple(map(_cell, cell))
-    return cell.encode() if isinstance(cell, str) else bytes(cell)
-
-
 # Sparse vectors become dense, so a batch is bounded in bytes as well as in rows.
 _BATCH_BYTES = 64 << 20
 _ROWS_FOR_ORDER = 32
@@ -45,6 +27,8 @@ _ROWS_FOR_ORDER = 32
 
 @dataclass(frozen=True)
 class Scoring:
+    """All that a task needs to score its rows. The driver makes it, and it travels in the UDF."""
+
     scorer: PackedScorer
     columns: tuple[str, ...]  # What is read: the features, and whatever else a transformation gets.
     features: tuple[str, ...]
@@ -56,11 +40,14 @@ class Scoring:
     without_nan: frozenset[str]  # The features in which a NaN counts as a null.
     optional: frozenset[str]  # Columns that a batch does without if they hold a null.
     modules: Mapping[str, str]  # The digests of the user's modules on the driver.
-    _checked: set[tuple[Shape, ...]] = field(default_factory=set)
+    _checked: set[tuple[Shape, ...]] = field(default_factory=set)  # Shapes that passed `check_lengths`.
 
-    def __call__(self, arrays: Sequence[pa.Array]) -> list[pa.Array]:
-        """The output columns. A row that ``on_null`` or a transformation drops gets nulls."""
-        batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
+    def __call__(self, arrays: Sequence[pa.Array]) -> pa.StructArray:
+        """The outputs, as fields c0, c1 and so on. They are null in a row that was dropped."""
+        outputs = self._score(pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns)))
+        return pa.StructArray.from_arrays(outputs, [f"c{index}" for index in range(len(outputs))])
+
+    def _score(self, batch: pa.RecordBatch) -> list[pa.Array]:
         if unusable := [name for name in self.optional if count_nulls(batch[name])]:
             batch = batch.select([name for name in self.columns if name not in unusable])
         scored = np.flatnonzero(~self._rows_to_drop(batch))
@@ -70,7 +57,7 @@ class Scoring:
             positions.append(scored[rows])
             values = predict(self.scorer.shared(), columns, self.features, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
-        edited_code.check_same(self.modules)  # Only now have they been imported.
+        edited_code.check_same(self.modules)  # Loading the scorer has imported the user's modules by now.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
         results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
         if len(results[0]) == len(batch):
@@ -120,7 +107,7 @@ class Scoring:
                 "prediction a row. Call setApplyTransformations(False), or set one that adds no rows."
             )
         elif row_count(decoded):
-            # Nothing says which rows were dropped or moved, so each is asked about alone.
+            # The result does not show which rows were dropped or moved, so each is transformed alone.
             for row in range(len(rows)):
                 yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
 
@@ -166,6 +153,21 @@ def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> boo
     return rotated != plain[-1:] + plain[:-1] and sorted(rotated) == sorted(plain)
 
 
+def row_hashes(columns: Iterable[Any]) -> list[int]:
+    """A hash of each row, which is the same for arrays, tensors and lists, and for any type of number."""
+    arrays = (each.numpy() if hasattr(each, "numpy") else each for each in columns)
+    return [hash(tuple(map(_cell, cells))) for cells in zip(*arrays, strict=True)]
+
+
+def _cell(cell: Any) -> Any:
+    values = np.asarray(cell)
+    if values.dtype.kind in "biuf":
+        return values.astype(np.float32).tobytes()
+    if values.ndim:
+        return tuple(map(_cell, cell))
+    return cell.encode() if isinstance(cell, str) else bytes(cell)
+
+
 def nan_error(name: str) -> ValueError:
     return ValueError(
         f"Column {name!r} holds NaN, and the fit saw none in the rows that it checked, so that counts as a "
@@ -206,8 +208,8 @@ def check_lengths(
 ) -> None:
     """Raise if a feature has a length of 1 that the network takes only by broadcasting it.
 
-    Any other wrong length makes the network itself raise. One that really takes any length also takes a
-    third, so it is tried on that.
+    Any other wrong length makes the network itself raise. A network that really takes any length also takes
+    one that is neither 1 nor the trained one, so it is tried on such a length.
     """
     others = {
         name: shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import reprlib
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from data_loaders.arguments import is_whole_number
 from horovod_spark_ext.collectives.base import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores.store import Store
@@ -18,11 +20,13 @@ def refuse(name: str, expected: str, value: Any) -> NoReturn:
     raise ValueError(f"{name} must be {expected}, but got {reprlib.repr(value)}.")
 
 
-def whole(lowest: int, highest: int | None = None) -> Check:
+def whole(lowest: int, highest: float = math.inf) -> Check:
+    """A whole number in these bounds. A float such as 1e3 counts, since tuners' grids often hold those."""
+
     def check(name: str, value: Any) -> int:
-        is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 == 0
-        if not is_whole or value < lowest or (highest is not None and value > highest):
-            bounds = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
+        is_round = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 == 0
+        if not is_whole_number(int(value) if is_round else value, lowest) or value > highest:
+            bounds = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
             refuse(name, f"a whole number {bounds}", value)
         return int(value)
 
@@ -35,12 +39,6 @@ positive = whole(1)
 def number(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         refuse(name, "a number", value)
-    return float(value)
-
-
-def seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
-        refuse(name, "a positive, finite number of seconds", value)
     return float(value)
 
 

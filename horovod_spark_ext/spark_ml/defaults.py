@@ -29,15 +29,18 @@ from horovod_spark_ext.stores.store import Store
 _NAME = "horovod-spark-ext"
 _DATASET_LEASE = re.compile(r"staged_datasets/_leases/[0-9a-f-]+\.[0-9a-f]{32}")
 
-_temporary: list[Store] = []  # This process's, once a fit has needed it.
+_temporary: list[Store] = []  # Holds this process's temporary store, once a fit has needed it.
 _making_store = threading.Lock()
 
 
 def temporary_store(spark: SparkSession | None, backend: Any) -> Store:
-    """One folder for all the fits of this process, so that they share a cache. It goes with the process."""
+    """The store that all fits of this process share, and with it their cache. It is deleted at exit."""
     _check_local(spark, backend)
     with _making_store:
-        return _store_of_process()
+        if not _temporary:
+            _temporary.append(Store.create(tempfile.mkdtemp(prefix=f"{_NAME}-")))
+            atexit.register(_remove, _temporary[0])
+        return _temporary[0]
 
 
 def is_temporary(store: Store) -> bool:
@@ -78,16 +81,8 @@ def _check_local(spark: SparkSession | None, backend: Any) -> None:
         )
 
 
-def _store_of_process() -> Store:
-    if not _temporary:
-        folder = tempfile.mkdtemp(prefix=f"{_NAME}-")
-        _temporary.append(Store.create(folder))
-        atexit.register(_remove, _temporary[0])
-    return _temporary[0]
-
-
 def _remove(store: Store) -> None:
-    """A fit says where its run is, so the user may have put files there. Those stay."""
+    """Delete the temporary store. A fit prints its run's path, so files that the user put there stay."""
 
     def remove_run(run_id: str) -> None:
         others = set(inventory.other_files(store, run_id))
@@ -109,7 +104,7 @@ def _lasting_store_at(folder: str) -> Store:
 
 
 def _copy_run(run_id: str, source: Store, target: Store) -> None:
-    """A fit may name a run that began with no name, and so in the temporary store."""
+    """Copy a run out of the temporary store, for a fit that resumes it by its generated name."""
     if (run := inventory.find_run(source, run_id)) is None:
         return
     paths = [(run.path, target.get_run_path(run_id))]

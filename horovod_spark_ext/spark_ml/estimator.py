@@ -35,9 +35,7 @@ from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
-from horovod_spark_ext.tracking.mlflow import MlflowTracker
-from horovod_spark_ext.tracking.tensorboard import TensorBoardTracker
-from horovod_spark_ext.tracking.tracker import Tracker
+from horovod_spark_ext.tracking.trackers import MlflowTracker, TensorBoardTracker, Tracker
 from horovod_spark_ext.training.divergence import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
 
@@ -56,16 +54,20 @@ _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buf
 
 
 class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
-    """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model."""
+    """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model.
 
-    _run_stem: ClassVar[str]
+    Every parameter is a keyword of the constructor, and ``explainParams()`` describes them. A framework's
+    estimator fills in the abstract methods.
+    """
+
+    _run_stem: ClassVar[str]  # The start of a generated run id.
     _checkpoint_suffix: ClassVar[str] = ""
 
-    _is_one_of_many = False
+    _is_one_of_many = False  # True under `fitMultiple`, whose fits must not resume one another.
 
     @abstractmethod
     def get_model_class(self) -> type[M]:
-        """The class that ``fit`` returns. A subclass may name its own."""
+        """Return the class of the model that ``fit`` makes. A subclass may name its own."""
 
     @abstractmethod
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
@@ -115,7 +117,16 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
         return reasons
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, M]]:
-        """One fit for each map of parameters, each in a run of its own."""
+        """Fit once for each map of parameters, each time in a run of its own.
+
+        Args:
+            dataset: The frame to train on.
+            paramMaps: The parameters to override in each fit, by Param or by name.
+
+        Returns:
+            A thread-safe iterator of ``(index in paramMaps, model)``. Each ``next`` runs one fit, and raises
+            what ``fit`` would.
+        """
         estimator = self.copy()
         estimator._is_one_of_many = True
         return super(HorovodEstimator, estimator).fitMultiple(dataset, paramMaps)
@@ -130,8 +141,21 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
     ) -> M:
         """Train on Parquet that is already written.
 
-        The data is at ``train_path``, else under ``dataset_idx``, else that of the enclosing
-        ``prepare_data``, else at the store's training path. ``params`` overrides parameters, as in ``fit``.
+        Args:
+            params: Parameters to override, by Param or by name, as in ``fit``.
+            dataset_idx: The index that ``prepare_data`` gave. By default it is that of the enclosing
+                ``prepare_data``, and outside one the data is at the store's training path.
+            train_path: The training rows, in place of the store's.
+            val_path: The validation rows that go with them.
+
+        Returns:
+            The fitted model.
+
+        Raises:
+            TypeError: If ``params`` is not a dict, or names no parameter.
+            ValueError: If the parameters, the network and the data do not fit together.
+            DivergedError: If the loss or the weights stop being finite.
+            WorkerError: If a worker raises, or is lost and no retry is left.
         """
         if params is not None and not isinstance(params, Mapping):
             raise TypeError(
@@ -155,17 +179,15 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
     ) -> M:
         began = time.perf_counter()
         self._check_params()
-        self._collective()
+        self._collective()  # Refuse a missing Horovod before any staging.
         self._warn(self._without_effect())
         if spark is None:
             self._warn(dict.fromkeys(_FOR_STAGING, "fit_on_parquet stages nothing"))
         if self._reads_with_petastorm():
             self._check_petastorm(stages=spark is not None)
-        # A tuner's trials get names of their own, and no program could take one up again.
-        must_last = (
-            self.getRunId() is not None and not internals.is_tuner_trial()
-        ) or self._keeps_checkpoints()
-        backend, store = self._backend_and_store(spark, must_last=must_last)
+        # A tuner's trials get generated names, so no later program could resume one.
+        is_resumable = self.getRunId() is not None and not internals.is_tuner_trial()
+        backend, store = self._backend_and_store(spark, must_last=is_resumable or self._keeps_checkpoints())
         begin = partial(self._begin, store, self._run_name())
         run = begin()
         batching = self._batching(run)
@@ -184,12 +206,11 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
             sample = sample_of(job)
             with random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
-            # Held only now, so that a refused fit writes nothing. Another may have come and gone meanwhile.
+            # The lock is taken only now, so that a refused fit writes nothing. The run is then read again,
+            # because another fit may have changed it in the meantime.
             with lock.hold(store, run.run_id):
-                run, is_named = (
-                    replace(begin(), keep=self.getKeepCheckpoints()),
-                    run.run_id == self.getRunId(),
-                )
+                run = replace(begin(), keep=self.getKeepCheckpoints())
+                is_named = run.run_id == self.getRunId()
                 run = resume.with_rows(run, data, request, is_named=is_named)
                 held = time.perf_counter()
                 with (
@@ -228,13 +249,13 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
         if not internals.is_tuner_trial():
             raise error
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
-        # A worker makes it, because a network may get its weights only there.
+        # A fit of no epochs makes that model, because a lazy network gets its weights only on a worker.
         fresh = Run.begin(without_runs(run.store), run.run_id, self._framework, "", run.seed)
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
     def _trackers(self, run: Run, job: Job) -> list[Tracker]:
-        names = (name for name in options_of(type(self)) if name not in _NEVER_TRACKED)
-        params = {name: self.getOrDefault(name) for name in names}
+        names = options_of(type(self)).keys() - _NEVER_TRACKED
+        params = {param.name: value for param, value in self.extractParamMap().items() if param.name in names}
         params |= {"num_proc": job.reader_options.size, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()

@@ -40,18 +40,18 @@ logger = logging.getLogger(__name__)
 
 # The network is tried on this many rows made up from a schema, where reading real ones would run a Spark job.
 MADE_UP_ROWS = 2
-# Staging counts every NaN. The driver alone searches other Parquet, and cannot read all of a large set.
+# Staging counts every NaN. In other Parquet the driver has to search for them, and reads at most this much.
 _NAN_SCAN_BYTES = 32 << 20
 
 
 class _NaNsFound(Exception):
-    """Its arguments are the columns that have NaN now, and showed none in the fit."""
+    """Stops an evaluation before its launch. The arguments are the columns with a NaN that the fit lacked."""
 
 
 class HorovodModel(Preprocessing, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
-    _surroundings = evaluation.ProcessLocal()
+    _surroundings = evaluation.ProcessLocal()  # The fit's store and workers, for `evaluate`.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -76,9 +76,18 @@ class HorovodModel(Preprocessing, Saveable, Model):
     def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
         """The loss and the metrics over every row of ``dataset``, computed as the fit's validation was.
 
-        It runs on the fit's store and workers. ``params`` replaces those, or the loss and the metrics: it
-        takes the estimator's ``store``, ``num_proc``, ``backend``, ``batch_size``, ``loss``, ``metrics`` and
-        the like. On a cluster, a loaded model needs ``store``.
+        Args:
+            dataset: A frame with the features and the labels.
+            **params: Replacements for the fit's ``store``, ``num_proc``, ``backend``, ``batch_size``,
+                ``loss``, ``metrics`` and the like. On a cluster, a loaded model needs ``store``.
+
+        Returns:
+            The loss and each metric, by name.
+
+        Raises:
+            TypeError: If ``params`` has a keyword that an evaluation does not take.
+            ValueError: If the model lacks something that the fit had, or the frame does not suit it.
+            WorkerError: If a worker raises, or is lost and no retry is left.
         """
         estimator = self._estimator(evaluation.values_for(self, self._surroundings, params))
         evaluate = partial(evaluation.evaluate, estimator, by_position=self.getOrDefault("_by_position"))
@@ -101,7 +110,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
         return evaluate(units.converted(df, changes), lambda data: None)
 
     def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
-        """Hold the rows of an evaluation to the rules of ``transform``."""
+        """Refuse in an evaluation what ``transform`` refuses: a broadcast length, or a NaN that is new."""
         scorer, features = (lambda: self._packed_scorer().copy()), self.getFeatureColumns()
         check_lengths(scorer, data.train.head(MADE_UP_ROWS), features, self._shapes(), self._transformation())
         with_nan = _columns_with_nan(data)
@@ -116,15 +125,25 @@ class HorovodModel(Preprocessing, Saveable, Model):
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
     ) -> Figure:
-        """Draw each metric's training and validation curves, and save the picture to ``path`` if given.
+        """Draw each metric's training and validation curves, and mark the best epoch.
 
-        The best epoch is marked: by ``mode`` of ``monitor``, which is the validation loss if there is one.
-        ``mode`` may be left out where the name tells it, as that of a loss or an accuracy does.
+        Args:
+            path: Where to save the picture, if anywhere.
+            metrics: The metrics to draw. By default, all of them.
+            monitor: The metric that decides the best epoch. By default, the validation loss if there is one.
+            mode: Whether its lowest or highest value is best. A name such as loss or accuracy implies it.
+
+        Returns:
+            The Matplotlib figure.
+
+        Raises:
+            ValueError: If the history is empty or lacks a named metric, or ``mode`` is needed and absent.
+            ModuleNotFoundError: If Matplotlib is not installed.
         """
         return plotting.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
 
     def _saved_values(self) -> dict[str, Any]:
-        self._try_loader()  # It is not saved, so this is the last chance.
+        self._try_loader()  # The user's loader is not saved, so a loaded model could not try it.
         return super()._saved_values()
 
     @classmethod
@@ -143,7 +162,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
         weight = (self.getOrDefault("_validation") or {}).get("sample_weight_col")
         others = _present(dataset, [*labels, *filter(None, [weight])]) if self._takes_other_columns() else []
         columns = tuple(dict.fromkeys([*needed, *others]))
-        # The frame then holds what the fit's preprocessing would have made of its columns.
+        # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not transformation and self._preprocessing() is not None
         known = self.getOrDefault("_units") or {}
         conversions = units.conversions(dataset, known, columns, is_prepared=is_prepared)
@@ -209,7 +228,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
     def _outputs(
         self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
     ) -> tuple[Output, ...]:
-        """``features`` makes rows up, for a loss that cannot be tried without any."""
+        """Describe the output columns. ``features`` makes up rows, in case the loss must be tried on some."""
         names = self.getOutputCols()
         metadata = self.getOrDefault("_metadata") or {}
         kinds = [metadata.get(label, {}).get("spark_data_type") for label in self.getLabelColumns() or names]

@@ -1,6 +1,4 @@
-"""The parameters that the three estimators share, and those that they hand on to their models."""
-
-# MERGED The parameters that the three models share.
+"""The parameters that the three estimators share, and those that their three models share."""
 
 from __future__ import annotations
 
@@ -10,6 +8,7 @@ from typing import Any
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
+from data_loaders.arguments import seconds
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
 from horovod_spark_ext.stores.store import Store
@@ -169,13 +168,13 @@ class EstimatorParams(ColumnParams):
     )
     start_timeout: Option[float] = option(
         "Seconds to wait for slots and for the workers to meet. The backend's own if absent.",
-        checks.seconds,
+        seconds,
         default=None,
     )
     stall_timeout: Option[float] = option(
         "Seconds without progress on any worker after which the fit is ended, with the stuck worker's stack. "
         "Just under the backend's `timeout` if absent.",
-        checks.seconds,
+        seconds,
         default=None,
     )
 

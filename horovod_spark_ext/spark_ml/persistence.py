@@ -10,8 +10,7 @@ import platform
 import posixpath
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -59,7 +58,7 @@ S = TypeVar("S", bound="Saveable")
 class Saveable(Declared, MLWritable, MLReadable[Any]):
     """Plain parameters go in Spark's metadata, and the rest in files of their own."""
 
-    # They belong to one cluster, and may hold credentials.
+    # These belong to one cluster, and may hold credentials.
     _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend", "backend_env"})
 
     def _saved_values(self) -> dict[str, Any]:
@@ -85,12 +84,22 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         return values
 
     def write(self) -> MLWriter:
-        """A writer for this object. ``store``, ``backend`` and ``backend_env`` are left out."""
+        """Make a writer for this object. ``store``, ``backend`` and ``backend_env`` are left out.
+
+        Returns:
+            A writer whose ``save(path)`` raises FileExistsError if the path exists. After ``overwrite()`` it
+            raises that only if the path holds something other than a saved stage.
+        """
         return _Writer(self)
 
     @classmethod
     def read(cls) -> MLReader[Self]:
-        """A reader for this class. Loading runs code from the saved files, so load only what you trust."""
+        """Make a reader for this class. Loading runs code from the saved files, so load only what you trust.
+
+        Returns:
+            A reader whose ``load(path)`` raises ValueError for another class, a newer format or changed
+            files, and RuntimeError if the saved objects cannot be rebuilt here.
+        """
         return _Reader(cls)
 
 
@@ -100,31 +109,26 @@ class _Writer(MLWriter):
         self._instance = instance
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        path = os.fspath(path)
+        path, spark = os.fspath(path), self.sparkSession
         # Only pyspark's JVM writers check this, and its Python ones write into whatever is there.
-        if not self.shouldOverwrite and _is_taken(self.sparkSession, path):
+        if not self.shouldOverwrite and _is_taken(spark, path):
             raise FileExistsError(
                 f"Path {urls.redact(path)} already exists. Choose a new one, or replace an earlier save "
                 "with write().overwrite().save(path)."
             )
-        # Packed first, so that an object that cannot be saved does not cost the save that it would replace.
-        instance = self._instance
-        values = instance._saved_values()
-        self._plain = {name: value for name, value in values.items() if _is_plain(value)}
-        self._files = instance._pack({name: values[name] for name in values if name not in self._plain})
+        # Packing comes first, so that an object that cannot be saved does not destroy the earlier save.
+        values = self._instance._saved_values()
+        plain = {name: value for name, value in values.items() if _is_plain(value)}
+        files = self._instance._pack({name: values[name] for name in values if name not in plain})
         if self.shouldOverwrite:
-            _check_replaceable(self.sparkSession, path, set(self._files))
-            _clear(self.sparkSession, path)
-        self.saveImpl(path)
-
-    def saveImpl(self, path: str) -> None:
-        spark = self.sparkSession
-        for name, data in self._files.items():
+            _check_replaceable(spark, path, set(files))
+            _clear(spark, path)
+        for name, data in files.items():
             _write_file(spark, f"{path}/{name}", data)
-        digests = {name: hashlib.sha256(data).hexdigest() for name, data in self._files.items()}
+        digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
-        # Last, so that a save that was cut off does not load.
-        DefaultParamsWriter.saveMetadata(self._instance, path, ml_context(spark), {_KEY: ours}, self._plain)
+        # The metadata comes last, so that a save that was cut off does not load.
+        DefaultParamsWriter.saveMetadata(self._instance, path, ml_context(spark), {_KEY: ours}, plain)
 
 
 class _Reader(MLReader[S]):
@@ -139,8 +143,14 @@ class _Reader(MLReader[S]):
         check_version(f"The {metadata['class']} at {path}", ours.get("format_version"), FORMAT_VERSION)
         self._check_class(metadata["class"], path)
         files = {name: _read_file(spark, f"{path}/{name}", digest) for name, digest in ours["files"].items()}
-        with _explained(path, ours["python"]):
+        try:
             objects = self._class._unpack(files)
+        except Exception as error:
+            raise RuntimeError(
+                f"The objects saved at {path} could not be rebuilt: {reprlib.repr(error)}. A class from a "
+                "module must be importable here, and one from a script or notebook needs the Python that "
+                f"saved it ({ours['python']}; this is {platform.python_version()})."
+            ) from error
         instance = self._class()
         internals.reset_uid(instance, metadata["uid"])
         values = {**metadata["paramMap"], **objects}
@@ -153,18 +163,6 @@ class _Reader(MLReader[S]):
         # A user's subclass may have been saved from a script, under a name that means nothing here.
         if saved.startswith(f"{_KEY}.") and saved not in known:
             raise ValueError(f"{path} holds a {saved}, and {self._class.__name__}.load cannot read that.")
-
-
-@contextmanager
-def _explained(path: str, python: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise RuntimeError(
-            f"The objects saved at {path} could not be rebuilt: {reprlib.repr(error)}. A class from a module "
-            "must be importable here, and one from a script or notebook needs the Python that saved it "
-            f"({python}; this is {platform.python_version()})."
-        ) from error
 
 
 def _is_plain(value: Any) -> bool:

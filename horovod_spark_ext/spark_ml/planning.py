@@ -108,7 +108,7 @@ class Planning(EstimatorParams):
     def _checked_cluster(
         self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
     ) -> tuple[Attempts, dict[str, str]]:
-        """The launches and the workers' variables, once executors are known to be ready."""
+        """Check that the executors are ready, and return the launcher and the workers' environment."""
         recovery = Recovery(**{each.name: self.getOrDefault(each.name) for each in fields(Recovery)})
         attempts = Attempts(backend, spark, recovery, batching, self._worker_modules())
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
@@ -127,7 +127,8 @@ class Planning(EstimatorParams):
         splits_validation = self.getValidationStepsPerEpoch() is not None
         if (workers := run.version_2_workers) is None:
             return WholeBatches(batch_size, val_batch_size, splits_validation)
-        # Such a run took a batch for each slot and scaled its rate, and keeps both on any machine.
+        # A run of format version 1 or 2 took a batch for each slot and scaled its rate by their number. It
+        # keeps that whole batch and that rate, however many workers resume it.
         lr_factor = 1 if self.isSet("scale_lr") else workers
         return WholeBatches(
             batch_size * workers, val_batch_size * workers, splits_validation, lr_factor, min_share=batch_size
@@ -239,7 +240,7 @@ class Planning(EstimatorParams):
 
 @contextmanager
 def random_state_kept() -> Iterator[None]:
-    """Keras draws seeds from ``random`` for each copy of a network, and the user may have seeded it."""
+    """Restore the user's ``random`` state, from which Keras draws seeds for each copy of a network."""
     state = random.getstate()
     try:
         yield

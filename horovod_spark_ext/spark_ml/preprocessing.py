@@ -1,8 +1,8 @@
-"""Decides what ``transform`` does about the preprocessing that a fit had: run it, skip it, or refuse."""
+"""Decides what ``transform`` does about the preprocessing that a fit had: run it, skip it, or refuse.
 
-# MERGED Finds out whether a user's loader or data module changes the features, which ``transform`` cannot do.
-# MERGED
-# MERGED The loader is tried on the driver, and only when the answer is first needed, since it may have side effects.  # noqa: E501
+``transform`` can run a transformation, but not a user's loader or data module. Whether one of those changes
+the features is found by trying it on the driver. That may have side effects, so it waits until it is needed.
+"""
 
 from __future__ import annotations
 
@@ -36,20 +36,16 @@ def changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool |
 
     None means that the loader could not be tried. ``open_batches`` builds a job's validation loader.
     """
-    reader_options = job.reader_options
-    rows = reader_options.train if reader_options.val is None else reader_options.val
+    options = job.reader_options
+    rows = options.train if options.val is None else options.val
     row_bytes = sum(column.row_bytes for column in rows.columns.values())
-    size = reader_options.val_batch_size
-    steps = max(1, math.ceil(min(rows.num_rows, _MAX_ROWS, _MAX_BYTES // max(row_bytes, 1)) / size))
-    reader_options = replace(
-        reader_options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False
-    )
-    reader_options = replace(
-        reader_options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy"
-    )
-    job = replace(job, reader_options=reader_options, val_url=job.val_url or job.train_url, verbose=0)
+    most_rows = min(rows.num_rows, _MAX_ROWS, _MAX_BYTES // max(row_bytes, 1))
+    steps = max(1, math.ceil(most_rows / options.val_batch_size))
+    options = replace(options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
+    options = replace(options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy")
+    job = replace(job, reader_options=options, val_url=job.val_url or job.train_url, verbose=0)
     try:
-        with reader_options.val_reader() as reader:
+        with options.val_reader() as reader:
             stored = [row for batch in islice(reader, steps) for row in _rows(batch, job.feature_cols)]
         with open_batches(job) as batches:
             loaded = [row for batch in islice(batches, steps) for row in _rows(batch, job.feature_cols)]
@@ -80,6 +76,8 @@ def _rows(batch: Any, features: Sequence[str]) -> list[int]:
 
 
 class Preprocessing(ModelParams):
+    """The part of a model that knows what stood between the frame and the network in its fit."""
+
     _untried = evaluation.ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
 
     def _validation_batches(self, job: Job) -> Batches:
@@ -92,7 +90,7 @@ class Preprocessing(ModelParams):
             self._set(_loader_changes=changes_features(job, self._validation_batches))
 
     def _preprocessing(self) -> str | None:
-        """What stood between the frame's features and the network in the fit, in words, if anything did."""
+        """The fit's preprocessing in words for an error message, or None if it had none."""
         self._try_loader()
         changes, loaders = self.getOrDefault("_loader_changes"), evaluation.own_loaders(self)
         if changes:

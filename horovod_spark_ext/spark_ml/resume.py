@@ -1,6 +1,4 @@
-"""Decides whether a fit may go on from its run's checkpoint."""
-
-# MERGED Keeps an unfinished run's dataset in the cache.
+"""Decides whether a fit may resume its run, and keeps an unfinished run's dataset so that it can."""
 
 from __future__ import annotations
 
@@ -43,7 +41,8 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
     if not run.store.saving_runs():
         return run
     columns = list(dict.fromkeys([*request.feature_cols, *request.label_cols]))
-    # A run with no name is rarely taken up again, and nobody edits staged files.
+    # A checksum reads the files. An unnamed run is rarely resumed and staged files never change, so they
+    # go without.
     checksum = is_named and data.staged is None
     sample = RowSample.of(data.train, data.val, columns, run.fit_number, checksum=checksum)
     # A fit that left no checkpoint has left no trace of its rows in the weights.
@@ -91,9 +90,10 @@ def _difference(name: str, there: str, here: str) -> str:
 
 @contextmanager
 def keeping_dataset(run: Run, *, is_named: bool) -> Iterator[None]:
-    """The mark stays if the block fails with a checkpoint to go on from, or the driver is killed.
+    """Protect the run's staged dataset from eviction until the run has finished.
 
-    Only a run that the user named gets one. Others are rarely taken up again, and would fill the store.
+    The protection stays if the block fails after a checkpoint, or if the driver is killed. Only a run that
+    the user named gets it, because others are rarely resumed and would fill the store.
     """
     if run.dataset is None or not is_named or not run.store.saving_runs():
         yield

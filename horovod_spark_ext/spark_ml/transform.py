@@ -1,9 +1,4 @@
-"""Adds a model's outputs to a DataFrame, lazily."""
-
-# MERGED Gets a large network to the executors of a Spark Connect session.
-# MERGED
-# MERGED Classic Spark broadcasts a large function. Connect puts it in the plan, which is sent anew with every question  # noqa: E501
-# MERGED about the frame, and must fit in one message of 128 MB.
+"""Adds a model's outputs to a DataFrame, lazily, and gets its network to the tasks that compute them."""
 
 from __future__ import annotations
 
@@ -20,12 +15,17 @@ from pyspark.sql import DataFrame, Row, functions, types
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
 from horovod_spark_ext.scoring.outputs import Output
-from horovod_spark_ext.scoring.scorer import Array, PackedScorer
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, UploadedScorer
 from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.spark_ml.units import Conversion
 from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, quoted
 
 _SCORES = "_horovod_spark_ext_scores"
+# A session keeps its files until it ends, so a small network is better off in the plan.
+_MAX_BYTES_IN_PLAN = 8 << 20
+
+_uploaded: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_uploading = threading.Lock()
 
 
 def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Conversion]) -> DataFrame:
@@ -37,7 +37,7 @@ def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Con
 
     def score(batches):  # type: ignore[no-untyped-def]
         for batch in batches:
-            yield _scores(scoring, batch.flatten())
+            yield scoring(batch.flatten())
 
     # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
     score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
@@ -73,16 +73,16 @@ def score_rows(
 def _with_scores_by_map(
     df: DataFrame, scoring: Scoring, positions: Sequence[int], conversions: Mapping[int, Conversion]
 ) -> DataFrame:
-    """Before pyspark 4.1 there is no Arrow UDF, and every column makes the trip."""
+    """Score with ``mapInArrow``, which sends every column to Python. pyspark has no Arrow UDF before 4.1."""
     # pyspark 3.5 parses the names, and fails on one with a dot or on two that are alike.
     fields = {f"c{position}": field for position, field in enumerate(df.schema.fields)}
-    # A converted column is sent as a further one, since the result has it as it was.
+    # A converted column is sent as an extra one, because the result must keep the original.
     moved = {position: len(fields) + number for number, position in enumerate(conversions)}
     sources = [moved.get(position, position) for position in positions]
 
     def score(batches: Any) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            scores = _scores(scoring, [batch.column(source) for source in sources])
+            scores = scoring([batch.column(source) for source in sources])
             yield pa.RecordBatch.from_arrays([*batch.columns, scores], [*batch.schema.names, _SCORES])
 
     sent = by_position(df).select(
@@ -98,11 +98,6 @@ def _with_scores_by_map(
     return scored.select(*restored, _SCORES)
 
 
-def _scores(scoring: Scoring, columns: Sequence[pa.Array]) -> pa.Array:
-    outputs = scoring(columns)
-    return pa.StructArray.from_arrays(outputs, [f"c{index}" for index in range(len(outputs))])
-
-
 def _scores_type(outputs: Sequence[Output]) -> types.StructType:
     return types.StructType(
         [types.StructField(f"c{index}", output.spark_type) for index, output in enumerate(outputs)]
@@ -114,18 +109,15 @@ def _add_outputs(df: DataFrame, outputs: Sequence[Output]) -> DataFrame:
     return df.withColumns(columns).drop(_SCORES)
 
 
-# A session keeps its files until it ends, so a small network is better off in the plan.
-_MAX_BYTES_IN_PLAN = 8 << 20
-
-_uploaded: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
-_uploading = threading.Lock()
-
-
 def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
-    """The scorer in a form that the session's tasks can be sent."""
+    """The scorer in a form that can be sent to the session's tasks.
+
+    Classic Spark broadcasts a large function. Connect puts it in the plan, which is sent again with every
+    question about the frame and must fit in one message of 128 MB. So a large network is uploaded there.
+    """
     if not internals.is_connect(session) or len(scorer.data) <= _MAX_BYTES_IN_PLAN:
         return scorer
-    uploaded = _UploadedScorer(scorer.digest, b"", scorer.use_gpu)
+    uploaded = UploadedScorer(scorer.digest, b"", scorer.use_gpu)
     with _uploading:
         digests = _uploaded.setdefault(session, set())
         if scorer.digest not in digests:
@@ -135,14 +127,3 @@ def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
                 session.addArtifacts(path.as_uri(), file=True)
             digests.add(scorer.digest)
     return uploaded
-
-
-class _UploadedScorer(PackedScorer):
-    @property
-    def file_name(self) -> str:
-        return f"horovod-spark-ext-{self.digest}.model"
-
-    def _read(self) -> bytes:
-        from pyspark import SparkFiles  # A client may be installed without it.
-
-        return Path(SparkFiles.get(self.file_name)).read_bytes()

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import ColumnOptions, Dataset
+from data_loaders.arguments import is_whole_number
 from horovod_spark_ext.staging import rounding
 
 FillValue = str | float | int | bool | decimal.Decimal
@@ -133,7 +134,7 @@ class DataRequest:
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):
             value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+            if not is_whole_number(value, 1):
                 raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
         if not isinstance(self.seed, numbers.Integral):
             raise ValueError(f"random_seed must be a whole number, got {self.seed!r}.")
