@@ -1,10 +1,13 @@
 """Runs the code in the manual and in examples/."""
 
 import ast
+import functools
 import re
 import runpy
 
 from tests.conftest import ROOT
+
+_pages_run = set()
 
 
 def script(path):
@@ -14,6 +17,28 @@ def script(path):
 
 def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def runs(page):
+    """Declares the test that runs a page's code. That test fails unless the code has run by its end."""
+
+    def declare(test):
+        @functools.wraps(test)
+        def checked(*args, **kwargs):
+            _pages_run.clear()
+            test(*args, **kwargs)
+            assert page in _pages_run, f"{test.__name__} ran no code of {page}.md"
+
+        return checked
+
+    return declare
+
+
+def run_part(page, code, names):
+    """Runs some of a page's code in `names`, for a page whose blocks are alternatives."""
+    assert any(code in block for block in blocks(f"docs/{page}.md"))
+    exec(compile(code, page, "exec"), names)
+    _pages_run.add(page)
 
 
 def run_page(page, names, replace=()):
@@ -33,4 +58,5 @@ def run_page(page, names, replace=()):
             values.append(eval(compile(ast.Expression(statement.value), page, "eval"), names))
         else:
             exec(compile(ast.Module([statement], []), page, "exec"), names)
+        _pages_run.add(page)
     return values

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import sys
 from types import SimpleNamespace
 
 import mlflow
@@ -22,15 +21,9 @@ from horovod_spark_ext.torch import TorchEstimator
 from tests.conftest import ROOT
 from tests.contract.frameworks import FRAMEWORKS, LR, MOMENTUM, Keras, Torch, numpy_sgd, write_rows
 from tests.launch.jobs import InDriver
-from tests.manual import blocks, run_page, script
+from tests.manual import blocks, run_page, run_part, runs, script
 from tests.s3_server import s3  # noqa: F401
 
-# These need a server or a library that `make test` does without, or lie beside other tests of their page.
-RUN_ELSEWHERE = {
-    "connect": "tests/cluster/test_connect.py",
-    "engines": "tests/engines/test_horovod.py",
-    "petastorm": "tests/petastorm_api/test_documentation.py",
-}
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
 BATCHES = []
 
@@ -61,25 +54,35 @@ def assert_has_learnt(model, regression):
     assert np.mean(errors**2) < 0.8 * np.mean(regression.y**2), "the error of the zeros that it starts from"
 
 
-def test_every_page_with_code_is_run():
-    for page in (ROOT / "docs").glob("*.md"):
-        if page.stem in RUN_ELSEWHERE:
-            assert f'"{page.stem}' in (ROOT / RUN_ELSEWHERE[page.stem]).read_text(encoding="utf-8")
-        elif blocks(page):
-            assert hasattr(sys.modules[__name__], f"test_{page.stem.replace('-', '_')}"), page.name
+def test_every_page_with_code_has_a_test_that_must_run_it():
+    """Some of those need a server or a library that `make test` does without, and so lie elsewhere."""
+    declared = {
+        page
+        for path in (ROOT / "tests").rglob("test_*.py")
+        for page in re.findall(r'^@runs\("(.+)"\)$', path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    assert declared == {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page)}
 
 
+def test_a_test_that_leaves_its_pages_code_out_fails():
+    with pytest.raises(AssertionError, match=r"ran no code of reading\.md"):
+        runs("reading")(lambda: None)()
+
+
+@runs("backends")
 def test_backends(names, regression):
     assert run_page("backends", names) == [[10, 11]]
     assert_has_learnt(names["estimator"].setBackend(names["InDriver"]()).fit(names["df"]), regression)
 
 
+@runs("cache")
 def test_cache(names, store, capsys):
     run_page("cache", names)
     assert names["train_rows"] + names["val_rows"] == 24 and names["model"].getEpochMetrics()
     assert f" {names['train_rows']} " in capsys.readouterr().out and not list_cached_datasets(store)
 
 
+@runs("checkpoints")
 def test_checkpoints(names, store):
     names["given"]["backend"] = InDriver()
     run_page("checkpoints", names)
@@ -87,6 +90,7 @@ def test_checkpoints(names, store):
 
 
 @pytest.mark.release
+@runs("clusters")
 def test_clusters(names, regression, tmp_path):
     here = [("s3://bucket", tmp_path), ("(8,", "(2,"), ("eth1", "lo"), ("min_num_proc=4", "min_num_proc=1")]
     run_page("clusters", names, here)
@@ -106,6 +110,7 @@ class Watching(pl.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
+@runs("columns")
 def test_columns(names, tmp_path):
     path = write_rows(tmp_path / "rows", text=["abc"], pixels=np.array([[51.0, 255.0]]), label=[1])
     names["given"] = {"model": Watching(), "label_cols": ["label"], "batch_size": 1, "backend": InDriver()}
@@ -127,6 +132,7 @@ def test_command_line(names, store, capsys):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda framework: framework.name)
+@runs("custom-loading")
 def test_custom_loading(framework, regression):
     loader, *modules = blocks("docs/custom-loading.md")
     [module] = [
@@ -137,18 +143,20 @@ def test_custom_loading(framework, regression):
     expected = numpy_sgd(IN_ORDER, np.clip(regression.x, -1, 1), regression.y)
     for code in (loader, module):
         estimator = framework.estimator(shuffle=False)
-        exec(code, {"__name__": "manual", "estimator": estimator})
+        run_part("custom-loading", code, {"__name__": "manual", "estimator": estimator})
         model = estimator.fit_on_parquet(**regression.paths)
         np.testing.assert_allclose(framework.weights(model.getModel()), expected, atol=1e-6)
 
 
 @pytest.mark.release
+@runs("failures")
 def test_failures(names, regression):
     run_page("failures", names, [("num_proc=16", "num_proc=2"), ("num_proc=8", "num_proc=1")])
     assert_has_learnt(names["estimator"].fit(names["df"]), regression)
 
 
 @pytest.mark.release
+@runs("gpus")
 def test_gpus(names, regression):
     run_page("gpus", names, [("num_proc=8", "num_proc=2")])
     assert_has_learnt(names["model"], regression)
@@ -156,6 +164,7 @@ def test_gpus(names, regression):
 
 
 @pytest.mark.release
+@runs("keras")
 def test_keras(names, digits, regression):
     history, scored = run_page("keras", names := names | {"train": digits, "test": digits})
     assert history["loss"][-1] < history["loss"][0] and "val_accuracy" in history
@@ -165,6 +174,7 @@ def test_keras(names, digits, regression):
     np.testing.assert_allclose(Keras().weights(model.getModel()), expected, atol=1e-5)
 
 
+@runs("lightning")
 def test_lightning(digits):
     module = script("examples/digits.py")["Digits"]()
     names = {"module": module, "EarlyStopping": EarlyStopping, "ModelCheckpoint": ModelCheckpoint}
@@ -173,22 +183,25 @@ def test_lightning(digits):
     assert model.getEpochMetrics()[-1]["val_accuracy"] > 0.8
 
 
+@runs("loaders")
 def test_loaders(regression):
     run_page("loaders", names := {"url": regression.paths["train_path"]})
     assert isinstance(names["batch"]["x"], torch.Tensor) and names["batch"]["x"].shape == (32, 3)
 
 
 @pytest.mark.parametrize("framework", [Torch(), Keras()], ids=lambda framework: framework.name)
+@runs("migration")
 def test_migration(framework, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (old, _), (network, _) = framework.dense(3, 2), framework.dense(3, 2)
     names = {"old_model": SimpleNamespace(getModel=lambda: old), "network": network}
     for line in "".join(blocks("docs/migration.md")).splitlines():
         if line.endswith("# Keras") == (framework.name == "keras"):
-            exec(line, names | {"numpy": np, "torch": torch})
+            run_part("migration", line, names | {"numpy": np, "torch": torch})
     np.testing.assert_array_equal(framework.weights(network), framework.weights(old))
 
 
+@runs("models")
 def test_models(names, regression, tmp_path):
     network, function = Torch().dense(3, 1)
     names |= {"network": network, "train": names["df"], "test": names["df"]}
@@ -203,6 +216,7 @@ def test_models(names, regression, tmp_path):
 
 
 @pytest.mark.release
+@runs("progress")
 def test_progress(names, tmp_path):
     mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
     try:
@@ -215,6 +229,7 @@ def test_progress(names, tmp_path):
     assert names["scored"].collect() == names["model"].transform(names["df"]).collect()
 
 
+@runs("pytorch")
 def test_pytorch(names, regression):
     [entry] = run_page("pytorch", names := names | {"torch": torch})
     params = {"train_minibatch_fn": names["step"], "metrics": [torch.nn.L1Loss()]}
@@ -226,12 +241,14 @@ def test_pytorch(names, regression):
     assert 0 < np.linalg.norm(Torch().weights(model.getModel())) <= 6 * LR * 2
 
 
+@runs("reading")
 def test_reading(tmp_path, capsys):
     path = write_rows(tmp_path, features=np.ones((1138, 5)), label=[2.0] * 1138)
     run_page("reading", {}, [("events", path)])
     assert capsys.readouterr().out == "(256, 5) 2.0\n" * 2
 
 
+@runs("stores")
 def test_stores(s3, tmp_path):  # noqa: F811
     options = repr(s3.storage_options)
     here = [
@@ -246,6 +263,7 @@ def test_stores(s3, tmp_path):  # noqa: F811
         assert store.read(f"{store.prefix_path}/note") == b"kept"
 
 
+@runs("training")
 def test_training(names, regression):
     paths = regression.paths
     run_page("training", names, [(f"s3://bucket/{each}", paths[f"{each}_path"]) for each in ("train", "val")])

@@ -19,7 +19,7 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
 from horovod_spark_ext.staging.fingerprint import sources
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
-from tests.manual import run_page
+from tests.manual import run_page, runs
 from tests.staging.frames import staged_rows, staged_url
 
 pytest.importorskip("grpc")
@@ -189,6 +189,7 @@ def test_a_model_larger_than_a_message_is_fitted_saved_loaded_and_scored(remote,
 
 
 @pytest.mark.quick
+@runs("connect")
 def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
     frame(remote).createOrReplaceTempView("events")
     given = Torch().parts(3, 0.02, 0.5, True, 0) | {"feature_cols": ["x"], "label_cols": ["y"]}

@@ -13,7 +13,7 @@ import pytest
 from data_loaders import AsyncDataLoaderMixin, BatchReader
 from horovod_spark_ext import Compression
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.spark_ml.declaration import options_of
+from horovod_spark_ext.spark_ml.declaration import option
 from tests.contract import loaders
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
 
@@ -240,12 +240,23 @@ def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypat
     assert fit(Torch(), regression, use_gpu=False)[0].all()
 
 
-def test_every_parameter_of_every_estimator_is_given_in_some_test(framework):
-    """A reminder for whoever adds one. What it does is for that test to show."""
-    folders = ("contract", "defaults", f"{framework.name}_api", "recovery", "chaos")
-    patterns = (*(f"{folder}/*.py" for folder in folders), "test_*.py")
-    tests = Path(__file__).parent.parent
-    paths = [tests / "launch/test_attempts.py", *(path for each in patterns for path in tests.glob(each))]
-    text = "".join(path.read_text() for path in paths)
-    names = options_of(framework.estimator_class())
-    assert [name for name in names if not re.search(rf'\b{name}=|"{name}":', text)] == []
+def test_a_fit_reads_every_parameter(framework, regression, spark, store):
+    """A parameter that no fit reads is accepted and ignored. `unused` shows that one would be found."""
+    read = set()
+
+    class Recording(framework.estimator_class()):
+        unused = option("Nothing reads this.", default=None)
+
+        def getOrDefault(self, param):
+            read.add(getattr(param, "name", param))
+            return super().getOrDefault(param)
+
+        def isSet(self, param):
+            read.add(getattr(param, "name", param))
+            return super().isSet(param)
+
+    given = framework.estimator(store=store, validation=0.25).extractParamMap()
+    estimator = Recording(**{param.name: value for param, value in given.items()})
+    read.clear()
+    estimator.fit(spark.read.parquet(regression.paths["train_path"]))
+    assert {param.name for param in estimator.params} - read == {"unused"}

@@ -1,4 +1,4 @@
-"""The clock is the test's own, so nothing here depends on the machine's speed."""
+"""The clock is the test's own, or the bounds are measured, so nothing depends on the machine's speed."""
 
 import threading
 import time
@@ -11,6 +11,7 @@ from horovod_spark_ext.runtime import timing
 from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.spark_ml.reporting import split_timings
 from horovod_spark_ext.training.feed import Feed
+from tests.launch.jobs import InDriver
 
 
 def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monkeypatch, caplog):
@@ -65,15 +66,27 @@ def test_the_first_batch_is_part_of_the_start(framework, store, regression, monk
 
 
 @pytest.mark.release_except("torch")
-def test_the_parts_add_up_to_the_fit_and_are_saved_with_the_model(
+def test_each_part_lies_within_its_own_interval_and_is_saved_with_the_model(
     framework, store, regression, spark, tmp_path
 ):
-    estimator = framework.estimator(store=store)
+    class SlowToStart(InDriver):
+        def run(self, fn, args=(), env=None):
+            self.called = time.perf_counter()
+            time.sleep(0.5)
+            self.started = time.perf_counter()
+            results = super().run(fn, args, env)
+            self.ended = time.perf_counter()
+            return results
+
+    backend, df = SlowToStart(), spark.read.parquet(regression.paths["train_path"])
+    estimator = framework.estimator(store=store, backend=backend)
     began = time.perf_counter()
-    model = estimator.fit_on_parquet(**regression.paths)
+    model = estimator.fit(df)
     timings = model.getTimings()
-    assert 0 < sum(timings.values()) <= time.perf_counter() - began
-    assert min(timings.values()) >= 0
+    assert 0 < timings["staging"] < backend.called - began
+    assert backend.started - backend.called < timings["start"]
+    assert 0 < timings["data"] + timings["compute"] + timings["checkpoints"] < backend.ended - backend.started
+    assert timings["lost"] == 0 and min(timings.values()) >= 0
     model.save(str(tmp_path / "model"))
     assert type(model).load(str(tmp_path / "model")).getTimings() == timings
 

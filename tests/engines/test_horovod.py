@@ -23,7 +23,7 @@ from tests.contract import loaders
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, numpy_sgd
 from tests.engines import programs
 from tests.lightning_api.modules import Regression
-from tests.manual import run_page
+from tests.manual import run_page, runs
 
 pytestmark = pytest.mark.engine
 
@@ -228,6 +228,7 @@ def test_horovods_own_compression_is_taken_and_its_backend_refused(regression):
         Torch().estimator(backend=SparkBackend(2)).fit_on_parquet(**regression.paths)
 
 
+@runs("engines")
 def test_the_manuals_programs_run(spark):
     assert run_page("engines", names := {"Trainer": pl.Trainer}) == [[0, 1]]
     assert names["trainer"].strategy.__class__.__name__ == "HorovodStrategy"

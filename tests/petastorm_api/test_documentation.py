@@ -1,17 +1,17 @@
-import re
-
 from data_loaders.petastorm.spark import SparkDatasetConverter
 from data_loaders.petastorm_format import errors
 from tests.conftest import ROOT
+from tests.manual import blocks, run_part, runs
 
 PAGE = (ROOT / "docs" / "petastorm.md").read_text(encoding="utf-8")
 
 
+@runs("petastorm")
 def test_the_examples_run(spark, tmp_path):
     names = {"spark": spark, "url": (tmp_path / "photos").as_uri(), "cache_url": tmp_path.as_uri()}
     try:
-        for example in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL):
-            exec(example, names)
+        for example in blocks("docs/petastorm.md"):
+            run_part("petastorm", example, names)
     finally:
         spark.conf.unset(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF)
     assert (len(names["batch"]["label"]), len(names["converter"])) == (25, 1000)

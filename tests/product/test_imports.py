@@ -43,5 +43,5 @@ def test_a_local_master_whose_tasks_run_in_another_python_says_so(tmp_path, monk
 
 
 def test_scoring_does_not_import_spark_ml():
-    program = "import sys, horovod_spark_ext.spark_ml.transform; print('pyspark.ml' in sys.modules)"
+    program = "import sys, horovod_spark_ext.scoring.task; print('pyspark.ml' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

@@ -152,3 +152,27 @@ def test_a_keras_fit_writes_its_logs_without_importing_torch(tmp_path):
     logs = logs_of(Store.create(str(tmp_path / "store")))
     assert [value for _, value in curve(logs / "epochs", "epochs/loss")] == pytest.approx(losses)
     assert len(losses) == 2
+
+
+TORCH_FIT = """
+import sys, torch
+from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.torch import TorchEstimator
+
+store, rows = sys.argv[1:]
+network = torch.nn.Linear(3, 1)
+TorchEstimator(
+    model=network, optimizer=torch.optim.SGD(network.parameters()), loss=torch.nn.MSELoss(), verbose=0,
+    feature_cols=["x"], label_cols=["y"], store=Store.create(store), run_id="run",
+    backend=LocalBackend(1, keep_warm=0),
+).fit_on_parquet(train_path=rows)
+print("tensorflow" in sys.modules)
+"""
+
+
+@pytest.mark.release
+def test_a_pytorch_fit_writes_its_logs_without_importing_tensorflow(regression, store):
+    command = [sys.executable, "-c", TORCH_FIT, store.prefix_path, regression.paths["train_path"]]
+    assert subprocess.check_output(command, text=True).splitlines()[-1] == "False"
+    assert [step for step, _ in curve(logs_of(store) / "epochs", "epochs/loss")] == [0]
