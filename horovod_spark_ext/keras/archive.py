@@ -1,4 +1,7 @@
-"""A network as the bytes of a ``.keras`` file, and Keras's other objects as pickles."""
+"""Stores a network as the bytes of a ``.keras`` file, and Keras's other objects as pickles.
+
+Saved pickles name ``Archive``, its attributes, its ``load`` and ``_from_config``, so those names must stay.
+"""
 
 from __future__ import annotations
 
@@ -18,23 +21,8 @@ from typing import Any
 import keras
 import numpy as np
 
-# Within it, a layer that a config names twice is made once. Keras has no public name for it.
-from keras.src.saving.serialization_lib import ObjectSharingScope
-
-from horovod_spark_ext.keras import compiling
+from horovod_spark_ext.keras import compiling, configs, internals
 from horovod_spark_ext.keras.compat import mend_variables
-from horovod_spark_ext.keras.configs import (
-    check_attributes,
-    check_layers,
-    completed_configs,
-    freeze,
-    freeze_weights,
-    frozen_weights,
-    is_subclassed,
-    layers_in,
-    named_objects,
-    overrides,
-)
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import pickling
@@ -48,6 +36,8 @@ mend_variables()  # Here, because every process that saves a model imports this 
 
 @dataclass(frozen=True)
 class Archive:
+    """The bytes of a ``.keras`` file, and the custom objects that loading it needs."""
+
     data: bytes = field(repr=False)
     objects: Mapping[str, Any]
 
@@ -55,30 +45,31 @@ class Archive:
     def of(
         cls, model: Any, custom_objects: Mapping[str, Any] | None = None, *, check: bool = True
     ) -> Archive:
-        """``custom_objects`` adds what cannot be found in ``model``, such as a loss given by its name.
+        """Save ``model``. ``custom_objects`` adds what it does not hold, such as a loss given by name.
 
-        ``check`` loads the archive if there is a doubt that it gives the same model.
+        With ``check``, a subclassed model is loaded again, and refused if it comes back with other layers.
         """
+        quiet = nullcontext() if model.built else _unbuilt_allowed()
         with _local_file() as path, saveable(model) as found:
-            with _needing_config(f"the model {model.name!r}"), _unbuilt_allowed(model):
+            with _needing_config(f"the model {model.name!r}"), quiet:
                 keras.saving.save_model(model, path)
             data = path.read_bytes()
         config = read_member(data, "config.json") or b""
         used = {name: each for name, each in found.items() if json.dumps(name).encode() in config}
-        # The model's own policy turns loss scaling on. A subclassed model's config has no word of its layers.
+        # Keras saves neither the model's policy, which turns loss scaling on, nor all that is frozen.
         omitted = {
             "dtype_policy": model.dtype_policy.name,
-            "trainable": [layer.trainable for layer in layers_in(model)],
-            "frozen_weights": frozen_weights(model),
+            "trainable": [layer.trainable for layer in configs.layers_in(model)],
+            "frozen_weights": configs.frozen_weights(model),
         }
         members = {_OMITTED: json.dumps(omitted).encode()}
         if state := compiling.state_of(model, functools.partial(dumps, model=model, refers=True)):
             members[_COMPILED] = pickle.dumps(state)
         archive = cls(with_members(data, members), {**(custom_objects or {}), **used})
-        if check and any(map(is_subclassed, layers_in(model))):
+        if check and any(map(configs.is_subclassed, configs.layers_in(model))):
             with _needing_config(f"the model {model.name!r}", ValueError):
                 rebuilt = archive.load(compile=False)
-            check_layers(model, rebuilt)
+            configs.check_layers(model, rebuilt)
         return archive
 
     def load(self, *, compile: bool = True) -> Any:
@@ -90,22 +81,26 @@ class Archive:
             if all(omitted["trainable"]) and not frozen and state is None:
                 return load(compile=compile)
             model = load(compile=False) if state is None else self._load_with_data(path, state)
-            freeze(model, omitted["trainable"])
-            freeze_weights(model, frozen)
-            # Only now does the optimizer get the variables that the saved one had.
+            configs.freeze(model, omitted["trainable"])
+            configs.freeze_weights(model, frozen)
+            # The optimizer is built for the trainable weights, so its state is loaded after freezing.
             if compile and self._compile_again(model) and model.built:
                 model.load_weights(path)
             return model
 
+    def scope(self) -> Any:
+        """A context in which Keras finds this archive's custom objects by name."""
+        return keras.saving.custom_object_scope(dict(self.objects))
+
     def _load_with_data(self, path: Path, state: Mapping[str, Any]) -> Any:
-        """Building calls the model, which may read what its ``compile`` has set. So that comes first."""
+        """Load a model whose ``call``, which building runs, may read what its ``compile`` has set."""
         config = json.loads(read_member(self.data, "config.json") or b"")
         build_config = config.pop("build_config", None)
-        with ObjectSharingScope():
+        with internals.sharing_objects():
             model = _from_config(config | {"compile_config": None}, self.objects)
         compiling.restore_data(model, state, functools.partial(loads, model=model))
         if build_config and not model.built:
-            with keras.saving.custom_object_scope(dict(self.objects)):
+            with self.scope():
                 model.build_from_config(build_config)
             model.built = True
             # Building may have made more layers, and overwritten attributes.
@@ -120,10 +115,10 @@ class Archive:
         compiling.compile_copy(model, inherited, given, self._compile_state(), unpickle)
 
     def _compile_again(self, model: Any) -> bool:
-        """Returns whether the model can then take the saved optimizer's variables."""
+        """Compile a loaded model, and return whether it can take the saved optimizer's variables."""
         config = self._compile_config()
-        with keras.saving.custom_object_scope(dict(self.objects)):
-            if self._compile_state() is None or overrides(model, "compile_from_config"):
+        with self.scope():
+            if self._compile_state() is None or configs.overrides(model, "compile_from_config"):
                 if config:
                     model.compile_from_config(config)
                 return bool(config)
@@ -141,7 +136,7 @@ class Archive:
         return state
 
     def undated(self) -> Archive:
-        """Without the times of saving, so that the same model gives the same bytes."""
+        """A copy without the times of saving, so that the same model gives the same bytes."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(io.BytesIO(self.data)) as dated, zipfile.ZipFile(buffer, "w") as undated:
             for name in dated.namelist():
@@ -162,7 +157,7 @@ class Archive:
 @contextmanager
 def saveable(model: Any) -> Iterator[dict[str, Any]]:
     """Within the block Keras can save ``model`` faithfully. Yields the custom objects for loading it."""
-    with named_objects(model) as objects, completed_configs(model):
+    with configs.named_objects(model) as objects, configs.completed_configs(model):
         yield objects
 
 
@@ -172,18 +167,17 @@ def read_member(data: bytes, name: str) -> bytes | None:
 
 
 def read_members(data: bytes, prefix: str) -> list[bytes]:
-    """Those whose names begin with ``prefix``, in the order in which they were added."""
+    """The members whose names begin with ``prefix``, in the order in which they were added."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return [archive.read(name) for name in archive.namelist() if name.startswith(prefix)]
 
 
 def pack_arrays(arrays: Mapping[str, Any]) -> bytes:
-    """An ``.npz`` file. It has no bfloat16, which float32 holds exactly."""
-    plain = {name: np.asarray(each) for name, each in arrays.items()}
+    """The bytes of an ``.npz`` file. That format has no bfloat16, which float32 holds exactly."""
+    plain: dict[str, Any] = {name: np.asarray(each) for name, each in arrays.items()}
     wide = {name: each.astype("float32") for name, each in plain.items() if each.dtype.name == "bfloat16"}
     buffer = io.BytesIO()
-    members: dict[str, Any] = plain | wide
-    np.savez(buffer, **members)
+    np.savez(buffer, **(plain | wide))
     return buffer.getvalue()
 
 
@@ -193,7 +187,7 @@ def unpack_arrays(data: bytes) -> dict[str, Any]:
 
 
 def with_members(data: bytes, members: Mapping[str, bytes]) -> bytes:
-    """The ``.keras`` file with more members, which Keras passes over."""
+    """The ``.keras`` file with more members, which Keras ignores."""
     buffer = io.BytesIO(data)
     with zipfile.ZipFile(buffer, "a") as archive:
         for name, content in members.items():
@@ -216,7 +210,7 @@ def dumps(value: Any, model: Any, *, refers: bool = False, optimizer: Any = None
     references: dict[int, Any] = {}
     if refers:
         references = {id(each): ("weight", index) for index, each in enumerate(model.weights)}
-        references |= {id(each): ("layer", index) for index, each in enumerate(layers_in(model))}
+        references |= {id(each): ("layer", index) for index, each in enumerate(configs.layers_in(model))}
         references |= {id(each): "optimizer" for each in (getattr(model, "optimizer", None), optimizer)}
     buffer = io.BytesIO()
     _Pickler(buffer, references | {id(model): "model"}).dump(value)
@@ -228,7 +222,7 @@ def loads(data: bytes, model: Any) -> Any:
 
 
 class _Pickler(pickling.Pickler):
-    """Keras's own pickling forgets custom objects."""
+    """Pickles Keras's objects with their custom objects, which Keras's own pickling leaves out."""
 
     def __init__(self, file: io.BytesIO, references: Mapping[int, Any]) -> None:
         super().__init__(file)
@@ -241,9 +235,9 @@ class _Pickler(pickling.Pickler):
         if isinstance(obj, keras.Model):
             return Archive.load, (Archive.of(obj),)
         if isinstance(obj, _BY_CONFIG):
-            with named_objects(obj) as objects, _needing_config(type(obj).__name__):
+            with configs.named_objects(obj) as objects, _needing_config(type(obj).__name__):
                 config = keras.saving.serialize_keras_object(obj)
-                check_attributes(obj, _from_config(config, objects))
+                configs.check_attributes(obj, _from_config(config, objects))
             return _from_config, (config, objects)
         return super().reducer_override(obj)
 
@@ -257,7 +251,7 @@ class _Unpickler(pickle.Unpickler):
         if isinstance(pid, str):
             return self._model.optimizer if pid == "optimizer" else self._model
         kind, index = pid
-        return (self._model.weights if kind == "weight" else layers_in(self._model))[index]
+        return (self._model.weights if kind == "weight" else configs.layers_in(self._model))[index]
 
 
 def _from_config(config: Any, objects: Mapping[str, Any]) -> Any:
@@ -277,10 +271,9 @@ def _needing_config(what: str, *more: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def _unbuilt_allowed(model: Any) -> Iterator[None]:
-    with nullcontext() if model.built else warnings.catch_warnings():
-        if not model.built:
-            warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
+def _unbuilt_allowed() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
         yield
 
 

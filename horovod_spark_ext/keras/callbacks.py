@@ -1,18 +1,15 @@
-"""Horovod's Keras callbacks, for Keras 3 on any back end."""
-
-# MERGED The user's callbacks: which are allowed, which run on a rank, and which look at single steps.
+"""Horovod's callbacks for Keras 3, and how a fit checks and sets up the callbacks that it is given."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
 from horovod_spark_ext.keras.configs import is_users
 from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
-from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime import worker_context
 
 __all__ = [
@@ -27,7 +24,12 @@ __all__ = [
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
     """As an estimator's ``checkpoint_callback``, makes ``fit`` return the epoch with the best ``monitor``.
 
-    The arguments are ``keras.callbacks.ModelCheckpoint``'s. The estimator sets ``filepath``.
+    Args:
+        monitor: The name in the logs to compare.
+        verbose: With 1, print a line at each comparison.
+        save_weights_only: Save only the weights, without the model's config.
+        mode: ``"min"`` or ``"max"``, or ``"auto"`` to go by the metric.
+        save_freq: ``"epoch"``, or the number of batches between comparisons.
     """
 
     def __init__(
@@ -50,16 +52,27 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         self.filepath: str | None = None
 
 
+class _Replicas(Protocol):
+    rank: int
+    size: int
+
+    def broadcast_weights(self, root: int) -> None: ...
+    def average_logs(self, logs: Any) -> dict[str, Any]: ...
+
+
 class _AcrossWorkers(keras.callbacks.Callback):  # type: ignore[misc]
-    # The estimator sets it. In a plain `model.fit` there is no other worker.
-    _replicas: Replicas | None = None
+    # The estimator sets it. In a others `model.fit` there is no other worker.
+    _replicas: _Replicas | None = None
 
 
 class BroadcastGlobalVariablesCallback(_AcrossWorkers):
-    """Gives every worker ``root_rank``'s weights when training begins.
+    """Gives every worker one worker's weights when training begins.
 
     Workers start alike without it, so it is needed only after a callback that changes one worker's weights.
-    ``device`` is accepted for Horovod's sake; the weights travel through the CPU.
+
+    Args:
+        root_rank: The rank whose weights all get. The fit raises ``ValueError`` if there is no such rank.
+        device: Accepted for Horovod's sake. The weights travel through the CPU.
     """
 
     def __init__(self, root_rank: int = 0, device: str = "") -> None:
@@ -76,10 +89,10 @@ class BroadcastGlobalVariablesCallback(_AcrossWorkers):
 
 
 class MetricAverageCallback(_AcrossWorkers):
-    """Averages an epoch's logs over the workers.
+    """Averages an epoch's logs over the workers, which only values that a callback added need.
 
-    The model's metrics already cover all workers, so it is needed only after a callback that adds to the
-    logs. ``device`` is accepted for Horovod's sake; the values travel through the CPU.
+    Args:
+        device: Accepted for Horovod's sake. The values travel through the CPU.
     """
 
     def __init__(self, device: str = "") -> None:
@@ -91,14 +104,16 @@ class MetricAverageCallback(_AcrossWorkers):
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Sets the learning rate to ``initial_lr * multiplier(epoch)`` from ``start_epoch`` up to ``end_epoch``.
+    """Sets the learning rate to ``initial_lr * multiplier(epoch)``.
 
     Args:
         initial_lr: An estimator uses the optimizer's rate, scaled as the fit's is, and refuses another.
         multiplier: A function of the epoch, or a number that stands for ``multiplier ** epoch``.
+        start_epoch: The first epoch in which the rate is set, counted from 0.
+        end_epoch: The first epoch in which it no longer is. With None there is no end.
         staircase: Change the rate once an epoch. Otherwise at each step, with a fractional epoch.
         momentum_correction: Scale the velocity of SGD and RMSprop along with the rate.
-        steps_per_epoch: By default the fit's.
+        steps_per_epoch: By default the fit's. Without ``staircase``, having neither is a ``ValueError``.
     """
 
     def __init__(
@@ -150,7 +165,10 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
     """Raises the learning rate step by step from one worker's share of ``initial_lr`` to all of it.
 
-    The other arguments are :class:`LearningRateScheduleCallback`'s. ``verbose`` reports its end.
+    Args:
+        initial_lr, momentum_correction, steps_per_epoch: As in ``LearningRateScheduleCallback``.
+        warmup_epochs: The epochs until the full rate.
+        verbose: With 1, print a line when the warm-up ends.
     """
 
     def __init__(
@@ -198,17 +216,17 @@ _VALIDATION_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 _CHECKPOINT_ARGUMENTS = ("monitor", "verbose", "save_weights_only", "mode", "save_freq")
 
 
-def sort_callbacks(callbacks: Sequence[Any], checkpoint_callback: Any) -> tuple[list[Any], Any]:
-    """The plain callbacks, and the one that chooses the model to return, or None. Raises for unfit ones."""
+def split_callbacks(callbacks: Sequence[Any], checkpoint_callback: Any) -> tuple[list[Any], Any]:
+    """Check the callbacks. Returns the ordinary ones, and the one that selects the fit's model or None."""
     pathless = [each for each in callbacks if getattr(each, "filepath", "") is None]
-    choosers = [*pathless, *([] if checkpoint_callback is None else [checkpoint_callback])]
-    if len({id(each) for each in choosers}) > 1:
+    selecting = [*pathless, *([] if checkpoint_callback is None else [checkpoint_callback])]
+    if len({id(each) for each in selecting}) > 1:
         raise ValueError(
             "Only one callback can choose the model that fit returns, but there are several among "
             "checkpoint_callback and the BestModelCheckpoints in callbacks. Keep one."
         )
-    plain = [each for each in callbacks if not any(each is chooser for chooser in choosers)]
-    for each in plain:
+    others = [each for each in callbacks if not any(each is selector for selector in selecting)]
+    for each in others:
         if not isinstance(each, _Callback):
             raise ValueError(f"Each entry of callbacks must be a keras.callbacks.Callback, but got {each!r}.")
         if isinstance(each, keras.callbacks.BackupAndRestore):
@@ -216,7 +234,7 @@ def sort_callbacks(callbacks: Sequence[Any], checkpoint_callback: Any) -> tuple[
                 "BackupAndRestore would restore each worker from its own disk, to different epochs. Leave it "
                 "out: a fit with the same run_id goes on from the run's checkpoint."
             )
-    return plain, _as_checkpoint(choosers[0]) if choosers else None
+    return others, _as_checkpoint(selecting[0]) if selecting else None
 
 
 def _as_checkpoint(callback: Any) -> Any:
@@ -294,14 +312,17 @@ def check_monitors(callbacks: Sequence[Any], logs: Collection[str] | None, *, va
 
 
 def _is_users(callback: Any) -> bool:
-    is_ours = type(callback).__module__ == __name__
+    is_ours = type(callback).__module__.startswith("horovod_spark_ext.")
     return isinstance(callback, keras.callbacks.LambdaCallback) or (is_users(type(callback)) and not is_ours)
 
 
 class UserCallbacks:
-    """All but ``on_this_rank`` is the same on every rank, since it decides when they talk."""
+    """The user's callbacks on a worker.
 
-    def __init__(self, callbacks: Sequence[Any], replicas: Replicas) -> None:
+    Every attribute but ``on_this_rank`` is the same on all ranks, since they decide when ranks communicate.
+    """
+
+    def __init__(self, callbacks: Sequence[Any], replicas: _Replicas) -> None:
         for each in callbacks:
             if isinstance(each, _AcrossWorkers):
                 each._replicas = replicas
@@ -309,8 +330,8 @@ class UserCallbacks:
         self.on_this_rank = [
             each for each in callbacks if replicas.rank == 0 or not isinstance(each, _WRITERS)
         ]
-        self.watch_training = any(_has_hook(each, hook) for each in callbacks for hook in _TRAINING_HOOKS)
-        self.watch_validation = any(_has_hook(each, hook) for each in callbacks for hook in _VALIDATION_HOOKS)
+        self.has_train_batch_hooks = any(_has_hook(each, _TRAINING_HOOKS) for each in callbacks)
+        self.has_test_batch_hooks = any(_has_hook(each, _VALIDATION_HOOKS) for each in callbacks)
         periods = [each.save_freq for each in callbacks if isinstance(each, _Checkpoint)]
         self._save_periods = [period for period in periods if isinstance(period, int)]
 
@@ -318,10 +339,13 @@ class UserCallbacks:
         return any(step % period == 0 for period in self._save_periods)
 
 
-def _has_hook(callback: Any, hook: str) -> bool:
+def _has_hook(callback: Any, hooks: Sequence[str]) -> bool:
     """Whether it may read a step's logs or stop there, which costs two more messages a step."""
-    idle = [_Callback, LearningRateScheduleCallback]
+    hookless = [_Callback, LearningRateScheduleCallback]
     if getattr(callback, "save_freq", None) == "epoch":
-        idle.append(_Checkpoint)
-    method = getattr(callback, hook)
-    return all(getattr(method, "__func__", method) is not getattr(kind, hook) for kind in idle)
+        hookless.append(_Checkpoint)
+    for hook in hooks:
+        method = getattr(callback, hook)
+        if all(getattr(method, "__func__", method) is not getattr(kind, hook) for kind in hookless):
+            return True
+    return False

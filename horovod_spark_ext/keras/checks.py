@@ -10,11 +10,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.configs import is_users, layers_in, overrides
+from horovod_spark_ext.keras.configs import is_users, layers_in, overrides, snapshot, untraced
 from horovod_spark_ext.keras.inputs import as_tensors
-from horovod_spark_ext.keras.internals import replaced
+from horovod_spark_ext.keras.internals import compiled_metrics, replaced
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
-from horovod_spark_ext.keras.training.steps import untraced
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +40,11 @@ def check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> N
 
 
 def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
-    """What one step hands to the optimizers. The model's variables, its random state among them, stay."""
+    """The gradients of one step. The model's variables, its random state among them, do not change."""
     found: list[Any] = []
-    before = [(each, np.array(each.numpy())) for each in model.variables]
+    restore = snapshot(model.variables)
 
-    def note(grads: Any, trainable_variables: Any = None) -> None:
+    def record(grads: Any, trainable_variables: Any = None) -> None:
         dense = (keras.ops.convert_to_tensor(each) for each in grads if each is not None)
         found.extend(np.array(keras.ops.convert_to_numpy(each)) for each in dense)
 
@@ -55,15 +54,14 @@ def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
 
             hooks.enter_context(torch.random.fork_rng())
         for optimizer in averaged_optimizers(model):
-            hooks.enter_context(replaced(optimizer, "apply", note))
+            hooks.enter_context(replaced(optimizer, "apply", record))
         untraced(model, "train_step")(as_tensors(batch))
-    for variable, value in before:
-        variable.assign(value)
+    restore()
     return found
 
 
 def check_no_synchronized_layer(model: Any) -> None:
-    """Keras synchronizes BatchNorm only through ``tf.distribute``, which the workers do not use."""
+    """Refuse synchronized BatchNorm, which needs ``tf.distribute``. The workers do not use that."""
     for layer in layers_in(model):
         if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized and layer.trainable:
             raise ValueError(
@@ -74,7 +72,7 @@ def check_no_synchronized_layer(model: Any) -> None:
 
 def check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
     """Refuse a user's metric whose variables, summed over two workers, are not those of one process."""
-    compiled = model._compile_metrics
+    compiled = compiled_metrics(model)
     metrics = [
         each
         for each in ([] if compiled is None else compiled.metrics)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-import keras
 import numpy as np
+
+from horovod_spark_ext.keras import internals
 
 
 def mend_variables() -> None:
-    """Keras 3.16 hands NumPy ``copy=None``, which NumPy 1 refuses, so that no model can be saved there."""
-    # The class that defines the method is not public.
-    owner: Any = next(base for base in keras.Variable.__mro__ if "__array__" in vars(base))
+    """Make saving work under NumPy 1, which refuses the ``copy=None`` that Keras 3.16 hands it."""
+    owner = internals.variable_base()
     original = owner.__array__
     copy = inspect.signature(original).parameters.get("copy")
     if not np.__version__.startswith("1.") or copy is None or copy.default is not None:

@@ -6,16 +6,15 @@ loss's weight or a second optimizer, is found among the attributes of the model 
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
-from horovod_spark_ext.keras.configs import is_users, layers_in, overrides
+from horovod_spark_ext.keras import internals
+from horovod_spark_ext.keras.configs import is_users, layers_in, named_parameters, overrides, snapshot
 
 FORMAT_VERSION = 1
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic)
@@ -26,16 +25,17 @@ Loads = Callable[[bytes], Any]
 
 
 def state_of(model: Any, dumps: Callable[..., bytes]) -> dict[str, Any] | None:
-    """What a compiled model's own ``compile`` has left, as plain data and pickles. Otherwise None."""
+    """What a model's own ``compile`` has set, as plain data and pickles. None if it has no such method."""
     if not model.compiled or not overrides(model, "compile"):
         return None
     attributes, layers = [], layers_in(model)
     for index, layer in enumerate(layers):
-        for name, value in _own_attributes(layer) if is_users(type(layer)) else ():
+        for name, tracked in internals.user_attributes(layer) if is_users(type(layer)) else ():
+            value = _untracked(tracked)
             leaves = keras.tree.flatten(value)
             if not leaves or any(isinstance(each, _TRACKED) for each in leaves):
                 continue
-            is_argument = layer is model and name.lstrip("_") in _parameters(model)
+            is_argument = layer is model and name.lstrip("_") in named_parameters(model.compile)
             try:
                 pickled = dumps(value)
             except Exception:
@@ -47,7 +47,7 @@ def state_of(model: Any, dumps: Callable[..., bytes]) -> dict[str, Any] | None:
             attributes.append((index, name, pickled, is_data, is_setting))
     # These two are pickled whole, since the attributes refer to the model's optimizer and not to a copy.
     inner = {
-        index: dumps(dict(each._compile_config.config), refers=False)
+        index: dumps(internals.compile_arguments(each), refers=False)
         for index, each in enumerate(layers)
         if index and getattr(each, "compiled", False)
     }
@@ -84,7 +84,7 @@ def compile_copy(
     if not overrides(model, "compile"):
         model.compile(**{**inherited, **given})
         return
-    signature, parameters = inspect.signature(model.compile), _parameters(model)
+    signature, parameters = inspect.signature(model.compile), named_parameters(model.compile)
     takes_more = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     kept = {}
     if state is not None:
@@ -95,7 +95,7 @@ def compile_copy(
     arguments |= {name: loads(kept[name]) for name in parameters if name in kept and name != "optimizer"}
     arguments |= given
     is_known = state is None or all(name in arguments for name in parameters)
-    with _unlocked(model):
+    with internals.unlocked(model):  # The original may have been compiled before it was built.
         try:
             signature.bind(**arguments)
         except TypeError as error:
@@ -106,12 +106,13 @@ def compile_copy(
                     "the estimator."
                 ) from error
         else:
-            weights = [] if state is None else [(each, each.numpy().copy()) for each in model.weights]
+            restore_weights = snapshot([] if state is None else model.weights)
             model.compile(**arguments)
-            for variable, value in weights:  # The method may have set one from an argument's default.
-                variable.assign(value)
+            restore_weights()  # The method may have set one from an argument's default.
         if state is not None:
-            _restore(model, {**inherited, **given}, given, state, loads, is_stale=not (given and is_known))
+            _restore(
+                model, {**inherited, **given}, given, state, loads, prefers_saved=not (given and is_known)
+            )
 
 
 def _restore(
@@ -121,11 +122,11 @@ def _restore(
     state: Mapping[str, Any],
     loads: Loads,
     *,
-    is_stale: bool,
+    prefers_saved: bool,
 ) -> None:
-    """If ``is_stale``, what the model's method has just made gives way to the original's."""
+    """Set the original's attributes. With ``prefers_saved`` they replace what ``compile`` just made."""
     layers, given_ids = layers_in(model), {id(each) for each in keras.tree.flatten(dict(given))}
-    if is_stale:
+    if prefers_saved:
         # A model's own get_compile_config may add arguments that Keras does not know.
         accepted = inspect.signature(keras.Model.compile).parameters
         keras.Model.compile(model, **{name: each for name, each in arguments.items() if name in accepted})
@@ -135,52 +136,19 @@ def _restore(
     for index, name, pickled, _, is_setting in state["attributes"]:
         present = getattr(layers[index], name, None)
         is_given = name.lstrip("_") in given or any(id(x) in given_ids for x in keras.tree.flatten(present))
-        is_argument = not index and name.lstrip("_") in _parameters(model)
+        is_argument = not index and name.lstrip("_") in named_parameters(model.compile)
         has_metric = any(isinstance(each, keras.Metric) for each in keras.tree.flatten(present))
-        if present is None or (is_setting and (is_stale or is_argument) and not is_given and not has_metric):
+        if present is None or (
+            is_setting and (prefers_saved or is_argument) and not is_given and not has_metric
+        ):
             setattr(layers[index], name, loads(pickled))
 
 
-def _parameters(model: Any) -> list[str]:
-    parameters = inspect.signature(model.compile).parameters.values()
-    return [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-
-
-def _own_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(layer).items():
-        # A model may keep a loss under Keras's name for it, without handing it to Keras.
-        is_own_loss = name == "loss" and value is not None and getattr(layer, "_compile_loss", 0) is None
-        if is_own_loss or not (name in _keras_attributes() or name.startswith("_self_")):
-            yield name, _untracked(value)
-
-
-@functools.cache
-def _keras_attributes() -> frozenset[str]:
-    inputs = keras.Input((1,), name="probe")
-    models = keras.Model(inputs, inputs * 1, name="probe"), keras.Sequential(name="probe")
-    for each in models:
-        each.compile(None)
-    set_by_fit = "history", "stop_evaluating", "_eval_epoch_iterator"
-    return frozenset([*dir(keras.Model), *set_by_fit, *(name for each in models for name in vars(each))])
-
-
 def _untracked(value: Any) -> Any:
-    """Keras wraps an attribute's containers in classes that refer to the whole model."""
+    """``value`` in plain containers. Keras wraps them in classes that refer to the whole model."""
     if isinstance(value, dict) and type(value).__module__.startswith(("keras.", "tensorflow.")):
         return {key: _untracked(each) for key, each in value.items()}
     for kind in (list, set, tuple):
         if isinstance(value, kind) and not hasattr(value, "_fields"):
             return kind(map(_untracked, value))
     return value
-
-
-@contextmanager
-def _unlocked(model: Any) -> Iterator[None]:
-    """A built model takes no new metric. The original may have been compiled before it was built."""
-    was_locked = model._tracker.locked
-    model._tracker.unlock()
-    try:
-        yield
-    finally:
-        if was_locked:
-            model._tracker.lock()

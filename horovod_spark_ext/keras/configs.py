@@ -1,56 +1,69 @@
-"""Guards against configs that leave out an argument, which Keras would silently set back to its default."""
+"""Walks over a model's parts, and makes up for what Keras's configs leave out.
 
-# MERGED Finds the user's classes and functions in Keras objects, since a Keras config holds only their names.
+A config holds only the names of the user's classes and functions, and Keras silently gives an argument that
+a config lacks its default.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from types import FunctionType, MethodType
 from typing import Any
 
 import keras
+import numpy as np
+
+from horovod_spark_ext.keras import internals
 
 # Keras finds these by itself, or they are never part of a config.
 _LIBRARIES = ("keras", "tensorflow", "torch", "builtins")
+_PLAIN = (str, int, float, type(None))
 _renaming = threading.RLock()
 
 
-@contextmanager
-def named_objects(root: Any) -> Iterator[dict[str, Any]]:
-    """The user's classes and functions in ``root``, by the names that Keras gives them within the block.
-
-    Keras stores a lambda without its globals, and takes two functions of one name for the same. So for the
-    length of the block such a function has a name of its own, and the result holds a copy under that name.
-    """
-    objects: dict[str, Any] = {}
-    with _renaming, ExitStack() as undo:
-        found = list(dict.fromkeys(_user_code(root)))
-        taken = {keras.saving.get_registered_name(each) for each in found}
-        for each in found:
-            name = keras.saving.get_registered_name(each)
-            if name == "<lambda>" or not _is_same(objects.get(name, each), each):
-                if not isinstance(each, FunctionType) or name != each.__name__:
-                    raise ValueError(
-                        f"Keras would save both {objects[name]!r} and {each!r} as {name!r}, and could not "
-                        "tell them apart. Rename one."
-                    )
-                name = _free_name(name.strip("<>"), taken)
-                undo.callback(setattr, each, "__name__", each.__name__)
-                each.__name__ = name
-                each = _copy(each)
-            objects[name] = each
-        yield objects
+def is_users(code: Any) -> bool:
+    return (code.__module__ or "").partition(".")[0] not in _LIBRARIES
 
 
-def register(objects: Mapping[str, Any]) -> None:
-    """Repeat ``register_keras_serializable`` for what a script defined, whose decorator ran elsewhere."""
-    for name, each in objects.items():
-        if ">" in name:
-            keras.saving.register_keras_serializable(*name.split(">", 1))(each)
+def is_subclassed(layer: Any) -> bool:
+    return isinstance(layer, keras.Model) and not isinstance(layer, keras.Sequential | keras.Function)
+
+
+def overrides(model: Any, method: str) -> bool:
+    """Whether the model's class has a ``method`` of its own."""
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def named_parameters(method: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """The parameters of a bound method, without ``*args`` and ``**kwargs``."""
+    found = inspect.signature(method).parameters.values()
+    return {each.name: each for each in found if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+
+
+def untraced(model: Any, name: str) -> Callable[[Any], Any]:
+    """The model's step of that name, without the ``tf.function`` that the user may have put around it."""
+    step: Callable[[Any], Any] = getattr(model, name)
+    if (function := getattr(getattr(type(model), name), "python_function", None)) is None:
+        return step
+    import tensorflow as tf
+
+    # The step may branch on a tensor. Like tf.function, this leaves alone what it cannot convert.
+    with suppress(Exception):
+        function = tf.autograph.to_graph(function)
+    return MethodType(function, model)
+
+
+def layers_in(layer: Any) -> list[Any]:
+    """``layer`` and the layers in it, parents first, in an order that saving and loading keep."""
+    if isinstance(layer, keras.Model):
+        children = layer.layers
+    else:  # Keras's own layers rebuild their parts from their config.
+        children = internals.sublayers(layer) if is_users(type(layer)) else ()
+    return [layer, *(each for child in children for each in layers_in(child))]
 
 
 def parts(root: Any) -> Iterator[Any]:
@@ -70,16 +83,78 @@ def parts(root: Any) -> Iterator[Any]:
             pending.extend(reversed(list(getattr(each, "__dict__", {}).values())))
 
 
-def is_users(code: Any) -> bool:
-    return (code.__module__ or "").partition(".")[0] not in _LIBRARIES
+def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
+    """Copy the values of ``variables``, and return a function that assigns them again."""
+    values = [(each, np.array(each.numpy())) for each in variables]
+
+    def restore() -> None:
+        for variable, value in values:
+            variable.assign(value)
+
+    return restore
 
 
-def _user_code(root: Any) -> Iterator[Any]:
-    return filter(is_users, (each if isinstance(each, FunctionType) else type(each) for each in parts(root)))
+def freeze(model: Any, trainable: Sequence[bool]) -> None:
+    """Set ``trainable`` on each of ``layers_in(model)``. ``check_layers`` reports another layer count."""
+    layers = layers_in(model)
+    for layer, flag in zip(layers, trainable, strict=True) if len(layers) == len(trainable) else ():
+        if layer.trainable != flag:
+            layer.trainable = flag
+
+
+def frozen_weights(model: Any) -> list[list[int]]:
+    """The weights that were frozen singly, each as its layer's index and its index in that layer."""
+    return [
+        [index, position]
+        for index, layer in enumerate(layers_in(model))
+        for position, weight in enumerate(internals.weights_created_trainable(layer))
+        if layer.trainable and not weight.trainable
+    ]
+
+
+def freeze_weights(model: Any, frozen: Sequence[Sequence[int]]) -> None:
+    layers = layers_in(model)
+    for index, position in frozen:
+        internals.weights_created_trainable(layers[index])[position].trainable = False
+
+
+@contextmanager
+def named_objects(root: Any) -> Iterator[dict[str, Any]]:
+    """The user's classes and functions in ``root``, by the names that Keras gives them within the block.
+
+    Keras stores a lambda without its globals, and takes two functions of one name for the same. So for the
+    length of the block such a function has a name of its own, and the result holds a copy under that name.
+    """
+    objects: dict[str, Any] = {}
+    with _renaming, ExitStack() as undo:
+        code = (each if isinstance(each, FunctionType) else type(each) for each in parts(root))
+        found = list(dict.fromkeys(filter(is_users, code)))
+        taken = {keras.saving.get_registered_name(each) for each in found}
+        for each in found:
+            name = keras.saving.get_registered_name(each)
+            if name == "<lambda>" or not _is_same(objects.get(name, each), each):
+                if not isinstance(each, FunctionType) or name != each.__name__:
+                    raise ValueError(
+                        f"Keras would save both {objects[name]!r} and {each!r} as {name!r}, and could not "
+                        "tell them apart. Rename one."
+                    )
+                name = _free_name(name.strip("<>"), taken)
+                undo.callback(setattr, each, "__name__", each.__name__)
+                each.__name__ = name
+                each = _copy(each)
+            objects[name] = each
+        yield objects
+
+
+def register(objects: Mapping[str, Any]) -> None:
+    """Repeat ``register_keras_serializable`` for a script's objects, since it ran only on the driver."""
+    for name, each in objects.items():
+        if ">" in name:
+            keras.saving.register_keras_serializable(*name.split(">", 1))(each)
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """A notebook cell that is run twice defines its classes twice. Functions can be renamed instead."""
+    """Whether one may stand for the other, as the classes of a notebook cell that ran twice may."""
     if isinstance(second, FunctionType):
         return first is second
     return (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__)
@@ -103,56 +178,6 @@ def _copy(function: FunctionType) -> FunctionType:
     return copy
 
 
-_PLAIN = (str, int, float, type(None))
-
-
-def overrides(model: Any, method: str) -> bool:
-    """Whether the model's class has a ``method`` of its own."""
-    return getattr(type(model), method) is not getattr(keras.Model, method)
-
-
-def layers_in(layer: Any) -> list[Any]:
-    """``layer`` and the layers in it, parents first, in an order that saving and loading keep."""
-    if isinstance(layer, keras.Model):
-        children = layer.layers
-    else:  # Keras's own layers rebuild their parts from their config.
-        children = getattr(layer, "_layers", ()) if is_users(type(layer)) else ()
-    return [layer, *(each for child in children for each in layers_in(child))]
-
-
-def is_subclassed(layer: Any) -> bool:
-    return isinstance(layer, keras.Model) and not isinstance(layer, keras.Sequential | keras.Function)
-
-
-def freeze(model: Any, trainable: Sequence[bool]) -> None:
-    """Give each of ``layers_in(model)`` its flag. Other layers than were saved are for ``check_layers``."""
-    layers = layers_in(model)
-    for layer, flag in zip(layers, trainable, strict=True) if len(layers) == len(trainable) else ():
-        if layer.trainable != flag:
-            layer.trainable = flag
-
-
-def frozen_weights(model: Any) -> list[list[int]]:
-    """The weights that were frozen singly, each as its layer's place in ``layers_in`` and its own in that."""
-    return [
-        [index, position]
-        for index, layer in enumerate(layers_in(model))
-        for position, weight in enumerate(_made_trainable(layer))
-        if layer.trainable and not weight.trainable
-    ]
-
-
-def freeze_weights(model: Any, frozen: Sequence[Sequence[int]]) -> None:
-    layers = layers_in(model)
-    for index, position in frozen:
-        _made_trainable(layers[index])[position].trainable = False
-
-
-def _made_trainable(layer: Any) -> list[Any]:
-    # Nothing public tells a frozen weight from one that never trains, such as a moving mean.
-    return list(layer._trainable_variables)
-
-
 @contextmanager
 def completed_configs(model: Any) -> Iterator[None]:
     """Let each subclassed model with no ``get_config`` save the arguments that it kept as attributes.
@@ -162,9 +187,21 @@ def completed_configs(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         for each in filter(is_subclassed, parts(model)):
             if type(each).get_config is keras.Model.get_config:
-                vars(each)["get_config"] = functools.partial(_config_from_attributes, each)
-                undo.callback(vars(each).pop, "get_config")
+                get_config = functools.partial(_config_from_attributes, each)
+                undo.enter_context(internals.replaced(each, "get_config", get_config))
         yield
+
+
+def _config_from_attributes(model: Any) -> dict[str, Any]:
+    takes_more = inspect.getfullargspec(type(model).__init__).varkw is not None
+    config = {"name": model.name} if takes_more else {}
+    for name, parameter in named_parameters(model.__init__).items():
+        value = getattr(model, name, parameter)
+        if all(isinstance(each, _PLAIN) for each in keras.tree.flatten(value)):
+            config[name] = value
+        elif parameter.default is parameter.empty:
+            raise NotImplementedError(f"{type(model).__name__} has no way to save its argument {name!r}.")
+    return config
 
 
 def check_layers(original: Any, rebuilt: Any) -> None:
@@ -179,36 +216,6 @@ def check_layers(original: Any, rebuilt: Any) -> None:
         )
 
 
-def check_attributes(original: Any, rebuilt: Any) -> None:
-    """Raise unless a user's loss, metric or optimizer came back with the same numbers and texts."""
-    for name, value in vars(original).items() if is_users(type(original)) else ():
-        after = getattr(rebuilt, name, value)
-        if isinstance(value, _PLAIN) and name in _arguments(original) and after != value:
-            raise ValueError(
-                f"{type(original).__name__}.{name} is {value!r}, but Keras rebuilds it as {after!r}. "
-                f"Return {name} from the class's get_config()."
-            )
-
-
-def _arguments(instance: Any) -> dict[str, inspect.Parameter]:
-    parameters = list(inspect.signature(type(instance).__init__).parameters.values())[1:]
-    return {
-        each.name: each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-    }
-
-
-def _config_from_attributes(model: Any) -> dict[str, Any]:
-    takes_more = inspect.getfullargspec(type(model).__init__).varkw is not None
-    config = {"name": model.name} if takes_more else {}
-    for name, parameter in _arguments(model).items():
-        value = getattr(model, name, parameter)
-        if all(isinstance(each, _PLAIN) for each in keras.tree.flatten(value)):
-            config[name] = value
-        elif parameter.default is parameter.empty:
-            raise NotImplementedError(f"{type(model).__name__} has no way to save its argument {name!r}.")
-    return config
-
-
 def _layer_settings(model: Any) -> list[tuple[str, dict[str, Any]]]:
     settings = []
     for layer in layers_in(model):
@@ -217,3 +224,14 @@ def _layer_settings(model: Any) -> list[tuple[str, dict[str, Any]]]:
             plain = {key: value for key, value in config if key != "name" and isinstance(value, _PLAIN)}
             settings.append((type(layer).__name__, plain))
     return settings
+
+
+def check_attributes(original: Any, rebuilt: Any) -> None:
+    """Raise unless a user's loss, metric or optimizer came back with the same numbers and texts."""
+    for name, value in vars(original).items() if is_users(type(original)) else ():
+        after = getattr(rebuilt, name, value)
+        if isinstance(value, _PLAIN) and name in named_parameters(original.__init__) and after != value:
+            raise ValueError(
+                f"{type(original).__name__}.{name} is {value!r}, but Keras rebuilds it as {after!r}. "
+                f"Return {name} from the class's get_config()."
+            )

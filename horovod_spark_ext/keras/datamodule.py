@@ -1,22 +1,38 @@
-"""The data module that ``KerasEstimator`` uses by default."""
+"""The data modules of ``KerasEstimator``. Importing them does not import Keras."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from data_loaders.numpy_data_loaders import NumpyAsyncDataLoader, NumpyInfiniteAsyncDataLoader
+from data_loaders import BatchReader, ValidationReader
+from data_loaders.numpy_data_loaders import (
+    NumpyAsyncDataLoader,
+    NumpyDataLoader,
+    NumpyInfiniteAsyncDataLoader,
+)
 from horovod_spark_ext.training.data_module import DataModule, ReaderDataModule
 from horovod_spark_ext.training.feed import Feed
 
 __all__ = ["NVTabularDataModule", "PetastormDataModule"]
+
+NO_NVTABULAR = (
+    "horovod_spark_ext does not offer NVTabular. Leave data_module out to use the built-in reader, "
+    "or write a DataModule around NVTabular's loader."
+)
+_SHUFFLED_BATCHES = 32
 
 
 class PetastormDataModule(ReaderDataModule):
     """This package's readers and loaders, as endless datasets of ``(x, y)`` or ``(x, y, sample_weight)``.
 
     They are ``tf.data`` datasets on the TensorFlow back end, and generators of arrays on the torch one.
-    Without the estimator's ``make_dataset`` there is no model to lay them out for, and batches are columns.
+
+    Args:
+        make_dataset: Turns a reader into a dataset. The estimator passes it. With None, batches are columns.
+        tensorflow_dataset_prefetch_buffer_size: The batches that ``tf.data`` prefetches. With 0 it chooses.
+        *args, **kwargs: As in ``DataModule``.
     """
 
     _endless_loader = NumpyInfiniteAsyncDataLoader
@@ -40,8 +56,6 @@ class PetastormDataModule(ReaderDataModule):
         return self._dataset(training=False)
 
     def _dataset(self, *, training: bool) -> Iterable[Any]:
-        from horovod_spark_ext.keras.training.steps import Datasets
-
         prefetch = self.tensorflow_dataset_prefetch_buffer_size
         if self.make_dataset is None:
             return self._loader(training=training)
@@ -63,20 +77,69 @@ class PetastormDataModule(ReaderDataModule):
 
 
 class NVTabularDataModule(DataModule):
-    """Not offered. It can be imported, so that a program that names it gets an explanation."""
+    """Raises ``ValueError``. It can be imported so that a program that names it gets an explanation."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise self.refusal()
-
-    @staticmethod
-    def refusal() -> ValueError:
-        return ValueError(
-            "horovod_spark_ext does not offer NVTabular. Leave data_module out to use the built-in reader, "
-            "or write a DataModule around NVTabular's loader."
-        )
+        raise ValueError(NO_NVTABULAR)
 
     def train_data(self) -> Any:
-        raise self.refusal()
+        raise ValueError(NO_NVTABULAR)
 
     def val_data(self) -> Any:
-        raise self.refusal()
+        raise ValueError(NO_NVTABULAR)
+
+
+class Datasets:
+    """Makes endless datasets of ``(x, y[, sample_weight])``: ``tf.data`` on TensorFlow, else generators."""
+
+    def __init__(self, layout: Callable[[Mapping[str, Any]], tuple[Any, ...]]) -> None:
+        self.layout = layout
+        # tf.data would wrap a loader's exception in one of its own, so it is kept here and the dataset ends.
+        self.error: Exception | None = None
+
+    def __call__(
+        self,
+        reader: Any,
+        batch_size: int,
+        is_batch_reader: bool = True,
+        shuffle: bool = True,
+        cache: bool = False,
+        tensorflow_dataset_prefetch_buffer_size: int = 0,
+    ) -> Iterable[Any]:
+        """A data module's ``make_dataset``. A reader says for itself whether it yields batches.
+
+        ``shuffle`` mixes the rows of 32 batches at a time. ``cache`` replays a finite reader from memory.
+        """
+        mixes = shuffle and not isinstance(reader, BatchReader | ValidationReader)
+        loader: Iterable[Any] = NumpyDataLoader(reader, batch_size, batch_size * _SHUFFLED_BATCHES * mixes)
+        if cache and reader.num_epochs is not None:
+            loader = list(loader)
+        return self.of(Feed(loader, 1, training=True), tensorflow_dataset_prefetch_buffer_size)
+
+    def of(self, feed: Feed, prefetch: int) -> Iterable[Any]:
+        import keras
+
+        first = self.layout(feed.peek())
+        if keras.config.backend() != "tensorflow":
+            return (self.layout(feed.draw()) for _ in itertools.count())
+        import tensorflow as tf
+
+        def generate() -> Iterator[Any]:
+            try:
+                while self.error is None:
+                    yield self.layout(feed.draw())
+            except Exception as error:
+                self.error = error
+
+        def spec(values: Any) -> Any:
+            dtype = tf.string if values.dtype.kind in "OSU" else values.dtype
+            return tf.TensorSpec([None] * values.ndim, dtype)
+
+        signature = keras.tree.map_structure(spec, first)
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=signature)
+        # The autotuner's thread can sleep through the iterator's end, and then blocks its deletion for up to
+        # a minute. The prefetch buffer sizes itself without it.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        prefetched: Iterable[Any] = dataset.with_options(options).prefetch(prefetch or tf.data.AUTOTUNE)
+        return prefetched

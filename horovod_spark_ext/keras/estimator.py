@@ -13,24 +13,25 @@ with extras.needing("keras", "keras-torch"):
 
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, sort_callbacks
+from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, split_callbacks
 from horovod_spark_ext.keras.checks import (
     check_metrics_add_up,
     check_no_synchronized_layer,
     check_weights_are_used,
 )
 from horovod_spark_ext.keras.configs import overrides
-from horovod_spark_ext.keras.datamodule import NVTabularDataModule
+from horovod_spark_ext.keras.datamodule import NO_NVTABULAR, NVTabularDataModule
 from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype
 from horovod_spark_ext.keras.model import KerasModel, KerasSaveable
 from horovod_spark_ext.keras.optimizers import inner_optimizers, rate_of
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import Settings
-from horovod_spark_ext.keras.training import resume
-from horovod_spark_ext.keras.training.checkpoints import Destination, state_in
+from horovod_spark_ext.keras.training.checkpoints import Destination
+from horovod_spark_ext.keras.training.compatibility import layer_kinds, loss_kinds
 from horovod_spark_ext.keras.training.replicas import sums_loss
-from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer
+from horovod_spark_ext.keras.training.resume import state_in
+from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import WorkerBatches
@@ -56,7 +57,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
     _round_steps = math.ceil
-    _evaluation_floatx: str | None = None  # That of the fit, whatever the driver's is by now.
+    _evaluation_floatx: str | None = None  # The fit's floatx, which the driver may have changed since.
 
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. That goes "
@@ -77,9 +78,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         super()._check_params()
         model = self._network()
         Settings.current()
-        sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
+        split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
         if issubclass(self.getDataModule() or object, NVTabularDataModule):
-            raise NVTabularDataModule.refusal()
+            raise ValueError(NO_NVTABULAR)
         optimizer = self.getOptimizer()
         if optimizer is None and not model.compiled:
             raise ValueError("KerasEstimator needs an optimizer. Pass optimizer=, or compile the model.")
@@ -115,7 +116,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return rate_of(inner[0]) if len(inner) == 1 else None
 
     def _run_signature(self) -> dict[str, str]:
-        kinds = {"loss": resume.loss_kinds(self._loss()), "layers": resume.layer_kinds(self._network())}
+        kinds = {"loss": loss_kinds(self._loss()), "layers": layer_kinds(self._network())}
         return super()._run_signature() | kinds
 
     def _without_effect(self) -> dict[str, str]:
@@ -138,7 +139,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return {**self.getBackendEnv(), "KERAS_BACKEND": keras.config.backend()}
 
     def _worker_modules(self) -> list[str]:
-        return [Trainer.__module__, f"horovod_spark_ext.keras.training.{keras.config.backend()}_engine"]
+        return [Trainer.__module__, engine_module(keras.config.backend())]
 
     def _recipe(self, job: Job) -> Recipe:
         given = self._given(*_FOR_COMPILE)
@@ -150,7 +151,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         self._check_loss("evaluate", "test_step")
         recipe = self._recipe(job)
         if sample is not None and job.reader_options.size > 1:
-            with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
+            with recipe.archive.scope():
                 copy = recipe.compiled()
                 check_metrics_add_up(copy, self._layout(copy, job)(sample))
         settings = Settings.current(self._evaluation_floatx)
@@ -163,13 +164,14 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model, recipe = self._network(), self._recipe(job)
-        plain, chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
-        check_monitors([*plain, *filter(None, [chooser])], None, validates=job.reader_options.val is not None)
-        callbacks = archive.dumps((plain, chooser), model, refers=True, optimizer=self.getOptimizer())
+        others, selector = split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
+        validates = job.reader_options.val is not None
+        check_monitors([*others, *filter(None, [selector])], None, validates=validates)
+        callbacks = archive.dumps((others, selector), model, refers=True, optimizer=self.getOptimizer())
 
         # Whatever would fail on the workers, or when the first epoch is saved, fails here on a copy.
         copy = recipe.compiled()
-        # A summed loss takes the steps of a scaled rate, and Horovod's programs name that rate.
+        # A summed loss steps as a scaled rate would, and Horovod's programs pass that rate as initial_lr.
         factors = 1, job.lr_scale, job.reader_options.size if self._sums_loss() else 1
         check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
         if job.reader_options.size > 1:
@@ -179,17 +181,17 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return Trainer(
             Settings.current(),
             pickling.dump_payload(recipe),
-            callbacks,
             self.getInputShapes(),
             self.getLabelShapes(),
+            callbacks,
             self.getTensorflowDatasetPrefetchBufferSize(),
-            Destination.of(chooser),
-            _destinations(plain),
+            Destination.of(selector),
+            _destinations(others),
             isinstance(self._batching(job.run), WorkerBatches),
         )
 
     def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:
-        with keras.saving.custom_object_scope(dict(recipe.archive.objects)):
+        with recipe.archive.scope():
             batch = self._layout(copy, job)(sample)
             if job.reader_options.size > 1:
                 check_metrics_add_up(copy, batch)
@@ -201,10 +203,10 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))
 
     def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> KerasModel:
-        plain, chooser = sort_callbacks(self.getCallbacks(), self.getCheckpointCallback())
-        for each in _destinations(plain).values():
+        others, selector = split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
+        for each in _destinations(others).values():
             each.fetch_copies(job.run, outcome.trained.copies)
-        if (destination := Destination.of(chooser)) is not None:
+        if (destination := Destination.of(selector)) is not None:
             destination.fetch(job.run, outcome.trained.waiting)
         return super()._fitted(job, data, outcome, sample)
 

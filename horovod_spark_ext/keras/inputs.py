@@ -1,6 +1,4 @@
-"""From feature columns to a network's inputs: their structure, shapes and types."""
-
-# MERGED From a batch of columns to what ``train_step`` takes, and the check that the model fits them.
+"""Turns a batch of columns into a network's inputs and labels, and checks that the network fits them."""
 
 from __future__ import annotations
 
@@ -18,6 +16,9 @@ from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, batch_shape, describe, row_shape
 
 OpenShape = tuple[int | None, ...]
+Shapes = Sequence[Sequence[int] | None] | None
+# Keras's losses whose label is a class or a sequence of them, not something of the output's shape.
+_BY_CLASS = ("sparse", "ctc", "circle", "crossentropy", "ce")
 
 
 @dataclass(frozen=True)
@@ -27,87 +28,16 @@ class _Input:
     name: str | None = None
 
 
-class Inputs:
-    """Call it with a batch of columns to get the network's argument, as arrays.
-
-    ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any. With
-    ``by_position``, the names of the model's ``keras.Input`` layers are ignored.
-    """
-
-    def __init__(
-        self,
-        model: Any,
-        columns: Sequence[str],
-        input_shapes: Sequence[Sequence[int] | None] | None,
-        batch_size: int | None = None,
-        *,
-        by_position: bool = False,
-    ) -> None:
-        self.columns = columns
-        self._given = input_shapes or [None] * len(columns)
-        self._batch_size = batch_size
-        self._float = float_dtype(model)
-        self._wide_integers = keras.config.x64_mode() != "off"
-        structure = _declared(model)
-        if structure is None:
-            structure = _Input() if len(columns) == 1 else tuple(_Input() for _ in columns)
-        names = () if by_position else [each.name for each in keras.tree.flatten(structure)]
-        self._slots = Slots(structure, columns, "feature", "inputs", names)
-
-    def columns_of(self, argument: Any) -> dict[str, Any]:
-        """The parts of a network's argument, by the column that each stands for."""
-        return dict(zip(self.columns, self._slots.unpack(argument), strict=True))
-
-    @property
-    def row_shapes(self) -> list[OpenShape | None]:
-        return [each.shape for each in self._slots.leaves]
-
-    def __call__(self, batch: Mapping[str, Any]) -> Any:
-        arrays = []
-        for name, wanted, given in zip(self.columns, self._slots.leaves, self._given, strict=True):
-            values = column_of(batch, name)
-            shape = values.shape[1:]
-            if given is not None:
-                size = self._batch_size or next(iter(given), None)
-                shape = row_shape("input_shapes", name, shape, given, size)
-            elif wanted.shape is None:
-                shape = shape or (1,)
-            shape = _fitted(name, shape, wanted, is_given=given is not None)
-            arrays.append(self._cast(name, values, wanted.dtype).reshape(len(values), *shape))
-        return self._slots.pack(arrays)
-
-    def _cast(self, name: str, values: Any, dtype: str | None) -> Any:
-        is_text = values.dtype.kind in "OSU"
-        if is_text and keras.config.backend() != "tensorflow":
-            raise ValueError(
-                f"Column {describe({name: values}, [name])} holds text, which Keras takes only on the "
-                "TensorFlow back end. Turn it into numbers first, with StringIndexer or a transformation."
-            )
-        if dtype is not None and is_text != (dtype == "string"):
-            raise ValueError(
-                f"Column {name!r} holds {'text' if is_text else values.dtype.name}, of shape "
-                f"{batch_shape(values.shape[1:])}, but the model's input takes {dtype}. Convert the column, "
-                "or give the model a keras.Input of its type (dtype='string' and a lookup layer for text)."
-            )
-        if is_text:
-            return values.astype(object, copy=False)
-        target = dtype or (values.dtype.name if values.dtype.kind in "iu" else self._float)
-        if target == "int64" and not self._wide_integers:
-            _check_exact(name, values, "int32", "Call keras.config.set_x64_mode('explicit_x64').")
-        if values.dtype.kind in "iu" or not keras.backend.is_float_dtype(target):
-            fix = (
-                "For an id, use keras.Input(..., dtype='int64') and "
-                f"column_dtypes={{{name!r}: 'int64'}}. If rounding is harmless, give both a floating type."
-            )
-            _check_exact(name, values, target, fix)
-        return values.astype(target, copy=False)
+@dataclass(frozen=True)
+class _Output:
+    shape: Shape
+    name: str | None
 
 
 class Slots:
     """Matches columns to the leaves of a model's inputs or outputs.
 
-    That is by a dict's keys if those are the columns, else by the leaves' ``names`` if those are, else in
-    order.
+    It goes by a dict's keys or else the leaves' ``names`` if those are the columns, and otherwise by order.
     """
 
     def __init__(
@@ -143,6 +73,174 @@ class Slots:
         return keras.tree.pack_sequence_as(self._structure, flat)
 
 
+class Inputs:
+    """Turns a batch of columns into the network's argument, as arrays.
+
+    ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any. With
+    ``by_position``, the names of the model's ``keras.Input`` layers are ignored.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        columns: Sequence[str],
+        input_shapes: Shapes,
+        batch_size: int | None = None,
+        *,
+        by_position: bool = False,
+    ) -> None:
+        self.columns = columns
+        self._given = input_shapes or [None] * len(columns)
+        self._batch_size = batch_size
+        self._float = float_dtype(model)
+        self._wide_integers = keras.config.x64_mode() != "off"
+        structure = _declared(model)
+        if structure is None:
+            structure = _Input() if len(columns) == 1 else tuple(_Input() for _ in columns)
+        names = () if by_position else [each.name for each in keras.tree.flatten(structure)]
+        self._slots = Slots(structure, columns, "feature", "inputs", names)
+
+    def columns_of(self, argument: Any) -> dict[str, Any]:
+        """The parts of a network's argument, by the column that each stands for."""
+        return dict(zip(self.columns, self._slots.unpack(argument), strict=True))
+
+    @property
+    def row_shapes(self) -> list[OpenShape | None]:
+        return [each.shape for each in self._slots.leaves]
+
+    def __call__(self, batch: Mapping[str, Any]) -> Any:
+        arrays = []
+        for name, wanted, given in zip(self.columns, self._slots.leaves, self._given, strict=True):
+            values = _column_of(batch, name)
+            shape = values.shape[1:]
+            if given is not None:
+                size = self._batch_size or next(iter(given), None)
+                shape = row_shape("input_shapes", name, shape, given, size)
+            elif wanted.shape is None:
+                shape = shape or (1,)
+            shape = _input_shape(name, shape, wanted, is_given=given is not None)
+            arrays.append(self._cast(name, values, wanted.dtype).reshape(len(values), *shape))
+        return self._slots.pack(arrays)
+
+    def _cast(self, name: str, values: Any, dtype: str | None) -> Any:
+        is_text = values.dtype.kind in "OSU"
+        if is_text and keras.config.backend() != "tensorflow":
+            raise ValueError(
+                f"Column {describe({name: values}, [name])} holds text, which Keras takes only on the "
+                "TensorFlow back end. Turn it into numbers first, with StringIndexer or a transformation."
+            )
+        if dtype is not None and is_text != (dtype == "string"):
+            raise ValueError(
+                f"Column {name!r} holds {'text' if is_text else values.dtype.name}, of shape "
+                f"{batch_shape(values.shape[1:])}, but the model's input takes {dtype}. Convert the column, "
+                "or give the model a keras.Input of its type (dtype='string' and a lookup layer for text)."
+            )
+        if is_text:
+            return values.astype(object, copy=False)
+        target = dtype or (values.dtype.name if values.dtype.kind in "iu" else self._float)
+        if target == "int64" and not self._wide_integers:
+            _check_exact(name, values, "int32", "Call keras.config.set_x64_mode('explicit_x64').")
+        if values.dtype.kind in "iu" or not keras.backend.is_float_dtype(target):
+            fix = (
+                "For an id, use keras.Input(..., dtype='int64') and "
+                f"column_dtypes={{{name!r}: 'int64'}}. If rounding is harmless, give both a floating type."
+            )
+            _check_exact(name, values, target, fix)
+        return values.astype(target, copy=False)
+
+
+class Layout:
+    """Turns a batch of columns into ``(x, y)`` or ``(x, y, sample_weight)``, as arrays.
+
+    The first call builds the model if need be, and raises unless the model, its losses and its metrics can
+    take that batch.
+    """
+
+    def __init__(self, model: Any, job: Job, input_shapes: Shapes, label_shapes: Shapes) -> None:
+        self._model, self._job = model, job
+        self._input_shapes = input_shapes
+        self._label_shapes = label_shapes or [None] * len(job.label_cols)
+        self._float = float_dtype(model)
+        self._is_checked = False
+
+    def __call__(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
+        if not self._is_checked:
+            self._check(batch)
+            self._is_checked = True
+        return self._arrange(batch)
+
+    def _arrange(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
+        columns = zip(self._job.label_cols, self._outputs.leaves, self._label_shapes, strict=True)
+        labels = [
+            self._label(name, _column_of(batch, name), output, given) for name, output, given in columns
+        ]
+        data = self._inputs(batch), self._outputs.pack(labels)
+        if self._job.sample_weight_col is None:
+            return data
+        weights = _column_of(batch, self._job.sample_weight_col).astype(self._float, copy=False)
+        return *data, weights.reshape(-1) if weights.size == len(weights) else weights
+
+    def _label(self, name: str, values: Any, output: _Output, given: Sequence[int] | None) -> Any:
+        shape = values.shape[1:]
+        if given is not None:
+            shape = row_shape("label_shapes", name, shape, given, self._job.reader_options.batch_size)
+        elif math.prod(shape) == math.prod(output.shape):
+            shape = output.shape
+        elif math.prod(shape) == math.prod(output.shape[:-1]):  # A class for each position.
+            shape = output.shape[:-1] or (1,)
+        if values.dtype.kind in "bf":
+            values = values.astype(self._float, copy=False)
+        return values.reshape(len(values), *shape)
+
+    def _check(self, batch: Mapping[str, Any]) -> None:
+        model, job = self._model, self._job
+        targets = [*job.label_cols, *filter(None, [job.sample_weight_col])]
+        batch = {name: _column_of(batch, name) for name in [*job.feature_cols, *targets]}
+        batch_size = job.reader_options.batch_size
+        for _ in range(1 if model.built else 2):  # Being built gives a Sequential model a keras.Input.
+            self._inputs = Inputs(
+                model, job.feature_cols, self._input_shapes, batch_size, by_position=job.by_position
+            )
+            x = as_tensors(self._inputs(batch))
+            with _explained(f"The model cannot take the features {describe(batch, job.feature_cols)}"):
+                predicted = model(x)
+        names = iter(getattr(model, "output_names", None) or ())
+        outputs = keras.tree.map_structure(
+            lambda y: _Output(tuple(y.shape[1:]), next(names, None)), predicted
+        )
+        self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
+        if overrides(model, "train_step"):
+            return  # Only the user knows what it does with the labels.
+        if not overrides(model, "compute_loss"):
+            self._check_labels(batch, outputs)
+        _, y, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(self._arrange(batch)))
+        shapes = ", ".join(batch_shape(output.shape) for output in self._outputs.leaves)
+        labels = describe(batch, targets)
+        with _explained(f"The loss or a metric cannot compare {labels} with the model's outputs {shapes}"):
+            model.compute_loss(x, y, predicted, weights)
+            model.compute_metrics(x, y, predicted, weights)
+        model.reset_metrics()
+
+    def _check_labels(self, batch: Mapping[str, Any], outputs: Any) -> None:
+        """Refuse a label of the wrong size, which most of Keras's losses would silently broadcast."""
+        slots = self._outputs
+        is_flat_dict = isinstance(outputs, dict) and not any(map(keras.tree.is_nested, outputs.values()))
+        keys = slots.unpack({key: key for key in outputs}) if is_flat_dict else None
+        for index, (name, output) in enumerate(zip(self._job.label_cols, slots.leaves, strict=True)):
+            loss, shape = self._model.loss, batch[name].shape[1:]
+            if isinstance(loss, dict):
+                loss = loss.get(keys[index] if keys else output.name)
+            elif isinstance(loss, list | tuple):
+                loss = loss[slots.order[index]] if len(loss) == len(slots.order) else None
+            fits = math.prod(shape) == math.prod(output.shape) or self._label_shapes[index] is not None
+            if not fits and _needs_output_shape(loss):
+                raise ValueError(
+                    f"Column {name!r} has shape {batch_shape(shape)}, but the model's output has shape "
+                    f"{batch_shape(output.shape)}, and its loss compares them value by value. Change one of "
+                    "them, or use a sparse loss if the label is a class."
+                )
+
+
 def output_slots(model: Any, outputs: Any, labels: Sequence[str], *, by_position: bool) -> Slots:
     """Matches the labels to ``outputs``, which has the structure of what ``model`` returns."""
     names = () if by_position else list(getattr(model, "output_names", None) or ())
@@ -155,7 +253,24 @@ def float_dtype(model: Any) -> str:
     return "float64" if "float64" in (*declared, model.variable_dtype) else "float32"
 
 
-def column_of(batch: Mapping[str, Any], name: str) -> Any:
+def as_tensors(structure: Any) -> Any:
+    """The back end's tensors, in the arrays' own types. Tensors and None stay as they are."""
+
+    def convert(values: Any) -> Any:
+        if values is None or keras.ops.is_tensor(values):
+            return values
+        values = _column_of({"": values}, "")
+        is_text = values.dtype.kind in "OSU"
+        return keras.ops.convert_to_tensor(values, "string" if is_text else values.dtype.name)
+
+    return keras.tree.map_structure(convert, structure)
+
+
+def as_array(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
+def _column_of(batch: Mapping[str, Any], name: str) -> Any:
     """A column as an array, whichever library's tensor a loader made of it."""
     if name not in batch:
         raise ValueError(
@@ -172,7 +287,7 @@ def column_of(batch: Mapping[str, Any], name: str) -> Any:
     return values
 
 
-def reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
+def _reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
     """The shape of ``wanted``'s form that holds a ``stored`` row, if there is one."""
     if len(stored) == len(wanted) and all(to in (None, of) for of, to in zip(stored, wanted, strict=True)):
         return stored
@@ -182,10 +297,10 @@ def reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
     return tuple(size // known if length is None else length for length in wanted)
 
 
-def _fitted(name: str, stored: Shape, wanted: _Input, *, is_given: bool) -> Shape:
+def _input_shape(name: str, stored: Shape, wanted: _Input, *, is_given: bool) -> Shape:
     if wanted.shape is None or (is_given and wanted.dtype is None):
         return stored
-    shape = reshaped(stored, wanted.shape)
+    shape = _reshaped(stored, wanted.shape)
     axes = [[length for length in each if length != 1] for each in (stored, shape or ())]
     # Reshaping channels-first to channels-last would fit, and scramble the values.
     if shape is not None and (min(map(len, axes)) <= 1 or axes[0] == axes[1]):
@@ -222,140 +337,15 @@ def _declared(model: Any) -> Any:
             structure = inputs[0]
         return keras.tree.map_structure(lambda x: _Input(tuple(x.shape[1:]), x.dtype, x.name), structure)
     shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
-    return None if shapes is None else _hints(shapes)
+    return None if shapes is None else _inputs_from_shapes(shapes)
 
 
-def _hints(shapes: Any) -> Any:
+def _inputs_from_shapes(shapes: Any) -> Any:
     if isinstance(shapes, dict):
-        return {key: _hints(each) for key, each in shapes.items()}
+        return {key: _inputs_from_shapes(each) for key, each in shapes.items()}
     if any(isinstance(each, dict | list | tuple) for each in shapes):
-        return tuple(map(_hints, shapes))
+        return tuple(map(_inputs_from_shapes, shapes))
     return _Input(tuple(shapes[1:]))
-
-
-Shapes = Sequence[Sequence[int] | None] | None
-
-# Keras's losses whose label is a class or a sequence of them, not something of the output's shape.
-_BY_CLASS = ("sparse", "ctc", "circle", "crossentropy", "ce")
-
-
-@dataclass(frozen=True)
-class _Output:
-    shape: Shape
-    name: str | None
-
-
-class Layout:
-    """Call it with a batch of columns to get ``(x, y)`` or ``(x, y, sample_weight)``, as arrays.
-
-    The first call builds the model if need be, and raises unless the model, its losses and its metrics can
-    take that batch.
-    """
-
-    def __init__(self, model: Any, job: Job, input_shapes: Shapes, label_shapes: Shapes) -> None:
-        self._model, self._job = model, job
-        self._input_shapes = input_shapes
-        self._label_shapes = label_shapes or [None] * len(job.label_cols)
-        self._float = float_dtype(model)
-        self._is_checked = False
-
-    def __call__(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
-        if not self._is_checked:
-            self._check(batch)
-            self._is_checked = True
-        return self._arrange(batch)
-
-    def _arrange(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
-        columns = zip(self._job.label_cols, self._outputs.leaves, self._label_shapes, strict=True)
-        labels = [self._label(name, column_of(batch, name), output, given) for name, output, given in columns]
-        data = self._inputs(batch), self._outputs.pack(labels)
-        if self._job.sample_weight_col is None:
-            return data
-        weights = column_of(batch, self._job.sample_weight_col).astype(self._float, copy=False)
-        return *data, weights.reshape(-1) if weights.size == len(weights) else weights
-
-    def _label(self, name: str, values: Any, output: _Output, given: Sequence[int] | None) -> Any:
-        shape = values.shape[1:]
-        if given is not None:
-            shape = row_shape("label_shapes", name, shape, given, self._job.reader_options.batch_size)
-        elif math.prod(shape) == math.prod(output.shape):
-            shape = output.shape
-        elif math.prod(shape) == math.prod(output.shape[:-1]):  # A class for each position.
-            shape = output.shape[:-1] or (1,)
-        if values.dtype.kind in "bf":
-            values = values.astype(self._float, copy=False)
-        return values.reshape(len(values), *shape)
-
-    def _check(self, batch: Mapping[str, Any]) -> None:
-        model, job = self._model, self._job
-        batch = {name: column_of(batch, name) for name in self._columns}
-        for _ in range(1 if model.built else 2):  # Being built gives a Sequential model a keras.Input.
-            self._inputs = Inputs(
-                model,
-                job.feature_cols,
-                self._input_shapes,
-                job.reader_options.batch_size,
-                by_position=job.by_position,
-            )
-            x = as_tensors(self._inputs(batch))
-            with _explained(f"The model cannot take the features {describe(batch, job.feature_cols)}"):
-                predicted = model(x)
-        names = iter(getattr(model, "output_names", None) or ())
-        outputs = keras.tree.map_structure(
-            lambda y: _Output(tuple(y.shape[1:]), next(names, None)), predicted
-        )
-        self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
-        if overrides(model, "train_step"):
-            return  # Only the user knows what it does with the labels.
-        if not overrides(model, "compute_loss"):
-            self._check_labels(batch, outputs)
-        _, y, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(self._arrange(batch)))
-        shapes = ", ".join(batch_shape(output.shape) for output in self._outputs.leaves)
-        labels = describe(batch, self._columns[len(job.feature_cols) :])
-        with _explained(f"The loss or a metric cannot compare {labels} with the model's outputs {shapes}"):
-            model.compute_loss(x, y, predicted, weights)
-            model.compute_metrics(x, y, predicted, weights)
-        model.reset_metrics()
-
-    def _check_labels(self, batch: Mapping[str, Any], outputs: Any) -> None:
-        """Keras's losses broadcast, so most would train on a label of the wrong size without a word."""
-        slots = self._outputs
-        keys = slots.unpack({key: key for key in outputs}) if _is_flat_dict(outputs) else None
-        for index, (name, output) in enumerate(zip(self._job.label_cols, slots.leaves, strict=True)):
-            loss, shape = self._model.loss, batch[name].shape[1:]
-            if isinstance(loss, dict):
-                loss = loss.get(keys[index] if keys else output.name)
-            elif isinstance(loss, list | tuple):
-                loss = loss[slots.order[index]] if len(loss) == len(slots.order) else None
-            fits = math.prod(shape) == math.prod(output.shape) or self._label_shapes[index] is not None
-            if not fits and _needs_output_shape(loss):
-                raise ValueError(
-                    f"Column {name!r} has shape {batch_shape(shape)}, but the model's output has shape "
-                    f"{batch_shape(output.shape)}, and its loss compares them value by value. Change one of "
-                    "them, or use a sparse loss if the label is a class."
-                )
-
-    @property
-    def _columns(self) -> list[str]:
-        job = self._job
-        return [*job.feature_cols, *job.label_cols, *filter(None, [job.sample_weight_col])]
-
-
-def as_tensors(structure: Any) -> Any:
-    """The back end's tensors, in the arrays' own types. Tensors and None stay as they are."""
-
-    def convert(values: Any) -> Any:
-        if values is None or keras.ops.is_tensor(values):
-            return values
-        values = column_of({"": values}, "")
-        is_text = values.dtype.kind in "OSU"
-        return keras.ops.convert_to_tensor(values, "string" if is_text else values.dtype.name)
-
-    return keras.tree.map_structure(convert, structure)
-
-
-def _is_flat_dict(structure: Any) -> bool:
-    return isinstance(structure, dict) and not any(map(keras.tree.is_nested, structure.values()))
 
 
 def _needs_output_shape(loss: Any) -> bool:

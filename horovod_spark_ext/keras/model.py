@@ -1,12 +1,11 @@
-"""The Spark ML model of a Keras network."""
-
-# MERGED What the Keras estimator and model share: custom objects, and saving the network as ``.keras``.
+"""The Spark ML model of a Keras network, and the saving that it shares with the estimator."""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -16,7 +15,8 @@ from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.datamodule import PetastormDataModule
-from horovod_spark_ext.keras.inputs import Inputs, float_dtype, output_slots
+from horovod_spark_ext.keras.inputs import Inputs, as_tensors, float_dtype, output_slots
+from horovod_spark_ext.keras.predictor import Predictor
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
@@ -31,6 +31,8 @@ _CUSTOM_OBJECTS = "custom_objects"
 
 
 class KerasSaveable(Saveable):
+    """Has the custom objects, and saves the network in the ``.keras`` format."""
+
     custom_objects: Option[Mapping[str, Any]] = option(
         "Classes and functions by name, as for `keras.models.load_model`. Those in the model are found "
         "without it.",
@@ -39,7 +41,7 @@ class KerasSaveable(Saveable):
     )
 
     def getCustomObjects(self) -> dict[str, Any]:
-        """Get ``custom_objects``: classes and functions by name."""
+        """Get ``custom_objects``: classes and functions by name. It is an empty dict if there are none."""
         return self.getOrDefault("custom_objects") or {}
 
     def _network(self) -> Any:
@@ -56,10 +58,7 @@ class KerasSaveable(Saveable):
         if "model" in objects:
             model = self._network()
             packed = Archive.of(model, self.getCustomObjects())
-            files = {
-                _NETWORK: packed.data,
-                _CUSTOM_OBJECTS: pickling.dumps(packed.objects),
-            }
+            files = {_NETWORK: packed.data, _CUSTOM_OBJECTS: pickling.dumps(packed.objects)}
         return {**files, OBJECTS: archive.dumps(objects, model)}
 
     @classmethod
@@ -95,15 +94,12 @@ class KerasModel(KerasSaveable, HorovodModel):
         network = self._network()
         if not network.built:
             raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
-        return KerasScorer(
-            settings,
-            # By these bytes, executors know a network that they already have.
-            pickling.dump_payload(Archive.of(network, self.getCustomObjects()).undated()),
-            self.getFeatureColumns(),
-            self.getLabelColumns() or self.getOutputCols(),
-            self.getInputShapes(),
-            self.getOrDefault("_by_position"),
-        )
+        # Executors recognise a network that they already have by its bytes, so those hold no time.
+        saved = Archive.of(network, self.getCustomObjects()).undated()
+        columns = self.getFeatureColumns(), self.getLabelColumns() or self.getOutputCols()
+        by_position = self.getOrDefault("_by_position")
+        predictor = partial(Predictor, saved, *columns, self.getInputShapes(), by_position)
+        return KerasScorer(settings, pickling.dump_payload(predictor))
 
     @contextmanager
     def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
@@ -122,10 +118,8 @@ class KerasModel(KerasSaveable, HorovodModel):
         network, labels = self._network(), self.getLabelColumns()
         loss, position, key = network.loss, 0, None
         if len(labels) > 1:
-            slots = output_slots(
-                network, network.output, labels, by_position=self.getOrDefault("_by_position")
-            )
-            position = slots.order[index]
+            by_position = self.getOrDefault("_by_position")
+            position = output_slots(network, network.output, labels, by_position=by_position).order[index]
             key = sorted(network.output)[position] if isinstance(network.output, dict) else None
         names = getattr(network, "output_names", None)
         layer = network.get_layer(names[position]) if names else network.layers[-1]
@@ -135,10 +129,7 @@ class KerasModel(KerasSaveable, HorovodModel):
             loss = loss[key or layer.name] if len(loss) > 1 else next(iter(loss.values()))
         elif isinstance(loss, list | tuple):
             loss = loss[position]
-        pair = (
-            keras.ops.convert_to_tensor(np.full((MADE_UP_ROWS, 1), each, "float32"))
-            for each in (label, output)
-        )
+        pair = as_tensors([np.full((MADE_UP_ROWS, 1), each, "float32") for each in (label, output)])
         return float(keras.ops.mean(keras.losses.get(loss)(*pair)))
 
     def _float_dtype(self) -> str:

@@ -1,45 +1,17 @@
-"""A model's optimizers, and their learning rates over the workers and over a run's fits."""
-
-# MERGED Makes an update of the last, partial group of accumulated gradients, which Keras would leave unused.
+"""Finds a model's optimizers, scales their learning rates, and finishes their gradient accumulation."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
-from keras import ops
 
+from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import layers_in, overrides
-from horovod_spark_ext.keras.internals import replaced
-
-# An optimizer's variables begin with its count of steps, and then its rate if that is a number.
-_RATE_POSITION = 1
-
-
-@keras.saving.register_keras_serializable("horovod_spark_ext")
-class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
-    """A multiple of a schedule, or of a function that takes no step."""
-
-    def __init__(self, schedule: Any, factor: float) -> None:
-        self.schedule = (
-            keras.saving.deserialize_keras_object(schedule) if type(schedule) is dict else schedule
-        )
-        self.factor = factor
-        # The steps that the optimizer has counted to fill partial groups of gradients, and never took.
-        self.skipped = keras.Variable(0, dtype="int32", trainable=False)
-
-    def __call__(self, step: Any) -> Any:
-        if not isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule):
-            return self.schedule() * self.factor
-        step = keras.ops.convert_to_tensor(step)
-        return self.schedule(step - keras.ops.cast(self.skipped, step.dtype)) * self.factor
-
-    def get_config(self) -> dict[str, Any]:
-        return {"schedule": keras.saving.serialize_keras_object(self.schedule), "factor": self.factor}
 
 
 def applied_optimizers(model: Any) -> list[Any]:
@@ -72,112 +44,93 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
 
 
 def rate_of(optimizer: Any) -> float | None:
-    """None for a schedule."""
+    """The optimizer's learning rate, or None if that is a schedule."""
     rate = optimizer.learning_rate
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 
 def scale_velocity(optimizer: Any, factor: float) -> None:
-    """These two keep the learning rate inside their velocity, so a new rate would act only slowly."""
+    """Scale the velocity of SGD and RMSprop. It includes the rate, so a new rate would act only slowly."""
     if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop) and factor != 1:
-        for variable in optimizer.variables:
-            if variable.name.endswith("momentum"):
-                variable.assign(variable * factor)
+        for variable in internals.velocities(optimizer):
+            variable.assign(variable * factor)
 
 
-class GivenRates:
-    """The rates that the user gave. Make it before a checkpoint, which holds rates too, is loaded.
+@keras.saving.register_keras_serializable("horovod_spark_ext")
+class ScaledSchedule(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[misc]
+    """A multiple of a schedule, or of a function that takes no step."""
 
-    ``earlier`` is the ``rates`` of the fit that wrote the checkpoint, if it kept them.
+    def __init__(self, schedule: Any, factor: float) -> None:
+        self.schedule = (
+            keras.saving.deserialize_keras_object(schedule) if type(schedule) is dict else schedule
+        )
+        self.factor = factor
+        # The steps that the optimizer has counted to fill partial groups of gradients, and never took.
+        self.skipped = keras.Variable(0, dtype="int32", trainable=False)
+
+    def __call__(self, step: Any) -> Any:
+        if not isinstance(self.schedule, keras.optimizers.schedules.LearningRateSchedule):
+            return self.schedule() * self.factor
+        step = keras.ops.convert_to_tensor(step)
+        return self.schedule(step - keras.ops.cast(self.skipped, step.dtype)) * self.factor
+
+    def get_config(self) -> dict[str, Any]:
+        return {"schedule": keras.saving.serialize_keras_object(self.schedule), "factor": self.factor}
+
+
+class LearningRates:
+    """Multiplies a model's learning rates by ``factor`` during a fit, and carries them from fit to fit.
+
+    Make it while the optimizers have the user's rates. Then load the checkpoint's weights inside ``loading``,
+    and call ``apply_changes``, ``scale`` and ``load_state_dict``, in that order.
     """
 
-    def __init__(self, model: Any, earlier: Sequence[float | None] | None) -> None:
-        self._model, self._optimizers = model, rated_optimizers(model)
-        self.rates = [rate_of(each) for each in self._optimizers]
-        self._earlier = earlier if earlier is not None and len(earlier) == len(self.rates) else None
+    def __init__(self, model: Any, factor: int, saved: Mapping[str, Any]) -> None:
+        self._model, self._factor, self._optimizers = model, factor, rated_optimizers(model)
+        self._given = self._rates()
+        earlier = saved.get("given_rates", [])  # What the user gave to the fit that wrote the checkpoint.
+        self._earlier = earlier if len(earlier) == len(self._given) else []
+        self._changed: set[int] = set()
+        self._schedules: dict[int, ScaledSchedule] = {}
 
     @contextmanager
     def loading(self) -> Iterator[int]:
         """Let a schedule take the place of a number, or the reverse. Yields the variables that this adds."""
         with ExitStack() as hooks:
             added = 0
-            for optimizer, rate, earlier in zip(
-                self._optimizers, self.rates, self._earlier or (), strict=False
-            ):
+            for optimizer, rate, earlier in zip(self._optimizers, self._given, self._earlier, strict=False):
                 if (rate is None) != (earlier is None) and optimizer in applied_optimizers(self._model):
                     load = functools.partial(_load_with_rate, optimizer.load_own_variables, rate)
-                    hooks.enter_context(replaced(optimizer, "load_own_variables", load))
+                    hooks.enter_context(internals.replaced(optimizer, "load_own_variables", load))
                     added += -1 if rate is None else 1
             yield added
 
-    def apply_changes(self, *, may_have_moved: bool) -> list[bool]:
-        """After loading, set each rate that the user has changed, and say which those are.
+    def apply_changes(self, *, may_have_moved: bool) -> None:
+        """Set each rate that the user has changed since the fit that wrote the checkpoint.
 
         An older checkpoint has only the latest rate. That was the user's, unless it ``may_have_moved``.
         """
-        unknown = self.rates if may_have_moved else [rate_of(each) for each in self._optimizers]
-        changes = []
-        for optimizer, rate, earlier in zip(
-            self._optimizers, self.rates, self._earlier or unknown, strict=True
-        ):
-            is_new = rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6))
-            if rate is not None and is_new:
+        before = self._earlier or (self._given if may_have_moved else self._rates())
+        for optimizer, rate, earlier in zip(self._optimizers, self._given, before, strict=True):
+            if rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6)):
                 if latest := rate_of(optimizer):
                     scale_velocity(optimizer, rate / latest)
                 optimizer.learning_rate = rate
-            changes.append(is_new)
-        return changes
+                self._changed.add(id(optimizer))
 
-
-def _load_with_rate(load: Any, rate: float | None, store: Any) -> None:
-    values = [store[str(index)] for index in range(len(store.keys()))]
-    if rate is None:
-        del values[_RATE_POSITION]
-    else:
-        values.insert(_RATE_POSITION, rate)
-    load({str(index): value for index, value in enumerate(values)})
-
-
-class LearningRates:
-    """Multiplies a model's learning rates by ``factor``. Whatever is saved or returned is unscaled."""
-
-    def __init__(self, model: Any, factor: int) -> None:
-        self._factor, self._optimizers = factor, rated_optimizers(model)
-        self._schedules: dict[int, ScaledSchedule] = {}
+    def scale(self) -> None:
+        self._optimizers = rated_optimizers(self._model)  # A first step may have made more.
         for optimizer in self._optimizers:
             if (rate := rate_of(optimizer)) is not None:
-                optimizer.learning_rate = rate * factor
-            elif factor != 1 or optimizer.gradient_accumulation_steps:
+                optimizer.learning_rate = rate * self._factor
+            elif self._factor != 1 or optimizer.gradient_accumulation_steps:
                 # `learning_rate` gives the schedule's present value, and only the config gives the schedule.
-                schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], factor)
+                schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], self._factor)
                 optimizer.learning_rate = self._schedules[id(optimizer)] = schedule
-
-    def state(self) -> list[float | None]:
-        """The scaled rates. Dividing one for the file and multiplying it again can change its last bit."""
-        return [rate_of(each) for each in self._optimizers]
-
-    def restore(self, state: Sequence[float | None], changes: Sequence[bool]) -> None:
-        """``changes`` is that of ``GivenRates``."""
-        for optimizer, rate, is_new in zip(self._optimizers, state, changes, strict=False):
-            if rate is not None and not is_new and rate_of(optimizer) is not None:
-                optimizer.learning_rate = rate
-
-    def skip(self, optimizer: Any, steps: int) -> None:
-        """Keep the optimizer's schedule where it is, after its count has been moved by ``steps``."""
-        if (schedule := self._schedules.get(id(optimizer))) is not None:
-            schedule.skipped.assign_add(steps)
-
-    def skipped(self) -> list[int]:
-        schedules = (self._schedules.get(id(each)) for each in self._optimizers)
-        return [0 if each is None else int(each.skipped.numpy()) for each in schedules]
-
-    def restore_skipped(self, skipped: Sequence[int]) -> None:
-        for optimizer, steps in zip(self._optimizers, skipped, strict=False):
-            if int(optimizer.variables[0].numpy()):  # An optimizer that starts afresh has skipped nothing.
-                self.skip(optimizer, steps)
 
     @contextmanager
     def unscaled(self) -> Iterator[None]:
+        """Within the block the optimizers have the rates that are saved or returned."""
         with ExitStack() as undo:
             for optimizer in self._optimizers:
                 if (schedule := self._schedules.get(id(optimizer))) is not None:
@@ -188,9 +141,44 @@ class LearningRates:
                     optimizer.learning_rate = rate / self._factor
             yield
 
+    def skip(self, optimizer: Any, steps: int) -> None:
+        """Keep the optimizer's schedule where it is, after its count has been moved by ``steps``."""
+        if (schedule := self._schedules.get(id(optimizer))) is not None:
+            schedule.skipped.assign_add(steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        schedules = (self._schedules.get(id(each)) for each in self._optimizers)
+        skipped = [0 if each is None else int(each.skipped.numpy()) for each in schedules]
+        # Dividing a rate for the file and multiplying it again can change its last bit, so "rates" is scaled.
+        return {"rates": self._rates(), "given_rates": self._given, "skipped_steps": skipped}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, is_same_factor: bool) -> None:
+        for optimizer, steps in zip(self._optimizers, state.get("skipped_steps", ()), strict=False):
+            if int(internals.step_counter(optimizer).numpy()):  # One that starts afresh has skipped nothing.
+                self.skip(optimizer, steps)
+        rates = state.get("rates", ()) if is_same_factor else ()
+        for optimizer, rate in zip(self._optimizers, rates, strict=False):
+            if rate is not None and id(optimizer) not in self._changed and rate_of(optimizer) is not None:
+                optimizer.learning_rate = rate
+
+    def _rates(self) -> list[float | None]:
+        return [rate_of(each) for each in self._optimizers]
+
+
+def _load_with_rate(load: Any, rate: float | None, store: Any) -> None:
+    values = [store[str(index)] for index in range(len(store.keys()))]
+    if rate is None:
+        del values[internals.RATE_POSITION]
+    else:
+        values.insert(internals.RATE_POSITION, rate)
+    load({str(index): value for index, value in enumerate(values)})
+
 
 class Accumulation:
-    """Make it before gradients are averaged over ranks: what an optimizer holds is their mean already."""
+    """Makes an update of a last, partial group of accumulated gradients, which Keras would leave unused.
+
+    Make it before ``Replicas.average_gradients``, since what an optimizer holds is already the ranks' mean.
+    """
 
     def __init__(self, model: Any, rates: LearningRates, passes: int) -> None:
         self._model, self._rates = model, rates
@@ -215,7 +203,7 @@ class Accumulation:
     def finish_group(self) -> None:
         """Update by the mean of the gradients that are held, if there are any, and begin a new group."""
         for optimizer, apply, trained in self._optimizers:
-            counter, size = optimizer.variables[0], optimizer.gradient_accumulation_steps  # It counts steps.
+            counter, size = internals.step_counter(optimizer), optimizer.gradient_accumulation_steps
             steps = int(counter.numpy())
             updates, held = divmod(steps, size)
             if not held or not trained:
@@ -225,8 +213,8 @@ class Accumulation:
             variables = list(trained.values())
             counter.assign(last_step)
             self._rates.skip(optimizer, last_step - (steps - 1))
-            with replaced(optimizer, "gradient_accumulation_steps", held):
-                apply([ops.zeros(each.shape, each.dtype) for each in variables], variables)
+            with internals.replaced(optimizer, "gradient_accumulation_steps", held):
+                apply([keras.ops.zeros(each.shape, each.dtype) for each in variables], variables)
             counter.assign((updates + 1) * size)
             self._rates.skip(optimizer, (updates + 1) * size - (last_step + 1))
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
 
 from horovod_spark_ext.keras.configs import is_subclassed, parts
+from horovod_spark_ext.keras.internals import is_preprocessing, replaced
 from horovod_spark_ext.keras.optimizers import applied_optimizers
 
 _SCALER = keras.optimizers.LossScaleOptimizer
@@ -44,21 +45,23 @@ class Precision:
             raise self._refusal(f"{advice}. Keras said: {error}") from error
 
     @contextmanager
-    def undone(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         self._switch(mixed=False)
         try:
             yield
         finally:
             self._switch(mixed=True)
 
-    def state(self) -> list[float] | None:
+    def state_dict(self) -> dict[str, Any]:
         """The loss scale, and the steps since it last changed."""
-        return None if self._scaler is None else [each.numpy().item() for each in self._scaler.progress]
+        return {"loss_scale": [each.numpy().item() for each in self._scale_variables()] or None}
 
-    def restore(self, state: Sequence[float] | None) -> None:
-        if self._scaler is not None and state is not None:
-            for variable, value in zip(self._scaler.progress, state, strict=True):
-                variable.assign(value)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for variable, value in zip(self._scale_variables(), state.get("loss_scale") or (), strict=False):
+            variable.assign(value)
+
+    def _scale_variables(self) -> list[Any]:
+        return [] if self._scaler is None else [self._scaler.dynamic_scale, self._scaler.step_counter]
 
     def _switch(self, *, mixed: bool) -> None:
         if self._dtype is None:
@@ -105,22 +108,17 @@ class Precision:
 
 
 class _CheckedScaler(_SCALER):  # type: ignore[misc, valid-type]
-    """Dividing the gradients of a loss that was never scaled would stop the training without a word."""
+    """Refuses the gradients of a loss that was never scaled. Dividing them would silently stop training."""
 
     _has_scaled = False
 
     @classmethod
     def around(cls, optimizer: Any, variables: Sequence[Any]) -> _CheckedScaler:
         scaler = cls(optimizer)
-        if optimizer.built:  # A user's optimizer may make its variables again at each call.
-            vars(optimizer)["build"] = lambda _: None
-        scaler.build(variables)
-        vars(optimizer).pop("build", None)
+        # A user's optimizer may make its variables again at each call of `build`.
+        with replaced(optimizer, "build", lambda _: None) if optimizer.built else nullcontext():
+            scaler.build(variables)
         return scaler
-
-    @property
-    def progress(self) -> list[Any]:
-        return [self.dynamic_scale, self.step_counter]
 
     def scale_loss(self, loss: Any) -> Any:
         self._has_scaled = True
@@ -140,15 +138,14 @@ def _layers_of(layer: Any) -> list[Any]:
 
 
 def _is_graph(layer: Any) -> bool:
-    """Such a model computes nothing itself, and must hand its inputs on as they are."""
+    """Whether it is a model that only connects layers, and so must hand its inputs on as they are."""
     return isinstance(layer, keras.Model) and not is_subclassed(layer)
 
 
 def _needs_exact_inputs(layer: Any) -> bool:
     """Whether it takes ids or raw values, which 16 bits would round, or holds a layer that does."""
     return any(
-        isinstance(each, (keras.layers.Embedding, *_FOREIGN))
-        or any(".layers.preprocessing." in kind.__module__ for kind in type(each).__mro__)
+        isinstance(each, (keras.layers.Embedding, *_FOREIGN)) or is_preprocessing(each)
         for each in _layers_of(layer)
     )
 

@@ -24,9 +24,8 @@ class Predictor:
         features: Sequence[str],
         labels: Sequence[str],
         input_shapes: Shapes,
-        gpu_of: WorkerContext | None = None,
-        *,
-        by_position: bool = False,
+        by_position: bool,
+        gpu_of: WorkerContext | None,
     ) -> None:
         if keras.config.backend() == "tensorflow":
             _spare_gpu_memory()
@@ -58,7 +57,7 @@ class Predictor:
             return self._model.eval().predict_step((x,))
 
     def _in_graph(self, x: Any) -> Any:
-        """Every batch takes the same way, since a graph and eager code can give different results."""
+        """Predict in a graph if the first batch can. All go one way, since eager results can differ."""
         import tensorflow as tf
 
         if self._step is not None:
@@ -78,7 +77,7 @@ class Predictor:
 
 
 def _spare_gpu_memory() -> None:
-    """TensorFlow takes every GPU's memory, even to score on the CPU, and Spark keeps this process alive."""
+    """Keep TensorFlow from taking every GPU's memory, in a process that Spark keeps alive."""
     import tensorflow as tf
 
     for gpu in tf.config.get_visible_devices("GPU"):

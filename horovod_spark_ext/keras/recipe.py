@@ -9,12 +9,10 @@ from typing import Any
 
 import keras
 
-from horovod_spark_ext.keras import archive
+from horovod_spark_ext.keras import archive, internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.optimizers import applied_optimizers, averaged_optimizers, inner_optimizers
-
-_ACCUMULATION = "gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
@@ -24,13 +22,13 @@ class Recipe:
     accumulation: int
     # An optimizer's config leaves these out.
     optimizer_state: Sequence[Any]
-    undecayed: tuple[Sequence[int], Sequence[str]]
+    decay_exclusions: tuple[Sequence[int], Sequence[str]]
 
     @classmethod
     def of(
         cls, model: Any, arguments: Mapping[str, Any], custom_objects: Mapping[str, Any], accumulation: int
     ) -> Recipe:
-        """``arguments`` go to ``compile``. Those that are absent are the compiled model's own."""
+        """Describe ``model`` compiled with ``arguments``. For an absent one it keeps its own."""
         optimizer = arguments.get("optimizer", getattr(model, "optimizer", None))
         was_used = getattr(optimizer, "built", False)
         return cls(
@@ -38,14 +36,14 @@ class Recipe:
             archive.dumps(dict(arguments), model),
             accumulation,
             [variable.numpy() for variable in optimizer.variables] if was_used else [],
-            _undecayed(model, optimizer),
+            internals.decay_exclusions(model, getattr(optimizer, "inner_optimizer", optimizer)),
         )
 
     def compiled(self) -> Any:
-        """A new copy. Once it is built, ``build_optimizer`` completes it."""
+        """Make a compiled copy. Once that is built, pass it to ``build_optimizer``."""
         model = self.archive.load(compile=False)
         arguments = archive.loads(self.arguments, model)
-        with keras.saving.custom_object_scope(dict(self.archive.objects)):
+        with self.archive.scope():
             if overrides(model, "compile_from_config") and not arguments:
                 model = self.archive.load()
             else:
@@ -53,7 +51,7 @@ class Recipe:
                 self.archive.compile(model, _resolved(inherited, objects), _resolved(arguments, objects))
         model.steps_per_execution = 1  # Workers agree after every step, so steps cannot be run in groups.
         for optimizer in averaged_optimizers(model) if self.accumulation > 1 else ():
-            # A model inside may bring a built optimizer that no step uses. If one does, that is refused then.
+            # An inner model may bring a built optimizer. Accumulation refuses it only if a step uses it.
             if not optimizer.built or optimizer in applied_optimizers(model):
                 self._accumulate(optimizer)
         return model
@@ -63,7 +61,7 @@ class Recipe:
         optimizer, variables = model.optimizer, model.trainable_variables
         if optimizer is None or optimizer.built or len(applied_optimizers(model)) > 1:
             return
-        positions, names = self.undecayed
+        positions, names = self.decay_exclusions
         if positions or names:
             for each in inner_optimizers(optimizer):
                 each.exclude_from_weight_decay([variables[position] for position in positions], list(names))
@@ -81,13 +79,14 @@ class Recipe:
 
     def _accumulate(self, optimizer: Any) -> None:
         for each in inner_optimizers(optimizer):
-            if each.built or getattr(each, _ACCUMULATION) not in (None, self.accumulation):
+            steps = each.gradient_accumulation_steps
+            if each.built or steps not in (None, self.accumulation):
                 raise ValueError(
                     f"backward_passes_per_step={self.accumulation} cannot be applied to the optimizer "
-                    f"{each.name!r}, which has {_ACCUMULATION}={getattr(each, _ACCUMULATION)}. Set it on the "
-                    "optimizer alone."
+                    f"{each.name!r}, which has gradient_accumulation_steps={steps}. "
+                    "Set it on the optimizer alone."
                 )
-            setattr(each, _ACCUMULATION, self.accumulation)
+            each.gradient_accumulation_steps = self.accumulation
 
 
 def _resolved(arguments: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,7 +101,7 @@ def _resolved(arguments: Mapping[str, Any], objects: Mapping[str, Any]) -> dict[
 
 
 def _as_function(value: Any) -> Any:
-    """Keras can run a ``functools.partial`` or a callable object, but not save it."""
+    """Wrap a ``functools.partial`` or a callable object, which Keras can run but not save."""
     if not callable(value) or inspect.isfunction(value) or hasattr(value, "get_config"):
         return value
 
@@ -111,13 +110,3 @@ def _as_function(value: Any) -> Any:
 
     function.__name__ = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
     return function
-
-
-def _undecayed(model: Any, optimizer: Any) -> tuple[list[int], list[str]]:
-    """What ``exclude_from_weight_decay`` was given. Keras has no public way to read it back."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    keys = getattr(optimizer, "_exclude_from_weight_decay", None)
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    variables = model.trainable_variables if keys else ()
-    positions = [index for index, each in enumerate(variables) if optimizer._var_key(each) in (keys or ())]
-    return positions, [pattern.pattern] if pattern else []

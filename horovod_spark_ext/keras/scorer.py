@@ -1,6 +1,7 @@
-"""A Keras network in ``transform``. Importing this does not import Keras, whose back end is set first."""
+"""Carries the driver's Keras configuration to other processes, and scores under it.
 
-# MERGED The driver's Keras configuration, carried to other processes. Importing this does not import Keras.
+Importing this module does not import Keras, because the back end must be set first.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.training.shapes import Shape
-
-if TYPE_CHECKING:
-    from horovod_spark_ext.keras.predictor import Predictor
-
 
 BACKENDS = ("tensorflow", "torch")
 
@@ -81,12 +78,10 @@ class Settings:
 
 @dataclass
 class KerasScorer(Scorer):
+    """Calls a ``Predictor``, which stays pickled until Keras is imported with the driver's back end."""
+
     settings: Settings
-    archive: bytes = field(repr=False)
-    features: Sequence[str]
-    labels: Sequence[str]
-    input_shapes: Sequence[Sequence[int] | None] | None
-    by_position: bool = False
+    make_predictor: bytes = field(repr=False)  # A pickled function of `gpu_of`.
     gpu_of: WorkerContext | None = None
 
     def take_gpu(self, context: WorkerContext) -> None:
@@ -94,7 +89,7 @@ class KerasScorer(Scorer):
 
     def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:
         with self.settings.applied():
-            return self._predictor(features)
+            return list(self._predictor(features))
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         with self.settings.applied():
@@ -102,10 +97,5 @@ class KerasScorer(Scorer):
         return [None if shape is None else tuple(length or 1 for length in shape) for shape in shapes]
 
     @cached_property
-    def _predictor(self) -> Predictor:
-        from horovod_spark_ext.keras.predictor import Predictor
-
-        archive = pickling.load_payload(self.archive)
-        return Predictor(
-            archive, self.features, self.labels, self.input_shapes, self.gpu_of, by_position=self.by_position
-        )
+    def _predictor(self) -> Any:
+        return pickling.load_payload(self.make_predictor)(self.gpu_of)

@@ -1,6 +1,6 @@
 """What a Keras user sets takes effect or is refused, and a fit that diverges is an error."""
 
-import itertools
+import socket
 from dataclasses import replace
 
 import keras
@@ -11,7 +11,6 @@ from keras import layers, ops
 from horovod_spark_ext.common.datamodule import DataModule
 from horovod_spark_ext.keras import BestModelCheckpoint, KerasModel
 from horovod_spark_ext.keras.callbacks import LearningRateWarmupCallback
-from horovod_spark_ext.keras.training import checkpoints
 from horovod_spark_ext.training.divergence import DivergedError
 from tests.defaults.test_keras_maths import constant_gradient, linear, rmse
 from tests.keras_api.fitting import Fitter, InDriver, assert_same_weights, eager, network, rows
@@ -221,15 +220,20 @@ def test_another_label_loss_or_kind_of_layer_is_refused_and_another_spelling_is_
     assert int(fit(path, run_id="taken", **same).getModel().optimizer.iterations) == 2
 
 
+class OnAnotherHost(InDriver):
+    def run(self, *arguments, **keywords):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: "another-host")
+            return super().run(*arguments, **keywords)
+
+
 @pytest.mark.parametrize("is_elsewhere", [False, True], ids=["the driver's host", "another host"])
 def test_a_checkpoint_callback_writes_to_its_filepath(fit, tmp_path, monkeypatch, is_elsewhere):
-    if is_elsewhere:
-        hosts = itertools.count()
-        monkeypatch.setattr(checkpoints, "_machine", lambda: (next(hosts),))
+    backend = OnAnotherHost() if is_elsewhere else InDriver()
     monkeypatch.chdir(tmp_path)
     saver = keras.callbacks.ModelCheckpoint("out/{epoch}/at.keras")
 
-    fitted = fit(DATA, model=eager(), epochs=2, checkpoint_callback=saver)
+    fitted = fit(DATA, model=eager(), epochs=2, checkpoint_callback=saver, backend=backend)
 
     saved = [keras.models.load_model(tmp_path / "out" / epoch / "at.keras") for epoch in "12"]
     assert [int(each.optimizer.iterations) for each in saved] == [1, 2]
@@ -240,12 +244,10 @@ def test_a_checkpoint_callback_writes_to_its_filepath(fit, tmp_path, monkeypatch
 def test_the_files_of_a_checkpoint_among_the_callbacks_reach_the_drivers_folder(
     fit, tmp_path, monkeypatch, is_elsewhere
 ):
-    class InScratchFolder(InDriver):
+    class InScratchFolder(OnAnotherHost if is_elsewhere else InDriver):
         def run(self, *arguments, **keywords):
             with monkeypatch.context() as patch:
                 patch.chdir(tmp_path / "scratch")
-                if is_elsewhere:
-                    patch.setattr(checkpoints, "_machine", tuple)
                 return super().run(*arguments, **keywords)
 
     (tmp_path / "scratch" / "out").mkdir(parents=True)

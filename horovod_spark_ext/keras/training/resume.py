@@ -1,58 +1,139 @@
-"""What callbacks have learnt in a fit, such as a best score, which a checkpoint must keep for them."""
+"""Resumes a fit from a checkpoint: checks that it is compatible, and restores the state that it holds.
 
-# MERGED What differs between the ranks inside an epoch: random state, metric state and layers' statistics.
-# MERGED Which layers are frozen. Callbacks may change that, and a resumed fit must find it as they left it.
-# MERGED Whether a checkpoint is of this model and optimizer. Keras's loading passes over much that is not.
+A checkpoint is a ``.keras`` file with more members: the fit's state as JSON, the callbacks' best weights and,
+if it was taken inside an epoch, each rank's own state.
+"""
 
 from __future__ import annotations
 
-import itertools
+import hashlib
 import json
 import random
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.random.seed_generator import global_seed_generator
 
-from horovod_spark_ext.keras.archive import pack_arrays
-from horovod_spark_ext.keras.configs import freeze, layers_in
-from horovod_spark_ext.keras.optimizers import applied_optimizers, inner_optimizers
+from horovod_spark_ext.keras import archive, internals
+from horovod_spark_ext.keras.configs import freeze, layers_in, snapshot
+from horovod_spark_ext.keras.optimizers import (
+    LearningRates,
+    applied_optimizers,
+    averaged_optimizers,
+)
+from horovod_spark_ext.keras.training.compatibility import incompatibility
 from horovod_spark_ext.keras.training.replicas import Replicas, metric_variables, share_of
-from horovod_spark_ext.keras.training.steps import Engine
-from horovod_spark_ext.training.fit_state import random_state, set_random_state
+from horovod_spark_ext.runs.record import check_version
+from horovod_spark_ext.training.fit_state import STATE_KEY, random_state, set_random_state
+from horovod_spark_ext.training.job import Job
 
-# Keras's callbacks forget these in on_train_begin.
-_ATTRIBUTES = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch", "_ema_weights_in_model")
+# What `keras.random` draws from when it is given no seed. Keras has no public name for it.
+
+# Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and rank states.
+# Version 3 added "given_rates", "skipped_steps", "waiting_files" and "waiting_copies".
+FORMAT_VERSION = 3
+STATE_MEMBER = f"{STATE_KEY}.json"
+BEST_WEIGHTS_MEMBER = f"{STATE_KEY}.best_weights.npz"
+RANK_MEMBER = f"{STATE_KEY}.rank_"
 _MONITORS = (
     keras.callbacks.EarlyStopping,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.ReduceLROnPlateau,
 )
-_OWN = "state_dict"
+# Keras's callbacks reset these attributes in on_train_begin.
+_MONITOR_STATE = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch")
 
 
-class Progress:
-    """Of Keras's callbacks, and of those that have ``state_dict`` and ``load_state_dict``."""
+def state_in(checkpoint: bytes) -> dict[str, Any]:
+    """What this package added to a checkpoint. It is empty for a file that another program wrote."""
+    return dict(json.loads(archive.read_member(checkpoint, STATE_MEMBER) or b"{}"))
 
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._callbacks = callbacks
-        # By these keys a later fit knows a callback, even if others were added.
-        self.by_key: dict[str, Any] = {}
+
+class SavedCheckpoint:
+    """The checkpoint that this attempt starts from. It is empty if the run has none."""
+
+    def __init__(self, job: Job) -> None:
+        run, rows = job.run, job.reader_options.train.num_rows
+        self._title = f"The checkpoint of run {run.run_id!r}"
+        self.data = run.read_checkpoint()
+        self.state: dict[str, Any] = {}
+        self.rank_states: list[bytes] = []
+        if self.data is not None:
+            self.state = state_in(self.data)
+            check_version(self._title, self.state.get("format_version"), FORMAT_VERSION)
+            self.rank_states = archive.read_members(self.data, RANK_MEMBER)
+        # The state again if this attempt finishes the fit that wrote it, and empty if it begins another.
+        self.this_fit = self.state if self.state.get("fit_number") == run.fit_number else {}
+        self.dataset = hashlib.sha256(f"{job.train_url} {rows}".encode()).hexdigest()
+        # A best score means nothing on other data, and patience that ran out must not end the next fit too.
+        is_same_data = run.repeats_rows or self.state.get("dataset") == self.dataset
+        continues = bool(self.state) and is_same_data and not self.state.get("stopped")
+        self.callbacks: dict[str, Any] = self.state["callbacks"] if self.this_fit or continues else {}
+        best = archive.read_member(self.data, BEST_WEIGHTS_MEMBER) if self.data and self.callbacks else None
+        self.best_weights = archive.unpack_arrays(best) if best else {}
+
+    def needs_a_step(self, model: Any) -> bool:
+        """Whether it holds variables of optimizers or metrics that only a custom ``train_step`` builds."""
+        if self.data is not None and not all(each.built for each in averaged_optimizers(model)):
+            return True
+        next_metric = f"metric {len(metric_variables(model))}"
+        return bool(self.rank_states) and next_metric in archive.unpack_arrays(self.rank_states[0])
+
+    def load_into(self, model: Any, rates: LearningRates) -> None:
+        """Load the variables of the model and its optimizers. Raises ``ValueError`` if they do not fit."""
+        if self.data is None:
+            return
+        with rates.loading() as added:
+            if saved := self.state.get("outline"):
+                saved = saved | {"optimizer_variables": saved["optimizer_variables"] + added}
+                if reason := incompatibility(saved, model, may_unfreeze=not self.this_fit):
+                    raise self._refusal(reason)
+            try:
+                archive.load_weights(model, self.data)
+            except ValueError as error:
+                raise self._refusal(f"Keras said: {error}") from error
+        self.data = None
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._title} does not fit this model and optimizer: {reason}. "
+            "Use the ones that the run began with, or another run_id."
+        )
+
+
+class CallbackState:
+    """What callbacks have built up in a fit: their own state, such as a best score, and the frozen layers.
+
+    Make it once the checkpoint is loaded, and before any callback runs.
+    """
+
+    def __init__(self, model: Any, callbacks: Sequence[Any], saved: SavedCheckpoint) -> None:
+        self._model, self._callbacks, self._saved = model, callbacks, saved
+        self.by_key: dict[str, Any] = {}  # A later fit finds a callback by its key, even if others are added.
         for each in callbacks:
-            if _is_keras_own(each) or _keeps_state(each) or hasattr(each, "filepath"):
+            if _is_built_in(each) or _has_state_dict(each) or hasattr(each, "filepath"):
                 key = type(each).__name__
                 key += f" {each.monitor} {each.mode}" if isinstance(each, _MONITORS) else ""
                 while key in self.by_key:
                     key += "+"
                 self.by_key[key] = each
+        self.trained = [bool(each.trainable) for each in model.weights]  # The optimizer is built for these.
+        self._at_first_step: list[bool] | None = saved.this_fit.get("freezing", {}).get("at_first_step")
+        self._has_stepped = False
+        variables = [
+            *model.weights,
+            *(each for outer in applied_optimizers(model) for each in outer.variables),
+        ]
+        repeats_hooks = callbacks and (saved.this_fit or saved.rank_states)
+        self._restore_variables = snapshot(variables if repeats_hooks else [])
 
-    def state(self) -> dict[str, Any]:
-        """Plain data, fit for JSON."""
-        return {key: _state_of(each) for key, each in self.by_key.items()}
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "callbacks": {key: _state_of(each) for key, each in self.by_key.items()},
+            "freezing": {"now": self._trainable_layers(), "at_first_step": self._at_first_step},
+        }
 
     def best_weights(self) -> dict[str, Any]:
         return {
@@ -62,39 +143,61 @@ class Progress:
             for index, weights in enumerate(each.best_weights or ())
         }
 
-    def restore(self, state: Mapping[str, Any], best_weights: Mapping[str, Any], model: Any) -> None:
+    def undo_repeated_hooks(self, *, is_last_time: bool) -> None:
+        """Load the saved state over what a repeated ``on_train_begin`` or ``on_epoch_begin`` has done."""
+        self._restore_variables()
+        best = self._saved.best_weights
         for key, callback in self.by_key.items():
-            for name, value in state.get(key, {}).items():
-                if name != _OWN:
+            for name, value in self._saved.callbacks.get(key, {}).items():
+                if name != "state_dict":
                     setattr(callback, name, value)
-                elif _keeps_state(callback):
+                elif _has_state_dict(callback):
                     callback.load_state_dict(value)
-            if getattr(callback, "restore_best_weights", False) and f"{key} 0" in best_weights:
-                callback.best_weights = [best_weights[f"{key} {n}"] for n in range(len(model.weights))]
+            if getattr(callback, "restore_best_weights", False) and f"{key} 0" in best:
+                callback.best_weights = [best[f"{key} {index}"] for index in range(len(self._model.weights))]
+        if freezing := self._saved.this_fit.get("freezing"):
+            freeze(self._model, freezing["now"])
+        if is_last_time:  # Free the copies of the weights.
+            self._restore_variables, self._saved.best_weights = snapshot([]), {}
 
-    def go_on(self, steps_of_fit: int, step: int) -> None:
-        """Let the callbacks that write take up an interrupted fit, ``step`` steps into an epoch."""
+    def resume_writers(self, steps_of_fit: int, step: int) -> None:
+        """Make the callbacks that write files continue an interrupted fit, ``step`` steps into an epoch."""
         for each in self._callbacks:
             if isinstance(each, keras.callbacks.CSVLogger):
                 each.append = True
             if isinstance(each, keras.callbacks.ModelCheckpoint) and isinstance(each.save_freq, int):
-                # Keras has no public way to set its count of batches.
-                each._batches_seen_since_last_saving = steps_of_fit % each.save_freq
-                each._last_batch_seen = step - 1 if step else None
+                internals.set_batch_count(each, steps_of_fit, step)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a training step. Its graph is traced with the layers frozen as at the fit's first step."""
+        if self._has_stepped:
+            yield
+            return
+        self._has_stepped, now = True, self._trainable_layers()
+        self._at_first_step = self._at_first_step or now
+        if keras.config.backend() == "tensorflow" and not self._model.run_eagerly:
+            freeze(self._model, self._at_first_step)
+        yield
+        freeze(self._model, now)
+
+    def _trainable_layers(self) -> list[bool]:
+        return [bool(each.trainable) for each in layers_in(self._model)]
 
 
-def _is_keras_own(callback: Any) -> bool:
+def _is_built_in(callback: Any) -> bool:
     return isinstance(callback, (*_MONITORS, keras.callbacks.SwapEMAWeights))
 
 
-def _keeps_state(callback: Any) -> bool:
+def _has_state_dict(callback: Any) -> bool:
     return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
 
 
 def _state_of(callback: Any) -> dict[str, Any]:
-    values = {name: getattr(callback, name, None) for name in _ATTRIBUTES if _is_keras_own(callback)}
+    names = (*_MONITOR_STATE, internals.EMA_SWAP_FLAG) if _is_built_in(callback) else ()
+    values = {name: getattr(callback, name, None) for name in names}
     state = {name: np.asarray(value).item() for name, value in values.items() if value is not None}
-    if _keeps_state(callback):
+    if _has_state_dict(callback):
 
         def as_plain(value: Any) -> Any:
             if isinstance(value, np.ndarray | np.generic):
@@ -104,219 +207,93 @@ def _state_of(callback: Any) -> dict[str, Any]:
                 "keeps it as JSON. Return numbers, text, lists and dicts."
             )
 
-        state[_OWN] = json.loads(json.dumps(callback.state_dict(), default=as_plain))
+        state["state_dict"] = json.loads(json.dumps(callback.state_dict(), default=as_plain))
     return state
 
 
-# What `keras.random` draws from when it is given no seed. Keras has no public name for it.
-
-
-Part = Mapping[str, Any]
-
-
 class RankState:
-    """It is kept apart for each rank, since even a mean of the statistics would change the result."""
+    """What differs between ranks inside an epoch: random state, metric state and layers' statistics.
 
-    def __init__(self, model: Any, engine: Engine, replicas: Replicas) -> None:
-        self._model, self._engine, self._replicas = model, engine, replicas
+    Each rank's is saved, since even a mean of the statistics would change the result.
+    """
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._model, self._engine, self._replicas = replicas.model, replicas.engine, replicas
 
     def seed(self, seed: int) -> None:
-        """For an epoch. Left alone, dropout's generators would give every rank the same masks."""
+        """Seed the generators for an epoch. Dropout would otherwise draw the same masks on every rank."""
         self._engine.seed(seed)
-        states = self._generators()
+        states = self._generators().values()
         seeds = np.random.default_rng(seed).integers(2**30, size=len(states))
         for state, own in zip(states, seeds, strict=True):
             state.assign(np.array([own, 0], state.dtype))
 
-    def gather(self) -> list[bytes]:
-        """Every rank's part, as an ``.npz`` file. All ranks must call it."""
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's arrays. All ranks must call it."""
         differing = {id(each) for each in self._replicas.differing(self._model.non_trainable_weights)}
-        variables = {
-            **_named("generator", self._generators()),
-            **_named("metric", metric_variables(self._model)),
-            **{name: each for name, each in self._weights().items() if id(each) in differing},
+        weights = {name: each for name, each in self._weights().items() if id(each) in differing}
+        arrays = {
+            name: each.numpy() for name, each in (self._generators() | self._metrics() | weights).items()
         }
-        arrays = {name: each.numpy() for name, each in variables.items()}
         arrays["random"] = np.frombuffer(json.dumps(random_state()).encode(), np.uint8)
-        arrays |= _named("back end", self._engine.random_state())
-        return self._engine.collectives.allgather_object(pack_arrays(arrays))
+        return arrays | _named("back end", self._engine.random_state())
 
-    def take_up(self, part: Part) -> None:
-        """Go on as the rank that left ``part``."""
-        self._assign(part, _named("generator", self._generators()), all_or_none=True)
-        self._assign(part, _named("metric", metric_variables(self._model)), all_or_none=True)
-        self._assign(part, self._weights(), all_or_none=False)
-        if of_back_end := [part[name] for name in part if name.startswith("back end ")]:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _assign(state, self._generators(), all_or_none=True)
+        _assign(state, self._metrics(), all_or_none=True)
+        _assign(state, self._weights(), all_or_none=False)
+        if of_back_end := [state[name] for name in state if name.startswith("back end ")]:
             self._engine.set_random_state(of_back_end)
-        set_random_state(json.loads(part["random"].tobytes()))
+        set_random_state(json.loads(state["random"].tobytes()))
 
-    def take_over(self, parts: Sequence[Part]) -> None:
-        """Go on after another number of ranks, with their counts and the mean of their statistics."""
-        metrics, weights, merged = _named("metric", metric_variables(self._model)), self._weights(), {}
+    def load_resized_state(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """Resume at a new world size: sum the metric counters and average the BatchNorm statistics."""
+        metrics, weights, merged = self._metrics(), self._weights(), {}
         for name, variable in (metrics | weights).items():
-            if name not in parts[0]:
+            if name not in states[0]:
                 continue
-            values = [part[name] for part in parts]
+            values = [state[name] for state in states]
             if name in metrics:
-                total = sum(share_of(variable, each, rank, len(parts)) for rank, each in enumerate(values))
+                total = sum(share_of(variable, each, rank, len(states)) for rank, each in enumerate(values))
                 merged[name] = total * (variable.aggregation != "sum" or self._replicas.rank == 0)
             else:
-                merged[name] = (
-                    np.mean(values, 0) if keras.backend.is_float_dtype(variable.dtype) else values[0]
-                )
-        self._assign(merged, metrics, all_or_none=True)
-        self._assign(merged, weights, all_or_none=False)
+                is_float = keras.backend.is_float_dtype(variable.dtype)
+                merged[name] = np.mean(values, 0) if is_float else values[0]
+        _assign(merged, metrics, all_or_none=True)
+        _assign(merged, weights, all_or_none=False)
 
-    def _generators(self) -> list[Any]:
-        of_layers = [each for each in self._model.variables if each.name == "seed_generator_state"]
-        return [*of_layers, global_seed_generator().state]
+    def _generators(self) -> dict[str, Any]:
+        return _named("generator", [*internals.layer_seed_states(self._model), internals.global_seed_state()])
+
+    def _metrics(self) -> dict[str, Any]:
+        return _named("metric", metric_variables(self._model))
 
     def _weights(self) -> dict[str, Any]:
         return _named("weight", self._model.weights)
-
-    @staticmethod
-    def _assign(part: Part, variables: Mapping[str, Any], *, all_or_none: bool) -> None:
-        """A fit may be finished with other metrics than it began with. They then count from here."""
-        fitting = [
-            name for name, each in variables.items() if name in part and np.shape(part[name]) == each.shape
-        ]
-        for name in () if all_or_none and len(fitting) < len(variables) else fitting:
-            variables[name].assign(np.asarray(part[name]).astype(variables[name].dtype))
-
-
-def lacks_metrics(model: Any, part: Part) -> bool:
-    """Whether ``part`` has the state of metrics that only a step will build."""
-    return f"metric {len(metric_variables(model))}" in part
-
-
-@contextmanager
-def global_generator_seeded(seed: int) -> Iterator[None]:
-    """For the block only, since the process may be the driver."""
-    python = random.getstate()  # Keras makes the generator at its first use, with a draw from this.
-    state = global_seed_generator().state
-    random.setstate(python)
-    before = np.array(state.numpy())
-    state.assign(np.array([seed % 2**30, 0], state.dtype))
-    try:
-        yield
-    finally:
-        state.assign(before)
 
 
 def _named(kind: str, values: Sequence[Any]) -> dict[str, Any]:
     return {f"{kind} {index}": value for index, value in enumerate(values)}
 
 
-class Freezing:
-    """Make it before any callback runs. ``saved`` is the ``state()`` of the fit that this one finishes."""
+def _assign(state: Mapping[str, Any], variables: Mapping[str, Any], *, all_or_none: bool) -> None:
+    """Assign the values that fit. A fit may resume with other metrics, which then count from here."""
+    names = [
+        name for name, each in variables.items() if name in state and np.shape(state[name]) == each.shape
+    ]
+    for name in () if all_or_none and len(names) < len(variables) else names:
+        variables[name].assign(np.asarray(state[name]).astype(variables[name].dtype))
 
-    def __init__(self, model: Any, saved: Mapping[str, Any]) -> None:
-        self._model, self._saved = model, saved
-        self.given = [bool(each.trainable) for each in model.weights]  # The optimizer is built for these.
-        self._at_first_step: list[bool] | None = saved.get("at_first_step")
-        self._has_stepped = False
 
-    def state(self) -> dict[str, Any]:
-        return {"now": self._flags(), "at_first_step": self._at_first_step}
-
-    def restore(self) -> None:
-        if self._saved:
-            freeze(self._model, self._saved["now"])
-
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
-        """Around a training step. A graph keeps the flags with which it was traced, in the fit's first."""
-        if self._has_stepped:
-            yield
-            return
-        self._has_stepped, now = True, self._flags()
-        self._at_first_step = self._at_first_step or now
-        if keras.config.backend() == "tensorflow" and not self._model.run_eagerly:
-            freeze(self._model, self._at_first_step)
+@contextmanager
+def global_generator_seeded(seed: int) -> Iterator[None]:
+    """Seed ``keras.random`` for the block only, since the process may be the driver."""
+    python = random.getstate()  # Keras makes the generator at its first use, with a draw from this.
+    state = internals.global_seed_state()
+    random.setstate(python)
+    restore = snapshot([state])
+    state.assign(np.array([seed % 2**30, 0], state.dtype))
+    try:
         yield
-        freeze(self._model, now)
-
-    def _flags(self) -> list[bool]:
-        return [bool(each.trainable) for each in layers_in(self._model)]
-
-
-def layer_kinds(model: Any) -> str:
-    """The kinds of layer and their activations, in order, as text that is the same in any process."""
-    return ", ".join(map(_kind_of, _operations(model)))
-
-
-def loss_kinds(losses: Any) -> str:
-    """The same for what ``compile`` takes as ``loss``. A name, a function and a class may be one loss."""
-
-    def kind(loss: Any) -> str:
-        if isinstance(loss, str):
-            with suppress(ValueError):  # It may name a custom object.
-                loss = keras.losses.get(loss)
-        return loss if isinstance(loss, str) else _name_of(getattr(loss, "fn", loss))
-
-    return (
-        ", ".join(kind(each) for each in keras.tree.flatten(losses) if each is not None) or "the model's own"
-    )
-
-
-def _operations(layer: Any) -> list[Any]:
-    """A functional model also has operations that are not layers, such as ``keras.ops.relu``."""
-    if not isinstance(layer, keras.Model):
-        return layers_in(layer) if isinstance(layer, keras.Layer) else [layer]
-    inner = layer.operations if isinstance(layer, keras.Function) else layer.layers
-    kept = (each for each in inner if not isinstance(each, keras.layers.InputLayer))
-    return [each for operation in kept for each in _operations(operation)]
-
-
-def _kind_of(operation: Any) -> str:
-    functions = (
-        getattr(operation, name, None) for name in ("activation", "recurrent_activation", "function")
-    )
-    names = [_name_of(each) for each in functions if callable(each)]
-    return type(operation).__name__ + (f"({' '.join(names)})" if names and names != ["linear"] else "")
-
-
-def _name_of(code: Any) -> str:
-    code = getattr(code, "func", code)  # That of a functools.partial.
-    name: str = getattr(code, "__name__", type(code).__name__)
-    # Saving gives a lambda, or the second function of one name, a number.
-    return re.sub(r"_\d+$", "", name).strip("<>")
-
-
-def outline(model: Any) -> dict[str, Any]:
-    """Plain data, fit for JSON. It has no names, since Keras numbers them anew for each model."""
-    layers = [each for each in layers_in(model) if each.weights and not isinstance(each, keras.Model)]
-    optimizers = applied_optimizers(model)
-    return {
-        "layers": [f"{type(each).__name__} {[tuple(w.shape) for w in each.weights]}" for each in layers],
-        "weights": len(model.weights),
-        "trained": [bool(each.trainable) for each in model.weights],
-        "optimizers": [type(each).__name__ for outer in optimizers for each in inner_optimizers(outer)],
-        "optimizer_variables": sum(len(each.variables) for each in optimizers),
-    }
-
-
-def difference(saved: Mapping[str, Any], model: Any, *, may_unfreeze: bool) -> str | None:
-    """How ``model`` differs from the ``outline`` in a checkpoint, if it does.
-
-    ``may_unfreeze`` lets other layers train than did. Keras then starts the optimizer afresh, and warns.
-    """
-    own = outline(model)
-    pairs = itertools.zip_longest(saved["layers"], own["layers"], fillvalue="absent")
-    for number, (theirs, ours) in enumerate(pairs, 1):
-        if theirs != ours:
-            return f"of the layers with weights, number {number} is {theirs} there and {ours} here"
-    if saved["weights"] != own["weights"]:
-        return f"the model has {saved['weights']} weights there and {own['weights']} here"
-    if saved["optimizers"] != own["optimizers"]:
-        theirs, ours = (" and ".join(each["optimizers"]) or "absent" for each in (saved, own))
-        return f"the optimizer is {theirs} there and {ours} here"
-    if saved["trained"] != own["trained"]:
-        return None if may_unfreeze else "other layers were frozen in the fit that is to be finished"
-    if saved["optimizer_variables"] != own["optimizer_variables"]:
-        return (
-            f"the optimizer has {saved['optimizer_variables']} variables there and "
-            f"{own['optimizer_variables']} here, as happens when momentum, a schedule or "
-            "backward_passes_per_step is added or dropped"
-        )
-    return None
+    finally:
+        restore()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -20,14 +21,15 @@ from horovod_spark_ext.keras.training.steps import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job
 
-# How a gradient comes. One that is dense on any rank is dense on all.
+# The kinds of gradient. One that is dense on any rank is dense on all.
 _UNUSED, _SLICES, _DENSE = range(3)
 # A compressed gradient's largest entry. The greatest float16 is just under twice as much.
 _HALF_PEAK = 2.0**15
 
 
 @contextmanager
-def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
+def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
+    """Choose this worker's device, and join the other workers."""
     gpus = tf.config.list_physical_devices("GPU")
     if job.use_gpu:
         require_gpu(context, len(gpus), "TensorFlow", is_cpu_build=not tf.test.is_built_with_gpu_support())
@@ -44,18 +46,10 @@ def open_tensorflow(job: Job, context: WorkerContext) -> Iterator[Engine]:
         yield _TensorFlow(collectives, half=job.compression is Compression.fp16)
 
 
+@dataclass(eq=False)
 class _TensorFlow(Engine):
     collectives: TensorFlowCollectives | HorovodTensorFlowCollectives
-
-    def __init__(
-        self, collectives: TensorFlowCollectives | HorovodTensorFlowCollectives, *, half: bool
-    ) -> None:
-        self.collectives = collectives
-        self._half = half
-
-    def adopt(self, model: Any) -> None:
-        if self.collectives.size > 1:
-            model.jit_compile = False  # XLA cannot hold an op that runs between processes.
+    half: bool
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
@@ -68,7 +62,9 @@ class _TensorFlow(Engine):
             kinds = np.asarray(self.collectives.allreduce(kinds.astype(np.int64), "max"))
         means = [None] * len(gradients)
         if sliced := np.flatnonzero(kinds == _SLICES).tolist():
-            joined = self._joined([gradients[i] for i in sliced], [variables[i] for i in sliced], factor)
+            joined = self._gather_slices(
+                [gradients[i] for i in sliced], [variables[i] for i in sliced], factor
+            )
             for index, slices in zip(sliced, joined, strict=True):
                 means[index] = slices
         if not (positions := np.flatnonzero(kinds == _DENSE).tolist()):
@@ -80,7 +76,7 @@ class _TensorFlow(Engine):
             for index, size in zip(positions, sizes, strict=True)
         ]
         share = tf.cast(tf.convert_to_tensor(factor), dtype) / tf.cast(self.collectives.size, dtype)
-        if self._half:
+        if self.half:
             totals = self._sum_in_16_bits([each * share for each in flat], sizes)
         else:
             totals = tf.split(self.collectives.allreduce(tf.concat(flat, 0) * share), sizes)
@@ -96,7 +92,7 @@ class _TensorFlow(Engine):
         totals = tf.split(self.collectives.allreduce(tf.cast(tf.concat(scaled, 0), tf.float16)), sizes)
         return [tf.cast(each, peak.dtype) / limit * peak for each, peak in zip(totals, peaks, strict=True)]
 
-    def _joined(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+    def _gather_slices(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         """For each variable, every rank's slices in one list. A rank that did not use one has None for it."""
         ranks, dtype = self.collectives.size, _widest(variables)
         ids = [tf.cast([] if each is None else each.indices, tf.int64) for each in gradients]
@@ -126,20 +122,20 @@ class _TensorFlow(Engine):
         with self.collectives.time_limit():
             return function(iter([data]))
 
-    def stand_ins(self, data: Any) -> Any:
+    def placeholders(self, data: Any) -> Any:
         # Not a generator: TensorFlow would then have glibc give freed memory back after every step.
         options = tf.data.Options()
         options.autotune.enabled = False
         return tf.data.Dataset.from_tensors((np.zeros(1, np.float32),)).repeat().with_options(options)
 
     def seed(self, seed: int) -> None:
-        """Keras's layers draw from their own generators here."""
+        """Do nothing, since on TensorFlow Keras's layers draw from their own generators."""
 
     def random_state(self) -> list[Any]:
         return []
 
     def set_random_state(self, state: Sequence[Any]) -> None:
-        """That of ``tf.random``'s ops lies in their kernels, out of reach."""
+        """Do nothing, since the state of ``tf.random``'s ops is inside their kernels."""
 
 
 def _widest(variables: Sequence[Any]) -> str:

@@ -14,6 +14,7 @@ from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.collectives.base import Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.torch_engines import open_collectives
+from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.training.steps import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -22,7 +23,8 @@ from horovod_spark_ext.training.torch_device import device_of
 
 
 @contextmanager
-def open_torch(job: Job, context: WorkerContext) -> Iterator[Engine]:
+def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
+    """Choose this worker's device, and join the other workers."""
     device = device_of(context, use_gpu=job.use_gpu)
     gpus = [device.index] if device.type == "cuda" else []
     with (
@@ -38,14 +40,13 @@ class _Torch(Engine):
         self.collectives, self._device = collectives, device
         self._averager = GradientAverager(collectives, half=half)
 
-    def adopt(self, model: Any) -> None:
+    def prepare(self, model: Any) -> None:
+        super().prepare(model)
         # Once there is a process group, Keras wraps the model in DistributedDataParallel, which misses a
         # custom train_step, and reduces each metric variable at each step. It does neither after this.
-        model.ddp_model = False
+        internals.disable_ddp(model)
         if not overrides(model, "get_metrics_result"):
             model.get_metrics_result = lambda: _own_results(model)
-        if self.collectives.size > 1:
-            model.jit_compile = False
 
     def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         parameters = [variable.value for variable in variables]
@@ -63,7 +64,7 @@ class _Torch(Engine):
     def step(self, function: Callable[[Any], Any], data: Any) -> Any:
         return function([data])
 
-    def stand_ins(self, data: Any) -> Any:
+    def placeholders(self, data: Any) -> Any:
         return (data for _ in itertools.count())  # Keras builds from it whatever is not built yet.
 
     def seed(self, seed: int) -> None:

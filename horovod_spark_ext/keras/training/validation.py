@@ -1,6 +1,4 @@
-"""Validates on all ranks, with the result of one call on the whole validation set."""
-
-# MERGED The whole validation set's loss, where the user's ``test_step`` or ``compute_loss`` makes or reports it.  # noqa: E501
+"""Validates on all ranks, with the result that one call on the whole validation set would give."""
 
 from __future__ import annotations
 
@@ -16,9 +14,9 @@ import numpy as np
 from keras import ops
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras import internals
+from horovod_spark_ext.keras.configs import overrides, untraced
 from horovod_spark_ext.keras.inputs import as_tensors
-from horovod_spark_ext.keras.internals import replaced
 from horovod_spark_ext.keras.training.replicas import (
     Replicas,
     count_dtype,
@@ -27,94 +25,11 @@ from horovod_spark_ext.keras.training.replicas import (
     metric_variables,
     rows_in,
 )
-from horovod_spark_ext.keras.training.steps import Batches, Engine, Steps, untraced
+from horovod_spark_ext.keras.training.steps import Batches, Engine, Steps
 from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
 # The calls of compiled losses in one step. A graph must have their scales before it is traced.
 _MAX_TERMS = 256
-
-
-class LossScales:
-    """Scales each compiled loss that is not a mean over rows, so that its mean by rows is the whole set's.
-
-    That holds whatever the user's code adds to the loss or multiplies it by. The scales depend on the counts
-    of the whole set, so the first validation that has such a loss runs twice.
-    """
-
-    def __init__(self, model: Any, engine: Engine) -> None:
-        self._engine = engine
-        # The set's rows for each unit of a term's count, or 0 while that is not known.
-        self._scales = keras.Variable(np.zeros(_MAX_TERMS), dtype=count_dtype(model.dtype), trainable=False)
-
-    def begin(self) -> None:
-        self._totals = np.zeros((2, _MAX_TERMS))  # Each term's rows and count.
-
-    def scaled(self, index: int, value: Any, count: Any, rows: Any) -> Any:
-        """In a step, the value to go on with. A sum has no ``count``."""
-        if index >= _MAX_TERMS:
-            return value
-        scale = self._scales[index]
-        factor = scale * ops.cast(1 if count is None else count, scale.dtype) / ops.cast(rows, scale.dtype)
-        return value * ops.cast(ops.where(scale > 0, factor, 1), value.dtype)
-
-    def add(self, terms: Sequence[Term], rows: int) -> None:
-        for index, term in enumerate(terms[:_MAX_TERMS]):
-            self._totals[:, index] += rows, term.count or 0
-
-    def update(self) -> bool:
-        """After a validation, take its scales, and say whether it ran with others. All ranks must call it."""
-        rows, counts = self._engine.total(self._totals)
-        scales = rows / np.where(counts, counts, 1)
-        if np.allclose(scales, self._scales.numpy(), rtol=3e-7, atol=0):
-            return False
-        self._scales.assign(scales)
-        return True
-
-
-class LoggedLosses:
-    """The losses that a step returns past its metrics. Of those, Keras would report the last batch's."""
-
-    def __init__(self, model: Any, replicas: Replicas) -> None:
-        self._model, self._replicas = model, replicas
-
-    def begin(self) -> None:
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._latest: dict[str, float] = {}
-        self._loose: set[str] = set()
-        self._rows = 0
-
-    def add(self, logs: Any, rows: int) -> None:
-        self._latest = _losses_in(logs)
-        self._rows += rows
-        for name, value in self._latest.items():
-            self._sums[name] += value * rows
-
-    def close(self, repeat_step: Callable[[], Any]) -> None:
-        """Call it after this rank's last step, while the metrics hold its own state."""
-        of_metrics = _losses_in(self._model.get_metrics_result())
-        self._loose = {name for name, value in self._latest.items() if value != of_metrics.get(name)}
-        running = self._latest.keys() - self._loose
-        if self._loose:
-            # A value that is made from metrics, such as a mean under another name, is NaN if they are.
-            with self._replicas.uncounted():
-                for variable in metric_variables(self._model):
-                    if keras.backend.is_float_dtype(variable.dtype):
-                        variable.assign(np.full(variable.shape, np.nan))
-                running |= {name for name, value in _losses_in(repeat_step()).items() if math.isnan(value)}
-        self._sums.update({name: self._latest[name] * self._rows for name in running & self._latest.keys()})
-
-    def finish(self, collectives: Collectives) -> dict[str, float]:
-        """The mean over rows of each. All ranks must call it."""
-        loose, sums, rows = zip(
-            *collectives.allgather_object((self._loose, self._sums, self._rows)), strict=True
-        )
-        return {name: sum(each[name] for each in sums) / sum(rows) for name in sorted(set().union(*loose))}
-
-
-def _losses_in(logs: Any) -> dict[str, float]:
-    names = [name for name in logs if name.endswith("loss")] if isinstance(logs, Mapping) else []
-    values = flattened({name: logs[name] for name in names if logs[name] is not None})
-    return {name: float(value) for name, value in values.items() if not value.ndim}
 
 
 class Validation:
@@ -124,19 +39,18 @@ class Validation:
     the whole set's value, a step also returns what that value needs, and ``finish`` gives it to the metric.
     """
 
-    def __init__(
-        self, model: Any, engine: Engine, replicas: Replicas, batches: Batches, *, averages_sums: bool
-    ) -> None:
+    def __init__(self, replicas: Replicas, batches: Batches, *, averages_sums: bool) -> None:
+        model, engine = replicas.model, replicas.engine
         self._model, self._collectives, self._replicas = model, engine.collectives, replicas
         self._batches, self._averages_sums = batches, averages_sums
-        # The tensors inside a step that is a tf.function of its own would be out of reach.
+        # A test_step that is a tf.function has a graph of its own, whose tensors could not be returned.
         self._test_step = untraced(model, "test_step")
         is_custom = overrides(model, "test_step") or overrides(model, "compute_loss")
-        self._scales = LossScales(model, engine) if is_custom else None
-        self._logged = LoggedLosses(model, replicas) if overrides(model, "test_step") else None
+        self._scales = _LossScales(model, engine) if is_custom else None
+        self._logged = _LoggedLosses(replicas) if overrides(model, "test_step") else None
         self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
         self._losses: list[WholeSetLoss] = []  # The total, and then each output's.
-        self._functions: _Functions | None = None
+        self._functions: _FunctionMetrics | None = None
         self.begin()
 
     def begin(self) -> None:
@@ -156,13 +70,13 @@ class Validation:
         batch = self._batches.draw()
         self.steps_done += 1
         if is_filler := self._batches.feed.on_filler:
-            with self._replicas.uncounted():
+            with self._replicas.discarding_metric_updates():
                 _, terms, pairs = self._steps(batch)
         else:
             self.logs, terms, pairs = self._steps(batch)
         if self._functions is None:
-            with self._replicas.uncounted():
-                self._functions = _Functions(_wrappers(self._model), pairs, self._collectives.size)
+            with self._replicas.discarding_metric_updates():
+                self._functions = _FunctionMetrics(_wrappers(self._model), pairs, self._collectives.size)
             self._losses = [] if self._scales else [WholeSetLoss() for _ in terms]
         if not is_filler:
             self._add([Term(*(x if x is None else float(x) for x in each)) for each in terms], rows_in(batch))
@@ -170,12 +84,21 @@ class Validation:
         if self._logged and self.is_done:
             self._logged.close(lambda: self._steps(batch)[0])
 
+    def run(self) -> dict[str, Any]:
+        """Take the remaining steps, and return the logs for ``finish``."""
+        while not self.is_done:
+            self.step()
+        return self._replicas.reduce_metrics(self.logs)
+
     def finish(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """The whole set's logs, from those of ``Replicas.reduce_metrics``. The metrics get them too."""
         self._batches.check_weights(self._collectives, has_seen_all=self.is_done)
         exact = self._functions.finish(self._collectives) if self._functions else []
         if self._scales and self.is_done and self._scales.update():
-            logs, exact = self._repeat()
+            self._model.reset_metrics()
+            self.begin()
+            logs = self.run()
+            exact = self._functions.finish(self._collectives) if self._functions else []
         if self._logged and self.is_done:
             logged = self._logged.finish(self._collectives)
             logs = {**logs, **logged}
@@ -183,24 +106,14 @@ class Validation:
             exact += [(each, logged[each.name]) for each in _means(self._model) if each.name in logged]
         if self._losses:
             values = [each.finish(self._collectives) for each in self._losses]
-            # Keras has a metric for each output's loss only if there are several.
-            metrics = [self._model._loss_tracker, *self._model._compile_loss.metrics]
-            exact += zip(metrics, values, strict=False)
+            exact += zip(internals.loss_metrics(self._model), values, strict=False)
         if not exact:
             return dict(logs)
-        # Keras makes up the metrics' names in the logs. They are those whose results follow a change.
+        # Keras renames metrics in the logs, so their keys are found by seeing which results change.
         before = self._results_with([(metric, -math.inf) for metric, _ in exact])
         after = self._results_with(exact)
         changed = [name for name in after if not np.array_equal(after[name], before[name], equal_nan=True)]
         return {**logs, **{name: after[name] for name in changed if name in logs}}
-
-    def _repeat(self) -> tuple[dict[str, Any], list[tuple[Any, float]]]:
-        self._model.reset_metrics()
-        self.begin()
-        while not self.is_done:
-            self.step()
-        logs = self._replicas.reduce_metrics(self.logs)
-        return logs, self._functions.finish(self._collectives) if self._functions else []
 
     def _add(self, terms: Sequence[Term], rows: int) -> None:
         if self._logged:
@@ -218,10 +131,9 @@ class Validation:
 
     def _add_losses(self, terms: Sequence[Term]) -> None:
         *outputs, regularizers = terms
-        weights = [each.loss_weights for each in self._model._compile_loss._flat_losses]
         weighted = [
             Term(value * (1 if weight is None else float(weight)), count)
-            for (value, count), weight in zip(outputs, weights, strict=True)
+            for (value, count), weight in zip(outputs, internals.loss_weights(self._model), strict=True)
         ]
         self._losses[0].add([*weighted, regularizers])
         for whole, term in zip(self._losses[1:], outputs, strict=True):
@@ -233,38 +145,39 @@ class Validation:
         terms: list[tuple[Any, Any]] = []
         pairs: dict[int, tuple[Any, Any]] = {}
 
-        def note_loss(loss: Any, value: Any, count: Any) -> Any:
+        def record_loss(loss: Any, value: Any, count: Any) -> Any:
             is_sum = loss.reduction == "sum" and not self._averages_sums
             if self._scales is None:
                 terms.append((ops.mean(value), None if is_sum else rows if count is None else count))
-            elif (is_sum or count is not None) and _is_in_reach(value, rows):
+            elif (is_sum or count is not None) and _is_in_graph_of(value, rows):
                 terms.append((ops.mean(value), count))
                 return self._scales.scaled(len(terms) - 1, value, count, rows)
             return value
 
         def weigh(inner: Any, values: Any, sample_weight: Any = None) -> Any:
             """A single number for a batch, such as its loss, counts as a mean over its rows."""
-            is_single = sample_weight is None and _is_in_reach(values, rows) and values.shape == ()
+            is_single = sample_weight is None and _is_in_graph_of(values, rows) and values.shape == ()
             return inner(values, rows if is_single else sample_weight)
 
         def update(index: int, inner: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-            if sample_weight is None and ops.is_tensor(y_true) and _is_in_reach(y_pred, rows):
+            if sample_weight is None and ops.is_tensor(y_true) and _is_in_graph_of(y_pred, rows):
                 pairs[index] = y_true, y_pred
             return inner(y_true, y_pred, sample_weight)
+
+        def hook(instance: Any, name: str, wrapper: Callable[..., Any]) -> None:
+            hooks.enter_context(internals.replaced(instance, name, partial(wrapper, getattr(instance, name))))
 
         def watch_metrics(build: Callable[..., Any] = lambda: None, *arguments: Any) -> None:
             build(*arguments)
             for index, metric in enumerate(_wrappers(model)):
-                hooks.enter_context(
-                    replaced(metric, "update_state", partial(update, index, metric.update_state))
-                )
+                hook(metric, "update_state", partial(update, index))
 
         with ExitStack() as hooks:
-            hooks.enter_context(handling_losses(model, note_loss))
+            hooks.enter_context(handling_losses(model, record_loss))
             for metric in _means(model):
-                hooks.enter_context(replaced(metric, "update_state", partial(weigh, metric.update_state)))
-            if (compiled := model._compile_metrics) is not None and not compiled.built:
-                hooks.enter_context(replaced(compiled, "build", partial(watch_metrics, compiled.build)))
+                hook(metric, "update_state", weigh)
+            if (compiled := internals.compiled_metrics(model)) is not None and not compiled.built:
+                hook(compiled, "build", watch_metrics)
             else:
                 watch_metrics()
             logs = self._test_step(data)
@@ -277,7 +190,86 @@ class Validation:
         return logs, [*terms, (regularizers, rows)], pairs
 
 
-class _Functions:
+class _LossScales:
+    """Scales each compiled loss that is not a mean over rows, so that its mean by rows is the whole set's.
+
+    That holds whatever the user's code adds to the loss or multiplies it by. The scales depend on the counts
+    of the whole set, so the first validation that has such a loss runs twice.
+    """
+
+    def __init__(self, model: Any, engine: Engine) -> None:
+        self._engine = engine
+        # The set's rows for each unit of a term's count, or 0 while that is not known.
+        self._scales = keras.Variable(np.zeros(_MAX_TERMS), dtype=count_dtype(model.dtype), trainable=False)
+
+    def begin(self) -> None:
+        self._totals = np.zeros((2, _MAX_TERMS))  # Each term's rows and count.
+
+    def scaled(self, index: int, value: Any, count: Any, rows: Any) -> Any:
+        """Scale one loss inside a step. A sum has no ``count``."""
+        if index >= _MAX_TERMS:
+            return value
+        scale = self._scales[index]
+        factor = scale * ops.cast(1 if count is None else count, scale.dtype) / ops.cast(rows, scale.dtype)
+        return value * ops.cast(ops.where(scale > 0, factor, 1), value.dtype)
+
+    def add(self, terms: Sequence[Term], rows: int) -> None:
+        for index, term in enumerate(terms[:_MAX_TERMS]):
+            self._totals[:, index] += rows, term.count or 0
+
+    def update(self) -> bool:
+        """Set the scales from a finished validation, and return whether they changed. Call on all ranks."""
+        rows, counts = self._engine.total(self._totals)
+        scales = rows / np.where(counts, counts, 1)
+        if np.allclose(scales, self._scales.numpy(), rtol=3e-7, atol=0):
+            return False
+        self._scales.assign(scales)
+        return True
+
+
+class _LoggedLosses:
+    """Averages the losses that a custom step returns without a metric. Keras would report the last one."""
+
+    def __init__(self, replicas: Replicas) -> None:
+        self._model, self._replicas = replicas.model, replicas
+
+    def begin(self) -> None:
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._latest: dict[str, float] = {}
+        self._untracked: set[str] = set()
+        self._rows = 0
+
+    def add(self, logs: Any, rows: int) -> None:
+        self._latest = _losses_in(logs)
+        self._rows += rows
+        for name, value in self._latest.items():
+            self._sums[name] += value * rows
+
+    def close(self, repeat_step: Callable[[], Any]) -> None:
+        """Call it after this rank's last step, while the metrics hold its own state."""
+        of_metrics = _losses_in(self._model.get_metrics_result())
+        self._untracked = {name for name, value in self._latest.items() if value != of_metrics.get(name)}
+        running = self._latest.keys() - self._untracked
+        if self._untracked:
+            # A value that is made from metrics, such as a mean under another name, is NaN if they are.
+            with self._replicas.discarding_metric_updates():
+                for variable in metric_variables(self._model):
+                    if keras.backend.is_float_dtype(variable.dtype):
+                        variable.assign(np.full(variable.shape, np.nan))
+                running |= {name for name, value in _losses_in(repeat_step()).items() if math.isnan(value)}
+        self._sums.update({name: self._latest[name] * self._rows for name in running & self._latest.keys()})
+
+    def finish(self, collectives: Collectives) -> dict[str, float]:
+        """The mean over rows of each. All ranks must call it."""
+        untracked, sums, rows = zip(
+            *collectives.allgather_object((self._untracked, self._sums, self._rows)), strict=True
+        )
+        return {
+            name: sum(each[name] for each in sums) / sum(rows) for name in sorted(set().union(*untracked))
+        }
+
+
+class _FunctionMetrics:
     """The metrics that wrap a function of a whole batch, such as RMSE. A function of each row is exact."""
 
     def __init__(self, wrappers: Sequence[Any], first: Mapping[int, tuple[Any, Any]], workers: int) -> None:
@@ -295,18 +287,24 @@ class _Functions:
         return list(zip(self._metrics.values(), self._whole_set.finish(collectives).values(), strict=True))
 
 
+def _losses_in(logs: Any) -> dict[str, float]:
+    names = [name for name in logs if name.endswith("loss")] if isinstance(logs, Mapping) else []
+    values = flattened({name: logs[name] for name in names if logs[name] is not None})
+    return {name: float(value) for name, value in values.items() if not value.ndim}
+
+
 def _means(model: Any) -> list[Any]:
     return [each for each in model.metrics if type(each) is keras.metrics.Mean]
 
 
 def _wrappers(model: Any) -> list[Any]:
-    compiled = model._compile_metrics
+    compiled = internals.compiled_metrics(model)
     metrics = [each for outer in model.metrics for each in (outer.metrics if outer is compiled else [outer])]
     return [each for each in metrics if type(each) is keras.metrics.MeanMetricWrapper]
 
 
-def _is_in_reach(tensor: Any, own: Any) -> bool:
-    """Whether it is a tensor of the graph that ``own`` is in, or like it of none."""
+def _is_in_graph_of(tensor: Any, own: Any) -> bool:
+    """Whether ``tensor`` is a tensor of the same graph as ``own``, or both are eager."""
     return bool(ops.is_tensor(tensor)) and getattr(tensor, "graph", None) is getattr(own, "graph", None)
 
 
