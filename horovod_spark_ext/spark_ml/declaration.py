@@ -15,6 +15,15 @@ from horovod_spark_ext import internals
 T = TypeVar("T")
 Check = Callable[[str, Any], Any]
 
+_SETTER_DOC = """Args:
+    value: The new value, or None for the default.
+
+Returns:
+    This object.
+
+Raises:
+    ValueError: If the value is not valid."""
+
 
 class Option(Param[T]):
     """A Param that knows its default, its check and the stem of its accessors."""
@@ -51,12 +60,13 @@ class _Text(str):
         return str(self)
 
 
-def option(doc: str, check: Check | None = None, *, default: Any, stem: str | None = None) -> Any:
+def option(doc: str, check: Check | None = None, *, default: Any = None, stem: str | None = None) -> Any:
     """Declare a parameter. ``check(name, value)`` raises ValueError or returns the value to keep."""
     return Option(doc, check, default, stem)
 
 
-@dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(option,))
+# `option` is not named as a field specifier, so type checkers take every keyword to be optional.
+@dataclass_transform(kw_only_default=True, eq_default=False)
 class Declared(internals.NoneClearsParam, Params):
     """Params whose constructor takes each declared option as a keyword. None stands for the default."""
 
@@ -158,7 +168,8 @@ def _accessors(declared: Option[Any]) -> list[Callable[..., Any]]:
 
     for verb, accessor in (("get", getter), ("set", setter)):
         accessor.__name__ = accessor.__qualname__ = f"{verb}{declared.stem}"
-        accessor.__doc__ = f"{verb.capitalize()} ``{name}``: {declared.doc}"
+    getter.__doc__ = f"Get ``{name}``: {declared.doc}\n\nReturns:\n    Its value, or else its default."
+    setter.__doc__ = f"Set ``{name}``: {declared.doc}\n\n{_SETTER_DOC}"
     getter.__annotations__ = {"return": declared.annotation}
     setter.__annotations__ = {"value": declared.annotation, "return": _Text("Self")}
     return [getter, setter]

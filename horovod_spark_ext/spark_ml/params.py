@@ -21,12 +21,10 @@ class ColumnParams(Declared):
         "One shape for each feature column, with the batch axis (`[-1, 8, 8]`) or without (`[8, 8]`). "
         "Inferred if absent.",
         checks.shapes,
-        default=None,
     )
     column_dtypes: Option[Mapping[str, Any]] = option(
         "The exact type in which a column reaches the model, such as `{'user_id': 'int64'}`.",
         checks.dict_of(checks.dtype),
-        default=None,
     )
     on_null: Option[str | float] = option(
         "What a null does: `'error'`, `'drop'` (the row is not trained on, and its prediction is null), or "
@@ -35,33 +33,27 @@ class ColumnParams(Declared):
         default="error",
     )
     pad_to: Option[Mapping[str, int]] = option(
-        "The length to which each named array column is padded with zeros.",
-        checks.dict_of(checks.positive),
-        default=None,
+        "The length to which each named array column is padded with zeros.", checks.dict_of(checks.positive)
     )
     transformation_fn: Option[Callable[..., Any]] = option(
         "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.",
         checks.function,
-        default=None,
     )
     batch_transformation_fn: Option[Callable[..., Any]] = option(
         "A function from a dict of arrays to another. It is the fast way. Runs after `transformation_fn`.",
         checks.function,
-        default=None,
     )
     transformation_edit_fields: Option[Sequence[Any]] = option(
         "The columns that the transformations add or change, each `(name, numpy_dtype, shape, nullable)`.",
         checks.list_of(),
-        default=None,
     )
     transformation_removed_fields: Option[Sequence[str]] = option(
-        "The columns that are left out after the transformations.", checks.names, default=None
+        "The columns that are left out after the transformations.", checks.names
     )
     apply_transformations: Option[bool] = option(
         "Whether `transform` runs the transformations on the features first. After a fit with a "
         "transformation, or with a loader that changes features, `transform` needs this choice.",
         checks.flag,
-        default=None,
     )
 
     def _column_options(self, float_dtype: str) -> ColumnOptions:
@@ -85,25 +77,21 @@ class ColumnParams(Declared):
 class EstimatorParams(ColumnParams):
     """The parameters of every estimator."""
 
-    model: Option[Any] = option("The network to train. `fit` trains a copy.", default=None)
+    model: Option[Any] = option("The network to train. `fit` trains a copy.")
     feature_cols: Option[Sequence[str]] = option(
-        "The input columns, in the order of the model's inputs.", checks.names, default=None
+        "The input columns, in the order of the model's inputs.", checks.names
     )
     label_cols: Option[Sequence[str]] = option(
-        "The target columns, in the order of the model's outputs.", checks.names, default=None
+        "The target columns, in the order of the model's outputs.", checks.names
     )
     label_shapes: Option[Sequence[Sequence[int] | None]] = option(
-        "One shape for each label column. Taken from the model's outputs if absent.",
-        checks.shapes,
-        default=None,
+        "One shape for each label column. Taken from the model's outputs if absent.", checks.shapes
     )
-    sample_weight_col: Option[str] = option(
-        "A column that weights each row's loss.", checks.text, default=None
-    )
-    optimizer: Option[Any] = option("An optimizer for the model.", default=None)
-    loss: Option[Any] = option("One loss for all labels, or one for each.", default=None)
-    loss_weights: Option[Any] = option("One factor for each label's loss.", default=None)
-    metrics: Option[Any] = option("What to measure besides the loss.", default=None)
+    sample_weight_col: Option[str] = option("A column that weights each row's loss.", checks.text)
+    optimizer: Option[Any] = option("An optimizer for the model.")
+    loss: Option[Any] = option("One loss for all labels, or one for each.")
+    loss_weights: Option[Any] = option("One factor for each label's loss.")
+    metrics: Option[Any] = option("What to measure besides the loss.")
     callbacks: Option[Sequence[Any]] = option(
         "Keras's or Lightning's callbacks. They run on every worker, and read metrics over all workers.",
         checks.list_of(),
@@ -114,15 +102,13 @@ class EstimatorParams(ColumnParams):
         "Where staged data and runs are kept. On a local master it may be absent: the folder is then "
         "temporary, unless the fit has a `run_id` or keeps several checkpoint files.",
         checks.store,
-        default=None,
     )
     num_proc: Option[int] = option(
         "The number of workers, each with a batch of its own. If absent, one batch is split among as many of "
         "Spark's task slots as can each take an equal share of 16 rows or more.",
         checks.positive,
-        default=None,
     )
-    backend: Option[Any] = option("What starts the workers, in place of `num_proc`.", default=None)
+    backend: Option[Any] = option("What starts the workers, in place of `num_proc`.")
     collective: Option[str] = option(
         "What averages gradients: `'horovod'`, `'native'` (the framework's own), or `'auto'`, which takes "
         "Horovod where it is installed for the framework.",
@@ -132,15 +118,12 @@ class EstimatorParams(ColumnParams):
     run_id: Option[str] = option(
         "The run's name. A fit continues from the checkpoint of a run with this name. Unique by default.",
         checks.text,
-        default=None,
     )
     use_gpu: Option[bool] = option(
         "Whether a worker trains on its GPU, if it has one.", checks.flag, default=True
     )
     mp_start_method: Option[str] = option(
-        "The start method of `multiprocessing` on the workers.",
-        checks.one_of("fork", "forkserver", "spawn"),
-        default=None,
+        "The start method of `multiprocessing` on the workers.", checks.one_of("fork", "forkserver", "spawn")
     )
     verbose: Option[int] = option(
         "0 shows no progress, 1 a bar and a line for each epoch, 2 lines for steps too.",
@@ -151,7 +134,6 @@ class EstimatorParams(ColumnParams):
     checkpoint_every_n_steps: Option[int] = option(
         "Also takes a checkpoint after this many steps of an epoch, at the next whole update.",
         checks.positive,
-        default=None,
     )
     keep_checkpoints: Option[int] = option(
         "How many of the run's latest checkpoints are kept.", checks.positive, default=3
@@ -164,18 +146,14 @@ class EstimatorParams(ColumnParams):
     min_num_proc: Option[int] = option(
         "The fewest workers to go on with. Each start then takes the slots that there are, up to `num_proc`.",
         checks.positive,
-        default=None,
     )
     start_timeout: Option[float] = option(
-        "Seconds to wait for slots and for the workers to meet. The backend's own if absent.",
-        seconds,
-        default=None,
+        "Seconds to wait for slots and for the workers to meet. The backend's own if absent.", seconds
     )
     stall_timeout: Option[float] = option(
         "Seconds without progress on any worker after which the fit is ended, with the stuck worker's stack. "
         "Just under the backend's `timeout` if absent.",
         seconds,
-        default=None,
     )
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
@@ -184,34 +162,25 @@ class EstimatorParams(ColumnParams):
         checks.positive,
         default=32,
     )
-    val_batch_size: Option[int] = option(
-        "The same for validation; `batch_size` if absent.", checks.positive, default=None
-    )
+    val_batch_size: Option[int] = option("The same for validation; `batch_size` if absent.", checks.positive)
     train_steps_per_epoch: Option[int] = option(
-        "The steps of an epoch. By default the rows divided by the whole batch, at least 1.",
-        checks.positive,
-        default=None,
+        "The steps of an epoch. By default the rows divided by the whole batch, at least 1.", checks.positive
     )
     validation: Option[float | str] = option(
         "The share of rows to validate on, or a column that is true or above 0 for those rows.",
         checks.validation,
-        default=None,
     )
     validation_steps_per_epoch: Option[int] = option(
         "Batches that each worker validates on. By default every validation row counts exactly once.",
         checks.positive,
-        default=None,
     )
     random_seed: Option[int] = option(
-        "Seeds the validation split, the order of rows and the framework.",
-        checks.whole(0, 2**63 - 1),
-        default=None,
+        "Seeds the validation split, the order of rows and the framework.", checks.whole(0, 2**63 - 1)
     )
     scale_lr: Option[bool] = option(
         "Whether the learning rate is multiplied by the number of workers. If absent, it is with `num_proc` "
         "or `backend`. A summed loss's never is.",
         checks.flag,
-        default=None,
     )
     backward_passes_per_step: Option[int] = option(
         "Batches whose gradients are averaged into one update.", checks.positive, default=1
@@ -219,18 +188,14 @@ class EstimatorParams(ColumnParams):
     mixed_precision: Option[str] = option(
         "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their type.",
         checks.one_of("bfloat16", "float16"),
-        default=None,
     )
     gradient_compression: Option[Any] = option(
-        "`Compression.fp16` sends gradients between workers as 16-bit floats.",
-        checks.compression,
-        default=None,
+        "`Compression.fp16` sends gradients between workers as 16-bit floats.", checks.compression
     )
 
     cache_key: Option[str] = option(
         "Your name for the frame's contents. A dataset staged under it is used with no other check.",
         checks.text,
-        default=None,
     )
     compress_sparse_cols: Option[bool] = option(
         "Whether vectors are staged and described as sparse.", checks.flag, default=False
@@ -246,13 +211,10 @@ class EstimatorParams(ColumnParams):
     shuffle_buffer_size: Option[int] = option(
         "The shuffle window in rows. By default it is set in bytes.",
         checks.whole(0),
-        default=None,
         stem="ShufflingBufferSize",
     )
     loader_num_epochs: Option[int] = option(
-        "Passes over the training rows after which all workers stop. Endless if absent.",
-        checks.positive,
-        default=None,
+        "Passes over the training rows after which all workers stop. Endless if absent.", checks.positive
     )
     inmemory_cache_all: Option[bool] = option(
         "Whether a worker keeps its rows in memory after reading them once.",
@@ -286,10 +248,9 @@ class EstimatorParams(ColumnParams):
         "Training batches held ready: a count (0 for no thread), or a share of an epoch. If absent 64, or "
         "fewer where those would pass 256 MB.",
         checks.queue_size,
-        default=None,
     )
     val_async_data_loader_queue_size: Option[float] = option(
-        "The same for validation batches.", checks.queue_size, default=None
+        "The same for validation batches.", checks.queue_size
     )
     debug_data_loader: Option[bool] = option(
         "Whether loaders report what their queues do.", checks.flag, default=False
@@ -297,13 +258,10 @@ class EstimatorParams(ColumnParams):
     data_loader_class: Option[type[Any]] = option(
         "A loader class to put between the reader and the trainer. The infinite async loader if absent.",
         checks.a_class,
-        default=None,
     )
-    data_module: Option[type[Any]] = option(
-        "A data module class that supplies the batches.", checks.a_class, default=None
-    )
-    continuous_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
-    categorical_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names, default=None)
+    data_module: Option[type[Any]] = option("A data module class that supplies the batches.", checks.a_class)
+    continuous_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names)
+    categorical_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names)
     tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
         "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0
     )
@@ -325,15 +283,13 @@ class EstimatorParams(ColumnParams):
 class ModelParams(ColumnParams):
     """The parameters of every model."""
 
-    model: Option[Any] = option("The trained network.", default=None)
+    model: Option[Any] = option("The trained network.")
     feature_columns: Option[Sequence[str]] = option(
-        "The input columns, in the order of the network's inputs.", checks.names, default=None
+        "The input columns, in the order of the network's inputs.", checks.names
     )
-    label_columns: Option[Sequence[str]] = option(
-        "One name for each of the network's outputs.", checks.names, default=None
-    )
+    label_columns: Option[Sequence[str]] = option("One name for each of the network's outputs.", checks.names)
     outputCols: Option[Sequence[str]] = option(
-        "The columns that `transform` adds; `<label>__output` if absent.", checks.names, default=None
+        "The columns that `transform` adds; `<label>__output` if absent.", checks.names
     )
     raw_outputs: Option[bool] = option(
         "Whether a single output is the network's own value, as a double. False rounds it to its label's "
@@ -347,40 +303,38 @@ class ModelParams(ColumnParams):
     use_gpu: Option[bool] = option(
         "Whether `transform` runs the network on its task's GPU, if it has one.", checks.flag, default=False
     )
-    history: Option[Any] = option("The fit's history, in the framework's own shape.", default=None)
+    history: Option[Any] = option("The fit's history, in the framework's own shape.")
     epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(
-        "One flat dict for each epoch of the fit, with `epoch` and every metric.", default=None
+        "One flat dict for each epoch of the fit, with `epoch` and every metric."
     )
     timings: Option[Mapping[str, float]] = option(
-        "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`.", default=None
+        "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`."
     )
-    run_id: Option[str] = option("The run that trained the network.", checks.text, default=None)
+    run_id: Option[str] = option("The run that trained the network.", checks.text)
     _metadata: Option[Mapping[str, Mapping[str, Any]]] = option(
-        "The Spark types of the columns that the network was trained on.", default=None
+        "The Spark types of the columns that the network was trained on."
     )
-    _row_shapes: Option[Mapping[str, Sequence[int]]] = option(
-        "The shape of a row of each of those columns.", default=None
-    )
+    _row_shapes: Option[Mapping[str, Sequence[int]]] = option("The shape of a row of each of those columns.")
     _prepared_shapes: Option[Mapping[str, Sequence[int]]] = option(
-        "The shape of a row of each feature after the fit's transformations.", default=None
+        "The shape of a row of each feature after the fit's transformations."
     )
     _units: Option[Mapping[str, str]] = option(
-        "What the values of each of those columns count, such as days.", default=None
+        "What the values of each of those columns count, such as days."
     )
-    _without_nan: Option[Sequence[str]] = option("The features in which the fit saw no NaN.", default=None)
+    _without_nan: Option[Sequence[str]] = option("The features in which the fit saw no NaN.")
     _loader_changes: Option[bool] = option(
-        "Whether the fit's own loader changes validation features, once that is known.", default=None
+        "Whether the fit's own loader changes validation features, once that is known."
     )
     _by_position: Option[bool] = option(
         "Whether columns go to the network as they did before format version 3, which ignored most names.",
         default=False,
     )
     _output_sizes: Option[Sequence[int]] = option(
-        "How many values each output has in a row, where the fit found that out.", default=None
+        "How many values each output has in a row, where the fit found that out."
     )
 
     _validation: Option[Mapping[str, Any]] = option(
-        "The estimator's parameters that `evaluate` needs and the model has not.", default=None
+        "The estimator's parameters that `evaluate` needs and the model has not."
     )
 
     def setParams(self, **values: Any) -> Self:
@@ -388,11 +342,11 @@ class ModelParams(ColumnParams):
         return super().setParams(**({"_output_sizes": None} if "model" in values else {}) | values)
 
     def setModel(self, value: Any) -> Self:
-        """Set ``model``: the trained network."""
+        """Set ``model``, the trained network, to ``value``, and return this object."""
         return self._set(model=value, _output_sizes=None)
 
     def setLabelColoumns(self, value: Sequence[str]) -> Self:
-        """``setLabelColumns``, as ``horovod.spark`` spells it."""
+        """The same as ``setLabelColumns``, in ``horovod.spark``'s spelling."""
         return self._set(label_columns=value)
 
     def getOutputCols(self) -> list[str]:
