@@ -16,6 +16,7 @@ from typing import Any
 from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, CheckpointFolder
+from horovod_spark_ext.runs.lock import LEASE_NAME
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.outages import persist
 from horovod_spark_ext.stores import access, written
@@ -76,6 +77,7 @@ class Run:
     # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
     resumes: Checkpoint | str | None = None
     found: dict[str, Any] | None = None  # The record as it was before this driver began.
+    is_empty: bool = False  # Whether the run's folder holds only its lock, so that nothing can be resumed.
     # The files that this process has marked as the run's. Asking the store again would cost requests.
     _claimed: set[str] = field(default_factory=set, repr=False, compare=False)
 
@@ -88,9 +90,11 @@ class Run:
                 if its checkpoint would overwrite a file of the user's.
         """
         run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
+        names = persist(partial(access.children, store, run._folder)) if store.saving_runs() else ()
+        if all(map(LEASE_NAME.fullmatch, names)):
+            return replace(run, is_empty=True)
         stored = run._read_record()
-        if store.saving_runs():
-            persist(partial(written.check_free, store, store.get_run_path(run_id), run.checkpoint_name))
+        persist(partial(written.check_free, store, run._folder, run.checkpoint_name))
         if stored is None:
             return run
         if stored["framework"] != framework:
@@ -116,11 +120,13 @@ class Run:
             SupersededError: If a later attempt has already begun.
             ValueError: If the last checkpoint of the run's previous fit is damaged, and so is its copy.
         """
-        run = replace(self, attempt=self.attempt + 1, resumes=None)
+        run = replace(self, attempt=self.attempt + 1, resumes=None, is_empty=False)
         if not self.store.saving_runs():
             return run
         result = self._result_of_earlier_fit() if self.first_attempt > 1 else None
         self.write(RECORD, run._record(finished=False))
+        if self.is_empty:
+            return run
         for folder in (self._folder, self._numbered.folder):
             persist(partial(files.delete_drafts, *access.locate(self.store, folder)))
         if result is not None:
