@@ -42,6 +42,7 @@ def state_of(model: Any, dumps: Callable[..., bytes]) -> dict[str, Any] | None:
                 if is_argument:
                     raise
                 continue  # Such as a lock or an open file, which the copy's constructor makes again.
+            # Data is restored before the copy is built. A setting may replace what its `compile` makes.
             is_data = all(isinstance(each, _DATA) for each in leaves) or bool(keras.ops.is_tensor(value))
             is_setting = is_data or is_argument or all(isinstance(each, _SETTINGS) for each in leaves)
             attributes.append((index, name, pickled, is_data, is_setting))

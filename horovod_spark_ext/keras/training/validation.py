@@ -140,7 +140,7 @@ class Validation:
             whole.add([term, Term(0.0, 1.0)])  # An output whose labels are all ignored has the loss 0.
 
     def _reporting_step(self, data: Any) -> tuple[Any, list[tuple[Any, Any]], dict[int, tuple[Any, Any]]]:
-        """The step's logs, the terms of its loss, and the labels and outputs of each function metric."""
+        """Run ``test_step``. Returns its logs, its loss terms, and each function metric's arguments."""
         model, rows = self._model, ops.convert_to_tensor(rows_in(data))
         terms: list[tuple[Any, Any]] = []
         pairs: dict[int, tuple[Any, Any]] = {}
@@ -270,7 +270,7 @@ class _LoggedLosses:
 
 
 class _FunctionMetrics:
-    """The metrics that wrap a function of a whole batch, such as RMSE. A function of each row is exact."""
+    """Computes on the whole set each metric that is a function of a whole batch, such as RMSE."""
 
     def __init__(self, wrappers: Sequence[Any], first: Mapping[int, tuple[Any, Any]], workers: int) -> None:
         self._metrics = {i: wrappers[i] for i in sorted(first) if not _is_by_rows(wrappers[i], *first[i])}
