@@ -33,6 +33,11 @@ class Block(keras.Layer):
         self.inner = layers.Dense(1)
 
 
+class Subclassed(keras.Model):
+    def call(self, x):
+        return x
+
+
 class Tuned(keras.Sequential):
     def compile(self, strength):
         super().compile("sgd", run_eagerly=True)
@@ -103,7 +108,8 @@ def test_user_attributes_are_only_those_that_the_user_set_even_after_a_fit():
 
 
 def test_unlocked_lets_a_built_model_take_a_metric_within_the_block_only():
-    model = two_headed()
+    model = Subclassed()
+    model(X)
     with internals.unlocked(model):
         model.early = keras.metrics.Mean(name="early")
     assert model.early in model.metrics
@@ -187,9 +193,9 @@ def test_set_batch_count_keeps_the_period_of_a_model_checkpoint(tmp_path):
     saver.set_model(two_headed())
     saver.on_epoch_begin(1)
     internals.set_batch_count(saver, steps_of_fit=6, step=3)
-    saver.on_train_batch_end(3)
+    saver.on_train_batch_end(3, {})
     assert not path.exists()
-    saver.on_train_batch_end(4)
+    saver.on_train_batch_end(4, {})
     assert path.exists()
 
 
