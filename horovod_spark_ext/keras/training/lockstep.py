@@ -54,7 +54,7 @@ class Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         replicas.average_gradients(self._weighted.gradient_factor)
         self._train_steps = Steps(model, replicas.engine, "train", first)
         self._plain_test_function = Steps(model, replicas.engine, "test", first).for_any_size
-        self._validation = val and Validation(replicas, val, averages_sums=job.averages_sums)
+        self._validation = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
         self._monitor, self._rank_state = _LossMonitor(model), RankState(replicas)
         self._steps = self._seed = 0
         self._steps_of_fit: int = checkpoints.saved.this_fit.get("steps_of_fit", 0)
