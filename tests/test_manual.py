@@ -165,6 +165,7 @@ def test_keras(names, digits, regression):
     np.testing.assert_allclose(Keras().weights(model.getModel()), expected, atol=1e-5)
 
 
+@pytest.mark.release
 def test_lightning(digits):
     module = script("examples/digits.py")["Digits"]()
     names = {"module": module, "EarlyStopping": EarlyStopping, "ModelCheckpoint": ModelCheckpoint}

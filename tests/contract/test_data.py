@@ -88,6 +88,7 @@ def in_tokyo(spark):
 @pytest.mark.native_reader
 @pytest.mark.reader
 @pytest.mark.spark_version
+@pytest.mark.release_except("drop")
 def test_every_column_type_has_the_same_values_by_each_route(spark, in_tokyo, tmp_path, store, on_null):
     has_time = hasattr(F, "make_time")
     columns = {name: entry for name, entry in COLUMNS.items() if has_time or name != "time"}

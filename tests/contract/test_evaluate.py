@@ -74,6 +74,7 @@ def test_torch_metrics_with_state_merge_over_workers(regression, frame):
 
 
 @pytest.mark.engine
+@pytest.mark.release
 def test_keras_metrics_with_state_merge_over_workers(regression, frame):
     import keras
 
