@@ -175,6 +175,7 @@ def test_keras(names, digits, regression):
 
 
 @runs("lightning")
+@pytest.mark.release
 def test_lightning(digits):
     module = script("examples/digits.py")["Digits"]()
     names = {"module": module, "EarlyStopping": EarlyStopping, "ModelCheckpoint": ModelCheckpoint}
