@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 
-def is_whole_number(value: Any, minimum: int) -> bool:
+def is_whole_number(value: Any, minimum: float = -math.inf) -> bool:
     """Whether `value` is an integer of at least `minimum`. NumPy's integers count, and bools do not."""
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= minimum
 
@@ -16,6 +16,11 @@ def whole_number(argument: str, value: Any, minimum: int) -> int:
     if not is_whole_number(value, minimum):
         raise ValueError(f"{argument} must be an integer of at least {minimum}, but got {value!r}.")
     return int(value)
+
+
+def optional_whole_number(argument: str, value: Any, minimum: int) -> int | None:
+    """Like `whole_number`, but None passes."""
+    return None if value is None else whole_number(argument, value, minimum)
 
 
 def seconds(argument: str, value: Any) -> float:

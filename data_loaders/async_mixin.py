@@ -1,6 +1,4 @@
-"""Prefetching for any data loader."""
-
-# MERGED A thread that repeats a generator into a bounded queue.
+"""Prefetching for any data loader, by a thread that repeats its generator into a bounded queue."""
 
 import atexit
 import logging
@@ -12,9 +10,94 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from data_loaders.arguments import whole_number
 
+if TYPE_CHECKING:
+    from data_loaders.base import BaseDataLoader as _Loader
+else:
+    _Loader = object
+
+__all__ = ["AsyncDataLoaderMixin"]
+
 logger = logging.getLogger(__name__)
 
 _EXIT_WAIT_SECONDS = 2.0
+_Self = TypeVar("_Self")
+
+
+class AsyncDataLoaderMixin(_Loader):
+    """Runs a loader's `_iterate()` on a thread, ahead of its consumer. Put it first in the bases.
+
+    The thread starts at the first iteration and goes on into the next epoch while the queue has room.
+    An error in `_iterate()` is raised in the consumer, after the batches that came before it. The order
+    of batches never depends on thread timing.
+
+    After an epoch that was left early the next one starts whole, from a new call of `_iterate()`, and what
+    had been prefetched of the old one is dropped. A loader whose epochs are slices of one long stream sets
+    `_keeps_position = True`: its next epoch has the full length too, but starts at the first unseen batch.
+
+    Args:
+        async_loader_queue_size: Batches to hold ready. 0 means no thread.
+        debug_data_loader: Log the queue's activity at WARNING, where it shows by default, not at DEBUG.
+
+    Raises:
+        RuntimeError: The loader is iterated after it was closed, or by two iterators at once.
+    """
+
+    # Defaults on the class, for subclasses whose __init__ does not call this one.
+    async_loader_queue_size: int = 64
+    debug_data_loader: bool = False
+    _keeps_position: bool
+    _pass_queue: "PassQueue | None" = None
+    _async_loader_closed: bool = False
+
+    def __init__(
+        self, async_loader_queue_size: int = 64, debug_data_loader: bool = False, *args: Any, **kwargs: Any
+    ) -> None:
+        self.async_loader_queue_size = whole_number("async_loader_queue_size", async_loader_queue_size, 0)
+        self.debug_data_loader = debug_data_loader
+        super().__init__(*args, **kwargs)
+
+    def __iter__(self) -> Iterator[Any]:
+        label = getattr(self, "name", "") or type(self).__name__
+        if self._async_loader_closed:
+            raise RuntimeError(f"{label} was closed by close_async_loader(). Make a new loader.")
+        if self.async_loader_queue_size == 0:
+            batches = self._iterate()
+        else:
+            if self._pass_queue is None:
+                level = logging.WARNING if self.debug_data_loader else logging.DEBUG
+                self._pass_queue = PassQueue(
+                    self._iterate, self._interrupt, self.async_loader_queue_size, label, level
+                )
+                if self._async_loader_closed:  # Another thread closed it before the queue existed.
+                    self._pass_queue.close()
+            batches = self._pass_queue.epoch(getattr(self, "_keeps_position", False))
+        for batch in batches:
+            if self._async_loader_closed:
+                return
+            yield self._process_batch(batch)
+
+    def close_async_loader(self) -> None:
+        """End the thread, and stop `self.reader` if there is one. Callable from any thread, repeatedly.
+
+        Waits two seconds at most. An iteration under way ends, and a later one is an error.
+        """
+        self._async_loader_closed = True
+        if self._pass_queue is None:
+            self._interrupt()
+        else:
+            self._pass_queue.close()
+
+    def _interrupt(self) -> None:
+        """Wake an `_iterate()` that is waiting for its source. Called on closing."""
+        stop: Callable[[], None] | None = getattr(getattr(self, "reader", None), "stop", None)
+        if stop is not None:
+            stop()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close_async_loader()
 
 
 @dataclass(frozen=True)
@@ -49,7 +132,8 @@ class PassQueue:
         self._changed = threading.Condition()
         self._items: deque[Any] = deque()
         self._taken = 0  # from the pass at the head of the queue
-        # Places go back to the thread several at a time, since each wake costs both sides the GIL.
+        # Freed places are handed to the thread several at a time, since waking it makes both sides contend
+        # for the GIL.
         self._withheld = 0
         self._epoch = 0
         self._wanted = False
@@ -155,7 +239,7 @@ class PassQueue:
         try:
             while True:
                 if not self._run_pass():
-                    # Repeating a pass that failed or was empty is of no use until someone asks.
+                    # A pass that failed or was empty is repeated only when the consumer asks for an item.
                     with self._changed:
                         self._wait_until(lambda: self._wanted)
         except _Closed:
@@ -201,87 +285,3 @@ class PassQueue:
             self._wanted = False
             self._changed.notify_all()
         logger.log(self._log_level, "%s: queued an item, %d in the queue", self._name, len(self._items))
-
-
-if TYPE_CHECKING:
-    from data_loaders.base import BaseDataLoader as _Loader
-else:
-    _Loader = object
-
-__all__ = ["AsyncDataLoaderMixin"]
-
-_Self = TypeVar("_Self")
-
-
-class AsyncDataLoaderMixin(_Loader):
-    """Runs a loader's `_iterate()` on a thread, ahead of its consumer. Put it first in the bases.
-
-    The thread starts at the first iteration and goes on into the next epoch while the queue has room.
-    An error in `_iterate()` is raised in the consumer, after the batches that came before it. The order
-    of batches never depends on thread timing.
-
-    After an epoch that was left early the next one starts whole, from a new call of `_iterate()`, and what
-    had been prefetched of the old one is dropped. A loader whose epochs are slices of one long stream sets
-    `_keeps_position = True`: its next epoch has the full length too, but starts at the first unseen batch.
-
-    Args:
-        async_loader_queue_size: Batches to hold ready. 0 means no thread.
-        debug_data_loader: Log the queue's activity at WARNING, where it shows by default, not at DEBUG.
-    """
-
-    # Defaults on the class, for subclasses whose __init__ does not call this one.
-    async_loader_queue_size: int = 64
-    debug_data_loader: bool = False
-    _keeps_position: bool
-    _pass_queue: PassQueue | None = None
-    _async_loader_closed: bool = False
-
-    def __init__(
-        self, async_loader_queue_size: int = 64, debug_data_loader: bool = False, *args: Any, **kwargs: Any
-    ) -> None:
-        self.async_loader_queue_size = whole_number("async_loader_queue_size", async_loader_queue_size, 0)
-        self.debug_data_loader = debug_data_loader
-        super().__init__(*args, **kwargs)
-
-    def __iter__(self) -> Iterator[Any]:
-        label = getattr(self, "name", "") or type(self).__name__
-        if self._async_loader_closed:
-            raise RuntimeError(f"{label} was closed by close_async_loader(). Make a new loader.")
-        if self.async_loader_queue_size == 0:
-            batches = self._iterate()
-        else:
-            if self._pass_queue is None:
-                level = logging.WARNING if self.debug_data_loader else logging.DEBUG
-                self._pass_queue = PassQueue(
-                    self._iterate, self._interrupt, self.async_loader_queue_size, label, level
-                )
-                if self._async_loader_closed:  # By another thread, which did not see the queue yet.
-                    self._pass_queue.close()
-            batches = self._pass_queue.epoch(getattr(self, "_keeps_position", False))
-        for batch in batches:
-            if self._async_loader_closed:
-                return
-            yield self._process_batch(batch)
-
-    def close_async_loader(self) -> None:
-        """End the thread, and stop `self.reader` if there is one. Callable from any thread, repeatedly.
-
-        Waits two seconds at most. An iteration under way ends, and a later one is an error.
-        """
-        self._async_loader_closed = True
-        if self._pass_queue is None:
-            self._interrupt()
-        else:
-            self._pass_queue.close()
-
-    def _interrupt(self) -> None:
-        """Wake an `_iterate()` that is waiting for its source. Called on closing."""
-        stop: Callable[[], None] | None = getattr(getattr(self, "reader", None), "stop", None)
-        if stop is not None:
-            stop()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close_async_loader()

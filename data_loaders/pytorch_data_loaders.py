@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from data_loaders.async_mixin import AsyncDataLoaderMixin
-from data_loaders.decode.rebatching import Batch
+from data_loaders.decode.rows import Rows
 from data_loaders.petastorm.pytorch import BatchedDataLoader
 from data_loaders.reader_loaders import InfiniteLoader, InMemoryLoader, StreamingLoader
 from data_loaders.tensors import to_tensor
@@ -26,7 +26,7 @@ __all__ = [
 
 
 class _TensorBatches:
-    def _convert(self, batch: Batch) -> Any:
+    def _convert(self, batch: Rows) -> Any:
         return {name: to_tensor(name, column) for name, column in batch.items()}
 
 

@@ -1,4 +1,4 @@
-"""The loaders over a reader, apart from the type of their batches."""
+"""The loaders over a reader, with batches of NumPy arrays. A framework subclasses them to convert those."""
 
 import logging
 from collections.abc import Iterator
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.arguments import whole_number
+from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.base import BaseDataLoader
-from data_loaders.decode.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
+from data_loaders.decode.rows import READER_MISMATCH, Rows, join, read_batches, restacked, row_count, take
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +18,7 @@ class _ReaderLoader(BaseDataLoader):
     def __init__(
         self, reader: Any, batch_size: int, name: str, limit_step_per_epoch: int, verbose: bool
     ) -> None:
+        self._check_reader(reader)
         self.reader = reader
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self.name = name
@@ -25,7 +26,10 @@ class _ReaderLoader(BaseDataLoader):
         self.verbose = verbose
         self._shuffle_seed: int = getattr(reader, "seed", None) or 0
 
-    def _convert(self, batch: Batch) -> Any:
+    def _check_reader(self, reader: Any) -> None:
+        """Raise if this kind of loader cannot use `reader`."""
+
+    def _convert(self, batch: Rows) -> Any:
         """Give a dict of arrays the framework's types. Runs on the prefetching thread, if there is one."""
         return batch
 
@@ -65,7 +69,7 @@ class StreamingLoader(_ReaderLoader):
         super().__init__(reader, batch_size, name, limit_step_per_epoch, verbose)
         self.shuffling_queue_capacity = whole_number("shuffling_queue_capacity", shuffling_queue_capacity, 0)
         self._keeps_position = limit_step_per_epoch != -1 or getattr(reader, "num_epochs", 1) is None
-        self._reader_batches: Iterator[Batch] | None = None
+        self._reader_batches: Iterator[Rows] | None = None
         self._reader_passes = 0
         self._reader_error: Exception | None = None
 
@@ -78,8 +82,8 @@ class StreamingLoader(_ReaderLoader):
         for batch in islice(self._remaining_batches(), limit):
             yield self._convert(batch)
 
-    def _remaining_batches(self) -> Iterator[Batch]:
-        # After an error the stream has a hole in it, and would otherwise pass for a finished one.
+    def _remaining_batches(self) -> Iterator[Rows]:
+        # An error ends the generator of batches, which would otherwise look like a finished reader.
         if self._reader_error is not None:
             raise self._reader_error
         try:
@@ -101,7 +105,7 @@ class StreamingLoader(_ReaderLoader):
             self._reader_error = error
             raise
 
-    def _start_reader(self) -> Iterator[Batch]:
+    def _start_reader(self) -> Iterator[Rows]:
         finite = getattr(self.reader, "num_epochs", 1) is not None
         if finite and getattr(self.reader, "last_row_consumed", False):
             self.reader.reset()
@@ -113,22 +117,13 @@ class StreamingLoader(_ReaderLoader):
 class InfiniteLoader(StreamingLoader):
     """Epochs are consecutive slices of an endless reader: no row is lost or repeated between them."""
 
-    def __init__(
-        self,
-        reader: Any,
-        batch_size: int,
-        shuffling_queue_capacity: int,
-        name: str = "",
-        limit_step_per_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
+    def _check_reader(self, reader: Any) -> None:
         if reader.num_epochs is not None:
             raise ValueError(
                 f"{type(self).__name__} needs an endless reader, but this one has "
                 f"num_epochs={reader.num_epochs!r}. Make the reader with num_epochs=None, or use a loader "
                 "without 'Infinite' in its name."
             )
-        super().__init__(reader, batch_size, shuffling_queue_capacity, name, limit_step_per_epoch, verbose)
 
 
 class InMemoryLoader(_ReaderLoader):
@@ -137,8 +132,12 @@ class InMemoryLoader(_ReaderLoader):
     A reader that ends sooner gives shorter epochs. Batches are copies, so a model may change them in place.
 
     Args:
+        reader, batch_size, name, limit_step_per_epoch, verbose: As for `StreamingLoader`.
         num_epochs: Epochs to serve; one more is an error. None means any number.
         shuffle: Deal the rows anew in each epoch, seeded by the reader's `seed`.
+
+    Raises:
+        ValueError: `limit_step_per_epoch` is not given.
     """
 
     def __init__(
@@ -157,7 +156,7 @@ class InMemoryLoader(_ReaderLoader):
                 f"{type(self).__name__} holds batch_size * limit_step_per_epoch rows in memory, but got "
                 "limit_step_per_epoch=-1. Pass the number of batches in an epoch."
             )
-        self.num_epochs = None if num_epochs is None else whole_number("num_epochs", num_epochs, 1)
+        self.num_epochs = optional_whole_number("num_epochs", num_epochs, 1)
         self.shuffle = shuffle
         self._epochs_started = 0
         try:
@@ -165,7 +164,7 @@ class InMemoryLoader(_ReaderLoader):
         finally:
             reader.stop()
         self._batch_ends = np.cumsum([row_count(batch) for batch in batches], dtype=np.int64)
-        self._held_rows = concatenate(batches) if batches else {}
+        self._held_rows = join(batches, READER_MISMATCH)
 
     def __len__(self) -> int:
         return len(self._batch_ends)

@@ -1,6 +1,8 @@
-"""NumPy to Arrow and back. pyarrow's own conversions import pandas, which a worker should not wait for."""
+"""Arrow types and buffers as NumPy sees them.
 
-# MERGED Which Arrow types can become arrays, and of which NumPy type.
+Arrays are converted through their buffers, because pyarrow's own conversions import pandas, and a worker
+should not have to wait for that.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def numpy_dtype(number_type: pa.DataType) -> np.dtype[Any]:
@@ -42,6 +46,7 @@ def as_arrow(values: Array) -> pa.Array:
 
 
 def text_array(texts: Sequence[str | None]) -> pa.Array:
+    """An Arrow string array, in which None is null."""
     encoded = [(text or "").encode() for text in texts]
     valid = np.packbits(np.array([text is not None for text in texts], bool), bitorder="little")
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
@@ -69,9 +74,6 @@ def objects(items: Sequence[Any]) -> Array:
 def _bits(buffer: pa.Buffer, offset: int, length: int) -> Array:
     packed = np.frombuffer(buffer, np.uint8)[offset // 8 : (offset + length + 7) // 8]
     return np.unpackbits(packed, bitorder="little")[offset % 8 :][:length].view(bool)
-
-
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def is_vector(data_type: pa.DataType) -> bool:
@@ -160,7 +162,7 @@ def readable_type(data_type: pa.DataType) -> pa.DataType:
 
 
 def wide_type(data_type: pa.DataType) -> pa.DataType:
-    """With 64-bit offsets, since rows held in memory can pass 2 GB."""
+    """The same type with 64-bit offsets, since the rows of a window can pass 2 GB."""
     if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
         return pa.large_list(wide_type(data_type.value_type))
     if is_text(data_type):

@@ -34,6 +34,9 @@ class ColumnOptions:
         column_dtypes: A type for single columns, which wins. A cast that changes an integer is an error.
         on_null: "error", "drop", or a number or bool to fill with. Filled text is empty.
         pad_to: A length for single array columns. Shorter arrays get zeros; longer ones are an error.
+
+    Raises:
+        ValueError: A type, a length or `on_null` is not one of the above.
     """
 
     float_dtype: str | None = None
@@ -95,12 +98,7 @@ def decode_batch(
     arrays = {}
     for name, cells in zip(batch.schema.names, batch.columns, strict=True):
         column = describe(name, cells.type, options, (shapes or {}).get(name))
-        try:
-            values = decode_column(cells, column, options)
-        except RaggedError:
-            if not ragged:
-                raise
-            values = decode_column(cells, column, options, ragged=True)
+        values = decode_column(cells, column, options, lenient=ragged)
         arrays[name] = values if values.flags.writeable else values.copy()
     return arrays
 
@@ -141,9 +139,18 @@ def describe(
 
 
 def decode_column(
-    cells: pa.Array | pa.ChunkedArray, column: Column, options: ColumnOptions, *, ragged: bool = False
+    cells: pa.Array | pa.ChunkedArray,
+    column: Column,
+    options: ColumnOptions,
+    *,
+    lenient: bool = False,
+    ragged: bool = False,
 ) -> Array:
-    """The cells as `column` describes them, perhaps as a read-only view; with `ragged`, an array a row."""
+    """The cells as `column` describes them, perhaps as a read-only view.
+
+    The result is an object array with an array for each row if `ragged` is set, or if `lenient` is set and
+    the rows differ in length.
+    """
     array = one_chunk(cells)
     if isinstance(array, pa.NumericArray) and not array.null_count:
         # With many scalar columns, the general path below would cost as much as reading them.
@@ -157,7 +164,13 @@ def decode_column(
         flat = Target(column.name, column.dtype, (array.type.storage_type.list_size,), None, options.on_null)
         values = decode_dense(array, flat).reshape(len(array), *array.type.shape)
         return np.ascontiguousarray(values.transpose(0, *(axis + 1 for axis in tensor_axes(array.type))))
-    return decode_ragged(array, target) if ragged else decode_dense(array, target)
+    if not ragged:
+        try:
+            return decode_dense(array, target)
+        except RaggedError:
+            if not lenient:
+                raise
+    return decode_ragged(array, target)
 
 
 class _ByExactName(dict[str, T]):
@@ -167,7 +180,10 @@ class _ByExactName(dict[str, T]):
 def by_exact_name(
     by_column: Mapping[str, T], stored_names: Mapping[str, str], available: Sequence[str]
 ) -> Mapping[str, T]:
-    """An option for the columns that are read. An entry for `x` misses `X` where both are `available`."""
+    """Rekey a per-column option by the typed names of the columns that are read.
+
+    Where both `x` and `X` are `available`, an entry for one does not apply to the other.
+    """
     meant = {key: matching_names(key, available) for key in by_column}
     entries = _ByExactName[T]()
     for name, stored in stored_names.items():

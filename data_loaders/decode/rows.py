@@ -1,9 +1,12 @@
-"""Rows between the file and the batch: by column, in NumPy if decoded and else in Arrow."""
+"""Rows held by column, and the ways to cut, join and shuffle them.
 
-# MERGED The tuple that a reader yields.
+A column is a NumPy array once it is decoded, and an Arrow array before that. Our readers and the loaders,
+which take any Petastorm-style reader, share these functions.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice, repeat
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -14,6 +17,14 @@ from data_loaders.decode.arrow import Array, as_arrow, objects
 
 Rows = dict[str, Any]
 
+_TRANSFORMATION_MISMATCH = (
+    "The transformation returned the columns {} for one batch and {} for another. "
+    "Return the same columns every time."
+)
+READER_MISMATCH = (
+    "The reader gave the columns {} and then {}. A transformation must return the same columns every time."
+)
+
 
 def row_count(rows: Mapping[str, Any]) -> int:
     return len(next(iter(rows.values()), ()))
@@ -22,58 +33,143 @@ def row_count(rows: Mapping[str, Any]) -> int:
 def take(rows: Rows, indices: Array) -> Rows:
     """A copy of the rows at `indices`."""
     return {
-        name: values.take(indices, axis=0)
-        if isinstance(values, np.ndarray)
-        else values.take(as_arrow(indices))
+        name: values.take(as_arrow(indices)) if isinstance(values, pa.Array) else np.take(values, indices, 0)
         for name, values in rows.items()
     }
 
 
 def between(rows: Rows, start: int, stop: int) -> Rows:
+    """A view of the rows from `start` to `stop`."""
     return {name: values[start:stop] for name, values in rows.items()}
 
 
-def join(parts: Sequence[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
+def join(parts: Sequence[Rows], mismatch: str) -> Rows:
+    """The parts end to end. A column whose rows differ in shape becomes an object array of rows.
+
+    `mismatch` is the error message for parts whose columns differ, with a place for each list of names.
+    """
+    if len(parts) <= 1:
+        return parts[0] if parts else {}
     for part in parts:
         if part.keys() != parts[0].keys():
-            raise ValueError(
-                f"The transformation returned the columns {list(parts[0])} for one batch and {list(part)} "
-                "for another. Return the same columns every time."
-            )
+            raise ValueError(mismatch.format(list(parts[0]), list(part)))
     return {name: _join_column([part[name] for part in parts]) for name in parts[0]}
 
 
-def recut(blocks: Iterable[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
-    """The same rows in batches of the given sizes. A batch inside one block is a view of it."""
+def _join_column(parts: list[Any]) -> Any:
+    if isinstance(parts[0], pa.Array):
+        return pa.concat_arrays(parts)
+    if len({np.shape(part)[1:] for part in parts}) > 1:
+        return objects([row for part in parts for row in part])
+    return np.concatenate(parts)
+
+
+def recut(
+    blocks: Iterable[Rows], sizes: Iterable[int], mismatch: str = _TRANSFORMATION_MISMATCH
+) -> Iterator[Rows]:
+    """The same rows in batches of the given sizes, until either runs out. The last batch may be short.
+
+    A batch that lies inside one block is a view of it.
+    """
     source = iter(blocks)
-    block: Rows = {}
+    block: Rows | None = {}
     position = length = 0
     for size in sizes:
         parts = []
-        while size:
+        while size and block is not None:
             if position == length:
-                block = next(source)
-                position, length = 0, row_count(block)
+                block = next(source, None)
+                position, length = 0, row_count(block or {})
                 continue
             stop = min(position + size, length)
             parts.append(between(block, position, stop))
             size -= stop - position
             position = stop
-        yield join(parts) if parts else {}
+        if block is None and not parts:
+            return
+        yield join(parts, mismatch)
 
 
-def _join_column(parts: list[Any]) -> Any:
-    if not isinstance(parts[0], np.ndarray):
-        return pa.concat_arrays(parts)
-    if len({part.shape[1:] for part in parts}) > 1:
-        return objects([row for part in parts for row in part])
-    return np.concatenate(parts)
+def _shuffled(chunks: Iterable[Rows], capacity: int, rng: np.random.Generator) -> Iterator[Rows]:
+    """Mix rows across chunks, holding `capacity` rows and one chunk at most."""
+    held: list[Rows] = []
+    rows = 0
+    for chunk in chunks:
+        held.append(chunk)
+        rows += row_count(chunk)
+        if rows >= capacity:
+            # Half stays behind to mix with later rows, so a row is copied only a few times.
+            pool, order = join(held, READER_MISMATCH), rng.permutation(rows)
+            rows = capacity // 2
+            held = [take(pool, order[:rows])] if rows else []
+            chunk = take(pool, order[rows:])
+            del pool
+            yield chunk
+    if rows:
+        yield take(join(held, READER_MISMATCH), rng.permutation(rows))
+
+
+def stack_cells(cells: Sequence[Any]) -> Array:
+    """A dense array if the cells are numbers or arrays of one shape, else an object array of them."""
+    if all(isinstance(cell, (int, float, np.number, np.bool_, np.datetime64)) for cell in cells):
+        return np.array(cells)
+    if all(isinstance(cell, np.ndarray) for cell in cells) and len({cell.shape for cell in cells}) == 1:
+        return np.stack(cells)
+    return objects(cells)
+
+
+def restacked(batch: Rows) -> Rows:
+    """Make each ragged column dense if its rows have one shape within this batch, as a single row does."""
+    return {
+        name: stack_cells(list(column)) if column.dtype == object and column.ndim == 1 else column
+        for name, column in batch.items()
+    }
+
+
+def read_batches(reader: Any, batch_size: int, capacity: int, seed: Sequence[int]) -> Iterator[Rows]:
+    """Yield the rest of `reader`'s rows, through a shuffling queue of `capacity` rows unless that is 0.
+
+    Only the last batch may be short. A reader that already cuts batches of `batch_size` is the exception:
+    without a queue, its batches are handed on one for one, uncopied.
+    """
+    batched = getattr(reader, "batched_output", True)
+    if batched and capacity == 0 and getattr(reader, "batch_size", None) == batch_size:
+        return map(as_columns, reader)
+    chunks = _array_chunks(reader) if batched else _row_chunks(reader, batch_size)
+    if capacity:
+        chunks = _shuffled(chunks, capacity, np.random.default_rng(seed))
+    return map(restacked, recut(chunks, repeat(batch_size), READER_MISMATCH))
+
+
+def as_columns(item: Any) -> Rows:
+    """What a reader yields, a namedtuple or a mapping, as a dict."""
+    return dict(item) if isinstance(item, Mapping) else item._asdict()
+
+
+def _array_chunks(reader: Iterable[Any]) -> Iterator[Rows]:
+    for item in reader:
+        chunk = {name: np.asarray(column) for name, column in as_columns(item).items()}
+        if row_count(chunk):
+            yield chunk
+
+
+def _row_chunks(reader: Iterable[Any], size: int) -> Iterator[Rows]:
+    remaining = map(as_columns, reader)
+    while rows := list(islice(remaining, size)):
+        yield {name: stack_cells([_cell(row[name]) for row in rows]) for name in rows[0]}
+        if len(rows) < size:
+            return
+
+
+def _cell(value: Any) -> Any:
+    """Row transformations also return lists and tensors."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value
+    return np.asarray(value) if isinstance(value, (list, tuple)) or hasattr(value, "__array__") else value
 
 
 class Batch(tuple[Array, ...]):
-    """Like a namedtuple of arrays, except that any text is a valid column name."""
+    """What our readers yield: a namedtuple of arrays, except that any text is a valid column name."""
 
     __slots__ = ()
     _fields: ClassVar[tuple[str, ...]] = ()

@@ -1,6 +1,7 @@
-"""The innermost values of a column as NumPy, by casts that never change an integer."""
+"""Arrow scalars, lists and Spark vectors as NumPy arrays, with their nulls filled or counted.
 
-# MERGED Lists and Spark vectors as dense arrays, without a Python step for each row.
+No cast changes an integer, and dense results are built without a Python step for each row.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,11 +25,12 @@ from data_loaders.decode.arrow import (
     storage_array,
 )
 
-# MERGED Finding nulls at any depth of a column.
-
-
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _MILLISECONDS_A_DAY = 86_400_000
+
+MAX_BATCH_BYTES = 4 << 30
+
+Shape = tuple[int | None, ...]
 
 
 def decode_scalars(name: str, array: pa.Array, dtype: np.dtype[Any], fill: Any) -> Array:
@@ -68,11 +70,12 @@ def cast(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def blank(element: pa.DataType) -> Any:
-    """What pads a short array."""
+    """The value that pads a short array."""
     return "" if is_text(element) else b"" if is_bytes(element) else 0
 
 
 def fill_value(name: str, fill: Any, element: pa.DataType, dtype: np.dtype[Any]) -> Any:
+    """The value that replaces a null. Raises a ValueError if `dtype` cannot hold `fill`."""
     if dtype.kind == "O":
         return blank(element)
     if dtype.kind == "f":
@@ -132,6 +135,7 @@ def count_nulls(array: pa.Array) -> int:
 
 
 def rows_with_nulls(array: pa.Array) -> Array:
+    """A mask of the rows that are null, or hold a null at any depth."""
     array = storage_array(array)
     if is_vector(array.type):
         return rows_with_nulls(array.flatten()[-1])
@@ -148,11 +152,6 @@ def null_error(name: str, count: int, rows: int, *, exact: bool = True, can_drop
         f"Column {name!r} has {'' if exact else 'at least '}{count:,} null value{'s' * (count != 1)} in "
         f"{rows:,} rows, and a tensor cannot hold nulls. Fill them (df.fillna) or pass {policy}."
     )
-
-
-MAX_BATCH_BYTES = 4 << 30
-
-Shape = tuple[int | None, ...]
 
 
 class RaggedError(ValueError):
@@ -214,6 +213,7 @@ def decode_ragged(array: pa.Array, target: Target) -> Array:
 
 
 def vector_sizes(vectors: pa.Array) -> Array:
+    """Each Spark vector's length, whether it is dense or sparse."""
     kinds, sizes, _, values = vectors.flatten()
     return np.where(_is_sparse(kinds), as_numpy(sizes), list_lengths(values))
 
@@ -248,7 +248,7 @@ def _width(lengths: Array, target: Target, depth: int) -> int:
     return list_width(target.name, lengths, target.shape[depth], target.pad_to, depth)
 
 
-def _ranks(lengths: Array) -> Array:
+def _positions_in_lists(lengths: Array) -> Array:
     """Each element's position in its own list."""
     positions: Array = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
     return positions
@@ -264,6 +264,7 @@ def _check_fillable(array: pa.Array, target: Target) -> None:
 
 
 def _lists(array: pa.Array, target: Target) -> Array:
+    """Scalars, or lists of any depth, as one dense array. Short lists are padded and null ones filled."""
     _check_fillable(array, target)
     shape = [len(array)]
     # Where each item of the current level goes in the flat result; None while none is missing.
@@ -278,7 +279,7 @@ def _lists(array: pa.Array, target: Target) -> Array:
             slots = np.arange(len(array)) if slots is None else slots
             if array.null_count:
                 null_lists.append((len(shape), slots[nulls]))
-            slots = np.repeat(slots * width, lengths) + _ranks(lengths)
+            slots = np.repeat(slots * width, lengths) + _positions_in_lists(lengths)
         shape.append(width)
         array = storage_array(array.flatten())
     if is_vector(array.type):
@@ -319,7 +320,7 @@ def _vectors(array: pa.Array, target: Target) -> Array:
         )
     positions = given
     if not sparse.all():
-        positions = _ranks(counts)
+        positions = _positions_in_lists(counts)
         positions[np.repeat(sparse, counts)] = given
     result = np.zeros((len(array), width), target.dtype)
     values = decode_scalars(target.name, lists.flatten(), target.dtype, target.fill)

@@ -1,6 +1,4 @@
-"""A set of Parquet files seen as numbered rows."""
-
-# MERGED Decoding a dataset's columns, Petastorm's encoded ones included.
+"""A set of Parquet files seen as numbered rows, and the decoder of its columns."""
 
 import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -9,7 +7,7 @@ from decimal import Decimal
 from functools import cached_property
 from numbers import Real
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,128 +41,10 @@ from data_loaders.decode.values import (
 )
 from data_loaders.parquet.row_filters import ByFlag, ByFraction, RowFilter, flags
 from data_loaders.parquet.row_groups import Footers, RowGroups
-
-if TYPE_CHECKING:
-    from data_loaders.petastorm_format.unischema import Unischema
-
+from data_loaders.petastorm_format.codecs import decode_cells, is_native
+from data_loaders.petastorm_format.unischema import Unischema
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Decoder:
-    """Turns stored cells into a dataset's `columns`."""
-
-    columns: Mapping[str, Column]
-    options: ColumnOptions
-    encoded: Mapping[str, Any] = field(default_factory=dict)  # Petastorm fields that have a binary codec
-
-    def decode(self, name: str, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
-        """The column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
-        column = self.columns[name]
-        if name in self.encoded:
-            return self._decode_encoded(one_chunk(cells), column, lenient)
-        if lenient and None in column.shape:
-            return decode_column(cells, column, self.options, ragged=True)
-        try:
-            return decode_column(cells, column, self.options)
-        except RaggedError:
-            if not lenient:
-                raise
-            return decode_column(cells, column, self.options, ragged=True)
-
-    def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
-        from data_loaders.petastorm_format.codecs import decode_cells
-
-        if cells.null_count and not self.options.fills_nulls:
-            raise null_error(column.name, cells.null_count, len(cells))
-        check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
-        values = decode_cells(self.encoded[column.name], cells.drop_null())
-        length = setting(self.options.pad_to, column.name)
-        stacked = values.dtype.kind != "O" and not cells.null_count
-        if stacked and length is None and not (lenient and None in column.shape):
-            return _converted(values, column)
-
-        rows = [_padded(_converted(np.asarray(row), column), column, length) for row in values]
-        if cells.null_count:
-            shape = tuple(size or 0 for size in column.shape)
-            fill = fill_value(column.name, self.options.on_null, pa.string(), column.dtype)
-            present = iter(rows)
-            rows = [
-                np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)
-            ]
-        if lenient and None in column.shape:
-            return objects(rows)
-        for row in rows:
-            for depth, (one, other) in enumerate(zip(rows[0].shape, row.shape, strict=True)):
-                if one != other:
-                    raise ragged_error(column.name, one, other, outermost=depth == 0)
-        return np.stack(rows) if rows else values
-
-
-def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, declared: Any) -> Column:
-    """A column, with the type and shape of its Petastorm field if it has one."""
-    if declared is None:
-        return describe(name, stored_type, options)
-    dtype = np.dtype(np.float64 if declared.numpy_dtype is Decimal else declared.numpy_dtype or object)
-    dtype = dtype if dtype.kind in "biuf" else np.dtype(object)
-    if is_encoded(stored_type, declared):
-        return describe(name, stored_type, options, tuple(declared.shape), dtype)
-    natural = natural_dtype(stored_type)
-    numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
-    column = describe(name, stored_type, options, None, dtype if numeric else None)
-    if len(declared.shape) == element_type(stored_type)[1] and setting(options.pad_to, name) is None:
-        return replace(column, shape=tuple(declared.shape))
-    return column
-
-
-def is_encoded(stored_type: pa.DataType, declared: Any) -> bool:
-    if declared is None or declared.codec is None or not is_bytes(stored_type):
-        return False
-    from data_loaders.petastorm_format.codecs import ScalarCodec
-
-    return not isinstance(declared.codec, ScalarCodec)
-
-
-def non_finite(values: Array) -> tuple[int, int]:
-    """The numbers of NaNs and of infinities."""
-    if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):
-        counts = [non_finite(row) for row in values.flat]
-        return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
-    if values.dtype.kind != "f" or np.isfinite(values).all():
-        return 0, 0
-    return int(np.isnan(values).sum()), int(np.isinf(values).sum())
-
-
-class NonFiniteReport:
-    """Warns once for each column in which NaN or infinity is found. Some models expect them."""
-
-    def __init__(self) -> None:
-        self._reported: dict[str, object] = {}
-
-    def add(self, name: str, counts: tuple[int, int], rows: int) -> None:
-        token = object()
-        if any(counts) and self._reported.setdefault(name, token) is token:
-            logger.warning(
-                "Column %r has %d NaN and %d infinite values in %d rows just read, and maybe more elsewhere. "
-                "They reach the model as they are, and usually make the loss NaN. Replace or drop them.",
-                name,
-                *counts,
-                rows,
-            )
-
-
-def _converted(values: Array, column: Column) -> Array:
-    return values.astype(object) if column.dtype.kind == "O" else cast(column.name, values, column.dtype)
-
-
-def _padded(row: Array, column: Column, length: int | None) -> Array:
-    if length is None or len(row) == length:
-        return row
-    check_padding(column.name, len(row), length)
-    padded = np.full((length, *row.shape[1:]), "" if row.dtype.kind == "O" else 0, row.dtype)
-    padded[: len(row)] = row
-    return padded
 
 
 _CHUNK_BYTES = 2 << 20
@@ -181,14 +61,15 @@ class Dataset:
     """
 
     url: str | tuple[str, ...]
-    unischema: "Unischema | None"
+    unischema: Unischema | None
+    # The fields from here on serve the readers and staging, and are not part of the public API.
     groups: RowGroups
-    stored_names: Mapping[str, str]  # by the name that the caller typed
-    decoder: Decoder
-    group_rows: Array
+    stored_names: Mapping[str, str]  # Each column's name in the files, by the name that was typed.
+    decoder: "Decoder"
+    group_rows: Array  # The rows of each row group that pass the filters.
     filters: tuple[RowFilter, ...] = ()
-    ragged: Mapping[str, str] = field(default_factory=dict)  # the error for each ragged column
-    cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Arrow's bytes a row, from a sample
+    ragged: Mapping[str, str] = field(default_factory=dict)  # The error message for each ragged column.
+    cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Bytes a row in Arrow, from a sample.
     is_mixed: bool = False  # Whether the rows are known to be stored in no order.
     is_shuffled_copy: bool = False
 
@@ -211,8 +92,7 @@ class Dataset:
     @property
     def row_group_paths(self) -> tuple[str, ...]:
         """The file of each row group."""
-        files = np.repeat(np.arange(len(self.paths)), np.diff(self.groups.first_groups))
-        return tuple(self.paths[file] for file in files)
+        return tuple(self.paths[file] for file in self.groups.files)
 
     @cached_property
     def avg_row_size(self) -> float:
@@ -226,18 +106,31 @@ class Dataset:
         return pa.schema(types.items())
 
     def head(self, rows: int) -> dict[str, Array]:
-        """The first rows, decoded. Ragged columns come as object arrays."""
+        """Read the first rows.
+
+        Args:
+            rows: The most rows to read.
+
+        Returns:
+            A decoded array for each column. A ragged column comes as an object array.
+        """
         whole_number("rows", rows, 0)
         table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
         return {name: self.decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
 
     def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
-        """Training and validation rows. No file is rewritten, and either part may be empty.
+        """Split the rows for validation. No file is rewritten.
 
         Args:
             validation: The fraction of rows to set aside, rounded to a whole row. Or any boolean or numeric
                 column of the files: true or positive marks validation, and false or 0 training.
             seed: Decides which rows a fraction takes.
+
+        Returns:
+            The training rows and the validation rows. Either may be empty.
+
+        Raises:
+            ValueError: The fraction is outside [0, 1), or the column is missing or has other values.
         """
         if isinstance(validation, str):
             return self._split_by_column(validation)
@@ -330,9 +223,115 @@ def require_rectangular(dataset: Dataset) -> None:
 
 
 def resolve_name(name: str, names: Sequence[str], url: object) -> str:
+    """The one of `names` that `name` means, as Spark matches names."""
     matches = matching_names(name, names)
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise ValueError(f"Column {name!r} could mean any of {matches} in {url}. Type its exact name.")
     raise ValueError(f"There is no column {name!r} in {url}. Its columns are {list(names)}.")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Turns stored cells into a dataset's `columns`."""
+
+    columns: Mapping[str, Column]
+    options: ColumnOptions
+    encoded: Mapping[str, Any] = field(default_factory=dict)  # Petastorm fields that have a binary codec
+
+    def decode(self, name: str, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
+        """The column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
+        column = self.columns[name]
+        if name in self.encoded:
+            return self._decode_encoded(one_chunk(cells), column, lenient)
+        ragged = lenient and None in column.shape
+        return decode_column(cells, column, self.options, lenient=lenient, ragged=ragged)
+
+    def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
+        if cells.null_count and not self.options.fills_nulls:
+            raise null_error(column.name, cells.null_count, len(cells))
+        check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
+        values = decode_cells(self.encoded[column.name], cells.drop_null())
+        length = setting(self.options.pad_to, column.name)
+        stacked = values.dtype.kind != "O" and not cells.null_count
+        if stacked and length is None and not (lenient and None in column.shape):
+            return _converted(values, column)
+
+        rows = [_padded(_converted(np.asarray(row), column), column, length) for row in values]
+        if cells.null_count:
+            shape = tuple(size or 0 for size in column.shape)
+            fill = fill_value(column.name, self.options.on_null, pa.string(), column.dtype)
+            present = iter(rows)
+            rows = [
+                np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)
+            ]
+        if lenient and None in column.shape:
+            return objects(rows)
+        for row in rows:
+            for depth, (one, other) in enumerate(zip(rows[0].shape, row.shape, strict=True)):
+                if one != other:
+                    raise ragged_error(column.name, one, other, outermost=depth == 0)
+        return np.stack(rows) if rows else values
+
+
+def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, declared: Any) -> Column:
+    """A column, with the type and shape of its Petastorm field if it has one."""
+    if declared is None:
+        return describe(name, stored_type, options)
+    dtype = np.dtype(np.float64 if declared.numpy_dtype is Decimal else declared.numpy_dtype or object)
+    dtype = dtype if dtype.kind in "biuf" else np.dtype(object)
+    if is_encoded(stored_type, declared):
+        return describe(name, stored_type, options, tuple(declared.shape), dtype)
+    natural = natural_dtype(stored_type)
+    numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
+    column = describe(name, stored_type, options, None, dtype if numeric else None)
+    if len(declared.shape) == element_type(stored_type)[1] and setting(options.pad_to, name) is None:
+        return replace(column, shape=tuple(declared.shape))
+    return column
+
+
+def is_encoded(stored_type: pa.DataType, declared: Any) -> bool:
+    """Whether a column holds a Petastorm field's images or arrays as bytes."""
+    return is_bytes(stored_type) and declared is not None and not is_native(declared)
+
+
+def non_finite(values: Array) -> tuple[int, int]:
+    """The numbers of NaNs and of infinities."""
+    if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):
+        counts = [non_finite(row) for row in values.flat]
+        return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)
+    if values.dtype.kind != "f" or np.isfinite(values).all():
+        return 0, 0
+    return int(np.isnan(values).sum()), int(np.isinf(values).sum())
+
+
+class NonFiniteReport:
+    """Warns once for each column in which NaN or infinity is found. Some models expect them."""
+
+    def __init__(self) -> None:
+        self._reported: dict[str, object] = {}
+
+    def add(self, name: str, counts: tuple[int, int], rows: int) -> None:
+        token = object()
+        if any(counts) and self._reported.setdefault(name, token) is token:
+            logger.warning(
+                "Column %r has %d NaN and %d infinite values in %d rows just read, and maybe more elsewhere. "
+                "They reach the model as they are, and usually make the loss NaN. Replace or drop them.",
+                name,
+                *counts,
+                rows,
+            )
+
+
+def _converted(values: Array, column: Column) -> Array:
+    return values.astype(object) if column.dtype.kind == "O" else cast(column.name, values, column.dtype)
+
+
+def _padded(row: Array, column: Column, length: int | None) -> Array:
+    if length is None or len(row) == length:
+        return row
+    check_padding(column.name, len(row), length)
+    padded = np.full((length, *row.shape[1:]), "" if row.dtype.kind == "O" else 0, row.dtype)
+    padded[: len(row)] = row
+    return padded

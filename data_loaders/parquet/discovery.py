@@ -1,6 +1,4 @@
-"""Finding the data files under a path."""
-
-# MERGED Hive partition folders (`key=value`) as columns.
+"""Finding the data files under a path, and reading their Hive partition folders (`key=value`) as columns."""
 
 import json
 import logging
@@ -19,6 +17,7 @@ import pyarrow as pa
 
 from data_loaders.decode.arrow import text_array
 from data_loaders.storage.filesystems import Storage, retried
+from data_loaders.storage.urls import is_hidden
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +32,10 @@ _CACHED_DATASET = re.compile(r"(^|/)staged_datasets/[0-9a-f]{32}-[0-9a-f]{8}/")
 _SINK_LOG = "_spark_metadata"
 _SINK_BATCH = re.compile(r"(\d+)(\.compact)?")
 _SINK_THREADS = 8
-# What the file systems call the details that change when a file is written again, the surest first.
+# The file systems' names for the details that change when a file is rewritten, most reliable first.
 _VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "ino")
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,9 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
         relative = path[len(root) :].strip("/")
         parts = relative.split("/")
         _refuse_table_file(parts, url)
-        if _SINK_LOG in parts and not any(map(_is_hidden, parts[: parts.index(_SINK_LOG)])):
+        if _SINK_LOG in parts and not any(map(is_hidden, parts[: parts.index(_SINK_LOG)])):
             sinks.add(posixpath.join(root, *parts[: parts.index(_SINK_LOG)]))
-        is_other = path.endswith(("/", *_LEFTOVERS)) or any(map(_is_hidden, parts))
+        is_other = path.endswith(("/", *_LEFTOVERS)) or any(map(is_hidden, parts))
         if not is_other and not _CACHED_DATASET.search(relative):
             found[relative] = DataFile(path, entry["size"], tuple(parts[:-1]), _version(entry))
     if empty := [file.path for file in found.values() if not file.size]:
@@ -102,12 +103,12 @@ def _version(entry: _Entry) -> str | None:
 
 
 def _entries_under(storage: Storage, root: str) -> dict[str, _Entry]:
-    """Every file's details by its path. A hidden folder may stand for what is in it."""
+    """Every file's details by its path. A hidden folder may be listed as one entry, without its files."""
     fs = storage.fs
     if fs.async_impl:
         # Object stores list a whole tree in one call.
         return dict(retried(lambda: fs.find(root, detail=True), root))
-    # Elsewhere `find` leaves out, without a word, a folder that it fails to list. Nor does it follow links.
+    # Elsewhere `find` silently leaves out a folder that it fails to list. Nor does it follow links.
     entries: dict[str, _Entry] = {}
     seen: set[str] = set()
     links: deque[str] = deque()
@@ -124,7 +125,7 @@ def _entries_under(storage: Storage, root: str) -> dict[str, _Entry]:
             name = posixpath.basename(child_path)
             if name in _SCHEMA_FILES:
                 entries[child_path] = retried(partial(fs.info, child_path), child_path)
-            elif _is_hidden(name):
+            elif is_hidden(name):
                 entries[child_path] = {"size": 0}
             elif child.get("islink") or child["type"] == "link":
                 links.append(child_path)
@@ -167,9 +168,7 @@ def _without_backups(files: Mapping[str, DataFile]) -> list[DataFile]:
 
 def _enclosing_sinks(storage: Storage, root: str) -> list[str]:
     """The streaming sink of which `root` is a partition, if there is one."""
-    folder = root
-    while "=" in posixpath.basename(folder):
-        folder = posixpath.dirname(folder)
+    folder = _above_partitions(root)
     return [folder] if folder != root and _is_folder(storage, posixpath.join(folder, _SINK_LOG)) else []
 
 
@@ -220,15 +219,15 @@ def _logged_files(storage: Storage, log: str) -> Collection[str]:
     return [url for url, action in actions.items() if action == "add"]
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+def _above_partitions(folder: str) -> str:
+    while "=" in posixpath.basename(folder):
+        folder = posixpath.dirname(folder)
+    return folder
 
 
 def _schema_file_in(storage: Storage, folder: str) -> DataFile | None:
     """The schema that Petastorm keeps beside a file, or above the file's partition folders."""
-    while "=" in posixpath.basename(folder):
-        folder = posixpath.dirname(folder)
-    path = posixpath.join(folder, _SCHEMA_FILES[0])
+    path = posixpath.join(_above_partitions(folder), _SCHEMA_FILES[0])
     try:
         return DataFile(path, retried(lambda: storage.fs.size(path), path))
     except (FileNotFoundError, PermissionError):
@@ -285,9 +284,6 @@ def _table_error(url: str, relation: str, table_format: str) -> ValueError:
         f"{url} {relation} {article} {table_format} table. Its loose Parquet files include deleted and "
         f"outdated rows. Load it with spark.read.format({table_format.lower()!r}) and use fit(df)."
     )
-
-
-_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_texts(files: Sequence[DataFile]) -> dict[str, list[str | None]]:

@@ -60,7 +60,7 @@ def read_footers(
 
 
 def common_schema(files: Sequence[DataFile], footers: Sequence[Footer]) -> pa.Schema:
-    """Types that hold every file's values. Files with no rows, and columns with no type, have no say."""
+    """Types that hold every file's values. Files with no rows, and columns with no type, are ignored."""
     pairs = [pair for pair in zip(files, footers, strict=True) if sum(pair[1].rows)]
     pairs = pairs or [(files[0], footers[0])]
     first_file, first = pairs[0]

@@ -1,15 +1,14 @@
-"""From a URL to a `Dataset`."""
+"""From a URL to a `Dataset`: its files and footers, and then its columns' sizes, nulls and shapes.
 
-# MERGED What opening a dataset learns from its rows: shapes, sizes and nulls.
-# MERGED
-# MERGED Footers point to the row groups worth reading. A fault that they hide is raised when its rows are read.  # noqa: E501
+The footers show which row groups are worth sampling. A fault that they hide is raised when its rows are read.
+"""
 
 import math
 import os
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -47,11 +46,9 @@ from data_loaders.parquet.discovery import DataFile, discover, partition_texts, 
 from data_loaders.parquet.footers import UNKNOWN, Footer, common_schema, read_footers, read_schema
 from data_loaders.parquet.row_filters import WithoutNulls
 from data_loaders.parquet.row_groups import Footers, RowGroups
+from data_loaders.petastorm_format.stored_schema import load_unischema
+from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.storage.filesystems import Storage, normalize_url
-
-if TYPE_CHECKING:
-    from data_loaders.petastorm_format.unischema import Unischema
-
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 4 << 20
@@ -59,7 +56,232 @@ _SCAN_BYTES = 256 << 20
 _SCAN_GROUPS = 256
 
 
-def with_sizes(dataset: Dataset) -> Dataset:
+_DEFAULT_OPTIONS = ColumnOptions()
+
+
+@dataclass(frozen=True)
+class KnownFile:
+    """A file that its writer has already described and checked. `path` is relative to the dataset."""
+
+    path: str
+    size: int
+    row_group_rows: Sequence[int]
+    row_group_bytes: Sequence[int]
+
+
+class NoFilesError(ValueError):
+    """Every file that was found is one to leave out."""
+
+
+def open_dataset(
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    columns: Sequence[str] | None = None,
+    options: ColumnOptions = _DEFAULT_OPTIONS,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Open a Parquet file, a tree of them, or several of either on one file system.
+
+    It reads every footer and a sample of rows. With `on_null="drop"` it also reads the columns that may have
+    nulls, to count the rows that remain.
+
+    Args:
+        url: A path or an fsspec URL, or a list of them. It is never a glob pattern.
+        columns: The columns to read, by exact name or else ignoring case. Batches use the names as typed.
+        options: Types, padding and the treatment of nulls.
+        storage_options: Passed to the fsspec file system.
+
+    Returns:
+        The dataset, to give to a `BatchReader` or a `ValidationReader`.
+
+    Raises:
+        FileNotFoundError: There is nothing at `url`.
+        ValueError: The files are damaged or differ in schema, or a column is missing, has a type that no
+            tensor can hold, or has nulls that `options` does not deal with.
+    """
+    return open_files(url, columns, options, storage_options)
+
+
+def open_files(
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    columns: Sequence[str] | None = None,
+    options: ColumnOptions = _DEFAULT_OPTIONS,
+    storage_options: Mapping[str, Any] | None = None,
+    files: Sequence[KnownFile] | None = None,
+    check: bool = True,
+    *,
+    repeats: bool = False,
+    without: Collection[str] = (),
+) -> Dataset:
+    """`open_dataset`, with the choices that staging and the Petastorm readers need.
+
+    Args:
+        files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
+        check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
+        repeats: Whether a file is read once for each of the URLs that lead to it.
+        without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
+    """
+    urls = [normalize_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
+    if len({one.partition("://")[0] if "://" in one else "file" for one in urls}) != 1:
+        raise ValueError(f"url must be one or more locations on one file system; got {urls}.")
+    if isinstance(columns, str) or (columns is not None and not len(columns)):
+        raise ValueError(f"columns must be a list of one or more names, or None; got {columns!r}.")
+    storage = Storage(urls[0], storage_options)
+    location = urls[0] if len(urls) == 1 else tuple(urls)
+    if files is not None:
+        dataset = _assemble(location, None, _known_groups(storage, urls, files), columns, options, check)
+        return _with_shapes(_with_sizes(dataset), {})
+
+    found = [discover(storage, one) for one in urls]
+    data_files = [file for some, _ in found for file in some]
+    if without or (len(urls) > 1 and not repeats):
+        kept: dict[str, DataFile] = {}
+        for path, file in zip(real_paths(storage, (f.path for f in data_files)), data_files, strict=True):
+            if path not in without:
+                kept.setdefault(path, file)
+        if not (data_files := list(kept.values())):
+            raise NoFilesError(f"No data file is left under {location}.")
+    unischema = _unischema(storage, found[0][1])
+    footers = list(read_footers(storage, data_files, columns, statistics=check))
+    schema = common_schema(data_files, footers)
+    groups = _row_groups(
+        storage, data_files, [f.rows for f in footers], [f.sizes for f in footers], schema, unischema
+    )
+    dataset = _with_sizes(_assemble(location, unischema, groups, columns, options, check))
+    if not check:
+        return dataset
+
+    nulls, widths = _statistics(dataset, footers)
+    if options.on_null == "drop":
+        dataset = _without_nulls(dataset, nulls)
+    elif options.on_null == "error":
+        _refuse_nulls(dataset, nulls)
+    else:
+        _check_fill(dataset, nulls)
+    return _with_shapes(dataset, widths)
+
+
+def shuffled_copy(
+    dataset: Dataset, url: str, files: Sequence[KnownFile], storage_options: Mapping[str, Any] | None
+) -> Dataset:
+    """The dataset, read from files that hold just its rows, with their stored names and types."""
+    url = normalize_url(url)
+    groups = _known_groups(Storage(url, storage_options), [url], files, dataset.groups.schema)
+    return replace(
+        dataset, url=url, groups=groups, group_rows=groups.stored_rows, filters=(), is_shuffled_copy=True
+    )
+
+
+def _known_groups(
+    storage: Storage, urls: list[str], known: Sequence[KnownFile], schema: pa.Schema | None = None
+) -> RowGroups:
+    if len(urls) > 1 or not known:
+        raise ValueError(f"files needs one url and at least one file; got {urls} and {len(known)} files.")
+    root = storage.path(urls[0])
+    # Staged files are never rewritten, so a constant version identifies them.
+    files = [DataFile(posixpath.join(root, file.path), file.size, version="") for file in known]
+    if schema is None:
+        first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
+        schema, _ = read_schema(storage, files[first])
+    rows, sizes = [file.row_group_rows for file in known], [file.row_group_bytes for file in known]
+    return _row_groups(storage, files, rows, sizes, schema, None)
+
+
+def _unischema(storage: Storage, file: DataFile | None) -> Unischema | None:
+    if file is None or not file.size:
+        return None
+    return load_unischema(read_schema(storage, file)[1])
+
+
+def _row_groups(
+    storage: Storage,
+    files: Sequence[DataFile],
+    rows: Sequence[Sequence[int]],
+    sizes: Sequence[Sequence[int]],
+    schema: pa.Schema,
+    unischema: Unischema | None,
+) -> RowGroups:
+    types = {field.name: readable_type(field.type) for field in schema}
+    partitions = {}
+    for name, texts in partition_texts(files).items():
+        if name not in types:
+            declared = unischema.fields.get(name) if unischema else None
+            is_text = declared is not None and np.dtype(declared.numpy_dtype or object).kind in "SU"
+            partitions[name] = typed(texts, keep_text=is_text)
+            types[name] = partitions[name].type
+    return RowGroups(
+        storage=storage,
+        paths=tuple(file.path for file in files),
+        file_sizes=np.array([file.size for file in files], np.int64),
+        versions=tuple(file.version for file in files),
+        first_groups=np.cumsum([0, *map(len, rows)]),
+        stored_rows=np.array([count for counts in rows for count in counts], np.int64),
+        stored_bytes=np.array([size for some in sizes for size in some], np.int64),
+        schema=pa.schema(types.items()),
+        partitions=partitions,
+    )
+
+
+def _assemble(
+    url: str | tuple[str, ...],
+    unischema: Unischema | None,
+    groups: RowGroups,
+    names: Sequence[str] | None,
+    options: ColumnOptions,
+    check: bool,
+) -> Dataset:
+    available = groups.schema.names
+    stored_names = {name: resolve_name(name, available, url) for name in names or available}
+    for argument, entries in (("column_dtypes", options.column_dtypes), ("pad_to", options.pad_to)):
+        for name in entries:
+            if not matching_names(name, available):
+                raise ValueError(f"{argument} names {name!r}, but the columns of {url} are {available}.")
+    options = replace(
+        options,
+        column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
+        pad_to=by_exact_name(options.pad_to, stored_names, available),
+    )
+    columns, encoded = {}, {}
+    for name, stored in stored_names.items():
+        stored_type = groups.schema.field(stored).type
+        declared = unischema.fields.get(stored) if unischema else None
+        if not check and natural_dtype(stored_type) is None:
+            columns[name] = Column(name, np.dtype(object), (), stored_type)
+            continue
+        columns[name] = describe_field(name, stored_type, options, declared)
+        if is_encoded(stored_type, declared):
+            encoded[name] = declared
+    return Dataset(
+        url, unischema, groups, stored_names, Decoder(columns, options, encoded), groups.stored_rows
+    )
+
+
+def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, Array], dict[str, Array]]:
+    """For each column, every row group's nulls and mean values in a row, as far as the footers tell."""
+    groups = dataset.groups
+    footers = [footer for footer in footers if footer.rows]
+    nulls = np.full((len(groups.stored_rows), len(dataset.columns)), UNKNOWN, np.int64)
+    widths = np.full(nulls.shape, np.nan)
+    stored_names = list(dataset.stored_names.values())
+    places: dict[tuple[str, ...], tuple[list[int], list[int]]] = {}
+    start = 0
+    for footer in footers:
+        if footer.names not in places:
+            ours = [index for index, name in enumerate(stored_names) if name in footer.names]
+            places[footer.names] = ours, [footer.names.index(stored_names[index]) for index in ours]
+        ours, theirs = places[footer.names]
+        rows = slice(start, start + len(footer.rows))
+        nulls[rows, ours], widths[rows, ours] = footer.nulls[:, theirs], footer.widths[:, theirs]
+        start = rows.stop
+    for index, name in enumerate(stored_names):
+        if name in groups.partitions:
+            is_null = null_mask(groups.partitions[name])[groups.files]
+            nulls[:, index] = groups.stored_rows * is_null
+    nulls[groups.stored_rows == 0] = 0
+    return dict(zip(dataset.columns, nulls.T, strict=True)), dict(zip(dataset.columns, widths.T, strict=True))
+
+
+def _with_sizes(dataset: Dataset) -> Dataset:
     """Measures a sample: dictionary encoding can make a stored row far smaller than a row in memory."""
     for group in np.flatnonzero(dataset.group_rows)[:1].tolist():
         row = next(read_chunks(dataset, group, chunk_rows=1 if not dataset.filters else 16))
@@ -70,7 +292,7 @@ def with_sizes(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:
+def _without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:
     """Leaves out the rows with a null, and counts the rest exactly."""
     suspects = {name: counts != 0 for name, counts in nulls.items() if counts.any()}
     if not suspects:
@@ -84,7 +306,8 @@ def without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:
     return filtered(dataset, rule, rows)
 
 
-def refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+def _refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+    """Raise if a column has nulls. Row groups whose footers leave that open are scanned, up to a limit."""
     unsure, found, unread = {}, {}, {}
     for name, counts in nulls.items():
         nested = element_type(dataset.columns[name].stored_type)[1] > 0
@@ -99,14 +322,14 @@ def refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
             raise null_error(name, count, dataset.num_rows, exact=not unread[name])
 
 
-def check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
+def _check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
     """Raises now, rather than in the middle of training, if a column with nulls cannot hold the fill."""
     for name, column in dataset.columns.items():
         if not column.shape and (nulls[name] > 0).any():
             fill_value(name, dataset.decoder.options.on_null, column.stored_type, column.dtype)
 
 
-def with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
+def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
     """Takes each array column's shape from its first rows, and tests it where the footers disagree."""
     columns, ragged = dict(dataset.columns), {}
     for name, column in dataset.columns.items():
@@ -181,222 +404,3 @@ class _Lengths:
                     self.error = self.error or str(error)
             if is_list(cells.type):
                 cells = cells.flatten()
-
-
-_DEFAULT_OPTIONS = ColumnOptions()
-
-
-@dataclass(frozen=True)
-class KnownFile:
-    """A file that its writer has already described and checked. `path` is relative to the dataset."""
-
-    path: str
-    size: int
-    row_group_rows: Sequence[int]
-    row_group_bytes: Sequence[int]
-
-
-class NoFilesError(ValueError):
-    """Every file that was found is one to leave out."""
-
-
-def open_dataset(
-    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    *,
-    columns: Sequence[str] | None = None,
-    options: ColumnOptions = _DEFAULT_OPTIONS,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Dataset:
-    """Opens a Parquet file, a tree of them, or several of either on one file system.
-
-    Reads every footer and a sample of rows. With `on_null="drop"` it also reads the columns that may have
-    nulls, to count the rows that remain.
-
-    Args:
-        url: A path or an fsspec URL. It is never a glob pattern.
-        columns: The columns to read, by exact name or else ignoring case. Batches use the names as typed.
-        options: Types, padding and the treatment of nulls.
-        storage_options: Passed to the fsspec file system.
-    """
-    return open_files(url, columns, options, storage_options)
-
-
-def open_files(
-    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-    columns: Sequence[str] | None = None,
-    options: ColumnOptions = _DEFAULT_OPTIONS,
-    storage_options: Mapping[str, Any] | None = None,
-    files: Sequence[KnownFile] | None = None,
-    check: bool = True,
-    *,
-    repeats: bool = False,
-    without: Collection[str] = (),
-) -> Dataset:
-    """`open_dataset`, with the choices that staging and the Petastorm readers need.
-
-    Args:
-        files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
-        check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
-        repeats: Whether a file is read once for each of the URLs that lead to it.
-        without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
-    """
-    urls = [normalize_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
-    if len({one.partition("://")[0] if "://" in one else "file" for one in urls}) != 1:
-        raise ValueError(f"url must be one or more locations on one file system; got {urls}.")
-    if isinstance(columns, str) or (columns is not None and not len(columns)):
-        raise ValueError(f"columns must be a list of one or more names, or None; got {columns!r}.")
-    storage = Storage(urls[0], storage_options)
-    location = urls[0] if len(urls) == 1 else tuple(urls)
-    if files is not None:
-        dataset = _assemble(location, None, _known_groups(storage, urls, files), columns, options, check)
-        return with_shapes(with_sizes(dataset), {})
-
-    found = [discover(storage, one) for one in urls]
-    data_files = [file for some, _ in found for file in some]
-    if without or (len(urls) > 1 and not repeats):
-        kept: dict[str, DataFile] = {}
-        for path, file in zip(real_paths(storage, (f.path for f in data_files)), data_files, strict=True):
-            if path not in without:
-                kept.setdefault(path, file)
-        if not (data_files := list(kept.values())):
-            raise NoFilesError(f"No data file is left under {location}.")
-    unischema = _unischema(storage, found[0][1])
-    footers = list(read_footers(storage, data_files, columns, statistics=check))
-    schema = common_schema(data_files, footers)
-    groups = _row_groups(
-        storage, data_files, [f.rows for f in footers], [f.sizes for f in footers], schema, unischema
-    )
-    dataset = with_sizes(_assemble(location, unischema, groups, columns, options, check))
-    if not check:
-        return dataset
-
-    nulls, widths = _statistics(dataset, footers)
-    if options.on_null == "drop":
-        dataset = without_nulls(dataset, nulls)
-    elif options.on_null == "error":
-        refuse_nulls(dataset, nulls)
-    else:
-        check_fill(dataset, nulls)
-    return with_shapes(dataset, widths)
-
-
-def shuffled_copy(
-    dataset: Dataset, url: str, files: Sequence[KnownFile], storage_options: Mapping[str, Any] | None
-) -> Dataset:
-    """The dataset, read from files that hold just its rows, with their stored names and types."""
-    url = normalize_url(url)
-    groups = _known_groups(Storage(url, storage_options), [url], files, dataset.groups.schema)
-    return replace(
-        dataset, url=url, groups=groups, group_rows=groups.stored_rows, filters=(), is_shuffled_copy=True
-    )
-
-
-def _known_groups(
-    storage: Storage, urls: list[str], known: Sequence[KnownFile], schema: pa.Schema | None = None
-) -> RowGroups:
-    if len(urls) > 1 or not known:
-        raise ValueError(f"files needs one url and at least one file; got {urls} and {len(known)} files.")
-    root = storage.path(urls[0])
-    # Their writer vouches for them, so they have one version.
-    files = [DataFile(posixpath.join(root, file.path), file.size, version="") for file in known]
-    if schema is None:
-        first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
-        schema, _ = read_schema(storage, files[first])
-    rows, sizes = [file.row_group_rows for file in known], [file.row_group_bytes for file in known]
-    return _row_groups(storage, files, rows, sizes, schema, None)
-
-
-def _unischema(storage: Storage, file: DataFile | None) -> "Unischema | None":
-    if file is None or not file.size:
-        return None
-    from data_loaders.petastorm_format.stored_schema import load_unischema
-
-    return load_unischema(read_schema(storage, file)[1])
-
-
-def _row_groups(
-    storage: Storage,
-    files: Sequence[DataFile],
-    rows: Sequence[Sequence[int]],
-    sizes: Sequence[Sequence[int]],
-    schema: pa.Schema,
-    unischema: "Unischema | None",
-) -> RowGroups:
-    types = {field.name: readable_type(field.type) for field in schema}
-    partitions = {}
-    for name, texts in partition_texts(files).items():
-        if name not in types:
-            declared = unischema.fields.get(name) if unischema else None
-            is_text = declared is not None and np.dtype(declared.numpy_dtype or object).kind in "SU"
-            partitions[name] = typed(texts, keep_text=is_text)
-            types[name] = partitions[name].type
-    return RowGroups(
-        storage=storage,
-        paths=tuple(file.path for file in files),
-        file_sizes=np.array([file.size for file in files], np.int64),
-        versions=tuple(file.version for file in files),
-        first_groups=np.cumsum([0, *map(len, rows)]),
-        stored_rows=np.array([count for counts in rows for count in counts], np.int64),
-        stored_bytes=np.array([size for some in sizes for size in some], np.int64),
-        schema=pa.schema(types.items()),
-        partitions=partitions,
-    )
-
-
-def _assemble(
-    url: str | tuple[str, ...],
-    unischema: "Unischema | None",
-    groups: RowGroups,
-    names: Sequence[str] | None,
-    options: ColumnOptions,
-    check: bool,
-) -> Dataset:
-    available = groups.schema.names
-    stored_names = {name: resolve_name(name, available, url) for name in names or available}
-    for argument, entries in (("column_dtypes", options.column_dtypes), ("pad_to", options.pad_to)):
-        for name in entries:
-            if not matching_names(name, available):
-                raise ValueError(f"{argument} names {name!r}, but the columns of {url} are {available}.")
-    options = replace(
-        options,
-        column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
-        pad_to=by_exact_name(options.pad_to, stored_names, available),
-    )
-    columns, encoded = {}, {}
-    for name, stored in stored_names.items():
-        stored_type = groups.schema.field(stored).type
-        declared = unischema.fields.get(stored) if unischema else None
-        if not check and natural_dtype(stored_type) is None:
-            columns[name] = Column(name, np.dtype(object), (), stored_type)
-            continue
-        columns[name] = describe_field(name, stored_type, options, declared)
-        if is_encoded(stored_type, declared):
-            encoded[name] = declared
-    return Dataset(
-        url, unischema, groups, stored_names, Decoder(columns, options, encoded), groups.stored_rows
-    )
-
-
-def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, Array], dict[str, Array]]:
-    """For each column, every row group's nulls and mean values in a row, as far as the footers tell."""
-    groups = dataset.groups
-    footers = [footer for footer in footers if footer.rows]
-    nulls = np.full((len(groups.stored_rows), len(dataset.columns)), UNKNOWN, np.int64)
-    widths = np.full(nulls.shape, np.nan)
-    stored_names = list(dataset.stored_names.values())
-    places: dict[tuple[str, ...], tuple[list[int], list[int]]] = {}
-    start = 0
-    for footer in footers:
-        if footer.names not in places:
-            ours = [index for index, name in enumerate(stored_names) if name in footer.names]
-            places[footer.names] = ours, [footer.names.index(stored_names[index]) for index in ours]
-        ours, theirs = places[footer.names]
-        rows = slice(start, start + len(footer.rows))
-        nulls[rows, ours], widths[rows, ours] = footer.nulls[:, theirs], footer.widths[:, theirs]
-        start = rows.stop
-    for index, name in enumerate(stored_names):
-        if name in groups.partitions:
-            is_null = np.repeat(null_mask(groups.partitions[name]), np.diff(groups.first_groups))
-            nulls[:, index] = groups.stored_rows * is_null
-    nulls[groups.stored_rows == 0] = 0
-    return dict(zip(dataset.columns, nulls.T, strict=True)), dict(zip(dataset.columns, widths.T, strict=True))

@@ -1,6 +1,7 @@
-"""Streaming the row groups of a set of Parquet files."""
+"""Streaming the row groups of a set of Parquet files.
 
-# MERGED Verifies the checksums of Parquet pages, for pyarrow 14 and for Petastorm, neither of which can.
+Page checksums are verified here for pyarrow 14 and for Petastorm, neither of which can do it.
+"""
 
 import contextlib
 import zlib
@@ -25,8 +26,195 @@ _COMPRESSED_SIZE, _CRC = 3, 4
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
 
 
+Footers = dict[str, Any]
+
+_WHOLE_GROUP_BYTES = 4 << 20
+_MOST_SPAN_BYTES = 8 << 20
+_LOCAL_BUFFER_BYTES = 256 << 10
+_KEPT_FOOTERS = 64
+
+
+@contextlib.contextmanager
+def parquet_file(
+    storage: Storage, path: str, size: int, footer: Any = None, buffer_size: int = 0, span: range = range(0)
+) -> Iterator[pq.ParquetFile]:
+    """An open file whose decoding errors name it."""
+    try:
+        with storage.open(path, size, span) as file:
+            if file.size() != size:
+                raise changed_error(path)
+            # Pre-buffering would hold a whole row group, whatever its size; see `_span`.
+            # Timestamps in nanoseconds would overflow outside the years 1677 to 2262.
+            yield pq.ParquetFile(
+                file,
+                metadata=footer,
+                buffer_size=buffer_size,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                **VERIFY_CHECKSUMS,
+            )
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
+        is_system_error = getattr(error, "errno", None) is not None
+        if is_system_error or isinstance(error, ReadError | FileNotFoundError | PermissionError):
+            raise
+        raise damaged_error(path, str(error).strip()) from error
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroups:
+    """Where each row group is stored. Row groups are numbered across files."""
+
+    storage: Storage
+    paths: tuple[str, ...]
+    file_sizes: Array
+    versions: tuple[str | None, ...]  # of each file, as in `DataFile`
+    first_groups: Array  # of each file, and then the total
+    stored_rows: Array
+    stored_bytes: Array  # before compression
+    schema: pa.Schema  # every column, with the partition columns last
+    partitions: Mapping[str, pa.Array]  # a value for each file
+
+    @property
+    def files(self) -> Array:
+        """The file of each row group, as an index into `paths`."""
+        return np.repeat(np.arange(len(self.paths)), np.diff(self.first_groups))
+
+    def file_of(self, group: int) -> int:
+        return int(np.searchsorted(self.first_groups, group, side="right")) - 1
+
+    def path_of(self, group: int) -> str:
+        return self.paths[self.file_of(group)]
+
+    def chunks(
+        self,
+        group: int,
+        names: Sequence[str],
+        filters: Sequence[RowFilter],
+        chunk_rows: int,
+        footers: Footers | None = None,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        """The rows that pass the filters, in order, with no more than `chunk_rows` in memory.
+
+        The chunks have the named columns, and those that the filters need. `footers` is a cache.
+        """
+        names = list(dict.fromkeys([*names, *(name for rule in filters for name in rule.columns)]))
+        positions = [0] * len(filters)
+        for chunk in self._resuming(group, names, chunk_rows, {} if footers is None else footers):
+            for index, rule in enumerate(filters):
+                if chunk.num_rows:
+                    kept = rule.keep(chunk, group, positions[index])
+                    positions[index] += chunk.num_rows
+                    chunk = chunk if kept.all() else chunk.filter(as_arrow(kept))
+            if chunk.num_rows:
+                yield chunk
+
+    def _resuming(
+        self, group: int, names: list[str], chunk_rows: int, footers: Footers
+    ) -> Iterator[pa.RecordBatch]:
+        """Reopens a file on a mount that failed. Remote files retry by themselves, beneath the decoder."""
+        path = self.path_of(group)
+        delivered = 0
+        stream: Iterator[pa.RecordBatch] | None = None
+
+        def read() -> pa.RecordBatch | None:
+            nonlocal stream
+            current, stream = stream, None
+            current = current or self._decode(group, names, chunk_rows, footers, delivered)
+            chunk = next(current, None)
+            stream = current
+            return chunk
+
+        while delivered < self.stored_rows[group]:
+            chunk = retried(read, path, is_mount_fault)
+            if chunk is None:
+                raise changed_error(path)
+            delivered += chunk.num_rows
+            yield chunk
+
+    def _decode(
+        self, group: int, names: list[str], chunk_rows: int, footers: Footers, skip: int
+    ) -> Iterator[pa.RecordBatch]:
+        file = self.file_of(group)
+        path, index = self.paths[file], group - int(self.first_groups[file])
+        stored = [name for name in names if name not in self.partitions]
+        size, footer = int(self.file_sizes[file]), self.footer(file, footers)
+        if index >= footer.num_row_groups or footer.row_group(index).num_rows != self.stored_rows[group]:
+            raise changed_error(path)
+        span = range(0) if self.storage.is_local else _span(footer.row_group(index), stored)
+        buffer_size = _LOCAL_BUFFER_BYTES if self.storage.is_local else REMOTE_BLOCK_BYTES
+        if span or self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
+            buffer_size = 0
+        with contextlib.ExitStack() as opened:
+            parquet = opened.enter_context(parquet_file(self.storage, path, size, footer, buffer_size, span))
+            checksums, rows = None, 0
+            if not HAS_CHECKSUMS:
+                second = opened.enter_context(self.storage.open(path, size))
+                checksums = PageChecksums(path, second, column_chunks(footer.row_group(index), stored))
+            for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
+                rows += chunk.num_rows
+                if checksums is not None:
+                    checksums.verify(rows / self.stored_rows[group])
+                if skip < chunk.num_rows:
+                    yield self._conformed(chunk, names, file).slice(skip)
+                skip = max(skip - chunk.num_rows, 0)
+
+    def footer(self, file: int, footers: Footers) -> pq.FileMetaData:
+        """A file's footer. It is cached in `footers` if another row group will need it."""
+        path = self.paths[file]
+        if (footer := footers.get(path)) is None:
+            with parquet_file(self.storage, path, int(self.file_sizes[file])) as parquet:
+                footer = parquet.metadata
+            if footer.num_row_groups > 1:
+                if len(footers) >= _KEPT_FOOTERS:
+                    footers.clear()
+                footers[path] = footer
+        return footer
+
+    def _conformed(self, chunk: pa.RecordBatch, names: list[str], file: int) -> pa.RecordBatch:
+        found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
+        arrays = []
+        for name in names:
+            wanted = self.schema.field(name).type
+            if name in self.partitions:
+                array = self.partitions[name].take(as_arrow(np.full(chunk.num_rows, file, np.int32)))
+            elif name not in found:
+                raise ValueError(f"{self.paths[file]} has no column {name!r}, which other files have.")
+            elif (array := found[name]).type != wanted:
+                array = storage_array(array).cast(options=pc.CastOptions(wanted, allow_time_truncate=True))
+            arrays.append(array)
+        return pa.RecordBatch.from_arrays(arrays, names)
+
+
+def column_chunks(group: pq.RowGroupMetaData, names: Iterable[str]) -> list[pq.ColumnChunkMetaData]:
+    """The Parquet columns that hold the named columns' values."""
+    wanted = set(names)
+    nested = tuple(f"{name}." for name in wanted)
+    chunks = map(group.column, range(group.num_columns))
+    return [
+        each for each in chunks if each.path_in_schema in wanted or each.path_in_schema.startswith(nested)
+    ]
+
+
+def _span(group: pq.RowGroupMetaData, names: list[str]) -> range:
+    """The bytes from the first of the named columns to the last, if one request for them all is best.
+
+    pyarrow's `pre_buffer` cannot do this: `ParquetFile` joins only ranges that are 8 KiB apart at most,
+    so each run of skipped columns would cost another request.
+    """
+    chunks = [(start_of(each), each) for each in column_chunks(group, names)]
+    start = min((offset for offset, _ in chunks), default=0)
+    stop = max((offset + each.total_compressed_size for offset, each in chunks), default=0)
+    needed = sum(each.total_compressed_size for _, each in chunks)
+    is_best = stop - start <= min(max(2 * needed, REMOTE_BLOCK_BYTES), _MOST_SPAN_BYTES)
+    return range(start, stop) if is_best else range(0)
+
+
+def changed_error(path: str) -> ValueError:
+    return ValueError(f"{path} has changed since the dataset was opened. Do not rewrite it while it is read.")
+
+
 class PageChecksums:
-    """Goes forwards through the pages of some columns of one row group."""
+    """Verifies the pages of some columns of one row group, from first to last."""
 
     def __init__(self, path: str, file: pa.NativeFile, chunks: Iterable[pq.ColumnChunkMetaData]) -> None:
         self._path, self._file = path, file
@@ -99,176 +287,3 @@ def _unsigned(data: bytes, position: int) -> tuple[int, int]:
 def _signed(data: bytes, position: int) -> tuple[int, int]:
     value, position = _unsigned(data, position)
     return (value >> 1) ^ -(value & 1), position
-
-
-Footers = dict[str, Any]
-
-_WHOLE_GROUP_BYTES = 4 << 20
-_MOST_SPAN_BYTES = 8 << 20
-_LOCAL_BUFFER_BYTES = 256 << 10
-_KEPT_FOOTERS = 64
-
-
-@contextlib.contextmanager
-def parquet_file(
-    storage: Storage, path: str, size: int, footer: Any = None, buffer_size: int = 0, span: range = range(0)
-) -> Iterator[pq.ParquetFile]:
-    """An open file whose decoding errors name it."""
-    try:
-        with storage.open(path, size, span) as file:
-            if file.size() != size:
-                raise changed_error(path)
-            # Pre-buffering would hold a whole row group. Nanoseconds overflow outside the years 1677 to 2262.
-            yield pq.ParquetFile(
-                file,
-                metadata=footer,
-                buffer_size=buffer_size,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",
-                **VERIFY_CHECKSUMS,
-            )
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-        is_system_error = getattr(error, "errno", None) is not None
-        if is_system_error or isinstance(error, ReadError | FileNotFoundError | PermissionError):
-            raise
-        raise damaged_error(path, str(error).strip()) from error
-
-
-@dataclass(frozen=True, eq=False)
-class RowGroups:
-    """Where each row group is stored. Row groups are numbered across files."""
-
-    storage: Storage
-    paths: tuple[str, ...]
-    file_sizes: Array
-    versions: tuple[str | None, ...]  # of each file, as in `DataFile`
-    first_groups: Array  # of each file, and then the total
-    stored_rows: Array
-    stored_bytes: Array  # before compression
-    schema: pa.Schema  # every column, with the partition columns last
-    partitions: Mapping[str, pa.Array]  # a value for each file
-
-    def file_of(self, group: int) -> int:
-        return int(np.searchsorted(self.first_groups, group, side="right")) - 1
-
-    def chunks(
-        self,
-        group: int,
-        names: Sequence[str],
-        filters: Sequence[RowFilter],
-        chunk_rows: int,
-        footers: Footers | None = None,
-    ) -> Generator[pa.RecordBatch, None, None]:
-        """The rows that pass the filters, in order, with no more than `chunk_rows` in memory.
-
-        The chunks have the named columns, and those that the filters need. `footers` is a cache.
-        """
-        names = list(dict.fromkeys([*names, *(name for rule in filters for name in rule.columns)]))
-        positions = [0] * len(filters)
-        for chunk in self._resuming(group, names, chunk_rows, {} if footers is None else footers):
-            for index, rule in enumerate(filters):
-                if chunk.num_rows:
-                    kept = rule.keep(chunk, group, positions[index])
-                    positions[index] += chunk.num_rows
-                    chunk = chunk if kept.all() else chunk.filter(as_arrow(kept))
-            if chunk.num_rows:
-                yield chunk
-
-    def _resuming(
-        self, group: int, names: list[str], chunk_rows: int, footers: Footers
-    ) -> Iterator[pa.RecordBatch]:
-        """Reopens a file on a mount that failed. Remote files retry by themselves, beneath the decoder."""
-        path = self.paths[self.file_of(group)]
-        delivered = 0
-        stream: Iterator[pa.RecordBatch] | None = None
-
-        def read() -> pa.RecordBatch | None:
-            nonlocal stream
-            current, stream = stream, None
-            current = current or self._decode(group, names, chunk_rows, footers, delivered)
-            chunk = next(current, None)
-            stream = current
-            return chunk
-
-        while delivered < self.stored_rows[group]:
-            chunk = retried(read, path, is_mount_fault)
-            if chunk is None:
-                raise changed_error(path)
-            delivered += chunk.num_rows
-            yield chunk
-
-    def _decode(
-        self, group: int, names: list[str], chunk_rows: int, footers: Footers, skip: int
-    ) -> Iterator[pa.RecordBatch]:
-        file = self.file_of(group)
-        path, index = self.paths[file], group - int(self.first_groups[file])
-        stored = [name for name in names if name not in self.partitions]
-        size, footer = int(self.file_sizes[file]), self._footer(file, footers)
-        if index >= footer.num_row_groups or footer.row_group(index).num_rows != self.stored_rows[group]:
-            raise changed_error(path)
-        span = range(0) if self.storage.is_local else _span(footer.row_group(index), stored)
-        buffer_size = _LOCAL_BUFFER_BYTES if self.storage.is_local else REMOTE_BLOCK_BYTES
-        if span or self.stored_bytes[group] <= _WHOLE_GROUP_BYTES:
-            buffer_size = 0
-        with contextlib.ExitStack() as opened:
-            parquet = opened.enter_context(parquet_file(self.storage, path, size, footer, buffer_size, span))
-            checksums, rows = None, 0
-            if not HAS_CHECKSUMS:
-                second = opened.enter_context(self.storage.open(path, size))
-                checksums = PageChecksums(path, second, column_chunks(footer.row_group(index), stored))
-            for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
-                rows += chunk.num_rows
-                if checksums is not None:
-                    checksums.verify(rows / self.stored_rows[group])
-                if skip < chunk.num_rows:
-                    yield self._conformed(chunk, names, file).slice(skip)
-                skip = max(skip - chunk.num_rows, 0)
-
-    def _footer(self, file: int, footers: Footers) -> pq.FileMetaData:
-        path = self.paths[file]
-        if (footer := footers.get(path)) is None:
-            with parquet_file(self.storage, path, int(self.file_sizes[file])) as parquet:
-                footer = parquet.metadata
-            if footer.num_row_groups > 1:
-                if len(footers) >= _KEPT_FOOTERS:
-                    footers.clear()
-                footers[path] = footer
-        return footer
-
-    def _conformed(self, chunk: pa.RecordBatch, names: list[str], file: int) -> pa.RecordBatch:
-        found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
-        arrays = []
-        for name in names:
-            wanted = self.schema.field(name).type
-            if name in self.partitions:
-                array = self.partitions[name].take(as_arrow(np.full(chunk.num_rows, file, np.int32)))
-            elif name not in found:
-                raise ValueError(f"{self.paths[file]} has no column {name!r}, which other files have.")
-            elif (array := found[name]).type != wanted:
-                array = storage_array(array).cast(options=pc.CastOptions(wanted, allow_time_truncate=True))
-            arrays.append(array)
-        return pa.RecordBatch.from_arrays(arrays, names)
-
-
-def column_chunks(group: pq.RowGroupMetaData, names: Iterable[str]) -> list[pq.ColumnChunkMetaData]:
-    """The Parquet columns that hold the named columns' values."""
-    wanted = set(names)
-    nested = tuple(f"{name}." for name in wanted)
-    chunks = map(group.column, range(group.num_columns))
-    return [
-        each for each in chunks if each.path_in_schema in wanted or each.path_in_schema.startswith(nested)
-    ]
-
-
-def _span(group: pq.RowGroupMetaData, names: list[str]) -> range:
-    """The bytes from the first of the named columns to the last, if one request for them all is best."""
-    chunks = [(start_of(each), each) for each in column_chunks(group, names)]
-    start = min((offset for offset, _ in chunks), default=0)
-    stop = max((offset + each.total_compressed_size for offset, each in chunks), default=0)
-    needed = sum(each.total_compressed_size for _, each in chunks)
-    is_best = stop - start <= min(max(2 * needed, REMOTE_BLOCK_BYTES), _MOST_SPAN_BYTES)
-    return range(start, stop) if is_best else range(0)
-
-
-def changed_error(path: str) -> ValueError:
-    return ValueError(f"{path} has changed since the dataset was opened. Do not rewrite it while it is read.")

@@ -1,6 +1,7 @@
-"""What a reader's workers do to a piece of a row group: select rows, decode them and transform them."""
+"""What a Petastorm-style reader's workers do to a piece of a row group: select, decode and transform rows.
 
-# MERGED Arrow columns as Petastorm's readers give them: nulls, text, decimals and times are all kept.
+Values come out as Petastorm gives them, with nulls, text, decimals and times all kept.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,6 +39,211 @@ from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.reading.transformation import stack
 
 _EXACT_IN_FLOAT64 = 2**53
+
+
+_POSITION = "\0position"
+
+Item = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The conditions that are tested on rows, as they are read."""
+
+    schema: Unischema
+    by_frame: bool
+    filters: Sequence[Any] | None = None
+    predicate: PredicateBase | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self._filter_columns, *self._predicate_columns]
+
+    @property
+    def _filter_columns(self) -> list[str]:
+        terms = [
+            term for part in self.filters or () for term in ([part] if isinstance(part[0], str) else part)
+        ]
+        return list(dict.fromkeys(term[0] for term in terms))
+
+    @property
+    def _predicate_columns(self) -> list[str]:
+        return [] if self.predicate is None else sorted(self.predicate.get_fields())
+
+    def apply(self, piece: pa.Table) -> pa.Table:
+        return piece.take(as_arrow(self._kept(piece))) if self.filters or self.predicate else piece
+
+    def _kept(self, piece: pa.Table) -> Array:
+        kept = np.arange(piece.num_rows)
+        if self.filters:
+            numbered = piece.select(self._filter_columns).append_column(_POSITION, as_arrow(kept))
+            passed = numbered.filter(pq.filters_to_expression(self.filters))
+            kept = np.sort(as_numpy(one_chunk(passed[_POSITION])))
+        if self.predicate is not None and len(kept):
+            kept = kept[
+                self._answers(self.predicate, piece.select(self._predicate_columns).take(as_arrow(kept)))
+            ]
+        return kept
+
+    def _answers(self, predicate: PredicateBase, piece: pa.Table) -> Array:
+        if self.by_frame:
+            answers = np.asarray(predicate.do_include(as_frame(piece)), bool)
+            if answers.shape != (piece.num_rows,):
+                raise ValueError(
+                    f"The predicate got a DataFrame of {piece.num_rows:,} rows and returned the shape "
+                    f"{answers.shape}. With make_batch_reader it must return a bool for each row."
+                )
+            return answers
+        names = piece.schema.names
+        rows = zip(*(cell_values(self.schema.fields[name], piece[name]) for name in names), strict=True)
+        return np.array([bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in rows])
+
+
+def select(dataset: Dataset, wanted: Selection) -> tuple[Array, Selection]:
+    """Settle the conditions that use only partition columns, which needs no reading.
+
+    Returns each row group's rows, 0 where its partition is ruled out, and the conditions left to test.
+    """
+    _check(dataset, wanted)
+    partitions = dataset.groups.partitions
+    early, late = Selection(wanted.schema, by_frame=False), wanted
+    if wanted.filters and partitions.keys() >= set(wanted._filter_columns):
+        early, late = replace(early, filters=wanted.filters), replace(late, filters=None)
+    if wanted.predicate is not None and partitions.keys() >= set(wanted._predicate_columns):
+        early, late = replace(early, predicate=wanted.predicate), replace(late, predicate=None)
+    rows = np.array(dataset.row_group_rows, np.int64)
+    if early.columns:
+        paths = {dataset.paths[file] for file in early._kept(pa.table(dict(partitions)))}
+        rows *= np.array([path in paths for path in dataset.row_group_paths], bool)
+    return rows, late
+
+
+def _check(dataset: Dataset, wanted: Selection) -> None:
+    if wanted.predicate is not None:
+        if not isinstance(wanted.predicate, PredicateBase) or not wanted.predicate.get_fields():
+            raise ValueError(
+                f"predicate must be a PredicateBase with at least one field; got {wanted.predicate!r}. "
+                "Wrap a function as in_lambda([names], function)."
+            )
+        _check_names("predicate", wanted._predicate_columns, wanted.schema)
+    if wanted.filters is None or (isinstance(wanted.filters, list | tuple) and not wanted.filters):
+        return
+    try:
+        pq.filters_to_expression(wanted.filters)
+        _check_names("filters", wanted._filter_columns, wanted.schema)
+        wanted._kept(pa.Table.from_batches([], dataset.arrow_schema))
+    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
+        raise ValueError(
+            f"filters={wanted.filters!r} cannot be applied: {str(error).rstrip('.')}. Expected a list of "
+            "(column, operator, value), or a list of such lists, with values of the column's type."
+        ) from error
+
+
+def _check_names(argument: str, names: Iterable[str], schema: Unischema) -> None:
+    if unknown := [name for name in names if name not in schema.fields]:
+        raise ValueError(f"{argument} names {unknown}, but the dataset's fields are {list(schema.fields)}.")
+
+
+@dataclass(frozen=True)
+class Conversion(ABC):
+    """Turns a piece into items, each with a value for each field of `result`.
+
+    It is picklable, so that it can run in a process.
+    """
+
+    source: Unischema
+    result: Unischema
+    selection: Selection
+    spec: TransformSpec
+
+    def __call__(self, piece: pa.Table) -> tuple[list[Item], int]:
+        """The items, and the number of rows that they were made from."""
+        kept = self.selection.apply(piece).select(list(self.source.fields))
+        return self._items(kept) if kept.num_rows else [], piece.num_rows
+
+    @abstractmethod
+    def _items(self, piece: pa.Table) -> list[Item]: ...
+
+    def _check_columns(self, names: Iterable[str]) -> None:
+        returned = list(names)
+        missing = [name for name in self.result.fields if name not in returned]
+        if missing:
+            raise ValueError(
+                f"The TransformSpec's result lacks {missing}; it has {returned}. Return those columns from "
+                "func, or declare that they are gone with removed_fields or selected_fields."
+            )
+        extra = [name for name in returned if name not in self.result.fields]
+        extra = [name for name in extra if name not in self.spec.removed_fields]
+        if extra and self.spec.selected_fields is None:
+            raise ValueError(
+                f"The TransformSpec's func returned the new columns {extra}. Declare each in edit_fields "
+                "as (name, numpy_dtype, shape, nullable)."
+            )
+
+
+class ToRows(Conversion):
+    """An item is one decoded row, and the transform function gets a dict."""
+
+    def _items(self, piece: pa.Table) -> list[Item]:
+        columns = {name: cell_values(field, piece[name]) for name, field in self.source.fields.items()}
+        if self.spec.func is None:
+            self._check_columns(columns)
+            return list(zip(*(columns[name] for name in self.result.fields), strict=True))
+        items = []
+        checked = set(self.result.fields)
+        for cells in zip(*columns.values(), strict=True):
+            row = self.spec.func(dict(zip(columns, cells, strict=True)))
+            if row is None:
+                continue
+            if not isinstance(row, Mapping):
+                raise _wrong_result(row, "a dict")
+            if checked != row.keys():
+                self._check_columns(row)
+                checked = set(row)
+            items.append(tuple(row[name] for name in self.result.fields))
+        return items
+
+
+class ToBatches(Conversion):
+    """An item is a whole piece, and the transform function gets a pandas DataFrame."""
+
+    def _items(self, piece: pa.Table) -> list[Item]:
+        if self.spec.func is None:
+            self._check_columns(piece.schema.names)
+            return [tuple(column_values(name, piece[name]) for name in self.result.fields)]
+        frame = self.spec.func(as_frame(piece))
+        if frame is None:
+            return []
+        if not hasattr(frame, "columns"):
+            raise _wrong_result(frame, "a pandas DataFrame")
+        if not len(frame):
+            return []
+        self._check_columns(frame.columns)
+        return [tuple(_from_series(frame[name], kind) for name, kind, *_ in self.result.fields.values())]
+
+
+def _from_series(series: Any, numpy_dtype: Any) -> Array:
+    # Unlike to_numpy(), `values` gives times that have a zone as datetime64.
+    values = np.array(series.values)
+    if values.dtype.kind != "O":
+        return values
+    if numpy_dtype is np.datetime64 and all(isinstance(cell, date | None) for cell in values):
+        return values.astype("M8")
+    stacked = stack(list(values))
+    # pandas holds a nested list as arrays of arrays.
+    while stacked.dtype.kind == "O" and stacked.ndim > 1 and stacked.size:
+        inner = stack(list(stacked.flat))
+        if inner.ndim == 1:
+            break
+        stacked = inner.reshape(*stacked.shape, *inner.shape[1:])
+    return stacked
+
+
+def _wrong_result(result: Any, expected: str) -> ValueError:
+    return ValueError(
+        f"The TransformSpec's func returned {type(result).__name__}. With this reader it must return "
+        f"{expected}, or None to drop the rows."
+    )
 
 
 def inferred_field(stored: pa.Field) -> UnischemaField:
@@ -133,202 +339,3 @@ def _is_number(kind: pa.DataType) -> bool:
 
 def _is_instant(kind: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(kind) or pa.types.is_date(kind))
-
-
-# MERGED A reader's `filters` and `predicate`. What rests on partition columns alone is settled without reading.  # noqa: E501
-
-
-_POSITION = "\0position"
-
-
-@dataclass(frozen=True)
-class Selection:
-    """The conditions that are tested on rows, as they are read."""
-
-    schema: Unischema
-    by_frame: bool
-    filters: Sequence[Any] | None = None
-    predicate: PredicateBase | None = None
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self._filter_columns, *self._predicate_columns]
-
-    @property
-    def _filter_columns(self) -> list[str]:
-        terms = [
-            term for part in self.filters or () for term in ([part] if isinstance(part[0], str) else part)
-        ]
-        return list(dict.fromkeys(term[0] for term in terms))
-
-    @property
-    def _predicate_columns(self) -> list[str]:
-        return [] if self.predicate is None else sorted(self.predicate.get_fields())
-
-    def apply(self, piece: pa.Table) -> pa.Table:
-        return piece.take(as_arrow(self._kept(piece))) if self.filters or self.predicate else piece
-
-    def _kept(self, piece: pa.Table) -> Array:
-        kept = np.arange(piece.num_rows)
-        if self.filters:
-            numbered = piece.select(self._filter_columns).append_column(_POSITION, as_arrow(kept))
-            passed = numbered.filter(pq.filters_to_expression(self.filters))
-            kept = np.sort(as_numpy(one_chunk(passed[_POSITION])))
-        if self.predicate is not None and len(kept):
-            kept = kept[
-                self._answers(self.predicate, piece.select(self._predicate_columns).take(as_arrow(kept)))
-            ]
-        return kept
-
-    def _answers(self, predicate: PredicateBase, piece: pa.Table) -> Array:
-        if self.by_frame:
-            answers = np.asarray(predicate.do_include(as_frame(piece)), bool)
-            if answers.shape != (piece.num_rows,):
-                raise ValueError(
-                    f"The predicate got a DataFrame of {piece.num_rows:,} rows and returned the shape "
-                    f"{answers.shape}. With make_batch_reader it must return a bool for each row."
-                )
-            return answers
-        names = piece.schema.names
-        rows = zip(*(cell_values(self.schema.fields[name], piece[name]) for name in names), strict=True)
-        return np.array([bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in rows])
-
-
-def select(dataset: Dataset, wanted: Selection) -> tuple[Array, Selection]:
-    """Each row group's rows, 0 where its partition is ruled out, and the conditions that are left to test."""
-    _check(dataset, wanted)
-    partitions = dataset.groups.partitions
-    early, late = Selection(wanted.schema, by_frame=False), wanted
-    if wanted.filters and partitions.keys() >= set(wanted._filter_columns):
-        early, late = replace(early, filters=wanted.filters), replace(late, filters=None)
-    if wanted.predicate is not None and partitions.keys() >= set(wanted._predicate_columns):
-        early, late = replace(early, predicate=wanted.predicate), replace(late, predicate=None)
-    rows = np.array(dataset.row_group_rows, np.int64)
-    if early.columns:
-        paths = {dataset.paths[file] for file in early._kept(pa.table(dict(partitions)))}
-        rows *= np.array([path in paths for path in dataset.row_group_paths], bool)
-    return rows, late
-
-
-def _check(dataset: Dataset, wanted: Selection) -> None:
-    if wanted.predicate is not None:
-        if not isinstance(wanted.predicate, PredicateBase) or not wanted.predicate.get_fields():
-            raise ValueError(
-                f"predicate must be a PredicateBase with at least one field; got {wanted.predicate!r}. "
-                "Wrap a function as in_lambda([names], function)."
-            )
-        _check_names("predicate", wanted._predicate_columns, wanted.schema)
-    if wanted.filters is None or (isinstance(wanted.filters, list | tuple) and not wanted.filters):
-        return
-    try:
-        pq.filters_to_expression(wanted.filters)
-        _check_names("filters", wanted._filter_columns, wanted.schema)
-        wanted._kept(pa.Table.from_batches([], dataset.arrow_schema))
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        raise ValueError(
-            f"filters={wanted.filters!r} cannot be applied: {str(error).rstrip('.')}. Expected a list of "
-            "(column, operator, value), or a list of such lists, with values of the column's type."
-        ) from error
-
-
-def _check_names(argument: str, names: Iterable[str], schema: Unischema) -> None:
-    if unknown := [name for name in names if name not in schema.fields]:
-        raise ValueError(f"{argument} names {unknown}, but the dataset's fields are {list(schema.fields)}.")
-
-
-Item = tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Conversion(ABC):
-    """Picklable, so that it can run in a process. Each item has a value for each field of `result`."""
-
-    source: Unischema
-    result: Unischema
-    selection: Selection
-    spec: TransformSpec
-
-    def __call__(self, piece: pa.Table) -> tuple[list[Item], int]:
-        """The items, and the number of rows that they were made from."""
-        kept = self.selection.apply(piece).select(list(self.source.fields))
-        return self._items(kept) if kept.num_rows else [], piece.num_rows
-
-    @abstractmethod
-    def _items(self, piece: pa.Table) -> list[Item]: ...
-
-    def _check_columns(self, names: Iterable[str]) -> None:
-        returned = list(names)
-        missing = [name for name in self.result.fields if name not in returned]
-        if missing:
-            raise ValueError(
-                f"The TransformSpec's result lacks {missing}; it has {returned}. Return those columns from "
-                "func, or declare that they are gone with removed_fields or selected_fields."
-            )
-        extra = [name for name in returned if name not in self.result.fields]
-        extra = [name for name in extra if name not in self.spec.removed_fields]
-        if extra and self.spec.selected_fields is None:
-            raise ValueError(
-                f"The TransformSpec's func returned the new columns {extra}. Declare each in edit_fields "
-                "as (name, numpy_dtype, shape, nullable)."
-            )
-
-
-class ToRows(Conversion):
-    def _items(self, piece: pa.Table) -> list[Item]:
-        columns = {name: cell_values(field, piece[name]) for name, field in self.source.fields.items()}
-        if self.spec.func is None:
-            self._check_columns(columns)
-            return list(zip(*(columns[name] for name in self.result.fields), strict=True))
-        items = []
-        checked = set(self.result.fields)
-        for cells in zip(*columns.values(), strict=True):
-            row = self.spec.func(dict(zip(columns, cells, strict=True)))
-            if row is None:
-                continue
-            if not isinstance(row, Mapping):
-                raise _wrong_result(row, "a dict")
-            if checked != row.keys():
-                self._check_columns(row)
-                checked = set(row)
-            items.append(tuple(row[name] for name in self.result.fields))
-        return items
-
-
-class ToBatches(Conversion):
-    def _items(self, piece: pa.Table) -> list[Item]:
-        if self.spec.func is None:
-            self._check_columns(piece.schema.names)
-            return [tuple(column_values(name, piece[name]) for name in self.result.fields)]
-        frame = self.spec.func(as_frame(piece))
-        if frame is None:
-            return []
-        if not hasattr(frame, "columns"):
-            raise _wrong_result(frame, "a pandas DataFrame")
-        if not len(frame):
-            return []
-        self._check_columns(frame.columns)
-        return [tuple(_from_series(frame[name], kind) for name, kind, *_ in self.result.fields.values())]
-
-
-def _from_series(series: Any, numpy_dtype: Any) -> Array:
-    # Unlike to_numpy(), `values` gives times that have a zone as datetime64.
-    values = np.array(series.values)
-    if values.dtype.kind != "O":
-        return values
-    if numpy_dtype is np.datetime64 and all(isinstance(cell, date | None) for cell in values):
-        return values.astype("M8")
-    stacked = stack(list(values))
-    # pandas holds a nested list as arrays of arrays.
-    while stacked.dtype.kind == "O" and stacked.ndim > 1 and stacked.size:
-        inner = stack(list(stacked.flat))
-        if inner.ndim == 1:
-            break
-        stacked = inner.reshape(*stacked.shape, *inner.shape[1:])
-    return stacked
-
-
-def _wrong_result(result: Any, expected: str) -> ValueError:
-    return ValueError(
-        f"The TransformSpec's func returned {type(result).__name__}. With this reader it must return "
-        f"{expected}, or None to drop the rows."
-    )

@@ -1,6 +1,4 @@
-"""The arguments that `make_reader` and `make_batch_reader` share."""
-
-# MERGED The fields that a reader offers, and those that it was asked for.
+"""The arguments that `make_reader` and `make_batch_reader` share, and the files and fields they select."""
 
 import os
 import warnings
@@ -12,7 +10,7 @@ import fsspec
 import pyarrow as pa
 import pyarrow.fs
 
-from data_loaders.arguments import whole_number
+from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.decode.arrow import element_type
 from data_loaders.parquet.dataset import Dataset, is_encoded
 from data_loaders.parquet.opening import open_files
@@ -21,12 +19,12 @@ from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
 from data_loaders.petastorm_format.codecs import UnischemaField
 from data_loaders.petastorm_format.errors import PetastormMetadataError
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.petastorm_format.unischema import Unischema, name_of
+from data_loaders.reading.pools import check_pool
 
 Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Fields = Iterable[UnischemaField | str] | None
 
-_POOL_TYPES = ("thread", "process", "dummy")
 _NO_CACHE = "this reader keeps no disk cache"
 # Why each has no effect, and the values that ask for nothing.
 _WITHOUT_EFFECT: dict[str, tuple[str, tuple[Any, ...]]] = {
@@ -45,7 +43,7 @@ _WITHOUT_EFFECT: dict[str, tuple[str, tuple[Any, ...]]] = {
 
 @dataclass(frozen=True)
 class ReaderOptions:
-    """Checked when built. `make_reader` says what each means."""
+    """A Petastorm-style reader's options, with their defaults and checks. `make_reader` describes them."""
 
     schema_fields: Fields = None
     reader_pool_type: str = "thread"
@@ -66,7 +64,7 @@ class ReaderOptions:
 
     @classmethod
     def of(cls, **arguments: Any) -> "ReaderOptions":
-        """Also takes Petastorm's arguments that mean nothing here, and says so."""
+        """Build the options from keywords, with a warning for each of Petastorm's that has no effect here."""
         if arguments.pop("rowgroup_selector", None) is not None:
             raise ValueError("rowgroup_selector is not offered. Choose rows with predicate or filters.")
         for name in _WITHOUT_EFFECT:
@@ -77,13 +75,11 @@ class ReaderOptions:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
-        if self.reader_pool_type not in _POOL_TYPES:
-            raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {self.reader_pool_type!r}.")
-        for name in ("workers_count", "results_queue_size", "shuffle_row_drop_partitions"):
+        check_pool(self.reader_pool_type, self.workers_count)
+        for name in ("results_queue_size", "shuffle_row_drop_partitions"):
             whole_number(name, getattr(self, name), 1)
         for name, minimum in (("num_epochs", 1), ("shard_count", 1), ("cur_shard", 0), ("seed", -(2**63))):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), minimum)
+            optional_whole_number(name, getattr(self, name), minimum)
         shard, count = self.cur_shard, self.shard_count
         if (shard is None) != (count is None) or (shard or 0) >= (count or 1):
             raise ValueError(
@@ -111,7 +107,7 @@ def warn_if_set(argument: str, value: Any) -> None:
 
 
 def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesystem: Any = None) -> Dataset:
-    """Every column, whatever its type or nulls. A `filesystem` wins over `storage_options`."""
+    """Open every column, whatever its type or nulls. A `filesystem` overrides `storage_options`."""
     if isinstance(filesystem, fsspec.AbstractFileSystem):
         texts = [os.fspath(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
         urls = [url if "://" in url else filesystem.unstrip_protocol(url) for url in texts]
@@ -137,11 +133,12 @@ def dataset_schema(dataset: Dataset, batched: bool) -> Unischema:
             f"files have {stored.names}. Write the dataset again, or remove its _common_metadata file."
         )
     if not batched:
-        return Unischema(dataset.unischema._name, [dataset.unischema.fields[name] for name in names])
-    return Unischema(dataset.unischema._name, [inferred_field(stored.field(name)) for name in names])
+        return Unischema(name_of(dataset.unischema), [dataset.unischema.fields[name] for name in names])
+    return Unischema(name_of(dataset.unischema), [inferred_field(stored.field(name)) for name in names])
 
 
 def chosen_schema(dataset: Dataset, schema: Unischema, wanted: Fields, batched: bool) -> Unischema:
+    """The fields that `wanted` selects. By default these are all but the structs and maps."""
     stored = dataset.arrow_schema
     wanted = list(wanted or ())
     if not wanted:
@@ -154,7 +151,7 @@ def chosen_schema(dataset: Dataset, schema: Unischema, wanted: Fields, batched: 
                 "Python objects.",
                 stacklevel=4,
             )
-        chosen = Unischema(schema._name, [f for name, f in schema.fields.items() if name not in nested])
+        chosen = Unischema(name_of(schema), [f for name, f in schema.fields.items() if name not in nested])
     else:
         chosen = schema.create_schema_view(wanted)
     if not chosen.fields:

@@ -1,6 +1,7 @@
-"""The training and validation readers, with the Petastorm library in place of the read plan."""
+"""The training and validation readers with the Petastorm library in place of our read plan.
 
-# MERGED A rank's row groups, read by the Petastorm library itself.
+Petastorm reads each rank's row groups. Decoding, transformations and batching stay those of `reading`.
+"""
 
 import contextlib
 import io
@@ -21,12 +22,11 @@ import pyarrow as pa
 
 from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import Rows, between, recut, row_count, take
-from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite
+from data_loaders.parquet.dataset import Dataset, non_finite
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
 from data_loaders.plan.read_plan import batch_sizes, rows_before, validation_steps
 from data_loaders.reading.readers import BatchReader, ValidationReader
 from data_loaders.reading.streams import WINDOW_BYTES, Pipeline, ValidationRounds
-from data_loaders.reading.windows import deferred_columns
 
 _TRAILER_BYTES = 8
 
@@ -46,8 +46,7 @@ def deal(dataset: Dataset, world_size: int) -> list[Shard]:
 
     So there are only as many shards as can all have rows, and ranks that share one divide its rows.
     """
-    files = np.repeat(np.arange(len(dataset.paths)), np.diff(dataset.groups.first_groups))
-    sizes = dataset.group_rows[np.isin(files, _files_with_rows(dataset))]
+    sizes = dataset.group_rows[np.isin(dataset.groups.files, _files_with_rows(dataset))]
     count = next(n for n in range(world_size, 0, -1) if all(sizes[i::n].any() for i in range(n)))
     shards = []
     for rank in range(world_size):
@@ -197,7 +196,7 @@ class _VerifiedFile(io.RawIOBase):
 
     @cached_property
     def _footer(self) -> Any:
-        return self._dataset.groups._footer(self._number, {})
+        return self._dataset.groups.footer(self._number, {})
 
     @cached_property
     def _starts(self) -> Array:
@@ -208,8 +207,7 @@ class _VerifiedFile(io.RawIOBase):
 
 
 def _files_with_rows(dataset: Dataset) -> list[int]:
-    rows_before = np.concatenate([[0], np.cumsum(dataset.group_rows)])
-    files: list[int] = np.flatnonzero(np.diff(rows_before[dataset.groups.first_groups])).tolist()
+    files: list[int] = np.unique(dataset.groups.files[dataset.group_rows > 0]).tolist()
     return files
 
 
@@ -233,39 +231,33 @@ def exact_steps(dataset: Dataset, batch_size: int, world_size: int) -> int:
 class _Source:
     """One shard's rows, decoded as far as the pipeline expects."""
 
-    def __init__(self, pipeline: Pipeline, dataset: Dataset, shard: Shard, threads: int) -> None:
+    def __init__(self, pipeline: Pipeline, dataset: Dataset, shard: Shard) -> None:
         self.shard = shard
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._dataset = dataset
-        self._threads = threads
-        self._deferred = deferred_columns(dataset, pipeline.transformation is not None)
-        self._report = NonFiniteReport()
         self._groups: Generator[Rows, None, None] | None = None
 
     def windows(self, sizes: Iterable[int], seed: int | None = None, in_order: bool = True) -> Iterator[Rows]:
         """The stream from its start, cut to these sizes."""
-        threads = min(self._threads, 1) if in_order else self._threads
+        threads = min(self.pipeline.workers.threads, 1) if in_order else self.pipeline.workers.threads
         self._groups = groups = row_groups(self._dataset, self.shard, seed=seed, threads=threads)
         with contextlib.closing(groups):
             yield from recut(map(self._decoded, groups), sizes)
 
     def close(self) -> None:
-        # Stopping Petastorm under a thread that waits for it would hang that thread, which stops it itself.
+        # A generator that another thread is running refuses to close. Stopping Petastorm under that thread
+        # would hang it, so it is left to stop Petastorm itself.
         if self._groups is not None:
             with contextlib.suppress(ValueError):
                 self._groups.close()
 
     def _decoded(self, cells: Rows) -> Rows:
-        self._pipeline.stop.check()
+        self.pipeline.stop.check()
         rows = dict(cells)
-        for name in cells.keys() - self._deferred:
+        for name in cells.keys() - self.pipeline.deferred:
             rows[name] = self._dataset.decoder.decode(name, cells[name])
-            self._report.add(name, non_finite(rows[name]), row_count(cells))
+            self.pipeline.report.add(name, non_finite(rows[name]), row_count(cells))
         return rows
-
-
-def _threads(arguments: dict[str, Any]) -> int:
-    return 0 if arguments.get("reader_pool_type") == "dummy" else int(arguments.get("workers_count", 2))
 
 
 def _copy(rows: Rows) -> Rows:
@@ -283,11 +275,9 @@ class PetastormBatchReader(BatchReader):
         shard = deal(dataset, self.world_size)[self.rank]
         if not shard.rows:  # Every row group of the shard has fewer rows than ranks that share it.
             shard = deal(dataset, self.world_size)[shard.index]
-        self._source = _Source(self._pipeline, dataset, shard, _threads(arguments))
-        self._shuffle = arguments.get("shuffle", True)
-        window_rows = self._shuffle and arguments.get("shuffle_buffer_size")
-        window_rows = window_rows or max(1, int(WINDOW_BYTES / self._pipeline.row_bytes))
-        self._window_rows = shard.rows if arguments.get("inmemory_cache_all") else window_rows
+        self._source = _Source(self._pipeline, dataset, shard)
+        window_rows = (self._shuffle and self._shuffle_buffer_size) or self._pipeline.rows_in(WINDOW_BYTES)
+        self._window_rows = shard.rows if self._inmemory_cache_all else window_rows
 
     def stop(self) -> None:
         super().stop()
@@ -320,7 +310,7 @@ class _ShardRounds(ValidationRounds):
 
     def __init__(self, reader: ValidationReader, source: _Source, keep_in_memory: bool) -> None:
         dataset, batch_size, size = reader.dataset, reader.batch_size, reader.world_size
-        super().__init__(reader._pipeline, dataset, reader.rank, size, batch_size, reader.steps, False)
+        super().__init__(source.pipeline, dataset, reader.rank, size, batch_size, reader.steps, False)
         self._source = source
         exact = batch_sizes(source.shard.rows, exact_steps(dataset, batch_size, size), batch_size)
         self._cut(list(exact), reader.steps, keep_in_memory)
@@ -341,8 +331,8 @@ class PetastormValidationReader(ValidationReader):
         super().__init__(dataset, steps=steps, **arguments)
         self.steps = steps or exact_steps(dataset, self.batch_size, self.world_size)
         shard = deal(dataset, self.world_size)[self.rank]
-        self._source = _Source(self._pipeline, dataset, shard, _threads(arguments))
-        self._rounds = _ShardRounds(self, self._source, arguments.get("inmemory_cache_all", False))
+        self._source = _Source(self._pipeline, dataset, shard)
+        self._rounds = _ShardRounds(self, self._source, self._inmemory_cache_all)
 
     def stop(self) -> None:
         super().stop()

@@ -9,7 +9,16 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.rebatching import Batch, concatenate, read_batches, restacked, row_count, take
+from data_loaders.decode.rows import (
+    READER_MISMATCH,
+    Rows,
+    between,
+    join,
+    read_batches,
+    restacked,
+    row_count,
+    take,
+)
 from data_loaders.reader_loaders import StreamingLoader
 from data_loaders.tensors import to_tensor, torch_compatible
 
@@ -42,19 +51,26 @@ class _ReaderOwner:
 
 
 class _WholePasses(_ReaderOwner):
-    """No `__len__`, as in Petastorm: frameworks would take a length of 0 for an empty loader."""
+    """A loader whose iteration is the whole reader.
+
+    As in Petastorm it has no `__len__`, since frameworks would take a length of 0 for an empty loader.
+    """
 
     def __init__(self, reader: Any, batch_size: int, shuffling_queue_capacity: int) -> None:
         self.reader = reader
         self.batch_size = batch_size
         self.shuffling_queue_capacity = shuffling_queue_capacity
-        self._batches: Iterable[Batch] = StreamingLoader(reader, batch_size, shuffling_queue_capacity)
+        self._batches: Iterable[Rows] = StreamingLoader(reader, batch_size, shuffling_queue_capacity)
 
 
 class DataLoader(_WholePasses):
-    """Yields `collate_fn(rows)`, where each row is a dict. Leaving a `with` block stops the reader.
+    """Yields `collate_fn(rows)`. Leaving a `with` block stops the reader.
 
-    With the default `collate_fn` the work is done by column, and no row is ever built.
+    Args:
+        reader: A reader of rows or of batches. One iteration reads all of it.
+        batch_size: Rows in a batch. The last may be short.
+        collate_fn: Makes a batch from a list of dicts. The default works by column, and never builds a row.
+        shuffling_queue_capacity: Rows to mix at a time. 0 keeps the order.
     """
 
     def __init__(
@@ -80,7 +96,9 @@ class DataLoader(_WholePasses):
 class BatchedDataLoader(_WholePasses):
     """Yields `{column: tensor}`. Leaving a `with` block stops the reader.
 
-    `transform_fn`, if given, makes the tensor from one column of one batch, a NumPy array.
+    Args:
+        reader, batch_size, shuffling_queue_capacity: As for `DataLoader`.
+        transform_fn: Makes the tensor from one column of one batch, a NumPy array.
     """
 
     def __init__(
@@ -99,9 +117,13 @@ class BatchedDataLoader(_WholePasses):
 
 
 class InMemBatchedDataLoader(_ReaderOwner):
-    """Loads up to `rows_capacity` rows when it is made, and stops the reader.
+    """Loads rows when it is made, stops the reader, and yields `{column: tensor}` from memory.
 
-    One iteration goes through the rows `num_epochs` times, in a new order each time if `shuffle` is set.
+    Args:
+        reader, batch_size, transform_fn: As for `BatchedDataLoader`.
+        num_epochs: How often one iteration goes through the rows.
+        seed, shuffle: With `shuffle`, each epoch has a new order, which follows from `seed`.
+        rows_capacity: The most rows to load.
     """
 
     def __init__(
@@ -121,18 +143,18 @@ class InMemBatchedDataLoader(_ReaderOwner):
         self._seed = whole_number("seed", seed, 0)
         self._shuffle = shuffle
         capacity = whole_number("rows_capacity", rows_capacity, 1)
-        chunks: list[Batch] = []
+        chunks: list[Rows] = []
         missing = capacity
         try:
             for chunk in read_batches(reader, min(capacity, 1024), 0, ()):
-                chunks.append(take(chunk, slice(missing)))
+                chunks.append(between(chunk, 0, missing))
                 missing -= row_count(chunks[-1])
                 if not missing:
                     break
         finally:
             reader.stop()
             reader.join()
-        self._rows = concatenate(chunks) if chunks else {}
+        self._rows = join(chunks, READER_MISMATCH)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for epoch in range(self._num_epochs):
@@ -144,7 +166,7 @@ class InMemBatchedDataLoader(_ReaderOwner):
                 yield _tensors(batch, self.transform_fn)
 
 
-def _tensors(batch: Batch, transform_fn: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+def _tensors(batch: Rows, transform_fn: Callable[[Any], Any] | None = None) -> dict[str, Any]:
     if transform_fn is not None:
         return {name: transform_fn(_checked(name, column)) for name, column in batch.items()}
     return {name: to_tensor(name, _checked(name, column)) for name, column in batch.items()}

@@ -1,13 +1,10 @@
-"""Petastorm's two readers, on this package's datasets, decoders and pools."""
-
-# MERGED A shard's rows as pieces of row groups, each small enough to decode at once.
+"""Petastorm's two readers, which stream a shard as pieces of row groups that are small enough to decode."""
 
 import itertools
 import math
 import secrets
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +15,7 @@ from data_loaders.decode.arrow import Array, as_arrow, is_vector, one_chunk
 from data_loaders.decode.values import vector_sizes
 from data_loaders.parquet.dataset import Dataset, is_encoded, read_chunks
 from data_loaders.parquet.row_groups import Footers
-from data_loaders.petastorm._conversion import Item, Selection, ToBatches, ToRows, select
+from data_loaders.petastorm._conversion import Selection, ToBatches, ToRows, select
 from data_loaders.petastorm._options import (
     Fields,
     ReaderOptions,
@@ -29,9 +26,9 @@ from data_loaders.petastorm._options import (
 )
 from data_loaders.petastorm.errors import NoDataAvailableError
 from data_loaders.petastorm.transform import TransformSpec, transform_schema
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.petastorm_format.unischema import Unischema, row_type
 from data_loaders.plan.read_plan import ReadPlan, RowRange
-from data_loaders.reading.pools import Pool, ProcessFunction, StopSignal
+from data_loaders.reading.pools import BaseReader, Pool, StopSignal, Workers
 
 PIECE_BYTES = 64 << 20
 
@@ -40,6 +37,184 @@ _OBJECT_BYTES = 40  # a NumPy scalar and the pointer to it
 _ASSUMED_COMPRESSION = 16
 _GROUPS_AHEAD = 3
 _GROUP_ORDER, _ROW_ORDER = range(2)
+
+
+__all__ = ["Reader", "make_batch_reader", "make_reader"]
+
+_MIN_DROPPED_ROWS = 1000
+
+
+def make_reader(
+    dataset_url: Urls,
+    schema_fields: Fields = None,
+    reader_pool_type: str = ReaderOptions.reader_pool_type,
+    workers_count: int = ReaderOptions.workers_count,
+    **options: Any,
+) -> "Reader":
+    """A reader of single rows, decoded by the dataset's Unischema if it has one.
+
+    Args:
+        dataset_url: A path or fsspec URL of a folder or a file, or a list of them.
+        schema_fields: Fields, or regular expressions that match whole names. None reads all.
+        reader_pool_type: Where rows are decoded and transformed: "thread", "process" or "dummy".
+        workers_count: The size of that pool. It does not change the order of rows.
+
+    Keyword Args:
+        num_epochs: Passes over the shard, 1 by default. None never ends.
+        cur_shard, shard_count: Read every `shard_count`th row group, from number `cur_shard`.
+        seed: Fixes the order. By default each reader has another.
+        shuffle_row_groups: Read the row groups in a new order in each pass. On by default.
+        shuffle_rows: Also shuffle the rows within each. Off by default.
+        shuffle_row_drop_partitions: Cut each row group into this many parts, which are shuffled apart.
+        predicate: A `PredicateBase` that chooses rows.
+        filters: `(column, operator, value)` conditions in pyarrow's form, on any column.
+        transform_spec: A `TransformSpec`.
+        results_queue_size: The most pieces to decode ahead, if that is below `workers_count`.
+        storage_options: Passed to the fsspec file system.
+        filesystem: An fsspec file system, whose options are used instead.
+
+    Returns:
+        An iterator of namedtuples. Use it in a `with` block, which stops it at the end.
+
+    Raises:
+        NoDataAvailableError: There are fewer row groups than shards, or an endless reader has no rows.
+        PetastormMetadataError: The stored schema is damaged or refused.
+        TypeError: A keyword is unknown.
+        ValueError: An argument is out of range, or the files cannot be read as one dataset.
+    """
+    chosen = ReaderOptions.of(
+        schema_fields=schema_fields, reader_pool_type=reader_pool_type, workers_count=workers_count, **options
+    )
+    return Reader(open_stored(dataset_url, chosen.storage_options, chosen.filesystem), chosen, batched=False)
+
+
+def make_batch_reader(
+    dataset_url_or_urls: Urls,
+    schema_fields: Fields = None,
+    reader_pool_type: str = ReaderOptions.reader_pool_type,
+    workers_count: int = ReaderOptions.workers_count,
+    **options: Any,
+) -> "Reader":
+    """A reader that yields each row group as an array for each column. A large one comes in several pieces.
+
+    Its arguments, result and errors are those of `make_reader`. It does not apply a Unischema's codecs.
+    """
+    chosen = ReaderOptions.of(
+        schema_fields=schema_fields, reader_pool_type=reader_pool_type, workers_count=workers_count, **options
+    )
+    dataset = open_stored(dataset_url_or_urls, chosen.storage_options, chosen.filesystem)
+    return Reader(dataset, chosen, batched=True)
+
+
+class Reader(BaseReader[Any]):
+    """An iterator of namedtuples, from `make_reader` or `make_batch_reader`. `with` stops it at the end."""
+
+    def __init__(
+        self, dataset: Dataset, options: ReaderOptions, *, batched: bool, equal_shards: bool = False
+    ) -> None:
+        workers = Workers(options.reader_pool_type, options.workers_count)
+        super().__init__(workers)
+        self.dataset = dataset
+        self.batched_output = self.is_batched_reader = batched
+        self.num_epochs = options.num_epochs
+        self.seed = secrets.randbits(63) if options.seed is None else int(options.seed) % 2**64
+
+        stored = dataset_schema(dataset, batched)
+        source = chosen_schema(dataset, stored, options.schema_fields, batched)
+        spec = options.transform_spec
+        self.schema = source if spec is None else transform_schema(source, spec)
+        if not self.schema.fields:
+            raise ValueError(f"The TransformSpec leaves none of the fields {list(source.fields)}.")
+        group_rows, selection = select(
+            dataset, Selection(stored, batched, options.filters, options.predicate)
+        )
+        divide = shard_of_rows if equal_shards else shard_of_groups
+        ranges = divide(group_rows, options.cur_shard or 0, options.shard_count or 1)
+        _check_shard(dataset, options, equal_shards, is_empty=not ranges)
+
+        self._pieces = Pieces(
+            dataset=dataset,
+            schema=stored,
+            columns=list(dict.fromkeys([*source.fields, *selection.columns])),
+            ranges=subdivided(ranges, options.shuffle_row_drop_partitions),
+            batched=batched,
+            seed=self.seed,
+            shuffle_row_groups=options.shuffle_row_groups,
+            shuffle_rows=options.shuffle_rows,
+            stop=workers.stop,
+        )
+        conversion = (ToBatches if batched else ToRows)(
+            source, self.schema, selection, spec or TransformSpec()
+        )
+        self._convert = workers.offload(conversion)
+        self._reading, self._converting = (workers.pool(workers.threads, name) for name in ("file", "batch"))
+        self._ahead = min(workers.threads, options.results_queue_size)
+        self._passes = itertools.count()
+        self._items = self._read()
+
+    def _next_item(self) -> Any:
+        return next(self._items)
+
+    def _stopped_error(self) -> Exception:
+        return RuntimeError("The reader has been stopped. Read it inside its `with` block.")
+
+    def reset(self) -> None:
+        """Start another `num_epochs` passes, in new orders.
+
+        Raises:
+            NotImplementedError: The reader has not been read to its end.
+        """
+        if not self.last_row_consumed:
+            raise NotImplementedError("A reader can be reset only after it has been read to its end.")
+        self._items = self._read()
+        self.last_row_consumed = False
+
+    def stop(self) -> None:
+        super().stop()
+        self._items = iter(())
+
+    def join(self) -> None:
+        """Wait for the reads and transformations that had begun.
+
+        Raises:
+            RuntimeError: The reader is neither stopped nor read to its end.
+        """
+        if not self.stopped and not self.last_row_consumed:
+            raise RuntimeError("The reader still has rows to read. Call stop() before join().")
+        if self.stopped:
+            super().join()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+        self.join()
+
+    def _read(self) -> Iterator[Any]:
+        row = row_type(tuple(self.schema.fields))
+        pieces = self._pieces.read(itertools.islice(self._passes, self.num_epochs), self._reading)
+        limit = max(3 * sum(rows.stop - rows.start for rows in self._pieces.ranges), _MIN_DROPPED_ROWS)
+        dropped = 0
+        for items, rows in self._converting.map(self._convert, pieces, self._ahead):
+            dropped = 0 if items else dropped + rows
+            if self.num_epochs is None and dropped >= limit:
+                raise NoDataAvailableError(
+                    f"The predicate, filters or TransformSpec dropped {dropped:,} rows in a row, which is "
+                    "every row of this shard, so an endless reader would never yield. Check their conditions."
+                )
+            yield from itertools.starmap(row, items)
+
+
+def _check_shard(dataset: Dataset, options: ReaderOptions, equal_shards: bool, is_empty: bool) -> None:
+    available = dataset.num_rows if equal_shards else int(np.count_nonzero(dataset.row_group_rows))
+    if options.shard_count is not None and available < options.shard_count:
+        raise NoDataAvailableError(
+            f"{dataset.url} has {available:,} {'rows' if equal_shards else 'row groups with rows'}, too few "
+            f"for shard_count={options.shard_count}. Use fewer shards, or write more or smaller row groups."
+        )
+    if is_empty:
+        message = f"This reader has no rows to read in {dataset.url}. Check its predicate, filters and shard."
+        if options.num_epochs is None:
+            raise NoDataAvailableError(message)
+        warnings.warn(message, stacklevel=4)
 
 
 def shard_of_groups(group_rows: Array, shard: int, shard_count: int) -> list[RowRange]:
@@ -56,6 +231,7 @@ def shard_of_rows(group_rows: Array, shard: int, shard_count: int) -> list[RowRa
 
 
 def subdivided(ranges: Sequence[RowRange], parts: int) -> list[RowRange]:
+    """Each range cut into `parts` ranges of equal length, or into single rows if it has fewer."""
     pieces = []
     for group, start, stop, _ in ranges:
         count = min(parts, stop - start)
@@ -66,7 +242,7 @@ def subdivided(ranges: Sequence[RowRange], parts: int) -> list[RowRange]:
 
 @dataclass(frozen=True)
 class Pieces:
-    """The order follows from the seed and the pass alone."""
+    """Reads a shard's ranges as Arrow tables. Their order follows from the seed and the pass alone."""
 
     dataset: Dataset
     schema: Unischema
@@ -141,203 +317,3 @@ class Pieces:
             else:
                 size += max(cells.nbytes, len(cells) * self.dataset.columns[name].row_bytes)
         return size
-
-
-__all__ = ["Reader", "make_batch_reader", "make_reader"]
-
-_MIN_DROPPED_ROWS = 1000
-
-
-def make_reader(
-    dataset_url: Urls,
-    schema_fields: Fields = None,
-    reader_pool_type: str = "thread",
-    workers_count: int = 10,
-    **options: Any,
-) -> "Reader":
-    """A reader of single rows, decoded by the dataset's Unischema if it has one.
-
-    Args:
-        dataset_url: A path or fsspec URL of a folder or a file, or a list of them.
-        schema_fields: Fields, or regular expressions that match whole names. None reads all.
-        reader_pool_type: Where rows are decoded and transformed: "thread", "process" or "dummy".
-        workers_count: The size of that pool. It does not change the order of rows.
-
-    Keyword Args:
-        num_epochs: Passes over the shard, 1 by default. None never ends.
-        cur_shard, shard_count: Read every `shard_count`th row group, from number `cur_shard`.
-        seed: Fixes the order. By default each reader has another.
-        shuffle_row_groups: Read the row groups in a new order in each pass. On by default.
-        shuffle_rows: Also shuffle the rows within each. Off by default.
-        shuffle_row_drop_partitions: Cut each row group into this many parts, which are shuffled apart.
-        predicate: A `PredicateBase` that chooses rows.
-        filters: `(column, operator, value)` conditions in pyarrow's form, on any column.
-        transform_spec: A `TransformSpec`.
-        results_queue_size: The most pieces to decode ahead, if that is below `workers_count`.
-        storage_options: Passed to the fsspec file system.
-        filesystem: An fsspec file system, whose options are used instead.
-    """
-    chosen = ReaderOptions.of(
-        schema_fields=schema_fields, reader_pool_type=reader_pool_type, workers_count=workers_count, **options
-    )
-    return Reader(open_stored(dataset_url, chosen.storage_options, chosen.filesystem), chosen, batched=False)
-
-
-def make_batch_reader(
-    dataset_url_or_urls: Urls,
-    schema_fields: Fields = None,
-    reader_pool_type: str = "thread",
-    workers_count: int = 10,
-    **options: Any,
-) -> "Reader":
-    """A reader that yields each row group as an array for each column. A large one comes in several pieces.
-
-    It takes the arguments of `make_reader`, and does not apply a Unischema's codecs.
-    """
-    options.update(
-        schema_fields=schema_fields, reader_pool_type=reader_pool_type, workers_count=workers_count
-    )
-    chosen = ReaderOptions.of(**options)
-    dataset = open_stored(dataset_url_or_urls, chosen.storage_options, chosen.filesystem)
-    return Reader(dataset, chosen, batched=True)
-
-
-class Reader:
-    """An iterator of namedtuples, from `make_reader` or `make_batch_reader`. `with` stops it at the end."""
-
-    ngram = None
-
-    def __init__(
-        self, dataset: Dataset, options: ReaderOptions, *, batched: bool, equal_shards: bool = False
-    ) -> None:
-        self.dataset = dataset
-        self.batched_output = self.is_batched_reader = batched
-        self.num_epochs = options.num_epochs
-        self.seed = secrets.randbits(63) if options.seed is None else int(options.seed) % 2**64
-        self.last_row_consumed = False
-
-        stored = dataset_schema(dataset, batched)
-        source = chosen_schema(dataset, stored, options.schema_fields, batched)
-        spec = options.transform_spec
-        self.schema = source if spec is None else transform_schema(source, spec)
-        if not self.schema.fields:
-            raise ValueError(f"The TransformSpec leaves none of the fields {list(source.fields)}.")
-        group_rows, selection = select(
-            dataset, Selection(stored, batched, options.filters, options.predicate)
-        )
-        divide = shard_of_rows if equal_shards else shard_of_groups
-        ranges = divide(group_rows, options.cur_shard or 0, options.shard_count or 1)
-        _check_shard(dataset, options, equal_shards, is_empty=not ranges)
-
-        self._stop = StopSignal()
-        self._pieces = Pieces(
-            dataset=dataset,
-            schema=stored,
-            columns=list(dict.fromkeys([*source.fields, *selection.columns])),
-            ranges=subdivided(ranges, options.shuffle_row_drop_partitions),
-            batched=batched,
-            seed=self.seed,
-            shuffle_row_groups=options.shuffle_row_groups,
-            shuffle_rows=options.shuffle_rows,
-            stop=self._stop,
-        )
-        conversion = (ToBatches if batched else ToRows)(
-            source, self.schema, selection, spec or TransformSpec()
-        )
-        self._processes = ProcessFunction(conversion) if options.reader_pool_type == "process" else None
-        self._convert: Callable[[pa.Table], tuple[list[Item], int]] = self._processes or conversion
-        threads = 0 if options.reader_pool_type == "dummy" else options.workers_count
-        self._reading, self._converting = (Pool(threads, self._stop, name) for name in ("file", "batch"))
-        self._ahead = min(threads, options.results_queue_size)
-        self._lock = threading.Lock()  # tf.data may still be reading ahead for an old iterator.
-        self._error: BaseException | None = None
-        self._passes = itertools.count()
-        self._items = self._read()
-
-    def __iter__(self) -> "Reader":
-        return self
-
-    def __next__(self) -> Any:
-        with self._lock:
-            if self._error is not None:
-                raise self._error
-            if self.stopped:
-                raise RuntimeError("The reader has been stopped. Read it inside its `with` block.")
-            try:
-                return next(self._items)
-            except StopIteration:
-                self.last_row_consumed = True
-                raise
-            except BaseException as error:
-                if self.stopped and isinstance(error, Exception):
-                    raise StopIteration from None
-                self._error = error  # Otherwise the next call would look like the end of the data.
-                self.stop()
-                raise
-
-    next = __next__
-
-    def reset(self) -> None:
-        """Once the reader is spent, starts another `num_epochs` passes, in new orders."""
-        if not self.last_row_consumed:
-            raise NotImplementedError("A reader can be reset only after it has been read to its end.")
-        self._items = self._read()
-        self.last_row_consumed = False
-
-    @property
-    def stopped(self) -> bool:
-        return self._stop.is_set()
-
-    def stop(self) -> None:
-        """Returns at once, from any thread. A `next` that is waiting raises StopIteration."""
-        self._stop.set()
-        self._items = iter(())
-        if self._processes is not None:
-            self._processes.close()
-        self._close_pools(wait=False)
-
-    def join(self) -> None:
-        """Waits for the reads and transformations that had begun. The reader must be stopped or spent."""
-        if not self.stopped and not self.last_row_consumed:
-            raise RuntimeError("The reader still has rows to read. Call stop() before join().")
-        if self.stopped:
-            self._close_pools(wait=True)
-
-    def __enter__(self) -> "Reader":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-        self.join()
-
-    def _close_pools(self, wait: bool) -> None:
-        self._reading.close(wait)
-        self._converting.close(wait)
-
-    def _read(self) -> Iterator[Any]:
-        row_type = self.schema._get_namedtuple()
-        pieces = self._pieces.read(itertools.islice(self._passes, self.num_epochs), self._reading)
-        limit = max(3 * sum(rows.stop - rows.start for rows in self._pieces.ranges), _MIN_DROPPED_ROWS)
-        dropped = 0
-        for items, rows in self._converting.map(self._convert, pieces, self._ahead):
-            dropped = 0 if items else dropped + rows
-            if self.num_epochs is None and dropped >= limit:
-                raise NoDataAvailableError(
-                    f"The predicate, filters or TransformSpec dropped {dropped:,} rows in a row, which is "
-                    "every row of this shard, so an endless reader would never yield. Check their conditions."
-                )
-            yield from itertools.starmap(row_type, items)
-
-
-def _check_shard(dataset: Dataset, options: ReaderOptions, equal_shards: bool, is_empty: bool) -> None:
-    available = dataset.num_rows if equal_shards else int(np.count_nonzero(dataset.row_group_rows))
-    if options.shard_count is not None and available < options.shard_count:
-        raise NoDataAvailableError(
-            f"{dataset.url} has {available:,} {'rows' if equal_shards else 'row groups with rows'}, too few "
-            f"for shard_count={options.shard_count}. Use fewer shards, or write more or smaller row groups."
-        )
-    if is_empty:
-        message = f"This reader has no rows to read in {dataset.url}. Check its predicate, filters and shard."
-        if options.num_epochs is None:
-            raise NoDataAvailableError(message)
-        warnings.warn(message, stacklevel=4)

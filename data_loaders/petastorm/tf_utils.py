@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from data_loaders.decode.arrow import Array
-from data_loaders.decode.rebatching import as_columns
+from data_loaders.decode.rows import as_columns
 from data_loaders.petastorm_format.codecs import UnischemaField
+from data_loaders.petastorm_format.unischema import row_type
 
 __all__ = ["make_petastorm_dataset"]
 
@@ -19,10 +20,18 @@ _WIDENED = {"uint16": "int32", "uint32": "int64", "datetime64": "int64"}
 
 
 def make_petastorm_dataset(reader: Any) -> Any:
-    """A dataset of namedtuples of tensors, one for each row or batch of `reader`.
+    """Wrap a reader as a `tf.data.Dataset`. Iterating again resets a reader that has reached its end.
 
-    Text and decimals become `tf.string`, and dates and timestamps int64 nanoseconds since 1970 UTC. A null is
-    an error, except among floats in a batch, where it is NaN. Iterating again resets a spent reader.
+    Args:
+        reader: From `make_reader` or `make_batch_reader`, or a `BatchReader`.
+
+    Returns:
+        A dataset with a namedtuple of tensors for each row or batch. Text and decimals become `tf.string`,
+        and dates and timestamps int64 nanoseconds since 1970 UTC. A null is an error when it is read, except
+        among floats in a batch, where it is NaN.
+
+    Raises:
+        ValueError: TensorFlow has no type for a column.
     """
 
     def items() -> Iterator[Mapping[str, Any]]:
@@ -57,9 +66,9 @@ def dataset_of(items: Callable[[], Iterable[Mapping[str, Any]]], reader: Any) ->
         tf.TensorSpec((*leading, *field.shape), tf.string if dtype.kind == "O" else dtype)
         for field, dtype in zip(fields, dtypes, strict=True)
     )
-    row_type = reader.schema._get_namedtuple()
+    row = row_type(tuple(reader.schema.fields))
     # AutoGraph cannot convert a class, and would warn of it.
-    named = tf.autograph.experimental.do_not_convert(lambda *tensors: row_type(*tensors))
+    named = tf.autograph.experimental.do_not_convert(lambda *tensors: row(*tensors))
     return tf.data.Dataset.from_generator(generate, output_signature=signature).map(named)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from data_loaders.petastorm_format.codecs import UnischemaField
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.petastorm_format.unischema import Unischema, name_of
 from data_loaders.reading.transformation import Transformation
 
 __all__ = ["TransformSpec", "edit_field", "transform_schema"]
@@ -14,7 +14,7 @@ __all__ = ["TransformSpec", "edit_field", "transform_schema"]
 def edit_field(
     name: str, numpy_dtype: Any, shape: Sequence[int | None], nullable: bool = False
 ) -> tuple[str, Any, Sequence[int | None], bool]:
-    """An entry for `edit_fields`."""
+    """Return the arguments as an entry for `edit_fields`."""
     return name, numpy_dtype, shape, nullable
 
 
@@ -27,6 +27,9 @@ class TransformSpec:
         edit_fields: `(name, numpy_dtype, shape, nullable)` of each column that `func` adds or changes.
         removed_fields: Columns to leave out of the result.
         selected_fields: The only columns to keep, in this order. Not together with `removed_fields`.
+
+    Raises:
+        ValueError: An argument is not of this form.
     """
 
     def __init__(
@@ -50,7 +53,10 @@ class TransformSpec:
 
 
 def transform_schema(schema: Unischema, transform_spec: TransformSpec) -> Unischema:
-    """The schema of the transformed rows. Edited fields come last, unless `selected_fields` orders them."""
+    """Return the schema that rows of `schema` have after `transform_spec`.
+
+    Edited fields come last, unless `selected_fields` orders them. A name that the schema lacks warns.
+    """
     fields = dict(schema.fields)
     _warn_of_unknown("removed_fields", transform_spec.removed_fields, fields)
     for name in transform_spec.removed_fields:
@@ -61,7 +67,7 @@ def transform_schema(schema: Unischema, transform_spec: TransformSpec) -> Unisch
     if transform_spec.selected_fields is not None:
         _warn_of_unknown("selected_fields", transform_spec.selected_fields, fields)
         fields = {name: fields[name] for name in transform_spec.selected_fields if name in fields}
-    return Unischema(f"{schema._name}_transformed", fields.values())
+    return Unischema(f"{name_of(schema)}_transformed", fields.values())
 
 
 def _warn_of_unknown(argument: str, names: Iterable[str], fields: dict[str, UnischemaField]) -> None:

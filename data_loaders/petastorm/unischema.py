@@ -18,9 +18,17 @@ __all__ = [
 
 
 def dict_to_spark_row(unischema: Unischema, row_dict: Mapping[str, Any]) -> Any:
-    """Check and encode one row, as a `pyspark.sql.Row` for `unischema.as_spark_schema()`.
+    """Check and encode one row.
 
-    A nullable field may be left out. `row_dict` is not changed.
+    Args:
+        unischema: The fields, with their codecs.
+        row_dict: A value for each field. A nullable one may be left out. It is not changed.
+
+    Returns:
+        A `pyspark.sql.Row` for `unischema.as_spark_schema()`.
+
+    Raises:
+        ValueError: A field is unknown or missing, or a value has another type or shape than its field.
     """
     unknown = [name for name in row_dict if name not in unischema.fields]
     if unknown:
@@ -31,7 +39,11 @@ def dict_to_spark_row(unischema: Unischema, row_dict: Mapping[str, Any]) -> Any:
 
 
 def insert_explicit_nulls(unischema: Unischema, row_dict: dict[str, Any]) -> None:
-    """Set each missing field of `row_dict` to None. A field with no value must be nullable."""
+    """Set each field of `unischema` that `row_dict` lacks to None, in place.
+
+    Raises:
+        ValueError: A field with no value is not nullable.
+    """
     for name, field in unischema.fields.items():
         if row_dict.get(name) is None:
             if not field.nullable:

@@ -1,9 +1,8 @@
-"""How a field's values are kept in a Parquet column."""
+"""A Petastorm field, and the codecs that keep its values in a Parquet column.
 
-# MERGED Spark's types as plain data, so that a schema can be read where pyspark is not installed.
-# MERGED
-# MERGED The only module of this folder that imports pyspark, and only inside the functions that return its objects.  # noqa: E501
-# MERGED Decodes a column of a Petastorm dataset.
+Spark's types are held as plain data, so that a schema can be read where pyspark is not installed. Only the
+functions that return pyspark's objects import it.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -16,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from data_loaders.decode.rebatching import object_array, stack_cells
+from data_loaders.decode.arrow import objects
+from data_loaders.decode.rows import stack_cells
 from data_loaders.petastorm_format import errors
 from data_loaders.petastorm_format.errors import DecodeFieldError
 from data_loaders.petastorm_format.images import decode_image, encode_image
@@ -32,50 +32,6 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
     "DecimalType": ("precision", "scale"),
     "VarcharType": ("length",),
 }
-
-
-@dataclass(frozen=True)
-class SparkType:
-    """Stands in for `pyspark.sql.types.<name>(*arguments)`."""
-
-    name: str
-    arguments: tuple["int | SparkType", ...] = ()
-
-    @classmethod
-    def of(cls, spark_type: Any) -> "SparkType":
-        if isinstance(spark_type, SparkType):
-            return spark_type
-        name = type(spark_type).__name__
-        if name not in PARAMETERS:
-            raise ValueError(
-                f"spark_type must be an instance of one of {', '.join(sorted(PARAMETERS))}, such as "
-                f"IntegerType(), but got {spark_type!r}."
-            )
-        values = [getattr(spark_type, parameter) for parameter in PARAMETERS[name]]
-        return cls(name, tuple(value if isinstance(value, int) else cls.of(value) for value in values))
-
-    def to_pyspark(self) -> Any:
-        from pyspark.sql import types
-
-        arguments = [value if isinstance(value, int) else value.to_pyspark() for value in self.arguments]
-        return getattr(types, self.name)(*arguments)
-
-    def __repr__(self) -> str:
-        return f"{self.name}({', '.join(map(repr, self.arguments))})"
-
-
-def struct_type(fields: Mapping[str, tuple[Any, bool]]) -> Any:
-    """A `StructType` from `{name: (pyspark type, nullable)}`."""
-    from pyspark.sql.types import StructField, StructType
-
-    return StructType([StructField(name, kind, nullable) for name, (kind, nullable) in fields.items()])
-
-
-def spark_row(values: Mapping[str, Any]) -> Any:
-    from pyspark.sql import Row
-
-    return Row(*values)(*values.values())
-
 
 _PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("ByteType", "ShortType", "IntegerType", "LongType"), int),
@@ -108,15 +64,23 @@ def _identity(field: UnischemaField) -> tuple[Any, ...]:
 
 
 class DataframeColumnCodec(ABC):
-    """The base of the four codecs. `decode` gives a value or raises `DecodeFieldError`."""
+    """The base of the four codecs."""
 
     @abstractmethod
     def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
-        """The cell that Spark stores for `value`."""
+        """Return the cell that Spark stores for `value`.
+
+        Raises:
+            ValueError: The value has another type or shape than `unischema_field` declares.
+        """
 
     @abstractmethod
     def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
-        """The value that a stored cell holds."""
+        """Return the value that a stored cell of `unischema_field` holds.
+
+        Raises:
+            DecodeFieldError: The cell is damaged, or over a limit.
+        """
 
     def spark_dtype(self) -> Any:
         """The column's pyspark type."""
@@ -215,6 +179,11 @@ def python_scalar(value: np.generic | NDArray[Any]) -> Any:
     return (value.astype("M8[us]") if value.dtype == "M8[ns]" else value).item()
 
 
+def is_native(field: UnischemaField) -> bool:
+    """Whether the field is stored as an ordinary Parquet column, and not as encoded bytes."""
+    return field.codec is None or isinstance(field.codec, ScalarCodec)
+
+
 def decode_native(field: UnischemaField, value: Any) -> Any:
     """A native Parquet value as the field's `numpy_dtype`."""
     return _decoded(field, lambda cell: _cast(cell, field.numpy_dtype), value)
@@ -275,11 +244,10 @@ def decode_cells(field: UnischemaField, cells: pa.Array | pa.ChunkedArray) -> ND
     of different shapes, and any column with nulls, which decode to None. Raises `DecodeFieldError`.
     """
     dtype = np.dtype(object if field.numpy_dtype is None else field.numpy_dtype)
-    is_native = field.codec is None or isinstance(field.codec, ScalarCodec)
     if not len(cells):
         dense = dtype.kind in "biufc" and None not in field.shape
-        return np.empty((0, *(size or 0 for size in field.shape)), dtype) if dense else object_array([])
-    if is_native and not cells.null_count and _casts_whole(cells.type, dtype):
+        return np.empty((0, *(size or 0 for size in field.shape)), dtype) if dense else objects([])
+    if is_native(field) and not cells.null_count and _casts_whole(cells.type, dtype):
         try:
             numbers = cells.cast(pa.from_numpy_dtype(dtype), safe=dtype.kind != "f")
         except pa.ArrowException as error:
@@ -314,7 +282,7 @@ def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
         widest = max(dtype.itemsize for dtype in dtypes)
         padded = widest * sum(np.size(value) for value in values)
         if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > errors.MAX_CELL_BYTES:
-            return object_array(values)
+            return objects(values)
     try:
         return stack_cells(values)
     except (ValueError, TypeError, OverflowError) as error:
@@ -329,3 +297,46 @@ def _check_size(field: UnischemaField, size: int, rows: int) -> None:
             f"{rows:,} cells of column {field.name!r} decode to {size:,} bytes or more, and the limit is "
             f"{errors.MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
         )
+
+
+@dataclass(frozen=True)
+class SparkType:
+    """Stands in for `pyspark.sql.types.<name>(*arguments)`."""
+
+    name: str
+    arguments: tuple["int | SparkType", ...] = ()
+
+    @classmethod
+    def of(cls, spark_type: Any) -> "SparkType":
+        if isinstance(spark_type, SparkType):
+            return spark_type
+        name = type(spark_type).__name__
+        if name not in PARAMETERS:
+            raise ValueError(
+                f"spark_type must be an instance of one of {', '.join(sorted(PARAMETERS))}, such as "
+                f"IntegerType(), but got {spark_type!r}."
+            )
+        values = [getattr(spark_type, parameter) for parameter in PARAMETERS[name]]
+        return cls(name, tuple(value if isinstance(value, int) else cls.of(value) for value in values))
+
+    def to_pyspark(self) -> Any:
+        from pyspark.sql import types
+
+        arguments = [value if isinstance(value, int) else value.to_pyspark() for value in self.arguments]
+        return getattr(types, self.name)(*arguments)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, self.arguments))})"
+
+
+def struct_type(fields: Mapping[str, tuple[Any, bool]]) -> Any:
+    """A `StructType` from `{name: (pyspark type, nullable)}`."""
+    from pyspark.sql.types import StructField, StructType
+
+    return StructType([StructField(name, kind, nullable) for name, (kind, nullable) in fields.items()])
+
+
+def spark_row(values: Mapping[str, Any]) -> Any:
+    from pyspark.sql import Row
+
+    return Row(*values)(*values.values())

@@ -1,8 +1,8 @@
-"""Loads a dataset's stored Unischema, a pickle, through an exact allow-list. Nothing in it is ever run."""
+"""Loads and dumps a dataset's stored Unischema, which is a pickle under Petastorm's own class names.
 
-# MERGED Pickles a Unischema under Petastorm's own class names, so that Petastorm reads it too.
-# MERGED
-# MERGED `pickle.Pickler` writes only names that it can import, so the instructions are put together here.
+Loading goes through an exact allow-list, and never runs anything. Dumping assembles the instructions by hand,
+because `pickle.Pickler` writes only names that it can import, and Petastorm need not be installed.
+"""
 
 import pickle
 import re
@@ -24,7 +24,7 @@ from data_loaders.petastorm_format.codecs import (
 )
 from data_loaders.petastorm_format.errors import PetastormMetadataError
 from data_loaders.petastorm_format.inert_pickle import Global, Instance, expect, parse
-from data_loaders.petastorm_format.unischema import Unischema, UnischemaField
+from data_loaders.petastorm_format.unischema import Unischema, UnischemaField, name_of
 
 UNISCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 
@@ -202,7 +202,7 @@ def dump_unischema(schema: Unischema) -> bytes:
     """The value for `UNISCHEMA_KEY`. A schema that could not be loaded again is refused."""
     fields = {name: _dump_field(field) for name, field in schema.fields.items()}
     state = {name: field for name, field in fields.items() if not hasattr(Unischema, name)}
-    state["_name"] = _text(schema._name)
+    state["_name"] = _text(name_of(schema))
     state["_fields"] = _call("collections.OrderedDict") + _set_items(fields)
     data = pickle.PROTO + b"\x02" + _object("petastorm.unischema.Unischema", state) + pickle.STOP
     load_unischema({UNISCHEMA_KEY: data})

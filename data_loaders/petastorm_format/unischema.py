@@ -50,7 +50,14 @@ class Unischema:
         return fields[name]
 
     def create_schema_view(self, fields: Iterable[UnischemaField | str]) -> "Unischema":
-        """The given fields, then those whose names match the given patterns."""
+        """Return a schema of some of the fields.
+
+        Args:
+            fields: Fields, which come first in the result, or regular expressions that match whole names.
+
+        Raises:
+            ValueError: An entry is neither one of this schema's fields nor a regular expression.
+        """
         exact, patterns = [], []
         for field in fields:
             if isinstance(field, str):
@@ -76,10 +83,16 @@ class Unischema:
         return _row(tuple(self._fields), [values[name] for name in self._fields])
 
     def _get_namedtuple(self) -> Any:
-        return _row_type(tuple(self._fields))
+        """Programs written for Petastorm call this, despite its name."""
+        return row_type(tuple(self._fields))
 
     def __repr__(self) -> str:
         return f"Unischema({self._name!r}, [\n" + "".join(f"  {f},\n" for f in self._fields.values()) + "])"
+
+
+def name_of(schema: Unischema) -> str:
+    """A schema's name. It cannot be `schema.name`, which means a field called "name"."""
+    return schema._name
 
 
 def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None) -> list[UnischemaField]:
@@ -100,11 +113,12 @@ def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None)
 
 
 def _row(names: tuple[str, ...], values: Iterable[Any]) -> Any:
-    return _row_type(names)(*values)
+    return row_type(names)(*values)
 
 
 @cache
-def _row_type(names: tuple[str, ...]) -> Any:
+def row_type(names: tuple[str, ...]) -> Any:
+    """The picklable namedtuple class of rows with these fields."""
     try:
         base = namedtuple("Row", names)  # type: ignore[misc]
     except ValueError:  # A name that is no identifier.

@@ -177,7 +177,10 @@ class ReadPlan:
             yield Window(ranges, places, max(skip - start, 0))
 
     def dealt(self, pass_index: int) -> Array:
-        """A pass as row numbers, for a rank that holds every row. Within one window, any deal is possible."""
+        """This rank's rows of a pass by their numbers, for a rank that holds every row.
+
+        If the dataset fits in one window, one permutation of all its rows is dealt to the ranks in turn.
+        """
         if self._shuffle and self.num_rows <= self._window_rows:
             first = (self._rank - pass_index * self.num_rows) % self._world_size
             if pass_index not in self._deals:

@@ -1,9 +1,7 @@
-"""Running a reader's tasks on threads or on the spot. Results come in the order of the tasks."""
+"""A reader's threads and processes, and the life cycle that starts and ends them.
 
-# MERGED Calling one function in child processes.
-# MERGED
-# MERGED `multiprocessing` would import the main module again in each child, and refuses to start from a daemon. These  # noqa: E501
-# MERGED children are fresh interpreters that get the function by cloudpickle, and exit when their connection closes.  # noqa: E501
+Results always come in the order of their tasks, so the pool's type and size never change the order of rows.
+"""
 
 import contextlib
 import pickle
@@ -14,6 +12,7 @@ import sys
 import threading
 import traceback
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -23,8 +22,85 @@ from typing import Any, Generic, TypeVar
 
 import cloudpickle
 
+from data_loaders.arguments import whole_number
+
 T = TypeVar("T")
 R = TypeVar("R")
+ReaderT = TypeVar("ReaderT", bound="BaseReader[Any]")
+
+_POOL_TYPES = ("thread", "process", "dummy")
+
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from data_loaders.reading.pools import serve; serve()"
+_Child = tuple["subprocess.Popen[bytes]", Connection]
+
+
+class BaseReader(ABC, Generic[T]):
+    """The life cycle of our readers and of the Petastorm-style ones: iterate, stop, then join."""
+
+    ngram = None
+
+    def __init__(self, workers: "Workers") -> None:
+        self.last_row_consumed = False
+        self._workers = workers
+        self._lock = threading.Lock()  # tf.data may still be reading ahead for an old iterator.
+        self._error: BaseException | None = None
+
+    @abstractmethod
+    def _next_item(self) -> T: ...
+
+    def _stopped_error(self) -> Exception:
+        """What `next` raises if it is called after `stop`."""
+        return StopIteration()
+
+    def __iter__(self: ReaderT) -> ReaderT:
+        return self
+
+    def __next__(self) -> T:
+        with self._lock:
+            if self._error is not None:
+                raise self._error
+            if self.stopped:
+                raise self._stopped_error()
+            try:
+                return self._next_item()
+            except StopIteration:
+                self.last_row_consumed = True
+                raise
+            except BaseException as error:
+                if self.stopped and isinstance(error, Exception):
+                    raise StopIteration from None
+                # The stream cannot go on, and ending quietly would look like the end of the data.
+                self._error = error
+                self.stop()
+                raise
+
+    def next(self) -> T:
+        """The same as `next(reader)`. An error stops the reader, and every later call raises it again."""
+        return self.__next__()
+
+    @property
+    def stopped(self) -> bool:
+        return self._workers.stop.is_set()
+
+    def stop(self) -> None:
+        """Stop reading. It returns at once, from any thread, and a waiting `next` raises StopIteration."""
+        self._workers.close(wait=False)
+
+    def join(self) -> None:
+        """Wait for the reads and transformations that had begun.
+
+        Raises:
+            RuntimeError: The reader has not been stopped.
+        """
+        if not self.stopped:
+            raise RuntimeError("Call stop() before join().")
+        self._workers.close(wait=True)
+
+    def __enter__(self: ReaderT) -> ReaderT:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
 
 
 class Stopped(Exception):
@@ -32,7 +108,7 @@ class Stopped(Exception):
 
 
 class StopSignal:
-    """Ends every wait of one reader."""
+    """A flag that, once set, makes every wait of one reader raise `Stopped`."""
 
     def __init__(self) -> None:
         self._future: Future[None] = Future()
@@ -59,7 +135,7 @@ class StopSignal:
 
 
 class Pool:
-    """With no threads, each task runs when its result is asked for. Idle threads end with their pool."""
+    """An ordered thread pool. With no threads, each task runs when its result is asked for."""
 
     def __init__(self, threads: int, stop: StopSignal, name: str) -> None:
         self._executor = ThreadPoolExecutor(threads, f"reader-{name}") if threads else None
@@ -88,16 +164,17 @@ class Pool:
                 self._executor.shutdown(wait, cancel_futures=True)
 
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[2:]; from data_loaders.reading.pools import serve; serve()"
-_Child = tuple["subprocess.Popen[bytes]", Connection]
-
-
 class ChildTraceback(Exception):
-    """Where a reader's process raised the error."""
+    """Holds the traceback of an error that a child process raised, and is shown as that error's cause."""
 
 
 class ProcessFunction(Generic[T, R]):
-    """Runs each call in a child, of which there are as many as threads that call at once."""
+    """Runs each call of a function in a child process. There is one child for each concurrent caller.
+
+    `multiprocessing` would import the main module again in each child, and refuses to start from a daemon.
+    So the children are fresh interpreters that get the function by cloudpickle, and exit when their
+    connection closes.
+    """
 
     def __init__(self, function: Callable[[T], R]) -> None:
         try:
@@ -184,3 +261,38 @@ def _portable(error: Exception) -> Any:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:
         return RuntimeError(repr(error))
+
+
+def check_pool(reader_pool_type: str, workers_count: int) -> None:
+    whole_number("workers_count", workers_count, 1)
+    if reader_pool_type not in _POOL_TYPES:
+        raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
+
+
+class Workers:
+    """Makes one reader's pools and child processes, and ends them together."""
+
+    def __init__(self, reader_pool_type: str, workers_count: int) -> None:
+        check_pool(reader_pool_type, workers_count)
+        self.threads = 0 if reader_pool_type == "dummy" else workers_count
+        self.stop = StopSignal()
+        self._wants_processes = reader_pool_type == "process"
+        self._pools: list[Pool] = []
+        self.processes: ProcessFunction[Any, Any] | None = None
+
+    def pool(self, threads: int, name: str) -> "Pool":
+        self._pools.append(Pool(threads, self.stop, name))
+        return self._pools[-1]
+
+    def offload(self, function: Callable[[T], R]) -> Callable[[T], R]:
+        """`function`, run in child processes if the pool type asks for them. Call it once at most."""
+        if self._wants_processes:
+            self.processes = ProcessFunction(function)
+        return self.processes or function
+
+    def close(self, wait: bool) -> None:
+        self.stop.set()
+        if self.processes is not None:
+            self.processes.close()
+        for pool in self._pools:
+            pool.close(wait)

@@ -1,22 +1,22 @@
-"""The readers that feed training and validation."""
-
-# MERGED How far a training reader has come, also under a transformation that drops or adds rows.
+"""The readers that feed training and validation, and the position from which a training reader resumes."""
 
 import itertools
 import logging
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from data_loaders.arguments import whole_number
+from data_loaders.arguments import is_whole_number, optional_whole_number, whole_number
 from data_loaders.decode.arrow import element_type, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count
 from data_loaders.parquet.dataset import Dataset
+from data_loaders.petastorm_format.codecs import UnischemaField
+from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.plan.read_plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,
@@ -27,7 +27,7 @@ from data_loaders.plan.read_plan import (
     validation_steps,
 )
 from data_loaders.plan.resizes import checked_resizes, rest_of_pass, within_pass
-from data_loaders.reading.pools import Stopped
+from data_loaders.reading.pools import BaseReader, Stopped, Workers
 from data_loaders.reading.streams import (
     WINDOW_BYTES,
     Holding,
@@ -40,8 +40,11 @@ from data_loaders.reading.streams import (
 from data_loaders.reading.transformation import Transformation
 from data_loaders.reading.windows import deferred_columns, held_row_bytes
 
-if TYPE_CHECKING:
-    from data_loaders.petastorm_format.unischema import Unischema
+logger = logging.getLogger(__name__)
+
+# With more row groups than this, ranks keep only their own share of a small dataset: for every rank to open
+# every file would cost more than the better shuffle is worth.
+_MAX_SHARED_GROUPS = 256
 
 
 @dataclass
@@ -85,21 +88,12 @@ class PositionTracker:
             yield batch
 
 
-logger = logging.getLogger(__name__)
-
-ReaderT = TypeVar("ReaderT", bound="_Reader")
-
-# Beyond this, every rank opening every file costs more than a perfect deal is worth.
-_MAX_SHARED_GROUPS = 256
-
-
-class _Reader(ABC):
-    """The members of a Petastorm batch reader. One thread at a time may iterate."""
+class _Reader(BaseReader[Batch]):
+    """What both readers share. They have the members of a Petastorm batch reader."""
 
     batched_output = True
-    ngram = None
     num_epochs: int | None = None
-    _on_batch: Callable[[Rows], None] | None = None
+    on_batch: Callable[[Rows], None] | None = None  # Sees each batch before the consumer does.
 
     def __init__(
         self,
@@ -109,6 +103,7 @@ class _Reader(ABC):
         world_size: int,
         workers_count: int,
         reader_pool_type: str,
+        inmemory_cache_all: bool,
         transformation: Transformation | None,
     ) -> None:
         whole_number("batch_size", batch_size, 1)
@@ -121,78 +116,42 @@ class _Reader(ABC):
                 f"There are no rows to read in {dataset.url}. Check the files, and that on_null or the "
                 "validation split has not taken them all."
             )
+        super().__init__(Workers(reader_pool_type, workers_count))
         self.dataset = dataset
         self.batch_size = batch_size
         self.rank = rank
         self.world_size = world_size
-        self.last_row_consumed = False
-        self._pipeline = Pipeline(dataset, batch_size, workers_count, reader_pool_type, transformation)
+        self._pipeline = Pipeline(dataset, batch_size, self._workers, transformation)
+        self._inmemory_cache_all = inmemory_cache_all
         self._stream: Iterator[Rows] | None = None
         self._steps_left: int | None = None
-        self._error: BaseException | None = None
 
     @abstractmethod
     def _batches(self) -> Iterator[Rows]: ...
 
-    def __iter__(self: ReaderT) -> ReaderT:
-        return self
-
-    def __next__(self) -> Batch:
-        if self._error is not None:
-            raise self._error
-        if self.stopped or self.last_row_consumed:
+    def _next_item(self) -> Batch:
+        if self.last_row_consumed:
             raise StopIteration
-        try:
-            stream = self._stream = self._stream or self._batches()
-            rows = next(stream)
-            if self._on_batch is not None:
-                self._on_batch(rows)
-            batch = make_batch(rows)
-        except BaseException as error:
-            if self.stopped and isinstance(error, Exception):
-                raise StopIteration from None
-            # The stream cannot go on, and ending quietly would look like the end of the data.
-            self._error = error
-            self.stop()
-            raise
+        stream = self._stream = self._stream or self._batches()
+        rows = next(stream)
+        if self.on_batch is not None:
+            self.on_batch(rows)
         if self._steps_left is not None:
             self._steps_left -= 1
             self.last_row_consumed = not self._steps_left
-        return batch
-
-    def next(self) -> Batch:
-        return self.__next__()
+        return make_batch(rows)
 
     def reset(self) -> None:
+        """Raise NotImplementedError, as Petastorm does for a reader that has not reached its end."""
         raise NotImplementedError("A reader can be reset only after its last batch has been read.")
 
-    @property
-    def stopped(self) -> bool:
-        return self._pipeline.stop.is_set()
-
     def stop(self) -> None:
-        """Returns at once, from any thread. A blocked or later `next` raises StopIteration."""
-        self._pipeline.close()
+        super().stop()
         self._stream = None
 
-    def join(self) -> None:
-        """After `stop`, waits for reads and transformations that had begun."""
-        if not self.stopped:
-            raise RuntimeError("Call stop() before join().")
-        self._pipeline.close(wait=True)
-
-    def __enter__(self: ReaderT) -> ReaderT:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-
     @cached_property
-    def schema(self) -> "Unischema":
+    def schema(self) -> Unischema:
         """The columns of a batch, after the transformation's `edit_fields` and `removed_fields`."""
-        from data_loaders.petastorm_format.codecs import UnischemaField
-        from data_loaders.petastorm_format.unischema import Unischema
-
         fields = {}
         for name, column in self.dataset.columns.items():
             dtype: type = column.dtype.type
@@ -208,7 +167,7 @@ class _Reader(ABC):
 
 
 class BatchReader(_Reader):
-    """One rank's training batches.
+    """One rank's training batches, each a namedtuple with an array for each column.
 
     The ranks' batches together are passes over the dataset, each a fresh shuffle with every row once. Batches
     are full across the edges of files and passes, and after a transformation that drops rows. Their order
@@ -216,17 +175,28 @@ class BatchReader(_Reader):
     share no element with another batch.
 
     Args:
-        num_epochs: None never ends. With a number, every rank yields `finite_steps(...)` batches, and the
-            last may be short. A rank that would have an empty one takes a row from the next pass.
+        dataset: The rows, from `open_dataset`.
+        batch_size: Rows in each of this rank's batches.
+        rank, world_size: This reader's number, and how many readers share the dataset.
+        seed: Fixes the order. All ranks must pass the same one.
+        shuffle: False gives each rank a contiguous share in stored order.
+        num_epochs: Passes to read. None never ends. With a number, every rank yields the same number of
+            batches, and the last may be short. A rank whose last would be empty takes a row of the next pass.
         start_row: Rows already trained on, by all ranks in all passes. The reader yields what comes after.
         resizes: `(row, earlier_world_size)` for each change of the number of ranks up to `start_row`, in
             order. The rest of a pass with a change is dealt to today's ranks, with no row lost or repeated.
         shuffle_buffer_size: Rows in a shuffle window. By default, as many as fit in `window_bytes`.
         window_bytes: The size of a window, of which a reader holds three at most. A dataset that fits in one
             is read only once.
-        reader_pool_type: "thread"; "process" to run transformations and Petastorm codecs in `workers_count`
-            processes; or "dummy" to do everything in the calling thread.
+        workers_count: The threads or processes that read, decode and transform.
+        reader_pool_type: "thread"; "process" to run transformations and Petastorm codecs in processes; or
+            "dummy" to do everything in the calling thread.
         inmemory_cache_all: Read this rank's share once and keep it.
+        transformation: Applied to the rows before they are cut into batches.
+
+    Raises:
+        ValueError: An argument is out of range, the dataset has no rows, or a column's arrays differ in
+            length and there is no transformation.
     """
 
     def __init__(
@@ -249,20 +219,27 @@ class BatchReader(_Reader):
         transformation: Transformation | None = None,
     ) -> None:
         super().__init__(
-            dataset, batch_size, rank, world_size, workers_count, reader_pool_type, transformation
+            dataset,
+            batch_size,
+            rank,
+            world_size,
+            workers_count,
+            reader_pool_type,
+            inmemory_cache_all,
+            transformation,
         )
         whole_number("start_row", start_row, 0)
         whole_number("window_bytes", window_bytes, 1)
-        for argument, value in (("num_epochs", num_epochs), ("shuffle_buffer_size", shuffle_buffer_size)):
-            if value is not None:
-                whole_number(argument, value, 1)
-        if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+        optional_whole_number("num_epochs", num_epochs, 1)
+        optional_whole_number("shuffle_buffer_size", shuffle_buffer_size, 1)
+        if not is_whole_number(seed):
             raise ValueError(f"seed must be an integer; got {seed!r}.")
         self.seed = int(seed)
         self.num_epochs = num_epochs
+        self._shuffle, self._shuffle_buffer_size = shuffle, shuffle_buffer_size
         self._resizes = checked_resizes(resizes, start_row)
 
-        fitting_rows = max(1, int(window_bytes / self._pipeline.row_bytes))
+        fitting_rows = self._pipeline.rows_in(window_bytes)
         self._plan_for = partial(
             ReadPlan,
             dataset.group_rows,
@@ -285,11 +262,15 @@ class BatchReader(_Reader):
         self._start_at(int(start_row))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the latest batch, as plain data."""
+        """Return the position after the latest batch, as plain data for `load_state_dict`."""
         return vars(self._position) | {"end_row": self._end_row, "steps_left": self._steps_left}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from where a reader of the same dataset, rank and settings was."""
+        """Resume from a saved position.
+
+        Args:
+            state: The `state_dict()` of a reader with the same dataset, rank and settings.
+        """
         values = dict(state)
         self._end_row, self._steps_left = values.pop("end_row"), values.pop("steps_left")
         self._position = Position(**values)
@@ -297,7 +278,11 @@ class BatchReader(_Reader):
         self.last_row_consumed = self._steps_left == 0
 
     def reset(self) -> None:
-        """Once a finite reader is spent, goes on with the next `num_epochs` passes."""
+        """Go on with the next `num_epochs` passes.
+
+        Raises:
+            NotImplementedError: The reader has not yielded its last batch.
+        """
         if not self.last_row_consumed:
             super().reset()
         self._start_at(self._end_row)
@@ -373,9 +358,12 @@ def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None
 class ValidationReader(_Reader):
     """One rank's validation batches: the same `steps` batches, over and over.
 
-    By default every rank has `validation_steps(...)` batches, which together hold each row once. A smaller
+    By default the ranks take just enough steps for their batches together to hold each row once. A smaller
     `steps` takes the first of those, and a larger one starts over. Where a rank has no row for a step, it
     yields a filler of one real row, so that all ranks make the same calls. Give a filler no weight.
+
+    Args:
+        steps: The batches in a round. The other arguments, and the errors, are those of `BatchReader`.
     """
 
     def __init__(
@@ -392,10 +380,16 @@ class ValidationReader(_Reader):
         transformation: Transformation | None = None,
     ) -> None:
         super().__init__(
-            dataset, batch_size, rank, world_size, workers_count, reader_pool_type, transformation
+            dataset,
+            batch_size,
+            rank,
+            world_size,
+            workers_count,
+            reader_pool_type,
+            inmemory_cache_all,
+            transformation,
         )
-        if steps is not None:
-            whole_number("steps", steps, 1)
+        optional_whole_number("steps", steps, 1)
         self.steps = steps or validation_steps(dataset.num_rows, batch_size, world_size)
         self.seed = 0
         self._rounds = ValidationRounds(

@@ -1,4 +1,4 @@
-"""Tells whether a loader hands on the validation rows that it reads, or a sample of its own."""
+"""Detects a user's loader that resamples the validation rows, which would make the metrics wrong."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -64,7 +64,7 @@ class CheckedLoader:
         names = names[:_COLUMNS_AT_EACH_END] + names[-_COLUMNS_AT_EACH_END:]
         self._read, self._given = ({name: _Column() for name in names} for _ in range(2))
         self._steps_to_read = self._steps_to_give = reader.steps
-        reader._on_batch = self._note_read
+        reader.on_batch = self._note_read
         self._loader = build()
 
     def __getattr__(self, name: str) -> Any:
@@ -104,7 +104,8 @@ class CheckedLoader:
         if all(given.rows % read.rows for read, given in pairs.values()):
             read, given = next(iter(pairs.values()))
             return f"gave {given.rows:,} rows for the {read.rows:,} that this worker validates on"
-        # No sample keeps a varied column whole. Any other vouches only for those that have fewer values.
+        # Resampling cannot leave a column of many values intact, so one such column proves that there was
+        # none. An intact column of few values clears only the columns that have no more values than it.
         kept = [read for read, given in pairs.values() if read.is_kept_in(given)]
         if any(read.tells_rows_apart for read in kept):
             return None
@@ -137,7 +138,8 @@ def _is_resampled(read: _Column, given: _Column) -> bool:
     rows = min(len(before), len(after))
     pairs = np.unique(np.column_stack([before[:rows], after[:rows]]), axis=0)
     is_function = copies == 1 and len(pairs) == len(np.unique(before[:rows]))
-    # Any change is a function of values that all differ, so there most of them must have stayed.
+    # If the values all differ, any resampling also looks like a function of them. There it counts as one
+    # only if some values are still in their places.
     return not is_function or (2 * len(pairs) > rows and (before[:rows] == after[:rows]).mean() < 0.1)
 
 

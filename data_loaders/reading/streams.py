@@ -1,7 +1,7 @@
-"""A rank's rows in the order of its plan, from the files or from memory."""
+"""A rank's training and validation rows, in the order of its plan, from the files or from memory.
 
-# MERGED The stages that both readers share: load windows ahead, then decode and transform batches ahead.
-# MERGED One rank's validation batches, round after round.
+Both kinds go through a `Pipeline`, which loads windows ahead, and then decodes and transforms batches ahead.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +11,6 @@ from enum import Enum, auto
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import Rows, recut, row_count, take
 from data_loaders.decode.values import check_size
@@ -26,7 +25,7 @@ from data_loaders.plan.read_plan import (
     validation_steps,
 )
 from data_loaders.plan.resizes import Stretch
-from data_loaders.reading.pools import Pool, ProcessFunction, StopSignal
+from data_loaders.reading.pools import Workers
 from data_loaders.reading.transformation import Transformation
 from data_loaders.reading.windows import WindowLoader, affordable_lanes, deferred_columns, held_row_bytes
 
@@ -34,14 +33,23 @@ WINDOW_BYTES = 32 << 20
 
 _BYTES_AHEAD = 256 << 20
 _REQUESTS_PER_WORKER = 4  # A thread that reads a remote file mostly waits.
-_POOL_TYPES = ("thread", "process", "dummy")
 
 _Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
+
+_MIN_DROPPED_ROWS = 10_000
+_MAX_DROPPED_ROWS = 10_000_000
+_COPY_BYTES = 1 << 20
+
+_FIRST_ROW = np.zeros(1, np.int64)
+_SEARCH_WINDOW_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class _Finisher:
-    """Decodes what is still in Arrow, and transforms. Also gives the rows that came in, and their NaNs."""
+    """Decodes a batch's Arrow columns and transforms it. It is picklable, so that it can run in a process.
+
+    A call returns the batch, its number of rows before the transformation, and its non-finite counts.
+    """
 
     decoder: Decoder
     transformation: Transformation | None
@@ -60,19 +68,11 @@ class _Finisher:
 
 
 class Pipeline:
-    """A reader's threads and processes."""
+    """The two stages of a reader: `load` fills windows from the files, and `finish` makes batches."""
 
     def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int,
-        workers_count: int,
-        reader_pool_type: str,
-        transformation: Transformation | None,
+        self, dataset: Dataset, batch_size: int, workers: Workers, transformation: Transformation | None
     ) -> None:
-        whole_number("workers_count", workers_count, 1)
-        if reader_pool_type not in _POOL_TYPES:
-            raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
         if transformation is not None and not isinstance(transformation, Transformation):
             raise ValueError(
                 f"transformation must be a Transformation; got {transformation!r}. "
@@ -86,61 +86,52 @@ class Pipeline:
         check_size(f"column {widest.name!r} and the rest", batch_size, batch_size * row_bytes)
 
         self._dataset = dataset
-        self._deferred = deferred_columns(dataset, self.transformation is not None)
-        self.row_bytes = held_row_bytes(dataset, self._deferred)
+        self.deferred = deferred_columns(dataset, self.transformation is not None)
+        self.row_bytes = held_row_bytes(dataset, self.deferred)
         self.lanes = affordable_lanes(dataset)
-        self.stop = StopSignal()
-        self._report = NonFiniteReport()
-        threads = 0 if reader_pool_type == "dummy" else workers_count
+        self.workers, self.stop = workers, workers.stop
+        self.report = NonFiniteReport()
+        threads = workers.threads
         # Sparse vectors and images can be far larger once decoded than they are in a window.
         self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
-        self._prefetching = Pool(min(threads, 1), self.stop, "window")
+        self._prefetching = workers.pool(min(threads, 1), "window")
         waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
-        self._reading = Pool(min(threads * waiters, self.lanes), self.stop, "file")
-        self._finishing = Pool(threads, self.stop, "batch")
+        self._reading = workers.pool(min(threads * waiters, self.lanes), "file")
+        self._finishing = workers.pool(threads, "batch")
 
         self._finish: Callable[[Rows], _Finished] = _Finisher(dataset.decoder, self.transformation)
-        self._processes = None
         # Arrow decodes without the GIL, so only Python code gains from a process.
-        if reader_pool_type == "process" and (self.transformation or dataset.decoder.encoded):
-            self._finish = self._processes = ProcessFunction(self._finish)
+        if self.transformation or dataset.decoder.encoded:
+            self._finish = workers.offload(self._finish)
+
+    def rows_in(self, size: float) -> int:
+        """How many rows a window of `size` bytes holds."""
+        return max(1, int(size / self.row_bytes))
 
     def load(self, windows: Iterable[Window]) -> Iterator[Rows]:
         """The windows' rows. The next window is loaded while one is in use."""
-        loader = WindowLoader(self._dataset, self._deferred, self._reading, self.stop, self._report)
+        loader = WindowLoader(self._dataset, self.deferred, self._reading, self.stop, self.report)
         return self._prefetching.map(loader.load, windows, 1)
 
     def finish(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:
         """Each batch as the consumer gets it, with the number of rows it had before the transformation."""
-        if not self._deferred and self.transformation is None:
+        if not self.deferred and self.transformation is None:
             yield from ((batch, row_count(batch)) for batch in batches)
             return
-        if self._processes is not None:
+        if self.workers.processes is not None:
             batches = map(_compact, batches)
         for batch, rows, faults in self._finishing.map(self._finish, batches, self._batches_ahead):
             for name, counts in faults.items():
-                self._report.add(name, counts, rows)
+                self.report.add(name, counts, rows)
             yield batch, rows
-
-    def close(self, wait: bool = False) -> None:
-        self.stop.set()
-        if self._processes is not None:
-            self._processes.close()
-        for pool in (self._prefetching, self._reading, self._finishing):
-            pool.close(wait)
 
 
 def _compact(rows: Rows) -> Rows:
-    """A pickled slice of an Arrow array would carry its whole window."""
+    """Copy the Arrow columns, because pickling a slice would send its whole window along."""
     return {
         name: values if isinstance(values, np.ndarray) else pa.concat_arrays([values])
         for name, values in rows.items()
     }
-
-
-_MIN_DROPPED_ROWS = 10_000
-_MAX_DROPPED_ROWS = 10_000_000
-_COPY_BYTES = 1 << 20
 
 
 def all_rows(dataset: Dataset) -> list[RowRange]:
@@ -157,7 +148,7 @@ class Holding(Enum):
 
 @dataclass(frozen=True)
 class Remainder:
-    """Stretches of a pass as it was planned for another number of ranks, which held `holding`."""
+    """A rank's rows in the rest of a resized pass. `plan` and `holding` are those from before the resize."""
 
     dataset: Dataset
     plan: ReadPlan
@@ -253,11 +244,12 @@ def surviving(finished: Iterable[tuple[Rows, int]], num_rows: int) -> Iterator[R
     )
 
 
-_FIRST_ROW = np.zeros(1, np.int64)
-_SEARCH_WINDOW_ROWS = 4096
-
-
 class ValidationRounds:
+    """One rank's validation batches: a round of `steps` batches, repeated for ever.
+
+    `fillers` collects the steps at which the rank had no row of its own.
+    """
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -273,7 +265,7 @@ class ValidationRounds:
         self._dataset = dataset
         self._batch_size = batch_size
         # Order does not matter here, so a smaller window does as well and the first batch comes sooner.
-        self._window_rows = max(1, int(WINDOW_BYTES / 4 / pipeline.row_bytes))
+        self._window_rows = pipeline.rows_in(WINDOW_BYTES / 4)
         plan = ReadPlan(
             dataset.group_rows,
             rank=rank,
@@ -288,7 +280,7 @@ class ValidationRounds:
     def _cut(self, exact: list[int], steps: int, keep_in_memory: bool) -> None:
         """Makes a round of `steps` batches from the sizes that cover the share once."""
         self._sizes = list(itertools.islice(itertools.cycle(exact), steps))
-        # The rows of each run through the share that a round makes.
+        # A round with more steps than the share needs runs through it again. These are the rows of each run.
         self._runs = [sum(exact[: steps - done]) for done in range(0, steps, len(exact))]
         self._in_memory = keep_in_memory or self._runs[0] * self._pipeline.row_bytes <= WINDOW_BYTES
 

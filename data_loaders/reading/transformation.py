@@ -20,6 +20,9 @@ class Transformation:
         edit_fields: `(name, numpy_dtype, shape, nullable)` of columns that the functions add or change. They
             are cast to that type and must have that shape, in which None allows any length.
         removed_fields: Columns to leave out of the result.
+
+    Raises:
+        ValueError: An attribute is not of this form.
     """
 
     row_fn: Callable[[dict[str, Any]], Mapping[str, Any] | None] | None = None

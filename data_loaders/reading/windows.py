@@ -1,6 +1,4 @@
-"""Filling windows from the files."""
-
-# MERGED Scalar columns of one type as the lines of one array, so that one call serves them all.
+"""Filling shuffle windows from the files, and estimating the memory that they take."""
 
 import itertools
 from collections import defaultdict
@@ -19,30 +17,14 @@ from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan.read_plan import MAX_LANES, RowRange, Window
 from data_loaders.reading.pools import Pool, StopSignal
 
-_FEWEST_COLUMNS = 4
-
-
-def alike_scalars(dataset: Dataset) -> list[list[str]]:
-    """Groups of columns that are stored in the same number type, and delivered in it."""
-    groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
-    for name, column in dataset.columns.items():
-        is_number = column.dtype.kind in "iuf" and not column.shape
-        if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
-            groups[column.dtype].append(name)
-    return [names for names in groups.values() if len(names) >= _FEWEST_COLUMNS]
-
-
-def as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
-    """A line for each column. None if they hold a null, NaN or infinity, which are reported by column."""
-    block = column_lines(chunk.select(names))
-    return None if block is None or any(non_finite(block)) else block
+_FEWEST_COLUMNS = 4  # in a block
 
 
 _OPEN_GROUPS_BYTES = 512 << 20
 _OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
 _TASKS_AHEAD = 64
 _CACHE_LINE_BYTES = 64
-_FEW = 4
+_SHUFFLE_PARTS = 4
 
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
@@ -84,7 +66,7 @@ class _Cursor:
 
     def __init__(self, dataset: Dataset, group: int, footers: Footers, stop: StopSignal) -> None:
         self._chunks = read_chunks(dataset, group, footers=footers)
-        self._path = dataset.paths[dataset.groups.file_of(group)]
+        self._path = dataset.groups.path_of(group)
         self._stop = stop
         self._chunk: pa.RecordBatch = None
         self._start = self._end = 0
@@ -148,7 +130,7 @@ class WindowLoader:
         # on every value, so they are shuffled afterwards, a column at a time.
         wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
         self._scattered = wide - deferred
-        self._alike = alike_scalars(dataset)
+        self._alike = _alike_scalars(dataset)
         self._in_blocks = {name for names in self._alike for name in names}
         self._pool = pool
         self._stop = stop
@@ -178,7 +160,9 @@ class WindowLoader:
             for name in rows.keys() - self._scattered:
                 rows.update(take({name: rows[name]}, order))
             for block in blocks:
-                for lines in np.array_split(block, _FEW):  # In parts, so as not to hold the window twice.
+                for lines in np.array_split(
+                    block, _SHUFFLE_PARTS
+                ):  # In parts, so as not to hold the window twice.
                     lines[:] = lines.take(order, axis=1)
         for names, block in zip(self._alike, blocks, strict=True):
             rows.update(zip(names, block, strict=True))
@@ -224,7 +208,7 @@ class WindowLoader:
                     values = self._decode(name, chunk, group)
                     target[where] = values if picked is None else values[picked]
                 for names, block in zip(self._alike, blocks, strict=True):
-                    if (lines := as_block(chunk, names)) is None:
+                    if (lines := _as_block(chunk, names)) is None:
                         lines = np.stack([self._decode(name, chunk, group) for name in names])
                     block[:, span] = lines if picked is None else lines[:, picked]
                 cells = {name: _widened(chunk.column(name)) for name in self._deferred}
@@ -237,8 +221,7 @@ class WindowLoader:
         try:
             values = self._dataset.decoder.decode(name, chunk.column(name))
         except ValueError as error:
-            path = self._dataset.paths[self._dataset.groups.file_of(group)]
-            raise ValueError(f"{error} Found in {path}.") from None
+            raise ValueError(f"{error} Found in {self._dataset.groups.path_of(group)}.") from None
         self._report.add(name, non_finite(values), chunk.num_rows)
         return values
 
@@ -246,3 +229,22 @@ class WindowLoader:
 def _widened(cells: pa.Array) -> pa.Array:
     wide = wide_type(cells.type)
     return cells if wide == cells.type else cells.cast(wide)
+
+
+def _alike_scalars(dataset: Dataset) -> list[list[str]]:
+    """Groups of scalar columns that are stored and delivered in the same number type.
+
+    Each group is held as a block, one 2-D array, so that one NumPy call serves all its columns.
+    """
+    groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
+    for name, column in dataset.columns.items():
+        is_number = column.dtype.kind in "iuf" and not column.shape
+        if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
+            groups[column.dtype].append(name)
+    return [names for names in groups.values() if len(names) >= _FEWEST_COLUMNS]
+
+
+def _as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
+    """The columns as a block. None if they hold a null, NaN or infinity, which are reported by column."""
+    block = column_lines(chunk.select(names))
+    return None if block is None or any(non_finite(block)) else block

@@ -1,4 +1,4 @@
-"""File systems, and reads that are tried again when they fail."""
+"""The file system that a dataset is read from, with reads that are retried when they fail."""
 
 import contextlib
 import errno
@@ -55,9 +55,9 @@ def normalize_url(url: str | os.PathLike[str]) -> str:
 
 
 def unescaped(url: str | os.PathLike[str]) -> str:
-    """A `file:` URL as `Path.as_uri` or Spark's `inputFiles` meant it, if nothing has its literal name.
+    """Decode the `%` escapes that `Path.as_uri` and Spark's `inputFiles` put into a `file:` URL.
 
-    To fsspec and to Hadoop a `%` is plain text, so that reading comes first.
+    To fsspec and to Hadoop a `%` is plain text, so a file that has the literal name takes precedence.
     """
     text = re.sub(r"^file://localhost(?=/)", "file://", os.fspath(url))
     path = re.sub(r"^file:(//)?", "", text)

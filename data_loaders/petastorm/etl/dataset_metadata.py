@@ -51,10 +51,17 @@ def materialize_dataset(
     If the block raises, no schema is stored. Either way the session's settings are put back.
 
     Args:
+        spark: The session that writes.
+        dataset_url: The folder that the block writes to.
+        schema: The fields of the rows.
         row_group_size_mb: The size of the row groups that Spark writes inside the block.
         use_summary_metadata: Have Spark also write a `_metadata` file with every footer.
         filesystem_factory: Returns the fsspec or pyarrow file system on which to store the schema.
         storage_options: For the URL's own fsspec file system, where there is no factory.
+
+    Raises:
+        ValueError: The schema cannot be stored. This is checked before the block runs.
+        PetastormMetadataError: The written files lack a field of the schema.
     """
     if not isinstance(schema, Unischema):
         raise ValueError(f"schema must be a Unischema; got a {type(schema).__name__}.")
@@ -74,7 +81,14 @@ def materialize_dataset(
 
 
 def get_schema(dataset: Dataset) -> Unischema:
-    """The stored schema of a reader's `dataset`. Raises `PetastormMetadataError` if there is none."""
+    """Return the Unischema that is stored with a dataset.
+
+    Args:
+        dataset: A reader's `dataset`.
+
+    Raises:
+        PetastormMetadataError: The dataset has none.
+    """
     if dataset.unischema is None:
         raise PetastormMetadataError(
             f"{dataset.url} has no Petastorm schema in a _common_metadata file. Write it inside "
@@ -89,7 +103,15 @@ def get_schema_from_dataset_url(
     storage_options: Mapping[str, Any] | None = None,
     filesystem: Any = None,
 ) -> Unischema:
-    """The dataset's stored schema. Raises `PetastormMetadataError` if there is none."""
+    """Return the Unischema that is stored at a URL.
+
+    Args:
+        dataset_url_or_urls, storage_options, filesystem: As for `make_reader`.
+        hdfs_driver: It has no effect, and any other value warns.
+
+    Raises:
+        PetastormMetadataError: The dataset has none, or it is damaged or refused.
+    """
     warn_if_set("hdfs_driver", hdfs_driver)
     return get_schema(open_stored(dataset_url_or_urls, storage_options, filesystem))
 

@@ -52,9 +52,19 @@ class SparkDatasetConverter:
         data_loader_fn: Callable[..., Any] | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> Iterator[Any]:
-        """A loader of `{column: tensor}`, which is endless unless `num_epochs` is set.
+        """Open a loader of `{column: tensor}`, for use in a `with` block.
 
-        `data_loader_fn(reader=, batch_size=, shuffling_queue_capacity=)` replaces `pytorch.DataLoader`.
+        Args:
+            batch_size: Rows in a batch.
+            num_epochs: Passes over the rows. None never ends.
+            workers_count: The size of the reader's pool, 4 by default.
+            shuffling_queue_capacity: Rows to mix at a time. 0 keeps the reader's order.
+            data_loader_fn: Replaces `pytorch.DataLoader`. It gets the keywords `reader`, `batch_size` and
+                `shuffling_queue_capacity`.
+            petastorm_reader_kwargs: Those of `make_batch_reader`.
+
+        Raises:
+            FileNotFoundError: The files were deleted, or this machine cannot see them.
         """
         from data_loaders.petastorm.pytorch import DataLoader
 
@@ -77,9 +87,12 @@ class SparkDatasetConverter:
         shuffling_queue_capacity: int | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> Iterator[Any]:
-        """A `tf.data.Dataset` of namedtuples of batches, which is endless unless `num_epochs` is set.
+        """Open a `tf.data.Dataset` of namedtuples of batches, for use in a `with` block.
 
-        `batch_size` is 32 by default. `prefetch` counts batches, and by default tf.data tunes it.
+        Args:
+            batch_size: Rows in a batch, 32 by default.
+            prefetch: Batches to hold ready. By default tf.data tunes it. The other arguments, and the errors,
+                are those of `make_torch_dataloader`.
         """
         from data_loaders.petastorm.tf_utils import dataset_of
 
@@ -134,6 +147,13 @@ def make_spark_converter(
         dtype: "float32" or "float64" for every floating column, array and vector. None keeps each type.
         storage_options: For the cache's fsspec file system. They travel with the converter.
         cache_key: Your own name for the frame's rows, which lets another driver reuse them unchecked.
+
+    Returns:
+        A converter, whose files stay in the cache until `delete()` or eviction.
+
+    Raises:
+        TypeError: `df` is neither a DataFrame nor a URL.
+        ValueError: The setting is not set, `dtype` is unknown, or a column cannot be stored as arrays.
     """
     if dtype not in ("float32", "float64", None):
         raise ValueError(f'dtype must be "float32", "float64" or None; got {dtype!r}.')
