@@ -1,7 +1,7 @@
-"""Converted frames in the estimators' cache.
+"""The cache behind `data_loaders.petastorm.spark.make_spark_converter`.
 
-Only a driver calls these functions. They import Spark and `horovod_spark_ext` themselves, so that a
-converter can be unpickled and read on a worker that has neither.
+`data_loaders` does not import this package. It finds this module through the entry point that setup.py
+declares, and calls `stage` and `delete`, only on a driver.
 """
 
 import atexit
@@ -10,26 +10,33 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from pyspark.sql import DataFrame, types
+
 from data_loaders.decode.columns import ColumnOptions
 from data_loaders.parquet.dataset import Dataset
+from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.staging.catalog import delete_cached_datasets, list_cached_datasets
+from horovod_spark_ext.staging.manifest import read_manifest
+from horovod_spark_ext.staging.request import DataRequest
+from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.stores.store import Store
 
 _lock = threading.Lock()
 # By the URL of the files: the store, and the open block that keeps them from being evicted.
-_held: dict[str, tuple[Any, contextlib.ExitStack]] = {}
+_held: dict[str, tuple[Store, contextlib.ExitStack]] = {}
 
 
 def stage(
-    df: Any,
+    df: DataFrame,
     store_url: str,
     dtype: str | None,
     storage_options: Mapping[str, Any] | None,
     cache_key: str | None,
 ) -> tuple[str, Dataset]:
-    """Stages every column, or finds them staged, and holds them until `delete` or the end of the process."""
-    from horovod_spark_ext.staging.request import DataRequest
-    from horovod_spark_ext.staging.stage import stage_frame
-    from horovod_spark_ext.stores.store import Store
+    """Stage every column, or find them staged, and return the URL and the dataset of the files.
 
+    The files are kept from eviction until `delete` is called or the process ends.
+    """
     store = Store.create(
         store_url, storage_options=None if storage_options is None else dict(storage_options)
     )
@@ -54,33 +61,26 @@ def stage(
 
 
 def delete(url: str) -> None:
-    """Lets go of the files, and deletes them unless someone else holds them."""
+    """Release the files, and delete them unless a fit or another process is using them."""
     with _lock:
         if url not in _held:
             return
         store, held = _held.pop(url)
-    from horovod_spark_ext.staging.catalog import delete_cached_datasets, list_cached_datasets
-
     atexit.unregister(held.close)
     held.close()
     names = [cached.name for cached in list_cached_datasets(store) if url.startswith(cached.path)]
     delete_cached_datasets(store, names)
 
 
-def _check_rounding(store: Any, url: str, dataset: Dataset) -> None:
+def _check_rounding(store: Store, url: str, dataset: Dataset) -> None:
     """Staging lets a type that was asked for round any value, but here float32 is only the default."""
-    from horovod_spark_ext.staging import rounding
-    from horovod_spark_ext.staging.manifest import read_manifest
-
     manifest = read_manifest(store, url.rpartition("/")[0])
     for name, stats in manifest.columns.items() if manifest else ():
         if (column := dataset.columns[name]).dtype == "float32":
             rounding.refuse_loss(column, stats.narrow_ranges, dataset.num_rows, "pass dtype=None")
 
 
-def _float_types(df: Any, dtype: str | None) -> dict[str, str]:
-    from pyspark.sql import types
-
+def _float_types(df: DataFrame, dtype: str | None) -> dict[str, str]:
     chosen = {}
     for field in df.schema.fields:
         element = field.dataType
