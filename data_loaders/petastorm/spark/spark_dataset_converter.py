@@ -4,19 +4,39 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from importlib.metadata import entry_points
+from typing import Any, Protocol
 
 from data_loaders.arguments import whole_number
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm._options import ReaderOptions, open_stored
 from data_loaders.petastorm.reader import Reader
-from data_loaders.petastorm.spark import _cache
 from data_loaders.reader_loaders import StreamingLoader
 
 __all__ = ["SparkDatasetConverter", "make_spark_converter"]
 
 _DEFAULT_BATCH_SIZE = 32
 _DEFAULT_WORKERS = 4
+_CACHE_ENTRY_POINTS = "data_loaders.converter_cache"
+
+
+class _FrameCache(Protocol):
+    """Writes frames as Parquet. That takes Spark, so `horovod_spark_ext` provides it by an entry point."""
+
+    def stage(
+        self,
+        df: Any,
+        store_url: str,
+        dtype: str | None,
+        storage_options: Mapping[str, Any] | None,
+        cache_key: str | None,
+    ) -> tuple[str, Dataset]: ...
+
+    def delete(self, url: str) -> None: ...
+
+
+# By the URL of the files that this process has staged. A converter on a worker finds none, and loads nothing.
+_caches: dict[str, _FrameCache] = {}
 
 
 class SparkDatasetConverter:
@@ -52,9 +72,19 @@ class SparkDatasetConverter:
         data_loader_fn: Callable[..., Any] | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> Iterator[Any]:
-        """A loader of `{column: tensor}`, which is endless unless `num_epochs` is set.
+        """Open a loader of `{column: tensor}`, for use in a `with` block.
 
-        `data_loader_fn(reader=, batch_size=, shuffling_queue_capacity=)` replaces `pytorch.DataLoader`.
+        Args:
+            batch_size: Rows in a batch.
+            num_epochs: Passes over the rows. None never ends.
+            workers_count: The size of the reader's pool, 4 by default.
+            shuffling_queue_capacity: Rows to mix at a time. 0 keeps the reader's order.
+            data_loader_fn: Replaces `pytorch.DataLoader`. It gets the keywords `reader`, `batch_size` and
+                `shuffling_queue_capacity`.
+            petastorm_reader_kwargs: Those of `make_batch_reader`.
+
+        Raises:
+            FileNotFoundError: The files were deleted, or this machine cannot see them.
         """
         from data_loaders.petastorm.pytorch import DataLoader
 
@@ -77,9 +107,12 @@ class SparkDatasetConverter:
         shuffling_queue_capacity: int | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> Iterator[Any]:
-        """A `tf.data.Dataset` of namedtuples of batches, which is endless unless `num_epochs` is set.
+        """Open a `tf.data.Dataset` of namedtuples of batches, for use in a `with` block.
 
-        `batch_size` is 32 by default. `prefetch` counts batches, and by default tf.data tunes it.
+        Args:
+            batch_size: Rows in a batch, 32 by default.
+            prefetch: Batches to hold ready. By default tf.data tunes it. The other arguments, and the errors,
+                are those of `make_torch_dataloader`.
         """
         from data_loaders.petastorm.tf_utils import dataset_of
 
@@ -94,7 +127,8 @@ class SparkDatasetConverter:
         reason = "it is your own Parquet, not a cached copy"
         if self._is_cached:
             reason = "a fit or another process is using it"
-            _cache.delete(self.cache_dir_url)
+            if self.cache_dir_url in _caches:
+                _caches[self.cache_dir_url].delete(self.cache_dir_url)
         if self._has_files():
             warnings.warn(f"delete() leaves {self.cache_dir_url} in place: {reason}.", stacklevel=2)
 
@@ -134,6 +168,13 @@ def make_spark_converter(
         dtype: "float32" or "float64" for every floating column, array and vector. None keeps each type.
         storage_options: For the cache's fsspec file system. They travel with the converter.
         cache_key: Your own name for the frame's rows, which lets another driver reuse them unchecked.
+
+    Returns:
+        A converter, whose files stay in the cache until `delete()` or eviction.
+
+    Raises:
+        TypeError: `df` is neither a DataFrame nor a URL.
+        ValueError: The setting is not set, `dtype` is unknown, or a column cannot be stored as arrays.
     """
     if dtype not in ("float32", "float64", None):
         raise ValueError(f'dtype must be "float32", "float64" or None; got {dtype!r}.')
@@ -157,6 +198,17 @@ def make_spark_converter(
             f"The Spark setting {setting} is not set. Give it a folder that every node can reach: "
             "spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, 'file:///shared/cache')."
         )
-    return SparkDatasetConverter(
-        *_cache.stage(df, store_url, dtype, storage_options, cache_key), is_cached=True
+    cache = _load_cache()
+    url, dataset = cache.stage(df, store_url, dtype, storage_options, cache_key)
+    _caches[url] = cache
+    return SparkDatasetConverter(url, dataset, is_cached=True)
+
+
+def _load_cache() -> _FrameCache:
+    for entry_point in entry_points(group=_CACHE_ENTRY_POINTS):
+        cache: _FrameCache = entry_point.load()
+        return cache
+    raise ImportError(
+        "make_spark_converter needs the cache of horovod-spark-ext, and no installed package declares the "
+        f"entry point {_CACHE_ENTRY_POINTS}. Install it with pip: a copy on PYTHONPATH is not enough."
     )
