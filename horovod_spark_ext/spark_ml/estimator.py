@@ -197,7 +197,7 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
-        request = replace(self._request(workers), kept=run.dataset)
+        request = replace(self._request(workers), resumed=run.dataset)
         with open_data(store, request) as data:
             staging = time.perf_counter() - checked
             if data.val is None:

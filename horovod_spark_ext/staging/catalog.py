@@ -10,15 +10,18 @@ from __future__ import annotations
 import contextlib
 import datetime
 import hashlib
+import json
 import logging
 import re
+import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from data_loaders.storage import files, urls
-from horovod_spark_ext.staging.manifest import FILE_NAME, Manifest, NewerFormatError, read_manifest
+from horovod_spark_ext.staging.manifest import FILE_NAME, SPLITS, Manifest, NewerFormatError, read_manifest
 from horovod_spark_ext.stores import access, leases
 from horovod_spark_ext.stores.store import Store
 
@@ -35,6 +38,9 @@ _OWN_FILE = re.compile(
     rf"(train|val)/{PART_NAME.pattern}|{re.escape(FILE_NAME)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
     r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow"
 )
+
+_key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
+_key_locks_guard = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -53,15 +59,31 @@ class CachedDataset:
 
 
 def list_cached_datasets(store: Store) -> list[CachedDataset]:
-    """The store's finished datasets, from any driver, the most recently used first."""
-    return _survey(store)[0]
+    """List the finished datasets that any driver has staged in a store.
+
+    Args:
+        store: The store.
+
+    Returns:
+        The datasets, the most recently used first.
+    """
+    return _describe(store, _manifests(store))
 
 
 def delete_cached_datasets(store: Store, names: Iterable[str] | None = None) -> list[str]:
-    """Deletes the named datasets, or all of them, and returns the names of those deleted.
+    """Delete staged datasets. Files that you put in a dataset's folder stay there.
 
-    One that is in use, by any driver, is left alone. A killed driver's hold ends within two minutes.
-    Files that you put in a dataset's folder stay there.
+    A dataset that any driver is using is left alone. A killed driver's hold ends within two minutes.
+
+    Args:
+        store: The store.
+        names: Names from `list_cached_datasets`, or None for every dataset.
+
+    Returns:
+        The names of the datasets that were deleted.
+
+    Raises:
+        ValueError: The store has no dataset of one of the names.
     """
     present = _names(store)
     wanted = present if names is None else [names] if isinstance(names, str) else list(names)
@@ -80,16 +102,27 @@ def folder_of(store: Store, name: str) -> str:
     return urls.join(root(store), name)
 
 
+def split_folders(store: Store, name: str, manifest: Manifest) -> dict[str, str]:
+    return {split: urls.join(folder_of(store, name), split) for split in SPLITS if manifest.files_of(split)}
+
+
+def digest(facts: object) -> str:
+    """Hash plain data. The first `KEY_LENGTH` characters of a digest make a dataset's key."""
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def lock_for(store: Store, key: str) -> threading.Lock:
+    """Return the lock on which parallel fits wait while the first of them writes this key's dataset."""
+    with _key_locks_guard:
+        return _key_locks.setdefault((store.prefix_path, key), threading.Lock())
+
+
 def new_name(key: str) -> str:
     return f"{key}-{uuid.uuid4().hex[:8]}"
 
 
-def names_for(store: Store, key: str) -> list[str]:
-    return [name for name in _names(store) if name.startswith(key)]
-
-
 def name_in(store: Store, url: str) -> str | None:
-    """The dataset of this store that `url` lies in, if any."""
+    """Return the name of this store's dataset that `url` lies in, if any."""
     match = _NAME.search(url)
     return match[0] if match and urls.contains(folder_of(store, match[0]), url) else None
 
@@ -100,7 +133,7 @@ def lease(store: Store, name: str) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def use(store: Store, name: str) -> Iterator[Manifest | None]:
-    """Leases a dataset and gives its manifest, or None if it is not there whole."""
+    """Lease a dataset and yield its manifest, or None if it is not there whole."""
     folder = folder_of(store, name)
     with lease(store, name):
         manifest = read_manifest(store, folder)
@@ -111,25 +144,50 @@ def use(store: Store, name: str) -> Iterator[Manifest | None]:
         yield manifest
 
 
+def find(store: Store, key: str, held: contextlib.ExitStack) -> tuple[str, Manifest] | None:
+    """Return the name and manifest of a whole, reusable dataset with this key. Its lease goes on `held`."""
+    for name in (name for name in _names(store) if name.startswith(key)):
+        with contextlib.ExitStack() as attempt:
+            manifest = attempt.enter_context(use(store, name))
+            if manifest is not None and manifest.reusable:
+                held.enter_context(attempt.pop_all())
+                return name, manifest
+        discard(store, name)
+    return None
+
+
+@contextlib.contextmanager
+def writing(store: Store, name: str, held: contextlib.ExitStack) -> Iterator[None]:
+    """Lease a new dataset on `held`, and remove its files if the block that writes it fails."""
+    held.enter_context(lease(store, name))
+    try:
+        yield
+    except BaseException:
+        # If this fails too, the next staging removes the folder, which has no manifest.
+        with contextlib.suppress(Exception):
+            delete_files(store, name)
+        raise
+
+
 def discard(store: Store, name: str) -> None:
-    """Removes a dataset that cannot be reused, unless someone else is writing, using or keeping it."""
+    """Remove a dataset that cannot be reused, unless someone else is writing, using or keeping it."""
     with contextlib.suppress(OSError):
         if not keepers(store, name):
             _remove(store, name)
 
 
 def delete_files(store: Store, name: str) -> None:
-    """Removes the files that we wrote in a dataset's folder, whoever holds it."""
+    """Remove the files that we wrote in a dataset's folder, whoever holds it."""
     access.delete_own(store, folder_of(store, name), _OWN_FILE.fullmatch)
 
 
 def keep(store: Store, name: str, run_id: str) -> None:
-    """Exempts a dataset from the store's limits, until `let_go` or until the run is deleted."""
+    """Exempt a dataset from the store's limits, until `let_go` or until the run is deleted."""
     store.write_text(_keeper_path(store, name, run_id), run_id)
 
 
 def keepers(store: Store, name: str) -> list[str]:
-    """The unfinished runs that keep the dataset."""
+    """Return the ids of the unfinished runs that keep the dataset."""
     folder = folder_of(store, name)
     marks = filter(_KEEPER_NAME.fullmatch, access.children(store, folder))
     run_ids = (store.read(urls.join(folder, mark)).decode() for mark in marks)
@@ -137,68 +195,79 @@ def keepers(store: Store, name: str) -> list[str]:
 
 
 def let_go(store: Store, run_id: str) -> None:
-    for name in _names(store):
-        access.delete(store, _keeper_path(store, name, run_id))
+    """Undo `keep` for every dataset of this run."""
+    paths = [access.locate(store, _keeper_path(store, name, run_id))[1] for name in _names(store)]
+    files.delete_many(access.locate(store, root(store))[0], paths)
 
 
-def trim(store: Store, spare: Iterable[str] = ()) -> None:
-    """Removes what killed drivers left, then the least recently used, down to the store's limits."""
-    spared = set(spare)
+def trim(store: Store, spare: Collection[str] = ()) -> None:
+    """Remove what killed drivers left, then the least recently used, down to the store's limits.
+
+    Args:
+        store: The store.
+        spare: The names of datasets to keep, besides those that are leased or kept for a run.
+    """
     try:
-        datasets, unfinished = _survey(store)
-        for name in unfinished:
+        manifests = _manifests(store)
+        for name in (name for name, manifest in manifests.items() if manifest is None):
             _remove(store, name, only_unfinished=True)
-        count, size = len(datasets), sum(dataset.size_bytes for dataset in datasets)
-        for dataset in reversed(datasets):
-            too_large = store.max_cached_bytes is not None and size > store.max_cached_bytes
-            if count <= store.max_cached_datasets and not too_large:
+        sizes = {name: manifest.size for name, manifest in manifests.items() if manifest is not None}
+        if _fits(store, sizes):
+            return  # This is the usual case, and it needs no request for leases or times of use.
+        for dataset in reversed(_describe(store, manifests)):
+            if _fits(store, sizes):
                 break
-            is_needed = dataset.in_use or dataset.name in spared or keepers(store, dataset.name)
+            is_needed = dataset.in_use or dataset.name in spare or keepers(store, dataset.name)
             if not is_needed and _remove(store, dataset.name):
-                count, size = count - 1, size - dataset.size_bytes
+                del sizes[dataset.name]
     except Exception as error:
         # A fit must not fail over housekeeping, such as another user's files that we may not delete.
         logger.warning("Could not remove old datasets from %r: %s", store, error)
 
 
-def _survey(store: Store) -> tuple[list[CachedDataset], list[str]]:
-    """Finished datasets, and the names of unfinished ones that nobody holds."""
-    names = _names(store)
-    held = leases.held_names(store, _lease_folder(store))
-    datasets, unfinished = [], []
-    for name in names:
+def _fits(store: Store, sizes: dict[str, int]) -> bool:
+    too_large = store.max_cached_bytes is not None and sum(sizes.values()) > store.max_cached_bytes
+    return len(sizes) <= store.max_cached_datasets and not too_large
+
+
+def _manifests(store: Store) -> dict[str, Manifest | None]:
+    """Read each dataset's manifest, which an unfinished one lacks. Those of a later release are left out."""
+    manifests = {}
+    for name in _names(store):
         try:
-            manifest = read_manifest(store, folder_of(store, name))
+            manifests[name] = read_manifest(store, folder_of(store, name))
         except NewerFormatError as error:
             logger.warning("%s", error)
+    return manifests
+
+
+def _describe(store: Store, manifests: dict[str, Manifest | None]) -> list[CachedDataset]:
+    """Describe the finished datasets, the most recently used first."""
+    datasets, held = [], leases.held_names(store, _lease_folder(store))
+    for name, manifest in manifests.items():
+        if manifest is None:
             continue
-        if manifest is not None:
-            datasets.append(_describe(store, name, manifest, name in held))
-        elif name not in held:
-            unfinished.append(name)
-    return sorted(datasets, key=lambda dataset: dataset.last_used, reverse=True), unfinished
-
-
-def _describe(store: Store, name: str, manifest: Manifest, in_use: bool) -> CachedDataset:
-    folder = folder_of(store, name)
-    try:
-        last_used = float(store.read(urls.join(folder, _LAST_USED)))
-    except (FileNotFoundError, ValueError):
-        last_used = manifest.created
-    return CachedDataset(
-        name=name,
-        path=folder,
-        columns=tuple(manifest.columns),
-        train_rows=manifest.rows("train"),
-        val_rows=manifest.rows("val"),
-        size_bytes=manifest.size,
-        created=datetime.datetime.fromtimestamp(manifest.created, datetime.timezone.utc),
-        last_used=datetime.datetime.fromtimestamp(last_used, datetime.timezone.utc),
-        in_use=in_use,
-    )
+        try:
+            last_used = float(store.read(urls.join(folder_of(store, name), _LAST_USED)))
+        except (FileNotFoundError, ValueError):
+            last_used = manifest.created
+        dataset = CachedDataset(
+            name=name,
+            path=folder_of(store, name),
+            columns=tuple(manifest.columns),
+            train_rows=manifest.rows("train"),
+            val_rows=manifest.rows("val"),
+            size_bytes=manifest.size,
+            created=datetime.datetime.fromtimestamp(manifest.created, datetime.timezone.utc),
+            last_used=datetime.datetime.fromtimestamp(last_used, datetime.timezone.utc),
+            in_use=name in held,
+        )
+        datasets.append(dataset)
+    return sorted(datasets, key=lambda dataset: dataset.last_used, reverse=True)
 
 
 def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
+    """Remove a dataset unless it is leased, in the order that the module's docstring explains."""
     folder = folder_of(store, name)
     if name in leases.held_names(store, _lease_folder(store)):
         return False

@@ -1,11 +1,8 @@
 """Opens Parquet that is already written, for `fit_on_parquet`. Nothing is written beside the user's files."""
 
-# MERGED Holds validation data that has files of its own to the units and shapes of the training data.
-
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,23 +16,217 @@ from data_loaders.decode.arrow import element_type, is_list, storage_array
 from data_loaders.decode.columns import matching_names
 from data_loaders.parquet.dataset import read_chunks, require_rectangular
 from data_loaders.parquet.discovery import real_paths
-from data_loaders.parquet.opening import KnownFile, NoFilesError, open_files
+from data_loaders.parquet.opening import NoFilesError, open_files
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.storage import files, urls
 from data_loaders.storage.filesystems import unescaped
 from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
-from horovod_spark_ext.staging.manifest import SPLITS, Manifest
+from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.staging.resumed_dataset import kept_dataset
+from horovod_spark_ext.staging.stage import open_staged, resumed_dataset
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import StrPath, options_for
 from horovod_spark_ext.stores.store import Store
 
 
-def like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
-    """`val`, with dates and timestamps converted where that is exact. Raises for any other difference."""
+@contextlib.contextmanager
+def open_parquet(
+    store: Store,
+    request: DataRequest,
+    dataset_idx: int | None = None,
+    train_path: StrPath | None = None,
+    val_path: StrPath | None = None,
+) -> Iterator[PreparedData]:
+    """Open existing Parquet for a fit, and lease it if it lies in the store's cache.
+
+    Args:
+        store: The store whose file system and options the paths use.
+        request: The columns to read, and the split.
+        dataset_idx: A handle from `prepare_data`. The default is that of any enclosing block.
+        train_path: The training data. With neither this nor a handle, the store's data path is read.
+        val_path: The validation data. Without it, `request.validation` selects the validation set that goes
+            with the training data, or where there is none, a split of the training data.
+
+    Yields:
+        The datasets. Training never gets a file of the validation set, nor a row that a column flags.
+
+    Raises:
+        TypeError: A path is not the path of one file or folder.
+        ValueError: The data is absent or empty, or does not suit the request.
+    """
+    for argument, given in (("train_path", train_path), ("val_path", val_path)):
+        if not isinstance(given, str | os.PathLike | None):
+            raise TypeError(
+                f"{argument} must be the path of one file or folder, got a {type(given).__name__}. Give the "
+                "folder that holds the files, or load them with Spark and use fit(df)."
+            )
+    if train_path is not None and dataset_idx is not None:
+        raise ValueError(
+            f"Pass train_path or dataset_idx, not both: got dataset_idx={dataset_idx!r} and a path."
+        )
+    if train_path is None and dataset_idx is None:
+        dataset_idx = handles.innermost(store)
+    with contextlib.ExitStack() as held:
+        wants_val = request.validation is not None and val_path is None
+        manifest = None
+        if binding := handles.binding_of(store, dataset_idx):
+            key = binding.name[: catalog.KEY_LENGTH]
+            if found := resumed_dataset(store, key, binding.plan_digest, request, held, binding.query):
+                binding = replace(binding, name=found[0], folders=catalog.split_folders(store, *found))
+            manifest = _use(store, binding, request, held)
+            train_url, val_url = binding.folders["train"], binding.folders.get("val") if wants_val else None
+            train = open_staged(store, train_url, manifest, "train", request)
+            val = open_staged(store, val_url, manifest, "val", request) if val_url else None
+            if val_path is not None:
+                val_url = _located(store, val_path, "validation")
+                val = _open(store, val_url, request, held)
+        else:
+            path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
+            train_url = _located(store, path, "training")
+            if wants_val and train_path is None:
+                val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
+            val_url = None if val_path is None else _located(store, val_path, "validation")
+            train, val = _open_apart(store, train_url, val_url, request, held)
+        is_partial = val_url is not None and (_lies_in(train_url, val_url) or _lies_in(val_url, train_url))
+        split_by = binding.validation if binding and val_path is None else None
+        if val is not None:
+            val = _like_training(train, val, request)
+            unflagged = _without_flagged_rows(train, request, binding)
+            train, is_partial = unflagged, is_partial or unflagged is not train
+        elif request.validation:
+            split_by = request.validation
+            train, val = train.split(split_by, request.seed)
+        _check_not_empty(train, val, request)
+        staged = binding.metadata if binding else {}
+        metadata = {
+            name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
+        }
+        origin = binding.origin() if binding else None
+        is_random = val is not None and isinstance(split_by, float)
+        data = PreparedData(
+            train, val, train_url, val_url, metadata, dataset_idx, origin, is_partial, is_random
+        )
+        yield values.checked(data, request, binding.specs if binding else (), manifest)
+
+
+def _use(
+    store: Store, binding: handles.Binding, request: DataRequest, held: contextlib.ExitStack
+) -> Manifest:
+    manifest = held.enter_context(catalog.use(store, binding.name))
+    if manifest is None:
+        raise ValueError(
+            f"The dataset at {urls.redact(catalog.folder_of(store, binding.name))} was evicted or has lost "
+            "files since it was prepared. Call fit_on_parquet inside `with prepare_data(...)`."
+        )
+    # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
+    stored = [spec.name for spec in binding.specs]
+    read = {match for name in request.columns for match in matching_names(name, stored)}
+    pads = {
+        match: size for name, size in request.options.pad_to.items() for match in matching_names(name, stored)
+    }
+    used = tuple(
+        replace(spec, pad_to=spec.pad_to or pads.get(spec.name))
+        for spec in binding.specs
+        if spec.name in read
+    )
+    job.check_lengths(used, manifest.columns, request)
+    job.report_values(manifest)
+    return manifest
+
+
+def _located(store: Store, path: StrPath, role: str) -> str:
+    """Return the path's URL, after checking that it exists and that the store will not write into it."""
+    url = store.get_full_path(unescaped(path))
+    check_credentials(None, store, url)
+    store_checks.check_outside(store, [url])
+    if not store.exists(url):
+        raise ValueError(
+            f"There is no {role} data at {urls.redact(url)}. Give fit_on_parquet or the store the path of "
+            "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
+            "prepare_data(...)`."
+        )
+    return url
+
+
+def _lies_in(folder: str, url: str) -> bool:
+    """Whether `url` is below `folder`, and under no name that readers skip."""
+    below = urls.relative(folder, url)
+    return bool(below) and not any(map(urls.is_hidden, str(below).split("/")))
+
+
+def _open_apart(
+    store: Store, train_url: str, val_url: str | None, request: DataRequest, held: contextlib.ExitStack
+) -> tuple[Dataset, Dataset | None]:
+    """Open both sets. If one folder holds the other, or links to its files, it is opened without those."""
+    open_url = partial(_open, store, request=request, held=held)
+    if val_url is None:
+        return open_url(train_url), None
+    if urls.contains(val_url, train_url):
+        train = open_url(train_url)
+        # A user who names one folder twice is asking for the metrics of the training rows.
+        return train, open_url(val_url, other=None if urls.contains(train_url, val_url) else train)
+    val = open_url(val_url)
+    return open_url(train_url, other=val), val
+
+
+def _open(
+    store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, other: Dataset | None = None
+) -> Dataset:
+    if name := catalog.name_in(store, url):
+        with contextlib.suppress(OSError):  # The store may be read-only for this user.
+            held.enter_context(catalog.lease(store, name))
+    taken = set() if other is None else set(real_paths(other.groups.storage, other.paths))
+    try:
+        dataset = open_files(url, request.columns, request.options, options_for(store, url), without=taken)
+    except NoFilesError:
+        raise ValueError(
+            f"Every file under {urls.redact(url)} also belongs to {urls.redact(str(other and other.url))}, "
+            "so the fit would validate on its training rows. Give train_path and val_path separate files."
+        ) from None
+    if not request.allow_ragged:
+        require_rectangular(dataset)
+    return dataset
+
+
+def _without_flagged_rows(train: Dataset, request: DataRequest, binding: handles.Binding | None) -> Dataset:
+    """Drop the training rows that a validation column flags, when validation has data of its own."""
+    column = request.validation
+    if not isinstance(column, str):
+        return train
+    if binding and isinstance(binding.validation, str) and matching_names(column, [binding.validation]):
+        return train
+    if matching_names(column, train.groups.schema.names):
+        rest, flagged = train.split(column, request.seed)
+        return rest if flagged.num_rows else train
+    if binding and matching_names(column, binding.frame_columns):
+        raise ValueError(
+            f"validation={column!r} flags rows that must not be trained on, but prepare_data was given "
+            f"validation={binding.validation!r} and did not stage that column. Pass validation={column!r} to "
+            "prepare_data too."
+        )
+    return train
+
+
+def _existing(store: Store, path: str) -> str | None:
+    """Return `path`, unless it is absent or a folder with no data in it."""
+    fs, name = access.locate(store, path)
+    has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
+    return path if has_data else None
+
+
+def _check_not_empty(train: Dataset, val: Dataset | None, request: DataRequest) -> None:
+    for role, dataset in (("training", train), ("validation", val)):
+        if dataset is not None and not dataset.num_rows:
+            raise ValueError(
+                f"The {role} set from {urls.redact(str(dataset.url))} is empty, with validation="
+                f"{request.validation!r} and on_null={request.options.on_null!r}. It needs at least one row."
+            )
+
+
+def _like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
+    """Convert `val`'s dates and timestamps to `train`'s where that is exact, and refuse other differences."""
     for name, column in train.columns.items():
         other = val.columns[name]
         if (units := (_unit(column), _unit(other)))[0] != units[1]:
@@ -60,7 +251,7 @@ def like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset
 
 
 def _unit(column: Column) -> str:
-    """What a value counts once it is decoded."""
+    """Name the unit of the column's values once they are decoded."""
     if column.dtype.kind == "O":
         return "text"
     element = element_type(column.stored_type)[0]
@@ -89,7 +280,7 @@ def _holds_dates(dataset: Dataset, name: str) -> bool:
 
 
 def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
-    """Both readers cast what a file holds to the type that the dataset has for it."""
+    """Change a column's stored type. Both readers then cast what the files hold to that type."""
     schema, stored = dataset.groups.schema, dataset.stored_names[name]
     schema = schema.set(schema.get_field_index(stored), pa.field(stored, stored_type))
     partitions = {
@@ -102,206 +293,3 @@ def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
         groups=replace(dataset.groups, schema=schema, partitions=partitions),
         decoder=replace(dataset.decoder, columns=columns),
     )
-
-
-@contextlib.contextmanager
-def open_parquet(
-    store: Store,
-    request: DataRequest,
-    dataset_idx: int | None = None,
-    train_path: StrPath | None = None,
-    val_path: StrPath | None = None,
-) -> Iterator[PreparedData]:
-    """Opens `train_path`, else the handle's data, else the enclosing `prepare_data`'s, else the store's path.
-
-    Validation rows come from `val_path` if it is given. Otherwise, if `request.validation` is set, they come
-    from the validation set that goes with the training data, or where there is none from a split of it.
-    Training never gets a file of the validation set, nor a row that a validation column flags.
-    """
-    for argument, given in (("train_path", train_path), ("val_path", val_path)):
-        if not isinstance(given, str | os.PathLike | None):
-            raise TypeError(
-                f"{argument} must be the path of one file or folder, got a {type(given).__name__}. Give the "
-                "folder that holds the files, or load them with Spark and use fit(df)."
-            )
-    if train_path is not None and dataset_idx is not None:
-        raise ValueError(
-            f"Pass train_path or dataset_idx, not both: got dataset_idx={dataset_idx!r} and a path."
-        )
-    if train_path is None and dataset_idx is None:
-        dataset_idx = handles.innermost(store)
-    with contextlib.ExitStack() as held:
-        wants_val = request.validation is not None and val_path is None
-        manifest = None
-        if binding := handles.binding_of(store, dataset_idx):
-            key = binding.name[: catalog.KEY_LENGTH]
-            if kept := kept_dataset(store, key, binding.plan_digest, request, held, binding.query):
-                binding = dataclasses.replace(binding, name=kept[0], folders=split_folders(store, *kept))
-            manifest = _use(store, binding, request, held)
-            train_url, val_url = binding.folders["train"], binding.folders.get("val") if wants_val else None
-            train = open_staged(store, train_url, manifest, "train", request)
-            val = open_staged(store, val_url, manifest, "val", request) if val_url else None
-            if val_path is not None:
-                val_url = _located(store, val_path, "validation")
-                val = _open(store, val_url, request, held)
-        else:
-            path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
-            train_url = _located(store, path, "training")
-            if wants_val and train_path is None:
-                val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
-            val_url = None if val_path is None else _located(store, val_path, "validation")
-            train, val = _open_apart(store, train_url, val_url, request, held)
-        is_partial = val_url is not None and (_lies_in(train_url, val_url) or _lies_in(val_url, train_url))
-        split_by = binding.validation if binding and val_path is None else None
-        if val is not None:
-            val = like_training(train, val, request)
-            unflagged = _without_flagged_rows(train, request, binding)
-            train, is_partial = unflagged, is_partial or unflagged is not train
-        elif request.validation:
-            split_by = request.validation
-            train, val = train.split(split_by, request.seed)
-        _check_not_empty(train, val, request)
-        staged = binding.properties[2] if binding else {}
-        metadata = {
-            name: dict(staged.get(name, entry)) for name, entry in parquet_metadata(train.columns).items()
-        }
-        origin = binding.origin() if binding else None
-        is_random = val is not None and isinstance(split_by, float)
-        data = PreparedData(
-            train, val, train_url, val_url, metadata, dataset_idx, origin, is_partial, is_random
-        )
-        yield values.checked(data, request, binding.specs if binding else (), manifest)
-
-
-def split_folders(store: Store, name: str, manifest: Manifest) -> dict[str, str]:
-    folder = catalog.folder_of(store, name)
-    return {split: urls.join(folder, split) for split in SPLITS if manifest.files_of(split)}
-
-
-def open_staged(store: Store, url: str, manifest: Manifest, split: str, request: DataRequest) -> Dataset:
-    """Opens one split from its manifest, without listing or checking its files again."""
-    known = [
-        KnownFile(file.name, file.size, tuple(file.row_group_rows), tuple(file.row_group_bytes))
-        for file in manifest.files_of(split)
-    ]
-    # Staging left no nulls, so there are none for the reader to look for and drop.
-    options = request.options
-    if options.on_null == "drop":
-        options = dataclasses.replace(options, on_null="error")
-    return open_files(
-        url, columns=request.columns, options=options, storage_options=options_for(store, url), files=known
-    )
-
-
-def _use(
-    store: Store, binding: handles.Binding, request: DataRequest, held: contextlib.ExitStack
-) -> Manifest:
-    manifest = held.enter_context(catalog.use(store, binding.name))
-    if manifest is None:
-        raise ValueError(
-            f"The dataset at {urls.redact(catalog.folder_of(store, binding.name))} was evicted or has lost "
-            "files since it was prepared. Call fit_on_parquet inside `with prepare_data(...)`."
-        )
-    # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
-    stored = [spec.name for spec in binding.specs]
-    read = {match for name in request.columns for match in matching_names(name, stored)}
-    pads = {
-        match: size for name, size in request.options.pad_to.items() for match in matching_names(name, stored)
-    }
-    used = tuple(
-        dataclasses.replace(spec, pad_to=spec.pad_to or pads.get(spec.name))
-        for spec in binding.specs
-        if spec.name in read
-    )
-    job.check_lengths(used, manifest.columns, request)
-    job.report_values(manifest)
-    return manifest
-
-
-def _located(store: Store, path: StrPath, role: str) -> str:
-    """The URL of data that exists, and that the store will not write into."""
-    url = store.get_full_path(unescaped(path))
-    check_credentials(None, store, url)
-    store_checks.check_outside(store, [url])
-    if not store.exists(url):
-        raise ValueError(
-            f"There is no {role} data at {urls.redact(url)}. Give fit_on_parquet or the store the path of "
-            "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
-            "prepare_data(...)`."
-        )
-    return url
-
-
-def _lies_in(folder: str, url: str) -> bool:
-    """Whether `url` is below `folder`, and under no name that readers skip."""
-    below = urls.relative(folder, url)
-    return bool(below) and not any(map(urls.is_hidden, str(below).split("/")))
-
-
-def _open_apart(
-    store: Store, train_url: str, val_url: str | None, request: DataRequest, held: contextlib.ExitStack
-) -> tuple[Dataset, Dataset | None]:
-    """Where one folder holds the other, or links to its files, the outer one goes without those files."""
-    open_url = partial(_open, store, request=request, held=held)
-    if val_url is None:
-        return open_url(train_url), None
-    if urls.contains(val_url, train_url):
-        train = open_url(train_url)
-        # To name one folder twice is to ask for the metrics of the training rows.
-        return train, open_url(val_url, other=None if urls.contains(train_url, val_url) else train)
-    val = open_url(val_url)
-    return open_url(train_url, other=val), val
-
-
-def _open(
-    store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, other: Dataset | None = None
-) -> Dataset:
-    if name := catalog.name_in(store, url):
-        with contextlib.suppress(OSError):  # The store may be read-only for this user.
-            held.enter_context(catalog.lease(store, name))
-    taken = set() if other is None else set(real_paths(other.groups.storage, other.paths))
-    try:
-        dataset = open_files(url, request.columns, request.options, options_for(store, url), without=taken)
-    except NoFilesError:
-        raise ValueError(
-            f"Every file under {urls.redact(url)} also belongs to {urls.redact(str(other and other.url))}, "
-            "so the fit would validate on its training rows. Give train_path and val_path separate files."
-        ) from None
-    if not request.allow_ragged:
-        require_rectangular(dataset)
-    return dataset
-
-
-def _without_flagged_rows(train: Dataset, request: DataRequest, binding: handles.Binding | None) -> Dataset:
-    """The training rows, where validation has data of its own and a column may flag further rows."""
-    column = request.validation
-    if not isinstance(column, str):
-        return train
-    if binding and isinstance(binding.validation, str) and matching_names(column, [binding.validation]):
-        return train
-    if matching_names(column, train.groups.schema.names):
-        rest, flagged = train.split(column, request.seed)
-        return rest if flagged.num_rows else train
-    if binding and matching_names(column, binding.frame_columns):
-        raise ValueError(
-            f"validation={column!r} flags rows that must not be trained on, but prepare_data was given "
-            f"validation={binding.validation!r} and did not stage that column. Pass validation={column!r} to "
-            "prepare_data too."
-        )
-    return train
-
-
-def _existing(store: Store, path: str) -> str | None:
-    """`path`, unless it is absent or a folder with no data in it."""
-    fs, name = access.locate(store, path)
-    has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
-    return path if has_data else None
-
-
-def _check_not_empty(train: Dataset, val: Dataset | None, request: DataRequest) -> None:
-    for role, dataset in (("training", train), ("validation", val)):
-        if dataset is not None and not dataset.num_rows:
-            raise ValueError(
-                f"The {role} set from {urls.redact(str(dataset.url))} is empty, with validation="
-                f"{request.validation!r} and on_null={request.options.on_null!r}. It needs at least one row."
-            )

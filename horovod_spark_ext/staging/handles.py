@@ -1,9 +1,9 @@
-"""`dataset_idx`: small numbers that stand for staged datasets within this process."""
+"""`dataset_idx`: the small numbers that stand for staged datasets in this process, and their folders.
 
-# MERGED Data paths that the user chose, with `train_path=` or by replacing `get_train_data_path`.
-# MERGED
-# MERGED They get a copy of the cached dataset. Fits read the cache's own files, so rewriting such a path, as the next  # noqa: E501
-# MERGED fit will, never disturbs a fit that is still running. Only the files of an earlier copy are ever replaced.  # noqa: E501
+A handle's folders are normally the cache's own. Where the user chose a data path, with `train_path=` or by
+replacing `get_train_data_path`, it gets a copy. Fits read the cache's files, so rewriting that path never
+disturbs a fit that is still running. Only the files of an earlier copy are ever replaced.
+"""
 
 from __future__ import annotations
 
@@ -15,19 +15,25 @@ import shutil
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.fingerprint.identity import forget_frames
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.store import Store, staged_folders
 
 Properties = tuple[int, int, dict[str, dict[str, Any]], float]
+
+# This file lists the files of a copy, and is written before them. In format version 1 it is empty.
+_MARKER = "_STAGED"
+_MARKER_VERSION = 2
+_COPY_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -37,15 +43,22 @@ class Binding:
     prefix_path: str
     name: str
     folders: dict[str, str]  # The cache's own, by split.
-    properties: Properties
+    manifest: Manifest
+    metadata: dict[str, dict[str, Any]]
     specs: tuple[ColumnSpec, ...]
     plan_digest: str
     validation: float | str | None  # How the rows were split.
     frame_columns: tuple[str, ...]  # Staged or not.
-    query: dict[str, Any] = field(default_factory=dict)
+    query: dict[str, Any]
+
+    def properties(self) -> Properties:
+        """Return the result of `get_dataset_properties`, with a copy of the metadata."""
+        train_rows, val_rows = self.manifest.rows("train"), self.manifest.rows("val")
+        row_size = sum(sum(file.row_group_bytes) for file in self.manifest.files) / (train_rows + val_rows)
+        return train_rows, val_rows, {name: dict(entry) for name, entry in self.metadata.items()}, row_size
 
     def origin(self) -> dict[str, Any]:
-        """What a run records, so that it can find these rows again and tell another frame from theirs."""
+        """Return what a run records, to find these rows again and to tell another frame from theirs."""
         return {"name": self.name, "plan": self.plan_digest, "query": self.query}
 
 
@@ -63,9 +76,16 @@ _open_blocks: list[tuple[int, int, str]] = []  # Thread, handle and store of eac
 
 
 def get_dataset_properties(dataset_idx: int) -> Properties:
-    """`(train_rows, val_rows, metadata, avg_row_size)` for a handle from `prepare_data`.
+    """Describe a dataset that `prepare_data` has staged.
 
-    The size is in uncompressed bytes. A handle stays valid after its block, until another frame takes it.
+    Args:
+        dataset_idx: Its handle, which stays valid after the block, until another frame takes it.
+
+    Returns:
+        `(train_rows, val_rows, metadata, avg_row_size)`. The size is in uncompressed bytes.
+
+    Raises:
+        ValueError: The handle stands for no dataset in this process.
     """
     handle = _handles.get(dataset_idx)
     if handle is None or handle.binding is None:
@@ -73,14 +93,11 @@ def get_dataset_properties(dataset_idx: int) -> Properties:
             f"dataset_idx={dataset_idx!r} stands for no dataset in this process. Use the value that "
             "`with prepare_data(...) as dataset_idx` gives."
         )
-    train_rows, val_rows, metadata, row_size = handle.binding.properties
-    return train_rows, val_rows, {name: dict(entry) for name, entry in metadata.items()}, row_size
+    return handle.binding.properties()
 
 
 def clear_training_cache() -> None:
-    """Forgets every handle that is not in use, and which frame objects were staged. Deletes no files."""
-    from horovod_spark_ext.staging.fingerprint.identity import forget_frames
-
+    """Forget every handle that is not in use, and which frame objects were staged. No file is deleted."""
     forget_frames()
     with _lock:
         for handle in [handle for handle in _handles.values() if not handle.holders]:
@@ -90,7 +107,7 @@ def clear_training_cache() -> None:
 
 @contextlib.contextmanager
 def hold(owner: tuple[str, ...]) -> Iterator[Handle]:
-    """The owner's handle if it still has one, else the lowest that nobody holds."""
+    """Hold the handle that `owner` had last, or the lowest free one if another owner has taken that."""
     with _lock:
         handle = next((handle for handle in _handles.values() if handle.owner == owner), None)
         if handle is None:
@@ -119,7 +136,7 @@ def binding_of(store: Store, dataset_idx: int | None) -> Binding | None:
 
 @contextlib.contextmanager
 def open_block(store: Store, dataset_idx: int) -> Iterator[None]:
-    """Makes this the handle that `fit_on_parquet` uses when it is given none."""
+    """Make this the handle that `fit_on_parquet` uses when it is given none."""
     block = (threading.get_ident(), dataset_idx, store.prefix_path)
     with _lock:
         _open_blocks.append(block)
@@ -131,7 +148,7 @@ def open_block(store: Store, dataset_idx: int) -> Iterator[None]:
 
 
 def innermost(store: Store) -> int | None:
-    """The handle of this thread's innermost `prepare_data` on the store, else of the only open one."""
+    """Return the handle of this thread's innermost `prepare_data` on the store, or of the only open one."""
     with _lock:
         blocks = [(thread, idx) for thread, idx, prefix in _open_blocks if prefix == store.prefix_path]
     own = [idx for thread, idx in blocks if thread == threading.get_ident()]
@@ -143,14 +160,8 @@ def innermost(store: Store) -> int | None:
     return own[-1] if own else next(iter(others), None)
 
 
-# It lists our files, and is written before them. In format version 1 it is empty.
-_MARKER = "_STAGED"
-_MARKER_VERSION = 2
-_COPY_THREADS = 8
-
-
 def chosen_paths(store: Store, dataset_idx: int) -> dict[str, str]:
-    """The overridden folders, by split."""
+    """Return the data paths that the user chose in place of the defaults, by split."""
     asked = {"train": store.get_train_data_path(dataset_idx), "val": store.get_val_data_path(dataset_idx)}
     chosen = {}
     for split, path in asked.items():
@@ -164,7 +175,7 @@ def chosen_paths(store: Store, dataset_idx: int) -> dict[str, str]:
 def check_safe_to_replace(
     store: Store, chosen: dict[str, str], source_urls: Iterable[str], *, has_validation: bool = False
 ) -> None:
-    """Raises, before anything is staged, if a copy would take the place of what must stay."""
+    """Raise `ValueError`, before anything is staged, if a copy would take the place of what must stay."""
     kept = {"the store's cache": catalog.root(store), "the store's runs": store.get_runs_path()}
     for split, url in chosen.items():
         others = {f"its {other} data": path for other, path in chosen.items() if other != split}
@@ -178,7 +189,7 @@ def check_safe_to_replace(
 
 
 def publish(store: Store, folder: str, manifest: Manifest, chosen: dict[str, str]) -> None:
-    """Makes each chosen folder hold this dataset's files and no other data."""
+    """Make each chosen folder hold this dataset's files and no other data."""
     with _lock:
         for split, url in chosen.items():
             if manifest.files_of(split):
@@ -191,7 +202,7 @@ def publish(store: Store, folder: str, manifest: Manifest, chosen: dict[str, str
 
 
 def _check_only_ours(store: Store, split: str, url: str) -> None:
-    """Readers pass over a hidden file, so one may stay beside the copy."""
+    """Refuse a folder that holds the user's files. Hidden ones may stay, since readers skip them."""
     fs, path = access.locate(store, url)
     if fs.isfile(path):
         raise _in_the_way(split, url, "a file that staging did not write")
@@ -209,7 +220,7 @@ def _in_the_way(split: str, url: str, what: str) -> ValueError:
 
 
 def _own_files(store: Store, url: str) -> set[str]:
-    """The names of an earlier copy's files, its marker included."""
+    """Return the names of an earlier copy's files, its marker included."""
     listed = access.children(store, url)
     if _MARKER not in listed:
         return set()
@@ -223,7 +234,7 @@ def _own_files(store: Store, url: str) -> set[str]:
 
 
 def _replace(store: Store, source: str, target: str, manifest: Manifest, split: str) -> None:
-    if manifest.matches(store, split, target):
+    if manifest.matches(split, access.children(store, target)):
         return
     _remove_copy(store, target)
     names = [file.name for file in manifest.files_of(split)]
@@ -242,8 +253,9 @@ def _replace(store: Store, source: str, target: str, manifest: Manifest, split: 
 
 
 def _remove_copy(store: Store, url: str) -> bool:
-    """Returns whether there was one. The marker goes last, so that a killed driver's leavings stay ours."""
+    """Remove an earlier copy, and return whether there was one."""
     own = _own_files(store, url)
+    # The marker goes last, so that files left by a killed driver are still known to be ours.
     for name in sorted(own, key=_MARKER.__eq__):
         access.delete(store, urls.join(url, name))
     return bool(own)

@@ -1,6 +1,4 @@
-"""Runs the Spark job that writes a frame into a new folder."""
-
-# MERGED Turns what tasks counted into errors and warnings.
+"""Runs the Spark job that writes a frame into a new folder, and turns its tasks' counts into errors."""
 
 from __future__ import annotations
 
@@ -8,10 +6,8 @@ import functools
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
 
-import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from data_loaders.storage import urls
@@ -19,30 +15,103 @@ from horovod_spark_ext.staging import catalog, tasks
 from horovod_spark_ext.staging.manifest import SPLITS, Manifest
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
+from horovod_spark_ext.staging.tasks import Job, Part, Report
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import OTHER_USER_REMEDY
-from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store
-
-if TYPE_CHECKING:
-    from horovod_spark_ext.staging.tasks import Job, Report
-
 
 logger = logging.getLogger(__name__)
 
 
-def check_visible(job: Job, report: Report) -> None:
+def write_frame(
+    df: DataFrame, plan: StagingPlan, request: DataRequest, store: Store, folder: str
+) -> Manifest:
+    """Write a frame's rows into `folder`. The frame is evaluated once, without a shuffle.
+
+    Returns:
+        The manifest, which the caller writes. After an error the caller removes the files.
+
+    Raises:
+        ValueError: The rows cannot be trained on, or an executor cannot see the store.
+    """
+    job = Job(
+        store,
+        folder,
+        plan.specs,
+        plan.validation,
+        plan.seed,
+        plan.drop_nulls,
+        request.allow_ragged,
+        bool(request.verbose),
+    )
+    most_tasks = int(request.num_processes * request.partitions_per_process)
+    marker = urls.join(folder, tasks.OPEN_MARKER)
+    access.write_bytes(store, marker, b"")
+    try:
+        report = _run(plan.select(df).coalesce(most_tasks), job, tasks.write_partition)
+        _check_report(job, report, request)
+        parts = _with_one_schema(df, job, report, most_tasks)
+    finally:
+        access.delete(store, marker)
+    parts.sort(key=lambda part: (part.file.split, part.position))
+    manifest = Manifest(
+        created=time.time(),
+        files=[part.file for part in parts],
+        columns={spec.name: stats for spec, stats in zip(plan.specs, report.columns, strict=True)},
+        dropped_rows=report.dropped_rows,
+    )
+    _remove_strays(store, folder, manifest)
+    return manifest
+
+
+def _run(df: DataFrame, job: Job, task: Callable[..., Iterator[Report]], *args: object) -> Report:
+    """Run `task(job, *args, batches)` on each partition, and add up the reports."""
+    report = Report([ColumnStats() for _ in job.specs])
+    for fields in tasks.run(df, job.store, functools.partial(task, job, *args)):
+        report.add(fields)
     if report.blind_host is not None:
         raise ValueError(
             f"An executor on host {report.blind_host!r} cannot see {urls.redact(job.folder)}, which the "
             "driver has just written. The store must be shared by every node: use a mounted folder, HDFS or "
             f"a bucket. {OTHER_USER_REMEDY}"
         )
+    return report
 
 
-def check_report(job: Job, report: Report, request: DataRequest) -> None:
-    """Raises unless the rows that were written make a dataset."""
-    check_visible(job, report)
+def _with_one_schema(df: DataFrame, job: Job, report: Report, most_tasks: int) -> list[Part]:
+    """Rewrite the files that disagree with what other tasks saw, without evaluating the frame again.
+
+    A task stores vectors as lists until it meets a sparse one, and cannot fill a null array before it has
+    seen how long one is. Data that is all dense, or mixed throughout, needs no second job.
+    """
+    sparse = [spec.name for spec, stats in zip(job.specs, report.columns, strict=True) if stats.sparse_rows]
+    final: list[Part] = []
+    drafts: list[Part] = []
+    for part in report.parts:
+        (final if part.complete and part.sparse_columns == sparse else drafts).append(part)
+    if not drafts:
+        return final
+    numbers = df.sparkSession.range(len(drafts), numPartitions=min(len(drafts), most_tasks))
+    return final + _run(numbers, job, tasks.rewrite_parts, drafts, report.columns).parts
+
+
+def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
+    """Remove failed attempts' files and rewritten drafts, which tools that list the folder would read."""
+    for split in SPLITS:
+        url = urls.join(folder, split)
+        listed = access.children(store, url)
+        wanted = {file.name for file in manifest.files_of(split)}
+        if missing := wanted - listed.keys():
+            raise FileNotFoundError(
+                f"Executors wrote {len(missing):,} files to {urls.redact(url)} that the driver cannot see. "
+                "The store must be shared by every node, and its listings must be up to date."
+            )
+        for name in filter(catalog.PART_NAME.fullmatch, listed.keys() - wanted):
+            access.delete(store, urls.join(url, name))
+
+
+def _check_report(job: Job, report: Report, request: DataRequest) -> None:
+    """Raise unless the rows that were written make a dataset."""
     if not report.rows:
         raise ValueError(
             "The DataFrame is empty, so there is nothing to train on. Check its filters and joins."
@@ -71,6 +140,7 @@ def check_report(job: Job, report: Report, request: DataRequest) -> None:
 def check_lengths(
     specs: tuple[ColumnSpec, ...], columns: Mapping[str, ColumnStats], request: DataRequest
 ) -> None:
+    """Raise `ValueError` if a column's arrays differ in length and the request cannot take that."""
     if request.allow_ragged and not (request.compress_sparse or request.for_petastorm):
         return
     for spec in specs:
@@ -87,7 +157,7 @@ def check_lengths(
 
 
 def report_values(manifest: Manifest) -> None:
-    """Says what trains without an error and yet may be a mistake. Called on cache hits too."""
+    """Warn of dropped rows, NaN and infinity, which may be a mistake. Cache hits warn too."""
     if manifest.dropped_rows:
         total = manifest.dropped_rows + manifest.rows("train") + manifest.rows("val")
         logger.warning('on_null="drop" left out %s of %s rows.', f"{manifest.dropped_rows:,}", f"{total:,}")
@@ -157,90 +227,3 @@ def _check_splits(job: Job, report: Report) -> None:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def write_frame(
-    df: DataFrame, plan: StagingPlan, request: DataRequest, store: Store, folder: str
-) -> Manifest:
-    """Evaluates the frame once, without a shuffle. The caller writes the manifest, or removes the folder."""
-    job = tasks.Job(
-        store,
-        folder,
-        plan.specs,
-        plan.validation,
-        plan.seed,
-        plan.drop_nulls,
-        request.allow_ragged,
-        bool(request.verbose),
-    )
-    most_tasks = int(request.num_processes * request.partitions_per_process)
-    marker = urls.join(folder, tasks.OPEN_MARKER)
-    access.write_bytes(store, marker, b"")
-    try:
-        report = _run(
-            plan.select(df).coalesce(most_tasks), functools.partial(tasks.write_partition, job), job
-        )
-        check_report(job, report, request)
-        parts = _with_one_schema(df, job, report, most_tasks)
-    finally:
-        access.delete(store, marker)
-    parts.sort(key=lambda part: (part.file.split, part.position))
-    manifest = Manifest(
-        created=time.time(),
-        files=[part.file for part in parts],
-        columns={spec.name: stats for spec, stats in zip(plan.specs, report.columns, strict=True)},
-        dropped_rows=report.dropped_rows,
-    )
-    _remove_strays(store, folder, manifest)
-    return manifest
-
-
-def _run(
-    df: DataFrame, task: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]], job: tasks.Job
-) -> tasks.Report:
-    """Spark hands back the result of one successful attempt for each partition."""
-
-    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with without_secrets(job.store):  # Spark logs a task's error.
-            yield from task(batches)
-
-    report = tasks.Report([ColumnStats() for _ in job.specs])
-    for row in df.mapInArrow(run, tasks.REPORT_SCHEMA).collect():
-        report.add_json(row[0])
-    return report
-
-
-def _with_one_schema(
-    df: DataFrame, job: tasks.Job, report: tasks.Report, most_tasks: int
-) -> list[tasks.Part]:
-    """Rewrites the files of tasks that knew too little, from those files rather than from the frame.
-
-    A task stores vectors as lists until it meets a sparse one, and cannot fill a null array before it has
-    seen how long one is. Data that is all dense, or mixed throughout, needs no second job.
-    """
-    sparse = [spec.name for spec, stats in zip(job.specs, report.columns, strict=True) if stats.sparse_rows]
-    final: list[tasks.Part] = []
-    drafts: list[tasks.Part] = []
-    for part in report.parts:
-        (final if part.complete and part.sparse_columns == sparse else drafts).append(part)
-    if not drafts:
-        return final
-    numbers = df.sparkSession.range(len(drafts), numPartitions=min(len(drafts), most_tasks))
-    rewritten = _run(numbers, functools.partial(tasks.rewrite_parts, job, drafts, report.columns), job)
-    check_visible(job, rewritten)
-    return final + rewritten.parts
-
-
-def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
-    """Failed attempts and rewritten drafts would otherwise be read by tools that list the folder."""
-    for split in SPLITS:
-        url = urls.join(folder, split)
-        listed = access.children(store, url)
-        wanted = {file.name for file in manifest.files_of(split)}
-        if missing := wanted - listed.keys():
-            raise FileNotFoundError(
-                f"Executors wrote {len(missing):,} files to {urls.redact(url)} that the driver cannot see. "
-                "The store must be shared by every node, and its listings must be up to date."
-            )
-        for name in filter(catalog.PART_NAME.fullmatch, listed.keys() - wanted):
-            access.delete(store, urls.join(url, name))

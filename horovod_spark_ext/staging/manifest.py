@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 
-from data_loaders.storage import urls
+from data_loaders.parquet.opening import KnownFile
+from data_loaders.storage import files, urls
+from data_loaders.storage.files import Listing
 from horovod_spark_ext.staging.request import ColumnStats
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.store import Store
@@ -31,7 +33,7 @@ class StagedFile:
 
 @dataclass(frozen=True)
 class Manifest:
-    """Holds names, sizes, counts and some columns' ranges: no path, option or row of the source."""
+    """A dataset's files and column statistics. It holds no path, option or row of the source."""
 
     created: float
     files: list[StagedFile]
@@ -50,13 +52,29 @@ class Manifest:
         return sum(file.size for file in self.files)
 
     def is_intact(self, store: Store, folder: str) -> bool:
-        return all(self.matches(store, split, urls.join(folder, split)) for split in SPLITS)
+        """Return whether the dataset's folder has exactly the manifest's files, at their sizes."""
+        fs, path = access.locate(store, folder)
+        if not fs.async_impl:
+            return all(self.matches(split, files.children(fs, urls.join(path, split))) for split in SPLITS)
+        # An object store lists both splits in one request.
+        listings: dict[str, Listing] = {split: {} for split in SPLITS}
+        for name, entry in files.tree(fs, path).items():
+            parent, _, child = name.rpartition("/")
+            if parent in listings:
+                listings[parent][child] = entry
+        return all(self.matches(split, listed) for split, listed in listings.items())
 
-    def matches(self, store: Store, split: str, url: str) -> bool:
-        """Whether the folder has exactly this split's files, at their sizes."""
-        listed = access.children(store, url)
+    def matches(self, split: str, listed: Listing) -> bool:
+        """Return whether a folder's listing has exactly this split's files, at their sizes."""
         sizes = {name: entry["size"] for name, entry in listed.items() if not name.startswith(("_", "."))}
         return sizes == {file.name: file.size for file in self.files_of(split)}
+
+    def known_files(self, split: str) -> list[KnownFile]:
+        """Describe a split's files to a reader, which then need not list them or read their footers."""
+        return [
+            KnownFile(file.name, file.size, tuple(file.row_group_rows), tuple(file.row_group_bytes))
+            for file in self.files_of(split)
+        ]
 
     def write(self, store: Store, folder: str) -> None:
         store.write_text(
@@ -65,7 +83,11 @@ class Manifest:
 
 
 def read_manifest(store: Store, folder: str) -> Manifest | None:
-    """None if the dataset is unfinished, deleted or damaged."""
+    """Return a dataset's manifest, or None if the dataset is unfinished, deleted or damaged.
+
+    Raises:
+        NewerFormatError: A later release wrote it.
+    """
     try:
         fields = json.loads(store.read(urls.join(folder, FILE_NAME)))
         version = fields.pop("format_version")

@@ -1,7 +1,5 @@
 """Column metadata in the form that `horovod.spark` gives it, and the checks that read it."""
 
-# MERGED Names that `horovod.spark` programs compare with.
-
 from __future__ import annotations
 
 import math
@@ -16,12 +14,11 @@ from pyspark.sql import types as spark_types
 from horovod_spark_ext.staging.plan import StagingPlan, by_position, check_frame, is_vector
 from horovod_spark_ext.staging.request import ColumnStats
 
+# Programs written for horovod.spark compare with these values.
 ARRAY = "array"
 CUSTOM_SPARSE = "custom_sparse_format"
 NOCHANGE = "nochange"
-
 PETASTORM_HDFS_DRIVER = "libhdfs"
-
 
 Metadata = dict[str, dict[str, Any]]
 Shapes = Sequence[Sequence[int | None] | None]
@@ -50,7 +47,7 @@ _SPARK_TYPES = (
 
 
 def staged_metadata(plan: StagingPlan, columns: Mapping[str, ColumnStats], compress_sparse: bool) -> Metadata:
-    """An entry for each name as it was typed."""
+    """Return the metadata of a staged dataset, with an entry for each name as it was typed."""
     has_vector = any(spec.is_vector for spec in plan.specs)
     stored = {}
     for spec, data_type in zip(plan.specs, plan.source_types, strict=True):
@@ -67,7 +64,7 @@ def staged_metadata(plan: StagingPlan, columns: Mapping[str, ColumnStats], compr
 
 
 def parquet_metadata(columns: Mapping[str, Any]) -> Metadata:
-    """For the `columns` of a dataset that something else wrote."""
+    """Return the metadata for the `columns` of a dataset that something else wrote."""
     return {
         name: _entry(DenseVector if column.shape else _spark_type(column.stored_type))
         for name, column in columns.items()
@@ -75,7 +72,7 @@ def parquet_metadata(columns: Mapping[str, Any]) -> Metadata:
 
 
 def frame_metadata(df: DataFrame) -> Metadata:
-    """Metadata with shapes for every column of a frame. Runs one Spark job if there are arrays or vectors."""
+    """Return metadata with shapes for every column. Arrays and vectors are measured by one Spark job."""
     check_frame(df)
     fields = df.schema.fields
     measures = [
@@ -107,9 +104,16 @@ def check_shape_compatibility(
     output_shapes: Shapes | None = None,
     label_shapes: Shapes | None = None,
 ) -> None:
-    """Raises unless there is one shape for each column, holding as many values as the column's rows do.
+    """Check that there is one shape for each column, and that it holds as many values as a row does.
 
-    A batch axis (-1 or None) is not counted. Labels are compared with `label_shapes`, else `output_shapes`.
+    Args:
+        metadata: From `get_dataset_properties`. A column whose "shape" is None fits any shape.
+        feature_columns, label_columns: The columns' names.
+        input_shapes: The features' shapes. A batch axis (-1 or None) is not counted.
+        output_shapes, label_shapes: Labels are compared with `label_shapes`, or else with `output_shapes`.
+
+    Raises:
+        ValueError: The number of shapes or a shape's size is wrong, or a column has no metadata.
     """
     lists = {
         "input_shapes": (input_shapes, feature_columns),
@@ -139,7 +143,11 @@ def check_shape_compatibility(
 
 
 def to_list(var: Any, length: int) -> list[Any] | None:
-    """`length` items: a list of that length as it is, or one item repeated. None stays None."""
+    """Return `var` as a list of `length` items. One item is repeated, and None stays None.
+
+    Raises:
+        ValueError: `var` is a list of another length.
+    """
     if var is None:
         return None
     items = list(var) if isinstance(var, list | tuple) else [var]

@@ -10,12 +10,11 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -25,23 +24,22 @@ import pyarrow as pa
 
 from data_loaders import Dataset
 from data_loaders.decode.arrow import Array, as_arrow
-from data_loaders.parquet.opening import KnownFile, shuffled_copy
+from data_loaders.parquet.opening import shuffled_copy
 from data_loaders.parquet.order import is_ordered
 from data_loaders.storage import urls
 from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging import catalog, tasks
 from horovod_spark_ext.staging.manifest import Manifest, StagedFile
-from horovod_spark_ext.staging.part_writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
 from horovod_spark_ext.staging.request import ColumnStats
+from horovod_spark_ext.staging.tasks import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import options_for
-from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
-# It is part of a copy's key. Whatever changes the order of a copy's rows needs a new one.
+# This is part of a copy's key. Whatever changes the order of a copy's rows needs a new one.
 VERSION = 1
 RUN_BYTES = 32 << 20
 FAN_IN = 64
@@ -64,7 +62,7 @@ def mixed(
     fewest_row_groups: int = FEWEST_ROW_GROUPS,
     verbose: int = 0,
 ) -> Iterator[Dataset]:
-    """A shuffled copy if the rows are stored in an order, else the dataset. No driver evicts it in the block.
+    """Yield a shuffled copy, which is leased for the block, or the dataset itself if it is in no order.
 
     Args:
         dataset: The copy has its rows, without those that a split or `on_null` leaves out.
@@ -72,63 +70,53 @@ def mixed(
         store: Its cache holds the copy.
         spark: The session whose tasks write it. With None the driver does.
         all_columns: Whether the copy also has the files' columns that the dataset does not read.
-        fewest_row_groups: For a reader that deals whole row groups to workers.
+        fewest_row_groups: The copy has at least this many, for a reader that gives workers whole ones.
         verbose: Whether to say that a copy is written.
     """
-    # Executors import this module, and need none of these.
-    from horovod_spark_ext.staging.fingerprint.identity import digest
-    from horovod_spark_ext.staging.stage import find_cached, lock_for
-
     groups = dataset.groups
     names = groups.schema.names if all_columns else list(dict.fromkeys(dataset.stored_names.values()))
     sources = [str(dataset.url), groups.paths, groups.file_sizes.tolist(), groups.versions]
     rows = [repr(dataset.filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
-    key = digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
+    key = catalog.digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
-        with lock_for(store, key):
+        with catalog.lock_for(store, key):
             # A file system that gives no time or tag cannot show that an earlier copy still holds.
-            found = None if None in groups.versions else find_cached(store, key, held)
+            found = None if None in groups.versions else catalog.find(store, key, held)
             if found is None and is_ordered(dataset, labels):
                 name = catalog.new_name(key)
                 if None in groups.versions:
                     held.callback(catalog.discard, store, name)
-                held.enter_context(catalog.lease(store, name))
-                shuffle = _Shuffle(dataset, names, store, name, fewest_row_groups)
-                found = name, _write(shuffle, spark, Screen(logger, verbose))
+                with catalog.writing(store, name, held):
+                    shuffle = _Shuffle(dataset, names, store, name, fewest_row_groups)
+                    found = name, _write(shuffle, spark, Screen(logger, verbose))
                 catalog.trim(store)
         if found is None:
             yield dataset
             return
-        # A staged source is still held then, so a cache with room for one keeps that and not the copy.
+        # This runs after the copy's lease ends and before its staged source's does, so a cache with room for
+        # one dataset keeps the source.
         on_exit.callback(catalog.trim, store)
         name, manifest = found
         url = urls.join(catalog.folder_of(store, name), "train")
-        known = [KnownFile(f.name, f.size, f.row_group_rows, f.row_group_bytes) for f in manifest.files]
-        yield shuffled_copy(dataset, url, known, options_for(store, url))
+        yield shuffled_copy(dataset, url, manifest.known_files("train"), options_for(store, url))
 
 
 def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
     store, folder, started = shuffle.store, shuffle.folder, time.monotonic()
     screen.say("The rows are stored in an order that batches would follow, so a shuffled copy is written.")
     run_tasks = partial(_run_tasks, spark if shuffle.runs > 1 else None, store)
-    try:
-        written = run_tasks(shuffle.cut, len(shuffle.pieces))
-        for level in range(1, shuffle.exchanges + 1):
-            written = run_tasks(partial(shuffle.exchange, level), shuffle.runs)
-            shuffle.delete_scratch(level - 1)
-        written.sort(key=lambda file: (len(file.name), file.name))
-        manifest = Manifest(time.time(), written, {name: ColumnStats() for name in shuffle.names})
-        if manifest.rows("train") != shuffle.dataset.num_rows or not manifest.is_intact(store, folder):
-            raise FileNotFoundError(
-                f"The driver does not see the rows that were written to {urls.redact(folder)}. The store "
-                "must be shared by every node, and its listings must be up to date."
-            )
-        manifest.write(store, folder)
-    except BaseException:
-        # If this fails too, the next staging removes the folder, which has no manifest.
-        with contextlib.suppress(Exception):
-            catalog.delete_files(store, shuffle.name)
-        raise
+    written = run_tasks(shuffle.cut, len(shuffle.pieces))
+    for level in range(1, shuffle.exchanges + 1):
+        written = run_tasks(partial(shuffle.exchange, level), shuffle.runs)
+        shuffle.delete_scratch(level - 1)
+    written.sort(key=lambda file: (len(file.name), file.name))
+    manifest = Manifest(time.time(), written, {name: ColumnStats() for name in shuffle.names})
+    if manifest.rows("train") != shuffle.dataset.num_rows or not manifest.is_intact(store, folder):
+        raise FileNotFoundError(
+            f"The driver does not see the rows that were written to {urls.redact(folder)}. The store "
+            "must be shared by every node, and its listings must be up to date."
+        )
+    manifest.write(store, folder)
     seconds = time.monotonic() - started
     screen.say(f"Shuffled {manifest.rows('train'):,} rows in {seconds:.1f} s at {urls.redact(folder)}")
     return manifest
@@ -137,7 +125,7 @@ def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
 def _run_tasks(
     spark: Any, store: Store, task: Callable[[int], list[StagedFile]], count: int
 ) -> list[StagedFile]:
-    """The files of the tasks numbered from 0 to `count`."""
+    """Run the tasks numbered from 0 up to `count`, on Spark or in the driver, and return their files."""
     if spark is None:
         pool = ThreadPoolExecutor(_DRIVER_THREADS)
         try:
@@ -145,14 +133,11 @@ def _run_tasks(
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        with without_secrets(store):  # Spark logs a task's error.
-            for batch in batches:
-                for file in (file for number in batch.column(0).to_pylist() for file in task(number)):
-                    yield pa.RecordBatch.from_pydict({"file": [json.dumps(asdict(file))]})
+    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[StagedFile]:
+        return (file for batch in batches for number in batch.column(0).to_pylist() for file in task(number))
 
     numbers = spark.range(count, numPartitions=min(count, _MOST_SPARK_TASKS))
-    return [StagedFile(**json.loads(row[0])) for row in numbers.mapInArrow(run, "file string").collect()]
+    return [StagedFile(**fields) for fields in tasks.run(numbers, store, run)]
 
 
 @dataclass(frozen=True)
@@ -186,7 +171,7 @@ class _Shuffle:
         return urls.join(self.folder, _SCRATCH, f"{level}-{run}.arrow")
 
     def cut(self, number: int) -> list[StagedFile]:
-        """Makes the first runs from one piece of the dataset."""
+        """Make the first runs from one piece of the dataset."""
         piece, dataset, footers = self.pieces[number], self.dataset, dict[str, Any]()
         chunks = (
             chunk.select(self.names)
@@ -207,7 +192,7 @@ class _Shuffle:
         return written
 
     def exchange(self, level: int, run: int) -> list[StagedFile]:
-        """Makes a run from its slice of each run in its set, as the level before left them."""
+        """Make a run from its slice of each run in its set, as the level before left them."""
         members = self._set_of(level, run)
         storage = Storage(self.folder, options_for(self.store, self.folder))
 
@@ -226,14 +211,14 @@ class _Shuffle:
         return self._write_run(level, run, batches)
 
     def _set_of(self, level: int, run: int) -> range:
-        """The runs that exchange slices: first those far apart, and then neighbours."""
+        """Return the runs that exchange slices: first those far apart, and then neighbours."""
         if level == 1:
             return range(run % self._sets, self.runs, self._sets)
         index = ((run + 1) * self._sets - 1) // self.runs
         return range(self.runs * index // self._sets, self.runs * (index + 1) // self._sets)
 
     def _write_run(self, level: int, run: int, batches: list[pa.RecordBatch]) -> list[StagedFile]:
-        """Shuffles the rows, and writes them for the next exchange or as a file of the copy."""
+        """Shuffle the rows, and write them for the next exchange or as a file of the copy."""
         schema = batches[0].schema
         columns = [pa.concat_arrays([batch.column(i) for batch in batches]) for i in range(len(schema))]
         batches.clear()  # So that the run is not held twice.
@@ -280,7 +265,7 @@ class _Shuffle:
 
 
 def _pieces(dataset: Dataset) -> list[_Piece]:
-    """Small row groups share a run, and a large one is cut into several."""
+    """Divide the dataset among tasks. Small row groups share a run, and a large one is cut into several."""
     groups = dataset.groups
     # Dictionary encoding can make a stored row far smaller than it is in memory. Shuffling takes 8 bytes.
     stored = groups.stored_bytes / np.maximum(groups.stored_rows, 1)

@@ -1,6 +1,7 @@
-"""What to stage from a frame. Whatever its schema shows to be wrong is raised here, before any job."""
+"""What to stage from a frame. Whatever its schema shows to be wrong is raised here, before any job.
 
-# MERGED Column names as text: found the way Spark finds them, and never parsed as an expression.
+Column names are text: they are matched as Spark matches them, and never parsed as an expression.
+"""
 
 from __future__ import annotations
 
@@ -22,58 +23,6 @@ from horovod_spark_ext.compat import TIME_TYPES
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
 
 _NAMES_SHOWN = 20
-
-
-def quoted(name: str) -> Column:
-    """The column of exactly this name, whatever dots or backticks it has."""
-    return functions.col("`" + name.replace("`", "``") + "`")
-
-
-def resolve_columns(df: DataFrame, names: Iterable[str], argument: str) -> list[StructField]:
-    """The frame's field for each name. `argument` is the parameter that errors blame."""
-    fields = df.schema.fields
-    return [fields[position] for position in column_positions(df, names, argument)]
-
-
-def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list[int]:
-    """An exact match wins; then letter case is ignored, unless `spark.sql.caseSensitive` is set."""
-    columns = df.columns
-    exact: dict[str, list[int]] = {}
-    for position, column in enumerate(columns):
-        exact.setdefault(column, []).append(position)
-    positions = []
-    for name in names:
-        if not isinstance(name, str):
-            raise ValueError(f"{argument} must hold column names, got {name!r}.")
-        matches = exact.get(name) or _loose_matches(df, columns, name)
-        if not matches:
-            raise ValueError(_missing(name, columns, argument))
-        if len(matches) > 1:
-            raise ValueError(
-                f"{argument} names the column {name!r}, but the DataFrame has {len(matches)} that match: "
-                f"{[columns[position] for position in matches]}. Drop or rename all but one."
-            )
-        positions.append(matches[0])
-    return positions
-
-
-def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int]:
-    name = unquoted(name)
-    matches = [position for position, column in enumerate(columns) if column == name]
-    if matches or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
-        return matches
-    return [position for position, column in enumerate(columns) if column.lower() == name.lower()]
-
-
-def _missing(name: str, columns: Sequence[str], argument: str) -> str:
-    shown = ", ".join(map(repr, columns[:_NAMES_SHOWN]))
-    if len(columns) > _NAMES_SHOWN:
-        shown += f" and {len(columns) - _NAMES_SHOWN:,} more"
-    near = difflib.get_close_matches(name, columns, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
-    return f"{argument} names the column {name!r}, which the DataFrame does not have. It has {shown}.{hint}"
-
-
 _ELEMENT_TYPES = {
     spark_types.BooleanType: pa.bool_(),
     spark_types.ByteType: pa.int8(),
@@ -97,6 +46,8 @@ _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 @dataclass(frozen=True)
 class StagingPlan:
+    """The columns to take from a frame, how each is stored, and how the rows are split."""
+
     specs: tuple[ColumnSpec, ...]
     stored_names: dict[str, str]  # By the name as typed.
     positions: tuple[int, ...]
@@ -111,7 +62,7 @@ class StagingPlan:
         return self.options.on_null == "drop"
 
     def select(self, df: DataFrame) -> DataFrame:
-        """The columns that tasks expect. They are taken by position, so no name is ever parsed."""
+        """Select the columns that tasks expect, by position, so that no name is ever parsed."""
         selected: list[Column] = []
         for position, source_type in zip(self.positions, self.source_types, strict=True):
             column = for_arrow(functions.col(f"c{position}"), source_type)
@@ -123,7 +74,7 @@ class StagingPlan:
         return by_position(df).select(*selected)
 
     def describe(self) -> list[object]:
-        """Everything, other than the frame, that decides what is stored. Column order does not."""
+        """Return all that decides what is stored, other than the frame. It is part of the cache's key."""
         columns = zip(self.specs, self.source_types, strict=True)
         seed = self.seed if isinstance(self.validation, float) else None
         described = sorted(f"{spec!r} from {source.simpleString()}" for spec, source in columns)
@@ -131,6 +82,7 @@ class StagingPlan:
 
 
 def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
+    """Match a request with a frame's schema, or raise `ValueError` for a column that does not suit it."""
     check_frame(df)
     df = df.select("*")  # A Connect frame remembers its schema, though a view under it may have changed.
     weight = () if request.sample_weight_col is None else (request.sample_weight_col,)
@@ -164,12 +116,12 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
 
 
 def by_position(df: DataFrame) -> DataFrame:
-    """The frame with its columns named c0, c1 and so on."""
+    """Return the frame with its columns named c0, c1 and so on."""
     return df.toDF(*(f"c{position}" for position in range(len(df.columns))))
 
 
 def for_arrow(column: Column, data_type: spark_types.DataType) -> Column:
-    """The column as Spark stores it, except that a dense vector's indices are empty rather than null."""
+    """Return the column as Spark stores it, but with empty indices for a dense vector, not null."""
     if not isinstance(data_type, spark_types.UserDefinedType):
         return column
     stored = functions.unwrap_udt(column)
@@ -180,6 +132,7 @@ def for_arrow(column: Column, data_type: spark_types.DataType) -> Column:
 
 
 def check_frame(df: Any) -> None:
+    """Raise `TypeError` for what is not a Spark DataFrame, and `ValueError` for a streaming one."""
     if not hasattr(df, "sparkSession"):
         raise TypeError(
             f"Expected a Spark DataFrame, got {type(df).__module__}.{type(df).__name__}. "
@@ -273,7 +226,7 @@ def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
 
 
 def _fill_value(value: Any, element: pa.DataType) -> Any:
-    """`value` as this type holds it, or None if it cannot, in which case a null stays an error."""
+    """Return `value` as this type holds it, or None if it cannot, in which case a null stays an error."""
     if pa.types.is_string(element) or pa.types.is_binary(element):
         return ""
     try:
@@ -288,3 +241,57 @@ def _fill_value(value: Any, element: pa.DataType) -> Any:
     except (ValueError, TypeError, ArithmeticError):
         return None
     return exact
+
+
+def quoted(name: str) -> Column:
+    """Return the column of exactly this name, whatever dots or backticks it has."""
+    return functions.col("`" + name.replace("`", "``") + "`")
+
+
+def resolve_columns(df: DataFrame, names: Iterable[str], argument: str) -> list[StructField]:
+    """Return the frame's field for each name. The arguments and errors are those of `column_positions`."""
+    fields = df.schema.fields
+    return [fields[position] for position in column_positions(df, names, argument)]
+
+
+def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list[int]:
+    """Find each name's column. An exact match wins; then case is ignored, unless Spark is case-sensitive.
+
+    Raises:
+        ValueError: A name matches no column, or several. The message blames the parameter `argument`.
+    """
+    columns = df.columns
+    exact: dict[str, list[int]] = {}
+    for position, column in enumerate(columns):
+        exact.setdefault(column, []).append(position)
+    positions = []
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(f"{argument} must hold column names, got {name!r}.")
+        matches = exact.get(name) or _loose_matches(df, columns, name)
+        if not matches:
+            raise ValueError(_missing(name, columns, argument))
+        if len(matches) > 1:
+            raise ValueError(
+                f"{argument} names the column {name!r}, but the DataFrame has {len(matches)} that match: "
+                f"{[columns[position] for position in matches]}. Drop or rename all but one."
+            )
+        positions.append(matches[0])
+    return positions
+
+
+def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int]:
+    name = unquoted(name)
+    matches = [position for position, column in enumerate(columns) if column == name]
+    if matches or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
+        return matches
+    return [position for position, column in enumerate(columns) if column.lower() == name.lower()]
+
+
+def _missing(name: str, columns: Sequence[str], argument: str) -> str:
+    shown = ", ".join(map(repr, columns[:_NAMES_SHOWN]))
+    if len(columns) > _NAMES_SHOWN:
+        shown += f" and {len(columns) - _NAMES_SHOWN:,} more"
+    near = difflib.get_close_matches(name, columns, n=1)
+    hint = f" Did you mean {near[0]!r}?" if near else ""
+    return f"{argument} names the column {name!r}, which the DataFrame does not have. It has {shown}.{hint}"

@@ -1,6 +1,7 @@
-"""What a fit asks of staging, and what it gets."""
+"""What a fit asks of staging and what it gets, down to each column.
 
-# MERGED How one column is stored, and what was seen in it. Both travel between the driver and its tasks.
+These objects travel to Spark's tasks and to workers, so this module does not import pyspark.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from data_loaders import ColumnOptions, Dataset
@@ -26,15 +26,11 @@ class NonFinite(NamedTuple):
     nans: int = 0
     infinities: int = 0
 
-    @classmethod
-    def of(cls, values: rounding.Array) -> NonFinite:
-        if np.isfinite(values).all():
-            return cls()
-        return cls(int(np.isnan(values).sum()), int(np.isinf(values).sum()))
-
 
 @dataclass(frozen=True)
 class ColumnSpec:
+    """How one column is stored. Its repr is part of the cache's key, so its fields must stay as they are."""
+
     name: str
     element: pa.DataType
     depth: int  # List levels around each element; 1 for a vector.
@@ -43,7 +39,7 @@ class ColumnSpec:
     fill: FillValue | None = None  # What replaces a null element, if the policy is to fill.
     keeps_nulls: bool = False
     dense: bool = False  # Whether a sparse vector is written out in full.
-    # It changes nothing that is stored, so it stays out of the repr, which is part of the cache's key.
+    # This changes nothing that is stored, so it is left out of the repr.
     is_float32_asked_for: bool = field(default=False, repr=False)
 
     @property
@@ -62,7 +58,10 @@ class ColumnSpec:
 
 @dataclass
 class ColumnStats:
-    """`nulls` counts all rows; the rest count the rows that were kept, before filling and padding."""
+    """What staging saw in one column. The manifest stores these fields by name.
+
+    `nulls` counts all rows. The other fields count the rows that were kept, before filling and padding.
+    """
 
     lengths: list[list[int]] = field(default_factory=list)  # [shortest, longest] for each list level.
     nulls: int = 0
@@ -80,11 +79,8 @@ class ColumnStats:
     def see_lengths(self, level: int, shortest: int, longest: int) -> None:
         if level == len(self.lengths):
             self.lengths.append([shortest, longest])
-        else:
-            self.lengths[level] = [
-                min(shortest, self.lengths[level][0]),
-                max(longest, self.lengths[level][1]),
-            ]
+        known = self.lengths[level]
+        self.lengths[level] = [min(shortest, known[0]), max(longest, known[1])]
 
     def add(self, other: ColumnStats) -> None:
         for level, (shortest, longest) in enumerate(other.lengths):
@@ -102,7 +98,7 @@ class ColumnStats:
         self.narrow_ranges = rounding.merged(self.narrow_ranges, other.narrow_ranges)
 
     def stored_lengths(self, spec: ColumnSpec) -> list[list[int]]:
-        """`lengths` as they are once padded."""
+        """Return `lengths` as they are once padded."""
         if spec.pad_to is None:
             return self.lengths
         return [[spec.pad_to, spec.pad_to], *self.lengths[1:]]
@@ -123,13 +119,13 @@ class DataRequest:
     num_processes: int = 1
     partitions_per_process: int = 10
     verbose: int = 0
-    for_petastorm: bool = False  # It fails on ragged arrays before any transformation can even them out.
+    for_petastorm: bool = False  # Petastorm fails on ragged arrays before a transformation sees them.
     reads_folders: bool = False  # For a data module that opens the files itself.
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
-    for_evaluation: bool = False  # It takes no `dataset_idx`, and leaves the store's data paths alone.
-    kept: dict[str, Any] | None = None  # The `PreparedData.staged` of an unfinished fit that this one ends.
+    for_evaluation: bool = False  # Such data gets no `dataset_idx` and no copy in the store's data paths.
+    resumed: dict[str, Any] | None = None  # The `PreparedData.staged` of the unfinished fit to resume.
 
     def __post_init__(self) -> None:
         for name in ("num_processes", "partitions_per_process"):

@@ -11,17 +11,15 @@ import math
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
-from data_loaders.decode.arrow import element_type, is_list, is_vector, storage_array
+from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
 from data_loaders.decode.columns import Column
 from data_loaders.decode.values import list_lengths
 
 # The least value, the greatest and the largest rounding error of each position that is still followed. The
 # keys are text, as in JSON.
 Ranges = dict[str, list[float]]
-Array = npt.NDArray[Any]
 
 _TOLERANCE = 1e-3  # Of the spread.
 _SAFE_SPREAD = 2**-24 / (_TOLERANCE - 2**-24)  # Of the size.
@@ -32,13 +30,13 @@ _FEWEST_ROWS_OF_ARRAYS = 4
 
 
 def is_finer_than_float32(data_type: pa.DataType) -> bool:
-    """A decimal with no fraction is left to the reader, which never rounds a whole number."""
+    """True for doubles and decimals. A whole decimal is left to the reader, which never rounds one."""
     element, _ = element_type(data_type)
     return bool(pa.types.is_float64(element) or (pa.types.is_decimal(element) and element.scale > 0))
 
 
 def follow(known: Ranges | None, cells: pa.Array) -> Ranges | None:
-    """`known` with these rows added. None stands for no rows."""
+    """Return `known` with these rows added. None means no rows, and {} that every position is safe."""
     for part in (cells[:_FIRST_ROWS], cells[_FIRST_ROWS:]):
         if known != {} and len(part):
             wanted = None if known is None else np.array(sorted(map(int, known)))
@@ -47,7 +45,7 @@ def follow(known: Ranges | None, cells: pa.Array) -> Ranges | None:
 
 
 def merged(one: Ranges | None, other: Ranges | None) -> Ranges | None:
-    """The ranges of the rows of both."""
+    """Return the ranges of two sets of rows together."""
     if one is None or other is None:
         return other if one is None else one
     both = {
@@ -59,7 +57,7 @@ def merged(one: Ranges | None, other: Ranges | None) -> Ranges | None:
 
 
 def first_loss(ranges: Ranges | None) -> str | None:
-    """The first position, if any, whose rounding error is over a thousandth of its spread."""
+    """Return the first position, if any, whose rounding error is over a thousandth of its spread."""
     for position, (least, greatest, error) in (ranges or {}).items():
         spread = greatest - least
         if spread >= min(1, _NOISE * abs(least)) and error > _TOLERANCE * spread:
@@ -68,7 +66,7 @@ def first_loss(ranges: Ranges | None) -> str | None:
 
 
 def refuse_loss(column: Column, ranges: Ranges | None, rows: int, remedy: str) -> None:
-    """Raises if float32 would blur the column. `remedy` is the last of those that the error offers."""
+    """Raise `ValueError` if float32 would blur the column. The message ends with `remedy`."""
     if column.shape and rows < _FEWEST_ROWS_OF_ARRAYS:
         return
     if ranges is not None and (position := first_loss(ranges)) is not None:
@@ -79,6 +77,16 @@ def refuse_loss(column: Column, ranges: Ranges | None, rows: int, remedy: str) -
             + f", and rounding to float32 moves them by up to {error:.3g}, which is over a thousandth of "
             f"their spread. Subtract an offset in the DataFrame, cast ids to long, or {remedy}."
         )
+
+
+def vector_entries(vectors: pa.Array) -> tuple[Array, Array, pa.Array]:
+    """Return the row, the position and the value of each stored entry of dense or sparse vectors."""
+    kinds, _, indices, values = vectors.flatten()
+    is_sparse, lengths = kinds.fill_null(1).to_numpy() == 0, list_lengths(values)
+    rows = np.repeat(np.arange(len(lengths)), lengths)
+    places = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+    places[is_sparse[rows]] = indices.filter(pa.array(is_sparse)).flatten().to_numpy()
+    return rows, places, values.flatten()
 
 
 def _is_narrow(least: Any, greatest: Any) -> Any:
@@ -102,7 +110,7 @@ def _measure(cells: pa.Array, wanted: Array | None) -> Ranges | None:
 
 
 def _of_arrays(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | None:
-    """The wanted positions that every row has, and a table of their values. A scalar has the position 0."""
+    """Return the wanted positions that every row has, and a table of their values. A scalar's is 0."""
     offsets = np.arange(len(cells) + 1)
     while is_list(cells.type):
         offsets = np.concatenate([[0], np.cumsum(list_lengths(cells))])[offsets]
@@ -117,19 +125,15 @@ def _of_arrays(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | N
 
 def _of_vectors(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | None:
     """A position that a sparse row leaves out is 0 there, and so has a spread as large as its size."""
-    kinds, _, indices, values = cells.drop_null().flatten()
-    is_sparse = kinds.fill_null(1).to_numpy() == 0
-    if not is_sparse.any():
-        return _of_arrays(values, wanted)
-    lengths = list_lengths(values)
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    places = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
-    places[is_sparse[rows]] = indices.filter(pa.array(is_sparse)).flatten().to_numpy()
+    cells = cells.drop_null()
+    if not (cells.field("type").fill_null(1).to_numpy() == 0).any():
+        return _of_arrays(cells.field("values"), wanted)
+    rows, places, values = vector_entries(cells)
     present, counts = np.unique(places, return_counts=True)
-    positions = present[counts == len(lengths)]
+    positions = present[counts == len(cells)]
     positions = positions if wanted is None else np.intersect1d(positions, wanted)
-    table, chosen = np.zeros((len(lengths), len(positions))), np.isin(places, positions)
-    table[rows[chosen], np.searchsorted(positions, places[chosen])] = _doubles(values.flatten())[chosen]
+    table, chosen = np.zeros((len(cells), len(positions))), np.isin(places, positions)
+    table[rows[chosen], np.searchsorted(positions, places[chosen])] = _doubles(values)[chosen]
     return positions, table
 
 

@@ -1,4 +1,4 @@
-"""Stages a frame, unless the cache already has its rows."""
+"""Stages a frame, unless the cache already has its rows or an unfinished run must go on with its own."""
 
 from __future__ import annotations
 
@@ -6,35 +6,35 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import threading
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from pyspark.sql import DataFrame
 
-from data_loaders import ColumnOptions
+from data_loaders import ColumnOptions, Dataset
+from data_loaders.parquet.opening import open_files
 from data_loaders.storage import urls
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
-from horovod_spark_ext.staging.existing import open_staged, split_folders
+from horovod_spark_ext.staging.catalog import digest
 from horovod_spark_ext.staging.fingerprint.identity import (
     FrameIdentity,
     describe_query,
-    digest,
     frame_token,
     identify,
+    query_difference,
 )
 from horovod_spark_ext.staging.job import write_frame
 from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.metadata import staged_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.staging.resumed_dataset import kept_dataset
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.staging.tasks import showing_rows
+from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store
 
@@ -42,9 +42,6 @@ logger = logging.getLogger(__name__)
 
 # It changes only when datasets that an earlier release staged can no longer be used.
 _KEY_VERSION = 1
-
-_key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
-_key_locks_guard = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -66,11 +63,33 @@ def prepare_data(
     pad_to: Mapping[str, int] | None = None,
     cache_key: str | None = None,
 ) -> Iterator[int]:
-    """Writes a frame to the store as Parquet and yields its handle, `dataset_idx`.
+    """Write a frame to the store as Parquet, or find it in the cache.
 
-    Inside the block, `fit_on_parquet()` trains on it and no driver evicts it. `feature_columns=None` means
-    every column but the labels, the weight and the validation column. Vectors are stored as float32 unless
-    `column_dtypes` says otherwise. Arrays may differ in length, for a transformation to even out.
+    Inside the block, `fit_on_parquet()` trains on it and no driver evicts it. Arrays may differ in length,
+    for a transformation to even out.
+
+    Args:
+        num_processes, partitions_per_process: Their product is the most Spark tasks that write the files.
+        store: Where the files go.
+        df: The frame. It is evaluated once.
+        label_columns: The labels.
+        feature_columns: None means every column but the labels, the weight and the validation column.
+        validation: The fraction of rows for validation, or a boolean or numeric column that marks them.
+        sample_weight_col: The column of sample weights.
+        compress_sparse: Whether the metadata has each column's size, which requires one length.
+        verbose: Above 0, progress is shown.
+        column_dtypes: A NumPy type for single columns. Vectors are stored as float32 by default.
+        random_seed: Decides which rows a fraction takes.
+        on_null: "error", "drop", or a number or bool to fill with.
+        pad_to: A length for single array columns.
+        cache_key: Stands for the frame's rows in the cache, so that its sources are not examined.
+
+    Yields:
+        `dataset_idx`, the dataset's handle in this process.
+
+    Raises:
+        TypeError: `df` is not a Spark DataFrame, or `store` is not a `Store`.
+        ValueError: An argument is wrong, a column cannot become a tensor, or a split would be empty.
     """
     check_frame(df)
     labels = _names(label_columns)
@@ -104,44 +123,98 @@ def prepare_data(
         verbose=verbose,
         allow_ragged=True,
     )
-    with without_secrets(store), _staged(df, store, request) as staged:
-        assert staged.dataset_idx is not None
-        with handles.open_block(store, staged.dataset_idx):
-            yield staged.dataset_idx
+    with without_secrets(store), _staged(df, store, request) as (dataset_idx, _, _):
+        assert dataset_idx is not None
+        with handles.open_block(store, dataset_idx):
+            yield dataset_idx
 
 
 @contextlib.contextmanager
 def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[PreparedData]:
-    """The frame's rows as datasets, which no driver evicts while the block is open."""
-    with _staged(df, store, request) as staged:
-        folders = staged.binding.folders
-        request = dataclasses.replace(request, options=staged.options)
-        datasets = {
-            split: open_staged(store, folders[split], staged.manifest, split, request) for split in folders
-        }
+    """Stage a frame and yield its datasets, which no driver evicts while the block is open.
+
+    The errors are those of `prepare_data`.
+    """
+    with _staged(df, store, request) as (dataset_idx, binding, options):
+        request = dataclasses.replace(request, options=options)
+        folders, manifest = binding.folders, binding.manifest
+        datasets = {split: open_staged(store, folders[split], manifest, split, request) for split in folders}
         data = PreparedData(
             train=datasets["train"],
             val=datasets.get("val"),
             train_url=folders["train"],
             val_url=folders.get("val"),
-            metadata={name: dict(entry) for name, entry in staged.binding.properties[2].items()},
-            dataset_idx=staged.dataset_idx,
-            staged=staged.binding.origin(),
+            metadata=binding.properties()[2],
+            dataset_idx=dataset_idx,
+            staged=binding.origin(),
             is_split_by_fraction=isinstance(request.validation, float),
         )
-        yield values.checked(data, request, staged.binding.specs, staged.manifest)
+        yield values.checked(data, request, binding.specs, manifest)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Staged:
-    dataset_idx: int | None
-    binding: handles.Binding
-    manifest: Manifest
-    options: ColumnOptions
+def open_staged(store: Store, url: str, manifest: Manifest, split: str, request: DataRequest) -> Dataset:
+    """Open one split from its manifest, without listing or checking its files again."""
+    # Staging left no nulls, so there are none for the reader to look for and drop.
+    options = request.options
+    if options.on_null == "drop":
+        options = dataclasses.replace(options, on_null="error")
+    return open_files(
+        url, request.columns, options, options_for(store, url), files=manifest.known_files(split)
+    )
+
+
+def resumed_dataset(
+    store: Store,
+    key: str,
+    plan_digest: str,
+    request: DataRequest,
+    held: contextlib.ExitStack,
+    query: Mapping[str, Any],
+) -> tuple[str, Manifest] | None:
+    """Find the dataset of an unfinished run, whose cursor and split belong to the files that it began with.
+
+    `key`, `plan_digest` and `query` describe this fit's own frame. The dataset's lease goes on `held`.
+
+    Returns:
+        Its name and manifest, or None if no run is resumed or its rows must be staged again.
+
+    Raises:
+        ValueError: This fit is known to be about other rows than the run was.
+    """
+    if (recorded := request.resumed) is None:
+        return None
+    name = recorded["name"]
+    folder, is_same = urls.redact(catalog.folder_of(store, name)), name.startswith(key)
+    if recorded["plan"] != plan_digest:
+        raise _refusal(folder, "this fit has other columns, other settings for them, or another split")
+    if not is_same and (difference := query_difference(recorded.get("query", {}), query)):
+        raise _refusal(folder, f"this frame {difference}")
+    if (manifest := held.enter_context(catalog.use(store, name))) is None:
+        # Rows that are staged again are compared with the run's sample, which format version 2 lacks.
+        if "query" not in recorded and not is_same and isinstance(request.validation, float):
+            raise _refusal(folder, "they have been deleted, and this frame may be split in another way")
+        return None
+    if not is_same:
+        warnings.warn(
+            f"The run is unfinished, so it goes on with the rows staged at {folder}, which may differ from "
+            "this frame's. To train on the frame as it is now, choose another run_id.",
+            stacklevel=2,
+        )
+    return name, manifest
+
+
+def _refusal(folder: str, reason: str) -> ValueError:
+    return ValueError(
+        f"The run with this run_id was interrupted while it trained on the rows staged at {folder}, and "
+        f"{reason}. Run the same program again to finish it, or choose another run_id for this frame."
+    )
 
 
 @contextlib.contextmanager
-def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Staged]:
+def _staged(
+    df: DataFrame, store: Store, request: DataRequest
+) -> Iterator[tuple[int | None, handles.Binding, ColumnOptions]]:
+    """Yield the dataset's handle, its binding, and the options under the stored column names."""
     if not isinstance(store, Store):
         raise TypeError(
             f"store must be a Store, got a {type(store).__name__}. Make one with Store.create(path)."
@@ -170,44 +243,34 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[_Stag
         sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
         for name in sources:
             held.enter_context(catalog.lease(store, name))
-        with lock_for(store, key):
-            name, manifest = (
-                kept_dataset(store, key, plan_digest, request, held, query)
-                or _find(store, key, request, held)
-                or _write(df, identity, plan, request, store, key, held)
-            )
-        catalog.trim(store)
+        screen = Screen(logger, request.verbose)
+        with catalog.lock_for(store, key):
+            found = resumed_dataset(store, key, plan_digest, request, held, query)
+            if found is None and (found := catalog.find(store, key, held)) is not None:
+                screen.say(f"Reusing the rows staged at {urls.redact(catalog.folder_of(store, found[0]))}")
+            name, manifest = found or _write(df, identity, plan, request, store, key, held)
+        if found is None:
+            catalog.trim(store)
         on_exit.callback(catalog.trim, store, sources)
 
         job.check_lengths(plan.specs, manifest.columns, request)
         job.report_values(manifest)
         handles.publish(store, catalog.folder_of(store, name), manifest, chosen)
-        binding = _binding(store, name, manifest, plan, request, df.columns)
-        binding = dataclasses.replace(binding, query=query)
+        binding = handles.Binding(
+            prefix_path=store.prefix_path,
+            name=name,
+            folders=catalog.split_folders(store, name, manifest),
+            manifest=manifest,
+            metadata=staged_metadata(plan, manifest.columns, request.compress_sparse),
+            specs=plan.specs,
+            plan_digest=plan_digest,
+            validation=request.validation,
+            frame_columns=tuple(df.columns),
+            query=query,
+        )
         if handle:
             handles.bind(handle, binding)
-        yield _Staged(handle.idx if handle else None, binding, manifest, plan.options)
-
-
-def _find(
-    store: Store, key: str, request: DataRequest, held: contextlib.ExitStack
-) -> tuple[str, Manifest] | None:
-    if (found := find_cached(store, key, held)) is not None:
-        folder = urls.redact(catalog.folder_of(store, found[0]))
-        Screen(logger, request.verbose).say(f"Reusing the rows staged at {folder}")
-    return found
-
-
-def find_cached(store: Store, key: str, held: contextlib.ExitStack) -> tuple[str, Manifest] | None:
-    """The name and manifest of a whole and reusable dataset with this key, which `held` then leases."""
-    for name in catalog.names_for(store, key):
-        with contextlib.ExitStack() as attempt:
-            manifest = attempt.enter_context(catalog.use(store, name))
-            if manifest is not None and manifest.reusable:
-                held.enter_context(attempt.pop_all())
-                return name, manifest
-        catalog.discard(store, name)
-    return None
+        yield handle.idx if handle else None, binding, plan.options
 
 
 def _write(
@@ -222,58 +285,19 @@ def _write(
     check_package(df.sparkSession)
     name = catalog.new_name(key)
     folder = catalog.folder_of(store, name)
-    held.enter_context(catalog.lease(store, name))
     started, screen = time.monotonic(), Screen(logger, request.verbose)
-    try:
+    with catalog.writing(store, name, held):
         with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
             manifest = write_frame(df, plan, request, store, folder)
         if request.cache_key is None and not identity().is_current(df):
             manifest = dataclasses.replace(manifest, reusable=False)
         manifest.write(store, folder)
-    except BaseException:
-        # If this fails too, the next staging removes the folder, which has no manifest.
-        with contextlib.suppress(Exception):
-            catalog.delete_files(store, name)
-        raise
     train, val = manifest.rows("train"), manifest.rows("val")
     counts = f"{train:,}" if request.for_evaluation else f"{train:,} training and {val:,} validation"
     screen.say(f"Staged {counts} rows in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
     if request.cache_key is None and (advice := identity().advice):
         screen.say(advice)
     return name, manifest
-
-
-def _binding(
-    store: Store,
-    name: str,
-    manifest: Manifest,
-    plan: StagingPlan,
-    request: DataRequest,
-    columns: Sequence[str],
-) -> handles.Binding:
-    train_rows, val_rows = manifest.rows("train"), manifest.rows("val")
-    row_size = sum(sum(file.row_group_bytes) for file in manifest.files) / (train_rows + val_rows)
-    return handles.Binding(
-        prefix_path=store.prefix_path,
-        name=name,
-        folders=split_folders(store, name, manifest),
-        properties=(
-            train_rows,
-            val_rows,
-            staged_metadata(plan, manifest.columns, request.compress_sparse),
-            row_size,
-        ),
-        specs=plan.specs,
-        plan_digest=digest(plan.describe()),
-        validation=request.validation,
-        frame_columns=tuple(columns),
-    )
-
-
-def lock_for(store: Store, key: str) -> threading.Lock:
-    """Parallel fits on one frame wait here for the first to stage it. Other frames do not wait."""
-    with _key_locks_guard:
-        return _key_locks.setdefault((store.prefix_path, key), threading.Lock())
 
 
 def _names(columns: Sequence[str] | None) -> tuple[str, ...]:

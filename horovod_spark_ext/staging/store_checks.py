@@ -1,6 +1,7 @@
-"""Notices cloud credentials that Spark has and the store does not, from configuration alone."""
+"""Refuses a store that cannot work, before anything is written and without sending a request.
 
-# MERGED Refuses a store that lies in the folder of the data, where its files would be taken for data.
+Either only Spark has the credentials for it, or it lies in the data's folder and would be read as data.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +21,17 @@ from pyspark.sql import SparkSession
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
-from horovod_spark_ext.staging.fingerprint.jvm import class_name, leaves_of
+from horovod_spark_ext.staging.fingerprint.plans import class_name, leaves_of
 from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Cloud:
+    """The places where Hadoop and fsspec look for one cloud's credentials."""
+
     hadoop_settings: str  # A pattern that Java and Python read alike; BUCKET stands for the store's.
     options: tuple[str, ...]  # Any of these in storage_options settles how to sign in.
     variables: tuple[str, ...]
@@ -69,24 +74,16 @@ _AZURE = _Cloud(
     advice='{"account_name": ..., "account_key": ...}. To use the machine\'s own identity, pass '
     '{"anon": False}',
 )
-_CLOUDS = {
-    "s3": _S3,
-    "s3a": _S3,
-    "gs": _GOOGLE,
-    "gcs": _GOOGLE,
-    "abfs": _AZURE,
-    "abfss": _AZURE,
-    "az": _AZURE,
-}
+_CLOUDS = {"s3": _S3, "gs": _GOOGLE, "abfs": _AZURE, "az": _AZURE}
 
 
 def check_credentials(session: Any, store: Store, url: str | None = None) -> None:
-    """Raises if the only credentials for `url` are in Hadoop's configuration. Sends no request.
+    """Raise `ValueError` if the only credentials for `url` are in Hadoop's configuration.
 
     `url` is the store's own by default. A `session` of None stands for the running one, if there is one.
     """
     url = url or store.prefix_path
-    cloud = _CLOUDS.get(urls.scheme_of(url) or "")
+    cloud = _CLOUDS.get(_kind(url))
     if cloud is None or _has_own_credentials(cloud, url, options_for(store, url)):
         return
     try:
@@ -114,18 +111,15 @@ def _has_own_credentials(cloud: _Cloud, url: str, storage_options: dict[str, Any
 
 
 def _hadoop_settings(session: Any, pattern: str) -> list[str]:
-    """The names that match. Their values are secrets, and are not kept."""
+    """Return the names of the settings that match. Their values are secrets, and are not kept."""
     names = {name.removeprefix("spark.hadoop.") for name in session_settings(session)}
     if not internals.is_connect(session):
         names.update(internals.context_hadoop_configuration(session).getValByRegex(f"^{pattern}$").keys())
     return sorted(name for name in names if re.fullmatch(pattern, name))
 
 
-logger = logging.getLogger(__name__)
-
-
 def check_outside_sources(store: Store, df: Any, copies: Iterable[str] = ()) -> None:
-    """`copies` are the folders that get a copy of the staged rows."""
+    """Apply `check_outside` to the folders that a frame reads."""
     try:
         folders = _source_folders(df)
     except Exception:
@@ -136,7 +130,10 @@ def check_outside_sources(store: Store, df: Any, copies: Iterable[str] = ()) -> 
 
 
 def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] = ()) -> None:
-    """A store below a hidden folder is accepted, since Spark and our readers pass over those."""
+    """Raise `ValueError` if the store, or one of the `copies` of staged rows, lies in a folder of data.
+
+    One below a hidden folder is accepted, since Spark and our readers skip those.
+    """
     places = [("store", store.prefix_path), *(("store's data path", url) for url in copies)]
     places += [("store's runs_path", store.get_runs_path())] if store.saving_runs() else []
     for folder in data_urls:
@@ -151,7 +148,7 @@ def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] 
 
 
 def _source_folders(df: Any) -> list[str]:
-    if internals.is_connect(df.sparkSession):
+    if internals.is_connect(df.sparkSession):  # It names only files, never folders.
         return sorted(set(filter(None, map(_partitioned_root, df.inputFiles()))))
     leaves = leaves_of(internals.analyzed_plan(df))
     relations = (leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation")
@@ -160,13 +157,14 @@ def _source_folders(df: Any) -> list[str]:
 
 
 def _partitioned_root(uri: str) -> str | None:
-    """Spark Connect names only files. Any other than a partition's may have been read by its own name."""
+    """Return the table that holds a partition's file. Another file may have been read by its own name."""
     folder = root = posixpath.dirname(unquote(uri))
     while "=" in posixpath.basename(root):
         root = posixpath.dirname(root)
     return None if root == folder else root
 
 
-def _kind(url: str) -> str | None:
-    scheme = "file" if urls.is_local(url) else urls.scheme_of(url)
-    return {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs"}.get(scheme or "", scheme)
+def _kind(url: str) -> str:
+    """Return one name for all the schemes of a kind of file system."""
+    scheme = "file" if urls.is_local(url) else str(urls.scheme_of(url))
+    return {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs"}.get(scheme, scheme)

@@ -7,23 +7,21 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 
 from data_loaders import Dataset
-from data_loaders.decode.arrow import is_list, is_vector, storage_array
+from data_loaders.decode.arrow import Array, is_list, is_vector, storage_array
 from data_loaders.decode.columns import matching_names
 from data_loaders.decode.values import count_nulls
-from data_loaders.parquet.dataset import read_chunks
+from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
 from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.staging.manifest import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
-
-if TYPE_CHECKING:
-    from horovod_spark_ext.staging.manifest import Manifest
 
 # The row groups in a sample. A remote one costs a round trip or two.
 _LOCAL_GROUPS, _REMOTE_GROUPS = 256, 16
@@ -38,19 +36,24 @@ def checked(
     specs: Sequence[ColumnSpec] = (),
     manifest: Manifest | None = None,
 ) -> PreparedData:
-    """`data` with its `non_finite`, unless its values would give a wrong model.
+    """Check the values, and return `data` with its `non_finite` set if staging has counted them.
 
     Args:
         data: The opened datasets.
         request: What they were opened for.
         specs, manifest: Those of the staged dataset that holds the training rows, if one does.
+
+    Raises:
+        ValueError: The sample weights are unusable, or float32 would blur a column.
     """
     by_name, staged = {spec.name: spec for spec in specs}, {}
     if manifest is not None:
         for name in data.train.columns:
             stored = matching_names(name, list(by_name))[0]
             staged[name] = by_name[stored], manifest.columns[stored]
-    is_val_staged = data.val_url is None or _parent(data.val_url) == _parent(data.train_url)
+    is_val_staged = data.val_url is None or posixpath.dirname(data.val_url) == posixpath.dirname(
+        data.train_url
+    )
     # A transformation or a data module may make other weights, which the workers then check.
     if request.sample_weight_col is not None and not request.allow_ragged:
         _check_weights(data, request, request.sample_weight_col, staged, is_val_staged)
@@ -64,10 +67,10 @@ def checked(
 
 
 def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[str, NonFinite]:
-    """The columns that hold NaN or infinite values. Unless staging has counted them, this reads the rows.
+    """Return the columns that hold NaN or infinity. This reads the rows, unless staging has counted them.
 
     Args:
-        data: Its block must still be open.
+        data: The datasets. The `with` block that gave them must still be open.
         most_bytes: About how much of each set to read. It limits the row groups in proportion.
     """
     if data.non_finite is not None:
@@ -83,7 +86,7 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
                 break
             with np.errstate(over="ignore"):
                 numbers = _numbers(cells).astype(dataset.columns[name].dtype, copy=False)
-            counts = _with_fill(NonFinite.of(numbers), count_nulls(cells), fill)
+            counts = _with_fill(NonFinite(*non_finite(numbers)), count_nulls(cells), fill)
             if any(counts):
                 before = found.get(name, NonFinite())
                 found[name] = NonFinite(before.nans + counts.nans, before.infinities + counts.infinities)
@@ -106,7 +109,7 @@ def _with_fill(counts: NonFinite, nulls: int, fill: object) -> NonFinite:
 def _check_weights(
     data: PreparedData, request: DataRequest, name: str, staged: Staged, is_val_staged: bool
 ) -> None:
-    """Workers refuse a negative weight that the sample misses."""
+    """Refuse negative, non-finite and all-zero weights. Workers refuse any that a sample misses."""
     if data.train.columns[name].dtype.kind == "O":
         raise ValueError(
             f"sample_weight_col {name!r} holds {data.train.columns[name].stored_type}. Cast it to a number."
@@ -120,7 +123,7 @@ def _check_weights(
     sets += [] if data.val is None else [("validation", data.val, is_counted and is_val_staged)]
     for role, dataset, is_known in sets:
         for weights in () if is_known else _weights(dataset, name, _sample(dataset), _SAMPLE_BYTES):
-            _refuse_weights(name, int((weights < 0).sum()), sum(NonFinite.of(weights)), "at least ")
+            _refuse_weights(name, int((weights < 0).sum()), sum(non_finite(weights)), "at least ")
         if not any(weights.any() for weights in _weights(dataset, name, _groups(dataset), math.inf)):
             raise ValueError(
                 f"sample_weight_col {name!r} is 0 in all {dataset.num_rows:,} {role} rows, so their loss is "
@@ -140,9 +143,7 @@ def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> No
             )
 
 
-def _weights(
-    dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float
-) -> Iterator[rounding.Array]:
+def _weights(dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float) -> Iterator[Array]:
     fill = dataset.decoder.options.on_null
     for _, cells in _read(dataset, [name], groups):
         is_filled = not isinstance(fill, str) and count_nulls(cells)
@@ -168,7 +169,7 @@ def _check_rounding(dataset: Dataset, request: DataRequest, staged: Staged) -> N
 
 
 def _scan_ranges(dataset: Dataset, names: list[str]) -> dict[str, rounding.Ranges | None]:
-    """Stops once the rows have cleared every column. One that is constant in the sample is let go."""
+    """Read until every column is known to be safe. Beyond the sample, only those at fault are read."""
     found: dict[str, rounding.Ranges | None] = dict.fromkeys(names)
     sample, size = _sample(dataset), 0
     for number, group in enumerate(dict.fromkeys([*sample, *_groups(dataset)])):
@@ -205,7 +206,7 @@ def _groups(dataset: Dataset) -> list[int]:
 
 
 def _spread(dataset: Dataset) -> list[int]:
-    """Row groups in an order whose every beginning is spread over the dataset."""
+    """Return the row groups in a fixed random order, so that any prefix is a sample of the dataset."""
     groups = _groups(dataset)
     return [groups[index] for index in np.random.default_rng(0).permutation(len(groups))]
 
@@ -219,7 +220,7 @@ def _sample(dataset: Dataset) -> list[int]:
 
 
 def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator[tuple[str, pa.Array]]:
-    """The stored cells of each column, a chunk at a time. Petastorm's encoded arrays come as flat lists."""
+    """Yield each column's stored cells, a chunk at a time. Petastorm's encoded arrays come as flat lists."""
     footers: Footers = {}
     for group in groups:
         for chunk in read_chunks(dataset, group, names, footers):
@@ -231,8 +232,8 @@ def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator
                 yield name, cells
 
 
-def _numbers(cells: pa.Array) -> rounding.Array:
-    """The innermost values that are not null. A sparse vector stays sparse."""
+def _numbers(cells: pa.Array) -> Array:
+    """Return the innermost values that are not null. A sparse vector stays sparse."""
     cells = storage_array(cells)
     if is_vector(cells.type):
         return _numbers(cells.flatten()[-1])
@@ -243,7 +244,3 @@ def _numbers(cells: pa.Array) -> rounding.Array:
     elif pa.types.is_decimal(cells.type) or pa.types.is_null(cells.type):
         cells = cells.cast(pa.float64())
     return np.asarray(cells.drop_null().to_numpy(zero_copy_only=False))
-
-
-def _parent(url: str) -> str:
-    return url.rpartition("/")[0]

@@ -1,4 +1,4 @@
-"""Marks that say "in use". The holder renews them, so those of a killed driver expire."""
+"""Leases: files that say that something is in use. Their holder renews them, so a killed driver's expire."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from horovod_spark_ext.stores.store import Store
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Several renewals long, which also covers clocks that differ between drivers by a minute.
+# A lease lasts for several renewals, which also covers clocks that differ between drivers by a minute.
 LIFETIME_SECONDS = 120.0
 RENEWAL_SECONDS = 20.0
 
@@ -28,14 +28,14 @@ _NAME = re.compile(r".+\.[0-9a-f]{32}")
 
 @contextlib.contextmanager
 def lease(store: Store, folder: str, name: str) -> Iterator[None]:
-    """Holds `name` while open. Any number of holders may share a name, and none ever waits."""
+    """Hold `name` while the block is open. Any number of holders may share a name, and none ever waits."""
     with renewed(store, urls.join(folder, f"{name}.{uuid.uuid4().hex}"), RENEWAL_SECONDS, {}):
         yield
 
 
 @contextlib.contextmanager
 def renewed(store: Store, path: str, seconds: float, details: Mapping[str, Any]) -> Iterator[None]:
-    """Writes a lease every `seconds` while open, and then removes it."""
+    """Write a lease with `details` in it every `seconds` while the block is open, and then remove it."""
     released = threading.Event()
     shown = urls.redact(path)
 
@@ -65,7 +65,7 @@ def renewed(store: Store, path: str, seconds: float, details: Mapping[str, Any])
 
 
 def held_names(store: Store, folder: str) -> set[str]:
-    """The names that have a live holder. Expired leases are removed."""
+    """Return the names that have a live holder. Expired leases are removed."""
     held = set()
     for entry in access.children(store, folder):
         if _NAME.fullmatch(entry) and _is_live(store, urls.join(folder, entry)):

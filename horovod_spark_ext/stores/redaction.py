@@ -14,7 +14,7 @@ from urllib.parse import unquote
 from horovod_spark_ext.stores.store import Store
 
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
-# Whole words, for the sake of TOKENIZERS_PARALLELISM and its like.
+# A word must end here, so that TOKENIZERS_PARALLELISM and its like do not match.
 _SECRET_VARIABLE = re.compile(
     r"(KEY|SECRET|TOKEN|PASS|PASSWD|PASSWORD|CREDENTIALS?|CONNECTION_STRING)(_|$)", re.IGNORECASE
 )
@@ -23,7 +23,7 @@ _NONCE_BYTES = 16
 
 
 class Redactor:
-    """Knows the text values of a store's options, a password in its URL, and secret variables."""
+    """Hides the text values of a store's options, a password in its URL, and secret environment variables."""
 
     def __init__(self, url: str, storage_options: Mapping[str, Any] | None) -> None:
         found = [password for _, password in _URL_PASSWORD.findall(url)]
@@ -33,12 +33,12 @@ class Redactor:
         self._values = _longest_first(self._named | {text for _, text in texts if len(text) >= 7})
 
     def __call__(self, text: str) -> str:
-        """The text with ``***`` for each of them, and for the password of any other URL."""
+        """Return the text with `***` for each secret, and for the password of any other URL."""
         return _hidden(text, (*self._values, *_of_environment()))
 
     @contextlib.contextmanager
     def cleaning_errors(self) -> Iterator[None]:
-        """An error that quotes a secret leaves the block without it, and keeps its type where it can."""
+        """Take secrets out of an error that leaves the block. The error keeps its type where possible."""
         try:
             yield
         except Exception as error:
@@ -52,7 +52,7 @@ class Redactor:
             raise OSError(_hidden(f"{type(error).__name__}: {error}", secrets)) from None
 
     def withhold(self, data: bytes) -> bytes:
-        """``data`` with a random mark for each of the store's values. A job's pickle holds its store."""
+        """Replace each of the store's values with a random mark, since a job's pickle holds its store."""
         if not self._values:
             return data
         nonce = os.urandom(_NONCE_BYTES)
@@ -94,7 +94,7 @@ def is_secret_variable(name: str) -> bool:
 
 @functools.cache
 def _of_environment() -> frozenset[str]:
-    """Each process reads its own, once, so that the driver's are not sent anywhere."""
+    """Return this process's secret variables. Each process reads its own, so that none is sent anywhere."""
     values = (value for name, value in os.environ.items() if is_secret_variable(name))
     lines = (line for value in values for line in value.splitlines() if len(line) >= 8)
     return frozenset(line for line in lines if not os.path.exists(line))  # A key file's path is no secret.
@@ -111,7 +111,7 @@ def _hidden(text: str, secrets: Iterable[str]) -> str:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """The errors that a traceback shows."""
+    """Return the errors that a traceback shows."""
     errors = [error]
     while True:
         last = errors[-1]
@@ -135,6 +135,6 @@ def _clean(error: BaseException, secrets: Iterable[str]) -> None:
 
 
 def without_secrets(store: Store | None) -> contextlib.AbstractContextManager[None]:
-    """Cleans the errors of a block that uses ``store``. File systems quote URLs, and tokens in them."""
+    """Clean the errors of a block that uses ``store``. File systems quote URLs, and tokens in them."""
     known = ("", None) if store is None else (store.prefix_path, store.storage_options)
     return Redactor(*known).cleaning_errors()

@@ -1,4 +1,4 @@
-"""Which files in a run's folder we wrote, so that no other is overwritten or deleted.
+"""Writing into a run's folder, with a record of which files are ours, so that no other is ever lost.
 
 Callbacks and loggers choose their own names, so each file gets an empty mark before it is first written.
 There is one for each file, since several processes write to a run and object stores cannot append.
@@ -24,52 +24,48 @@ RECORD = "run.json"
 MESSAGE_NAME = re.compile(r"job|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+")
 LAUNCH_FILE = re.compile(rf"rank-\d+\.log|mail-[0-9a-f]{{12}}/({MESSAGE_NAME.pattern})")
 
-# Present in a run that began before there were marks.
+# This mark is present in a run that began before there were marks.
 _INCOMPLETE = "incomplete"
 
 
 def is_recorded(store: StoreLike, run_path: str) -> bool:
-    """Whether a fit has begun to mark its files in this folder."""
-    return _exists(store, _mark(run_path, RECORD))
+    """Return whether a fit has begun to mark its files in this folder."""
+    return _has_mark(store, _mark(run_path, RECORD))
 
 
 def check_free(store: StoreLike, run_path: str, name: str) -> None:
-    """Raises if someone else's file is at this path, which is relative to the run."""
-    if not _exists(store, urls.join(run_path, name)) or _exists(store, _mark(run_path, name)):
-        return
-    is_older = _exists(store, urls.join(run_path, RECORD)) and not is_recorded(store, run_path)
-    if not is_older and not _exists(store, urls.join(run_path, FOLDER, _INCOMPLETE)):
-        raise ValueError(
-            f"The run would overwrite {urls.redact(urls.join(run_path, name))}, which it did not write. "
-            "Move that file, or choose another run_id."
-        )
+    """Raise `ValueError` if someone else's file is at `name`, which is relative to the run."""
+    if _exists(store, urls.join(run_path, name)) and not _has_mark(store, _mark(run_path, name)):
+        _refuse_unmarked(store, run_path, name)
 
 
 def claim(store: StoreLike, run_path: str, name: str) -> None:
-    """Marks a file that is about to be written. Raises if someone else's is in the way."""
-    if _exists(store, _mark(run_path, name)):
+    """Mark a file that is about to be written, or raise `ValueError` if someone else's is in the way."""
+    if _has_mark(store, _mark(run_path, name)):
         return
-    check_free(store, run_path, name)
-    if name == RECORD and _exists(store, urls.join(run_path, RECORD)):
-        access.write_bytes(store, urls.join(run_path, FOLDER, _INCOMPLETE), b"")
+    # The mark is looked for again, because another process may have written both it and the file meanwhile.
+    if _exists(store, urls.join(run_path, name)) and not _has_mark(store, _mark(run_path, name)):
+        _refuse_unmarked(store, run_path, name)
+        if name == RECORD:
+            access.write_bytes(store, urls.join(run_path, FOLDER, _INCOMPLETE), b"")
     access.write_bytes(store, _mark(run_path, name), b"")
 
 
 def delete(store: StoreLike, run_path: str, name: str) -> None:
-    """Removes a file that the run wrote, and then its mark."""
+    """Remove a file that the run wrote, and then its mark."""
     access.delete(store, urls.join(run_path, name))
     access.delete(store, _mark(run_path, name))
 
 
 def marked(store: StoreLike, run_path: str) -> Callable[[str], bool]:
-    """Tells whether a path has a mark now."""
+    """Return a function that tells whether a path had a mark at the time of this call."""
     marks = access.children(store, urls.join(run_path, FOLDER))
     return lambda name: _digest(name) in marks
 
 
 def is_complete(store: StoreLike, run_path: str) -> bool:
     """False for a run that began before there were marks."""
-    return is_recorded(store, run_path) and not _exists(store, urls.join(run_path, FOLDER, _INCOMPLETE))
+    return is_recorded(store, run_path) and not _has_mark(store, urls.join(run_path, FOLDER, _INCOMPLETE))
 
 
 class FolderSync:
@@ -107,7 +103,7 @@ class FolderSync:
 
 
 def _extend_events(source: Path, path: str) -> bool:
-    """TensorBoard holds a local event file open, and would not see one that took its place."""
+    """Append to a local event file, since TensorBoard holds it open and would not see a replacement."""
     if ".tfevents." not in source.name:
         return False
     try:
@@ -119,6 +115,16 @@ def _extend_events(source: Path, path: str) -> bool:
     return True
 
 
+def _refuse_unmarked(store: StoreLike, run_path: str, name: str) -> None:
+    """Raise for a file without a mark, unless the run began before there were marks."""
+    is_older = _exists(store, urls.join(run_path, RECORD)) and not is_recorded(store, run_path)
+    if not is_older and not _has_mark(store, urls.join(run_path, FOLDER, _INCOMPLETE)):
+        raise ValueError(
+            f"The run would overwrite {urls.redact(urls.join(run_path, name))}, which it did not write. "
+            "Move that file, or choose another run_id."
+        )
+
+
 def _mark(run_path: str, name: str) -> str:
     return urls.join(run_path, FOLDER, _digest(name))
 
@@ -127,11 +133,17 @@ def _digest(name: str) -> str:
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def _exists(store: StoreLike, url: str) -> bool:
+def _has_mark(store: StoreLike, url: str) -> bool:
+    # Reading the empty file takes one request, where info() takes a second to rule out a folder.
+    return _exists(store, url, files.read)
+
+
+def _exists(
+    store: StoreLike, url: str, probe: Callable[..., object] = lambda fs, path: fs.info(path)
+) -> bool:
     # fsspec's exists() takes a failing store for a missing file.
-    fs, path = access.locate(store, url)
     try:
-        fs.info(path)
+        probe(*access.locate(store, url))
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True

@@ -12,7 +12,7 @@ from data_loaders.petastorm.spark import make_spark_converter
 from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.fingerprint import sources
 from horovod_spark_ext.staging.fingerprint.identity import identify
-from horovod_spark_ext.staging.fingerprint.jvm import UncheckedError
+from horovod_spark_ext.staging.fingerprint.plans import UncheckedError
 from horovod_spark_ext.staging.fingerprint.sources import check_explained_plan
 from horovod_spark_ext.staging.stage import stage_frame
 from tests.contract.frameworks import Torch, numpy_sgd

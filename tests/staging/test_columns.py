@@ -15,6 +15,7 @@ from pyspark.mllib.linalg import Vectors as OldVectors
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
+from data_loaders.decode.values import rows_with_nulls
 from horovod_spark_ext.staging import conform
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
 from horovod_spark_ext.staging.stage import stage_frame
@@ -237,6 +238,5 @@ def test_filling_and_padding_nested_arrays_equals_doing_it_row_by_row(cells, ski
         return [[value or -1 for value in pair] for pair in pairs] + [[0, 0]] * (3 - len(pairs))
 
     assert completed.to_pylist() == list(map(expected, cells[skipped:]))
-    _, with_nulls = conform.find_nulls(array)
-    flagged = [False] * len(array) if with_nulls is None else with_nulls.tolist()
+    flagged = rows_with_nulls(array).tolist()
     assert flagged == ["None" in repr(row) for row in cells[skipped:]]

@@ -14,6 +14,7 @@ from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
 from tests.staging.frames import request, rows, staged_rows, staged_url, write_parquet
+from tests.stores.requests import requests_of
 from tests.stores.sequential_fs import TOKEN, SequentialStore
 
 
@@ -42,6 +43,16 @@ def test_options_reach_executors_and_readers_and_stay_out_of_logs_and_files(
     assert secret not in written + caplog.text + repr(data) + repr(list_cached_datasets(store))
     assert len(delete_cached_datasets(store)) == 1
     assert store.fs.find(root) == []
+
+
+def test_a_cache_hit_on_s3_takes_few_requests_and_still_notices_a_lost_file(spark, s3):
+    store, df = Store.create(s3.folder(), storage_options=s3.storage_options), spark.range(4)
+    url = staged_url(df, store)
+    with requests_of(store) as requests:
+        assert staged_url(df, store) == url
+    assert len(requests) <= 8
+    store.fs.rm_file(store.fs.ls(url)[0])
+    assert staged_url(df, store) != url
 
 
 def test_a_bucket_store_copies_to_its_own_path_and_reads_local_parquet(spark, s3, tmp_path):

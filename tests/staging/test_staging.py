@@ -17,7 +17,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import catalog, part_writer, tasks
+from horovod_spark_ext.staging import catalog, tasks
 from horovod_spark_ext.staging.plan import for_arrow
 from horovod_spark_ext.staging.request import ColumnSpec
 from horovod_spark_ext.staging.stage import stage_frame
@@ -220,7 +220,7 @@ def test_the_manifest_has_a_version_is_written_last_and_describes_the_row_groups
     assert os.path.getmtime(path) <= os.path.getmtime(folder / "_manifest.json")
     assert file["row_group_rows"] == [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
     assert sum(file["row_group_rows"]) == 1200
-    assert max(file["row_group_rows"]) * 8000 <= part_writer.ROW_GROUP_BYTES
+    assert max(file["row_group_rows"]) * 8000 <= tasks.ROW_GROUP_BYTES
 
 
 def test_large_arrow_types_and_small_batches_give_the_same_rows(spark, store, settings):

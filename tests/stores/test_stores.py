@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 from horovod_spark_ext.common.store import DBFSLocalStore, FilesystemStore, HDFSStore, LocalStore, Store
 from horovod_spark_ext.stores import access, leases
 from tests.s3_server import s3  # noqa: F401
+from tests.stores.requests import requests_of
 from tests.stores.sequential_fs import TOKEN, SequentialStore
 
 
@@ -49,8 +50,8 @@ def test_changes_made_by_another_process_are_seen_after_a_listing(store):
     first, second = (f"{store.get_run_path('run')}/{name}.ckpt" for name in "ab")
     access.write_bytes(store, first, b"")
     store.fs.ls(store.get_localized_path(store.get_run_path("run")))
-    other.write_bytes(second, b"")
-    other.delete(first)
+    access.write_bytes(other, second, b"")
+    access.delete(other, first)
     assert (store.exists(first), store.exists(second)) == (False, True)
     assert store.get_checkpoints("run") == [store.get_localized_path(second)]
 
@@ -102,6 +103,34 @@ def test_full_and_localized_paths_undo_each_other(store):
     path = store.get_run_path("run")
     full = store.get_full_path_fn()(store.get_localized_path(path))
     assert full == path
+
+
+def test_a_subclass_that_brings_its_own_file_system_is_read_and_written_through_it(tmp_path):
+    rooted = fsspec.filesystem("dir", path=str(tmp_path), fs=fsspec.filesystem("file"))
+
+    class ByAttribute(FilesystemStore):
+        fs = rooted
+
+    class ByMethod(Store):
+        def locate(self, path):
+            return rooted, self.get_localized_path(path)
+
+    for kind in (ByAttribute, ByMethod):
+        store = kind(f"memory://{kind.__name__}")
+        store.write_text(f"{store.prefix_path}/file", "text")
+        assert (tmp_path / kind.__name__ / "file").read_bytes() == store.read(f"{store.prefix_path}/file")
+
+
+def test_a_small_file_on_s3_takes_one_request_to_write_read_or_delete(s3):  # noqa: F811
+    store = Store.create(s3.folder(), storage_options=s3.storage_options)
+    path = f"{store.prefix_path}/file"
+    with requests_of(store) as requests:
+        store.write_text(path, "text")
+        assert store.read(path) == b"text"
+        access.delete(store, path)
+        with pytest.raises(FileNotFoundError):
+            store.read(path)
+    assert requests == ["PutObject", "GetObject", "DeleteObject", "GetObject"]
 
 
 def test_a_reader_never_sees_half_a_local_file(tmp_path):

@@ -1,14 +1,12 @@
-"""When two frames are known to give the same rows."""
+"""Decides whether two frames give the same rows, and whether they come from different queries.
 
-# MERGED When two frames are known to come from different queries.
-# MERGED
-# MERGED This is the opposite of `identity`, which must never call different frames equal. Here a program that is run  # noqa: E501
-# MERGED again must never be called different, though its files have grown and its ids and drawn seeds differ.
+The two answers err in opposite directions. `identify` serves the cache, and must never call different frames
+equal. `query_difference` serves a resumed run, and must never call a program that is run again different,
+though its files have grown and its ids and drawn seeds differ.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 import posixpath
 import re
@@ -26,10 +24,13 @@ from pyspark.sql import DataFrame, functions
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
-from horovod_spark_ext.staging.fingerprint.jvm import UncheckedError, UnsettledError, leaves_of
-from horovod_spark_ext.staging.fingerprint.plan_text import (
+from horovod_spark_ext.staging.catalog import digest
+from horovod_spark_ext.staging.fingerprint.plans import (
+    UncheckedError,
+    UnsettledError,
     check_not_random,
     describe_plan,
+    leaves_of,
     plan_json,
     reads_clock,
 )
@@ -60,6 +61,20 @@ _READ_SETTING = re.compile(rf"spark\.sql\.|(spark\.hadoop\.)?{_HADOOP_SETTING}")
 _ALWAYS_READ = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
 _CLOCK = re.compile(r"\b(current_(date|time|timestamp)|now|localtimestamp|curdate)\(")
 
+_MOST_SOURCES = 100
+_TREE_MARGIN = " :+-"
+# These operators change no row.
+_NEUTRAL = re.compile(r"Repartition|RebalancePartitions|ResolvedHint|SubqueryAlias|View ")
+# These differ between runs: counters, uids, addresses, drawn seeds and partition counts. A day such as
+# 20240601 is no seed.
+_VOLATILE = re.compile(
+    r"#\d+L?|(?<=CTERelationDef )\d+|(?<=CTERelationRef )\d+|(?<=_)\d+\b|@[0-9a-f]+|\$\$Lambda[$/\w]*"
+    r"|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{12,}"
+    r"|(?<![.\d])-?(?!(?:19|20)\d\d[01]\d[0-3]\d\b)\d{8,}|(?:splits|numPartitions|plan_id)=[\w(]+"
+)
+_ANALYSED = re.compile(r"== Analyzed Logical Plan ==\n(.*?)\n== Optimized", re.DOTALL)
+_PARTITIONS = re.compile(r"(/[^/]*=[^/]*)+$")
+
 _PROCESS = uuid.uuid4().hex
 _lock = threading.Lock()
 # Weak, so that no frame is kept alive, and by object, so that a recycled id() means nothing.
@@ -70,9 +85,10 @@ _plan_digests: weakref.WeakKeyDictionary[DataFrame, tuple[list[str], str]] = wea
 
 @dataclass(frozen=True)
 class FrameIdentity:
-    """Equal digests mean equal rows. With a `doubt`, only the same frame object can match the digest.
+    """A frame's fingerprint. Equal digests mean equal rows.
 
-    Without `is_checked` nothing can, since the frame may give other rows each time that it runs.
+    `doubt` says why only the same frame object can match the digest. If `is_checked` is false, nothing can,
+    since the frame may give other rows each time that it runs.
     """
 
     digest: str
@@ -99,10 +115,10 @@ class FrameIdentity:
 
 
 def identify(df: DataFrame) -> FrameIdentity:
-    """Reads the plan and lists the source files. Runs no Spark job, except on Spark Connect's cache."""
+    """Read a frame's plan and list its files. No Spark job runs, except for a cached frame on Connect."""
     facts: dict[str, object] = {"settings": _meaningful_settings(df.sparkSession)}
     files: set[str] = set()
-    # Those that are read again, which the files beneath Spark's cache are not.
+    # These are read whenever the frame runs, unlike the files beneath Spark's cache.
     live_files: set[str] = set()
     doubt: str | None = None
     is_checked = True
@@ -128,7 +144,7 @@ def identify(df: DataFrame) -> FrameIdentity:
 
 
 def frame_token(df: DataFrame) -> str:
-    """Stands for this frame object and no other, in any process, ever."""
+    """Return a random name for this frame object, which no other has in any process."""
     with _lock:
         return _tokens.setdefault(df, uuid.uuid4().hex)
 
@@ -138,10 +154,6 @@ def forget_frames() -> None:
         _tokens.clear()
 
 
-def digest(facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
 def _meaningful_settings(session: Any) -> dict[str, str]:
     settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
     kept = (name for name in settings if _READ_SETTING.match(name) and not _HARMLESS_SETTING.match(name))
@@ -149,7 +161,7 @@ def _meaningful_settings(session: Any) -> dict[str, str]:
 
 
 def _hadoop_settings(session: Any) -> dict[str, str]:
-    """The readers' settings in `hadoopConfiguration()`, which Spark's own do not show."""
+    """Return the readers' settings in `hadoopConfiguration()`, which Spark's own do not show."""
     if internals.is_connect(session):
         return {}
     configuration = internals.context_hadoop_configuration(session)
@@ -162,7 +174,7 @@ def _hadoop_settings(session: Any) -> dict[str, str]:
 
 
 def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files: set[str]) -> None:
-    """Adds what is known to `facts` and the sets of files, and raises if that does not settle the rows."""
+    """Add what is known to `facts` and the sets of files, and raise if that does not settle the rows."""
     jvm = internals.jvm(df.sparkSession)
     plan = internals.analyzed_plan(df)
     effective = internals.plan_with_cached_data(df)
@@ -209,7 +221,7 @@ def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str
 
 
 def _checksum(df: DataFrame) -> str:
-    """Spark Connect does not show that its cache was filled anew, so one job looks at the cached rows."""
+    """Hash the cached rows in one job, since Spark Connect does not show that its cache was refilled."""
     # Spark hashes no map, and staging takes none.
     kinds = [field.dataType.simpleString() for field in df.schema.fields]
     names = [f"c{position}" for position, kind in enumerate(kinds) if "map<" not in kind]
@@ -219,7 +231,7 @@ def _checksum(df: DataFrame) -> str:
 
 
 def _input_files(df: DataFrame) -> list[str]:
-    """Spark's best effort, which also covers table formats such as Delta."""
+    """Return Spark's best guess at the frame's files, which also covers table formats such as Delta."""
     try:
         return df.select("*").inputFiles()
     except Exception:
@@ -235,25 +247,10 @@ def _states(df: DataFrame, uris: list[str]) -> dict[str, object]:
         return dict.fromkeys(uris)
 
 
-_MOST_SOURCES = 100
-_TREE_MARGIN = " :+-"
-# These operators change no row.
-_NEUTRAL = re.compile(r"Repartition|RebalancePartitions|ResolvedHint|SubqueryAlias|View ")
-# Counters, uids, addresses, drawn seeds, and partition counts that follow the machine. A day such as
-# 20240601 is no seed.
-_VOLATILE = re.compile(
-    r"#\d+L?|(?<=CTERelationDef )\d+|(?<=CTERelationRef )\d+|(?<=_)\d+\b|@[0-9a-f]+|\$\$Lambda[$/\w]*"
-    r"|[0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{12,}"
-    r"|(?<![.\d])-?(?!(?:19|20)\d\d[01]\d[0-3]\d\b)\d{8,}|(?:splits|numPartitions|plan_id)=[\w(]+"
-)
-_ANALYSED = re.compile(r"== Analyzed Logical Plan ==\n(.*?)\n== Optimized", re.DOTALL)
-_PARTITIONS = re.compile(r"(/[^/]*=[^/]*)+$")
-
-
 def describe_query(
     df: DataFrame, identity: Callable[[], FrameIdentity], cache_key: str | None
 ) -> dict[str, Any]:
-    """Plain data for `query_difference`. What cannot be told is left out."""
+    """Describe a frame as plain data for `query_difference`. What cannot be found out is left out."""
     if cache_key is not None:
         return {"cache_key": digest(cache_key)}
     facts = identity()
@@ -276,7 +273,7 @@ def describe_query(
 
 
 def query_difference(earlier: Mapping[str, Any], query: Mapping[str, Any]) -> str | None:
-    """How `query` is known to differ from `earlier`, if it is."""
+    """Say how `query` is known to differ from `earlier`, or return None."""
 
     def differs(name: str) -> bool:
         return name in earlier and name in query and earlier[name] != query[name]
@@ -297,7 +294,7 @@ def _normalised(plan: str) -> list[str]:
 
 
 def _sources(file_urls: Sequence[str]) -> list[str]:
-    """The tables that the files belong to. A lone file with a name of the user's is a table of its own."""
+    """Return the tables that the files belong to. A lone file that the user named is a table itself."""
     counts = Counter(map(posixpath.dirname, file_urls))
     tables = set()
     for url in file_urls:

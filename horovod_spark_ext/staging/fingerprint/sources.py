@@ -1,8 +1,8 @@
-"""What a frame reads, from the leaves of its plan in the JVM, and what state that is in now."""
+"""What a frame reads, from the leaves of its plan, and what state that is in now.
 
-# MERGED Finds what a frame depends on that nobody can check: a database, a table format, the user's own code.
-# MERGED
-# MERGED Such a frame may give other rows each time that it runs, so not even the same frame object hits the cache.  # noqa: E501
+Some things cannot be checked: a database, a table format, the user's own code. A frame that depends on one
+may give other rows each time that it runs, so not even the same frame object hits the cache.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from urllib.parse import unquote
 
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
-from horovod_spark_ext.staging.fingerprint.jvm import (
+from horovod_spark_ext.staging.fingerprint.plans import (
     UncheckedError,
     array_texts,
     class_name,
@@ -41,76 +41,6 @@ CACHED_LEAVES = ("InMemoryTableScan", "Scan In-memory")
 _PLAIN_FILES = re.compile(r"FileScan .* Location: (InMemory|Catalog|MetadataLog)FileIndex")
 _RUNS_PYTHON = re.compile(r"\w*(Python|InPandas|InArrow|ArrowEval)|\w*ScriptTransformation")
 
-
-def check_no_user_code(jvm: Any, plan: Any, plan_json: str) -> None:
-    """A function may read a file or a service. Those of Spark ML hold all that they need."""
-    patterns = load(jvm, _TREE_PATTERNS)
-    if plan.containsPattern(patterns.PYTHON_UDF()):
-        raise UncheckedError("it calls a Python function, which may read anything")
-    for name in filter(_CALLS_CODE.search, _CLASS_IN_JSON.findall(plan_json)):
-        raise UncheckedError(f"it uses {name.rpartition('.')[2]}, which may read anything")
-    scala_udf = patterns.SCALA_UDF()
-    for part in with_subqueries(plan):
-        for operator in _containing(part, scala_udf):
-            for root in scala_items(operator.expressions()):
-                for udf in (each for each in _containing(root, scala_udf) if class_name(each) == "ScalaUDF"):
-                    if not str(udf.function().getClass().getName()).startswith(_SPARKS_FUNCTIONS):
-                        raise UncheckedError("it calls a JVM function, which may read anything")
-
-
-def holds_its_rows(jvm: Any, rdd: Any) -> bool:
-    """True for the RDD of a Python list, a pandas frame or a checkpoint, with no user's function on top."""
-    while not rdd.isCheckpointed() and (kind := class_name(rdd)) != "ParallelCollectionRDD":
-        if not (kind == "MapPartitionsRDD" or (kind == "PythonRDD" and _only_pickles(jvm, rdd))):
-            return False
-        rdd = rdd.dependencies().apply(0).rdd()
-    return True
-
-
-def check_explained_plan(physical_plan: str) -> bool:
-    """For Spark Connect, which shows a plan only as text. Returns whether the plan reads files."""
-    lines = physical_plan.partition("== Physical Plan ==\n")[2].splitlines()
-    matches = filter(None, map(_OPERATOR.fullmatch, filter(str.strip, lines)))
-    operators = [(len(match["indent"]), match["text"]) for match in matches]
-    if not operators:
-        raise UncheckedError("its plan could not be inspected")
-    reads_files, cached_at = False, None
-    for (depth, text), (next_depth, _) in zip(operators, [*operators[1:], (0, "")], strict=True):
-        if cached_at is not None and depth > cached_at:
-            continue  # What lies beneath Spark's cache is not run again.
-        cached_at = depth if text.startswith(CACHED_LEAVES) else None
-        if _RUNS_PYTHON.match(text):
-            raise UncheckedError("it calls a Python function, which may read anything")
-        if _PLAIN_FILES.match(text):
-            reads_files = True
-        elif (next_depth <= depth or "Scan" in text.partition(" ")[0]) and not _CHECKED_LEAF.match(text):
-            raise UncheckedError("it reads a source that Spark Connect cannot check")
-    if reads_files and any("Subquery" in text.partition(" ")[0] for _, text in operators):
-        raise UncheckedError("Spark Connect does not name the files of a subquery")
-    return reads_files
-
-
-def _containing(node: Any, pattern: Any) -> Iterator[Any]:
-    """The nodes of a tree that have the pattern at or below them."""
-    waiting = [node]
-    while waiting:
-        if (node := waiting.pop()).containsPattern(pattern):
-            yield node
-            waiting += scala_items(node.children())
-
-
-def _only_pickles(jvm: Any, python_rdd: Any) -> bool:
-    """Whether this is the step in which pyspark hands a list to the JVM, with no other joined to it.
-
-    `parallelize(paths).map(read)` has the same lineage as a list, and differs only in the pickled function.
-    """
-    field = python_rdd.getClass().getDeclaredField("func")
-    field.setAccessible(True)
-    as_bytes = getattr(load(jvm, "scala.reflect.ClassTag$"), "MODULE$").Byte()
-    command = bytes(field.get(python_rdd).command().toArray(as_bytes))
-    return internals.only_reserializes(command)
-
-
 CACHED = "InMemoryRelation"
 # Leaves whose whole meaning is in the plan.
 _SELF_CONTAINED = {"Range", "OneRowRelation", "CTERelationRef"}
@@ -128,6 +58,8 @@ _LISTING_THREADS = 16
 
 @dataclass
 class Sources:
+    """What the leaves of a plan read."""
+
     leaves: list[object] = field(default_factory=list)  # One for each relation, in the plan's order.
     files: set[str] = field(default_factory=set)  # As Spark spells them: percent-encoded URIs.
     doubt: str | None = None  # Why the leaves and files do not settle what is read.
@@ -144,7 +76,7 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
             sources.leaves.append(cache_entry(jvm, leaf))
         elif kind == "LogicalRelation" and class_name(leaf.relation()) == "HadoopFsRelation":
             _add_file_relation(jvm, leaf.relation(), sources)
-        elif kind == "LogicalRDD" and holds_its_rows(jvm, leaf.rdd()):
+        elif kind == "LogicalRDD" and _holds_its_rows(jvm, leaf.rdd()):
             sources.doubt = "its rows come from a Python list or a checkpoint"
         elif kind not in _SELF_CONTAINED:
             name = class_name(leaf.relation()) if kind == "LogicalRelation" else kind
@@ -153,13 +85,13 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
 
 
 def cache_entry(jvm: Any, leaf: Any) -> str:
-    """Names one filling of Spark's cache. Caching again, or a refresh, plans anew and takes the next id."""
+    """Name one filling of Spark's cache. Caching again, or a refresh, plans anew and takes the next id."""
     builder = leaf.cacheBuilder()
     return f"{builder.cachedPlan().id()} {jvm.System.identityHashCode(builder)}"
 
 
 def file_states(session: Any, uris: Iterable[str]) -> dict[str, object]:
-    """For each file, values that change whenever it is written; None where that cannot be told."""
+    """Return, for each file, values that change whenever it is written; None where that cannot be told."""
     states: dict[str, object] = {}
     remote = []
     for uri in uris:
@@ -185,7 +117,7 @@ def _local_state(uri: str) -> object:
 
 
 def _hadoop_states(session: Any, uris: list[str]) -> dict[str, object]:
-    """Asks Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
+    """Ask Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
     jvm, configuration = internals.jvm(session), internals.session_hadoop_configuration(session)
     to_path, to_uri = load(jvm, "org.apache.hadoop.fs.Path"), load(jvm, "java.net.URI")
 
@@ -222,3 +154,72 @@ def _add_file_relation(jvm: Any, relation: Any, sources: Sources) -> None:
         layout = sorted(index.partitionSpec().partitions().mkString("\0").split("\0"))
         schema = relation.schema().json()
         sources.leaves.append([file_format, options, schema, layout, sorted(listed), index.sizeInBytes()])
+
+
+def check_no_user_code(jvm: Any, plan: Any, plan_json: str) -> None:
+    """Raise `UncheckedError` for a function that may read a file or a service, as Spark ML's never do."""
+    patterns = load(jvm, _TREE_PATTERNS)
+    if plan.containsPattern(patterns.PYTHON_UDF()):
+        raise UncheckedError("it calls a Python function, which may read anything")
+    for name in filter(_CALLS_CODE.search, _CLASS_IN_JSON.findall(plan_json)):
+        raise UncheckedError(f"it uses {name.rpartition('.')[2]}, which may read anything")
+    scala_udf = patterns.SCALA_UDF()
+    for part in with_subqueries(plan):
+        for operator in _containing(part, scala_udf):
+            for root in scala_items(operator.expressions()):
+                for udf in (each for each in _containing(root, scala_udf) if class_name(each) == "ScalaUDF"):
+                    if not str(udf.function().getClass().getName()).startswith(_SPARKS_FUNCTIONS):
+                        raise UncheckedError("it calls a JVM function, which may read anything")
+
+
+def _holds_its_rows(jvm: Any, rdd: Any) -> bool:
+    """True for the RDD of a Python list, a pandas frame or a checkpoint, with no user's function on top."""
+    while not rdd.isCheckpointed() and (kind := class_name(rdd)) != "ParallelCollectionRDD":
+        if not (kind == "MapPartitionsRDD" or (kind == "PythonRDD" and _only_pickles(jvm, rdd))):
+            return False
+        rdd = rdd.dependencies().apply(0).rdd()
+    return True
+
+
+def check_explained_plan(physical_plan: str) -> bool:
+    """Check a Spark Connect plan, which comes only as text, and return whether it reads files."""
+    lines = physical_plan.partition("== Physical Plan ==\n")[2].splitlines()
+    matches = filter(None, map(_OPERATOR.fullmatch, filter(str.strip, lines)))
+    operators = [(len(match["indent"]), match["text"]) for match in matches]
+    if not operators:
+        raise UncheckedError("its plan could not be inspected")
+    reads_files, cached_at = False, None
+    for (depth, text), (next_depth, _) in zip(operators, [*operators[1:], (0, "")], strict=True):
+        if cached_at is not None and depth > cached_at:
+            continue  # What lies beneath Spark's cache is not run again.
+        cached_at = depth if text.startswith(CACHED_LEAVES) else None
+        if _RUNS_PYTHON.match(text):
+            raise UncheckedError("it calls a Python function, which may read anything")
+        if _PLAIN_FILES.match(text):
+            reads_files = True
+        elif (next_depth <= depth or "Scan" in text.partition(" ")[0]) and not _CHECKED_LEAF.match(text):
+            raise UncheckedError("it reads a source that Spark Connect cannot check")
+    if reads_files and any("Subquery" in text.partition(" ")[0] for _, text in operators):
+        raise UncheckedError("Spark Connect does not name the files of a subquery")
+    return reads_files
+
+
+def _containing(node: Any, pattern: Any) -> Iterator[Any]:
+    """Yield the nodes of a tree that have the pattern at or below them."""
+    waiting = [node]
+    while waiting:
+        if (node := waiting.pop()).containsPattern(pattern):
+            yield node
+            waiting += scala_items(node.children())
+
+
+def _only_pickles(jvm: Any, python_rdd: Any) -> bool:
+    """Whether this is the step in which pyspark hands a list to the JVM, with no other joined to it.
+
+    `parallelize(paths).map(read)` has the same lineage as a list, and differs only in the pickled function.
+    """
+    field = python_rdd.getClass().getDeclaredField("func")
+    field.setAccessible(True)
+    as_bytes = getattr(load(jvm, "scala.reflect.ClassTag$"), "MODULE$").Byte()
+    command = bytes(field.get(python_rdd).command().toArray(as_bytes))
+    return internals.only_reserializes(command)

@@ -1,73 +1,18 @@
-"""A frame's analysed plan as plain data that is equal for equal queries in any driver.
+"""Reads a frame's analysed plan through Py4J, as plain data that is equal for equal queries in any driver.
 
 Spark's plan strings are truncated, and its `semanticHash` has 32 bits. Its JSON form is whole except for
 values of types that it does not know, which it writes as null, among them the one that tells `try_cast` from
 `cast`. Those are fetched from the JVM, and a plan with one that is not understood has no description.
 """
 
-# MERGED Whether a plan gives the same rows each time that it runs over the same sources.
-
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from horovod_spark_ext.staging.fingerprint.jvm import (
-    UnsettledError,
-    class_name,
-    load,
-    scala_items,
-    serialized_digest,
-    with_subqueries,
-)
-
-_CATALYST = "org.apache.spark.sql.catalyst"
-# Spark builds vectors with UDFs of its own, which depend on nothing but their input and their closure.
-_VECTOR_FUNCTIONS = (
-    "org.apache.spark.ml.feature.VectorAssembler$",
-    "org.apache.spark.ml.functions$",
-    "org.apache.spark.sql.ml.InternalFunctionRegistration$",
-)
-
-
-def reads_clock(jvm: Any, plan: Any) -> bool:
-    """True for `current_date()` and its kin, and for text such as 'today' that is cast to a time."""
-    if plan.containsPattern(load(jvm, f"{_CATALYST}.trees.TreePattern").CURRENT_LIKE()):
-        return True
-    to_casts = load(jvm, f"{_CATALYST}.optimizer.ReplaceExpressions")
-    to_times = load(jvm, f"{_CATALYST}.optimizer.SpecialDatetimeValues")
-    parts = map(to_casts.apply, with_subqueries(plan))
-    return not all(to_times.apply(part).fastEquals(part) for part in parts)
-
-
-def check_not_random(plan: Any) -> None:
-    """Raises for a seeded draw too, since its result depends on how the rows are partitioned."""
-    waiting = with_subqueries(plan)
-    while waiting:
-        operator = waiting.pop()
-        if operator.nodeName() == "Sample":
-            raise UnsettledError("it is a random sample")
-        if not operator.deterministic() and not all(map(_is_pure, scala_items(operator.expressions()))):
-            raise UnsettledError("it has a random or otherwise non-deterministic expression")
-        waiting += scala_items(operator.children())
-
-
-def is_vector_function(expression: Any) -> bool:
-    if class_name(expression) != "ScalaUDF":
-        return False
-    return str(expression.function().getClass().getName()).startswith(_VECTOR_FUNCTIONS)
-
-
-def _is_pure(expression: Any) -> bool:
-    if expression.deterministic():
-        return True
-    # VectorAssembler calls itself non-deterministic only to keep filters in their place (SPARK-22446).
-    passes_on = class_name(expression) == "Alias" or is_vector_function(expression)
-    return passes_on and all(map(_is_pure, scala_items(expression.children())))
-
-
+# Returns the JVM object behind a part of the JSON.
 Fetch = Callable[[], Any]
 
 _MOST_OPERATORS = 300
@@ -99,15 +44,110 @@ _PRINTS_WHOLE = re.compile(r"scala\.Enumeration\$Val|.*\.NumericEvalContext|.*\.
 # VectorAssembler labels its inputs with its random uid, and then reads them by position.
 _ASSEMBLER_UID = re.compile(r"(?<=_double_VectorAssembler_)[0-9a-f]{12}$")
 _EXACT_LITERAL = re.compile(r"boolean|byte|short|integer|long|float|double|decimal.*|string.*|void")
+_CATALYST = "org.apache.spark.sql.catalyst"
+# Spark builds vectors with UDFs of its own, which depend on nothing but their input and their closure.
+_VECTOR_FUNCTIONS = (
+    "org.apache.spark.ml.feature.VectorAssembler$",
+    "org.apache.spark.ml.functions$",
+    "org.apache.spark.sql.ml.InternalFunctionRegistration$",
+)
+
+
+class UnsettledError(Exception):
+    """The plan alone does not decide the rows. The message says why."""
+
+
+class UncheckedError(UnsettledError):
+    """The rows depend on something that may have changed since the same frame last ran."""
+
+
+def load(jvm: Any, name: str) -> Any:
+    """Return the class of this full name, in one round trip. `jvm.a.b.C` makes one for each dot."""
+    return getattr(jvm, name)
+
+
+def with_subqueries(plan: Any) -> list[Any]:
+    return [plan, *scala_items(plan.subqueriesAll())]
+
+
+def leaves_of(plan: Any) -> Iterator[Any]:
+    for part in with_subqueries(plan):
+        yield from scala_items(part.collectLeaves())
+
+
+def scala_items(sequence: Any) -> list[Any]:
+    return [sequence.apply(index) for index in range(sequence.size())]
+
+
+def array_texts(jvm: Any, array: Any) -> list[str]:
+    """Return each item as it prints, in one round trip rather than several an item."""
+    text = load(jvm, "scala.Predef").genericWrapArray(array).mkString("\0")
+    return str(text).split("\0") if text else []
+
+
+def class_name(jvm_object: Any) -> str:
+    return str(jvm_object.getClass().getSimpleName())
+
+
+def serialized_digest(jvm: Any, jvm_object: Any) -> str:
+    """Return the SHA-256 of the object's serialised form, which never leaves the JVM."""
+    buffer = load(jvm, "org.apache.commons.io.output.ByteArrayOutputStream")()
+    stream = load(jvm, "java.io.ObjectOutputStream")(buffer)
+    stream.writeObject(jvm_object)
+    stream.close()
+    return str(load(jvm, "org.apache.commons.codec.digest.DigestUtils").sha256Hex(buffer.toInputStream()))
+
+
+# MERGED Whether a plan gives the same rows each time that it runs over the same sources.
+
+
+def reads_clock(jvm: Any, plan: Any) -> bool:
+    """True for `current_date()` and its kin, and for text such as 'today' that is cast to a time."""
+    if plan.containsPattern(load(jvm, f"{_CATALYST}.trees.TreePattern").CURRENT_LIKE()):
+        return True
+    to_casts = load(jvm, f"{_CATALYST}.optimizer.ReplaceExpressions")
+    to_times = load(jvm, f"{_CATALYST}.optimizer.SpecialDatetimeValues")
+    parts = map(to_casts.apply, with_subqueries(plan))
+    return not all(to_times.apply(part).fastEquals(part) for part in parts)
+
+
+def check_not_random(plan: Any) -> None:
+    """Raise `UnsettledError` for a random draw. Even a seeded one depends on how rows are partitioned."""
+    waiting = with_subqueries(plan)
+    while waiting:
+        operator = waiting.pop()
+        if operator.nodeName() == "Sample":
+            raise UnsettledError("it is a random sample")
+        if not operator.deterministic() and not all(map(_is_pure, scala_items(operator.expressions()))):
+            raise UnsettledError("it has a random or otherwise non-deterministic expression")
+        waiting += scala_items(operator.children())
+
+
+def is_vector_function(expression: Any) -> bool:
+    if class_name(expression) != "ScalaUDF":
+        return False
+    return str(expression.function().getClass().getName()).startswith(_VECTOR_FUNCTIONS)
+
+
+def _is_pure(expression: Any) -> bool:
+    if expression.deterministic():
+        return True
+    # VectorAssembler calls itself non-deterministic only to keep filters in their place (SPARK-22446).
+    passes_on = class_name(expression) == "Alias" or is_vector_function(expression)
+    return passes_on and all(map(_is_pure, scala_items(expression.children())))
 
 
 def plan_json(plan: Any) -> str:
-    """Empty for a plan that is too large."""
+    """Return the plan as JSON, or "" if it is too large to compare."""
     return "" if plan.toString().count("\n") > _MOST_OPERATORS else str(plan.toJSON())
 
 
 def describe_plan(jvm: Any, plan: Any, text: str, relations: int) -> object:
-    """`text` is its JSON, and `relations` the number of data sources that the caller has accounted for."""
+    """Turn a plan and its JSON `text` into plain data.
+
+    Raises:
+        UnsettledError: A part is not understood, or it has other than `relations` data sources.
+    """
     if not text:
         raise UnsettledError("its plan is too large to compare")
     reader = _PlanReader(jvm)
@@ -118,7 +158,7 @@ def describe_plan(jvm: Any, plan: Any, text: str, relations: int) -> object:
 
 
 class _PlanReader:
-    """Walks the JSON. Each step carries a way to fetch its JVM twin, which is called only at a gap."""
+    """Walks the JSON. It fetches the JVM's own object only where the JSON has null in place of a value."""
 
     def __init__(self, jvm: Any) -> None:
         self._jvm = jvm
@@ -141,7 +181,7 @@ class _PlanReader:
         return value
 
     def _read_tree(self, nodes: list[dict[str, Any]], fetch: Fetch) -> list[object]:
-        """Nodes come parent first, each with its number of children."""
+        """Read a tree, whose nodes come parent first, each with its number of children."""
         described, waiting = [], [fetch]
         has_udf = any(node["class"].endswith(".ScalaUDF") for node in nodes)
         for node in nodes:
@@ -186,7 +226,7 @@ class _PlanReader:
         return value.toString()
 
     def _renumber(self, *identity: object) -> int:
-        """Ids count up for as long as the JVM lives, so only their pattern matters."""
+        """Number ids in order of appearance, since Spark's own count up for as long as the JVM lives."""
         return self._ids.setdefault(identity, len(self._ids))
 
 
@@ -203,7 +243,7 @@ def _step(fetch: Fetch, method: str, *args: int) -> Fetch:
 
 
 def _unwrap(value: Any) -> Any:
-    """The JSON shows an Option's content in its place."""
+    """Return the content of a Scala Option, which is what the JSON shows in its place."""
     is_some = hasattr(value, "getClass") and value.getClass().getName() == "scala.Some"
     return value.get() if is_some else value
 
