@@ -4,6 +4,7 @@
 MOVED = {
     "horovod_spark_ext.launch.pickling": "horovod_spark_ext.runtime.pickling",
     "horovod_spark_ext.launch.worker_context": "horovod_spark_ext.runtime.worker_context",
+    "horovod_spark_ext.lightning.model": "horovod_spark_ext.lightning.estimator",
     "horovod_spark_ext.stores.base": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.stores.filesystem": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.torch_shared.bundle": "horovod_spark_ext.torch.bundle",

@@ -1,4 +1,4 @@
-"""Lightning's checkpoints in the Store: the run's own, and those that a ModelCheckpoint keeps."""
+"""Writes Lightning's checkpoints to the store: the run's own, and those that a ModelCheckpoint keeps."""
 
 from __future__ import annotations
 
@@ -6,40 +6,36 @@ import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fsspec
 
 from data_loaders.storage import urls
+from horovod_spark_ext.lightning.packages import CheckpointIOBase
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch.resume import from_bytes, to_bytes
 from horovod_spark_ext.training.fit_state import STATE_KEY
 
-if TYPE_CHECKING:
-    from pytorch_lightning.plugins.io import CheckpointIO as _CheckpointIO
-else:
-    _CheckpointIO = object
-
 KEPT_FOLDER = "checkpoints"
 
 
-class RunCheckpointIO(_CheckpointIO):
-    """A file below ``root`` is also a file of the run.
+class RunCheckpointIO(CheckpointIOBase):
+    """Mirrors every checkpoint below the local folder ``root`` to the run.
 
-    ModelCheckpoint opens its folder with no storage options, so it is given a local one.
+    ModelCheckpoint opens its folder with no storage options, so it cannot be given the store's URL.
     """
 
     def __init__(self, run: Run, root: Path) -> None:
         self._run, self.root = run, root
-        # The run's checkpoint may name these as its best, so they go only once it has been replaced.
+        # The run's checkpoint may name these files as its best, so they are deleted only after the next one.
         self._outdated: set[str] = set()
         self.resumed: dict[str, Any] | None = None
         self._savers: Sequence[Any] = ()
         self._copied: str | None = None  # The run's copy of the best weights, if their file is outside it.
 
-    def follow(self, savers: Sequence[Any]) -> None:
-        """Name the checkpoint callbacks, once they have their restored state."""
+    def set_savers(self, savers: Sequence[Any]) -> None:
+        """Register the checkpoint callbacks. Call it after Lightning has restored their state."""
         self._savers = savers
         if (path := self._best_path()) is not None and self._name_in_run(path) is None:
             self._copied = _name_of_copy(path)
@@ -63,7 +59,7 @@ class RunCheckpointIO(_CheckpointIO):
             self._outdated.discard(name)
             self._run.write(name, data)
         elif str(path) == self._best_path():
-            # The folder may be on a disk that goes with the worker, and the fit must still end with these.
+            # The file's disk may be lost with the worker, so the run keeps a copy of the best weights.
             earlier, self._copied = self._copied, _name_of_copy(str(path))
             self._outdated = (self._outdated | {earlier} if earlier else self._outdated) - {self._copied}
             self._run.write(self._copied, to_bytes({"state_dict": checkpoint["state_dict"]}))
@@ -89,7 +85,7 @@ class RunCheckpointIO(_CheckpointIO):
             self._outdated.add(name)
 
     def best_weights(self) -> dict[str, Any] | None:
-        """The weights that the first ModelCheckpoint with a ``monitor`` found best."""
+        """Load the best weights of the first ModelCheckpoint that has a ``monitor``."""
         if (path := self._best_path()) is None:
             return None
         copy = None if self._copied is None else self._run.read(self._copied)
@@ -117,17 +113,18 @@ def _name_of_copy(path: str) -> str:
 
 
 def keep_several_files(savers: Sequence[Any]) -> bool:
-    """Whether these ModelCheckpoints keep more in the run than the one file that the model stands for."""
+    """Tell whether these ModelCheckpoints keep more files in the run than the model's weights."""
     in_run = [each for each in savers if each.dirpath is None]
     counts = [2 if each.save_top_k == -1 else each.save_top_k + bool(each.save_last) for each in in_run]
     return bool(sum(counts) > 1)
 
 
-def moved(state: Any, old_root: str, new_root: str) -> Any:
-    """A callback's state with its paths below the new folder. ModelCheckpoint forgets its best otherwise."""
+def with_new_root(state: Any, old_root: str, new_root: str) -> Any:
+    """Move the paths in a callback's state to a new folder, or ModelCheckpoint would forget its best."""
     if type(state) is dict:
         return {
-            moved(key, old_root, new_root): moved(value, old_root, new_root) for key, value in state.items()
+            with_new_root(key, old_root, new_root): with_new_root(value, old_root, new_root)
+            for key, value in state.items()
         }
     is_below = isinstance(state, str) and state.startswith(old_root + os.sep)
     return new_root + state.removeprefix(old_root) if is_below else state

@@ -1,6 +1,8 @@
-"""The default data module of ``LightningEstimator``."""
+"""The default data module of ``LightningEstimator``, and the adapter between any data module and a Trainer.
 
-# MERGED Stands between a data module and the Trainer, and holds its loaders to the agreed step counts.
+Importing this module chooses a Lightning package for the base class. Workers therefore import it only after
+they have unpickled the user's module.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +15,15 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from data_loaders import BaseDataLoader, Transformation
-from data_loaders.pytorch_data_loaders import PytorchAsyncDataLoader, PytorchInfiniteAsyncDataLoader
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.packages import default_package, find, is_users
+from horovod_spark_ext.lightning.packages import (
+    TRANSFER_HOOKS,
+    DataModuleBase,
+    default_package,
+    find,
+    is_users,
+)
+from horovod_spark_ext.torch import datamodule
 from horovod_spark_ext.torch.worker import sent_ahead
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
@@ -30,8 +38,12 @@ else:
 
 __all__ = ["PetastormDataModule"]
 
+_STAGE = "fit"  # An evaluation uses it too, because data modules written for an estimator know no other.
+_BEFORE_TRANSFER = TRANSFER_HOOKS[:2]
+_DELEGATED = ("prepare_data", "state_dict", "load_state_dict", "on_exception", *TRANSFER_HOOKS)
+
 # Each keyword that only Lightning's data modules get, and the name of the reader option that it carries.
-KEYWORDS = {
+_KEYWORDS = {
     "seed": "seed",
     "num_reader_epochs": "passes",
     "reader_worker_count": "train_reader_num_workers",
@@ -41,11 +53,23 @@ KEYWORDS = {
 }
 
 
-class PetastormDataModule(ReaderDataModule, LightningDataModule):
-    """This package's readers under the infinite async loader. ``setup`` opens them, from the attributes."""
+class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
+    """This package's readers and async loaders as a ``LightningDataModule``.
 
-    _endless_loader = PytorchInfiniteAsyncDataLoader
-    _finite_loader = PytorchAsyncDataLoader
+    The estimator supplies every argument. ``setup`` opens the readers from the attributes of the same names,
+    so a subclass can change those first. Other keywords are those of ``DataModule``.
+
+    Args:
+        num_reader_epochs: The number of passes over the training rows, or None for an endless stream.
+        reader_worker_count: The number of threads or processes that read the training rows.
+        transformation: A function that is applied to each row.
+        transformation_edit_fields: The fields that the function adds or changes.
+        transformation_removed_fields: The fields that are dropped after it.
+        debug_data_loader: Whether the loaders log their queues' activity at WARNING, and not at DEBUG.
+        train_async_data_loader_queue_size: How many training batches are prepared ahead.
+        val_async_data_loader_queue_size: How many validation batches are prepared ahead.
+        seed: The seed of the shuffle. By default it is ``random_seed``.
+    """
 
     def __init__(
         self,
@@ -80,12 +104,6 @@ class PetastormDataModule(ReaderDataModule, LightningDataModule):
         self.__exit__()
         self.train_reader = self.val_reader = None
 
-    def train_data(self) -> Iterable[Any]:
-        return self._loader(training=True)
-
-    def val_data(self) -> Iterable[Any]:
-        return self._loader(training=False)
-
     def train_dataloader(self) -> Iterable[Any]:
         return self.train_data()
 
@@ -100,28 +118,11 @@ class PetastormDataModule(ReaderDataModule, LightningDataModule):
             edit_fields=self.transformation_edit_fields,
             removed_fields=self.transformation_removed_fields,
         )
-        return replace(reader_options.updated_from(self, KEYWORDS), transformation=transformation or None)
-
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningDataModule as _DataModule
-else:
-    _DataModule = object
-
-_STAGE = "fit"  # Also in an evaluation: data modules for an estimator know no other.
-_BEFORE_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device")
-_HANDED_ON = (
-    "prepare_data",
-    "state_dict",
-    "load_state_dict",
-    *_BEFORE_TRANSFER,
-    "on_after_batch_transfer",
-    "on_exception",
-)
+        return replace(reader_options.updated_from(self, _KEYWORDS), transformation=transformation or None)
 
 
 class _TensorFeed(Feed):
-    """A user's loader may yield arrays, and a module expects tensors."""
+    """Turns the arrays that a user's loader may yield into the tensors that a module expects."""
 
     before_draw: Callable[[], None] | None = None
 
@@ -137,8 +138,11 @@ class _TensorFeed(Feed):
         }
 
 
-class FixedSteps(_DataModule):
-    """The user's module may come from either Lightning package, or from neither."""
+class FixedSteps(DataModuleBase):
+    """Wraps the job's data module, so that its loaders yield the same number of batches on every rank.
+
+    The wrapped data module may come from either Lightning package, or from neither.
+    """
 
     def __init__(self, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
         super().__init__()
@@ -148,7 +152,7 @@ class FixedSteps(_DataModule):
         self.renews_loaders = False  # Whether the user has asked Lightning to reload them.
         self._inner = inner = build_data_module(job, fit_state.reader_options)
         self.prepare_data_per_node = getattr(inner, "prepare_data_per_node", True)
-        for name in _HANDED_ON:
+        for name in _DELEGATED:
             if is_users(hook := getattr(inner, name, None)):
                 setattr(self, name, hook)
 
@@ -179,7 +183,7 @@ class FixedSteps(_DataModule):
         if is_per_epoch and steps < (interval or 0) <= self._fit_state.reader_options.train_steps:
             trainer.val_check_interval = steps
         feed = self._feed(steps, training=True)
-        # No hook runs after all that a batch sets off, such as validation and plateau schedulers.
+        # Lightning has no hook after a batch's validation and plateau schedulers, so the next draw is used.
         feed.before_draw = lambda: self._between_batches(trainer)
         return feed
 
@@ -217,6 +221,7 @@ class FixedSteps(_DataModule):
 
 
 def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
+    """Build the job's data module with the keywords that ``horovod.spark.lightning`` passes."""
     module_class = job.data_module or PetastormDataModule
     arguments = module_arguments(job, reader_options, module_class)
     transformation = reader_options.transformation or Transformation()
@@ -224,7 +229,7 @@ def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
         transformation=arguments.pop("transform_fn"),
         transformation_edit_fields=transformation.edit_fields,
         transformation_removed_fields=transformation.removed_fields,
-        **reader_options.as_keywords(KEYWORDS),
+        **reader_options.as_keywords(_KEYWORDS),
         **arguments,
     )
 

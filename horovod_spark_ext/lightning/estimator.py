@@ -1,16 +1,13 @@
-"""The estimator for a LightningModule."""
-
-# MERGED Checks ``trainer_args`` on the driver, and translates those of Lightning 1.
+"""The estimator for a LightningModule, and the model that it returns."""
 
 from __future__ import annotations
 
 import copy
-import difflib
-import inspect
 import logging
-import numbers
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from horovod_spark_ext import extras
@@ -19,51 +16,61 @@ with extras.needing("lightning"):
     import torch
     import torchmetrics  # noqa: F401
 
+import numpy as np
+from pyspark.sql import DataFrame, Row, types
+
+from data_loaders.decode.columns import setting
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning import version1
+from horovod_spark_ext.lightning.arguments import check_trainer_args, effective_arguments
 from horovod_spark_ext.lightning.checkpoints import keep_several_files
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.model import TorchModel
 from horovod_spark_ext.lightning.monitoring import WeightColumn
-from horovod_spark_ext.lightning.packages import default_package, find, is_users, package_of, uncompiled
+from horovod_spark_ext.lightning.packages import (
+    TRANSFER_HOOKS,
+    default_package,
+    dry_run,
+    find,
+    is_users,
+    package_of,
+    uncompiled,
+)
+from horovod_spark_ext.lightning.scorer import (
+    HookedScorer,
+    RowScoring,
+    has_hooks,
+    idle_trainer,
+    loss_for_output,
+    overrides,
+    predict_row,
+    transfer_batch,
+)
 from horovod_spark_ext.lightning.trainer import LightningEvaluator, LightningTrainer
-from horovod_spark_ext.lightning.version1 import deprecated
+from horovod_spark_ext.lightning.version1 import deprecated, warn_of_old_hooks
+from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
+from horovod_spark_ext.scoring.task import predict
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.torch import bundle as references
-from horovod_spark_ext.torch import inspection
+from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
+from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import infer_inputs, is_mismatch, mismatch_error, resized
-from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, losses_in
-from horovod_spark_ext.torch.metrics import metric_groups
-from horovod_spark_ext.torch.objective import is_sum, per_label
+from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch.resume import from_bytes
-from horovod_spark_ext.torch.spark_ml import ModuleEstimator
-from horovod_spark_ext.training.fit_state import fit_state_in
+from horovod_spark_ext.torch.scorer import TorchScorer
+from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
+from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
 
-
 _logger = logging.getLogger(__name__)
 
-
 MIN_PL_VERSION = "2.6.0"
-
-# The trainer acts on these itself.
-_TRANSLATED = ("checkpoint_callback", "stochastic_weight_avg", "terminate_on_nan")
-
-_OURS = "the estimator places one worker on each device; see num_proc and use_gpu"
-_GONE = "Lightning 2 does not have it"
-_WITHOUT_EFFECT = {
-    **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _OURS),
-    **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _GONE),
-}
-
 
 # A module with any of these is not ready to take a batch until a Trainer has run them.
 _PREPARING_HOOKS = (
@@ -73,11 +80,131 @@ _PREPARING_HOOKS = (
     "on_train_start",
     "on_train_epoch_start",
     "on_train_batch_start",
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
+    *TRANSFER_HOOKS,
 )
 _FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors")
+
+PredictionFn = Callable[[torch.nn.Module, Row], Any]
+
+
+class TorchModel(ModuleModel):
+    """A trained module as a Spark ML model.
+
+    ``transform`` runs a LightningModule's batch hooks and ``predict_step`` on ``{column: tensor}``. Without a
+    ``predict_step`` it calls ``forward`` with the features.
+
+    ``getHistory()`` is the Trainer's final ``logged_metrics``: a tensor for each name, over all workers.
+    """
+
+    _calls_by_name = True
+
+    _skips_predict_step: Option[bool] = option(
+        "Whether the outputs are `forward`'s in any case, as they were before format version 3.",
+        default=False,
+    )
+
+    @classmethod
+    def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"_skips_predict_step": True, **super()._from_version_2(values)}
+
+    def _takes_other_columns(self) -> bool:
+        return has_hooks(uncompiled(self._module()))
+
+    def _runs_step(self) -> bool:
+        is_skipped = self.getOrDefault("_skips_predict_step")
+        return not is_skipped and overrides(uncompiled(self._module()), "predict_step")
+
+    def _scorer(self) -> TorchScorer:
+        if not self._takes_other_columns():
+            return super()._scorer()
+        return HookedScorer(
+            uncompiled(self._module()),
+            self._feature_inputs(),
+            self.getLabelColumns() or (),
+            drops_extras=self.getRunId() is not None,
+            runs_step=self._runs_step(),
+        )
+
+    @contextmanager
+    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+        from horovod_spark_ext.lightning.datamodule import build_data_module
+
+        data = build_data_module(job, job.reader_options)
+        data.trainer = idle_trainer(data)
+        data.trainer.validating = True
+        data.setup("fit")
+        try:
+            loader = data.val_dataloader()
+            try:
+                yield (transfer_batch(data, batch, torch.device("cpu")) for batch in loader)
+            finally:
+                close_loader(loader)
+        finally:
+            data.teardown("fit")
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        if package_of(uncompiled(self._module())) is None:
+            return super()._loss_at(index, batch, output, label)
+        if batch is None:
+            raise NotImplementedError("The module cannot be run without rows.")
+        columns = {**batch, **self._made_up_labels(index, label)}
+        if transformation := self._applied_transformation():
+            columns = transformation(copy.deepcopy(columns))
+        scorer = PackedScorer.of(self._scorer()).copy()
+        assert isinstance(scorer, TorchScorer)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            scored = predict(scorer, copy.deepcopy(columns), self.getFeatureColumns())[index]
+            return loss_for_output(scorer, columns, scored, output)
+
+    def _made_up_labels(self, index: int, label: int) -> dict[str, Array]:
+        """Make the labels and weights for a trial step: ``label`` in one column, weights of 1."""
+        metadata, columns = self.getOrDefault("_metadata") or {}, {}
+        for position, name in enumerate(self.getLabelColumns()):
+            kind = metadata.get(name, {}).get("spark_data_type") or types.DoubleType
+            natural = "int64" if issubclass(kind, types.IntegralType) else self._float_dtype()
+            natural = "bool" if kind is types.BooleanType else natural
+            dtype = setting(self.getColumnDtypes() or {}, name) or natural
+            shape = MADE_UP_ROWS, *self._shapes().get(name, ())
+            columns[name] = np.full(shape, label * (position == index), dtype)
+        if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
+            columns[weight] = np.ones(MADE_UP_ROWS, self._float_dtype())
+        return columns
+
+    def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
+        return TorchEstimator(**self._with_loss(values))
+
+    def get_prediction_fn(self) -> PredictionFn:
+        """Return the function that scores a single Row.
+
+        A subclass may return its own. ``transform`` then calls it for each row, which is far slower than
+        scoring batches.
+
+        Returns:
+            A function from the module and a Row to the module's outputs.
+        """
+        inputs, labels = self._feature_inputs(), self.getLabelColumns() or ()
+        return partial(predict_row, inputs=inputs, labels=labels, runs_step=self._runs_step())
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
+            return super()._transform(dataset)
+        self._check_frame(dataset)
+        if self._applied_transformation() is not None:
+            raise ValueError(
+                "The function from get_prediction_fn gets each Row as it is, so no transformation can run "
+                "first. Transform the row in that function, and call setApplyTransformations(False)."
+            )
+        with pickling.noting_modules() as modules:
+            scorer, function = self._packed_scorer(), carried(self.get_prediction_fn())
+        features = self.getFeatureColumns()
+        sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, dataset, features)
+        # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
+        names = self.getOutputCols()
+        sizes = sizes if sizes and len(sizes) == len(names) else [1] * len(names)
+        # It may also turn a logit into a probability, so the loss says nothing of how to round.
+        outputs = [replace(each, is_logit=False) for each in self._outputs(sizes, lambda: None)]
+        scoring = RowScoring(for_tasks(scorer, dataset.sparkSession), function, modules)
+        return score_rows(dataset, scoring, outputs)
 
 
 class TorchEstimator(ModuleEstimator[TorchModel]):
@@ -116,6 +243,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     )
 
     def get_model_class(self) -> type[TorchModel]:
+        """Return the class of the model that ``fit`` builds."""
         return TorchModel
 
     def getUseGpu(self) -> bool:
@@ -140,6 +268,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return list({id(each): each for each in given}.values())
 
     def _package(self) -> str:
+        """Name the one Lightning package that the module, the callbacks and the loggers come from."""
         callbacks = self._callbacks()
         loggers = checks.list_of()("logger", self.getLogger())
         found = dict.fromkeys(filter(None, map(package_of, [self._module(), *callbacks, *loggers])))
@@ -158,7 +287,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         super()._check_params()
         check_trainer_args(self._given_arguments(), self._package())
         if self.getNumGPUs() is not None:
-            version1.deprecated("num_gpus", "Pass use_gpu.")
+            deprecated("num_gpus", "Pass use_gpu.")
         if self.getTrainMinibatchFn() is not None:
             raise ValueError(
                 "Lightning runs the steps, so train_minibatch_fn would never be called. Put its code in a "
@@ -175,7 +304,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         self._metric_groups()
         if (optimizer := self._plain_optimizer()) is not None and not self._schedulers():
             check_unscheduled(optimizer, "Return both from configure_optimizers of a LightningModule.")
-        if effective(self._given_arguments(), self._package())["sync_batchnorm"]:
+        if effective_arguments(self._given_arguments(), self._package())["sync_batchnorm"]:
             check_synchronizable(module)
         weights = self.getSampleWeightCol()
         if isinstance(module, PlainModule) and weights not in (None, module.objective.targets.weight_column):
@@ -183,48 +312,30 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 f"sample_weight_col is {weights!r}, but the module from to_lightning_module does not weight "
                 f"its loss by it. Pass sample_weights_col={weights!r} to that function."
             )
-        version1.warn_of_old_hooks(module, self._callbacks())
+        warn_of_old_hooks(module, self._callbacks())
 
     def _plain_optimizer(self) -> Any:
-        """That of a plain module, wrapped or not. A LightningModule has none until it configures one."""
+        """Return a plain module's optimizer, wrapped or not. A LightningModule has none yet."""
         module = self._module()
         return module.configure_optimizers() if isinstance(module, PlainModule) else self.getOptimizer()
 
     def _schedulers(self) -> list[Any]:
-        """Those of a plain module's optimizer that the callbacks hold, and so can step."""
+        """Find the schedulers of a plain module's optimizer that a callback holds, and so can step."""
         optimizer, callbacks = self._plain_optimizer(), self._callbacks()
         return [] if optimizer is None else schedulers_in(callbacks, optimizer, self._module())
 
     def _losses(self) -> list[Any]:
-        """One for each label. There are none if only a worker or a ``training_step`` makes them."""
-        if isinstance(module := self._module(), PlainModule):
-            return module.objective._losses
-        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+        module = self._module()
+        return module.objective.losses if isinstance(module, PlainModule) else super()._losses()
 
     def _has_objective(self) -> bool:
         return self._is_plain() or isinstance(self._module(), PlainModule)
-
-    def _metric_groups(self) -> list[list[Any]]:
-        metrics = self.getMetrics() if self._has_objective() else []
-        if isinstance(metrics, bytes):  # A model has kept them from its fit.
-            try:
-                metrics = references.attached(metrics, self._module())
-            except Exception as error:
-                raise RuntimeError(
-                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
-                    "metrics to evaluate."
-                ) from error
-        return metric_groups(metrics, self.getLabelCols())
-
-    def _sums_loss(self) -> bool:
-        return bool(self._losses()) and all(map(is_sum, self._losses()))
 
     def _learning_rate(self) -> float | None:
         if (optimizer := self._plain_optimizer()) is not None:
             return learning_rate(optimizer)
         try:
-            with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-                warnings.simplefilter("ignore")  # A worker gives the same.
+            with dry_run():
                 made = Bundle.of({"model": self._module()}).open()["model"].configure_optimizers()
         except Exception:
             _logger.debug("configure_optimizers needs a Trainer.", exc_info=True)
@@ -241,7 +352,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         makes_layers = any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model"))
         own = layer_signature(module, is_whole=not makes_layers)
         if self._has_objective():
-            own["loss"] = ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
+            own["loss"] = self._loss_signature()
         else:
             own["loss"] = ", ".join(losses_in(module, "training_step")) or "none of torch's"
         return super()._run_signature() | own
@@ -254,7 +365,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 callbacks += checks.list_of()("callbacks", copy.copy(module).configure_callbacks() or [])
             except Exception:
                 _logger.debug("configure_callbacks needs a Trainer.", exc_info=True)
-                return "ModelCheckpoint" in inspection.names_in(module, "configure_callbacks")
+                return "ModelCheckpoint" in names_in(module, "configure_callbacks")
         saver = find(self._package(), "callbacks.ModelCheckpoint")
         is_in_run = not (self.getTrainerArgs() or {}).get("default_root_dir")
         return is_in_run and keep_several_files([each for each in callbacks if isinstance(each, saver)])
@@ -275,21 +386,18 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             reasons["metrics"] = "a LightningModule logs its own, best as torchmetrics objects"
         return reasons
 
-    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        return fit_state_in(from_bytes(checkpoint)) or {}
-
     def _logs_to_tensorboard(self) -> bool:
         return self._given_arguments()["logger"] is not False
 
     def _worker_modules(self) -> list[str]:
-        return [LightningTrainer.__module__, "torch._dynamo", self._package()]
+        return [LightningTrainer.__module__, internals.COMPILER_MODULE, self._package()]
 
     def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
-        parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        parts = self._parts() | {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
         parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
-        parts |= {"metrics": self._metric_groups(), "schedulers": self._schedulers()}
-        parts["has_epochs"] = self.isSet("epochs")
-        bundle = Bundle.of({**parts, "arguments": effective(self._given_arguments(), self._package())})
+        bundle = Bundle.of(
+            {**parts, "arguments": effective_arguments(self._given_arguments(), self._package())}
+        )
         inputs = self._inputs_for(job)
         if sample is not None and self._is_plain():
             self._try_plain_module(bundle.open(), inputs, sample)
@@ -311,101 +419,46 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             raise ValueError(
                 f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
             )
-        parts = {"model": module, "optimizer": self.getOptimizer(), **self._loss_params()}
-        parts["metrics"] = self._metric_groups()
+        bundle = Bundle.of(self._parts() | {"arguments": self.getTrainerArgs() or {}})
         inputs = self._inputs_for(job)
         plain = (inputs, self._targets()) if self._is_plain() else None
-        return LightningEvaluator(package, Bundle.of(parts), plain, self.getTrainerArgs() or {})
+        return LightningEvaluator(package, bundle, plain)
 
     def _try_module(self, module: Any, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
         batch = {name: to_tensor(name, column) for name, column in sample.items()}
+        batch_size = job.reader_options.batch_size
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
-                row_shapes(
-                    parameter, columns, self.getOrDefault(parameter), batch, job.reader_options.batch_size
-                )
+                row_shapes(parameter, columns, self.getOrDefault(parameter), batch, batch_size)
         base = find(self._package(), "LightningModule")
         is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
         if is_prepared or "precision" in self._given_arguments():
             return
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
-        if column.is_ignored_by(
-            module, resized(batch, job.reader_options.batch_size), job.reader_options.val is not None
-        ):
+        if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):
             raise column.error(module)
         try:
             infer_inputs(module, self._inputs_for(job), batch)
         except ValueError:
             # forward need not take the columns, as long as training_step does.
-            _try_training_step(module, resized(batch, job.reader_options.batch_size))
+            _try_training_step(module, resized(batch, batch_size))
 
     def _validation_values(self) -> dict[str, Any]:
-        # These change the weights' type. Mixed precision does not, and is left out as in transform.
+        # Only precisions that change the weights' type are kept. Like transform, evaluate drops mixed ones.
         precision = str((self.getTrainerArgs() or {}).get("precision"))
         is_whole = precision == "64" or precision.endswith("-true")
         own: dict[str, Any] = {"trainer_args": {"precision": precision}} if is_whole else {}
-        if self.isSet("metrics") and self._has_objective():
-            # As bytes, so that whoever only scores with a saved model need not have the metrics' code.
-            own["metrics"] = references.detached(self.getMetrics(), self._module())
         return super()._validation_values() | own
 
 
 def _try_training_step(module: Any, batch: dict[str, Any]) -> None:
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
-            warnings.simplefilter("ignore")  # Of logging with no Trainer.
+        with dry_run():
             module.training_step(batch, 0)
     except Exception as error:
         if is_mismatch(error):
             raise mismatch_error(error, batch, list(batch)) from error
-
-
-def effective(arguments: Mapping[str, Any], package: str) -> dict[str, Any]:
-    """The arguments that a worker acts on. A ``checkpoint_callback`` is among the callbacks by now."""
-    kept = {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-    if isinstance(is_wanted := kept.pop("checkpoint_callback", None), bool):
-        kept.setdefault("enable_checkpointing", is_wanted)  # Its name since Lightning 1.5.
-    plugins = checks.list_of()("plugins", kept.pop("plugins", None) or [])
-    others = [each for each in plugins if not isinstance(each, find(package, "plugins.TorchSyncBatchNorm"))]
-    kept["sync_batchnorm"] = bool(kept.get("sync_batchnorm")) or len(others) < len(plugins)
-    return kept | ({"plugins": others} if others else {})
-
-
-def check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
-    known = [*inspect.signature(find(package, "Trainer")).parameters, *_TRANSLATED]
-    for name in arguments:
-        if name in _WITHOUT_EFFECT:
-            warnings.warn(f"trainer_args[{name!r}] has no effect: {_WITHOUT_EFFECT[name]}.", stacklevel=2)
-        elif name not in known:
-            similar = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {similar[0]!r}?" if similar else ""
-            raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
-    if arguments.get("overfit_batches"):
-        raise ValueError(
-            "trainer_args['overfit_batches'] cannot repeat the same batches, because the stream of rows goes "
-            "on from epoch to epoch. Leave it out, and fit a small frame such as df.limit(100)."
-        )
-    tuners = tuple(find(package, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
-    for callback in arguments["callbacks"]:
-        if isinstance(callback, tuners):
-            raise ValueError(
-                f"callbacks has a {type(callback).__name__}, whose trial steps would count as the run's "
-                "epochs and average no gradients. Run Lightning's Tuner on a local sample before fit."
-            )
-    if arguments.get("stochastic_weight_avg"):
-        deprecated("stochastic_weight_avg", "Pass a StochasticWeightAveraging callback.")
-    if arguments.get("terminate_on_nan"):
-        deprecated(
-            "terminate_on_nan", "It still works; EarlyStopping(check_finite=True) is the way in Lightning 2."
-        )
-    if arguments.get("max_epochs") is not None:
-        checks.positive("trainer_args['max_epochs']", arguments["max_epochs"])
-    if not isinstance(arguments.get("val_check_interval") or 1, numbers.Real):
-        raise ValueError(
-            "trainer_args['val_check_interval'] must count steps, not time: the workers' clocks would start "
-            "validation at different steps."
-        )
 
 
 LightningEstimator = TorchEstimator

@@ -15,13 +15,13 @@ from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import Compression, as_compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
-from horovod_spark_ext.lightning import rates
+from horovod_spark_ext.lightning import internals, rates
 from horovod_spark_ext.lightning.packages import PACKAGES, default_package, derived, package_of
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.optimizers import scale_learning_rates, trained_by
-from horovod_spark_ext.torch.worker import share
+from horovod_spark_ext.torch.worker import broadcast_tensors
 from horovod_spark_ext.training.torch_device import device_of
 
 __all__ = ["HorovodStrategy"]
@@ -38,6 +38,10 @@ class HorovodStrategy(CollectiveStrategy):
         compression: ``Compression.fp16`` sends gradients as 16-bit floats.
         use_gpu: Train on the GPU of this process's local rank, if there is one.
         package: "pytorch_lightning" or "lightning.pytorch", where the program has imported both.
+
+    Raises:
+        ImportError: Horovod is not installed.
+        ValueError: ``package`` or ``compression`` is not one of its choices.
     """
 
     def __new__(cls, *, package: str | None = None, **others: Any) -> Any:
@@ -77,11 +81,13 @@ class HorovodStrategy(CollectiveStrategy):
         )
         # A checkpoint is restored after this, and has its rates scaled already.
         if self._scale_lr and trainer.state.fn == "fit":
-            schedulers = [*rates.schedulers_of(trainer), *rates.held_schedulers(trainer)]
+            schedulers = rates.all_schedulers(trainer)
             scale_learning_rates(self.world_size, self.optimizers, schedulers)
             self._during_fit.enter_context(rates.stepping_unscaled(self.world_size, schedulers))
-            rates.scale_weight_averaging(self.world_size, trainer.callbacks)
-            self._during_fit.callback(rates.scale_weight_averaging, 1 / self.world_size, trainer.callbacks)
+            internals.scale_weight_averaging(self.world_size, trainer.callbacks)
+            self._during_fit.callback(
+                internals.scale_weight_averaging, 1 / self.world_size, trainer.callbacks
+            )
 
     def teardown(self) -> None:
         self._during_fit.close()
@@ -104,7 +110,7 @@ class HorovodStrategy(CollectiveStrategy):
 
     def on_validation_start(self) -> None:
         assert self.model is not None
-        share(self.collectives, self.model.buffers())
+        broadcast_tensors(self.collectives, self.model.buffers())
 
     def on_train_end(self) -> None:
         self.on_validation_start()
@@ -116,6 +122,8 @@ class HorovodStrategy(CollectiveStrategy):
 
 @dataclass(frozen=True)
 class _HorovodContext(WorkerContext):
+    """The context of a process that Horovod launched, which has no store to exchange values through."""
+
     collectives: HorovodCollectives | None = None
 
     def exchange(self, key: str, value: str) -> list[str]:

@@ -1,29 +1,27 @@
-"""A plain module, its optimizer and its losses as a LightningModule."""
-
-# MERGED A plain module's loss and metrics over the rows of all ranks, as ``torch.TorchEstimator`` has them.
+"""Wraps a plain module, its optimizer and its losses in a LightningModule."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
-from horovod_spark_ext.lightning.packages import default_package, derived
+from horovod_spark_ext.lightning.packages import (
+    CallbackBase,
+    ModuleBase,
+    default_package,
+    derived,
+    overriding,
+)
 from horovod_spark_ext.torch.inputs import Inputs, float_type
-from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, Tally
+from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
 from horovod_spark_ext.torch.objective import Evaluation, Objective, Targets
 from horovod_spark_ext.torch.optimizers import check_optimizer
 from horovod_spark_ext.torch.steps import autocast_for_forward_only
 from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule as _Module
-
-else:
-    _Module = object
 
 __all__ = ["to_lightning_module"]
 
@@ -38,10 +36,23 @@ def to_lightning_module(
     sample_weights_col: str | None = None,
     validation: Any = None,
 ) -> Any:
-    """A LightningModule that trains ``model`` on dicts of columns, and logs ``train_loss`` and ``val_loss``.
+    """Build a LightningModule that trains ``model`` on dicts of columns.
 
-    ``forward`` gets the features by keyword if it has their names, else in order. ``validation`` is accepted
-    for ``horovod.spark``'s sake: the module validates whenever it is given validation data.
+    Args:
+        model: The module. ``forward`` gets the features by keyword if it has their names, else in order.
+        optimizer: An optimizer on the module's parameters.
+        loss_fns: A function of ``(output, label)`` for all labels, or one for each.
+        loss_weights: The weight of each label's loss. None gives each 1 / labels.
+        feature_cols: The columns that are passed to ``forward``.
+        label_cols: The columns that the outputs are compared with.
+        sample_weights_col: The column that multiplies each row's loss.
+        validation: Accepted as in ``horovod.spark``. The module validates whenever it gets validation data.
+
+    Returns:
+        The LightningModule, which logs ``train_loss`` and ``val_loss``.
+
+    Raises:
+        ValueError: The optimizer is not the module's, or the losses or weights do not match the labels.
     """
     check_optimizer(optimizer, model)
     targets = Targets(tuple(label_cols), loss_weights, None, sample_weights_col)
@@ -53,11 +64,11 @@ def wrap(package: str, objective: Objective, optimizer: torch.optim.Optimizer) -
     return derived(PlainModule, package, "LightningModule")(objective, optimizer)
 
 
-class PlainModule(_Module):
-    """Saved models hold pickles of this class, so its attributes must keep their names."""
+class PlainModule(ModuleBase):
+    """The wrapper. Saved models hold pickles of this class, so its attributes must keep their names."""
 
-    # On an estimator's worker, it weights each step's loss and logs those of whole epochs.
-    tallies: Tallies | None = None
+    # Only an estimator's worker sets this. It weights each step's loss, and logs the epoch's metrics.
+    metrics_callback: PlainModuleMetrics | None = None
 
     def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
         super().__init__()
@@ -87,35 +98,31 @@ class PlainModule(_Module):
         self._loss(batch, training=False)
 
     def _loss(self, batch: Any, *, training: bool) -> torch.Tensor:
-        objective, tallies = self._objective, self.tallies
+        objective, metrics = self._objective, self.metrics_callback
         columns = objective.columns(batch, self.device)
         with autocast_for_forward_only(self.device) as forward:
             if not objective.is_settled:
                 objective.move_to(self.device)
                 objective.settle(columns)
-            result = objective.evaluate(columns, forward, tallies.weighting if tallies and training else None)
-            if tallies is not None:
-                tallies.add(result, objective.rows_in(columns), training=training)
+            result = objective.evaluate(columns, forward, metrics.weighting if metrics and training else None)
+            if metrics is not None:
+                metrics.add(result, objective.rows_in(columns), training=training)
             else:
                 self.log("train_loss" if training else "val_loss", result.loss, on_step=False, on_epoch=True)
         return result.loss
 
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
+class PlainModuleMetrics(CallbackBase):
+    """Logs a ``PlainModule``'s loss and metrics over all ranks, as ``torch.TorchEstimator`` computes them.
 
-
-class Tallies(_Callback):
-    """Logs them at the end of each phase, before the user's callbacks. It leaves other modules alone.
+    It runs at the end of each phase, before the user's callbacks, and leaves other modules alone.
 
     Args:
         worker: This rank.
         module: The LightningModule of the fit or the evaluation.
         metrics: The result of ``metric_groups``.
-        on_filler: Says whether the validation batch is a stand-in.
-        then: Reduces what has been logged.
+        on_filler: Tells whether the validation batch is a stand-in.
+        reduce: Reduces what has been logged.
     """
 
     is_internal = True
@@ -126,40 +133,32 @@ class Tallies(_Callback):
         module: Any,
         metrics: Sequence[Sequence[Any]],
         on_filler: Callable[[], bool],
-        then: Callable[[], None],
+        reduce: Callable[[], None],
     ) -> None:
         self.weighting = Weighting.of(worker.job, worker.collectives)
-        self._collectives, self._on_filler, self._then = worker.collectives, on_filler, then
+        self._collectives, self._on_filler, self._reduce = worker.collectives, on_filler, reduce
         self._module = module if isinstance(module, PlainModule) else None
         labels = () if self._module is None else self._module.objective.targets.columns
-        self._training = Tally(metrics, labels, worker.device)
-        self._validation = Tally(metrics, labels, worker.device, worker.context.size)
+        self._training = EpochMetrics(metrics, labels, worker.device)
+        self._validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        if self._module is None:
-            yield
-            return
-        self._module.tallies = self
-        try:
-            yield
-        finally:
-            del self._module.tallies
+    def attached(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._module is None else overriding(self._module, {"metrics_callback": self})
 
     def __deepcopy__(self, memo: Any) -> None:
-        """A copy of the module, for weight averaging say, counts in nothing."""
+        """Return None, so that a copy of the module, as for weight averaging, records nothing."""
 
     def add(self, result: Evaluation, rows: int, *, training: bool) -> None:
-        tally = self._training if training else self._validation
-        tally.add(
+        phase = self._training if training else self._validation
+        phase.add(
             result.terms, result.outputs, result.labels, 0 if not training and self._on_filler() else rows
         )
 
-    def epoch_state(self) -> dict[str, Any]:
-        return self._training.state()
+    def rank_state_dict(self) -> dict[str, Any]:
+        return self._training.state_dict()
 
-    def load_epoch_state(self, state: dict[str, Any]) -> None:
-        self._training.load(state)
+    def load_rank_state_dict(self, state: dict[str, Any]) -> None:
+        self._training.load_state_dict(state)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._log(self._training, lambda name: "train_loss" if name == "loss" else name)
@@ -167,9 +166,9 @@ class Tallies(_Callback):
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         self._log(self._validation, lambda name: VALIDATION_PREFIX + name)
 
-    def _log(self, tally: Tally, named: Callable[[str], str]) -> None:
+    def _log(self, phase: EpochMetrics, named: Callable[[str], str]) -> None:
         if self._module is not None:
             dtype = torch.promote_types(float_type(self._module), torch.float32)
-            for name, value in tally.finish(self._collectives).items():
+            for name, value in phase.finish(self._collectives).items():
                 self._module.log(named(name), torch.tensor(value, dtype=dtype))
-            self._then()
+            self._reduce()

@@ -1,35 +1,29 @@
 """Keeps the ranks of a Lightning fit on one path: the same gradients, metrics and decision to stop.
 
 Lightning reduces a metric only with ``sync_dist``, by a collective call for each name, which hangs when ranks
-log different names. Here ranks meet at fixed points of the loop instead, and exchange all that they have.
+log different names. Here ranks sync at fixed points of the loop instead, and exchange all their values.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torchmetrics import Metric
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.lightning.metric_reducer import Ledger, rows_in
-from horovod_spark_ext.lightning.packages import find
+from horovod_spark_ext.lightning.metric_reducer import MetricReducer, rows_in
+from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, find, overriding
 from horovod_spark_ext.torch import batch_norm
-from horovod_spark_ext.torch import metrics as tally
+from horovod_spark_ext.torch.metrics import MetricStates, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.torch.worker import Worker, broadcast_tensors
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-    from pytorch_lightning import Trainer as _Trainer
-else:
-    _Callback = _Trainer = object
-
-# Lightning calls the module's hook after the callbacks', so there is more to do after each of these.
+# Lightning calls these hooks on the module after the callbacks, so they are wrapped to sync afterwards.
 _MODULE_HOOKS = (
     "on_train_start",
     "on_train_epoch_start",
@@ -43,15 +37,15 @@ _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enabl
 _STEP_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
-class ReducingTrainer(_Trainer):
-    """Shows the values over all ranks in place of this rank's."""
+class ReducingTrainer(TrainerBase):
+    """A Trainer whose metrics are those over all ranks, and not this rank's."""
 
     lockstep: Lockstep
 
     @property
     def callback_metrics(self) -> Any:
         metrics = super().callback_metrics
-        metrics.update(self.lockstep.ledger.reduced)
+        metrics.update(self.lockstep.reducer.reduced)
         return metrics
 
     @property
@@ -66,63 +60,63 @@ class ReducingTrainer(_Trainer):
         return {name: float(each) if torch.is_tensor(each) else each for name, each in reduced.items()}
 
 
-class Lockstep(_Callback):
-    """Runs before the user's callbacks. ``on_filler`` says whether the validation batch is a stand-in."""
+class Lockstep(CallbackBase):
+    """Averages gradients, reduces metrics and agrees on stopping, before the user's callbacks run.
+
+    ``on_filler`` tells whether the current validation batch is a stand-in, which a rank that is out of rows
+    gets so that all ranks make the same calls.
+    """
 
     is_internal = True
 
     def __init__(self, worker: Worker, package: str, on_filler: Callable[[], bool]) -> None:
-        self.ledger = Ledger(worker.device)
+        self.reducer = MetricReducer(worker.device)
         self.after_epoch: Callable[[], None] = lambda: None
         self._worker, self._package, self._on_filler = worker, package, on_filler
         self._in_batch = False
         self._rows = self._validated_rows = 0
         self._is_averaged = False
         self._is_watched = False  # Whether some code acts on each step's metrics.
-        self._asks_to_meet = self._must_meet = False
+        # A rank requests a sync in its gradient message, and then all ranks must sync after that step.
+        self._requests_sync = self._must_sync = False
         self._wants_stop = self._is_stop_agreed = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
         self._forked_objects: set[str] = set()
-        self._states_before_filler: tally.Snapshot = []
+        self._states_before_filler: MetricStates = []
 
     @contextmanager
     def attached(self, trainer: Any, module: Any) -> Iterator[None]:
+        """Route the module's ``log`` and hooks, and the loggers' writes, through this callback."""
         self._trainer, self._module = trainer, module
         trainer.lockstep = self
         base = find(self._package, "LightningModule")
         self._module_watches = _overrides(module, base)
         may_skip = _overrides(module, base, ["on_train_batch_start"])
-        hooks = (*_MODULE_HOOKS, *(["on_train_batch_start"] if may_skip else []))
-        # The stand-ins hold no state, so a copy of the module (for weight averaging, say) is a plain one.
-        before = {name: vars(module).get(name) for name in ("log", *hooks)}
-        module.log = functools.partial(_log, module)
-        for name in hooks:
-            setattr(module, name, functools.partial(_hook, module, name, before[name]))
-        for logger in trainer.loggers:
-            logger.log_metrics = functools.partial(self._log_reduced, logger.log_metrics)
-        try:
-            yield
-        finally:
+        names = (*_MODULE_HOOKS, *(["on_train_batch_start"] if may_skip else []))
+        # The wrappers hold no state, so a copy of the module (for weight averaging, say) is a plain one.
+        hooks = {name: partial(_hook, module, name, vars(module).get(name)) for name in names}
+        with ExitStack() as stack:
+            stack.enter_context(overriding(module, {"log": partial(_log, module), **hooks}))
             for logger in trainer.loggers:
-                del logger.log_metrics
-            for name, own in before.items():
-                delattr(module, name) if own is None else setattr(module, name, own)
+                log_metrics = partial(self._log_reduced, logger.log_metrics)
+                stack.enter_context(overriding(logger, {"log_metrics": log_metrics}))
+            yield
 
-    def epoch_state(self) -> dict[str, Any]:
-        return {"books": self.ledger.books(), "wants_stop": self._wants_stop}
+    def rank_state_dict(self) -> dict[str, Any]:
+        return {"books": self.reducer.state_dict(), "wants_stop": self._wants_stop}
 
-    def load_epoch_state(self, state: dict[str, Any]) -> None:
-        self.ledger.load_books(state["books"])
+    def load_rank_state_dict(self, state: dict[str, Any]) -> None:
+        self.reducer.load_state_dict(state["books"])
         self._wants_stop = state["wants_stop"]
 
     def agree_to_stop(self) -> None:
         self._trainer.should_stop = self._is_stop_agreed = True
 
     def as_reduced(self, metrics: Any) -> dict[str, Any]:
-        return {name: self.ledger.reduced.get(name, value) for name, value in metrics.items()}
+        return {name: self.reducer.reduced.get(name, value) for name, value in metrics.items()}
 
     def record(self, name: str, value: Any, options: dict[str, Any]) -> None:
-        """Enter a ``self.log`` call that Lightning has accepted."""
+        """Record a ``self.log`` call that Lightning has accepted."""
         in_training_batch = self._in_batch and self._trainer.training
         on_step, on_epoch = options.get("on_step"), options.get("on_epoch")
         on_step = in_training_batch if on_step is None else on_step
@@ -130,25 +124,25 @@ class Lockstep(_Callback):
         rows = options.get("batch_size") or self._rows
         how, forked = options.get("reduce_fx", "mean"), on_step and on_epoch
         if on_step or not self._in_batch:
-            self.ledger.forget(f"{name}_step" if forked else name)
+            self.reducer.forget(f"{name}_step" if forked else name)
         if on_step and in_training_batch:
-            self.ledger.forget(name)
-            self._asks_to_meet |= bool(options.get("sync_dist"))
+            self.reducer.forget(name)
+            self._requests_sync |= bool(options.get("sync_dist"))
             if isinstance(value, Metric):
                 self._step_objects[name] = rows, forked
                 self._forked_objects |= {name} if forked else set()
             else:
-                self.ledger.add("step", name, value, rows, how, forked=forked)
+                self.reducer.record("step", name, value, rows, how, forked=forked)
         if isinstance(value, Metric) or not on_epoch:  # A Metric merges its own state at the epoch's end.
             return
         if self._trainer.training:
-            self.ledger.add("train", name, value, rows if self._in_batch else 1, how, forked=forked)
+            self.reducer.record("train", name, value, rows if self._in_batch else 1, how, forked=forked)
         elif not self._in_batch:
-            # Logged from the outputs that this rank collected, so it stands for this rank's rows.
+            # The value comes from this rank's own outputs, so it is weighted by this rank's rows.
             if self._rows or options.get("rank_zero_only"):
-                self.ledger.add("validation", name, value, max(self._rows, 1), how, forked=forked)
+                self.reducer.record("validation", name, value, max(self._rows, 1), how, forked=forked)
         elif not self._on_filler():
-            self.ledger.add("validation", name, value, rows, how, forked=forked)
+            self.reducer.record("validation", name, value, rows, how, forked=forked)
 
     @property
     def batch_rows(self) -> int | None:
@@ -156,28 +150,29 @@ class Lockstep(_Callback):
 
     def reduce_epoch(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
-        self._meet("train" if self._trainer.training else "validation")
+        self._sync("train" if self._trainer.training else "validation")
 
     def agree_to_skip(self, answer: Any) -> Any:
-        """With -1, ``on_train_batch_start`` ends the epoch, which one rank must not do alone."""
+        """Return -1, which ends the epoch, if ``on_train_batch_start`` did so on any rank."""
         return -1 if any(self._worker.collectives.allgather_object(answer == -1)) else answer
 
     def after_module_hook(self, name: str) -> None:
         if name == "on_train_batch_end" and not self._is_watched:
-            # One rank must not leave alone, so its wish waits for the next gradient message.
+            # One rank must not stop alone, so its request is held back and sent with the next gradients.
             if self._trainer.should_stop and not self._is_stop_agreed:
                 self._wants_stop, self._trainer.should_stop = True, False
         elif name == "on_train_batch_end":
-            self._meet("step")
+            self._sync("step")
         elif name == "on_validation_batch_end":
-            self._drop_filler()
+            load_metric_states(self._states_before_filler)
+            self._states_before_filler = []
         elif name == "on_validation_epoch_end":
             self.reduce_epoch()
         elif name == "on_train_epoch_end":
             self.reduce_epoch()
             self.after_epoch()
         else:
-            self._meet()
+            self._sync()
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._averager = self._worker.averager(module)
@@ -194,7 +189,7 @@ class Lockstep(_Callback):
         self._is_watched = bool(watchers or plateaus or self._module_watches)
 
     def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
-        self.ledger.reduced.clear()  # As Lightning does.
+        self.reducer.reduced.clear()  # Lightning drops the sanity check's metrics too.
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         trainer.strategy.has_failed = True
@@ -218,13 +213,13 @@ class Lockstep(_Callback):
         self._is_averaged = False
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self._is_watched or self._must_meet:
-            self._meet("step")
+        if self._is_watched or self._must_sync:
+            self._sync("step")
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._in_batch, self._rows, self._validated_rows = False, 1, 0
-        self._meet("step")
-        self._worker.share(module.buffers())
+        self._sync("step")
+        broadcast_tensors(self._worker.collectives, module.buffers())
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
         self._in_batch, self._rows = True, rows_in(batch)
@@ -232,20 +227,20 @@ class Lockstep(_Callback):
             held = [each for callback in trainer.callbacks for each in vars(callback).values()]
             owners = [module, *(each for each in held if isinstance(each, torch.nn.Module))]
             metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
-            self._states_before_filler = tally.snapshot(metrics)
+            self._states_before_filler = metric_states(metrics)
         else:
             self._validated_rows += self._rows
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         self._in_batch, self._rows = False, self._validated_rows
-        self._meet("validation")
+        self._sync("validation")
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._in_batch = False
-        self._meet("step", "train")
+        self._sync("step", "train")
         # From here on the bare name stands for the epoch's value, which the Metric itself has merged.
-        self.ledger.forget(*self._forked_objects)
-        self._worker.share(module.buffers())
+        self.reducer.forget(*self._forked_objects)
+        broadcast_tensors(self._worker.collectives, module.buffers())
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._in_batch = False
@@ -253,33 +248,32 @@ class Lockstep(_Callback):
     def _average(self) -> None:
         trained = trained_by(self._trainer.optimizers)
         wants_stop = self._wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
-        self._must_meet |= self._averager.average(trained, self._asks_to_meet or wants_stop)
+        self._must_sync |= self._averager.average(trained, self._requests_sync or wants_stop)
         self._is_averaged = True
 
-    def _meet(self, *books: str) -> None:
+    def _sync(self, *scopes: str) -> None:
+        """Exchange the logged values of ``scopes`` and any request to stop. All ranks must call it."""
         trainer = self._trainer
         # Reading computes the logged Metric objects, a collective call that every rank must make here.
         local = trainer.callback_metrics
-        while "step" in books and self._step_objects:
+        while "step" in scopes and self._step_objects:
             name, (rows, forked) = self._step_objects.popitem()
             if (value := local.get(f"{name}_step" if forked else name)) is not None:
-                self.ledger.add("step", name, value, rows, "mean", forked=forked)
-        own = self.ledger.take(books), self._wants_stop or bool(trainer.should_stop)
+                self.reducer.record("step", name, value, rows, "mean", forked=forked)
+        own = self.reducer.take(scopes), self._wants_stop or bool(trainer.should_stop)
         shares = self._worker.collectives.allgather_object(own)
-        self.ledger.settle([entries for entries, _ in shares])
+        self.reducer.reduce([entries for entries, _ in shares])
         trainer.should_stop = self._is_stop_agreed = any(stop for _, stop in shares)
-        self._wants_stop = self._asks_to_meet = self._must_meet = False
-
-    def _drop_filler(self) -> None:
-        tally.restore(self._states_before_filler)
-        self._states_before_filler = []
+        self._wants_stop = self._requests_sync = self._must_sync = False
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
-        reduced = {name: float(self.ledger.reduced[name]) for name in metrics if name in self.ledger.reduced}
+        reduced = {
+            name: float(self.reducer.reduced[name]) for name in metrics if name in self.reducer.reduced
+        }
         return log_metrics({**metrics, **reduced}, *args, **kwargs)
 
 
-class SyncBatchNorm(_Callback):
+class SyncBatchNorm(CallbackBase):
     """Implements the Trainer's ``sync_batchnorm`` from the start of training until ``during_fit`` closes."""
 
     is_internal = True

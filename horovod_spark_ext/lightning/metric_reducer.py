@@ -1,6 +1,8 @@
-"""What a module logs, kept so that it can be reduced over all ranks, whichever of them logged it."""
+"""Reduces a LightningModule's metrics over all ranks: what it logs, and the outputs that it collects.
 
-# MERGED Gives a hook at an epoch's end what all ranks collected, since few metrics are a mean over ranks.
+Logged values are reduced even if only some ranks logged them. Few metrics are a mean over ranks, so a hook
+that computes one at the end of validation gets the outputs of all ranks.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +10,32 @@ import io
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torchmetrics import Metric, MetricCollection
 
+from horovod_spark_ext.lightning.packages import CallbackBase
 from horovod_spark_ext.torch.inspection import counters_in, names_in, set_from, texts_in, uses_rank
 from horovod_spark_ext.torch.resume import to_bytes
 from horovod_spark_ext.torch.worker import Worker
 
+_END_HOOKS = ("on_validation_epoch_end", "validation_epoch_end", "on_validation_end", "on_train_epoch_end")
+_STEPS = ("on_validation_batch_start", "validation_step", "on_validation_batch_end")
+_COLLECTIVES = re.compile(r"all_?gather|gather_(all|object)|all_?reduce")
+_BATCH_COUNTS = {"num_val_batches", "val_dataloaders", "num_training_batches", "train_dataloader"}
+
+_Key = tuple[Any, ...]
+
 
 @dataclass(frozen=True)
 class _Entry:
-    names: tuple[str, ...]  # Under which Lightning shows the value.
-    how: str
+    """One logged value, with what is needed to merge it with others. Checkpoints hold its fields by name."""
+
+    names: tuple[str, ...]  # The names under which Lightning shows the value.
+    how: str  # The reduction: "mean", "sum", "min" or "max".
+
     total: Any
     rows: float
     dtype: torch.dtype
@@ -40,54 +53,62 @@ class _Entry:
 Entries = dict[str, _Entry]
 
 
-class Ledger:
-    """``reduced`` holds the values over all ranks, by the names that callbacks read."""
+class MetricReducer:
+    """Accumulates this rank's logged values in three scopes: "step", "train" and "validation".
+
+    Attributes:
+        reduced: The values over all ranks, by the names that callbacks read.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.reduced: dict[str, torch.Tensor] = {}
         self._device = device
-        self._books: dict[str, Entries] = {"step": {}, "train": {}, "validation": {}}
+        self._scopes: dict[str, Entries] = {"step": {}, "train": {}, "validation": {}}
 
-    def add(self, book: str, name: str, value: Any, rows: float, reduce_fx: Any, *, forked: bool) -> None:
-        """Enter a value. A step's replaces the one before it, and an epoch's adds to it."""
+    def record(self, scope: str, name: str, value: Any, rows: float, reduce_fx: Any, *, forked: bool) -> None:
+        """Record one ``self.log`` value. Step values overwrite; epoch values accumulate.
+
+        A ``forked`` value is logged for both the step and the epoch, so Lightning also shows it with a
+        suffix.
+        """
         how = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
         value = torch.as_tensor(value).detach()
         dtype = torch.float64 if value.dtype == torch.float64 else torch.get_default_dtype()
         total = value.double().reshape(()) * (rows if how == "mean" else 1)
-        suffix = "_step" if book == "step" else "_epoch"
+        suffix = "_step" if scope == "step" else "_epoch"
         entry = _Entry((name, name + suffix) if forked else (name,), how, total, rows, dtype)
-        entries = self._books[book]
-        entries[name] = entry if book == "step" or name not in entries else entries[name].merged(entry)
+        entries = self._scopes[scope]
+        entries[name] = entry if scope == "step" or name not in entries else entries[name].merged(entry)
 
     def forget(self, *names: str) -> None:
-        """Let this rank's newer value show, until the next reduction."""
+        """Drop reduced values, so that this rank's newer ones show until the next reduction."""
         for name in names:
             self.reduced.pop(name, None)
 
-    def books(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """What is not reduced yet, as plain data."""
+    def state_dict(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """Return the values that are not reduced yet, as plain data."""
         return {
-            book: {name: vars(each) for name, each in entries.items()}
-            for book, entries in self._books.items()
+            scope: {name: vars(each) for name, each in entries.items()}
+            for scope, entries in self._scopes.items()
         }
 
-    def load_books(self, books: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
-        for book, entries in books.items():
-            self._books[book] = {name: _Entry(**each) for name, each in entries.items()}
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
+        for scope, entries in state.items():
+            self._scopes[scope] = {name: _Entry(**each) for name, each in entries.items()}
 
-    def take(self, books: Iterable[str]) -> list[Entries]:
-        """This rank's share of the books, which start afresh."""
+    def take(self, scopes: Iterable[str]) -> list[Entries]:
+        """Remove and return this rank's entries in ``scopes``, to be sent to the other ranks."""
         taken = []
-        for book in books:
-            entries, self._books[book] = self._books[book], {}
+        for scope in scopes:
+            entries, self._scopes[scope] = self._scopes[scope], {}
             taken.append({name: replace(each, total=float(each.total)) for name, each in entries.items()})
         return taken
 
-    def settle(self, shares: Sequence[Sequence[Entries]]) -> None:
-        """Reduce what each rank took. Every rank adds in the same order, and so gets the same bits."""
-        for book in zip(*shares, strict=True):
+    def reduce(self, shares: Sequence[Sequence[Entries]]) -> None:
+        """Merge what each rank's ``take`` returned. All add in rank order, and get the same bits."""
+        for scope in zip(*shares, strict=True):
             merged: Entries = {}
-            for name, entry in (item for entries in book for item in entries.items()):
+            for name, entry in (item for entries in scope for item in entries.items()):
                 merged[name] = merged[name].merged(entry) if name in merged else entry
             for entry in merged.values():
                 value = torch.tensor(entry.value, dtype=entry.dtype, device=self._device)
@@ -95,7 +116,7 @@ class Ledger:
 
 
 def rows_in(batch: Any) -> int:
-    """The rows of a dict of columns, or of a tuple that starts with one or with a tensor."""
+    """Count the rows of a dict of columns, or of a tuple that starts with such a dict or with a tensor."""
     while isinstance(batch, list | tuple) and batch:
         batch = batch[0]
     if isinstance(batch, Mapping) and batch:
@@ -115,20 +136,7 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
 
 
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
-
-_END_HOOKS = ("on_validation_epoch_end", "validation_epoch_end", "on_validation_end", "on_train_epoch_end")
-_STEPS = ("on_validation_batch_start", "validation_step", "on_validation_batch_end")
-_COLLECTIVES = re.compile(r"all_?gather|gather_(all|object)|all_?reduce")
-_BATCH_COUNTS = {"num_val_batches", "val_dataloaders", "num_training_batches", "train_dataloader"}
-
-_Key = tuple[Any, ...]
-
-
-class _Mark(NamedTuple):
+class _Snapshot(NamedTuple):
     """The lengths of the lists and the values of the counters, at one point of a validation."""
 
     lengths: dict[_Key, int]
@@ -136,7 +144,7 @@ class _Mark(NamedTuple):
 
 
 def from_all_ranks(worker: Worker, value: Any) -> list[Any]:
-    """Each rank's ``value``, in rank order. What was on a rank's device is on this rank's."""
+    """Gather each rank's ``value`` in rank order, with device tensors moved to this rank's device."""
     if worker.collectives.size == 1:
         return [value]
     shares = worker.collectives.allgather_object((str(worker.device), to_bytes({"value": value})))
@@ -148,7 +156,7 @@ def from_all_ranks(worker: Worker, value: Any) -> list[Any]:
 
 
 def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bool:
-    """Whether the user's code adds up the ranks' values itself, and so must get this rank's alone.
+    """Tell whether the user's code adds up the ranks' values itself, and so must get this rank's alone.
 
     That is a collective call in the ``hooks`` or the ``steps``, or in the ``hooks`` a ``reduce_fx`` or an
     update of a torchmetrics object that no step feeds.
@@ -166,15 +174,16 @@ def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bo
 
 
 def counts_own_batches(owner: Any, hook: str) -> bool:
-    """Whether the hook has one rank's number of batches, from the Trainer or from a batch's index."""
+    """Tell whether the hook uses one rank's number of batches, from the Trainer or from a batch's index."""
     return bool(names_in(owner, hook) & (_BATCH_COUNTS | set_from("batch_idx", owner, *_STEPS)))
 
 
-class ValidationOutputs(_Callback):
-    """Joins the lists and adds up the counters that validation fills, where a hook at its end logs from them.
+class ValidationOutputs(CallbackBase):
+    """Merges the lists and counters that validation steps fill, before a hook logs from them.
 
-    That is Lightning 2's form of ``validation_epoch_end``. Code that knows of ranks keeps its own values.
-    Either way, what a stand-in batch added to a list is taken out, unless it is all that the hook would get.
+    Such a hook is Lightning 2's form of ``validation_epoch_end``. Code that handles ranks itself keeps its
+    own rank's values. In both cases the items of stand-in batches are removed, unless the hook would get no
+    others.
     """
 
     is_internal = True
@@ -182,11 +191,11 @@ class ValidationOutputs(_Callback):
     def __init__(self, worker: Worker, on_filler: Callable[[], bool]) -> None:
         self._worker, self._on_filler = worker, on_filler
         self._owners: list[Any] = []
-        self._names: set[str] = set()  # All that the hooks use.
-        self._joined: set[str] = set()
+        self._names: set[str] = set()  # Every name that the hooks use.
+        self._joined: set[str] = set()  # The names in the hooks that log and do not handle ranks.
         self._counters: set[str] = set()
-        self._start: _Mark | None = None
-        self._end: _Mark | None = None  # Before the first stand-in batch. All after it are stand-ins too.
+        self._start: _Snapshot | None = None
+        self._end: _Snapshot | None = None  # Taken at the first stand-in batch. Only stand-ins follow it.
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._start = self._end = None
@@ -198,12 +207,12 @@ class ValidationOutputs(_Callback):
             self._counters &= self._joined
 
     def on_validation_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        self._start = self._start or self._mark()
+        self._start = self._start or self._snapshot()
         if self._end is None and self._on_filler():
-            self._end = self._mark()
+            self._end = self._snapshot()
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        start = self._start or self._mark()
+        start = self._start or self._snapshot()
         self._join_lists(start.lengths)
         if self._counters:
             self._add_counters(start.counts)
@@ -227,7 +236,7 @@ class ValidationOutputs(_Callback):
                 self._put(key, items)
 
     def _add_counters(self, starts: dict[_Key, Any]) -> None:
-        counts = (self._end or self._mark()).counts
+        counts = (self._end or self._snapshot()).counts
         shares = from_all_ranks(self._worker, {key: counts[key] - starts.get(key, 0) for key in counts})
         for key in dict.fromkeys(key for share in shares for key in share):
             self._put(key, sum((share[key] for share in shares if key in share), starts.get(key, 0)))
@@ -246,7 +255,7 @@ class ValidationOutputs(_Callback):
         return names
 
     def _values(self, names: set[str]) -> dict[_Key, Any]:
-        """Each such attribute, and each item of one that is a dict. Its key is the same on every rank."""
+        """Find the named attributes, and the items of those that are dicts, by keys that all ranks share."""
         found: dict[_Key, Any] = {}
         for number, owner in enumerate(self._owners):
             buffers = owner.named_buffers(recurse=False) if isinstance(owner, torch.nn.Module) else ()
@@ -267,7 +276,7 @@ class ValidationOutputs(_Callback):
     def _lists(self) -> dict[_Key, list[Any]]:
         return {key: each for key, each in self._values(self._names).items() if isinstance(each, list)}
 
-    def _mark(self) -> _Mark:
+    def _snapshot(self) -> _Snapshot:
         lengths = {key: len(each) for key, each in self._lists().items()}
         values = self._values(self._counters)
         # A list may hold a counter for each class. Items past its first length have been appended.
@@ -279,4 +288,4 @@ class ValidationOutputs(_Callback):
             for key, each in values.items()
             if isinstance(each, int | float | np.number | np.ndarray | torch.Tensor)
         }
-        return _Mark(lengths, counts)
+        return _Snapshot(lengths, counts)

@@ -1,4 +1,4 @@
-"""The learning rates of a Lightning fit: scaled with the workers, and changed between a run's fits."""
+"""Scales a Lightning fit's learning rates with the workers, and carries schedules from fit to fit."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
+from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
 from horovod_spark_ext.torch.resume import apply_new_settings, settings_of
 
-CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
+CYCLE_LENGTHS = ("total_steps", internals.CYCLE_PHASES)
 _STEPPING = ("step", "step_update")
 
 
@@ -20,28 +21,23 @@ def schedulers_of(trainer: Any) -> list[Any]:
     return [config.scheduler for config in trainer.lr_scheduler_configs]
 
 
-def held_schedulers(trainer: Any) -> list[Any]:
-    """Those that the module steps by itself, and has not given to Lightning."""
+def _held_schedulers(trainer: Any) -> list[Any]:
+    """List the schedulers that the module steps itself, and has not given to Lightning."""
     held = [each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)]
     known = {id(part) for each in schedulers_of(trainer) for part in _parts(each)}
     known |= {id(part) for each in held for part in _parts(each)[1:]}
     return list({id(each): each for each in held if id(each) not in known}.values())
 
 
-def scale_weight_averaging(factor: float, callbacks: Iterable[Any]) -> None:
-    """``StochasticWeightAveraging`` makes its scheduler in a later epoch, from a private rate."""
-    for callback in callbacks:
-        if (rates := getattr(callback, "_swa_lrs", None)) is not None and factor != 1:
-            callback._swa_lrs = (
-                rates * factor if isinstance(rates, float) else [each * factor for each in rates]
-            )
+def all_schedulers(trainer: Any) -> list[Any]:
+    return [*schedulers_of(trainer), *_held_schedulers(trainer)]
 
 
 @contextmanager
 def stepping_unscaled(factor: float, schedulers: Iterable[Any]) -> Iterator[None]:
-    """Let a scheduler that is not torch's step among the user's own rates, and scale what it sets.
+    """Unscale the rates while a scheduler from outside torch steps, and scale what it has set.
 
-    It may hold absolute rates under any name, so they cannot all be found and scaled.
+    Such a scheduler may hold absolute rates under any name, so they cannot all be found and scaled.
     """
     foreign = [
         (each, type(each))
@@ -74,11 +70,12 @@ def _unscaling(kind: type[Any], factor: float) -> type[Any]:
     return type(kind.__name__, (kind,), {name: wrapped(name) for name in _STEPPING if hasattr(kind, name)})
 
 
-class Rates:
-    """Joins what ``configure_optimizers`` has just made with the state in a run's checkpoint.
+class LearningRates:
+    """Merges what ``configure_optimizers`` has just made with the state in a run's checkpoint.
 
-    The same settings go on from that state. A changed rate starts its optimizer's schedule afresh. With other
-    changes to a scheduler the schedule keeps its place, and gives what the new settings give there.
+    With the same settings, training goes on from that state. A changed rate restarts its optimizer's
+    schedule. After other changes to a scheduler, the schedule keeps its step and follows the new settings
+    from there.
 
     Attributes:
         settings: For each optimizer, its groups and schedulers as they were made. A checkpoint holds them.
@@ -101,8 +98,7 @@ class Rates:
 
     def start(self) -> None:
         """Scale the rates of a fit that has no checkpoint."""
-        schedulers = [*schedulers_of(self._trainer), *held_schedulers(self._trainer)]
-        scale_learning_rates(self._lr_scale, self._trainer.optimizers, schedulers)
+        scale_learning_rates(self._lr_scale, self._trainer.optimizers, all_schedulers(self._trainer))
 
     def resume(
         self,
@@ -128,7 +124,7 @@ class Rates:
         """
         optimizers = self._trainer.optimizers
         scale_learning_rates(factor, optimizers)
-        scale_learning_rates(self._lr_scale, [], held_schedulers(self._trainer))
+        scale_learning_rates(self._lr_scale, [], _held_schedulers(self._trainer))
         if earlier is None:
             earlier = list(map(self._inferred, optimizers, self.settings)) if is_new_fit else self.settings
         restarts = [
@@ -138,7 +134,7 @@ class Rates:
         return any(restarts)
 
     def _inferred(self, optimizer: Any, new: Mapping[str, Any]) -> dict[str, Any]:
-        """The earlier fit's settings, as far as its groups show them. A scheduler has moved ``lr`` on."""
+        """Infer the earlier fit's settings from the loaded groups. A scheduler has changed ``lr``."""
         key = "initial_lr" if new["schedulers"] else "lr"
         loaded = settings_of(optimizer, self._lr_scale)
         groups = [
@@ -192,6 +188,34 @@ class Rates:
         return len(kept) < len(entries)
 
 
+def stretch_cycles(trainer: Any, step: int) -> None:
+    """Spread the rest of each OneCycleLR over the updates that are left, from ``step`` of this epoch.
+
+    Another number of workers changes that count, and the scheduler refuses to step past its end.
+    """
+    batches, passes = trainer.num_training_batches, trainer.accumulate_grad_batches
+    epochs = trainer.max_epochs - trainer.current_epoch
+    left = epochs * -(-batches // passes) - min(step, batches - 1) // passes
+    if trainer.max_steps > 0:
+        left = min(left, trainer.max_steps - trainer.global_step)
+    for config in trainer.lr_scheduler_configs:
+        if not isinstance(config.scheduler, OneCycleLR):
+            continue
+        state = config.scheduler.state_dict()
+        done, total = state["last_epoch"], state["total_steps"]
+        is_automatic = trainer.lightning_module.automatic_optimization
+        is_per_update = config.interval == "step" if is_automatic else total > trainer.max_epochs
+        if is_per_update and done < total and left > 0:
+            length = -(-left * total // (total - done))
+            phases = [
+                phase | {"end_step": (phase["end_step"] + 1) * length / total - 1}
+                for phase in state[internals.CYCLE_PHASES]
+            ]
+            config.scheduler.load_state_dict(
+                state | {"last_epoch": length - left, "total_steps": length, internals.CYCLE_PHASES: phases}
+            )
+
+
 def _load(scheduler: Any, saved: dict[str, Any], factor: float, changes: Mapping[str, Any]) -> None:
     scheduler.load_state_dict(saved)
     scale_learning_rates(factor, [], [scheduler])
@@ -200,25 +224,25 @@ def _load(scheduler: Any, saved: dict[str, Any], factor: float, changes: Mapping
 
 
 def _replay(scheduler: Any, saved: Mapping[str, Any]) -> None:
-    """Step a new scheduler as often as the saved one was. One of another family is told its step."""
+    """Step a new torch scheduler as often as the saved one. Other libraries' are told their step anyway."""
     if not isinstance(scheduler, LRScheduler):
         return
     if lengths := {name: saved[name] for name in CYCLE_LENGTHS if name in saved}:
         scheduler.load_state_dict(scheduler.state_dict() | lengths)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of stepping before the optimizer has.
+        warnings.simplefilter("ignore")  # torch warns when a scheduler steps before its optimizer.
         for _ in range(_steps_in(saved) - _steps_in(scheduler.state_dict())):
             scheduler.step()
 
 
 def _steps_in(state: Mapping[str, Any]) -> int:
-    if "last_epoch" not in state and state.get("_schedulers"):
-        return _steps_in(state["_schedulers"][0])
+    if "last_epoch" not in state and (inner := state.get(internals.INNER_SCHEDULERS)):
+        return _steps_in(inner[0])
     return int(state.get("last_epoch", 0))
 
 
 def _schedule(settings: Mapping[str, Any], without_counts: bool) -> list[Any]:
-    """What decides the rate at a given step. A OneCycleLR's length is fitted to each fit apart."""
+    """Extract what decides the rate at each step, without a OneCycleLR's length, which each fit sets."""
 
     def kept(value: Any) -> Any:
         if isinstance(value, dict):
@@ -232,7 +256,7 @@ def _schedule(settings: Mapping[str, Any], without_counts: bool) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy that can be compared with one from another process. Functions and other objects become None."""
+    """Copy a value so that it can be compared across processes. Functions and other objects become None."""
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items() if isinstance(key, str | int)}
     if isinstance(value, list | tuple):
@@ -243,5 +267,5 @@ def _plain(value: Any) -> Any:
 
 
 def _parts(scheduler: Any) -> list[Any]:
-    """The scheduler, then those inside it. torch has no public way to the parts of a sequence or a chain."""
-    return [scheduler, *(part for each in getattr(scheduler, "_schedulers", ()) for part in _parts(each))]
+    """List the scheduler, and then all those nested in it."""
+    return [scheduler, *(part for each in internals.inner_schedulers(scheduler) for part in _parts(each))]

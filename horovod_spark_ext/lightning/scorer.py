@@ -1,30 +1,26 @@
-"""A LightningModule in ``transform``, with the hooks that ``Trainer.predict`` runs around its batches."""
+"""Scores batches with a LightningModule, through the hooks that ``Trainer.predict`` would run."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.packages import find, package_of
-from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.torch.inputs import Batch, Inputs, float_type
+from horovod_spark_ext.lightning.packages import SILENT, TRANSFER_HOOKS, find, package_of
+from horovod_spark_ext.runtime import edited_code
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer
+from horovod_spark_ext.torch.inputs import Batch, Inputs, float_type, infer_inputs
 from horovod_spark_ext.torch.scorer import TorchScorer
 
 _START_HOOKS = ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start")
-_BATCH_HOOKS = (
-    "on_before_batch_transfer",
-    "transfer_batch_to_device",
-    "on_after_batch_transfer",
-    "on_predict_batch_start",
-    "predict_step",
-    "on_predict_batch_end",
-)
+_BATCH_HOOKS = (*TRANSFER_HOOKS, "on_predict_batch_start", "predict_step", "on_predict_batch_end")
 
 
 def overrides(module: nn.Module, hook: str) -> bool:
@@ -40,7 +36,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 class HookedScorer(TorchScorer):
-    """Runs the hooks itself: a ``Trainer.predict`` for each batch would set the module up anew each time."""
+    """Runs the hooks itself, because ``Trainer.predict`` would set the module up anew for each batch."""
 
     takes_other_columns = True
 
@@ -66,43 +62,35 @@ class HookedScorer(TorchScorer):
         batch = {name: to_tensor(name, column) for name, column in columns.items()}
         forward = None if self._runs_step else self._forward
         index, self._batches = self._batches, self._batches + 1
-        return self.arrays(predict_batch(self.module, batch, index, self._given.columns, forward))
+        return self.arrays(_predict_batch(self.module, batch, index, self._given.columns, forward))
 
 
 def idle_trainer(module: Any) -> Any:
-    """A Trainer of the module's package, since hooks ask ``self.trainer`` which stage is running."""
+    """Build a Trainer that never runs, because hooks ask ``self.trainer`` for the current stage."""
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.INFO))  # It would announce the machine's devices.
     try:
-        return find(package_of(module) or "", "Trainer")(
-            accelerator="cpu",
-            devices=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
+        trainer = find(package_of(module) or "", "Trainer")
+        return trainer(accelerator="cpu", devices=1, enable_model_summary=False, **SILENT)
     finally:
         logging.disable(disabled)
 
 
-def predict_batch(
+def _predict_batch(
     module: Any, batch: Any, index: int, features: Sequence[str], forward: Callable[[Batch], Any] | None
 ) -> Any:
-    """The outputs for a batch that is still on the host. ``forward`` stands in for ``predict_step``."""
+    """Score a batch that is still on the host. If given, ``forward`` replaces ``predict_step``."""
     floats, given = float_type(module), list(batch)
     if floats.itemsize == 2:  # Lightning narrows a batch for weights of 16 bits.
-        batch = {name: each.to(floats) if _is_float(each) else each for name, each in batch.items()}
+        batch = _with_floats(batch, floats)
     try:
         with torch.no_grad():
-            batch = module.on_before_batch_transfer(batch, 0)
-            batch = module.transfer_batch_to_device(batch, module.device, 0)
-            batch = module.on_after_batch_transfer(batch, 0)
+            batch = transfer_batch(module, batch, module.device)
             module.on_predict_batch_start(batch, index)
             if forward is not None and isinstance(batch, Mapping) and set(features) <= set(batch):
                 outputs = forward({name: batch[name] for name in features})
             else:
-                outputs = call_step(module, "predict_step", batch, index)
+                outputs = _call_step(module, "predict_step", batch, index)
             module.on_predict_batch_end(outputs, batch, index)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -113,12 +101,85 @@ def predict_batch(
     return outputs
 
 
-def call_step(module: Any, name: str, batch: Any, index: int) -> Any:
-    """A step may leave ``batch_idx`` out."""
+def transfer_batch(owner: Any, batch: Any, device: torch.device) -> Any:
+    """Move a batch to ``device`` through the three transfer hooks of a module or a data module."""
+    batch = owner.on_before_batch_transfer(batch, 0)
+    batch = owner.transfer_batch_to_device(batch, device, 0)
+    return owner.on_after_batch_transfer(batch, 0)
+
+
+def _call_step(module: Any, name: str, batch: Any, index: int) -> Any:
+    """Call a step, with ``batch_idx`` only if its signature takes that."""
     step = getattr(module, name)
     takes = find(package_of(module) or "", "utilities.signature_utils.is_param_in_hook_signature")
     return step(batch, index) if takes(step, "batch_idx", min_args=2) else step(batch)
 
 
-def _is_float(column: Any) -> bool:
-    return isinstance(column, torch.Tensor) and column.is_floating_point()
+@dataclass(frozen=True)
+class RowScoring:
+    """Scores each Row with the function from a subclass's ``get_prediction_fn``."""
+
+    scorer: PackedScorer
+    function: Callable[[nn.Module, Any], Any]
+    modules: dict[str, str]  # The digests of the user's modules on the driver, until they have been checked.
+
+    def __call__(self, row: Any) -> Sequence[Array]:
+        scorer = self.scorer.shared()
+        assert isinstance(scorer, TorchScorer)
+        with torch.no_grad():
+            outputs = scorer.arrays(self.function(scorer.module, row))
+        edited_code.check_same(self.modules)
+        self.modules.clear()
+        return outputs
+
+
+def predict_row(model: nn.Module, row: Any, *, inputs: Inputs, labels: Sequence[str], runs_step: bool) -> Any:
+    """Score one Spark Row as a batch of one. This is the default of ``get_prediction_fn``."""
+    features = inputs.columns
+
+    def forward(batch: Batch) -> Any:
+        found = infer_inputs(model, inputs, batch)
+        with torch.no_grad():
+            return found.call(model, found.tensors(batch, float_type(model)))
+
+    if has_hooks(model):
+        names = [*features, *(name for name in labels if row.asDict().get(name) is not None)]
+        batch = _with_floats({name: _as_batch(row[name]) for name in names}, float_type(model))
+        return _predict_batch(model, batch, 0, features, None if runs_step else forward)
+    device = next((each.device for each in (*model.parameters(), *model.buffers())), None)
+    return forward({name: _as_batch(row[name], device) for name in features})
+
+
+def _as_batch(cell: Any, device: torch.device | None = None) -> torch.Tensor:
+    return torch.as_tensor(np.array(cell.toArray() if hasattr(cell, "toArray") else cell), device=device)[
+        None
+    ]
+
+
+def _with_floats(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
+    floats = (name for name, each in batch.items() if torch.is_tensor(each) and each.is_floating_point())
+    return {**batch, **{name: batch[name].to(dtype) for name in floats}}
+
+
+def loss_for_output(scorer: TorchScorer, columns: Mapping[str, Array], scored: Array, output: float) -> float:
+    """Return the ``training_step`` loss as if the output ``scored`` were ``output``. It alters the scorer."""
+    # The step need not call forward, so the value is substituted in whichever layer makes that output.
+    module: Any = scorer.module
+    for layer in module.modules():
+        if hasattr(layer, "forward"):  # A container in TorchScript has none.
+            vars(layer)["forward"] = partial(_replacing, layer.forward, torch.tensor(scored), output)
+    module.log = module.log_dict = lambda *args, **kwargs: None  # No loop is running.
+    tensors = {name: to_tensor(name, values.copy()) for name, values in columns.items()}
+    result = _call_step(module, "training_step", transfer_batch(module, tensors, torch.device("cpu")), 0)
+    return float(result["loss"] if isinstance(result, Mapping) else result)
+
+
+def _replacing(
+    forward: Callable[..., Any], scored: torch.Tensor, value: float, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call ``forward``, and fill its result with ``value`` if that result is the ``scored`` output."""
+    output = forward(*args, **kwargs)
+    if not isinstance(output, torch.Tensor) or output.numel() != scored.numel():
+        return output
+    is_scored = torch.allclose(output.double().flatten(), scored.double().flatten(), atol=0)
+    return torch.full_like(output, value) if is_scored else output

@@ -1,37 +1,34 @@
-"""A Lightning strategy over our collectives, in processes that are already running."""
+"""Lightning strategies that communicate through our collectives, in processes that are already running."""
 
 from __future__ import annotations
 
 import signal
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.lightning import internals
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.metric_reducer import is_number, rows_in
 from horovod_spark_ext.lightning.monitoring import Monitoring, WeightColumn
-from horovod_spark_ext.lightning.packages import derived
+from horovod_spark_ext.lightning.packages import EnvironmentBase, StrategyBase, derived
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
 from horovod_spark_ext.torch.objective import row_factor, scaled
 from horovod_spark_ext.torch.resume import check_resumable
-from horovod_spark_ext.torch.worker import Worker, share
+from horovod_spark_ext.torch.worker import Worker, broadcast_tensors
 from horovod_spark_ext.training.weighting import Weighting
-
-if TYPE_CHECKING:
-    from lightning_fabric.plugins.environments.lightning import LightningEnvironment as _Environment
-    from pytorch_lightning.strategies import ParallelStrategy as _Strategy
-else:
-    _Environment = _Strategy = object
 
 T = TypeVar("T")
 
 
-class WorkerEnvironment(_Environment):
+class WorkerEnvironment(EnvironmentBase):
+    """Tells Lightning the ranks, and that it must start no processes."""
+
     def __init__(self, collectives: Collectives) -> None:
         super().__init__()
         self._local_rank = collectives.local_rank
@@ -46,11 +43,11 @@ class WorkerEnvironment(_Environment):
         return self._local_rank
 
     def teardown(self) -> None:
-        """The variables that Lightning would remove are not its own."""
+        """Do nothing. Lightning would remove environment variables that it did not set."""
 
 
-class CollectiveStrategy(_Strategy):
-    """Everything but the averaging of gradients."""
+class CollectiveStrategy(StrategyBase):
+    """Implements all of a parallel strategy except the averaging of gradients."""
 
     is_distributed = True
     _on_sigterm: Any = None
@@ -90,7 +87,7 @@ class CollectiveStrategy(_Strategy):
                 "The module has lazy layers, which each worker would fill differently. Call it on one batch "
                 "before fit."
             )
-        share(self.collectives, tensors)
+        broadcast_tensors(self.collectives, tensors)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         # L-BFGS reads the loss to choose its step, and how often to call the closure.
@@ -99,7 +96,7 @@ class CollectiveStrategy(_Strategy):
         return super().optimizer_step(optimizer, agreed, *args, **kwargs)
 
     def _weighted(self, loss: Any) -> Any:
-        """This rank's loss, such that its mean over ranks is the step's."""
+        """Weight this rank's loss so that its mean over ranks is the step's loss."""
         return loss
 
     @contextmanager
@@ -116,7 +113,7 @@ class CollectiveStrategy(_Strategy):
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         is_mean = name in ("mean", "avg")
         total = self.collectives.allreduce(tensor.detach().clone(), "sum" if is_mean else name)
-        # True division: Lightning's own truncates the mean of row counts, and so misweighs uneven ranks.
+        # Lightning's own reduction truncates the mean of row counts, which misweighs uneven ranks.
         return total / self.world_size if is_mean else total
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
@@ -132,14 +129,14 @@ class CollectiveStrategy(_Strategy):
         return super().all_gather(tensor, group, sync_grads)
 
     def barrier(self, name: str | None = None) -> None:
-        self._keep_sigterm_handler(is_replaced=name == "run-stage")
+        self._keep_sigterm_handler(is_replaced=name == internals.BARRIER_AFTER_SIGNALS)
         if not self.has_failed:
             self.collectives.barrier()
 
     def _keep_sigterm_handler(self, *, is_replaced: bool) -> None:
-        """Take back Lightning's handler, which it sets between two barriers.
+        """Restore the SIGTERM handler that Lightning replaces between two barriers.
 
-        That one broadcasts from the signalled rank alone, so all would hang where one should end.
+        Lightning's handler broadcasts from the signalled rank alone, so every rank would hang.
         """
         if not is_replaced:
             self._on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -152,7 +149,7 @@ class CollectiveStrategy(_Strategy):
 
 
 class WorkerStrategy(CollectiveStrategy):
-    """An estimator's. Gradients are averaged by ``Lockstep``, whose hooks run before the user's see them.
+    """The strategy of an estimator's fit. It weights each rank's loss; ``Lockstep`` averages gradients.
 
     A ``training_step`` counts as a mean over its rows, and an update as the mean of its batches.
 
@@ -183,7 +180,7 @@ class WorkerStrategy(CollectiveStrategy):
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        # No callback's hook comes between a checkpoint's counters and the decision to skip the loop.
+        # Lightning calls no callback between restoring its counters and deciding whether to skip the loop.
         assert self.lightning_module is not None
         self._on_restore(self.lightning_module.trainer, checkpoint)
         super().load_optimizer_state_dict(checkpoint)
@@ -210,7 +207,7 @@ class WorkerStrategy(CollectiveStrategy):
         is_first, self._has_stepped = not self._has_stepped, True
         # The rows that a step takes from a dataloader_iter are not known.
         rows = self._job.reader_options.batch_size if isinstance(batch, Iterator) else rows_in(batch)
-        if not isinstance(module, PlainModule):  # That one knows what its loss averages over.
+        if not isinstance(module, PlainModule):  # A PlainModule weights its own loss.
             self.row_factor = row_factor(self._weighting, rows, self.root_device)
         is_short = rows == 1 < self._job.reader_options.batch_size and self.world_size > 1
         try:
@@ -231,7 +228,7 @@ class WorkerStrategy(CollectiveStrategy):
         return super().backward(scaled(self._weighted(closure_loss), self._group_factor), *args, **kwargs)
 
     def loss_of(self, outputs: Any) -> Any:
-        """The loss of the step that gave ``outputs``, or None if it has shown none."""
+        """Return the loss of the step that gave ``outputs``, or None if it exposed none."""
         assert self.lightning_module is not None
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if is_number(loss):

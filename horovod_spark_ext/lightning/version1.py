@@ -1,23 +1,19 @@
-"""What Lightning 2 removed, and programs written for Lightning 1 still use."""
+"""Provides the hooks and Trainer arguments that Lightning 2 removed and older programs still use."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from horovod_spark_ext.lightning.metric_reducer import combines_ranks, counts_own_batches, from_all_ranks
+from horovod_spark_ext.lightning.packages import CallbackBase, overriding
 from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.divergence import DivergedError
-
-if TYPE_CHECKING:
-    from pytorch_lightning import Callback as _Callback
-else:
-    _Callback = object
 
 _EPOCH_ENDS = ("training_epoch_end", "validation_epoch_end")
 _REMOVED_HOOKS = (
@@ -58,33 +54,28 @@ def epoch_ends(module: Any) -> dict[str, Callable[[list[Any]], Any]]:
     return {name: getattr(module, name) for name in _EPOCH_ENDS if callable(getattr(module, name, None))}
 
 
-class EpochEnds(_Callback):
+def hiding_epoch_ends(module: Any) -> AbstractContextManager[None]:
+    """Hide the ``*_epoch_end`` hooks of Lightning 1, because Lightning 2 refuses a module that has them."""
+    return overriding(module, dict.fromkeys(epoch_ends(module)))
+
+
+class EpochEnds(CallbackBase):
     """Collects all ranks' step outputs for ``training_epoch_end`` and ``validation_epoch_end``."""
 
     is_internal = True
 
     def __init__(
-        self, worker: Worker, module: Any, on_filler: Callable[[], bool], then: Callable[[], None]
+        self, worker: Worker, module: Any, on_filler: Callable[[], bool], reduce: Callable[[], None]
     ) -> None:
-        self._worker, self._module, self._on_filler, self._then = worker, module, on_filler, then
+        self._worker, self._module, self._on_filler, self._reduce = worker, module, on_filler, reduce
         self._hooks = epoch_ends(module)
         self._outputs: dict[str, list[Any]] = {name: [] for name in self._hooks}
         self._fillers: list[Any] = []
 
-    @contextmanager
-    def hidden(self) -> Iterator[None]:
-        """Lightning 2 refuses a module on which it can see these hooks."""
-        vars(self._module).update(dict.fromkeys(self._hooks))
-        try:
-            yield
-        finally:
-            for name in self._hooks:
-                delattr(self._module, name)
-
-    def epoch_state(self) -> dict[str, list[Any]]:
+    def rank_state_dict(self) -> dict[str, list[Any]]:
         return self._outputs
 
-    def load_epoch_state(self, state: dict[str, list[Any]]) -> None:
+    def load_rank_state_dict(self, state: dict[str, list[Any]]) -> None:
         self._outputs.update(state)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
@@ -112,10 +103,12 @@ class EpochEnds(_Callback):
             if not (combines_ranks(module, [name], [step]) or counts_own_batches(module, name)):
                 outputs = [each for share in from_all_ranks(self._worker, outputs) for each in share]
             self._hooks[name](outputs or otherwise)
-            self._then()
+            self._reduce()
 
 
-class TerminateOnNaN(_Callback):
+class TerminateOnNaN(CallbackBase):
+    """Implements ``terminate_on_nan``: raises as soon as the loss or a parameter is not finite."""
+
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         named = [
             ("The loss", loss),
@@ -128,8 +121,8 @@ class TerminateOnNaN(_Callback):
                 )
 
 
-class CurrentRates(_Callback):
-    """Fills ``rates`` with the optimizer's, which Lightning 1's weight averaging used by default."""
+class CurrentRates(CallbackBase):
+    """Copies the optimizer's rates to ``rates``, the default of Lightning 1's weight averaging."""
 
     def __init__(self) -> None:
         self.rates = [1.0]

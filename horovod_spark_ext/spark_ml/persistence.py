@@ -32,6 +32,7 @@ from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
+from horovod_spark_ext.stored_paths import MOVED
 
 # Version 2 added the model's `_validation`.
 # Version 3 changed the default of `raw_outputs`, matches inputs by name, and records what they held.
@@ -160,8 +161,9 @@ class _Reader(MLReader[S]):
 
     def _check_class(self, saved: str, path: str) -> None:
         known = {f"{base.__module__}.{base.__name__}" for base in self._class.__mro__}
+        module, _, name = saved.rpartition(".")
         # A user's subclass may have been saved from a script, under a name that means nothing here.
-        if saved.startswith(f"{_KEY}.") and saved not in known:
+        if saved.startswith(f"{_KEY}.") and f"{MOVED.get(module, module)}.{name}" not in known:
             raise ValueError(f"{path} holds a {saved}, and {self._class.__name__}.load cannot read that.")
 
 

@@ -1,6 +1,7 @@
-"""Decides which layers train: frozen ones stay frozen, and BatchNorm survives a share of one row."""
+"""BatchNorm across ranks: statistics over all their rows, and a last step that leaves a rank one row.
 
-# MERGED ``sync_batchnorm``, over our collectives. torch's ``SyncBatchNorm`` runs only on GPUs.
+torch's ``SyncBatchNorm`` runs only on GPUs and only over ``torch.distributed``, so it is not used.
+"""
 
 from __future__ import annotations
 
@@ -16,16 +17,18 @@ from torch.overrides import TorchFunctionMode
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.inputs import evaluating
 
+_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
 
 @contextmanager
 def tolerating_one_row(module: nn.Module) -> Iterator[None]:
-    """For a short last step that leaves this rank one row of the several that one process would have.
+    """Let BatchNorm use its running statistics where it would raise for a single value.
 
-    BatchNorm cannot take statistics from a single value. Where it would raise, it uses its running ones.
+    A short last step may leave this rank one row, although one process would have had several.
     """
     with _RunningStatistics(), ExitStack() as scripted:
         for layer in module.modules():
-            # TorchScript does not call back into Python, so its layers can only be told by their name.
+            # TorchScript does not call back into Python, so its layers are found by name instead.
             if getattr(layer, "original_name", None) == nn.BatchNorm1d.__name__:
                 scripted.enter_context(evaluating(layer))
         yield
@@ -47,10 +50,8 @@ class _RunningStatistics(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-
-
 def check_synchronizable(module: nn.Module) -> None:
+    """Refuse TorchScript BatchNorm layers, whose calls cannot be intercepted."""
     for name, layer in module.named_modules():
         if getattr(layer, "original_name", None) in {each.__name__ for each in _LAYERS}:
             raise ValueError(
@@ -83,6 +84,8 @@ def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]
 
 
 class _OverRanks(TorchFunctionMode):
+    """Replaces ``functional.batch_norm`` in training with a version that sums over all ranks."""
+
     def __init__(self, collectives: Collectives) -> None:
         super().__init__()
         self._collectives = collectives
@@ -108,7 +111,7 @@ class _OverRanks(TorchFunctionMode):
         sums = self._total(torch.cat([wide.sum(axes), wide.new_tensor([wide.numel() // wide.shape[1]])]))
         count = sums[-1].detach()
         mean = sums[:-1] / count
-        # A second message costs less than the digits that a sum of squares loses around a large mean.
+        # Use a second allreduce, because a plain sum of squares loses precision around a large mean.
         centered = wide - mean.view(shape)
         squares = self._total(centered.square().sum(axes))
         if running_mean is not None and running_var is not None:
@@ -125,7 +128,7 @@ class _OverRanks(TorchFunctionMode):
 
 
 class _Sum(torch.autograd.Function):
-    """The sum over ranks. Every rank's loss depends on it, so its gradient is a sum over ranks too."""
+    """Sums over ranks. Every rank's loss depends on the result, so the gradient is such a sum too."""
 
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, collectives: Collectives) -> Any:

@@ -1,6 +1,7 @@
-"""A module and the objects that refer to it, as bytes."""
+"""Pickles a module together with the objects that refer to it, such as its optimizer and its losses.
 
-# MERGED Objects that refer to a module, such as a loss with a penalty on its weights, moved to a copy of it.
+Saved models hold these pickles, which name this module by its earlier path, ``torch_shared.bundle``.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +17,18 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.torch import internals
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """``weights`` is a state dict as ``torch.save`` writes it, and ``objects`` a pickle of everything else.
+    """A module and related objects as bytes.
 
-    They travel together, so that an optimizer or a closure still means the same parameters on arrival.
+    They are pickled together, so that an optimizer or a closure refers to the same parameters after loading.
+
+    Attributes:
+        objects: A pickle of everything but the weights.
+        weights: The module's parameters and buffers, as ``torch.save`` writes them.
     """
 
     objects: bytes = field(repr=False)
@@ -30,7 +36,7 @@ class Bundle:
 
     @classmethod
     def of(cls, parts: Mapping[str, Any]) -> Bundle:
-        """``parts["model"]`` is the module, if there is one."""
+        """Pickle ``parts``, in which the key "model" holds the module, if there is one."""
         objects, weights = io.BytesIO(), io.BytesIO()
         pickler = Pickler(objects, parts.get("model"))
         pickler.dump(dict(parts))
@@ -38,13 +44,15 @@ class Bundle:
         return cls(objects.getvalue(), weights.getvalue())
 
     def open(self) -> dict[str, Any]:
-        """A new copy of the parts, with the module on the CPU."""
+        """Load a new copy of the parts, with the module on the CPU."""
         weights = torch.load(io.BytesIO(self.weights), map_location="cpu", weights_only=True)
         parts: dict[str, Any] = _Unpickler(io.BytesIO(self.objects), weights).load()
         return parts
 
 
 class Pickler(pickling.Pickler):
+    """Collects the module's tensors in ``weights``, and handles torch objects that pickle badly."""
+
     def __init__(self, file: io.BytesIO, module: Any) -> None:
         super().__init__(file)
         self.weights: dict[str, torch.Tensor] = {}
@@ -73,7 +81,7 @@ class Pickler(pickling.Pickler):
             return script_parameter, self._in_scripts[id(obj)][:2]
         if type(obj) in (nn.UninitializedParameter, nn.UninitializedBuffer):  # Its pickle forgets the type.
             return type(obj), (obj.requires_grad, None, obj.dtype)
-        if isinstance(obj, nn.Module) and is_parametrized(obj):  # It refuses to give its state.
+        if isinstance(obj, nn.Module) and is_parametrized(obj):  # Its __getstate__ raises.
             return object.__new__, (type(obj),), vars(obj)
         if isinstance(obj, Optimizer) and type(obj).__getstate__ is Optimizer.__getstate__:
             return object.__new__, (type(obj),), _whole_state(obj)
@@ -81,29 +89,30 @@ class Pickler(pickling.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, weights: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, named: Mapping[str, Any]) -> None:
         super().__init__(file)
-        self._weights = weights
+        self._named = named
 
-    def persistent_load(self, pid: Any) -> torch.Tensor:
-        return self._weights[pid]
+    def persistent_load(self, pid: Any) -> Any:
+        return self._named[pid]
 
     def find_class(self, module: str, name: str) -> Any:
-        # A tensor that is no weight, such as a loss's or a cached mask, may come from a worker's GPU.
-        if (module, name) == ("torch.storage", "_load_from_bytes") and not torch.cuda.is_available():
+        # A tensor outside the weights, such as a loss's or a cached mask, may come from a worker's GPU.
+        if (module, name) == internals.STORAGE_LOADER and not torch.cuda.is_available():
             return lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
         return super().find_class(module, name)
 
 
 def _whole_state(optimizer: Optimizer) -> dict[str, Any]:
-    """torch's own pickle drops what a subclass's constructor set.
+    """Return an optimizer's attributes. torch's own pickle drops those that a subclass has set.
 
-    A method that was replaced on the instance, as a scheduler does to ``step``, means the original object.
+    Methods that were replaced on the instance, as a scheduler replaces ``step``, are left out, because they
+    are bound to the original object.
     """
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if not callable(getattr(type(optimizer), name, None)) and not name.endswith("_hooks")
+        if not callable(getattr(type(optimizer), name, None)) and not name.endswith(internals.HOOKS_SUFFIX)
     }
 
 
@@ -124,45 +133,37 @@ def script_parameter(script: nn.Module, name: str) -> torch.Tensor:
     return dict(script.named_parameters())[name]
 
 
-def detached(value: Any, module: nn.Module) -> bytes:
-    """A pickle that has the names of the module's parts in place of the parts."""
+def dump_by_reference(value: Any, module: nn.Module) -> bytes:
+    """Pickle ``value`` with names in place of the module's layers, parameters and buffers."""
     file = io.BytesIO()
-    _Pickler(file, module).dump(value)
+    _ReferencePickler(file, module).dump(value)
     return file.getvalue()
 
 
-def attached(data: bytes, module: nn.Module) -> Any:
-    return _ReferenceUnpickler(io.BytesIO(data), module).load()
+def load_by_reference(data: bytes, module: nn.Module) -> Any:
+    """Load a pickle from ``dump_by_reference``, and look its names up in ``module``."""
+    return _Unpickler(io.BytesIO(data), _parts(module)).load()
 
 
-def moved(value: Any, old: nn.Module, new: nn.Module) -> Any:
-    """``value`` itself, or if it refers to ``old``, a copy that refers to ``new``."""
+def rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
+    """Return a copy of ``value`` that refers to ``new`` in place of ``old``, or itself if it does not."""
     file = io.BytesIO()
-    pickler = _Pickler(file, old, among=_parts(new))
+    pickler = _ReferencePickler(file, old, among=_parts(new))
     pickler.dump(value)
-    return attached(file.getvalue(), new) if pickler.has_references else value
+    return load_by_reference(file.getvalue(), new) if pickler.has_references else value
 
 
 def _parts(module: nn.Module) -> dict[str, Any]:
     return dict([*module.named_modules(), *module.named_parameters(), *module.named_buffers()])
 
 
-class _Pickler(Pickler):
+class _ReferencePickler(Pickler):
     def __init__(self, file: io.BytesIO, module: nn.Module, among: dict[str, Any] | None = None) -> None:
         super().__init__(file, None)
         self.has_references = False
-        self._parts = _parts(module)  # Kept, or their ids could pass to other objects.
+        self._parts = _parts(module)  # Held, so that no other object can reuse their ids.
         self._names = {id(part): name for name, part in self._parts.items() if among is None or name in among}
 
     def persistent_id(self, obj: Any) -> str | None:
         self.has_references |= id(obj) in self._names
         return self._names.get(id(obj))
-
-
-class _ReferenceUnpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, module: nn.Module) -> None:
-        super().__init__(file)
-        self._parts = _parts(module)
-
-    def persistent_load(self, pid: Any) -> Any:
-        return self._parts[pid]

@@ -13,20 +13,31 @@ __all__ = ["MapIterable", "PetastormDataModule"]
 
 
 class PetastormDataModule(ReaderDataModule):
-    """The default data module: this package's readers under the infinite async loader."""
+    """The default data module of ``TorchEstimator``: this package's readers and async loaders.
+
+    Subclass it to change the batches. It takes the keywords of ``DataModule``, which the estimator supplies.
+    """
 
     _endless_loader = PytorchInfiniteAsyncDataLoader
     _finite_loader = PytorchAsyncDataLoader
 
     def train_data(self) -> Iterable[Any]:
+        """Return the training loader. It raises ``RuntimeError`` before the module has been entered."""
         return self._loader(training=True)
 
     def val_data(self) -> Iterable[Any]:
+        """Return the validation loader. It raises ``RuntimeError`` if no validation reader is open."""
         return self._loader(training=False)
 
 
 class MapIterable:
-    """``map_fn`` of each item of ``data``, over ``epochs`` passes; None repeats it while it has items."""
+    """Applies a function to each item of an iterable, over several passes.
+
+    Args:
+        data: The items. It is iterated once for each pass.
+        epochs: The number of passes. None repeats ``data`` until a pass yields nothing.
+        map_fn: Turns an item into what is yielded. None yields the items as they are.
+    """
 
     def __init__(
         self, data: Iterable[Any], epochs: int | None = None, map_fn: Callable[[Any], Any] | None = None

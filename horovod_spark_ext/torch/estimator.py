@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,18 +12,13 @@ with extras.needing("torch"):
 
 from horovod_spark_ext.spark_ml import preprocessing
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.torch import bundle as references
+from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.inspection import layer_signature, loss_kind
-from horovod_spark_ext.torch.metrics import metric_groups
-from horovod_spark_ext.torch.objective import is_sum, per_label
+from horovod_spark_ext.torch.inspection import layer_signature, unread_arguments
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
-from horovod_spark_ext.torch.steps import unread_arguments
 from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
-from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -41,14 +35,6 @@ class TorchModel(ModuleModel):
         return preprocessing.validation_batches(job, PetastormDataModule)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
-        if isinstance(values.get("metrics"), bytes):
-            try:
-                values["metrics"] = references.attached(values["metrics"], self._module())
-            except Exception as error:
-                raise RuntimeError(
-                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
-                    "metrics to evaluate."
-                ) from error
         return TorchEstimator(**self._with_loss(values))
 
 
@@ -62,12 +48,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     _framework = "torch"
 
     def get_model_class(self) -> type[TorchModel]:
+        """Return the class of the model that ``fit`` builds."""
         return TorchModel
 
     def _check_params(self) -> None:
         super()._check_params()
         self._check_plain_module()
-        metric_groups(self.getMetrics(), self.getLabelCols())
+        self._metric_groups()
         if self.getCallbacks():
             raise ValueError(
                 "TorchEstimator runs no callbacks. Give the same model, optimizer, loss and callbacks to "
@@ -102,7 +89,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             )
 
     def _schedulers(self) -> list[Any]:
-        """Those that the user's step holds, or can find on the module or the optimizer that it is given."""
+        """Find the schedulers that the user's step holds, or finds on the module or the optimizer."""
         function, optimizer, module = self.getTrainMinibatchFn(), self.getOptimizer(), self._module()
         if function is None:
             return []
@@ -110,52 +97,25 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         held = [each for each in attributes if isinstance(each, LRScheduler)]
         return schedulers_in([function, *held], optimizer, module)
 
-    def _losses(self) -> list[Any]:
-        """One for each label, or none if only a worker can make them."""
-        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
-
-    def _sums_loss(self) -> bool:
-        return bool(self._losses()) and all(map(is_sum, self._losses()))
-
     def _learning_rate(self) -> float | None:
         return learning_rate(self.getOptimizer())
 
     def _run_signature(self) -> dict[str, str]:
-        losses = self._losses() or self.getLossConstructors() or ()
-        own = {"loss": ", ".join(map(loss_kind, losses))} | layer_signature(self._module())
-        return super()._run_signature() | own
-
-    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        return fit_state_in(from_bytes(checkpoint)) or {}
+        return super()._run_signature() | {"loss": self._loss_signature()} | layer_signature(self._module())
 
     def _worker_modules(self) -> list[str]:
-        # An optimizer imports the second on its first use.
-        return [TorchTrainer.__module__, "torch._dynamo"]
+        return [TorchTrainer.__module__, internals.COMPILER_MODULE]
 
     def _trainer(self, job: Job, sample: Sample | None) -> TorchTrainer:
-        parts = {name: self.getOrDefault(name) for name in ("model", "optimizer", "train_minibatch_fn")}
-        metrics = metric_groups(self.getMetrics(), job.label_cols)
-        bundle = Bundle.of(
-            {**parts, **self._loss_params(), "metrics": metrics, "schedulers": self._schedulers()}
-        )
+        step = self.getTrainMinibatchFn()
+        bundle = Bundle.of(self._parts() | {"train_minibatch_fn": step, "schedulers": self._schedulers()})
         inputs = self._inputs_for(job)
-        if sample is not None and self.getTrainMinibatchFn() is None:
+        if sample is not None and step is None:
             self._try_plain_module(bundle.open(), inputs, sample)
-        targets = replace(self._targets(), takes_extras=self.getTrainMinibatchFn() is not None)
-        return TorchTrainer(bundle, inputs, targets)
+        return TorchTrainer(bundle, inputs, replace(self._targets(), takes_extras=step is not None))
 
     def _evaluator(self, job: Job, sample: Sample | None) -> TorchEvaluator:
         self._check_losses()
-        metrics = metric_groups(self.getMetrics(), job.label_cols)
-        parts = {"model": self._module(), "optimizer": self.getOptimizer(), "metrics": metrics}
-        inputs = self._inputs_for(job)
         # The module may have been trained by a train_minibatch_fn, which can use more outputs than labels.
         targets = replace(self._targets(), takes_extras=True)
-        return TorchEvaluator(Bundle.of(parts | self._loss_params()), inputs, targets)
-
-    def _validation_values(self) -> dict[str, Any]:
-        # As bytes, so that whoever only scores with a saved model need not have the metrics' code.
-        metrics = {
-            name: references.detached(each, self._module()) for name, each in self._given("metrics").items()
-        }
-        return super()._validation_values() | metrics
+        return TorchEvaluator(Bundle.of(self._parts()), self._inputs_for(job), targets)

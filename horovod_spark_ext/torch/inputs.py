@@ -1,11 +1,9 @@
-"""Finds the types and shapes in which a module takes its columns, by trying them.
+"""Turns a batch's columns into the arguments of a module's ``forward``, and explains why none fit.
 
-A module declares neither. An integer column may be ids for an embedding or numbers for a linear layer, and a
-scalar may be wanted as ``[batch]`` or as ``[batch, 1]``.
+A module declares neither types nor shapes, so they are found by trying them. An integer column may hold ids
+for an embedding or numbers for a linear layer, and a scalar may be wanted as ``[batch]`` or as ``[batch,
+1]``. Only rounding may change a value on the way.
 """
-
-# MERGED Columns as tensors of the type that a network or a loss takes. Only rounding may change a value.
-# MERGED Explains why a network does not take a batch.
 
 from __future__ import annotations
 
@@ -29,98 +27,26 @@ from torch.overrides import TorchFunctionMode
 from data_loaders import Dataset
 from data_loaders.parquet.dataset import read_chunks
 from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.torch import internals
 from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
-
-_FIRST_ROWS = 8
-
-
-def float_type(module: nn.Module) -> torch.dtype:
-    return next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
-
-
-def is_integer(column: Any) -> bool:
-    return isinstance(column, torch.Tensor) and not (column.is_floating_point() or column.is_complex())
-
-
-def would_round(column: torch.Tensor, dtype: torch.dtype) -> bool:
-    return not torch.equal(column.to(dtype).to(column.dtype), column)
-
-
-def cast(name: str, column: torch.Tensor, dtype: torch.dtype, *, may_round: bool = True) -> torch.Tensor:
-    """``may_round`` is false for integers that lie so close together that rounding would blur them."""
-    if column.dtype == dtype:
-        return column
-    if not dtype.is_floating_point and column.is_floating_point() and would_round(column, dtype):
-        raise ValueError(f"Column {name!r} is used as whole numbers, such as classes, but holds fractions.")
-    if not may_round and is_integer(column) and would_round(column, dtype):
-        raise ValueError(
-            f"Column {name!r} holds integers too large for {dtype}, in which the model takes it: rounding "
-            "moves them by over a thousandth of their spread. If they are amounts, subtract an offset. If "
-            f"they are ids, let the model take them as they are, with column_dtypes={{{name!r}: 'int64'}}."
-        )
-    return column.to(dtype)
-
-
-def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]:
-    """The integer columns whose rounding error would be over a thousandth of their spread."""
-    wide = [name for name in names if dataset.columns[name].dtype.kind in "iu"]
-    first = dataset.head(_FIRST_ROWS) if wide else {}
-    large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
-    return frozenset(name for name in large if rounding.first_loss(_ranges(dataset, name)) is not None)
-
-
-def _ranges(dataset: Dataset, name: str) -> rounding.Ranges | None:
-    """Reads the column only until its spread is seen to be large enough."""
-    ranges = None
-    for group in range(len(dataset.row_group_rows)):
-        for chunk in read_chunks(dataset, group, [name]):
-            values = dataset.decoder.decode(name, chunk[name], lenient=True)
-            if (
-                values.dtype.kind != "O"
-                and (ranges := rounding.follow(ranges, pa.array(values.ravel()))) == {}
-            ):
-                return ranges
-    return ranges
-
-
-_SIGNS = re.compile(r"\b(shapes?|sizes?|dtype|dimensions?|scalar types?|channels|index out of range)\b", re.I)
-
-
-def is_mismatch(error: Exception) -> bool:
-    """Whether torch is complaining of a tensor's shape or type, which it has no exception class for."""
-    is_explained = "does not fit" in str(error)
-    is_signed = isinstance(error, RuntimeError | ValueError | IndexError) and _SIGNS.search(str(error))
-    return bool(is_signed) and not is_explained
-
-
-def mismatch_error(error: Exception, batch: Mapping[str, Any], columns: Sequence[str]) -> ValueError:
-    layer = _failing_layer(error)
-    where = "It raised"
-    if layer is not None:
-        width = getattr(layer, "in_features", None)
-        where = f"Its layer {layer!r}{f', which takes {batch_shape([width])},' if width else ''} raised"
-    return ValueError(
-        f"The model does not fit the columns {describe(batch, columns)}. {where} {type(error).__name__}: "
-        f"{str(error).rstrip('.')}. Check the columns and their order, input_shapes and column_dtypes."
-    )
-
-
-def _failing_layer(error: Exception) -> nn.Module | None:
-    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [caller for caller in callers if isinstance(caller, nn.Module)]
-    return modules[-1] if modules and not list(modules[-1].children()) else None
-
 
 Batch = Mapping[str, Any]
 
-# With two sizes, a batch axis cannot pass for a layer's width, nor hide a broadcast to [batch, batch].
+_FIRST_ROWS = 8
+_MISMATCH_WORDS = re.compile(
+    r"\b(shapes?|sizes?|dtype|dimensions?|scalar types?|channels|index out of range)\b", re.I
+)
+# Trying two batch sizes exposes a batch axis that is taken for a layer's width, or broadcast against itself.
 _PROBE_ROWS = (3, 5)
 _MAX_SUBSETS = 16
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """How a batch becomes the arguments of ``forward``."""
+    """Describes how a batch becomes the arguments of ``forward``.
+
+    Saved models hold pickles of this class, so its fields must keep their names.
+    """
 
     columns: tuple[str, ...]
     shapes: Sequence[Sequence[int] | None] | None = None  # The user's input_shapes.
@@ -134,13 +60,14 @@ class Inputs:
     blurred: frozenset[str] = frozenset()  # Integer columns whose values float32 cannot tell apart.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A module saved before format version 3 may hold one, and keeps the order that it was trained in.
+        # A module saved before format version 3 was trained with its features in order, and must keep that.
         vars(self).update({"matches_names": False} | state)
 
     def is_typed(self, name: str) -> bool:
         return name.lower() in self.typed and name not in self.untyped
 
     def tensors(self, batch: Batch, floats: torch.dtype) -> list[Any]:
+        """Cast and reshape the feature columns. ``floats`` is the module's floating type."""
         shapes = self.shapes or [None] * len(self.columns)
         return [
             self._tensor(name, batch[name], shape, floats)
@@ -148,6 +75,7 @@ class Inputs:
         ]
 
     def for_module(self, module: nn.Module) -> Inputs:
+        """Decide whether this module gets its features by keyword."""
         is_named = self.matches_names and order_by_name(module, self.columns) is not None
         return replace(self, by_name=is_named or (self.by_name and _takes_keywords(module, self.columns)))
 
@@ -168,8 +96,13 @@ class Inputs:
         return column[:, None] if name in self.widened else column
 
 
+def float_type(module: nn.Module) -> torch.dtype:
+    """Return the type of the module's first floating parameter, or float32 if it has none."""
+    return next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+
+
 def as_list(outputs: Any, labels: Sequence[str] = ()) -> list[Any]:
-    """A module's outputs, in the order of the labels."""
+    """Return a module's outputs as a list, in the order of the labels if they are a dict by label."""
     if isinstance(outputs, Mapping):
         by_label = labels and all(label in outputs for label in labels)
         return [outputs[label] for label in labels] if by_label else list(outputs.values())
@@ -177,7 +110,11 @@ def as_list(outputs: Any, labels: Sequence[str] = ()) -> list[Any]:
 
 
 def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
-    """``given``, with its open choices made so that the module runs. Raises if no choice does."""
+    """Complete ``given`` with types and shapes in which the module accepts ``batch``.
+
+    Raises:
+        ValueError: The batch lacks a feature, or the module runs with none of the candidates.
+    """
     if missing := [name for name in given.columns if name not in batch]:
         raise ValueError(f"The batch has the columns {list(batch)}, and lacks the features {missing}.")
     given = given.for_module(module)
@@ -194,7 +131,7 @@ def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode, after which each layer has the mode that it had."""
+    """Put the module in eval mode, and afterwards give each layer its earlier mode back."""
     modes = [(layer, layer.training) for layer in module.modules()]
     module.eval()
     try:
@@ -205,7 +142,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def resized(batch: Batch, rows: int) -> dict[str, Any]:
-    """A copy with this many rows, repeated if need be."""
+    """Copy a batch to exactly ``rows`` rows, repeating some if necessary."""
     picked = {}
     for name, column in batch.items():
         positions = [row % len(column) for row in range(rows)]
@@ -216,13 +153,15 @@ def resized(batch: Batch, rows: int) -> dict[str, Any]:
 
 
 class _Probe:
+    """Runs a module on candidate ``Inputs``, the most likely first, at each of the batch ``sizes``."""
+
     def __init__(self, module: nn.Module, given: Inputs, batch: Batch, sizes: Sequence[int]) -> None:
         self.first_error: Exception | None = None
         self._module, self._given, self._sizes = module, given, sizes
         self._batch = {name: batch[name] for name in given.columns}
         self._floats = float_type(module)
         self._integers = [
-            name for name in self._batch if is_integer(batch[name]) and not given.is_typed(name)
+            name for name in self._batch if _is_integer(batch[name]) and not given.is_typed(name)
         ]
         shapes = given.shapes or [None] * len(given.columns)
         self._scalars = [
@@ -230,7 +169,7 @@ class _Probe:
             for name, shape in zip(given.columns, shapes, strict=True)
             if shape is None and getattr(batch[name], "ndim", None) == 1
         ]
-        # A wrong input_shapes has an error of its own.
+        # Raise the specific error for a wrong input_shapes now, since the search would swallow it.
         replace(given, ids=frozenset(self._integers)).tensors(self._batch, self._floats)
 
     def search(self) -> Inputs | None:
@@ -251,13 +190,13 @@ class _Probe:
         return [*likely, *((traced, wide) for wide in _subsets(self._scalars))]
 
     def _keep_integers(self, inputs: Inputs, outputs: list[torch.Tensor]) -> Inputs:
-        """A module that casts for itself takes either type, and only integers keep a large id whole."""
+        """Prefer integers where the module takes either type, because floats would round large ids."""
         for name in self._integers:
             if name not in inputs.ids and self._batch[name].dtype in (torch.int32, torch.int64):
                 exact = replace(inputs, ids=inputs.ids | {name})
                 found = self._try(exact)
                 if found is not None and (
-                    would_round(self._batch[name], self._floats) or _alike(found, outputs)
+                    _would_round(self._batch[name], self._floats) or _alike(found, outputs)
                 ):
                     inputs, outputs = exact, found
         return inputs
@@ -279,22 +218,22 @@ class _Probe:
 
     def _arguments(self, inputs: Inputs, rows: int) -> list[Any]:
         batch = resized(self._batch, rows)
-        # Cast here, so that a choice that is only tried is not refused for its rounding.
+        # Cast here, because Inputs would refuse lossy rounding, which must not rule a candidate out.
         floats = {name: batch[name].to(self._floats) for name in self._integers if name not in inputs.ids}
         return inputs.tensors(batch | floats, self._floats)
 
     def _fresh(self) -> nn.Module:
-        """A lazy layer would keep the shape of a wrong try."""
+        """Copy the module if it has lazy layers, which would keep the shape of a failed candidate."""
         # torch cannot copy a lazy buffer.
         buffers = {
             id(each): nn.UninitializedBuffer(each.requires_grad, each.device, each.dtype)  # type: ignore[arg-type]
             for each in filter(is_lazy, self._module.buffers())
         }
-        is_open = buffers or any(map(is_lazy, self._module.parameters()))
-        return copy.deepcopy(self._module, buffers) if is_open else self._module
+        has_lazy = buffers or any(map(is_lazy, self._module.parameters()))
+        return copy.deepcopy(self._module, buffers) if has_lazy else self._module
 
     def _embedded(self, widened: frozenset[str]) -> set[str]:
-        """The integer columns whose values reach an embedding, however many columns there are."""
+        """Find the integer columns that reach an embedding, in one call for any number of columns."""
         if not self._integers:
             return set()
         inputs = replace(self._given, widened=widened)
@@ -331,7 +270,7 @@ class _IdTracer(TorchFunctionMode):
 
 
 def _subsets(names: Sequence[str]) -> list[frozenset[str]]:
-    """None, all, and as many of those between as can be afforded."""
+    """List the empty set, the full set, and at most ``_MAX_SUBSETS`` of the sets between them."""
     between = itertools.chain.from_iterable(
         itertools.combinations(names, size) for size in range(1, len(names))
     )
@@ -346,8 +285,11 @@ def _alike(these: Sequence[torch.Tensor], those: Sequence[torch.Tensor]) -> bool
 
 
 def order_by_name(module: nn.Module, columns: Sequence[str]) -> list[str] | None:
-    """The columns in ``forward``'s order, if each names a parameter that its position would not give it."""
-    parameters = _parameters(getattr(module, "_orig_mod", module))  # torch.compile hides the signature.
+    """Return the columns in the order of the parameters of ``forward`` that they name.
+
+    The result is None if they do not all name one, or if passing them by position gives the same call.
+    """
+    parameters = _parameters(internals.uncompiled(module))  # torch.compile hides the signature.
     is_named = set(columns) <= set(parameters) and len(set(columns)) == len(columns)
     is_complete = all(name in columns for name, is_optional in parameters.items() if not is_optional)
     if not (is_named and is_complete) or list(parameters)[: len(columns)] == list(columns):
@@ -356,7 +298,7 @@ def order_by_name(module: nn.Module, columns: Sequence[str]) -> list[str] | None
 
 
 def _parameters(module: nn.Module) -> dict[str, bool]:
-    """The keywords of ``forward`` in order, each with whether it has a default."""
+    """Map the keywords of ``forward``, in order, to whether they have a default."""
     if (schema := getattr(module.forward, "schema", None)) is not None:  # It is TorchScript.
         return {each.name: each.has_default_value() for each in schema.arguments[1:]}
     try:
@@ -377,3 +319,79 @@ def _takes_keywords(module: nn.Module, columns: Sequence[str]) -> bool:
     except (TypeError, ValueError):
         return False
     return all(each.kind is not each.VAR_POSITIONAL for each in signature.parameters.values())
+
+
+def cast(name: str, column: torch.Tensor, dtype: torch.dtype, *, may_round: bool = True) -> torch.Tensor:
+    """Cast a column, and raise ``ValueError`` if that would lose information.
+
+    ``may_round`` is false for integers that lie so close together that rounding would merge them.
+    """
+    if column.dtype == dtype:
+        return column
+    if not dtype.is_floating_point and column.is_floating_point() and _would_round(column, dtype):
+        raise ValueError(f"Column {name!r} is used as whole numbers, such as classes, but holds fractions.")
+    if not may_round and _is_integer(column) and _would_round(column, dtype):
+        raise ValueError(
+            f"Column {name!r} holds integers too large for {dtype}, in which the model takes it: rounding "
+            "moves them by over a thousandth of their spread. If they are amounts, subtract an offset. If "
+            f"they are ids, let the model take them as they are, with column_dtypes={{{name!r}: 'int64'}}."
+        )
+    return column.to(dtype)
+
+
+def _would_round(column: torch.Tensor, dtype: torch.dtype) -> bool:
+    return not torch.equal(column.to(dtype).to(column.dtype), column)
+
+
+def _is_integer(column: Any) -> bool:
+    return isinstance(column, torch.Tensor) and not (column.is_floating_point() or column.is_complex())
+
+
+def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]:
+    """Find the integer columns that float32 rounds by over a thousandth of their spread."""
+    wide = [name for name in names if dataset.columns[name].dtype.kind in "iu"]
+    first = dataset.head(_FIRST_ROWS) if wide else {}
+    large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
+    return frozenset(name for name in large if rounding.first_loss(_ranges(dataset, name)) is not None)
+
+
+def _ranges(dataset: Dataset, name: str) -> rounding.Ranges | None:
+    """Measure a column's range, and stop reading as soon as its spread is known to be large enough."""
+    ranges = None
+    for group in range(len(dataset.row_group_rows)):
+        for chunk in read_chunks(dataset, group, [name]):
+            values = dataset.decoder.decode(name, chunk[name], lenient=True)
+            if (
+                values.dtype.kind != "O"
+                and (ranges := rounding.follow(ranges, pa.array(values.ravel()))) == {}
+            ):
+                return ranges
+    return ranges
+
+
+def is_mismatch(error: Exception) -> bool:
+    """Tell by its text whether an error is about a shape or a type. torch has no class for those."""
+    is_explained = "does not fit" in str(error)
+    is_match = isinstance(error, RuntimeError | ValueError | IndexError) and _MISMATCH_WORDS.search(
+        str(error)
+    )
+    return bool(is_match) and not is_explained
+
+
+def mismatch_error(error: Exception, batch: Mapping[str, Any], columns: Sequence[str]) -> ValueError:
+    """Build an error that names the columns, their shapes and the layer that refused them."""
+    layer = _failing_layer(error)
+    where = "It raised"
+    if layer is not None:
+        width = getattr(layer, "in_features", None)
+        where = f"Its layer {layer!r}{f', which takes {batch_shape([width])},' if width else ''} raised"
+    return ValueError(
+        f"The model does not fit the columns {describe(batch, columns)}. {where} {type(error).__name__}: "
+        f"{str(error).rstrip('.')}. Check the columns and their order, input_shapes and column_dtypes."
+    )
+
+
+def _failing_layer(error: Exception) -> nn.Module | None:
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [caller for caller in callers if isinstance(caller, nn.Module)]
+    return modules[-1] if modules and not list(modules[-1].children()) else None

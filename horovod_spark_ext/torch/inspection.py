@@ -1,13 +1,15 @@
-"""What a module's own code names. That is all that can be known of a step before it has run."""
+"""Reads the bytecode of the user's modules, losses and steps, to learn what they do before they run.
 
-# MERGED A network's layers and its losses as text, by which a run tells that a later fit is of another model.
+It also describes a network's layers and losses as text. A run stores that text, and so detects when a later
+fit has another model. Stored runs hold it, so its wording must not change.
+"""
 
 from __future__ import annotations
 
 import dis
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -16,16 +18,35 @@ from torch import jit, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.objective import is_sum
 
 _LIBRARIES = ("torch", "torchmetrics", "pytorch_lightning", "lightning", "horovod_spark_ext")
 _RANKS = {"global_rank", "local_rank", "rank", "get_rank"}
 _OPERATORS = ("BINARY_", "INPLACE_")
 _BETWEEN_STATEMENTS = ("STORE_", "POP_", "JUMP_", "RETURN_", "RESUME", "NOT_TAKEN")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_LOSSES = {name for name in dir(functional) if name.endswith(("_loss", "cross_entropy", "_logits", "kl_div"))}
+_LOSSES |= {name for name in dir(nn) if name.endswith("Loss")}
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus"),
+    *("tanh", "hardtanh", "sigmoid", "hardsigmoid", "logsigmoid", "hardswish", "softmax", "log_softmax"),
+}
+_STEP_ARGUMENTS = (
+    "model",
+    "optimizer",
+    "transform_outputs",
+    "loss_fn",
+    "inputs",
+    "labels",
+    "sample_weights",
+    "backward_passes_per_step",
+    "batch_idx",
+)
 
 
 def names_in(owner: Any, *methods: str) -> set[str]:
-    """The attributes and globals in these methods, and in the methods and nearby functions that they use.
+    """Collect the attribute and global names that the methods use, following calls into user code.
 
     With no ``methods``, the owner is itself the function.
     """
@@ -33,7 +54,7 @@ def names_in(owner: Any, *methods: str) -> set[str]:
 
 
 def texts_in(owner: Any, *methods: str) -> set[str]:
-    """The string constants there, which include the names of keywords in calls."""
+    """Collect the string constants of the same code, which include the keywords of its calls."""
     constants = (each for code, _ in _reached(owner, methods) for each in code.co_consts)
     flat = (each for constant in constants for each in (constant if type(constant) is tuple else [constant]))
     return {each for each in flat if isinstance(each, str)}
@@ -48,7 +69,7 @@ def mentions(module: Any, text: str) -> bool:
 
 
 def counters_in(owner: Any, *methods: str) -> set[str]:
-    """The attributes that these methods add to: ``a.n += x``, ``a.n[key] += x`` or ``a.n = a.n + x``."""
+    """Find attributes that the methods add to: ``a.n += x``, ``a.n[key] += x`` or ``a.n = a.n + x``."""
     found = set()
     for name, statement in _assignments(owner, methods):
         # Python 3.10 has an instruction for each operator, and later ones an argument.
@@ -60,7 +81,7 @@ def counters_in(owner: Any, *methods: str) -> set[str]:
 
 
 def set_from(variable: str, owner: Any, *methods: str) -> set[str]:
-    """The attributes to which these methods assign something that is computed from a local variable."""
+    """Find the attributes that the methods set to something computed from the local ``variable``."""
     return {
         name
         for name, statement in _assignments(owner, methods)
@@ -78,8 +99,36 @@ def uses_rank(owner: Any, *methods: str) -> bool:
     return False
 
 
+def unread_arguments(step: Callable[..., Any]) -> set[str]:
+    """Find the arguments, by their documented names, that a ``train_minibatch_fn`` never reads."""
+    function: Any = step
+    bound = 0
+    while not inspect.isfunction(function):
+        if isinstance(function, partial):
+            function, bound = function.func, bound + len(function.args)
+        elif inspect.ismethod(function):
+            function, bound = function.__func__, bound + 1
+        elif inspect.isfunction(call := inspect.getattr_static(type(function), "__call__", None)):
+            function, bound = call, bound + 1
+        else:
+            return set()
+    code = function.__code__
+    if {"locals", "vars", "eval"} & set(code.co_names):
+        return set()
+    # An argument that an inner function uses is a cell. From Python 3.13, one instruction may name two.
+    read = set(code.co_cellvars)
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:
+            read.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
+    arguments = inspect.getargs(code)
+    names = arguments.args[bound : code.co_argcount] + [arguments.varargs or ""] * len(_STEP_ARGUMENTS)
+    return {
+        ours for ours, theirs in zip(_STEP_ARGUMENTS, names, strict=False) if theirs and theirs not in read
+    }
+
+
 def _assignments(owner: Any, methods: Sequence[str]) -> Iterator[tuple[str | None, list[dis.Instruction]]]:
-    """The name of each attribute that is assigned, or None for an item, with the statement's instructions."""
+    """Yield each assigned attribute's name (None for an item) with its statement's instructions."""
     for code, _ in _reached(owner, methods):
         statement: list[dis.Instruction] = []
         for each in dis.get_instructions(code):
@@ -89,7 +138,7 @@ def _assignments(owner: Any, methods: Sequence[str]) -> Iterator[tuple[str | Non
 
 
 def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, list[str]]]:
-    """Each piece of code, with the names of the functions that it finds in the owner's attributes."""
+    """Yield each code object that the methods reach, with the names of owner-held functions it uses."""
     waiting, seen = [getattr(type(owner), name, None) for name in methods] or [owner], set()
     while waiting:
         function = waiting.pop()
@@ -117,25 +166,18 @@ def _is_a_librarys(function: FunctionType) -> bool:
     return (function.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_LOSSES = {name for name in dir(functional) if name.endswith(("_loss", "cross_entropy", "_logits", "kl_div"))}
-_LOSSES |= {name for name in dir(nn) if name.endswith("Loss")}
-_ACTIVATIONS = {
-    *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus"),
-    *("tanh", "hardtanh", "sigmoid", "hardsigmoid", "logsigmoid", "hardswish", "softmax", "log_softmax"),
-}
-
-
 def layer_signature(module: nn.Module, *, is_whole: bool = True) -> dict[str, str]:
-    """The kind of each innermost layer, and the activations that ``forward`` calls as functions.
+    """Describe the kind of each innermost layer, and the activation functions in ``forward``.
 
-    Settings such as a dropout rate may change, and so may metrics. A module that is not whole gets more
-    layers on a worker, so a fitted one has more than a new one.
+    Settings such as a dropout rate are left out, and so are metrics, because they may change between fits.
+    ``is_whole`` is false for a module that builds more layers on a worker: the fitted module then has more
+    than a new one, so nothing that depends on their number is included.
     """
+    wrapped = internals.WRAPPED_MODULE
     kinds = {
-        f"layer {name.replace('_orig_mod.', '')!r}": _layer_kind(layer)
+        f"layer {name.replace(f'{wrapped}.', '')!r}": _layer_kind(layer)
         for name, layer in module.named_modules()
-        if name not in ("", "_orig_mod") and _is_innermost(layer) and not hasattr(type(layer), "metric_state")
+        if name not in ("", wrapped) and _is_innermost(layer) and not hasattr(type(layer), "metric_state")
     }
     if not is_whole:
         return kinds
@@ -148,12 +190,12 @@ def layer_signature(module: nn.Module, *, is_whole: bool = True) -> dict[str, st
 
 
 def losses_in(owner: Any, *methods: str) -> list[str]:
-    """The losses of torch that the user's code names."""
+    """List the torch losses that the methods name."""
     return sorted(names_in(owner, *methods) & _LOSSES)
 
 
 def loss_kind(loss: Any) -> str:
-    """The name of a loss, without settings that may follow the data, such as class weights."""
+    """Describe a loss by its name, without settings that may follow the data, such as class weights."""
     function = loss.func if isinstance(loss, partial) else loss
     if isinstance(function, nn.Module):
         layers = {_layer_kind(each) for each in function.modules() if each is not function}
@@ -169,7 +211,7 @@ def loss_kind(loss: Any) -> str:
 
 
 def _layers_in(function: Any) -> set[str]:
-    """The kinds of the modules that a function finds in its globals and its closure."""
+    """Collect the kinds of the modules in a function's globals and closure."""
     values = [function.__globals__.get(name) for name in function.__code__.co_names]
     values += [cell.cell_contents for cell in function.__closure__ or ()]
     return {_layer_kind(each) for each in values if isinstance(each, nn.Module)}
@@ -180,6 +222,6 @@ def _is_innermost(layer: nn.Module) -> bool:
 
 
 def _layer_kind(layer: nn.Module) -> str:
-    """The same for a layer that is scripted, lazy or parametrized as for the plain one."""
+    """Name a layer's class, with one name for its plain, scripted, lazy and parametrized forms."""
     kind = getattr(layer, "cls_to_become", None) or type_before_parametrizations(layer)
     return str(getattr(layer, "original_name", kind.__name__))

@@ -1,6 +1,4 @@
-"""The loss and the metrics of one phase of an epoch, over the rows of all ranks."""
-
-# MERGED Takes a stand-in validation batch back out of torchmetrics objects.
+"""Computes a plain module's loss and metrics for one phase of an epoch, over the rows of all ranks."""
 
 from __future__ import annotations
 
@@ -18,27 +16,13 @@ from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.objective import per_label
 from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
-Snapshot = list[tuple[Any, dict[str, Any]]]
-
-
-def snapshot(metrics: Iterable[Any]) -> Snapshot:
-    return [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
-
-
-def restore(states: Snapshot) -> None:
-    for metric, state in states:
-        for name, value in state.items():
-            # An empty list has no type or shape, and gathering it with other ranks' rows aborts Gloo.
-            added = getattr(metric, name) if isinstance(value, list) and not value else []
-            no_rows = [each[:0] for each in added if torch.is_tensor(each) and each.ndim]
-            setattr(metric, name, no_rows or value)
-
-
 VALIDATION_PREFIX = "val_"
+
+MetricStates = list[tuple[Any, dict[str, Any]]]
 
 
 def metric_groups(metrics: Any, labels: Sequence[str]) -> list[list[Any]]:
-    """A function for each label in each group. A function on its own is a group."""
+    """Normalize ``metrics`` to groups with one function for each label. A lone function is a group."""
     groups = metrics if isinstance(metrics, list | tuple) else [metrics]
     groups = [per_label("Each group of metrics", group, labels) for group in groups]
     for metric in (metric for group in groups for metric in group if not callable(metric)):
@@ -46,7 +30,7 @@ def metric_groups(metrics: Any, labels: Sequence[str]) -> list[list[Any]]:
     return groups
 
 
-class Tally:
+class EpochMetrics:
     """Adds up the batches of training or of validation.
 
     The loss is the one that a single call on all the rows would give. A torchmetrics object merges its own
@@ -88,9 +72,9 @@ class Tally:
 
     @torch.no_grad()
     def add(self, terms: Sequence[Term], outputs: Sequence[Any], labels: Sequence[Any], rows: int) -> None:
-        """A stand-in batch has 0 ``rows``. It only shows a metric the types of its state."""
+        """Add a batch. A stand-in has 0 ``rows``, and only gives a metric's state its types."""
         stateful = (metric for _, metric in self._metrics.values() if _has_state(metric))
-        before = [] if rows else snapshot(stateful)
+        before = [] if rows else metric_states(stateful)
         for name, (index, metric) in self._metrics.items():
             if _has_state(metric):
                 # Classes reach some losses as floats, and these metrics refuse that.
@@ -108,14 +92,14 @@ class Tally:
         if rows:
             self._loss.add(terms)
         self._rows += rows
-        restore(before)
+        load_metric_states(before)
 
-    def state(self) -> dict[str, Any]:
-        """That of training, for a checkpoint inside an epoch."""
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of a training phase, for a checkpoint inside an epoch."""
         stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
         return {"loss": self._loss.state_dict(), "sums": self._sums, "rows": self._rows, "stateful": stateful}
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sums, self._rows = dict(state["sums"]), state["rows"]
         if "loss" in state:
             self._loss.load_state_dict(state["loss"])
@@ -124,11 +108,11 @@ class Tally:
             self._loss.add([Term(mean, self._rows) for mean in means])
         for name, values in state["stateful"].items():
             if name in self._metrics:
-                restore([(self._metrics[name][1], values)])
+                load_metric_states([(self._metrics[name][1], values)])
 
     @torch.no_grad()
     def finish(self, collectives: Collectives) -> dict[str, float]:
-        """The values, the same on every rank. The tally then starts afresh."""
+        """Reduce the values, which are then the same on every rank, and start a new phase."""
         values = {"loss": self._loss.finish(collectives)}
         if self._metrics:
             values |= self._finish_metrics(collectives)
@@ -151,7 +135,7 @@ class Tally:
         return values
 
     def _on_arrays(self, index: int, function: Callable[..., Any], *arrays: NDArray[Any]) -> torch.Tensor:
-        """The function gets what a batch would give it. They are copies, since it may change them."""
+        """Call a metric with the types that a batch has. It gets copies, since it may change them."""
         given = [
             array.tolist() if dtype is None else torch.tensor(array, dtype=dtype, device=self._device)
             for array, dtype in zip(arrays, self._types[index], strict=True)
@@ -159,10 +143,24 @@ class Tally:
         return _number(function(*given))
 
 
+def metric_states(metrics: Iterable[Any]) -> MetricStates:
+    """Copy the states of torchmetrics objects, so that a stand-in batch can be undone."""
+    return [(metric, copy.deepcopy(metric.metric_state)) for metric in metrics]
+
+
+def load_metric_states(states: MetricStates) -> None:
+    for metric, state in states:
+        for name, value in state.items():
+            # An empty list has no type or shape, and gathering it with other ranks' rows aborts Gloo.
+            added = getattr(metric, name) if isinstance(value, list) and not value else []
+            no_rows = [each[:0] for each in added if torch.is_tensor(each) and each.ndim]
+            setattr(metric, name, no_rows or value)
+
+
 def history_of(
     epochs: Sequence[Mapping[str, float]], groups: int, labels: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """Flat epoch metrics in the shape of ``horovod.spark``'s history."""
+    """Arrange flat epoch metrics in the shape of ``horovod.spark``'s history."""
 
     def phase(epoch: Mapping[str, float], prefix: str) -> dict[str, Any]:
         names = [[_name(number, label) for label in labels] for number in range(groups)]
@@ -193,7 +191,7 @@ def _name(group: int, label: str) -> str:
 
 
 def _fresh(metric: Any, device: torch.device) -> Any:
-    """The user may have fed theirs."""
+    """Copy a torchmetrics object and reset it, since the user may have updated the original."""
     twin = copy.deepcopy(metric).to(device)
     twin.reset()
     return twin

@@ -1,4 +1,4 @@
-"""Watch a fit's losses and sample weights on the device, so that no step has to wait for the host."""
+"""Checks a fit's losses and sample weights. Both accumulate on the device, so no step waits for the host."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _NEVER = 2**62
 
 
 class LossMonitor:
-    """One rank's part in the check for divergence. Build it once the module has its starting weights."""
+    """Tracks one rank's losses to detect divergence. Build it once the module has its first weights."""
 
     def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> None:
         self._module, self._optimizers = module, list(optimizers)
-        # A mask may hold -inf by design.
+        # Weights that start out non-finite are exempt, since a mask may hold -inf by design.
         self._never_finite = {id(each) for each in self._weights() if not torch.isfinite(each).all()}
         self._first: torch.Tensor | None = None
         self.begin_epoch()
@@ -39,7 +39,7 @@ class LossMonitor:
         self._count = self._step = 0
 
     def add(self, loss: Any, step: int) -> None:
-        """Note the loss of the epoch's ``step``, counted from 1. Its mean over ranks must be the step's."""
+        """Record the loss of the epoch's ``step``, counted from 1. Its mean over ranks is the step's loss."""
         value = torch.as_tensor(loss).detach().double()
         self._pending.append((value.mean() if value.ndim else value, step))
         self._first = self._pending[0][0] if self._first is None else self._first
@@ -48,12 +48,12 @@ class LossMonitor:
             self._add_up()
 
     def mean(self) -> torch.Tensor | None:
-        """This rank's mean loss in the epoch so far."""
+        """Return this rank's mean loss in the epoch so far."""
         self._add_up()
         return self._total / self._count if self._count else None
 
     def record(self) -> LossRecord:
-        """Read everything from the device."""
+        """Copy the results to the host, which waits for the device."""
         mean, bad_step = self.mean(), int(self._bad_step)
         weights = (each for each in self._weights() if id(each) not in self._never_finite)
         return LossRecord(
@@ -111,7 +111,7 @@ class SampleWeightMonitor:
 
     Args:
         column: The weight column. With None, nothing is checked or sent.
-        fit_state: That of the fit, before its first step on this worker. None for one round of validation.
+        fit_state: The fit's state before this worker's first step, or None for one round of validation.
     """
 
     def __init__(self, column: str | None, fit_state: FitState | None = None) -> None:
@@ -124,7 +124,7 @@ class SampleWeightMonitor:
         self._rows = 0
 
     def add(self, weights: torch.Tensor | None) -> None:
-        """Note a batch's weights. Leave out a batch that only keeps this rank in step."""
+        """Record a batch's weights. The caller must leave stand-in batches out."""
         if weights is None or not weights.numel():
             return
         least, greatest = torch.aminmax(weights.detach().double())

@@ -1,6 +1,8 @@
-"""A plain module's loss on a batch, from its losses, labels and weights."""
+"""Computes a plain module's loss on a batch, weighted so that N ranks take the step of one process.
 
-# MERGED What a torch loss averages over, as far as its settings show. Any other counts as a mean over rows.
+The weighting depends on what a loss averages over, which is read from its settings. A loss whose settings do
+not show that counts as a mean over rows.
+"""
 
 from __future__ import annotations
 
@@ -38,74 +40,9 @@ _COUNTING = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_e
 _DEFAULT_IGNORE_INDEX = -100
 
 
-def reduction_of(loss: Loss) -> Any:
-    """The ``reduction`` of a loss object, or of a ``functools.partial``. It is "mean" if there is none."""
-    return _setting(loss, "reduction", "mean")
-
-
-def is_sum(loss: Loss) -> bool:
-    return bool(reduction_of(loss) == "sum")
-
-
-def counts_labels(loss: Loss) -> bool:
-    """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
-    function = loss.func if isinstance(loss, partial) else loss
-    return getattr(type(function), "forward", function) in _COUNTING and reduction_of(loss) == "mean"
-
-
-def class_weights(loss: Loss) -> torch.Tensor | None:
-    """Those of a loss that ``counts_labels``."""
-    return _setting(loss, "weight", None)  # type: ignore[no-any-return]
-
-
-def label_count(loss: Loss, label: Any) -> torch.Tensor | None:
-    """What the loss divides by for these labels, in float64. None if that is in proportion to the rows."""
-    # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
-    if not counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
-        return None
-    classes: torch.Tensor = label.long()
-    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
-    if (weight := class_weights(loss)) is None:
-        return is_kept.sum(dtype=torch.float64)
-    # The loss itself refuses a class that is out of range, with a better message than indexing has.
-    return (weight.detach()[classes.clamp(0, len(weight) - 1)] * is_kept).sum(dtype=torch.float64)
-
-
-def unreduced(loss: Loss) -> Loss:
-    """The loss of each value, from an ``nn.*Loss``, a functional one, or one that never reduces."""
-    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
-        twin: Any = copy.copy(loss)
-        twin.reduction = "none"
-        return twin  # type: ignore[no-any-return]
-    try:
-        inspect.signature(getattr(loss, "forward", loss)).bind(None, None, reduction="none")
-    except (TypeError, ValueError):
-        return loss
-    return partial(loss, reduction="none")
-
-
-def row_factor(weighting: Weighting, rows: int, device: torch.device) -> Any:
-    """The factor of a loss that is a mean over this rank's ``rows``. Every rank must call it."""
-    if not weighting.rows_may_differ:
-        return 1
-    return weighting.factors(torch.full((1,), rows, dtype=torch.float64, device=device))[0]
-
-
-def scaled(loss: torch.Tensor, factor: Any) -> torch.Tensor:
-    """The loss times a number or a tensor, in the loss's own type."""
-    if isinstance(factor, torch.Tensor):
-        return loss * factor.to(loss.dtype)
-    return loss if factor == 1 else loss * factor
-
-
-def _setting(loss: Loss, name: str, default: Any) -> Any:
-    keywords: Mapping[str, Any] = loss.keywords if isinstance(loss, partial) else {}
-    return keywords.get(name, getattr(loss, name, default))
-
-
 @dataclass(frozen=True)
 class Targets:
-    """The label columns, and how their losses add up."""
+    """The label columns, and how their losses add up. Saved models hold pickles of this class."""
 
     columns: tuple[str, ...]
     weights: Sequence[float] | None = None
@@ -115,7 +52,7 @@ class Targets:
 
 
 class Factors(NamedTuple):
-    """What a rank multiplies by in a training step: each label's loss, and any other mean over its rows."""
+    """A rank's multipliers in a training step: one for each label's loss, and one for a mean over rows."""
 
     terms: list[Any]
     rows: Any
@@ -137,41 +74,8 @@ class Evaluation(NamedTuple):
     weights: torch.Tensor | None
 
 
-def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
-    """One item for each label, from one for all, a list, or a dict by label."""
-    if isinstance(value, Mapping) and set(value) == set(labels):
-        return [value[label] for label in labels]
-    items = list(value) if isinstance(value, list | tuple | Mapping) else [value]
-    if isinstance(value, Mapping) or len(items) not in (1, len(labels)):
-        raise ValueError(
-            f"{parameter} has {len(items)} entries, but label_cols has {len(labels)} columns: "
-            f"{list(labels)}. Give one for all labels, or one for each."
-        )
-    return items * len(labels) if len(items) == 1 else items
-
-
-def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
-    """``loss``, or what ``loss_constructors`` make, each called with the keywords that it takes."""
-    if parts["loss"] is not None:
-        return parts["loss"]
-    offered = {
-        "model": parts["model"],
-        "optimizer": parts["optimizer"],
-        "device": device,
-        "feature_columns": list(inputs.columns),
-        "label_columns": list(targets.columns),
-        "batch_size": inputs.batch_size,
-    }
-    losses = []
-    for constructor in parts["loss_constructors"]:
-        parameters = inspect.signature(constructor).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        losses.append(constructor(**{key: offered[key] for key in offered if takes_all or key in parameters}))
-    return losses
-
-
 class Objective:
-    """Call ``settle`` with a first batch, then ``prepare`` and the rest on each.
+    """Runs a module and its losses on batches. Call ``settle`` with a first batch before ``evaluate``.
 
     Saved models hold pickles of this class, so its attributes must keep their names.
     """
@@ -182,23 +86,27 @@ class Objective:
         labels = targets.columns
         self._losses: list[Loss] = per_label("loss", losses, labels)
         self._weights = per_label("loss_weights", targets.weights or 1 / len(labels), labels)
-        self._row_losses = [unreduced(loss) for loss in self._losses] if targets.weight_column else []
+        self._row_losses = [_unreduced(loss) for loss in self._losses] if targets.weight_column else []
         self._floats = float_type(module)
         self._classes: set[str] = set()  # Labels that their loss takes as integers.
 
     @classmethod
     def of(cls, parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Self:
-        """That of the module and the losses in a worker's ``parts``."""
+        """Build the objective from the module and the losses in an opened ``Bundle``."""
         return cls(parts["model"], inputs, targets, _losses_of(parts, inputs, targets, device))
 
+    @property
+    def losses(self) -> list[Loss]:
+        return self._losses
+
     def move_to(self, device: torch.device) -> None:
-        """A loss may hold tensors too, such as class weights."""
+        """Move the module and the losses, which may hold tensors such as class weights."""
         for each in (self.module, *self._losses, *self._row_losses):
             if isinstance(each, nn.Module):
                 each.to(device)
 
     def columns(self, batch: Any, device: torch.device) -> dict[str, Any]:
-        """A loader's item as tensors by column. A data module may give ``(features, labels)``."""
+        """Turn a loader's item, a dict or ``(features, labels)``, into tensors by column."""
         if not isinstance(batch, Mapping):
             batch = batch._asdict() if hasattr(batch, "_asdict") else self._joined(batch)
         wanted = [*self.inputs.columns, *self.targets.columns, *filter(None, [self.targets.weight_column])]
@@ -226,7 +134,7 @@ class Objective:
         self.is_settled = True
 
     def prepare(self, batch: Batch) -> tuple[list[Any], list[Any], torch.Tensor | None]:
-        """The inputs, labels and sample weights."""
+        """Return the module's inputs, the labels and the sample weights of a batch."""
         labels = [self._label(index, batch) for index in range(len(self.targets.columns))]
         name, weights = self.targets.weight_column, None
         if name is not None:
@@ -238,7 +146,7 @@ class Objective:
         return self.inputs.tensors(batch, self._floats), labels, weights
 
     def align(self, outputs: Any, labels: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Both as lists, with each label in its output's shape where they hold as many values."""
+        """Return both as lists, with each label in its output's shape if they hold as many values."""
         outputs = self._outputs(outputs)
         shapes = self.targets.shapes or [None] * len(self.targets.columns)
         return outputs, [
@@ -249,17 +157,17 @@ class Objective:
     def factors(
         self, labels: Sequence[Any], rows: int, weighting: Weighting, device: torch.device
     ) -> Factors:
-        """This rank's factors for a training step. Every rank must call it, since it may send a message."""
-        is_counted = weighting.collectives.size > 1 and any(map(counts_labels, self._losses))
+        """Compute this rank's factors for a training step. All ranks must call it: it may communicate."""
+        is_counted = weighting.collectives.size > 1 and any(map(_counts_labels, self._losses))
         factors: list[Any] = [1] * (len(self._losses) + 1)
         if is_counted or weighting.rows_may_differ:
             own_rows = torch.full((), rows, dtype=torch.float64, device=device)
-            counts = [label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
+            counts = [_label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
             own = [own_rows if count is None else count for count in counts]
             factors = list(weighting.factors(torch.stack([*own, own_rows])))
         for index, loss in enumerate(self._losses):
             if is_sum(loss):
-                # The runs that average sums over ranks also took the mean of a sum with sample weights.
+                # Older runs, which average sums over ranks, also treated a sample-weighted sum as a mean.
                 is_mean = weighting.averages_sums and self.targets.weight_column
                 factors[index] = 1 / labels[index].numel() if is_mean else weighting.sum_factor
         return Factors(factors[:-1], factors[-1])
@@ -280,7 +188,7 @@ class Objective:
         forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
         weighting: Weighting | None = None,
     ) -> Evaluation:
-        """Run a batch. ``forward`` makes the call of the module, and a training step has a ``weighting``."""
+        """Run a batch. ``forward`` wraps the call of the module. Only training passes a ``weighting``."""
         inputs, labels, weights = self.prepare(batch)
         rows, factors = self.rows_in(batch), None
         if weighting is not None:
@@ -295,7 +203,7 @@ class Objective:
     ) -> list[Term]:
         terms = []
         for index, loss in enumerate(self._losses):
-            output, count = outputs[index], label_count(loss, labels[index])
+            output, count = outputs[index], _label_count(loss, labels[index])
             try:
                 value = self._one_loss(index, output, labels[index], weights, count)
             except RuntimeError:
@@ -320,11 +228,11 @@ class Objective:
                 )
             values = values.reshape(len(weights), -1) * weights[:, None]
         elif count is not None:
-            # The loss's own mean is NaN where nothing counts, which may befall one rank's share of a batch.
-            # If that comes of class weights of 0, its gradient is NaN too.
-            if class_weights(loss) is None:
+            # The loss's own mean is NaN where nothing counts, as can happen in one rank's share of a batch.
+            # If class weights of 0 are the cause, its gradient is NaN too, so masking is not enough.
+            if _setting(loss, "weight", None) is None:
                 return loss(output, label).masked_fill(count == 0, 0)
-            values = unreduced(loss)(output, label)
+            values = _unreduced(loss)(output, label)
         else:
             values = loss(output, label)
             return values.mean() if values.ndim else values
@@ -332,7 +240,7 @@ class Objective:
         if count is not None:
             return total / count.masked_fill(count == 0, 1).to(total.dtype)
         divisors = {"sum": 1, "batchmean": len(values)}
-        return total / divisors.get(reduction_of(loss), values.numel())
+        return total / divisors.get(_reduction_of(loss), values.numel())
 
     def _outputs(self, outputs: Any) -> list[torch.Tensor]:
         found = as_list(outputs, self.targets.columns)
@@ -371,9 +279,9 @@ class Objective:
         return label.reshape(-1) if name in self._classes and label.shape[1:] == (1,) else label
 
     def _settle_label(self, index: int, output: torch.Tensor, batch: Batch) -> None:
-        """Floats come first, as ``horovod.spark`` has them, and integers if the loss refuses those."""
+        """Try a label as floats, as ``horovod.spark`` passes it, and then as integers."""
         name, errors = self.targets.columns[index], []
-        self._label(index, batch)  # A wrong label_shapes has an error of its own.
+        self._label(index, batch)  # Raise the specific error for a wrong label_shapes first.
         is_shaped = bool(self.targets.shapes and self.targets.shapes[index] is not None)
         for _ in ("floats", "integers"):
             try:
@@ -404,6 +312,100 @@ class Objective:
             )
         labels = as_list(item[1], self.targets.columns)
         return {**item[0], **dict(zip(self.targets.columns, labels, strict=False))}
+
+
+def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
+    """Expand one value for all labels, a list, or a dict by label into a list with one item a label."""
+    if isinstance(value, Mapping) and set(value) == set(labels):
+        return [value[label] for label in labels]
+    items = list(value) if isinstance(value, list | tuple | Mapping) else [value]
+    if isinstance(value, Mapping) or len(items) not in (1, len(labels)):
+        raise ValueError(
+            f"{parameter} has {len(items)} entries, but label_cols has {len(labels)} columns: "
+            f"{list(labels)}. Give one for all labels, or one for each."
+        )
+    return items * len(labels) if len(items) == 1 else items
+
+
+def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
+    """Return ``loss``, or call each of the ``loss_constructors`` with the keywords that it takes."""
+    if parts["loss"] is not None:
+        return parts["loss"]
+    offered = {
+        "model": parts["model"],
+        "optimizer": parts["optimizer"],
+        "device": device,
+        "feature_columns": list(inputs.columns),
+        "label_columns": list(targets.columns),
+        "batch_size": inputs.batch_size,
+    }
+    losses = []
+    for constructor in parts["loss_constructors"]:
+        parameters = inspect.signature(constructor).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        losses.append(constructor(**{key: offered[key] for key in offered if takes_all or key in parameters}))
+    return losses
+
+
+def _reduction_of(loss: Loss) -> Any:
+    """Return the ``reduction`` of a loss object or a ``functools.partial``, by default "mean"."""
+    return _setting(loss, "reduction", "mean")
+
+
+def is_sum(loss: Loss) -> bool:
+    return bool(_reduction_of(loss) == "sum")
+
+
+def _counts_labels(loss: Loss) -> bool:
+    """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
+    function = loss.func if isinstance(loss, partial) else loss
+    return getattr(type(function), "forward", function) in _COUNTING and _reduction_of(loss) == "mean"
+
+
+def _label_count(loss: Loss, label: Any) -> torch.Tensor | None:
+    """Return the loss's divisor for these labels in float64, or None if it follows the row count."""
+    # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
+    if not _counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
+        return None
+    classes: torch.Tensor = label.long()
+    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
+    weight: torch.Tensor | None = _setting(loss, "weight", None)
+    if weight is None:
+        return is_kept.sum(dtype=torch.float64)
+    # The loss itself refuses a class that is out of range, with a better message than indexing has.
+    return (weight.detach()[classes.clamp(0, len(weight) - 1)] * is_kept).sum(dtype=torch.float64)
+
+
+def _unreduced(loss: Loss) -> Loss:
+    """Return a version of the loss that gives a value for each element, if it can be told to."""
+    if isinstance(loss, nn.Module) and hasattr(loss, "reduction"):
+        twin: Any = copy.copy(loss)
+        twin.reduction = "none"
+        return twin  # type: ignore[no-any-return]
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None, None, reduction="none")
+    except (TypeError, ValueError):
+        return loss
+    return partial(loss, reduction="none")
+
+
+def _setting(loss: Loss, name: str, default: Any) -> Any:
+    keywords: Mapping[str, Any] = loss.keywords if isinstance(loss, partial) else {}
+    return keywords.get(name, getattr(loss, name, default))
+
+
+def row_factor(weighting: Weighting, rows: int, device: torch.device) -> Any:
+    """Return the factor of a loss that is a mean over this rank's ``rows``. All ranks must call it."""
+    if not weighting.rows_may_differ:
+        return 1
+    return weighting.factors(torch.full((1,), rows, dtype=torch.float64, device=device))[0]
+
+
+def scaled(loss: torch.Tensor, factor: Any) -> torch.Tensor:
+    """Multiply a loss by a number or a tensor, and keep the loss's type."""
+    if isinstance(factor, torch.Tensor):
+        return loss * factor.to(loss.dtype)
+    return loss if factor == 1 else loss * factor
 
 
 def _like(label: Any, output: Any) -> Any:

@@ -1,6 +1,4 @@
-"""Checks optimizers, and decides their learning rates and other settings."""
-
-# MERGED A plain module's learning rates through the fits of a run.
+"""Checks optimizers, finds their schedulers, and scales their learning rates."""
 
 from __future__ import annotations
 
@@ -14,11 +12,19 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from horovod_spark_ext.torch import bundle
+from horovod_spark_ext.torch import bundle, internals
 
 # Schedulers keep their own rates beside the current one, in the groups and in their state.
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_SCHEDULER_RATES = ("base_lrs", "max_lrs", "min_lrs", "_last_lr", "eta_min", "default_min_lr", "eps")
+_SCHEDULER_RATES = (
+    "base_lrs",
+    "max_lrs",
+    "min_lrs",
+    internals.LAST_RATES,
+    "eta_min",
+    "default_min_lr",
+    "eps",
+)
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -26,12 +32,13 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def trained_by(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
-    """Each parameter once. Some may not be the module's, such as a loss's own."""
+    """List each trainable parameter once, including those outside the module, such as a loss's own."""
     parameters = (each for optimizer in optimizers for each in parameters_of(optimizer))
     return list({id(each): each for each in parameters if each.requires_grad}.values())
 
 
 def check_optimizer(optimizer: Any, module: nn.Module) -> None:
+    """Refuse anything but an optimizer instance that holds some of the module's parameters."""
     if not hasattr(optimizer, "param_groups"):
         raise ValueError(
             f"optimizer must be an instance such as torch.optim.Adam(model.parameters()), but got "
@@ -47,18 +54,18 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
 
 
 def schedulers_in(holder: Any, optimizer: Optimizer, module: nn.Module) -> list[LRScheduler]:
-    """The optimizer's outermost schedulers that travel to a worker with ``holder``, such as a function."""
+    """Find the optimizer's outermost schedulers in the pickle of ``holder``, such as a function."""
     finder = _SchedulerFinder(module)
     finder.dump(holder)
     found = [each for each in finder.found if getattr(each, "optimizer", None) is optimizer]
-    inner = {id(each) for outer in found for each in getattr(outer, "_schedulers", ())}
+    inner = {id(each) for outer in found for each in internals.inner_schedulers(outer)}
     return [each for each in found if id(each) not in inner]
 
 
 def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
-    """Refuse an optimizer that has a scheduler. Call it on the driver, where nothing would step that."""
-    # A scheduler replaces the optimizer's step. Only ReduceLROnPlateau leaves no trace on the optimizer.
-    is_attached = hasattr(optimizer.step, "_wrapped_by_lr_sched") or any(
+    """Refuse an optimizer that has a scheduler. The driver calls this if nothing would step one."""
+    # ReduceLROnPlateau leaves no trace on the optimizer, so it is found among the objects that refer to that.
+    is_attached = internals.has_scheduler(optimizer) or any(
         "patience" in attributes and attributes.get("optimizer") is optimizer
         for referrer in gc.get_referrers(optimizer)
         for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
@@ -91,7 +98,7 @@ class _SchedulerFinder(bundle.Pickler):
 
 
 def learning_rate(optimizer: Any) -> float | None:
-    """The first group's rate, or None if the optimizer has none."""
+    """Return the first group's rate, or None if the optimizer has none."""
     groups = getattr(optimizer, "param_groups", None)
     rate = groups[0].get("lr") if groups else None
     return None if rate is None else float(rate)
@@ -100,6 +107,7 @@ def learning_rate(optimizer: Any) -> float | None:
 def scale_learning_rates(
     factor: float, optimizers: Iterable[Optimizer], schedulers: Iterable[Any] = ()
 ) -> None:
+    """Multiply every rate that the optimizers and the schedulers hold, floors included."""
     if factor == 1:
         return
     for optimizer in optimizers:
@@ -115,6 +123,6 @@ def _scaled(state: dict[str, Any], factor: float) -> dict[str, Any]:
         for name in _SCHEDULER_RATES
         if (rates := state.get(name)) is not None
     }
-    if "_schedulers" in state:
-        scaled["_schedulers"] = [_scaled(inner, factor) for inner in state["_schedulers"]]
+    if (key := internals.INNER_SCHEDULERS) in state:
+        scaled[key] = [_scaled(inner, factor) for inner in state[key]]
     return state | scaled

@@ -1,4 +1,8 @@
-"""TODO"""
+"""Resumes a torch fit from its checkpoint: the model's checks, each rank's state and the learning rates.
+
+The Lightning trainer uses these parts too. It has its own counterpart of ``LearningRates``, because there
+``configure_optimizers`` may return any number of optimizers.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,18 @@ from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.torch.worker import Worker
-from horovod_spark_ext.training.fit_state import STATE_KEY, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import (
+    STATE_KEY,
+    FitState,
+    fit_state_in,
+    random_state,
+    set_random_state,
+)
 
 RANKS_KEY = f"{STATE_KEY}_ranks"
 
-
 # An optimizer lays out its state by these, and cannot go on with a state that was made without them.
 _STATE_LAYOUT = ("amsgrad", "centered", "momentum", "fused", "capturable")
-
 
 Settings = list[dict[str, Any]]
 
@@ -45,10 +53,13 @@ def from_bytes(data: bytes, device: torch.device | str = "cpu") -> dict[str, Any
     return checkpoint
 
 
-def load_checkpoint(worker: Worker) -> dict[str, Any] | None:
-    """Read the run's last checkpoint, or return None if it has none."""
+def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any] | None]:
+    """Return the fit's state, and the run's last checkpoint that it resumes from, if there is one."""
     data = worker.job.run.read_checkpoint()
-    return None if data is None else from_bytes(data)
+    checkpoint = None if data is None else from_bytes(data)
+    fit_state = FitState(worker.job, worker.context, fit_state_in(checkpoint))
+    fit_state.connect(worker.collectives.allgather_object)
+    return fit_state, checkpoint
 
 
 def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:
@@ -83,21 +94,25 @@ def check_same_kind(optimizer: Optimizer, checkpoint: Mapping[str, Any], run_id:
         )
 
 
-def gather_rank_states(worker: Worker, module: nn.Module, metrics: Any) -> list[bytes]:
-    """Every rank's random state, buffers (BatchNorm's statistics) and ``metrics``. All must call it."""
+def gather_rank_states(worker: Worker, module: nn.Module, extras: Any) -> list[bytes]:
+    """Gather what differs between ranks inside an epoch, for a checkpoint that is taken there.
+
+    That is each rank's random state, its buffers (BatchNorm's statistics) and the caller's ``extras``. All
+    ranks must call it.
+    """
     is_on_gpu = worker.device.type == "cuda"
     own = {
         "random": random_state(),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(worker.device) if is_on_gpu else None,
         "buffers": dict(module.named_buffers()),
-        "metrics": metrics,
+        "metrics": extras,
     }
     return worker.collectives.allgather_object(to_bytes(own))
 
 
 def load_rank_state(worker: Worker, module: nn.Module, packed: bytes) -> Any:
-    """Undo ``gather_rank_states`` for one rank, and return its ``metrics``."""
+    """Load this rank's entry from ``gather_rank_states``, and return its ``extras``."""
     own: Mapping[str, Any] = from_bytes(packed, worker.device)
     set_random_state(own["random"])
     torch.set_rng_state(own["torch"].cpu())
@@ -110,7 +125,7 @@ def load_rank_state(worker: Worker, module: nn.Module, packed: bytes) -> Any:
     return own["metrics"]
 
 
-class Rates:
+class LearningRates:
     """Scales the rates for the workers, and lets a setting that the user has changed win over a checkpoint.
 
     Args:
@@ -158,7 +173,7 @@ class Rates:
 
     @contextmanager
     def scheduling(self, collectives: Collectives) -> Iterator[None]:
-        """The block in which the user's step runs the schedulers."""
+        """Prepare the schedulers for the user's step, which runs them inside this block."""
         with ExitStack() as undo:
             if self._schedulers:
                 # A scheduler looks for its wrapper around the optimizer's step, which a pickle does not keep.
@@ -183,12 +198,12 @@ class Rates:
 
 
 def _step_on_mean(scheduler: ReduceLROnPlateau, collectives: Collectives, metrics: Any) -> None:
-    """Ranks that judged their own losses would lower their rates at different steps, and drift apart."""
+    """Step on the mean over ranks, or else they would lower their rates at different steps."""
     type(scheduler).step(scheduler, statistics.fmean(collectives.allgather_object(float(metrics))))
 
 
 def settings_of(optimizer: Optimizer, lr_scale: float = 1) -> Settings:
-    """Each group's rate, momentum and so on, with the rates as they were before ``lr_scale``."""
+    """Copy each group's rate, momentum and so on, with the rates divided by ``lr_scale``."""
     return [
         {
             name: value / lr_scale if name in GROUP_RATES and value is not None else copy.deepcopy(value)
@@ -209,7 +224,7 @@ def apply_new_settings(
     Args:
         optimizer: It has the checkpoint's state, with the rates scaled for this fit.
         given: The ``settings_of`` the optimizer as this fit got it.
-        earlier: The same of the fit that wrote the checkpoint.
+        earlier: The same settings as the fit that wrote the checkpoint got them.
         lr_scale: What this fit multiplies the user's rates by.
         resets_rates: Whether the rates count as changed in any case.
 

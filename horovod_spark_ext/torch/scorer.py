@@ -1,4 +1,4 @@
-"""A torch module as a function of batches, for ``transform``."""
+"""Scores batches with a torch module, for ``transform``."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, float_type, infer_inputs, resized
-from horovod_spark_ext.torch.worker import moved
+from horovod_spark_ext.torch.worker import to_device
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_device import device_of
 
 
 class TorchScorer(Scorer):
-    """With ``drops_extras``, outputs beyond ``labels`` are left out: they were for the training step."""
+    """Calls a copy of the module on each batch.
+
+    With ``drops_extras``, outputs beyond ``labels`` are left out, because only the training step used them.
+    """
 
     def __init__(
         self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool = False
@@ -44,16 +47,16 @@ class TorchScorer(Scorer):
         self._device = device_of(context, use_gpu=True)
 
     def __call__(self, features: Mapping[str, Array]) -> list[Array]:
-        # The module may make tensors on plain "cuda". A negative index changes nothing.
+        # Select the GPU, since the module may make tensors on plain "cuda". Index -1 selects nothing.
         with torch.cuda.device(-1 if self._device.index is None else self._device.index):
             return self._on_device(features)
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
-        batch = moved({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
+        batch = to_device({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
         return self.arrays(self._forward(batch))
 
     def _forward(self, batch: Batch) -> Any:
-        """The module's outputs for features that are on its device."""
+        """Call the module on features that are already on its device."""
         kinds = tuple((getattr(column, "dtype", None), shape_of(column)) for column in batch.values())
         if kinds not in self._calls:
             self._calls[kinds] = self._infer(batch)
@@ -67,7 +70,7 @@ class TorchScorer(Scorer):
         return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
 
     def _infer(self, batch: Batch) -> tuple[Inputs, bool]:
-        """How to call the module, and whether it takes only one row at a time, as horovod.spark scored."""
+        """Find how to call the module, and whether it takes only single rows, as in horovod.spark."""
         rows = len(batch[self._given.columns[0]])
         try:
             return infer_inputs(self.module, self._given, batch if rows > 1 else resized(batch, 2)), False

@@ -1,4 +1,4 @@
-"""The driver's side of an estimator, and of a model, whose network is a torch module."""
+"""The driver-side base classes that the PyTorch and the Lightning estimators and models share."""
 
 from __future__ import annotations
 
@@ -19,12 +19,15 @@ from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
-from horovod_spark_ext.torch import bundle as references
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.bundle import Bundle, dump_by_reference, load_by_reference, rebound
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs, order_by_name
-from horovod_spark_ext.torch.objective import Objective, Targets, per_label
+from horovod_spark_ext.torch.inspection import loss_kind
+from horovod_spark_ext.torch.metrics import metric_groups
+from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
 from horovod_spark_ext.torch.optimizers import check_optimizer
+from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
+from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job, Outcome
 
 _WEIGHTS = "weights"
@@ -73,6 +76,8 @@ class _HoldsModule(ColumnParams, Saveable):
 
 
 class ModuleModel(_HoldsModule, HorovodModel):
+    """A Spark ML model whose network is a torch module."""
+
     optimizer: Option[Any] = option("The optimizer on the trained module, with its state.", default=None)
     loss: Option[Any] = option("The loss that the module was trained with.", default=None)
 
@@ -94,7 +99,7 @@ class ModuleModel(_HoldsModule, HorovodModel):
             return float(loss(*(torch.full(shape, each, dtype=floats) for each in (output, label))).mean())
 
     def _with_loss(self, values: dict[str, Any]) -> dict[str, Any]:
-        """An estimator's keywords, with this model's loss unless they have one."""
+        """Add this model's optimizer to an estimator's keywords, and its loss unless they have one."""
         names = ("optimizer",) if "loss" in values else ("optimizer", "loss", "loss_constructors")
         return {name: self.getOrDefault(name) for name in names} | values
 
@@ -103,6 +108,8 @@ M = TypeVar("M", bound=ModuleModel)
 
 
 class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
+    """An estimator whose network is a torch module."""
+
     _run_stem = "pytorch"
 
     train_minibatch_fn: Option[Callable[..., Any]] = option(
@@ -113,7 +120,11 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     )
 
     def setParams(self, **values: Any) -> Self:
-        """Set several parameters by keyword, as the constructor does."""
+        """Set several parameters by keyword, as the constructor does, and return the estimator.
+
+        Raises:
+            ValueError: A value is invalid, or both ``loss`` and ``loss_constructors`` are given.
+        """
         if values.get("loss") is not None and values.get("loss_constructors") is not None:
             raise ValueError("Give loss or loss_constructors, not both.")
         return super().setParams(**values)
@@ -129,7 +140,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 )
 
     def _inputs_for(self, job: Job) -> Inputs:
-        """How the job's features reach ``forward``."""
+        """Describe how the job's features reach ``forward``."""
         inputs = self._inputs(job.feature_cols, job.reader_options.batch_size, by_position=job.by_position)
         order = order_by_name(self._module(), inputs.columns) if inputs.matches_names else None
         if self.getTrainMinibatchFn() is not None and order not in (None, list(inputs.columns)):
@@ -139,7 +150,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 "them. List feature_cols in that order."
             )
         if job.reader_options.val is job.reader_options.train:
-            return inputs  # The rows to evaluate may well be a narrow slice of a column that trained soundly.
+            return inputs  # An evaluation skips the rounding check: its rows may span only a narrow range.
         columns = [name for name in (*job.feature_cols, *job.label_cols) if not inputs.is_typed(name)]
         return replace(inputs, blurred=blurred_by_float32(job.reader_options.train, columns))
 
@@ -180,10 +191,48 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     def _loss_params(self) -> dict[str, Any]:
         return {"loss": self.getLoss(), "loss_constructors": self.getLossConstructors()}
 
+    def _parts(self) -> dict[str, Any]:
+        """Collect the objects that a worker needs for a fit and for an evaluation alike."""
+        parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        return parts | {"metrics": self._metric_groups()}
+
+    def _has_objective(self) -> bool:
+        """Tell whether this package computes the loss and the metrics, and not the module itself."""
+        return True
+
+    def _losses(self) -> list[Any]:
+        """List each label's loss, or none if only a worker or the module itself makes them."""
+        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+
+    def _loss_signature(self) -> str:
+        return ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
+
+    def _sums_loss(self) -> bool:
+        return bool(self._losses()) and all(map(is_sum, self._losses()))
+
+    def _metric_groups(self) -> list[list[Any]]:
+        metrics = self.getMetrics() if self._has_objective() else []
+        if isinstance(metrics, bytes):  # They come from _validation_values, by way of a model.
+            try:
+                metrics = load_by_reference(metrics, self._module())
+            except Exception as error:
+                raise RuntimeError(
+                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
+                    "metrics to evaluate."
+                ) from error
+        return metric_groups(metrics, self.getLabelCols())
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        return fit_state_in(from_bytes(checkpoint)) or {}
+
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         trained: dict[str, Any] = outcome.trained.open()
-        losses: dict[str, Any] = references.moved(self._loss_params(), self._module(), trained["model"])
+        losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
         return trained | losses
 
     def _validation_values(self) -> dict[str, Any]:
-        return super()._validation_values() | self._given("loss_weights")
+        values = super()._validation_values() | self._given("loss_weights")
+        if self.isSet("metrics") and self._has_objective():
+            # They are kept as bytes, so that scoring with a saved model does not need the metrics' code.
+            values["metrics"] = dump_by_reference(self.getMetrics(), self._module())
+        return values

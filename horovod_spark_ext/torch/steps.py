@@ -1,11 +1,7 @@
-"""One training step of a plain module: ours, or the user's ``train_minibatch_fn``."""
-
-# MERGED Finds the arguments that a ``train_minibatch_fn`` never reads.
+"""Runs the training steps of a plain module: the built-in step or the user's, and mixed precision."""
 
 from __future__ import annotations
 
-import dis
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -50,11 +46,11 @@ class Steps:
     def end_epoch(self) -> None:
         """Apply gradients that still wait for an update. Only a user's step leaves any."""
 
-    def unapplied(self) -> list[torch.Tensor | None] | None:
-        """This rank's gradients that wait for an update. Between updates, only a user's step leaves any."""
+    def state_dict(self) -> list[torch.Tensor | None] | None:
+        """Return this rank's gradients that still wait for an update. Only a user's step leaves any."""
         return [each.grad for each in self._trained()] if self._is_pending else None
 
-    def take_up(self, unapplied: list[torch.Tensor | None] | None) -> None:
+    def load_state_dict(self, unapplied: list[torch.Tensor | None] | None) -> None:
         if unapplied is not None:
             self._is_pending = True
             for parameter, gradient in zip(self._trained(), unapplied, strict=True):
@@ -68,9 +64,9 @@ class Steps:
 
 
 class CustomSteps(Steps):
-    """The function calls ``optimizer.step()``, which first averages the gradients.
+    """Runs a ``train_minibatch_fn``, whose call of ``optimizer.step()`` first averages the gradients.
 
-    To clip the averages, it calls ``optimizer.synchronize()`` earlier, as with Horovod's optimizer.
+    To clip the averages, the function calls ``optimizer.synchronize()`` earlier, as with Horovod's optimizer.
     """
 
     _is_regular = False
@@ -158,47 +154,11 @@ class CustomSteps(Steps):
         self._is_pending = self._is_averaged = False
 
 
-_ARGUMENTS = (
-    "model",
-    "optimizer",
-    "transform_outputs",
-    "loss_fn",
-    "inputs",
-    "labels",
-    "sample_weights",
-    "backward_passes_per_step",
-    "batch_idx",
-)
-
-
-def unread_arguments(step: Callable[..., Any]) -> set[str]:
-    """Those of the step's arguments, by our names for them, that its code surely does not use."""
-    function: Any = step
-    bound = 0
-    while not inspect.isfunction(function):
-        if isinstance(function, partial):
-            function, bound = function.func, bound + len(function.args)
-        elif inspect.ismethod(function):
-            function, bound = function.__func__, bound + 1
-        elif inspect.isfunction(call := inspect.getattr_static(type(function), "__call__", None)):
-            function, bound = call, bound + 1
-        else:
-            return set()
-    code = function.__code__
-    if {"locals", "vars", "eval"} & set(code.co_names):
-        return set()
-    # An argument that an inner function uses is a cell. From Python 3.13, one instruction may name two.
-    read = set(code.co_cellvars)
-    for instruction in dis.get_instructions(code):
-        if "LOAD_FAST" in instruction.opname:
-            read.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
-    arguments = inspect.getargs(code)
-    names = arguments.args[bound : code.co_argcount] + [arguments.varargs or ""] * len(_ARGUMENTS)
-    return {ours for ours, theirs in zip(_ARGUMENTS, names, strict=False) if theirs and theirs not in read}
-
-
 class Precision:
-    """``name`` is "bfloat16", "float16", or None, with which nothing here changes a value."""
+    """Runs ``forward`` in 16 bits, and keeps the weights, the loss and the updates in 32.
+
+    ``name`` is "bfloat16", "float16", or None to change nothing.
+    """
 
     def __init__(self, name: str | None, device: torch.device) -> None:
         self._device = device
@@ -207,14 +167,14 @@ class Precision:
         self._scaler = torch.amp.GradScaler(device.type, enabled=name == "float16")
 
     def forward(self, function: Callable[[], Any]) -> Any:
-        """The function's outputs. Some losses, such as ``BCELoss``, refuse to run under autocast."""
+        """Call ``function`` under autocast and widen its outputs, as ``BCELoss`` refuses 16 bits."""
         return _autocast(self._device, self._dtype, function)
 
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
     def step(self, optimizer: Optimizer) -> None:
-        """Call it with averaged gradients, so that an overflow on one rank makes all skip the update."""
+        """Update the weights. Average the gradients first, so that all ranks skip after an overflow."""
         self._scaler.step(optimizer)
         self._scaler.update()
 
@@ -229,7 +189,7 @@ class Precision:
 
 @contextmanager
 def autocast_for_forward_only(device: torch.device) -> Iterator[Callable[[Callable[[], Any]], Any]]:
-    """Lifts the caller's autocast, if any, and gives a ``Precision.forward`` that puts it back."""
+    """Suspend the caller's autocast, and yield a function that restores it for one call."""
     kind = device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     forward = partial(_autocast, device, torch.get_autocast_dtype(kind) if is_on else None)

@@ -1,11 +1,9 @@
-"""What each worker of ``TorchEstimator`` runs."""
-
-# MERGED One validation of a plain module: after an epoch, or as the whole job of ``TorchModel.evaluate``.
+"""The training loop for a plain module: what each worker runs in ``fit`` and in ``evaluate``."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,94 +16,78 @@ from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.inputs import Batch, Inputs, evaluating
-from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, Tally, history_of
+from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics, history_of
 from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.resume import (
     RANKS_KEY,
-    Rates,
+    LearningRates,
     check_resumable,
     check_same_kind,
     gather_rank_states,
-    load_checkpoint,
     load_rank_state,
+    resume_fit,
     to_bytes,
 )
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
-from horovod_spark_ext.torch.worker import Worker, sent_ahead, start_worker
+from horovod_spark_ext.torch.worker import Worker, broadcast_tensors, sent_ahead, start_worker
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, fit_state_in
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.job import Job, Outcome
 
 
 @dataclass(frozen=True)
-class TorchEvaluator:
+class _Task:
+    """What the driver sends to each worker. ``parts`` has the module, optimizer, losses and metrics."""
+
     parts: Bundle
     inputs: Inputs
     targets: Targets
 
-    def __call__(self, job: Job) -> Outcome:
+    @contextmanager
+    def _start(self, job: Job) -> Iterator[tuple[Worker, dict[str, Any], Objective]]:
         with start_worker(job) as worker:
-            parts, device = self.parts.open(), worker.device
-            parts["model"].to(device)
-            objective = Objective.of(parts, self.inputs, self.targets, device)
-            objective.move_to(device)
+            parts = self.parts.open()
+            parts["model"].to(worker.device)  # A loss constructor may read the module's device.
+            objective = Objective.of(parts, self.inputs, self.targets, worker.device)
+            objective.move_to(worker.device)
+            yield worker, parts, objective
+
+
+class TorchTrainer(_Task):
+    def __call__(self, job: Job) -> Outcome | None:
+        with self._start(job) as (worker, parts, objective):
+            return _Fit(worker, parts, objective).run()
+
+
+class TorchEvaluator(_Task):
+    def __call__(self, job: Job) -> Outcome:
+        with self._start(job) as (worker, parts, objective):
             reader_options = FitState(job, worker.context, None).reader_options
             with open_feeds(job, reader_options, PetastormDataModule) as (_, val):
                 assert val is not None
-                objective.settle(objective.columns(val.peek(), device))
-                tally = Tally(parts["metrics"], self.targets.columns, device, worker.context.size)
-                return Outcome(None, validate(worker, objective, tally, val))
-
-
-def validate(
-    worker: Worker,
-    objective: Objective,
-    tally: Tally,
-    val: Feed,
-    forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
-) -> dict[str, float]:
-    """The loss and the metrics over all ranks. ``forward`` makes the call of the module."""
-    weights = SampleWeightMonitor(objective.targets.weight_column)
-    with evaluating(objective.module), torch.no_grad():
-        for item in val:
-            batch = objective.columns(item, worker.device)
-            result = objective.evaluate(batch, forward)
-            tally.add(
-                result.terms, result.outputs, result.labels, 0 if val.on_filler else objective.rows_in(batch)
-            )
-            weights.add(None if val.on_filler else result.weights)
-        weights.check(worker.collectives)
-        return tally.finish(worker.collectives)
-
-
-@dataclass(frozen=True)
-class TorchTrainer:
-    parts: Bundle
-    inputs: Inputs
-    targets: Targets
-
-    def __call__(self, job: Job) -> Outcome | None:
-        with start_worker(job) as worker:
-            return _Fit(worker, self.parts.open(), self.inputs, self.targets).run()
+                objective.settle(objective.columns(val.peek(), worker.device))
+                metrics = EpochMetrics(
+                    parts["metrics"], self.targets.columns, worker.device, worker.context.size
+                )
+                return Outcome(None, _validate(worker, objective, metrics, val))
 
 
 class _Fit:
-    def __init__(self, worker: Worker, parts: dict[str, Any], inputs: Inputs, targets: Targets) -> None:
-        self._worker, self._parts = worker, parts
-        self._module, self._optimizer = parts["model"].to(worker.device), parts["optimizer"]
-        self._objective = Objective.of(parts, inputs, targets, worker.device)
-        self._objective.move_to(worker.device)
-        self._tally = Tally(parts["metrics"], targets.columns, worker.device)
-        self._val_tally = Tally(parts["metrics"], targets.columns, worker.device, worker.context.size)
-        self._frozen = frozen_layers(self._module)
-        self._rates = Rates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
-        self._saved = load_checkpoint(worker)
-        self._fit_state = FitState(worker.job, worker.context, fit_state_in(self._saved))
-        self._fit_state.connect(worker.collectives.allgather_object)
-        self._sample_weights = SampleWeightMonitor(targets.weight_column, self._fit_state)
-        self._own_state: bytes | None = self._fit_state.rank_part((self._saved or {}).get(RANKS_KEY))
+    """One rank's part in a fit, from the run's last checkpoint to the last epoch."""
+
+    def __init__(self, worker: Worker, parts: dict[str, Any], objective: Objective) -> None:
+        self._worker, self._parts, self._objective = worker, parts, objective
+        self._module, self._optimizer = objective.module, parts["optimizer"]
+        labels = objective.targets.columns
+        self._train_metrics = EpochMetrics(parts["metrics"], labels, worker.device)
+        self._val_metrics = EpochMetrics(parts["metrics"], labels, worker.device, worker.context.size)
+        self._frozen = _frozen_layers(self._module)
+        self._rates = LearningRates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
+        self._fit_state, self._saved = resume_fit(worker)
+        self._sample_weights = SampleWeightMonitor(objective.targets.weight_column, self._fit_state)
+        self._rank_state: bytes | None = self._fit_state.rank_part((self._saved or {}).get(RANKS_KEY))
 
     def run(self) -> Outcome | None:
         worker, fit_state = self._worker, self._fit_state
@@ -143,7 +125,7 @@ class _Fit:
         )
         if self._saved:
             # A checkpoint of format version 2 does not say which rate its fit was given. The user's step may
-            # have changed that since, so its own fit goes on with the rate that it has.
+            # have changed the rate since, so an interrupted fit goes on with the checkpoint's.
             is_same_fit = self._saved[STATE_KEY]["fit_number"] == self._worker.job.run.fit_number
             may_differ = is_same_fit and self._parts["train_minibatch_fn"] is not None
             self._rates.resume(self._saved.get("rates"), self._fit_state.lr_factor, keeps_unknown=may_differ)
@@ -151,7 +133,7 @@ class _Fit:
             self._rates.start()
         self._saved = None
         self._optimizer.zero_grad()
-        self._worker.share([*self._module.parameters(), *self._module.buffers()])
+        broadcast_tensors(self._worker.collectives, [*self._module.parameters(), *self._module.buffers()])
 
     def _steps(self) -> Steps:
         arguments = self._worker, self._objective, self._optimizer
@@ -163,12 +145,14 @@ class _Fit:
     def _epoch(self, steps: Steps, train: Feed, val: Feed | None) -> None:
         worker, fit_state = self._worker, self._fit_state
         torch.manual_seed(fit_state.begin_epoch())
-        if self._own_state is not None:
-            own = load_rank_state(worker, self._module, self._own_state)
-            self._tally.load(own["tally"])
-            steps.take_up(own["steps"])
-            self._own_state = None
-        start_training(self._module, self._frozen)
+        if self._rank_state is not None:
+            own = load_rank_state(worker, self._module, self._rank_state)
+            self._train_metrics.load_state_dict(own["tally"])
+            steps.load_state_dict(own["steps"])
+            self._rank_state = None
+        self._module.train()
+        for layer in self._frozen:
+            layer.training = False
         self._losses.begin_epoch()
         last_step = fit_state.epoch_steps
         own_steps = range(fit_state.step, last_step)
@@ -179,14 +163,14 @@ class _Fit:
             if fit_state.is_checkpoint_due(index + 1):
                 self._check(index + 1)
                 fit_state.advance_to(index + 1)
-                own = {"tally": self._tally.state(), "steps": steps.unapplied()}
+                own = {"tally": self._train_metrics.state_dict(), "steps": steps.state_dict()}
                 self._save(steps, {RANKS_KEY: gather_rank_states(worker, self._module, own)})
         steps.end_epoch()
         self._check(last_step)
-        metrics = self._tally.finish(worker.collectives)
-        worker.share(self._module.buffers())
+        metrics = self._train_metrics.finish(worker.collectives)
+        broadcast_tensors(worker.collectives, self._module.buffers())
         if val is not None:
-            validated = validate(worker, self._objective, self._val_tally, val, steps.precision.forward)
+            validated = _validate(worker, self._objective, self._val_metrics, val, steps.precision.forward)
             metrics |= {VALIDATION_PREFIX + name: each for name, each in validated.items()}
         fit_state.end_epoch(last_step, metrics)
         self._save(steps, {})
@@ -198,10 +182,10 @@ class _Fit:
             result = steps.train(batch, index, own_steps)
         self._losses.add(result.loss, index + 1)
         self._sample_weights.add(result.weights)
-        self._tally.add(result.terms, result.outputs, result.labels, rows)
+        self._train_metrics.add(result.terms, result.outputs, result.labels, rows)
 
     def _check(self, step: int) -> None:
-        """Runs before every checkpoint, so that a bad one never replaces a good one."""
+        """Check the fit before every checkpoint, so that a bad one never replaces a good one."""
         self._sample_weights.check(self._worker.collectives, step)
         self._losses.check(self._fit_state, self._worker.collectives, step)
 
@@ -228,16 +212,30 @@ class _Fit:
         return Outcome(Bundle.of({"model": self._module, "optimizer": self._optimizer}), history, epochs)
 
 
-def frozen_layers(module: nn.Module) -> list[nn.Module]:
-    """The layers that the user put in eval mode, in a module that is otherwise training.
+def _validate(
+    worker: Worker,
+    objective: Objective,
+    metrics: EpochMetrics,
+    val: Feed,
+    forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
+) -> dict[str, float]:
+    """Compute the loss and the metrics over all ranks. ``forward`` wraps the call of the module."""
+    weights = SampleWeightMonitor(objective.targets.weight_column)
+    with evaluating(objective.module), torch.no_grad():
+        for item in val:
+            batch = objective.columns(item, worker.device)
+            result = objective.evaluate(batch, forward)
+            metrics.add(
+                result.terms, result.outputs, result.labels, 0 if val.on_filler else objective.rows_in(batch)
+            )
+            weights.add(None if val.on_filler else result.weights)
+        weights.check(worker.collectives)
+        return metrics.finish(worker.collectives)
+
+
+def _frozen_layers(module: nn.Module) -> list[nn.Module]:
+    """List the layers that the user put in eval mode, in a module that is otherwise training.
 
     A module that is in eval mode as a whole, as a trained or a loaded one is, has none: all of it trains.
     """
     return [layer for layer in module.modules() if not layer.training] if module.training else []
-
-
-def start_training(module: nn.Module, frozen: Sequence[nn.Module]) -> None:
-    """``module.train()``, except for the ``frozen_layers`` that it had when it was given."""
-    module.train()
-    for layer in frozen:
-        layer.training = False

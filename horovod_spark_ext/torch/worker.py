@@ -1,6 +1,4 @@
-"""One rank's device, collectives and random state in a torch fit."""
-
-# MERGED What differs between ranks inside an epoch, and so must be in a checkpoint taken there.
+"""Sets up one rank of a torch job: its device, seed and collectives, and the transfer of its batches."""
 
 from __future__ import annotations
 
@@ -30,16 +28,22 @@ from horovod_spark_ext.training.torch_device import device_of
 
 @dataclass(frozen=True)
 class Worker:
+    """What one rank needs throughout a fit or an evaluation."""
+
     job: Job
     context: WorkerContext
     device: torch.device
     collectives: Collectives
 
     def averager(self, module: nn.Module, regular: Sequence[torch.Tensor] = ()) -> GradientAverager:
-        """``regular`` are parameters that get one ``backward`` a batch, and so can be sent during it."""
+        """Choose how the module's gradients are averaged.
+
+        ``regular`` lists parameters that get exactly one ``backward`` a batch. Their gradients can be sent
+        while it is still running.
+        """
         half, sparse = self.job.compression is Compression.fp16, sparse_parameters(module)
-        # Horovod fuses gradients as they happen to arrive, and a process's first update goes the plain way.
-        # A CPU must resume bit for bit, and only a mean of two whole floats is the same whatever the way.
+        # Horovod fuses gradients in order of arrival, and a process's first update is never overlapped.
+        # A CPU fit must resume bit for bit, and only a mean of two floats is the same in any order.
         size = self.context.size
         # Horovod's own compression does not scale, and so overflows.
         may_overlap = not half and (size > 1 if self.device.type == "cuda" else size == 2)
@@ -48,12 +52,10 @@ class Worker:
             return OverlappingAverager(self.collectives, regular, passes, sparse=sparse)
         return GradientAverager(self.collectives, half=half, sparse=sparse)
 
-    def share(self, tensors: Iterable[torch.Tensor]) -> None:
-        share(self.collectives, tensors)
-
 
 @contextmanager
 def start_worker(job: Job) -> Iterator[Worker]:
+    """Seed this process and connect it to the other ranks, and undo both when the block ends."""
     context = worker_context.current()
     device = device_of(context, use_gpu=job.use_gpu)
     gpus = [device] if device.type == "cuda" else []
@@ -64,8 +66,8 @@ def start_worker(job: Job) -> Iterator[Worker]:
             yield Worker(job, context, device, collectives)
 
 
-def share(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
-    """Give every rank the values that rank 0 has."""
+def broadcast_tensors(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
+    """Overwrite the tensors on every rank with rank 0's values."""
     if collectives.size > 1:
         with torch.no_grad():
             for tensor in tensors:
@@ -73,12 +75,12 @@ def share(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
                     tensor.copy_(collectives.broadcast(tensor.detach().clone()))
 
 
-def moved(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device) -> Any:
     return _each_tensor(batch, lambda tensor: tensor.to(device))
 
 
 def sent_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
-    """The batches on a GPU. Each is pinned and copied while the caller computes with the one before.
+    """Yield the batches on a GPU, copying each one while the caller computes with the one before.
 
     Only the copying is done in another thread, so the loader is used as it would be without a GPU.
     """
@@ -94,7 +96,7 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
         copies = (thread.submit(copier.send, batch) for batch in batches)
         copy = next(copies, None)
         while copy is not None:
-            # In this order, because a loader may fill the same memory with its next batch.
+            # Finish the copy before drawing again, because a loader may reuse the batch's memory.
             sent = copy.result()
             copy = next(copies, None)
             yield copier.receive(*sent)
@@ -105,7 +107,7 @@ class _Copier:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def send(self, batch: Any) -> tuple[Any, Any]:
-        """The batch on the device, and the event after which its values are there."""
+        """Start a copy, and return the batch on the device with the event that marks its arrival."""
         with torch.cuda.stream(self._stream):
             return _each_tensor(batch, self._copy), self._stream.record_event()
 
@@ -122,14 +124,14 @@ class _Copier:
         return _each_tensor(batch, keep)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        # The others are rare, and the trainer moves them itself.
+        # Sparse tensors and those with gradients are rare, and the trainer moves them itself.
         if tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad:
             return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
         return tensor
 
 
 def _each_tensor(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Containers of other types are left whole, since only their owner knows how to build one."""
+    """Apply ``change`` inside dicts, lists and tuples. Other containers cannot safely be rebuilt."""
     if isinstance(item, torch.Tensor):
         return change(item)
     if type(item) is dict:

@@ -1,0 +1,46 @@
+"""Every private name of torch that this package uses. None of them has a public equivalent.
+
+tests/torch_api/test_internals.py checks each against the installed torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+# An optimizer imports this slow module on first use, so workers import it ahead of time.
+COMPILER_MODULE = "torch._dynamo"
+# The attribute in which torch.compile's wrapper holds the module. It also prefixes the layers' names.
+WRAPPED_MODULE = "_orig_mod"
+# The function that a tensor's pickle calls. It takes no map_location, so it fails for a GPU that is absent.
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
+# The ending of the attributes in which an optimizer keeps its hooks, which must not be pickled with it.
+HOOKS_SUFFIX = "_hooks"
+
+# Keys of a scheduler's state_dict, which is the only way to rescale or stretch a schedule.
+INNER_SCHEDULERS = "_schedulers"
+LAST_RATES = "_last_lr"
+CYCLE_PHASES = "_schedule_phases"
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module inside a ``torch.compile`` wrapper, and any other module as it is."""
+    return getattr(module, WRAPPED_MODULE, module)
+
+
+def compile_like(wrapper: Any, function: Callable[..., Any]) -> Any:
+    """Compile a function with the options of a ``torch.compile`` wrapper, which only its context knows."""
+    return wrapper.dynamo_ctx(function)
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Return the schedulers inside a ``SequentialLR`` or a ``ChainedScheduler``. Others have none."""
+    return list(getattr(scheduler, INNER_SCHEDULERS, ()))
+
+
+def has_scheduler(optimizer: Optimizer) -> bool:
+    """Tell whether a scheduler has wrapped the optimizer's ``step``, as all but ``ReduceLROnPlateau`` do."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
