@@ -97,9 +97,9 @@ def state_home(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def warm_for_the_session():
     """Minutes may pass between two fits of one framework, and each cold start costs ten seconds."""
-    from horovod_spark_ext.launch import warm
+    from horovod_spark_ext.launch import fork_server
 
-    warm.DEFAULT_SECONDS = 3600.0
+    fork_server.DEFAULT_SECONDS = 3600.0
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ import torch
 
 from horovod_spark_ext.collectives import torch_engines
 from horovod_spark_ext.common.backend import LocalBackend
-from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.channel import Mailbox
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
 from horovod_spark_ext.torch import worker

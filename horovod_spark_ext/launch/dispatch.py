@@ -1,52 +1,46 @@
-"""Runs a fit's function on any backend, built in or the user's own, with the same guarantees."""
+"""Runs a fit's function on any backend, built in or the user's own, with the same guarantees.
+
+The fit posts its job first, and then gives the backend's ``run`` a small function that leads to it. A
+built-in backend recognises that function and starts workers on the fit's own launch.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import os
+import socket
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
-from horovod_spark_ext.launch.attempt import Attempt
-from horovod_spark_ext.launch.backend import (
-    ProcessBackend,
-    Setting,
-    checked_count,
-    checked_env,
-    default_start_timeout,
-    use_setting,
-)
+from horovod_spark_ext.launch.backend import Options, ProcessBackend, check_backend, options_of
+from horovod_spark_ext.launch.channel import JOB, Channel
 from horovod_spark_ext.launch.child import run_child
-from horovod_spark_ext.launch.failure import Failure, WorkerError
-from horovod_spark_ext.launch.mailbox import ENDED, Mailbox, ranks_in
+from horovod_spark_ext.launch.driver import TICK_SECONDS, Launch, current_setting, use_setting
+from horovod_spark_ext.launch.failure import Failure, Problem, WorkerError
 from horovod_spark_ext.launch.output import Console
-from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.launch.watchdog import Watchdog
-from horovod_spark_ext.launch.worker import load_job
+from horovod_spark_ext.launch.rank_assignment import Member
+from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.runtime.reports import Listener
+from horovod_spark_ext.runtime.signing import NO_SECRET
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 logger = logging.getLogger(__name__)
 
-_UPSTREAM_BACKEND = "horovod.spark.common.backend.SparkBackend"
 _RETURN_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
 class _Returned:
+    """A result with its rank, since a backend may return its processes' results in any order."""
+
     rank: int
     value: Any
-
-
-@dataclass(frozen=True)
-class _Problem:
-    text: str
 
 
 @dataclass
@@ -62,37 +56,13 @@ class _InDriver:
 _in_driver: dict[str, _InDriver] = {}
 
 
-def check_backend(backend: Any, *, spark: Any = None) -> int:
-    """The backend's number of workers, after checking that they can all run at once.
-
-    ``spark`` is the session for a ``SparkBackend``; by default the active one.
-    """
-    if isinstance(backend, type) or not all(
-        callable(getattr(backend, method, None)) for method in ("run", "num_processes")
-    ):
-        raise TypeError(
-            "backend must be an object with run(fn, args, env) and num_processes(), such as "
-            f"SparkBackend(2) or LocalBackend(2), but got {backend!r}."
-        )
-    if any(f"{base.__module__}.{base.__name__}" == _UPSTREAM_BACKEND for base in type(backend).__mro__):
-        raise TypeError(
-            "backend is Horovod's own SparkBackend, whose launcher these estimators do not use. Import "
-            "SparkBackend from horovod_spark_ext.common.backend instead; it takes the same arguments."
-        )
-    with use_setting(Setting(spark)):
-        size = checked_count("backend.num_processes()", backend.num_processes())
-        if isinstance(backend, ProcessBackend):
-            backend.check_capacity(size)
-    return size
-
-
 def run_workers(
     backend: Any,
     fn: Callable[..., Any],
     args: Sequence[Any],
     *,
-    mailbox_url: str,
-    storage_options: Mapping[str, Any] | None,
+    folder: str,
+    storage_options: Mapping[str, Any] | None = None,
     env: Mapping[str, str] | None = None,
     spark: Any = None,
     start_timeout: float | None = None,
@@ -100,98 +70,116 @@ def run_workers(
     preload: Sequence[str] = (),
     on_report: Listener | None = None,
 ) -> list[Any]:
-    """Call ``fn(*args)`` on every worker of ``backend``, and return the results by rank.
+    """Call ``fn(*args)`` on every worker of ``backend``.
 
-    Each worker has a copy of ``fn`` and ``args``, unpickled after ``env`` is applied. A backend that calls
-    ``fn`` in the driver gets a copy too, but no ``env``. ``mailbox_url`` is a folder for this launch alone,
-    which every worker can reach; only ``rank-N.log`` files stay in it. A worker's exception or death is
-    raised as ``WorkerError``, and so is a stall. ``start_timeout`` is for a backend that has none of its own.
-    ``preload`` names modules that a built-in backend may import once for many workers.
+    Args:
+        backend: Any object with ``run`` and ``num_processes``.
+        fn: The function. Each worker has a copy of it and of ``args``, even a worker in the driver.
+        args: Its arguments.
+        folder: A URL for this launch alone, which every worker can reach. Only ``rank-N.log`` files stay.
+        storage_options: fsspec's options for ``folder``.
+        env: Variables that are set before ``fn`` is unpickled. A worker in the driver does not get them.
+        spark: The session for a ``SparkBackend``; by default the active one.
+        start_timeout: For a backend that has none of its own.
+        stall_timeout: Seconds without progress on any worker.
+        preload: Modules that a built-in backend may import once for many workers.
+        on_report: Is called in the driver with each report that a worker sends.
+
+    Returns:
+        Each worker's result, in rank order.
+
+    Raises:
+        WorkerError: If a worker raises or dies, or the workers stall.
     """
     size = check_backend(backend, spark=spark)
-    env = checked_env(env)
-    limits = (start_timeout or default_start_timeout(), worker_context.DEFAULT_TIMEOUT)
-    if isinstance(backend, ProcessBackend):
-        limits = backend.time_limits()
-    folder = Mailbox(mailbox_url, storage_options)
-    setting = Setting(spark, folder, stall_timeout, tuple(preload), on_report)
-    with Attempt(
-        folder, pickling.dump_payload((fn, tuple(args), {})), size, Console(on_report=on_report)
-    ) as attempt:
-        ticket = Ticket(attempt.mailbox, size, *limits, env, stall_timeout=stall_timeout)
-        in_driver = _in_driver[attempt.mailbox.location] = _InDriver(on_report)
+    # A built-in backend adds its own variables when it adopts the launch.
+    options = options_of(backend) if isinstance(backend, ProcessBackend) else Options(start_timeout=start_timeout)
+    spec = replace(options, env={}).spec(Channel(folder, storage_options, current_setting().clock), size, env)
+    spec = replace(spec, stall_timeout=stall_timeout, preload=tuple(preload))
+    job = (_call, (fn, tuple(args)), {})
+    with Launch(spec, pickling.dump_payload(job), Console(on_report=on_report)) as launch:
+        in_driver = _in_driver[launch.channel.location] = _InDriver(on_report)
         try:
-            with use_setting(setting), _following(attempt, ticket, setting):
-                replies = backend.run(_enter, args=(ticket,), env=dict(env))
+            with use_setting(spark=spark, launch=launch, entry=_enter), _showing_output(launch):
+                replies = backend.run(_enter, args=(launch.spec,), env=dict(spec.env))
         except Exception:
             if in_driver.error is None:
-                attempt.raise_failure()  # It says more than the backend's "a process died".
+                if not launch.is_adopted:
+                    launch.raise_failure()  # It says more than the backend's "a process died".
                 raise
         finally:
-            del _in_driver[attempt.mailbox.location]
-
+            del _in_driver[launch.channel.location]
         if in_driver.error is not None:
             raise in_driver.error
         if in_driver.returned is not None:
             return [in_driver.returned.value]
-        replies = list(replies or ())
-        values = {reply.rank: reply.value for reply in replies if isinstance(reply, _Returned)}
-        if len(values) == size:
-            return [values[rank] for rank in range(size)]
-        attempt.raise_failure([reply.text for reply in replies if isinstance(reply, _Problem)])
-        if (ended := len(ranks_in(attempt.poll(), ENDED))) < size:
-            raise RuntimeError(
-                f"{type(backend).__name__}.run returned when {ended + len(values)} of {size} workers had "
-                "finished. It must call the function once in each process, wait, and return their results."
-            )
-        return attempt.results()
+        return _results(launch, backend, list(replies or ()))
 
 
-def _enter(ticket: Ticket) -> _Returned | _Problem | None:
+def _results(launch: Launch, backend: Any, replies: list[Any]) -> list[Any]:
+    size = launch.spec.size
+    values = {reply.rank: reply.value for reply in replies if isinstance(reply, _Returned)}
+    if len(values) == size:
+        return [values[rank] for rank in range(size)]
+    launch.raise_failure([reply for reply in replies if isinstance(reply, Problem)])
+    finished = len(values) if launch.is_adopted else len(launch.monitor.ended)
+    if finished < size:
+        raise RuntimeError(
+            f"{type(backend).__name__}.run returned when {finished} of {size} workers had finished. It must "
+            "call the function once in each process, wait, and return their results."
+        )
+    return [returned.value for returned in launch.results()]
+
+
+def _call(fn: Callable[..., Any], args: Sequence[Any]) -> _Returned:
+    return _Returned(worker_context.rank(), fn(*args))
+
+
+def _run_job(channel: Channel) -> _Returned:
+    fn, args, _ = pickling.load_payload(channel.patient().load(JOB))
+    return cast(_Returned, fn(*args))
+
+
+def _enter(spec: Spec) -> _Returned | Problem | None:
     """The function that a backend is given. It finds out where it has landed."""
-    in_driver = _in_driver.get(ticket.mailbox.location)
-    if in_driver is not None and in_driver.pid == os.getpid() and ticket.size == 1:
-        return _run_in_driver(ticket, in_driver)
+    in_driver = _in_driver.get(spec.channel.location)
+    if in_driver is not None and in_driver.pid == os.getpid() and spec.size == 1:
+        return _run_in_driver(spec, in_driver)
     context = worker_context.find()
     if in_driver is None and context is not None and not context.in_driver:
-        fn, args, _ = load_job(ticket.mailbox.patient())
-        return _Returned(context.rank, fn(*args))
+        # A subclass has wrapped this function. A spec that came through the launch's channel has no secret.
+        return _run_job(cast(Channel, context.channel) if spec.channel.secret == NO_SECRET else spec.channel)
     # Another backend's process may be reused, or forked from a driver whose frameworks already run,
     # so the function gets a fresh child there too.
-    problem = run_child(ticket, None)
-    return None if problem is None else _Problem(problem)
+    return run_child(spec, Member(socket.gethostname()))[0]
 
 
-def _run_in_driver(ticket: Ticket, outcome: _InDriver) -> _Returned:
+def _run_in_driver(spec: Spec, outcome: _InDriver) -> _Returned:
     outcome.error = None  # The backend may be trying again.
-    if ticket.stall_timeout is not None:
+    if spec.stall_timeout is not None:
         warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
-        context = WorkerContext(threads=usable_cores(), timeout=ticket.timeout, on_report=outcome.on_report)
-        with worker_context.set_for_thread(context), pickling.borrowing_classes():
-            fn, args, _ = load_job(ticket.mailbox.patient())
-            outcome.returned = _Returned(0, fn(*args))
+        context = WorkerContext(threads=usable_cores(), timeout=spec.peer_limit, on_report=outcome.on_report)
+        with worker_context.set_for_thread(context), pickling.borrowing_classes(), use_setting(launch=None):
+            outcome.returned = _run_job(spec.channel)
     except Exception as error:
-        failure = Failure.from_exception(0, error, ticket.mailbox.redact)
+        failure = Failure.from_exception(0, error, spec.channel.redact)
         outcome.error = failure.to_error()
         raise outcome.error from (None if failure.quotes_secret else error)
     return outcome.returned
 
 
 @contextlib.contextmanager
-def _following(attempt: Attempt, ticket: Ticket, setting: Setting) -> Iterator[None]:
-    """Watch the workers and show their output from a thread, while another backend's ``run`` has this one."""
-    done, watchdog = threading.Event(), Watchdog(ticket)
+def _showing_output(launch: Launch) -> Iterator[None]:
+    """Show the workers' output from a thread, while a backend of the user's occupies this one."""
+    done, clock = threading.Event(), launch.channel.clock
 
     def show() -> None:
-        while not done.wait(attempt.mailbox.interval):
-            if not setting.is_followed:
-                attempt.poll(watchdog)
+        while not clock.wait(done, TICK_SECONDS) and not launch.is_adopted:
+            launch.show_output()
             # Nothing here can end that call, so at least say why it hangs.
-            if attempt.verdict is not None and not done.wait(_RETURN_SECONDS):
-                logger.error(
-                    "The fit has failed, and the backend's run() has not returned. %s", attempt.verdict
-                )
+            if (verdict := launch.monitor.verdict) is not None and not clock.wait(done, _RETURN_SECONDS):
+                logger.error("The fit has failed, and the backend's run() has not returned. %s", verdict)
                 return
 
     thread = threading.Thread(target=show, name="worker-output", daemon=True)

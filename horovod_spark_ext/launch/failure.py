@@ -22,10 +22,11 @@ _PEER_LOST = re.compile(
     r"|(?is:gloo.*(connection (closed|reset|refused)|broken pipe|socket closed|(read|write) error))"
     r"|(?s:(Unavailable|Aborted|Cancelled)Error.*(Collective|/job:))"
 )
-# These come from outside. A crash, such as SIGSEGV, would only happen again.
+# These signals come from outside. A crash, such as SIGSEGV, would only happen again.
 _KILLS = ("SIGKILL", "SIGTERM", "SIGHUP")
-# Lightning makes the first of a signal. The second is a store that stayed down. By name, to import neither.
-_LOSSES = re.compile(r"\bSIGTERMException\b|\bdata_loaders\.storage\.ReadError\b")
+# Lightning turns SIGTERM into the first, and the second is a store that stayed down. They are found by name,
+# because TensorFlow passes on a reader's error only as text.
+_LOSSES = re.compile(r"\bSIGTERMException\b|\bdata_loaders\.[\w.]*ReadError\b")
 # A peer may trip over a death, in words that are not known here, before its supervisor has recorded it.
 _NOTICE_SECONDS = 2.0
 
@@ -47,15 +48,13 @@ class WorkerLostError(WorkerError):
     """A worker was killed or frozen, or its task, host or data went away. Another try may succeed."""
 
 
-class Problem(str):
-    """What went wrong with a launch's tasks. ``is_loss`` says that one died or vanished."""
+@dataclass(frozen=True)
+class Problem:
+    """What went wrong with a task or a supervisor, and not with the worker under it."""
 
-    is_loss: bool
-
-    def __new__(cls, text: str, is_loss: bool = False) -> Problem:
-        problem = super().__new__(cls, text)
-        problem.is_loss = is_loss
-        return problem
+    text: str
+    is_loss: bool = False  # It died or vanished, so another try may succeed.
+    is_of_store: bool = False  # A trial before the fit found that its host cannot use the store.
 
 
 class PeerLostError(RuntimeError):
@@ -117,15 +116,15 @@ def first_cause(failures: Iterable[Failure]) -> Failure | None:
     )
 
 
-def launch_error(failure: Failure | None, problems: Sequence[str], *, any_result: bool) -> Exception | None:
+def launch_error(failure: Failure | None, problems: Sequence[Problem], *, any_result: bool) -> Exception | None:
     """What to raise for a launch, given its workers' first failure and its tasks' problems."""
-    losses = [each for each in problems if isinstance(each, Problem) and each.is_loss]
+    losses = [each for each in problems if each.is_loss]
     if problems and (failure is None or failure.is_consequence or (failure.is_orphan and not losses)):
-        return WorkerLostError(str(losses[0])) if losses else RuntimeError(str(problems[0]))
+        return WorkerLostError(losses[0].text) if losses else RuntimeError(problems[0].text)
     if failure is None:
         return None
     if losses and not (failure.traceback or failure.is_loss):  # NCCL aborts a rank whose peer has gone.
-        return WorkerLostError(str(losses[0]))
-    # Nobody owned up, so a host or the network went. If a rank returned, though, it only left too early.
+        return WorkerLostError(losses[0].text)
+    # If every failure is the loss of a peer, a host or the network has gone, unless a rank returned too early.
     is_unexplained = failure.is_consequence and not any_result
     return replace(failure, is_loss=failure.is_loss or is_unexplained).to_error()

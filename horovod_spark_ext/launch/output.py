@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import math
 import os
 import re
 import selectors
@@ -12,19 +13,39 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, TextIO
 
 from horovod_spark_ext import screen
-from horovod_spark_ext.launch.mailbox import OUTPUT, Mailbox
-from horovod_spark_ext.launch.noise import is_noise
+from horovod_spark_ext.launch.channel import OUTPUT, Channel, Inbox, in_parallel
 from horovod_spark_ext.runtime import reports
+
+# The lines that frameworks print as they start, and that ask nothing of the user. A native one has
+# the level, then the date, the thread and the source file, in the layouts of Abseil and of older TensorFlow.
+_NATIVE = r"(?:{0}\d{{4}} [\d:.]+ +\d+ |[\d-]+ [\d:.]+: {0} \S*?)"
+_NOISE = re.compile(
+    "|".join(
+        (
+            _NATIVE.format("I") + r"\S+\.(?:cc|h):",  # Abseil for Python has this layout too.
+            _NATIVE.format("[WE]") + r"(?:cuda_(?:blas|dnn|driver|fft|platform)|computation_placer)\.cc:",
+            r"WARNING: All log messages before absl::InitializeLog\(\)",
+            # The second line of one of TensorFlow's notices.
+            r"To enable the following instructions: ",
+            r"\[Gloo\] Rank \d+ is connected to \d+ peer ranks",
+        )
+    )
+)
+
 
 # A carriage return ends a line too, or a progress bar would show nothing until it was full.
 _LINE_END = re.compile(r"(\r\n|\n|\r)")
 _MESSAGE_CHARS = 1 << 20
 _UNFINISHED_LINE_SECONDS = 1.0
+
+
+def is_noise(line: str) -> bool:
+    return _NOISE.match(line) is not None
 
 
 class _LineSplitter:
@@ -54,11 +75,19 @@ class _LineSplitter:
 
 
 class OutputSender:
-    """Reads a worker's pipes and posts their lines. While the mailbox lags, the worker waits."""
+    """Reads a worker's pipes and posts their lines. Once a message's worth is waiting, so does the worker.
 
-    def __init__(self, mailbox: Mailbox, rank: int, pipes: Mapping[str, IO[bytes]]) -> None:
-        self._mailbox = mailbox
-        self._rank = rank
+    Args:
+        channel: Where the lines go.
+        rank: The worker's.
+        pipes: Its ``stdout`` and ``stderr``, by those names.
+        is_held: Whether the driver wants no more output for now.
+    """
+
+    def __init__(
+        self, channel: Channel, rank: int, pipes: Mapping[str, IO[bytes]], is_held: Callable[[], bool]
+    ) -> None:
+        self._channel, self._rank, self._is_held = channel, rank, is_held
         self._splitters = {stream: _LineSplitter() for stream in pipes}
         self._selector = selectors.DefaultSelector()
         for stream, pipe in pipes.items():
@@ -67,15 +96,35 @@ class OutputSender:
         self._chars = 0
         self._sent = 0
 
-    @property
-    def is_open(self) -> bool:
-        return bool(self._selector.get_map())
+    def relay(self, until: Callable[[], bool], seconds: float = math.inf) -> None:
+        """Post output until the condition holds, or for that long."""
+        clock = self._channel.clock
+        began = sent_at = clock.monotonic()
+        while not until() and clock.monotonic() - began < seconds:
+            if self._selector.get_map() and not self._is_full:
+                self._read(0.1)
+            else:
+                time.sleep(0.01)
+            if not self._is_held() and (self._is_full or clock.monotonic() - sent_at >= self._channel.interval):
+                try:
+                    self._send()
+                except Exception:
+                    if self._is_full:  # Until then the lines can wait, and the heartbeat judges the store.
+                        raise
+                sent_at = clock.monotonic()
+
+    def finish(self) -> None:
+        """Post what the pipes of a worker that has ended still hold."""
+        for _ in range(64):  # That is more than a pipe holds, yet bounded, in case a writer has escaped.
+            if not self._read(0):
+                break
+        self._send(at_end=True)
 
     @property
-    def is_full(self) -> bool:
+    def _is_full(self) -> bool:
         return self._chars >= _MESSAGE_CHARS
 
-    def read(self, timeout: float) -> bool:
+    def _read(self, timeout: float) -> bool:
         """Take what the pipes hold, waiting up to ``timeout``. False if they held nothing."""
         events = self._selector.select(timeout)
         for key, _ in events:
@@ -86,17 +135,17 @@ class OutputSender:
                 self._selector.unregister(key.fileobj)
         return bool(events)
 
-    def send(self, at_end: bool = False) -> None:
+    def _send(self, at_end: bool = False) -> None:
         for stream, splitter in self._splitters.items():
             self._keep(stream, splitter.unfinished(at_end))
         if self._lines:
-            self._mailbox.write(f"{OUTPUT}{self._rank}.{self._sent}", json.dumps(self._lines).encode())
+            self._channel.write(f"{OUTPUT}{self._rank}.{self._sent}", json.dumps(self._lines).encode())
             self._sent += 1
         self._lines, self._chars = [], 0
 
     def _keep(self, stream: str, lines: list[str]) -> None:
         now = time.time()
-        self._lines.extend((stream, now, self._mailbox.redact(line)) for line in lines)
+        self._lines.extend((stream, now, self._channel.redact(line)) for line in lines)
 
 
 @dataclass(frozen=True)
@@ -106,8 +155,13 @@ class Console:
     stdout: TextIO | None = None
     stderr: TextIO | None = None
     timestamps: bool = False
-    # A fit has one. Its logs are kept, so its screen can do without the frameworks' noise.
+    # Only a fit listens for reports. Its logs are kept, so its screen can do without the frameworks' noise.
     on_report: reports.Listener | None = None
+
+    def __post_init__(self) -> None:
+        for name, stream in (("stdout", self.stdout), ("stderr", self.stderr)):
+            if stream is not None and not (hasattr(stream, "write") and hasattr(stream, "flush")):
+                raise TypeError(f"{name} must be an open text file, such as sys.{name}, but got {stream!r}.")
 
     def write(self, stream: str, text: str) -> None:
         target = (self.stdout or sys.stdout) if stream == "stdout" else (self.stderr or sys.stderr)
@@ -117,38 +171,34 @@ class Console:
 class OutputReceiver:
     """Shows each rank's lines in order, and keeps a copy for its log file."""
 
-    def __init__(self, mailbox: Mailbox, console: Console) -> None:
-        self._mailbox = mailbox
-        self._console = console
-        self._received: Counter[int] = Counter()
+    def __init__(self, channel: Channel, console: Console) -> None:
+        self.console = console
+        self._inbox = Inbox(channel, OUTPUT)
         self._logs: dict[int, IO[bytes]] = {}
 
     def show(self, names: set[str]) -> None:
-        for rank in sorted({int(name.split(".")[1]) for name in names if name.startswith(OUTPUT)}):
-            while (name := f"{OUTPUT}{rank}.{self._received[rank]}") in names:
-                data = self._mailbox.read(name)
-                if data is None:
-                    break
-                self._received[rank] += 1
-                self._show_lines(rank, json.loads(data))
-                self._mailbox.delete(name)  # Listings stay short however long the job runs.
+        """Show the output that is new among these messages."""
+        for rank, data in self._inbox.take(names):
+            self._show_lines(rank, json.loads(data))
 
-    def save_logs(self, folder: Mailbox) -> None:
-        for rank, log in self._logs.items():
-            with log, folder.open_plain_file(f"rank-{rank}.log") as file:
+    def save_logs(self, folder: Channel) -> None:
+        def save(rank: int) -> None:
+            with self._logs[rank] as log, folder.open_plain_file(f"rank-{rank}.log") as file:
                 log.seek(0)
                 shutil.copyfileobj(log, file)
+
+        in_parallel(save, list(self._logs))
 
     def _show_lines(self, rank: int, lines: list[tuple[str, float, str]]) -> None:
         if rank not in self._logs:
             self._logs[rank] = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
-        log, on_report = self._logs[rank], self._console.on_report
+        log, on_report = self._logs[rank], self.console.on_report
         for stream, when, line in lines:
             text, report = reports.split(line)
             log.write(text.encode())
             if text and not (on_report and is_noise(text)):
-                stamp = time.ctime(when) if self._console.timestamps else ""
-                self._console.write(stream, f"{stamp}[{rank}]<{stream}>:{text}")
+                stamp = time.ctime(when) if self.console.timestamps else ""
+                self.console.write(stream, f"{stamp}[{rank}]<{stream}>:{text}")
             if report is not None:
                 log.write(f"{report.line}\n".encode() if report.line else b"")
                 if on_report is not None:

@@ -6,9 +6,13 @@ so neither Horovod's launcher nor its elastic server, which unpickles what it is
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import ipaddress
 import json
 import math
 import os
+import socket
 import socketserver
 import sys
 import threading
@@ -16,27 +20,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from horovod_spark_ext.launch.torch_store import confine_store
 from horovod_spark_ext.runtime import placement, progress, worker_context
-from horovod_spark_ext.runtime.placement import interface_of
+from horovod_spark_ext.runtime.placement import has_chosen_interface, interface_of, listen, resolve
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 # A value is one Gloo address for each peer, of about 140 bytes.
 _MAX_VALUE_BYTES = 1 << 20
 _MAX_STORE_BYTES = 1 << 30
 
+_TORCH_RENDEZVOUS = "torch.distributed.rendezvous"
 _INTERFACE_VARIABLES = ("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 class KeyValueServer(socketserver.ThreadingTCPServer):
+    """The store through which Horovod's ranks learn each other's addresses."""
+
     daemon_threads = True
 
     def __init__(self, host: str) -> None:
         super().__init__((host, 0), _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket = placement.listen(host)
+        self.socket = listen(host)
         self.values: dict[str, bytes] = {}
         self.stored_bytes = 0
         self.port: int = self.socket.getsockname()[1]
@@ -104,11 +112,11 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
     with ExitStack() as stack:
         own = {"node": os.environ.get("NODE_RANK", "0"), "host": context.host}
         if context.rank == 0:
-            with placement.listen(context.host) as reserved:
+            with listen(context.host) as reserved:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        interface = interface_of(placement.resolve(context.host))
+        interface = interface_of(resolve(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
             "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
@@ -122,7 +130,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
             **dict.fromkeys(_INTERFACE_VARIABLES, interface),
         }
-        kept = set(os.environ) - set(_INTERFACE_VARIABLES if placement.has_chosen_interface() else ())
+        kept = set(os.environ) - set(_INTERFACE_VARIABLES if has_chosen_interface() else ())
         yield {
             **{name: str(value) for name, value in defaults.items() if value and name not in kept},
             **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},
@@ -132,6 +140,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
 
 
 def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function of the user's, which may join Horovod or ``torch.distributed`` by itself."""
     with rendezvous(worker_context.current()) as variables:
         os.environ.update(variables)
         confine_store(worker_context.current().host)
@@ -142,3 +151,76 @@ def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Ma
             if (hvd := sys.modules.get(name)) is not None and hvd.is_initialized():
                 hvd.shutdown()
         return result
+
+
+
+def confine_store(host: str) -> None:
+    """Make torch's rendezvous listen on ``host``, now or once torch is imported. It does not import torch.
+
+    A ``TCPStore`` that opens its own socket listens on every interface, whatever host it is given, and torch
+    has no setting against that. So the name through which torch's rendezvous makes the store is replaced.
+    """
+    if _TORCH_RENDEZVOUS in sys.modules:
+        _confine(sys.modules[_TORCH_RENDEZVOUS], host)
+    else:
+        sys.meta_path.insert(0, _ConfiningFinder(host))
+
+
+class _ConfiningFinder(MetaPathFinder):
+    def __init__(self, host: str) -> None:
+        self._host = host
+
+    def find_spec(self, fullname: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(fullname, path, target) if fullname == _TORCH_RENDEZVOUS else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_confine(module: Any) -> None:
+                execute(module)
+                _confine(module, self._host)
+
+            loader.exec_module = execute_and_confine
+        return spec
+
+
+def _confine(module: Any, own_host: str) -> None:
+    make_store = module.TCPStore
+
+    def confined_store(
+        host_name: str, port: int, world_size: Any = None, is_master: bool = False, *rest: Any, **options: Any
+    ) -> Any:
+        if is_master and (listener := _listen_for_torch(host_name, own_host, port)) is not None:
+            port = listener.getsockname()[1]
+            # Before torch 2.8, the libuv server takes no socket of ours.
+            options |= {"master_listen_fd": listener.detach(), "use_libuv": False}
+        return make_store(host_name, port, world_size, is_master, *rest, **options)
+
+    module.TCPStore = confined_store
+
+
+def _listen_for_torch(named_host: str, own_host: str, port: int) -> socket.socket | None:
+    """None if the port is taken, as by an earlier store of this process, which torch then shares."""
+    named, own = resolve(named_host), resolve(own_host)
+    # A host's own name may mean loopback to itself alone, and a name may stand for an address of no host.
+    is_hidden = ipaddress.ip_address(named).is_loopback and not ipaddress.ip_address(own).is_loopback
+    address = own if is_hidden or not _is_local(named) else named
+    try:
+        return socket.create_server((address, port), family=_family(address), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+    return None
+
+
+def _is_local(address: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(_family(address)) as probe:
+        probe.bind((address, 0))
+        return True
+    return False
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+

@@ -1,13 +1,16 @@
-"""The small process between a task and its worker, started with ``python -m`` or forked by a template.
+"""The small process between a task and its worker, started with ``python -m`` or forked by a fork server.
 
-It posts the worker's output and pulse, reports its death, and kills it when the launch or the task is over.
-Neither neighbour could do that: the task may get SIGKILL, and the worker may be stuck in native code.
-It exits with 0 once the outcome, good or bad, is in the mailbox, and otherwise says why on stderr.
+It posts the worker's output and heartbeat, reports its death, and kills it when the launch or the task is
+over. Neither neighbour could do that: the task may get SIGKILL, and the worker may be stuck in native code.
+It exits with 0 once the outcome, good or bad, is in the channel, and otherwise says why on stderr.
+
+Started with arguments, this module is the fork server.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import select
@@ -17,38 +20,29 @@ import subprocess
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from horovod_spark_ext.launch import process_tree
-from horovod_spark_ext.launch.child import READY, python_command
-from horovod_spark_ext.launch.failure import Failure
-from horovod_spark_ext.launch.forks import OwnFork
-from horovod_spark_ext.launch.mailbox import (
-    ENDED,
-    FAILURE,
-    JOB,
-    MEMBER,
-    RESULT,
-    STARTED,
-    STOP,
-    UPLOAD_SECONDS,
-    UPLOADING,
-    Mailbox,
-    ranks_in,
-)
-from horovod_spark_ext.launch.output import OutputSender
-from horovod_spark_ext.launch.seats import Seat
-from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.launch.vitals import Vitals
-from horovod_spark_ext.runtime.placement import Placement
-from horovod_spark_ext.runtime.progress import Gauge
+import psutil
 
-_CAUSE_SECONDS = 10.0  # How long a rank that lost a peer waits for that peer to say why.
-_OUTAGE_SECONDS = 120.0  # How long the mailbox may keep failing before the worker is given up.
+from horovod_spark_ext.launch import child, fork_server
+from horovod_spark_ext.launch import worker as worker_module
+from horovod_spark_ext.launch.channel import ENDED, FAILURE, Channel
+from horovod_spark_ext.launch.failure import Failure
+from horovod_spark_ext.launch.heartbeat import WorkerMonitor
+from horovod_spark_ext.launch.output import OutputSender
+from horovod_spark_ext.launch.rank_assignment import Member
+from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Spec
+from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge, Position
+from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
+
+_Process = subprocess.Popen[bytes] | fork_server.OwnFork
+
 _LAST_WORDS_SECONDS = 20.0  # How long this process may outlive its task.
+_STACK_SECONDS = 3.0
+_LATE_SECONDS = 3.0  # A network mount may show another host's file a little late.
 
 
 class _CannotStartError(Exception):
@@ -60,7 +54,7 @@ class _Lifeline(threading.Thread):
 
     def __init__(self) -> None:
         super().__init__(daemon=True)
-        self.worker: subprocess.Popen[bytes] | OwnFork | None = None
+        self.worker: _Process | None = None
         self.is_cut = False
         self.task_died = False
         self._parent = os.getppid()
@@ -71,194 +65,162 @@ class _Lifeline(threading.Thread):
             pass
         self.task_died = not (readable and os.read(0, 1))
         self.is_cut = True
-        # Not left to the main thread, which may be waiting for a file system.
+        # This is not left to the main thread, which may be waiting for a file system.
         if self.worker is not None:
             self.worker.kill()
         time.sleep(_LAST_WORDS_SECONDS)
-        process_tree.kill_descendants()
+        child.kill_descendants()
         os.killpg(0, signal.SIGKILL)
+
+
+class _WatchedProcess:
+    """A worker as its monitor sees it."""
+
+    def __init__(self, pid: int, gauge: Gauge) -> None:
+        self._process, self._gauge = psutil.Process(pid), gauge
+
+    def position(self) -> Position:
+        return self._gauge.position()
+
+    def is_frozen(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return bool(self._process.status() == psutil.STATUS_STOPPED)
+        return False
+
+    def dump_stacks(self) -> str:
+        earlier = dump = self._gauge.stacks()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.send_signal(STACK_SIGNAL)
+        deadline = time.monotonic() + _STACK_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.2)
+            before, dump = dump, self._gauge.stacks()
+            if dump == before != earlier:
+                break
+        return dump.removeprefix(earlier)
 
 
 def main(run_worker: Callable[[int], None] | None = None) -> None:
     """With ``run_worker``, this process has the worker's imports, and forks it."""
-    process_tree.adopt_orphans()
-    process_tree.wake_when_parent_dies()
+    child.adopt_orphans()
+    child.signal_when_parent_dies(signal.SIGCONT)  # A stopped process could not clean up.
     lifeline, gauge = _Lifeline(), Gauge()
-    if run_worker is not None:
-        lifeline.worker = OwnFork(partial(run_worker, gauge.descriptor))  # Before there is any thread.
-    ticket, placement = pickle.load(sys.stdin.buffer)
-    ticket = replace(ticket, mailbox=ticket.mailbox.patient())  # The worker's too.
+    if run_worker is not None:  # It must be forked before there is any thread.
+        lifeline.worker = fork_server.OwnFork(partial(run_worker, gauge.descriptor))
+    spec, place = pickle.load(sys.stdin.buffer)
     lifeline.start()
-    code = 1
+    code = 0
     try:
-        _supervise(ticket, placement, lifeline, gauge)
-        code = 0
+        if place is None:
+            _check_channel(spec.channel, is_trial=True)
+        else:
+            _supervise(replace(spec, channel=spec.channel.patient()), place, lifeline, gauge)
     except Exception as error:
         text = str(error) if isinstance(error, _CannotStartError) else f"{type(error).__name__}: {error}"
         if isinstance(error, OSError):
-            text += f"\nIts messages go through {ticket.mailbox.location}, which must stay writable."
-        print(ticket.mailbox.redact(text), file=sys.stderr, flush=True)
-        process_tree.kill_descendants()
+            text += f"\nIts messages go through {spec.channel.location}, which must stay writable."
+        print(spec.channel.redact(text), file=sys.stderr, flush=True)
+        child.kill_descendants()
+        code = child.STORE_UNUSABLE if place is None else 1
     if lifeline.task_died:  # Nobody is left to sweep up the process group.
         os.killpg(0, signal.SIGKILL)
     os._exit(code)
 
 
-def _supervise(ticket: Ticket, placement: Placement | Seat | None, lifeline: _Lifeline, gauge: Gauge) -> None:
-    mailbox = ticket.mailbox
-    if not isinstance(placement, Placement):
-        _check_visible(mailbox)
-        if placement is None:
-            placement = _take_rank(ticket, lifeline)
-        else:
-            placement = placement.take(ticket, lambda: lifeline.is_cut)
-        if placement is None:
-            return
-    rank = placement.rank
-    worker = lifeline.worker = lifeline.worker or _start_worker(ticket, placement, gauge)
+def _supervise(spec: Spec, place: Placement | Member, lifeline: _Lifeline, gauge: Gauge) -> None:
+    channel, monitor = spec.channel, WorkerMonitor(spec)
+    _check_channel(channel)
+    placement = place if isinstance(place, Placement) else _wait_for_rank(place, monitor, lifeline)
+    if placement is None:
+        return
+    worker = lifeline.worker = lifeline.worker or _start_worker(spec, placement, gauge)
+    watched = _WatchedProcess(worker.pid, gauge)
     assert worker.stdin is not None and worker.stdout is not None and worker.stderr is not None
     with contextlib.suppress(BrokenPipeError), worker.stdin:
-        pickle.dump((ticket, placement), worker.stdin)
-    _check_visible(mailbox)
-    mailbox.write(f"{STARTED}{rank}", socket.gethostname().encode())
+        pickle.dump((spec, placement), worker.stdin)
+    rank = placement.rank
+    monitor.start(rank, watched)
     with contextlib.suppress(BrokenPipeError):
-        os.write(1, READY)
+        os.write(1, child.READY)
 
-    output = OutputSender(mailbox, rank, {"stdout": worker.stdout, "stderr": worker.stderr})
-    was_stopped, failure = _watch(worker, output, mailbox, lifeline, Vitals(ticket, rank, worker.pid, gauge))
-    if was_stopped and gauge.position().is_uploading:
+    pipes = {"stdout": worker.stdout, "stderr": worker.stderr}
+    output = OutputSender(channel, rank, pipes, is_held=lambda: monitor.control.holds_output)
+    output.relay(until=lambda: worker.poll() is not None or lifeline.is_cut or monitor.must_stop)
+    if monitor.error is not None:
+        raise monitor.error
+    was_stopped = not lifeline.task_died and (
+        lifeline.is_cut or (monitor.control.stops and worker.poll() is None)
+    )
+    if was_stopped and not monitor.is_removed:
+        # Another rank has failed, and the run will resume from the checkpoints that this one has queued.
         with contextlib.suppress(Exception):  # A store that takes no message takes no checkpoint either.
-            _wait_for_uploads(worker, mailbox, rank, lifeline, gauge)
+            output.relay(lambda: worker.poll() is not None or not gauge.position().is_uploading, UPLOAD_SECONDS)
     worker.kill()
     code = worker.wait()
-    process_tree.kill_descendants()
-    for _ in range(64):  # More than a pipe holds, yet bounded, in case a writer has escaped.
-        if not output.read(0):
-            break
-    output.send(at_end=True)
+    child.kill_descendants()
+    output.finish()
 
-    if (recorded := mailbox.read(f"{FAILURE}{rank}")) is not None:
-        failure = pickle.loads(recorded)
-    elif not was_stopped and not (code == 0 and f"{RESULT}{rank}" in mailbox.names()):
-        failure = failure or Failure.from_exit_code(rank, code)
-        if lifeline.task_died:
-            summary = "was stopped, because the task or process that started it was killed."
-            failure = Failure(rank, summary, is_loss=True, is_orphan=True)
-        mailbox.write(f"{FAILURE}{rank}", pickle.dumps(failure))
-    mailbox.write(f"{ENDED}{rank}")
-    if failure is not None:
-        _stop_peers(ticket, failure, lifeline)
+    monitor.close()
+    if not was_stopped and not gauge.position().has_reported:
+        channel.write(f"{FAILURE}{rank}", pickle.dumps(_explain_death(rank, code, monitor, lifeline)))
+    channel.write(f"{ENDED}{rank}")
 
 
-def _check_visible(mailbox: Mailbox) -> None:
+def _check_channel(channel: Channel, *, is_trial: bool = False) -> None:
+    """Raise unless this host sees the job. A trial before a fit also writes, and names the store itself."""
+    action = "see"
     try:
-        if JOB in mailbox.names():
+        if any(channel.is_open() for _ in channel.polls(_LATE_SECONDS if is_trial else 0)):
+            action = "write to"
+            if is_trial:
+                Member(socket.gethostname()).announce(channel)
             return
         reason = "what the driver wrote there is missing"
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
+        reason = " ".join(channel.redact(f"{type(error).__name__}: {error}").split())
+    folder = channel.location.rpartition("/")[0] if is_trial else channel.location
     raise _CannotStartError(
-        f"Host {socket.gethostname()} cannot see {mailbox.location} ({reason}). Use a store that the driver "
-        "and every executor can read and write, such as HDFS, S3 or a shared mount."
+        f"Host {socket.gethostname()} cannot {action} {folder} ({reason}). Use a store that the driver and "
+        f"every executor can read and write, such as HDFS, S3 or a shared mount. {OTHER_USER_REMEDY * is_trial}"
     )
 
 
-def _take_rank(ticket: Ticket, lifeline: _Lifeline) -> Placement | None:
-    """Meet the other processes of a backend that numbers none. None if the launch was stopped."""
-    mailbox = ticket.mailbox
-    own = f"{MEMBER}{uuid.uuid4().hex}"
-    mailbox.write(own, socket.gethostname().encode())
-    hosts: dict[str, str] = {}
-    for _ in mailbox.polls(ticket.start_timeout):
-        names = mailbox.names()
-        if _is_over(names) or lifeline.is_cut:
-            return None
-        for name in names - hosts.keys():
-            if name.startswith(MEMBER) and (host := mailbox.read(name)) is not None:
-                hosts[name] = host.decode()
-        if len(hosts) == ticket.size:
-            members = sorted(hosts, key=lambda name: (hosts[name], name))
-            return Placement(members.index(own), tuple(hosts[name] for name in members))
-        if len(hosts) > ticket.size:
+def _wait_for_rank(member: Member, monitor: WorkerMonitor, lifeline: _Lifeline) -> Placement | None:
+    """This process's place, once the driver has assigned it. None if there is no worker to run."""
+    channel = monitor.spec.channel
+    if not member.is_first_try:
+        member.stand_by(channel, lambda: lifeline.is_cut)
+        return None
+    member.announce(channel)
+    for _ in channel.polls(math.inf):  # The driver keeps the time, since it knows whether tasks are queued.
+        monitor.read_control()
+        if monitor.must_stop or monitor.is_driver_silent or lifeline.is_cut:
             break
-    raise _CannotStartError(
-        f"The backend's num_processes() is {ticket.size}, but {len(hosts)} of its processes came within "
-        f"{ticket.start_timeout:g} s. Its run() must call the function once in each, all at the same time."
-    )
+        if (placement := member.placement(monitor.control.ranked)) is not None:
+            return placement
+    return None
 
 
-def _start_worker(ticket: Ticket, placement: Placement, gauge: Gauge) -> subprocess.Popen[bytes]:
+def _start_worker(spec: Spec, placement: Placement, gauge: Gauge) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [*python_command("horovod_spark_ext.launch.worker"), str(gauge.descriptor)],
+        [*child.python_command(worker_module.__name__), str(gauge.descriptor)],
         pass_fds=[gauge.descriptor],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env={**os.environ, **placement.environment(ticket.env)},
+        env={**os.environ, **placement.environment(spec.env)},
     )
 
 
-def _watch(
-    worker: subprocess.Popen[bytes] | OwnFork,
-    output: OutputSender,
-    mailbox: Mailbox,
-    lifeline: _Lifeline,
-    vitals: Vitals,
-) -> tuple[bool, Failure | None]:
-    """Post output until the worker ends or must be stopped.
-
-    Returns whether it was stopped on request, and the reason if it has been given up.
-    """
-    looked_at = worked_at = time.monotonic()
-    while worker.poll() is None and not lifeline.is_cut:
-        if output.is_open and not output.is_full:
-            output.read(0.1)
-        else:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(0.01)
-        if not output.is_full and time.monotonic() - looked_at < mailbox.interval:
-            continue
-        try:
-            if _is_over(names := mailbox.names()):
-                return worker.poll() is None, None
-            output.send()
-            if (failure := vitals.check(names)) is not None:
-                return False, failure
-            worked_at = time.monotonic()
-        except Exception as error:
-            is_removed = isinstance(error, FileNotFoundError) and JOB not in mailbox.names()
-            if is_removed or time.monotonic() - worked_at > _OUTAGE_SECONDS:
-                raise
-            time.sleep(mailbox.interval)
-        looked_at = time.monotonic()
-    return lifeline.is_cut and not lifeline.task_died, None
-
-
-def _wait_for_uploads(
-    worker: subprocess.Popen[bytes] | OwnFork, mailbox: Mailbox, rank: int, lifeline: _Lifeline, gauge: Gauge
-) -> None:
-    """Another rank has failed, and the checkpoints that this one has queued are what the run goes on from."""
-    if lifeline.is_cut or JOB not in mailbox.names():
-        return
-    mailbox.write(f"{UPLOADING}{rank}")
-    deadline = time.monotonic() + UPLOAD_SECONDS
-    while gauge.position().is_uploading and worker.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-def _stop_peers(ticket: Ticket, failure: Failure, lifeline: _Lifeline) -> None:
-    if failure.is_consequence:
-        # The rank that caused this may still be unwinding, and stopping it now would lose its traceback.
-        for _ in ticket.mailbox.polls(_CAUSE_SECONDS):
-            names = ticket.mailbox.names()
-            if _is_over(names) or lifeline.is_cut or len(ranks_in(names, ENDED)) == ticket.size:
-                return
-    ticket.mailbox.write(STOP)
-
-
-def _is_over(names: set[str]) -> bool:
-    return STOP in names or JOB not in names
+def _explain_death(rank: int, code: int, monitor: WorkerMonitor, lifeline: _Lifeline) -> Failure:
+    if lifeline.task_died:
+        summary = "was stopped, because the task or process that started it was killed."
+        return Failure(rank, summary, is_loss=True, is_orphan=True)
+    return monitor.failure or Failure.from_exit_code(rank, code)
 
 
 if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        fork_server.serve(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:], partial(main, worker_module.main))
+        os._exit(0)  # A normal exit takes a second to unload a framework.
     main()

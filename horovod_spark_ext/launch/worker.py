@@ -9,42 +9,46 @@ import gc
 import logging
 import os
 import pickle
+import signal
 import sys
 from typing import Any
 
 import cloudpickle
 
-from horovod_spark_ext.launch import process_tree
+from horovod_spark_ext.launch.channel import FAILURE, RESULT
+from horovod_spark_ext.launch.child import signal_when_parent_dies
 from horovod_spark_ext.launch.failure import Failure
-from horovod_spark_ext.launch.mailbox import FAILURE, JOB, RESULT, Mailbox
-from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.runtime import pickling, progress, worker_context
+from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.runtime import pickling, progress, signing, worker_context
 from horovod_spark_ext.runtime.placement import Placement
 
 
 def main(gauge: int) -> None:
-    process_tree.die_with_parent()
+    """Run the job of the spec on stdin, and end the process. ``gauge`` is the descriptor for its progress."""
+    signal_when_parent_dies(signal.SIGKILL)
     faulthandler.enable()
     _stop_preempting()
     progress.attach(gauge)
-    ticket, placement = pickle.load(sys.stdin.buffer)
-    os.environ.update(placement.rank_variables())  # A fork's template has no rank.
+    spec, placement = pickle.load(sys.stdin.buffer)
+    os.environ.update(placement.rank_variables())  # The fork server has no rank.
     if "numpy.random" in sys.modules:  # Its forks would all draw the same numbers.
         sys.modules["numpy.random"].seed()
     pid, code = os.getpid(), 1
     try:
-        result = _run(ticket, placement)
+        result = _run(spec, placement)
         progress.enter(progress.Phase.PREPARING)
-        ticket.mailbox.write(f"{RESULT}{placement.rank}", cloudpickle.dumps(result))
+        spec.channel.write(f"{RESULT}{placement.rank}", cloudpickle.dumps(result))
+        progress.mark_reported()
         code = 0
     except BaseException as error:
         if os.getpid() != pid:  # A fork of the user's is leaving, and does not speak for this rank.
             raise
-        failure = Failure.from_exception(placement.rank, error, ticket.mailbox.redact)
+        failure = Failure.from_exception(placement.rank, error, spec.channel.redact)
         # Every peer of a lost worker would print the same traceback, and bury the cause.
         text = f"Lost a peer, and {failure.summary}" if failure.is_consequence else failure.traceback
         print(text.rstrip(), file=sys.stderr)
-        ticket.mailbox.write(f"{FAILURE}{placement.rank}", pickle.dumps(failure))
+        spec.channel.write(f"{FAILURE}{placement.rank}", pickle.dumps(failure))
+        progress.mark_reported()
     finally:
         if os.getpid() == pid:
             _flush()
@@ -52,39 +56,32 @@ def main(gauge: int) -> None:
             os._exit(code)
 
 
-def load_job(mailbox: Mailbox) -> Any:
-    """The function, arguments and keywords that the driver left in ``mailbox``."""
-    data = mailbox.read(JOB)
-    if data is None:
-        raise FileNotFoundError(f"There is no job in {mailbox.location}.")
-    return pickling.load_payload(data)
-
-
-def _run(ticket: Ticket, placement: Placement) -> Any:
+def _run(spec: Spec, placement: Placement) -> Any:
+    signing.set_secret(spec.channel.secret)
     worker_context.set_for_process(
         worker_context.WorkerContext(
             rank=placement.rank,
-            size=ticket.size,
+            size=spec.size,
             local_rank=placement.local_rank,
             local_size=placement.local_size,
-            host=placement.reachable_address(ticket.nics),
-            threads=placement.threads(ticket.env),
+            host=placement.reachable_address(spec.nics),
+            threads=placement.threads(spec.env),
             in_driver=False,
-            timeout=ticket.timeout,
+            timeout=spec.peer_limit,
             gpus=placement.gpus,
-            mailbox=ticket.mailbox,
+            channel=spec.channel,
         )
     )
     # Loading imports a framework, whose objects stay for good. Collections would walk them over and over.
     gc.disable()
-    fn, args, kwargs = load_job(ticket.mailbox)
+    fn, args, kwargs = pickling.load_payload(spec.channel.load(spec.job))
     gc.freeze()
     gc.enable()
     return fn(*args, **kwargs)
 
 
 def _stop_preempting() -> None:
-    """A thread that wakes then waits for a free core, or for its turn. Its share of the CPU is the same.
+    """Keep a thread that wakes from taking a busy thread's core. Its share of the CPU stays the same.
 
     Gloo's socket thread spins while a sender holds a lock. If it has taken that sender's core, it spins for
     a whole time slice, which is several times what a small allreduce needs.

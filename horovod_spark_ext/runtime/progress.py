@@ -1,6 +1,7 @@
 """How far a worker has come, in memory that it shares with its supervisor.
 
-The supervisor can so read it while the worker holds the GIL. Outside a supervised worker nothing is recorded.
+The supervisor can read it even while the worker holds the GIL. Outside a supervised worker nothing is
+recorded.
 """
 
 from __future__ import annotations
@@ -33,13 +34,14 @@ class Position(NamedTuple):
     # Two counts, because two threads write them.
     uploads_queued: int = 0
     uploads_ended: int = 0
+    has_reported: int = 0  # The worker's result or failure is in the channel.
 
     @property
     def is_uploading(self) -> bool:
         return self.uploads_ended < self.uploads_queued
 
 
-_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED = range(len(Position._fields))
+_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_REPORTED = range(len(Position._fields))
 _BYTES = 8 * len(Position._fields)
 
 _own: memoryview | None = None
@@ -70,18 +72,20 @@ def attach(descriptor: int) -> None:
 
 
 def beat() -> None:
-    """Some work has been done."""
+    """Record that some work has been done, so that the time since the last step is not a stall."""
     if _own is not None:
         _own[_BEATS] += 1
 
 
 def enter(phase: Phase) -> None:
+    """Record the phase, which decides how long the worker may be idle."""
     # A function of the user's may borrow parts of a fit, and still not report every step.
     if _own is not None and _own[_PHASE] != Phase.UNWATCHED:
         _own[_PHASE] = phase
 
 
 def count_batch() -> None:
+    """Record that a batch has been drawn."""
     if _own is not None:
         _own[_BATCHES] += 1
 
@@ -98,8 +102,15 @@ def end_upload() -> None:
 
 
 def reach(epoch: int, step: int) -> None:
+    """Record the step that has just finished."""
     if _own is not None:
         _own[_EPOCH], _own[_STEP] = epoch, step
+
+
+def mark_reported() -> None:
+    """Tell the supervisor that this worker's end needs no explanation."""
+    if _own is not None:
+        _own[_HAS_REPORTED] = 1
 
 
 def _map(descriptor: int) -> memoryview:

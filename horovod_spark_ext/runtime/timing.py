@@ -1,7 +1,8 @@
-"""Where a worker's time goes, from its first epoch on."""
+"""Time on a worker: the clock by which a launch waits, and where a fit's time goes."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,23 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+
+class Clock:
+    """The time behind every limit of a launch. It travels with the launch, so a test can give a faster one."""
+
+    def monotonic(self) -> float:
+        return time.monotonic()
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def wait(self, event: threading.Event, seconds: float) -> bool:
+        """Whether ``event`` is set within ``seconds``."""
+        return event.wait(seconds)
+
+
+CLOCK = Clock()
 
 
 @dataclass
@@ -22,57 +40,57 @@ class Spent:
 
 
 @dataclass
-class _Clock:
+class _Stopwatch:
     spent: Spent
     began: float | None = None
     is_busy: bool = False
 
 
 # Other threads have none, so what a prefetching thread waits for does not count.
-_clock: ContextVar[_Clock | None] = ContextVar("training_clock", default=None)
+_stopwatch: ContextVar[_Stopwatch | None] = ContextVar("training_clock", default=None)
 
 
 def timed(function: Callable[..., T], *args: Any) -> tuple[T, Spent]:
-    clock = _Clock(Spent())
-    token = _clock.set(clock)
+    stopwatch = _Stopwatch(Spent())
+    token = _stopwatch.set(stopwatch)
     try:
         result = function(*args)
     finally:
-        _clock.reset(token)
-    if clock.began is not None:
-        clock.spent.training = time.perf_counter() - clock.began
-    return result, clock.spent
+        _stopwatch.reset(token)
+    if stopwatch.began is not None:
+        stopwatch.spent.training = time.perf_counter() - stopwatch.began
+    return result, stopwatch.spent
 
 
 def begin_training() -> None:
-    if (clock := _clock.get()) is not None and clock.began is None:
-        clock.began = time.perf_counter()
+    if (stopwatch := _stopwatch.get()) is not None and stopwatch.began is None:
+        stopwatch.began = time.perf_counter()
 
 
 @contextmanager
 def starting() -> Iterator[None]:
     """Leave the block out, as if it had run before the first epoch."""
-    clock = _clock.get()
-    if clock is None or clock.began is None:
+    stopwatch = _stopwatch.get()
+    if stopwatch is None or stopwatch.began is None:
         yield
         return
-    elapsed = time.perf_counter() - clock.began
+    elapsed = time.perf_counter() - stopwatch.began
     try:
         yield
     finally:
-        clock.began = time.perf_counter() - elapsed
+        stopwatch.began = time.perf_counter() - elapsed
 
 
 @contextmanager
 def spending(purpose: Literal["data", "checkpoints"]) -> Iterator[None]:
     """Count the block, unless it lies in another."""
-    clock = _clock.get()
-    if clock is None or clock.began is None or clock.is_busy:
+    stopwatch = _stopwatch.get()
+    if stopwatch is None or stopwatch.began is None or stopwatch.is_busy:
         yield
         return
-    clock.is_busy, began = True, time.perf_counter()
+    stopwatch.is_busy, began = True, time.perf_counter()
     try:
         yield
     finally:
-        clock.is_busy = False
-        setattr(clock.spent, purpose, getattr(clock.spent, purpose) + time.perf_counter() - began)
+        stopwatch.is_busy = False
+        setattr(stopwatch.spent, purpose, getattr(stopwatch.spent, purpose) + time.perf_counter() - began)

@@ -10,13 +10,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
-from horovod_spark_ext.launch.failure import PeerLostError
-from horovod_spark_ext.launch.mailbox import ENDED, EXCHANGE, Mailbox, ranks_in
 from horovod_spark_ext.runtime.placement import LOOPBACK
 
 DEFAULT_TIMEOUT = 1800.0
+
+
+class Exchanger(Protocol):
+    """The part of a launch's channel that workers use. ``turn`` counts the exchanges of one ``key``."""
+
+    def exchange(self, key: str, turn: int, value: str, rank: int, size: int, timeout: float) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class WorkerContext:
     in_driver: bool = True
     timeout: float = DEFAULT_TIMEOUT  # Seconds that one rank may wait for another.
     gpus: tuple[str, ...] = ()  # The addresses that Spark assigned to the task.
-    mailbox: Mailbox | None = field(default=None, repr=False)
+    channel: Exchanger | None = field(default=None, repr=False)
     # Only in the driver, where reports need not travel.
     on_report: Callable[[Any], None] | None = field(default=None, repr=False, compare=False)
     _rounds: Counter[str] = field(default_factory=Counter, init=False, repr=False, compare=False)
@@ -72,28 +76,10 @@ class WorkerContext:
         """
         if self.size == 1:
             return [value]
-        if self.mailbox is None:
-            raise RuntimeError(f"A context of {self.size} workers needs a mailbox to exchange {key!r}.")
+        if self.channel is None:
+            raise RuntimeError(f"A context of {self.size} workers needs a channel to exchange {key!r}.")
         self._rounds[key] += 1
-        prefix = f"{EXCHANGE}{hashlib.sha256(key.encode()).hexdigest()[:16]}.{self._rounds[key]}."
-        self.mailbox.write(f"{prefix}{self.rank}", value.encode())
-        values = {self.rank: value}
-        missing = set(range(self.size)) - {self.rank}
-        for _ in self.mailbox.polls(self.timeout):
-            names = self.mailbox.names()
-            ended = missing & ranks_in(names, ENDED)
-            for peer in missing & (ranks_in(names, prefix) | ended):
-                if (data := self.mailbox.read(f"{prefix}{peer}")) is not None:
-                    values[peer] = data.decode()
-                    missing.remove(peer)
-            if not missing:
-                return [values[peer] for peer in range(self.size)]
-            if missing & ended:
-                raise PeerLostError(f"Ranks {sorted(missing & ended)} ended without exchanging {key!r}.")
-        raise TimeoutError(
-            f"Ranks {sorted(missing)} did not exchange {key!r} within {self.timeout:g} s. "
-            "If they are only slow, raise the backend's timeout."
-        )
+        return self.channel.exchange(key, self._rounds[key], value, self.rank, self.size, self.timeout)
 
 
 # A worker process has one context for all its threads. The driver may run several fits, one a thread.

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import ProcessBackend, Setting, use_setting
-from horovod_spark_ext.launch.dispatch import check_backend, run_workers
+from horovod_spark_ext.launch.backend import ProcessBackend, available_size, check_backend, options_of, with_options
+from horovod_spark_ext.launch.driver import use_setting
+from horovod_spark_ext.launch.channel import FOLDER_PREFIX
+from horovod_spark_ext.launch.dispatch import run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
-from horovod_spark_ext.launch.mailbox import INNER_PREFIX
-from horovod_spark_ext.launch.spark.backend import SparkBackend, active_session
-from horovod_spark_ext.launch.spark.slots import present_slots
+from horovod_spark_ext.launch.spark.slots import active_session, present_slots
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.reports import Listener, Report
@@ -53,7 +53,7 @@ class Attempts:
         self, backend: Any, spark: Any, recovery: Recovery, batching: Batching, preload: Sequence[str] = ()
     ) -> None:
         if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
-            backend = backend._with_start_timeout(recovery.start_timeout)
+            backend = with_options(backend, start_timeout=recovery.start_timeout)
         self._given, self._spark, self._recovery = backend, spark, recovery
         self.batching, self._preload = batching, preload
         self.backend, self.workers = backend, 0
@@ -71,7 +71,7 @@ class Attempts:
     ) -> Outcome:
         """``job_for`` describes the fit for an attempt and its number of workers."""
         if run.attempt >= run.first_attempt:
-            _clear_mail(run)
+            _clear_channels(run)
         if self._recovery.min_num_proc is not None:
             self._take_slots()  # Staging may have taken long.
         retries, most = 0, self._recovery.max_retries
@@ -107,9 +107,9 @@ class Attempts:
 
     def slots(self) -> int | None:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""
-        if not isinstance(self.backend, SparkBackend):
+        if not options_of(self.backend).runs_on_spark:
             return None
-        with use_setting(Setting(self._spark)):
+        with use_setting(spark=self._spark):
             return present_slots(active_session())
 
     def _has_shrunk(self) -> bool:
@@ -121,16 +121,17 @@ class Attempts:
     def _take_slots(self) -> None:
         backend, least, before = self._given, self._recovery.min_num_proc, self.workers
         if isinstance(backend, ProcessBackend):
-            with use_setting(Setting(self._spark)):
+            follows_cluster = options_of(backend).num_proc is None
+            with use_setting(spark=self._spark):
                 # A default size follows the cluster, and a retry's may change only if the user has said so.
                 size = most = backend.num_processes()
                 if least is None:
                     size = before or most
-                elif least <= most or not backend._has_fixed_size:
-                    size = backend._available_size(least, max(least, most))
+                elif least <= most or follows_cluster:
+                    size = available_size(backend, least, max(least, most))
             size = self.batching.workers_for(size, least or 1)
-            if size != most or not backend._has_fixed_size:
-                backend = backend._with_size(size)
+            if size != most or follows_cluster:
+                backend = with_options(backend, num_proc=size)
         self.backend, self.workers = backend, check_backend(backend, spark=self._spark)
         if least is not None and self.workers < least:
             raise ValueError(
@@ -142,14 +143,14 @@ class Attempts:
 
     def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
-        mailbox = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
-        access.make_root(store, mailbox)
+        folder = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
+        access.make_root(store, folder)
         try:
             results = run_workers(
                 self.backend,
                 timed,
                 (_train, trainer, job),
-                mailbox_url=mailbox,
+                folder=folder,
                 storage_options=store.storage_options,
                 env=env,
                 spark=self._spark,
@@ -162,7 +163,7 @@ class Attempts:
             on_report(Report())  # Which takes the bar away.
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
-                    access.delete_own(store, mailbox, written.LAUNCH_FILE.fullmatch)
+                    access.delete_own(store, folder, written.LAUNCH_FILE.fullmatch)
         self.spent = [spent for _, spent in results]
         outcome: Outcome = results[0][0]
         on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
@@ -176,7 +177,7 @@ def _train(trainer: Trainer, job: Job) -> Outcome | None:
         return trainer(job)
 
 
-def _clear_mail(run: Run) -> None:
+def _clear_channels(run: Run) -> None:
     """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
 
     def inside(folder: str, pattern: str) -> list[str]:
@@ -185,8 +186,8 @@ def _clear_mail(run: Run) -> None:
 
     with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
         for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
-            for mail in inside(launch, rf"{INNER_PREFIX}[0-9a-f]{{12}}"):
-                access.delete_own(run.store, mail, written.MESSAGE_NAME.fullmatch)
+            for channel in inside(launch, rf"{FOLDER_PREFIX}[0-9a-f]{{12}}"):
+                access.delete_own(run.store, channel, written.MESSAGE_NAME.fullmatch)
 
 
 def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:

@@ -8,11 +8,11 @@ import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.launch import store_check
-from horovod_spark_ext.launch.mailbox import JOB, Mailbox
+from horovod_spark_ext.launch.channel import JOB, Mailbox
 from horovod_spark_ext.launch.spark import preflight
 from horovod_spark_ext.launch.spark.probe import installation, is_same
 from horovod_spark_ext.launch.spark.slots import cores_for_each_gpu
-from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.spec import Ticket
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import Placement
 from tests.cluster import pythons

@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from horovod_spark_ext.launch import seats
-from horovod_spark_ext.launch.mailbox import ENDED, JOB, MEMBER, STARTED, STOP, Mailbox
-from horovod_spark_ext.launch.seats import Seat
+from horovod_spark_ext.launch import rank_assignment
+from horovod_spark_ext.launch.channel import ENDED, JOB, MEMBER, STARTED, STOP, Mailbox
+from horovod_spark_ext.launch.rank_assignment import Seat
 from horovod_spark_ext.launch.spark.stage import most_at_once
-from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.spec import Ticket
 from horovod_spark_ext.runtime.placement import Placement
 
 
@@ -48,12 +48,12 @@ def test_a_retry_takes_no_place_and_ends_the_launch_as_a_loss(take, mailbox):
     peer = take(Seat(0, "a", 1))
     assert take(Seat(1, "b", 1, is_first=False)).result() is None
     assert peer.result() is None
-    [problem] = seats.problems_in(mailbox)
+    [problem] = rank_assignment.problems_in(mailbox)
     assert problem.is_loss and "rank 1" in problem
 
 
 def test_a_speculative_copy_stops_nobody_and_outlasts_the_worker(take, mailbox, monkeypatch):
-    monkeypatch.setattr(seats, "_LATE_SECONDS", 0.1)
+    monkeypatch.setattr(rank_assignment, "_LATE_SECONDS", 0.1)
     for name in (f"{MEMBER}0", f"{MEMBER}1", f"{STARTED}1"):
         mailbox.write(name, b"a")
     copy = take(Seat(1, "b", 1, is_first=False, may_be_speculative=True))
@@ -64,9 +64,9 @@ def test_a_speculative_copy_stops_nobody_and_outlasts_the_worker(take, mailbox, 
 
 
 def test_a_copy_of_a_task_that_never_came_ends_the_launch_as_a_loss(take, mailbox, monkeypatch):
-    monkeypatch.setattr(seats, "_LATE_SECONDS", 0.1)
+    monkeypatch.setattr(rank_assignment, "_LATE_SECONDS", 0.1)
     assert take(Seat(1, "b", 1, is_first=False, may_be_speculative=True)).result() is None
-    assert STOP in mailbox.names() and seats.problems_in(mailbox)[0].is_loss
+    assert STOP in mailbox.names() and rank_assignment.problems_in(mailbox)[0].is_loss
 
 
 def test_slots_are_counted_by_the_tasks_that_ran_at_once():

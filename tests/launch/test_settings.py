@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
-from horovod_spark_ext.launch.mailbox import Mailbox
+from horovod_spark_ext.launch.channel import Mailbox
 from horovod_spark_ext.launch.spark.slots import configured_slots
 from horovod_spark_ext.launch.spark.task import host_of
 from horovod_spark_ext.runtime import pickling, worker_context

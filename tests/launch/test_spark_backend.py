@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
+from horovod_spark_ext.launch.channel import Mailbox
 from horovod_spark_ext.launch.dispatch import check_backend, run_workers
-from horovod_spark_ext.launch.mailbox import Mailbox
 from horovod_spark_ext.launch.spark import slots, stage, task
 from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs

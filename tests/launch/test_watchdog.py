@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import dispatch, pulse
+from horovod_spark_ext.launch import dispatch, heartbeat
+from horovod_spark_ext.launch.channel import PULSE, STARTED, Mailbox
 from horovod_spark_ext.launch.dispatch import run_workers
 from horovod_spark_ext.launch.failure import WorkerLostError
-from horovod_spark_ext.launch.mailbox import PULSE, STARTED, Mailbox
-from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.spec import Ticket
 from horovod_spark_ext.launch.watchdog import Watchdog
 from horovod_spark_ext.runtime import progress, worker_context
 from tests.contract.frameworks import Torch
@@ -113,7 +113,7 @@ def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, monke
 def watched(tmp_path, monkeypatch):
     """Calls a watchdog over two ranks each ``gap`` seconds of a made-up clock. Some ranks send pulses."""
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(pulse, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(monotonic=lambda: clock.now))
     mailbox = Mailbox(str(tmp_path))
     mailbox.write(f"{STARTED}1", b"far-host")
     watchdog = Watchdog(Ticket(mailbox, 2, 600, 1800, {}), is_parent=True)

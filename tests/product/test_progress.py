@@ -20,7 +20,7 @@ import pytest
 from horovod_spark_ext import screen
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import prepare_data
-from horovod_spark_ext.launch.noise import is_noise
+from horovod_spark_ext.launch.output import is_noise
 from horovod_spark_ext.runtime import reports, worker_context
 from horovod_spark_ext.training import throughput
 from tests.contract.frameworks import Keras, Torch

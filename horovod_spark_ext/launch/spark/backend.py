@@ -1,20 +1,30 @@
-"""Workers in the tasks of a Spark stage."""
-
-# MERGED ``horovod.spark.run``.
+"""``SparkBackend``, whose workers run in the tasks of a Spark stage, and ``horovod.spark.run`` on top of it."""
 
 from __future__ import annotations
 
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TextIO, TypeVar
 
-from horovod_spark_ext.launch.backend import ProcessBackend, Tasks, checked_count, current_setting
-from horovod_spark_ext.launch.mailbox import Mailbox
-from horovod_spark_ext.launch.spark import slots as spark_slots
-from horovod_spark_ext.launch.ticket import Ticket
-from horovod_spark_ext.runtime import placement
+from horovod_spark_ext.launch.backend import (
+    START_TIMEOUT_VARIABLE,
+    Options,
+    ProcessBackend,
+    Tasks,
+    checked_count,
+    checked_env,
+)
+from horovod_spark_ext.launch.driver import current_setting
+from horovod_spark_ext.launch.output import Console
+from horovod_spark_ext.launch.spark import slots
+from horovod_spark_ext.launch.spark.slots import active_session
+from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.runtime.placement import listener_variables
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
+
+T = TypeVar("T")
 
 
 class SparkBackend(ProcessBackend):
@@ -64,90 +74,65 @@ class SparkBackend(ProcessBackend):
         use_mpi: bool | None = None,
         extra_mpi_args: str | None = None,
     ) -> None:
-        super().__init__(
-            env,
-            start_timeout,
-            timeout,
-            stdout,
-            stderr,
-            verbose,
-            prefix_output_with_timestamp,
-            executable,
-            keep_warm,
-        )
         if use_mpi:
             raise ValueError("use_mpi=True is not offered: Spark starts the workers, with no MPI. Remove it.")
         if extra_mpi_args:
             warnings.warn("extra_mpi_args has no effect: workers start with no MPI.", stacklevel=2)
         if use_gloo is not None and not use_gloo:
             warnings.warn("use_gloo=False has no effect: workers start with no MPI.", stacklevel=2)
-        self._num_proc = None if num_proc is None else checked_count("num_proc", num_proc)
         names = nics.split(",") if isinstance(nics, str) else nics or ()
-        self._nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
-        self._env.update(placement.listener_variables(self._nics, port_range))
-        if not isinstance(ship_package, bool):
-            raise TypeError(f"ship_package must be True or False, but got {ship_package!r}.")
-        self._ships_package = ship_package
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(num_proc={self._num_proc})"
+        nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
+        options = Options(
+            None if num_proc is None else checked_count("num_proc", num_proc),
+            checked_env(env) | listener_variables(nics, port_range),
+            start_timeout,
+            timeout,
+            Console(stdout, stderr, prefix_output_with_timestamp),
+            verbose,
+            executable,
+            keep_warm,
+            nics,
+            ship_package,
+            runs_on_spark=True,
+        )
+        super().__init__(options)
 
     def num_processes(self) -> int:
-        return self._num_proc or spark_slots.default_size(active_session(), self.time_limits()[0])
+        return self._options.num_proc or slots.default_size(active_session(), self._options.start_limit)
 
-    def check_capacity(self, size: int) -> None:
-        spark_slots.check_slots(active_session(), size, self.time_limits()[0])
+    def _check_capacity(self, size: int) -> None:
+        slots.check_slots(active_session(), size, self._options.start_limit)
 
     def _available_size(self, least: int, most: int) -> int:
         from horovod_spark_ext.launch.spark.stage import count_slots
 
-        spark, timeout = active_session(), self.time_limits()[0]
-        slots = spark_slots.check_slots(
-            spark, least, timeout, "num_proc" if least == most else "min_num_proc"
-        )
-        if slots is not None:
-            return min(slots, most)
-        most = min(most, spark_slots.known_slots(spark) or most)
+        spark, timeout = active_session(), self._options.start_limit
+        present = slots.check_slots(spark, least, timeout, "num_proc" if least == most else "min_num_proc")
+        if present is not None:
+            return min(present, most)
+        most = min(most, slots.known_slots(spark) or most)
         return most if least == most else count_slots(spark, least, most, timeout)
 
-    def _ticket_for_check(self, mailbox: Mailbox) -> Ticket:
-        return Ticket(mailbox, 1, *self.time_limits(), self._env, self._executable)
+    def _complete(self, spec: Spec) -> Spec:
+        is_local = slots.is_local(active_session())
+        return replace(spec, keep_warm=self._options.warm_seconds(is_on_this_host=is_local))
 
-    def _start(self, ticket: Ticket) -> Tasks:
+    def _start(self, spec: Spec) -> Tasks:
         # Imported late, so that a worker can import this class without importing pyspark.
         from horovod_spark_ext.launch.spark.preflight import check_package
         from horovod_spark_ext.launch.spark.stage import Stage
 
         spark = active_session()
-        check_package(spark, self)
-        is_local = spark_slots.is_local(spark)
-        has_limit = self._start_timeout is not None or bool(os.environ.get("HOROVOD_SPARK_START_TIMEOUT"))
+        check_package(spark, self._options)
+        is_local = slots.is_local(spark)
+        has_limit = self._options.start_timeout is not None or bool(os.environ.get(START_TIMEOUT_VARIABLE))
         return Stage(
             spark,
-            self._with_warmth(ticket, is_on_this_host=is_local),
-            is_shared=is_local or current_setting().folder is not None,
+            spec,
+            is_shared=is_local or current_setting().launch is not None,
             # A local master's slots are known to exist, and only this program's jobs can be using them.
             is_patient=is_local and not has_limit,
         )
-
-
-def active_session() -> Any:
-    """The session of the running fit, else the active one."""
-    if (spark := current_setting().spark) is not None:
-        return spark
-    from pyspark.errors import PySparkRuntimeError
-    from pyspark.sql import SparkSession
-
-    try:
-        return SparkSession.active()  # Unlike getActiveSession, it also answers in a new thread.
-    except PySparkRuntimeError:
-        raise RuntimeError(
-            "SparkBackend needs a Spark session, and there is none. Create one with "
-            "SparkSession.builder.getOrCreate(), or use LocalBackend."
-        ) from None
-
-
-T = TypeVar("T")
 
 
 def run(
@@ -169,10 +154,20 @@ def run(
     *,
     port_range: tuple[int, int] | None = None,
 ) -> list[T]:
-    """Call ``fn(*args, **kwargs)`` in ``num_proc`` processes on Spark's executors; return results by rank.
+    """Call ``fn(*args, **kwargs)`` in ``num_proc`` processes on Spark's executors.
 
-    ``fn`` may call ``hvd.init()`` or ``torch.distributed.init_process_group("gloo")``. The other arguments
-    are ``SparkBackend``'s. If a worker raises, the others are stopped and ``WorkerError`` is raised.
+    The arguments that are not listed here are ``SparkBackend``'s.
+
+    Args:
+        fn: The function. It may call ``hvd.init()`` or ``torch.distributed.init_process_group("gloo")``.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        Each worker's result, in rank order.
+
+    Raises:
+        WorkerError: If a worker raises or dies. The others are then stopped.
     """
     backend = SparkBackend(
         num_proc,

@@ -1,7 +1,7 @@
-"""Asks the executors, before any data is written, whether they have this package and can use the store."""
+"""Asks the executors, before any data is written, whether they have this package and can use the store.
 
-# MERGED A local master runs tasks with the ``python3`` on the PATH, which is not always the driver's.
-# MERGED Sends the driver's copy of this package to a session's executors, present and future.
+Executors that lack the package are sent the driver's copy, and so are those that come later.
+"""
 
 from __future__ import annotations
 
@@ -33,24 +33,189 @@ from typing import Any
 from pyspark import cloudpickle
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch import store_check
-from horovod_spark_ext.launch.mailbox import JOB, Mailbox
+from horovod_spark_ext.launch.backend import Options, options_of
+from horovod_spark_ext.launch.child import try_stores
+from horovod_spark_ext.launch.channel import JOB, Channel
 from horovod_spark_ext.launch.spark import probe, slots, stage
-from horovod_spark_ext.launch.spark.backend import SparkBackend, active_session
 from horovod_spark_ext.launch.spark.probe import COMPILED_NEEDS, PACKAGES, PURE_NEEDS, is_same, source_files
 from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.launch.spark.stage import SparkJob, without_java_stack
-from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
+
+logger = logging.getLogger(__name__)
+
+cloudpickle.register_pickle_by_value(probe)
+
+# For each session, what its executors have been seen to do. None stands for having the package.
+_passed: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
+_served: weakref.WeakSet[Any] = weakref.WeakSet()
+_lock = threading.Lock()
 
 _PROBE = "import importlib.util as u; print(u.find_spec('horovod_spark_ext') is None)"
 _PROBE_SECONDS = 20
 
 
+def check_executors(
+    backend: Any,
+    spark: Any,
+    store: Store,
+    env: Mapping[str, str] | None = None,
+    start_timeout: float | None = None,
+) -> None:
+    """Raise unless executors can do their part of a fit. ``spark`` is the session that stages, if any.
+
+    Executors that lack the package are sent it. A local master is not asked, and nor is a session that has
+    passed with the same store. ``env`` and ``start_timeout`` are the estimator's.
+    """
+    options = options_of(backend)
+    trains_on_spark = options.runs_on_spark
+    if spark is None and not trains_on_spark:
+        return
+    session = spark or slots.active_session()
+    if slots.is_local(session):
+        check_local_python(session)
+        return
+    # Staging alone waits for its turn as any Spark job does.
+    timeout = options.start_limit if trains_on_spark else start_timeout or math.inf
+    options = options if trains_on_spark else Options()
+    folders = [store.prefix_path] if spark is not None or not store.saving_runs() else []
+    runs = store.get_runs_path()
+    if trains_on_spark and store.saving_runs() and not (folders and urls.contains(folders[0], runs)):
+        folders.append(runs)
+    specs = [options.spec(Channel(folder, options_for(store, folder)), 1, env) for folder in folders]
+    key = repr((folders, store.storage_options, specs[0].env, specs[0].executable))
+    if key in _passed.get(session, ()):
+        return
+    for folder in folders:
+        with contextlib.suppress(OSError):  # The check names the store's fault.
+            access.make_root(store, folder)
+    with contextlib.ExitStack() as stack:
+        _check(session, options, [stack.enter_context(_marked(spec)) for spec in specs], timeout)
+    _passed[session].add(key)
+
+
+def offer_package(spark: Any) -> None:
+    """Send the package to executors that may lack it, with no Spark job to ask them."""
+    if slots.is_local(spark):
+        check_local_python(spark)
+    elif None not in _passed.get(spark, ()):
+        try:
+            ship(spark)
+        except Exception as error:  # Such a cluster may well have it installed.
+            logger.debug("Spark refused the driver's copy of the package: %s", without_java_stack(error))
+
+
+def check_package(spark: Any, options: Options | None = None) -> None:
+    """Raise unless executors have the driver's version of this package, or can be sent it."""
+    if slots.is_local(spark):
+        check_local_python(spark)
+    elif None not in _passed.get(spark, ()):
+        _check(spark, options or Options(), [], options.start_limit if options else math.inf)
+
+
+@contextlib.contextmanager
+def _marked(spec: Spec) -> Iterator[Spec]:
+    """The spec with a new folder inside its own, which holds a file for executors to find."""
+    outer = spec.channel
+    try:
+        channel = outer.create("check-")
+        channel.write(JOB)
+    except Exception as error:
+        reason = outer.redact(f"{type(error).__name__}: {error}")
+        raise OSError(f"The driver cannot write to {outer.location}: {reason}") from None
+    try:
+        yield dataclasses.replace(spec, channel=channel)
+    finally:
+        with contextlib.suppress(Exception):  # A failing store is reported by what needs it.
+            channel.remove()
+
+
+def _check(spark: Any, options: Options, specs: Sequence[Spec], timeout: float) -> None:
+    check = pickle.dumps(partial(try_stores, specs)) if specs else None
+
+    def ask() -> list[dict[str, Any]]:
+        own = probe.installation() | {"archive": archive_name()}
+        reports = _ask(spark, partial(probe.report, own, check), options, timeout)
+        _refuse_unusable(reports, own)
+        return reports
+
+    reports = ask()
+    if lacking := [report for report in reports if report["missing"]]:
+        if not options.ship_package:
+            raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
+        logger.info("Sending horovod_spark_ext to the executors, since %s lacks it.", lacking[0]["host"])
+        try:
+            ship(spark)
+        except Exception as error:
+            reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
+            raise RuntimeError(_lacks(lacking[0], reason)) from None
+        reports = ask()
+    for report in reports:
+        if report["missing"]:
+            raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))
+        if problem := report.get("problem"):
+            # Staging refuses an unusable store with ValueError too.
+            raise (ValueError if problem["is_of_store"] else RuntimeError)(problem["text"])
+    _passed.setdefault(spark, set()).add(None)
+
+
+def _ask(spark: Any, task: Any, options: Options, timeout: float) -> list[dict[str, Any]]:
+    # Spark deals tasks to executors in turn, so each that has a free slot gets one.
+    size = slots.executor_count(spark) or options.num_proc or 1
+    job = SparkJob(spark, size, task, barrier=False)
+    try:
+        waiting_since = time.monotonic()
+        while not job.wait(0.1):
+            if stage.is_any_running():
+                waiting_since = time.monotonic()
+            elif time.monotonic() - waiting_since > timeout:
+                raise TimeoutError(
+                    f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
+                    "that Spark can get executors and that they can reach the store, or raise start_timeout."
+                )
+    finally:
+        job.cancel()
+    if job.error is not None:
+        raise RuntimeError(f"A first task on the executors failed. {without_java_stack(job.error)}")
+    return [json.loads(data) for _, data in job.replies]
+
+
+def _refuse_unusable(reports: Sequence[dict[str, Any]], own: dict[str, Any]) -> None:
+    for report in reports:
+        if compiled := [name for name in report["missing"] if name in COMPILED_NEEDS]:
+            raise RuntimeError(
+                f"The executor on {report['host']} lacks {' and '.join(compiled)}, which the driver cannot "
+                "send. Run `pip install horovod-spark-ext` in the executors' Python."
+            )
+        if "digest" in report and not is_same(report, own):
+            raise RuntimeError(
+                f"The executor on {report['host']} has another version of horovod_spark_ext: "
+                f"{_describe(report)}, and the driver has {_describe(own)}. Install the same one on both, or "
+                "remove the executors' copy so that the driver sends its own."
+            )
+
+
+def _describe(found: dict[str, Any]) -> str:
+    version = f"{found['version']} with " if found["version"] else ""
+    return f"{version}source {found['digest']} in {found['folder']}"
+
+
+def _lacks(report: dict[str, Any], remark: str) -> str:
+    return (
+        f"The executor on {report['host']} lacks {', '.join(report['missing'])}. Run `pip install "
+        f"horovod-spark-ext` in the executors' Python, {remark}."
+    )
+
+
 def check_local_python(spark: Any) -> None:
-    """Raise if tasks could not import this package, which Spark would bury in a Java stack trace."""
+    """Raise if a local master's tasks could not import this package.
+
+    They run with the ``python3`` on the PATH, which is not always the driver's, and Spark would bury the error
+    in a Java stack trace.
+    """
     context = spark.sparkContext
     python = shutil.which(context.pythonExec)
     if python is None or Path(python).parent == Path(sys.executable).parent:
@@ -68,7 +233,7 @@ def check_local_python(spark: Any) -> None:
 
 @functools.cache
 def _lacks_package(python: str, path: str) -> bool:
-    """False where that cannot be told."""
+    """Whether this Python certainly cannot find the package."""
     try:
         answer = subprocess.run(
             [python, "-c", _PROBE],
@@ -80,10 +245,6 @@ def _lacks_package(python: str, path: str) -> bool:
     except (OSError, subprocess.TimeoutExpired):
         return False
     return answer.stdout.strip() == b"True"
-
-
-_served: weakref.WeakSet[Any] = weakref.WeakSet()
-_lock = threading.Lock()
 
 
 def ship(spark: Any) -> None:
@@ -130,164 +291,3 @@ def _archive_file() -> Path:
     return path
 
 
-logger = logging.getLogger(__name__)
-
-cloudpickle.register_pickle_by_value(probe)
-
-# For each session, what its executors have been seen to do. None stands for having the package.
-_passed: weakref.WeakKeyDictionary[Any, set[str | None]] = weakref.WeakKeyDictionary()
-
-
-class _UnusableError(ValueError, RuntimeError):
-    """Staging refuses such a store with the one, and a launch with the other. Callers may catch either."""
-
-
-def check_executors(
-    backend: Any,
-    spark: Any,
-    store: Store,
-    env: Mapping[str, str] | None = None,
-    start_timeout: float | None = None,
-) -> None:
-    """Raise unless executors can do their part of a fit. ``spark`` is the session that stages, if any.
-
-    Executors that lack the package are sent it. A local master is not asked, and nor is a session that has
-    passed with the same store. ``env`` and ``start_timeout`` are the estimator's.
-    """
-    trains_on_spark = isinstance(backend, SparkBackend)
-    if spark is None and not trains_on_spark:
-        return
-    session = spark or active_session()
-    if slots.is_local(session):
-        check_local_python(session)
-        return
-    # Staging alone waits for its turn as any Spark job does.
-    timeout = backend.time_limits()[0] if trains_on_spark else start_timeout or math.inf
-    backend = backend if trains_on_spark else SparkBackend(1)
-    folders = [store.prefix_path] if spark is not None or not store.saving_runs() else []
-    runs = store.get_runs_path()
-    if trains_on_spark and store.saving_runs() and not (folders and urls.contains(folders[0], runs)):
-        folders.append(runs)
-    tickets = [backend._ticket_for_check(Mailbox(folder, options_for(store, folder))) for folder in folders]
-    tickets = [dataclasses.replace(ticket, env={**ticket.env, **(env or {})}) for ticket in tickets]
-    key = repr((folders, store.storage_options, tickets[0].env, tickets[0].executable))
-    if key in _passed.get(session, ()):
-        return
-    for folder in folders:
-        with contextlib.suppress(OSError):  # The check names the store's fault.
-            access.make_root(store, folder)
-    with contextlib.ExitStack() as stack:
-        _check(session, backend, [stack.enter_context(_marked(ticket)) for ticket in tickets], timeout)
-    _passed[session].add(key)
-
-
-def offer_package(spark: Any) -> None:
-    """Send the package to executors that may lack it, with no Spark job to ask them."""
-    if slots.is_local(spark):
-        check_local_python(spark)
-    elif None not in _passed.get(spark, ()):
-        try:
-            ship(spark)
-        except Exception as error:  # Such a cluster may well have it installed.
-            logger.debug("Spark refused the driver's copy of the package: %s", without_java_stack(error))
-
-
-def check_package(spark: Any, backend: SparkBackend | None = None) -> None:
-    """Raise unless executors have the driver's version of this package, or can be sent it."""
-    if slots.is_local(spark):
-        check_local_python(spark)
-    elif None not in _passed.get(spark, ()):
-        _check(spark, backend or SparkBackend(1), [], backend.time_limits()[0] if backend else math.inf)
-
-
-@contextlib.contextmanager
-def _marked(ticket: Ticket) -> Iterator[Ticket]:
-    """The ticket with a new folder inside its own, which holds a file for executors to find."""
-    outer = ticket.mailbox
-    try:
-        mailbox = outer.create(f"check-{uuid.uuid4().hex[:12]}")
-        mailbox.write(JOB)
-    except Exception as error:
-        reason = outer.redact(f"{type(error).__name__}: {error}")
-        raise OSError(f"The driver cannot write to {outer.location}: {reason}") from None
-    try:
-        yield dataclasses.replace(ticket, mailbox=mailbox)
-    finally:
-        with contextlib.suppress(Exception):  # A failing store is reported by what needs it.
-            mailbox.remove()
-
-
-def _check(spark: Any, backend: SparkBackend, tickets: Sequence[Ticket], timeout: float) -> None:
-    check = pickle.dumps(partial(store_check.check, tickets)) if tickets else None
-
-    def ask() -> list[dict[str, Any]]:
-        own = probe.installation() | {"archive": archive_name()}
-        reports = _ask(spark, partial(probe.survey, own, check), backend, timeout)
-        _refuse_unusable(reports, own)
-        return reports
-
-    reports = ask()
-    if lacking := [report for report in reports if report["missing"]]:
-        if not backend._ships_package:
-            raise RuntimeError(_lacks(lacking[0], "or leave ship_package on, so that the driver sends it"))
-        logger.info("Sending horovod_spark_ext to the executors, since %s lacks it.", lacking[0]["host"])
-        try:
-            ship(spark)
-        except Exception as error:
-            reason = f"since Spark refused the driver's copy ({without_java_stack(error)})"
-            raise RuntimeError(_lacks(lacking[0], reason)) from None
-        reports = ask()
-    for report in reports:
-        if report["missing"]:
-            raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))
-        if report.get("problem"):
-            raise _UnusableError(report["problem"])
-    _passed.setdefault(spark, set()).add(None)
-
-
-def _ask(spark: Any, task: Any, backend: SparkBackend, timeout: float) -> list[dict[str, Any]]:
-    # Spark deals tasks to executors in turn, so each that has a free slot gets one.
-    size = slots.executor_count(spark) or backend._num_proc or 1
-    job = SparkJob(spark, size, task, barrier=False)
-    try:
-        waiting_since = time.monotonic()
-        while not job.wait(0.1):
-            if stage.is_any_running():
-                waiting_since = time.monotonic()
-            elif time.monotonic() - waiting_since > timeout:
-                raise TimeoutError(
-                    f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
-                    "that Spark can get executors and that they can reach the store, or raise start_timeout."
-                )
-    finally:
-        job.cancel()
-    if job.error is not None:
-        raise RuntimeError(f"A first task on the executors failed. {without_java_stack(job.error)}")
-    return [json.loads(data) for _, data in job.replies]
-
-
-def _refuse_unusable(reports: Sequence[dict[str, Any]], own: dict[str, Any]) -> None:
-    for report in reports:
-        if compiled := [name for name in report["missing"] if name in COMPILED_NEEDS]:
-            raise RuntimeError(
-                f"The executor on {report['host']} lacks {' and '.join(compiled)}, which the driver cannot "
-                "send. Run `pip install horovod-spark-ext` in the executors' Python."
-            )
-        if "digest" in report and not is_same(report, own):
-            raise RuntimeError(
-                f"The executor on {report['host']} has another version of horovod_spark_ext: "
-                f"{_describe(report)}, and the driver has {_describe(own)}. Install the same one on both, or "
-                "remove the executors' copy so that the driver sends its own."
-            )
-
-
-def _describe(found: dict[str, Any]) -> str:
-    version = f"{found['version']} with " if found["version"] else ""
-    return f"{version}source {found['digest']} in {found['folder']}"
-
-
-def _lacks(report: dict[str, Any], remark: str) -> str:
-    return (
-        f"The executor on {report['host']} lacks {', '.join(report['missing'])}. Run `pip install "
-        f"horovod-spark-ext` in the executors' Python, {remark}."
-    )

@@ -1,5 +1,6 @@
-"""What a task finds out about its executor. This module travels by value, and imports only the standard
-library, because the executor may lack everything else.
+"""What a task finds out about its executor.
+
+This module travels by value and imports only the standard library, because the executor may lack all else.
 """
 
 from __future__ import annotations
@@ -63,9 +64,10 @@ def is_same(found: dict[str, Any], of_driver: dict[str, Any]) -> bool:
     return is_one_folder or is_shipped or found.get("digest") == of_driver.get("digest")
 
 
-def survey(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[tuple[str, bytes]]:
+def report(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[tuple[str, bytes]]:
     """Reply with the installation and, if it is the driver's, with what the check finds wrong."""
     found = installation()
     if pickled_check is not None and not found["missing"] and is_same(found, of_driver):
-        found["problem"] = pickle.loads(pickled_check)()
-    yield "survey", json.dumps(found).encode()
+        problem = pickle.loads(pickled_check)()
+        found["problem"] = problem and vars(problem)
+    yield "probe", json.dumps(found).encode()

@@ -1,8 +1,4 @@
-"""How many tasks a Spark session can run at once."""
-
-# MERGED A stage-level resource profile that gives each worker a whole GPU.
-# MERGED
-# MERGED Clusters that also run SQL give a task a small share of a GPU, or none, so that every core has work.
+"""Which Spark session a launch uses, how many tasks it can run at once, and what each task needs."""
 
 from __future__ import annotations
 
@@ -13,11 +9,29 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from horovod_spark_ext.launch.driver import current_setting
+
 logger = logging.getLogger(__name__)
 
 DYNAMIC = "spark.dynamicAllocation.enabled"
 
 _MAX_EXECUTORS = "spark.dynamicAllocation.maxExecutors"
+
+
+def active_session() -> Any:
+    """The session of the running fit, else the active one."""
+    if (spark := current_setting().spark) is not None:
+        return spark
+    from pyspark.errors import PySparkRuntimeError
+    from pyspark.sql import SparkSession
+
+    try:
+        return SparkSession.active()  # Unlike getActiveSession, it also answers in a new thread.
+    except PySparkRuntimeError:
+        raise RuntimeError(
+            "SparkBackend needs a Spark session, and there is none. Create one with "
+            "SparkSession.builder.getOrCreate(), or use LocalBackend."
+        ) from None
 
 
 def is_connect(spark: Any) -> bool:
@@ -175,7 +189,11 @@ def _wait_for_slots(spark: Any, name: str, size: int, timeout: float) -> int:
 
 
 def profile_for(spark: Any, size: int, env: Mapping[str, str]) -> Any:
-    """The profile for ``size`` workers with this environment, or None to leave the tasks as they are."""
+    """The profile for ``size`` workers with this environment, or None to leave the tasks as they are.
+
+    It gives each worker a whole GPU. Clusters that also run SQL give a task a small share of one, or none, so
+    that every core has work.
+    """
     if is_local(spark) or env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     conf = settings(spark)

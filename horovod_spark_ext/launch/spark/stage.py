@@ -1,12 +1,10 @@
-"""The driver's hold on the Spark tasks of one launch."""
-
-# MERGED One Spark stage, run from a thread so that the caller stays free to show output and to cancel.
-# MERGED Counts slots by using them, where Spark cannot say, or adds executors only for tasks that wait.
+"""The driver's hold on Spark's tasks: one job, the stage of a launch, and a count of slots by using them."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import pickle
 import re
 import threading
 import time
@@ -19,14 +17,13 @@ from typing import Any
 from pyspark.sql.types import BinaryType, StringType, StructField, StructType
 
 from horovod_spark_ext.compat import session_tags
-from horovod_spark_ext.launch import seats
+from horovod_spark_ext.launch.channel import JOB
 from horovod_spark_ext.launch.failure import Problem
-from horovod_spark_ext.launch.mailbox import JOB
 from horovod_spark_ext.launch.spark import slots
 from horovod_spark_ext.launch.spark import task as spark_task
 from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.launch.spark.task import Reply
-from horovod_spark_ext.launch.ticket import Ticket
+from horovod_spark_ext.launch.spec import Spec
 
 _SCHEMA = StructType([StructField("name", StringType()), StructField("data", BinaryType())])
 _CANCEL_SECONDS = 10.0
@@ -140,19 +137,19 @@ def is_any_running() -> bool:
 class Stage:
     """Submits the tasks: a barrier stage, or ordinary tasks where Spark refuses one.
 
-    ``is_shared`` says that executors are meant to see the ticket's mailbox; otherwise a first, empty stage
+    ``is_shared`` says that executors are meant to see the spec's channel; otherwise a first, empty stage
     asks them. ``is_patient`` lifts the limit on waiting for slots.
     """
 
-    def __init__(self, spark: Any, ticket: Ticket, *, is_shared: bool, is_patient: bool) -> None:
+    def __init__(self, spark: Any, spec: Spec, *, is_shared: bool, is_patient: bool) -> None:
         self._spark = spark
-        self._ticket = ticket
+        self._spec = spec
         self._is_patient = is_patient
         self._is_asking = not is_shared
         self._is_unshared = False
         self._is_gathering = False
         self._is_barrier = not slots.is_dynamic(spark)
-        self._profile = slots.profile_for(spark, ticket.size, ticket.env)
+        self._profile = slots.profile_for(spark, spec.size, spec.env)
         self._job = self._submit()
 
     @property
@@ -185,7 +182,7 @@ class Stage:
             return self._is_unshared
         return self._is_patient or self._job is None or bool(_holding_slots)
 
-    def close(self) -> list[str]:
+    def close(self) -> list[Problem]:
         if self._job is None:
             return []
         try:
@@ -197,40 +194,32 @@ class Stage:
         finally:
             _holding_slots.discard(self)
             self._stop_gathering()
-        problems: list[str] = []
         if has_ended and self._job.error is not None:
-            problems.append(problem_of(self._job.error))
-        elif has_ended and not self._is_asking:
-            problems += self._take_replies(self._job)
-        if not self._is_barrier:
-            with contextlib.suppress(Exception):  # Whoever reads the mailbox next reports its failure.
-                problems += seats.problems_in(self._ticket.mailbox)
-        return problems
+            return [problem_of(self._job.error)]
+        return self._take_replies(self._job) if has_ended and not self._is_asking else []
 
     def _submit(self, patience: float = 0) -> SparkJob | None:
         """The job for the next step, or None while another launch is gathering its tasks."""
-        ticket = self._ticket
+        spec = self._spec
         if self._is_asking:
-            task = partial(spark_task.look_for_job, ticket.mailbox)
+            task = partial(spark_task.look_for_job, spec.channel)
         elif self._is_unshared:
             if not self._is_barrier:
                 raise RuntimeError(
-                    f"Executors cannot see {ticket.mailbox.location}, and under dynamic allocation the "
+                    f"Executors cannot see {spec.channel.location}, and under dynamic allocation the "
                     "workers have no other way to meet. Set TMPDIR on the driver to a folder that every "
                     "executor can read and write, or set spark.dynamicAllocation.enabled=false."
                 )
-            job = ticket.mailbox.read(JOB)
-            assert job is not None
-            task = partial(spark_task.run_unshared_task, ticket, job)
+            task = partial(spark_task.run_unshared_task, spec, spec.channel.load(JOB))
         elif self._is_barrier:
-            task = partial(spark_task.run_task, ticket)
+            task = partial(spark_task.run_task, spec)
         else:
-            task = partial(spark_task.run_ordinary_task, ticket, slots.may_speculate(self._spark))
+            task = partial(spark_task.run_ordinary_task, spec, slots.may_speculate(self._spark))
             self._is_gathering = _gathering.acquire(timeout=patience)
             if not self._is_gathering:
                 return None
         try:
-            return SparkJob(self._spark, ticket.size, task, barrier=self._is_barrier, profile=self._profile)
+            return SparkJob(self._spark, spec.size, task, barrier=self._is_barrier, profile=self._profile)
         except BaseException:
             self._stop_gathering()
             raise
@@ -243,12 +232,12 @@ class Stage:
     def _take_replies(self, job: SparkJob) -> list[Problem]:
         problems, messages = [], defaultdict(list)
         for name, data in job.replies:
-            if name in (spark_task.PROBLEM, spark_task.LOSS):
-                problems.append(Problem(data.decode(), is_loss=name == spark_task.LOSS))
+            if name == spark_task.OWN_PROBLEM:
+                problems.append(pickle.loads(data))
             else:
                 messages[name].append(data)
         for name, pieces in messages.items():
-            self._ticket.mailbox.write(name, b"".join(pieces))
+            self._spec.channel.write(name, b"".join(pieces))
         return problems
 
 
