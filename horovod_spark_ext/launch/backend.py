@@ -175,12 +175,16 @@ class ProcessBackend(Backend):
                 path = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-", ignore_cleanup_errors=True)
                 folder = Channel(stack.enter_context(path), clock=setting.clock)
                 spec = self._complete(options.spec(folder, size, env))
-                launch = Launch(spec, pickling.dump_payload((call_with_rendezvous, call, {})), options.console)
+                launch = Launch(
+                    spec, pickling.dump_payload((call_with_rendezvous, call, {})), options.console
+                )
                 return self._run_workers(stack.enter_context(launch))
             # An estimator's workers choose their engine, and meet only if it is Horovod.
             wrapped = None if fn is setting.entry else pickling.dump_payload(call)
             spec = self._complete(options.spec(setting.launch.channel, size, env))
-            return self._run_workers(stack.enter_context(setting.launch.adopted(spec, options.console, wrapped)))
+            return self._run_workers(
+                stack.enter_context(setting.launch.adopted(spec, options.console, wrapped))
+            )
 
     def _check_capacity(self, size: int) -> None:
         """Raise if ``size`` workers cannot run at once."""
@@ -198,7 +202,9 @@ class ProcessBackend(Backend):
         """Start a supervisor for each rank."""
 
     def _run_workers(self, launch: Launch) -> list[Any]:
-        self._report(f"Starting {launch.spec.size} workers; their messages go through {launch.channel.location}")
+        self._report(
+            f"Starting {launch.spec.size} workers; their messages go through {launch.channel.location}"
+        )
         tasks = self._start(launch.spec)
         try:
             self._follow(launch, tasks)
@@ -266,7 +272,10 @@ class LocalBackend(ProcessBackend):
         executable: str | os.PathLike[str] | None = None,
         keep_warm: float | None = None,
     ) -> None:
-        size, console = checked_count("num_proc", num_proc), Console(stdout, stderr, prefix_output_with_timestamp)
+        size, console = (
+            checked_count("num_proc", num_proc),
+            Console(stdout, stderr, prefix_output_with_timestamp),
+        )
         super().__init__(
             Options(size, checked_env(env), start_timeout, timeout, console, verbose, executable, keep_warm)
         )
@@ -275,7 +284,9 @@ class LocalBackend(ProcessBackend):
         return self._options.num_proc or 1
 
     def _complete(self, spec: Spec) -> Spec:
-        return replace(spec, keep_warm=self._options.warm_seconds(is_on_this_host=True), is_driver_parent=True)
+        return replace(
+            spec, keep_warm=self._options.warm_seconds(is_on_this_host=True), is_driver_parent=True
+        )
 
     def _start(self, spec: Spec) -> Tasks:
         return _Children(spec)

@@ -24,11 +24,12 @@ from typing import Any, TypeVar
 
 import fsspec
 
+from data_loaders.storage import files
 from horovod_spark_ext.launch.failure import PeerLostError
 from horovod_spark_ext.runtime import pickling, signing
-from horovod_spark_ext.runtime.outages import RUN_SECONDS, persist
+from horovod_spark_ext.runtime.progress import OUTAGE_SECONDS, persist
 from horovod_spark_ext.runtime.timing import CLOCK, Clock
-from horovod_spark_ext.stores import files, written
+from horovod_spark_ext.stores import written
 from horovod_spark_ext.stores.redaction import Redactor
 
 T = TypeVar("T")
@@ -97,7 +98,7 @@ class Channel:
     def patient(self) -> Channel:
         """The same channel for requests that nobody repeats, which ride out as long an outage as a run."""
         same = copy.copy(self)
-        same._patience = RUN_SECONDS
+        same._patience = OUTAGE_SECONDS
         return same
 
     def create(self, prefix: str = FOLDER_PREFIX) -> Channel:

@@ -93,7 +93,9 @@ def run_workers(
     """
     size = check_backend(backend, spark=spark)
     # A built-in backend adds its own variables when it adopts the launch.
-    options = options_of(backend) if isinstance(backend, ProcessBackend) else Options(start_timeout=start_timeout)
+    options = (
+        options_of(backend) if isinstance(backend, ProcessBackend) else Options(start_timeout=start_timeout)
+    )
     spec = replace(options, env={}).spec(Channel(folder, storage_options, current_setting().clock), size, env)
     spec = replace(spec, stall_timeout=stall_timeout, preload=tuple(preload))
     job = (_call, (fn, tuple(args)), {})

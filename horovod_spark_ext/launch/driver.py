@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
-from horovod_spark_ext.launch.channel import JOB, OUTPUT, RESULT, WRAPPED_JOB, Channel, in_parallel, ranks_in
+from horovod_spark_ext.launch.channel import JOB, RESULT, WRAPPED_JOB, Channel, in_parallel, ranks_in
 from horovod_spark_ext.launch.failure import Problem, first_cause, launch_error
 from horovod_spark_ext.launch.heartbeat import DriverMonitor
 from horovod_spark_ext.launch.output import Console, OutputReceiver
@@ -138,7 +138,9 @@ class Launch:
         returned = ranks_in(monitor.names, RESULT)
         if not monitor.failures and len(returned & monitor.ended) == self.spec.size:
             return  # Whatever befell the tasks came too late to matter.
-        problems = [replace(each, text=self.channel.redact(each.text)) for each in (*problems, *monitor.problems)]
+        problems = [
+            replace(each, text=self.channel.redact(each.text)) for each in (*problems, *monitor.problems)
+        ]
         error = launch_error(first_cause(monitor.failures), problems, any_result=bool(returned))
         if error is not None:
             raise error from error.__cause__

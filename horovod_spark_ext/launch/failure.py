@@ -116,7 +116,9 @@ def first_cause(failures: Iterable[Failure]) -> Failure | None:
     )
 
 
-def launch_error(failure: Failure | None, problems: Sequence[Problem], *, any_result: bool) -> Exception | None:
+def launch_error(
+    failure: Failure | None, problems: Sequence[Problem], *, any_result: bool
+) -> Exception | None:
     """What to raise for a launch, given its workers' first failure and its tasks' problems."""
     losses = [each for each in problems if each.is_loss]
     if problems and (failure is None or failure.is_consequence or (failure.is_orphan and not losses)):

@@ -27,7 +27,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import IO, NoReturn, TextIO
 
-
 _READY = b"r"
 _STATUS_FORMAT = "i"
 DEFAULT_SECONDS = 120.0
@@ -291,5 +290,3 @@ def _reap(statuses: dict[int, int]) -> None:
 def _report(descriptor: int, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
         os.write(descriptor, struct.pack(_STATUS_FORMAT, number))
-
-

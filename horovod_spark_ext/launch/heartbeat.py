@@ -250,7 +250,9 @@ class DriverMonitor(_Monitor):
 
     def _read(self, channel: Channel) -> None:
         names = channel.names()
-        new = sorted(name for name in names - set(self._records) if name.startswith((MEMBER, FAILURE, PROBLEM)))
+        new = sorted(
+            name for name in names - set(self._records) if name.startswith((MEMBER, FAILURE, PROBLEM))
+        )
         found = zip(new, in_parallel(channel.read, new), strict=True)
         self._records = self._records | {name: pickle.loads(data) for name, data in found if data is not None}
         statuses = dict(self.statuses)
@@ -294,7 +296,9 @@ class DriverMonitor(_Monitor):
         if not self._can_write:  # A store that takes no writes must not be mistaken for silent hosts.
             return None
         limit, running = self.spec.silence_limit, self._hosts.keys() - self.ended
-        self.silent = {rank for rank in running if self._silences[rank].seconds(self._heartbeats[rank]) > limit}
+        self.silent = {
+            rank for rank in running if self._silences[rank].seconds(self._heartbeats[rank]) > limit
+        }
         if not self.silent:
             return None
         rank = min(self.silent)

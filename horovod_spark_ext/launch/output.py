@@ -12,7 +12,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import IO, TextIO
@@ -105,7 +104,9 @@ class OutputSender:
                 self._read(0.1)
             else:
                 time.sleep(0.01)
-            if not self._is_held() and (self._is_full or clock.monotonic() - sent_at >= self._channel.interval):
+            if not self._is_held() and (
+                self._is_full or clock.monotonic() - sent_at >= self._channel.interval
+            ):
                 try:
                     self._send()
                 except Exception:

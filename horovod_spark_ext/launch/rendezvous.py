@@ -24,7 +24,7 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from horovod_spark_ext.runtime import placement, progress, worker_context
+from horovod_spark_ext.runtime import progress, worker_context
 from horovod_spark_ext.runtime.placement import has_chosen_interface, interface_of, listen, resolve
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
@@ -153,7 +153,6 @@ def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Ma
         return result
 
 
-
 def confine_store(host: str) -> None:
     """Make torch's rendezvous listen on ``host``, now or once torch is imported. It does not import torch.
 
@@ -222,5 +221,3 @@ def _is_local(address: str) -> bool:
 
 def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-

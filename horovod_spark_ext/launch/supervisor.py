@@ -36,7 +36,7 @@ from horovod_spark_ext.launch.rank_assignment import Member
 from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Spec
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge, Position
-from horovod_spark_ext.stores.base import OTHER_USER_REMEDY
+from horovod_spark_ext.stores.access import OTHER_USER_REMEDY
 
 _Process = subprocess.Popen[bytes] | fork_server.OwnFork
 
@@ -154,7 +154,9 @@ def _supervise(spec: Spec, place: Placement | Member, lifeline: _Lifeline, gauge
     if was_stopped and not monitor.is_removed:
         # Another rank has failed, and the run will resume from the checkpoints that this one has queued.
         with contextlib.suppress(Exception):  # A store that takes no message takes no checkpoint either.
-            output.relay(lambda: worker.poll() is not None or not gauge.position().is_uploading, UPLOAD_SECONDS)
+            output.relay(
+                lambda: worker.poll() is not None or not gauge.position().is_uploading, UPLOAD_SECONDS
+            )
     worker.kill()
     code = worker.wait()
     child.kill_descendants()
@@ -221,6 +223,8 @@ def _explain_death(rank: int, code: int, monitor: WorkerMonitor, lifeline: _Life
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        fork_server.serve(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:], partial(main, worker_module.main))
+        fork_server.serve(
+            int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:], partial(main, worker_module.main)
+        )
         os._exit(0)  # A normal exit takes a second to unload a framework.
     main()

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from data_loaders.storage import urls
-from horovod_spark_ext.runtime.outages import persist
+from horovod_spark_ext.runtime.progress import persist
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.store import Store
 

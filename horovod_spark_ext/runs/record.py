@@ -17,7 +17,7 @@ from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, CheckpointFolder
 from horovod_spark_ext.runtime import progress
-from horovod_spark_ext.runtime.outages import persist
+from horovod_spark_ext.runtime.progress import persist
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.stores.store import Store
 

@@ -12,7 +12,16 @@ import mmap
 import os
 import signal
 import tempfile
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from data_loaders.storage.retries import retry
+from horovod_spark_ext.runtime.timing import CLOCK, Clock
+
+T = TypeVar("T")
+
+# How long a store may fail. Waiting is cheap beside the training that an error would cost.
+OUTAGE_SECONDS = 60.0
 
 # Lightning and batch schedulers use SIGUSR1.
 STACK_SIGNAL = signal.SIGUSR2
@@ -41,7 +50,9 @@ class Position(NamedTuple):
         return self.uploads_ended < self.uploads_queued
 
 
-_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_REPORTED = range(len(Position._fields))
+_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_REPORTED = range(
+    len(Position._fields)
+)
 _BYTES = 8 * len(Position._fields)
 
 _own: memoryview | None = None
@@ -115,3 +126,13 @@ def mark_reported() -> None:
 
 def _map(descriptor: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
+
+
+def persist(action: Callable[[], T], seconds: float = OUTAGE_SECONDS, clock: Clock = CLOCK) -> T:
+    """The result of a store operation, which is repeated for up to ``seconds`` while its error may pass.
+
+    The wait counts as progress, because it has its own limit and a better error than a stall's.
+    """
+    return retry(
+        action, seconds=seconds, before_pause=lambda _: beat(), now=clock.monotonic, sleep=clock.sleep
+    )

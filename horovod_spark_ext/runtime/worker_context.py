@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import warnings
 from collections import Counter
@@ -20,7 +19,9 @@ DEFAULT_TIMEOUT = 1800.0
 class Exchanger(Protocol):
     """The part of a launch's channel that workers use. ``turn`` counts the exchanges of one ``key``."""
 
-    def exchange(self, key: str, turn: int, value: str, rank: int, size: int, timeout: float) -> list[str]: ...
+    def exchange(
+        self, key: str, turn: int, value: str, rank: int, size: int, timeout: float
+    ) -> list[str]: ...
 
 
 @dataclass(frozen=True)

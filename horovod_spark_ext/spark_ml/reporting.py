@@ -8,8 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import ProcessBackend
-from horovod_spark_ext.launch.output import Console
+from horovod_spark_ext.launch.backend import options_of
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.reports import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
@@ -37,7 +36,7 @@ def reporting(
 ) -> Iterator[Listener]:
     """Yield the listener that takes the workers' reports to the screen and to the trackers."""
     store = run.store
-    console = backend._console if isinstance(backend, ProcessBackend) else Console()
+    console = options_of(backend).console
     screen = Screen(logger, verbose, console.stdout, console.timestamps)
     if opening is not None:
         screen.say(opening)

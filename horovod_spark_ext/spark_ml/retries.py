@@ -11,10 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import ProcessBackend, available_size, check_backend, options_of, with_options
-from horovod_spark_ext.launch.driver import use_setting
+from horovod_spark_ext.launch.backend import (
+    ProcessBackend,
+    available_size,
+    check_backend,
+    options_of,
+    with_options,
+)
 from horovod_spark_ext.launch.channel import FOLDER_PREFIX
 from horovod_spark_ext.launch.dispatch import run_workers
+from horovod_spark_ext.launch.driver import use_setting
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.spark.slots import active_session, present_slots
 from horovod_spark_ext.runs import uploads

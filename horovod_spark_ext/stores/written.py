@@ -21,7 +21,7 @@ FOLDER = ".written-1"  # The number is the format's version.
 MARK_PATTERN = rf"\{FOLDER}/([0-9a-f]{{32}}|incomplete)"
 RECORD = "run.json"
 # A launch has a folder of its own with a random name, and its files are known by their names.
-MESSAGE_NAME = re.compile(r"job|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+")
+MESSAGE_NAME = re.compile(r"job|control|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))+")
 LAUNCH_FILE = re.compile(rf"rank-\d+\.log|mail-[0-9a-f]{{12}}/({MESSAGE_NAME.pattern})")
 
 # Present in a run that began before there were marks.

@@ -5,7 +5,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.dispatch import run_workers
-from horovod_spark_ext.runtime import outages
+from horovod_spark_ext.runtime import progress
 from tests.launch import flaky
 
 
@@ -14,7 +14,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(outages, "time", clock)
+    monkeypatch.setattr(progress, "time", clock)
     return clock
 
 
@@ -33,10 +33,10 @@ class EndpointConnectionError(Exception):
 
 @pytest.mark.parametrize("error", [OSError(errno.EIO, "io"), TimeoutError(), EndpointConnectionError()])
 def test_a_passing_error_is_ridden_out_for_a_minute_and_no_longer(clock, error):
-    assert outages.persist(failing(error, clock, until=55)) == "done"
+    assert progress.persist(failing(error, clock, until=55)) == "done"
     clock.now = 0.0
     with pytest.raises(type(error)):
-        outages.persist(failing(error, clock, until=1000))
+        progress.persist(failing(error, clock, until=1000))
     assert 60 <= clock.now < 65
 
 
@@ -45,7 +45,7 @@ def test_a_passing_error_is_ridden_out_for_a_minute_and_no_longer(clock, error):
 )
 def test_a_lasting_error_is_raised_at_once(clock, error):
     with pytest.raises(type(error)):
-        outages.persist(failing(error, clock, until=1))
+        progress.persist(failing(error, clock, until=1))
     assert clock.now == 0
 
 

@@ -22,7 +22,6 @@ import sys
 import tempfile
 import threading
 import time
-import uuid
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,12 +32,12 @@ from typing import Any
 from pyspark import cloudpickle
 
 from data_loaders.storage import urls
+from horovod_spark_ext.internals import is_connect
 from horovod_spark_ext.launch.backend import Options, options_of
-from horovod_spark_ext.launch.child import try_stores
 from horovod_spark_ext.launch.channel import JOB, Channel
+from horovod_spark_ext.launch.child import try_stores
 from horovod_spark_ext.launch.spark import probe, slots, stage
 from horovod_spark_ext.launch.spark.probe import COMPILED_NEEDS, PACKAGES, PURE_NEEDS, is_same, source_files
-from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.launch.spark.stage import SparkJob, without_java_stack
 from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.stores import access
@@ -289,5 +288,3 @@ def _archive_file() -> Path:
     path = Path(folder, f"horovod_spark_ext-{hashlib.sha256(data).hexdigest()[:12]}.zip")
     path.write_bytes(data)
     return path
-
-

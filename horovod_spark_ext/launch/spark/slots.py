@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from horovod_spark_ext import internals
+from horovod_spark_ext.internals import is_connect
 from horovod_spark_ext.launch.driver import current_setting
 
 logger = logging.getLogger(__name__)
@@ -32,10 +34,6 @@ def active_session() -> Any:
             "SparkBackend needs a Spark session, and there is none. Create one with "
             "SparkSession.builder.getOrCreate(), or use LocalBackend."
         ) from None
-
-
-def is_connect(spark: Any) -> bool:
-    return any(cls.__module__.startswith("pyspark.sql.connect") for cls in type(spark).__mro__)
 
 
 def is_local(spark: Any) -> bool:
@@ -97,17 +95,17 @@ def check_slots(spark: Any, size: int, timeout: float, name: str = "num_proc") -
 def known_slots(spark: Any) -> int | None:
     """The most slots that the cluster can have, or None where nothing sets a bound."""
     limit = _slot_limit(spark)
-    return limit if limit is None or is_connect(spark) else max(limit, _slots_now(spark))
+    return limit if limit is None or is_connect(spark) else max(limit, internals.max_concurrent_tasks(spark))
 
 
 def present_slots(spark: Any) -> int | None:
     """The slots of the executors that there are now, or None where that cannot be known."""
-    return None if is_connect(spark) else _slots_now(spark)
+    return None if is_connect(spark) else internals.max_concurrent_tasks(spark)
 
 
 def executor_count(spark: Any) -> int:
     """How many executors there are now; 0 also where that cannot be known."""
-    return 0 if is_connect(spark) else int(spark.sparkContext._jsc.sc().getExecutorIds().size())
+    return 0 if is_connect(spark) else internals.executor_count(spark)
 
 
 def configured_slots(master: str, conf: Mapping[str, str]) -> int | None:
@@ -163,21 +161,15 @@ def _is_dynamic(conf: Mapping[str, str]) -> bool:
 
 def _slot_limit(spark: Any) -> int | None:
     if is_local(spark):
-        return _slots_now(spark)
+        return internals.max_concurrent_tasks(spark)
     conf = settings(spark)
     return configured_slots(conf.get("spark.master", ""), conf)
-
-
-def _slots_now(spark: Any) -> int:
-    # PySpark has no public call for this. It is the count that the scheduler holds a barrier stage to.
-    context = spark.sparkContext._jsc.sc()
-    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
 def _wait_for_slots(spark: Any, name: str, size: int, timeout: float) -> int:
     began = time.monotonic()
     has_warned = False
-    while (slots := _slots_now(spark)) < size:
+    while (slots := internals.max_concurrent_tasks(spark)) < size:
         waited = time.monotonic() - began
         if waited > timeout:
             raise ValueError(too_few(spark, name, size, slots, timeout))

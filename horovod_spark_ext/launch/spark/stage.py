@@ -17,11 +17,11 @@ from typing import Any
 from pyspark.sql.types import BinaryType, StringType, StructField, StructType
 
 from horovod_spark_ext.compat import session_tags
+from horovod_spark_ext.internals import is_connect
 from horovod_spark_ext.launch.channel import JOB
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.spark import slots
 from horovod_spark_ext.launch.spark import task as spark_task
-from horovod_spark_ext.launch.spark.slots import is_connect
 from horovod_spark_ext.launch.spark.task import Reply
 from horovod_spark_ext.launch.spec import Spec
 

@@ -121,7 +121,8 @@ def _copy_messages(context: BarrierTaskContext, channel: Channel, child: Child) 
         news = {
             name: data.hex()
             for name in channel.names() - sent - received
-            if name.startswith((EXCHANGE, FAILURE, PROBLEM, ENDED)) and (data := channel.read(name)) is not None
+            if name.startswith((EXCHANGE, FAILURE, PROBLEM, ENDED))
+            and (data := channel.read(name)) is not None
         }
         sent.update(news)
         reports = [json.loads(text) for text in context.allGather(json.dumps([has_ended, news]))]
