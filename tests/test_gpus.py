@@ -15,7 +15,7 @@ import torch
 
 from horovod_spark_ext.collectives import torch_engines
 from horovod_spark_ext.common.backend import LocalBackend
-from horovod_spark_ext.launch.channel import Mailbox
+from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
 from horovod_spark_ext.torch import worker
@@ -93,7 +93,7 @@ def test_all_ranks_choose_nccl_only_if_each_has_a_gpu_of_its_own(
 ):
     def join(rank):
         context = WorkerContext(
-            rank, len(devices), in_driver=False, timeout=60, mailbox=Mailbox(str(tmp_path))
+            rank, len(devices), in_driver=False, timeout=60, channel=Channel(str(tmp_path))
         )
         torch_engines.TorchCollectives(context, torch.device(devices[rank]))
 

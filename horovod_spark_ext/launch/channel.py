@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import glob
 import hashlib
 import json
 import os
@@ -139,10 +138,8 @@ class Channel:
         Raises:
             SignatureError: If someone without the secret wrote or changed it.
         """
-        # Given no range, s3fs first asks for the size, in order to fetch a large file in parallel.
-        options = {"start": 0} if self.fs.async_impl else {}
         try:
-            return self._verified(name, self._fetch(name, **options))
+            return self._verified(name, self._fetch(name))
         except signing.SignatureError:
             self.clock.sleep(self.interval)  # The read may have overlapped a write.
             return self._verified(name, self._fetch(name))
@@ -155,7 +152,7 @@ class Channel:
             SignatureError: If someone without the secret wrote or changed it.
         """
         for _ in self.polls(_LATE_SECONDS):
-            if (data := self._verified(name, stored := self._fetch(name))) is not None:
+            if (data := self._verified(name, stored := self._fetch(name, is_large=True))) is not None:
                 return data
         if stored is None:
             raise FileNotFoundError(f"There is no {name} in {self.location}.")
@@ -178,11 +175,10 @@ class Channel:
             with contextlib.suppress(FileNotFoundError):
                 self._request(lambda: self.fs.rm_file(path))
 
-        if self.fs.async_impl and paths and not glob.has_magic(self._path):  # rm expands wildcards.
-            with contextlib.suppress(FileNotFoundError):
-                self._request(lambda: self.fs.rm(paths))
-                return
-        in_parallel(delete_one, paths)
+        if self.fs.async_impl:
+            self._request(lambda: files.delete_many(self.fs, paths))
+        else:
+            in_parallel(delete_one, paths)
 
     def remove(self) -> None:
         """Delete every message and the folder. The job goes first, because its absence stops a straggler."""
@@ -234,9 +230,10 @@ class Channel:
                 raise _left_exchange(missing & ended, key)
         raise _missed_exchange(missing, key, timeout)
 
-    def _fetch(self, name: str, **options: int) -> bytes | None:
+    def _fetch(self, name: str, *, is_large: bool = False) -> bytes | None:
+        path = self._file(name)
         try:
-            return self._request(lambda: self.fs.cat_file(self._file(name), **options))  # type: ignore[no-any-return]
+            return self._request(lambda: self.fs.cat_file(path) if is_large else files.read(self.fs, path))
         except FileNotFoundError:
             return None
 

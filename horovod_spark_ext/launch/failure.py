@@ -127,6 +127,6 @@ def launch_error(
         return None
     if losses and not (failure.traceback or failure.is_loss):  # NCCL aborts a rank whose peer has gone.
         return WorkerLostError(losses[0].text)
-    # If every failure is the loss of a peer, a host or the network has gone, unless a rank returned too early.
+    # If all ranks only lost a peer, a host or the network has gone, unless a rank returned too early.
     is_unexplained = failure.is_consequence and not any_result
     return replace(failure, is_loss=failure.is_loss or is_unexplained).to_error()

@@ -149,7 +149,7 @@ class _Server:
 
     @property
     def has_retired(self) -> bool:
-        """Whether it has served and ended. One that never got ready stays listed, so it is not tried again."""
+        """Whether it has served and ended. One that never got ready is kept, to prevent a new try."""
         return self._process.poll() is not None and self._wait_until_ready(0)
 
     def fork(self, stderr: int, patience: float) -> Fork | None:

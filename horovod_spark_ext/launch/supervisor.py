@@ -181,9 +181,10 @@ def _check_channel(channel: Channel, *, is_trial: bool = False) -> None:
     except Exception as error:
         reason = " ".join(channel.redact(f"{type(error).__name__}: {error}").split())
     folder = channel.location.rpartition("/")[0] if is_trial else channel.location
+    remedy = f" {OTHER_USER_REMEDY}" if is_trial else ""
     raise _CannotStartError(
         f"Host {socket.gethostname()} cannot {action} {folder} ({reason}). Use a store that the driver and "
-        f"every executor can read and write, such as HDFS, S3 or a shared mount. {OTHER_USER_REMEDY * is_trial}"
+        f"every executor can read and write, such as HDFS, S3 or a shared mount.{remedy}"
     )
 
 

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Clock:
-    """The time behind every limit of a launch. It travels with the launch, so a test can give a faster one."""
+    """The time behind every limit of a launch. It travels with the launch, so a test can replace it."""
 
     def monotonic(self) -> float:
         return time.monotonic()

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import horovod_spark_ext
-from horovod_spark_ext.common.backend import SparkBackend, WorkerError
-from horovod_spark_ext.launch.failure import WorkerLostError
+from horovod_spark_ext.common.backend import SparkBackend, WorkerError, WorkerLostError
+from horovod_spark_ext.launch.backend import available_size
 from tests.cluster import fits, sessions
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows
 from tests.launch import jobs
@@ -89,4 +89,4 @@ def test_the_number_of_workers_must_be_given_and_within_the_clusters_bound():
 
 
 def test_an_elastic_fit_finds_the_slots_that_the_cluster_can_give():
-    assert SparkBackend(5)._available_size(1, 5) == 2
+    assert available_size(SparkBackend(5), 1, 5) == 2

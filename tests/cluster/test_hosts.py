@@ -63,9 +63,7 @@ class TestBarrierStage:
 
     def test_a_store_that_one_host_has_not_mounted_is_refused_by_that_hosts_name(self, cluster, spark):
         store = Store.create(str(cluster.unmounted / "store"))
-        with pytest.raises(
-            RuntimeError, match=re.escape(f"Host host-b cannot see {cluster.unmounted}/store")
-        ):
+        with pytest.raises(ValueError, match=re.escape(f"Host host-b cannot see {cluster.unmounted}/store")):
             Torch().estimator(num_proc=3, store=store).fit(fits.frame_of(spark, X, Y))
         assert [path for path in cluster.unmounted.rglob("*") if path.is_file()] == []
 
@@ -143,7 +141,7 @@ def test_when_a_host_vanishes_the_fit_goes_on_with_the_other_and_every_row_count
     conf = {"spark.network.timeout": "30s", "spark.network.timeoutInterval": "5s"}
     with cluster.session(**conf, **{"spark.executor.heartbeatInterval": "2s"}) as spark:
         frame = fits.frame_of(spark, X, Y)
-        SparkBackend(3).check_capacity(3)
+        SparkBackend(3).run(int)  # Waits for every executor.
         estimator = Torch().estimator(
             num_proc=3,
             min_num_proc=2,

@@ -12,7 +12,7 @@ from horovod_spark_ext.stores.store import FilesystemStore
 
 
 class LaggingFileSystem(LocalFileSystem):
-    """A remote store whose checkpoints arrive only well after the workers have been told to stop."""
+    """A remote store whose checkpoints arrive only well after a worker has failed."""
 
     protocol = "lagging"
 
@@ -24,9 +24,9 @@ class LaggingFileSystem(LocalFileSystem):
         run, is_checkpoint, _ = path.partition("/recovery/")
         if is_checkpoint and not os.path.exists(f"{run}/../released"):
             deadline = time.monotonic() + 60
-            while not glob.glob(f"{run}/workers_*/mail-*/stop") and time.monotonic() < deadline:
+            while not glob.glob(f"{run}/workers_*/mail-*/ended.*") and time.monotonic() < deadline:
                 time.sleep(0.05)
-            time.sleep(2.5)  # A supervisor looks at a remote mailbox once a second.
+            time.sleep(3.5)  # The driver, and then each supervisor, polls a remote store once a second.
             self.touch(f"{run}/../released")
         return super().pipe_file(path, value, **options)
 

@@ -12,7 +12,7 @@ OPTIONS = {"token": "open-sesame"}
 
 
 def go_down(folder, seconds):
-    """For the mailboxes in ``folder / "mail"``."""
+    """For the launches in ``folder / "mail"``."""
     Path(folder, "draft").write_text(str(time.time() + seconds))
     Path(folder, "draft").rename(Path(folder, "down-until"))
 

@@ -1,5 +1,6 @@
 """Functions for workers to run, and backends that a user might write. Importing this is cheap."""
 
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -10,7 +11,49 @@ from pathlib import Path
 import psutil
 from fsspec import AbstractFileSystem
 
+from horovod_spark_ext.launch.backend import LocalBackend
+from horovod_spark_ext.launch.dispatch import run_workers
+from horovod_spark_ext.launch.driver import use_setting
 from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.runtime.timing import Clock
+
+
+def launch(backend, function, folder, *args, **keywords):
+    """Call ``backend.run`` as a fit does, with the launch's files in ``folder``."""
+    return run_workers(backend, function, args, folder=str(folder), **keywords)
+
+
+class FastClock(Clock):
+    """A clock for every process of the launches in a ``with clock.injected()`` block.
+
+    It stands still until some process calls ``start``, so no limit depends on how fast workers come up. Then
+    it jumps by ``jump`` seconds, and runs at ``speed`` times the real rate.
+    """
+
+    def __init__(self, folder, speed=30, jump=0):
+        self._mark, self._speed, self._jump = Path(folder, "clock-started"), speed, jump
+
+    def start(self):
+        with contextlib.suppress(FileExistsError):
+            self._mark.touch(exist_ok=False)
+
+    def monotonic(self):
+        try:
+            return self._jump + (time.time() - self._mark.stat().st_mtime) * self._speed
+        except FileNotFoundError:
+            return 0.0
+
+    def sleep(self, seconds):
+        time.sleep(self._real(seconds))
+
+    def wait(self, event, seconds):
+        return event.wait(self._real(seconds))
+
+    def injected(self):
+        return use_setting(clock=self)
+
+    def _real(self, seconds):
+        return max(seconds / self._speed, min(seconds, 0.05))
 
 
 class InDriver:
@@ -33,6 +76,17 @@ class OwnProcesses:
     def run(self, fn, args=(), env=None):
         with multiprocessing.get_context("spawn").Pool(self.started) as pool:
             return pool.starmap(fn, [args] * self.started, chunksize=1)
+
+
+class Wrapping(LocalBackend):
+    """A subclass that puts code of its own around the function."""
+
+    def run(self, fn, args=(), kwargs=None, env=None):
+        def prepared(*args):
+            os.environ["PREPARED"] = "yes"
+            return fn(*args)
+
+        return super().run(prepared, args, kwargs, env)
 
 
 class SequentialFileSystem(AbstractFileSystem):

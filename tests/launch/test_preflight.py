@@ -4,15 +4,16 @@ import json
 import socket
 import subprocess
 
+import fsspec
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
-from horovod_spark_ext.launch import store_check
-from horovod_spark_ext.launch.channel import JOB, Mailbox
+from horovod_spark_ext.launch.channel import JOB, Channel
+from horovod_spark_ext.launch.child import try_stores
 from horovod_spark_ext.launch.spark import preflight
 from horovod_spark_ext.launch.spark.probe import installation, is_same
 from horovod_spark_ext.launch.spark.slots import cores_for_each_gpu
-from horovod_spark_ext.launch.spec import Ticket
+from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import Placement
 from tests.cluster import pythons
@@ -28,6 +29,8 @@ print(json.dumps([installation(), fsspec.__file__, tenacity.__file__]))
 
 
 class ReadOnly(SequentialFileSystem):
+    protocol = "read-only"
+
     def _open(self, path, mode="rb", **kwargs):
         if mode == "wb":
             raise PermissionError("mounted read-only")
@@ -42,9 +45,9 @@ def given_the_archive(python, folder):
 
 def test_the_archive_gives_a_bare_python_the_drivers_source_and_only_the_needs_that_it_lacks(tmp_path):
     python = pythons.python_without(tmp_path / "bare", "lazy_loader", "tenacity")
-    found, fsspec, tenacity = given_the_archive(python, tmp_path)
+    found, fsspec_file, tenacity = given_the_archive(python, tmp_path)
     assert (found["missing"], found["digest"]) == ([], installation()["digest"])
-    assert "shipped.zip" in tenacity and fsspec.startswith(str(tmp_path / "bare"))
+    assert "shipped.zip" in tenacity and fsspec_file.startswith(str(tmp_path / "bare"))
 
 
 def test_the_copy_that_was_sent_stays_the_drivers_when_its_checkout_is_edited(tmp_path):
@@ -72,12 +75,13 @@ def test_a_local_master_is_asked_nothing_and_sent_nothing(spark, store, tmp_path
 
 def test_a_store_that_a_host_can_read_and_not_write_is_named(tmp_path):
     (tmp_path / "store" / "check").mkdir(parents=True)
-    Mailbox(str(tmp_path / "store" / "check")).write(JOB)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fsspec.core.url_to_fs", lambda url: (ReadOnly("open-sesame"), url.partition("://")[2]))
-        mailbox = Mailbox(f"appendless://{tmp_path}/store/check")
-    problem = store_check.check([Ticket(mailbox, 1, 60, 60, {})])
-    assert f"cannot write to appendless://{tmp_path}/store (PermissionError: mounted read-only)" in problem
+    Channel(str(tmp_path / "store" / "check")).write(JOB)
+    fsspec.register_implementation(ReadOnly.protocol, ReadOnly, clobber=True)
+    channel = Channel(f"read-only://{tmp_path}/store/check", {"token": "open-sesame"})
+    problem = try_stores([Spec(channel, 1, 60, 60, {})])
+    assert (
+        f"cannot write to read-only://{tmp_path}/store (PermissionError: mounted read-only)" in problem.text
+    )
 
 
 @pytest.mark.parametrize("ports", [(2, 1), (0, 5), (1, 65536), (1,), "12", 40000, (True, 5), (1.0, 2.0)])

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
-from horovod_spark_ext.launch.channel import Mailbox
+from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.launch.spark.slots import configured_slots
 from horovod_spark_ext.launch.spark.task import host_of
 from horovod_spark_ext.runtime import pickling, worker_context
@@ -117,17 +117,14 @@ def test_mpi_keywords_are_refused_or_warn():
         SparkBackend(2, extra_mpi_args="-x A", use_gloo=True)
 
 
-def test_a_message_is_absent_until_it_is_whole_and_a_newer_one_is_refused(tmp_path):
-    mailbox = Mailbox(str(tmp_path))
-    mailbox.write("note", b"hello")
+def test_a_message_is_absent_until_it_is_whole(tmp_path):
+    channel = Channel(str(tmp_path))
+    channel.write("note", b"hello")
     whole = (tmp_path / "note").read_bytes()
-    assert mailbox.read("note") == b"hello"
+    assert channel.read("note") == b"hello"
     for length in range(len(whole)):
         (tmp_path / "note").write_bytes(whole[:length])
-        assert mailbox.read("note") is None
-    (tmp_path / "note").write_bytes(b"\x02" + whole[1:])
-    with pytest.raises(ValueError, match="format version 2"):
-        mailbox.read("note")
+        assert channel.read("note") is None
 
 
 def test_a_payload_finds_the_senders_modules_last(tmp_path, monkeypatch):

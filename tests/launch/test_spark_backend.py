@@ -14,9 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
-from horovod_spark_ext.launch.channel import Mailbox
-from horovod_spark_ext.launch.dispatch import check_backend, run_workers
-from horovod_spark_ext.launch.spark import slots, stage, task
+from horovod_spark_ext.launch.channel import Channel
+from horovod_spark_ext.launch.spark import slots, task
 from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
@@ -27,9 +26,7 @@ def test_every_slot_gets_a_fresh_worker_with_only_the_env_given(spark, tmp_path,
     monkeypatch.setenv("DRIVER_ONLY", "1")
     names = ("DRIVER_ONLY", "GIVEN", "OMP_NUM_THREADS", "RANK")
     backend = SparkBackend(env={"GIVEN": "yes"})
-    results = run_workers(
-        backend, jobs.describe, names, mailbox_url=str(tmp_path), storage_options={}, spark=spark
-    )
+    results = jobs.launch(backend, jobs.describe, tmp_path, *names, spark=spark)
 
     assert len({result["pid"] for result in results}) == 2
     for rank, result in enumerate(results):
@@ -47,7 +44,7 @@ def test_py_files_reach_the_worker(spark, tmp_path):
 
 def test_more_workers_than_slots_is_refused_with_both_numbers():
     with pytest.raises(ValueError, match=r"needs 3 task slots at once, but Spark has 2 "):
-        check_backend(SparkBackend(3))
+        SparkBackend(3).run(print)
 
 
 def test_an_exception_leaves_no_process_no_failed_task_and_a_usable_session(spark, tmp_path, capsys):
@@ -90,20 +87,20 @@ def test_ctrl_c_stops_the_workers_and_frees_the_slots(spark, tmp_path):
 
 def test_two_launches_from_new_threads_take_turns_beyond_the_start_timeout(tmp_path):
     def hold():
-        (tmp_path / "holding").touch()
         jobs.wait_for((tmp_path / "release").exists)
         return time.time()
 
-    second_backend = SparkBackend(2, start_timeout=60)
-    clock = time.monotonic
-    with ThreadPoolExecutor(2) as pool, pytest.MonkeyPatch.context() as patch:
-        first = pool.submit(SparkBackend(2).run, hold)
-        jobs.wait_for(lambda: (tmp_path / "holding").exists() and stage._holding_slots)
-        second = pool.submit(second_backend.run, time.time)
+    def wait_in_line():
+        with clock.injected():
+            return SparkBackend(2, start_timeout=60).run(time.time)
+
+    clock, steps = jobs.FastClock(tmp_path, speed=1, jump=3600), io.StringIO()
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(SparkBackend(2, stderr=steps, verbose=2).run, hold)
+        jobs.wait_for(lambda: "All 2 workers started" in steps.getvalue())
+        second = pool.submit(wait_in_line)
         time.sleep(1)
-        # An hour passes for the launch that waits.
-        later = type("Later", (), {"monotonic": staticmethod(lambda: clock() + 3600)})
-        patch.setattr("horovod_spark_ext.launch.backend.time", later)
+        clock.start()  # An hour passes for the launch that waits.
         time.sleep(0.5)
         (tmp_path / "release").touch()
         assert max(first.result()) < min(second.result())
@@ -128,11 +125,11 @@ def test_start_timeout_ends_a_wait_for_slots_that_another_job_holds(spark, tmp_p
 def test_a_store_that_executors_cannot_see_names_the_host_and_the_path():
     message = f"Host {socket.gethostname()} cannot see memory://only-here/"
     with pytest.raises(RuntimeError, match=re.escape(message)):
-        run_workers(SparkBackend(2), print, (), mailbox_url="memory://only-here", storage_options=None)
+        jobs.launch(SparkBackend(2), print, "memory://only-here")
 
 
 def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
-    def on_two_hosts(ticket):
+    def on_two_hosts(spec):
         from unittest import mock
 
         from pyspark import BarrierTaskContext, BarrierTaskInfo
@@ -140,10 +137,10 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
         from horovod_spark_ext.launch.spark.task import run_task
 
         if BarrierTaskContext.get().partitionId() == 1:
-            ticket = dataclasses.replace(ticket, mailbox=Mailbox("memory://not-mounted"))
+            spec = dataclasses.replace(spec, channel=Channel("memory://not-mounted"))
         infos = [BarrierTaskInfo("127.0.0.1:1"), BarrierTaskInfo("127.0.0.2:1")]
         with mock.patch.object(BarrierTaskContext, "getTaskInfos", return_value=infos):
-            return list(run_task(ticket))
+            return list(run_task(spec))
 
     monkeypatch.setattr(task, "run_task", on_two_hosts)
     with pytest.raises(RuntimeError, match="cannot see memory://not-mounted"):
@@ -155,7 +152,7 @@ def test_run_works_where_hosts_share_no_folder(monkeypatch):
     # The driver's temporary folder becomes one that no other process can see.
     monkeypatch.setattr(slots, "is_local", lambda spark: False)
     monkeypatch.setattr(
-        "horovod_spark_ext.launch.backend.Mailbox", lambda folder: Mailbox(f"memory://{folder}")
+        "horovod_spark_ext.launch.backend.Channel", lambda folder, clock: Channel(f"memory://{folder}")
     )
 
     def job(word):

@@ -37,17 +37,19 @@ def launch(tmp_path, monkeypatch):
         return seen | {"pid": os.getpid(), "rank": os.environ["RANK"]}
 
     def run(backend, function=report, spark=None, **more):
-        mailbox = str(tmp_path / uuid.uuid4().hex)
-        return run_workers(
-            backend,
-            function,
-            (),
-            mailbox_url=mailbox,
-            storage_options=None,
-            env=env | more,
-            spark=spark,
-            preload=["library"],
-        )
+        folder = tmp_path / uuid.uuid4().hex
+        return jobs.launch(backend, function, folder, env=env | more, spark=spark, preload=["library"])
+
+    return run_workers(
+        backend,
+        function,
+        (),
+        mailbox_url=mailbox,
+        storage_options=None,
+        env=env | more,
+        spark=spark,
+        preload=["library"],
+    )
 
     return run
 
@@ -89,7 +91,7 @@ def test_a_wrapper_that_stays_pythons_parent_starts_cold(launch, tmp_path):
 
 
 def test_spark_tasks_of_a_local_master_start_warm(launch, spark):
-    # Each of Spark's Python workers has a template of its own, and Spark chooses among them.
+    # Each of Spark's Python workers has a fork server of its own, and Spark chooses among them.
     for worker in launch(SparkBackend(2, keep_warm=2), spark=spark):
         assert worker["importer"] != worker["pid"]
 
@@ -106,7 +108,7 @@ def test_a_worker_starts_cold_on_request_or_if_an_import_starts_a_thread(launch,
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_a_template_that_idled_or_was_killed_is_replaced(launch, is_killed):
+def test_a_fork_server_that_idled_or_was_killed_is_replaced(launch, is_killed):
     backend = LocalBackend(keep_warm=60 if is_killed else 0.5)
     first = launch(backend)[0]["importer"]
     if is_killed:
@@ -116,8 +118,8 @@ def test_a_template_that_idled_or_was_killed_is_replaced(launch, is_killed):
     assert worker["importer"] not in (first, worker["pid"])
 
 
-def test_workers_die_with_their_template_and_that_is_an_error(launch, tmp_path):
-    def kill_template():
+def test_workers_die_with_their_fork_server_and_that_is_an_error(launch, tmp_path):
+    def kill_fork_server():
         import library
 
         (tmp_path / "pid").write_text(str(os.getpid()))
@@ -125,18 +127,18 @@ def test_workers_die_with_their_template_and_that_is_an_error(launch, tmp_path):
         signal.pause()
 
     with pytest.raises(WorkerError, match="SIGKILL"):
-        launch(LocalBackend(keep_warm=5), kill_template)
+        launch(LocalBackend(keep_warm=5), kill_fork_server)
     jobs.wait_for(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
-def test_a_template_does_not_outlive_a_killed_driver(tmp_path):
+def test_a_fork_server_does_not_outlive_a_killed_driver(tmp_path):
     (tmp_path / "library.py").write_text(LIBRARY)
     program = """
 import os, sys
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.dispatch import run_workers
 importer = lambda: __import__("library").IMPORTER
-options = {"mailbox_url": sys.argv[1], "storage_options": None, "preload": ["library"]}
+options = {"folder": sys.argv[1], "preload": ["library"]}
 print(*run_workers(LocalBackend(), importer, (), **options), flush=True)
 os.kill(os.getpid(), 9)
 """

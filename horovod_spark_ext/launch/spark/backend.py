@@ -1,4 +1,4 @@
-"""``SparkBackend``, whose workers run in the tasks of a Spark stage, and ``horovod.spark.run`` on top of it."""
+"""``SparkBackend``, whose workers run in the tasks of a Spark stage, and ``run`` on top of it."""
 
 from __future__ import annotations
 

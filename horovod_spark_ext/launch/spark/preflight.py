@@ -212,8 +212,8 @@ def _lacks(report: dict[str, Any], remark: str) -> str:
 def check_local_python(spark: Any) -> None:
     """Raise if a local master's tasks could not import this package.
 
-    They run with the ``python3`` on the PATH, which is not always the driver's, and Spark would bury the error
-    in a Java stack trace.
+    They run with the ``python3`` on the PATH, which is not always the driver's, and Spark would bury the
+    error in a Java stack trace.
     """
     context = spark.sparkContext
     python = shutil.which(context.pythonExec)

@@ -1,18 +1,15 @@
-"""A stuck launch is ended and explained, and a slow one is left alone."""
+"""A launch that is stuck or silent is ended and explained, and a slow one is left alone."""
 
+import contextlib
 import ctypes
+import io
+import os
+import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 
-from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import dispatch, heartbeat
-from horovod_spark_ext.launch.channel import PULSE, STARTED, Mailbox
-from horovod_spark_ext.launch.dispatch import run_workers
-from horovod_spark_ext.launch.failure import WorkerLostError
-from horovod_spark_ext.launch.spec import Ticket
-from horovod_spark_ext.launch.watchdog import Watchdog
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError, WorkerLostError
 from horovod_spark_ext.runtime import progress, worker_context
 from tests.contract.frameworks import Torch
 from tests.contract.loaders import PlainLoader
@@ -20,7 +17,14 @@ from tests.launch import jobs
 
 
 def launch(backend, job, folder, **limits):
-    return run_workers(backend, job, (), mailbox_url=str(folder / "mail"), storage_options=None, **limits)
+    return jobs.launch(backend, job, folder / "mail", **limits)
+
+
+@pytest.fixture
+def clock(tmp_path):
+    clock = jobs.FastClock(tmp_path)
+    with clock.injected():
+        yield clock
 
 
 def test_stall_timeout_ends_a_fit_with_the_stuck_rank_its_step_and_its_stack(regression, store, caplog):
@@ -75,24 +79,19 @@ def test_a_slow_start_and_a_long_wait_for_a_rank_that_works_are_not_a_stall(tmp_
     assert launch(LocalBackend(2), job, tmp_path, stall_timeout=1) == [["yes", "yes"]] * 2
 
 
-def test_start_timeout_names_the_rank_that_does_not_come_to_the_rendezvous(tmp_path):
-    class Started(LocalBackend):
-        """The limit must not depend on how fast this machine starts a process."""
-
-        def _follow(self, attempt, tasks, ticket):
-            jobs.wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
-            super()._follow(attempt, tasks, ticket)
-
+def test_start_timeout_names_the_rank_that_does_not_come_to_the_rendezvous(tmp_path, clock):
     def job():
         jobs.start_family(tmp_path)
-        time.sleep(600 * worker_context.rank())
+        if worker_context.rank() == 1:
+            clock.start()
+            time.sleep(600)
         worker_context.current().exchange("address", "")
 
-    with pytest.raises(WorkerError, match=r"rank 1 on .* did not meet the others within start_timeout=0.5 s"):
-        launch(Started(2, start_timeout=0.5), job, tmp_path)
+    with pytest.raises(WorkerError, match=r"rank 1 on .* did not meet the others within start_timeout=30 s"):
+        launch(LocalBackend(2, start_timeout=30), job, tmp_path)
 
 
-def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, monkeypatch, caplog):
+def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, clock, caplog):
     class Lingers(jobs.OwnProcesses):
         def run(self, fn, args=(), env=None):
             results = super().run(fn, args, env)
@@ -101,42 +100,57 @@ def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, monke
 
     def job():
         progress.enter(progress.Phase.TRAINING)
+        clock.start()
         time.sleep(600)
 
-    monkeypatch.setattr(dispatch, "_RETURN_SECONDS", 0.1)
     with pytest.raises(WorkerError, match="is stuck"):
-        launch(Lingers(2, 2), job, tmp_path, stall_timeout=0.2)
+        launch(Lingers(1, 1), job, tmp_path, stall_timeout=90)
     assert "has not returned" in caplog.text
 
 
-@pytest.fixture
-def watched(tmp_path, monkeypatch):
-    """Calls a watchdog over two ranks each ``gap`` seconds of a made-up clock. Some ranks send pulses."""
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    mailbox = Mailbox(str(tmp_path))
-    mailbox.write(f"{STARTED}1", b"far-host")
-    watchdog = Watchdog(Ticket(mailbox, 2, 600, 1800, {}), is_parent=True)
+def test_a_host_that_is_silent_for_two_minutes_is_lost(clock):
+    def job():
+        if worker_context.rank() == 1:
+            clock.start()
+            os.killpg(0, signal.SIGSTOP)  # The group is this worker and its supervisor.
+        time.sleep(600)
 
-    def watch(seconds, alive, gap=1):
-        for _ in range(seconds // gap):
-            clock.now += gap
-            names = {f"{STARTED}0", f"{STARTED}1", *(f"{PULSE}{rank}.0.{clock.now}" for rank in alive)}
-            if (error := watchdog.check(names)) is not None:
-                return error
-        return None
-
-    return watch
+    with pytest.raises(WorkerLostError, match=r"^Worker rank 1 on \S+ has been silent for 120 s"):
+        LocalBackend(2).run(job)
+    assert clock.monotonic() > 110
 
 
-def test_a_host_that_is_silent_for_two_minutes_is_lost(watched):
-    assert watched(1000, alive=[0, 1]) is None
-    assert watched(115, alive=[0]) is None
-    error = watched(10, alive=[0])
-    assert isinstance(error, WorkerLostError)
-    assert str(error).startswith("Worker rank 1 on far-host has been silent for 120 s")
+def test_the_time_for_which_a_launch_was_suspended_does_not_count_as_silence(tmp_path):
+    def job():
+        worker_context.current().exchange("up", "")
+        time.sleep(0.5)
+        clock.start()
+        time.sleep(1)
+        return "done"
+
+    clock = jobs.FastClock(tmp_path, speed=1, jump=3600)
+    with clock.injected():
+        assert launch(jobs.OwnProcesses(), job, tmp_path) == ["done"] * 2
 
 
-def test_the_time_that_the_driver_was_suspended_does_not_count_as_silence(watched):
-    assert watched(5, alive=[0, 1]) is None
-    assert watched(3600, alive=[], gap=3600) is None
+def test_heartbeats_go_on_and_output_waits_while_the_drivers_screen_is_blocked(tmp_path, clock):
+    class Blocked(io.StringIO):
+        def write(self, text):
+            clock.start()
+            jobs.wait_for(lambda: clock.monotonic() > 200)  # Either side gives up after 120 s of silence.
+            return super().write(text)
+
+    def job():
+        lines = most_waiting = 0
+        while clock.monotonic() < 200:
+            print(lines)
+            lines, most_waiting = lines + 1, max(most_waiting, len(list(tmp_path.glob("mail/*/output.*"))))
+            time.sleep(0.02)
+        return lines, most_waiting
+
+    with contextlib.redirect_stdout(Blocked()) as screen:
+        results = launch(jobs.OwnProcesses(), job, tmp_path)
+    for rank, (lines, most_waiting) in enumerate(results):
+        own = [line for line in screen.getvalue().splitlines() if line.startswith(f"[{rank}]")]
+        assert own == [f"[{rank}]<stdout>:{number}" for number in range(lines)]
+        assert most_waiting < 100

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from data_loaders.storage import filesystems
-from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError, first_cause, launch_error
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError, WorkerLostError
+from horovod_spark_ext.launch.failure import Failure, Problem, first_cause, launch_error
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.spark_ml.batching import WorkerBatches

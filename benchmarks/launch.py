@@ -1,0 +1,234 @@
+"""Simulates a large launch on a slow store, and measures its heartbeats and its load on that store.
+
+The driver is the real one. Each rank is a few threads that run the real rank assignment, exchange, monitor and
+output sender around a worker that only prints a line a second. Time is real.
+"""
+
+import argparse
+import io
+import itertools
+import math
+import os
+import posixpath
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fsspec import AbstractFileSystem, register_implementation
+
+from horovod_spark_ext.launch.channel import CONTROL, ENDED, STATUS, Channel
+from horovod_spark_ext.launch.driver import TICK_SECONDS, Launch
+from horovod_spark_ext.launch.heartbeat import WorkerMonitor
+from horovod_spark_ext.launch.output import Console, OutputSender
+from horovod_spark_ext.launch.rank_assignment import Member
+from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.runtime.progress import Phase, Position
+
+DELAY_SECONDS = 0.03
+PAGE_ENTRIES = 1000  # Of a listing, as on S3.
+
+
+class Bucket:
+    """The simulated store's files, and what has been asked of it."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self.requests = self.entries = 0
+        self.heard: dict[object, list[float]] = defaultdict(list)  # When each side read a new heartbeat.
+        self._controls: dict[int, bytes | None] = {}
+        self._lock = threading.Lock()
+
+    def request(self, count: int = 1, entries: int = 0) -> None:
+        time.sleep(DELAY_SECONDS * count)
+        with self._lock:
+            self.requests, self.entries = self.requests + count, self.entries + entries
+
+    def note_read(self, name: str, data: bytes) -> None:
+        thread = threading.current_thread()
+        if name.startswith(STATUS):
+            self.heard[name.rpartition(".")[0]].append(time.monotonic())
+        elif name == CONTROL and thread.name == "heartbeat" and data != self._controls.get(id(thread)):
+            self._controls[id(thread)] = data
+            self.heard[thread].append(time.monotonic())
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, bucket: Bucket, path: str) -> None:
+        super().__init__()
+        self._bucket, self._path = bucket, path
+
+    def __exit__(self, *exception: object) -> None:
+        self._bucket.request()
+        self._bucket.files[self._path] = self.getvalue()
+
+
+class SimulatedFileSystem(AbstractFileSystem):
+    """An object store with no bulk delete, on which every request takes 30 ms."""
+
+    protocol = "simulated"
+    bucket = Bucket()
+
+    def ls(self, path: str, detail: bool = False, **kwargs: Any) -> list[str]:
+        paths = [each for each in list(self.bucket.files) if each.startswith(f"{path}/")]
+        self.bucket.request(max(1, math.ceil(len(paths) / PAGE_ENTRIES)), len(paths))
+        return paths
+
+    def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
+        return {"name": path, "size": len(self.cat_file(path)), "type": "file"}
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **kwargs: Any) -> bytes:
+        self.bucket.request(entries=1)
+        if (data := self.bucket.files.get(path)) is None:
+            raise FileNotFoundError(path)
+        self.bucket.note_read(posixpath.basename(path), data)
+        return data
+
+    def rm_file(self, path: str) -> None:
+        self.bucket.request()
+        self.bucket.files.pop(path, None)
+
+    def _open(self, path: str, mode: str = "wb", **kwargs: Any) -> _Upload:
+        return _Upload(self.bucket, path)
+
+
+register_implementation("simulated", SimulatedFileSystem, clobber=True)
+
+
+class SimulatedWorker:
+    """It takes a step and prints the time once a second."""
+
+    def __init__(self) -> None:
+        source, self._sink = os.pipe()
+        self.stdout = open(source, "rb")  # noqa: SIM115
+        self.steps = 0
+
+    def step(self) -> None:
+        self.steps += 1
+        os.write(self._sink, f"{time.monotonic()}\n".encode())
+
+    def position(self) -> Position:
+        return Position(Phase.TRAINING, 1, self.steps)
+
+    def is_frozen(self) -> bool:
+        return False
+
+    def dump_stacks(self) -> str:
+        return ""
+
+    def close(self) -> None:
+        os.close(self._sink)
+        self.stdout.close()
+
+
+class Screen(io.StringIO):
+    """Notes how long each line took to arrive."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.delays: list[float] = []
+
+    def write(self, text: str) -> int:
+        self.delays.append(time.monotonic() - float(text.rpartition(":")[2]))
+        return len(text)
+
+
+@dataclass(frozen=True)
+class Figures:
+    ranks: int
+    start_seconds: float  # Until all have their ranks and have made one exchange.
+    latest_heartbeat: float  # The longest gap between two that one side read, less the interval.
+    latest_line: float
+    lost_lines: int
+    requests: float  # A second, as are the entries that were read or listed.
+    entries: float
+
+
+def supervise(spec: Spec, worker: SimulatedWorker, met: threading.Barrier, done: threading.Event) -> None:
+    """What a supervisor does, with no process under it."""
+    channel, monitor, member = spec.channel.patient(), WorkerMonitor(spec), Member("host")
+    member.announce(channel)
+    for _ in channel.polls(spec.start_timeout):
+        monitor.read_control()
+        if (placement := member.placement(monitor.control.ranked)) is not None:
+            break
+    assert placement is not None
+    monitor.start(placement.rank, worker)
+    channel.exchange("address", 1, "host:port", placement.rank, spec.size, spec.start_timeout)
+    met.wait()
+    output = OutputSender(
+        channel, placement.rank, {"stdout": worker.stdout}, lambda: monitor.control.holds_output
+    )
+    output.relay(until=lambda: done.is_set() or monitor.must_stop)
+    output.finish()
+    monitor.close()
+    assert monitor.failure is None and monitor.error is None, (monitor.failure, monitor.error)
+    channel.write(f"{ENDED}{placement.rank}")
+
+
+def simulate(ranks: int, seconds: float) -> Figures:
+    bucket = SimulatedFileSystem.bucket = Bucket()
+    workers, screen = [SimulatedWorker() for _ in range(ranks)], Screen()
+    met, done = threading.Barrier(ranks + 1, timeout=120), threading.Event()
+    spec = Spec(Channel("simulated://bucket/run"), ranks, 600, 1800, {})
+
+    def train() -> None:
+        while not done.wait(1 - (time.monotonic() - began) % 1):
+            for worker in workers:
+                worker.step()
+
+    with Launch(spec, b"", Console(stdout=screen)) as launch, ThreadPoolExecutor(ranks) as pool:
+        submitted = time.monotonic()
+        supervisors = [pool.submit(supervise, launch.spec, worker, met, done) for worker in workers]
+        met.wait()
+        began, requests, entries = time.monotonic(), bucket.requests, bucket.entries
+        (training := threading.Thread(target=train)).start()
+        try:
+            while time.monotonic() - began < seconds and not launch.monitor.control.stops:
+                launch.show_output()
+                time.sleep(TICK_SECONDS)
+            ended, requests, entries = time.monotonic(), bucket.requests - requests, bucket.entries - entries
+            heard = [[*times, ended] for times in list(bucket.heard.values())]
+        finally:
+            done.set()
+            training.join()
+        for supervisor in supervisors:
+            supervisor.result()
+        launch.raise_failure()
+    for worker in workers:
+        worker.close()
+    assert len(heard) == 2 * ranks, "a side never heard the other"
+    longest_gap = max(later - earlier for times in heard for earlier, later in itertools.pairwise(times))
+    return Figures(
+        ranks,
+        began - submitted,
+        longest_gap - spec.heartbeat_interval,
+        max(screen.delays),
+        sum(worker.steps for worker in workers) - len(screen.delays),
+        requests / (ended - began),
+        entries / (ended - began),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.launch", description=__doc__)
+    parser.add_argument("ranks", nargs="*", type=int, default=[64, 256], help="each runs in its own process")
+    parser.add_argument("--seconds", type=float, default=600)
+    arguments = parser.parse_args()
+    print(
+        "| Ranks | Start, s | Latest heartbeat, s | Latest line, s | Lines lost | Requests a second ", end=""
+    )
+    print("| Entries read or listed a second |\n|---|---|---|---|---|---|---|")
+    with ProcessPoolExecutor(len(arguments.ranks)) as pool:
+        for each in pool.map(partial(simulate, seconds=arguments.seconds), arguments.ranks):
+            print(
+                f"| {each.ranks} | {each.start_seconds:.1f} | {each.latest_heartbeat:.1f} "
+                f"| {each.latest_line:.1f} | {each.lost_lines} | {each.requests:,.0f} | {each.entries:,.0f} |"
+            )
+
+
+if __name__ == "__main__":
+    main()
