@@ -1,7 +1,7 @@
 """Simulates a large launch on a slow store, and measures its heartbeats and its load on that store.
 
-The driver is the real one. Each rank is a few threads that run the real rank assignment, exchange, monitor and
-output sender around a worker that only prints a line a second. Time is real.
+The driver is the real one. Each rank is a few threads that run the real rank assignment, exchange, monitor
+and output sender around a worker that only prints a line a second. Time is real.
 """
 
 import argparse

@@ -111,7 +111,7 @@ def _become(main: Callable[[], object], streams: Sequence[int], closing: Sequenc
 
 
 def _reopened(stream: TextIO) -> TextIO:
-    """A new stream on the same descriptor. The old one remembers whether its file could seek, and a pipe cannot."""
+    """A new stream, because the old one remembers that its file could seek, and a pipe cannot."""
     raw = io.FileIO(stream.fileno(), "w", closefd=False)
     return io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)
 

@@ -52,7 +52,15 @@ class Recovery:
 class Attempts:
     """The launches of one fit. ``backend`` and ``workers`` are those of the latest, or of the first to come.
 
-    Raises at once if there are too few slots.
+    Args:
+        backend: The estimator's backend. A built-in one is copied when its size has to change.
+        spark: The session for a ``SparkBackend``, or None for the active one.
+        recovery: How often, and on how few workers, the fit may start again.
+        batching: Decides how many of the available workers the batch can be split over.
+        preload: The modules that every worker will import.
+
+    Raises:
+        ValueError: If there are too few slots.
     """
 
     def __init__(
@@ -64,7 +72,7 @@ class Attempts:
         self.batching, self._preload = batching, preload
         self.backend, self.workers = backend, 0
         self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
-        self.lost_seconds = 0.0  # In those before it.
+        self.lost_seconds = 0.0  # The time of the launches before it.
         self._take_slots()
 
     def train(
@@ -75,7 +83,10 @@ class Attempts:
         env: dict[str, str],
         on_report: Listener = lambda report: None,
     ) -> Outcome:
-        """``job_for`` describes the fit for an attempt and its number of workers."""
+        """Run ``trainer`` on every worker until one attempt finishes, and return rank 0's outcome.
+
+        ``job_for`` describes the fit for an attempt and its number of workers.
+        """
         if run.attempt >= run.first_attempt:
             _clear_channels(run)
         if self._recovery.min_num_proc is not None:
@@ -166,7 +177,7 @@ class Attempts:
                 on_report=on_report,
             )
         finally:
-            on_report(Report())  # Which takes the bar away.
+            on_report(Report())  # An empty report takes the bar away.
             if not store.saving_runs():
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
                     access.delete_own(store, folder, written.LAUNCH_FILE.fullmatch)

@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
-from horovod_spark_ext.launch.dispatch import run_workers
 from tests.launch import jobs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers start warm only on Linux")
@@ -39,17 +38,6 @@ def launch(tmp_path, monkeypatch):
     def run(backend, function=report, spark=None, **more):
         folder = tmp_path / uuid.uuid4().hex
         return jobs.launch(backend, function, folder, env=env | more, spark=spark, preload=["library"])
-
-    return run_workers(
-        backend,
-        function,
-        (),
-        mailbox_url=mailbox,
-        storage_options=None,
-        env=env | more,
-        spark=spark,
-        preload=["library"],
-    )
 
     return run
 
