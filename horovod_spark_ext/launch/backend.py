@@ -221,29 +221,28 @@ class ProcessBackend(Backend):
         spec, monitor, clock = launch.spec, launch.monitor, launch.channel.clock
         began = waiting_since = running_at = clock.monotonic()
         started, has_warned = 0, False
-        while not tasks.wait(TICK_SECONDS) and not monitor.control.stops:
+        while not tasks.wait(TICK_SECONDS):
             launch.show_output()
-            now = clock.monotonic()
+            must_stop, now = monitor.control.stops, clock.monotonic()
+            if started < spec.size:
+                started = len(monitor.statuses)
+                if tasks.is_excused(started):
+                    waiting_since = now
+                if started == spec.size:
+                    self._report(f"All {started} workers started in {now - began:.1f} s")
+                elif not has_warned and now - began > _WARNING_SECONDS and tasks.is_queued:
+                    has_warned = True
+                    logger.warning("Still waiting for %d task slots to be free at once.", spec.size)
             if len(monitor.ended) < spec.size:
                 running_at = now
-            elif now - running_at > _LINGER_SECONDS:
+            if must_stop or now - running_at > _LINGER_SECONDS:
                 return
-            if started == spec.size:
-                continue
-            started = len(monitor.statuses)
-            if tasks.is_excused(started):
-                waiting_since = now
-            if started == spec.size:
-                self._report(f"All {started} workers started in {now - began:.1f} s")
-            elif now - waiting_since > spec.start_timeout:
+            if started < spec.size and now - waiting_since > spec.start_timeout:
                 raise TimeoutError(
                     f"Only {started} of {spec.size} workers started within {spec.start_timeout:g} s. "
                     "They all need to run at once: free some task slots, lower num_proc, or raise "
                     "start_timeout."
                 )
-            elif not has_warned and now - began > _WARNING_SECONDS and tasks.is_queued:
-                has_warned = True
-                logger.warning("Still waiting for %d task slots to be free at once.", spec.size)
 
     def _report(self, message: str) -> None:
         logger.debug(message)

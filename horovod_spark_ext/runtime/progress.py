@@ -1,7 +1,6 @@
 """How far a worker has come, in memory that it shares with its supervisor.
 
-The supervisor can read it even while the worker holds the GIL. Outside a supervised worker nothing is
-recorded.
+The supervisor can read it even while the worker holds the GIL.
 """
 
 from __future__ import annotations
@@ -55,7 +54,8 @@ _PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_R
 )
 _BYTES = 8 * len(Position._fields)
 
-_own: memoryview | None = None
+# Until `attach`, as in the driver, the position goes to memory that nobody reads.
+_own = memoryview(bytearray(_BYTES)).cast("q")
 
 
 class Gauge:
@@ -84,44 +84,38 @@ def attach(descriptor: int) -> None:
 
 def beat() -> None:
     """Record that some work has been done, so that the time since the last step is not a stall."""
-    if _own is not None:
-        _own[_BEATS] += 1
+    _own[_BEATS] += 1
 
 
 def enter(phase: Phase) -> None:
     """Record the phase, which decides how long the worker may be idle."""
     # A function of the user's may borrow parts of a fit, and still not report every step.
-    if _own is not None and _own[_PHASE] != Phase.UNWATCHED:
+    if _own[_PHASE] != Phase.UNWATCHED:
         _own[_PHASE] = phase
 
 
 def count_batch() -> None:
     """Record that a batch has been drawn."""
-    if _own is not None:
-        _own[_BATCHES] += 1
+    _own[_BATCHES] += 1
 
 
 def queue_upload() -> None:
     """Until the matching ``end_upload``, the supervisor puts off stopping this worker."""
-    if _own is not None:
-        _own[_UPLOADS_QUEUED] += 1
+    _own[_UPLOADS_QUEUED] += 1
 
 
 def end_upload() -> None:
-    if _own is not None:
-        _own[_UPLOADS_ENDED] += 1
+    _own[_UPLOADS_ENDED] += 1
 
 
 def reach(epoch: int, step: int) -> None:
     """Record the step that has just finished."""
-    if _own is not None:
-        _own[_EPOCH], _own[_STEP] = epoch, step
+    _own[_EPOCH], _own[_STEP] = epoch, step
 
 
 def mark_reported() -> None:
     """Tell the supervisor that this worker's end needs no explanation."""
-    if _own is not None:
-        _own[_HAS_REPORTED] = 1
+    _own[_HAS_REPORTED] = 1
 
 
 def _map(descriptor: int) -> memoryview:

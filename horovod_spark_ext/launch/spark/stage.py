@@ -27,6 +27,9 @@ from horovod_spark_ext.launch.spec import Spec
 
 _SCHEMA = StructType([StructField("name", StringType()), StructField("data", BinaryType())])
 _CANCEL_SECONDS = 10.0
+_END_SECONDS = 5.0  # How long tasks get to end by themselves before they are cancelled.
+_HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
+_GROWTH_SECONDS = 20.0  # How long dynamic allocation may take to bring another executor.
 
 # Spark keeps these for each thread. The job must stay in its caller's group and pool.
 _THREAD_PROPERTIES = (
@@ -37,9 +40,24 @@ _THREAD_PROPERTIES = (
     "spark.scheduler.pool",
 )
 
+# Spark's words for a task that died or was killed. A cancelled job and a task's exception have none of them.
+_LOSS = re.compile(
+    r"ExecutorLostFailure|TaskKilled|TaskResultLost|Python worker exited unexpectedly"
+    r"|java\.(net\.SocketException|io\.IOException): (Connection reset|Broken pipe)"
+)
+_BARRIER_REFUSED = re.compile(r"BarrierJobRunWithDynamicAllocation|not support dynamic resource allocation")
+
+# The launches of this driver that occupy slots now. The others are waiting their turn.
+_holding_slots: set[Stage] = set()
+# Ordinary tasks take slots one by one. Two launches with half each would wait for each other.
+_gathering = threading.Lock()
+
 
 class SparkJob:
-    """Calls ``task`` in ``size`` tasks. Afterwards ``replies`` or ``error`` is set."""
+    """Calls ``task`` in ``size`` Spark tasks, from a thread, so the caller is free to show output or cancel.
+
+    Afterwards ``replies`` or ``error`` is set.
+    """
 
     def __init__(
         self,
@@ -112,21 +130,6 @@ def without_java_stack(error: Exception) -> str:
     lines = str(error).splitlines()
     kept = (line for line in lines if line.strip() and not line.lstrip().startswith(("at ", "... ")))
     return "\n".join(dict.fromkeys(kept))[:4000]
-
-
-_END_SECONDS = 5.0
-
-# Spark's words for a task that died or was killed. A cancelled job and a task's exception have none of them.
-_LOSS = re.compile(
-    r"ExecutorLostFailure|TaskKilled|TaskResultLost|Python worker exited unexpectedly"
-    r"|java\.(net\.SocketException|io\.IOException): (Connection reset|Broken pipe)"
-)
-_BARRIER_REFUSED = re.compile(r"BarrierJobRunWithDynamicAllocation|not support dynamic resource allocation")
-
-# The launches of this driver that occupy slots now. The others are waiting their turn.
-_holding_slots: set[Stage] = set()
-# Ordinary tasks take slots one by one. Two launches with half each would wait for each other.
-_gathering = threading.Lock()
 
 
 def is_any_running() -> bool:
@@ -247,12 +250,11 @@ def problem_of(error: Exception) -> Problem:
     return Problem(f"The Spark job that held the workers ended early. {text}", bool(_LOSS.search(text)))
 
 
-_HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
-_GROWTH_SECONDS = 20.0  # How long dynamic allocation may take to bring another executor.
-
-
 def count_slots(spark: Any, least: int, most: int, timeout: float) -> int:
-    """How many of ``most`` tasks run at once. Waits up to ``timeout`` for ``least``."""
+    """How many of ``most`` tasks run at once. Waits up to ``timeout`` for ``least``.
+
+    It runs tasks to find out, for where Spark cannot say, or adds executors only for tasks that wait.
+    """
     patience = _GROWTH_SECONDS if slots.is_dynamic(spark) else 0.0
     deadline = time.monotonic() + timeout
     count, grew_at = 0, time.monotonic()
