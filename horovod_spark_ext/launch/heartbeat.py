@@ -41,6 +41,7 @@ from horovod_spark_ext.runtime.timing import Clock
 
 logger = logging.getLogger(__name__)
 
+_RECORDS = (MEMBER, FAILURE, PROBLEM)
 _LONGEST_TICK_SECONDS = 3.0
 _OUTAGE_SECONDS = 120.0  # How long the channel may keep failing before a worker is given up.
 _CAUSE_SECONDS = 10.0  # How long the driver waits for a rank whose peers have lost it to say why.
@@ -249,19 +250,16 @@ class DriverMonitor(_Monitor):
             self._tolerate(lambda: self._read(self.spec.channel.patient()))
 
     def _read(self, channel: Channel) -> None:
-        names = channel.names()
-        new = sorted(
-            name for name in names - set(self._records) if name.startswith((MEMBER, FAILURE, PROBLEM))
-        )
-        found = zip(new, in_parallel(channel.read, new), strict=True)
-        self._records = self._records | {name: pickle.loads(data) for name, data in found if data is not None}
-        statuses = dict(self.statuses)
+        names, statuses = channel.names(), dict(self.statuses)
         try:
             for rank, data in self._inbox.take(names):
                 statuses[rank] = pickle.loads(data)
                 self._hosts[rank] = statuses[rank].host
                 self._heartbeats[rank] += 1
-        finally:
+            new = [name for name in sorted(names - set(self._records)) if name.startswith(_RECORDS)]
+            found = zip(new, in_parallel(channel.read, new), strict=True)
+            self._records = self._records | {name: pickle.loads(data) for name, data in found if data}
+        finally:  # One unreadable message must not hide which ranks have ended.
             self.statuses, self.names, self.ended = statuses, names, self.ended | ranks_in(names, ENDED)
 
     def _judge(self) -> None:
