@@ -18,7 +18,7 @@ from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, CheckpointFolder
 from horovod_spark_ext.runs.lock import LEASE_NAME
 from horovod_spark_ext.runtime import progress
-from horovod_spark_ext.runtime.outages import persist
+from horovod_spark_ext.runtime.progress import persist
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.stores.store import Store
 

@@ -1,6 +1,6 @@
 """How far a worker has come, in memory that it shares with its supervisor.
 
-The supervisor can so read it while the worker holds the GIL. Outside a supervised worker nothing is recorded.
+The supervisor can read it even while the worker holds the GIL.
 """
 
 from __future__ import annotations
@@ -11,7 +11,16 @@ import mmap
 import os
 import signal
 import tempfile
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from data_loaders.storage.retries import retry
+from horovod_spark_ext.runtime.timing import CLOCK, Clock
+
+T = TypeVar("T")
+
+# How long a store may fail. Waiting is cheap beside the training that an error would cost.
+OUTAGE_SECONDS = 60.0
 
 # Lightning and batch schedulers use SIGUSR1.
 STACK_SIGNAL = signal.SIGUSR2
@@ -33,16 +42,20 @@ class Position(NamedTuple):
     # Two counts, because two threads write them.
     uploads_queued: int = 0
     uploads_ended: int = 0
+    has_reported: int = 0  # The worker's result or failure is in the channel.
 
     @property
     def is_uploading(self) -> bool:
         return self.uploads_ended < self.uploads_queued
 
 
-_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED = range(len(Position._fields))
+_PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_REPORTED = range(
+    len(Position._fields)
+)
 _BYTES = 8 * len(Position._fields)
 
-_own: memoryview | None = None
+# Until `attach`, as in the driver, the position goes to memory that nobody reads.
+_own = memoryview(bytearray(_BYTES)).cast("q")
 
 
 class Gauge:
@@ -70,37 +83,50 @@ def attach(descriptor: int) -> None:
 
 
 def beat() -> None:
-    """Some work has been done."""
-    if _own is not None:
-        _own[_BEATS] += 1
+    """Record that some work has been done, so that the time since the last step is not a stall."""
+    _own[_BEATS] += 1
 
 
 def enter(phase: Phase) -> None:
+    """Record the phase, which decides how long the worker may be idle."""
     # A function of the user's may borrow parts of a fit, and still not report every step.
-    if _own is not None and _own[_PHASE] != Phase.UNWATCHED:
+    if _own[_PHASE] != Phase.UNWATCHED:
         _own[_PHASE] = phase
 
 
 def count_batch() -> None:
-    if _own is not None:
-        _own[_BATCHES] += 1
+    """Record that a batch has been drawn."""
+    _own[_BATCHES] += 1
 
 
 def queue_upload() -> None:
     """Until the matching ``end_upload``, the supervisor puts off stopping this worker."""
-    if _own is not None:
-        _own[_UPLOADS_QUEUED] += 1
+    _own[_UPLOADS_QUEUED] += 1
 
 
 def end_upload() -> None:
-    if _own is not None:
-        _own[_UPLOADS_ENDED] += 1
+    _own[_UPLOADS_ENDED] += 1
 
 
 def reach(epoch: int, step: int) -> None:
-    if _own is not None:
-        _own[_EPOCH], _own[_STEP] = epoch, step
+    """Record the step that has just finished."""
+    _own[_EPOCH], _own[_STEP] = epoch, step
+
+
+def mark_reported() -> None:
+    """Tell the supervisor that this worker's end needs no explanation."""
+    _own[_HAS_REPORTED] = 1
 
 
 def _map(descriptor: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
+
+
+def persist(action: Callable[[], T], seconds: float = OUTAGE_SECONDS, clock: Clock = CLOCK) -> T:
+    """The result of a store operation, which is repeated for up to ``seconds`` while its error may pass.
+
+    The wait counts as progress, because it has its own limit and a better error than a stall's.
+    """
+    return retry(
+        action, seconds=seconds, before_pause=lambda _: beat(), now=clock.monotonic, sleep=clock.sleep
+    )

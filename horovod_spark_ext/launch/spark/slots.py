@@ -1,8 +1,4 @@
-"""How many tasks a Spark session can run at once."""
-
-# MERGED A stage-level resource profile that gives each worker a whole GPU.
-# MERGED
-# MERGED Clusters that also run SQL give a task a small share of a GPU, or none, so that every core has work.
+"""Which Spark session a launch uses, how many tasks it can run at once, and what each task needs."""
 
 from __future__ import annotations
 
@@ -13,6 +9,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from horovod_spark_ext import internals
+from horovod_spark_ext.internals import is_connect
+from horovod_spark_ext.launch.driver import current_setting
+
 logger = logging.getLogger(__name__)
 
 DYNAMIC = "spark.dynamicAllocation.enabled"
@@ -20,8 +20,20 @@ DYNAMIC = "spark.dynamicAllocation.enabled"
 _MAX_EXECUTORS = "spark.dynamicAllocation.maxExecutors"
 
 
-def is_connect(spark: Any) -> bool:
-    return any(cls.__module__.startswith("pyspark.sql.connect") for cls in type(spark).__mro__)
+def active_session() -> Any:
+    """The session of the running fit, else the active one."""
+    if (spark := current_setting().spark) is not None:
+        return spark
+    from pyspark.errors import PySparkRuntimeError
+    from pyspark.sql import SparkSession
+
+    try:
+        return SparkSession.active()  # Unlike getActiveSession, it also answers in a new thread.
+    except PySparkRuntimeError:
+        raise RuntimeError(
+            "SparkBackend needs a Spark session, and there is none. Create one with "
+            "SparkSession.builder.getOrCreate(), or use LocalBackend."
+        ) from None
 
 
 def is_local(spark: Any) -> bool:
@@ -83,17 +95,17 @@ def check_slots(spark: Any, size: int, timeout: float, name: str = "num_proc") -
 def known_slots(spark: Any) -> int | None:
     """The most slots that the cluster can have, or None where nothing sets a bound."""
     limit = _slot_limit(spark)
-    return limit if limit is None or is_connect(spark) else max(limit, _slots_now(spark))
+    return limit if limit is None or is_connect(spark) else max(limit, internals.max_concurrent_tasks(spark))
 
 
 def present_slots(spark: Any) -> int | None:
     """The slots of the executors that there are now, or None where that cannot be known."""
-    return None if is_connect(spark) else _slots_now(spark)
+    return None if is_connect(spark) else internals.max_concurrent_tasks(spark)
 
 
 def executor_count(spark: Any) -> int:
     """How many executors there are now; 0 also where that cannot be known."""
-    return 0 if is_connect(spark) else int(spark.sparkContext._jsc.sc().getExecutorIds().size())
+    return 0 if is_connect(spark) else internals.executor_count(spark)
 
 
 def configured_slots(master: str, conf: Mapping[str, str]) -> int | None:
@@ -149,21 +161,15 @@ def _is_dynamic(conf: Mapping[str, str]) -> bool:
 
 def _slot_limit(spark: Any) -> int | None:
     if is_local(spark):
-        return _slots_now(spark)
+        return internals.max_concurrent_tasks(spark)
     conf = settings(spark)
     return configured_slots(conf.get("spark.master", ""), conf)
-
-
-def _slots_now(spark: Any) -> int:
-    # PySpark has no public call for this. It is the count that the scheduler holds a barrier stage to.
-    context = spark.sparkContext._jsc.sc()
-    return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
 def _wait_for_slots(spark: Any, name: str, size: int, timeout: float) -> int:
     began = time.monotonic()
     has_warned = False
-    while (slots := _slots_now(spark)) < size:
+    while (slots := internals.max_concurrent_tasks(spark)) < size:
         waited = time.monotonic() - began
         if waited > timeout:
             raise ValueError(too_few(spark, name, size, slots, timeout))
@@ -175,7 +181,11 @@ def _wait_for_slots(spark: Any, name: str, size: int, timeout: float) -> int:
 
 
 def profile_for(spark: Any, size: int, env: Mapping[str, str]) -> Any:
-    """The profile for ``size`` workers with this environment, or None to leave the tasks as they are."""
+    """The profile for ``size`` workers with this environment, or None to leave the tasks as they are.
+
+    It gives each worker a whole GPU. Clusters that also run SQL give a task a small share of one, or none, so
+    that every core has work.
+    """
     if is_local(spark) or env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     conf = settings(spark)
