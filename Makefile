@@ -78,6 +78,7 @@ chaos: java .venv/all-installed
 lint: .venv/all-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # The data is made anew, since some of it is what this version stages.

@@ -25,6 +25,7 @@ EXTRAS = {
         "hypothesis",
         "lightning",
         "moto[server]",
+        "import-linter",
         "mypy",
         "pytest",
         "pytest-timeout",

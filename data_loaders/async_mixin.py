@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from data_loaders.arguments import whole_number
+from data_loaders.stored_paths import public
 
 if TYPE_CHECKING:
     from data_loaders.base import BaseDataLoader as _Loader
@@ -23,6 +24,7 @@ _EXIT_WAIT_SECONDS = 2.0
 _Self = TypeVar("_Self")
 
 
+@public("data_loaders")
 class AsyncDataLoaderMixin(_Loader):
     """Runs a loader's `_iterate()` on a thread, ahead of its consumer. Put it first in the bases.
 

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+from data_loaders.stored_paths import public
+
 __all__ = ["BaseDataLoader"]
 
 
+@public("data_loaders")
 class BaseDataLoader:
     """An iterable of batches, in which one iteration is one epoch.
 

@@ -1,4 +1,4 @@
-"""Keeps the module paths that stored pickles name importable.
+"""The module paths in stored pickles: public ones for new files, and old ones kept importable.
 
 A pickle names each class and function by the module that defined it. Spark's ``PipelineModel.load`` and a
 plain ``torch.load`` import that module themselves, so a table in our own unpickler would not reach them.
@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # Each module that a release's pickles may name, and the module that has those names now.
 MOVED = {
@@ -22,6 +24,26 @@ MOVED = {
     "data_loaders.readers": "data_loaders",
     "data_loaders.transformation": "data_loaders",
 }
+
+
+def public(package: str) -> Callable[[T], T]:
+    """Name ``package``, a parent that exports the decorated object, as its module, so that it may move."""
+
+    def rename(obj: T) -> T:
+        obj.__module__ = package
+        return obj
+
+    return rename
+
+
+def publish(name: str) -> None:
+    """Name the public module ``name`` as the module of everything in its ``__all__``.
+
+    That module calls this itself, since cloudpickle copies a class whose module has not been imported.
+    """
+    module = sys.modules[name]
+    for each in module.__all__:
+        getattr(module, each).__module__ = name
 
 
 class MovedModules:

@@ -2,8 +2,11 @@
 
 # Each module that a release's pickles may name, and the module that has those names now.
 MOVED = {
+    "horovod_spark_ext.launch.local_backend": "horovod_spark_ext.common.backend",
     "horovod_spark_ext.launch.pickling": "horovod_spark_ext.runtime.pickling",
-    "horovod_spark_ext.launch.worker_context": "horovod_spark_ext.runtime.worker_context",
+    "horovod_spark_ext.launch.run": "horovod_spark_ext",
+    "horovod_spark_ext.launch.spark_backend": "horovod_spark_ext.common.backend",
+    "horovod_spark_ext.launch.worker_context": "horovod_spark_ext",
     "horovod_spark_ext.lightning.model": "horovod_spark_ext.lightning.estimator",
     "horovod_spark_ext.stores.base": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.stores.filesystem": "horovod_spark_ext.stores.store",

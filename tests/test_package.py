@@ -1,6 +1,5 @@
 """The shape of the package: what is public, what imports what, and what is in the wheel."""
 
-import ast
 import importlib
 import importlib.metadata
 import inspect
@@ -54,30 +53,6 @@ PUBLIC_MODULES = {
 
 _NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Reader", "SparkDatasetConverter"}
 
-# Each part may import those in its list, and whatever those may.
-_LAYERS = {
-    "compat": [],
-    "extras": [],
-    "screen": [],
-    "install_horovod": ["launch"],
-    "stores": ["compat", "extras"],
-    "staging": ["launch"],
-    "launch": ["stores", "screen"],
-    "collectives": ["launch"],
-    "training": ["collectives"],
-    "tracking": ["training"],
-    "spark_ml": ["tracking", "staging"],
-    "torch_shared": ["spark_ml"],
-    "keras": ["spark_ml"],
-    "torch": ["torch_shared"],
-    "lightning": ["torch_shared"],
-    "common": ["spark_ml"],
-    "data_loaders": ["extras"],
-    "cli": ["training", "staging"],
-    "__main__": ["cli"],
-    "task": ["launch"],
-}
-
 
 def _signature(function):
     if function.__name__ in _NOT_BUILT_BY_USERS:
@@ -123,32 +98,6 @@ def surface():
 def test_the_public_names_and_signatures_are_frozen():
     """Programs rely on every line. After an addition: python -m tests.test_package > tests/public_api.txt"""
     assert list(surface()) == SURFACE.read_text(encoding="utf-8").splitlines()
-
-
-def _imports(path, *, lazy):
-    tree = ast.parse(path.read_text(encoding="utf-8"))
-    for node in ast.walk(tree) if lazy else tree.body:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def _below(part):
-    return {part}.union(*map(_below, _LAYERS[part]))
-
-
-def test_imports_point_one_way():
-    for path in (ROOT / "horovod_spark_ext").rglob("*.py"):
-        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        used = {
-            name.split(".")[1] for name in _imports(path, lazy=True) if name.startswith("horovod_spark_ext.")
-        }
-        assert part == "__init__" or used <= _below(part), path
-    # Petastorm's API has functions that take a Spark session, and only they may reach upwards.
-    for path in (ROOT / "data_loaders").rglob("*.py"):
-        names = _imports(path, lazy=not path.relative_to(ROOT).parts[1].startswith("petastorm"))
-        assert not {name.partition(".")[0] for name in names} & {"pyspark", "horovod_spark_ext"}, path
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,12 @@ from data_loaders.decode.values import (
     decode_scalars,
     null_error,
 )
+from data_loaders.stored_paths import public
 
 T = TypeVar("T")
 
 
+@public("data_loaders")
 @dataclass(frozen=True)
 class ColumnOptions:
     """How stored columns become arrays.
@@ -62,6 +64,7 @@ class ColumnOptions:
         return not isinstance(self.on_null, str)
 
 
+@public("data_loaders")
 @dataclass(frozen=True)
 class Column:
     """What a batch holds for one column.

@@ -43,6 +43,7 @@ from data_loaders.parquet.row_filters import ByFlag, ByFraction, RowFilter, flag
 from data_loaders.parquet.row_groups import Footers, RowGroups
 from data_loaders.petastorm_format.codecs import decode_cells, is_native
 from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.stored_paths import public
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ _MAX_CHUNK_BYTES = 8 << 20
 _SCALAR_CHUNK_ROWS = 1 << 17
 
 
+@public("data_loaders")
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Chosen columns of Parquet files, from `open_dataset`. It is immutable and picklable, and holds no rows.

@@ -49,6 +49,7 @@ from data_loaders.parquet.row_groups import Footers, RowGroups
 from data_loaders.petastorm_format.stored_schema import load_unischema
 from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.storage.filesystems import Storage, normalize_url
+from data_loaders.stored_paths import public
 
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 4 << 20
@@ -73,6 +74,7 @@ class NoFilesError(ValueError):
     """Every file that was found is one to leave out."""
 
 
+@public("data_loaders")
 def open_dataset(
     url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,

@@ -7,6 +7,7 @@ from data_loaders.petastorm_format.codecs import (
     NdarrayCodec,
     ScalarCodec,
 )
+from data_loaders.stored_paths import publish
 
 __all__ = [
     "CompressedImageCodec",
@@ -15,3 +16,5 @@ __all__ = [
     "NdarrayCodec",
     "ScalarCodec",
 ]
+
+publish(__name__)

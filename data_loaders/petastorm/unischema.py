@@ -7,6 +7,7 @@ import numpy as np
 
 from data_loaders.petastorm_format.codecs import UnischemaField, python_scalar, spark_row
 from data_loaders.petastorm_format.unischema import Unischema, match_unischema_fields
+from data_loaders.stored_paths import publish
 
 __all__ = [
     "Unischema",
@@ -55,3 +56,6 @@ def _encoded(field: UnischemaField, value: Any) -> Any:
     if value is not None and field.codec is not None:
         return field.codec.encode(field, value)
     return python_scalar(value) if isinstance(value, np.generic) else value
+
+
+publish(__name__)

@@ -39,6 +39,7 @@ from data_loaders.reading.streams import (
 )
 from data_loaders.reading.transformation import Transformation
 from data_loaders.reading.windows import deferred_columns, held_row_bytes
+from data_loaders.stored_paths import public
 
 logger = logging.getLogger(__name__)
 
@@ -166,6 +167,7 @@ class _Reader(BaseReader[Batch]):
         return Unischema("batch", fields.values())
 
 
+@public("data_loaders")
 class BatchReader(_Reader):
     """One rank's training batches, each a namedtuple with an array for each column.
 
@@ -355,6 +357,7 @@ def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None
         )
 
 
+@public("data_loaders")
 class ValidationReader(_Reader):
     """One rank's validation batches: the same `steps` batches, over and over.
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from data_loaders.decode.arrow import Array, objects
 from data_loaders.decode.rows import row_count
+from data_loaders.stored_paths import public
 
 
+@public("data_loaders")
 @dataclass(frozen=True)
 class Transformation:
     """Applies `row_fn`, then `batch_fn`, then `removed_fields` and `edit_fields`.

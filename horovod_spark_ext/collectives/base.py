@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import cloudpickle
 from typing_extensions import Self
 
+from data_loaders.stored_paths import public
 from horovod_spark_ext.runtime import progress, signing
 
 T = TypeVar("T")
@@ -117,6 +118,7 @@ def _load(message: memoryview) -> Any:
     return pickle.loads(signing.verify(message))
 
 
+@public("horovod_spark_ext")
 class Compression(Enum):
     """Values of ``gradient_compression``. ``fp16`` sends 16-bit floats; the optimizer gets full ones."""
 

@@ -1,5 +1,8 @@
 """Where a fit's workers run."""
 
+from data_loaders.stored_paths import publish
 from horovod_spark_ext.launch import Backend, LocalBackend, SparkBackend, WorkerError, WorkerLostError
 
 __all__ = ["Backend", "LocalBackend", "SparkBackend", "WorkerError", "WorkerLostError"]
+
+publish(__name__)

@@ -1,5 +1,6 @@
 """Data preparation, under the import path that `horovod.spark` users know."""
 
+from data_loaders.stored_paths import publish
 from horovod_spark_ext.staging.catalog import CachedDataset, delete_cached_datasets, list_cached_datasets
 from horovod_spark_ext.staging.handles import clear_training_cache, get_dataset_properties
 from horovod_spark_ext.staging.metadata import check_shape_compatibility, frame_metadata, to_list
@@ -18,3 +19,5 @@ __all__ = [
     "prepare_data",
     "to_list",
 ]
+
+publish(__name__)

@@ -2,4 +2,4 @@ from . import callbacks as callbacks
 from . import datamodule as datamodule
 from .callbacks import BestModelCheckpoint as BestModelCheckpoint
 from .estimator import KerasEstimator as KerasEstimator
-from .model import KerasModel as KerasModel
+from .estimator import KerasModel as KerasModel

@@ -11,6 +11,7 @@ from horovod_spark_ext import extras
 with extras.needing("keras", "keras-torch"):
     import keras
 
+from data_loaders.stored_paths import publish
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, split_callbacks
@@ -225,3 +226,6 @@ def _destinations(callbacks: Sequence[Any]) -> dict[int, Destination]:
         for index, each in enumerate(callbacks)
         if isinstance(each, keras.callbacks.ModelCheckpoint) and (destination := Destination.of(each))
     }
+
+
+publish(__name__)

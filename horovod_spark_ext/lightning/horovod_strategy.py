@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from data_loaders.stored_paths import public
 from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.collectives.base import Compression, as_compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
@@ -27,6 +28,7 @@ from horovod_spark_ext.training.torch_device import device_of
 __all__ = ["HorovodStrategy"]
 
 
+@public("horovod_spark_ext.lightning")
 class HorovodStrategy(CollectiveStrategy):
     """``Trainer(strategy=HorovodStrategy())`` in each process of ``horovodrun`` or ``horovod_spark_ext.run``.
 

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from data_loaders.stored_paths import public
 from horovod_spark_ext.runtime.placement import LOOPBACK
 
 DEFAULT_TIMEOUT = 1800.0
@@ -101,16 +102,19 @@ def current() -> WorkerContext:
     return context
 
 
+@public("horovod_spark_ext")
 def rank() -> int:
     """This worker's number, from 0. Outside a worker, 0."""
     return (find() or WorkerContext()).rank
 
 
+@public("horovod_spark_ext")
 def size() -> int:
     """The number of workers. Outside a worker, 1."""
     return (find() or WorkerContext()).size
 
 
+@public("horovod_spark_ext")
 def local_rank() -> int:
     """This worker's number among those on its host. Outside a worker, 0."""
     return (find() or WorkerContext()).local_rank

@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from data_loaders.stored_paths import public
+
 # An epoch's mean loss may be this many times the larger of 1 and the first step's.
 MAX_GROWTH = 1e6
 
 
+@public("horovod_spark_ext")
 class DivergedError(RuntimeError):
     """A loss or a weight is not finite, or the loss has grown a millionfold."""
 

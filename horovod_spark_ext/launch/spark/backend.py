@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TextIO, TypeVar
 
+from data_loaders.stored_paths import public
 from horovod_spark_ext.launch.backend import (
     START_TIMEOUT_VARIABLE,
     Options,
@@ -135,6 +136,7 @@ class SparkBackend(ProcessBackend):
         )
 
 
+@public("horovod_spark_ext")
 def run(
     fn: Callable[..., T],
     args: Sequence[Any] = (),
