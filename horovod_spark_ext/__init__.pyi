@@ -3,4 +3,4 @@ from .launch.spark.backend import run as run
 from .runtime.worker_context import local_rank as local_rank
 from .runtime.worker_context import rank as rank
 from .runtime.worker_context import size as size
-from .training.divergence import DivergedError as DivergedError
+from .training.fit_state import DivergedError as DivergedError

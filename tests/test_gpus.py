@@ -18,8 +18,8 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
-from horovod_spark_ext.torch import worker
 from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.training import torch_worker
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
 from tests.launch.jobs import InDriver
 
@@ -152,7 +152,7 @@ def test_each_batch_is_copied_one_step_ahead_and_waited_for_before_its_use(cuda)
             cuda.append(("loaded", number))
             yield {"x": [memory.fill_(number)], "name": "text"}
 
-    for batch in worker.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
+    for batch in torch_worker.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
         cuda.append(("used", batch["x"][0].item()))
         assert batch["name"] == "text"
 
@@ -176,7 +176,7 @@ def test_a_fit_whose_batches_are_sent_ahead_trains_and_validates_on_the_same_row
     for module in ("torch.trainer", "lightning.datamodule"):
         monkeypatch.setattr(
             f"horovod_spark_ext.{module}.sent_ahead",
-            lambda batches, device: worker.sent_ahead(batches, torch.device("cuda", 1)),
+            lambda batches, device: torch_worker.sent_ahead(batches, torch.device("cuda", 1)),
         )
     assert fit() == expected
     assert len(cuda) == 2 * (6 + 2)

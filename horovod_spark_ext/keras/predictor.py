@@ -87,7 +87,7 @@ def _spare_gpu_memory() -> None:
 
 def _device_of(context: WorkerContext) -> str:
     if keras.config.backend() == "torch":
-        from horovod_spark_ext.training.torch_device import device_of
+        from horovod_spark_ext.training.torch_worker import device_of
 
         return str(device_of(context, use_gpu=True))
     import tensorflow as tf

@@ -24,12 +24,12 @@ from horovod_spark_ext.lightning.packages import (
     is_users,
 )
 from horovod_spark_ext.torch import datamodule
-from horovod_spark_ext.torch.worker import sent_ahead
 from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
 from horovod_spark_ext.training.feed import Feed, close_loader
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.reader_options import ReaderOptions
+from horovod_spark_ext.training.torch_worker import sent_ahead
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule

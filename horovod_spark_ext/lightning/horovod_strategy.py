@@ -22,8 +22,7 @@ from horovod_spark_ext.lightning.strategy import CollectiveStrategy
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.optimizers import scale_learning_rates, trained_by
-from horovod_spark_ext.torch.worker import broadcast_tensors
-from horovod_spark_ext.training.torch_device import device_of
+from horovod_spark_ext.training.torch_worker import broadcast_tensors, device_of
 
 __all__ = ["HorovodStrategy"]
 

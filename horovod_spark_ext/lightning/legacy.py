@@ -20,7 +20,7 @@ from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
 from horovod_spark_ext.torch.objective import Evaluation, Objective, Targets
 from horovod_spark_ext.torch.optimizers import check_optimizer
 from horovod_spark_ext.torch.steps import autocast_for_forward_only
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
 
 __all__ = ["to_lightning_module"]

@@ -21,7 +21,7 @@ from horovod_spark_ext.torch import batch_norm
 from horovod_spark_ext.torch.metrics import MetricStates, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
-from horovod_spark_ext.torch.worker import Worker, broadcast_tensors
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 
 # Lightning calls these hooks on the module after the callbacks, so they are wrapped to sync afterwards.
 _MODULE_HOOKS = (

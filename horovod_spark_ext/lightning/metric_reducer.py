@@ -19,7 +19,7 @@ from torchmetrics import Metric, MetricCollection
 from horovod_spark_ext.lightning.packages import CallbackBase
 from horovod_spark_ext.torch.inspection import counters_in, names_in, set_from, texts_in, uses_rank
 from horovod_spark_ext.torch.resume import to_bytes
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.training.torch_worker import Worker
 
 _END_HOOKS = ("on_validation_epoch_end", "validation_epoch_end", "on_validation_end", "on_train_epoch_end")
 _STEPS = ("on_validation_batch_start", "validation_step", "on_validation_batch_end")

@@ -12,9 +12,8 @@ import torch
 from horovod_spark_ext.lightning.packages import TRANSFER_HOOKS, CallbackBase, dry_run, is_users, overriding
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.monitors import LossMonitor, SampleWeightMonitor
-from horovod_spark_ext.torch.worker import Worker
-from horovod_spark_ext.training.divergence import DivergedError
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.fit_state import DivergedError, FitState
+from horovod_spark_ext.training.torch_worker import Worker
 
 # These hooks get a batch before the step does, and may fold the weights into something else.
 _BATCH_HOOKS = (*TRANSFER_HOOKS, "on_train_batch_start")

@@ -24,9 +24,15 @@ from horovod_spark_ext.lightning.monitoring import Monitoring
 from horovod_spark_ext.lightning.packages import CallbackBase
 from horovod_spark_ext.torch.metrics import load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
-from horovod_spark_ext.torch.resume import RANKS_KEY, gather_rank_states, load_rank_state, resume_fit
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.torch.resume import (
+    RANKS_KEY,
+    gather_rank_states,
+    load_rank_state,
+    own_rank_state,
+    resume_fit,
+)
 from horovod_spark_ext.training.fit_state import STATE_KEY
+from horovod_spark_ext.training.torch_worker import Worker
 
 _EXTRAS_KEY = f"{STATE_KEY}_lightning"
 # The callbacks whose state holds scores of earlier epochs.
@@ -179,7 +185,7 @@ class RunCheckpointing(CallbackBase):
         torch.manual_seed(self.fit_state.begin_epoch())
         self._steps = self.fit_state.step
         if self._steps:
-            own, self._rank_states = self.fit_state.rank_part(self._rank_states), None
+            own, self._rank_states = own_rank_state(self.fit_state, self._rank_states), None
             self._mid_epoch = _MidEpochResume(self._worker, trainer, self._steps, own)
 
     def between_batches(self, trainer: Any) -> None:
@@ -236,7 +242,7 @@ class RunCheckpointing(CallbackBase):
         # A checkpoint callback runs last, and may have stopped one rank alone.
         is_leaving = any(self._worker.collectives.allgather_object(is_leaving))
         if is_leaving and not self.fit_state.is_done:
-            self.fit_state.stop()
+            self.fit_state.stopped = True
         if self._worker.job.run.store.saving_runs():
             trainer.save_checkpoint(self._files.own_path, weights_only=False)
             self._copy_logs(trainer)

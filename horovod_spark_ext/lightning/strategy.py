@@ -20,7 +20,7 @@ from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
 from horovod_spark_ext.torch.objective import row_factor, scaled
 from horovod_spark_ext.torch.resume import check_resumable
-from horovod_spark_ext.torch.worker import Worker, broadcast_tensors
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 from horovod_spark_ext.training.weighting import Weighting
 
 T = TypeVar("T")

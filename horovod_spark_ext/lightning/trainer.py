@@ -39,9 +39,9 @@ from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
-from horovod_spark_ext.torch.worker import Worker, start_worker
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.torch_worker import Worker, start_worker
 
 # Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
 _NEEDLESS = (
@@ -116,7 +116,7 @@ class LightningEvaluator(_Task):
         package = self.package
         with ExitStack() as stack:
             worker, parts, module = self._start(job, stack)
-            data = _fixed_steps(package, job, FitState(job, worker.context, None), lambda trainer: None)
+            data = _fixed_steps(package, job, FitState(job, worker.collectives), lambda trainer: None)
             stack.callback(data.teardown, "validate")
             own = _MetricCallbacks(worker, package, module, parts["metrics"], data.on_filler)
             strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")

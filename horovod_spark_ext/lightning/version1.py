@@ -12,8 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from horovod_spark_ext.lightning.metric_reducer import combines_ranks, counts_own_batches, from_all_ranks
 from horovod_spark_ext.lightning.packages import CallbackBase, overriding
-from horovod_spark_ext.torch.worker import Worker
-from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.fit_state import DivergedError
+from horovod_spark_ext.training.torch_worker import Worker
 
 _EPOCH_ENDS = ("training_epoch_end", "validation_epoch_end")
 _REMOVED_HOOKS = (

@@ -36,7 +36,7 @@ from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking.trackers import MlflowTracker, TensorBoardTracker, Tracker
-from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
 
 M = TypeVar("M", bound=HorovodModel)

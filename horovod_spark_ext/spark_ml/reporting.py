@@ -18,7 +18,7 @@ from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.stores.redaction import Redactor
 from horovod_spark_ext.tracking.trackers import Tracker, tracking
-from horovod_spark_ext.training.divergence import DivergedError
+from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job
 
 logger = logging.getLogger(__name__)

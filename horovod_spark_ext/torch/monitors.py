@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.optimizers import trained_by
-from horovod_spark_ext.training.divergence import DivergedError, LossRecord
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
 from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
 
 # Losses are added up this many at a time, which costs far less than a few small kernels in every step.

@@ -24,7 +24,6 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
-from horovod_spark_ext.torch.worker import Worker
 from horovod_spark_ext.training.fit_state import (
     STATE_KEY,
     FitState,
@@ -32,6 +31,7 @@ from horovod_spark_ext.training.fit_state import (
     random_state,
     set_random_state,
 )
+from horovod_spark_ext.training.torch_worker import Worker
 
 RANKS_KEY = f"{STATE_KEY}_ranks"
 
@@ -57,8 +57,7 @@ def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any] | None]:
     """Return the fit's state, and the run's last checkpoint that it resumes from, if there is one."""
     data = worker.job.run.read_checkpoint()
     checkpoint = None if data is None else from_bytes(data)
-    fit_state = FitState(worker.job, worker.context, fit_state_in(checkpoint))
-    fit_state.connect(worker.collectives.allgather_object)
+    fit_state = FitState(worker.job, worker.collectives, fit_state_in(checkpoint))
     return fit_state, checkpoint
 
 
@@ -109,6 +108,11 @@ def gather_rank_states(worker: Worker, module: nn.Module, extras: Any) -> list[b
         "metrics": extras,
     }
     return worker.collectives.allgather_object(to_bytes(own))
+
+
+def own_rank_state(fit_state: FitState, states: Sequence[bytes] | None) -> bytes | None:
+    rank = fit_state.reader_options.rank
+    return states[rank] if fit_state.step and states and rank < len(states) else None
 
 
 def load_rank_state(worker: Worker, module: nn.Module, packed: bytes) -> Any:

@@ -17,9 +17,8 @@ from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, float_type, infer_inputs, resized
-from horovod_spark_ext.torch.worker import to_device
 from horovod_spark_ext.training.shapes import Shape, shape_of
-from horovod_spark_ext.training.torch_device import device_of
+from horovod_spark_ext.training.torch_worker import device_of, to_device
 
 
 class TorchScorer(Scorer):

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from horovod_spark_ext.torch.inputs import Batch
 from horovod_spark_ext.torch.objective import Evaluation, Objective
 from horovod_spark_ext.torch.optimizers import parameters_of
-from horovod_spark_ext.torch.worker import Worker
+from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 

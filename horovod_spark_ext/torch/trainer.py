@@ -26,15 +26,16 @@ from horovod_spark_ext.torch.resume import (
     check_same_kind,
     gather_rank_states,
     load_rank_state,
+    own_rank_state,
     resume_fit,
     to_bytes,
 )
 from horovod_spark_ext.torch.steps import CustomSteps, Steps
-from horovod_spark_ext.torch.worker import Worker, broadcast_tensors, sent_ahead, start_worker
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, sent_ahead, start_worker
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class TorchTrainer(_Task):
 class TorchEvaluator(_Task):
     def __call__(self, job: Job) -> Outcome:
         with self._start(job) as (worker, parts, objective):
-            reader_options = FitState(job, worker.context, None).reader_options
+            reader_options = FitState(job, worker.collectives).reader_options
             with open_feeds(job, reader_options, PetastormDataModule) as (_, val):
                 assert val is not None
                 objective.settle(objective.columns(val.peek(), worker.device))
@@ -87,7 +88,7 @@ class _Fit:
         self._rates = LearningRates(self._optimizer, parts["schedulers"], worker.job.lr_scale)
         self._fit_state, self._saved = resume_fit(worker)
         self._sample_weights = SampleWeightMonitor(objective.targets.weight_column, self._fit_state)
-        self._rank_state: bytes | None = self._fit_state.rank_part((self._saved or {}).get(RANKS_KEY))
+        self._rank_state: bytes | None = own_rank_state(self._fit_state, (self._saved or {}).get(RANKS_KEY))
 
     def run(self) -> Outcome | None:
         worker, fit_state = self._worker, self._fit_state

@@ -1,22 +1,27 @@
-"""The state of a fit that every framework shares: its epoch, its position in the data and its metrics."""
+"""The state of a fit that every framework shares: its epoch, its position in the data and its metrics.
+
+It also holds the one rule by which a fit has diverged.
+"""
 
 from __future__ import annotations
 
 import copy
+import math
 import multiprocessing
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from data_loaders.plan.read_plan import finite_position, finite_steps
+from data_loaders.stored_paths import public
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import progress, reports, timing
 from horovod_spark_ext.runtime.worker_context import WorkerContext
-from horovod_spark_ext.training import divergence
 from horovod_spark_ext.training.feed import Cursor, LoaderPosition, resume_position, rows_read
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
@@ -24,70 +29,98 @@ from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
 FORMAT_VERSION = 3
 # Under this name each framework's checkpoint carries `FitState.state_dict()`.
 STATE_KEY = "horovod_spark_ext"
+# An epoch's mean loss may be this many times the larger of 1 and the first step's.
+_MAX_GROWTH = 1e6
 # Batches differ, so a loss that has stopped growing may still be this many times the first batch's.
 _BATCH_SPREAD = 2
 
-T = TypeVar("T")
+
+@public("horovod_spark_ext")
+class DivergedError(RuntimeError):
+    """A loss or a weight is not finite, or the loss has grown a millionfold."""
 
 
-@dataclass
-class _State:
-    """The names of these fields are keys in stored checkpoints."""
+@dataclass(frozen=True)
+class LossRecord:
+    """What one rank has seen. It is kept on the device, and read only before a checkpoint or an epoch's end.
+
+    Attributes:
+        first: The loss of the first step since the worker started. None if no step has given a loss.
+        mean: The mean loss of the epoch so far, or None likewise.
+        bad_step: The epoch's first step, counted from 1, whose loss was not finite.
+        weights_are_finite: Whether every weight is finite now, apart from those that never were.
+    """
+
+    first: float | None
+    mean: float | None
+    bad_step: int | None
+    weights_are_finite: bool
+
+
+# The fields of these two classes are keys in stored checkpoints. Older ones lack some, and get the defaults.
+@dataclass(frozen=True)
+class _Setup:
+    """The settings of a fit that may differ when its checkpoint is resumed."""
 
     fit_number: int
     dataset_rows: int
     workers: int
     lr_scale: int = 1
-    first_epoch: int = 0
-    epoch: int = 0
+    epoch_steps: int = 0
+    is_mixed: bool = False  # Whether the rows came from a shuffled copy of the data.
+
+
+@dataclass(eq=False)
+class _Progress:
+    first_epoch: int = 0  # The epochs of the run's earlier fits.
+    epoch: int = 0  # The epoch under way, or the next, counted from 0 over all the fits of the run.
+    step: int = 0  # The steps done in `epoch`: 0, unless the state was advanced or resumed mid-epoch.
+    steps_trained: int = 0  # In all the run's fits.
     first_row: int = 0
     rows_trained: int = 0
-    stopped: bool = False
-    epoch_metrics: list[dict[str, float]] = field(default_factory=list)
-    # Since version 2.
-    step: int = 0  # The steps done in `epoch`, which has `epoch_steps` of them.
-    epoch_steps: int = 0
     resizes: list[list[int]] = field(default_factory=list)  # Each is a row and the world size up to it.
-    # Since version 3.
+    stopped: bool = False  # Whether the fit has ended before its last epoch.
+    epoch_metrics: list[dict[str, float]] = field(default_factory=list)
     first_loss: float | None = None  # Of this fit's first step.
-    steps_trained: int = 0  # In all the run's fits.
-    is_mixed: bool = False  # Whether the rows came from a shuffled copy of the data.
     cursors: list[dict[str, Any]] = field(default_factory=list)  # By rank.
     loading: list[Any] = field(default_factory=list)  # The settings under which the cursors are valid.
 
 
-class FitState:
+class FitState(_Progress):
     """Counts one rank's epochs, steps and rows. Every rank computes the same from the same checkpoint.
 
     Args:
         job: The fit.
-        context: This worker.
+        collectives: They gather the ranks' cursors, so every rank must call ``advance_to`` and ``end_epoch``.
         saved: The ``state_dict()`` in the run's checkpoint, or None for a new run.
 
     Attributes:
         reader_options: The job's options, set to this rank and to the row at which it resumes.
         cursor: Tracks the user's loader. None if the number of steps gives the position in the rows.
         last_epoch: The fit ends when ``epoch`` reaches this.
+        is_new_fit: Whether the checkpoint is from an earlier fit of the run, and not from this one.
         lr_factor: What the current learning rate, the user's or the checkpoint's, must be multiplied by.
         epoch_length_changed: Whether the checkpoint's epochs had another number of steps.
     """
 
-    def __init__(self, job: Job, context: WorkerContext, saved: Mapping[str, Any] | None) -> None:
-        self._job, self._rank, self._size = job, context.rank, context.size
-        self._allgather: Callable[[Any], list[Any]] | None = None
-        self._state = _State(job.run.fit_number, job.reader_options.train.num_rows, context.size)
-        self.load_state_dict(saved or self.state_dict())
-        self._epoch_row = self._state.rows_trained
+    def __init__(self, job: Job, collectives: Collectives, saved: Mapping[str, Any] | None = None) -> None:
+        self._job, self._collectives = job, collectives
+        options, size = job.reader_options, collectives.size
+        rows, steps = options.train.num_rows, options.train_steps
+        self._setup = _Setup(job.run.fit_number, rows, size, job.lr_scale, steps, options.is_mixed)
+        # A new run has the user's rates, which are not scaled yet.
+        new_run = {"format_version": FORMAT_VERSION, **asdict(self._setup), "lr_scale": 1}
+        self.load_state_dict(saved or new_run)
+        self._epoch_row = self.rows_trained
         self._meter: ThroughputMeter | None = None
-        if context.rank == 0:
-            step_rows, steps = job.reader_options.batch_size * context.size, job.reader_options.train_steps
-            self._meter = ThroughputMeter(job.verbose, step_rows, steps, self.last_epoch)
+        if collectives.rank == 0:
+            self._meter = ThroughputMeter(job.verbose, options.batch_size * size, steps, self.last_epoch)
             if self.epoch_metrics:  # Their first reports may have been lost with a host or the driver.
                 reports.send(reports.Report(epochs=list(self.epoch_metrics)))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data that JSON can hold."""
-        return {"format_version": FORMAT_VERSION, **asdict(self._state)}
+        """Return the state as plain data that JSON can hold."""
+        return {"format_version": FORMAT_VERSION, **asdict(self._setup), **asdict(self)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Resume from ``saved``, which may come from other data or another number of workers.
@@ -100,60 +133,61 @@ class FitState:
         job, options, values = self._job, self._job.reader_options, copy.deepcopy(dict(saved))
         version = values.pop("format_version", None)
         check_version(f"The checkpoint of run {job.run.run_id!r}", version, FORMAT_VERSION)
-        self._state = state = _State(**values)
-        rows, is_new_fit = options.train.num_rows, state.fit_number != job.run.fit_number
-        self.lr_factor = job.lr_scale / state.lr_scale
-        origin = self._loader_origin(is_new_fit=is_new_fit)
-        if state.dataset_rows != rows or state.is_mixed != options.is_mixed:
+        earlier = _Setup(**{name: values.pop(name) for name in vars(self._setup) if name in values})
+        super().__init__(**values)
+        rows, rank, size = options.train.num_rows, self._collectives.rank, self._collectives.size
+        self.is_new_fit = earlier.fit_number != job.run.fit_number
+        self.lr_factor = job.lr_scale / earlier.lr_scale
+        origin = self._loader_origin()
+        if earlier.dataset_rows != rows or earlier.is_mixed != options.is_mixed:
             # The rows left in the old pass mean nothing in another stream, so start the next pass.
-            state.first_row = state.first_row // state.dataset_rows * rows
-            state.rows_trained, state.resizes = -(-state.rows_trained // state.dataset_rows) * rows, []
-        elif state.workers != self._size:
-            state.resizes.append([state.rows_trained, state.workers])
-        self.epoch_length_changed = state.epoch_steps not in (0, options.train_steps)
+            self.first_row = self.first_row // earlier.dataset_rows * rows
+            self.rows_trained, self.resizes = -(-self.rows_trained // earlier.dataset_rows) * rows, []
+        elif earlier.workers != size:
+            self.resizes.append([self.rows_trained, earlier.workers])
+        self.epoch_length_changed = earlier.epoch_steps not in (0, options.train_steps)
         if self.epoch_length_changed:
             # Resume at the same fraction of the epoch, rounded down to a whole optimizer update.
-            state.step = state.step * options.train_steps // state.epoch_steps
-            state.step -= state.step % job.backward_passes_per_step
-        if is_new_fit:
-            state.first_epoch, state.first_row = state.epoch, state.rows_trained
-            state.stopped, state.epoch_metrics, state.first_loss = False, [], None
-        state.fit_number, state.lr_scale, state.workers = job.run.fit_number, job.lr_scale, self._size
-        state.dataset_rows, state.epoch_steps, state.is_mixed = rows, options.train_steps, options.is_mixed
+            self.step = self.step * options.train_steps // earlier.epoch_steps
+            self.step -= self.step % job.backward_passes_per_step
+        if self.is_new_fit:
+            self.first_epoch, self.first_row = self.epoch, self.rows_trained
+            self.stopped, self.epoch_metrics, self.first_loss = False, [], None
 
-        resizes = tuple((row, size) for row, size in state.resizes)
+        resizes = tuple((row, workers) for row, workers in self.resizes)
         self.reader_options = replace(
-            options, rank=self._rank, size=self._size, start_row=state.rows_trained, resizes=resizes
+            options, rank=rank, size=size, start_row=self.rows_trained, resizes=resizes
         )
-        self.last_epoch = state.epoch if state.stopped else max(state.epoch, state.first_epoch + job.epochs)
-        self._steps_left: int | None = None
-        self._last_row: int | None = None
+        self.last_epoch = self.epoch if self.stopped else max(self.epoch, self.first_epoch + job.epochs)
+        self._steps_left: int | None = None  # Only a finite stream has an end, in steps and in rows.
+        self._last_row = 0
         if options.passes is not None:
-            self._limit_to_passes(state.first_row // rows + options.passes)
+            self._limit_to_passes(self.first_row // rows + options.passes)
         self.cursor = None if self.is_done else self._cursor_from(origin)
         self.reader_options = replace(self.reader_options, cursor=self.cursor)
 
-    def _loader_origin(self, *, is_new_fit: bool) -> LoaderPosition:
-        """Where this rank's loader starts. If its settings have changed, only the row count carries over."""
-        state, options = self._state, self._job.reader_options
+    def _loader_origin(self) -> LoaderPosition:
+        """Find where this rank's loader starts. After a change of its settings, only the row count holds."""
+        options = self._job.reader_options
         classes = self._job.data_module, options.data_loader_class
-        loading: list[Any] = [self._size, options.batch_size, options.train.num_rows, options.passes]
+        loading: list[Any] = [self._setup.workers, options.batch_size, options.train.num_rows, options.passes]
         loading += [getattr(each, "__qualname__", None) for each in classes]
         loading += [options.transformation is not None, options.seed, options.shuffle, options.is_mixed]
-        cursors, is_same, state.loading = state.cursors, state.loading == loading, loading
-        if cursors and is_same and not (is_new_fit and options.passes is not None):
-            return resume_position(cursors[self._rank], state.steps_trained, is_new_fit=is_new_fit)
-        rows = [row for row in map(rows_read, cursors) if row is not None]
-        if cursors and len(rows) == len(cursors) and options.passes is None:
-            state.rows_trained = min(rows)  # The rank that has read least decides, so that no row is lost.
-        state.cursors = []
-        return LoaderPosition(state.steps_trained)
+        is_same, self.loading = self.loading == loading, loading
+        if self.cursors and is_same and not (self.is_new_fit and options.passes is not None):
+            own = self.cursors[self._collectives.rank]
+            return resume_position(own, self.steps_trained, is_new_fit=self.is_new_fit)
+        rows = [row for row in map(rows_read, self.cursors) if row is not None]
+        if self.cursors and len(rows) == len(self.cursors) and options.passes is None:
+            self.rows_trained = min(rows)  # The rank that has read least decides, so that no row is lost.
+        self.cursors = []
+        return LoaderPosition(self.steps_trained)
 
     def _cursor_from(self, origin: LoaderPosition) -> Cursor | None:
         job, options = self._job, self.reader_options
         if job.data_module is None and options.data_loader_class is None and options.transformation is None:
             return None
-        epoch_start, every = self._state.steps_trained - self.step, job.checkpoint_every_n_steps
+        epoch_start, every = self.steps_trained - self.step, job.checkpoint_every_n_steps
 
         def is_saved(batch: int) -> bool:
             step = (batch - epoch_start) % options.train_steps
@@ -161,42 +195,28 @@ class FitState:
 
         hooks = (getattr(job.data_module, name, None) for name in ("train_data", "train_dataloader"))
         is_direct = all(hook is None or hook.__module__.startswith("horovod_spark_ext.") for hook in hooks)
-        seed = (job.run.seed, self._rank) if job.has_custom_batches else None
-        return Cursor(origin, self._state.steps_trained, seed, is_saved, is_direct=is_direct)
-
-    def connect(self, allgather_object: Callable[[Any], list[Any]]) -> None:
-        """Let ``advance_to`` and ``end_epoch`` gather the ranks' cursors. Every rank must then call those."""
-        self._allgather = allgather_object
+        seed = (job.run.seed, self._collectives.rank) if job.has_custom_batches else None
+        return Cursor(origin, self.steps_trained, seed, is_saved, is_direct=is_direct)
 
     def renew_loader(self) -> None:
         """Note that this epoch's batches come from a new loader, with readers of its own."""
         if self.cursor is not None:
-            self.cursor.restart_at(self._state.steps_trained - self.step)
+            self.cursor.restart_at(self.steps_trained - self.step)
 
     def _limit_to_passes(self, end_pass: int) -> None:
         """End the fit with the step that finishes pass ``end_pass`` over the rows."""
-        state, options = self._state, self.reader_options
-        rows, start = state.dataset_rows, state.rows_trained
+        options = self.reader_options
+        rows, start = options.train.num_rows, self.rows_trained
         self._last_row, self._steps_left = end_pass * rows, 0
         if (passes := end_pass - start // rows) > 0:
             self.reader_options = replace(options, passes=passes)
             self._steps_left = finite_steps(rows, passes, options.batch_size, options.size, start)
-        epochs_left = -(-(state.step + self._steps_left) // options.train_steps) if self._steps_left else 0
-        self.last_epoch = min(self.last_epoch, state.epoch + epochs_left)
-
-    @property
-    def epoch(self) -> int:
-        """The epoch under way, or the next; counted from 0 over all the fits of the run."""
-        return self._state.epoch
-
-    @property
-    def first_epoch(self) -> int:
-        """The epochs of the run's earlier fits."""
-        return self._state.first_epoch
+        epochs_left = -(-(self.step + self._steps_left) // options.train_steps) if self._steps_left else 0
+        self.last_epoch = min(self.last_epoch, self.epoch + epochs_left)
 
     @property
     def is_done(self) -> bool:
-        return self._state.stopped or self.epoch >= self.last_epoch
+        return self.stopped or self.epoch >= self.last_epoch
 
     @property
     def epoch_steps(self) -> int:
@@ -204,27 +224,22 @@ class FitState:
         steps = self.reader_options.train_steps
         return steps if self._steps_left is None else min(steps, self.step + self._steps_left)
 
-    @property
-    def step(self) -> int:
-        """The steps of this epoch that the state covers: 0, unless it was advanced or resumed mid-epoch."""
-        return self._state.step
-
-    @property
-    def epoch_metrics(self) -> list[dict[str, float]]:
-        return self._state.epoch_metrics
+    def ends_with(self, step: int) -> bool:
+        """Whether ``step`` of this epoch, counted from 1, is the fit's last."""
+        return self.epoch + 1 >= self.last_epoch and step >= self.epoch_steps
 
     def begin_epoch(self) -> int:
         """Seed Python and NumPy for this epoch and rank, and return the seed for the framework.
 
         A seed for each epoch makes a resumed run draw the same dropout masks as an unbroken one. One that
-        resumes mid-epoch also needs the generators' states, from ``rank_part``.
+        resumes mid-epoch also needs the generators' states, which its checkpoint holds for each rank.
         """
-        self._epoch_row = self._state.rows_trained
+        self._epoch_row = self.rows_trained
         if self._meter is not None:
             self._meter.begin_epoch(self.epoch, self.step)
         timing.begin_training()
         progress.reach(self.epoch + 1, self.step)
-        key = (self._job.run.seed, self.epoch, self._rank)
+        key = (self._job.run.seed, self.epoch, self._collectives.rank)
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
         random.seed(seed)
         np.random.seed(seed)
@@ -237,54 +252,62 @@ class FitState:
             return False
         return step % passes == 0 and step // every > (step - passes) // every
 
-    def check_divergence(self, records: Sequence[divergence.LossRecord], step: int) -> None:
-        """Raise ``DivergedError`` if all ranks' ``records``, after ``step`` of this epoch, call for it."""
-        state, first_since_start = self._state, divergence.first_loss_of(records)
-        if state.first_loss is None:
-            state.first_loss = first_since_start
-        baseline = state.first_loss
-        is_last = self.epoch + 1 >= self.last_epoch and step >= self.epoch_steps
-        if self._job.run.is_interrupted and not is_last and baseline is not None and first_since_start:
+    def check_divergence(self, records: Sequence[LossRecord], step: int) -> None:
+        """Raise if the fit has diverged. Every rank passes all ranks' records, so all of them raise together.
+
+        Raises:
+            DivergedError: If a loss or a weight is not finite by ``step``, or the loss has grown too much.
+        """
+        if bad_steps := [each.bad_step for each in records if each.bad_step is not None]:
+            raise DivergedError(f"The loss is not finite at step {min(bad_steps)} of epoch {self.epoch + 1}.")
+        where = f"by step {step} of epoch {self.epoch + 1}"
+        if not all(each.weights_are_finite for each in records):
+            raise DivergedError(f"A weight is no longer finite {where}.")
+        first, mean = _mean(each.first for each in records), _mean(each.mean for each in records)
+        if mean is not None and not math.isfinite(mean):
+            raise DivergedError(f"The mean loss is not finite {where}.")
+        if first is None or mean is None:
+            return
+        self.first_loss = baseline = first if self.first_loss is None else self.first_loss
+        if self._job.run.is_interrupted and not self.ends_with(step):
             # The last checkpoint of a diverged fit may be past the limit already. At a lower rate its loss
             # needs time to come down, so until the fit ends it only must not grow any further.
-            baseline = max(baseline, first_since_start * _BATCH_SPREAD / divergence.MAX_GROWTH)
-        divergence.check(records, first_loss=baseline, epoch=self.epoch, step=step)
+            baseline = max(baseline, first * _BATCH_SPREAD / _MAX_GROWTH)
+        if mean > _MAX_GROWTH * max(1.0, baseline):
+            raise DivergedError(
+                f"The loss has grown from {baseline:.3g} at the first step to a mean of {mean:.3g} {where}."
+            )
 
     def advance_to(self, step: int) -> None:
         """Move the state to the end of ``step`` of this epoch. Call it before a checkpoint."""
-        state = self._state
-        steps, state.step = step - state.step, step
-        state.steps_trained += steps
-        state.cursors = []
-        if self.cursor is not None and self._allgather is not None and self._job.run.store.saving_runs():
-            state.cursors = self._allgather(self.cursor.state_dict(state.steps_trained))
+        steps, self.step = step - self.step, step
+        self.steps_trained += steps
+        self.cursors = []
+        if self.cursor is not None and self._job.run.store.saving_runs():
+            self.cursors = self._collectives.allgather_object(self.cursor.state_dict(self.steps_trained))
         batch_size, size = self.reader_options.batch_size, self.reader_options.size
-        if self._steps_left is None or self._last_row is None:
-            state.rows_trained += steps * batch_size * size
+        if self._steps_left is None:
+            self.rows_trained += steps * batch_size * size
         else:
             self._steps_left -= steps
-            row = finite_position(state.rows_trained, self._last_row, steps, batch_size, size)
-            state.rows_trained = row if self._steps_left else self._last_row
-
-    def rank_part(self, parts: Sequence[T] | None) -> T | None:
-        """This rank's entry in the per-rank state of a mid-epoch checkpoint, or None if it has none."""
-        return parts[self._rank] if self.step and parts and self._rank < len(parts) else None
+            row = finite_position(self.rows_trained, self._last_row, steps, batch_size, size)
+            self.rows_trained = row if self._steps_left else self._last_row
 
     def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
-        """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint."""
-        state = self._state
-        divergence.check_validation(metrics, epoch=state.epoch, step=steps)
-        self.advance_to(steps)
-        state.step = 0
-        state.epoch_metrics.append({"epoch": state.epoch, **metrics})
-        state.epoch += 1
-        state.stopped = stop
-        if self._meter is not None:
-            self._meter.end_epoch(steps, state.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
+        """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint.
 
-    def stop(self) -> None:
-        """Record that the fit ends here, where that is only known after ``end_epoch``."""
-        self._state.stopped = True
+        Raises:
+            DivergedError: If ``val_loss`` is not finite, since early stopping and tuners would misread it.
+        """
+        if not math.isfinite(metrics.get("val_loss", 0.0)):
+            raise DivergedError(
+                f"The validation loss is not finite after step {steps} of epoch {self.epoch + 1}."
+            )
+        self.advance_to(steps)
+        self.epoch_metrics.append({"epoch": self.epoch, **metrics})
+        self.epoch, self.step, self.stopped = self.epoch + 1, 0, stop
+        if self._meter is not None:
+            self._meter.end_epoch(steps, self.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
 
     def report_step(self, step: int, steps: int, loss: LossReader | None = None) -> None:
         """Tell the stall monitor and the driver that ``step``, from 1, is done."""
@@ -292,6 +315,11 @@ class FitState:
         progress.enter(progress.Phase.TRAINING)
         if self._meter is not None:
             self._meter.step(step, steps, loss)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [each for each in values if each is not None]
+    return sum(known) / len(known) if known else None
 
 
 def fit_state_in(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
@@ -319,7 +347,7 @@ def set_random_state(state: Mapping[str, Any]) -> None:
 @contextmanager
 def process_settings(job: Job, context: WorkerContext) -> Iterator[None]:
     """Apply the job's process-wide settings, and put them back, since the process may be the driver."""
-    states = random.getstate(), np.random.get_state()
+    state = random_state()
     start_method = multiprocessing.get_start_method(allow_none=True)
     if job.mp_start_method is not None:
         multiprocessing.set_start_method(job.mp_start_method, force=True)
@@ -329,7 +357,6 @@ def process_settings(job: Job, context: WorkerContext) -> Iterator[None]:
         yield
     finally:
         if context.in_driver:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            set_random_state(state)
             if job.mp_start_method is not None:
                 multiprocessing.set_start_method(start_method, force=True)

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from keras import layers, losses, ops
 
-from horovod_spark_ext import Compression
+from horovod_spark_ext import Compression, DivergedError
 from horovod_spark_ext.keras.datamodule import PetastormDataModule
 from horovod_spark_ext.launch import LocalBackend
-from horovod_spark_ext.training.divergence import DivergedError
 from tests.keras_api.fitting import Fitter, InDriver, assert_same_weights, distance, rows
 
 STEPS = 5

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.datamodule import DataModule
 from horovod_spark_ext.keras import BestModelCheckpoint, KerasModel
 from horovod_spark_ext.keras.callbacks import LearningRateWarmupCallback
-from horovod_spark_ext.training.divergence import DivergedError
 from tests.defaults.test_keras_maths import constant_gradient, linear, rmse
 from tests.keras_api.fitting import Fitter, InDriver, assert_same_weights, eager, network, rows
 

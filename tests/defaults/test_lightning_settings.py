@@ -12,9 +12,9 @@ from pyspark.ml.tuning import TrainValidationSplit
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 
+from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.lightning.legacy import to_lightning_module
-from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import Lightning, numpy_sgd
 from tests.lightning_api.modules import Regression
 from tests.lightning_api.test_estimator import IN_ORDER, fit, weights

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
+from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.training import weighting
-from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.recovery.loaders import preempted_after

@@ -13,10 +13,10 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.nn import functional
 
+from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.lightning import LightningEstimator, LightningModel, TorchEstimator, TorchModel
 from horovod_spark_ext.lightning.legacy import to_lightning_module
-from horovod_spark_ext.training.divergence import DivergedError
 from tests.contract.frameworks import Lightning, Torch, numpy_sgd
 from tests.lightning_api.modules import Regression
 

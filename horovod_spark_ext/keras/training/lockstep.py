@@ -21,8 +21,7 @@ from horovod_spark_ext.keras.training.replicas import Replicas, WeightedSteps
 from horovod_spark_ext.keras.training.resume import RankState
 from horovod_spark_ext.keras.training.steps import Batches, Steps
 from horovod_spark_ext.keras.training.validation import Validation
-from horovod_spark_ext.training.divergence import LossRecord
-from horovod_spark_ext.training.fit_state import FitState, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import FitState, LossRecord, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.weighting import Weighting
 

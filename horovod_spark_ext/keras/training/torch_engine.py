@@ -19,7 +19,7 @@ from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.training.steps import Engine
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.torch_device import device_of
+from horovod_spark_ext.training.torch_worker import device_of
 
 
 @contextmanager

@@ -86,7 +86,7 @@ class Evaluator(_Worker):
             engine.prepare(model)
             if self.settings.backend == "torch":
                 model.eval()  # For torch's own layers.
-            with self._batches(job, FitState(job, worker_context.current(), None), model) as (_, val):
+            with self._batches(job, FitState(job, engine.collectives), model) as (_, val):
                 assert val is not None
                 val.require_weights()
                 validation = Validation(Replicas(model, engine), val, averages_sums=job.averages_sums)
@@ -117,8 +117,7 @@ class Trainer(_Worker):
 
     def _train(self, job: Job, engine: Engine, recipe: Recipe, opened: ExitStack) -> Outcome | None:
         context, saved = worker_context.current(), SavedCheckpoint(job)
-        fit_state = FitState(job, context, saved.state.get("course"))
-        fit_state.connect(engine.collectives.allgather_object)
+        fit_state = FitState(job, engine.collectives, saved.state.get("course"))
         model = recipe.compiled()
         engine.prepare(model)
         # Callbacks refer to layers by their index, which building the model may shift.

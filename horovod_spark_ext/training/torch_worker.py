@@ -1,4 +1,4 @@
-"""Sets up one rank of a torch job: its device, seed and collectives, and the transfer of its batches."""
+"""Sets up a process that computes with torch: its device, seed and collectives, and its batches' transfer."""
 
 from __future__ import annotations
 
@@ -20,10 +20,9 @@ from horovod_spark_ext.collectives.torch_engines import (
     open_collectives,
 )
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.torch_device import device_of
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,16 @@ def start_worker(job: Job) -> Iterator[Worker]:
             yield Worker(job, context, device, collectives)
 
 
+def device_of(context: WorkerContext, *, use_gpu: bool) -> torch.device:
+    """The GPU that this process takes, or the CPU. A fit's worker that was assigned a GPU must use it."""
+    count = torch.cuda.device_count() if use_gpu and torch.cuda.is_available() else 0
+    # A task that scores is no worker. It holds a GPU whether or not it needs one, and may do without.
+    if use_gpu and worker_context.find() is context:
+        require_gpu(context, count, "torch", is_cpu_build=not torch.backends.cuda.is_built())
+    index = choose_gpu(context, count)
+    return torch.device("cpu") if index is None else torch.device("cuda", index)
+
+
 def broadcast_tensors(collectives: Collectives, tensors: Iterable[torch.Tensor]) -> None:
     """Overwrite the tensors on every rank with rank 0's values."""
     if collectives.size > 1:
@@ -84,50 +93,39 @@ def sent_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
     Only the copying is done in another thread, so the loader is used as it would be without a GPU.
     """
-    if device.type != "cuda":
-        return iter(batches)
-    return _overlapped(batches, device)
+    return _overlapped(batches, device) if device.type == "cuda" else iter(batches)
 
 
 def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
-    copier = _Copier(device)
+    stream = torch.cuda.Stream(device)
+
+    def copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        # Sparse tensors and those with gradients are rare, and the trainer moves them itself.
+        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad:
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor
+
+    def send(batch: Any) -> tuple[Any, Any]:
+        with torch.cuda.stream(stream):
+            return _each_tensor(batch, copy_tensor), stream.record_event()
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        # Otherwise its memory could go to the next copy while kernels still read it.
+        if tensor.is_cuda:
+            tensor.record_stream(computing)
+        return tensor
+
     # A new thread is on GPU 0, and would take memory there each time it leaves the stream's block.
     with ThreadPoolExecutor(1, "copy-to-gpu", torch.cuda.set_device, (device,)) as thread:
-        copies = (thread.submit(copier.send, batch) for batch in batches)
+        copies = (thread.submit(send, batch) for batch in batches)
         copy = next(copies, None)
         while copy is not None:
             # Finish the copy before drawing again, because a loader may reuse the batch's memory.
-            sent = copy.result()
+            batch, arrival = copy.result()
             copy = next(copies, None)
-            yield copier.receive(*sent)
-
-
-class _Copier:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-
-    def send(self, batch: Any) -> tuple[Any, Any]:
-        """Start a copy, and return the batch on the device with the event that marks its arrival."""
-        with torch.cuda.stream(self._stream):
-            return _each_tensor(batch, self._copy), self._stream.record_event()
-
-    def receive(self, batch: Any, arrival: Any) -> Any:
-        computing = torch.cuda.current_stream(self._device)
-        computing.wait_event(arrival)
-
-        def keep(tensor: torch.Tensor) -> torch.Tensor:
-            # Otherwise its memory could go to the next copy while kernels still read it.
-            if tensor.is_cuda:
-                tensor.record_stream(computing)
-            return tensor
-
-        return _each_tensor(batch, keep)
-
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        # Sparse tensors and those with gradients are rare, and the trainer moves them itself.
-        if tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad:
-            return tensor.contiguous().pin_memory().to(self._device, non_blocking=True)
-        return tensor
+            computing = torch.cuda.current_stream(device)
+            computing.wait_event(arrival)
+            yield _each_tensor(batch, keep)
 
 
 def _each_tensor(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
