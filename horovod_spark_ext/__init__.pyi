@@ -1,4 +1,4 @@
-from .collectives.base import Compression as Compression
+from .collectives import Compression as Compression
 from .launch.spark.backend import run as run
 from .runtime.worker_context import local_rank as local_rank
 from .runtime.worker_context import rank as rank

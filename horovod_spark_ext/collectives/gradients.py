@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from horovod_spark_ext.collectives.base import Collectives
+from horovod_spark_ext.collectives import Collectives
 
 _HALF_EXPONENT = 15
 _LEAST_EXPONENT = -100  # Below it, the power of two would itself underflow in float32.

@@ -18,13 +18,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from horovod_spark_ext.collectives.base import (
-    LENGTH_BYTES,
-    Collectives,
-    length_of,
-    timeout_error,
-    with_length,
-)
+from typing_extensions import Self
+
+from horovod_spark_ext.collectives import LENGTH_BYTES, Collectives, length_of, timeout_error, with_length
 from horovod_spark_ext.launch.rendezvous import rendezvous
 from horovod_spark_ext.runtime.reports import Report, send
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -100,12 +96,8 @@ def _try_import(framework: str) -> tuple[Any, str]:
         return None, f"importing horovod.{framework} raised {type(error).__name__}: {str(error).rstrip('.')}"
 
 
-# MERGED Horovod, initialised for the length of a fit.
-# MERGED A time limit for operations whose library has none that can be relied on.
-
-
 class HorovodBase(Collectives):
-    """Collectives on a Horovod that the caller has initialised, and later shuts down.
+    """Collectives on a Horovod that is already initialised.
 
     Over Gloo, Horovod 0.28.1 waits for a missing rank for ever, whatever its stall settings say. So a thread
     shuts Horovod down once a wait has passed ``timeout`` seconds, which makes the blocked operation raise.
@@ -121,6 +113,15 @@ class HorovodBase(Collectives):
         self._closed = threading.Event()
         if self.size > 1:
             threading.Thread(target=self._watch, name="collectives-watch", daemon=True).start()
+
+    @classmethod
+    @contextmanager
+    def session(cls, hvd: Any, context: WorkerContext) -> Iterator[Self]:
+        """Keep ``hvd`` initialised within the block, and yield collectives on it. Every rank must enter."""
+        initialised = _in_driver(hvd) if context.in_driver else _in_worker(hvd, context)
+        with initialised, cls(hvd, context.timeout) as collectives:
+            yield collectives
+            collectives.barrier()  # One rank's shutdown fails whatever the others still have in flight.
 
     @contextmanager
     def time_limit(self) -> Iterator[None]:
@@ -157,11 +158,6 @@ class HorovodBase(Collectives):
     def close(self) -> None:
         self._closed.set()
 
-    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if kind is None:
-            self.barrier()  # One rank's shutdown fails whatever the others still have in flight.
-        self.close()
-
 
 # The driver may run several lone workers at once, and a process has one Horovod.
 _users: Counter[str] = Counter()
@@ -169,12 +165,7 @@ _changing = threading.Lock()
 
 
 @contextmanager
-def horovod_session(hvd: Any, context: WorkerContext) -> Iterator[None]:
-    """Keep ``hvd`` initialised within the block. Every rank must enter."""
-    if context.in_driver:
-        with _in_driver(hvd):
-            yield
-        return
+def _in_worker(hvd: Any, context: WorkerContext) -> Iterator[None]:
     with rendezvous(context) as variables:
         os.environ.update(variables)
         hvd.init()

@@ -6,70 +6,177 @@ binds 0.0.0.0 (``GrpcServer::Init`` in grpc_server_lib.cc), so the tensors go ro
 
 from __future__ import annotations
 
+import hmac
+import json
+import secrets
+import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from horovod_spark_ext.collectives import horovod_engine
-from horovod_spark_ext.collectives.base import Collectives, check_op
-from horovod_spark_ext.collectives.horovod_engine import HorovodBase, horovod_session
-from horovod_spark_ext.collectives.ring import Ring
+from horovod_spark_ext.collectives import LENGTH_BYTES, Collectives, horovod_engine, timeout_error
+from horovod_spark_ext.launch.failure import PeerLostError
+from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
+_OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+# A message of this size fits in any socket's buffer, so sending it cannot block.
+_SMALL_BYTES = 4096
+# A peer sends its token as soon as it has connected. Anything slower is not a peer.
+_GREETING_SECONDS = 10.0
 
-@contextmanager
+Bytes = NDArray[np.uint8]
+
+
 def open_tensorflow_collectives(
     collective: str, context: WorkerContext
-) -> Iterator[TensorFlowCollectives | HorovodTensorFlowCollectives]:
+) -> AbstractContextManager[TensorFlowCollectives | HorovodTensorFlowCollectives]:
     """Open the engine that ``collective`` chooses. Every rank must enter."""
-    hvd = horovod_engine.on_worker(collective, "tensorflow", context)
-    if hvd is None:
-        with TensorFlowCollectives(context) as collectives:
-            yield collectives
-    else:
-        with horovod_session(hvd, context), HorovodTensorFlowCollectives(hvd, context.timeout) as collectives:
-            yield collectives
+    if (hvd := horovod_engine.on_worker(collective, "tensorflow", context)) is None:
+        return TensorFlowCollectives(context)
+    return HorovodTensorFlowCollectives.session(hvd, context)
 
 
-class TensorFlowCollectives(Collectives):
-    """Every operation runs on the CPU. With one rank there is no ring, and every call is the identity."""
+class Ring(Collectives):
+    """Collectives on NumPy arrays, in which each rank sends to the next and receives from the one before.
+
+    A rank listens on its own address only. It accepts the one connection that shows the token which it has
+    announced through the store.
+    """
 
     name = "TCP sockets"
 
     def __init__(self, context: WorkerContext) -> None:
         self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
-        self._ring = Ring(context) if self.size > 1 else None
+        self._timeout, self._opened = context.timeout, ExitStack()
+        if self.size == 1:
+            return
+        with ExitStack() as opened:
+            listener = opened.enter_context(placement.listen(context.host))
+            token = secrets.token_hex(16)
+            peers = context.exchange("ring", json.dumps([*listener.getsockname()[:2], token]))
+            address, port, next_token = json.loads(peers[(self.rank + 1) % self.size])
+            self._sender = opened.enter_context(ThreadPoolExecutor(1, "collectives-send"))
+            with self._translating_errors():
+                self._next = opened.enter_context(socket.create_connection((address, port), self._timeout))
+                opened.callback(_shut_down, self._next)  # It frees the sending thread, if that is blocked.
+                self._next.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._next.sendall(next_token.encode())
+                self._previous = opened.enter_context(self._accept(listener, token.encode()))
+                self._previous.settimeout(self._timeout)
+            self._opened = opened.pop_all()
+
+    def _allreduce(self, tensor: NDArray[Any], op: str) -> NDArray[Any]:
+        """Return a new array, which has the same bits on every rank."""
+        result = np.array(tensor, order="C")
+        flat, combine = result.reshape(-1), _OPS[op]
+        with np.errstate(all="ignore"):  # Loss scaling makes gradients overflow on purpose.
+            if flat.nbytes <= _SMALL_BYTES:  # This way takes half the messages.
+                flat[:] = combine.reduce([each.view(flat.dtype) for each in self._allgather_arrays(flat)])
+                return result
+            # Each chunk goes round once to be reduced, and once more to be copied.
+            chunks = np.array_split(flat, self.size)
+            for hop in range(2 * (self.size - 1)):
+                received = self._pass_on(chunks[(self.rank - hop) % self.size]).view(flat.dtype)
+                chunk = chunks[(self.rank - hop - 1) % self.size]
+                if hop < self.size - 1:
+                    combine(chunk, received, out=chunk)
+                else:
+                    chunk[:] = received
+        return result
+
+    def _allgather_arrays(self, flat: NDArray[Any]) -> list[Bytes]:
+        """The bytes of every rank's array, in rank order. Their lengths may differ."""
+        shares = {self.rank: (latest := flat.view(np.uint8))}
+        for hop in range(1, self.size):
+            shares[(self.rank - hop) % self.size] = latest = self._pass_on(latest)
+        return [shares[rank] for rank in range(self.size)]
+
+    def _allgather_bytes(self, data: bytes) -> list[memoryview]:
+        return [each.data for each in self._allgather_arrays(np.frombuffer(data, np.uint8))]
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def _accept(self, listener: socket.socket, token: bytes) -> socket.socket:
+        deadline = time.monotonic() + self._timeout
+        while (left := deadline - time.monotonic()) > 0:
+            listener.settimeout(left)
+            connection = listener.accept()[0]
+            connection.settimeout(_GREETING_SECONDS)
+            with suppress(OSError):
+                if hmac.compare_digest(_receive(connection, len(token)).tobytes(), token):
+                    return connection
+            connection.close()
+        raise TimeoutError
+
+    def _pass_on(self, flat: NDArray[Any]) -> Bytes:
+        """Send to the next rank while receiving from the one before, since all ranks send at once."""
+        data = flat.view(np.uint8).data
+        header = len(data).to_bytes(LENGTH_BYTES, "little")
+        with self._translating_errors():
+            is_small = len(data) <= _SMALL_BYTES
+            self._next.sendall(header + data if is_small else header)
+            sending = None if is_small else self._sender.submit(self._next.sendall, data)
+            length = int.from_bytes(_receive(self._previous, LENGTH_BYTES).tobytes(), "little")
+            received = _receive(self._previous, length)
+            if sending is not None:
+                sending.result()
+        return received
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError as error:
+            raise timeout_error(self.rank, self._timeout) from error
+        except OSError as error:
+            raise PeerLostError(f"Rank {self.rank} has no connection to another worker: {error}") from error
+
+
+def _receive(connection: socket.socket, length: int) -> Bytes:
+    received = np.empty(length, np.uint8)
+    missing = received.data
+    while missing:
+        if not (count := connection.recv_into(missing)):
+            raise ConnectionError("it was closed at the other end")
+        missing = missing[count:]
+    return received
+
+
+def _shut_down(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class TensorFlowCollectives(Ring):
+    """Sends tensors round the ring, on the CPU."""
+
+    def __init__(self, context: WorkerContext) -> None:
+        super().__init__(context)
         self._error: Exception | None = None
         with tf.device("cpu:0"):
             self._turn = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def allreduce(self, tensor: Any, op: str = "sum") -> Any:
-        check_op(op)
-        if self._ring is None:
-            return tensor
+    def _allreduce(self, tensor: Any, op: str) -> Any:
         tensor = tf.convert_to_tensor(tensor)
-        return self._on_host(partial(self._ring.allreduce, op=op), tensor, tensor.shape)
+        return self._on_host(partial(super()._allreduce, op=op), tensor, tensor.shape)
 
     def allgather(self, tensor: Any) -> Any:
         """All ranks' tensors, joined along the first axis, in whose length they may differ."""
-        if (ring := self._ring) is None:
-            return tensor
 
         def gather(own: Any) -> Any:
-            return np.concatenate(ring.allgather(own.ravel())).view(own.dtype).reshape(-1, *own.shape[1:])
+            joined = np.concatenate(self._allgather_arrays(own.ravel()))
+            return joined.view(own.dtype).reshape(-1, *own.shape[1:])
 
         return self._on_host(gather, tensor, [None, *tensor.shape[1:]])
-
-    def broadcast(self, tensor: Any, root: int = 0) -> Any:
-        return self.allreduce(tensor if self.rank == root else tf.zeros_like(tensor))
-
-    def _allgather_bytes(self, data: bytes) -> list[memoryview]:
-        own = np.frombuffer(data, np.uint8)
-        return [each.data for each in (self._ring.allgather(own) if self._ring else [own])]
 
     @contextmanager
     def time_limit(self) -> Iterator[None]:
@@ -80,10 +187,6 @@ class TensorFlowCollectives(Collectives):
             if self._error is None:
                 raise
             raise self._error from self._error.__cause__
-
-    def close(self) -> None:
-        if self._ring is not None:
-            self._ring.close()
 
     def _on_host(self, function: Callable[[Any], Any], tensor: Any, shape: Any) -> Any:
         if tf.executing_eagerly():
@@ -105,7 +208,7 @@ class TensorFlowCollectives(Collectives):
         return tf.ensure_shape(result, shape)
 
 
-class HorovodTensorFlowCollectives(HorovodBase):
+class HorovodTensorFlowCollectives(horovod_engine.HorovodBase):
     """Collectives on ``horovod.tensorflow``."""
 
     def __init__(self, hvd: Any, timeout: float) -> None:
@@ -113,27 +216,15 @@ class HorovodTensorFlowCollectives(HorovodBase):
         with tf.device("cpu:0"):
             self._zero = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def allreduce(self, tensor: Any, op: str = "sum") -> Any:
-        check_op(op)
-        if self.size == 1:
-            return tensor
+    def _allreduce(self, tensor: Any, op: str) -> Any:
+        kind = getattr(self.hvd, op.capitalize())
         with self.time_limit():
-            return self.hvd.allreduce(
-                self._not_constant(tensor),
-                op=getattr(self.hvd, op.capitalize()),
-                name=f"horovod_spark_ext_{op}",
-            )
+            return self.hvd.allreduce(self._not_constant(tensor), op=kind, name=f"horovod_spark_ext_{op}")
 
     def allgather(self, tensor: Any) -> Any:
         """All ranks' tensors, joined along the first axis, in whose length they may differ."""
-        if self.size == 1:
-            return tensor
         with self.time_limit():
             return self.hvd.allgather(self._not_constant(tensor), name="horovod_spark_ext_rows")
-
-    def broadcast(self, tensor: Any, root: int = 0) -> Any:
-        with self.time_limit():
-            return tensor if self.size == 1 else self.hvd.broadcast(self._not_constant(tensor), root)
 
     def _concatenate(self, data: bytes) -> memoryview:
         own = tf.convert_to_tensor(np.frombuffer(data, np.uint8))

@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import HashStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from horovod_spark_ext.collectives import horovod_engine
-from horovod_spark_ext.collectives.base import LENGTH_BYTES, Collectives, check_op, length_of, with_length
+from horovod_spark_ext.collectives import LENGTH_BYTES, Collectives, horovod_engine, length_of, with_length
 from horovod_spark_ext.collectives.gradients import GradientAverager
-from horovod_spark_ext.collectives.horovod_engine import HorovodBase, horovod_session
+from horovod_spark_ext.collectives.horovod_engine import HorovodBase
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import LOOPBACK, interface_of
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -27,6 +26,7 @@ _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp
 # A message travels with its length in a slot of this size, so a small one needs one round and not two.
 _SLOT_BYTES = 2048
 _REDUCIBLE = (torch.float16, torch.float32, torch.float64)
+_WIDER = {torch.bfloat16: torch.float32, torch.bool: torch.float32}  # Horovod cannot add these types.
 
 
 @contextmanager
@@ -37,7 +37,7 @@ def open_collectives(collective: str, context: WorkerContext, device: torch.devi
         if hvd is None:
             yield native
         else:
-            with horovod_session(hvd, context), HorovodCollectives(hvd, context.timeout) as collectives:
+            with HorovodCollectives.session(hvd, context) as collectives:
                 yield collectives
 
 
@@ -52,7 +52,6 @@ class TorchCollectives(Collectives):
 
     def __init__(self, context: WorkerContext, device: torch.device) -> None:
         self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
-        self.device = device
         self._has_group = False
         if context.in_driver and context.size == 1:
             return
@@ -69,12 +68,11 @@ class TorchCollectives(Collectives):
         # Rank 0 hosts the store, and must not leave while others still connect through it.
         self.barrier()
 
-    def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        check_op(op)
-        return self._in_place(tensor, lambda dense: dist.all_reduce(dense, _OPS[op]))
+    def _allreduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
+        return _in_place(tensor, lambda dense: dist.all_reduce(dense, _OPS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
-        return self._in_place(tensor, lambda dense: dist.broadcast(dense, root))
+        return tensor if self.size == 1 else _in_place(tensor, lambda dense: dist.broadcast(dense, root))
 
     def _allgather_bytes(self, data: bytes) -> list[memoryview]:
         message = with_length(data)
@@ -103,14 +101,6 @@ class TorchCollectives(Collectives):
         if kind is None:
             self.close()
 
-    def _in_place(self, tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> torch.Tensor:
-        if self.size == 1:
-            return tensor
-        # Gloo reads a tensor's memory as one block, whatever its strides.
-        dense = tensor.detach() if tensor.is_sparse else tensor.detach().contiguous()
-        operation(dense)
-        return tensor if not tensor.is_sparse and tensor.is_contiguous() else dense
-
     def _allgather_slots(self, data: bytes, width: int) -> list[memoryview]:
         received = bytearray(width * self.size)
         # Gloo writes from a thread of its own, which may not touch tensors made in inference mode.
@@ -119,6 +109,13 @@ class TorchCollectives(Collectives):
             own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
             dist.all_gather(list(rows), own)
         return [memoryview(received)[start : start + width] for start in range(0, len(received), width)]
+
+
+def _in_place(tensor: torch.Tensor, operation: Callable[[torch.Tensor], object]) -> torch.Tensor:
+    # Gloo reads a tensor's memory as one block, whatever its strides.
+    dense = tensor.detach() if tensor.is_sparse else tensor.detach().contiguous()
+    operation(dense)
+    return tensor if not tensor.is_sparse and tensor.is_contiguous() else dense
 
 
 def _choose_interface(address: str) -> None:
@@ -138,47 +135,27 @@ def _gpu_for_nccl(device: torch.device) -> str:
 
 def _connect_store(
     context: WorkerContext, address: str, timeout: timedelta, gpu: str
-) -> tuple[Store, list[str]]:
+) -> tuple[Store, Sequence[str]]:
     """Connect to the key-value store that rank 0 serves. Returns it, and every rank's ``gpu``."""
-
-    def meet(*place: object) -> tuple[list[Any], list[str]]:
-        peers = [
-            json.loads(each) for each in context.exchange("torch.distributed", json.dumps([gpu, *place]))
-        ]
-        return peers[0][1:], [each[0] for each in peers]
-
     if context.size == 1:
         return HashStore(), [gpu]
-    if context.rank != 0:
-        (host, port), gpus = meet()
-        return TCPStore(host, port, context.size, is_master=False, timeout=timeout), gpus
     # A TCPStore that opens its own socket listens on every interface.
-    listener = placement.listen(address)
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        address,
-        port,
-        context.size,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    return store, meet(address, port)[1]
+    listener = placement.listen(address) if context.rank == 0 else None
+    own = json.dumps([gpu, address, listener and listener.getsockname()[1]])
+    gpus, hosts, ports = zip(*map(json.loads, context.exchange("torch.distributed", own)), strict=True)
+    if listener is None:
+        return TCPStore(hosts[0], ports[0], context.size, is_master=False, timeout=timeout), gpus
+    serving: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return TCPStore(address, ports[0], context.size, is_master=True, timeout=timeout, **serving), gpus
 
 
 class HorovodCollectives(HorovodBase):
     """Collectives on ``horovod.torch``. Operations are named, so they cannot pair with the user's own."""
 
-    def allreduce(self, tensor: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        check_op(op)
-        if self.size == 1:
-            return tensor
+    def _allreduce(self, tensor: torch.Tensor, op: str) -> torch.Tensor:
         # Horovod writes from a thread of its own, which may not touch tensors made in inference mode.
         with self.time_limit(), torch.inference_mode(False):
-            sent = (
-                tensor.detach().float() if tensor.dtype in (torch.bfloat16, torch.bool) else tensor.detach()
-            )
+            sent = tensor.detach().to(_WIDER.get(tensor.dtype, tensor.dtype))
             sent = sent.clone() if sent.is_inference() else sent
             kind = getattr(self.hvd, op.capitalize())
             name = f"horovod_spark_ext.{op}.{sent.dtype}.{sent.numel()}"
@@ -198,9 +175,6 @@ class HorovodCollectives(HorovodBase):
         with torch.inference_mode(False):
             own = torch.frombuffer(bytearray(data), dtype=torch.uint8)
             return memoryview(self.hvd.allgather(own, name="horovod_spark_ext_object").numpy())
-
-    def barrier(self) -> None:
-        self.allreduce(torch.zeros(1, device="cpu"))
 
 
 class OverlappingAverager(GradientAverager):

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from data_loaders.stored_paths import public
-from horovod_spark_ext.collectives import horovod_engine
-from horovod_spark_ext.collectives.base import Compression, as_compression
+from horovod_spark_ext.collectives import Compression, as_compression, horovod_engine
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
 from horovod_spark_ext.lightning import internals, rates

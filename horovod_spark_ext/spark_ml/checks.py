@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from data_loaders.arguments import is_whole_number
-from horovod_spark_ext.collectives.base import as_compression
+from horovod_spark_ext.collectives import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores.store import Store
 

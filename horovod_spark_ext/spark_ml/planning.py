@@ -20,8 +20,7 @@ from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.plan.read_plan import validation_steps
 from data_loaders.reading.readers import shuffles_whole
 from horovod_spark_ext import extras, internals
-from horovod_spark_ext.collectives import horovod_engine
-from horovod_spark_ext.collectives.base import as_compression
+from horovod_spark_ext.collectives import as_compression, horovod_engine
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run

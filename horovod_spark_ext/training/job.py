@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from horovod_spark_ext.collectives.base import Compression
+from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.training.reader_options import ReaderOptions
 

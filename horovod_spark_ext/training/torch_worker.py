@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.base import Compression
+from horovod_spark_ext.collectives import Collectives, Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.torch_engines import (
     HorovodCollectives,

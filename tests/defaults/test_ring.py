@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from horovod_spark_ext.collectives.ring import Ring
+from horovod_spark_ext.collectives.tensorflow_engines import Ring
 from horovod_spark_ext.launch.failure import PeerLostError
 
 
@@ -24,7 +24,9 @@ def on_ring(size, function, meddle=lambda announced: None):
             met.wait()
             return announced
 
-        context = SimpleNamespace(rank=rank, size=size, timeout=60, host="127.0.0.1", exchange=exchange)
+        context = SimpleNamespace(
+            rank=rank, size=size, local_rank=rank, timeout=60, host="127.0.0.1", exchange=exchange
+        )
         with closing(Ring(context)) as ring:
             return function(ring, rank)
 

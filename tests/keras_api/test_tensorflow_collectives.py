@@ -49,7 +49,8 @@ def exercise():
         seen["nested"] = [float(each) for each in in_branches(collectives)()]
         collectives.barrier()
         context.exchange("ready", "")
-        collectives._ring.timeout = 0.5  # Starting up needs the longer one.
+        collectives._timeout = 0.5  # Starting up needs the longer one.
+        collectives._previous.settimeout(0.5)
         if context.rank == 0:
             began = time.monotonic()
             with pytest.raises(TimeoutError) as caught, collectives.time_limit():

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives.base import Compression
+from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.collectives.tensorflow_engines import (
     HorovodTensorFlowCollectives,
     TensorFlowCollectives,

@@ -10,8 +10,7 @@ from typing import Any
 import keras
 import torch
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.collectives.base import Compression
+from horovod_spark_ext.collectives import Collectives, Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.keras import internals
