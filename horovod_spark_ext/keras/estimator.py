@@ -57,7 +57,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _framework = "keras"
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
-    _round_steps = math.ceil
+    _round_steps = staticmethod(math.ceil)
     _evaluation_floatx: str | None = None  # The fit's floatx, which the driver may have changed since.
 
     checkpoint_callback: Option[Any] = option(

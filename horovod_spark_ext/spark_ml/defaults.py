@@ -33,10 +33,19 @@ _temporary: list[Store] = []  # Holds this process's temporary store, once a fit
 _making_store = threading.Lock()
 
 
-def temporary_store(spark: SparkSession | None, backend: Any) -> Store:
-    """The store that all fits of this process share, and with it their cache. It is deleted at exit."""
-    _check_local(spark, backend)
+def store_for(spark: SparkSession | None, backend: Any, run_id: str | None, *, must_last: bool) -> Store:
+    """The default store. Unless it ``must_last``, this process's fits share one, which is deleted at exit."""
+    if spark is None and isinstance(backend, SparkBackend):
+        spark = SparkSession.active()
+    master = "local" if spark is None else str(spark.conf.get("spark.master", "remote"))
+    if not master.startswith("local"):
+        raise ValueError(
+            f"store is required, because Spark's master is {master!r} and executors cannot see the driver's "
+            "disk. Pass store=Store.create(path), with a path that the driver and every executor can reach."
+        )
     with _making_store:
+        if must_last:
+            return _lasting_store(run_id)
         if not _temporary:
             _temporary.append(Store.create(tempfile.mkdtemp(prefix=f"{_NAME}-")))
             atexit.register(_remove, _temporary[0])
@@ -47,38 +56,25 @@ def is_temporary(store: Store) -> bool:
     return any(store.prefix_path == each.prefix_path for each in _temporary)
 
 
-def lasting_store(spark: SparkSession | None, backend: Any, run_id: str | None) -> Store:
+def _lasting_store(run_id: str | None) -> Store:
     """The store of a fit whose checkpoints must outlive the process. Each working folder has its own.
 
     Only an unfinished run's rows stay in it once the process has ended.
     """
-    _check_local(spark, backend)
     working = Path.cwd()
     name = f"{working.name[:40]}-{hashlib.sha256(os.fsencode(working)).hexdigest()[:8]}"
     folder = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / _NAME / name
-    with _making_store:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(
-                f"This fit's checkpoints must last, and their default folder cannot be made ({error}). "
-                "Pass store=Store.create(path), or set XDG_STATE_HOME."
-            ) from None
-        store = _lasting_store_at(str(folder))
-        if run_id is not None and _temporary and not store.exists(store.get_run_path(run_id)):
-            _copy_run(run_id, _temporary[0], store)
-    return store
-
-
-def _check_local(spark: SparkSession | None, backend: Any) -> None:
-    if spark is None and isinstance(backend, SparkBackend):
-        spark = SparkSession.active()
-    master = "local" if spark is None else str(spark.conf.get("spark.master", "remote"))
-    if not master.startswith("local"):
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
         raise ValueError(
-            f"store is required, because Spark's master is {master!r} and executors cannot see the driver's "
-            "disk. Pass store=Store.create(path), with a path that the driver and every executor can reach."
-        )
+            f"This fit's checkpoints must last, and their default folder cannot be made ({error}). "
+            "Pass store=Store.create(path), or set XDG_STATE_HOME."
+        ) from None
+    store = _lasting_store_at(str(folder))
+    if run_id is not None and _temporary and not store.exists(store.get_run_path(run_id)):
+        _copy_run(run_id, _temporary[0], store)
+    return store
 
 
 def _remove(store: Store) -> None:

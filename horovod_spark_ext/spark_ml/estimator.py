@@ -1,45 +1,55 @@
-"""The part of ``fit`` that is the same in every framework."""
+"""The part of ``fit`` and of ``evaluate`` that is the same in every framework."""
 
 from __future__ import annotations
 
+import math
 import os
 import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
+from typing_extensions import Self
 
-from horovod_spark_ext import internals
+from data_loaders.plan.read_plan import validation_steps
+from horovod_spark_ext import extras, internals
+from horovod_spark_ext.collectives import as_compression, horovod_engine
+from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
+from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml import defaults, resume
-from horovod_spark_ext.spark_ml.batching import describe
+from horovod_spark_ext.runtime.worker_context import gpu_environment
+from horovod_spark_ext.spark_ml import defaults, evaluation, planning, resume
+from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
-from horovod_spark_ext.spark_ml.evaluation import Evaluating
 from horovod_spark_ext.spark_ml.model import HorovodModel, record_fit
-from horovod_spark_ext.spark_ml.params import ColumnParams
+from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.planning import Sample, mixed_data, random_state_kept, sample_of
+from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
-from horovod_spark_ext.spark_ml.retries import Attempts, Trainer
+from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
 from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking.trackers import MlflowTracker, TensorBoardTracker, Tracker
 from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.reader_options import ReaderOptions
+from horovod_spark_ext.training.shapes import check_count
 
 M = TypeVar("M", bound=HorovodModel)
+T = TypeVar("T")
 
 _FOR_VALIDATION = (
     "val_batch_size",
@@ -53,15 +63,17 @@ _NEVER_TRACKED = ("store", "backend", "backend_env")  # They may hold credential
 _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
 
-class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
+class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     """Stages a frame, trains a copy of the network on it across workers, and returns a Spark ML model.
 
     Every parameter is a keyword of the constructor, and ``explainParams()`` describes them. A framework's
-    estimator fills in the abstract methods.
+    estimator overrides the methods that come first.
     """
 
+    _framework: ClassVar[str]
     _run_stem: ClassVar[str]  # The start of a generated run id.
     _checkpoint_suffix: ClassVar[str] = ""
+    _round_steps = staticmethod(math.floor)  # Makes a whole number of an epoch's steps.
 
     _is_one_of_many = False  # True under `fitMultiple`, whose fits must not resume one another.
 
@@ -77,8 +89,25 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
         """
 
     @abstractmethod
+    def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
+        """What each worker runs to validate once. The outcome's history is the metrics."""
+
+    @abstractmethod
+    def _float_dtype(self) -> str:
+        """The type in which the network takes floating columns."""
+
+    @abstractmethod
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        """The ``FitState.state_dict()`` that a checkpoint carries."""
+
+    @abstractmethod
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
+
+    def _validation_values(self) -> dict[str, Any]:
+        """The parameters that decide what validation computes. The model saves them, for ``evaluate``."""
+        values = self._given("label_shapes", "sample_weight_col") | {"batch_size": self._batch_sizes()[1]}
+        return values | evaluation.loader_record(self._given(*evaluation.LOADING))
 
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
@@ -91,9 +120,24 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
         """Whether the user's callbacks keep files in the run that the fitted model does not hold."""
         return False
 
-    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        """The ``FitState.state_dict()`` that a checkpoint carries."""
-        raise NotImplementedError(f"{type(self).__name__} cannot read a checkpoint on the driver.")
+    def _tensor_library(self) -> str:
+        """Whose tensors the collectives carry: "torch" or "tensorflow"."""
+        return "torch"
+
+    def _sums_loss(self) -> bool:
+        """Whether every loss is a sum over rows. Its gradient grows with the batch, so its rate must not."""
+        return False
+
+    def _learning_rate(self) -> float | None:
+        """The rate that the user gave, or None if only a worker can know it."""
+        return None
+
+    def _worker_modules(self) -> list[str]:
+        """What every worker imports, for a warm start. None of them may be the user's."""
+        return []
+
+    def _worker_env(self) -> dict[str, str]:
+        return {}
 
     def _logs_to_tensorboard(self) -> bool:
         return True
@@ -127,7 +171,7 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
             A thread-safe iterator of ``(index in paramMaps, model)``. Each ``next`` runs one fit, and raises
             what ``fit`` would.
         """
-        estimator = self.copy()
+        estimator: Self = self.copy()
         estimator._is_one_of_many = True
         return super(HorovodEstimator, estimator).fitMultiple(dataset, paramMaps)
 
@@ -161,7 +205,7 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
             raise TypeError(
                 f"params must be a dict of parameters, but got {params!r}. Give a path as train_path=."
             )
-        estimator = self.copy(params)
+        estimator: Self = self.copy(params)
         with without_secrets(estimator.getStore()):
             return estimator._fit_on(
                 lambda store, request: open_parquet(store, request, dataset_idx, train_path, val_path), None
@@ -203,7 +247,7 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
             job = self._job(run, workers, data, batching)
-            sample = sample_of(job)
+            sample = planning.sample_of(job)
             with random_state_kept():
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # The lock is taken only now, so that a refused fit writes nothing. The run is then read again,
@@ -215,7 +259,7 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
                 held = time.perf_counter()
                 with (
                     resume.keeping_dataset(run, is_named=is_named),
-                    mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
+                    planning.mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
                 ):
                     staging += time.perf_counter() - held
                     outcome = self._train(attempts, trainer, run, mixed, env)
@@ -223,6 +267,35 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
             model = self._fitted(job, data, outcome, sample)
         total = time.perf_counter() - began
         return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
+
+    def _evaluate(
+        self, dataset: DataFrame, check: Callable[[PreparedData], None], *, by_position: bool
+    ) -> dict[str, float]:
+        """Validate ``model`` on every row as a fit would, and keep no run. A model's ``evaluate`` calls this.
+
+        ``check`` may refuse the staged rows. ``by_position`` is the fitted model's ``_by_position``.
+        """
+        self._check_shared_params()
+        with without_secrets(self.getStore()):
+            backend, store = self._backend_and_store(dataset.sparkSession, must_last=False)
+            # The result is the same on any number of workers, so every slot may take part.
+            batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
+            attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
+            run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
+            request = replace(self._request(attempts.workers), for_evaluation=True)
+            with stage_frame(dataset, store, request) as staged:
+                check(staged)
+                data = replace(staged, val=staged.train, val_url=staged.train_url)
+
+                def job_for(run: Run, workers: int) -> Job:
+                    return replace(self._job(run, workers, data, batching), by_position=by_position)
+
+                job = job_for(run, attempts.workers)
+                with random_state_kept():
+                    sample = None if job.has_custom_batches else planning.sample_of(job)
+                    evaluator = self._evaluator(job, sample)
+                with reporting(run, attempts.backend, self.getVerbose()) as listen:
+                    return dict(attempts.train(evaluator, run, job_for, env, listen).history)
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
@@ -287,7 +360,151 @@ class HorovodEstimator(Evaluating, Saveable, Estimator[M]):
                 name: list(each.shape) for name, each in columns.items() if None not in each.shape
             },
             **self._model_params(outcome),
+            "_validation": self._validation_values(),
         }
         model = self.get_model_class()(**values)
-        record_fit(model, self, job, data, sample)
+        surroundings = self._given(*filter(self.hasParam, (*evaluation.SURROUNDINGS, "backend_env")))
+        record_fit(model, surroundings, job, data, sample)
         return model
+
+    def _check_shared_params(self) -> None:
+        """Raise for the mistakes that are the same in every framework, and in an evaluation too."""
+        for name in ("model", "feature_cols", "label_cols"):
+            value = self.getOrDefault(name)
+            if value is None or (isinstance(value, list) and not value):
+                raise ValueError(f"{type(self).__name__} needs {name}, and it is not set.")
+        if self.getBackend() is not None and self.getNumProc() is not None:
+            raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
+        check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
+        check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
+        is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
+        if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
+            raise ValueError(
+                "A tuner scores each model, and these are trained with a transformation. Pass "
+                "apply_transformations=True to run it there too, or False if it is only for training."
+            )
+
+    def _check_petastorm(self, *, stages: bool) -> None:
+        extras.require_petastorm()
+        if stages and self.getCompressSparseCols():
+            raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
+        if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
+            raise ValueError(
+                "Petastorm loses nulls and refuses arrays of different lengths, so fit_on_parquet cannot "
+                "fill (on_null) or pad (pad_to) with it. Use fit(df), or the native reader."
+            )
+
+    def _backend_and_store(self, spark: SparkSession | None, *, must_last: bool) -> tuple[Any, Store]:
+        backend = self.getBackend() or SparkBackend(self.getNumProc(), verbose=self.getVerbose())
+        store = self.getStore() or defaults.store_for(spark, backend, self.getRunId(), must_last=must_last)
+        check_credentials(spark, store)
+        return backend, store
+
+    def _checked_cluster(
+        self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
+    ) -> tuple[Attempts, dict[str, str]]:
+        """Check that the executors are ready, and return the launcher and the workers' environment."""
+        attempts = Attempts(backend, spark, self._filled(Recovery), batching, self._worker_modules())
+        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
+        check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
+        return attempts, env
+
+    def _batch_sizes(self) -> tuple[int, int]:
+        return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
+
+    def _batching(self, run: Run) -> Batching:
+        """Unless the user has chosen the workers, their number must not change what is learnt."""
+        batch_size, val_batch_size = self._batch_sizes()
+        if self._has_chosen_workers() or self.getScaleLr():
+            is_summed = self._sums_loss() and run.version_2_workers is None
+            return WorkerBatches(batch_size, val_batch_size, self.getScaleLr() and not is_summed)
+        splits_validation = self.getValidationStepsPerEpoch() is not None
+        if (workers := run.version_2_workers) is None:
+            return WholeBatches(batch_size, val_batch_size, splits_validation)
+        # A run of format version 1 or 2 took a batch for each slot and scaled its rate by their number. It
+        # keeps that whole batch and that rate, however many workers resume it.
+        lr_factor = 1 if self.isSet("scale_lr") else workers
+        return WholeBatches(
+            batch_size * workers, val_batch_size * workers, splits_validation, lr_factor, min_share=batch_size
+        )
+
+    def _collective(self) -> str:
+        return horovod_engine.on_driver(self.getCollective(), self._tensor_library())
+
+    def _has_own_reader(self) -> bool:
+        return planning.reads_itself(self.getDataModule())
+
+    def _reads_with_petastorm(self) -> bool:
+        return self.getReaderEngine() == "petastorm" and not self._has_own_reader()
+
+    def _filled(self, kind: type[T], **values: Any) -> T:
+        """Build a dataclass from ``values``. Any other field with a parameter's name gets that parameter."""
+        options = options_of(EstimatorParams)
+        for field in fields(kind):  # type: ignore[arg-type]
+            if field.name in options and field.name not in values:
+                values[field.name] = getattr(self, f"get{options[field.name].stem}")()
+        return kind(**values)
+
+    def _request(self, workers: int) -> DataRequest:
+        needs_lists = self._reads_with_petastorm() or self._has_own_reader()
+        return self._filled(
+            DataRequest,
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            seed=self.getRandomSeed() or 0,
+            options=self._column_options(self._float_dtype()),
+            compress_sparse=self.getCompressSparseCols(),
+            dense_vectors=needs_lists and not self.getCompressSparseCols(),
+            cache_key=None if internals.is_under_tuner() else self.getCacheKey(),
+            num_processes=workers,
+            for_petastorm=self._reads_with_petastorm(),
+            reads_folders=self._has_own_reader(),
+            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
+        )
+
+    def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:
+        if self._has_own_reader() and data.val and data.val_url is None:
+            raise ValueError(
+                f"The data_module {self.getDataModule().__name__} reads whole folders, so validation="
+                f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
+            )
+        if self._has_own_reader() and data.is_partial:
+            raise ValueError(
+                "This data_module reads whole folders, and one of them also holds rows of the other set: a "
+                "folder inside it, or rows that the validation column flags. Write the training and the "
+                "validation rows to separate folders, or use fit(df)."
+            )
+        batch_size, val_batch_size = batching.shares(workers)
+        train_steps = max(1, self._round_steps(data.train.num_rows / (batch_size * workers)))
+        val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
+        options = self._filled(
+            ReaderOptions,
+            train=data.train,
+            val=data.val,
+            batch_size=batch_size,
+            val_batch_size=val_batch_size,
+            train_steps=self.getTrainStepsPerEpoch() or train_steps,
+            val_steps=self.getValidationStepsPerEpoch() or val_steps,
+            exact_validation=self.getValidationStepsPerEpoch() is None,
+            size=workers,
+            seed=run.seed,
+            passes=self.getLoaderNumEpochs(),
+            shuffle_buffer_size=self.getShufflingBufferSize() or None,
+            transformation=self._transformation(),
+            verbose=self.getVerbose() > 1,
+        )
+        return self._filled(
+            Job,
+            run=run,
+            reader_options=planning.with_petastorm(options) if self._reads_with_petastorm() else options,
+            feature_cols=tuple(self.getFeatureCols()),
+            label_cols=tuple(self.getLabelCols()),
+            lr_scale=batching.lr_scale(workers),
+            compression=as_compression(self.getGradientCompression()),
+            collective=self._collective(),
+            train_url=data.train_url,
+            val_url=data.val_url,
+            averages_sums=run.version_2_workers is not None,
+            batches_per_step=batch_size * workers // self.getBatchSize(),
+            by_position=run.version_2_workers is not None,
+        )

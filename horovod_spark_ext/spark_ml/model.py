@@ -90,7 +90,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
             WorkerError: If a worker raises, or is lost and no retry is left.
         """
         estimator = self._estimator(evaluation.values_for(self, self._surroundings, params))
-        evaluate = partial(evaluation.evaluate, estimator, by_position=self.getOrDefault("_by_position"))
+        evaluate = partial(estimator._evaluate, by_position=self.getOrDefault("_by_position"))
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
         df = units.converted(dataset, units.conversions(dataset, self.getOrDefault("_units") or {}, names))
@@ -298,20 +298,19 @@ class HorovodModel(Preprocessing, Saveable, Model):
 
 def record_fit(
     model: HorovodModel,
-    estimator: evaluation.Evaluating,
+    surroundings: Mapping[str, Any],
     job: Job,
     data: PreparedData,
     sample: Mapping[str, Array] | None,
 ) -> None:
     """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
-    model._surroundings = evaluation.surroundings_of(estimator)
+    model._surroundings = evaluation.ProcessLocal(surroundings)
     found = {
         name: units.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
         for name, column in data.train.columns.items()
     }
     model.setParams(
         _units={name: unit for name, unit in found.items() if unit is not None},
-        _validation=evaluation.validation_of(estimator),
         _by_position=job.by_position,
     )
     with suppress(OSError):  # An outage of the store must not cost the trained model.
