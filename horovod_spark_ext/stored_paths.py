@@ -2,6 +2,7 @@
 
 # Each module that a release's pickles may name, and the module that has those names now.
 MOVED = {
+    "horovod_spark_ext.keras.model": "horovod_spark_ext.keras.estimator",
     "horovod_spark_ext.launch.local_backend": "horovod_spark_ext.common.backend",
     "horovod_spark_ext.launch.pickling": "horovod_spark_ext.runtime.pickling",
     "horovod_spark_ext.launch.run": "horovod_spark_ext",
@@ -13,5 +14,6 @@ MOVED = {
     "horovod_spark_ext.torch_shared.bundle": "horovod_spark_ext.torch.bundle",
     "horovod_spark_ext.torch_shared.inputs": "horovod_spark_ext.torch.inputs",
     "horovod_spark_ext.torch_shared.objective": "horovod_spark_ext.torch.objective",
+    "horovod_spark_ext.torch_shared.references": "horovod_spark_ext.torch.bundle",
     "horovod_spark_ext.training.compression": "horovod_spark_ext",
 }

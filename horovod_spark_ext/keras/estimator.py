@@ -1,9 +1,14 @@
-"""The Spark ML estimator of a Keras network."""
+"""The Spark ML estimator and model of a Keras network, and the checks that the driver runs on a copy."""
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from horovod_spark_ext import extras
@@ -11,43 +16,150 @@ from horovod_spark_ext import extras
 with extras.needing("keras", "keras-torch"):
     import keras
 
-from data_loaders.stored_paths import publish
+import numpy as np
+
+from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, split_callbacks
-from horovod_spark_ext.keras.checks import (
-    check_metrics_add_up,
-    check_no_synchronized_layer,
-    check_weights_are_used,
-)
-from horovod_spark_ext.keras.configs import overrides
-from horovod_spark_ext.keras.datamodule import NO_NVTABULAR, NVTabularDataModule
-from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype
-from horovod_spark_ext.keras.model import KerasModel, KerasSaveable
-from horovod_spark_ext.keras.optimizers import inner_optimizers, rate_of
+from horovod_spark_ext.keras.configs import is_users, layers_in, overrides, snapshot, untraced
+from horovod_spark_ext.keras.datamodule import NO_NVTABULAR, NVTabularDataModule, PetastormDataModule
+from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype, output_slots
+from horovod_spark_ext.keras.internals import compiled_metrics, replaced
+from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimizers, rate_of
 from horovod_spark_ext.keras.precision import Precision
+from horovod_spark_ext.keras.predictor import Predictor
 from horovod_spark_ext.keras.recipe import Recipe
-from horovod_spark_ext.keras.scorer import Settings
+from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.keras.training.checkpoints import Destination
 from horovod_spark_ext.keras.training.compatibility import layer_kinds, loss_kinds
 from horovod_spark_ext.keras.training.replicas import sums_loss
 from horovod_spark_ext.keras.training.resume import state_in
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.scoring.scorer import Array, Scorer
+from horovod_spark_ext.spark_ml import checks, preprocessing
 from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
+from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]
 
+logger = logging.getLogger(__name__)
+
 _FOR_COMPILE = ("optimizer", "loss", "loss_weights", "metrics")
+_NETWORK = "model.keras"
+_CUSTOM_OBJECTS = "custom_objects"
 
 
-class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
+class _HoldsNetwork(Saveable):
+    """The base of the estimator and the model. It saves the network in the ``.keras`` format."""
+
+    custom_objects: Option[Mapping[str, Any]] = option(
+        "Classes and functions by name, as for `keras.models.load_model`. Those in the model are found "
+        "without it.",
+        checks.dict_of(),
+    )
+
+    def getCustomObjects(self) -> dict[str, Any]:
+        """Get ``custom_objects``: classes and functions by name. It is an empty dict if there are none."""
+        return self.getOrDefault("custom_objects") or {}
+
+    def _network(self) -> Any:
+        model = self.getModel()
+        if not isinstance(model, keras.Model):
+            raise ValueError(
+                f"model must be a Keras 3 model, but got {type(model).__module__}.{type(model).__name__}. "
+                "Build it with `import keras`, not tf_keras."
+            )
+        return model
+
+    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+        files, model = {}, None
+        if "model" in objects:
+            model = self._network()
+            packed = Archive.of(model, self.getCustomObjects())
+            files = {_NETWORK: packed.data, _CUSTOM_OBJECTS: pickling.dumps(packed.objects)}
+        return {**files, OBJECTS: archive.dumps(objects, model)}
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
+        model = None
+        if _NETWORK in files:
+            model = Archive(files[_NETWORK], pickle.loads(files[_CUSTOM_OBJECTS])).load()
+        objects: dict[str, Any] = archive.loads(files[OBJECTS], model)
+        return objects
+
+
+class KerasModel(_HoldsNetwork, HorovodModel):
+    """A trained Keras network and its columns. ``transform`` adds a column for each output.
+
+    ``getHistory()`` is a dict from each metric's name to its value in each epoch of the fit.
+    """
+
+    _floatx: Option[str] = option(
+        "Keras's `floatx` during `transform`. The driver's if absent.",
+        checks.one_of("bfloat16", "float16", "float32", "float64"),
+    )
+
+    def _estimator(self, values: dict[str, Any]) -> KerasEstimator:
+        estimator = KerasEstimator(**values, custom_objects=self.getCustomObjects())
+        estimator.fitted_floatx = self.getOrDefault("_floatx")
+        return estimator
+
+    def _scorer(self) -> Scorer:
+        settings = Settings.current(self.getOrDefault("_floatx"))
+        network = self._network()
+        if not network.built:
+            raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
+        # Executors recognise a network that they already have by its bytes, so those hold no time.
+        saved = Archive.of(network, self.getCustomObjects()).undated()
+        columns = self.getFeatureColumns(), self.getLabelColumns() or self.getOutputCols()
+        by_position = self.getOrDefault("_by_position")
+        predictor = partial(Predictor, saved, *columns, self.getInputShapes(), by_position)
+        return KerasScorer(settings, pickling.dump_payload(predictor))
+
+    @contextmanager
+    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+        inputs = Inputs(self._network(), job.feature_cols, None, by_position=job.by_position)
+
+        def make_dataset(reader: Any, batch_size: int, *args: Any, **kwargs: Any) -> Iterable[Any]:
+            return NumpyDataLoader(reader, batch_size, 0)
+
+        # Without this keyword the default module hands out its loader's batches as they are.
+        is_default = issubclass(job.data_module or PetastormDataModule, PetastormDataModule)
+        extra = {} if is_default else {"make_dataset": make_dataset}
+        with preprocessing.validation_batches(job, PetastormDataModule, **extra) as batches:
+            yield (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        network, labels = self._network(), self.getLabelColumns()
+        loss, position, key = network.loss, 0, None
+        if len(labels) > 1:
+            by_position = self.getOrDefault("_by_position")
+            position = output_slots(network, network.output, labels, by_position=by_position).order[index]
+            key = sorted(network.output)[position] if isinstance(network.output, dict) else None
+        names = getattr(network, "output_names", None)
+        layer = network.get_layer(names[position]) if names else network.layers[-1]
+        if getattr(layer, "activation", None) is keras.activations.sigmoid:
+            raise NotImplementedError("Keras gives such a loss the logit from before the sigmoid.")
+        if isinstance(loss, dict):
+            loss = loss[key or layer.name] if len(loss) > 1 else next(iter(loss.values()))
+        elif isinstance(loss, list | tuple):
+            loss = loss[position]
+        pair = as_tensors([np.full((MADE_UP_ROWS, 1), each, "float32") for each in (label, output)])
+        return float(keras.ops.mean(keras.losses.get(loss)(*pair)))
+
+    def _float_dtype(self) -> str:
+        return "float64" if self.getOrDefault("_floatx") == "float64" else float_dtype(self._network())
+
+
+class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     """Trains a copy of a Keras 3 model on a DataFrame, with Keras's own ``fit`` on each worker.
 
     ``optimizer``, ``loss``, ``loss_weights`` and ``metrics`` are as in ``compile``. Where one is absent, a
@@ -58,12 +170,12 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
     _round_steps = staticmethod(math.ceil)
-    _evaluation_floatx: str | None = None  # The fit's floatx, which the driver may have changed since.
+    # For an evaluation, the model sets this to its fit's floatx, which the driver may have changed since.
+    fitted_floatx: str | None = None
 
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. That goes "
         "in the run, and its files also go to its `filepath`, as the driver sees it.",
-        default=None,
     )
     backend_env: Option[Mapping[str, str]] = option(
         "Environment variables for the workers. Never saved.",
@@ -131,7 +243,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         return state
 
     def _float_dtype(self) -> str:
-        return "float64" if self._evaluation_floatx == "float64" else float_dtype(self._network())
+        return "float64" if self.fitted_floatx == "float64" else float_dtype(self._network())
 
     def _tensor_library(self) -> str:
         return str(keras.config.backend())
@@ -154,8 +266,8 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         if sample is not None and job.reader_options.size > 1:
             with recipe.archive.scope():
                 copy = recipe.compiled()
-                check_metrics_add_up(copy, self._layout(copy, job)(sample))
-        settings = Settings.current(self._evaluation_floatx)
+                _check_metrics_add_up(copy, self._layout(copy, job)(sample))
+        settings = Settings.current(self.fitted_floatx)
         return Evaluator(
             settings, pickling.dump_payload(recipe), self.getInputShapes(), self.getLabelShapes()
         )
@@ -176,7 +288,7 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         factors = 1, job.lr_scale, job.reader_options.size if self._sums_loss() else 1
         check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
         if job.reader_options.size > 1:
-            check_no_synchronized_layer(model)
+            _check_no_synchronized_layer(model)
         if sample is not None:
             self._try_on(sample, copy, job, recipe)
         return Trainer(
@@ -195,9 +307,9 @@ class KerasEstimator(KerasSaveable, HorovodEstimator[KerasModel]):
         with recipe.archive.scope():
             batch = self._layout(copy, job)(sample)
             if job.reader_options.size > 1:
-                check_metrics_add_up(copy, batch)
+                _check_metrics_add_up(copy, batch)
             if job.sample_weight_col is not None:
-                check_weights_are_used(copy, batch, job.sample_weight_col)
+                _check_weights_are_used(copy, batch, job.sample_weight_col)
         if not self._network().built:
             Archive.of(copy, recipe.archive.objects).load(compile=False)
         if job.mixed_precision is not None:
@@ -228,4 +340,92 @@ def _destinations(callbacks: Sequence[Any]) -> dict[int, Destination]:
     }
 
 
-publish(__name__)
+def _check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> None:
+    """Refuse a ``train_step`` or ``compute_loss`` whose gradients do not depend on the sample weights."""
+    methods = [name for name in ("train_step", "compute_loss") if overrides(model, name)]
+    if not methods:
+        return
+    x, y, weights = batch
+    uneven = np.arange(weights.size, dtype=weights.dtype).reshape(weights.shape)
+    try:
+        first, second = (_gradients(model, (x, y, each)) for each in (np.ones_like(weights), uneven))
+    except Exception:  # It may need what only a worker has. If not, a worker will raise the same error.
+        logger.debug("The model's train_step does not run on the driver.", exc_info=True)
+        return
+    is_alike = len(first) == len(second) and all(map(np.array_equal, first, second))
+    if is_alike and any(each.any() for each in first):
+        raise ValueError(
+            f"sample_weight_col {column!r} would have no effect: the {' and '.join(methods)} of "
+            f"{type(model).__name__} gives the same gradients for any weights. Pass the third entry of a "
+            "batch to the loss as sample_weight, or leave sample_weight_col out."
+        )
+
+
+def _gradients(model: Any, batch: tuple[Any, ...]) -> list[Any]:
+    """The gradients of one step. The model's variables, its random state among them, do not change."""
+    found: list[Any] = []
+    restore = snapshot(model.variables)
+
+    def record(grads: Any, trainable_variables: Any = None) -> None:
+        dense = (keras.ops.convert_to_tensor(each) for each in grads if each is not None)
+        found.extend(np.array(keras.ops.convert_to_numpy(each)) for each in dense)
+
+    with ExitStack() as hooks:
+        if keras.config.backend() == "torch":  # Dropout draws from torch's own generator there.
+            import torch
+
+            hooks.enter_context(torch.random.fork_rng())
+        for optimizer in averaged_optimizers(model):
+            hooks.enter_context(replaced(optimizer, "apply", record))
+        untraced(model, "train_step")(as_tensors(batch))
+    restore()
+    return found
+
+
+def _check_no_synchronized_layer(model: Any) -> None:
+    """Refuse synchronized BatchNorm, which needs ``tf.distribute``. The workers do not use that."""
+    for layer in layers_in(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized and layer.trainable:
+            raise ValueError(
+                f"synchronized=True would have no effect on the layer {layer.name!r}: each worker normalizes "
+                "its own share of a batch. Leave it out, or pass num_proc=1."
+            )
+
+
+def _check_metrics_add_up(model: Any, batch: tuple[Any, ...]) -> None:
+    """Refuse a user's metric whose variables, summed over two workers, are not those of one process."""
+    compiled = compiled_metrics(model)
+    metrics = [
+        each
+        for each in ([] if compiled is None else compiled.metrics)
+        if is_users(type(each)) and all(variable.aggregation == "sum" for variable in each.variables)
+    ]
+    if not metrics or len(keras.tree.flatten(batch)[0]) < 2:
+        return
+    halves = []
+    for rows in (slice(0, None, 2), slice(1, None, 2)):
+        half = as_tensors(keras.tree.map_structure(itemgetter(rows), batch))
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(half)
+        halves.append((x, y, model(x), weights))
+
+    def states(*parts: Any) -> list[list[Any]]:
+        model.reset_metrics()
+        for part in parts:
+            model.compute_metrics(*part)
+        return [[np.array(variable.numpy()) for variable in each.variables] for each in metrics]
+
+    for metric, first, second, whole in zip(metrics, *map(states, halves), states(*halves), strict=True):
+        expected = _result(metric, whole)
+        if not np.allclose(_result(metric, map(np.add, first, second)), expected, 1e-3, 1e-6, equal_nan=True):
+            raise ValueError(
+                f"The variables of the metric {metric.name!r} do not add up over workers, so its value would "
+                "depend on their number. Keep sums and counts in it, name another aggregation in "
+                "add_variable, pass a plain function, which gets the whole validation set, or use num_proc=1."
+            )
+
+
+def _result(metric: Any, state: Any) -> Any:
+    for variable, value in zip(metric.variables, state, strict=True):
+        variable.assign(value)
+    values = keras.tree.flatten(metric.result())
+    return np.concatenate([np.ravel(keras.ops.convert_to_numpy(each)) for each in values]).astype(float)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
+import difflib
+import inspect
 import logging
+import numbers
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,7 +25,6 @@ from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.arguments import check_trainer_args, effective_arguments
 from horovod_spark_ext.lightning.checkpoints import keep_several_files
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.monitoring import WeightColumn
@@ -57,11 +60,11 @@ from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.inputs import infer_inputs, is_mismatch, mismatch_error, resized
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
 from horovod_spark_ext.torch.scorer import TorchScorer
-from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shapes
@@ -83,6 +86,14 @@ _PREPARING_HOOKS = (
     *TRANSFER_HOOKS,
 )
 _FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors")
+# These arguments of Lightning 1 are implemented by our own code, so the Trainer never sees them.
+_TRANSLATED = ("checkpoint_callback", "stochastic_weight_avg", "terminate_on_nan")
+_SET_BY_ESTIMATOR = "the estimator places one worker on each device; see num_proc and use_gpu"
+_REMOVED = "Lightning 2 does not have it"
+_WITHOUT_EFFECT = {
+    **dict.fromkeys(("accelerator", "devices", "gpus", "num_nodes", "strategy"), _SET_BY_ESTIMATOR),
+    **dict.fromkeys(("progress_bar_refresh_rate", "weights_summary", "flush_logs_every_n_steps"), _REMOVED),
+}
 
 PredictionFn = Callable[[torch.nn.Module, Row], Any]
 
@@ -220,16 +231,15 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     _calls_by_name = True
 
     trainer_args: Option[Mapping[str, Any]] = option(
-        "Keywords for Lightning's Trainer, which win over the estimator's.", checks.dict_of(), default=None
+        "Keywords for Lightning's Trainer, which win over the estimator's.", checks.dict_of()
     )
     logger: Option[Any] = option(
         "A Lightning logger, several, or False for none. By default TensorBoard, in the run's logs.",
-        default=None,
     )
     log_every_n_steps: Option[int] = option(
         "Steps between writes to the logger.", checks.whole(0), default=50
     )
-    profiler: Option[Any] = option("A Lightning profiler, or its name.", default=None)
+    profiler: Option[Any] = option("A Lightning profiler, or its name.")
     terminate_on_nan: Option[bool] = option(
         "Whether a loss or a weight that is not finite ends the fit with an error.",
         checks.flag,
@@ -238,7 +248,6 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     num_gpus: Option[int] = option(
         "GPUs for each worker: 0 or 1. Deprecated for `use_gpu`.",
         checks.whole(0, 1),
-        default=None,
         stem="NumGPUs",
     )
 
@@ -285,7 +294,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_trainer_args(self._given_arguments(), self._package())
+        _check_trainer_args(self._given_arguments(), self._package())
         if self.getNumGPUs() is not None:
             deprecated("num_gpus", "Pass use_gpu.")
         if self.getTrainMinibatchFn() is not None:
@@ -304,7 +313,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         self._metric_groups()
         if (optimizer := self._plain_optimizer()) is not None and not self._schedulers():
             check_unscheduled(optimizer, "Return both from configure_optimizers of a LightningModule.")
-        if effective_arguments(self._given_arguments(), self._package())["sync_batchnorm"]:
+        if self._effective_arguments()["sync_batchnorm"]:
             check_synchronizable(module)
         weights = self.getSampleWeightCol()
         if isinstance(module, PlainModule) and weights not in (None, module.objective.targets.weight_column):
@@ -380,6 +389,17 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             given = {**given, "precision": "bf16-mixed" if mixed == "bfloat16" else "16-mixed"}
         return {**own, **given, "callbacks": self._callbacks()}
 
+    def _effective_arguments(self) -> dict[str, Any]:
+        """Reduce the arguments to those that a worker acts on. ``callbacks`` has any checkpoint callback."""
+        kept = {name: value for name, value in self._given_arguments().items() if name not in _WITHOUT_EFFECT}
+        if isinstance(is_wanted := kept.pop("checkpoint_callback", None), bool):
+            kept.setdefault("enable_checkpointing", is_wanted)  # Its name since Lightning 1.5.
+        plugins = checks.list_of()("plugins", kept.pop("plugins", None) or [])
+        synchronizer = find(self._package(), "plugins.TorchSyncBatchNorm")
+        others = [each for each in plugins if not isinstance(each, synchronizer)]
+        kept["sync_batchnorm"] = bool(kept.get("sync_batchnorm")) or len(others) < len(plugins)
+        return kept | ({"plugins": others} if others else {})
+
     def _without_effect(self) -> dict[str, str]:
         reasons = super()._without_effect()
         if not self._has_objective():
@@ -395,9 +415,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
         parts = self._parts() | {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
         parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
-        bundle = Bundle.of(
-            {**parts, "arguments": effective_arguments(self._given_arguments(), self._package())}
-        )
+        bundle = Bundle.of({**parts, "arguments": self._effective_arguments()})
         inputs = self._inputs_for(job)
         if sample is not None and self._is_plain():
             self._try_plain_module(bundle.open(), inputs, sample)
@@ -450,6 +468,42 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         is_whole = precision == "64" or precision.endswith("-true")
         own: dict[str, Any] = {"trainer_args": {"precision": precision}} if is_whole else {}
         return super()._validation_values() | own
+
+
+def _check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
+    known = [*inspect.signature(find(package, "Trainer")).parameters, *_TRANSLATED]
+    for name in arguments:
+        if name in _WITHOUT_EFFECT:
+            warnings.warn(f"trainer_args[{name!r}] has no effect: {_WITHOUT_EFFECT[name]}.", stacklevel=2)
+        elif name not in known:
+            similar = difflib.get_close_matches(name, known, n=1)
+            hint = f" Did you mean {similar[0]!r}?" if similar else ""
+            raise ValueError(f"trainer_args has {name!r}, which Lightning's Trainer does not take.{hint}")
+    if arguments.get("overfit_batches"):
+        raise ValueError(
+            "trainer_args['overfit_batches'] cannot repeat the same batches, because the stream of rows goes "
+            "on from epoch to epoch. Leave it out, and fit a small frame such as df.limit(100)."
+        )
+    tuners = tuple(find(package, f"callbacks.{name}") for name in ("LearningRateFinder", "BatchSizeFinder"))
+    for callback in arguments["callbacks"]:
+        if isinstance(callback, tuners):
+            raise ValueError(
+                f"callbacks has a {type(callback).__name__}, whose trial steps would count as the run's "
+                "epochs and average no gradients. Run Lightning's Tuner on a local sample before fit."
+            )
+    if arguments.get("stochastic_weight_avg"):
+        deprecated("stochastic_weight_avg", "Pass a StochasticWeightAveraging callback.")
+    if arguments.get("terminate_on_nan"):
+        deprecated(
+            "terminate_on_nan", "It still works; EarlyStopping(check_finite=True) is the way in Lightning 2."
+        )
+    if arguments.get("max_epochs") is not None:
+        checks.positive("trainer_args['max_epochs']", arguments["max_epochs"])
+    if not isinstance(arguments.get("val_check_interval") or 1, numbers.Real):
+        raise ValueError(
+            "trainer_args['val_check_interval'] must count steps, not time: the workers' clocks would start "
+            "validation at different steps."
+        )
 
 
 def _try_training_step(module: Any, batch: dict[str, Any]) -> None:

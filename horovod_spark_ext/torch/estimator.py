@@ -1,27 +1,255 @@
-"""The estimator and the model for a plain ``torch.nn.Module``."""
+"""The estimator and the model for a plain ``torch.nn.Module``, and the bases that Lightning's share."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from horovod_spark_ext import extras
 
 with extras.needing("torch"):
+    import torch
+    from torch import nn
     from torch.optim.lr_scheduler import LRScheduler
 
-from horovod_spark_ext.spark_ml import preprocessing
+from typing_extensions import Self
+
+from data_loaders.decode.columns import matching_names
+from data_loaders.tensors import to_tensor
+from horovod_spark_ext.scoring.scorer import Array
+from horovod_spark_ext.spark_ml import checks, preprocessing
+from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
+from horovod_spark_ext.spark_ml.params import ColumnParams
+from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.torch import internals
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.bundle import Bundle, dump_by_reference, load_by_reference, rebound
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.inspection import layer_signature, unread_arguments
-from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
-from horovod_spark_ext.torch.spark_ml import ModuleEstimator, ModuleModel
+from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs, order_by_name
+from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
+from horovod_spark_ext.torch.metrics import metric_groups
+from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
+from horovod_spark_ext.torch.optimizers import (
+    check_optimizer,
+    check_unscheduled,
+    learning_rate,
+    schedulers_in,
+)
+from horovod_spark_ext.torch.resume import from_bytes
+from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
-from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.fit_state import fit_state_in
+from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["TorchEstimator", "TorchModel"]
+
+_WEIGHTS = "weights"
+
+
+class _HoldsModule(ColumnParams, Saveable):
+    # Whether forward gets the features by keyword, where it has their names.
+    _calls_by_name: ClassVar[bool] = False
+
+    loss_constructors: Option[Sequence[Callable[..., Any]]] = option(
+        "In place of `loss`: functions that each worker calls to make the losses. They may take `model`, "
+        "`optimizer`, `device`, `feature_columns`, `label_columns` and `batch_size` by keyword.",
+        checks.list_of(checks.function),
+    )
+
+    def _module(self) -> nn.Module:
+        module = self.getModel()
+        if not isinstance(module, nn.Module):
+            checks.refuse("model", "an instance of torch.nn.Module", module)
+        return module
+
+    def _float_dtype(self) -> str:
+        return "float64" if float_type(self._module()) == torch.float64 else "float32"
+
+    def _inputs(self, columns: Sequence[str], batch_size: int | None, *, by_position: bool = False) -> Inputs:
+        given = list(self.getColumnDtypes() or ())
+        named = {name for key in given for name in matching_names(key, columns)}
+        return Inputs(
+            tuple(columns),
+            self.getInputShapes(),
+            typed=frozenset(name.lower() for name in (*given, *named)),
+            batch_size=batch_size,
+            by_name=self._calls_by_name,
+            matches_names=not by_position,
+            untyped=frozenset(name for name in columns if name not in named),
+        )
+
+    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+        bundle = Bundle.of(objects)
+        return {OBJECTS: bundle.objects, _WEIGHTS: bundle.weights}
+
+    @classmethod
+    def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
+        return Bundle(files[OBJECTS], files[_WEIGHTS]).open()
+
+
+class ModuleModel(_HoldsModule, HorovodModel):
+    """A Spark ML model whose network is a torch module."""
+
+    optimizer: Option[Any] = option("The optimizer on the trained module, with its state.")
+    loss: Option[Any] = option("The loss that the module was trained with.")
+
+    def _feature_inputs(self) -> Inputs:
+        return self._inputs(self.getFeatureColumns(), None, by_position=self.getOrDefault("_by_position"))
+
+    def _scorer(self) -> TorchScorer:
+        labels, is_fitted = self.getLabelColumns() or (), self.getRunId() is not None
+        return TorchScorer(self._module(), self._feature_inputs(), labels, drops_extras=is_fitted)
+
+    def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
+        names = self.getLabelColumns()
+        if self.getLoss() is None:
+            loss = per_label("loss_constructors", self.getLossConstructors(), names)[index]()
+        else:
+            loss = per_label("loss", self.getLoss(), names)[index]
+        shape, floats = (MADE_UP_ROWS, 1), float_type(self._module())
+        with torch.no_grad():
+            return float(loss(*(torch.full(shape, each, dtype=floats) for each in (output, label))).mean())
+
+    def _with_loss(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Add this model's optimizer to an estimator's keywords, and its loss unless they have one."""
+        names = ("optimizer",) if "loss" in values else ("optimizer", "loss", "loss_constructors")
+        return {name: self.getOrDefault(name) for name in names} | values
+
+
+M = TypeVar("M", bound=ModuleModel)
+
+
+class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
+    """An estimator whose network is a torch module."""
+
+    _run_stem = "pytorch"
+
+    train_minibatch_fn: Option[Callable[..., Any]] = option(
+        "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
+        "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.",
+        checks.function,
+    )
+
+    def setParams(self, **values: Any) -> Self:
+        """Set several parameters by keyword, as the constructor does, and return the estimator.
+
+        Raises:
+            ValueError: A value is invalid, or both ``loss`` and ``loss_constructors`` are given.
+        """
+        if values.get("loss") is not None and values.get("loss_constructors") is not None:
+            raise ValueError("Give loss or loss_constructors, not both.")
+        return super().setParams(**values)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
+        for name, weight in self._module().named_parameters() if self.getMixedPrecision() else ():
+            if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:
+                raise ValueError(
+                    f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
+                    "model.float(), or leave mixed_precision out."
+                )
+
+    def _inputs_for(self, job: Job) -> Inputs:
+        """Describe how the job's features reach ``forward``."""
+        inputs = self._inputs(job.feature_cols, job.reader_options.batch_size, by_position=job.by_position)
+        order = order_by_name(self._module(), inputs.columns) if inputs.matches_names else None
+        if self.getTrainMinibatchFn() is not None and order not in (None, list(inputs.columns)):
+            raise ValueError(
+                f"train_minibatch_fn gets the features in the order of feature_cols, {list(inputs.columns)}, "
+                f"but forward has those names in the order {order}, in which validation and transform pass "
+                "them. List feature_cols in that order."
+            )
+        if job.reader_options.val is job.reader_options.train:
+            return inputs  # An evaluation skips the rounding check: its rows may span only a narrow range.
+        columns = [name for name in (*job.feature_cols, *job.label_cols) if not inputs.is_typed(name)]
+        return replace(inputs, blurred=blurred_by_float32(job.reader_options.train, columns))
+
+    def _check_plain_module(self) -> None:
+        """A module that is not Lightning's needs an optimizer and a loss for each label."""
+        if self.getOptimizer() is None:
+            raise ValueError(
+                "A plain module needs an optimizer, such as torch.optim.Adam(model.parameters())."
+            )
+        check_optimizer(self.getOptimizer(), self._module())
+        self._check_losses()
+
+    def _check_losses(self) -> None:
+        given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
+        if len(given) != 1:
+            raise ValueError("A plain module needs loss or loss_constructors, and not both.")
+        for loss in per_label(given[0], self.getOrDefault(given[0]), self.getLabelCols()):
+            if not callable(loss) or (given == ["loss"] and isinstance(loss, type)):
+                checks.refuse("loss", "a function of (output, label), such as torch.nn.MSELoss()", loss)
+        for weight in self._targets().weights or ():
+            checks.number("Each entry of loss_weights", weight)
+
+    def _targets(self) -> Targets:
+        labels, weights = self.getLabelCols(), self.getLossWeights()
+        weights = None if weights is None else per_label("loss_weights", weights, labels)
+        return Targets(tuple(labels), weights, self.getLabelShapes(), self.getSampleWeightCol())
+
+    def _try_plain_module(self, parts: Mapping[str, Any], inputs: Inputs, sample: Mapping[str, Any]) -> None:
+        """Raise unless a copy of the module, and its losses, take the sample."""
+        batch = {name: to_tensor(name, column) for name, column in sample.items()}
+        if parts["loss"] is None:  # Only a worker makes it.
+            infer_inputs(parts["model"], inputs, batch)
+        else:
+            objective = Objective(parts["model"], inputs, self._targets(), parts["loss"])
+            objective.move_to(cpu := torch.device("cpu"))
+            objective.settle(objective.columns(batch, cpu))
+
+    def _loss_params(self) -> dict[str, Any]:
+        return {"loss": self.getLoss(), "loss_constructors": self.getLossConstructors()}
+
+    def _parts(self) -> dict[str, Any]:
+        """Collect the objects that a worker needs for a fit and for an evaluation alike."""
+        parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        return parts | {"metrics": self._metric_groups()}
+
+    def _has_objective(self) -> bool:
+        """Tell whether this package computes the loss and the metrics, and not the module itself."""
+        return True
+
+    def _losses(self) -> list[Any]:
+        """List each label's loss, or none if only a worker or the module itself makes them."""
+        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+
+    def _loss_signature(self) -> str:
+        return ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
+
+    def _sums_loss(self) -> bool:
+        return bool(self._losses()) and all(map(is_sum, self._losses()))
+
+    def _metric_groups(self) -> list[list[Any]]:
+        metrics = self.getMetrics() if self._has_objective() else []
+        if isinstance(metrics, bytes):  # They come from _validation_values, by way of a model.
+            try:
+                metrics = load_by_reference(metrics, self._module())
+            except Exception as error:
+                raise RuntimeError(
+                    f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
+                    "metrics to evaluate."
+                ) from error
+        return metric_groups(metrics, self.getLabelCols())
+
+    def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
+        return fit_state_in(from_bytes(checkpoint)) or {}
+
+    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+        trained: dict[str, Any] = outcome.trained.open()
+        losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
+        return trained | losses
+
+    def _validation_values(self) -> dict[str, Any]:
+        values = super()._validation_values() | self._given("loss_weights")
+        if self.isSet("metrics") and self._has_objective():
+            # They are kept as bytes, so that scoring with a saved model does not need the metrics' code.
+            values["metrics"] = dump_by_reference(self.getMetrics(), self._module())
+        return values
 
 
 class TorchModel(ModuleModel):
