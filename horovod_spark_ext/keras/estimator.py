@@ -7,7 +7,6 @@ import math
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -28,7 +27,6 @@ from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dty
 from horovod_spark_ext.keras.internals import compiled_metrics, replaced
 from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimizers, rate_of
 from horovod_spark_ext.keras.precision import Precision
-from horovod_spark_ext.keras.predictor import Predictor
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.keras.training.checkpoints import Destination
@@ -38,7 +36,7 @@ from horovod_spark_ext.keras.training.resume import state_in
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
-from horovod_spark_ext.spark_ml import checks, preprocessing
+from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
@@ -46,6 +44,7 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.training.data_module import validation_batches
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]
@@ -121,8 +120,9 @@ class KerasModel(_HoldsNetwork, HorovodModel):
         saved = Archive.of(network, self.getCustomObjects()).undated()
         columns = self.getFeatureColumns(), self.getLabelColumns() or self.getOutputCols()
         by_position = self.getOrDefault("_by_position")
-        predictor = partial(Predictor, saved, *columns, self.getInputShapes(), by_position)
-        return KerasScorer(settings, pickling.dump_payload(predictor))
+        return KerasScorer(
+            settings, pickling.dump_payload(saved), *columns, self.getInputShapes(), by_position
+        )
 
     @contextmanager
     def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
@@ -134,7 +134,7 @@ class KerasModel(_HoldsNetwork, HorovodModel):
         # Without this keyword the default module hands out its loader's batches as they are.
         is_default = issubclass(job.data_module or PetastormDataModule, PetastormDataModule)
         extra = {} if is_default else {"make_dataset": make_dataset}
-        with preprocessing.validation_batches(job, PetastormDataModule, **extra) as batches:
+        with validation_batches(job, PetastormDataModule, **extra) as batches:
             yield (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import choose_gpu
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.training.shapes import Shape
 
@@ -23,6 +23,8 @@ BACKENDS = ("tensorflow", "torch")
 
 @dataclass(frozen=True)
 class Settings:
+    """The parts of Keras's process-wide configuration that change what a network computes."""
+
     backend: str
     floatx: str
     dtype_policy: str
@@ -78,24 +80,87 @@ class Settings:
 
 @dataclass
 class KerasScorer(Scorer):
-    """Calls a ``Predictor``, which stays pickled until Keras is imported with the driver's back end."""
+    """Runs a saved network in inference mode."""
 
     settings: Settings
-    make_predictor: bytes = field(repr=False)  # A pickled function of `gpu_of`.
-    gpu_of: WorkerContext | None = None
+    archive: bytes = field(repr=False)  # It stays pickled until Keras is imported with the driver's back end.
+    features: Sequence[str]
+    labels: Sequence[str]
+    input_shapes: Sequence[Sequence[int] | None] | None
+    by_position: bool
+    _step: Callable[[Any], Any] | None = None  # How a task predicts on TensorFlow, once it has tried a graph.
 
-    def take_gpu(self, context: WorkerContext) -> None:
-        self.gpu_of = context
-
-    def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:
+    def __call__(self, batch: Mapping[str, Array]) -> list[Array]:
         with self.settings.applied():
-            return list(self._predictor(features))
+            import keras
+
+            from horovod_spark_ext.keras.inputs import as_tensors, output_slots
+
+            with keras.device(self._device):
+                predicted = self._predict((as_tensors(self._inputs(batch)),))
+            flat = keras.tree.flatten(predicted)
+            if len(flat) == len(self.labels):  # If not, `predict` explains.
+                flat = output_slots(self._model, predicted, self.labels, by_position=self.by_position).leaves
+            arrays = [keras.ops.convert_to_numpy(each) for each in flat]
+        return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         with self.settings.applied():
-            shapes = self._predictor.inputs.row_shapes
+            shapes = self._inputs.row_shapes
         return [None if shape is None else tuple(length or 1 for length in shape) for shape in shapes]
 
     @cached_property
-    def _predictor(self) -> Any:
-        return pickling.load_payload(self.make_predictor)(self.gpu_of)
+    def _device(self) -> str:
+        if self.settings.backend == "torch":
+            from horovod_spark_ext.training.torch_worker import device_of
+
+            # To torch, "cpu:0" is another device than "cpu", and a variable copied to it is a plain tensor.
+            return "cpu" if self.gpu_of is None else str(device_of(self.gpu_of, use_gpu=True))
+        import tensorflow as tf
+
+        # TensorFlow would take every GPU's memory, in a process that Spark keeps alive.
+        for gpu in (gpus := tf.config.get_visible_devices("GPU")):
+            with suppress(RuntimeError, ValueError):  # It has already run, or the user has set a limit.
+                tf.config.experimental.set_memory_growth(gpu, True)
+        index = None if self.gpu_of is None else choose_gpu(self.gpu_of, len(gpus))
+        return "cpu:0" if index is None else f"gpu:{index}"
+
+    @cached_property
+    def _model(self) -> Any:
+        import keras
+
+        with keras.device(self._device):
+            return pickling.load_payload(self.archive).load(compile=False)
+
+    @cached_property
+    def _inputs(self) -> Any:
+        from horovod_spark_ext.keras.inputs import Inputs
+
+        return Inputs(self._model, self.features, self.input_shapes, by_position=self.by_position)
+
+    def _predict(self, data: Any) -> Any:
+        if self.settings.backend == "torch":
+            import torch
+
+            # predict_on_batch would narrow 64-bit inputs, and leaves torch's own layers in training mode.
+            with torch.no_grad():
+                return self._model.eval().predict_step(data)
+        import tensorflow as tf
+        from pyspark import TaskContext
+
+        if TaskContext.get() is None:  # The driver only tries a few rows, which is not worth tracing a graph.
+            return self._model.predict_step(data)
+        if self._step is not None:  # All batches go the way of the first, since eager results can differ.
+            return self._step(data)
+        # TensorFlow fuses a dense layer with its ReLU, and that kernel turns NaN into a plausible 0. The
+        # option is the process's, and setting it for each batch would cost as much as a small network.
+        tf.config.optimizer.set_experimental_options({"remapping": False})
+        step = tf.function(self._model.predict_step, reduce_retracing=True)
+        try:
+            predicted = step(data)
+        except Exception:
+            # A network that was trained with run_eagerly may have no graph. Any other error comes again here.
+            step = self._model.predict_step
+            predicted = step(data)
+        self._step = step
+        return predicted

@@ -51,7 +51,6 @@ from horovod_spark_ext.lightning.trainer import LightningEvaluator, LightningTra
 from horovod_spark_ext.lightning.version1 import deprecated, warn_of_old_hooks
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
-from horovod_spark_ext.scoring.task import predict
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
@@ -164,7 +163,7 @@ class TorchModel(ModuleModel):
         scorer = PackedScorer.of(self._scorer()).copy()
         assert isinstance(scorer, TorchScorer)
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            scored = predict(scorer, copy.deepcopy(columns), self.getFeatureColumns())[index]
+            scored = scorer.predict(copy.deepcopy(columns))[index]
             return loss_for_output(scorer, columns, scored, output)
 
     def _made_up_labels(self, index: int, label: int) -> dict[str, Array]:

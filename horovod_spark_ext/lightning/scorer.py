@@ -62,7 +62,7 @@ class HookedScorer(TorchScorer):
         batch = {name: to_tensor(name, column) for name, column in columns.items()}
         forward = None if self._runs_step else self._forward
         index, self._batches = self._batches, self._batches + 1
-        return self.arrays(_predict_batch(self.module, batch, index, self._given.columns, forward))
+        return self.arrays(_predict_batch(self.module, batch, index, self.features, forward))
 
 
 def idle_trainer(module: Any) -> Any:
@@ -138,9 +138,7 @@ def predict_row(model: nn.Module, row: Any, *, inputs: Inputs, labels: Sequence[
     features = inputs.columns
 
     def forward(batch: Batch) -> Any:
-        found = infer_inputs(model, inputs, batch)
-        with torch.no_grad():
-            return found.call(model, found.tensors(batch, float_type(model)))
+        return infer_inputs(model, inputs, batch).predict(model, batch)
 
     if has_hooks(model):
         names = [*features, *(name for name in labels if row.asDict().get(name) is not None)]
@@ -151,9 +149,8 @@ def predict_row(model: nn.Module, row: Any, *, inputs: Inputs, labels: Sequence[
 
 
 def _as_batch(cell: Any, device: torch.device | None = None) -> torch.Tensor:
-    return torch.as_tensor(np.array(cell.toArray() if hasattr(cell, "toArray") else cell), device=device)[
-        None
-    ]
+    values = np.array(cell.toArray() if hasattr(cell, "toArray") else cell)
+    return torch.as_tensor(values, device=device)[None]
 
 
 def _with_floats(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,22 +1,26 @@
-"""A trained network as a function from a batch to its outputs, in any framework."""
+"""Calls a trained network of any framework on a batch, and carries the network to Spark's tasks."""
 
 from __future__ import annotations
 
 import gc
 import hashlib
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
+from data_loaders import Transformation
+from data_loaders.decode.rows import row_count
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.worker_context import WorkerContext
-from horovod_spark_ext.training.shapes import Shape
+from horovod_spark_ext.training.shapes import Shape, batch_shape
 
 Array = NDArray[Any]
 T = TypeVar("T")
@@ -32,18 +36,42 @@ class Scorer(ABC):
 
     # Whether it is called with the whole batch, as a training step is, and not with the features alone.
     takes_other_columns: ClassVar[bool] = False
+    # Before the first call, a task sets this to make the scorer use the GPU that falls to that context.
+    gpu_of: WorkerContext | None = None
+    features: Sequence[str]  # In the order of the network's inputs.
 
     @abstractmethod
-    def __call__(self, features: Mapping[str, Array]) -> Sequence[Array]:
-        """An array for each output, rows first. ``features`` is in the order of the network's inputs."""
+    def __call__(self, batch: Mapping[str, Array]) -> Sequence[Array]:
+        """Return an array for each output, with rows on its first axis."""
 
     @abstractmethod
-    def take_gpu(self, context: WorkerContext) -> None:
-        """Before the first call: score on the GPU that falls to ``context``, if there is one."""
+    def likely_shapes(self) -> Sequence[Shape | None]:
+        """Return the row shape that the network expects of each feature, as far as it tells."""
 
-    def likely_shapes(self) -> Sequence[Shape | None] | None:
-        """The row shape that the network expects of each feature, as far as it tells."""
-        return None
+    def predict(self, batch: Mapping[str, Array], outputs: int | None = None) -> list[Array]:
+        """Call the network, and check that each output has a value for each row and that ``outputs`` came."""
+        if not self.takes_other_columns:
+            if missing := [name for name in self.features if name not in batch]:
+                raise ValueError(
+                    f"The transformed rows have the columns {list(batch)}, and lack the features {missing}. "
+                    "Return them from the transformation."
+                )
+            batch = {name: batch[name] for name in self.features}
+        rows = row_count(batch)
+        # A network that squeezes its output loses the batch axis of a single row.
+        values = [each.reshape(1, -1) if rows == 1 else each for each in self(batch)]
+        if outputs not in (None, len(values)):
+            raise ValueError(
+                f"The network has {len(values)} outputs, but the model has {outputs} output columns. Give "
+                "label_columns and setOutputCols one name for each output."
+            )
+        for each in values:
+            if each.shape[:1] != (rows,):
+                raise ValueError(
+                    f"The network gave an output of shape {each.shape} for {rows} rows. Its first axis must "
+                    "be the batch's."
+                )
+        return values
 
 
 @dataclass(frozen=True)
@@ -51,7 +79,7 @@ class PackedScorer:
     """A snapshot of a scorer, which each process unpickles once."""
 
     digest: str
-    data: bytes = field(repr=False)
+    data: bytes = field(repr=False)  # Empty if Spark hands it to each executor as the file `file_name`.
     use_gpu: bool = False
 
     @classmethod
@@ -59,13 +87,17 @@ class PackedScorer:
         data = pickling.dump_payload(scorer)
         return cls(hashlib.sha256(data).hexdigest(), data, use_gpu)
 
+    @property
+    def file_name(self) -> str:
+        return f"horovod-spark-ext-{self.digest}.model"
+
     def copy(self) -> Scorer:
-        """A scorer on the CPU."""
-        scorer: Scorer = pickling.load_payload(self._read())
+        """Unpickle a new scorer, which uses the CPU."""
+        scorer: Scorer = pickling.load_payload(self.data or _distributed_file(self.file_name))
         return scorer
 
     def shared(self) -> Scorer:
-        """This process's scorer, for use in a Spark task."""
+        """Return this process's scorer, for use in a Spark task."""
         context = _context_of_task() if self.use_gpu else None
         # Spark reuses a Python process for tasks that have other GPUs.
         key = self.digest, None if context is None else context.gpus
@@ -75,30 +107,18 @@ class PackedScorer:
                     _loaded.popitem(last=False)
                     gc.unfreeze()
                     gc.collect()
-                scorer = self.copy()
-                if context is not None:
-                    scorer.take_gpu(context)
-                _loaded[key] = scorer
+                _loaded[key] = self.copy()
+                _loaded[key].gpu_of = context
                 # pyspark collects garbage after every task, which takes long over a framework's objects.
                 gc.freeze()
             _loaded.move_to_end(key)
             return _loaded[key]
 
-    def _read(self) -> bytes:
-        return self.data
 
+def _distributed_file(name: str) -> bytes:
+    from pyspark import SparkFiles  # A client may be installed without it.
 
-class UploadedScorer(PackedScorer):
-    """A packed scorer whose data is not in the pickle, but in a file that Spark hands to each executor."""
-
-    @property
-    def file_name(self) -> str:
-        return f"horovod-spark-ext-{self.digest}.model"
-
-    def _read(self) -> bytes:
-        from pyspark import SparkFiles  # A client may be installed without it.
-
-        return Path(SparkFiles.get(self.file_name)).read_bytes()
+    return Path(SparkFiles.get(name)).read_bytes()
 
 
 class _Carried:
@@ -110,7 +130,7 @@ class _Carried:
 
 
 def carried(value: T) -> T:
-    """A stand-in that unpickles as ``value``. Unlike pyspark's, our pickler sends edited modules too."""
+    """Pickle ``value`` with our pickler, which sends edited modules too, behind a stand-in for pyspark's."""
     return cast(T, _Carried(value))
 
 
@@ -124,3 +144,58 @@ def _context_of_task() -> WorkerContext:
     assigned, number = task.resources().get("gpu"), task.partitionId()
     gpus = tuple(assigned.addresses) if assigned else ()
     return WorkerContext(rank=number, local_rank=number, in_driver=False, gpus=gpus)
+
+
+def check_lengths(
+    scorer: Callable[[], Scorer],
+    batch: Mapping[str, Array],
+    features: Sequence[str],
+    trained: Mapping[str, Shape],
+    transformation: Transformation | None,
+) -> None:
+    """Raise if a feature has a length of 1 that the network takes only by broadcasting it.
+
+    Any other wrong length makes the network itself raise. A network that really takes any length also takes
+    one that is neither 1 nor the trained one, so it is tried on such a length.
+    """
+    others = {
+        name: shape
+        for name in features
+        if name in trained and name in batch and not is_ragged(batch[name])
+        if (shape := _another_shape(batch[name].shape[1:], trained[name])) is not None
+    }
+    if not others:
+        return
+    trial = {name: values.copy() for name, values in batch.items()}
+    for name, shape in others.items():
+        values = batch[name] if batch[name].ndim > len(shape) else batch[name].reshape(-1, *[1] * len(shape))
+        trial[name] = np.broadcast_to(values, (len(values), *shape)).copy()
+    network = scorer()
+    try:
+        trial = trial if transformation is None else transformation(trial)
+        if row_count(trial):
+            network.predict(trial)
+    except Exception as error:
+        name = next(iter(others))
+        raise ValueError(
+            f"Column {name!r} has shape {batch_shape(batch[name].shape[1:])}, but the model was trained on "
+            f"{batch_shape(trained[name])} and takes no other length. Assemble the column as for the fit."
+        ) from error
+
+
+def _another_shape(given: Shape, trained: Shape) -> Shape | None:
+    """Return ``given`` with a third length on each axis that has shrunk to 1, or None if no axis has."""
+    if len(given) != len(trained):
+        if math.prod(given) != 1 or len(given) > len(trained):
+            return None
+        given = (1,) * len(trained)
+    shape = tuple(
+        (3 if old == 2 else 2) if new == 1 and old > 1 else new
+        for new, old in zip(given, trained, strict=True)
+    )
+    return None if shape == given else shape
+
+
+def is_ragged(values: Array) -> bool:
+    """Tell whether a column holds an array of its own for each row."""
+    return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)

@@ -1,28 +1,139 @@
-"""What a Spark task does in ``transform``: Arrow columns in, output columns out, row for row."""
+"""What a Spark task does in ``transform``: it turns Arrow columns into output columns, row for row.
+
+pyspark.ml is imported where it is used, since it would cost each scoring process seconds.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyspark.sql import types
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import decode_batch
 from data_loaders.decode.rows import row_count
 from data_loaders.decode.values import count_nulls, null_error, rows_with_nulls
 from horovod_spark_ext.runtime import edited_code
-from horovod_spark_ext.scoring.outputs import Output
-from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer
-from horovod_spark_ext.training.shapes import Shape, batch_shape
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
+from horovod_spark_ext.training.shapes import Shape
 
 # Sparse vectors become dense, so a batch is bounded in bytes as well as in rows.
 _BATCH_BYTES = 64 << 20
 _ROWS_FOR_ORDER = 32
+
+_SCALARS: dict[type[types.DataType], str] = {
+    types.BooleanType: "bool",
+    types.ByteType: "int8",
+    types.ShortType: "int16",
+    types.IntegerType: "int32",
+    types.LongType: "int64",
+    types.FloatType: "float32",
+    types.DoubleType: "float64",
+}
+_DENSE, _SPARSE = "dense", "sparse"
+_VECTOR = pa.struct(
+    [
+        pa.field("type", pa.int8(), nullable=False),
+        pa.field("size", pa.int32()),
+        pa.field("indices", pa.list_(pa.field("element", pa.int32(), nullable=False))),
+        pa.field("values", pa.list_(pa.field("element", pa.float64(), nullable=False))),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output column. ``kind`` is a NumPy type's name, "dense" or "sparse"."""
+
+    name: str
+    kind: str
+    is_logit: bool = False  # Then it rounds to 1 if it is positive, and else to 0.
+
+    @classmethod
+    def for_label(cls, name: str, label_type: Any, size: int | None, *, raw: bool) -> Output:
+        """``size`` is the output's values a row. If it is unknown, only a vector is sure to lose none."""
+        from pyspark.ml.linalg import DenseVector, SparseVector, VectorUDT
+
+        if label_type is SparseVector:
+            return cls(name, _SPARSE)
+        if size != 1 or label_type in (DenseVector, VectorUDT, types.ArrayType):
+            return cls(name, _DENSE)
+        return cls(name, "float64" if raw else _SCALARS.get(label_type, "float64"))
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.kind == "bool" or self.kind.startswith("int")
+
+    @property
+    def spark_type(self) -> types.DataType:
+        from pyspark.ml.linalg import VectorUDT
+
+        return next((kind() for kind, name in _SCALARS.items() if name == self.kind), VectorUDT())
+
+    def array(self, values: Array) -> pa.Array:
+        rows = values.reshape(len(values), math.prod(values.shape[1:]))
+        if self.kind in (_DENSE, _SPARSE):
+            return _vectors(rows.astype(np.float64, copy=False), sparse=self.kind == _SPARSE)
+        if len(rows) and rows.shape[1] != 1:
+            raise ValueError(
+                f"The output column {self.name!r} is a scalar, because the network gave one value a row "
+                f"when it was tried, but it now gave {rows.shape[1]}. Its output size must not vary."
+            )
+        return _scalars(rows.reshape(-1), np.dtype(self.kind), is_logit=self.is_logit)
+
+    def cell(self, value: Array) -> Any:
+        """Return one row's value as a Python UDF returns it."""
+        from pyspark.ml.linalg import DenseVector, SparseVector
+
+        cell = self.array(value[None])[0].as_py()
+        if self.kind == _SPARSE:
+            return SparseVector(cell["size"], cell["indices"], cell["values"])
+        return DenseVector(cell["values"]) if self.kind == _DENSE else cell
+
+
+def takes_logits(loss_at: Callable[[float, int], float]) -> bool:
+    """Tell whether a loss, as a function of one output and its 0/1 label, separates the classes at 0.
+
+    A loss on probabilities or on values is least at the label itself, and one on logits falls beyond it.
+    """
+    try:
+        return loss_at(-3.0, 0) < loss_at(0.0, 0) and loss_at(3.0, 1) <= loss_at(1.0, 1) < loss_at(0.0, 1)
+    except Exception:  # A loss on probabilities may refuse other numbers.
+        return False
+
+
+def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array:
+    if dtype.kind == "f":
+        return pa.array(values.astype(dtype, copy=False))
+    if is_logit or dtype.kind == "b":
+        return pa.array((values > (0 if is_logit else 0.5)).astype(dtype), mask=np.isnan(values))
+    if values.dtype.kind == "f":
+        values = np.rint(values.astype(np.float64))
+    # NaN, or a number out of the type's range, would otherwise turn into some other number.
+    fits = (values >= np.iinfo(dtype).min) & (values < float(np.iinfo(dtype).max + 1))
+    return pa.array(np.where(fits, values, 0).astype(dtype), mask=~fits)
+
+
+def _vectors(rows: Array, *, sparse: bool) -> pa.Array:
+    count, size = rows.shape
+    kind_type, size_type, indices_type, values_type = (each.type for each in _VECTOR)
+    if sparse:
+        row_numbers, positions = np.nonzero(rows)
+        offsets = pa.array(np.searchsorted(row_numbers, np.arange(count + 1)), pa.int32())
+        sizes, stored = pa.array(np.full(count, size, np.int32)), rows[row_numbers, positions]
+        indices = pa.ListArray.from_arrays(offsets, pa.array(positions, pa.int32()), indices_type)
+    else:
+        offsets = pa.array(np.arange(count + 1) * size, pa.int32())
+        sizes, stored, indices = pa.nulls(count, size_type), rows.reshape(-1), pa.nulls(count, indices_type)
+    kinds = pa.array(np.full(count, 0 if sparse else 1, np.int8), kind_type)
+    values = pa.ListArray.from_arrays(offsets, pa.array(stored), values_type)
+    return pa.StructArray.from_arrays([kinds, sizes, indices, values], fields=list(_VECTOR))
 
 
 @dataclass(frozen=True)
@@ -43,28 +154,22 @@ class Scoring:
     _checked: set[tuple[Shape, ...]] = field(default_factory=set)  # Shapes that passed `check_lengths`.
 
     def __call__(self, arrays: Sequence[pa.Array]) -> pa.StructArray:
-        """The outputs, as fields c0, c1 and so on. They are null in a row that was dropped."""
-        outputs = self._score(pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns)))
-        return pa.StructArray.from_arrays(outputs, [f"c{index}" for index in range(len(outputs))])
-
-    def _score(self, batch: pa.RecordBatch) -> list[pa.Array]:
+        """Return the outputs as the fields c0, c1 and so on. They are null in a row that was dropped."""
+        batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
         if unusable := [name for name in self.optional if count_nulls(batch[name])]:
             batch = batch.select([name for name in self.columns if name not in unusable])
-        scored = np.flatnonzero(~self._rows_to_drop(batch))
-        kept = batch if len(scored) == len(batch) else batch.take(scored)
-        positions, parts = [], []
-        for rows, columns in self._batches(kept):
-            positions.append(scored[rows])
-            values = predict(self.scorer.shared(), columns, self.features, len(self.outputs))
+        is_scored, parts = np.zeros(len(batch), bool), []
+        for rows, columns in self._batches(batch):
+            is_scored[rows] = True
+            values = self.scorer.shared().predict(columns, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
         edited_code.check_same(self.modules)  # Loading the scorer has imported the user's modules by now.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
         results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
-        if len(results[0]) == len(batch):
-            return results
-        source = np.full(len(batch), -1)
-        source[np.concatenate([scored[:0], *positions])] = np.arange(len(results[0]))
-        return [column.take(pa.array(source, mask=source < 0)) for column in results]
+        if not is_scored.all():
+            sources = pa.array(np.cumsum(is_scored) - 1, mask=~is_scored)
+            results = [column.take(sources) for column in results]
+        return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
 
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)
@@ -76,14 +181,15 @@ class Scoring:
         return dropped
 
     def _batches(self, batch: pa.RecordBatch) -> Iterator[tuple[Array, dict[str, Array]]]:
-        """Each batch that the scorer gets, with the numbers of its rows."""
-        if not len(batch):
+        """Yield each batch that the scorer gets, with the numbers of its rows, which ascend."""
+        rows = np.flatnonzero(~self._rows_to_drop(batch))
+        if not len(rows):
             return
-        row_bytes = sum(values.nbytes for values in self._decode(batch.slice(0, 1)).values())
+        kept = batch if len(rows) == len(batch) else batch.take(rows)
+        row_bytes = sum(values.nbytes for values in self._decode(kept.slice(0, 1)).values())
         size = max(1, min(self.batch_size, _BATCH_BYTES // max(row_bytes, 1)))
-        for start in range(0, len(batch), size):
-            piece = batch.slice(start, size)
-            yield from self._transformed(piece, np.arange(start, start + len(piece)))
+        for start in range(0, len(kept), size):
+            yield from self._transformed(kept.slice(start, size), rows[start : start + size])
 
     def _transformed(self, piece: pa.RecordBatch, rows: Array) -> Iterator[tuple[Array, dict[str, Array]]]:
         decoded = self._decode(piece)
@@ -112,15 +218,14 @@ class Scoring:
                 yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
 
     def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
-        options = self.options if self.options.fills_nulls else replace(self.options, on_null="error")
         # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
         shapes = {
             name: self.shapes[name]
             for name in batch.schema.names
             if self.shapes.get(name)
-            if name in options.pad_to or (options.fills_nulls and count_nulls(batch[name]))
+            if name in self.options.pad_to or (self.options.fills_nulls and count_nulls(batch[name]))
         }
-        return decode_batch(batch, options, shapes, ragged=self.transformation is not None)
+        return decode_batch(batch, self.options, shapes, ragged=self.transformation is not None)
 
     def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
         """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""
@@ -133,12 +238,13 @@ class Scoring:
             if on_null == "drop":
                 dropped |= _rows_with_nan(values)
             else:
-                _fill_nans(values, float(on_null))
+                for array in _floating_arrays(values):
+                    array[np.isnan(array)] = float(on_null)
         return dropped
 
 
 def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> bool:
-    """Whether the function sorts or shuffles rows. If not, rotating a few of them rotates its result."""
+    """Tell whether the function sorts or shuffles rows. If not, rotating a few rotates its result."""
     count = row_count(batch)
     if transformation.batch_fn is None or count < 2:
         return False
@@ -154,7 +260,7 @@ def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> boo
 
 
 def row_hashes(columns: Iterable[Any]) -> list[int]:
-    """A hash of each row, which is the same for arrays, tensors and lists, and for any type of number."""
+    """Hash each row, in a way that is the same for arrays, tensors and lists, and for any type of number."""
     arrays = (each.numpy() if hasattr(each, "numpy") else each for each in columns)
     return [hash(tuple(map(_cell, cells))) for cells in zip(*arrays, strict=True)]
 
@@ -176,103 +282,18 @@ def nan_error(name: str) -> ValueError:
     )
 
 
+def _floating_arrays(values: Array) -> list[Array]:
+    """List the floating-point arrays of a column: the column itself, or its rows if it is ragged."""
+    if is_ragged(values):
+        return [array for cell in values for array in _floating_arrays(cell)]
+    return [values] if values.dtype.kind == "f" else []
+
+
 def _has_nan(values: Array) -> bool:
-    if values.dtype.kind == "f":
-        return bool(np.isnan(values).any())
-    return _is_ragged(values) and any(map(_has_nan, values))
+    return any(np.isnan(array).any() for array in _floating_arrays(values))
 
 
 def _rows_with_nan(values: Array) -> Array:
-    if values.dtype.kind == "f":
-        return np.asarray(np.isnan(values).any(axis=tuple(range(1, values.ndim))))
-    return np.array([_has_nan(cell) for cell in values])
-
-
-def _fill_nans(values: Array, fill: float) -> None:
-    if values.dtype.kind == "f":
-        values[np.isnan(values)] = fill
-    for cell in values if _is_ragged(values) else ():
-        _fill_nans(cell, fill)
-
-
-def _is_ragged(values: Array) -> bool:
-    return values.dtype.kind == "O" and values.size > 0 and isinstance(values.flat[0], np.ndarray)
-
-
-def check_lengths(
-    scorer: Callable[[], Scorer],
-    batch: Mapping[str, Array],
-    features: Sequence[str],
-    trained: Mapping[str, Shape],
-    transformation: Transformation | None,
-) -> None:
-    """Raise if a feature has a length of 1 that the network takes only by broadcasting it.
-
-    Any other wrong length makes the network itself raise. A network that really takes any length also takes
-    one that is neither 1 nor the trained one, so it is tried on such a length.
-    """
-    others = {
-        name: shape
-        for name in features
-        if name in trained and name in batch and not _is_ragged(batch[name])
-        if (shape := _another_shape(batch[name].shape[1:], trained[name])) is not None
-    }
-    if not others:
-        return
-    trial = {name: values.copy() for name, values in batch.items()}
-    for name, shape in others.items():
-        values = batch[name] if batch[name].ndim > len(shape) else batch[name].reshape(-1, *[1] * len(shape))
-        trial[name] = np.broadcast_to(values, (len(values), *shape)).copy()
-    network = scorer()
-    try:
-        trial = trial if transformation is None else transformation(trial)
-        if row_count(trial):
-            predict(network, trial, features)
-    except Exception as error:
-        name = next(iter(others))
-        raise ValueError(
-            f"Column {name!r} has shape {batch_shape(batch[name].shape[1:])}, but the model was trained on "
-            f"{batch_shape(trained[name])} and takes no other length. Assemble the column as for the fit."
-        ) from error
-
-
-def _another_shape(given: Shape, trained: Shape) -> Shape | None:
-    """``given`` with a third length on each axis that has shrunk to 1, or None if no axis has."""
-    if len(given) != len(trained):
-        if math.prod(given) != 1 or len(given) > len(trained):
-            return None
-        given = (1,) * len(trained)
-    shape = tuple(
-        (3 if old == 2 else 2) if new == 1 and old > 1 else new
-        for new, old in zip(given, trained, strict=True)
-    )
-    return None if shape == given else shape
-
-
-def predict(
-    scorer: Scorer, batch: Mapping[str, Array], features: Sequence[str], outputs: int | None = None
-) -> list[Array]:
-    """The scorer's outputs, checked to have an entry for each row, and to be ``outputs`` in number."""
-    if not scorer.takes_other_columns:
-        if missing := [name for name in features if name not in batch]:
-            raise ValueError(
-                f"The transformed rows have the columns {list(batch)}, and lack the features {missing}. "
-                "Return them from the transformation."
-            )
-        batch = {name: batch[name] for name in features}
-    rows = row_count(batch)
-    values = [np.asarray(each) for each in scorer(batch)]
-    if outputs not in (None, len(values)):
-        raise ValueError(
-            f"The network has {len(values)} outputs, but the model has {outputs} output columns. Give "
-            "label_columns and setOutputCols one name for each output."
-        )
-    # A network that squeezes its output loses the batch axis of a single row.
-    values = [each.reshape(1, -1) if rows == 1 else each for each in values]
-    for each in values:
-        if each.shape[:1] != (rows,):
-            raise ValueError(
-                f"The network gave an output of shape {each.shape} for {rows} rows. Its first axis must be "
-                "the batch's."
-            )
-    return values
+    if is_ragged(values):
+        return np.array([_has_nan(cell) for cell in values])
+    return np.asarray(np.isnan(values).any(axis=tuple(range(1, values.ndim))))

@@ -1,14 +1,21 @@
-"""The Spark ML model that every estimator returns."""
+"""The Spark ML model that every estimator returns.
+
+``transform`` can run a fit's transformation, but not its loader or data module. Whether one of those changes
+the features is found by trying it on the driver. That may have side effects, so it waits until it is needed.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,13 +26,11 @@ from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import by_exact_name, matching_names
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.scoring.outputs import Output, takes_logits
-from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried
-from horovod_spark_ext.scoring.task import Scoring, check_lengths, nan_error, predict
-from horovod_spark_ext.spark_ml import evaluation, units
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried, check_lengths
+from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes, takes_logits
+from horovod_spark_ext.spark_ml import evaluation, transform
+from horovod_spark_ext.spark_ml.params import ModelParams
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.preprocessing import Preprocessing
-from horovod_spark_ext.spark_ml.transform import for_tasks, score_batches
 from horovod_spark_ext.staging.plan import check_frame, column_positions, is_vector, resolve_columns
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
@@ -42,16 +47,21 @@ logger = logging.getLogger(__name__)
 MADE_UP_ROWS = 2
 # Staging counts every NaN. In other Parquet the driver has to search for them, and reads at most this much.
 _NAN_SCAN_BYTES = 32 << 20
+# The user's loader is tried on at most this much.
+_TRIAL_ROWS, _TRIAL_BYTES = 4096, 64 << 20
+
+Batches = AbstractContextManager[Iterable[Any]]
 
 
 class _NaNsFound(Exception):
     """Stops an evaluation before its launch. The arguments are the columns with a NaN that the fit lacked."""
 
 
-class HorovodModel(Preprocessing, Saveable, Model):
+class HorovodModel(ModelParams, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
     _surroundings = evaluation.ProcessLocal()  # The fit's store and workers, for `evaluate`.
+    _untried = evaluation.ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -68,6 +78,10 @@ class HorovodModel(Preprocessing, Saveable, Model):
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         """The fit's loss for this value of one output, and of its label. ``batch`` is made-up features."""
         raise NotImplementedError(f"The loss of {type(self).__name__} is not known.")
+
+    def _validation_batches(self, job: Job) -> Batches:
+        """The job's validation batches as the user's loader hands them out, each with features by name."""
+        raise NotImplementedError(f"{type(self).__name__} cannot run a loader on the driver.")
 
     def _takes_other_columns(self) -> bool:
         """Whether the scorer is given the labels and the weights too."""
@@ -93,7 +107,9 @@ class HorovodModel(Preprocessing, Saveable, Model):
         evaluate = partial(estimator._evaluate, by_position=self.getOrDefault("_by_position"))
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
-        df = units.converted(dataset, units.conversions(dataset, self.getOrDefault("_units") or {}, names))
+        df = transform.converted(
+            dataset, transform.conversions(dataset, self.getOrDefault("_units") or {}, names)
+        )
         on_null = estimator.getOnNull()
         try:
             return evaluate(df, partial(self._check_staged, on_null))
@@ -107,7 +123,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
         }
         if key := estimator.getCacheKey():
             estimator.setCacheKey(f"{key} without NaN")
-        return evaluate(units.converted(df, changes), lambda data: None)
+        return evaluate(transform.converted(df, changes), lambda data: None)
 
     def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
         """Refuse in an evaluation what ``transform`` refuses: a broadcast length, or a NaN that is new."""
@@ -149,7 +165,9 @@ class HorovodModel(Preprocessing, Saveable, Model):
     @classmethod
     def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
         metadata = values.get("_metadata") or {}
-        found = {name: units.unit_in_metadata(each.get("spark_data_type")) for name, each in metadata.items()}
+        found = {
+            name: transform.unit_in_metadata(each.get("spark_data_type")) for name, each in metadata.items()
+        }
         known = {name: unit for name, unit in found.items() if unit is not None}
         return {"raw_outputs": False, "_by_position": True, "_units": known, **values}
 
@@ -165,7 +183,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not transformation and self._preprocessing() is not None
         known = self.getOrDefault("_units") or {}
-        conversions = units.conversions(dataset, known, columns, is_prepared=is_prepared)
+        conversions = transform.conversions(dataset, known, columns, is_prepared=is_prepared)
         with pickling.noting_modules() as modules:
             scorer = self._packed_scorer()
             sent = transformation and carried(_without_edits(transformation, set(labels) - set(columns)))
@@ -173,7 +191,7 @@ class HorovodModel(Preprocessing, Saveable, Model):
         if len(sizes or ()) != len(self.getOutputCols()):
             sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
         scoring = Scoring(
-            scorer=for_tasks(scorer, dataset.sparkSession),
+            scorer=transform.for_tasks(scorer, dataset.sparkSession),
             columns=columns,
             features=tuple(features),
             outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), dataset, features)),
@@ -186,7 +204,42 @@ class HorovodModel(Preprocessing, Saveable, Model):
             modules=modules,
         )
         offer_package(dataset.sparkSession)
-        return score_batches(dataset, scoring, conversions)
+        return transform.score_batches(dataset, scoring, conversions)
+
+    def _try_loader(self) -> None:
+        if (job := self._untried.get("job")) is not None:
+            self._untried = evaluation.ProcessLocal()
+            self._set(_loader_changes=_changes_features(job, self._validation_batches))
+
+    def _preprocessing(self) -> str | None:
+        """The fit's preprocessing in words for an error message, or None if it had none."""
+        self._try_loader()
+        changes, loaders = self.getOrDefault("_loader_changes"), evaluation.own_loaders(self)
+        if changes:
+            return f"a {loaders[0]} that changes the features"
+        given = self._transformation() or Transformation()
+        edited = {edit[0] for edit in given.edit_fields or ()}
+        if given.row_fn or given.batch_fn or edited.intersection(self.getFeatureColumns()):
+            return "a transformation"
+        return f"a {loaders[0]} that may change the features" if loaders and changes is None else None
+
+    def _applied_transformation(self) -> Transformation | None:
+        """What ``transform`` runs first. Raises if the network would get other features than in the fit."""
+        choice, preprocessing = self.getApplyTransformations(), self._preprocessing()
+        as_they_are = "setApplyTransformations(False) if the frame's features are ready for the network"
+        if choice is not False and self.getOrDefault("_loader_changes"):
+            raise ValueError(
+                f"The model was trained with {preprocessing}, which transform cannot run. Make that change "
+                "in the estimator's batch_transformation_fn and pass apply_transformations=True, or call "
+                f"{as_they_are}."
+            )
+        if choice is None and preprocessing is not None:
+            to_run = "setApplyTransformations(True) to run it first, or " if self._transformation() else ""
+            raise ValueError(
+                f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
+                f"{as_they_are}. An estimator takes apply_transformations too."
+            )
+        return self._transformation() if choice else None
 
     def _shapes(self, param: str = "_row_shapes") -> dict[str, Shape]:
         return {name: tuple(shape) for name, shape in (self.getOrDefault(param) or {}).items()}
@@ -247,16 +300,6 @@ class HorovodModel(Preprocessing, Saveable, Model):
             for index, output in enumerate(outputs)
         )
 
-    def _measure_outputs(self, scorer: Scorer, batch: Mapping[str, Array]) -> list[int] | None:
-        """Each output's values a row, or None if the network cannot take the batch."""
-        try:
-            values = predict(scorer, batch, self.getFeatureColumns())
-        except Exception:
-            # If real rows fail too, transform's tasks raise the error.
-            logger.debug("The size of the network's outputs is unknown.", exc_info=True)
-            return None
-        return [each[0].size for each in values]
-
     def _sizes_from_schema(
         self, packed: PackedScorer, df: DataFrame, columns: Sequence[str]
     ) -> list[int] | None:
@@ -268,13 +311,13 @@ class HorovodModel(Preprocessing, Saveable, Model):
         if transformation := self._applied_transformation():
             # It may refuse or drop made-up rows.
             with suppress(Exception):
-                if sizes := self._measure_outputs(scorer, transformation(dict(batch))):
+                if sizes := _output_sizes(scorer, transformation(dict(batch))):
                     return sizes
-        return self._measure_outputs(scorer, batch)
+        return _output_sizes(scorer, batch)
 
     def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:
         """Rows of those columns whose shape is known, or None unless every feature is among them."""
-        features, shapes = self.getFeatureColumns(), scorer.likely_shapes() or ()
+        features, shapes = self.getFeatureColumns(), scorer.likely_shapes()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
         batch, options = {}, self._options_for(df, columns)
         for name, field in zip(columns, resolve_columns(df, columns, "feature_columns"), strict=True):
@@ -306,7 +349,7 @@ def record_fit(
     """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
     model._surroundings = evaluation.ProcessLocal(surroundings)
     found = {
-        name: units.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
+        name: transform.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
         for name, column in data.train.columns.items()
     }
     model.setParams(
@@ -321,8 +364,49 @@ def record_fit(
     if sample is not None:
         model.setParams(
             _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
-            _output_sizes=model._measure_outputs(PackedScorer.of(model._scorer()).copy(), sample),
+            _output_sizes=_output_sizes(PackedScorer.of(model._scorer()).copy(), sample),
         )
+
+
+def _output_sizes(scorer: Scorer, batch: Mapping[str, Array]) -> list[int] | None:
+    """Count each output's values a row, or return None if the network cannot take the batch."""
+    try:
+        return [each[0].size for each in scorer.predict(batch)]
+    except Exception:  # If real rows fail too, transform's tasks raise the error.
+        logger.debug("The size of the network's outputs is unknown.", exc_info=True)
+        return None
+
+
+def _changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool | None:
+    """Tell whether the first validation rows leave the loader with other features than they came with.
+
+    None means that the loader could not be tried. ``open_batches`` builds a job's validation loader.
+    """
+    options = job.reader_options
+    rows = options.train if options.val is None else options.val
+    row_bytes = sum(column.row_bytes for column in rows.columns.values())
+    most_rows = min(rows.num_rows, _TRIAL_ROWS, _TRIAL_BYTES // max(row_bytes, 1))
+    steps = max(1, math.ceil(most_rows / options.val_batch_size))
+    options = replace(options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
+    options = replace(options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy")
+    job = replace(job, reader_options=options, val_url=job.val_url or job.train_url, verbose=0)
+    try:
+        with options.val_reader() as reader:
+            stored = [row for batch in islice(reader, steps) for row in _rows(batch, job.feature_cols)]
+        with open_batches(job) as batches:
+            loaded = [row for batch in islice(batches, steps) for row in _rows(batch, job.feature_cols)]
+    except Exception:
+        # It may need what only a worker has, or the fit's rows may be gone by now.
+        logger.debug("The user's loader does not run on the driver.", exc_info=True)
+        return None
+    # An endless loader fills its last batch with rows of the next pass.
+    return bool(Counter(loaded[: len(stored)]) - Counter(stored)) if loaded else None
+
+
+def _rows(batch: Any, features: Sequence[str]) -> list[int]:
+    if not isinstance(batch, Mapping):
+        batch = batch._asdict() if hasattr(batch, "_asdict") else batch[0]
+    return row_hashes(batch[name] for name in features)
 
 
 def _present(df: DataFrame, names: Sequence[str]) -> list[str]:

@@ -1,24 +1,48 @@
-"""Adds a model's outputs to a DataFrame, lazily, and gets its network to the tasks that compute them."""
+"""The DataFrame side of ``transform``: it converts columns to a fit's units, and adds the network's outputs.
+
+A date reaches a network as days and a timestamp as microseconds, so without the conversion the network would
+take one for the other, and raise no error.
+"""
 
 from __future__ import annotations
 
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, Row, functions, types
+from pyspark.sql import Column, DataFrame, Row, functions, types
 
+import data_loaders.decode.columns
+from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
-from horovod_spark_ext.compat import arrow_carrier, find_arrow_udf
-from horovod_spark_ext.scoring.outputs import Output
-from horovod_spark_ext.scoring.scorer import Array, PackedScorer, UploadedScorer
-from horovod_spark_ext.scoring.task import Scoring
-from horovod_spark_ext.spark_ml.units import Conversion
-from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, quoted
+from horovod_spark_ext.compat import TIME_TYPES, arrow_carrier, find_arrow_udf
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer
+from horovod_spark_ext.scoring.task import Output, Scoring
+from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, is_vector, quoted
+
+Conversion = Callable[[Column], Column]
+
+# Saved models hold these names.
+NUMBER, DATE, DURATION, TIME = "number", "date", "duration", "time of day"
+TIMESTAMP, TIMESTAMP_NTZ = "timestamp", "timestamp_ntz"
+# Arrow reads the timestamps that Spark writes by default, which have a time zone, as having none.
+MICROSECONDS = "timestamp of either kind"
+
+_UNITS: dict[type, str] = {
+    types.DateType: DATE,
+    types.TimestampType: TIMESTAMP,
+    types.TimestampNTZType: TIMESTAMP_NTZ,
+    types.DayTimeIntervalType: DURATION,
+    **dict.fromkeys(TIME_TYPES, TIME),
+}
+_CONVERTIBLE = {DATE, TIMESTAMP, TIMESTAMP_NTZ}
+_UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
 
 _SCORES = "_horovod_spark_ext_scores"
 # A session keeps its files until it ends, so a small network is better off in the plan.
@@ -29,7 +53,7 @@ _uploading = threading.Lock()
 
 
 def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Conversion]) -> DataFrame:
-    """``df`` with the outputs. Only the columns that are read go to Python, where pyspark allows that."""
+    """Add the outputs. Only the columns that are read go to Python, where pyspark allows that."""
     positions = column_positions(df, scoring.columns, "feature_columns")
     arrow_udf = find_arrow_udf()
     if arrow_udf is None:
@@ -61,7 +85,7 @@ def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Con
 def score_rows(
     df: DataFrame, function: Callable[[Row], Sequence[Array]], outputs: Sequence[Output]
 ) -> DataFrame:
-    """``df`` with the outputs of a function that needs each whole Row. Far slower than by batches."""
+    """Add the outputs of a function that needs each whole Row. This is far slower than by batches."""
 
     def score(row: Row) -> list[Any]:
         return [output.cell(value) for output, value in zip(outputs, function(row), strict=True)]
@@ -110,20 +134,101 @@ def _add_outputs(df: DataFrame, outputs: Sequence[Output]) -> DataFrame:
 
 
 def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
-    """The scorer in a form that can be sent to the session's tasks.
+    """Return the scorer in a form that can be sent to the session's tasks.
 
     Classic Spark broadcasts a large function. Connect puts it in the plan, which is sent again with every
     question about the frame and must fit in one message of 128 MB. So a large network is uploaded there.
     """
     if not internals.is_connect(session) or len(scorer.data) <= _MAX_BYTES_IN_PLAN:
         return scorer
-    uploaded = UploadedScorer(scorer.digest, b"", scorer.use_gpu)
     with _uploading:
         digests = _uploaded.setdefault(session, set())
         if scorer.digest not in digests:
             with tempfile.TemporaryDirectory(prefix="horovod-spark-ext-") as folder:
-                path = Path(folder, uploaded.file_name)
+                path = Path(folder, scorer.file_name)
                 path.write_bytes(scorer.data)
                 session.addArtifacts(path.as_uri(), file=True)
             digests.add(scorer.digest)
-    return uploaded
+    return replace(scorer, data=b"")
+
+
+def unit_in_fit(column: data_loaders.decode.columns.Column, spark_type: Any) -> str | None:
+    """Name a training column's unit, or None for text. ``spark_type`` is the class in the fit's metadata."""
+    if column.dtype.kind == "O":
+        return None
+    element = element_type(column.stored_type)[0]
+    if pa.types.is_timestamp(element):
+        if spark_type is types.TimestampNTZType:
+            return TIMESTAMP_NTZ
+        return MICROSECONDS if element.tz is None else TIMESTAMP
+    tests = ((pa.types.is_date, DATE), (pa.types.is_duration, DURATION), (pa.types.is_time, TIME))
+    return next((unit for test, unit in tests if test(element)), NUMBER)
+
+
+def unit_in_metadata(spark_type: Any) -> str | None:
+    """Name the unit as far as the metadata tells, which is all that a model of format version 1 or 2 has."""
+    if not isinstance(spark_type, type):
+        return None
+    if issubclass(spark_type, types.NumericType | types.BooleanType):
+        return NUMBER
+    return MICROSECONDS if spark_type is types.TimestampType else _UNITS.get(spark_type)
+
+
+def conversions(
+    df: DataFrame, units: Mapping[str, str], names: Sequence[str], *, is_prepared: bool = False
+) -> dict[int, Conversion]:
+    """Find what brings each named column to its unit, by position, or raise ``ValueError``.
+
+    ``is_prepared`` says that the user has already preprocessed the frame, which turns times into numbers.
+    """
+    found: dict[int, Conversion] = {}
+    fields = df.schema.fields
+    for name, position in zip(names, column_positions(df, names, "The model"), strict=True):
+        data_type, depth = fields[position].dataType, 0
+        while isinstance(data_type, types.ArrayType):
+            data_type, depth = data_type.elementType, depth + 1
+        wanted, given = units.get(name), _unit_of(data_type)
+        if wanted is None or given in (None, wanted) or (is_prepared and given == NUMBER):
+            continue
+        if wanted == MICROSECONDS and given not in (NUMBER, DATE):
+            continue
+        if wanted == MICROSECONDS and df.sparkSession.conf.get("spark.sql.session.timeZone") in _UTC:
+            wanted = TIMESTAMP  # Both kinds count the same there.
+        if not {wanted, given} <= _CONVERTIBLE:
+            raise ValueError(
+                f"Column {name!r} is {fields[position].dataType.simpleString()}, but the model was trained "
+                f"on a {units[name]}, and would take its values in the wrong unit. Convert the column to the "
+                "type that it had in the fit."
+            )
+        found[position] = partial(_converted, name=name, source=data_type, unit=wanted, depth=depth)
+    return found
+
+
+def converted(df: DataFrame, changes: Mapping[int, Conversion]) -> DataFrame:
+    """Return ``df`` with the columns at these positions changed."""
+    if not changes:
+        return df
+    columns = [functions.col(f"c{position}") for position in range(len(df.columns))]
+    for position, change in changes.items():
+        columns[position] = change(columns[position])
+    return by_position(df).select(*columns).toDF(*df.columns)
+
+
+def _unit_of(data_type: types.DataType) -> str | None:
+    is_number = is_vector(data_type) or isinstance(data_type, types.NumericType | types.BooleanType)
+    return NUMBER if is_number else _UNITS.get(type(data_type))
+
+
+def _converted(column: Column, *, name: str, source: types.DataType, unit: str, depth: int) -> Column:
+    if depth:
+        return functions.transform(
+            column, lambda each: _converted(each, name=name, source=source, unit=unit, depth=depth - 1)
+        )
+    cast = column.cast(unit)
+    if unit != DATE:
+        return cast
+    refusal = functions.raise_error(
+        f"Column {name!r} has a timestamp with a time of day, but the model was trained on a date. Cut the "
+        "time off with to_date."
+    )
+    return functions.when(cast.cast(source) != column, refusal).otherwise(cast)

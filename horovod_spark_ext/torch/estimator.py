@@ -18,10 +18,10 @@ from typing_extensions import Self
 from data_loaders.decode.columns import matching_names
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.spark_ml import checks, preprocessing
+from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
-from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, Batches, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
@@ -41,6 +41,7 @@ from horovod_spark_ext.torch.optimizers import (
 from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
+from horovod_spark_ext.training.data_module import validation_batches
 from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job, Outcome
 
@@ -259,8 +260,8 @@ class TorchModel(ModuleModel):
     is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
     """
 
-    def _validation_batches(self, job: Job) -> preprocessing.Batches:
-        return preprocessing.validation_batches(job, PetastormDataModule)
+    def _validation_batches(self, job: Job) -> Batches:
+        return validation_batches(job, PetastormDataModule)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
         return TorchEstimator(**self._with_loss(values))

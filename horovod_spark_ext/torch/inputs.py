@@ -82,17 +82,20 @@ class Inputs:
     def call(self, module: nn.Module, tensors: Sequence[Any]) -> Any:
         return module(**dict(zip(self.columns, tensors, strict=True))) if self.by_name else module(*tensors)
 
+    def predict(self, module: nn.Module, batch: Batch) -> Any:
+        """Call the module on a batch's features, without gradients."""
+        with torch.no_grad():
+            return self.call(module, self.tensors(batch, float_type(module)))
+
     def _tensor(self, name: str, column: Any, shape: Sequence[int] | None, floats: torch.dtype) -> Any:
         if not isinstance(column, torch.Tensor):
             return column
         if not self.is_typed(name) and not column.is_complex():
-            column = cast(
-                name, column, torch.int64 if name in self.ids else floats, may_round=name not in self.blurred
-            )
+            dtype = torch.int64 if name in self.ids else floats
+            column = cast(name, column, dtype, may_round=name not in self.blurred)
         if shape is not None:
-            return column.reshape(
-                -1, *row_shape("input_shapes", name, shape_of(column), shape, self.batch_size)
-            )
+            shape = row_shape("input_shapes", name, shape_of(column), shape, self.batch_size)
+            return column.reshape(-1, *shape)
         return column[:, None] if name in self.widened else column
 
 
@@ -352,30 +355,26 @@ def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]
     wide = [name for name in names if dataset.columns[name].dtype.kind in "iu"]
     first = dataset.head(_FIRST_ROWS) if wide else {}
     large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
-    return frozenset(name for name in large if rounding.first_loss(_ranges(dataset, name)) is not None)
+    return frozenset(name for name in large if _is_blurred(dataset, name))
 
 
-def _ranges(dataset: Dataset, name: str) -> rounding.Ranges | None:
-    """Measure a column's range, and stop reading as soon as its spread is known to be large enough."""
+def _is_blurred(dataset: Dataset, name: str) -> bool:
     ranges = None
     for group in range(len(dataset.row_group_rows)):
         for chunk in read_chunks(dataset, group, [name]):
             values = dataset.decoder.decode(name, chunk[name], lenient=True)
-            if (
-                values.dtype.kind != "O"
-                and (ranges := rounding.follow(ranges, pa.array(values.ravel()))) == {}
-            ):
-                return ranges
-    return ranges
+            if values.dtype.kind != "O":
+                ranges = rounding.follow(ranges, pa.array(values.ravel()))
+            if ranges == {}:  # The spread is already so large that no later row can matter.
+                return False
+    return rounding.first_loss(ranges) is not None
 
 
 def is_mismatch(error: Exception) -> bool:
     """Tell by its text whether an error is about a shape or a type. torch has no class for those."""
-    is_explained = "does not fit" in str(error)
-    is_match = isinstance(error, RuntimeError | ValueError | IndexError) and _MISMATCH_WORDS.search(
-        str(error)
-    )
-    return bool(is_match) and not is_explained
+    if not isinstance(error, RuntimeError | ValueError | IndexError) or "does not fit" in str(error):
+        return False  # The second is `mismatch_error`'s text, so that error has been explained already.
+    return bool(_MISMATCH_WORDS.search(str(error)))
 
 
 def mismatch_error(error: Exception, batch: Mapping[str, Any], columns: Sequence[str]) -> ValueError:

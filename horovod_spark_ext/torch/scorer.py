@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from data_loaders.decode.rows import row_count
+from data_loaders.decode.rows import between, row_count
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
-from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, float_type, infer_inputs, resized
+from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_worker import device_of, to_device
 
@@ -31,9 +30,8 @@ class TorchScorer(Scorer):
         self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool = False
     ) -> None:
         self._bundle = Bundle.of({"model": module})
-        self._given, self._labels = inputs, labels
+        self.features, self._given, self._labels = inputs.columns, inputs, labels
         self._kept = len(labels) if drops_extras and labels else None
-        self._device = torch.device("cpu")
         # A process scores many frames with one copy, and their columns may differ in type and shape.
         self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
 
@@ -42,13 +40,14 @@ class TorchScorer(Scorer):
         module: nn.Module = self._bundle.open()["model"]
         return module.to(self._device).eval()
 
-    def take_gpu(self, context: WorkerContext) -> None:
-        self._device = device_of(context, use_gpu=True)
+    @cached_property
+    def _device(self) -> torch.device:
+        return torch.device("cpu") if self.gpu_of is None else device_of(self.gpu_of, use_gpu=True)
 
-    def __call__(self, features: Mapping[str, Array]) -> list[Array]:
+    def __call__(self, batch: Mapping[str, Array]) -> list[Array]:
         # Select the GPU, since the module may make tensors on plain "cuda". Index -1 selects nothing.
         with torch.cuda.device(-1 if self._device.index is None else self._device.index):
-            return self._on_device(features)
+            return self._on_device(batch)
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
         batch = to_device({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
@@ -61,16 +60,14 @@ class TorchScorer(Scorer):
             self._calls[kinds] = self._infer(batch)
         inputs, is_by_row = self._calls[kinds]
         if not is_by_row:
-            return self._call(inputs, batch)
-        rows = [
-            self.arrays(self._call(inputs, {name: column[row : row + 1] for name, column in batch.items()}))
-            for row in range(row_count(batch))
-        ]
+            return inputs.predict(self.module, batch)
+        singles = (between(dict(batch), row, row + 1) for row in range(row_count(batch)))
+        rows = [self.arrays(inputs.predict(self.module, each)) for each in singles]
         return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
 
     def _infer(self, batch: Batch) -> tuple[Inputs, bool]:
         """Find how to call the module, and whether it takes only single rows, as in horovod.spark."""
-        rows = len(batch[self._given.columns[0]])
+        rows = len(batch[self.features[0]])
         try:
             return infer_inputs(self.module, self._given, batch if rows > 1 else resized(batch, 2)), False
         except ValueError:
@@ -78,24 +75,15 @@ class TorchScorer(Scorer):
                 return infer_inputs(self.module, self._given, resized(batch, 1)), True
             raise
 
-    def _call(self, inputs: Inputs, batch: Batch) -> Any:
-        with torch.no_grad():
-            return inputs.call(self.module, inputs.tensors(batch, float_type(self.module)))
-
     def arrays(self, outputs: Any) -> list[Array]:
         return [_array(each) for each in as_list(outputs, self._labels)[: self._kept]]
 
-    def likely_shapes(self) -> Sequence[Shape | None] | None:
-        if self._given.shapes:
-            return [
-                None if shape is None else tuple(each for each in shape if each > 0)
-                for shape in self._given.shapes
-            ]
-        first = next(
-            (layer for layer in self.module.modules() if list(layer.parameters(recurse=False))), None
-        )
-        width = getattr(first, "in_features", None)
-        return [(width,)] if width else None
+    def likely_shapes(self) -> Sequence[Shape | None]:
+        if shapes := self._given.shapes:
+            return [None if each is None else tuple(axis for axis in each if axis > 0) for each in shapes]
+        weighted = (layer for layer in self.module.modules() if list(layer.parameters(recurse=False)))
+        width = getattr(next(weighted, None), "in_features", None)
+        return [(width,)] if width else []
 
 
 def _array(output: Any) -> Array:

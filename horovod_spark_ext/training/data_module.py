@@ -223,3 +223,15 @@ def open_feeds(
             loaders.callback(close_loader, loader)
             val = Feed(loader, options.val_steps, training=False, reader=getattr(module, "val_reader", None))
         yield train, val
+
+
+@contextmanager
+def validation_batches(job: Job, default: type[DataModule], **extra: Any) -> Iterator[Iterable[Any]]:
+    """Yield only the validation loader, for a trial on the driver. The arguments are ``open_feeds``'s."""
+    module_class = job.data_module or default
+    with module_class(**module_arguments(job, job.reader_options, module_class), **extra) as module:
+        loader = module.val_data()
+        try:
+            yield loader
+        finally:
+            close_loader(loader)

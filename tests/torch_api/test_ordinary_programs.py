@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 from horovod_spark_ext.launch.failure import WorkerError
-from horovod_spark_ext.scoring.task import predict
 from horovod_spark_ext.torch import TorchModel
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd
 from tests.torch_api.networks import zero_linear
@@ -91,7 +90,7 @@ def test_a_module_trains_and_scores_in_its_own_float_type(regression, dtype):
     model = fit(regression, zero_linear().to(dtype))
     assert_trained_on(IN_ORDER, model, regression, atol=0.03)
     weights = numpy_sgd(IN_ORDER, regression.x, regression.y)
-    (scores,) = predict(model._scorer(), {"x": regression.x}, ["x"])
+    (scores,) = model._scorer().predict({"x": regression.x})
     np.testing.assert_allclose(scores[:, 0], regression.x @ weights[:3] + weights[3], atol=0.1)
 
 
@@ -131,7 +130,7 @@ def test_outputs_beyond_the_labels_are_for_a_custom_step_and_are_not_scored(regr
 
     model = fit(regression, WithExtras(), train_minibatch_fn=step)
     assert_trained_on(IN_ORDER, model, regression)
-    assert [each.shape for each in predict(model._scorer(), {"x": regression.x}, ["x"])] == [(24, 1)]
+    assert [each.shape for each in model._scorer().predict({"x": regression.x})] == [(24, 1)]
     with pytest.raises(ValueError, match=r"3 outputs.*label_cols has 1.*dict by label"):
         fit(regression, WithExtras())
 
@@ -158,9 +157,7 @@ def test_a_module_written_for_one_row_at_a_time_trains_and_scores(regression):
     assert_trained_on([[row] for row in range(24)], model, regression)
     weights, scorer = Torch().weights(model.getModel()), model._scorer()
     for x in (regression.x[:1], regression.x):
-        np.testing.assert_allclose(
-            predict(scorer, {"x": x}, ["x"])[0][:, 0], x @ weights[:3] + weights[3], atol=1e-5
-        )
+        np.testing.assert_allclose(scorer.predict({"x": x})[0][:, 0], x @ weights[:3] + weights[3], atol=1e-5)
 
 
 def test_what_one_frames_column_held_does_not_decide_how_the_next_is_scored():
@@ -169,8 +166,8 @@ def test_what_one_frames_column_held_does_not_decide_how_the_next_is_scored():
             return 2 * x.float()
 
     scorer = TorchModel(model=Doubles(), feature_columns=["x"], label_columns=["y"])._scorer()
-    assert predict(scorer, {"x": np.array([1, 2])}, ["x"])[0].tolist() == [2, 4]
-    assert predict(scorer, {"x": np.array([0.5, 1.5], np.float32)}, ["x"])[0].tolist() == [1, 3]
+    assert scorer.predict({"x": np.array([1, 2])})[0].tolist() == [2, 4]
+    assert scorer.predict({"x": np.array([0.5, 1.5], np.float32)})[0].tolist() == [1, 3]
 
 
 def test_a_models_copy_takes_names_and_forgets_the_output_size_of_a_replaced_network(regression):
