@@ -22,7 +22,7 @@ from typing_extensions import Self
 
 from horovod_spark_ext.collectives import LENGTH_BYTES, Collectives, length_of, timeout_error, with_length
 from horovod_spark_ext.launch.rendezvous import rendezvous
-from horovod_spark_ext.runtime.reports import Report, send
+from horovod_spark_ext.runtime.progress import Report, send
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 _NATIVE = {"torch": "torch.distributed", "tensorflow": "TCP sockets"}

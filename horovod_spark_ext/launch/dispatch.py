@@ -26,7 +26,7 @@ from horovod_spark_ext.launch.rank_assignment import Member
 from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import usable_cores
-from horovod_spark_ext.runtime.reports import Listener
+from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.signing import NO_SECRET
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 

@@ -18,7 +18,7 @@ from typing import IO, TextIO
 
 from horovod_spark_ext import screen
 from horovod_spark_ext.launch.channel import OUTPUT, Channel, Inbox, in_parallel
-from horovod_spark_ext.runtime import reports
+from horovod_spark_ext.runtime import progress
 
 # The lines that frameworks print as they start, and that ask nothing of the user. A native one has
 # the level, then the date, the thread and the source file, in the layouts of Abseil and of older TensorFlow.
@@ -157,7 +157,7 @@ class Console:
     stderr: TextIO | None = None
     timestamps: bool = False
     # Only a fit listens for reports. Its logs are kept, so its screen can do without the frameworks' noise.
-    on_report: reports.Listener | None = None
+    on_report: progress.Listener | None = None
 
     def __post_init__(self) -> None:
         for name, stream in (("stdout", self.stdout), ("stderr", self.stderr)):
@@ -195,7 +195,7 @@ class OutputReceiver:
             self._logs[rank] = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
         log, on_report = self._logs[rank], self.console.on_report
         for stream, when, line in lines:
-            text, report = reports.split(line)
+            text, report = progress.split_report(line)
             log.write(text.encode())
             if text and not (on_report and is_noise(text)):
                 stamp = time.ctime(when) if self.console.timestamps else ""

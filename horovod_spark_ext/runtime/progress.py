@@ -1,20 +1,25 @@
-"""How far a worker has come, in memory that it shares with its supervisor.
+"""How a worker tells of its progress: a position for its supervisor, and reports for the driver.
 
-The supervisor can read it even while the worker holds the GIL.
+The position is in shared memory, so the supervisor can read it even while the worker holds the GIL. A report
+is a marked line of standard output, so it keeps its place among the other lines and never waits for a store.
 """
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import faulthandler
+import json
 import mmap
 import os
 import signal
 import tempfile
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple, TypeVar
 
 from data_loaders.storage.retries import retry
+from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.runtime.timing import CLOCK, Clock
 
 T = TypeVar("T")
@@ -24,6 +29,8 @@ OUTAGE_SECONDS = 60.0
 
 # Lightning and batch schedulers use SIGUSR1.
 STACK_SIGNAL = signal.SIGUSR2
+
+_REPORT_MARK = "\x1ehorovod_spark_ext "
 
 
 class Phase(enum.IntEnum):
@@ -130,3 +137,46 @@ def persist(action: Callable[[], T], seconds: float = OUTAGE_SECONDS, clock: Clo
     return retry(
         action, seconds=seconds, before_pause=lambda _: beat(), now=clock.monotonic, sleep=clock.sleep
     )
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a worker tells the driver about its fit."""
+
+    line: str = ""  # For the screen and the rank's log.
+    epochs: list[dict[str, float]] = field(default_factory=list)  # The metrics of those that have ended.
+    # For the bar. It is drawn if there are steps.
+    title: str = ""
+    details: str = ""
+    step: int = 0
+    steps: int = 0
+
+
+Listener = Callable[[Report], None]
+
+
+def send(report: Report) -> None:
+    """Send a report to the driver. Outside a worker this does nothing."""
+    context = worker_context.find()
+    if context is None:
+        return
+    if context.on_report is not None:
+        context.on_report(report)
+    elif not context.in_driver:
+        # Not sys.stdout, which the user's code may have replaced.
+        data = f"{_REPORT_MARK}{json.dumps(asdict(report))}\n".encode()
+        with contextlib.suppress(OSError):
+            while data:
+                data = data[os.write(1, data) :]
+
+
+def split_report(line: str) -> tuple[str, Report | None]:
+    """What the worker itself printed in a line of its output, and the report that follows, if any."""
+    text, mark, encoded = line.partition(_REPORT_MARK)
+    if not mark:
+        return line, None
+    text += "\n" if text else ""
+    try:
+        return text, Report(**json.loads(encoded))
+    except (ValueError, TypeError):  # Another thread's output has come between its bytes.
+        return text, None

@@ -10,7 +10,7 @@ from typing import Any
 from data_loaders.storage import urls
 from horovod_spark_ext.launch.backend import options_of
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime.reports import Listener, Report
+from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.spark_ml import defaults

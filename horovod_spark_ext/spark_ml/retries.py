@@ -25,7 +25,7 @@ from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.spark.slots import active_session, present_slots
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime.reports import Listener, Report
+from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent, timed
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.batching import Batching

@@ -20,7 +20,7 @@ from data_loaders.plan.read_plan import finite_position, finite_steps
 from data_loaders.stored_paths import public
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runs.record import check_version
-from horovod_spark_ext.runtime import progress, reports, timing
+from horovod_spark_ext.runtime import progress, timing
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.feed import Cursor, LoaderPosition, resume_position, rows_read
 from horovod_spark_ext.training.job import Job
@@ -116,7 +116,7 @@ class FitState(_Progress):
         if collectives.rank == 0:
             self._meter = ThroughputMeter(job.verbose, options.batch_size * size, steps, self.last_epoch)
             if self.epoch_metrics:  # Their first reports may have been lost with a host or the driver.
-                reports.send(reports.Report(epochs=list(self.epoch_metrics)))
+                progress.send(progress.Report(epochs=list(self.epoch_metrics)))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state as plain data that JSON can hold."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from horovod_spark_ext.runtime.reports import Report, send
+from horovod_spark_ext.runtime.progress import Report, send
 from horovod_spark_ext.screen import duration
 
 _BAR_SECONDS = 0.25

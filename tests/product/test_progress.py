@@ -21,7 +21,7 @@ from horovod_spark_ext import screen
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.launch.output import is_noise
-from horovod_spark_ext.runtime import reports, worker_context
+from horovod_spark_ext.runtime import progress, worker_context
 from horovod_spark_ext.training import throughput
 from tests.contract.frameworks import Keras, Torch
 from tests.contract.loaders import PlainLoader
@@ -226,4 +226,4 @@ def test_only_routine_notices_are_noise(line, is_hidden):
 
 
 def test_a_garbled_report_is_dropped_and_the_text_before_it_is_kept():
-    assert reports.split('mine\x1ehorovod_spark_ext {"line": "Epo') == ("mine\n", None)
+    assert progress.split_report('mine\x1ehorovod_spark_ext {"line": "Epo') == ("mine\n", None)
