@@ -49,21 +49,14 @@ class PetastormDataModule(ReaderDataModule):
         self.make_dataset = make_dataset
         self.tensorflow_dataset_prefetch_buffer_size = tensorflow_dataset_prefetch_buffer_size
 
-    def train_data(self) -> Iterable[Any]:
-        return self._dataset(training=True)
-
-    def val_data(self) -> Iterable[Any]:
-        return self._dataset(training=False)
-
-    def _dataset(self, *, training: bool) -> Iterable[Any]:
+    def _loader(self, *, training: bool) -> Iterable[Any]:
         prefetch = self.tensorflow_dataset_prefetch_buffer_size
         if self.make_dataset is None:
-            return self._loader(training=training)
+            return super()._loader(training=training)
         if isinstance(self.make_dataset, Datasets):
             steps = self.steps_per_epoch_train if training else self.steps_per_epoch_val
-            return self.make_dataset.of(
-                Feed(self._loader(training=training), steps, training=training), prefetch
-            )
+            feed = Feed(super()._loader(training=training), steps, training=training)
+            return self.make_dataset.of(feed, prefetch)
         # A subclass has put a function of its own in its place.
         dataset: Iterable[Any] = self.make_dataset(
             self.train_reader if training else self.val_reader,
@@ -79,13 +72,7 @@ class PetastormDataModule(ReaderDataModule):
 class NVTabularDataModule(DataModule):
     """Raises ``ValueError``. It can be imported so that a program that names it gets an explanation."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError(NO_NVTABULAR)
-
-    def train_data(self) -> Any:
-        raise ValueError(NO_NVTABULAR)
-
-    def val_data(self) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> NVTabularDataModule:
         raise ValueError(NO_NVTABULAR)
 
 

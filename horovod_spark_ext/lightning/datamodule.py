@@ -24,11 +24,10 @@ from horovod_spark_ext.lightning.packages import (
     is_users,
 )
 from horovod_spark_ext.torch import datamodule
-from horovod_spark_ext.training.data_module import ReaderDataModule, module_arguments
-from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.data_module import KEYWORDS, ReaderDataModule, module_arguments
+from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reader_options import ReaderOptions
 from horovod_spark_ext.training.torch_worker import sent_ahead
 
 if TYPE_CHECKING:
@@ -42,8 +41,8 @@ _STAGE = "fit"  # An evaluation uses it too, because data modules written for an
 _BEFORE_TRANSFER = TRANSFER_HOOKS[:2]
 _DELEGATED = ("prepare_data", "state_dict", "load_state_dict", "on_exception", *TRANSFER_HOOKS)
 
-# Each keyword that only Lightning's data modules get, and the name of the reader option that it carries.
-_KEYWORDS = {
+# Lightning's data modules get more keywords. Where two carry one reader option, the later one decides.
+_KEYWORDS = KEYWORDS | {
     "seed": "seed",
     "num_reader_epochs": "passes",
     "reader_worker_count": "train_reader_num_workers",
@@ -70,6 +69,8 @@ class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
         val_async_data_loader_queue_size: How many validation batches are prepared ahead.
         seed: The seed of the shuffle. By default it is ``random_seed``.
     """
+
+    _keywords = _KEYWORDS
 
     def __init__(
         self,
@@ -118,7 +119,7 @@ class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
             edit_fields=self.transformation_edit_fields,
             removed_fields=self.transformation_removed_fields,
         )
-        return replace(reader_options.updated_from(self, _KEYWORDS), transformation=transformation or None)
+        return replace(reader_options, transformation=transformation or None)
 
 
 class _TensorFeed(Feed):
@@ -223,13 +224,12 @@ class FixedSteps(DataModuleBase):
 def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
     """Build the job's data module with the keywords that ``horovod.spark.lightning`` passes."""
     module_class = job.data_module or PetastormDataModule
-    arguments = module_arguments(job, reader_options, module_class)
+    arguments = module_arguments(job, reader_options, module_class, _KEYWORDS)
     transformation = reader_options.transformation or Transformation()
     return module_class(
         transformation=arguments.pop("transform_fn"),
         transformation_edit_fields=transformation.edit_fields,
         transformation_removed_fields=transformation.removed_fields,
-        **reader_options.as_keywords(_KEYWORDS),
         **arguments,
     )
 

@@ -42,10 +42,10 @@ from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
-from horovod_spark_ext.tracking.trackers import MlflowTracker, TensorBoardTracker, Tracker
+from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
+from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.reader_options import ReaderOptions
 from horovod_spark_ext.training.shapes import check_count
 
 M = TypeVar("M", bound=HorovodModel)

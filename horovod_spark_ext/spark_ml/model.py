@@ -24,6 +24,7 @@ from pyspark.sql import DataFrame, types
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import by_exact_name, matching_names
+from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried, check_lengths
@@ -34,7 +35,6 @@ from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.staging.plan import check_frame, column_positions, is_vector, resolve_columns
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
-from horovod_spark_ext.tracking import plotting
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, check_count
 
@@ -156,7 +156,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             ValueError: If the history is empty or lacks a named metric, or ``mode`` is needed and absent.
             ModuleNotFoundError: If Matplotlib is not installed.
         """
-        return plotting.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
+        return tracking.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
 
     def _saved_values(self) -> dict[str, Any]:
         self._try_loader()  # The user's loader is not saved, so a loaded model could not try it.

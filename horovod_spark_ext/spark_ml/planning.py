@@ -21,8 +21,8 @@ from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.staging import mixing
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
+from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reader_options import ReaderOptions
 
 logger = logging.getLogger(__name__)
 

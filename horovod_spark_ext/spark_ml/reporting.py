@@ -17,7 +17,7 @@ from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.stores.redaction import Redactor
-from horovod_spark_ext.tracking.trackers import Tracker, tracking
+from horovod_spark_ext.tracking import Tracker, tracking
 from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job
 

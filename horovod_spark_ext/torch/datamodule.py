@@ -21,14 +21,6 @@ class PetastormDataModule(ReaderDataModule):
     _endless_loader = PytorchInfiniteAsyncDataLoader
     _finite_loader = PytorchAsyncDataLoader
 
-    def train_data(self) -> Iterable[Any]:
-        """Return the training loader. It raises ``RuntimeError`` before the module has been entered."""
-        return self._loader(training=True)
-
-    def val_data(self) -> Iterable[Any]:
-        """Return the validation loader. It raises ``RuntimeError`` if no validation reader is open."""
-        return self._loader(training=False)
-
 
 class MapIterable:
     """Applies a function to each item of an iterable, over several passes.

@@ -12,12 +12,11 @@ from typing import Any, ClassVar
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation, open_dataset
-from horovod_spark_ext.training.feed import Feed, close_loader
+from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.reader_options import ReaderOptions
 
 # Each keyword that every data module gets from the reader options, and the name of that option.
-_KEYWORDS = {
+KEYWORDS = {
     "train_batch_size": "batch_size",
     "val_batch_size": "val_batch_size",
     "steps_per_epoch_train": "train_steps",
@@ -94,11 +93,11 @@ class DataModule(ABC):
 
     @abstractmethod
     def train_data(self) -> Any:
-        """The training batches, enough for all the epochs."""
+        """Return the training batches, enough for all the epochs."""
 
     @abstractmethod
     def val_data(self) -> Any:
-        """The validation batches, enough for all the epochs."""
+        """Return the validation batches, enough for all the epochs."""
 
 
 class ReaderDataModule(DataModule):
@@ -109,6 +108,7 @@ class ReaderDataModule(DataModule):
 
     _endless_loader: ClassVar[type[Any]]
     _finite_loader: ClassVar[type[Any]]
+    _keywords: ClassVar[Mapping[str, str]] = KEYWORDS
 
     def __init__(
         self,
@@ -142,6 +142,14 @@ class ReaderDataModule(DataModule):
     def __exit__(self, *exception: object) -> None:
         self._opened.close()
 
+    def train_data(self) -> Iterable[Any]:
+        """Return the training batches. It raises ``RuntimeError`` before the module has been entered."""
+        return self._loader(training=True)
+
+    def val_data(self) -> Iterable[Any]:
+        """Return the validation batches. It raises ``RuntimeError`` if no validation reader is open."""
+        return self._loader(training=False)
+
     def _loader(self, *, training: bool) -> Iterable[Any]:
         reader = self.train_reader if training else self.val_reader
         if reader is None:
@@ -158,13 +166,14 @@ class ReaderDataModule(DataModule):
         options = self._given_options or self._open_folders()
         transformation = replace(options.transformation or Transformation(), row_fn=self.transform_fn)
         return replace(
-            options.updated_from(self, _KEYWORDS),
+            options,
+            **{name: getattr(self, keyword) for keyword, name in self._keywords.items()},
             exact_validation=options.exact_validation and self.steps_per_epoch_val == options.val_steps,
             transformation=None if transformation == Transformation() else transformation,
         )
 
     def _open_folders(self) -> ReaderOptions:
-        """The options of a module that the user built, without an estimator."""
+        """Make the options of a module that the user built, without an estimator."""
         open_folder = partial(
             open_dataset,
             columns=self.schema_fields,
@@ -175,11 +184,13 @@ class ReaderDataModule(DataModule):
         return ReaderOptions(train=open_folder(self.train_dir), val=val, exact_validation=False)
 
 
-def module_arguments(job: Job, options: ReaderOptions, module_class: type[Any]) -> dict[str, Any]:
-    """The keywords that a data module gets in every framework."""
+def module_arguments(
+    job: Job, options: ReaderOptions, module_class: type[Any], keywords: Mapping[str, str] = KEYWORDS
+) -> dict[str, Any]:
+    """Collect the keywords for a data module's constructor."""
     weight = [job.sample_weight_col] if job.sample_weight_col else []
     arguments: dict[str, Any] = {
-        **options.as_keywords(_KEYWORDS),
+        **{keyword: getattr(options, name) for keyword, name in keywords.items()},
         "train_dir": job.train_url,
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,

@@ -1,4 +1,4 @@
-"""Gives a trainer the agreed number of batches from any loader, and tracks that loader's position.
+"""How a rank gets its batches: the options that build its readers and loaders, and the feed over a loader.
 
 A user's loader may read more rows than it yields, hold some back, and run ahead on a thread, so the number of
 steps does not say where its reader was. A checkpoint therefore holds a position from which the loader can be
@@ -8,29 +8,172 @@ built again, and a resumed worker reads and drops the batches between that posit
 from __future__ import annotations
 
 import base64
+import inspect
 import logging
+import math
 import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from data_loaders import AsyncDataLoaderMixin, BaseDataLoader
+from data_loaders import (
+    AsyncDataLoaderMixin,
+    BaseDataLoader,
+    BatchReader,
+    Dataset,
+    Transformation,
+    ValidationReader,
+)
+from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
+from data_loaders.reading.resampling import CheckedLoader
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.timing import spending, starting
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _END = object()
 # A trainer peeks at a batch, and sends another ahead to its GPU, before it has trained on the one before.
 _MOST_DRAWN_AHEAD = 8
+_DEFAULT_QUEUE_SIZE = 64
+# A sparse vector's batch is dense, and 64 of those may not fit in memory.
+_DEFAULT_QUEUE_BYTES = 256 << 20
+_READERS: dict[str, tuple[type[BatchReader], type[ValidationReader]]] = {
+    "native": (BatchReader, ValidationReader),
+    "petastorm": (PetastormBatchReader, PetastormValidationReader),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderParams:
+    """The estimator's parameters of these names. The driver copies each field that is declared here."""
+
+    shuffle: bool = True
+    shuffle_buffer_size: int | None = None
+    inmemory_cache_all: bool = False
+    reader_pool_type: str = "thread"
+    train_reader_num_workers: int = 2
+    val_reader_num_workers: int = 2
+    data_loader_class: type[Any] | None = None
+    train_async_data_loader_queue_size: float | None = None
+    val_async_data_loader_queue_size: float | None = None
+    debug_data_loader: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReaderOptions(ReaderParams):
+    """Everything that decides which rows a rank gets, in which order and batches. Sizes are for one rank."""
+
+    train: Dataset
+    val: Dataset | None
+    batch_size: int = 1
+    val_batch_size: int = 1
+    train_steps: int = 1
+    val_steps: int = 1
+    exact_validation: bool = True  # Whether each validation row is read once, whatever `val_steps` says.
+    rank: int = 0
+    size: int = 1
+    seed: int | None = 0
+    start_row: int = 0
+    resizes: tuple[tuple[int, int], ...] = ()
+    passes: int | None = None  # Over the training rows. None is an endless stream.
+    transformation: Transformation | None = None
+    verbose: bool = False
+    engine: str = "native"
+    # Set only on a worker, and only where the number of steps does not give the position in the rows.
+    cursor: Cursor | None = None
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the training rows come from a shuffled copy, and so in another order than the files'."""
+        return self.train.is_shuffled_copy
+
+    def train_reader(self) -> BatchReader:
+        """Open this rank's share of the training stream, at ``start_row``."""
+        return _READERS[self.engine][0](
+            self.train,
+            batch_size=self.batch_size,
+            seed=self.seed or 0,
+            shuffle=self.shuffle,
+            num_epochs=self.passes,
+            start_row=self.start_row,
+            resizes=self.resizes,
+            shuffle_buffer_size=self.shuffle_buffer_size,
+            workers_count=self.train_reader_num_workers,
+            **self._shared_arguments(),
+        )
+
+    def val_reader(self) -> ValidationReader:
+        """Open this rank's share of the validation rows. Raises ``ValueError`` if there are none."""
+        if self.val is None:
+            raise ValueError("There is no validation data to read. Set validation on the estimator.")
+        return _READERS[self.engine][1](
+            self.val,
+            batch_size=self.val_batch_size,
+            steps=None if self.exact_validation else self.val_steps,
+            workers_count=self.val_reader_num_workers,
+            **self._shared_arguments(),
+        )
+
+    def loader(self, reader: Any, *, training: bool, endless: type[Any], finite: type[Any]) -> Iterable[Any]:
+        """Build the user's loader class on ``reader``, or else the framework's ``endless`` or ``finite``."""
+        loader_class: Any = self.data_loader_class or (endless if reader.num_epochs is None else finite)
+        batch_size = self.batch_size if training else self.val_batch_size
+        steps = self.train_steps if training else self.val_steps
+        queue = self.train_async_data_loader_queue_size if training else self.val_async_data_loader_queue_size
+        if isinstance(queue, float):  # A share of an epoch.
+            queue = max(1, int(queue * steps)) if queue else 0
+        if queue is None:
+            batch_bytes = batch_size * sum(column.row_bytes for column in self.train.columns.values())
+            queue = min(_DEFAULT_QUEUE_SIZE, max(2, _DEFAULT_QUEUE_BYTES // max(batch_bytes, 1)))
+        arguments = {
+            "reader": reader,
+            "batch_size": batch_size,
+            "shuffling_queue_capacity": 0,  # The reader has shuffled.
+            "name": "train" if training else "validation",
+            "limit_step_per_epoch": steps,
+            "verbose": self.verbose,
+        }
+        offered: dict[str, Any] = {
+            "async_loader_queue_size": queue,
+            "debug_data_loader": self.debug_data_loader,
+        }
+        named = _named_arguments(loader_class)
+        if "num_epochs" in named and "shuffling_queue_capacity" not in named:  # An in-memory loader.
+            del arguments["shuffling_queue_capacity"]
+            offered.update(num_epochs=None, shuffle=training and self.shuffle)
+        build = partial(loader_class, **arguments, **{k: v for k, v in offered.items() if k in named})
+        if isinstance(reader, ValidationReader) and not loader_class.__module__.startswith("data_loaders."):
+            return CheckedLoader(reader, build)
+        loader: Iterable[Any] = build()
+        return loader
+
+    def _shared_arguments(self) -> dict[str, Any]:
+        return {
+            "rank": self.rank,
+            "world_size": self.size,
+            "reader_pool_type": self.reader_pool_type,
+            "inmemory_cache_all": self.inmemory_cache_all,
+            "transformation": self.transformation,
+        }
+
+
+def _named_arguments(cls: type[Any]) -> set[str]:
+    """Find the keywords that a constructor names, and its bases' as far as ``**kwargs`` passes them on."""
+    names: set[str] = set()
+    for base in cls.__mro__[:-1]:
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names.update(parameter.name for parameter in parameters)
+            if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+                break
+    return names
 
 
 @dataclass(frozen=True)
@@ -84,7 +227,7 @@ class Cursor:
         self._loader: Any = None
         self._is_hooked = False
         self._steps_match_batches = True
-        self._first_uneven: int | None = None
+        self._first_uneven = math.inf
         self.batches_to_drop = self._next_batch - origin.batch
 
     def restart_at(self, batch: int) -> None:
@@ -93,36 +236,32 @@ class Cursor:
         if self._origin.batch <= batch:
             self._start(LoaderPosition(batch))
 
-    def seek(self, reader: T) -> T:
+    def seek(self, reader: Any) -> None:
         """Move a training reader that has just been opened to the origin."""
         self._reader = reader
         if self._origin.reader is not None:
-            self._reader.load_state_dict(self._origin.reader)
-        self._origin = self._snapshot = replace(self._origin, reader=self._reader.state_dict())
-        return reader
+            reader.load_state_dict(self._origin.reader)
+        self._origin = self._snapshot = replace(self._origin, reader=reader.state_dict())
 
-    def follow(self, loader: T) -> T:
+    def follow(self, loader: Iterable[Any]) -> None:
         """Restore the loader that has just been built on that reader, and track each batch that it makes."""
         if self._reader is None or self._reader.state_dict() != self._origin.reader:
             # It has read in its constructor, as an in-memory loader does, and must get the same rows again.
-            return loader
+            return
         self._restore(loader)
-        if getattr(type(loader), "__iter__", None) in (
-            BaseDataLoader.__iter__,
-            AsyncDataLoaderMixin.__iter__,
-        ):
+        iterate = getattr(type(loader), "__iter__", None)
+        if iterate in (BaseDataLoader.__iter__, AsyncDataLoaderMixin.__iter__):
             self._hook(loader)
-        return loader
 
     def iterate(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """One iteration of what the data module gave, which is the loader or something around it."""
+        """Iterate once over what the data module gave, which is the loader or something around it."""
         if self._reader is None and self._loader is None:
             self._restore(loader)
         if self._drawn == self._origin.batch and self.batches_to_drop:
             logger.info("Reading %d batches again, to find the loader's place.", self.batches_to_drop)
         batches: Iterator[Any] | None = None
         while True:
-            with self._seeding():
+            with self._seeded():
                 batches = iter(loader) if batches is None else batches
                 batch = next(batches, _END)
             if batch is _END:
@@ -135,16 +274,27 @@ class Cursor:
             self._forget_before(self._drawn - _MOST_DRAWN_AHEAD)
             yield batch
 
-    def _seeding(self) -> AbstractContextManager[None]:
+    def _seeded(self) -> ExitStack:
+        """Make a batch's draws from the global generators depend on its number, not on the steps before."""
+        restore = ExitStack()
         if self._seed is None:
-            return nullcontext()
-        seed, rank = self._seed
+            return restore
+        run_seed, rank = self._seed
         # A module with readers of its own may deal out the rows from a shuffle that all ranks must share.
         is_shared = self._reader is None and self._origin == LoaderPosition(self._drawn)
-        return _seeded((seed, 0 if is_shared else rank, self._drawn))
+        key = run_seed, 0 if is_shared else rank, self._drawn
+        seed = int(np.random.SeedSequence(key, spawn_key=(1,)).generate_state(1)[0])
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if (torch := sys.modules.get("torch")) is not None:
+            restore.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+            torch.default_generator.manual_seed(seed)
+        return restore
 
     def state_dict(self, batch: int) -> dict[str, Any]:
-        """Plain data, from which ``resume_position`` and ``rows_read`` find the position after ``batch``."""
+        """Return the position after ``batch`` as plain data, for ``resume_position`` and ``rows_read``."""
         self._forget_before(batch)
         latest = self._positions[0] if self._positions and self._positions[0].batch == batch else None
         if latest is None or not self._steps_match_batches:
@@ -152,14 +302,9 @@ class Cursor:
         if _has_state(self._loader):
             origin = self._snapshot if latest.loader is None else latest
         else:
-            origin = latest if self._is_even(latest) else self._origin
+            # A loader that has yielded one batch for each that it read holds no rows back.
+            origin = latest if latest.reader is not None and batch < self._first_uneven else self._origin
         return {"origin": asdict(origin), "reader": latest.reader}
-
-    def _is_even(self, position: LoaderPosition) -> bool:
-        """Whether the loader had yielded one batch for each that it read, and so held no rows back."""
-        return position.reader is not None and (
-            self._first_uneven is None or position.batch < self._first_uneven
-        )
 
     def _restore(self, loader: Any) -> None:
         self._loader = loader
@@ -196,8 +341,8 @@ class Cursor:
         if self._origin.reader is not None:
             reader = self._reader.state_dict()
             read = reader["batches"] - self._origin.reader["batches"]
-            if self._first_uneven is None and read != self._made - self._origin.batch:
-                self._first_uneven = self._made
+            if read != self._made - self._origin.batch:
+                self._first_uneven = min(self._first_uneven, self._made)
         if with_state and _has_state(self._loader) and self._is_saved(self._made):
             state = base64.b64encode(pickle.dumps(self._loader.state_dict())).decode()
         self._positions.append(LoaderPosition(self._made, reader, state))
@@ -209,38 +354,18 @@ class Cursor:
 
 
 def resume_position(state: Mapping[str, Any], batch: int, *, is_new_fit: bool) -> LoaderPosition:
-    """Where a loader starts after the checkpoint of ``batch``. A new fit replays no earlier fit's batches."""
+    """Find where a loader starts after the checkpoint of ``batch``. A new fit replays no earlier batches."""
     origin = LoaderPosition(**state["origin"])
     return LoaderPosition(batch, state["reader"]) if is_new_fit and origin.loader is None else origin
 
 
 def rows_read(state: Mapping[str, Any]) -> int | None:
-    """How far into the stream of all ranks' rows this rank's loader had read, if that is known."""
+    """Tell how far into the stream of all ranks' rows this rank's loader had read, if that is known."""
     return None if state["reader"] is None else int(state["reader"]["row"])
 
 
 def _has_state(loader: object) -> bool:
     return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
-@contextmanager
-def _seeded(key: tuple[int, ...]) -> Iterator[None]:
-    """Make a batch's draws from the global generators depend on its number, and not on the steps before."""
-    seed = int(np.random.SeedSequence(key, spawn_key=(1,)).generate_state(1)[0])
-    generator = sys.modules["torch"].default_generator if "torch" in sys.modules else None
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    if generator is not None:
-        torch_state = generator.get_state()
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if generator is not None:
-            generator.set_state(torch_state)
 
 
 class Feed:
@@ -280,7 +405,7 @@ class Feed:
             yield self.draw()
 
     def peek(self) -> Any:
-        """The next batch, without consuming it. Raises ``RuntimeError`` if the loader has run dry."""
+        """Return the next batch without consuming it. Raises ``RuntimeError`` if the loader has run dry."""
         if self._held is _END:
             # The first batch waits for a whole window or cache, and only Lightning asks for it in an epoch.
             with starting() if self._training and not self.drawn else spending("data"):

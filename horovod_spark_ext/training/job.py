@@ -7,7 +7,7 @@ from typing import Any
 
 from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.training.reader_options import ReaderOptions
+from horovod_spark_ext.training.feed import ReaderOptions
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torchmetrics import MeanAbsoluteError
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.stores import access
+from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import FitState
-from horovod_spark_ext.training.reader_options import ReaderOptions
 from tests.contract.frameworks import LR, Lightning, Torch, numpy_sgd
 from tests.contract.loaders import PlainLoader
 from tests.lightning_api.modules import Regression

@@ -1,4 +1,4 @@
-"""Records a fit's epochs in TensorBoard and MLflow.
+"""Shows a fit's epoch metrics: in TensorBoard and MLflow while it trains, and in a plot afterwards.
 
 Each tracker runs on a thread beside the fit, so a slow or failing one neither stalls the workers nor costs
 the model.
@@ -7,6 +7,8 @@ the model.
 from __future__ import annotations
 
 import logging
+import math
+import os
 import queue
 import re
 import sys
@@ -15,14 +17,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from horovod_spark_ext import extras
 from horovod_spark_ext.runs.record import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger(__name__)
 
 Epochs = Sequence[Mapping[str, float]]
+Curve = dict[int, float]  # By epoch, counted from 1 as on the screen.
 
 _END_SECONDS = 60.0
 _INTERRUPTED_SECONDS = 2.0
@@ -35,9 +43,20 @@ _PREFIX = "estimator."
 _REFUSED_IN_NAME = re.compile(r"[^\w\-. /]|^[./]|/$|(?<=/)[./]")
 _MOST_CHARACTERS = 500
 
+_VALIDATION = "val|valid|validation"
+_METRIC_NAME = re.compile(
+    rf"(?:({_VALIDATION})[_/]|train[_/])?(.+?)(?:[_/]({_VALIDATION})|[_/]train)?(?:_epoch)?", re.DOTALL
+)
+_MODES = {
+    "min": {"loss", "error", "crossentropy", "mae", "mape", "mse", "rmse", "perplexity"},
+    "max": {"acc", "accuracy", "auc", "auroc", "f1", "iou", "precision", "r2", "recall"},
+}
+_COLUMNS = 3
+_MARKED_EPOCHS = 40  # With more, dots would hide the line.
+
 
 class Tracker(Protocol):
-    """All its methods are called on one thread of its own."""
+    """Records epochs somewhere. ``tracking`` calls all its methods on one thread of its own."""
 
     name: str
 
@@ -121,17 +140,13 @@ class TensorBoardTracker:
         self._write(file_version="brain.Event:2")
 
     def add(self, epochs: Epochs) -> None:
-        for metrics in epochs:
-            step = int(metrics["epoch"])
+        for epoch in epochs:
+            step = int(epoch["epoch"])
             if not self._written:
                 # This makes readers forget what an interrupted fit wrote from here on.
                 self._write(step=step, session_log={"status": "START"})
             if step not in self._written:
-                values = [
-                    {"tag": f"{_FOLDER}/{name}", "simple_value": value}
-                    for name, value in metrics.items()
-                    if name != "epoch"
-                ]
+                values = [{"tag": f"{_FOLDER}/{name}", "simple_value": y} for _, name, y in _points([epoch])]
                 self._write(step=step, summary={"value": values})
                 self._written.add(step)
         self._records.flush()
@@ -159,7 +174,7 @@ class MlflowTracker:
 
     @classmethod
     def of_active_run(cls, run_id: str, params: Mapping[str, Any]) -> MlflowTracker | None:
-        """A tracker for the calling thread's active run, or None. It never imports MLflow to find out."""
+        """Make a tracker for the calling thread's active run, if any. It never imports MLflow to find out."""
         mlflow = sys.modules.get("mlflow")
         active = mlflow.active_run() if mlflow is not None and hasattr(mlflow, "active_run") else None
         if mlflow is None or active is None:
@@ -187,16 +202,20 @@ class MlflowTracker:
 
         now = int(time.time() * 1000)
         metrics = [
-            Metric(_name(name), value, now, int(epoch["epoch"]))
-            for epoch in epochs
-            for name, value in epoch.items()
-            if name != "epoch" and (_name(name), epoch["epoch"]) not in self._logged
+            Metric(_name(name), value, now, step)
+            for step, name, value in _points(epochs)
+            if (_name(name), step) not in self._logged
         ]
         self._client.log_batch(self._target, metrics=metrics)
 
     def end(self, *, has_failed: bool) -> None:
         if self._target != self._parent.run_id:
             self._client.set_terminated(self._target, "FAILED" if has_failed else "FINISHED")
+
+
+def _points(epochs: Epochs) -> list[tuple[int, str, float]]:
+    """List each value with its epoch, counted from 0, and its metric's name."""
+    return [(int(each["epoch"]), name, each[name]) for each in epochs for name in each if name != "epoch"]
 
 
 def _name(text: str) -> str:
@@ -214,7 +233,7 @@ def _flattened(params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _described(value: Any) -> Any:
-    """Plain values as they are. Any other object by its name, since its repr may hold anything."""
+    """Keep plain values, and replace any other object by its name, since its repr may hold anything."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, Mapping):
@@ -225,8 +244,127 @@ def _described(value: Any) -> Any:
 
 
 def _settings(value: Any) -> Mapping[str, Any]:
-    """The settings of a torch or Keras optimizer, or the hyperparameters of a LightningModule."""
+    """Return the settings of a torch or Keras optimizer, or the hyperparameters of a LightningModule."""
     if hasattr(value, "apply_gradients"):
         return dict(value.get_config())
     found = next(iter(getattr(value, "param_groups", ())), None) or getattr(value, "hparams", None)
     return found if isinstance(found, Mapping) else {}
+
+
+def plot(
+    epochs: Epochs,
+    path: str | os.PathLike[str] | None,
+    metrics: str | Sequence[str] | None,
+    monitor: str | None,
+    mode: str | None,
+) -> Figure:
+    """Draw the epochs. ``HorovodModel.plot_history`` documents the other arguments and the errors."""
+    curves: dict[str, Curve] = {}
+    for step, name, value in _points(epochs):
+        curves.setdefault(name, {})[step + 1] = value
+    if not curves:
+        raise ValueError(
+            "The model has no epoch metrics to plot. Only fit records them, and a LightningModule must "
+            "self.log some."
+        )
+    panels = _panels(curves, [metrics] if isinstance(metrics, str) else metrics)
+    if monitor is None:
+        monitor, mode = _default_monitor(curves), mode or "min"
+    best = _best_epoch(curves, monitor, mode)
+
+    with extras.needing("plot"):
+        from matplotlib import pyplot
+
+    columns = min(len(panels), _COLUMNS)
+    rows = math.ceil(len(panels) / columns)
+    size = (1.5 + 4 * columns, 0.4 + 3.3 * rows)
+    figure, grid = pyplot.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")
+    for axes, (title, names) in zip(grid.flat, panels.items(), strict=False):
+        _draw(axes, title, {name: curves[name] for name in names}, best)
+    for axes in grid.flat[len(panels) :]:
+        axes.remove()
+    if monitor is not None and best is not None:
+        figure.suptitle(f"Best epoch: {best}, with {monitor} {curves[monitor][best]:.4g}", parse_math=False)
+    if path is not None:
+        figure.savefig(path, dpi=150)
+    # A notebook shows a cell's value, and then every figure that is still open.
+    vars(figure)["_repr_mimebundle_"] = partial(_close_if_inline, figure)
+    return figure
+
+
+def _close_if_inline(figure: Figure, **_: Any) -> None:
+    from matplotlib import pyplot
+
+    if "inline" in pyplot.get_backend():
+        pyplot.close(figure)
+
+
+def _panels(curves: Mapping[str, Curve], wanted: Sequence[str] | None) -> dict[str, list[str]]:
+    """Group the curves' names by quantity, with the losses first and training before validation."""
+    panels: dict[str, list[str]] = {}
+    for name in sorted(curves, key=lambda name: ("loss" not in name, _is_validation(name))):
+        # Lightning logs a forked value under three names.
+        is_twin = f"{name}_epoch" in curves or re.sub("_step$", "_epoch", name) in curves.keys() - {name}
+        if not is_twin or name in (wanted or ()):
+            panels.setdefault(_quantity(name), []).append(name)
+    if wanted is None:
+        return panels
+    if not wanted or (unknown := [name for name in wanted if _quantity(name) not in panels]):
+        problem = f"has no metric {unknown[0]!r}" if wanted else "needs a metric to plot"
+        raise ValueError(f"The history {problem}. It has {list(curves)}.")
+    return {_quantity(name): panels[_quantity(name)] for name in wanted}
+
+
+def _default_monitor(curves: Mapping[str, Curve]) -> str | None:
+    losses = [name for name in curves if "loss" in name and not name.endswith("_step")]
+    return min(losses, key=lambda name: (not _is_validation(name), _quantity(name) != "loss"), default=None)
+
+
+def _best_epoch(curves: Mapping[str, Curve], monitor: str | None, mode: str | None) -> int | None:
+    if mode is not None and mode not in _MODES:
+        raise ValueError(f"mode must be 'min' or 'max', but got {mode!r}.")
+    if monitor is None:
+        return None
+    if monitor not in curves:
+        raise ValueError(f"monitor must be one of {list(curves)}, but got {monitor!r}.")
+    curve = {epoch: value for epoch, value in curves[monitor].items() if not math.isnan(value)}
+    return (min if (mode or _mode_of(monitor)) == "min" else max)(curve, key=curve.__getitem__, default=None)
+
+
+def _mode_of(monitor: str) -> str:
+    words = set(re.findall(r"[a-z\d]+", monitor.lower()))
+    modes = [mode for mode, names in _MODES.items() if words & names]
+    if len(modes) != 1:
+        raise ValueError(f"The name {monitor!r} does not tell what is best. Pass mode='min' or mode='max'.")
+    return modes[0]
+
+
+def _draw(axes: Any, title: str, curves: Mapping[str, Curve], best: int | None) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    for name, curve in curves.items():
+        colour = "C1" if _is_validation(name) else "C0"
+        marker = "." if len(curve) <= _MARKED_EPOCHS else ""
+        axes.plot(list(curve), list(curve.values()), color=colour, marker=marker, label=name)
+    if best is not None:
+        axes.axvline(best, color="0.4", linestyle="--", linewidth=1, label="best epoch")
+    values = [value for curve in curves.values() for value in curve.values() if math.isfinite(value)]
+    if "loss" in title and values and 0 < 100 * min(values) < max(values):
+        axes.set_yscale("log")
+    axes.set_title(title, parse_math=False)
+    axes.set_xlabel("epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    for text in axes.legend(frameon=False).get_texts():
+        text.set_parse_math(False)
+
+
+def _is_validation(name: str) -> bool:
+    match = _METRIC_NAME.fullmatch(name)
+    return match is not None and bool(match[1] or match[3])
+
+
+def _quantity(name: str) -> str:
+    match = _METRIC_NAME.fullmatch(name)
+    return name if match is None else match[2]

@@ -1,1 +1,0 @@
-"""Where a fit's epochs are recorded while it trains."""
