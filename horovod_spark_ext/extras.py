@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 # The top-level modules that each extra brings.
 _BROUGHT = {
@@ -31,7 +30,7 @@ def install_command(extra: str) -> str:
 
 @contextmanager
 def needing(*extras: str) -> Iterator[None]:
-    """Turn a failed import in the block into advice to install the first of ``extras`` that brings it."""
+    """Turn a failed import in the block or the wrapped function into advice to install one of ``extras``."""
     try:
         yield
     except ImportError as error:
@@ -48,11 +47,6 @@ def needing(*extras: str) -> Iterator[None]:
             f"{install_command(extra)}",
             name=missing,
         ) from None
-
-
-def explained(get: Callable[[str], Any], *extras: str) -> Callable[[str], Any]:
-    """Wrap a package's lazy ``__getattr__`` in ``needing``."""
-    return needing(*extras)(get)
 
 
 def require_petastorm() -> None:

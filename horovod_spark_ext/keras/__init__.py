@@ -5,4 +5,4 @@ import lazy_loader
 from horovod_spark_ext import extras
 
 _get, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = extras.explained(_get, "keras", "keras-torch")
+__getattr__ = extras.needing("keras", "keras-torch")(_get)

@@ -188,7 +188,6 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         return KerasModel
 
     def _check_params(self) -> None:
-        super()._check_params()
         model = self._network()
         Settings.current()
         split_callbacks(self.getCallbacks(), self.getCheckpointCallback())

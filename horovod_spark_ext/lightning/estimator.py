@@ -425,14 +425,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         )
 
     def _evaluator(self, job: Job, sample: Sample | None) -> LightningEvaluator:
-        module: Any = self._module()
-        package = self._package()
+        module, package = self._module(), self._package()
         self._warn(self._without_effect())
         if self._is_plain():
             self._check_losses()
         elif self.isSet("loss") or self.isSet("loss_weights"):
             raise ValueError("A LightningModule has its own loss, so evaluate takes none. Log it instead.")
-        elif type(module).validation_step is find(package, "LightningModule").validation_step:
+        elif not overrides(module, "validation_step"):
             raise ValueError(
                 f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
             )
@@ -448,9 +447,10 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
                 row_shapes(parameter, columns, self.getOrDefault(parameter), batch, batch_size)
-        base = find(self._package(), "LightningModule")
-        is_prepared = any(getattr(type(module), name) is not getattr(base, name) for name in _PREPARING_HOOKS)
-        if is_prepared or "precision" in self._given_arguments():
+        if (
+            any(overrides(module, hook) for hook in _PREPARING_HOOKS)
+            or "precision" in self._given_arguments()
+        ):
             return
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
         if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):

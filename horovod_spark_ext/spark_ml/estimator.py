@@ -31,7 +31,7 @@ from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBa
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.model import HorovodModel, record_fit
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
-from horovod_spark_ext.spark_ml.persistence import Saveable
+from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
 from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
@@ -59,7 +59,6 @@ _FOR_VALIDATION = (
 )
 _FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "keep_checkpoints")
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
-_NEVER_TRACKED = ("store", "backend", "backend_env")  # They may hold credentials.
 _FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
 
 
@@ -80,6 +79,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     @abstractmethod
     def get_model_class(self) -> type[M]:
         """Return the class of the model that ``fit`` makes. A subclass may name its own."""
+
+    @abstractmethod
+    def _check_params(self) -> None:
+        """Raise for the framework's own mistakes that are known before there is any data."""
 
     @abstractmethod
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
@@ -141,10 +144,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
     def _logs_to_tensorboard(self) -> bool:
         return True
-
-    def _check_params(self) -> None:
-        """Raise for whatever is known to be wrong before there is any data."""
-        self._check_shared_params()
 
     def _without_effect(self) -> dict[str, str]:
         """For each parameter that would do nothing in this fit, the reason."""
@@ -222,6 +221,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         spark: SparkSession | None,
     ) -> M:
         began = time.perf_counter()
+        self._check_shared_params()
         self._check_params()
         self._collective()  # Refuse a missing Horovod before any staging.
         self._warn(self._without_effect())
@@ -327,7 +327,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
 
     def _trackers(self, run: Run, job: Job) -> list[Tracker]:
-        names = options_of(type(self)).keys() - _NEVER_TRACKED
+        names = options_of(type(self)).keys() - CONFIDENTIAL
         params = {param.name: value for param, value in self.extractParamMap().items() if param.name in names}
         params |= {"num_proc": job.reader_options.size, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import pickle
 import platform
 import posixpath
 import re
 import reprlib
-from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from pyspark.errors import AnalysisException
@@ -30,7 +30,6 @@ from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.runs.record import check_version
-from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.stored_paths import MOVED
 
@@ -38,6 +37,8 @@ from horovod_spark_ext.stored_paths import MOVED
 # Version 3 changed the default of `raw_outputs`, matches inputs by name, and records what they held.
 FORMAT_VERSION = 3
 OBJECTS = "objects"
+# These parameters belong to one cluster and may hold credentials, so they are neither saved nor tracked.
+CONFIDENTIAL = ("store", "backend", "backend_env")
 
 _KEY = "horovod_spark_ext"
 _CHUNK_BYTES = 8 << 20
@@ -53,31 +54,21 @@ _SAVED_FOLDER = re.compile(
     r"|data|treesMetadata|stages|estimator|evaluator|bestModel|subModels|epm_.+"
 )
 
-S = TypeVar("S", bound="Saveable")
-
 
 class Saveable(Declared, MLWritable, MLReadable[Any]):
     """Plain parameters go in Spark's metadata, and the rest in files of their own."""
 
-    # These belong to one cluster, and may hold credentials.
-    _never_saved: ClassVar[frozenset[str]] = frozenset({"store", "backend", "backend_env"})
-
-    def _saved_values(self) -> dict[str, Any]:
-        return {
-            param.name: self.getOrDefault(param)
-            for param in self.params
-            if self.isSet(param) and param.name not in self._never_saved
-        }
-
+    @abstractmethod
     def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
         """The parameters that JSON cannot hold, by name, as the contents of files."""
-        return {OBJECTS: pickling.dumps(objects)} if objects else {}
 
     @classmethod
+    @abstractmethod
     def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
         """Undo ``_pack``."""
-        objects: dict[str, Any] = pickle.loads(files[OBJECTS]) if OBJECTS in files else {}
-        return objects
+
+    def _saved_values(self) -> dict[str, Any]:
+        return self._given(*(param.name for param in self.params if param.name not in CONFIDENTIAL))
 
     @classmethod
     def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +82,7 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
             A writer whose ``save(path)`` raises FileExistsError if the path exists. After ``overwrite()`` it
             raises that only if the path holds something other than a saved stage.
         """
-        return _Writer(self)
+        return _Writer(self._save)
 
     @classmethod
     def read(cls) -> MLReader[Self]:
@@ -101,27 +92,20 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
             A reader whose ``load(path)`` raises ValueError for another class, a newer format or changed
             files, and RuntimeError if the saved objects cannot be rebuilt here.
         """
-        return _Reader(cls)
+        return _Reader(cls._load)
 
-
-class _Writer(MLWriter):
-    def __init__(self, instance: Saveable) -> None:
-        super().__init__()
-        self._instance = instance
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        path, spark = os.fspath(path), self.sparkSession
+    def _save(self, path: str, spark: SparkSession, overwrite: bool) -> None:
         # Only pyspark's JVM writers check this, and its Python ones write into whatever is there.
-        if not self.shouldOverwrite and _is_taken(spark, path):
+        if not overwrite and _is_taken(spark, path):
             raise FileExistsError(
                 f"Path {urls.redact(path)} already exists. Choose a new one, or replace an earlier save "
                 "with write().overwrite().save(path)."
             )
         # Packing comes first, so that an object that cannot be saved does not destroy the earlier save.
-        values = self._instance._saved_values()
+        values = self._saved_values()
         plain = {name: value for name, value in values.items() if _is_plain(value)}
-        files = self._instance._pack({name: values[name] for name in values if name not in plain})
-        if self.shouldOverwrite:
+        files = self._pack({name: values[name] for name in values if name not in plain})
+        if overwrite:
             _check_replaceable(spark, path, set(files))
             _clear(spark, path)
         for name, data in files.items():
@@ -129,42 +113,51 @@ class _Writer(MLWriter):
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
         # The metadata comes last, so that a save that was cut off does not load.
-        DefaultParamsWriter.saveMetadata(self._instance, path, ml_context(spark), {_KEY: ours}, plain)
+        DefaultParamsWriter.saveMetadata(self, path, ml_context(spark), {_KEY: ours}, plain)
 
-
-class _Reader(MLReader[S]):
-    def __init__(self, cls: type[S]) -> None:
-        super().__init__()
-        self._class = cls
-
-    def load(self, path: str | os.PathLike[str]) -> S:
-        path, spark = os.fspath(path), self.sparkSession
+    @classmethod
+    def _load(cls, path: str, spark: SparkSession) -> Self:
         metadata = DefaultParamsReader.loadMetadata(path, ml_context(spark))
-        ours = metadata.get(_KEY, {})
-        check_version(f"The {metadata['class']} at {path}", ours.get("format_version"), FORMAT_VERSION)
-        self._check_class(metadata["class"], path)
+        saved, ours = metadata["class"], metadata.get(_KEY, {})
+        check_version(f"The {saved} at {path}", ours.get("format_version"), FORMAT_VERSION)
+        known = {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}
+        module, _, name = saved.rpartition(".")
+        # A user's subclass may have been saved from a script, under a name that means nothing here.
+        if saved.startswith(f"{_KEY}.") and f"{MOVED.get(module, module)}.{name}" not in known:
+            raise ValueError(f"{path} holds a {saved}, and {cls.__name__}.load cannot read that.")
         files = {name: _read_file(spark, f"{path}/{name}", digest) for name, digest in ours["files"].items()}
         try:
-            objects = self._class._unpack(files)
+            objects = cls._unpack(files)
         except Exception as error:
             raise RuntimeError(
                 f"The objects saved at {path} could not be rebuilt: {reprlib.repr(error)}. A class from a "
                 "module must be importable here, and one from a script or notebook needs the Python that "
                 f"saved it ({ours['python']}; this is {platform.python_version()})."
             ) from error
-        instance = self._class()
+        instance = cls()
         internals.reset_uid(instance, metadata["uid"])
         values = {**metadata["paramMap"], **objects}
         if ours["format_version"] < 3:
-            values = self._class._from_version_2(values)
+            values = cls._from_version_2(values)
         return instance.setParams(**values)
 
-    def _check_class(self, saved: str, path: str) -> None:
-        known = {f"{base.__module__}.{base.__name__}" for base in self._class.__mro__}
-        module, _, name = saved.rpartition(".")
-        # A user's subclass may have been saved from a script, under a name that means nothing here.
-        if saved.startswith(f"{_KEY}.") and f"{MOVED.get(module, module)}.{name}" not in known:
-            raise ValueError(f"{path} holds a {saved}, and {self._class.__name__}.load cannot read that.")
+
+class _Writer(MLWriter):
+    def __init__(self, save: Callable[[str, SparkSession, bool], None]) -> None:
+        super().__init__()
+        self._save = save
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._save(os.fspath(path), self.sparkSession, self.shouldOverwrite)
+
+
+class _Reader(MLReader[Any]):
+    def __init__(self, load: Callable[[str, SparkSession], Any]) -> None:
+        super().__init__()
+        self._load = load
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        return self._load(os.fspath(path), self.sparkSession)
 
 
 def _is_plain(value: Any) -> bool:

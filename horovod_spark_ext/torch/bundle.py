@@ -40,7 +40,7 @@ class Bundle:
         objects, weights = io.BytesIO(), io.BytesIO()
         pickler = Pickler(objects, parts.get("model"))
         pickler.dump(dict(parts))
-        torch.save(pickler.weights, weights)
+        torch.save(pickler.named, weights)
         return cls(objects.getvalue(), weights.getvalue())
 
     def open(self) -> dict[str, Any]:
@@ -51,25 +51,29 @@ class Bundle:
 
 
 class Pickler(pickling.Pickler):
-    """Collects the module's tensors in ``weights``, and handles torch objects that pickle badly."""
+    """Writes names in place of the objects in ``named``, and handles torch objects that pickle badly.
 
-    def __init__(self, file: io.BytesIO, module: Any) -> None:
+    With a ``module``, those objects are its plain tensors.
+    """
+
+    def __init__(self, file: io.BytesIO, module: Any, named: dict[str, Any] | None = None) -> None:
         super().__init__(file)
-        self.weights: dict[str, torch.Tensor] = {}
+        self.named, self.has_references = named or {}, False
         self._in_scripts: dict[int, tuple[nn.Module, str, torch.Tensor]] = {}
         if isinstance(module, nn.Module):
             for script in _scripts(module):
                 self._in_scripts |= {
                     id(each): (script, name, each) for name, each in script.named_parameters()
                 }
-            self.weights = {
+            self.named = {
                 name: tensor
                 for name, tensor in (*module.named_parameters(), *module.named_buffers())
                 if type(tensor) in (torch.Tensor, nn.Parameter) and not vars(tensor)
             }
-        self._names = {id(tensor): name for name, tensor in self.weights.items()}
+        self._names = {id(each): name for name, each in self.named.items()}
 
     def persistent_id(self, obj: Any) -> str | None:
+        self.has_references |= id(obj) in self._names
         return None if id(obj) in self._in_scripts else self._names.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
@@ -136,7 +140,7 @@ def script_parameter(script: nn.Module, name: str) -> torch.Tensor:
 def dump_by_reference(value: Any, module: nn.Module) -> bytes:
     """Pickle ``value`` with names in place of the module's layers, parameters and buffers."""
     file = io.BytesIO()
-    _ReferencePickler(file, module).dump(value)
+    Pickler(file, None, _parts(module)).dump(value)
     return file.getvalue()
 
 
@@ -147,23 +151,11 @@ def load_by_reference(data: bytes, module: nn.Module) -> Any:
 
 def rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
     """Return a copy of ``value`` that refers to ``new`` in place of ``old``, or itself if it does not."""
-    file = io.BytesIO()
-    pickler = _ReferencePickler(file, old, among=_parts(new))
+    file, in_new = io.BytesIO(), _parts(new)
+    pickler = Pickler(file, None, {name: part for name, part in _parts(old).items() if name in in_new})
     pickler.dump(value)
     return load_by_reference(file.getvalue(), new) if pickler.has_references else value
 
 
 def _parts(module: nn.Module) -> dict[str, Any]:
     return dict([*module.named_modules(), *module.named_parameters(), *module.named_buffers()])
-
-
-class _ReferencePickler(Pickler):
-    def __init__(self, file: io.BytesIO, module: nn.Module, among: dict[str, Any] | None = None) -> None:
-        super().__init__(file, None)
-        self.has_references = False
-        self._parts = _parts(module)  # Held, so that no other object can reuse their ids.
-        self._names = {id(part): name for name, part in self._parts.items() if among is None or name in among}
-
-    def persistent_id(self, obj: Any) -> str | None:
-        self.has_references |= id(obj) in self._names
-        return self._names.get(id(obj))

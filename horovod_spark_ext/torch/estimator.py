@@ -145,7 +145,6 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         return super().setParams(**values)
 
     def _check_params(self) -> None:
-        super()._check_params()
         # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
         for name, weight in self._module().named_parameters() if self.getMixedPrecision() else ():
             if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:

@@ -32,17 +32,8 @@ _ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "glu", "softplus"),
     *("tanh", "hardtanh", "sigmoid", "hardsigmoid", "logsigmoid", "hardswish", "softmax", "log_softmax"),
 }
-_STEP_ARGUMENTS = (
-    "model",
-    "optimizer",
-    "transform_outputs",
-    "loss_fn",
-    "inputs",
-    "labels",
-    "sample_weights",
-    "backward_passes_per_step",
-    "batch_idx",
-)
+# The positions of the arguments that a train_minibatch_fn must read for a setting to take effect.
+_STEP_ARGUMENTS = {"sample_weights": 6, "backward_passes_per_step": 7, "batch_idx": 8}
 
 
 def names_in(owner: Any, *methods: str) -> set[str]:
@@ -100,7 +91,7 @@ def uses_rank(owner: Any, *methods: str) -> bool:
 
 
 def unread_arguments(step: Callable[..., Any]) -> set[str]:
-    """Find the arguments, by their documented names, that a ``train_minibatch_fn`` never reads."""
+    """Find those of ``_STEP_ARGUMENTS`` that a ``train_minibatch_fn`` never reads."""
     function: Any = step
     bound = 0
     while not inspect.isfunction(function):
@@ -121,10 +112,9 @@ def unread_arguments(step: Callable[..., Any]) -> set[str]:
         if "LOAD_FAST" in instruction.opname:
             read.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
     arguments = inspect.getargs(code)
-    names = arguments.args[bound : code.co_argcount] + [arguments.varargs or ""] * len(_STEP_ARGUMENTS)
-    return {
-        ours for ours, theirs in zip(_STEP_ARGUMENTS, names, strict=False) if theirs and theirs not in read
-    }
+    names = dict(enumerate(arguments.args[bound : code.co_argcount]))
+    theirs = {ours: names.get(position, arguments.varargs) for ours, position in _STEP_ARGUMENTS.items()}
+    return {ours for ours, name in theirs.items() if name and name not in read}
 
 
 def _assignments(owner: Any, methods: Sequence[str]) -> Iterator[tuple[str | None, list[dis.Instruction]]]:
