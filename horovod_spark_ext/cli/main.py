@@ -172,7 +172,7 @@ def _delete(
 
     verb = "Would delete" if dry_run else "Deleted"
     for run in (each for each in runs if is_due(each.run_id, each.last_used)):
-        others = inventory.other_files(store, run.run_id)
+        _, others = inventory.files_of(store, run.run_id)
         is_free = run.state != "running" and (dry_run or inventory.delete_run(store, run.run_id))
         settle("run", run.run_id, run.size_bytes, None if is_free else "a fit is using it")
         if is_free and others:

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import json
 import logging
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from data_loaders.storage import files, urls
-from horovod_spark_ext.runs import lock
-from horovod_spark_ext.runs.checkpoints import FOLDER, CheckpointFolder
-from horovod_spark_ext.runs.record import FORMAT_VERSION, RECORD, check_version
-from horovod_spark_ext.stores import access, written
+from horovod_spark_ext.runs.record import NUMBERED, newest_first, read_record
+from horovod_spark_ext.stores import access, leases, written
 from horovod_spark_ext.stores.store import Store
+from horovod_spark_ext.stores.written import RECORD
 
 logger = logging.getLogger(__name__)
 
-_BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|{lock.LEASE_NAME.pattern}")
+_BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|{leases.LOCK_NAME.pattern}")
 # These have names that nobody else would choose, and so need no marks.
-_UNMARKED = re.compile(
-    rf"{FOLDER}/\d+-\d+-[0-9a-f]{{64}}|"
-    rf"workers_\d+_[0-9a-f]{{8}}/({written.LAUNCH_FILE.pattern})"
-)
+_UNMARKED = re.compile(rf"{NUMBERED.pattern}|workers_\d+_[0-9a-f]{{8}}/({written.LAUNCH_FILE.pattern})")
 # What a run that began before there were marks is sure to have written, if the files are there.
 _DEFAULT_NAMES = re.compile(
     r"checkpoint(\.tf)?(\.ckpt|\.keras)?|best\.(keras|weights\.h5)|"
@@ -65,24 +58,13 @@ def list_runs(store: Store) -> list[StoredRun]:
 
 def find_run(store: Store, run_id: str) -> StoredRun | None:
     """The run, or None. Raises ``ValueError`` if its record is damaged or is from a later release."""
-    folder = store.get_run_path(run_id)
-    damaged = ValueError(f"{urls.redact(urls.join(folder, RECORD))} is damaged.")
-    try:
-        record = json.loads(store.read(urls.join(folder, RECORD)))
-        version = record.get("format_version")
-    except (FileNotFoundError, NotADirectoryError):
+    if (record := read_record(store, run_id)) is None:
         return None
-    except (ValueError, AttributeError):
-        raise damaged from None
-    check_version(f"Run {run_id!r}", version, FORMAT_VERSION)
-    if not record.keys() >= {"framework", "finished", "fit_number", "seed"}:
-        raise damaged
-    is_own = _is_own_file(store, folder)
+    folder, (sizes, _) = store.get_run_path(run_id), files_of(store, run_id)
+    checkpoints = newest_first(sizes)
     # A long fit changes its checkpoints, and not its record.
-    numbered = CheckpointFolder(store, urls.join(folder, FOLDER))
-    checkpoints = numbered.newest_first()
-    changed = [urls.join(folder, RECORD), *map(numbered.path, checkpoints[:1])]
-    is_held = lock.seems_held(store, run_id)
+    changed = [urls.join(folder, name) for name in (RECORD, *(each.name for each in checkpoints[:1]))]
+    is_held = leases.seems_locked(store, run_id)
     return StoredRun(
         run_id=run_id,
         path=folder,
@@ -90,9 +72,9 @@ def find_run(store: Store, run_id: str) -> StoredRun | None:
         state="running" if is_held else "finished" if record["finished"] else "interrupted",
         fits=record["fit_number"],
         seed=record["seed"],
-        dataset=(record.get("dataset") or {}).get("name"),
+        dataset=(record["dataset"] or {}).get("name"),
         checkpoints=len(checkpoints),
-        size_bytes=sum(size for name, size in _sizes(store, folder).items() if is_own(name)),
+        size_bytes=sum(sizes.values()),
         last_used=max(filter(None, (_modified(store, each) for each in changed)), default=None),
     )
 
@@ -102,8 +84,8 @@ def latest_log(store: Store, run_id: str) -> list[str]:
     folder = store.get_run_path(run_id)
     launches = [name for name in access.children(store, folder) if name.startswith("workers_")]
     for launch in sorted(launches, reverse=True):
-        with contextlib.suppress(FileNotFoundError):
-            return store.read(urls.join(folder, launch, "rank-0.log")).decode(errors="replace").splitlines()
+        if (log := access.read(store, urls.join(folder, launch, "rank-0.log"))) is not None:
+            return log.decode(errors="replace").splitlines()
     return []
 
 
@@ -112,35 +94,29 @@ def delete_run(store: Store, run_id: str) -> bool:
     folder = store.get_run_path(run_id)
     fs, path = access.locate(store, folder)
     try:
-        with lock.hold(store, run_id):
+        with leases.run_lock(store, run_id):
             # The record and the marks go last, so that a run that is half deleted can be deleted again.
-            is_own = _is_own_file(store, folder)
-            files.delete_own(fs, path, lambda name: is_own(name) and not _BOOKKEEPING.fullmatch(name))
+            own, _ = files_of(store, run_id)
+            files.delete_own(fs, path, lambda name: name in own and not _BOOKKEEPING.fullmatch(name))
             access.delete(store, urls.join(folder, RECORD))
             files.delete_own(fs, path, re.compile(written.MARK_PATTERN).fullmatch)
-    except lock.InUseError:
+    except leases.InUseError:
         return False
     files.remove_if_empty(fs, path)
     return True
 
 
-def other_files(store: Store, run_id: str) -> list[str]:
-    """The files in the run's folder that no fit is known to have written."""
-    folder = store.get_run_path(run_id)
-    is_own = _is_own_file(store, folder)
-    return sorted(name for name in _sizes(store, folder) if not is_own(name))
-
-
-def _sizes(store: Store, folder: str) -> dict[str, int]:
-    entries = files.tree(*access.locate(store, folder))
-    return {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
-
-
-def _is_own_file(store: Store, folder: str) -> Callable[[str], bool]:
-    """A function that tells by a file's path within the run whether we wrote it."""
-    is_marked = written.marked(store, folder)
-    patterns = [_BOOKKEEPING, _UNMARKED] + ([] if written.is_complete(store, folder) else [_DEFAULT_NAMES])
-    return lambda name: is_marked(name) or any(pattern.fullmatch(name) for pattern in patterns)
+def files_of(store: Store, run_id: str) -> tuple[dict[str, int], list[str]]:
+    """Return the size of each file that fits are known to have written in a run, and the other files."""
+    entries = files.tree(*access.locate(store, store.get_run_path(run_id)))
+    sizes = {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
+    patterns = [_BOOKKEEPING, _UNMARKED] + ([] if written.marks_all(sizes) else [_DEFAULT_NAMES])
+    own = {
+        name: size
+        for name, size in sizes.items()
+        if written.mark_of(name) in sizes or any(pattern.fullmatch(name) for pattern in patterns)
+    }
+    return own, sorted(sizes.keys() - own)
 
 
 def _modified(store: Store, url: str) -> datetime.datetime | None:

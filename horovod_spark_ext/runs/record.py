@@ -1,29 +1,32 @@
-"""A run: the fits that share a ``run_id``, and their files in the Store."""
+"""A run: the fits that share a ``run_id``, with their record and their checkpoints in the store."""
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
+import re
 import secrets
+import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext.runs import uploads
-from horovod_spark_ext.runs.checkpoints import FOLDER, Checkpoint, CheckpointFolder
-from horovod_spark_ext.runs.lock import LEASE_NAME
-from horovod_spark_ext.runtime import progress
-from horovod_spark_ext.runtime.progress import persist
-from horovod_spark_ext.stores import access, written
+from horovod_spark_ext.runtime.progress import beat, persist
+from horovod_spark_ext.stores import access, leases, written
 from horovod_spark_ext.stores.store import Store
+from horovod_spark_ext.stores.written import RECORD
 
 FORMAT_VERSION = 3
-RECORD = written.RECORD
+_RECOVERY = "recovery"
+# A numbered checkpoint is in its framework's own format. Its name has its attempt, number and checksum.
+NUMBERED = re.compile(rf"{_RECOVERY}/(\d+)-(\d+)-([0-9a-f]{{64}})")
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
 _ADDED_IN_VERSION_3 = {
     "version_2_workers": None,
@@ -35,6 +38,32 @@ _ADDED_IN_VERSION_3 = {
 
 class SupersededError(RuntimeError):
     """A later attempt, of this driver or another, has taken the run over."""
+
+
+class Checkpoint(NamedTuple):
+    """A numbered checkpoint. They sort by attempt first, so what a straggler writes is never the newest."""
+
+    attempt: int
+    number: int
+    name: str  # Its path within the run.
+
+
+def newest_first(names: Iterable[str]) -> list[Checkpoint]:
+    """Return the numbered checkpoints among these paths within a run."""
+    matches = filter(None, map(NUMBERED.fullmatch, names))
+    return sorted((Checkpoint(int(match[1]), int(match[2]), match[0]) for match in matches), reverse=True)
+
+
+def read_record(store: Store, run_id: str) -> dict[str, Any] | None:
+    """Return a run's record, or None. Raises ``ValueError`` if it is damaged or from a later release."""
+    path = urls.join(store.get_run_path(run_id), RECORD)
+    if (stored := access.read_record(store, path)) is None:
+        return None
+    if stored:
+        check_version(f"Run {run_id!r}", stored.get("format_version"), FORMAT_VERSION)
+    if not stored.keys() >= {"framework", "finished", "fit_number", "seed"}:
+        raise ValueError(f"{urls.redact(path)} is damaged. Restore it, or choose another run_id.")
+    return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
 
 
 def check_version(what: str, version: object, known: int) -> None:
@@ -74,8 +103,7 @@ class Run:
     # Whether the staged rows are the last fit's. A frame that cannot be checked has another folder each time.
     repeats_rows: bool = False
     keep: int = 3
-    # The driver chooses, so that all ranks start from the same one. Text names the plain checkpoint.
-    resumes: Checkpoint | str | None = None
+    resumes: str | None = None  # The checkpoint that the driver chose for all ranks to start from.
     found: dict[str, Any] | None = None  # The record as it was before this driver began.
     is_empty: bool = False  # Whether the run's folder holds only its lock, so that nothing can be resumed.
     # The files that this process has marked as the run's. Asking the store again would cost requests.
@@ -91,9 +119,9 @@ class Run:
         """
         run = cls(store, run_id, framework, suffix, 1, secrets.randbits(31) if seed is None else seed)
         names = persist(partial(access.children, store, run._folder)) if store.saving_runs() else ()
-        if all(map(LEASE_NAME.fullmatch, names)):
+        if all(map(leases.LOCK_NAME.fullmatch, names)):
             return replace(run, is_empty=True)
-        stored = run._read_record()
+        stored = persist(partial(read_record, store, run_id))
         persist(partial(written.check_free, store, run._folder, run.checkpoint_name))
         if stored is None:
             return run
@@ -103,12 +131,13 @@ class Run:
                 f"{framework} one. Choose another run_id."
             )
         seed = stored["seed"] if seed is None else seed
-        run = replace(run, seed=seed, attempt=stored["attempt"], found=stored)
-        run = replace(run, **{name: stored[name] for name in _ADDED_IN_VERSION_3})
+        lasting = {name: stored[name] for name in ("attempt", "fit_number", *_ADDED_IN_VERSION_3)}
+        run = replace(run, seed=seed, found=stored, **lasting)
         if stored["finished"]:
-            run = replace(run, keeps_stored_order=False)
-            return replace(run, fit_number=stored["fit_number"] + 1, first_attempt=run.attempt + 1)
-        run = replace(run, fit_number=stored["fit_number"], first_attempt=stored["first_attempt"])
+            return replace(
+                run, fit_number=run.fit_number + 1, first_attempt=run.attempt + 1, keeps_stored_order=False
+            )
+        run = replace(run, first_attempt=stored["first_attempt"])
         if run.has_old_record:
             run = replace(run, keeps_stored_order=run.has_checkpoint())
         return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
@@ -127,29 +156,37 @@ class Run:
         self.write(RECORD, run._record(finished=False))
         if self.is_empty:
             return run
-        for folder in (self._folder, self._numbered.folder):
+        for folder in (self._folder, self.path(_RECOVERY)):
             persist(partial(files.delete_drafts, *access.locate(self.store, folder)))
-        if result is not None:
-            return replace(run, resumes=result)
-        numbered = self._numbered.newest_first()
-        if (checkpoint := self._numbered.first_whole(numbered)) is not None:
-            return replace(run, resumes=checkpoint)
-        is_usable = self._plain_checkpoint(is_checked=bool(numbered)) is not None
-        return replace(run, resumes=self.checkpoint_name) if is_usable else run
+        return replace(run, resumes=result or self._newest_whole())
 
-    def _result_of_earlier_fit(self) -> Checkpoint | str | None:
-        """The last checkpoint of a finished fit, or its plain copy. None once this fit has one of its own.
+    def _newest_whole(self) -> str | None:
+        """Name the newest whole checkpoint. Torn ones are removed, so that they do not count as kept."""
+        numbered = self._numbered()
+        for _, _, name in numbered:
+            if self._read_whole(name) is not None:
+                return name
+            warnings.warn(
+                f"The checkpoint {urls.redact(self.path(name))} is torn: it does not match its "
+                "checksum. Training goes on from the one before it, or from the start if there is none.",
+                stacklevel=2,
+            )
+            persist(partial(access.delete, self.store, self.path(name)))
+        return None if self._plain_checkpoint(is_checked=bool(numbered)) is None else self.checkpoint_name
+
+    def _result_of_earlier_fit(self) -> str | None:
+        """Name the last checkpoint of a finished fit, or its plain copy. None once this fit has its own.
 
         An earlier checkpoint would not do, because no fit would train the steps after it again.
         """
-        newest = self._numbered.newest_first()[:1]
-        if not newest or newest[0].attempt >= self.first_attempt:
+        numbered = self._numbered()
+        if not numbered or numbered[0].attempt >= self.first_attempt:
             return None
-        if self._numbered.read(newest[0]) is not None:
-            return newest[0]
+        if self._read_whole(last := numbered[0].name) is not None:
+            return last
         if self._plain_checkpoint(is_checked=True) is None:
             raise ValueError(
-                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self._numbered.path(newest[0]))}, "
+                f"The last checkpoint of run {self.run_id!r}, {urls.redact(self.path(last))}, "
                 "is damaged, and so is its copy. Restore it, or delete it to go on from an earlier epoch, "
                 "or choose another run_id."
             )
@@ -164,8 +201,8 @@ class Run:
         """The checkpoint that the next attempt would start from. Nothing is written or removed."""
         if self.found is None:
             return None
-        numbered = self._numbered.newest_first()
-        whole = next(filter(None, map(self._numbered.read, numbered)), None)
+        numbered = self._numbered()
+        whole = next(filter(None, (self._read_whole(each.name) for each in numbered)), None)
         return whole or self._plain_checkpoint(is_checked=bool(numbered))
 
     def _plain_checkpoint(self, *, is_checked: bool) -> bytes | None:
@@ -175,17 +212,17 @@ class Run:
 
     def has_checkpoint(self) -> bool:
         """Whether any fit of the run has left one."""
-        return bool(self._numbered.newest_first()) or self.store.exists(self.path(self.checkpoint_name))
+        return bool(self._numbered()) or self.store.exists(self.path(self.checkpoint_name))
 
     def has_progress(self) -> bool:
         """Whether this fit, and not only an earlier one, has left a checkpoint."""
-        return any(each.attempt >= self.first_attempt for each in self._numbered.newest_first())
+        return any(each.attempt >= self.first_attempt for each in self._numbered())
 
     def finish(self) -> None:
         """Record that the fit has finished."""
         # An earlier attempt may have died between writing the last checkpoint and making its plain copy.
-        newest = self._numbered.newest_first()[:1] if self.attempt > 1 and self.store.saving_runs() else []
-        if newest and newest[0].attempt < self.attempt and (data := self._numbered.read(newest[0])):
+        newest = self._numbered()[:1] if self.attempt > 1 and self.store.saving_runs() else []
+        if newest and newest[0].attempt < self.attempt and (data := self._read_whole(newest[0].name)):
             self.write(self.checkpoint_name, data)
         self.write(RECORD, self._record(finished=True))
 
@@ -194,7 +231,7 @@ class Run:
         if self.found is None:
             return
         with suppress(OSError, SupersededError):  # It must not hide the fit's own error.
-            if all(each.attempt <= self.found["attempt"] for each in self._numbered.newest_first()):
+            if all(each.attempt <= self.found["attempt"] for each in self._numbered()):
                 # The record keeps its version, but only version 2 and later have attempts.
                 version = max(self.found["format_version"], 2)
                 record = self.found | {"format_version": version, "attempt": self.attempt}
@@ -209,8 +246,7 @@ class Run:
         """The checkpoint that this attempt resumes, if any. Raises ``OSError`` if it has since changed."""
         if self.resumes is None:
             return None
-        data = self.read(self.resumes) if isinstance(self.resumes, str) else self._numbered.read(self.resumes)
-        if data is None:
+        if (data := self._read_whole(self.resumes)) is None:
             raise OSError(f"The checkpoint of run {self.run_id!r} changed after the driver had checked it.")
         return data
 
@@ -224,20 +260,40 @@ class Run:
         self._submit(partial(self._add_checkpoint, data, ends_epoch), len(data))
 
     def _add_checkpoint(self, data: bytes, ends_epoch: bool) -> None:
-        progress.beat()
+        beat()
         try:
             self._check_latest()
-            self._numbered.add(data, self.attempt, self.keep)
-            progress.beat()
+            self._add_numbered(data)
+            beat()
             if ends_epoch:
                 self.write(self.checkpoint_name, data)
         except OSError as error:
             error_text = f"{type(error).__name__}: {error}"
             raise OSError(
-                f"Cannot write a checkpoint to {urls.redact(self._numbered.folder)} ({error_text}). The "
+                f"Cannot write a checkpoint to {urls.redact(self.path(_RECOVERY))} ({error_text}). The "
                 f"earlier ones are whole: mend the store, and fit again with run_id={self.run_id!r}."
             ) from error
-        progress.beat()
+        beat()
+
+    def _add_numbered(self, data: bytes) -> None:
+        """Write this attempt's next checkpoint, and then remove all but the newest ``keep``."""
+        earlier = [each for each in self._numbered() if each.attempt <= self.attempt]
+        number = earlier[0].number + 1 if earlier else 1
+        name = f"{_RECOVERY}/{self.attempt:04d}-{number:06d}-{hashlib.sha256(data).hexdigest()}"
+        persist(partial(access.write_bytes, self.store, self.path(name), data))
+        for checkpoint in earlier[self.keep - 1 :]:
+            with suppress(OSError):  # The next checkpoint tries again.
+                access.delete(self.store, self.path(checkpoint.name))
+
+    def _numbered(self) -> list[Checkpoint]:
+        names = persist(partial(access.children, self.store, self.path(_RECOVERY)))
+        return newest_first(f"{_RECOVERY}/{name}" for name in names)
+
+    def _read_whole(self, name: str) -> bytes | None:
+        """Read a checkpoint. The result is None if it is gone, or does not match a checksum in its name."""
+        data, match = self.read(name), NUMBERED.fullmatch(name)
+        is_torn = data is not None and match and hashlib.sha256(data).hexdigest() != match[3]
+        return None if is_torn else data
 
     def path(self, name: str) -> str:
         return urls.join(self._folder, name)
@@ -245,11 +301,9 @@ class Run:
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it is absent or the store keeps no runs."""
         uploads.finish()
-        try:
-            # Not exists(), which takes a failing store for a missing file.
-            return persist(lambda: self.store.read(self.path(name))) if self.store.saving_runs() else None
-        except FileNotFoundError:
-            return None
+        return (
+            persist(partial(access.read, self.store, self.path(name))) if self.store.saving_runs() else None
+        )
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""
@@ -288,29 +342,14 @@ class Run:
     def _folder(self) -> str:
         return self.store.get_run_path(self.run_id)
 
-    @property
-    def _numbered(self) -> CheckpointFolder:
-        return CheckpointFolder(self.store, self.path(FOLDER))
-
     def _record(self, *, finished: bool) -> bytes:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record = {"format_version": FORMAT_VERSION, "finished": finished}
         return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
 
-    def _read_record(self) -> dict[str, Any] | None:
-        if (data := self.read(RECORD)) is None:
-            return None
-        try:
-            stored: dict[str, Any] = dict(json.loads(data))
-        except (ValueError, TypeError):
-            raise ValueError(
-                f"{urls.redact(self.path(RECORD))} is damaged. Restore it, or choose another run_id."
-            ) from None
-        check_version(f"Run {self.run_id!r}", stored.get("format_version"), FORMAT_VERSION)
-        return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
-
     def _check_latest(self) -> None:
-        if (stored := self._read_record()) is not None and stored["attempt"] > self.attempt:
+        stored = persist(partial(read_record, self.store, self.run_id))
+        if stored is not None and stored["attempt"] > self.attempt:
             raise SupersededError(
                 f"Run {self.run_id!r} has been taken over by attempt {stored['attempt']}, so attempt "
                 f"{self.attempt} may write no more."

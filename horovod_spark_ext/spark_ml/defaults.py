@@ -81,8 +81,8 @@ def _remove(store: Store) -> None:
     """Delete the temporary store. A fit prints its run's path, so files that the user put there stay."""
 
     def remove_run(run_id: str) -> None:
-        others = set(inventory.other_files(store, run_id))
-        access.delete_own(store, store.get_run_path(run_id), lambda name: name not in others)
+        own, _ = inventory.files_of(store, run_id)
+        access.delete_own(store, store.get_run_path(run_id), own.__contains__)
 
     # No lease is taken, because Python starts no thread to renew one while it exits.
     with contextlib.suppress(OSError):

@@ -23,7 +23,6 @@ from horovod_spark_ext.collectives import as_compression, horovod_engine
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
-from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.worker_context import gpu_environment
 from horovod_spark_ext.spark_ml import defaults, evaluation, planning, resume
@@ -40,6 +39,7 @@ from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
+from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
@@ -237,7 +237,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         batching = self._batching(run)
         attempts, env = self._checked_cluster(spark, backend, store, batching)
         workers = attempts.workers
-        lock.check_free(store, run.run_id)
+        leases.check_unlocked(store, run.run_id)
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
@@ -252,7 +252,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 trainer = self._trainer(job, None if job.has_custom_batches else sample)
             # The lock is taken only now, so that a refused fit writes nothing. The run is then read again,
             # because another fit may have changed it in the meantime.
-            with lock.hold(store, run.run_id):
+            with leases.run_lock(store, run.run_id):
                 run = replace(begin(), keep=self.getKeepCheckpoints())
                 is_named = run.run_id == self.getRunId()
                 run = resume.with_rows(run, data, request, is_named=is_named)

@@ -127,7 +127,7 @@ def name_in(store: Store, url: str) -> str | None:
     return match[0] if match and urls.contains(folder_of(store, match[0]), url) else None
 
 
-def lease(store: Store, name: str) -> contextlib.AbstractContextManager[None]:
+def lease(store: Store, name: str) -> contextlib.AbstractContextManager[str]:
     return leases.lease(store, _lease_folder(store), name)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import fsspec
@@ -32,6 +33,8 @@ class StoreLike(Protocol):
     def get_full_path(self, path: StrPath) -> str: ...
 
     def get_runs_path(self) -> str: ...
+
+    def read(self, path: StrPath) -> bytes: ...
 
 
 def locate(store: StoreLike, path: StrPath) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -69,6 +72,28 @@ def options_for(store: StoreLike, url: str) -> dict[str, Any] | None:
 def children(store: StoreLike, folder: StrPath) -> files.Listing:
     """List the entries directly inside a folder. An absent folder is empty."""
     return files.children(*locate(store, folder))
+
+
+def read(store: StoreLike, path: StrPath) -> bytes | None:
+    """Return a file's content, or None if it is absent. Unlike `exists`, this raises if the store fails."""
+    try:
+        return store.read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_record(store: StoreLike, path: StrPath) -> dict[str, Any] | None:
+    """Return the fields of a JSON file. A torn or damaged file has none, and an absent one gives None."""
+    data = read(store, path)
+    try:
+        return None if data is None else dict(json.loads(data))
+    except (ValueError, TypeError):
+        return {}
+
+
+def write_record(store: StoreLike, path: StrPath, version: int, fields: Mapping[str, Any]) -> None:
+    """Write the fields as a JSON file that names its format's version."""
+    write_bytes(store, path, json.dumps({"format_version": version, **fields}).encode())
 
 
 def write_bytes(store: StoreLike, path: StrPath, data: bytes) -> None:

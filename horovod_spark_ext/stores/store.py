@@ -10,10 +10,11 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.storage import files, urls
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.stores.access import StrPath
@@ -66,13 +67,10 @@ class Store:
             raise ValueError(
                 f"prefix_path must be a path or a URL such as 's3://bucket/x', got {prefix_path!r}."
             )
-        _check_limit("max_cached_datasets", max_cached_datasets)
-        if max_cached_bytes is not None:
-            _check_limit("max_cached_bytes", max_cached_bytes)
         self.prefix_path = urls.normalize(prefix_path)
         self.storage_options = None if storage_options is None else dict(storage_options)
-        self.max_cached_datasets = max_cached_datasets
-        self.max_cached_bytes = max_cached_bytes
+        self.max_cached_datasets = whole_number("max_cached_datasets", max_cached_datasets, 0)
+        self.max_cached_bytes = optional_whole_number("max_cached_bytes", max_cached_bytes, 0)
         self._train_path = self._folder(train_path, "intermediate_train_data")
         self._val_path = self._folder(val_path, "intermediate_val_data")
         self._test_path = self._folder(test_path, "intermediate_test_data")
@@ -212,9 +210,9 @@ class Store:
         """Return a picklable function that copies the contents of a local folder into the run."""
         return written.FolderSync(self, self.get_run_path(run_id))
 
-    def to_remote(self, run_id: str, dataset_idx: int | None) -> RemoteStore:
-        """Return the paths of one run and one dataset, for a worker."""
-        return RemoteStore(
+    def to_remote(self, run_id: str, dataset_idx: int | None) -> SimpleNamespace:
+        """Return the paths of one run and one dataset as the attributes of a picklable object."""
+        return SimpleNamespace(
             train_data_path=self.get_train_data_path(dataset_idx),
             val_data_path=self.get_val_data_path(dataset_idx),
             test_data_path=self.get_test_data_path(dataset_idx),
@@ -235,10 +233,10 @@ class Store:
     def _data_path(self, folder: str, split: str, idx: int | None) -> str:
         if idx is None:
             return folder
-        if folder != self._folder(None, f"intermediate_{split}_data"):
-            return f"{folder}.{idx}"
+        is_default = folder == self._folder(None, f"intermediate_{split}_data")
         prefix_path, staged = staged_folders.get(idx, (None, {}))
-        return staged[split] if prefix_path == self.prefix_path and split in staged else f"{folder}.{idx}"
+        is_staged = is_default and prefix_path == self.prefix_path and split in staged
+        return staged[split] if is_staged else f"{folder}.{idx}"
 
 
 class AbstractFilesystemStore(Store):
@@ -327,24 +325,6 @@ class HDFSStore(AbstractFilesystemStore):
         return super().get_full_path(re.sub(r"^hdfs:///", "/", os.fspath(path)))
 
 
-@dataclass(frozen=True)
-class RemoteStore:
-    """The paths of one run and one dataset, fixed on the driver. Picklable."""
-
-    train_data_path: str
-    val_data_path: str
-    test_data_path: str
-    saving_runs: bool
-    runs_path: str
-    run_path: str
-    checkpoint_path: str | None
-    logs_path: str | None
-    checkpoint_filename: str
-    logs_subdir: str
-    get_local_output_dir: Callable[[], AbstractContextManager[str]] = field(repr=False)
-    sync: Callable[[str], None] = field(repr=False)
-
-
 def without_runs(store: Store) -> Store:
     """Return a copy of the store that keeps no checkpoints or logs."""
     same = copy.copy(store)
@@ -366,8 +346,3 @@ def _full_path(prefix_url: str, path: StrPath) -> str:
         # Paths here start with a bucket, so an absolute one can only be local.
         return urls.normalize(text)
     return urls.normalize(f"{scheme}://{text.lstrip('/')}")
-
-
-def _check_limit(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise ValueError(f"{name} must be a whole number, 0 or more, got {value!r}.")

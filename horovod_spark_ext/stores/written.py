@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Collection
 from pathlib import Path
 
 from data_loaders.storage import files, urls
@@ -25,47 +25,50 @@ MESSAGE_NAME = re.compile(r"job|control|stop|stall|[a-z]+(\.(\d+|[0-9a-f]{16,}))
 LAUNCH_FILE = re.compile(rf"rank-\d+\.log|mail-[0-9a-f]{{12}}/({MESSAGE_NAME.pattern})")
 
 # This mark is present in a run that began before there were marks.
-_INCOMPLETE = "incomplete"
+_INCOMPLETE = f"{FOLDER}/incomplete"
 
 
-def is_recorded(store: StoreLike, run_path: str) -> bool:
-    """Return whether a fit has begun to mark its files in this folder."""
-    return _has_mark(store, _mark(run_path, RECORD))
+def check_free(store: StoreLike, run_path: str, name: str) -> bool:
+    """Raise `ValueError` if someone else's file is at `name`, which is relative to the run.
 
-
-def check_free(store: StoreLike, run_path: str, name: str) -> None:
-    """Raise `ValueError` if someone else's file is at `name`, which is relative to the run."""
-    if _exists(store, urls.join(run_path, name)) and not _has_mark(store, _mark(run_path, name)):
-        _refuse_unmarked(store, run_path, name)
+    Returns:
+        Whether a file without a mark is there, which is allowed in a run that began before there were marks.
+    """
+    if not _exists(store, run_path, name) or _has_mark(store, run_path, name):
+        return False
+    is_older = _exists(store, run_path, RECORD) and not _has_mark(store, run_path, RECORD)
+    if not is_older and access.read(store, urls.join(run_path, _INCOMPLETE)) is None:
+        raise ValueError(
+            f"The run would overwrite {urls.redact(urls.join(run_path, name))}, which it did not write. "
+            "Move that file, or choose another run_id."
+        )
+    return True
 
 
 def claim(store: StoreLike, run_path: str, name: str) -> None:
     """Mark a file that is about to be written, or raise `ValueError` if someone else's is in the way."""
-    if _has_mark(store, _mark(run_path, name)):
+    if _has_mark(store, run_path, name):
         return
-    # The mark is looked for again, because another process may have written both it and the file meanwhile.
-    if _exists(store, urls.join(run_path, name)) and not _has_mark(store, _mark(run_path, name)):
-        _refuse_unmarked(store, run_path, name)
-        if name == RECORD:
-            access.write_bytes(store, urls.join(run_path, FOLDER, _INCOMPLETE), b"")
-    access.write_bytes(store, _mark(run_path, name), b"")
+    # This looks for the mark again, since another process may have written both it and the file meanwhile.
+    if check_free(store, run_path, name) and name == RECORD:
+        access.write_bytes(store, urls.join(run_path, _INCOMPLETE), b"")
+    access.write_bytes(store, urls.join(run_path, mark_of(name)), b"")
 
 
 def delete(store: StoreLike, run_path: str, name: str) -> None:
     """Remove a file that the run wrote, and then its mark."""
     access.delete(store, urls.join(run_path, name))
-    access.delete(store, _mark(run_path, name))
+    access.delete(store, urls.join(run_path, mark_of(name)))
 
 
-def marked(store: StoreLike, run_path: str) -> Callable[[str], bool]:
-    """Return a function that tells whether a path had a mark at the time of this call."""
-    marks = access.children(store, urls.join(run_path, FOLDER))
-    return lambda name: _digest(name) in marks
+def mark_of(name: str) -> str:
+    """Return the path of a file's mark. Both paths are relative to the run."""
+    return f"{FOLDER}/{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:32]}"
 
 
-def is_complete(store: StoreLike, run_path: str) -> bool:
-    """False for a run that began before there were marks."""
-    return is_recorded(store, run_path) and not _has_mark(store, urls.join(run_path, FOLDER, _INCOMPLETE))
+def marks_all(names: Collection[str]) -> bool:
+    """Return whether the run that has these files has marked each one that it wrote."""
+    return mark_of(RECORD) in names and _INCOMPLETE not in names
 
 
 class FolderSync:
@@ -98,7 +101,7 @@ class FolderSync:
 
     def _claim(self, name: str) -> None:
         access.make_root(self._store, self._target)
-        if is_recorded(self._store, self._target):
+        if _has_mark(self._store, self._target, RECORD):  # Otherwise no fit has begun to mark its files.
             claim(self._store, self._target, name)
 
 
@@ -115,35 +118,15 @@ def _extend_events(source: Path, path: str) -> bool:
     return True
 
 
-def _refuse_unmarked(store: StoreLike, run_path: str, name: str) -> None:
-    """Raise for a file without a mark, unless the run began before there were marks."""
-    is_older = _exists(store, urls.join(run_path, RECORD)) and not is_recorded(store, run_path)
-    if not is_older and not _has_mark(store, urls.join(run_path, FOLDER, _INCOMPLETE)):
-        raise ValueError(
-            f"The run would overwrite {urls.redact(urls.join(run_path, name))}, which it did not write. "
-            "Move that file, or choose another run_id."
-        )
-
-
-def _mark(run_path: str, name: str) -> str:
-    return urls.join(run_path, FOLDER, _digest(name))
-
-
-def _digest(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:32]
-
-
-def _has_mark(store: StoreLike, url: str) -> bool:
+def _has_mark(store: StoreLike, run_path: str, name: str) -> bool:
     # Reading the empty file takes one request, where info() takes a second to rule out a folder.
-    return _exists(store, url, files.read)
+    return access.read(store, urls.join(run_path, mark_of(name))) is not None
 
 
-def _exists(
-    store: StoreLike, url: str, probe: Callable[..., object] = lambda fs, path: fs.info(path)
-) -> bool:
-    # fsspec's exists() takes a failing store for a missing file.
+def _exists(store: StoreLike, run_path: str, name: str) -> bool:
+    fs, path = access.locate(store, urls.join(run_path, name))
     try:
-        probe(*access.locate(store, url))
+        fs.info(path)  # fsspec's exists() takes a failing store for a missing file.
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True

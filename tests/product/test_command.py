@@ -13,9 +13,8 @@ import pytest
 from horovod_spark_ext.cli.main import main
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.runs import lock
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores import access, leases
 from tests.contract.frameworks import Torch
 from tests.recovery.loaders import preempted_after
 
@@ -100,7 +99,7 @@ def test_what_is_recent_in_use_or_needed_to_resume_stays(folder, command):
     store, (_, datasets) = Store.create(folder), contents(command, folder)
     age(folder / "staged_datasets", 40)
     age(folder / "runs" / "done", 40)
-    with lock.hold(store, "done"), catalog.lease(store, datasets[24]):
+    with leases.run_lock(store, "done"), catalog.lease(store, datasets[24]):
         said = command("delete", folder, "--older-than", "30d")
         assert "Kept run done: a fit is using it" in command("delete", folder, "done", status=1)
         assert contents(command, folder) == ({"done": "running", ODD: "interrupted"}, datasets)

@@ -1,5 +1,6 @@
 """What a run keeps, and who may write to it."""
 
+import dataclasses
 import hashlib
 import json
 import subprocess
@@ -13,8 +14,8 @@ import pytest
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
-from horovod_spark_ext.runs import lock
 from horovod_spark_ext.runs.record import Run, SupersededError
+from horovod_spark_ext.stores import leases
 from tests.contract.frameworks import Lightning, Torch
 from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after, take_steps
@@ -116,7 +117,7 @@ def test_a_worker_of_an_earlier_attempt_cannot_replace_a_newer_checkpoint(store)
         with pytest.raises(SupersededError, match="attempt 2"):
             write()
     # As if it had been frozen just after its last look at the record.
-    straggler._numbered.add(b"stale", straggler.attempt, keep=1)
+    dataclasses.replace(straggler, keep=1)._add_numbered(b"stale")
     assert latest.next_attempt().read_checkpoint() == latest.read("checkpoint") == b"newer"
 
 
@@ -131,7 +132,7 @@ def test_a_name_that_the_run_has_deleted_is_no_longer_its_own(store):
 
 
 def test_a_run_id_that_a_live_fit_is_using_is_refused(regression, store, undisturbed, monkeypatch):
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(leases, "LOCK_RENEWAL_SECONDS", 0.1)
     estimator = TORCH.estimator(epochs=3, dropout=0.2, store=store, run_id="run")
 
     class MeetsAnother(InDriver):
@@ -146,13 +147,13 @@ def test_a_run_id_that_a_live_fit_is_using_is_refused(regression, store, undistu
 
 
 def test_of_fits_that_come_at_once_one_holds_the_run(store, monkeypatch):
-    monkeypatch.setattr(lock, "RENEWAL_SECONDS", 0.1)
+    monkeypatch.setattr(leases, "LOCK_RENEWAL_SECONDS", 0.1)
     outcomes, start, end = [], threading.Barrier(4), threading.Barrier(4)
 
     def fit():
         start.wait()
         try:
-            with lock.hold(store, "run"):
+            with leases.run_lock(store, "run"):
                 outcomes.append("held")
                 end.wait(60)
         except RuntimeError:
@@ -170,16 +171,16 @@ def test_of_fits_that_come_at_once_one_holds_the_run(store, monkeypatch):
 def test_a_killed_drivers_hold_ends(store, monkeypatch, host):
     code = (
         "import os, sys; from horovod_spark_ext.common.store import Store\n"
-        "from horovod_spark_ext.runs.lock import hold\n"
-        "with hold(Store.create(sys.argv[1]), 'run'): os.kill(os.getpid(), 9)"
+        "from horovod_spark_ext.stores.leases import run_lock\n"
+        "with run_lock(Store.create(sys.argv[1]), 'run'): os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", code, store.prefix_path], check=False).returncode == -9
     (lease,) = folder_of(store).iterdir()
     if host == "another":
         lease.write_text(json.dumps(json.loads(lease.read_text()) | {"pid_space": "another"}))
     # On this host there must be no wait at all.
-    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
-    with lock.hold(store, "run"):
+    monkeypatch.setattr(leases, "SILENCE_SECONDS", 0.3 if host == "another" else 1e9)
+    with leases.run_lock(store, "run"):
         assert not lease.exists()
 
 
