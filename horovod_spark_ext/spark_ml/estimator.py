@@ -34,10 +34,9 @@ from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
 from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
-from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
@@ -446,7 +445,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return kind(**values)
 
     def _request(self, workers: int) -> DataRequest:
-        needs_lists = self._reads_with_petastorm() or self._has_own_reader()
         return self._filled(
             DataRequest,
             feature_cols=tuple(self.getFeatureCols()),
@@ -454,7 +452,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             seed=self.getRandomSeed() or 0,
             options=self._column_options(self._float_dtype()),
             compress_sparse=self.getCompressSparseCols(),
-            dense_vectors=needs_lists and not self.getCompressSparseCols(),
             cache_key=None if internals.is_under_tuner() else self.getCacheKey(),
             num_processes=workers,
             for_petastorm=self._reads_with_petastorm(),

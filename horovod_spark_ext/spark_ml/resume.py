@@ -1,17 +1,46 @@
-"""Decides whether a fit may resume its run, and keeps an unfinished run's dataset so that it can."""
+"""Decides whether a fit may resume its run, and keeps an unfinished run's dataset so that it can.
+
+A run's record holds a small sample of each dataset's rows, by which a later fit can recognise them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import base64
+import hashlib
+import math
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice, pairwise
+from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
+from data_loaders import Dataset, Transformation, ValidationReader
+from data_loaders.parquet.row_groups import RowGroups
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runs.row_sample import RowSample, has_moved_rows
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 
+Hashes = npt.NDArray[np.uint64]
+
+_LEAST_ROWS = 512
+_MOST_ROWS = 4096
+_MOST_BYTES = 16 << 20
+_ROW_GROUPS = 8
+# A new split moves about this many of the sampled rows, so that it is all but certain to be noticed.
+_EXPECTED_MOVES = 8
+# If fewer of the sampled rows recur, the data is new, and those that do recur are coincidences.
+_LEAST_OVERLAP = 0.1
+_FIRST_ROWS = 64
+# The most that is read for a checksum. Each file counts as at least one block, since opening it takes time.
+_LOCAL_CHECKSUM_BYTES, _REMOTE_CHECKSUM_BYTES = 1 << 30, 32 << 20
+_BLOCK_BYTES = 1 << 20
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 # The record is read before every checkpoint, so it must stay small however often the data changes.
 _MOST_SAMPLES = 8
 _QUOTED_CHARACTERS = 160
@@ -58,7 +87,7 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
         if (
             data.val is not None
             and data.is_split_by_fraction
-            and (any(map(sample.is_resized, earlier)) or has_moved_rows(earlier, data.train, data.val))
+            and (any(map(sample.is_resized, earlier)) or _has_moved_rows(earlier, data.train, data.val))
         ):
             raise ValueError(
                 f"Run {run.run_id!r} has trained on rows that validation={request.validation} now sets "
@@ -107,3 +136,159 @@ def keeping_dataset(run: Run, *, is_named: bool) -> Iterator[None]:
         with suppress(OSError):  # It must hide neither the model nor the fit's own error.
             if has_finished or not run.has_progress():
                 catalog.let_go(run.store, run.run_id)
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """What the run's record keeps of a dataset. It holds hashes, and no value of any row.
+
+    Attributes:
+        fit_number: The first of the run's fits that read these rows.
+        digest: Differs if the rows, their files or their split differ, and does not depend on any path.
+        hashes: Those of some training rows, in Base64.
+        columns: The columns that were hashed.
+        checksum: Of all the files' bytes, if they were read. It shows an edit that keeps every size.
+        paths, versions: Digests of where the files were, and of their ETags or else their times.
+        val_digest: Of the sizes and the first rows of the validation data.
+        rows: The number of training rows.
+    """
+
+    fit_number: int
+    digest: str
+    hashes: str
+    columns: list[str]
+    checksum: int | None = None
+    paths: str | None = None
+    versions: str | None = None
+    val_digest: str | None = None
+    rows: int | None = None
+
+    @classmethod
+    def of(
+        cls, train: Dataset, val: Dataset | None, columns: Sequence[str], fit_number: int, *, checksum: bool
+    ) -> RowSample:
+        """Hash the first rows of a few row groups. With ``checksum``, also read all the files if small."""
+        wanted = 0 if val is None else math.ceil(_EXPECTED_MOVES * train.num_rows / val.num_rows)
+        rows = min(max(wanted, _LEAST_ROWS), _rows_that_fit(train))
+        groups = np.flatnonzero(train.group_rows)
+        groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _ROW_GROUPS)).astype(int)]
+        shapes, sampled = _fixed_shapes(train, columns), []
+        for group in groups:
+            alone = replace(train, group_rows=train.group_rows * (np.arange(len(train.group_rows)) == group))
+            sampled.append(_hashed(shapes, alone.head(math.ceil(rows / len(groups))))["hash"])
+        hashes = base64.b64encode(np.concatenate(sampled).astype("<u8").tobytes()).decode()
+        files = train.groups
+        digest = catalog.digest([[train.row_group_rows, files.file_sizes.tolist()], hashes])
+        # The rest of a version, such as the inode, also changes when a disk is mounted again.
+        versions = catalog.digest([version and version.partition("|")[0] for version in files.versions])
+        total = _checksum(files) if checksum else None
+        paths, val_digest = catalog.digest(files.paths), None
+        if val is not None:
+            first = _hashed(shapes, val.head(math.ceil(rows / _ROW_GROUPS)))["hash"].tolist()
+            val_digest = catalog.digest([val.row_group_rows, val.groups.file_sizes.tolist(), first])
+        return cls(
+            fit_number, digest, hashes, list(columns), total, paths, versions, val_digest, train.num_rows
+        )
+
+    @property
+    def row_hashes(self) -> Hashes:
+        return np.frombuffer(base64.b64decode(self.hashes), "<u8")
+
+    def is_resized(self, earlier: RowSample) -> bool:
+        """Whether this table begins with the earlier one's rows, and has more or fewer.
+
+        A fraction then moves some rows of the split, but too few for a sample to be sure to hold one.
+        """
+        ours, theirs = (each.row_hashes[:_FIRST_ROWS].tolist() for each in (self, earlier))
+        # Rows that repeat, or that do not follow each other in both tables, may be shared by chance.
+        shared = set(pairwise(ours)) & set(pairwise(theirs))
+        is_same_table = 2 * len(shared) > len(ours) and len(set(ours)) > 0.9 * len(ours)
+        return is_same_table and earlier.rows not in (None, self.rows)
+
+    def difference_from(self, earlier: RowSample) -> str | None:
+        """Why these rows cannot be taken for the earlier ones, if they cannot."""
+        has_checksums = None not in (self.checksum, earlier.checksum)
+        if self.digest != earlier.digest or (has_checksums and self.checksum != earlier.checksum):
+            return "the files, or their split for validation, differ"
+        if not has_checksums and self.paths == earlier.paths and self.versions != earlier.versions:
+            return "the files have been written again (if with the same rows, pass a link to them or a copy)"
+        return None
+
+
+def _checksum(files: RowGroups) -> int | None:
+    most = _LOCAL_CHECKSUM_BYTES if files.storage.is_local else _REMOTE_CHECKSUM_BYTES
+    if np.maximum(files.file_sizes, _BLOCK_BYTES).sum() > most:
+        return None
+    checksum = 0
+    for path, size in zip(files.paths, files.file_sizes.tolist(), strict=True):
+        with files.storage.open(path, size) as file:
+            while block := file.read(_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _has_moved_rows(samples: Sequence[RowSample], train: Dataset, val: Dataset) -> bool:
+    """Whether rows that earlier fits trained on are now validation rows. It may read both datasets once.
+
+    A row that is also still a training row has not moved: data may hold the same row many times.
+    """
+    samples = [each for each in samples if each.columns == samples[-1].columns]
+    if not samples or not set(samples[0].columns) <= set(train.columns):
+        return False
+    earlier = [each.row_hashes for each in samples]
+    found_in = partial(_found_in, wanted=np.unique(np.concatenate(earlier)), columns=samples[0].columns)
+    if not (in_val := found_in(val)):
+        return False
+    in_train = found_in(train)
+    return any(
+        each & (in_val - in_train) and len(each & (in_val | in_train)) >= _LEAST_OVERLAP * len(each)
+        for each in (set(hashes.tolist()) for hashes in earlier)
+    )
+
+
+def _found_in(dataset: Dataset, wanted: Hashes, columns: Sequence[str]) -> set[int]:
+    found: set[int] = set()
+    hashing = Transformation(batch_fn=partial(_hashed, _fixed_shapes(dataset, columns)))
+    with ValidationReader(dataset, batch_size=_rows_that_fit(dataset), transformation=hashing) as reader:
+        for (hashes,) in islice(reader, reader.steps):
+            found.update(hashes[np.isin(hashes, wanted)].tolist())
+    return found
+
+
+def _rows_that_fit(dataset: Dataset) -> int:
+    row_bytes = max(sum(column.row_bytes for column in dataset.columns.values()), dataset.avg_row_size, 1)
+    return min(_MOST_ROWS, max(1, int(_MOST_BYTES / row_bytes)))
+
+
+def _fixed_shapes(dataset: Dataset, columns: Sequence[str]) -> dict[str, bool]:
+    return {name: None not in dataset.columns[name].shape for name in columns}
+
+
+def _hashed(has_fixed_shape: Mapping[str, bool], batch: Mapping[str, Any]) -> dict[str, Hashes]:
+    """A hash for each row, which is the same whatever rows share its batch."""
+    total: Any = np.uint64(0)
+    for name, is_fixed in has_fixed_shape.items():
+        values = batch[name]
+        if is_fixed and values.dtype.kind in "biuf":
+            words = values.astype(np.float64).reshape(len(values), -1).view(np.uint64)
+            places = np.arange(1, words.shape[1] + 1, dtype=np.uint64)
+            hashes = _mixed(words + places * _ODD).sum(axis=1, dtype=np.uint64)
+        else:
+            digests = (hashlib.blake2b(_cell_bytes(cell), digest_size=8).digest() for cell in values)
+            hashes = np.frombuffer(b"".join(digests), "<u8")
+        total = _mixed(total + hashes)
+    return {"hash": total}
+
+
+def _mixed(words: Hashes) -> Hashes:
+    words = (words ^ (words >> np.uint64(32))) * _ODD
+    words = (words ^ (words >> np.uint64(29))) * _ODD
+    return words ^ (words >> np.uint64(32))
+
+
+def _cell_bytes(cell: Any) -> bytes:
+    if isinstance(cell, np.ndarray) and cell.dtype.kind != "O":
+        return cell.tobytes()
+    if isinstance(cell, np.ndarray | list | tuple):
+        return b"".join(map(_cell_bytes, cell))
+    return cell if isinstance(cell, bytes) else str(cell).encode()

@@ -1,5 +1,6 @@
-"""The datasets staged in a store: finding, leasing, listing and removing them.
+"""The datasets staged in a store: writing, finding, leasing, listing and removing them.
 
+A dataset is a folder of Parquet files and a manifest, which is written last.
 Each has a folder of its own, `<key>-<random>`, so writers never contend. Two rules keep a dataset in use
 safe from other drivers: a user writes its lease and then reads the manifest, while a remover deletes the
 manifest and then reads the leases. Whichever comes second sees the other.
@@ -17,30 +18,97 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass
 
+from data_loaders.parquet.opening import KnownFile
 from data_loaders.storage import files, urls
-from horovod_spark_ext.staging.manifest import FILE_NAME, SPLITS, Manifest, NewerFormatError, read_manifest
+from data_loaders.storage.files import Listing
+from horovod_spark_ext.staging.request import ColumnStats
 from horovod_spark_ext.stores import access, leases
 from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
+FORMAT_VERSION = 2  # Of the manifest. Version 2 added fields to `ColumnStats`.
+SPLITS = ("train", "val")
 KEY_LENGTH = 32
+
+_MANIFEST = "_manifest.json"
 _NAME = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}-[0-9a-f]{{8}}")
+_LEASES = "_leases"
 _LAST_USED = "_last_used"
 _KEPT_BY = "_kept_by."
 PART_NAME = re.compile(r"part-\d{5,}-\d{3,}-[0-9a-f]{12}\.parquet")
 _KEEPER_NAME = re.compile(rf"{re.escape(_KEPT_BY)}[0-9a-f]{{16}}")
 # Every file that staging writes in a dataset's folder. Any other is the user's, and is never deleted.
 _OWN_FILE = re.compile(
-    rf"(train|val)/{PART_NAME.pattern}|{re.escape(FILE_NAME)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
+    rf"(train|val)/{PART_NAME.pattern}|{re.escape(_MANIFEST)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
     r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow"
 )
 
 _key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
 _key_locks_guard = threading.Lock()
+
+
+class NewerFormatError(ValueError):
+    """A later release wrote this dataset."""
+
+
+@dataclass(frozen=True)
+class StagedFile:
+    split: str
+    name: str
+    size: int
+    row_group_rows: list[int]
+    row_group_bytes: list[int]  # In memory, whatever the compression.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A dataset's files and column statistics. It holds no path, option or row of the source."""
+
+    created: float
+    files: list[StagedFile]
+    columns: dict[str, ColumnStats]
+    dropped_rows: int = 0
+    reusable: bool = True  # False if the sources changed while they were read.
+
+    def files_of(self, split: str) -> list[StagedFile]:
+        return [file for file in self.files if file.split == split]
+
+    def rows(self, split: str) -> int:
+        return sum(sum(file.row_group_rows) for file in self.files_of(split))
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    def matches(self, split: str, listed: Listing) -> bool:
+        """Return whether a folder's listing has exactly this split's files, at their sizes."""
+        sizes = {name: entry["size"] for name, entry in listed.items() if not name.startswith(("_", "."))}
+        return sizes == {file.name: file.size for file in self.files_of(split)}
+
+    def known_files(self, split: str) -> list[KnownFile]:
+        """Describe a split's files to a reader, which then need not list them or read their footers."""
+        return [
+            KnownFile(file.name, file.size, tuple(file.row_group_rows), tuple(file.row_group_bytes))
+            for file in self.files_of(split)
+        ]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished dataset in a store's cache."""
+
+    name: str
+    folder: str
+    manifest: Manifest
+
+    @property
+    def folders(self) -> dict[str, str]:
+        """The folder of each split that has rows."""
+        return {split: urls.join(self.folder, split) for split in SPLITS if self.manifest.files_of(split)}
 
 
 @dataclass(frozen=True)
@@ -102,10 +170,6 @@ def folder_of(store: Store, name: str) -> str:
     return urls.join(root(store), name)
 
 
-def split_folders(store: Store, name: str, manifest: Manifest) -> dict[str, str]:
-    return {split: urls.join(folder_of(store, name), split) for split in SPLITS if manifest.files_of(split)}
-
-
 def digest(facts: object) -> str:
     """Hash plain data. The first `KEY_LENGTH` characters of a digest make a dataset's key."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
@@ -117,10 +181,6 @@ def lock_for(store: Store, key: str) -> threading.Lock:
         return _key_locks.setdefault((store.prefix_path, key), threading.Lock())
 
 
-def new_name(key: str) -> str:
-    return f"{key}-{uuid.uuid4().hex[:8]}"
-
-
 def name_in(store: Store, url: str) -> str | None:
     """Return the name of this store's dataset that `url` lies in, if any."""
     match = _NAME.search(url)
@@ -128,45 +188,82 @@ def name_in(store: Store, url: str) -> str | None:
 
 
 def lease(store: Store, name: str) -> contextlib.AbstractContextManager[str]:
-    return leases.lease(store, _lease_folder(store), name)
+    return leases.lease(store, urls.join(root(store), _LEASES), name)
 
 
-@contextlib.contextmanager
-def use(store: Store, name: str) -> Iterator[Manifest | None]:
-    """Lease a dataset and yield its manifest, or None if it is not there whole."""
+def use(store: Store, name: str, held: contextlib.ExitStack) -> Entry | None:
+    """Lease a dataset on `held` and return it, or return None if it is not there whole."""
     folder = folder_of(store, name)
-    with lease(store, name):
-        manifest = read_manifest(store, folder)
-        if manifest is None or not manifest.is_intact(store, folder):
-            yield None
-            return
-        store.write_text(urls.join(folder, _LAST_USED), repr(time.time()))
-        yield manifest
+    held.enter_context(lease(store, name))
+    manifest = read_manifest(store, name)
+    if manifest is None or not is_intact(store, folder, manifest):
+        return None
+    store.write_text(urls.join(folder, _LAST_USED), repr(time.time()))
+    return Entry(name, folder, manifest)
 
 
-def find(store: Store, key: str, held: contextlib.ExitStack) -> tuple[str, Manifest] | None:
-    """Return the name and manifest of a whole, reusable dataset with this key. Its lease goes on `held`."""
+def find(store: Store, key: str, held: contextlib.ExitStack) -> Entry | None:
+    """Return a whole, reusable dataset with this key, if there is one. Its lease goes on `held`."""
     for name in (name for name in _names(store) if name.startswith(key)):
         with contextlib.ExitStack() as attempt:
-            manifest = attempt.enter_context(use(store, name))
-            if manifest is not None and manifest.reusable:
+            entry = use(store, name, attempt)
+            if entry is not None and entry.manifest.reusable:
                 held.enter_context(attempt.pop_all())
-                return name, manifest
+                return entry
         discard(store, name)
     return None
 
 
-@contextlib.contextmanager
-def writing(store: Store, name: str, held: contextlib.ExitStack) -> Iterator[None]:
-    """Lease a new dataset on `held`, and remove its files if the block that writes it fails."""
+def add(store: Store, key: str, held: contextlib.ExitStack, write: Callable[[str], Manifest]) -> Entry:
+    """Make a new dataset, leased on `held`. `write` fills the folder that it is given, and describes it."""
+    name = f"{key}-{uuid.uuid4().hex[:8]}"
+    folder = folder_of(store, name)
     held.enter_context(lease(store, name))
     try:
-        yield
+        manifest = write(folder)
+        access.write_record(store, urls.join(folder, _MANIFEST), FORMAT_VERSION, asdict(manifest))
     except BaseException:
         # If this fails too, the next staging removes the folder, which has no manifest.
         with contextlib.suppress(Exception):
             delete_files(store, name)
         raise
+    return Entry(name, folder, manifest)
+
+
+def read_manifest(store: Store, name: str) -> Manifest | None:
+    """Return a dataset's manifest, or None if the dataset is unfinished, deleted or damaged.
+
+    Raises:
+        NewerFormatError: A later release wrote it.
+    """
+    folder = folder_of(store, name)
+    fields = access.read_record(store, urls.join(folder, _MANIFEST)) or {}
+    try:
+        version = fields.pop("format_version")
+        if version <= FORMAT_VERSION:
+            fields["files"] = [StagedFile(**file) for file in fields["files"]]
+            fields["columns"] = {name: ColumnStats(**stats) for name, stats in fields["columns"].items()}
+            return Manifest(**fields)
+    except (KeyError, TypeError, AttributeError):
+        return None
+    raise NewerFormatError(
+        f"The dataset at {urls.redact(folder)} has format version {version}, and this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade horovod-spark-ext, or delete that folder."
+    )
+
+
+def is_intact(store: Store, folder: str, manifest: Manifest) -> bool:
+    """Return whether a dataset's folder has exactly the manifest's files, at their sizes."""
+    fs, path = access.locate(store, folder)
+    if not fs.async_impl:
+        return all(manifest.matches(split, files.children(fs, urls.join(path, split))) for split in SPLITS)
+    # An object store lists both splits in one request.
+    listings: dict[str, Listing] = {split: {} for split in SPLITS}
+    for name, entry in files.tree(fs, path).items():
+        parent, _, child = name.rpartition("/")
+        if parent in listings:
+            listings[parent][child] = entry
+    return all(manifest.matches(split, listed) for split, listed in listings.items())
 
 
 def discard(store: Store, name: str) -> None:
@@ -235,7 +332,7 @@ def _manifests(store: Store) -> dict[str, Manifest | None]:
     manifests = {}
     for name in _names(store):
         try:
-            manifests[name] = read_manifest(store, folder_of(store, name))
+            manifests[name] = read_manifest(store, name)
         except NewerFormatError as error:
             logger.warning("%s", error)
     return manifests
@@ -243,7 +340,7 @@ def _manifests(store: Store) -> dict[str, Manifest | None]:
 
 def _describe(store: Store, manifests: dict[str, Manifest | None]) -> list[CachedDataset]:
     """Describe the finished datasets, the most recently used first."""
-    datasets, held = [], leases.held_names(store, _lease_folder(store))
+    datasets, held = [], _leased(store)
     for name, manifest in manifests.items():
         if manifest is None:
             continue
@@ -268,19 +365,14 @@ def _describe(store: Store, manifests: dict[str, Manifest | None]) -> list[Cache
 
 def _remove(store: Store, name: str, only_unfinished: bool = False) -> bool:
     """Remove a dataset unless it is leased, in the order that the module's docstring explains."""
-    folder = folder_of(store, name)
-    if name in leases.held_names(store, _lease_folder(store)):
+    if name in _leased(store):
         return False
-    path = urls.join(folder, FILE_NAME)
-    try:
-        content = store.read(path)
-    except FileNotFoundError:
-        content = None
-    if content is not None:
-        if only_unfinished and read_manifest(store, folder) is not None:
+    path = urls.join(folder_of(store, name), _MANIFEST)
+    if (content := access.read(store, path)) is not None:
+        if only_unfinished and read_manifest(store, name) is not None:
             return False
         access.delete(store, path)
-    if name in leases.held_names(store, _lease_folder(store)):
+    if name in _leased(store):
         if content is not None:
             access.write_bytes(store, path, content)
         return False
@@ -301,5 +393,5 @@ def _names(store: Store) -> list[str]:
     return sorted(filter(_NAME.fullmatch, access.children(store, root(store))))
 
 
-def _lease_folder(store: Store) -> str:
-    return urls.join(root(store), "_leases")
+def _leased(store: Store) -> set[str]:
+    return leases.held_names(store, urls.join(root(store), _LEASES))

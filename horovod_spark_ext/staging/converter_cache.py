@@ -14,9 +14,7 @@ from pyspark.sql import DataFrame, types
 
 from data_loaders.decode.columns import ColumnOptions
 from data_loaders.parquet.dataset import Dataset
-from horovod_spark_ext.staging import rounding
-from horovod_spark_ext.staging.catalog import delete_cached_datasets, list_cached_datasets
-from horovod_spark_ext.staging.manifest import read_manifest
+from horovod_spark_ext.staging import catalog, rounding
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.stores.store import Store
@@ -37,9 +35,7 @@ def stage(
 
     The files are kept from eviction until `delete` is called or the process ends.
     """
-    store = Store.create(
-        store_url, storage_options=None if storage_options is None else dict(storage_options)
-    )
+    store = Store.create(store_url, storage_options=storage_options)
     request = DataRequest(
         feature_cols=tuple(df.columns),
         label_cols=(),
@@ -68,13 +64,13 @@ def delete(url: str) -> None:
         store, held = _held.pop(url)
     atexit.unregister(held.close)
     held.close()
-    names = [cached.name for cached in list_cached_datasets(store) if url.startswith(cached.path)]
-    delete_cached_datasets(store, names)
+    names = [cached.name for cached in catalog.list_cached_datasets(store) if url.startswith(cached.path)]
+    catalog.delete_cached_datasets(store, names)
 
 
 def _check_rounding(store: Store, url: str, dataset: Dataset) -> None:
     """Staging lets a type that was asked for round any value, but here float32 is only the default."""
-    manifest = read_manifest(store, url.rpartition("/")[0])
+    manifest = catalog.read_manifest(store, str(catalog.name_in(store, url)))
     for name, stats in manifest.columns.items() if manifest else ():
         if (column := dataset.columns[name]).dtype == "float32":
             rounding.refuse_loss(column, stats.narrow_ranges, dataset.num_rows, "pass dtype=None")

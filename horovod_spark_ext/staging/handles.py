@@ -22,13 +22,12 @@ from fsspec.implementations.local import LocalFileSystem
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.staging.fingerprint.identity import forget_frames
-from horovod_spark_ext.staging.manifest import Manifest
-from horovod_spark_ext.staging.request import ColumnSpec
+from horovod_spark_ext.staging.catalog import Entry
+from horovod_spark_ext.staging.fingerprint import forget_frames
+from horovod_spark_ext.staging.metadata import Metadata, staged_metadata
+from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.store import Store, staged_folders
-
-Properties = tuple[int, int, dict[str, dict[str, Any]], float]
 
 # This file lists the files of a copy, and is written before them. In format version 1 it is empty.
 _MARKER = "_STAGED"
@@ -41,25 +40,16 @@ class Binding:
     """What a handle stands for once its data is staged."""
 
     prefix_path: str
-    name: str
-    folders: dict[str, str]  # The cache's own, by split.
-    manifest: Manifest
-    metadata: dict[str, dict[str, Any]]
-    specs: tuple[ColumnSpec, ...]
-    plan_digest: str
-    validation: float | str | None  # How the rows were split.
-    frame_columns: tuple[str, ...]  # Staged or not.
+    entry: Entry
+    plan: StagingPlan
     query: dict[str, Any]
 
-    def properties(self) -> Properties:
-        """Return the result of `get_dataset_properties`, with a copy of the metadata."""
-        train_rows, val_rows = self.manifest.rows("train"), self.manifest.rows("val")
-        row_size = sum(sum(file.row_group_bytes) for file in self.manifest.files) / (train_rows + val_rows)
-        return train_rows, val_rows, {name: dict(entry) for name, entry in self.metadata.items()}, row_size
+    def metadata(self) -> Metadata:
+        return staged_metadata(self.plan, self.entry.manifest.columns)
 
     def origin(self) -> dict[str, Any]:
         """Return what a run records, to find these rows again and to tell another frame from theirs."""
-        return {"name": self.name, "plan": self.plan_digest, "query": self.query}
+        return {"name": self.entry.name, "plan": catalog.digest(self.plan.describe()), "query": self.query}
 
 
 @dataclass
@@ -75,7 +65,7 @@ _handles: dict[int, Handle] = {}
 _open_blocks: list[tuple[int, int, str]] = []  # Thread, handle and store of each open prepare_data.
 
 
-def get_dataset_properties(dataset_idx: int) -> Properties:
+def get_dataset_properties(dataset_idx: int) -> tuple[int, int, Metadata, float]:
     """Describe a dataset that `prepare_data` has staged.
 
     Args:
@@ -93,7 +83,10 @@ def get_dataset_properties(dataset_idx: int) -> Properties:
             f"dataset_idx={dataset_idx!r} stands for no dataset in this process. Use the value that "
             "`with prepare_data(...) as dataset_idx` gives."
         )
-    return handle.binding.properties()
+    manifest = handle.binding.entry.manifest
+    train_rows, val_rows = manifest.rows("train"), manifest.rows("val")
+    row_size = sum(sum(file.row_group_bytes) for file in manifest.files) / (train_rows + val_rows)
+    return train_rows, val_rows, handle.binding.metadata(), row_size
 
 
 def clear_training_cache() -> None:
@@ -125,7 +118,7 @@ def hold(owner: tuple[str, ...]) -> Iterator[Handle]:
 def bind(handle: Handle, binding: Binding) -> None:
     with _lock:
         handle.binding = binding
-        staged_folders[handle.idx] = binding.prefix_path, binding.folders
+        staged_folders[handle.idx] = binding.prefix_path, binding.entry.folders
 
 
 def binding_of(store: Store, dataset_idx: int | None) -> Binding | None:
@@ -188,15 +181,15 @@ def check_safe_to_replace(
                 _check_only_ours(store, split, url)
 
 
-def publish(store: Store, folder: str, manifest: Manifest, chosen: dict[str, str]) -> None:
+def publish(store: Store, entry: Entry, chosen: dict[str, str]) -> None:
     """Make each chosen folder hold this dataset's files and no other data."""
     with _lock:
         for split, url in chosen.items():
-            if manifest.files_of(split):
+            if split in entry.folders:
                 _check_only_ours(store, split, url)
         for split, url in chosen.items():
-            if manifest.files_of(split):
-                _replace(store, urls.join(folder, split), url, manifest, split)
+            if split in entry.folders:
+                _replace(store, entry, split, url)
             elif _remove_copy(store, url):  # An earlier frame's validation rows would pass for this one's.
                 files.remove_if_empty(*access.locate(store, url))
 
@@ -233,16 +226,14 @@ def _own_files(store: Store, url: str) -> set[str]:
     return set()
 
 
-def _replace(store: Store, source: str, target: str, manifest: Manifest, split: str) -> None:
-    if manifest.matches(split, access.children(store, target)):
+def _replace(store: Store, entry: Entry, split: str, target: str) -> None:
+    if entry.manifest.matches(split, access.children(store, target)):
         return
     _remove_copy(store, target)
-    names = [file.name for file in manifest.files_of(split)]
+    source, names = entry.folders[split], [file.name for file in entry.manifest.files_of(split)]
     access.make_root(store, target)
     access.make_private_folder(store, target)
-    store.write_text(
-        urls.join(target, _MARKER), json.dumps({"format_version": _MARKER_VERSION, "files": names})
-    )
+    access.write_record(store, urls.join(target, _MARKER), _MARKER_VERSION, {"files": names})
     try:
         with ThreadPoolExecutor(_COPY_THREADS) as pool:
             list(pool.map(lambda name: _copy(store, urls.join(source, name), urls.join(target, name)), names))
@@ -262,10 +253,8 @@ def _remove_copy(store: Store, url: str) -> bool:
 
 
 def _copy(store: Store, source_url: str, target_url: str) -> None:
-    (source_fs, source), (target_fs, target) = (
-        access.locate(store, source_url),
-        access.locate(store, target_url),
-    )
+    source_fs, source = access.locate(store, source_url)
+    target_fs, target = access.locate(store, target_url)
     if source_fs is target_fs:
         # A hard link or a server-side copy, where the file system has one.
         with contextlib.suppress(OSError, NotImplementedError):

@@ -46,13 +46,13 @@ _SPARK_TYPES = (
 )
 
 
-def staged_metadata(plan: StagingPlan, columns: Mapping[str, ColumnStats], compress_sparse: bool) -> Metadata:
+def staged_metadata(plan: StagingPlan, columns: Mapping[str, ColumnStats]) -> Metadata:
     """Return the metadata of a staged dataset, with an entry for each name as it was typed."""
     has_vector = any(spec.is_vector for spec in plan.specs)
     stored = {}
     for spec, data_type in zip(plan.specs, plan.source_types, strict=True):
         stats = columns[spec.name]
-        if compress_sparse and has_vector:
+        if plan.request.compress_sparse and has_vector:
             size = math.prod(longest for _, longest in stats.stored_lengths(spec))
             stored[spec.name] = _compressed_entry(data_type, size, stats.dense_rows == 0, stats.most_entries)
         elif spec.depth:

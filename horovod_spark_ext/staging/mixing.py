@@ -11,8 +11,9 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import posixpath
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -29,10 +30,10 @@ from data_loaders.parquet.order import is_ordered
 from data_loaders.storage import urls
 from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog, tasks
-from horovod_spark_ext.staging.manifest import Manifest, StagedFile
+from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.catalog import Manifest, StagedFile
 from horovod_spark_ext.staging.request import ColumnStats
-from horovod_spark_ext.staging.tasks import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer
+from horovod_spark_ext.staging.writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer, run_numbered
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
@@ -78,27 +79,30 @@ def mixed(
     sources = [str(dataset.url), groups.paths, groups.file_sizes.tolist(), groups.versions]
     rows = [repr(dataset.filters), dataset.row_group_rows, list(dataset.columns), list(labels)]
     key = catalog.digest(["mixed", VERSION, sources, rows, names, fewest_row_groups])[: catalog.KEY_LENGTH]
+    # A file system that gives no time or tag cannot show that an earlier copy still holds.
+    is_reusable = None not in groups.versions
+
+    def write(folder: str) -> Manifest:
+        return _write(
+            _Shuffle(dataset, names, store, folder, fewest_row_groups), spark, Screen(logger, verbose)
+        )
+
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
         with catalog.lock_for(store, key):
-            # A file system that gives no time or tag cannot show that an earlier copy still holds.
-            found = None if None in groups.versions else catalog.find(store, key, held)
-            if found is None and is_ordered(dataset, labels):
-                name = catalog.new_name(key)
-                if None in groups.versions:
-                    held.callback(catalog.discard, store, name)
-                with catalog.writing(store, name, held):
-                    shuffle = _Shuffle(dataset, names, store, name, fewest_row_groups)
-                    found = name, _write(shuffle, spark, Screen(logger, verbose))
+            copy = catalog.find(store, key, held) if is_reusable else None
+            if copy is None and is_ordered(dataset, labels):
+                copy = catalog.add(store, key, held, write)
                 catalog.trim(store)
-        if found is None:
+        if copy is None:
             yield dataset
             return
-        # This runs after the copy's lease ends and before its staged source's does, so a cache with room for
+        # These run after the copy's lease ends and before its staged source's does, so a cache with room for
         # one dataset keeps the source.
         on_exit.callback(catalog.trim, store)
-        name, manifest = found
-        url = urls.join(catalog.folder_of(store, name), "train")
-        yield shuffled_copy(dataset, url, manifest.known_files("train"), options_for(store, url))
+        if not is_reusable:
+            on_exit.callback(catalog.discard, store, copy.name)
+        url = copy.folders["train"]
+        yield shuffled_copy(dataset, url, copy.manifest.known_files("train"), options_for(store, url))
 
 
 def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
@@ -111,12 +115,11 @@ def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
         shuffle.delete_scratch(level - 1)
     written.sort(key=lambda file: (len(file.name), file.name))
     manifest = Manifest(time.time(), written, {name: ColumnStats() for name in shuffle.names})
-    if manifest.rows("train") != shuffle.dataset.num_rows or not manifest.is_intact(store, folder):
+    if manifest.rows("train") != shuffle.dataset.num_rows or not catalog.is_intact(store, folder, manifest):
         raise FileNotFoundError(
             f"The driver does not see the rows that were written to {urls.redact(folder)}. The store "
             "must be shared by every node, and its listings must be up to date."
         )
-    manifest.write(store, folder)
     seconds = time.monotonic() - started
     screen.say(f"Shuffled {manifest.rows('train'):,} rows in {seconds:.1f} s at {urls.redact(folder)}")
     return manifest
@@ -126,18 +129,10 @@ def _run_tasks(
     spark: Any, store: Store, task: Callable[[int], list[StagedFile]], count: int
 ) -> list[StagedFile]:
     """Run the tasks numbered from 0 up to `count`, on Spark or in the driver, and return their files."""
-    if spark is None:
-        pool = ThreadPoolExecutor(_DRIVER_THREADS)
-        try:
-            return [file for some in pool.map(task, range(count)) for file in some]
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def run(batches: Iterable[pa.RecordBatch]) -> Iterator[StagedFile]:
-        return (file for batch in batches for number in batch.column(0).to_pylist() for file in task(number))
-
-    numbers = spark.range(count, numPartitions=min(count, _MOST_SPARK_TASKS))
-    return [StagedFile(**fields) for fields in tasks.run(numbers, store, run)]
+    if spark is not None:
+        return [StagedFile(**fields) for fields in run_numbered(spark, store, task, count, _MOST_SPARK_TASKS)]
+    with ThreadPoolExecutor(_DRIVER_THREADS) as pool:  # After an error, `map` cancels the waiting tasks.
+        return [file for some in pool.map(task, range(count)) for file in some]
 
 
 @dataclass(frozen=True)
@@ -153,10 +148,9 @@ class _Shuffle:
     """The plan and its tasks. A file's name and content are fixed, so a repeated task does no harm."""
 
     def __init__(
-        self, dataset: Dataset, names: list[str], store: Store, name: str, fewest_row_groups: int
+        self, dataset: Dataset, names: list[str], store: Store, folder: str, fewest_row_groups: int
     ) -> None:
-        self.dataset, self.names, self.store = dataset, names, store
-        self.name, self.folder = name, catalog.folder_of(store, name)
+        self.dataset, self.names, self.store, self.folder = dataset, names, store, folder
         self.pieces = _pieces(dataset)
         self.runs = self.pieces[-1].first_run + len(self.pieces[-1].run_rows)
         self.exchanges = 0 if self.runs == 1 else 1 if self.runs <= FAN_IN else 2
@@ -234,13 +228,10 @@ class _Shuffle:
                     file.write_batch(rows.take(as_arrow(order[start:stop])))
             self._save(self._scratch(level, run), content)
             return []
-        return (
-            self._write_parquet(f"part-{run:05d}-000-{self.name[:12]}.parquet", rows, order)
-            if len(order)
-            else []
-        )
+        return [self._write_parquet(run, rows, order)] if len(order) else []
 
-    def _write_parquet(self, name: str, rows: pa.RecordBatch, order: Array) -> list[StagedFile]:
+    def _write_parquet(self, run: int, rows: pa.RecordBatch, order: Array) -> StagedFile:
+        name = f"part-{run:05d}-000-{posixpath.basename(self.folder)[:12]}.parquet"
         count = max(-(-len(order) // self._most_group_rows), -(-rows.nbytes // ROW_GROUP_BYTES))
         content, group_rows, group_bytes = io.BytesIO(), [], []
         with parquet_writer(content, rows.schema) as writer:
@@ -250,7 +241,7 @@ class _Shuffle:
                 group_rows.append(len(positions))
                 group_bytes.append(group.nbytes)
         size = self._save(urls.join(self.folder, "train", name), content)
-        return [StagedFile("train", name, size, group_rows, group_bytes)]
+        return StagedFile("train", name, size, group_rows, group_bytes)
 
     def _save(self, url: str, content: io.BytesIO) -> int:
         try:

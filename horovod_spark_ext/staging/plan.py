@@ -17,7 +17,6 @@ from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 from pyspark.sql.types import StructField
 
-from data_loaders import ColumnOptions
 from data_loaders.decode.columns import unquoted
 from horovod_spark_ext.compat import TIME_TYPES
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
@@ -48,18 +47,13 @@ _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 class StagingPlan:
     """The columns to take from a frame, how each is stored, and how the rows are split."""
 
+    request: DataRequest  # Its options are only those of the stored columns, under their stored names.
     specs: tuple[ColumnSpec, ...]
     stored_names: dict[str, str]  # By the name as typed.
     positions: tuple[int, ...]
     source_types: tuple[spark_types.DataType, ...]
-    validation: float | str | None
     validation_position: int | None
-    seed: int
-    options: ColumnOptions  # The request's, for the stored columns under their stored names.
-
-    @property
-    def drop_nulls(self) -> bool:
-        return self.options.on_null == "drop"
+    frame_columns: list[str]  # Staged or not.
 
     def select(self, df: DataFrame) -> DataFrame:
         """Select the columns that tasks expect, by position, so that no name is ever parsed."""
@@ -69,16 +63,16 @@ class StagingPlan:
             selected.append(column.alias(f"staged{len(selected)}"))
         if self.validation_position is not None:
             selected.append(functions.col(f"c{self.validation_position}").cast("double").alias("split"))
-        elif self.validation:
+        elif self.request.validation:
             selected.append(functions.monotonically_increasing_id().alias("split"))
         return by_position(df).select(*selected)
 
     def describe(self) -> list[object]:
         """Return all that decides what is stored, other than the frame. It is part of the cache's key."""
         columns = zip(self.specs, self.source_types, strict=True)
-        seed = self.seed if isinstance(self.validation, float) else None
+        seed = int(self.request.seed) if isinstance(self.request.validation, float) else None
         described = sorted(f"{spec!r} from {source.simpleString()}" for spec, source in columns)
-        return [described, self.validation, seed, self.drop_nulls]
+        return [described, self.request.validation, seed, self.request.drops_nulls]
 
 
 def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
@@ -104,14 +98,13 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     pads = _by_stored_name(df, options.pad_to, positions, "pad_to")
     types = {name: fields[position].dataType for name, position in positions.items()}
     return StagingPlan(
+        request=replace(request, options=replace(options, column_dtypes=dtypes, pad_to=pads)),
         specs=tuple(_spec(name, types[name], request, dtypes.get(name), pads.get(name)) for name in types),
         stored_names=stored_names,
         positions=tuple(positions.values()),
         source_types=tuple(types.values()),
-        validation=request.validation,
         validation_position=_validation_position(df, request.validation),
-        seed=int(request.seed),
-        options=replace(options, column_dtypes=dtypes, pad_to=pads),
+        frame_columns=df.columns,
     )
 
 
@@ -192,7 +185,8 @@ def _spec(
         element = _requested_element(element, options.float_dtype or "float32")
     fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
     keeps_nulls = request.keep_nulls and not vector and pad_to is None
-    dense = vector and request.dense_vectors
+    # Petastorm and users' own readers know lists, but not the struct of a sparse vector.
+    dense = vector and (request.for_petastorm or request.reads_folders) and not request.compress_sparse
     length = None if pad_to is None else int(pad_to)
     is_asked_for = dtype is not None and np.dtype(dtype) in (np.float32, np.float16)
     return ColumnSpec(name, element, depth, vector, length, fill, keeps_nulls, dense, is_asked_for)

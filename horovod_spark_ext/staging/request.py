@@ -91,10 +91,10 @@ class ColumnStats:
         self.changed_by_cast += other.changed_by_cast
         self.sparse_rows += other.sparse_rows
         self.dense_rows += other.dense_rows
-        self.most_entries = max(self.most_entries, other.most_entries)
-        self.is_measured |= other.is_measured
         self.negatives += other.negatives
         self.beyond_float32 += other.beyond_float32
+        self.most_entries = max(self.most_entries, other.most_entries)
+        self.is_measured |= other.is_measured
         self.narrow_ranges = rounding.merged(self.narrow_ranges, other.narrow_ranges)
 
     def stored_lengths(self, spec: ColumnSpec) -> list[list[int]]:
@@ -123,7 +123,6 @@ class DataRequest:
     reads_folders: bool = False  # For a data module that opens the files itself.
     allow_ragged: bool = False  # For a reader that evens out the lengths itself.
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
-    dense_vectors: bool = False  # For a reader that knows lists, but not the struct of a sparse vector.
     for_evaluation: bool = False  # Such data gets no `dataset_idx` and no copy in the store's data paths.
     resumed: dict[str, Any] | None = None  # The `PreparedData.staged` of the unfinished fit to resume.
 
@@ -141,6 +140,10 @@ class DataRequest:
         object.__setattr__(self, "validation", _checked_validation(self.validation))
 
     @property
+    def drops_nulls(self) -> bool:
+        return self.options.on_null == "drop"
+
+    @property
     def columns(self) -> list[str]:
         """Features, labels and the weight, each once."""
         weight = () if self.sample_weight_col is None else (self.sample_weight_col,)
@@ -156,7 +159,6 @@ class PreparedData:
     train_url: str
     val_url: str | None
     metadata: dict[str, dict[str, Any]]
-    dataset_idx: int | None
     staged: dict[str, Any] | None = None  # The `Binding.origin()` of a dataset in the cache.
     is_partial: bool = False  # Whether `train_url` or `val_url` also holds rows that belong to the other set.
     is_split_by_fraction: bool = False  # Whether we drew `val` at random, in staging or as it is read.

@@ -1,40 +1,45 @@
-"""Stages a frame, unless the cache already has its rows or an unfinished run must go on with its own."""
+"""Opens the data of a fit: a frame, which is staged unless the cache has its rows, or existing Parquet.
+
+An unfinished run goes on with the rows that it began with. Nothing is written beside the user's own files.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import logging
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from data_loaders import ColumnOptions, Dataset
-from data_loaders.parquet.opening import open_files
-from data_loaders.storage import urls
+from data_loaders import Column, ColumnOptions, Dataset
+from data_loaders.decode.arrow import element_type, is_list, storage_array
+from data_loaders.decode.columns import matching_names
+from data_loaders.parquet.dataset import read_chunks, require_rectangular
+from data_loaders.parquet.discovery import real_paths
+from data_loaders.parquet.opening import NoFilesError, open_files
+from data_loaders.parquet.row_groups import Footers
+from data_loaders.storage import files, urls
+from data_loaders.storage.filesystems import unescaped
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog, handles, job, store_checks, values
-from horovod_spark_ext.staging.catalog import digest
-from horovod_spark_ext.staging.fingerprint.identity import (
-    FrameIdentity,
-    describe_query,
-    frame_token,
-    identify,
-    query_difference,
-)
-from horovod_spark_ext.staging.job import write_frame
-from horovod_spark_ext.staging.manifest import Manifest
-from horovod_spark_ext.staging.metadata import staged_metadata
+from horovod_spark_ext.staging import catalog, fingerprint, handles, store_checks, values
+from horovod_spark_ext.staging.catalog import Entry, Manifest, digest
+from horovod_spark_ext.staging.fingerprint import FrameIdentity
+from horovod_spark_ext.staging.handles import Binding
+from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.staging.store_checks import check_credentials
-from horovod_spark_ext.staging.tasks import showing_rows
-from horovod_spark_ext.stores.access import options_for
+from horovod_spark_ext.staging.writer import showing_rows, write_frame
+from horovod_spark_ext.stores import access
+from horovod_spark_ext.stores.access import StrPath, options_for
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store
 
@@ -123,7 +128,7 @@ def prepare_data(
         verbose=verbose,
         allow_ragged=True,
     )
-    with without_secrets(store), _staged(df, store, request) as (dataset_idx, _, _):
+    with without_secrets(store), _staged(df, store, request) as (dataset_idx, _):
         assert dataset_idx is not None
         with handles.open_block(store, dataset_idx):
             yield dataset_idx
@@ -135,48 +140,104 @@ def stage_frame(df: DataFrame, store: Store, request: DataRequest) -> Iterator[P
 
     The errors are those of `prepare_data`.
     """
-    with _staged(df, store, request) as (dataset_idx, binding, options):
-        request = dataclasses.replace(request, options=options)
-        folders, manifest = binding.folders, binding.manifest
-        datasets = {split: open_staged(store, folders[split], manifest, split, request) for split in folders}
-        data = PreparedData(
-            train=datasets["train"],
-            val=datasets.get("val"),
-            train_url=folders["train"],
-            val_url=folders.get("val"),
-            metadata=binding.properties()[2],
-            dataset_idx=dataset_idx,
-            staged=binding.origin(),
-            is_split_by_fraction=isinstance(request.validation, float),
+    with _staged(df, store, request) as (_, binding):
+        request = binding.plan.request
+        data = _open_staged(store, binding, request, with_val=True)
+        yield values.checked(data, request, binding.plan.specs, binding.entry.manifest.columns)
+
+
+@contextlib.contextmanager
+def open_parquet(
+    store: Store,
+    request: DataRequest,
+    dataset_idx: int | None = None,
+    train_path: StrPath | None = None,
+    val_path: StrPath | None = None,
+) -> Iterator[PreparedData]:
+    """Open existing Parquet for a fit, and lease it if it lies in the store's cache.
+
+    Args:
+        store: The store whose file system and options the paths use.
+        request: The columns to read, and the split.
+        dataset_idx: A handle from `prepare_data`. The default is that of any enclosing block.
+        train_path: The training data. With neither this nor a handle, the store's data path is read.
+        val_path: The validation data. Without it, `request.validation` selects the validation set that goes
+            with the training data, or where there is none, a split of the training data.
+
+    Yields:
+        The datasets. Training never gets a file of the validation set, nor a row that a column flags.
+
+    Raises:
+        TypeError: A path is not the path of one file or folder.
+        ValueError: The data is absent or empty, or does not suit the request.
+    """
+    for argument, given in (("train_path", train_path), ("val_path", val_path)):
+        if not isinstance(given, str | os.PathLike | None):
+            raise TypeError(
+                f"{argument} must be the path of one file or folder, got a {type(given).__name__}. Give the "
+                "folder that holds the files, or load them with Spark and use fit(df)."
+            )
+    if train_path is not None and dataset_idx is not None:
+        raise ValueError(
+            f"Pass train_path or dataset_idx, not both: got dataset_idx={dataset_idx!r} and a path."
         )
-        yield values.checked(data, request, binding.specs, manifest)
+    if train_path is None and dataset_idx is None:
+        dataset_idx = handles.innermost(store)
+    wants_val = request.validation is not None and val_path is None
+    with contextlib.ExitStack() as held:
+        if binding := handles.binding_of(store, dataset_idx):
+            binding = _leased(store, binding, request, held)
+            data = _open_staged(store, binding, request, with_val=wants_val)
+            if val_path is not None:
+                val_url = _located(store, val_path, "validation")
+                data = replace(data, val=_open(store, val_url, request, held), val_url=val_url)
+        else:
+            path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
+            train_url = _located(store, path, "training")
+            if wants_val and train_path is None:
+                val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
+            data = _open_paths(store, train_url, val_path, request, held)
+        data = _with_validation(data, request, binding)
+        specs, stats = (binding.plan.specs, binding.entry.manifest.columns) if binding else ((), {})
+        yield values.checked(data, request, specs, stats)
 
 
-def open_staged(store: Store, url: str, manifest: Manifest, split: str, request: DataRequest) -> Dataset:
-    """Open one split from its manifest, without listing or checking its files again."""
+def _open_staged(store: Store, binding: Binding, request: DataRequest, *, with_val: bool) -> PreparedData:
+    """Open a staged dataset from its manifest, without listing or checking its files again."""
     # Staging left no nulls, so there are none for the reader to look for and drop.
-    options = request.options
-    if options.on_null == "drop":
-        options = dataclasses.replace(options, on_null="error")
-    return open_files(
-        url, request.columns, options, options_for(store, url), files=manifest.known_files(split)
+    options = replace(request.options, on_null="error") if request.drops_nulls else request.options
+    folders = {split: url for split, url in binding.entry.folders.items() if split == "train" or with_val}
+    known = binding.entry.manifest.known_files
+    sets = {
+        split: open_files(url, request.columns, options, options_for(store, url), files=known(split))
+        for split, url in folders.items()
+    }
+    staged, inferred = binding.metadata(), parquet_metadata(sets["train"].columns)
+    return PreparedData(
+        train=sets["train"],
+        val=sets.get("val"),
+        train_url=folders["train"],
+        val_url=folders.get("val"),
+        metadata={name: staged.get(name, entry) for name, entry in inferred.items()},
+        staged=binding.origin(),
+        is_split_by_fraction="val" in sets and isinstance(binding.plan.request.validation, float),
     )
 
 
-def resumed_dataset(
+def _resumed_dataset(
     store: Store,
     key: str,
-    plan_digest: str,
+    plan: StagingPlan,
+    query: Mapping[str, Any],
     request: DataRequest,
     held: contextlib.ExitStack,
-    query: Mapping[str, Any],
-) -> tuple[str, Manifest] | None:
+) -> Entry | None:
     """Find the dataset of an unfinished run, whose cursor and split belong to the files that it began with.
 
-    `key`, `plan_digest` and `query` describe this fit's own frame. The dataset's lease goes on `held`.
+    `key`, `plan` and `query` describe this fit's own frame. The dataset's lease goes on `held`.
 
     Returns:
-        Its name and manifest, or None if no run is resumed or its rows must be staged again.
+        The dataset, or None if no run is resumed or its rows must be staged again.
 
     Raises:
         ValueError: This fit is known to be about other rows than the run was.
@@ -185,11 +246,11 @@ def resumed_dataset(
         return None
     name = recorded["name"]
     folder, is_same = urls.redact(catalog.folder_of(store, name)), name.startswith(key)
-    if recorded["plan"] != plan_digest:
+    if recorded["plan"] != digest(plan.describe()):
         raise _refusal(folder, "this fit has other columns, other settings for them, or another split")
-    if not is_same and (difference := query_difference(recorded.get("query", {}), query)):
+    if not is_same and (difference := fingerprint.query_difference(recorded.get("query", {}), query)):
         raise _refusal(folder, f"this frame {difference}")
-    if (manifest := held.enter_context(catalog.use(store, name))) is None:
+    if (entry := catalog.use(store, name, held)) is None:
         # Rows that are staged again are compared with the run's sample, which format version 2 lacks.
         if "query" not in recorded and not is_same and isinstance(request.validation, float):
             raise _refusal(folder, "they have been deleted, and this frame may be split in another way")
@@ -200,7 +261,7 @@ def resumed_dataset(
             "this frame's. To train on the frame as it is now, choose another run_id.",
             stacklevel=2,
         )
-    return name, manifest
+    return entry
 
 
 def _refusal(folder: str, reason: str) -> ValueError:
@@ -211,10 +272,8 @@ def _refusal(folder: str, reason: str) -> ValueError:
 
 
 @contextlib.contextmanager
-def _staged(
-    df: DataFrame, store: Store, request: DataRequest
-) -> Iterator[tuple[int | None, handles.Binding, ColumnOptions]]:
-    """Yield the dataset's handle, its binding, and the options under the stored column names."""
+def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple[int | None, Binding]]:
+    """Stage a frame or find it staged, and yield its `dataset_idx` and what that stands for."""
     if not isinstance(store, Store):
         raise TypeError(
             f"store must be a Store, got a {type(store).__name__}. Make one with Store.create(path)."
@@ -222,22 +281,21 @@ def _staged(
     plan = plan_staging(df, request)
     if request.compress_sparse and not any(spec.is_vector for spec in plan.specs):
         warnings.warn("compress_sparse_cols has no effect: none of the columns is a vector.", stacklevel=2)
-    check_credentials(df.sparkSession, store)
+    store_checks.check_credentials(df.sparkSession, store)
     # With a cache_key, a hit needs no look at the sources.
-    identity = functools.cache(functools.partial(identify, df))
+    identity = functools.cache(functools.partial(fingerprint.identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
     key = digest([_KEY_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
-    plan_digest = digest(plan.describe())
-    query = describe_query(df, identity, request.cache_key)
+    query = fingerprint.describe_query(df, identity, request.cache_key)
 
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
-        owner = store.prefix_path, frame_token(df), key
+        owner = store.prefix_path, fingerprint.frame_token(df), key
         handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
         chosen = handles.chosen_paths(store, handle.idx) if handle else {}
         if chosen:
-            has_split = plan.validation is not None
+            has_split = request.validation is not None
             handles.check_safe_to_replace(store, chosen, identity().source_urls, has_validation=has_split)
-        store_checks.check_outside_sources(store, df, chosen.values())
+        store_checks.check_outside(store, fingerprint.source_folders(df), chosen.values())
         # A frame may be read from a dataset of this very cache.
         source_urls = identity().source_urls if request.cache_key is None else []
         sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
@@ -245,60 +303,237 @@ def _staged(
             held.enter_context(catalog.lease(store, name))
         screen = Screen(logger, request.verbose)
         with catalog.lock_for(store, key):
-            found = resumed_dataset(store, key, plan_digest, request, held, query)
+            found = _resumed_dataset(store, key, plan, query, request, held)
             if found is None and (found := catalog.find(store, key, held)) is not None:
-                screen.say(f"Reusing the rows staged at {urls.redact(catalog.folder_of(store, found[0]))}")
-            name, manifest = found or _write(df, identity, plan, request, store, key, held)
+                screen.say(f"Reusing the rows staged at {urls.redact(found.folder)}")
+            if found is None:
+                check_package(df.sparkSession)
+            entry = found or catalog.add(
+                store, key, held, functools.partial(_write, df, identity, plan, store)
+            )
         if found is None:
             catalog.trim(store)
         on_exit.callback(catalog.trim, store, sources)
 
-        job.check_lengths(plan.specs, manifest.columns, request)
-        job.report_values(manifest)
-        handles.publish(store, catalog.folder_of(store, name), manifest, chosen)
-        binding = handles.Binding(
-            prefix_path=store.prefix_path,
-            name=name,
-            folders=catalog.split_folders(store, name, manifest),
-            manifest=manifest,
-            metadata=staged_metadata(plan, manifest.columns, request.compress_sparse),
-            specs=plan.specs,
-            plan_digest=plan_digest,
-            validation=request.validation,
-            frame_columns=tuple(df.columns),
-            query=query,
-        )
+        values.check_lengths(plan.specs, entry.manifest.columns, request)
+        values.report_values(entry.manifest)
+        handles.publish(store, entry, chosen)
+        binding = Binding(store.prefix_path, entry, plan, query)
         if handle:
             handles.bind(handle, binding)
-        yield handle.idx if handle else None, binding, plan.options
+        yield handle.idx if handle else None, binding
 
 
 def _write(
-    df: DataFrame,
-    identity: Callable[[], FrameIdentity],
-    plan: StagingPlan,
-    request: DataRequest,
-    store: Store,
-    key: str,
-    held: contextlib.ExitStack,
-) -> tuple[str, Manifest]:
-    check_package(df.sparkSession)
-    name = catalog.new_name(key)
-    folder = catalog.folder_of(store, name)
+    df: DataFrame, identity: Callable[[], FrameIdentity], plan: StagingPlan, store: Store, folder: str
+) -> Manifest:
+    request = plan.request
     started, screen = time.monotonic(), Screen(logger, request.verbose)
-    with catalog.writing(store, name, held):
-        with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
-            manifest = write_frame(df, plan, request, store, folder)
-        if request.cache_key is None and not identity().is_current(df):
-            manifest = dataclasses.replace(manifest, reusable=False)
-        manifest.write(store, folder)
+    with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
+        manifest = write_frame(df, plan, store, folder)
     train, val = manifest.rows("train"), manifest.rows("val")
     counts = f"{train:,}" if request.for_evaluation else f"{train:,} training and {val:,} validation"
     screen.say(f"Staged {counts} rows in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
-    if request.cache_key is None and (advice := identity().advice):
+    if request.cache_key is not None:
+        return manifest
+    if advice := identity().advice:
         screen.say(advice)
-    return name, manifest
+    return replace(manifest, reusable=identity().is_current(df))
 
 
 def _names(columns: Sequence[str] | None) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else () if columns is None else tuple(columns)
+
+
+def _leased(store: Store, binding: Binding, request: DataRequest, held: contextlib.ExitStack) -> Binding:
+    """Lease the dataset that `prepare_data` staged, or else that of the run to resume, and check it."""
+    plan, name = binding.plan, binding.entry.name
+    resumed = _resumed_dataset(store, name[: catalog.KEY_LENGTH], plan, binding.query, request, held)
+    if (entry := resumed or catalog.use(store, name, held)) is None:
+        raise ValueError(
+            f"The dataset at {urls.redact(binding.entry.folder)} was evicted or has lost "
+            "files since it was prepared. Call fit_on_parquet inside `with prepare_data(...)`."
+        )
+    # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
+    stored = [spec.name for spec in plan.specs]
+    read = {match for name in request.columns for match in matching_names(name, stored)}
+    pads = {
+        match: size for name, size in request.options.pad_to.items() for match in matching_names(name, stored)
+    }
+    used = tuple(
+        replace(spec, pad_to=spec.pad_to or pads.get(spec.name)) for spec in plan.specs if spec.name in read
+    )
+    values.check_lengths(used, entry.manifest.columns, request)
+    values.report_values(entry.manifest)
+    return replace(binding, entry=entry)
+
+
+def _located(store: Store, path: StrPath, role: str) -> str:
+    """Return the path's URL, after checking that it exists and that the store will not write into it."""
+    url = store.get_full_path(unescaped(path))
+    store_checks.check_credentials(None, store, url)
+    store_checks.check_outside(store, [url])
+    if not store.exists(url):
+        raise ValueError(
+            f"There is no {role} data at {urls.redact(url)}. Give fit_on_parquet or the store the path of "
+            "existing Parquet (train_path=, val_path=), or call fit_on_parquet inside `with "
+            "prepare_data(...)`."
+        )
+    return url
+
+
+def _lies_in(folder: str, url: str) -> bool:
+    """Whether `url` is below `folder`, and under no name that readers skip."""
+    below = urls.relative(folder, url)
+    return bool(below) and not any(map(urls.is_hidden, str(below).split("/")))
+
+
+def _open_paths(
+    store: Store, train_url: str, val_path: StrPath | None, request: DataRequest, held: contextlib.ExitStack
+) -> PreparedData:
+    """Open both sets. If one folder holds the other, or links to its files, it is opened without those."""
+    open_url = functools.partial(_open, store, request=request, held=held)
+    val_url = None if val_path is None else _located(store, val_path, "validation")
+    val: Dataset | None
+    if val_url is not None and urls.contains(val_url, train_url):
+        train = open_url(train_url)
+        # A user who names one folder twice is asking for the metrics of the training rows.
+        val = open_url(val_url, other=None if urls.contains(train_url, val_url) else train)
+    else:
+        val = None if val_url is None else open_url(val_url)
+        train = open_url(train_url, other=val)
+    return PreparedData(train, val, train_url, val_url, parquet_metadata(train.columns))
+
+
+def _open(
+    store: Store, url: str, request: DataRequest, held: contextlib.ExitStack, other: Dataset | None = None
+) -> Dataset:
+    if name := catalog.name_in(store, url):
+        with contextlib.suppress(OSError):  # The store may be read-only for this user.
+            held.enter_context(catalog.lease(store, name))
+    taken = set() if other is None else set(real_paths(other.groups.storage, other.paths))
+    try:
+        dataset = open_files(url, request.columns, request.options, options_for(store, url), without=taken)
+    except NoFilesError:
+        raise ValueError(
+            f"Every file under {urls.redact(url)} also belongs to {urls.redact(str(other and other.url))}, "
+            "so the fit would validate on its training rows. Give train_path and val_path separate files."
+        ) from None
+    if not request.allow_ragged:
+        require_rectangular(dataset)
+    return dataset
+
+
+def _with_validation(data: PreparedData, request: DataRequest, binding: Binding | None) -> PreparedData:
+    """Keep a validation set of its own apart from the training rows, or else split those as asked."""
+    if data.val is not None and data.val_url is not None:
+        val, train = (
+            _like_training(data.train, data.val, request),
+            _without_flagged_rows(data.train, request, binding),
+        )
+        is_nested = _lies_in(data.train_url, data.val_url) or _lies_in(data.val_url, data.train_url)
+        data = replace(data, train=train, val=val, is_partial=is_nested or train is not data.train)
+    elif request.validation:
+        train, val = data.train.split(request.validation, request.seed)
+        data = replace(data, train=train, val=val, is_split_by_fraction=isinstance(request.validation, float))
+    for role, dataset in (("training", data.train), ("validation", data.val)):
+        if dataset is not None and not dataset.num_rows:
+            raise ValueError(
+                f"The {role} set from {urls.redact(str(dataset.url))} is empty, with validation="
+                f"{request.validation!r} and on_null={request.options.on_null!r}. It needs at least one row."
+            )
+    return data
+
+
+def _without_flagged_rows(train: Dataset, request: DataRequest, binding: Binding | None) -> Dataset:
+    """Drop the training rows that a validation column flags, when validation has data of its own."""
+    column, staged_by = request.validation, binding.plan.request.validation if binding else None
+    if not isinstance(column, str) or (isinstance(staged_by, str) and matching_names(column, [staged_by])):
+        return train
+    if matching_names(column, train.groups.schema.names):
+        rest, flagged = train.split(column, request.seed)
+        return rest if flagged.num_rows else train
+    if binding and matching_names(column, binding.plan.frame_columns):
+        raise ValueError(
+            f"validation={column!r} flags rows that must not be trained on, but prepare_data was given "
+            f"validation={staged_by!r} and did not stage that column. Pass validation={column!r} to "
+            "prepare_data too."
+        )
+    return train
+
+
+def _existing(store: Store, path: str) -> str | None:
+    """Return `path`, unless it is absent or a folder with no data in it."""
+    fs, name = access.locate(store, path)
+    has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
+    return path if has_data else None
+
+
+def _like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
+    """Convert `val`'s dates and timestamps to `train`'s where that is exact, and refuse other differences."""
+    for name, column in train.columns.items():
+        other = val.columns[name]
+        if (units := (_unit(column), _unit(other)))[0] != units[1]:
+            is_convertible = set(units) == {"date", "timestamp"} and not request.reads_folders
+            if not is_convertible or not _holds_dates(train if units[0] == "timestamp" else val, name):
+                reason = ", and not every timestamp is a midnight in UTC" if is_convertible else ""
+                raise ValueError(
+                    f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} "
+                    f"in the validation data{reason}. Write both with one type."
+                )
+            val = _read_as(val, name, column.stored_type)
+        shapes = column.shape, other.shape
+        known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
+        # A transformation may even out lengths, but a length of 1 would be broadcast without an error.
+        differs = any(a != b and (b == 1 or not request.allow_ragged) for a, b in known)
+        if len(shapes[0]) != len(shapes[1]) or differs:
+            raise ValueError(
+                f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
+                "validation data. Write both with one shape, or pass pad_to."
+            )
+    return val
+
+
+def _unit(column: Column) -> str:
+    """Name the unit of the column's values once they are decoded."""
+    if column.dtype.kind == "O":
+        return "text"
+    element = element_type(column.stored_type)[0]
+    if pa.types.is_date(element):
+        return "date"
+    if pa.types.is_timestamp(element):
+        return "timestamp"
+    return "microseconds" if pa.types.is_temporal(element) else "number"
+
+
+def _holds_dates(dataset: Dataset, name: str) -> bool:
+    """Whether every timestamp is a midnight in UTC. Parquet does not tell in which zone dates were meant."""
+    element = element_type(dataset.columns[name].stored_type)[0]
+    if element.tz not in (None, "UTC"):
+        return False
+    footers: Footers = {}
+    for group in range(len(dataset.row_group_rows)):
+        for chunk in read_chunks(dataset, group, [name], footers):
+            cells = storage_array(chunk[name])
+            while is_list(cells.type):
+                cells = cells.flatten()
+            cells = cells.cast(pa.timestamp(element.unit))
+            if not pc.floor_temporal(cells, unit="day").equals(cells):
+                return False
+    return True
+
+
+def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
+    """Change a column's stored type. Both readers then cast what the files hold to that type."""
+    schema, stored = dataset.groups.schema, dataset.stored_names[name]
+    schema = schema.set(schema.get_field_index(stored), pa.field(stored, stored_type))
+    partitions = {
+        key: cells.cast(stored_type) if key == stored else cells
+        for key, cells in dataset.groups.partitions.items()
+    }
+    columns = {**dataset.columns, name: replace(dataset.columns[name], stored_type=stored_type)}
+    return replace(
+        dataset,
+        groups=replace(dataset.groups, schema=schema, partitions=partitions),
+        decoder=replace(dataset.decoder, columns=columns),
+    )

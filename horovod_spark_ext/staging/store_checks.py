@@ -5,14 +5,11 @@ Either only Spark has the credentials for it, or it lies in the data's folder an
 
 from __future__ import annotations
 
-import logging
 import os
-import posixpath
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 import fsspec.config
 from pyspark.errors import PySparkRuntimeError
@@ -21,11 +18,8 @@ from pyspark.sql import SparkSession
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
-from horovod_spark_ext.staging.fingerprint.plans import class_name, leaves_of
 from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -118,17 +112,6 @@ def _hadoop_settings(session: Any, pattern: str) -> list[str]:
     return sorted(name for name in names if re.fullmatch(pattern, name))
 
 
-def check_outside_sources(store: Store, df: Any, copies: Iterable[str] = ()) -> None:
-    """Apply `check_outside` to the folders that a frame reads."""
-    try:
-        folders = _source_folders(df)
-    except Exception:
-        # Plans are Spark's internals, and vendors change them.
-        logger.debug("Could not find the folders that the frame reads.", exc_info=True)
-        return
-    check_outside(store, folders, copies)
-
-
 def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] = ()) -> None:
     """Raise `ValueError` if the store, or one of the `copies` of staged rows, lies in a folder of data.
 
@@ -145,23 +128,6 @@ def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] 
                     "its files would be read as data. Put it elsewhere, or in a folder whose name starts "
                     "with '_' or '.'."
                 )
-
-
-def _source_folders(df: Any) -> list[str]:
-    if internals.is_connect(df.sparkSession):  # It names only files, never folders.
-        return sorted(set(filter(None, map(_partitioned_root, df.inputFiles()))))
-    leaves = leaves_of(internals.analyzed_plan(df))
-    relations = (leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation")
-    roots = (each.location().rootPaths() for each in relations if class_name(each) == "HadoopFsRelation")
-    return [path for each in roots for path in str(each.mkString("\0")).split("\0") if path]
-
-
-def _partitioned_root(uri: str) -> str | None:
-    """Return the table that holds a partition's file. Another file may have been read by its own name."""
-    folder = root = posixpath.dirname(unquote(uri))
-    while "=" in posixpath.basename(root):
-        root = posixpath.dirname(root)
-    return None if root == folder else root
 
 
 def _kind(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Checks the values that a fit is about to read: sample weights, rounding, NaN and infinity.
+"""Checks the values that a fit is about to read: lengths, sample weights, rounding, NaN and infinity.
 
 Staging has counted every row. Other Parquet is sampled, and read whole only to prove a fault.
 """
@@ -6,9 +6,11 @@ Staging has counted every row. Other Parquet is sampled, and read whole only to 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -20,8 +22,10 @@ from data_loaders.decode.values import count_nulls
 from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
 from horovod_spark_ext.staging import rounding
-from horovod_spark_ext.staging.manifest import Manifest
+from horovod_spark_ext.staging.catalog import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
+
+logger = logging.getLogger(__name__)
 
 # The row groups in a sample. A remote one costs a round trip or two.
 _LOCAL_GROUPS, _REMOTE_GROUPS = 256, 16
@@ -31,29 +35,24 @@ Staged = dict[str, tuple[ColumnSpec, ColumnStats]]
 
 
 def checked(
-    data: PreparedData,
-    request: DataRequest,
-    specs: Sequence[ColumnSpec] = (),
-    manifest: Manifest | None = None,
+    data: PreparedData, request: DataRequest, specs: Sequence[ColumnSpec], stats: Mapping[str, ColumnStats]
 ) -> PreparedData:
     """Check the values, and return `data` with its `non_finite` set if staging has counted them.
 
     Args:
         data: The opened datasets.
         request: What they were opened for.
-        specs, manifest: Those of the staged dataset that holds the training rows, if one does.
+        specs, stats: Those of the staged dataset that holds the training rows. Empty if none does.
 
     Raises:
         ValueError: The sample weights are unusable, or float32 would blur a column.
     """
     by_name, staged = {spec.name: spec for spec in specs}, {}
-    if manifest is not None:
+    if specs:
         for name in data.train.columns:
             stored = matching_names(name, list(by_name))[0]
-            staged[name] = by_name[stored], manifest.columns[stored]
-    is_val_staged = data.val_url is None or posixpath.dirname(data.val_url) == posixpath.dirname(
-        data.train_url
-    )
+            staged[name] = by_name[stored], stats[stored]
+    is_val_staged = posixpath.dirname(data.val_url or data.train_url) == posixpath.dirname(data.train_url)
     # A transformation or a data module may make other weights, which the workers then check.
     if request.sample_weight_col is not None and not request.allow_ragged:
         _check_weights(data, request, request.sample_weight_col, staged, is_val_staged)
@@ -62,8 +61,48 @@ def checked(
         _check_rounding(data.train, request, staged)
     if not staged or not is_val_staged:
         return data
-    counts = {name: _counted(data.train, name, *pair) for name, pair in staged.items()}
+    counts = {name: _staged_counts(data.train, name, *pair) for name, pair in staged.items()}
     return dataclasses.replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
+
+
+def check_lengths(
+    specs: tuple[ColumnSpec, ...], columns: Mapping[str, ColumnStats], request: DataRequest
+) -> None:
+    """Raise `ValueError` if a column's arrays differ in length and the request cannot take that."""
+    if request.allow_ragged and not (request.compress_sparse or request.for_petastorm):
+        return
+    for spec in specs:
+        for level, (shortest, longest) in enumerate(columns[spec.name].stored_lengths(spec)):
+            if shortest != longest:
+                kind = "vectors" if spec.is_vector else "inner arrays" if level else "arrays"
+                fix = "Give them one length" if level else f"Pass pad_to={{{spec.name!r}: {longest}}}"
+                if not request.for_petastorm:
+                    fix += ", or even them out in a transformation function"
+                raise ValueError(
+                    f"Column {spec.name!r} has {kind} of length {shortest} and of length {longest}, and a "
+                    f"tensor needs one length. {fix}."
+                )
+
+
+def report_values(manifest: Manifest) -> None:
+    """Warn of dropped rows, NaN and infinity, which may be a mistake. Cache hits warn too."""
+    if manifest.dropped_rows:
+        total = manifest.dropped_rows + manifest.rows("train") + manifest.rows("val")
+        logger.warning('on_null="drop" left out %s of %s rows.', f"{manifest.dropped_rows:,}", f"{total:,}")
+    found = [
+        f"Column {name!r} has {counted(stats.nans, 'NaN value')} and "
+        f"{counted(stats.infinities, 'infinite value')}."
+        for name, stats in manifest.columns.items()
+        if stats.nans or stats.infinities
+    ]
+    if found:
+        warnings.warn(
+            f"{' '.join(found)} They reach the model as they are and can make the loss NaN. Replace them "
+            "(df.fillna, df.replace) or filter those rows out. A value too large for float32 counts as "
+            "infinite.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[str, NonFinite]:
@@ -94,7 +133,11 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     return found
 
 
-def _counted(dataset: Dataset, name: str, spec: ColumnSpec, stats: ColumnStats) -> NonFinite:
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _staged_counts(dataset: Dataset, name: str, spec: ColumnSpec, stats: ColumnStats) -> NonFinite:
     overflows = stats.beyond_float32 if _is_rounded(dataset, name) else 0
     return _with_fill(NonFinite(stats.nans, stats.infinities + overflows), stats.nulls, spec.fill)
 
@@ -138,7 +181,7 @@ def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> No
     ):
         if count:
             raise ValueError(
-                f"sample_weight_col {name!r} has {bound}{count:,} {kind} weight{'s' * (count != 1)}, "
+                f"sample_weight_col {name!r} has {bound}{counted(count, f'{kind} weight')}, "
                 f"{effect}. Give finite weights of 0 or more, or filter those rows out."
             )
 

@@ -17,7 +17,7 @@ from pyspark.sql import SparkSession
 
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging.fingerprint import sources
+from horovod_spark_ext.staging import fingerprint
 from tests.contract.frameworks import FRAMEWORKS, Keras, Torch, numpy_sgd, regression_rows, write_rows
 from tests.manual import run_page, runs
 from tests.staging.frames import staged_rows, staged_url
@@ -207,7 +207,7 @@ def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
 
 
 def test_the_same_frame_follows_a_source_that_the_client_cannot_check(remote, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_is_local", lambda uri: False)
+    monkeypatch.setattr(fingerprint, "_is_local", lambda uri: False)
     source = write_rows(tmp_path / "source", y=[1.0])
     df, listed = remote.read.parquet(source), frame(remote)
     assert staged_url(listed, store) == staged_url(listed, store)

@@ -16,7 +16,7 @@ from data_loaders import open_dataset
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
-from horovod_spark_ext.runs import row_sample
+from horovod_spark_ext.spark_ml import resume
 from tests.contract.frameworks import LR, Keras, Lightning, Torch, numpy_sgd, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
 from tests.reading.parquet import read_all
@@ -103,7 +103,7 @@ def test_an_interrupted_run_refuses_an_edit_that_keeps_every_size(store, tmp_pat
         return path.stat().st_size
 
     if is_large:
-        monkeypatch.setattr(row_sample, "_LOCAL_CHECKSUM_BYTES", 0)
+        monkeypatch.setattr(resume, "_LOCAL_CHECKSUM_BYTES", 0)
     (x, y), path, estimator = regression_rows(2000), tmp_path / "rows.parquet", short_run(store, lr=1e-6)
     size = write(y)
     interrupt(lambda params: estimator.fit_on_parquet(params, train_path=path))

@@ -10,8 +10,8 @@ import torch
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions
 
-from horovod_spark_ext.staging.existing import open_parquet
 from horovod_spark_ext.staging.request import DataRequest
+from horovod_spark_ext.staging.stage import open_parquet
 from horovod_spark_ext.staging.values import scan_non_finite
 from tests.contract.frameworks import Keras, Torch, regression_rows, write_rows
 from tests.contract.loaders import PlainLoader

@@ -9,12 +9,10 @@ from pyspark.ml.feature import StandardScalerModel
 from pyspark.sql import functions as F
 
 from data_loaders.petastorm.spark import make_spark_converter
-from horovod_spark_ext.staging.existing import open_parquet
-from horovod_spark_ext.staging.fingerprint import sources
-from horovod_spark_ext.staging.fingerprint.identity import identify
-from horovod_spark_ext.staging.fingerprint.plans import UncheckedError
-from horovod_spark_ext.staging.fingerprint.sources import check_explained_plan
-from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging import fingerprint, query_plans
+from horovod_spark_ext.staging.fingerprint import identify
+from horovod_spark_ext.staging.query_plans import UncheckedError, check_explained_plan
+from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from tests.contract.frameworks import Torch, numpy_sgd
 from tests.defaults.test_users_files import converter_cache
 from tests.launch.jobs import InDriver
@@ -106,9 +104,9 @@ def test_files_that_the_driver_cannot_check_or_that_a_table_format_lists_are_a_m
 ):
     df = spark.read.parquet(write_parquet(tmp_path / "a.parquet", a=[1]))
     assert identify(df).digest == identify(df).digest
-    for name, value in (("_local_state", lambda uri: None), ("_PLAIN_INDEXES", set())):
+    for change in ((fingerprint, "_local_state", lambda uri: None), (query_plans, "_PLAIN_INDEXES", set())):
         with monkeypatch.context() as patch:
-            patch.setattr(sources, name, value)
+            patch.setattr(*change)
             assert identify(df).digest != identify(df).digest
             assert "Use df.cache() or a cache_key" in identify(df).advice
 

@@ -14,8 +14,7 @@ from pyspark.ml.linalg import Vectors
 from data_loaders.petastorm.spark import SparkDatasetConverter, make_spark_converter
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.staging import rounding
-from horovod_spark_ext.staging.existing import open_parquet
-from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from horovod_spark_ext.staging.values import scan_non_finite
 from tests.contract.frameworks import Torch, write_rows
 from tests.staging.frames import assembled, request, rows

@@ -14,7 +14,7 @@ from pyspark.ml.feature import SQLTransformer, VectorAssembler
 from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.common.util import list_cached_datasets
+from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from horovod_spark_ext.staging import stage
 from horovod_spark_ext.staging.stage import stage_frame
 from tests.staging.frames import request, rows, staged_rows, staged_url, write_parquet
@@ -216,9 +216,12 @@ def test_parallel_fits_stage_one_frame_once_and_keep_different_frames_apart(spar
 
     def fit(df):
         together.wait()
-        with stage_frame(df, store, request("x")) as data:
+        with (
+            prepare_data(1, store, df, ["x"], ["x"]) as dataset_idx,
+            stage_frame(df, store, request("x")) as data,
+        ):
             together.wait()
-            return data.dataset_idx, data.train_url, rows(data.train)["x"][0]
+            return dataset_idx, data.train_url, rows(data.train)["x"][0]
 
     with ThreadPoolExecutor(len(frames)) as pool:
         results = list(pool.map(fit, frames))

@@ -62,7 +62,7 @@ def test_a_dataset_leased_in_the_middle_of_its_removal_survives(spark, store, mo
 
 
 def test_what_a_killed_driver_left_is_removed_and_nothing_else_is(spark, store):
-    killed, writing, newer = (catalog.new_name(digit * 32) for digit in "012")
+    killed, writing, newer = (f"{digit * 32}-0123abcd" for digit in "012")
     for name in (killed, writing, newer, "the user's folder"):
         access.write_bytes(
             store, f"{catalog.root(store)}/{name}/train/part-00000-000-0123456789ab.parquet", b""

@@ -15,7 +15,7 @@ VECTORS = [Vectors.sparse(3, [2], [5]), Vectors.dense(1, 2, 3), None, Vectors.sp
 def test_dense_vectors_are_lists_and_never_share_a_cache_entry_with_sparse_ones(spark, store):
     df = spark.createDataFrame(list(zip(VECTORS)), ["v"]).coalesce(1)
     as_structs, as_lists = (
-        pq.read_table(staged_url(df, store, on_null=7, dense_vectors=flag))["v"] for flag in (False, True)
+        pq.read_table(staged_url(df, store, on_null=7, reads_folders=flag))["v"] for flag in (False, True)
     )
     assert pa.types.is_struct(as_structs.type)
     assert as_lists.to_pylist() == [[0, 0, 5], [1, 2, 3], [7, 7, 7], [0, 0, 0]]

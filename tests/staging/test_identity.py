@@ -11,8 +11,8 @@ from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import Window
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.staging.fingerprint import identity, sources
-from horovod_spark_ext.staging.fingerprint.identity import identify
+from horovod_spark_ext.staging import fingerprint, query_plans
+from horovod_spark_ext.staging.fingerprint import identify
 from tests.staging.frames import assembled, write_parquet
 
 MANY, LONG = ", ".join(map(str, range(60))), "x" * 5000
@@ -91,7 +91,7 @@ def frames(spark, source):
 
 @pytest.mark.release
 def test_frames_built_twice_match_each_other_and_no_other_frame(spark, source, settings, monkeypatch):
-    monkeypatch.setattr(identity, "_meaningful_settings", lambda _: {})  # Most of the time goes there.
+    monkeypatch.setattr(fingerprint, "_meaningful_settings", lambda _: {})  # Most of the time goes there.
     with settings({"spark.sql.execution.arrow.pyspark.enabled": "true"}):  # Or a pandas frame is an RDD.
         first, second = ({text: identify(df) for text, df in frames(spark, source).items()} for _ in range(2))
     assert {text: found.doubt for text, found in first.items() if found.doubt} == {}
@@ -174,7 +174,7 @@ def test_settings_change_the_key_unless_they_only_change_the_speed(spark, source
 def test_a_plan_that_cannot_be_inspected_is_a_miss_and_its_files_are_still_checked(
     spark, source, monkeypatch
 ):
-    monkeypatch.setattr(identity, "find_sources", None)
+    monkeypatch.setattr(query_plans, "find_sources", None)
     df = spark.read.parquet(source)
     before = identify(df)
     assert "could not be inspected" in before.doubt
@@ -185,7 +185,7 @@ def test_a_plan_that_cannot_be_inspected_is_a_miss_and_its_files_are_still_check
 
 
 def test_files_on_other_file_systems_are_checked_through_hadoop(spark, source, monkeypatch):
-    monkeypatch.setattr(sources, "_is_local", lambda uri: False)
+    monkeypatch.setattr(fingerprint, "_is_local", lambda uri: False)
     file = f"{source}/a file.parquet"
     before = identify(spark.read.parquet(source))
     assert (before.doubt, before.digest) == (None, identify(spark.read.parquet(source)).digest)

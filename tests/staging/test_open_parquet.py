@@ -11,7 +11,7 @@ from pyspark.sql.types import IntegerType, LongType
 
 from horovod_spark_ext.common.store import LocalStore
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
-from horovod_spark_ext.staging.existing import open_parquet
+from horovod_spark_ext.staging.stage import open_parquet
 from tests.staging.frames import request, rows, staged_url, write_parquet
 
 

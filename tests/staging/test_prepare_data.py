@@ -7,7 +7,7 @@ from pyspark.sql.types import ArrayType, BooleanType, DoubleType, FloatType, Int
 
 from horovod_spark_ext.common import constants, util
 from horovod_spark_ext.common.store import LocalStore
-from horovod_spark_ext.staging.existing import open_parquet
+from horovod_spark_ext.staging.stage import open_parquet
 from tests.staging.frames import request, rows, staged_url, write_parquet
 
 

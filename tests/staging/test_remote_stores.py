@@ -10,8 +10,7 @@ import pytest
 
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
-from horovod_spark_ext.staging.existing import open_parquet
-from horovod_spark_ext.staging.stage import stage_frame
+from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
 from tests.staging.frames import request, rows, staged_rows, staged_url, write_parquet
 from tests.stores.requests import requests_of

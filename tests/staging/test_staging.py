@@ -17,11 +17,11 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import catalog, tasks
+from horovod_spark_ext.staging import catalog, writer
 from horovod_spark_ext.staging.plan import for_arrow
 from horovod_spark_ext.staging.request import ColumnSpec
 from horovod_spark_ext.staging.stage import stage_frame
-from horovod_spark_ext.staging.tasks import validation_rows
+from horovod_spark_ext.staging.writer import validation_rows
 from horovod_spark_ext.stores import access
 from tests.staging.frames import request, rows, staged_rows, staged_url
 
@@ -197,15 +197,15 @@ def test_files_of_attempts_that_did_not_report_are_not_part_of_the_dataset(spark
 
 def test_a_task_that_outlives_its_job_takes_its_files_with_it(store):
     folder = f"{store.prefix_path}/dataset"
-    access.write_bytes(store, f"{folder}/{tasks.OPEN_MARKER}", b"")
+    access.write_bytes(store, f"{folder}/{writer.OPEN_MARKER}", b"")
 
     def batches():
         yield pa.record_batch({"id": [1]})
-        access.delete(store, f"{folder}/{tasks.OPEN_MARKER}")
+        access.delete(store, f"{folder}/{writer.OPEN_MARKER}")
 
-    job = tasks.Job(store, folder, (ColumnSpec("id", pa.int64(), 0),), None, 0, False)
+    job = writer.Job(store, folder, (ColumnSpec("id", pa.int64(), 0),), request("id"))
     with pytest.raises(FileNotFoundError, match="no longer being staged"):
-        list(tasks.write_partition(job, batches()))
+        list(writer.write_partition(job, batches()))
     assert staged_files(store) == []
 
 
@@ -220,7 +220,7 @@ def test_the_manifest_has_a_version_is_written_last_and_describes_the_row_groups
     assert os.path.getmtime(path) <= os.path.getmtime(folder / "_manifest.json")
     assert file["row_group_rows"] == [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
     assert sum(file["row_group_rows"]) == 1200
-    assert max(file["row_group_rows"]) * 8000 <= tasks.ROW_GROUP_BYTES
+    assert max(file["row_group_rows"]) * 8000 <= writer.ROW_GROUP_BYTES
 
 
 def test_large_arrow_types_and_small_batches_give_the_same_rows(spark, store, settings):

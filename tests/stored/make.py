@@ -18,7 +18,7 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.runs import record
 from horovod_spark_ext.spark_ml import persistence
-from horovod_spark_ext.staging import manifest
+from horovod_spark_ext.staging import catalog
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.recovery.loaders import preempted_after
 
@@ -75,7 +75,7 @@ def petastorm(spark, target, scratch):
 
 
 WRITERS = {
-    f"dataset-{manifest.FORMAT_VERSION}": dataset,
+    f"dataset-{catalog.FORMAT_VERSION}": dataset,
     f"runs-{record.FORMAT_VERSION}": runs,
     f"saved-{persistence.FORMAT_VERSION}": saved,
     "petastorm": petastorm,

@@ -7,14 +7,17 @@ though its files have grown and its ids and drawn seeds differ.
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
 import posixpath
 import re
 import threading
 import uuid
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
@@ -24,26 +27,10 @@ from pyspark.sql import DataFrame, functions
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import session_settings
+from horovod_spark_ext.staging import query_plans
 from horovod_spark_ext.staging.catalog import digest
-from horovod_spark_ext.staging.fingerprint.plans import (
-    UncheckedError,
-    UnsettledError,
-    check_not_random,
-    describe_plan,
-    leaves_of,
-    plan_json,
-    reads_clock,
-)
-from horovod_spark_ext.staging.fingerprint.sources import (
-    CACHED,
-    CACHED_LEAVES,
-    cache_entry,
-    check_explained_plan,
-    check_no_user_code,
-    file_states,
-    find_sources,
-)
 from horovod_spark_ext.staging.plan import by_position
+from horovod_spark_ext.staging.query_plans import CACHED, CACHED_LEAVES, UncheckedError, UnsettledError
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +61,11 @@ _VOLATILE = re.compile(
 )
 _ANALYSED = re.compile(r"== Analyzed Logical Plan ==\n(.*?)\n== Optimized", re.DOTALL)
 _PARTITIONS = re.compile(r"(/[^/]*=[^/]*)+$")
+_STATUS = re.compile(
+    r"path=(?P<path>.*); isDirectory=false; (?P<state>length=.*modification_time=\d+); "
+    r"access_time=\d+(?P<tags>.*)"
+)
+_LISTING_THREADS = 16
 
 _PROCESS = uuid.uuid4().hex
 _lock = threading.Lock()
@@ -111,7 +103,7 @@ class FrameIdentity:
 
     def is_current(self, df: DataFrame) -> bool:
         """Whether the source files are still as they were when the digest was taken."""
-        return _states(df, list(self.file_states)) == self.file_states
+        return _file_states(df.sparkSession, list(self.file_states)) == self.file_states
 
 
 def identify(df: DataFrame) -> FrameIdentity:
@@ -134,13 +126,36 @@ def identify(df: DataFrame) -> FrameIdentity:
         logger.debug("Could not inspect the frame's plan.", exc_info=True)
         doubt, is_checked = f"its plan could not be inspected ({type(error).__name__})", False
     if "sources" not in facts:
-        files.update(_input_files(df))
-    facts["files"] = states = _states(df, sorted(files | live_files))
+        with _best_effort("list the frame's files"):  # Spark's guess also covers table formats such as Delta.
+            files.update(df.select("*").inputFiles())
+    facts["files"] = states = _file_states(df.sparkSession, sorted(files | live_files))
     if is_checked and any(states[uri] is None for uri in live_files):
         doubt, is_checked = "the driver cannot check its files", False
     if doubt is not None:
         facts["frame"] = frame_token(df) if is_checked else uuid.uuid4().hex
     return FrameIdentity(digest(facts), doubt, states, is_checked)
+
+
+@contextlib.contextmanager
+def _best_effort(action: str) -> Iterator[None]:
+    """Log and drop the block's error. Plans are Spark's internals, and vendors change them."""
+    try:
+        yield
+    except Exception:
+        logger.debug("Could not %s.", action, exc_info=True)
+
+
+def source_folders(df: DataFrame) -> list[str]:
+    """Return the folders that a frame reads, as far as Spark tells."""
+    with _best_effort("find the folders that the frame reads"):
+        if internals.is_connect(df.sparkSession):
+            # It names only files. A partition's shows its table, but another may have been read by name.
+            folders = {posixpath.dirname(unquote(uri)) for uri in df.inputFiles()}
+            return sorted({_PARTITIONS.sub("", folder) for folder in folders if _PARTITIONS.search(folder)})
+        leaves = query_plans.leaves_of(internals.analyzed_plan(df))
+        roots = (leaf.relation().location().rootPaths() for leaf in leaves if query_plans.reads_files(leaf))
+        return [path for each in roots for path in str(each.mkString("\0")).split("\0") if path]
+    return []
 
 
 def frame_token(df: DataFrame) -> str:
@@ -178,30 +193,37 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files
     jvm = internals.jvm(df.sparkSession)
     plan = internals.analyzed_plan(df)
     effective = internals.plan_with_cached_data(df)
-    cached = [cache_entry(jvm, leaf) for leaf in leaves_of(effective) if leaf.nodeName() == CACHED]
+    cached = [
+        query_plans.cache_entry(jvm, leaf)
+        for leaf in query_plans.leaves_of(effective)
+        if leaf.nodeName() == CACHED
+    ]
     if cached:
         # Spark's cache may be older than the files, and it fixes the random draws that were made for it.
         facts["cached"] = [_PROCESS, *cached]
-    if reads_clock(jvm, effective):
+    if query_plans.reads_clock(jvm, effective):
         raise UncheckedError("it reads the clock or the session")
-    sources = find_sources(jvm, plan)
+    sources = query_plans.find_sources(jvm, plan)
     files.update(sources.files)
     if cached:
         # Whatever lies beneath a cache entry is not run again, so only the part above needs to be settled.
-        plan, sources = effective, find_sources(jvm, effective)
+        plan, sources = effective, query_plans.find_sources(jvm, effective)
     live_files.update(sources.files)
     if sources.unchecked:
         raise UncheckedError(sources.unchecked)
     known = _plan_digests.get(df)
     if known is None or known[0] != cached:
-        known, text = None, plan_json(plan)
-        check_no_user_code(jvm, plan, text)
+        known, text = None, query_plans.plan_json(plan)
+        query_plans.check_no_user_code(jvm, plan, text)
     if sources.doubt:
         raise UnsettledError(sources.doubt)
     facts["sources"] = sources.leaves
-    check_not_random(effective)
+    query_plans.check_not_random(effective)
     if known is None:
-        known = _plan_digests[df] = cached, digest(describe_plan(jvm, plan, text, len(sources.leaves)))
+        known = _plan_digests[df] = (
+            cached,
+            digest(query_plans.describe_plan(jvm, plan, text, len(sources.leaves))),
+        )
     facts["plan"] = known[1]
 
 
@@ -213,7 +235,7 @@ def _inspect_connect_plan(df: Any, facts: dict[str, object], live_files: set[str
     if not df.is_cached and _CLOCK.search(internals.explain_text(fresh, extended=True)):
         raise UncheckedError("it reads the clock or the session")
     physical_plan = "" if df.is_cached else internals.explain_text(fresh)
-    if not df.is_cached and check_explained_plan(physical_plan):
+    if not df.is_cached and query_plans.check_explained_plan(physical_plan):
         live_files.update(fresh.inputFiles())
     if df.is_cached or any(leaf in physical_plan for leaf in CACHED_LEAVES):
         facts["rows"] = _checksum(fresh)
@@ -230,21 +252,48 @@ def _checksum(df: DataFrame) -> str:
     return str(by_position(df).agg(functions.sum(hashes)).collect()[0][0])
 
 
-def _input_files(df: DataFrame) -> list[str]:
-    """Return Spark's best guess at the frame's files, which also covers table formats such as Delta."""
-    try:
-        return df.select("*").inputFiles()
-    except Exception:
-        logger.debug("Could not list the frame's files.", exc_info=True)
-        return []
+def _file_states(session: Any, uris: list[str]) -> dict[str, object]:
+    """Return, for each file, values that change whenever it is written; None where that cannot be told."""
+    states: dict[str, object] = dict.fromkeys(uris)
+    remote = [uri for uri in uris if not _is_local(uri)]
+    with _best_effort("check the frame's files"):
+        listed = _hadoop_states(session, remote) if remote and not internals.is_connect(session) else {}
+        states |= listed | {uri: _local_state(uri) for uri in filter(_is_local, uris)}
+    return states
 
 
-def _states(df: DataFrame, uris: list[str]) -> dict[str, object]:
+def _is_local(uri: str) -> bool:
+    return uri.startswith(("file:", "/"))
+
+
+def _local_state(uri: str) -> object:
     try:
-        return file_states(df.sparkSession, uris)
-    except Exception:
-        logger.debug("Could not check the frame's files.", exc_info=True)
-        return dict.fromkeys(uris)
+        stat = os.stat(urls.localize(unquote(uri)))
+    except OSError:
+        return None
+    # The change time gives away a rewrite that put the old time back, and the inode a swapped folder.
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
+
+
+def _hadoop_states(session: Any, uris: list[str]) -> dict[str, object]:
+    """Ask Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
+    jvm, configuration = internals.jvm(session), internals.session_hadoop_configuration(session)
+    to_path, to_uri = (
+        query_plans.load(jvm, "org.apache.hadoop.fs.Path"),
+        query_plans.load(jvm, "java.net.URI"),
+    )
+
+    def list_folder(folder: str) -> dict[str, str]:
+        path = to_path(to_uri(folder))
+        # A status prints its size, its time and any ETag. Reading changes its access time.
+        statuses = query_plans.array_texts(jvm, path.getFileSystem(configuration).listStatus(path))
+        found = filter(None, map(_STATUS.search, statuses))
+        return {posixpath.basename(match["path"]): match["state"] + match["tags"] for match in found}
+
+    folders = sorted(set(map(posixpath.dirname, uris)))
+    with ThreadPoolExecutor(_LISTING_THREADS) as pool:
+        listings = dict(zip(folders, pool.map(list_folder, folders), strict=True))
+    return {uri: listings[posixpath.dirname(uri)].get(unquote(posixpath.basename(uri))) for uri in uris}
 
 
 def describe_query(
@@ -255,7 +304,7 @@ def describe_query(
         return {"cache_key": digest(cache_key)}
     facts = identity()
     query: dict[str, Any] = {"sources": _sources(facts.source_urls)}
-    try:
+    with _best_effort("describe the frame's query"):
         is_classic = not internals.is_connect(df.sparkSession)
         if is_classic:
             text = internals.analyzed_plan(df).toString()
@@ -266,9 +315,6 @@ def describe_query(
         if "LocalRelation" in text and facts.doubt is None and not facts.source_urls:
             cached = internals.plan_with_cached_data(df).toString()
             query |= {} if "InMemoryRelation" in cached else {"rows": facts.digest}
-    except Exception:
-        # Plans are Spark's internals, and vendors change them.
-        logger.debug("Could not describe the frame's query.", exc_info=True)
     return query
 
 

@@ -1,1 +1,0 @@
-"""Decides from Spark's plans whether two frames give the same rows."""
