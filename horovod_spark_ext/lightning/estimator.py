@@ -233,7 +233,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         "Keywords for Lightning's Trainer, which win over the estimator's.", checks.dict_of()
     )
     logger: Option[Any] = option(
-        "A Lightning logger, several, or False for none. By default TensorBoard, in the run's logs.",
+        "A Lightning logger, several, or False for none. By default TensorBoard, in the run's logs."
     )
     log_every_n_steps: Option[int] = option(
         "Steps between writes to the logger.", checks.whole(0), default=50
@@ -447,10 +447,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
                 row_shapes(parameter, columns, self.getOrDefault(parameter), batch, batch_size)
-        if (
-            any(overrides(module, hook) for hook in _PREPARING_HOOKS)
-            or "precision" in self._given_arguments()
-        ):
+        is_prepared = any(overrides(module, hook) for hook in _PREPARING_HOOKS)
+        if is_prepared or "precision" in self._given_arguments():
             return
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
         if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import numbers
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,7 +24,7 @@ def whole(lowest: int, highest: float = math.inf) -> Check:
     """A whole number in these bounds. A float such as 1e3 counts, since tuners' grids often hold those."""
 
     def check(name: str, value: Any) -> int:
-        is_round = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 == 0
+        is_round = isinstance(value, Real) and not isinstance(value, bool) and float(value) % 1 == 0
         if not is_whole_number(int(value) if is_round else value, lowest) or value > highest:
             bounds = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
             refuse(name, f"a whole number {bounds}", value)
@@ -36,37 +36,28 @@ def whole(lowest: int, highest: float = math.inf) -> Check:
 positive = whole(1)
 
 
-def number(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real):
-        refuse(name, "a number", value)
-    return float(value)
+def _requiring(expected: str, accepts: Callable[[Any], object], kind: type | None = None) -> Check:
+    """A check that refuses what is not ``expected``. With ``kind``, it converts the value to that type."""
 
-
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
-        refuse(name, "True or False", value)
-    return bool(value)
-
-
-def text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value:
-        refuse(name, "text that is not empty", value)
-    return value
-
-
-def one_of(*allowed: str) -> Check:
     def check(name: str, value: Any) -> Any:
-        return value if value in allowed else refuse(name, f"one of {list(allowed)}", value)
+        if not accepts(value):
+            refuse(name, expected, value)
+        return value if kind is None else kind(value)
 
     return check
 
 
-def function(name: str, value: Any) -> Any:
-    return value if callable(value) else refuse(name, "a function", value)
+def one_of(*allowed: str) -> Check:
+    return _requiring(f"one of {list(allowed)}", lambda value: value in allowed)
 
 
-def a_class(name: str, value: Any) -> Any:
-    return value if isinstance(value, type) else refuse(name, "a class, which each worker builds", value)
+number = _requiring("a number", lambda value: isinstance(value, Real), float)
+flag = _requiring(
+    "True or False", lambda each: isinstance(each, Integral | np.bool_) and each in (0, 1), bool
+)
+text = _requiring("text that is not empty", lambda value: isinstance(value, str) and value)
+function = _requiring("a function", callable)
+a_class = _requiring("a class, which each worker builds", lambda value: isinstance(value, type))
 
 
 def list_of(item: Check | None = None) -> Check:
@@ -95,7 +86,7 @@ names = list_of(text)
 def shapes(name: str, value: Any) -> list[list[int] | None]:
     def is_shape(shape: Any) -> bool:
         return isinstance(shape, list | tuple) and all(
-            length is None or (isinstance(length, numbers.Integral) and (int(length) > 0 or length == -1))
+            length is None or (isinstance(length, Integral) and (int(length) > 0 or length == -1))
             for length in shape
         )
 
@@ -117,7 +108,7 @@ def dtype(name: str, value: Any) -> str:
 
 
 def null_policy(name: str, value: Any) -> Any:
-    if isinstance(value, numbers.Real | np.bool_):
+    if isinstance(value, Real | np.bool_):
         return value.item() if isinstance(value, np.generic) else value
     return value if value in ("error", "drop") else refuse(name, "'error', 'drop' or a number", value)
 
@@ -125,7 +116,7 @@ def null_policy(name: str, value: Any) -> Any:
 def validation(name: str, value: Any) -> float | str | None:
     if isinstance(value, str):
         return value
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+    if not isinstance(value, Real) or not 0 <= float(value) < 1:
         refuse(name, "a fraction from 0 up to but not including 1, or the name of a column", value)
     return float(value)
 
@@ -133,7 +124,7 @@ def validation(name: str, value: Any) -> float | str | None:
 def queue_size(name: str, value: Any) -> float:
     if isinstance(value, float) and 0 <= value <= 1:
         return value
-    if not isinstance(value, numbers.Integral) or int(value) < 0:
+    if not isinstance(value, Integral) or int(value) < 0:
         refuse(name, "a whole number of batches, or a share of an epoch from 0.0 to 1.0", value)
     return int(value)
 

@@ -25,7 +25,7 @@ from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.worker_context import gpu_environment
-from horovod_spark_ext.spark_ml import defaults, evaluation, planning, resume
+from horovod_spark_ext.spark_ml import defaults, planning, resume
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
 from horovod_spark_ext.spark_ml.model import HorovodModel, record_fit
@@ -105,11 +105,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     @abstractmethod
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         """``model`` and the framework's other keywords for the fitted model."""
-
-    def _validation_values(self) -> dict[str, Any]:
-        """The parameters that decide what validation computes. The model saves them, for ``evaluate``."""
-        values = self._given("label_shapes", "sample_weight_col") | {"batch_size": self._batch_sizes()[1]}
-        return values | evaluation.loader_record(self._given(*evaluation.LOADING))
 
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
@@ -362,8 +357,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "_validation": self._validation_values(),
         }
         model = self.get_model_class()(**values)
-        surroundings = self._given(*filter(self.hasParam, (*evaluation.SURROUNDINGS, "backend_env")))
-        record_fit(model, surroundings, job, data, sample)
+        record_fit(model, self._surrounding_values(), job, data, sample)
         return model
 
     def _check_shared_params(self) -> None:
@@ -407,9 +401,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
         return attempts, env
-
-    def _batch_sizes(self) -> tuple[int, int]:
-        return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
 
     def _batching(self, run: Run) -> Batching:
         """Unless the user has chosen the workers, their number must not change what is learnt."""

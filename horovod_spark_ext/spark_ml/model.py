@@ -29,9 +29,10 @@ from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried, check_lengths
 from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes, takes_logits
-from horovod_spark_ext.spark_ml import evaluation, transform
-from horovod_spark_ext.spark_ml.params import ModelParams
+from horovod_spark_ext.spark_ml import transform
+from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal, own_loaders
 from horovod_spark_ext.spark_ml.persistence import Saveable
+from horovod_spark_ext.spark_ml.planning import without_nans
 from horovod_spark_ext.staging.plan import check_frame, column_positions, is_vector, resolve_columns
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
@@ -60,8 +61,8 @@ class _NaNsFound(Exception):
 class HorovodModel(ModelParams, Saveable, Model):
     """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
 
-    _surroundings = evaluation.ProcessLocal()  # The fit's store and workers, for `evaluate`.
-    _untried = evaluation.ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
+    _surroundings = ProcessLocal()  # The fit's store and workers, for `evaluate`.
+    _untried = ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -103,7 +104,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             ValueError: If the model lacks something that the fit had, or the frame does not suit it.
             WorkerError: If a worker raises, or is lost and no retry is left.
         """
-        estimator = self._estimator(evaluation.values_for(self, self._surroundings, params))
+        estimator = self._estimator(self._estimator_values(self._surroundings, params))
         evaluate = partial(estimator._evaluate, by_position=self.getOrDefault("_by_position"))
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
@@ -118,8 +119,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
         fields = df.schema.fields
         changes = {
-            at: partial(evaluation.without_nans, data_type=fields[at].dataType, on_null=on_null)
-            for at in positions
+            at: partial(without_nans, data_type=fields[at].dataType, on_null=on_null) for at in positions
         }
         if key := estimator.getCacheKey():
             estimator.setCacheKey(f"{key} without NaN")
@@ -208,13 +208,13 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def _try_loader(self) -> None:
         if (job := self._untried.get("job")) is not None:
-            self._untried = evaluation.ProcessLocal()
+            self._untried = ProcessLocal()
             self._set(_loader_changes=_changes_features(job, self._validation_batches))
 
     def _preprocessing(self) -> str | None:
         """The fit's preprocessing in words for an error message, or None if it had none."""
         self._try_loader()
-        changes, loaders = self.getOrDefault("_loader_changes"), evaluation.own_loaders(self)
+        changes, loaders = self.getOrDefault("_loader_changes"), own_loaders(self)
         if changes:
             return f"a {loaders[0]} that changes the features"
         given = self._transformation() or Transformation()
@@ -347,7 +347,7 @@ def record_fit(
     sample: Mapping[str, Array] | None,
 ) -> None:
     """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
-    model._surroundings = evaluation.ProcessLocal(surroundings)
+    model._surroundings = ProcessLocal(surroundings)
     found = {
         name: transform.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
         for name, column in data.train.columns.items()
@@ -359,8 +359,8 @@ def record_fit(
     with suppress(OSError):  # An outage of the store must not cost the trained model.
         with_nan = _columns_with_nan(data)
         model.setParams(_without_nan=[name for name in job.feature_cols if name not in with_nan])
-    if evaluation.own_loaders(model):
-        model._untried = evaluation.ProcessLocal(job=job)
+    if own_loaders(model):
+        model._untried = ProcessLocal(job=job)
     if sample is not None:
         model.setParams(
             _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},

@@ -1,4 +1,7 @@
-"""The parameters that the three estimators share, and those that their three models share."""
+"""The parameters that the three estimators share, and those that their three models share.
+
+A model keeps some of its fit's parameters, so that ``evaluate`` can run that fit's validation alone.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,37 @@ from typing_extensions import Self
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.arguments import seconds
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
+from horovod_spark_ext.spark_ml.declaration import Declared, Option, option, options_of
 from horovod_spark_ext.stores.store import Store
+
+_WORKERS = ("num_proc", "backend")
+# The user's classes for making batches. Whoever only scores with a saved model need not have them.
+_LOADING = ("data_loader_class", "data_module")
+# These say where the fit ran. A model has them only in the process that fitted it.
+_SURROUNDINGS = (
+    "store",
+    *_WORKERS,
+    "collective",
+    "use_gpu",
+    "mp_start_method",
+    "verbose",
+    "max_retries",
+    "min_num_proc",
+    "start_timeout",
+    "stall_timeout",
+    *_LOADING,
+    "continuous_cols",
+    "categorical_cols",
+)
+_OBJECTIVE = ("batch_size", "loss", "loss_weights", "metrics", "sample_weight_col", "label_shapes")
+_FOR_EVALUATE = (*_OBJECTIVE, *_SURROUNDINGS, "on_null", "cache_key")
+
+
+class ProcessLocal(dict[str, Any]):
+    """A dict that is empty after pickling, for values that may hold credentials or open files."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
 
 
 class ColumnParams(Declared):
@@ -279,6 +311,19 @@ class EstimatorParams(ColumnParams):
         metrics = self.getOrDefault("metrics")
         return [] if metrics is None else metrics
 
+    def _batch_sizes(self) -> tuple[int, int]:
+        return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
+
+    def _surrounding_values(self) -> dict[str, Any]:
+        return self._given(*filter(self.hasParam, (*_SURROUNDINGS, "backend_env")))
+
+    def _validation_values(self) -> dict[str, Any]:
+        """The parameters that decide what validation computes. The model saves them, as ``_validation``."""
+        ours = ("data_loaders.", "horovod_spark_ext.")
+        own = [name for name, cls in self._given(*_LOADING).items() if not cls.__module__.startswith(ours)]
+        values = self._given("label_shapes", "sample_weight_col")
+        return values | {"batch_size": self._batch_sizes()[1], "loaded_by": own}
+
 
 class ModelParams(ColumnParams):
     """The parameters of every model."""
@@ -353,3 +398,28 @@ class ModelParams(ColumnParams):
         """Get ``outputCols``: the columns that ``transform`` adds."""
         given: list[str] | None = self.getOrDefault("outputCols")
         return given or [f"{label}__output" for label in self.getLabelColumns() or ()]
+
+    def _estimator_values(self, surroundings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+        """An estimator's keywords for evaluating this model, with the user's ``params`` on top."""
+        if unknown := [name for name in params if name not in _FOR_EVALUATE]:
+            raise TypeError(f"evaluate has no parameter {unknown[0]!r}. It takes {', '.join(_FOR_EVALUATE)}.")
+        own = {"model": "model", "feature_cols": "feature_columns", "label_cols": "label_columns"}
+        if missing := [name for name in own.values() if self.getOrDefault(name) is None]:
+            raise ValueError(f"{type(self).__name__} needs {' and '.join(missing)} to evaluate a frame.")
+        own |= {name: name for name in options_of(ColumnParams) if self.isSet(name)}
+        values = {name: self.getOrDefault(source) for name, source in own.items()}
+        values |= {**(self.getOrDefault("_validation") or {}), **surroundings, "shuffle": False}
+        if params.keys() & _WORKERS:
+            values |= dict.fromkeys((*_WORKERS, "min_num_proc"))
+        values |= params
+        if lacking := [name for name in values.pop("loaded_by", ()) if name not in values]:
+            raise ValueError(
+                f"The model was trained with a {lacking[0]} of your own, which is not saved with it. Pass it "
+                f"to evaluate, or pass {lacking[0]}=None to read the rows as they are."
+            )
+        return values
+
+
+def own_loaders(model: ModelParams) -> list[str]:
+    """The parameters of the fit that held a class of the user's for making batches."""
+    return list((model.getOrDefault("_validation") or {}).get("loaded_by", ()))

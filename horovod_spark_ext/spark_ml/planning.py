@@ -1,4 +1,4 @@
-"""What the driver does with a fit's rows before the launch: it samples them, mixes them and deals them."""
+"""What the driver does with the rows before a launch: it samples, mixes, cleans and deals them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from pyspark.sql import SparkSession
+from pyspark.sql import Column, SparkSession, functions, types
 
 from data_loaders import Dataset
 from data_loaders.decode.rows import row_count
@@ -19,6 +19,7 @@ from data_loaders.reading.readers import shuffles_whole
 from horovod_spark_ext.launch import SparkBackend
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.staging import mixing
+from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.data_module import ReaderDataModule
 from horovod_spark_ext.training.feed import ReaderOptions
@@ -115,6 +116,21 @@ def mixed_data(
             val_url = str(val.url) if gives_folders and val.is_shuffled_copy else data.val_url
             data = replace(data, val=val, val_url=val_url)
         yield data
+
+
+def without_nans(column: Column, data_type: types.DataType, on_null: str | float) -> Column:
+    """The column with each NaN filled, or with a null by which staging drops its row."""
+    if isinstance(data_type, types.ArrayType):
+        return functions.transform(column, lambda each: without_nans(each, data_type.elementType, on_null))
+    if not is_vector(data_type):
+        fill = functions.lit(None if isinstance(on_null, str) else float(on_null))
+        return functions.when(functions.isnan(column), fill).otherwise(column)
+    stored = column if isinstance(data_type, types.StructType) else functions.unwrap_udt(column)
+    if isinstance(on_null, str):  # A vector cannot hold a null, but can be one.
+        return functions.when(~functions.exists(stored["values"], functions.isnan), column)
+    return stored.withField(
+        "values", without_nans(stored["values"], types.ArrayType(types.DoubleType()), on_null)
+    )
 
 
 def with_petastorm(options: ReaderOptions) -> ReaderOptions:
