@@ -1,6 +1,5 @@
 """A set of Parquet files seen as numbered rows, and the decoder of its columns."""
 
-import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
@@ -45,9 +44,6 @@ from data_loaders.petastorm_format.codecs import decode_cells, is_native
 from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.stored_paths import public
 
-logger = logging.getLogger(__name__)
-
-
 _CHUNK_BYTES = 2 << 20
 _CHUNK_BYTES_PER_COLUMN = 64 << 10
 _MAX_CHUNK_BYTES = 8 << 20
@@ -90,11 +86,6 @@ class Dataset:
     @cached_property
     def row_group_rows(self) -> tuple[int, ...]:
         return tuple(self.group_rows.tolist())
-
-    @property
-    def row_group_paths(self) -> tuple[str, ...]:
-        """The file of each row group."""
-        return tuple(self.paths[file] for file in self.groups.files)
 
     @cached_property
     def avg_row_size(self) -> float:
@@ -306,24 +297,6 @@ def non_finite(values: Array) -> tuple[int, int]:
     if values.dtype.kind != "f" or np.isfinite(values).all():
         return 0, 0
     return int(np.isnan(values).sum()), int(np.isinf(values).sum())
-
-
-class NonFiniteReport:
-    """Warns once for each column in which NaN or infinity is found. Some models expect them."""
-
-    def __init__(self) -> None:
-        self._reported: dict[str, object] = {}
-
-    def add(self, name: str, counts: tuple[int, int], rows: int) -> None:
-        token = object()
-        if any(counts) and self._reported.setdefault(name, token) is token:
-            logger.warning(
-                "Column %r has %d NaN and %d infinite values in %d rows just read, and maybe more elsewhere. "
-                "They reach the model as they are, and usually make the loss NaN. Replace or drop them.",
-                name,
-                *counts,
-                rows,
-            )
 
 
 def _converted(values: Array, column: Column) -> Array:

@@ -3,7 +3,6 @@
 Values come out as Petastorm gives them, with nulls, text, decimals and times all kept.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -39,8 +38,6 @@ from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.reading.transformation import stack
 
 _EXACT_IN_FLOAT64 = 2**53
-
-
 _POSITION = "\0position"
 
 Item = tuple[Any, ...]
@@ -71,18 +68,34 @@ class Selection:
         return [] if self.predicate is None else sorted(self.predicate.get_fields())
 
     def apply(self, piece: pa.Table) -> pa.Table:
-        return piece.take(as_arrow(self._kept(piece))) if self.filters or self.predicate else piece
+        return piece.take(as_arrow(self.kept_rows(piece))) if self.filters or self.predicate else piece
 
-    def _kept(self, piece: pa.Table) -> Array:
+    def prune(self, dataset: Dataset) -> tuple[Array, "Selection"]:
+        """Check the conditions, and settle those on partition columns alone, which needs no reading.
+
+        Returns each row group's rows, 0 where its partition is ruled out, and the conditions left to test.
+        """
+        self._check(dataset)
+        partitions = dataset.groups.partitions
+        early, late = Selection(self.schema, by_frame=False), self
+        if self.filters and partitions.keys() >= set(self._filter_columns):
+            early, late = replace(early, filters=self.filters), replace(late, filters=None)
+        if self.predicate is not None and partitions.keys() >= set(self._predicate_columns):
+            early, late = replace(early, predicate=self.predicate), replace(late, predicate=None)
+        if not early.columns:
+            return dataset.group_rows, late
+        files = early.kept_rows(pa.table(dict(partitions)))
+        return dataset.group_rows * np.isin(dataset.groups.files, files), late
+
+    def kept_rows(self, piece: pa.Table) -> Array:
         kept = np.arange(piece.num_rows)
         if self.filters:
             numbered = piece.select(self._filter_columns).append_column(_POSITION, as_arrow(kept))
             passed = numbered.filter(pq.filters_to_expression(self.filters))
             kept = np.sort(as_numpy(one_chunk(passed[_POSITION])))
         if self.predicate is not None and len(kept):
-            kept = kept[
-                self._answers(self.predicate, piece.select(self._predicate_columns).take(as_arrow(kept)))
-            ]
+            candidates = piece.select(self._predicate_columns).take(as_arrow(kept))
+            kept = kept[self._answers(self.predicate, candidates)]
         return kept
 
     def _answers(self, predicate: PredicateBase, piece: pa.Table) -> Array:
@@ -98,54 +111,34 @@ class Selection:
         rows = zip(*(cell_values(self.schema.fields[name], piece[name]) for name in names), strict=True)
         return np.array([bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in rows])
 
-
-def select(dataset: Dataset, wanted: Selection) -> tuple[Array, Selection]:
-    """Settle the conditions that use only partition columns, which needs no reading.
-
-    Returns each row group's rows, 0 where its partition is ruled out, and the conditions left to test.
-    """
-    _check(dataset, wanted)
-    partitions = dataset.groups.partitions
-    early, late = Selection(wanted.schema, by_frame=False), wanted
-    if wanted.filters and partitions.keys() >= set(wanted._filter_columns):
-        early, late = replace(early, filters=wanted.filters), replace(late, filters=None)
-    if wanted.predicate is not None and partitions.keys() >= set(wanted._predicate_columns):
-        early, late = replace(early, predicate=wanted.predicate), replace(late, predicate=None)
-    rows = np.array(dataset.row_group_rows, np.int64)
-    if early.columns:
-        paths = {dataset.paths[file] for file in early._kept(pa.table(dict(partitions)))}
-        rows *= np.array([path in paths for path in dataset.row_group_paths], bool)
-    return rows, late
-
-
-def _check(dataset: Dataset, wanted: Selection) -> None:
-    if wanted.predicate is not None:
-        if not isinstance(wanted.predicate, PredicateBase) or not wanted.predicate.get_fields():
+    def _check(self, dataset: Dataset) -> None:
+        if self.predicate is not None:
+            if not isinstance(self.predicate, PredicateBase) or not self.predicate.get_fields():
+                raise ValueError(
+                    f"predicate must be a PredicateBase with at least one field; got {self.predicate!r}. "
+                    "Wrap a function as in_lambda([names], function)."
+                )
+            self._check_names("predicate", self._predicate_columns)
+        if self.filters is None or (isinstance(self.filters, list | tuple) and not self.filters):
+            return
+        try:
+            pq.filters_to_expression(self.filters)
+            self._check_names("filters", self._filter_columns)
+            self.kept_rows(pa.Table.from_batches([], dataset.arrow_schema))
+        except (TypeError, ValueError, IndexError, NotImplementedError) as error:
             raise ValueError(
-                f"predicate must be a PredicateBase with at least one field; got {wanted.predicate!r}. "
-                "Wrap a function as in_lambda([names], function)."
-            )
-        _check_names("predicate", wanted._predicate_columns, wanted.schema)
-    if wanted.filters is None or (isinstance(wanted.filters, list | tuple) and not wanted.filters):
-        return
-    try:
-        pq.filters_to_expression(wanted.filters)
-        _check_names("filters", wanted._filter_columns, wanted.schema)
-        wanted._kept(pa.Table.from_batches([], dataset.arrow_schema))
-    except (TypeError, ValueError, IndexError, NotImplementedError) as error:
-        raise ValueError(
-            f"filters={wanted.filters!r} cannot be applied: {str(error).rstrip('.')}. Expected a list of "
-            "(column, operator, value), or a list of such lists, with values of the column's type."
-        ) from error
+                f"filters={self.filters!r} cannot be applied: {str(error).rstrip('.')}. Expected a list of "
+                "(column, operator, value), or a list of such lists, with values of the column's type."
+            ) from error
 
-
-def _check_names(argument: str, names: Iterable[str], schema: Unischema) -> None:
-    if unknown := [name for name in names if name not in schema.fields]:
-        raise ValueError(f"{argument} names {unknown}, but the dataset's fields are {list(schema.fields)}.")
+    def _check_names(self, argument: str, names: Iterable[str]) -> None:
+        known = self.schema.fields
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"{argument} names {unknown}, but the dataset's fields are {list(known)}.")
 
 
 @dataclass(frozen=True)
-class Conversion(ABC):
+class Conversion:
     """Turns a piece into items, each with a value for each field of `result`.
 
     It is picklable, so that it can run in a process.
@@ -155,14 +148,13 @@ class Conversion(ABC):
     result: Unischema
     selection: Selection
     spec: TransformSpec
+    batched: bool
 
     def __call__(self, piece: pa.Table) -> tuple[list[Item], int]:
         """The items, and the number of rows that they were made from."""
         kept = self.selection.apply(piece).select(list(self.source.fields))
-        return self._items(kept) if kept.num_rows else [], piece.num_rows
-
-    @abstractmethod
-    def _items(self, piece: pa.Table) -> list[Item]: ...
+        convert = self._to_batches if self.batched else self._to_rows
+        return convert(kept) if kept.num_rows else [], piece.num_rows
 
     def _check_columns(self, names: Iterable[str]) -> None:
         returned = list(names)
@@ -180,11 +172,8 @@ class Conversion(ABC):
                 "as (name, numpy_dtype, shape, nullable)."
             )
 
-
-class ToRows(Conversion):
-    """An item is one decoded row, and the transform function gets a dict."""
-
-    def _items(self, piece: pa.Table) -> list[Item]:
+    def _to_rows(self, piece: pa.Table) -> list[Item]:
+        """An item is one decoded row, and the transform function gets a dict."""
         columns = {name: cell_values(field, piece[name]) for name, field in self.source.fields.items()}
         if self.spec.func is None:
             self._check_columns(columns)
@@ -203,11 +192,8 @@ class ToRows(Conversion):
             items.append(tuple(row[name] for name in self.result.fields))
         return items
 
-
-class ToBatches(Conversion):
-    """An item is a whole piece, and the transform function gets a pandas DataFrame."""
-
-    def _items(self, piece: pa.Table) -> list[Item]:
+    def _to_batches(self, piece: pa.Table) -> list[Item]:
+        """An item is a whole piece, and the transform function gets a pandas DataFrame."""
         if self.spec.func is None:
             self._check_columns(piece.schema.names)
             return [tuple(column_values(name, piece[name]) for name in self.result.fields)]

@@ -21,12 +21,11 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.decode.arrow import Array
-from data_loaders.decode.rows import Rows, between, recut, row_count, take
-from data_loaders.parquet.dataset import Dataset, non_finite
+from data_loaders.decode.rows import Rows, recut, row_count, take
+from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
 from data_loaders.plan.read_plan import batch_sizes, rows_before, validation_steps
-from data_loaders.reading.readers import BatchReader, ValidationReader
-from data_loaders.reading.streams import WINDOW_BYTES, Pipeline, ValidationRounds
+from data_loaders.reading.readers import BatchReader, RankReader, ValidationReader
 
 _TRAILER_BYTES = 8
 
@@ -84,32 +83,6 @@ def check_readable(dataset: Dataset) -> None:
         if stored not in known:
             stored_type = dataset.columns[name].stored_type
             raise _refusal(name, f"it is stored as {stored_type}", "Write it as a number or a flat list")
-
-
-def row_groups(
-    dataset: Dataset, shard: Shard, *, seed: int | None = None, threads: int = 1
-) -> Generator[dict[str, pa.Array], None, None]:
-    """The rank's part of each row group, for ever. Only with `threads` 0 or 1 is the order fixed.
-
-    The reader is endless even for one pass, since a finite one can report its end before its last rows.
-    """
-    with _opened(
-        dataset,
-        _files_with_rows(dataset),
-        cur_shard=shard.index,
-        shard_count=shard.count,
-        num_epochs=None,
-        shuffle_row_groups=seed is not None,
-        seed=None if seed is None else seed % 2**63 + 1,  # Petastorm takes 0 for no seed.
-        reader_pool_type="thread" if threads else "dummy",
-        workers_count=max(threads, 1),
-    ) as reader:
-        for group in reader:
-            stored = group._asdict()
-            yield {
-                name: _cells(stored[dataset.stored_names[name]][shard.part], column.stored_type)
-                for name, column in dataset.columns.items()
-            }
 
 
 @contextmanager
@@ -228,75 +201,74 @@ def exact_steps(dataset: Dataset, batch_size: int, world_size: int) -> int:
     return validation_steps(max(shard.rows for shard in deal(dataset, world_size)), batch_size, 1)
 
 
-class _Source:
-    """One shard's rows, decoded as far as the pipeline expects."""
+class _ShardReader(RankReader):
+    """Gives a reader the rows of a Petastorm shard, decoded as far as its pipeline expects."""
 
-    def __init__(self, pipeline: Pipeline, dataset: Dataset, shard: Shard) -> None:
-        self.shard = shard
-        self.pipeline = pipeline
-        self._dataset = dataset
-        self._groups: Generator[Rows, None, None] | None = None
+    _groups: Generator[Rows, None, None] | None = None
 
-    def windows(self, sizes: Iterable[int], seed: int | None = None, in_order: bool = True) -> Iterator[Rows]:
-        """The stream from its start, cut to these sizes."""
-        threads = min(self.pipeline.workers.threads, 1) if in_order else self.pipeline.workers.threads
-        self._groups = groups = row_groups(self._dataset, self.shard, seed=seed, threads=threads)
-        with contextlib.closing(groups):
-            yield from recut(map(self._decoded, groups), sizes)
-
-    def close(self) -> None:
+    def stop(self) -> None:
+        super().stop()
         # A generator that another thread is running refuses to close. Stopping Petastorm under that thread
         # would hang it, so it is left to stop Petastorm itself.
         if self._groups is not None:
             with contextlib.suppress(ValueError):
                 self._groups.close()
 
-    def _decoded(self, cells: Rows) -> Rows:
-        self.pipeline.stop.check()
-        rows = dict(cells)
-        for name in cells.keys() - self.pipeline.deferred:
-            rows[name] = self._dataset.decoder.decode(name, cells[name])
-            self.pipeline.report.add(name, non_finite(rows[name]), row_count(cells))
-        return rows
+    def _windows(
+        self, shard: Shard, sizes: Iterable[int], seed: int | None = None, in_order: bool = True
+    ) -> Iterator[Rows]:
+        """The shard's stream from its start, cut to these sizes. Only one thread keeps the order fixed."""
+        threads = min(self._workers.threads, 1) if in_order else self._workers.threads
+        self._groups = groups = self._row_groups(shard, seed, threads)
+        with contextlib.closing(groups):
+            yield from recut(groups, sizes)
+
+    def _row_groups(self, shard: Shard, seed: int | None, threads: int) -> Generator[Rows, None, None]:
+        """The rank's part of each row group, for ever."""
+        with _opened(
+            self.dataset,
+            _files_with_rows(self.dataset),
+            cur_shard=shard.index,
+            shard_count=shard.count,
+            num_epochs=None,  # Even for one pass, since a finite reader can end before its last rows.
+            shuffle_row_groups=seed is not None,
+            seed=None if seed is None else seed % 2**63 + 1,  # Petastorm takes 0 for no seed.
+            reader_pool_type="thread" if threads else "dummy",
+            workers_count=max(threads, 1),
+        ) as reader:
+            for group in reader:
+                self._workers.raise_if_stopped()
+                yield {name: self._column(group, name, shard.part) for name in self.dataset.columns}
+
+    def _column(self, group: Any, name: str, part: slice) -> Any:
+        values = getattr(group, self.dataset.stored_names[name])[part]
+        cells = _cells(values, self.dataset.columns[name].stored_type)
+        return cells if name in self._pipeline.deferred else self._pipeline.decode(name, cells)
 
 
-def _copy(rows: Rows) -> Rows:
-    return take(rows, np.arange(row_count(rows)))
-
-
-class PetastormBatchReader(BatchReader):
+class PetastormBatchReader(_ShardReader, BatchReader):
     """A `BatchReader` whose rank loops over one shard. Rows of a small shard come up more often.
 
     `resizes` change nothing: shards follow from the number of ranks, and are not passes over the dataset.
     """
 
-    def __init__(self, dataset: Dataset, **arguments: Any) -> None:
-        super().__init__(dataset, **arguments)
-        shard = deal(dataset, self.world_size)[self.rank]
-        if not shard.rows:  # Every row group of the shard has fewer rows than ranks that share it.
-            shard = deal(dataset, self.world_size)[shard.index]
-        self._source = _Source(self._pipeline, dataset, shard)
-        window_rows = (self._shuffle and self._shuffle_buffer_size) or self._pipeline.rows_in(WINDOW_BYTES)
-        self._window_rows = shard.rows if self._inmemory_cache_all else window_rows
-
-    def stop(self) -> None:
-        super().stop()
-        self._source.close()
-
     def _blocks(self) -> Iterator[Rows]:
-        rows = self._source.shard.rows
-        parts = -(-rows // self._window_rows)
-        sizes = np.diff(np.arange(parts + 1) * rows // parts).tolist()
+        shards = deal(self.dataset, self.world_size)
+        shard = shards[self.rank]
+        if not shard.rows:  # Every row group of the shard has fewer rows than ranks that share it.
+            shard = shards[shard.index]
+        parts = 1 if self._inmemory_cache_all else -(-shard.rows // self._window_rows)
+        sizes = np.diff(np.arange(parts + 1) * shard.rows // parts).tolist()
         seed = self.seed if self._shuffle else None
         windows: Iterator[Rows]
         if parts == 1:
-            windows = itertools.repeat(*list(self._source.windows(sizes, seed)))
+            windows = itertools.repeat(*list(self._windows(shard, sizes, seed)))
         else:
-            windows = self._source.windows(itertools.cycle(sizes), seed, in_order=False)
+            windows = self._windows(shard, itertools.cycle(sizes), seed, in_order=False)
         # Petastorm keeps one order of row groups for all passes, so a resume reads past part of one only.
-        passes, skip = divmod(rows_before(self._start_row, self.rank, self.world_size), rows)
+        passes, skip = divmod(rows_before(self._position.row, self.rank, self.world_size), shard.rows)
         for number, window in enumerate(windows, passes * parts):
-            self._pipeline.stop.check()
+            self._workers.raise_if_stopped()
             size = row_count(window)
             generator = np.random.default_rng((self.seed % 2**64, self.rank, number))
             order = generator.permutation(size) if self._shuffle else np.arange(size)
@@ -305,35 +277,22 @@ class PetastormBatchReader(BatchReader):
             skip = max(skip - size, 0)
 
 
-class _ShardRounds(ValidationRounds):
-    """Rounds over a shard. A rank whose shard is short ends each with small batches, and then fillers."""
+class PetastormValidationReader(_ShardReader, ValidationReader):
+    """A `ValidationReader` over shards. By default every rank has `exact_steps(...)` batches.
 
-    def __init__(self, reader: ValidationReader, source: _Source, keep_in_memory: bool) -> None:
-        dataset, batch_size, size = reader.dataset, reader.batch_size, reader.world_size
-        super().__init__(source.pipeline, dataset, reader.rank, size, batch_size, reader.steps, False)
-        self._source = source
-        exact = batch_sizes(source.shard.rows, exact_steps(dataset, batch_size, size), batch_size)
-        self._cut(list(exact), reader.steps, keep_in_memory)
+    A rank whose shard is short ends each round with small batches, and then fillers.
+    """
+
+    def _exact_sizes(self) -> Iterator[int]:
+        steps = exact_steps(self.dataset, self.batch_size, self.world_size)
+        return batch_sizes(deal(self.dataset, self.world_size)[self.rank].rows, steps, self.batch_size)
 
     def _blocks(self) -> Iterator[Rows]:
+        shard = deal(self.dataset, self.world_size)[self.rank]
         if self._in_memory:
-            (held,) = self._source.windows(self._runs[:1])
-            yield from (_copy(between(held, 0, rows)) for rows in itertools.cycle(self._runs))
+            (held,) = self._windows(shard, self._runs[:1])
+            yield from (take(held, np.arange(rows)) for rows in itertools.cycle(self._runs))
         for rows in itertools.cycle(self._runs):
             sizes = batch_sizes(rows, -(-rows // self._window_rows), self._window_rows)
-            yield from map(_copy, self._source.windows(sizes))
-
-
-class PetastormValidationReader(ValidationReader):
-    """A `ValidationReader` over shards. By default every rank has `exact_steps(...)` batches."""
-
-    def __init__(self, dataset: Dataset, *, steps: int | None = None, **arguments: Any) -> None:
-        super().__init__(dataset, steps=steps, **arguments)
-        self.steps = steps or exact_steps(dataset, self.batch_size, self.world_size)
-        shard = deal(dataset, self.world_size)[self.rank]
-        self._source = _Source(self._pipeline, dataset, shard)
-        self._rounds = _ShardRounds(self, self._source, self._inmemory_cache_all)
-
-    def stop(self) -> None:
-        super().stop()
-        self._source.close()
+            # Copies, because decoded columns can be read-only views.
+            yield from (take(window, np.arange(row_count(window))) for window in self._windows(shard, sizes))

@@ -2,33 +2,37 @@
 
 import itertools
 import math
+import os
 import secrets
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
+import fsspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.fs
 
-from data_loaders.decode.arrow import Array, as_arrow, is_vector, one_chunk
+from data_loaders.arguments import optional_whole_number, whole_number
+from data_loaders.decode.arrow import Array, as_arrow, element_type, is_vector, one_chunk
 from data_loaders.decode.values import vector_sizes
-from data_loaders.parquet.dataset import Dataset, is_encoded, read_chunks
+from data_loaders.parquet.dataset import Dataset, is_encoded
+from data_loaders.parquet.opening import open_files
 from data_loaders.parquet.row_groups import Footers
-from data_loaders.petastorm._conversion import Selection, ToBatches, ToRows, select
-from data_loaders.petastorm._options import (
-    Fields,
-    ReaderOptions,
-    Urls,
-    chosen_schema,
-    dataset_schema,
-    open_stored,
-)
-from data_loaders.petastorm.errors import NoDataAvailableError
+from data_loaders.petastorm._conversion import Conversion, Selection, inferred_field
+from data_loaders.petastorm.errors import NoDataAvailableError, PetastormMetadataError
+from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec, transform_schema
-from data_loaders.petastorm_format.unischema import Unischema, row_type
-from data_loaders.plan.read_plan import ReadPlan, RowRange
-from data_loaders.reading.pools import BaseReader, Pool, StopSignal, Workers
+from data_loaders.petastorm_format.unischema import Unischema, UnischemaField, name_of, row_type
+from data_loaders.plan.read_plan import RowRange, stored_share, whole_groups
+from data_loaders.reading.pipeline import Cursor
+from data_loaders.reading.pools import BaseReader, Workers
+
+__all__ = ["Reader", "make_batch_reader", "make_reader"]
+
+Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Fields = Iterable[UnischemaField | str] | None
 
 PIECE_BYTES = 64 << 20
 
@@ -37,11 +41,100 @@ _OBJECT_BYTES = 40  # a NumPy scalar and the pointer to it
 _ASSUMED_COMPRESSION = 16
 _GROUPS_AHEAD = 3
 _GROUP_ORDER, _ROW_ORDER = range(2)
-
-
-__all__ = ["Reader", "make_batch_reader", "make_reader"]
-
 _MIN_DROPPED_ROWS = 1000
+
+_NO_CACHE = "this reader keeps no disk cache"
+# Why each has no effect, and the values that ask for nothing.
+_WITHOUT_EFFECT: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "hdfs_driver": ("pyarrow has only libhdfs", ("libhdfs",)),
+    "pyarrow_serialize": ("results are always pickled", (False,)),
+    "zmq_copy_buffers": ("ZeroMQ is not used", (True,)),
+    "convert_early_to_numpy": ("the workers always convert", (False,)),
+    "shard_seed": ("shards are fixed, and seed orders them", ()),
+    "cache_type": (_NO_CACHE, ("null",)),
+    "cache_location": (_NO_CACHE, ()),
+    "cache_size_limit": (_NO_CACHE, ()),
+    "cache_row_size_estimate": (_NO_CACHE, ()),
+    "cache_extra_settings": (_NO_CACHE, ()),
+}
+
+
+@dataclass(frozen=True)
+class ReaderOptions:
+    """A Petastorm-style reader's options, with their defaults and checks. `make_reader` describes them."""
+
+    schema_fields: Fields = None
+    reader_pool_type: str = "thread"
+    workers_count: int = 10
+    results_queue_size: int = 50
+    seed: int | None = None
+    shuffle_rows: bool = False
+    shuffle_row_groups: bool = True
+    shuffle_row_drop_partitions: int = 1
+    predicate: PredicateBase | None = None
+    filters: Sequence[Any] | None = None
+    num_epochs: int | None = 1
+    cur_shard: int | None = None
+    shard_count: int | None = None
+    transform_spec: TransformSpec | None = None
+    storage_options: Mapping[str, Any] | None = None
+    filesystem: Any = None
+
+    @classmethod
+    def of(cls, **arguments: Any) -> "ReaderOptions":
+        """Build the options from keywords, with a warning for each of Petastorm's that has no effect here."""
+        if arguments.pop("rowgroup_selector", None) is not None:
+            raise ValueError("rowgroup_selector is not offered. Choose rows with predicate or filters.")
+        for name in _WITHOUT_EFFECT:
+            warn_if_set(name, arguments.pop(name, None))
+        known = [option.name for option in fields(cls)]
+        if unknown := sorted(arguments.keys() - known):
+            raise TypeError(f"A reader takes no argument {unknown[0]!r}. It takes {', '.join(known)}.")
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        for name in ("results_queue_size", "shuffle_row_drop_partitions"):
+            whole_number(name, getattr(self, name), 1)
+        for name, minimum in (("num_epochs", 1), ("shard_count", 1), ("cur_shard", 0), ("seed", -(2**63))):
+            optional_whole_number(name, getattr(self, name), minimum)
+        shard, count = self.cur_shard, self.shard_count
+        if (shard is None) != (count is None) or (shard or 0) >= (count or 1):
+            raise ValueError(
+                f"Pass cur_shard and shard_count together, with cur_shard below shard_count; got {shard} "
+                f"and {count}."
+            )
+        if isinstance(self.schema_fields, str | UnischemaField) or not isinstance(
+            self.schema_fields, Iterable | None
+        ):
+            raise ValueError(
+                f"schema_fields must be a list of fields or patterns, or None; got {self.schema_fields!r}. "
+                "N-grams are not offered."
+            )
+        if not isinstance(self.transform_spec, TransformSpec | None):
+            raise ValueError(
+                f"transform_spec must be a TransformSpec; got {self.transform_spec!r}. "
+                "Wrap a function as TransformSpec(function)."
+            )
+
+
+def warn_if_set(argument: str, value: Any) -> None:
+    reason, neutral = _WITHOUT_EFFECT[argument]
+    if value is not None and value not in neutral:
+        warnings.warn(f"{argument} has no effect: {reason}.", stacklevel=4)
+
+
+def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesystem: Any = None) -> Dataset:
+    """Open every column, whatever its type or nulls. A `filesystem` overrides `storage_options`."""
+    if isinstance(filesystem, fsspec.AbstractFileSystem):
+        texts = [os.fspath(url) for url in ([urls] if isinstance(urls, str | os.PathLike) else urls)]
+        urls = [url if "://" in url else filesystem.unstrip_protocol(url) for url in texts]
+        storage_options = filesystem.storage_options
+    elif not isinstance(filesystem, pyarrow.fs.LocalFileSystem | None):
+        raise ValueError(
+            f"filesystem must be an fsspec file system; got a {type(filesystem).__name__}. "
+            "Pass a full URL and storage_options instead."
+        )
+    return open_files(urls, storage_options=storage_options, check=False, repeats=True)
 
 
 def make_reader(
@@ -119,59 +212,24 @@ class Reader(BaseReader[Any]):
         self.num_epochs = options.num_epochs
         self.seed = secrets.randbits(63) if options.seed is None else int(options.seed) % 2**64
 
-        stored = dataset_schema(dataset, batched)
-        source = chosen_schema(dataset, stored, options.schema_fields, batched)
+        self._options = options
+        self._stored_schema = stored = _dataset_schema(dataset, batched)
+        source = _chosen_schema(dataset, stored, options.schema_fields, batched)
         spec = options.transform_spec
         self.schema = source if spec is None else transform_schema(source, spec)
         if not self.schema.fields:
             raise ValueError(f"The TransformSpec leaves none of the fields {list(source.fields)}.")
-        group_rows, selection = select(
-            dataset, Selection(stored, batched, options.filters, options.predicate)
-        )
-        divide = shard_of_rows if equal_shards else shard_of_groups
-        ranges = divide(group_rows, options.cur_shard or 0, options.shard_count or 1)
-        _check_shard(dataset, options, equal_shards, is_empty=not ranges)
-
-        self._pieces = Pieces(
-            dataset=dataset,
-            schema=stored,
-            columns=list(dict.fromkeys([*source.fields, *selection.columns])),
-            ranges=subdivided(ranges, options.shuffle_row_drop_partitions),
-            batched=batched,
-            seed=self.seed,
-            shuffle_row_groups=options.shuffle_row_groups,
-            shuffle_rows=options.shuffle_rows,
-            stop=workers.stop,
-        )
-        conversion = (ToBatches if batched else ToRows)(
-            source, self.schema, selection, spec or TransformSpec()
-        )
+        group_rows, selection = Selection(stored, batched, options.filters, options.predicate).prune(dataset)
+        self._ranges = _shard(dataset, group_rows, options, equal_shards)
+        self._columns = list(dict.fromkeys([*source.fields, *selection.columns]))
+        conversion = Conversion(source, self.schema, selection, spec or TransformSpec(), batched)
         self._convert = workers.offload(conversion)
-        self._reading, self._converting = (workers.pool(workers.threads, name) for name in ("file", "batch"))
-        self._ahead = min(workers.threads, options.results_queue_size)
         self._passes = itertools.count()
-        self._items = self._read()
-
-    def _next_item(self) -> Any:
-        return next(self._items)
+        self._footers: Footers = {}
+        workers.add_pools(file=workers.threads, batch=workers.threads)
 
     def _stopped_error(self) -> Exception:
         return RuntimeError("The reader has been stopped. Read it inside its `with` block.")
-
-    def reset(self) -> None:
-        """Start another `num_epochs` passes, in new orders.
-
-        Raises:
-            NotImplementedError: The reader has not been read to its end.
-        """
-        if not self.last_row_consumed:
-            raise NotImplementedError("A reader can be reset only after it has been read to its end.")
-        self._items = self._read()
-        self.last_row_consumed = False
-
-    def stop(self) -> None:
-        super().stop()
-        self._items = iter(())
 
     def join(self) -> None:
         """Wait for the reads and transformations that had begun.
@@ -190,10 +248,13 @@ class Reader(BaseReader[Any]):
 
     def _read(self) -> Iterator[Any]:
         row = row_type(tuple(self.schema.fields))
-        pieces = self._pieces.read(itertools.islice(self._passes, self.num_epochs), self._reading)
-        limit = max(3 * sum(rows.stop - rows.start for rows in self._pieces.ranges), _MIN_DROPPED_ROWS)
+        # The first piece of each range is read ahead. Most ranges have no other.
+        started = self._workers.map("file", self._start_pieces, self._ordered_ranges(), _GROUPS_AHEAD)
+        pieces = itertools.chain.from_iterable(started)
+        ahead = min(self._workers.threads, self._options.results_queue_size)
+        limit = max(3 * sum(rows.stop - rows.start for rows in self._ranges), _MIN_DROPPED_ROWS)
         dropped = 0
-        for items, rows in self._converting.map(self._convert, pieces, self._ahead):
+        for items, rows in self._workers.map("batch", self._convert, pieces, ahead):
             dropped = 0 if items else dropped + rows
             if self.num_epochs is None and dropped >= limit:
                 raise NoDataAvailableError(
@@ -202,112 +263,49 @@ class Reader(BaseReader[Any]):
                 )
             yield from itertools.starmap(row, items)
 
+    def _ordered_ranges(self) -> Iterator[tuple[int, RowRange]]:
+        """Each range of each pass, in an order that follows from the seed and the pass alone."""
+        for pass_index in itertools.islice(self._passes, self.num_epochs):
+            order = np.arange(len(self._ranges))
+            if self._options.shuffle_row_groups:
+                np.random.default_rng((_GROUP_ORDER, pass_index, self.seed)).shuffle(order)
+            yield from ((pass_index, self._ranges[position]) for position in order)
 
-def _check_shard(dataset: Dataset, options: ReaderOptions, equal_shards: bool, is_empty: bool) -> None:
-    available = dataset.num_rows if equal_shards else int(np.count_nonzero(dataset.row_group_rows))
-    if options.shard_count is not None and available < options.shard_count:
-        raise NoDataAvailableError(
-            f"{dataset.url} has {available:,} {'rows' if equal_shards else 'row groups with rows'}, too few "
-            f"for shard_count={options.shard_count}. Use fewer shards, or write more or smaller row groups."
-        )
-    if is_empty:
-        message = f"This reader has no rows to read in {dataset.url}. Check its predicate, filters and shard."
-        if options.num_epochs is None:
-            raise NoDataAvailableError(message)
-        warnings.warn(message, stacklevel=4)
-
-
-def shard_of_groups(group_rows: Array, shard: int, shard_count: int) -> list[RowRange]:
-    """Every `shard_count`th row group that has rows."""
-    groups = np.flatnonzero(group_rows)[shard::shard_count].tolist()
-    return [RowRange(group, 0, int(group_rows[group])) for group in groups]
-
-
-def shard_of_rows(group_rows: Array, shard: int, shard_count: int) -> list[RowRange]:
-    """An equal share of the rows, to within one."""
-    if not group_rows.any():
-        return []
-    return ReadPlan(group_rows, rank=shard, world_size=shard_count, window_rows=1, shuffle=False).share(0)
-
-
-def subdivided(ranges: Sequence[RowRange], parts: int) -> list[RowRange]:
-    """Each range cut into `parts` ranges of equal length, or into single rows if it has fewer."""
-    pieces = []
-    for group, start, stop, _ in ranges:
-        count = min(parts, stop - start)
-        edges = [start + (stop - start) * part // count for part in range(count + 1)]
-        pieces += [RowRange(group, *pair) for pair in itertools.pairwise(edges)]
-    return pieces
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Reads a shard's ranges as Arrow tables. Their order follows from the seed and the pass alone."""
-
-    dataset: Dataset
-    schema: Unischema
-    columns: Sequence[str]
-    ranges: Sequence[RowRange]
-    batched: bool
-    seed: int
-    shuffle_row_groups: bool
-    shuffle_rows: bool
-    stop: StopSignal
-    _footers: Footers = field(default_factory=dict)
-
-    def read(self, passes: Iterator[int], pool: Pool) -> Iterator[pa.Table]:
-        """The pool reads the first piece of each range ahead. Most ranges have no other."""
-        tasks = ((index, position) for index in passes for position in self._order(index))
-        for pieces in pool.map(self._started, tasks, _GROUPS_AHEAD):
-            yield from pieces
-
-    def _order(self, pass_index: int) -> Sequence[int]:
-        if not self.shuffle_row_groups:
-            return range(len(self.ranges))
-        return list(
-            np.random.default_rng((_GROUP_ORDER, pass_index, self.seed)).permutation(len(self.ranges))
-        )
-
-    def _started(self, task: tuple[int, int]) -> Iterator[pa.Table]:
-        pass_index, position = task
-        rows = self.ranges[position]
+    def _start_pieces(self, task: tuple[int, RowRange]) -> Iterator[pa.Table]:
+        pass_index, rows = task
         generator = np.random.default_rng((_ROW_ORDER, pass_index, rows.group, rows.start, self.seed))
         pieces = (piece for stored in self._stored(rows) for piece in self._cut(stored, generator))
         return itertools.chain([next(pieces)], pieces)
 
     def _stored(self, rows: RowRange) -> Iterator[pa.Table]:
+        """The range's rows, in tables of about `PIECE_BYTES` at most."""
+        cursor = Cursor(self.dataset, rows.group, self._columns, self._footers, self._workers)
         chunks: list[pa.RecordBatch] = []
-        position = size = 0
-        for chunk in read_chunks(self.dataset, rows.group, self.columns, self._footers):
-            self.stop.check()
-            start, position = position, position + chunk.num_rows
-            if position <= rows.start:
-                continue
-            chunks.append(chunk.slice(0, rows.stop - start).slice(max(rows.start - start, 0)))
-            size += chunks[-1].nbytes
-            if size >= PIECE_BYTES or position >= rows.stop:
+        size, left = 0, rows.stop - rows.start
+        for chunk in cursor.read(rows.start, rows.stop):
+            chunks.append(chunk)
+            size, left = size + chunk.nbytes, left - chunk.num_rows
+            if size >= PIECE_BYTES or not left:
                 whole, chunks, size = pa.Table.from_batches(chunks).combine_chunks(), [], 0
                 yield whole
-            if position >= rows.stop:
-                return
 
     def _cut(self, stored: pa.Table, generator: np.random.Generator) -> Iterator[pa.Table]:
         count = stored.num_rows
-        limit = 2 * PIECE_BYTES if self.batched else _ROW_PIECE_BYTES
+        limit = 2 * PIECE_BYTES if self.batched_output else _ROW_PIECE_BYTES
         parts = min(count, math.ceil(self._decoded_bytes(stored) / limit))
-        if parts <= 1 and not self.shuffle_rows:
+        if parts <= 1 and not self._options.shuffle_rows:
             yield stored
             return
         # Copies, since a slice that is sent to a process would carry all of `stored`.
-        order = generator.permutation(count) if self.shuffle_rows else np.arange(count)
+        order = generator.permutation(count) if self._options.shuffle_rows else np.arange(count)
         for rows in np.array_split(order, max(parts, 1)):
             yield stored.take(as_arrow(rows))
 
     def _decoded_bytes(self, stored: pa.Table) -> int:
         """An estimate: images and sparse vectors grow many times over."""
-        size = 0 if self.batched else _OBJECT_BYTES * stored.num_rows * stored.num_columns
+        size = 0 if self.batched_output else _OBJECT_BYTES * stored.num_rows * stored.num_columns
         for name, cells in zip(stored.schema.names, stored.columns, strict=True):
-            declared = self.schema.fields[name]
+            declared = self._stored_schema.fields[name]
             if is_vector(cells.type):
                 size += 8 * int(vector_sizes(one_chunk(cells)).sum())
             elif not is_encoded(cells.type, declared):
@@ -317,3 +315,73 @@ class Pieces:
             else:
                 size += max(cells.nbytes, len(cells) * self.dataset.columns[name].row_bytes)
         return size
+
+
+def _shard(dataset: Dataset, group_rows: Array, options: ReaderOptions, equal: bool) -> list[RowRange]:
+    """The reader's rows: an `equal` share of `group_rows`, or else every `shard_count`th row group."""
+    available = dataset.num_rows if equal else int(np.count_nonzero(dataset.group_rows))
+    if options.shard_count is not None and available < options.shard_count:
+        raise NoDataAvailableError(
+            f"{dataset.url} has {available:,} {'rows' if equal else 'row groups with rows'}, too few "
+            f"for shard_count={options.shard_count}. Use fewer shards, or write more or smaller row groups."
+        )
+    shard, shards = options.cur_shard or 0, options.shard_count or 1
+    ranges = stored_share(group_rows, shard, shards) if equal else whole_groups(group_rows)[shard::shards]
+    if not ranges:
+        message = f"This reader has no rows to read in {dataset.url}. Check its predicate, filters and shard."
+        if options.num_epochs is None:
+            raise NoDataAvailableError(message)
+        warnings.warn(message, stacklevel=4)
+    parts = []
+    for group, start, stop, _ in ranges:
+        count = min(options.shuffle_row_drop_partitions, stop - start)
+        edges = [start + (stop - start) * part // count for part in range(count + 1)]
+        parts += [RowRange(group, *pair) for pair in itertools.pairwise(edges)]
+    return parts
+
+
+def _dataset_schema(dataset: Dataset, batched: bool) -> Unischema:
+    """The stored Unischema for a reader of rows. A batch reader gives columns as Parquet has them."""
+    stored = dataset.arrow_schema
+    if dataset.unischema is None:
+        return Unischema("inferred_schema", map(inferred_field, stored))
+    # A single file of a partitioned dataset is read without the folders above it.
+    names = [name for name in dataset.unischema.fields if name in stored.names]
+    if not names:
+        raise PetastormMetadataError(
+            f"The Petastorm schema of {dataset.url} has the fields {list(dataset.unischema.fields)}, but its "
+            f"files have {stored.names}. Write the dataset again, or remove its _common_metadata file."
+        )
+    kept = [
+        inferred_field(stored.field(name)) if batched else dataset.unischema.fields[name] for name in names
+    ]
+    return Unischema(name_of(dataset.unischema), kept)
+
+
+def _chosen_schema(dataset: Dataset, schema: Unischema, wanted: Fields, batched: bool) -> Unischema:
+    """The fields that `wanted` selects. By default these are all but the structs and maps."""
+    stored = dataset.arrow_schema
+    wanted = list(wanted or ())
+    if not wanted:
+        nested = [
+            name for name in schema.fields if pa.types.is_nested(element_type(stored.field(name).type)[0])
+        ]
+        if nested:
+            warnings.warn(
+                f"Leaving out the struct and map columns {nested}. Name them in schema_fields to get them as "
+                "Python objects.",
+                stacklevel=4,
+            )
+        chosen = Unischema(name_of(schema), [f for name, f in schema.fields.items() if name not in nested])
+    else:
+        chosen = schema.create_schema_view(wanted)
+    if not chosen.fields:
+        raise ValueError(f"schema_fields={wanted} leaves none of {list(schema.fields)} in {dataset.url}.")
+    if batched and dataset.unischema is not None:
+        declared = dataset.unischema.fields
+        if encoded := [name for name in chosen.fields if is_encoded(stored.field(name).type, declared[name])]:
+            warnings.warn(
+                f"make_batch_reader gives the columns {encoded} as encoded bytes. make_reader decodes them.",
+                stacklevel=4,
+            )
+    return chosen

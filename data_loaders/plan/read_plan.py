@@ -7,7 +7,7 @@ rows fair, and what lets one number, the length of the prefix, say where to resu
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,14 @@ class Window(NamedTuple):
     @property
     def rows(self) -> int:
         return sum(piece.stop - piece.start for piece in self.ranges)
+
+
+class Holding(Enum):
+    """What a rank keeps in memory, which also decides the order of its rows."""
+
+    NOTHING = auto()
+    SHARE = auto()
+    EVERYTHING = auto()
 
 
 def finite_steps(num_rows: int, num_epochs: int, batch_size: int, world_size: int, start_row: int = 0) -> int:
@@ -78,6 +86,16 @@ def batch_sizes(rows: int, steps: int, batch_size: int) -> Iterator[int]:
         yield size
 
 
+def whole_groups(group_rows: Array) -> list[RowRange]:
+    """A range for each row group that has rows."""
+    return [RowRange(group, 0, rows) for group, rows in enumerate(group_rows.tolist()) if rows]
+
+
+def stored_share(group_rows: Array, rank: int, world_size: int) -> list[RowRange]:
+    """A rank's contiguous share of the rows. Shares are equal to within one row."""
+    return ReadPlan(group_rows, rank=rank, world_size=world_size, window_rows=1, shuffle=False).share(0)
+
+
 def picking(ranges: list[RowRange], positions: Array) -> Window:
     """A window that delivers only the rows at `positions` in the ranges, in that order."""
     places = np.full(Window(ranges, None).rows, len(positions))
@@ -87,7 +105,7 @@ def picking(ranges: list[RowRange], positions: Array) -> Window:
 
 def in_order(ranges: list[RowRange], rows: int, window_rows: int) -> Iterator[Window]:
     """The first `rows` rows of the ranges, as unshuffled windows."""
-    lane = Lane.of(ranges)
+    lane = Lane(ranges)
     for start in range(0, rows, window_rows):
         pieces = list(lane.between(start, min(start + window_rows, rows)))
         if start + window_rows >= rows:
@@ -114,10 +132,12 @@ class ReadPlan:
         seed: int = 0,
         shuffle: bool = True,
         lanes: int = MAX_LANES,
+        holding: Holding = Holding.NOTHING,
     ) -> None:
         sizes = np.asarray(group_rows, np.int64)
         self._edges = np.concatenate([[0], np.cumsum(sizes)])
         self.num_rows = int(self._edges[-1])
+        self.holding = holding
         self._rank = rank
         self._world_size = world_size
         self._window_rows = window_rows
@@ -176,19 +196,6 @@ class ReadPlan:
                 return
             yield Window(ranges, places, max(skip - start, 0))
 
-    def dealt(self, pass_index: int) -> Array:
-        """This rank's rows of a pass by their numbers, for a rank that holds every row.
-
-        If the dataset fits in one window, one permutation of all its rows is dealt to the ranks in turn.
-        """
-        if self._shuffle and self.num_rows <= self._window_rows:
-            first = (self._rank - pass_index * self.num_rows) % self._world_size
-            if pass_index not in self._deals:
-                self._deals.clear()
-                self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
-            return self._deals[pass_index][first :: self._world_size]
-        return self.numbers(self.windows(pass_index))
-
     def numbers(self, windows: Iterable[Window]) -> Array:
         """The rows that the windows deliver, by their numbers in stored order."""
         parts = [np.empty(0, np.int64)]
@@ -198,18 +205,30 @@ class ReadPlan:
             parts.append(rows[window.skip : window.until])
         return np.concatenate(parts)
 
-    def pinned_ranges(self) -> list[RowRange]:
-        """The rows that a rank holds if it keeps its share: R // N of its own, then the R % N spare ones."""
+    def held_ranges(self) -> list[RowRange]:
+        """The rows that the rank keeps in memory. A share is R // N of its own, then the R % N spare ones."""
+        if self.holding is Holding.EVERYTHING:
+            return whole_groups(np.diff(self._edges))
         own = self.num_rows // self._world_size
         spare = self._cut(0, own * self._world_size, self.num_rows)
         return self._cut(0, own * self._rank, own * (self._rank + 1)) + spare
 
-    def pinned(self, pass_index: int) -> Array:
-        """A pass as positions in `pinned_ranges`. The spare rows go to other ranks in each pass."""
-        own, spare = divmod(self.num_rows, self._world_size)
+    def held_order(self, pass_index: int) -> Array:
+        """This rank's rows of a pass, as positions in `held_ranges`."""
         turn = (self._rank - pass_index * self.num_rows) % self._world_size
-        rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
-        return self._generator(_PINNED, pass_index, self._rank).permutation(rows) if self._shuffle else rows
+        if self.holding is Holding.SHARE:
+            # The spare rows go to other ranks in each pass.
+            own, spare = divmod(self.num_rows, self._world_size)
+            rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
+            generator = self._generator(_PINNED, pass_index, self._rank)
+            return generator.permutation(rows) if self._shuffle else rows
+        if not self._shuffle or self.num_rows > self._window_rows:
+            return self.numbers(self.windows(pass_index))
+        # The dataset fits in one window, so one permutation of all its rows is dealt to the ranks in turn.
+        if pass_index not in self._deals:
+            self._deals.clear()
+            self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
+        return self._deals[pass_index][turn :: self._world_size]
 
     def _before(self, pass_index: int) -> int:
         return rows_before(pass_index * self.num_rows, self._rank, self._world_size)
@@ -253,7 +272,7 @@ class ReadPlan:
 
     def _into_lanes(self, share: list[RowRange], pass_index: int, rows: int) -> list["Lane"]:
         if not self._shuffle or rows <= self._window_rows:
-            return [Lane.of(share)]
+            return [Lane(share)]
         lanes: list[list[RowRange]] = [[] for _ in range(self._lanes)]
         position = 0
         for piece in share:
@@ -261,19 +280,15 @@ class ReadPlan:
             lanes[(2 * position + size) * self._lanes // (2 * rows)].append(piece)
             position += size
         generator = self._generator(_LANES, pass_index, self._rank)
-        return [Lane.of([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
+        return [Lane([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
 
 
-@dataclass(frozen=True)
 class Lane:
     """Ranges laid end to end."""
 
-    pieces: list[RowRange]
-    edges: Array
-
-    @classmethod
-    def of(cls, pieces: list[RowRange]) -> "Lane":
-        return cls(pieces, np.cumsum([0, *(piece.stop - piece.start for piece in pieces)]))
+    def __init__(self, pieces: list[RowRange]) -> None:
+        self.pieces = pieces
+        self.edges = np.cumsum([0, *(piece.stop - piece.start for piece in pieces)])
 
     def between(self, start: int, stop: int) -> Iterator[RowRange]:
         index = int(np.searchsorted(self.edges, start, side="right")) - 1

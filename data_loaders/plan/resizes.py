@@ -5,11 +5,12 @@ cut into the new ranks' shares. A further change does the same with those. So a 
 stretches of the first ranks' streams, mixed as they were, and finding them takes no look at any row group.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from data_loaders.arguments import whole_number
-from data_loaders.plan.read_plan import Lane, RowRange, rows_before
+from data_loaders.decode.arrow import Array
+from data_loaders.plan.read_plan import Holding, Lane, ReadPlan, RowRange, Window, picking, rows_before
 
 
 class Resize(NamedTuple):
@@ -23,6 +24,30 @@ class Stretch(NamedTuple):
     rank: int
     start: int
     stop: int
+
+
+class Remainder(NamedTuple):
+    """A rank's rows in the rest of a resized pass. `plan` is that of the pass's first ranks."""
+
+    plan: ReadPlan
+    pass_index: int
+    stretches: Sequence[Stretch] = ()
+
+    def windows(self) -> Iterator[Window]:
+        for rank, start, stop in self.stretches:
+            plan = self.plan.of_rank(rank)
+            if plan.holding is Holding.NOTHING:
+                yield from plan.windows(self.pass_index, start, stop)
+            else:
+                yield picking(plan.held_ranges(), plan.held_order(self.pass_index)[start:stop])
+
+    def numbers(self) -> Iterator[Array]:
+        """The same rows by their numbers, for a rank that holds every row."""
+        if self.plan.holding is Holding.EVERYTHING:
+            for rank, start, stop in self.stretches:
+                yield self.plan.of_rank(rank).held_order(self.pass_index)[start:stop]
+        else:
+            yield from (self.plan.numbers([window]) for window in self.windows())
 
 
 def checked_resizes(resizes: Iterable[tuple[int, int]], start_row: int) -> list[Resize]:
@@ -67,7 +92,7 @@ def rest_of_pass(
 
 def _untaken(left: list[RowRange], dealt_at: int, row: int, end: int, size: int) -> list[list[RowRange]]:
     """What each of `size` ranks still has at `row`, if `left` was divided among them at `dealt_at`."""
-    lane, shares, stop = Lane.of(left), [], 0
+    lane, shares, stop = Lane(left), [], 0
     for rank in range(size):
         stop += _rows_between(dealt_at, end, rank, size)
         shares.append(list(lane.between(stop - _rows_between(row, end, rank, size), stop)))

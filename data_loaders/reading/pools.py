@@ -15,10 +15,10 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import cloudpickle
 
@@ -44,9 +44,15 @@ class BaseReader(ABC, Generic[T]):
         self._workers = workers
         self._lock = threading.Lock()  # tf.data may still be reading ahead for an old iterator.
         self._error: BaseException | None = None
+        self._stream: Iterator[Any] | None = None
 
     @abstractmethod
-    def _next_item(self) -> T: ...
+    def _read(self) -> Iterator[Any]:
+        """Start the stream. It is called at the first `next`, and at the first after each `reset`."""
+
+    def _next_item(self) -> Any:
+        stream = self._stream = self._stream or self._read()
+        return next(stream)
 
     def _stopped_error(self) -> Exception:
         """What `next` raises if it is called after `stop`."""
@@ -62,7 +68,7 @@ class BaseReader(ABC, Generic[T]):
             if self.stopped:
                 raise self._stopped_error()
             try:
-                return self._next_item()
+                return cast(T, self._next_item())
             except StopIteration:
                 self.last_row_consumed = True
                 raise
@@ -80,11 +86,22 @@ class BaseReader(ABC, Generic[T]):
 
     @property
     def stopped(self) -> bool:
-        return self._workers.stop.is_set()
+        return self._workers.stopped
+
+    def reset(self) -> None:
+        """Go on with another `num_epochs` passes.
+
+        Raises:
+            NotImplementedError: The reader has not been read to its end.
+        """
+        if not self.last_row_consumed:
+            raise NotImplementedError("A reader can be reset only after its last batch or row has been read.")
+        self._stream, self.last_row_consumed = None, False
 
     def stop(self) -> None:
         """Stop reading. It returns at once, from any thread, and a waiting `next` raises StopIteration."""
         self._workers.close(wait=False)
+        self._stream = None
 
     def join(self) -> None:
         """Wait for the reads and transformations that had begun.
@@ -107,61 +124,68 @@ class Stopped(Exception):
     """The reader was stopped."""
 
 
-class StopSignal:
-    """A flag that, once set, makes every wait of one reader raise `Stopped`."""
+class Workers:
+    """One reader's thread pools and child processes. Once they are closed, every wait raises `Stopped`."""
 
-    def __init__(self) -> None:
-        self._future: Future[None] = Future()
-        self._lock = threading.Lock()
+    def __init__(self, reader_pool_type: str, workers_count: int) -> None:
+        whole_number("workers_count", workers_count, 1)
+        if reader_pool_type not in _POOL_TYPES:
+            raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
+        self.threads = 0 if reader_pool_type == "dummy" else workers_count
+        self.processes: ProcessFunction[Any, Any] | None = None
+        self._wants_processes = reader_pool_type == "process"
+        self._pools: dict[str, ThreadPoolExecutor] = {}
+        # A future, so that a consumer can wait for a result and for the stop at once.
+        self._stop: Future[Any] = Future()
 
-    def set(self) -> None:
-        with self._lock:
-            if not self._future.done():
-                self._future.set_result(None)
+    @property
+    def stopped(self) -> bool:
+        return self._stop.done()
 
-    def is_set(self) -> bool:
-        return self._future.done()
-
-    def check(self) -> None:
-        if self._future.done():
+    def raise_if_stopped(self) -> None:
+        if self._stop.done():
             raise Stopped
 
-    def result(self, future: "Future[R]") -> R:
-        if not future.done():
-            futures: list[Future[Any]] = [future, self._future]
-            wait(futures, return_when=FIRST_COMPLETED)
-        self.check()
-        return future.result()
+    def add_pools(self, **threads: int) -> None:
+        """Make a pool for each name. The "dummy" type has none: a task runs when its result is asked for."""
+        if self.threads:
+            self._pools = {name: ThreadPoolExecutor(size, f"reader-{name}") for name, size in threads.items()}
 
-
-class Pool:
-    """An ordered thread pool. With no threads, each task runs when its result is asked for."""
-
-    def __init__(self, threads: int, stop: StopSignal, name: str) -> None:
-        self._executor = ThreadPoolExecutor(threads, f"reader-{name}") if threads else None
-        self._stop = stop
-
-    def map(self, function: Callable[[T], R], tasks: Iterable[T], ahead: int) -> Iterator[R]:
-        """Like `map`, with up to `ahead` tasks started beyond the result last handed out."""
-        if self._executor is None:
-            for task in tasks:
-                self._stop.check()
-                yield function(task)
-            return
+    def map(self, pool: str, function: Callable[[T], R], tasks: Iterable[T], ahead: int) -> Iterator[R]:
+        """Like `map` on the named pool, with up to `ahead` tasks started beyond the latest result."""
         running: deque[Future[R]] = deque()
         for task in tasks:
-            self._stop.check()
-            running.append(self._executor.submit(function, task))
+            self.raise_if_stopped()
+            if not self.threads:
+                yield function(task)
+                continue
+            running.append(self._pools[pool].submit(function, task))
             if len(running) > ahead:
-                yield self._stop.result(running.popleft())
+                yield self._result(running.popleft())
         while running:
-            yield self._stop.result(running.popleft())
+            yield self._result(running.popleft())
+
+    def offload(self, function: Callable[[T], R]) -> Callable[[T], R]:
+        """`function`, run in child processes if the pool type asks for them. Call it once at most."""
+        if self._wants_processes:
+            self.processes = ProcessFunction(function)
+        return self.processes or function
 
     def close(self, wait: bool) -> None:
-        if self._executor is not None:
+        with contextlib.suppress(InvalidStateError):  # It was closed before.
+            self._stop.set_result(None)
+        if self.processes is not None:
+            self.processes.close()
+        for pool in self._pools.values():
             # A reader may be stopped or collected on one of its own threads, which cannot wait for itself.
             with contextlib.suppress(RuntimeError):
-                self._executor.shutdown(wait, cancel_futures=True)
+                pool.shutdown(wait, cancel_futures=True)
+
+    def _result(self, future: Future[R]) -> R:
+        if not future.done():
+            wait([future, self._stop], return_when=FIRST_COMPLETED)
+        self.raise_if_stopped()
+        return future.result()
 
 
 class ChildTraceback(Exception):
@@ -261,38 +285,3 @@ def _portable(error: Exception) -> Any:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:
         return RuntimeError(repr(error))
-
-
-def check_pool(reader_pool_type: str, workers_count: int) -> None:
-    whole_number("workers_count", workers_count, 1)
-    if reader_pool_type not in _POOL_TYPES:
-        raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
-
-
-class Workers:
-    """Makes one reader's pools and child processes, and ends them together."""
-
-    def __init__(self, reader_pool_type: str, workers_count: int) -> None:
-        check_pool(reader_pool_type, workers_count)
-        self.threads = 0 if reader_pool_type == "dummy" else workers_count
-        self.stop = StopSignal()
-        self._wants_processes = reader_pool_type == "process"
-        self._pools: list[Pool] = []
-        self.processes: ProcessFunction[Any, Any] | None = None
-
-    def pool(self, threads: int, name: str) -> "Pool":
-        self._pools.append(Pool(threads, self.stop, name))
-        return self._pools[-1]
-
-    def offload(self, function: Callable[[T], R]) -> Callable[[T], R]:
-        """`function`, run in child processes if the pool type asks for them. Call it once at most."""
-        if self._wants_processes:
-            self.processes = ProcessFunction(function)
-        return self.processes or function
-
-    def close(self, wait: bool) -> None:
-        self.stop.set()
-        if self.processes is not None:
-            self.processes.close()
-        for pool in self._pools:
-            pool.close(wait)

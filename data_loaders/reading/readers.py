@@ -2,50 +2,50 @@
 
 import itertools
 import logging
-from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from data_loaders.arguments import is_whole_number, optional_whole_number, whole_number
 from data_loaders.decode.arrow import element_type, is_text
-from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count
+from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm_format.codecs import UnischemaField
 from data_loaders.petastorm_format.unischema import Unischema
 from data_loaders.plan.read_plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,
+    Holding,
     ReadPlan,
     batch_sizes,
     finite_steps,
+    in_order,
     rows_before,
+    stored_share,
     validation_steps,
+    whole_groups,
 )
-from data_loaders.plan.resizes import checked_resizes, rest_of_pass, within_pass
-from data_loaders.reading.pools import BaseReader, Stopped, Workers
-from data_loaders.reading.streams import (
-    WINDOW_BYTES,
-    Holding,
-    Pipeline,
-    RankStream,
-    Remainder,
-    ValidationRounds,
-    surviving,
-)
+from data_loaders.plan.resizes import Remainder, checked_resizes, rest_of_pass, within_pass
+from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
+from data_loaders.reading.pools import BaseReader, Workers
 from data_loaders.reading.transformation import Transformation
-from data_loaders.reading.windows import deferred_columns, held_row_bytes
 from data_loaders.stored_paths import public
 
 logger = logging.getLogger(__name__)
 
+WINDOW_BYTES = 32 << 20
+
 # With more row groups than this, ranks keep only their own share of a small dataset: for every rank to open
 # every file would cost more than the better shuffle is worth.
 _MAX_SHARED_GROUPS = 256
+_MIN_DROPPED_ROWS = 10_000
+_MAX_DROPPED_ROWS = 10_000_000
+_FIRST_ROW = np.zeros(1, np.int64)
+_SEARCH_WINDOW_ROWS = 4096
 
 
 @dataclass
@@ -89,8 +89,8 @@ class PositionTracker:
             yield batch
 
 
-class _Reader(BaseReader[Batch]):
-    """What both readers share. They have the members of a Petastorm batch reader."""
+class RankReader(BaseReader[Batch]):
+    """What the training and validation readers share. They have the members of a Petastorm batch reader."""
 
     batched_output = True
     num_epochs: int | None = None
@@ -102,9 +102,7 @@ class _Reader(BaseReader[Batch]):
         batch_size: int,
         rank: int,
         world_size: int,
-        workers_count: int,
-        reader_pool_type: str,
-        inmemory_cache_all: bool,
+        workers: Workers,
         transformation: Transformation | None,
     ) -> None:
         whole_number("batch_size", batch_size, 1)
@@ -117,38 +115,24 @@ class _Reader(BaseReader[Batch]):
                 f"There are no rows to read in {dataset.url}. Check the files, and that on_null or the "
                 "validation split has not taken them all."
             )
-        super().__init__(Workers(reader_pool_type, workers_count))
+        super().__init__(workers)
         self.dataset = dataset
         self.batch_size = batch_size
         self.rank = rank
         self.world_size = world_size
-        self._pipeline = Pipeline(dataset, batch_size, self._workers, transformation)
-        self._inmemory_cache_all = inmemory_cache_all
-        self._stream: Iterator[Rows] | None = None
+        self._pipeline = Pipeline(dataset, batch_size, workers, transformation)
         self._steps_left: int | None = None
-
-    @abstractmethod
-    def _batches(self) -> Iterator[Rows]: ...
 
     def _next_item(self) -> Batch:
         if self.last_row_consumed:
             raise StopIteration
-        stream = self._stream = self._stream or self._batches()
-        rows = next(stream)
+        rows = super()._next_item()
         if self.on_batch is not None:
             self.on_batch(rows)
         if self._steps_left is not None:
             self._steps_left -= 1
             self.last_row_consumed = not self._steps_left
         return make_batch(rows)
-
-    def reset(self) -> None:
-        """Raise NotImplementedError, as Petastorm does for a reader that has not reached its end."""
-        raise NotImplementedError("A reader can be reset only after its last batch has been read.")
-
-    def stop(self) -> None:
-        super().stop()
-        self._stream = None
 
     @cached_property
     def schema(self) -> Unischema:
@@ -168,7 +152,7 @@ class _Reader(BaseReader[Batch]):
 
 
 @public("data_loaders")
-class BatchReader(_Reader):
+class BatchReader(RankReader):
     """One rank's training batches, each a namedtuple with an array for each column.
 
     The ranks' batches together are passes over the dataset, each a fresh shuffle with every row once. Batches
@@ -220,16 +204,8 @@ class BatchReader(_Reader):
         inmemory_cache_all: bool = False,
         transformation: Transformation | None = None,
     ) -> None:
-        super().__init__(
-            dataset,
-            batch_size,
-            rank,
-            world_size,
-            workers_count,
-            reader_pool_type,
-            inmemory_cache_all,
-            transformation,
-        )
+        workers = Workers(reader_pool_type, workers_count)
+        super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
         whole_number("start_row", start_row, 0)
         whole_number("window_bytes", window_bytes, 1)
         optional_whole_number("num_epochs", num_epochs, 1)
@@ -238,23 +214,18 @@ class BatchReader(_Reader):
             raise ValueError(f"seed must be an integer; got {seed!r}.")
         self.seed = int(seed)
         self.num_epochs = num_epochs
-        self._shuffle, self._shuffle_buffer_size = shuffle, shuffle_buffer_size
+        self._shuffle, self._inmemory_cache_all = shuffle, inmemory_cache_all
         self._resizes = checked_resizes(resizes, start_row)
 
         fitting_rows = self._pipeline.rows_in(window_bytes)
-        self._plan_for = partial(
-            ReadPlan,
-            dataset.group_rows,
-            window_rows=(shuffle and shuffle_buffer_size) or fitting_rows,
-            seed=self.seed,
-            shuffle=shuffle,
-            lanes=self._pipeline.lanes,
-        )
+        self._window_rows = (shuffle and shuffle_buffer_size) or fitting_rows
         self._is_small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
         self._keeps_share = inmemory_cache_all or (self._is_small and shuffle_buffer_size is None)
-        holding = self._holding(world_size)
-        plan = self._plan_for(rank=rank, world_size=world_size)
-        self._rows: RankStream | None = RankStream(self._pipeline, dataset, plan, holding)
+        self._plan = self._plan_for(rank, world_size)
+        holding = self._plan.holding
+        self._held = (
+            None if holding is Holding.NOTHING else HeldRows(self._pipeline, self._plan.held_ranges())
+        )
         if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
@@ -276,33 +247,34 @@ class BatchReader(_Reader):
         values = dict(state)
         self._end_row, self._steps_left = values.pop("end_row"), values.pop("steps_left")
         self._position = Position(**values)
-        self._start_row, self._stream = self._position.row, None
+        self._stream = None
         self.last_row_consumed = self._steps_left == 0
 
     def reset(self) -> None:
-        """Go on with the next `num_epochs` passes.
-
-        Raises:
-            NotImplementedError: The reader has not yielded its last batch.
-        """
-        if not self.last_row_consumed:
-            super().reset()
+        super().reset()
         self._start_at(self._end_row)
 
     def stop(self) -> None:
         super().stop()
-        self._rows = None
+        self._held = None
 
-    def _holding(self, world_size: int) -> Holding:
-        few_files = world_size == 1 or np.count_nonzero(self.dataset.group_rows) <= _MAX_SHARED_GROUPS
-        if self._is_small and few_files:
-            return Holding.EVERYTHING
-        return Holding.SHARE if self._keeps_share else Holding.NOTHING
+    def _plan_for(self, rank: int, world_size: int) -> ReadPlan:
+        holding = Holding.SHARE if self._keeps_share else Holding.NOTHING
+        if self._is_small and (world_size == 1 or _has_few_groups(self.dataset)):
+            holding = Holding.EVERYTHING
+        return ReadPlan(
+            self.dataset.group_rows,
+            rank=rank,
+            world_size=world_size,
+            window_rows=self._window_rows,
+            seed=self.seed,
+            shuffle=self._shuffle,
+            lanes=self._pipeline.lanes,
+            holding=holding,
+        )
 
     def _start_at(self, row: int) -> None:
-        self._start_row, self._position = row, Position(row, batches=self._position.batches)
-        self._stream = None
-        self.last_row_consumed = False
+        self._position = Position(row, batches=self._position.batches)
         if self.num_epochs is not None:
             rows = self.dataset.num_rows
             self._end_row = (row // rows + self.num_epochs) * rows
@@ -311,26 +283,30 @@ class BatchReader(_Reader):
             self._position.rows_left = max(last - first, self._steps_left)
 
     def _blocks(self) -> Iterator[Rows]:
-        stream, row, rows = self._rows, self._start_row, self.dataset.num_rows
-        if stream is None:
-            raise Stopped
-        resizes = within_pass(self._resizes, row, rows)
-        if not resizes:
-            return stream.blocks(row, self.batch_size)
-        size, pass_index = resizes[0].earlier_world_size, row // rows
-        stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
-        plan = self._plan_for(rank=0, world_size=size)
-        rest = Remainder(self.dataset, plan, self._holding(size), pass_index, stretches)
-        return stream.blocks((pass_index + 1) * rows, self.batch_size, rest)
+        """The rank's endless rows from its position: the rest of a resized pass, and then its own plan's."""
+        plan, held, load = self._plan, self._held, self._pipeline.load
+        row, rows = self._position.row, self.dataset.num_rows
+        rest = Remainder(plan, row // rows)
+        if resizes := within_pass(self._resizes, row, rows):
+            stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
+            rest = Remainder(self._plan_for(0, resizes[0].earlier_world_size), row // rows, stretches)
+            row = (row // rows + 1) * rows
+        if held is None:
+            windows = (window for index, skip in plan.passes(row) for window in plan.windows(index, skip))
+            return load(itertools.chain(rest.windows(), windows))
+        orders = (plan.held_order(index)[skip:] for index, skip in plan.passes(row))
+        if plan.holding is Holding.EVERYTHING:
+            return held.blocks(itertools.chain(rest.numbers(), orders))
+        return itertools.chain(load(rest.windows()), held.blocks(orders))
 
-    def _batches(self) -> Iterator[Rows]:
+    def _read(self) -> Iterator[Rows]:
         blocks, tracker = self._blocks(), PositionTracker(self._position, self.world_size)
         if self._pipeline.transformation is None:
             finished = tracker.pieces(self._pipeline.finish(recut(blocks, self._sizes())))
             return tracker.batches(batch for batch, _ in finished)
         finished = tracker.pieces(self._pipeline.finish(recut(blocks, itertools.repeat(self.batch_size))))
         sizes = itertools.chain([self._position.skip], self._sizes())
-        kept = recut(surviving(finished, self.dataset.num_rows), sizes)
+        kept = recut(_surviving(finished, self.dataset.num_rows), sizes)
         return tracker.batches(itertools.islice(kept, 1, None))
 
     def _sizes(self) -> Iterator[int]:
@@ -343,7 +319,28 @@ def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transfo
     """Whether one permutation deals each pass of a `BatchReader`, for any number of ranks."""
     row_bytes = held_row_bytes(dataset, deferred_columns(dataset, is_transformed))
     is_small = dataset.num_rows <= (shuffle_buffer_size or max(1, int(WINDOW_BYTES / row_bytes)))
-    return is_small and bool(np.count_nonzero(dataset.group_rows) <= _MAX_SHARED_GROUPS)
+    return is_small and _has_few_groups(dataset)
+
+
+def _has_few_groups(dataset: Dataset) -> bool:
+    return bool(np.count_nonzero(dataset.group_rows) <= _MAX_SHARED_GROUPS)
+
+
+def _surviving(finished: Iterable[tuple[Rows, int]], num_rows: int) -> Iterator[Rows]:
+    """The batches that still have rows. Gives up on a transformation that seems to drop everything."""
+    limit = min(max(3 * num_rows, _MIN_DROPPED_ROWS), _MAX_DROPPED_ROWS)
+    dropped = 0
+    for batch, given in finished:
+        if row_count(batch):
+            dropped = 0
+            yield batch
+        elif (dropped := dropped + given) >= limit:
+            break
+    raise ValueError(
+        f"The transformation dropped every row, {dropped:,} in a row, so no batch can be filled. "
+        "Check its condition, or filter the data beforehand: without shuffling, or with inmemory_cache_all, "
+        "a worker only ever sees its own share of the rows."
+    )
 
 
 def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None:
@@ -358,7 +355,7 @@ def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None
 
 
 @public("data_loaders")
-class ValidationReader(_Reader):
+class ValidationReader(RankReader):
     """One rank's validation batches: the same `steps` batches, over and over.
 
     By default the ranks take just enough steps for their batches together to hold each row once. A smaller
@@ -382,26 +379,59 @@ class ValidationReader(_Reader):
         inmemory_cache_all: bool = False,
         transformation: Transformation | None = None,
     ) -> None:
-        super().__init__(
-            dataset,
-            batch_size,
-            rank,
-            world_size,
-            workers_count,
-            reader_pool_type,
-            inmemory_cache_all,
-            transformation,
-        )
+        workers = Workers(reader_pool_type, workers_count)
+        super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
         optional_whole_number("steps", steps, 1)
-        self.steps = steps or validation_steps(dataset.num_rows, batch_size, world_size)
         self.seed = 0
-        self._rounds = ValidationRounds(
-            self._pipeline, dataset, rank, world_size, batch_size, self.steps, inmemory_cache_all
-        )
+        self._fillers: set[int] = set()
+        # Order does not matter here, so a smaller window does as well and the first batch comes sooner.
+        self._window_rows = self._pipeline.rows_in(WINDOW_BYTES / 4)
+        exact = list(self._exact_sizes())
+        self.steps = steps or len(exact)
+        self._sizes = list(itertools.islice(itertools.cycle(exact), self.steps))
+        # A round with more steps than the share needs runs through it again. These are the rows of each run.
+        self._runs = [sum(exact[: self.steps - done]) for done in range(0, self.steps, len(exact))]
+        self._in_memory = inmemory_cache_all or self._runs[0] * self._pipeline.row_bytes <= WINDOW_BYTES
 
     def is_filler(self, step: int) -> bool:
         """Whether a delivered batch stands in for a missing one. `step` counts from the reader's start."""
-        return step in self._rounds.fillers
+        return step in self._fillers
 
-    def _batches(self) -> Iterator[Rows]:
-        return self._rounds.batches()
+    def _exact_sizes(self) -> Iterator[int]:
+        """The sizes of the batches that hold each of this rank's rows once."""
+        rows, size = self.dataset.num_rows, self.world_size
+        steps = validation_steps(rows, self.batch_size, size)
+        return batch_sizes(rows_before(rows, self.rank, size), steps, self.batch_size)
+
+    def _read(self) -> Iterator[Rows]:
+        filler: Rows | None = None
+        finished = self._pipeline.finish(recut(self._blocks(), itertools.cycle(self._sizes)))
+        for step, (batch, _) in enumerate(finished):
+            if not row_count(batch):
+                filler = filler or self._any_row()
+                self._fillers.add(step)
+                batch = take(filler, _FIRST_ROW)
+            elif filler is None:
+                filler = take(batch, _FIRST_ROW)
+            yield batch
+
+    def _blocks(self) -> Iterator[Rows]:
+        if not self._runs[0]:
+            return iter(())
+        share = stored_share(self.dataset.group_rows, self.rank, self.world_size)
+        runs = itertools.cycle(self._runs)
+        if self._in_memory:
+            (window,) = in_order(share, self._runs[0], self._runs[0])
+            return HeldRows(self._pipeline, window.ranges).blocks(map(np.arange, runs))
+        return self._pipeline.load(
+            window for rows in runs for window in in_order(share, rows, self._window_rows)
+        )
+
+    def _any_row(self) -> Rows:
+        """The first row of the whole dataset that the transformation keeps."""
+        rows = self.dataset.num_rows if self._pipeline.transformation else 1
+        window_rows = min(self._window_rows, _SEARCH_WINDOW_ROWS)
+        windows = in_order(whole_groups(self.dataset.group_rows), rows, window_rows)
+        sizes = batch_sizes(rows, validation_steps(rows, self.batch_size, 1), self.batch_size)
+        finished = self._pipeline.finish(recut(self._pipeline.load(windows), sizes))
+        return take(next(_surviving(finished, rows)), _FIRST_ROW)

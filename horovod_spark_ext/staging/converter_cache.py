@@ -1,7 +1,6 @@
 """The cache behind `data_loaders.petastorm.spark.make_spark_converter`.
 
-`data_loaders` does not import this package. It finds this module through the entry point that setup.py
-declares, and calls `stage` and `delete`, only on a driver.
+The converter loads this module by its name, and calls `stage` and `delete`, only on a driver.
 """
 
 import atexit

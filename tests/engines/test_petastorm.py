@@ -124,7 +124,7 @@ def test_with_few_or_empty_row_groups_every_rank_has_batches_and_no_row_is_left_
 @pytest.mark.parametrize("files", LAYOUTS, ids=str)
 def test_each_validation_row_counts_once_in_every_round(files, in_memory, tmp_path, monkeypatch):
     if not in_memory:
-        monkeypatch.setattr("data_loaders.reading.streams.WINDOW_BYTES", 1)
+        monkeypatch.setattr("data_loaders.reading.readers.WINDOW_BYTES", 1)
     dataset = numbered(tmp_path, files)
     readers = [PetastormValidationReader(dataset, batch_size=2, rank=r, world_size=3) for r in range(3)]
     [steps] = {reader.steps for reader in readers}

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.reading import read_in_fresh_process, vectors, write_files
 from data_loaders import BatchReader, ColumnOptions, ValidationReader, open_dataset
 from data_loaders.decode.columns import decode_batch
-from data_loaders.reading import windows
+from data_loaders.reading import pipeline
 from tests.reading.parquet import VECTOR, dense, sparse, write
 
 MIB = 1 << 20
@@ -53,7 +53,7 @@ def test_fewer_row_groups_are_open_at_once_where_each_is_costly(tmp_path, monkey
         reader.join()
         return most
 
-    monkeypatch.setattr(windows, "_OPEN_GROUPS_BYTES", 20 * MIB)
+    monkeypatch.setattr(pipeline, "_OPEN_GROUPS_BYTES", 20 * MIB)
     with_one_open = peak()
     monkeypatch.undo()
     assert with_one_open < peak() / 2

@@ -7,13 +7,13 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_loaders.plan.read_plan import ReadPlan, batch_sizes, finite_steps, validation_steps
+from data_loaders.plan.read_plan import Holding, ReadPlan, batch_sizes, finite_steps, validation_steps
 
 group_sizes = st.lists(st.sampled_from([0, 1]) | st.integers(0, 40), min_size=1, max_size=10).filter(any)
 world_sizes = st.integers(1, 4) | st.integers(1, 64)
 seeds = st.integers(-(2**70), 2**70)
 window_sizes = st.integers(4, 30) | st.just(10_000)
-sources = st.sampled_from(["files", "whole dataset in memory", "share in memory"])
+sources = st.sampled_from(Holding)
 
 
 def numbers(sizes, ranges):
@@ -23,19 +23,17 @@ def numbers(sizes, ranges):
 
 
 def stream(sizes, source, start_row=0, **arguments):
-    plan = ReadPlan(sizes, **arguments)
+    plan = ReadPlan(sizes, holding=source, **arguments)
     for index, skip in plan.passes(start_row):
-        if source == "files":
+        if source is Holding.NOTHING:
             for window in plan.windows(index, skip):
                 rows = numbers(sizes, window.ranges)
                 if window.places is not None:
                     rows = [row for _, row in sorted(zip(window.places, rows, strict=True))]
                 yield from rows[window.skip :]
-        elif source == "share in memory":
-            held = numbers(sizes, plan.pinned_ranges())
-            yield from (held[position] for position in plan.pinned(index)[skip:])
         else:
-            yield from plan.dealt(index)[skip:].tolist()
+            held = numbers(sizes, plan.held_ranges())
+            yield from (held[position] for position in plan.held_order(index)[skip:])
 
 
 def first(rows, iterator):

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from data_loaders import BatchReader, Transformation, ValidationReader, open_dataset
 from data_loaders.plan.read_plan import ReadPlan, finite_position, finite_steps
-from data_loaders.plan.resizes import Resize, rest_of_pass
-from data_loaders.reading.streams import Holding, Remainder
+from data_loaders.plan.resizes import Remainder, Resize, rest_of_pass
 from data_loaders.storage.filesystems import Storage
 from tests.reading.parquet import STREAMED, WAYS_TO_READ, flat, id_batches, ranks, write, write_ids
 
@@ -212,7 +211,7 @@ def test_one_of_1024_ranks_plans_only_its_own_rows_of_a_million_row_groups():
     rows, resizes = int(sizes.sum()), [Resize(10**8, 1000), Resize(2 * 10**8, 512)]
     plan = ReadPlan(sizes, rank=0, world_size=1000, window_rows=100_000)
     stretches = rest_of_pass(resizes, 2 * 10**8, rows, 700, 1024)
-    windows = list(Remainder(None, plan, Holding.NOTHING, 0, stretches).windows())
+    windows = list(Remainder(plan, 0, stretches).windows())
     delivered = plan.numbers(windows)
     assert (
         len(np.unique(delivered))

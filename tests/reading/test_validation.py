@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_loaders import BatchReader, ColumnOptions, Transformation, ValidationReader, open_dataset
-from data_loaders.reading import streams
+from data_loaders.reading import readers
 from tests.reading.parquet import STREAMED, flat, id_batches, ranks, read_all, write, write_ids
 
 
@@ -39,7 +39,7 @@ def test_every_validation_row_counts_once_in_every_round(tmp_path_factory, sizes
     dataset = open_dataset(write_ids(tmp_path_factory.getbasetemp(), sizes))
     with pytest.MonkeyPatch.context() as patch:
         if streamed:
-            patch.setattr(streams, "WINDOW_BYTES", 8)
+            patch.setattr(readers, "WINDOW_BYTES", 8)
         assert counted(dataset, size, batch_size=batch) == [list(range(sum(sizes)))] * 3
 
 

@@ -17,7 +17,7 @@ from data_loaders.arguments import whole_number
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.discovery import discover, partition_texts
 from data_loaders.parquet.footers import common_schema, read_footers
-from data_loaders.petastorm._options import Urls, open_stored, warn_if_set
+from data_loaders.petastorm.reader import Urls, open_stored, warn_if_set
 from data_loaders.petastorm_format.errors import PetastormMetadataError
 from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema
 from data_loaders.petastorm_format.unischema import Unischema

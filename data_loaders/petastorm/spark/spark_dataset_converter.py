@@ -1,42 +1,25 @@
 """A DataFrame written once as Parquet, and read from there by any process."""
 
 import contextlib
+import importlib
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from importlib.metadata import entry_points
-from typing import Any, Protocol
+from typing import Any
 
 from data_loaders.arguments import whole_number
 from data_loaders.parquet.dataset import Dataset
-from data_loaders.petastorm._options import ReaderOptions, open_stored
-from data_loaders.petastorm.reader import Reader
+from data_loaders.petastorm.reader import Reader, ReaderOptions, open_stored
 from data_loaders.reader_loaders import StreamingLoader
 
 __all__ = ["SparkDatasetConverter", "make_spark_converter"]
 
 _DEFAULT_BATCH_SIZE = 32
 _DEFAULT_WORKERS = 4
-_CACHE_ENTRY_POINTS = "data_loaders.converter_cache"
-
-
-class _FrameCache(Protocol):
-    """Writes frames as Parquet. That takes Spark, so `horovod_spark_ext` provides it by an entry point."""
-
-    def stage(
-        self,
-        df: Any,
-        store_url: str,
-        dtype: str | None,
-        storage_options: Mapping[str, Any] | None,
-        cache_key: str | None,
-    ) -> tuple[str, Dataset]: ...
-
-    def delete(self, url: str) -> None: ...
-
-
-# By the URL of the files that this process has staged. A converter on a worker finds none, and loads nothing.
-_caches: dict[str, _FrameCache] = {}
+# The plug-in that writes frames, with `stage` and `delete`. It needs Spark and the estimators' stores, so
+# it is loaded only to convert a DataFrame. A worker that reads a converter never loads it.
+_CACHE_MODULE = "horovod_spark_ext.staging.converter_cache"
 
 
 class SparkDatasetConverter:
@@ -127,8 +110,8 @@ class SparkDatasetConverter:
         reason = "it is your own Parquet, not a cached copy"
         if self._is_cached:
             reason = "a fit or another process is using it"
-            if self.cache_dir_url in _caches:
-                _caches[self.cache_dir_url].delete(self.cache_dir_url)
+            if cache := sys.modules.get(_CACHE_MODULE):
+                cache.delete(self.cache_dir_url)
         if self._has_files():
             warnings.warn(f"delete() leaves {self.cache_dir_url} in place: {reason}.", stacklevel=2)
 
@@ -198,17 +181,6 @@ def make_spark_converter(
             f"The Spark setting {setting} is not set. Give it a folder that every node can reach: "
             "spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, 'file:///shared/cache')."
         )
-    cache = _load_cache()
+    cache = importlib.import_module(_CACHE_MODULE)
     url, dataset = cache.stage(df, store_url, dtype, storage_options, cache_key)
-    _caches[url] = cache
     return SparkDatasetConverter(url, dataset, is_cached=True)
-
-
-def _load_cache() -> _FrameCache:
-    for entry_point in entry_points(group=_CACHE_ENTRY_POINTS):
-        cache: _FrameCache = entry_point.load()
-        return cache
-    raise ImportError(
-        "make_spark_converter needs the cache of horovod-spark-ext, and no installed package declares the "
-        f"entry point {_CACHE_ENTRY_POINTS}. Install it with pip: a copy on PYTHONPATH is not enough."
-    )

@@ -1,8 +1,12 @@
-"""Filling shuffle windows from the files, and estimating the memory that they take."""
+"""The two stages of a reader: filling shuffle windows from the files, and making batches from them.
+
+Each stage works ahead on the reader's pools. What it holds is bounded by estimates that are made here too.
+"""
 
 import itertools
+import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,20 +15,150 @@ import pyarrow as pa
 
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
-from data_loaders.decode.rows import Rows, take
-from data_loaders.parquet.dataset import Dataset, NonFiniteReport, non_finite, read_chunks
+from data_loaders.decode.rows import Rows, row_count, take
+from data_loaders.decode.values import check_size
+from data_loaders.parquet.dataset import Dataset, Decoder, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan.read_plan import MAX_LANES, RowRange, Window
-from data_loaders.reading.pools import Pool, StopSignal
+from data_loaders.reading.pools import Workers
+from data_loaders.reading.transformation import Transformation
 
-_FEWEST_COLUMNS = 4  # in a block
+logger = logging.getLogger(__name__)
 
-
+_BYTES_AHEAD = 256 << 20
+_REQUESTS_PER_WORKER = 4  # A thread that reads a remote file mostly waits.
+_COPY_BYTES = 1 << 20
 _OPEN_GROUPS_BYTES = 512 << 20
-_OPEN_COLUMN_BYTES = 3 << 20  # a dictionary, and a page both compressed and not
+_OPEN_COLUMN_BYTES = 3 << 20  # A dictionary, and a page both compressed and not.
 _TASKS_AHEAD = 64
 _CACHE_LINE_BYTES = 64
+_FEWEST_BLOCK_COLUMNS = 4
 _SHUFFLE_PARTS = 4
+
+# A batch, its number of rows before the transformation, and each column's counts of NaN and infinity.
+_Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
+
+
+class Pipeline:
+    """Gives a reader its rows: `load` fills windows from the files, and `finish` makes batches."""
+
+    def __init__(
+        self, dataset: Dataset, batch_size: int, workers: Workers, transformation: Transformation | None
+    ) -> None:
+        if transformation is not None and not isinstance(transformation, Transformation):
+            raise ValueError(
+                f"transformation must be a Transformation; got {transformation!r}. "
+                "Wrap a function as Transformation(row_fn=...) or Transformation(batch_fn=...)."
+            )
+        self.transformation = transformation or None
+        if self.transformation is None:
+            require_rectangular(dataset)
+        widest = max(dataset.columns.values(), key=lambda column: column.row_bytes)
+        row_bytes = sum(column.row_bytes for column in dataset.columns.values())
+        check_size(f"column {widest.name!r} and the rest", batch_size, batch_size * row_bytes)
+
+        self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
+        self.deferred = deferred_columns(dataset, self.transformation is not None)
+        self.row_bytes = held_row_bytes(dataset, self.deferred)
+        self.lanes = _affordable_lanes(dataset)
+        self._reported: dict[str, object] = {}
+        threads = workers.threads
+        # Sparse vectors and images can be far larger once decoded than they are in a window.
+        self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
+        waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
+        workers.add_pools(window=1, file=min(threads * waiters, self.lanes), batch=threads)
+
+        self._finish: Callable[[Rows], _Finished] = partial(_finish, dataset.decoder, self.transformation)
+        # Arrow decodes without the GIL, so only Python code gains from a process.
+        if self.transformation or dataset.decoder.encoded:
+            self._finish = workers.offload(self._finish)
+
+    def rows_in(self, size: float) -> int:
+        """How many rows a window of `size` bytes holds."""
+        return max(1, int(size / self.row_bytes))
+
+    def load(self, windows: Iterable[Window]) -> Iterator[Rows]:
+        """The windows' rows. The next window is loaded while one is in use."""
+        return self.workers.map("window", _WindowLoader(self).load, windows, 1)
+
+    def finish(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:
+        """Each batch as the consumer gets it, with the number of rows it had before the transformation."""
+        if not self.deferred and self.transformation is None:
+            yield from ((batch, row_count(batch)) for batch in batches)
+            return
+        if self.workers.processes is not None:
+            batches = map(_compact, batches)
+        for batch, rows, faults in self.workers.map("batch", self._finish, batches, self._batches_ahead):
+            for name, counts in faults.items():
+                self._report(name, counts, rows)
+            yield batch, rows
+
+    def decode(self, name: str, cells: pa.Array) -> Array:
+        """Decode the cells of a column that is not `deferred`."""
+        values = self.dataset.decoder.decode(name, cells)
+        self._report(name, non_finite(values), len(cells))
+        return values
+
+    def _report(self, name: str, counts: tuple[int, int], rows: int) -> None:
+        """Warn once for each column in which NaN or infinity is found. Some models expect them."""
+        token = object()
+        if any(counts) and self._reported.setdefault(name, token) is token:
+            logger.warning(
+                "Column %r has %d NaN and %d infinite values in %d rows just read, and maybe more elsewhere. "
+                "They reach the model as they are, and usually make the loss NaN. Replace or drop them.",
+                name,
+                *counts,
+                rows,
+            )
+
+
+def _finish(decoder: Decoder, transformation: Transformation | None, rows: Rows) -> _Finished:
+    """Decode a batch's Arrow columns and transform it. This may run in a child process."""
+    batch, faults = {}, {}
+    for name, values in rows.items():
+        if not isinstance(values, np.ndarray):
+            values = decoder.decode(name, values, lenient=transformation is not None)
+            faults[name] = non_finite(values)
+        batch[name] = values if values.flags.writeable else values.copy()
+    if transformation is not None and batch:
+        # The function may return one array twice, a read-only one, or one that it will use again.
+        batch = {name: values.copy() for name, values in transformation(batch).items()}
+    return batch, row_count(rows), faults
+
+
+def _compact(rows: Rows) -> Rows:
+    """Copy the Arrow columns, because pickling a slice would send its whole window along."""
+    return {
+        name: values if isinstance(values, np.ndarray) else pa.concat_arrays([values])
+        for name, values in rows.items()
+    }
+
+
+class HeldRows:
+    """Rows that are read once, on first use, and from then on copied out of memory."""
+
+    def __init__(self, pipeline: Pipeline, ranges: list[RowRange]) -> None:
+        self._pipeline = pipeline
+        self._ranges = ranges
+        self._rows: Rows | None = None
+
+    def blocks(self, orders: Iterable[Array]) -> Iterator[Rows]:
+        """The rows at each array of positions in turn."""
+        if self._rows is None:
+            (self._rows,) = self._pipeline.load([Window(self._ranges, None)])
+        batch_size = self._pipeline.batch_size
+        step = batch_size * max(1, int(_COPY_BYTES / (batch_size * self._pipeline.row_bytes)))
+        # Passes over a tiny dataset are gathered, since every block costs a call for each column.
+        gathered: list[Array] = []
+        size = 0
+        for order in orders:
+            self._pipeline.workers.raise_if_stopped()
+            gathered.append(order)
+            size += len(order)
+            if size >= batch_size:
+                positions, gathered, size = np.concatenate(gathered), [], 0
+                for start in range(0, len(positions), step):
+                    yield take(self._rows, positions[start : start + step])
 
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
@@ -54,27 +188,29 @@ def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
     return size + 8
 
 
-def affordable_lanes(dataset: Dataset) -> int:
+def _affordable_lanes(dataset: Dataset) -> int:
     """How many row groups may be open at once."""
     largest = int(dataset.groups.stored_bytes.max(initial=0))
     open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
     return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), MAX_LANES)
 
 
-class _Cursor:
+class Cursor:
     """A row group that is read forwards."""
 
-    def __init__(self, dataset: Dataset, group: int, footers: Footers, stop: StopSignal) -> None:
-        self._chunks = read_chunks(dataset, group, footers=footers)
+    def __init__(
+        self, dataset: Dataset, group: int, columns: list[str] | None, footers: Footers, workers: Workers
+    ) -> None:
+        self._chunks = read_chunks(dataset, group, columns, footers)
         self._path = dataset.groups.path_of(group)
-        self._stop = stop
+        self._workers = workers
         self._chunk: pa.RecordBatch = None
         self._start = self._end = 0
 
     def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         while start < stop:
             if start >= self._end:
-                self._stop.check()
+                self._workers.raise_if_stopped()
                 self._chunk = next(self._chunks, None)
                 if self._chunk is None:
                     raise changed_error(self._path)
@@ -118,25 +254,20 @@ class _Delivered(NamedTuple):
         return span, self.sources[span] - start
 
 
-class WindowLoader:
+class _WindowLoader:
     """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter."""
 
-    def __init__(
-        self, dataset: Dataset, deferred: set[str], pool: Pool, stop: StopSignal, report: NonFiniteReport
-    ) -> None:
-        self._dataset = dataset
-        self._deferred = deferred
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._dataset = dataset = pipeline.dataset
         # Wide rows go straight to their shuffled places. For narrow ones that would miss the CPU's cache
         # on every value, so they are shuffled afterwards, a column at a time.
         wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
-        self._scattered = wide - deferred
+        self._scattered = wide - pipeline.deferred
         self._alike = _alike_scalars(dataset)
         self._in_blocks = {name for names in self._alike for name in names}
-        self._pool = pool
-        self._stop = stop
-        self._report = report
         self._footers: Footers = {}
-        self._waiting: dict[tuple[int, int], _Cursor] = {}
+        self._waiting: dict[tuple[int, int], Cursor] = {}
 
     def load(self, window: Window) -> Rows:
         delivered = _Delivered.of(window)
@@ -144,15 +275,15 @@ class WindowLoader:
         rows: Rows = {
             name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
             for name, column in columns.items()
-            if name not in self._deferred and name not in self._in_blocks
+            if name not in self._pipeline.deferred and name not in self._in_blocks
         }
         blocks = [np.empty((len(names), size), columns[names[0]].dtype) for names in self._alike]
         read = partial(self._read, rows, blocks, delivered)
-        tasks = self._tasks(delivered.ranges)
-        chunks = [chunk for some in self._pool.map(read, tasks, _TASKS_AHEAD) for chunk in some]
+        runs = self._pipeline.workers.map("file", read, self._tasks(delivered.ranges), _TASKS_AHEAD)
+        chunks = [chunk for run in runs for chunk in run]
         if window.until is not None:
             self._waiting.clear()
-        for name in self._deferred:
+        for name in self._pipeline.deferred:
             rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
         if delivered.places is not None:
             order = np.empty_like(delivered.places)
@@ -160,9 +291,8 @@ class WindowLoader:
             for name in rows.keys() - self._scattered:
                 rows.update(take({name: rows[name]}, order))
             for block in blocks:
-                for lines in np.array_split(
-                    block, _SHUFFLE_PARTS
-                ):  # In parts, so as not to hold the window twice.
+                # It is shuffled in parts, so that the window is never held twice.
+                for lines in np.array_split(block, _SHUFFLE_PARTS):
                     lines[:] = lines.take(order, axis=1)
         for names, block in zip(self._alike, blocks, strict=True):
             rows.update(zip(names, block, strict=True))
@@ -197,7 +327,7 @@ class WindowLoader:
         offset, run = task
         group = run[0].group
         cursor = self._waiting.pop((group, run[0].start), None)
-        cursor = cursor or _Cursor(self._dataset, group, self._footers, self._stop)
+        cursor = cursor or Cursor(self._dataset, group, None, self._footers, self._pipeline.workers)
         places, deferred = delivered.places, []
         for piece in run:
             for chunk in cursor.read(piece.start, piece.stop):
@@ -211,7 +341,7 @@ class WindowLoader:
                     if (lines := _as_block(chunk, names)) is None:
                         lines = np.stack([self._decode(name, chunk, group) for name in names])
                     block[:, span] = lines if picked is None else lines[:, picked]
-                cells = {name: _widened(chunk.column(name)) for name in self._deferred}
+                cells = {name: _widened(chunk.column(name)) for name in self._pipeline.deferred}
                 deferred.append(cells if picked is None else take(cells, picked))
         if run[-1].continues:
             self._waiting[group, run[-1].stop] = cursor
@@ -219,11 +349,9 @@ class WindowLoader:
 
     def _decode(self, name: str, chunk: pa.RecordBatch, group: int) -> Array:
         try:
-            values = self._dataset.decoder.decode(name, chunk.column(name))
+            return self._pipeline.decode(name, chunk.column(name))
         except ValueError as error:
             raise ValueError(f"{error} Found in {self._dataset.groups.path_of(group)}.") from None
-        self._report.add(name, non_finite(values), chunk.num_rows)
-        return values
 
 
 def _widened(cells: pa.Array) -> pa.Array:
@@ -241,7 +369,7 @@ def _alike_scalars(dataset: Dataset) -> list[list[str]]:
         is_number = column.dtype.kind in "iuf" and not column.shape
         if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
             groups[column.dtype].append(name)
-    return [names for names in groups.values() if len(names) >= _FEWEST_COLUMNS]
+    return [names for names in groups.values() if len(names) >= _FEWEST_BLOCK_COLUMNS]
 
 
 def _as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
