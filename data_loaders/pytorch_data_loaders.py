@@ -10,8 +10,8 @@ from typing import Any
 
 from data_loaders.async_mixin import AsyncDataLoaderMixin
 from data_loaders.decode.rows import Rows
+from data_loaders.numpy_data_loaders import InMemoryLoader, NumpyDataLoader, NumpyInfiniteDataLoader
 from data_loaders.petastorm.pytorch import BatchedDataLoader
-from data_loaders.reader_loaders import InfiniteLoader, InMemoryLoader, StreamingLoader
 from data_loaders.tensors import to_tensor
 
 __all__ = [
@@ -30,11 +30,11 @@ class _TensorBatches:
         return {name: to_tensor(name, column) for name, column in batch.items()}
 
 
-class PytorchDataLoader(_TensorBatches, StreamingLoader):
+class PytorchDataLoader(_TensorBatches, NumpyDataLoader):
     """An epoch runs to `limit_step_per_epoch` batches or to the reader's end. A spent reader is reset."""
 
 
-class PytorchInfiniteDataLoader(InfiniteLoader, PytorchDataLoader):
+class PytorchInfiniteDataLoader(PytorchDataLoader, NumpyInfiniteDataLoader):
     """Epochs are consecutive slices of an endless reader: no row is lost or repeated between them."""
 
 

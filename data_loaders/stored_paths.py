@@ -20,7 +20,10 @@ MOVED = {
     "data_loaders.columns": "data_loaders",
     "data_loaders.dataset": "data_loaders",
     "data_loaders.opening": "data_loaders.parquet.opening",
-    "data_loaders.petastorm_format.spark_types": "data_loaders.petastorm_format.codecs",
+    "data_loaders.petastorm_format.codecs": "data_loaders.petastorm_format.schema",
+    "data_loaders.petastorm_format.errors": "data_loaders.petastorm.errors",
+    "data_loaders.petastorm_format.spark_types": "data_loaders.petastorm_format.schema",
+    "data_loaders.petastorm_format.unischema": "data_loaders.petastorm_format.schema",
     "data_loaders.readers": "data_loaders",
     "data_loaders.transformation": "data_loaders",
 }

@@ -17,14 +17,6 @@ from data_loaders.decode.arrow import Array, as_arrow, objects
 
 Rows = dict[str, Any]
 
-_TRANSFORMATION_MISMATCH = (
-    "The transformation returned the columns {} for one batch and {} for another. "
-    "Return the same columns every time."
-)
-READER_MISMATCH = (
-    "The reader gave the columns {} and then {}. A transformation must return the same columns every time."
-)
-
 
 def row_count(rows: Mapping[str, Any]) -> int:
     return len(next(iter(rows.values()), ()))
@@ -43,16 +35,16 @@ def between(rows: Rows, start: int, stop: int) -> Rows:
     return {name: values[start:stop] for name, values in rows.items()}
 
 
-def join(parts: Sequence[Rows], mismatch: str) -> Rows:
-    """The parts end to end. A column whose rows differ in shape becomes an object array of rows.
-
-    `mismatch` is the error message for parts whose columns differ, with a place for each list of names.
-    """
+def join(parts: Sequence[Rows]) -> Rows:
+    """The parts end to end. A column whose rows differ in shape becomes an object array of rows."""
     if len(parts) <= 1:
         return parts[0] if parts else {}
     for part in parts:
         if part.keys() != parts[0].keys():
-            raise ValueError(mismatch.format(list(parts[0]), list(part)))
+            raise ValueError(
+                f"The reader got the columns {list(parts[0])} for one batch and {list(part)} for another. "
+                "A transformation must return the same columns every time."
+            )
     return {name: _join_column([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -64,9 +56,7 @@ def _join_column(parts: list[Any]) -> Any:
     return np.concatenate(parts)
 
 
-def recut(
-    blocks: Iterable[Rows], sizes: Iterable[int], mismatch: str = _TRANSFORMATION_MISMATCH
-) -> Iterator[Rows]:
+def recut(blocks: Iterable[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
     """The same rows in batches of the given sizes, until either runs out. The last batch may be short.
 
     A batch that lies inside one block is a view of it.
@@ -87,7 +77,7 @@ def recut(
             position = stop
         if block is None and not parts:
             return
-        yield join(parts, mismatch)
+        yield join(parts)
 
 
 def _shuffled(chunks: Iterable[Rows], capacity: int, rng: np.random.Generator) -> Iterator[Rows]:
@@ -99,14 +89,14 @@ def _shuffled(chunks: Iterable[Rows], capacity: int, rng: np.random.Generator) -
         rows += row_count(chunk)
         if rows >= capacity:
             # Half stays behind to mix with later rows, so a row is copied only a few times.
-            pool, order = join(held, READER_MISMATCH), rng.permutation(rows)
+            pool, order = join(held), rng.permutation(rows)
             rows = capacity // 2
             held = [take(pool, order[:rows])] if rows else []
             chunk = take(pool, order[rows:])
             del pool
             yield chunk
     if rows:
-        yield take(join(held, READER_MISMATCH), rng.permutation(rows))
+        yield take(join(held), rng.permutation(rows))
 
 
 def stack_cells(cells: Sequence[Any]) -> Array:
@@ -138,7 +128,7 @@ def read_batches(reader: Any, batch_size: int, capacity: int, seed: Sequence[int
     chunks = _array_chunks(reader) if batched else _row_chunks(reader, batch_size)
     if capacity:
         chunks = _shuffled(chunks, capacity, np.random.default_rng(seed))
-    return map(restacked, recut(chunks, repeat(batch_size), READER_MISMATCH))
+    return map(restacked, recut(chunks, repeat(batch_size)))
 
 
 def as_columns(item: Any) -> Rows:

@@ -1,4 +1,4 @@
-"""A set of Parquet files seen as numbered rows, and the decoder of its columns."""
+"""A set of Parquet files seen as numbered rows, with its validation splits and the decoder of its columns."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,20 +34,20 @@ from data_loaders.decode.values import (
     cast,
     check_padding,
     check_size,
+    decode_scalars,
     fill_value,
     null_error,
     ragged_error,
 )
-from data_loaders.parquet.row_filters import ByFlag, ByFraction, RowFilter, flags
-from data_loaders.parquet.row_groups import Footers, RowGroups
-from data_loaders.petastorm_format.codecs import decode_cells, is_native
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.parquet.row_groups import Footers, RowFilter, RowGroups
+from data_loaders.petastorm_format.schema import Unischema, decode_cells, is_native
 from data_loaders.stored_paths import public
 
 _CHUNK_BYTES = 2 << 20
 _CHUNK_BYTES_PER_COLUMN = 64 << 10
 _MAX_CHUNK_BYTES = 8 << 20
 _SCALAR_CHUNK_ROWS = 1 << 17
+_SPLIT_BLOCK_ROWS = 16_384
 
 
 @public("data_loaders")
@@ -159,7 +159,7 @@ class Dataset:
         chunk_rows = self.chunk_rows if needs_wide_columns else _SCALAR_CHUNK_ROWS
         for group in np.flatnonzero(self.group_rows).tolist():
             for chunk in self.groups.chunks(group, [name], self.filters, chunk_rows, footers):
-                values = flags(chunk.column(name))
+                values = _flags(chunk.column(name))
                 chosen[group] += np.count_nonzero(values > 0)
                 invalid += len(values) - int(np.count_nonzero(values >= 0))
         if invalid:
@@ -223,6 +223,70 @@ def resolve_name(name: str, names: Sequence[str], url: object) -> str:
     if matches:
         raise ValueError(f"Column {name!r} could mean any of {matches} in {url}. Type its exact name.")
     raise ValueError(f"There is no column {name!r} in {url}. Its columns are {list(names)}.")
+
+
+@dataclass(frozen=True)
+class ByFlag:
+    """The rows where a column is positive or true, or else the others."""
+
+    columns: tuple[str]
+    validation: bool
+
+    def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
+        values = _flags(chunk.column(self.columns[0]))
+        return values > 0 if self.validation else values == 0
+
+
+def _flags(array: pa.Array) -> Array:
+    """A validation column as floats, with NaN for nulls."""
+    if pa.types.is_integer(array.type):
+        array = array.cast(pa.float64(), safe=False)
+    return decode_scalars("validation", array, np.dtype(np.float64), np.nan)
+
+
+class ByFraction:
+    """A seeded choice of exactly `chosen` rows, or else the others.
+
+    Each block of a row group holds its share of the choice, so counts need no reading and no large mask.
+    """
+
+    columns: tuple[str, ...] = ()
+
+    def __init__(self, group_rows: Array, chosen: int, seed: int, validation: bool) -> None:
+        self._group_rows = group_rows
+        self._total = int(group_rows.sum())
+        self._chosen = chosen
+        self._seed = seed % 2**64
+        self._validation = validation
+        # Shares are rounded along a shuffled order, or one-row files would be chosen at regular intervals.
+        order = np.random.default_rng((self._seed, 0)).permutation(len(group_rows))
+        self._origins = np.empty_like(group_rows)
+        self._origins[order] = np.cumsum(group_rows[order]) - group_rows[order]
+
+    def __repr__(self) -> str:
+        return f"ByFraction({self._chosen} of {self._total}, {self._seed}, {self._validation})"
+
+    def group_rows(self) -> Array:
+        origins = self._origins.astype(object)  # The products can pass 64 bits.
+        chosen: Array = self._share(origins, origins + self._group_rows.astype(object)).astype(np.int64)
+        return chosen if self._validation else self._group_rows - chosen
+
+    def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
+        blocks = range(start // _SPLIT_BLOCK_ROWS, (start + chunk.num_rows - 1) // _SPLIT_BLOCK_ROWS + 1)
+        chosen = np.concatenate([self._block(group, block) for block in blocks])
+        kept: Array = chosen[start % _SPLIT_BLOCK_ROWS :][: chunk.num_rows] == self._validation
+        return kept
+
+    def _share(self, start: Any, stop: Any) -> Any:
+        return stop * self._chosen // self._total - start * self._chosen // self._total
+
+    def _block(self, group: int, block: int) -> Array:
+        rows = min(_SPLIT_BLOCK_ROWS, int(self._group_rows[group]) - block * _SPLIT_BLOCK_ROWS)
+        start = int(self._origins[group]) + block * _SPLIT_BLOCK_ROWS
+        generator = np.random.default_rng((self._seed, 1, group, block))
+        chosen = np.zeros(rows, bool)
+        chosen[generator.choice(rows, self._share(start, start + rows), replace=False, shuffle=False)] = True
+        return chosen
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from data_loaders.decode.arrow import text_array
-from data_loaders.storage.filesystems import Storage, retried
+from data_loaders.storage.files import Storage
+from data_loaders.storage.retries import retried
 from data_loaders.storage.urls import is_hidden
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,8 @@ from data_loaders.decode.arrow import Array, element_type, is_vector, plain_type
 from data_loaders.decode.columns import unquoted
 from data_loaders.parquet.discovery import DataFile
 from data_loaders.parquet.row_groups import parquet_file
-from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
+from data_loaders.storage.files import Storage
+from data_loaders.storage.retries import is_mount_fault, retried
 
 _REMOTE_THREADS = 16
 _FILES_AT_ONCE = 256

@@ -31,6 +31,7 @@ from data_loaders.decode.values import (
     list_lengths,
     list_width,
     null_error,
+    rows_with_nulls,
     vector_sizes,
 )
 from data_loaders.parquet.dataset import (
@@ -44,11 +45,11 @@ from data_loaders.parquet.dataset import (
 )
 from data_loaders.parquet.discovery import DataFile, discover, partition_texts, real_paths, typed
 from data_loaders.parquet.footers import UNKNOWN, Footer, common_schema, read_footers, read_schema
-from data_loaders.parquet.row_filters import WithoutNulls
 from data_loaders.parquet.row_groups import Footers, RowGroups
+from data_loaders.petastorm_format.schema import Unischema
 from data_loaders.petastorm_format.stored_schema import load_unischema
-from data_loaders.petastorm_format.unischema import Unischema
-from data_loaders.storage.filesystems import Storage, normalize_url
+from data_loaders.storage.files import Storage
+from data_loaders.storage.urls import dataset_url
 from data_loaders.stored_paths import public
 
 _SAMPLE_ROWS = 256
@@ -123,7 +124,7 @@ def open_files(
         repeats: Whether a file is read once for each of the URLs that lead to it.
         without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
     """
-    urls = [normalize_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
+    urls = [dataset_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
     if len({one.partition("://")[0] if "://" in one else "file" for one in urls}) != 1:
         raise ValueError(f"url must be one or more locations on one file system; got {urls}.")
     if isinstance(columns, str) or (columns is not None and not len(columns)):
@@ -167,7 +168,7 @@ def shuffled_copy(
     dataset: Dataset, url: str, files: Sequence[KnownFile], storage_options: Mapping[str, Any] | None
 ) -> Dataset:
     """The dataset, read from files that hold just its rows, with their stored names and types."""
-    url = normalize_url(url)
+    url = dataset_url(url)
     groups = _known_groups(Storage(url, storage_options), [url], files, dataset.groups.schema)
     return replace(
         dataset, url=url, groups=groups, group_rows=groups.stored_rows, filters=(), is_shuffled_copy=True
@@ -292,6 +293,19 @@ def _with_sizes(dataset: Dataset) -> Dataset:
         sizes = {name: sample.column(name).nbytes / sample.num_rows for name in sample.schema.names}
         return replace(dataset, cell_bytes=sizes)
     return dataset
+
+
+@dataclass(frozen=True)
+class WithoutNulls:
+    """The rows that have no null in any of `columns`."""
+
+    columns: tuple[str, ...]
+
+    def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
+        kept = np.ones(chunk.num_rows, bool)
+        for name in self.columns:
+            kept &= ~rows_with_nulls(chunk.column(name))
+        return kept
 
 
 def _without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:

@@ -7,7 +7,7 @@ import contextlib
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 
 from data_loaders.compat import HAS_CHECKSUMS, VERIFY_CHECKSUMS
 from data_loaders.decode.arrow import Array, as_arrow, storage_array
-from data_loaders.parquet.row_filters import RowFilter
-from data_loaders.storage.filesystems import REMOTE_BLOCK_BYTES, ReadError, Storage, is_mount_fault, retried
+from data_loaders.storage.files import REMOTE_BLOCK_BYTES, Storage
+from data_loaders.storage.retries import ReadError, is_mount_fault, retried
 
 _HEADER_BYTES = 4096
 _MOST_HEADER_BYTES = 16 << 20
@@ -25,13 +25,23 @@ _MOST_HEADER_BYTES = 16 << 20
 _COMPRESSED_SIZE, _CRC = 3, 4
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
 
-
 Footers = dict[str, Any]
 
 _WHOLE_GROUP_BYTES = 4 << 20
 _MOST_SPAN_BYTES = 8 << 20
 _LOCAL_BUFFER_BYTES = 256 << 10
 _KEPT_FOOTERS = 64
+
+
+class RowFilter(Protocol):
+    """Leaves rows out as they are read. It gives the same rows however a row group is cut into chunks."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The stored columns that `keep` looks at."""
+
+    def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
+        """A mask for the chunk, which begins at row `start` of what earlier filters left of the group."""
 
 
 @contextlib.contextmanager

@@ -33,8 +33,7 @@ from data_loaders.decode.values import list_lengths
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
-from data_loaders.petastorm_format.codecs import UnischemaField, decode_cells
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.petastorm_format.schema import Unischema, UnischemaField, decode_cells
 from data_loaders.reading.transformation import stack
 
 _EXACT_IN_FLOAT64 = 2**53

@@ -1,6 +1,6 @@
 """How a field's values are kept in a Parquet column."""
 
-from data_loaders.petastorm_format.codecs import (
+from data_loaders.petastorm_format.schema import (
     CompressedImageCodec,
     CompressedNdarrayCodec,
     DataframeColumnCodec,

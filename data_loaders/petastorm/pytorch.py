@@ -9,17 +9,8 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.rows import (
-    READER_MISMATCH,
-    Rows,
-    between,
-    join,
-    read_batches,
-    restacked,
-    row_count,
-    take,
-)
-from data_loaders.reader_loaders import StreamingLoader
+from data_loaders.decode.rows import Rows, read_batches, recut, restacked, row_count, take
+from data_loaders.numpy_data_loaders import NumpyDataLoader
 from data_loaders.tensors import to_tensor, torch_compatible
 
 __all__ = ["BatchedDataLoader", "DataLoader", "InMemBatchedDataLoader", "decimal_friendly_collate"]
@@ -60,7 +51,7 @@ class _WholePasses(_ReaderOwner):
         self.reader = reader
         self.batch_size = batch_size
         self.shuffling_queue_capacity = shuffling_queue_capacity
-        self._batches: Iterable[Rows] = StreamingLoader(reader, batch_size, shuffling_queue_capacity)
+        self._batches: Iterable[Rows] = NumpyDataLoader(reader, batch_size, shuffling_queue_capacity)
 
 
 class DataLoader(_WholePasses):
@@ -143,18 +134,12 @@ class InMemBatchedDataLoader(_ReaderOwner):
         self._seed = whole_number("seed", seed, 0)
         self._shuffle = shuffle
         capacity = whole_number("rows_capacity", rows_capacity, 1)
-        chunks: list[Rows] = []
-        missing = capacity
         try:
-            for chunk in read_batches(reader, min(capacity, 1024), 0, ()):
-                chunks.append(between(chunk, 0, missing))
-                missing -= row_count(chunks[-1])
-                if not missing:
-                    break
+            # Rows are stacked a few at a time, since they take far more memory as Python objects.
+            self._rows = next(recut(read_batches(reader, min(capacity, 1024), 0, ()), [capacity]), {})
         finally:
             reader.stop()
             reader.join()
-        self._rows = join(chunks, READER_MISMATCH)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for epoch in range(self._num_epochs):

@@ -24,7 +24,7 @@ from data_loaders.petastorm._conversion import Conversion, Selection, inferred_f
 from data_loaders.petastorm.errors import NoDataAvailableError, PetastormMetadataError
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec, transform_schema
-from data_loaders.petastorm_format.unischema import Unischema, UnischemaField, name_of, row_type
+from data_loaders.petastorm_format.schema import Unischema, UnischemaField, name_of, row_type
 from data_loaders.plan.read_plan import RowRange, stored_share, whole_groups
 from data_loaders.reading.pipeline import Cursor
 from data_loaders.reading.pools import BaseReader, Workers

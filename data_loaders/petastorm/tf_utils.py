@@ -10,8 +10,7 @@ import tensorflow as tf
 
 from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import as_columns
-from data_loaders.petastorm_format.codecs import UnischemaField
-from data_loaders.petastorm_format.unischema import row_type
+from data_loaders.petastorm_format.schema import UnischemaField, row_type
 
 __all__ = ["make_petastorm_dataset"]
 

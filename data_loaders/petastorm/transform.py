@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from data_loaders.petastorm_format.codecs import UnischemaField
-from data_loaders.petastorm_format.unischema import Unischema, name_of
+from data_loaders.petastorm_format.schema import Unischema, UnischemaField, name_of
 from data_loaders.reading.transformation import Transformation
 
 __all__ = ["TransformSpec", "edit_field", "transform_schema"]

@@ -5,8 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.petastorm_format.codecs import UnischemaField, python_scalar, spark_row
-from data_loaders.petastorm_format.unischema import Unischema, match_unischema_fields
+from data_loaders.petastorm_format.schema import (
+    Unischema,
+    UnischemaField,
+    match_unischema_fields,
+    python_scalar,
+)
 from data_loaders.stored_paths import publish
 
 __all__ = [
@@ -31,12 +35,16 @@ def dict_to_spark_row(unischema: Unischema, row_dict: Mapping[str, Any]) -> Any:
     Raises:
         ValueError: A field is unknown or missing, or a value has another type or shape than its field.
     """
+    from pyspark.sql import Row
+
     unknown = [name for name in row_dict if name not in unischema.fields]
     if unknown:
         raise ValueError(f"row_dict has {unknown}, but the schema's fields are {list(unischema.fields)}.")
     values = dict(row_dict)
     insert_explicit_nulls(unischema, values)
-    return spark_row({name: _encoded(field, values[name]) for name, field in unischema.fields.items()})
+    return Row(*unischema.fields)(
+        *(_encoded(field, values[name]) for name, field in unischema.fields.items())
+    )
 
 
 def insert_explicit_nulls(unischema: Unischema, row_dict: dict[str, Any]) -> None:

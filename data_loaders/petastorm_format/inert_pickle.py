@@ -1,15 +1,20 @@
-"""Reads a pickle as plain data, without importing or calling anything that it names.
+"""Reads and writes a pickle as plain data, without importing or calling anything that it names.
 
 `pickle.Unpickler` with a restricted `find_class` is not enough: a few bytes can still make it set attributes
-on an allowed class, allocate gigabytes of memo, or hash a tuple for ever.
+on an allowed class, allocate gigabytes of memo, or hash a tuple for ever. And `pickle.Pickler` writes only
+names that it can import, whereas Petastorm need not be installed.
 """
 
+import pickle
 import pickletools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_loaders.petastorm_format import errors
+# These keep a small damaged or hostile file from using up a worker's memory or time.
+MAX_SCHEMA_BYTES = 8 * 2**20
+MAX_SCHEMA_OPCODES = 1_000_000  # About 25,000 fields.
+MAX_SCHEMA_DEPTH = 64
 
 _LITERALS = frozenset(
     {
@@ -37,17 +42,47 @@ class Instance:
     state: Any = None
 
 
+def assemble(value: Any) -> bytes:
+    """The reverse of `parse`, for values of None, integers, text, tuples, `Global`s and `Instance`s."""
+    return pickle.PROTO + b"\x02" + _instructions(value) + pickle.STOP
+
+
+def _instructions(value: Any) -> bytes:
+    match value:
+        case Global(name):
+            module, _, attribute = name.rpartition(".")
+            return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+        case Instance(maker, arguments, items, None):
+            made = _instructions(maker) + _instructions(arguments) + pickle.REDUCE
+            return made + _set_items(items) if items else made
+        case Instance(maker, arguments, _, state):
+            made = _instructions(maker) + _instructions(arguments) + pickle.NEWOBJ
+            return made + pickle.EMPTY_DICT + _set_items(state) + pickle.BUILD
+        case tuple():
+            return pickle.MARK + b"".join(map(_instructions, value)) + pickle.TUPLE
+        case str():
+            return pickle.BINUNICODE + len(value.encode()).to_bytes(4, "little") + value.encode()
+        case None | bool():
+            return {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
+    return pickle.INT + f"{int(value)}\n".encode()
+
+
+def _set_items(items: dict[str, Any]) -> bytes:
+    pairs = (_instructions(key) + _instructions(value) for key, value in items.items())
+    return pickle.MARK + b"".join(pairs) + pickle.SETITEMS
+
+
 def parse(data: bytes, allow: Callable[[str, str], str]) -> Any:
     """Return the pickle's value as literals, lists, tuples, dicts, `Global`s and `Instance`s.
 
     `allow(module, name)` returns a global's name, or raises. Any fault is a `ValueError`.
     """
-    if len(data) > errors.MAX_SCHEMA_BYTES:
-        raise ValueError(f"it has {len(data):,} bytes, and the limit is {errors.MAX_SCHEMA_BYTES:,}")
+    if len(data) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it has {len(data):,} bytes, and the limit is {MAX_SCHEMA_BYTES:,}")
     machine = _Machine(allow)
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-            if count == errors.MAX_SCHEMA_OPCODES:
+            if count == MAX_SCHEMA_OPCODES:
                 raise ValueError(f"it has more pickle instructions than the limit of {count:,}")
             machine.step(opcode.name, argument)
         (value,) = machine.stack
@@ -72,7 +107,7 @@ class _Machine:
         elif opcode in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
             self.memo[len(self.memo) if argument is None else _memo_index(argument)] = self.stack[-1]
         elif opcode == "MARK":
-            if len(self.outer_stacks) == errors.MAX_SCHEMA_DEPTH:
+            if len(self.outer_stacks) == MAX_SCHEMA_DEPTH:
                 raise _too_deep()
             self.outer_stacks.append(self.stack)
             self.stack = []
@@ -147,8 +182,8 @@ def _pairs(values: list[Any]) -> dict[str, Any]:
 def _check_depth(value: Any) -> None:
     """Level by level, so that shared parts are visited once a level and a cycle counts as too deep."""
     level = [value]
-    visits_left = 4 * errors.MAX_SCHEMA_OPCODES  # or a wide cycle would be walked in full at every level
-    for _ in range(errors.MAX_SCHEMA_DEPTH):
+    visits_left = 4 * MAX_SCHEMA_OPCODES  # or a wide cycle would be walked in full at every level
+    for _ in range(MAX_SCHEMA_DEPTH):
         parts = [part for whole in level for part in _parts(whole)]
         if not parts:
             return
@@ -168,4 +203,4 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _too_deep() -> ValueError:
-    return ValueError(f"it is nested deeper than the limit of {errors.MAX_SCHEMA_DEPTH} levels")
+    return ValueError(f"it is nested deeper than the limit of {MAX_SCHEMA_DEPTH} levels")

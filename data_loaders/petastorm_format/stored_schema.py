@@ -1,10 +1,8 @@
 """Loads and dumps a dataset's stored Unischema, which is a pickle under Petastorm's own class names.
 
-Loading goes through an exact allow-list, and never runs anything. Dumping assembles the instructions by hand,
-because `pickle.Pickler` writes only names that it can import, and Petastorm need not be installed.
+Both go through `inert_pickle`. Loading has an exact allow-list, and never runs anything.
 """
 
-import pickle
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.petastorm_format import errors
-from data_loaders.petastorm_format.codecs import (
+from data_loaders.petastorm_format.cell_files import MAX_DIMENSIONS
+from data_loaders.petastorm_format.inert_pickle import Global, Instance, assemble, expect, parse
+from data_loaders.petastorm_format.schema import (
     PARAMETERS,
     CompressedImageCodec,
     CompressedNdarrayCodec,
@@ -21,10 +20,10 @@ from data_loaders.petastorm_format.codecs import (
     NdarrayCodec,
     ScalarCodec,
     SparkType,
+    Unischema,
+    UnischemaField,
+    name_of,
 )
-from data_loaders.petastorm_format.errors import PetastormMetadataError
-from data_loaders.petastorm_format.inert_pickle import Global, Instance, expect, parse
-from data_loaders.petastorm_format.unischema import Unischema, UnischemaField, name_of
 
 UNISCHEMA_KEY = b"dataset-toolkit.unischema.v1"
 
@@ -68,6 +67,10 @@ _RENAMED_MODULES = {
     },
 }
 _PYTHON_2_TYPES = {"builtins.unicode": "builtins.str", "builtins.long": "builtins.int"}
+
+
+class PetastormMetadataError(ValueError):
+    """A dataset's stored schema is missing, damaged, over a limit, or names something not allowed."""
 
 
 def load_unischema(footer_metadata: Mapping[bytes, bytes]) -> Unischema | None:
@@ -138,8 +141,8 @@ def _field(value: Any) -> UnischemaField:
         raise _misplaced(kind, "a UnischemaField")
     name, dtype, shape, codec, nullable = arguments
     sizes = () if shape is None else _sequence(shape)
-    if len(sizes) > errors.MAX_DIMENSIONS:
-        raise ValueError(f"a shape has {len(sizes):,} dimensions, and the limit is {errors.MAX_DIMENSIONS}")
+    if len(sizes) > MAX_DIMENSIONS:
+        raise ValueError(f"a shape has {len(sizes):,} dimensions, and the limit is {MAX_DIMENSIONS}")
     # Some schemas mark a dimension that varies with -1.
     shape = tuple(None if size in (None, -1) else _size(size) for size in sizes)
     return UnischemaField(expect(name, str), _value_type(dtype), shape, _codec(codec), bool(nullable))
@@ -201,91 +204,49 @@ def _size(value: Any) -> int:
 def dump_unischema(schema: Unischema) -> bytes:
     """The value for `UNISCHEMA_KEY`. A schema that could not be loaded again is refused."""
     fields = {name: _dump_field(field) for name, field in schema.fields.items()}
-    state = {name: field for name, field in fields.items() if not hasattr(Unischema, name)}
-    state["_name"] = _text(name_of(schema))
-    state["_fields"] = _call("collections.OrderedDict") + _set_items(fields)
-    data = pickle.PROTO + b"\x02" + _object("petastorm.unischema.Unischema", state) + pickle.STOP
+    state: dict[str, Any] = {name: field for name, field in fields.items() if not hasattr(Unischema, name)}
+    state.update(_name=name_of(schema), _fields=Instance(Global("collections.OrderedDict"), (), fields))
+    data = assemble(Instance(Global("petastorm.unischema.Unischema"), (), state=state))
     load_unischema({UNISCHEMA_KEY: data})
     return data
 
 
-def _dump_field(field: UnischemaField) -> bytes:
-    return _call(
-        "petastorm.unischema.UnischemaField",
-        _text(field.name),
-        _dump_value_type(field),
-        _tuple(*map(_number, field.shape or ())),
-        _dump_codec(field),
-        _number(bool(field.nullable)),
-    )
+def _dump_field(field: UnischemaField) -> Instance:
+    shape, codec = tuple(field.shape or ()), _dump_codec(field)
+    arguments = (field.name, _dump_value_type(field), shape, codec, bool(field.nullable))
+    return Instance(Global("petastorm.unischema.UnischemaField"), arguments)
 
 
-def _dump_value_type(field: UnischemaField) -> bytes:
+def _dump_value_type(field: UnischemaField) -> Global:
     kind = field.numpy_dtype.type if isinstance(field.numpy_dtype, np.dtype) else field.numpy_dtype
     for name, known in VALUE_TYPES.items():
         if kind is known:
-            return _global(name)
+            return Global(name)
     raise ValueError(
         f"Field {field.name!r} has the numpy_dtype {kind!r}, which cannot be stored. "
         "Use a NumPy scalar type, such as np.float32, or Decimal."
     )
 
 
-def _dump_codec(field: UnischemaField) -> bytes:
+def _dump_codec(field: UnischemaField) -> Instance | None:
     codec = field.codec
     if codec is None:
-        return pickle.NONE
+        return None
     if type(codec) not in (ScalarCodec, NdarrayCodec, CompressedNdarrayCodec, CompressedImageCodec):
         raise ValueError(
             f"Field {field.name!r} has the codec {type(codec).__name__}, and a stored schema may name only "
             "ScalarCodec, NdarrayCodec, CompressedNdarrayCodec and CompressedImageCodec. "
             "Store the bytes, and decode them in a TransformSpec."
         )
-    state = {}
+    state: dict[str, Any] = {}
     if isinstance(codec, ScalarCodec):
         state = {"_spark_type": _dump_spark_type(codec.stored_type)}
     elif isinstance(codec, CompressedImageCodec):
-        state = {"_image_codec": _text(f".{codec.image_codec}"), "_quality": _number(codec.quality)}
-    return _object(f"petastorm.codecs.{type(codec).__name__}", state)
+        state = {"_image_codec": f".{codec.image_codec}", "_quality": codec.quality}
+    return Instance(Global(f"petastorm.codecs.{type(codec).__name__}"), (), state=state)
 
 
-def _dump_spark_type(kind: SparkType) -> bytes:
+def _dump_spark_type(kind: SparkType) -> Instance:
     # A constructor call suits every pyspark, whereas the attributes differ between versions.
-    arguments = (
-        _dump_spark_type(part) if isinstance(part, SparkType) else _number(part) for part in kind.arguments
-    )
-    return _call(f"pyspark.sql.types.{kind.name}", *arguments)
-
-
-def _object(name: str, state: Mapping[str, bytes]) -> bytes:
-    return _global(name) + _tuple() + pickle.NEWOBJ + pickle.EMPTY_DICT + _set_items(state) + pickle.BUILD
-
-
-def _call(name: str, *arguments: bytes) -> bytes:
-    return _global(name) + _tuple(*arguments) + pickle.REDUCE
-
-
-def _global(name: str) -> bytes:
-    module, _, attribute = name.rpartition(".")
-    return pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
-
-
-def _set_items(items: Mapping[str, bytes]) -> bytes:
-    return pickle.MARK + b"".join(_text(key) + value for key, value in items.items()) + pickle.SETITEMS
-
-
-def _tuple(*parts: bytes) -> bytes:
-    return pickle.MARK + b"".join(parts) + pickle.TUPLE
-
-
-def _text(text: str) -> bytes:
-    encoded = text.encode()
-    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
-
-
-def _number(value: Any) -> bytes:
-    if value is None:
-        return pickle.NONE
-    if isinstance(value, bool):
-        return pickle.NEWTRUE if value else pickle.NEWFALSE
-    return pickle.INT + f"{int(value)}\n".encode()
+    arguments = (_dump_spark_type(part) if isinstance(part, SparkType) else part for part in kind.arguments)
+    return Instance(Global(f"pyspark.sql.types.{kind.name}"), tuple(arguments))

@@ -14,8 +14,7 @@ from data_loaders.arguments import is_whole_number, optional_whole_number, whole
 from data_loaders.decode.arrow import element_type, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
-from data_loaders.petastorm_format.codecs import UnischemaField
-from data_loaders.petastorm_format.unischema import Unischema
+from data_loaders.petastorm_format.schema import Unischema, UnischemaField
 from data_loaders.plan.read_plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,

@@ -1,7 +1,7 @@
-"""Operations on an fsspec file system that write whole files and never read a path as a glob.
+"""The fsspec layer: reads that survive a failed connection, and writes that leave whole files.
 
-Each makes as few requests as the file system allows, because an object store charges for every one.
-Supervisors use this module, so it imports neither NumPy nor pyarrow.
+No path is read as a glob. Each operation makes as few requests as the file system allows, because an object
+store charges for every one. Supervisors use this module, so importing it loads neither NumPy nor pyarrow.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import functools
 import glob
 import inspect
+import os
 import posixpath
 import re
 import shutil
@@ -18,16 +19,102 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import fsspec
+import tenacity
 from fsspec.dircache import DirCache
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 
 from data_loaders.storage import urls
-from data_loaders.storage.retries import retry
+from data_loaders.storage.retries import retried, retry
 
 # fsspec's details of files and folders, such as "size" and "type", by name.
 Listing = dict[str, dict[str, Any]]
 
+REMOTE_BLOCK_BYTES = 1 << 20
+
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
+
+
+class Storage:
+    """The file system that a dataset is read from. It connects on first use, so that it can be pickled."""
+
+    def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
+        self._url = url
+        self._options = dict(options or {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self._url, self._options)
+
+    @functools.cached_property
+    def fs(self) -> Any:
+        if "://" not in self._url or self._url.startswith("file://"):
+            # url_to_fs would take a "::" in the path for a chain of file systems.
+            return LocalFileSystem()
+        return fsspec.core.url_to_fs(self._url, **self._options)[0]
+
+    @property
+    def is_local(self) -> bool:
+        return type(self.fs) is LocalFileSystem
+
+    def path(self, url: str) -> str:
+        if self.is_local:
+            return os.path.abspath(url.removeprefix("file://"))
+        return str(fsspec.core.url_to_fs(url, **self._options)[1]).rstrip("/")
+
+    def open(self, path: str, size: int, span: range = range(0)) -> Any:
+        """Open a pyarrow file. The bytes of `span` will be read, so a remote one fetches them at once."""
+        import pyarrow as pa
+
+        if self.is_local:
+            return pa.OSFile(path)
+        return pa.PythonFile(_RetryingFile(self.fs, path, size, span), mode="r")
+
+
+class _RetryingFile(AbstractBufferedFile):  # type: ignore[misc]
+    """Repeats a failed read on a new connection, so the decoder above it never loses its place."""
+
+    def __init__(self, fs: Any, path: str, size: int, span: range) -> None:
+        self._file: Any = None
+        self._span = span
+        self._fetched: bytes | None = None
+        super().__init__(fs, path, cache_type="none", size=size)
+
+    def close(self) -> None:
+        self._disconnect()
+        self._fetched = None
+        super().close()
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        """fsspec's hook for every read."""
+        return retried(lambda: self._read(start, min(end, self.size)), self.path)
+
+    def _read(self, start: int, stop: int) -> bytes:
+        span = self._span
+        if span.start <= start < stop <= span.stop:
+            if self._fetched is None:
+                data = self.fs.cat_file(self.path, start=span.start, end=span.stop)
+                self._fetched = _whole(data, span.start, len(span))
+            return self._fetched[start - span.start : stop - span.start]
+        try:
+            if self._file is None:
+                self._file = self.fs.open(self.path, "rb", block_size=REMOTE_BLOCK_BYTES)
+            self._file.seek(start)
+            return _whole(self._file.read(stop - start), start, stop - start)
+        except Exception:
+            self._disconnect()
+            raise
+
+    def _disconnect(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(Exception):
+                file.close()
+
+
+def _whole(data: bytes, offset: int, size: int) -> bytes:
+    if len(data) != size:
+        raise OSError(f"got {len(data):,} of {size:,} bytes at offset {offset:,}")
+    return data
 
 
 def connect(url: str, storage_options: Mapping[str, Any] | None) -> fsspec.AbstractFileSystem:
@@ -67,7 +154,7 @@ def tree(fs: fsspec.AbstractFileSystem, folder: str) -> Listing:
 def make_parents(fs: fsspec.AbstractFileSystem, path: str) -> None:
     """Create the folders above `path`, on a file system that has folders."""
     # Object stores have no folders, and s3fs would create a mistyped bucket.
-    if not {"s3", "gs"} & _protocols(fs):
+    if {"s3", "gs"}.isdisjoint([fs.protocol] if isinstance(fs.protocol, str) else fs.protocol):
         fs.makedirs(posixpath.dirname(path), exist_ok=True)
 
 
@@ -116,7 +203,7 @@ def delete(fs: fsspec.AbstractFileSystem, path: str) -> None:
             fs.rm_file(path)
 
     try:
-        retry(remove, attempts=3, first_pause=0)
+        retry(remove, attempts=3, pauses=tenacity.wait_none())
     except OSError:
         if fs.exists(path):
             raise
@@ -195,7 +282,3 @@ def _reads_in_parts(fs_class: type) -> bool:
     # `_cat_file` is fsspec's documented name for the coroutine behind an async file system's cat_file.
     coroutine = getattr(fs_class, "_cat_file", None)
     return coroutine is not None and "max_concurrency" in inspect.signature(coroutine).parameters
-
-
-def _protocols(fs: fsspec.AbstractFileSystem) -> set[str]:
-    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from urllib.parse import unquote
 
 from fsspec.core import strip_protocol
 
@@ -34,6 +35,26 @@ def normalize(path: str | os.PathLike[str]) -> str:
     text = re.sub(r"^s3n://", "s3a://", text)
     head, _, tail = text.partition("://")
     return f"{head}://{tail.rstrip('/')}"
+
+
+def dataset_url(url: str | os.PathLike[str]) -> str:
+    """A user's location as a `Dataset` names it: S3's scheme is `s3`, and a local path is absolute."""
+    text = unescaped(url)
+    scheme, separator, rest = text.partition("://")
+    if separator:
+        return f"s3://{rest}" if scheme.lower() in ("s3a", "s3n") else text
+    return os.path.abspath(os.path.expanduser(text.removeprefix("file:")))
+
+
+def unescaped(url: str | os.PathLike[str]) -> str:
+    """Decode the `%` escapes that `Path.as_uri` and Spark's `inputFiles` put into a `file:` URL.
+
+    To fsspec and to Hadoop a `%` is plain text, so a file that has the literal name takes precedence.
+    """
+    text = re.sub(r"^file://localhost(?=/)", "file://", os.fspath(url))
+    path = re.sub(r"^file:(//)?", "", text)
+    is_escaped = path != text and not os.path.lexists(path) and os.path.exists(unquote(path))
+    return unquote(text) if is_escaped else text
 
 
 def localize(url: str) -> str:

@@ -28,7 +28,8 @@ from data_loaders.decode.arrow import Array, as_arrow
 from data_loaders.parquet.opening import shuffled_copy
 from data_loaders.parquet.order import is_ordered
 from data_loaders.storage import urls
-from data_loaders.storage.filesystems import Storage, is_mount_fault, retried
+from data_loaders.storage.files import Storage
+from data_loaders.storage.retries import is_mount_fault, retried
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.catalog import Manifest, StagedFile

@@ -27,7 +27,6 @@ from data_loaders.parquet.discovery import real_paths
 from data_loaders.parquet.opening import NoFilesError, open_files
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.storage import files, urls
-from data_loaders.storage.filesystems import unescaped
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, fingerprint, handles, store_checks, values
@@ -195,7 +194,7 @@ def open_parquet(
             path = store.get_train_data_path(dataset_idx) if train_path is None else train_path
             train_url = _located(store, path, "training")
             if wants_val and train_path is None:
-                val_path = _existing(store, unescaped(store.get_val_data_path(dataset_idx)))
+                val_path = _existing(store, urls.unescaped(store.get_val_data_path(dataset_idx)))
             data = _open_paths(store, train_url, val_path, request, held)
         data = _with_validation(data, request, binding)
         specs, stats = (binding.plan.specs, binding.entry.manifest.columns) if binding else ((), {})
@@ -370,7 +369,7 @@ def _leased(store: Store, binding: Binding, request: DataRequest, held: contextl
 
 def _located(store: Store, path: StrPath, role: str) -> str:
     """Return the path's URL, after checking that it exists and that the store will not write into it."""
-    url = store.get_full_path(unescaped(path))
+    url = store.get_full_path(urls.unescaped(path))
     store_checks.check_credentials(None, store, url)
     store_checks.check_outside(store, [url])
     if not store.exists(url):

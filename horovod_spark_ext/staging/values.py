@@ -269,7 +269,7 @@ def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator
         for chunk in read_chunks(dataset, group, names, footers):
             for name, cells in zip(names, chunk.columns, strict=True):
                 if (field := dataset.decoder.encoded.get(name)) is not None:
-                    from data_loaders.petastorm_format.codecs import decode_cells
+                    from data_loaders.petastorm_format.schema import decode_cells
 
                     cells = pa.array([np.ravel(row) for row in decode_cells(field, cells.drop_null())])
                 yield name, cells

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from data_loaders.storage import filesystems
+from data_loaders.storage import files, retries
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError, WorkerLostError
 from horovod_spark_ext.launch.failure import Failure, Problem, first_cause, launch_error
 from horovod_spark_ext.runs.record import Run
@@ -58,7 +58,7 @@ def test_an_exception_of_the_users_is_not_retried(store, tmp_path):
 
 
 def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, store, monkeypatch, caplog):
-    folder, real_open = regression.paths["train_path"], filesystems.Storage.open
+    folder, real_open = regression.paths["train_path"], files.Storage.open
 
     def open_on_a_bad_mount(self, *arguments):
         if store.exists(f"{store.get_run_path('mine')}/run.json") and "retry 1 of 2" not in caplog.text:
@@ -66,8 +66,8 @@ def test_a_fit_whose_data_could_not_be_read_for_a_while_is_retried(regression, s
         return real_open(self, *arguments)
 
     expected = Torch().estimator(store=store).fit_on_parquet(train_path=folder)
-    monkeypatch.setattr(filesystems, "sleep", lambda seconds: None)
-    monkeypatch.setattr(filesystems.Storage, "open", open_on_a_bad_mount)
+    monkeypatch.setattr(retries, "READ_PAUSES", lambda attempt: 0)
+    monkeypatch.setattr(files.Storage, "open", open_on_a_bad_mount)
     model = Torch().estimator(store=store, run_id="mine").fit_on_parquet(train_path=folder)
     assert "failed 6 times" in caplog.text
     assert Torch().weights(model.getModel()).tolist() == Torch().weights(expected.getModel()).tolist()

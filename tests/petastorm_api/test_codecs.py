@@ -19,10 +19,10 @@ from data_loaders.petastorm.codecs import (
     NdarrayCodec,
     ScalarCodec,
 )
+from data_loaders.petastorm.errors import DecodeFieldError
 from data_loaders.petastorm.unischema import UnischemaField
-from data_loaders.petastorm_format import errors
-from data_loaders.petastorm_format.codecs import decode_cells
-from data_loaders.petastorm_format.errors import DecodeFieldError
+from data_loaders.petastorm_format import schema
+from data_loaders.petastorm_format.schema import decode_cells
 from tests.petastorm_api.fuzzing import damaged_copies
 
 NPY, NPZ, PNG, JPEG = (
@@ -203,7 +203,7 @@ def test_a_zip_is_refused_by_the_size_that_it_would_expand_to():
 
 @pytest.mark.parametrize("shape", [(100,), (None,)])
 def test_cells_that_together_pass_the_limit_are_refused(monkeypatch, shape):
-    monkeypatch.setattr(errors, "MAX_COLUMN_BYTES", 2000)
+    monkeypatch.setattr(schema, "MAX_COLUMN_BYTES", 2000)
     with pytest.raises(DecodeFieldError, match="3 cells of column 'x'"):
         decode_cells(UnischemaField("x", np.float64, shape, NPZ), pa.array([encode(NPZ, np.zeros(100))] * 3))
 

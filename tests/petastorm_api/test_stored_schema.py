@@ -17,8 +17,8 @@ from data_loaders.petastorm.codecs import (
     NdarrayCodec,
     ScalarCodec,
 )
+from data_loaders.petastorm.errors import PetastormMetadataError
 from data_loaders.petastorm.unischema import Unischema, UnischemaField
-from data_loaders.petastorm_format.errors import PetastormMetadataError
 from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema, load_unischema
 from tests.petastorm_api.fuzzing import damaged_copies
 

@@ -9,9 +9,8 @@ import pytest
 from PIL import Image
 
 from data_loaders import ColumnOptions, Transformation, open_dataset
-from data_loaders.petastorm_format.codecs import CompressedImageCodec, NdarrayCodec, UnischemaField
+from data_loaders.petastorm_format.schema import CompressedImageCodec, NdarrayCodec, Unischema, UnischemaField
 from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema
-from data_loaders.petastorm_format.unischema import Unischema
 from tests.reading.parquet import read_all, read_path, write
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 4, 5, 3), np.uint8)

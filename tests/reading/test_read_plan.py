@@ -100,13 +100,13 @@ def test_finite_steps_count_from_the_pass_that_was_interrupted():
 def test_neighbouring_seeds_and_passes_share_no_order():
     orders = set()
     for seed in range(4):
-        rows = stream([25] * 8, "files", rank=0, world_size=1, seed=seed, window_rows=40)
+        rows = stream([25] * 8, Holding.NOTHING, rank=0, world_size=1, seed=seed, window_rows=40)
         orders.update(tuple(first(200, rows)) for _ in range(4))
     assert len(orders) == 16
 
 
 def test_no_rank_keeps_the_low_rows_of_a_single_row_group():
-    rows = stream([1000], "files", rank=0, world_size=2, window_rows=50)
+    rows = stream([1000], Holding.NOTHING, rank=0, world_size=2, window_rows=50)
     counts = Counter(first(20 * 500, rows))
     assert len(counts) == 1000
     assert 400 < np.average(list(counts), weights=list(counts.values())) < 600

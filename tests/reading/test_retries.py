@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 
 from data_loaders import BatchReader, open_dataset
-from data_loaders.storage import filesystems
+from data_loaders.storage import retries
 from tests.reading.parquet import flat, id_batches, read_all, write, write_ids
 
 
@@ -53,8 +53,8 @@ fsspec.register_implementation("faulty", FlakyFileSystem, clobber=True)
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """The pauses asked for between attempts, none of which is waited out."""
-    asked = []
-    monkeypatch.setattr(filesystems, "sleep", asked.append)
+    asked, pause_for = [], retries.READ_PAUSES
+    monkeypatch.setattr(retries, "READ_PAUSES", lambda attempt: asked.append(pause_for(attempt)) or 0)
     return asked
 
 

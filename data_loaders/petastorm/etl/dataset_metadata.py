@@ -17,11 +17,12 @@ from data_loaders.arguments import whole_number
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.discovery import discover, partition_texts
 from data_loaders.parquet.footers import common_schema, read_footers
+from data_loaders.petastorm.errors import PetastormMetadataError
 from data_loaders.petastorm.reader import Urls, open_stored, warn_if_set
-from data_loaders.petastorm_format.errors import PetastormMetadataError
+from data_loaders.petastorm_format.schema import Unischema
 from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema
-from data_loaders.petastorm_format.unischema import Unischema
-from data_loaders.storage.filesystems import Storage, normalize_url
+from data_loaders.storage import urls
+from data_loaders.storage.files import Storage
 
 __all__ = [
     "ROW_GROUPS_PER_FILE_KEY",
@@ -73,7 +74,7 @@ def materialize_dataset(
         settings["parquet.page.size.row.check.min"] = "3"
     with _configured(spark, settings):
         yield
-    url = normalize_url(dataset_url)
+    url = urls.dataset_url(dataset_url)
     storage = (
         _GivenStorage(url, filesystem_factory()) if filesystem_factory else Storage(url, storage_options)
     )

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from data_loaders.arguments import whole_number
+from data_loaders.numpy_data_loaders import NumpyDataLoader
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm.reader import Reader, ReaderOptions, open_stored
-from data_loaders.reader_loaders import StreamingLoader
 
 __all__ = ["SparkDatasetConverter", "make_spark_converter"]
 
@@ -102,7 +102,7 @@ class SparkDatasetConverter:
         size = _DEFAULT_BATCH_SIZE if batch_size is None else batch_size
         ahead = -1 if prefetch is None else whole_number("prefetch", prefetch, -1)  # tf.data.AUTOTUNE
         with self._reader(num_epochs, workers_count, petastorm_reader_kwargs) as reader:
-            batches = StreamingLoader(reader, size, shuffling_queue_capacity or 0)
+            batches = NumpyDataLoader(reader, size, shuffling_queue_capacity or 0)
             yield dataset_of(lambda: batches, reader).prefetch(ahead)
 
     def delete(self) -> None:

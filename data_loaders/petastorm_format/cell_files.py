@@ -1,4 +1,7 @@
-"""PNG and JPEG files to and from grey `(H, W)` or RGB `(H, W, 3)` arrays, at their own bit depth.
+"""The files that Petastorm keeps in a cell: `.npy` and `.npz` arrays, and grey or RGB PNG and JPEG images.
+
+Sizes are checked before memory is taken, so that a small damaged or hostile file cannot use up a worker's
+memory. Pickles are refused.
 
 Pillow would silently cut a 16-bit RGB PNG to 8 bits, so those "deep" files are handled here. PNG's filters
 never mix the high and low bytes of a sample. The filtered high bytes are therefore an 8-bit image of their
@@ -6,25 +9,82 @@ own, and so are the low ones, and Pillow can decode each.
 """
 
 import importlib
+import math
 import struct
+import zipfile
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
 import numpy as np
+from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from data_loaders.petastorm_format import errors
+MAX_DIMENSIONS = 31  # NumPy 1 allows 32, and a batch adds one.
+MAX_IMAGE_PIXELS = 8192 * 8192
+MAX_CELL_BYTES = 2**30
 
+_MAX_HEADER_BYTES = 10_000  # NumPy's own bound.
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-
 _RGB = 2
 _SUBTRACT_LEFT = 1
-
-
 _FORMATS = {"png": "PNG", "jpeg": "JPEG", "jpg": "JPEG"}
 _PNG_START = _SIGNATURE + b"\x00\x00\x00\rIHDR"
+
+
+def read_npy(data: bytes) -> NDArray[Any]:
+    if data[:6] != npy_format.MAGIC_PREFIX:
+        raise ValueError("it is not a .npy file")
+    length_end = 10 if data[6:7] == b"\x01" else 12
+    header_bytes = int.from_bytes(data[8:length_end], "little")
+    if header_bytes > _MAX_HEADER_BYTES:
+        raise ValueError(f"its header has {header_bytes:,} bytes, and the limit is {_MAX_HEADER_BYTES:,}")
+    start = length_end + header_bytes
+    shape, fortran_order, dtype = _parse_header(bytes(data[:start]))
+    count = math.prod(shape)
+    _check_size(count * max(dtype.itemsize, 1))
+    if count * dtype.itemsize > len(data) - start:
+        raise ValueError(
+            f"its header promises {count * dtype.itemsize:,} bytes, but {len(data) - start:,} follow"
+        )
+    if count * dtype.itemsize == 0:
+        return np.zeros(shape, dtype)
+    stored = np.frombuffer(data, dtype, count, start).reshape(shape, order="F" if fortran_order else "C")
+    return stored.astype(dtype.newbyteorder("="), order="C")
+
+
+def read_npz(data: bytes) -> NDArray[Any]:
+    with zipfile.ZipFile(BytesIO(data)) as archive:
+        member = archive.getinfo("arr.npy")
+        # zipfile bounds the output of deflate as it goes, but not that of bzip2 or LZMA.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError("it is compressed with a method other than deflate")
+        _check_size(member.file_size)
+        with archive.open(member) as stream:
+            return read_npy(stream.read(member.file_size))
+
+
+# Parsing costs more than copying a small array, and a column's cells mostly share one header.
+@lru_cache(maxsize=256)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    stream = BytesIO(header)
+    version = npy_format.read_magic(stream)
+    if version not in ((1, 0), (2, 0)):
+        raise ValueError(f"it has .npy version {version[0]}.{version[1]}, and only 1.0 and 2.0 are read")
+    read = npy_format.read_array_header_1_0 if version == (1, 0) else npy_format.read_array_header_2_0
+    shape, fortran_order, dtype = read(stream)
+    if dtype.hasobject:
+        raise ValueError("it holds pickled Python objects, which are never loaded")
+    if len(shape) > MAX_DIMENSIONS or min(shape, default=0) < 0:
+        raise ValueError(f"its shape is negative or has more than {MAX_DIMENSIONS} dimensions")
+    return shape, fortran_order, dtype
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_CELL_BYTES:
+        raise ValueError(f"it would decode to {size:,} bytes, and the limit is {MAX_CELL_BYTES:,}")
 
 
 def encode_image(image: NDArray[Any], image_codec: str, quality: int) -> bytes:
@@ -70,10 +130,8 @@ def decode_image(data: bytes) -> NDArray[Any]:
 
 
 def _check_pixels(width: int, height: int) -> None:
-    if width * height > errors.MAX_IMAGE_PIXELS:
-        raise ValueError(
-            f"it has {width:,} x {height:,} pixels, and the limit is {errors.MAX_IMAGE_PIXELS:,}"
-        )
+    if width * height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"it has {width:,} x {height:,} pixels, and the limit is {MAX_IMAGE_PIXELS:,}")
 
 
 def _pillow() -> Any:

@@ -1,13 +1,16 @@
-"""A Petastorm field, and the codecs that keep its values in a Parquet column.
+"""A Petastorm schema, its fields, and the codecs that keep their values in Parquet columns.
 
 Spark's types are held as plain data, so that a schema can be read where pyspark is not installed. Only the
 functions that return pyspark's objects import it.
 """
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections import OrderedDict, namedtuple
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache
 from io import BytesIO
 from typing import Any, NamedTuple
 
@@ -16,11 +19,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from data_loaders.decode.arrow import objects
-from data_loaders.decode.rows import stack_cells
-from data_loaders.petastorm_format import errors
-from data_loaders.petastorm_format.errors import DecodeFieldError
-from data_loaders.petastorm_format.images import decode_image, encode_image
-from data_loaders.petastorm_format.npy import read_npy, read_npz
+from data_loaders.decode.rows import make_batch, stack_cells
+from data_loaders.petastorm_format.cell_files import (
+    MAX_CELL_BYTES,
+    decode_image,
+    encode_image,
+    read_npy,
+    read_npz,
+)
+
+MAX_COLUMN_BYTES = 4 * 2**30  # Of the cells that are decoded together.
 
 _PLAIN = "Binary Boolean Byte Date Double Float Integer Long Null Short String Timestamp TimestampNTZ"
 
@@ -38,6 +46,25 @@ _PYTHON_TYPES: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("FloatType", "DoubleType"), float),
     "BooleanType": bool,
 }
+
+_SPARK_TYPES = {
+    "bool": "BooleanType",
+    "int8": "ByteType",
+    "uint8": "ShortType",
+    "int16": "ShortType",
+    "uint16": "IntegerType",
+    "int32": "IntegerType",
+    "uint32": "LongType",
+    "int64": "LongType",
+    "float32": "FloatType",
+    "float64": "DoubleType",
+    "str": "StringType",
+    "bytes": "StringType",
+}
+
+
+class DecodeFieldError(ValueError, RuntimeError):
+    """A cell is damaged or over a limit. Also a `RuntimeError`, because Petastorm's is."""
 
 
 class UnischemaField(NamedTuple):
@@ -61,6 +88,122 @@ class UnischemaField(NamedTuple):
 
 def _identity(field: UnischemaField) -> tuple[Any, ...]:
     return field.name, field.numpy_dtype, field.shape, field.nullable
+
+
+class Unischema:
+    """An ordered set of fields, each of which is also an attribute: `schema.image`."""
+
+    def __init__(self, name: str, fields: Iterable[UnischemaField]) -> None:
+        self._name = name
+        self._fields: OrderedDict[str, UnischemaField] = OrderedDict()
+        for field in fields:
+            if field.name in self._fields:
+                raise ValueError(f"Schema {name!r} has two fields named {field.name!r}. Rename one.")
+            self._fields[field.name] = field
+
+    @property
+    def fields(self) -> OrderedDict[str, UnischemaField]:
+        return self._fields
+
+    def __getattr__(self, name: str) -> UnischemaField:
+        # Unpickling asks for attributes before there are any.
+        fields: dict[str, UnischemaField] = self.__dict__.get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"The schema has no field {name!r}. Its fields are {list(fields)}.")
+        return fields[name]
+
+    def create_schema_view(self, fields: Iterable[UnischemaField | str]) -> "Unischema":
+        """Return a schema of some of the fields.
+
+        Args:
+            fields: Fields, which come first in the result, or regular expressions that match whole names.
+
+        Raises:
+            ValueError: An entry is neither one of this schema's fields nor a regular expression.
+        """
+        exact, patterns = [], []
+        for field in fields:
+            if isinstance(field, str):
+                patterns.append(field)
+            elif isinstance(field, tuple) and getattr(field, "name", None) in self._fields:
+                exact.append(field.name)
+            else:
+                raise ValueError(
+                    f"Expected a regular expression or one of the fields {list(self._fields)}, "
+                    f"but got {field!r}."
+                )
+        names = dict.fromkeys(exact + [field.name for field in match_unischema_fields(self, patterns)])
+        return Unischema(f"{self._name}_view", [self._fields[name] for name in names])
+
+    def as_spark_schema(self) -> Any:
+        """The `StructType` of the rows that `dict_to_spark_row` makes."""
+        from pyspark.sql.types import StructField, StructType
+
+        return StructType(
+            [StructField(f.name, _spark_type(f), bool(f.nullable)) for f in self._fields.values()]
+        )
+
+    def make_namedtuple(self, **values: Any) -> Any:
+        """One row, of the type that a reader with this schema yields."""
+        if values.keys() != self._fields.keys():
+            raise TypeError(f"Expected a value for each of {list(self._fields)}, but got {list(values)}.")
+        return _row(tuple(self._fields), [values[name] for name in self._fields])
+
+    def _get_namedtuple(self) -> Any:
+        """Programs written for Petastorm call this, despite its name."""
+        return row_type(tuple(self._fields))
+
+    def __repr__(self) -> str:
+        return f"Unischema({self._name!r}, [\n" + "".join(f"  {f},\n" for f in self._fields.values()) + "])"
+
+
+def name_of(schema: Unischema) -> str:
+    """A schema's name. It cannot be `schema.name`, which means a field called "name"."""
+    return schema._name
+
+
+def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None) -> list[UnischemaField]:
+    """The fields whose whole name matches a pattern, in the schema's order.
+
+    A pattern that is exactly a field's name, such as "a+b" or "a.b", means that field alone.
+    """
+    names: set[str] = set()
+    for pattern in field_regex or ():
+        if pattern in schema.fields:
+            names.add(pattern)
+            continue
+        try:
+            names.update(filter(re.compile(pattern).fullmatch, schema.fields))
+        except re.error as error:
+            raise ValueError(f"{pattern!r} is neither a field nor a regular expression: {error}.") from None
+    return [field for name, field in schema.fields.items() if name in names]
+
+
+def _row(names: tuple[str, ...], values: Iterable[Any]) -> Any:
+    return row_type(names)(*values)
+
+
+@cache
+def row_type(names: tuple[str, ...]) -> Any:
+    """The picklable namedtuple class of rows with these fields."""
+    try:
+        base = namedtuple("Row", names)  # type: ignore[misc]
+    except ValueError:  # A name that is no identifier.
+        return type(make_batch(dict.fromkeys(names, np.empty(0))))
+    # No module holds the class, so pickle could not find it by name.
+    return type("Row", (base,), {"__slots__": (), "__reduce__": lambda row: (_row, (names, tuple(row)))})
+
+
+def _spark_type(field: UnischemaField) -> Any:
+    if field.codec is not None:
+        return field.codec.spark_dtype()
+    name = _SPARK_TYPES.get(np.dtype(field.numpy_dtype).name)
+    if field.shape or name is None:
+        raise ValueError(
+            f"Field {field.name!r} has no codec, and no Spark type holds {field.numpy_dtype} of shape "
+            f"{field.shape}. Give it NdarrayCodec() for an array, or ScalarCodec(spark_type)."
+        )
+    return SparkType(name).to_pyspark()
 
 
 class DataframeColumnCodec(ABC):
@@ -281,7 +424,7 @@ def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
         # Stacking text pads it to the longest, and stacking other mixed types would change values.
         widest = max(dtype.itemsize for dtype in dtypes)
         padded = widest * sum(np.size(value) for value in values)
-        if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > errors.MAX_CELL_BYTES:
+        if {dtype.kind for dtype in dtypes} not in ({"S"}, {"U"}) or padded > MAX_CELL_BYTES:
             return objects(values)
     try:
         return stack_cells(values)
@@ -292,10 +435,10 @@ def _stacked(field: UnischemaField, values: list[Any]) -> NDArray[Any]:
 
 
 def _check_size(field: UnischemaField, size: int, rows: int) -> None:
-    if size > errors.MAX_COLUMN_BYTES:
+    if size > MAX_COLUMN_BYTES:
         raise DecodeFieldError(
             f"{rows:,} cells of column {field.name!r} decode to {size:,} bytes or more, and the limit is "
-            f"{errors.MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
+            f"{MAX_COLUMN_BYTES:,}. Read fewer rows at a time."
         )
 
 
@@ -327,16 +470,3 @@ class SparkType:
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, self.arguments))})"
-
-
-def struct_type(fields: Mapping[str, tuple[Any, bool]]) -> Any:
-    """A `StructType` from `{name: (pyspark type, nullable)}`."""
-    from pyspark.sql.types import StructField, StructType
-
-    return StructType([StructField(name, kind, nullable) for name, (kind, nullable) in fields.items()])
-
-
-def spark_row(values: Mapping[str, Any]) -> Any:
-    from pyspark.sql import Row
-
-    return Row(*values)(*values.values())
