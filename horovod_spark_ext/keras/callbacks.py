@@ -1,14 +1,19 @@
-"""Horovod's callbacks for Keras 3, and how a fit checks and sets up the callbacks that it is given."""
+"""Horovod's callbacks for Keras 3, and how a fit checks, sets up and resumes the callbacks it is given."""
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import keras
+import numpy as np
 
-from horovod_spark_ext.keras.configs import is_users
+from horovod_spark_ext.keras import internals
+from horovod_spark_ext.keras.configs import freeze, is_users, layers_in
+from horovod_spark_ext.keras.inputs import as_array
 from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
 from horovod_spark_ext.runtime import worker_context
 
@@ -52,17 +57,8 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         self.filepath: str | None = None
 
 
-class _Replicas(Protocol):
-    rank: int
-    size: int
-
-    def broadcast_weights(self, root: int) -> None: ...
-    def average_logs(self, logs: Any) -> dict[str, Any]: ...
-
-
 class _AcrossWorkers(keras.callbacks.Callback):  # type: ignore[misc]
-    # The estimator sets it. In a others `model.fit` there is no other worker.
-    _replicas: _Replicas | None = None
+    replicas: Any = None  # An estimator sets it. In a plain `model.fit` there is no other worker.
 
 
 class BroadcastGlobalVariablesCallback(_AcrossWorkers):
@@ -80,12 +76,12 @@ class BroadcastGlobalVariablesCallback(_AcrossWorkers):
         self.root_rank = root_rank
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self._replicas is not None:
-            if not 0 <= self.root_rank < self._replicas.size:
+        if self.replicas is not None:
+            if not 0 <= self.root_rank < self.replicas.size:
                 raise ValueError(
-                    f"root_rank is {self.root_rank}, but there are {self._replicas.size} workers."
+                    f"root_rank is {self.root_rank}, but there are {self.replicas.size} workers."
                 )
-            self._replicas.broadcast_weights(self.root_rank)
+            self.replicas.broadcast_weights(self.root_rank)
 
 
 class MetricAverageCallback(_AcrossWorkers):
@@ -99,8 +95,10 @@ class MetricAverageCallback(_AcrossWorkers):
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._replicas is not None and logs is not None:
-            logs.update({name: mean.tolist() for name, mean in self._replicas.average_logs(logs).items()})
+        if self.replicas is not None and logs is not None:
+            every = self.replicas.collectives.allgather_object(plain_logs(logs))
+            for name in set(logs).intersection(*every):
+                logs[name] = np.mean([each[name] for each in every], axis=0).tolist()
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -171,6 +169,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         verbose: With 1, print a line when the warm-up ends.
     """
 
+    batches_per_step: int | None = None  # A step's rows as a multiple of batch_size. An estimator sets it.
+
     def __init__(
         self,
         initial_lr: float | None = None,
@@ -184,12 +184,11 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         )
         self.warmup_epochs = warmup_epochs
         self.verbose = verbose
-        self._batches: int | None = None  # The user's batches in one step. An estimator sets it.
 
     def _share(self, epoch: float) -> float:
         # Counting the step under way makes the warm-up's last step the first at the full rate.
         progress = min(1.0, (epoch + 1 / (self.steps_per_epoch or 1)) / self.warmup_epochs)
-        return progress + (1 - progress) / (self._batches or worker_context.size())
+        return progress + (1 - progress) / (self.batches_per_step or worker_context.size())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch, logs)
@@ -206,6 +205,10 @@ _WRITERS = (
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
 )
+_MONITORS = (keras.callbacks.EarlyStopping, _Checkpoint, keras.callbacks.ReduceLROnPlateau)
+_STATEFUL = (*_MONITORS, keras.callbacks.SwapEMAWeights)
+# Those callbacks reset these attributes in on_train_begin.
+_STATE = ("best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch", internals.EMA_SWAP_FLAG)
 _RATE_SETTERS = (
     keras.callbacks.LearningRateScheduler,
     keras.callbacks.ReduceLROnPlateau,
@@ -214,6 +217,12 @@ _RATE_SETTERS = (
 _TRAINING_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _VALIDATION_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 _CHECKPOINT_ARGUMENTS = ("monitor", "verbose", "save_weights_only", "mode", "save_freq")
+
+
+def plain_logs(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """The logs' numbers as floats, and as lists for metrics that have a value for each class."""
+    arrays = {name: as_array(value) for name, value in logs.items()}
+    return {name: each.astype(float).tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"}
 
 
 def split_callbacks(callbacks: Sequence[Any], checkpoint_callback: Any) -> tuple[list[Any], Any]:
@@ -261,7 +270,7 @@ def start_schedules(callbacks: Sequence[Any], model: Any, lr_scale: int, batches
         if isinstance(each, LearningRateScheduleCallback):
             each.initial_lr = _first_rate(each, model) * lr_scale
         if isinstance(each, LearningRateWarmupCallback):
-            each._batches = batches
+            each.batches_per_step = batches
 
 
 def check_schedules(callbacks: Sequence[Any], model: Any, factors: Collection[int]) -> None:
@@ -285,10 +294,6 @@ def _first_rate(callback: Any, model: Any) -> float:
             "as its rate, not a schedule. Drop one of the two."
         )
     return float(rate)
-
-
-def may_set_rates(callbacks: Sequence[Any]) -> bool:
-    return any(isinstance(each, _RATE_SETTERS) or _is_users(each) for each in callbacks)
 
 
 def check_monitors(callbacks: Sequence[Any], logs: Collection[str] | None, *, validates: bool) -> None:
@@ -317,26 +322,110 @@ def _is_users(callback: Any) -> bool:
 
 
 class UserCallbacks:
-    """The user's callbacks on a worker.
+    """The user's callbacks on a worker, and what they build up: best scores, patience and frozen layers.
 
-    Every attribute but ``on_this_rank`` is the same on all ranks, since they decide when ranks communicate.
+    All ranks have the same ``has_*_hooks`` and ``saves_at``, since those decide when ranks communicate.
     """
 
-    def __init__(self, callbacks: Sequence[Any], replicas: _Replicas) -> None:
+    def __init__(self, others: Sequence[Any], selector: Any, replicas: Any) -> None:
+        callbacks = [*others, *filter(None, [selector])]
+        self.may_set_rates = any(isinstance(each, _RATE_SETTERS) or _is_users(each) for each in others)
         for each in callbacks:
             if isinstance(each, _AcrossWorkers):
-                each._replicas = replicas
-        self.all = callbacks
-        self.on_this_rank = [
-            each for each in callbacks if replicas.rank == 0 or not isinstance(each, _WRITERS)
-        ]
+                each.replicas = replicas
+        self.all, self._model = callbacks, replicas.model
+        self.on_this_rank = [each for each in callbacks if not (replicas.rank and isinstance(each, _WRITERS))]
         self.has_train_batch_hooks = any(_has_hook(each, _TRAINING_HOOKS) for each in callbacks)
         self.has_test_batch_hooks = any(_has_hook(each, _VALIDATION_HOOKS) for each in callbacks)
         periods = [each.save_freq for each in callbacks if isinstance(each, _Checkpoint)]
         self._save_periods = [period for period in periods if isinstance(period, int)]
+        self.by_key: dict[str, Any] = {}  # A later fit finds a callback by its key, even if others are added.
+        for each in self.on_this_rank:
+            if isinstance(each, _STATEFUL) or _has_state_dict(each) or hasattr(each, "filepath"):
+                key = type(each).__name__
+                key += f" {each.monitor} {each.mode}" if isinstance(each, _MONITORS) else ""
+                while key in self.by_key:
+                    key += "+"
+                self.by_key[key] = each
+        self._at_first_step: list[bool] | None = None  # Which layers were trainable then.
+        self._has_stepped = False
 
     def saves_at(self, step: int) -> bool:
+        """Whether a ``ModelCheckpoint`` saves after this step of the fit, counted from 1."""
         return any(step % period == 0 for period in self._save_periods)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, which JSON can hold except for the arrays in "best_weights"."""
+        return {
+            "callbacks": {key: _state_of(each) for key, each in self.by_key.items()},
+            "freezing": {"now": self._trainable_layers(), "at_first_step": self._at_first_step},
+            "best_weights": {
+                f"{key} {index}": weights
+                for key, each in self.by_key.items()
+                if getattr(each, "restore_best_weights", False)
+                for index, weights in enumerate(each.best_weights or ())
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the parts of a ``state_dict`` that ``state`` has."""
+        best = state.get("best_weights", {})
+        for key, callback in self.by_key.items():
+            for name, value in state.get("callbacks", {}).get(key, {}).items():
+                if name != "state_dict":
+                    setattr(callback, name, value)
+                elif _has_state_dict(callback):
+                    callback.load_state_dict(value)
+            if getattr(callback, "restore_best_weights", False) and f"{key} 0" in best:
+                callback.best_weights = [best[f"{key} {index}"] for index in range(len(self._model.weights))]
+        if freezing := state.get("freezing"):
+            freeze(self._model, freezing["now"])
+            self._at_first_step = freezing["at_first_step"]
+
+    def resume_writers(self, steps_of_fit: int, step: int) -> None:
+        """Make the callbacks that write files continue an interrupted fit, ``step`` steps into an epoch."""
+        for each in self.on_this_rank:
+            if isinstance(each, keras.callbacks.CSVLogger):
+                each.append = True
+            if isinstance(each, _Checkpoint) and isinstance(each.save_freq, int):
+                internals.set_batch_count(each, steps_of_fit, step)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a training step. Its graph is traced with the layers frozen as at the fit's first step."""
+        if self._has_stepped:
+            yield
+            return
+        self._has_stepped, now = True, self._trainable_layers()
+        self._at_first_step = self._at_first_step or now
+        if keras.config.backend() == "tensorflow" and not self._model.run_eagerly:
+            freeze(self._model, self._at_first_step)
+        yield
+        freeze(self._model, now)
+
+    def _trainable_layers(self) -> list[bool]:
+        return [bool(each.trainable) for each in layers_in(self._model)]
+
+
+def _has_state_dict(callback: Any) -> bool:
+    return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+
+
+def _state_of(callback: Any) -> dict[str, Any]:
+    values = {name: getattr(callback, name, None) for name in _STATE if isinstance(callback, _STATEFUL)}
+    state = {name: np.asarray(value).item() for name, value in values.items() if value is not None}
+    if _has_state_dict(callback):
+
+        def as_plain(value: Any) -> Any:
+            if isinstance(value, np.ndarray | np.generic):
+                return value.tolist()
+            raise ValueError(
+                f"{type(callback).__name__}.state_dict() holds a {type(value).__name__}, and a checkpoint "
+                "keeps it as JSON. Return numbers, text, lists and dicts."
+            )
+
+        state["state_dict"] = json.loads(json.dumps(callback.state_dict(), default=as_plain))
+    return state
 
 
 def _has_hook(callback: Any, hooks: Sequence[str]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from operator import itemgetter
 from typing import Any
@@ -29,10 +29,8 @@ from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimi
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
-from horovod_spark_ext.keras.training.checkpoints import Destination
-from horovod_spark_ext.keras.training.compatibility import layer_kinds, loss_kinds
-from horovod_spark_ext.keras.training.replicas import sums_loss
-from horovod_spark_ext.keras.training.resume import state_in
+from horovod_spark_ext.keras.training.checkpoints import layer_kinds, loss_kinds, saved_files, state_in
+from horovod_spark_ext.keras.training.steps import sums_loss
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
@@ -297,8 +295,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             self.getLabelShapes(),
             callbacks,
             self.getTensorflowDatasetPrefetchBufferSize(),
-            Destination.of(selector),
-            _destinations(others),
+            saved_files(others, selector),
             isinstance(self._batching(job.run), WorkerBatches),
         )
 
@@ -315,11 +312,8 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))
 
     def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> KerasModel:
-        others, selector = split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
-        for each in _destinations(others).values():
-            each.fetch_copies(job.run, outcome.trained.copies)
-        if (destination := Destination.of(selector)) is not None:
-            destination.fetch(job.run, outcome.trained.waiting)
+        for each in outcome.trained.saved_files:
+            each.fetch(job.run)
         return super()._fitted(job, data, outcome, sample)
 
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
@@ -329,14 +323,6 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             "custom_objects": {**trained.archive.objects, **self.getCustomObjects()},
             "_floatx": keras.config.floatx(),
         }
-
-
-def _destinations(callbacks: Sequence[Any]) -> dict[int, Destination]:
-    return {
-        index: destination
-        for index, each in enumerate(callbacks)
-        if isinstance(each, keras.callbacks.ModelCheckpoint) and (destination := Destination.of(each))
-    }
 
 
 def _check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> None:

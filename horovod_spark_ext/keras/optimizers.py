@@ -82,7 +82,7 @@ class LearningRates:
     """Multiplies a model's learning rates by ``factor`` during a fit, and carries them from fit to fit.
 
     Make it while the optimizers have the user's rates. Then load the checkpoint's weights inside ``loading``,
-    and call ``apply_changes``, ``scale`` and ``load_state_dict``, in that order.
+    and call ``load_state_dict``, with an empty state if the run has no checkpoint.
     """
 
     def __init__(self, model: Any, factor: int, saved: Mapping[str, Any]) -> None:
@@ -90,7 +90,6 @@ class LearningRates:
         self._given = self._rates()
         earlier = saved.get("given_rates", [])  # What the user gave to the fit that wrote the checkpoint.
         self._earlier = earlier if len(earlier) == len(self._given) else []
-        self._changed: set[int] = set()
         self._schedules: dict[int, ScaledSchedule] = {}
 
     @contextmanager
@@ -104,29 +103,6 @@ class LearningRates:
                     hooks.enter_context(internals.replaced(optimizer, "load_own_variables", load))
                     added += -1 if rate is None else 1
             yield added
-
-    def apply_changes(self, *, may_have_moved: bool) -> None:
-        """Set each rate that the user has changed since the fit that wrote the checkpoint.
-
-        An older checkpoint has only the latest rate. That was the user's, unless it ``may_have_moved``.
-        """
-        before = self._earlier or (self._given if may_have_moved else self._rates())
-        for optimizer, rate, earlier in zip(self._optimizers, self._given, before, strict=True):
-            if rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6)):
-                if latest := rate_of(optimizer):
-                    scale_velocity(optimizer, rate / latest)
-                optimizer.learning_rate = rate
-                self._changed.add(id(optimizer))
-
-    def scale(self) -> None:
-        self._optimizers = rated_optimizers(self._model)  # A first step may have made more.
-        for optimizer in self._optimizers:
-            if (rate := rate_of(optimizer)) is not None:
-                optimizer.learning_rate = rate * self._factor
-            elif self._factor != 1 or optimizer.gradient_accumulation_steps:
-                # `learning_rate` gives the schedule's present value, and only the config gives the schedule.
-                schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], self._factor)
-                optimizer.learning_rate = self._schedules[id(optimizer)] = schedule
 
     @contextmanager
     def unscaled(self) -> Iterator[None]:
@@ -152,14 +128,32 @@ class LearningRates:
         # Dividing a rate for the file and multiplying it again can change its last bit, so "rates" is scaled.
         return {"rates": self._rates(), "given_rates": self._given, "skipped_steps": skipped}
 
-    def load_state_dict(self, state: Mapping[str, Any], *, is_same_factor: bool) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], lr_factor: float, *, may_have_moved: bool) -> None:
+        """Go on from the checkpoint's rates, scaled for this fit. One that the user has changed since wins.
+
+        ``lr_factor`` is this fit's factor divided by the checkpoint's. An older checkpoint has only the
+        latest rate, which was the user's unless it ``may_have_moved``.
+        """
+        before, changed = self._earlier or (self._given if may_have_moved else self._rates()), set()
+        for optimizer, rate, earlier in zip(self._optimizers, self._given, before, strict=True):
+            if rate is not None and (earlier is None or not math.isclose(rate, earlier, rel_tol=1e-6)):
+                if latest := rate_of(optimizer):
+                    scale_velocity(optimizer, rate / latest)
+                optimizer.learning_rate = rate
+                changed.add(id(optimizer))
+        self._optimizers = rated_optimizers(self._model)  # A first step may have made more.
+        scaled = dict(enumerate(state.get("rates", ()) if lr_factor == 1 else ()))
+        for index, optimizer in enumerate(self._optimizers):
+            if (rate := rate_of(optimizer)) is not None:
+                saved = None if id(optimizer) in changed else scaled.get(index)
+                optimizer.learning_rate = rate * self._factor if saved is None else saved
+            elif self._factor != 1 or optimizer.gradient_accumulation_steps:
+                # `learning_rate` gives the schedule's present value, and only the config gives the schedule.
+                schedule = ScaledSchedule(optimizer.get_config()["learning_rate"], self._factor)
+                optimizer.learning_rate = self._schedules[id(optimizer)] = schedule
         for optimizer, steps in zip(self._optimizers, state.get("skipped_steps", ()), strict=False):
             if int(internals.step_counter(optimizer).numpy()):  # One that starts afresh has skipped nothing.
                 self.skip(optimizer, steps)
-        rates = state.get("rates", ()) if is_same_factor else ()
-        for optimizer, rate in zip(self._optimizers, rates, strict=False):
-            if rate is not None and id(optimizer) not in self._changed and rate_of(optimizer) is not None:
-                optimizer.learning_rate = rate
 
     def _rates(self) -> list[float | None]:
         return [rate_of(each) for each in self._optimizers]
@@ -177,7 +171,7 @@ def _load_with_rate(load: Any, rate: float | None, store: Any) -> None:
 class Accumulation:
     """Makes an update of a last, partial group of accumulated gradients, which Keras would leave unused.
 
-    Make it before ``Replicas.average_gradients``, since what an optimizer holds is already the ranks' mean.
+    Make it before ``TrainSteps``, since what an optimizer holds is already the ranks' mean.
     """
 
     def __init__(self, model: Any, rates: LearningRates, passes: int) -> None:

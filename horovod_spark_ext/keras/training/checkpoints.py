@@ -1,264 +1,353 @@
-"""Writes a run's checkpoints, and brings the files that checkpoint callbacks save to the driver."""
+"""Reads and writes a run's checkpoints, and brings the files that checkpoint callbacks save to the driver.
+
+A checkpoint is a ``.keras`` file with more members: the fit's state as JSON, the callbacks' best weights and,
+if it was taken inside an epoch, each rank's own state.
+"""
 
 from __future__ import annotations
 
 import glob
 import hashlib
+import itertools
 import json
 import logging
 import os
 import re
 import socket
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import fsspec
-from typing_extensions import Self
+import keras
 
 from data_loaders.storage import files
-from horovod_spark_ext.keras.archive import Archive, pack_arrays, saveable, with_members
-from horovod_spark_ext.keras.optimizers import LearningRates
+from horovod_spark_ext.keras import archive, internals
+from horovod_spark_ext.keras.archive import Archive
+from horovod_spark_ext.keras.callbacks import UserCallbacks
+from horovod_spark_ext.keras.configs import layers_in, snapshot, untraced
+from horovod_spark_ext.keras.optimizers import (
+    LearningRates,
+    applied_optimizers,
+    averaged_optimizers,
+    inner_optimizers,
+)
 from horovod_spark_ext.keras.precision import Precision
-from horovod_spark_ext.keras.training import resume
-from horovod_spark_ext.keras.training.compatibility import outline
-from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.keras.training.replicas import Replicas
+from horovod_spark_ext.runs.record import Run, check_version
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, random_state, set_random_state
+from horovod_spark_ext.training.job import Job
 
 logger = logging.getLogger(__name__)
+
+# Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and rank states.
+# Version 3 added "given_rates", "skipped_steps", "waiting_files" and "waiting_copies".
+FORMAT_VERSION = 3
+_STATE_MEMBER = f"{STATE_KEY}.json"
+_BEST_WEIGHTS_MEMBER = f"{STATE_KEY}.best_weights.npz"
+_RANK_MEMBER = f"{STATE_KEY}.rank_"
 # The run's folder for files that are on their way from another host to the driver.
 _FOLDER = "checkpoint_callback"
 
 
-class Checkpoints:
-    """Writes the run's checkpoints on rank 0. Only that rank has a ``selected`` model."""
+def state_in(checkpoint: bytes) -> dict[str, Any]:
+    """What this package added to a checkpoint. It is empty for a file that another program wrote."""
+    return dict(json.loads(archive.read_member(checkpoint, _STATE_MEMBER) or b"{}"))
 
-    def __init__(
-        self,
-        run: Run,
-        saved: resume.SavedCheckpoint,
-        model: Any,
-        rates: LearningRates,
-        precision: Precision,
-        callbacks: Sequence[Any],
-        selected: SelectedModel | None,
-        copies: CopiedFiles,
-    ) -> None:
-        self._run, self.saved, self._model = run, saved, model
-        self._rates, self._precision, self._selected, self._copies = rates, precision, selected, copies
-        self.history: dict[str, list[Any]] = saved.this_fit.get("history", {})
-        self.callback_state = resume.CallbackState(model, callbacks, saved)
-        # A model that an earlier fit left in the run counts only if the callback's best score carries over.
-        if selected is not None and saved.state.get("has_chosen", True):
-            by_key = self.callback_state.by_key
-            if any(by_key.get(key) is selected.callback for key in saved.callbacks):
-                selected.resume(saved.this_fit.get("waiting_files", ()))
+
+class Checkpoints:
+    """Resumes a fit from the run's checkpoint, if it has one, and writes the later checkpoints on rank 0.
+
+    Once the model is built, call ``load_weights``. Rank 0 then calls ``follow_files``.
+
+    Attributes:
+        this_fit: The checkpoint's state if this attempt finishes the fit that wrote it, and otherwise empty.
+        rank_states: What a checkpoint inside an epoch holds for each rank, until ``load_rank_state``.
+        history: This fit's logs, by name.
+    """
+
+    def __init__(self, job: Job, replicas: Replicas) -> None:
+        self._job, self._run, self._replicas, self._model = job, job.run, replicas, replicas.model
+        self._title = f"The checkpoint of run {job.run.run_id!r}"
+        self._data = job.run.read_checkpoint()
+        self._state = state_in(self._data) if self._data else {}
+        if self._data is not None:
+            check_version(self._title, self._state.get("format_version"), FORMAT_VERSION)
+        self.fit_state = FitState(job, replicas.collectives, self._state.get("course"))
+        self.this_fit = self._state if self._state.get("fit_number") == job.run.fit_number else {}
+        self.rank_states = archive.read_members(self._data, _RANK_MEMBER) if self._data else []
+        self.history: dict[str, list[Any]] = self.this_fit.get("history", {})
+        self.steps_of_fit: int = self.this_fit.get("steps_of_fit", 0)
+        rows = job.reader_options.train.num_rows
+        self._dataset = hashlib.sha256(f"{job.train_url} {rows}".encode()).hexdigest()
+        self._selected: SelectedModel | None = None
+        self._copies: list[SavedFiles] = []
+
+    def load_weights(self, callbacks: UserCallbacks, batch: Any) -> None:
+        """Load the model's and optimizers' variables, scale the rates, and make all ranks' weights equal.
+
+        Raises:
+            ValueError: If the checkpoint is of another model or optimizer.
+        """
+        model, state = self._model, self._state
+        self._callbacks, self._callback_state = callbacks, self._saved_callback_state()
+        self.rates = LearningRates(model, self._job.lr_scale, state)
+        if self._needs_a_step():
+            # A train_step that is a tf.function would keep this step's graph, which averages nothing.
+            with internals.replaced(model, "train_step", untraced(model, "train_step")):
+                model.train_on_batch(*batch)  # Loading undoes it.
+        # This calls the model, which changes a stateful layer, so it comes before loading.
+        self._precision = Precision(model, self._job.mixed_precision, batch[0])
+        if self._data is not None:
+            with self._precision.disabled(), self.rates.loading() as added:
+                self._load_archive(self._data, added)
+        self._data = None
+        self._precision.load_state_dict(state)
+        has_logged_rate = not {"learning_rate", "lr"}.isdisjoint(state.get("history", ()))
+        may_have_moved = has_logged_rate or callbacks.may_set_rates
+        self.rates.load_state_dict(state, self.fit_state.lr_factor, may_have_moved=may_have_moved)
+        self._replicas.broadcast_weights()
+
+        self._trained = [bool(each.trainable) for each in model.weights]  # The optimizer is built for these.
+        optimizers = [each for outer in applied_optimizers(model) for each in outer.variables]
+        repeats_hooks = callbacks.on_this_rank and (self.this_fit or self.rank_states)
+        self._restore_variables = snapshot([*model.weights, *optimizers] if repeats_hooks else [])
         # What a callback saves is a plain Keras file too, with the user's own rate and types.
         for method in ("save", "save_weights"):
             setattr(model, method, self._saving()(getattr(model, method)))
 
-    def record(self, logs: Mapping[str, Any]) -> None:
-        for name, value in logs.items():
-            self.history.setdefault(name, []).append(value)
+    def _saved_callback_state(self) -> dict[str, Any]:
+        # A best score means nothing on other data, and patience that ran out must not end the next fit too.
+        is_same_data = self._run.repeats_rows or self._state.get("dataset") == self._dataset
+        if self._data is None or not (self.this_fit or (is_same_data and not self._state.get("stopped"))):
+            return {}
+        best = archive.read_member(self._data, _BEST_WEIGHTS_MEMBER)
+        state = {"callbacks": self._state["callbacks"], "freezing": self.this_fit.get("freezing")}
+        return state | {"best_weights": archive.unpack_arrays(best) if best else {}}
 
-    @spending("checkpoints")
-    def write(self, fit_state: FitState, steps_of_fit: int, rank_states: Sequence[bytes] = ()) -> None:
-        """Write a checkpoint. Only one inside an epoch has ``rank_states``."""
-        if self._selected is not None:
-            # This comes first, so that no checkpoint records a best score whose model is missing.
-            self._selected.collect()
-        self._copies.collect()
-        if worker_context.rank() != 0 or not self._run.store.saving_runs():
-            return
-        position = fit_state.state_dict()
-        state = {
-            "format_version": resume.FORMAT_VERSION,
-            "course": position,
+    def _needs_a_step(self) -> bool:
+        """Whether it holds variables of optimizers or metrics that only a custom ``train_step`` builds."""
+        if self._data is not None and not all(each.built for each in averaged_optimizers(self._model)):
+            return True
+        next_metric = f"metric {len(self._replicas.metric_variables())}"
+        return bool(self.rank_states) and next_metric in archive.unpack_arrays(self.rank_states[0])
+
+    def _load_archive(self, data: bytes, added_variables: int) -> None:
+        if saved := self._state.get("outline"):  # Keras's loading ignores many differences.
+            saved = saved | {"optimizer_variables": saved["optimizer_variables"] + added_variables}
+            if reason := _difference(saved, _outline(self._model), may_unfreeze=not self.this_fit):
+                raise self._refusal(reason)
+        try:
+            archive.load_weights(self._model, data)
+        except ValueError as error:
+            raise self._refusal(f"Keras said: {error}") from error
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._title} does not fit this model and optimizer: {reason}. "
+            "Use the ones that the run began with, or another run_id."
+        )
+
+    def follow_files(self, saved_files: Mapping[int, SavedFiles], folder: Path) -> None:
+        """Pass on what the callbacks at these indices save from now on. ``folder`` is a temporary one."""
+        for index, each in saved_files.items():
+            callback = self._callbacks.all[index]
+            if not isinstance(each, SelectedModel):
+                each.follow(callback, self.this_fit.get("waiting_copies", ()))
+                self._copies.append(each)
+                continue
+            self._selected = each
+            each.redirect(callback, folder)
+            # A model that an earlier fit left in the run counts only if its best score carries over.
+            resumed = map(self._callbacks.by_key.get, self._callback_state.get("callbacks", ()))
+            if self._state.get("has_chosen", True) and any(other is callback for other in resumed):
+                each.resume(self._run, self.this_fit.get("waiting_files", ()))
+
+    def undo_repeated_hooks(self) -> None:
+        """Load the saved state over what a repeated ``on_train_begin`` or ``on_epoch_begin`` has done."""
+        self._restore_variables()
+        self._callbacks.load_state_dict(self._callback_state)
+
+    def load_rank_state(self) -> None:
+        """Call it before an epoch's first step. It ends the resuming, and frees the copies of the weights."""
+        states, self.rank_states = self.rank_states, []
+        self._restore_variables, self._callback_state = snapshot([]), {}
+        if len(states) == self._replicas.size:
+            self._replicas.load_state_dict(archive.unpack_arrays(states[self._replicas.rank]))
+        elif states:
+            self._replicas.load_resized_state([archive.unpack_arrays(each) for each in states])
+
+    def write(self, *, ends_epoch: bool) -> None:
+        """Write a checkpoint. All ranks must call it."""
+        own = None if ends_epoch else archive.pack_arrays(self._replicas.state_dict())
+        rank_states = [] if own is None else self._replicas.collectives.allgather_object(own)
+        if self._replicas.rank == 0:
+            state = random_state()  # A layer's get_config may draw, and the other ranks do not call it.
+            with spending("checkpoints"):
+                # The files come first, so that no checkpoint records a best score whose model is missing.
+                for each in filter(None, [self._selected, *self._copies]):
+                    each.collect(self._run)
+                if self._run.store.saving_runs():
+                    self._run.write_checkpoint(self._to_bytes(rank_states), ends_epoch=ends_epoch)
+            set_random_state(state)
+
+    def _to_bytes(self, rank_states: Sequence[bytes]) -> bytes:
+        state: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "course": self.fit_state.state_dict(),
             "fit_number": self._run.fit_number,
-            "dataset": self.saved.dataset,
-            "stopped": position["stopped"],
+            "dataset": self._dataset,
+            "stopped": self.fit_state.stopped,
             "history": self.history,
-            "steps_of_fit": steps_of_fit,
-            "has_chosen": self._selected is not None and self._selected.is_in_run,
+            "steps_of_fit": self.steps_of_fit,
+            "has_chosen": self._selected is not None and self._selected.digest_in_run is not None,
             "waiting_files": [] if self._selected is None else list(self._selected.waiting),
-            "waiting_copies": list(self._copies.waiting),
+            "waiting_copies": [name for each in self._copies for name in each.waiting],
         }
-        state |= self.callback_state.state_dict() | self._rates.state_dict() | self._precision.state_dict()
+        state |= self._callbacks.state_dict() | self.rates.state_dict() | self._precision.state_dict()
+        best = state.pop("best_weights")
         with self._as_given():
-            state["outline"] = outline(self._model) | {"trained": self.callback_state.trained}
+            state["outline"] = _outline(self._model) | {"trained": self._trained}
             data = Archive.of(self._model, check=False).data
-        members = {resume.STATE_MEMBER: json.dumps(state).encode()}
-        members |= {f"{resume.RANK_MEMBER}{rank}.npz": each for rank, each in enumerate(rank_states)}
-        if best := self.callback_state.best_weights():
-            members[resume.BEST_WEIGHTS_MEMBER] = pack_arrays(best)
-        self._run.write_checkpoint(with_members(data, members), ends_epoch=not rank_states)
+        members = {_STATE_MEMBER: json.dumps(state).encode()}
+        members |= {f"{_RANK_MEMBER}{rank}.npz": each for rank, each in enumerate(rank_states)}
+        if best:
+            members[_BEST_WEIGHTS_MEMBER] = archive.pack_arrays(best)
+        return archive.with_members(data, members)
 
     def result(self, custom_objects: Mapping[str, Any]) -> Archive:
         """The model to return: the one that ``checkpoint_callback`` last saved, else as training left it."""
         with self._as_given():
-            if self._selected is not None and (path := self._selected.collect()) is not None:
+            if self._selected is not None and (path := self._selected.collect(self._run)) is not None:
                 self._model.load_weights(path)
             return Archive.of(self._model, custom_objects, check=False)
 
     @contextmanager
     def _as_given(self) -> Iterator[None]:
-        with self._rates.unscaled(), self._precision.disabled():
+        with self.rates.unscaled(), self._precision.disabled():
             yield
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        with self._as_given(), saveable(self._model):
+        with self._as_given(), archive.saveable(self._model):
             yield
 
 
-@dataclass(frozen=True)
-class Destination:
-    """A callback's ``filepath``, as the driver sees it.
+class SavedFiles:
+    """Brings the files that a ``ModelCheckpoint`` saves on rank 0 to its ``filepath``, as the driver sees it.
+
+    The driver makes it. Rank 0 calls ``follow`` and ``collect``, and sends it back for ``fetch``.
 
     Attributes:
-        folder: The part before any field that the callback fills in: an absolute path or a URL.
-        pattern: The rest.
-        machine: What tells the driver's file system from an executor's.
+        waiting: The files that the driver must write, by name. None stands for one that is in the run.
     """
 
-    folder: str
-    pattern: str
-    machine: tuple[Any, ...]
+    def __init__(self, callback: Any) -> None:
+        path = os.fspath(callback.filepath or "")
+        end = path.partition("{")[0].rfind("/") + 1  # The folder ends before any field that is filled in.
+        self._folder = path[:end] if "://" in path else os.path.join(os.path.abspath(path[:end]), "")
+        self._pattern, self._has_path, self._driver = path[end:], bool(path), _machine()
+        # In the run, it tells this callback's files from another's.
+        self._prefix = hashlib.sha256(f"{self._folder}{self._pattern}".encode()).hexdigest()[:8] + "/"
+        self._watch(Path(), None)
 
-    @classmethod
-    def of(cls, callback: Any) -> Self | None:
-        if not getattr(callback, "filepath", None):
-            return None
-        path = os.fspath(callback.filepath)
-        end = path.partition("{")[0].rfind("/") + 1
-        folder = path[:end] if "://" in path else os.path.join(os.path.abspath(path[:end]), "")
-        return cls(folder, path[end:], _machine())
+    def follow(self, callback: Any, waiting: Iterable[str]) -> None:
+        """The callback still writes for itself, since another one may read what it has just saved."""
+        is_local, is_on_driver = "://" not in self._folder, self._driver == _machine()
+        if is_local and is_on_driver:  # The worker's working folder may not be the driver's.
+            callback.filepath = _escaped(self._folder) + self._pattern
+        elif is_local:
+            source = Path(os.fspath(callback.filepath).removesuffix(self._pattern)).absolute()
+            self._watch(source, re.sub(r"(\{.*?\})+", "*", glob.escape(self._pattern)))
+        self.waiting = {name: None for name in waiting if name.startswith(self._prefix)}
 
-    @property
-    def key(self) -> str:
-        return hashlib.sha256(f"{self.folder}{self.pattern}".encode()).hexdigest()[:8]
+    def collect(self, run: Run) -> Path | None:
+        """Pass on the files that are new since the last call, and return the newest of them."""
+        seen, times = self._seen, self._times()
+        new = sorted((each for each in times if times[each] != seen.get(each)), key=times.__getitem__)
+        self._seen = times
+        for path in new if self._has_path else ():
+            name, data = self._prefix + path.relative_to(self._source).as_posix(), path.read_bytes()
+            if self._driver == _machine():
+                self._write(name, data)
+                self.waiting.pop(name, None)
+            else:
+                run.write(f"{_FOLDER}/{name}", data)
+                self.waiting[name] = None if run.store.saving_runs() else data
+        return new[-1] if new else None
 
-    def write(self, name: str, data: bytes) -> None:
-        path = self.folder + name
+    def fetch(self, run: Run) -> None:
+        """On the driver, write the files that rank 0 could not."""
+        for name, held in self.waiting.items() if self._has_path else ():
+            if (data := held or run.read(f"{_FOLDER}/{name}")) is not None:
+                try:
+                    self._write(name, data)
+                except OSError as error:
+                    if isinstance(self, SelectedModel):
+                        raise
+                    # The path may be meant for the executors.
+                    logger.warning("A ModelCheckpoint's file stays on rank 0's host: %s", error)
+
+    def _watch(self, source: Path, names: str | None) -> None:
+        self._source, self._names = source, names
+        self._seen = self._times()
+        self.waiting: dict[str, bytes | None] = {}
+
+    def _times(self) -> dict[Path, int]:
+        found = self._source.glob(self._names) if self._names else ()
+        return {each: each.stat().st_mtime_ns for each in found if each.is_file()}
+
+    def _write(self, name: str, data: bytes) -> None:
+        path = self._folder + name.removeprefix(self._prefix)
         fs, path = fsspec.core.url_to_fs(path) if "://" in path else (fsspec.filesystem("file"), path)
         files.write_bytes(fs, path, data)
 
-    def fetch(self, run: Run, waiting: Mapping[str, bytes | None]) -> None:
-        """On the driver, write the ``SelectedModel.waiting`` of a worker on another host."""
-        for name, held in waiting.items():
-            if (data := held or run.read(f"{_FOLDER}/{name}")) is not None:
-                self.write(name, data)
 
-    def fetch_copies(self, run: Run, waiting: Mapping[str, bytes | None]) -> None:
-        """Write ``CopiedFiles.waiting``. The path may be meant for executors, so a failure only warns."""
-        for name, held in waiting.items():
-            key, _, own_name = name.partition("/")
-            if key == self.key and (data := held or run.read(f"{_FOLDER}/{name}")) is not None:
-                try:
-                    self.write(own_name, data)
-                except OSError as error:
-                    logger.warning("A ModelCheckpoint's file stays on rank 0's host: %s", error)
+class SelectedModel(SavedFiles):
+    """The files of ``checkpoint_callback``. The latest is the fit's result, so the run keeps it too."""
 
-
-class SelectedModel:
-    """Makes ``checkpoint_callback`` save in rank 0's temporary ``folder``, and passes those files on.
-
-    ``waiting`` has the files that the driver must write, by name. None stands for one that is in the run.
-    """
-
-    def __init__(self, run: Run, callback: Any, folder: Path, destination: Destination | None) -> None:
-        self._run, self.callback, self._destination = run, callback, destination
-        self._folder = folder / _FOLDER
-        suffix = ".weights.h5" if getattr(callback, "save_weights_only", False) else ".keras"
-        if suffix == ".keras" and destination is not None and destination.pattern.endswith(".h5"):
-            suffix = ".h5"  # Keras tells the older format by the file's name.
-        self._path = folder / f"best{suffix}"
-        self._folder.mkdir()
-        name = self._path.name if destination is None else destination.pattern
-        callback.filepath = f"{_escaped(str(self._folder))}/{name}"
-        self._seen: dict[Path, int] = {}
+    def redirect(self, callback: Any, folder: Path) -> None:
+        """Make the callback save in rank 0's temporary ``folder``."""
+        suffix = ".h5" if self._pattern.endswith(".h5") else ".keras"  # Keras tells the format by the name.
+        suffix = ".weights.h5" if getattr(callback, "save_weights_only", False) else suffix
+        self._best, self._prefix = folder / f"best{suffix}", ""
         self._latest: Path | None = None
-        self._digest_in_run: bytes | None = None
-        self.waiting: dict[str, bytes | None] = {}
+        self.digest_in_run: bytes | None = None
+        (source := folder / _FOLDER).mkdir()
+        self._watch(source, "**/*")
+        callback.filepath = f"{_escaped(str(source))}/{self._pattern if self._has_path else self._best.name}"
 
-    @property
-    def is_in_run(self) -> bool:
-        return self._digest_in_run is not None
-
-    def resume(self, waiting: Iterable[str]) -> None:
+    def resume(self, run: Run, waiting: Iterable[str]) -> None:
         """Start from the model that the callback had selected at the run's checkpoint."""
         self.waiting = dict.fromkeys(waiting)
         # Checkpoints of format version 2 had no file in the older format.
-        older = [self._path.with_name("best.keras")] if self._path.name == "best.h5" else []
-        for path in (self._path, *older):
-            if (data := self._run.read(path.name)) is not None:
+        older = [self._best.with_name("best.keras")] if self._best.name == "best.h5" else []
+        for path in (self._best, *older):
+            if (data := run.read(path.name)) is not None:
                 path.write_bytes(data)
-                self._latest, self._digest_in_run = path, hashlib.sha256(data).digest()
+                self._latest, self.digest_in_run = path, hashlib.sha256(data).digest()
                 return
 
-    def collect(self) -> Path | None:
+    def collect(self, run: Run) -> Path | None:
         """Pass on the files that are new since the last call, and return the one that was saved last."""
-        times = {each: each.stat().st_mtime_ns for each in self._folder.rglob("*") if each.is_file()}
-        new = sorted((each for each in times if times[each] != self._seen.get(each)), key=times.__getitem__)
-        self._seen = times
-        for path in new:
+        if (path := super().collect(run)) is not None:
             self._latest, data = path, path.read_bytes()
-            self._deliver(path.relative_to(self._folder).as_posix(), data)
-            if path is new[-1] and (digest := hashlib.sha256(data).digest()) != self._digest_in_run:
-                self._run.write(self._path.name, data)
-                self._digest_in_run = digest
+            if (digest := hashlib.sha256(data).digest()) != self.digest_in_run:
+                run.write(self._best.name, data)
+                self.digest_in_run = digest
         return self._latest
 
-    def _deliver(self, name: str, data: bytes) -> None:
-        if self._destination is None:
-            return
-        if self._destination.machine == _machine():
-            self._destination.write(name, data)
-            self.waiting.pop(name, None)
-        else:
-            self._run.write(f"{_FOLDER}/{name}", data)
-            self.waiting[name] = None if self._run.store.saving_runs() else data
 
-
-class CopiedFiles:
-    """Copies the files of the ``ModelCheckpoint``s in ``callbacks`` from rank 0's host to the driver's.
-
-    The callbacks still write for themselves, since another one may read what they have just saved.
-    ``waiting`` is as in ``SelectedModel``, and each name in it begins with its ``Destination.key``.
-    """
-
-    def __init__(self, run: Run, savers: Sequence[tuple[Any, Destination]], waiting: Iterable[str]) -> None:
-        self._run = run
-        self._places: list[tuple[str, Path, str]] = []
-        for callback, destination in savers:
-            if "://" in destination.folder:
-                continue
-            if destination.machine == _machine():  # The worker's working folder may not be the driver's.
-                callback.filepath = _escaped(destination.folder) + destination.pattern
-            else:
-                folder = Path(os.fspath(callback.filepath).removesuffix(destination.pattern)).absolute()
-                pattern = re.sub(r"(\{.*?\})+", "*", glob.escape(destination.pattern))
-                self._places.append((destination.key, folder, pattern))
-        self._seen = self._files()
-        self.waiting: dict[str, bytes | None] = dict.fromkeys(waiting)
-
-    def collect(self) -> None:
-        seen, self._seen = self._seen, self._files()
-        for name, path, _ in self._seen - seen:
-            self._run.write(f"{_FOLDER}/{name}", data := path.read_bytes())
-            self.waiting[name] = None if self._run.store.saving_runs() else data
-
-    def _files(self) -> set[tuple[str, Path, int]]:
-        return {
-            (f"{key}/{path.relative_to(folder).as_posix()}", path, path.stat().st_mtime_ns)
-            for key, folder, pattern in self._places
-            for path in folder.glob(pattern)
-            if path.is_file()
-        }
+def saved_files(others: Sequence[Any], selector: Any) -> dict[int, SavedFiles]:
+    """Each checkpoint callback's files, by its index among those that ``split_callbacks`` returned."""
+    found = {
+        index: SavedFiles(each)
+        for index, each in enumerate(others)
+        if isinstance(each, keras.callbacks.ModelCheckpoint) and each.filepath
+    }
+    return found if selector is None else found | {len(others): SelectedModel(selector)}
 
 
 def _escaped(folder: str) -> str:
@@ -270,3 +359,83 @@ def _machine() -> tuple[Any, ...]:
     """Identify this file system. Containers may share a host's name, but not its root folder."""
     root = os.stat("/")
     return socket.gethostname(), os.getuid(), root.st_dev, root.st_ino
+
+
+def layer_kinds(model: Any) -> str:
+    """The kinds of layer and their activations, in order, as text that is the same in any process."""
+    return ", ".join(map(_kind_of, _operations(model)))
+
+
+def loss_kinds(losses: Any) -> str:
+    """The kinds of the losses given to ``compile``. A name, a function and a class may be one kind."""
+
+    def kind(loss: Any) -> str:
+        if isinstance(loss, str):
+            with suppress(ValueError):  # It may name a custom object.
+                loss = keras.losses.get(loss)
+        return loss if isinstance(loss, str) else _name_of(getattr(loss, "fn", loss))
+
+    kinds = [kind(each) for each in keras.tree.flatten(losses) if each is not None]
+    return ", ".join(kinds) or "the model's own"
+
+
+def _operations(layer: Any) -> list[Any]:
+    """The layers in order, with a functional model's other operations, such as ``keras.ops.relu``."""
+    if not isinstance(layer, keras.Model):
+        return layers_in(layer) if isinstance(layer, keras.Layer) else [layer]
+    inner = layer.operations if isinstance(layer, keras.Function) else layer.layers
+    kept = (each for each in inner if not isinstance(each, keras.layers.InputLayer))
+    return [each for operation in kept for each in _operations(operation)]
+
+
+def _kind_of(operation: Any) -> str:
+    functions = (
+        getattr(operation, name, None) for name in ("activation", "recurrent_activation", "function")
+    )
+    names = [_name_of(each) for each in functions if callable(each)]
+    return type(operation).__name__ + (f"({' '.join(names)})" if names and names != ["linear"] else "")
+
+
+def _name_of(code: Any) -> str:
+    code = getattr(code, "func", code)  # That of a functools.partial.
+    name: str = getattr(code, "__name__", type(code).__name__)
+    # Saving gives a lambda, or the second function of one name, a number.
+    return re.sub(r"_\d+$", "", name).strip("<>")
+
+
+def _outline(model: Any) -> dict[str, Any]:
+    """The shapes of a model and its optimizers, as JSON. It has no names, which Keras numbers anew."""
+    layers = [each for each in layers_in(model) if each.weights and not isinstance(each, keras.Model)]
+    optimizers = applied_optimizers(model)
+    return {
+        "layers": [f"{type(each).__name__} {[tuple(w.shape) for w in each.weights]}" for each in layers],
+        "weights": len(model.weights),
+        "trained": [bool(each.trainable) for each in model.weights],
+        "optimizers": [type(each).__name__ for outer in optimizers for each in inner_optimizers(outer)],
+        "optimizer_variables": sum(len(each.variables) for each in optimizers),
+    }
+
+
+def _difference(saved: Mapping[str, Any], own: Mapping[str, Any], *, may_unfreeze: bool) -> str | None:
+    """How the model's ``own`` outline differs from that in a checkpoint, if it does.
+
+    ``may_unfreeze`` lets other layers train than did. Keras then starts the optimizer afresh, and warns.
+    """
+    pairs = itertools.zip_longest(saved["layers"], own["layers"], fillvalue="absent")
+    for number, (theirs, ours) in enumerate(pairs, 1):
+        if theirs != ours:
+            return f"of the layers with weights, number {number} is {theirs} there and {ours} here"
+    if saved["weights"] != own["weights"]:
+        return f"the model has {saved['weights']} weights there and {own['weights']} here"
+    if saved["optimizers"] != own["optimizers"]:
+        theirs, ours = (" and ".join(each["optimizers"]) or "absent" for each in (saved, own))
+        return f"the optimizer is {theirs} there and {ours} here"
+    if saved["trained"] != own["trained"]:
+        return None if may_unfreeze else "other layers were frozen in the fit that is to be finished"
+    if saved["optimizer_variables"] != own["optimizer_variables"]:
+        return (
+            f"the optimizer has {saved['optimizer_variables']} variables there and "
+            f"{own['optimizer_variables']} here, as happens when momentum, a schedule or "
+            "backward_passes_per_step is added or dropped"
+        )
+    return None

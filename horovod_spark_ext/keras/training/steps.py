@@ -1,65 +1,29 @@
-"""The parts of one step: the batch that is drawn, the compiled function, and the back end's engine."""
+"""The parts of one step: the batch that is drawn, the compiled function, and the weighting of its losses."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
+from keras import ops
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.keras.configs import untraced
 from horovod_spark_ext.keras.datamodule import Datasets
 from horovod_spark_ext.keras.inputs import as_array, as_tensors
-from horovod_spark_ext.keras.internals import replaced
+from horovod_spark_ext.keras.internals import intercepting_losses, mask_of, replaced
+from horovod_spark_ext.keras.optimizers import averaged_optimizers
+from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
+from horovod_spark_ext.training.weighting import Weighting, WeightRange, check_sample_weights
 
 # A transformation that drops rows can give validation batches of every size.
 _MAX_TRACES = 6
-
-
-class Engine(ABC):
-    """What differs between Keras's back ends on a worker."""
-
-    collectives: Collectives
-
-    def prepare(self, model: Any) -> None:
-        """Make ``model`` ready for gradients that ``average`` has averaged."""
-        if self.collectives.size > 1:
-            model.jit_compile = False  # A compiled graph cannot hold an op that runs between processes.
-
-    @abstractmethod
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
-        """The mean over the ranks of each gradient times its rank's ``factor``. It runs in ``train_step``.
-
-        An embedding's gradient stays the list of rows that one process would have.
-        """
-
-    @abstractmethod
-    def total(self, values: Any) -> Any:
-        """The sum over the ranks of a float64 array."""
-
-    @abstractmethod
-    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
-        """Run a model's ``train_function`` or ``test_function`` on one batch of tensors."""
-
-    @abstractmethod
-    def placeholders(self, data: Any) -> Iterable[Any]:
-        """An endless dataset for Keras's ``fit`` to loop over, in place of batches like ``data``."""
-
-    @abstractmethod
-    def seed(self, seed: int) -> None:
-        """Seed the back end's own generator for an epoch."""
-
-    @abstractmethod
-    def random_state(self) -> list[Any]:
-        """The state of the back end's own generators, as arrays."""
-
-    @abstractmethod
-    def set_random_state(self, state: Sequence[Any]) -> None:
-        """Restore what ``random_state`` returned."""
+# A loss with no reduction is a vector, and its gradient is that of its sum.
+_SUMS = ("sum", "none", None)
 
 
 class Batches:
@@ -117,37 +81,151 @@ class Batches:
 class Steps:
     """Keras's own compiled ``train_step`` or ``test_step``, as a function of one batch."""
 
-    def __init__(
-        self, model: Any, engine: Engine, phase: str, first: Any, step: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, replicas: Replicas, phase: str, first: Any, step: Any = None) -> None:
         """``step`` is compiled in place of the model's, if it is given.
 
         If the ``first`` batch has several labels, this compiles once for each batch size. Keras weights each
         output's loss by the batch's static size, which a graph for several sizes lacks.
         """
-        self._model, self._engine, self._phase = model, engine, phase
+        self._replicas, self._model, self._phase = replicas, replicas.model, phase
         # A tf.function of the user's may ask for XLA, which cannot hold an op that runs between processes.
-        self._step = step or (untraced if engine.collectives.size > 1 else getattr)(model, f"{phase}_step")
+        self._step = step or (untraced if replicas.size > 1 else getattr)(self._model, f"{phase}_step")
         self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
-        self._functions: dict[int | None, Callable[[Any], Any]] = {}
         self.for_any_size = self._compile()
+        self._functions = {} if self._by_size else {None: self.for_any_size}
 
     def __call__(self, data: Any) -> Any:
-        if not self._by_size:
-            return self._engine.step(self.for_any_size, data)
-        rows = keras.tree.flatten(data)[0].shape[0]
+        rows = keras.tree.flatten(data)[0].shape[0] if self._by_size else None
         if rows not in self._functions:
             # All ranks must train in a graph or none, so only validation may fall back on eager steps.
             if self._phase == "test" and len(self._functions) == _MAX_TRACES:
                 return self._step(data)
             self._functions[rows] = self._compile()
-        return self._engine.step(self._functions[rows], data)
+        with self._replicas.collectives.time_limit():
+            return self._functions[rows]([data])
 
-    def _compile(self) -> Callable[[Any], Any]:
-        attribute = f"{self._phase}_function"
-        installed = getattr(self._model, attribute)
-        with replaced(self._model, f"{self._phase}_step", self._step):
-            getattr(self._model, f"make_{attribute}")(force=True)
-        function: Callable[[Any], Any] = getattr(self._model, attribute)
-        setattr(self._model, attribute, installed)
-        return function
+    def _compile(self) -> Any:
+        model, name = self._model, f"{self._phase}_function"
+        with replaced(model, f"{self._phase}_step", self._step), replaced(model, name, None):
+            getattr(model, f"make_{name}")(force=True)
+            return getattr(model, name)
+
+
+class TrainSteps(Steps):
+    """Weights a rank's losses and gradients, so that all ranks take the step that one process would.
+
+    Keras weights a batch's loss by its rows in every metric, so the gradients are weighted by rows too. That
+    is also right for regularizers and custom losses. A compiled loss that is a sum, or a mean over something
+    else, is corrected so that its mean by rows is the whole batch's loss.
+    """
+
+    def __init__(self, replicas: Replicas, weighting: Weighting, first: Any) -> None:
+        super().__init__(replicas, "train", first)
+        self._weighting, model = weighting, replicas.model
+        self._share: Any = 1.0  # This rank's rows, as a multiple of the mean over ranks.
+        if weighting.rows_may_differ:
+            self._share = keras.Variable(1.0, dtype=count_dtype(model.dtype), trainable=False)
+        self._is_summed = sums_loss(model.loss)
+        self._has_seen_losses = self._is_applying = False
+        for optimizer in averaged_optimizers(model) if replicas.size > 1 else ():
+            optimizer.apply = functools.partial(self._apply, optimizer.apply)
+
+    def __call__(self, data: Any) -> Any:
+        if self._replicas.size == 1:
+            return super().__call__(data)
+        if self._weighting.rows_may_differ:
+            rows = ops.convert_to_tensor([rows_in(data)], self._share.dtype)
+            self._share.assign(self._weighting.factors(rows)[0])
+        self._has_seen_losses = False
+        with handling_losses(self._model, self._corrected):  # A graph that is traced here keeps the hook.
+            return super().__call__(data)
+
+    def _apply(self, apply: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
+        """Hand an optimizer the mean gradient, so that it clips and scales what one process would."""
+        variables = list(
+            self._model.trainable_variables if trainable_variables is None else trainable_variables
+        )
+        if len(variables) != len(grads):
+            raise ValueError("Pass the variables to optimizer.apply along with their gradients.")
+        if self._is_applying:  # A model may keep the optimizer that another of its optimizers wraps.
+            return apply(grads, variables)
+        factor = self._share.value if self._weighting.rows_may_differ else 1.0
+        if self._is_summed and not self._has_seen_losses:  # The model's own step calls the compiled loss.
+            factor = float(self._weighting.sum_factor)
+        means = self._replicas.average_gradients(list(grads), variables, factor)
+        self._is_applying = True
+        try:
+            return apply(means, variables)
+        finally:
+            self._is_applying = False
+
+    def _corrected(self, loss: Any, value: Any, count: Any) -> Any:
+        self._has_seen_losses = True
+        share = ops.cast(self._share, value.dtype)
+        if loss.reduction in _SUMS:
+            # The logs show the whole batch's sum, whatever the rate. Of a vector, Keras shows the mean.
+            shows_mean = len(value.shape) or self._weighting.averages_sums
+            shown = value if shows_mean else value * self._replicas.size / share
+            trained = value * self._weighting.sum_factor / share
+            return ops.stop_gradient(shown) + (trained - ops.stop_gradient(trained))
+        if count is None:
+            return value
+        return value * (ops.cast(self._weighting.factors(ops.reshape(count, [1]))[0], value.dtype) / share)
+
+
+def sums_loss(losses: Any) -> bool:
+    """Whether ``losses``, as given to ``compile``, are all sums over rows."""
+    given = [each for each in keras.tree.flatten(losses) if each is not None]
+    return bool(given) and all(isinstance(each, keras.Loss) and each.reduction in _SUMS for each in given)
+
+
+def rows_in(data: Any) -> Any:
+    """A batch's rows: a number, or in a graph a tensor."""
+    return ops.shape(next(each for each in keras.tree.flatten(data) if each is not None))[0]
+
+
+def count_dtype(dtype: Any) -> str:
+    return "float64" if keras.backend.standardize_dtype(dtype) == "float64" else "float32"
+
+
+@contextmanager
+def handling_losses(model: Any, handle: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """Within the block, each compiled loss's value is replaced by ``handle(loss, value, count)``."""
+
+    def intercept(call_loss: Any, loss: Any, y_true: Any, y_pred: Any, weights: Any, *rest: Any) -> Any:
+        call, unreduced = loss.call, []
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            unreduced.append(call(*args, **kwargs))
+            return unreduced[-1]
+
+        with replaced(loss, "call", record):
+            value = call_loss(loss, y_true, y_pred, weights, *rest)
+        count = _count(loss, [y_pred, *unreduced[-1:]], weights, count_dtype(value.dtype))
+        return handle(loss, value, count if unreduced else None)
+
+    with intercepting_losses(model, intercept):
+        yield
+
+
+def _count(loss: Any, masked: list[Any], weights: Any, dtype: str) -> Any:
+    """What Keras divided the loss by, or None if that is a multiple of the rows, or the loss is a sum.
+
+    Padding puts a mask on the predictions, and ``ignore_class`` puts one on the unreduced loss.
+    """
+    if loss.reduction in _SUMS:
+        return None
+    parts = [mask for each in masked if (mask := mask_of(each)) is not None]
+    if loss.reduction == "mean_with_sample_weight" and weights is not None:
+        parts.append(weights)
+    if not parts:
+        return None
+    return ops.stop_gradient(ops.sum(functools.reduce(_product, [ops.cast(each, dtype) for each in parts])))
+
+
+def _product(first: Any, second: Any) -> Any:
+    """Multiply as Keras does, which drops a last axis of length 1 that only one of the two has."""
+    lower, higher = sorted((first, second), key=lambda each: len(each.shape))
+    if len(higher.shape) == len(lower.shape) + 1 and higher.shape[-1] == 1:
+        higher = ops.squeeze(higher, -1)
+    return lower * higher

@@ -4,20 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import Compression
-from horovod_spark_ext.collectives.tensorflow_engines import (
-    HorovodTensorFlowCollectives,
-    TensorFlowCollectives,
-    open_tensorflow_collectives,
-)
-from horovod_spark_ext.keras.training.steps import Engine
+from horovod_spark_ext.collectives import Collectives, Compression
+from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
+from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job
 
@@ -28,8 +24,8 @@ _HALF_PEAK = 2.0**15
 
 
 @contextmanager
-def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
-    """Choose this worker's device, and join the other workers."""
+def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Replicas]]:
+    """Choose this worker's device, and join the other workers. Yields what makes a model their replica."""
     gpus = tf.config.list_physical_devices("GPU")
     if job.use_gpu:
         require_gpu(context, len(gpus), "TensorFlow", is_cpu_build=not tf.test.is_built_with_gpu_support())
@@ -43,16 +39,18 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
         if not context.in_driver:
             # A traced op keeps the seed that it was traced with, so this cannot be done for each epoch.
             tf.random.set_seed((job.run.seed + context.rank) % 2**31)
-        yield _TensorFlow(collectives, half=job.compression is Compression.fp16)
+        yield partial(_TensorFlowReplicas, collectives=collectives, half=job.compression is Compression.fp16)
 
 
-@dataclass(eq=False)
-class _TensorFlow(Engine):
-    collectives: TensorFlowCollectives | HorovodTensorFlowCollectives
-    half: bool
+class _TensorFlowReplicas(Replicas):
+    collectives: Any  # Either of TensorFlow's engines, which both have `allgather`.
+
+    def __init__(self, model: Any, collectives: Collectives, *, half: bool) -> None:
+        super().__init__(model, collectives)
+        self._half = half
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+    def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         # Keras's optimizers square and clip an embedding's slices before they add up those of one id. So a
         # dense gradient would give other weights than one process gets.
         is_sliced = [isinstance(each, tf.IndexedSlices) for each in gradients]
@@ -60,41 +58,38 @@ class _TensorFlow(Engine):
         if tf.executing_eagerly():
             # Only without a graph can ranks differ in which variables get a gradient.
             kinds = np.asarray(self.collectives.allreduce(kinds.astype(np.int64), "max"))
-        means = [None] * len(gradients)
-        if sliced := np.flatnonzero(kinds == _SLICES).tolist():
-            joined = self._gather_slices(
-                [gradients[i] for i in sliced], [variables[i] for i in sliced], factor
-            )
-            for index, slices in zip(sliced, joined, strict=True):
-                means[index] = slices
-        if not (positions := np.flatnonzero(kinds == _DENSE).tolist()):
-            return means
-        dtype = _widest([variables[index] for index in positions])
-        sizes = [int(np.prod(variables[index].shape)) for index in positions]
+        means: dict[int, Any] = {}
+        for kind, average in ((_SLICES, self._gather_slices), (_DENSE, self._average_dense)):
+            if chosen := np.flatnonzero(kinds == kind).tolist():
+                own = average([gradients[i] for i in chosen], [variables[i] for i in chosen], factor)
+                means.update(zip(chosen, own, strict=True))
+        return [means.get(index) for index in range(len(gradients))]
+
+    def _average_dense(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+        dtype, sizes = _widest(variables), [int(np.prod(each.shape)) for each in variables]
         flat = [
-            tf.zeros([size], dtype) if gradients[index] is None else _flat(gradients[index], size, dtype)
-            for index, size in zip(positions, sizes, strict=True)
+            tf.zeros([size], dtype) if each is None else _flat(each, size, dtype)
+            for each, size in zip(gradients, sizes, strict=True)
         ]
-        share = tf.cast(tf.convert_to_tensor(factor), dtype) / tf.cast(self.collectives.size, dtype)
-        if self.half:
+        share = tf.cast(tf.convert_to_tensor(factor), dtype) / tf.cast(self.size, dtype)
+        if self._half:
             totals = self._sum_in_16_bits([each * share for each in flat], sizes)
         else:
             totals = tf.split(self.collectives.allreduce(tf.concat(flat, 0) * share), sizes)
-        for index, mean in zip(positions, totals, strict=True):
-            means[index] = tf.reshape(tf.cast(mean, variables[index].dtype), variables[index].shape)
-        return means
+        pairs = zip(totals, variables, strict=True)
+        return [tf.reshape(tf.cast(total, variable.dtype), variable.shape) for total, variable in pairs]
 
     def _sum_in_16_bits(self, flat: Sequence[Any], sizes: Sequence[int]) -> list[Any]:
         """Each tensor is scaled by its largest entry on any rank, so it neither overflows nor vanishes."""
         peaks = self.collectives.allreduce(tf.stack([tf.reduce_max(tf.abs(each)) for each in flat]), "max")
-        peaks, limit = tf.unstack(peaks, len(flat)), _HALF_PEAK / self.collectives.size
+        peaks, limit = tf.unstack(peaks, len(flat)), _HALF_PEAK / self.size
         scaled = [tf.math.divide_no_nan(each, peak) * limit for each, peak in zip(flat, peaks, strict=True)]
         totals = tf.split(self.collectives.allreduce(tf.cast(tf.concat(scaled, 0), tf.float16)), sizes)
         return [tf.cast(each, peak.dtype) / limit * peak for each, peak in zip(totals, peaks, strict=True)]
 
     def _gather_slices(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         """For each variable, every rank's slices in one list. A rank that did not use one has None for it."""
-        ranks, dtype = self.collectives.size, _widest(variables)
+        ranks, dtype = self.size, _widest(variables)
         ids = [tf.cast([] if each is None else each.indices, tf.int64) for each in gradients]
         values = [_flat([] if each is None else each.values, -1, dtype) for each in gradients]
         share = tf.cast(tf.convert_to_tensor(factor), dtype) / ranks
@@ -115,27 +110,11 @@ class _TensorFlow(Engine):
             )
         return joined
 
-    def total(self, values: Any) -> Any:
-        return np.asarray(self.collectives.allreduce(values))
-
-    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
-        with self.collectives.time_limit():
-            return function(iter([data]))
-
     def placeholders(self, data: Any) -> Any:
         # Not a generator: TensorFlow would then have glibc give freed memory back after every step.
         options = tf.data.Options()
         options.autotune.enabled = False
         return tf.data.Dataset.from_tensors((np.zeros(1, np.float32),)).repeat().with_options(options)
-
-    def seed(self, seed: int) -> None:
-        """Do nothing, since on TensorFlow Keras's layers draw from their own generators."""
-
-    def random_state(self) -> list[Any]:
-        return []
-
-    def set_random_state(self, state: Sequence[Any]) -> None:
-        """Do nothing, since the state of ``tf.random``'s ops is inside their kernels."""
 
 
 def _widest(variables: Sequence[Any]) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import keras
@@ -15,15 +16,15 @@ from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import overrides
-from horovod_spark_ext.keras.training.steps import Engine
+from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import device_of
 
 
 @contextmanager
-def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
-    """Choose this worker's device, and join the other workers."""
+def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Replicas]]:
+    """Choose this worker's device, and join the other workers. Yields what makes a model their replica."""
     device = device_of(context, use_gpu=job.use_gpu)
     gpus = [device.index] if device.type == "cuda" else []
     with (
@@ -31,23 +32,21 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Engine]:
         keras.device(str(device)),
         open_collectives(job.collective, context, device) as collectives,
     ):
-        yield _Torch(collectives, device, half=job.compression is Compression.fp16)
+        half = job.compression is Compression.fp16
+        yield partial(_TorchReplicas, collectives=collectives, device=device, half=half)
 
 
-class _Torch(Engine):
-    def __init__(self, collectives: Collectives, device: torch.device, *, half: bool) -> None:
-        self.collectives, self._device = collectives, device
-        self._averager = GradientAverager(collectives, half=half)
-
-    def prepare(self, model: Any) -> None:
-        super().prepare(model)
+class _TorchReplicas(Replicas):
+    def __init__(self, model: Any, collectives: Collectives, device: torch.device, *, half: bool) -> None:
+        super().__init__(model, collectives)
+        self._device, self._averager = device, GradientAverager(collectives, half=half)
         # Once there is a process group, Keras wraps the model in DistributedDataParallel, which misses a
         # custom train_step, and reduces each metric variable at each step. It does neither after this.
         internals.disable_ddp(model)
         if not overrides(model, "get_metrics_result"):
             model.get_metrics_result = lambda: _own_results(model)
 
-    def average(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
+    def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         parameters = [variable.value for variable in variables]
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not parameter.grad:
@@ -60,24 +59,25 @@ class _Torch(Engine):
     def total(self, values: Any) -> Any:
         return self.collectives.allreduce(torch.from_numpy(values.copy())).numpy()
 
-    def step(self, function: Callable[[Any], Any], data: Any) -> Any:
-        return function([data])
-
     def placeholders(self, data: Any) -> Any:
         return (data for _ in itertools.count())  # Keras builds from it whatever is not built yet.
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
+        super().seed(seed)
 
-    def random_state(self) -> list[Any]:
-        on_gpu = [torch.cuda.get_rng_state(self._device)] if self._device.type == "cuda" else []
-        return [each.numpy() for each in (torch.get_rng_state(), *on_gpu)]
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict() | {"back end 0": torch.get_rng_state().numpy()}
+        if self._device.type == "cuda":
+            state["back end 1"] = torch.cuda.get_rng_state(self._device).numpy()
+        return state
 
-    def set_random_state(self, state: Sequence[Any]) -> None:
-        on_cpu, *on_gpu = map(torch.tensor, state)
-        torch.set_rng_state(on_cpu)
-        if on_gpu and self._device.type == "cuda":
-            torch.cuda.set_rng_state(on_gpu[0], self._device)
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "back end 0" in state:  # The checkpoint may come from the other back end.
+            torch.set_rng_state(torch.tensor(state["back end 0"]))
+        if "back end 1" in state and self._device.type == "cuda":
+            torch.cuda.set_rng_state(torch.tensor(state["back end 1"]), self._device)
 
 
 def _own_results(model: Any) -> dict[str, Any]:

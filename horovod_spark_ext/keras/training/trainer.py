@@ -1,33 +1,39 @@
-"""What each worker of a Keras fit or evaluation runs."""
+"""What each worker runs: an evaluation, or Keras's own ``fit`` with the same steps on every rank."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from horovod_spark_ext.keras import archive, configs
+import keras
+import numpy as np
+from keras import ops
+from keras.callbacks import LambdaCallback
+
+from horovod_spark_ext.keras import archive, configs, internals
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.callbacks import UserCallbacks, may_set_rates, start_schedules
+from horovod_spark_ext.keras.callbacks import UserCallbacks, check_monitors, plain_logs, start_schedules
 from horovod_spark_ext.keras.datamodule import Datasets, PetastormDataModule
 from horovod_spark_ext.keras.inputs import Layout, Shapes
-from horovod_spark_ext.keras.internals import replaced
-from horovod_spark_ext.keras.optimizers import LearningRates
-from horovod_spark_ext.keras.precision import Precision
+from horovod_spark_ext.keras.optimizers import Accumulation
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import Settings
-from horovod_spark_ext.keras.training.checkpoints import Checkpoints, CopiedFiles, Destination, SelectedModel
-from horovod_spark_ext.keras.training.lockstep import Lockstep
+from horovod_spark_ext.keras.training.checkpoints import Checkpoints, SavedFiles
 from horovod_spark_ext.keras.training.replicas import Replicas, flattened
-from horovod_spark_ext.keras.training.resume import SavedCheckpoint, global_generator_seeded
-from horovod_spark_ext.keras.training.steps import Batches, Engine
+from horovod_spark_ext.keras.training.steps import Batches, Steps, TrainSteps
 from horovod_spark_ext.keras.training.validation import Validation
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
-from horovod_spark_ext.training.fit_state import FitState, process_settings
+from horovod_spark_ext.training.fit_state import FitState, LossRecord, process_settings
 from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.weighting import Weighting
 
 
 def engine_module(backend: str) -> str:
@@ -47,84 +53,72 @@ class _Worker:
     input_shapes: Shapes
     label_shapes: Shapes
 
-    @contextmanager
-    def _started(self, job: Job) -> Iterator[tuple[Engine, Recipe]]:
+    def _start(self, job: Job, opened: ExitStack) -> tuple[Recipe, Callable[[Any], Replicas]]:
         context = worker_context.current()
-        with (
-            self.settings.applied(),
-            process_settings(job, context),
-            importlib.import_module(engine_module(self.settings.backend)).open_engine(job, context) as engine,
-        ):
-            recipe: Recipe = pickling.load_payload(self.recipe)
-            if not context.in_driver:
-                configs.register(recipe.archive.objects)
-            with recipe.archive.scope():
-                yield engine, recipe
+        opened.enter_context(self.settings.applied())
+        opened.enter_context(process_settings(job, context))
+        engine = importlib.import_module(engine_module(self.settings.backend))
+        replicate = opened.enter_context(engine.open_engine(job, context))
+        recipe: Recipe = pickling.load_payload(self.recipe)
+        if not context.in_driver:
+            configs.register(recipe.archive.objects)
+        opened.enter_context(recipe.archive.scope())
+        return recipe, replicate
 
-    @contextmanager
     def _batches(
-        self, job: Job, fit_state: FitState, model: Any, prefetch: int = 0
-    ) -> Iterator[tuple[Batches, Batches | None]]:
+        self, job: Job, fit_state: FitState, model: Any, opened: ExitStack, prefetch: int = 0
+    ) -> list[Any]:
+        """Open the training ``Batches`` and the validation ones, which may be None."""
         datasets = Datasets(Layout(model, job, self.input_shapes, self.label_shapes))
         # tf.data costs a step about a millisecond, and the loader prefetches without it.
         make_dataset = datasets if job.data_module is not None or prefetch else None
         extra = {"make_dataset": make_dataset, "tensorflow_dataset_prefetch_buffer_size": prefetch}
-        with open_feeds(job, fit_state.reader_options, PetastormDataModule, **extra) as (
-            train_feed,
-            val_feed,
-        ):
-            train = Batches(train_feed, datasets, job.sample_weight_col)
-            val = None if val_feed is None else Batches(val_feed, datasets, job.sample_weight_col)
-            with closing(train), closing(val) if val else nullcontext():
-                yield train, val
+        feeds = opened.enter_context(open_feeds(job, fit_state.reader_options, PetastormDataModule, **extra))
+        batches = [None if feed is None else Batches(feed, datasets, job.sample_weight_col) for feed in feeds]
+        return [each and opened.enter_context(closing(each)) for each in batches]
 
 
 class Evaluator(_Worker):
     def __call__(self, job: Job) -> Outcome:
-        with self._started(job) as (engine, recipe):
-            model = recipe.compiled()
-            engine.prepare(model)
+        with ExitStack() as opened:
+            recipe, replicate = self._start(job, opened)
+            replicas = replicate(model := recipe.compiled())
             if self.settings.backend == "torch":
                 model.eval()  # For torch's own layers.
-            with self._batches(job, FitState(job, engine.collectives), model) as (_, val):
-                assert val is not None
-                val.require_weights()
-                validation = Validation(Replicas(model, engine), val, averages_sums=job.averages_sums)
-                metrics = flattened(validation.finish(validation.run()))
-        return Outcome(None, {name: value.astype(float).tolist() for name, value in metrics.items()})
+            _, val = self._batches(job, FitState(job, replicas.collectives), model, opened)
+            val.require_weights()
+            validation = Validation(replicas, val, averages_sums=job.averages_sums)
+            return Outcome(None, plain_logs(flattened(validation.finish(validation.run()))))
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The network, and the ``waiting`` files of ``SelectedModel`` and ``CopiedFiles``, for the driver."""
+    """The network, and the checkpoint callbacks' files, which the driver must ``fetch``."""
 
     archive: Archive
-    waiting: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
-    copies: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
+    saved_files: Sequence[SavedFiles] = ()
 
 
 @dataclass(frozen=True)
 class Trainer(_Worker):
     callbacks: bytes = field(repr=False)  # What `split_callbacks` returned.
     prefetch: int
-    destination: Destination | None
-    other_destinations: Mapping[int, Destination]  # By the callback's index among the ordinary ones.
+    saved_files: Mapping[int, SavedFiles]
     batch_grows: bool  # Whether each worker takes the user's batch_size.
 
     def __call__(self, job: Job) -> Outcome | None:
-        with self._started(job) as started, global_generator_seeded(job.run.seed), ExitStack() as opened:
-            return self._train(job, *started, opened)
+        with ExitStack() as opened:
+            recipe, replicate = self._start(job, opened)
+            opened.enter_context(_global_generator_seeded(job.run.seed))
+            return self._train(job, recipe, replicate(recipe.compiled()), opened)
 
-    def _train(self, job: Job, engine: Engine, recipe: Recipe, opened: ExitStack) -> Outcome | None:
-        context, saved = worker_context.current(), SavedCheckpoint(job)
-        fit_state = FitState(job, engine.collectives, saved.state.get("course"))
-        model = recipe.compiled()
-        engine.prepare(model)
+    def _train(self, job: Job, recipe: Recipe, replicas: Replicas, opened: ExitStack) -> Outcome | None:
+        model, checkpoints = replicas.model, Checkpoints(job, replicas)
         # Callbacks refer to layers by their index, which building the model may shift.
         others, selector = archive.loads(self.callbacks, model)
         # Even with no epoch to train, a data module must give the batch that builds the model.
         feeding = replace(job, epochs=job.epochs or 1)
-        train, val = opened.enter_context(self._batches(feeding, fit_state, model, self.prefetch))
+        train, val = self._batches(feeding, checkpoints.fit_state, model, opened, self.prefetch)
         train.require_weights()
         first = train.peek()
         if not model.built:
@@ -133,37 +127,288 @@ class Trainer(_Worker):
         if not job.epochs:
             return Outcome(Trained(Archive.of(model, recipe.archive.objects, check=False)), {})
 
-        start_schedules(others, model, job.lr_scale, context.size if self.batch_grows else job.lr_scale)
-        rates = LearningRates(model, job.lr_scale, saved.state)
-        if saved.needs_a_step(model):
-            # A train_step that is a tf.function would keep this step's graph, which averages nothing.
-            with replaced(model, "train_step", configs.untraced(model, "train_step")):
-                model.train_on_batch(*first)  # Loading undoes it.
-        # This calls the model, which changes a stateful layer, so it comes before loading.
-        precision = Precision(model, job.mixed_precision, first[0])
-        with precision.disabled():
-            saved.load_into(model, rates)
-        precision.load_state_dict(saved.state)
-        has_logged_rate = not {"learning_rate", "lr"}.isdisjoint(saved.state.get("history", ()))
-        rates.apply_changes(may_have_moved=has_logged_rate or may_set_rates(others))
-        rates.scale()
-        rates.load_state_dict(saved.state, is_same_factor=fit_state.lr_factor == 1)
-        replicas = Replicas(model, engine)
-        replicas.broadcast_weights()
-
-        callbacks = UserCallbacks([*others, *filter(None, [selector])], replicas)
-        selected, savers = None, []
-        if context.rank == 0:
-            folder = opened.enter_context(job.run.local_folder())[0]
-            selected = selector and SelectedModel(job.run, selector, folder, self.destination)
-            savers = [(others[index], each) for index, each in self.other_destinations.items()]
-        copies = CopiedFiles(job.run, savers, saved.this_fit.get("waiting_copies", ()))
-        checkpoints = Checkpoints(
-            job.run, saved, model, rates, precision, callbacks.on_this_rank, selected, copies
-        )
-        Lockstep(job, replicas, rates, fit_state, checkpoints, callbacks, train, val).fit()
-        if context.rank != 0:
+        start_schedules(others, model, job.lr_scale, replicas.size if self.batch_grows else job.lr_scale)
+        callbacks = UserCallbacks(others, selector, replicas)
+        checkpoints.load_weights(callbacks, first)
+        if replicas.rank == 0:
+            checkpoints.follow_files(self.saved_files, opened.enter_context(job.run.local_folder())[0])
+        _Lockstep(job, replicas, checkpoints, callbacks, train, val).fit()
+        if replicas.rank != 0:
             return None
-        result = checkpoints.result(recipe.archive.objects)
-        trained = Trained(result, selected.waiting if selected else {}, copies.waiting)
-        return Outcome(trained, checkpoints.history, fit_state.epoch_metrics)
+        trained = Trained(checkpoints.result(recipe.archive.objects), list(self.saved_files.values()))
+        return Outcome(trained, checkpoints.history, checkpoints.fit_state.epoch_metrics)
+
+
+@contextmanager
+def _global_generator_seeded(seed: int) -> Iterator[None]:
+    """Seed ``keras.random`` for the block only, since the process may be the driver."""
+    python = random.getstate()  # Keras makes the generator at its first use, with a draw from this.
+    state = internals.global_seed_state()
+    random.setstate(python)
+    restore = configs.snapshot([state])
+    state.assign(np.array([seed % 2**30, 0], state.dtype))
+    try:
+        yield
+    finally:
+        restore()
+
+
+class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
+    """The last of the fit's callbacks, and the model's train and test functions.
+
+    Keras's iterators peek, prefetch and restart, which would lose rows and repeat others. So ``fit`` loops
+    over a placeholder, and each step runs on the batch that is really next.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        replicas: Replicas,
+        checkpoints: Checkpoints,
+        callbacks: UserCallbacks,
+        train: Batches,
+        val: Batches | None,
+    ) -> None:
+        super().__init__()
+        self._job, self._replicas, self._fit_state = job, replicas, checkpoints.fit_state
+        self._checkpoints, self._callbacks, self._train = checkpoints, callbacks, train
+        first = train.peek()
+        self._accumulation = Accumulation(replicas.model, checkpoints.rates, job.backward_passes_per_step)
+        self._train_steps = TrainSteps(replicas, Weighting.of(job, replicas.collectives), first)
+        self._plain_test_function = Steps(replicas, "test", first).for_any_size
+        self._validation = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
+        self._monitor = _LossMonitor(replicas.model)
+        self._steps = self._seed = 0
+        self._step_logs: Any = None
+        self._is_seeded = self._is_validating = self._stop_agreed = self._stop_requested = False
+
+    def fit(self) -> None:
+        model, options, first = self._replicas.model, self._fit_state.reader_options, self._train.peek()
+        model.train_function, model.test_function = self._train_function, self._test_function
+        if self._checkpoints.this_fit:
+            self._callbacks.resume_writers(self._checkpoints.steps_of_fit, self._fit_state.step)
+        before_users = LambdaCallback(on_epoch_begin=self._begin_epoch, on_train_batch_end=self._after_step)
+        self._callback_list = _CallbackList(
+            [before_users, *self._callbacks.on_this_rank, self],
+            add_history=True,
+            model=model,
+            verbose=0,
+            epochs=self._fit_state.last_epoch,
+            steps=options.train_steps,
+        )
+        self._callback_list.load_history(self._checkpoints.history)
+        model.fit(
+            self._replicas.placeholders(first),
+            steps_per_epoch=options.train_steps,
+            validation_data=self._validation and self._replicas.placeholders(first),
+            validation_steps=options.val_steps or None,
+            initial_epoch=self._fit_state.epoch,
+            epochs=self._fit_state.last_epoch,
+            callbacks=self._callback_list,
+            shuffle=False,
+            verbose=0,
+        )
+
+    def _train_function(self, _: Any) -> Any:
+        if not self._is_seeded:
+            # Not sooner, since Keras's iterator draws from torch's generator when a fit begins.
+            self._replicas.seed(self._seed)
+            self._checkpoints.load_rank_state()
+            self._is_seeded = True
+        if self._callback_list.is_skipping:
+            return {}
+        batch = self._train.draw()
+        with self._callbacks.stepping():
+            self._step_logs = logs = self._train_steps(batch)
+        self._steps += 1
+        self._checkpoints.steps_of_fit += 1
+        if self._is_last_step:
+            self._finish_group()
+        if self._callbacks.saves_at(self._checkpoints.steps_of_fit):
+            self._replicas.average_statistics()
+        if self._callbacks.has_train_batch_hooks or self._is_last_step:
+            return self._replicas.reduce_metrics(logs)
+        return logs
+
+    def _test_function(self, data: Any) -> Any:
+        validation = self._validation
+        if validation is None or not self._is_validating:  # A callback is evaluating data of its own.
+            return self._plain_test_function(data)
+        validation.step()
+        if validation.is_done:
+            return validation.finish(self._replicas.reduce_metrics(validation.logs))
+        if self._callbacks.has_test_batch_hooks:
+            return self._replicas.reduce_metrics(validation.logs)
+        return validation.logs or {}
+
+    @property
+    def _is_last_epoch(self) -> bool:
+        return self._stop_agreed or self._fit_state.epoch + 1 == self._fit_state.last_epoch
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self._stop_agreed or self._steps == self._fit_state.epoch_steps
+
+    def _begin_epoch(self, epoch: int, logs: Any = None) -> None:
+        self._seed = self._fit_state.begin_epoch()
+        self._steps = self._callback_list.first_batch = self._fit_state.step
+        self._is_seeded = False
+        self._monitor.begin_epoch()
+
+    def _after_step(self, batch: int, logs: Any = None) -> None:
+        """Check the loss before the user's callbacks run, so that none saves a diverged model."""
+        self._monitor.observe(self._step_logs, self._steps)
+        if self._callbacks.saves_at(self._checkpoints.steps_of_fit):
+            self._check_training()
+
+    def _check_training(self) -> None:
+        options, steps = self._fit_state.reader_options, self._train.feed.drawn
+        is_whole_fit = self._is_last_step and self._is_last_epoch and steps == self._checkpoints.steps_of_fit
+        is_whole_pass = steps * options.batch_size * options.size >= options.train.num_rows
+        self._train.check_weights(self._replicas.collectives, has_seen_all=is_whole_fit or is_whole_pass)
+        records = self._replicas.collectives.allgather_object(self._monitor.record())
+        self._fit_state.check_divergence(records, self._steps)
+
+    def _finish_group(self) -> None:
+        # The optimizer's own gradient_accumulation_steps runs on from epoch to epoch, as in Keras's fit.
+        if self._job.backward_passes_per_step > 1 or self._is_last_epoch:
+            self._accumulation.finish_group()
+
+    def _agree_on_stop(self) -> None:
+        self._stop_agreed = self._replicas.any(self._stop_requested or bool(self.model.stop_training))
+        self.model.stop_training = self._stop_agreed
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._checkpoints.undo_repeated_hooks()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._checkpoints.rank_states:
+            self._checkpoints.undo_repeated_hooks()
+        self._agree_on_stop()
+        if self._steps:  # Keras would stop after the first of the steps that it skips.
+            self._stop_requested, self.model.stop_training = self._stop_agreed, False
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._callbacks.has_train_batch_hooks or self._is_last_step:
+            self._agree_on_stop()
+        else:
+            # No callback has batch hooks, so ranks do not communicate. A stop waits for the epoch's end.
+            self._stop_requested |= bool(self.model.stop_training)
+            self.model.stop_training = False
+        self._fit_state.report_step(self._steps, self._fit_state.epoch_steps, partial(_loss_in, logs))
+        if self._is_last_step:
+            self._finish_group()
+            self._replicas.average_statistics()
+            self._check_training()
+            # The last epoch of a finite loader may be short, and this is the only way to end it.
+            self.model.stop_training |= self._steps < self._fit_state.reader_options.train_steps
+            return
+        if self._callbacks.has_train_batch_hooks:
+            self._replicas.restore_local_metrics()
+        if self._fit_state.is_checkpoint_due(self._steps):
+            self._check_training()
+            self._fit_state.advance_to(self._steps)
+            self._checkpoints.write(ends_epoch=False)
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._validation is not None:
+            self._validation.begin()
+        self._is_validating = True
+        self._agree_on_validation()
+
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._validation is None or self._validation.is_done:
+            return
+        self._agree_on_validation()
+        if self.model.stop_evaluating:
+            self._validation.finish({})  # Keras then reads the metrics.
+        elif self._callbacks.has_test_batch_hooks:
+            self._replicas.restore_local_metrics()
+
+    def _agree_on_validation(self) -> None:
+        watched = self._callbacks.has_test_batch_hooks
+        self.model.stop_evaluating = watched and self._replicas.any(bool(self.model.stop_evaluating))
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._is_validating = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stop_requested |= self._stop_agreed
+        self._agree_on_stop()
+        values = plain_logs(logs or {})
+        scalars = {name: value for name, value in values.items() if isinstance(value, float)}
+        self._fit_state.end_epoch(self._steps, scalars, stop=self._stop_agreed)
+        for name, value in values.items():
+            self._checkpoints.history.setdefault(name, []).append(value)
+        self._checkpoints.write(ends_epoch=True)
+        check_monitors(self._callbacks.all, values, validates=self._validation is not None)
+
+
+class _CallbackList(keras.callbacks.CallbackList):  # type: ignore[misc]
+    """Hides from callbacks the steps that a resumed fit skips, since Keras cannot begin inside an epoch."""
+
+    first_batch = 0
+    is_skipping = False
+    _last_logs: dict[str, Any] | None = None
+
+    def load_history(self, history: Mapping[str, list[Any]]) -> None:
+        """Show callbacks the epochs before an interruption, which may be all that the fit has."""
+        if history:
+            self._last_logs = {name: values[-1] for name, values in history.items()}
+            for each in self.callbacks:
+                if isinstance(each, keras.callbacks.History):
+                    each.history = {name: list(values) for name, values in history.items()}
+
+    def on_train_end(self, logs: Any = None) -> None:
+        super().on_train_end(logs or self._last_logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.is_skipping = batch < self.first_batch
+        if not self.is_skipping:
+            super().on_train_batch_begin(batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.is_skipping:
+            super().on_train_batch_end(batch, logs)
+
+
+class _LossMonitor:
+    """Keeps one rank's record for the divergence check. Make it once the model has its first weights."""
+
+    def __init__(self, model: Any) -> None:
+        floating = [each for each in model.weights if keras.backend.is_float_dtype(each.dtype)]
+        # A mask may hold infinities by design.
+        self._weights = list(itertools.compress(floating, _finite(floating)))
+        self._first: float | None = None
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._mean: float | None = None
+        self._bad_step: int | None = None
+
+    def observe(self, logs: Any, step: int) -> None:
+        """Note the logs of ``step``. Keras reads each step's for its callbacks, so this adds no wait."""
+        if (loss := _loss_in(logs)) is None:
+            return
+        self._mean = loss  # Keras logs the mean of the epoch so far.
+        if self._first is None:
+            self._first = loss
+        if self._bad_step is None and not math.isfinite(loss):
+            self._bad_step = step
+
+    def record(self) -> LossRecord:
+        return LossRecord(self._first, self._mean, self._bad_step, all(_finite(self._weights)))
+
+
+def _loss_in(logs: Any) -> float | None:
+    """A step's loss. A custom step may log none, or several under other names, such as ``d_loss``."""
+    if not isinstance(logs, Mapping):
+        return None
+    names = ["loss"] if "loss" in logs else [name for name in logs if name.endswith("loss")]
+    values = [logs[name] for name in names if not isinstance(logs[name], Mapping | str | None)]
+    return sum(float(ops.convert_to_numpy(each).mean()) for each in values) if values else None
+
+
+def _finite(weights: Sequence[Any]) -> list[bool]:
+    flags = [ops.all(ops.isfinite(each)) for each in weights]
+    return list(ops.convert_to_numpy(ops.stack(flags))) if flags else []

@@ -17,15 +17,8 @@ from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import overrides, untraced
 from horovod_spark_ext.keras.inputs import as_tensors
-from horovod_spark_ext.keras.training.replicas import (
-    Replicas,
-    count_dtype,
-    flattened,
-    handling_losses,
-    metric_variables,
-    rows_in,
-)
-from horovod_spark_ext.keras.training.steps import Batches, Engine, Steps
+from horovod_spark_ext.keras.training.replicas import Replicas, flattened
+from horovod_spark_ext.keras.training.steps import Batches, Steps, count_dtype, handling_losses, rows_in
 from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
 # The calls of compiled losses in one step. A graph must have their scales before it is traced.
@@ -40,15 +33,14 @@ class Validation:
     """
 
     def __init__(self, replicas: Replicas, batches: Batches, *, averages_sums: bool) -> None:
-        model, engine = replicas.model, replicas.engine
-        self._model, self._collectives, self._replicas = model, engine.collectives, replicas
+        model = replicas.model
+        self._model, self._collectives, self._replicas = model, replicas.collectives, replicas
         self._batches, self._averages_sums = batches, averages_sums
         # A test_step that is a tf.function has a graph of its own, whose tensors could not be returned.
         self._test_step = untraced(model, "test_step")
         is_custom = overrides(model, "test_step") or overrides(model, "compute_loss")
-        self._scales = _LossScales(model, engine) if is_custom else None
-        self._logged = _LoggedLosses(replicas) if overrides(model, "test_step") else None
-        self._steps = Steps(model, engine, "test", batches.peek(), self._reporting_step)
+        self._scales = _LossScales(replicas) if is_custom else None
+        self._steps = Steps(replicas, "test", batches.peek(), self._reporting_step)
         self._losses: list[WholeSetLoss] = []  # The total, and then each output's.
         self._functions: _FunctionMetrics | None = None
         self.begin()
@@ -58,8 +50,7 @@ class Validation:
         self.steps_done, self.logs = 0, None
         if self._scales:
             self._scales.begin()
-        if self._logged:
-            self._logged.begin()
+        self._logged = _LoggedLosses(self._replicas) if overrides(self._model, "test_step") else None
 
     @property
     def is_done(self) -> bool:
@@ -197,8 +188,8 @@ class _LossScales:
     of the whole set, so the first validation that has such a loss runs twice.
     """
 
-    def __init__(self, model: Any, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas, model = replicas, replicas.model
         # The set's rows for each unit of a term's count, or 0 while that is not known.
         self._scales = keras.Variable(np.zeros(_MAX_TERMS), dtype=count_dtype(model.dtype), trainable=False)
 
@@ -219,7 +210,7 @@ class _LossScales:
 
     def update(self) -> bool:
         """Set the scales from a finished validation, and return whether they changed. Call on all ranks."""
-        rows, counts = self._engine.total(self._totals)
+        rows, counts = self._replicas.total(self._totals)
         scales = rows / np.where(counts, counts, 1)
         if np.allclose(scales, self._scales.numpy(), rtol=3e-7, atol=0):
             return False
@@ -232,8 +223,6 @@ class _LoggedLosses:
 
     def __init__(self, replicas: Replicas) -> None:
         self._model, self._replicas = replicas.model, replicas
-
-    def begin(self) -> None:
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._latest: dict[str, float] = {}
         self._untracked: set[str] = set()
@@ -253,7 +242,7 @@ class _LoggedLosses:
         if self._untracked:
             # A value that is made from metrics, such as a mean under another name, is NaN if they are.
             with self._replicas.discarding_metric_updates():
-                for variable in metric_variables(self._model):
+                for variable in self._replicas.metric_variables():
                     if keras.backend.is_float_dtype(variable.dtype):
                         variable.assign(np.full(variable.shape, np.nan))
                 running |= {name for name, value in _losses_in(repeat_step()).items() if math.isnan(value)}
