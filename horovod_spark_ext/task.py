@@ -8,6 +8,10 @@ __all__ = ["get_available_devices"]
 
 
 def get_available_devices() -> list[str]:
-    """The addresses of the GPUs that Spark assigned to this worker's task; empty if none, or outside one."""
+    """List the GPUs that Spark assigned to this worker's task.
+
+    Returns:
+        Their addresses. The list is empty if the task has none, and outside a worker.
+    """
     context = worker_context.find()
     return [] if context is None else list(context.gpus)

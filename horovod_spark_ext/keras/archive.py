@@ -83,6 +83,7 @@ class Archive:
         return archive
 
     def load(self, *, compile: bool = True) -> Any:
+        """Make a new model. With ``compile`` it has the saved optimizer, losses and metrics too."""
         omitted = json.loads(read_member(self.data, _OMITTED) or b"")
         with _local_file(self.data) as path, _dtype_policy(omitted["dtype_policy"]):
             # The archive comes with pickles, so there is nothing left for safe mode to guard.
@@ -104,7 +105,7 @@ class Archive:
 
     def _load_with_data(self, path: Path, state: Mapping[str, Any]) -> Any:
         """Load a model whose ``call``, which building runs, may read what its ``compile`` has set."""
-        config = json.loads(read_member(self.data, "config.json") or b"")
+        config = self._config()
         build_config = config.pop("build_config", None)
         with internals.sharing_objects():
             model = _from_config(config | {"compile_config": None}, self.objects)
@@ -134,13 +135,10 @@ class Archive:
         if state is not None:
             inherited = {**inherited, "optimizer": loads(state["optimizer"], model)}
             model.optimizer = inherited["optimizer"]  # An attribute may refer to it.
-            kept = {
-                name.lstrip("_"): pickled for index, name, pickled, *_ in state["attributes"] if not index
-            }
+            kept = {name.lstrip("_"): data for index, name, data, *_ in state["attributes"] if not index}
+            kept.pop("optimizer", None)
         arguments = {name: value for name, value in inherited.items() if takes_more or name in parameters}
-        arguments |= {
-            name: loads(kept[name], model) for name in parameters if name in kept and name != "optimizer"
-        }
+        arguments |= {name: loads(kept[name], model) for name in parameters if name in kept}
         arguments |= given
         is_known = state is None or all(name in arguments for name in parameters)
         with internals.unlocked(model):  # The original may have been compiled before it was built.
@@ -163,7 +161,7 @@ class Archive:
 
     def _compile_again(self, model: Any) -> bool:
         """Compile a loaded model, and return whether it can take the saved optimizer's variables."""
-        config = self._compile_config()
+        config = self._config().get("compile_config")
         with self.scope():
             if self._compile_state() is None or overrides(model, "compile_from_config"):
                 if config:
@@ -195,10 +193,10 @@ class Archive:
 
     def compile_arguments(self) -> dict[str, Any]:
         """New objects for what the model was compiled with. Empty if it was not."""
-        return dict(_from_config(self._compile_config(), self.objects))
+        return dict(_from_config(self._config().get("compile_config") or {}, self.objects))
 
-    def _compile_config(self) -> dict[str, Any]:
-        return json.loads(read_member(self.data, "config.json") or b"{}").get("compile_config") or {}
+    def _config(self) -> Any:
+        return json.loads(read_member(self.data, "config.json") or b"{}")
 
 
 def _compile_state_of(model: Any) -> dict[str, Any] | None:

@@ -182,7 +182,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     )
 
     def get_model_class(self) -> type[KerasModel]:
-        """The class that ``fit`` returns. A subclass may name its own."""
+        """Return the class of the model that ``fit`` builds."""
         return KerasModel
 
     def _check_params(self) -> None:

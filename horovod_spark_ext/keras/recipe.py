@@ -17,6 +17,8 @@ from horovod_spark_ext.keras.optimizers import applied_optimizers, averaged_opti
 
 @dataclass(frozen=True)
 class Recipe:
+    """A saved model, and what its copy must be compiled with."""
+
     archive: Archive
     arguments: bytes  # The estimator's arguments for `compile`.
     accumulation: int
@@ -47,7 +49,10 @@ class Recipe:
             if overrides(model, "compile_from_config") and not arguments:
                 model = self.archive.load()
             else:
-                inherited, objects = self._inherited(arguments), self.archive.objects
+                inherited, objects = self.archive.compile_arguments(), self.archive.objects
+                inherited.pop("steps_per_execution", None)
+                if "loss" in arguments:
+                    inherited.pop("loss_weights", None)
                 self.archive.compile(model, _resolved(inherited, objects), _resolved(arguments, objects))
         model.steps_per_execution = 1  # Workers agree after every step, so steps cannot be run in groups.
         for optimizer in averaged_optimizers(model) if self.accumulation > 1 else ():
@@ -69,13 +74,6 @@ class Recipe:
         if [each.shape for each in self.optimizer_state] == [tuple(v.shape) for v in optimizer.variables]:
             for variable, value in zip(optimizer.variables, self.optimizer_state, strict=True):
                 variable.assign(value)
-
-    def _inherited(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        inherited = self.archive.compile_arguments()
-        inherited.pop("steps_per_execution", None)
-        if "loss" in given:
-            inherited.pop("loss_weights", None)
-        return inherited
 
     def _accumulate(self, optimizer: Any) -> None:
         for each in inner_optimizers(optimizer):

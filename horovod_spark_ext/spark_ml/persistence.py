@@ -106,8 +106,7 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         plain = {name: value for name, value in values.items() if _is_plain(value)}
         files = self._pack({name: values[name] for name in values if name not in plain})
         if overwrite:
-            _check_replaceable(spark, path, set(files))
-            _clear(spark, path)
+            _delete_save(spark, path, set(files))
         for name, data in files.items():
             _write_file(spark, f"{path}/{name}", data)
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
@@ -183,8 +182,8 @@ def _is_taken(spark: Any, path: str) -> bool:
     return False
 
 
-def _check_replaceable(spark: SparkSession, path: str, own_folders: set[str]) -> None:
-    """Raise unless all that is at ``path`` is a saved stage, or what is left of a save that was cut off."""
+def _delete_save(spark: SparkSession, path: str, own_folders: set[str]) -> None:
+    """Delete a saved stage, or what is left of a save that was cut off. Raise if ``path`` holds more."""
     names = _files_under(spark, path)
     is_stage = any(name.startswith("metadata/") for name in names)
     for name in names:
@@ -195,10 +194,7 @@ def _check_replaceable(spark: SparkSession, path: str, own_folders: set[str]) ->
                 f"overwrite() would delete {urls.redact(f'{path}/{name}' if name else path)}, which is no "
                 "part of a saved model or estimator. Move it away, or save to another path."
             )
-
-
-def _clear(spark: SparkSession, path: str) -> None:
-    """Delete an earlier save. pyspark's own way needs the JVM, which a Spark Connect client does not have."""
+    # pyspark's own way needs the JVM, which a Spark Connect client does not have.
     if internals.is_connect(spark):
         _write_nothing(spark, path, "overwrite")
     else:

@@ -78,3 +78,22 @@ def test_every_path_that_a_release_could_have_pickled_gives_the_same_object():
     for line in (FILES.parent / "released_paths.txt").read_text(encoding="utf-8").splitlines():
         stored, public = line.split()
         assert pkgutil.resolve_name(stored) is pkgutil.resolve_name(public), line
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "keras.archive:Archive.load",
+        "keras.archive:_from_config",
+        "launch.pickling:set_class_state",
+        "lightning.legacy:PlainModule",
+        "torch_shared.bundle:load_script",
+        "torch_shared.bundle:script_parameter",
+        "torch_shared.inputs:Inputs",
+        "torch_shared.objective:Objective",
+        "torch_shared.objective:Targets",
+        "torch_shared.references",
+    ],
+)
+def test_the_internal_names_in_a_releases_saved_objects_import(name):
+    pkgutil.resolve_name(f"horovod_spark_ext.{name}")
