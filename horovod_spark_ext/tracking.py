@@ -74,30 +74,29 @@ def tracking(tracker: Tracker, redact: Callable[[str], str]) -> Iterator[Callabl
     waiting: queue.SimpleQueue[Epochs | None] = queue.SimpleQueue()
     has_failed, has_warned = True, False
 
-    def tolerated(call: Callable[[], None]) -> bool:
+    @contextmanager
+    def tolerated() -> Iterator[None]:
         nonlocal has_warned
         try:
-            call()
+            yield
         except Exception as error:
             level, has_warned = logging.DEBUG if has_warned else logging.WARNING, True
             reason = redact(f"{type(error).__name__}: {error}")
             logger.log(level, "Could not write to %s. The fit goes on. %s", tracker.name, reason)
-            return False
-        return True
 
+    @tolerated()
     def work() -> None:
-        if not tolerated(tracker.begin):
-            return
+        tracker.begin()
         due: list[Mapping[str, float]] = []
-        while True:
+        news: Epochs | None = ()
+        while news is not None:
             news = waiting.get()
             due += news or ()
-            # Epochs that could not be written are tried again along with the next ones.
-            if due and waiting.empty() and tolerated(lambda: tracker.add(due)):  # noqa: B023
-                due.clear()
-            if news is None:
-                tolerated(lambda: tracker.end(has_failed=has_failed))
-                return
+            if due and waiting.empty():
+                with tolerated():  # Epochs that could not be written are tried again with the next ones.
+                    tracker.add(due)
+                    due.clear()
+        tracker.end(has_failed=has_failed)
 
     thread = threading.Thread(target=work, name="tracking", daemon=True)
     thread.start()

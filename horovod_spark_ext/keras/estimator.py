@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import math
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from operator import itemgetter
 from typing import Any
 
@@ -42,7 +42,7 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.staging.request import PreparedData
-from horovod_spark_ext.training.data_module import validation_batches
+from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["KerasEstimator", "KerasModel"]
@@ -122,8 +122,7 @@ class KerasModel(_HoldsNetwork, HorovodModel):
             settings, pickling.dump_payload(saved), *columns, self.getInputShapes(), by_position
         )
 
-    @contextmanager
-    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+    def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
         inputs = Inputs(self._network(), job.feature_cols, None, by_position=job.by_position)
 
         def make_dataset(reader: Any, batch_size: int, *args: Any, **kwargs: Any) -> Iterable[Any]:
@@ -132,8 +131,8 @@ class KerasModel(_HoldsNetwork, HorovodModel):
         # Without this keyword the default module hands out its loader's batches as they are.
         is_default = issubclass(job.data_module or PetastormDataModule, PetastormDataModule)
         extra = {} if is_default else {"make_dataset": make_dataset}
-        with validation_batches(job, PetastormDataModule, **extra) as batches:
-            yield (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
+        batches = validation_loader(job, PetastormDataModule, opened, **extra)
+        return (inputs.columns_of(each[0]) if type(each) in (tuple, list) else each for each in batches)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         network, labels = self._network(), self.getLabelColumns()

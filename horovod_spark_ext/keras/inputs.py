@@ -22,16 +22,12 @@ _BY_CLASS = ("sparse", "ctc", "circle", "crossentropy", "ce")
 
 
 @dataclass(frozen=True)
-class _Input:
+class _Leaf:
+    """Describes one of a model's inputs or outputs. Its shape is that of a row."""
+
     shape: OpenShape | None = None
-    dtype: str | None = None  # Only `keras.Input` declares one. Without it, the shape is just a hint.
+    dtype: str | None = None  # Only `keras.Input` declares one. Without it, an input's shape is just a hint.
     name: str | None = None
-
-
-@dataclass(frozen=True)
-class _Output:
-    shape: Shape
-    name: str | None
 
 
 class Slots:
@@ -61,8 +57,12 @@ class Slots:
             self.order.sort(key=lambda index: keys.index(paths[index][0]))
         self.leaves = self.unpack(structure)
 
+    @property
+    def row_shapes(self) -> list[Any]:
+        return [each.shape for each in self.leaves]
+
     def unpack(self, structure: Any) -> list[Any]:
-        """The leaves of a structure like ours, in the order of the columns."""
+        """List the leaves of a structure like the model's, in the order of the columns."""
         flat = keras.tree.flatten(structure)
         return [flat[index] for index in self.order]
 
@@ -96,21 +96,17 @@ class Inputs:
         self._wide_integers = keras.config.x64_mode() != "off"
         structure = _declared(model)
         if structure is None:
-            structure = _Input() if len(columns) == 1 else tuple(_Input() for _ in columns)
+            structure = _Leaf() if len(columns) == 1 else tuple(_Leaf() for _ in columns)
         names = () if by_position else [each.name for each in keras.tree.flatten(structure)]
-        self._slots = Slots(structure, columns, "feature", "inputs", names)
+        self.slots = Slots(structure, columns, "feature", "inputs", names)
 
     def columns_of(self, argument: Any) -> dict[str, Any]:
-        """The parts of a network's argument, by the column that each stands for."""
-        return dict(zip(self.columns, self._slots.unpack(argument), strict=True))
-
-    @property
-    def row_shapes(self) -> list[OpenShape | None]:
-        return [each.shape for each in self._slots.leaves]
+        """Split a network's argument into the columns that its parts stand for."""
+        return dict(zip(self.columns, self.slots.unpack(argument), strict=True))
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
         arrays = []
-        for name, wanted, given in zip(self.columns, self._slots.leaves, self._given, strict=True):
+        for name, wanted, given in zip(self.columns, self.slots.leaves, self._given, strict=True):
             values = _column_of(batch, name)
             shape = values.shape[1:]
             if given is not None:
@@ -120,7 +116,7 @@ class Inputs:
                 shape = shape or (1,)
             shape = _input_shape(name, shape, wanted, is_given=given is not None)
             arrays.append(self._cast(name, values, wanted.dtype).reshape(len(values), *shape))
-        return self._slots.pack(arrays)
+        return self.slots.pack(arrays)
 
     def _cast(self, name: str, values: Any, dtype: str | None) -> Any:
         is_text = values.dtype.kind in "OSU"
@@ -170,24 +166,22 @@ class Layout:
         return self._arrange(batch)
 
     def _arrange(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
-        columns = zip(self._job.label_cols, self._outputs.leaves, self._label_shapes, strict=True)
-        labels = [
-            self._label(name, _column_of(batch, name), output, given) for name, output, given in columns
-        ]
+        columns = zip(self._job.label_cols, self._outputs.row_shapes, self._label_shapes, strict=True)
+        labels = [self._label(name, _column_of(batch, name), shape, given) for name, shape, given in columns]
         data = self._inputs(batch), self._outputs.pack(labels)
         if self._job.sample_weight_col is None:
             return data
         weights = _column_of(batch, self._job.sample_weight_col).astype(self._float, copy=False)
         return *data, weights.reshape(-1) if weights.size == len(weights) else weights
 
-    def _label(self, name: str, values: Any, output: _Output, given: Sequence[int] | None) -> Any:
+    def _label(self, name: str, values: Any, output: Shape, given: Sequence[int] | None) -> Any:
         shape = values.shape[1:]
         if given is not None:
             shape = row_shape("label_shapes", name, shape, given, self._job.reader_options.batch_size)
-        elif math.prod(shape) == math.prod(output.shape):
-            shape = output.shape
-        elif math.prod(shape) == math.prod(output.shape[:-1]):  # A class for each position.
-            shape = output.shape[:-1] or (1,)
+        elif math.prod(shape) == math.prod(output):
+            shape = output
+        elif math.prod(shape) == math.prod(output[:-1]):  # A class for each position.
+            shape = output[:-1] or (1,)
         if values.dtype.kind in "bf":
             values = values.astype(self._float, copy=False)
         return values.reshape(len(values), *shape)
@@ -206,7 +200,7 @@ class Layout:
                 predicted = model(x)
         names = iter(getattr(model, "output_names", None) or ())
         outputs = keras.tree.map_structure(
-            lambda y: _Output(tuple(y.shape[1:]), next(names, None)), predicted
+            lambda y: _Leaf(tuple(y.shape[1:]), name=next(names, None)), predicted
         )
         self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
         if overrides(model, "train_step"):
@@ -214,7 +208,7 @@ class Layout:
         if not overrides(model, "compute_loss"):
             self._check_labels(batch, outputs)
         _, y, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(self._arrange(batch)))
-        shapes = ", ".join(batch_shape(output.shape) for output in self._outputs.leaves)
+        shapes = ", ".join(map(batch_shape, self._outputs.row_shapes))
         labels = describe(batch, targets)
         with _explained(f"The loss or a metric cannot compare {labels} with the model's outputs {shapes}"):
             model.compute_loss(x, y, predicted, weights)
@@ -242,19 +236,19 @@ class Layout:
 
 
 def output_slots(model: Any, outputs: Any, labels: Sequence[str], *, by_position: bool) -> Slots:
-    """Matches the labels to ``outputs``, which has the structure of what ``model`` returns."""
+    """Match the labels to ``outputs``, which has the structure of what ``model`` returns."""
     names = () if by_position else list(getattr(model, "output_names", None) or ())
     return Slots(outputs, labels, "label", "outputs", names)
 
 
 def float_dtype(model: Any) -> str:
-    """The type in which floating columns are read. Keras narrows it further for 16-bit layers."""
+    """Name the type in which floating columns are read. Keras narrows it further for 16-bit layers."""
     declared = [each.dtype for each in getattr(model, "inputs", None) or ()]
     return "float64" if "float64" in (*declared, model.variable_dtype) else "float32"
 
 
 def as_tensors(structure: Any) -> Any:
-    """The back end's tensors, in the arrays' own types. Tensors and None stay as they are."""
+    """Convert arrays to the back end's tensors of the same types. Tensors and None stay as they are."""
 
     def convert(values: Any) -> Any:
         if values is None or keras.ops.is_tensor(values):
@@ -271,7 +265,7 @@ def as_array(value: Any) -> Any:
 
 
 def _column_of(batch: Mapping[str, Any], name: str) -> Any:
-    """A column as an array, whichever library's tensor a loader made of it."""
+    """Return a column as an array, whichever library's tensor a loader made of it."""
     if name not in batch:
         raise ValueError(
             f"A batch has the columns {list(batch)}, and lacks {name!r}. The transformation, loader or data "
@@ -288,7 +282,7 @@ def _column_of(batch: Mapping[str, Any], name: str) -> Any:
 
 
 def _reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
-    """The shape of ``wanted``'s form that holds a ``stored`` row, if there is one."""
+    """Find the shape of ``wanted``'s form that holds a ``stored`` row, if there is one."""
     if len(stored) == len(wanted) and all(to in (None, of) for of, to in zip(stored, wanted, strict=True)):
         return stored
     size, known = math.prod(stored), math.prod(length for length in wanted if length is not None)
@@ -297,7 +291,7 @@ def _reshaped(stored: Shape, wanted: OpenShape) -> Shape | None:
     return tuple(size // known if length is None else length for length in wanted)
 
 
-def _input_shape(name: str, stored: Shape, wanted: _Input, *, is_given: bool) -> Shape:
+def _input_shape(name: str, stored: Shape, wanted: _Leaf, *, is_given: bool) -> Shape:
     if wanted.shape is None or (is_given and wanted.dtype is None):
         return stored
     shape = _reshaped(stored, wanted.shape)
@@ -330,12 +324,12 @@ def _check_exact(name: str, values: Any, target: str, fix: str) -> None:
 
 
 def _declared(model: Any) -> Any:
-    """The structure of the model's inputs, as far as it is known before the first call."""
+    """Return the structure of the model's inputs, as far as it is known before the first call."""
     if inputs := getattr(model, "inputs", None):
         structure = model.input if isinstance(model, keras.Function) else inputs
         if isinstance(structure, list | tuple) and len(inputs) == 1:
             structure = inputs[0]
-        return keras.tree.map_structure(lambda x: _Input(tuple(x.shape[1:]), x.dtype, x.name), structure)
+        return keras.tree.map_structure(lambda x: _Leaf(tuple(x.shape[1:]), x.dtype, x.name), structure)
     shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
     return None if shapes is None else _inputs_from_shapes(shapes)
 
@@ -345,7 +339,7 @@ def _inputs_from_shapes(shapes: Any) -> Any:
         return {key: _inputs_from_shapes(each) for key, each in shapes.items()}
     if any(isinstance(each, dict | list | tuple) for each in shapes):
         return tuple(map(_inputs_from_shapes, shapes))
-    return _Input(tuple(shapes[1:]))
+    return _Leaf(tuple(shapes[1:]))
 
 
 def _needs_output_shape(loss: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -31,12 +31,15 @@ class Precision:
         if dtype is None:
             return
         self._layers = self._choose_layers()
-        if dtype == "float16" and not isinstance(model.optimizer, _SCALER):
-            if applied_optimizers(model) != [model.optimizer]:
+        if dtype == "float16" and not isinstance(optimizer := model.optimizer, _SCALER):
+            if applied_optimizers(model) != [optimizer]:
                 raise self._refusal(
                     "loss scaling needs one optimizer, the one given to compile. Use 'bfloat16'"
                 )
-            self._scaler = _CheckedScaler.around(model.optimizer, model.trainable_variables)
+            self._scaler = _CheckedScaler(optimizer)
+            # A user's optimizer may make its variables again at each call of `build`.
+            with replaced(optimizer, "build", lambda _: None) if optimizer.built else nullcontext():
+                self._scaler.build(model.trainable_variables)
         self._switch(mixed=True)
         try:
             model(x)
@@ -53,7 +56,7 @@ class Precision:
             self._switch(mixed=True)
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale, and the steps since it last changed."""
+        """Return the loss scale, and the steps since it last changed."""
         return {"loss_scale": [each.numpy().item() for each in self._scale_variables()] or None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -112,14 +115,6 @@ class _CheckedScaler(_SCALER):  # type: ignore[misc, valid-type]
 
     _has_scaled = False
 
-    @classmethod
-    def around(cls, optimizer: Any, variables: Sequence[Any]) -> _CheckedScaler:
-        scaler = cls(optimizer)
-        # A user's optimizer may make its variables again at each call of `build`.
-        with replaced(optimizer, "build", lambda _: None) if optimizer.built else nullcontext():
-            scaler.build(variables)
-        return scaler
-
     def scale_loss(self, loss: Any) -> Any:
         self._has_scaled = True
         return super().scale_loss(loss)
@@ -138,12 +133,12 @@ def _layers_of(layer: Any) -> list[Any]:
 
 
 def _is_graph(layer: Any) -> bool:
-    """Whether it is a model that only connects layers, and so must hand its inputs on as they are."""
+    """Tell whether it is a model that only connects layers, and so must hand its inputs on as they are."""
     return isinstance(layer, keras.Model) and not is_subclassed(layer)
 
 
 def _needs_exact_inputs(layer: Any) -> bool:
-    """Whether it takes ids or raw values, which 16 bits would round, or holds a layer that does."""
+    """Tell whether it takes ids or raw values, which 16 bits would round, or holds a layer that does."""
     return any(
         isinstance(each, (keras.layers.Embedding, *_FOREIGN)) or is_preprocessing(each)
         for each in _layers_of(layer)
@@ -151,7 +146,7 @@ def _needs_exact_inputs(layer: Any) -> bool:
 
 
 def _ahead_of_exact_inputs(model: Any) -> list[Any]:
-    """The layers without weights that may pass such values on, as a ``Flatten`` before an ``Embedding``."""
+    """List the layers without weights that may pass such values on, as ``Flatten`` before ``Embedding``."""
     if not isinstance(model, keras.Model):
         return []
     needy = [index for index, layer in enumerate(model.layers) if _needs_exact_inputs(layer)]

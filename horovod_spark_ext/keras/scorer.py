@@ -106,7 +106,7 @@ class KerasScorer(Scorer):
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         with self.settings.applied():
-            shapes = self._inputs.row_shapes
+            shapes = self._inputs.slots.row_shapes
         return [None if shape is None else tuple(length or 1 for length in shape) for shape in shapes]
 
     @cached_property

@@ -98,17 +98,21 @@ class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
         self.seed = self.random_seed if seed is None else seed
 
     def setup(self, stage: str | None = None) -> None:
+        """Open the readers, unless they are open. Every ``stage`` gets the same ones."""
         if self.train_reader is None:
             self.__enter__()
 
     def teardown(self, stage: str | None = None) -> None:
+        """Close the readers and their loaders."""
         self.__exit__()
         self.train_reader = self.val_reader = None
 
     def train_dataloader(self) -> Iterable[Any]:
+        """Return the training loader. It raises ``RuntimeError`` before ``setup``."""
         return self.train_data()
 
     def val_dataloader(self) -> Iterable[Any]:
+        """Return the validation loader, or an empty list if there is no validation data."""
         return self.val_data() if self.has_val else []
 
     def _current_options(self) -> ReaderOptions:

@@ -8,8 +8,8 @@ import inspect
 import logging
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,7 @@ from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate,
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.shapes import row_shapes
+from horovod_spark_ext.training.shapes import row_shape, shape_of
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]
 
@@ -117,15 +117,12 @@ class TorchModel(ModuleModel):
     def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
         return {"_skips_predict_step": True, **super()._from_version_2(values)}
 
-    def _takes_other_columns(self) -> bool:
-        return has_hooks(uncompiled(self._module()))
-
     def _runs_step(self) -> bool:
         is_skipped = self.getOrDefault("_skips_predict_step")
         return not is_skipped and overrides(uncompiled(self._module()), "predict_step")
 
     def _scorer(self) -> TorchScorer:
-        if not self._takes_other_columns():
+        if not has_hooks(uncompiled(self._module())):
             return super()._scorer()
         return HookedScorer(
             uncompiled(self._module()),
@@ -135,22 +132,17 @@ class TorchModel(ModuleModel):
             runs_step=self._runs_step(),
         )
 
-    @contextmanager
-    def _validation_batches(self, job: Job) -> Iterator[Iterable[Any]]:
+    def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
         from horovod_spark_ext.lightning.datamodule import build_data_module
 
         data = build_data_module(job, job.reader_options)
         data.trainer = idle_trainer(data)
         data.trainer.validating = True
         data.setup("fit")
-        try:
-            loader = data.val_dataloader()
-            try:
-                yield (transfer_batch(data, batch, torch.device("cpu")) for batch in loader)
-            finally:
-                close_loader(loader)
-        finally:
-            data.teardown("fit")
+        opened.callback(data.teardown, "fit")
+        loader = data.val_dataloader()
+        opened.callback(close_loader, loader)
+        return (transfer_batch(data, batch, torch.device("cpu")) for batch in loader)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         if package_of(uncompiled(self._module())) is None:
@@ -446,7 +438,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         batch_size = job.reader_options.batch_size
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
-                row_shapes(parameter, columns, self.getOrDefault(parameter), batch, batch_size)
+                for name, shape in zip(columns, self.getOrDefault(parameter) or (), strict=False):
+                    if shape is not None:
+                        row_shape(parameter, name, shape_of(batch[name]), shape, batch_size)
         is_prepared = any(overrides(module, hook) for hook in _PREPARING_HOOKS)
         if is_prepared or "precision" in self._given_arguments():
             return

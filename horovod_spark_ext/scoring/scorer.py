@@ -80,12 +80,13 @@ class PackedScorer:
 
     digest: str
     data: bytes = field(repr=False)  # Empty if Spark hands it to each executor as the file `file_name`.
-    use_gpu: bool = False
+    takes_other_columns: bool
+    use_gpu: bool
 
     @classmethod
     def of(cls, scorer: Scorer, *, use_gpu: bool = False) -> PackedScorer:
         data = pickling.dump_payload(scorer)
-        return cls(hashlib.sha256(data).hexdigest(), data, use_gpu)
+        return cls(hashlib.sha256(data).hexdigest(), data, scorer.takes_other_columns, use_gpu)
 
     @property
     def file_name(self) -> str:

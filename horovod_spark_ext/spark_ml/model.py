@@ -12,7 +12,7 @@ import os
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -51,8 +51,6 @@ _NAN_SCAN_BYTES = 32 << 20
 # The user's loader is tried on at most this much.
 _TRIAL_ROWS, _TRIAL_BYTES = 4096, 64 << 20
 
-Batches = AbstractContextManager[Iterable[Any]]
-
 
 class _NaNsFound(Exception):
     """Stops an evaluation before its launch. The arguments are the columns with a NaN that the fit lacked."""
@@ -66,30 +64,26 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     @abstractmethod
     def _scorer(self) -> Scorer:
-        """The network as a function of batches."""
+        """Wrap the network as a function of batches."""
 
     @abstractmethod
     def _float_dtype(self) -> str:
-        """The type in which the network takes floating columns."""
+        """Name the type in which the network takes floating columns."""
 
     def _estimator(self, values: dict[str, Any]) -> Any:
-        """The framework's estimator with these parameters, for ``evaluate``."""
+        """Build the framework's estimator with these parameters, for ``evaluate``."""
         raise NotImplementedError(f"{type(self).__name__} cannot be evaluated.")
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
-        """The fit's loss for this value of one output, and of its label. ``batch`` is made-up features."""
+        """Compute the fit's loss at this value of one output and its label. ``batch`` is made-up features."""
         raise NotImplementedError(f"The loss of {type(self).__name__} is not known.")
 
-    def _validation_batches(self, job: Job) -> Batches:
-        """The job's validation batches as the user's loader hands them out, each with features by name."""
+    def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
+        """Open the user's validation loader until ``opened`` closes. Its batches have features by name."""
         raise NotImplementedError(f"{type(self).__name__} cannot run a loader on the driver.")
 
-    def _takes_other_columns(self) -> bool:
-        """Whether the scorer is given the labels and the weights too."""
-        return False
-
     def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
-        """The loss and the metrics over every row of ``dataset``, computed as the fit's validation was.
+        """Compute the loss and the metrics over every row of ``dataset``, as the fit's validation did.
 
         Args:
             dataset: A frame with the features and the labels.
@@ -108,9 +102,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         evaluate = partial(estimator._evaluate, by_position=self.getOrDefault("_by_position"))
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
-        df = transform.converted(
-            dataset, transform.conversions(dataset, self.getOrDefault("_units") or {}, names)
-        )
+        units = self.getOrDefault("_units") or {}
+        df = transform.converted(dataset, transform.conversions(dataset, units, names))
         on_null = estimator.getOnNull()
         try:
             return evaluate(df, partial(self._check_staged, on_null))
@@ -164,12 +157,8 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     @classmethod
     def _from_version_2(cls, values: dict[str, Any]) -> dict[str, Any]:
-        metadata = values.get("_metadata") or {}
-        found = {
-            name: transform.unit_in_metadata(each.get("spark_data_type")) for name, each in metadata.items()
-        }
-        known = {name: unit for name, unit in found.items() if unit is not None}
-        return {"raw_outputs": False, "_by_position": True, "_units": known, **values}
+        units = transform.units_in_metadata(values.get("_metadata") or {})
+        return {"raw_outputs": False, "_by_position": True, "_units": units, **values}
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_frame(dataset)
@@ -177,16 +166,16 @@ class HorovodModel(ModelParams, Saveable, Model):
         transformation = self._applied_transformation()
         # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
         needed = [*features, *(_present(dataset, labels) if transformation else ())]
+        with pickling.noting_modules() as modules:
+            scorer = self._packed_scorer()
+            sent = transformation and carried(_without_edits(transformation, set(labels) - set(needed)))
         weight = (self.getOrDefault("_validation") or {}).get("sample_weight_col")
-        others = _present(dataset, [*labels, *filter(None, [weight])]) if self._takes_other_columns() else []
+        others = _present(dataset, [*labels, *filter(None, [weight])]) if scorer.takes_other_columns else []
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not transformation and self._preprocessing() is not None
-        known = self.getOrDefault("_units") or {}
-        conversions = transform.conversions(dataset, known, columns, is_prepared=is_prepared)
-        with pickling.noting_modules() as modules:
-            scorer = self._packed_scorer()
-            sent = transformation and carried(_without_edits(transformation, set(labels) - set(columns)))
+        units = self.getOrDefault("_units") or {}
+        conversions = transform.conversions(dataset, units, columns, is_prepared=is_prepared)
         sizes = self.getOrDefault("_output_sizes")
         if len(sizes or ()) != len(self.getOutputCols()):
             sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
@@ -212,7 +201,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             self._set(_loader_changes=_changes_features(job, self._validation_batches))
 
     def _preprocessing(self) -> str | None:
-        """The fit's preprocessing in words for an error message, or None if it had none."""
+        """Describe the fit's preprocessing for an error message, or return None if it had none."""
         self._try_loader()
         changes, loaders = self.getOrDefault("_loader_changes"), own_loaders(self)
         if changes:
@@ -224,7 +213,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         return f"a {loaders[0]} that may change the features" if loaders and changes is None else None
 
     def _applied_transformation(self) -> Transformation | None:
-        """What ``transform`` runs first. Raises if the network would get other features than in the fit."""
+        """Return what ``transform`` runs first, or raise if the network would not get the fit's features."""
         choice, preprocessing = self.getApplyTransformations(), self._preprocessing()
         as_they_are = "setApplyTransformations(False) if the frame's features are ready for the network"
         if choice is not False and self.getOrDefault("_loader_changes"):
@@ -316,7 +305,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         return _output_sizes(scorer, batch)
 
     def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:
-        """Rows of those columns whose shape is known, or None unless every feature is among them."""
+        """Make up rows of the columns whose shape is known. Return None unless that includes each feature."""
         features, shapes = self.getFeatureColumns(), scorer.likely_shapes()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
         batch, options = {}, self._options_for(df, columns)
@@ -348,14 +337,7 @@ def record_fit(
 ) -> None:
     """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
     model._surroundings = ProcessLocal(surroundings)
-    found = {
-        name: transform.unit_in_fit(column, data.metadata.get(name, {}).get("spark_data_type"))
-        for name, column in data.train.columns.items()
-    }
-    model.setParams(
-        _units={name: unit for name, unit in found.items() if unit is not None},
-        _by_position=job.by_position,
-    )
+    model.setParams(_units=transform.units_of_fit(data), _by_position=job.by_position)
     with suppress(OSError):  # An outage of the store must not cost the trained model.
         with_nan = _columns_with_nan(data)
         model.setParams(_without_nan=[name for name in job.feature_cols if name not in with_nan])
@@ -377,7 +359,7 @@ def _output_sizes(scorer: Scorer, batch: Mapping[str, Array]) -> list[int] | Non
         return None
 
 
-def _changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool | None:
+def _changes_features(job: Job, open_batches: Callable[[Job, ExitStack], Iterable[Any]]) -> bool | None:
     """Tell whether the first validation rows leave the loader with other features than they came with.
 
     None means that the loader could not be tried. ``open_batches`` builds a job's validation loader.
@@ -390,11 +372,20 @@ def _changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool 
     options = replace(options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
     options = replace(options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy")
     job = replace(job, reader_options=options, val_url=job.val_url or job.train_url, verbose=0)
+
+    def hashes(batches: Iterable[Any]) -> list[int]:
+        found = []
+        for batch in islice(batches, steps):
+            if not isinstance(batch, Mapping):
+                batch = batch._asdict() if hasattr(batch, "_asdict") else batch[0]
+            found += row_hashes(batch[name] for name in job.feature_cols)
+        return found
+
     try:
         with options.val_reader() as reader:
-            stored = [row for batch in islice(reader, steps) for row in _rows(batch, job.feature_cols)]
-        with open_batches(job) as batches:
-            loaded = [row for batch in islice(batches, steps) for row in _rows(batch, job.feature_cols)]
+            stored = hashes(reader)
+        with ExitStack() as opened:
+            loaded = hashes(open_batches(job, opened))
     except Exception:
         # It may need what only a worker has, or the fit's rows may be gone by now.
         logger.debug("The user's loader does not run on the driver.", exc_info=True)
@@ -403,22 +394,14 @@ def _changes_features(job: Job, open_batches: Callable[[Job], Batches]) -> bool 
     return bool(Counter(loaded[: len(stored)]) - Counter(stored)) if loaded else None
 
 
-def _rows(batch: Any, features: Sequence[str]) -> list[int]:
-    if not isinstance(batch, Mapping):
-        batch = batch._asdict() if hasattr(batch, "_asdict") else batch[0]
-    return row_hashes(batch[name] for name in features)
-
-
 def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
-    """Those of the names that Spark would find in the frame."""
+    """List those of the names that Spark would find in the frame."""
     columns = df.columns
     alike = [name for name in names if matching_names(name, columns)]
-    if (
-        set(alike) <= set(columns)
-        or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() != "true"
-    ):
-        return alike
-    return [name for name in alike if name in columns]
+    exact = [name for name in alike if name in columns]
+    if exact == alike or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
+        return exact
+    return alike
 
 
 def _columns_with_nan(data: PreparedData) -> set[str]:
@@ -431,13 +414,12 @@ def _without_edits(transformation: Transformation, absent: set[str]) -> Transfor
 
 
 def _made_up_column(name: str, data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
-    """Rows of this shape, in the type to which such a column is decoded."""
+    """Make up rows of this shape, in the type to which such a column is decoded."""
     while isinstance(data_type, types.ArrayType):
         data_type = data_type.elementType
     if isinstance(data_type, types.StringType | types.BinaryType):
-        return np.full(
-            (MADE_UP_ROWS, *shape), "a" if isinstance(data_type, types.StringType) else b"a", object
-        )
+        text = "a" if isinstance(data_type, types.StringType) else b"a"
+        return np.full((MADE_UP_ROWS, *shape), text, object)
     floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)
     natural = options.float_dtype if floating else "int64"
     return np.zeros((MADE_UP_ROWS, *shape), options.column_dtypes.get(name, natural))

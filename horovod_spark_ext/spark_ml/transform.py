@@ -18,13 +18,13 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-import data_loaders.decode.columns
 from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
 from horovod_spark_ext.compat import TIME_TYPES, arrow_carrier, find_arrow_udf
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Output, Scoring
 from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, is_vector, quoted
+from horovod_spark_ext.staging.request import PreparedData
 
 Conversion = Callable[[Column], Column]
 
@@ -35,6 +35,8 @@ TIMESTAMP, TIMESTAMP_NTZ = "timestamp", "timestamp_ntz"
 MICROSECONDS = "timestamp of either kind"
 
 _UNITS: dict[type, str] = {
+    types.NumericType: NUMBER,
+    types.BooleanType: NUMBER,
     types.DateType: DATE,
     types.TimestampType: TIMESTAMP,
     types.TimestampNTZType: TIMESTAMP_NTZ,
@@ -152,26 +154,28 @@ def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
     return replace(scorer, data=b"")
 
 
-def unit_in_fit(column: data_loaders.decode.columns.Column, spark_type: Any) -> str | None:
-    """Name a training column's unit, or None for text. ``spark_type`` is the class in the fit's metadata."""
-    if column.dtype.kind == "O":
-        return None
-    element = element_type(column.stored_type)[0]
+def units_of_fit(data: PreparedData) -> dict[str, str]:
+    """Name the unit of each training column that is not text."""
+    return {
+        name: _stored_unit(element_type(column.stored_type)[0], data.metadata.get(name, {}))
+        for name, column in data.train.columns.items()
+        if column.dtype.kind != "O"
+    }
+
+
+def _stored_unit(element: pa.DataType, metadata: Mapping[str, Any]) -> str:
     if pa.types.is_timestamp(element):
-        if spark_type is types.TimestampNTZType:
+        if metadata.get("spark_data_type") is types.TimestampNTZType:
             return TIMESTAMP_NTZ
         return MICROSECONDS if element.tz is None else TIMESTAMP
     tests = ((pa.types.is_date, DATE), (pa.types.is_duration, DURATION), (pa.types.is_time, TIME))
     return next((unit for test, unit in tests if test(element)), NUMBER)
 
 
-def unit_in_metadata(spark_type: Any) -> str | None:
-    """Name the unit as far as the metadata tells, which is all that a model of format version 1 or 2 has."""
-    if not isinstance(spark_type, type):
-        return None
-    if issubclass(spark_type, types.NumericType | types.BooleanType):
-        return NUMBER
-    return MICROSECONDS if spark_type is types.TimestampType else _UNITS.get(spark_type)
+def units_in_metadata(metadata: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """Name the units as far as the metadata tells, which is all that a model of format version 1 or 2 has."""
+    units = {name: _unit_of(each.get("spark_data_type")) for name, each in metadata.items()}
+    return {name: MICROSECONDS if unit == TIMESTAMP else unit for name, unit in units.items() if unit}
 
 
 def conversions(
@@ -187,7 +191,7 @@ def conversions(
         data_type, depth = fields[position].dataType, 0
         while isinstance(data_type, types.ArrayType):
             data_type, depth = data_type.elementType, depth + 1
-        wanted, given = units.get(name), _unit_of(data_type)
+        wanted, given = units.get(name), NUMBER if is_vector(data_type) else _unit_of(type(data_type))
         if wanted is None or given in (None, wanted) or (is_prepared and given == NUMBER):
             continue
         if wanted == MICROSECONDS and given not in (NUMBER, DATE):
@@ -214,9 +218,8 @@ def converted(df: DataFrame, changes: Mapping[int, Conversion]) -> DataFrame:
     return by_position(df).select(*columns).toDF(*df.columns)
 
 
-def _unit_of(data_type: types.DataType) -> str | None:
-    is_number = is_vector(data_type) or isinstance(data_type, types.NumericType | types.BooleanType)
-    return NUMBER if is_number else _UNITS.get(type(data_type))
+def _unit_of(spark_class: Any) -> str | None:
+    return next((_UNITS[base] for base in getattr(spark_class, "__mro__", ()) if base in _UNITS), None)
 
 
 def _converted(column: Column, *, name: str, source: types.DataType, unit: str, depth: int) -> Column:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
@@ -21,7 +22,7 @@ from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
-from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, Batches, HorovodModel
+from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
@@ -41,7 +42,7 @@ from horovod_spark_ext.torch.optimizers import (
 from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
-from horovod_spark_ext.training.data_module import validation_batches
+from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import fit_state_in
 from horovod_spark_ext.training.job import Job, Outcome
 
@@ -259,8 +260,8 @@ class TorchModel(ModuleModel):
     is ``{"loss": float, "all_metrics": [{"group_<g>_<label>": float}, ...]}``.
     """
 
-    def _validation_batches(self, job: Job) -> Batches:
-        return validation_batches(job, PetastormDataModule)
+    def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
+        return validation_loader(job, PetastormDataModule, opened)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
         return TorchEstimator(**self._with_loss(values))

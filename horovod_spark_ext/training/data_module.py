@@ -236,13 +236,10 @@ def open_feeds(
         yield train, val
 
 
-@contextmanager
-def validation_batches(job: Job, default: type[DataModule], **extra: Any) -> Iterator[Iterable[Any]]:
-    """Yield only the validation loader, for a trial on the driver. The arguments are ``open_feeds``'s."""
+def validation_loader(job: Job, default: type[DataModule], opened: ExitStack, **extra: Any) -> Iterable[Any]:
+    """Open only the validation loader, until ``opened`` closes. The other arguments are ``open_feeds``'s."""
     module_class = job.data_module or default
-    with module_class(**module_arguments(job, job.reader_options, module_class), **extra) as module:
-        loader = module.val_data()
-        try:
-            yield loader
-        finally:
-            close_loader(loader)
+    module = module_class(**module_arguments(job, job.reader_options, module_class), **extra)
+    loader: Iterable[Any] = opened.enter_context(module).val_data()
+    opened.callback(close_loader, loader)
+    return loader

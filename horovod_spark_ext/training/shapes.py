@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 def row_shape(
     parameter: str, column: str, stored: Shape, wanted: Sequence[int | None], batch_size: int | None = None
 ) -> Shape:
-    """The shape of one row of a column, from a shape that the user gave with or without a batch axis.
+    """Find the shape of one row of a column, from a shape that the user gave with or without a batch axis.
 
     Args:
         parameter, column: The names that an error shows.
@@ -42,22 +42,8 @@ def row_shape(
     )
 
 
-def row_shapes(
-    parameter: str,
-    columns: Sequence[str],
-    wanted: Sequence[Sequence[int | None] | None] | None,
-    batch: Mapping[str, Any],
-    batch_size: int | None = None,
-) -> list[Shape | None]:
-    """``row_shape`` for each column of a batch; None where the user gave no shape."""
-    return [
-        None if shape is None else row_shape(parameter, name, shape_of(batch[name]), shape, batch_size)
-        for name, shape in zip(columns, wanted or [None] * len(columns), strict=True)
-    ]
-
-
 def shape_of(column: Any) -> Shape:
-    """The shape of one row of an array, a tensor or a list of texts."""
+    """Return the shape of one row of an array, a tensor or a list of texts."""
     return tuple(getattr(column, "shape", (0,))[1:])
 
 
@@ -71,7 +57,7 @@ def check_count(parameter: str, given: Sequence[Any] | None, owner: str, columns
 
 
 def describe(batch: Mapping[str, Any], columns: Sequence[str]) -> str:
-    """Columns with the types and shapes of their batches, for an error."""
+    """List columns with the types and shapes of their batches, for an error."""
     parts = []
     for name in columns:
         kind = str(getattr(batch[name], "dtype", "list")).removeprefix("torch.")
@@ -80,5 +66,5 @@ def describe(batch: Mapping[str, Any], columns: Sequence[str]) -> str:
 
 
 def batch_shape(row: Sequence[int | None]) -> str:
-    """A row's shape with the batch axis in front, for an error."""
+    """Write a row's shape with the batch axis in front, for an error."""
     return f"[{', '.join(['batch', *map(str, row)])}]"
