@@ -175,7 +175,7 @@ class Accumulation:
     """
 
     def __init__(self, model: Any, rates: LearningRates, passes: int) -> None:
-        self._model, self._rates = model, rates
+        self._model, self._rates, self._passes = model, rates, passes
         # Each optimizer, its own `apply`, and the variables that have had a gradient from it, by their id.
         self._optimizers: list[tuple[Any, Any, dict[int, Any]]] = []
         for optimizer in rated_optimizers(model):
@@ -194,9 +194,10 @@ class Accumulation:
         trained.update({id(variable): variable for gradient, variable in pairs if gradient is not None})
         return apply(grads, None if trainable_variables is None else variables)
 
-    def finish_group(self) -> None:
+    def end_epoch(self, *, is_last: bool) -> None:
         """Update by the mean of the gradients that are held, if there are any, and begin a new group."""
-        for optimizer, apply, trained in self._optimizers:
+        # The optimizer's own gradient_accumulation_steps runs on from epoch to epoch, as in Keras's fit.
+        for optimizer, apply, trained in self._optimizers if is_last or self._passes > 1 else ():
             counter, size = internals.step_counter(optimizer), optimizer.gradient_accumulation_steps
             steps = int(counter.numpy())
             updates, held = divmod(steps, size)

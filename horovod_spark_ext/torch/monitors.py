@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
-from horovod_spark_ext.training.weighting import WeightRange, check_sample_weights
+from horovod_spark_ext.training.weighting import check_sample_weights
 
 # Losses are added up this many at a time, which costs far less than a few small kernels in every step.
 _CHUNK = 256
@@ -136,7 +136,7 @@ class SampleWeightMonitor:
         """Raise on all ranks or on none. All call it after a validation, or before ``step``'s checkpoint."""
         if self._column is None:
             return
-        own = None if self._range is None else WeightRange(*map(float, self._range))
+        own = [float(each) for each in self._range or ()]
         ranges, rows = zip(*collectives.allgather_object((own, self._rows)), strict=True)
         has_seen_all = True
         if (fit_state := self._fit_state) is not None:
@@ -144,4 +144,6 @@ class SampleWeightMonitor:
             has_seen_all = sum(rows) >= fit_state.reader_options.train.num_rows or (
                 ends_fit and self._sees_whole_fit
             )
-        check_sample_weights(self._column, list(filter(None, ranges)), has_seen_all=has_seen_all)
+        check_sample_weights(
+            self._column, [each for pair in ranges for each in pair], has_seen_all=has_seen_all
+        )

@@ -73,31 +73,24 @@ class Weighting:
         return counts * self.collectives.size / (totals + _TINY)
 
 
-class WeightRange(NamedTuple):
-    """The least and the greatest sample weight that a rank has trained on."""
-
-    least: float
-    greatest: float
-
-
-def check_sample_weights(column: str, ranges: Sequence[WeightRange], *, has_seen_all: bool) -> None:
+def check_sample_weights(column: str, extremes: Sequence[float], *, has_seen_all: bool) -> None:
     """Refuse weights that a transformation or a loader made, which no check of the stored column can see.
 
     Args:
         column: The name of the weight column.
-        ranges: One from each rank.
-        has_seen_all: Whether the ranges cover a pass over the rows, or the whole fit. Until then, weights of
-            0 may be just a part of the data.
+        extremes: The least and the greatest weight of each rank that has seen any.
+        has_seen_all: Whether the ranks have seen a pass over the rows, or the whole fit. Until then, weights
+            of 0 may be just a part of the data.
 
     Raises:
         ValueError: If a weight is negative, or if all are 0.
     """
-    if (least := min((each.least for each in ranges), default=0)) < 0:
+    if (least := min(extremes, default=0)) < 0:
         raise ValueError(
             f"sample_weight_col {column!r} reached the loss with the negative weight {least:g}, on which "
             "training makes the loss worse. Give weights of 0 or more, also in a transformation or a loader."
         )
-    if has_seen_all and ranges and all(each.greatest == 0 for each in ranges):
+    if has_seen_all and extremes and not any(extremes):
         raise ValueError(
             f"sample_weight_col {column!r} was 0 in every row that reached the loss, which makes the loss 0. "
             "Give some rows a positive weight, also in a transformation or a loader."
@@ -165,16 +158,16 @@ class WholeSetMetrics:
         remedy: The framework's stateful kind of metric, which an error suggests.
     """
 
-    _batches: list[_Batch]
-    _sums: defaultdict[str, float] | None  # In place of the batches, past the limit.
-    _bytes: int
-    _rows: int
-
     def __init__(
         self, functions: Mapping[str, Callable[..., Any]], workers: int, remedy: str = "a torchmetrics object"
     ) -> None:
         self._functions, self._limit, self._remedy = functions, MEMORY_LIMIT // workers, remedy
         self._reset()
+
+    def _reset(self) -> None:
+        self._batches: list[_Batch] = []
+        self._sums: defaultdict[str, float] | None = None  # In place of the batches, past the limit.
+        self._bytes = self._rows = 0
 
     def add(self, arrays: Arrays, rows: int) -> None:
         """Count one batch. Leave out a batch that only keeps this rank in step."""
@@ -218,10 +211,6 @@ class WholeSetMetrics:
             values = collectives.broadcast_object(self._values(whole))
         self._reset()
         return values
-
-    def _reset(self) -> None:
-        self._batches, self._sums = [], None
-        self._bytes = self._rows = 0
 
     def _values(self, arrays: Arrays) -> dict[str, float]:
         return {name: float(function(*arrays)) for name, function in self._functions.items()}

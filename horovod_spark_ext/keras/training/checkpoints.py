@@ -128,7 +128,7 @@ class Checkpoints:
         return state | {"best_weights": archive.unpack_arrays(best) if best else {}}
 
     def _needs_a_step(self) -> bool:
-        """Whether it holds variables of optimizers or metrics that only a custom ``train_step`` builds."""
+        """Whether the checkpoint has variables of optimizers or metrics that only ``train_step`` builds."""
         if self._data is not None and not all(each.built for each in averaged_optimizers(self._model)):
             return True
         next_metric = f"metric {len(self._replicas.metric_variables())}"

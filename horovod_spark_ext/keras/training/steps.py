@@ -18,7 +18,7 @@ from horovod_spark_ext.keras.internals import intercepting_losses, mask_of, repl
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.weighting import Weighting, WeightRange, check_sample_weights
+from horovod_spark_ext.training.weighting import Weighting, check_sample_weights
 
 # A transformation that drops rows can give validation batches of every size.
 _MAX_TRACES = 6
@@ -31,7 +31,7 @@ class Batches:
 
     def __init__(self, feed: Feed, datasets: Datasets, weight_col: str | None) -> None:
         self.feed, self._datasets, self._weight_col = feed, datasets, weight_col
-        self._weights: WeightRange | None = None  # Of all the batches that have been drawn.
+        self._extremes: list[float] = []  # The least and the greatest sample weight that has been drawn.
 
     def peek(self) -> Any:
         return as_tensors(self._next())
@@ -40,14 +40,14 @@ class Batches:
         batch = self._next()
         self.feed.draw()
         for values in (as_array(each) for each in keras.tree.flatten(batch[2:]) if each is not None):
-            least, greatest = self._weights or (0.0, 0.0)
-            self._weights = WeightRange(min(least, float(values.min())), max(greatest, float(values.max())))
+            least, greatest = self._extremes or (0.0, 0.0)
+            self._extremes = [min(least, float(values.min())), max(greatest, float(values.max()))]
         return as_tensors(batch)
 
     def check_weights(self, collectives: Collectives, *, has_seen_all: bool) -> None:
         """Refuse sample weights that are negative, or all 0. Every rank must call it."""
-        ranges = [each for each in collectives.allgather_object(self._weights) if each is not None]
-        check_sample_weights(self._weight_col or "sample_weight", ranges, has_seen_all=has_seen_all)
+        extremes = [each for of_rank in collectives.allgather_object(self._extremes) for each in of_rank]
+        check_sample_weights(self._weight_col or "sample_weight", extremes, has_seen_all=has_seen_all)
 
     def require_weights(self) -> None:
         """Refuse a data module that leaves out the weights that the user has named."""

@@ -6,8 +6,8 @@ import importlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -109,7 +109,7 @@ class Trainer(_Worker):
     def __call__(self, job: Job) -> Outcome | None:
         with ExitStack() as opened:
             recipe, replicate = self._start(job, opened)
-            opened.enter_context(_global_generator_seeded(job.run.seed))
+            _seed_global_generator(job.run.seed, opened)
             return self._train(job, recipe, replicate(recipe.compiled()), opened)
 
     def _train(self, job: Job, recipe: Recipe, replicas: Replicas, opened: ExitStack) -> Outcome | None:
@@ -139,18 +139,13 @@ class Trainer(_Worker):
         return Outcome(trained, checkpoints.history, checkpoints.fit_state.epoch_metrics)
 
 
-@contextmanager
-def _global_generator_seeded(seed: int) -> Iterator[None]:
-    """Seed ``keras.random`` for the block only, since the process may be the driver."""
+def _seed_global_generator(seed: int, undo: ExitStack) -> None:
+    """Seed ``keras.random`` until ``undo`` closes, since the process may be the driver."""
     python = random.getstate()  # Keras makes the generator at its first use, with a draw from this.
     state = internals.global_seed_state()
     random.setstate(python)
-    restore = configs.snapshot([state])
+    undo.callback(configs.snapshot([state]))
     state.assign(np.array([seed % 2**30, 0], state.dtype))
-    try:
-        yield
-    finally:
-        restore()
 
 
 class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
@@ -170,7 +165,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         val: Batches | None,
     ) -> None:
         super().__init__()
-        self._job, self._replicas, self._fit_state = job, replicas, checkpoints.fit_state
+        self._replicas, self._fit_state = replicas, checkpoints.fit_state
         self._checkpoints, self._callbacks, self._train = checkpoints, callbacks, train
         first = train.peek()
         self._accumulation = Accumulation(replicas.model, checkpoints.rates, job.backward_passes_per_step)
@@ -178,9 +173,10 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._plain_test_function = Steps(replicas, "test", first).for_any_size
         self._validation = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
         self._monitor = _LossMonitor(replicas.model)
-        self._steps = self._seed = 0
+        self._steps = 0
+        self._seed: int | None = None  # The epoch's, until its first step has used it.
         self._step_logs: Any = None
-        self._is_seeded = self._is_validating = self._stop_agreed = self._stop_requested = False
+        self._is_validating = self._stop_agreed = self._stop_requested = False
 
     def fit(self) -> None:
         model, options, first = self._replicas.model, self._fit_state.reader_options, self._train.peek()
@@ -190,13 +186,12 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         before_users = LambdaCallback(on_epoch_begin=self._begin_epoch, on_train_batch_end=self._after_step)
         self._callback_list = _CallbackList(
             [before_users, *self._callbacks.on_this_rank, self],
-            add_history=True,
+            self._checkpoints.history,
             model=model,
             verbose=0,
             epochs=self._fit_state.last_epoch,
             steps=options.train_steps,
         )
-        self._callback_list.load_history(self._checkpoints.history)
         model.fit(
             self._replicas.placeholders(first),
             steps_per_epoch=options.train_steps,
@@ -210,11 +205,11 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
     def _train_function(self, _: Any) -> Any:
-        if not self._is_seeded:
+        if self._seed is not None:
             # Not sooner, since Keras's iterator draws from torch's generator when a fit begins.
             self._replicas.seed(self._seed)
             self._checkpoints.load_rank_state()
-            self._is_seeded = True
+            self._seed = None
         if self._callback_list.is_skipping:
             return {}
         batch = self._train.draw()
@@ -223,7 +218,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._steps += 1
         self._checkpoints.steps_of_fit += 1
         if self._is_last_step:
-            self._finish_group()
+            self._accumulation.end_epoch(is_last=self._is_last_epoch)
         if self._callbacks.saves_at(self._checkpoints.steps_of_fit):
             self._replicas.average_statistics()
         if self._callbacks.has_train_batch_hooks or self._is_last_step:
@@ -252,7 +247,6 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
     def _begin_epoch(self, epoch: int, logs: Any = None) -> None:
         self._seed = self._fit_state.begin_epoch()
         self._steps = self._callback_list.first_batch = self._fit_state.step
-        self._is_seeded = False
         self._monitor.begin_epoch()
 
     def _after_step(self, batch: int, logs: Any = None) -> None:
@@ -268,11 +262,6 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._train.check_weights(self._replicas.collectives, has_seen_all=is_whole_fit or is_whole_pass)
         records = self._replicas.collectives.allgather_object(self._monitor.record())
         self._fit_state.check_divergence(records, self._steps)
-
-    def _finish_group(self) -> None:
-        # The optimizer's own gradient_accumulation_steps runs on from epoch to epoch, as in Keras's fit.
-        if self._job.backward_passes_per_step > 1 or self._is_last_epoch:
-            self._accumulation.finish_group()
 
     def _agree_on_stop(self) -> None:
         self._stop_agreed = self._replicas.any(self._stop_requested or bool(self.model.stop_training))
@@ -297,7 +286,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self.model.stop_training = False
         self._fit_state.report_step(self._steps, self._fit_state.epoch_steps, partial(_loss_in, logs))
         if self._is_last_step:
-            self._finish_group()
+            self._accumulation.end_epoch(is_last=self._is_last_epoch)
             self._replicas.average_statistics()
             self._check_training()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
@@ -349,15 +338,14 @@ class _CallbackList(keras.callbacks.CallbackList):  # type: ignore[misc]
 
     first_batch = 0
     is_skipping = False
-    _last_logs: dict[str, Any] | None = None
 
-    def load_history(self, history: Mapping[str, list[Any]]) -> None:
-        """Show callbacks the epochs before an interruption, which may be all that the fit has."""
-        if history:
-            self._last_logs = {name: values[-1] for name, values in history.items()}
-            for each in self.callbacks:
-                if isinstance(each, keras.callbacks.History):
-                    each.history = {name: list(values) for name, values in history.items()}
+    def __init__(self, callbacks: list[Any], history: Mapping[str, list[Any]], **params: Any) -> None:
+        """Callbacks see the ``history`` from before an interruption, which may be all that the fit has."""
+        super().__init__(callbacks, add_history=True, **params)
+        self._last_logs = {name: values[-1] for name, values in history.items()}
+        for each in self.callbacks:
+            if history and isinstance(each, keras.callbacks.History):
+                each.history = {name: list(values) for name, values in history.items()}
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs or self._last_logs)

@@ -84,12 +84,12 @@ class Validation:
     def finish(self, logs: Mapping[str, Any]) -> dict[str, Any]:
         """The whole set's logs, from those of ``Replicas.reduce_metrics``. The metrics get them too."""
         self._batches.check_weights(self._collectives, has_seen_all=self.is_done)
-        exact = self._functions.finish(self._collectives) if self._functions else []
         if self._scales and self.is_done and self._scales.update():
             self._model.reset_metrics()
+            self._functions = None  # It holds the first run's rows.
             self.begin()
             logs = self.run()
-            exact = self._functions.finish(self._collectives) if self._functions else []
+        exact = self._functions.finish(self._collectives) if self._functions else []
         if self._logged and self.is_done:
             logged = self._logged.finish(self._collectives)
             logs = {**logs, **logged}
@@ -112,23 +112,20 @@ class Validation:
         if self._scales:
             self._scales.add(terms, rows)
         elif terms:
-            self._add_losses(terms)
+            *outputs, regularizers = terms
+            weighted = [
+                Term(value * (1 if weight is None else float(weight)), count)
+                for (value, count), weight in zip(outputs, internals.loss_weights(self._model), strict=True)
+            ]
+            self._losses[0].add([*weighted, regularizers])
+            for whole, term in zip(self._losses[1:], outputs, strict=True):
+                whole.add([term, Term(0.0, 1.0)])  # An output whose labels are all ignored has the loss 0.
 
     def _results_with(self, values: Sequence[tuple[Any, float]]) -> dict[str, Any]:
         for metric, value in values:
             metric.total.assign(value)
             metric.count.assign(1)
         return flattened(self._model.get_metrics_result())
-
-    def _add_losses(self, terms: Sequence[Term]) -> None:
-        *outputs, regularizers = terms
-        weighted = [
-            Term(value * (1 if weight is None else float(weight)), count)
-            for (value, count), weight in zip(outputs, internals.loss_weights(self._model), strict=True)
-        ]
-        self._losses[0].add([*weighted, regularizers])
-        for whole, term in zip(self._losses[1:], outputs, strict=True):
-            whole.add([term, Term(0.0, 1.0)])  # An output whose labels are all ignored has the loss 0.
 
     def _reporting_step(self, data: Any) -> tuple[Any, list[tuple[Any, Any]], dict[int, tuple[Any, Any]]]:
         """Run ``test_step``. Returns its logs, its loss terms, and each function metric's arguments."""
@@ -272,7 +269,7 @@ class _FunctionMetrics:
     def add(self, pairs: Mapping[int, tuple[Any, Any]], rows: int) -> None:
         self._whole_set.add([ops.convert_to_numpy(x) for index in self._metrics for x in pairs[index]], rows)
 
-    def finish(self, collectives: Any) -> list[tuple[Any, float]]:
+    def finish(self, collectives: Collectives) -> list[tuple[Any, float]]:
         return list(zip(self._metrics.values(), self._whole_set.finish(collectives).values(), strict=True))
 
 
