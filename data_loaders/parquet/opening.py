@@ -63,9 +63,9 @@ _DEFAULT_OPTIONS = ColumnOptions()
 
 @dataclass(frozen=True)
 class KnownFile:
-    """A file that its writer has already described and checked. `path` is relative to the dataset."""
+    """A file that its writer has already described and checked. `name` is relative to the dataset."""
 
-    path: str
+    name: str
     size: int
     row_group_rows: Sequence[int]
     row_group_bytes: Sequence[int]
@@ -182,7 +182,7 @@ def _known_groups(
         raise ValueError(f"files needs one url and at least one file; got {urls} and {len(known)} files.")
     root = storage.path(urls[0])
     # Staged files are never rewritten, so a constant version identifies them.
-    files = [DataFile(posixpath.join(root, file.path), file.size, version="") for file in known]
+    files = [DataFile(posixpath.join(root, file.name), file.size, version="") for file in known]
     if schema is None:
         first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
         schema, _ = read_schema(storage, files[first])

@@ -160,17 +160,15 @@ def _delete(
         return name in names if age is None else last_used is not None and now - last_used > age
 
     gone: dict[str, int] = {}
-    kept: list[str] = []
+    verb = "Would delete" if dry_run else "Deleted"
 
     def settle(kind: str, name: str, size: int, reason: str | None) -> None:
         if reason:
-            kept.append(name)
             print(f"Kept {kind} {_text(name)}: {reason}")
         else:
             gone[name] = size
             print(f"{verb} {kind} {_text(name)} ({_size(size)})")
 
-    verb = "Would delete" if dry_run else "Deleted"
     for run in (each for each in runs if is_due(each.run_id, each.last_used)):
         _, others = inventory.files_of(store, run.run_id)
         is_free = run.state != "running" and (dry_run or inventory.delete_run(store, run.run_id))
@@ -187,7 +185,7 @@ def _delete(
             reason = "a fit is using it"
         settle("dataset", dataset.name, dataset.size_bytes, reason)
     print(f"{verb} {_size(sum(gone.values()))} in all." if gone else "Nothing to delete.")
-    return int(bool(names and kept))
+    return int(any(name not in gone for name in names))
 
 
 def _facts(item: CachedDataset | StoredRun) -> dict[str, Any]:

@@ -301,9 +301,8 @@ class Run:
     def read(self, name: str) -> bytes | None:
         """A file of the run, or None if it is absent or the store keeps no runs."""
         uploads.finish()
-        return (
-            persist(partial(access.read, self.store, self.path(name))) if self.store.saving_runs() else None
-        )
+        read = partial(access.read, self.store, self.path(name))
+        return persist(read) if self.store.saving_runs() else None
 
     def write(self, name: str, data: bytes) -> None:
         """Replace a file of the run, whole or not at all, if the store keeps runs."""

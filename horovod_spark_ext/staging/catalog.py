@@ -56,12 +56,10 @@ class NewerFormatError(ValueError):
 
 
 @dataclass(frozen=True)
-class StagedFile:
+class StagedFile(KnownFile):
+    """A file in a split's folder. Its `row_group_bytes` are sizes in memory, whatever the compression."""
+
     split: str
-    name: str
-    size: int
-    row_group_rows: list[int]
-    row_group_bytes: list[int]  # In memory, whatever the compression.
 
 
 @dataclass(frozen=True)
@@ -88,13 +86,6 @@ class Manifest:
         """Return whether a folder's listing has exactly this split's files, at their sizes."""
         sizes = {name: entry["size"] for name, entry in listed.items() if not name.startswith(("_", "."))}
         return sizes == {file.name: file.size for file in self.files_of(split)}
-
-    def known_files(self, split: str) -> list[KnownFile]:
-        """Describe a split's files to a reader, which then need not list them or read their footers."""
-        return [
-            KnownFile(file.name, file.size, tuple(file.row_group_rows), tuple(file.row_group_bytes))
-            for file in self.files_of(split)
-        ]
 
 
 @dataclass(frozen=True)
@@ -215,7 +206,7 @@ def find(store: Store, key: str, held: contextlib.ExitStack) -> Entry | None:
 
 
 def add(store: Store, key: str, held: contextlib.ExitStack, write: Callable[[str], Manifest]) -> Entry:
-    """Make a new dataset, leased on `held`. `write` fills the folder that it is given, and describes it."""
+    """Add a dataset, leased on `held`, and trim the cache. `write` fills the folder that it is given."""
     name = f"{key}-{uuid.uuid4().hex[:8]}"
     folder = folder_of(store, name)
     held.enter_context(lease(store, name))
@@ -227,6 +218,7 @@ def add(store: Store, key: str, held: contextlib.ExitStack, write: Callable[[str
         with contextlib.suppress(Exception):
             delete_files(store, name)
         raise
+    trim(store)
     return Entry(name, folder, manifest)
 
 
@@ -254,12 +246,9 @@ def read_manifest(store: Store, name: str) -> Manifest | None:
 
 def is_intact(store: Store, folder: str, manifest: Manifest) -> bool:
     """Return whether a dataset's folder has exactly the manifest's files, at their sizes."""
-    fs, path = access.locate(store, folder)
-    if not fs.async_impl:
-        return all(manifest.matches(split, files.children(fs, urls.join(path, split))) for split in SPLITS)
     # An object store lists both splits in one request.
     listings: dict[str, Listing] = {split: {} for split in SPLITS}
-    for name, entry in files.tree(fs, path).items():
+    for name, entry in files.tree(*access.locate(store, folder)).items():
         parent, _, child = name.rpartition("/")
         if parent in listings:
             listings[parent][child] = entry

@@ -93,7 +93,6 @@ def mixed(
             copy = catalog.find(store, key, held) if is_reusable else None
             if copy is None and is_ordered(dataset, labels):
                 copy = catalog.add(store, key, held, write)
-                catalog.trim(store)
         if copy is None:
             yield dataset
             return
@@ -103,7 +102,7 @@ def mixed(
         if not is_reusable:
             on_exit.callback(catalog.discard, store, copy.name)
         url = copy.folders["train"]
-        yield shuffled_copy(dataset, url, copy.manifest.known_files("train"), options_for(store, url))
+        yield shuffled_copy(dataset, url, copy.manifest.files_of("train"), options_for(store, url))
 
 
 def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
@@ -242,7 +241,7 @@ class _Shuffle:
                 group_rows.append(len(positions))
                 group_bytes.append(group.nbytes)
         size = self._save(urls.join(self.folder, "train", name), content)
-        return StagedFile("train", name, size, group_rows, group_bytes)
+        return StagedFile(name, size, group_rows, group_bytes, "train")
 
     def _save(self, url: str, content: io.BytesIO) -> int:
         try:

@@ -15,17 +15,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from data_loaders import Column, ColumnOptions, Dataset
-from data_loaders.decode.arrow import element_type, is_list, storage_array
-from data_loaders.decode.columns import matching_names
-from data_loaders.parquet.dataset import read_chunks, require_rectangular
+from data_loaders import ColumnOptions, Dataset
+from data_loaders.decode.columns import by_exact_name, matching_names
+from data_loaders.parquet.dataset import require_rectangular
 from data_loaders.parquet.discovery import real_paths
 from data_loaders.parquet.opening import NoFilesError, open_files
-from data_loaders.parquet.row_groups import Footers
 from data_loaders.storage import files, urls
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
@@ -206,7 +202,7 @@ def _open_staged(store: Store, binding: Binding, request: DataRequest, *, with_v
     # Staging left no nulls, so there are none for the reader to look for and drop.
     options = replace(request.options, on_null="error") if request.drops_nulls else request.options
     folders = {split: url for split, url in binding.entry.folders.items() if split == "train" or with_val}
-    known = binding.entry.manifest.known_files
+    known = binding.entry.manifest.files_of
     sets = {
         split: open_files(url, request.columns, options, options_for(store, url), files=known(split))
         for split, url in folders.items()
@@ -300,18 +296,13 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
         sources = {name for url in source_urls if (name := catalog.name_in(store, url))}
         for name in sources:
             held.enter_context(catalog.lease(store, name))
-        screen = Screen(logger, request.verbose)
         with catalog.lock_for(store, key):
-            found = _resumed_dataset(store, key, plan, query, request, held)
-            if found is None and (found := catalog.find(store, key, held)) is not None:
-                screen.say(f"Reusing the rows staged at {urls.redact(found.folder)}")
-            if found is None:
+            entry = _resumed_dataset(store, key, plan, query, request, held)
+            if entry is None and (entry := catalog.find(store, key, held)) is not None:
+                Screen(logger, request.verbose).say(f"Reusing the rows staged at {urls.redact(entry.folder)}")
+            if entry is None:
                 check_package(df.sparkSession)
-            entry = found or catalog.add(
-                store, key, held, functools.partial(_write, df, identity, plan, store)
-            )
-        if found is None:
-            catalog.trim(store)
+                entry = catalog.add(store, key, held, functools.partial(_write, df, identity, plan, store))
         on_exit.callback(catalog.trim, store, sources)
 
         values.check_lengths(plan.specs, entry.manifest.columns, request)
@@ -355,13 +346,10 @@ def _leased(store: Store, binding: Binding, request: DataRequest, held: contextl
         )
     # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
     stored = [spec.name for spec in plan.specs]
-    read = {match for name in request.columns for match in matching_names(name, stored)}
-    pads = {
-        match: size for name, size in request.options.pad_to.items() for match in matching_names(name, stored)
-    }
-    used = tuple(
-        replace(spec, pad_to=spec.pad_to or pads.get(spec.name)) for spec in plan.specs if spec.name in read
-    )
+    read = {match: match for name in request.columns for match in matching_names(name, stored)}
+    pads = by_exact_name(request.options.pad_to, read, stored)
+    specs = (spec for spec in plan.specs if spec.name in read)
+    used = [replace(spec, pad_to=spec.pad_to or pads.get(spec.name)) for spec in specs]
     values.check_lengths(used, entry.manifest.columns, request)
     values.report_values(entry.manifest)
     return replace(binding, entry=entry)
@@ -426,10 +414,8 @@ def _open(
 def _with_validation(data: PreparedData, request: DataRequest, binding: Binding | None) -> PreparedData:
     """Keep a validation set of its own apart from the training rows, or else split those as asked."""
     if data.val is not None and data.val_url is not None:
-        val, train = (
-            _like_training(data.train, data.val, request),
-            _without_flagged_rows(data.train, request, binding),
-        )
+        val = values.like_training(data.train, data.val, request)
+        train = _without_flagged_rows(data.train, request, binding)
         is_nested = _lies_in(data.train_url, data.val_url) or _lies_in(data.val_url, data.train_url)
         data = replace(data, train=train, val=val, is_partial=is_nested or train is not data.train)
     elif request.validation:
@@ -466,73 +452,3 @@ def _existing(store: Store, path: str) -> str | None:
     fs, name = access.locate(store, path)
     has_data = fs.isfile(name) or any(not entry.startswith(("_", ".")) for entry in files.children(fs, name))
     return path if has_data else None
-
-
-def _like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
-    """Convert `val`'s dates and timestamps to `train`'s where that is exact, and refuse other differences."""
-    for name, column in train.columns.items():
-        other = val.columns[name]
-        if (units := (_unit(column), _unit(other)))[0] != units[1]:
-            is_convertible = set(units) == {"date", "timestamp"} and not request.reads_folders
-            if not is_convertible or not _holds_dates(train if units[0] == "timestamp" else val, name):
-                reason = ", and not every timestamp is a midnight in UTC" if is_convertible else ""
-                raise ValueError(
-                    f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} "
-                    f"in the validation data{reason}. Write both with one type."
-                )
-            val = _read_as(val, name, column.stored_type)
-        shapes = column.shape, other.shape
-        known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
-        # A transformation may even out lengths, but a length of 1 would be broadcast without an error.
-        differs = any(a != b and (b == 1 or not request.allow_ragged) for a, b in known)
-        if len(shapes[0]) != len(shapes[1]) or differs:
-            raise ValueError(
-                f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
-                "validation data. Write both with one shape, or pass pad_to."
-            )
-    return val
-
-
-def _unit(column: Column) -> str:
-    """Name the unit of the column's values once they are decoded."""
-    if column.dtype.kind == "O":
-        return "text"
-    element = element_type(column.stored_type)[0]
-    if pa.types.is_date(element):
-        return "date"
-    if pa.types.is_timestamp(element):
-        return "timestamp"
-    return "microseconds" if pa.types.is_temporal(element) else "number"
-
-
-def _holds_dates(dataset: Dataset, name: str) -> bool:
-    """Whether every timestamp is a midnight in UTC. Parquet does not tell in which zone dates were meant."""
-    element = element_type(dataset.columns[name].stored_type)[0]
-    if element.tz not in (None, "UTC"):
-        return False
-    footers: Footers = {}
-    for group in range(len(dataset.row_group_rows)):
-        for chunk in read_chunks(dataset, group, [name], footers):
-            cells = storage_array(chunk[name])
-            while is_list(cells.type):
-                cells = cells.flatten()
-            cells = cells.cast(pa.timestamp(element.unit))
-            if not pc.floor_temporal(cells, unit="day").equals(cells):
-                return False
-    return True
-
-
-def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
-    """Change a column's stored type. Both readers then cast what the files hold to that type."""
-    schema, stored = dataset.groups.schema, dataset.stored_names[name]
-    schema = schema.set(schema.get_field_index(stored), pa.field(stored, stored_type))
-    partitions = {
-        key: cells.cast(stored_type) if key == stored else cells
-        for key, cells in dataset.groups.partitions.items()
-    }
-    columns = {**dataset.columns, name: replace(dataset.columns[name], stored_type=stored_type)}
-    return replace(
-        dataset,
-        groups=replace(dataset.groups, schema=schema, partitions=partitions),
-        decoder=replace(dataset.decoder, columns=columns),
-    )

@@ -1,26 +1,27 @@
-"""Checks the values that a fit is about to read: lengths, sample weights, rounding, NaN and infinity.
+"""Checks the values that a fit is about to read: lengths, units, sample weights, rounding, NaN, infinity.
 
 Staging has counted every row. Other Parquet is sampled, and read whole only to prove a fault.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import math
 import posixpath
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
-from data_loaders import Dataset
-from data_loaders.decode.arrow import Array, is_list, is_vector, storage_array
+from data_loaders import Column, Dataset
+from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
 from data_loaders.decode.columns import matching_names
 from data_loaders.decode.values import count_nulls
 from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
+from data_loaders.petastorm_format.schema import decode_cells
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.staging.catalog import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
@@ -62,11 +63,11 @@ def checked(
     if not staged or not is_val_staged:
         return data
     counts = {name: _staged_counts(data.train, name, *pair) for name, pair in staged.items()}
-    return dataclasses.replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
+    return replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
 
 
 def check_lengths(
-    specs: tuple[ColumnSpec, ...], columns: Mapping[str, ColumnStats], request: DataRequest
+    specs: Iterable[ColumnSpec], columns: Mapping[str, ColumnStats], request: DataRequest
 ) -> None:
     """Raise `ValueError` if a column's arrays differ in length and the request cannot take that."""
     if request.allow_ragged and not (request.compress_sparse or request.for_petastorm):
@@ -105,6 +106,31 @@ def report_values(manifest: Manifest) -> None:
         )
 
 
+def like_training(train: Dataset, val: Dataset, request: DataRequest) -> Dataset:
+    """Convert `val`'s dates and timestamps to `train`'s where that is exact, and refuse other differences."""
+    for name, column in train.columns.items():
+        other = val.columns[name]
+        if (units := (_unit(column), _unit(other)))[0] != units[1]:
+            is_convertible = set(units) == {"date", "timestamp"} and not request.reads_folders
+            if not is_convertible or not _holds_dates(train if units[0] == "timestamp" else val, name):
+                reason = ", and not every timestamp is a midnight in UTC" if is_convertible else ""
+                raise ValueError(
+                    f"Column {name!r} is {column.stored_type} in the training data and {other.stored_type} "
+                    f"in the validation data{reason}. Write both with one type."
+                )
+            val = _read_as(val, name, column.stored_type)
+        shapes = column.shape, other.shape
+        known = [(a, b) for a, b in zip(*shapes, strict=False) if None not in (a, b)]
+        # A transformation may even out lengths, but a length of 1 would be broadcast without an error.
+        differs = any(a != b and (b == 1 or not request.allow_ragged) for a, b in known)
+        if len(shapes[0]) != len(shapes[1]) or differs:
+            raise ValueError(
+                f"Column {name!r} has the shape {shapes[0]} in the training data and {shapes[1]} in the "
+                "validation data. Write both with one shape, or pass pad_to."
+            )
+    return val
+
+
 def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[str, NonFinite]:
     """Return the columns that hold NaN or infinity. This reads the rows, unless staging has counted them.
 
@@ -117,19 +143,14 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
-        fill, left = dataset.decoder.options.on_null, most_bytes
-        groups = _spread(dataset) if names else []
-        most_groups = most_bytes / _SAMPLE_BYTES * _sample_groups(dataset)
-        for name, cells in _read(dataset, names, groups[: math.ceil(min(most_groups, len(groups)))]):
-            if left < 0 and name == names[0]:
-                break
+        fill = dataset.decoder.options.on_null
+        for name, cells in _read(dataset, names, _sample(dataset, most_bytes) if names else [], most_bytes):
             with np.errstate(over="ignore"):
                 numbers = _numbers(cells).astype(dataset.columns[name].dtype, copy=False)
             counts = _with_fill(NonFinite(*non_finite(numbers)), count_nulls(cells), fill)
             if any(counts):
                 before = found.get(name, NonFinite())
                 found[name] = NonFinite(before.nans + counts.nans, before.infinities + counts.infinities)
-            left -= cells.nbytes
     return found
 
 
@@ -188,11 +209,9 @@ def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> No
 
 def _weights(dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float) -> Iterator[Array]:
     fill = dataset.decoder.options.on_null
-    for _, cells in _read(dataset, [name], groups):
+    for _, cells in _read(dataset, [name], groups, most_bytes):
         is_filled = not isinstance(fill, str) and count_nulls(cells)
         yield np.append(_numbers(cells), fill) if is_filled else _numbers(cells)
-        if (most_bytes := most_bytes - cells.nbytes) < 0:
-            return
 
 
 def _check_rounding(dataset: Dataset, request: DataRequest, staged: Staged) -> None:
@@ -244,35 +263,68 @@ def _is_fine(dataset: Dataset, name: str) -> bool:
     return rounding.is_finer_than_float32(dataset.columns[name].stored_type)
 
 
+def _unit(column: Column) -> str:
+    """Name the unit of the column's values once they are decoded."""
+    if column.dtype.kind == "O":
+        return "text"
+    element = element_type(column.stored_type)[0]
+    if pa.types.is_date(element):
+        return "date"
+    if pa.types.is_timestamp(element):
+        return "timestamp"
+    return "microseconds" if pa.types.is_temporal(element) else "number"
+
+
+def _holds_dates(dataset: Dataset, name: str) -> bool:
+    """Whether every timestamp is a midnight in UTC. Parquet does not tell in which zone dates were meant."""
+    element = element_type(dataset.columns[name].stored_type)[0]
+    chunks = _read(dataset, [name], _groups(dataset))
+    day = np.timedelta64(1, "D") // np.timedelta64(1, element.unit)
+    return element.tz in (None, "UTC") and not any((_numbers(cells) % day).any() for _, cells in chunks)
+
+
+def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
+    """Change a column's stored type. Both readers then cast what the files hold to that type."""
+    schema, stored = dataset.groups.schema, dataset.stored_names[name]
+    schema = schema.set(schema.get_field_index(stored), pa.field(stored, stored_type))
+    partitions = {
+        key: cells.cast(stored_type) if key == stored else cells
+        for key, cells in dataset.groups.partitions.items()
+    }
+    columns = {**dataset.columns, name: replace(dataset.columns[name], stored_type=stored_type)}
+    return replace(
+        dataset,
+        groups=replace(dataset.groups, schema=schema, partitions=partitions),
+        decoder=replace(dataset.decoder, columns=columns),
+    )
+
+
 def _groups(dataset: Dataset) -> list[int]:
     return [group for group, rows in enumerate(dataset.row_group_rows) if rows]
 
 
-def _spread(dataset: Dataset) -> list[int]:
-    """Return the row groups in a fixed random order, so that any prefix is a sample of the dataset."""
+def _sample(dataset: Dataset, most_bytes: float = _SAMPLE_BYTES) -> list[int]:
+    """Return row groups in a fixed random order, as many as suit a sample of this size."""
     groups = _groups(dataset)
-    return [groups[index] for index in np.random.default_rng(0).permutation(len(groups))]
+    usual = _LOCAL_GROUPS if dataset.groups.storage.is_local else _REMOTE_GROUPS
+    count = math.ceil(min(most_bytes / _SAMPLE_BYTES * usual, len(groups)))
+    return [groups[index] for index in np.random.default_rng(0).permutation(len(groups))[:count]]
 
 
-def _sample_groups(dataset: Dataset) -> int:
-    return _LOCAL_GROUPS if dataset.groups.storage.is_local else _REMOTE_GROUPS
-
-
-def _sample(dataset: Dataset) -> list[int]:
-    return _spread(dataset)[: _sample_groups(dataset)]
-
-
-def _read(dataset: Dataset, names: list[str], groups: Iterable[int]) -> Iterator[tuple[str, pa.Array]]:
+def _read(
+    dataset: Dataset, names: list[str], groups: Iterable[int], most_bytes: float = math.inf
+) -> Iterator[tuple[str, pa.Array]]:
     """Yield each column's stored cells, a chunk at a time. Petastorm's encoded arrays come as flat lists."""
     footers: Footers = {}
     for group in groups:
         for chunk in read_chunks(dataset, group, names, footers):
             for name, cells in zip(names, chunk.columns, strict=True):
                 if (field := dataset.decoder.encoded.get(name)) is not None:
-                    from data_loaders.petastorm_format.schema import decode_cells
-
                     cells = pa.array([np.ravel(row) for row in decode_cells(field, cells.drop_null())])
+                most_bytes -= cells.nbytes
                 yield name, cells
+            if most_bytes < 0:
+                return
 
 
 def _numbers(cells: pa.Array) -> Array:

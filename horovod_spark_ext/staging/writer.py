@@ -455,7 +455,7 @@ class _PartWriter:
         self._writer.close()
         size = self._stream.tell()
         self._stream.close()
-        file = StagedFile(self._split, self._name, size, self._rows, self._bytes)
+        file = StagedFile(self._name, size, self._rows, self._bytes, self._split)
         sparse = [column.name for column in self.schema if pa.types.is_struct(column.type)]
         return Part(file, self.position, sparse, self.complete)
 

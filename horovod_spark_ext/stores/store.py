@@ -131,12 +131,15 @@ class Store:
         return self._data_path(self._val_path, "val", idx)
 
     def get_test_data_path(self, idx: int | None = None) -> str:
+        """Return the folder of the test data. This package writes nothing there."""
         return self._data_path(self._test_path, "test", idx)
 
     def saving_runs(self) -> bool:
+        """Return whether checkpoints and logs are kept."""
         return self._save_runs
 
     def get_runs_path(self) -> str:
+        """Return the folder that holds a folder for each run."""
         return self._runs_path
 
     def get_run_path(self, run_id: str) -> str:
@@ -154,6 +157,7 @@ class Store:
         return self.get_run_path(run_id) if self.saving_runs() else None
 
     def get_checkpoint_filename(self) -> str:
+        """Return the name of a run's checkpoint, to which a framework may add its suffix."""
         return self._checkpoint_filename
 
     def get_checkpoints(self, run_id: str, suffix: str = ".ckpt") -> list[str]:
@@ -169,6 +173,7 @@ class Store:
         return urls.join(self.get_run_path(run_id), self.get_logs_subdir()) if self.saving_runs() else None
 
     def get_logs_subdir(self) -> str:
+        """Return the name of the logs' folder within a run."""
         return "logs"
 
     # Files
@@ -244,6 +249,7 @@ class AbstractFilesystemStore(Store):
 
     @property
     def fs(self) -> fsspec.AbstractFileSystem:
+        """The store's file system. A subclass may override this to connect in its own way."""
         return access.connection(self, self.prefix_path)
 
 
@@ -265,6 +271,7 @@ class DBFSLocalStore(FilesystemStore):
 
     @classmethod
     def matches_dbfs(cls, path: StrPath) -> bool:
+        """Return whether `path` is any spelling of a DBFS path."""
         return _DBFS_PATH.fullmatch(os.fspath(path)) is not None
 
     @staticmethod
