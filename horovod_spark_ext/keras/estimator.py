@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import pickle
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
@@ -166,7 +165,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     _framework = "keras"
     _run_stem = "keras"
     _checkpoint_suffix = ".keras"
-    _round_steps = staticmethod(math.ceil)
+    _rounds_steps_up = True
     # For an evaluation, the model sets this to its fit's floatx, which the driver may have changed since.
     fitted_floatx: str | None = None
 

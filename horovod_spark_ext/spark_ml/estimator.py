@@ -15,7 +15,6 @@ from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
-from typing_extensions import Self
 
 from data_loaders.plan.read_plan import validation_steps
 from horovod_spark_ext import extras, internals
@@ -71,7 +70,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     _framework: ClassVar[str]
     _run_stem: ClassVar[str]  # The start of a generated run id.
     _checkpoint_suffix: ClassVar[str] = ""
-    _round_steps = staticmethod(math.floor)  # Makes a whole number of an epoch's steps.
+    _rounds_steps_up: ClassVar[bool] = False  # Whether rows that do not fill a batch add a step to an epoch.
 
     _is_one_of_many = False  # True under `fitMultiple`, whose fits must not resume one another.
 
@@ -164,7 +163,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             A thread-safe iterator of ``(index in paramMaps, model)``. Each ``next`` runs one fit, and raises
             what ``fit`` would.
         """
-        estimator: Self = self.copy()
+        estimator: HorovodEstimator[M] = self.copy()
         estimator._is_one_of_many = True
         return super(HorovodEstimator, estimator).fitMultiple(dataset, paramMaps)
 
@@ -198,7 +197,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             raise TypeError(
                 f"params must be a dict of parameters, but got {params!r}. Give a path as train_path=."
             )
-        estimator: Self = self.copy(params)
+        estimator: HorovodEstimator[M] = self.copy(params)
         with without_secrets(estimator.getStore()):
             return estimator._fit_on(
                 lambda store, request: open_parquet(store, request, dataset_idx, train_path, val_path), None
@@ -463,7 +462,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 "validation rows to separate folders, or use fit(df)."
             )
         batch_size, val_batch_size = batching.shares(workers)
-        train_steps = max(1, self._round_steps(data.train.num_rows / (batch_size * workers)))
+        rounded = math.ceil if self._rounds_steps_up else math.floor
+        train_steps = max(1, rounded(data.train.num_rows / (batch_size * workers)))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
         options = self._filled(
             ReaderOptions,

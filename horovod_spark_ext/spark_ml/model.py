@@ -99,7 +99,8 @@ class HorovodModel(ModelParams, Saveable, Model):
             WorkerError: If a worker raises, or is lost and no retry is left.
         """
         estimator = self._estimator(self._estimator_values(self._surroundings, params))
-        evaluate = partial(estimator._evaluate, by_position=self.getOrDefault("_by_position"))
+        by_position = self.getOrDefault("_by_position")
+        evaluate: Callable[..., dict[str, float]] = partial(estimator._evaluate, by_position=by_position)
         check_frame(dataset)
         names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
         units = self.getOrDefault("_units") or {}
