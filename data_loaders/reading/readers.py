@@ -220,11 +220,8 @@ class BatchReader(RankReader):
         self._window_rows = (shuffle and shuffle_buffer_size) or fitting_rows
         self._is_small = dataset.num_rows <= max(fitting_rows, shuffle_buffer_size or 0)
         self._keeps_share = inmemory_cache_all or (self._is_small and shuffle_buffer_size is None)
-        self._plan = self._plan_for(rank, world_size)
-        holding = self._plan.holding
-        self._held = (
-            None if holding is Holding.NOTHING else HeldRows(self._pipeline, self._plan.held_ranges())
-        )
+        self._held: HeldRows | None = None
+        holding = self._holding(world_size)
         if shuffle_buffer_size is not None and (not shuffle or holding is Holding.SHARE):
             reason = "inmemory_cache_all shuffles all of a rank's rows" if shuffle else "shuffle is off"
             logger.warning("shuffle_buffer_size has no effect, because %s.", reason)
@@ -257,10 +254,12 @@ class BatchReader(RankReader):
         super().stop()
         self._held = None
 
-    def _plan_for(self, rank: int, world_size: int) -> ReadPlan:
-        holding = Holding.SHARE if self._keeps_share else Holding.NOTHING
+    def _holding(self, world_size: int) -> Holding:
         if self._is_small and (world_size == 1 or _has_few_groups(self.dataset)):
-            holding = Holding.EVERYTHING
+            return Holding.EVERYTHING
+        return Holding.SHARE if self._keeps_share else Holding.NOTHING
+
+    def _plan_for(self, rank: int, world_size: int) -> ReadPlan:
         return ReadPlan(
             self.dataset.group_rows,
             rank=rank,
@@ -269,7 +268,7 @@ class BatchReader(RankReader):
             seed=self.seed,
             shuffle=self._shuffle,
             lanes=self._pipeline.lanes,
-            holding=holding,
+            holding=self._holding(world_size),
         )
 
     def _start_at(self, row: int) -> None:
@@ -283,16 +282,17 @@ class BatchReader(RankReader):
 
     def _blocks(self) -> Iterator[Rows]:
         """The rank's endless rows from its position: the rest of a resized pass, and then its own plan's."""
-        plan, held, load = self._plan, self._held, self._pipeline.load
+        plan, load = self._plan_for(self.rank, self.world_size), self._pipeline.load
         row, rows = self._position.row, self.dataset.num_rows
         rest = Remainder(plan, row // rows)
         if resizes := within_pass(self._resizes, row, rows):
             stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
             rest = Remainder(self._plan_for(0, resizes[0].earlier_world_size), row // rows, stretches)
             row = (row // rows + 1) * rows
-        if held is None:
+        if plan.holding is Holding.NOTHING:
             windows = (window for index, skip in plan.passes(row) for window in plan.windows(index, skip))
             return load(itertools.chain(rest.windows(), windows))
+        held = self._held = self._held or HeldRows(self._pipeline, plan.held_ranges())
         orders = (plan.held_order(index)[skip:] for index, skip in plan.passes(row))
         if plan.holding is Holding.EVERYTHING:
             return held.blocks(itertools.chain(rest.numbers(), orders))

@@ -1,5 +1,5 @@
 from data_loaders.petastorm.spark import SparkDatasetConverter
-from data_loaders.petastorm_format import errors
+from data_loaders.petastorm_format import cell_files, inert_pickle, schema
 from tests.conftest import ROOT
 from tests.manual import blocks, run_part, runs
 
@@ -19,11 +19,11 @@ def test_the_examples_run(spark, tmp_path):
 
 def test_the_stated_limits_are_the_real_ones():
     for statement in (
-        f"{errors.MAX_SCHEMA_BYTES >> 20} MiB, {errors.MAX_SCHEMA_OPCODES:,} pickle instructions",
-        f"{errors.MAX_SCHEMA_DEPTH} levels",
-        f"field | {errors.MAX_DIMENSIONS} |",
-        f"{errors.MAX_IMAGE_PIXELS:,} pixels",
-        f"cell | {errors.MAX_CELL_BYTES >> 30} GiB",
-        f"together | {errors.MAX_COLUMN_BYTES >> 30} GiB",
+        f"{inert_pickle.MAX_SCHEMA_BYTES >> 20} MiB, {inert_pickle.MAX_SCHEMA_OPCODES:,} pickle instructions",
+        f"{inert_pickle.MAX_SCHEMA_DEPTH} levels",
+        f"field | {cell_files.MAX_DIMENSIONS} |",
+        f"{cell_files.MAX_IMAGE_PIXELS:,} pixels",
+        f"cell | {cell_files.MAX_CELL_BYTES >> 30} GiB",
+        f"together | {schema.MAX_COLUMN_BYTES >> 30} GiB",
     ):
         assert statement in PAGE

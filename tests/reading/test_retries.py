@@ -4,7 +4,9 @@ import errno
 import io
 import itertools
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -53,8 +55,8 @@ fsspec.register_implementation("faulty", FlakyFileSystem, clobber=True)
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """The pauses asked for between attempts, none of which is waited out."""
-    asked, pause_for = [], retries.READ_PAUSES
-    monkeypatch.setattr(retries, "READ_PAUSES", lambda attempt: asked.append(pause_for(attempt)) or 0)
+    asked = []
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=time.monotonic, sleep=asked.append))
     return asked
 
 
