@@ -1,5 +1,5 @@
 from .collectives import Compression as Compression
-from .launch.spark.backend import run as run
+from .launch.backend import run as run
 from .runtime.worker_context import local_rank as local_rank
 from .runtime.worker_context import rank as rank
 from .runtime.worker_context import size as size

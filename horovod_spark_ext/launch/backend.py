@@ -1,42 +1,29 @@
-"""What a backend is, what the two built-in ones share, and the one that runs on the driver's own host."""
+"""What a backend is, the two built-in ones, and ``run``."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import itertools
-import logging
-import math
-import numbers
 import os
-import tempfile
-import time
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TextIO, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TextIO, TypeVar
 
-from horovod_spark_ext.launch import fork_server
-from horovod_spark_ext.launch.channel import Channel
-from horovod_spark_ext.launch.child import Child
-from horovod_spark_ext.launch.driver import TICK_SECONDS, Launch, current_setting, use_setting
-from horovod_spark_ext.launch.failure import Problem
+from data_loaders.stored_paths import public
+from horovod_spark_ext.launch.child import Children
+from horovod_spark_ext.launch.driver import Tasks, launch_for
 from horovod_spark_ext.launch.output import Console
-from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
-from horovod_spark_ext.launch.spec import Spec
-from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.runtime.placement import LOOPBACK, Placement
+from horovod_spark_ext.launch.spark import slots
+from horovod_spark_ext.launch.spec import Options, Spec, checked_count, checked_env, options_of
+from horovod_spark_ext.runtime.placement import listener_variables
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
-logger = logging.getLogger(__name__)
-
 B = TypeVar("B", bound="ProcessBackend")
-
-START_TIMEOUT_VARIABLE = "HOROVOD_SPARK_START_TIMEOUT"
+T = TypeVar("T")
 
 _UPSTREAM_BACKEND = "horovod.spark.common.backend.SparkBackend"
-_WARNING_SECONDS = 30.0  # Of waiting for slots.
-_LINGER_SECONDS = 10.0  # How long tasks may outlast their workers, as those of a frozen executor do.
 
 
 class Backend(ABC):
@@ -57,90 +44,13 @@ class Backend(ABC):
         """How many processes :meth:`run` uses."""
 
 
-@dataclass(frozen=True)
-class Options:
-    """A built-in backend's keywords, checked. The defaults hold for a backend of the user's."""
-
-    num_proc: int | None = None  # None: the number follows the cluster's slots.
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    start_timeout: float | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    console: Console = field(default_factory=Console)
-    verbose: int | None = 1
-    executable: str | os.PathLike[str] | None = None
-    keep_warm: float | None = None
-    nics: tuple[str, ...] = ()
-    ship_package: bool = True
-    runs_on_spark: bool = False
-
-    def __post_init__(self) -> None:
-        if self.num_proc is not None:
-            checked_count("num_proc", self.num_proc)
-        if self.start_timeout is not None:
-            _seconds("start_timeout", self.start_timeout)
-        _seconds("timeout", self.timeout)
-        if self.keep_warm is not None and (self.keep_warm != 0 or isinstance(self.keep_warm, bool)):
-            _seconds("keep_warm", self.keep_warm)
-        if self.executable is not None:
-            os.fspath(self.executable)
-        if not isinstance(self.ship_package, bool):
-            raise TypeError(f"ship_package must be True or False, but got {self.ship_package!r}.")
-
-    @property
-    def start_limit(self) -> float:
-        """``start_timeout``, else the variable's value, else 600."""
-        if self.start_timeout is not None:
-            return float(self.start_timeout)
-        name = START_TIMEOUT_VARIABLE
-        text = os.environ.get(name) or "600"
-        try:
-            return _seconds(name, float(text))
-        except ValueError:
-            raise ValueError(f"{name} must be a positive number of seconds, but is {text!r}.") from None
-
-    def spec(self, folder: Channel, size: int, env: Mapping[str, str] | None) -> Spec:
-        """A launch of ``size`` workers in ``folder``, with ``env`` added to the backend's own."""
-        return Spec(
-            folder,
-            size,
-            self.start_limit,
-            float(self.timeout),
-            {**self.env, **checked_env(env)},
-            executable=None if self.executable is None else os.fspath(self.executable),
-            nics=self.nics,
-        )
-
-    def warm_seconds(self, *, is_on_this_host: bool) -> float:
-        # A cluster manager may count a fork server's memory against the executor once for each fork.
-        default = fork_server.DEFAULT_SECONDS if is_on_this_host else 0
-        return default if self.keep_warm is None else float(self.keep_warm)
-
-
-class Tasks(Protocol):
-    """Whatever holds the supervisors of one launch: Spark tasks, or the driver itself."""
-
-    @property
-    def is_queued(self) -> bool:
-        """Whether they are waiting for slots."""
-
-    def wait(self, timeout: float) -> bool:
-        """Whether all have ended within ``timeout``."""
-
-    def is_excused(self, started: int) -> bool:
-        """Whether the time spent now, with ``started`` workers up, is exempt from ``start_timeout``."""
-
-    def close(self) -> list[Problem]:
-        """End those that remain. Returns what went wrong that the channel may not tell."""
-
-
 class ProcessBackend(Backend):
     """A backend whose workers are fresh, supervised Python processes."""
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    launch_options: Options
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(num_proc={self._options.num_proc})"
+        return f"{type(self).__name__}(num_proc={self.launch_options.num_proc})"
 
     def run(
         self,
@@ -164,90 +74,15 @@ class ProcessBackend(Backend):
             WorkerError: If a worker raises or dies. The others are then stopped.
             TimeoutError: If the workers have not all started within ``start_timeout``.
         """
-        size = self.num_processes()
-        self._check_capacity(size)
+        size = check_backend(self)
         # A fit's spec would take its variables, which may be secrets, into the store.
-        args = tuple(replace(each, env={}) if isinstance(each, Spec) else each for each in args)
-        call = (fn, args, dict(kwargs or {}))
-        options, setting = self._options, current_setting()
-        with contextlib.ExitStack() as stack:
-            if setting.launch is None:
-                path = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-", ignore_cleanup_errors=True)
-                folder = Channel(stack.enter_context(path), clock=setting.clock)
-                spec = self._complete(options.spec(folder, size, env))
-                launch = Launch(
-                    spec, pickling.dump_payload((call_with_rendezvous, call, {})), options.console
-                )
-                return self._run_workers(stack.enter_context(launch))
-            # An estimator's workers choose their engine, and meet only if it is Horovod.
-            wrapped = None if fn is setting.entry else pickling.dump_payload(call)
-            spec = self._complete(options.spec(setting.launch.channel, size, env))
-            return self._run_workers(
-                stack.enter_context(setting.launch.adopted(spec, options.console, wrapped))
-            )
-
-    def _check_capacity(self, size: int) -> None:
-        """Raise if ``size`` workers cannot run at once."""
-
-    def _available_size(self, least: int, most: int) -> int:
-        """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
-        return most  # Processes on one host need no slots.
-
-    @abstractmethod
-    def _complete(self, spec: Spec) -> Spec:
-        """The spec with what depends on where the workers run."""
+        args = [replace(each, env={}) if isinstance(each, Spec) else each for each in args]
+        with launch_for(partial(fn, *args, **(kwargs or {})), self.launch_options, size, env) as launch:
+            return launch.run(self._start)
 
     @abstractmethod
     def _start(self, spec: Spec) -> Tasks:
         """Start a supervisor for each rank."""
-
-    def _run_workers(self, launch: Launch) -> list[Any]:
-        self._report(
-            f"Starting {launch.spec.size} workers; their messages go through {launch.channel.location}"
-        )
-        tasks = self._start(launch.spec)
-        try:
-            self._follow(launch, tasks)
-            launch.settle(waits_for_uploads=True)
-        finally:
-            try:
-                launch.settle()
-            finally:  # Also after a second Ctrl-C.
-                problems = tasks.close()
-        launch.raise_failure(problems)
-        return launch.results()
-
-    def _follow(self, launch: Launch, tasks: Tasks) -> None:
-        spec, monitor, clock = launch.spec, launch.monitor, launch.channel.clock
-        began = waiting_since = running_at = clock.monotonic()
-        started, has_warned = 0, False
-        while not tasks.wait(TICK_SECONDS):
-            launch.show_output()
-            must_stop, now = monitor.control.stops, clock.monotonic()
-            if started < spec.size:
-                started = len(monitor.statuses)
-                if tasks.is_excused(started):
-                    waiting_since = now
-                if started == spec.size:
-                    self._report(f"All {started} workers started in {now - began:.1f} s")
-                elif not has_warned and now - began > _WARNING_SECONDS and tasks.is_queued:
-                    has_warned = True
-                    logger.warning("Still waiting for %d task slots to be free at once.", spec.size)
-            if len(monitor.ended) < spec.size:
-                running_at = now
-            if must_stop or now - running_at > _LINGER_SECONDS:
-                return
-            if started < spec.size and now - waiting_since > spec.start_timeout:
-                raise TimeoutError(
-                    f"Only {started} of {spec.size} workers started within {spec.start_timeout:g} s. "
-                    "They all need to run at once: free some task slots, lower num_proc, or raise "
-                    "start_timeout."
-                )
-
-    def _report(self, message: str) -> None:
-        logger.debug(message)
-        if (self._options.verbose or 0) >= 2:
-            self._options.console.write("stderr", f"{message}\n")
 
 
 class LocalBackend(ProcessBackend):
@@ -271,57 +106,162 @@ class LocalBackend(ProcessBackend):
         executable: str | os.PathLike[str] | None = None,
         keep_warm: float | None = None,
     ) -> None:
-        size, console = (
-            checked_count("num_proc", num_proc),
-            Console(stdout, stderr, prefix_output_with_timestamp),
-        )
-        super().__init__(
-            Options(size, checked_env(env), start_timeout, timeout, console, verbose, executable, keep_warm)
+        self.launch_options = Options(
+            num_proc=checked_count("num_proc", num_proc),
+            env=checked_env(env),
+            start_timeout=start_timeout,
+            timeout=timeout,
+            console=Console(stdout, stderr, prefix_output_with_timestamp),
+            verbose=verbose,
+            executable=executable,
+            keep_warm=keep_warm,
         )
 
     def num_processes(self) -> int:
-        return self._options.num_proc or 1
-
-    def _complete(self, spec: Spec) -> Spec:
-        return replace(
-            spec, keep_warm=self._options.warm_seconds(is_on_this_host=True), is_driver_parent=True
-        )
+        return self.launch_options.num_proc or 1
 
     def _start(self, spec: Spec) -> Tasks:
-        return _Children(spec)
+        return Children(replace(spec, is_driver_parent=True))
 
 
-class _Children:
-    is_queued = False
+class SparkBackend(ProcessBackend):
+    """Runs ``num_proc`` workers at once, each a fresh process under one Spark task.
 
-    def __init__(self, spec: Spec) -> None:
-        self._children: list[Child] = []
-        try:
-            for rank in range(spec.size):
-                self._children.append(Child(spec, Placement(rank, (LOOPBACK,) * spec.size)))
-        except BaseException:
-            self.close()
-            raise
-
-    def wait(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        # Each is asked even while an earlier one runs, because asking is what notices a death.
-        ended = [child.wait(max(0.0, deadline - time.monotonic())) for child in self._children]
-        # A supervisor that could not use the channel could not report its problem there either.
-        return all(ended) or any(child.close() for child in itertools.compress(self._children, ended))
-
-    def is_excused(self, started: int) -> bool:
-        return False
-
-    def close(self) -> list[Problem]:
-        return [problem for child in self._children if (problem := child.close())]
-
-
-def check_backend(backend: Any, *, spark: Any = None) -> int:
-    """The backend's number of workers, after checking that they can all run at once.
-
-    ``spark`` is the session for a ``SparkBackend``; by default the active one.
+    Args:
+        num_proc: The number of workers. By default one for each task slot; required with Spark Connect
+            and under dynamic allocation.
+        env: Variables to add to the executors' environment. The driver's own are not sent.
+        start_timeout: Seconds to wait for executors and free slots. By default
+            ``HOROVOD_SPARK_START_TIMEOUT``, else 600. Time spent behind another launch of this driver
+            does not count.
+        timeout: Seconds that one rank may wait for the others in a collective operation.
+        stdout: A text file for what workers write to standard output; by default ``sys.stdout``.
+        stderr: The same for standard error.
+        verbose: 2 or more also reports the steps of the launch.
+        prefix_output_with_timestamp: Whether each line of output starts with the time it was printed.
+        executable: The Python that runs the workers; by default the task's own.
+        keep_warm: Seconds for which a process with the framework imported waits to fork the next fit's
+            workers. By default 120 with a local master, and 0 on a cluster.
+        nics: Network interfaces for traffic between hosts; each host uses the first that it has.
+        port_range: The first and the last port on which workers may listen. Gloo and NCCL, which carry
+            the tensors of PyTorch and Horovod, still pick their own.
+        ship_package: Whether executors that lack this package are sent the driver's copy.
+        use_gloo: Has no effect, and warns if false.
+        use_mpi: Refused if true: Spark starts the workers.
+        extra_mpi_args: Has no effect, and warns if given.
     """
+
+    def __init__(
+        self,
+        num_proc: int | None = None,
+        env: Mapping[str, str] | None = None,
+        *,
+        start_timeout: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        stdout: TextIO | None = None,
+        stderr: TextIO | None = None,
+        verbose: int | None = 1,
+        prefix_output_with_timestamp: bool = False,
+        executable: str | os.PathLike[str] | None = None,
+        keep_warm: float | None = None,
+        nics: str | Iterable[str] | None = None,
+        port_range: tuple[int, int] | None = None,
+        ship_package: bool = True,
+        use_gloo: bool | None = None,
+        use_mpi: bool | None = None,
+        extra_mpi_args: str | None = None,
+    ) -> None:
+        if use_mpi:
+            raise ValueError("use_mpi=True is not offered: Spark starts the workers, with no MPI. Remove it.")
+        if extra_mpi_args:
+            warnings.warn("extra_mpi_args has no effect: workers start with no MPI.", stacklevel=2)
+        if use_gloo is not None and not use_gloo:
+            warnings.warn("use_gloo=False has no effect: workers start with no MPI.", stacklevel=2)
+        names = nics.split(",") if isinstance(nics, str) else nics or ()
+        nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
+        self.launch_options = Options(
+            num_proc=None if num_proc is None else checked_count("num_proc", num_proc),
+            env=checked_env(env) | listener_variables(nics, port_range),
+            start_timeout=start_timeout,
+            timeout=timeout,
+            console=Console(stdout, stderr, prefix_output_with_timestamp),
+            verbose=verbose,
+            executable=executable,
+            keep_warm=keep_warm,
+            nics=nics,
+            ship_package=ship_package,
+            runs_on_spark=True,
+        )
+
+    def num_processes(self) -> int:
+        options = self.launch_options
+        return options.num_proc or slots.Cluster().default_size(options.start_limit)
+
+    def _start(self, spec: Spec) -> Tasks:
+        # These are imported late, so that a worker can import this class without importing pyspark.
+        from horovod_spark_ext.launch.spark.preflight import check_package
+        from horovod_spark_ext.launch.spark.stage import Stage
+
+        cluster = slots.Cluster()
+        check_package(cluster.spark, self.launch_options)
+        return Stage(cluster, spec, has_limit=self.launch_options.has_start_limit)
+
+
+@public("horovod_spark_ext")
+def run(
+    fn: Callable[..., T],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int | None = None,
+    start_timeout: float | None = None,
+    use_mpi: bool | None = None,
+    use_gloo: bool | None = None,
+    extra_mpi_args: str | None = None,
+    env: Mapping[str, str] | None = None,
+    stdout: TextIO | None = None,
+    stderr: TextIO | None = None,
+    verbose: int | None = 1,
+    nics: str | Iterable[str] | None = None,
+    prefix_output_with_timestamp: bool = False,
+    executable: str | None = None,
+    *,
+    port_range: tuple[int, int] | None = None,
+) -> list[T]:
+    """Call ``fn(*args, **kwargs)`` in ``num_proc`` processes on Spark's executors.
+
+    The arguments that are not listed here are ``SparkBackend``'s.
+
+    Args:
+        fn: The function. It may call ``hvd.init()`` or ``torch.distributed.init_process_group("gloo")``.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+
+    Returns:
+        Each worker's result, in rank order.
+
+    Raises:
+        WorkerError: If a worker raises or dies. The others are then stopped.
+    """
+    backend = SparkBackend(
+        num_proc,
+        env,
+        start_timeout=start_timeout,
+        stdout=stdout,
+        stderr=stderr,
+        verbose=verbose,
+        prefix_output_with_timestamp=prefix_output_with_timestamp,
+        executable=executable,
+        nics=nics,
+        port_range=port_range,
+        use_gloo=use_gloo,
+        use_mpi=use_mpi,
+        extra_mpi_args=extra_mpi_args,
+    )
+    return backend.run(fn, args, kwargs)
+
+
+def check_backend(backend: Any) -> int:
+    """The backend's number of workers, after checking that they can all run at once."""
     if isinstance(backend, type) or not all(
         callable(getattr(backend, method, None)) for method in ("run", "num_processes")
     ):
@@ -334,50 +274,23 @@ def check_backend(backend: Any, *, spark: Any = None) -> int:
             "backend is Horovod's own SparkBackend, whose launcher these estimators do not use. Import "
             "SparkBackend from horovod_spark_ext.common.backend instead; it takes the same arguments."
         )
-    with use_setting(spark=spark):
-        size = checked_count("backend.num_processes()", backend.num_processes())
-        if isinstance(backend, ProcessBackend):
-            backend._check_capacity(size)
+    size = checked_count("backend.num_processes()", backend.num_processes())
+    if (options := options_of(backend)).runs_on_spark:
+        slots.Cluster().check_slots(size, options.start_limit)
     return size
 
 
-def options_of(backend: Any) -> Options:
-    """A built-in backend's options, and the defaults for any other."""
-    return backend._options if isinstance(backend, ProcessBackend) else Options()
+def available_size(backend: Any, least: int, most: int) -> int:
+    """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
+    if not (options := options_of(backend)).runs_on_spark:
+        return most  # Processes on one host need no slots.
+    from horovod_spark_ext.launch.spark.stage import count_slots
+
+    return count_slots(slots.Cluster(), least, most, options.start_limit)
 
 
 def with_options(backend: B, **changes: Any) -> B:
     """A copy of a built-in backend, of the same class, with some other options."""
     changed = copy.copy(backend)
-    changed._options = replace(backend._options, **changes)
+    changed.launch_options = replace(backend.launch_options, **changes)
     return changed
-
-
-def available_size(backend: ProcessBackend, least: int, most: int) -> int:
-    """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
-    return backend._available_size(least, most)
-
-
-def checked_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a whole number of workers, 1 or more, but got {value!r}.")
-    return int(value)
-
-
-def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
-    if env is not None and not isinstance(env, Mapping):
-        raise TypeError(f"env must be a dict of variables, but got a {type(env).__name__}.")
-    for name, value in (env or {}).items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            # The message leaves out the value, which may be a secret.
-            raise TypeError(
-                f"env must map str to str, but {name!r} has a value of type {type(value).__name__}. "
-                "Convert it with str()."
-            )
-    return dict(env or {})
-
-
-def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number of seconds, but got {value!r}.")
-    return float(value)

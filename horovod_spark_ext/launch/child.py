@@ -18,16 +18,18 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import FAILURE
 from horovod_spark_ext.launch.failure import Failure, Problem
-from horovod_spark_ext.launch.rank_assignment import Member, give_up
+from horovod_spark_ext.launch.heartbeat import Member
 from horovod_spark_ext.launch.spec import Spec
-from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.placement import LOOPBACK
 
-READY = b"ready\n"
 STORE_UNUSABLE = 3  # The exit code of a supervisor that was only to try the store.
 
 _SUPERVISOR = "horovod_spark_ext.launch.supervisor"
@@ -37,28 +39,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Child:
-    """A supervisor and its worker. They die with this process, however it ends.
+    """The supervisor of ``member``, and its worker. They die with this process, however it ends."""
 
-    Args:
-        spec: The launch.
-        place: The worker's place, or a member that waits for one. With None there is no worker, and the
-            supervisor only tries the channel, in the Python and the environment that a worker would have.
-
-    Raises:
-        RuntimeError: If the process cannot be started.
-    """
-
-    def __init__(self, spec: Spec, place: Placement | Member | None) -> None:
-        self._spec, self._place = spec, place
-        self._problem: Problem | None = None
-        self._is_finished = False
-        self.has_told_driver = False  # Whether the problem is in the channel.
+    def __init__(self, spec: Spec, member: Member) -> None:
+        self._spec, self._member = spec, member
+        self.problem: Problem | None = None  # What went wrong with the supervisor, once it has ended.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process: fork_server.Fork | subprocess.Popen[bytes] | None = None  # None once it has ended.
         try:
-            self._process: fork_server.Fork | subprocess.Popen[bytes] = self._fork() or subprocess.Popen(
+            self._process = self._fork() or subprocess.Popen(
                 python_command(_SUPERVISOR, spec.executable),
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
                 stderr=self._errors,
                 env=_environment(spec),
                 # Its own process group can be killed as one, and does not get the terminal's Ctrl-C.
@@ -66,114 +58,119 @@ class Child:
             )
         except OSError as error:
             self._errors.close()
-            raise RuntimeError(
-                f"Host {socket.gethostname()} cannot start a worker: {error}. "
-                "Check the backend's executable and env."
-            ) from None
+            advice = "Check the backend's executable and env."
+            self._fail(Problem(f"Host {socket.gethostname()} cannot start a worker: {error}. {advice}"))
         # On a command line, every user of the host could read the secret and the storage options.
-        self._send(pickle.dumps((spec, place)))
-
-    def wait_until_ready(self) -> bool:
-        """Whether the supervisor found the job in the channel."""
-        assert self._process.stdout is not None
-        return any(line.endswith(READY) for line in self._process.stdout)
+        self._send(pickle.dumps((spec, member)))
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the child ended within ``timeout``."""
-        try:
-            self._process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            return False
-        self._finish()
+        if self._process is not None:
+            try:
+                code = self._process.wait(timeout)
+            except subprocess.TimeoutExpired:
+                return False
+            errors = self._sweep()
+            if code:
+                self._explain(code, errors)
         return True
 
-    def close(self) -> Problem | None:
-        """End the child if it still runs. Returns what went wrong that the channel may not tell."""
-        if not self._is_finished:
-            self._send(b"x")
-            if not self.wait(_STOP_SECONDS):
-                self._kill_group()
-                self._process.wait()
-                self._finish(report=False)
-        return self._problem
+    def close(self) -> None:
+        """End the child if it still runs."""
+        self._send(b"x")
+        if not self.wait(_STOP_SECONDS):
+            self._sweep()
 
     def _fork(self) -> fork_server.Fork | None:
-        spec = self._spec
-        if not (spec.keep_warm and spec.preload and isinstance(self._place, Placement)):
+        spec, placement = self._spec, self._member.placement
+        seconds = fork_server.DEFAULT_SECONDS if spec.keep_warm is None else float(spec.keep_warm)
+        if not (seconds and spec.preload and placement):
             return None
-        command = python_command(_SUPERVISOR, spec.executable)
         return fork_server.start(
-            [*command, str(os.getpid()), str(spec.keep_warm), *spec.preload],
-            _environment(spec) | self._place.shared_variables(spec.env),
+            [*python_command(_SUPERVISOR, spec.executable), str(os.getpid()), str(seconds), *spec.preload],
+            _environment(spec) | placement.shared_variables(spec.env),
             self._errors.fileno(),
-            spec.start_timeout / 4,  # The rest is left for a cold start.
+            spec.start_limit / 4,  # The rest is left for a cold start.
         )
 
     def _send(self, data: bytes) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(data)
-            self._process.stdin.flush()
-
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-
-    def _finish(self, report: bool = True) -> None:
-        if self._is_finished:
-            return
-        self._is_finished = True
-        self._kill_group()
-        self._errors.seek(0)
-        text = self._spec.channel.redact(self._errors.read().decode(errors="replace")).strip()[-4000:]
-        for file in (self._errors, self._process.stdin, self._process.stdout):
+        if self._process is not None and self._process.stdin is not None:
             with contextlib.suppress(BrokenPipeError):
-                assert file is not None
-                file.close()
-        if not report or not (code := self._process.returncode):
+                self._process.stdin.write(data)
+                self._process.stdin.flush()
+
+    def _sweep(self) -> str:
+        """Kill what is left of the supervisor's process group, and return what it wrote to stderr."""
+        process, self._process = self._process, None
+        assert process is not None and process.stdin is not None
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
+        with self._errors:
+            self._errors.seek(0)
+            return self._spec.channel.redact(self._errors.read().decode(errors="replace")).strip()[-4000:]
+
+    def _explain(self, code: int, errors: str) -> None:
+        if code == STORE_UNUSABLE and self._member.is_trial:
+            self.problem = Problem(errors.rpartition("\n")[2], is_of_store=True)
             return
-        if code == STORE_UNUSABLE and self._place is None:
-            self._problem = Problem(text.rpartition("\n")[2], is_of_store=True)
-            return
-        text = text or f"Its supervising process ended with code {code}."
-        is_loss = Failure.from_exit_code(0, code).is_loss
-        self._problem = Problem(f"A worker could not run on {socket.gethostname()}. {text}", is_loss)
-        if code < 0 and isinstance(place := self._place, Placement):
-            failure = Failure.from_exit_code(place.rank, code)
-            with contextlib.suppress(Exception):  # The channel may be the very problem.
-                if self._spec.channel.is_open():
-                    self._spec.channel.write(f"{FAILURE}{place.rank}", pickle.dumps(failure))
-        self.has_told_driver = _tell_driver(self._spec, self._place, self._problem)
+        text = errors or f"Its supervising process ended with code {code}."
+        failure = Failure.from_exit_code(self._member.rank or 0, code)
+        problem = Problem(f"A worker could not run on {socket.gethostname()}. {text}", failure.is_loss)
+        self._fail(problem, failure if code < 0 and self._member.placement else None)
+
+    def _fail(self, problem: Problem, failure: Failure | None = None) -> None:
+        self.problem, member, channel = problem, self._member, self._spec.channel
+        with contextlib.suppress(Exception):  # The channel may be the very problem.
+            if member.is_first_try and channel.is_open():  # A spare copy of a task must stop nobody.
+                if failure is not None:
+                    channel.write(f"{FAILURE}{failure.rank}", pickle.dumps(failure))
+                member.give_up(channel, problem)
+                self.problem = replace(problem, is_posted=True)
 
 
-def run_child(spec: Spec, place: Member | None) -> tuple[Problem | None, bool]:
-    """Run a child to its end. Returns what went wrong, if anything, and whether the driver has been told."""
-    try:
-        child = Child(spec, place)
-    except RuntimeError as error:
-        return (problem := Problem(str(error))), _tell_driver(spec, place, problem)
-    with contextlib.closing(child):
+class Children:
+    """The supervisors of every rank, as children of the driver."""
+
+    def __init__(self, spec: Spec) -> None:
+        with contextlib.ExitStack() as stack:
+            members = (Member(rank=rank, hosts=(LOOPBACK,) * spec.size) for rank in range(spec.size))
+            self._children = [stack.enter_context(contextlib.closing(Child(spec, each))) for each in members]
+            self._closing = stack.pop_all()
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        # Each is asked even while an earlier one runs, because asking is what notices a death.
+        ended = [child.wait(max(0.0, deadline - time.monotonic())) for child in self._children]
+        # A supervisor that could not use the channel could not report its problem there either.
+        return all(ended) or any(child.problem for child in self._children)
+
+    def is_excused(self, started: int) -> bool:
+        return False
+
+    def close(self) -> list[Problem]:
+        self._closing.close()
+        return [child.problem for child in self._children if child.problem]
+
+
+def run_child(spec: Spec, member: Member) -> Problem | None:
+    """Run a child to its end, and return what went wrong with it."""
+    with contextlib.closing(Child(spec, member)) as child:
         child.wait()
-        return child.close(), child.has_told_driver
+    return child.problem
 
 
 def try_stores(specs: Sequence[Spec]) -> Problem | None:
     """Why a worker on this host could not use one of the specs' channels."""
-    return next(filter(None, (run_child(spec, None)[0] for spec in specs)), None)
+    return next(filter(None, (run_child(spec, Member(is_trial=True)) for spec in specs)), None)
 
 
-def _tell_driver(spec: Spec, place: Placement | Member | None, problem: Problem) -> bool:
-    if place is None or (isinstance(place, Member) and not place.is_first_try):
-        return False  # A spare copy of a task must stop nobody.
-    with contextlib.suppress(Exception):  # The channel may be the very problem.
-        return give_up(spec.channel, place, problem)
-    return False
-
-
-def python_command(module: str, executable: str | None = None) -> list[str]:
+def python_command(module: str, executable: str | os.PathLike[str] | None = None) -> list[str]:
     # -P: a file in the working folder must not hide a module that the parent imports without trouble.
     safe_path = ["-P"] if executable is None and sys.version_info >= (3, 11) else []
-    return [executable or sys.executable, *safe_path, "-m", module]
+    return [os.fspath(executable or sys.executable), *safe_path, "-m", module]
 
 
 def _environment(spec: Spec) -> dict[str, str]:
@@ -199,8 +196,6 @@ def adopt_orphans() -> None:
 
 def kill_descendants() -> None:
     """Kill and reap every process below this one."""
-    import psutil
-
     deadline = time.monotonic() + 5
     # This takes more than one round, because a process may fork between being listed and being killed.
     while (descendants := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:

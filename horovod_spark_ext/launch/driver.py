@@ -1,29 +1,81 @@
-"""The driver's side of one launch: post the job, follow the workers, collect the outcome, and tidy up."""
+"""The driver's side of one launch: post the job, follow the workers, collect the outcome, and tidy up.
+
+A fit posts its job first, and then gives the backend's ``run`` a small function that leads to it. A built-in
+backend adopts that launch, and under any other each process starts a supervisor. Either way there is one
+channel, with the same guarantees.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import pickle
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Protocol, cast
 
 from horovod_spark_ext.launch.channel import JOB, RESULT, WRAPPED_JOB, Channel, in_parallel, ranks_in
-from horovod_spark_ext.launch.failure import Problem, first_cause, launch_error
-from horovod_spark_ext.launch.heartbeat import DriverMonitor
+from horovod_spark_ext.launch.child import run_child
+from horovod_spark_ext.launch.failure import Failure, Problem, WorkerError, launch_error
+from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
 from horovod_spark_ext.launch.output import Console, OutputReceiver
-from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Spec
+from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
+from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Options, Spec
+from horovod_spark_ext.runtime import pickling, worker_context
+from horovod_spark_ext.runtime.placement import usable_cores
+from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.signing import NO_SECRET, SignatureError
 from horovod_spark_ext.runtime.timing import CLOCK, Clock
+from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.05  # Between looks at what the monitor has found, which cost no request.
 
-_STOP_SECONDS = 8.0
+_STOP_SECONDS = 8.0  # How long workers get to end once they are told to.
+_LINGER_SECONDS = 10.0  # How long tasks may outlast their workers, as those of a frozen executor do.
+_RETURN_SECONDS = 20.0  # How long a user's backend may take to return from a launch that has failed.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a fit has to tell a built-in backend, and ``run``'s fixed signature has no room for."""
+
+    spark: Any = None
+    launch: Launch | None = None  # The fit's launch, whose job is already posted.
+    clock: Clock = CLOCK
+
+
+setting = ContextVar("launch_setting", default=Setting())  # noqa: B039
+
+
+@contextlib.contextmanager
+def use_setting(**changes: Any) -> Iterator[None]:
+    """Change these fields of the calling thread's ``Setting`` within the block."""
+    token = setting.set(replace(setting.get(), **changes))
+    try:
+        yield
+    finally:
+        setting.reset(token)
+
+
+class Tasks(Protocol):
+    """Whatever holds the supervisors of one launch: Spark tasks, or the driver itself."""
+
+    def wait(self, timeout: float) -> bool:
+        """Whether all have ended within ``timeout``."""
+
+    def is_excused(self, started: int) -> bool:
+        """Whether the time spent now, with ``started`` workers up, is exempt from ``start_timeout``."""
+
+    def close(self) -> list[Problem]:
+        """End those that remain. Returns what went wrong that the channel may not tell."""
 
 
 class Launch:
@@ -31,18 +83,18 @@ class Launch:
 
     Args:
         spec: How to run the workers. The new channel is made inside ``spec.channel``, beside the logs.
-        job: The pickled function, arguments and keywords.
+        job: The pickled function, which takes no arguments.
         console: Where the workers' output goes.
     """
 
     def __init__(self, spec: Spec, job: bytes, console: Console) -> None:
-        self._folder = spec.channel
-        with _plain_errors(self._folder):
-            self.channel = self._folder.create()
+        self.folder = spec.channel
+        with _plain_errors(self.folder):
+            self.channel = self.folder.create()
             self.channel.patient().write(JOB, job)
         self.monitor = DriverMonitor(replace(spec, channel=self.channel))
         self.is_adopted = False
-        self._output = OutputReceiver(self.channel, console)
+        self.output = OutputReceiver(self.channel, console)
         self._shown: set[str] = set()
         self._showing = threading.Lock()
         self._is_settled = False
@@ -62,34 +114,45 @@ class Launch:
         finally:
             self.monitor.close()
         with self._tolerating("save the workers' logs"):
-            self._output.save_logs(self._folder)
+            self.output.save_logs(self.folder)
         with self._tolerating("remove the messages"):
             self.channel.remove()
 
-    @contextlib.contextmanager
-    def adopted(self, spec: Spec, console: Console, wrapped_job: bytes | None) -> Iterator[Launch]:
-        """Hand a fit's launch to the built-in backend that will start its workers.
+    def run(self, start: Callable[[Spec], Tasks]) -> list[Any]:
+        """Follow the tasks that ``start`` makes to their end, and return the workers' results."""
+        self._report(f"Starting {self.spec.size} workers; their messages go through {self.channel.location}")
+        tasks = start(self.spec)
+        try:
+            self._follow(tasks)
+            self.settle(waits_for_uploads=True)
+        finally:
+            try:
+                self.settle()
+            finally:  # This holds after a second Ctrl-C too.
+                problems = tasks.close()
+        self.raise_failure(problems)
+        return self.results()
 
-        Args:
-            spec: That backend's way to run workers. What only the fit knows is added to it.
-            console: That backend's streams.
-            wrapped_job: What the workers run in place of the job, if a subclass has changed the function.
-        """
-        with contextlib.ExitStack() as stack:
-            launch = self
-            if self.is_adopted:  # A subclass runs workers a second time, and a channel serves only once.
-                job = self.channel.patient().load(JOB)
-                launch = stack.enter_context(Launch(replace(self.spec, channel=self._folder), job, console))
-            launch.is_adopted = True
-            launch._output.console = replace(console, on_report=self._output.console.on_report)
-            spec = replace(spec, stall_timeout=self.spec.stall_timeout, preload=self.spec.preload)
-            if wrapped_job is not None:
-                spec = replace(spec, job=WRAPPED_JOB)
-                with _plain_errors(self._folder):
-                    data = wrapped_job.replace(self.channel.secret, NO_SECRET)
-                    launch.channel.patient().write(WRAPPED_JOB, data)
-            launch.monitor.spec = replace(spec, channel=launch.channel)
-            yield launch
+    @contextlib.contextmanager
+    def showing_output(self) -> Iterator[None]:
+        """Show the workers' output from a thread, while a backend of the user's occupies this one."""
+        done, clock = threading.Event(), self.channel.clock
+
+        def show() -> None:
+            while not clock.wait(done, TICK_SECONDS) and not self.is_adopted:
+                self.show_output()
+                # Nothing here can end that call, so at least say why it hangs.
+                if (verdict := self.monitor.verdict) is not None and not clock.wait(done, _RETURN_SECONDS):
+                    logger.error("The fit has failed, and the backend's run() has not returned. %s", verdict)
+                    return
+
+        thread = threading.Thread(target=show, name="worker-output", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def show_output(self) -> None:
         """Show what the monitor's latest listing has found. A failing store or listener only delays that."""
@@ -98,7 +161,7 @@ class Launch:
                 return
             self._shown = names
             try:
-                self._output.show(names)
+                self.output.show(names)
             except SignatureError as error:
                 self.monitor.stop(error)
             except Exception as error:
@@ -141,7 +204,7 @@ class Launch:
         problems = [
             replace(each, text=self.channel.redact(each.text)) for each in (*problems, *monitor.problems)
         ]
-        error = launch_error(first_cause(monitor.failures), problems, any_result=bool(returned))
+        error = launch_error(monitor.failures, problems, any_result=bool(returned))
         if error is not None:
             raise error from error.__cause__
 
@@ -149,11 +212,40 @@ class Launch:
         """What each rank returned."""
         return list(map(pickle.loads, in_parallel(self._load_result, range(self.spec.size))))
 
+    def _follow(self, tasks: Tasks) -> None:
+        spec, monitor, clock = self.spec, self.monitor, self.channel.clock
+        began = waiting_since = running_at = clock.monotonic()
+        started = 0
+        while not tasks.wait(TICK_SECONDS):
+            self.show_output()
+            must_stop, now = monitor.control.stops, clock.monotonic()
+            if started < spec.size:
+                started = len(monitor.statuses)
+                if tasks.is_excused(started):
+                    waiting_since = now
+                if started == spec.size:
+                    self._report(f"All {started} workers started in {now - began:.1f} s")
+            if len(monitor.ended) < spec.size:
+                running_at = now
+            if must_stop or now - running_at > _LINGER_SECONDS:
+                return
+            if started < spec.size and now - waiting_since > spec.start_limit:
+                raise TimeoutError(
+                    f"Only {started} of {spec.size} workers started within {spec.start_limit:g} s. "
+                    "They all need to run at once: free some task slots, lower num_proc, or raise "
+                    "start_timeout."
+                )
+
+    def _report(self, message: str) -> None:
+        logger.debug(message)
+        if (self.spec.verbose or 0) >= 2:
+            self.output.console.write("stderr", f"{message}\n")
+
     def _load_result(self, rank: int) -> bytes:
         with _plain_errors(self.channel), contextlib.suppress(FileNotFoundError):
             return self.channel.patient().load(f"{RESULT}{rank}")
         raise RuntimeError(
-            f"Worker rank {rank} left neither a result nor an error in {self._folder.location}."
+            f"Worker rank {rank} left neither a result nor an error in {self.folder.location}."
         )
 
     @contextlib.contextmanager
@@ -162,7 +254,7 @@ class Launch:
             yield
         except Exception as error:
             reason = self.channel.redact(repr(error))
-            logger.warning("Could not %s in %s: %s", action, self._folder.location, reason)
+            logger.warning("Could not %s in %s: %s", action, self.folder.location, reason)
 
 
 @contextlib.contextmanager
@@ -177,28 +269,138 @@ def _plain_errors(channel: Channel) -> Iterator[None]:
         raise OSError(f"Cannot use {channel.location}: {channel.redact(text)}") from None
 
 
-@dataclass(frozen=True)
-class Setting:
-    """What a fit has to tell a built-in backend, and ``run``'s fixed signature has no room for."""
-
-    spark: Any = None
-    launch: Launch | None = None  # The fit's launch, whose job is already posted.
-    entry: Callable[..., Any] | None = None  # The function that stands for that job in the call of `run`.
-    clock: Clock = CLOCK
-
-
-_setting: ContextVar[Setting | None] = ContextVar("launch_setting", default=None)
-
-
-def current_setting() -> Setting:
-    return _setting.get() or Setting()
-
-
 @contextlib.contextmanager
-def use_setting(**changes: Any) -> Iterator[None]:
-    """Change these fields of the calling thread's ``Setting`` within the block."""
-    token = _setting.set(replace(current_setting(), **changes))
+def launch_for(
+    call: partial[Any], options: Options, size: int, env: Mapping[str, str] | None
+) -> Iterator[Launch]:
+    """The launch on which a built-in backend makes ``call``: the running fit's, or else one of its own."""
+    fit = setting.get().launch
+    with contextlib.ExitStack() as stack:
+        if fit is None:
+            path = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-", ignore_cleanup_errors=True)
+            spec = options.spec(Channel(stack.enter_context(path), clock=setting.get().clock), size, env)
+            # An estimator's workers do without this: they meet only if their engine is Horovod.
+            job = partial(call_with_rendezvous, call)
+            yield stack.enter_context(Launch(spec, pickling.dump_payload(job), options.console))
+            return
+        launch = fit
+        if fit.is_adopted:  # A subclass runs workers a second time, and a channel serves only once.
+            spec, posted = replace(fit.spec, channel=fit.folder), fit.channel.patient().load(JOB)
+            launch = stack.enter_context(Launch(spec, posted, options.console))
+        launch.is_adopted = True
+        launch.output.console = replace(options.console, on_report=fit.output.console.on_report)
+        spec = options.spec(launch.channel, size, env)
+        if call.func is not _enter:
+            spec, wrapped = replace(spec, job=WRAPPED_JOB), pickling.dump_payload(call)
+            with _plain_errors(fit.folder):
+                launch.channel.patient().write(WRAPPED_JOB, wrapped.replace(fit.channel.secret, NO_SECRET))
+        launch.monitor.spec = replace(spec, stall_timeout=fit.spec.stall_timeout, preload=fit.spec.preload)
+        yield launch
+
+
+@dataclass(frozen=True)
+class _Returned:
+    """A result with its rank, since a backend may return its processes' results in any order."""
+
+    rank: int
+    value: Any
+
+
+@dataclass
+class _InDriver:
+    """The outcome of a call in the driver, kept here so that the backend cannot lose or wrap it."""
+
+    on_report: Listener | None
+    pid: int = field(default_factory=os.getpid)
+    returned: _Returned | None = None
+    error: WorkerError | None = None
+
+
+_in_driver: dict[str, _InDriver] = {}
+
+
+def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: Listener | None) -> list[Any]:
+    """Call ``fn`` on every worker of ``backend``.
+
+    Args:
+        backend: Any object with ``run`` and ``num_processes``.
+        fn: The function. Each worker has a copy of it, even a worker in the driver.
+        spec: Its channel is a folder for this launch alone, which every worker can reach. Its ``env`` is set
+            before ``fn`` is unpickled, except for a worker in the driver.
+        on_report: Is called in the driver with each report that a worker sends.
+
+    Returns:
+        Each worker's result, in rank order.
+
+    Raises:
+        WorkerError: If a worker raises or dies, or the workers stall.
+    """
+    with Launch(spec, pickling.dump_payload(partial(_call, fn)), Console(on_report=on_report)) as launch:
+        in_driver = _in_driver[launch.channel.location] = _InDriver(on_report)
+        try:
+            with use_setting(launch=launch), launch.showing_output():
+                replies = backend.run(_enter, args=(launch.spec,), env=dict(spec.env))
+        except Exception:
+            if in_driver.error is None:
+                if not launch.is_adopted:
+                    launch.raise_failure()  # It says more than the backend's "a process died".
+                raise
+        finally:
+            del _in_driver[launch.channel.location]
+        if in_driver.error is not None:
+            raise in_driver.error
+        if in_driver.returned is not None:
+            return [in_driver.returned.value]
+        return _results(launch, backend, list(replies or ()))
+
+
+def _results(launch: Launch, backend: Any, replies: list[Any]) -> list[Any]:
+    size = launch.spec.size
+    values = {reply.rank: reply.value for reply in replies if isinstance(reply, _Returned)}
+    if len(values) == size:
+        return [values[rank] for rank in range(size)]
+    launch.raise_failure([reply for reply in replies if isinstance(reply, Problem)])
+    finished = len(values) if launch.is_adopted else len(launch.monitor.ended)
+    if finished < size:
+        raise RuntimeError(
+            f"{type(backend).__name__}.run returned when {finished} of {size} workers had finished. It must "
+            "call the function once in each process, wait, and return their results."
+        )
+    return [returned.value for returned in launch.results()]
+
+
+def _call(fn: Callable[[], Any]) -> _Returned:
+    return _Returned(worker_context.rank(), fn())
+
+
+def _run_job(channel: Channel) -> _Returned:
+    return cast(_Returned, pickling.load_payload(channel.patient().load(JOB))())
+
+
+def _enter(spec: Spec) -> _Returned | Problem | None:
+    """The function that a backend is given. It finds out where it has landed."""
+    in_driver = _in_driver.get(spec.channel.location)
+    if in_driver is not None and in_driver.pid == os.getpid() and spec.size == 1:
+        return _run_in_driver(spec, in_driver)
+    context = worker_context.find()
+    if in_driver is None and context is not None and not context.in_driver:
+        # A subclass has wrapped this function. A spec that came through the launch's channel has no secret.
+        return _run_job(cast(Channel, context.channel) if spec.channel.secret == NO_SECRET else spec.channel)
+    # Another backend's process may be reused, or forked from a driver whose frameworks already run,
+    # so the function gets a fresh child there too.
+    return run_child(spec, Member())
+
+
+def _run_in_driver(spec: Spec, outcome: _InDriver) -> _Returned:
+    outcome.error = None  # The backend may be trying again.
+    if spec.stall_timeout is not None:
+        warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
-        yield
-    finally:
-        _setting.reset(token)
+        context = WorkerContext(threads=usable_cores(), timeout=spec.peer_limit, on_report=outcome.on_report)
+        with worker_context.set_for_thread(context), pickling.borrowing_classes(), use_setting(launch=None):
+            outcome.returned = _run_job(spec.channel)
+    except Exception as error:
+        failure = Failure.from_exception(0, error, spec.channel.redact)
+        outcome.error = failure.to_error()
+        raise outcome.error from (None if failure.quotes_secret else error)
+    return outcome.returned

@@ -1,4 +1,4 @@
-"""How a worker's failure is recorded, told from its consequences, and raised on the driver."""
+"""How a worker's failure or stall is recorded, told from its consequences, and raised on the driver."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import cloudpickle
 
+from horovod_spark_ext.runtime.progress import Phase, Position
 from horovod_spark_ext.stores.redaction import Redactor
 
 # What Gloo, the TCPStore, NCCL, Horovod, TensorFlow and our own exchange say when the other side has gone.
@@ -29,6 +30,12 @@ _KILLS = ("SIGKILL", "SIGTERM", "SIGHUP")
 _LOSSES = re.compile(r"\bSIGTERMException\b|\bdata_loaders\.[\w.]*ReadError\b")
 # A peer may trip over a death, in words that are not known here, before its supervisor has recorded it.
 _NOTICE_SECONDS = 2.0
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+# Where a rank waits for the others. TensorFlow's collectives are inside a compiled step.
+_WAITING = re.compile(
+    r"horovod_spark_ext/(collectives/(?!gradients)|runtime/worker_context)|/torch/distributed/"
+    r"|/horovod/\w+/mpi_ops|/tensorflow/python/eager/execute"
+)
 
 
 class WorkerError(RuntimeError):
@@ -55,6 +62,7 @@ class Problem:
     text: str
     is_loss: bool = False  # It died or vanished, so another try may succeed.
     is_of_store: bool = False  # A trial before the fit found that its host cannot use the store.
+    is_posted: bool = False  # The driver has been told through the channel.
 
 
 class PeerLostError(RuntimeError):
@@ -107,19 +115,16 @@ class Failure:
         return error
 
 
-def first_cause(failures: Iterable[Failure]) -> Failure | None:
-    """The earliest failure that is not just the loss of a peer."""
-    return min(
+def launch_error(
+    failures: Sequence[Failure], problems: Sequence[Problem], *, any_result: bool
+) -> Exception | None:
+    """What to raise for a launch, given its workers' failures and its tasks' problems."""
+    # The cause is the earliest failure that is not just the loss of a peer.
+    failure = min(
         failures,
         key=lambda each: (each.is_consequence, each.when - _NOTICE_SECONDS * each.is_loss),
         default=None,
     )
-
-
-def launch_error(
-    failure: Failure | None, problems: Sequence[Problem], *, any_result: bool
-) -> Exception | None:
-    """What to raise for a launch, given its workers' first failure and its tasks' problems."""
     losses = [each for each in problems if each.is_loss]
     if problems and (failure is None or failure.is_consequence or (failure.is_orphan and not losses)):
         return WorkerLostError(losses[0].text) if losses else RuntimeError(problems[0].text)
@@ -130,3 +135,62 @@ def launch_error(
     # If all ranks only lost a peer, a host or the network has gone, unless a rank returned too early.
     is_unexplained = failure.is_consequence and not any_result
     return replace(failure, is_loss=failure.is_loss or is_unexplained).to_error()
+
+
+@dataclass(frozen=True)
+class StallReport:
+    """One worker's position and the stacks of its threads."""
+
+    rank: int
+    host: str
+    position: Position
+    stacks: tuple[str, ...]  # The main thread's is the first.
+
+    @classmethod
+    def of(cls, rank: int, position: Position, dump: str) -> StallReport:
+        """``dump`` is faulthandler's, which has the newest thread first, and in each the newest call."""
+        threads = [_FRAME.findall(text)[::-1] for text in reversed(dump.split("\n\n"))]
+        stacks = (
+            "".join(traceback.format_list([(file, int(line), name, None) for file, line, name in frames]))
+            for frames in threads
+            if frames
+        )
+        return cls(rank, socket.gethostname(), position, tuple(dict.fromkeys(stacks)))
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self.stacks and _WAITING.search(self.stacks[0]))
+
+    @property
+    def place(self) -> str:
+        epoch, step = self.position.epoch, self.position.step
+        if not epoch:
+            return "before its first step"
+        return f"after step {step} of epoch {epoch}" if step else f"before step 1 of epoch {epoch}"
+
+
+def stall_error(reports: Sequence[StallReport], idle_limit: Callable[[int], float]) -> WorkerError:
+    """Names the rank that is not waiting for others or, where that does not tell, is furthest behind.
+
+    ``idle_limit`` gives the seconds for which a worker in a phase may show no progress.
+    """
+    stuck, *others = sorted(reports, key=lambda each: (each.is_waiting, each.position[:4], each.rank))
+    limit = idle_limit(stuck.position.phase)
+    if stuck.position.phase == Phase.MEETING:
+        what = f"did not meet the others within start_timeout={limit:g} s"
+        advice = "If it is only slow, raise start_timeout. Otherwise check that the hosts reach each other."
+    else:
+        what = f"is stuck {stuck.place}: no worker has made progress for {limit:g} s"
+        parameter = "stall_timeout" if limit == idle_limit(Phase.TRAINING) else "start_timeout"
+        advice = f"If it is only slow, raise {parameter}."
+    lines = [f"Worker rank {stuck.rank} on {stuck.host} {what}. {advice}"]
+    lines += [
+        f"Rank {each.rank} is {'waiting' if each.is_waiting else 'also stuck'} {each.place}."
+        for each in others[:3]
+    ]
+    stacks = "".join(
+        f"{'Another' if number else 'Its main'} thread (most recent call last):\n{stack}"
+        for number, stack in enumerate(stuck.stacks)
+    )
+    message = "\n".join([*lines, "", stacks or "It did not answer the request for its stack."])
+    return WorkerError(message.rstrip(), stuck.rank, stacks)

@@ -1,8 +1,8 @@
 """Warm starts: a server process imports a framework once, and forks a supervisor for each launch.
 
 The server runs none of the user's code and no operation of the framework, so each worker still begins afresh.
-Its standard input is a socket to its owner. A request is a supervisor's three streams and a pipe, to which
-go that process's id and, later, its exit code.
+Its standard input is a socket to its owner. A request is a supervisor's stdin and stderr, and a pipe to
+which go that process's id and, later, its exit code.
 """
 
 from __future__ import annotations
@@ -12,45 +12,41 @@ import gc
 import importlib
 import io
 import os
-import select
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import IO, NoReturn, TextIO
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import IO, TextIO
 
-_READY = b"r"
-_STATUS_FORMAT = "i"
 DEFAULT_SECONDS = 120.0
 
+_READY = b"r"
 _MOST_SERVERS = 3
 _FORK_SECONDS = 10.0
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
-class Fork(ABC):
+@dataclass
+class Fork:
     """A forked process, behind the few members of ``Popen`` that are used."""
 
     pid: int
-    returncode: int | None = None
+    exit_code: Callable[[], int | None]  # None while it runs, and negative after a signal. It never blocks.
     stdin: IO[bytes]
-    stdout: IO[bytes]
-
-    @abstractmethod
-    def _exit_code(self) -> int | None:
-        """None while it runs, and negative after a signal. Never blocks."""
+    stdout: IO[bytes] | None = None
+    stderr: IO[bytes] | None = None
+    returncode: int | None = None
 
     def poll(self) -> int | None:
         if self.returncode is None:
-            self.returncode = self._exit_code()
+            self.returncode = self.exit_code()
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int:
@@ -67,35 +63,25 @@ class Fork(ABC):
                 os.kill(self.pid, signal.SIGKILL)
 
 
-class OwnFork(Fork):
-    """Runs ``main`` in a child with piped streams. This process must not have started a thread."""
+def fork_with_pipes(main: Callable[[], object]) -> Fork:
+    """Run ``main`` in a child with piped streams. This process must not have started a thread."""
+    (their_in, own_in), (own_out, their_out), (own_err, their_err) = os.pipe(), os.pipe(), os.pipe()
+    pid = _fork(main, {0: their_in, 1: their_out, 2: their_err}, closing=(own_in, own_out, own_err))
+    streams = os.fdopen(own_in, "wb"), os.fdopen(own_out, "rb"), os.fdopen(own_err, "rb")
+    return Fork(pid, partial(_reap, pid), *streams)
 
-    def __init__(self, main: Callable[[], object]) -> None:
-        (their_in, own_in), (own_out, their_out), (own_err, their_err) = os.pipe(), os.pipe(), os.pipe()
-        theirs = their_in, their_out, their_err
-        self.pid = os.fork()
-        if not self.pid:
-            _become(main, theirs, closing=(own_in, own_out, own_err))
-        for descriptor in theirs:
+
+def _fork(main: Callable[[], object], streams: Mapping[int, int], closing: Iterable[int]) -> int:
+    """Run ``main`` in a new process, to which these descriptors pass as its standard streams."""
+    if pid := os.fork():
+        for descriptor in streams.values():
             os.close(descriptor)
-        self.stdin, self.stdout = os.fdopen(own_in, "wb"), os.fdopen(own_out, "rb")
-        self.stderr = os.fdopen(own_err, "rb")
-
-    def _exit_code(self) -> int | None:
-        try:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
-        except ChildProcessError:  # It was reaped with the other descendants.
-            return -signal.SIGKILL
-        return os.waitstatus_to_exitcode(status) if pid else None
-
-
-def _become(main: Callable[[], object], streams: Sequence[int], closing: Sequence[int]) -> NoReturn:
-    """In a new fork: take ``streams`` as standard input, output and error, run ``main``, and end."""
+        return pid
     code = 1
     try:
-        for number, descriptor in enumerate(streams):
+        for number, descriptor in streams.items():
             os.dup2(descriptor, number)
-        for descriptor in (*streams, *closing):
+        for descriptor in (*streams.values(), *closing):
             os.close(descriptor)
         sys.stdout, sys.stderr = _reopened(sys.stdout), _reopened(sys.stderr)
         vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
@@ -116,18 +102,21 @@ def _reopened(stream: TextIO) -> TextIO:
     return io.TextIOWrapper(raw, stream.encoding, stream.errors, write_through=True)
 
 
-class _ServersFork(Fork):
-    """A child of the server, which reports its end."""
+def _reap(pid: int) -> int | None:
+    """The exit code of a child of this process, or None while it runs."""
+    try:
+        ended, status = os.waitpid(pid, os.WNOHANG)
+    except ChildProcessError:  # It was reaped with the other descendants.
+        return -signal.SIGKILL
+    return os.waitstatus_to_exitcode(status) if ended else None
 
-    def __init__(self, pid: int, stdin: IO[bytes], stdout: IO[bytes], status: IO[bytes]) -> None:
-        self.pid, self.stdin, self.stdout, self._status = pid, stdin, stdout, status
 
-    def _exit_code(self) -> int | None:
-        if not _is_readable(self._status, 0):
-            return None
-        with self._status:
-            code = _number(self._status)
-        return -signal.SIGKILL if code is None else code  # It does not outlive the server.
+def _reported_code(status: Connection) -> int | None:
+    """The exit code of a child of the server, or None while it runs."""
+    try:
+        return int(status.recv()) if status.poll() else None
+    except EOFError:  # It does not outlive the server.
+        return -signal.SIGKILL
 
 
 class _Server:
@@ -155,21 +144,15 @@ class _Server:
     def fork(self, stderr: int, patience: float) -> Fork | None:
         if not self._wait_until_ready(self._born_at + patience - time.monotonic()):
             return None
-        with ExitStack() as own:
-            with ExitStack() as given:
-                their_in, stdin = _pipe(given, own)
-                stdout, their_out = _pipe(own, given)
-                status, their_status = _pipe(own, given)
-                request = [their_in.fileno(), their_out.fileno(), stderr, their_status.fileno()]
-                try:
-                    socket.send_fds(self._control, [b"f"], request, socket.MSG_NOSIGNAL)
-                except OSError:  # It has just retired.
-                    return None
-            pid = _number(status) if _is_readable(status, _FORK_SECONDS) else None
-            if pid is None or pid <= 0:
-                return None
-            own.pop_all()
-        return _ServersFork(pid, stdin, stdout, status)
+        (their_stdin, stdin), (status, their_status) = os.pipe(), Pipe(duplex=False)
+        with contextlib.suppress(OSError, EOFError):  # The server may have just retired.
+            with open(their_stdin, "rb"), their_status:
+                request = [their_stdin, stderr, their_status.fileno()]
+                socket.send_fds(self._control, [b"f"], request, socket.MSG_NOSIGNAL)
+            if status.poll(_FORK_SECONDS):
+                return Fork(status.recv(), partial(_reported_code, status), os.fdopen(stdin, "wb"))
+        os.close(stdin)
+        return None
 
     def dismiss(self) -> None:
         """Let the server end, which it does once its forks have."""
@@ -177,7 +160,7 @@ class _Server:
         threading.Thread(target=self._process.wait, name="server-reaper", daemon=True).start()
 
     def _wait_until_ready(self, seconds: float) -> bool:
-        if self._is_ready is None and _is_readable(self._control, seconds):
+        if self._is_ready is None and wait([self._control], max(seconds, 0)):
             self._is_ready = self._control.recv(1) == _READY
         return bool(self._is_ready)
 
@@ -210,22 +193,6 @@ def _may_use_gpu(env: Mapping[str, str]) -> bool:
     return env.get("CUDA_VISIBLE_DEVICES") != "" and any(map(os.path.exists, _GPU_DEVICES))
 
 
-def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
-    source, sink = os.pipe()
-    return reading.enter_context(open(source, "rb", 0)), writing.enter_context(open(sink, "wb"))
-
-
-def _is_readable(file: IO[bytes] | socket.socket, seconds: float) -> bool:
-    poller = select.poll()  # Unlike select, it takes a busy driver's high descriptors.
-    poller.register(file, select.POLLIN)
-    return bool(poller.poll(max(seconds, 0) * 1000))
-
-
-def _number(status: IO[bytes]) -> int | None:
-    data = status.read(struct.calcsize(_STATUS_FORMAT))
-    return struct.unpack(_STATUS_FORMAT, data)[0] if data else None
-
-
 def _forget() -> None:
     global _lock
     _lock = threading.Lock()
@@ -249,44 +216,30 @@ def serve(owner: int, idle_seconds: float, modules: list[str], supervise: Callab
         return
     control = socket.socket(fileno=0)
     control.sendall(_READY)
-    statuses: dict[int, int] = {}
+    statuses: dict[int, Connection] = {}
     is_wanted, used_at = True, time.monotonic()
     while os.getppid() == owner and (statuses or (is_wanted and time.monotonic() - used_at < idle_seconds)):
-        if select.select([control] if is_wanted else [], [], [], 0.02 if statuses else 0.5)[0]:
-            _, descriptors, _, _ = socket.recv_fds(control, 1, 4)
-            if is_wanted := bool(descriptors):
-                _fork(descriptors, statuses, supervise)
-        if statuses:
+        if wait([control] if is_wanted else [], 0.02 if statuses else 0.5):
+            _, request, _, _ = socket.recv_fds(control, 1, 3)
+            if is_wanted := bool(request):
+                stdin, stderr, status = request
+                inherited = [status, *(each.fileno() for each in statuses.values())]
+                pid = _fork(partial(_enter_fork, supervise), {0: stdin, 2: stderr}, closing=inherited)
+                statuses[pid] = Connection(status, readable=False)
+                _report(statuses[pid], pid)
+        for pid in list(statuses):
             used_at = time.monotonic()
-            _reap(statuses)
+            if (code := _reap(pid)) is not None:
+                _report(statuses.pop(pid), code)
 
 
-def _fork(descriptors: list[int], statuses: dict[int, int], supervise: Callable[[], None]) -> None:
-    *streams, status = descriptors
-    if not (pid := os.fork()):
-        _become(partial(_enter_fork, status, supervise), streams, closing=list(statuses.values()))
-    for descriptor in streams:
-        os.close(descriptor)
-    statuses[pid] = status
-
-
-def _enter_fork(status: int, supervise: Callable[[], None]) -> None:
-    os.setsid()
-    _report(status, os.getpid())  # Only now is that the id of a group which the owner can kill.
-    os.close(status)
+def _enter_fork(supervise: Callable[[], None]) -> None:
+    os.setsid()  # The owner kills it by its group.
     del sys.argv[1:]  # A user's module may parse them.
     importlib.invalidate_caches()
     supervise()
 
 
-def _reap(statuses: dict[int, int]) -> None:
-    for pid in list(statuses):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            _report(statuses[pid], os.waitstatus_to_exitcode(status))
-            os.close(statuses.pop(pid))
-
-
-def _report(descriptor: int, number: int) -> None:
+def _report(status: Connection, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(descriptor, struct.pack(_STATUS_FORMAT, number))
+        status.send(number)

@@ -4,18 +4,27 @@ The driver overwrites one control message, which every supervisor reads. Each su
 messages, which the driver finds with one listing. Both sides do this on threads that touch no output, no
 checkpoint and none of the user's code. Each counts seconds on its own clock, so hosts need not agree on the
 time.
+
+The control message also gives ranks to processes that start one by one, as ordinary Spark tasks and those of
+a user's backend do. Each posts itself as a member, and the driver names them in rank order once all have come.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
 import pickle
 import socket
 import threading
+import time
+import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import psutil
 
 from horovod_spark_ext.launch.channel import (
     CONTROL,
@@ -31,11 +40,10 @@ from horovod_spark_ext.launch.channel import (
     in_parallel,
     ranks_in,
 )
-from horovod_spark_ext.launch.failure import Failure, Problem, WorkerLostError
-from horovod_spark_ext.launch.rank_assignment import Member, assign_ranks
+from horovod_spark_ext.launch.failure import Failure, Problem, StallReport, WorkerLostError, stall_error
 from horovod_spark_ext.launch.spec import Spec
-from horovod_spark_ext.launch.stall_report import StallReport, stall_error
-from horovod_spark_ext.runtime.progress import Position
+from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge
 from horovod_spark_ext.runtime.signing import SignatureError
 from horovod_spark_ext.runtime.timing import Clock
 
@@ -46,6 +54,58 @@ _LONGEST_TICK_SECONDS = 3.0
 _OUTAGE_SECONDS = 120.0  # How long the channel may keep failing before a worker is given up.
 _CAUSE_SECONDS = 10.0  # How long the driver waits for a rank whose peers have lost it to say why.
 _ANSWER_SECONDS = 10.0  # How long it waits for stall reports.
+_STACK_SECONDS = 3.0  # How long a worker may take to write its stacks.
+_LATE_SECONDS = 60.0  # How long a speculative copy of a task waits for the first try to appear.
+
+
+@dataclass(frozen=True)
+class Member:
+    """What a process knows of its place in a launch. The driver tells it the rest.
+
+    Spark may repeat a task. Only the first try ever runs a worker, so no rank can exist twice.
+    """
+
+    host: str = field(default_factory=socket.gethostname)
+    rank: int | None = None
+    cores: int | None = None
+    gpus: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()  # Every rank's, where all start together.
+    is_first_try: bool = True
+    may_be_speculative: bool = False  # Otherwise a second try proves that the first has ended.
+    is_trial: bool = False  # It has no worker, and only tries the channel as a worker would find it.
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def name(self) -> str:
+        """What ends the names of its messages while it has no worker."""
+        return self.token if self.rank is None else str(self.rank)
+
+    @property
+    def placement(self) -> Placement | None:
+        """Its worker's place, if that is known without the driver."""
+        return Placement(self.rank or 0, self.hosts, self.cores, self.gpus) if self.hosts else None
+
+    def announce(self, channel: Channel) -> None:
+        channel.write(f"{MEMBER}{self.name}", pickle.dumps(self))
+
+    def give_up(self, channel: Channel, problem: Problem) -> None:
+        """Post why this process has no running supervisor, which ends the launch."""
+        channel.write(f"{PROBLEM}{self.name}", pickle.dumps(problem))
+        if self.rank is not None:
+            channel.write(f"{ENDED}{self.rank}")
+
+    def stand_by(self, channel: Channel, is_cut: Callable[[], bool]) -> None:
+        """Wait as a later try of a task. Spark kills the other tries when one ends, so outlast the first."""
+        has_come = False
+        for waited in channel.polls(math.inf):
+            if channel.read(f"{ENDED}{self.rank}") is not None or not channel.is_open() or is_cut():
+                return
+            # Once it has come, the driver notices if it falls silent.
+            has_come = has_come or channel.read(f"{MEMBER}{self.rank}") is not None
+            if not self.may_be_speculative or (not has_come and waited > _LATE_SECONDS):
+                text = f"The Spark task of rank {self.rank} failed or lost its executor. See Spark's log."
+                self.give_up(channel, Problem(text, is_loss=True))
+                return
 
 
 @dataclass(frozen=True)
@@ -53,7 +113,7 @@ class Control:
     """The driver's heartbeat, with its orders to every supervisor."""
 
     number: int = 0
-    ranked: tuple[tuple[str, str], ...] = ()  # From `assign_ranks`, until every member has started.
+    ranked: dict[str, str] = field(default_factory=dict)  # Each member's host, in rank order.
     holds_output: bool = False  # The driver is behind, and more output would only lengthen its listings.
     wants_stall_reports: bool = False
     stops: bool = False
@@ -69,14 +129,28 @@ class Status:
     stall_report: StallReport | None = None
 
 
-class WatchedWorker(Protocol):
+class WatchedWorker:
     """What a supervisor can learn about its worker without the worker's help."""
 
-    def position(self) -> Position: ...
+    def __init__(self, pid: int, gauge: Gauge) -> None:
+        self._process, self.gauge = psutil.Process(pid), gauge
 
-    def is_frozen(self) -> bool: ...
+    def is_frozen(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return bool(self._process.status() == psutil.STATUS_STOPPED)
+        return False
 
-    def dump_stacks(self) -> str: ...
+    def dump_stacks(self) -> str:
+        earlier = dump = self.gauge.stacks()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.send_signal(STACK_SIGNAL)
+        deadline = time.monotonic() + _STACK_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.2)
+            before, dump = dump, self.gauge.stacks()
+            if dump == before != earlier:
+                break
+        return dump.removeprefix(earlier)
 
 
 class _Unchanged:
@@ -130,7 +204,7 @@ class WorkerMonitor(_Monitor):
         super().__init__(spec)
         self.control = Control()
         self.is_removed = False  # The driver has deleted the launch's messages.
-        self.is_driver_silent = False
+        self._is_driver_silent = False
         self.failure: Failure | None = None  # Why the worker must be given up.
         self.error: Exception | None = None  # Why the channel must be.
         self._driver, self._position, self._frozen = (_Unchanged(self._clock) for _ in range(3))
@@ -142,7 +216,27 @@ class WorkerMonitor(_Monitor):
     def must_stop(self) -> bool:
         return self.control.stops or bool(self.failure or self.error)
 
-    def read_control(self) -> None:
+    def wait_for_rank(self, member: Member, is_cut: Callable[[], bool]) -> Placement | None:
+        """The member's place, once the driver has assigned it. None if the launch ends first."""
+        member.announce(self.spec.channel)
+        for _ in self.spec.channel.polls(
+            math.inf
+        ):  # The driver keeps the time: it knows if tasks are queued.
+            self._read_control()
+            if self.must_stop or self._is_driver_silent or is_cut():
+                break
+            if member.name in (hosts := self.control.ranked):
+                return Placement(
+                    list(hosts).index(member.name), (*hosts.values(),), member.cores, member.gpus
+                )
+        return None
+
+    def start(self, rank: int, worker: WatchedWorker) -> None:
+        """Post the first status, and go on from a thread."""
+        self._post(rank, self._status)
+        self._repeat(lambda: self._try_check(rank, worker), lambda: self.spec.channel.interval, "heartbeat")
+
+    def _read_control(self) -> None:
         """Take the driver's latest orders."""
         channel = self.spec.channel
         if (data := channel.read(CONTROL)) is not None:
@@ -150,16 +244,11 @@ class WorkerMonitor(_Monitor):
         elif not channel.is_open():
             self.control, self.is_removed = replace(self.control, stops=True), True
         is_silent = self._driver.seconds(self.control.number) > self.spec.silence_limit
-        self.is_driver_silent = is_silent and not self.spec.is_driver_parent
-
-    def start(self, rank: int, worker: WatchedWorker) -> None:
-        """Post the first status, and go on from a thread."""
-        self._post(rank, self._status)
-        self._repeat(lambda: self._try_check(rank, worker), lambda: self.spec.channel.interval, "heartbeat")
+        self._is_driver_silent = is_silent and not self.spec.is_driver_parent
 
     def _try_check(self, rank: int, worker: WatchedWorker) -> None:
         try:
-            self.read_control()
+            self._read_control()
             self._check(rank, worker)
             self._worked_at = self._clock.monotonic()
         except Exception as error:
@@ -168,10 +257,10 @@ class WorkerMonitor(_Monitor):
                 self.error = error
 
     def _check(self, rank: int, worker: WatchedWorker) -> None:
-        spec, position, is_frozen = self.spec, worker.position(), worker.is_frozen()
+        spec, position, is_frozen = self.spec, worker.gauge.position(), worker.is_frozen()
         if self._frozen.seconds(is_frozen) > min(spec.silence_limit, spec.stall_limit) and is_frozen:
             self.failure = Failure(rank, "was frozen by a signal such as SIGSTOP.", is_loss=True)
-        if self.is_driver_silent:
+        if self._is_driver_silent:
             summary = f"was stopped, because the driver had been silent for {spec.silence_limit:g} s."
             self.failure = Failure(rank, summary, is_loss=True)
         # A frozen worker is lost, not stuck, so it must not be the reason for a stall.
@@ -277,16 +366,20 @@ class DriverMonitor(_Monitor):
     def _assign_ranks(self) -> Exception | None:
         spec, members = self.spec, self._records_of(MEMBER)
         # Spark's tasks may be queued behind other jobs, so their backend keeps the time for them.
-        is_late = self._gathering.seconds(bool(members)) > spec.start_timeout
-        if len(members) != spec.size and (len(members) > spec.size or (is_late and _lack_ranks(members))):
+        is_late = self._gathering.seconds(bool(members)) > spec.start_limit
+        lack_ranks = any(member.rank is None for member in members)
+        if len(members) > spec.size or (len(members) < spec.size and is_late and lack_ranks):
             return RuntimeError(
                 f"The backend's num_processes() is {spec.size}, but {len(members)} of its processes came "
-                f"within {spec.start_timeout:g} s. Its run() must call the function once in each, all at the "
+                f"within {spec.start_limit:g} s. Its run() must call the function once in each, all at the "
                 "same time."
             )
         is_needed = len(members) == spec.size and len(self.statuses) < spec.size
-        if (ranked := assign_ranks(members) if is_needed else ()) != self.control.ranked:
-            self._hosts = {rank: host for rank, (_, host) in enumerate(ranked)} | self._hosts
+        # Members that bring no rank are numbered host by host.
+        members.sort(key=lambda member: (member.rank or 0, member.host, member.name))
+        ranked = {member.name: member.host for member in members if is_needed}
+        if ranked != self.control.ranked:
+            self._hosts = dict(enumerate(ranked.values())) | self._hosts
             self._post(ranked=ranked)
         return None
 
@@ -312,7 +405,7 @@ class DriverMonitor(_Monitor):
         if self.control.wants_stall_reports:
             reports = [status.stall_report for status in running if status.stall_report is not None]
             if reports and (is_late or len(reports) == len(running)):
-                return stall_error(reports, self.spec)
+                return stall_error(reports, self.spec.idle_limit)
         elif len(self.statuses) == self.spec.size and running and all(each.is_overdue for each in running):
             self._post(wants_stall_reports=True)
         return None
@@ -340,7 +433,3 @@ class DriverMonitor(_Monitor):
 
     def _records_of(self, kind: str) -> list[Any]:
         return [record for name, record in self._records.items() if name.startswith(kind)]
-
-
-def _lack_ranks(members: list[Member]) -> bool:
-    return any(member.rank is None for member in members)

@@ -16,7 +16,7 @@ import socket
 import socketserver
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -139,13 +139,13 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
         }
 
 
-def call_with_rendezvous(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call_with_rendezvous(fn: Callable[[], Any]) -> Any:
     """Call a function of the user's, which may join Horovod or ``torch.distributed`` by itself."""
     with rendezvous(worker_context.current()) as variables:
         os.environ.update(variables)
         confine_store(worker_context.current().host)
         progress.enter(progress.Phase.UNWATCHED)
-        result = fn(*args, **kwargs)
+        result = fn()
         # A worker runs no atexit handler, and Horovod's peers take a sudden exit for a failure.
         for name in ("horovod.torch", "horovod.tensorflow"):
             if (hvd := sys.modules.get(name)) is not None and hvd.is_initialized():

@@ -10,7 +10,6 @@ Started with arguments, this module is the fork server.
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import pickle
 import select
@@ -24,24 +23,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import psutil
-
 from horovod_spark_ext.launch import child, fork_server
 from horovod_spark_ext.launch import worker as worker_module
 from horovod_spark_ext.launch.channel import ENDED, FAILURE, Channel
 from horovod_spark_ext.launch.failure import Failure
-from horovod_spark_ext.launch.heartbeat import WorkerMonitor
+from horovod_spark_ext.launch.heartbeat import Member, WatchedWorker, WorkerMonitor
 from horovod_spark_ext.launch.output import OutputSender
-from horovod_spark_ext.launch.rank_assignment import Member
 from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Spec
 from horovod_spark_ext.runtime.placement import Placement
-from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge, Position
+from horovod_spark_ext.runtime.progress import Gauge
 from horovod_spark_ext.stores.access import OTHER_USER_REMEDY
 
-_Process = subprocess.Popen[bytes] | fork_server.OwnFork
+_Process = subprocess.Popen[bytes] | fork_server.Fork
 
 _LAST_WORDS_SECONDS = 20.0  # How long this process may outlive its task.
-_STACK_SECONDS = 3.0
 _LATE_SECONDS = 3.0  # A network mount may show another host's file a little late.
 
 
@@ -73,75 +68,47 @@ class _Lifeline(threading.Thread):
         os.killpg(0, signal.SIGKILL)
 
 
-class _WatchedProcess:
-    """A worker as its monitor sees it."""
-
-    def __init__(self, pid: int, gauge: Gauge) -> None:
-        self._process, self._gauge = psutil.Process(pid), gauge
-
-    def position(self) -> Position:
-        return self._gauge.position()
-
-    def is_frozen(self) -> bool:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return bool(self._process.status() == psutil.STATUS_STOPPED)
-        return False
-
-    def dump_stacks(self) -> str:
-        earlier = dump = self._gauge.stacks()
-        with contextlib.suppress(psutil.NoSuchProcess):
-            self._process.send_signal(STACK_SIGNAL)
-        deadline = time.monotonic() + _STACK_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(0.2)
-            before, dump = dump, self._gauge.stacks()
-            if dump == before != earlier:
-                break
-        return dump.removeprefix(earlier)
-
-
 def main(run_worker: Callable[[int], None] | None = None) -> None:
     """With ``run_worker``, this process has the worker's imports, and forks it."""
     child.adopt_orphans()
     child.signal_when_parent_dies(signal.SIGCONT)  # A stopped process could not clean up.
     lifeline, gauge = _Lifeline(), Gauge()
     if run_worker is not None:  # It must be forked before there is any thread.
-        lifeline.worker = fork_server.OwnFork(partial(run_worker, gauge.descriptor))
-    spec, place = pickle.load(sys.stdin.buffer)
+        lifeline.worker = fork_server.fork_with_pipes(partial(run_worker, gauge.descriptor))
+    spec, member = pickle.load(sys.stdin.buffer)
     lifeline.start()
     code = 0
     try:
-        if place is None:
-            _check_channel(spec.channel, is_trial=True)
-        else:
-            _supervise(replace(spec, channel=spec.channel.patient()), place, lifeline, gauge)
+        _check_channel(spec.channel, member)
+        if not member.is_trial:
+            _supervise(replace(spec, channel=spec.channel.patient()), member, lifeline, gauge)
     except Exception as error:
         text = str(error) if isinstance(error, _CannotStartError) else f"{type(error).__name__}: {error}"
         if isinstance(error, OSError):
             text += f"\nIts messages go through {spec.channel.location}, which must stay writable."
         print(spec.channel.redact(text), file=sys.stderr, flush=True)
         child.kill_descendants()
-        code = child.STORE_UNUSABLE if place is None else 1
+        code = child.STORE_UNUSABLE if member.is_trial else 1
     if lifeline.task_died:  # Nobody is left to sweep up the process group.
         os.killpg(0, signal.SIGKILL)
     os._exit(code)
 
 
-def _supervise(spec: Spec, place: Placement | Member, lifeline: _Lifeline, gauge: Gauge) -> None:
+def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) -> None:
     channel, monitor = spec.channel, WorkerMonitor(spec)
-    _check_channel(channel)
-    placement = place if isinstance(place, Placement) else _wait_for_rank(place, monitor, lifeline)
+    if not member.is_first_try:
+        member.stand_by(channel, lambda: lifeline.is_cut)
+        return
+    placement = member.placement or monitor.wait_for_rank(member, lambda: lifeline.is_cut)
     if placement is None:
         return
     worker = lifeline.worker = lifeline.worker or _start_worker(spec, placement, gauge)
-    watched = _WatchedProcess(worker.pid, gauge)
+    watched = WatchedWorker(worker.pid, gauge)
     assert worker.stdin is not None and worker.stdout is not None and worker.stderr is not None
     with contextlib.suppress(BrokenPipeError), worker.stdin:
         pickle.dump((spec, placement), worker.stdin)
     rank = placement.rank
     monitor.start(rank, watched)
-    with contextlib.suppress(BrokenPipeError):
-        os.write(1, child.READY)
 
     pipes = {"stdout": worker.stdout, "stderr": worker.stderr}
     output = OutputSender(channel, rank, pipes, is_held=lambda: monitor.control.holds_output)
@@ -168,14 +135,15 @@ def _supervise(spec: Spec, place: Placement | Member, lifeline: _Lifeline, gauge
     channel.write(f"{ENDED}{rank}")
 
 
-def _check_channel(channel: Channel, *, is_trial: bool = False) -> None:
+def _check_channel(channel: Channel, member: Member) -> None:
     """Raise unless this host sees the job. A trial before a fit also writes, and names the store itself."""
-    action = "see"
+    action, is_trial = "see", member.is_trial
+    channel = channel if is_trial else channel.patient()
     try:
         if any(channel.is_open() for _ in channel.polls(_LATE_SECONDS if is_trial else 0)):
             action = "write to"
             if is_trial:
-                Member(socket.gethostname()).announce(channel)
+                member.announce(channel)
             return
         reason = "what the driver wrote there is missing"
     except Exception as error:
@@ -188,22 +156,6 @@ def _check_channel(channel: Channel, *, is_trial: bool = False) -> None:
     )
 
 
-def _wait_for_rank(member: Member, monitor: WorkerMonitor, lifeline: _Lifeline) -> Placement | None:
-    """This process's place, once the driver has assigned it. None if there is no worker to run."""
-    channel = monitor.spec.channel
-    if not member.is_first_try:
-        member.stand_by(channel, lambda: lifeline.is_cut)
-        return None
-    member.announce(channel)
-    for _ in channel.polls(math.inf):  # The driver keeps the time, since it knows whether tasks are queued.
-        monitor.read_control()
-        if monitor.must_stop or monitor.is_driver_silent or lifeline.is_cut:
-            break
-        if (placement := member.placement(monitor.control.ranked)) is not None:
-            return placement
-    return None
-
-
 def _start_worker(spec: Spec, placement: Placement, gauge: Gauge) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [*child.python_command(worker_module.__name__), str(gauge.descriptor)],
@@ -211,7 +163,7 @@ def _start_worker(spec: Spec, placement: Placement, gauge: Gauge) -> subprocess.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        env={**os.environ, **placement.environment(spec.env)},
+        env={**os.environ, **placement.shared_variables(spec.env), **placement.rank_variables()},
     )
 
 

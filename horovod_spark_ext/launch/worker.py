@@ -74,10 +74,10 @@ def _run(spec: Spec, placement: Placement) -> Any:
     )
     # Loading imports a framework, whose objects stay for good. Collections would walk them over and over.
     gc.disable()
-    fn, args, kwargs = pickling.load_payload(spec.channel.load(spec.job))
+    job = pickling.load_payload(spec.channel.load(spec.job))
     gc.freeze()
     gc.enable()
-    return fn(*args, **kwargs)
+    return job()
 
 
 def _stop_preempting() -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import options_of
+from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent

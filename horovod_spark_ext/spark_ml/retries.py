@@ -7,22 +7,17 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import (
-    ProcessBackend,
-    available_size,
-    check_backend,
-    options_of,
-    with_options,
-)
-from horovod_spark_ext.launch.channel import FOLDER_PREFIX
-from horovod_spark_ext.launch.dispatch import run_workers
-from horovod_spark_ext.launch.driver import use_setting
+from horovod_spark_ext.launch.backend import ProcessBackend, available_size, check_backend, with_options
+from horovod_spark_ext.launch.channel import FOLDER_PREFIX, Channel
+from horovod_spark_ext.launch.driver import run_workers, setting, use_setting
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
-from horovod_spark_ext.launch.spark.slots import active_session, present_slots
+from horovod_spark_ext.launch.spark.slots import Cluster
+from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
@@ -69,7 +64,14 @@ class Attempts:
         if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
             backend = with_options(backend, start_timeout=recovery.start_timeout)
         self._given, self._spark, self._recovery = backend, spark, recovery
-        self.batching, self._preload = batching, preload
+        self.batching, own = batching, options_of(backend)
+        self._options = replace(
+            own,
+            env={},  # A built-in backend adds its own variables when it adopts the launch.
+            start_timeout=recovery.start_timeout or own.start_timeout,
+            stall_timeout=recovery.stall_timeout,
+            preload=tuple(preload),
+        )
         self.backend, self.workers = backend, 0
         self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
         self.lost_seconds = 0.0  # The time of the launches before it.
@@ -124,10 +126,7 @@ class Attempts:
 
     def slots(self) -> int | None:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""
-        if not options_of(self.backend).runs_on_spark:
-            return None
-        with use_setting(spark=self._spark):
-            return present_slots(active_session())
+        return Cluster(self._spark).present_slots() if options_of(self.backend).runs_on_spark else None
 
     def _has_shrunk(self) -> bool:
         before = self.workers
@@ -137,19 +136,19 @@ class Attempts:
 
     def _take_slots(self) -> None:
         backend, least, before = self._given, self._recovery.min_num_proc, self.workers
-        if isinstance(backend, ProcessBackend):
-            follows_cluster = options_of(backend).num_proc is None
-            with use_setting(spark=self._spark):
+        with use_setting(spark=self._spark):
+            if isinstance(backend, ProcessBackend):
+                follows_cluster = backend.launch_options.num_proc is None
                 # A default size follows the cluster, and a retry's may change only if the user has said so.
                 size = most = backend.num_processes()
                 if least is None:
                     size = before or most
                 elif least <= most or follows_cluster:
                     size = available_size(backend, least, max(least, most))
-            size = self.batching.workers_for(size, least or 1)
-            if size != most or follows_cluster:
-                backend = with_options(backend, num_proc=size)
-        self.backend, self.workers = backend, check_backend(backend, spark=self._spark)
+                size = self.batching.workers_for(size, least or 1)
+                if size != most or follows_cluster:
+                    backend = with_options(backend, num_proc=size)
+            self.backend, self.workers = backend, check_backend(backend)
         if least is not None and self.workers < least:
             raise ValueError(
                 f"min_num_proc={least} is more than the {self.workers} workers that the fit may have. "
@@ -162,20 +161,11 @@ class Attempts:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         folder = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
         access.make_root(store, folder)
+        channel = Channel(folder, store.storage_options, setting.get().clock)
+        spec = self._options.spec(channel, self.workers, env)
         try:
-            results = run_workers(
-                self.backend,
-                timed,
-                (_train, trainer, job),
-                folder=folder,
-                storage_options=store.storage_options,
-                env=env,
-                spark=self._spark,
-                start_timeout=self._recovery.start_timeout,
-                stall_timeout=self._recovery.stall_timeout,
-                preload=self._preload,
-                on_report=on_report,
-            )
+            with use_setting(spark=self._spark):
+                results = run_workers(self.backend, partial(timed, _train, trainer, job), spec, on_report)
         finally:
             on_report(Report())  # An empty report takes the bar away.
             if not store.saving_runs():
@@ -197,14 +187,14 @@ def _train(trainer: Trainer, job: Job) -> Outcome | None:
 def _clear_channels(run: Run) -> None:
     """Remove the messages that a killed driver left. That also stops any of its workers that still run."""
 
-    def inside(folder: str, pattern: str) -> list[str]:
-        names = access.children(run.store, folder)
-        return [urls.join(folder, name) for name in names if re.fullmatch(pattern, name)]
+    def is_message(name: str) -> bool:
+        return name.startswith(FOLDER_PREFIX) and bool(written.LAUNCH_FILE.fullmatch(name))
 
+    folder = run.store.get_run_path(run.run_id)
     with contextlib.suppress(OSError):  # Those workers can write no checkpoint in any case.
-        for launch in inside(run.store.get_run_path(run.run_id), rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}"):
-            for channel in inside(launch, rf"{FOLDER_PREFIX}[0-9a-f]{{12}}"):
-                access.delete_own(run.store, channel, written.MESSAGE_NAME.fullmatch)
+        for name in access.children(run.store, folder):
+            if re.fullmatch(rf"{_FOLDER_STEM}_\d+_[0-9a-f]{{8}}", name):
+                access.delete_own(run.store, urls.join(folder, name), is_message)
 
 
 def _given_up(loss: WorkerLostError, run: Run, max_retries: int) -> WorkerLostError:

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import hashlib
 import io
-import json
 import logging
 import math
 import os
@@ -32,16 +31,15 @@ from typing import Any
 from pyspark import cloudpickle
 
 from data_loaders.storage import urls
-from horovod_spark_ext.internals import is_connect
-from horovod_spark_ext.launch.backend import Options, options_of
+from horovod_spark_ext.internals import executor_count, is_connect
 from horovod_spark_ext.launch.channel import JOB, Channel
 from horovod_spark_ext.launch.child import try_stores
-from horovod_spark_ext.launch.spark import probe, slots, stage
+from horovod_spark_ext.launch.spark import probe
 from horovod_spark_ext.launch.spark.probe import COMPILED_NEEDS, PACKAGES, PURE_NEEDS, is_same, source_files
+from horovod_spark_ext.launch.spark.slots import Cluster
 from horovod_spark_ext.launch.spark.stage import SparkJob, without_java_stack
-from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.launch.spec import Options, Spec, options_of
 from horovod_spark_ext.stores import access
-from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
@@ -73,9 +71,8 @@ def check_executors(
     trains_on_spark = options.runs_on_spark
     if spark is None and not trains_on_spark:
         return
-    session = spark or slots.active_session()
-    if slots.is_local(session):
-        check_local_python(session)
+    if (cluster := Cluster(spark)).is_local:
+        check_local_python(cluster.spark)
         return
     # Staging alone waits for its turn as any Spark job does.
     timeout = options.start_limit if trains_on_spark else start_timeout or math.inf
@@ -84,21 +81,21 @@ def check_executors(
     runs = store.get_runs_path()
     if trains_on_spark and store.saving_runs() and not (folders and urls.contains(folders[0], runs)):
         folders.append(runs)
-    specs = [options.spec(Channel(folder, options_for(store, folder)), 1, env) for folder in folders]
+    specs = [options.spec(Channel(folder, access.options_for(store, folder)), 1, env) for folder in folders]
     key = repr((folders, store.storage_options, specs[0].env, specs[0].executable))
-    if key in _passed.get(session, ()):
+    if key in _passed.get(cluster.spark, ()):
         return
     for folder in folders:
         with contextlib.suppress(OSError):  # The check names the store's fault.
             access.make_root(store, folder)
     with contextlib.ExitStack() as stack:
-        _check(session, options, [stack.enter_context(_marked(spec)) for spec in specs], timeout)
-    _passed[session].add(key)
+        _check(cluster, options, [stack.enter_context(_marked(spec)) for spec in specs], timeout)
+    _passed[cluster.spark].add(key)
 
 
 def offer_package(spark: Any) -> None:
     """Send the package to executors that may lack it, with no Spark job to ask them."""
-    if slots.is_local(spark):
+    if Cluster(spark).is_local:
         check_local_python(spark)
     elif None not in _passed.get(spark, ()):
         try:
@@ -109,10 +106,10 @@ def offer_package(spark: Any) -> None:
 
 def check_package(spark: Any, options: Options | None = None) -> None:
     """Raise unless executors have the driver's version of this package, or can be sent it."""
-    if slots.is_local(spark):
+    if Cluster(spark).is_local:
         check_local_python(spark)
     elif None not in _passed.get(spark, ()):
-        _check(spark, options or Options(), [], options.start_limit if options else math.inf)
+        _check(Cluster(spark), options or Options(), [], options.start_limit if options else math.inf)
 
 
 @contextlib.contextmanager
@@ -132,14 +129,22 @@ def _marked(spec: Spec) -> Iterator[Spec]:
             channel.remove()
 
 
-def _check(spark: Any, options: Options, specs: Sequence[Spec], timeout: float) -> None:
-    check = pickle.dumps(partial(try_stores, specs)) if specs else None
+def _check(cluster: Cluster, options: Options, specs: Sequence[Spec], timeout: float) -> None:
+    spark, check = cluster.spark, pickle.dumps(partial(try_stores, specs)) if specs else None
 
     def ask() -> list[dict[str, Any]]:
-        own = probe.installation() | {"archive": archive_name()}
-        reports = _ask(spark, partial(probe.report, own, check), options, timeout)
-        _refuse_unusable(reports, own)
-        return reports
+        own = probe.installation() | {"archive": _archive_file().name if _served else None}
+        # Spark deals tasks to executors in turn, so each that has a free slot gets one.
+        size = (0 if cluster.is_connect else executor_count(spark)) or options.num_proc or 1
+        job = SparkJob(spark, size, partial(probe.report, own, check))
+        if not job.finish(time.monotonic(), timeout, "A first task on the executors failed."):
+            raise TimeoutError(
+                f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
+                "that Spark can get executors and that they can reach the store, or raise start_timeout."
+            )
+        for report in job.replies:
+            _refuse_unusable(report, own)
+        return job.replies
 
     reports = ask()
     if lacking := [report for report in reports if report["missing"]]:
@@ -157,44 +162,22 @@ def _check(spark: Any, options: Options, specs: Sequence[Spec], timeout: float) 
             raise RuntimeError(_lacks(report, "since the driver's copy did not reach it"))
         if problem := report.get("problem"):
             # Staging refuses an unusable store with ValueError too.
-            raise (ValueError if problem["is_of_store"] else RuntimeError)(problem["text"])
+            raise (ValueError if problem.is_of_store else RuntimeError)(problem.text)
     _passed.setdefault(spark, set()).add(None)
 
 
-def _ask(spark: Any, task: Any, options: Options, timeout: float) -> list[dict[str, Any]]:
-    # Spark deals tasks to executors in turn, so each that has a free slot gets one.
-    size = slots.executor_count(spark) or options.num_proc or 1
-    job = SparkJob(spark, size, task, barrier=False)
-    try:
-        waiting_since = time.monotonic()
-        while not job.wait(0.1):
-            if stage.is_any_running():
-                waiting_since = time.monotonic()
-            elif time.monotonic() - waiting_since > timeout:
-                raise TimeoutError(
-                    f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
-                    "that Spark can get executors and that they can reach the store, or raise start_timeout."
-                )
-    finally:
-        job.cancel()
-    if job.error is not None:
-        raise RuntimeError(f"A first task on the executors failed. {without_java_stack(job.error)}")
-    return [json.loads(data) for _, data in job.replies]
-
-
-def _refuse_unusable(reports: Sequence[dict[str, Any]], own: dict[str, Any]) -> None:
-    for report in reports:
-        if compiled := [name for name in report["missing"] if name in COMPILED_NEEDS]:
-            raise RuntimeError(
-                f"The executor on {report['host']} lacks {' and '.join(compiled)}, which the driver cannot "
-                "send. Run `pip install horovod-spark-ext` in the executors' Python."
-            )
-        if "digest" in report and not is_same(report, own):
-            raise RuntimeError(
-                f"The executor on {report['host']} has another version of horovod_spark_ext: "
-                f"{_describe(report)}, and the driver has {_describe(own)}. Install the same one on both, or "
-                "remove the executors' copy so that the driver sends its own."
-            )
+def _refuse_unusable(report: dict[str, Any], own: dict[str, Any]) -> None:
+    if compiled := [name for name in report["missing"] if name in COMPILED_NEEDS]:
+        raise RuntimeError(
+            f"The executor on {report['host']} lacks {' and '.join(compiled)}, which the driver cannot "
+            "send. Run `pip install horovod-spark-ext` in the executors' Python."
+        )
+    if "digest" in report and not is_same(report, own):
+        raise RuntimeError(
+            f"The executor on {report['host']} has another version of horovod_spark_ext: "
+            f"{_describe(report)}, and the driver has {_describe(own)}. Install the same one on both, or "
+            "remove the executors' copy so that the driver sends its own."
+        )
 
 
 def _describe(found: dict[str, Any]) -> str:
@@ -262,14 +245,9 @@ def ship(spark: Any) -> None:
         _served.add(owner)
 
 
-def archive_name() -> str | None:
-    """The name of the file that this process sends, once it has sent one."""
-    return _archive_file().name if _served else None
-
-
 def archive() -> bytes:
     """A zip file from which the packages can be imported. The same sources give the same bytes."""
-    files = {f"{package}.py": Path(__file__).with_name("unpacking.py") for package in PACKAGES}
+    files = {f"{package}.py": Path(probe.__file__) for package in PACKAGES}
     for package in PACKAGES + PURE_NEEDS:
         files |= {f"packages/{name}": path for name, path in source_files(package).items()}
     buffer = io.BytesIO()

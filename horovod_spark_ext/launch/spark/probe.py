@@ -1,6 +1,7 @@
-"""What a task finds out about its executor.
+"""What runs on an executor that may lack this package, and so imports only the standard library.
 
-This module travels by value and imports only the standard library, because the executor may lack all else.
+The probe travels by value, and reports what the executor has. In the archive that is shipped to executors,
+this file also stands in for each package, under that package's name.
 """
 
 from __future__ import annotations
@@ -9,10 +10,13 @@ import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
-import json
 import os
 import pickle
+import shutil
 import socket
+import sys
+import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,10 +68,52 @@ def is_same(found: dict[str, Any], of_driver: dict[str, Any]) -> bool:
     return is_one_folder or is_shipped or found.get("digest") == of_driver.get("digest")
 
 
-def report(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[tuple[str, bytes]]:
+def report(of_driver: dict[str, Any], pickled_check: bytes | None) -> Iterator[dict[str, Any]]:
     """Reply with the installation and, if it is the driver's, with what the check finds wrong."""
     found = installation()
     if pickled_check is not None and not found["missing"] and is_same(found, of_driver):
-        problem = pickle.loads(pickled_check)()
-        found["problem"] = problem and vars(problem)
-    yield "probe", json.dumps(found).encode()
+        found["problem"] = pickle.loads(pickled_check)()
+    yield found
+
+
+def _become(name: str, archive: str) -> None:
+    """Put the installed package in this module's place, or else unpack the driver's copy.
+
+    The packages read their own ``__init__.pyi``, so they cannot run zipped.
+    """
+    del sys.modules[name]
+    # Spark put it ahead of what is installed.
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != archive]
+    spec = importlib.util.find_spec(name)
+    with zipfile.ZipFile(archive) as files:
+        packed = [each for each in files.namelist() if each.startswith("packages/")]
+        if not all(map(_is_installed, {each.split("/")[1].removesuffix(".py") for each in packed})):
+            sys.path.append(_unpacked(files, packed, f"{archive}.unpacked"))
+    if spec is None or spec.origin is None:
+        spec = importlib.util.find_spec(name)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin is not None  # A mere folder of that name has no origin.
+
+
+def _unpacked(files: zipfile.ZipFile, names: list[str], folder: str) -> str:
+    if not os.path.isdir(folder):
+        draft = tempfile.mkdtemp(dir=os.path.dirname(folder))
+        try:
+            files.extractall(draft, names)
+            os.rename(os.path.join(draft, "packages"), folder)
+        except OSError:
+            if not os.path.isdir(folder):  # Otherwise another task was quicker.
+                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+if "." not in __name__:
+    _become(__name__, os.path.dirname(os.path.abspath(__file__)))

@@ -1,31 +1,47 @@
-"""The driver's hold on Spark's tasks: one job, the stage of a launch, and a count of slots by using them."""
+"""Spark's tasks: one job, the stage of a launch and what its tasks do, and a count of slots by using them."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import logging
+import math
+import os
 import pickle
 import re
+import socket
+import tempfile
 import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pyspark.sql.types import BinaryType, StringType, StructField, StructType
+import psutil
+from pyspark import BarrierTaskContext, TaskContext
+from pyspark.sql.types import BinaryType, StructType
 
 from horovod_spark_ext.compat import session_tags
 from horovod_spark_ext.internals import is_connect
-from horovod_spark_ext.launch.channel import JOB
+from horovod_spark_ext.launch import fork_server
+from horovod_spark_ext.launch.channel import ENDED, EXCHANGE, FAILURE, JOB, OUTPUT, PROBLEM, RESULT, Channel
+from horovod_spark_ext.launch.child import Child, run_child
+from horovod_spark_ext.launch.driver import setting
 from horovod_spark_ext.launch.failure import Problem
-from horovod_spark_ext.launch.spark import slots
-from horovod_spark_ext.launch.spark import task as spark_task
-from horovod_spark_ext.launch.spark.task import Reply
+from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
+from horovod_spark_ext.launch.spark.slots import Cluster
 from horovod_spark_ext.launch.spec import Spec
 
-_SCHEMA = StructType([StructField("name", StringType()), StructField("data", BinaryType())])
+logger = logging.getLogger(__name__)
+
+Task = Callable[[], Iterable[Any]]  # What it yields reaches the driver when every task has ended.
+
+_SCHEMA = StructType().add("reply", BinaryType())
+_REPLY_BYTES = 16 << 20  # Well under Spark Connect's limit on a message.
+_WARNING_SECONDS = 30.0  # Of waiting for slots.
 _CANCEL_SECONDS = 10.0
 _END_SECONDS = 5.0  # How long tasks get to end by themselves before they are cancelled.
 _HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
@@ -60,28 +76,47 @@ class SparkJob:
     """
 
     def __init__(
-        self,
-        spark: Any,
-        size: int,
-        task: Callable[[], Iterable[Reply]],
-        *,
-        barrier: bool,
-        profile: Any = None,
+        self, spark: Any, size: int, task: Task, *, barrier: bool = False, profile: Any = None
     ) -> None:
-        self.replies: list[Reply] = []
+        self.replies: list[Any] = []
         self.error: Exception | None = None
         self._spark = spark
         self._tag = f"horovod-spark-ext-{uuid.uuid4().hex}"
         self._done = threading.Event()
-        self._session_tags = session_tags(spark)
         names = () if is_connect(spark) else _THREAD_PROPERTIES
-        self._properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
+        properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
         options = {"barrier": barrier} if profile is None else {"barrier": barrier, "profile": profile}
         frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, **options)
-        threading.Thread(target=self._collect, args=(frame,), name="spark-stage", daemon=True).start()
+        threading.Thread(
+            target=self._collect,
+            args=(frame, properties, session_tags(spark)),
+            name="spark-stage",
+            daemon=True,
+        ).start()
 
     def wait(self, timeout: float) -> bool:
         return self._done.wait(timeout)
+
+    def finish(self, waiting_since: float, timeout: float, description: str) -> bool:
+        """Wait for the replies, or cancel the job and return False once it has waited for ``timeout``.
+
+        Fits of one driver take turns, so the count begins anew while another launch occupies slots.
+
+        Raises:
+            RuntimeError: If the job fails. Its message begins with ``description``.
+        """
+        self.waiting_since = waiting_since
+        try:
+            while not self.wait(0.1):
+                if _holding_slots:
+                    self.waiting_since = time.monotonic()
+                elif time.monotonic() - self.waiting_since > timeout:
+                    return False
+        finally:
+            self.cancel()
+        if self.error is not None:
+            raise RuntimeError(f"{description} {without_java_stack(self.error)}")
+        return True
 
     def cancel(self) -> None:
         deadline = time.monotonic() + _CANCEL_SECONDS
@@ -94,33 +129,32 @@ class SparkJob:
                     self._spark.sparkContext.cancelJobsWithTag(self._tag)
             self._done.wait(0.5)
 
-    def _collect(self, frame: Any) -> None:
+    def _collect(self, frame: Any, properties: dict[str, str | None], tags: set[str]) -> None:
         try:
-            for name, value in self._properties.items():
+            for name, value in properties.items():
                 if value is not None:
                     self._spark.sparkContext.setLocalProperty(name, value)
-            for tag in self._session_tags:
+            for tag in tags:
                 self._spark.addTag(tag)
             if is_connect(self._spark):
                 self._spark.addTag(self._tag)
             else:
                 self._spark.sparkContext.addJobTag(self._tag)
-            self.replies = [(row["name"], bytes(row["data"])) for row in frame.collect()]
+            self.replies = [pickle.loads(row["reply"]) for row in frame.collect()]
         except Exception as error:
             self.error = error
         finally:
             self._done.set()
 
 
-def _on_batches(task: Callable[[], Iterable[Reply]]) -> Callable[[Iterable[Any]], Iterator[Any]]:
+def _on_batches(task: Task) -> Callable[[Iterable[Any]], Iterator[Any]]:
     def run(batches: Iterable[Any]) -> Iterator[Any]:
         import pyarrow as pa
 
         for _ in batches:  # Spark reuses a Python worker only if it has read all its input.
             pass
-        schema = pa.schema([("name", pa.string()), ("data", pa.binary())])
-        for name, data in task():
-            yield pa.record_batch([[name], [data]], schema=schema)
+        for reply in task():
+            yield pa.record_batch([[pickle.dumps(reply)]], names=["reply"])
 
     return run
 
@@ -132,32 +166,26 @@ def without_java_stack(error: Exception) -> str:
     return "\n".join(dict.fromkeys(kept))[:4000]
 
 
-def is_any_running() -> bool:
-    """Whether a launch of this driver occupies slots."""
-    return bool(_holding_slots)
-
-
 class Stage:
-    """Submits the tasks: a barrier stage, or ordinary tasks where Spark refuses one.
+    """Submits the tasks of a launch: a barrier stage, or ordinary tasks where Spark refuses one.
 
-    ``is_shared`` says that executors are meant to see the spec's channel; otherwise a first, empty stage
-    asks them. ``is_patient`` lifts the limit on waiting for slots.
+    Where executors may not see the channel, a first stage asks them. ``has_limit`` says that the user has
+    chosen ``start_timeout``.
     """
 
-    def __init__(self, spark: Any, spec: Spec, *, is_shared: bool, is_patient: bool) -> None:
-        self._spark = spark
-        self._spec = spec
-        self._is_patient = is_patient
-        self._is_asking = not is_shared
-        self._is_unshared = False
-        self._is_gathering = False
-        self._is_barrier = not slots.is_dynamic(spark)
-        self._profile = slots.profile_for(spark, spec.size, spec.env)
+    def __init__(self, cluster: Cluster, spec: Spec, *, has_limit: bool) -> None:
+        if spec.keep_warm is None:
+            # A cluster manager may count a fork server's memory against the executor once for each fork.
+            spec = replace(spec, keep_warm=fork_server.DEFAULT_SECONDS if cluster.is_local else 0)
+        self._cluster, self._spec = cluster, spec
+        # A local master's slots are known to exist, and only this program's jobs can be using them.
+        self._is_patient = cluster.is_local and not has_limit
+        self._is_asking = not cluster.is_local and setting.get().launch is None
+        self._is_unshared = self._is_gathering = False
+        self._is_barrier = not cluster.is_dynamic
+        self._profile = cluster.profile_for(spec.size, spec.env)
+        self._warn_at = time.monotonic() + _WARNING_SECONDS
         self._job = self._submit()
-
-    @property
-    def is_queued(self) -> bool:
-        return self not in _holding_slots
 
     def wait(self, timeout: float) -> bool:
         if self._job is None:
@@ -183,6 +211,9 @@ class Stage:
             self._stop_gathering()
             # Unshared tasks cannot say that they have started; the first stage showed that they can.
             return self._is_unshared
+        if time.monotonic() > self._warn_at:
+            self._warn_at = math.inf
+            logger.warning("Still waiting for %d task slots to be free at once.", self._spec.size)
         return self._is_patient or self._job is None or bool(_holding_slots)
 
     def close(self) -> list[Problem]:
@@ -198,14 +229,17 @@ class Stage:
             _holding_slots.discard(self)
             self._stop_gathering()
         if has_ended and self._job.error is not None:
-            return [problem_of(self._job.error)]
+            text = without_java_stack(self._job.error)
+            return [
+                Problem(f"The Spark job that held the workers ended early. {text}", bool(_LOSS.search(text)))
+            ]
         return self._take_replies(self._job) if has_ended and not self._is_asking else []
 
     def _submit(self, patience: float = 0) -> SparkJob | None:
         """The job for the next step, or None while another launch is gathering its tasks."""
         spec = self._spec
         if self._is_asking:
-            task = partial(spark_task.look_for_job, spec.channel)
+            task = partial(_look_for_job, spec.channel)
         elif self._is_unshared:
             if not self._is_barrier:
                 raise RuntimeError(
@@ -213,16 +247,18 @@ class Stage:
                     "workers have no other way to meet. Set TMPDIR on the driver to a folder that every "
                     "executor can read and write, or set spark.dynamicAllocation.enabled=false."
                 )
-            task = partial(spark_task.run_unshared_task, spec, spec.channel.load(JOB))
+            task = partial(_run_unshared_task, spec, spec.channel.load(JOB))
         elif self._is_barrier:
-            task = partial(spark_task.run_task, spec)
+            task = partial(run_barrier_task, spec)
         else:
-            task = partial(spark_task.run_ordinary_task, spec, slots.may_speculate(self._spark))
+            task = partial(_run_ordinary_task, spec, self._cluster.may_speculate)
             self._is_gathering = _gathering.acquire(timeout=patience)
             if not self._is_gathering:
                 return None
         try:
-            return SparkJob(self._spark, spec.size, task, barrier=self._is_barrier, profile=self._profile)
+            return SparkJob(
+                self._cluster.spark, spec.size, task, barrier=self._is_barrier, profile=self._profile
+            )
         except BaseException:
             self._stop_gathering()
             raise
@@ -233,62 +269,159 @@ class Stage:
             _gathering.release()
 
     def _take_replies(self, job: SparkJob) -> list[Problem]:
-        problems, messages = [], defaultdict(list)
-        for name, data in job.replies:
-            if name == spark_task.OWN_PROBLEM:
-                problems.append(pickle.loads(data))
-            else:
-                messages[name].append(data)
-        for name, pieces in messages.items():
-            self._spec.channel.write(name, b"".join(pieces))
+        pieces = defaultdict(list)
+        for name, piece in job.replies:
+            pieces[name].append(piece)
+        problems = pieces.pop(PROBLEM, [])
+        for name, message in pieces.items():
+            self._spec.channel.write(name, b"".join(message))
         return problems
 
 
-def problem_of(error: Exception) -> Problem:
-    """What a failed Spark job means for its launch."""
-    text = without_java_stack(error)
-    return Problem(f"The Spark job that held the workers ended early. {text}", bool(_LOSS.search(text)))
+def run_barrier_task(spec: Spec) -> Iterator[tuple[str, Problem]]:
+    """Run one worker. A problem is returned if it can be, since Spark prints a stack trace for an error."""
+    member = _barrier_member()
+    if problem := run_child(spec, member):
+        if not problem.is_posted and len(set(member.hosts)) > 1:
+            raise RuntimeError(problem.text)  # A reply would wait for the other hosts, which wait for this.
+        yield PROBLEM, problem
 
 
-def count_slots(spark: Any, least: int, most: int, timeout: float) -> int:
+def _run_ordinary_task(spec: Spec, may_speculate: bool) -> tuple[()]:
+    """Run one worker with no barrier. The tasks meet in the channel."""
+    context = TaskContext.get()
+    assert context is not None
+    member = _member(
+        context,
+        host=executor_host(),
+        is_first_try=not context.attemptNumber(),
+        may_be_speculative=may_speculate,
+    )
+    if (problem := run_child(spec, member)) and not problem.is_posted:
+        raise RuntimeError(problem.text)  # A reply would wait for the other tasks, which wait for this one.
+    return ()
+
+
+def _look_for_job(channel: Channel) -> Iterator[str]:
+    """Reply only if this task cannot see the driver's channel."""
+    with contextlib.suppress(OSError):
+        if channel.is_open():
+            return
+    yield socket.gethostname()
+
+
+def _run_unshared_task(spec: Spec, job: bytes) -> Iterator[tuple[str, Problem | bytes]]:
+    """Run one worker where hosts share no folder, as in ``backend.run`` on a cluster, with no store.
+
+    Each task has a private channel, for which it stands in for the driver. Spark's ``allGather`` copies the
+    small messages between the channels, and the worker's own are returned to the driver at the end.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        channel = Channel(folder)
+        channel.secret = spec.channel.secret  # The workers check each other's messages with it.
+        channel.write(JOB, job)
+        spec = replace(spec, channel=channel)
+        with (
+            contextlib.closing(DriverMonitor(spec, has_reader=False)) as monitor,
+            contextlib.closing(Child(spec, _barrier_member())) as child,
+        ):
+            monitor.start()
+            received = _copy_messages(channel, child)
+        if child.problem:
+            yield PROBLEM, child.problem
+        for name in sorted(channel.names() - received):
+            if name.startswith((OUTPUT, RESULT, FAILURE)):
+                data = channel.read(name) or b""
+                for start in range(0, len(data), _REPLY_BYTES):
+                    yield name, data[start : start + _REPLY_BYTES]
+
+
+def _copy_messages(channel: Channel, child: Child) -> set[str]:
+    """Share messages with the other tasks until all their children end. Returns the names of theirs."""
+    sent: set[str] = set()
+    received: set[str] = set()
+    while True:
+        has_ended = child.wait(0.2)
+        news = {
+            name: data.hex()
+            for name in channel.names() - sent - received
+            if name.startswith((EXCHANGE, FAILURE, PROBLEM, ENDED))
+            and (data := channel.read(name)) is not None
+        }
+        sent.update(news)
+        reports = [
+            json.loads(text) for text in BarrierTaskContext.get().allGather(json.dumps([has_ended, news]))
+        ]
+        for _, messages in reports:
+            # A rank's end comes last, or its peers would take it to have skipped an exchange.
+            for name in sorted(messages.keys() - sent, key=lambda name: name.startswith(ENDED)):
+                channel.write(name, bytes.fromhex(messages[name]))
+                received.add(name)
+        if all(ended for ended, _ in reports):
+            return received
+
+
+def _barrier_member() -> Member:
+    context = BarrierTaskContext.get()
+    return _member(context, hosts=tuple(host_of(info.address) for info in context.getTaskInfos()))
+
+
+def _member(context: TaskContext, **more: Any) -> Member:
+    gpus = context.resources().get("gpu")
+    addresses = tuple(gpus.addresses) if gpus else ()
+    return Member(rank=context.partitionId(), cores=max(1, int(context.cpus())), gpus=addresses, **more)
+
+
+def executor_host() -> str:
+    """The address by which Spark knows this executor.
+
+    Only barrier tasks are told it. Every cluster manager also puts it on the executor's command line.
+    """
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            words = parent.cmdline()
+            if "--executor-id" in words and "--hostname" in words[:-1]:
+                return host_of(words[words.index("--hostname") + 1])
+    return os.environ.get("SPARK_LOCAL_HOSTNAME") or os.environ.get("SPARK_LOCAL_IP") or socket.gethostname()
+
+
+def host_of(address: str) -> str:
+    """The host in Spark's ``host``, ``host:port`` or ``[IPv6]:port``."""
+    match = re.fullmatch(r"\[(.+)\](?::\d+)?|([^:]+):\d+", address)
+    return address if match is None else match[1] or match[2]
+
+
+def count_slots(cluster: Cluster, least: int, most: int, timeout: float) -> int:
     """How many of ``most`` tasks run at once. Waits up to ``timeout`` for ``least``.
 
-    It runs tasks to find out, for where Spark cannot say, or adds executors only for tasks that wait.
+    It runs tasks to find out, where Spark cannot say, or adds executors only for tasks that wait.
     """
-    patience = _GROWTH_SECONDS if slots.is_dynamic(spark) else 0.0
-    deadline = time.monotonic() + timeout
-    count, grew_at = 0, time.monotonic()
-    while count < most and time.monotonic() < deadline:
-        job = SparkJob(spark, most, _holding(_HOLD_SECONDS), barrier=False)
-        try:
-            while not job.wait(0.1) and time.monotonic() < deadline:
-                if is_any_running():  # Fits of one driver take turns, however long that takes.
-                    deadline = time.monotonic() + timeout
-            if not job.wait(0):
-                break
-        finally:
-            job.cancel()
-        if job.error is not None:
-            raise RuntimeError(f"Could not count the task slots. {without_java_stack(job.error)}")
-        before, count = count, most_at_once([json.loads(data) for _, data in job.replies])
+
+    def hold() -> Iterator[tuple[float, float]]:  # It is nested, so executors need not have this package yet.
+        start = time.time()
+        time.sleep(_HOLD_SECONDS)
+        yield start, time.time()
+
+    present = cluster.check_slots(least, timeout, "num_proc" if least == most else "min_num_proc")
+    most = min(most, present or cluster.known_slots() or most)
+    if present is not None or least == most:
+        return most
+    patience = _GROWTH_SECONDS if cluster.is_dynamic else 0.0
+    count, grew_at, waiting_since = 0, time.monotonic(), time.monotonic()
+    while count < most and time.monotonic() - waiting_since < timeout:
+        job = SparkJob(cluster.spark, most, hold)
+        if not job.finish(waiting_since, timeout, "Could not count the task slots."):
+            break
+        before, count, waiting_since = count, most_at_once(job.replies), job.waiting_since
         if count > before:
             grew_at = time.monotonic()
         if count >= least and time.monotonic() - grew_at >= patience:
             break
     if count < least:
-        raise ValueError(slots.too_few(spark, "min_num_proc", least, count, timeout))
+        raise cluster.too_few("min_num_proc", least, count, timeout)
     return count
 
 
 def most_at_once(spans: Sequence[Sequence[float]]) -> int:
     """The largest number of these (start, end) spans that overlap."""
     return max(sum(start <= moment < end for start, end in spans) for moment, _ in spans)
-
-
-def _holding(seconds: float) -> Callable[[], Iterator[Reply]]:
-    def hold() -> Iterator[Reply]:  # Nested, so that executors need not have this package yet.
-        start = time.time()
-        time.sleep(seconds)
-        yield "span", json.dumps([start, time.time()]).encode()
-
-    return hold
