@@ -22,10 +22,9 @@ from fsspec import AbstractFileSystem, register_implementation
 
 from horovod_spark_ext.launch.channel import CONTROL, ENDED, STATUS, Channel
 from horovod_spark_ext.launch.driver import TICK_SECONDS, Launch
-from horovod_spark_ext.launch.heartbeat import WorkerMonitor
+from horovod_spark_ext.launch.heartbeat import Member, WorkerMonitor
 from horovod_spark_ext.launch.output import Console, OutputSender
-from horovod_spark_ext.launch.rank_assignment import Member
-from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.launch.spec import Options, Spec
 from horovod_spark_ext.runtime.progress import Phase, Position
 
 DELAY_SECONDS = 0.03
@@ -104,7 +103,7 @@ class SimulatedWorker:
     def __init__(self) -> None:
         source, self._sink = os.pipe()
         self.stdout = open(source, "rb")  # noqa: SIM115
-        self.steps = 0
+        self.steps, self.gauge = 0, self
 
     def step(self) -> None:
         self.steps += 1
@@ -149,15 +148,11 @@ class Figures:
 
 def supervise(spec: Spec, worker: SimulatedWorker, met: threading.Barrier, done: threading.Event) -> None:
     """What a supervisor does, with no process under it."""
-    channel, monitor, member = spec.channel.patient(), WorkerMonitor(spec), Member("host")
-    member.announce(channel)
-    for _ in channel.polls(spec.start_timeout):
-        monitor.read_control()
-        if (placement := member.placement(monitor.control.ranked)) is not None:
-            break
+    channel, monitor = spec.channel.patient(), WorkerMonitor(spec)
+    placement = monitor.wait_for_rank(Member("host"), done.is_set)
     assert placement is not None
     monitor.start(placement.rank, worker)
-    channel.exchange("address", 1, "host:port", placement.rank, spec.size, spec.start_timeout)
+    channel.exchange("address", 1, "host:port", placement.rank, spec.size, spec.start_limit)
     met.wait()
     output = OutputSender(
         channel, placement.rank, {"stdout": worker.stdout}, lambda: monitor.control.holds_output
@@ -173,7 +168,7 @@ def simulate(ranks: int, seconds: float) -> Figures:
     bucket = SimulatedFileSystem.bucket = Bucket()
     workers, screen = [SimulatedWorker() for _ in range(ranks)], Screen()
     met, done = threading.Barrier(ranks + 1, timeout=120), threading.Event()
-    spec = Spec(Channel("simulated://bucket/run"), ranks, 600, 1800, {})
+    spec = Options().spec(Channel("simulated://bucket/run"), ranks, {})
 
     def train() -> None:
         while not done.wait(1 - (time.monotonic() - began) % 1):

@@ -75,16 +75,16 @@ class Channel:
         is_local = url.startswith("file://") or "://" not in url
         if is_local:
             # fsspec would read "::" in a folder's name as a chain of file systems.
-            fs, self._path = fsspec.filesystem("file"), os.path.abspath(url.removeprefix("file://"))
+            fs, self.path = fsspec.filesystem("file"), os.path.abspath(url.removeprefix("file://"))
         else:
-            fs, self._path = fsspec.core.url_to_fs(url, **options)
+            fs, self.path = fsspec.core.url_to_fs(url, **options)
         self.clock = clock
         self.secret = signing.NO_SECRET
         self.redact = Redactor(url, options)
-        self.location = self._path if is_local else self.redact(url.rstrip("/"))
+        self.location = self.path if is_local else self.redact(url.rstrip("/"))
         self.interval = 0.1 if is_local else 1.0  # Seconds between polls. Object stores charge for each.
         self._connection = _Connection(pickling.dump_payload(fs), fs)
-        self._patience = _BRIEF_SECONDS
+        self.patience = _BRIEF_SECONDS  # How long a request is repeated.
 
     def __repr__(self) -> str:
         return f"Channel({self.location!r})"
@@ -97,15 +97,15 @@ class Channel:
     def patient(self) -> Channel:
         """The same channel for requests that nobody repeats, which ride out as long an outage as a run."""
         same = copy.copy(self)
-        same._patience = OUTAGE_SECONDS
+        same.patience = OUTAGE_SECONDS
         return same
 
     def create(self, prefix: str = FOLDER_PREFIX) -> Channel:
         """Make a channel inside this folder, with a random name and a secret of its own."""
         name, inner = f"{prefix}{uuid.uuid4().hex[:12]}", copy.copy(self)
-        inner._path, inner.location = self._file(name), f"{self.location}/{name}"
+        inner.path, inner.location = self._file(name), f"{self.location}/{name}"
         inner.secret = signing.new_secret()
-        self._request(lambda: files.make_parents(self.fs, inner._file(JOB)))
+        self._request(lambda: files.make_parents(self.fs, posixpath.join(inner.path, JOB)))
         return inner
 
     def is_open(self) -> bool:
@@ -163,7 +163,7 @@ class Channel:
         # A listing that examines each entry fails when a message is deleted under it.
         for _ in range(3):
             with contextlib.suppress(FileNotFoundError):
-                paths = self._request(lambda: self.fs.ls(self._path, detail=False))
+                paths = self._request(lambda: self.fs.ls(self.path, detail=False))
                 return set(filter(written.MESSAGE_NAME.fullmatch, map(posixpath.basename, paths)))
         return set()
 
@@ -186,8 +186,8 @@ class Channel:
         self.delete(self.names())
         # Object stores have no folder to remove, and pyarrow's rmdir takes a folder's contents with it.
         with contextlib.suppress(OSError, ValueError):
-            if not self.fs.async_impl and not self.fs.ls(self._path, detail=False):
-                self.fs.rmdir(self._path)
+            if not self.fs.async_impl and not self._request(lambda: self.fs.ls(self.path, detail=False)):
+                self.fs.rmdir(self.path)
 
     def polls(self, seconds: float) -> Iterator[float]:
         """Yield the seconds waited so far: at once, then less and less often, until ``seconds`` are over."""
@@ -256,11 +256,11 @@ class Channel:
         )
 
     def _request(self, action: Callable[[], T]) -> T:
-        self.fs.invalidate_cache(self._path)
-        return persist(action, self._patience, self.clock)
+        self.fs.invalidate_cache(self.path)
+        return persist(action, self.patience, self.clock)
 
     def _file(self, name: str) -> str:
-        return posixpath.join(self._path, name)
+        return posixpath.join(self.path, name)
 
 
 class _Connection:

@@ -20,7 +20,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, cast
 
-from horovod_spark_ext.launch.channel import JOB, RESULT, WRAPPED_JOB, Channel, in_parallel, ranks_in
+from horovod_spark_ext.launch.channel import (
+    FAILURE,
+    JOB,
+    PROBLEM,
+    RESULT,
+    WRAPPED_JOB,
+    Channel,
+    in_parallel,
+    ranks_in,
+)
 from horovod_spark_ext.launch.child import run_child
 from horovod_spark_ext.launch.failure import Failure, Problem, WorkerError, launch_error
 from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
@@ -32,7 +41,7 @@ from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.signing import NO_SECRET, SignatureError
 from horovod_spark_ext.runtime.timing import CLOCK, Clock
-from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.runtime.worker_context import WorkerContext, bound, of_thread
 
 logger = logging.getLogger(__name__)
 
@@ -55,14 +64,9 @@ class Setting:
 setting = ContextVar("launch_setting", default=Setting())  # noqa: B039
 
 
-@contextlib.contextmanager
-def use_setting(**changes: Any) -> Iterator[None]:
+def use_setting(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Change these fields of the calling thread's ``Setting`` within the block."""
-    token = setting.set(replace(setting.get(), **changes))
-    try:
-        yield
-    finally:
-        setting.reset(token)
+    return bound(setting, replace(setting.get(), **changes))
 
 
 class Tasks(Protocol):
@@ -198,13 +202,14 @@ class Launch:
             self.show_output()
         if monitor.verdict is not None:
             raise monitor.verdict from None
-        returned = ranks_in(monitor.names, RESULT)
-        if not monitor.failures and len(returned & monitor.ended) == self.spec.size:
+        returned, failures = ranks_in(monitor.names, RESULT), monitor.records(FAILURE)
+        if not failures and len(returned & monitor.ended) == self.spec.size:
             return  # Whatever befell the tasks came too late to matter.
         problems = [
-            replace(each, text=self.channel.redact(each.text)) for each in (*problems, *monitor.problems)
+            replace(each, text=self.channel.redact(each.text))
+            for each in (*problems, *monitor.records(PROBLEM))
         ]
-        error = launch_error(monitor.failures, problems, any_result=bool(returned))
+        error = launch_error(failures, problems, any_result=bool(returned))
         if error is not None:
             raise error from error.__cause__
 
@@ -285,6 +290,7 @@ def launch_for(
             return
         launch = fit
         if fit.is_adopted:  # A subclass runs workers a second time, and a channel serves only once.
+            fit.output.save_logs(fit.folder)  # Saved later, they would replace those of this run.
             spec, posted = replace(fit.spec, channel=fit.folder), fit.channel.patient().load(JOB)
             launch = stack.enter_context(Launch(spec, posted, options.console))
         launch.is_adopted = True
@@ -397,7 +403,7 @@ def _run_in_driver(spec: Spec, outcome: _InDriver) -> _Returned:
         warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
         context = WorkerContext(threads=usable_cores(), timeout=spec.peer_limit, on_report=outcome.on_report)
-        with worker_context.set_for_thread(context), pickling.borrowing_classes(), use_setting(launch=None):
+        with bound(of_thread, context), pickling.borrowing_classes(), use_setting(launch=None):
             outcome.returned = _run_job(spec.channel)
     except Exception as error:
         failure = Failure.from_exception(0, error, spec.channel.redact)

@@ -6,7 +6,7 @@ checkpoint and none of the user's code. Each counts seconds on its own clock, so
 time.
 
 The control message also gives ranks to processes that start one by one, as ordinary Spark tasks and those of
-a user's backend do. Each posts itself as a member, and the driver names them in rank order once all have come.
+a user's backend do. Each posts itself as a member, and the driver names them in order once all have come.
 """
 
 from __future__ import annotations
@@ -307,13 +307,9 @@ class DriverMonitor(_Monitor):
         self._can_write = True
         self._writing, self._checking = threading.Lock(), threading.Lock()
 
-    @property
-    def failures(self) -> list[Failure]:
-        return self._records_of(FAILURE)
-
-    @property
-    def problems(self) -> list[Problem]:
-        return self._records_of(PROBLEM)
+    def records(self, kind: str) -> list[Any]:
+        """The members, failures or problems that have been posted so far."""
+        return [record for name, record in self._records.items() if name.startswith(kind)]
 
     def start(self) -> None:
         """Post the first heartbeat, and go on from two threads: a slow listing must not delay the next."""
@@ -355,16 +351,16 @@ class DriverMonitor(_Monitor):
         if (verdict := self._assign_ranks() or self._find_silence() or self._find_stall()) is not None:
             self.stop(verdict)
         # The rank that caused a lost connection may still be unwinding, and a stop would lose its traceback.
-        failures = self.failures
+        failures = self.records(FAILURE)
         is_overdue = self._failing.seconds(bool(failures)) > _CAUSE_SECONDS
-        if self.problems or any(is_overdue or not failure.is_consequence for failure in failures):
+        if self.records(PROBLEM) or any(is_overdue or not failure.is_consequence for failure in failures):
             self.stop()
         backlog = sum(name.startswith(OUTPUT) for name in self.names)
         if (is_behind := self._has_reader and backlog > 64 + 4 * self.spec.size) != self.control.holds_output:
             self._post(holds_output=is_behind)
 
     def _assign_ranks(self) -> Exception | None:
-        spec, members = self.spec, self._records_of(MEMBER)
+        spec, members = self.spec, self.records(MEMBER)
         # Spark's tasks may be queued behind other jobs, so their backend keeps the time for them.
         is_late = self._gathering.seconds(bool(members)) > spec.start_limit
         lack_ranks = any(member.rank is None for member in members)
@@ -430,6 +426,3 @@ class DriverMonitor(_Monitor):
         else:
             return True
         return False
-
-    def _records_of(self, kind: str) -> list[Any]:
-        return [record for name, record in self._records.items() if name.startswith(kind)]

@@ -184,7 +184,7 @@ class OutputReceiver:
 
     def save_logs(self, folder: Channel) -> None:
         def save(rank: int) -> None:
-            with self._logs[rank] as log, folder.open_plain_file(f"rank-{rank}.log") as file:
+            with self._logs.pop(rank) as log, folder.open_plain_file(f"rank-{rank}.log") as file:
                 log.seek(0)
                 shutil.copyfileobj(log, file)
 

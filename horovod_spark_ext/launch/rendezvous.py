@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import ipaddress
 import json
 import math
 import os
@@ -24,8 +23,8 @@ from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from horovod_spark_ext.runtime import progress, worker_context
-from horovod_spark_ext.runtime.placement import has_chosen_interface, interface_of, listen, resolve
+from horovod_spark_ext.runtime import placement, progress, worker_context
+from horovod_spark_ext.runtime.placement import is_loopback, listen, listen_at, resolve
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 # A value is one Gloo address for each peer, of about 140 bytes.
@@ -116,7 +115,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        interface = interface_of(resolve(context.host))
+        interface = placement.interface_of(resolve(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
             "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
@@ -130,7 +129,7 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
             **dict.fromkeys(_INTERFACE_VARIABLES, interface),
         }
-        kept = set(os.environ) - set(_INTERFACE_VARIABLES if has_chosen_interface() else ())
+        kept = set(os.environ) - set(_INTERFACE_VARIABLES if placement.has_chosen_interface() else ())
         yield {
             **{name: str(value) for name, value in defaults.items() if value and name not in kept},
             **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},
@@ -200,24 +199,14 @@ def _confine(module: Any, own_host: str) -> None:
 
 def _listen_for_torch(named_host: str, own_host: str, port: int) -> socket.socket | None:
     """None if the port is taken, as by an earlier store of this process, which torch then shares."""
-    named, own = resolve(named_host), resolve(own_host)
+    address, named = resolve(own_host), resolve(named_host)
     # A host's own name may mean loopback to itself alone, and a name may stand for an address of no host.
-    is_hidden = ipaddress.ip_address(named).is_loopback and not ipaddress.ip_address(own).is_loopback
-    address = own if is_hidden or not _is_local(named) else named
+    if is_loopback(address) or not is_loopback(named):
+        with contextlib.suppress(OSError), listen_at(named, 0):
+            address = named
     try:
-        return socket.create_server((address, port), family=_family(address), backlog=socket.SOMAXCONN)
+        return listen_at(address, port)
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise
     return None
-
-
-def _is_local(address: str) -> bool:
-    with contextlib.suppress(OSError), socket.socket(_family(address)) as probe:
-        probe.bind((address, 0))
-        return True
-    return False
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -26,6 +26,7 @@ from typing import Any
 import cloudpickle
 
 from horovod_spark_ext.runtime import edited_code
+from horovod_spark_ext.runtime.worker_context import bound
 
 _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _borrowed: ContextVar[list[type] | None] = ContextVar("borrowed_classes", default=None)
@@ -107,11 +108,8 @@ def _by_value(module: ModuleType) -> Iterator[None]:
 def noting_modules() -> Iterator[dict[str, str]]:
     """Yields the digests of the user's modules that pickles made in the block import by name."""
     named: dict[str, str] = {}
-    token = _named.set(named)
-    try:
+    with bound(_named, named):
         yield named
-    finally:
-        _named.reset(token)
 
 
 def dumps(obj: Any) -> bytes:
@@ -141,11 +139,10 @@ def borrowing_classes() -> Iterator[None]:
     A worker in the driver needs that: a method may refer to the user's model, and must mean the copy.
     """
     borrowed: list[type] = []
-    token = _borrowed.set(borrowed)
     try:
-        yield
+        with bound(_borrowed, borrowed):
+            yield
     finally:
-        _borrowed.reset(token)
         with _borrowing:
             for cls in borrowed:
                 _borrowers[cls] -= 1

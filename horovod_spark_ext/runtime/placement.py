@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import errno
 import ipaddress
-import numbers
 import os
 import random
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from data_loaders.arguments import is_whole_number
 
 LOOPBACK = "127.0.0.1"
 
@@ -50,12 +51,11 @@ class Placement:
             return int(asked)
         return self.cores or max(1, usable_cores() // self.local_size)
 
-    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
-        """The variables to set for this worker. ``env`` may change its thread counts, but not its rank."""
-        return self.shared_variables(env) | self.rank_variables()
-
     def shared_variables(self, env: Mapping[str, str]) -> dict[str, str]:
-        """The variables that are the same for a host's workers, and are read at import."""
+        """The variables that are the same for a host's workers, and are read at import.
+
+        ``env`` may change the thread counts. It cannot change a rank, since ``rank_variables`` come last.
+        """
         return {
             **{name: os.environ.get(name, value) for name, value in ALLOCATOR.items()},
             **dict.fromkeys(_THREAD_VARIABLES, str(self.threads(env))),
@@ -95,7 +95,7 @@ class Placement:
         own = self.address(nics)
         # Debian gives a host's own name to 127.0.1.1.
         is_on_several = self.local_size < len(self.hosts)
-        if is_on_several and not nics and _is_loopback(own) and not all(map(_is_loopback, self.hosts)):
+        if is_on_several and not nics and is_loopback(own) and not all(map(is_loopback, self.hosts)):
             raise ValueError(
                 f"This host is known as {own!r}, which here means {resolve(own)}, and workers on other hosts "
                 "cannot reach that. Name its interface, as in SparkBackend(nics='eth0'), or correct "
@@ -104,7 +104,8 @@ class Placement:
         return own
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
+    """Whether the name or address leads only to this host."""
     try:
         return ipaddress.ip_address(resolve(host)).is_loopback
     except OSError:
@@ -144,9 +145,15 @@ def _addresses_by_interface() -> dict[str, list[str]]:
 def listener_variables(nics: Sequence[str], port_range: Any) -> dict[str, str]:
     """The variables that hold a worker's listeners to these settings."""
     found = {_NICS: ",".join(nics)} if nics else {}
-    if port_range is not None:
-        found[_PORT_RANGE] = "{}-{}".format(*_checked_ports(port_range))
-    return found
+    if port_range is None:
+        return found
+    ends = list(port_range) if isinstance(port_range, tuple | list) else []
+    if len(ends) != 2 or not all(map(is_whole_number, ends)) or not 1 <= ends[0] <= ends[1] <= 65535:
+        raise ValueError(
+            "port_range must be the first and the last port, from 1 to 65535, such as (40000, 40099), but "
+            f"got {port_range!r}."
+        )
+    return found | {_PORT_RANGE: f"{ends[0]}-{ends[1]}"}
 
 
 def has_chosen_interface() -> bool:
@@ -160,11 +167,14 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def listen_at(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+
+
 def listen(host: str) -> socket.socket:
     """A listener on ``host`` alone, at a free port of the backend's ``port_range``."""
-    address = resolve(host)
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    ports = [0]
+    address, ports = resolve(host), [0]
     if text := os.environ.get(_PORT_RANGE):
         first, last = map(int, text.split("-"))
         ports = list(range(first, last + 1))
@@ -172,7 +182,7 @@ def listen(host: str) -> socket.socket:
         random.SystemRandom().shuffle(ports)
     for port in ports:
         try:
-            return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+            return listen_at(address, port)
         except OSError as error:
             if not text or error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise
@@ -180,16 +190,3 @@ def listen(host: str) -> socket.socket:
         f"No port in port_range {text} is free at {address} on {socket.gethostname()}. Widen it: a launch "
         "takes up to three ports on rank 0's host, or with TensorFlow one for each worker."
     )
-
-
-def _checked_ports(port_range: Any) -> tuple[int, int]:
-    ends = list(port_range) if isinstance(port_range, tuple | list) else []
-    is_pair = len(ends) == 2 and all(
-        isinstance(end, numbers.Integral) and not isinstance(end, bool) for end in ends
-    )
-    if not is_pair or not 1 <= ends[0] <= ends[1] <= 65535:
-        raise ValueError(
-            "port_range must be the first and the last port, from 1 to 65535, such as (40000, 40099), but "
-            f"got {port_range!r}."
-        )
-    return int(ends[0]), int(ends[1])

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from horovod_spark_ext.runtime.worker_context import bound
+
 T = TypeVar("T")
 
 
@@ -32,65 +34,46 @@ CLOCK = Clock()
 
 @dataclass
 class Spent:
-    """Seconds. ``training`` includes the other two."""
+    """The seconds of a worker's fit. ``training`` includes ``data`` and ``checkpoints``."""
 
     training: float = 0.0
     data: float = 0.0
     checkpoints: float = 0.0
-
-
-@dataclass
-class _Stopwatch:
-    spent: Spent
-    began: float | None = None
-    is_busy: bool = False
+    began: float | None = None  # When training did, by `perf_counter`.
+    is_counting: bool = False  # A block of `spending` is open.
 
 
 # Other threads have none, so what a prefetching thread waits for does not count.
-_stopwatch: ContextVar[_Stopwatch | None] = ContextVar("training_clock", default=None)
+_spent: ContextVar[Spent | None] = ContextVar("time_spent", default=None)
 
 
 def timed(function: Callable[..., T], *args: Any) -> tuple[T, Spent]:
-    stopwatch = _Stopwatch(Spent())
-    token = _stopwatch.set(stopwatch)
-    try:
+    """The result of a call that trains, and where its time went."""
+    spent = Spent()
+    with bound(_spent, spent):
         result = function(*args)
-    finally:
-        _stopwatch.reset(token)
-    if stopwatch.began is not None:
-        stopwatch.spent.training = time.perf_counter() - stopwatch.began
-    return result, stopwatch.spent
+    if spent.began is not None:
+        spent.training = time.perf_counter() - spent.began
+    return result, spent
 
 
 def begin_training() -> None:
-    if (stopwatch := _stopwatch.get()) is not None and stopwatch.began is None:
-        stopwatch.began = time.perf_counter()
+    """Record that the first epoch begins. Later calls do nothing."""
+    if (spent := _spent.get()) is not None and spent.began is None:
+        spent.began = time.perf_counter()
 
 
 @contextmanager
-def starting() -> Iterator[None]:
-    """Leave the block out, as if it had run before the first epoch."""
-    stopwatch = _stopwatch.get()
-    if stopwatch is None or stopwatch.began is None:
+def spending(purpose: Literal["start", "data", "checkpoints"]) -> Iterator[None]:
+    """Count the block, unless it lies in another. A start is left out, as if it had run before training."""
+    spent = _spent.get()
+    if spent is None or spent.began is None or spent.is_counting:
         yield
         return
-    elapsed = time.perf_counter() - stopwatch.began
+    spent.is_counting, began = True, time.perf_counter()
     try:
         yield
     finally:
-        stopwatch.began = time.perf_counter() - elapsed
-
-
-@contextmanager
-def spending(purpose: Literal["data", "checkpoints"]) -> Iterator[None]:
-    """Count the block, unless it lies in another."""
-    stopwatch = _stopwatch.get()
-    if stopwatch is None or stopwatch.began is None or stopwatch.is_busy:
-        yield
-        return
-    stopwatch.is_busy, began = True, time.perf_counter()
-    try:
-        yield
-    finally:
-        stopwatch.is_busy = False
-        setattr(stopwatch.spent, purpose, getattr(stopwatch.spent, purpose) + time.perf_counter() - began)
+        total = "began" if purpose == "start" else purpose  # A later beginning shortens the training time.
+        setattr(spent, total, getattr(spent, total) + time.perf_counter() - began)
+        spent.is_counting = False

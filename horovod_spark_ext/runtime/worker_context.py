@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from data_loaders.stored_paths import public
 from horovod_spark_ext.runtime.placement import LOOPBACK
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -86,18 +88,17 @@ class WorkerContext:
 
 # A worker process has one context for all its threads. The driver may run several fits, one a thread.
 _of_process: WorkerContext | None = None
-_of_thread: ContextVar[WorkerContext | None] = ContextVar("worker_context", default=None)
+of_thread: ContextVar[WorkerContext | None] = ContextVar("worker_context", default=None)
 
 
 def find() -> WorkerContext | None:
     """The running worker's context, or None outside a worker."""
-    return _of_thread.get() or _of_process
+    return of_thread.get() or _of_process
 
 
 def current() -> WorkerContext:
     """The running worker's context."""
-    context = find()
-    if context is None:
+    if (context := find()) is None:
         raise RuntimeError("There is no worker context here: call this in a function that a backend runs.")
     return context
 
@@ -126,12 +127,13 @@ def set_for_process(context: WorkerContext) -> None:
 
 
 @contextlib.contextmanager
-def set_for_thread(context: WorkerContext) -> Iterator[None]:
-    token = _of_thread.set(context)
+def bound(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable this value within the block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _of_thread.reset(token)
+        variable.reset(token)
 
 
 def choose_gpu(context: WorkerContext, count: int) -> int | None:

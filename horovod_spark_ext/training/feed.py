@@ -34,7 +34,7 @@ from data_loaders import (
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
 from data_loaders.reading.resampling import CheckedLoader
 from horovod_spark_ext.runtime import progress
-from horovod_spark_ext.runtime.timing import spending, starting
+from horovod_spark_ext.runtime.timing import spending
 
 logger = logging.getLogger(__name__)
 
@@ -408,7 +408,7 @@ class Feed:
         """Return the next batch without consuming it. Raises ``RuntimeError`` if the loader has run dry."""
         if self._held is _END:
             # The first batch waits for a whole window or cache, and only Lightning asks for it in an epoch.
-            with starting() if self._training and not self.drawn else spending("data"):
+            with spending("start" if self._training and not self.drawn else "data"):
                 while self._cursor is not None and self._cursor.batches_to_drop and self._next() is not _END:
                     self._cursor.batches_to_drop -= 1
                     progress.count_batch()

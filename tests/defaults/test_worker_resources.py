@@ -7,7 +7,7 @@ import pytest
 
 import horovod_spark_ext
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
-from horovod_spark_ext.launch import dispatch
+from horovod_spark_ext.launch import driver
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from tests.contract.frameworks import Torch
 from tests.contract.loaders import PlainLoader
@@ -55,7 +55,7 @@ def test_a_fits_workers_listen_on_loopback_for_one_host(regression, tmp_path):
 def test_a_worker_that_was_assigned_a_gpu_refuses_a_cpu_build(framework, regression, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr(dispatch, "WorkerContext", lambda **given: WorkerContext(gpus=("0",), **given))
+    monkeypatch.setattr(driver, "WorkerContext", lambda **given: WorkerContext(gpus=("0",), **given))
     with pytest.raises(WorkerError, match=r"Spark assigned GPU '0' to rank 0, but its .*use_gpu=False"):
         framework.estimator().fit_on_parquet(**regression.paths)
     assert framework.estimator(use_gpu=False).fit_on_parquet(**regression.paths).getEpochMetrics()

@@ -6,21 +6,26 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 from fsspec import AbstractFileSystem
 
-from horovod_spark_ext.launch.backend import LocalBackend
-from horovod_spark_ext.launch.dispatch import run_workers
-from horovod_spark_ext.launch.driver import use_setting
+from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.launch.channel import Channel
+from horovod_spark_ext.launch.driver import run_workers, setting, use_setting
+from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.runtime.timing import Clock
 
 
-def launch(backend, function, folder, *args, **keywords):
+def launch(backend, function, folder, *args, storage_options=None, env=None, **options):
     """Call ``backend.run`` as a fit does, with the launch's files in ``folder``."""
-    return run_workers(backend, function, args, folder=str(folder), **keywords)
+    channel = Channel(str(folder), storage_options, setting.get().clock)
+    spec = replace(options_of(backend), env={}, **options).spec(channel, backend.num_processes(), env)
+    return run_workers(backend, partial(function, *args), spec, None)
 
 
 class FastClock(Clock):

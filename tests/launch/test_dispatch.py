@@ -10,6 +10,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.runtime import worker_context
+from tests.contract.frameworks import Torch
 from tests.launch import jobs
 from tests.launch.jobs import launch
 
@@ -153,6 +154,6 @@ def test_a_store_error_on_the_driver_does_not_quote_the_option(tmp_path):
 
 
 @pytest.mark.parametrize("backend", [LocalBackend, object(), 2])
-def test_what_is_not_a_backend_is_refused(backend, tmp_path):
+def test_what_is_not_a_backend_is_refused(backend, regression):
     with pytest.raises(TypeError, match=r"run\(fn, args, env\) and num_processes\(\)"):
-        launch(backend, print, tmp_path)
+        Torch().estimator(backend=backend).fit_on_parquet(**regression.paths)

@@ -13,7 +13,7 @@ from horovod_spark_ext.launch.child import try_stores
 from horovod_spark_ext.launch.spark import preflight
 from horovod_spark_ext.launch.spark.probe import installation, is_same
 from horovod_spark_ext.launch.spark.slots import cores_for_each_gpu
-from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.launch.spec import Options
 from horovod_spark_ext.runtime import placement
 from horovod_spark_ext.runtime.placement import Placement
 from tests.cluster import pythons
@@ -78,7 +78,7 @@ def test_a_store_that_a_host_can_read_and_not_write_is_named(tmp_path):
     Channel(str(tmp_path / "store" / "check")).write(JOB)
     fsspec.register_implementation(ReadOnly.protocol, ReadOnly, clobber=True)
     channel = Channel(f"read-only://{tmp_path}/store/check", {"token": "open-sesame"})
-    problem = try_stores([Spec(channel, 1, 60, 60, {})])
+    problem = try_stores([Options().spec(channel, 1, {})])
     assert (
         f"cannot write to read-only://{tmp_path}/store (PermissionError: mounted read-only)" in problem.text
     )

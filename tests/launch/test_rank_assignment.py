@@ -8,7 +8,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import WorkerLostError
 from horovod_spark_ext.launch.child import run_child
-from horovod_spark_ext.launch.rank_assignment import Member
+from horovod_spark_ext.launch.heartbeat import Member
 from horovod_spark_ext.launch.spark.stage import most_at_once
 from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs

@@ -10,7 +10,7 @@ import pytest
 
 from data_loaders.storage import files, retries
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError, WorkerLostError
-from horovod_spark_ext.launch.failure import Failure, Problem, first_cause, launch_error
+from horovod_spark_ext.launch.failure import Failure, Problem, launch_error
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.spark_ml.batching import WorkerBatches
@@ -80,7 +80,7 @@ class Shrinking(LocalBackend):
         super().__init__(num_proc)
         self.slots, self.errors, self.sizes = slots, errors, []
 
-    def _available_size(self, least, most):
+    def available_size(self, least, most):
         return min(most, self.slots[len(self.sizes)])
 
     def run(self, fn, args=(), kwargs=None, env=None):
@@ -90,13 +90,21 @@ class Shrinking(LocalBackend):
         return super().run(fn, args, kwargs, env)
 
 
+@pytest.fixture
+def shrinking(monkeypatch):
+    monkeypatch.setattr("horovod_spark_ext.spark_ml.retries.available_size", Shrinking.available_size)
+    return Shrinking
+
+
 def losses(count):
     return [WorkerLostError("Worker rank 1 is gone.", 1) for _ in range(count)]
 
 
 @pytest.mark.parametrize(("params", "launches"), [({}, 3), ({"max_retries": 0}, 1), ({"max_retries": 4}, 5)])
-def test_max_retries_bounds_the_launches_and_the_error_says_how_to_go_on(regression, store, params, launches):
-    backend = Shrinking(2, [], losses(9))
+def test_max_retries_bounds_the_launches_and_the_error_says_how_to_go_on(
+    shrinking, regression, store, params, launches
+):
+    backend = shrinking(2, [], losses(9))
     with pytest.raises(WorkerError, match=r"(?s)rank 1 is gone.*No retry is left.*run_id='mine'") as caught:
         Torch().estimator(backend=backend, store=store, run_id="mine", **params).fit_on_parquet(
             **regression.paths
@@ -106,23 +114,23 @@ def test_max_retries_bounds_the_launches_and_the_error_says_how_to_go_on(regress
 
 @pytest.mark.parametrize(("least", "sizes"), [(None, [4, 4, 4]), (2, [3, 2, 4])])
 def test_only_with_min_num_proc_does_each_start_take_the_slots_that_there_are(
-    regression, store, least, sizes
+    shrinking, regression, store, least, sizes
 ):
-    backend = Shrinking(4, [3, 2, 9], losses(3))
+    backend = shrinking(4, [3, 2, 9], losses(3))
     with pytest.raises(WorkerError, match="No retry is left"):
         Torch().estimator(backend=backend, store=store, min_num_proc=least).fit_on_parquet(**regression.paths)
     assert backend.sizes == sizes
 
 
-def test_a_restart_that_counted_a_lost_slot_starts_again_with_fewer_workers(store, caplog):
-    backend = Shrinking(2, [2, 2, 1], [*losses(1), TimeoutError("Only 0 of 2 workers started")])
+def test_a_restart_that_counted_a_lost_slot_starts_again_with_fewer_workers(shrinking, store, caplog):
+    backend = shrinking(2, [2, 2, 1], [*losses(1), TimeoutError("Only 0 of 2 workers started")])
     sizes = train(backend, store, lambda job: (job.workers, worker_context.size()), 1, min_num_proc=1)
     assert (sizes, backend.sizes) == ((1, 1), [2, 2, 1])
     assert "goes on with 1 workers in place of 2" in caplog.text
 
 
-def test_a_start_that_times_out_on_as_many_slots_as_before_is_not_retried(store):
-    backend = Shrinking(2, [2, 2], [TimeoutError("Only 0 of 2 workers started")])
+def test_a_start_that_times_out_on_as_many_slots_as_before_is_not_retried(shrinking, store):
+    backend = shrinking(2, [2, 2], [TimeoutError("Only 0 of 2 workers started")])
     with pytest.raises(TimeoutError, match="Only 0 of 2"):
         train(backend, store, print, min_num_proc=1)
     assert backend.sizes == [2]
@@ -196,5 +204,5 @@ PEER_GONE = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection closed by 
     ],
 )
 def test_only_a_loss_from_outside_is_worth_a_retry(failures, problems, rank, is_retried):
-    error = launch_error(first_cause(failures()), problems, any_result=False)
+    error = launch_error(failures(), problems, any_result=False)
     assert (getattr(error, "rank", None), isinstance(error, WorkerLostError)) == (rank, is_retried)

@@ -8,7 +8,7 @@ import pytest
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
 from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.launch.spark.slots import configured_slots
-from horovod_spark_ext.launch.spark.task import host_of
+from horovod_spark_ext.launch.spark.stage import host_of
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import Placement, interface_of, usable_cores
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -53,7 +53,7 @@ def test_several_hosts_give_local_ranks_and_announce_their_own_address():
     placements = [Placement(rank, hosts) for rank in range(4)]
     assert [place.address() for place in placements] == ["a.test", "::1", "a.test", "b.test"]
     assert [(place.local_rank, place.local_size) for place in placements] == [(0, 2), (0, 1), (1, 2), (0, 1)]
-    assert [place.environment({})["NODE_RANK"] for place in placements] == ["0", "1", "0", "2"]
+    assert [place.rank_variables()["NODE_RANK"] for place in placements] == ["0", "1", "0", "2"]
     assert placements[0].address(["absent0", interface_of("127.0.0.1")]) == "127.0.0.1"
     with pytest.raises(ValueError, match="absent0"):
         placements[0].address(["absent0"])

@@ -15,7 +15,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
 from horovod_spark_ext.launch.channel import Channel
-from horovod_spark_ext.launch.spark import slots, task
+from horovod_spark_ext.launch.spark import slots, stage
 from horovod_spark_ext.runtime import worker_context
 from tests.launch import jobs
 
@@ -26,7 +26,7 @@ def test_every_slot_gets_a_fresh_worker_with_only_the_env_given(spark, tmp_path,
     monkeypatch.setenv("DRIVER_ONLY", "1")
     names = ("DRIVER_ONLY", "GIVEN", "OMP_NUM_THREADS", "RANK")
     backend = SparkBackend(env={"GIVEN": "yes"})
-    results = jobs.launch(backend, jobs.describe, tmp_path, *names, spark=spark)
+    results = jobs.launch(backend, jobs.describe, tmp_path, *names)
 
     assert len({result["pid"] for result in results}) == 2
     for rank, result in enumerate(results):
@@ -134,15 +134,15 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
 
         from pyspark import BarrierTaskContext, BarrierTaskInfo
 
-        from horovod_spark_ext.launch.spark.task import run_task
+        from horovod_spark_ext.launch.spark.stage import run_barrier_task
 
         if BarrierTaskContext.get().partitionId() == 1:
             spec = dataclasses.replace(spec, channel=Channel("memory://not-mounted"))
         infos = [BarrierTaskInfo("127.0.0.1:1"), BarrierTaskInfo("127.0.0.2:1")]
         with mock.patch.object(BarrierTaskContext, "getTaskInfos", return_value=infos):
-            return list(run_task(spec))
+            return list(run_barrier_task(spec))
 
-    monkeypatch.setattr(task, "run_task", on_two_hosts)
+    monkeypatch.setattr(stage, "run_barrier_task", on_two_hosts)
     with pytest.raises(RuntimeError, match="cannot see memory://not-mounted"):
         SparkBackend(2).run(time.sleep, (600,))
 
@@ -150,9 +150,9 @@ def test_one_host_that_cannot_see_the_store_stops_the_other_hosts(monkeypatch):
 @pytest.mark.release
 def test_run_works_where_hosts_share_no_folder(monkeypatch):
     # The driver's temporary folder becomes one that no other process can see.
-    monkeypatch.setattr(slots, "is_local", lambda spark: False)
+    monkeypatch.setattr(slots.Cluster, "is_local", False)
     monkeypatch.setattr(
-        "horovod_spark_ext.launch.backend.Channel", lambda folder, clock: Channel(f"memory://{folder}")
+        "horovod_spark_ext.launch.driver.Channel", lambda folder, clock: Channel(f"memory://{folder}")
     )
 
     def job(word):
@@ -168,7 +168,7 @@ THROUGH_CONNECT = """
 import json, sys
 from pyspark.sql import SparkSession
 from horovod_spark_ext.common.backend import SparkBackend
-from horovod_spark_ext.launch import worker_context
+from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.task import get_available_devices
 
 spark = (

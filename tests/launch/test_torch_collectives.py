@@ -104,7 +104,7 @@ def test_a_lone_worker_in_the_driver_makes_no_group():
     import torch
 
     before = dict(os.environ)
-    with worker_context.set_for_thread(worker_context.WorkerContext()), connect() as group:
+    with worker_context.bound(worker_context.of_thread, worker_context.WorkerContext()), connect() as group:
         assert not torch.distributed.is_initialized()
         assert group.allreduce(torch.tensor([2.0])).tolist() == [2.0]
         assert (group.allgather_object("a"), group.broadcast_object("b")) == (["a"], "b")

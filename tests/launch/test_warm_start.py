@@ -35,9 +35,9 @@ def launch(tmp_path, monkeypatch):
         seen = {"importer": library.IMPORTER, "setting": library.SETTING, "calls": len(library.calls)}
         return seen | {"pid": os.getpid(), "rank": os.environ["RANK"]}
 
-    def run(backend, function=report, spark=None, **more):
+    def run(backend, function=report, **more):
         folder = tmp_path / uuid.uuid4().hex
-        return jobs.launch(backend, function, folder, env=env | more, spark=spark, preload=["library"])
+        return jobs.launch(backend, function, folder, env=env | more, preload=("library",))
 
     return run
 
@@ -80,7 +80,7 @@ def test_a_wrapper_that_stays_pythons_parent_starts_cold(launch, tmp_path):
 
 def test_spark_tasks_of_a_local_master_start_warm(launch, spark):
     # Each of Spark's Python workers has a fork server of its own, and Spark chooses among them.
-    for worker in launch(SparkBackend(2, keep_warm=2), spark=spark):
+    for worker in launch(SparkBackend(2, keep_warm=2)):
         assert worker["importer"] != worker["pid"]
 
 
@@ -124,14 +124,14 @@ def test_a_fork_server_does_not_outlive_a_killed_driver(tmp_path):
     program = """
 import os, sys
 from horovod_spark_ext.common.backend import LocalBackend
-from horovod_spark_ext.launch.dispatch import run_workers
+from tests.launch.jobs import launch
 importer = lambda: __import__("library").IMPORTER
-options = {"folder": sys.argv[1], "preload": ["library"]}
-print(*run_workers(LocalBackend(), importer, (), **options), flush=True)
+print(*launch(LocalBackend(), importer, sys.argv[1], preload=("library",)), flush=True)
 os.kill(os.getpid(), 9)
 """
     command = [sys.executable, "-c", program, tmp_path / "mail"]
-    driver = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    driver = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert driver.returncode == -signal.SIGKILL, driver.stderr
     jobs.wait_for(lambda: is_gone(int(driver.stdout)))
 
