@@ -244,6 +244,8 @@ class SavedFiles:
         waiting: The files that the driver must write, by name. None stands for one that is in the run.
     """
 
+    _must_arrive = False  # An ordinary callback's path may be meant for the executors.
+
     def __init__(self, callback: Any) -> None:
         path = os.fspath(callback.filepath or "")
         end = path.partition("{")[0].rfind("/") + 1  # The folder ends before any field that is filled in.
@@ -254,7 +256,7 @@ class SavedFiles:
         self._watch(Path(), None)
 
     def follow(self, callback: Any, waiting: Iterable[str]) -> None:
-        """The callback still writes for itself, since another one may read what it has just saved."""
+        """Watch the callback's files. It still writes them itself, since another callback may read them."""
         is_local, is_on_driver = "://" not in self._folder, self._driver == _machine()
         if is_local and is_on_driver:  # The worker's working folder may not be the driver's.
             callback.filepath = _escaped(self._folder) + self._pattern
@@ -285,9 +287,8 @@ class SavedFiles:
                 try:
                     self._write(name, data)
                 except OSError as error:
-                    if isinstance(self, SelectedModel):
+                    if self._must_arrive:
                         raise
-                    # The path may be meant for the executors.
                     logger.warning("A ModelCheckpoint's file stays on rank 0's host: %s", error)
 
     def _watch(self, source: Path, names: str | None) -> None:
@@ -307,6 +308,8 @@ class SavedFiles:
 
 class SelectedModel(SavedFiles):
     """The files of ``checkpoint_callback``. The latest is the fit's result, so the run keeps it too."""
+
+    _must_arrive = True
 
     def redirect(self, callback: Any, folder: Path) -> None:
         """Make the callback save in rank 0's temporary ``folder``."""

@@ -91,8 +91,7 @@ class Steps:
         # A tf.function of the user's may ask for XLA, which cannot hold an op that runs between processes.
         self._step = step or (untraced if replicas.size > 1 else getattr)(self._model, f"{phase}_step")
         self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
-        self.for_any_size = self._compile()
-        self._functions = {} if self._by_size else {None: self.for_any_size}
+        self._functions = {} if self._by_size else {None: self._compile()}
 
     def __call__(self, data: Any) -> Any:
         rows = keras.tree.flatten(data)[0].shape[0] if self._by_size else None

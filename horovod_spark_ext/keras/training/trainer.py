@@ -27,7 +27,7 @@ from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import Settings
 from horovod_spark_ext.keras.training.checkpoints import Checkpoints, SavedFiles
 from horovod_spark_ext.keras.training.replicas import Replicas, flattened
-from horovod_spark_ext.keras.training.steps import Batches, Steps, TrainSteps
+from horovod_spark_ext.keras.training.steps import Batches, TrainSteps
 from horovod_spark_ext.keras.training.validation import Validation
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
@@ -167,20 +167,18 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._replicas, self._fit_state = replicas, checkpoints.fit_state
         self._checkpoints, self._callbacks, self._train = checkpoints, callbacks, train
-        first = train.peek()
         self._accumulation = Accumulation(replicas.model, checkpoints.rates, job.backward_passes_per_step)
-        self._train_steps = TrainSteps(replicas, Weighting.of(job, replicas.collectives), first)
-        self._plain_test_function = Steps(replicas, "test", first).for_any_size
-        self._validation = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
+        self._train_steps = TrainSteps(replicas, Weighting.of(job, replicas.collectives), train.peek())
+        self._validation: Any = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
         self._monitor = _LossMonitor(replicas.model)
         self._steps = 0
         self._seed: int | None = None  # The epoch's, until its first step has used it.
         self._step_logs: Any = None
-        self._is_validating = self._stop_agreed = self._stop_requested = False
+        self._stop_agreed = self._stop_requested = False
 
     def fit(self) -> None:
         model, options, first = self._replicas.model, self._fit_state.reader_options, self._train.peek()
-        model.train_function, model.test_function = self._train_function, self._test_function
+        model.train_function = self._train_function
         if self._checkpoints.this_fit:
             self._callbacks.resume_writers(self._checkpoints.steps_of_fit, self._fit_state.step)
         before_users = LambdaCallback(on_epoch_begin=self._begin_epoch, on_train_batch_end=self._after_step)
@@ -225,10 +223,8 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             return self._replicas.reduce_metrics(logs)
         return logs
 
-    def _test_function(self, data: Any) -> Any:
+    def _test_function(self, _: Any) -> Any:
         validation = self._validation
-        if validation is None or not self._is_validating:  # A callback is evaluating data of its own.
-            return self._plain_test_function(data)
         validation.step()
         if validation.is_done:
             return validation.finish(self._replicas.reduce_metrics(validation.logs))
@@ -300,13 +296,13 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._checkpoints.write(ends_epoch=False)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._validation is not None:
-            self._validation.begin()
-        self._is_validating = True
+        # Outside the fit's validation the model keeps Keras's function, for callbacks that call `evaluate`.
+        self._keras_test_function, self.model.test_function = self.model.test_function, self._test_function
+        self._validation.begin()
         self._agree_on_validation()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._validation is None or self._validation.is_done:
+        if self._validation.is_done:
             return
         self._agree_on_validation()
         if self.model.stop_evaluating:
@@ -319,7 +315,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self.model.stop_evaluating = watched and self._replicas.any(bool(self.model.stop_evaluating))
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._is_validating = False
+        self.model.test_function = self._keras_test_function
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._stop_requested |= self._stop_agreed
