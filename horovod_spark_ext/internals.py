@@ -1,7 +1,7 @@
-"""Every private name of pyspark that this package uses, each with the reason.
+"""Every private name of pyspark that this package uses, and all that differs between its versions from 3.5.
 
-``tests/test_pyspark_internals.py`` has a test for each, so that a release of pyspark that moves one fails
-there and not in the middle of a fit. Importing this module does not import pyspark.
+``tests/test_pyspark_internals.py`` has a test for each private name, so that a release of pyspark that moves
+one fails there and not in the middle of a fit. Importing this module does not import pyspark.
 """
 
 from __future__ import annotations
@@ -131,3 +131,58 @@ def _tuning_frames() -> Iterator[FrameType]:
         if frame.f_globals.get("__name__") == _TUNING_MODULE:
             yield frame
         frame = frame.f_back
+
+
+def time_types() -> tuple[type[Any], ...]:
+    """The type of a time of day, or none before pyspark 4.1."""
+    from pyspark.sql import types
+
+    return (types.TimeType,) if hasattr(types, "TimeType") else ()
+
+
+def find_arrow_udf() -> Any:
+    """``functions.arrow_udf``, or None before pyspark 4.1."""
+    from pyspark.sql import functions
+
+    return getattr(functions, "arrow_udf", None)
+
+
+def arrow_carrier(data_type: Any) -> Any:
+    """A type that pyspark 3.5 can send through Arrow, and that casts to and from this one without loss."""
+    from pyspark.sql import types
+
+    if isinstance(data_type, types.YearMonthIntervalType):
+        return types.IntegerType()
+    if isinstance(data_type, types.ArrayType):
+        return types.ArrayType(arrow_carrier(data_type.elementType), data_type.containsNull)
+    if isinstance(data_type, types.MapType):
+        key, value = arrow_carrier(data_type.keyType), arrow_carrier(data_type.valueType)
+        return types.MapType(key, value, data_type.valueContainsNull)
+    if isinstance(data_type, types.StructType):
+        repeats = len(set(data_type.names)) < len(data_type)
+        names = [f"f{n}" for n in range(len(data_type))] if repeats else data_type.names
+        fields = zip(names, data_type.fields, strict=True)
+        return types.StructType(
+            [types.StructField(name, arrow_carrier(each.dataType), each.nullable) for name, each in fields]
+        )
+    return data_type
+
+
+def ml_context(spark: Any) -> Any:
+    """What Spark ML's metadata functions take. pyspark 3 wants a SparkContext, and Spark Connect has none."""
+    return spark.sparkContext if spark.version.startswith("3.") else spark
+
+
+def session_settings(session: Any) -> dict[str, str]:
+    """Every Spark setting that has been given a value in this session."""
+    if hasattr(type(session.conf), "getAll"):
+        return dict(session.conf.getAll)
+    return {row[0]: row[1] for row in session.sql("SET").collect()}  # Before pyspark 4.
+
+
+def session_tags(session: Any) -> set[str]:
+    """This thread's tags. Before pyspark 4, only Connect sessions have any."""
+    try:
+        return set(session.getTags())
+    except RuntimeError:
+        return set()

@@ -28,7 +28,6 @@ from typing_extensions import Self
 
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
-from horovod_spark_ext.compat import ml_context
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.spark_ml.declaration import Declared
 from horovod_spark_ext.stored_paths import MOVED
@@ -112,11 +111,11 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
         # The metadata comes last, so that a save that was cut off does not load.
-        DefaultParamsWriter.saveMetadata(self, path, ml_context(spark), {_KEY: ours}, plain)
+        DefaultParamsWriter.saveMetadata(self, path, internals.ml_context(spark), {_KEY: ours}, plain)
 
     @classmethod
     def _load(cls, path: str, spark: SparkSession) -> Self:
-        metadata = DefaultParamsReader.loadMetadata(path, ml_context(spark))
+        metadata = DefaultParamsReader.loadMetadata(path, internals.ml_context(spark))
         saved, ours = metadata["class"], metadata.get(_KEY, {})
         check_version(f"The {saved} at {path}", ours.get("format_version"), FORMAT_VERSION)
         known = {f"{base.__module__}.{base.__name__}" for base in cls.__mro__}

@@ -20,7 +20,6 @@ from pyspark.sql import Column, DataFrame, Row, functions, types
 
 from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
-from horovod_spark_ext.compat import TIME_TYPES, arrow_carrier, find_arrow_udf
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Output, Scoring
 from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, is_vector, quoted
@@ -41,7 +40,7 @@ _UNITS: dict[type, str] = {
     types.TimestampType: TIMESTAMP,
     types.TimestampNTZType: TIMESTAMP_NTZ,
     types.DayTimeIntervalType: DURATION,
-    **dict.fromkeys(TIME_TYPES, TIME),
+    **dict.fromkeys(internals.time_types(), TIME),
 }
 _CONVERTIBLE = {DATE, TIMESTAMP, TIMESTAMP_NTZ}
 _UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
@@ -57,7 +56,7 @@ _uploading = threading.Lock()
 def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Conversion]) -> DataFrame:
     """Add the outputs. Only the columns that are read go to Python, where pyspark allows that."""
     positions = column_positions(df, scoring.columns, "feature_columns")
-    arrow_udf = find_arrow_udf()
+    arrow_udf = internals.find_arrow_udf()
     if arrow_udf is None:
         return _add_outputs(_with_scores_by_map(df, scoring, positions, conversions), scoring.outputs)
 
@@ -112,7 +111,7 @@ def _with_scores_by_map(
             yield pa.RecordBatch.from_arrays([*batch.columns, scores], [*batch.schema.names, _SCORES])
 
     sent = by_position(df).select(
-        *(functions.col(name).cast(arrow_carrier(field.dataType)) for name, field in fields.items()),
+        *(functions.col(name).cast(internals.arrow_carrier(each.dataType)) for name, each in fields.items()),
         *(convert(functions.col(f"c{at}")).alias(f"c{moved[at]}") for at, convert in conversions.items()),
     )
     added = types.StructField(_SCORES, _scores_type(scoring.outputs))

@@ -26,7 +26,6 @@ from pyspark.sql import DataFrame, functions
 
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
-from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.staging import query_plans
 from horovod_spark_ext.staging.catalog import digest
 from horovod_spark_ext.staging.plan import by_position
@@ -170,7 +169,7 @@ def forget_frames() -> None:
 
 
 def _meaningful_settings(session: Any) -> dict[str, str]:
-    settings = session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
+    settings = internals.session_settings(session) | {name: session.conf.get(name) for name in _ALWAYS_READ}
     kept = (name for name in settings if _READ_SETTING.match(name) and not _HARMLESS_SETTING.match(name))
     return {"version": session.version} | {name: settings[name] for name in kept} | _hadoop_settings(session)
 

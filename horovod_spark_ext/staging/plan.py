@@ -18,7 +18,7 @@ from pyspark.sql import types as spark_types
 from pyspark.sql.types import StructField
 
 from data_loaders.decode.columns import unquoted
-from horovod_spark_ext.compat import TIME_TYPES
+from horovod_spark_ext import internals
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
 
 _NAMES_SHOWN = 20
@@ -38,7 +38,7 @@ _ELEMENT_TYPES = {
     spark_types.CharType: pa.string(),
     spark_types.VarcharType: pa.string(),
     spark_types.BinaryType: pa.binary(),
-    **dict.fromkeys(TIME_TYPES, pa.time64("us")),
+    **dict.fromkeys(internals.time_types(), pa.time64("us")),
 }
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 

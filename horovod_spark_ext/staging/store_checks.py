@@ -17,7 +17,6 @@ from pyspark.sql import SparkSession
 
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
-from horovod_spark_ext.compat import session_settings
 from horovod_spark_ext.stores.access import options_for
 from horovod_spark_ext.stores.store import Store
 
@@ -106,7 +105,7 @@ def _has_own_credentials(cloud: _Cloud, url: str, storage_options: dict[str, Any
 
 def _hadoop_settings(session: Any, pattern: str) -> list[str]:
     """Return the names of the settings that match. Their values are secrets, and are not kept."""
-    names = {name.removeprefix("spark.hadoop.") for name in session_settings(session)}
+    names = {name.removeprefix("spark.hadoop.") for name in internals.session_settings(session)}
     if not internals.is_connect(session):
         names.update(internals.context_hadoop_configuration(session).getValByRegex(f"^{pattern}$").keys())
     return sorted(name for name in names if re.fullmatch(pattern, name))

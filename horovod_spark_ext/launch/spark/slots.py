@@ -32,10 +32,8 @@ class Cluster:
         """The cluster's settings, or as many as a Spark Connect server shows."""
         if not self.is_connect:
             return dict(self.spark.sparkContext.getConf().getAll())
-        from horovod_spark_ext.compat import session_settings  # It imports pyspark, which a worker must not.
-
         with contextlib.suppress(Exception):
-            return session_settings(self.spark)
+            return internals.session_settings(self.spark)
         return {}
 
     @property

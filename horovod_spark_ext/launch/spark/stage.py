@@ -24,8 +24,7 @@ import psutil
 from pyspark import BarrierTaskContext, TaskContext
 from pyspark.sql.types import BinaryType, StructType
 
-from horovod_spark_ext.compat import session_tags
-from horovod_spark_ext.internals import is_connect
+from horovod_spark_ext.internals import is_connect, session_tags
 from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import ENDED, EXCHANGE, FAILURE, JOB, OUTPUT, PROBLEM, RESULT, Channel
 from horovod_spark_ext.launch.child import Child, run_child
