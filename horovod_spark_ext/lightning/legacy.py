@@ -17,9 +17,8 @@ from horovod_spark_ext.lightning.packages import (
 )
 from horovod_spark_ext.torch.inputs import Inputs, float_type
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
-from horovod_spark_ext.torch.objective import Evaluation, Objective, Targets
+from horovod_spark_ext.torch.objective import Evaluation, Objective, Targets, autocast_suspended
 from horovod_spark_ext.torch.optimizers import check_optimizer
-from horovod_spark_ext.torch.steps import autocast_for_forward_only
 from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -100,11 +99,11 @@ class PlainModule(ModuleBase):
     def _loss(self, batch: Any, *, training: bool) -> torch.Tensor:
         objective, metrics = self._objective, self.metrics_callback
         columns = objective.columns(batch, self.device)
-        with autocast_for_forward_only(self.device) as forward:
+        with autocast_suspended(self.device) as dtype:
             if not objective.is_settled:
                 objective.move_to(self.device)
                 objective.settle(columns)
-            result = objective.evaluate(columns, forward, metrics.weighting if metrics and training else None)
+            result = objective.evaluate(columns, dtype, metrics.weighting if metrics and training else None)
             if metrics is not None:
                 metrics.add(result, objective.rows_in(columns), training=training)
             else:

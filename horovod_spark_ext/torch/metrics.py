@@ -1,22 +1,36 @@
-"""Computes a plain module's loss and metrics for one phase of an epoch, over the rows of all ranks."""
+"""Adds up a rank's steps: a plain module's loss and metrics, and the checks of losses and sample weights.
+
+Everything accumulates on the device, so no step waits for the host. Ranks communicate only when a phase ends
+or before a checkpoint.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.objective import per_label
-from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
+from horovod_spark_ext.torch.optimizers import trained_by
+from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
+from horovod_spark_ext.training.torch_worker import Worker
+from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics, check_sample_weights
 
 VALIDATION_PREFIX = "val_"
+# Losses are added up this many at a time, which costs far less than a few small kernels in every step.
+_CHUNK = 256
+_NEVER = 2**62
 
 MetricStates = list[tuple[Any, dict[str, Any]]]
 
@@ -114,16 +128,10 @@ class EpochMetrics:
     def finish(self, collectives: Collectives) -> dict[str, float]:
         """Reduce the values, which are then the same on every rank, and start a new phase."""
         values = {"loss": self._loss.finish(collectives)}
-        if self._metrics:
-            values |= self._finish_metrics(collectives)
+        own = {name: float(total) for name, total in self._sums.items()}, self._rows
         self._sums, self._rows = {}, 0
-        return values
-
-    def _finish_metrics(self, collectives: Collectives) -> dict[str, float]:
-        own = {name: float(total) for name, total in self._sums.items()}
-        shares = collectives.allgather_object((own, self._rows))
+        shares = collectives.allgather_object(own) if self._metrics else []
         rows = sum(count for _, count in shares)
-        values = {}
         for name, (_, metric) in self._metrics.items():
             if _has_state(metric):
                 values[name] = float(_number(metric.compute()))
@@ -199,3 +207,135 @@ def _fresh(metric: Any, device: torch.device) -> Any:
 
 def _has_state(metric: Any) -> bool:
     return hasattr(type(metric), "metric_state")
+
+
+class TrainingMonitor:
+    """Checks one rank's steps for divergence and bad sample weights.
+
+    Build it once the module has its first weights, and before this worker's first step.
+    """
+
+    def __init__(
+        self, worker: Worker, fit_state: FitState, module: nn.Module, optimizers: Iterable[Optimizer]
+    ) -> None:
+        self._collectives, self._fit_state = worker.collectives, fit_state
+        self._module, self._optimizers = module, list(optimizers)
+        # Weights that start out non-finite are exempt, since a mask may hold -inf by design.
+        self._never_finite = {id(each) for each in self._weights() if not torch.isfinite(each).all()}
+        self._sample_weights = SampleWeightMonitor(worker)
+        self._sees_whole_fit = fit_state.epoch == fit_state.first_epoch and not fit_state.step
+        self._first: torch.Tensor | None = None
+        self._is_unchecked = False
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._pending: list[tuple[torch.Tensor, int]] = []
+        self._total: Any = 0.0
+        self._bad_step: Any = _NEVER
+        self._count = self._step = 0
+
+    def add(self, step: int, loss: Any, sample_weights: torch.Tensor | None) -> None:
+        """Record the epoch's ``step``, from 1. The mean of any ``loss`` over ranks is the step's loss."""
+        self._step, self._is_unchecked = step, True
+        self._sample_weights.add(sample_weights)
+        if loss is None:
+            return
+        value = torch.as_tensor(loss).detach().double()
+        self._pending.append((value.mean() if value.ndim else value, step))
+        self._first = self._pending[0][0] if self._first is None else self._first
+        if len(self._pending) >= _CHUNK:
+            self._add_up()
+
+    def mean(self) -> torch.Tensor | None:
+        """Return this rank's mean loss in the epoch so far."""
+        self._add_up()
+        return self._total / self._count if self._count else None
+
+    def record(self) -> LossRecord:
+        """Copy the results to the host, which waits for the device."""
+        mean, bad_step = self.mean(), int(self._bad_step)
+        weights = (each for each in self._weights() if id(each) not in self._never_finite)
+        return LossRecord(
+            first=None if self._first is None else float(self._first),
+            mean=None if mean is None else float(mean),
+            bad_step=None if bad_step == _NEVER else bad_step,
+            weights_are_finite=all(torch.isfinite(each).all() for each in weights),
+        )
+
+    def check(self) -> None:
+        """Raise on every rank or on none. All call it before each checkpoint, so that no bad one is written.
+
+        It does nothing if no step has run since the last check.
+        """
+        if not self._is_unchecked:
+            return
+        self._is_unchecked, fit_state = False, self._fit_state
+        is_whole_fit = self._sees_whole_fit and fit_state.ends_with(self._step)
+        self._sample_weights.check(0 if is_whole_fit else fit_state.reader_options.train.num_rows)
+        fit_state.check_divergence(self._collectives.allgather_object(self.record()), self._step)
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Report divergence in place of an error that came after it, such as a metric's refusal of NaN."""
+        try:
+            yield
+        except DivergedError:
+            raise
+        except Exception as error:
+            try:
+                record = self.record()
+            except RuntimeError:  # The device itself has failed.
+                raise error from None
+            if record.bad_step is not None or not record.weights_are_finite:
+                self._fit_state.check_divergence([record], self._step)
+            raise
+
+    def _add_up(self) -> None:
+        if not self._pending:
+            return
+        device = self._pending[-1][0].device
+        values = torch.stack([value.to(device) for value, _ in self._pending])
+        steps = torch.tensor([step for _, step in self._pending]).to(device, non_blocking=True)
+        self._bad_step = steps.masked_fill(values.isfinite(), _NEVER).min().clamp(max=self._bad_step)
+        self._total = self._total + values.sum()
+        self._count += len(values)
+        self._pending = []
+
+    def _weights(self) -> list[torch.Tensor]:
+        statistics = (each for name, each in self._module.named_buffers() if "running_" in name)
+        found = {id(each): each for each in (*self._module.parameters(), *trained_by(self._optimizers))}
+        return [
+            each
+            for each in (*found.values(), *statistics)
+            if not is_lazy(each) and each.layout == torch.strided and each.is_floating_point()
+        ]
+
+
+class SampleWeightMonitor:
+    """Refuses sample weights that are negative or all 0, as they reach the loss.
+
+    A transformation or a loader may have made them, so the check of the stored column is not enough.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._column, self._collectives = worker.job.sample_weight_col, worker.collectives
+        self._range: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._rows = 0
+
+    def add(self, weights: torch.Tensor | None) -> None:
+        """Record a batch's weights. The caller must leave stand-in batches out."""
+        if weights is None or not weights.numel():
+            return
+        least, greatest = torch.aminmax(weights.detach().double())
+        if self._range is not None:
+            least, greatest = least.fmin(self._range[0]), greatest.fmax(self._range[1])
+        self._range = least, greatest
+        self._rows += len(weights)
+
+    def check(self, whole_rows: int = 0) -> None:
+        """Raise on all ranks or on none. Weights that are all 0 pass until ``whole_rows`` have been seen."""
+        if self._column is not None:
+            own = [float(each) for each in self._range or ()]
+            ranges, rows = zip(*self._collectives.allgather_object((own, self._rows)), strict=True)
+            extremes = [each for pair in ranges for each in pair]
+            check_sample_weights(self._column, extremes, has_seen_all=sum(rows) >= whole_rows)

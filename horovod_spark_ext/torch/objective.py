@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -51,13 +53,6 @@ class Targets:
     takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
 
 
-class Factors(NamedTuple):
-    """A rank's multipliers in a training step: one for each label's loss, and one for a mean over rows."""
-
-    terms: list[Any]
-    rows: Any
-
-
 class Evaluation(NamedTuple):
     """What a batch gave.
 
@@ -93,7 +88,18 @@ class Objective:
     @classmethod
     def of(cls, parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Self:
         """Build the objective from the module and the losses in an opened ``Bundle``."""
-        return cls(parts["model"], inputs, targets, _losses_of(parts, inputs, targets, device))
+        module, losses = parts["model"], parts["loss"]
+        if losses is None:
+            offered = {
+                "model": module,
+                "optimizer": parts["optimizer"],
+                "device": device,
+                "feature_columns": list(inputs.columns),
+                "label_columns": list(targets.columns),
+                "batch_size": inputs.batch_size,
+            }
+            losses = [_constructed(each, offered) for each in parts["loss_constructors"]]
+        return cls(module, inputs, targets, losses)
 
     @property
     def losses(self) -> list[Loss]:
@@ -154,14 +160,15 @@ class Objective:
             for label, output, shape in zip(as_list(labels), outputs[: len(shapes)], shapes, strict=True)
         ]
 
-    def factors(
-        self, labels: Sequence[Any], rows: int, weighting: Weighting, device: torch.device
-    ) -> Factors:
-        """Compute this rank's factors for a training step. All ranks must call it: it may communicate."""
+    def factors(self, batch: Batch, labels: Sequence[Any], weighting: Weighting) -> list[Any]:
+        """Compute this rank's factor for each label's loss in a step, and lastly that for a mean over rows.
+
+        All ranks must call it, since it may communicate.
+        """
         is_counted = weighting.collectives.size > 1 and any(map(_counts_labels, self._losses))
         factors: list[Any] = [1] * (len(self._losses) + 1)
         if is_counted or weighting.rows_may_differ:
-            own_rows = torch.full((), rows, dtype=torch.float64, device=device)
+            own_rows = torch.full((), self.rows_in(batch), dtype=torch.float64, device=self._device(batch))
             counts = [_label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
             own = [own_rows if count is None else count for count in counts]
             factors = list(weighting.factors(torch.stack([*own, own_rows])))
@@ -170,7 +177,7 @@ class Objective:
                 # Older runs, which average sums over ranks, also treated a sample-weighted sum as a mean.
                 is_mean = weighting.averages_sums and self.targets.weight_column
                 factors[index] = 1 / labels[index].numel() if is_mean else weighting.sum_factor
-        return Factors(factors[:-1], factors[-1])
+        return factors
 
     def loss(
         self,
@@ -183,20 +190,24 @@ class Objective:
         return _total(self._terms(outputs, labels, weights, rows=1), factors)
 
     def evaluate(
-        self,
-        batch: Batch,
-        forward: Callable[[Callable[[], Any]], Any] = lambda call: call(),
-        weighting: Weighting | None = None,
+        self, batch: Batch, autocast: torch.dtype | None = None, weighting: Weighting | None = None
     ) -> Evaluation:
-        """Run a batch. ``forward`` wraps the call of the module. Only training passes a ``weighting``."""
+        """Run a batch, with the module alone under ``autocast``. Only training passes a ``weighting``."""
         inputs, labels, weights = self.prepare(batch)
-        rows, factors = self.rows_in(batch), None
-        if weighting is not None:
-            factors = self.factors(labels, rows, weighting, _device_of(batch)).terms
-        outputs, labels = self.align(forward(lambda: self.inputs.call(self.module, inputs)), labels)
-        terms = self._terms(outputs, labels, weights, rows)
+        factors = None if weighting is None else self.factors(batch, labels, weighting)[:-1]
+        if autocast is None:
+            outputs = self.inputs.call(self.module, inputs)
+        else:
+            with torch.autocast(self._device(batch).type, autocast):
+                outputs = _widened(self.inputs.call(self.module, inputs), autocast)
+        outputs, labels = self.align(outputs, labels)
+        terms = self._terms(outputs, labels, weights, self.rows_in(batch))
         detached = [Term(value.detach().double(), count) for value, count in terms]
         return Evaluation(outputs, labels, _total(terms, factors), detached, weights)
+
+    def _device(self, batch: Batch) -> torch.device:
+        values = itertools.chain(batch.values(), self.module.parameters())
+        return next((each.device for each in values if torch.is_tensor(each)), torch.device("cpu"))
 
     def _terms(
         self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
@@ -327,24 +338,11 @@ def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
     return items * len(labels) if len(items) == 1 else items
 
 
-def _losses_of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Any:
-    """Return ``loss``, or call each of the ``loss_constructors`` with the keywords that it takes."""
-    if parts["loss"] is not None:
-        return parts["loss"]
-    offered = {
-        "model": parts["model"],
-        "optimizer": parts["optimizer"],
-        "device": device,
-        "feature_columns": list(inputs.columns),
-        "label_columns": list(targets.columns),
-        "batch_size": inputs.batch_size,
-    }
-    losses = []
-    for constructor in parts["loss_constructors"]:
-        parameters = inspect.signature(constructor).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        losses.append(constructor(**{key: offered[key] for key in offered if takes_all or key in parameters}))
-    return losses
+def _constructed(constructor: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
+    """Call one of the ``loss_constructors`` with those of the ``offered`` keywords that it takes."""
+    parameters = inspect.signature(constructor).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return constructor(**{key: offered[key] for key in offered if takes_all or key in parameters})
 
 
 def _reduction_of(loss: Loss) -> Any:
@@ -394,11 +392,23 @@ def _setting(loss: Loss, name: str, default: Any) -> Any:
     return keywords.get(name, getattr(loss, name, default))
 
 
-def row_factor(weighting: Weighting, rows: int, device: torch.device) -> Any:
-    """Return the factor of a loss that is a mean over this rank's ``rows``. All ranks must call it."""
-    if not weighting.rows_may_differ:
-        return 1
-    return weighting.factors(torch.full((1,), rows, dtype=torch.float64, device=device))[0]
+@contextmanager
+def autocast_suspended(device: torch.device) -> Iterator[torch.dtype | None]:
+    """Suspend the caller's autocast, and yield its type for ``Objective.evaluate``, or None if it is off."""
+    kind = device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if is_on else None
+    with torch.autocast(kind, enabled=False) if is_on else nullcontext():
+        yield dtype
+
+
+def _widened(outputs: Any, narrow: torch.dtype) -> Any:
+    """Convert the outputs of autocast to float32, since ``BCELoss`` refuses 16 bits."""
+    if isinstance(outputs, Mapping):
+        return {name: _widened(each, narrow) for name, each in outputs.items()}
+    if isinstance(outputs, list | tuple):
+        return [_widened(each, narrow) for each in outputs]
+    return outputs.float() if isinstance(outputs, torch.Tensor) and outputs.dtype == narrow else outputs
 
 
 def scaled(loss: torch.Tensor, factor: Any) -> torch.Tensor:
@@ -417,7 +427,3 @@ def _total(terms: Sequence[Term], factors: Sequence[Any] | None) -> torch.Tensor
     factors = factors or [1] * len(terms)
     values = [scaled(term.value, factor) for term, factor in zip(terms, factors, strict=True)]
     return sum(values[1:], values[0])
-
-
-def _device_of(batch: Batch) -> torch.device:
-    return next((each.device for each in batch.values() if torch.is_tensor(each)), torch.device("cpu"))

@@ -1,6 +1,6 @@
-"""Resumes a torch fit from its checkpoint: the model's checks, each rank's state and the learning rates.
+"""Resumes a torch fit from its checkpoint: the model's checks, each rank's state and the optimizer's.
 
-The Lightning trainer uses these parts too. It has its own counterpart of ``LearningRates``, because there
+The Lightning trainer uses these parts too. It has its own counterpart of ``OptimizerState``, because there
 ``configure_optimizers`` may return any number of optimizers.
 """
 
@@ -9,19 +9,14 @@ from __future__ import annotations
 import copy
 import io
 import math
-import statistics
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.training.fit_state import (
@@ -31,6 +26,7 @@ from horovod_spark_ext.training.fit_state import (
     random_state,
     set_random_state,
 )
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
 
 RANKS_KEY = f"{STATE_KEY}_ranks"
@@ -48,17 +44,15 @@ def to_bytes(checkpoint: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def from_bytes(data: bytes, device: torch.device | str = "cpu") -> dict[str, Any]:
-    checkpoint: dict[str, Any] = torch.load(io.BytesIO(data), map_location=device, weights_only=False)
-    return checkpoint
+def from_bytes(data: bytes, map_location: Any = "cpu") -> Any:
+    return torch.load(io.BytesIO(data), map_location=map_location, weights_only=False)
 
 
-def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any] | None]:
-    """Return the fit's state, and the run's last checkpoint that it resumes from, if there is one."""
+def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any]]:
+    """Return the fit's state, and the run's last checkpoint, which is empty for a new run."""
     data = worker.job.run.read_checkpoint()
     checkpoint = None if data is None else from_bytes(data)
-    fit_state = FitState(worker.job, worker.collectives, fit_state_in(checkpoint))
-    return fit_state, checkpoint
+    return FitState(worker.job, worker.collectives, fit_state_in(checkpoint)), checkpoint or {}
 
 
 def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:
@@ -76,16 +70,8 @@ def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> No
             )
 
 
-def check_same_kind(optimizer: Optimizer, checkpoint: Mapping[str, Any], run_id: str) -> None:
-    """Refuse the state of another class of optimizer, or of other groups of parameters."""
-    name = type(optimizer).__name__
-    own, theirs = (
-        f"{kind} with groups of {[len(group['params']) for group in groups]} parameters"
-        for kind, groups in (
-            (name, optimizer.param_groups),
-            (checkpoint.get("optimizer_class", name), checkpoint["optimizer"]["param_groups"]),
-        )
-    )
+def check_same_optimizer(own: object, theirs: object, run_id: str) -> None:
+    """Refuse a checkpoint whose optimizers have another description than this fit's."""
     if own != theirs:
         raise ValueError(
             f"run_id {run_id!r} holds the state of another optimizer: {theirs} there, and {own} here. To go "
@@ -110,14 +96,11 @@ def gather_rank_states(worker: Worker, module: nn.Module, extras: Any) -> list[b
     return worker.collectives.allgather_object(to_bytes(own))
 
 
-def own_rank_state(fit_state: FitState, states: Sequence[bytes] | None) -> bytes | None:
-    rank = fit_state.reader_options.rank
-    return states[rank] if fit_state.step and states and rank < len(states) else None
-
-
-def load_rank_state(worker: Worker, module: nn.Module, packed: bytes) -> Any:
-    """Load this rank's entry from ``gather_rank_states``, and return its ``extras``."""
-    own: Mapping[str, Any] = from_bytes(packed, worker.device)
+def load_rank_state(worker: Worker, module: nn.Module, states: Sequence[bytes]) -> Any:
+    """Load this rank's entry from ``gather_rank_states``, and return its ``extras``. A new rank has None."""
+    if worker.context.rank >= len(states):
+        return None
+    own = from_bytes(states[worker.context.rank], worker.device)
     set_random_state(own["random"])
     torch.set_rng_state(own["torch"].cpu())
     if worker.device.type == "cuda" and own["cuda"] is not None:
@@ -129,81 +112,59 @@ def load_rank_state(worker: Worker, module: nn.Module, packed: bytes) -> Any:
     return own["metrics"]
 
 
-class LearningRates:
-    """Scales the rates for the workers, and lets a setting that the user has changed win over a checkpoint.
+class OptimizerState:
+    """Saves and restores a plain module's optimizer, and the schedulers that the user's own step runs.
 
-    Args:
-        optimizer: As the user gave it, before it takes a checkpoint's state.
-        schedulers: Those that a ``train_minibatch_fn`` steps.
-        lr_scale: What this fit multiplies the user's rates by.
+    Their rates are scaled for the workers, and a setting that the user has changed wins over a checkpoint.
+    Build it from the objects as the user gave them.
     """
 
-    def __init__(self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], lr_scale: int) -> None:
-        self._optimizer, self._schedulers, self._lr_scale = optimizer, schedulers, lr_scale
+    def __init__(self, job: Job, optimizer: Optimizer, schedulers: Sequence[LRScheduler]) -> None:
+        self._job, self._optimizer, self._schedulers = job, optimizer, schedulers
         self._given = settings_of(optimizer)
         self._schedules = [(type(each).__name__, copy.deepcopy(each.state_dict())) for each in schedulers]
-
-    def start(self) -> None:
-        scale_learning_rates(self._lr_scale, [self._optimizer], self._schedulers)
-
-    def resume(self, state: Mapping[str, Any] | None, lr_factor: float, *, keeps_unknown: bool) -> None:
-        """Call it in place of ``start``, once the optimizer has loaded the checkpoint.
-
-        Args:
-            state: The checkpoint's ``state_dict``, if it has one.
-            lr_factor: What the checkpoint's rates must be multiplied by for this fit.
-            keeps_unknown: Whether, without a ``state``, the checkpoint's settings win over the given ones.
-        """
-        optimizer = self._optimizer
-        scale_learning_rates(lr_factor, [optimizer])
-        if state is None:
-            earlier = self._given if keeps_unknown else settings_of(optimizer, self._lr_scale)
-            is_rescheduled = False
-        else:
-            # Under another schedule, the rate that the old one had reached means nothing.
-            earlier, is_rescheduled = (
-                state["given"],
-                not _is_same_setting(state["schedules"], self._schedules),
-            )
-        has_new_rate = apply_new_settings(
-            optimizer, self._given, earlier, self._lr_scale, resets_rates=is_rescheduled
-        )
-        if has_new_rate or state is None:
-            scale_learning_rates(self._lr_scale, [], self._schedulers)
-        else:
-            for scheduler, saved in zip(self._schedulers, state["schedulers"], strict=True):
-                scheduler.load_state_dict(saved)
-            scale_learning_rates(lr_factor, [], self._schedulers)
-
-    @contextmanager
-    def scheduling(self, collectives: Collectives) -> Iterator[None]:
-        """Prepare the schedulers for the user's step, which runs them inside this block."""
-        with ExitStack() as undo:
-            if self._schedulers:
-                # A scheduler looks for its wrapper around the optimizer's step, which a pickle does not keep.
-                undo.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", r"Seems like `optimizer\.step\(\)` has been overridden")
-            for scheduler in self._schedulers:
-                if isinstance(scheduler, ReduceLROnPlateau):
-                    vars(scheduler)["step"] = partial(_step_on_mean, scheduler, collectives)
-                    undo.callback(delattr, scheduler, "step")
-            yield
-
-    def unscale(self) -> None:
-        """Bring the optimizer back to the user's scale, in which a fitted model hands it out."""
-        scale_learning_rates(1 / self._lr_scale, [self._optimizer])
 
     def state_dict(self) -> dict[str, Any]:
         schedulers = [
             {name: value for name, value in each.state_dict().items() if name != "step"}
             for each in self._schedulers
         ]
-        return {"given": self._given, "schedules": self._schedules, "schedulers": schedulers}
+        return {
+            "optimizer": self._optimizer.state_dict(),
+            "optimizer_class": type(self._optimizer).__name__,
+            "rates": {"given": self._given, "schedules": self._schedules, "schedulers": schedulers},
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any], lr_factor: float, *, keeps_unknown: bool) -> None:
+        """Go on from a checkpoint.
+
+        Args:
+            saved: The checkpoint. In format versions 1 and 2, it does not say what its fit was given.
+            lr_factor: What the checkpoint's rates must be multiplied by for this fit.
+            keeps_unknown: Whether the settings in such a checkpoint win over the given ones.
+        """
+        optimizer, lr_scale, name = self._optimizer, self._job.lr_scale, type(self._optimizer).__name__
+        theirs = _described(saved.get("optimizer_class", name), saved["optimizer"]["param_groups"])
+        check_same_optimizer(_described(name, optimizer.param_groups), theirs, self._job.run.run_id)
+        optimizer.load_state_dict(saved["optimizer"])
+        scale_learning_rates(lr_factor, [optimizer])
+        if (rates := saved.get("rates")) is not None:
+            earlier = rates["given"]
+        else:
+            earlier = self._given if keeps_unknown else settings_of(optimizer, lr_scale)
+        # Under another schedule, the rate that the old one had reached means nothing.
+        resets = rates is not None and not _is_same_setting(rates["schedules"], self._schedules)
+        has_new_rate = apply_new_settings(optimizer, self._given, earlier, lr_scale, resets_rates=resets)
+        if has_new_rate or rates is None:
+            scale_learning_rates(lr_scale, [], self._schedulers)
+        else:
+            for scheduler, state in zip(self._schedulers, rates["schedulers"], strict=True):
+                scheduler.load_state_dict(state)
+            scale_learning_rates(lr_factor, [], self._schedulers)
 
 
-def _step_on_mean(scheduler: ReduceLROnPlateau, collectives: Collectives, metrics: Any) -> None:
-    """Step on the mean over ranks, or else they would lower their rates at different steps."""
-    type(scheduler).step(scheduler, statistics.fmean(collectives.allgather_object(float(metrics))))
+def _described(name: str, groups: Settings) -> str:
+    return f"{name} with groups of {[len(group['params']) for group in groups]} parameters"
 
 
 def settings_of(optimizer: Optimizer, lr_scale: float = 1) -> Settings:
