@@ -8,6 +8,7 @@ MOVED = {
     "horovod_spark_ext.launch.run": "horovod_spark_ext",
     "horovod_spark_ext.launch.spark_backend": "horovod_spark_ext.common.backend",
     "horovod_spark_ext.launch.worker_context": "horovod_spark_ext",
+    "horovod_spark_ext.lightning.horovod_strategy": "horovod_spark_ext.lightning",
     "horovod_spark_ext.lightning.model": "horovod_spark_ext.lightning.estimator",
     "horovod_spark_ext.stores.base": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.stores.filesystem": "horovod_spark_ext.stores.store",

@@ -5,4 +5,4 @@ from .estimator import LightningEstimator as LightningEstimator
 from .estimator import LightningModel as LightningModel
 from .estimator import TorchEstimator as TorchEstimator
 from .estimator import TorchModel as TorchModel
-from .horovod_strategy import HorovodStrategy as HorovodStrategy
+from .strategy import HorovodStrategy as HorovodStrategy

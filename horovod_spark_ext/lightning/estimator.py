@@ -25,9 +25,8 @@ from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.lightning.checkpoints import keep_several_files
+from horovod_spark_ext.lightning.hooks import deprecated, warn_of_old_hooks
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.monitoring import WeightColumn
 from horovod_spark_ext.lightning.packages import (
     TRANSFER_HOOKS,
     default_package,
@@ -37,6 +36,7 @@ from horovod_spark_ext.lightning.packages import (
     package_of,
     uncompiled,
 )
+from horovod_spark_ext.lightning.resume import keep_several_files
 from horovod_spark_ext.lightning.scorer import (
     HookedScorer,
     RowScoring,
@@ -47,8 +47,8 @@ from horovod_spark_ext.lightning.scorer import (
     predict_row,
     transfer_batch,
 )
+from horovod_spark_ext.lightning.strategy import WeightColumn
 from horovod_spark_ext.lightning.trainer import LightningEvaluator, LightningTrainer
-from horovod_spark_ext.lightning.version1 import deprecated, warn_of_old_hooks
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
 from horovod_spark_ext.spark_ml import checks

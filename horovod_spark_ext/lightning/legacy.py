@@ -124,8 +124,6 @@ class PlainModuleMetrics(CallbackBase):
         reduce: Reduces what has been logged.
     """
 
-    is_internal = True
-
     def __init__(
         self,
         worker: Worker,
@@ -138,7 +136,7 @@ class PlainModuleMetrics(CallbackBase):
         self._collectives, self._on_filler, self._reduce = worker.collectives, on_filler, reduce
         self._module = module if isinstance(module, PlainModule) else None
         labels = () if self._module is None else self._module.objective.targets.columns
-        self._training = EpochMetrics(metrics, labels, worker.device)
+        self.training = EpochMetrics(metrics, labels, worker.device)
         self._validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)
 
     def attached(self) -> AbstractContextManager[None]:
@@ -148,19 +146,13 @@ class PlainModuleMetrics(CallbackBase):
         """Return None, so that a copy of the module, as for weight averaging, records nothing."""
 
     def add(self, result: Evaluation, rows: int, *, training: bool) -> None:
-        phase = self._training if training else self._validation
+        phase = self.training if training else self._validation
         phase.add(
             result.terms, result.outputs, result.labels, 0 if not training and self._on_filler() else rows
         )
 
-    def rank_state_dict(self) -> dict[str, Any]:
-        return self._training.state_dict()
-
-    def load_rank_state_dict(self, state: dict[str, Any]) -> None:
-        self._training.load_state_dict(state)
-
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._log(self._training, lambda name: "train_loss" if name == "loss" else name)
+        self._log(self.training, lambda name: "train_loss" if name == "loss" else name)
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         self._log(self._validation, lambda name: VALIDATION_PREFIX + name)

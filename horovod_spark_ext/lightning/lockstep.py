@@ -6,19 +6,24 @@ log different names. Here ranks sync at fixed points of the loop instead, and ex
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torchmetrics import Metric
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.lightning.metric_reducer import MetricReducer, rows_in
-from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, find, overriding
-from horovod_spark_ext.torch import batch_norm
-from horovod_spark_ext.torch.metrics import MetricStates, load_metric_states, metric_states
+from horovod_spark_ext.lightning.hooks import EpochEnds, ValidationOutputs, epoch_ends, hiding_epoch_ends
+from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
+from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
+from horovod_spark_ext.torch.metrics import (
+    MetricStates,
+    SampleWeightMonitor,
+    load_metric_states,
+    metric_states,
+)
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
@@ -37,6 +42,117 @@ _LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enabl
 _STEP_HOOKS = ("on_train_batch_start", "on_train_batch_end")
 
 
+@dataclass(frozen=True)
+class _Entry:
+    """One logged value, with what is needed to merge it with others. Checkpoints hold its fields by name."""
+
+    names: tuple[str, ...]  # The names under which Lightning shows the value.
+    how: str  # The reduction: "mean", "sum", "min" or "max".
+    total: Any
+    rows: float
+    dtype: torch.dtype
+
+    def merged(self, other: _Entry) -> _Entry:
+        pair = self.total, other.total
+        total = {"min": min, "max": max}.get(self.how, sum)(pair)
+        return replace(self, total=total, rows=self.rows + other.rows)
+
+
+class MetricReducer:
+    """Accumulates this rank's logged values in three scopes: "step", "train" and "validation".
+
+    Attributes:
+        reduced: The values over all ranks, by the names that callbacks read.
+        wants_stop: Whether this rank has a request to stop, which travels with the next values.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self.reduced: dict[str, torch.Tensor] = {}
+        self.wants_stop = False
+        self._worker = worker
+        self._scopes: dict[str, dict[str, _Entry]] = {"step": {}, "train": {}, "validation": {}}
+
+    def record(self, scope: str, name: str, value: Any, rows: float, reduce_fx: Any, *, forked: bool) -> None:
+        """Record one ``self.log`` value. Step values overwrite; epoch values accumulate.
+
+        A ``forked`` value is logged for both the step and the epoch, so Lightning also shows it with a
+        suffix.
+        """
+        how = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
+        value = torch.as_tensor(value).detach()
+        dtype = torch.float64 if value.dtype == torch.float64 else torch.get_default_dtype()
+        total = value.double().reshape(()) * (rows if how == "mean" else 1)
+        suffix = "_step" if scope == "step" else "_epoch"
+        entry = _Entry((name, name + suffix) if forked else (name,), how, total, rows, dtype)
+        entries = self._scopes[scope]
+        entries[name] = entry if scope == "step" or name not in entries else entries[name].merged(entry)
+
+    def as_reduced(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.reduced.get(name, value) for name, value in metrics.items()}
+
+    def forget(self, *names: str) -> None:
+        """Drop reduced values, so that this rank's newer ones show until the next reduction."""
+        for name in names:
+            self.reduced.pop(name, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what this rank has not sent yet, as plain data."""
+        scopes = {
+            scope: {name: vars(each) for name, each in entries.items()}
+            for scope, entries in self._scopes.items()
+        }
+        return {"books": scopes, "wants_stop": self.wants_stop}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.wants_stop = state["wants_stop"]
+        for scope, entries in state["books"].items():
+            self._scopes[scope] = {name: _Entry(**each) for name, each in entries.items()}
+
+    def reduce(self, scopes: Sequence[str]) -> bool:
+        """Merge all ranks' values in ``scopes``, and tell whether any rank wants to stop.
+
+        All ranks must call it. They add in rank order, and so get the same bits.
+        """
+        own = {}
+        for scope in scopes:
+            entries, self._scopes[scope] = self._scopes[scope], {}
+            own[scope] = {name: replace(each, total=float(each.total)) for name, each in entries.items()}
+        shares = self._worker.collectives.allgather_object((own, self.wants_stop))
+        self.wants_stop = False
+        for scope in scopes:
+            merged: dict[str, _Entry] = {}
+            for name, entry in (item for share, _ in shares for item in share[scope].items()):
+                merged[name] = merged[name].merged(entry) if name in merged else entry
+            for entry in merged.values():
+                mean_or_total = entry.total / entry.rows if entry.how == "mean" else entry.total
+                value = torch.tensor(mean_or_total, dtype=entry.dtype, device=self._worker.device)
+                self.reduced.update(dict.fromkeys(entry.names, value))
+        return any(wants_stop for _, wants_stop in shares)
+
+
+def rows_in(batch: Any) -> int:
+    """Count the rows of a dict of columns, or of a tuple that starts with such a dict or with a tensor."""
+    while isinstance(batch, list | tuple) and batch:
+        batch = batch[0]
+    if isinstance(batch, Mapping) and batch:
+        batch = next(iter(batch.values()))
+        if isinstance(batch, Mapping | tuple):
+            return rows_in(batch)
+    try:
+        return len(batch)
+    except TypeError:
+        return 1
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def sample_weights_in(batch: Any, name: str | None) -> torch.Tensor | None:
+    column = batch.get(name) if isinstance(batch, Mapping) else None
+    return column if isinstance(column, torch.Tensor) and column.ndim else None
+
+
 class ReducingTrainer(TrainerBase):
     """A Trainer whose metrics are those over all ranks, and not this rank's."""
 
@@ -51,43 +167,60 @@ class ReducingTrainer(TrainerBase):
     @property
     def logged_metrics(self) -> Any:
         metrics = super().logged_metrics
-        metrics.update(self.lockstep.as_reduced(metrics))
+        metrics.update(self.lockstep.reducer.as_reduced(metrics))
         return metrics
 
     @property
     def progress_bar_metrics(self) -> Any:
-        reduced = self.lockstep.as_reduced(super().progress_bar_metrics)
+        reduced = self.lockstep.reducer.as_reduced(super().progress_bar_metrics)
         return {name: float(each) if torch.is_tensor(each) else each for name, each in reduced.items()}
 
 
 class Lockstep(CallbackBase):
     """Averages gradients, reduces metrics and agrees on stopping, before the user's callbacks run.
 
-    ``on_filler`` tells whether the current validation batch is a stand-in, which a rank that is out of rows
-    gets so that all ranks make the same calls.
+    Args:
+        worker: This rank.
+        package: The module's Lightning package.
+        module: The LightningModule.
+        metrics: A plain module's ``metric_groups``.
+        on_filler: Tells whether the current validation batch is a stand-in, which a rank that is out of rows
+            gets so that all ranks make the same calls.
+
+    Attributes:
+        callbacks: This one, and those that help it to make the metrics equal one process's, in their order.
     """
 
-    is_internal = True
-
-    def __init__(self, worker: Worker, package: str, on_filler: Callable[[], bool]) -> None:
-        self.reducer = MetricReducer(worker.device)
-        self.after_epoch: Callable[[], None] = lambda: None
-        self._worker, self._package, self._on_filler = worker, package, on_filler
+    def __init__(
+        self, worker: Worker, package: str, module: Any, metrics: Sequence[Any], on_filler: Callable[[], bool]
+    ) -> None:
+        self._worker, self._package, self._module, self._on_filler = worker, package, module, on_filler
+        self.reducer = MetricReducer(worker)
+        callback: Any = partial(derived, package=package, base="Callback")
+        self.plain_metrics = callback(PlainModuleMetrics)(worker, module, metrics, on_filler, self._end_phase)
+        self.old_hooks = callback(EpochEnds)(worker, module, on_filler, self._end_phase)
+        # Lightning spends time on each callback at each hook of a step, so those with no work stay out.
+        helpers = [
+            (self.plain_metrics, isinstance(module, PlainModule)),
+            (callback(ValidationOutputs)(worker, on_filler), worker.collectives.size > 1),
+            (self.old_hooks, bool(epoch_ends(module))),
+        ]
+        self.callbacks = [self, *(each for each, has_work in helpers if has_work)]
+        self.after_epoch: Callable[[Any], None] = lambda trainer: None
         self._in_batch = False
         self._rows = self._validated_rows = 0
-        self._is_averaged = False
+        self._is_averaged = self._is_stop_agreed = False
         self._is_watched = False  # Whether some code acts on each step's metrics.
         # A rank requests a sync in its gradient message, and then all ranks must sync after that step.
         self._requests_sync = self._must_sync = False
-        self._wants_stop = self._is_stop_agreed = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
         self._forked_objects: set[str] = set()
         self._states_before_filler: MetricStates = []
 
     @contextmanager
-    def attached(self, trainer: Any, module: Any) -> Iterator[None]:
+    def attached(self, trainer: Any) -> Iterator[None]:
         """Route the module's ``log`` and hooks, and the loggers' writes, through this callback."""
-        self._trainer, self._module = trainer, module
+        self._trainer, module = trainer, self._module
         trainer.lockstep = self
         base = find(self._package, "LightningModule")
         self._module_watches = _overrides(module, base)
@@ -100,23 +233,17 @@ class Lockstep(CallbackBase):
             for logger in trainer.loggers:
                 log_metrics = partial(self._log_reduced, logger.log_metrics)
                 stack.enter_context(overriding(logger, {"log_metrics": log_metrics}))
+            stack.enter_context(self.plain_metrics.attached())
+            stack.enter_context(hiding_epoch_ends(module))
             yield
-
-    def rank_state_dict(self) -> dict[str, Any]:
-        return {"books": self.reducer.state_dict(), "wants_stop": self._wants_stop}
-
-    def load_rank_state_dict(self, state: dict[str, Any]) -> None:
-        self.reducer.load_state_dict(state["books"])
-        self._wants_stop = state["wants_stop"]
 
     def agree_to_stop(self) -> None:
         self._trainer.should_stop = self._is_stop_agreed = True
 
-    def as_reduced(self, metrics: Any) -> dict[str, Any]:
-        return {name: self.reducer.reduced.get(name, value) for name, value in metrics.items()}
-
-    def record(self, name: str, value: Any, options: dict[str, Any]) -> None:
-        """Record a ``self.log`` call that Lightning has accepted."""
+    def log(self, module: Any, name: str, value: Any, options: dict[str, Any]) -> None:
+        """Pass a ``self.log`` call to Lightning, which checks it, and then record it for the reduction."""
+        size = options.get("batch_size") or (self._rows if self._in_batch else None)
+        type(module).log(module, name, value, **options | {"sync_dist": False, "batch_size": size})
         in_training_batch = self._in_batch and self._trainer.training
         on_step, on_epoch = options.get("on_step"), options.get("on_epoch")
         on_step = in_training_batch if on_step is None else on_step
@@ -144,11 +271,7 @@ class Lockstep(CallbackBase):
         elif not self._on_filler():
             self.reducer.record("validation", name, value, rows, how, forked=forked)
 
-    @property
-    def batch_rows(self) -> int | None:
-        return self._rows if self._in_batch else None
-
-    def reduce_epoch(self) -> None:
+    def _end_phase(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
         self._sync("train" if self._trainer.training else "validation")
 
@@ -160,17 +283,17 @@ class Lockstep(CallbackBase):
         if name == "on_train_batch_end" and not self._is_watched:
             # One rank must not stop alone, so its request is held back and sent with the next gradients.
             if self._trainer.should_stop and not self._is_stop_agreed:
-                self._wants_stop, self._trainer.should_stop = True, False
+                self.reducer.wants_stop, self._trainer.should_stop = True, False
         elif name == "on_train_batch_end":
             self._sync("step")
         elif name == "on_validation_batch_end":
             load_metric_states(self._states_before_filler)
             self._states_before_filler = []
         elif name == "on_validation_epoch_end":
-            self.reduce_epoch()
+            self._end_phase()
         elif name == "on_train_epoch_end":
-            self.reduce_epoch()
-            self.after_epoch()
+            self._end_phase()
+            self.after_epoch(self._trainer)
         else:
             self._sync()
 
@@ -183,7 +306,7 @@ class Lockstep(CallbackBase):
             if _overrides(
                 callback, saver if isinstance(callback, saver) and callback.every_n_epochs else base
             )
-            and not getattr(callback, "is_internal", False)
+            and not type(callback).__module__.startswith("horovod_spark_ext.")
         ]
         plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
         self._is_watched = bool(watchers or plateaus or self._module_watches)
@@ -218,6 +341,7 @@ class Lockstep(CallbackBase):
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._in_batch, self._rows, self._validated_rows = False, 1, 0
+        self._sample_weights = SampleWeightMonitor(self._worker)
         self._sync("step")
         broadcast_tensors(self._worker.collectives, module.buffers())
 
@@ -230,10 +354,13 @@ class Lockstep(CallbackBase):
             self._states_before_filler = metric_states(metrics)
         else:
             self._validated_rows += self._rows
+            self._sample_weights.add(sample_weights_in(batch, self._worker.job.sample_weight_col))
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
         self._in_batch, self._rows = False, self._validated_rows
         self._sync("validation")
+        if not trainer.sanity_checking:
+            self._sample_weights.check()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._in_batch = False
@@ -247,7 +374,7 @@ class Lockstep(CallbackBase):
 
     def _average(self) -> None:
         trained = trained_by(self._trainer.optimizers)
-        wants_stop = self._wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
+        wants_stop = self.reducer.wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
         self._must_sync |= self._averager.average(trained, self._requests_sync or wants_stop)
         self._is_averaged = True
 
@@ -260,30 +387,15 @@ class Lockstep(CallbackBase):
             name, (rows, forked) = self._step_objects.popitem()
             if (value := local.get(f"{name}_step" if forked else name)) is not None:
                 self.reducer.record("step", name, value, rows, "mean", forked=forked)
-        own = self.reducer.take(scopes), self._wants_stop or bool(trainer.should_stop)
-        shares = self._worker.collectives.allgather_object(own)
-        self.reducer.reduce([entries for entries, _ in shares])
-        trainer.should_stop = self._is_stop_agreed = any(stop for _, stop in shares)
-        self._wants_stop = self._requests_sync = self._must_sync = False
+        self.reducer.wants_stop |= bool(trainer.should_stop)
+        trainer.should_stop = self._is_stop_agreed = self.reducer.reduce(scopes)
+        self._requests_sync = self._must_sync = False
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
         reduced = {
             name: float(self.reducer.reduced[name]) for name in metrics if name in self.reducer.reduced
         }
         return log_metrics({**metrics, **reduced}, *args, **kwargs)
-
-
-class SyncBatchNorm(CallbackBase):
-    """Implements the Trainer's ``sync_batchnorm`` from the start of training until ``during_fit`` closes."""
-
-    is_internal = True
-
-    def __init__(self, collectives: Collectives, during_fit: ExitStack) -> None:
-        self._collectives, self._during_fit = collectives, during_fit
-
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if self._collectives.size > 1:
-            self._during_fit.enter_context(batch_norm.synchronizing(module, self._collectives))
 
 
 def _overrides(obj: Any, base: type[Any], hooks: Sequence[str] = _STEP_HOOKS) -> bool:
@@ -311,9 +423,7 @@ def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None:
     options |= zip(_LOG_OPTIONS, args, strict=False)
-    lockstep = _lockstep_of(module)
-    if lockstep is None:
-        return type(module).log(module, name, value, **options)  # type: ignore[no-any-return]
-    rows = options.get("batch_size") or lockstep.batch_rows
-    type(module).log(module, name, value, **options | {"sync_dist": False, "batch_size": rows})
-    return lockstep.record(name, value, options)
+    if (lockstep := _lockstep_of(module)) is None:
+        type(module).log(module, name, value, **options)
+    else:
+        lockstep.log(module, name, value, options)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
 from horovod_spark_ext.torch.resume import apply_new_settings, settings_of
+from horovod_spark_ext.training.fit_state import FitState
 
 CYCLE_LENGTHS = ("total_steps", internals.CYCLE_PHASES)
 _STEPPING = ("step", "step_update")
@@ -29,29 +30,25 @@ def _held_schedulers(trainer: Any) -> list[Any]:
     return list({id(each): each for each in held if id(each) not in known}.values())
 
 
-def all_schedulers(trainer: Any) -> list[Any]:
+def _all_schedulers(trainer: Any) -> list[Any]:
     return [*schedulers_of(trainer), *_held_schedulers(trainer)]
 
 
-@contextmanager
-def stepping_unscaled(factor: float, schedulers: Iterable[Any]) -> Iterator[None]:
-    """Unscale the rates while a scheduler from outside torch steps, and scale what it has set.
+def scale(factor: float, trainer: Any) -> None:
+    """Scale the rates that ``configure_optimizers`` has just made."""
+    scale_learning_rates(factor, trainer.optimizers, _all_schedulers(trainer))
+
+
+def step_unscaled(factor: float, trainer: Any, undo: ExitStack) -> None:
+    """Until ``undo`` closes, unscale the rates while a scheduler from outside torch steps.
 
     Such a scheduler may hold absolute rates under any name, so they cannot all be found and scaled.
     """
-    foreign = [
-        (each, type(each))
-        for each in schedulers
-        if factor != 1 and any(not type(part).__module__.startswith("torch.optim.") for part in _parts(each))
-    ]
-    # A method set on the instance would become a part of the scheduler's state_dict.
-    for scheduler, kind in foreign:
-        scheduler.__class__ = _unscaling(kind, factor)
-    try:
-        yield
-    finally:
-        for scheduler, kind in foreign:
-            scheduler.__class__ = kind
+    for scheduler in _all_schedulers(trainer) if factor != 1 else ():
+        if any(not type(part).__module__.startswith("torch.optim.") for part in _parts(scheduler)):
+            # A method set on the instance would become a part of the scheduler's state_dict.
+            undo.callback(setattr, scheduler, "__class__", type(scheduler))
+            scheduler.__class__ = _unscaling(type(scheduler), factor)
 
 
 def _unscaling(kind: type[Any], factor: float) -> type[Any]:
@@ -81,8 +78,11 @@ class LearningRates:
         settings: For each optimizer, its groups and schedulers as they were made. A checkpoint holds them.
     """
 
-    def __init__(self, trainer: Any, lr_scale: float) -> None:
-        self._trainer, self._lr_scale = trainer, lr_scale
+    def __init__(self, trainer: Any, fit_state: FitState, lr_scale: float) -> None:
+        self._trainer, self._fit_state, self._lr_scale = trainer, fit_state, lr_scale
+        # An interrupted fit may go on with epochs of another length. Counts of steps may follow from that
+        # length, and are then no change by the user.
+        self._is_resized = fit_state.epoch_length_changed and not fit_state.is_new_fit
         self.settings = [
             {
                 "groups": settings_of(optimizer) if hasattr(optimizer, "param_groups") else [],
@@ -96,42 +96,24 @@ class LearningRates:
             for optimizer in trainer.optimizers
         ]
 
-    def start(self) -> None:
-        """Scale the rates of a fit that has no checkpoint."""
-        scale_learning_rates(self._lr_scale, self._trainer.optimizers, all_schedulers(self._trainer))
-
-    def resume(
-        self,
-        earlier: list[dict[str, Any]] | None,
-        states: list[dict[str, Any]],
-        factor: float,
-        *,
-        is_new_fit: bool,
-        is_resized: bool,
-    ) -> bool:
+    def load_state_dict(self, earlier: list[dict[str, Any]] | None, states: list[dict[str, Any]]) -> None:
         """Go on from a checkpoint that the optimizers have loaded, and the schedulers have not.
 
         Args:
             earlier: The checkpoint's ``settings``. Those of format versions 1 and 2 have none.
             states: Its schedulers' states.
-            factor: What its rates must be multiplied by, for this fit's workers.
-            is_new_fit: Whether the fit that wrote it has finished.
-            is_resized: Whether an interrupted fit goes on with epochs of another length. Counts of steps may
-                follow from that length, and are then no change by the user.
-
-        Returns:
-            Whether a schedule starts afresh.
         """
-        optimizers = self._trainer.optimizers
-        scale_learning_rates(factor, optimizers)
+        optimizers, fit_state = self._trainer.optimizers, self._fit_state
+        scale_learning_rates(fit_state.lr_factor, optimizers)
         scale_learning_rates(self._lr_scale, [], _held_schedulers(self._trainer))
-        if earlier is None:
-            earlier = list(map(self._inferred, optimizers, self.settings)) if is_new_fit else self.settings
+        if earlier is None and fit_state.is_new_fit:
+            earlier = list(map(self._inferred, optimizers, self.settings))
         restarts = [
-            self._resume_one(optimizer, old, new, states, factor, is_resized)
-            for optimizer, old, new in zip(optimizers, earlier, self.settings, strict=True)
+            self._resume_one(optimizer, old, new, states)
+            for optimizer, old, new in zip(optimizers, earlier or self.settings, self.settings, strict=True)
         ]
-        return any(restarts)
+        if any(restarts) or self._is_resized:
+            _stretch_cycles(self._trainer, fit_state.step)
 
     def _inferred(self, optimizer: Any, new: Mapping[str, Any]) -> dict[str, Any]:
         """Infer the earlier fit's settings from the loaded groups. A scheduler has changed ``lr``."""
@@ -144,14 +126,9 @@ class LearningRates:
         return {**new, "groups": groups}
 
     def _resume_one(
-        self,
-        optimizer: Any,
-        old: Mapping[str, Any],
-        new: Mapping[str, Any],
-        states: list[dict[str, Any]],
-        factor: float,
-        is_resized: bool,
+        self, optimizer: Any, old: Mapping[str, Any], new: Mapping[str, Any], states: list[dict[str, Any]]
     ) -> bool:
+        """Resume one optimizer and its schedulers, and tell whether one of those starts afresh."""
         live, groups = schedulers_of(self._trainer), optimizer.param_groups
         # Fine-tuning adds groups during training. They have no settings to compare, and follow the first.
         added = settings_of(optimizer, self._lr_scale)[len(new["groups"]) :]
@@ -166,20 +143,27 @@ class LearningRates:
             for entry, before in zip(entries, old["schedulers"], strict=False)
             if entry["kind"] == before["kind"] and before["index"] < len(states) and not has_new_rate
         }
-        is_replayed = not has_new_rate and _schedule(old, is_resized) != _schedule(new, is_resized)
+        is_replayed = not has_new_rate and _schedule(old, self._is_resized) != _schedule(
+            new, self._is_resized
+        )
         if is_replayed:
             for group, given in zip(groups, new["groups"] + added, strict=True):
                 group.update({name: each for name, each in given.items() if name.endswith("lr")})
         for entry in entries:
             scheduler = live[entry["index"]]
-            before, saved = kept.get(entry["index"], (None, None))
-            if saved is not None and is_replayed and not entry["is_plateau"]:
+            before, saved = kept.get(entry["index"], ({}, None))
+            is_loaded = entry["is_plateau"] or not is_replayed
+            if saved is not None and not is_loaded:
                 _replay(scheduler, saved)
             scale_learning_rates(self._lr_scale, [], [scheduler])
-            if saved is not None and before is not None and (entry["is_plateau"] or not is_replayed):
+            if saved is not None and is_loaded:
+                # A plateau scheduler keeps its counts, and takes the settings that the user has changed.
                 names = [name for name, each in entry["state"].items() if before.get(name, each) != each]
                 changes = {name: scheduler.state_dict()[name] for name in names if entry["is_plateau"]}
-                _load(scheduler, saved, factor, changes)
+                scheduler.load_state_dict(saved)
+                scale_learning_rates(self._fit_state.lr_factor, [], [scheduler])
+                if changes:
+                    scheduler.load_state_dict(scheduler.state_dict() | changes)
         if is_replayed:
             scale_learning_rates(self._lr_scale, [optimizer])
         if is_replayed or has_new_rate:
@@ -188,7 +172,7 @@ class LearningRates:
         return len(kept) < len(entries)
 
 
-def stretch_cycles(trainer: Any, step: int) -> None:
+def _stretch_cycles(trainer: Any, step: int) -> None:
     """Spread the rest of each OneCycleLR over the updates that are left, from ``step`` of this epoch.
 
     Another number of workers changes that count, and the scheduler refuses to step past its end.
@@ -214,13 +198,6 @@ def stretch_cycles(trainer: Any, step: int) -> None:
             config.scheduler.load_state_dict(
                 state | {"last_epoch": length - left, "total_steps": length, internals.CYCLE_PHASES: phases}
             )
-
-
-def _load(scheduler: Any, saved: dict[str, Any], factor: float, changes: Mapping[str, Any]) -> None:
-    scheduler.load_state_dict(saved)
-    scale_learning_rates(factor, [], [scheduler])
-    if changes:
-        scheduler.load_state_dict({**scheduler.state_dict(), **changes})
 
 
 def _replay(scheduler: Any, saved: Mapping[str, Any]) -> None:

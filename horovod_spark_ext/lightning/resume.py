@@ -1,102 +1,84 @@
 """Checkpoints a Lightning fit in its run, and resumes it, with what Lightning's checkpoints leave out.
 
-That is the place in the data, the history, frozen layers, and inside an epoch each rank's own state.
+That is the place in the data, the history, frozen layers, and inside an epoch each rank's own state. The
+files that a ModelCheckpoint keeps go to the run too.
 """
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import fsspec
 import torch
 from torchmetrics import Metric
 
 from data_loaders.storage import urls
 from horovod_spark_ext.lightning import internals, rates
-from horovod_spark_ext.lightning.checkpoints import KEPT_FOLDER, RunCheckpointIO, with_new_root
-from horovod_spark_ext.lightning.lockstep import Lockstep
-from horovod_spark_ext.lightning.metric_reducer import is_number
-from horovod_spark_ext.lightning.monitoring import Monitoring
-from horovod_spark_ext.lightning.packages import CallbackBase
-from horovod_spark_ext.torch.metrics import load_metric_states
+from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_weights_in
+from horovod_spark_ext.lightning.packages import CallbackBase, CheckpointIOBase
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.torch import resume
+from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
-from horovod_spark_ext.torch.resume import (
-    RANKS_KEY,
-    gather_rank_states,
-    load_rank_state,
-    own_rank_state,
-    resume_fit,
-)
-from horovod_spark_ext.training.fit_state import STATE_KEY
+from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError
 from horovod_spark_ext.training.torch_worker import Worker
 
 _EXTRAS_KEY = f"{STATE_KEY}_lightning"
 # The callbacks whose state holds scores of earlier epochs.
 _SCORING_CALLBACKS = ("EarlyStopping", "ModelCheckpoint")
-
 # Fine-tuning sets these in one epoch only, and no state_dict holds them, so a resumed fit would lose them.
 _LAYER_FLAGS = ("training", "track_running_stats")
 
 
 class RunCheckpointing(CallbackBase):
-    """Keeps the ``FitState`` in step with the Trainer, and writes the run's checkpoints.
+    """Keeps the ``FitState`` in step with the Trainer, checks the steps, and writes the run's checkpoints.
 
     An epoch is saved as the next one begins, because Lightning steps plateau schedulers after its last hook.
+
+    Attributes:
+        during_fit: The caller closes it when ``Trainer.fit`` returns or raises.
+        kept_root: The folder for the files of a ModelCheckpoint that has no ``dirpath``.
+        first_step: The optimizer steps of the run's earlier fits.
     """
 
-    is_internal = True
-
-    def __init__(
-        self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None], during_fit: ExitStack
-    ) -> None:
-        self._worker, self._files, self._copy_logs, self._during_fit = worker, files, copy_logs, during_fit
-        self.kept_root: str | Path = files.root  # For the files of a ModelCheckpoint with no dirpath.
+    def __init__(self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None]) -> None:
+        self._worker, self.files, self._copy_logs = worker, files, copy_logs
+        self.during_fit = ExitStack()
+        self.kept_root: str | Path = files.root
         self._data = [urls.redact(url or "") for url in (worker.job.train_url, worker.job.val_url)]
         self._steps = 0
-        self.first_step = 0  # The optimizer steps of the run's earlier fits.
         self._last_values: dict[str, Any] = {}
-        self._is_unsaved = False
-        self._saved_metrics: dict[str, Any] = {}  # Callbacks may still act on the checkpoint's metrics.
-        self._stale_names: list[str] = []  # The names of those that an earlier epoch logged.
-        self._rank_states: list[bytes] | None = None
-        self._mid_epoch: _MidEpochResume | None = None
-        self._optimizers: list[str] | None = None
-        self._settings: list[dict[str, Any]] | None = None  # The checkpoint's optimizer settings.
+        self._is_unsaved = self._has_diverged = False
+        self._monitor: TrainingMonitor | None = None
         self._rates: rates.LearningRates | None = None
-        self._scheduler_states: list[dict[str, Any]] | None = None
-        self._interrupted: dict[str, Any] | None = None  # Our extras, if this fit wrote the checkpoint.
-        self._limits: tuple[int, int] | None = None
-        self.fit_state, saved = resume_fit(worker)
-        files.resumed = saved
-        self.history: dict[str, Any] = {} if saved is None else self._load_checkpoint(saved)
+        self._rank_states: Sequence[bytes] = ()  # Those of the checkpoint that is being loaded or written.
+        self._undo_epoch_start: Callable[[], None] | None = None
+        self.fit_state, files.resumed = resume.resume_fit(worker)
+        self._extras = files.resumed.get(_EXTRAS_KEY, {})
+        self._interrupted = {} if self.fit_state.is_new_fit else self._extras  # If this fit wrote them.
+        self.history: dict[str, Any] = dict(self._interrupted.get("history", {}))
+        self.first_step: int = self._interrupted.get("first_step", 0)
+        if files.resumed:
+            self._edit_checkpoint(files.resumed)
 
-    def connect(self, monitoring: Monitoring, lockstep: Lockstep, *others: Any) -> None:
-        """Register our other callbacks.
-
-        ``lockstep`` and ``others`` hold state that differs between ranks. They give it by
-        ``rank_state_dict``, because Lightning would save only rank 0's ``state_dict``. Checkpoints depend on
-        their order.
-        """
-        self._monitoring = monitoring
-        self._lockstep, self._reducer, self._holders = lockstep, lockstep.reducer, (lockstep, *others)
-
-    def _load_checkpoint(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Read our extras, edit the checkpoint before Lightning loads it, and return the history."""
-        extras, state = saved[_EXTRAS_KEY], saved[STATE_KEY]
-        saved["callbacks"] = with_new_root(saved["callbacks"], extras["root"], str(self._files.root))
+    def _edit_checkpoint(self, saved: dict[str, Any]) -> None:
+        """Adapt the checkpoint to this fit, before Lightning loads it."""
+        extras, state = self._extras, saved[STATE_KEY]
+        saved["callbacks"] = _with_new_root(saved["callbacks"], extras["root"], str(self.files.root))
         if state.get("step"):
             internals.rewind_to_epoch_start(saved)
-            self._rank_states = saved.pop(RANKS_KEY, None)
-        self._optimizers, self._settings = extras.get("optimizers"), extras.get("settings")
-        if state["fit_number"] == self._worker.job.run.fit_number:
-            self._interrupted = extras
-            self._saved_metrics, self._stale_names = extras.get("shown", {}), extras.get("shown_earlier", [])
-            self.first_step = extras["first_step"]
-            return dict(extras["history"])
+            rank_states = saved.pop(resume.RANKS_KEY, ())
+            self._rank_states = rank_states if self.fit_state.step else ()
+        if self._interrupted:
+            return
         self.first_step = saved["global_step"]
         # OneCycleLR refuses to step past its end, so it takes the length that this fit configures.
         saved["lr_schedulers"] = [
@@ -111,108 +93,139 @@ class RunCheckpointing(CallbackBase):
         saved["callbacks"] = {
             key: each for key, each in saved["callbacks"].items() if not key.startswith((*stale, "Timer"))
         }
-        return {}
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        self._lockstep: Lockstep = trainer.lockstep
+        self._lockstep.after_epoch = self._end_epoch
         pulls_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
         if pulls_batches and self._worker.job.checkpoint_every_n_steps:
             raise ValueError(
                 "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
                 "the rows that a step has used are not known."
             )
-        states = (self._files.resumed or {}).get("callbacks", {})
+        states = self.files.resumed.get("callbacks", {})
         for callback in trainer.early_stopping_callbacks:
             # The user may have changed the patience, which Lightning would restore along with the state.
             states.get(callback.state_key, {})["patience"] = callback.patience
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "dirpath", "") is None:
-                callback.dirpath = f"{self.kept_root}/{KEPT_FOLDER}"
+                callback.dirpath = f"{self.kept_root}/checkpoints"
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._rates = rates.LearningRates(trainer, self._worker.job.lr_scale)
-        self._files.set_savers(trainer.checkpoint_callbacks)
+        self._rates = rates.LearningRates(trainer, self.fit_state, self._worker.job.lr_scale)
+        self.files.set_savers(trainer.checkpoint_callbacks)
 
     def on_restore(self, trainer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Prepare for resuming. The strategy calls this just before the optimizers load their state."""
-        if self._optimizers not in (None, own := _optimizer_names(trainer)):
-            raise ValueError(
-                f"run_id {self._worker.job.run.run_id!r} holds the state of another optimizer: "
-                f"{self._optimizers} there, and {own} here. To go on with a new optimizer, fit the earlier "
-                "model's getModel() under another run_id."
-            )
+        own = _optimizer_names(trainer)
+        resume.check_same_optimizer(own, self._extras.get("optimizers", own), self._worker.job.run.run_id)
         # Whether a scheduler takes its state depends on what the user has changed, so Lightning gets none.
         self._scheduler_states = list(checkpoint["lr_schedulers"])
         checkpoint["lr_schedulers"].clear()
-        if self._interrupted is not None:
+        if self._interrupted:
             # With no epochs left, Lightning would skip on_train_end, where weight averaging takes effect.
             self._limits = trainer.max_epochs, trainer.max_steps
             internals.set_limits(trainer, -1, -1)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if self._limits is not None:
+        worker, interrupted = self._worker, self._interrupted
+        if interrupted:
             internals.set_limits(trainer, *self._limits)
         internals.end_restart(trainer)
         for optimizer in trainer.optimizers:
             if any(group["params"] for group in getattr(optimizer, "param_groups", ())):
                 check_optimizer(optimizer, module)
-        self._set_rates(trainer)
-        if self._interrupted is not None and self._interrupted.get("should_stop"):
-            self._lockstep.agree_to_stop()  # The fit was only waiting for min_epochs or min_steps.
-        shown = {name: each.to(self._worker.device) for name, each in self._saved_metrics.items()}
-        self._reducer.reduced.update(shown)
-        self._last_values = {name: shown[name] for name in self._stale_names}
-
-    def _set_rates(self, trainer: Any) -> None:
-        assert self._rates is not None
-        if (states := self._scheduler_states) is None:
-            self._rates.start()
+        if self._extras and self._rates is not None:
+            self._rates.load_state_dict(self._extras.get("settings"), self._scheduler_states)
         else:
-            is_new_fit, factor = self._interrupted is None, self.fit_state.lr_factor
-            is_resized = not is_new_fit and self.fit_state.epoch_length_changed
-            restarts = self._rates.resume(
-                self._settings, states, factor, is_new_fit=is_new_fit, is_resized=is_resized
-            )
-            if restarts or is_resized:
-                rates.stretch_cycles(trainer, self.fit_state.step)
-        schedulers = rates.all_schedulers(trainer)
-        self._during_fit.enter_context(rates.stepping_unscaled(self._worker.job.lr_scale, schedulers))
+            rates.scale(worker.job.lr_scale, trainer)
+        rates.step_unscaled(worker.job.lr_scale, trainer, self.during_fit)
+        if interrupted.get("should_stop"):
+            self._lockstep.agree_to_stop()  # The fit was only waiting for min_epochs or min_steps.
+        # Callbacks may still act on the checkpoint's metrics.
+        shown = {name: each.to(worker.device) for name, each in interrupted.get("shown", {}).items()}
+        self._lockstep.reducer.reduced.update(shown)
+        self._last_values = {name: shown[name] for name in interrupted.get("shown_earlier", ())}
+        self._monitor = TrainingMonitor(worker, self.fit_state, module, trainer.optimizers)
+        self.during_fit.enter_context(self._monitor.explaining_errors())
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
             raise StopIteration  # Lightning catches this, and ends the fit normally.
-        if self._interrupted is not None and (flags := self._interrupted.pop("flags", None)):
+        if flags := self._interrupted.pop("flags", None):
             _set_flags(module, flags)
         torch.manual_seed(self.fit_state.begin_epoch())
+        assert self._monitor is not None
+        self._monitor.begin_epoch()
         self._steps = self.fit_state.step
         if self._steps:
-            own, self._rank_states = own_rank_state(self.fit_state, self._rank_states), None
-            self._mid_epoch = _MidEpochResume(self._worker, trainer, self._steps, own)
+            self._undo_epoch_start = _snapshot(trainer)
 
     def between_batches(self, trainer: Any) -> None:
-        """Finish resuming inside an epoch, or write a checkpoint there if one is due."""
-        if self._mid_epoch is not None:
-            self._mid_epoch.fast_forward(self._holders)
-            self._mid_epoch = None
+        """Finish resuming inside an epoch, or write a checkpoint there if one is due.
+
+        A resumed epoch starts normally, and skips ahead here. Lightning's own way skips the epoch's first
+        hooks, which set what no checkpoint holds (frozen layers, say), and steps some schedulers twice.
+        """
+        if self._undo_epoch_start is not None:
+            self._undo_epoch_start()
+            self._undo_epoch_start = None
+            # With fewer workers, limit_train_batches may end the epoch before this step.
+            internals.skip_batches(trainer, min(self.fit_state.step, trainer.num_training_batches - 1))
+            if own := resume.load_rank_state(self._worker, trainer.lightning_module, self._rank_states):
+                _load_rank_state_dict(trainer, own)
+            self._rank_states = ()
         elif self._steps > self.fit_state.step and self.fit_state.is_checkpoint_due(
             self._steps, trainer.accumulate_grad_batches
         ):
-            self._monitoring.check()
+            self._check()
             self.fit_state.advance_to(self._steps)
             self._note_history(trainer)
-            self._rank_states = _gather_rank_states(self._worker, trainer, self._holders)
-            trainer.save_checkpoint(self._files.own_path, weights_only=False)
-            self._rank_states = None
+            own = _rank_state_dict(trainer)
+            self._rank_states = resume.gather_rank_states(self._worker, trainer.lightning_module, own)
+            trainer.save_checkpoint(self.files.own_path, weights_only=False)
+            self._rank_states = ()
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._steps += 1
         if batch_idx + 1 == trainer.num_training_batches:
             internals.mark_last_batch(trainer)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        steps = trainer.num_training_batches
-        self.fit_state.report_step(self._steps, steps, lambda: trainer.strategy.loss_of(outputs))
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
+        assert self._monitor is not None
+        loss = trainer.strategy.loss_of(outputs)
+        self.fit_state.report_step(self._steps, trainer.num_training_batches, lambda: loss)
+        self._monitor.add(self._steps, loss, sample_weights_in(batch, self._worker.job.sample_weight_col))
 
-    def end_epoch(self, trainer: Any) -> None:
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self._check()
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._check()
+        trainer.strategy.check_column_is_read(is_last=self.fit_state.epoch + 1 >= self.fit_state.last_epoch)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self._save(trainer, is_leaving=True)
+        trainer.strategy.check_column_is_read(is_last=True)  # A fit that stopped early had no last epoch.
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._has_diverged = isinstance(exception, DivergedError)
+
+    def may_save(self, *, has_failed: bool) -> bool:
+        """Check the fit before any checkpoint, also a user's, so that a bad one never replaces a good one.
+
+        A rank that ``has_failed`` saves only with ``save_on_exception``, and cannot ask the other ranks.
+        """
+        if not has_failed:
+            self._check()
+            return True
+        return not self._has_diverged and (self._monitor is None or self._monitor.record().weights_are_finite)
+
+    def _check(self) -> None:
+        if self._monitor is not None:
+            self._monitor.check()
+
+    def _end_epoch(self, trainer: Any) -> None:
         # Lightning keeps a name's last tensor, also through an epoch that did not log it.
         last, self._last_values = self._last_values, dict(trainer.callback_metrics)
         metrics = {
@@ -231,9 +244,6 @@ class RunCheckpointing(CallbackBase):
             name: torch.as_tensor(each).cpu().clone() for name, each in trainer.logged_metrics.items()
         }
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        self._save(trainer, is_leaving=True)
-
     def _save(self, trainer: Any, *, is_leaving: bool) -> bool:
         """Save the epoch that has just ended, and say whether any rank is leaving the loop."""
         if not self._is_unsaved:
@@ -244,15 +254,15 @@ class RunCheckpointing(CallbackBase):
         if is_leaving and not self.fit_state.is_done:
             self.fit_state.stopped = True
         if self._worker.job.run.store.saving_runs():
-            trainer.save_checkpoint(self._files.own_path, weights_only=False)
+            trainer.save_checkpoint(self.files.own_path, weights_only=False)
             self._copy_logs(trainer)
         return is_leaving
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[STATE_KEY] = self.fit_state.state_dict()
-        shown = self._reducer.reduced
+        shown = self._lockstep.reducer.reduced
         checkpoint[_EXTRAS_KEY] = {
-            "root": str(self._files.root),
+            "root": str(self.files.root),
             "data": self._data,
             "history": self.history,
             "first_step": self.first_step,
@@ -263,62 +273,53 @@ class RunCheckpointing(CallbackBase):
             "shown": dict(shown),
             "shown_earlier": [name for name, each in shown.items() if each is self._last_values.get(name)],
         }
-        if self._rank_states is not None:
-            checkpoint[RANKS_KEY] = self._rank_states
+        if self._rank_states:
+            checkpoint[resume.RANKS_KEY] = self._rank_states
 
 
-class _MidEpochResume:
-    """Resumes inside an epoch, by starting it normally and skipping ahead before its first batch.
-
-    Lightning's own way skips the epoch's first hooks, which set what no checkpoint holds (frozen layers,
-    say), and steps some schedulers twice. Build this before those hooks run, so that it can undo their
-    changes to the restored state.
-    """
-
-    def __init__(self, worker: Worker, trainer: Any, step: int, own: bytes | None) -> None:
-        self._worker, self._trainer, self._step, self._own = worker, trainer, step, own
-        owners = (trainer.lightning_module, *rates.schedulers_of(trainer), *trainer.callbacks)
-        self._states = [(each, copy.deepcopy(state)) for each in owners if (state := each.state_dict())]
-        self._groups = [
-            (group, copy.deepcopy({name: value for name, value in group.items() if name != "params"}))
-            for optimizer in trainer.optimizers
-            for group in optimizer.param_groups
-        ]
-
-    def fast_forward(self, holders: Sequence[Any]) -> None:
-        trainer, module = self._trainer, self._trainer.lightning_module
-        for owner, state in self._states:
-            owner.load_state_dict(state, **({"strict": False} if owner is module else {}))
-        for group, settings in self._groups:
-            group.update(settings)
-        # With fewer workers, limit_train_batches may end the epoch before this step.
-        batches = min(self._step, trainer.num_training_batches - 1)
-        internals.skip_batches(trainer, batches)
-        if self._own is None:
-            return
-        own = load_rank_state(self._worker, module, self._own)
-        # A checkpoint of format version 2 has no state for the last holder.
-        for holder, state in zip(holders, own["holders"], strict=False):
-            holder.load_rank_state_dict(state)
-        metrics = _metrics(module)
-        load_metric_states(
-            [(metrics[name], each) for name, each in own["metrics"].items() if name in metrics]
-        )
-        for parameter, gradient in zip(trained_by(trainer.optimizers), own["gradients"], strict=False):
-            parameter.grad = gradient
-
-
-def _gather_rank_states(worker: Worker, trainer: Any, holders: Sequence[Any]) -> list[bytes]:
-    """Gather each rank's state. ``holders`` are those of our callbacks that keep some."""
+def _snapshot(trainer: Any) -> Callable[[], None]:
+    """Copy the restored state, and return a function that undoes what hooks then change in it."""
     module = trainer.lightning_module
+    owners = (module, *rates.schedulers_of(trainer), *trainer.callbacks)
+    states = [(each, copy.deepcopy(state)) for each in owners if (state := each.state_dict())]
+    groups = [
+        (group, copy.deepcopy({name: value for name, value in group.items() if name != "params"}))
+        for optimizer in trainer.optimizers
+        for group in optimizer.param_groups
+    ]
+
+    def restore() -> None:
+        for owner, state in states:
+            owner.load_state_dict(state, **({"strict": False} if owner is module else {}))
+        for group, settings in groups:
+            group.update(settings)
+
+    return restore
+
+
+def _rank_state_dict(trainer: Any) -> dict[str, Any]:
+    """Collect what differs between ranks. Of a callback's ``state_dict``, Lightning saves only rank 0's."""
+    module, lockstep = trainer.lightning_module, trainer.lockstep
+    plain = lockstep.plain_metrics.training
     # With automatic optimization, a checkpoint is always between updates, and no gradients are pending.
     unapplied = () if module.automatic_optimization else trained_by(trainer.optimizers)
-    own = {
-        "holders": [each.rank_state_dict() for each in holders],
+    return {
+        "holders": [lockstep.reducer.state_dict(), lockstep.old_hooks.outputs, plain.state_dict()],
         "metrics": {name: each.metric_state for name, each in _metrics(module).items()},
         "gradients": [each.grad for each in unapplied],
     }
-    return gather_rank_states(worker, module, own)
+
+
+def _load_rank_state_dict(trainer: Any, state: Mapping[str, Any]) -> None:
+    lockstep, metrics = trainer.lockstep, _metrics(trainer.lightning_module)
+    logged, outputs, *plain = state["holders"]
+    lockstep.reducer.load_state_dict(logged)
+    lockstep.old_hooks.outputs.update(outputs)
+    if plain:  # A checkpoint of format version 2 lacks it.
+        lockstep.plain_metrics.training.load_state_dict(plain[0])
+    load_metric_states([(metrics[name], each) for name, each in state["metrics"].items() if name in metrics])
+    for parameter, gradient in zip(trained_by(trainer.optimizers), state["gradients"], strict=False):
+        parameter.grad = gradient
 
 
 def _metrics(module: Any) -> Mapping[str, Metric]:
@@ -344,3 +345,106 @@ def _set_flags(module: Any, flags: Mapping[str, Any]) -> None:
 
 def _optimizer_names(trainer: Any) -> list[str]:
     return [type(each).__name__ for each in trainer.optimizers]
+
+
+class RunCheckpointIO(CheckpointIOBase):
+    """Mirrors every checkpoint below the local folder ``root`` to the run.
+
+    ModelCheckpoint opens its folder with no storage options, so it cannot be given the store's URL.
+    """
+
+    def __init__(self, run: Run, root: Path) -> None:
+        self._run, self.root, self.own_path = run, root, str(root / run.checkpoint_name)
+        # The run's checkpoint may name these files as its best, so they are deleted only after the next one.
+        self._outdated: set[str] = set()
+        self.resumed: dict[str, Any] = {}  # The run's checkpoint, until Lightning has loaded it.
+        self._savers: Sequence[Any] = ()
+        self._copied: str | None = None  # The run's copy of the best weights, if their file is outside it.
+
+    def set_savers(self, savers: Sequence[Any]) -> None:
+        """Register the checkpoint callbacks. Call it after Lightning has restored their state."""
+        self._savers = savers
+        if (path := self._best_path()) is not None and self._name_in_run(path) is None:
+            self._copied = _name_of_copy(path)
+
+    @spending("checkpoints")
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        data = resume.to_bytes(checkpoint)
+        if str(path) == self.own_path:
+            self._run.write_checkpoint(data, ends_epoch=not checkpoint[STATE_KEY]["step"])
+            while self._outdated:
+                self._run.delete(self._outdated.pop())
+            return
+        fs, name = fsspec.core.url_to_fs(str(path), **(storage_options or {}))
+        fs.makedirs(name.rpartition("/")[0] or ".", exist_ok=True)
+        fs.pipe_file(name, data)
+        if (name := self._name_in_run(path)) is not None:
+            self._outdated.discard(name)
+            self._run.write(name, data)
+        elif str(path) == self._best_path():
+            # The file's disk may be lost with the worker, so the run keeps a copy of the best weights.
+            earlier, self._copied = self._copied, _name_of_copy(str(path))
+            self._outdated = (self._outdated | {earlier} if earlier else self._outdated) - {self._copied}
+            self._run.write(self._copied, resume.to_bytes({"state_dict": checkpoint["state_dict"]}))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
+        if str(path) == self.own_path and self.resumed:
+            checkpoint, self.resumed = self.resumed, {}
+            return checkpoint
+        name = self._name_in_run(path)
+        data = self._run.read(name) if name is not None and not os.path.exists(path) else None
+        if data is None:
+            fs, name = fsspec.core.url_to_fs(str(path))
+            data = fs.cat_file(name)
+        return resume.from_bytes(data)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        fs, name = fsspec.core.url_to_fs(str(path))
+        if fs.exists(name):
+            fs.rm_file(name)  # rm would read the name as a glob.
+        if (name := self._name_in_run(path)) is not None:
+            self._outdated.add(name)
+
+    def best_weights(self) -> Any:
+        """Load the best weights of the first ModelCheckpoint that has a ``monitor``."""
+        if (path := self._best_path()) is None:
+            return None
+        copy = None if self._copied is None else self._run.read(self._copied)
+        try:
+            return (resume.from_bytes(copy) if copy else self.load_checkpoint(path))["state_dict"]
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"The best checkpoint, {urls.redact(path)}, is gone, and the model must have its weights. "
+                "Put the file back, or fit again without the ModelCheckpoint's monitor for the last weights."
+            ) from None
+
+    def _best_path(self) -> str | None:
+        paths = (
+            getattr(each, "best_model_path", "") for each in self._savers if getattr(each, "monitor", None)
+        )
+        return next((str(path) for path in paths if path), None)
+
+    def _name_in_run(self, path: Any) -> str | None:
+        return Path(path).relative_to(self.root).as_posix() if Path(path).is_relative_to(self.root) else None
+
+
+def _name_of_copy(path: str) -> str:
+    return f"best-weights-{hashlib.sha256(path.encode()).hexdigest()[:16]}"
+
+
+def keep_several_files(savers: Sequence[Any]) -> bool:
+    """Tell whether these ModelCheckpoints keep more files in the run than the model's weights."""
+    in_run = [each for each in savers if each.dirpath is None]
+    counts = [2 if each.save_top_k == -1 else each.save_top_k + bool(each.save_last) for each in in_run]
+    return bool(sum(counts) > 1)
+
+
+def _with_new_root(state: Any, old_root: str, new_root: str) -> Any:
+    """Move the paths in a callback's state to a new folder, or ModelCheckpoint would forget its best."""
+    if type(state) is dict:
+        return {
+            _with_new_root(key, old_root, new_root): _with_new_root(value, old_root, new_root)
+            for key, value in state.items()
+        }
+    is_below = isinstance(state, str) and state.startswith(old_root + os.sep)
+    return new_root + state.removeprefix(old_root) if is_below else state

@@ -1,27 +1,50 @@
-"""Lightning strategies that communicate through our collectives, in processes that are already running."""
+"""Lightning strategies that communicate through our collectives, in processes that are already running.
+
+``WorkerStrategy`` is for an estimator's fit, and ``HorovodStrategy`` for a Trainer of the user's own.
+"""
 
 from __future__ import annotations
 
+import functools
+import os
 import signal
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+import socket
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.lightning import internals
+from data_loaders.stored_paths import public
+from horovod_spark_ext.collectives import Collectives, Compression, as_compression, horovod_engine
+from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
+from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
+from horovod_spark_ext.lightning import internals, packages, rates
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.metric_reducer import is_number, rows_in
-from horovod_spark_ext.lightning.monitoring import Monitoring, WeightColumn
-from horovod_spark_ext.lightning.packages import EnvironmentBase, StrategyBase, derived
+from horovod_spark_ext.lightning.lockstep import is_number, rows_in
+from horovod_spark_ext.lightning.packages import (
+    EnvironmentBase,
+    StrategyBase,
+    default_package,
+    derived,
+    package_of,
+)
+from horovod_spark_ext.lightning.resume import RunCheckpointing
+from horovod_spark_ext.runtime.placement import Placement
+from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
-from horovod_spark_ext.torch.objective import row_factor, scaled
+from horovod_spark_ext.torch.inspection import mentions
+from horovod_spark_ext.torch.objective import scaled
+from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.torch.resume import check_resumable
-from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of
 from horovod_spark_ext.training.weighting import Weighting
+
+# These hooks get a batch before the step does, and may fold the weights into something else.
+_BATCH_HOOKS = (*packages.TRANSFER_HOOKS, "on_train_batch_start")
 
 T = TypeVar("T")
 
@@ -51,16 +74,14 @@ class CollectiveStrategy(StrategyBase):
 
     is_distributed = True
     _on_sigterm: Any = None
+    # Lightning types these as optional, but sets them before it calls any hook.
+    model: Any
+    lightning_module: Any
 
-    def __init__(
-        self, collectives: Collectives, device: torch.device, package: str, checkpoint_io: Any = None
-    ) -> None:
-        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")(
-            collectives
-        )
-        super().__init__(
-            parallel_devices=[device], cluster_environment=environment, checkpoint_io=checkpoint_io
-        )
+    def __init__(self, collectives: Collectives, device: torch.device) -> None:
+        package = package_of(self) or default_package()
+        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")
+        super().__init__(parallel_devices=[device], cluster_environment=environment(collectives))
         self.collectives, self._device = collectives, device
         self.is_accumulating = False
         # A failing rank may still save a checkpoint, and must not wait for ranks that are training on.
@@ -75,12 +96,10 @@ class CollectiveStrategy(StrategyBase):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def model_to_device(self) -> None:
-        assert self.model is not None
         self.model.to(self.root_device)
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        assert self.model is not None
         tensors = [*self.model.parameters(), *self.model.buffers()]
         if self.world_size > 1 and any(map(is_lazy, tensors)):
             raise ValueError(
@@ -157,17 +176,9 @@ class WorkerStrategy(CollectiveStrategy):
         row_factor: What this step's gradients are multiplied by, so that each rank counts by its rows.
     """
 
-    def __init__(
-        self,
-        worker: Worker,
-        package: str,
-        checkpoint_io: Any,
-        on_restore: Callable[[Any, Mapping[str, Any]], None],
-        monitoring: Monitoring,
-        column: WeightColumn,
-    ) -> None:
-        super().__init__(worker.collectives, worker.device, package, checkpoint_io)
-        self._on_restore, self._monitoring, self._column = on_restore, monitoring, column
+    def __init__(self, worker: Worker, checkpointing: RunCheckpointing, column: WeightColumn) -> None:
+        super().__init__(worker.collectives, worker.device)
+        self.checkpoint_io, self._checkpointing, self._column = checkpointing.files, checkpointing, column
         self._job, self._weighting = worker.job, Weighting.of(worker.job, worker.collectives)
         self._has_stepped = False
         self.row_factor: Any = 1
@@ -175,25 +186,20 @@ class WorkerStrategy(CollectiveStrategy):
         self._manual_losses: list[torch.Tensor] = []
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        if strict and self.model is not None:
+        if strict:
             check_resumable(self.model, checkpoint["state_dict"], self._job.run.run_id)
         super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # Lightning calls no callback between restoring its counters and deciding whether to skip the loop.
-        assert self.lightning_module is not None
-        self._on_restore(self.lightning_module.trainer, checkpoint)
+        self._checkpointing.on_restore(self.lightning_module.trainer, checkpoint)
         super().load_optimizer_state_dict(checkpoint)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if not self.has_failed:
-            self._monitoring.check()
-        elif self._monitoring.has_diverged():  # With save_on_exception, it would replace the last good one.
-            return
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self._checkpointing.may_save(has_failed=self.has_failed):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         # Lightning divides by the full count, also in an epoch's last update, which may have fewer batches.
         passes = trainer.accumulate_grad_batches
@@ -203,12 +209,12 @@ class WorkerStrategy(CollectiveStrategy):
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         module = self.lightning_module
-        assert module is not None
         is_first, self._has_stepped = not self._has_stepped, True
         # The rows that a step takes from a dataloader_iter are not known.
         rows = self._job.reader_options.batch_size if isinstance(batch, Iterator) else rows_in(batch)
-        if not isinstance(module, PlainModule):  # A PlainModule weights its own loss.
-            self.row_factor = row_factor(self._weighting, rows, self.root_device)
+        if self._weighting.rows_may_differ and not isinstance(module, PlainModule):  # That weights its own.
+            own_rows = torch.full((1,), rows, dtype=torch.float64, device=self.root_device)
+            self.row_factor = self._weighting.factors(own_rows)[0]
         is_short = rows == 1 < self._job.reader_options.batch_size and self.world_size > 1
         try:
             with tolerating_one_row(module) if is_short else nullcontext():
@@ -222,19 +228,234 @@ class WorkerStrategy(CollectiveStrategy):
         return self._column.call(super().validation_step, *args, **kwargs)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        assert self.lightning_module is not None
         if not self.lightning_module.automatic_optimization:
             self._manual_losses.append(closure_loss.detach().double().mean())
         return super().backward(scaled(self._weighted(closure_loss), self._group_factor), *args, **kwargs)
 
     def loss_of(self, outputs: Any) -> Any:
         """Return the loss of the step that gave ``outputs``, or None if it exposed none."""
-        assert self.lightning_module is not None
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if is_number(loss):
             # Lightning has divided it by the batches in an update.
             return loss * self.lightning_module.trainer.accumulate_grad_batches
         return sum(self._manual_losses) if self._manual_losses else None
 
+    def check_column_is_read(self, *, is_last: bool) -> None:
+        """Refuse a module that has not read its sample weights on any rank. All call it after an epoch."""
+        column, module = self._column, self.lightning_module
+        if column.name is not None and self._has_stepped:
+            column.is_read = any(self.collectives.allgather_object(column.is_read))
+            # A module that names the column may read it only from some later epoch on.
+            if not column.is_read and (is_last or not mentions(module, column.name)):
+                raise column.error(module)
+
     def _weighted(self, loss: Any) -> Any:
         return scaled(loss, self.row_factor) if isinstance(loss, torch.Tensor) else loss
+
+
+class WeightColumn:
+    """Detects whether the user's code reads ``sample_weight_col`` from a batch.
+
+    Only a LightningModule itself can weight its loss, so one that never reads the column is refused. After
+    the first read, batches are passed on untouched.
+    """
+
+    def __init__(self, name: str | None) -> None:
+        self.name, self.is_read = name, name is None
+
+    def call(self, function: Callable[..., Any], batch: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call ``function`` on the batch, and watch it. A batch without the column counts as weighted."""
+        self.is_read = self.is_read or type(batch) is not dict or self.name not in batch
+        if self.is_read:
+            return function(batch, *args, **kwargs)
+        watched = _WatchedBatch(batch, self)
+        result = function(watched, *args, **kwargs)
+        batch.clear()  # A hook may have changed the batch in place.
+        batch.update(dict.items(watched))
+        return batch if result is watched else result
+
+    def watch_hooks(self, owners: Sequence[Any], undo: ExitStack) -> None:
+        """Until ``undo`` closes, also watch the batch hooks of ``owners``, a module and its data module."""
+        for owner in () if self.is_read else owners:
+            hooks = {name: getattr(owner, name, None) for name in _BATCH_HOOKS}
+            watched = {name: self._watching(hook) for name, hook in hooks.items() if packages.is_users(hook)}
+            undo.enter_context(packages.overriding(owner, watched))
+
+    def is_ignored_by(self, module: Any, batch: dict[str, Any], validates: bool) -> bool:
+        """Run the steps of a copy of the module, and tell whether it surely ignores the column."""
+        if self.name is None or mentions(module, self.name):
+            return False
+        steps = [module.training_step, *([module.validation_step] if validates else [])]
+        try:
+            with packages.dry_run():
+                for step in steps:
+                    self.call(step, dict(batch), 0)
+        except Exception:
+            return False
+        return not self.is_read
+
+    def error(self, module: Any) -> ValueError:
+        return ValueError(
+            f"sample_weight_col is {self.name!r}, but {type(module).__name__} never reads that column, so "
+            "all rows would weigh the same. A LightningModule weights its own loss: multiply each row's loss "
+            f"by batch[{self.name!r}] in training_step. If a transformation or a loader has applied the "
+            "weights, let it remove the column from the batch."
+        )
+
+    def _watching(self, hook: Any) -> Callable[..., Any]:
+        @functools.wraps(hook)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return self.call(hook, *args, **kwargs)
+
+        return watched
+
+
+class _WatchedBatch(dict[str, Any]):
+    """A batch that notes reads of the column. Taking all the values at once counts as a read."""
+
+    def __init__(self, batch: Any, column: WeightColumn | None = None) -> None:
+        super().__init__(batch)
+        self._column = column or WeightColumn(None)
+
+    def _note(self, key: Any) -> None:
+        if key == self._column.name:
+            self._column.is_read = True
+
+    def __getitem__(self, key: str) -> Any:
+        self._note(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._note(key)
+        return super().get(key, default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._note(key)
+        return super().pop(key, *default)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this method overridden, `**batch`, `dict(batch)` and `|` go through __getitem__.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        self._column.is_read = True
+        return super().items()
+
+    def values(self) -> Any:
+        self._column.is_read = True
+        return super().values()
+
+
+@public("horovod_spark_ext.lightning")
+class HorovodStrategy(CollectiveStrategy):
+    """``Trainer(strategy=HorovodStrategy())`` in each process of ``horovodrun`` or ``horovod_spark_ext.run``.
+
+    Gradients are averaged after each ``backward`` that is not accumulated, so before clipping. Schedulers,
+    accumulation and several optimizers work. As with DDP, every rank needs as many batches.
+
+    Args:
+        scale_lr: Multiply the learning rates by the number of ranks.
+        compression: ``Compression.fp16`` sends gradients as 16-bit floats.
+        use_gpu: Train on the GPU of this process's local rank, if there is one.
+        package: "pytorch_lightning" or "lightning.pytorch", where the program has imported both.
+
+    Raises:
+        ImportError: Horovod is not installed.
+        ValueError: ``package`` or ``compression`` is not one of its choices.
+    """
+
+    def __new__(cls, *, package: str | None = None, **others: Any) -> Any:
+        if package not in (None, *packages.PACKAGES):
+            raise ValueError(f"package must be one of {list(packages.PACKAGES)}, but got {package!r}.")
+        is_derived = package_of(object.__new__(cls)) is not None
+        own = cls if is_derived else derived(cls, package or default_package(), "strategies.ParallelStrategy")
+        return object.__new__(own)
+
+    def __init__(
+        self,
+        *,
+        scale_lr: bool = True,
+        compression: Any = None,
+        use_gpu: bool = True,
+        package: str | None = None,
+    ) -> None:
+        self._scale_lr, self._half = scale_lr, as_compression(compression) is Compression.fp16
+        hvd = horovod_engine.load_horovod("torch")
+        if not hvd.is_initialized():
+            hvd.init()
+        collectives = HorovodCollectives(hvd, DEFAULT_TIMEOUT)
+        context = _context_of(collectives)
+        device = device_of(context, use_gpu=use_gpu)
+        if collectives.size > 1 and not torch.distributed.is_initialized():
+            # torchmetrics and all_gather merge through torch's own process group.
+            TorchCollectives(context, device)
+        super().__init__(collectives, device)
+        self._is_averaged = False
+        self._during_fit = ExitStack()
+
+    def setup(self, trainer: Any) -> None:
+        super().setup(trainer)
+        self._averager = GradientAverager(
+            self.collectives, half=self._half, sparse=sparse_parameters(self.model)
+        )
+        # A checkpoint is restored after this, and has its rates scaled already.
+        if self._scale_lr and trainer.state.fn == "fit":
+            rates.scale(self.world_size, trainer)
+            rates.step_unscaled(self.world_size, trainer, self._during_fit)
+            internals.scale_weight_averaging(self.world_size, trainer.callbacks)
+            self._during_fit.callback(
+                internals.scale_weight_averaging, 1 / self.world_size, trainer.callbacks
+            )
+
+    def teardown(self) -> None:
+        self._during_fit.close()
+        super().teardown()
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        self._is_averaged = False
+        if not self.is_accumulating:
+            self._average()
+
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def averaged() -> Any:
+            loss = closure()
+            if not self._is_averaged:  # Manual optimization may call a bare loss.backward().
+                self._average()
+            self._is_averaged = False
+            return loss
+
+        return super().optimizer_step(optimizer, averaged, *args, **kwargs)
+
+    def on_validation_start(self) -> None:
+        broadcast_tensors(self.collectives, self.model.buffers())
+
+    def on_train_end(self) -> None:
+        self.on_validation_start()
+
+    def _average(self) -> None:
+        self._averager.average(trained_by(self.optimizers))
+        self._is_averaged = True
+
+
+@dataclass(frozen=True)
+class _HorovodContext(WorkerContext):
+    """The context of a process that Horovod launched, which has no store to exchange values through."""
+
+    collectives: HorovodCollectives | None = None
+
+    def exchange(self, key: str, value: str) -> list[str]:
+        assert self.collectives is not None
+        return self.collectives.allgather_object(value)
+
+
+def _context_of(collectives: HorovodCollectives) -> WorkerContext:
+    hosts = tuple(collectives.allgather_object(socket.gethostname()))
+    interface = os.environ.get("HOROVOD_GLOO_IFACE")
+    return _HorovodContext(
+        rank=collectives.rank,
+        size=collectives.size,
+        local_rank=collectives.local_rank,
+        host=Placement(collectives.rank, hosts).address([interface] if interface else []),
+        in_driver=False,
+        collectives=collectives,
+    )

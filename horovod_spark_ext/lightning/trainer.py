@@ -11,37 +11,29 @@ import sys
 import tempfile
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from horovod_spark_ext.lightning import internals, version1
-from horovod_spark_ext.lightning.checkpoints import RunCheckpointIO
-from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics, wrap
-from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, SyncBatchNorm
-from horovod_spark_ext.lightning.metric_reducer import ValidationOutputs, is_number
-from horovod_spark_ext.lightning.monitoring import Monitoring, ValidationWeights, WeightColumn
-from horovod_spark_ext.lightning.packages import (
-    SILENT,
-    CallbackBase,
-    compiled_like,
-    derived,
-    find,
-    overriding,
-)
-from horovod_spark_ext.lightning.resume import RunCheckpointing
-from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
+import torch
+
+from horovod_spark_ext.lightning import hooks, internals
+from horovod_spark_ext.lightning.legacy import PlainModule, wrap
+from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, is_number
+from horovod_spark_ext.lightning.packages import SILENT, compiled_like, derived, find, overriding
+from horovod_spark_ext.lightning.resume import RunCheckpointing, RunCheckpointIO
+from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColumn, WorkerStrategy
 from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.torch import batch_norm
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.fit_state import DivergedError, FitState
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.torch_worker import Worker, start_worker
+from horovod_spark_ext.training.torch_worker import start_worker
 
 # Advice that does not hold here: metrics are always reduced, and epochs are logged whatever their length.
 _NEEDLESS = (
@@ -68,166 +60,198 @@ class _Task:
     parts: Bundle
     plain: tuple[Inputs, Targets] | None
 
-    def _start(self, job: Job, stack: ExitStack) -> tuple[Worker, dict[str, Any], Any]:
-        """Set this process up until ``stack`` closes, and return the worker, parts and LightningModule."""
-        worker = stack.enter_context(start_worker(job))
-        stack.enter_context(_quiet(job.verbose))
-        if not worker.context.in_driver:
-            _keep_tensorflow_out()
-            # Lightning read the rank when it was imported, which may have been in the fork server.
-            find(self.package, "utilities.rank_zero_only").rank = worker.context.rank
-        parts = self.parts.open()
-        module = parts["model"]
-        if self.plain is not None:
-            objective = Objective.of(parts, *self.plain, worker.device)
-            module = wrap(self.package, objective, parts["optimizer"])
-        elif job.by_position and isinstance(module, PlainModule):
-            module.objective.inputs = replace(module.objective.inputs, matches_names=False)
-        return worker, parts, module
-
 
 class LightningTrainer(_Task):
     def __call__(self, job: Job) -> Outcome | None:
         with ExitStack() as stack:
-            worker, parts, module = self._start(job, stack)
-            arguments = parts["arguments"]
-            usual = job.epochs if parts["has_epochs"] else _epochs_to_reach(arguments, job)
-            epochs = job.epochs and (arguments.pop("max_epochs", None) or usual)
-            worker = replace(worker, job=replace(job, epochs=epochs))
-            if parts["compiled"] is not None:
-                stack.enter_context(compiled_like(parts["compiled"], module))
-            fit = _Fit(worker, self.package, module, stack)
-            if epochs:
-                scale_learning_rates(job.lr_scale, [], parts["schedulers"])
-                fit.run(arguments, parts["metrics"])
-            else:
-                fit.build(arguments)
-        if worker.context.rank != 0:
-            return None
-        trained = {"model": parts["model"].cpu().eval()}
-        if self.plain is not None:
-            scale_learning_rates(1 / job.lr_scale if epochs else 1, [parts["optimizer"]])
-            trained["optimizer"] = parts["optimizer"]
-        return Outcome(Bundle.of(trained), fit.checkpointing.history, fit.state.epoch_metrics)
+            fit = _Fit(self, job, stack)
+            fit.run()
+        return fit.outcome()
 
 
 class LightningEvaluator(_Task):
     def __call__(self, job: Job) -> Outcome:
-        package = self.package
         with ExitStack() as stack:
-            worker, parts, module = self._start(job, stack)
-            data = _fixed_steps(package, job, FitState(job, worker.collectives), lambda trainer: None)
-            stack.callback(data.teardown, "validate")
-            own = _MetricCallbacks(worker, package, module, parts["metrics"], data.on_filler)
-            strategy = derived(CollectiveStrategy, package, "strategies.ParallelStrategy")
-            trainer = derived(ReducingTrainer, package, "Trainer")(
-                strategy=strategy(worker.collectives, worker.device, package),
-                callbacks=[derived(_KeepsWeights, package, "Callback")(module), *own.callbacks],
-                inference_mode=False,  # A fit validates without it too.
-                use_distributed_sampler=False,
-                **SILENT,
-                **parts["arguments"],
-            )
-            with own.attached(trainer):
-                trainer.validate(module, datamodule=data, verbose=False)
-            logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
+            return Outcome(None, _Replica(self, job, stack).evaluate())
+
+
+class _Replica:
+    """One rank's copy of the task, set up until ``stack`` closes. It can evaluate; ``_Fit`` adds training."""
+
+    def __init__(self, task: _Task, job: Job, stack: ExitStack) -> None:
+        self._package, self._stack = task.package, stack
+        self._worker = worker = stack.enter_context(start_worker(job))
+        stack.enter_context(_quiet(job.verbose))
+        if not worker.context.in_driver:
+            _keep_tensorflow_out()
+            # Lightning read the rank when it was imported, which may have been in the fork server.
+            find(task.package, "utilities.rank_zero_only").rank = worker.context.rank
+        self._parts = task.parts.open()
+        self._module = module = self._parts["model"]
+        if task.plain is not None:
+            objective = Objective.of(self._parts, *task.plain, worker.device)
+            self._module = wrap(task.package, objective, self._parts["optimizer"])
+        elif job.by_position and isinstance(module, PlainModule):
+            module.objective.inputs = replace(module.objective.inputs, matches_names=False)
+
+    def evaluate(self) -> dict[str, float]:
+        worker, module = self._worker, self._module
+        self._open_data(FitState(worker.job, worker.collectives), lambda trainer: None)
+        weights = copy.deepcopy(module.state_dict())
+
+        def keep_weights(*_: Any) -> None:
+            module.load_state_dict(weights, strict=False)  # The setup hook may have rebuilt the layers.
+            weights.clear()
+
+        lockstep = self._lockstep()
+        trainer = derived(ReducingTrainer, self._package, "Trainer")(
+            strategy=self._strategy(CollectiveStrategy, worker.collectives, worker.device),
+            callbacks=[self._callback(on_validation_start=keep_weights), *lockstep.callbacks],
+            inference_mode=False,  # A fit validates without it too.
+            use_distributed_sampler=False,
+            **SILENT,
+            **self._parts["arguments"],
+        )
+        with lockstep.attached(trainer):
+            trainer.validate(module, datamodule=self._data, verbose=False)
+        logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
         if not logged:
             raise ValueError(
                 f"evaluate returns what validation logs, and {type(module).__name__} logged no number. Call "
                 "self.log in its validation_step."
             )
-        return Outcome(None, {_without_val_prefix(name, logged): value for name, value in logged.items()})
+        return {_without_val_prefix(name, logged): value for name, value in logged.items()}
+
+    def _open_data(self, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
+        # This import comes after the user's module, so that the base class is from the package in use.
+        from horovod_spark_ext.lightning.datamodule import FixedSteps
+
+        kind = derived(FixedSteps, self._package, "LightningDataModule")
+        self._data = kind(self._worker.job, fit_state, between_batches)
+        self._stack.callback(self._data.teardown, "fit")
+
+    def _lockstep(self) -> Lockstep:
+        kind = derived(Lockstep, self._package, "Callback")
+        return kind(self._worker, self._package, self._module, self._parts["metrics"], self._data.on_filler)
+
+    def _strategy(self, mixin: type[CollectiveStrategy], *arguments: Any) -> Any:
+        return derived(mixin, self._package, "strategies.ParallelStrategy")(*arguments)
+
+    def _callback(self, **functions: Callable[..., None]) -> Any:
+        """Make a callback from its hooks. A LambdaCallback would be replaced by a module's own."""
+        callback = find(self._package, "Callback")()
+        vars(callback).update(functions)
+        return callback
 
 
-class _Fit:
-    """One rank's part in a fit. ``stack`` releases its folders and loaders."""
+class _Fit(_Replica):
+    """One rank's part in a fit."""
 
-    def __init__(self, worker: Worker, package: str, module: Any, stack: ExitStack) -> None:
-        self._worker, self._package, self._module = worker, package, module
-        run = worker.job.run
-        self._folder, self._sync = stack.enter_context(run.local_folder())
-        self._logs = self._folder / run.store.get_logs_subdir()
+    def __init__(self, task: _Task, job: Job, stack: ExitStack) -> None:
+        super().__init__(task, job, stack)
+        self._is_plain, self._given, run = task.plain is not None, self._parts["arguments"], job.run
+        usual = job.epochs if self._parts["has_epochs"] else _epochs_to_reach(self._given, job)
+        epochs = job.epochs and (self._given.pop("max_epochs", None) or usual)
+        self._worker = worker = replace(self._worker, job=replace(job, epochs=epochs))
+        if self._parts["compiled"] is not None:
+            stack.enter_context(compiled_like(self._parts["compiled"], self._module))
+        folder, self._sync = stack.enter_context(run.local_folder())
+        self._logs = folder / run.store.get_logs_subdir()
         # ModelCheckpoint compares real paths, and uses rank 0's on every rank.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         root = worker.collectives.broadcast_object(scratch)
-        self._files = derived(RunCheckpointIO, package, "plugins.io.CheckpointIO")(run, root)
-        self._during_fit = ExitStack()
-        self.checkpointing: RunCheckpointing = self._callback(RunCheckpointing)(
-            worker, self._files, self._copy_logs, self._during_fit
+        files = derived(RunCheckpointIO, task.package, "plugins.io.CheckpointIO")(run, root)
+        self._checkpointing = derived(RunCheckpointing, task.package, "Callback")(
+            worker, files, self._copy_logs
         )
-        self.state = self.checkpointing.fit_state
-        self._data = _fixed_steps(package, worker.job, self.state, self.checkpointing.between_batches)
-        stack.callback(self._data.teardown, "fit")
+        self._open_data(self._checkpointing.fit_state, self._checkpointing.between_batches)
 
-    def run(self, given: dict[str, Any], metrics: Sequence[Sequence[Any]]) -> None:
-        worker, module, checkpointing = self._worker, self._module, self.checkpointing
-        own = _MetricCallbacks(worker, self._package, module, metrics, self._data.on_filler)
-        column = WeightColumn(None if isinstance(module, PlainModule) else worker.job.sample_weight_col)
-        monitoring = self._callback(Monitoring)(worker, self.state, column, self._during_fit)
-        checkpointing.connect(monitoring, own.lockstep, own.old_hooks, own.plain_metrics)
-        strategy = derived(WorkerStrategy, self._package, "strategies.ParallelStrategy")(
-            worker, self._package, self._files, checkpointing.on_restore, monitoring, column
-        )
-        arguments = self._arguments(given, [checkpointing, monitoring, *own.callbacks])
+    def run(self) -> None:
+        job, module, files = self._worker.job, self._module, self._checkpointing.files
+        if not job.epochs:
+            self._build()
+            return
+        scale_learning_rates(job.lr_scale, [], self._parts["schedulers"])
+        lockstep = self._lockstep()
+        column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
+        strategy = self._strategy(WorkerStrategy, self._worker, self._checkpointing, column)
+        arguments = self._arguments([self._checkpointing, *lockstep.callbacks, *self._asked_callbacks()])
         trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments, strategy=strategy)
-        own.lockstep.after_epoch = lambda: checkpointing.end_epoch(trainer)
-        resumed = self._files.own_path if self._files.resumed else None
-        with column.watching_hooks([module, self._data]), own.attached(trainer), self._during_fit:
+        with self._checkpointing.during_fit as during_fit:
+            column.watch_hooks([module, self._data], during_fit)
+            during_fit.enter_context(lockstep.attached(trainer))
             # A fitted model is in eval mode, and Lightning leaves a module's mode as it finds it.
             if not module.training or (isinstance(module, PlainModule) and not module.model.training):
                 module.train()
-            trainer.fit(module, datamodule=self._data, ckpt_path=resumed)
+            trainer.fit(module, datamodule=self._data, ckpt_path=files.own_path if files.resumed else None)
         self._copy_logs(trainer)
-        if trainer.is_global_zero and (best := self._files.best_weights()):
+        if trainer.is_global_zero and (best := files.best_weights()):
             module.load_state_dict(best, strict=module.strict_loading)
         module.trainer = None
 
-    def build(self, given: dict[str, Any]) -> None:
+    def outcome(self) -> Outcome | None:
+        if self._worker.context.rank != 0:
+            return None
+        job, trained = self._worker.job, {"model": self._parts["model"].cpu().eval()}
+        if self._is_plain:
+            trained["optimizer"] = self._parts["optimizer"]
+            scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [trained["optimizer"]])
+        checkpointing = self._checkpointing
+        return Outcome(Bundle.of(trained), checkpointing.history, checkpointing.fit_state.epoch_metrics)
+
+    def _build(self) -> None:
         """For a fit of 0 epochs, run only the hooks in which a module may build its layers."""
-        worker, module, precision = self._worker, self._module, given.get("precision")
-        strategy = derived(_BuildingStrategy, self._package, "strategies.ParallelStrategy")
+        worker, module, precision = self._worker, self._module, self._given.get("precision")
         trainer = find(self._package, "Trainer")(
-            strategy=strategy(worker.collectives, worker.device, self._package),
+            strategy=self._strategy(_BuildingStrategy, worker.collectives, worker.device),
             precision=precision if str(precision).endswith(("64", "true")) else None,
             max_epochs=1,
             **SILENT,
         )
         no_callbacks = overriding(module, {"configure_callbacks": list})
-        with no_callbacks, version1.hiding_epoch_ends(module), suppress(_BuiltError):
+        with no_callbacks, hooks.hiding_epoch_ends(module), suppress(_BuiltError):
             trainer.fit(module, datamodule=self._data)
         module.trainer = None
 
-    def _callback(self, mixin: type[Any]) -> Callable[..., Any]:
-        return derived(mixin, self._package, "Callback")
+    def _asked_callbacks(self) -> list[Any]:
+        """List the user's callbacks, and those that stand in for arguments which the Trainer must not get."""
+        given, collectives, during_fit = self._given, self._worker.collectives, self._checkpointing.during_fit
+        callbacks, rates = list(given.pop("callbacks")), [1.0]
+        internals.scale_weight_averaging(self._worker.job.lr_scale, callbacks)
 
-    def _arguments(self, given: dict[str, Any], own_callbacks: list[Any]) -> dict[str, Any]:
-        """Merge the user's Trainer arguments with our defaults, callbacks and limits."""
-        job, fit_state = self._worker.job, self.state
-        internals.scale_weight_averaging(job.lr_scale, given["callbacks"])
-        callbacks = [*own_callbacks, *given.pop("callbacks")]
-        if given.pop("sync_batchnorm", False):
-            sharing = self._callback(SyncBatchNorm)
-            callbacks.append(sharing(self._worker.collectives, self._during_fit))
+        def synchronize(trainer: Any, module: Any) -> None:
+            during_fit.enter_context(batch_norm.synchronizing(module, collectives))
+
+        def copy_rates(trainer: Any, module: Any) -> None:
+            rates[:] = [group["lr"] for group in trainer.optimizers[0].param_groups]
+
+        if given.pop("sync_batchnorm", False) and collectives.size > 1:
+            callbacks.append(self._callback(on_train_start=synchronize))
         if given.pop("terminate_on_nan", False):
-            callbacks.append(self._callback(version1.TerminateOnNaN)())
-        if given.pop("stochastic_weight_avg", False):
-            current = self._callback(version1.CurrentRates)()
-            callbacks += [current, find(self._package, "callbacks.StochasticWeightAveraging")(current.rates)]
+            callbacks.append(self._callback(on_before_backward=_terminate_on_nan))
+        if given.pop("stochastic_weight_avg", False):  # In Lightning 1 it averaged at the optimizer's rates.
+            averaging = find(self._package, "callbacks.StochasticWeightAveraging")(rates)
+            callbacks += [self._callback(on_train_start=copy_rates), averaging]
+        return callbacks
 
+    def _arguments(self, callbacks: list[Any]) -> dict[str, Any]:
+        """Merge the user's Trainer arguments with our defaults and limits."""
+        job, package, given = self._worker.job, self._package, self._given
+        fit_state = self._checkpointing.fit_state
         if job.mixed_precision == "float16":  # By its name alone, Lightning takes bfloat16 on a CPU.
-            plugin = find(self._package, "plugins.MixedPrecision")
+            plugin = find(package, "plugins.MixedPrecision")
             mixed = plugin(given.pop("precision"), self._worker.device.type)
             given["plugins"] = [*given.get("plugins", ()), mixed]
 
         # Lightning counts from the start of the run, and these limits, like epochs, are for one fit.
-        steps, epochs = self.checkpointing.first_step, fit_state.first_epoch
+        steps, epochs = self._checkpointing.first_step, fit_state.first_epoch
         for name, earlier in (("max_steps", steps), ("min_steps", steps), ("min_epochs", epochs)):
             if (given.get(name) or 0) > 0:
                 given[name] += earlier
         self._data.renews_loaders = bool(given.get("reload_dataloaders_every_n_epochs"))
 
         def has(kind: str) -> bool:
-            return any(isinstance(each, find(self._package, f"callbacks.{kind}")) for each in callbacks)
+            return any(isinstance(each, find(package, f"callbacks.{kind}")) for each in callbacks)
 
         defaults = {
             "accumulate_grad_batches": job.backward_passes_per_step,
@@ -246,14 +270,14 @@ class _Fit:
             **({"limit_val_batches": 0} if job.reader_options.val is None else {}),
         }
         root = given.get("default_root_dir")
-        self.checkpointing.kept_root = root or self.checkpointing.kept_root
+        self._checkpointing.kept_root = root or self._checkpointing.kept_root
         if given.get("logger") in (None, True):
             is_kept = bool(root or job.run.store.saving_runs())
             given["logger"] = is_kept and self._default_logger(root or self._logs)
         return defaults | given | fixed
 
     def _default_logger(self, root: str | Path) -> Any:
-        folder = {"save_dir": root, "name": "", "version": f"epoch_{self.state.epoch}"}
+        folder = {"save_dir": root, "name": "", "version": f"epoch_{self._checkpointing.fit_state.epoch}"}
         try:
             return find(self._package, "loggers.TensorBoardLogger")(**folder, default_hp_metric=False)
         except ModuleNotFoundError:
@@ -272,51 +296,6 @@ class _Fit:
             if folder.is_dir() and not folder.is_relative_to(self._logs):
                 shutil.copytree(folder, self._logs / type(logger).__name__ / folder.name, dirs_exist_ok=True)
         self._sync()
-
-
-class _MetricCallbacks:
-    """The callbacks that make the metrics equal to those of one process. Their order matters."""
-
-    def __init__(
-        self,
-        worker: Worker,
-        package: str,
-        module: Any,
-        metrics: Sequence[Sequence[Any]],
-        on_filler: Callable[[], bool],
-    ) -> None:
-        callback: Any = partial(derived, package=package, base="Callback")
-        self._module = module
-        self.lockstep = callback(Lockstep)(worker, package, on_filler)
-        self.plain_metrics = callback(PlainModuleMetrics)(
-            worker, module, metrics, on_filler, self.lockstep.reduce_epoch
-        )
-        self.old_hooks = callback(version1.EpochEnds)(worker, module, on_filler, self.lockstep.reduce_epoch)
-        # Lightning spends time on each callback at each hook of a step, so those with no work stay out.
-        others = [
-            (callback(ValidationWeights)(worker, on_filler), worker.job.sample_weight_col is not None),
-            (self.plain_metrics, isinstance(module, PlainModule)),
-            (callback(ValidationOutputs)(worker, on_filler), worker.collectives.size > 1),
-            (self.old_hooks, bool(version1.epoch_ends(module))),
-        ]
-        self.callbacks = [self.lockstep, *(each for each, has_work in others if has_work)]
-
-    @contextmanager
-    def attached(self, trainer: Any) -> Iterator[None]:
-        module = self._module
-        with (
-            self.lockstep.attached(trainer, module),
-            self.plain_metrics.attached(),
-            version1.hiding_epoch_ends(module),
-        ):
-            yield
-
-
-def _fixed_steps(package: str, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> Any:
-    # This import comes after the user's module, so that the base class is from the package in use.
-    from horovod_spark_ext.lightning.datamodule import FixedSteps
-
-    return derived(FixedSteps, package, "LightningDataModule")(job, fit_state, between_batches)
 
 
 def _epochs_to_reach(arguments: dict[str, Any], job: Job) -> int:
@@ -339,15 +318,13 @@ class _BuildingStrategy(CollectiveStrategy):
         raise _BuiltError
 
 
-class _KeepsWeights(CallbackBase):
-    """Restores the trained weights before validation, since ``setup`` may have rebuilt the layers."""
-
-    def __init__(self, module: Any) -> None:
-        self._state = copy.deepcopy(module.state_dict())
-
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
-        module.load_state_dict(self._state, strict=False)
-        self._state.clear()
+def _terminate_on_nan(trainer: Any, module: Any, loss: torch.Tensor) -> None:
+    parameters = ((f"Parameter {name!r}", each) for name, each in module.named_parameters())
+    for name, tensor in (("The loss", loss), *parameters):
+        if not torch.isfinite(tensor).all():
+            raise DivergedError(
+                f"{name} is NaN or infinite at step {trainer.global_step}, and terminate_on_nan is set."
+            )
 
 
 def _without_val_prefix(name: str, logged: dict[str, float]) -> str:

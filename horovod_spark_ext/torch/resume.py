@@ -37,7 +37,7 @@ _STATE_LAYOUT = ("amsgrad", "centered", "momentum", "fused", "capturable")
 Settings = list[dict[str, Any]]
 
 
-def to_bytes(checkpoint: dict[str, Any]) -> bytes:
+def to_bytes(checkpoint: Any) -> bytes:
     buffer = io.BytesIO()
     # Hyperparameters may hold classes from the user's script, which plain pickle cannot name on a worker.
     torch.save(checkpoint, buffer, pickle_module=pickling)

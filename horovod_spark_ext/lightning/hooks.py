@@ -1,161 +1,125 @@
-"""Reduces a LightningModule's metrics over all ranks: what it logs, and the outputs that it collects.
+"""Gives the user's hooks at an epoch's end the outputs of all ranks, in Lightning 2's form and in 1's.
 
-Logged values are reduced even if only some ranks logged them. Few metrics are a mean over ranks, so a hook
-that computes one at the end of validation gets the outputs of all ranks.
+Few metrics are a mean over ranks, so a hook that computes one from collected outputs needs all of them.
 """
 
 from __future__ import annotations
 
-import io
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric, MetricCollection
 
-from horovod_spark_ext.lightning.packages import CallbackBase
+from horovod_spark_ext.lightning.packages import CallbackBase, overriding
 from horovod_spark_ext.torch.inspection import counters_in, names_in, set_from, texts_in, uses_rank
-from horovod_spark_ext.torch.resume import to_bytes
+from horovod_spark_ext.torch.resume import from_bytes, to_bytes
 from horovod_spark_ext.training.torch_worker import Worker
 
 _END_HOOKS = ("on_validation_epoch_end", "validation_epoch_end", "on_validation_end", "on_train_epoch_end")
 _STEPS = ("on_validation_batch_start", "validation_step", "on_validation_batch_end")
 _COLLECTIVES = re.compile(r"all_?gather|gather_(all|object)|all_?reduce")
 _BATCH_COUNTS = {"num_val_batches", "val_dataloaders", "num_training_batches", "train_dataloader"}
+_EPOCH_ENDS = ("training_epoch_end", "validation_epoch_end")
+_REMOVED_HOOKS = (
+    "on_init_start",
+    "on_init_end",
+    "on_epoch_start",
+    "on_epoch_end",
+    "on_batch_start",
+    "on_batch_end",
+    "on_keyboard_interrupt",
+    "on_pretrain_routine_start",
+    "on_pretrain_routine_end",
+    "on_configure_sharded_model",
+    "on_before_accelerator_backend_setup",
+    "training_step_end",
+    "validation_step_end",
+    "get_progress_bar_dict",
+)
 
 _Key = tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """One logged value, with what is needed to merge it with others. Checkpoints hold its fields by name."""
-
-    names: tuple[str, ...]  # The names under which Lightning shows the value.
-    how: str  # The reduction: "mean", "sum", "min" or "max".
-
-    total: Any
-    rows: float
-    dtype: torch.dtype
-
-    def merged(self, other: _Entry) -> _Entry:
-        pair = self.total, other.total
-        total = {"min": min, "max": max}.get(self.how, sum)(pair)
-        return replace(self, total=total, rows=self.rows + other.rows)
-
-    @property
-    def value(self) -> float:
-        return float(self.total / self.rows if self.how == "mean" else self.total)
+def deprecated(what: str, instead: str) -> None:
+    # Python hides a DeprecationWarning unless it points at the main script, which is many frames up.
+    warnings.warn(f"{what} is from Lightning 1, and deprecated. {instead}", FutureWarning, stacklevel=2)
 
 
-Entries = dict[str, _Entry]
+def warn_of_old_hooks(module: Any, callbacks: Iterable[Any]) -> None:
+    for name in epoch_ends(module):
+        deprecated(f"{type(module).__name__}.{name}", "It is still called; prefer the on_*_epoch_end hooks.")
+    for owner in (module, *callbacks):
+        if names := [name for name in _REMOVED_HOOKS if callable(getattr(owner, name, None))]:
+            warnings.warn(
+                f"Lightning 2 no longer calls these hooks of {type(owner).__name__}: {', '.join(names)}.",
+                stacklevel=2,
+            )
 
 
-class MetricReducer:
-    """Accumulates this rank's logged values in three scopes: "step", "train" and "validation".
-
-    Attributes:
-        reduced: The values over all ranks, by the names that callbacks read.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.reduced: dict[str, torch.Tensor] = {}
-        self._device = device
-        self._scopes: dict[str, Entries] = {"step": {}, "train": {}, "validation": {}}
-
-    def record(self, scope: str, name: str, value: Any, rows: float, reduce_fx: Any, *, forked: bool) -> None:
-        """Record one ``self.log`` value. Step values overwrite; epoch values accumulate.
-
-        A ``forked`` value is logged for both the step and the epoch, so Lightning also shows it with a
-        suffix.
-        """
-        how = str(getattr(reduce_fx, "__name__", reduce_fx)).lower().replace("avg", "mean")
-        value = torch.as_tensor(value).detach()
-        dtype = torch.float64 if value.dtype == torch.float64 else torch.get_default_dtype()
-        total = value.double().reshape(()) * (rows if how == "mean" else 1)
-        suffix = "_step" if scope == "step" else "_epoch"
-        entry = _Entry((name, name + suffix) if forked else (name,), how, total, rows, dtype)
-        entries = self._scopes[scope]
-        entries[name] = entry if scope == "step" or name not in entries else entries[name].merged(entry)
-
-    def forget(self, *names: str) -> None:
-        """Drop reduced values, so that this rank's newer ones show until the next reduction."""
-        for name in names:
-            self.reduced.pop(name, None)
-
-    def state_dict(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """Return the values that are not reduced yet, as plain data."""
-        return {
-            scope: {name: vars(each) for name, each in entries.items()}
-            for scope, entries in self._scopes.items()
-        }
-
-    def load_state_dict(self, state: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> None:
-        for scope, entries in state.items():
-            self._scopes[scope] = {name: _Entry(**each) for name, each in entries.items()}
-
-    def take(self, scopes: Iterable[str]) -> list[Entries]:
-        """Remove and return this rank's entries in ``scopes``, to be sent to the other ranks."""
-        taken = []
-        for scope in scopes:
-            entries, self._scopes[scope] = self._scopes[scope], {}
-            taken.append({name: replace(each, total=float(each.total)) for name, each in entries.items()})
-        return taken
-
-    def reduce(self, shares: Sequence[Sequence[Entries]]) -> None:
-        """Merge what each rank's ``take`` returned. All add in rank order, and get the same bits."""
-        for scope in zip(*shares, strict=True):
-            merged: Entries = {}
-            for name, entry in (item for entries in scope for item in entries.items()):
-                merged[name] = merged[name].merged(entry) if name in merged else entry
-            for entry in merged.values():
-                value = torch.tensor(entry.value, dtype=entry.dtype, device=self._device)
-                self.reduced.update(dict.fromkeys(entry.names, value))
+def epoch_ends(module: Any) -> dict[str, Callable[[list[Any]], Any]]:
+    return {name: getattr(module, name) for name in _EPOCH_ENDS if callable(getattr(module, name, None))}
 
 
-def rows_in(batch: Any) -> int:
-    """Count the rows of a dict of columns, or of a tuple that starts with such a dict or with a tensor."""
-    while isinstance(batch, list | tuple) and batch:
-        batch = batch[0]
-    if isinstance(batch, Mapping) and batch:
-        batch = next(iter(batch.values()))
-        return rows_in(batch) if isinstance(batch, Mapping | tuple) else _length(batch)
-    return _length(batch)
+def hiding_epoch_ends(module: Any) -> AbstractContextManager[None]:
+    """Hide the ``*_epoch_end`` hooks of Lightning 1, because Lightning 2 refuses a module that has them."""
+    return overriding(module, dict.fromkeys(epoch_ends(module)))
 
 
-def _length(column: Any) -> int:
-    try:
-        return len(column)
-    except TypeError:
-        return 1
+class EpochEnds(CallbackBase):
+    """Collects all ranks' step outputs for ``training_epoch_end`` and ``validation_epoch_end``."""
+
+    def __init__(
+        self, worker: Worker, module: Any, on_filler: Callable[[], bool], reduce: Callable[[], None]
+    ) -> None:
+        self._worker, self._module, self._on_filler, self._reduce = worker, module, on_filler, reduce
+        self._hooks = epoch_ends(module)
+        self.outputs: dict[str, list[Any]] = {name: [] for name in self._hooks}
+        self._fillers: list[Any] = []
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        if outputs and "training_epoch_end" in self._hooks:
+            self.outputs["training_epoch_end"].append(
+                apply_to_collection(outputs, torch.Tensor, torch.detach)
+            )
+
+    def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        if outputs is not None and "validation_epoch_end" in self._hooks:
+            (self._fillers if self._on_filler() else self.outputs["validation_epoch_end"]).append(outputs)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._call("training_epoch_end", [])
+
+    def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
+        # A rank with no outputs gets a stand-in, since these hooks fail on an empty list. It has no weight.
+        self._call("validation_epoch_end", self._fillers[:1])
+        self._fillers = []
+
+    def _call(self, name: str, otherwise: list[Any]) -> None:
+        if name in self._hooks:
+            outputs, self.outputs[name] = self.outputs[name], []
+            module, step = self._module, name.replace("epoch_end", "step")
+            if not (_combines_ranks(module, [name], [step]) or _counts_own_batches(module, name)):
+                outputs = [each for share in _from_all_ranks(self._worker, outputs) for each in share]
+            self._hooks[name](outputs or otherwise)
+            self._reduce()
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-
-
-class _Snapshot(NamedTuple):
-    """The lengths of the lists and the values of the counters, at one point of a validation."""
-
-    lengths: dict[_Key, int]
-    counts: dict[_Key, Any]
-
-
-def from_all_ranks(worker: Worker, value: Any) -> list[Any]:
+def _from_all_ranks(worker: Worker, value: Any) -> list[Any]:
     """Gather each rank's ``value`` in rank order, with device tensors moved to this rank's device."""
     if worker.collectives.size == 1:
         return [value]
-    shares = worker.collectives.allgather_object((str(worker.device), to_bytes({"value": value})))
     here = str(worker.device)
-    return [
-        torch.load(io.BytesIO(data), map_location={there: here}, weights_only=False)["value"]
-        for there, data in shares
-    ]
+    shares = worker.collectives.allgather_object((here, to_bytes(value)))
+    return [from_bytes(data, {there: here}) for there, data in shares]
 
 
-def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bool:
+def _combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bool:
     """Tell whether the user's code adds up the ranks' values itself, and so must get this rank's alone.
 
     That is a collective call in the ``hooks`` or the ``steps``, or in the ``hooks`` a ``reduce_fx`` or an
@@ -173,9 +137,16 @@ def combines_ranks(owner: Any, hooks: Sequence[str], steps: Sequence[str]) -> bo
     return "reduce_fx" in texts_in(owner, *hooks) or (has_metric and "update" in names)
 
 
-def counts_own_batches(owner: Any, hook: str) -> bool:
+def _counts_own_batches(owner: Any, hook: str) -> bool:
     """Tell whether the hook uses one rank's number of batches, from the Trainer or from a batch's index."""
     return bool(names_in(owner, hook) & (_BATCH_COUNTS | set_from("batch_idx", owner, *_STEPS)))
+
+
+class _Snapshot(NamedTuple):
+    """The lengths of the lists and the values of the counters, at one point of a validation."""
+
+    lengths: dict[_Key, int]
+    counts: dict[_Key, Any]
 
 
 class ValidationOutputs(CallbackBase):
@@ -185,8 +156,6 @@ class ValidationOutputs(CallbackBase):
     own rank's values. In both cases the items of stand-in batches are removed, unless the hook would get no
     others.
     """
-
-    is_internal = True
 
     def __init__(self, worker: Worker, on_filler: Callable[[], bool]) -> None:
         self._worker, self._on_filler = worker, on_filler
@@ -227,7 +196,7 @@ class ValidationOutputs(CallbackBase):
         if not self._joined:
             return
         own = {key: each[starts.get(key, 0) :] for key, each in lists.items() if key[1] in self._joined}
-        shares = from_all_ranks(self._worker, own)
+        shares = _from_all_ranks(self._worker, own)
         for key in dict.fromkeys(key for share in shares for key in share):
             items = [item for share in shares for item in share.get(key, ())]
             if key in lists:
@@ -237,19 +206,19 @@ class ValidationOutputs(CallbackBase):
 
     def _add_counters(self, starts: dict[_Key, Any]) -> None:
         counts = (self._end or self._snapshot()).counts
-        shares = from_all_ranks(self._worker, {key: counts[key] - starts.get(key, 0) for key in counts})
+        shares = _from_all_ranks(self._worker, {key: counts[key] - starts.get(key, 0) for key in counts})
         for key in dict.fromkeys(key for share in shares for key in share):
             self._put(key, sum((share[key] for share in shares if key in share), starts.get(key, 0)))
 
     def _logged_from(self) -> set[str]:
         names: set[str] = set()
         for owner in self._owners:
-            if combines_ranks(owner, _END_HOOKS, _STEPS):
+            if _combines_ranks(owner, _END_HOOKS, _STEPS):
                 return set()
             for hook in _END_HOOKS:
                 used = names_in(owner, hook)
                 if used & {"log", "log_dict"} and not (
-                    uses_rank(owner, hook) or counts_own_batches(owner, hook)
+                    uses_rank(owner, hook) or _counts_own_batches(owner, hook)
                 ):
                     names |= used
         return names
