@@ -147,9 +147,7 @@ class PlainModuleMetrics(CallbackBase):
 
     def add(self, result: Evaluation, rows: int, *, training: bool) -> None:
         phase = self.training if training else self._validation
-        phase.add(
-            result.terms, result.outputs, result.labels, 0 if not training and self._on_filler() else rows
-        )
+        phase.add(result, 0 if not training and self._on_filler() else rows)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         self._log(self.training, lambda name: "train_loss" if name == "loss" else name)

@@ -6,8 +6,8 @@ log different names. Here ranks sync at fixed points of the loop instead, and ex
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,12 +18,7 @@ from torchmetrics import Metric
 from horovod_spark_ext.lightning.hooks import EpochEnds, ValidationOutputs, epoch_ends, hiding_epoch_ends
 from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
 from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
-from horovod_spark_ext.torch.metrics import (
-    MetricStates,
-    SampleWeightMonitor,
-    load_metric_states,
-    metric_states,
-)
+from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
@@ -215,11 +210,10 @@ class Lockstep(CallbackBase):
         self._requests_sync = self._must_sync = False
         self._step_objects: dict[str, tuple[Any, bool]] = {}
         self._forked_objects: set[str] = set()
-        self._states_before_filler: MetricStates = []
+        self._states_before_filler: list[Any] = []
 
-    @contextmanager
-    def attached(self, trainer: Any) -> Iterator[None]:
-        """Route the module's ``log`` and hooks, and the loggers' writes, through this callback."""
+    def attach(self, trainer: Any, undo: ExitStack) -> None:
+        """Until ``undo`` closes, intercept the module's ``log`` and hooks, and the loggers' writes."""
         self._trainer, module = trainer, self._module
         trainer.lockstep = self
         base = find(self._package, "LightningModule")
@@ -228,14 +222,12 @@ class Lockstep(CallbackBase):
         names = (*_MODULE_HOOKS, *(["on_train_batch_start"] if may_skip else []))
         # The wrappers hold no state, so a copy of the module (for weight averaging, say) is a plain one.
         hooks = {name: partial(_hook, module, name, vars(module).get(name)) for name in names}
-        with ExitStack() as stack:
-            stack.enter_context(overriding(module, {"log": partial(_log, module), **hooks}))
-            for logger in trainer.loggers:
-                log_metrics = partial(self._log_reduced, logger.log_metrics)
-                stack.enter_context(overriding(logger, {"log_metrics": log_metrics}))
-            stack.enter_context(self.plain_metrics.attached())
-            stack.enter_context(hiding_epoch_ends(module))
-            yield
+        undo.enter_context(overriding(module, {"log": partial(_log, module), **hooks}))
+        for logger in trainer.loggers:
+            log_metrics = partial(self._log_reduced, logger.log_metrics)
+            undo.enter_context(overriding(logger, {"log_metrics": log_metrics}))
+        undo.enter_context(self.plain_metrics.attached())
+        undo.enter_context(hiding_epoch_ends(module))
 
     def agree_to_stop(self) -> None:
         self._trainer.should_stop = self._is_stop_agreed = True
@@ -275,11 +267,10 @@ class Lockstep(CallbackBase):
         """Reduce what was logged at the end of this validation or training epoch."""
         self._sync("train" if self._trainer.training else "validation")
 
-    def agree_to_skip(self, answer: Any) -> Any:
-        """Return -1, which ends the epoch, if ``on_train_batch_start`` did so on any rank."""
-        return -1 if any(self._worker.collectives.allgather_object(answer == -1)) else answer
-
-    def after_module_hook(self, name: str) -> None:
+    def after_module_hook(self, name: str, result: Any) -> Any:
+        """Sync after the module's hook ``name``, and return the result that all ranks act on."""
+        if name == "on_train_batch_start":  # A result of -1 ends the epoch.
+            return -1 if any(self._worker.collectives.allgather_object(result == -1)) else result
         if name == "on_train_batch_end" and not self._is_watched:
             # One rank must not stop alone, so its request is held back and sent with the next gradients.
             if self._trainer.should_stop and not self._is_stop_agreed:
@@ -296,6 +287,7 @@ class Lockstep(CallbackBase):
             self.after_epoch(self._trainer)
         else:
             self._sync()
+        return result
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._averager = self._worker.averager(module)
@@ -315,7 +307,7 @@ class Lockstep(CallbackBase):
         self.reducer.reduced.clear()  # Lightning drops the sanity check's metrics too.
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        trainer.strategy.has_failed = True
+        trainer.strategy.failure = exception
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._in_batch, self._rows = True, rows_in(batch)
@@ -412,12 +404,8 @@ def _lockstep_of(module: Any) -> Lockstep | None:
 
 def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:
     result = own(*args, **kwargs) if own else getattr(type(module), name)(module, *args, **kwargs)
-    if (lockstep := _lockstep_of(module)) is None:
-        return result
-    if name == "on_train_batch_start":
-        return lockstep.agree_to_skip(result)
-    lockstep.after_module_hook(name)
-    return result
+    lockstep = _lockstep_of(module)
+    return result if lockstep is None else lockstep.after_module_hook(name, result)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -56,12 +56,12 @@ class RunCheckpointing(CallbackBase):
         self._data = [urls.redact(url or "") for url in (worker.job.train_url, worker.job.val_url)]
         self._steps = 0
         self._last_values: dict[str, Any] = {}
-        self._is_unsaved = self._has_diverged = False
-        self._monitor: TrainingMonitor | None = None
+        self._is_unsaved = False
         self._rates: rates.LearningRates | None = None
         self._rank_states: Sequence[bytes] = ()  # Those of the checkpoint that is being loaded or written.
         self._undo_epoch_start: Callable[[], None] | None = None
         self.fit_state, files.resumed = resume.resume_fit(worker)
+        self._monitor = TrainingMonitor(worker, self.fit_state)
         self._extras = files.resumed.get(_EXTRAS_KEY, {})
         self._interrupted = {} if self.fit_state.is_new_fit else self._extras  # If this fit wrote them.
         self.history: dict[str, Any] = dict(self._interrupted.get("history", {}))
@@ -146,8 +146,7 @@ class RunCheckpointing(CallbackBase):
         shown = {name: each.to(worker.device) for name, each in interrupted.get("shown", {}).items()}
         self._lockstep.reducer.reduced.update(shown)
         self._last_values = {name: shown[name] for name in interrupted.get("shown_earlier", ())}
-        self._monitor = TrainingMonitor(worker, self.fit_state, module, trainer.optimizers)
-        self.during_fit.enter_context(self._monitor.explaining_errors())
+        self.during_fit.enter_context(self._monitor.watching(module, trainer.optimizers))
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
@@ -155,7 +154,6 @@ class RunCheckpointing(CallbackBase):
         if flags := self._interrupted.pop("flags", None):
             _set_flags(module, flags)
         torch.manual_seed(self.fit_state.begin_epoch())
-        assert self._monitor is not None
         self._monitor.begin_epoch()
         self._steps = self.fit_state.step
         if self._steps:
@@ -178,7 +176,7 @@ class RunCheckpointing(CallbackBase):
         elif self._steps > self.fit_state.step and self.fit_state.is_checkpoint_due(
             self._steps, trainer.accumulate_grad_batches
         ):
-            self._check()
+            self._monitor.check()
             self.fit_state.advance_to(self._steps)
             self._note_history(trainer)
             own = _rank_state_dict(trainer)
@@ -192,38 +190,30 @@ class RunCheckpointing(CallbackBase):
             internals.mark_last_batch(trainer)
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, *_: Any) -> None:
-        assert self._monitor is not None
         loss = trainer.strategy.loss_of(outputs)
         self.fit_state.report_step(self._steps, trainer.num_training_batches, lambda: loss)
         self._monitor.add(self._steps, loss, sample_weights_in(batch, self._worker.job.sample_weight_col))
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
-        self._check()
+        self._monitor.check()
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._check()
+        self._monitor.check()
         trainer.strategy.check_column_is_read(is_last=self.fit_state.epoch + 1 >= self.fit_state.last_epoch)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._save(trainer, is_leaving=True)
         trainer.strategy.check_column_is_read(is_last=True)  # A fit that stopped early had no last epoch.
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._has_diverged = isinstance(exception, DivergedError)
-
-    def may_save(self, *, has_failed: bool) -> bool:
+    def may_save(self, failure: BaseException | None) -> bool:
         """Check the fit before any checkpoint, also a user's, so that a bad one never replaces a good one.
 
-        A rank that ``has_failed`` saves only with ``save_on_exception``, and cannot ask the other ranks.
+        After a ``failure`` a rank saves only with ``save_on_exception``, and cannot ask the other ranks.
         """
-        if not has_failed:
-            self._check()
-            return True
-        return not self._has_diverged and (self._monitor is None or self._monitor.record().weights_are_finite)
-
-    def _check(self) -> None:
-        if self._monitor is not None:
+        if failure is None:
             self._monitor.check()
+            return True
+        return not isinstance(failure, DivergedError) and self._monitor.record().weights_are_finite
 
     def _end_epoch(self, trainer: Any) -> None:
         # Lightning keeps a name's last tensor, also through an epoch that did not log it.

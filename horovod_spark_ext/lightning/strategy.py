@@ -24,13 +24,6 @@ from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, Torc
 from horovod_spark_ext.lightning import internals, packages, rates
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.lockstep import is_number, rows_in
-from horovod_spark_ext.lightning.packages import (
-    EnvironmentBase,
-    StrategyBase,
-    default_package,
-    derived,
-    package_of,
-)
 from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
@@ -49,7 +42,7 @@ _BATCH_HOOKS = (*packages.TRANSFER_HOOKS, "on_train_batch_start")
 T = TypeVar("T")
 
 
-class WorkerEnvironment(EnvironmentBase):
+class WorkerEnvironment(packages.EnvironmentBase):
     """Tells Lightning the ranks, and that it must start no processes."""
 
     def __init__(self, collectives: Collectives) -> None:
@@ -69,7 +62,7 @@ class WorkerEnvironment(EnvironmentBase):
         """Do nothing. Lightning would remove environment variables that it did not set."""
 
 
-class CollectiveStrategy(StrategyBase):
+class CollectiveStrategy(packages.StrategyBase):
     """Implements all of a parallel strategy except the averaging of gradients."""
 
     is_distributed = True
@@ -79,13 +72,16 @@ class CollectiveStrategy(StrategyBase):
     lightning_module: Any
 
     def __init__(self, collectives: Collectives, device: torch.device) -> None:
-        package = package_of(self) or default_package()
-        environment = derived(WorkerEnvironment, package, "plugins.environments.LightningEnvironment")
+        package = packages.package_of(self) or packages.default_package()
+        environment = packages.derived(
+            WorkerEnvironment, package, "plugins.environments.LightningEnvironment"
+        )
         super().__init__(parallel_devices=[device], cluster_environment=environment(collectives))
         self.collectives, self._device = collectives, device
         self.is_accumulating = False
+        self.row_factor: Any = 1  # It multiplies this step's gradients, so that a rank counts by its rows.
         # A failing rank may still save a checkpoint, and must not wait for ranks that are training on.
-        self.has_failed = False
+        self.failure: BaseException | None = None
 
     @property
     def root_device(self) -> torch.device:
@@ -116,7 +112,7 @@ class CollectiveStrategy(StrategyBase):
 
     def _weighted(self, loss: Any) -> Any:
         """Weight this rank's loss so that its mean over ranks is the step's loss."""
-        return loss
+        return scaled(loss, self.row_factor) if isinstance(loss, torch.Tensor) else loss
 
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
@@ -127,7 +123,7 @@ class CollectiveStrategy(StrategyBase):
             self.is_accumulating = before
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self.has_failed or not isinstance(tensor, torch.Tensor):
+        if self.failure is not None or not isinstance(tensor, torch.Tensor):
             return tensor
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         is_mean = name in ("mean", "avg")
@@ -148,32 +144,24 @@ class CollectiveStrategy(StrategyBase):
         return super().all_gather(tensor, group, sync_grads)
 
     def barrier(self, name: str | None = None) -> None:
-        self._keep_sigterm_handler(is_replaced=name == internals.BARRIER_AFTER_SIGNALS)
-        if not self.has_failed:
-            self.collectives.barrier()
-
-    def _keep_sigterm_handler(self, *, is_replaced: bool) -> None:
-        """Restore the SIGTERM handler that Lightning replaces between two barriers.
-
-        Lightning's handler broadcasts from the signalled rank alone, so every rank would hang.
-        """
-        if not is_replaced:
+        # Lightning replaces the SIGTERM handler between two barriers, and this restores it. Lightning's own
+        # broadcasts from the signalled rank alone, so every rank would hang.
+        if name != internals.BARRIER_AFTER_SIGNALS:
             self._on_sigterm = signal.getsignal(signal.SIGTERM)
         elif self.world_size > 1 and torch.distributed.is_initialized() and self._on_sigterm is not None:
             with suppress(ValueError):  # Off the main thread, where Lightning has set none.
                 signal.signal(signal.SIGTERM, self._on_sigterm)
+        if self.failure is None:
+            self.collectives.barrier()
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        return obj if self.has_failed else self.collectives.broadcast_object(obj, src)
+        return self.collectives.broadcast_object(obj, src) if self.failure is None else obj
 
 
 class WorkerStrategy(CollectiveStrategy):
     """The strategy of an estimator's fit. It weights each rank's loss; ``Lockstep`` averages gradients.
 
     A ``training_step`` counts as a mean over its rows, and an update as the mean of its batches.
-
-    Attributes:
-        row_factor: What this step's gradients are multiplied by, so that each rank counts by its rows.
     """
 
     def __init__(self, worker: Worker, checkpointing: RunCheckpointing, column: WeightColumn) -> None:
@@ -181,7 +169,6 @@ class WorkerStrategy(CollectiveStrategy):
         self.checkpoint_io, self._checkpointing, self._column = checkpointing.files, checkpointing, column
         self._job, self._weighting = worker.job, Weighting.of(worker.job, worker.collectives)
         self._has_stepped = False
-        self.row_factor: Any = 1
         self._group_factor = 1.0
         self._manual_losses: list[torch.Tensor] = []
 
@@ -196,7 +183,7 @@ class WorkerStrategy(CollectiveStrategy):
         super().load_optimizer_state_dict(checkpoint)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self._checkpointing.may_save(has_failed=self.has_failed):
+        if self._checkpointing.may_save(self.failure):
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -248,9 +235,6 @@ class WorkerStrategy(CollectiveStrategy):
             # A module that names the column may read it only from some later epoch on.
             if not column.is_read and (is_last or not mentions(module, column.name)):
                 raise column.error(module)
-
-    def _weighted(self, loss: Any) -> Any:
-        return scaled(loss, self.row_factor) if isinstance(loss, torch.Tensor) else loss
 
 
 class WeightColumn:
@@ -367,9 +351,10 @@ class HorovodStrategy(CollectiveStrategy):
     def __new__(cls, *, package: str | None = None, **others: Any) -> Any:
         if package not in (None, *packages.PACKAGES):
             raise ValueError(f"package must be one of {list(packages.PACKAGES)}, but got {package!r}.")
-        is_derived = package_of(object.__new__(cls)) is not None
-        own = cls if is_derived else derived(cls, package or default_package(), "strategies.ParallelStrategy")
-        return object.__new__(own)
+        if packages.package_of(plain := object.__new__(cls)) is not None:
+            return plain
+        package = package or packages.default_package()
+        return object.__new__(packages.derived(cls, package, "strategies.ParallelStrategy"))
 
     def __init__(
         self,

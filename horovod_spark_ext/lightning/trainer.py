@@ -44,6 +44,8 @@ _NEEDLESS = (
 )
 _ROUTINE = re.compile(r"[GTH]PU available|. Tip:|Restor(ing|ed) |`Trainer[.(]|Trainer already configured")
 _NOTICE_LOGGERS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric")
+# TensorBoard spends seconds on importing TensorFlow, unless it finds a module of this name.
+_NO_TENSORFLOW = "tensorboard.compat.notf"
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,8 @@ class _Replica:
         self._worker = worker = stack.enter_context(start_worker(job))
         stack.enter_context(_quiet(job.verbose))
         if not worker.context.in_driver:
-            _keep_tensorflow_out()
+            if "tensorflow" not in sys.modules:
+                sys.modules.setdefault(_NO_TENSORFLOW, types.ModuleType(_NO_TENSORFLOW))
             # Lightning read the rank when it was imported, which may have been in the fork server.
             find(task.package, "utilities.rank_zero_only").rank = worker.context.rank
         self._parts = task.parts.open()
@@ -112,8 +115,8 @@ class _Replica:
             **SILENT,
             **self._parts["arguments"],
         )
-        with lockstep.attached(trainer):
-            trainer.validate(module, datamodule=self._data, verbose=False)
+        lockstep.attach(trainer, self._stack)
+        trainer.validate(module, datamodule=self._data, verbose=False)
         logged = {name: float(each) for name, each in trainer.callback_metrics.items() if is_number(each)}
         if not logged:
             raise ValueError(
@@ -179,7 +182,7 @@ class _Fit(_Replica):
         trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments, strategy=strategy)
         with self._checkpointing.during_fit as during_fit:
             column.watch_hooks([module, self._data], during_fit)
-            during_fit.enter_context(lockstep.attached(trainer))
+            lockstep.attach(trainer, during_fit)
             # A fitted model is in eval mode, and Lightning leaves a module's mode as it finds it.
             if not module.training or (isinstance(module, PlainModule) and not module.model.training):
                 module.train()
@@ -332,12 +335,6 @@ def _without_val_prefix(name: str, logged: dict[str, float]) -> str:
     bare = re.sub(r"^val[_/](?=.)", "", name)
     others = (each for each in logged if each != name)
     return name if any(each in (bare, f"val_{bare}", f"val/{bare}") for each in others) else bare
-
-
-def _keep_tensorflow_out() -> None:
-    """Stop TensorBoard from spending seconds on importing TensorFlow, by a marker that it looks for."""
-    if "tensorflow" not in sys.modules:
-        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
 
 
 @contextmanager

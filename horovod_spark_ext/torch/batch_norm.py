@@ -5,8 +5,9 @@ torch's ``SyncBatchNorm`` runs only on GPUs and only over ``torch.distributed``,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,13 +21,25 @@ from horovod_spark_ext.torch.inputs import evaluating
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
+class _ReplacedBatchNorm(TorchFunctionMode):
+    """Calls ``replacement`` in place of ``functional.batch_norm`` in training."""
+
+    def __init__(self, replacement: Callable[..., torch.Tensor]) -> None:
+        super().__init__()
+        self._replacement = replacement
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_replaced = func is functional.batch_norm and kwargs["training"]
+        return (self._replacement if is_replaced else func)(*args, **kwargs or {})
+
+
 @contextmanager
 def tolerating_one_row(module: nn.Module) -> Iterator[None]:
     """Let BatchNorm use its running statistics where it would raise for a single value.
 
     A short last step may leave this rank one row, although one process would have had several.
     """
-    with _RunningStatistics(), ExitStack() as scripted:
+    with _ReplacedBatchNorm(_over_own_rows), ExitStack() as scripted:
         for layer in module.modules():
             # TorchScript does not call back into Python, so its layers are found by name instead.
             if getattr(layer, "original_name", None) == nn.BatchNorm1d.__name__:
@@ -34,20 +47,17 @@ def tolerating_one_row(module: nn.Module) -> Iterator[None]:
         yield
 
 
-class _RunningStatistics(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.batch_norm and kwargs["training"] and args[0].numel() == args[0].shape[1]:
-            values, mean, variance = args
-            if mean is None:  # The layer keeps no statistics. Its one value is then its own mean.
-                values = values - values
-                mean, variance = values.new_zeros(values.shape[1]), values.new_ones(values.shape[1])
-            # Under autocast the values are narrower than the weights, which the statistics must match.
-            like = mean if kwargs["weight"] is None else kwargs["weight"]
-            with torch.no_grad():
-                mean, variance = mean.to(like.dtype), variance.to(like.dtype)
-            return func(values, mean, variance, **kwargs | {"training": False})
-        return func(*args, **kwargs)
+def _over_own_rows(values: torch.Tensor, mean: Any, variance: Any, **options: Any) -> torch.Tensor:
+    if values.numel() == values.shape[1]:
+        if mean is None:  # The layer keeps no statistics. Its one value is then its own mean.
+            values = values - values
+            mean, variance = values.new_zeros(values.shape[1]), values.new_ones(values.shape[1])
+        # Under autocast the values are narrower than the weights, which the statistics must match.
+        like = mean if options["weight"] is None else options["weight"]
+        with torch.no_grad():
+            mean, variance = mean.to(like.dtype), variance.to(like.dtype)
+        options["training"] = False
+    return functional.batch_norm(values, mean, variance, **options)
 
 
 def check_synchronizable(module: nn.Module) -> None:
@@ -64,7 +74,7 @@ def check_synchronizable(module: nn.Module) -> None:
 def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]:
     """Make the module's training BatchNorm layers take their statistics from the rows of all ranks."""
     check_synchronizable(module)
-    mode = _OverRanks(collectives)
+    mode = _ReplacedBatchNorm(partial(_over_ranks, collectives))
 
     def enter(layer: nn.Module, inputs: Any) -> None:
         mode.__enter__()  # type: ignore[no-untyped-call]
@@ -83,48 +93,27 @@ def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]
         yield
 
 
-class _OverRanks(TorchFunctionMode):
-    """Replaces ``functional.batch_norm`` in training with a version that sums over all ranks."""
-
-    def __init__(self, collectives: Collectives) -> None:
-        super().__init__()
-        self._collectives = collectives
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is functional.batch_norm and kwargs["training"]:
-            return self._normalized(*args, **{name: kwargs[name] for name in kwargs if name != "training"})
-        return func(*args, **kwargs)
-
-    def _normalized(
-        self,
-        values: torch.Tensor,
-        running_mean: torch.Tensor | None,
-        running_var: torch.Tensor | None,
-        weight: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        momentum: float,
-        eps: float,
-    ) -> torch.Tensor:
-        wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        axes, shape = [0, *range(2, wide.ndim)], (-1, *[1] * (wide.ndim - 2))
-        sums = self._total(torch.cat([wide.sum(axes), wide.new_tensor([wide.numel() // wide.shape[1]])]))
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
-        # Use a second allreduce, because a plain sum of squares loses precision around a large mean.
-        centered = wide - mean.view(shape)
-        squares = self._total(centered.square().sum(axes))
-        if running_mean is not None and running_var is not None:
-            with torch.no_grad():
-                running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_((squares / (count - 1)).to(running_var.dtype), momentum)
-        result = centered * torch.rsqrt(squares / count + eps).view(shape)
-        result = result if weight is None else result * weight.view(shape)
-        return (result if bias is None else result + bias.view(shape)).to(values.dtype)
-
-    def _total(self, tensor: torch.Tensor) -> torch.Tensor:
-        total: torch.Tensor = _Sum.apply(tensor, self._collectives)  # type: ignore[no-untyped-call]
-        return total
+def _over_ranks(
+    collectives: Collectives, values: torch.Tensor, running_mean: Any, running_var: Any, **options: Any
+) -> torch.Tensor:
+    """Compute ``functional.batch_norm`` with sums over all ranks."""
+    weight, bias, momentum, eps = (options[name] for name in ("weight", "bias", "momentum", "eps"))
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    axes, shape = [0, *range(2, wide.ndim)], (-1, *[1] * (wide.ndim - 2))
+    own = torch.cat([wide.sum(axes), wide.new_tensor([wide.numel() // wide.shape[1]])])
+    sums: torch.Tensor = _Sum.apply(own, collectives)  # type: ignore[no-untyped-call]
+    count = sums[-1].detach()
+    mean = sums[:-1] / count
+    # Use a second allreduce, because a plain sum of squares loses precision around a large mean.
+    centered = wide - mean.view(shape)
+    squares = _Sum.apply(centered.square().sum(axes), collectives)  # type: ignore[no-untyped-call]
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+            running_var.lerp_((squares / (count - 1)).to(running_var.dtype), momentum)
+    result = centered * torch.rsqrt(squares / count + eps).view(shape)
+    result = result if weight is None else result * weight.view(shape)
+    return (result if bias is None else result + bias.view(shape)).to(values.dtype)
 
 
 class _Sum(torch.autograd.Function):

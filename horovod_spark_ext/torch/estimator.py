@@ -43,7 +43,7 @@ from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
 from horovod_spark_ext.training.data_module import validation_loader
-from horovod_spark_ext.training.fit_state import fit_state_in
+from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.job import Job, Outcome
 
 __all__ = ["TorchEstimator", "TorchModel"]
@@ -238,7 +238,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         return metric_groups(metrics, self.getLabelCols())
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        return fit_state_in(from_bytes(checkpoint)) or {}
+        return dict(from_bytes(checkpoint).get(STATE_KEY, {}))
 
     def _model_params(self, outcome: Outcome) -> dict[str, Any]:
         trained: dict[str, Any] = outcome.trained.open()

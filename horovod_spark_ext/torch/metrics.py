@@ -21,7 +21,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.torch.objective import per_label
+from horovod_spark_ext.torch.objective import Evaluation, per_label
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
 from horovod_spark_ext.training.torch_worker import Worker
@@ -85,8 +85,9 @@ class EpochMetrics:
         self._rows = 0
 
     @torch.no_grad()
-    def add(self, terms: Sequence[Term], outputs: Sequence[Any], labels: Sequence[Any], rows: int) -> None:
+    def add(self, result: Evaluation, rows: int) -> None:
         """Add a batch. A stand-in has 0 ``rows``, and only gives a metric's state its types."""
+        outputs, labels = result.outputs, result.labels
         stateful = (metric for _, metric in self._metrics.values() if _has_state(metric))
         before = [] if rows else metric_states(stateful)
         for name, (index, metric) in self._metrics.items():
@@ -104,7 +105,7 @@ class EpochMetrics:
             if rows:
                 whole_set.add([_as_array(each) for each in pair], rows)
         if rows:
-            self._loss.add(terms)
+            self._loss.add(result.terms)
         self._rows += rows
         load_metric_states(before)
 
@@ -210,18 +211,12 @@ def _has_state(metric: Any) -> bool:
 
 
 class TrainingMonitor:
-    """Checks one rank's steps for divergence and bad sample weights.
+    """Checks one rank's steps for divergence and bad sample weights. Build it before the worker's first."""
 
-    Build it once the module has its first weights, and before this worker's first step.
-    """
-
-    def __init__(
-        self, worker: Worker, fit_state: FitState, module: nn.Module, optimizers: Iterable[Optimizer]
-    ) -> None:
+    def __init__(self, worker: Worker, fit_state: FitState) -> None:
         self._collectives, self._fit_state = worker.collectives, fit_state
-        self._module, self._optimizers = module, list(optimizers)
-        # Weights that start out non-finite are exempt, since a mask may hold -inf by design.
-        self._never_finite = {id(each) for each in self._weights() if not torch.isfinite(each).all()}
+        self._weights: Callable[[], list[torch.Tensor]] = list  # There are none until `watching`.
+        self._never_finite: set[int] = set()
         self._sample_weights = SampleWeightMonitor(worker)
         self._sees_whole_fit = fit_state.epoch == fit_state.first_epoch and not fit_state.step
         self._first: torch.Tensor | None = None
@@ -275,8 +270,14 @@ class TrainingMonitor:
         fit_state.check_divergence(self._collectives.allgather_object(self.record()), self._step)
 
     @contextmanager
-    def explaining_errors(self) -> Iterator[None]:
-        """Report divergence in place of an error that came after it, such as a metric's refusal of NaN."""
+    def watching(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """Watch the weights from their first values on.
+
+        Divergence is reported in place of an error that came after it, such as a metric's refusal of NaN.
+        """
+        self._weights = partial(_floating_weights, module, list(optimizers))
+        # Weights that start out non-finite are exempt, since a mask may hold -inf by design.
+        self._never_finite = {id(each) for each in self._weights() if not torch.isfinite(each).all()}
         try:
             yield
         except DivergedError:
@@ -301,14 +302,15 @@ class TrainingMonitor:
         self._count += len(values)
         self._pending = []
 
-    def _weights(self) -> list[torch.Tensor]:
-        statistics = (each for name, each in self._module.named_buffers() if "running_" in name)
-        found = {id(each): each for each in (*self._module.parameters(), *trained_by(self._optimizers))}
-        return [
-            each
-            for each in (*found.values(), *statistics)
-            if not is_lazy(each) and each.layout == torch.strided and each.is_floating_point()
-        ]
+
+def _floating_weights(module: nn.Module, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
+    statistics = (each for name, each in module.named_buffers() if "running_" in name)
+    found = {id(each): each for each in (*module.parameters(), *trained_by(optimizers))}
+    return [
+        each
+        for each in (*found.values(), *statistics)
+        if not is_lazy(each) and each.layout == torch.strided and each.is_floating_point()
+    ]
 
 
 class SampleWeightMonitor:

@@ -19,13 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
-from horovod_spark_ext.training.fit_state import (
-    STATE_KEY,
-    FitState,
-    fit_state_in,
-    random_state,
-    set_random_state,
-)
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -50,9 +44,11 @@ def from_bytes(data: bytes, map_location: Any = "cpu") -> Any:
 
 def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any]]:
     """Return the fit's state, and the run's last checkpoint, which is empty for a new run."""
-    data = worker.job.run.read_checkpoint()
-    checkpoint = None if data is None else from_bytes(data)
-    return FitState(worker.job, worker.collectives, fit_state_in(checkpoint)), checkpoint or {}
+    if (data := worker.job.run.read_checkpoint()) is None:
+        return FitState(worker.job, worker.collectives), {}
+    checkpoint = from_bytes(data)
+    # Another program's checkpoint has no such key, and is refused for its missing format version.
+    return FitState(worker.job, worker.collectives, checkpoint.get(STATE_KEY, {})), checkpoint
 
 
 def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:

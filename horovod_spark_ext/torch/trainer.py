@@ -85,7 +85,7 @@ class _Replica:
                 batch = objective.columns(item, self._worker.device)
                 result = objective.evaluate(batch, autocast)
                 rows = 0 if val.on_filler else objective.rows_in(batch)
-                self._val_metrics.add(result.terms, result.outputs, result.labels, rows)
+                self._val_metrics.add(result, rows)
                 weights.add(result.weights if rows else None)
             weights.check()
             return self._val_metrics.finish(self._worker.collectives)
@@ -105,6 +105,7 @@ class _Fit(_Replica):
         self._frozen = [each for each in layers if not each.training]
         self._fit_state, self._saved = resume.resume_fit(worker)
         self._rank_states = self._saved.get(resume.RANKS_KEY, ()) if self._fit_state.step else ()
+        self._monitor = TrainingMonitor(worker, self._fit_state)
 
     def run(self) -> Outcome | None:
         worker, fit_state = self._worker, self._fit_state
@@ -123,8 +124,7 @@ class _Fit(_Replica):
             if scaler := self._saved.get("scaler"):  # A run that was trained in another precision has none.
                 self._steps.scaler.load_state_dict(scaler)
             self._saved.clear()  # This frees the copy of the weights.
-            self._monitor = TrainingMonitor(worker, fit_state, self._module, [self._optimizer])
-            with self._monitor.explaining_errors():
+            with self._monitor.watching(self._module, [self._optimizer]):
                 while not fit_state.is_done:
                     self._epoch(train, val)
         return self._outcome() if worker.context.rank == 0 else None
@@ -188,7 +188,7 @@ class _Fit(_Replica):
         with tolerating_one_row(self._module) if is_short else nullcontext():
             result = self._steps.train(batch, index, own_steps)
         self._monitor.add(index + 1, result.loss, result.weights)
-        self._train_metrics.add(result.terms, result.outputs, result.labels, rows)
+        self._train_metrics.add(result, rows)
         self._fit_state.report_step(index + 1, own_steps.stop, self._monitor.mean)
 
     @spending("checkpoints")

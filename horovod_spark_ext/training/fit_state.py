@@ -110,7 +110,7 @@ class FitState(_Progress):
         self._setup = _Setup(job.run.fit_number, rows, size, job.lr_scale, steps, options.is_mixed)
         # A new run has the user's rates, which are not scaled yet.
         new_run = {"format_version": FORMAT_VERSION, **asdict(self._setup), "lr_scale": 1}
-        self.load_state_dict(saved or new_run)
+        self.load_state_dict(new_run if saved is None else saved)
         self._epoch_row = self.rows_trained
         self._meter: ThroughputMeter | None = None
         if collectives.rank == 0:
@@ -320,11 +320,6 @@ class FitState(_Progress):
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [each for each in values if each is not None]
     return sum(known) / len(known) if known else None
-
-
-def fit_state_in(checkpoint: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """The fit state in a checkpoint. Another program's checkpoint gets no version, so loading refuses it."""
-    return None if checkpoint is None else checkpoint.get(STATE_KEY, {"format_version": None})
 
 
 def random_state() -> dict[str, Any]:
