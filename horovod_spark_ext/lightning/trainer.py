@@ -152,7 +152,8 @@ class _Fit(_Replica):
 
     def __init__(self, task: _Task, job: Job, stack: ExitStack) -> None:
         super().__init__(task, job, stack)
-        self._is_plain, self._given, run = task.plain is not None, self._parts["arguments"], job.run
+        self._is_plain, run = task.plain is not None, job.run
+        self._given: dict[str, Any] = self._parts["arguments"]
         usual = job.epochs if self._parts["has_epochs"] else _epochs_to_reach(self._given, job)
         epochs = job.epochs and (self._given.pop("max_epochs", None) or usual)
         self._worker = worker = replace(self._worker, job=replace(job, epochs=epochs))
