@@ -392,7 +392,8 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
         writer, position = self._open.get(split), self._position
         if writer is not None and (writer.complete != complete or writer.schema != table.schema):
             self._report.parts.append(writer.close())
-            writer, position = None, [position[0], writer.position[1] + 1]
+            position = [position[0], writer.position[1] + 1]
+            writer = None
         if writer is None:
             writer = self._open[split] = _PartWriter(self._job, split, position, table.schema, complete)
             self._writers.append(writer)
