@@ -40,7 +40,6 @@ from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.job import Job, Outcome
 
@@ -171,7 +170,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
 
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. That goes "
-        "in the run, and its files also go to its `filepath`, as the driver sees it.",
+        "in the run, and its files also go to its `filepath`, as the driver sees it."
     )
     backend_env: Option[Mapping[str, str]] = option(
         "Environment variables for the workers. Never saved.",
@@ -261,14 +260,8 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         if sample is not None and job.reader_options.size > 1:
             with recipe.archive.scope():
                 copy = recipe.compiled()
-                _check_metrics_add_up(copy, self._layout(copy, job)(sample))
-        settings = Settings.current(self.fitted_floatx)
-        return Evaluator(
-            settings, pickling.dump_payload(recipe), self.getInputShapes(), self.getLabelShapes()
-        )
-
-    def _layout(self, model: Any, job: Job) -> Layout:
-        return Layout(model, job, self.getInputShapes(), self.getLabelShapes())
+                _check_metrics_add_up(copy, Layout(copy, job)(sample))
+        return Evaluator(Settings.current(self.fitted_floatx), pickling.dump_payload(recipe))
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         model, recipe = self._network(), self._recipe(job)
@@ -289,8 +282,6 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         return Trainer(
             Settings.current(),
             pickling.dump_payload(recipe),
-            self.getInputShapes(),
-            self.getLabelShapes(),
             callbacks,
             self.getTensorflowDatasetPrefetchBufferSize(),
             saved_files(others, selector),
@@ -299,7 +290,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
 
     def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:
         with recipe.archive.scope():
-            batch = self._layout(copy, job)(sample)
+            batch = Layout(copy, job)(sample)
             if job.reader_options.size > 1:
                 _check_metrics_add_up(copy, batch)
             if job.sample_weight_col is not None:
@@ -309,13 +300,10 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         if job.mixed_precision is not None:
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))
 
-    def _fitted(self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None) -> KerasModel:
-        for each in outcome.trained.saved_files:
-            each.fetch(job.run)
-        return super()._fitted(job, data, outcome, sample)
-
-    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+    def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
         trained: Trained = outcome.trained
+        for each in trained.saved_files:
+            each.fetch(job.run)
         return {
             "model": trained.archive.load(),
             "custom_objects": {**trained.archive.objects, **self.getCustomObjects()},

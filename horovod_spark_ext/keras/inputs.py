@@ -152,10 +152,9 @@ class Layout:
     take that batch.
     """
 
-    def __init__(self, model: Any, job: Job, input_shapes: Shapes, label_shapes: Shapes) -> None:
+    def __init__(self, model: Any, job: Job) -> None:
         self._model, self._job = model, job
-        self._input_shapes = input_shapes
-        self._label_shapes = label_shapes or [None] * len(job.label_cols)
+        self._label_shapes = job.label_shapes or [None] * len(job.label_cols)
         self._float = float_dtype(model)
         self._is_checked = False
 
@@ -193,7 +192,7 @@ class Layout:
         batch_size = job.reader_options.batch_size
         for _ in range(1 if model.built else 2):  # Being built gives a Sequential model a keras.Input.
             self._inputs = Inputs(
-                model, job.feature_cols, self._input_shapes, batch_size, by_position=job.by_position
+                model, job.feature_cols, self._job.input_shapes, batch_size, by_position=job.by_position
             )
             x = as_tensors(self._inputs(batch))
             with _explained(f"The model cannot take the features {describe(batch, job.feature_cols)}"):

@@ -102,8 +102,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """The ``FitState.state_dict()`` that a checkpoint carries."""
 
     @abstractmethod
-    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
-        """``model`` and the framework's other keywords for the fitted model."""
+    def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
+        """Collect the fit's results: ``model``, and the framework's other keywords for the fitted model."""
 
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
@@ -352,7 +352,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "_row_shapes": {
                 name: list(each.shape) for name, each in columns.items() if None not in each.shape
             },
-            **self._model_params(outcome),
+            **self._model_params(job, outcome),
             "_validation": self._validation_values(),
         }
         model = self.get_model_class()(**values)

@@ -240,7 +240,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         return dict(from_bytes(checkpoint).get(STATE_KEY, {}))
 
-    def _model_params(self, outcome: Outcome) -> dict[str, Any]:
+    def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
         trained: dict[str, Any] = outcome.trained.open()
         losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
         return trained | losses

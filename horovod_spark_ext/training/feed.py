@@ -51,23 +51,7 @@ _READERS: dict[str, tuple[type[BatchReader], type[ValidationReader]]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReaderParams:
-    """The estimator's parameters of these names. The driver copies each field that is declared here."""
-
-    shuffle: bool = True
-    shuffle_buffer_size: int | None = None
-    inmemory_cache_all: bool = False
-    reader_pool_type: str = "thread"
-    train_reader_num_workers: int = 2
-    val_reader_num_workers: int = 2
-    data_loader_class: type[Any] | None = None
-    train_async_data_loader_queue_size: float | None = None
-    val_async_data_loader_queue_size: float | None = None
-    debug_data_loader: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReaderOptions(ReaderParams):
+class ReaderOptions:
     """Everything that decides which rows a rank gets, in which order and batches. Sizes are for one rank."""
 
     train: Dataset
@@ -86,6 +70,16 @@ class ReaderOptions(ReaderParams):
     transformation: Transformation | None = None
     verbose: bool = False
     engine: str = "native"
+    shuffle: bool = True
+    shuffle_buffer_size: int | None = None
+    inmemory_cache_all: bool = False
+    reader_pool_type: str = "thread"
+    train_reader_num_workers: int = 2
+    val_reader_num_workers: int = 2
+    data_loader_class: type[Any] | None = None
+    train_async_data_loader_queue_size: float | None = None
+    val_async_data_loader_queue_size: float | None = None
+    debug_data_loader: bool = False
     # Set only on a worker, and only where the number of steps does not give the position in the rows.
     cursor: Cursor | None = None
 

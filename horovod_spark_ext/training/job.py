@@ -12,7 +12,10 @@ from horovod_spark_ext.training.feed import ReaderOptions
 
 @dataclass(frozen=True)
 class Job:
-    """The part of a fit that is the same in every framework. It never holds the estimator."""
+    """The part of a fit that is the same in every framework. It never holds the estimator.
+
+    The driver gives each field that has the name of an estimator's parameter that parameter's value.
+    """
 
     run: Run
     reader_options: ReaderOptions
@@ -30,6 +33,8 @@ class Job:
     data_module: type[Any] | None  # None stands for the framework's own module.
     train_url: str
     val_url: str | None
+    input_shapes: list[list[int] | None] | None = None
+    label_shapes: list[list[int] | None] | None = None
     continuous_cols: list[str] | None = None
     categorical_cols: list[str] | None = None
     checkpoint_every_n_steps: int | None = None

@@ -21,7 +21,7 @@ from horovod_spark_ext.keras import archive, configs, internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import UserCallbacks, check_monitors, plain_logs, start_schedules
 from horovod_spark_ext.keras.datamodule import Datasets, PetastormDataModule
-from horovod_spark_ext.keras.inputs import Layout, Shapes
+from horovod_spark_ext.keras.inputs import Layout
 from horovod_spark_ext.keras.optimizers import Accumulation
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import Settings
@@ -50,8 +50,6 @@ class _Worker:
 
     settings: Settings
     recipe: bytes = field(repr=False)
-    input_shapes: Shapes
-    label_shapes: Shapes
 
     def _start(self, job: Job, opened: ExitStack) -> tuple[Recipe, Callable[[Any], Replicas]]:
         context = worker_context.current()
@@ -69,7 +67,7 @@ class _Worker:
         self, job: Job, fit_state: FitState, model: Any, opened: ExitStack, prefetch: int = 0
     ) -> list[Any]:
         """Open the training ``Batches`` and the validation ones, which may be None."""
-        datasets = Datasets(Layout(model, job, self.input_shapes, self.label_shapes))
+        datasets = Datasets(Layout(model, job))
         # tf.data costs a step about a millisecond, and the loader prefetches without it.
         make_dataset = datasets if job.data_module is not None or prefetch else None
         extra = {"make_dataset": make_dataset, "tensorflow_dataset_prefetch_buffer_size": prefetch}
