@@ -79,7 +79,7 @@ def test_a_slow_start_and_a_long_wait_for_a_rank_that_works_are_not_a_stall(tmp_
     assert launch(LocalBackend(2), job, tmp_path, stall_timeout=1) == [["yes", "yes"]] * 2
 
 
-def test_start_timeout_names_the_rank_that_does_not_come_to_the_rendezvous(tmp_path, clock):
+def test_start_timeout_names_the_rank_that_does_not_come_to_the_rendezvous(tmp_path):
     def job():
         jobs.start_family(tmp_path)
         if worker_context.rank() == 1:
@@ -87,8 +87,11 @@ def test_start_timeout_names_the_rank_that_does_not_come_to_the_rendezvous(tmp_p
             time.sleep(600)
         worker_context.current().exchange("address", "")
 
-    with pytest.raises(WorkerError, match=r"rank 1 on .* did not meet the others within start_timeout=30 s"):
-        launch(LocalBackend(2, start_timeout=30), job, tmp_path)
+    # At a higher speed, the driver would not wait for the slower of the two stall reports.
+    clock = jobs.FastClock(tmp_path, speed=1)
+    message = r"rank 1 on .* did not meet the others within start_timeout=1 s"
+    with clock.injected(), pytest.raises(WorkerError, match=message):
+        launch(LocalBackend(2, start_timeout=1), job, tmp_path)
 
 
 def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, clock, caplog):
@@ -136,11 +139,12 @@ def test_the_time_for_which_a_launch_was_suspended_does_not_count_as_silence(tmp
 def test_heartbeats_go_on_and_output_waits_while_the_drivers_screen_is_blocked(tmp_path, clock):
     class Blocked(io.StringIO):
         def write(self, text):
-            clock.start()
             jobs.wait_for(lambda: clock.monotonic() > 200)  # Either side gives up after 120 s of silence.
             return super().write(text)
 
     def job():
+        worker_context.current().exchange("up", "")
+        clock.start()
         lines = most_waiting = 0
         while clock.monotonic() < 200:
             print(lines)
