@@ -1,7 +1,8 @@
 """Simulates a large launch on a slow store, and measures its heartbeats and its load on that store.
 
 The driver is the real one. Each rank is a few threads that run the real rank assignment, exchange, monitor
-and output sender around a worker that only prints a line a second. Time is real.
+and output sender around a worker that only prints a line a second. They all wait on one clock, which can
+run faster than real time. Their work then takes longer on that clock, so a heartbeat can only be later.
 """
 
 import argparse
@@ -26,9 +27,28 @@ from horovod_spark_ext.launch.heartbeat import Member, WorkerMonitor
 from horovod_spark_ext.launch.output import Console, OutputSender
 from horovod_spark_ext.launch.spec import Options, Spec
 from horovod_spark_ext.runtime.progress import Phase, Position
+from horovod_spark_ext.runtime.timing import Clock
 
 DELAY_SECONDS = 0.03
 PAGE_ENTRIES = 1000  # Of a listing, as on S3.
+
+
+class ScaledClock(Clock):
+    """Runs at ``speed`` times the real rate."""
+
+    speed = 1.0
+
+    def monotonic(self) -> float:
+        return time.monotonic() * self.speed
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds / self.speed)
+
+    def wait(self, event: threading.Event, seconds: float) -> bool:
+        return event.wait(seconds / self.speed)
+
+
+CLOCK = ScaledClock()
 
 
 class Bucket:
@@ -42,17 +62,17 @@ class Bucket:
         self._lock = threading.Lock()
 
     def request(self, count: int = 1, entries: int = 0) -> None:
-        time.sleep(DELAY_SECONDS * count)
+        CLOCK.sleep(DELAY_SECONDS * count)
         with self._lock:
             self.requests, self.entries = self.requests + count, self.entries + entries
 
     def note_read(self, name: str, data: bytes) -> None:
         thread = threading.current_thread()
         if name.startswith(STATUS):
-            self.heard[name.rpartition(".")[0]].append(time.monotonic())
+            self.heard[name.rpartition(".")[0]].append(CLOCK.monotonic())
         elif name == CONTROL and thread.name == "heartbeat" and data != self._controls.get(id(thread)):
             self._controls[id(thread)] = data
-            self.heard[thread].append(time.monotonic())
+            self.heard[thread].append(CLOCK.monotonic())
 
 
 class _Upload(io.BytesIO):
@@ -107,7 +127,7 @@ class SimulatedWorker:
 
     def step(self) -> None:
         self.steps += 1
-        os.write(self._sink, f"{time.monotonic()}\n".encode())
+        os.write(self._sink, f"{CLOCK.monotonic()}\n".encode())
 
     def position(self) -> Position:
         return Position(Phase.TRAINING, 1, self.steps)
@@ -131,7 +151,7 @@ class Screen(io.StringIO):
         self.delays: list[float] = []
 
     def write(self, text: str) -> int:
-        self.delays.append(time.monotonic() - float(text.rpartition(":")[2]))
+        self.delays.append(CLOCK.monotonic() - float(text.rpartition(":")[2]))
         return len(text)
 
 
@@ -164,28 +184,29 @@ def supervise(spec: Spec, worker: SimulatedWorker, met: threading.Barrier, done:
     channel.write(f"{ENDED}{placement.rank}")
 
 
-def simulate(ranks: int, seconds: float) -> Figures:
+def simulate(ranks: int, seconds: float, speed: float = 1) -> Figures:
+    CLOCK.speed = speed
     bucket = SimulatedFileSystem.bucket = Bucket()
     workers, screen = [SimulatedWorker() for _ in range(ranks)], Screen()
     met, done = threading.Barrier(ranks + 1, timeout=120), threading.Event()
-    spec = Options().spec(Channel("simulated://bucket/run"), ranks, {})
+    spec = Options().spec(Channel("simulated://bucket/run", clock=CLOCK), ranks, {})
 
     def train() -> None:
-        while not done.wait(1 - (time.monotonic() - began) % 1):
+        while not CLOCK.wait(done, 1 - (CLOCK.monotonic() - began) % 1):
             for worker in workers:
                 worker.step()
 
     with Launch(spec, b"", Console(stdout=screen)) as launch, ThreadPoolExecutor(ranks) as pool:
-        submitted = time.monotonic()
+        submitted = CLOCK.monotonic()
         supervisors = [pool.submit(supervise, launch.spec, worker, met, done) for worker in workers]
         met.wait()
-        began, requests, entries = time.monotonic(), bucket.requests, bucket.entries
+        began, requests, entries = CLOCK.monotonic(), bucket.requests, bucket.entries
         (training := threading.Thread(target=train)).start()
         try:
-            while time.monotonic() - began < seconds and not launch.monitor.control.stops:
+            while CLOCK.monotonic() - began < seconds and not launch.monitor.control.stops:
                 launch.show_output()
-                time.sleep(TICK_SECONDS)
-            ended, requests, entries = time.monotonic(), bucket.requests - requests, bucket.entries - entries
+                CLOCK.sleep(TICK_SECONDS)
+            ended, requests, entries = CLOCK.monotonic(), bucket.requests - requests, bucket.entries - entries
             heard = [[*times, ended] for times in list(bucket.heard.values())]
         finally:
             done.set()
@@ -211,14 +232,17 @@ def simulate(ranks: int, seconds: float) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launch", description=__doc__)
     parser.add_argument("ranks", nargs="*", type=int, default=[64, 256], help="each runs in its own process")
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=600, help="on the launch's clock")
+    parser.add_argument("--speed", type=float, default=1, help="of that clock, as a multiple of real time")
     arguments = parser.parse_args()
     print(
         "| Ranks | Start, s | Latest heartbeat, s | Latest line, s | Lines lost | Requests a second ", end=""
     )
     print("| Entries read or listed a second |\n|---|---|---|---|---|---|---|")
     with ProcessPoolExecutor(len(arguments.ranks)) as pool:
-        for each in pool.map(partial(simulate, seconds=arguments.seconds), arguments.ranks):
+        for each in pool.map(
+            partial(simulate, seconds=arguments.seconds, speed=arguments.speed), arguments.ranks
+        ):
             print(
                 f"| {each.ranks} | {each.start_seconds:.1f} | {each.latest_heartbeat:.1f} "
                 f"| {each.latest_line:.1f} | {each.lost_lines} | {each.requests:,.0f} | {each.entries:,.0f} |"

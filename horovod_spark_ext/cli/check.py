@@ -18,7 +18,7 @@ from typing import Any
 
 from horovod_spark_ext.collectives import horovod_engine
 from horovod_spark_ext.extras import install_command, shadowing
-from horovod_spark_ext.launch import LocalBackend, SparkBackend
+from horovod_spark_ext.launch.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.runtime import worker_context
 
 # By extra: the framework's name, and the packages that it comes as.

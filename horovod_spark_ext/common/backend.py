@@ -1,7 +1,8 @@
 """Where a fit's workers run."""
 
 from data_loaders.stored_paths import publish
-from horovod_spark_ext.launch import Backend, LocalBackend, SparkBackend, WorkerError, WorkerLostError
+from horovod_spark_ext.launch.backend import Backend, LocalBackend, SparkBackend
+from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 
 __all__ = ["Backend", "LocalBackend", "SparkBackend", "WorkerError", "WorkerLostError"]
 

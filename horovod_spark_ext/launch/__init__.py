@@ -1,5 +1,1 @@
 """Runs one function in several processes, and brings back their output, results and errors."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

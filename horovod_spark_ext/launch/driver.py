@@ -16,7 +16,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -97,7 +97,10 @@ class Launch:
             self.channel = self.folder.create()
             self.channel.patient().write(JOB, job)
         self.monitor = DriverMonitor(replace(spec, channel=self.channel))
-        self.is_adopted = False
+        self.pid = os.getpid()
+        self.is_adopted = False  # A built-in backend runs its workers.
+        # The outcome of a worker in the driver is kept here, so that the backend cannot lose or wrap it.
+        self.in_driver: _Returned | WorkerError | None = None
         self.output = OutputReceiver(self.channel, console)
         self._shown: set[str] = set()
         self._showing = threading.Lock()
@@ -312,17 +315,7 @@ class _Returned:
     value: Any
 
 
-@dataclass
-class _InDriver:
-    """The outcome of a call in the driver, kept here so that the backend cannot lose or wrap it."""
-
-    on_report: Listener | None
-    pid: int = field(default_factory=os.getpid)
-    returned: _Returned | None = None
-    error: WorkerError | None = None
-
-
-_in_driver: dict[str, _InDriver] = {}
+_fits: dict[str, Launch] = {}  # This process's, by their channel's location.
 
 
 def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: Listener | None) -> list[Any]:
@@ -342,21 +335,21 @@ def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: List
         WorkerError: If a worker raises or dies, or the workers stall.
     """
     with Launch(spec, pickling.dump_payload(partial(_call, fn)), Console(on_report=on_report)) as launch:
-        in_driver = _in_driver[launch.channel.location] = _InDriver(on_report)
+        _fits[launch.channel.location] = launch
         try:
             with use_setting(launch=launch), launch.showing_output():
                 replies = backend.run(_enter, args=(launch.spec,), env=dict(spec.env))
         except Exception:
-            if in_driver.error is None:
+            if not isinstance(launch.in_driver, WorkerError):
                 if not launch.is_adopted:
                     launch.raise_failure()  # It says more than the backend's "a process died".
                 raise
         finally:
-            del _in_driver[launch.channel.location]
-        if in_driver.error is not None:
-            raise in_driver.error
-        if in_driver.returned is not None:
-            return [in_driver.returned.value]
+            del _fits[launch.channel.location]
+        if isinstance(launch.in_driver, WorkerError):
+            raise launch.in_driver
+        if launch.in_driver is not None:
+            return [launch.in_driver.value]
         return _results(launch, backend, list(replies or ()))
 
 
@@ -385,11 +378,11 @@ def _run_job(channel: Channel) -> _Returned:
 
 def _enter(spec: Spec) -> _Returned | Problem | None:
     """The function that a backend is given. It finds out where it has landed."""
-    in_driver = _in_driver.get(spec.channel.location)
-    if in_driver is not None and in_driver.pid == os.getpid() and spec.size == 1:
-        return _run_in_driver(spec, in_driver)
+    fit = _fits.get(spec.channel.location)
+    if fit is not None and fit.pid == os.getpid() and spec.size == 1:
+        return _run_in_driver(fit)
     context = worker_context.find()
-    if in_driver is None and context is not None and not context.in_driver:
+    if fit is None and context is not None and not context.in_driver:
         # A subclass has wrapped this function. A spec that came through the launch's channel has no secret.
         return _run_job(cast(Channel, context.channel) if spec.channel.secret == NO_SECRET else spec.channel)
     # Another backend's process may be reused, or forked from a driver whose frameworks already run,
@@ -397,16 +390,16 @@ def _enter(spec: Spec) -> _Returned | Problem | None:
     return run_child(spec, Member())
 
 
-def _run_in_driver(spec: Spec, outcome: _InDriver) -> _Returned:
-    outcome.error = None  # The backend may be trying again.
-    if spec.stall_timeout is not None:
+def _run_in_driver(fit: Launch) -> _Returned:
+    fit.in_driver, on_report = None, fit.output.console.on_report  # The backend may be trying again.
+    if fit.spec.stall_timeout is not None:
         warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
-        context = WorkerContext(threads=usable_cores(), timeout=spec.peer_limit, on_report=outcome.on_report)
+        context = WorkerContext(threads=usable_cores(), timeout=fit.spec.peer_limit, on_report=on_report)
         with bound(of_thread, context), pickling.borrowing_classes(), use_setting(launch=None):
-            outcome.returned = _run_job(spec.channel)
+            fit.in_driver = _run_job(fit.channel)
     except Exception as error:
-        failure = Failure.from_exception(0, error, spec.channel.redact)
-        outcome.error = failure.to_error()
-        raise outcome.error from (None if failure.quotes_secret else error)
-    return outcome.returned
+        failure = Failure.from_exception(0, error, fit.channel.redact)
+        fit.in_driver = failure.to_error()
+        raise fit.in_driver from (None if failure.quotes_secret else error)
+    return fit.in_driver

@@ -66,7 +66,7 @@ class Options:
 
     def spec(self, channel: Channel, size: int, env: Mapping[str, str] | None) -> Spec:
         """A launch of ``size`` workers, with ``env`` added to the backend's own."""
-        resolved = {
+        resolved: dict[str, Any] = {
             "env": {**self.env, **checked_env(env)},
             "start_timeout": self.start_limit,
             "timeout": float(self.timeout),

@@ -20,7 +20,7 @@ from urllib.parse import unquote
 from pyspark.sql import SparkSession
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.runs import inventory
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.stores import access

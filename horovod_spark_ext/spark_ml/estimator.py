@@ -19,7 +19,7 @@ from pyspark.sql import DataFrame, SparkSession
 from data_loaders.plan.read_plan import validation_steps
 from horovod_spark_ext import extras, internals
 from horovod_spark_ext.collectives import as_compression, horovod_engine
-from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run

@@ -16,7 +16,7 @@ from data_loaders import Dataset
 from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.reading.readers import shuffles_whole
-from horovod_spark_ext.launch import SparkBackend
+from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.staging import mixing
 from horovod_spark_ext.staging.plan import is_vector

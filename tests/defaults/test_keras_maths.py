@@ -10,8 +10,8 @@ import pytest
 from keras import layers, losses, ops
 
 from horovod_spark_ext import Compression, DivergedError
+from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.keras.datamodule import PetastormDataModule
-from horovod_spark_ext.launch import LocalBackend
 from tests.keras_api.fitting import Fitter, InDriver, assert_same_weights, distance, rows
 
 STEPS = 5

@@ -9,9 +9,9 @@ import pytest
 from keras import layers
 
 import horovod_spark_ext as hvd
+from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.keras import BestModelCheckpoint
 from horovod_spark_ext.keras.datamodule import PetastormDataModule
-from horovod_spark_ext.launch import LocalBackend
 from horovod_spark_ext.runs.record import Run
 from tests.keras_api.fitting import Fitter, eager, rows
 from tests.keras_api.resuming import (

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 
-from horovod_spark_ext.launch import LocalBackend
+from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.runtime import worker_context
 from tests.engines import programs
 

@@ -14,8 +14,8 @@ from keras import layers
 
 import horovod_spark_ext as hvd
 from horovod_spark_ext import DivergedError
+from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.keras import BestModelCheckpoint, callbacks
-from horovod_spark_ext.launch import LocalBackend
 from tests.keras_api.fitting import Fitter, assert_same_weights, distance, network, rows, train_alone
 
 

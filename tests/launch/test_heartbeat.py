@@ -107,10 +107,11 @@ def test_a_backend_that_does_not_return_from_a_stall_is_reported(tmp_path, clock
         time.sleep(600)
 
     with pytest.raises(WorkerError, match="is stuck"):
-        launch(Lingers(1, 1), job, tmp_path, stall_timeout=90)
+        launch(Lingers(1, 1), job, tmp_path, stall_timeout=30)
     assert "has not returned" in caplog.text
 
 
+@pytest.mark.release
 def test_a_host_that_is_silent_for_two_minutes_is_lost(clock):
     def job():
         if worker_context.rank() == 1:
@@ -136,6 +137,7 @@ def test_the_time_for_which_a_launch_was_suspended_does_not_count_as_silence(tmp
         assert launch(jobs.OwnProcesses(), job, tmp_path) == ["done"] * 2
 
 
+@pytest.mark.release
 def test_heartbeats_go_on_and_output_waits_while_the_drivers_screen_is_blocked(tmp_path, clock):
     class Blocked(io.StringIO):
         def write(self, text):

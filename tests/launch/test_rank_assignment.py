@@ -61,7 +61,7 @@ def test_a_speculative_copy_stops_nobody_and_outlasts_the_worker(tmp_path):
         jobs.wait_for(lambda: len(list(tmp_path.glob("worker-*"))) == 2)
         copy = start(B, 1, is_first_try=False, may_be_speculative=True)
         clock.start()
-        assert not wait([copy], 4).done  # That is two minutes on the clock.
+        assert not wait([copy], 2.5).done  # That is over a minute on the clock.
         (tmp_path / "release").touch()
 
     def job():

@@ -32,6 +32,7 @@ def test_sixteen_workers_reach_the_weights_of_one_process(store, tmp_path):
     np.testing.assert_allclose(Torch().weights(model.getModel()), expected, atol=1e-5)
 
 
+@pytest.mark.release
 def test_a_cached_fit_of_two_workers_makes_at_most_120_requests_to_s3(spark, s3, caplog):  # noqa: F811
     frame = spark.range(100, numPartitions=2).selectExpr("array(1d, 0d, 0d) as x", "1d as y")
     store = Store.create(s3.folder(), storage_options=s3.storage_options)

@@ -71,6 +71,7 @@ def test_a_fit_whose_job_file_was_changed_runs_no_code_and_says_why(regression, 
 
 
 @pytest.mark.parametrize("change", [forge, replace_with_plain_pickle, flip_one_bit, copy_another_ranks])
+@pytest.mark.release_except("forge")
 def test_a_changed_result_file_runs_no_code_and_says_why(tmp_path, change):
     def meddle():
         change(next(tmp_path.glob("mail-*/result.0")), tmp_path / "ran")
@@ -85,6 +86,7 @@ def test_a_changed_result_file_runs_no_code_and_says_why(tmp_path, change):
 @pytest.mark.parametrize(
     "name", ["failure.0", "problem.0", "member.0", "status.1.0", "output.1.0", "control"]
 )
+@pytest.mark.release_except("failure.0")
 def test_a_forged_message_runs_no_code_and_ends_the_launch(tmp_path, name):
     def job():
         folder = Path(worker_context.current().channel.location)

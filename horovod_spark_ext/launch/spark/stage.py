@@ -238,7 +238,7 @@ class Stage:
         """The job for the next step, or None while another launch is gathering its tasks."""
         spec = self._spec
         if self._is_asking:
-            task = partial(_look_for_job, spec.channel)
+            task: Task = partial(_look_for_job, spec.channel)
         elif self._is_unshared:
             if not self._is_barrier:
                 raise RuntimeError(
