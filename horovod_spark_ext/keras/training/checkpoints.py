@@ -255,6 +255,12 @@ class SavedFiles:
         self._prefix = hashlib.sha256(f"{self._folder}{self._pattern}".encode()).hexdigest()[:8] + "/"
         self._watch(Path(), None)
 
+    def _watch(self, source: Path, names: str | None) -> None:
+        """Start afresh, with the files in ``source`` that match the glob ``names``."""
+        self._source, self._names = source, names
+        self._seen = self._times()
+        self.waiting: dict[str, bytes | None] = {}
+
     def follow(self, callback: Any, waiting: Iterable[str]) -> None:
         """Watch the callback's files. It still writes them itself, since another callback may read them."""
         is_local, is_on_driver = "://" not in self._folder, self._driver == _machine()
@@ -290,11 +296,6 @@ class SavedFiles:
                     if self._must_arrive:
                         raise
                     logger.warning("A ModelCheckpoint's file stays on rank 0's host: %s", error)
-
-    def _watch(self, source: Path, names: str | None) -> None:
-        self._source, self._names = source, names
-        self._seen = self._times()
-        self.waiting: dict[str, bytes | None] = {}
 
     def _times(self) -> dict[Path, int]:
         found = self._source.glob(self._names) if self._names else ()
