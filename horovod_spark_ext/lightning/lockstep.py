@@ -232,7 +232,7 @@ class Lockstep(CallbackBase):
     def agree_to_stop(self) -> None:
         self._trainer.should_stop = self._is_stop_agreed = True
 
-    def log(self, module: Any, name: str, value: Any, options: dict[str, Any]) -> None:
+    def record(self, module: Any, name: str, value: Any, options: dict[str, Any]) -> None:
         """Pass a ``self.log`` call to Lightning, which checks it, and then record it for the reduction."""
         size = options.get("batch_size") or (self._rows if self._in_batch else None)
         type(module).log(module, name, value, **options | {"sync_dist": False, "batch_size": size})
@@ -414,4 +414,4 @@ def _log(module: Any, name: str, value: Any, *args: Any, **options: Any) -> None
     if (lockstep := _lockstep_of(module)) is None:
         type(module).log(module, name, value, **options)
     else:
-        lockstep.log(module, name, value, options)
+        lockstep.record(module, name, value, options)
