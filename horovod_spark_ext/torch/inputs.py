@@ -87,16 +87,22 @@ class Inputs:
         with torch.no_grad():
             return self.call(module, self.tensors(batch, float_type(module)))
 
+    def converted(
+        self, name: str, column: torch.Tensor, dtype: torch.dtype, shape: Sequence[int] | None, parameter: str
+    ) -> torch.Tensor:
+        """Cast a feature or label unless the user typed it, and give it its ``shape`` from ``parameter``."""
+        if not self.is_typed(name):
+            column = cast(name, column, dtype, may_round=name not in self.blurred)
+        if shape is None:
+            return column
+        return column.reshape(-1, *row_shape(parameter, name, shape_of(column), shape, self.batch_size))
+
     def _tensor(self, name: str, column: Any, shape: Sequence[int] | None, floats: torch.dtype) -> Any:
         if not isinstance(column, torch.Tensor):
             return column
-        if not self.is_typed(name) and not column.is_complex():
-            dtype = torch.int64 if name in self.ids else floats
-            column = cast(name, column, dtype, may_round=name not in self.blurred)
-        if shape is not None:
-            shape = row_shape("input_shapes", name, shape_of(column), shape, self.batch_size)
-            return column.reshape(-1, *shape)
-        return column[:, None] if name in self.widened else column
+        dtype = column.dtype if column.is_complex() else torch.int64 if name in self.ids else floats
+        column = self.converted(name, column, dtype, shape, "input_shapes")
+        return column[:, None] if name in self.widened and shape is None else column
 
 
 def float_type(module: nn.Module) -> torch.dtype:

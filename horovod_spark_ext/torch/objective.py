@@ -32,7 +32,7 @@ from horovod_spark_ext.torch.inputs import (
     infer_inputs,
     resized,
 )
-from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
+from horovod_spark_ext.training.shapes import batch_shape, describe, shape_of
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 Loss = Callable[..., torch.Tensor]
@@ -276,18 +276,11 @@ class Objective:
         label = batch[name]
         if not isinstance(label, torch.Tensor):
             return label
-        if not self.inputs.is_typed(name):
-            label = cast(
-                name,
-                label,
-                torch.int64 if name in self._classes else self._floats,
-                may_round=name not in self.inputs.blurred,
-            )
-        if self.targets.shapes and (shape := self.targets.shapes[index]) is not None:
-            return label.reshape(
-                -1, *row_shape("label_shapes", name, shape_of(label), shape, self.inputs.batch_size)
-            )
-        return label.reshape(-1) if name in self._classes and label.shape[1:] == (1,) else label
+        shape = self.targets.shapes[index] if self.targets.shapes else None
+        is_class = name in self._classes
+        dtype = torch.int64 if is_class else self._floats
+        label = self.inputs.converted(name, label, dtype, shape, "label_shapes")
+        return label.reshape(-1) if is_class and shape is None and label.shape[1:] == (1,) else label
 
     def _settle_label(self, index: int, output: torch.Tensor, batch: Batch) -> None:
         """Try a label as floats, as ``horovod.spark`` passes it, and then as integers."""
