@@ -250,4 +250,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from benchmarks import launch  # A channel pickles its file system, whose class must have a module.
+
+    launch.main()
