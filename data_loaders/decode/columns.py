@@ -1,8 +1,7 @@
 """What a column becomes in a batch, and the decoding of Arrow batches to NumPy."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -12,9 +11,9 @@ import pyarrow as pa
 from data_loaders.arguments import is_whole_number
 from data_loaders.decode.arrow import Array, element_type, natural_dtype, one_chunk, tensor_axes
 from data_loaders.decode.values import (
+    Column,
     RaggedError,
     Shape,
-    Target,
     count_nulls,
     decode_dense,
     decode_ragged,
@@ -64,25 +63,6 @@ class ColumnOptions:
         return not isinstance(self.on_null, str)
 
 
-@public("data_loaders")
-@dataclass(frozen=True)
-class Column:
-    """What a batch holds for one column.
-
-    `shape` is per row, with None where arrays differ in length. Text and bytes have the object dtype.
-    """
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
-    stored_type: pa.DataType
-
-    @property
-    def row_bytes(self) -> int:
-        """The decoded size of a row, without what its objects or ragged dimensions hold."""
-        return math.prod(1 if size is None else size for size in self.shape) * self.dtype.itemsize
-
-
 def decode_batch(
     batch: pa.RecordBatch | pa.Table,
     options: ColumnOptions,
@@ -101,7 +81,7 @@ def decode_batch(
     arrays = {}
     for name, cells in zip(batch.schema.names, batch.columns, strict=True):
         column = describe(name, cells.type, options, (shapes or {}).get(name))
-        values = decode_column(cells, column, options, lenient=ragged)
+        values = decode_column(cells, column, lenient=ragged)
         arrays[name] = values if values.flags.writeable else values.copy()
     return arrays
 
@@ -138,16 +118,11 @@ def describe(
         if not shape:
             raise ValueError(f"pad_to names column {name!r}, which holds {stored_type} and not arrays.")
         shape = (int(length), *shape[1:])
-    return Column(name, dtype, shape, stored_type)
+    return Column(name, dtype, shape, stored_type, length, options.on_null)
 
 
 def decode_column(
-    cells: pa.Array | pa.ChunkedArray,
-    column: Column,
-    options: ColumnOptions,
-    *,
-    lenient: bool = False,
-    ragged: bool = False,
+    cells: pa.Array | pa.ChunkedArray, column: Column, *, lenient: bool = False, ragged: bool = False
 ) -> Array:
     """The cells as `column` describes them, perhaps as a read-only view.
 
@@ -158,22 +133,19 @@ def decode_column(
     if isinstance(array, pa.NumericArray) and not array.null_count:
         # With many scalar columns, the general path below would cost as much as reading them.
         return decode_scalars(column.name, array, column.dtype, None)
-    if not options.fills_nulls and (nulls := count_nulls(array)):
-        raise null_error(column.name, nulls, len(array), can_drop=options.on_null != "drop")
-    target = Target(
-        column.name, column.dtype, column.shape, setting(options.pad_to, column.name), options.on_null
-    )
+    if isinstance(column.on_null, str) and (nulls := count_nulls(array)):
+        raise null_error(column.name, nulls, len(array), can_drop=column.on_null != "drop")
     if isinstance(array.type, pa.FixedShapeTensorType):
-        flat = Target(column.name, column.dtype, (array.type.storage_type.list_size,), None, options.on_null)
+        flat = replace(column, shape=(array.type.storage_type.list_size,), pad_to=None)
         values = decode_dense(array, flat).reshape(len(array), *array.type.shape)
         return np.ascontiguousarray(values.transpose(0, *(axis + 1 for axis in tensor_axes(array.type))))
     if not ragged:
         try:
-            return decode_dense(array, target)
+            return decode_dense(array, column)
         except RaggedError:
             if not lenient:
                 raise
-    return decode_ragged(array, target)
+    return decode_ragged(array, column)
 
 
 class _ByExactName(dict[str, T]):

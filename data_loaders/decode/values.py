@@ -4,7 +4,7 @@ No cast changes an integer, and dense results are built without a Python step fo
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -24,6 +24,7 @@ from data_loaders.decode.arrow import (
     objects,
     storage_array,
 )
+from data_loaders.stored_paths import public
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _MILLISECONDS_A_DAY = 86_400_000
@@ -31,6 +32,28 @@ _MILLISECONDS_A_DAY = 86_400_000
 MAX_BATCH_BYTES = 4 << 30
 
 Shape = tuple[int | None, ...]
+
+
+@public("data_loaders")
+@dataclass(frozen=True)
+class Column:
+    """What a batch holds for one column.
+
+    `shape` is per row, with None where arrays differ in length. Text and bytes have the object dtype.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape
+    stored_type: pa.DataType
+    # The column's share of `ColumnOptions`. These serve the decoder, and are not part of the public API.
+    pad_to: int | None = field(default=None, repr=False, compare=False)
+    on_null: Any = field(default="error", repr=False, compare=False)
+
+    @property
+    def row_bytes(self) -> int:
+        """The decoded size of a row, without what its objects or ragged dimensions hold."""
+        return math.prod(1 if size is None else size for size in self.shape) * self.dtype.itemsize
 
 
 def decode_scalars(name: str, array: pa.Array, dtype: np.dtype[Any], fill: Any) -> Array:
@@ -158,17 +181,6 @@ class RaggedError(ValueError):
     """A column's arrays differ in length."""
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a column is to become. A `None` in `shape` is taken from the rows at hand."""
-
-    name: str
-    dtype: np.dtype[Any]
-    shape: Shape
-    pad_to: int | None
-    fill: Any
-
-
 def check_size(names: str, rows: int, size: int) -> None:
     if size > MAX_BATCH_BYTES:
         raise ValueError(
@@ -186,24 +198,24 @@ def ragged_error(name: str, one: int, other: int, *, outermost: bool = True) -> 
     )
 
 
-def decode_dense(array: pa.Array, target: Target) -> Array:
+def decode_dense(array: pa.Array, column: Column) -> Array:
     """An array of shape (rows, ...), which may be a read-only view. Raises `RaggedError`."""
     array = storage_array(array)
-    return _vectors(array, target) if is_vector(array.type) else _lists(array, target)
+    return _vectors(array, column) if is_vector(array.type) else _lists(array, column)
 
 
-def decode_ragged(array: pa.Array, target: Target) -> Array:
+def decode_ragged(array: pa.Array, column: Column) -> Array:
     """An object array that holds each row's own writable array."""
     array = storage_array(array)
     if is_vector(array.type):
-        free = replace(target, shape=(None,))
+        free = replace(column, shape=(None,))
         sizes = vector_sizes(array)
-        check_size(f"column {target.name!r}", len(array), int(sizes.sum()) * target.dtype.itemsize)
-        empty = np.empty(0, target.dtype)
+        check_size(f"column {column.name!r}", len(array), int(sizes.sum()) * column.dtype.itemsize)
+        empty = np.empty(0, column.dtype)
         return objects(
             [_vectors(array[i : i + 1], free)[0].copy() if n else empty for i, n in enumerate(sizes)]
         )
-    inner = replace(target, shape=(None,) * (len(target.shape) - 1), pad_to=None)
+    inner = replace(column, shape=(None,) * (len(column.shape) - 1), pad_to=None)
     try:
         values = decode_dense(array.flatten(), inner).copy()
     except RaggedError:
@@ -223,29 +235,26 @@ def _is_sparse(kinds: pa.Array) -> Array:
     return sparse
 
 
-def list_width(name: str, lengths: Array, expected: int | None, pad_to: int | None, depth: int) -> int:
+def list_width(column: Column, lengths: Array, depth: int) -> int:
     """The one length at this depth, given those of the lists that are not null."""
-    if depth == 0 and pad_to is not None:
-        check_padding(name, int(lengths.max(initial=0)), pad_to)
-        return pad_to
+    if depth == 0 and column.pad_to is not None:
+        check_padding(column, int(lengths.max(initial=0)))
+        return column.pad_to
+    expected = column.shape[depth]
     if expected is None:
         expected = int(lengths[0]) if len(lengths) else 0
     others = lengths[lengths != expected]
     if len(others):
-        raise ragged_error(name, expected, int(others.max()), outermost=depth == 0)
+        raise ragged_error(column.name, expected, int(others.max()), outermost=depth == 0)
     return expected
 
 
-def check_padding(name: str, length: int, pad_to: int) -> None:
-    if length > pad_to:
+def check_padding(column: Column, length: int) -> None:
+    if column.pad_to is not None and length > column.pad_to:
         raise ValueError(
-            f"Column {name!r} has an array of length {length}, but pad_to gives it {pad_to}. "
+            f"Column {column.name!r} has an array of length {length}, but pad_to gives it {column.pad_to}. "
             "Nothing is cut off: pass the greatest length."
         )
-
-
-def _width(lengths: Array, target: Target, depth: int) -> int:
-    return list_width(target.name, lengths, target.shape[depth], target.pad_to, depth)
 
 
 def _positions_in_lists(lengths: Array) -> Array:
@@ -254,18 +263,18 @@ def _positions_in_lists(lengths: Array) -> Array:
     return positions
 
 
-def _check_fillable(array: pa.Array, target: Target) -> None:
-    unknown = target.shape[:1] == (None,) and target.pad_to is None
+def _check_fillable(array: pa.Array, column: Column) -> None:
+    unknown = column.shape[:1] == (None,) and column.pad_to is None
     if unknown and 0 < array.null_count == len(array):
         raise ValueError(
-            f"Column {target.name!r} is null in all of these {len(array):,} rows, so the length to fill is "
-            f"unknown. Pass pad_to={{{target.name!r}: length}}."
+            f"Column {column.name!r} is null in all of these {len(array):,} rows, so the length to fill is "
+            f"unknown. Pass pad_to={{{column.name!r}: length}}."
         )
 
 
-def _lists(array: pa.Array, target: Target) -> Array:
+def _lists(array: pa.Array, column: Column) -> Array:
     """Scalars, or lists of any depth, as one dense array. Short lists are padded and null ones filled."""
-    _check_fillable(array, target)
+    _check_fillable(array, column)
     shape = [len(array)]
     # Where each item of the current level goes in the flat result; None while none is missing.
     slots: Array | None = None
@@ -273,8 +282,8 @@ def _lists(array: pa.Array, target: Target) -> Array:
     while is_list(array.type):
         lengths = list_lengths(array)
         nulls = null_mask(array)
-        width = _width(lengths[~nulls], target, len(shape) - 1)
-        check_size(f"column {target.name!r}", shape[0], math.prod(shape) * width * target.dtype.itemsize)
+        width = list_width(column, lengths[~nulls], len(shape) - 1)
+        check_size(f"column {column.name!r}", shape[0], math.prod(shape) * width * column.dtype.itemsize)
         if slots is not None or (lengths != width).any():
             slots = np.arange(len(array)) if slots is None else slots
             if array.null_count:
@@ -283,30 +292,30 @@ def _lists(array: pa.Array, target: Target) -> Array:
         shape.append(width)
         array = storage_array(array.flatten())
     if is_vector(array.type):
-        inner = replace(target, shape=target.shape[len(shape) - 1 :], pad_to=None)
+        inner = replace(column, shape=column.shape[len(shape) - 1 :], pad_to=None)
         values = _vectors(array, inner)
     else:
-        values = decode_scalars(target.name, array, target.dtype, target.fill)
+        values = decode_scalars(column.name, array, column.dtype, column.on_null)
     if slots is None:
         return values.reshape(*shape, *values.shape[1:])
     element, _ = element_type(array.type)
-    result = np.full((math.prod(shape), *values.shape[1:]), blank(element), target.dtype)
+    result = np.full((math.prod(shape), *values.shape[1:]), blank(element), column.dtype)
     result[slots] = values
     for depth, where in null_lists if result.size else ():
-        fill = fill_value(target.name, target.fill, element, target.dtype)
+        fill = fill_value(column.name, column.on_null, element, column.dtype)
         result.reshape(math.prod(shape[:depth]), -1)[where] = fill
     return result.reshape(*shape, *values.shape[1:])
 
 
-def _vectors(array: pa.Array, target: Target) -> Array:
+def _vectors(array: pa.Array, column: Column) -> Array:
     kinds, _, indices, lists = array.flatten()
     sparse = _is_sparse(kinds)
     if not sparse.any():
-        return _lists(lists, target)
+        return _lists(lists, column)
     nulls = null_mask(lists)
     sizes = vector_sizes(array)
-    width = _width(sizes[~nulls], target, 0)
-    check_size(f"column {target.name!r}", len(array), len(array) * width * target.dtype.itemsize)
+    width = list_width(column, sizes[~nulls], 0)
+    check_size(f"column {column.name!r}", len(array), len(array) * width * column.dtype.itemsize)
 
     counts = list_lengths(lists)
     indices = indices.filter(as_arrow(sparse))
@@ -315,16 +324,16 @@ def _vectors(array: pa.Array, target: Target) -> Array:
         (given < 0) | (given >= np.repeat(sizes[sparse], counts[sparse]))
     ).any():
         raise ValueError(
-            f"Column {target.name!r} has a sparse vector whose indices do not match its values or lie "
+            f"Column {column.name!r} has a sparse vector whose indices do not match its values or lie "
             f"outside its size ({width:,}). Repair the job that wrote it."
         )
     positions = given
     if not sparse.all():
         positions = _positions_in_lists(counts)
         positions[np.repeat(sparse, counts)] = given
-    result = np.zeros((len(array), width), target.dtype)
-    values = decode_scalars(target.name, lists.flatten(), target.dtype, target.fill)
+    result = np.zeros((len(array), width), column.dtype)
+    values = decode_scalars(column.name, lists.flatten(), column.dtype, column.on_null)
     result.reshape(-1)[np.repeat(np.arange(len(array)) * width, counts) + positions] = values
     if lists.null_count:
-        result[nulls] = fill_value(target.name, target.fill, pa.float64(), target.dtype)
+        result[nulls] = fill_value(column.name, column.on_null, pa.float64(), column.dtype)
     return result

@@ -21,15 +21,9 @@ from data_loaders.decode.arrow import (
     objects,
     one_chunk,
 )
-from data_loaders.decode.columns import (
-    Column,
-    ColumnOptions,
-    decode_column,
-    describe,
-    matching_names,
-    setting,
-)
+from data_loaders.decode.columns import ColumnOptions, decode_column, describe, matching_names
 from data_loaders.decode.values import (
+    Column,
     RaggedError,
     cast,
     check_padding,
@@ -303,19 +297,18 @@ class Decoder:
         if name in self.encoded:
             return self._decode_encoded(one_chunk(cells), column, lenient)
         ragged = lenient and None in column.shape
-        return decode_column(cells, column, self.options, lenient=lenient, ragged=ragged)
+        return decode_column(cells, column, lenient=lenient, ragged=ragged)
 
     def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
         if cells.null_count and not self.options.fills_nulls:
             raise null_error(column.name, cells.null_count, len(cells))
         check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
         values = decode_cells(self.encoded[column.name], cells.drop_null())
-        length = setting(self.options.pad_to, column.name)
         stacked = values.dtype.kind != "O" and not cells.null_count
-        if stacked and length is None and not (lenient and None in column.shape):
+        if stacked and column.pad_to is None and not (lenient and None in column.shape):
             return _converted(values, column)
 
-        rows = [_padded(_converted(np.asarray(row), column), column, length) for row in values]
+        rows = [_padded(_converted(np.asarray(row), column), column) for row in values]
         if cells.null_count:
             shape = tuple(size or 0 for size in column.shape)
             fill = fill_value(column.name, self.options.on_null, pa.string(), column.dtype)
@@ -343,7 +336,7 @@ def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, 
     natural = natural_dtype(stored_type)
     numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
     column = describe(name, stored_type, options, None, dtype if numeric else None)
-    if len(declared.shape) == element_type(stored_type)[1] and setting(options.pad_to, name) is None:
+    if len(declared.shape) == element_type(stored_type)[1] and column.pad_to is None:
         return replace(column, shape=tuple(declared.shape))
     return column
 
@@ -367,10 +360,10 @@ def _converted(values: Array, column: Column) -> Array:
     return values.astype(object) if column.dtype.kind == "O" else cast(column.name, values, column.dtype)
 
 
-def _padded(row: Array, column: Column, length: int | None) -> Array:
-    if length is None or len(row) == length:
+def _padded(row: Array, column: Column) -> Array:
+    if column.pad_to is None or len(row) == column.pad_to:
         return row
-    check_padding(column.name, len(row), length)
-    padded = np.full((length, *row.shape[1:]), "" if row.dtype.kind == "O" else 0, row.dtype)
+    check_padding(column, len(row))
+    padded = np.full((column.pad_to, *row.shape[1:]), "" if row.dtype.kind == "O" else 0, row.dtype)
     padded[: len(row)] = row
     return padded

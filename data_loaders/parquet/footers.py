@@ -1,6 +1,6 @@
 """What the footers of a dataset's files say, and whether they agree."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -25,17 +25,11 @@ class Footer:
     """A file's row groups. `nulls` and `widths` have a row for each, and a column for each of `names`."""
 
     schema: pa.Schema
-    rows: list[int]
-    sizes: list[int]
+    row_group_rows: list[int]
+    row_group_bytes: list[int]
     names: tuple[str, ...]
     nulls: Array  # exact for scalars; for lists only 0 is exact
     widths: Array  # mean values in a row
-
-
-def read_schema(storage: Storage, file: DataFile) -> tuple[pa.Schema, Mapping[bytes, bytes]]:
-    """A file's columns, and the keys and values in its footer."""
-    schema, metadata = _load(storage, file)
-    return schema, metadata.metadata or {}
 
 
 def read_footers(
@@ -52,17 +46,19 @@ def read_footers(
         return layouts[0].summarize(metadata, statistics)
 
     if storage.is_local:
-        yield from (summarize(_load(storage, file)) for file in files)
+        yield from (summarize(read_footer(storage, file)) for file in files)
         return
     with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
         for start in range(0, len(files), _FILES_AT_ONCE):
             some = files[start : start + _FILES_AT_ONCE]
-            yield from map(summarize, pool.map(lambda file: _load(storage, file), some))
+            yield from map(summarize, pool.map(lambda file: read_footer(storage, file), some))
 
 
 def common_schema(files: Sequence[DataFile], footers: Sequence[Footer]) -> pa.Schema:
     """Types that hold every file's values. Files with no rows, and columns with no type, are ignored."""
-    pairs = [pair for pair in zip(files, footers, strict=True) if sum(pair[1].rows)]
+    pairs = [
+        (file, footer) for file, footer in zip(files, footers, strict=True) if sum(footer.row_group_rows)
+    ]
     pairs = pairs or [(files[0], footers[0])]
     first_file, first = pairs[0]
     types = {field.name: field.type for field in first.schema}
@@ -101,7 +97,9 @@ def _schema_error(difference: str) -> ValueError:
     )
 
 
-def _load(storage: Storage, file: DataFile) -> tuple[pa.Schema, Any]:
+def read_footer(storage: Storage, file: DataFile) -> tuple[pa.Schema, Any]:
+    """A file's columns, and its Parquet metadata."""
+
     def load() -> tuple[pa.Schema, Any]:
         with parquet_file(storage, file.path, file.size) as parquet:
             return parquet.schema_arrow, parquet.metadata
@@ -119,24 +117,17 @@ class _Layout:
 
     def __init__(self, schema: pa.Schema, parquet_schema: Any, wanted: set[str] | None) -> None:
         self.schema = schema
-        self._leaves: dict[str, range] = {}
-        start = 0
+        # By name: the Parquet columns, whether it is a vector, and whether it can hold nulls.
+        self._columns: dict[str, tuple[range, bool, bool]] = {}
+        stop = 0
         for field in schema:
-            stop = start + _leaf_count(field.type)
+            start, stop = stop, stop + _leaf_count(field.type)
             if wanted is None or unquoted(field.name).lower() in wanted:
-                if field.name in self._leaves:
+                if field.name in self._columns:
                     raise ValueError(f"The dataset has two columns named {field.name!r}. Rename one.")
-                self._leaves[field.name] = range(start, stop)
-            start = stop
-        self._names = tuple(self._leaves)
-        self._columns = [
-            (
-                leaves,
-                is_vector(schema.field(name).type),
-                parquet_schema.column(leaves[-1]).max_definition_level,
-            )
-            for name, leaves in self._leaves.items()
-        ]
+                optional = parquet_schema.column(stop - 1).max_definition_level > 0
+                self._columns[field.name] = range(start, stop), is_vector(field.type), optional
+        self._names = tuple(self._columns)
 
     def summarize(self, metadata: Any, statistics: bool) -> Footer:
         rows, sizes = [], []
@@ -146,7 +137,7 @@ class _Layout:
             group = metadata.row_group(index)
             rows.append(group.num_rows)
             size = 0
-            for position, (leaves, vector, optional) in enumerate(self._columns):
+            for position, (leaves, vector, optional) in enumerate(self._columns.values()):
                 chunks = [group.column(leaf) for leaf in leaves]
                 size += sum(chunk.total_uncompressed_size for chunk in chunks)
                 if statistics and rows[-1]:

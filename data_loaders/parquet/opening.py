@@ -23,8 +23,9 @@ from data_loaders.decode.arrow import (
     readable_type,
     storage_array,
 )
-from data_loaders.decode.columns import Column, ColumnOptions, by_exact_name, matching_names, setting
+from data_loaders.decode.columns import ColumnOptions, by_exact_name, matching_names
 from data_loaders.decode.values import (
+    Column,
     RaggedError,
     count_nulls,
     fill_value,
@@ -44,7 +45,7 @@ from data_loaders.parquet.dataset import (
     resolve_name,
 )
 from data_loaders.parquet.discovery import DataFile, discover, partition_texts, real_paths, typed
-from data_loaders.parquet.footers import UNKNOWN, Footer, common_schema, read_footers, read_schema
+from data_loaders.parquet.footers import UNKNOWN, Footer, common_schema, read_footer, read_footers
 from data_loaders.parquet.row_groups import Footers, RowGroups
 from data_loaders.petastorm_format.schema import Unischema
 from data_loaders.petastorm_format.stored_schema import load_unischema
@@ -52,12 +53,12 @@ from data_loaders.storage.files import Storage
 from data_loaders.storage.urls import dataset_url
 from data_loaders.stored_paths import public
 
+Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 _SAMPLE_ROWS = 256
 _SAMPLE_BYTES = 4 << 20
 _SCAN_BYTES = 256 << 20
 _SCAN_GROUPS = 256
-
-
 _DEFAULT_OPTIONS = ColumnOptions()
 
 
@@ -77,7 +78,7 @@ class NoFilesError(ValueError):
 
 @public("data_loaders")
 def open_dataset(
-    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    url: Urls,
     *,
     columns: Sequence[str] | None = None,
     options: ColumnOptions = _DEFAULT_OPTIONS,
@@ -106,22 +107,21 @@ def open_dataset(
 
 
 def open_files(
-    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    url: Urls,
     columns: Sequence[str] | None = None,
     options: ColumnOptions = _DEFAULT_OPTIONS,
     storage_options: Mapping[str, Any] | None = None,
     files: Sequence[KnownFile] | None = None,
-    check: bool = True,
     *,
-    repeats: bool = False,
+    raw: bool = False,
     without: Collection[str] = (),
 ) -> Dataset:
     """`open_dataset`, with the choices that staging and the Petastorm readers need.
 
     Args:
         files: The dataset's files, free of nulls. Nothing is listed, and only one file is opened.
-        check: False accepts nulls, and types that no tensor can hold, for callers that only want Arrow.
-        repeats: Whether a file is read once for each of the URLs that lead to it.
+        raw: Open the files as Petastorm does. Nulls and types that no tensor can hold are accepted, and a
+            file is read once for each of the URLs that lead to it.
         without: The `real_paths` of files to leave out. `NoFilesError` is raised if none remains.
     """
     urls = [dataset_url(one) for one in ([url] if isinstance(url, str | os.PathLike) else url)]
@@ -132,26 +132,26 @@ def open_files(
     storage = Storage(urls[0], storage_options)
     location = urls[0] if len(urls) == 1 else tuple(urls)
     if files is not None:
-        dataset = _assemble(location, None, _known_groups(storage, urls, files), columns, options, check)
-        return _with_shapes(_with_sizes(dataset), {})
+        groups = _known_groups(storage, urls[0], files)
+        return _with_shapes(_assemble(location, None, groups, columns, options, raw), {})
 
     found = [discover(storage, one) for one in urls]
     data_files = [file for some, _ in found for file in some]
-    if without or (len(urls) > 1 and not repeats):
+    if without or (len(urls) > 1 and not raw):
         kept: dict[str, DataFile] = {}
         for path, file in zip(real_paths(storage, (f.path for f in data_files)), data_files, strict=True):
             if path not in without:
                 kept.setdefault(path, file)
         if not (data_files := list(kept.values())):
             raise NoFilesError(f"No data file is left under {location}.")
-    unischema = _unischema(storage, found[0][1])
-    footers = list(read_footers(storage, data_files, columns, statistics=check))
-    schema = common_schema(data_files, footers)
-    groups = _row_groups(
-        storage, data_files, [f.rows for f in footers], [f.sizes for f in footers], schema, unischema
-    )
-    dataset = _with_sizes(_assemble(location, unischema, groups, columns, options, check))
-    if not check:
+    _, schema_file = found[0]
+    unischema = None
+    if schema_file is not None and schema_file.size:
+        unischema = load_unischema(read_footer(storage, schema_file)[1].metadata or {})
+    footers = list(read_footers(storage, data_files, columns, statistics=not raw))
+    groups = _row_groups(storage, data_files, footers, common_schema(data_files, footers), unischema)
+    dataset = _assemble(location, unischema, groups, columns, options, raw)
+    if raw:
         return dataset
 
     nulls, widths = _statistics(dataset, footers)
@@ -169,38 +169,28 @@ def shuffled_copy(
 ) -> Dataset:
     """The dataset, read from files that hold just its rows, with their stored names and types."""
     url = dataset_url(url)
-    groups = _known_groups(Storage(url, storage_options), [url], files, dataset.groups.schema)
+    groups = _known_groups(Storage(url, storage_options), url, files, dataset.groups.schema)
     return replace(
         dataset, url=url, groups=groups, group_rows=groups.stored_rows, filters=(), is_shuffled_copy=True
     )
 
 
 def _known_groups(
-    storage: Storage, urls: list[str], known: Sequence[KnownFile], schema: pa.Schema | None = None
+    storage: Storage, url: str, known: Sequence[KnownFile], schema: pa.Schema | None = None
 ) -> RowGroups:
-    if len(urls) > 1 or not known:
-        raise ValueError(f"files needs one url and at least one file; got {urls} and {len(known)} files.")
-    root = storage.path(urls[0])
+    root = storage.path(url)
     # Staged files are never rewritten, so a constant version identifies them.
     files = [DataFile(posixpath.join(root, file.name), file.size, version="") for file in known]
     if schema is None:
         first = next((index for index, file in enumerate(known) if sum(file.row_group_rows)), 0)
-        schema, _ = read_schema(storage, files[first])
-    rows, sizes = [file.row_group_rows for file in known], [file.row_group_bytes for file in known]
-    return _row_groups(storage, files, rows, sizes, schema, None)
-
-
-def _unischema(storage: Storage, file: DataFile | None) -> Unischema | None:
-    if file is None or not file.size:
-        return None
-    return load_unischema(read_schema(storage, file)[1])
+        schema, _ = read_footer(storage, files[first])
+    return _row_groups(storage, files, known, schema, None)
 
 
 def _row_groups(
     storage: Storage,
     files: Sequence[DataFile],
-    rows: Sequence[Sequence[int]],
-    sizes: Sequence[Sequence[int]],
+    footers: Sequence[Footer | KnownFile],
     schema: pa.Schema,
     unischema: Unischema | None,
 ) -> RowGroups:
@@ -217,9 +207,9 @@ def _row_groups(
         paths=tuple(file.path for file in files),
         file_sizes=np.array([file.size for file in files], np.int64),
         versions=tuple(file.version for file in files),
-        first_groups=np.cumsum([0, *map(len, rows)]),
-        stored_rows=np.array([count for counts in rows for count in counts], np.int64),
-        stored_bytes=np.array([size for some in sizes for size in some], np.int64),
+        first_groups=np.cumsum([0, *(len(footer.row_group_rows) for footer in footers)]),
+        stored_rows=np.array([rows for footer in footers for rows in footer.row_group_rows], np.int64),
+        stored_bytes=np.array([size for footer in footers for size in footer.row_group_bytes], np.int64),
         schema=pa.schema(types.items()),
         partitions=partitions,
     )
@@ -231,7 +221,7 @@ def _assemble(
     groups: RowGroups,
     names: Sequence[str] | None,
     options: ColumnOptions,
-    check: bool,
+    raw: bool,
 ) -> Dataset:
     available = groups.schema.names
     stored_names = {name: resolve_name(name, available, url) for name in names or available}
@@ -248,21 +238,22 @@ def _assemble(
     for name, stored in stored_names.items():
         stored_type = groups.schema.field(stored).type
         declared = unischema.fields.get(stored) if unischema else None
-        if not check and natural_dtype(stored_type) is None:
+        if raw and natural_dtype(stored_type) is None:
             columns[name] = Column(name, np.dtype(object), (), stored_type)
             continue
         columns[name] = describe_field(name, stored_type, options, declared)
         if is_encoded(stored_type, declared):
             encoded[name] = declared
-    return Dataset(
+    dataset = Dataset(
         url, unischema, groups, stored_names, Decoder(columns, options, encoded), groups.stored_rows
     )
+    return replace(dataset, cell_bytes=_cell_bytes(dataset)) if dataset.num_rows else dataset
 
 
 def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, Array], dict[str, Array]]:
     """For each column, every row group's nulls and mean values in a row, as far as the footers tell."""
     groups = dataset.groups
-    footers = [footer for footer in footers if footer.rows]
+    footers = [footer for footer in footers if footer.row_group_rows]
     nulls = np.full((len(groups.stored_rows), len(dataset.columns)), UNKNOWN, np.int64)
     widths = np.full(nulls.shape, np.nan)
     stored_names = list(dataset.stored_names.values())
@@ -273,7 +264,7 @@ def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, 
             ours = [index for index, name in enumerate(stored_names) if name in footer.names]
             places[footer.names] = ours, [footer.names.index(stored_names[index]) for index in ours]
         ours, theirs = places[footer.names]
-        rows = slice(start, start + len(footer.rows))
+        rows = slice(start, start + len(footer.row_group_rows))
         nulls[rows, ours], widths[rows, ours] = footer.nulls[:, theirs], footer.widths[:, theirs]
         start = rows.stop
     for index, name in enumerate(stored_names):
@@ -284,15 +275,13 @@ def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, 
     return dict(zip(dataset.columns, nulls.T, strict=True)), dict(zip(dataset.columns, widths.T, strict=True))
 
 
-def _with_sizes(dataset: Dataset) -> Dataset:
-    """Measures a sample: dictionary encoding can make a stored row far smaller than a row in memory."""
-    for group in np.flatnonzero(dataset.group_rows)[:1].tolist():
-        row = next(read_chunks(dataset, group, chunk_rows=1 if not dataset.filters else 16))
-        rows = int(np.clip(_SAMPLE_BYTES / max(row.nbytes, dataset.avg_row_size, 1), 1, _SAMPLE_ROWS))
-        sample = next(read_chunks(dataset, group, chunk_rows=rows))
-        sizes = {name: sample.column(name).nbytes / sample.num_rows for name in sample.schema.names}
-        return replace(dataset, cell_bytes=sizes)
-    return dataset
+def _cell_bytes(dataset: Dataset) -> dict[str, float]:
+    """Measure a sample, since dictionary encoding can make a stored row far smaller than one in memory."""
+    group = int(np.flatnonzero(dataset.group_rows)[0])
+    row = next(read_chunks(dataset, group, chunk_rows=1))
+    rows = int(np.clip(_SAMPLE_BYTES / max(row.nbytes, dataset.avg_row_size, 1), 1, _SAMPLE_ROWS))
+    sample = next(read_chunks(dataset, group, chunk_rows=rows))
+    return {name: sample.column(name).nbytes / sample.num_rows for name in sample.schema.names}
 
 
 @dataclass(frozen=True)
@@ -342,27 +331,26 @@ def _check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
     """Raises now, rather than in the middle of training, if a column with nulls cannot hold the fill."""
     for name, column in dataset.columns.items():
         if not column.shape and (nulls[name] > 0).any():
-            fill_value(name, dataset.decoder.options.on_null, column.stored_type, column.dtype)
+            fill_value(name, column.on_null, column.stored_type, column.dtype)
 
 
 def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
     """Takes each array column's shape from its first rows, and tests it where the footers disagree."""
     columns, ragged = dict(dataset.columns), {}
     for name, column in dataset.columns.items():
-        if (
-            not column.shape
-            or name in dataset.decoder.encoded
-            or isinstance(column.stored_type, pa.FixedShapeTensorType)
-        ):
+        is_declared = name in dataset.decoder.encoded or isinstance(
+            column.stored_type, pa.FixedShapeTensorType
+        )
+        if is_declared or not column.shape:
             continue
-        lengths = _Lengths(column, setting(dataset.decoder.options.pad_to, name))
+        lengths = _Lengths(column)
         for _, cells in _scan(dataset, {name: dataset.group_rows > 0}):
             lengths.add(cells)
             if lengths.complete:
                 break
         if lengths.complete and name in widths and lengths.error is None:
             expected = math.prod(size or 0 for size in lengths.shape)
-            odd = widths[name] > expected if lengths.pad_to else widths[name] != expected
+            odd = widths[name] > expected if column.pad_to else widths[name] != expected
             for _, cells in _scan(dataset, {name: odd & (dataset.group_rows > 0)}):
                 lengths.add(cells)
                 if lengths.error:
@@ -389,11 +377,10 @@ def _scan(dataset: Dataset, wanted: Mapping[str, Array]) -> Iterator[tuple[str, 
 class _Lengths:
     """The lengths seen so far at each depth of a column. Nothing is made dense to find them."""
 
-    def __init__(self, column: Column, pad_to: int | None) -> None:
-        self._name = column.name
+    def __init__(self, column: Column) -> None:
+        self._column = column
         self._sizes = list(column.shape)
         self._varying: set[int] = set()
-        self.pad_to = pad_to
         self.error: str | None = None
 
     @property
@@ -407,14 +394,11 @@ class _Lengths:
     def add(self, cells: pa.Array) -> None:
         for depth in range(len(self._sizes)):
             cells = storage_array(cells)
-            lengths = (vector_sizes(cells) if is_vector(cells.type) else list_lengths(cells))[
-                ~null_mask(cells)
-            ]
-            if len(lengths):
+            lengths = vector_sizes(cells) if is_vector(cells.type) else list_lengths(cells)
+            if cells.null_count < len(cells):
                 try:
-                    self._sizes[depth] = list_width(
-                        self._name, lengths, self._sizes[depth], self.pad_to, depth
-                    )
+                    so_far = replace(self._column, shape=tuple(self._sizes))
+                    self._sizes[depth] = list_width(so_far, lengths[~null_mask(cells)], depth)
                 except RaggedError as error:
                     self._varying.add(depth)
                     self.error = self.error or str(error)

@@ -24,7 +24,7 @@ from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import Rows, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
-from data_loaders.plan.read_plan import batch_sizes, rows_before, validation_steps
+from data_loaders.plan import batch_sizes, rows_before, validation_steps
 from data_loaders.reading.readers import BatchReader, RankReader, ValidationReader
 
 _TRAILER_BYTES = 8

@@ -18,20 +18,19 @@ from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.decode.arrow import Array, as_arrow, element_type, is_vector, one_chunk
 from data_loaders.decode.values import vector_sizes
 from data_loaders.parquet.dataset import Dataset, is_encoded
-from data_loaders.parquet.opening import open_files
+from data_loaders.parquet.opening import Urls, open_files
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm._conversion import Conversion, Selection, inferred_field
 from data_loaders.petastorm.errors import NoDataAvailableError, PetastormMetadataError
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec, transform_schema
 from data_loaders.petastorm_format.schema import Unischema, UnischemaField, name_of, row_type
-from data_loaders.plan.read_plan import RowRange, stored_share, whole_groups
+from data_loaders.plan import RowRange, stored_share, whole_groups
 from data_loaders.reading.pipeline import Cursor
 from data_loaders.reading.pools import BaseReader, Workers
 
 __all__ = ["Reader", "make_batch_reader", "make_reader"]
 
-Urls = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Fields = Iterable[UnischemaField | str] | None
 
 PIECE_BYTES = 64 << 20
@@ -134,7 +133,7 @@ def open_stored(urls: Urls, storage_options: Mapping[str, Any] | None, filesyste
             f"filesystem must be an fsspec file system; got a {type(filesystem).__name__}. "
             "Pass a full URL and storage_options instead."
         )
-    return open_files(urls, storage_options=storage_options, check=False, repeats=True)
+    return open_files(urls, storage_options=storage_options, raw=True)
 
 
 def make_reader(

@@ -19,7 +19,7 @@ from data_loaders.decode.rows import Rows, row_count, take
 from data_loaders.decode.values import check_size
 from data_loaders.parquet.dataset import Dataset, Decoder, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
-from data_loaders.plan.read_plan import MAX_LANES, RowRange, Window
+from data_loaders.plan import MAX_LANES, RowRange, Window
 from data_loaders.reading.pools import Workers
 from data_loaders.reading.transformation import Transformation
 

@@ -15,20 +15,22 @@ from data_loaders.decode.arrow import element_type, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm_format.schema import Unischema, UnischemaField
-from data_loaders.plan.read_plan import (
+from data_loaders.plan import (
     MAX_LANES,
     MIN_PIECES_PER_RANK,
     Holding,
     ReadPlan,
+    Remainder,
     batch_sizes,
+    checked_resizes,
     finite_steps,
     in_order,
+    rest_of_pass,
     rows_before,
     stored_share,
     validation_steps,
     whole_groups,
 )
-from data_loaders.plan.resizes import Remainder, checked_resizes, rest_of_pass, within_pass
 from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
 from data_loaders.reading.pools import BaseReader, Workers
 from data_loaders.reading.transformation import Transformation
@@ -285,7 +287,7 @@ class BatchReader(RankReader):
         plan, load = self._plan_for(self.rank, self.world_size), self._pipeline.load
         row, rows = self._position.row, self.dataset.num_rows
         rest = Remainder(plan, row // rows)
-        if resizes := within_pass(self._resizes, row, rows):
+        if resizes := [entry for entry in self._resizes if entry.row > row - row % rows]:
             stretches = rest_of_pass(resizes, row, rows, self.rank, self.world_size)
             rest = Remainder(self._plan_for(0, resizes[0].earlier_world_size), row // rows, stretches)
             row = (row // rows + 1) * rows

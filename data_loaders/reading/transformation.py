@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from data_loaders.decode.arrow import Array, objects
-from data_loaders.decode.rows import row_count
+from data_loaders.decode.rows import between, row_count
 from data_loaders.stored_paths import public
 
 
@@ -51,7 +51,7 @@ class Transformation:
             batch = _map_rows(self.row_fn, batch)
         if self.batch_fn is not None and row_count(batch):
             result = self.batch_fn(dict(batch))
-            batch = _without_rows(batch) if result is None else _checked(result)
+            batch = between(batch, 0, 0) if result is None else _checked(result)
         batch = {name: values for name, values in batch.items() if name not in (self.removed_fields or ())}
         if row_count(batch):
             for name, dtype, shape, *_ in self.edit_fields or ():
@@ -68,10 +68,6 @@ def stack(cells: Sequence[Any]) -> Array:
     except ValueError:
         return objects(cells)
     return np.array(cells, object) if values.dtype.kind in "SU" else values
-
-
-def _without_rows(batch: Mapping[str, Array]) -> dict[str, Array]:
-    return {name: values[:0] for name, values in batch.items()}
 
 
 def _map_rows(row_fn: Callable[[dict[str, Any]], Any], batch: dict[str, Array]) -> dict[str, Array]:
@@ -91,7 +87,7 @@ def _map_rows(row_fn: Callable[[dict[str, Any]], Any], batch: dict[str, Array]) 
                 "for another. Return the same columns for every row."
             )
         rows.append(row)
-    return {name: stack([row[name] for row in rows]) for name in rows[0]} if rows else _without_rows(batch)
+    return {name: stack([row[name] for row in rows]) for name in rows[0]} if rows else between(batch, 0, 0)
 
 
 def _checked(result: Any) -> dict[str, Array]:

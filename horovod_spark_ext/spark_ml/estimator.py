@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeVar
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
 
-from data_loaders.plan.read_plan import validation_steps
+from data_loaders.plan import validation_steps
 from horovod_spark_ext import extras, internals
 from horovod_spark_ext.collectives import as_compression, horovod_engine
 from horovod_spark_ext.launch.backend import SparkBackend

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from data_loaders.plan.read_plan import finite_position, finite_steps
+from data_loaders.plan import finite_position, finite_steps
 from data_loaders.stored_paths import public
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runs.record import check_version

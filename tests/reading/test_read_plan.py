@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from data_loaders.plan.read_plan import Holding, ReadPlan, batch_sizes, finite_steps, validation_steps
+from data_loaders.plan import Holding, ReadPlan, batch_sizes, finite_steps, validation_steps
 
 group_sizes = st.lists(st.sampled_from([0, 1]) | st.integers(0, 40), min_size=1, max_size=10).filter(any)
 world_sizes = st.integers(1, 4) | st.integers(1, 64)

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_loaders import BatchReader, Transformation, ValidationReader, open_dataset
-from data_loaders.plan.read_plan import ReadPlan, finite_position, finite_steps
-from data_loaders.plan.resizes import Remainder, Resize, rest_of_pass
+from data_loaders.plan import ReadPlan, Remainder, Resize, finite_position, finite_steps, rest_of_pass
 from data_loaders.storage.files import Storage
 from tests.reading.parquet import STREAMED, WAYS_TO_READ, flat, id_batches, ranks, write, write_ids
 

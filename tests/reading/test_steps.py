@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from data_loaders import BatchReader, open_dataset
-from data_loaders.plan.read_plan import finite_steps
+from data_loaders.plan import finite_steps
 from tests.reading.parquet import STREAMED, WAYS_TO_READ, flat, id_batches, ranks, write, write_ids
 
 layouts = st.lists(st.lists(st.integers(0, 15), max_size=3), min_size=1, max_size=3).filter(

@@ -17,8 +17,9 @@ from data_loaders.arguments import whole_number
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.discovery import discover, partition_texts
 from data_loaders.parquet.footers import common_schema, read_footers
+from data_loaders.parquet.opening import Urls
 from data_loaders.petastorm.errors import PetastormMetadataError
-from data_loaders.petastorm.reader import Urls, open_stored, warn_if_set
+from data_loaders.petastorm.reader import open_stored, warn_if_set
 from data_loaders.petastorm_format.schema import Unischema
 from data_loaders.petastorm_format.stored_schema import UNISCHEMA_KEY, dump_unischema
 from data_loaders.storage import urls
@@ -159,7 +160,7 @@ def _write_common_metadata(storage: Storage, url: str, schema: Unischema, stored
     keys = {UNISCHEMA_KEY: stored_schema}
     if not storage.fs.exists(posixpath.join(root, "_metadata")):
         counts = {
-            posixpath.relpath(file.path, root): len(footer.rows)
+            posixpath.relpath(file.path, root): len(footer.row_group_rows)
             for file, footer in zip(files, footers, strict=True)
         }
         keys[ROW_GROUPS_PER_FILE_KEY] = json.dumps(counts).encode()
