@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 else:
     _Loader = object
 
-__all__ = ["AsyncDataLoaderMixin"]
-
 logger = logging.getLogger(__name__)
 
 _EXIT_WAIT_SECONDS = 2.0

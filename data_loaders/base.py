@@ -5,8 +5,6 @@ from typing import Any
 
 from data_loaders.stored_paths import public
 
-__all__ = ["BaseDataLoader"]
-
 
 @public("data_loaders")
 class BaseDataLoader:

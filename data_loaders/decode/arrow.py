@@ -93,14 +93,17 @@ def is_list(data_type: pa.DataType) -> bool:
     )
 
 
+def is_number(data_type: pa.DataType) -> bool:
+    """Whether NumPy has the same type. Booleans count, and decimals do not."""
+    return bool(pa.types.is_integer(data_type) or pa.types.is_floating(data_type) or data_type == pa.bool_())
+
+
 def is_text(data_type: pa.DataType) -> bool:
     return str(data_type) in ("string", "large_string", "string_view")
 
 
 def is_bytes(data_type: pa.DataType) -> bool:
-    return str(data_type) in ("binary", "large_binary", "binary_view") or str(data_type).startswith(
-        "fixed_size_binary"
-    )
+    return str(data_type).startswith(("binary", "large_binary", "fixed_size_binary"))
 
 
 def storage_type(data_type: pa.DataType) -> pa.DataType:
@@ -130,7 +133,7 @@ def element_type(data_type: pa.DataType) -> tuple[pa.DataType, int]:
 def natural_dtype(data_type: pa.DataType) -> np.dtype[Any] | None:
     """The NumPy type that a column has when no other is asked for; None if no array can hold it."""
     element, _ = element_type(data_type)
-    if pa.types.is_integer(element) or pa.types.is_floating(element) or pa.types.is_boolean(element):
+    if is_number(element):
         return numpy_dtype(element)
     if pa.types.is_decimal(element) or pa.types.is_null(element):
         return np.dtype(np.float64)

@@ -16,20 +16,25 @@ from data_loaders.decode.arrow import (
     Array,
     element_type,
     is_bytes,
+    is_number,
     natural_dtype,
     null_mask,
     objects,
     one_chunk,
+    storage_type,
 )
-from data_loaders.decode.columns import ColumnOptions, decode_column, describe, matching_names
-from data_loaders.decode.values import (
+from data_loaders.decode.columns import (
     Column,
+    ColumnOptions,
     RaggedError,
     cast,
     check_padding,
     check_size,
+    decode_column,
     decode_scalars,
+    describe,
     fill_value,
+    matching_names,
     null_error,
     ragged_error,
 )
@@ -136,13 +141,8 @@ class Dataset:
     def _split_by_column(self, typed_name: str) -> tuple["Dataset", "Dataset"]:
         name = resolve_name(typed_name, self.groups.schema.names, self.url)
         stored_type = self.groups.schema.field(name).type
-        dtype = natural_dtype(stored_type)
-        if (
-            dtype is None
-            or dtype.kind == "O"
-            or element_type(stored_type)[1]
-            or pa.types.is_temporal(stored_type)
-        ):
+        values_type = storage_type(stored_type)
+        if not (is_number(values_type) or pa.types.is_decimal(values_type) or pa.types.is_null(values_type)):
             raise ValueError(
                 f"The validation column {typed_name!r} is {stored_type}. Expected a boolean or a number."
             )
@@ -311,7 +311,7 @@ class Decoder:
         rows = [_padded(_converted(np.asarray(row), column), column) for row in values]
         if cells.null_count:
             shape = tuple(size or 0 for size in column.shape)
-            fill = fill_value(column.name, self.options.on_null, pa.string(), column.dtype)
+            fill = fill_value(column.name, column.on_null, pa.string(), column.dtype)
             present = iter(rows)
             rows = [
                 np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)

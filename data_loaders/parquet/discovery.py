@@ -64,7 +64,8 @@ def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | Non
 
     listing = _entries_under(storage, root)
     found: dict[str, DataFile] = {}
-    sinks = set(_enclosing_sinks(storage, root))
+    table = _above_partitions(root)  # The root may be one partition of a streaming sink.
+    sinks = {table} if table != root and _is_folder(storage, posixpath.join(table, _SINK_LOG)) else set()
     for path, entry in sorted(listing.items()):
         relative = path[len(root) :].strip("/")
         parts = relative.split("/")
@@ -167,12 +168,6 @@ def _without_backups(files: Mapping[str, DataFile]) -> list[DataFile]:
     return list(kept.values())
 
 
-def _enclosing_sinks(storage: Storage, root: str) -> list[str]:
-    """The streaming sink of which `root` is a partition, if there is one."""
-    folder = _above_partitions(root)
-    return [folder] if folder != root and _is_folder(storage, posixpath.join(folder, _SINK_LOG)) else []
-
-
 def _committed(storage: Storage, sink: str, root: str, files: list[DataFile]) -> list[DataFile]:
     """Leaves out the files in a Structured Streaming sink that its log does not list, as Spark does."""
     inside = {file.path[len(sink) + 1 :]: file for file in files if file.path.startswith(f"{sink}/")}
@@ -272,9 +267,8 @@ def _is_folder(storage: Storage, path: str) -> bool:
 
 def _names(storage: Storage, folder: str) -> list[str]:
     try:
-        return [
-            posixpath.basename(path) for path in retried(lambda: storage.fs.ls(folder, detail=False), folder)
-        ]
+        paths = retried(lambda: storage.fs.ls(folder, detail=False), folder)
+        return list(map(posixpath.basename, paths))
     except PermissionError:
         return []
 

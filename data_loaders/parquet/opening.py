@@ -23,14 +23,16 @@ from data_loaders.decode.arrow import (
     readable_type,
     storage_array,
 )
-from data_loaders.decode.columns import ColumnOptions, by_exact_name, matching_names
-from data_loaders.decode.values import (
+from data_loaders.decode.columns import (
     Column,
+    ColumnOptions,
     RaggedError,
+    by_exact_name,
     count_nulls,
     fill_value,
     list_lengths,
     list_width,
+    matching_names,
     null_error,
     rows_with_nulls,
     vector_sizes,

@@ -23,7 +23,7 @@ from data_loaders.decode.arrow import (
     natural_dtype,
     storage_array,
 )
-from data_loaders.decode.values import decode_scalars, list_lengths
+from data_loaders.decode.columns import decode_scalars, list_lengths
 from data_loaders.parquet.dataset import Dataset, read_chunks
 from data_loaders.parquet.row_groups import Footers
 

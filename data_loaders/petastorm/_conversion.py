@@ -20,6 +20,7 @@ from data_loaders.decode.arrow import (
     element_type,
     is_bytes,
     is_list,
+    is_number,
     is_text,
     is_vector,
     null_mask,
@@ -28,8 +29,7 @@ from data_loaders.decode.arrow import (
     one_chunk,
     storage_array,
 )
-from data_loaders.decode.columns import ColumnOptions, decode_batch
-from data_loaders.decode.values import list_lengths
+from data_loaders.decode.columns import ColumnOptions, decode_batch, list_lengths
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm.predicates import PredicateBase
 from data_loaders.petastorm.transform import TransformSpec
@@ -235,7 +235,7 @@ def inferred_field(stored: pa.Field) -> UnischemaField:
     """A column's field where no Unischema declares one. Structs and maps have the type `object`."""
     element, depth = element_type(stored.type)
     kind: type = object
-    if _is_number(element):
+    if is_number(element):
         kind = numpy_dtype(element).type
     elif pa.types.is_decimal(element):
         kind = Decimal
@@ -251,7 +251,7 @@ def inferred_field(stored: pa.Field) -> UnischemaField:
 def column_values(name: str, cells: pa.Array | pa.ChunkedArray) -> Array:
     """A writable array with a row for each cell. A null is NaN among numbers, NaT among times, else None."""
     cells = storage_array(one_chunk(cells))
-    if _is_number(cells.type):
+    if is_number(cells.type):
         return _numbers(cells)
     if _is_instant(cells.type):
         return _instants(cells)
@@ -316,10 +316,6 @@ def _instants(cells: pa.Array) -> Array:
         values = as_numpy(cells.view(pa.int64())).astype(f"M8[{cells.type.unit}]")
     values[null_mask(cells)] = np.datetime64("NaT")
     return values
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
 
 def _is_instant(kind: pa.DataType) -> bool:

@@ -16,7 +16,7 @@ import pyarrow.fs
 
 from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.decode.arrow import Array, as_arrow, element_type, is_vector, one_chunk
-from data_loaders.decode.values import vector_sizes
+from data_loaders.decode.columns import vector_sizes
 from data_loaders.parquet.dataset import Dataset, is_encoded
 from data_loaders.parquet.opening import Urls, open_files
 from data_loaders.parquet.row_groups import Footers

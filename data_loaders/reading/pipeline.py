@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
+from data_loaders.decode.columns import check_size
 from data_loaders.decode.rows import Rows, row_count, take
-from data_loaders.decode.values import check_size
 from data_loaders.parquet.dataset import Dataset, Decoder, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window

@@ -130,7 +130,7 @@ def connect(url: str, storage_options: Mapping[str, Any] | None) -> fsspec.Abstr
 def read(fs: fsspec.AbstractFileSystem, path: str) -> bytes:
     """Read a whole file in one request. For a large file `fs.cat_file` can be faster."""
     # Unless it is told to use one connection, s3fs first asks for the size, to fetch parts in parallel.
-    options = {"max_concurrency": 1} if _reads_in_parts(type(fs)) else {}
+    options = {"max_concurrency": 1} if _reads_in_parts(fs.__class__) else {}
     return bytes(fs.cat_file(path, **options))
 
 

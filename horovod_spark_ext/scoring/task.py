@@ -16,9 +16,8 @@ import pyarrow as pa
 from pyspark.sql import types
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.decode.columns import decode_batch
+from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.rows import row_count
-from data_loaders.decode.values import count_nulls, null_error, rows_with_nulls
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
 from horovod_spark_ext.training.shapes import Shape

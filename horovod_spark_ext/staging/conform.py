@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_loaders.decode.arrow import is_list, null_mask
-from data_loaders.decode.values import blank, list_lengths, vector_sizes
+from data_loaders.decode.columns import blank, list_lengths, vector_sizes
 from data_loaders.parquet.dataset import non_finite
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, FillValue

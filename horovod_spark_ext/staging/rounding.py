@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from data_loaders import Column
 from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
-from data_loaders.decode.values import list_lengths
+from data_loaders.decode.columns import list_lengths
 
 # The least value, the greatest and the largest rounding error of each position that is still followed. The
 # keys are text, as in JSON.

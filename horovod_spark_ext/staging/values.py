@@ -17,8 +17,7 @@ import pyarrow as pa
 
 from data_loaders import Column, Dataset
 from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
-from data_loaders.decode.columns import matching_names
-from data_loaders.decode.values import count_nulls
+from data_loaders.decode.columns import count_nulls, matching_names
 from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm_format.schema import decode_cells

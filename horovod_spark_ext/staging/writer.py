@@ -27,7 +27,7 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
 from data_loaders.compat import WRITE_CHECKSUMS
-from data_loaders.decode.values import count_nulls, rows_with_nulls
+from data_loaders.decode.columns import count_nulls, rows_with_nulls
 from data_loaders.storage import files, urls
 from horovod_spark_ext.screen import Screen, duration
 from horovod_spark_ext.staging import conform

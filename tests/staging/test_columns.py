@@ -15,7 +15,7 @@ from pyspark.mllib.linalg import Vectors as OldVectors
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
-from data_loaders.decode.values import rows_with_nulls
+from data_loaders.decode.columns import rows_with_nulls
 from horovod_spark_ext.staging import conform
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats
 from horovod_spark_ext.staging.stage import stage_frame
