@@ -1,6 +1,7 @@
 """Prefetching for any data loader, by a thread that repeats its generator into a bounded queue."""
 
 import atexit
+import contextlib
 import logging
 import threading
 from collections import deque
@@ -106,7 +107,7 @@ class _PassEnd:
 
 
 class _Closed(Exception):
-    pass
+    """Ends any wait on a queue that has been closed."""
 
 
 class PassQueue:
@@ -131,7 +132,7 @@ class PassQueue:
         self._log_level = log_level
         self._changed = threading.Condition()
         self._items: deque[Any] = deque()
-        self._taken = 0  # from the pass at the head of the queue
+        self._taken = 0  # The items taken from the pass at the head of the queue.
         # Freed places are handed to the thread several at a time, since waking it makes both sides contend
         # for the GIL.
         self._withheld = 0
@@ -152,7 +153,7 @@ class PassQueue:
         """
         self._epoch += 1
         epoch = self._epoch
-        try:
+        with contextlib.suppress(_Closed):
             if self._taken and not keep_position:
                 self._drop_rest_of_pass()
             start = self._taken
@@ -172,8 +173,6 @@ class PassQueue:
                     return
                 else:
                     wrapped = True
-        except _Closed:
-            return
 
     def close(self) -> None:
         """Drop what is queued and end the thread. Safe from any thread, any number of times."""
@@ -236,14 +235,12 @@ class PassQueue:
             self._restart = True
 
     def _produce(self) -> None:
-        try:
+        with contextlib.suppress(_Closed):
             while True:
                 if not self._run_pass():
                     # A pass that failed or was empty is repeated only when the consumer asks for an item.
                     with self._changed:
                         self._wait_until(lambda: self._wanted)
-        except _Closed:
-            return
 
     def _run_pass(self) -> bool:
         """Queue one pass. Return whether the next may start at once."""

@@ -41,8 +41,8 @@ class Window(NamedTuple):
 
     ranges: list[RowRange]
     places: Array | None
-    skip: int = 0  # delivered rows to leave out, when resuming
-    until: int | None = None  # where delivery ends early, and no later window reads on
+    skip: int = 0  # The delivered rows that a resume leaves out.
+    until: int | None = None  # Where delivery ends early. No later window reads on from this one.
 
     @property
     def rows(self) -> int:
@@ -137,7 +137,7 @@ class ReadPlan:
         self._edges = np.concatenate([[0], np.cumsum(sizes)])
         self.num_rows = int(self._edges[-1])
         self.holding = holding
-        self._rank = rank
+        self.rank = rank
         self._world_size = world_size
         self._window_rows = window_rows
         self._seed = seed % 2**64
@@ -157,7 +157,7 @@ class ReadPlan:
     def of_rank(self, rank: int) -> "ReadPlan":
         """Another rank's plan, without the work that is the same for all ranks."""
         plan = copy.copy(self)
-        plan._rank = rank
+        plan.rank = rank
         return plan
 
     def rows_in(self, pass_index: int) -> int:
@@ -165,9 +165,9 @@ class ReadPlan:
 
     def passes(self, start_row: int) -> Iterator[tuple[int, int]]:
         """For ever, the passes in which this rank has rows left, each with the number already taken."""
-        taken = rows_before(start_row, self._rank, self._world_size)
+        taken = rows_before(start_row, self.rank, self._world_size)
         while True:
-            pass_index = (taken * self._world_size + self._rank) // self.num_rows
+            pass_index = (taken * self._world_size + self.rank) // self.num_rows
             yield pass_index, taken - self._before(pass_index)
             taken = self._before(pass_index + 1)
 
@@ -189,7 +189,7 @@ class ReadPlan:
             ranges = [piece for lane, first, last in spans for piece in lane.between(first, last)]
             places = None
             if self._shuffle:
-                places = self._generator(_WINDOW, pass_index, self._rank, index).permutation(stop - start)
+                places = self._generator(_WINDOW, pass_index, self.rank, index).permutation(stop - start)
             if until is not None and until <= stop:
                 yield Window(ranges, places, max(skip - start, 0), until - start)
                 return
@@ -210,16 +210,16 @@ class ReadPlan:
             return whole_groups(np.diff(self._edges))
         own = self.num_rows // self._world_size
         spare = self._cut(0, own * self._world_size, self.num_rows)
-        return self._cut(0, own * self._rank, own * (self._rank + 1)) + spare
+        return self._cut(0, own * self.rank, own * (self.rank + 1)) + spare
 
     def held_order(self, pass_index: int) -> Array:
         """This rank's rows of a pass, as positions in `held_ranges`."""
-        turn = (self._rank - pass_index * self.num_rows) % self._world_size
+        turn = (self.rank - pass_index * self.num_rows) % self._world_size
         if self.holding is Holding.SHARE:
             # The spare rows go to other ranks in each pass.
             own, spare = divmod(self.num_rows, self._world_size)
             rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
-            generator = self._generator(_PINNED, pass_index, self._rank)
+            generator = self._generator(_PINNED, pass_index, self.rank)
             return generator.permutation(rows) if self._shuffle else rows
         if not self._shuffle or self.num_rows > self._window_rows:
             return self.numbers(self.windows(pass_index))
@@ -230,11 +230,11 @@ class ReadPlan:
         return self._deals[pass_index][turn :: self._world_size]
 
     def _before(self, pass_index: int) -> int:
-        return rows_before(pass_index * self.num_rows, self._rank, self._world_size)
+        return rows_before(pass_index * self.num_rows, self.rank, self._world_size)
 
     def _share_start(self, pass_index: int) -> int:
         def lower_ranks(position: int) -> int:
-            return position // self._world_size * self._rank + min(position % self._world_size, self._rank)
+            return position // self._world_size * self.rank + min(position % self._world_size, self.rank)
 
         return lower_ranks((pass_index + 1) * self.num_rows) - lower_ranks(pass_index * self.num_rows)
 
@@ -278,7 +278,7 @@ class ReadPlan:
             size = piece.stop - piece.start
             lanes[(2 * position + size) * self._lanes // (2 * rows)].append(piece)
             position += size
-        generator = self._generator(_LANES, pass_index, self._rank)
+        generator = self._generator(_LANES, pass_index, self.rank)
         return [Lane([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]
 
 

@@ -43,8 +43,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 class DataFile:
     path: str
     size: int
-    folders: tuple[str, ...] = ()  # between the dataset's root and the file
-    version: str | None = None  # changes whenever the file is written; None where nothing shows that
+    folders: tuple[str, ...] = ()  # Those between the dataset's root and the file.
+    version: str | None = None  # It changes at each write. It is None where nothing shows a write.
 
 
 def discover(storage: Storage, url: str) -> tuple[list[DataFile], DataFile | None]:

@@ -28,8 +28,8 @@ class Footer:
     row_group_rows: list[int]
     row_group_bytes: list[int]
     names: tuple[str, ...]
-    nulls: Array  # exact for scalars; for lists only 0 is exact
-    widths: Array  # mean values in a row
+    nulls: Array  # The count is exact for scalars. For lists only 0 is exact.
+    widths: Array  # The mean number of values in a row.
 
 
 def read_footers(

@@ -25,7 +25,7 @@ _MOST_HEADER_BYTES = 16 << 20
 _COMPRESSED_SIZE, _CRC = 3, 4
 _BOOLEANS, _INTEGERS, _BINARY, _STRUCT = (1, 2), (4, 5, 6), 8, 12
 
-Footers = dict[str, Any]
+Footers = dict[str, Any]  # A cache of Parquet metadata by path, which its caller owns.
 
 _WHOLE_GROUP_BYTES = 4 << 20
 _MOST_SPAN_BYTES = 8 << 20
@@ -77,12 +77,12 @@ class RowGroups:
     storage: Storage
     paths: tuple[str, ...]
     file_sizes: Array
-    versions: tuple[str | None, ...]  # of each file, as in `DataFile`
-    first_groups: Array  # of each file, and then the total
+    versions: tuple[str | None, ...]  # Each file's, as in `DataFile`.
+    first_groups: Array  # Each file's first row group, and then the number of row groups.
     stored_rows: Array
-    stored_bytes: Array  # before compression
-    schema: pa.Schema  # every column, with the partition columns last
-    partitions: Mapping[str, pa.Array]  # a value for each file
+    stored_bytes: Array  # Each row group's size before compression.
+    schema: pa.Schema  # Every column, with the partition columns last.
+    partitions: Mapping[str, pa.Array]  # Each partition column, with a value for each file.
 
     @property
     def files(self) -> Array:

@@ -36,7 +36,7 @@ Fields = Iterable[UnischemaField | str] | None
 PIECE_BYTES = 64 << 20
 
 _ROW_PIECE_BYTES = 4 << 20
-_OBJECT_BYTES = 40  # a NumPy scalar and the pointer to it
+_OBJECT_BYTES = 40  # A NumPy scalar and the pointer to it.
 _ASSUMED_COMPRESSION = 16
 _GROUPS_AHEAD = 3
 _GROUP_ORDER, _ROW_ORDER = range(2)
@@ -102,11 +102,10 @@ class ReaderOptions:
                 f"Pass cur_shard and shard_count together, with cur_shard below shard_count; got {shard} "
                 f"and {count}."
             )
-        if isinstance(self.schema_fields, str | UnischemaField) or not isinstance(
-            self.schema_fields, Iterable | None
-        ):
+        wanted = self.schema_fields
+        if isinstance(wanted, str | UnischemaField) or not isinstance(wanted, Iterable | None):
             raise ValueError(
-                f"schema_fields must be a list of fields or patterns, or None; got {self.schema_fields!r}. "
+                f"schema_fields must be a list of fields or patterns, or None; got {wanted!r}. "
                 "N-grams are not offered."
             )
         if not isinstance(self.transform_spec, TransformSpec | None):

@@ -226,8 +226,8 @@ class _Delivered(NamedTuple):
 
     ranges: list[RowRange]
     size: int
-    sources: Array | None  # the delivered rows' ascending positions in the ranges, unless they are all
-    places: Array | None  # of the delivered rows
+    sources: Array | None  # The delivered rows' ascending positions in the ranges. None means all rows.
+    places: Array | None  # Where each delivered row goes in the result.
 
     @classmethod
     def of(cls, window: Window) -> "_Delivered":
