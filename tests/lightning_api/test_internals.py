@@ -56,8 +56,13 @@ def test_set_limits_changes_the_length_of_a_running_fit(pl, limits, expected):
 
 
 def test_skip_batches_advances_the_batch_index(pl):
-    _, steps = fit(pl, {"on_train_epoch_start": lambda trainer, module: internals.skip_batches(trainer, 2)})
-    assert [index for _, index, _ in steps] == [2, 3]
+    # Lightning resets the index after an epoch's first hooks, so only a later skip counts.
+    def skip(trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 0:
+            internals.skip_batches(trainer, 2)
+
+    _, steps = fit(pl, {"on_train_batch_end": skip})
+    assert [index for _, index, _ in steps] == [0, 3]
 
 
 def test_mark_last_batch_shows_in_the_trainer(pl):
