@@ -219,16 +219,14 @@ class WorkerMonitor(_Monitor):
     def wait_for_rank(self, member: Member, is_cut: Callable[[], bool]) -> Placement | None:
         """The member's place, once the driver has assigned it. None if the launch ends first."""
         member.announce(self.spec.channel)
-        for _ in self.spec.channel.polls(
-            math.inf
-        ):  # The driver keeps the time: it knows if tasks are queued.
+        # The driver keeps the time, since it knows whether tasks are queued.
+        for _ in self.spec.channel.polls(math.inf):
             self._read_control()
             if self.must_stop or self._is_driver_silent or is_cut():
                 break
-            if member.name in (hosts := self.control.ranked):
-                return Placement(
-                    list(hosts).index(member.name), (*hosts.values(),), member.cores, member.gpus
-                )
+            if member.name in (ranked := self.control.ranked):
+                rank = list(ranked).index(member.name)
+                return Placement(rank, tuple(ranked.values()), member.cores, member.gpus)
         return None
 
     def start(self, rank: int, worker: WatchedWorker) -> None:

@@ -79,8 +79,9 @@ def main(run_worker: Callable[[int], None] | None = None) -> None:
     lifeline.start()
     code = 0
     try:
-        _check_channel(spec.channel, member)
-        if not member.is_trial:
+        if member.is_trial:
+            _check_channel(spec.channel, member)
+        else:
             _supervise(replace(spec, channel=spec.channel.patient()), member, lifeline, gauge)
     except Exception as error:
         text = str(error) if isinstance(error, _CannotStartError) else f"{type(error).__name__}: {error}"
@@ -96,6 +97,8 @@ def main(run_worker: Callable[[int], None] | None = None) -> None:
 
 def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) -> None:
     channel, monitor = spec.channel, WorkerMonitor(spec)
+    if member.placement is None:
+        _check_channel(channel, member)
     if not member.is_first_try:
         member.stand_by(channel, lambda: lifeline.is_cut)
         return
@@ -107,6 +110,8 @@ def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) ->
     assert worker.stdin is not None and worker.stdout is not None and worker.stderr is not None
     with contextlib.suppress(BrokenPipeError), worker.stdin:
         pickle.dump((spec, placement), worker.stdin)
+    if member.placement is not None:  # Connecting to the store now overlaps with the worker's imports.
+        _check_channel(channel, member)
     rank = placement.rank
     monitor.start(rank, watched)
 
@@ -138,7 +143,6 @@ def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) ->
 def _check_channel(channel: Channel, member: Member) -> None:
     """Raise unless this host sees the job. A trial before a fit also writes, and names the store itself."""
     action, is_trial = "see", member.is_trial
-    channel = channel if is_trial else channel.patient()
     try:
         if any(channel.is_open() for _ in channel.polls(_LATE_SECONDS if is_trial else 0)):
             action = "write to"

@@ -20,7 +20,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 import weakref
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -137,7 +136,7 @@ def _check(cluster: Cluster, options: Options, specs: Sequence[Spec], timeout: f
         # Spark deals tasks to executors in turn, so each that has a free slot gets one.
         size = (0 if cluster.is_connect else executor_count(spark)) or options.num_proc or 1
         job = SparkJob(spark, size, partial(probe.report, own, check))
-        if not job.finish(time.monotonic(), timeout, "A first task on the executors failed."):
+        if not job.finish(timeout, "A first task on the executors failed."):
             raise TimeoutError(
                 f"No answer came from the executors within {timeout:g} s. Free some task slots, check "
                 "that Spark can get executors and that they can reach the store, or raise start_timeout."

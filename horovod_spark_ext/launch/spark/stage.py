@@ -79,6 +79,7 @@ class SparkJob:
     ) -> None:
         self.replies: list[Any] = []
         self.error: Exception | None = None
+        self.waiting_since = time.monotonic()
         self._spark = spark
         self._tag = f"horovod-spark-ext-{uuid.uuid4().hex}"
         self._done = threading.Event()
@@ -86,17 +87,13 @@ class SparkJob:
         properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
         options = {"barrier": barrier} if profile is None else {"barrier": barrier, "profile": profile}
         frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, **options)
-        threading.Thread(
-            target=self._collect,
-            args=(frame, properties, session_tags(spark)),
-            name="spark-stage",
-            daemon=True,
-        ).start()
+        collect = partial(self._collect, frame, properties, session_tags(spark))
+        threading.Thread(target=collect, name="spark-stage", daemon=True).start()
 
     def wait(self, timeout: float) -> bool:
         return self._done.wait(timeout)
 
-    def finish(self, waiting_since: float, timeout: float, description: str) -> bool:
+    def finish(self, timeout: float, description: str) -> bool:
         """Wait for the replies, or cancel the job and return False once it has waited for ``timeout``.
 
         Fits of one driver take turns, so the count begins anew while another launch occupies slots.
@@ -104,7 +101,6 @@ class SparkJob:
         Raises:
             RuntimeError: If the job fails. Its message begins with ``description``.
         """
-        self.waiting_since = waiting_since
         try:
             while not self.wait(0.1):
                 if _holding_slots:
@@ -409,7 +405,8 @@ def count_slots(cluster: Cluster, least: int, most: int, timeout: float) -> int:
     count, grew_at, waiting_since = 0, time.monotonic(), time.monotonic()
     while count < most and time.monotonic() - waiting_since < timeout:
         job = SparkJob(cluster.spark, most, hold)
-        if not job.finish(waiting_since, timeout, "Could not count the task slots."):
+        job.waiting_since = waiting_since  # All rounds share one limit.
+        if not job.finish(timeout, "Could not count the task slots."):
             break
         before, count, waiting_since = count, most_at_once(job.replies), job.waiting_since
         if count > before:
