@@ -59,7 +59,10 @@ setup(
         "typing-extensions>=4.6",
     ],
     extras_require=EXTRAS,
-    entry_points={"console_scripts": ["horovod-spark-ext = horovod_spark_ext.cli.main:main"]},
+    entry_points={
+        "console_scripts": ["horovod-spark-ext = horovod_spark_ext.cli.main:main"],
+        "data_loaders.converter_cache": ["staging = horovod_spark_ext.staging.converter_cache"],
+    },
     classifiers=[
         "Operating System :: POSIX",
         "Programming Language :: Python :: 3",

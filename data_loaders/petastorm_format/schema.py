@@ -159,7 +159,7 @@ class Unischema:
 
 def name_of(schema: Unischema) -> str:
     """A schema's name. It cannot be `schema.name`, which means a field called "name"."""
-    return schema._name
+    return schema._name  # noqa: SLF001
 
 
 def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None) -> list[UnischemaField]:

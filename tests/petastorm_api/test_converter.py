@@ -151,3 +151,9 @@ def test_a_missing_setting_or_a_wrong_argument_is_named(spark):
         make_spark_converter(frame, dtype="float16")
     with pytest.raises(TypeError, match="got a list"):
         make_spark_converter([1])
+
+
+def test_a_driver_without_the_packages_metadata_is_told_to_install_it(store, frame, monkeypatch):
+    monkeypatch.setattr("data_loaders.petastorm.spark.spark_dataset_converter.entry_points", lambda group: ())
+    with pytest.raises(ImportError, match="on the driver with pip"):
+        make_spark_converter(frame)

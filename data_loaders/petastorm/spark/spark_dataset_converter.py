@@ -1,11 +1,10 @@
 """A DataFrame written once as Parquet, and read from there by any process."""
 
 import contextlib
-import importlib
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import entry_points
 from typing import Any
 
 from data_loaders.arguments import whole_number
@@ -18,8 +17,9 @@ __all__ = ["SparkDatasetConverter", "make_spark_converter"]
 _DEFAULT_BATCH_SIZE = 32
 _DEFAULT_WORKERS = 4
 # The plug-in that writes frames, with `stage` and `delete`. It needs Spark and the estimators' stores, so
-# it is loaded only to convert a DataFrame. A worker that reads a converter never loads it.
-_CACHE_MODULE = "horovod_spark_ext.staging.converter_cache"
+# the estimators' package provides it, and only a driver that converts a DataFrame loads it.
+_CACHE_GROUP = "data_loaders.converter_cache"
+_caches: dict[str, Any] = {}  # By the URL of the files that this process has staged.
 
 
 class SparkDatasetConverter:
@@ -110,7 +110,7 @@ class SparkDatasetConverter:
         reason = "it is your own Parquet, not a cached copy"
         if self._is_cached:
             reason = "a fit or another process is using it"
-            if cache := sys.modules.get(_CACHE_MODULE):
+            if cache := _caches.get(self.cache_dir_url):
                 cache.delete(self.cache_dir_url)
         if self._has_files():
             warnings.warn(f"delete() leaves {self.cache_dir_url} in place: {reason}.", stacklevel=2)
@@ -181,6 +181,12 @@ def make_spark_converter(
             f"The Spark setting {setting} is not set. Give it a folder that every node can reach: "
             "spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, 'file:///shared/cache')."
         )
-    cache = importlib.import_module(_CACHE_MODULE)
+    if not (plug_ins := list(entry_points(group=_CACHE_GROUP))):
+        raise ImportError(
+            f"make_spark_converter needs the entry point {_CACHE_GROUP}. Install horovod-spark-ext on the "
+            "driver with pip: a copy on PYTHONPATH does not declare it."
+        )
+    cache = plug_ins[0].load()
     url, dataset = cache.stage(df, store_url, dtype, storage_options, cache_key)
+    _caches[url] = cache
     return SparkDatasetConverter(url, dataset, is_cached=True)
