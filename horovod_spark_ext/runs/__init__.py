@@ -1,1 +1,1 @@
-"""A run's files in the Store: its record, lock, checkpoints and uploads."""
+"""A run's files in the Store: its record, checkpoints and uploads."""
