@@ -1,11 +1,12 @@
 """Simulates a large launch on a slow store, and measures its heartbeats and its load on that store.
 
 The driver is the real one. Each rank is a few threads that run the real rank assignment, exchange, monitor
-and output sender around a worker that only prints a line a second. They all wait on one clock, which can
-run faster than real time. Their work then takes longer on that clock, so a heartbeat can only be later.
+and output sender around a worker that only prints a line a second. They all wait on one clock: by default a
+virtual one that stands still while they compute, as if each had a core of its own.
 """
 
 import argparse
+import contextlib
 import io
 import itertools
 import math
@@ -31,30 +32,60 @@ from horovod_spark_ext.runtime.timing import Clock
 
 DELAY_SECONDS = 0.03
 PAGE_ENTRIES = 1000  # Of a listing, as on S3.
+IDLE_SECONDS = 0.0003  # Of real time with no work, after which a virtual clock ticks.
 
 
-class ScaledClock(Clock):
-    """Runs at ``speed`` times the real rate."""
+class VirtualClock(Clock):
+    """Within a ``with`` block, it moves on by one request's time whenever the process has gone idle."""
 
-    speed = 1.0
+    def __init__(self) -> None:
+        self._ticks = 0
+        self._alarms: dict[int, threading.Event] = defaultdict(threading.Event)  # By their tick.
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+
+    def __enter__(self) -> Clock:
+        threading.Thread(target=self._run, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stopped.set()
 
     def monotonic(self) -> float:
-        return time.monotonic() * self.speed
+        return self._ticks * DELAY_SECONDS
 
     def sleep(self, seconds: float) -> None:
-        time.sleep(seconds / self.speed)
+        with self._lock:
+            alarm = self._alarms[self._ticks + max(1, math.ceil(seconds / DELAY_SECONDS))]
+        alarm.wait()
 
     def wait(self, event: threading.Event, seconds: float) -> bool:
-        return event.wait(seconds / self.speed)
+        self.sleep(seconds)
+        return event.is_set()
+
+    def _run(self) -> None:
+        busy = 0.0
+        while not self._stopped.wait(IDLE_SECONDS):
+            before, busy = busy, time.process_time() - time.thread_time()
+            if busy - before < IDLE_SECONDS / 5:
+                with self._lock:
+                    self._ticks += 1
+                    self._alarms.pop(self._ticks, threading.Event()).set()
 
 
-CLOCK = ScaledClock()
+class PacedSender(OutputSender):
+    """Looks at its pipes by the launch's clock, where the real sender waits on them in real time."""
+
+    def _read(self, timeout: float) -> bool:
+        if timeout:
+            self._channel.clock.sleep(self._channel.interval)
+        return super()._read(0)
 
 
 class Bucket:
     """The simulated store's files, and what has been asked of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         self.files: dict[str, bytes] = {}
         self.requests = self.entries = 0
         self.heard: dict[object, list[float]] = defaultdict(list)  # When each side read a new heartbeat.
@@ -62,17 +93,17 @@ class Bucket:
         self._lock = threading.Lock()
 
     def request(self, count: int = 1, entries: int = 0) -> None:
-        CLOCK.sleep(DELAY_SECONDS * count)
+        self.clock.sleep(DELAY_SECONDS * count)
         with self._lock:
             self.requests, self.entries = self.requests + count, self.entries + entries
 
     def note_read(self, name: str, data: bytes) -> None:
         thread = threading.current_thread()
         if name.startswith(STATUS):
-            self.heard[name.rpartition(".")[0]].append(CLOCK.monotonic())
+            self.heard[name.rpartition(".")[0]].append(self.clock.monotonic())
         elif name == CONTROL and thread.name == "heartbeat" and data != self._controls.get(id(thread)):
             self._controls[id(thread)] = data
-            self.heard[thread].append(CLOCK.monotonic())
+            self.heard[thread].append(self.clock.monotonic())
 
 
 class _Upload(io.BytesIO):
@@ -89,7 +120,7 @@ class SimulatedFileSystem(AbstractFileSystem):
     """An object store with no bulk delete, on which every request takes 30 ms."""
 
     protocol = "simulated"
-    bucket = Bucket()
+    bucket: Bucket
 
     def ls(self, path: str, detail: bool = False, **kwargs: Any) -> list[str]:
         paths = [each for each in list(self.bucket.files) if each.startswith(f"{path}/")]
@@ -120,14 +151,15 @@ register_implementation("simulated", SimulatedFileSystem, clobber=True)
 class SimulatedWorker:
     """It takes a step and prints the time once a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         source, self._sink = os.pipe()
         self.stdout = open(source, "rb")  # noqa: SIM115
         self.steps, self.gauge = 0, self
 
     def step(self) -> None:
         self.steps += 1
-        os.write(self._sink, f"{CLOCK.monotonic()}\n".encode())
+        os.write(self._sink, f"{self.clock.monotonic()}\n".encode())
 
     def position(self) -> Position:
         return Position(Phase.TRAINING, 1, self.steps)
@@ -146,12 +178,13 @@ class SimulatedWorker:
 class Screen(io.StringIO):
     """Notes how long each line took to arrive."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
         super().__init__()
+        self.clock = clock
         self.delays: list[float] = []
 
     def write(self, text: str) -> int:
-        self.delays.append(CLOCK.monotonic() - float(text.rpartition(":")[2]))
+        self.delays.append(self.clock.monotonic() - float(text.rpartition(":")[2]))
         return len(text)
 
 
@@ -174,7 +207,7 @@ def supervise(spec: Spec, worker: SimulatedWorker, met: threading.Barrier, done:
     monitor.start(placement.rank, worker)
     channel.exchange("address", 1, "host:port", placement.rank, spec.size, spec.start_limit)
     met.wait()
-    output = OutputSender(
+    output = PacedSender(
         channel, placement.rank, {"stdout": worker.stdout}, lambda: monitor.control.holds_output
     )
     output.relay(until=lambda: done.is_set() or monitor.must_stop)
@@ -184,29 +217,33 @@ def supervise(spec: Spec, worker: SimulatedWorker, met: threading.Barrier, done:
     channel.write(f"{ENDED}{placement.rank}")
 
 
-def simulate(ranks: int, seconds: float, speed: float = 1) -> Figures:
-    CLOCK.speed = speed
-    bucket = SimulatedFileSystem.bucket = Bucket()
-    workers, screen = [SimulatedWorker() for _ in range(ranks)], Screen()
+def simulate(ranks: int, seconds: float, *, is_real_time: bool = False) -> Figures:
+    with contextlib.nullcontext(Clock()) if is_real_time else VirtualClock() as clock:
+        return _simulate(ranks, seconds, clock)
+
+
+def _simulate(ranks: int, seconds: float, clock: Clock) -> Figures:
+    bucket = SimulatedFileSystem.bucket = Bucket(clock)
+    workers, screen = [SimulatedWorker(clock) for _ in range(ranks)], Screen(clock)
     met, done = threading.Barrier(ranks + 1, timeout=120), threading.Event()
-    spec = Options().spec(Channel("simulated://bucket/run", clock=CLOCK), ranks, {})
+    spec = Options().spec(Channel("simulated://bucket/run", clock=clock), ranks, {})
 
     def train() -> None:
-        while not CLOCK.wait(done, 1 - (CLOCK.monotonic() - began) % 1):
+        while not clock.wait(done, 1 - (clock.monotonic() - began) % 1):
             for worker in workers:
                 worker.step()
 
     with Launch(spec, b"", Console(stdout=screen)) as launch, ThreadPoolExecutor(ranks) as pool:
-        submitted = CLOCK.monotonic()
+        submitted = clock.monotonic()
         supervisors = [pool.submit(supervise, launch.spec, worker, met, done) for worker in workers]
         met.wait()
-        began, requests, entries = CLOCK.monotonic(), bucket.requests, bucket.entries
+        began, requests, entries = clock.monotonic(), bucket.requests, bucket.entries
         (training := threading.Thread(target=train)).start()
         try:
-            while CLOCK.monotonic() - began < seconds and not launch.monitor.control.stops:
+            while clock.monotonic() - began < seconds and not launch.monitor.control.stops:
                 launch.show_output()
-                CLOCK.sleep(TICK_SECONDS)
-            ended, requests, entries = CLOCK.monotonic(), bucket.requests - requests, bucket.entries - entries
+                clock.sleep(TICK_SECONDS)
+            ended, requests, entries = clock.monotonic(), bucket.requests - requests, bucket.entries - entries
             heard = [[*times, ended] for times in list(bucket.heard.values())]
         finally:
             done.set()
@@ -233,7 +270,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launch", description=__doc__)
     parser.add_argument("ranks", nargs="*", type=int, default=[64, 256], help="each runs in its own process")
     parser.add_argument("--seconds", type=float, default=600, help="on the launch's clock")
-    parser.add_argument("--speed", type=float, default=1, help="of that clock, as a multiple of real time")
+    parser.add_argument("--real-time", action="store_true", help="in place of the virtual clock")
     arguments = parser.parse_args()
     print(
         "| Ranks | Start, s | Latest heartbeat, s | Latest line, s | Lines lost | Requests a second ", end=""
@@ -241,7 +278,7 @@ def main() -> None:
     print("| Entries read or listed a second |\n|---|---|---|---|---|---|---|")
     with ProcessPoolExecutor(len(arguments.ranks)) as pool:
         for each in pool.map(
-            partial(simulate, seconds=arguments.seconds, speed=arguments.speed), arguments.ranks
+            partial(simulate, seconds=arguments.seconds, is_real_time=arguments.real_time), arguments.ranks
         ):
             print(
                 f"| {each.ranks} | {each.start_seconds:.1f} | {each.latest_heartbeat:.1f} "
