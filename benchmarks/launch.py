@@ -225,11 +225,11 @@ def simulate(ranks: int, seconds: float, *, is_real_time: bool = False) -> Figur
 def _simulate(ranks: int, seconds: float, clock: Clock) -> Figures:
     bucket = SimulatedFileSystem.bucket = Bucket(clock)
     workers, screen = [SimulatedWorker(clock) for _ in range(ranks)], Screen(clock)
-    met, done = threading.Barrier(ranks + 1, timeout=120), threading.Event()
+    met, trained, done = threading.Barrier(ranks + 1, timeout=120), threading.Event(), threading.Event()
     spec = Options().spec(Channel("simulated://bucket/run", clock=clock), ranks, {})
 
     def train() -> None:
-        while not clock.wait(done, 1 - (clock.monotonic() - began) % 1):
+        while not clock.wait(trained, 1 - (clock.monotonic() - began) % 1):
             for worker in workers:
                 worker.step()
 
@@ -246,8 +246,9 @@ def _simulate(ranks: int, seconds: float, clock: Clock) -> Figures:
             ended, requests, entries = clock.monotonic(), bucket.requests - requests, bucket.entries - entries
             heard = [[*times, ended] for times in list(bucket.heard.values())]
         finally:
+            trained.set()
+            training.join()  # No line may be printed after its sender has finished.
             done.set()
-            training.join()
         for supervisor in supervisors:
             supervisor.result()
         launch.raise_failure()

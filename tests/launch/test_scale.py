@@ -15,7 +15,7 @@ from tests.s3_server import s3  # noqa: F401
 
 @pytest.mark.release
 def test_256_ranks_on_a_slow_store_keep_their_heartbeats_at_a_linear_cost():
-    few, many = simulate(64, seconds=30), simulate(256, seconds=30)
+    few, many = simulate(64, seconds=60), simulate(256, seconds=60)
     assert many.latest_heartbeat <= 15
     assert many.entries <= 5 * few.entries
     assert (few.lost_lines, many.lost_lines) == (0, 0)
