@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any, Literal, TypeVar
 
 from horovod_spark_ext.runtime.worker_context import bound
@@ -53,14 +54,14 @@ def timed(function: Callable[..., T], *args: Any) -> tuple[T, Spent]:
     with bound(_spent, spent):
         result = function(*args)
     if spent.began is not None:
-        spent.training = time.perf_counter() - spent.began
+        spent.training = perf_counter() - spent.began
     return result, spent
 
 
 def begin_training() -> None:
     """Record that the first epoch begins. Later calls do nothing."""
     if (spent := _spent.get()) is not None and spent.began is None:
-        spent.began = time.perf_counter()
+        spent.began = perf_counter()
 
 
 @contextmanager
@@ -70,10 +71,10 @@ def spending(purpose: Literal["start", "data", "checkpoints"]) -> Iterator[None]
     if spent is None or spent.began is None or spent.is_counting:
         yield
         return
-    spent.is_counting, began = True, time.perf_counter()
+    spent.is_counting, began = True, perf_counter()
     try:
         yield
     finally:
         total = "began" if purpose == "start" else purpose  # A later beginning shortens the training time.
-        setattr(spent, total, getattr(spent, total) + time.perf_counter() - began)
+        setattr(spent, total, getattr(spent, total) + perf_counter() - began)
         spent.is_counting = False

@@ -16,7 +16,7 @@ from tests.launch.jobs import InDriver
 
 def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monkeypatch, caplog):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
     write, make = Run.write_checkpoint, Feed.__init__
 
     def slow_write(*args, **kwargs):
@@ -45,7 +45,7 @@ def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monk
 
 def test_the_first_batch_is_part_of_the_start(framework, store, regression, monkeypatch, caplog):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
     make = Feed.__init__
 
     def late_batches(loader):
