@@ -25,6 +25,7 @@ from data_loaders.decode.rows import Rows, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
 from data_loaders.plan import batch_sizes, rows_before, validation_steps
+from data_loaders.reading.pipeline import Pipeline
 from data_loaders.reading.readers import BatchReader, RankReader, ValidationReader
 
 _TRAILER_BYTES = 8
@@ -201,33 +202,28 @@ def exact_steps(dataset: Dataset, batch_size: int, world_size: int) -> int:
     return validation_steps(max(shard.rows for shard in deal(dataset, world_size)), batch_size, 1)
 
 
-class _ShardReader(RankReader):
+@dataclass
+class _Source:
     """Gives a reader the rows of a Petastorm shard, decoded as far as its pipeline expects."""
 
-    _groups: Generator[Rows, None, None] | None = None
+    pipeline: Pipeline
+    groups: Generator[Rows, None, None] | None = None  # The latest stream, which a stopped reader closes.
 
-    def stop(self) -> None:
-        super().stop()
-        # A generator that another thread is running refuses to close. Stopping Petastorm under that thread
-        # would hang it, so it is left to stop Petastorm itself.
-        if self._groups is not None:
-            with contextlib.suppress(ValueError):
-                self._groups.close()
-
-    def _windows(
+    def windows(
         self, shard: Shard, sizes: Iterable[int], seed: int | None = None, in_order: bool = True
     ) -> Iterator[Rows]:
         """The shard's stream from its start, cut to these sizes. Only one thread keeps the order fixed."""
-        threads = min(self._workers.threads, 1) if in_order else self._workers.threads
-        self._groups = groups = self._row_groups(shard, seed, threads)
-        with contextlib.closing(groups):
+        threads = self.pipeline.workers.threads
+        self.groups = self._row_groups(shard, seed, min(threads, 1) if in_order else threads)
+        with contextlib.closing(self.groups) as groups:
             yield from recut(groups, sizes)
 
     def _row_groups(self, shard: Shard, seed: int | None, threads: int) -> Generator[Rows, None, None]:
         """The rank's part of each row group, for ever."""
+        dataset = self.pipeline.dataset
         with _opened(
-            self.dataset,
-            _files_with_rows(self.dataset),
+            dataset,
+            _files_with_rows(dataset),
             cur_shard=shard.index,
             shard_count=shard.count,
             num_epochs=None,  # Even for one pass, since a finite reader can end before its last rows.
@@ -237,13 +233,28 @@ class _ShardReader(RankReader):
             workers_count=max(threads, 1),
         ) as reader:
             for group in reader:
-                self._workers.raise_if_stopped()
-                yield {name: self._column(group, name, shard.part) for name in self.dataset.columns}
+                self.pipeline.workers.raise_if_stopped()
+                rows = {}
+                for name, column in dataset.columns.items():
+                    values = getattr(group, dataset.stored_names[name])[shard.part]
+                    cells = _cells(values, column.stored_type)
+                    is_deferred = name in self.pipeline.deferred
+                    rows[name] = cells if is_deferred else self.pipeline.decode(name, cells)
+                yield rows
 
-    def _column(self, group: Any, name: str, part: slice) -> Any:
-        values = getattr(group, self.dataset.stored_names[name])[part]
-        cells = _cells(values, self.dataset.columns[name].stored_type)
-        return cells if name in self._pipeline.deferred else self._pipeline.decode(name, cells)
+
+class _ShardReader(RankReader):
+    @cached_property
+    def _source(self) -> _Source:
+        return _Source(self._pipeline)
+
+    def stop(self) -> None:
+        super().stop()
+        # A generator that another thread is running refuses to close. Stopping Petastorm under that thread
+        # would hang it, so it is left to stop Petastorm itself.
+        if self._source.groups is not None:
+            with contextlib.suppress(ValueError):
+                self._source.groups.close()
 
 
 class PetastormBatchReader(_ShardReader, BatchReader):
@@ -262,9 +273,9 @@ class PetastormBatchReader(_ShardReader, BatchReader):
         seed = self.seed if self._shuffle else None
         windows: Iterator[Rows]
         if parts == 1:
-            windows = itertools.repeat(*list(self._windows(shard, sizes, seed)))
+            windows = itertools.repeat(*list(self._source.windows(shard, sizes, seed)))
         else:
-            windows = self._windows(shard, itertools.cycle(sizes), seed, in_order=False)
+            windows = self._source.windows(shard, itertools.cycle(sizes), seed, in_order=False)
         # Petastorm keeps one order of row groups for all passes, so a resume reads past part of one only.
         passes, skip = divmod(rows_before(self._position.row, self.rank, self.world_size), shard.rows)
         for number, window in enumerate(windows, passes * parts):
@@ -289,10 +300,10 @@ class PetastormValidationReader(_ShardReader, ValidationReader):
 
     def _blocks(self) -> Iterator[Rows]:
         shard = deal(self.dataset, self.world_size)[self.rank]
+        source, runs, size = self._source, itertools.cycle(self._runs), self._window_rows
         if self._in_memory:
-            (held,) = self._windows(shard, self._runs[:1])
-            yield from (take(held, np.arange(rows)) for rows in itertools.cycle(self._runs))
-        for rows in itertools.cycle(self._runs):
-            sizes = batch_sizes(rows, -(-rows // self._window_rows), self._window_rows)
-            # Copies, because decoded columns can be read-only views.
-            yield from (take(window, np.arange(row_count(window))) for window in self._windows(shard, sizes))
+            (held,) = source.windows(shard, self._runs[:1])
+            return (take(held, np.arange(rows)) for rows in runs)
+        windows = (source.windows(shard, batch_sizes(rows, -(-rows // size), size)) for rows in runs)
+        # The windows are copied, because decoded columns can be read-only views.
+        return (take(each, np.arange(row_count(each))) for each in itertools.chain.from_iterable(windows))

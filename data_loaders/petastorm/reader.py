@@ -27,7 +27,7 @@ from data_loaders.petastorm.transform import TransformSpec, transform_schema
 from data_loaders.petastorm_format.schema import Unischema, UnischemaField, name_of, row_type
 from data_loaders.plan import RowRange, stored_share, whole_groups
 from data_loaders.reading.pipeline import Cursor
-from data_loaders.reading.pools import BaseReader, Workers
+from data_loaders.reading.pools import BaseReader, Workers, check_pool
 
 __all__ = ["Reader", "make_batch_reader", "make_reader"]
 
@@ -92,6 +92,7 @@ class ReaderOptions:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
+        check_pool(self.reader_pool_type, self.workers_count)
         for name in ("results_queue_size", "shuffle_row_drop_partitions"):
             whole_number(name, getattr(self, name), 1)
         for name, minimum in (("num_epochs", 1), ("shard_count", 1), ("cur_shard", 0), ("seed", -(2**63))):

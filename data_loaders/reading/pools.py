@@ -124,13 +124,17 @@ class Stopped(Exception):
     """The reader was stopped."""
 
 
+def check_pool(reader_pool_type: str, workers_count: int) -> None:
+    whole_number("workers_count", workers_count, 1)
+    if reader_pool_type not in _POOL_TYPES:
+        raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
+
+
 class Workers:
     """One reader's thread pools and child processes. Once they are closed, every wait raises `Stopped`."""
 
     def __init__(self, reader_pool_type: str, workers_count: int) -> None:
-        whole_number("workers_count", workers_count, 1)
-        if reader_pool_type not in _POOL_TYPES:
-            raise ValueError(f"reader_pool_type must be one of {_POOL_TYPES}; got {reader_pool_type!r}.")
+        check_pool(reader_pool_type, workers_count)
         self.threads = 0 if reader_pool_type == "dummy" else workers_count
         self.processes: ProcessFunction[Any, Any] | None = None
         self._wants_processes = reader_pool_type == "process"

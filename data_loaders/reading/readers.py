@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -405,34 +405,41 @@ class ValidationReader(RankReader):
         return batch_sizes(rows_before(rows, self.rank, size), steps, self.batch_size)
 
     def _read(self) -> Iterator[Rows]:
-        filler: Rows | None = None
+        # The stream holds no reference to the reader. So one that is dropped without `stop` frees its
+        # threads and rows at once, without waiting for the garbage collector.
         finished = self._pipeline.finish(recut(self._blocks(), itertools.cycle(self._sizes)))
-        for step, (batch, _) in enumerate(finished):
-            if not row_count(batch):
-                filler = filler or self._any_row()
-                self._fillers.add(step)
-                batch = take(filler, _FIRST_ROW)
-            elif filler is None:
-                filler = take(batch, _FIRST_ROW)
-            yield batch
+        return _with_fillers(finished, self._fillers, partial(_any_row, self._pipeline, self._window_rows))
 
     def _blocks(self) -> Iterator[Rows]:
         if not self._runs[0]:
             return iter(())
         share = stored_share(self.dataset.group_rows, self.rank, self.world_size)
-        runs = itertools.cycle(self._runs)
+        runs, window_rows = itertools.cycle(self._runs), self._window_rows
         if self._in_memory:
             (window,) = in_order(share, self._runs[0], self._runs[0])
             return HeldRows(self._pipeline, window.ranges).blocks(map(np.arange, runs))
-        return self._pipeline.load(
-            window for rows in runs for window in in_order(share, rows, self._window_rows)
-        )
+        return self._pipeline.load(window for rows in runs for window in in_order(share, rows, window_rows))
 
-    def _any_row(self) -> Rows:
-        """The first row of the whole dataset that the transformation keeps."""
-        rows = self.dataset.num_rows if self._pipeline.transformation else 1
-        window_rows = min(self._window_rows, _SEARCH_WINDOW_ROWS)
-        windows = in_order(whole_groups(self.dataset.group_rows), rows, window_rows)
-        sizes = batch_sizes(rows, validation_steps(rows, self.batch_size, 1), self.batch_size)
-        finished = self._pipeline.finish(recut(self._pipeline.load(windows), sizes))
-        return take(next(_surviving(finished, rows)), _FIRST_ROW)
+
+def _with_fillers(
+    finished: Iterable[tuple[Rows, int]], steps: set[int], any_row: Callable[[], Rows]
+) -> Iterator[Rows]:
+    """Replace each empty batch with one real row, and add its number to `steps`."""
+    filler: Rows | None = None
+    for step, (batch, _) in enumerate(finished):
+        if not row_count(batch):
+            filler = filler or any_row()
+            steps.add(step)
+            batch = take(filler, _FIRST_ROW)
+        elif filler is None:
+            filler = take(batch, _FIRST_ROW)
+        yield batch
+
+
+def _any_row(pipeline: Pipeline, window_rows: int) -> Rows:
+    """The first row of the whole dataset that the transformation keeps."""
+    rows = pipeline.dataset.num_rows if pipeline.transformation else 1
+    windows = in_order(whole_groups(pipeline.dataset.group_rows), rows, min(window_rows, _SEARCH_WINDOW_ROWS))
+    sizes = batch_sizes(rows, validation_steps(rows, pipeline.batch_size, 1), pipeline.batch_size)
+    finished = pipeline.finish(recut(pipeline.load(windows), sizes))
+    return take(next(_surviving(finished, rows)), _FIRST_ROW)

@@ -132,6 +132,13 @@ def test_the_order_follows_the_seed_and_the_pass_but_not_the_pool(make, plain):
     assert sorted(both[:60]) == sorted(both[60:]) == list(range(60))
 
 
+@BOTH
+@pytest.mark.parametrize(("name", "value"), [("workers_count", 0), ("reader_pool_type", "fibre")])
+def test_a_bad_pool_is_refused_before_any_file_is_opened(make, tmp_path, name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        make(tmp_path / "absent", **{name: value})
+
+
 def test_each_kind_of_shuffling_works_alone(plain):
     def groups(**arguments):
         return [batch.id.tolist() for batch in read(make_batch_reader, plain, seed=3, **arguments)]

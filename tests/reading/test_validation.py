@@ -1,5 +1,7 @@
 """Exact validation, and splitting a dataset for it."""
 
+import gc
+import threading
 from itertools import islice
 
 import numpy as np
@@ -41,6 +43,24 @@ def test_every_validation_row_counts_once_in_every_round(tmp_path_factory, sizes
         if streamed:
             patch.setattr(readers, "WINDOW_BYTES", 8)
         assert counted(dataset, size, batch_size=batch) == [list(range(sum(sizes)))] * 3
+
+
+@pytest.mark.parametrize("window_bytes", [8, readers.WINDOW_BYTES], ids=["streamed", "held"])
+def test_a_dropped_reader_ends_its_threads_without_the_garbage_collector(tmp_path, monkeypatch, window_bytes):
+    monkeypatch.setattr(readers, "WINDOW_BYTES", window_bytes)
+    reader = ValidationReader(open_dataset(write_ids(tmp_path, [9, 9])), batch_size=2)
+    before = set(threading.enumerate())
+    next(reader)
+    started = set(threading.enumerate()) - before
+    gc.disable()
+    try:
+        del reader
+        for thread in started:
+            thread.join(5)
+        assert started
+        assert not any(thread.is_alive() for thread in started)
+    finally:
+        gc.enable()
 
 
 def test_a_single_row_counts_once_on_two_ranks(tmp_path):
