@@ -91,9 +91,10 @@ class Column:
     dtype: np.dtype[Any]
     shape: Shape
     stored_type: pa.DataType
-    # The column's share of `ColumnOptions`. These serve the decoder, and are not part of the public API.
+    # The fields from here on say how to decode the column, and are not part of the public API.
     pad_to: int | None = field(default=None, repr=False, compare=False)
     on_null: Any = field(default="error", repr=False, compare=False)
+    encoded: Any = field(default=None, repr=False, compare=False)  # Its Petastorm field, if cells are files.
 
     @property
     def row_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A set of Parquet files seen as numbered rows, with its validation splits and the decoder of its columns."""
+"""A set of Parquet files seen as numbered rows, with its validation splits and its columns' decoding."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -62,7 +62,7 @@ class Dataset:
     # The fields from here on serve the readers and staging, and are not part of the public API.
     groups: RowGroups
     stored_names: Mapping[str, str]  # Each column's name in the files, by the name that was typed.
-    decoder: "Decoder"
+    columns_by_name: Mapping[str, Column]  # `columns` is a read-only view of it, which cannot be pickled.
     group_rows: Array  # The rows of each row group that pass the filters.
     filters: tuple[RowFilter, ...] = ()
     ragged: Mapping[str, str] = field(default_factory=dict)  # The error message for each ragged column.
@@ -76,7 +76,7 @@ class Dataset:
 
     @property
     def columns(self) -> Mapping[str, Column]:
-        return MappingProxyType(self.decoder.columns)
+        return MappingProxyType(self.columns_by_name)
 
     @cached_property
     def num_rows(self) -> int:
@@ -108,7 +108,7 @@ class Dataset:
         """
         whole_number("rows", rows, 0)
         table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
-        return {name: self.decoder.decode(name, table[name], lenient=True).copy() for name in self.columns}
+        return {name: decode(self.columns[name], table[name], lenient=True).copy() for name in self.columns}
 
     def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
         """Split the rows for validation. No file is rewritten.
@@ -188,11 +188,8 @@ def read_chunks(
     chunk_rows: int | None = None,
 ) -> Generator[pa.RecordBatch, None, None]:
     """A row group's rows that pass the dataset's filters, undecoded, under the names that were typed."""
-    known = dataset.stored_names
-    names = list(known if columns is None else columns)
-    stored = [
-        known[name if name in known else resolve_name(name, list(known), dataset.url)] for name in names
-    ]
+    names = list(dataset.stored_names if columns is None else columns)
+    stored = [dataset.stored_names[name] for name in names]
     chunk_rows = chunk_rows or dataset.chunk_rows
     for chunk in dataset.groups.chunks(group, stored, dataset.filters, chunk_rows, footers):
         yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
@@ -283,46 +280,35 @@ class ByFraction:
         return chosen
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """Turns stored cells into a dataset's `columns`."""
+def decode(column: Column, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
+    """A dataset column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
+    ragged = lenient and None in column.shape
+    if column.encoded is not None:
+        return _decode_encoded(one_chunk(cells), column, ragged)
+    return decode_column(cells, column, lenient=lenient, ragged=ragged)
 
-    columns: Mapping[str, Column]
-    options: ColumnOptions
-    encoded: Mapping[str, Any] = field(default_factory=dict)  # Petastorm fields that have a binary codec
 
-    def decode(self, name: str, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
-        """The column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
-        column = self.columns[name]
-        if name in self.encoded:
-            return self._decode_encoded(one_chunk(cells), column, lenient)
-        ragged = lenient and None in column.shape
-        return decode_column(cells, column, lenient=lenient, ragged=ragged)
+def _decode_encoded(cells: pa.Array, column: Column, ragged: bool) -> Array:
+    if cells.null_count and isinstance(column.on_null, str):
+        raise null_error(column.name, cells.null_count, len(cells))
+    check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
+    values = decode_cells(column.encoded, cells.drop_null())
+    if values.dtype.kind != "O" and not cells.null_count and column.pad_to is None and not ragged:
+        return _converted(values, column)
 
-    def _decode_encoded(self, cells: pa.Array, column: Column, lenient: bool) -> Array:
-        if cells.null_count and not self.options.fills_nulls:
-            raise null_error(column.name, cells.null_count, len(cells))
-        check_size(f"column {column.name!r}", len(cells), len(cells) * column.row_bytes)
-        values = decode_cells(self.encoded[column.name], cells.drop_null())
-        stacked = values.dtype.kind != "O" and not cells.null_count
-        if stacked and column.pad_to is None and not (lenient and None in column.shape):
-            return _converted(values, column)
-
-        rows = [_padded(_converted(np.asarray(row), column), column) for row in values]
-        if cells.null_count:
-            shape = tuple(size or 0 for size in column.shape)
-            fill = fill_value(column.name, column.on_null, pa.string(), column.dtype)
-            present = iter(rows)
-            rows = [
-                np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)
-            ]
-        if lenient and None in column.shape:
-            return objects(rows)
-        for row in rows:
-            for depth, (one, other) in enumerate(zip(rows[0].shape, row.shape, strict=True)):
-                if one != other:
-                    raise ragged_error(column.name, one, other, outermost=depth == 0)
-        return np.stack(rows) if rows else values
+    rows = [_padded(_converted(np.asarray(row), column), column) for row in values]
+    if cells.null_count:
+        shape = tuple(size or 0 for size in column.shape)
+        fill = fill_value(column.name, column.on_null, pa.string(), column.dtype)
+        present = iter(rows)
+        rows = [np.full(shape, fill, column.dtype) if null else next(present) for null in null_mask(cells)]
+    if ragged:
+        return objects(rows)
+    for row in rows:
+        for depth, (one, other) in enumerate(zip(rows[0].shape, row.shape, strict=True)):
+            if one != other:
+                raise ragged_error(column.name, one, other, outermost=depth == 0)
+    return np.stack(rows) if rows else values
 
 
 def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, declared: Any) -> Column:
@@ -331,19 +317,14 @@ def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, 
         return describe(name, stored_type, options)
     dtype = np.dtype(np.float64 if declared.numpy_dtype is Decimal else declared.numpy_dtype or object)
     dtype = dtype if dtype.kind in "biuf" else np.dtype(object)
-    if is_encoded(stored_type, declared):
-        return describe(name, stored_type, options, tuple(declared.shape), dtype)
+    if is_bytes(stored_type) and not is_native(declared):
+        return replace(describe(name, stored_type, options, tuple(declared.shape), dtype), encoded=declared)
     natural = natural_dtype(stored_type)
     numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
     column = describe(name, stored_type, options, None, dtype if numeric else None)
     if len(declared.shape) == element_type(stored_type)[1] and column.pad_to is None:
         return replace(column, shape=tuple(declared.shape))
     return column
-
-
-def is_encoded(stored_type: pa.DataType, declared: Any) -> bool:
-    """Whether a column holds a Petastorm field's images or arrays as bytes."""
-    return is_bytes(stored_type) and declared is not None and not is_native(declared)
 
 
 def non_finite(values: Array) -> tuple[int, int]:

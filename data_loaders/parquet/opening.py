@@ -39,10 +39,8 @@ from data_loaders.decode.columns import (
 )
 from data_loaders.parquet.dataset import (
     Dataset,
-    Decoder,
     describe_field,
     filtered,
-    is_encoded,
     read_chunks,
     resolve_name,
 )
@@ -236,19 +234,15 @@ def _assemble(
         column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
         pad_to=by_exact_name(options.pad_to, stored_names, available),
     )
-    columns, encoded = {}, {}
+    columns = {}
     for name, stored in stored_names.items():
         stored_type = groups.schema.field(stored).type
         declared = unischema.fields.get(stored) if unischema else None
         if raw and natural_dtype(stored_type) is None:
             columns[name] = Column(name, np.dtype(object), (), stored_type)
-            continue
-        columns[name] = describe_field(name, stored_type, options, declared)
-        if is_encoded(stored_type, declared):
-            encoded[name] = declared
-    dataset = Dataset(
-        url, unischema, groups, stored_names, Decoder(columns, options, encoded), groups.stored_rows
-    )
+        else:
+            columns[name] = describe_field(name, stored_type, options, declared)
+    dataset = Dataset(url, unischema, groups, stored_names, columns, groups.stored_rows)
     return replace(dataset, cell_bytes=_cell_bytes(dataset)) if dataset.num_rows else dataset
 
 
@@ -340,9 +334,7 @@ def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
     """Takes each array column's shape from its first rows, and tests it where the footers disagree."""
     columns, ragged = dict(dataset.columns), {}
     for name, column in dataset.columns.items():
-        is_declared = name in dataset.decoder.encoded or isinstance(
-            column.stored_type, pa.FixedShapeTensorType
-        )
+        is_declared = column.encoded is not None or isinstance(column.stored_type, pa.FixedShapeTensorType)
         if is_declared or not column.shape:
             continue
         lengths = _Lengths(column)
@@ -360,7 +352,7 @@ def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
         columns[name] = replace(column, shape=lengths.shape)
         if lengths.error:
             ragged[name] = lengths.error
-    return replace(dataset, decoder=replace(dataset.decoder, columns=columns), ragged=ragged)
+    return replace(dataset, columns_by_name=columns, ragged=ragged)
 
 
 def _scan(dataset: Dataset, wanted: Mapping[str, Array]) -> Iterator[tuple[str, pa.Array]]:

@@ -69,7 +69,7 @@ def check_readable(dataset: Dataset) -> None:
             raise _refusal(name, "it is a partition column", "Use fit(df)")
         if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
             raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
-        if name in dataset.ragged and name not in dataset.decoder.encoded:
+        if name in dataset.ragged:
             raise _refusal(name, "its arrays differ in length", "Use fit(df) with pad_to")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -17,7 +17,7 @@ import pyarrow.fs
 from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.decode.arrow import Array, as_arrow, element_type, is_vector, one_chunk
 from data_loaders.decode.columns import vector_sizes
-from data_loaders.parquet.dataset import Dataset, is_encoded
+from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.opening import Urls, open_files
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm._conversion import Conversion, Selection, inferred_field
@@ -212,7 +212,7 @@ class Reader(BaseReader[Any]):
         self.seed = secrets.randbits(63) if options.seed is None else int(options.seed) % 2**64
 
         self._options = options
-        self._stored_schema = stored = _dataset_schema(dataset, batched)
+        stored = _dataset_schema(dataset, batched)
         source = _chosen_schema(dataset, stored, options.schema_fields, batched)
         spec = options.transform_spec
         self.schema = source if spec is None else transform_schema(source, spec)
@@ -304,15 +304,15 @@ class Reader(BaseReader[Any]):
         """An estimate: images and sparse vectors grow many times over."""
         size = 0 if self.batched_output else _OBJECT_BYTES * stored.num_rows * stored.num_columns
         for name, cells in zip(stored.schema.names, stored.columns, strict=True):
-            declared = self._stored_schema.fields[name]
+            column = self.dataset.columns[name]
             if is_vector(cells.type):
                 size += 8 * int(vector_sizes(one_chunk(cells)).sum())
-            elif not is_encoded(cells.type, declared):
+            elif self.batched_output or column.encoded is None:
                 size += cells.nbytes
-            elif None in declared.shape:
+            elif None in column.shape:
                 size += cells.nbytes * _ASSUMED_COMPRESSION
             else:
-                size += max(cells.nbytes, len(cells) * self.dataset.columns[name].row_bytes)
+                size += max(cells.nbytes, len(cells) * column.row_bytes)
         return size
 
 
@@ -376,11 +376,9 @@ def _chosen_schema(dataset: Dataset, schema: Unischema, wanted: Fields, batched:
         chosen = schema.create_schema_view(wanted)
     if not chosen.fields:
         raise ValueError(f"schema_fields={wanted} leaves none of {list(schema.fields)} in {dataset.url}.")
-    if batched and dataset.unischema is not None:
-        declared = dataset.unischema.fields
-        if encoded := [name for name in chosen.fields if is_encoded(stored.field(name).type, declared[name])]:
-            warnings.warn(
-                f"make_batch_reader gives the columns {encoded} as encoded bytes. make_reader decodes them.",
-                stacklevel=4,
-            )
+    if batched and (encoded := [name for name in chosen.fields if dataset.columns[name].encoded]):
+        warnings.warn(
+            f"make_batch_reader gives the columns {encoded} as encoded bytes. make_reader decodes them.",
+            stacklevel=4,
+        )
     return chosen

@@ -6,7 +6,7 @@ Each stage works ahead on the reader's pools. What it holds is bounded by estima
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
-from data_loaders.decode.columns import check_size
+from data_loaders.decode.columns import Column, check_size
 from data_loaders.decode.rows import Rows, row_count, take
-from data_loaders.parquet.dataset import Dataset, Decoder, non_finite, read_chunks, require_rectangular
+from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window
 from data_loaders.reading.pools import Workers
@@ -68,9 +68,10 @@ class Pipeline:
         waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
         workers.add_pools(window=1, file=min(threads * waiters, self.lanes), batch=threads)
 
-        self._finish: Callable[[Rows], _Finished] = partial(_finish, dataset.decoder, self.transformation)
+        columns = dataset.columns_by_name
+        self._finish: Callable[[Rows], _Finished] = partial(_finish, columns, self.transformation)
         # Arrow decodes without the GIL, so only Python code gains from a process.
-        if self.transformation or dataset.decoder.encoded:
+        if self.transformation or any(column.encoded for column in columns.values()):
             self._finish = workers.offload(self._finish)
 
     def rows_in(self, size: float) -> int:
@@ -95,7 +96,7 @@ class Pipeline:
 
     def decode(self, name: str, cells: pa.Array) -> Array:
         """Decode the cells of a column that is not `deferred`."""
-        values = self.dataset.decoder.decode(name, cells)
+        values = decode(self.dataset.columns_by_name[name], cells)
         self._report(name, non_finite(values), len(cells))
         return values
 
@@ -112,12 +113,12 @@ class Pipeline:
             )
 
 
-def _finish(decoder: Decoder, transformation: Transformation | None, rows: Rows) -> _Finished:
+def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:
     """Decode a batch's Arrow columns and transform it. This may run in a child process."""
     batch, faults = {}, {}
     for name, values in rows.items():
         if not isinstance(values, np.ndarray):
-            values = decoder.decode(name, values, lenient=transformation is not None)
+            values = decode(columns[name], values, lenient=transformation is not None)
             faults[name] = non_finite(values)
         batch[name] = values if values.flags.writeable else values.copy()
     if transformation is not None and batch:
@@ -163,7 +164,7 @@ class HeldRows:
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
     """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
-    deferred = set(dataset.decoder.encoded)
+    deferred = {name for name, column in dataset.columns.items() if column.encoded}
     for name, column in dataset.columns.items():
         stored_bytes = dataset.cell_bytes.get(name, 0)
         grows = column.row_bytes > 2 * stored_bytes and (

@@ -142,11 +142,11 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
-        fill = dataset.decoder.options.on_null
         for name, cells in _read(dataset, names, _sample(dataset, most_bytes) if names else [], most_bytes):
+            column = dataset.columns[name]
             with np.errstate(over="ignore"):
-                numbers = _numbers(cells).astype(dataset.columns[name].dtype, copy=False)
-            counts = _with_fill(NonFinite(*non_finite(numbers)), count_nulls(cells), fill)
+                numbers = _numbers(cells).astype(column.dtype, copy=False)
+            counts = _with_fill(NonFinite(*non_finite(numbers)), count_nulls(cells), column.on_null)
             if any(counts):
                 before = found.get(name, NonFinite())
                 found[name] = NonFinite(before.nans + counts.nans, before.infinities + counts.infinities)
@@ -207,7 +207,7 @@ def _refuse_weights(name: str, negative: int, non_finite: int, bound: str) -> No
 
 
 def _weights(dataset: Dataset, name: str, groups: Iterable[int], most_bytes: float) -> Iterator[Array]:
-    fill = dataset.decoder.options.on_null
+    fill = dataset.columns[name].on_null
     for _, cells in _read(dataset, [name], groups, most_bytes):
         is_filled = not isinstance(fill, str) and count_nulls(cells)
         yield np.append(_numbers(cells), fill) if is_filled else _numbers(cells)
@@ -257,7 +257,7 @@ def _is_rounded(dataset: Dataset, name: str) -> bool:
 
 
 def _is_fine(dataset: Dataset, name: str) -> bool:
-    if (field := dataset.decoder.encoded.get(name)) is not None:
+    if (field := dataset.columns[name].encoded) is not None:
         return bool(np.dtype(field.numpy_dtype) == np.float64)
     return rounding.is_finer_than_float32(dataset.columns[name].stored_type)
 
@@ -294,7 +294,7 @@ def _read_as(dataset: Dataset, name: str, stored_type: pa.DataType) -> Dataset:
     return replace(
         dataset,
         groups=replace(dataset.groups, schema=schema, partitions=partitions),
-        decoder=replace(dataset.decoder, columns=columns),
+        columns_by_name=columns,
     )
 
 
@@ -318,7 +318,7 @@ def _read(
     for group in groups:
         for chunk in read_chunks(dataset, group, names, footers):
             for name, cells in zip(names, chunk.columns, strict=True):
-                if (field := dataset.decoder.encoded.get(name)) is not None:
+                if (field := dataset.columns[name].encoded) is not None:
                     cells = pa.array([np.ravel(row) for row in decode_cells(field, cells.drop_null())])
                 most_bytes -= cells.nbytes
                 yield name, cells

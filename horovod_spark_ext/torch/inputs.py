@@ -25,7 +25,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from data_loaders import Dataset
-from data_loaders.parquet.dataset import read_chunks
+from data_loaders.parquet.dataset import decode, read_chunks
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
@@ -368,7 +368,7 @@ def _is_blurred(dataset: Dataset, name: str) -> bool:
     ranges = None
     for group in range(len(dataset.row_group_rows)):
         for chunk in read_chunks(dataset, group, [name]):
-            values = dataset.decoder.decode(name, chunk[name], lenient=True)
+            values = decode(dataset.columns[name], chunk[name], lenient=True)
             if values.dtype.kind != "O":
                 ranges = rounding.follow(ranges, pa.array(values.ravel()))
             if ranges == {}:  # The spread is already so large that no later row can matter.
