@@ -110,6 +110,7 @@ class _Closed(Exception):
     """Ends any wait on a queue that has been closed."""
 
 
+@dataclass(eq=False)
 class PassQueue:
     """Runs `make_pass()` again and again on a thread, at most `size` items ahead of one consumer.
 
@@ -117,19 +118,13 @@ class PassQueue:
     the consumer has taken, and nothing that the consumer sees depends on timing.
     """
 
-    def __init__(
-        self,
-        make_pass: Callable[[], Iterable[Any]],
-        interrupt: Callable[[], None],
-        size: int,
-        name: str,
-        log_level: int,
-    ) -> None:
-        self._make_pass = make_pass
-        self._interrupt = interrupt
-        self._size = size
-        self._name = name
-        self._log_level = log_level
+    make_pass: Callable[[], Iterable[Any]]
+    interrupt: Callable[[], None]
+    size: int
+    name: str
+    log_level: int
+
+    def __post_init__(self) -> None:
         self._changed = threading.Condition()
         self._items: deque[Any] = deque()
         self._taken = 0  # The items taken from the pass at the head of the queue.
@@ -140,7 +135,7 @@ class PassQueue:
         self._wanted = False
         self._restart = False
         self._closed = False
-        self._thread = threading.Thread(target=self._produce, name=f"async-loader {name}", daemon=True)
+        self._thread = threading.Thread(target=self._produce, name=f"async-loader {self.name}", daemon=True)
         self._thread.start()
         # A daemon thread that is inside native code when Python exits can abort the process.
         atexit.register(self.close)
@@ -164,7 +159,7 @@ class PassQueue:
                     yield item
                     if epoch != self._epoch:
                         raise RuntimeError(
-                            f"{self._name} is being iterated twice at once, and only the newer iterator "
+                            f"{self.name} is being iterated twice at once, and only the newer iterator "
                             "can go on. Use one loader for each consumer."
                         )
                 elif item.error is not None:
@@ -181,7 +176,7 @@ class PassQueue:
             self._closed = True
             self._items.clear()
             self._changed.notify_all()
-        self._interrupt()
+        self.interrupt()
         if threading.current_thread() is self._thread:
             return
         self._thread.join(_EXIT_WAIT_SECONDS)
@@ -189,7 +184,7 @@ class PassQueue:
             logger.warning(
                 "%s is closed, but its _iterate() is still busy. Its thread ends when that returns or "
                 "yields. Override _interrupt() to wake it.",
-                self._name,
+                self.name,
             )
 
     def _wait_until(self, ready: Callable[[], object]) -> None:
@@ -207,9 +202,9 @@ class PassQueue:
             item = self._items.popleft()
             self._taken = 0 if isinstance(item, _PassEnd) else self._taken + 1
             self._withheld += 1
-            if self._withheld >= self._size // 8:
+            if self._withheld >= self.size // 8:
                 self._free_places()
-        logger.log(self._log_level, "%s: took an item, %d left in the queue", self._name, len(self._items))
+        logger.log(self.log_level, "%s: took an item, %d left in the queue", self.name, len(self._items))
         return item
 
     def _free_places(self) -> None:
@@ -223,7 +218,7 @@ class PassQueue:
         with self._changed:
             self._free_places()
             # Cutting the pass only at a full queue leaves its source in the same state on every run.
-            self._wait_until(lambda: len(self._items) == self._size or end_is_queued())
+            self._wait_until(lambda: len(self._items) == self.size or end_is_queued())
             self._taken = 0
             self._changed.notify_all()
             while self._items:
@@ -250,7 +245,7 @@ class PassQueue:
             while self._wait_for_place():
                 try:
                     if source is None:
-                        source = iter(self._make_pass())
+                        source = iter(self.make_pass())
                     item = next(source)
                 except StopIteration:
                     self._put(_PassEnd())
@@ -265,12 +260,12 @@ class PassQueue:
             try:
                 getattr(source, "close", lambda: None)()
             except Exception:
-                logger.exception("%s: _iterate() failed while it was being closed", self._name)
+                logger.exception("%s: _iterate() failed while it was being closed", self.name)
 
     def _wait_for_place(self) -> bool:
         """Return False if the consumer has given up the current pass."""
         with self._changed:
-            self._wait_until(lambda: len(self._items) + self._withheld < self._size)
+            self._wait_until(lambda: len(self._items) + self._withheld < self.size)
             restart, self._restart = self._restart, False
             return not restart
 
@@ -281,4 +276,4 @@ class PassQueue:
             self._items.append(item)
             self._wanted = False
             self._changed.notify_all()
-        logger.log(self._log_level, "%s: queued an item, %d in the queue", self._name, len(self._items))
+        logger.log(self.log_level, "%s: queued an item, %d in the queue", self.name, len(self._items))

@@ -80,7 +80,7 @@ class NumpyDataLoader(_ReaderLoader):
         super().__init__(reader, batch_size, name, limit_step_per_epoch, verbose)
         self.shuffling_queue_capacity = whole_number("shuffling_queue_capacity", shuffling_queue_capacity, 0)
         self._keeps_position = limit_step_per_epoch != -1 or getattr(reader, "num_epochs", 1) is None
-        self._reader_batches: Iterator[Rows] | None = None
+        self._reader_batches: Iterator[Rows] = iter(())
         self._reader_passes = 0
         self._reader_error: Exception | None = None
 
@@ -98,15 +98,11 @@ class NumpyDataLoader(_ReaderLoader):
         if self._reader_error is not None:
             raise self._reader_error
         try:
-            batch = None
-            if self._reader_batches is not None:
-                if self._keeps_position:
-                    batch = next(self._reader_batches, None)
-                else:
-                    # A Petastorm reader can be reset only at its end.
-                    for _ in self._reader_batches:
-                        pass
-            if batch is None or self._reader_batches is None:
+            if not self._keeps_position:
+                # A Petastorm reader can be reset only at its end.
+                for _ in self._reader_batches:
+                    pass
+            if (batch := next(self._reader_batches, None)) is None:
                 self._reader_batches = self._start_reader()
                 batch = next(self._reader_batches, None)
             while batch is not None:

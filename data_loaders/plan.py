@@ -12,6 +12,7 @@ finding them takes no look at any row group.
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -112,6 +113,7 @@ def in_order(ranges: list[RowRange], rows: int, window_rows: int) -> Iterator[Wi
         yield Window(pieces, None)
 
 
+@dataclass(eq=False)
 class ReadPlan:
     """One rank's part of every pass.
 
@@ -121,30 +123,24 @@ class ReadPlan:
     read only forwards.
     """
 
-    def __init__(
-        self,
-        group_rows: Sequence[int] | Array,
-        *,
-        rank: int,
-        world_size: int,
-        window_rows: int,
-        seed: int = 0,
-        shuffle: bool = True,
-        lanes: int = MAX_LANES,
-        holding: Holding = Holding.NOTHING,
-    ) -> None:
-        sizes = np.asarray(group_rows, np.int64)
+    group_rows: Sequence[int] | Array
+    _: KW_ONLY
+    rank: int
+    world_size: int
+    window_rows: int
+    seed: int = 0
+    shuffle: bool = True
+    lanes: int = MAX_LANES
+    holding: Holding = Holding.NOTHING
+
+    def __post_init__(self) -> None:
+        sizes = np.asarray(self.group_rows, np.int64)
         self._edges = np.concatenate([[0], np.cumsum(sizes)])
         self.num_rows = int(self._edges[-1])
-        self.holding = holding
-        self.rank = rank
-        self._world_size = world_size
-        self._window_rows = window_rows
-        self._seed = seed % 2**64
-        self._shuffle = shuffle
-        self._lanes = min(lanes, window_rows) if shuffle else 1
+        self.lanes = min(self.lanes, self.window_rows)
 
-        longest = -(-self.num_rows // (world_size * MIN_PIECES_PER_RANK)) if shuffle else self.num_rows
+        pieces = self.world_size * MIN_PIECES_PER_RANK if self.shuffle else 1
+        longest = -(-self.num_rows // pieces)
         counts = -(-sizes // max(longest, 1))
         self._groups = np.repeat(np.arange(len(sizes)), counts)
         index = np.arange(len(self._groups)) - np.repeat(np.cumsum(counts) - counts, counts)
@@ -165,9 +161,9 @@ class ReadPlan:
 
     def passes(self, start_row: int) -> Iterator[tuple[int, int]]:
         """For ever, the passes in which this rank has rows left, each with the number already taken."""
-        taken = rows_before(start_row, self.rank, self._world_size)
+        taken = rows_before(start_row, self.rank, self.world_size)
         while True:
-            pass_index = (taken * self._world_size + self.rank) // self.num_rows
+            pass_index = (taken * self.world_size + self.rank) // self.num_rows
             yield pass_index, taken - self._before(pass_index)
             taken = self._before(pass_index + 1)
 
@@ -179,7 +175,7 @@ class ReadPlan:
     def windows(self, pass_index: int, skip: int = 0, until: int | None = None) -> Iterator[Window]:
         """The share in windows of `window_rows` at most: those that deliver its rows `skip` to `until`."""
         rows = self.rows_in(pass_index)
-        count = -(-rows // self._window_rows)
+        count = -(-rows // self.window_rows)
         lanes = self._into_lanes(self.share(pass_index), pass_index, rows) if count else []
         for index in range(count):
             start, stop = rows * index // count, rows * (index + 1) // count
@@ -188,7 +184,7 @@ class ReadPlan:
             spans = zip(lanes, _apportion(start, lanes), _apportion(stop, lanes), strict=True)
             ranges = [piece for lane, first, last in spans for piece in lane.between(first, last)]
             places = None
-            if self._shuffle:
+            if self.shuffle:
                 places = self._generator(_WINDOW, pass_index, self.rank, index).permutation(stop - start)
             if until is not None and until <= stop:
                 yield Window(ranges, places, max(skip - start, 0), until - start)
@@ -208,48 +204,48 @@ class ReadPlan:
         """The rows that the rank keeps in memory. A share is R // N of its own, then the R % N spare ones."""
         if self.holding is Holding.EVERYTHING:
             return whole_groups(np.diff(self._edges))
-        own = self.num_rows // self._world_size
-        spare = self._cut(0, own * self._world_size, self.num_rows)
+        own = self.num_rows // self.world_size
+        spare = self._cut(0, own * self.world_size, self.num_rows)
         return self._cut(0, own * self.rank, own * (self.rank + 1)) + spare
 
     def held_order(self, pass_index: int) -> Array:
         """This rank's rows of a pass, as positions in `held_ranges`."""
-        turn = (self.rank - pass_index * self.num_rows) % self._world_size
+        turn = (self.rank - pass_index * self.num_rows) % self.world_size
         if self.holding is Holding.SHARE:
             # The spare rows go to other ranks in each pass.
-            own, spare = divmod(self.num_rows, self._world_size)
+            own, spare = divmod(self.num_rows, self.world_size)
             rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
             generator = self._generator(_PINNED, pass_index, self.rank)
-            return generator.permutation(rows) if self._shuffle else rows
-        if not self._shuffle or self.num_rows > self._window_rows:
+            return generator.permutation(rows) if self.shuffle else rows
+        if not self.shuffle or self.num_rows > self.window_rows:
             return self.numbers(self.windows(pass_index))
         # The dataset fits in one window, so one permutation of all its rows is dealt to the ranks in turn.
         if pass_index not in self._deals:
             self._deals.clear()
             self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
-        return self._deals[pass_index][turn :: self._world_size]
+        return self._deals[pass_index][turn :: self.world_size]
 
     def _before(self, pass_index: int) -> int:
-        return rows_before(pass_index * self.num_rows, self.rank, self._world_size)
+        return rows_before(pass_index * self.num_rows, self.rank, self.world_size)
 
     def _share_start(self, pass_index: int) -> int:
         def lower_ranks(position: int) -> int:
-            return position // self._world_size * self.rank + min(position % self._world_size, self.rank)
+            return position // self.world_size * self.rank + min(position % self.world_size, self.rank)
 
         return lower_ranks((pass_index + 1) * self.num_rows) - lower_ranks(pass_index * self.num_rows)
 
     def _generator(
         self, purpose: int, pass_index: int, rank: int = 0, window: int = 0
     ) -> np.random.Generator:
-        return np.random.default_rng((purpose, pass_index, rank, window, self._seed))
+        return np.random.default_rng((purpose, pass_index, rank, window, self.seed % 2**64))
 
     def _layout(self, pass_index: int) -> Array:
         """The order of the pieces. Every N neighbours go to N different ranks, as far as sizes allow."""
         count = len(self._groups)
-        if not self._shuffle:
+        if not self.shuffle:
             return np.arange(count)
         generator = self._generator(_LAYOUT, pass_index)
-        grid = np.arange(-(-count // self._world_size) * self._world_size).reshape(-1, self._world_size)
+        grid = np.arange(-(-count // self.world_size) * self.world_size).reshape(-1, self.world_size)
         order = generator.permuted(generator.permuted(grid, axis=1).T, axis=1).ravel()
         return order[order < count]
 
@@ -270,13 +266,13 @@ class ReadPlan:
         return sorted(RowRange(*values) for values in zip(*columns, strict=True))
 
     def _into_lanes(self, share: list[RowRange], pass_index: int, rows: int) -> list["Lane"]:
-        if not self._shuffle or rows <= self._window_rows:
+        if not self.shuffle or rows <= self.window_rows:
             return [Lane(share)]
-        lanes: list[list[RowRange]] = [[] for _ in range(self._lanes)]
+        lanes: list[list[RowRange]] = [[] for _ in range(self.lanes)]
         position = 0
         for piece in share:
             size = piece.stop - piece.start
-            lanes[(2 * position + size) * self._lanes // (2 * rows)].append(piece)
+            lanes[(2 * position + size) * self.lanes // (2 * rows)].append(piece)
             position += size
         generator = self._generator(_LANES, pass_index, self.rank)
         return [Lane([lane[i] for i in generator.permutation(len(lane))]) for lane in lanes if lane]

@@ -31,7 +31,9 @@ def as_numpy(array: pa.Array) -> Array:
     if not len(array):
         return np.empty(0, dtype)
     if dtype.kind == "b":
-        return _bits(array.buffers()[1], array.offset, len(array))
+        packed = np.frombuffer(array.buffers()[1], np.uint8)[array.offset // 8 :]
+        start = array.offset % 8
+        return np.unpackbits(packed, count=start + len(array), bitorder="little")[start:].view(bool)
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     values.flags.writeable = False
     return values
@@ -69,11 +71,6 @@ def one_chunk(array: pa.Array | pa.ChunkedArray) -> pa.Array:
 def objects(items: Sequence[Any]) -> Array:
     """One object for each item, even if the items are arrays of one shape."""
     return np.fromiter(items, object, len(items))
-
-
-def _bits(buffer: pa.Buffer, offset: int, length: int) -> Array:
-    packed = np.frombuffer(buffer, np.uint8)[offset // 8 : (offset + length + 7) // 8]
-    return np.unpackbits(packed, bitorder="little")[offset % 8 :][:length].view(bool)
 
 
 def is_vector(data_type: pa.DataType) -> bool:

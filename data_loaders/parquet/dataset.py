@@ -131,7 +131,7 @@ class Dataset:
         if not self.num_rows:
             return self, self
         chosen = round(validation * self.num_rows)
-        train, val = (ByFraction(self.group_rows, chosen, seed, side) for side in (False, True))
+        train, val = (ByFraction(self.group_rows, chosen, seed % 2**64, side) for side in (False, True))
         return filtered(self, train, train.group_rows()), filtered(self, val, val.group_rows())
 
     def __repr__(self) -> str:
@@ -235,46 +235,47 @@ def _flags(array: pa.Array) -> Array:
     return decode_scalars("validation", array, np.dtype(np.float64), np.nan)
 
 
+@dataclass(eq=False)
 class ByFraction:
     """A seeded choice of exactly `chosen` rows, or else the others.
 
     Each block of a row group holds its share of the choice, so counts need no reading and no large mask.
     """
 
+    sizes: Array  # The rows of each row group before the choice.
+    chosen: int
+    seed: int
+    validation: bool
     columns: tuple[str, ...] = ()
 
-    def __init__(self, group_rows: Array, chosen: int, seed: int, validation: bool) -> None:
-        self._group_rows = group_rows
-        self._total = int(group_rows.sum())
-        self._chosen = chosen
-        self._seed = seed % 2**64
-        self._validation = validation
+    def __post_init__(self) -> None:
+        self._total = int(self.sizes.sum())
         # Shares are rounded along a shuffled order, or one-row files would be chosen at regular intervals.
-        order = np.random.default_rng((self._seed, 0)).permutation(len(group_rows))
-        self._origins = np.empty_like(group_rows)
-        self._origins[order] = np.cumsum(group_rows[order]) - group_rows[order]
+        order = np.random.default_rng((self.seed, 0)).permutation(len(self.sizes))
+        self._origins = np.empty_like(self.sizes)
+        self._origins[order] = np.cumsum(self.sizes[order]) - self.sizes[order]
 
     def __repr__(self) -> str:
-        return f"ByFraction({self._chosen} of {self._total}, {self._seed}, {self._validation})"
+        return f"ByFraction({self.chosen} of {self._total}, {self.seed}, {self.validation})"
 
     def group_rows(self) -> Array:
         origins = self._origins.astype(object)  # The products can pass 64 bits.
-        chosen: Array = self._share(origins, origins + self._group_rows.astype(object)).astype(np.int64)
-        return chosen if self._validation else self._group_rows - chosen
+        chosen: Array = self._share(origins, origins + self.sizes.astype(object)).astype(np.int64)
+        return chosen if self.validation else self.sizes - chosen
 
     def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
         blocks = range(start // _SPLIT_BLOCK_ROWS, (start + chunk.num_rows - 1) // _SPLIT_BLOCK_ROWS + 1)
         chosen = np.concatenate([self._block(group, block) for block in blocks])
-        kept: Array = chosen[start % _SPLIT_BLOCK_ROWS :][: chunk.num_rows] == self._validation
+        kept: Array = chosen[start % _SPLIT_BLOCK_ROWS :][: chunk.num_rows] == self.validation
         return kept
 
     def _share(self, start: Any, stop: Any) -> Any:
-        return stop * self._chosen // self._total - start * self._chosen // self._total
+        return stop * self.chosen // self._total - start * self.chosen // self._total
 
     def _block(self, group: int, block: int) -> Array:
-        rows = min(_SPLIT_BLOCK_ROWS, int(self._group_rows[group]) - block * _SPLIT_BLOCK_ROWS)
+        rows = min(_SPLIT_BLOCK_ROWS, int(self.sizes[group]) - block * _SPLIT_BLOCK_ROWS)
         start = int(self._origins[group]) + block * _SPLIT_BLOCK_ROWS
-        generator = np.random.default_rng((self._seed, 1, group, block))
+        generator = np.random.default_rng((self.seed, 1, group, block))
         chosen = np.zeros(rows, bool)
         chosen[generator.choice(rows, self._share(start, start + rows), replace=False, shuffle=False)] = True
         return chosen

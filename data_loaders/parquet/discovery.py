@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 from urllib.parse import unquote
 
@@ -209,9 +210,7 @@ def _logged_files(storage: Storage, log: str) -> Collection[str]:
             ) from None
 
     with ThreadPoolExecutor(_SINK_THREADS) as pool:
-        actions = dict(
-            pair for pairs in pool.map(read, [name for *_, name in batches[start:]]) for pair in pairs
-        )
+        actions = dict(chain.from_iterable(pool.map(read, [name for *_, name in batches[start:]])))
     return [url for url, action in actions.items() if action == "add"]
 
 

@@ -287,10 +287,8 @@ class WithoutNulls:
     columns: tuple[str, ...]
 
     def keep(self, chunk: pa.RecordBatch, group: int, start: int) -> Array:
-        kept = np.ones(chunk.num_rows, bool)
-        for name in self.columns:
-            kept &= ~rows_with_nulls(chunk.column(name))
-        return kept
+        nulls: Array = np.any([rows_with_nulls(chunk.column(name)) for name in self.columns], axis=0)
+        return ~nulls
 
 
 def _without_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> Dataset:

@@ -1,6 +1,7 @@
 """Petastorm's PyTorch loaders. Like the originals they refuse text and nulls."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -47,13 +48,14 @@ class _WholePasses(_ReaderOwner):
     As in Petastorm it has no `__len__`, since frameworks would take a length of 0 for an empty loader.
     """
 
-    def __init__(self, reader: Any, batch_size: int, shuffling_queue_capacity: int) -> None:
-        self.reader = reader
-        self.batch_size = batch_size
-        self.shuffling_queue_capacity = shuffling_queue_capacity
-        self._batches: Iterable[Rows] = NumpyDataLoader(reader, batch_size, shuffling_queue_capacity)
+    batch_size: int
+    shuffling_queue_capacity: int
+
+    def __post_init__(self) -> None:
+        self._batches = NumpyDataLoader(self.reader, self.batch_size, self.shuffling_queue_capacity)
 
 
+@dataclass(eq=False, repr=False)
 class DataLoader(_WholePasses):
     """Yields `collate_fn(rows)`. Leaving a `with` block stops the reader.
 
@@ -64,15 +66,10 @@ class DataLoader(_WholePasses):
         shuffling_queue_capacity: Rows to mix at a time. 0 keeps the order.
     """
 
-    def __init__(
-        self,
-        reader: Any,
-        batch_size: int = 1,
-        collate_fn: Callable[[list[dict[str, Any]]], Any] = decimal_friendly_collate,
-        shuffling_queue_capacity: int = 0,
-    ) -> None:
-        super().__init__(reader, batch_size, shuffling_queue_capacity)
-        self.collate_fn = collate_fn
+    reader: Any
+    batch_size: int = 1
+    collate_fn: Callable[[list[dict[str, Any]]], Any] = decimal_friendly_collate
+    shuffling_queue_capacity: int = 0
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._batches:
@@ -84,6 +81,7 @@ class DataLoader(_WholePasses):
                 yield self.collate_fn([dict(zip(batch, row, strict=True)) for row in rows])
 
 
+@dataclass(eq=False, repr=False)
 class BatchedDataLoader(_WholePasses):
     """Yields `{column: tensor}`. Leaving a `with` block stops the reader.
 
@@ -92,21 +90,17 @@ class BatchedDataLoader(_WholePasses):
         transform_fn: Makes the tensor from one column of one batch, a NumPy array.
     """
 
-    def __init__(
-        self,
-        reader: Any,
-        batch_size: int = 1,
-        transform_fn: Callable[[Any], Any] | None = None,
-        shuffling_queue_capacity: int = 0,
-    ) -> None:
-        super().__init__(reader, batch_size, shuffling_queue_capacity)
-        self.transform_fn = transform_fn
+    reader: Any
+    batch_size: int = 1
+    transform_fn: Callable[[Any], Any] | None = None
+    shuffling_queue_capacity: int = 0
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self._batches:
             yield _tensors(batch, self.transform_fn)
 
 
+@dataclass(eq=False, repr=False)
 class InMemBatchedDataLoader(_ReaderOwner):
     """Loads rows when it is made, stops the reader, and yields `{column: tensor}` from memory.
 
@@ -117,35 +111,28 @@ class InMemBatchedDataLoader(_ReaderOwner):
         rows_capacity: The most rows to load.
     """
 
-    def __init__(
-        self,
-        reader: Any,
-        batch_size: int = 1,
-        transform_fn: Callable[[Any], Any] | None = None,
-        num_epochs: int = 1,
-        seed: int = 0,
-        rows_capacity: int = 1024,
-        shuffle: bool = False,
-    ) -> None:
-        self.reader = reader
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.transform_fn = transform_fn
-        self._num_epochs = whole_number("num_epochs", num_epochs, 1)
-        self._seed = whole_number("seed", seed, 0)
-        self._shuffle = shuffle
-        capacity = whole_number("rows_capacity", rows_capacity, 1)
-        try:
+    reader: Any
+    batch_size: int = 1
+    transform_fn: Callable[[Any], Any] | None = None
+    num_epochs: int = 1
+    seed: int = 0
+    rows_capacity: int = 1024
+    shuffle: bool = False
+
+    def __post_init__(self) -> None:
+        self.batch_size = whole_number("batch_size", self.batch_size, 1)
+        whole_number("num_epochs", self.num_epochs, 1)
+        whole_number("seed", self.seed, 0)
+        capacity = whole_number("rows_capacity", self.rows_capacity, 1)
+        with self:  # The end of the block stops the reader.
             # Rows are stacked a few at a time, since they take far more memory as Python objects.
-            self._rows = next(recut(read_batches(reader, min(capacity, 1024), 0, ()), [capacity]), {})
-        finally:
-            reader.stop()
-            reader.join()
+            self._rows = next(recut(read_batches(self.reader, min(capacity, 1024), 0, ()), [capacity]), {})
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for epoch in range(self._num_epochs):
+        for epoch in range(self.num_epochs):
             order = np.arange(row_count(self._rows))
-            if self._shuffle:
-                np.random.default_rng((self._seed, epoch)).shuffle(order)
+            if self.shuffle:
+                np.random.default_rng((self.seed, epoch)).shuffle(order)
             for start in range(0, len(order), self.batch_size):
                 batch = restacked(take(self._rows, order[start : start + self.batch_size]))
                 yield _tensors(batch, self.transform_fn)

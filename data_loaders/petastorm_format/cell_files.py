@@ -29,6 +29,7 @@ MAX_CELL_BYTES = 2**30
 _MAX_HEADER_BYTES = 10_000  # NumPy's own bound.
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _RGB = 2
+_DEEP_RGB = bytes([16, _RGB])  # The bit depth and the colour type in a PNG's header.
 _SUBTRACT_LEFT = 1
 _FORMATS = {"png": "PNG", "jpeg": "JPEG", "jpg": "JPEG"}
 _PNG_START = _SIGNATURE + b"\x00\x00\x00\rIHDR"
@@ -111,7 +112,7 @@ def decode_image(data: bytes) -> NDArray[Any]:
     if data[:16] == _PNG_START:
         width, height = struct.unpack(">II", data[16:24])
         _check_pixels(width, height)
-        if _is_deep_rgb(data):
+        if data[24:26] == _DEEP_RGB:
             high, low = map(decode_image, _halves(data, width, height))
             return np.asarray(high.astype(np.uint16) << 8 | low)
     pillow = _pillow()
@@ -141,10 +142,6 @@ def _pillow() -> Any:
         raise ImportError(
             'Image columns need Pillow. Run: pip install "horovod-spark-ext[images]"'
         ) from error
-
-
-def _is_deep_rgb(png: bytes) -> bool:
-    return png[24:26] == bytes([16, _RGB])
 
 
 def _halves(png: bytes, width: int, height: int) -> list[bytes]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from io import BytesIO
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,7 @@ _SPARK_TYPES = {
     "str": "StringType",
     "bytes": "StringType",
 }
+_IDENTITY = attrgetter("name", "numpy_dtype", "shape", "nullable")  # What makes two fields equal.
 
 
 class DecodeFieldError(ValueError, RuntimeError):
@@ -77,17 +79,13 @@ class UnischemaField(NamedTuple):
     nullable: bool = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, UnischemaField) and _identity(self) == _identity(other)
+        return isinstance(other, UnischemaField) and _IDENTITY(self) == _IDENTITY(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
         return hash(self.name)
-
-
-def _identity(field: UnischemaField) -> tuple[Any, ...]:
-    return field.name, field.numpy_dtype, field.shape, field.nullable
 
 
 class Unischema:

@@ -8,7 +8,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -222,30 +222,23 @@ class Cursor:
             start += rows
 
 
-class _Delivered(NamedTuple):
+class _Delivered:
     """A window without the ranges that deliver nothing."""
 
-    ranges: list[RowRange]
-    size: int
-    sources: Array | None  # The delivered rows' ascending positions in the ranges. None means all rows.
-    places: Array | None  # Where each delivered row goes in the result.
-
-    @classmethod
-    def of(cls, window: Window) -> "_Delivered":
-        rows = window.rows
-        until = rows if window.until is None else window.until
-        if until - window.skip == rows:
-            return cls(window.ranges, rows, None, window.places)
-        places = np.arange(rows) if window.places is None else window.places
-        kept = (places >= window.skip) & (places < until)
-        lengths = np.array([piece.stop - piece.start for piece in window.ranges])
-        needed = np.logical_or.reduceat(kept, np.cumsum(lengths) - lengths)
-        return cls(
-            list(itertools.compress(window.ranges, needed)),
-            until - window.skip,
-            np.flatnonzero(kept[np.repeat(needed, lengths)]),
-            None if window.places is None else places[kept] - window.skip,
-        )
+    def __init__(self, window: Window) -> None:
+        until = window.rows if window.until is None else window.until
+        self.ranges, self.size = window.ranges, until - window.skip
+        self.places = window.places  # Where each delivered row goes in the result.
+        # The delivered rows' ascending positions in the ranges. None means all rows.
+        self.sources: Array | None = None
+        if self.size != window.rows:
+            places = np.arange(window.rows) if window.places is None else window.places
+            kept = (places >= window.skip) & (places < until)
+            lengths = np.array([piece.stop - piece.start for piece in window.ranges])
+            needed = np.logical_or.reduceat(kept, np.cumsum(lengths) - lengths)
+            self.ranges = list(itertools.compress(window.ranges, needed))
+            self.places = None if window.places is None else places[kept] - window.skip
+            self.sources = np.flatnonzero(kept[np.repeat(needed, lengths)])
 
     def among(self, start: int, stop: int) -> tuple[slice, Array | None]:
         """Which delivered rows lie between two positions in the ranges, and where, unless they are all."""
@@ -271,7 +264,7 @@ class _WindowLoader:
         self._waiting: dict[tuple[int, int], Cursor] = {}
 
     def load(self, window: Window) -> Rows:
-        delivered = _Delivered.of(window)
+        delivered = _Delivered(window)
         size, columns = delivered.size, self._dataset.columns
         rows: Rows = {
             name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
@@ -339,7 +332,9 @@ class _WindowLoader:
                     values = self._decode(name, chunk, group)
                     target[where] = values if picked is None else values[picked]
                 for names, block in zip(self._alike, blocks, strict=True):
-                    if (lines := _as_block(chunk, names)) is None:
+                    lines = column_lines(chunk.select(names))
+                    # A null, NaN or infinity is reported for its own column.
+                    if lines is None or any(non_finite(lines)):
                         lines = np.stack([self._decode(name, chunk, group) for name in names])
                     block[:, span] = lines if picked is None else lines[:, picked]
                 cells = {name: _widened(chunk.column(name)) for name in self._pipeline.deferred}
@@ -371,9 +366,3 @@ def _alike_scalars(dataset: Dataset) -> list[list[str]]:
         if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
             groups[column.dtype].append(name)
     return [names for names in groups.values() if len(names) >= _FEWEST_BLOCK_COLUMNS]
-
-
-def _as_block(chunk: pa.RecordBatch, names: list[str]) -> Array | None:
-    """The columns as a block. None if they hold a null, NaN or infinity, which are reported by column."""
-    block = column_lines(chunk.select(names))
-    return None if block is None or any(non_finite(block)) else block

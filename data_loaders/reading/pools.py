@@ -237,8 +237,7 @@ class ProcessFunction(Generic[T, R]):
         self._idle.put((process, connection))
         if trace is not None:
             raise value from ChildTraceback(trace)
-        result: R = value
-        return result
+        return cast(R, value)
 
     def close(self) -> None:
         with self._lock:

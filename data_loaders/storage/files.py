@@ -163,11 +163,7 @@ def write_bytes(
 ) -> None:
     """Create or replace a file and its parent folders. Readers see all of it or none of it.
 
-    Args:
-        fs: The file system.
-        path: The file.
-        data: Its content.
-        guard: Cancels the write by raising. It runs as late as the file system allows.
+    `guard` cancels the write by raising. It runs as late as the file system allows.
     """
     with _whole_file(fs, path) as target:
         if target == path:
