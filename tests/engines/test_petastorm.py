@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import gc
 import itertools
 import threading
 from collections import Counter
@@ -159,6 +160,23 @@ def test_a_streamed_shard_is_read_by_petastorms_pool_which_stops_with_the_reader
     for thread in set(threading.enumerate()) - before:
         thread.join(60)
         assert not thread.is_alive()
+
+
+def test_a_dropped_validation_reader_stops_petastorm_without_the_garbage_collector(tmp_path, monkeypatch):
+    monkeypatch.setattr("data_loaders.reading.readers.WINDOW_BYTES", 1)
+    reader = PetastormValidationReader(numbered(tmp_path, [[10] * 4]), batch_size=2)
+    before = set(threading.enumerate())
+    next(reader)
+    started = [thread for thread in threading.enumerate() if thread not in before]
+    assert started
+    gc.disable()
+    try:
+        del reader
+        for thread in started:
+            thread.join(20)
+            assert not thread.is_alive()
+    finally:
+        gc.enable()
 
 
 def test_inmemory_cache_all_reads_the_files_once(tmp_path):
