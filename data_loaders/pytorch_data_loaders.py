@@ -5,7 +5,7 @@ int64. Text, bytes and rows of uneven shape arrive as lists.
 """
 
 import warnings
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
 from typing import Any
 
 from data_loaders.async_mixin import AsyncDataLoaderMixin
@@ -54,23 +54,27 @@ class PytorchInmemAsyncDataLoader(AsyncDataLoaderMixin, PytorchInmemDataLoader):
     """`PytorchInmemDataLoader` with prefetching. Pass arguments by keyword."""
 
 
-@dataclass(eq=False, repr=False)
 class PetastormBatchedDataLoader(BatchedDataLoader):
     """Petastorm's `BatchedDataLoader`, with the keywords that an estimator gives a `data_loader_class`.
 
     An iteration is the whole reader: `name`, `limit_step_per_epoch` and `verbose` have no effect.
     """
 
-    _: KW_ONLY
-    name: str = ""
-    limit_step_per_epoch: int = -1
-    verbose: bool = False
-
-    def __post_init__(self) -> None:
-        if self.name or self.limit_step_per_epoch != -1 or self.verbose:
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        transform_fn: Callable[[Any], Any] | None = None,
+        shuffling_queue_capacity: int = 0,
+        *,
+        name: str = "",
+        limit_step_per_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        if name or limit_step_per_epoch != -1 or verbose:
             warnings.warn(
                 "name, limit_step_per_epoch and verbose have no effect on PetastormBatchedDataLoader. "
                 "PytorchDataLoader honours them.",
-                stacklevel=3,
+                stacklevel=2,
             )
-        super().__post_init__()
+        super().__init__(reader, batch_size, transform_fn, shuffling_queue_capacity)

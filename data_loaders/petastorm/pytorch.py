@@ -1,6 +1,6 @@
 """Petastorm's PyTorch loaders. Like the originals they refuse text and nulls."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -48,14 +48,13 @@ class _WholePasses(_ReaderOwner):
     As in Petastorm it has no `__len__`, since frameworks would take a length of 0 for an empty loader.
     """
 
-    batch_size: int
-    shuffling_queue_capacity: int
+    def __init__(self, reader: Any, batch_size: int, shuffling_queue_capacity: int) -> None:
+        self.reader = reader
+        self.batch_size = batch_size
+        self.shuffling_queue_capacity = shuffling_queue_capacity
+        self._batches: Iterable[Rows] = NumpyDataLoader(reader, batch_size, shuffling_queue_capacity)
 
-    def __post_init__(self) -> None:
-        self._batches = NumpyDataLoader(self.reader, self.batch_size, self.shuffling_queue_capacity)
 
-
-@dataclass(eq=False, repr=False)
 class DataLoader(_WholePasses):
     """Yields `collate_fn(rows)`. Leaving a `with` block stops the reader.
 
@@ -66,10 +65,15 @@ class DataLoader(_WholePasses):
         shuffling_queue_capacity: Rows to mix at a time. 0 keeps the order.
     """
 
-    reader: Any
-    batch_size: int = 1
-    collate_fn: Callable[[list[dict[str, Any]]], Any] = decimal_friendly_collate
-    shuffling_queue_capacity: int = 0
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        collate_fn: Callable[[list[dict[str, Any]]], Any] = decimal_friendly_collate,
+        shuffling_queue_capacity: int = 0,
+    ) -> None:
+        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        self.collate_fn = collate_fn
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._batches:
@@ -81,7 +85,6 @@ class DataLoader(_WholePasses):
                 yield self.collate_fn([dict(zip(batch, row, strict=True)) for row in rows])
 
 
-@dataclass(eq=False, repr=False)
 class BatchedDataLoader(_WholePasses):
     """Yields `{column: tensor}`. Leaving a `with` block stops the reader.
 
@@ -90,10 +93,15 @@ class BatchedDataLoader(_WholePasses):
         transform_fn: Makes the tensor from one column of one batch, a NumPy array.
     """
 
-    reader: Any
-    batch_size: int = 1
-    transform_fn: Callable[[Any], Any] | None = None
-    shuffling_queue_capacity: int = 0
+    def __init__(
+        self,
+        reader: Any,
+        batch_size: int = 1,
+        transform_fn: Callable[[Any], Any] | None = None,
+        shuffling_queue_capacity: int = 0,
+    ) -> None:
+        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        self.transform_fn = transform_fn
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self._batches:
