@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -90,7 +90,10 @@ class Steps:
         self._replicas, self._model, self._phase = replicas, replicas.model, phase
         # A tf.function of the user's may ask for XLA, which cannot hold an op that runs between processes.
         self._step = step or (untraced if replicas.size > 1 else getattr)(self._model, f"{phase}_step")
-        self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and keras.config.backend() == "tensorflow"
+        is_tensorflow = keras.config.backend() == "tensorflow"
+        self._by_size = len(keras.tree.flatten(first[1:2])) > 1 and is_tensorflow
+        # Only a graph hides its collective operations. On torch, a step may compute for any time.
+        self._time_limit = replicas.collectives.time_limit if is_tensorflow else nullcontext
         self._functions = {} if self._by_size else {None: self._compile()}
 
     def __call__(self, data: Any) -> Any:
@@ -100,7 +103,7 @@ class Steps:
             if self._phase == "test" and len(self._functions) == _MAX_TRACES:
                 return self._step(data)
             self._functions[rows] = self._compile()
-        with self._replicas.collectives.time_limit():
+        with self._time_limit():
             return self._functions[rows]([data])
 
     def _compile(self) -> Any:
