@@ -18,7 +18,7 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,9 +59,11 @@ class Archive:
 
         With ``check``, a subclassed model is loaded again, and refused if it comes back with other layers.
         """
-        quiet = nullcontext() if model.built else _unbuilt_allowed()
-        with _local_file() as path, saveable(model) as found:
-            with _needing_config(f"the model {model.name!r}"), quiet:
+        with local_file() as path, configs.saveable(model) as found, ExitStack() as undo:
+            if not model.built:
+                undo.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
+            with _needing_config(f"the model {model.name!r}"):
                 keras.saving.save_model(model, path)
             data = path.read_bytes()
         config = read_member(data, "config.json") or b""
@@ -85,15 +87,16 @@ class Archive:
     def load(self, *, compile: bool = True) -> Any:
         """Make a new model. With ``compile`` it has the saved optimizer, losses and metrics too."""
         omitted = json.loads(read_member(self.data, _OMITTED) or b"")
-        with _local_file(self.data) as path, _dtype_policy(omitted["dtype_policy"]):
+        with local_file(self.data) as path, ExitStack() as undo:
+            undo.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
+            keras.config.set_dtype_policy(omitted["dtype_policy"])  # For this thread only.
             # The archive comes with pickles, so there is nothing left for safe mode to guard.
             load = functools.partial(keras.saving.load_model, path, dict(self.objects), safe_mode=False)
             frozen, state = omitted.get("frozen_weights", []), self._compile_state()
             if all(omitted["trainable"]) and not frozen and state is None:
                 return load(compile=compile)
             model = load(compile=False) if state is None else self._load_with_data(path, state)
-            configs.freeze(model, omitted["trainable"])
-            configs.freeze_weights(model, frozen)
+            configs.freeze(model, omitted["trainable"], frozen)
             # The optimizer is built for the trainable weights, so its state is loaded after freezing.
             if compile and self._compile_again(model) and model.built:
                 model.load_weights(path)
@@ -284,13 +287,6 @@ def _untracked(value: Any) -> Any:
     return value
 
 
-@contextmanager
-def saveable(model: Any) -> Iterator[dict[str, Any]]:
-    """Within the block Keras can save ``model`` faithfully. Yields the custom objects for loading it."""
-    with configs.named_objects(model) as objects, configs.completed_configs(model):
-        yield objects
-
-
 def read_member(data: bytes, name: str) -> bytes | None:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         return archive.read(name) if name in archive.namelist() else None
@@ -323,12 +319,6 @@ def with_members(data: bytes, members: Mapping[str, bytes]) -> bytes:
         for name, content in members.items():
             archive.writestr(name, content)
     return buffer.getvalue()
-
-
-def load_weights(model: Any, data: bytes) -> None:
-    """Give ``model`` and its optimizer the variables in a ``.keras`` file."""
-    with _local_file(data) as path:
-        model.load_weights(path)
 
 
 def dumps(value: Any, model: Any, *, refers: bool = False, optimizer: Any = None) -> bytes:
@@ -401,24 +391,8 @@ def _needing_config(what: str, *more: type[Exception]) -> Iterator[None]:
 
 
 @contextmanager
-def _unbuilt_allowed() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
-        yield
-
-
-@contextmanager
-def _dtype_policy(name: str) -> Iterator[None]:
-    before = keras.config.dtype_policy()
-    keras.config.set_dtype_policy(name)  # For this thread only.
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(before)
-
-
-@contextmanager
-def _local_file(data: bytes | None = None) -> Iterator[Path]:
+def local_file(data: bytes | None = None) -> Iterator[Path]:
+    """A temporary ``.keras`` path that holds ``data``, if any. Keras saves and loads only by path."""
     with tempfile.TemporaryDirectory(prefix="horovod-spark-ext-") as folder:
         path = Path(folder, "model.keras")
         if data is not None:

@@ -94,12 +94,15 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
     return restore
 
 
-def freeze(model: Any, trainable: Sequence[bool]) -> None:
-    """Set ``trainable`` on each of ``layers_in(model)``. ``check_layers`` reports another layer count."""
+def freeze(model: Any, trainable: Sequence[bool], weights: Sequence[Sequence[int]] = ()) -> None:
+    """Set ``trainable`` on each of ``layers_in(model)``, and freeze the ``frozen_weights`` in ``weights``."""
     layers = layers_in(model)
-    for layer, flag in zip(layers, trainable, strict=True) if len(layers) == len(trainable) else ():
-        if layer.trainable != flag:
-            layer.trainable = flag
+    if len(layers) == len(trainable):  # If not, `check_layers` reports it.
+        for layer, flag in zip(layers, trainable, strict=True):
+            if layer.trainable != flag:
+                layer.trainable = flag
+    for index, position in weights:
+        internals.weights_created_trainable(layers[index])[position].trainable = False
 
 
 def frozen_weights(model: Any) -> list[list[int]]:
@@ -110,12 +113,6 @@ def frozen_weights(model: Any) -> list[list[int]]:
         for position, weight in enumerate(internals.weights_created_trainable(layer))
         if layer.trainable and not weight.trainable
     ]
-
-
-def freeze_weights(model: Any, frozen: Sequence[Sequence[int]]) -> None:
-    layers = layers_in(model)
-    for index, position in frozen:
-        internals.weights_created_trainable(layers[index])[position].trainable = False
 
 
 @contextmanager
@@ -179,17 +176,15 @@ def _copy(function: FunctionType) -> FunctionType:
 
 
 @contextmanager
-def completed_configs(model: Any) -> Iterator[None]:
-    """Let each subclassed model with no ``get_config`` save the arguments that it kept as attributes.
-
-    Keras records a layer's arguments by itself, but not a model's.
-    """
-    with ExitStack() as undo:
+def saveable(model: Any) -> Iterator[dict[str, Any]]:
+    """Within the block Keras can save ``model`` faithfully. Yields the custom objects for loading it."""
+    with named_objects(model) as objects, ExitStack() as undo:
+        # Keras records a layer's arguments by itself, but not a model's. Those are read from its attributes.
         for each in filter(is_subclassed, parts(model)):
             if type(each).get_config is keras.Model.get_config:
                 get_config = functools.partial(_config_from_attributes, each)
                 undo.enter_context(internals.replaced(each, "get_config", get_config))
-        yield
+        yield objects
 
 
 def _config_from_attributes(model: Any) -> dict[str, Any]:

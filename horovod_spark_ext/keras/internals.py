@@ -18,6 +18,8 @@ from keras.src.saving.serialization_lib import ObjectSharingScope
 EMA_SWAP_FLAG = "_ema_weights_in_model"
 # An optimizer saves its variables by position: its step counter, and then its rate if that is a number.
 RATE_POSITION = 1
+# A scope in which a layer that a config names twice is made once. Only `load_model` enters it.
+sharing_objects = ObjectSharingScope
 
 
 @contextmanager
@@ -31,11 +33,6 @@ def replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del attributes[name]
         attributes.update(before)
-
-
-def sharing_objects() -> Any:
-    """A scope in which a layer that a config names twice is made once. Only ``load_model`` enters it."""
-    return ObjectSharingScope()
 
 
 def variable_base() -> Any:

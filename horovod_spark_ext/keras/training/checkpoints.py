@@ -26,7 +26,7 @@ from data_loaders.storage import files
 from horovod_spark_ext.keras import archive, internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import UserCallbacks
-from horovod_spark_ext.keras.configs import layers_in, snapshot, untraced
+from horovod_spark_ext.keras.configs import layers_in, saveable, snapshot, untraced
 from horovod_spark_ext.keras.optimizers import (
     LearningRates,
     applied_optimizers,
@@ -140,7 +140,8 @@ class Checkpoints:
             if reason := _difference(saved, _outline(self._model), may_unfreeze=not self.this_fit):
                 raise self._refusal(reason)
         try:
-            archive.load_weights(self._model, data)
+            with archive.local_file(data) as path:
+                self._model.load_weights(path)
         except ValueError as error:
             raise self._refusal(f"Keras said: {error}") from error
 
@@ -231,7 +232,7 @@ class Checkpoints:
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
-        with self._as_given(), archive.saveable(self._model):
+        with self._as_given(), saveable(self._model):
             yield
 
 
