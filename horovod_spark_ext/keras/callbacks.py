@@ -16,6 +16,7 @@ from horovod_spark_ext.keras.configs import freeze, is_users, layers_in
 from horovod_spark_ext.keras.inputs import as_array
 from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
 from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.training.feed import has_state_dict
 
 __all__ = [
     "BestModelCheckpoint",
@@ -341,7 +342,7 @@ class UserCallbacks:
         self._save_periods = [period for period in periods if isinstance(period, int)]
         self.by_key: dict[str, Any] = {}  # A later fit finds a callback by its key, even if others are added.
         for each in self.on_this_rank:
-            if isinstance(each, _STATEFUL) or _has_state_dict(each) or hasattr(each, "filepath"):
+            if isinstance(each, _STATEFUL) or has_state_dict(each) or hasattr(each, "filepath"):
                 key = type(each).__name__
                 key += f" {each.monitor} {each.mode}" if isinstance(each, _MONITORS) else ""
                 while key in self.by_key:
@@ -374,7 +375,7 @@ class UserCallbacks:
             for name, value in state.get("callbacks", {}).get(key, {}).items():
                 if name != "state_dict":
                     setattr(callback, name, value)
-                elif _has_state_dict(callback):
+                elif has_state_dict(callback):
                     callback.load_state_dict(value)
             if getattr(callback, "restore_best_weights", False) and f"{key} 0" in best:
                 callback.best_weights = [best[f"{key} {index}"] for index in range(len(self._model.weights))]
@@ -407,14 +408,10 @@ class UserCallbacks:
         return [bool(each.trainable) for each in layers_in(self._model)]
 
 
-def _has_state_dict(callback: Any) -> bool:
-    return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
-
-
 def _state_of(callback: Any) -> dict[str, Any]:
     values = {name: getattr(callback, name, None) for name in _STATE if isinstance(callback, _STATEFUL)}
     state = {name: np.asarray(value).item() for name, value in values.items() if value is not None}
-    if _has_state_dict(callback):
+    if has_state_dict(callback):
 
         def as_plain(value: Any) -> Any:
             if isinstance(value, np.ndarray | np.generic):

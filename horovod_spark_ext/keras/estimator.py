@@ -30,7 +30,7 @@ from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.keras.training.checkpoints import layer_kinds, loss_kinds, saved_files, state_in
 from horovod_spark_ext.keras.training.steps import sums_loss
-from horovod_spark_ext.keras.training.trainer import Evaluator, Trained, Trainer, engine_module
+from horovod_spark_ext.keras.training.trainer import Evaluator, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.spark_ml import checks
@@ -301,12 +301,12 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))
 
     def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
-        trained: Trained = outcome.trained
-        for each in trained.saved_files:
+        trained, files = outcome.trained
+        for each in files:
             each.fetch(job.run)
         return {
-            "model": trained.archive.load(),
-            "custom_objects": {**trained.archive.objects, **self.getCustomObjects()},
+            "model": trained.load(),
+            "custom_objects": {**trained.objects, **self.getCustomObjects()},
             "_floatx": keras.config.floatx(),
         }
 

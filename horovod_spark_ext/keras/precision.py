@@ -28,6 +28,7 @@ class Precision:
         self._model, self._dtype, self._policy = model, dtype, f"mixed_{dtype}"
         self._layers: list[Any] = []
         self._scaler: Any = None
+        self._scale_variables: list[Any] = []
         if dtype is None:
             return
         self._layers = self._choose_layers()
@@ -40,6 +41,7 @@ class Precision:
             # A user's optimizer may make its variables again at each call of `build`.
             with replaced(optimizer, "build", lambda _: None) if optimizer.built else nullcontext():
                 self._scaler.build(model.trainable_variables)
+            self._scale_variables = [self._scaler.dynamic_scale, self._scaler.step_counter]
         self._switch(mixed=True)
         try:
             model(x)
@@ -57,14 +59,11 @@ class Precision:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the loss scale, and the steps since it last changed."""
-        return {"loss_scale": [each.numpy().item() for each in self._scale_variables()] or None}
+        return {"loss_scale": [each.numpy().item() for each in self._scale_variables] or None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for variable, value in zip(self._scale_variables(), state.get("loss_scale") or (), strict=False):
+        for variable, value in zip(self._scale_variables, state.get("loss_scale") or (), strict=False):
             variable.assign(value)
-
-    def _scale_variables(self) -> list[Any]:
-        return [] if self._scaler is None else [self._scaler.dynamic_scale, self._scaler.step_counter]
 
     def _switch(self, *, mixed: bool) -> None:
         if self._dtype is None:

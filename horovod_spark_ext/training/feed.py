@@ -293,7 +293,7 @@ class Cursor:
         latest = self._positions[0] if self._positions and self._positions[0].batch == batch else None
         if latest is None or not self._steps_match_batches:
             return {"origin": asdict(self._origin), "reader": None}
-        if _has_state(self._loader):
+        if has_state_dict(self._loader):
             origin = self._snapshot if latest.loader is None else latest
         else:
             # A loader that has yielded one batch for each that it read holds no rows back.
@@ -302,7 +302,7 @@ class Cursor:
 
     def _restore(self, loader: Any) -> None:
         self._loader = loader
-        if self._origin.loader is not None and _has_state(loader):
+        if self._origin.loader is not None and has_state_dict(loader):
             loader.load_state_dict(pickle.loads(base64.b64decode(self._origin.loader)))
 
     def _hook(self, loader: Any) -> None:
@@ -337,7 +337,7 @@ class Cursor:
             read = reader["batches"] - self._origin.reader["batches"]
             if read != self._made - self._origin.batch:
                 self._first_uneven = min(self._first_uneven, self._made)
-        if with_state and _has_state(self._loader) and self._is_saved(self._made):
+        if with_state and has_state_dict(self._loader) and self._is_saved(self._made):
             state = base64.b64encode(pickle.dumps(self._loader.state_dict())).decode()
         self._positions.append(LoaderPosition(self._made, reader, state))
 
@@ -358,8 +358,9 @@ def rows_read(state: Mapping[str, Any]) -> int | None:
     return None if state["reader"] is None else int(state["reader"]["row"])
 
 
-def _has_state(loader: object) -> bool:
-    return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+def has_state_dict(owner: object) -> bool:
+    """Tell whether a user's loader or callback can save and restore its state."""
+    return all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 class Feed:

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.collectives import Collectives, Compression
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import snapshot
 from horovod_spark_ext.training.fit_state import random_state, set_random_state
@@ -24,8 +24,9 @@ class Replicas(ABC):
     Each of Keras's back ends has a subclass, in a module of its own, so that a worker imports one library.
     """
 
-    def __init__(self, model: Any, collectives: Collectives) -> None:
+    def __init__(self, model: Any, collectives: Collectives, compression: Compression) -> None:
         self.model, self.collectives = model, collectives
+        self._half = compression is Compression.fp16
         self.rank, self.size = collectives.rank, collectives.size
         # After `reduce_metrics`, it gives the metrics this rank's own state again, to go on counting.
         self.restore_local_metrics = snapshot([])

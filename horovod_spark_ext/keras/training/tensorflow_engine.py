@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from horovod_spark_ext.collectives import Collectives, Compression
 from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
@@ -39,15 +38,11 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Re
         if not context.in_driver:
             # A traced op keeps the seed that it was traced with, so this cannot be done for each epoch.
             tf.random.set_seed((job.run.seed + context.rank) % 2**31)
-        yield partial(_TensorFlowReplicas, collectives=collectives, half=job.compression is Compression.fp16)
+        yield partial(_TensorFlowReplicas, collectives=collectives, compression=job.compression)
 
 
 class _TensorFlowReplicas(Replicas):
     collectives: Any  # Either of TensorFlow's engines, which both have `allgather`.
-
-    def __init__(self, model: Any, collectives: Collectives, *, half: bool) -> None:
-        super().__init__(model, collectives)
-        self._half = half
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:

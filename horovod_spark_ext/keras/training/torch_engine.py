@@ -32,14 +32,13 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Re
         keras.device(str(device)),
         open_collectives(job.collective, context, device) as collectives,
     ):
-        half = job.compression is Compression.fp16
-        yield partial(_TorchReplicas, collectives=collectives, device=device, half=half)
+        yield partial(_TorchReplicas, collectives=collectives, compression=job.compression, device=device)
 
 
 class _TorchReplicas(Replicas):
-    def __init__(self, model: Any, collectives: Collectives, device: torch.device, *, half: bool) -> None:
-        super().__init__(model, collectives)
-        self._device, self._averager = device, GradientAverager(collectives, half=half)
+    def __init__(self, model: Any, collectives: Collectives, compression: Compression, device: Any) -> None:
+        super().__init__(model, collectives, compression)
+        self._device, self._averager = device, GradientAverager(collectives, half=self._half)
         # Once there is a process group, Keras wraps the model in DistributedDataParallel, which misses a
         # custom train_step, and reduces each metric variable at each step. It does neither after this.
         internals.disable_ddp(model)

@@ -90,15 +90,9 @@ class Evaluator(_Worker):
 
 
 @dataclass(frozen=True)
-class Trained:
-    """The network, and the checkpoint callbacks' files, which the driver must ``fetch``."""
-
-    archive: Archive
-    saved_files: Sequence[SavedFiles] = ()
-
-
-@dataclass(frozen=True)
 class Trainer(_Worker):
+    """Its outcome's ``trained`` is the network's ``Archive``, and the ``SavedFiles`` to ``fetch``."""
+
     callbacks: bytes = field(repr=False)  # What `split_callbacks` returned.
     prefetch: int
     saved_files: Mapping[int, SavedFiles]
@@ -123,7 +117,7 @@ class Trainer(_Worker):
             model(first[0])
         recipe.build_optimizer(model)
         if not job.epochs:
-            return Outcome(Trained(Archive.of(model, recipe.archive.objects, check=False)), {})
+            return Outcome((Archive.of(model, recipe.archive.objects, check=False), []), {})
 
         start_schedules(others, model, job.lr_scale, replicas.size if self.batch_grows else job.lr_scale)
         callbacks = UserCallbacks(others, selector, replicas)
@@ -133,7 +127,7 @@ class Trainer(_Worker):
         _Lockstep(job, replicas, checkpoints, callbacks, train, val).fit()
         if replicas.rank != 0:
             return None
-        trained = Trained(checkpoints.result(recipe.archive.objects), list(self.saved_files.values()))
+        trained = checkpoints.result(recipe.archive.objects), list(self.saved_files.values())
         return Outcome(trained, checkpoints.history, checkpoints.fit_state.epoch_metrics)
 
 
