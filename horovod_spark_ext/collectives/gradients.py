@@ -35,17 +35,14 @@ class GradientAverager:
         """Replace each ``.grad`` by its mean. Returns whether any rank set ``flag``, which is sent too."""
         if self._collectives.size == 1:
             return flag
-        self._classify([parameter for parameter in parameters if id(parameter) not in self._is_sparse])
+        if new := [parameter for parameter in parameters if id(parameter) not in self._is_sparse]:
+            own = [parameter.grad is not None and parameter.grad.is_sparse for parameter in new]
+            for parameter, *seen in zip(new, *self._collectives.allgather_object(own), strict=True):
+                self._is_sparse[id(parameter)] = any(seen)
         with torch.no_grad():
             if sparse := [parameter for parameter in parameters if self._is_sparse[id(parameter)]]:
                 self._average_sparse(sparse)
             return self._average_dense([each for each in parameters if not self._is_sparse[id(each)]], flag)
-
-    def _classify(self, new: list[torch.Tensor]) -> None:
-        if new:
-            own = [parameter.grad is not None and parameter.grad.is_sparse for parameter in new]
-            for parameter, *seen in zip(new, *self._collectives.allgather_object(own), strict=True):
-                self._is_sparse[id(parameter)] = any(seen)
 
     def _average_dense(self, parameters: list[torch.Tensor], flag: bool) -> bool:
         used = [parameter.grad is not None for parameter in parameters]

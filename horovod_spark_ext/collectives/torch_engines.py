@@ -87,9 +87,6 @@ class TorchCollectives(Collectives):
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), root)
         return memoryview(buffer)
 
-    def barrier(self) -> None:
-        self.allreduce(torch.zeros(1, device="cpu"))
-
     def close(self) -> None:
         if self._has_group and dist.is_initialized():
             dist.destroy_process_group()

@@ -37,7 +37,9 @@ _named: ContextVar[dict[str, str] | None] = ContextVar("named_modules", default=
 _registering = threading.RLock()
 
 
-class _Reduced:
+class Reduced:
+    """Pickles as ``recipe``, a function and its arguments, and so loads as that call's result."""
+
     def __init__(self, recipe: Any) -> None:
         self._recipe = recipe
 
@@ -64,7 +66,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle 3.1.3 drops file names, so a traceback could not show the lines of the user's script.
         if type(obj) is CodeType:
-            code = _Reduced(self.dispatch_table[CodeType](obj))
+            code = Reduced(self.dispatch_table[CodeType](obj))
             return methodcaller("replace", co_filename=obj.co_filename), (code,)
         if (module := self._edited_module(obj)) is None:
             recipe = super().reducer_override(obj)

@@ -94,8 +94,12 @@ class PackedScorer:
 
     def copy(self) -> Scorer:
         """Unpickle a new scorer, which uses the CPU."""
-        scorer: Scorer = pickling.load_payload(self.data or _distributed_file(self.file_name))
-        return scorer
+        data = self.data
+        if not data:
+            from pyspark import SparkFiles  # A client may be installed without it.
+
+            data = Path(SparkFiles.get(self.file_name)).read_bytes()
+        return cast(Scorer, pickling.load_payload(data))
 
     def shared(self) -> Scorer:
         """Return this process's scorer, for use in a Spark task."""
@@ -116,23 +120,10 @@ class PackedScorer:
             return _loaded[key]
 
 
-def _distributed_file(name: str) -> bytes:
-    from pyspark import SparkFiles  # A client may be installed without it.
-
-    return Path(SparkFiles.get(name)).read_bytes()
-
-
-class _Carried:
-    def __init__(self, value: object) -> None:
-        self._data = pickling.dump_payload(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickling.load_payload, (self._data,)
-
-
 def carried(value: T) -> T:
     """Pickle ``value`` with our pickler, which sends edited modules too, behind a stand-in for pyspark's."""
-    return cast(T, _Carried(value))
+    recipe = pickling.load_payload, (pickling.dump_payload(value),)
+    return cast(T, pickling.Reduced(recipe))
 
 
 def _context_of_task() -> WorkerContext:

@@ -36,7 +36,9 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Re
 
 
 class _TorchReplicas(Replicas):
-    def __init__(self, model: Any, collectives: Collectives, compression: Compression, device: Any) -> None:
+    def __init__(
+        self, model: Any, collectives: Collectives, compression: Compression, device: torch.device
+    ) -> None:
         super().__init__(model, collectives, compression)
         self._device, self._averager = device, GradientAverager(collectives, half=self._half)
         # Once there is a process group, Keras wraps the model in DistributedDataParallel, which misses a
