@@ -83,11 +83,6 @@ class ReaderOptions:
     # Set only on a worker, and only where the number of steps does not give the position in the rows.
     cursor: Cursor | None = None
 
-    @property
-    def is_mixed(self) -> bool:
-        """Whether the training rows come from a shuffled copy, and so in another order than the files'."""
-        return self.train.is_shuffled_copy
-
     def train_reader(self) -> BatchReader:
         """Open this rank's share of the training stream, at ``start_row``."""
         return _READERS[self.engine][0](

@@ -107,7 +107,9 @@ class FitState(_Progress):
         self._job, self._collectives = job, collectives
         options, size = job.reader_options, collectives.size
         rows, steps = options.train.num_rows, options.train_steps
-        self._setup = _Setup(job.run.fit_number, rows, size, job.lr_scale, steps, options.is_mixed)
+        self._setup = _Setup(
+            job.run.fit_number, rows, size, job.lr_scale, steps, options.train.is_shuffled_copy
+        )
         # A new run has the user's rates, which are not scaled yet.
         new_run = {"format_version": FORMAT_VERSION, **asdict(self._setup), "lr_scale": 1}
         self.load_state_dict(new_run if saved is None else saved)
@@ -139,7 +141,7 @@ class FitState(_Progress):
         self.is_new_fit = earlier.fit_number != job.run.fit_number
         self.lr_factor = job.lr_scale / earlier.lr_scale
         origin = self._loader_origin()
-        if earlier.dataset_rows != rows or earlier.is_mixed != options.is_mixed:
+        if earlier.dataset_rows != rows or earlier.is_mixed != self._setup.is_mixed:
             # The rows left in the old pass mean nothing in another stream, so start the next pass.
             self.first_row = self.first_row // earlier.dataset_rows * rows
             self.rows_trained, self.resizes = -(-self.rows_trained // earlier.dataset_rows) * rows, []
@@ -172,7 +174,7 @@ class FitState(_Progress):
         classes = self._job.data_module, options.data_loader_class
         loading: list[Any] = [self._setup.workers, options.batch_size, options.train.num_rows, options.passes]
         loading += [getattr(each, "__qualname__", None) for each in classes]
-        loading += [options.transformation is not None, options.seed, options.shuffle, options.is_mixed]
+        loading += [options.transformation is not None, options.seed, options.shuffle, self._setup.is_mixed]
         is_same, self.loading = self.loading == loading, loading
         if self.cursors and is_same and not (self.is_new_fit and options.passes is not None):
             own = self.cursors[self._collectives.rank]
