@@ -106,6 +106,21 @@ def test_a_keras_callback_may_call_horovod(regression):
     assert model.getEpochMetrics()[0]["total"] == 3
 
 
+@pytest.mark.release
+def test_a_keras_step_on_torch_may_compute_for_longer_than_the_timeout(regression):
+    import keras
+
+    class Slow(keras.Sequential):
+        def train_step(self, data):
+            if keras.config.backend() == "torch" and not int(self.optimizer.iterations):
+                time.sleep(12)
+            return super().train_step(data)
+
+    network = Slow([keras.Input((3,)), keras.layers.Dense(1)])
+    estimator = Keras().estimator(model=network, backend=LocalBackend(2, timeout=8), stall_timeout=120)
+    assert len(estimator.fit_on_parquet(**regression.paths).getEpochMetrics()) == 1
+
+
 def test_a_changed_message_from_a_peer_runs_no_code(tmp_path):
     for library in {"torch", Keras().estimator()._tensor_library()}:
         found = LocalBackend(2).run(programs.receive_changed_messages, ("horovod", library, tmp_path))
