@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Literal, TypeVar
+from typing import Literal
 
 from horovod_spark_ext.runtime.worker_context import bound
-
-T = TypeVar("T")
 
 
 class Clock:
@@ -48,14 +46,14 @@ class Spent:
 _spent: ContextVar[Spent | None] = ContextVar("time_spent", default=None)
 
 
-def timed(function: Callable[..., T], *args: Any) -> tuple[T, Spent]:
-    """The result of a call that trains, and where its time went."""
+@contextmanager
+def timed() -> Iterator[Spent]:
+    """Yield where the time of a block that trains goes. It is complete once the block has ended."""
     spent = Spent()
     with bound(_spent, spent):
-        result = function(*args)
+        yield spent
     if spent.began is not None:
         spent.training = perf_counter() - spent.began
-    return result, spent
 
 
 def begin_training() -> None:

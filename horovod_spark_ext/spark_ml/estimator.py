@@ -32,7 +32,7 @@ from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
-from horovod_spark_ext.spark_ml.retries import Attempts, Recovery, Trainer
+from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
@@ -43,7 +43,7 @@ from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
 from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError
-from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.job import Job, Outcome, Trainer
 from horovod_spark_ext.training.shapes import check_count
 
 M = TypeVar("M", bound=HorovodModel)

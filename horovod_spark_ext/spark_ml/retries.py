@@ -18,18 +18,15 @@ from horovod_spark_ext.launch.driver import run_workers, setting, use_setting
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.spark.slots import Cluster
 from horovod_spark_ext.launch.spec import options_of
-from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
-from horovod_spark_ext.runtime.timing import Spent, timed
+from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.batching import Batching
 from horovod_spark_ext.stores import access, written
-from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.job import Job, Outcome, Trainer, run_trainer
 
 logger = logging.getLogger(__name__)
-
-Trainer = Callable[[Job], Outcome | None]
 
 _FOLDER_STEM = "workers"
 
@@ -165,7 +162,7 @@ class Attempts:
         spec = self._options.spec(channel, self.workers, env)
         try:
             with use_setting(spark=self._spark):
-                results = run_workers(self.backend, partial(timed, _train, trainer, job), spec, on_report)
+                results = run_workers(self.backend, partial(run_trainer, trainer, job), spec, on_report)
         finally:
             on_report(Report())  # An empty report takes the bar away.
             if not store.saving_runs():
@@ -175,13 +172,6 @@ class Attempts:
         outcome: Outcome = results[0][0]
         on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
         return outcome
-
-
-def _train(trainer: Trainer, job: Job) -> Outcome | None:
-    # A file path is quick to write to, and a checkpoint that is written at once cannot be lost.
-    is_local = urls.is_local(job.run.path(""))
-    with contextlib.nullcontext() if is_local else uploads.in_background():
-        return trainer(job)
 
 
 def _clear_channels(run: Run) -> None:

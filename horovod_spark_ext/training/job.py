@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from data_loaders.storage import urls
 from horovod_spark_ext.collectives import Compression
+from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.timing import Spent, timed
 from horovod_spark_ext.training.feed import ReaderOptions
 
 
@@ -61,3 +66,14 @@ class Outcome:
     trained: Any
     history: Any
     epoch_metrics: list[dict[str, float]] = field(default_factory=list)
+
+
+Trainer = Callable[[Job], Outcome | None]
+
+
+def run_trainer(trainer: Trainer, job: Job) -> tuple[Outcome | None, Spent]:
+    """A worker's whole part of a fit. It is not in ``spark_ml``, whose modules import pyspark."""
+    # A file path is quick to write to, and a checkpoint that is written at once cannot be lost.
+    is_local = urls.is_local(job.run.path(""))
+    with timed() as spent, contextlib.nullcontext() if is_local else uploads.in_background():
+        return trainer(job), spent
