@@ -28,7 +28,8 @@ from horovod_spark_ext.launch.heartbeat import Member, WorkerMonitor
 from horovod_spark_ext.launch.output import Console, OutputSender
 from horovod_spark_ext.launch.spec import Options, Spec
 from horovod_spark_ext.runtime.progress import Phase, Position
-from horovod_spark_ext.runtime.timing import Clock
+from horovod_spark_ext.runtime.timing import Clock, launch_clock
+from horovod_spark_ext.runtime.worker_context import bound
 
 DELAY_SECONDS = 0.03
 PAGE_ENTRIES = 1000  # Of a listing, as on S3.
@@ -226,7 +227,8 @@ def _simulate(ranks: int, seconds: float, clock: Clock) -> Figures:
     bucket = SimulatedFileSystem.bucket = Bucket(clock)
     workers, screen = [SimulatedWorker(clock) for _ in range(ranks)], Screen(clock)
     met, trained, done = threading.Barrier(ranks + 1, timeout=120), threading.Event(), threading.Event()
-    spec = Options().spec(Channel("simulated://bucket/run", clock=clock), ranks, {})
+    with bound(launch_clock, clock):
+        spec = Options().spec(Channel("simulated://bucket/run"), ranks, {})
 
     def train() -> None:
         while not clock.wait(trained, 1 - (clock.monotonic() - began) % 1):

@@ -8,7 +8,6 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any, TextIO
 
 _PLAIN_SECONDS = 30.0  # Between the lines that stand in for a bar.
@@ -44,7 +43,8 @@ class Screen:
         if not self._verbose:
             return
         with contextlib.suppress(OSError, ValueError):
-            if self._bar is None and _can_redraw(self._stream) and _bar_slot.acquire(blocking=False):
+            can_redraw = _is_terminal(self._stream) or _is_notebook(self._stream)
+            if self._bar is None and can_redraw and _bar_slot.acquire(blocking=False):
                 self._open_bar()
             if self._bar is not None:
                 self._bar.bar_format = _WITHOUT_TOTAL if total is None else _WITH_TOTAL
@@ -93,10 +93,8 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
-@contextlib.contextmanager
-def _above_bar(stream: TextIO) -> Iterator[None]:
-    with _bar_class().external_write_mode(stream) if _bar_slot.locked() else contextlib.nullcontext():
-        yield
+def _above_bar(stream: TextIO) -> contextlib.AbstractContextManager[None]:
+    return _bar_class().external_write_mode(stream) if _bar_slot.locked() else contextlib.nullcontext()
 
 
 @functools.cache
@@ -120,10 +118,6 @@ def _is_terminal(stream: TextIO) -> bool:
 
 def _is_notebook(stream: TextIO) -> bool:
     return any(base.__module__.startswith("ipykernel.") for base in type(stream).__mro__)
-
-
-def _can_redraw(stream: TextIO) -> bool:
-    return _is_terminal(stream) or _is_notebook(stream)
 
 
 def _logs_to_screen(logger: logging.Logger) -> bool:

@@ -13,6 +13,7 @@ import json
 import os
 import posixpath
 import re
+import secrets
 import struct
 import threading
 import uuid
@@ -27,7 +28,7 @@ from data_loaders.storage import files
 from horovod_spark_ext.launch.failure import PeerLostError
 from horovod_spark_ext.runtime import pickling, signing
 from horovod_spark_ext.runtime.progress import OUTAGE_SECONDS, persist
-from horovod_spark_ext.runtime.timing import CLOCK, Clock
+from horovod_spark_ext.runtime.timing import launch_clock
 from horovod_spark_ext.stores import written
 from horovod_spark_ext.stores.redaction import Redactor
 
@@ -65,12 +66,9 @@ class Channel:
     Args:
         url: The folder.
         storage_options: fsspec's options for it.
-        clock: The time by which everybody who uses this channel waits.
     """
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any] | None = None, clock: Clock = CLOCK
-    ) -> None:
+    def __init__(self, url: str, storage_options: Mapping[str, Any] | None = None) -> None:
         options = dict(storage_options or {})
         is_local = url.startswith("file://") or "://" not in url
         if is_local:
@@ -78,7 +76,7 @@ class Channel:
             fs, self.path = fsspec.filesystem("file"), os.path.abspath(url.removeprefix("file://"))
         else:
             fs, self.path = fsspec.core.url_to_fs(url, **options)
-        self.clock = clock
+        self.clock = launch_clock.get()  # Everybody who uses this channel waits by it.
         self.secret = signing.NO_SECRET
         self.redact = Redactor(url, options)
         self.location = self.path if is_local else self.redact(url.rstrip("/"))
@@ -104,7 +102,7 @@ class Channel:
         """Make a channel inside this folder, with a random name and a secret of its own."""
         name, inner = f"{prefix}{uuid.uuid4().hex[:12]}", copy.copy(self)
         inner.path, inner.location = self._file(name), f"{self.location}/{name}"
-        inner.secret = signing.new_secret()
+        inner.secret = secrets.token_bytes(signing.SECRET_BYTES)
         self._request(lambda: files.make_parents(self.fs, posixpath.join(inner.path, JOB)))
         return inner
 

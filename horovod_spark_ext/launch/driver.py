@@ -40,7 +40,6 @@ from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.signing import NO_SECRET, SignatureError
-from horovod_spark_ext.runtime.timing import CLOCK, Clock
 from horovod_spark_ext.runtime.worker_context import WorkerContext, bound, of_thread
 
 logger = logging.getLogger(__name__)
@@ -51,22 +50,8 @@ _STOP_SECONDS = 8.0  # How long workers get to end once they are told to.
 _LINGER_SECONDS = 10.0  # How long tasks may outlast their workers, as those of a frozen executor do.
 _RETURN_SECONDS = 20.0  # How long a user's backend may take to return from a launch that has failed.
 
-
-@dataclass(frozen=True)
-class Setting:
-    """What a fit has to tell a built-in backend, and ``run``'s fixed signature has no room for."""
-
-    spark: Any = None
-    launch: Launch | None = None  # The fit's launch, whose job is already posted.
-    clock: Clock = CLOCK
-
-
-setting = ContextVar("launch_setting", default=Setting())  # noqa: B039
-
-
-def use_setting(**changes: Any) -> contextlib.AbstractContextManager[None]:
-    """Change these fields of the calling thread's ``Setting`` within the block."""
-    return bound(setting, replace(setting.get(), **changes))
+# The launch of the fit that is calling a backend, for which ``run``'s fixed signature has no room.
+fit_launch: ContextVar[Launch | None] = ContextVar("fit_launch", default=None)
 
 
 class Tasks(Protocol):
@@ -217,7 +202,7 @@ class Launch:
             raise error from error.__cause__
 
     def results(self) -> list[Any]:
-        """What each rank returned."""
+        """What each rank returned. The channel has checked each signature before anything is unpickled."""
         return list(map(pickle.loads, in_parallel(self._load_result, range(self.spec.size))))
 
     def _follow(self, tasks: Tasks) -> None:
@@ -282,11 +267,11 @@ def launch_for(
     call: partial[Any], options: Options, size: int, env: Mapping[str, str] | None
 ) -> Iterator[Launch]:
     """The launch on which a built-in backend makes ``call``: the running fit's, or else one of its own."""
-    fit = setting.get().launch
+    fit = fit_launch.get()
     with contextlib.ExitStack() as stack:
         if fit is None:
             path = tempfile.TemporaryDirectory(prefix="horovod-spark-ext-", ignore_cleanup_errors=True)
-            spec = options.spec(Channel(stack.enter_context(path), clock=setting.get().clock), size, env)
+            spec = options.spec(Channel(stack.enter_context(path)), size, env)
             # An estimator's workers do without this: they meet only if their engine is Horovod.
             job = partial(call_with_rendezvous, call)
             yield stack.enter_context(Launch(spec, pickling.dump_payload(job), options.console))
@@ -337,7 +322,7 @@ def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: List
     with Launch(spec, pickling.dump_payload(partial(_call, fn)), Console(on_report=on_report)) as launch:
         _fits[launch.channel.location] = launch
         try:
-            with use_setting(launch=launch), launch.showing_output():
+            with bound(fit_launch, launch), launch.showing_output():
                 replies = backend.run(_enter, args=(launch.spec,), env=dict(spec.env))
         except Exception:
             if not isinstance(launch.in_driver, WorkerError):
@@ -354,6 +339,7 @@ def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: List
 
 
 def _results(launch: Launch, backend: Any, replies: list[Any]) -> list[Any]:
+    """The results by rank: from the backend's replies, or from the channel if they lack some."""
     size = launch.spec.size
     values = {reply.rank: reply.value for reply in replies if isinstance(reply, _Returned)}
     if len(values) == size:
@@ -396,7 +382,7 @@ def _run_in_driver(fit: Launch) -> _Returned:
         warnings.warn("stall_timeout has no effect: the backend trains in the driver.", stacklevel=2)
     try:
         context = WorkerContext(threads=usable_cores(), timeout=fit.spec.peer_limit, on_report=on_report)
-        with bound(of_thread, context), pickling.borrowing_classes(), use_setting(launch=None):
+        with bound(of_thread, context), pickling.borrowing_classes(), bound(fit_launch, None):
             fit.in_driver = _run_job(fit.channel)
     except Exception as error:
         failure = Failure.from_exception(0, error, fit.channel.redact)

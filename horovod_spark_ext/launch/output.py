@@ -23,7 +23,7 @@ from horovod_spark_ext.runtime import progress
 # The lines that frameworks print as they start, and that ask nothing of the user. A native one has
 # the level, then the date, the thread and the source file, in the layouts of Abseil and of older TensorFlow.
 _NATIVE = r"(?:{0}\d{{4}} [\d:.]+ +\d+ |[\d-]+ [\d:.]+: {0} \S*?)"
-_NOISE = re.compile(
+NOISE = re.compile(
     "|".join(
         (
             _NATIVE.format("I") + r"\S+\.(?:cc|h):",  # Abseil for Python has this layout too.
@@ -36,15 +36,10 @@ _NOISE = re.compile(
     )
 )
 
-
 # A carriage return ends a line too, or a progress bar would show nothing until it was full.
 _LINE_END = re.compile(r"(\r\n|\n|\r)")
 _MESSAGE_CHARS = 1 << 20
 _UNFINISHED_LINE_SECONDS = 1.0
-
-
-def is_noise(line: str) -> bool:
-    return _NOISE.match(line) is not None
 
 
 class _LineSplitter:
@@ -197,7 +192,7 @@ class OutputReceiver:
         for stream, when, line in lines:
             text, report = progress.split_report(line)
             log.write(text.encode())
-            if text and not (on_report and is_noise(text)):
+            if text and not (on_report and NOISE.match(text)):
                 stamp = time.ctime(when) if self.console.timestamps else ""
                 self.console.write(stream, f"{stamp}[{rank}]<{stream}>:{text}")
             if report is not None:

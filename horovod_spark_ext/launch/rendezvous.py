@@ -15,6 +15,7 @@ import socket
 import socketserver
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from http import HTTPStatus
@@ -92,15 +93,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 def horovod_ranks(nodes: Sequence[str], rank: int) -> dict[str, int]:
     """Local ranks count a host's workers. Cross ranks count the hosts that have that local rank."""
-    local_ranks = [nodes[:other].count(node) for other, node in enumerate(nodes)]
-    peers = [other for other, local_rank in enumerate(local_ranks) if local_rank == local_ranks[rank]]
-    hosts = list(dict.fromkeys(nodes))
+    local_rank = nodes[:rank].count(nodes[rank])
+    peers = [node for node, workers in Counter(nodes).items() if workers > local_rank]
     return {
         "RANK": rank,
         "SIZE": len(nodes),
-        "LOCAL_RANK": local_ranks[rank],
+        "LOCAL_RANK": local_rank,
         "LOCAL_SIZE": nodes.count(nodes[rank]),
-        "CROSS_RANK": sorted(peers, key=lambda other: hosts.index(nodes[other])).index(rank),
+        "CROSS_RANK": peers.index(nodes[rank]),
         "CROSS_SIZE": len(peers),
     }
 

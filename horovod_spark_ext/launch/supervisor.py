@@ -136,7 +136,11 @@ def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) ->
 
     monitor.close()
     if not was_stopped and not gauge.position().has_reported:
-        channel.write(f"{FAILURE}{rank}", pickle.dumps(_explain_death(rank, code, monitor, lifeline)))
+        failure = monitor.failure or Failure.from_exit_code(rank, code)
+        if lifeline.task_died:
+            summary = "was stopped, because the task or process that started it was killed."
+            failure = Failure(rank, summary, is_loss=True, is_orphan=True)
+        channel.write(f"{FAILURE}{rank}", pickle.dumps(failure))
     channel.write(f"{ENDED}{rank}")
 
 
@@ -169,13 +173,6 @@ def _start_worker(spec: Spec, placement: Placement, gauge: Gauge) -> subprocess.
         stderr=subprocess.PIPE,
         env={**os.environ, **placement.shared_variables(spec.env), **placement.rank_variables()},
     )
-
-
-def _explain_death(rank: int, code: int, monitor: WorkerMonitor, lifeline: _Lifeline) -> Failure:
-    if lifeline.task_died:
-        summary = "was stopped, because the task or process that started it was killed."
-        return Failure(rank, summary, is_loss=True, is_orphan=True)
-    return monitor.failure or Failure.from_exit_code(rank, code)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ a pipe, so whoever can write to the store or to a worker's port still cannot mak
 from __future__ import annotations
 
 import hmac
-import secrets
 
 SECRET_BYTES = 32
 SIGNATURE_BYTES = 32
@@ -20,11 +19,6 @@ _secret = NO_SECRET
 
 class SignatureError(RuntimeError):
     """Bytes were not signed by this launch, or were changed afterwards."""
-
-
-def new_secret() -> bytes:
-    """A random secret for one launch."""
-    return secrets.token_bytes(SECRET_BYTES)
 
 
 def set_secret(secret: bytes) -> None:

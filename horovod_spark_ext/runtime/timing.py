@@ -29,6 +29,7 @@ class Clock:
 
 
 CLOCK = Clock()
+launch_clock = ContextVar("launch_clock", default=CLOCK)  # The clock that new channels take.
 
 
 @dataclass

@@ -180,8 +180,3 @@ def require_gpu(context: WorkerContext, count: int, framework: str, *, is_cpu_bu
         f"Spark assigned GPU {context.gpus[0]!r} to rank {context.rank}, but {problem}, or pass "
         "use_gpu=False to train on the CPU."
     )
-
-
-def gpu_environment(*, use_gpu: bool) -> dict[str, str]:
-    """A worker's variables. They hide GPUs from the user's code and its libraries too."""
-    return {} if use_gpu else {"CUDA_VISIBLE_DEVICES": ""}

@@ -23,7 +23,6 @@ from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runtime.worker_context import gpu_environment
 from horovod_spark_ext.spark_ml import defaults, planning, resume
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
@@ -397,7 +396,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     ) -> tuple[Attempts, dict[str, str]]:
         """Check that the executors are ready, and return the launcher and the workers' environment."""
         attempts = Attempts(backend, spark, self._filled(Recovery), batching, self._worker_modules())
-        env = self._worker_env() | gpu_environment(use_gpu=self.getUseGpu())
+        # The variable hides GPUs from the user's code and its libraries too.
+        env = self._worker_env() | ({} if self.getUseGpu() else {"CUDA_VISIBLE_DEVICES": ""})
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
         return attempts, env
 

@@ -14,13 +14,14 @@ from typing import Any
 from data_loaders.storage import urls
 from horovod_spark_ext.launch.backend import ProcessBackend, available_size, check_backend, with_options
 from horovod_spark_ext.launch.channel import FOLDER_PREFIX, Channel
-from horovod_spark_ext.launch.driver import run_workers, setting, use_setting
+from horovod_spark_ext.launch.driver import run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
-from horovod_spark_ext.launch.spark.slots import Cluster
+from horovod_spark_ext.launch.spark.slots import Cluster, fit_session
 from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
+from horovod_spark_ext.runtime.worker_context import bound
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.batching import Batching
 from horovod_spark_ext.stores import access, written
@@ -115,7 +116,10 @@ class Attempts:
                 raise
             except TimeoutError:
                 # Spark goes on counting a lost executor's slots until it notices the loss.
-                if not self._has_shrunk():
+                before = self.workers
+                if self._recovery.min_num_proc is not None:
+                    self._take_slots()
+                if self.workers >= before:
                     raise
             self.lost_seconds = time.perf_counter() - began
         run.finish()
@@ -125,15 +129,9 @@ class Attempts:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""
         return Cluster(self._spark).present_slots() if options_of(self.backend).runs_on_spark else None
 
-    def _has_shrunk(self) -> bool:
-        before = self.workers
-        if self._recovery.min_num_proc is not None:
-            self._take_slots()
-        return self.workers < before
-
     def _take_slots(self) -> None:
         backend, least, before = self._given, self._recovery.min_num_proc, self.workers
-        with use_setting(spark=self._spark):
+        with bound(fit_session, self._spark):
             if isinstance(backend, ProcessBackend):
                 follows_cluster = backend.launch_options.num_proc is None
                 # A default size follows the cluster, and a retry's may change only if the user has said so.
@@ -158,10 +156,9 @@ class Attempts:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         folder = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
         access.make_root(store, folder)
-        channel = Channel(folder, store.storage_options, setting.get().clock)
-        spec = self._options.spec(channel, self.workers, env)
+        spec = self._options.spec(Channel(folder, store.storage_options), self.workers, env)
         try:
-            with use_setting(spark=self._spark):
+            with bound(fit_session, self._spark):
                 results = run_workers(self.backend, partial(run_trainer, trainer, job), spec, on_report)
         finally:
             on_report(Report())  # An empty report takes the bar away.

@@ -5,7 +5,7 @@ import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.runtime.worker_context import choose_gpu, gpu_environment
+from horovod_spark_ext.runtime.worker_context import choose_gpu
 from horovod_spark_ext.task import get_available_devices
 from tests.cluster import sessions
 
@@ -46,5 +46,5 @@ def test_a_resource_profile_gives_each_worker_a_whole_gpu_and_its_share_of_the_c
 
 
 def test_workers_that_use_no_gpu_see_none_and_keep_the_ordinary_slots():
-    results = SparkBackend(2).run(assignment, env=gpu_environment(use_gpu=False))
+    results = SparkBackend(2).run(assignment, env={"CUDA_VISIBLE_DEVICES": ""})
     assert [(index, threads) for _, index, threads in results] == [(None, 1)] * 2

@@ -93,7 +93,7 @@ def receive_changed_messages(engine, library, folder):
     sign, changed = signing.sign, pickle.dumps(MakesFolder(folder / "changed"))
     replacements = [
         lambda data: sign(data)[: signing.SIGNATURE_BYTES] + changed,
-        lambda data: sign(changed, signing.new_secret()),
+        lambda data: sign(changed, b"?" * signing.SECRET_BYTES),
     ]
     errors = []
     with opened as collectives:

@@ -15,15 +15,15 @@ from fsspec import AbstractFileSystem
 
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.channel import Channel
-from horovod_spark_ext.launch.driver import run_workers, setting, use_setting
+from horovod_spark_ext.launch.driver import run_workers
 from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.runtime.timing import Clock
+from horovod_spark_ext.runtime.timing import Clock, launch_clock
 
 
 def launch(backend, function, folder, *args, storage_options=None, env=None, **options):
     """Call ``backend.run`` as a fit does, with the launch's files in ``folder``."""
-    channel = Channel(str(folder), storage_options, setting.get().clock)
+    channel = Channel(str(folder), storage_options)
     spec = replace(options_of(backend), env={}, **options).spec(channel, backend.num_processes(), env)
     return run_workers(backend, partial(function, *args), spec, None)
 
@@ -55,7 +55,7 @@ class FastClock(Clock):
         return event.wait(self._real(seconds))
 
     def injected(self):
-        return use_setting(clock=self)
+        return worker_context.bound(launch_clock, self)
 
     def _real(self, seconds):
         return max(seconds / self._speed, min(seconds, 0.05))

@@ -38,7 +38,7 @@ class ReadOnly(SequentialFileSystem):
 
 
 def given_the_archive(python, folder):
-    (folder / "shipped.zip").write_bytes(preflight.archive())
+    (folder / "shipped.zip").write_bytes(preflight.archive().read_bytes())
     command = [python, "-c", REPORT, folder / "shipped.zip"]
     return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
 

@@ -152,7 +152,7 @@ def test_run_works_where_hosts_share_no_folder(monkeypatch):
     # The driver's temporary folder becomes one that no other process can see.
     monkeypatch.setattr(slots.Cluster, "is_local", False)
     monkeypatch.setattr(
-        "horovod_spark_ext.launch.driver.Channel", lambda folder, clock: Channel(f"memory://{folder}")
+        "horovod_spark_ext.launch.driver.Channel", lambda folder: Channel(f"memory://{folder}")
     )
 
     def job(word):

@@ -20,7 +20,7 @@ import pytest
 from horovod_spark_ext import screen
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import prepare_data
-from horovod_spark_ext.launch.output import is_noise
+from horovod_spark_ext.launch.output import NOISE
 from horovod_spark_ext.runtime import progress, worker_context
 from horovod_spark_ext.training import throughput
 from tests.contract.frameworks import Keras, Torch
@@ -222,7 +222,7 @@ def test_a_closed_screen_does_not_end_a_fit(regression):
     ],
 )
 def test_only_routine_notices_are_noise(line, is_hidden):
-    assert is_noise(line) == is_hidden
+    assert bool(NOISE.match(line)) == is_hidden
 
 
 def test_a_garbled_report_is_dropped_and_the_text_before_it_is_kept():

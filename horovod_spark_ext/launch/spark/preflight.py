@@ -105,10 +105,10 @@ def offer_package(spark: Any) -> None:
 
 def check_package(spark: Any, options: Options | None = None) -> None:
     """Raise unless executors have the driver's version of this package, or can be sent it."""
-    if Cluster(spark).is_local:
+    if (cluster := Cluster(spark)).is_local:
         check_local_python(spark)
     elif None not in _passed.get(spark, ()):
-        _check(Cluster(spark), options or Options(), [], options.start_limit if options else math.inf)
+        _check(cluster, options or Options(), [], options.start_limit if options else math.inf)
 
 
 @contextlib.contextmanager
@@ -132,7 +132,7 @@ def _check(cluster: Cluster, options: Options, specs: Sequence[Spec], timeout: f
     spark, check = cluster.spark, pickle.dumps(partial(try_stores, specs)) if specs else None
 
     def ask() -> list[dict[str, Any]]:
-        own = probe.installation() | {"archive": _archive_file().name if _served else None}
+        own = probe.installation() | {"archive": archive().name if _served else None}
         # Spark deals tasks to executors in turn, so each that has a free slot gets one.
         size = (0 if cluster.is_connect else executor_count(spark)) or options.num_proc or 1
         job = SparkJob(spark, size, partial(probe.report, own, check))
@@ -234,7 +234,7 @@ def ship(spark: Any) -> None:
     with _lock:
         if owner in _served:
             return
-        path = _archive_file()
+        path = archive()
         if is_connect(spark):
             spark.addArtifacts(str(path), pyfile=True)
         else:
@@ -244,7 +244,8 @@ def ship(spark: Any) -> None:
         _served.add(owner)
 
 
-def archive() -> bytes:
+@functools.cache
+def archive() -> Path:
     """A zip file from which the packages can be imported. The same sources give the same bytes."""
     files = {f"{package}.py": Path(probe.__file__) for package in PACKAGES}
     for package in PACKAGES + PURE_NEEDS:
@@ -253,12 +254,7 @@ def archive() -> bytes:
     with zipfile.ZipFile(buffer, "w") as zipped:
         for name, path in sorted(files.items()):
             zipped.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
-
-
-@functools.cache
-def _archive_file() -> Path:
-    data = archive()
+    data = buffer.getvalue()
     # Spark serves the file from here for as long as executors may come.
     folder = tempfile.mkdtemp(prefix="horovod-spark-ext-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

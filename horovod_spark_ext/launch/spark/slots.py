@@ -7,11 +7,11 @@ import logging
 import re
 import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
 from horovod_spark_ext import internals
-from horovod_spark_ext.launch.driver import setting
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +19,14 @@ _DYNAMIC = "spark.dynamicAllocation.enabled"
 _MAX_EXECUTORS = "spark.dynamicAllocation.maxExecutors"
 _LOCAL_MASTER = re.compile(r"local(\[.*\])?")
 
+fit_session: ContextVar[Any] = ContextVar("fit_session", default=None)  # Set while a fit calls its backend.
+
 
 class Cluster:
     """The executors behind a session: by default that of the running fit, else the active one."""
 
     def __init__(self, spark: Any = None) -> None:
-        self.spark = spark or setting.get().spark or _active_session()
+        self.spark = spark or fit_session.get() or _active_session()
         self.is_connect = internals.is_connect(self.spark)
 
     @cached_property

@@ -28,7 +28,7 @@ from horovod_spark_ext.internals import is_connect, session_tags
 from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import ENDED, EXCHANGE, FAILURE, JOB, OUTPUT, PROBLEM, RESULT, Channel
 from horovod_spark_ext.launch.child import Child, run_child
-from horovod_spark_ext.launch.driver import setting
+from horovod_spark_ext.launch.driver import fit_launch
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
 from horovod_spark_ext.launch.spark.slots import Cluster
@@ -77,6 +77,14 @@ class SparkJob:
     def __init__(
         self, spark: Any, size: int, task: Task, *, barrier: bool = False, profile: Any = None
     ) -> None:
+        def run(batches: Iterable[Any]) -> Iterator[Any]:  # It is nested, so it needs no package of ours.
+            import pyarrow as pa
+
+            for _ in batches:  # Spark reuses a Python worker only if it has read all its input.
+                pass
+            for reply in task():
+                yield pa.record_batch([[pickle.dumps(reply)]], names=["reply"])
+
         self.replies: list[Any] = []
         self.error: Exception | None = None
         self.waiting_since = time.monotonic()
@@ -86,7 +94,7 @@ class SparkJob:
         names = () if is_connect(spark) else _THREAD_PROPERTIES
         properties = {name: spark.sparkContext.getLocalProperty(name) for name in names}
         options = {"barrier": barrier} if profile is None else {"barrier": barrier, "profile": profile}
-        frame = spark.range(size, numPartitions=size).mapInArrow(_on_batches(task), _SCHEMA, **options)
+        frame = spark.range(size, numPartitions=size).mapInArrow(run, _SCHEMA, **options)
         collect = partial(self._collect, frame, properties, session_tags(spark))
         threading.Thread(target=collect, name="spark-stage", daemon=True).start()
 
@@ -142,18 +150,6 @@ class SparkJob:
             self._done.set()
 
 
-def _on_batches(task: Task) -> Callable[[Iterable[Any]], Iterator[Any]]:
-    def run(batches: Iterable[Any]) -> Iterator[Any]:
-        import pyarrow as pa
-
-        for _ in batches:  # Spark reuses a Python worker only if it has read all its input.
-            pass
-        for reply in task():
-            yield pa.record_batch([[pickle.dumps(reply)]], names=["reply"])
-
-    return run
-
-
 def without_java_stack(error: Exception) -> str:
     """Spark's message, without the JVM's frames."""
     lines = str(error).splitlines()
@@ -175,7 +171,7 @@ class Stage:
         self._cluster, self._spec = cluster, spec
         # A local master's slots are known to exist, and only this program's jobs can be using them.
         self._is_patient = cluster.is_local and not has_limit
-        self._is_asking = not cluster.is_local and setting.get().launch is None
+        self._is_asking = not cluster.is_local and fit_launch.get() is None
         self._is_unshared = self._is_gathering = False
         self._is_barrier = not cluster.is_dynamic
         self._profile = cluster.profile_for(spec.size, spec.env)
