@@ -25,10 +25,11 @@ FRAMEWORKS = ("torch", "tensorflow")
 _LAST_TENSORFLOW = (2, 18)
 _PERCENT = re.compile(r"\[\s*(\d+)%\]")
 _LINES_SHOWN = 30
+_PIP_INSTALL = (sys.executable, "-m", "pip", "install")
 
 
-class InstallError(Exception):
-    pass
+class InstallError(SystemExit):
+    """Ends the program with this message and the exit code 1."""
 
 
 def default_frameworks() -> list[str]:
@@ -59,14 +60,12 @@ def install(frameworks: Sequence[str]) -> None:
         env = {**_settings(frameworks), **os.environ, "CXX": _wrapper(Path(folder), compiler)}
         # Horovod's default is 8 jobs, and a calling make's flags name a job server that is closed here.
         env["MAKEFLAGS"] = f"-j{usable_cores()}"
-        _pip(["setuptools", "wheel", "packaging", "cffi", "pyyaml"], env)
+        _run([*_PIP_INSTALL, "setuptools", "wheel", "packaging", "cffi", "pyyaml"], env)
         # pip's cache does not know which frameworks a wheel was built against.
         fresh = ["--no-cache-dir", "--no-build-isolation", "--no-deps", "--force-reinstall"]
-        _pip(["--verbose", *fresh, REQUIREMENT], env)
+        _run([*_PIP_INSTALL, "--verbose", *fresh, REQUIREMENT], env)
     for name in frameworks:
-        _run(
-            [sys.executable, "-c", f"import horovod.{name} as hvd; assert hvd.gloo_built()"], dict(os.environ)
-        )
+        _run([sys.executable, "-c", f"import horovod.{name} as hvd; assert hvd.gloo_built()"])
     print(f"Horovod is installed for {' and '.join(frameworks)}.")
 
 
@@ -107,11 +106,7 @@ def _tensorflow_version() -> tuple[int, ...]:
     return tuple(map(int, importlib.metadata.version(distribution).split(".")[:2]))
 
 
-def _pip(arguments: Sequence[str], env: dict[str, str]) -> None:
-    _run([sys.executable, "-m", "pip", "install", *arguments], env)
-
-
-def _run(command: Sequence[str], env: dict[str, str]) -> None:
+def _run(command: Sequence[str], env: dict[str, str] | None = None) -> None:
     """Show the build's progress, and the end of its output if it fails."""
     last: deque[str] = deque(maxlen=_LINES_SHOWN)
     errors: deque[str] = deque(maxlen=_LINES_SHOWN)
@@ -135,11 +130,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--frameworks", nargs="+", choices=FRAMEWORKS, help="by default, all that can be built"
     )
-    chosen = parser.parse_args(arguments).frameworks
-    try:
-        install(chosen or default_frameworks())
-    except InstallError as error:
-        sys.exit(str(error))
+    install(parser.parse_args(arguments).frameworks or default_frameworks())
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ one fails there and not in the middle of a fit. Importing this module does not i
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
-from types import FrameType
+import traceback
+from collections.abc import Mapping
 from typing import Any
 
 from typing_extensions import Self
@@ -114,7 +114,7 @@ def is_under_tuner() -> bool:
 
     Through a Pipeline, and for the final refit, they call plain ``fit``, so only the stack shows them.
     """
-    return any(_tuning_frames())
+    return bool(_tuning_calls())
 
 
 def is_tuner_trial() -> bool:
@@ -122,15 +122,12 @@ def is_tuner_trial() -> bool:
 
     Each trial runs in ``singleTask``, an inner function of ``pyspark.ml.tuning._parallelFitTasks``.
     """
-    return any(frame.f_code.co_name == "singleTask" for frame in _tuning_frames())
+    return "singleTask" in _tuning_calls()
 
 
-def _tuning_frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == _TUNING_MODULE:
-            yield frame
-        frame = frame.f_back
+def _tuning_calls() -> list[str]:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [frame.f_code.co_name for frame in frames if frame.f_globals.get("__name__") == _TUNING_MODULE]
 
 
 def time_types() -> tuple[type[Any], ...]:

@@ -174,11 +174,9 @@ class MlflowTracker:
     @classmethod
     def of_active_run(cls, run_id: str, params: Mapping[str, Any]) -> MlflowTracker | None:
         """Make a tracker for the calling thread's active run, if any. It never imports MLflow to find out."""
-        mlflow = sys.modules.get("mlflow")
-        active = mlflow.active_run() if mlflow is not None and hasattr(mlflow, "active_run") else None
-        if mlflow is None or active is None:
-            return None
-        return cls(mlflow.MlflowClient(), active.info, run_id, params)
+        mlflow: Any = sys.modules.get("mlflow")
+        active = mlflow.active_run() if hasattr(mlflow, "active_run") else None
+        return None if active is None else cls(mlflow.MlflowClient(), active.info, run_id, params)
 
     def begin(self) -> None:
         from mlflow.entities import Param, RunTag

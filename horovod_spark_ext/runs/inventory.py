@@ -48,11 +48,10 @@ def list_runs(store: Store) -> list[StoredRun]:
     runs = []
     for name in access.children(store, store.get_runs_path()):
         try:
-            run = find_run(store, unquote(name)) if urls.file_name(unquote(name)) == name else None
+            if urls.file_name(unquote(name)) == name and (run := find_run(store, unquote(name))):
+                runs.append(run)
         except ValueError as error:
             logger.warning("%s", error)
-            continue
-        runs += [run] if run else []
     return sorted(runs, key=lambda run: (-run.last_used.timestamp() if run.last_used else 0, run.run_id))
 
 

@@ -28,12 +28,8 @@ _RECOVERY = "recovery"
 # A numbered checkpoint is in its framework's own format. Its name has its attempt, number and checksum.
 NUMBERED = re.compile(rf"{_RECOVERY}/(\d+)-(\d+)-([0-9a-f]{{64}})")
 _ADDED_IN_VERSION_2 = {"attempt": 0, "first_attempt": 0, "dataset": None}
-_ADDED_IN_VERSION_3 = {
-    "version_2_workers": None,
-    "signature": None,
-    "row_samples": (),
-    "keeps_stored_order": False,
-}
+# A record of an earlier version lacks these, and `Run`'s defaults stand in for them.
+_ADDED_IN_VERSION_3 = ("version_2_workers", "signature", "row_samples", "keeps_stored_order")
 
 
 class SupersededError(RuntimeError):
@@ -63,7 +59,7 @@ def read_record(store: Store, run_id: str) -> dict[str, Any] | None:
         check_version(f"Run {run_id!r}", stored.get("format_version"), FORMAT_VERSION)
     if not stored.keys() >= {"framework", "finished", "fit_number", "seed"}:
         raise ValueError(f"{urls.redact(path)} is damaged. Restore it, or choose another run_id.")
-    return _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | stored
+    return _ADDED_IN_VERSION_2 | stored
 
 
 def check_version(what: str, version: object, known: int) -> None:
@@ -131,7 +127,8 @@ class Run:
                 f"{framework} one. Choose another run_id."
             )
         seed = stored["seed"] if seed is None else seed
-        lasting = {name: stored[name] for name in ("attempt", "fit_number", *_ADDED_IN_VERSION_3)}
+        names = ("attempt", "fit_number", *_ADDED_IN_VERSION_3)
+        lasting = {name: stored[name] for name in names if name in stored}
         run = replace(run, seed=seed, found=stored, **lasting)
         if stored["finished"]:
             return replace(
@@ -153,7 +150,7 @@ class Run:
         if not self.store.saving_runs():
             return run
         result = self._result_of_earlier_fit() if self.first_attempt > 1 else None
-        self.write(RECORD, run._record(finished=False))
+        self._write_record(run.attempt, finished=False)
         if self.is_empty:
             return run
         for folder in (self._folder, self.path(_RECOVERY)):
@@ -224,7 +221,7 @@ class Run:
         newest = self._numbered()[:1] if self.attempt > 1 and self.store.saving_runs() else []
         if newest and newest[0].attempt < self.attempt and (data := self._read_whole(newest[0].name)):
             self.write(self.checkpoint_name, data)
-        self.write(RECORD, self._record(finished=True))
+        self._write_record(self.attempt, finished=True)
 
     def withdraw(self) -> None:
         """After a failure with no checkpoint, such as a refused network, leave the run as it was found."""
@@ -341,10 +338,11 @@ class Run:
     def _folder(self) -> str:
         return self.store.get_run_path(self.run_id)
 
-    def _record(self, *, finished: bool) -> bytes:
+    def _write_record(self, attempt: int, *, finished: bool) -> None:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record = {"format_version": FORMAT_VERSION, "finished": finished}
-        return json.dumps(record | {name: getattr(self, name) for name in names}).encode()
+        record |= {name: getattr(self, name) for name in names} | {"attempt": attempt}
+        self.write(RECORD, json.dumps(record).encode())
 
     def _check_latest(self) -> None:
         stored = persist(partial(read_record, self.store, self.run_id))

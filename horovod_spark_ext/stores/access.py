@@ -107,9 +107,9 @@ def delete(store: StoreLike, path: StrPath) -> None:
     files.delete(*locate(store, path))
 
 
-def delete_own(store: StoreLike, folder: StrPath, is_own: Callable[[str], object]) -> list[str]:
-    """Remove the files below `folder` whose relative path passes `is_own`, and return the other paths."""
-    return files.delete_own(*locate(store, folder), is_own)
+def delete_own(store: StoreLike, folder: StrPath, is_own: Callable[[str], object]) -> None:
+    """Remove the files below `folder` whose relative path passes `is_own`, and then the empty folders."""
+    files.delete_own(*locate(store, folder), is_own)
 
 
 def make_root(store: StoreLike, path: StrPath) -> None:

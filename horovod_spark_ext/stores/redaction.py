@@ -88,14 +88,10 @@ def _texts(value: Any, name: str) -> Iterator[tuple[str, str]]:
         yield from ((name, line) for line in value.splitlines())
 
 
-def is_secret_variable(name: str) -> bool:
-    return _SECRET_VARIABLE.search(name) is not None
-
-
 @functools.cache
 def _of_environment() -> frozenset[str]:
     """Return this process's secret variables. Each process reads its own, so that none is sent anywhere."""
-    values = (value for name, value in os.environ.items() if is_secret_variable(name))
+    values = (value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))
     lines = (line for value in values for line in value.splitlines() if len(line) >= 8)
     return frozenset(line for line in lines if not os.path.exists(line))  # A key file's path is no secret.
 

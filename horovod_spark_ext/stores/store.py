@@ -335,7 +335,7 @@ class HDFSStore(AbstractFilesystemStore):
 def without_runs(store: Store) -> Store:
     """Return a copy of the store that keeps no checkpoints or logs."""
     same = copy.copy(store)
-    same._save_runs = False
+    same._save_runs = False  # noqa: SLF001 (A method would become a part of the public API.)
     return same
 
 
