@@ -92,6 +92,11 @@ class Dataset:
         return float(self.groups.stored_bytes.sum() / max(self.groups.stored_rows.sum(), 1))
 
     @property
+    def row_bytes(self) -> int:
+        """The decoded size of a row, as `Column.row_bytes` counts it."""
+        return sum(column.row_bytes for column in self.columns.values())
+
+    @property
     def arrow_schema(self) -> pa.Schema:
         """The stored types of the chosen columns, partition columns included."""
         types = {name: self.groups.schema.field(stored).type for name, stored in self.stored_names.items()}

@@ -62,14 +62,12 @@ class WholeBatches:
         return max(useful, default=counts[0])
 
     def shares(self, workers: int) -> tuple[int, int]:
-        """The rows in one worker's training batch and in its validation batch."""
         return self.batch_size // workers, math.ceil(self.val_batch_size / workers)
 
     def lr_scale(self, workers: int) -> int:
         return self.lr_factor
 
     def advice(self, slots: int) -> str:
-        """How to put ``slots`` workers to use."""
         enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
         return (
             f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "

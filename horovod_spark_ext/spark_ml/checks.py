@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from data_loaders.arguments import is_whole_number
 from horovod_spark_ext.collectives import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores.store import Store
@@ -25,7 +24,7 @@ def whole(lowest: int, highest: float = math.inf) -> Check:
 
     def check(name: str, value: Any) -> int:
         is_round = isinstance(value, Real) and not isinstance(value, bool) and float(value) % 1 == 0
-        if not is_whole_number(int(value) if is_round else value, lowest) or value > highest:
+        if not is_round or not lowest <= value <= highest:
             bounds = f"of {lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
             refuse(name, f"a whole number {bounds}", value)
         return int(value)

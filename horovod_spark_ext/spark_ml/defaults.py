@@ -33,10 +33,14 @@ _temporary: list[Store] = []  # Holds this process's temporary store, once a fit
 _making_store = threading.Lock()
 
 
+def session_for(spark: SparkSession | None, backend: Any) -> SparkSession | None:
+    """The frame's session. A fit without a frame has the active one, if its workers run on Spark."""
+    return SparkSession.active() if spark is None and isinstance(backend, SparkBackend) else spark
+
+
 def store_for(spark: SparkSession | None, backend: Any, run_id: str | None, *, must_last: bool) -> Store:
     """The default store. Unless it ``must_last``, this process's fits share one, which is deleted at exit."""
-    if spark is None and isinstance(backend, SparkBackend):
-        spark = SparkSession.active()
+    spark = session_for(spark, backend)
     master = "local" if spark is None else str(spark.conf.get("spark.master", "remote"))
     if not master.startswith("local"):
         raise ValueError(
@@ -79,15 +83,11 @@ def _lasting_store(run_id: str | None) -> Store:
 
 def _remove(store: Store) -> None:
     """Delete the temporary store. A fit prints its run's path, so files that the user put there stay."""
-
-    def remove_run(run_id: str) -> None:
-        own, _ = inventory.files_of(store, run_id)
-        access.delete_own(store, store.get_run_path(run_id), own.__contains__)
-
     # No lease is taken, because Python starts no thread to renew one while it exits.
     with contextlib.suppress(OSError):
-        for name in access.children(store, store.get_runs_path()):
-            remove_run(unquote(name))
+        for run_id in map(unquote, access.children(store, store.get_runs_path())):
+            own, _ = inventory.files_of(store, run_id)
+            access.delete_own(store, store.get_run_path(run_id), own.__contains__)
         for name in access.children(store, catalog.root(store)):
             catalog.delete_files(store, name)
         access.delete_own(store, store.prefix_path, _DATASET_LEASE.fullmatch)

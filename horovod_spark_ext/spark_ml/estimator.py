@@ -26,7 +26,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import defaults, planning, resume
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of
-from horovod_spark_ext.spark_ml.model import HorovodModel, record_fit
+from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
@@ -91,10 +91,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     @abstractmethod
     def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
         """What each worker runs to validate once. The outcome's history is the metrics."""
-
-    @abstractmethod
-    def _float_dtype(self) -> str:
-        """The type in which the network takes floating columns."""
 
     @abstractmethod
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
@@ -248,10 +244,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 run = replace(begin(), keep=self.getKeepCheckpoints())
                 is_named = run.run_id == self.getRunId()
                 run = resume.with_rows(run, data, request, is_named=is_named)
+                session = defaults.session_for(spark, attempts.backend)
                 held = time.perf_counter()
                 with (
                     resume.keeping_dataset(run, is_named=is_named),
-                    planning.mixed_data(data, replace(job, run=run), spark, attempts.backend) as mixed,
+                    planning.mixed_data(data, replace(job, run=run), session) as mixed,
                 ):
                     staging += time.perf_counter() - held
                     outcome = self._train(attempts, trainer, run, mixed, env)
@@ -355,7 +352,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "_validation": self._validation_values(),
         }
         model = self.get_model_class()(**values)
-        record_fit(model, self._surrounding_values(), job, data, sample)
+        model._record_fit(self._surrounding_values(), job, data, sample)
         return model
 
     def _check_shared_params(self) -> None:
@@ -440,7 +437,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             feature_cols=tuple(self.getFeatureCols()),
             label_cols=tuple(self.getLabelCols()),
             seed=self.getRandomSeed() or 0,
-            options=self._column_options(self._float_dtype()),
+            options=self._column_options(),
             compress_sparse=self.getCompressSparseCols(),
             cache_key=None if internals.is_under_tuner() else self.getCacheKey(),
             num_processes=workers,

@@ -23,17 +23,23 @@ from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
 
 from data_loaders import ColumnOptions, Transformation
-from data_loaders.decode.columns import by_exact_name, matching_names
+from data_loaders.decode.columns import by_exact_name
 from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, Scorer, carried, check_lengths
 from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes, takes_logits
 from horovod_spark_ext.spark_ml import transform
-from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal, own_loaders
+from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
-from horovod_spark_ext.spark_ml.planning import without_nans
-from horovod_spark_ext.staging.plan import check_frame, column_positions, is_vector, resolve_columns
+from horovod_spark_ext.spark_ml.planning import Sample, without_nans
+from horovod_spark_ext.staging.plan import (
+    array_element,
+    check_frame,
+    column_positions,
+    is_vector,
+    present_columns,
+)
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.training.job import Job
@@ -65,10 +71,6 @@ class HorovodModel(ModelParams, Saveable, Model):
     @abstractmethod
     def _scorer(self) -> Scorer:
         """Wrap the network as a function of batches."""
-
-    @abstractmethod
-    def _float_dtype(self) -> str:
-        """Name the type in which the network takes floating columns."""
 
     def _estimator(self, values: dict[str, Any]) -> Any:
         """Build the framework's estimator with these parameters, for ``evaluate``."""
@@ -102,7 +104,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         by_position = self.getOrDefault("_by_position")
         evaluate: Callable[..., dict[str, float]] = partial(estimator._evaluate, by_position=by_position)
         check_frame(dataset)
-        names = _present(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
+        names = present_columns(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
         units = self.getOrDefault("_units") or {}
         df = transform.converted(dataset, transform.conversions(dataset, units, names))
         on_null = estimator.getOnNull()
@@ -152,6 +154,23 @@ class HorovodModel(ModelParams, Saveable, Model):
         """
         return tracking.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
 
+    def _record_fit(
+        self, surroundings: Mapping[str, Any], job: Job, data: PreparedData, sample: Sample | None
+    ) -> None:
+        """Keep what later inputs are checked against. The estimator calls this on the model that it made."""
+        self._surroundings = ProcessLocal(surroundings)
+        self._set(_units=transform.units_of_fit(data), _by_position=job.by_position)
+        with suppress(OSError):  # An outage of the store must not cost the trained model.
+            with_nan = _columns_with_nan(data)
+            self._set(_without_nan=[name for name in job.feature_cols if name not in with_nan])
+        if self._in_validation("loaded_by"):
+            self._untried = ProcessLocal(job=job)
+        if sample is not None:
+            self._set(
+                _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
+                _output_sizes=_output_sizes(PackedScorer.of(self._scorer()).copy(), sample),
+            )
+
     def _saved_values(self) -> dict[str, Any]:
         self._try_loader()  # The user's loader is not saved, so a loaded model could not try it.
         return super()._saved_values()
@@ -166,12 +185,13 @@ class HorovodModel(ModelParams, Saveable, Model):
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
         transformation = self._applied_transformation()
         # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
-        needed = [*features, *(_present(dataset, labels) if transformation else ())]
+        needed = [*features, *(present_columns(dataset, labels) if transformation else ())]
         with pickling.noting_modules() as modules:
             scorer = self._packed_scorer()
             sent = transformation and carried(_without_edits(transformation, set(labels) - set(needed)))
-        weight = (self.getOrDefault("_validation") or {}).get("sample_weight_col")
-        others = _present(dataset, [*labels, *filter(None, [weight])]) if scorer.takes_other_columns else []
+        weight = self._in_validation("sample_weight_col")
+        optional = [*labels, *filter(None, [weight])] if scorer.takes_other_columns else []
+        others = present_columns(dataset, optional)
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not transformation and self._preprocessing() is not None
@@ -204,7 +224,7 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _preprocessing(self) -> str | None:
         """Describe the fit's preprocessing for an error message, or return None if it had none."""
         self._try_loader()
-        changes, loaders = self.getOrDefault("_loader_changes"), own_loaders(self)
+        changes, loaders = self.getOrDefault("_loader_changes"), self._in_validation("loaded_by")
         if changes:
             return f"a {loaders[0]} that changes the features"
         given = self._transformation() or Transformation()
@@ -231,12 +251,16 @@ class HorovodModel(ModelParams, Saveable, Model):
             )
         return self._transformation() if choice else None
 
+    def _in_validation(self, name: str) -> Any:
+        """Return one of the estimator's ``_validation_values``, or None if the fit did not record it."""
+        return (self.getOrDefault("_validation") or {}).get(name)
+
     def _shapes(self, param: str = "_row_shapes") -> dict[str, Shape]:
         return {name: tuple(shape) for name, shape in (self.getOrDefault(param) or {}).items()}
 
     def _options_for(self, df: DataFrame, columns: Sequence[str]) -> ColumnOptions:
         """A name in ``column_dtypes`` or ``pad_to`` means the frame's column of exactly that name, if any."""
-        options, names = self._column_options(self._float_dtype()), df.columns
+        options, names = self._column_options(), df.columns
         positions = column_positions(df, columns, "feature_columns")
         stored = {name: names[at] for name, at in zip(columns, positions, strict=True)}
         return replace(
@@ -261,12 +285,12 @@ class HorovodModel(ModelParams, Saveable, Model):
         check_count("outputCols", names, "label_columns", self.getLabelColumns() or names)
         if len({name.lower() for name in names}) < len(names):
             raise ValueError(f"Each output needs a column of its own, but outputCols is {names}.")
-        if clashes := _present(df, names):
+        if clashes := present_columns(df, names):
             raise ValueError(
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
-        resolve_columns(df, self.getFeatureColumns(), "feature_columns")
+        column_positions(df, self.getFeatureColumns(), "feature_columns")
 
     def _outputs(
         self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
@@ -309,11 +333,11 @@ class HorovodModel(ModelParams, Saveable, Model):
         """Make up rows of the columns whose shape is known. Return None unless that includes each feature."""
         features, shapes = self.getFeatureColumns(), scorer.likely_shapes()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
-        batch, options = {}, self._options_for(df, columns)
-        for name, field in zip(columns, resolve_columns(df, columns, "feature_columns"), strict=True):
-            known = self._row_shape(name, field)
+        batch, options, fields = {}, self._options_for(df, columns), df.schema.fields
+        for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True):
+            known = self._row_shape(name, fields[at])
             if (shape := likely.get(name) if known is None else known) is not None:
-                batch[name] = _made_up_column(name, field.dataType, shape, options)
+                batch[name] = _made_up_column(name, array_element(fields[at].dataType)[0], shape, options)
         return batch if set(features) <= set(batch) else None
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
@@ -327,28 +351,6 @@ class HorovodModel(ModelParams, Saveable, Model):
             or (field.metadata or {}).get("ml_attr", {}).get("num_attrs")
         )
         return (size,) if size else None
-
-
-def record_fit(
-    model: HorovodModel,
-    surroundings: Mapping[str, Any],
-    job: Job,
-    data: PreparedData,
-    sample: Mapping[str, Array] | None,
-) -> None:
-    """Give a new model what it needs to check later inputs. ``sample`` is a few transformed training rows."""
-    model._surroundings = ProcessLocal(surroundings)
-    model.setParams(_units=transform.units_of_fit(data), _by_position=job.by_position)
-    with suppress(OSError):  # An outage of the store must not cost the trained model.
-        with_nan = _columns_with_nan(data)
-        model.setParams(_without_nan=[name for name in job.feature_cols if name not in with_nan])
-    if own_loaders(model):
-        model._untried = ProcessLocal(job=job)
-    if sample is not None:
-        model.setParams(
-            _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
-            _output_sizes=_output_sizes(PackedScorer.of(model._scorer()).copy(), sample),
-        )
 
 
 def _output_sizes(scorer: Scorer, batch: Mapping[str, Array]) -> list[int] | None:
@@ -367,8 +369,7 @@ def _changes_features(job: Job, open_batches: Callable[[Job, ExitStack], Iterabl
     """
     options = job.reader_options
     rows = options.train if options.val is None else options.val
-    row_bytes = sum(column.row_bytes for column in rows.columns.values())
-    most_rows = min(rows.num_rows, _TRIAL_ROWS, _TRIAL_BYTES // max(row_bytes, 1))
+    most_rows = min(rows.num_rows, _TRIAL_ROWS, _TRIAL_BYTES // max(rows.row_bytes, 1))
     steps = max(1, math.ceil(most_rows / options.val_batch_size))
     options = replace(options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
     options = replace(options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy")
@@ -395,16 +396,6 @@ def _changes_features(job: Job, open_batches: Callable[[Job, ExitStack], Iterabl
     return bool(Counter(loaded[: len(stored)]) - Counter(stored)) if loaded else None
 
 
-def _present(df: DataFrame, names: Sequence[str]) -> list[str]:
-    """List those of the names that Spark would find in the frame."""
-    columns = df.columns
-    alike = [name for name in names if matching_names(name, columns)]
-    exact = [name for name in alike if name in columns]
-    if exact == alike or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
-        return exact
-    return alike
-
-
 def _columns_with_nan(data: PreparedData) -> set[str]:
     return {name for name, counts in scan_non_finite(data, _NAN_SCAN_BYTES).items() if counts.nans}
 
@@ -415,9 +406,7 @@ def _without_edits(transformation: Transformation, absent: set[str]) -> Transfor
 
 
 def _made_up_column(name: str, data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
-    """Make up rows of this shape, in the type to which such a column is decoded."""
-    while isinstance(data_type, types.ArrayType):
-        data_type = data_type.elementType
+    """Make up rows of this shape, in the type to which elements of ``data_type`` are decoded."""
     if isinstance(data_type, types.StringType | types.BinaryType):
         text = "a" if isinstance(data_type, types.StringType) else b"a"
         return np.full((MADE_UP_ROWS, *shape), text, object)

@@ -88,9 +88,13 @@ class ColumnParams(Declared):
         checks.flag,
     )
 
-    def _column_options(self, float_dtype: str) -> ColumnOptions:
+    def _float_dtype(self) -> str:
+        """Name the type in which the network takes floating columns. Each framework overrides this."""
+        return "float32"
+
+    def _column_options(self) -> ColumnOptions:
         return ColumnOptions(
-            float_dtype=float_dtype,
+            float_dtype=self._float_dtype(),
             column_dtypes=self.getColumnDtypes() or {},
             on_null=self.getOnNull(),
             pad_to=self.getPadTo() or {},
@@ -418,8 +422,3 @@ class ModelParams(ColumnParams):
                 f"to evaluate, or pass {lacking[0]}=None to read the rows as they are."
             )
         return values
-
-
-def own_loaders(model: ModelParams) -> list[str]:
-    """The parameters of the fit that held a class of the user's for making batches."""
-    return list((model.getOrDefault("_validation") or {}).get("loaded_by", ()))

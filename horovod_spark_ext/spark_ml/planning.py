@@ -16,7 +16,6 @@ from data_loaders import Dataset
 from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.reading.readers import shuffles_whole
-from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.staging import mixing
 from horovod_spark_ext.staging.plan import is_vector
@@ -49,8 +48,7 @@ def random_state_kept() -> Iterator[None]:
 def sample_of(job: Job) -> Sample | None:
     """A few transformed training rows, or None if the driver cannot make any."""
     train, transformation = job.reader_options.train, job.reader_options.transformation
-    row_bytes = sum(column.row_bytes for column in train.columns.values())
-    rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(row_bytes, 1))))
+    rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(train.row_bytes, 1))))
     if transformation is None:
         return rows
     try:
@@ -63,18 +61,11 @@ def sample_of(job: Job) -> Sample | None:
 
 
 @contextmanager
-def mixed_data(
-    data: PreparedData, job: Job, spark: SparkSession | None, backend: Any
-) -> Iterator[PreparedData]:
+def mixed_data(data: PreparedData, job: Job, spark: SparkSession | None) -> Iterator[PreparedData]:
     """``data``, with a shuffled copy in place of ordered rows that a reader could not mix by itself.
 
     The choice does not depend on the number of workers, which may change while a run keeps its place.
-
-    Args:
-        data: What staging or ``fit_on_parquet`` has opened.
-        job: The fit, as planned on ``data``.
-        spark: The frame's session, if there is a frame.
-        backend: Where it runs on Spark, Spark's tasks write the copy even without a frame.
+    ``job`` is the fit as planned on ``data``. The tasks of ``spark`` write the copy, or else the driver does.
     """
     options, run = job.reader_options, job.run
     has_own_reader = reads_itself(job.data_module)
@@ -83,8 +74,6 @@ def mixed_data(
     if not options.shuffle or (has_own_reader and data.staged is None) or run.keeps_stored_order:
         yield data
         return
-    if spark is None and isinstance(backend, SparkBackend):
-        spark = SparkSession.active()
     # Petastorm keeps each worker on the same row groups, so even a small table must be mixed across them.
     deals_row_groups = has_own_reader or options.engine == "petastorm"
     # Any data module may open the folders, so it is given the copy's. The exception is the user's own

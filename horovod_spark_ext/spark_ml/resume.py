@@ -256,8 +256,7 @@ def _found_in(dataset: Dataset, wanted: Hashes, columns: Sequence[str]) -> set[i
 
 
 def _rows_that_fit(dataset: Dataset) -> int:
-    row_bytes = max(sum(column.row_bytes for column in dataset.columns.values()), dataset.avg_row_size, 1)
-    return min(_MOST_ROWS, max(1, int(_MOST_BYTES / row_bytes)))
+    return min(_MOST_ROWS, max(1, int(_MOST_BYTES / max(dataset.row_bytes, dataset.avg_row_size, 1))))
 
 
 def _fixed_shapes(dataset: Dataset, columns: Sequence[str]) -> dict[str, bool]:

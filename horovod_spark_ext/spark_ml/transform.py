@@ -22,7 +22,14 @@ from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
 from horovod_spark_ext.scoring.task import Output, Scoring
-from horovod_spark_ext.staging.plan import by_position, column_positions, for_arrow, is_vector, quoted
+from horovod_spark_ext.staging.plan import (
+    array_element,
+    by_position,
+    column_positions,
+    for_arrow,
+    is_vector,
+    quoted,
+)
 from horovod_spark_ext.staging.request import PreparedData
 
 Conversion = Callable[[Column], Column]
@@ -187,9 +194,7 @@ def conversions(
     found: dict[int, Conversion] = {}
     fields = df.schema.fields
     for name, position in zip(names, column_positions(df, names, "The model"), strict=True):
-        data_type, depth = fields[position].dataType, 0
-        while isinstance(data_type, types.ArrayType):
-            data_type, depth = data_type.elementType, depth + 1
+        data_type, depth = array_element(fields[position].dataType)
         wanted, given = units.get(name), NUMBER if is_vector(data_type) else _unit_of(type(data_type))
         if wanted is None or given in (None, wanted) or (is_prepared and given == NUMBER):
             continue

@@ -289,9 +289,7 @@ def let_go(store: Store, run_id: str) -> None:
 def trim(store: Store, spare: Collection[str] = ()) -> None:
     """Remove what killed drivers left, then the least recently used, down to the store's limits.
 
-    Args:
-        store: The store.
-        spare: The names of datasets to keep, besides those that are leased or kept for a run.
+    The datasets named in `spare` stay, as do those that are leased or kept for a run.
     """
     try:
         manifests = _manifests(store)

@@ -13,7 +13,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.decode.arrow import is_list, null_mask
+from data_loaders.decode.arrow import is_list, is_number, null_mask
 from data_loaders.decode.columns import blank, list_lengths, vector_sizes
 from data_loaders.parquet.dataset import non_finite
 from horovod_spark_ext.staging import rounding
@@ -153,11 +153,9 @@ def _vectors(sparse: Mask, sizes: Lengths, indices: pa.Array, values: pa.Array, 
 
 def _measure_scalars(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> None:
     """Count what matters if a later fit uses this column as its sample weight, or reads it as float32."""
-    if pa.types.is_decimal(array.type):
-        array = array.cast(pa.float64(), safe=False)
-    elif not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+    if not (is_number(array.type) or pa.types.is_decimal(array.type)):
         return
-    values = array.drop_null().to_numpy()
+    values = rounding.doubles(array)
     stats.negatives += int(np.count_nonzero(values < 0))
     if spec.element == pa.float64():
         sizes = np.abs(values)
@@ -176,8 +174,7 @@ def _measure_level(array: pa.Array, level: int, spec: ColumnSpec, stats: ColumnS
 def _cast(elements: pa.Array, target: pa.DataType, stats: ColumnStats) -> pa.Array:
     cast = elements if elements.type == target else elements.cast(target, safe=False)
     source_is_float, target_is_float = pa.types.is_floating(elements.type), pa.types.is_floating(target)
-    is_number = target_is_float or pa.types.is_integer(target) or pa.types.is_boolean(target)
-    if cast is not elements and is_number and not (source_is_float and target_is_float):
+    if cast is not elements and is_number(target) and not (source_is_float and target_is_float):
         # Both are compared in a wide type, because a sign that wrapped around would survive a cast back.
         wide = pa.float64() if source_is_float else pa.int64()
         same = pc.equal(cast.cast(wide, safe=False), elements.cast(wide, safe=False))

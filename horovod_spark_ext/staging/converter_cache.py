@@ -1,6 +1,6 @@
 """The cache behind `data_loaders.petastorm.spark.make_spark_converter`.
 
-The converter loads this module by its name, and calls `stage` and `delete`, only on a driver.
+The converter loads this module through an entry point, and calls `stage` and `delete`, only on a driver.
 """
 
 import atexit
@@ -14,6 +14,7 @@ from pyspark.sql import DataFrame, types
 from data_loaders.decode.columns import ColumnOptions
 from data_loaders.parquet.dataset import Dataset
 from horovod_spark_ext.staging import catalog, rounding
+from horovod_spark_ext.staging.plan import array_element
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.stores.store import Store
@@ -78,9 +79,7 @@ def _check_rounding(store: Store, url: str, dataset: Dataset) -> None:
 def _float_types(df: DataFrame, dtype: str | None) -> dict[str, str]:
     chosen = {}
     for field in df.schema.fields:
-        element = field.dataType
-        while isinstance(element, types.ArrayType):
-            element = element.elementType
+        element, _ = array_element(field.dataType)
         if isinstance(element, types.UserDefinedType):
             chosen[field.name] = dtype or "float64"
         elif dtype is not None and isinstance(element, types.FloatType | types.DoubleType):

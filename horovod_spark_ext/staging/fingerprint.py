@@ -219,10 +219,8 @@ def _inspect_plan(df: Any, facts: dict[str, object], files: set[str], live_files
     facts["sources"] = sources.leaves
     query_plans.check_not_random(effective)
     if known is None:
-        known = _plan_digests[df] = (
-            cached,
-            digest(query_plans.describe_plan(jvm, plan, text, len(sources.leaves))),
-        )
+        described = query_plans.describe_plan(jvm, plan, text, len(sources.leaves))
+        known = _plan_digests[df] = cached, digest(described)
     facts["plan"] = known[1]
 
 
@@ -277,10 +275,8 @@ def _local_state(uri: str) -> object:
 def _hadoop_states(session: Any, uris: list[str]) -> dict[str, object]:
     """Ask Hadoop, which has the credentials that Spark reads with. One listing serves a whole folder."""
     jvm, configuration = internals.jvm(session), internals.session_hadoop_configuration(session)
-    to_path, to_uri = (
-        query_plans.load(jvm, "org.apache.hadoop.fs.Path"),
-        query_plans.load(jvm, "java.net.URI"),
-    )
+    to_path = query_plans.load(jvm, "org.apache.hadoop.fs.Path")
+    to_uri = query_plans.load(jvm, "java.net.URI")
 
     def list_folder(folder: str) -> dict[str, str]:
         path = to_path(to_uri(folder))

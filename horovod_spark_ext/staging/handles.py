@@ -166,7 +166,7 @@ def chosen_paths(store: Store, dataset_idx: int) -> dict[str, str]:
 
 
 def check_safe_to_replace(
-    store: Store, chosen: dict[str, str], source_urls: Iterable[str], *, has_validation: bool = False
+    store: Store, chosen: dict[str, str], source_urls: Iterable[str], *, has_validation: bool
 ) -> None:
     """Raise `ValueError`, before anything is staged, if a copy would take the place of what must stay."""
     kept = {"the store's cache": catalog.root(store), "the store's runs": store.get_runs_path()}

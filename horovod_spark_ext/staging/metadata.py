@@ -11,7 +11,7 @@ from pyspark.ml.linalg import DenseVector, SparseVector
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 
-from horovod_spark_ext.staging.plan import StagingPlan, by_position, check_frame, is_vector
+from horovod_spark_ext.staging.plan import StagingPlan, by_position, check_frame, for_arrow, is_vector
 from horovod_spark_ext.staging.request import ColumnStats
 
 # Programs written for horovod.spark compare with these values.
@@ -160,19 +160,15 @@ def to_list(var: Any, length: int) -> list[Any] | None:
 
 def _measures(column: Column, data_type: spark_types.DataType) -> dict[str, Column]:
     if isinstance(data_type, spark_types.ArrayType):
-        length = functions.when(column.isNotNull(), functions.size(column))
-        return {"shortest": functions.min(length), "longest": functions.max(length)}
-    if not is_vector(data_type):
+        length, more = functions.when(column.isNotNull(), functions.size(column)), {}
+    elif is_vector(data_type):
+        vector = for_arrow(column, data_type)
+        entries = functions.when(column.isNotNull(), functions.size(vector["values"]))
+        length = functions.when(vector["type"] == 0, vector["size"]).otherwise(entries)
+        more = {"entries": functions.max(entries), "dense": functions.max(vector["type"])}
+    else:
         return {}
-    vector = functions.unwrap_udt(column) if isinstance(data_type, spark_types.UserDefinedType) else column
-    entries = functions.when(column.isNotNull(), functions.size(vector["values"]))
-    length = functions.when(vector["type"] == 0, vector["size"]).otherwise(entries)
-    return {
-        "shortest": functions.min(length),
-        "longest": functions.max(length),
-        "entries": functions.max(entries),
-        "dense": functions.max(vector["type"]),
-    }
+    return {"shortest": functions.min(length), "longest": functions.max(length), **more}
 
 
 def _compressed_entry(

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
-from pyspark.sql.types import StructField
 
+from data_loaders.decode.arrow import is_number
 from data_loaders.decode.columns import unquoted
 from horovod_spark_ext import internals
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
@@ -79,16 +79,10 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     """Match a request with a frame's schema, or raise `ValueError` for a column that does not suit it."""
     check_frame(df)
     df = df.select("*")  # A Connect frame remembers its schema, though a view under it may have changed.
-    weight = () if request.sample_weight_col is None else (request.sample_weight_col,)
-    roles = {
-        "feature_cols": request.feature_cols,
-        "label_cols": request.label_cols,
-        "sample_weight_col": weight,
-    }
     # A column that is named twice, perhaps in another letter case, is stored once, under its first name.
     first_names: dict[tuple[int, str], str] = {}
     stored_names = {}
-    for argument, typed in roles.items():
+    for argument, typed in request.columns_by_argument.items():
         for position, name in zip(column_positions(df, typed, argument), typed, strict=True):
             stored_names[name] = first_names.setdefault((position, name.lower()), name)
     positions = {name: position for (position, _), name in first_names.items()}
@@ -143,6 +137,14 @@ def is_vector(data_type: spark_types.DataType) -> bool:
     return isinstance(stored, spark_types.StructType) and stored.names == _VECTOR_FIELDS
 
 
+def array_element(data_type: spark_types.DataType) -> tuple[spark_types.DataType, int]:
+    """Return the type inside any arrays, and the number of arrays around it."""
+    depth = 0
+    while isinstance(data_type, spark_types.ArrayType):
+        data_type, depth = data_type.elementType, depth + 1
+    return data_type, depth
+
+
 def _by_stored_name(df: DataFrame, settings: Any, positions: dict[str, int], argument: str) -> dict[str, Any]:
     # Of two keys for one column, its exact name comes last, and so wins.
     keys = sorted(settings, key=set(df.columns).__contains__)
@@ -193,9 +195,7 @@ def _spec(
 
 
 def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:
-    depth, inner = 0, data_type
-    while isinstance(inner, spark_types.ArrayType):
-        depth, inner = depth + 1, inner.elementType
+    inner, depth = array_element(data_type)
     if isinstance(inner, spark_types.DecimalType):
         return depth, pa.decimal128(inner.precision, inner.scale)
     if type(inner) in _ELEMENT_TYPES:
@@ -210,8 +210,7 @@ def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int,
 def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
     """Plain numbers are stored as asked. Any other conversion is left to the reader."""
     target = np.dtype(dtype)
-    is_plain = pa.types.is_integer(element) or pa.types.is_floating(element) or pa.types.is_boolean(element)
-    if not is_plain or target.kind not in "bif":
+    if not is_number(element) or target.kind not in "bif":
         return element
     if target == np.float16:
         # Spark cannot read float16 back. An integer stays one, so that the reader refuses to round it.
@@ -242,10 +241,10 @@ def quoted(name: str) -> Column:
     return functions.col("`" + name.replace("`", "``") + "`")
 
 
-def resolve_columns(df: DataFrame, names: Iterable[str], argument: str) -> list[StructField]:
-    """Return the frame's field for each name. The arguments and errors are those of `column_positions`."""
-    fields = df.schema.fields
-    return [fields[position] for position in column_positions(df, names, argument)]
+def present_columns(df: DataFrame, names: Iterable[str]) -> list[str]:
+    """List those of the names that Spark would find in the frame."""
+    columns = df.columns
+    return [name for name in names if name in columns or _loose_matches(df, columns, name)]
 
 
 def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list[int]:
@@ -276,10 +275,11 @@ def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list
 
 def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int]:
     name = unquoted(name)
-    matches = [position for position, column in enumerate(columns) if column == name]
-    if matches or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
-        return matches
-    return [position for position, column in enumerate(columns) if column.lower() == name.lower()]
+    alike = [position for position, column in enumerate(columns) if column.lower() == name.lower()]
+    exact = [position for position in alike if columns[position] == name]
+    if exact or not alike or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
+        return exact
+    return alike
 
 
 def _missing(name: str, columns: Sequence[str], argument: str) -> str:

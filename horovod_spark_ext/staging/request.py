@@ -144,10 +144,14 @@ class DataRequest:
         return self.options.on_null == "drop"
 
     @property
+    def columns_by_argument(self) -> dict[str, tuple[str, ...]]:
+        weight = () if self.sample_weight_col is None else (self.sample_weight_col,)
+        return {"feature_cols": self.feature_cols, "label_cols": self.label_cols, "sample_weight_col": weight}
+
+    @property
     def columns(self) -> list[str]:
         """Features, labels and the weight, each once."""
-        weight = () if self.sample_weight_col is None else (self.sample_weight_col,)
-        return list(dict.fromkeys([*self.feature_cols, *self.label_cols, *weight]))
+        return list(dict.fromkeys(name for names in self.columns_by_argument.values() for name in names))
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ def _of_arrays(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | N
         return None
     width = lengths[lengths > 0].min()
     positions = np.arange(width) if wanted is None else wanted[wanted < width]
-    return positions, _doubles(cells)[offsets[:-1][lengths > 0, None] + positions]
+    return positions, doubles(cells)[offsets[:-1][lengths > 0, None] + positions]
 
 
 def _of_vectors(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | None:
@@ -133,10 +133,10 @@ def _of_vectors(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | 
     positions = present[counts == len(cells)]
     positions = positions if wanted is None else np.intersect1d(positions, wanted)
     table, chosen = np.zeros((len(cells), len(positions))), np.isin(places, positions)
-    table[rows[chosen], np.searchsorted(positions, places[chosen])] = _doubles(values)[chosen]
+    table[rows[chosen], np.searchsorted(positions, places[chosen])] = doubles(values)[chosen]
     return positions, table
 
 
-def _doubles(elements: pa.Array) -> Array:
-    """A null becomes NaN."""
+def doubles(elements: pa.Array) -> Array:
+    """Return numbers or decimals as float64, with NaN for a null."""
     return np.asarray(elements.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))

@@ -32,6 +32,7 @@ from horovod_spark_ext.staging.handles import Binding
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.staging.store_checks import visible_path
 from horovod_spark_ext.staging.writer import showing_rows, write_frame
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import StrPath, options_for
@@ -92,6 +93,10 @@ def prepare_data(
         ValueError: An argument is wrong, a column cannot become a tensor, or a split would be empty.
     """
     check_frame(df)
+    if not isinstance(store, Store):
+        raise TypeError(
+            f"store must be a Store, got a {type(store).__name__}. Make one with Store.create(path)."
+        )
     labels = _names(label_columns)
     if not labels:
         raise ValueError(f"label_columns must name at least one column, got {label_columns!r}.")
@@ -151,16 +156,9 @@ def open_parquet(
 ) -> Iterator[PreparedData]:
     """Open existing Parquet for a fit, and lease it if it lies in the store's cache.
 
-    Args:
-        store: The store whose file system and options the paths use.
-        request: The columns to read, and the split.
-        dataset_idx: A handle from `prepare_data`. The default is that of any enclosing block.
-        train_path: The training data. With neither this nor a handle, the store's data path is read.
-        val_path: The validation data. Without it, `request.validation` selects the validation set that goes
-            with the training data, or where there is none, a split of the training data.
-
-    Yields:
-        The datasets. Training never gets a file of the validation set, nor a row that a column flags.
+    `dataset_idx` and the paths are those of `HorovodEstimator.fit_on_parquet`. Without `val_path`,
+    `request.validation` selects the validation set that goes with the training data, or where there is none,
+    a split of the training data. Training never gets a file of the validation set, nor a flagged row.
 
     Raises:
         TypeError: A path is not the path of one file or folder.
@@ -269,10 +267,6 @@ def _refusal(folder: str, reason: str) -> ValueError:
 @contextlib.contextmanager
 def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple[int | None, Binding]]:
     """Stage a frame or find it staged, and yield its `dataset_idx` and what that stands for."""
-    if not isinstance(store, Store):
-        raise TypeError(
-            f"store must be a Store, got a {type(store).__name__}. Make one with Store.create(path)."
-        )
     plan = plan_staging(df, request)
     if request.compress_sparse and not any(spec.is_vector for spec in plan.specs):
         warnings.warn("compress_sparse_cols has no effect: none of the columns is a vector.", stacklevel=2)
@@ -369,12 +363,6 @@ def _located(store: Store, path: StrPath, role: str) -> str:
     return url
 
 
-def _lies_in(folder: str, url: str) -> bool:
-    """Whether `url` is below `folder`, and under no name that readers skip."""
-    below = urls.relative(folder, url)
-    return bool(below) and not any(map(urls.is_hidden, str(below).split("/")))
-
-
 def _open_paths(
     store: Store, train_url: str, val_path: StrPath | None, request: DataRequest, held: contextlib.ExitStack
 ) -> PreparedData:
@@ -416,8 +404,8 @@ def _with_validation(data: PreparedData, request: DataRequest, binding: Binding 
     if data.val is not None and data.val_url is not None:
         val = values.like_training(data.train, data.val, request)
         train = _without_flagged_rows(data.train, request, binding)
-        is_nested = _lies_in(data.train_url, data.val_url) or _lies_in(data.val_url, data.train_url)
-        data = replace(data, train=train, val=val, is_partial=is_nested or train is not data.train)
+        nested = visible_path(data.train_url, data.val_url) or visible_path(data.val_url, data.train_url)
+        data = replace(data, train=train, val=val, is_partial=bool(nested) or train is not data.train)
     elif request.validation:
         train, val = data.train.split(request.validation, request.seed)
         data = replace(data, train=train, val=val, is_split_by_fraction=isinstance(request.validation, float))

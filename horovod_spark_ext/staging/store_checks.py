@@ -120,13 +120,18 @@ def check_outside(store: Store, data_urls: Iterable[str], copies: Iterable[str] 
     places += [("store's runs_path", store.get_runs_path())] if store.saving_runs() else []
     for folder in data_urls:
         for what, url in places:
-            below = urls.relative(folder, url) if _kind(folder) == _kind(url) else None
-            if below is not None and not any(map(urls.is_hidden, below.split("/"))):
+            if _kind(folder) == _kind(url) and visible_path(folder, url) is not None:
                 raise ValueError(
                     f"The {what}, {urls.redact(url)}, lies in the data's folder, {urls.redact(folder)}, so "
                     "its files would be read as data. Put it elsewhere, or in a folder whose name starts "
                     "with '_' or '.'."
                 )
+
+
+def visible_path(folder: str, url: str) -> str | None:
+    """Return the path from `folder` down to `url`, or None if there is none or readers skip a part of it."""
+    below = urls.relative(folder, url)
+    return None if below is None or any(map(urls.is_hidden, below.split("/"))) else below
 
 
 def _kind(url: str) -> str:

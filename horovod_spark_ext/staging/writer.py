@@ -196,11 +196,17 @@ def _check_report(job: Job, report: Report) -> None:
             "Use true or above 0 for validation rows and false or 0 for training rows, and filter out the "
             "rest."
         )
-    columns = list(zip(job.specs, report.columns, strict=True))
-    if not job.request.drops_nulls:
-        _check_nulls(
-            [(spec, stats) for spec, stats in columns if spec.refuses_nulls], report.rows, job.request
+    if refused := _refused_nulls(job, report):
+        (spec, stats), on_null = refused[0], job.request.options.on_null
+        holder, held = ("a tensor", "nulls") if on_null == "error" else (spec.element, f"{on_null=}")
+        more = ", ".join(f"{other.name!r} ({its.nulls:,})" for other, its in refused[1:])
+        raise ValueError(
+            f"Column {spec.name!r} has {counted(stats.nulls, 'null value')} in "
+            f"{counted(report.rows, 'row')}, and {holder} cannot hold {held}. "
+            + (f"There are also nulls in {more}. " if more else "")
+            + 'Fill them (df.fillna) or pass on_null="drop".'
         )
+    columns = list(zip(job.specs, report.columns, strict=True))
     if report.dropped_rows == report.rows:
         names = ", ".join(f"{spec.name!r} has {stats.nulls:,}" for spec, stats in columns if stats.nulls)
         raise ValueError(
@@ -213,20 +219,10 @@ def _check_report(job: Job, report: Report) -> None:
     _check_splits(job, report)
 
 
-def _check_nulls(columns: list[tuple[ColumnSpec, ColumnStats]], rows: int, request: DataRequest) -> None:
-    with_nulls = [(spec, stats) for spec, stats in columns if stats.nulls]
-    if not with_nulls:
-        return
-    (spec, stats), others = with_nulls[0], with_nulls[1:]
-    on_null = request.options.on_null
-    reason = "a tensor cannot hold nulls" if on_null == "error" else f"{spec.element} cannot hold {on_null=}"
-    more = ", ".join(f"{other.name!r} ({its.nulls:,})" for other, its in others)
-    raise ValueError(
-        f"Column {spec.name!r} has {counted(stats.nulls, 'null value')} in {counted(rows, 'row')}, and "
-        f"{reason}. "
-        + (f"There are also nulls in {more}. " if more else "")
-        + 'Fill them (df.fillna) or pass on_null="drop".'
-    )
+def _refused_nulls(job: Job, report: Report) -> list[tuple[ColumnSpec, ColumnStats]]:
+    """Return the columns that have nulls which are neither dropped, filled nor kept."""
+    columns = () if job.request.drops_nulls else zip(job.specs, report.columns, strict=True)
+    return [(spec, stats) for spec, stats in columns if stats.nulls and spec.refuses_nulls]
 
 
 def _check_column(spec: ColumnSpec, stats: ColumnStats) -> None:
@@ -271,8 +267,8 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[Rep
     with _Output(job, report, [partition, 0]) as output:
         for batch in conform.with_dense_vectors(batches, job.specs) if output.visible else ():
             arrays, is_val = _keep_rows(job, batch, report)
-            if _has_failed(job, report):
-                continue
+            if report.invalid_flags or _refused_nulls(job, report):
+                continue  # The driver is sure to raise, so the rest of the partition is only counted.
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
             table, complete = _complete(job, arrays, _settled(job, report.columns))
             if is_val is None:
@@ -347,15 +343,6 @@ def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa
     report.dropped_rows += int(np.count_nonzero(~keep))
     mask = pa.array(keep)
     return [array.filter(mask) for array in arrays], None if is_val is None else is_val[keep]
-
-
-def _has_failed(job: Job, report: Report) -> bool:
-    """Whether the driver is sure to raise, in which case the rest of the partition is only counted."""
-    columns = zip(job.specs, report.columns, strict=True)
-    has_nulls = not job.request.drops_nulls and any(
-        stats.nulls and spec.refuses_nulls for spec, stats in columns
-    )
-    return has_nulls or report.invalid_flags > 0
 
 
 def _settled(job: Job, seen: list[ColumnStats]) -> list[ColumnStats]:

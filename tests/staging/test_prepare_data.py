@@ -79,6 +79,14 @@ def test_bad_arguments_are_named(spark, store, keywords, message):
         pass
 
 
+def test_a_path_in_place_of_a_store_is_refused_with_the_remedy(spark, tmp_path):
+    with (
+        pytest.raises(TypeError, match=r"Store\.create"),
+        util.prepare_data(1, str(tmp_path), numbers(spark, 1), ["y"], ["x"]),
+    ):
+        pass
+
+
 def entry(kind, shape=None, form=constants.NOCHANGE, max_size=None):
     keys = "spark_data_type", "is_sparse_vector_only", "shape", "intermediate_format", "max_size"
     return dict(zip(keys, (kind, kind is SparseVector, shape, form, max_size), strict=True))
