@@ -127,8 +127,8 @@ class Run:
                 f"{framework} one. Choose another run_id."
             )
         seed = stored["seed"] if seed is None else seed
-        names = ("attempt", "fit_number", *_ADDED_IN_VERSION_3)
-        lasting = {name: stored[name] for name in names if name in stored}
+        carried = ("attempt", "fit_number", *_ADDED_IN_VERSION_3)
+        lasting = {name: stored[name] for name in carried if name in stored}
         run = replace(run, seed=seed, found=stored, **lasting)
         if stored["finished"]:
             return replace(
