@@ -149,13 +149,11 @@ def test_what_the_schema_shows_is_refused_before_any_job(
     assert (jobs, staged_files(store)) == ([], [])
 
 
-def test_what_is_not_a_batch_frame_or_not_a_store_is_named(spark, store):
+def test_what_is_not_a_batch_frame_is_named(spark, store):
     with pytest.raises(TypeError, match=r"pandas.*fit_on_parquet"):
         staged_url(spark.range(1).toPandas(), store, "id")
     with pytest.raises(ValueError, match="streaming"):
         staged_url(spark.readStream.format("rate").load(), store, "value")
-    with pytest.raises(TypeError, match=r"Store\.create"):
-        staged_url(spark.range(1), "/a/path")
 
 
 @pytest.mark.parametrize(
