@@ -48,19 +48,20 @@ from horovod_spark_ext.lightning.scorer import (
     transfer_batch,
 )
 from horovod_spark_ext.lightning.strategy import WeightColumn
-from horovod_spark_ext.lightning.trainer import LightningEvaluator, LightningTrainer
+from horovod_spark_ext.lightning.trainer import LightningTask
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.retries import Trainer
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
-from horovod_spark_ext.torch.inputs import infer_inputs, is_mismatch, mismatch_error, resized
+from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, is_mismatch, mismatch_error, resized
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
 from horovod_spark_ext.torch.scorer import TorchScorer
@@ -401,23 +402,24 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return self._given_arguments()["logger"] is not False
 
     def _worker_modules(self) -> list[str]:
-        return [LightningTrainer.__module__, internals.COMPILER_MODULE, self._package()]
+        return [LightningTask.__module__, internals.COMPILER_MODULE, self._package()]
 
-    def _trainer(self, job: Job, sample: Sample | None) -> LightningTrainer:
-        parts = self._parts() | {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
-        parts["compiled"] = None if self.getModel() is parts["model"] else self.getModel()
-        bundle = Bundle.of({**parts, "arguments": self._effective_arguments()})
-        inputs = self._inputs_for(job)
+    def _task(self, job: Job, extras: dict[str, Any]) -> LightningTask:
+        bundle, inputs = Bundle.of(self._parts() | extras), self._inputs_for(job)
+        return LightningTask(self._package(), bundle, inputs, self._targets() if self._is_plain() else None)
+
+    def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
+        extras: dict[str, Any] = {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
+        extras["compiled"] = None if self.getModel() is self._module() else self.getModel()
+        task = self._task(job, extras | {"arguments": self._effective_arguments()})
         if sample is not None and self._is_plain():
-            self._try_plain_module(bundle.open(), inputs, sample)
+            self._try_plain_module(task.parts.open(), task.inputs, sample)
         elif sample is not None:
-            self._try_module(bundle.open()["model"], job, sample)
-        return LightningTrainer(
-            self._package(), bundle, (inputs, self._targets()) if self._is_plain() else None
-        )
+            self._try_module(task.parts.open()["model"], task.inputs, job, sample)
+        return task.fit
 
-    def _evaluator(self, job: Job, sample: Sample | None) -> LightningEvaluator:
-        module, package = self._module(), self._package()
+    def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
+        module = self._module()
         self._warn(self._without_effect())
         if self._is_plain():
             self._check_losses()
@@ -427,12 +429,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             raise ValueError(
                 f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
             )
-        bundle = Bundle.of(self._parts() | {"arguments": self.getTrainerArgs() or {}})
-        inputs = self._inputs_for(job)
-        plain = (inputs, self._targets()) if self._is_plain() else None
-        return LightningEvaluator(package, bundle, plain)
+        return self._task(job, {"arguments": self.getTrainerArgs() or {}}).evaluate
 
-    def _try_module(self, module: Any, job: Job, sample: Sample) -> None:
+    def _try_module(self, module: Any, inputs: Inputs, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
         batch = {name: to_tensor(name, column) for name, column in sample.items()}
         batch_size = job.reader_options.batch_size
@@ -448,7 +447,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):
             raise column.error(module)
         try:
-            infer_inputs(module, self._inputs_for(job), batch)
+            infer_inputs(module, inputs, batch)
         except ValueError:
             # forward need not take the columns, as long as training_step does.
             _try_training_step(module, resized(batch, batch_size))

@@ -49,30 +49,27 @@ _NO_TENSORFLOW = "tensorboard.compat.notf"
 
 
 @dataclass(frozen=True)
-class _Task:
+class LightningTask:
     """What the driver sends to each worker.
 
     Attributes:
         package: The Lightning package that the user's classes come from.
         parts: The module and the Trainer's ``arguments``; for a plain module, also its optimizer and loss.
-        plain: How a plain module takes its columns. It is None for a LightningModule.
+        inputs, targets: How a plain module takes its columns. A LightningModule has no ``targets``.
     """
 
     package: str
     parts: Bundle
-    plain: tuple[Inputs, Targets] | None
+    inputs: Inputs
+    targets: Targets | None
 
-
-class LightningTrainer(_Task):
-    def __call__(self, job: Job) -> Outcome | None:
+    def fit(self, job: Job) -> Outcome | None:
         with ExitStack() as stack:
             fit = _Fit(self, job, stack)
             fit.run()
         return fit.outcome()
 
-
-class LightningEvaluator(_Task):
-    def __call__(self, job: Job) -> Outcome:
+    def evaluate(self, job: Job) -> Outcome:
         with ExitStack() as stack:
             return Outcome(None, _Replica(self, job, stack).evaluate())
 
@@ -80,7 +77,7 @@ class LightningEvaluator(_Task):
 class _Replica:
     """One rank's copy of the task, set up until ``stack`` closes. It can evaluate; ``_Fit`` adds training."""
 
-    def __init__(self, task: _Task, job: Job, stack: ExitStack) -> None:
+    def __init__(self, task: LightningTask, job: Job, stack: ExitStack) -> None:
         self._package, self._stack = task.package, stack
         self._worker = worker = stack.enter_context(start_worker(job))
         stack.enter_context(_quiet(job.verbose))
@@ -91,8 +88,8 @@ class _Replica:
             find(task.package, "utilities.rank_zero_only").rank = worker.context.rank
         self._parts = task.parts.open()
         self._module = module = self._parts["model"]
-        if task.plain is not None:
-            objective = Objective.of(self._parts, *task.plain, worker.device)
+        if task.targets is not None:
+            objective = Objective.of(self._parts, task.inputs, task.targets, worker.device)
             self._module = wrap(task.package, objective, self._parts["optimizer"])
         elif job.by_position and isinstance(module, PlainModule):
             module.objective.inputs = replace(module.objective.inputs, matches_names=False)
@@ -150,9 +147,9 @@ class _Replica:
 class _Fit(_Replica):
     """One rank's part in a fit."""
 
-    def __init__(self, task: _Task, job: Job, stack: ExitStack) -> None:
+    def __init__(self, task: LightningTask, job: Job, stack: ExitStack) -> None:
         super().__init__(task, job, stack)
-        self._is_plain, run = task.plain is not None, job.run
+        self._is_plain, run = task.targets is not None, job.run
         self._given: dict[str, Any] = self._parts["arguments"]
         usual = job.epochs if self._parts["has_epochs"] else _epochs_to_reach(self._given, job)
         epochs = job.epochs and (self._given.pop("max_epochs", None) or usual)

@@ -26,6 +26,7 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.retries import Trainer
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.bundle import Bundle, dump_by_reference, load_by_reference, rebound
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
@@ -41,7 +42,7 @@ from horovod_spark_ext.torch.optimizers import (
 )
 from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
-from horovod_spark_ext.torch.trainer import TorchEvaluator, TorchTrainer
+from horovod_spark_ext.torch.trainer import TorchTask
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.job import Job, Outcome
@@ -333,18 +334,18 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | {"loss": self._loss_signature()} | layer_signature(self._module())
 
     def _worker_modules(self) -> list[str]:
-        return [TorchTrainer.__module__, internals.COMPILER_MODULE]
+        return [TorchTask.__module__, internals.COMPILER_MODULE]
 
-    def _trainer(self, job: Job, sample: Sample | None) -> TorchTrainer:
+    def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         step = self.getTrainMinibatchFn()
         bundle = Bundle.of(self._parts() | {"train_minibatch_fn": step, "schedulers": self._schedulers()})
         inputs = self._inputs_for(job)
         if sample is not None and step is None:
             self._try_plain_module(bundle.open(), inputs, sample)
-        return TorchTrainer(bundle, inputs, replace(self._targets(), takes_extras=step is not None))
+        return TorchTask(bundle, inputs, replace(self._targets(), takes_extras=step is not None)).fit
 
-    def _evaluator(self, job: Job, sample: Sample | None) -> TorchEvaluator:
+    def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
         self._check_losses()
         # The module may have been trained by a train_minibatch_fn, which can use more outputs than labels.
         targets = replace(self._targets(), takes_extras=True)
-        return TorchEvaluator(Bundle.of(self._parts()), self._inputs_for(job), targets)
+        return TorchTask(Bundle.of(self._parts()), self._inputs_for(job), targets).evaluate

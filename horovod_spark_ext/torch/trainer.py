@@ -38,22 +38,18 @@ from horovod_spark_ext.training.weighting import Term, Weighting
 
 
 @dataclass(frozen=True)
-class _Task:
+class TorchTask:
     """What the driver sends to each worker. ``parts`` has the module, optimizer, losses and metrics."""
 
     parts: Bundle
     inputs: Inputs
     targets: Targets
 
-
-class TorchTrainer(_Task):
-    def __call__(self, job: Job) -> Outcome | None:
+    def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
             return _Fit(worker, self).run()
 
-
-class TorchEvaluator(_Task):
-    def __call__(self, job: Job) -> Outcome:
+    def evaluate(self, job: Job) -> Outcome:
         with start_worker(job) as worker:
             return Outcome(None, _Replica(worker, self).evaluate())
 
@@ -61,7 +57,7 @@ class TorchEvaluator(_Task):
 class _Replica:
     """One rank's copy of the task, on its device. It can validate, and ``_Fit`` adds training."""
 
-    def __init__(self, worker: Worker, task: _Task) -> None:
+    def __init__(self, worker: Worker, task: TorchTask) -> None:
         self._worker, self._parts, device = worker, task.parts.open(), worker.device
         self._module = self._parts["model"].to(device)  # A loss constructor may read the module's device.
         self._objective = Objective.of(self._parts, task.inputs, task.targets, device)
@@ -94,7 +90,7 @@ class _Replica:
 class _Fit(_Replica):
     """One rank's part in a fit, from the run's last checkpoint to the last epoch."""
 
-    def __init__(self, worker: Worker, task: _Task) -> None:
+    def __init__(self, worker: Worker, task: TorchTask) -> None:
         super().__init__(worker, task)
         self._optimizer, self._function = self._parts["optimizer"], self._parts["train_minibatch_fn"]
         self._optimizer_state = resume.OptimizerState(worker.job, self._optimizer, self._parts["schedulers"])
