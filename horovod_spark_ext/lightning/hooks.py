@@ -74,19 +74,16 @@ def hiding_epoch_ends(module: Any) -> AbstractContextManager[None]:
 class EpochEnds(CallbackBase):
     """Collects all ranks' step outputs for ``training_epoch_end`` and ``validation_epoch_end``."""
 
-    def __init__(
-        self, worker: Worker, module: Any, on_filler: Callable[[], bool], reduce: Callable[[], None]
-    ) -> None:
-        self._worker, self._module, self._on_filler, self._reduce = worker, module, on_filler, reduce
+    def __init__(self, worker: Worker, module: Any, on_filler: Callable[[], bool]) -> None:
+        self._worker, self._module, self._on_filler = worker, module, on_filler
         self._hooks = epoch_ends(module)
         self.outputs: dict[str, list[Any]] = {name: [] for name in self._hooks}
         self._fillers: list[Any] = []
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         if outputs and "training_epoch_end" in self._hooks:
-            self.outputs["training_epoch_end"].append(
-                apply_to_collection(outputs, torch.Tensor, torch.detach)
-            )
+            detached = apply_to_collection(outputs, torch.Tensor, torch.detach)
+            self.outputs["training_epoch_end"].append(detached)
 
     def on_validation_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
         if outputs is not None and "validation_epoch_end" in self._hooks:
@@ -107,7 +104,7 @@ class EpochEnds(CallbackBase):
             if not (_combines_ranks(module, [name], [step]) or _counts_own_batches(module, name)):
                 outputs = [each for share in _from_all_ranks(self._worker, outputs) for each in share]
             self._hooks[name](outputs or otherwise)
-            self._reduce()
+            module.trainer.lockstep.end_phase()
 
 
 def _from_all_ranks(worker: Worker, value: Any) -> list[Any]:

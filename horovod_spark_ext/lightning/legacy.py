@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from horovod_spark_ext.lightning.packages import (
-    CallbackBase,
-    ModuleBase,
-    default_package,
-    derived,
-    overriding,
-)
+from horovod_spark_ext.lightning.packages import CallbackBase, ModuleBase, default_package, derived
 from horovod_spark_ext.torch.inputs import Inputs, float_type
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
-from horovod_spark_ext.torch.objective import Evaluation, Objective, Targets, autocast_suspended
+from horovod_spark_ext.torch.objective import Objective, Targets, autocast_suspended
 from horovod_spark_ext.torch.optimizers import check_optimizer
 from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
@@ -80,12 +73,9 @@ class PlainModule(ModuleBase):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._objective.inputs
-        is_positional = len(args) == len(inputs.columns) and not kwargs
-        return (
-            inputs.for_module(self.model).call(self.model, args)
-            if is_positional
-            else self.model(*args, **kwargs)
-        )
+        if len(args) == len(inputs.columns) and not kwargs:
+            return inputs.for_module(self.model).call(self.model, args)
+        return self.model(*args, **kwargs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._optimizer
@@ -104,60 +94,40 @@ class PlainModule(ModuleBase):
                 objective.move_to(self.device)
                 objective.settle(columns)
             result = objective.evaluate(columns, dtype, metrics.weighting if metrics and training else None)
-            if metrics is not None:
-                metrics.add(result, objective.rows_in(columns), training=training)
-            else:
+            if metrics is None:
                 self.log("train_loss" if training else "val_loss", result.loss, on_step=False, on_epoch=True)
+            elif training:
+                metrics.training.add(result, objective.rows_in(columns))
+            else:
+                metrics.validation.add(result, 0 if metrics.on_filler() else objective.rows_in(columns))
         return result.loss
 
 
 class PlainModuleMetrics(CallbackBase):
     """Logs a ``PlainModule``'s loss and metrics over all ranks, as ``torch.TorchEstimator`` computes them.
 
-    It runs at the end of each phase, before the user's callbacks, and leaves other modules alone.
-
-    Args:
-        worker: This rank.
-        module: The LightningModule of the fit or the evaluation.
-        metrics: The result of ``metric_groups``.
-        on_filler: Tells whether the validation batch is a stand-in.
-        reduce: Reduces what has been logged.
+    It runs at the end of each phase, before the user's callbacks. Its arguments are those of ``Lockstep``.
     """
 
     def __init__(
-        self,
-        worker: Worker,
-        module: Any,
-        metrics: Sequence[Sequence[Any]],
-        on_filler: Callable[[], bool],
-        reduce: Callable[[], None],
+        self, worker: Worker, module: PlainModule, metrics: Sequence[Any], on_filler: Callable[[], bool]
     ) -> None:
-        self.weighting = Weighting.of(worker.job, worker.collectives)
-        self._collectives, self._on_filler, self._reduce = worker.collectives, on_filler, reduce
-        self._module = module if isinstance(module, PlainModule) else None
-        labels = () if self._module is None else self._module.objective.targets.columns
+        self.weighting, self.on_filler = Weighting.of(worker.job, worker.collectives), on_filler
+        self._collectives, labels = worker.collectives, module.objective.targets.columns
         self.training = EpochMetrics(metrics, labels, worker.device)
-        self._validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)
-
-    def attached(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._module is None else overriding(self._module, {"metrics_callback": self})
+        self.validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)
 
     def __deepcopy__(self, memo: Any) -> None:
         """Return None, so that a copy of the module, as for weight averaging, records nothing."""
 
-    def add(self, result: Evaluation, rows: int, *, training: bool) -> None:
-        phase = self.training if training else self._validation
-        phase.add(result, 0 if not training and self._on_filler() else rows)
-
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._log(self.training, lambda name: "train_loss" if name == "loss" else name)
+        self._log(module, self.training, lambda name: "train_loss" if name == "loss" else name)
 
     def on_validation_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._log(self._validation, lambda name: VALIDATION_PREFIX + name)
+        self._log(module, self.validation, lambda name: VALIDATION_PREFIX + name)
 
-    def _log(self, phase: EpochMetrics, named: Callable[[str], str]) -> None:
-        if self._module is not None:
-            dtype = torch.promote_types(float_type(self._module), torch.float32)
-            for name, value in phase.finish(self._collectives).items():
-                self._module.log(named(name), torch.tensor(value, dtype=dtype))
-            self._reduce()
+    def _log(self, module: Any, phase: EpochMetrics, named: Callable[[str], str]) -> None:
+        dtype = torch.promote_types(float_type(module), torch.float32)
+        for name, value in phase.finish(self._collectives).items():
+            module.log(named(name), torch.tensor(value, dtype=dtype))
+        module.trainer.lockstep.end_phase()

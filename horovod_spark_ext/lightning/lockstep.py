@@ -192,15 +192,17 @@ class Lockstep(CallbackBase):
         self._worker, self._package, self._module, self._on_filler = worker, package, module, on_filler
         self.reducer = MetricReducer(worker)
         callback: Any = partial(derived, package=package, base="Callback")
-        self.plain_metrics = callback(PlainModuleMetrics)(worker, module, metrics, on_filler, self._end_phase)
-        self.old_hooks = callback(EpochEnds)(worker, module, on_filler, self._end_phase)
         # Lightning spends time on each callback at each hook of a step, so those with no work stay out.
-        helpers = [
-            (self.plain_metrics, isinstance(module, PlainModule)),
-            (callback(ValidationOutputs)(worker, on_filler), worker.collectives.size > 1),
-            (self.old_hooks, bool(epoch_ends(module))),
-        ]
-        self.callbacks = [self, *(each for each, has_work in helpers if has_work)]
+        self.callbacks: list[Any] = [self]
+        self.plain_metrics: PlainModuleMetrics | None = None
+        if isinstance(module, PlainModule):
+            self.plain_metrics = callback(PlainModuleMetrics)(worker, module, metrics, on_filler)
+            self.callbacks.append(self.plain_metrics)
+        if worker.collectives.size > 1:
+            self.callbacks.append(callback(ValidationOutputs)(worker, on_filler))
+        self.old_hooks = callback(EpochEnds)(worker, module, on_filler)
+        if epoch_ends(module):
+            self.callbacks.append(self.old_hooks)
         self.after_epoch: Callable[[Any], None] = lambda trainer: None
         self._in_batch = False
         self._rows = self._validated_rows = 0
@@ -226,7 +228,8 @@ class Lockstep(CallbackBase):
         for logger in trainer.loggers:
             log_metrics = partial(self._log_reduced, logger.log_metrics)
             undo.enter_context(overriding(logger, {"log_metrics": log_metrics}))
-        undo.enter_context(self.plain_metrics.attached())
+        if self.plain_metrics is not None:
+            undo.enter_context(overriding(module, {"metrics_callback": self.plain_metrics}))
         undo.enter_context(hiding_epoch_ends(module))
 
     def agree_to_stop(self) -> None:
@@ -263,7 +266,7 @@ class Lockstep(CallbackBase):
         elif not self._on_filler():
             self.reducer.record("validation", name, value, rows, how, forked=forked)
 
-    def _end_phase(self) -> None:
+    def end_phase(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
         self._sync("train" if self._trainer.training else "validation")
 
@@ -281,9 +284,9 @@ class Lockstep(CallbackBase):
             load_metric_states(self._states_before_filler)
             self._states_before_filler = []
         elif name == "on_validation_epoch_end":
-            self._end_phase()
+            self.end_phase()
         elif name == "on_train_epoch_end":
-            self._end_phase()
+            self.end_phase()
             self.after_epoch(self._trainer)
         else:
             self._sync()
@@ -293,12 +296,10 @@ class Lockstep(CallbackBase):
         self._averager = self._worker.averager(module)
         base, saver = (find(self._package, name) for name in ("Callback", "callbacks.ModelCheckpoint"))
         watchers = [
-            callback
-            for callback in trainer.callbacks
-            if _overrides(
-                callback, saver if isinstance(callback, saver) and callback.every_n_epochs else base
-            )
-            and not type(callback).__module__.startswith("horovod_spark_ext.")
+            each
+            for each in trainer.callbacks
+            if _overrides(each, saver if isinstance(each, saver) and each.every_n_epochs else base)
+            and not type(each).__module__.startswith("horovod_spark_ext.")
         ]
         plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
         self._is_watched = bool(watchers or plateaus or self._module_watches)
@@ -361,9 +362,6 @@ class Lockstep(CallbackBase):
         self.reducer.forget(*self._forked_objects)
         broadcast_tensors(self._worker.collectives, module.buffers())
 
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self._in_batch = False
-
     def _average(self) -> None:
         trained = trained_by(self._trainer.optimizers)
         wants_stop = self.reducer.wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
@@ -384,9 +382,7 @@ class Lockstep(CallbackBase):
         self._requests_sync = self._must_sync = False
 
     def _log_reduced(self, log_metrics: Callable[..., Any], metrics: Any, *args: Any, **kwargs: Any) -> Any:
-        reduced = {
-            name: float(self.reducer.reduced[name]) for name in metrics if name in self.reducer.reduced
-        }
+        reduced = {name: float(each) for name, each in self.reducer.reduced.items() if name in metrics}
         return log_metrics({**metrics, **reduced}, *args, **kwargs)
 
 
@@ -394,12 +390,11 @@ def _overrides(obj: Any, base: type[Any], hooks: Sequence[str] = _STEP_HOOKS) ->
     return any(name in vars(obj) or getattr(type(obj), name) is not getattr(base, name) for name in hooks)
 
 
-def _lockstep_of(module: Any) -> Lockstep | None:
+def _lockstep_of(module: Any) -> Any:
     try:
-        lockstep: Lockstep = module.trainer.lockstep
+        return module.trainer.lockstep
     except (RuntimeError, AttributeError):  # A copy of the module, with no trainer.
         return None
-    return lockstep
 
 
 def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> Any:

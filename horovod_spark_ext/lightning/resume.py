@@ -290,11 +290,11 @@ def _snapshot(trainer: Any) -> Callable[[], None]:
 def _rank_state_dict(trainer: Any) -> dict[str, Any]:
     """Collect what differs between ranks. Of a callback's ``state_dict``, Lightning saves only rank 0's."""
     module, lockstep = trainer.lightning_module, trainer.lockstep
-    plain = lockstep.plain_metrics.training
+    plain = [lockstep.plain_metrics.training.state_dict()] if lockstep.plain_metrics else []
     # With automatic optimization, a checkpoint is always between updates, and no gradients are pending.
     unapplied = () if module.automatic_optimization else trained_by(trainer.optimizers)
     return {
-        "holders": [lockstep.reducer.state_dict(), lockstep.old_hooks.outputs, plain.state_dict()],
+        "holders": [lockstep.reducer.state_dict(), lockstep.old_hooks.outputs, *plain],
         "metrics": {name: each.metric_state for name, each in _metrics(module).items()},
         "gradients": [each.grad for each in unapplied],
     }
@@ -305,7 +305,7 @@ def _load_rank_state_dict(trainer: Any, state: Mapping[str, Any]) -> None:
     logged, outputs, *plain = state["holders"]
     lockstep.reducer.load_state_dict(logged)
     lockstep.old_hooks.outputs.update(outputs)
-    if plain:  # A checkpoint of format version 2 lacks it.
+    if plain and lockstep.plain_metrics:  # A checkpoint of format version 2 lacks it.
         lockstep.plain_metrics.training.load_state_dict(plain[0])
     load_metric_states([(metrics[name], each) for name, each in state["metrics"].items() if name in metrics])
     for parameter, gradient in zip(trained_by(trainer.optimizers), state["gradients"], strict=False):
