@@ -123,15 +123,9 @@ class TorchModel(ModuleModel):
         return not is_skipped and overrides(uncompiled(self._module()), "predict_step")
 
     def _scorer(self) -> TorchScorer:
-        if not has_hooks(uncompiled(self._module())):
+        if not has_hooks(module := uncompiled(self._module())):
             return super()._scorer()
-        return HookedScorer(
-            uncompiled(self._module()),
-            self._feature_inputs(),
-            self.getLabelColumns() or (),
-            drops_extras=self.getRunId() is not None,
-            runs_step=self._runs_step(),
-        )
+        return self._scorer_of(partial(HookedScorer, runs_step=self._runs_step()), module)
 
     def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
         from horovod_spark_ext.lightning.datamodule import build_data_module

@@ -40,23 +40,21 @@ class HookedScorer(TorchScorer):
 
     takes_other_columns = True
 
-    def __init__(
-        self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool, runs_step: bool
-    ) -> None:
-        super().__init__(module, inputs, labels, drops_extras=drops_extras)
+    def __init__(self, *args: Any, runs_step: bool) -> None:
+        super().__init__(*args)
         self._runs_step = runs_step
         self._batches = 0
 
     @cached_property
-    def module(self) -> nn.Module:
-        module: Any = self._bundle.open()["model"].to(self._device).eval()
+    def module(self) -> Any:
+        module = self._bundle.open()["model"].to(self._device).eval()
         module.trainer = idle_trainer(module)
         module.trainer.strategy.connect(module)
         module.trainer.state.fn, module.trainer.predicting = "predict", True
         with torch.no_grad():
             for hook in _START_HOOKS:
                 getattr(module, hook)()
-        return module  # type: ignore[no-any-return]
+        return module
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
         batch = {name: to_tensor(name, column) for name, column in columns.items()}
@@ -161,7 +159,7 @@ def _with_floats(batch: Batch, dtype: torch.dtype) -> dict[str, Any]:
 def loss_for_output(scorer: TorchScorer, columns: Mapping[str, Array], scored: Array, output: float) -> float:
     """Return the ``training_step`` loss as if the output ``scored`` were ``output``. It alters the scorer."""
     # The step need not call forward, so the value is substituted in whichever layer makes that output.
-    module: Any = scorer.module
+    module = scorer.module
     for layer in module.modules():
         if hasattr(layer, "forward"):  # A container in TorchScript has none.
             vars(layer)["forward"] = partial(_replacing, layer.forward, torch.tensor(scored), output)

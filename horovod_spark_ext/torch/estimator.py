@@ -103,8 +103,10 @@ class ModuleModel(_HoldsModule, HorovodModel):
         return self._inputs(self.getFeatureColumns(), None, by_position=self.getOrDefault("_by_position"))
 
     def _scorer(self) -> TorchScorer:
-        labels, is_fitted = self.getLabelColumns() or (), self.getRunId() is not None
-        return TorchScorer(self._module(), self._feature_inputs(), labels, drops_extras=is_fitted)
+        return self._scorer_of(TorchScorer, self._module())
+
+    def _scorer_of(self, kind: Callable[..., TorchScorer], module: nn.Module) -> TorchScorer:
+        return kind(module, self._feature_inputs(), self.getLabelColumns() or (), self.getRunId() is not None)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         names = self.getLabelColumns()

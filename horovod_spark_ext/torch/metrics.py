@@ -24,7 +24,7 @@ from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.objective import Evaluation, per_label
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
-from horovod_spark_ext.training.torch_worker import Worker
+from horovod_spark_ext.training.torch_worker import Worker, to_numpy
 from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics, check_sample_weights
 
 VALIDATION_PREFIX = "val_"
@@ -185,10 +185,7 @@ def history_of(
 
 
 def _as_array(values: Any) -> Any:
-    if not torch.is_tensor(values):
-        return np.fromiter(values, dtype=object)
-    # NumPy has no bfloat16.
-    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    return to_numpy(values) if torch.is_tensor(values) else np.fromiter(values, dtype=object)
 
 
 def _number(value: Any) -> torch.Tensor:

@@ -17,7 +17,7 @@ from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized
 from horovod_spark_ext.training.shapes import Shape, shape_of
-from horovod_spark_ext.training.torch_worker import device_of, to_device
+from horovod_spark_ext.training.torch_worker import device_of, to_device, to_numpy
 
 
 class TorchScorer(Scorer):
@@ -26,9 +26,7 @@ class TorchScorer(Scorer):
     With ``drops_extras``, outputs beyond ``labels`` are left out, because only the training step used them.
     """
 
-    def __init__(
-        self, module: nn.Module, inputs: Inputs, labels: Sequence[str], *, drops_extras: bool = False
-    ) -> None:
+    def __init__(self, module: nn.Module, inputs: Inputs, labels: Sequence[str], drops_extras: bool) -> None:
         self._bundle = Bundle.of({"model": module})
         self.features, self._given, self._labels = inputs.columns, inputs, labels
         self._kept = len(labels) if drops_extras and labels else None
@@ -36,9 +34,8 @@ class TorchScorer(Scorer):
         self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
 
     @cached_property
-    def module(self) -> nn.Module:
-        module: nn.Module = self._bundle.open()["model"]
-        return module.to(self._device).eval()
+    def module(self) -> Any:
+        return self._bundle.open()["model"].to(self._device).eval()
 
     @cached_property
     def _device(self) -> torch.device:
@@ -76,7 +73,8 @@ class TorchScorer(Scorer):
             raise
 
     def arrays(self, outputs: Any) -> list[Array]:
-        return [_array(each) for each in as_list(outputs, self._labels)[: self._kept]]
+        kept = as_list(outputs, self._labels)[: self._kept]
+        return [to_numpy(each) if torch.is_tensor(each) else np.asarray(each) for each in kept]
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         if shapes := self._given.shapes:
@@ -84,10 +82,3 @@ class TorchScorer(Scorer):
         weighted = (layer for layer in self.module.modules() if list(layer.parameters(recurse=False)))
         width = getattr(next(weighted, None), "in_features", None)
         return [(width,)] if width else []
-
-
-def _array(output: Any) -> Array:
-    if not isinstance(output, torch.Tensor):
-        return np.asarray(output)
-    tensor = output.detach().cpu()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

@@ -87,6 +87,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return _each_tensor(batch, lambda tensor: tensor.to(device))
 
 
+def to_numpy(tensor: torch.Tensor) -> Any:
+    """Return a tensor's values as an array. NumPy has no bfloat16, so that type becomes float32."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 def sent_ahead(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
     """Yield the batches on a GPU, copying each one while the caller computes with the one before.
 
