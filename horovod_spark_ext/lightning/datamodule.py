@@ -149,6 +149,8 @@ class FixedSteps(DataModuleBase):
     The wrapped data module may come from either Lightning package, or from neither.
     """
 
+    trainer: Any  # Lightning sets it before it calls any hook.
+
     def __init__(self, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
         super().__init__()
         self._fit_state, self._between_batches = fit_state, between_batches
@@ -181,7 +183,6 @@ class FixedSteps(DataModuleBase):
     def train_dataloader(self) -> Feed:
         # A fit with nothing left to do still sets its loader up.
         steps, trainer = self._fit_state.epoch_steps or 1, self.trainer
-        assert trainer is not None
         interval = trainer.val_check_interval
         # Lightning refuses an interval longer than the epoch, and a finite loader's last may be short.
         is_per_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch is not None
@@ -210,19 +211,14 @@ class FixedSteps(DataModuleBase):
             reader = None if training else getattr(self._inner, "val_reader", None)
             loader = _only(getattr(self._inner, hook)(), hook)
             cursor = self._fit_state.cursor if training else None
-            self._feeds[training] = _TensorFeed(
-                loader, steps, training=training, reader=reader, cursor=cursor
-            )
-            self._send_ahead(self._feeds[training])
+            feed = _TensorFeed(loader, steps, training=training, reader=reader, cursor=cursor)
+            owners = self._inner, self.trainer.lightning_module
+            # These hooks expect a batch that is still on the host.
+            if not any(is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
+                feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
+            self._feeds[training] = feed
         self._feeds[training].steps = steps
         return self._feeds[training]
-
-    def _send_ahead(self, feed: Feed) -> None:
-        assert self.trainer is not None
-        owners = self._inner, self.trainer.lightning_module
-        # These hooks expect a batch that is still on the host.
-        if not any(is_users(getattr(owner, name, None)) for owner in owners for name in _BEFORE_TRANSFER):
-            feed.deliver = partial(sent_ahead, device=self.trainer.strategy.root_device)
 
 
 def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:

@@ -36,7 +36,6 @@ from horovod_spark_ext.lightning.packages import (
     package_of,
     uncompiled,
 )
-from horovod_spark_ext.lightning.resume import keep_several_files
 from horovod_spark_ext.lightning.scorer import (
     HookedScorer,
     RowScoring,
@@ -61,7 +60,7 @@ from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
-from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, is_mismatch, mismatch_error, resized
+from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
 from horovod_spark_ext.torch.scorer import TorchScorer
@@ -337,10 +336,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             return None
         while isinstance(made, list | tuple | Mapping) and made:
             made = made.get("optimizer") if isinstance(made, Mapping) else made[0]
-        group: Mapping[str, Any] = next(iter(getattr(made, "param_groups", ())), {})
         # A scheduler has already set the first rate of its warm-up.
-        rate = group.get("max_lr", group.get("initial_lr", group.get("lr")))
-        return None if rate is None else float(rate)
+        return learning_rate(made, ("max_lr", "initial_lr", "lr"))
 
     def _run_signature(self) -> dict[str, str]:
         module = self._module()
@@ -362,8 +359,12 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 _logger.debug("configure_callbacks needs a Trainer.", exc_info=True)
                 return "ModelCheckpoint" in names_in(module, "configure_callbacks")
         saver = find(self._package(), "callbacks.ModelCheckpoint")
-        is_in_run = not (self.getTrainerArgs() or {}).get("default_root_dir")
-        return is_in_run and keep_several_files([each for each in callbacks if isinstance(each, saver)])
+        if (self.getTrainerArgs() or {}).get("default_root_dir"):
+            return False
+        # A single file holds no more than the fitted model does.
+        in_run = [each for each in callbacks if isinstance(each, saver) and each.dirpath is None]
+        counts = [2 if each.save_top_k == -1 else each.save_top_k + bool(each.save_last) for each in in_run]
+        return bool(sum(counts) > 1)
 
     def _given_arguments(self) -> dict[str, Any]:
         names = ("logger", "log_every_n_steps", "profiler", "terminate_on_nan")
@@ -444,7 +445,12 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             infer_inputs(module, inputs, batch)
         except ValueError:
             # forward need not take the columns, as long as training_step does.
-            _try_training_step(module, resized(batch, batch_size))
+            batch = resized(batch, batch_size)
+            try:
+                with dry_run():
+                    module.training_step(batch, 0)
+            except Exception as error:
+                raise_if_mismatch(error, batch)
 
     def _validation_values(self) -> dict[str, Any]:
         # Only precisions that change the weights' type are kept. Like transform, evaluate drops mixed ones.
@@ -488,15 +494,6 @@ def _check_trainer_args(arguments: Mapping[str, Any], package: str) -> None:
             "trainer_args['val_check_interval'] must count steps, not time: the workers' clocks would start "
             "validation at different steps."
         )
-
-
-def _try_training_step(module: Any, batch: dict[str, Any]) -> None:
-    try:
-        with dry_run():
-            module.training_step(batch, 0)
-    except Exception as error:
-        if is_mismatch(error):
-            raise mismatch_error(error, batch, list(batch)) from error
 
 
 LightningEstimator = TorchEstimator

@@ -11,7 +11,6 @@ import functools
 import importlib
 import importlib.util
 import sys
-import types
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -85,9 +84,7 @@ def derived(mixin: type[T], package: str, base: str) -> type[T]:
 
 @functools.cache
 def _derived(mixin: type[Any], base: type[Any]) -> type[Any]:
-    return types.new_class(
-        mixin.__name__, (mixin, base), exec_body=lambda body: body.update(__module__=mixin.__module__)
-    )
+    return type(mixin.__name__, (mixin, base), {"__module__": mixin.__module__})
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -100,9 +97,8 @@ def compiled_like(wrapper: Any, module: nn.Module) -> AbstractContextManager[Non
     """Compile the module's steps with the wrapper's options, which Lightning does only for its strategies."""
     # Lightning tells by their code whether the module has these steps at all, so its defaults must stay.
     names = [name for name in _COMPILED if not getattr(module, name).__module__.startswith(PACKAGES)]
-    return overriding(
-        module, {name: internals.compile_like(wrapper, getattr(module, name)) for name in names}
-    )
+    compiled = {name: internals.compile_like(wrapper, getattr(module, name)) for name in names}
+    return overriding(module, compiled)
 
 
 @contextmanager

@@ -81,12 +81,10 @@ class RunCheckpointing(CallbackBase):
             return
         self.first_step = saved["global_step"]
         # OneCycleLR refuses to step past its end, so it takes the length that this fit configures.
-        saved["lr_schedulers"] = [
-            {key: each for key, each in scheduler.items() if key not in rates.CYCLE_LENGTHS}
-            if all(key in scheduler for key in rates.CYCLE_LENGTHS)
-            else scheduler
-            for scheduler in saved["lr_schedulers"]
-        ]
+        for scheduler in saved["lr_schedulers"]:
+            if all(key in scheduler for key in rates.CYCLE_LENGTHS):
+                for key in rates.CYCLE_LENGTHS:
+                    del scheduler[key]
         # Scores on other data cannot be compared, and spent patience or time would end the new fit at once.
         is_same_data = self._worker.job.run.repeats_rows or extras["data"] == self._data
         stale = _SCORING_CALLBACKS if not is_same_data else _SCORING_CALLBACKS[:1] if state["stopped"] else ()
@@ -272,17 +270,14 @@ def _snapshot(trainer: Any) -> Callable[[], None]:
     module = trainer.lightning_module
     owners = (module, *rates.schedulers_of(trainer), *trainer.callbacks)
     states = [(each, copy.deepcopy(state)) for each in owners if (state := each.state_dict())]
-    groups = [
-        (group, copy.deepcopy({name: value for name, value in group.items() if name != "params"}))
-        for optimizer in trainer.optimizers
-        for group in optimizer.param_groups
-    ]
+    settings = [(each, resume.settings_of(each)) for each in trainer.optimizers]
 
     def restore() -> None:
         for owner, state in states:
             owner.load_state_dict(state, **({"strict": False} if owner is module else {}))
-        for group, settings in groups:
-            group.update(settings)
+        for optimizer, groups in settings:
+            for group, earlier in zip(optimizer.param_groups, groups, strict=False):
+                group.update(earlier)
 
     return restore
 
@@ -420,13 +415,6 @@ class RunCheckpointIO(CheckpointIOBase):
 
 def _name_of_copy(path: str) -> str:
     return f"best-weights-{hashlib.sha256(path.encode()).hexdigest()[:16]}"
-
-
-def keep_several_files(savers: Sequence[Any]) -> bool:
-    """Tell whether these ModelCheckpoints keep more files in the run than the model's weights."""
-    in_run = [each for each in savers if each.dirpath is None]
-    counts = [2 if each.save_top_k == -1 else each.save_top_k + bool(each.save_last) for each in in_run]
-    return bool(sum(counts) > 1)
 
 
 def _with_new_root(state: Any, old_root: str, new_root: str) -> Any:

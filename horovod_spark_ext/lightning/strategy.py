@@ -11,7 +11,7 @@ import signal
 import socket
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -28,7 +28,7 @@ from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
-from horovod_spark_ext.torch.inputs import is_mismatch, mismatch_error
+from horovod_spark_ext.torch.inputs import raise_if_mismatch
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
@@ -207,8 +207,8 @@ class WorkerStrategy(CollectiveStrategy):
             with tolerating_one_row(module) if is_short else nullcontext():
                 return self._column.call(super().training_step, batch, *args, **kwargs)
         except Exception as error:
-            if is_first and is_mismatch(error) and isinstance(batch, Mapping):
-                raise mismatch_error(error, batch, list(batch)) from error
+            if is_first and isinstance(batch, Mapping):
+                raise_if_mismatch(error, batch)
             raise
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -302,8 +302,7 @@ class _WatchedBatch(dict[str, Any]):
         self._column = column or WeightColumn(None)
 
     def _note(self, key: Any) -> None:
-        if key == self._column.name:
-            self._column.is_read = True
+        self._column.is_read |= key == self._column.name
 
     def __getitem__(self, key: str) -> Any:
         self._note(key)
@@ -385,12 +384,11 @@ class HorovodStrategy(CollectiveStrategy):
         )
         # A checkpoint is restored after this, and has its rates scaled already.
         if self._scale_lr and trainer.state.fn == "fit":
-            rates.scale(self.world_size, trainer)
-            rates.step_unscaled(self.world_size, trainer, self._during_fit)
-            internals.scale_weight_averaging(self.world_size, trainer.callbacks)
-            self._during_fit.callback(
-                internals.scale_weight_averaging, 1 / self.world_size, trainer.callbacks
-            )
+            size = self.world_size
+            rates.scale(size, trainer)
+            rates.step_unscaled(size, trainer, self._during_fit)
+            internals.scale_weight_averaging(size, trainer.callbacks)
+            self._during_fit.callback(internals.scale_weight_averaging, 1 / size, trainer.callbacks)
 
     def teardown(self) -> None:
         self._during_fit.close()
@@ -426,10 +424,9 @@ class HorovodStrategy(CollectiveStrategy):
 class _HorovodContext(WorkerContext):
     """The context of a process that Horovod launched, which has no store to exchange values through."""
 
-    collectives: HorovodCollectives | None = None
+    collectives: HorovodCollectives = field(kw_only=True)
 
     def exchange(self, key: str, value: str) -> list[str]:
-        assert self.collectives is not None
         return self.collectives.allgather_object(value)
 
 

@@ -11,8 +11,8 @@ import sys
 import tempfile
 import types
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -80,7 +80,7 @@ class _Replica:
     def __init__(self, task: LightningTask, job: Job, stack: ExitStack) -> None:
         self._package, self._stack = task.package, stack
         self._worker = worker = stack.enter_context(start_worker(job))
-        stack.enter_context(_quiet(job.verbose))
+        _quiet(job.verbose, stack)
         if not worker.context.in_driver:
             if "tensorflow" not in sys.modules:
                 sys.modules.setdefault(_NO_TENSORFLOW, types.ModuleType(_NO_TENSORFLOW))
@@ -335,18 +335,15 @@ def _without_val_prefix(name: str, logged: dict[str, float]) -> str:
     return name if any(each in (bare, f"val_{bare}", f"val/{bare}") for each in others) else bare
 
 
-@contextmanager
-def _quiet(verbose: int) -> Iterator[None]:
-    """Hide Lightning's routine notices, and keep those of the callbacks that the user asked for."""
+def _quiet(verbose: int, undo: ExitStack) -> None:
+    """Until ``undo`` closes, hide Lightning's routine notices, but not those of the user's callbacks."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         return record.levelno > logging.INFO or (verbose > 0 and not _ROUTINE.match(record.getMessage()))
 
-    with ExitStack() as filters:
-        for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NOTICE_LOGGERS):
-            logger.addFilter(is_shown)
-            filters.callback(logger.removeFilter, is_shown)
-        filters.enter_context(warnings.catch_warnings())
-        for message in _NEEDLESS:
-            warnings.filterwarnings("ignore", message)
-        yield
+    for logger in (logging.getLogger(f"{name}.utilities.rank_zero") for name in _NOTICE_LOGGERS):
+        logger.addFilter(is_shown)
+        undo.callback(logger.removeFilter, is_shown)
+    undo.enter_context(warnings.catch_warnings())
+    for message in _NEEDLESS:
+        warnings.filterwarnings("ignore", message)

@@ -39,6 +39,8 @@ _MISMATCH_WORDS = re.compile(
 # Trying two batch sizes exposes a batch axis that is taken for a layer's width, or broadcast against itself.
 _PROBE_ROWS = (3, 5)
 _MAX_SUBSETS = 16
+_TAKING_IDS = (functional.embedding, functional.embedding_bag, functional.one_hot)
+_NONE: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,14 @@ class Inputs:
     def tensors(self, batch: Batch, floats: torch.dtype) -> list[Any]:
         """Cast and reshape the feature columns. ``floats`` is the module's floating type."""
         shapes = self.shapes or [None] * len(self.columns)
-        return [
-            self._tensor(name, batch[name], shape, floats)
-            for name, shape in zip(self.columns, shapes, strict=True)
-        ]
+        tensors = []
+        for name, shape in zip(self.columns, shapes, strict=True):
+            if isinstance(column := batch[name], torch.Tensor):
+                dtype = column.dtype if column.is_complex() else torch.int64 if name in self.ids else floats
+                column = self.converted(name, column, dtype, shape, "input_shapes")
+                column = column[:, None] if name in self.widened and shape is None else column
+            tensors.append(column)
+        return tensors
 
     def for_module(self, module: nn.Module) -> Inputs:
         """Decide whether this module gets its features by keyword."""
@@ -96,13 +102,6 @@ class Inputs:
         if shape is None:
             return column
         return column.reshape(-1, *row_shape(parameter, name, shape_of(column), shape, self.batch_size))
-
-    def _tensor(self, name: str, column: Any, shape: Sequence[int] | None, floats: torch.dtype) -> Any:
-        if not isinstance(column, torch.Tensor):
-            return column
-        dtype = column.dtype if column.is_complex() else torch.int64 if name in self.ids else floats
-        column = self.converted(name, column, dtype, shape, "input_shapes")
-        return column[:, None] if name in self.widened and shape is None else column
 
 
 def float_type(module: nn.Module) -> torch.dtype:
@@ -134,7 +133,7 @@ def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
         found = probe.search() or _Probe(module, given, batch, (given.batch_size or own_rows,)).search()
     if found is None:
         assert probe.first_error is not None
-        raise mismatch_error(probe.first_error, batch, given.columns) from probe.first_error
+        raise _mismatch_error(probe.first_error, batch, given.columns) from probe.first_error
     return found
 
 
@@ -155,9 +154,7 @@ def resized(batch: Batch, rows: int) -> dict[str, Any]:
     picked = {}
     for name, column in batch.items():
         positions = [row % len(column) for row in range(rows)]
-        picked[name] = (
-            column[positions] if isinstance(column, torch.Tensor) else [column[at] for at in positions]
-        )
+        picked[name] = column[positions] if torch.is_tensor(column) else [column[at] for at in positions]
     return picked
 
 
@@ -191,11 +188,9 @@ class _Probe:
     def _candidates(self) -> list[tuple[frozenset[str], frozenset[str]]]:
         scalars = frozenset(self._scalars)
         numbers = scalars.difference(self._integers)
-        traced = frozenset[str]().union(
-            *(self._embedded(each) for each in {frozenset[str](), numbers, scalars})
-        )
+        traced = frozenset(name for wide in {_NONE, numbers, scalars} for name in self._embedded(wide))
         ids = [traced, *_subsets(self._integers)]
-        likely = [(each, wide) for each in ids for wide in (frozenset[str](), scalars - each, scalars)]
+        likely = [(each, wide) for each in ids for wide in (_NONE, scalars - each, scalars)]
         return [*likely, *((traced, wide) for wide in _subsets(self._scalars))]
 
     def _keep_integers(self, inputs: Inputs, outputs: list[torch.Tensor]) -> Inputs:
@@ -266,10 +261,7 @@ class _IdTracer(TorchFunctionMode):
         self.ids: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func in (functional.embedding, functional.embedding_bag, functional.one_hot)
-            and args[0].requires_grad
-        ):
+        if func in _TAKING_IDS and args[0].requires_grad:
             sources = list(self._columns.values())
             gradients = torch.autograd.grad(args[0].sum(), sources, retain_graph=True, allow_unused=True)
             named = zip(self._columns, gradients, strict=True)
@@ -280,9 +272,7 @@ class _IdTracer(TorchFunctionMode):
 
 def _subsets(names: Sequence[str]) -> list[frozenset[str]]:
     """List the empty set, the full set, and at most ``_MAX_SUBSETS`` of the sets between them."""
-    between = itertools.chain.from_iterable(
-        itertools.combinations(names, size) for size in range(1, len(names))
-    )
+    between = (each for size in range(1, len(names)) for each in itertools.combinations(names, size))
     return [frozenset(each) for each in ((), names, *itertools.islice(between, _MAX_SUBSETS))]
 
 
@@ -376,27 +366,23 @@ def _is_blurred(dataset: Dataset, name: str) -> bool:
     return rounding.first_loss(ranges) is not None
 
 
-def is_mismatch(error: Exception) -> bool:
-    """Tell by its text whether an error is about a shape or a type. torch has no class for those."""
+def raise_if_mismatch(error: Exception, batch: Batch) -> None:
+    """Explain an error about a shape or a type. torch has no class for those, so their text tells."""
     if not isinstance(error, RuntimeError | ValueError | IndexError) or "does not fit" in str(error):
-        return False  # The second is `mismatch_error`'s text, so that error has been explained already.
-    return bool(_MISMATCH_WORDS.search(str(error)))
+        return  # The second is `_mismatch_error`'s text, so that error has been explained already.
+    if _MISMATCH_WORDS.search(str(error)):
+        raise _mismatch_error(error, batch, list(batch)) from error
 
 
-def mismatch_error(error: Exception, batch: Mapping[str, Any], columns: Sequence[str]) -> ValueError:
+def _mismatch_error(error: Exception, batch: Batch, columns: Sequence[str]) -> ValueError:
     """Build an error that names the columns, their shapes and the layer that refused them."""
-    layer = _failing_layer(error)
+    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    modules = [caller for caller in callers if isinstance(caller, nn.Module)]
     where = "It raised"
-    if layer is not None:
-        width = getattr(layer, "in_features", None)
+    if modules and not list(modules[-1].children()):
+        layer, width = modules[-1], getattr(modules[-1], "in_features", None)
         where = f"Its layer {layer!r}{f', which takes {batch_shape([width])},' if width else ''} raised"
     return ValueError(
         f"The model does not fit the columns {describe(batch, columns)}. {where} {type(error).__name__}: "
         f"{str(error).rstrip('.')}. Check the columns and their order, input_shapes and column_dtypes."
     )
-
-
-def _failing_layer(error: Exception) -> nn.Module | None:
-    callers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    modules = [caller for caller in callers if isinstance(caller, nn.Module)]
-    return modules[-1] if modules and not list(modules[-1].children()) else None

@@ -134,7 +134,9 @@ def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, lis
         function = waiting.pop()
         function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
         function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-        if not isinstance(function, FunctionType) or function in seen or _is_a_librarys(function):
+        if not isinstance(function, FunctionType) or function in seen:
+            continue
+        if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
             continue
         seen.add(function)
         for code in _nested(function.__code__):
@@ -150,10 +152,6 @@ def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, lis
 
 def _nested(code: CodeType) -> list[CodeType]:
     return [code, *(part for each in code.co_consts if isinstance(each, CodeType) for part in _nested(each))]
-
-
-def _is_a_librarys(function: FunctionType) -> bool:
-    return (function.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
 def layer_signature(module: nn.Module, *, is_whole: bool = True) -> dict[str, str]:

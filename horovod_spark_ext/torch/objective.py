@@ -39,7 +39,7 @@ Loss = Callable[..., torch.Tensor]
 
 # These divide by the class weights of the labels that are not ignored. A subclass's own forward may not.
 _COUNTING = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
-_DEFAULT_IGNORE_INDEX = -100
+_LOSS_DEFAULTS = {"reduction": "mean", "ignore_index": -100, "weight": None}
 
 
 @dataclass(frozen=True)
@@ -241,7 +241,7 @@ class Objective:
         elif count is not None:
             # The loss's own mean is NaN where nothing counts, as can happen in one rank's share of a batch.
             # If class weights of 0 are the cause, its gradient is NaN too, so masking is not enough.
-            if _setting(loss, "weight", None) is None:
+            if _setting(loss, "weight") is None:
                 return loss(output, label).masked_fill(count == 0, 0)
             values = _unreduced(loss)(output, label)
         else:
@@ -251,7 +251,7 @@ class Objective:
         if count is not None:
             return total / count.masked_fill(count == 0, 1).to(total.dtype)
         divisors = {"sum": 1, "batchmean": len(values)}
-        return total / divisors.get(_reduction_of(loss), values.numel())
+        return total / divisors.get(_setting(loss, "reduction"), values.numel())
 
     def _outputs(self, outputs: Any) -> list[torch.Tensor]:
         found = as_list(outputs, self.targets.columns)
@@ -338,19 +338,14 @@ def _constructed(constructor: Callable[..., Any], offered: Mapping[str, Any]) ->
     return constructor(**{key: offered[key] for key in offered if takes_all or key in parameters})
 
 
-def _reduction_of(loss: Loss) -> Any:
-    """Return the ``reduction`` of a loss object or a ``functools.partial``, by default "mean"."""
-    return _setting(loss, "reduction", "mean")
-
-
 def is_sum(loss: Loss) -> bool:
-    return bool(_reduction_of(loss) == "sum")
+    return bool(_setting(loss, "reduction") == "sum")
 
 
 def _counts_labels(loss: Loss) -> bool:
     """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
     function = loss.func if isinstance(loss, partial) else loss
-    return getattr(type(function), "forward", function) in _COUNTING and _reduction_of(loss) == "mean"
+    return getattr(type(function), "forward", function) in _COUNTING and _setting(loss, "reduction") == "mean"
 
 
 def _label_count(loss: Loss, label: Any) -> torch.Tensor | None:
@@ -359,8 +354,8 @@ def _label_count(loss: Loss, label: Any) -> torch.Tensor | None:
     if not _counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
         return None
     classes: torch.Tensor = label.long()
-    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index", _DEFAULT_IGNORE_INDEX)
-    weight: torch.Tensor | None = _setting(loss, "weight", None)
+    is_kept: torch.Tensor = classes != _setting(loss, "ignore_index")
+    weight: torch.Tensor | None = _setting(loss, "weight")
     if weight is None:
         return is_kept.sum(dtype=torch.float64)
     # The loss itself refuses a class that is out of range, with a better message than indexing has.
@@ -380,9 +375,10 @@ def _unreduced(loss: Loss) -> Loss:
     return partial(loss, reduction="none")
 
 
-def _setting(loss: Loss, name: str, default: Any) -> Any:
+def _setting(loss: Loss, name: str) -> Any:
+    """Read a setting of a loss object or a ``functools.partial``, or else return torch's default."""
     keywords: Mapping[str, Any] = loss.keywords if isinstance(loss, partial) else {}
-    return keywords.get(name, getattr(loss, name, default))
+    return keywords.get(name, getattr(loss, name, _LOSS_DEFAULTS[name]))
 
 
 @contextmanager

@@ -97,10 +97,10 @@ class _SchedulerFinder(bundle.Pickler):
         return (tuple, ()) if isinstance(obj, Optimizer) else super().reducer_override(obj)
 
 
-def learning_rate(optimizer: Any) -> float | None:
-    """Return the first group's rate, or None if the optimizer has none."""
-    groups = getattr(optimizer, "param_groups", None)
-    rate = groups[0].get("lr") if groups else None
+def learning_rate(optimizer: Any, keys: Iterable[str] = ("lr",)) -> float | None:
+    """Return the first group's rate, under the first of ``keys`` that it has, or None if it has none."""
+    groups = getattr(optimizer, "param_groups", None) or [{}]
+    rate = next((groups[0][key] for key in keys if key in groups[0]), None)
     return None if rate is None else float(rate)
 
 
