@@ -24,7 +24,6 @@ import numpy as np
 from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
-from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.hooks import deprecated, warn_of_old_hooks
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import (
@@ -60,7 +59,7 @@ from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
-from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized
+from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized, to_tensors
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
 from horovod_spark_ext.torch.scorer import TorchScorer
@@ -428,8 +427,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _try_module(self, module: Any, inputs: Inputs, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
-        batch = {name: to_tensor(name, column) for name, column in sample.items()}
-        batch_size = job.reader_options.batch_size
+        batch, batch_size = to_tensors(sample), job.reader_options.batch_size
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
                 for name, shape in zip(columns, self.getOrDefault(parameter) or (), strict=False):

@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.packages import SILENT, TRANSFER_HOOKS, find, package_of
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer
-from horovod_spark_ext.torch.inputs import Batch, Inputs, float_type, infer_inputs
+from horovod_spark_ext.torch.inputs import Batch, Inputs, float_type, infer_inputs, to_tensors
 from horovod_spark_ext.torch.scorer import TorchScorer
 
 _START_HOOKS = ("on_predict_model_eval", "on_predict_start", "on_predict_epoch_start")
@@ -57,10 +56,9 @@ class HookedScorer(TorchScorer):
         return module
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
-        batch = {name: to_tensor(name, column) for name, column in columns.items()}
         forward = None if self._runs_step else self._forward
         index, self._batches = self._batches, self._batches + 1
-        return self.arrays(_predict_batch(self.module, batch, index, self.features, forward))
+        return self.arrays(_predict_batch(self.module, to_tensors(columns), index, self.features, forward))
 
 
 def idle_trainer(module: Any) -> Any:
@@ -164,7 +162,7 @@ def loss_for_output(scorer: TorchScorer, columns: Mapping[str, Array], scored: A
         if hasattr(layer, "forward"):  # A container in TorchScript has none.
             vars(layer)["forward"] = partial(_replacing, layer.forward, torch.tensor(scored), output)
     module.log = module.log_dict = lambda *args, **kwargs: None  # No loop is running.
-    tensors = {name: to_tensor(name, values.copy()) for name, values in columns.items()}
+    tensors = to_tensors({name: values.copy() for name, values in columns.items()})
     result = _call_step(module, "training_step", transfer_batch(module, tensors, torch.device("cpu")), 0)
     return float(result["loss"] if isinstance(result, Mapping) else result)
 

@@ -26,6 +26,7 @@ from torch.overrides import TorchFunctionMode
 
 from data_loaders import Dataset
 from data_loaders.parquet.dataset import decode, read_chunks
+from data_loaders.tensors import to_tensor
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.training.shapes import batch_shape, describe, row_shape, shape_of
@@ -102,6 +103,10 @@ class Inputs:
         if shape is None:
             return column
         return column.reshape(-1, *row_shape(parameter, name, shape_of(column), shape, self.batch_size))
+
+
+def to_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: to_tensor(name, column) for name, column in columns.items()}
 
 
 def float_type(module: nn.Module) -> torch.dtype:

@@ -12,10 +12,9 @@ import torch
 from torch import nn
 
 from data_loaders.decode.rows import between, row_count
-from data_loaders.tensors import to_tensor
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
-from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized
+from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_worker import device_of, to_device, to_numpy
 
@@ -47,8 +46,7 @@ class TorchScorer(Scorer):
             return self._on_device(batch)
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
-        batch = to_device({name: to_tensor(name, column) for name, column in columns.items()}, self._device)
-        return self.arrays(self._forward(batch))
+        return self.arrays(self._forward(to_device(to_tensors(columns), self._device)))
 
     def _forward(self, batch: Batch) -> Any:
         """Call the module on features that are already on its device."""
