@@ -53,7 +53,6 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.spark_ml.retries import Trainer
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
@@ -64,7 +63,7 @@ from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names
 from horovod_spark_ext.torch.optimizers import check_unscheduled, learning_rate, schedulers_in
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.training.feed import close_loader
-from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.job import Job, Trainer
 from horovod_spark_ext.training.shapes import row_shape, shape_of
 
 __all__ = ["MIN_PL_VERSION", "LightningEstimator", "LightningModel", "TorchEstimator", "TorchModel"]

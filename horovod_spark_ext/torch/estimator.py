@@ -26,7 +26,6 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.spark_ml.retries import Trainer
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.bundle import Bundle, dump_by_reference, load_by_reference, rebound
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
@@ -45,7 +44,7 @@ from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.trainer import TorchTask
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
-from horovod_spark_ext.training.job import Job, Outcome
+from horovod_spark_ext.training.job import Job, Outcome, Trainer
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
