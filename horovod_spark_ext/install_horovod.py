@@ -38,7 +38,7 @@ def default_frameworks() -> list[str]:
         found.remove("tensorflow")
         print(
             f"Leaving out TensorFlow {version[0]}.{version[1]}: Horovod is known to build up to "
-            f"{_LAST_TENSORFLOW[0]}.{_LAST_TENSORFLOW[1]}. Keras then uses TensorFlow's own collectives."
+            f"{_LAST_TENSORFLOW[0]}.{_LAST_TENSORFLOW[1]}. Keras then uses the native engine."
         )
     return found
 
