@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from data_loaders import ColumnOptions, Dataset
-from data_loaders.arguments import is_whole_number
+from data_loaders.arguments import whole_number
 from horovod_spark_ext.staging import rounding
 
 FillValue = str | float | int | bool | decimal.Decimal
@@ -127,10 +127,8 @@ class DataRequest:
     resumed: dict[str, Any] | None = None  # The `PreparedData.staged` of the unfinished fit to resume.
 
     def __post_init__(self) -> None:
-        for name in ("num_processes", "partitions_per_process"):
-            value = getattr(self, name)
-            if not is_whole_number(value, 1):
-                raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
+        whole_number("num_processes", self.num_processes, 1)
+        whole_number("partitions_per_process", self.partitions_per_process, 1)
         if not isinstance(self.seed, numbers.Integral):
             raise ValueError(f"random_seed must be a whole number, got {self.seed!r}.")
         if self.cache_key is not None and (not isinstance(self.cache_key, str) or not self.cache_key):

@@ -62,7 +62,7 @@ def test_without_feature_columns_all_others_are_features(spark, store):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"num_processes": 0}, "num_processes must be a whole number above 0"),
+        ({"num_processes": 0}, "num_processes must be an integer of at least 1"),
         ({"partitions_per_process": -1}, "partitions_per_process"),
         ({"label_columns": []}, "label_columns must name at least one column"),
         ({"feature_columns": ["z"]}, "the column 'z'"),
