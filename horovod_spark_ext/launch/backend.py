@@ -11,12 +11,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TextIO, TypeVar
 
+from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.stored_paths import public
 from horovod_spark_ext.launch.child import Children
 from horovod_spark_ext.launch.driver import Tasks, launch_for
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.spark import slots
-from horovod_spark_ext.launch.spec import Options, Spec, checked_count, checked_env, options_of
+from horovod_spark_ext.launch.spec import Options, Spec, checked_env, options_of
 from horovod_spark_ext.runtime.placement import listener_variables
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
@@ -107,7 +108,7 @@ class LocalBackend(ProcessBackend):
         keep_warm: float | None = None,
     ) -> None:
         self.launch_options = Options(
-            num_proc=checked_count("num_proc", num_proc),
+            num_proc=whole_number("num_proc", num_proc, 1),
             env=checked_env(env),
             start_timeout=start_timeout,
             timeout=timeout,
@@ -180,7 +181,7 @@ class SparkBackend(ProcessBackend):
         names = nics.split(",") if isinstance(nics, str) else nics or ()
         nics = tuple(name.strip() for name in (sorted(names) if isinstance(names, set) else names))
         self.launch_options = Options(
-            num_proc=None if num_proc is None else checked_count("num_proc", num_proc),
+            num_proc=optional_whole_number("num_proc", num_proc, 1),
             env=checked_env(env) | listener_variables(nics, port_range),
             start_timeout=start_timeout,
             timeout=timeout,
@@ -274,7 +275,7 @@ def check_backend(backend: Any) -> int:
             "backend is Horovod's own SparkBackend, whose launcher these estimators do not use. Import "
             "SparkBackend from horovod_spark_ext.common.backend instead; it takes the same arguments."
         )
-    size = checked_count("backend.num_processes()", backend.num_processes())
+    size = whole_number("backend.num_processes()", backend.num_processes(), 1)
     if (options := options_of(backend)).runs_on_spark:
         slots.Cluster().check_slots(size, options.start_limit)
     return size

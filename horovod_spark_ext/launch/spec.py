@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from data_loaders.arguments import is_whole_number, seconds
+from data_loaders.arguments import seconds
 from horovod_spark_ext.launch.channel import JOB, Channel
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.runtime.progress import Phase
@@ -132,12 +132,6 @@ def options_of(backend: Any) -> Options:
     """A built-in backend's options, and the defaults for any other."""
     options = getattr(backend, "launch_options", None)
     return options if isinstance(options, Options) else Options()
-
-
-def checked_count(name: str, value: Any) -> int:
-    if not is_whole_number(value, 1):
-        raise ValueError(f"{name} must be a whole number of workers, 1 or more, but got {value!r}.")
-    return int(value)
 
 
 def checked_env(env: Mapping[str, str] | None) -> dict[str, str]:
