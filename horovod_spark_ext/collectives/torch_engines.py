@@ -18,7 +18,7 @@ from horovod_spark_ext.collectives import LENGTH_BYTES, Collectives, horovod_eng
 from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.horovod_engine import HorovodBase
 from horovod_spark_ext.runtime import placement
-from horovod_spark_ext.runtime.placement import LOOPBACK, interface_of
+from horovod_spark_ext.runtime.placement import LOOPBACK
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -117,11 +117,8 @@ def _in_place(tensor: torch.Tensor, operation: Callable[[torch.Tensor], object])
 
 def _choose_interface(address: str) -> None:
     """Left alone, Gloo listens on whatever the host's name resolves to."""
-    interface = interface_of(address)
-    if interface is not None:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            if address == LOOPBACK or placement.has_chosen_interface() or variable not in os.environ:
-                os.environ[variable] = interface
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    os.environ.update(placement.interface_variables(address, names, overrules=address == LOOPBACK))
 
 
 def _gpu_for_nccl(device: torch.device) -> str:

@@ -115,7 +115,6 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
                 own["torch"] = str(reserved.getsockname()[1])
                 own["horovod"] = str(stack.enter_context(KeyValueServer(context.host)).port)
         peers = [json.loads(each) for each in context.exchange("rendezvous", json.dumps(own))]
-        interface = placement.interface_of(resolve(context.host))
         horovod = {
             **horovod_ranks([peer["node"] for peer in peers], context.rank),
             "HOSTNAME": f"node{own['node']}",  # It only names the group of a host's workers.
@@ -123,15 +122,10 @@ def rendezvous(context: WorkerContext) -> Iterator[dict[str, str]]:
             "CPU_OPERATIONS": "gloo",
             "GLOO_RENDEZVOUS_ADDR": peers[0]["host"],
             "GLOO_RENDEZVOUS_PORT": peers[0]["horovod"],
+            "GLOO_TIMEOUT_SECONDS": os.getenv("HOROVOD_GLOO_TIMEOUT_SECONDS", math.ceil(context.timeout)),
         }
-        # The user's own values win for these, but not over the backend's nics.
-        defaults = {
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": math.ceil(context.timeout),
-            **dict.fromkeys(_INTERFACE_VARIABLES, interface),
-        }
-        kept = set(os.environ) - set(_INTERFACE_VARIABLES if placement.has_chosen_interface() else ())
         yield {
-            **{name: str(value) for name, value in defaults.items() if value and name not in kept},
+            **placement.interface_variables(resolve(context.host), _INTERFACE_VARIABLES),
             **{f"HOROVOD_{name}": str(value) for name, value in horovod.items()},
             "MASTER_ADDR": peers[0]["host"],
             "MASTER_PORT": peers[0]["torch"],

@@ -156,9 +156,14 @@ def listener_variables(nics: Sequence[str], port_range: Any) -> dict[str, str]:
     return found | {_PORT_RANGE: f"{ends[0]}-{ends[1]}"}
 
 
-def has_chosen_interface() -> bool:
-    """Whether the user named the interfaces that this worker may use."""
-    return _NICS in os.environ
+def interface_variables(address: str, names: Sequence[str], *, overrules: bool = False) -> dict[str, str]:
+    """The variables among ``names`` that are to be set to the interface of this IP address.
+
+    The user's own values win, unless ``overrules`` is true or the backend has ``nics``.
+    """
+    if (interface := interface_of(address)) is None:
+        return {}
+    return {name: interface for name in names if overrules or _NICS in os.environ or name not in os.environ}
 
 
 def resolve(host: str) -> str:
