@@ -157,10 +157,8 @@ def borrowing_classes() -> Iterator[None]:
 
 def dump_payload(obj: Any) -> bytes:
     """Like ``dumps``, with this process's import folders, for another process of the same program."""
-    buffer = io.BytesIO()
-    pickle.dump((sys.version_info[:2], [os.path.abspath(entry) for entry in sys.path]), buffer)
-    Pickler(buffer).dump(obj)
-    return buffer.getvalue()
+    folders = [os.path.abspath(entry) for entry in sys.path]
+    return pickle.dumps((sys.version_info[:2], folders)) + dumps(obj)
 
 
 def load_payload(data: bytes) -> Any:
