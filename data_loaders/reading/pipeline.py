@@ -54,8 +54,8 @@ class Pipeline:
         if self.transformation is None:
             require_rectangular(dataset)
         widest = max(dataset.columns.values(), key=lambda column: column.row_bytes)
-        row_bytes = sum(column.row_bytes for column in dataset.columns.values())
-        check_size(f"column {widest.name!r} and the rest", batch_size, batch_size * row_bytes)
+        batch_bytes = batch_size * dataset.row_bytes
+        check_size(f"column {widest.name!r} and the rest", batch_size, batch_bytes)
 
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.deferred = deferred_columns(dataset, self.transformation is not None)
@@ -64,7 +64,7 @@ class Pipeline:
         self._reported: dict[str, object] = {}
         threads = workers.threads
         # Sparse vectors and images can be far larger once decoded than they are in a window.
-        self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_size * row_bytes, 1), 1))
+        self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_bytes, 1), 1))
         waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
         workers.add_pools(window=1, file=min(threads * waiters, self.lanes), batch=threads)
 
