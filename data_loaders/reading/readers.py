@@ -440,6 +440,5 @@ def _any_row(pipeline: Pipeline, window_rows: int) -> Rows:
     """The first row of the whole dataset that the transformation keeps."""
     rows = pipeline.dataset.num_rows if pipeline.transformation else 1
     windows = in_order(whole_groups(pipeline.dataset.group_rows), rows, min(window_rows, _SEARCH_WINDOW_ROWS))
-    sizes = batch_sizes(rows, validation_steps(rows, pipeline.batch_size, 1), pipeline.batch_size)
-    finished = pipeline.finish(recut(pipeline.load(windows), sizes))
+    finished = pipeline.finish(recut(pipeline.load(windows), itertools.repeat(pipeline.batch_size)))
     return take(next(_surviving(finished, rows)), _FIRST_ROW)
