@@ -236,9 +236,7 @@ class Reader(BaseReader[Any]):
         Raises:
             RuntimeError: The reader is neither stopped nor read to its end.
         """
-        if not self.stopped and not self.last_row_consumed:
-            raise RuntimeError("The reader still has rows to read. Call stop() before join().")
-        if self.stopped:
+        if self.stopped or not self.last_row_consumed:
             super().join()
 
     def __exit__(self, *exception: object) -> None:

@@ -110,7 +110,7 @@ class BaseReader(ABC, Generic[T]):
             RuntimeError: The reader has not been stopped.
         """
         if not self.stopped:
-            raise RuntimeError("Call stop() before join().")
+            raise RuntimeError("The reader is still running. Call stop() before join().")
         self._workers.close(wait=True)
 
     def __enter__(self: ReaderT) -> ReaderT:
