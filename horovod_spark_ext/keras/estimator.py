@@ -226,12 +226,6 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         kinds = {"loss": loss_kinds(self._loss()), "layers": layer_kinds(self._network())}
         return super()._run_signature() | kinds
 
-    def _without_effect(self) -> dict[str, str]:
-        reasons = super()._without_effect()
-        if keras.config.backend() != "tensorflow":
-            reasons["tensorflow_dataset_prefetch_buffer_size"] = "only the TensorFlow back end uses tf.data"
-        return reasons
-
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         state: Mapping[str, Any] = state_in(checkpoint).get("course", {"format_version": None})
         return state

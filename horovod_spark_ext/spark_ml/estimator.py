@@ -143,8 +143,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
         if internals.is_under_tuner():
             reasons["cache_key"] = "one key cannot stand for all of a tuner's folds"
-        if self._framework != "keras":
-            reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras uses tf.data"
+        if self._tensor_library() != "tensorflow":
+            reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras on TensorFlow uses tf.data"
         return reasons
 
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, M]]:
