@@ -227,8 +227,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         return super()._run_signature() | kinds
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
-        state: Mapping[str, Any] = state_in(checkpoint).get("course", {"format_version": None})
-        return state
+        return dict(state_in(checkpoint).get("course", {}))
 
     def _float_dtype(self) -> str:
         return "float64" if self.fitted_floatx == "float64" else float_dtype(self._network())
