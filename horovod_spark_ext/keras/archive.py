@@ -27,7 +27,6 @@ import keras
 import numpy as np
 
 from horovod_spark_ext.keras import configs, internals
-from horovod_spark_ext.keras.compat import mend_variables
 from horovod_spark_ext.keras.configs import is_users, layers_in, named_parameters, overrides
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.runs.record import check_version
@@ -41,7 +40,7 @@ _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic)
 _SETTINGS = (*_DATA, keras.Optimizer, keras.Loss, keras.optimizers.schedules.LearningRateSchedule)
 _TRACKED = (keras.Layer, keras.Variable, keras.random.SeedGenerator, keras.callbacks.Callback)
 
-mend_variables()  # Here, because every process that saves a model imports this module.
+internals.mend_variables()  # Here, because every process that saves a model imports this module.
 
 
 @dataclass(frozen=True)

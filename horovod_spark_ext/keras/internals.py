@@ -6,11 +6,13 @@ Each entry says why nothing public serves. ``tests/keras_api/test_internals.py``
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.random.seed_generator import global_seed_generator
 from keras.src.saving.serialization_lib import ObjectSharingScope
 
@@ -38,6 +40,20 @@ def replaced(instance: Any, name: str, value: Any) -> Iterator[None]:
 def variable_base() -> Any:
     """The class that defines ``__array__`` for the variables of every back end, which is not exported."""
     return next(base for base in keras.Variable.__mro__ if "__array__" in vars(base))
+
+
+def mend_variables() -> None:
+    """Make saving work under NumPy 1, which refuses the ``copy=None`` that Keras 3.16 hands it."""
+    owner = variable_base()
+    original = owner.__array__
+    copy = inspect.signature(original).parameters.get("copy")
+    if not np.__version__.startswith("1.") or copy is None or copy.default is not None:
+        return
+
+    def as_array(self: Any, dtype: Any = None, *, copy: bool | None = False) -> Any:
+        return original(self, dtype, copy=bool(copy))
+
+    owner.__array__ = as_array
 
 
 def global_seed_state() -> Any:
