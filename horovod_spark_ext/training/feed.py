@@ -119,7 +119,7 @@ class ReaderOptions:
         if isinstance(queue, float):  # A share of an epoch.
             queue = max(1, int(queue * steps)) if queue else 0
         if queue is None:
-            batch_bytes = batch_size * sum(column.row_bytes for column in self.train.columns.values())
+            batch_bytes = batch_size * self.train.row_bytes
             queue = min(_DEFAULT_QUEUE_SIZE, max(2, _DEFAULT_QUEUE_BYTES // max(batch_bytes, 1)))
         arguments = {
             "reader": reader,
