@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from data_loaders import BaseDataLoader, Transformation
+from data_loaders import BaseDataLoader
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.lightning.packages import (
     TRANSFER_HOOKS,
@@ -118,12 +118,12 @@ class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
     def _current_options(self) -> ReaderOptions:
         reader_options = super()._current_options()
         transformation = replace(
-            reader_options.transformation or Transformation(),
+            reader_options.transformation,
             row_fn=self.transformation,
             edit_fields=self.transformation_edit_fields,
             removed_fields=self.transformation_removed_fields,
         )
-        return replace(reader_options, transformation=transformation or None)
+        return replace(reader_options, transformation=transformation)
 
 
 class _TensorFeed(Feed):
@@ -225,7 +225,7 @@ def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
     """Build the job's data module with the keywords that ``horovod.spark.lightning`` passes."""
     module_class = job.data_module or PetastormDataModule
     arguments = module_arguments(job, reader_options, module_class, _KEYWORDS)
-    transformation = reader_options.transformation or Transformation()
+    transformation = reader_options.transformation
     return module_class(
         transformation=arguments.pop("transform_fn"),
         transformation_edit_fields=transformation.edit_fields,

@@ -443,7 +443,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             num_processes=workers,
             for_petastorm=self._reads_with_petastorm(),
             reads_folders=self._has_own_reader(),
-            allow_ragged=self._transformation() is not None or self.getDataModule() is not None,
+            allow_ragged=bool(self._transformation()) or self.getDataModule() is not None,
         )
 
     def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:

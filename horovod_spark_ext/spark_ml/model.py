@@ -227,7 +227,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         changes, loaders = self.getOrDefault("_loader_changes"), self._in_validation("loaded_by")
         if changes:
             return f"a {loaders[0]} that changes the features"
-        given = self._transformation() or Transformation()
+        given = self._transformation()
         edited = {edit[0] for edit in given.edit_fields or ()}
         if given.row_fn or given.batch_fn or edited.intersection(self.getFeatureColumns()):
             return "a transformation"
@@ -249,7 +249,7 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
                 f"{as_they_are}. An estimator takes apply_transformations too."
             )
-        return self._transformation() if choice else None
+        return (self._transformation() or None) if choice else None
 
     def _in_validation(self, name: str) -> Any:
         """Return one of the estimator's ``_validation_values``, or None if the fit did not record it."""

@@ -100,14 +100,13 @@ class ColumnParams(Declared):
             pad_to=self.getPadTo() or {},
         )
 
-    def _transformation(self) -> Transformation | None:
-        transformation = Transformation(
+    def _transformation(self) -> Transformation:
+        return Transformation(
             row_fn=self.getTransformationFn(),
             batch_fn=self.getBatchTransformationFn(),
             edit_fields=self.getTransformationEditFields(),
             removed_fields=self.getTransformationRemovedFields(),
         )
-        return None if transformation == Transformation() else transformation
 
 
 class EstimatorParams(ColumnParams):

@@ -49,8 +49,6 @@ def sample_of(job: Job) -> Sample | None:
     """A few transformed training rows, or None if the driver cannot make any."""
     train, transformation = job.reader_options.train, job.reader_options.transformation
     rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(train.row_bytes, 1))))
-    if transformation is None:
-        return rows
     try:
         rows = transformation(rows)
     except Exception:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from typing_extensions import Self
 
-from data_loaders import ColumnOptions, Transformation, open_dataset
+from data_loaders import ColumnOptions, open_dataset
 from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.job import Job
 
@@ -164,12 +164,11 @@ class ReaderDataModule(DataModule):
 
     def _current_options(self) -> ReaderOptions:
         options = self._given_options or self._open_folders()
-        transformation = replace(options.transformation or Transformation(), row_fn=self.transform_fn)
         return replace(
             options,
             **{name: getattr(self, keyword) for keyword, name in self._keywords.items()},
             exact_validation=options.exact_validation and self.steps_per_epoch_val == options.val_steps,
-            transformation=None if transformation == Transformation() else transformation,
+            transformation=replace(options.transformation, row_fn=self.transform_fn),
         )
 
     def _open_folders(self) -> ReaderOptions:
@@ -195,7 +194,7 @@ def module_arguments(
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,
         "has_val": options.val is not None,
-        "transform_fn": options.transformation and options.transformation.row_fn,
+        "transform_fn": options.transformation.row_fn,
         "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
         "storage_options": job.run.store.storage_options,
         "verbose": job.verbose,

@@ -17,7 +17,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -67,7 +67,7 @@ class ReaderOptions:
     start_row: int = 0
     resizes: tuple[tuple[int, int], ...] = ()
     passes: int | None = None  # Over the training rows. None is an endless stream.
-    transformation: Transformation | None = None
+    transformation: Transformation = field(default_factory=Transformation)
     verbose: bool = False
     engine: str = "native"
     shuffle: bool = True
