@@ -7,7 +7,6 @@ they have unpickled the user's module.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +23,7 @@ from horovod_spark_ext.lightning.packages import (
     is_users,
 )
 from horovod_spark_ext.torch import datamodule
-from horovod_spark_ext.training.data_module import KEYWORDS, ReaderDataModule, module_arguments
+from horovod_spark_ext.training.data_module import KEYWORDS, ReaderDataModule, build_module
 from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
@@ -43,6 +42,9 @@ _DELEGATED = ("prepare_data", "state_dict", "load_state_dict", "on_exception", *
 
 # Lightning's data modules get more keywords. Where two carry one reader option, the later one decides.
 _KEYWORDS = KEYWORDS | {
+    "transformation": "row_fn",
+    "transformation_edit_fields": "edit_fields",
+    "transformation_removed_fields": "removed_fields",
     "seed": "seed",
     "num_reader_epochs": "passes",
     "reader_worker_count": "train_reader_num_workers",
@@ -114,16 +116,6 @@ class PetastormDataModule(datamodule.PetastormDataModule, LightningDataModule):
     def val_dataloader(self) -> Iterable[Any]:
         """Return the validation loader, or an empty list if there is no validation data."""
         return self.val_data() if self.has_val else []
-
-    def _current_options(self) -> ReaderOptions:
-        reader_options = super()._current_options()
-        transformation = replace(
-            reader_options.transformation,
-            row_fn=self.transformation,
-            edit_fields=self.transformation_edit_fields,
-            removed_fields=self.transformation_removed_fields,
-        )
-        return replace(reader_options, transformation=transformation)
 
 
 class _TensorFeed(Feed):
@@ -223,15 +215,7 @@ class FixedSteps(DataModuleBase):
 
 def build_data_module(job: Job, reader_options: ReaderOptions) -> Any:
     """Build the job's data module with the keywords that ``horovod.spark.lightning`` passes."""
-    module_class = job.data_module or PetastormDataModule
-    arguments = module_arguments(job, reader_options, module_class, _KEYWORDS)
-    transformation = reader_options.transformation
-    return module_class(
-        transformation=arguments.pop("transform_fn"),
-        transformation_edit_fields=transformation.edit_fields,
-        transformation_removed_fields=transformation.removed_fields,
-        **arguments,
-    )
+    return build_module(job, reader_options, PetastormDataModule, _KEYWORDS)
 
 
 def _only(loader: Any, hook: str) -> Any:

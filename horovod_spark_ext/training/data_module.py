@@ -15,7 +15,7 @@ from data_loaders import ColumnOptions, open_dataset
 from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.job import Job
 
-# Each keyword that every data module gets from the reader options, and the name of that option.
+# Each keyword that every data module gets, and the field of the reader options that it carries.
 KEYWORDS = {
     "train_batch_size": "batch_size",
     "val_batch_size": "val_batch_size",
@@ -30,6 +30,8 @@ KEYWORDS = {
     "train_reader_worker_count": "train_reader_num_workers",
     "val_reader_worker_count": "val_reader_num_workers",
 }
+# A keyword may also carry a field of the options' transformation. Lightning's modules name theirs otherwise.
+_KEYWORDS = KEYWORDS | {"transform_fn": "row_fn"}
 
 
 class DataModule(ABC):
@@ -108,7 +110,7 @@ class ReaderDataModule(DataModule):
 
     _endless_loader: ClassVar[type[Any]]
     _finite_loader: ClassVar[type[Any]]
-    _keywords: ClassVar[Mapping[str, str]] = KEYWORDS
+    _keywords: ClassVar[Mapping[str, str]] = _KEYWORDS
 
     def __init__(
         self,
@@ -164,11 +166,13 @@ class ReaderDataModule(DataModule):
 
     def _current_options(self) -> ReaderOptions:
         options = self._given_options or self._open_folders()
+        values = {name: getattr(self, keyword) for keyword, name in self._keywords.items()}
+        changes = {name: values.pop(name) for name in vars(options.transformation) if name in values}
         return replace(
             options,
-            **{name: getattr(self, keyword) for keyword, name in self._keywords.items()},
+            **values,
             exact_validation=options.exact_validation and self.steps_per_epoch_val == options.val_steps,
-            transformation=replace(options.transformation, row_fn=self.transform_fn),
+            transformation=replace(options.transformation, **changes),
         )
 
     def _open_folders(self) -> ReaderOptions:
@@ -183,18 +187,26 @@ class ReaderDataModule(DataModule):
         return ReaderOptions(train=open_folder(self.train_dir), val=val, exact_validation=False)
 
 
-def module_arguments(
-    job: Job, options: ReaderOptions, module_class: type[Any], keywords: Mapping[str, str] = KEYWORDS
-) -> dict[str, Any]:
-    """Collect the keywords for a data module's constructor."""
+def build_module(
+    job: Job,
+    options: ReaderOptions,
+    default: type[Any],
+    keywords: Mapping[str, str] = _KEYWORDS,
+    **extra: Any,
+) -> Any:
+    """Build the user's data module, or else ``default``, on this rank's reader ``options``.
+
+    ``keywords`` says under which names it gets the options. ``extra`` holds the framework's own keywords.
+    """
+    module_class = job.data_module or default
+    values = vars(options) | vars(options.transformation)
     weight = [job.sample_weight_col] if job.sample_weight_col else []
     arguments: dict[str, Any] = {
-        **{keyword: getattr(options, name) for keyword, name in keywords.items()},
+        **{keyword: values[name] for keyword, name in keywords.items()},
         "train_dir": job.train_url,
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,
         "has_val": options.val is not None,
-        "transform_fn": options.transformation.row_fn,
         "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
         "storage_options": job.run.store.storage_options,
         "verbose": job.verbose,
@@ -204,26 +216,18 @@ def module_arguments(
     }
     if issubclass(module_class, ReaderDataModule):
         arguments["reader_options"] = options
-    return arguments
+    return module_class(**arguments, **extra)
 
 
 @contextmanager
 def open_feeds(
     job: Job, options: ReaderOptions, default: type[DataModule], **extra: Any
 ) -> Iterator[tuple[Feed, Feed | None]]:
-    """Build and enter the job's data module, and close it and its loaders afterwards.
+    """Enter the module that ``build_module`` makes, and close it and its loaders afterwards.
 
-    Args:
-        job: The fit.
-        options: This rank's reader options.
-        default: The module to use if the user gave none.
-        **extra: The framework's own keywords for the module.
-
-    Yields:
-        The training feed, and the validation feed or None.
+    It yields the training feed, and the validation feed or None.
     """
-    module_class = job.data_module or default
-    module = module_class(**module_arguments(job, options, module_class), **extra)
+    module = build_module(job, options, default, **extra)
     with module, ExitStack() as loaders:
         train = Feed(module.train_data(), options.train_steps, training=True, cursor=options.cursor)
         loaders.callback(close_loader, train.loader)
@@ -236,9 +240,8 @@ def open_feeds(
 
 
 def validation_loader(job: Job, default: type[DataModule], opened: ExitStack, **extra: Any) -> Iterable[Any]:
-    """Open only the validation loader, until ``opened`` closes. The other arguments are ``open_feeds``'s."""
-    module_class = job.data_module or default
-    module = module_class(**module_arguments(job, job.reader_options, module_class), **extra)
+    """Open only the validation loader, until ``opened`` closes. The rest goes to ``build_module``."""
+    module = build_module(job, job.reader_options, default, **extra)
     loader: Iterable[Any] = opened.enter_context(module).val_data()
     opened.callback(close_loader, loader)
     return loader
