@@ -31,7 +31,7 @@ from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
-from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
+from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
@@ -223,7 +223,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         begin = partial(self._begin, store, self._run_name())
         run = begin()
         batching = self._batching(run)
-        attempts, env = self._checked_cluster(spark, backend, store, batching)
+        attempts = self._checked_cluster(spark, backend, store, batching)
         workers = attempts.workers
         leases.check_unlocked(store, run.run_id)
         if not store.saving_runs():
@@ -251,7 +251,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                     planning.mixed_data(data, replace(job, run=run), session) as mixed,
                 ):
                     staging += time.perf_counter() - held
-                    outcome = self._train(attempts, trainer, run, mixed, env)
+                    outcome = self._train(attempts, trainer, run, mixed)
         with random_state_kept():
             model = self._fitted(job, data, outcome, sample)
         total = time.perf_counter() - began
@@ -269,7 +269,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             backend, store = self._backend_and_store(dataset.sparkSession, must_last=False)
             # The result is the same on any number of workers, so every slot may take part.
             batching = WorkerBatches(*self._batch_sizes(), scales_lr=False)
-            attempts, env = self._checked_cluster(dataset.sparkSession, backend, store, batching)
+            attempts = self._checked_cluster(dataset.sparkSession, backend, store, batching)
             run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
             with stage_frame(dataset, store, request) as staged:
@@ -284,7 +284,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                     sample = None if job.has_custom_batches else planning.sample_of(job)
                     evaluator = self._evaluator(job, sample)
                 with reporting(run, attempts.backend, self.getVerbose()) as listen:
-                    return dict(attempts.train(evaluator, run, job_for, env, listen).history)
+                    return dict(attempts.train(evaluator, run, job_for, listen).history)
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
@@ -293,17 +293,15 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             return replace(run, version_2_workers=self._saved_state(checkpoint)["workers"])
         return run
 
-    def _train(
-        self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData, env: dict[str, str]
-    ) -> Outcome:
+    def _train(self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData) -> Outcome:
         job_for = partial(self._job, data=data, batching=attempts.batching)
         with random_state_kept():
             rate = self._learning_rate()
         opening = describe(attempts.batching, attempts.workers, attempts.slots(), rate)
-        trackers = self._trackers(run, job_for(run, attempts.workers))
+        trackers = self._trackers(run, attempts.workers)
         try:
             with reporting(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
-                return attempts.train(trainer, run, job_for, env, listen)
+                return attempts.train(trainer, run, job_for, listen)
         except WorkerError as failure:
             if not isinstance(failure.__cause__, DivergedError):
                 raise
@@ -313,12 +311,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         warnings.warn(f"{error} This trial is scored as the untrained network.", stacklevel=2)
         # A fit of no epochs makes that model, because a lazy network gets its weights only on a worker.
         fresh = Run.begin(without_runs(run.store), run.run_id, self._framework, "", run.seed)
-        return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0), env)
+        return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0))
 
-    def _trackers(self, run: Run, job: Job) -> list[Tracker]:
+    def _trackers(self, run: Run, workers: int) -> list[Tracker]:
         names = options_of(type(self)).keys() - CONFIDENTIAL
         params = {param.name: value for param, value in self.extractParamMap().items() if param.name in names}
-        params |= {"num_proc": job.reader_options.size, "random_seed": run.seed, "run_id": run.run_id}
+        params |= {"num_proc": workers, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
         trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []
@@ -390,13 +388,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
     def _checked_cluster(
         self, spark: SparkSession | None, backend: Any, store: Store, batching: Batching
-    ) -> tuple[Attempts, dict[str, str]]:
-        """Check that the executors are ready, and return the launcher and the workers' environment."""
-        attempts = Attempts(backend, spark, self._filled(Recovery), batching, self._worker_modules())
+    ) -> Attempts:
+        """Check that the executors are ready, and return the launcher."""
         # The variable hides GPUs from the user's code and its libraries too.
         env = self._worker_env() | ({} if self.getUseGpu() else {"CUDA_VISIBLE_DEVICES": ""})
+        attempts = Attempts(backend, spark, self, batching, env, self._worker_modules())
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
-        return attempts, env
+        return attempts
 
     def _batching(self, run: Run) -> Batching:
         """Unless the user has chosen the workers, their number must not change what is learnt."""

@@ -7,7 +7,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.runtime.worker_context import bound
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.spark_ml.batching import Batching
+from horovod_spark_ext.spark_ml.params import EstimatorParams
 from horovod_spark_ext.stores import access, written
 from horovod_spark_ext.training.job import Job, Outcome, Trainer, run_trainer
 
@@ -32,24 +33,15 @@ logger = logging.getLogger(__name__)
 _FOLDER_STEM = "workers"
 
 
-@dataclass(frozen=True)
-class Recovery:
-    """The estimator's parameters of these names."""
-
-    max_retries: int
-    min_num_proc: int | None
-    start_timeout: float | None
-    stall_timeout: float | None
-
-
 class Attempts:
     """The launches of one fit. ``backend`` and ``workers`` are those of the latest, or of the first to come.
 
     Args:
         backend: The estimator's backend. A built-in one is copied when its size has to change.
         spark: The session for a ``SparkBackend``, or None for the active one.
-        recovery: How often, and on how few workers, the fit may start again.
+        params: The estimator's. They give the timeouts, the retries and the fewest workers.
         batching: Decides how many of the available workers the batch can be split over.
+        env: The variables to set on every worker.
         preload: The modules that every worker will import.
 
     Raises:
@@ -57,17 +49,25 @@ class Attempts:
     """
 
     def __init__(
-        self, backend: Any, spark: Any, recovery: Recovery, batching: Batching, preload: Sequence[str] = ()
+        self,
+        backend: Any,
+        spark: Any,
+        params: EstimatorParams,
+        batching: Batching,
+        env: dict[str, str],
+        preload: Sequence[str] = (),
     ) -> None:
-        if isinstance(backend, ProcessBackend) and recovery.start_timeout is not None:
-            backend = with_options(backend, start_timeout=recovery.start_timeout)
-        self._given, self._spark, self._recovery = backend, spark, recovery
+        start_timeout = params.getStartTimeout()
+        if isinstance(backend, ProcessBackend) and start_timeout is not None:
+            backend = with_options(backend, start_timeout=start_timeout)
+        self._given, self._spark, self._env = backend, spark, env
+        self._max_retries, self._min_num_proc = params.getMaxRetries(), params.getMinNumProc()
         self.batching, own = batching, options_of(backend)
         self._options = replace(
             own,
             env={},  # A built-in backend adds its own variables when it adopts the launch.
-            start_timeout=recovery.start_timeout or own.start_timeout,
-            stall_timeout=recovery.stall_timeout,
+            start_timeout=start_timeout or own.start_timeout,
+            stall_timeout=params.getStallTimeout(),
             preload=tuple(preload),
         )
         self.backend, self.workers = backend, 0
@@ -80,7 +80,6 @@ class Attempts:
         trainer: Trainer,
         run: Run,
         job_for: Callable[[Run, int], Job],
-        env: dict[str, str],
         on_report: Listener = lambda report: None,
     ) -> Outcome:
         """Run ``trainer`` on every worker until one attempt finishes, and return rank 0's outcome.
@@ -89,14 +88,14 @@ class Attempts:
         """
         if run.attempt >= run.first_attempt:
             _clear_channels(run)
-        if self._recovery.min_num_proc is not None:
+        if self._min_num_proc is not None:
             self._take_slots()  # Staging may have taken long.
-        retries, most = 0, self._recovery.max_retries
+        retries, most = 0, self._max_retries
         began = time.perf_counter()
         while True:
             run = run.next_attempt()
             try:
-                outcome = self._launch(trainer, job_for(run, self.workers), env, on_report)
+                outcome = self._launch(trainer, job_for(run, self.workers), on_report)
                 break
             except WorkerLostError as loss:
                 if retries == most:
@@ -117,7 +116,7 @@ class Attempts:
             except TimeoutError:
                 # Spark goes on counting a lost executor's slots until it notices the loss.
                 before = self.workers
-                if self._recovery.min_num_proc is not None:
+                if self._min_num_proc is not None:
                     self._take_slots()
                 if self.workers >= before:
                     raise
@@ -130,7 +129,7 @@ class Attempts:
         return Cluster(self._spark).present_slots() if options_of(self.backend).runs_on_spark else None
 
     def _take_slots(self) -> None:
-        backend, least, before = self._given, self._recovery.min_num_proc, self.workers
+        backend, least, before = self._given, self._min_num_proc, self.workers
         with bound(fit_session, self._spark):
             if isinstance(backend, ProcessBackend):
                 follows_cluster = backend.launch_options.num_proc is None
@@ -152,11 +151,11 @@ class Attempts:
         if before and self.workers != before:
             logger.warning("The fit goes on with %d workers in place of %d.", self.workers, before)
 
-    def _launch(self, trainer: Trainer, job: Job, env: dict[str, str], on_report: Listener) -> Outcome:
+    def _launch(self, trainer: Trainer, job: Job, on_report: Listener) -> Outcome:
         store, name = job.run.store, defaults.unique_name(_FOLDER_STEM)
         folder = job.run.path(name) if store.saving_runs() else urls.join(store.prefix_path, name)
         access.make_root(store, folder)
-        spec = self._options.spec(Channel(folder, store.storage_options), self.workers, env)
+        spec = self._options.spec(Channel(folder, store.storage_options), self.workers, self._env)
         try:
             with bound(fit_session, self._spark):
                 results = run_workers(self.backend, partial(run_trainer, trainer, job), spec, on_report)

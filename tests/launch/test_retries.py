@@ -14,21 +14,21 @@ from horovod_spark_ext.launch.failure import Failure, Problem, launch_error
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.spark_ml.batching import WorkerBatches
-from horovod_spark_ext.spark_ml.retries import Attempts, Recovery
+from horovod_spark_ext.spark_ml.params import EstimatorParams
+from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.training.job import Outcome
 from tests.contract.frameworks import Torch
 from tests.launch import jobs
 
 
 def train(backend, store, trainer, max_retries=2, min_num_proc=None, stall_timeout=None):
-    recovery = Recovery(max_retries, min_num_proc, None, stall_timeout)
-    attempts = Attempts(backend, None, recovery, WorkerBatches(1, 1, scales_lr=True))
+    params = EstimatorParams(max_retries=max_retries, min_num_proc=min_num_proc, stall_timeout=stall_timeout)
+    attempts = Attempts(backend, None, params, WorkerBatches(1, 1, scales_lr=True), env={})
     run = Run.begin(store, "run", "none", "", seed=0)
     outcome = attempts.train(
         lambda job: Outcome(None, trainer(job)),
         run,
         lambda run, workers: SimpleNamespace(run=run, workers=workers),
-        {},
     )
     return outcome.history
 
