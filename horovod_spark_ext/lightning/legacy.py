@@ -112,7 +112,7 @@ class PlainModuleMetrics(CallbackBase):
     def __init__(
         self, worker: Worker, module: PlainModule, metrics: Sequence[Any], on_filler: Callable[[], bool]
     ) -> None:
-        self.weighting, self.on_filler = Weighting.of(worker.job, worker.collectives), on_filler
+        self.weighting, self.on_filler = Weighting(worker.job, worker.collectives), on_filler
         self._collectives, labels = worker.collectives, module.objective.targets.columns
         self.training = EpochMetrics(metrics, labels, worker.device)
         self.validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)

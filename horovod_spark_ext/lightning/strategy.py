@@ -167,7 +167,7 @@ class WorkerStrategy(CollectiveStrategy):
     def __init__(self, worker: Worker, checkpointing: RunCheckpointing, column: WeightColumn) -> None:
         super().__init__(worker.collectives, worker.device)
         self.checkpoint_io, self._checkpointing, self._column = checkpointing.files, checkpointing, column
-        self._job, self._weighting = worker.job, Weighting.of(worker.job, worker.collectives)
+        self._job, self._weighting = worker.job, Weighting(worker.job, worker.collectives)
         self._has_stepped = False
         self._group_factor = 1.0
         self._manual_losses: list[torch.Tensor] = []

@@ -226,7 +226,7 @@ class _Steps:
         self._worker, self._objective, self._optimizer = worker, objective, optimizer
         self._averager = worker.averager(objective.module, self._trained() if self._is_regular else ())
         self._passes, precision = worker.job.backward_passes_per_step, worker.job.mixed_precision
-        self._weighting = Weighting.of(worker.job, worker.collectives)
+        self._weighting = Weighting(worker.job, worker.collectives)
         self._is_pending = False
         self.autocast: torch.dtype | None = None if precision is None else getattr(torch, precision)
         # Small gradients underflow in float16. bfloat16 has the range of float32.

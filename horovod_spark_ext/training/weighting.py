@@ -14,12 +14,10 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from typing_extensions import Self
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.training.job import Job
@@ -33,7 +31,6 @@ Arrays = Sequence[NDArray[Any]]
 _Batch = tuple[Arrays, int]
 
 
-@dataclass(frozen=True)
 class Weighting:
     """The factors for one rank's losses in a training step.
 
@@ -41,27 +38,18 @@ class Weighting:
         rows_may_differ: Whether ranks can have unequal rows in a step. It is the same on every rank. If it is
             false, a mean over rows has the factor 1, and needs no message.
         averages_sums: Whether a summed loss is averaged over a step's batches, as in runs that began so.
-        sum_divisor: What the sum over all ranks is divided by. In such runs that is the number of batches.
-            In others it undoes the scaling of the rate, since a sum grows with the batch by itself. The
-            driver has scaled the rate only if it could not see the sum, or if another loss is a mean.
+        sum_factor: The factor of a loss that is a sum. It needs no message.
     """
 
-    collectives: Collectives
-    rows_may_differ: bool
-    averages_sums: bool = False
-    sum_divisor: int = 1
-
-    @classmethod
-    def of(cls, job: Job, collectives: Collectives) -> Self:
+    def __init__(self, job: Job, collectives: Collectives) -> None:
+        self.collectives = collectives
         # Our readers fill every batch of an endless stream, also after a transformation that drops rows.
         is_uneven = job.reader_options.passes is not None or job.has_custom_batches
-        divisor = job.batches_per_step if job.averages_sums else job.lr_scale
-        return cls(collectives, collectives.size > 1 and is_uneven, job.averages_sums, divisor)
-
-    @property
-    def sum_factor(self) -> float:
-        """The factor of a loss that is a sum. It needs no message."""
-        return self.collectives.size / self.sum_divisor
+        self.rows_may_differ = collectives.size > 1 and is_uneven
+        self.averages_sums = job.averages_sums
+        # A sum that is not averaged grows with the batch by itself, so its divisor undoes the scaling of the
+        # rate. The driver has scaled the rate only if it could not see the sum, or if another loss is a mean.
+        self.sum_factor = collectives.size / (job.batches_per_step if job.averages_sums else job.lr_scale)
 
     def factors(self, counts: Any) -> Any:
         """The factor for each of this rank's ``counts``, a floating tensor. Every rank must call it.

@@ -160,7 +160,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._replicas, self._fit_state = replicas, checkpoints.fit_state
         self._checkpoints, self._callbacks, self._train = checkpoints, callbacks, train
         self._accumulation = Accumulation(replicas.model, checkpoints.rates, job.backward_passes_per_step)
-        self._train_steps = TrainSteps(replicas, Weighting.of(job, replicas.collectives), train.peek())
+        self._train_steps = TrainSteps(replicas, Weighting(job, replicas.collectives), train.peek())
         self._validation: Any = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
         self._monitor = _LossMonitor(replicas.model)
         self._steps = 0
