@@ -445,16 +445,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         )
 
     def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:
-        if self._has_own_reader() and data.val and data.val_url is None:
+        if self._has_own_reader() and (data.is_partial or (data.val and data.val_url is None)):
             raise ValueError(
-                f"The data_module {self.getDataModule().__name__} reads whole folders, so validation="
-                f"{self.getValidation()!r} cannot split one for it. Pass val_path, or use fit(df)."
-            )
-        if self._has_own_reader() and data.is_partial:
-            raise ValueError(
-                "This data_module reads whole folders, and one of them also holds rows of the other set: a "
-                "folder inside it, or rows that the validation column flags. Write the training and the "
-                "validation rows to separate folders, or use fit(df)."
+                f"The data_module {self.getDataModule().__name__} reads whole folders, and cannot split one "
+                "that holds both training and validation rows, whether validation picks them or they are in "
+                "a folder inside it. Write them to separate folders and pass val_path, or use fit(df)."
             )
         batch_size, val_batch_size = batching.shares(workers)
         rounded = math.ceil if self._rounds_steps_up else math.floor
