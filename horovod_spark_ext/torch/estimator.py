@@ -173,10 +173,6 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""
-        if self.getOptimizer() is None:
-            raise ValueError(
-                "A plain module needs an optimizer, such as torch.optim.Adam(model.parameters())."
-            )
         check_optimizer(self.getOptimizer(), self._module())
         self._check_losses()
 

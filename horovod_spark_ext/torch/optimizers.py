@@ -41,8 +41,8 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     """Refuse anything but an optimizer instance that holds some of the module's parameters."""
     if not hasattr(optimizer, "param_groups"):
         raise ValueError(
-            f"optimizer must be an instance such as torch.optim.Adam(model.parameters()), but got "
-            f"{optimizer!r}."
+            "A plain module needs an optimizer, which must be an instance such as "
+            f"torch.optim.Adam(model.parameters()), but got {optimizer!r}."
         )
     own = {id(parameter) for parameter in module.parameters()}
     if own.isdisjoint(map(id, parameters_of(optimizer))):
