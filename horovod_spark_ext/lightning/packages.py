@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
-from horovod_spark_ext.extras import install_command
+from horovod_spark_ext import extras
 from horovod_spark_ext.torch import internals
 
 # Our mixins derive from these. Only the type checker sees Lightning here, so no package is imported yet.
@@ -60,17 +60,13 @@ def is_users(hook: Any) -> bool:
 
 
 def default_package() -> str:
-    """Name the package that the program has imported, or else one that is installed."""
+    """Name the package that the program has imported, or else one that is installed, or else the extra's."""
     imported = [name for name in PACKAGES if name in sys.modules]
     installed = [name for name in PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
-    if not installed:
-        raise ModuleNotFoundError(
-            f"LightningEstimator needs Lightning. Run: {install_command('lightning')}",
-            name=PACKAGES[0],
-        )
-    return (imported or installed)[0]
+    return (imported or installed or PACKAGES)[0]
 
 
+@extras.needing("lightning")
 def find(package: str, path: str) -> Any:
     """Import a name below the package, such as ``"callbacks.ModelCheckpoint"``."""
     module, _, name = f"{package}.{path}".rpartition(".")
