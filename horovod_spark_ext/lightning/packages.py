@@ -92,7 +92,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def compiled_like(wrapper: Any, module: nn.Module) -> AbstractContextManager[None]:
     """Compile the module's steps with the wrapper's options, which Lightning does only for its strategies."""
     # Lightning tells by their code whether the module has these steps at all, so its defaults must stay.
-    names = [name for name in _COMPILED if not getattr(module, name).__module__.startswith(PACKAGES)]
+    names = [name for name in _COMPILED if is_users(getattr(module, name))]
     compiled = {name: internals.compile_like(wrapper, getattr(module, name)) for name in names}
     return overriding(module, compiled)
 

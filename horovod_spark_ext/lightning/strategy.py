@@ -116,11 +116,8 @@ class CollectiveStrategy(packages.StrategyBase):
 
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
-        before, self.is_accumulating = self.is_accumulating, True
-        try:
+        with packages.overriding(self, {"is_accumulating": True}):
             yield
-        finally:
-            self.is_accumulating = before
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self.failure is not None or not isinstance(tensor, torch.Tensor):
