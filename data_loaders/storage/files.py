@@ -222,16 +222,13 @@ def delete_drafts(fs: fsspec.AbstractFileSystem, folder: str) -> None:
         delete_many(fs, [posixpath.join(folder, name) for name in names])
 
 
-def delete_own(fs: fsspec.AbstractFileSystem, folder: str, is_own: Callable[[str], object]) -> list[str]:
+def delete_own(fs: fsspec.AbstractFileSystem, folder: str, is_own: Callable[[str], object]) -> None:
     """Remove the files below `folder` that we wrote, and then the folders that are empty.
 
     Args:
         fs: The file system.
         folder: It is removed too, if nothing is left in it.
         is_own: Takes a file's path relative to `folder`. A killed writer's temporary files are always ours.
-
-    Returns:
-        The relative paths of the files that are left.
     """
     entries = tree(fs, folder)
     names = [name for name, entry in entries.items() if entry["type"] != "directory"]
@@ -240,7 +237,6 @@ def delete_own(fs: fsspec.AbstractFileSystem, folder: str, is_own: Callable[[str
     folders = [posixpath.join(folder, name) for name in sorted(entries.keys() - names, reverse=True)]
     for path in [*folders, folder]:
         remove_if_empty(fs, path)
-    return sorted(set(names) - own)
 
 
 def remove_if_empty(fs: fsspec.AbstractFileSystem, folder: str) -> None:
