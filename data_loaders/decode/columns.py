@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_loaders.arguments import is_whole_number
 from data_loaders.decode.arrow import (
@@ -268,12 +269,7 @@ def _times(array: pa.Array) -> Array:
 
 def list_lengths(lists: pa.Array) -> Array:
     """The length of each list. A null list has none, as in `lists.flatten()`."""
-    if pa.types.is_fixed_size_list(lists.type):
-        lengths = np.full(len(lists), lists.type.list_size, np.int64)
-    elif len(lists):
-        lengths = np.diff(as_numpy(lists.offsets)).astype(np.int64)
-    else:
-        lengths = np.zeros(0, np.int64)
+    lengths = as_numpy(pc.list_value_length(lists)).astype(np.int64)
     if lists.null_count:
         lengths[null_mask(lists)] = 0
     return lengths
