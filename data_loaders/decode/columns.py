@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.arguments import is_whole_number
+from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import (
     Array,
     as_arrow,
@@ -72,8 +72,7 @@ class ColumnOptions:
                 f'on_null must be "error", "drop", or a number or bool to fill with; got {self.on_null!r}.'
             )
         for name, length in self.pad_to.items():
-            if not is_whole_number(length, 1):
-                raise ValueError(f"pad_to[{name!r}] must be a length of 1 or more; got {length!r}.")
+            whole_number(f"pad_to[{name!r}]", length, 1)
 
     @property
     def fills_nulls(self) -> bool:
