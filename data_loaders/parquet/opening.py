@@ -8,6 +8,7 @@ import os
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -249,20 +250,16 @@ def _assemble(
 def _statistics(dataset: Dataset, footers: Sequence[Footer]) -> tuple[dict[str, Array], dict[str, Array]]:
     """For each column, every row group's nulls and mean values in a row, as far as the footers tell."""
     groups = dataset.groups
-    footers = [footer for footer in footers if footer.row_group_rows]
     nulls = np.full((len(groups.stored_rows), len(dataset.columns)), UNKNOWN, np.int64)
     widths = np.full(nulls.shape, np.nan)
     stored_names = list(dataset.stored_names.values())
     places: dict[tuple[str, ...], tuple[list[int], list[int]]] = {}
-    start = 0
-    for footer in footers:
+    for footer, (start, stop) in zip(footers, pairwise(groups.first_groups), strict=True):
         if footer.names not in places:
             ours = [index for index, name in enumerate(stored_names) if name in footer.names]
             places[footer.names] = ours, [footer.names.index(stored_names[index]) for index in ours]
         ours, theirs = places[footer.names]
-        rows = slice(start, start + len(footer.row_group_rows))
-        nulls[rows, ours], widths[rows, ours] = footer.nulls[:, theirs], footer.widths[:, theirs]
-        start = rows.stop
+        nulls[start:stop, ours], widths[start:stop, ours] = footer.nulls[:, theirs], footer.widths[:, theirs]
     for index, name in enumerate(stored_names):
         if name in groups.partitions:
             is_null = null_mask(groups.partitions[name])[groups.files]
