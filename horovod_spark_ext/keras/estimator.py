@@ -34,7 +34,6 @@ from horovod_spark_ext.keras.training.trainer import Evaluator, Trainer, engine_
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.batching import WorkerBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
@@ -278,7 +277,6 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             callbacks,
             self.getTensorflowDatasetPrefetchBufferSize(),
             saved_files(others, selector),
-            isinstance(self._batching(job.run), WorkerBatches),
         )
 
     def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:

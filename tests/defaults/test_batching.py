@@ -158,3 +158,18 @@ def test_a_run_of_version_2_keeps_the_steps_of_a_summed_loss_on_fewer_workers(
     velocity = MOMENTUM * (earlier - before) / (2 * LR) + gradient
     expected = before - (LR if scaling else 2 * LR) * velocity
     np.testing.assert_allclose(Torch().weights(model.getModel()), expected, atol=1e-5)
+
+
+@pytest.mark.release
+def test_a_run_of_version_2_warms_up_from_the_rate_of_one_of_its_workers(spark, store, tmp_path):
+    from horovod_spark_ext.keras.callbacks import LearningRateWarmupCallback
+    from tests.contract.frameworks import Keras
+
+    shutil.copytree(FILES / "default-size-runs-2", store.get_localized_path(store.get_runs_path()))
+    warm_up = LearningRateWarmupCallback(LR, warmup_epochs=10)
+    estimator = Keras().estimator(
+        num_proc=None, store=store, run_id="keras", epochs=2, scale_lr=False, callbacks=[warm_up]
+    )
+    model = estimator.fit_on_parquet(train_path=write_rows(tmp_path / "rows", x=X, y=Y))
+    # The run had two workers, so the rate climbs from a half, and two of the ten epochs are over.
+    assert model.getHistory()["lr"][-1] == pytest.approx(LR * (0.5 + 0.5 * 2 / 10))

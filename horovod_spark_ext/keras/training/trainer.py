@@ -96,7 +96,6 @@ class Trainer(_Worker):
     callbacks: bytes = field(repr=False)  # What `split_callbacks` returned.
     prefetch: int
     saved_files: Mapping[int, SavedFiles]
-    batch_grows: bool  # Whether each worker takes the user's batch_size.
 
     def __call__(self, job: Job) -> Outcome | None:
         with ExitStack() as opened:
@@ -119,7 +118,7 @@ class Trainer(_Worker):
         if not job.epochs:
             return Outcome((Archive.of(model, recipe.archive.objects, check=False), []), {})
 
-        start_schedules(others, model, job.lr_scale, replicas.size if self.batch_grows else job.lr_scale)
+        start_schedules(others, model, job.lr_scale, job.batches_per_step)
         callbacks = UserCallbacks(others, selector, replicas)
         checkpoints.load_weights(callbacks, first)
         if replicas.rank == 0:
