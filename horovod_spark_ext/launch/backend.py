@@ -7,7 +7,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TextIO, TypeVar
 
@@ -52,6 +52,17 @@ class ProcessBackend(Backend):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_proc={self.launch_options.num_proc})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A saved object of format version 1 or 2 may hold a backend with an attribute for each option."""
+        vars(self).update(state)
+        if "launch_options" not in state and "_num_proc" in state:
+            stored = {each.name: state[key] for each in fields(Options) if (key := f"_{each.name}") in state}
+            self.launch_options = Options(
+                **stored,
+                ship_package=state.get("_ships_package", True),
+                runs_on_spark=isinstance(self, SparkBackend),
+            )
 
     def run(
         self,

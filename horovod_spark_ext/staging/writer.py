@@ -52,7 +52,7 @@ OPEN_MARKER = "_staging"
 
 
 @dataclass(frozen=True)
-class Job:
+class WriteJob:
     """What every task is told. Its input has a column for each spec, then any row id or validation flag."""
 
     store: Store
@@ -88,7 +88,7 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
     Raises:
         ValueError: The rows cannot be trained on, or an executor cannot see the store.
     """
-    job = Job(store, folder, plan.specs, plan.request)
+    job = WriteJob(store, folder, plan.specs, plan.request)
     most_tasks = int(job.request.num_processes * job.request.partitions_per_process)
     marker = urls.join(folder, OPEN_MARKER)
     access.write_bytes(store, marker, b"")
@@ -132,7 +132,7 @@ def _run(
     return [json.loads(row[0]) for row in df.mapInArrow(run_partition, "result string").collect()]
 
 
-def _total(job: Job, reports: list[dict[str, Any]]) -> Report:
+def _total(job: WriteJob, reports: list[dict[str, Any]]) -> Report:
     """Add up the tasks' reports, or raise if a task could not see the store."""
     total = Report([ColumnStats() for _ in job.specs])
     for report in reports:
@@ -151,7 +151,7 @@ def _total(job: Job, reports: list[dict[str, Any]]) -> Report:
     return total
 
 
-def _with_one_schema(spark: Any, job: Job, report: Report, most_tasks: int) -> list[Part]:
+def _with_one_schema(spark: Any, job: WriteJob, report: Report, most_tasks: int) -> list[Part]:
     """Rewrite the files that disagree with what other tasks saw, without evaluating the frame again.
 
     A task stores vectors as lists until it meets a sparse one, and cannot fill a null array before it has
@@ -183,7 +183,7 @@ def _remove_strays(store: Store, folder: str, manifest: Manifest) -> None:
             access.delete(store, urls.join(url, name))
 
 
-def _check_report(job: Job, report: Report) -> None:
+def _check_report(job: WriteJob, report: Report) -> None:
     """Raise unless the rows that were written make a dataset."""
     if not report.rows:
         raise ValueError(
@@ -219,7 +219,7 @@ def _check_report(job: Job, report: Report) -> None:
     _check_splits(job, report)
 
 
-def _refused_nulls(job: Job, report: Report) -> list[tuple[ColumnSpec, ColumnStats]]:
+def _refused_nulls(job: WriteJob, report: Report) -> list[tuple[ColumnSpec, ColumnStats]]:
     """Return the columns that have nulls which are neither dropped, filled nor kept."""
     columns = () if job.request.drops_nulls else zip(job.specs, report.columns, strict=True)
     return [(spec, stats) for spec, stats in columns if stats.nulls and spec.refuses_nulls]
@@ -244,7 +244,7 @@ def _check_column(spec: ColumnSpec, stats: ColumnStats) -> None:
         )
 
 
-def _check_splits(job: Job, report: Report) -> None:
+def _check_splits(job: WriteJob, report: Report) -> None:
     written = {part.file.split for part in report.parts}
     for split, name in (("train", "training"), ("val", "validation")):
         if job.request.validation and split not in written:
@@ -257,7 +257,7 @@ def _check_splits(job: Job, report: Report) -> None:
             )
 
 
-def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[Report]:
+def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterator[Report]:
     """Write one partition's training and validation rows in one pass, and yield its report."""
     context = TaskContext.get()
     partition = context.partitionId() if context else 0
@@ -279,7 +279,7 @@ def write_partition(job: Job, batches: Iterable[pa.RecordBatch]) -> Iterator[Rep
     yield report
 
 
-def _rewrite_part(job: Job, parts: list[Part], seen: list[ColumnStats], number: int) -> Iterator[Report]:
+def _rewrite_part(job: WriteJob, parts: list[Part], seen: list[ColumnStats], number: int) -> Iterator[Report]:
     """Write one of the parts again, now that what every task saw is known."""
     file, report = parts[number].file, Report([])
     fs, path = access.locate(job.store, urls.join(job.folder, file.split, file.name))
@@ -320,7 +320,9 @@ def _uniform(keys: npt.NDArray[np.int64], salt: np.uint64) -> npt.NDArray[np.flo
     return np.asarray((state >> np.uint64(11)) / 2.0**53)
 
 
-def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa.Array], conform.Mask | None]:
+def _keep_rows(
+    job: WriteJob, batch: pa.RecordBatch, report: Report
+) -> tuple[list[pa.Array], conform.Mask | None]:
     """Return the columns without their dropped rows, and which of the other rows are for validation."""
     arrays = batch.columns[: len(job.specs)]
     report.rows += batch.num_rows
@@ -345,7 +347,7 @@ def _keep_rows(job: Job, batch: pa.RecordBatch, report: Report) -> tuple[list[pa
     return [array.filter(mask) for array in arrays], None if is_val is None else is_val[keep]
 
 
-def _settled(job: Job, seen: list[ColumnStats]) -> list[ColumnStats]:
+def _settled(job: WriteJob, seen: list[ColumnStats]) -> list[ColumnStats]:
     """Drop the lengths that later rows may contradict, so that no null list is filled to such a length."""
     return [
         replace(stats, lengths=[])
@@ -355,7 +357,7 @@ def _settled(job: Job, seen: list[ColumnStats]) -> list[ColumnStats]:
     ]
 
 
-def _complete(job: Job, arrays: list[pa.Array], seen: list[ColumnStats]) -> tuple[pa.Table, bool]:
+def _complete(job: WriteJob, arrays: list[pa.Array], seen: list[ColumnStats]) -> tuple[pa.Table, bool]:
     results = list(map(conform.complete, arrays, job.specs, seen))
     types = [spec.stored_type(stats.sparse_rows > 0) for spec, stats in zip(job.specs, seen, strict=True)]
     schema = pa.schema(zip((spec.name for spec in job.specs), types, strict=True))
@@ -365,7 +367,7 @@ def _complete(job: Job, arrays: list[pa.Array], seen: list[ColumnStats]) -> tupl
 class _Output(contextlib.AbstractContextManager["_Output"]):
     """A task's files. They are added to its report if it succeeds in time, and deleted otherwise."""
 
-    def __init__(self, job: Job, report: Report, position: list[int]) -> None:
+    def __init__(self, job: WriteJob, report: Report, position: list[int]) -> None:
         self._job, self._report, self._position = job, report, position
         self._writers: list[_PartWriter] = []
         self._open: dict[str, _PartWriter] = {}  # By split.
@@ -417,7 +419,9 @@ def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
 class _PartWriter:
     """Writes one file, a row group at a time. Its name is random, so attempts at a task never collide."""
 
-    def __init__(self, job: Job, split: str, position: list[int], schema: pa.Schema, complete: bool) -> None:
+    def __init__(
+        self, job: WriteJob, split: str, position: list[int], schema: pa.Schema, complete: bool
+    ) -> None:
         self.position, self.schema, self.complete = position, schema, complete
         self._store, self._split = job.store, split
         self._name = f"part-{position[0]:05d}-{position[1]:03d}-{uuid.uuid4().hex[:12]}.parquet"
@@ -461,7 +465,9 @@ class _PartWriter:
         self._pending_bytes = max(self._pending_bytes - self._bytes[-1], 0)
 
 
-def _counting_rows(job: Job, partition: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _counting_rows(
+    job: WriteJob, partition: int, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     """Tell the driver how many rows a task has read, less often over time, as there may be many tasks."""
 
     def tell(rows: int) -> None:

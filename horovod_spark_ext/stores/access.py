@@ -40,11 +40,8 @@ class StoreLike(Protocol):
 def locate(store: StoreLike, path: StrPath) -> tuple[fsspec.AbstractFileSystem, str]:
     """Return the file system that holds `path`, and the path as that file system spells it.
 
-    A user's subclass can supply the file system, with an `fs` attribute or a `locate` method of its own.
+    A user's subclass can supply the file system, as an `fs` attribute.
     """
-    if (own_locate := getattr(store, "locate", None)) is not None:
-        fs, name = own_locate(path)
-        return fs, name
     url = store.get_full_path(path)
     fs = getattr(store, "fs", None) if urls.root_of(url) == urls.root_of(store.prefix_path) else None
     return connection(store, url) if fs is None else fs, urls.localize(url)

@@ -201,7 +201,7 @@ def test_a_task_that_outlives_its_job_takes_its_files_with_it(store):
         yield pa.record_batch({"id": [1]})
         access.delete(store, f"{folder}/{writer.OPEN_MARKER}")
 
-    job = writer.Job(store, folder, (ColumnSpec("id", pa.int64(), 0),), request("id"))
+    job = writer.WriteJob(store, folder, (ColumnSpec("id", pa.int64(), 0),), request("id"))
     with pytest.raises(FileNotFoundError, match="no longer being staged"):
         list(writer.write_partition(job, batches()))
     assert staged_files(store) == []

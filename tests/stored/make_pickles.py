@@ -17,7 +17,7 @@ from pyspark.sql import SparkSession
 
 from data_loaders import ColumnOptions, Transformation
 from horovod_spark_ext import Compression, rank, size
-from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.common.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.lightning import LightningEstimator
 from horovod_spark_ext.lightning.legacy import to_lightning_module
@@ -82,6 +82,7 @@ def write(spark, target, store):
     # A user's own checkpoint may hold any of our public objects, as Lightning's hyperparameters do.
     ours = [rank, Compression.fp16, LocalBackend, ColumnOptions(), Transformation]
     torch.save(ours, target / "public_objects.pt")
+    torch.save([LocalBackend(2, env={"MARK": "a"}), SparkBackend(env={"MARK": "b"})], target / "backends.pt")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Pickles name module paths, so those are part of the stored formats. `make_pickles.py` wrote the files."""
 
+import os
 import pkgutil
 import subprocess
 import sys
@@ -50,6 +51,15 @@ def test_a_saved_function_that_calls_rank_runs(spark, folder):
 def test_a_saved_pipeline_scores(spark, folder):
     plain, _ = frames(spark)
     assert_scores(PipelineModel.load(str(folder / "pipeline")), plain)
+
+
+@each_release
+def test_a_backend_that_a_users_object_held_still_runs(spark, folder):
+    import torch
+
+    local, on_spark = torch.load(folder / "backends.pt", weights_only=False)
+    assert local.run(lambda: os.environ["MARK"]) == ["a", "a"]
+    assert on_spark.run(lambda: os.environ["MARK"]) == ["b", "b"]
 
 
 PLAIN_TORCH = """

@@ -111,14 +111,9 @@ def test_a_subclass_that_brings_its_own_file_system_is_read_and_written_through_
     class ByAttribute(FilesystemStore):
         fs = rooted
 
-    class ByMethod(Store):
-        def locate(self, path):
-            return rooted, self.get_localized_path(path)
-
-    for kind in (ByAttribute, ByMethod):
-        store = kind(f"memory://{kind.__name__}")
-        store.write_text(f"{store.prefix_path}/file", "text")
-        assert (tmp_path / kind.__name__ / "file").read_bytes() == store.read(f"{store.prefix_path}/file")
+    store = ByAttribute("memory://folder")
+    store.write_text(f"{store.prefix_path}/file", "text")
+    assert (tmp_path / "folder" / "file").read_bytes() == store.read(f"{store.prefix_path}/file") == b"text"
 
 
 def test_a_small_file_on_s3_takes_one_request_to_write_read_or_delete(s3):  # noqa: F811
