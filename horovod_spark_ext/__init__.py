@@ -3,18 +3,14 @@
 The estimators are in ``horovod_spark_ext.keras``, ``.lightning`` and ``.torch``.
 """
 
-import warnings
-
 import lazy_loader
 
-from horovod_spark_ext import stored_paths
-from horovod_spark_ext.extras import shadowing
+from horovod_spark_ext import extras, stored_paths
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-if (_problem := shadowing()) is not None:
-    warnings.warn(_problem, stacklevel=2)
-else:
-    from data_loaders.stored_paths import MovedModules
+extras.refuse_shadowing()
 
-    MovedModules(stored_paths.MOVED).install()
+from data_loaders.stored_paths import MovedModules  # noqa: E402  The check above explains why this may fail.
+
+MovedModules(stored_paths.MOVED).install()

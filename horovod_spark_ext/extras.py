@@ -34,8 +34,6 @@ def needing(*extras: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        if (problem := shadowing()) is not None:
-            raise ImportError(problem) from None
         # fsspec wraps the error of a file system's import.
         cause = error if error.name else error.__cause__
         missing = (cause.name or "").partition(".")[0] if isinstance(cause, ModuleNotFoundError) else ""
@@ -69,21 +67,16 @@ def require_petastorm() -> None:
         ) from error
 
 
-def shadowing() -> str | None:
-    """What to tell a user whose own ``data_loaders`` is found before ours."""
+def refuse_shadowing() -> None:
+    """Raise ImportError if the user's own ``data_loaders`` is found before ours, which every part needs."""
     try:
         spec = importlib.util.find_spec("data_loaders")
     except ValueError:
-        return None
+        return
     places = [] if spec is None else list(spec.submodule_search_locations or filter(None, [spec.origin]))
     # The copy that is shipped to executors lies in an archive until it is imported.
-    if (
-        not places
-        or not os.path.exists(places[0])
-        or os.path.exists(os.path.join(places[0], "async_mixin.py"))
-    ):
-        return None
-    return (
-        f"{places[0]} shadows the data_loaders package, which is part of horovod-spark-ext. Rename it, and "
-        "change your imports of it."
-    )
+    if places and os.path.exists(places[0]) and not os.path.exists(os.path.join(places[0], "async_mixin.py")):
+        raise ImportError(
+            f"{places[0]} shadows the data_loaders package, which is part of horovod-spark-ext. Rename it, "
+            "and change your imports of it."
+        )

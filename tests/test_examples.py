@@ -11,6 +11,7 @@ from tests.conftest import ROOT
 from tests.manual import script
 
 
+@pytest.mark.release
 def test_the_demo_reads_digits_that_it_was_given_sorted_by_label(spark, capfd):
     assert script("examples/digits.py")["main"](spark) >= 0.95
     printed = capfd.readouterr().out

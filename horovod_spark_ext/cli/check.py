@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from horovod_spark_ext.collectives import horovod_engine
-from horovod_spark_ext.extras import install_command, shadowing
+from horovod_spark_ext.extras import install_command
 from horovod_spark_ext.launch.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.runtime import worker_context
 
@@ -65,8 +65,6 @@ def check_installation() -> int:
 
 
 def _package() -> str:
-    if problem := shadowing():
-        raise RuntimeError(problem)
     return f"{_version('horovod-spark-ext')}, on Python {platform.python_version()} ({sys.executable})"
 
 

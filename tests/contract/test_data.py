@@ -108,6 +108,7 @@ def test_every_column_type_has_the_same_values_by_each_route(spark, in_tokyo, tm
 
 @pytest.mark.native_reader
 @pytest.mark.spark_version
+@pytest.mark.release
 def test_a_filled_null_among_ragged_arrays_is_empty_by_each_route(spark, tmp_path, store):
     def lengths(batch):
         return batch | {name: np.array([len(row) for row in batch[name]]) for name in ("ragged", "even")}

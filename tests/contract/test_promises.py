@@ -123,6 +123,7 @@ def test_on_spark_with_most_rows_in_one_partition_every_row_is_trained_on_once_a
 
 
 @pytest.mark.engine
+@pytest.mark.release_except("torch")
 def test_an_error_on_one_rank_reaches_the_caller_and_leaves_no_process(
     framework, spark, regression, store, capfd
 ):

@@ -52,7 +52,7 @@ def test_a_pipeline_and_its_estimator_are_saved_and_work_in_a_new_process(column
         assert found["kept"] == {"store": None, "backend": None, "shuffle": False, "epochs": [0]}
 
 
-@pytest.mark.release_except("torch")
+@pytest.mark.release
 def test_tuners_run_fits_in_parallel_that_never_resume_one_another(
     framework, columns, assembler, store, tmp_path
 ):

@@ -69,6 +69,7 @@ def test_the_loaded_model_keeps_both_heads_and_its_frozen_body_is_not_trained_ag
     assert_same_weights(*(each.getModel().get_layer("code") for each in (pretrained, regressor)), 0)
 
 
+@pytest.mark.release
 def test_a_convolutional_model_takes_a_64_value_vector_and_a_vector_label(spark, fit):
     data = [(Vectors.dense(np.repeat(x, 32)), Vectors.dense([1 - y, y])) for x, y in XOR]
     frame = spark.createDataFrame(data, ["x", "y"])

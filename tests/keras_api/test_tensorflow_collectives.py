@@ -80,6 +80,7 @@ def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
     }
 
 
+@pytest.mark.release
 def test_a_changed_message_from_a_peer_runs_no_code(tmp_path):
     found = LocalBackend(2).run(programs.receive_changed_messages, ("native", "tensorflow", tmp_path))
     programs.assert_refused(found, tmp_path)

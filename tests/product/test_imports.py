@@ -25,9 +25,11 @@ def test_the_users_own_data_loaders_is_named(tmp_path, name, line):
     (tmp_path / name).write_text("BATCH = 1")
     (tmp_path / "train.py").write_text(line)
     ended = subprocess.run([sys.executable, tmp_path / "train.py"], capture_output=True, text=True)
-    # An editable install still finds our modules inside the user's package, and then it is only a warning.
-    assert ended.returncode or name.endswith("__init__.py")
-    assert f"{tmp_path / name.partition('/')[0]} shadows the data_loaders package" in ended.stderr
+    assert ended.returncode
+    assert (
+        f"{tmp_path / name.partition('/')[0]} shadows the data_loaders package"
+        in ended.stderr.splitlines()[-1]
+    )
 
 
 def test_a_local_master_whose_tasks_run_in_another_python_says_so(tmp_path, monkeypatch):

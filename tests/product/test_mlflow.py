@@ -40,7 +40,7 @@ def children(experiment, run_id):
     return mlflow.MlflowClient().search_runs([experiment], f"tags.mlflow.parentRunId = '{run_id}'")
 
 
-@pytest.mark.release_except("torch")
+@pytest.mark.release
 def test_a_fit_is_tracked_and_its_model_survives_a_log_and_a_load(
     framework, run_id, regression, spark, tmp_path
 ):
