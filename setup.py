@@ -2,7 +2,7 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-TORCH = ["torch>=2.4"]
+TORCH = ["torch>=2.4", "safetensors>=0.4.3"]
 KERAS = ["keras>=3.16,<4", "h5py>=3.11"]
 EXTRAS = {
     "torch": TORCH,

@@ -13,8 +13,15 @@ from contextlib import contextmanager
 
 # The top-level modules that each extra brings.
 _BROUGHT = {
-    "torch": ("torch",),
-    "lightning": ("torch", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torchmetrics"),
+    "torch": ("torch", "safetensors"),
+    "lightning": (
+        "torch",
+        "safetensors",
+        "pytorch_lightning",
+        "lightning_fabric",
+        "lightning_utilities",
+        "torchmetrics",
+    ),
     "keras": ("keras", "tensorflow"),
     "keras-torch": ("keras", "torch"),
     "plot": ("matplotlib",),
