@@ -22,10 +22,11 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.lightning import hooks, internals
+from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.legacy import PlainModule, wrap
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, is_number
 from horovod_spark_ext.lightning.packages import SILENT, compiled_like, derived, find, overriding
-from horovod_spark_ext.lightning.resume import RunCheckpointing, RunCheckpointIO
+from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColumn, WorkerStrategy
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch import batch_norm
