@@ -1,7 +1,7 @@
 """The folder of a saved stage, on Spark's own file system, so that it may be wherever a Pipeline's may.
 
 Each of a stage's files is a subfolder of Parquet parts. They go through the JVM one at a time, because its
-heap may be smaller than the network.
+heap may be smaller than the network. A bucket for which Spark has no connector is reached through fsspec.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import hashlib
 import json
 import posixpath
 import re
-import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -25,8 +24,9 @@ import pyarrow.parquet as pq
 from pyspark.errors import AnalysisException
 from pyspark.ml.util import DefaultParamsReader
 
-from data_loaders.storage import urls
-from horovod_spark_ext import internals
+from data_loaders.storage import files, urls
+from horovod_spark_ext import extras, internals
+from horovod_spark_ext.stores import scratch
 
 _METADATA = "metadata"
 _PLAIN_TEXT = re.compile(r"part-[\w-]+(\.txt)?")
@@ -38,6 +38,8 @@ _MAX_FETCHED_BYTES = 72 << 20
 _SCHEMA = pa.schema([("start", pa.int64()), ("data", pa.binary()), ("sha256", pa.string())])
 # These move a folder in one step. An object store copies it file by file, but shows a file only when whole.
 _RENAMING_SCHEMES = ("file", "hdfs", "viewfs")
+# Hadoop's errors for a scheme that it does not know, and for one whose jar is missing.
+_NO_CONNECTOR = re.compile(r"No FileSystem for scheme|Class \S+FileSystem\S* not found")
 
 # What Spark's writers leave in a stage's folder: its data, markers, checksums and unfinished tasks' files.
 _SAVED_FILE = re.compile(
@@ -59,9 +61,19 @@ class SavedFolder(ABC):
 
     @staticmethod
     def at(spark: Any, path: str) -> SavedFolder:
-        return _ConnectFolder(spark, path) if internals.is_connect(spark) else _HadoopFolder(spark, path)
+        try:
+            if not internals.is_connect(spark):
+                return _HadoopFolder(spark, path)
+            folder = _ConnectFolder(spark, path)
+            if not urls.is_local(path):
+                folder.files_in(_METADATA)  # Only a query shows which connectors the server has.
+            return folder
+        except Exception as error:  # Its class differs between classic Spark and Connect, and by version.
+            if not _NO_CONNECTOR.search(str(error)):
+                raise
+        return _FsspecFolder(spark, path)
 
-    def save(self, files: Mapping[str, tuple[bytes, str]], metadata: str, *, overwrite: bool) -> None:
+    def save(self, contents: Mapping[str, tuple[bytes, str]], metadata: str, *, overwrite: bool) -> None:
         """Write each file's bytes, which come with their SHA-256. A failure leaves what was there before."""
         is_taken = self.is_taken()
         if is_taken and not overwrite:
@@ -70,9 +82,9 @@ class SavedFolder(ABC):
                 "save with write().overwrite().save(path)."
             )
         earlier = self.files_in("") if is_taken else None
-        self._check_replaceable(earlier or [], files)
-        with self._replacing(earlier, [_METADATA, *files]) as folder:
-            for name, (data, digest) in files.items():
+        self._check_replaceable(earlier or [], contents)
+        with self._replacing(earlier, [_METADATA, *contents]) as folder:
+            for name, (data, digest) in contents.items():
                 for part in _parts(data, digest):
                     folder.add_part(name, part)
             # The metadata comes last, so that a save that was cut off does not load.
@@ -83,6 +95,9 @@ class SavedFolder(ABC):
         for part in self.files_in(_METADATA):
             if _PLAIN_TEXT.fullmatch(part) and (text := self.fetch(f"{_METADATA}/{part}")):
                 return json.loads(text)
+        return self._metadata_from_spark()
+
+    def _metadata_from_spark(self) -> Any:
         # Spark undoes a compression that its settings have applied, or says what is missing.
         return DefaultParamsReader.loadMetadata(self._path, internals.ml_context(self._spark))
 
@@ -174,7 +189,24 @@ def _parts(data: bytes, digest: str) -> Iterator[pa.Table]:
         yield pa.table([starts, chunks, [digest] * len(starts)], schema=_SCHEMA)
 
 
-class _HadoopFolder(SavedFolder):
+class _UploadedFolder(SavedFolder):
+    """A folder to which this host sends each part, as a temporary file."""
+
+    def add_part(self, folder: str, part: pa.Table) -> None:
+        with _temporary_file() as file:
+            pq.write_table(part, file, compression="none", use_dictionary=False, write_statistics=False)
+            self._upload(file, f"{folder}/part-{uuid.uuid4()}.parquet")
+
+    def add_text(self, folder: str, line: str) -> None:
+        with _temporary_file() as file:
+            file.write_text(f"{line}\n", encoding="utf-8")
+            self._upload(file, f"{folder}/part-{uuid.uuid4()}.txt")
+
+    @abstractmethod
+    def _upload(self, file: Path, name: str) -> None: ...
+
+
+class _HadoopFolder(_UploadedFolder):
     """Classic Spark's JVM is on this host, so Hadoop streams each part from or to a temporary file."""
 
     def __init__(self, spark: Any, path: str) -> None:
@@ -229,19 +261,8 @@ class _HadoopFolder(SavedFolder):
             self._fs.copyToLocalFile(False, self._located(name), self._new_path(f"file:{file}"), True)
             return file.read_bytes()
 
-    def add_part(self, folder: str, part: pa.Table) -> None:
-        with _temporary_file() as file:
-            pq.write_table(part, file, compression="none", use_dictionary=False, write_statistics=False)
-            self._upload(file, folder, "parquet")
-
-    def add_text(self, folder: str, line: str) -> None:
-        with _temporary_file() as file:
-            file.write_text(f"{line}\n", encoding="utf-8")
-            self._upload(file, folder, "txt")
-
-    def _upload(self, file: Path, folder: str, suffix: str) -> None:
-        target = self._located(f"{folder}/part-{uuid.uuid4()}.{suffix}")
-        self._fs.copyFromLocalFile(False, self._new_path(f"file:{file}"), target)
+    def _upload(self, file: Path, name: str) -> None:
+        self._fs.copyFromLocalFile(False, self._new_path(f"file:{file}"), self._located(name))
 
     def delete(self, name: str) -> None:
         self._fs.delete(self._located(name), True)
@@ -250,9 +271,47 @@ class _HadoopFolder(SavedFolder):
         return self._new_path(self.root, name) if name else self.root
 
 
+class _FsspecFolder(_UploadedFolder):
+    """A folder in a bucket for which Spark has no connector. The pyspark package brings none."""
+
+    def __init__(self, spark: Any, path: str) -> None:
+        super().__init__(spark, path)
+        url = urls.normalize(path)
+        with extras.needing("s3", "azure", "gcs"):
+            self._fs = files.connect(url, None)
+        self._root = urls.localize(url)
+
+    def _metadata_from_spark(self) -> Any:
+        raise FileNotFoundError(
+            f"{urls.redact(self._path)} holds no saved model or estimator, or one with compressed metadata, "
+            "which only a Spark with Hadoop's connector for that bucket can read."
+        )
+
+    def is_taken(self) -> bool:
+        return files.exists(self._fs, self._root)
+
+    def files_in(self, folder: str) -> list[str]:
+        path = self._located(folder)
+        names = [name for name, entry in files.tree(self._fs, path).items() if entry["type"] == "file"]
+        return names or ([""] if files.is_file(self._fs, path) else [])
+
+    def fetch(self, name: str) -> bytes:
+        return files.read(self._fs, self._located(name))
+
+    def _upload(self, file: Path, name: str) -> None:
+        files.upload(self._fs, str(file), self._located(name))
+
+    def delete(self, name: str) -> None:
+        paths = [self._located(name, inner) for inner in self.files_in(name)]
+        files.delete_many(self._fs, paths)
+
+    def _located(self, *names: str) -> str:
+        return posixpath.join(self._root, *filter(None, names))
+
+
 @contextmanager
 def _temporary_file() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="horovod-spark-ext-") as folder:
+    with scratch.new_folder() as folder:
         yield Path(folder, "part")
 
 

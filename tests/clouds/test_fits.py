@@ -61,7 +61,9 @@ CASES = [
 
 
 @pytest.mark.parametrize(("cloud", "framework"), CASES, indirect=["cloud"])
-def test_a_fit_stages_loses_workers_resumes_and_scores_while_requests_fail(cloud, framework, frame, tmp_path):
+def test_a_fit_stages_loses_workers_resumes_and_scores_while_requests_fail(
+    cloud, framework, frame, tmp_path, monkeypatch
+):
     store = cloud.store()
     # Each step takes all the rows, so their order does not matter and NumPy can give the weights.
     estimator = framework.estimator(num_proc=2, batch_size=ROWS // 2, epochs=EPOCHS, scale_lr=False)
@@ -81,9 +83,9 @@ def test_a_fit_stages_loses_workers_resumes_and_scores_while_requests_fail(cloud
     assert model.getEpochMetrics()[-1]["val_loss"] == pytest.approx(val_loss, rel=1e-3)
     assert int((tmp_path / "steps").read_text()) < EPOCHS  # The last launch began at a checkpoint.
 
-    # Spark writes a saved model, and Hadoop's connectors for the clouds are no part of pyspark.
-    model.save(str(tmp_path / "model"))
-    scored = framework.model_class().load(str(tmp_path / "model")).transform(frame).collect()
+    monkeypatch.setitem(fsspec.config.conf, cloud.scheme, cloud.options)
+    model.save(saved := cloud.store().prefix_path)
+    scored = framework.model_class().load(saved).transform(frame).collect()
     inputs = np.array([row.x for row in scored])
     outputs = [row.y__output for row in scored]
     assert len(scored) == len(X)
@@ -97,6 +99,36 @@ def test_a_fit_stages_loses_workers_resumes_and_scores_while_requests_fail(cloud
     left = cloud.owner.find(store.get_localized_path(store.prefix_path))
     assert [path for path in left if "/runs/run/" not in path or "/mail-" in path or "/lease." in path] == []
     assert any(path.endswith("/run.json") for path in left)
+
+
+def test_a_save_in_a_bucket_replaces_only_an_earlier_save(cloud, spark, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, cloud.scheme, cloud.options)
+    store, kind = cloud.store(), Torch().estimator_class()
+    path, longer, plain = (f"{store.prefix_path}/{name}" for name in ("a [1]", "a [1] more", "notes"))
+    cloud.proxy.fail_every(7)
+
+    with pytest.raises(FileNotFoundError, match="holds no saved model"):
+        kind.load(path)
+    Torch().estimator(epochs=2).save(longer)
+    Torch().estimator(epochs=3).save(path)
+    with pytest.raises(FileExistsError, match="already exists"):
+        Torch().estimator(epochs=4).save(path)
+    Torch().estimator(epochs=5).write().overwrite().save(path)
+    assert [kind.load(each).getEpochs() for each in (longer, path)] == [2, 5]
+    cloud.owner.invalidate_cache()
+    counts = [len(cloud.owner.find(store.get_localized_path(each))) for each in (longer, path)]
+    assert counts[0] == counts[1] > 0
+
+    for name, target in ((f"{path}/notes.txt", path), (plain, plain)):
+        cloud.owner.pipe_file(store.get_localized_path(name), b"mine")
+        with pytest.raises(FileExistsError, match=r"would delete .*notes"):
+            Torch().estimator().write().overwrite().save(target)
+        assert store.read(name) == b"mine"
+
+    monkeypatch.setitem(fsspec.config.conf, cloud.scheme, cloud.owner_options)
+    with pytest.raises(FileNotFoundError, match="no bucket or container 'bukcet'"):
+        Torch().estimator().save(f"{cloud.scheme}://bukcet/model")
+    assert cloud.buckets() == [BUCKET]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import fsspec.config
 import numpy as np
 import pytest
 from pyspark.ml import Pipeline, PipelineModel
@@ -26,6 +27,7 @@ from tests.contract.frameworks import FRAMEWORKS, Torch, numpy_sgd, regression_r
 from tests.manual import run_page, runs
 from tests.moving_in import make as moving_in
 from tests.moving_in.test_saved_models import CLASSES, check, on_python_3_11
+from tests.s3_server import s3  # noqa: F401
 from tests.staging.frames import staged_rows, staged_url
 from tests.stored.make import FILES
 
@@ -217,6 +219,15 @@ def test_a_failed_save_leaves_nothing_and_a_failed_overwrite_loses_nothing(remot
     assert type(model).load(path).uid != model.uid
     model.write().overwrite().save(path)
     assert before.keys().isdisjoint(path.glob("*/part-*"))
+    assert np.array_equal(Torch().weights(type(model).load(path).getModel()), Torch().weights(network))
+
+
+@pytest.mark.parametrize("scheme", ["s3", "s3a"])
+def test_a_model_is_saved_to_a_bucket_for_which_the_server_has_no_connector(remote, s3, scheme, monkeypatch):  # noqa: F811
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3.storage_options)
+    network, path = Torch().dense(3, 1)[0], s3.folder().replace("s3", scheme, 1)
+    model = Torch().model_class()(model=network, feature_columns=["x"], label_columns=["y"])
+    model.save(path)
     assert np.array_equal(Torch().weights(type(model).load(path).getModel()), Torch().weights(network))
 
 
