@@ -113,9 +113,9 @@ class PlainModuleMetrics(CallbackBase):
         self, worker: Worker, module: PlainModule, metrics: Sequence[Any], on_filler: Callable[[], bool]
     ) -> None:
         self.weighting, self.on_filler = Weighting(worker.job, worker.collectives), on_filler
-        self._collectives, labels = worker.collectives, module.objective.targets.columns
-        self.training = EpochMetrics(metrics, labels, worker.device)
-        self.validation = EpochMetrics(metrics, labels, worker.device, worker.context.size)
+        self._collectives = worker.collectives
+        self.training = EpochMetrics(metrics, module.objective, worker.device)
+        self.validation = EpochMetrics(metrics, module.objective, worker.device, worker.context.size)
 
     def __deepcopy__(self, memo: Any) -> None:
         """Return None, so that a copy of the module, as for weight averaging, records nothing."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,17 +97,6 @@ class Output:
         if self.kind == _SPARSE:
             return SparseVector(cell["size"], cell["indices"], cell["values"])
         return DenseVector(cell["values"]) if self.kind == _DENSE else cell
-
-
-def takes_logits(loss_at: Callable[[float, int], float]) -> bool:
-    """Tell whether a loss, as a function of one output and its 0/1 label, separates the classes at 0.
-
-    A loss on probabilities or on values is least at the label itself, and one on logits falls beyond it.
-    """
-    try:
-        return loss_at(-3.0, 0) < loss_at(0.0, 0) and loss_at(3.0, 1) <= loss_at(1.0, 1) < loss_at(0.0, 1)
-    except Exception:  # A loss on probabilities may refuse other numbers.
-        return False
 
 
 def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array:

@@ -27,6 +27,7 @@ from data_loaders.decode.columns import by_exact_name
 from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.logits import takes_logits
 from horovod_spark_ext.scoring.scorer import (
     Array,
     PackedScorer,
@@ -35,7 +36,7 @@ from horovod_spark_ext.scoring.scorer import (
     check_lengths,
     sizes_on_worker,
 )
-from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes, takes_logits
+from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes
 from horovod_spark_ext.spark_ml import transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal

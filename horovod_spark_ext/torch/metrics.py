@@ -23,7 +23,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.torch.objective import Evaluation, per_label
+from horovod_spark_ext.torch.named_metrics import NAMED_METRICS
+from horovod_spark_ext.torch.objective import Evaluation, Objective, per_label
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
 from horovod_spark_ext.training.torch_worker import Worker, to_numpy
@@ -41,24 +42,28 @@ MetricStates = list[tuple[Any, dict[str, Any]]]
 
 
 def metric_groups(metrics: Any, labels: Sequence[str]) -> list[list[Any]]:
-    """Normalize ``metrics`` to groups with one function for each label. A lone function is a group."""
+    """Normalize ``metrics`` to groups with one function or name for each label. A lone one is a group."""
     groups = metrics if isinstance(metrics, list | tuple) else [metrics]
     groups = [per_label("Each group of metrics", group, labels) for group in groups]
     for metric in (metric for group in groups for metric in group if not callable(metric)):
-        raise ValueError(f"metrics must hold functions of (output, label), but got {metric!r}.")
+        if not isinstance(metric, str) or metric not in NAMED_METRICS:
+            raise ValueError(
+                f"metrics must hold functions of (output, label), torchmetrics objects or the names "
+                f"{list(NAMED_METRICS)}, but got {metric!r}."
+            )
     return groups
 
 
 class EpochMetrics:
     """Adds up the batches of training or of validation.
 
-    The loss is the one that a single call on all the rows would give. A torchmetrics object merges its own
-    state over ranks. A plain function is applied to the whole validation set. In training, where the weights
-    change between batches, its values are averaged by rows.
+    The loss is the one that a single call on all the rows would give. A metric by name, or a torchmetrics
+    object, merges its own state over ranks. A plain function is applied to the whole validation set. In
+    training, where the weights change between batches, its values are averaged by rows.
 
     Args:
         groups: The result of ``metric_groups``.
-        labels: The label columns.
+        objective: It has the label columns and their losses.
         device: Where the batches are.
         validating_workers: The number of ranks for validation, and None for training.
     """
@@ -66,19 +71,27 @@ class EpochMetrics:
     def __init__(
         self,
         groups: Sequence[Sequence[Any]],
-        labels: Sequence[str],
+        objective: Objective,
         device: torch.device,
         validating_workers: int | None = None,
     ) -> None:
+        labels = objective.targets.columns
         self._labels, self._device = labels, device
         self._names = _own_names(groups, labels)
-        self._metrics = {
-            self._names[_group_name(number, label)]: (
-                index,
-                _fresh(metric, device) if _has_state(metric) else metric,
-            )
+        given = {
+            self._names[_group_name(number, label)]: (index, metric)
             for number, group in enumerate(groups)
             for index, (label, metric) in enumerate(zip(labels, group, strict=True))
+        }
+        self._metrics = {
+            name: (index, _fresh(metric, device) if _has_state(metric) else metric)
+            for name, (index, metric) in given.items()
+            if not isinstance(metric, str)
+        }
+        self._named = {
+            name: (index, NAMED_METRICS[metric](metric, labels[index], objective.losses[index]))
+            for name, (index, metric) in given.items()
+            if isinstance(metric, str)
         }
         self._whole_sets: dict[int, WholeSetMetrics] = {}
         self._types: dict[int, list[torch.dtype | None]] = {}
@@ -115,13 +128,17 @@ class EpochMetrics:
                 whole_set.add([_as_array(each) for each in pair], rows)
         if rows:
             self._loss.add(result.terms)
+            for index, named in self._named.values():
+                named.add(outputs[index], labels[index])
         self._rows += rows
         load_metric_states(before)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of a training phase, for a checkpoint inside an epoch."""
         stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
-        return {"loss": self._loss.state_dict(), "sums": self._sums, "rows": self._rows, "stateful": stateful}
+        named = {name: each.state_dict() for name, (_, each) in self._named.items()}
+        totals = {"loss": self._loss.state_dict(), "sums": self._sums, "rows": self._rows}
+        return totals | {"stateful": stateful, "named": named}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # Earlier checkpoints know each metric by its group and label.
@@ -135,6 +152,9 @@ class EpochMetrics:
         for stored, values in state["stateful"].items():
             if (name := self._names.get(stored, stored)) in self._metrics:
                 load_metric_states([(self._metrics[name][1], values)])
+        for name, values in state.get("named", {}).items():
+            if name in self._named:
+                self._named[name][1].load_state_dict(values)
 
     @torch.no_grad()
     def finish(self, collectives: Collectives) -> dict[str, float]:
@@ -152,7 +172,7 @@ class EpochMetrics:
                 values[name] = sum(sums.get(name, 0.0) for sums, _ in shares) / rows if rows else math.nan
         for whole_set in self._whole_sets.values():
             values |= whole_set.finish(collectives)
-        return values
+        return values | {name: named.finish(collectives) for name, (_, named) in self._named.items()}
 
     def _on_arrays(self, index: int, function: Callable[..., Any], *arrays: NDArray[Any]) -> torch.Tensor:
         """Call a metric with the types that a batch has. It gets copies, since it may change them."""
@@ -224,7 +244,10 @@ def _own_names(groups: Sequence[Sequence[Any]], labels: Sequence[str]) -> dict[s
     for number, group in enumerate(groups):
         for label, metric in zip(labels, group, strict=True):
             function = metric.func if isinstance(metric, partial) else metric
-            name = _WORD_START.sub("_", getattr(function, "__name__", type(function).__name__)).lower()
+            own = (
+                metric if isinstance(metric, str) else getattr(function, "__name__", type(function).__name__)
+            )
+            name = _WORD_START.sub("_", own).lower()
             if name.isidentifier():
                 found[number, label] = f"{label}_{name}" if len(labels) > 1 else name
     counts = Counter([*found.values(), *_TAKEN])

@@ -348,6 +348,12 @@ def is_sum(loss: Loss) -> bool:
     return bool(_setting(loss, "reduction") == "sum")
 
 
+def ignored_label(loss: Loss) -> int:
+    """Return the class number that marks a label as absent."""
+    index = _setting(loss, "ignore_index")
+    return int(_setting(functional.nll_loss, "ignore_index") if index is None else index)
+
+
 def _counts_labels(loss: Loss) -> bool:
     """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
     function = loss.func if isinstance(loss, partial) else loss

@@ -64,8 +64,7 @@ class _Replica:
         self._module = self._parts["model"].to(device)  # A loss constructor may read the module's device.
         self._objective = Objective.of(self._parts, task.inputs, task.targets, device)
         self._objective.move_to(device)
-        metrics, labels = self._parts["metrics"], task.targets.columns
-        self._val_metrics = EpochMetrics(metrics, labels, device, worker.context.size)
+        self._val_metrics = EpochMetrics(self._parts["metrics"], self._objective, device, worker.context.size)
 
     def evaluate(self) -> dict[str, float]:
         worker = self._worker
@@ -96,7 +95,7 @@ class _Fit(_Replica):
         super().__init__(worker, task)
         self._optimizer, self._function = self._parts["optimizer"], self._parts["train_minibatch_fn"]
         self._optimizer_state = resume.OptimizerState(worker.job, self._optimizer, self._parts["schedulers"])
-        self._train_metrics = EpochMetrics(self._parts["metrics"], task.targets.columns, worker.device)
+        self._train_metrics = EpochMetrics(self._parts["metrics"], self._objective, worker.device)
         # The layers that the user put in eval mode stay in it. A module that is in eval mode as a whole, as a
         # trained or a loaded one is, has none: all of it trains.
         layers = self._module.modules() if self._module.training else ()

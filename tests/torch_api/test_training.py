@@ -224,7 +224,7 @@ def test_a_data_module_of_the_users_own_may_give_features_and_labels(regression)
         ({"loss": "mse"}, "loss must be a function"),
         ({"loss": [nn.MSELoss()] * 2}, "loss has 2 entries, but label_cols has 1"),
         ({"loss_weights": [1.0, 2.0]}, "loss_weights has 2 entries"),
-        ({"metrics": ["accuracy"]}, "metrics must hold functions"),
+        ({"metrics": ["acuracy"]}, r"metrics must hold functions.*names \['accuracy', 'auc'.*'acuracy'"),
         ({"label_cols": ["y", "weight"]}, r"1 outputs, of shapes \[batch, 1\], but label_cols has 2"),
         ({"label_cols": ["x"]}, r"'x' \(float32, shape \[batch, 3\]\).*output of shape \[batch, 1\]"),
         ({"label_shapes": [[-1]]}, r"'y' \(float32.*does not fit.*target size"),
