@@ -26,6 +26,7 @@ from data_loaders.storage import urls
 from horovod_spark_ext import extras
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.stores import scratch
+from horovod_spark_ext.training.early_stopping import MODES, BestEpoch, mode_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,18 +50,12 @@ RUN_TAG = "horovod_spark_ext.run_id"
 _PREFIX = "estimator."
 _REFUSED_IN_NAME = re.compile(r"[^\w\-. /]|^[./]|/$|(?<=/)[./]")
 _MOST_CHARACTERS = 500
+_RATE_NAMES = ("lr", "initial_lr", "learning_rate")
 
 _VALIDATION = "val|valid|validation"
 _METRIC_NAME = re.compile(
     rf"(?:({_VALIDATION})[_/]|train[_/])?(.+?)(?:[_/]({_VALIDATION})|[_/]train)?(?:_epoch)?", re.DOTALL
 )
-_MODES = {
-    "min": {
-        *("loss", "err", "error", "crossentropy", "perplexity"),
-        *("mae", "mape", "smape", "mse", "msle", "rmse", "rmsle", "rmspe"),
-    },
-    "max": {"acc", "accuracy", "auc", "auroc", "f1", "iou", "precision", "r2", "recall"},
-}
 _COLUMNS = 3
 _MARKED_EPOCHS = 40  # With more, dots would hide the line.
 
@@ -252,7 +247,8 @@ def _flattened(params: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             continue
         yield name, str(_described(value))
         for key, setting in _settings(value).items():
-            if isinstance(setting, int | float):  # Text might be a secret.
+            is_replaced = key in _RATE_NAMES and params.get("learning_rate") is not None
+            if isinstance(setting, int | float) and not is_replaced:  # Text might be a secret.
                 yield f"{name}.{key}", str(setting)
 
 
@@ -281,8 +277,12 @@ def plot(
     metrics: str | Sequence[str] | None,
     monitor: str | None,
     mode: str | None,
+    chosen: BestEpoch | None = None,
 ) -> Figure:
-    """Draw the epochs. ``HorovodModel.plot_history`` documents the other arguments and the errors."""
+    """Draw the epochs. ``HorovodModel.plot_history`` documents the other arguments and the errors.
+
+    ``chosen`` is the epoch whose weights the model has, which is marked unless another rule is asked for.
+    """
     curves: dict[str, Curve] = {}
     for step, name, value in _points(epochs):
         curves.setdefault(name, {})[step + 1] = value
@@ -292,9 +292,14 @@ def plot(
             "self.log some."
         )
     panels = _panels(curves, [metrics] if isinstance(metrics, str) else metrics)
-    if monitor is None:
-        monitor, mode = _default_monitor(curves), mode or "min"
-    best = _best_epoch(curves, monitor, mode)
+    if chosen is not None and monitor in (None, chosen.monitor) and mode in (None, chosen.mode):
+        # It may be an epoch of an earlier fit of the run, which the curves do not reach.
+        monitor, marked = chosen.monitor, {chosen.epoch + 1: chosen.value}
+        best: int | None = chosen.epoch + 1
+    else:
+        if monitor is None:
+            monitor, mode = _default_monitor(curves), mode or "min"
+        best, marked = _best_epoch(curves, monitor, mode), curves.get(monitor or "", {})
 
     with extras.needing("plot"):
         from matplotlib import pyplot
@@ -308,7 +313,7 @@ def plot(
     for axes in grid.flat[len(panels) :]:
         axes.remove()
     if monitor is not None and best is not None:
-        figure.suptitle(f"Best epoch: {best}, with {monitor} {curves[monitor][best]:.4g}", parse_math=False)
+        figure.suptitle(f"Best epoch: {best}, with {monitor} {marked[best]:.4g}", parse_math=False)
     if path is not None:
         figure.savefig(path, dpi=150)
     # A notebook shows a cell's value, and then every figure that is still open.
@@ -345,7 +350,7 @@ def _default_monitor(curves: Mapping[str, Curve]) -> str | None:
 
 
 def _best_epoch(curves: Mapping[str, Curve], monitor: str | None, mode: str | None) -> int | None:
-    if mode is not None and mode not in _MODES:
+    if mode is not None and mode not in MODES:
         raise ValueError(f"mode must be 'min' or 'max', but got {mode!r}.")
     if monitor is None:
         return None
@@ -355,13 +360,6 @@ def _best_epoch(curves: Mapping[str, Curve], monitor: str | None, mode: str | No
     if (mode := mode or mode_of(monitor)) is None:
         raise ValueError(f"The name {monitor!r} does not tell what is best. Pass mode='min' or mode='max'.")
     return (min if mode == "min" else max)(curve, key=curve.__getitem__, default=None)
-
-
-def mode_of(monitor: str) -> str | None:
-    """Tell from a metric's name whether its "min" or its "max" is best, if the name shows that."""
-    words = set(re.findall(r"[a-z\d]+", monitor.lower()))
-    modes = [mode for mode, names in _MODES.items() if words & names]
-    return modes[0] if len(modes) == 1 else None
 
 
 def _draw(axes: Any, title: str, curves: Mapping[str, Curve], best: int | None) -> None:

@@ -16,7 +16,7 @@ from horovod_spark_ext.keras.configs import freeze, is_users, layers_in
 from horovod_spark_ext.keras.inputs import as_array
 from horovod_spark_ext.keras.optimizers import inner_optimizers, scale_velocity
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.tracking import mode_of
+from horovod_spark_ext.training.early_stopping import mode_of
 from horovod_spark_ext.training.feed import has_state_dict
 
 __all__ = [
@@ -288,6 +288,45 @@ def check_schedules(callbacks: Sequence[Any], model: Any, factors: Collection[in
                 )
 
 
+def check_rate_is_used(callbacks: Sequence[Any], rate: float) -> None:
+    """Refuse a ``LearningRateScheduler`` that would replace ``learning_rate`` before the first step."""
+    for each in callbacks:
+        if isinstance(each, keras.callbacks.LearningRateScheduler):
+            try:
+                is_used = each.schedule(0, rate) != each.schedule(0, rate / 2)
+            except TypeError:  # Keras then calls it with the epoch alone.
+                is_used = False
+            if not is_used:
+                raise ValueError(
+                    "learning_rate would have no effect, since the LearningRateScheduler sets the first "
+                    "epoch's rate without regard to it. Compute that from the schedule's second argument, or "
+                    "leave learning_rate out."
+                )
+
+
+def check_best_epoch(callbacks: Sequence[Any], selector: Any, model: Any) -> None:
+    """Refuse whatever else would decide the weights that a fit with ``monitor`` or ``patience`` returns."""
+    for each in (*filter(None, [selector]), *callbacks):
+        if each is selector or getattr(each, "restore_best_weights", False):
+            remedy = "Leave the callback out" if each is selector else "Leave restore_best_weights out"
+            raise ValueError(
+                f"{type(each).__name__} chooses the weights that fit returns, and so do monitor and "
+                f"patience. {remedy}, or those."
+            )
+    is_swapped = any(isinstance(each, keras.callbacks.SwapEMAWeights) for each in callbacks)
+    for optimizer in () if is_swapped else inner_optimizers(getattr(model, "optimizer", None)):
+        if optimizer.use_ema and not optimizer.ema_overwrite_frequency:
+            raise ValueError(
+                "The optimizer's use_ema would have no effect, since fit returns the weights that the best "
+                "epoch was judged with. Add the callback SwapEMAWeights, so that those are the averages."
+            )
+
+
+def may_add_logs(callbacks: Sequence[Any]) -> bool:
+    """Whether a callback is the user's own, which may add any name to an epoch's logs."""
+    return any(map(_is_users, callbacks))
+
+
 def _first_rate(callback: Any, model: Any) -> float:
     rate = getattr(model.optimizer, "learning_rate", None)
     if not isinstance(rate, keras.Variable):
@@ -303,7 +342,7 @@ def check_monitors(callbacks: Sequence[Any], logs: Collection[str] | None, *, va
 
     ``logs`` has an epoch's names, or is None before the first. A user's callback may add any name later.
     """
-    for each in () if any(map(_is_users, callbacks)) else callbacks:
+    for each in () if may_add_logs(callbacks) else callbacks:
         is_monitor = isinstance(each, keras.callbacks.EarlyStopping | keras.callbacks.ReduceLROnPlateau)
         if not (is_monitor or getattr(each, "save_best_only", False)):
             continue

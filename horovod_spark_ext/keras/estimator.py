@@ -20,7 +20,15 @@ import numpy as np
 from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.keras import archive
 from horovod_spark_ext.keras.archive import Archive
-from horovod_spark_ext.keras.callbacks import check_monitors, check_schedules, modes_of, split_callbacks
+from horovod_spark_ext.keras.callbacks import (
+    check_best_epoch,
+    check_monitors,
+    check_rate_is_used,
+    check_schedules,
+    may_add_logs,
+    modes_of,
+    split_callbacks,
+)
 from horovod_spark_ext.keras.configs import is_users, layers_in, overrides, snapshot, untraced
 from horovod_spark_ext.keras.datamodule import NO_NVTABULAR, NVTabularDataModule, PetastormDataModule
 from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype, output_slots
@@ -30,6 +38,7 @@ from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
 from horovod_spark_ext.keras.training.checkpoints import layer_kinds, loss_kinds, saved_files, state_in
+from horovod_spark_ext.keras.training.replicas import flattened
 from horovod_spark_ext.keras.training.steps import sums_loss
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
@@ -168,7 +177,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     """Trains a copy of a Keras 3 model on a DataFrame, with Keras's own ``fit`` on each worker.
 
     ``optimizer``, ``loss``, ``loss_weights`` and ``metrics`` are as in ``compile``. Where one is absent, a
-    compiled model's own is used.
+    compiled model's own is used. With ``learning_rate`` and no optimizer at all, that is Adam.
     """
 
     _framework = "keras"
@@ -199,8 +208,10 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         if issubclass(self.getDataModule() or object, NVTabularDataModule):
             raise ValueError(NO_NVTABULAR)
         optimizer = self.getOptimizer()
-        if optimizer is None and not model.compiled:
-            raise ValueError("KerasEstimator needs an optimizer. Pass optimizer=, or compile the model.")
+        if optimizer is None and not model.compiled and self.getLearningRate() is None:
+            raise ValueError(
+                "KerasEstimator needs an optimizer. Pass optimizer= or learning_rate=, or compile the model."
+            )
         if not isinstance(optimizer, keras.Optimizer | str | None):
             checks.refuse("optimizer", "a Keras 3 optimizer or its name, such as 'adam'", optimizer)
         self._check_loss("KerasEstimator", "train_step")
@@ -255,7 +266,10 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         given = self._given(*_FOR_COMPILE)
         if "metrics" in given and not isinstance(given["metrics"], list | tuple | dict):
             given["metrics"] = [given["metrics"]]
-        return Recipe.of(self._network(), given, self.getCustomObjects(), job.backward_passes_per_step)
+        model, rate = self._network(), job.learning_rate
+        if rate is not None and not (model.compiled and averaged_optimizers(model)):
+            given.setdefault("optimizer", "adam")
+        return Recipe.of(model, given, self.getCustomObjects(), job.backward_passes_per_step, rate)
 
     def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
         self._check_loss("evaluate", "test_step")
@@ -277,7 +291,11 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         copy = recipe.compiled()
         # A summed loss steps as a scaled rate would, and Horovod's programs pass that rate as initial_lr.
         factors = 1, job.lr_scale, job.reader_options.size if self._sums_loss() else 1
-        check_schedules(archive.loads(callbacks, copy)[0], copy, factors)
+        check_schedules(copies := archive.loads(callbacks, copy)[0], copy, factors)
+        if job.learning_rate is not None:
+            check_rate_is_used(copies, job.learning_rate)
+        if job.early_stopping is not None:
+            check_best_epoch(others, selector, copy)
         with recipe.archive.scope():
             modes_of([*others, *filter(None, [selector])], copy)
         if job.reader_options.size > 1:
@@ -300,6 +318,10 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
                 _check_metrics_add_up(copy, batch)
             if job.sample_weight_col is not None:
                 _check_weights_are_used(copy, batch, job.sample_weight_col)
+            if job.early_stopping is not None and not may_add_logs(self.getCallbacks()):
+                self._check_monitor(
+                    validates=job.reader_options.val is not None, names=_log_names(copy, batch)
+                )
         if not self._network().built:
             Archive.of(copy, recipe.archive.objects).load(compile=False)
         if job.mixed_precision is not None:
@@ -314,6 +336,21 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             "custom_objects": {**trained.objects, **self.getCustomObjects()},
             "_floatx": keras.config.floatx(),
         }
+
+
+def _log_names(model: Any, batch: tuple[Any, ...]) -> list[str] | None:
+    """The names in an epoch's logs, with validation. None if only a worker's steps can show them."""
+    if overrides(model, "train_step") or overrides(model, "test_step"):
+        return None
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(batch))
+    try:
+        outputs = model(x)
+        model.compute_loss(x, y, outputs, weights)  # It makes a metric for each output's loss.
+        names = list(flattened(model.compute_metrics(x, y, outputs, weights)))
+    except Exception:  # It may need a whole batch, or what only a worker has.
+        logger.debug("The model's metrics do not run on the driver.", exc_info=True)
+        return None
+    return [*names, *(f"val_{name}" for name in names)]
 
 
 def _check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> None:

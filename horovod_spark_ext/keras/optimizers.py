@@ -1,4 +1,4 @@
-"""Finds a model's optimizers, scales their learning rates, and finishes their gradient accumulation."""
+"""Finds a model's optimizers, sets and scales their rates, and finishes their gradient accumulation."""
 
 from __future__ import annotations
 
@@ -54,6 +54,31 @@ def scale_velocity(optimizer: Any, factor: float) -> None:
     if isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.RMSprop) and factor != 1:
         for variable in internals.velocities(optimizer):
             variable.assign(variable * factor)
+
+
+def set_learning_rate(model: Any, rate: float) -> None:
+    """Give the model's optimizers ``rate``. In a ``MultiOptimizer`` the highest gets it, and ratios are kept.
+
+    Raises:
+        ValueError: If an optimizer has a schedule, or if it is not clear which of several is meant.
+    """
+    optimizers = rated_optimizers(model)
+    rates = [own for own in map(rate_of, optimizers) if own is not None]
+    if len(rates) < len(optimizers):
+        raise ValueError(
+            "learning_rate cannot replace the optimizer's schedule, which has rates of its own. Leave one of "
+            "the two out. A LearningRateScheduler callback can vary the rate from learning_rate on."
+        )
+    if not rates or (len(set(rates)) > 1 and len(averaged_optimizers(model)) > 1):
+        found = ", ".join(f"{each.name} at {own:g}" for each, own in zip(optimizers, rates, strict=True))
+        raise ValueError(
+            f"learning_rate is one number, but the model's optimizers are: {found or 'none'}. Give them all "
+            "the same rate, which learning_rate then replaces, or leave learning_rate out."
+        )
+    for optimizer, own in zip(optimizers, rates, strict=True):
+        optimizer.learning_rate = rate * (own / max(rates)) if any(rates) else rate
+        if own and optimizer.built:
+            scale_velocity(optimizer, (rate_of(optimizer) or 0.0) / own)
 
 
 @keras.saving.register_keras_serializable("horovod_spark_ext")

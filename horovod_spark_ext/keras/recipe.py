@@ -12,7 +12,12 @@ import keras
 from horovod_spark_ext.keras import archive, internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.configs import overrides
-from horovod_spark_ext.keras.optimizers import applied_optimizers, averaged_optimizers, inner_optimizers
+from horovod_spark_ext.keras.optimizers import (
+    applied_optimizers,
+    averaged_optimizers,
+    inner_optimizers,
+    set_learning_rate,
+)
 
 
 @dataclass(frozen=True)
@@ -22,13 +27,19 @@ class Recipe:
     archive: Archive
     arguments: bytes  # The estimator's arguments for `compile`.
     accumulation: int
+    learning_rate: float | None  # It replaces the optimizer's own.
     # An optimizer's config leaves these out.
     optimizer_state: Sequence[Any]
     decay_exclusions: tuple[Sequence[int], Sequence[str]]
 
     @classmethod
     def of(
-        cls, model: Any, arguments: Mapping[str, Any], custom_objects: Mapping[str, Any], accumulation: int
+        cls,
+        model: Any,
+        arguments: Mapping[str, Any],
+        custom_objects: Mapping[str, Any],
+        accumulation: int,
+        learning_rate: float | None = None,
     ) -> Recipe:
         """Describe ``model`` compiled with ``arguments``. For an absent one it keeps its own."""
         optimizer = arguments.get("optimizer", getattr(model, "optimizer", None))
@@ -37,6 +48,7 @@ class Recipe:
             Archive.of(model, custom_objects),
             archive.dumps(dict(arguments), model),
             accumulation,
+            learning_rate,
             [variable.numpy() for variable in optimizer.variables] if was_used else [],
             internals.decay_exclusions(model, getattr(optimizer, "inner_optimizer", optimizer)),
         )
@@ -59,6 +71,8 @@ class Recipe:
             # An inner model may bring a built optimizer. Accumulation refuses it only if a step uses it.
             if not optimizer.built or optimizer in applied_optimizers(model):
                 self._accumulate(optimizer)
+        if self.learning_rate is not None:
+            set_learning_rate(model, self.learning_rate)
         return model
 
     def build_optimizer(self, model: Any) -> None:
@@ -74,6 +88,8 @@ class Recipe:
         if [each.shape for each in self.optimizer_state] == [tuple(v.shape) for v in optimizer.variables]:
             for variable, value in zip(optimizer.variables, self.optimizer_state, strict=True):
                 variable.assign(value)
+            if self.learning_rate is not None:  # The user's rate was among those values.
+                set_learning_rate(model, self.learning_rate)
 
     def _accumulate(self, optimizer: Any) -> None:
         for each in inner_optimizers(optimizer):

@@ -27,8 +27,8 @@ class WorkerBatches:
     def lr_scale(self, workers: int) -> int:
         return workers if self.scales_lr else 1
 
-    def advice(self, slots: int) -> str:
-        """How to put ``slots`` workers to use."""
+    def advice(self, slots: int, *, scales_lr: bool) -> str:
+        """How to put ``slots`` workers to use. ``scales_lr`` is whether ``num_proc`` scales the rate."""
         return f"num_proc={slots} would use them all"
 
 
@@ -67,18 +67,20 @@ class WholeBatches:
     def lr_scale(self, workers: int) -> int:
         return self.lr_factor
 
-    def advice(self, slots: int) -> str:
+    def advice(self, slots: int, *, scales_lr: bool) -> str:
         enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
         return (
             f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "
-            "batch and the rate"
+            f"batch{' and the rate' * scales_lr}"
         )
 
 
 Batching = WorkerBatches | WholeBatches
 
 
-def describe(batching: Batching, workers: int, slots: int | None, rate: float | None) -> str:
+def describe(
+    batching: Batching, workers: int, slots: int | None, rate: float | None, *, is_scalable: bool = True
+) -> str:
     """The line that starts a fit. ``rate`` is the user's and ``slots`` the cluster's, where known."""
     share, scale = batching.shares(workers)[0], batching.lr_scale(workers)
     who = "1 worker" if workers == 1 else f"{workers} workers"
@@ -90,5 +92,6 @@ def describe(batching: Batching, workers: int, slots: int | None, rate: float | 
     line = f"Training on {who} with {batch} and {speed}."
     if slots is not None and slots > workers:
         verb = "is" if slots - workers == 1 else "are"
-        line += f" {slots - workers} of {slots} task slots {verb} idle: {batching.advice(slots)}."
+        advice = batching.advice(slots, scales_lr=is_scalable)
+        line += f" {slots - workers} of {slots} task slots {verb} idle: {advice}."
     return line

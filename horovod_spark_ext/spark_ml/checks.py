@@ -51,6 +51,11 @@ def one_of(*allowed: str) -> Check:
 
 
 number = _requiring("a number", lambda value: isinstance(value, Real), float)
+rate = _requiring(
+    "a number above 0",
+    lambda value: isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf,
+    float,
+)
 flag = _requiring(
     "True or False", lambda each: isinstance(each, Integral | np.bool_) and each in (0, 1), bool
 )

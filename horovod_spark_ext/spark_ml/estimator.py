@@ -9,7 +9,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -33,7 +33,7 @@ from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
-from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings
+from horovod_spark_ext.spark_ml.reporting import explain_divergence, report_best, reporting, split_timings
 from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
@@ -43,6 +43,7 @@ from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
+from horovod_spark_ext.training.early_stopping import check_monitor
 from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError
 from horovod_spark_ext.training.job import Job, Outcome, Trainer
@@ -127,7 +128,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return False
 
     def _learning_rate(self) -> float | None:
-        """The rate that the user gave, or None if only a worker can know it."""
+        """The rate of the user's optimizer, or None if only a worker can know it."""
+        return None
+
+    def _metric_names(self) -> list[str] | None:
+        """The names of an epoch's metrics if there is validation, or None if the user's code decides them."""
         return None
 
     def _worker_modules(self) -> list[str]:
@@ -222,6 +227,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         began = time.perf_counter()
         self._check_shared_params()
         self._check_params()
+        self._check_monitor(validates=spark is None or bool(self.getValidation()))
         self._collective()  # Refuse a missing Horovod before any staging.
         self._warn(self._without_effect())
         if spark is None:
@@ -245,6 +251,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
+                self._check_monitor(validates=False)
             job = self._job(run, workers, data, batching)
             sample = planning.sample_of(job)
             with random_state_kept():
@@ -308,12 +315,20 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _train(self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData) -> Outcome:
         job_for = partial(self._job, data=data, batching=attempts.batching)
         with random_state_kept():
-            rate = self._learning_rate()
-        opening = describe(attempts.batching, attempts.workers, attempts.slots(), rate)
+            rate = self.getLearningRate() or self._learning_rate()
+        opening = describe(
+            attempts.batching,
+            attempts.workers,
+            attempts.slots(),
+            rate,
+            is_scalable=self._unscaled_by() is None,
+        )
         trackers = self._trackers(run, attempts.workers)
         try:
             with reporting(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
-                return attempts.train(trainer, run, job_for, listen)
+                outcome = attempts.train(trainer, run, job_for, listen)
+                report_best(outcome, self._early_stopping(), listen)
+                return outcome
         except WorkerError as failure:
             if not isinstance(failure.__cause__, DivergedError):
                 raise
@@ -355,6 +370,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "label_columns": self.getLabelCols(),
             "history": outcome.history,
             "epoch_metrics": outcome.epoch_metrics,
+            "_best": outcome.best and asdict(outcome.best),
             "run_id": job.run.run_id,
             "_metadata": data.metadata,
             "_row_shapes": {
@@ -381,6 +397,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 raise ValueError(f"{title_of(type(self))} needs {name}, and it is not set.")
         if self.getBackend() is not None and self.getNumProc() is not None:
             raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
+        if self.getOrDefault("scale_lr") and (source := self._unscaled_by()):
+            raise ValueError(
+                f"scale_lr=True cannot be applied, because a rate given through {source} is never scaled. "
+                "Leave scale_lr out, and give the rate that you want."
+            )
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
@@ -389,6 +410,24 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 "A tuner scores each model, and these are trained with a transformation. Pass "
                 "apply_transformations=True to run it there too, or False if it is only for training."
             )
+
+    def _check_monitor(self, *, validates: bool, names: Sequence[str] | None = None) -> None:
+        """Refuse a ``monitor`` that the driver can tell no epoch will have. The first epoch checks the rest.
+
+        ``names`` are the ``_metric_names`` of a framework that needs rows to find them.
+        """
+        if (monitor := self._monitored()) is None:
+            return
+        names = names or self._metric_names()
+        # The user's own code may log a value under a name such as val_loss with no validation rows.
+        if not validates and monitor.startswith("val_") and (names is not None or not self.getMonitor()):
+            raise ValueError(
+                f"The best epoch is chosen by {monitor!r}, but there is no validation data. Set validation, "
+                "or give monitor a metric of training."
+            )
+        if names is not None:
+            check_monitor(monitor, [name for name in names if validates or not name.startswith("val_")])
+        self._early_stopping()
 
     def _check_petastorm(self, *, stages: bool) -> None:
         extras.require_petastorm()
@@ -430,7 +469,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             return WholeBatches(batch_size, val_batch_size, splits_validation)
         # A run of format version 1 or 2 took a batch for each slot and scaled its rate by their number. It
         # keeps that whole batch and that rate, however many workers resume it.
-        lr_factor = 1 if self.isSet("scale_lr") else workers
+        lr_factor = 1 if self.isSet("scale_lr") or self._unscaled_by() else workers
         return WholeBatches(
             batch_size * workers, val_batch_size * workers, splits_validation, lr_factor, min_share=batch_size
         )
@@ -501,6 +540,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             feature_cols=tuple(self.getFeatureCols()),
             label_cols=tuple(self.getLabelCols()),
             lr_scale=batching.lr_scale(workers),
+            early_stopping=self._early_stopping(),
             compression=as_compression(self.getGradientCompression()),
             collective=self._collective(),
             train_url=data.train_url,

@@ -152,7 +152,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         Args:
             path: Where to save the picture, if anywhere.
             metrics: The metrics to draw. By default, all of them.
-            monitor: The metric that decides the best epoch. By default, the validation loss if there is one.
+            monitor: The metric that decides the best epoch. By default it is the fit's ``monitor``, whose
+                epoch the model has, and without one the validation loss if there is one.
             mode: Whether its lowest or highest value is best. A name such as loss or accuracy implies it.
 
         Returns:
@@ -162,7 +163,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             ValueError: If the history is empty or lacks a named metric, or ``mode`` is needed and absent.
             ModuleNotFoundError: If Matplotlib is not installed.
         """
-        return tracking.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode)
+        return tracking.plot(self.getEpochMetrics() or [], path, metrics, monitor, mode, self._best_epoch())
 
     def _record_fit(
         self,

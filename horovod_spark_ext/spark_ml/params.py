@@ -15,6 +15,7 @@ from data_loaders.arguments import seconds
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option, options_of, title_of
 from horovod_spark_ext.stores.store import Store
+from horovod_spark_ext.training.early_stopping import DEFAULT_MONITOR, BestEpoch, EarlyStopping, mode_of
 
 _WORKERS = ("num_proc", "backend")
 # The user's classes for making batches. Whoever only scores with a saved model need not have them.
@@ -36,6 +37,9 @@ _SURROUNDINGS = (
     "categorical_cols",
 )
 _OBJECTIVE = ("batch_size", "loss", "loss_weights", "metrics", "sample_weight_col", "label_shapes")
+_UNSCALED = ("learning_rate", "optimizer_fn", "train_fn")
+# With another value for one of these, an epoch's metrics cannot be compared with those of an earlier fit.
+_SHAPE_METRICS = ("loss_weights", "sample_weight_col", "validation_steps_per_epoch", "on_null", "pad_to")
 _FOR_EVALUATE = (*_OBJECTIVE, *_SURROUNDINGS, "on_null", "cache_key")
 
 
@@ -194,6 +198,19 @@ class EstimatorParams(ColumnParams):
     )
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
+    monitor: Option[str] = option(
+        "The metric, as `getEpochMetrics()` names it, whose best epoch `fit` returns. It is `'val_loss'` if "
+        "only `patience` is given. With neither, `fit` returns the last epoch.",
+        checks.text,
+    )
+    mode: Option[str] = option(
+        "Whether the `'min'` or the `'max'` of `monitor` is best. A name such as loss or auc implies it.",
+        checks.one_of("min", "max"),
+    )
+    patience: Option[int] = option(
+        "The fit stops after this many epochs in a row that do not improve `monitor`. If absent it runs on.",
+        checks.whole(0),
+    )
     batch_size: Option[int] = option(
         "Rows in a step over all workers; with `num_proc`, `backend` or `scale_lr=True`, in each worker.",
         checks.positive,
@@ -214,9 +231,14 @@ class EstimatorParams(ColumnParams):
     random_seed: Option[int] = option(
         "Seeds the validation split, the order of rows and the framework.", checks.whole(0, 2**63 - 1)
     )
+    learning_rate: Option[float] = option(
+        "The learning rate, in place of the optimizer's own. It is never scaled. With no optimizer, Adam's.",
+        checks.rate,
+    )
     scale_lr: Option[bool] = option(
         "Whether the learning rate is multiplied by the number of workers. If absent, it is with `num_proc` "
-        "or `backend`, except for L-BFGS. A summed loss's never is.",
+        "or `backend`, except for L-BFGS. A summed loss's never is, nor one from `learning_rate`, "
+        "`optimizer_fn` or `train_fn`.",
         checks.flag,
     )
     backward_passes_per_step: Option[int] = option(
@@ -306,7 +328,35 @@ class EstimatorParams(ColumnParams):
     def getScaleLr(self) -> bool:
         """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
         given: bool | None = self.getOrDefault("scale_lr")
-        return self._has_chosen_workers() if given is None else given
+        return self._has_chosen_workers() and self._unscaled_by() is None if given is None else given
+
+    def _unscaled_by(self) -> str | None:
+        """Name the parameter through which the rate is given, if it is one whose rate is never scaled."""
+        known = filter(self.hasParam, _UNSCALED)
+        return next((name for name in known if self.getOrDefault(name) is not None), None)
+
+    def _monitored(self) -> str | None:
+        """Name the metric whose best epoch the fit returns, if the user has asked for that."""
+        is_asked = self.getPatience() is not None or self.getMode() is not None
+        return self.getMonitor() or (DEFAULT_MONITOR if is_asked else None)
+
+    def _early_stopping(self) -> EarlyStopping | None:
+        """Build the rule. Raises ``ValueError`` if it is not clear which way the metric should go."""
+        if (monitor := self._monitored()) is None:
+            return None
+        if self.getMonitor() is None and self.getMode() == "max":
+            raise ValueError(
+                f"mode='max' would choose the epoch with the highest {monitor}. Name your metric in monitor."
+            )
+        if (mode := self.getMode() or mode_of(monitor)) is None:
+            raise ValueError(
+                f"The name in monitor, {monitor!r}, does not tell what is best. Check it, and pass "
+                "mode='min' or mode='max'."
+            )
+        functions = self.getTransformationFn(), self.getBatchTransformationFn()
+        objective = [self.getOrDefault(name) for name in _SHAPE_METRICS]
+        objective += [getattr(each, "__name__", type(each).__name__) for each in functions]
+        return EarlyStopping(monitor, mode, self.getPatience(), repr(objective))
 
     def _has_chosen_workers(self) -> bool:
         return self.getNumProc() is not None or self.getBackend() is not None
@@ -357,6 +407,7 @@ class ModelParams(ColumnParams):
     epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(
         "One flat dict for each epoch of the fit, with `epoch` and every metric."
     )
+    _best: Option[Mapping[str, Any]] = option("The epoch that `monitor` chose, with its rule and its value.")
     timings: Option[Mapping[str, float]] = option(
         "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`."
     )
@@ -402,6 +453,18 @@ class ModelParams(ColumnParams):
     def setLabelColoumns(self, value: Sequence[str]) -> Self:
         """The same as ``setLabelColumns``, in ``horovod.spark``'s spelling."""
         return self._set(label_columns=value)
+
+    def getBestEpoch(self) -> int | None:
+        """Get the epoch whose weights the model has, if the estimator's ``monitor`` chose one.
+
+        Returns:
+            Its ``epoch`` as in ``getEpochMetrics()``, counted from 0 over the run's fits. None if the fit had
+            neither ``monitor`` nor ``patience``.
+        """
+        return None if (best := self._best_epoch()) is None else best.epoch
+
+    def _best_epoch(self) -> BestEpoch | None:
+        return None if (best := self.getOrDefault("_best")) is None else BestEpoch(**best)
 
     def getOutputCols(self) -> list[str]:
         """Get ``outputCols``: the columns that ``transform`` adds."""

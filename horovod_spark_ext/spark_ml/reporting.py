@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from data_loaders.storage import urls
+from data_loaders.user_warnings import warn
 from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
@@ -18,8 +19,9 @@ from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
 from horovod_spark_ext.stores.redaction import Redactor
 from horovod_spark_ext.tracking import Tracker, tracking
+from horovod_spark_ext.training.early_stopping import EarlyStopping
 from horovod_spark_ext.training.fit_state import DivergedError
-from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.job import Job, Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +65,18 @@ def reporting(
                     record(epochs)
 
         yield listen
+
+
+def report_best(outcome: Outcome, rule: EarlyStopping | None, listen: Listener) -> None:
+    """Say which epoch's weights the model has, if the user has asked for the best one's."""
+    if (best := outcome.best) is not None:
+        listen(
+            Report(
+                f"The model has the weights of epoch {best.epoch + 1}, with {best.monitor} {best.value:.4g}."
+            )
+        )
+    elif rule is not None:
+        warn(f"No epoch had a number for {rule.monitor!r}, so the model has the last epoch's weights.")
 
 
 def split_timings(total: float, staging: float, lost: float, ranks: Sequence[Spent]) -> dict[str, float]:

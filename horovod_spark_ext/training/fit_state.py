@@ -1,6 +1,6 @@
 """The state of a fit that every framework shares: its epoch, its position in the data and its metrics.
 
-It also holds the one rule by which a fit has diverged.
+It also holds the one rule by which a fit has diverged, and applies that of early stopping.
 """
 
 from __future__ import annotations
@@ -18,17 +18,20 @@ import numpy as np
 
 from data_loaders.plan import finite_position, finite_steps
 from data_loaders.stored_paths import public
+from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runs.history import History
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import progress, timing
 from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.training.early_stopping import BestEpoch, EarlyStoppingState, check_monitor
 from horovod_spark_ext.training.feed import Cursor, LoaderPosition, resume_position, rows_read
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
 
 # Version 4 added "earlier_metrics". Since then "epoch_metrics" has only the last few epochs.
-FORMAT_VERSION = 4
+# Version 5 added "early_stopping".
+FORMAT_VERSION = 5
 # Under this name each framework's checkpoint carries `FitState.state_dict()`.
 STATE_KEY = "horovod_spark_ext"
 # An epoch's mean loss may be this many times the larger of 1 and the first step's.
@@ -124,7 +127,8 @@ class FitState(_Progress):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as plain data that JSON can hold."""
         history = {"epoch_metrics": self._history.recent, "earlier_metrics": self._history.earlier}
-        return {"format_version": FORMAT_VERSION, **asdict(self._setup), **asdict(self), **history}
+        state = {"format_version": FORMAT_VERSION, **asdict(self._setup), **asdict(self), **history}
+        return state | {"early_stopping": self._stopping and self._stopping.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Resume from ``saved``, which may come from other data or another number of workers.
@@ -139,6 +143,7 @@ class FitState(_Progress):
         check_version(f"The checkpoint of run {job.run.run_id!r}", version, FORMAT_VERSION)
         earlier = _Setup(**{name: values.pop(name) for name in vars(self._setup) if name in values})
         history = values.pop("epoch_metrics", ()), values.pop("earlier_metrics", None)
+        stopping = values.pop("early_stopping", None)
         super().__init__(**values)
         rows, rank, size = options.train.num_rows, self._collectives.rank, self._collectives.size
         self.is_new_fit = earlier.fit_number != job.run.fit_number
@@ -155,6 +160,7 @@ class FitState(_Progress):
             # Resume at the same fraction of the epoch, rounded down to a whole optimizer update.
             self.step = self.step * options.train_steps // earlier.epoch_steps
             self.step -= self.step % job.backward_passes_per_step
+        self._resume_early_stopping(stopping)
         if self.is_new_fit:
             self.first_epoch, self.first_row = self.epoch, self.rows_trained
             self.stopped, self.first_loss, history = False, None, ((), None)
@@ -171,6 +177,26 @@ class FitState(_Progress):
             self._limit_to_passes(self.first_row // rows + options.passes)
         self.cursor = None if self.is_done else self._cursor_from(origin)
         self.reader_options = replace(self.reader_options, cursor=self.cursor)
+
+    def _resume_early_stopping(self, saved: Mapping[str, Any] | None) -> None:
+        """Keep the best epoch so far, also in a later fit, while the rows and the rule are the same."""
+        run, rule = self._job.run, self._job.early_stopping
+        sample = run.row_samples[-1] if run.row_samples else {}
+        rows = [sample.get("fit_number"), sample.get("val_digest")]
+        self._stopping = stopping = None if rule is None else EarlyStoppingState(rule, rows)
+        is_comparable = stopping is not None and stopping.load_state_dict(saved)
+        if stopping is not None and self.is_new_fit:
+            stopping.begin_fit(has_stopped=self.stopped)
+        if self._collectives.rank != 0:
+            return
+        if self.is_new_fit and saved and saved["best"] and (best := saved["best"][0] + 1) != self.epoch:
+            line = f"The fit goes on from the run's last epoch, {self.epoch}, and not from its best, {best}."
+            progress.send(progress.Report(line + " That stays the best until it is beaten." * is_comparable))
+        if stopping is not None and not (is_comparable or self.is_new_fit) and self.epoch > self.first_epoch:
+            warn(
+                f"Run {run.run_id!r} was interrupted under another monitor, mode, objective or validation "
+                f"set, so its best epoch is chosen among those after epoch {self.epoch}."
+            )
 
     def _loader_origin(self) -> LoaderPosition:
         """Find where this rank's loader starts. After a change of its settings, only the row count holds."""
@@ -224,6 +250,21 @@ class FitState(_Progress):
     def epoch_metrics(self) -> list[dict[str, float]]:
         """The number and the metrics of each epoch that this fit has ended."""
         return self._history.epochs
+
+    @property
+    def chooses_best(self) -> bool:
+        """Whether the user has asked for the best epoch, in place of the last."""
+        return self._stopping is not None
+
+    @property
+    def best(self) -> BestEpoch | None:
+        """The epoch whose weights the fit must return. None stands for the last weights."""
+        return None if self._stopping is None else self._stopping.best
+
+    @property
+    def is_best(self) -> bool:
+        """Whether the epoch that has just ended is the best so far, so that its weights must be kept."""
+        return self.best is not None and self.best.epoch == self.epoch - 1 and not self.step
 
     @property
     def is_done(self) -> bool:
@@ -304,21 +345,52 @@ class FitState(_Progress):
             row = finite_position(self.rows_trained, self._last_row, steps, batch_size, size)
             self.rows_trained = row if self._steps_left else self._last_row
 
-    def end_epoch(self, steps: int, metrics: Mapping[str, float], *, stop: bool = False) -> None:
-        """Record an epoch of ``steps``, those before a resume included. Call it before the checkpoint.
+    def end_epoch(
+        self,
+        steps: int,
+        metrics: Mapping[str, float],
+        *,
+        stop: bool = False,
+        may_stop: bool = True,
+        skipped_validation: bool = False,
+    ) -> None:
+        """Record an epoch, and apply early stopping. Then read ``is_best``, and write the checkpoint.
+
+        Args:
+            steps: The epoch's steps, those before a resume included.
+            metrics: Its values over all ranks.
+            stop: Whether the ranks have agreed to end the fit here.
+            may_stop: False while the fit must go on whatever its patience, as for a least number of epochs.
+            skipped_validation: Whether there are validation rows that this epoch did not use. The monitored
+                metric may then be one that only later epochs have.
 
         Raises:
             DivergedError: If ``val_loss`` is not finite, since early stopping and tuners would misread it.
+            ValueError: If there is no metric with the name in ``monitor``.
         """
         if not math.isfinite(metrics.get("val_loss", 0.0)):
             raise DivergedError(
                 f"The validation loss is not finite after step {steps} of epoch {self.epoch + 1}."
             )
+        is_last = stop or self.epoch + 1 >= self.last_epoch
+        is_spent = self._compare(metrics, may_be_absent=skipped_validation and not is_last) and may_stop
         self.advance_to(steps)
         self._history.append({"epoch": self.epoch, **metrics})
-        self.epoch, self.step, self.stopped = self.epoch + 1, 0, stop
+        self.epoch, self.step, self.stopped = self.epoch + 1, 0, stop or (is_spent and not is_last)
         if self._meter is not None:
             self._meter.end_epoch(steps, self.rows_trained - self._epoch_row, metrics, is_last=self.is_done)
+
+    def _compare(self, metrics: Mapping[str, float], *, may_be_absent: bool) -> bool:
+        """Hold the epoch against the best one, and tell whether patience has run out."""
+        if (stopping := self._stopping) is None:
+            return False
+        # A callback may add a value on one rank, or another on each. Rank 0's decide, as in the history.
+        metrics = self._collectives.broadcast_object(dict(metrics))
+        if (monitor := stopping.rule.monitor) in metrics:
+            stopping.record(self.epoch, float(metrics[monitor]))
+        elif not (stopping.is_measured or may_be_absent):
+            check_monitor(monitor, metrics)
+        return stopping.is_out_of_patience
 
     def report_step(self, step: int, steps: int, loss: LossReader | None = None) -> None:
         """Tell the stall monitor and the driver that ``step``, from 1, is done."""

@@ -12,6 +12,7 @@ from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.timing import Spent, timed
+from horovod_spark_ext.training.early_stopping import BestEpoch, EarlyStopping
 from horovod_spark_ext.training.feed import ReaderOptions
 
 
@@ -44,6 +45,8 @@ class Job:
     categorical_cols: list[str] | None = None
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
+    learning_rate: float | None = None
+    early_stopping: EarlyStopping | None = None
     # A run that began under format version 1 or 2 averaged a summed loss over ranks, and keeps doing so.
     averages_sums: bool = False
     # A step's rows as a multiple of the user's batch_size. Such a run keeps it on fewer workers.
@@ -66,6 +69,7 @@ class Outcome:
     trained: Any
     history: Any
     epoch_metrics: list[dict[str, float]] = field(default_factory=list)
+    best: BestEpoch | None = None  # The epoch whose weights `trained` has, unless it has the last ones.
 
 
 Trainer = Callable[[Job], Outcome | None]

@@ -52,8 +52,25 @@ class Torch(Framework):
         optimizer = torch.optim.SGD(model.parameters(), lr, momentum)
         return {"model": model, "optimizer": optimizer, "loss": torch.nn.MSELoss()}
 
+    def plain_parts(self):
+        """A network that has no optimizer or loss of its own, and what it then needs."""
+        return Torch.parts(self, 3, LR, MOMENTUM, True, 0.0)
+
+    def normalized_parts(self, dropout=0.0):
+        """The same with BatchNorm, whose statistics are not trained."""
+        import torch
+
+        from tests.torch_api.networks import zero_linear
+
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), zero_linear(3, True, dropout))
+        return self.plain_parts() | {"model": model, "optimizer": torch.optim.SGD(model.parameters(), LR)}
+
     def weights(self, network):
         return np.concatenate([each.detach().numpy().ravel() for each in network.parameters()])
+
+    def state(self, network):
+        """The weights and the buffers."""
+        return np.concatenate([each.numpy().ravel() for each in network.state_dict().values()])
 
     def dense(self, inputs, outputs, dropout=0.0):
         """A network with random weights, and its eval-mode function."""
@@ -94,8 +111,19 @@ class Keras(Framework):
         model = keras.Sequential([keras.Input((width,)), *layers])
         return {"model": model, "optimizer": keras.optimizers.SGD(lr, momentum), "loss": "mse"}
 
+    def plain_parts(self):
+        return {}
+
+    def normalized_parts(self, dropout=0.0):
+        import keras
+
+        layers = self.parts(3, LR, MOMENTUM, True, dropout)["model"].layers
+        return {"model": keras.Sequential([keras.Input((3,)), keras.layers.BatchNormalization(), *layers])}
+
     def weights(self, network):
         return np.concatenate([each.ravel() for each in network.get_weights()])
+
+    state = weights
 
     def dense(self, inputs, outputs, dropout=0.0):
         import keras

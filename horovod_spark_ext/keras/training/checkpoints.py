@@ -1,6 +1,6 @@
 """Reads and writes a run's checkpoints, and brings the files that checkpoint callbacks save to the driver.
 
-A checkpoint is a ``.keras`` file with more members: the fit's state as JSON, the callbacks' best weights and,
+A checkpoint is a ``.keras`` file with more members: the fit's state as JSON, the best weights so far and,
 if it was taken inside an epoch, each rank's own state.
 """
 
@@ -34,6 +34,7 @@ from horovod_spark_ext.keras.optimizers import (
     inner_optimizers,
 )
 from horovod_spark_ext.keras.precision import Precision
+from horovod_spark_ext.keras.training.best_weights import BestWeights
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runs.history import History
 from horovod_spark_ext.runs.record import Run, check_version
@@ -46,7 +47,8 @@ logger = logging.getLogger(__name__)
 # Version 2 added "outline", "rates", "loss_scale", "steps_of_fit", "has_chosen", "freezing" and rank states.
 # Version 3 added "given_rates", "skipped_steps", "waiting_files" and "waiting_copies".
 # Version 4 has "logged", "recent_logs" and "earlier_logs" in place of "history".
-FORMAT_VERSION = 4
+# Version 5 added the member that `BestWeights` keeps.
+FORMAT_VERSION = 5
 _STATE_MEMBER = f"{STATE_KEY}.json"
 _BEST_WEIGHTS_MEMBER = f"{STATE_KEY}.best_weights.npz"
 _RANK_MEMBER = f"{STATE_KEY}.rank_"
@@ -77,6 +79,7 @@ class Checkpoints:
         if self._data is not None:
             check_version(self._title, self._state.get("format_version"), FORMAT_VERSION)
         self.fit_state = FitState(job, replicas.collectives, self._state.get("course"))
+        self.best_weights = BestWeights(replicas, self.fit_state, self._data)
         self.this_fit = self._state if self._state.get("fit_number") == job.run.fit_number else {}
         self.rank_states = archive.read_members(self._data, _RANK_MEMBER) if self._data else []
         recent = self.this_fit.get("recent_logs") or _by_epoch(self.this_fit.get("history", {}))
@@ -233,7 +236,7 @@ class Checkpoints:
         with self._as_given():
             state["outline"] = _outline(self._model) | {"trained": self._trained}
             data = Archive.of(self._model, check=False).data
-        members = {_STATE_MEMBER: json.dumps(state).encode()}
+        members = {_STATE_MEMBER: json.dumps(state).encode()} | self.best_weights.members()
         members |= {f"{_RANK_MEMBER}{rank}.npz": each for rank, each in enumerate(rank_states)}
         if best:
             members[_BEST_WEIGHTS_MEMBER] = archive.pack_arrays(best)

@@ -127,7 +127,8 @@ class Trainer(_Worker):
         if replicas.rank != 0:
             return None
         trained = checkpoints.result(recipe.archive.objects), list(self.saved_files.values())
-        return Outcome(trained, checkpoints.history, checkpoints.fit_state.epoch_metrics)
+        fit_state = checkpoints.fit_state
+        return Outcome(trained, checkpoints.history, fit_state.epoch_metrics, fit_state.best)
 
 
 def _seed_global_generator(seed: int, undo: ExitStack) -> None:
@@ -172,7 +173,11 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         model.train_function = self._train_function
         if self._checkpoints.this_fit:
             self._callbacks.resume_writers(self._checkpoints.steps_of_fit, self._fit_state.step)
-        before_users = LambdaCallback(on_epoch_begin=self._begin_epoch, on_train_batch_end=self._after_step)
+        before_users = LambdaCallback(
+            on_epoch_begin=self._begin_epoch,
+            on_train_batch_end=self._after_step,
+            on_train_end=lambda logs: self._checkpoints.best_weights.restore(),
+        )
         self._callback_list = _CallbackList(
             [before_users, *self._callbacks.on_this_rank, self],
             self._checkpoints.history,
@@ -289,6 +294,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
     def on_test_begin(self, logs: Any = None) -> None:
         # Outside the fit's validation the model keeps Keras's function, for callbacks that call `evaluate`.
         self._keras_test_function, self.model.test_function = self.model.test_function, self._test_function
+        self._checkpoints.best_weights.begin_validation()
         self._validation.begin()
         self._agree_on_validation()
 
@@ -314,6 +320,8 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         values = plain_logs(logs or {})
         scalars = {name: value for name, value in values.items() if isinstance(value, float)}
         self._fit_state.end_epoch(self._steps, scalars, stop=self._stop_agreed)
+        self.model.stop_training |= self._fit_state.stopped
+        self._checkpoints.best_weights.end_epoch()
         self._checkpoints.add_logs(values)
         self._checkpoints.write(ends_epoch=True)
         check_monitors(self._callbacks.all, values, validates=self._validation is not None)
