@@ -39,6 +39,8 @@ _LEAST_DUPLICATE_BYTES = 1 << 20
 # No client sends a smaller file in parts.
 _ONE_REQUEST_BYTES = 5 << 20
 
+_STREAM_BYTES = 8 << 20
+
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 
 
@@ -192,6 +194,13 @@ def fetch(fs: fsspec.AbstractFileSystem, path: str) -> bytes:
     return bytes(fs.cat_file(path, **options))
 
 
+def read_blocks(fs: fsspec.AbstractFileSystem, path: str) -> Iterator[bytes]:
+    """Yield a file's content a few megabytes at a time, without retries."""
+    with fs.open(path, "rb") as file:
+        while block := file.read(_STREAM_BYTES):
+            yield block
+
+
 def children(fs: fsspec.AbstractFileSystem, folder: str) -> Listing:
     """List the entries directly inside a folder. An absent folder is empty."""
     listing = _list(fs, folder)
@@ -250,6 +259,31 @@ def write_bytes(
         _write_request(fs, path, write, len(data))
         if target != path:
             guard()
+
+
+def write_stream(
+    fs: fsspec.AbstractFileSystem,
+    path: str,
+    write: Callable[[IO[bytes]], object],
+    guard: Callable[[], None] = lambda: None,
+) -> None:
+    """As `write_bytes`, without retries, for a file that `write` makes piece by piece. It may not seek."""
+    with _whole_file(fs, path) as target:
+        if target == path:
+            guard()
+        file = fs.open(target, "wb")
+        try:
+            write(file)
+            guard()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                if isinstance(file, AbstractBufferedFile):  # Closing it would publish what there is.
+                    file.closed = True
+                    file.discard()
+                else:
+                    file.close()
+            raise
+        file.close()
 
 
 def _duplicate(fs: fsspec.AbstractFileSystem, source: str, target: str) -> bool:

@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from data_loaders.storage import files, urls
 from data_loaders.storage.retries import retried
+from horovod_spark_ext.runs.parts import PART
 from horovod_spark_ext.runs.record import HISTORY, NUMBERED, newest_first, read_record
 from horovod_spark_ext.stores import access, leases, written
 from horovod_spark_ext.stores.store import Store
@@ -20,7 +21,8 @@ logger = logging.getLogger(__name__)
 _BOOKKEEPING = re.compile(rf"{re.escape(RECORD)}|{written.MARK_PATTERN}|{leases.LOCK_NAME.pattern}")
 # These have names that nobody else would choose, and so need no marks.
 _UNMARKED = re.compile(
-    rf"{NUMBERED.pattern}|{HISTORY.pattern}|workers_\d+_[0-9a-f]{{8}}/({written.LAUNCH_FILE.pattern})"
+    rf"{NUMBERED.pattern}|{PART.pattern}|{HISTORY.pattern}|"
+    rf"workers_\d+_[0-9a-f]{{8}}/({written.LAUNCH_FILE.pattern})"
 )
 # What a run that began before there were marks is sure to have written, if the files are there.
 _DEFAULT_NAMES = re.compile(

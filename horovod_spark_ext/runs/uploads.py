@@ -1,4 +1,4 @@
-"""Writes to a remote store from a background thread, in order, while the worker goes on training."""
+"""Writes to a store from a background thread, in order, while the worker goes on training."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ _MOST_BYTES = 64 << 20
 
 
 class _Backlog:
-    def __init__(self, executor: ThreadPoolExecutor) -> None:
-        self._executor = executor
+    def __init__(self, executor: ThreadPoolExecutor, only_long: bool) -> None:
+        self._executor, self._only_long = executor, only_long
         self._writes: deque[tuple[Future[None], int]] = deque()
         self._has_failed = False
 
-    def add(self, write: Callable[[], None], size: int) -> None:
+    def add(self, write: Callable[[], None], size: int, is_long: bool) -> None:
         self._wait_while(self._is_due)
+        if self._only_long and not is_long and not self._writes:
+            write()
+            return
         progress.queue_upload()
         future = self._executor.submit(self._run, write)
         future.add_done_callback(lambda _: progress.end_upload())
@@ -55,10 +58,13 @@ _backlog: ContextVar[_Backlog | None] = ContextVar("upload_backlog", default=Non
 
 
 @contextlib.contextmanager
-def in_background() -> Iterator[None]:
-    """Within the block, ``submit`` does not wait. The block's end does, even after an error."""
+def in_background(*, only_long: bool = False) -> Iterator[None]:
+    """Within the block, ``submit`` does not wait. The block's end does, even after an error.
+
+    With ``only_long``, a short write is made at once unless it has to follow a long one.
+    """
     executor = ThreadPoolExecutor(1, "upload")
-    token = _backlog.set(_Backlog(executor))
+    token = _backlog.set(_Backlog(executor, only_long))
     try:
         with finishing():
             yield
@@ -67,12 +73,12 @@ def in_background() -> Iterator[None]:
         executor.shutdown(wait=False, cancel_futures=True)
 
 
-def submit(write: Callable[[], None], size: int = 0) -> None:
+def submit(write: Callable[[], None], size: int = 0, *, is_long: bool = False) -> None:
     """Run or queue ``write``, which holds ``size`` bytes. Raises the error of an earlier write."""
     if (backlog := _backlog.get()) is None:
         write()
     else:
-        backlog.add(write, size)
+        backlog.add(write, size, is_long)
 
 
 def finish() -> None:

@@ -1,0 +1,388 @@
+"""Turns a state into plain data and back, so that loading a checkpoint runs no code that it holds.
+
+Plain data is None, numbers, text, tensors, and lists, tuples and dicts of those. Any other value becomes a
+dict with a tag. Decoding imports nothing, and calls no function that the data names. It builds the standard
+library's value types, and fills in instances of classes that the program has already defined.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copyreg
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import io
+import os
+import pathlib
+import pickle
+import random
+import sys
+import sysconfig
+import types
+import uuid
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+TAG = "horovod_spark_ext.kind"
+Path = tuple[Any, ...]  # The keys and indices that lead to a value.
+
+_ATOMS = (type(None), bool, int, float, str)
+_NEW_OBJECT = vars(copyreg)["__newobj__"]
+_CONTAINERS = (dict, list, tuple, set, frozenset, OrderedDict, Counter, defaultdict, deque)
+_VALUE_TYPES = (
+    *(*_CONTAINERS, bool, int, float, str, complex, bytearray, range, slice),
+    *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone),
+    *(decimal.Decimal, fractions.Fraction, uuid.UUID, types.SimpleNamespace, argparse.Namespace),
+    *(pathlib.PosixPath, pathlib.PurePosixPath, random.Random),
+)
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial, np.ufunc, type)
+# With one of these, a library's instance could act on attributes that a checkpoint gave it.
+_ACTIVE_METHODS = ("__setstate__", "__del__", "__call__", "__getattr__")
+
+
+@dataclass(frozen=True)
+class Omitted:
+    """Stands for a function, or for another value that the running program has to supply."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"A checkpoint holds no code, so it could not restore {self.name}. Leave that out of the "
+            "state_dict, or set it again in load_state_dict."
+        )
+
+
+class UnstorableError(TypeError):
+    """A value could be loaded only by running code."""
+
+
+def encode(value: Any, path: Path = (), *, is_leaf: Callable[[Any], bool], omits: bool = False) -> Any:
+    """Return ``value`` as plain data.
+
+    Args:
+        value: The state.
+        path: Where it is, for errors.
+        is_leaf: Tells the values that the caller can store as they are, such as tensors.
+        omits: Whether a value that cannot be stored is left for the program to supply, as functions are.
+
+    Raises:
+        UnstorableError: If there is such a value otherwise. The error names it.
+    """
+    try:
+        return _Encoder(is_leaf, omits).encode(value, path)
+    except RecursionError:
+        raise UnstorableError(
+            f"The state {describe(path)} contains itself, so a checkpoint cannot hold it. Leave the "
+            "reference that leads back out of the state_dict."
+        ) from None
+
+
+def describe(path: Path) -> str:
+    return "".join(f"[{key!r}]" if index else repr(key) for index, key in enumerate(path)) or "of the fit"
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    is_leaf: Callable[[Any], bool]
+    omits: bool
+
+    def encode(self, value: Any, path: Path) -> Any:
+        kind = type(value)
+        if kind in _ATOMS or self.is_leaf(value):
+            return value
+        if kind is np.float64:  # It is a float, and a scheduler's rate often is one.
+            return float(value)
+        if kind in (list, tuple):
+            return kind(self.encode(each, (*path, index)) for index, each in enumerate(value))
+        if kind in (dict, OrderedDict) and TAG not in value and all(map(_is_plain_key, value)):
+            encoded = kind((key, self.encode(each, (*path, key))) for key, each in value.items())
+            for name, each in getattr(value, "__dict__", {}).items():  # A module's versions are there.
+                setattr(encoded, name, self.encode(each, (*path, name)))
+            return encoded
+        if (tagged := _special(value) or _reduced(value)) is None:
+            if not self.omits:
+                raise UnstorableError(
+                    f"The state {describe(path)} holds a {_name_of(kind)}, which a checkpoint could load "
+                    "only by running code. Give it as tensors, arrays, numbers, text and containers of "
+                    "those, and build it again when the state is loaded. Or, in a module that the workers "
+                    "import, pass its class to torch.serialization.add_safe_globals."
+                )
+            tagged = "omitted", f"a {_name_of(kind)}"
+        tag, *fields = tagged
+        return {TAG: tag, "fields": [self.encode(each, path) for each in fields]}
+
+
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in _ATOMS or (type(key) is tuple and all(map(_is_plain_key, key)))
+
+
+def _special(value: Any) -> tuple[Any, ...] | None:
+    """The tag and the fields of a value that has a rule of its own."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if kind is bytes:
+        return "bytes", value.decode("latin-1")
+    if kind is dict:
+        return "dict", list(value.items())
+    if kind is Omitted:
+        return "omitted", value.name
+    if isinstance(value, enum.Enum):
+        return "member", *_reference(kind), value.value
+    if kind is np.ndarray or isinstance(value, np.generic):
+        if value.dtype.kind == "O":
+            return "objects", tuple(value.shape), list(value.flat)
+        if not value.dtype.hasobject:
+            descr = np.lib.format.dtype_to_descr(value.dtype)
+            return "array", descr, tuple(value.shape), value.tobytes(), kind is not np.ndarray
+    if isinstance(value, np.dtype):
+        return "dtype", np.lib.format.dtype_to_descr(value)
+    if kind is np.random.Generator:
+        return "generator", value.bit_generator.state, False
+    if kind is np.random.RandomState:
+        return "generator", value.get_state(legacy=False), True
+    if torch is not None:
+        if kind is torch.Generator:
+            return "torch generator", str(value.device), value.get_state()
+        if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
+            data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            return "tensor", str(value.dtype), tuple(value.shape), str(value.device), data
+        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+            return "omitted", "a lazy layer's weight"
+    if isinstance(value, type) and (value in _VALUE_TYPES or _may_fill(value)):
+        return "class", *_reference(value)
+    if isinstance(value, _CODE):
+        return "omitted", getattr(value, "__qualname__", None) or f"a {kind.__name__}"
+    return None
+
+
+def _reduced(value: Any) -> tuple[Any, ...] | None:
+    """The tag and the fields of an object whose pickle would only build a class that may be built."""
+    kind = type(value)
+    try:
+        recipe = value.__reduce_ex__(2)
+    except (TypeError, pickle.PicklingError):
+        return None
+    if isinstance(recipe, str):
+        return None
+    build, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+    is_new = build is _NEW_OBJECT and arguments[0] is kind
+    if not (_may_fill(kind) if is_new else build is kind and _may_call(kind)):
+        return None
+    contents = list(arguments[is_new:]), state, list(items or ()), list(pairs or ())
+    return "object", *_reference(kind), is_new, *contents
+
+
+def _may_call(kind: type) -> bool:
+    return kind in _VALUE_TYPES or _is_the_programs(kind)
+
+
+def _may_fill(kind: type) -> bool:
+    """Whether an instance may be made without its constructor, and be given stored attributes."""
+    torch = sys.modules.get("torch")
+    if _may_call(kind) or (torch is not None and issubclass(kind, torch.nn.Module)):
+        return True
+    if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    if issubclass(kind, _CONTAINERS):
+        return True
+    return kind.__new__ is object.__new__ and not any(  # type: ignore[comparison-overlap]
+        name in vars(base) for base in kind.__mro__ for name in _ACTIVE_METHODS
+    )
+
+
+def _is_the_programs(kind: type) -> bool:
+    """Whether the user wrote this class or has vouched for it, so that it is no library's."""
+    torch = sys.modules.get("torch")
+    if torch is not None and kind in torch.serialization.get_safe_globals():
+        return True
+    package = kind.__module__.partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("horovod_spark_ext", "data_loaders"):
+        return False
+    if package == "__main__" or package not in sys.modules:  # It came to this worker by value.
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    folders = set(os.path.normpath(file or "").split(os.sep))
+    is_installed = {"site-packages", "dist-packages"} & folders
+    return file is not None and not is_installed and not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def _reference(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__name__
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _find_class(module: str, name: str, is_allowed: Callable[[type], bool]) -> Any:
+    """Find a class among those that exist. One that came by value is in no module."""
+    # Python 3.13 moved pathlib's classes to a module inside it.
+    package = module.partition(".")[0]
+    known = (each for each in _VALUE_TYPES if each.__module__.partition(".")[0] == package)
+    found = next((each for each in known if each.__name__ == name), None)
+    found = found or getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if not isinstance(found, type):
+        matches = [each for each in _classes() if each.__name__ == name and each.__module__ == module]
+        found = matches[-1] if matches else None
+    if found is None or not is_allowed(found):
+        reason = "this program has not defined or imported" if found is None else "could run code"
+        raise ValueError(f"The checkpoint holds a {module}.{name}, which {reason}, so it cannot be loaded.")
+    return found
+
+
+def _classes() -> Iterator[type]:
+    waiting, seen = deque([object]), set()
+    while waiting:
+        for each in type.__subclasses__(waiting.popleft()):
+            if id(each) not in seen:
+                seen.add(id(each))
+                waiting.append(each)
+                yield each
+
+
+def decode(data: Any, like: Any = None, leaf: Callable[[Any, Any], Any] = lambda value, like: value) -> Any:
+    """Undo ``encode``.
+
+    Args:
+        data: The plain data. Values of other types pass through ``leaf``.
+        like: The running program's version of the state. It supplies what was omitted.
+        leaf: Gets each such value and its counterpart in ``like``, and returns what takes its place.
+
+    Raises:
+        ValueError: If the data names a class that does not exist or may not be built.
+    """
+    kind = type(data)
+    if kind in _ATOMS:
+        return data
+    if kind in (list, tuple):
+        others = like if isinstance(like, list | tuple) and len(like) == len(data) else [None] * len(data)
+        return kind(decode(each, other, leaf) for each, other in zip(data, others, strict=True))
+    if kind not in (dict, OrderedDict):
+        return leaf(data, like)
+    if TAG not in data:
+        others = like if isinstance(like, dict) else {}
+        decoded = kind((key, decode(each, others.get(key), leaf)) for key, each in data.items())
+        for name, each in getattr(data, "__dict__", {}).items():
+            setattr(decoded, name, decode(each))
+        return decoded
+    if data[TAG] == "omitted":
+        return Omitted(*data["fields"]) if like is None else like
+    # An object's functions come from the same places in the program's own object.
+    own = _reduced(like) if data[TAG] == "object" and like is not None else None
+    return _DECODERS[data[TAG]](*decode(data["fields"], own and list(own[1:]), leaf))
+
+
+def _object(module: str, name: str, is_new: bool, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:
+    kind = _find_class(module, name, _may_fill if is_new else _may_call)
+    value = kind.__new__(kind, *arguments) if is_new else kind(*arguments)
+    if state is not None and hasattr(kind, "__setstate__"):
+        value.__setstate__(state)
+    elif state is not None:
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            vars(value).update(attributes)
+        for slot, each in (slots or {}).items():
+            object.__setattr__(value, slot, each)
+    for each in items:
+        value.append(each)
+    for key, each in pairs:
+        value[key] = each
+    return value
+
+
+def _array(descr: Any, shape: tuple[int, ...], data: bytes, is_scalar: bool) -> Any:
+    dtype = np.lib.format.descr_to_dtype(descr)
+    array = np.frombuffer(data, dtype).reshape(shape).copy() if data else np.zeros(shape, dtype)
+    return array[()] if is_scalar else array
+
+
+def _objects(shape: tuple[int, ...], items: list[Any]) -> Any:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _generator(state: dict[str, Any], is_legacy: bool) -> Any:
+    bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])()
+    if not is_legacy:
+        bits.state = state
+        return np.random.Generator(bits)
+    generator = np.random.RandomState(bits)
+    generator.set_state(state)
+    return generator
+
+
+def _torch_generator(device: str, state: Any) -> Any:
+    import torch
+
+    return torch.Generator(device).set_state(state.cpu())
+
+
+def _tensor(dtype: str, shape: tuple[int, ...], device: str, data: Any) -> Any:
+    import torch
+
+    tensor = torch.empty(shape, dtype=vars(torch)[dtype.removeprefix("torch.")])
+    tensor.view(-1).view(torch.uint8).numpy()[:] = data
+    return tensor.to(device)
+
+
+_DECODERS: dict[str, Callable[..., Any]] = {
+    "bytes": lambda text: text.encode("latin-1"),
+    "dict": dict,
+    "member": lambda module, name, value: _find_class(module, name, lambda each: issubclass(each, enum.Enum))(
+        value
+    ),
+    "class": lambda module, name: _find_class(module, name, _may_fill),
+    "object": _object,
+    "array": _array,
+    "objects": _objects,
+    "dtype": np.lib.format.descr_to_dtype,
+    "generator": _generator,
+    "torch generator": _torch_generator,
+    "tensor": _tensor,
+}
+
+
+def map_leaves(data: Any, change: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """Copy plain data, with ``change(path, value)`` in place of each value that is not Python's own."""
+    kind = type(data)
+    if kind in _ATOMS:
+        return data
+    if kind in (list, tuple):
+        return kind(map_leaves(each, change, (*path, index)) for index, each in enumerate(data))
+    if kind not in (dict, OrderedDict):
+        return change(path, data)
+    copy = kind((key, map_leaves(each, change, (*path, key))) for key, each in data.items())
+    if kind is OrderedDict:
+        vars(copy).update(vars(data))
+    return copy
+
+
+def is_tagged(data: Any) -> bool:
+    """Whether any value in plain data had to be rewritten, so that it differs from the state."""
+    if type(data) in (list, tuple):
+        return any(map(is_tagged, data))
+    return type(data) in (dict, OrderedDict) and (TAG in data or any(map(is_tagged, data.values())))
+
+
+def dumps(value: Any, path: Path) -> bytes:
+    """Serialise a state without torch's help. Raises as ``encode``."""
+    return pickle.dumps(encode(value, path, is_leaf=lambda each: False))
+
+
+def loads(data: bytes, like: Any = None) -> Any:
+    """Undo ``dumps``. Raises ``pickle.UnpicklingError`` for a pickle that would run code."""
+    return decode(_PlainUnpickler(io.BytesIO(data)).load(), like)
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) != ("collections", "OrderedDict"):
+            raise pickle.UnpicklingError(f"The checkpoint names {module}.{name}, and may hold only data.")
+        return OrderedDict
