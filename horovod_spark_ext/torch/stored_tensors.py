@@ -24,7 +24,6 @@ import torch
 
 from horovod_spark_ext.runs.parts import PartReader
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.torch import internals
 
 # At most this much of a tensor is copied at once, from a GPU or from a file.
 _CHUNK_BYTES = 8 << 20
@@ -205,7 +204,7 @@ class _StreamingPickler(pickling.Pickler):
         storage = _Storage(str(len(self.tensors)), math.prod(shape) * obj.dtype.itemsize)
         self.tensors.append(obj)
         strides = torch.empty(shape, device="meta").stride()
-        module, name = internals.TENSOR_BUILDER
+        module, name = "torch._utils", "_rebuild_tensor_v3"
         build = getattr(importlib.import_module(module), name)
         return build, (storage, 0, shape, strides, False, OrderedDict(), obj.dtype)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,7 +76,7 @@ Trainer = Callable[[Job], Outcome | None]
 
 def run_trainer(trainer: Trainer, job: Job) -> tuple[Outcome | None, Spent]:
     """A worker's whole part of a fit. It is not in ``spark_ml``, whose modules import pyspark."""
-    # A file path is quick to write to, and a checkpoint that is written at once cannot be lost.
+    # A file path is quick to write to, and a small checkpoint that is written at once cannot be lost.
     is_local = urls.is_local(job.run.path(""))
-    with timed() as spent, contextlib.nullcontext() if is_local else uploads.in_background():
+    with timed() as spent, uploads.in_background(only_long=is_local):
         return trainer(job), spent
