@@ -1,0 +1,194 @@
+"""Makes the calls of a sharded network behave as those of a whole one, or fail with the cause.
+
+FSDP alone has four traps. It expects the outermost module to be the one that is called. It pairs whatever
+units the ranks happen to call, so ranks that take different branches compute with each other's weights. It
+loses its backward hook when a unit returns a view that is then changed in place. And it gives a gradient of
+zeros to a weight that no rank has used, on which weight decay and momentum would act.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.torch.sharding import internals
+from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
+
+_MARK = "sharded call"
+_eager = torch.compiler.disable
+
+
+class Calls:
+    """The hooks on one network. Make it before FSDP adds its own hooks, and ``start`` it afterwards."""
+
+    def __init__(self, collectives: Collectives, network: nn.Module, units: Sequence[nn.Module]) -> None:
+        self._collectives, self._network, self._units = collectives, network, units
+        self._names = {
+            layer: repr(name) if name else "the network" for name, layer in network.named_modules()
+        }
+        self._hooks = ExitStack()
+        self._depth = 0
+        self._is_in_backward = False
+        self._used: set[str] = set()  # The weights that have a gradient from this rank in this pass.
+        self._watched: set[str] = set()
+        self._without_gradient: dict[str, nn.Parameter] = {}
+        self._weights: dict[str, nn.Parameter] = {}
+        inside = {id(each) for unit in units for each in unit.parameters()}
+        names = {id(each): name for name, each in network.named_parameters()}
+        self._paths = {
+            unit: {
+                path: names[id(each)]
+                for path, each in unit.named_parameters()
+                if unit is not network or id(each) not in inside
+            }
+            for unit in (*units, network)
+        }
+        for unit in (*units, network):
+            hook = _eager(lambda unit, args, output: self._before_leaving(unit, unit, output))
+            self._hooks.enter_context(unit.register_forward_hook(hook, prepend=isinstance(unit, FSDPModule)))
+
+    def start(self, methods: Sequence[str]) -> None:
+        """Hook the layers that can be called from outside, and the network's ``methods``."""
+        self._weights = dict(self._network.named_parameters())
+        self._root.set_reduce_scatter_unused_params(True)
+        self._root.set_reshard_after_forward(False, recurse=False)
+        # The first call tells FSDP which unit is the outermost.
+        with torch.no_grad():
+            internals.enter_unit(self._network, (), {})
+            internals.leave_unit(self._network, None)
+        self._root.reshard()
+        for layer in dict.fromkeys(self._entrances(self._network)):
+            for handle in (
+                layer.register_forward_pre_hook(_eager(self._enter), prepend=True, with_kwargs=True),
+                layer.register_forward_hook(_eager(self._finish)),
+                layer.register_forward_hook(_eager(self._leave), always_call=True),
+            ):
+                self._hooks.enter_context(handle)
+        for name in methods:
+            vars(self._network)[name] = self._as_call(getattr(self._network, name))
+            self._hooks.callback(vars(self._network).pop, name, None)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    @property
+    def _root(self) -> FSDPModule:
+        return cast(FSDPModule, self._network)
+
+    def _entrances(self, layer: nn.Module) -> Iterator[nn.Module]:
+        if next(layer.parameters(), None) is not None:
+            yield layer
+            for child in () if layer in self._units else layer.children():
+                yield from self._entrances(child)
+
+    def _as_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                args, kwargs = _eager(self._enter)(None, args, kwargs)
+                return _eager(self._finish)(None, args, method(*args, **kwargs))
+            finally:
+                _eager(self._leave)(None, args, None)
+
+        return call
+
+    def _enter(self, layer: nn.Module | None, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth == 1 or layer in self._paths:
+            self._agree(f"calls {self._names[self._network if layer is None else layer]}")
+        if self._depth == 1 and layer is not self._network:
+            return internals.enter_unit(self._network, args, kwargs)
+        return args, kwargs
+
+    def _finish(self, layer: nn.Module | None, args: Any, output: Any) -> Any:
+        if self._depth > 1:
+            return output
+        if layer is not self._network:
+            output = self._before_leaving(self._network, self._network if layer is None else layer, output)
+            output = internals.leave_unit(self._network, output)
+        # Weights that stayed gathered would miss an update that comes before the next backward pass.
+        if not self._is_in_backward:
+            self._root.reshard()
+            self._agree("has finished the call")
+        return output
+
+    def _leave(self, layer: nn.Module | None, args: Any, output: Any) -> None:
+        self._depth -= 1
+        error = sys.exc_info()[1]
+        if not self._depth and output is None and error is not None and not self._is_in_backward:
+            self._root.reset_iter_state()
+
+    def _before_leaving(self, unit: nn.Module, called: nn.Module, output: Any) -> Any:
+        """Watch the unit's gathered weights and its output, ahead of FSDP's own hook."""
+        if not torch.is_grad_enabled():
+            return output
+        for path, name in self._paths[unit].items():
+            if name not in self._watched and (gathered := unit.get_parameter(path)).requires_grad:
+                self._watched.add(name)
+                hook = functools.partial(self._note_use, name)
+                # The loss may also use the shard itself, as a penalty on the weights does.
+                for weight in (gathered, self._weights[name]):
+                    self._hooks.enter_context(weight.register_hook(hook))
+        if any(map(internals.is_view, _differentiable(output))):
+            output = internals.map_tensors(_unviewed, output)
+        hook = functools.cache(functools.partial(self._before_backward, self._names[called]))
+        for tensor in _differentiable(output):
+            tensor.register_hook(_eager(lambda gradient: hook()))
+        return output
+
+    def _note_use(self, name: str, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self._used.add(name)
+
+    def _before_backward(self, name: str) -> None:
+        self._agree(f"runs backward through {name}")
+        if not self._is_in_backward:
+            self._is_in_backward = True
+            self._without_gradient = {name: each for name, each in self._weights.items() if each.grad is None}
+            internals.after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self._is_in_backward = False
+        own = {name for name, each in self._without_gradient.items() if each.requires_grad} - self._used
+        self._used.clear()
+        unused = set.intersection(*self._agree("has finished the backward pass", own))
+
+        def forget() -> None:
+            for name in unused:
+                self._weights[name].grad = None
+
+        internals.after_backward(forget)  # FSDP's last gradients come between the two.
+
+    def _agree(self, action: str, value: Any = None) -> list[Any]:
+        """Check that every rank is about to do the same, and return each one's ``value``."""
+        messages = self._collectives.allgather_object((_MARK, action, value))
+        for rank, message in enumerate(messages):
+            is_ours = isinstance(message, tuple) and message[:1] == (_MARK,)
+            if not is_ours or message[1] != action:
+                raise RuntimeError(
+                    f"Rank {self._collectives.rank} {action} while rank {rank} "
+                    f"{message[1] if is_ours else 'does not use the network'}. The layers of a sharded network "
+                    "gather their weights from all ranks, so every rank must make the same calls and backward "
+                    f"passes. If a layer chooses among its parts by the data, set {KEEP_TOGETHER} = True on it."
+                )
+        return [message[2] for message in messages]
+
+
+def _differentiable(output: Any) -> list[torch.Tensor]:
+    return [
+        each for each in internals.leaves(output) if isinstance(each, torch.Tensor) and each.requires_grad
+    ]
+
+
+def _unviewed(tensor: torch.Tensor) -> torch.Tensor:
+    is_at_risk = tensor.requires_grad and internals.is_view(tensor) and not isinstance(tensor, DTensor)
+    return tensor.clone() if is_at_risk else tensor

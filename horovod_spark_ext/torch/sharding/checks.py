@@ -1,0 +1,85 @@
+"""Refuses the networks and optimizers that would not train on shards as they do in one process."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.torch.sharding import internals
+
+_MIN_TORCH = "2.13"
+_LEAVE_OUT = "or leave sharding out"
+# These treat all weights as one vector, need sparse gradients, or use operations that DTensor lacks.
+_WHOLE_OPTIMIZERS = ("LBFGS", "SparseAdam", "Adafactor", "Rprop")
+
+
+def check_torch() -> None:
+    """Refuse a torch whose FSDP pairs the wrong gradients when a rank does not use a weight."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) < tuple(map(int, _MIN_TORCH.split("."))):
+        raise ValueError(
+            f'sharding="full" needs torch {_MIN_TORCH} or later, but this is {torch.__version__}. '
+            f"Upgrade torch, {_LEAVE_OUT}."
+        )
+
+
+def check_optimizer(optimizer: object) -> None:
+    if any(kind.__name__ in _WHOLE_OPTIMIZERS for kind in type(optimizer).__mro__):
+        raise ValueError(
+            f'{type(optimizer).__name__} cannot update sharded weights, which sharding="full" gives it. Use '
+            f"an optimizer such as AdamW or SGD, {_LEAVE_OUT}."
+        )
+
+
+def check_network(network: nn.Module) -> None:
+    """Raise ``ValueError`` for the first layer or weight that cannot be sharded."""
+    for name, layer in network.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule):
+            _refuse(name, "is TorchScript", "Give the module as it was before scripting")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            if layer.sparse and layer.weight.requires_grad:
+                _refuse(name, "has sparse gradients", "Make it with sparse=False")
+            if layer.max_norm is not None:
+                _refuse(name, "has max_norm, which changes its weights in forward", "Remove max_norm")
+    for name, tensor in itertools.chain(network.named_parameters(), network.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            _refuse(name, "is lazy and has no shape yet", "Give its layer's size, or call the network once")
+        if tensor.is_meta:
+            _refuse(
+                name,
+                "is on the meta device and so has no values",
+                "Build the network on the CPU: its weights are kept out of memory until they are sharded",
+            )
+        if tensor.requires_grad and not tensor.ndim:
+            _refuse(name, "has no axis to cut", "Give it the shape (1,), as by p.data = p.data.reshape(1)")
+    _check_apart(network)
+
+
+def _check_apart(network: nn.Module) -> None:
+    """Two tensors on the same memory change together in one process, and would not once they are cut."""
+    tensors = dict(itertools.chain(network.named_parameters(), network.named_buffers()))
+    spans = sorted(
+        (each.data_ptr(), each.data_ptr() + each.nbytes, name)
+        for name, each in tensors.items()
+        if each.layout == torch.strided
+        and each.numel()
+        and not internals.is_wrapper(each)
+        and _is_dense(each)
+    )
+    for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+        if start < end and (tensors[first].requires_grad or tensors[second].requires_grad):
+            _refuse(
+                second,
+                f"shares its memory with {first!r} without being the same Parameter",
+                "Tie them by assigning one Parameter to both layers, or clone one",
+            )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
+
+
+def _refuse(name: str, cause: str, remedy: str) -> None:
+    subject = repr(name) if name else "the network"
+    raise ValueError(f'sharding="full" cannot shard {subject}, which {cause}. {remedy}, {_LEAVE_OUT}.')

@@ -1,0 +1,52 @@
+"""The private names of torch that only a sharded fit uses. None of them has a public equivalent.
+
+They are apart from ``torch/internals.py`` because older releases of torch lack some.
+tests/sharding/test_internals.py checks each against the installed torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _python_dispatch, _pytree
+
+# torch's manual, in "Extending PyTorch", imports it from there.
+DispatchMode = _python_dispatch.TorchDispatchMode
+# The attribute in which a transformers model names the classes of its blocks.
+UNSPLIT_CLASSES = "_no_split_modules"
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Flatten containers, including those that libraries have registered, such as transformers' outputs."""
+    return _pytree.tree_leaves(tree)
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    return _pytree.tree_map_only(torch.Tensor, change, tree)
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Tell whether the tensor only stands for others, as a DTensor does, and so has no memory of its own."""
+    return bool(_python_dispatch.is_traceable_wrapper_subclass(tensor))
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` at the end of the running backward pass, after those that were queued before it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def enter_unit(unit: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Do what FSDP does before a unit's ``forward``. ``register_fsdp_forward_method`` can only wrap one."""
+    return unit._get_fsdp_state()._pre_forward(unit, args, kwargs)  # type: ignore[operator]
+
+
+def leave_unit(unit: nn.Module, output: Any) -> Any:
+    """Do what FSDP does after a unit's ``forward``."""
+    return unit._get_fsdp_state()._post_forward(unit, (), output)  # type: ignore[operator]
