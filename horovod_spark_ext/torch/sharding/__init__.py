@@ -52,7 +52,8 @@ class Sharded:
     """A network that is sharded in place. Every rank must make it, and then call it alike.
 
     The network keeps its attributes and its ``state_dict`` keys. Its parameters are replaced by DTensors, so
-    an optimizer that was made earlier needs ``shard_optimizer``. Gradients are averaged over the ranks by the time ``backward`` returns.
+    an optimizer that was made earlier needs ``shard_optimizer``. Gradients are averaged over the ranks by the
+    time ``backward`` returns.
 
     Args:
         worker: A worker for which ``is_sharded`` holds.

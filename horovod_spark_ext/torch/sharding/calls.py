@@ -174,11 +174,12 @@ class Calls:
         for rank, message in enumerate(messages):
             is_ours = isinstance(message, tuple) and message[:1] == (_MARK,)
             if not is_ours or message[1] != action:
+                other = message[1] if is_ours else "does not use the network"
                 raise RuntimeError(
-                    f"Rank {self._collectives.rank} {action} while rank {rank} "
-                    f"{message[1] if is_ours else 'does not use the network'}. The layers of a sharded network "
-                    "gather their weights from all ranks, so every rank must make the same calls and backward "
-                    f"passes. If a layer chooses among its parts by the data, set {KEEP_TOGETHER} = True on it."
+                    f"Rank {self._collectives.rank} {action} while rank {rank} {other}. The layers of a "
+                    "sharded network gather their weights from all ranks, so every rank must make the same "
+                    "calls and backward passes. If a layer chooses among its parts by the data, set "
+                    f"{KEEP_TOGETHER} = True on it."
                 )
         return [message[2] for message in messages]
 

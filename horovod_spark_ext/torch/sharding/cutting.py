@@ -19,7 +19,9 @@ from horovod_spark_ext.training.torch_worker import Worker
 def cut(worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
     """Shard the units and then the network, in place, starting from rank 0's values."""
     _check_same_layout(worker, network)
-    mesh = init_device_mesh(worker.device.type, (worker.context.size,))
+    own = [each for each in network.parameters() if isinstance(each, DTensor)]
+    # The norm of all gradients can be taken only on one mesh.
+    mesh = own[0].device_mesh if own else init_device_mesh(worker.device.type, (worker.context.size,))
     # FSDP cannot cut a scalar. A frozen one has no gradient to average, so every rank keeps it.
     scalars = {each for each in network.parameters() if not each.ndim}
     for tensor in (*network.buffers(), *scalars):
@@ -56,8 +58,8 @@ def _check_same_layout(worker: Worker, network: nn.Module) -> None:
     digests = worker.collectives.allgather_object(hashlib.sha256(layout.encode()).digest())
     if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
         raise ValueError(
-            f"Rank {others[0]} built a network whose weights differ from rank 0's in their names, shapes, types "
-            "or requires_grad. Build the same network on every rank."
+            f"Rank {others[0]} built a network whose weights differ from rank 0's in their names, shapes, "
+            "types or requires_grad. Build the same network on every rank."
         )
 
 
@@ -87,13 +89,14 @@ def _cut_unit(worker: Worker, unit: nn.Module, **options: Any) -> None:
 
 
 class _Replaced(nn.Parameter):
-    """A Parameter in whose place FSDP has put a shard. Whatever still held it would silently train nothing."""
+    """A Parameter in whose place FSDP has put a shard. What still holds it would silently train nothing."""
 
     shard: nn.Parameter
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise RuntimeError(
-            "This Parameter was taken from its network before the network was sharded, and has been replaced. "
-            "Make optimizers and lists of parameters after ctx.prepare, and read weights through their layers."
+            "This Parameter was taken from its network before the network was sharded, and has been "
+            "replaced. Make optimizers and lists of parameters after ctx.prepare, and read weights through "
+            "their layers."
         )

@@ -61,7 +61,7 @@ class _Search:
                 is_marked = (
                     getattr(layer, KEEP_TOGETHER, False) or type(layer).__name__ in self._block_classes
                 )
-                # A layer such as MultiheadAttention reads the weights of its small parts without calling them.
+                # A layer such as MultiheadAttention reads its small parts without calling them.
                 own = sum(each.numel() for each in layer.parameters(recurse=False))
                 is_whole = is_marked or own > size / 2 or parametrize.is_parametrized(layer)
                 if (is_whole or (is_listed and size <= self.total * _MAX_SHARE)) and self._may_be_unit(layer):
