@@ -44,6 +44,7 @@ class Job:
     categorical_cols: list[str] | None = None
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
+    sharding: str | None = None
     learning_rate: float | None = None
     early_stopping: EarlyStopping | None = None
     # A run that began under format version 1 or 2 averaged a summed loss over ranks, and keeps doing so.
