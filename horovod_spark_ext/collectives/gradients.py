@@ -1,9 +1,14 @@
-"""Averages torch gradients over ranks, in one message a step."""
+"""Averages torch gradients over ranks after ``backward``, on any engine.
+
+Horovod and Keras use it as it is. On ``torch.distributed``, the PyTorch and Lightning trainers leave the
+dense gradients to ``DistributedDataParallel``, through a subclass in ``torch/ddp.py``.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -29,7 +34,12 @@ class GradientAverager:
     ) -> None:
         self._collectives = collectives
         self._half = half
-        self._is_sparse = {id(parameter): True for parameter in sparse}
+        self._is_sparse: dict[int, bool] = {}
+        self.mark_sparse(sparse)
+
+    def mark_sparse(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Keep these parameters' gradients sparse, even if their first step gives them none."""
+        self._is_sparse |= {id(parameter): True for parameter in parameters}
 
     def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
         """Replace each ``.grad`` by its mean. Returns whether any rank set ``flag``, which is sent too."""
@@ -42,20 +52,33 @@ class GradientAverager:
         with torch.no_grad():
             if sparse := [parameter for parameter in parameters if self._is_sparse[id(parameter)]]:
                 self._average_sparse(sparse)
-            return self._average_dense([each for each in parameters if not self._is_sparse[id(each)]], flag)
+            flags = [self._average_dense(group, flag) for group in self._dense_groups(parameters)]
+        return any(flags)
+
+    def close(self) -> None:
+        """Take any hooks off the parameters, and free the buffers."""
+
+    def _dense_groups(self, parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """The dense parameters by kind of device. There is always a group, which carries the flag."""
+        groups = defaultdict(list)
+        for parameter in parameters:
+            if not self._is_sparse.get(id(parameter)):
+                groups[parameter.is_cpu].append(parameter)
+        return [groups[is_cpu] for is_cpu in sorted(groups)] or [[]]
 
     def _average_dense(self, parameters: list[torch.Tensor], flag: bool) -> bool:
         used = [parameter.grad is not None for parameter in parameters]
         gradients = [_dense_gradient(parameter) for parameter in parameters]
         dtype = functools.reduce(torch.promote_types, {each.dtype for each in gradients}, torch.float32)
-        device = gradients[0].device if gradients else "cpu"
-        flags = torch.tensor([*used, flag], dtype=dtype, device=device)
-        size, lengths = self._collectives.size, [each.numel() for each in gradients]
-        if self._half and gradients:
-            means, flags = self._means_in_half(gradients, flags)
+        flags = torch.tensor([*used, flag], dtype=dtype, device=gradients[0].device if gradients else "cpu")
+        lengths = [each.numel() for each in (*gradients, flags)]
+        buffer = torch.cat([*(each.reshape(-1) for each in gradients), flags]).div_(self._collectives.size)
+        if self._half:
+            sent, restore = to_half(buffer, lengths, self._collectives.allreduce)
+            buffer = restore(self._collectives.allreduce(sent))
         else:
-            buffer = torch.cat([*(each.reshape(-1) for each in gradients), flags]).div_(size)
-            *means, flags = self._collectives.allreduce(buffer).split([*lengths, len(flags)])
+            buffer = self._collectives.allreduce(buffer)
+        *means, flags = buffer.split(lengths)
         *used_anywhere, flagged = flags.tolist()
         for parameter, gradient, mean, is_used in zip(
             parameters, gradients, means, used_anywhere, strict=True
@@ -66,30 +89,9 @@ class GradientAverager:
                 parameter.grad = None
         return bool(flagged)
 
-    def _means_in_half(
-        self, gradients: list[torch.Tensor], flags: torch.Tensor
-    ) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """The gradients' means, sent as 16-bit floats, and the sum of ``flags``.
-
-        A 16-bit float ends at 65,504 and has nothing below 6e-8. So the ranks first agree on a bound for each
-        gradient, and send it divided by the power of two that brings the bound just under 2**15.
-        """
-        size, lengths = self._collectives.size, [each.numel() for each in gradients]
-        buffer = torch.cat([each.reshape(-1) for each in gradients]).to(flags.dtype).div_(size)
-        shares = buffer.split(lengths)
-        largest = torch.stack([each.abs().max() if len(each) else each.sum() for each in shares])
-        bounds, flags = self._collectives.allreduce(torch.cat([largest, flags])).split(
-            [len(largest), len(flags)]
-        )
-        # A bound that is not finite has the exponent 0, and the gradient's infinity or NaN reaches all ranks.
-        exponents = torch.frexp(bounds).exponent.clamp(min=_LEAST_EXPONENT) - _HALF_EXPONENT
-        units = torch.ldexp(torch.ones_like(bounds), exponents)
-        for share, unit in zip(shares, units, strict=True):
-            share.div_(unit)
-        buffer.copy_(self._collectives.allreduce(buffer.half()))
-        return [share.mul_(unit) for share, unit in zip(shares, units, strict=True)], flags
-
     def _average_sparse(self, parameters: list[torch.Tensor]) -> None:
+        # DistributedDataParallel fails on a sparse parameter that a rank did not use, or whose gradient is
+        # dense in some step, and NCCL cannot add sparse tensors.
         own = [None if each.grad is None else _entries(each.grad) for each in parameters]
         for parameter, *shares in zip(parameters, *self._collectives.allgather_object(own), strict=True):
             if shares := [share for share in shares if share is not None]:
@@ -99,6 +101,39 @@ class GradientAverager:
                 mean = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
                 mean = mean.coalesce().to(parameter.device, parameter.dtype)
                 parameter.grad = mean.to_dense() if was_dense else mean
+
+
+def to_half(
+    buffer: torch.Tensor, lengths: Sequence[int], add_up: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]]:
+    """Convert a buffer of gradients to 16-bit floats whose sum over ranks neither overflows nor vanishes.
+
+    A 16-bit float ends at 65,504 and has nothing below 6e-8. So the ranks first agree on a bound for each
+    gradient, and send it divided by the power of two that brings the bound just under 2**15.
+
+    Args:
+        buffer: The gradients, end to end. It is overwritten.
+        lengths: How many values each has.
+        add_up: Sums a small tensor over ranks.
+
+    Returns:
+        What to sum over ranks, and a function that writes that sum to ``buffer`` at its true scale.
+    """
+    shares = buffer.split(list(lengths))
+    bounds = add_up(torch.stack([each.abs().max() if len(each) else each.sum() for each in shares]))
+    # A bound that is not finite has the exponent 0, and the gradient's infinity or NaN reaches all ranks.
+    exponents = torch.frexp(bounds).exponent.clamp(min=_LEAST_EXPONENT) - _HALF_EXPONENT
+    units = torch.ldexp(torch.ones_like(bounds), exponents)
+    for share, unit in zip(shares, units, strict=True):
+        share.div_(unit)
+
+    def restore(total: torch.Tensor) -> torch.Tensor:
+        buffer.copy_(total)
+        for share, unit in zip(shares, units, strict=True):
+            share.mul_(unit)
+        return buffer
+
+    return buffer.half(), restore
 
 
 def sparse_parameters(module: torch.nn.Module) -> list[torch.Tensor]:

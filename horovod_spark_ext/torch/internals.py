@@ -5,10 +5,11 @@ tests/torch_api/test_internals.py checks each against the installed torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 # An optimizer imports this slow module on first use, so workers import it ahead of time.
@@ -34,6 +35,20 @@ def uncompiled(module: nn.Module) -> nn.Module:
 def compile_like(wrapper: Any, function: Callable[..., Any]) -> Any:
     """Compile a function with the options of a ``torch.compile`` wrapper, which only its context knows."""
     return wrapper.dynamo_ctx(function)
+
+
+@contextmanager
+def without_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Suspend the hooks of ``register_hook`` and ``register_post_accumulate_grad_hook`` within the block."""
+    tables = (table for each in tensors for table in (each._backward_hooks, each._post_accumulate_grad_hooks))
+    suspended = [(table, dict(table)) for table in tables if table]
+    for table, _ in suspended:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in suspended:
+            table.update(hooks)
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:

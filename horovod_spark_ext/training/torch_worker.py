@@ -80,7 +80,7 @@ def broadcast_tensors(collectives: Collectives, tensors: Iterable[torch.Tensor])
         with torch.no_grad():
             for tensor in tensors:
                 if not tensor.is_inference():  # Those were made by an earlier validation, and never trained.
-                    tensor.copy_(collectives.broadcast(tensor.detach().clone()))
+                    tensor.copy_(collectives.broadcast(tensor))  # It copies nothing if that worked in place.
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

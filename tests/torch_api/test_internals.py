@@ -83,3 +83,14 @@ def test_a_scheduler_marks_its_optimizer(optimizer):
     assert not internals.has_scheduler(optimizer)
     lr_scheduler.StepLR(optimizer, 1)
     assert internals.has_scheduler(optimizer)
+
+
+def test_a_tensors_hooks_are_suspended_and_come_back():
+    weight, calls = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda gradient: calls.append("before"))
+    weight.register_post_accumulate_grad_hook(lambda weight: calls.append("after"))
+    with internals.without_hooks([weight]):
+        weight.sum().backward()
+    assert calls == []
+    weight.sum().backward()
+    assert calls == ["before", "after"]

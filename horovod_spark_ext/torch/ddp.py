@@ -1,0 +1,295 @@
+"""Averages dense gradients with ``DistributedDataParallel`` (DDP), which sends buckets during ``backward``.
+
+DDP normally wraps a module, and expects one ``backward`` for each call of its ``forward``. Here it wraps only
+a list of parameters, and is armed when the loss is known. So the user's module is never wrapped, and may be
+called in any way, any number of times.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import backward as plain_backward
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from horovod_spark_ext.collectives import Collectives, Compression
+from horovod_spark_ext.collectives.gradients import GradientAverager, to_half
+from horovod_spark_ext.collectives.torch_engines import TorchCollectives
+from horovod_spark_ext.torch import internals
+from horovod_spark_ext.training.torch_worker import Worker
+
+# Buckets outlive this many passes that train other parameters, since a GAN freezes its networks in turn.
+_KEPT_PASSES = 16
+_CAN_SKIP_BROADCAST = "init_sync" in inspect.signature(DistributedDataParallel).parameters
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What a backward pass will reach.
+
+    Attributes:
+        leaves: The tensors that it gives a gradient, by their ``id``.
+        has_nested_passes: Whether it has a reentrant checkpoint, which hides the parameters inside it, and
+            may give one of them several gradients.
+    """
+
+    leaves: dict[int, torch.Tensor]
+    has_nested_passes: bool
+
+    @classmethod
+    def of(cls, losses: Iterable[Any]) -> Graph:
+        """Search the graph of ``losses``, which are tensors or ``GradientEdge`` objects."""
+        edges = (each for each in losses if getattr(each, "requires_grad", True))
+        pending = [(get_gradient_edge(each) if torch.is_tensor(each) else each).node for each in edges]
+        seen: set[Any] = {None, *pending}
+        leaves, has_nested_passes = {}, False
+        while pending:
+            node = pending.pop()
+            if not (following := node.next_functions) and hasattr(node, "variable"):
+                leaves[id(node.variable)] = node.variable
+            has_nested_passes |= "Checkpoint" in type(node).__name__
+            for each, _ in following:
+                if each not in seen:
+                    seen.add(each)
+                    pending.append(each)
+        return cls(leaves, has_nested_passes)
+
+
+def averager_for(worker: Worker, *, shares_memory: bool = False) -> GradientAverager:
+    """The averager of the worker's engine. See ``DdpAverager`` for ``shares_memory``."""
+    half = worker.job.compression is Compression.fp16
+    if isinstance(worker.collectives, TorchCollectives) and worker.collectives.size > 1:
+        return DdpAverager(worker.collectives, worker.context.timeout, half=half, shares_memory=shares_memory)
+    return GradientAverager(worker.collectives, half=half)
+
+
+class DdpAverager(GradientAverager):
+    """Leaves the dense gradients to DDP.
+
+    ``average`` alone sends all the buckets. After a pass that ran under ``overlapping``, it sends the last
+    and waits. The messages and the bits are the same either way, so each rank decides by itself.
+
+    Args:
+        timeout: The seconds that a rank waits for the others.
+        half: Send 16-bit floats.
+        shares_memory: Make each ``.grad`` a view of its bucket, which saves a copy of the gradients. The next
+            pass overwrites it, so this is only for a loop that keeps no gradient past ``zero_grad``.
+    """
+
+    def __init__(
+        self, collectives: Collectives, timeout: float, *, half: bool = False, shares_memory: bool = False
+    ) -> None:
+        super().__init__(collectives, half=half)
+        self._shares_memory = shares_memory
+        # Ranks send a bucket at different points of their passes. On the default group it could be paired
+        # with another message of the pass, such as a synchronised BatchNorm's.
+        self._group = dist.new_group(timeout=timedelta(seconds=timeout))
+        self._buckets: dict[tuple[Node, ...], _Buckets] = {}
+        self._passes = 0
+
+    @contextmanager
+    def overlapping(self, parameters: Sequence[torch.Tensor], graph: Graph) -> Iterator[None]:
+        """Send buckets during the block's one backward pass. ``average(parameters)`` must follow it.
+
+        DDP fails on a gradient that is sparse, that comes twice, or that the graph does not show. So a pass
+        that reaches a parameter for the first time is only watched for those.
+        """
+        dense = self._dense_groups(parameters)[0]
+        buckets = self._buckets_of(dense)
+        reached = {id(each) for each in dense} & graph.leaves.keys()
+        if graph.has_nested_passes or not buckets.may_overlap:
+            yield
+        elif reached and reached <= buckets.proven and not any(map(_has_sparse_gradient, dense)):
+            buckets.start([each for each in dense if id(each) not in reached])
+            yield
+        else:
+            arrivals: Counter[int] = Counter()
+            with ExitStack() as hooks:
+                for each in dense:
+                    hook = each.register_post_accumulate_grad_hook(lambda leaf: arrivals.update([id(leaf)]))
+                    hooks.enter_context(hook)
+                yield
+            buckets.may_overlap = all(count == 1 and key in reached for key, count in arrivals.items())
+            buckets.proven |= reached - {id(each) for each in dense if _has_sparse_gradient(each)}
+
+    def close(self) -> None:
+        self._buckets.clear()
+
+    def _average_dense(self, parameters: list[torch.Tensor], flag: bool) -> bool:
+        buckets = self._buckets_of(parameters)
+        self._passes = buckets.last_pass = self._passes + 1
+        self._buckets = {
+            key: each for key, each in self._buckets.items() if self._passes - each.last_pass <= _KEPT_PASSES
+        }
+        return buckets.finish(flag)
+
+    def _buckets_of(self, parameters: list[torch.Tensor]) -> _Buckets:
+        # DDP hooks the node that accumulates a gradient, and a change of type or device replaces that node.
+        with torch.enable_grad():
+            key = tuple(get_gradient_edge(each).node for each in parameters)
+        if key not in self._buckets:
+            self._check_alike(parameters)
+            self._buckets[key] = _Buckets(parameters, self._group, self._half, self._shares_memory)
+            self._buckets[key].last_pass = self._passes
+        return self._buckets[key]
+
+    def _check_alike(self, parameters: list[torch.Tensor]) -> None:
+        first, *others = self._collectives.allgather_object([(each.shape, each.dtype) for each in parameters])
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(
+                    f"Rank 0 trains {len(first)} tensors and rank {rank} trains {len(other)}, or their "
+                    "shapes or types differ. Build, freeze and unfreeze the same layers on every rank, and "
+                    "call a lazy layer on all of them."
+                )
+
+
+def _has_sparse_gradient(parameter: torch.Tensor) -> bool:
+    return parameter.grad is not None and parameter.grad.is_sparse
+
+
+class _Buckets:
+    """One DDP over a fixed list of parameters. Every rank must build it at the same point.
+
+    One more tensor travels as the last gradient. It marks the parameters that this rank has used, and holds
+    the caller's flag. DDP's ``find_unused_parameters`` would take a message of its own for the marks, and
+    fails if a gradient that was accumulated is then cleared.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor], group: Any, half: bool, shares_memory: bool) -> None:
+        self._parameters, self._is_started = parameters, False
+        self.last_pass, self.may_overlap = 0, True
+        self.proven: set[int] = set()  # The parameters that have got one dense gradient in a pass.
+        device = parameters[0].device if parameters else "cpu"
+        self._marks = torch.zeros(len(parameters) + 1, dtype=torch.float32, device=device, requires_grad=True)
+        tensors = [self._marks, *parameters]
+        gradients = [each.grad for each in tensors]
+        _set_gradients(tensors, [None] * len(tensors))
+        options: dict[str, Any] = {"init_sync": False} if _CAN_SKIP_BROADCAST else {}
+        with torch.enable_grad():
+            self._ddp = DistributedDataParallel(
+                _Holder(tensors), process_group=group, gradient_as_bucket_view=shares_memory, **options
+            )
+        if half or any(each.element_size() < 4 for each in parameters):
+            # DDP compares a hook's annotations with its classes, and this file's are strings.
+            self._ddp.register_comm_hook(group, lambda group, bucket: _send(bucket, group, half))
+        # DDP lays its buckets out anew after its first pass, in the order in which gradients arrived, and the
+        # rounding of a sum over three ranks depends on the layout. So that a resumed fit repeats the bits of
+        # an undisturbed one, that pass is an empty one, in a fixed order.
+        self._arm()
+        for each in reversed(tensors):
+            _mark_ready([each])
+        _set_gradients(tensors, gradients)
+
+    def start(self, unused: list[torch.Tensor]) -> None:
+        """Expect a gradient for all but the ``unused`` parameters, which would hold up their buckets."""
+        if self._is_started:
+            raise RuntimeError(
+                "An earlier backward() failed after some of its gradients had been sent to the other ranks, "
+                "so training cannot go on. Let that error end the fit, and resume it from its checkpoint."
+            )
+        self._is_started = True
+        self._arm()
+        _mark_ready(unused)
+
+    def finish(self, flag: bool) -> bool:
+        """Send what is left, and wait for the means. Returns whether any rank set ``flag``."""
+        if not self._is_started:
+            for each in filter(_has_sparse_gradient, self._parameters):
+                assert each.grad is not None
+                each.grad = each.grad.to_dense()
+            self.start(self._parameters)
+        used = [each.grad is not None for each in self._parameters]
+        marks = torch.tensor([*used, flag], dtype=torch.float32, device="cpu")
+        self._marks.grad = marks.to(self._marks.device, non_blocking=True)
+        _mark_ready([self._marks])
+        self._is_started = False
+        if flag and all(used):  # The answer is known, and reading it would wait for a GPU.
+            return True
+        *used_anywhere, flagged = self._marks.grad.tolist()
+        for parameter, is_used in zip(self._parameters, used_anywhere, strict=True):
+            if not is_used:  # DDP has given it zeros, on which weight decay would act.
+                parameter.grad = None
+        return bool(flagged)
+
+    def _arm(self) -> None:
+        with torch.enable_grad():
+            self._ddp()
+
+
+class _Holder(nn.Module):
+    """Shows DDP a list of tensors. Those of TorchScript and of an optimizer need not be ``nn.Parameter``."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True, *_: Any, **__: Any) -> Iterator[Any]:
+        # A DDP without init_sync overwrites the tensors of the recursive list with rank 0's, which would
+        # invalidate a graph that waits for its backward pass. It takes the ones to average from the other.
+        shown = self._tensors[:1] if recurse and not _CAN_SKIP_BROADCAST else self._tensors
+        return ((str(index), each) for index, each in enumerate(shown))
+
+    def forward(self) -> None:
+        """Do nothing. Calling DDP is what makes it expect gradients."""
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
+
+
+def _mark_ready(tensors: list[torch.Tensor]) -> None:
+    """Tell DDP to take the tensors' gradients as they are, by a backward pass that adds nothing to them."""
+    if tensors:
+        # A user's hook would be called with None for a gradient.
+        with torch.enable_grad(), internals.without_hooks(tensors):
+            plain_backward(_NoGradient.apply(*tensors))  # type: ignore[no-untyped-call]
+
+
+def _set_gradients(tensors: list[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        tensor.grad = gradient
+
+
+def _send(bucket: Any, group: Any, half: bool) -> torch.futures.Future[torch.Tensor]:
+    """Average a bucket as scaled 16-bit floats if ``half``, and otherwise with at least 32 bits.
+
+    torch's own compression hook does not scale, and so overflows. A plain sum of 16-bit gradients would be
+    rounded once for each rank.
+    """
+    buffer = bucket.buffer()
+    real = torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer
+    sent = real.to(torch.promote_types(real.dtype, torch.float32)).div_(group.size())
+
+    def add_up(bounds: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(bounds, group=group)
+        return bounds
+
+    if half:
+        lengths = [each.numel() * (1 + each.is_complex()) for each in bucket.parameters()]
+        sent, restore = to_half(sent, lengths, add_up)
+
+    def receive(future: Any) -> Any:
+        [total] = future.value()
+        real.copy_(restore(total) if half else total)
+        return buffer
+
+    received: torch.futures.Future[torch.Tensor]
+    received = dist.all_reduce(sent, group=group, async_op=True).get_future().then(receive)
+    return received

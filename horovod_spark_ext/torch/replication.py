@@ -1,0 +1,224 @@
+"""Keeps the networks of a training loop equal on all ranks, whatever way the loop calls them."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from horovod_spark_ext.collectives.gradients import sparse_parameters
+from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
+from horovod_spark_ext.torch.optimizers import parameters_of
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
+
+
+class Replication:
+    """Averages the gradients of one rank's networks and optimizers, by the time ``backward()`` returns.
+
+    Until ``close``, it replaces ``torch.autograd.backward``, which ``Tensor.backward`` calls. Hooks would not
+    do: they see neither the loss, nor the end of the outermost pass, nor a pass that misses their network.
+    A lone worker, which may be the driver, replaces nothing.
+
+    Args:
+        shares_memory: See ``DdpAverager``.
+    """
+
+    def __init__(self, worker: Worker, *, shares_memory: bool = False) -> None:
+        self._worker, self._collectives = worker, worker.collectives
+        self._averager = averager_for(worker, shares_memory=shares_memory)
+        self._modules: list[nn.Module] = []
+        self._optimizers: list[Optimizer] = []
+        self._equal: dict[int, torch.Tensor] = {}  # The parameters that have been broadcast.
+        self._outsiders: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._served: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They have stepped on the last means.
+        self._means: dict[int, Callable[[], torch.Tensor | None]] = {}
+        self._is_accumulating = self._is_in_backward = self._is_averaged = False
+        self._thread, self._lazy_layers = threading.get_ident(), 0
+        self._undo = ExitStack()
+        self._undo.callback(self._averager.close)
+        if self._collectives.size > 1:
+            self._plain_backward = torch.autograd.backward
+            self._undo.callback(setattr, torch.autograd, "backward", self._plain_backward)
+            torch.autograd.backward = torch.compiler.disable(self._backward)
+            self._undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._on_step)))
+
+    def add_module(self, module: nn.Module) -> None:
+        """Give a network rank 0's weights and buffers, and average its gradients. Every rank must call it."""
+        self._modules.append(module)
+        self._averager.mark_sparse(sparse_parameters(module))
+        for layer in module.modules():
+            if isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params():
+                self._lazy_layers += 1
+                seed = self._worker.job.run.seed + self._lazy_layers
+                vars(layer)["initialize_parameters"] = partial(_initialize, layer, seed, self._worker.device)
+                self._undo.callback(vars(layer).pop, "initialize_parameters", None)
+        self._equalize(module.parameters())
+        broadcast_tensors(self._collectives, (each for each in module.buffers() if not is_lazy(each)))
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Do the same for the optimizer's parameters outside the networks, such as a loss's own."""
+        self._optimizers.append(optimizer)
+        self._equalize(parameters_of(optimizer))
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Send nothing in the block's backward passes. The next averaging includes their gradients."""
+        before, self._is_accumulating = self._is_accumulating, True
+        try:
+            yield
+        finally:
+            self._is_accumulating = before
+
+    def average(self) -> None:
+        """Average the gradients as they are. Every rank must call it."""
+        self._average(self._trained(), in_backward=False)
+
+    def close(self) -> None:
+        """Take all hooks off. Safe to repeat."""
+        self._undo.close()
+
+    def _trained(self) -> list[torch.Tensor]:
+        """The parameters as they are now, since a loop may unfreeze or add layers at any step."""
+        owners = [*(each.parameters() for each in self._modules), *map(parameters_of, self._optimizers)]
+        found = {id(each): each for owner in owners for each in owner if each.requires_grad}
+        return [each for each in found.values() if not is_lazy(each)]
+
+    def _equalize(self, parameters: Iterable[torch.Tensor]) -> None:
+        new = {id(each): each for each in parameters if id(each) not in self._equal and not is_lazy(each)}
+        self._equal |= new
+        # Writing to `data` leaves valid a graph that has been retained for another pass.
+        broadcast_tensors(self._collectives, [each.data for each in new.values()])
+
+    def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        # A reentrant checkpoint calls this inside the loss's pass. Other threads belong to the loaders.
+        if self._is_in_backward or threading.get_ident() != self._thread:
+            self._plain_backward(tensors, *args, **kwargs)
+            return
+        options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
+        inputs, trained = options.get("inputs"), self._trained()
+        graph = Graph.of(_listed(tensors if inputs is None else inputs))
+        is_ours = self._concerns(graph, trained)
+        is_sent = is_ours and not self._is_accumulating
+        self._is_averaged &= not is_ours
+        is_plain = inputs is None and not options.get("create_graph")
+        with self._in_backward(), ExitStack() as overlap:
+            if is_sent and is_plain and isinstance(self._averager, DdpAverager):
+                overlap.enter_context(self._averager.overlapping(trained, graph))
+            self._plain_backward(tensors, *args, **kwargs)
+        if is_sent:
+            self._average(trained, in_backward=True)
+
+    @contextmanager
+    def _in_backward(self) -> Iterator[None]:
+        self._is_in_backward = True
+        try:
+            yield
+        finally:
+            self._is_in_backward = False
+
+    def _concerns(self, graph: Graph, trained: list[torch.Tensor]) -> bool:
+        """Tell a pass of the training from one that a rank runs by itself, on tensors of its own."""
+        others = dict(graph.leaves)
+        for each in trained:
+            others.pop(id(each), None)
+        if graph.has_nested_passes or len(others) < len(graph.leaves):
+            self._outsiders.update({key: each for key, each in others.items() if _is_parameter(each)})
+            return True
+        # A rank with nothing to learn from its batch often makes its loss of torch.zeros(requires_grad=True).
+        return all(each.numel() == 1 and not _is_parameter(each) for each in others.values())
+
+    def _average(self, trained: list[torch.Tensor], *, in_backward: bool) -> None:
+        with self._in_backward():  # DDP is driven by passes of its own.
+            is_any_in_backward = self._averager.average(trained, in_backward)
+        if is_any_in_backward != in_backward:
+            raise RuntimeError(
+                f"Rank {self._collectives.rank} reached optimizer.step() without a backward() that other "
+                "ranks have called. Every rank must call backward() equally often. Where there is nothing to "
+                "learn, call it on torch.zeros((), requires_grad=True)."
+            )
+        self._equalize(trained)
+        self._is_averaged = True
+        self._served.clear()
+        self._means = {id(each): weakref.ref(each.grad) for each in trained if each.grad is not None}
+
+    def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """Average gradients that no ``backward()`` has, such as those that the loop assigned itself."""
+        if self._is_in_backward or threading.get_ident() != self._thread or not self._is_ours(optimizer):
+            return None
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is not None:
+            return args[:1], kwargs | {"closure": self._agreeing(closure)}
+        if not self._is_averaged or optimizer in self._served or self._has_assigned(optimizer):
+            self.average()
+        self._served.add(optimizer)
+        return None
+
+    def _has_assigned(self, optimizer: Optimizer) -> bool:
+        """Tell whether the loop has put a tensor of its own in a ``.grad`` since the last averaging."""
+        return any(
+            id(each) not in self._means or self._means[id(each)]() is not each.grad
+            for each in parameters_of(optimizer)
+            if each.requires_grad and each.grad is not None
+        )
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        """Tell whether it steps replicated parameters, and refuse it if the ranks would drift apart."""
+        if any(optimizer is each for each in self._optimizers):
+            return True
+        own = {id(each): each for each in parameters_of(optimizer) if each.requires_grad}
+        others = own.keys() - self._equal.keys() - set(map(id, self._trained()))
+        is_ours = len(others) < len(own)
+        if stray := [own[key] for key in others if is_ours or key in self._outsiders]:
+            raise ValueError(
+                f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(stray[0].shape)} "
+                "that is in no prepared network, so each rank would learn its own. Pass its module to "
+                "ctx.prepare, or the optimizer to ctx.track."
+            )
+        return is_ours
+
+    def _agreeing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """A line search reads the closure's loss too, and must take the same path on every rank."""
+
+        def agreed() -> Any:
+            self._is_averaged = False
+            loss = closure()
+            if not self._is_averaged:
+                self.average()
+            if loss is None:
+                return None
+            total = self._collectives.allreduce(torch.as_tensor(loss).detach().clone())
+            return total / self._collectives.size
+
+        return agreed
+
+
+# The parameters of torch.autograd.backward after the first.
+_OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")
+
+
+def _initialize(layer: Any, seed: int, device: torch.device, /, *args: Any, **kwargs: Any) -> None:
+    """Draw a lazy layer's weights alike on all ranks, which are seeded apart by its first call."""
+    del layer.initialize_parameters
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        layer.initialize_parameters(*args, **kwargs)
+
+
+def _listed(tensors: Any) -> list[Any]:
+    if isinstance(tensors, torch.Tensor | torch.autograd.graph.GradientEdge):
+        return [tensors]
+    return list(tensors.values() if isinstance(tensors, dict) else tensors)
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter)
