@@ -7,7 +7,7 @@ log different names. Here ranks sync at fixed points of the loop instead, and ex
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
+from horovod_spark_ext.collectives.gradients import sparse_parameters
 from horovod_spark_ext.lightning.hooks import (
     EpochEnds,
     ValidationOutputs,
@@ -24,6 +25,7 @@ from horovod_spark_ext.lightning.hooks import (
 )
 from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
 from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
+from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
@@ -212,7 +214,7 @@ class Lockstep(CallbackBase):
         self.after_epoch: Callable[[Any], None] = lambda trainer: None
         self._in_batch = False
         self._rows = self._validated_rows = 0
-        self._is_averaged = self._is_stop_agreed = False
+        self._is_averaged = self._will_average = self._is_stop_agreed = False
         self._is_watched = False  # Whether some code acts on each step's metrics.
         # A rank requests a sync in its gradient message, and then all ranks must sync after that step.
         self._requests_sync = self._must_sync = False
@@ -230,7 +232,11 @@ class Lockstep(CallbackBase):
         names = (*_MODULE_HOOKS, *(["on_train_batch_start"] if may_skip else []))
         # The wrappers hold no state, so a copy of the module (for weight averaging, say) is a plain one.
         hooks = {name: partial(_hook, module, name, vars(module).get(name)) for name in names}
+        # A backward of the module's own may run several passes, or change the gradients afterwards.
+        if not _overrides(module, base, ["backward"]):
+            hooks["backward"] = partial(_backward, module)
         undo.enter_context(overriding(module, {"log": partial(_log, module), **hooks}))
+        self._undo = undo
         for logger in trainer.loggers:
             log_metrics = partial(self._log_reduced, logger.log_metrics)
             undo.enter_context(overriding(logger, {"log_metrics": log_metrics}))
@@ -313,7 +319,9 @@ class Lockstep(CallbackBase):
         self.on_train_epoch_start(trainer, module)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._averager = self._worker.averager(module)
+        self._averager = averager_for(self._worker)
+        self._averager.mark_sparse(sparse_parameters(module))
+        self._undo.callback(self._averager.close)
         base, saver = (find(self._package, name) for name in ("Callback", "callbacks.ModelCheckpoint"))
         watchers = [
             each
@@ -333,8 +341,17 @@ class Lockstep(CallbackBase):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._in_batch, self._rows = True, rows_in(batch)
 
+    def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
+        self._will_average = not trainer.strategy.is_accumulating
+
+    def overlapping(self, loss: torch.Tensor) -> AbstractContextManager[None]:
+        """Let DDP send gradients during the loss's backward pass. ``on_after_backward`` waits for them."""
+        if not self._will_average or not isinstance(self._averager, DdpAverager):
+            return nullcontext()
+        return self._averager.overlapping(trained_by(self._trainer.optimizers), Graph.of([loss]))
+
     def on_after_backward(self, trainer: Any, module: Any) -> None:
-        self._is_averaged = False
+        self._is_averaged = self._will_average = False
         if not trainer.strategy.is_accumulating:
             self._average()
 
@@ -421,6 +438,14 @@ def _hook(module: Any, name: str, own: Callable[..., Any] | None, *args: Any, **
     result = own(*args, **kwargs) if own else getattr(type(module), name)(module, *args, **kwargs)
     lockstep = _lockstep_of(module)
     return result if lockstep is None else lockstep.after_module_hook(name, result)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _backward(module: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    lockstep = _lockstep_of(module)
+    is_plain = lockstep is not None and not args and kwargs.keys() <= {"retain_graph"}
+    with lockstep.overlapping(loss) if is_plain else nullcontext():
+        type(module).backward(module, loss, *args, **kwargs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -153,7 +153,12 @@ class Replication:
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Average gradients that no ``backward()`` has, such as those that the loop assigned itself."""
-        if self._is_in_backward or threading.get_ident() != self._thread or not self._is_ours(optimizer):
+        if self._is_in_backward and self._is_ours(optimizer):
+            raise RuntimeError(
+                "optimizer.step() was called inside backward(), where gradients have not been averaged over "
+                "ranks yet. Call it after backward()."
+            )
+        if self._is_accumulating or threading.get_ident() != self._thread or not self._is_ours(optimizer):
             return None
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is not None:
