@@ -86,7 +86,7 @@ def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
     """Refuse an optimizer that has a scheduler. The driver calls this if nothing would step one."""
     # ReduceLROnPlateau leaves no trace on the optimizer, so it is found among the objects that refer to that.
     is_attached = internals.has_scheduler(optimizer) or any(
-        "num_bad_epochs" in attributes and attributes.get("optimizer") is optimizer
+        "patience" in attributes and attributes.get("optimizer") is optimizer
         for referrer in gc.get_referrers(optimizer)
         for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
         if type(attributes) is dict

@@ -1,0 +1,175 @@
+"""One rank's part in a PyTorch fit: the epochs, batches and checkpoints that every training loop runs on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from data_loaders.plan import finite_steps
+from horovod_spark_ext.torch import parallel
+from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.gradients import Gradients
+from horovod_spark_ext.torch.inputs import evaluating
+from horovod_spark_ext.torch.metrics import TrainingMonitor
+from horovod_spark_ext.training.data_module import open_feeds
+from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, sent_ahead
+
+
+@contextmanager
+def open_fit(worker: Worker) -> Iterator[Fit]:
+    """Go on from the run's last checkpoint. Every hook is off the networks when the block ends."""
+    checkpoints = Checkpoints(worker)
+    options = checkpoints.fit_state.reader_options
+    with open_feeds(worker.job, options, PetastormDataModule) as (train, val), ExitStack() as undo:
+        for feed in (train,) if val is None else (train, val):
+            feed.deliver = partial(sent_ahead, device=worker.device)
+        yield Fit(worker, checkpoints, train, val, undo)
+
+
+class Fit:
+    """Counts a loop's epochs and steps, checks them for divergence, and checkpoints them.
+
+    It trusts all ranks to make the same calls. ``TrainContext`` checks that for a user's function.
+
+    Attributes:
+        state: Where the fit stands.
+        undo: It closes when the loop has ended.
+        tracked: What checkpoints keep, by name. These objects are equal on all ranks.
+        own: What checkpoints inside an epoch keep of this rank alone, by name.
+        shared: Returns plain data for a checkpoint, which ``checkpoints.saved`` has after a restart.
+        epoch_values: The epoch's loss and metrics over all ranks. The loop fills it before the epoch ends.
+        step: The steps done in this epoch, those before a restart included.
+        total_steps: The steps of the run by the end of this fit, if every epoch is run.
+        is_stopping: Whether this epoch is the last, and trains no further. It must be equal on all ranks.
+    """
+
+    def __init__(
+        self, worker: Worker, checkpoints: Checkpoints, train: Feed, val: Feed | None, undo: ExitStack
+    ) -> None:
+        self.worker, self.checkpoints, self.state = worker, checkpoints, checkpoints.fit_state
+        self.train_feed, self.val_feed, self.undo = train, val, undo
+        self.gradients = Gradients(worker)
+        self.tracked: dict[str, Stateful] = {}
+        self.own: dict[str, Stateful] = {}
+        self.shared: Callable[[], dict[str, Any]] = dict
+        self.epoch_values: dict[str, float] = {}
+        self.step, self.is_stopping = self.state.step, False
+        self.total_steps = _total_steps(self.state)
+        self._monitor = TrainingMonitor(worker, self.state)
+        self._has_equal_buffers = True
+
+    @property
+    def modules(self) -> nn.ModuleList:
+        """The prepared networks and the tracked ones."""
+        found = [*(each.module for each in self.gradients.networks), *self.tracked.values()]
+        return nn.ModuleList({id(each): each for each in found if isinstance(each, nn.Module)}.values())
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether a rank has only a part of some network's weights."""
+        return any(hasattr(each, "to_local") for each in self.gradients.parameters)
+
+    def prepare(
+        self, module: nn.Module, trained: Sequence[torch.Tensor] | None = None, *, is_regular: bool = False
+    ) -> nn.Module:
+        """Make a network train in step on all ranks. The arguments are those of ``parallel.prepare``."""
+        network = parallel.prepare(self.worker, module, trained, is_regular=is_regular)
+        self.undo.callback(network.close)
+        self.gradients.add(network, list(network.module.parameters()) if trained is None else trained)
+        return network.module
+
+    def epochs(self) -> Iterator[int]:
+        """Yield the number of each epoch that is left, from 0. An epoch ends when the next is asked for."""
+        optimizers = [each for each in self.tracked.values() if isinstance(each, Optimizer)]
+        self.undo.enter_context(self._monitor.watching(self.modules, optimizers))
+        if not self.state.step:
+            self.checkpoints.release()
+        while not self.state.is_done:
+            torch.manual_seed(self.state.begin_epoch())
+            self._monitor.begin_epoch()
+            yield self.state.epoch
+            self._end_epoch()
+
+    def train_batches(self) -> Generator[Any]:
+        """Yield the loader's items for the rest of the epoch. A step ends when the next is asked for."""
+        self.resume_epoch()
+        steps = range(self.step, self.state.epoch_steps)
+        self.train_feed.steps = 0 if self.is_stopping else len(steps)
+        for index, item in enumerate(self.train_feed, self.step):
+            self._has_equal_buffers = False
+            try:
+                with self.gradients.batch(index, steps):
+                    yield item
+            finally:  # A loop that breaks has used up the batch too.
+                self.add_loss(None)
+                self.step = index + 1
+            self.state.report_step(self.step, steps.stop, self._monitor.mean)
+            if self.is_stopping and self.gradients.is_update_due:
+                return
+            if self.state.is_checkpoint_due(self.step):
+                self._monitor.check()
+                self.state.advance_to(self.step)
+                self._save()
+
+    def add_loss(self, loss: Any, sample_weights: torch.Tensor | None = None) -> None:
+        """Give the current step's loss to the progress bar and to the check for divergence."""
+        self._monitor.add(self.step + 1, loss, sample_weights)
+
+    def end_training(self) -> None:
+        """Check the steps so far, and give every rank the buffers of rank 0, which the model will have."""
+        self._monitor.check()
+        if not self._has_equal_buffers:
+            broadcast_tensors(self.worker.collectives, self.modules.buffers())
+            self._has_equal_buffers = True
+
+    def val_batches(self) -> Generator[tuple[Any, bool]]:
+        """Yield each item, and whether it is only a filler, in eval mode and without gradients."""
+        if self.val_feed is not None:
+            self.end_training()
+            with evaluating(self.modules), torch.no_grad():
+                for item in self.val_feed:
+                    yield item, self.val_feed.on_filler
+
+    def resume_epoch(self) -> None:
+        """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
+        if self.checkpoints.saved:
+            for name, state in (self.checkpoints.restore_own(self.tracked) or {}).items():
+                self.own[name].load_state_dict(state)
+            self.checkpoints.release()
+
+    def leave_epochs(self) -> None:
+        """End the fit with an epoch that the loop has left early. An empty one is not recorded."""
+        self.is_stopping = True
+        if self.step or self.epoch_values:
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
+        self.checkpoints.release()
+        self.end_training()
+        self.state.end_epoch(self.step, self.epoch_values, stop=self.is_stopping)
+        self.step, self.epoch_values = 0, {}
+        self._save()
+
+    def _save(self) -> None:
+        own = {name: each.state_dict() for name, each in self.own.items()} if self.step else None
+        self.checkpoints.save(self.tracked, self.shared(), own, ends_epoch=not self.step)
+
+
+def _total_steps(state: FitState) -> int:
+    options = state.reader_options
+    left = max(0, (state.last_epoch - state.epoch) * options.train_steps - state.step)
+    if left and options.passes is not None:
+        rows = options.train.num_rows
+        left = min(
+            left, finite_steps(rows, options.passes, options.batch_size, options.size, options.start_row)
+        )
+    return state.steps_trained + left
