@@ -364,21 +364,26 @@ def map_leaves(data: Any, change: Callable[[Path, Any], Any], path: Path = ()) -
     return copy
 
 
-def is_tagged(data: Any) -> bool:
-    """Whether any value in plain data had to be rewritten, so that it differs from the state."""
-    if type(data) in (list, tuple):
-        return any(map(is_tagged, data))
-    return type(data) in (dict, OrderedDict) and (TAG in data or any(map(is_tagged, data.values())))
+def is_tagged(data: Any, tag: str | None = None) -> bool:
+    """Whether any value in plain data had to be rewritten, or with ``tag`` was rewritten as that."""
+    if type(data) in (dict, OrderedDict):
+        return (TAG in data and tag in (None, data[TAG])) or is_tagged(list(data.values()), tag)
+    return type(data) in (list, tuple) and any(is_tagged(each, tag) for each in data)
 
 
 def dumps(value: Any, path: Path) -> bytes:
     """Serialise a state without torch's help. Raises as ``encode``."""
-    return pickle.dumps(encode(value, path, is_leaf=lambda each: False))
+    return pickle.dumps(encode(value, path, is_leaf=lambda each: type(each) is bytes))
 
 
-def loads(data: bytes, like: Any = None) -> Any:
-    """Undo ``dumps``. Raises ``pickle.UnpicklingError`` for a pickle that would run code."""
-    return decode(_PlainUnpickler(io.BytesIO(data)).load(), like)
+def loads(data: bytes, current: Callable[[], Any] = lambda: None) -> Any:
+    """Undo ``dumps``. ``current`` gives ``decode``'s ``like``, and is called only if something was omitted.
+
+    Raises:
+        pickle.UnpicklingError: If ``data`` is a pickle that would run code.
+    """
+    plain = _PlainUnpickler(io.BytesIO(data)).load()
+    return decode(plain, current() if is_tagged(plain, "omitted") else None)
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -19,14 +19,17 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
+from horovod_spark_ext.torch.state_store import RANKS_KEY as RANKS_KEY
+from horovod_spark_ext.torch.stored_tensors import digest_of, is_dense, own_boxes
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
 
-RANKS_KEY = f"{STATE_KEY}_ranks"
-
 # An optimizer lays out its state by these, and cannot go on with a state that was made without them.
 _STATE_LAYOUT = ("amsgrad", "centered", "momentum", "fused", "capturable")
+
+# A smaller buffer is saved for each rank without looking at its values.
+_LARGE_BUFFER_BYTES = 16 << 10
 
 Settings = list[dict[str, Any]]
 
@@ -76,35 +79,62 @@ def check_same_optimizer(own: object, theirs: object, run_id: str) -> None:
 
 
 def gather_rank_states(worker: Worker, module: nn.Module, extras: Any) -> list[bytes]:
-    """Gather what differs between ranks inside an epoch, for a checkpoint that is taken there.
-
-    That is each rank's random state, its buffers (BatchNorm's statistics) and the caller's ``extras``. All
-    ranks must call it.
-    """
-    is_on_gpu = worker.device.type == "cuda"
-    own = {
-        "random": random_state(),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(worker.device) if is_on_gpu else None,
-        "buffers": dict(module.named_buffers()),
-        "metrics": extras,
-    }
-    return worker.collectives.allgather_object(to_bytes(own))
+    return worker.collectives.allgather_object(to_bytes(rank_state(worker, module, extras)))
 
 
 def load_rank_state(worker: Worker, module: nn.Module, states: Sequence[bytes]) -> Any:
-    """Load this rank's entry from ``gather_rank_states``, and return its ``extras``. A new rank has None."""
     if worker.context.rank >= len(states):
         return None
-    own = from_bytes(states[worker.context.rank], worker.device)
+    return restore_rank_state(worker, module, from_bytes(states[worker.context.rank], worker.device))
+
+
+def buffer_digests(module: nn.Module) -> dict[str, bytes]:
+    """Hash a module's large buffers, such as masks and tables, by name."""
+    buffers = ((name, each) for name, each in module.named_buffers() if is_dense(each))
+    return {name: digest_of(own_boxes(each)) for name, each in buffers if each.nbytes >= _LARGE_BUFFER_BYTES}
+
+
+def rank_state(
+    worker: Worker, module: nn.Module, extras: Any, built: Mapping[str, bytes] | None = None
+) -> dict[str, Any]:
+    """Collect what differs between ranks inside an epoch, for a checkpoint that is taken there.
+
+    That is this rank's random state, its buffers (BatchNorm's statistics) and the caller's ``extras``. All
+    ranks must call it. A large buffer is left out if the module's ``state_dict`` gives it to every rank, or
+    if it is still as in ``built``, the ``buffer_digests`` of the module when it was new.
+    """
+    digests = buffer_digests(module)
+    shares, saved = (
+        worker.collectives.allgather_object(digests),
+        module.state_dict().keys() if digests else (),
+    )
+
+    def is_known(name: str) -> bool:
+        sources = shares if name in saved else [built or {}]
+        return name in digests and all(each.get(name) == digests[name] for each in sources)
+
+    is_on_gpu = worker.device.type == "cuda"
+    return {
+        "random": random_state(),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(worker.device) if is_on_gpu else None,
+        "buffers": {name: each for name, each in module.named_buffers() if not is_known(name)},
+        "metrics": extras,
+    }
+
+
+def restore_rank_state(worker: Worker, module: nn.Module, own: Mapping[str, Any] | None) -> Any:
+    """Apply what ``rank_state`` returned, and return its ``extras``. A new rank has None of either."""
+    if own is None:
+        return None
     set_random_state(own["random"])
     torch.set_rng_state(own["torch"].cpu())
     if worker.device.type == "cuda" and own["cuda"] is not None:
         torch.cuda.set_rng_state(own["cuda"].cpu(), worker.device)
     with torch.no_grad():
         for name, buffer in module.named_buffers():
-            if name in own["buffers"] and buffer.shape == own["buffers"][name].shape:
-                buffer.copy_(own["buffers"][name])
+            if torch.is_tensor(saved := own["buffers"].get(name)) and buffer.shape == saved.shape:
+                buffer.copy_(saved)
     return own["metrics"]
 
 

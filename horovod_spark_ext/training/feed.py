@@ -33,6 +33,8 @@ from data_loaders import (
 )
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
 from data_loaders.reading.resampling import CheckedLoader
+from data_loaders.user_warnings import warn
+from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime import progress
 from horovod_spark_ext.runtime.timing import spending
 
@@ -172,7 +174,7 @@ class LoaderPosition:
     Attributes:
         batch: The batches before this position, counted over the whole run.
         reader: The reader's ``state_dict()``. None for a reader that starts where it was opened.
-        loader: The loader's ``state_dict()``, pickled, as text. None for a loader that starts as it is built.
+        loader: The loader's ``state_dict()``, encoded as text. None for a loader that starts as it is built.
     """
 
     batch: int
@@ -193,6 +195,7 @@ class Cursor:
         seed: The run's seed and the rank, for the draws of the user's code. None if there is no such code.
         is_saved: Whether a checkpoint is expected after a batch. A ``state_dict`` is copied only then.
         is_direct: Whether each of the loader's batches is known to make one step.
+        is_pickled: Whether the loader's state in ``origin`` is any pickle, as up to format version 4.
     """
 
     def __init__(
@@ -203,9 +206,11 @@ class Cursor:
         is_saved: Callable[[int], bool],
         *,
         is_direct: bool,
+        is_pickled: bool = False,
     ) -> None:
         self._next_batch, self._seed, self._is_saved, self._is_direct = next_batch, seed, is_saved, is_direct
         self._reader: Any = None
+        self._is_pickled, self._is_storable = is_pickled, True
         self._start(origin)
 
     def _start(self, origin: LoaderPosition) -> None:
@@ -297,8 +302,23 @@ class Cursor:
 
     def _restore(self, loader: Any) -> None:
         self._loader = loader
-        if self._origin.loader is not None and has_state_dict(loader):
-            loader.load_state_dict(pickle.loads(base64.b64decode(self._origin.loader)))
+        if self._origin.loader is None or not has_state_dict(loader):
+            return
+        data = base64.b64decode(self._origin.loader)
+        state = pickle.loads(data) if self._is_pickled else plain_data.loads(data, loader.state_dict)
+        if self._is_pickled:  # The origin may go into later checkpoints.
+            self._origin = self._snapshot = replace(self._origin, loader=self._encoded(state))
+            self._is_pickled = False
+        loader.load_state_dict(state)
+
+    def _encoded(self, state: Any) -> str | None:
+        try:
+            return base64.b64encode(plain_data.dumps(state, (type(self._loader).__name__,))).decode()
+        except plain_data.UnstorableError as error:
+            if self._is_storable:
+                warn(f"{error} Until then, a resumed fit reads its batches again to find the loader's place.")
+            self._is_storable = False
+            return None
 
     def _hook(self, loader: Any) -> None:
         """Wrap the two methods that ``BaseDataLoader`` documents for its subclasses to override."""
@@ -333,7 +353,7 @@ class Cursor:
             if read != self._made - self._origin.batch:
                 self._first_uneven = min(self._first_uneven, self._made)
         if with_state and has_state_dict(self._loader) and self._is_saved(self._made):
-            state = base64.b64encode(pickle.dumps(self._loader.state_dict())).decode()
+            state = self._encoded(self._loader.state_dict())
         self._positions.append(LoaderPosition(self._made, reader, state))
 
     def _forget_before(self, batch: int) -> None:

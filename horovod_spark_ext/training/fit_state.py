@@ -228,7 +228,8 @@ class FitState(_Progress):
         hooks = (getattr(job.data_module, name, None) for name in ("train_data", "train_dataloader"))
         is_direct = all(hook is None or hook.__module__.startswith("horovod_spark_ext.") for hook in hooks)
         seed = (job.run.seed, self._collectives.rank) if job.has_custom_batches else None
-        return Cursor(origin, self.steps_trained, seed, is_saved, is_direct=is_direct)
+        is_old = job.run.resumes_old_format
+        return Cursor(origin, self.steps_trained, seed, is_saved, is_direct=is_direct, is_pickled=is_old)
 
     def renew_loader(self) -> None:
         """Note that this epoch's batches come from a new loader, with readers of its own."""
