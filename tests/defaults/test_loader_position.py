@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -122,6 +123,18 @@ def assert_resumes_exactly(framework, params, path, store, monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_an_interrupted_fit_ends_with_the_same_bits_under_any_loader(case, path, store, monkeypatch):
     assert_resumes_exactly(Torch(), CASES[case], path, store, monkeypatch)
+
+
+def test_a_loader_whose_state_would_run_code_finds_its_place_by_reading_again(path, store, monkeypatch):
+    class Framed(Selecting):
+        def state_dict(self):
+            return {"held": self.held, "frame": pd.DataFrame({"a": [1]})}
+
+        def load_state_dict(self, state):
+            self.held = state["held"]
+
+    with pytest.warns(UserWarning, match=r"'Framed'\['frame'\] holds a pandas.*reads its batches again"):
+        assert_resumes_exactly(Torch(), {"data_loader_class": Framed}, path, store, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,8 @@ def test_the_cursor_leaves_the_rows_that_ranks_keep_back_for_a_finite_streams_la
     reader_options = ReaderOptions(train=train, val=None, batch_size=4, train_steps=9, passes=1)
     job = SimpleNamespace(
         reader_options=reader_options,
-        run=SimpleNamespace(fit_number=1, run_id="run"),
+        run=SimpleNamespace(fit_number=1, run_id="run", row_samples=()),
+        early_stopping=None,
         lr_scale=1,
         epochs=1,
         verbose=0,
