@@ -43,6 +43,11 @@ def test_a_resumed_run_draws_the_same_dropout_and_leaves_the_drivers_generator_a
     assert report["generator kept"]
 
 
+def test_a_fit_at_a_given_rate_stops_early_and_returns_its_best_epoch(report):
+    assert report["best epoch, and epochs"] == [0, 3]
+    assert report["from the best epoch"] < 1e-5
+
+
 def test_a_fit_interrupted_at_every_step_equals_the_undisturbed_one_bit_for_bit(report):
     whole, resumed = report["whole and resumed"]
     assert resumed == whole

@@ -71,6 +71,12 @@ def main(folder):
     report["resumed from whole"] = distance(halves[1], fit(*paths, epochs=4, **noisy).getModel())
     report["generator kept"] = torch.equal(state, torch.get_rng_state())
 
+    rule = {"monitor": "loss", "mode": "max", "patience": 2, "learning_rate": 0.05}
+    stopped = fit(*paths, model=network(), batch_size=16, epochs=9, **rule, **arguments(1.0))
+    first = train_alone(network(), train["x"], train["y"], 1, **arguments(0.05))
+    report["best epoch, and epochs"] = [stopped.getBestEpoch(), len(stopped.getEpochMetrics())]
+    report["from the best epoch"] = distance(stopped.getModel(), first)
+
     fits = resuming.whole_and_resumed(fit, resuming.eventful, range(1, 2 * resuming.STEPS))
     report["whole and resumed"] = [resuming.everything(each) for each in fits]
     report["precision"] = {dtype: precision.observe(fit, dtype) for dtype in precision.DTYPES}
