@@ -190,7 +190,7 @@ def test_a_fit_whose_batches_are_sent_ahead_trains_and_validates_on_the_same_row
         return framework.weights(model.getModel()).tolist(), model.getEpochMetrics()
 
     expected = fit()
-    for module in ("torch.trainer", "lightning.datamodule"):
+    for module in ("torch.fit", "lightning.datamodule"):
         monkeypatch.setattr(
             f"horovod_spark_ext.{module}.sent_ahead",
             lambda batches, device: torch_worker.sent_ahead(batches, torch.device("cuda", 1)),
@@ -215,11 +215,11 @@ def test_a_module_that_kept_a_tensor_on_a_workers_gpu_opens_on_a_driver_with_non
     module = torch.nn.Linear(1, 1)
     module.mask = torch.tensor([1.0, 0.0])
     with monkeypatch.context() as patch:
-        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
+        patch.setattr(torch.Tensor, "device", torch.device("cuda:1"), raising=False)
         bundle = Bundle.of({"model": module})
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
-    assert b"cuda:1" in bundle.objects
+    assert b"cuda:1" in bundle.files["objects"].read()
     assert bundle.open()["model"].mask.tolist() == [1, 0]
 
 

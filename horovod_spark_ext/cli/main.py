@@ -15,7 +15,7 @@ from data_loaders.storage import urls
 from horovod_spark_ext.cli import check
 from horovod_spark_ext.cli.probes import FRAMEWORKS
 from horovod_spark_ext.launch.backend import SparkBackend
-from horovod_spark_ext.runs import inventory
+from horovod_spark_ext.runs import inventory, model_files
 from horovod_spark_ext.runs.inventory import StoredRun
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.catalog import CachedDataset
@@ -210,8 +210,10 @@ def _delete(
 
     for run in (each for each in runs if is_due(each.run_id, each.last_used)):
         _, others = inventory.files_of(store, run.run_id)
-        is_free = run.state != "running" and (dry_run or inventory.delete_run(store, run.run_id))
-        settle("run", run.run_id, run.size_bytes, None if is_free else "a fit is using it")
+        user = "a live model" if model_files.is_in_use(store, run.run_id) else None
+        user = user or ("a fit" if run.state == "running" else None)
+        is_free = user is None and (dry_run or inventory.delete_run(store, run.run_id))
+        settle("run", run.run_id, run.size_bytes, None if is_free else f"{user or 'a fit'} is using it")
         if is_free and others:
             more = f" and {len(others) - 1:,} more" if others[1:] else ""
             print(f"  Kept what no fit is known to have written: {_text(others[0])}{more}")

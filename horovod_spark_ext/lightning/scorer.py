@@ -46,7 +46,7 @@ class HookedScorer(TorchScorer):
 
     @cached_property
     def module(self) -> Any:
-        module = self._bundle.open()["model"].to(self._device).eval()
+        module = self._open()
         module.trainer = idle_trainer(module)
         module.trainer.strategy.connect(module)
         module.trainer.state.fn, module.trainer.predicting = "predict", True

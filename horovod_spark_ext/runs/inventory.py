@@ -10,6 +10,7 @@ from urllib.parse import unquote
 
 from data_loaders.storage import files, urls
 from data_loaders.storage.retries import retried
+from horovod_spark_ext.runs import model_files
 from horovod_spark_ext.runs.parts import PART
 from horovod_spark_ext.runs.record import HISTORY, NUMBERED, newest_first, read_record
 from horovod_spark_ext.stores import access, leases, written
@@ -94,11 +95,13 @@ def latest_log(store: Store, run_id: str) -> list[str]:
 
 
 def delete_run(store: Store, run_id: str) -> bool:
-    """Delete the files that fits wrote. Returns False, and deletes nothing, if a fit holds the run's lock."""
+    """Delete the files that fits wrote. Returns False, and deletes nothing, if a fit or a model uses them."""
     folder = store.get_run_path(run_id)
     fs, path = access.locate(store, folder)
     try:
         with leases.run_lock(store, run_id):
+            if model_files.is_in_use(store, run_id):
+                return False
             # The record and the marks go last, so that a run that is half deleted can be deleted again.
             own, _ = files_of(store, run_id)
             files.delete_own(fs, path, lambda name: name in own and not _BOOKKEEPING.fullmatch(name))
@@ -116,7 +119,8 @@ def files_of(store: Store, run_id: str) -> tuple[dict[str, int], list[str]]:
     sizes = {name: entry["size"] or 0 for name, entry in entries.items() if entry["type"] != "directory"}
     # The names of a file with several links share its size.
     sizes = {name: size // (entries[name].get("nlink") or 1) for name, size in sizes.items()}
-    patterns = [_BOOKKEEPING, _UNMARKED] + ([] if written.marks_all(sizes) else [_DEFAULT_NAMES])
+    patterns = [_BOOKKEEPING, _UNMARKED, model_files.MODEL_FILE]
+    patterns += [] if written.marks_all(sizes) else [_DEFAULT_NAMES]
     own = {
         name: size
         for name, size in sizes.items()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import gc
 import hashlib
 import math
@@ -10,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -18,14 +21,18 @@ from numpy.typing import NDArray
 
 from data_loaders import Transformation
 from data_loaders.decode.rows import row_count
+from horovod_spark_ext.runs.blobs import Blob, StoredBlob
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.scoring.host_copies import on_this_host
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.shapes import Shape, batch_shape
 
 Array = NDArray[Any]
 T = TypeVar("T")
 
+# A session keeps its files until it ends, so a small network is better off in the plan.
+_SMALL_BYTES = 8 << 20
 # A pipeline may score with a few models in turn, and a tuner goes through many.
 _KEPT_PER_PROCESS = 4
 _loaded: OrderedDict[tuple[str, tuple[str, ...] | None], Scorer] = OrderedDict()
@@ -40,6 +47,9 @@ class Scorer(ABC):
     # Before the first call, a task sets this to make the scorer use the GPU that falls to that context.
     gpu_of: WorkerContext | None = None
     features: Sequence[str]  # In the order of the network's inputs.
+    files: Mapping[str, Blob] = {}  # The network, if it travels beside the scorer's pickle.
+    # Whether zeros stand in for the weights in large files. Such a scorer shows shapes, and not values.
+    is_hollow = False
 
     @abstractmethod
     def __call__(self, batch: Mapping[str, Array]) -> Sequence[Array]:
@@ -87,29 +97,49 @@ class PackedScorer:
     data: bytes = field(repr=False)  # Empty if Spark hands it to each executor as a file.
     takes_other_columns: bool
     use_gpu: bool
+    files: Mapping[str, Blob]
+    is_hollow: bool  # Whether its copies are, because the driver must not read the weights.
 
     @classmethod
     def of(cls, scorer: Scorer, *, use_gpu: bool = False) -> PackedScorer:
-        data = pickling.dump_payload(scorer)
-        return cls(hashlib.sha256(data).hexdigest(), data, scorer.takes_other_columns, use_gpu)
+        bare = copy.copy(scorer)
+        bare.files = {}
+        data = pickling.dump_payload(bare)
+        digest = hashlib.sha256(data).hexdigest()
+        return cls(digest, data, scorer.takes_other_columns, use_gpu, scorer.files, scorer.is_hollow)
 
-    def copy(self) -> Scorer:
+    @property
+    def is_large(self) -> bool:
+        """Whether the network is better sent as files than in a message."""
+        return len(self.data) + sum(each.size for each in self.files.values()) > _SMALL_BYTES
+
+    @cached_property
+    def _files_key(self) -> str:
+        listing = sorted((name, each.sha256) for name, each in self.files.items())
+        return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+    def copy(self, *, is_hollow: bool | None = None) -> Scorer:
         """Unpickle a new scorer, which uses the CPU."""
-        return cast(Scorer, pickling.load_payload(self.data) if self.data else load_sent(self.digest))
+        scorer = cast(Scorer, pickling.load_payload(self.data) if self.data else load_sent(self.digest))
+        scorer.files, scorer.is_hollow = self.files, self.is_hollow if is_hollow is None else is_hollow
+        return scorer
 
     def shared(self) -> Scorer:
         """Return this process's scorer, for use in a Spark task."""
         context = _context_of_task() if self.use_gpu else None
         # Spark reuses a Python process for tasks that have other GPUs.
-        key = self.digest, None if context is None else context.gpus
+        key = self.digest + self._files_key, None if context is None else context.gpus
         with _loading:
             if key not in _loaded:
                 if len(_loaded) == _KEPT_PER_PROCESS:
                     _loaded.popitem(last=False)
                     gc.unfreeze()
                     gc.collect()
-                _loaded[key] = self.copy()
-                _loaded[key].gpu_of = context
+                scorer = self.copy(is_hollow=False)
+                scorer.gpu_of = context
+                if any(isinstance(each, StoredBlob) for each in self.files.values()):
+                    scorer.files = on_this_host(self.files, self._files_key)
+                _loaded[key] = scorer
                 # pyspark collects garbage after every task, which takes long over a framework's objects.
                 gc.freeze()
             _loaded.move_to_end(key)
@@ -117,12 +147,21 @@ class PackedScorer:
 
 
 def sizes_on_worker(packed: PackedScorer, batch: Mapping[str, Array], job: Job) -> Outcome | None:
-    """Take a trainer's place in a launch, and return the outputs' sizes as rank 0 finds them on its GPU."""
+    """Take a trainer's place in a launch, and return the outputs' sizes as rank 0 finds them."""
     if (context := worker_context.current()).rank != 0:
         return None
-    scorer = packed.copy()
-    scorer.gpu_of = context
-    return Outcome(scorer.output_sizes(batch), None)
+
+    def measure(gpu_of: WorkerContext | None, *, is_hollow: bool) -> Outcome:
+        scorer = packed.copy(is_hollow=is_hollow)
+        scorer.gpu_of = gpu_of
+        return Outcome(scorer.output_sizes(batch), None)
+
+    gpu_of = context if job.use_gpu else None
+    # A network that was sharded may be too large for one GPU, and any network may refuse weights of zero.
+    for each in (gpu_of, None) if packed.is_hollow else ():
+        with contextlib.suppress(Exception):
+            return measure(each, is_hollow=True)
+    return measure(gpu_of, is_hollow=False)
 
 
 def sent_name(digest: str) -> str:
@@ -130,11 +169,23 @@ def sent_name(digest: str) -> str:
     return f"horovod-spark-ext-{digest}.model"
 
 
-def load_sent(digest: str) -> Any:
-    """Unpickle that file, in a Spark task."""
+def sent_path(digest: str) -> Path:
+    """Locate that file, in a Spark task or a classic driver."""
     from pyspark import SparkFiles  # A client may be installed without it.
 
-    return pickling.load_payload(Path(SparkFiles.get(sent_name(digest))).read_bytes())
+    return Path(SparkFiles.get(sent_name(digest)))
+
+
+def load_sent(digest: str) -> Any:
+    """Unpickle that file, in a Spark task."""
+    return pickling.load_payload(sent_path(digest).read_bytes())
+
+
+class SentBlob(Blob):
+    """A file that Spark has handed to each executor."""
+
+    def as_file(self) -> contextlib.AbstractContextManager[Path]:
+        return contextlib.nullcontext(sent_path(self.sha256))
 
 
 def carried(value: T) -> T:

@@ -52,6 +52,7 @@ from horovod_spark_ext.training.shapes import check_count
 M = TypeVar("M", bound=HorovodModel)
 T = TypeVar("T")
 
+_NEEDED = ("model", "feature_cols", "label_cols")
 _FOR_VALIDATION = (
     "val_batch_size",
     "validation_steps_per_epoch",
@@ -110,6 +111,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "feature_cols": repr(list(self.getFeatureCols())),
             "label_cols": repr(list(self.getLabelCols())),
         }
+
+    def _builds_network(self) -> bool:
+        """Whether the workers build the network, so that the driver has none."""
+        return False
 
     def _keeps_checkpoints(self) -> bool:
         """Whether the user's callbacks keep files in the run that the fitted model does not hold."""
@@ -391,8 +396,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
     def _check_shared_params(self) -> None:
         """Raise for the mistakes that are the same in every framework, and in an evaluation too."""
-        for name in ("model", "feature_cols", "label_cols"):
-            value = self.getOrDefault(name)
+        for name in ("feature_cols", "label_cols") if self._builds_network() else _NEEDED:
+            value = self._given(name).get(name)
             if value is None or (isinstance(value, list) and not value):
                 raise ValueError(f"{title_of(type(self))} needs {name}, and it is not set.")
         if self.getBackend() is not None and self.getNumProc() is not None:
@@ -545,6 +550,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             collective=self._collective(),
             train_url=data.train_url,
             val_url=data.val_url,
+            builds_network=self._builds_network(),
             averages_sums=run.version_2_workers is not None,
             batches_per_step=batch_size * workers // self.getBatchSize(),
             by_position=run.version_2_workers is not None,

@@ -185,14 +185,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         if self._in_validation("loaded_by"):
             self._untried = ProcessLocal(job=job)
         if sample is not None:
-            packed = PackedScorer.of(self._scorer())
-
-            def on_gpu() -> Any:
-                return launch(partial(sizes_on_worker, packed, sample)).trained
-
             self._set(
                 _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
-                _output_sizes=_output_sizes(packed.copy(), sample, on_gpu if job.use_gpu else None),
+                _output_sizes=_measured_sizes(PackedScorer.of(self._scorer()), sample, launch, job.use_gpu),
             )
 
     def _saved_values(self) -> dict[str, Any]:
@@ -300,7 +295,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         """Raise unless the model and the frame are fit for ``transform``."""
         if not hasattr(df, "sparkSession"):
             raise TypeError(f"transform takes a Spark DataFrame, but got {type(df).__name__}.")
-        needed = {"model": self.getModel(), "feature_columns": self.getFeatureColumns() or None}
+        needed = {"model": self.isSet("model") or None, "feature_columns": self.getFeatureColumns() or None}
         needed["label_columns"] = self.getOutputCols() or None
         if missing := [name for name, value in needed.items() if value is None]:
             raise ValueError(f"{title_of(type(self))} needs {' and '.join(missing)} to transform a frame.")
@@ -377,6 +372,24 @@ class HorovodModel(ModelParams, Saveable, Model):
             or (field.metadata or {}).get("ml_attr", {}).get("num_attrs")
         )
         return (size,) if size else None
+
+
+def _measured_sizes(
+    packed: PackedScorer, batch: Mapping[str, Array], launch: Callable[[Trainer], Outcome], use_gpu: bool
+) -> list[int] | None:
+    """Count each output's values a row at the end of a fit, at the least cost to the driver's memory."""
+
+    def on_worker() -> Any:
+        return launch(partial(sizes_on_worker, packed, batch)).trained
+
+    if packed.is_large and packed.is_hollow:  # Even its activations and its imports may be too much.
+        try:
+            return list(on_worker())
+        except Exception:  # It must not cost the trained model.
+            logger.debug("The size of the network's outputs is unknown.", exc_info=True)
+            return None
+    sizes = _output_sizes(packed.copy(is_hollow=True), batch) if packed.is_large and packed.files else None
+    return sizes or _output_sizes(packed.copy(), batch, on_worker if use_gpu else None)
 
 
 def _output_sizes(

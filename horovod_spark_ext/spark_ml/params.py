@@ -476,10 +476,10 @@ class ModelParams(ColumnParams):
         if unknown := [name for name in params if name not in _FOR_EVALUATE]:
             raise TypeError(f"evaluate has no parameter {unknown[0]!r}. It takes {', '.join(_FOR_EVALUATE)}.")
         own = {"model": "model", "feature_cols": "feature_columns", "label_cols": "label_columns"}
-        if missing := [name for name in own.values() if self.getOrDefault(name) is None]:
+        if missing := [name for name in own.values() if not self.isSet(name)]:
             raise ValueError(f"{title_of(type(self))} needs {' and '.join(missing)} to evaluate a frame.")
         own |= {name: name for name in options_of(ColumnParams) if self.isSet(name)}
-        values = {name: self.getOrDefault(source) for name, source in own.items()}
+        values = {name: self._given(source)[source] for name, source in own.items()}
         values |= {**(self.getOrDefault("_validation") or {}), **surroundings, "shuffle": False}
         if params.keys() & _WORKERS:
             values |= dict.fromkeys((*_WORKERS, "min_num_proc"))

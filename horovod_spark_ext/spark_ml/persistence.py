@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import platform
+import re
 import reprlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -16,6 +16,7 @@ from pyspark.sql import SparkSession
 from typing_extensions import Self
 
 from horovod_spark_ext import internals
+from horovod_spark_ext.runs.blobs import Blob, LocalFolder, MemoryBlob
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.spark_ml import horovod_saves
 from horovod_spark_ext.spark_ml.declaration import Declared, title_of
@@ -25,7 +26,8 @@ from horovod_spark_ext.stored_paths import MOVED
 # Version 2 added the model's `_validation`.
 # Version 3 changed the default of `raw_outputs`, matches inputs by name, and records what they held.
 # Version 4 gave each chunk its file's digest, and moved tensors that have attributes into the weights.
-FORMAT_VERSION = 4
+# Version 5 has the tensors of PyTorch and Lightning in safetensors files.
+FORMAT_VERSION = 5
 OBJECTS = "objects"
 # These parameters belong to one cluster and may hold credentials, so they are neither saved nor tracked.
 CONFIDENTIAL = ("store", "backend", "backend_env")
@@ -33,6 +35,7 @@ CONFIDENTIAL = ("store", "backend", "backend_env")
 _KEY = "horovod_spark_ext"
 # The pickled name by which cloudpickle asks for the class of a code object.
 _CODE = b"\x8c\x08CodeType"
+_TENSOR_FILE = re.compile(r"(weights|tensors|optimizer)(-\d+)?")
 _MAX_JSON_CHARACTERS = 20_000
 
 
@@ -40,13 +43,18 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     """Plain parameters go in Spark's metadata, and the rest in files of their own."""
 
     @abstractmethod
-    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
+    def _pack(self, objects: dict[str, Any]) -> Mapping[str, bytes | Blob]:
         """The parameters that JSON cannot hold, by name, as the contents of files."""
 
     @classmethod
     @abstractmethod
     def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
         """Undo ``_pack``."""
+
+    @classmethod
+    def _unpack_files(cls, files: Mapping[str, Blob], version: int) -> dict[str, Any]:
+        """The same from local files, which a framework need not read whole or at once."""
+        return cls._unpack({name: blob.read() for name, blob in files.items()})
 
     def _saved_values(self) -> dict[str, Any]:
         return self._given(*(param.name for param in self.params if param.name not in CONFIDENTIAL))
@@ -81,12 +89,14 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     def _save(self, path: str, spark: SparkSession, overwrite: bool) -> None:
         values = self._saved_values()
         plain = {name: value for name, value in values.items() if _is_plain(value)}
-        files = self._pack({name: values[name] for name in values if name not in plain})
-        digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        packed = self._pack({name: values[name] for name in values if name not in plain})
+        files = {
+            name: each if isinstance(each, Blob) else MemoryBlob.of(each) for name, each in packed.items()
+        }
+        digests = {name: blob.sha256 for name, blob in files.items()}
         ours = {"format_version": FORMAT_VERSION, "python": platform.python_version(), "files": digests}
         metadata = internals.ml_metadata(self, spark, {_KEY: ours}, plain)
-        contents = {name: (data, digests[name]) for name, data in files.items()}
-        SavedFolder.at(spark, path).save(contents, metadata, overwrite=overwrite)
+        SavedFolder.at(spark, path).save(files, metadata, overwrite=overwrite)
 
     @classmethod
     def _load(cls, path: str, spark: SparkSession) -> Self:
@@ -103,10 +113,11 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         # A user's subclass may have been saved from a script, under a name that means nothing here.
         if saved.startswith(f"{_KEY}.") and f"{MOVED.get(module, module)}.{name}" not in known:
             raise ValueError(f"{path} holds a {saved}, and {title_of(cls)}.load cannot read that.")
-        files = {name: folder.read(name, digest) for name, digest in ours["files"].items()}
+        local = LocalFolder()
+        files = {name: folder.read(name, digest, local) for name, digest in ours["files"].items()}
         _refuse_foreign_bytecode(path, ours["python"], files)
         try:
-            objects = cls._unpack(files)
+            objects = cls._unpack_files(files, ours["format_version"])
         except Exception as error:
             raise RuntimeError(
                 f"The objects saved at {path} could not be rebuilt: {reprlib.repr(error)}. A class from a "
@@ -137,10 +148,11 @@ class _Reader(MLReader[Any]):
         return self._load(os.fspath(path), self.sparkSession)
 
 
-def _refuse_foreign_bytecode(path: str, python: str, files: Mapping[str, bytes]) -> None:
+def _refuse_foreign_bytecode(path: str, python: str, files: Mapping[str, Blob]) -> None:
     """From 3.11 on, Python unpickles another version's bytecode without an error, and may crash on it."""
     own = platform.python_version()
-    if python.split(".")[:2] != own.split(".")[:2] and any(_CODE in data for data in files.values()):
+    pickles = (blob.read() for name, blob in files.items() if not _TENSOR_FILE.fullmatch(name))
+    if python.split(".")[:2] != own.split(".")[:2] and any(_CODE in data for data in pickles):
         raise RuntimeError(
             f"The objects saved at {path} hold code from a script or notebook, which needs the Python that "
             f"saved it ({python}; this is {own}). Load them there, and carry the weights over."

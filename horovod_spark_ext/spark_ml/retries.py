@@ -18,6 +18,7 @@ from horovod_spark_ext.launch.driver import run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.spark.slots import Cluster, fit_session
 from horovod_spark_ext.launch.spec import options_of
+from horovod_spark_ext.runs import model_files
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
@@ -157,7 +158,7 @@ class Attempts:
         access.make_root(store, folder)
         spec = self._options.spec(Channel(folder, store.storage_options), self.workers, self._env)
         try:
-            with bound(fit_session, self._spark):
+            with bound(fit_session, self._spark), model_files.sending(store, job.run.run_id):
                 results = run_workers(self.backend, partial(run_trainer, trainer, job), spec, on_report)
         finally:
             on_report(Report())  # An empty report takes the bar away.

@@ -6,17 +6,15 @@ heap may be smaller than the network. A bucket for which Spark has no connector 
 
 from __future__ import annotations
 
-import hashlib
 import json
 import posixpath
 import re
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
@@ -26,7 +24,7 @@ from pyspark.ml.util import DefaultParamsReader
 
 from data_loaders.storage import files, urls
 from horovod_spark_ext import extras, internals
-from horovod_spark_ext.stores import scratch
+from horovod_spark_ext.runs.blobs import Blob, Folder, temporary_path
 
 _METADATA = "metadata"
 _PLAIN_TEXT = re.compile(r"part-[\w-]+(\.txt)?")
@@ -48,7 +46,7 @@ _SAVED_FILE = re.compile(
 
 # The folders of our stages, and of Spark's own stages, Pipelines and tuners.
 _SAVED_FOLDER = re.compile(
-    r"metadata|objects|weights|model\.keras|custom_objects|_temporary"
+    r"metadata|objects|params|(weights|tensors|optimizer)(-\d+)?|model\.keras|custom_objects|_temporary"
     r"|data|treesMetadata|stages|estimator|evaluator|bestModel|subModels|epm_.+"
 )
 
@@ -73,8 +71,8 @@ class SavedFolder(ABC):
                 raise
         return _FsspecFolder(spark, path)
 
-    def save(self, contents: Mapping[str, tuple[bytes, str]], metadata: str, *, overwrite: bool) -> None:
-        """Write each file's bytes, which come with their SHA-256. A failure leaves what was there before."""
+    def save(self, contents: Mapping[str, Blob], metadata: str, *, overwrite: bool) -> None:
+        """Write each file, a part at a time. A failure leaves what was there before."""
         is_taken = self.is_taken()
         if is_taken and not overwrite:
             raise FileExistsError(
@@ -84,9 +82,10 @@ class SavedFolder(ABC):
         earlier = self.files_in("") if is_taken else None
         self._check_replaceable(earlier or [], contents)
         with self._replacing(earlier, [_METADATA, *contents]) as folder:
-            for name, (data, digest) in contents.items():
-                for part in _parts(data, digest):
-                    folder.add_part(name, part)
+            for name, blob in contents.items():
+                with blob.as_file() as file:
+                    for part in _parts(file, blob):
+                        folder.add_part(name, part)
             # The metadata comes last, so that a save that was cut off does not load.
             folder.add_text(_METADATA, metadata)
 
@@ -101,24 +100,34 @@ class SavedFolder(ABC):
         # Spark undoes a compression that its settings have applied, or says what is missing.
         return DefaultParamsReader.loadMetadata(self._path, internals.ml_context(self._spark))
 
-    def read(self, name: str, digest: str) -> bytes:
-        """Return the bytes of the file that has this SHA-256."""
-        chunks: defaultdict[str | None, dict[int, bytes]] = defaultdict(dict)
-        for part in self.files_in(name):
-            if not part.startswith("part-"):
-                continue
-            content = self.fetch(f"{name}/{part}")
-            with suppress(pa.ArrowException, OSError):  # The digest shows whether a damaged part was needed.
-                for row in pq.ParquetFile(pa.BufferReader(content)).read().to_pylist():
-                    chunks[row.get("sha256")][row["start"]] = row["data"]
-        # An overwrite that was cut off has left parts of another save. Before version 4, none had a digest.
-        wanted = chunks[digest] or chunks[None]
-        data = b"".join(wanted[start] for start in sorted(wanted))
-        if hashlib.sha256(data).hexdigest() != digest:
+    def read(self, name: str, digest: str, target: Folder) -> Blob:
+        """Copy the file that has this SHA-256 to ``target``, a part at a time."""
+
+        def write(path: Path) -> None:
+            with path.open("wb") as file:
+                # An overwrite that was cut off has left parts of another save. Before version 4, none had a
+                # digest.
+                if not self._copy_chunks(name, digest, file):
+                    self._copy_chunks(name, None, file)
+
+        if (blob := target.add(name, write)).sha256 != digest:
             raise ValueError(
                 f"{urls.redact(self._path)}/{name} is not as it was saved: parts are missing or changed."
             )
-        return data
+        return blob
+
+    def _copy_chunks(self, name: str, digest: str | None, file: BinaryIO) -> bool:
+        """Write the chunks that have this digest at their places, and tell whether there were any."""
+        is_found = False
+        for part in (each for each in self.files_in(name) if each.startswith("part-")):
+            content, rows = self.fetch(f"{name}/{part}"), []
+            with suppress(pa.ArrowException, OSError):  # The digest shows whether a damaged part was needed.
+                rows = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist()
+            for row in (each for each in rows if each.get("sha256") == digest):
+                file.seek(row["start"])
+                file.write(row["data"])
+                is_found = True
+        return is_found
 
     def _check_replaceable(self, names: Collection[str], own_folders: Collection[str]) -> None:
         """Raise unless these files are a saved stage, or what is left of a save that was cut off."""
@@ -181,24 +190,25 @@ class SavedFolder(ABC):
         """Delete a file, or a folder with all that it holds."""
 
 
-def _parts(data: bytes, digest: str) -> Iterator[pa.Table]:
-    end = max(len(data), 1)
-    for first in range(0, end, _PART_BYTES):
-        starts = range(first, min(first + _PART_BYTES, end), _CHUNK_BYTES)
-        chunks = [data[start : start + _CHUNK_BYTES] for start in starts]
-        yield pa.table([starts, chunks, [digest] * len(starts)], schema=_SCHEMA)
+def _parts(path: Path, blob: Blob) -> Iterator[pa.Table]:
+    end = max(blob.size, 1)
+    with path.open("rb") as file:
+        for first in range(0, end, _PART_BYTES):
+            starts = range(first, min(first + _PART_BYTES, end), _CHUNK_BYTES)
+            chunks = [file.read(_CHUNK_BYTES) for _ in starts]
+            yield pa.table([starts, chunks, [blob.sha256] * len(starts)], schema=_SCHEMA)
 
 
 class _UploadedFolder(SavedFolder):
     """A folder to which this host sends each part, as a temporary file."""
 
     def add_part(self, folder: str, part: pa.Table) -> None:
-        with _temporary_file() as file:
+        with temporary_path() as file:
             pq.write_table(part, file, compression="none", use_dictionary=False, write_statistics=False)
             self._upload(file, f"{folder}/part-{uuid.uuid4()}.parquet")
 
     def add_text(self, folder: str, line: str) -> None:
-        with _temporary_file() as file:
+        with temporary_path() as file:
             file.write_text(f"{line}\n", encoding="utf-8")
             self._upload(file, f"{folder}/part-{uuid.uuid4()}.txt")
 
@@ -257,7 +267,7 @@ class _HadoopFolder(_UploadedFolder):
         return names
 
     def fetch(self, name: str) -> bytes:
-        with _temporary_file() as file:
+        with temporary_path() as file:
             self._fs.copyToLocalFile(False, self._located(name), self._new_path(f"file:{file}"), True)
             return file.read_bytes()
 
@@ -307,12 +317,6 @@ class _FsspecFolder(_UploadedFolder):
 
     def _located(self, *names: str) -> str:
         return posixpath.join(self._root, *filter(None, names))
-
-
-@contextmanager
-def _temporary_file() -> Iterator[Path]:
-    with scratch.new_folder() as folder:
-        yield Path(folder, "part")
 
 
 class _ConnectFolder(SavedFolder):

@@ -6,7 +6,6 @@ take one for the other, and raise no error.
 
 from __future__ import annotations
 
-import hashlib
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,8 +20,9 @@ from pyspark.sql import Column, DataFrame, Row, functions, types
 
 from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
+from horovod_spark_ext.runs.blobs import Blob, MemoryBlob, StoredBlob
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.scoring.scorer import Array, PackedScorer, load_sent, sent_name
+from horovod_spark_ext.scoring.scorer import Array, PackedScorer, SentBlob, load_sent, sent_name, sent_path
 from horovod_spark_ext.scoring.task import Output, Scoring
 from horovod_spark_ext.staging.plan import (
     array_element,
@@ -56,8 +56,7 @@ _CONVERTIBLE = {DATE, TIMESTAMP, TIMESTAMP_NTZ}
 _UTC = ("UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00")
 
 _SCORES = "_horovod_spark_ext_scores"
-# A session keeps its files until it ends, so a small network is better off in the plan.
-_MAX_BYTES_IN_PLAN = 8 << 20
+_MAX_BYTES_IN_PLAN = 16 << 20  # There is room for a small network.
 
 _uploaded: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _uploading = threading.Lock()
@@ -155,44 +154,46 @@ def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
     """Return the scorer in a form that can be sent to the session's tasks.
 
     A function is held whole in the JVM's heap: classic Spark broadcasts it, and Connect has it in the plan,
-    which must also fit in one message of 128 MB. So a large network goes as a file, which Spark streams.
+    which must also fit in one message of 128 MB. So a large network goes as files, which Spark streams.
+    Tasks read one that is in a store from there.
     """
-    if len(scorer.data) <= _MAX_BYTES_IN_PLAN:
-        return scorer
-    _send(scorer.data, scorer.digest, session)
-    return replace(scorer, data=b"")
+
+    def for_task(blob: Blob) -> Blob:
+        if isinstance(blob, StoredBlob):
+            return blob
+        return _send(blob, session) if scorer.is_large else MemoryBlob(blob.sha256, blob.size, blob.read())
+
+    sent = replace(scorer, files={name: for_task(blob) for name, blob in scorer.files.items()})
+    if scorer.files or not scorer.is_large:
+        return sent
+    _send(MemoryBlob(scorer.digest, len(scorer.data), scorer.data), session)
+    return replace(sent, data=b"")
 
 
 def _kept_small(function: T, session: Any) -> T:
     """Return the function, or a stand-in that loads it from a file. The user's code may hold weights."""
     data = pickling.dump_payload(function)
-    if len(data) <= 2 * _MAX_BYTES_IN_PLAN:  # There is room for a small network.
+    if len(data) <= _MAX_BYTES_IN_PLAN:
         return function
-    digest = hashlib.sha256(data).hexdigest()
-    _send(data, digest, session)
-    return cast(T, pickling.Reduced((load_sent, (digest,))))
+    return cast(T, pickling.Reduced((load_sent, (_send(MemoryBlob.of(data), session).sha256,))))
 
 
-def _send(data: bytes, digest: str, session: Any) -> None:
-    """Make the bytes a file of every later task, once."""
-    is_connect = internals.is_connect(session)
+def _send(blob: Blob, session: Any) -> SentBlob:
+    """Make the blob a file of every later task, once."""
+    is_connect, digest = internals.is_connect(session), blob.sha256
     with _uploading:
         digests = _uploaded.setdefault(session if is_connect else session.sparkContext, set())
-        if digest in digests:
-            return
-        if is_connect:
+        if digest not in digests and is_connect:
             with tempfile.TemporaryDirectory(prefix="horovod-spark-ext-") as folder:
-                path = Path(folder, sent_name(digest))
-                path.write_bytes(data)
+                blob.copy_to(path := Path(folder, sent_name(digest)))
                 session.addArtifacts(path.as_uri(), file=True)
-        else:
-            from pyspark import SparkFiles  # A client may be installed without it.
-
+        elif digest not in digests:
             # Spark would copy the file to this place anyway, and deletes it there when it stops.
-            path = Path(SparkFiles.get(sent_name(digest)))
-            path.write_bytes(data)
+            (path := sent_path(digest)).unlink(missing_ok=True)
+            blob.copy_to(path)
             session.sparkContext.addFile(str(path))
         digests.add(digest)
+    return SentBlob(digest, blob.size)
 
 
 def units_of_fit(data: PreparedData) -> dict[str, str]:

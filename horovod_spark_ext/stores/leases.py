@@ -105,8 +105,7 @@ def run_lock(store: Store, run_id: str) -> Iterator[None]:
     if not store.saving_runs():
         yield
         return
-    pid = os.getpid()
-    details = {"host": socket.gethostname(), "pid": pid, "began": _start_time(pid), "pid_space": _pid_space()}
+    details = this_process()
     while True:
         # Each contender writes before it lists, so of two that come at once at least one sees the other.
         with lease(store, store.get_run_path(run_id), "lease", LOCK_RENEWAL_SECONDS, **details) as path:
@@ -116,6 +115,12 @@ def run_lock(store: Store, run_id: str) -> Iterator[None]:
         # Both may have stepped back, so a random pause lets one of them go first.
         time.sleep(random.SystemRandom().uniform(0, 0.5))
         check_unlocked(store, run_id)
+
+
+def this_process() -> dict[str, Any]:
+    """Return the fields by which a process on the same host sees at once that a lease's holder has ended."""
+    pid = os.getpid()
+    return {"host": socket.gethostname(), "pid": pid, "began": _start_time(pid), "pid_space": _pid_space()}
 
 
 def seems_locked(store: Store, run_id: str) -> bool:

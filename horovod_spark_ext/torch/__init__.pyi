@@ -1,4 +1,5 @@
 from . import datamodule as datamodule
 from . import estimator as estimator
+from .columns import ColumnSpec as ColumnSpec
 from .estimator import TorchEstimator as TorchEstimator
 from .estimator import TorchModel as TorchModel

@@ -7,61 +7,117 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 
+from horovod_spark_ext.runs.blobs import Blob, Folder, LocalFolder, MemoryBlob
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch import internals, tensor_files, unsharded
+from horovod_spark_ext.torch.tensor_files import Mode
 
-# Saved pickles hold this key.
+# The names of a bundle's files: its pickle, and the groups of its tensors.
+OBJECTS = "objects"
+WEIGHTS, TENSORS, OPTIMIZER = "weights", "tensors", "optimizer"
+# The pickles of format version 4 hold this key.
 _ATTRIBUTES = "horovod_spark_ext.tensor_attributes"
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """A module and related objects as bytes.
+    """A module and related objects as files.
 
     They are pickled together, so that an optimizer or a closure refers to the same parameters after loading.
 
     Attributes:
-        objects: A pickle of everything but the weights.
-        weights: The module's parameters and buffers, as ``torch.save`` writes them.
+        files: "objects" is a pickle of everything but the tensors. The others are safetensors: "weights" and
+            "weights-1" onwards have the module's parameters and buffers by name, and "tensors" the rest.
+        network: The bundle that has the module, if that was already packed.
     """
 
-    objects: bytes = field(repr=False)
-    weights: bytes = field(repr=False)
+    files: Mapping[str, Blob]
+    network: Bundle | None = None
+
+    @staticmethod
+    def of(parts: Mapping[str, Any], optimizer: Any = None) -> Bundle:
+        """Pickle ``parts``, in which the key "model" holds the module or its bundle, if there is one.
+
+        Large files go to this host's disk. ``optimizer`` is packed apart, and opens as a part of that name.
+        """
+        if isinstance(network := parts.get("model"), Bundle):
+            return replace(Bundle.of({**parts, "model": None}, optimizer), network=network)
+        packed = Packed.of(parts, optimizer)
+        return Bundle(packed.write(None if packed.is_small else LocalFolder()))
+
+    def open(self, mode: Mode = "copied") -> dict[str, Any]:
+        """Load a new copy of the parts, with the module on the CPU."""
+        parts, load_optimizer = self.open_in_turn(mode)
+        return parts | load_optimizer()
+
+    def open_in_turn(self, mode: Mode = "copied") -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
+        """Load the parts but for an optimizer that was packed apart. The function loads that, once."""
+        file = io.BytesIO(self.files[OBJECTS].read())
+        unpickler = _Unpickler(file, tensor_files.Reader(pickle.load(file), self.files, mode))
+        parts = unpickler.load()
+        if self.network is not None:
+            parts["model"] = self.network.open_in_turn(mode)[0]["model"]
+        return parts, unpickler.load
+
+
+@dataclass(frozen=True)
+class Packed:
+    """What a bundle's files will hold. The tensors are still the originals."""
+
+    objects: bytes
+    contents: dict[str, dict[str, torch.Tensor]]
 
     @classmethod
-    def of(cls, parts: Mapping[str, Any]) -> Bundle:
-        """Pickle ``parts``, in which the key "model" holds the module, if there is one."""
-        objects, weights = io.BytesIO(), io.BytesIO()
-        pickler = Pickler(objects, parts.get("model"))
-        # Libraries mark tensors with attributes, which may be any object and so belong in the pickle.
-        attributes = {name: vars(tensor) for name, tensor in pickler.named.items() if vars(tensor)}
-        pickler.dump({**parts, _ATTRIBUTES: attributes})
-        torch.save(pickler.named | {name: _bare(pickler.named[name]) for name in attributes}, weights)
-        return cls(objects.getvalue(), weights.getvalue())
+    def of(cls, parts: Mapping[str, Any], optimizer: Any = None) -> Packed:
+        """Pickle the parts, and then ``optimizer`` in such a way that it can be loaded later."""
+        file = io.BytesIO()
+        pickler = _TensorPickler(file, parts.get("model"))
+        pickler.dump(dict(parts))
+        # A pickler remembers what it has written, so the second pickle refers to the objects of the first.
+        pickler.group = OPTIMIZER
+        pickler.dump({} if optimizer is None else {"optimizer": optimizer})
+        layout, contents = tensor_files.lay_out(pickler.groups)
+        return cls(pickle.dumps(layout) + file.getvalue(), contents)
 
-    def open(self) -> dict[str, Any]:
-        """Load a new copy of the parts, with the module on the CPU."""
-        weights = torch.load(io.BytesIO(self.weights), map_location="cpu", weights_only=True)
-        parts: dict[str, Any] = _Unpickler(io.BytesIO(self.objects), weights).load()
-        for name, attributes in parts.pop(_ATTRIBUTES, {}).items():
-            vars(weights[name]).update(attributes)
-        return parts
+    @property
+    def is_small(self) -> bool:
+        tensors = (tensor for content in self.contents.values() for tensor in content.values())
+        return len(self.objects) + sum(map(tensor_files.size_of, tensors)) <= tensor_files.SMALL_BYTES
+
+    def write(
+        self, folder: Folder | None, whole: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+    ) -> dict[str, Blob]:
+        """Write the files, to memory if there is no folder. ``whole`` gets each tensor when it is due."""
+        files: dict[str, Blob] = {}
+        for name, content in self.contents.items():
+            tensors = {key: whole(tensor) for key, tensor in content.items()}
+            if folder is None:
+                files[name] = MemoryBlob.of(tensor_files.to_bytes(tensors))
+            else:
+                files[name] = folder.add(name, partial(tensor_files.write, tensors))
+            del tensors  # Gathered tensors must go before the next ones come.
+        if folder is None:
+            return files | {OBJECTS: MemoryBlob.of(self.objects)}
+        return files | {OBJECTS: folder.add(OBJECTS, lambda path: path.write_bytes(self.objects))}
 
 
-def _bare(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor of the same type and memory, without attributes."""
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(tensor.detach(), tensor.requires_grad)
-    return tensor.detach().requires_grad_(tensor.requires_grad)
+def open_version_4(objects: bytes, weights: bytes) -> dict[str, Any]:
+    """Load the parts of format versions 1 to 4, whose weights are as ``torch.save`` writes them."""
+    named = torch.load(io.BytesIO(weights), map_location="cpu", weights_only=True)
+    parts: dict[str, Any] = _Unpickler(io.BytesIO(objects), named).load()
+    for name, attributes in parts.pop(_ATTRIBUTES, {}).items():
+        vars(named[name]).update(attributes)
+    return parts
 
 
 class Pickler(pickling.Pickler):
@@ -99,6 +155,9 @@ class Pickler(pickling.Pickler):
             return script_parameter, self._in_scripts[id(obj)][:2]
         if type(obj) in (nn.UninitializedParameter, nn.UninitializedBuffer):  # Its pickle forgets the type.
             return type(obj), (obj.requires_grad, None, obj.dtype)
+        if isinstance(obj, nn.Module) and unsharded.is_managed(obj):
+            state = vars(obj) if is_parametrized(obj) else obj.__getstate__()
+            return object.__new__, (unsharded.own_class(obj),), unsharded.own_state(state)
         if isinstance(obj, nn.Module) and is_parametrized(obj):  # Its __getstate__ raises.
             return object.__new__, (type(obj),), vars(obj)
         if isinstance(obj, Optimizer) and type(obj).__getstate__ is Optimizer.__getstate__:
@@ -106,8 +165,42 @@ class Pickler(pickling.Pickler):
         return super().reducer_override(obj)
 
 
+class _Stored(NamedTuple):
+    """Stands for a tensor's values in a pickle."""
+
+    name: str
+
+
+class _TensorPickler(Pickler):
+    """Leaves the values of all tensors out, and collects them in ``groups``."""
+
+    def __init__(self, file: io.BytesIO, module: Any) -> None:
+        super().__init__(file, module)
+        named = [*module.named_parameters(), *module.named_buffers()] if isinstance(module, nn.Module) else []
+        self._weight_names = {id(tensor): name for name, tensor in named}
+        self.groups: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: {}, TENSORS: {}, OPTIMIZER: {}}
+        self.group = TENSORS  # That of the tensors which are not the module's.
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return obj.name if type(obj) is _Stored else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not tensor_files.is_storable(obj) or id(obj) in self._in_scripts:
+            return super().reducer_override(obj)
+        group = WEIGHTS if id(obj) in self._weight_names else self.group
+        name = self._weight_names.get(id(obj)) or f"{group}#{len(self.groups[group])}"
+        is_sharded = tensor_files.is_sharded(obj)
+        self.groups[group][name] = obj if is_sharded else obj.detach().resolve_conj().resolve_neg()
+        # Moving a module does not move its plain attributes, such as a cached mask.
+        device = str(obj.device) if group == TENSORS else "cpu"
+        arguments = _Stored(name), isinstance(obj, nn.Parameter), obj.requires_grad, device
+        # Libraries mark tensors with attributes, which may be any object and so belong in the pickle.
+        attributes = None if is_sharded else vars(obj) or None
+        return rebuild_tensor, arguments, attributes, None, None, set_attributes
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, named: Mapping[str, Any]) -> None:
+    def __init__(self, file: io.BytesIO, named: Mapping[str, Any] | tensor_files.Reader) -> None:
         super().__init__(file)
         self._named = named
 
@@ -142,7 +235,19 @@ def _scripts(module: nn.Module) -> Iterator[nn.Module]:
             yield from _scripts(child)
 
 
-# Saved models name these two functions, so they must keep their names and their module.
+# Saved models name these four functions, so they must keep their names and their module.
+def rebuild_tensor(
+    values: torch.Tensor, is_parameter: bool, requires_grad: bool, device: str
+) -> torch.Tensor:
+    if device.startswith("cuda") and (torch.device(device).index or 0) < torch.cuda.device_count():
+        values = values.to(device)
+    return nn.Parameter(values, requires_grad) if is_parameter else values.requires_grad_(requires_grad)
+
+
+def set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
 def load_script(data: bytes) -> Any:
     return torch.jit.load(io.BytesIO(data), map_location="cpu")
 
@@ -151,14 +256,14 @@ def script_parameter(script: nn.Module, name: str) -> torch.Tensor:
     return dict(script.named_parameters())[name]
 
 
-def dump_by_reference(value: Any, module: nn.Module) -> bytes:
+def dump_by_reference(value: Any, module: nn.Module | None) -> bytes:
     """Pickle ``value`` with names in place of the module's layers, parameters and buffers."""
     file = io.BytesIO()
     Pickler(file, None, _parts(module)).dump(value)
     return file.getvalue()
 
 
-def load_by_reference(data: bytes, module: nn.Module) -> Any:
+def load_by_reference(data: bytes, module: nn.Module | None) -> Any:
     """Load a pickle from ``dump_by_reference``, and look its names up in ``module``."""
     return _Unpickler(io.BytesIO(data), _parts(module)).load()
 
@@ -171,5 +276,7 @@ def rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
     return load_by_reference(file.getvalue(), new) if pickler.has_references else value
 
 
-def _parts(module: nn.Module) -> dict[str, Any]:
+def _parts(module: nn.Module | None) -> dict[str, Any]:
+    if module is None:
+        return {}
     return dict([*module.named_modules(), *module.named_parameters(), *module.named_buffers()])

@@ -14,10 +14,14 @@ with extras.needing("torch"):
     from torch import nn
     from torch.optim.lr_scheduler import LRScheduler
 
+from pyspark.ml.param import Params
+from pyspark.sql import DataFrame
 from typing_extensions import Self
 
 from data_loaders.decode.columns import matching_names
 from data_loaders.tensors import to_tensor
+from horovod_spark_ext.runs.blobs import Blob
+from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
@@ -26,10 +30,21 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.retries import Attempts
+from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.torch import internals
-from horovod_spark_ext.torch.bundle import Bundle, dump_by_reference, load_by_reference, rebound
+from horovod_spark_ext.torch.building import check_feature_order, check_full_precision, takes_columns
+from horovod_spark_ext.torch.bundle import (
+    WEIGHTS,
+    Bundle,
+    dump_by_reference,
+    load_by_reference,
+    open_version_4,
+    rebound,
+)
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs, order_by_name
+from horovod_spark_ext.torch.deferred import Deferred, DeferredNetwork, opened, received
+from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.metrics import metric_groups
 from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
@@ -51,7 +66,8 @@ from horovod_spark_ext.training.job import Job, Outcome, Trainer
 
 __all__ = ["TorchEstimator", "TorchModel"]
 
-_WEIGHTS = "weights"
+# The file of a saved model that has its other objects, if the network was saved without being loaded.
+_PARAMS = "params"
 
 
 class _HoldsModule(ColumnParams, Saveable):
@@ -64,14 +80,36 @@ class _HoldsModule(ColumnParams, Saveable):
         checks.list_of(checks.function),
     )
 
+    def getOrDefault(self, param: Any) -> Any:
+        """Get a parameter's value, or else its default. A network or an optimizer in files is loaded now."""
+        value = super().getOrDefault(param)
+        return value.get() if isinstance(value, Deferred) else value
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        """The values of those of these parameters that are set. Those in files are not loaded."""
+        return {name: Params.getOrDefault(self, name) for name in names if self.isSet(name)}
+
+    def _deferred(self) -> DeferredNetwork | None:
+        """Return the network if it is still only in its files."""
+        network = self._given("model").get("model")
+        return network if isinstance(network, DeferredNetwork) and network.bundle is not None else None
+
     def _module(self) -> nn.Module:
-        module = self.getModel()
+        """Return the network to inspect. One that is only in files lacks the values of its large tensors."""
+        module = self.getModel() if (deferred := self._deferred()) is None else deferred.outline
         if not isinstance(module, nn.Module):
             checks.refuse("model", "an instance of torch.nn.Module", module)
         return module
 
+    def _network(self) -> nn.Module | Bundle:
+        """Return the network to send to other processes."""
+        return getattr(self._deferred(), "bundle", None) or self._module()
+
+    def _float_type(self) -> torch.dtype:
+        return float_type(self._module()) if (deferred := self._deferred()) is None else deferred.float_type()
+
     def _float_dtype(self) -> str:
-        return "float64" if float_type(self._module()) == torch.float64 else "float32"
+        return "float64" if self.isSet("model") and self._float_type() == torch.float64 else "float32"
 
     def _inputs(self, columns: Sequence[str], batch_size: int | None, *, by_position: bool = False) -> Inputs:
         given = list(self.getColumnDtypes() or ())
@@ -86,13 +124,31 @@ class _HoldsModule(ColumnParams, Saveable):
             untyped=frozenset(name for name in columns if name not in named),
         )
 
-    def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
-        bundle = Bundle.of(objects)
-        return {OBJECTS: bundle.objects, _WEIGHTS: bundle.weights}
+    def _pack(self, objects: dict[str, Any]) -> Mapping[str, bytes | Blob]:
+        network = getattr(self._deferred(), "bundle", None)
+        values = {name: self.getOrDefault(name) for name in objects if name != "model" or network is None}
+        if network is not None:
+            return {**network.files, _PARAMS: dump_by_reference(values, None)}
+        optimizer = values.pop("optimizer", None)
+        return Bundle.of(values, optimizer).files
 
     @classmethod
     def _unpack(cls, files: Mapping[str, bytes]) -> dict[str, Any]:
-        return Bundle(files[OBJECTS], files[_WEIGHTS]).open()
+        return open_version_4(files[OBJECTS], files[WEIGHTS])
+
+    @classmethod
+    def _unpack_files(cls, files: Mapping[str, Blob], version: int) -> dict[str, Any]:
+        if version <= 4:
+            return super()._unpack_files(files, version)
+        if _PARAMS not in files:
+            return opened(Bundle(files))
+        bundle = Bundle({name: blob for name, blob in files.items() if name != _PARAMS})
+        # This also shows now, and not in a Spark task, whether the network's classes can be imported.
+        floats = float_type(bundle.open("hollow")["model"])
+        return {
+            **load_by_reference(files[_PARAMS].read(), None),
+            "model": DeferredNetwork(bundle, None, floats),
+        }
 
 
 class ModuleModel(_HoldsModule, HorovodModel):
@@ -106,10 +162,18 @@ class ModuleModel(_HoldsModule, HorovodModel):
         return replace(inputs, by_name=False) if self.getOrDefault("_from_horovod") else inputs
 
     def _scorer(self) -> TorchScorer:
-        return self._scorer_of(TorchScorer, self._module())
+        return self._scorer_of(TorchScorer, self._network())
 
-    def _scorer_of(self, kind: Callable[..., TorchScorer], module: nn.Module) -> TorchScorer:
-        return kind(module, self._feature_inputs(), self.getLabelColumns() or (), self.getRunId() is not None)
+    def _scorer_of(self, kind: Callable[..., TorchScorer], module: nn.Module | Bundle) -> TorchScorer:
+        network = getattr(self._deferred(), "bundle", None) or module
+        return kind(
+            network, self._feature_inputs(), self.getLabelColumns() or (), self.getRunId() is not None
+        )
+
+    def _check_frame(self, df: DataFrame) -> None:
+        super()._check_frame(df)
+        if (deferred := self._deferred()) is not None:
+            deferred.keep_for_frames()
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         names = self.getLabelColumns()
@@ -117,17 +181,25 @@ class ModuleModel(_HoldsModule, HorovodModel):
             loss = per_label("loss_constructors", self.getLossConstructors(), names)[index]()
         else:
             loss = per_label("loss", self.getLoss(), names)[index]
-        shape, floats = (MADE_UP_ROWS, 1), float_type(self._module())
+        shape, floats = (MADE_UP_ROWS, 1), self._float_type()
         with torch.no_grad():
             return float(loss(*(torch.full(shape, each, dtype=floats) for each in (output, label))).mean())
 
     def _with_loss(self, values: dict[str, Any]) -> dict[str, Any]:
         """Add this model's optimizer to an estimator's keywords, and its loss unless they have one."""
         names = ("optimizer",) if "loss" in values else ("optimizer", "loss", "loss_constructors")
-        return {name: self.getOrDefault(name) for name in names} | values
+        own = self._given(*names)
+        if isinstance(own.get("optimizer"), Deferred) and "loss_constructors" not in own:
+            del own["optimizer"]  # Only those functions could have a use for it.
+        return own | values
 
 
 M = TypeVar("M", bound=ModuleModel)
+
+
+def _check_model_fn(name: str, value: Any) -> Any:
+    takes_columns(checks.function(name, value))
+    return value
 
 
 class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
@@ -135,6 +207,11 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     _run_stem = "pytorch"
 
+    model_fn: Option[Callable[..., Any]] = option(
+        "In place of `model`: a function that each worker calls to build the network. It may take `columns`. "
+        "The trained weights stay in the store until `getModel()`.",
+        _check_model_fn,
+    )
     train_minibatch_fn: Option[Callable[..., Any]] = option(
         "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
         "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.",
@@ -151,25 +228,25 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
             raise ValueError("Give loss or loss_constructors, not both.")
         return super().setParams(**values)
 
+    def _builds_network(self) -> bool:
+        return not self.isSet("model") and self.isSet("model_fn")
+
     def _check_params(self) -> None:
-        # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
-        for name, weight in self._module().named_parameters() if self.getMixedPrecision() else ():
-            if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:
-                raise ValueError(
-                    f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
-                    "model.float(), or leave mixed_precision out."
-                )
+        if self.isSet("model_fn") and self.isSet("model"):
+            raise ValueError("Give model or model_fn, not both.")
+        if self.isSet("model_fn") and self.isSet("optimizer"):
+            raise ValueError(
+                "An optimizer holds a network's parameters, and with model_fn those exist only on the "
+                "workers. Pass optimizer_fn or learning_rate in place of optimizer."
+            )
+        if self.getMixedPrecision() and not self._builds_network():
+            check_full_precision(self._module())
 
     def _inputs_for(self, job: Job) -> Inputs:
         """Describe how the job's features reach ``forward``."""
         inputs = self._inputs(job.feature_cols, job.reader_options.batch_size, by_position=job.by_position)
-        order = order_by_name(self._module(), inputs.columns) if inputs.matches_names else None
-        if self.getTrainMinibatchFn() is not None and order not in (None, list(inputs.columns)):
-            raise ValueError(
-                f"train_minibatch_fn gets the features in the order of feature_cols, {list(inputs.columns)}, "
-                f"but forward has those names in the order {order}, in which validation and transform pass "
-                "them. List feature_cols in that order."
-            )
+        if self.getTrainMinibatchFn() is not None and not self._builds_network():
+            check_feature_order(self._module(), inputs)
         if job.reader_options.val is job.reader_options.train:
             return inputs  # An evaluation skips the rounding check: its rows may span only a narrow range.
         columns = [name for name in (*job.feature_cols, *job.label_cols) if not inputs.is_typed(name)]
@@ -210,7 +287,9 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _parts(self) -> dict[str, Any]:
         """Collect the objects that a worker needs for a fit and for an evaluation alike."""
-        parts = {"model": self._module(), "optimizer": self.getOptimizer(), **self._loss_params()}
+        network = None if self._builds_network() else self._network()
+        parts = {"model": network, "model_fn": self.getModelFn(), "optimizer": self.getOptimizer()}
+        parts |= self._loss_params()
         return parts | {"metrics": self._metric_groups()}
 
     def _has_objective(self) -> bool:
@@ -242,8 +321,15 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         return dict(from_bytes(checkpoint).get(STATE_KEY, {}))
 
+    def _train(self, attempts: Attempts, trainer: Trainer, run: Run, data: PreparedData) -> Outcome:
+        # The run is still locked, so no other fit takes the network's files for unused.
+        outcome = super()._train(attempts, trainer, run, data)
+        return replace(outcome, trained=received(outcome.trained, run, stays_in_store=self._builds_network()))
+
     def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
-        trained: dict[str, Any] = outcome.trained.open()
+        trained: dict[str, Any] = outcome.trained
+        if self._builds_network():
+            return trained | self._loss_params()
         losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
         return trained | losses
 
@@ -251,7 +337,8 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         values = super()._validation_values() | self._given("loss_weights")
         if self.isSet("metrics") and self._has_objective():
             # They are kept as bytes, so that scoring with a saved model does not need the metrics' code.
-            values["metrics"] = dump_by_reference(self.getMetrics(), self._module())
+            module = None if self._builds_network() else self._module()
+            values["metrics"] = dump_by_reference(self.getMetrics(), module)
         return values
 
 

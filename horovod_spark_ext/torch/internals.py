@@ -19,7 +19,10 @@ WRAPPED_MODULE = "_orig_mod"
 # The function that a tensor's pickle calls. It takes no map_location, so it fails for a GPU that is absent.
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
 # The ending of the attributes in which an optimizer keeps its hooks, which must not be pickled with it.
+# A layer's tables of hooks, and of their options, have it in their names too.
 HOOKS_SUFFIX = "_hooks"
+# The attributes that fully_shard sets on every layer below the sharded one. It has no way to undo its work.
+FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 
 # Keys of a scheduler's state_dict, which is the only way to rescale or stretch a schedule.
 INNER_SCHEDULERS = "_schedulers"

@@ -25,8 +25,11 @@ class TorchScorer(Scorer):
     With ``drops_extras``, outputs beyond ``labels`` are left out, because only the training step used them.
     """
 
-    def __init__(self, module: nn.Module, inputs: Inputs, labels: Sequence[str], drops_extras: bool) -> None:
-        self._bundle = Bundle.of({"model": module})
+    def __init__(
+        self, network: nn.Module | Bundle, inputs: Inputs, labels: Sequence[str], drops_extras: bool
+    ) -> None:
+        self.files = (network if isinstance(network, Bundle) else Bundle.of({"model": network})).files
+        self.is_hollow = isinstance(network, Bundle)
         self.features, self._given, self._labels = inputs.columns, inputs, labels
         self._kept = len(labels) if drops_extras and labels else None
         # A process scores many frames with one copy, and their columns may differ in type and shape.
@@ -34,7 +37,11 @@ class TorchScorer(Scorer):
 
     @cached_property
     def module(self) -> Any:
-        return self._bundle.open()["model"].to(self._device).eval()
+        return self._open()
+
+    def _open(self) -> Any:
+        parts = Bundle(self.files).open("hollow" if self.is_hollow else "mapped")
+        return parts["model"].to(self._device).eval()
 
     @cached_property
     def _device(self) -> torch.device:

@@ -45,6 +45,7 @@ class Job:
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
     sharding: str | None = None
+    builds_network: bool = False  # Whether the network is built on the workers, and stays in the store.
     learning_rate: float | None = None
     early_stopping: EarlyStopping | None = None
     # A run that began under format version 1 or 2 averaged a summed loss over ranks, and keeps doing so.

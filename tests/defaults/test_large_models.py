@@ -3,12 +3,12 @@
 `tests/cluster/test_default_memory.py` runs networks that are larger than the heap.
 """
 
-import io
 import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import safetensors.torch
 import torch
 from pyspark import SparkContext
 from pyspark.ml.functions import array_to_vector
@@ -141,7 +141,7 @@ def test_tensors_with_attributes_are_saved_in_the_weights_and_keep_them(spark, t
     Torch().estimator(model=network, optimizer=optimizer).save(tmp_path / "saved")
 
     assert len(stored_bytes(tmp_path / "saved" / "objects")) < 30_000
-    weights = torch.load(io.BytesIO(stored_bytes(tmp_path / "saved" / "weights")), weights_only=True)
+    weights = safetensors.torch.load(stored_bytes(tmp_path / "saved" / "weights"))
     torch.testing.assert_close(weights, dict([*network.named_parameters(), *network.named_buffers()]))
     estimator = Torch().estimator_class().load(tmp_path / "saved")
     loaded = estimator.getModel()

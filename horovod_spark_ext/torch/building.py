@@ -1,0 +1,71 @@
+"""Builds a network on a worker from ``model_fn``, with the checks that the driver makes of ``model``."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.torch.columns import columns_of
+from horovod_spark_ext.torch.inputs import Inputs, order_by_name
+from horovod_spark_ext.training.job import Job
+
+
+def takes_columns(model_fn: Callable[..., Any]) -> bool:
+    """Tell whether the function wants ``columns``. Raises ``ValueError`` if it needs anything else."""
+    if isinstance(model_fn, nn.Module):
+        raise ValueError(
+            f"model_fn must be a function that builds the network, but got a {type(model_fn).__name__} that "
+            "is already built. Pass it as model, or pass its class."
+        )
+    try:
+        signature = inspect.signature(model_fn)
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return False
+    is_wanted = "columns" in signature.parameters
+    try:
+        signature.bind(**dict.fromkeys(["columns"] if is_wanted else []))
+    except TypeError as error:
+        raise ValueError(
+            f"model_fn is called with no argument, or with one named columns, but it takes {signature}: "
+            f"{error}. Bind its other arguments with functools.partial."
+        ) from None
+    return is_wanted
+
+
+def builder(model_fn: Callable[..., Any], job: Job) -> Callable[[], nn.Module]:
+    """Return a function of no arguments that calls ``model_fn``, and checks what that returns."""
+    keywords = {"columns": columns_of(job)} if takes_columns(model_fn) else {}
+
+    def build() -> nn.Module:
+        module = model_fn(**keywords)
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"model_fn must return a torch.nn.Module, but gave {type(module).__name__}.")
+        return module
+
+    return build
+
+
+def check_full_precision(module: nn.Module) -> None:
+    """Refuse weights that mixed precision cannot train."""
+    # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
+    for name, weight in module.named_parameters():
+        if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:
+            raise ValueError(
+                f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
+                "model.float(), or leave mixed_precision out."
+            )
+
+
+def check_feature_order(module: nn.Module, inputs: Inputs) -> None:
+    """Refuse a module that a ``train_minibatch_fn`` would call in another order than ``transform`` does."""
+    order = order_by_name(module, inputs.columns) if inputs.matches_names else None
+    if order not in (None, list(inputs.columns)):
+        raise ValueError(
+            f"train_minibatch_fn gets the features in the order of feature_cols, {list(inputs.columns)}, "
+            f"but forward has those names in the order {order}, in which validation and transform pass "
+            "them. List feature_cols in that order."
+        )

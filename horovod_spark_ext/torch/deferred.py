@@ -1,0 +1,123 @@
+"""The values of a model's parameters that stay in files until the user asks for them."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.runs.blobs import LocalFolder, MemoryBlob, missing_error
+from horovod_spark_ext.runs.model_files import Lease, remove_unused
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.torch.bundle import OPTIMIZER, Bundle
+from horovod_spark_ext.torch.inputs import float_type
+from horovod_spark_ext.torch.tensor_files import SMALL_BYTES
+from horovod_spark_ext.torch.weights import StoredWeights
+
+
+class Deferred:
+    """A value that is loaded once. A model's copies share this object, and so the value."""
+
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load: Callable[[], Any] | None = load
+        self._value: Any = None
+        self._loading = threading.RLock()
+
+    def get(self) -> Any:
+        with self._loading:
+            if self._load is not None:
+                self._value, self._load = self._load(), None
+            return self._value
+
+    def __reduce__(self) -> Any:
+        return _itself, (self.get(),)
+
+    def __repr__(self) -> str:
+        return repr(self._value) if self._load is None else "<not loaded>"
+
+
+class DeferredNetwork(Deferred):
+    """A trained network. Once it is loaded the user may change it, so its files no longer stand for it.
+
+    Args:
+        bundle: Its files.
+        lease: What keeps them in the store, if they lie there.
+        floats: The type of its weights, if that is known.
+    """
+
+    def __init__(self, bundle: Bundle, lease: Lease | None = None, floats: torch.dtype | None = None) -> None:
+        super().__init__(lambda: bundle.open()["model"])
+        self.bundle: Bundle | None = bundle
+        self._lease, self._floats = lease, floats
+
+    def get(self) -> Any:
+        with self._loading:
+            module = super().get()
+            self.bundle = self._lease = None
+            vars(self).pop("outline", None)
+            return module
+
+    @cached_property
+    def outline(self) -> nn.Module:
+        """The network for inspection only, with zeros that take no memory in place of its large tensors."""
+        module: nn.Module = self.get() if (bundle := self.bundle) is None else bundle.open("hollow")["model"]
+        return module
+
+    def float_type(self) -> torch.dtype:
+        return self._floats or float_type(self.outline)
+
+    def keep_for_frames(self) -> None:
+        """Keep the files for a lazy frame, which may outlive the model. Raises if they are gone already."""
+        if (lease := self._lease) is not None:
+            if not lease.folder.exists():
+                raise missing_error(lease.folder.url)
+            lease.keep_until_exit()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if (bundle := self.bundle) is None:
+            return copy.deepcopy(self.get(), memo)
+        return DeferredNetwork(bundle, self._lease, self._floats)
+
+    def __reduce__(self) -> Any:
+        # A pickle may outlive the store and the lease, and must not hold the store's credentials.
+        if (bundle := self.bundle) is None:
+            return super().__reduce__()
+        files = {name: MemoryBlob(each.sha256, each.size, each.read()) for name, each in bundle.files.items()}
+        return DeferredNetwork, (Bundle(files), None, self._floats)
+
+
+def received(bundle: Bundle, run: Run, *, stays_in_store: bool) -> dict[str, Any]:
+    """Turn what a fit's workers wrote into the model's ``model`` and ``optimizer``.
+
+    Unless the network ``stays_in_store``, the model has no need of the store afterwards.
+    """
+    if not isinstance(bundle, StoredWeights) or (folder := bundle.folder) is None:
+        return opened(bundle)
+    if stays_in_store:
+        values: dict[str, Any] = {
+            "model": DeferredNetwork(Bundle(bundle.files), Lease(folder), bundle.floats)
+        }
+    else:
+        local = LocalFolder()
+        later = {name: local.copy(blob) for name, blob in bundle.files.items() if name.startswith(OPTIMIZER)}
+        values = opened(Bundle({**bundle.files, **later}))
+        folder.delete()
+    remove_unused(folder.store, run.run_id)
+    return values
+
+
+def opened(bundle: Bundle) -> dict[str, Any]:
+    """Load a bundle's parts. A large optimizer is left in its files, which must be on this host."""
+    parts, load = bundle.open_in_turn()
+    if sum(blob.size for name, blob in bundle.files.items() if name.startswith(OPTIMIZER)) <= SMALL_BYTES:
+        return parts | load()
+    return parts | {"optimizer": Deferred(lambda: load()["optimizer"])}
+
+
+def _itself(value: Any) -> Any:
+    return value

@@ -1,0 +1,87 @@
+"""Hands a trained network from the workers to the driver, through the store and one file at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from horovod_spark_ext.runs.model_files import ModelFolder
+from horovod_spark_ext.runtime import progress
+from horovod_spark_ext.torch import unsharded
+from horovod_spark_ext.torch.bundle import Bundle, Packed
+from horovod_spark_ext.torch.inputs import float_type
+from horovod_spark_ext.torch.tensor_files import is_sharded
+from horovod_spark_ext.training.torch_worker import Worker
+
+
+@dataclass(frozen=True)
+class StoredWeights(Bundle):
+    """A trained network's files.
+
+    Attributes:
+        folder: Where they lie. None if the driver is to load them, and they are small enough to be in here.
+        floats: The type of the weights, which the driver needs even if it never loads them.
+    """
+
+    folder: ModelFolder | None = None
+    floats: torch.dtype | None = None
+
+
+def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> StoredWeights | None:
+    """Write the module as it is, in eval mode. Every rank must call this, while the collectives are open.
+
+    A sharded module comes back whole and of the user's own class. No rank holds more of it than one file.
+
+    Args:
+        worker: This rank.
+        module: The trained module, on any device, without hooks that only the fit needed.
+        optimizer: What the model's ``getOptimizer()`` gives. It is left out unless the driver sent the
+            network, because its state is several times as large.
+
+    Returns:
+        A small, picklable reference on rank 0, and None on the others.
+    """
+    job, collectives = worker.job, worker.collectives
+    optimizer = None if job.builds_network else optimizer
+    progress.enter(progress.Phase.PREPARING)
+    for layer in module.eval().modules():
+        if unsharded.own_class(layer) is not type(layer):
+            layer.reshard()  # type: ignore[operator]  # A gathered copy may be in a lower precision.
+    shards = _shards(module, optimizer)
+    if worker.context.rank != 0:
+        for number in collectives.broadcast_object([]) if shards else ():
+            shards[number].full_tensor()
+            progress.beat()
+        return None
+    packed = Packed.of({"model": module}, optimizer)
+    numbers = {id(shard): number for number, shard in enumerate(shards)}
+    due = [each for content in packed.contents.values() for each in content.values() if is_sharded(each)]
+    if any(id(each) not in numbers for each in due):
+        raise ValueError(
+            f"The trained {type(module).__name__} holds a DTensor that is none of its parameters, buffers or "
+            "attributes, so it cannot be gathered. Drop it, or keep its full_tensor(), before the fit ends."
+        )
+    if shards:
+        collectives.broadcast_object([numbers[id(each)] for each in due])
+    is_inline = packed.is_small and not job.builds_network
+    folder = None if is_inline else ModelFolder.new(job.run.store, job.run.run_id)
+    return StoredWeights(packed.write(folder, _whole), folder=folder, floats=float_type(module))
+
+
+def _shards(module: nn.Module, optimizer: Any) -> list[Any]:
+    """List the DTensors, in an order that is the same on every rank."""
+    tensors: list[Any] = [*module.parameters(), *module.buffers()]
+    tensors += [value for layer in module.modules() for value in vars(layer).values()]
+    for each in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+        for group in getattr(each, "param_groups", ()):
+            tensors += [value for key in group["params"] for value in each.state.get(key, {}).values()]
+    return list(filter(is_sharded, tensors))
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    with torch.no_grad():
+        whole: torch.Tensor = tensor.full_tensor() if is_sharded(tensor) else tensor
+    return whole
