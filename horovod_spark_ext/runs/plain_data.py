@@ -265,6 +265,8 @@ def decode(data: Any, like: Any = None, leaf: Callable[[Any, Any], Any] = lambda
     if kind in (list, tuple):
         others = like if isinstance(like, list | tuple) and len(like) == len(data) else [None] * len(data)
         return kind(decode(each, other, leaf) for each, other in zip(data, others, strict=True))
+    if kind is Omitted:  # It was decoded before the program had its own.
+        return data if like is None else like
     if kind not in (dict, OrderedDict):
         return leaf(data, like)
     if TAG not in data:

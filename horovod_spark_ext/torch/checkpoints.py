@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Protocol
 
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from horovod_spark_ext.runs.plain_data import Path
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch import resume
-from horovod_spark_ext.training.fit_state import STATE_KEY
+from horovod_spark_ext.torch.state_store import StateStore, frozen_keys
+from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.torch_worker import Worker
+
+_BEST = "best"
 
 
 class Stateful(Protocol):
@@ -21,62 +28,157 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
+class _Saved(Mapping[str, Any]):
+    """A checkpoint's values, each read when first asked for. A tracked optimizer's is sharded as it is."""
+
+    def __init__(self, states: StateStore, tracked: Mapping[str, Stateful]) -> None:
+        self._states, self._tracked = states, tracked
+        self._loaded: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._loaded:
+            saved, owner = self._states.resumed[name], self._tracked.get(name)
+            if isinstance(owner, Optimizer):
+                self._loaded[name] = self._states.optimizer_state(owner, saved)
+            else:
+                self._loaded[name] = self._states.load(saved)
+        return self._loaded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._states.resumed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._states.resumed)
+
+    def __len__(self) -> int:
+        return len(self._states.resumed)
+
+
 class Checkpoints:
-    """One rank's access to the run's checkpoints.
+    """One rank's access to the run's checkpoints. All ranks make the same calls.
 
     Attributes:
         fit_state: Where the fit stands. Each checkpoint carries it.
+        tracked: The objects that checkpoints keep, by name. They are equal on all ranks.
         saved: The last checkpoint's ``shared`` data, and each tracked object's state under its name. It is
             empty for a new run, and after ``release``.
     """
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self.fit_state, self.saved = resume.resume_fit(worker)
+        self._states = StateStore(worker.job.run, worker.collectives)
+        self.tracked: dict[str, Stateful] = {}
+        self.saved: Mapping[str, Any] = _Saved(self._states, self.tracked)
+        # Another program's checkpoint has no such key, and is refused for its missing format version.
+        place = self.saved.get(STATE_KEY, {}) if worker.job.run.resumes is not None else None
+        self.fit_state = FitState(worker.job, worker.collectives, place)
+        self._built: dict[str, bytes] = {}
 
     def restore(self, name: str, target: Stateful) -> None:
-        """Load what was tracked as ``name`` into ``target``, in place. All ranks call it, maybe twice.
+        """Load what was tracked as ``name`` into ``target``, in place. It may be called twice.
 
         Raises:
             ValueError: If the checkpoint is of another network.
         """
-        if isinstance(target, nn.Module):
-            resume.check_resumable(target, self.saved[name], self._worker.job.run.run_id)
-        target.load_state_dict(self.saved[name])
+        self._load_into(target, self._states.resumed[name])
 
-    def restore_own(self, tracked: Mapping[str, Stateful]) -> Any:
+    def _load_into(self, target: Stateful, saved: Any) -> None:
+        states = self._states
+        if isinstance(target, nn.Module):
+            resume.check_resumable(target, saved, self._worker.job.run.run_id)
+            states.load_module(target, saved)
+        elif isinstance(target, Optimizer):
+            target.state.clear()  # Otherwise two copies are in memory.
+            target.load_state_dict(states.optimizer_state(target, saved))
+        else:
+            target.load_state_dict(states.load(saved, _current_state(target), device=self._worker.device))
+
+    def begin(self) -> None:
+        """Refuse, before the first step, what would fail at the first checkpoint or at the end.
+
+        Raises:
+            TypeError: If a tracked object's state could be loaded only by running code.
+            ValueError: If the run has lost the weights of its best epoch.
+        """
+        job, best = self._worker.job, self.fit_state.best
+        if job.run.store.saving_runs() or self.fit_state.chooses_best:
+            self._states._encode({name: _current_state(each) for name, each in self.tracked.items()})  # noqa: SLF001
+        if best is not None and not self.fit_state.is_best and _BEST not in self._states.kept:
+            raise ValueError(
+                f"Run {job.run.run_id!r} goes on from the copy of a damaged checkpoint, which lacks the "
+                f"weights of its best epoch, {best.epoch + 1}. Fit once without monitor and patience, or "
+                "choose another run_id."
+            )
+        if self.fit_state.is_best and _BEST not in self._states.kept:
+            self._states.keep(_BEST, self._weights(), frozen=self._frozen())
+        if job.checkpoint_every_n_steps:
+            self._built = resume.buffer_digests(_networks(self.tracked))
+
+    def restore_own(self) -> Any:
         """Inside an epoch, restore this rank's random state and buffers, and return the ``own`` it saved.
 
         The result is None at the start of an epoch, and on a rank that the checkpoint's fit did not have.
         """
-        states: Sequence[bytes] = self.saved.get(resume.RANKS_KEY, ()) if self.fit_state.step else ()
-        return resume.load_rank_state(self._worker, _networks(tracked), states)
+        own = self._states.load_own(self._worker.device) if self.fit_state.step else None
+        return resume.restore_rank_state(self._worker, _networks(self.tracked), own)
 
     def release(self) -> None:
         """Free the last checkpoint, once everything has been restored."""
-        self.saved = {}
+        self.saved, self._states.resumed = {}, {}
 
     @spending("checkpoints")
-    def save(
-        self, tracked: Mapping[str, Stateful], shared: Mapping[str, Any], own: Any, *, ends_epoch: bool
-    ) -> None:
-        """Write a checkpoint. All ranks must call it.
+    def save(self, shared: Mapping[str, Any], own: Any, *, ends_epoch: bool) -> None:
+        """Write a checkpoint of the tracked objects. After the best epoch so far, also keep their weights.
 
         Args:
-            tracked: Objects that are equal on all ranks, by name.
             shared: Plain data that is equal on all ranks. No key is a name in ``tracked``.
             own: This rank's data. It is kept only inside an epoch, with the rank's random state and buffers.
             ends_epoch: Whether an epoch has just ended.
         """
-        worker, run = self._worker, self._worker.job.run
-        if not run.store.saving_runs():
+        tracked, fit_state = self.tracked, self.fit_state
+        if not (self._worker.job.run.store.saving_runs() or fit_state.is_best):
             return
-        state = {**shared, STATE_KEY: self.fit_state.state_dict()}
-        if not ends_epoch:
-            state[resume.RANKS_KEY] = resume.gather_rank_states(worker, _networks(tracked), own)
-        if worker.context.rank == 0:
-            states = {name: each.state_dict() for name, each in tracked.items()}
-            run.write_checkpoint(resume.to_bytes(states | state), ends_epoch=ends_epoch)
+        if fit_state.best is None:
+            self._states.forget(_BEST)
+        states = {name: each.state_dict() for name, each in tracked.items()}
+        self._states.save(
+            {**states, **shared, STATE_KEY: fit_state.state_dict()},
+            None if ends_epoch else resume.rank_state(self._worker, _networks(tracked), own, self._built),
+            ends_epoch=ends_epoch,
+            frozen=self._frozen(),
+            replicated=[name for name, each in tracked.items() if isinstance(each, nn.Module | Optimizer)],
+            keep={_BEST: self._weight_owners()} if fit_state.is_best else None,
+        )
+
+    @spending("checkpoints")
+    def restore_best(self) -> None:
+        """Put the tracked objects back to the best epoch, if there is one. Optimizers and schedulers stay."""
+        if self.fit_state.best is not None and not self.fit_state.is_best:
+            self._states.wait()
+            for name, saved in self._states.kept[_BEST].items():
+                self._load_into(self.tracked[name], saved)
+
+    def finish(self) -> None:
+        """End a fit that has succeeded, and begin the plain copy of a checkpoint that is a folder."""
+        self._states.finish()
+
+    def _weight_owners(self) -> list[str]:
+        return [name for name, each in self.tracked.items() if not isinstance(each, Optimizer | LRScheduler)]
+
+    def _weights(self) -> dict[str, Any]:
+        return {name: self.tracked[name].state_dict() for name in self._weight_owners()}
+
+    def _frozen(self) -> set[Path]:
+        optimizers = [each for each in self.tracked.values() if isinstance(each, Optimizer)]
+        modules = ((name, each) for name, each in self.tracked.items() if isinstance(each, nn.Module))
+        return {(name, key) for name, each in modules for key in frozen_keys(each, optimizers)}
+
+
+def _current_state(owner: Stateful) -> Any:
+    """Return an object's state, or None if it has none to give before it has been used."""
+    with suppress(AttributeError, KeyError, RuntimeError):
+        return owner.state_dict()
+    return None
 
 
 def _networks(tracked: Mapping[str, Stateful]) -> nn.Module:

@@ -33,6 +33,7 @@ def open_fit(worker: Worker) -> Iterator[Fit]:
         for feed in (train,) if val is None else (train, val):
             feed.deliver = partial(sent_ahead, device=worker.device)
         yield Fit(worker, checkpoints, train, val, undo)
+    checkpoints.finish()
 
 
 class Fit:
@@ -58,7 +59,7 @@ class Fit:
         self.worker, self.checkpoints, self.state = worker, checkpoints, checkpoints.fit_state
         self.train_feed, self.val_feed, self.undo = train, val, undo
         self.gradients = Gradients(worker)
-        self.tracked: dict[str, Stateful] = {}
+        self.tracked = checkpoints.tracked
         self.own: dict[str, Stateful] = {}
         self.shared: Callable[[], dict[str, Any]] = dict
         self.epoch_values: dict[str, float] = {}
@@ -91,6 +92,7 @@ class Fit:
         """Yield the number of each epoch that is left, from 0. An epoch ends when the next is asked for."""
         optimizers = [each for each in self.tracked.values() if isinstance(each, Optimizer)]
         self.undo.enter_context(self._monitor.watching(self.modules, optimizers))
+        self.checkpoints.begin()
         if not self.state.step:
             self.checkpoints.release()
         while not self.state.is_done:
@@ -98,6 +100,7 @@ class Fit:
             self._monitor.begin_epoch()
             yield self.state.epoch
             self._end_epoch()
+        self.checkpoints.restore_best()
 
     def train_batches(self) -> Generator[Any]:
         """Yield the loader's items for the rest of the epoch. A step ends when the next is asked for."""
@@ -142,7 +145,7 @@ class Fit:
     def resume_epoch(self) -> None:
         """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
         if self.checkpoints.saved:
-            for name, state in (self.checkpoints.restore_own(self.tracked) or {}).items():
+            for name, state in (self.checkpoints.restore_own() or {}).items():
                 self.own[name].load_state_dict(state)
             self.checkpoints.release()
 
@@ -151,6 +154,7 @@ class Fit:
         self.is_stopping = True
         if self.step or self.epoch_values:
             self._end_epoch()
+        self.checkpoints.restore_best()
 
     def _end_epoch(self) -> None:
         self.checkpoints.release()
@@ -161,7 +165,7 @@ class Fit:
 
     def _save(self) -> None:
         own = {name: each.state_dict() for name, each in self.own.items()} if self.step else None
-        self.checkpoints.save(self.tracked, self.shared(), own, ends_epoch=not self.step)
+        self.checkpoints.save(self.shared(), own, ends_epoch=not self.step)
 
 
 def _total_steps(state: FitState) -> int:

@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.torch.state_store import RANKS_KEY as RANKS_KEY
@@ -185,7 +186,7 @@ class OptimizerState:
             scale_learning_rates(lr_scale, [], self._schedulers)
         else:
             for scheduler, state in zip(self._schedulers, rates["schedulers"], strict=True):
-                scheduler.load_state_dict(state)
+                scheduler.load_state_dict(plain_data.decode(state, scheduler.state_dict()))
             scale_learning_rates(lr_factor, [], self._schedulers)
 
 
@@ -242,6 +243,8 @@ def apply_new_settings(
 
 def _is_same_setting(one: Any, other: Any) -> bool:
     """Whether two settings of an optimizer or a scheduler are equal, one of them from a checkpoint."""
+    if isinstance(one, plain_data.Omitted) or isinstance(other, plain_data.Omitted):
+        return callable(one) and callable(other)
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(_is_same_setting(one[key], other[key]) for key in one)
     one, other = (each.tolist() if hasattr(each, "tolist") else each for each in (one, other))
