@@ -266,11 +266,18 @@ def write_stream(
     path: str,
     write: Callable[[IO[bytes]], object],
     guard: Callable[[], None] = lambda: None,
+    same_as: str | None = None,
 ) -> None:
     """As `write_bytes`, without retries, for a file that `write` makes piece by piece. It may not seek."""
+    if same_as is not None and is_link_to(fs, same_as, path):
+        guard()
+        return
     with _whole_file(fs, path) as target:
         if target == path:
             guard()
+        if same_as is not None and _duplicate(fs, same_as, target):
+            guard()
+            return
         file = fs.open(target, "wb")
         try:
             write(file)

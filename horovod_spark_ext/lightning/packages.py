@@ -59,6 +59,12 @@ def is_users(hook: Any) -> bool:
     return hook is not None and not module.startswith(("pytorch_lightning.", "lightning."))
 
 
+def has_hook(owner: Any, name: str) -> bool:
+    """Tell whether a module or a callback, one of Lightning's included, replaces the base class's hook."""
+    base = find(package_of(owner) or "", "LightningModule" if isinstance(owner, nn.Module) else "Callback")
+    return name in vars(owner) or getattr(type(owner), name) is not getattr(base, name)
+
+
 def default_package() -> str:
     """Name the package that the program has imported, or else one that is installed, or else the extra's."""
     imported = [name for name in PACKAGES if name in sys.modules]

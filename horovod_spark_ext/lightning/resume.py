@@ -8,8 +8,8 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +20,22 @@ from data_loaders.storage import urls
 from horovod_spark_ext.lightning import internals, rates
 from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_weights_in
-from horovod_spark_ext.lightning.packages import CallbackBase
+from horovod_spark_ext.lightning.packages import CallbackBase, has_hook
+from horovod_spark_ext.runs.plain_data import is_tagged
 from horovod_spark_ext.torch import resume
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
-from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError
+from horovod_spark_ext.torch.state_store import frozen_keys
+from horovod_spark_ext.torch.stored_tensors import is_sharded
+from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 
 _EXTRAS_KEY = f"{STATE_KEY}_lightning"
+_GRADIENTS_KEY = f"{STATE_KEY}_gradients"
+# Lightning writes these for load_from_checkpoint. A resumed fit has them in the module that it was given.
+_HYPERPARAMETER_KEYS = {
+    f"{owner}{key}" for owner in ("", "datamodule_") for key in ("hyper_parameters", "hparams_type")
+}
 # The callbacks whose state holds scores of earlier epochs.
 _SCORING_CALLBACKS = ("EarlyStopping", "ModelCheckpoint")
 # Fine-tuning sets these in one epoch only, and no state_dict holds them, so a resumed fit would lose them.
@@ -54,16 +62,21 @@ class RunCheckpointing(CallbackBase):
         self._last_values: dict[str, Any] = {}
         self._is_unsaved = False
         self._rates: rates.LearningRates | None = None
-        self._rank_states: Sequence[bytes] = ()  # Those of the checkpoint that is being loaded or written.
+        self._own_state: Any = None  # This rank's, while a checkpoint is written inside an epoch.
+        self._built: dict[str, bytes] = {}
         self._undo_epoch_start: Callable[[], None] | None = None
-        self.fit_state, files.resumed = resume.resume_fit(worker)
+        self._states, saved = files.states, files.states.resumed
+        # Another program's checkpoint has no such key, and is refused for its missing format version.
+        state = self._states.load(saved.get(STATE_KEY, {})) if saved else None
+        self.fit_state = FitState(worker.job, worker.collectives, state)
         self._monitor = TrainingMonitor(worker, self.fit_state)
-        self._extras = files.resumed.get(_EXTRAS_KEY, {})
+        self._extras = self._states.load(saved.get(_EXTRAS_KEY, {}))
+        self._gradients = saved.pop(_GRADIENTS_KEY, None)
         self._interrupted = {} if self.fit_state.is_new_fit else self._extras  # If this fit wrote them.
         self.history: dict[str, Any] = dict(self._interrupted.get("history", {}))
         self.first_step: int = self._interrupted.get("first_step", 0)
-        if files.resumed:
-            self._edit_checkpoint(files.resumed)
+        if saved:
+            self._edit_checkpoint(saved)
 
     def _edit_checkpoint(self, saved: dict[str, Any]) -> None:
         """Adapt the checkpoint to this fit, before Lightning loads it."""
@@ -71,8 +84,6 @@ class RunCheckpointing(CallbackBase):
         saved["callbacks"] = _with_new_root(saved["callbacks"], extras["root"], str(self.files.root))
         if state.get("step"):
             internals.rewind_to_epoch_start(saved)
-            rank_states = saved.pop(resume.RANKS_KEY, ())
-            self._rank_states = rank_states if self.fit_state.step else ()
         if self._interrupted:
             return
         self.first_step = saved["global_step"]
@@ -98,7 +109,7 @@ class RunCheckpointing(CallbackBase):
                 "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
                 "the rows that a step has used are not known."
             )
-        states = self.files.resumed.get("callbacks", {})
+        states = self._states.resumed.get("callbacks", {})
         for callback in trainer.early_stopping_callbacks:
             # The user may have changed the patience, which Lightning would restore along with the state.
             states.get(callback.state_key, {})["patience"] = callback.patience
@@ -110,12 +121,47 @@ class RunCheckpointing(CallbackBase):
         self._rates = rates.LearningRates(trainer, self.fit_state, self._worker.job.lr_scale)
         self.files.set_savers(trainer.checkpoint_callbacks)
 
+    def load(self, trainer: Any) -> dict[str, Any]:
+        """Hand the run's checkpoint to Lightning, once.
+
+        The weights and the optimizers' states are read later, each into its place, unless a hook may want
+        to see them first.
+        """
+        module, saved, self._states.resumed = trainer.lightning_module, self._states.resumed, {}
+        unread, like = (
+            {"state_dict", "optimizer_states"},
+            {"callbacks": {}, "hyper_parameters": module.hparams},
+        )
+        if not self._has_hook(trainer, "on_load_checkpoint"):
+            saved = {key: each for key, each in saved.items() if key in self._extras.get("keys", saved)}
+        elif self.files.is_sharded:
+            unread, like["state_dict"] = {"optimizer_states"}, module.state_dict()
+        else:
+            unread = set()
+        # A callback's own state supplies the functions that a checkpoint leaves out, and the sharding.
+        for callback in trainer.callbacks:
+            if (state := saved["callbacks"].get(callback.state_key)) and (
+                self.files.is_sharded or is_tagged(state)
+            ):
+                with suppress(Exception):  # It may have no state until training has begun.
+                    like["callbacks"][callback.state_key] = callback.state_dict()
+        return {
+            key: each if key in unread else self._states.load(each, like.get(key))
+            for key, each in saved.items()
+        }
+
+    def _has_hook(self, trainer: Any, name: str) -> bool:
+        owners = (trainer.lightning_module, *trainer.callbacks)
+        return any(has_hook(each, name) for each in owners if each is not self)
+
     def on_restore(self, trainer: Any, checkpoint: Mapping[str, Any]) -> None:
         """Prepare for resuming. The strategy calls this just before the optimizers load their state."""
         own = _optimizer_names(trainer)
         resume.check_same_optimizer(own, self._extras.get("optimizers", own), self._worker.job.run.run_id)
         # Whether a scheduler takes its state depends on what the user has changed, so Lightning gets none.
-        self._scheduler_states = list(checkpoint["lr_schedulers"])
+        own_states = [each.state_dict() for each in rates.schedulers_of(trainer)]
+        encoded = self._states.encode({"lr_schedulers": list(checkpoint["lr_schedulers"])})
+        self._scheduler_states = self._states.load(encoded["lr_schedulers"], own_states)
         checkpoint["lr_schedulers"].clear()
         if self._interrupted:
             # With no epochs left, Lightning would skip on_train_end, where weight averaging takes effect.
@@ -142,6 +188,23 @@ class RunCheckpointing(CallbackBase):
         self._lockstep.reducer.reduced.update(shown)
         self._last_values = {name: shown[name] for name in interrupted.get("shown_earlier", ())}
         self.during_fit.enter_context(self._monitor.watching(module, trainer.optimizers))
+        if worker.job.run.store.saving_runs():
+            self._check_storable(trainer, module)
+        if worker.job.checkpoint_every_n_steps:
+            self._built = resume.buffer_digests(module)
+
+    def _check_storable(self, trainer: Any, module: Any) -> None:
+        """Refuse now, and not after an epoch, what the first checkpoint could not hold."""
+        trial: dict[str, Any] = {"callbacks": {}}
+        for callback in trainer.callbacks:
+            with suppress(Exception):
+                trial["callbacks"][callback.state_key] = callback.state_dict()
+        if has_hook(module, "on_load_checkpoint"):
+            trial |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
+            trial["state_dict"] = module.state_dict()
+            with suppress(Exception):  # It may need what only training makes, or other keys.
+                module.on_save_checkpoint(trial)
+        self._states.encode(trial)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
@@ -165,9 +228,13 @@ class RunCheckpointing(CallbackBase):
             self._undo_epoch_start = None
             # With fewer workers, limit_train_batches may end the epoch before this step.
             internals.skip_batches(trainer, min(self.fit_state.step, trainer.num_training_batches - 1))
-            if own := resume.load_rank_state(self._worker, trainer.lightning_module, self._rank_states):
+            own = self._states.load_own(self._worker.device)
+            if own := resume.restore_rank_state(self._worker, trainer.lightning_module, own):
                 _load_rank_state_dict(trainer, own)
-            self._rank_states = ()
+            if self._gradients is not None:
+                trained = trained_by(trainer.optimizers)
+                for parameter, saved in zip(trained, self._gradients, strict=False):
+                    parameter.grad = parameter.grad if saved is None else self._states.load(saved, parameter)
         elif self._steps > self.fit_state.step and self.fit_state.is_checkpoint_due(
             self._steps, trainer.accumulate_grad_batches
         ):
@@ -175,9 +242,9 @@ class RunCheckpointing(CallbackBase):
             self.fit_state.advance_to(self._steps)
             self._note_history(trainer)
             own = _rank_state_dict(trainer)
-            self._rank_states = resume.gather_rank_states(self._worker, trainer.lightning_module, own)
+            self._own_state = resume.rank_state(self._worker, trainer.lightning_module, own, self._built)
             trainer.save_checkpoint(self.files.own_path, weights_only=False)
-            self._rank_states = ()
+            self._own_state = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._steps += 1
@@ -200,7 +267,27 @@ class RunCheckpointing(CallbackBase):
         self._save(trainer, is_leaving=True)
         trainer.strategy.check_column_is_read(is_last=True)  # A fit that stopped early had no last epoch.
 
-    def may_save(self, failure: BaseException | None) -> bool:
+    def save(self, trainer: Any, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+        """Write a checkpoint that the Trainer has made, the run's or a user's. All ranks must call it."""
+        if not self._may_save(trainer.strategy.failure):
+            return
+        if str(path) != self.files.own_path:
+            self.files.save_file(checkpoint, path, storage_options, is_last=self.fit_state.is_done)
+            return
+        # What a hook adds and none reads back is only for the user, so it may be any object.
+        is_read = self._has_hook(trainer, "on_load_checkpoint")
+        self.files.optional |= _HYPERPARAMETER_KEYS | (
+            set() if is_read else checkpoint.keys() - self._own_keys
+        )
+        # A hook may change rank 0's tensors alone, and an optimizer may gather its state there.
+        is_uneven = self._has_hook(trainer, "on_save_checkpoint") or any(
+            hasattr(each, "consolidate_state_dict") for each in trainer.optimizers
+        )
+        frozen = frozen_keys(trainer.lightning_module, trainer.optimizers)
+        replicated = () if is_uneven else ("state_dict", "optimizer_states")
+        self.files.save_own(checkpoint, self._own_state, frozen, replicated)
+
+    def _may_save(self, failure: BaseException | None) -> bool:
         """Check the fit before any checkpoint, also a user's, so that a bad one never replaces a good one.
 
         After a ``failure`` a rank saves only with ``save_on_exception``, and cannot ask the other ranks.
@@ -258,8 +345,11 @@ class RunCheckpointing(CallbackBase):
             "shown": dict(shown),
             "shown_earlier": [name for name, each in shown.items() if each is self._last_values.get(name)],
         }
-        if self._rank_states:
-            checkpoint[resume.RANKS_KEY] = self._rank_states
+        # A sharded gradient is already averaged, so it is no rank's own, and loads at any worker count.
+        if self._own_state is not None and any(map(is_sharded, gradients := _unapplied(trainer))):
+            checkpoint[_GRADIENTS_KEY] = [each if is_sharded(each) else None for each in gradients]
+        self._own_keys = set(checkpoint)  # The user's hooks come after this one.
+        checkpoint[_EXTRAS_KEY]["keys"] = sorted(self._own_keys - _HYPERPARAMETER_KEYS)
 
 
 def _snapshot(trainer: Any) -> Callable[[], None]:
@@ -283,13 +373,17 @@ def _rank_state_dict(trainer: Any) -> dict[str, Any]:
     """Collect what differs between ranks. Of a callback's ``state_dict``, Lightning saves only rank 0's."""
     module, lockstep = trainer.lightning_module, trainer.lockstep
     plain = [lockstep.plain_metrics.training.state_dict()] if lockstep.plain_metrics else []
-    # With automatic optimization, a checkpoint is always between updates, and no gradients are pending.
-    unapplied = () if module.automatic_optimization else trained_by(trainer.optimizers)
     return {
         "holders": [lockstep.reducer.state_dict(), lockstep.old_hooks.outputs, *plain],
         "metrics": {name: each.metric_state for name, each in _metrics(module).items()},
-        "gradients": [each.grad for each in unapplied],
+        "gradients": [None if is_sharded(each) else each for each in _unapplied(trainer)],
     }
+
+
+def _unapplied(trainer: Any) -> list[Any]:
+    """List the pending gradients. With automatic optimization, a checkpoint is always between updates."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return [] if is_automatic else [each.grad for each in trained_by(trainer.optimizers)]
 
 
 def _load_rank_state_dict(trainer: Any, state: Mapping[str, Any]) -> None:

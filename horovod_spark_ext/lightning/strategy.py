@@ -168,19 +168,25 @@ class WorkerStrategy(CollectiveStrategy):
         self._group_factor = 1.0
         self._manual_losses: list[torch.Tensor] = []
 
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        if str(checkpoint_path) == self._checkpointing.files.own_path:
+            return self._checkpointing.load(self.lightning_module.trainer)
+        return super().load_checkpoint(checkpoint_path, weights_only)
+
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         if strict:
             check_resumable(self.model, checkpoint["state_dict"], self._job.run.run_id)
-        super().load_model_state_dict(checkpoint, strict)
+        self._checkpointing.files.states.load_module(self.model, checkpoint["state_dict"], strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         # Lightning calls no callback between restoring its counters and deciding whether to skip the loop.
         self._checkpointing.on_restore(self.lightning_module.trainer, checkpoint)
-        super().load_optimizer_state_dict(checkpoint)
+        pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=False)
+        states = [self._checkpointing.files.states.optimizer_state(*pair) for pair in pairs]
+        super().load_optimizer_state_dict({"optimizer_states": states})
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self._checkpointing.may_save(self.failure):
-            super().save_checkpoint(checkpoint, filepath, storage_options)
+        self._checkpointing.save(self.lightning_module.trainer, checkpoint, filepath, storage_options)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self.lightning_module.trainer

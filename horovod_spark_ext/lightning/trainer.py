@@ -167,7 +167,7 @@ class _Fit(_Replica):
         # ModelCheckpoint compares real paths, and uses rank 0's on every rank.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         root = worker.collectives.broadcast_object(scratch)
-        files = derived(RunCheckpointIO, task.package, "plugins.io.CheckpointIO")(run, root)
+        files = derived(RunCheckpointIO, task.package, "plugins.io.CheckpointIO")(worker, root)
         self._checkpointing = derived(RunCheckpointing, task.package, "Callback")(
             worker, files, self._copy_logs
         )
@@ -190,10 +190,12 @@ class _Fit(_Replica):
             # A fitted model is in eval mode, and Lightning leaves a module's mode as it finds it.
             if not module.training or (isinstance(module, PlainModule) and not module.model.training):
                 module.train()
-            trainer.fit(module, datamodule=self._data, ckpt_path=files.own_path if files.resumed else None)
+            resumed = files.own_path if files.states.resumed else None
+            trainer.fit(module, datamodule=self._data, ckpt_path=resumed)
         self._copy_logs(trainer)
-        if trainer.is_global_zero and (best := files.best_weights()):
-            module.load_state_dict(best, strict=module.strict_loading)
+        if trainer.is_global_zero and files.best_path():
+            files.states.load_module(module, files.best_weights(), strict=module.strict_loading)
+        files.finish()
         module.trainer = None
 
     def outcome(self) -> Outcome | None:

@@ -532,13 +532,16 @@ class Run:
 
         self._submit(write, len(data))
 
-    def write_stream(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
+    def write_stream(
+        self, name: str, write: Callable[[IO[bytes]], object], *, same_as: str | None = None
+    ) -> None:
         """As ``write``, for a large file that ``write`` makes piece by piece. It may be called again."""
 
         def stream() -> None:
             self._claim(name)
             fs, path = access.locate(self.store, self.path(name))
-            persist(partial(files.write_stream, fs, path, write, self._check_latest))
+            source = same_as and access.locate(self.store, self.path(same_as))[1]
+            persist(partial(files.write_stream, fs, path, write, self._check_latest, source))
 
         self._submit(stream)
 

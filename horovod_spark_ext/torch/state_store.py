@@ -56,6 +56,20 @@ def frozen_keys(module: nn.Module, optimizers: Iterable[Optimizer] = ()) -> set[
     return {key for key, each in module.state_dict(keep_vars=True).items() if is_frozen(each)}
 
 
+def read_plain(file: IO[bytes], *, mmap: bool = False) -> Any:
+    """Load a file of ``torch.save``. Raises ``pickle.UnpicklingError`` if that could run code."""
+    # torch.load runs a TorchScript archive, and some releases run code in its format before zip.
+    try:
+        names = zipfile.ZipFile(file).namelist()
+    except zipfile.BadZipFile:
+        names = []
+    file.seek(0)
+    if not names or file.read(4) != b"PK\x03\x04" or any(name.endswith("constants.pkl") for name in names):
+        raise pickle.UnpicklingError("It is not a file of torch.save.")
+    file.seek(0)
+    return torch.load(file.name if mmap else file, map_location="cpu", weights_only=True, mmap=mmap)
+
+
 class _Entry(NamedTuple):
     """A tensor that goes into parts, as rank 0 sees it."""
 
@@ -139,14 +153,8 @@ class StateStore:
         if self._run.resumes_old_format:
             return torch.load(file, map_location="cpu", weights_only=False)
         try:
-            # torch.load runs a TorchScript archive, and some releases run code in its format before zip.
-            names = zipfile.ZipFile(file).namelist()
-            file.seek(0)
-            if file.read(4) != b"PK\x03\x04" or any(name.endswith("constants.pkl") for name in names):
-                raise pickle.UnpicklingError("It is not a file of torch.save.")
-            file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, zipfile.BadZipFile):
+            return read_plain(file)
+        except pickle.UnpicklingError:
             raise ValueError(
                 f"The checkpoint {self._run.resumes} of run {self._run.run_id!r} holds something other than "
                 "plain data, which could run code, so it was not loaded. Remove it to go on from an earlier "
@@ -243,9 +251,9 @@ class StateStore:
         keep = keep or {}
         if not self._run.store.saving_runs():
             for name, keys in keep.items():
-                self.kept[name] = _copied(self._encode({key: state[key] for key in keys}))
+                self.kept[name] = _copied(self.encode({key: state[key] for key in keys}))
             return
-        data, own_data = self._encode(state), _encode(own, ("this rank's state",), local=True)
+        data, own_data = self.encode(state), _encode(own, ("this rank's state",), local=True)
         self._last_optional = {key: state[key] for key in self._optional if key in state}
         if (entries := self._plan(data, own_data, frozen, replicated)) is None:
             self.kept |= {name: _copied({key: data[key] for key in keys}) for name, keys in keep.items()}
@@ -268,7 +276,7 @@ class StateStore:
         replicated: Collection[str] = (),
     ) -> None:
         """Make ``state`` an entry of ``kept``, which every later checkpoint holds. It raises as ``save``."""
-        data = self._encode(state)
+        data = self.encode(state)
         if (
             not self._run.store.saving_runs()
             or (entries := self._plan(data, None, frozen, replicated)) is None
@@ -291,15 +299,18 @@ class StateStore:
             self._collectives.barrier()
             self._confirm()
 
-    def finish(self) -> None:
-        """End the fit: wait for its last checkpoint, and begin that one's plain copy if it is a folder."""
+    def finish(self, *, same_as: str | None = None) -> None:
+        """End the fit: wait for its last checkpoint, and begin that one's plain copy if it is a folder.
+
+        ``same_as`` names a file of the run that can serve as that copy, for the store to link or duplicate.
+        """
         self.wait()
         self._reader.close()
         if self._uncopied is not None:
-            self.write_file(self._run.checkpoint_name, self._uncopied)
+            self.write_file(self._run.checkpoint_name, self._uncopied, same_as=same_as)
             self._uncopied = None
 
-    def write_file(self, name: str, saved: Mapping[str, Any]) -> None:
+    def write_file(self, name: str, saved: Mapping[str, Any], *, same_as: str | None = None) -> None:
         """Have rank 0 write an entry of ``kept`` to the run, in a file for ``torch.load``. ``wait`` first."""
         if self._collectives.rank != 0:
             return
@@ -312,10 +323,24 @@ class StateStore:
             with closing(self._new_reader()) as reader:
                 stored_tensors.save_streaming(state, reader, file)
 
-        self._run.write_stream(name, write)
+        self._run.write_stream(name, write, same_as=same_as)
 
-    def _encode(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: _encode(each, (key,), omits=key in self._optional) for key, each in state.items()}
+    @property
+    def is_folder(self) -> bool:
+        """Whether the checkpoints are folders. One is complete only after the next save or ``wait``."""
+        return self._is_folder
+
+    def encode(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the state as the plain data that ``load`` takes. It raises as ``save``."""
+        data = {}
+        for key, each in state.items():
+            try:
+                data[key] = _encode(each, (key,), omits=key in self._optional)
+            except plain_data.UnstorableError:
+                if key not in self._optional:
+                    raise
+                data[key] = _encode(plain_data.Omitted(repr(key)), (key,))
+        return data
 
     def _plan(
         self, data: dict[str, Any], own: Any, frozen: Collection[Path], replicated: Collection[str]

@@ -16,7 +16,7 @@ import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +31,7 @@ _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
 
 Index = tuple[int, ...]
+Gather = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Chunk(NamedTuple):
@@ -166,11 +167,13 @@ def _copy(
         _box(values, item.dest_offsets, item.lengths).copy_(_box(stored, item.storage_offsets, item.lengths))
 
 
-def _pieces_of(source: StoredTensor | torch.Tensor, reader: PartReader) -> Iterator[memoryview]:
+def _pieces_of(source: StoredTensor | torch.Tensor, reader: PartReader | Gather) -> Iterator[memoryview]:
     """Yield a tensor's bytes in row order, a box at a time."""
     if isinstance(source, torch.Tensor):
-        yield from (bytes_of(values) for _, values in own_boxes(source))
+        whole = reader(source) if callable(reader) else source
+        yield from (bytes_of(values) for _, values in own_boxes(whole))
         return
+    assert isinstance(reader, PartReader)
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -221,8 +224,11 @@ class _Forward(io.RawIOBase):
         return len(data)
 
 
-def save_streaming(state: Any, reader: PartReader, file: IO[bytes]) -> None:
-    """Write what ``torch.save`` would for a state with stored tensors, with one box in memory at a time."""
+def save_streaming(state: Any, reader: PartReader | Gather, file: IO[bytes]) -> None:
+    """Write what ``torch.save`` would for a state with stored tensors, with one box in memory at a time.
+
+    For a state with DTensors, ``reader`` is a function that makes each tensor whole when its turn comes.
+    """
     pickled, sink = io.BytesIO(), _Forward(file)
     pickler = _StreamingPickler(pickled)
     pickler.dump(state)
