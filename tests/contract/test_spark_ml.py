@@ -153,9 +153,9 @@ def test_a_large_models_weights_are_in_their_own_files_and_damage_is_noticed(spa
     with pytest.raises(ValueError, match="weights is not as it was saved"):
         Torch().model_class().load(path)
     [metadata] = (path / "metadata").glob("part-*")
-    metadata.write_text(metadata.read_text().replace('"format_version":3', '"format_version":4'))
+    metadata.write_text(metadata.read_text().replace('"format_version":', '"format_version":9'))
     Path(metadata.with_name(f".{metadata.name}.crc")).unlink()
-    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 9\d.*Upgrade"):
         Torch().model_class().load(path)
 
 
