@@ -25,6 +25,8 @@ from tests.recovery.loaders import preempted_after
 
 FILES = Path(__file__).with_name("files")
 X, Y = regression_rows(24)
+# An interrupted run goes on only with the very files that it began with, and each pyarrow writes other bytes.
+ROWS = str(FILES / "rows")
 SCHEMA = "x array<float>, y float"
 # 6 steps make an epoch, so the last checkpoint is after step 2 of the third.
 INTERRUPTED = {"epochs": 3, "shuffle": False, "checkpoint_every_n_steps": 2, "keep_checkpoints": 1}
@@ -41,23 +43,21 @@ def dataset(spark, target, scratch):
 
 
 def runs(spark, target, scratch, settings=INTERRUPTED, steps=15):
-    rows = write_rows(scratch / "rows", x=X, y=Y)
     for framework in FRAMEWORKS:
         estimator = framework.estimator(store=Store.create(scratch), run_id=framework.name, **settings)
         with contextlib.suppress(WorkerError):
-            estimator.fit_on_parquet({"data_loader_class": preempted_after(steps)}, train_path=rows)
+            estimator.fit_on_parquet({"data_loader_class": preempted_after(steps)}, train_path=ROWS)
     shutil.copytree(scratch / "runs", target, ignore=shutil.ignore_patterns("workers_*", "logs"))
 
 
 def saved(spark, target, scratch):
     import torch
 
-    rows = write_rows(scratch / "rows", x=X, y=Y)
     for framework in FRAMEWORKS:
         metrics = {"torch": {"metrics": [torch.nn.L1Loss()]}, "keras": {"metrics": ["mae"]}}
         estimator = framework.estimator(shuffle=False, **metrics.get(framework.name, {}))
         estimator.save(str(scratch / "saved" / framework.name / "estimator"))
-        estimator.fit_on_parquet(train_path=rows).save(str(scratch / "saved" / framework.name / "model"))
+        estimator.fit_on_parquet(train_path=ROWS).save(str(scratch / "saved" / framework.name / "model"))
     shutil.copytree(scratch / "saved", target, ignore=shutil.ignore_patterns("*.crc"))
 
 
@@ -78,6 +78,7 @@ def petastorm(spark, target, scratch):
 
 
 WRITERS = {
+    "rows": lambda spark, target, scratch: write_rows(target, x=X, y=Y),
     f"dataset-{catalog.FORMAT_VERSION}": dataset,
     f"runs-{record.FORMAT_VERSION}": runs,
     f"long-runs-{record.FORMAT_VERSION}": partial(runs, settings=LONG, steps=35),

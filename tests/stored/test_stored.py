@@ -8,9 +8,9 @@ import pytest
 
 from data_loaders.petastorm import make_reader
 from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
-from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors, write_rows
+from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors
 from tests.recovery.loaders import preempted_after, take_steps
-from tests.stored.make import FILES, INTERRUPTED, LONG, SCHEMA, STAGED, WRITERS, X, Y
+from tests.stored.make import FILES, INTERRUPTED, LONG, ROWS, SCHEMA, STAGED, WRITERS, X, Y
 
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
 
@@ -19,11 +19,6 @@ each_framework = pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda eac
 
 def versions(kind):
     return sorted(path.name for path in FILES.glob(f"{kind}-*"))
-
-
-@pytest.fixture(scope="module")
-def rows(tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("rows"), x=X, y=Y)
 
 
 def test_every_present_format_version_has_files():
@@ -62,10 +57,10 @@ def test_a_run_of_version_1_is_finished(framework, regression, store, tmp_path):
 
 @each_framework
 @pytest.mark.parametrize("version", versions("runs")[1:])
-def test_a_run_goes_on_inside_its_epoch(framework, version, rows, store, tmp_path):
+def test_a_run_goes_on_inside_its_epoch(framework, version, store, tmp_path):
     shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
     estimator = framework.estimator(store=store, run_id=framework.name, **INTERRUPTED)
-    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=rows)
+    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=ROWS)
     assert take_steps(tmp_path)[:4] == IN_ORDER[2:]
     np.testing.assert_allclose(framework.weights(model.getModel()), numpy_sgd(IN_ORDER * 3, X, Y), atol=1e-6)
     if framework.name == "keras":
@@ -75,10 +70,10 @@ def test_a_run_goes_on_inside_its_epoch(framework, version, rows, store, tmp_pat
 
 @each_framework
 @pytest.mark.parametrize("version", versions("long-runs"))
-def test_a_long_run_goes_on_with_its_whole_history(framework, version, rows, store, tmp_path):
+def test_a_long_run_goes_on_with_its_whole_history(framework, version, store, tmp_path):
     shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
     estimator = framework.estimator(store=store, run_id=framework.name, **LONG)
-    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=rows)
+    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=ROWS)
     assert len(take_steps(tmp_path)) < 4
     losses = [squared_errors(numpy_sgd([list(range(24))] * done, X, Y), X, Y).mean() for done in range(36)]
     assert [epoch["loss"] for epoch in model.getEpochMetrics()] == pytest.approx(losses, rel=1e-3)
@@ -89,15 +84,15 @@ def test_a_long_run_goes_on_with_its_whole_history(framework, version, rows, sto
 @each_framework
 @pytest.mark.parametrize("version", versions("saved"))
 @pytest.mark.release_except("saved-2", "torch")
-def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spark, rows):
+def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spark):
     from tests.launch.jobs import InDriver
 
     folder, expected = FILES / version / framework.name, numpy_sgd(IN_ORDER, X, Y)
     estimator = framework.estimator_class().load(str(folder / "estimator"))
-    fitted = estimator.setBackend(InDriver()).fit_on_parquet(train_path=rows)
+    fitted = estimator.setBackend(InDriver()).fit_on_parquet(train_path=ROWS)
     np.testing.assert_allclose(framework.weights(fitted.getModel()), expected, atol=1e-6)
 
-    model, frame = framework.model_class().load(str(folder / "model")), spark.read.parquet(rows)
+    model, frame = framework.model_class().load(str(folder / "model")), spark.read.parquet(ROWS)
     scores = [row.y__output for row in model.transform(frame).collect()]
     np.testing.assert_allclose(scores, X @ expected[:-1] + expected[-1], atol=1e-5)
     # A stored epoch keeps the name that its metric had when it was saved.
