@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
@@ -78,10 +78,14 @@ class Sharded:
             )
         self.module = module
         chosen = units.choose_units(module)
-        self._calls = calls.Calls(worker.collectives, module, chosen)
+        self._calls = calls.Calls(worker, module, chosen)
         with spilling.in_memory():
             cutting.cut(worker, module, chosen)
             self._calls.start(methods)
+
+    def announce(self, on_call: Callable[[], None], on_backward: Callable[[], None]) -> None:
+        """Have these run before this rank waits for the others, in each call and in each backward pass."""
+        self._calls.on_call, self._calls.on_backward = on_call, on_backward
 
     def accumulating(self) -> AbstractContextManager[None]:
         """Change nothing: a gradient that was not averaged at once would stay whole on every rank."""

@@ -1,9 +1,9 @@
 """Makes the calls of a sharded network behave as those of a whole one, or fail with the cause.
 
-FSDP alone has four traps. It expects the outermost module to be the one that is called. It pairs whatever
+FSDP alone has these traps. It expects the outermost module to be the one that is called. It pairs whatever
 units the ranks happen to call, so ranks that take different branches compute with each other's weights. It
-loses its backward hook when a unit returns a view that is then changed in place. And it gives a gradient of
-zeros to a weight that no rank has used, on which weight decay and momentum would act.
+loses its backward hook when a unit returns a view that is then changed in place. It never runs the hooks on a
+parameter. And it gives zeros to a weight that no rank has used, on which weight decay and momentum would act.
 """
 
 from __future__ import annotations
@@ -19,25 +19,33 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.torch.sharding import internals
+from horovod_spark_ext.torch.sharding import casts, internals
 from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
+from horovod_spark_ext.training.torch_worker import Worker
 
 _MARK = "sharded call"
 _eager = torch.compiler.disable
 
 
 class Calls:
-    """The hooks on one network. Make it before FSDP adds its own hooks, and ``start`` it afterwards."""
+    """The hooks on one network. Make it before FSDP adds its own hooks, and ``start`` it afterwards.
 
-    def __init__(self, collectives: Collectives, network: nn.Module, units: Sequence[nn.Module]) -> None:
-        self._collectives, self._network, self._units = collectives, network, units
+    Attributes:
+        on_call: Runs before this rank waits for the others at the start of a call of the network.
+        on_backward: The same, at the start of a backward pass through it.
+    """
+
+    def __init__(self, worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
+        self._collectives, self._device_type = worker.collectives, worker.device.type
+        self._network, self._units = network, set(units)
         self._names = {
             layer: repr(name) if name else "the network" for name, layer in network.named_modules()
         }
         self._hooks = ExitStack()
-        self._depth = 0
+        self._open: list[ExitStack] = []  # One for each call that is under way, the outermost first.
         self._is_in_backward = False
+        self.on_call: Callable[[], None] = lambda: None
+        self.on_backward: Callable[[], None] = lambda: None
         self._used: set[str] = set()  # The weights that have a gradient from this rank in this pass.
         self._watched: set[str] = set()
         self._without_gradient: dict[str, nn.Parameter] = {}
@@ -102,15 +110,20 @@ class Calls:
         return call
 
     def _enter(self, layer: nn.Module | None, args: Any, kwargs: Any) -> Any:
-        self._depth += 1
-        if self._depth == 1 or layer in self._paths:
+        self._open.append(ExitStack())
+        is_outermost = len(self._open) == 1
+        if is_outermost:
+            self.on_call()
+        if is_outermost or layer in self._paths:
             self._agree(f"calls {self._names[self._network if layer is None else layer]}")
-        if self._depth == 1 and layer is not self._network:
+        if layer is not None and layer in self._units and torch.is_autocast_enabled(self._device_type):
+            self._open[-1].enter_context(casts.recasting(layer))
+        if is_outermost and layer is not self._network:
             return internals.enter_unit(self._network, args, kwargs)
         return args, kwargs
 
     def _finish(self, layer: nn.Module | None, args: Any, output: Any) -> Any:
-        if self._depth > 1:
+        if len(self._open) > 1:
             return output
         if layer is not self._network:
             output = self._before_leaving(self._network, self._network if layer is None else layer, output)
@@ -122,9 +135,9 @@ class Calls:
         return output
 
     def _leave(self, layer: nn.Module | None, args: Any, output: Any) -> None:
-        self._depth -= 1
+        self._open.pop().close()
         error = sys.exc_info()[1]
-        if not self._depth and output is None and error is not None and not self._is_in_backward:
+        if not self._open and output is None and error is not None and not self._is_in_backward:
             self._root.reset_iter_state()
 
     def _before_leaving(self, unit: nn.Module, called: nn.Module, output: Any) -> Any:
@@ -134,10 +147,10 @@ class Calls:
         for path, name in self._paths[unit].items():
             if name not in self._watched and (gathered := unit.get_parameter(path)).requires_grad:
                 self._watched.add(name)
-                hook = functools.partial(self._note_use, name)
-                # The loss may also use the shard itself, as a penalty on the weights does.
-                for weight in (gathered, self._weights[name]):
-                    self._hooks.enter_context(weight.register_hook(hook))
+                shard = self._weights[name]
+                # On the shard, since the loss may also use that directly, as a penalty on the weights does.
+                self._hooks.enter_context(shard.register_hook(functools.partial(self._note_use, name)))
+                self._hooks.enter_context(gathered.register_hook(functools.partial(_run_hooks_of, shard)))
         if any(map(internals.is_view, _differentiable(output))):
             output = internals.map_tensors(_unviewed, output)
         hook = functools.cache(functools.partial(self._before_backward, self._names[called]))
@@ -150,11 +163,12 @@ class Calls:
             self._used.add(name)
 
     def _before_backward(self, name: str) -> None:
-        self._agree(f"runs backward through {name}")
         if not self._is_in_backward:
+            self.on_backward()
             self._is_in_backward = True
             self._without_gradient = {name: each for name, each in self._weights.items() if each.grad is None}
             internals.after_backward(self._end_backward)
+        self._agree(f"runs backward through {name}")
 
     def _end_backward(self) -> None:
         self._is_in_backward = False
@@ -182,6 +196,14 @@ class Calls:
                     f"{KEEP_TOGETHER} = True on it."
                 )
         return [message[2] for message in messages]
+
+
+def _run_hooks_of(shard: nn.Parameter, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """Give a shard's hooks this rank's whole gradient, as they would get it without sharding."""
+    for hook in () if gradient is None else internals.gradient_hooks(shard):
+        changed = hook(gradient)
+        gradient = gradient if changed is None else changed
+    return gradient
 
 
 def _differentiable(output: Any) -> list[torch.Tensor]:

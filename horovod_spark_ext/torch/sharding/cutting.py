@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from horovod_spark_ext.torch.sharding import spilling
+from horovod_spark_ext.torch.sharding import internals, spilling
 from horovod_spark_ext.training.torch_worker import Worker
 
 
@@ -49,7 +49,7 @@ def _cut_like(weight: Any, value: Any) -> Any:
     if not isinstance(value, torch.Tensor) or not value.ndim:
         return value
     placements = weight.placements if value.shape == weight.shape else [Replicate()]
-    return distribute_tensor(value, weight.device_mesh, placements)
+    return distribute_tensor(spilling.loaded(value, weight.device), weight.device_mesh, placements)
 
 
 def _check_same_layout(worker: Worker, network: nn.Module) -> None:
@@ -65,10 +65,7 @@ def _check_same_layout(worker: Worker, network: nn.Module) -> None:
 
 def _fetch(worker: Worker, tensor: torch.Tensor) -> None:
     """Put rank 0's values on the device. FSDP takes it for granted that all ranks have built the same."""
-    built = tensor.data
-    form = torch.contiguous_format if built.layout == torch.strided else torch.preserve_format
-    tensor.data = worker.collectives.broadcast(built.to(worker.device, copy=True, memory_format=form))
-    spilling.drop_pages(built)
+    tensor.data = worker.collectives.broadcast(spilling.loaded(tensor.data, worker.device))
 
 
 def _cut_unit(worker: Worker, unit: nn.Module, **options: Any) -> None:
@@ -83,6 +80,10 @@ def _cut_unit(worker: Worker, unit: nn.Module, **options: Any) -> None:
     shards = dict(unit.named_parameters())
     for name, weight in whole.items():
         vars(shards[name]).update(attributes[name])  # Such as a mark that excludes it from weight decay.
+        for hook in internals.gradient_hooks(weight):
+            shards[name].register_hook(hook)
+        for hook in internals.accumulation_hooks(weight):
+            shards[name].register_post_accumulate_grad_hook(hook)
         weight.data = weight.new_empty(0)
         vars(weight)["shard"] = shards[name]
         weight.__class__ = _Replaced

@@ -50,3 +50,31 @@ def enter_unit(unit: nn.Module, args: Any, kwargs: Any) -> Any:
 def leave_unit(unit: nn.Module, output: Any) -> Any:
     """Do what FSDP does after a unit's ``forward``."""
     return unit._get_fsdp_state()._post_forward(unit, (), output)  # type: ignore[operator]
+
+
+def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the trainable weight of which this is a cast, or a view of one. Otherwise None."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    if node is None or node.name() != "ToCopyBackward0":
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
+
+
+def has_saving_hooks() -> bool:
+    """Tell whether a ``saved_tensors_hooks`` block is open."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Count the tensor's changes in place."""
+    return tensor._version
+
+
+def gradient_hooks(weight: torch.Tensor) -> list[Callable[..., Any]]:
+    """List what ``register_hook`` was given."""
+    return list((weight._backward_hooks or {}).values())
+
+
+def accumulation_hooks(weight: torch.Tensor) -> list[Callable[..., Any]]:
+    """List what ``register_post_accumulate_grad_hook`` was given."""
+    return list((weight._post_accumulate_grad_hooks or {}).values())

@@ -23,6 +23,7 @@ from horovod_spark_ext.torch.sharding import internals
 
 # Each mapping costs a file and a few system calls, and a process may have only 65,530 of them.
 MIN_BYTES = 256 << 10
+_PIECE_BYTES = 32 << 20
 
 # The bits of an entry in /proc/self/pagemap.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
@@ -66,10 +67,14 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
     return _is_large(tensor) and bool(_has_own_pages(*_pages_of(tensor.untyped_storage())))
 
 
-def drop_pages(tensor: torch.Tensor) -> None:
-    """Take a large tensor out of this process's memory, if a file has all of its values."""
-    if _is_large(tensor):
-        _drop(tensor.untyped_storage())
+def loaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return a contiguous copy in the device's memory."""
+    if not (_is_large(tensor) and tensor.ndim and tensor.numel()):
+        form = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+        return tensor.to(device, copy=True, memory_format=form)
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    _copy(copy, tensor)
+    return copy
 
 
 class _Spilling(internals.DispatchMode):
@@ -89,7 +94,7 @@ class _Spilling(internals.DispatchMode):
             result = result.new_empty(0).set_(storage, result.storage_offset(), result.shape, result.stride())
         if not func.is_view:
             for each in operands:
-                drop_pages(each)
+                _drop_pages(each)
         return result
 
 
@@ -132,16 +137,26 @@ def _in_file(storage: torch.UntypedStorage, *, copies: bool) -> torch.UntypedSto
             ) from None
         mapped: torch.UntypedStorage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
     if copies:
-        mapped.copy_(storage)
-        _drop(mapped)
-        _drop(storage)
+        _copy(*(torch.empty(0, dtype=torch.uint8, device="cpu").set_(each) for each in (mapped, storage)))
     return mapped
 
 
-def _drop(storage: torch.UntypedStorage) -> None:
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy in pieces, so that a file's pages do not double the memory of the largest tensor."""
+    rows = max(1, len(source) * _PIECE_BYTES // source.nbytes)
+    for own, other in zip(target.split(rows), source.split(rows), strict=True):
+        own.copy_(other)
+        _drop_pages(own)
+        _drop_pages(other)
+
+
+def _drop_pages(tensor: torch.Tensor) -> None:
+    """Take a tensor out of this process's memory, if a file has all of its values."""
+    if not tensor.is_cpu:
+        return
     # This also serves the files that safetensors maps. Their mapping is private, so a page that was written
     # to exists only in this process, and must stay.
-    first, count = _pages_of(storage)
+    first, count = _pages_of(tensor.untyped_storage())
     if _has_own_pages(first, count) is False:
         start, length = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t(count * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
