@@ -87,6 +87,10 @@ class Sharded:
         """Have these run before this rank waits for the others, in each call and in each backward pass."""
         self._calls.on_call, self._calls.on_backward = on_call, on_backward
 
+    def probing(self) -> AbstractContextManager[None]:
+        """Cover calls that only try inputs, and that no backward pass follows."""
+        return self._calls.probing()
+
     def accumulating(self) -> AbstractContextManager[None]:
         """Change nothing: a gradient that was not averaged at once would stay whole on every rank."""
         return nullcontext()

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -24,6 +24,11 @@ from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
 from horovod_spark_ext.training.torch_worker import Worker
 
 _MARK = "sharded call"
+_MIXED = "mixed torch.Tensor and DTensor"
+_READ_OUTSIDE = (
+    "A layer of a sharded network has its whole weights only while it is being called. If another layer "
+    f"reads them, set {KEEP_TOGETHER} = True on a layer that holds both."
+)
 _eager = torch.compiler.disable
 
 
@@ -85,6 +90,24 @@ class Calls:
             vars(self._network)[name] = self._as_call(getattr(self._network, name))
             self._hooks.callback(vars(self._network).pop, name, None)
 
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """Let autograd be asked about the inputs during a call. FSDP would free the weights at that."""
+        modes: list[bool] = []
+
+        def hide(*_: Any) -> None:
+            modes.append(torch.is_grad_enabled())
+            torch.set_grad_enabled(False)
+
+        def show(*_: Any) -> None:
+            torch.set_grad_enabled(modes.pop())
+
+        with ExitStack() as hooks:
+            for unit in self._paths:
+                hooks.enter_context(unit.register_forward_pre_hook(hide, prepend=True))
+                hooks.enter_context(unit.register_forward_pre_hook(show))
+            yield
+
     def close(self) -> None:
         self._hooks.close()
 
@@ -139,6 +162,8 @@ class Calls:
         error = sys.exc_info()[1]
         if not self._open and output is None and error is not None and not self._is_in_backward:
             self._root.reset_iter_state()
+            if _MIXED in str(error):  # torch would swallow another error from this hook.
+                error.args = (f"{error} {_READ_OUTSIDE}",)
 
     def _before_leaving(self, unit: nn.Module, called: nn.Module, output: Any) -> Any:
         """Watch the unit's gathered weights and its output, ahead of FSDP's own hook."""
