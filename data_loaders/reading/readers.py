@@ -316,6 +316,22 @@ class BatchReader(RankReader):
         return batch_sizes(self._position.rows_left, self._steps_left, self.batch_size)
 
 
+class SplitBatchReader(BatchReader):
+    """An endless `BatchReader` whose ranks share `step_rows` rows a step, which their number need not divide.
+
+    The ranks take turns at the larger share, so each goes through its part of a pass as fast as the others.
+    """
+
+    def __init__(self, dataset: Dataset, *, step_rows: int, start_row: int, **arguments: Any) -> None:
+        super().__init__(dataset, start_row=start_row, **arguments)
+        self._step_rows, self._first_row = step_rows, start_row
+
+    def _sizes(self) -> Iterator[int]:
+        steps = itertools.count(self._first_row, self._step_rows)
+        ends = (rows_before(row, self.rank, self.world_size) for row in steps)
+        return (end - start for start, end in itertools.pairwise(ends))
+
+
 def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transformed: bool) -> bool:
     """Whether one permutation deals each pass of a `BatchReader`, for any number of ranks."""
     row_bytes = held_row_bytes(dataset, deferred_columns(dataset, is_transformed))

@@ -24,6 +24,10 @@ class WorkerBatches:
         """The rows in one worker's training batch and in its validation batch."""
         return self.batch_size, self.val_batch_size
 
+    def step_rows(self, workers: int) -> int:
+        """The rows in one step of all workers."""
+        return self.batch_size * workers
+
     def lr_scale(self, workers: int) -> int:
         return workers if self.scales_lr else 1
 
@@ -34,13 +38,14 @@ class WorkerBatches:
 
 @dataclass(frozen=True)
 class WholeBatches:
-    """The workers split ``batch_size`` rows evenly, so their number changes neither the batch nor the rate.
+    """The workers split ``batch_size`` rows, so their number changes neither the batch nor the rate.
 
     Attributes:
         splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
             number of batches, and not every row, is validated on.
         lr_factor: What the rate is multiplied by, for any number of workers.
         min_share: The fewest rows that are worth a worker.
+        may_be_uneven: Whether the workers' shares may differ by a row.
     """
 
     batch_size: int
@@ -48,11 +53,13 @@ class WholeBatches:
     splits_validation: bool = False
     lr_factor: int = 1
     min_share: int = MIN_SHARE
+    may_be_uneven: bool = False
 
     def workers_for(self, slots: int, least: int) -> int:
-        """The most workers, from ``least`` to ``slots``, that can each take an equal and useful share."""
+        """The most workers, from ``least`` to ``slots``, that can each take a useful share."""
         whole = math.gcd(self.batch_size, self.val_batch_size) if self.splits_validation else self.batch_size
-        counts = [count for count in range(least, slots + 1) if whole % count == 0]
+        possible = range(least, min(slots, whole) + 1)
+        counts = [count for count in possible if self.may_be_uneven or whole % count == 0]
         if not counts:
             raise ValueError(
                 f"A batch of {whole} rows cannot be split evenly among min_num_proc={least} or more workers "
@@ -62,13 +69,16 @@ class WholeBatches:
         return max(useful, default=counts[0])
 
     def shares(self, workers: int) -> tuple[int, int]:
-        return self.batch_size // workers, math.ceil(self.val_batch_size / workers)
+        return math.ceil(self.batch_size / workers), math.ceil(self.val_batch_size / workers)
+
+    def step_rows(self, workers: int) -> int:
+        return self.batch_size
 
     def lr_scale(self, workers: int) -> int:
         return self.lr_factor
 
     def advice(self, slots: int, *, scales_lr: bool) -> str:
-        enough = slots * max(MIN_SHARE, math.ceil(self.batch_size / slots))
+        enough = slots * max(min(MIN_SHARE, self.min_share), math.ceil(self.batch_size / slots))
         return (
             f"batch_size={enough} would use them all, and so would num_proc={slots}, which multiplies the "
             f"batch{' and the rate' * scales_lr}"
@@ -84,7 +94,9 @@ def describe(
     """The line that starts a fit. ``rate`` is the user's and ``slots`` the cluster's, where known."""
     share, scale = batching.shares(workers)[0], batching.lr_scale(workers)
     who = "1 worker" if workers == 1 else f"{workers} workers"
-    batch = f"a batch of {share * workers:,} rows" + (f" ({share:,} each)" if workers > 1 else "")
+    rows = batching.step_rows(workers)
+    each = f"{share:,}" if rows == share * workers else f"{share - 1:,} or {share:,}"
+    batch = f"a batch of {rows:,} rows" + (f" ({each} each)" if workers > 1 else "")
     if rate is None:
         speed = "the optimizer's own learning rate" + (f" times {scale}" if scale > 1 else "")
     else:

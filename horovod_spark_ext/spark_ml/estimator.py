@@ -140,6 +140,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """The names of an epoch's metrics if there is validation, or None if the user's code decides them."""
         return None
 
+    def _shards(self) -> bool:
+        """Whether the workers share the network, so that each further one leaves the others more memory."""
+        return False
+
     def _worker_modules(self) -> list[str]:
         """What every worker imports, for a warm start. None of them may be the user's."""
         return []
@@ -470,6 +474,14 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 keeps_rate = is_summed or (self.getOrDefault("scale_lr") is None and self._finds_own_step())
             return WorkerBatches(batch_size, val_batch_size, self.getScaleLr() and not keeps_rate)
         splits_validation = self.getValidationStepsPerEpoch() is not None
+        if self._shards() and run.version_2_workers is None:
+            # Only our own endless stream can deal out a batch that the workers do not divide.
+            others = (self.getDataModule(), self.getDataLoaderClass(), self.getLoaderNumEpochs())
+            is_ours = all(each is None for each in others) and not self._reads_with_petastorm()
+            may_be_uneven = is_ours and not splits_validation
+            return WholeBatches(
+                batch_size, val_batch_size, splits_validation, min_share=1, may_be_uneven=may_be_uneven
+            )
         if (workers := run.version_2_workers) is None:
             return WholeBatches(batch_size, val_batch_size, splits_validation)
         # A run of format version 1 or 2 took a batch for each slot and scaled its rate by their number. It
@@ -519,14 +531,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 "a folder inside it. Write them to separate folders and pass val_path, or use fit(df)."
             )
         batch_size, val_batch_size = batching.shares(workers)
+        step_rows = batching.step_rows(workers)
         rounded = math.ceil if self._rounds_steps_up else math.floor
-        train_steps = max(1, rounded(data.train.num_rows / (batch_size * workers)))
+        train_steps = max(1, rounded(data.train.num_rows / step_rows))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
         options = self._filled(
             ReaderOptions,
             train=data.train,
             val=data.val,
             batch_size=batch_size,
+            uneven_rows=step_rows if step_rows % workers else None,
             val_batch_size=val_batch_size,
             train_steps=self.getTrainStepsPerEpoch() or train_steps,
             val_steps=self.getValidationStepsPerEpoch() or val_steps,
@@ -552,6 +566,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             val_url=data.val_url,
             builds_network=self._builds_network(),
             averages_sums=run.version_2_workers is not None,
-            batches_per_step=batch_size * workers // self.getBatchSize(),
+            sharding="full" if self._shards() else None,
+            batches_per_step=step_rows // self.getBatchSize(),
             by_position=run.version_2_workers is not None,
         )

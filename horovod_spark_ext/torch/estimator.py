@@ -58,6 +58,8 @@ from horovod_spark_ext.torch.optimizers import (
 )
 from horovod_spark_ext.torch.resume import from_bytes
 from horovod_spark_ext.torch.scorer import TorchScorer
+from horovod_spark_ext.torch.sharding import WORKER_MODULES
+from horovod_spark_ext.torch.sharding import checks as sharding_checks
 from horovod_spark_ext.torch.trainer import TorchTask
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
@@ -212,6 +214,11 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         "The trained weights stay in the store until `getModel()`.",
         _check_model_fn,
     )
+    sharding: Option[str] = option(
+        "`'full'` splits the weights, the gradients and the optimizer's state among the workers, with FSDP2. "
+        "The fit then takes every task slot, unless `num_proc` or `backend` is set.",
+        checks.one_of("full"),
+    )
     train_minibatch_fn: Option[Callable[..., Any]] = option(
         "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
         "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.",
@@ -241,6 +248,23 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
             )
         if self.getMixedPrecision() and not self._builds_network():
             check_full_precision(self._module())
+        if self._shards():
+            self._check_sharding()
+
+    def _shards(self) -> bool:
+        return self.getSharding() is not None
+
+    def _check_sharding(self) -> None:
+        sharding_checks.check_torch()
+        sharding_checks.check_settings(
+            self.getCollective(), self.getGradientCompression(), self.getTrainMinibatchFn()
+        )
+        sharding_checks.check_optimizer(self.getOptimizer())
+        if not self._builds_network():
+            sharding_checks.check_network(self._module())
+
+    def _collective(self) -> str:
+        return "native" if self._shards() else super()._collective()
 
     def _inputs_for(self, job: Job) -> Inputs:
         """Describe how the job's features reach ``forward``."""
@@ -334,7 +358,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         return trained | losses
 
     def _validation_values(self) -> dict[str, Any]:
-        values = super()._validation_values() | self._given("loss_weights")
+        values = super()._validation_values() | self._given("loss_weights", "sharding")
         if self.isSet("metrics") and self._has_objective():
             # They are kept as bytes, so that scoring with a saved model does not need the metrics' code.
             module = None if self._builds_network() else self._module()
@@ -428,7 +452,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | {"loss": self._loss_signature()} | layer_signature(self._module())
 
     def _worker_modules(self) -> list[str]:
-        return [TorchTask.__module__, internals.COMPILER_MODULE]
+        return [TorchTask.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         step = self.getTrainMinibatchFn()

@@ -32,6 +32,7 @@ from data_loaders import (
     ValidationReader,
 )
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
+from data_loaders.reading.readers import SplitBatchReader
 from data_loaders.reading.resampling import CheckedLoader
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs import plain_data
@@ -59,6 +60,8 @@ class ReaderOptions:
     train: Dataset
     val: Dataset | None
     batch_size: int = 1
+    # A step's rows on all ranks, if their number does not divide it. `batch_size` is then the larger share.
+    uneven_rows: int | None = None
     val_batch_size: int = 1
     train_steps: int = 1
     val_steps: int = 1
@@ -85,9 +88,17 @@ class ReaderOptions:
     # Set only on a worker, and only where the number of steps does not give the position in the rows.
     cursor: Cursor | None = None
 
+    @property
+    def step_rows(self) -> int:
+        """The rows in one step of all ranks."""
+        return self.uneven_rows or self.batch_size * self.size
+
     def train_reader(self) -> BatchReader:
         """Open this rank's share of the training stream, at ``start_row``."""
-        return _READERS[self.engine][0](
+        reader: Callable[..., BatchReader] = _READERS[self.engine][0]
+        if self.uneven_rows is not None:
+            reader = partial(SplitBatchReader, step_rows=self.uneven_rows)
+        return reader(
             self.train,
             batch_size=self.batch_size,
             seed=self.seed or 0,

@@ -120,7 +120,7 @@ class FitState(_Progress):
         self._epoch_row = self.rows_trained
         self._meter: ThroughputMeter | None = None
         if collectives.rank == 0:
-            self._meter = ThroughputMeter(job.verbose, options.batch_size * size, steps, self.last_epoch)
+            self._meter = ThroughputMeter(job.verbose, options.step_rows, steps, self.last_epoch)
             if self.epoch_metrics:  # Their first reports may have been lost with a host or the driver.
                 progress.send(progress.Report(epochs=list(self.epoch_metrics)))
 
@@ -340,7 +340,7 @@ class FitState(_Progress):
             self.cursors = self._collectives.allgather_object(self.cursor.state_dict(self.steps_trained))
         batch_size, size = self.reader_options.batch_size, self.reader_options.size
         if self._steps_left is None:
-            self.rows_trained += steps * batch_size * size
+            self.rows_trained += steps * self.reader_options.step_rows
         else:
             self._steps_left -= steps
             row = finite_position(self.rows_trained, self._last_row, steps, batch_size, size)

@@ -44,7 +44,8 @@ class Weighting:
     def __init__(self, job: Job, collectives: Collectives) -> None:
         self.collectives = collectives
         # Our readers fill every batch of an endless stream, also after a transformation that drops rows.
-        is_uneven = job.reader_options.passes is not None or job.has_custom_batches
+        options = job.reader_options
+        is_uneven = options.passes is not None or options.uneven_rows is not None or job.has_custom_batches
         self.rows_may_differ = collectives.size > 1 and is_uneven
         self.averages_sums = job.averages_sums
         # A sum that is not averaged grows with the batch by itself, so its divisor undoes the scaling of the

@@ -7,6 +7,7 @@ import itertools
 import torch
 from torch import nn
 
+from horovod_spark_ext.collectives import Compression, as_compression
 from horovod_spark_ext.torch.sharding import internals
 
 _MIN_TORCH = "2.13"
@@ -21,6 +22,25 @@ def check_torch() -> None:
         raise ValueError(
             f'sharding="full" needs torch {_MIN_TORCH} or later, but this is {torch.__version__}. '
             f"Upgrade torch, {_LEAVE_OUT}."
+        )
+
+
+def check_settings(collective: str, compression: object, own_step: object) -> None:
+    """Refuse the estimator's parameters that need whole gradients."""
+    if collective == "horovod":
+        raise ValueError(
+            'sharding="full" runs on torch.distributed, so collective="horovod" cannot be used with it. '
+            f"Leave collective out, {_LEAVE_OUT}."
+        )
+    if as_compression(compression) is not Compression.none:
+        raise ValueError(
+            'gradient_compression cannot be applied with sharding="full", where FSDP sends the gradients. '
+            f"Leave gradient_compression out, {_LEAVE_OUT}."
+        )
+    if own_step is not None:
+        raise ValueError(
+            "train_minibatch_fn averages whole gradients in optimizer.step(), which a fit with "
+            f'sharding="full" never has. Write the loop as a train_fn, {_LEAVE_OUT}.'
         )
 
 
