@@ -126,6 +126,7 @@ bench: java .venv/all-installed .venv-peers/installed
 	rm -rf build/benchmarks
 	$(BIN)/python -m benchmarks.staging
 	$(BIN)/python -m benchmarks.reading
+	$(BIN)/python -m benchmarks.large_models
 	$(BIN)/python -m benchmarks; status=$$?; $(BIN)/python -m benchmarks.report && exit $$status
 
 java:

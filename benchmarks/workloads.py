@@ -37,6 +37,6 @@ WORKLOADS = {
 }
 
 
-def peak_mebibytes() -> float:
-    """Of this process alone: Linux starts a child's ru_maxrss at its parent's size."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def peak_mebibytes(process: str = "self") -> float:
+    """Of one process alone: Linux starts a child's ru_maxrss at its parent's size."""
+    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024

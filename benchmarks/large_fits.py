@@ -1,0 +1,143 @@
+"""The trials of benchmarks.large_models. Sizes are in bytes, and times in seconds."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks.large_networks import BATCH_SIZE, FEATURES, STEPS, Network, adamw, own_loop
+from benchmarks.workloads import ONE_THREAD, WORKERS, peak_mebibytes
+
+# The first steps allocate the optimizer's state, and DDP lays its buckets out again in the second.
+_UNTIMED_STEPS = 2
+# The later steps run beside that checkpoint, so they count for the peak and not for the time.
+_CHECKPOINT_STEP = 8
+_POLL_SECONDS = 0.02
+
+
+def plain(width: int, folder: str) -> dict[str, Any]:
+    (notes := Path(folder, "notes")).mkdir()
+    command = [sys.executable, "-m", "benchmarks.large_networks", str(width), notes, f"{folder}/meeting"]
+    began = time.time()
+    with _watching(notes) as peaks:
+        env = os.environ | ONE_THREAD
+        ranks = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(WORKERS)]
+        if any([each.wait() for each in ranks]):  # noqa: C419  # Every rank is waited for.
+            raise RuntimeError("A rank of plain DDP failed.")
+    return _of_workers(notes, peaks, began)
+
+
+def fit(loop: str, way: str, width: int, folder: str) -> dict[str, Any]:
+    (notes := Path(folder, "notes")).mkdir()
+    x = np.random.default_rng(0).standard_normal((STEPS * BATCH_SIZE * WORKERS, FEATURES), np.float32)
+    pq.write_table(pa.table({"x": list(x), "y": x[:, 0] - x[:, 1]}), rows := f"{folder}/rows.parquet")
+    arguments = (width, str(notes), way == "frozen")
+    estimator = _estimator(loop, way, arguments, f"{folder}/store")
+    with torch.device("meta"):
+        weights = list(Network(*arguments).parameters())
+
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again, from the present size.
+    before, began = psutil.Process().memory_info().rss, time.time()
+    with _watching(notes) as peaks:
+        estimator.fit_on_parquet(train_path=rows)
+    return _of_workers(notes, peaks, began) | {
+        "driver": peak_mebibytes() * 2**20 - before,
+        "weights": sum(each.nbytes for each in weights),
+        "trainable": sum(each.nbytes for each in weights if each.requires_grad),
+        "checkpoints": _checkpoint_sizes(estimator.getStore()) if way == "frozen" else [],
+    }
+
+
+def _estimator(loop: str, way: str, arguments: tuple[Any, ...], store: str) -> Any:
+    from horovod_spark_ext.common.backend import LocalBackend
+    from horovod_spark_ext.common.store import Store
+
+    if loop == "lightning":
+        from benchmarks.large_lightning_module import Regression
+        from horovod_spark_ext.lightning import LightningEstimator as Estimator
+
+        build, params = partial(Regression, *arguments), {}
+    else:
+        from horovod_spark_ext.torch import TorchEstimator as Estimator
+
+        build, params = partial(Network, *arguments), {"optimizer_fn": adamw, "loss": torch.nn.MSELoss()}
+    if loop == "train_fn":
+        params = {"train_fn": partial(own_loop, build, way == "sharded")}
+    else:
+        params |= {"model": build()} if way == "model" else {"model_fn": build}
+    params |= {"sharding": "full"} if way == "sharded" else {}
+    params |= {"keep_checkpoints": STEPS} if way == "frozen" else {}
+    return Estimator(
+        **params,
+        feature_cols=["x"],
+        label_cols=["y"],
+        batch_size=BATCH_SIZE,
+        checkpoint_every_n_steps=2 if way == "frozen" else _CHECKPOINT_STEP,
+        # A warm worker's size would leave out the libraries' pages that only its fork server has touched.
+        backend=LocalBackend(WORKERS, env=ONE_THREAD, keep_warm=0),
+        store=Store.create(store),
+        run_id="run",
+        verbose=0,
+    )
+
+
+@contextmanager
+def _watching(notes: Path) -> Iterator[dict[str, float]]:
+    """Follow the peak of each process that takes notes until it ends, so that its result's memory counts."""
+    peaks: dict[str, float] = {}
+    has_ended = threading.Event()
+
+    def poll() -> None:
+        while not has_ended.wait(_POLL_SECONDS):
+            for process in os.listdir(notes):
+                with suppress(OSError, IndexError):  # It has ended.
+                    peaks[process] = peak_mebibytes(process) * 2**20
+
+    (thread := threading.Thread(target=poll)).start()
+    try:
+        yield peaks
+    finally:
+        has_ended.set()
+        thread.join()
+
+
+def _of_workers(notes: Path, peaks: dict[str, float], began: float) -> dict[str, float]:
+    """Each figure of the worker for which it is worst."""
+    workers = []
+    for path in notes.iterdir():
+        lines = list(map(json.loads, path.read_text().splitlines()))
+        if len(starts := [each["step"] for each in lines if "step" in each]) < STEPS:
+            continue  # This is the driver, or a process that only tried the network.
+        starts = starts[-STEPS:]
+        imports = next((each["imports"] for each in lines if "imports" in each), np.nan)
+        seconds = [end - start for start, end in pairwise(starts[_UNTIMED_STEPS:_CHECKPOINT_STEP])]
+        peak, step = peaks[path.name], statistics.median(seconds)
+        workers.append({"peak": peak, "above": peak - imports, "step": step, "start": starts[0] - began})
+    if len(workers) != WORKERS:
+        raise RuntimeError(f"{len(workers)} processes took {STEPS} steps, and {WORKERS} should have.")
+    return {name: max(each[name] for each in workers) for name in workers[0]}
+
+
+def _checkpoint_sizes(store: Any) -> list[int]:
+    """The size of each of the run's checkpoints, in the order in which they were written."""
+    recovery = Path(store.get_localized_path(store.get_run_path("run")), "recovery")
+    checkpoints = sorted(each for each in recovery.iterdir() if any(map(str.isdigit, each.name)))
+    return [
+        sum(part.stat().st_size for part in (each, *each.rglob("*")) if part.is_file())
+        for each in checkpoints
+    ]
