@@ -15,25 +15,26 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from horovod_spark_ext.torch import resume
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.fit import Fit
 from horovod_spark_ext.torch.inputs import Batch
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics, SampleWeightMonitor
 from horovod_spark_ext.torch.objective import Evaluation, Objective
-from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of, scale_learning_rates
+from horovod_spark_ext.torch.optimization import Optimization
+from horovod_spark_ext.torch.optimizers import needs_closure
 from horovod_spark_ext.torch.precision import autocast_type
 from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 
 def train(fit: Fit, objective: Objective, parts: Mapping[str, Any]) -> nn.Module:
-    """Train the objective's module. ``parts`` has the optimizer, the metrics and the user's step, if any."""
+    """Train the objective's module. ``parts`` has the optimizers, the metrics and the other options."""
     worker, module = fit.worker, objective.module
     # The layers that the user put in eval mode stay in it. A module that is in eval mode as a whole, as a
     # trained or a loaded one is, has none: all of it trains.
     frozen = [each for each in module.modules() if not each.training] if module.training else []
-    steps = _prepare(fit, objective, parts)
+    optimization = Optimization(fit, parts)
+    steps = _prepare(fit, objective, parts, optimization)
     metrics = EpochMetrics(parts["metrics"], objective, worker.device)
     fit.own.update(tally=metrics, steps=steps)
     validation = Validation(worker, objective, parts, autocast_type(worker.job))
@@ -56,6 +57,7 @@ def train(fit: Fit, objective: Objective, parts: Mapping[str, Any]) -> nn.Module
             with closing(fit.val_batches()) as items:
                 validated = validation.run(items)
             fit.epoch_values |= {VALIDATION_PREFIX + name: each for name, each in validated.items()}
+        optimization.schedules.after_epoch(fit.epoch_values)
     return module
 
 
@@ -81,51 +83,33 @@ class Validation:
         return self._metrics.finish(self._worker.collectives)
 
 
-def move_to_parameters(optimizer: Optimizer) -> None:
-    """Put the optimizer's state on its parameters' device, which only loading does."""
-    optimizer.load_state_dict(optimizer.state_dict())
-
-
-def _prepare(fit: Fit, objective: Objective, parts: Mapping[str, Any]) -> _Steps:
-    """Get the module and the optimizer ready for the first step, and choose the kind of step."""
-    optimizer, is_custom = parts["optimizer"], parts["train_minibatch_fn"] is not None
+def _prepare(fit: Fit, objective: Objective, parts: Mapping[str, Any], optimization: Optimization) -> _Steps:
+    """Get the module and the optimizers ready for the first step, and choose the kind of step."""
+    is_custom = parts["train_minibatch_fn"] is not None
     batch = objective.columns(fit.train_feed.peek(), fit.worker.device)
     try:
         objective.settle(batch)
     except ValueError:
         if not is_custom:  # The user's step may call the module in a way of its own. It then gets floats.
             raise
-    is_regular = not is_custom and not needs_closure(optimizer)
-    fit.prepare(objective.module, parameters_of(optimizer), is_regular=is_regular)
-    _track(fit, objective.module, parts)
+    is_regular = not is_custom and not needs_closure(optimization.optimizers[0])
+    fit.prepare(objective.module, optimization.parameters(), is_regular=is_regular)
+    _track(fit, objective.module, optimization)
     if is_custom:
-        return _CustomSteps(fit, objective, parts)
-    return (_Steps if is_regular else _ClosureSteps)(fit, objective, optimizer)
+        return _CustomSteps(fit, objective, optimization, parts)
+    return (_Steps if is_regular else _ClosureSteps)(fit, objective, optimization)
 
 
-def _track(fit: Fit, module: nn.Module, parts: Mapping[str, Any]) -> None:
-    """Have checkpoints keep the module and the optimizer, and restore them from the run's last one."""
-    job, saved, scaler = fit.worker.job, fit.checkpoints.saved, fit.gradients.scaler
-    optimizer, schedulers = parts["optimizer"], parts["schedulers"]
-    state = resume.OptimizerState(job, optimizer, schedulers)
-    fit.tracked.update(model=module, optimizer=optimizer)
-
-    def shared() -> dict[str, Any]:
-        settings = {name: each for name, each in state.state_dict().items() if name not in fit.tracked}
-        return settings | {"scaler": scaler.state_dict()}
-
-    fit.shared = shared
+def _track(fit: Fit, module: nn.Module, optimization: Optimization) -> None:
+    """Have checkpoints keep the module and the optimizers, and restore them from the run's last one."""
+    saved, scaler = fit.checkpoints.saved, fit.gradients.scaler
+    fit.tracked.update(model=module)
+    fit.shared = lambda: optimization.settings() | {"scaler": scaler.state_dict()}
     if saved:
         fit.checkpoints.restore("model", module)
-        # The user's step may have changed the rate, so an interrupted fit keeps the checkpoint's.
-        may_differ = parts["train_minibatch_fn"] is not None and not fit.state.is_new_fit
-        state.load_state_dict(saved, fit.state.lr_factor, keeps_unknown=may_differ)
-        if saved.get("scaler"):  # A run that was trained in another precision has none.
-            scaler.load_state_dict(saved["scaler"])
-    else:
-        move_to_parameters(optimizer)
-        scale_learning_rates(job.lr_scale, [optimizer], schedulers)
-    optimizer.zero_grad()
+    optimization.start()
+    if saved.get("scaler"):  # A run that was trained in another precision has none.
+        scaler.load_state_dict(saved["scaler"])
 
 
 class _Steps:
@@ -134,9 +118,9 @@ class _Steps:
     With mixed precision only ``forward`` runs in 16 bits. The weights, the loss and the updates keep 32.
     """
 
-    def __init__(self, fit: Fit, objective: Objective, optimizer: Optimizer) -> None:
+    def __init__(self, fit: Fit, objective: Objective, optimization: Optimization) -> None:
         self._worker, self._gradients = fit.worker, fit.gradients
-        self._objective, self._optimizer = objective, optimizer
+        self._objective, self._optimization = objective, optimization
         self._weighting = Weighting(fit.worker.job, fit.worker.collectives)
         self._autocast = autocast_type(fit.worker.job)
         self._is_pending = False
@@ -146,8 +130,7 @@ class _Steps:
         result = self._objective.evaluate(batch, self._autocast, self._weighting)
         self._gradients.backward(result.loss)
         if self._gradients.is_update_due and not self._gradients.has_overflowed:
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            self._optimization.step()
         return result
 
     def end_epoch(self) -> None:
@@ -169,7 +152,7 @@ class _Steps:
         return total / self._worker.context.size
 
     def _trained(self) -> list[torch.Tensor]:
-        return [each for each in parameters_of(self._optimizer) if each.requires_grad]
+        return [each for each in self._optimization.parameters() if each.requires_grad]
 
 
 class _ClosureSteps(_Steps):
@@ -186,7 +169,7 @@ class _ClosureSteps(_Steps):
 
         @torch.enable_grad()
         def closure() -> Any:
-            self._optimizer.zero_grad()
+            self._optimization.zero_grad()
             losses = []
             for each in batches:
                 with self._gradients.accumulating(each is not batch):
@@ -194,10 +177,12 @@ class _ClosureSteps(_Steps):
                     (result.loss / len(batches)).backward()
                 losses.append(result.loss.detach())
             first[:] = first or [result]
+            self._optimization.clip()
             return self._agree(torch.stack(losses).mean())
 
-        self._optimizer.step(closure)
-        self._optimizer.zero_grad()
+        self._optimization.optimizers[0].step(closure)
+        self._optimization.zero_grad()
+        self._optimization.schedules.after_update()
         return first[0]
 
 
@@ -208,9 +193,12 @@ class _CustomSteps(_Steps):
     The optimizer and its schedulers have our hooks until the fit ends.
     """
 
-    def __init__(self, fit: Fit, objective: Objective, parts: Mapping[str, Any]) -> None:
-        optimizer, self._function, undo = parts["optimizer"], parts["train_minibatch_fn"], fit.undo
-        super().__init__(fit, objective, optimizer)
+    def __init__(
+        self, fit: Fit, objective: Objective, optimization: Optimization, parts: Mapping[str, Any]
+    ) -> None:
+        super().__init__(fit, objective, optimization)
+        [optimizer], self._function, undo = optimization.optimizers, parts["train_minibatch_fn"], fit.undo
+        self._optimizer = optimizer
         # Ranks may run different numbers of backward passes, so none of them may start an exchange.
         undo.enter_context(fit.gradients.accumulating())
         self._is_averaged = False
@@ -285,17 +273,20 @@ class _CustomSteps(_Steps):
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is None:
-            return self._average()
+            self._average()
+            return self._optimization.clip()
 
         def averaged() -> torch.Tensor:
             loss = torch.as_tensor(closure()).detach()
             self._average()
+            self._optimization.clip()
             return self._agree(loss * self._row_factor)
 
         return args[:1], kwargs | {"closure": averaged}
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._is_pending = self._is_averaged = False
+        self._optimization.schedules.after_update()
 
     def _step_on_mean(self, scheduler: ReduceLROnPlateau, metrics: Any) -> None:
         """Step on the mean over ranks, or else they would lower their rates at different steps."""

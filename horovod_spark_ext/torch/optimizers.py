@@ -1,11 +1,15 @@
-"""Checks optimizers, finds their schedulers, and scales their learning rates."""
+"""Builds and checks optimizers, finds their schedulers, scales their rates and clips their gradients."""
 
 from __future__ import annotations
 
 import gc
 import inspect
 import io
-from collections.abc import Iterable
+import itertools
+import math
+import reprlib
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +17,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from data_loaders.user_warnings import warn
+from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.torch import bundle, internals
 
 # Schedulers keep their own rates beside the current one, in the groups and in their state.
@@ -26,10 +32,27 @@ _SCHEDULER_RATES = (
     "default_min_lr",
     "eps",
 )
+_NORM_EPSILON = 1e-6  # As in clip_grad_norm_.
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def listed(optimizers: Any) -> list[Optimizer]:
+    """Return one optimizer, several or None as a list."""
+    return (
+        []
+        if optimizers is None
+        else list(optimizers)
+        if isinstance(optimizers, list | tuple)
+        else [optimizers]
+    )
+
+
+def move_to_parameters(optimizer: Optimizer) -> None:
+    """Put the optimizer's state on its parameters' device, which only loading does."""
+    optimizer.load_state_dict(optimizer.state_dict())
 
 
 def trained_by(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
@@ -43,7 +66,7 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     if not hasattr(optimizer, "param_groups"):
         raise ValueError(
             "A plain module needs an optimizer, which must be an instance such as "
-            f"torch.optim.Adam(model.parameters()), but got {optimizer!r}."
+            f"torch.optim.Adam(model.parameters()), but got {optimizer!r}. Or pass optimizer_fn."
         )
     own = {id(parameter) for parameter in module.parameters()}
     if own.isdisjoint(map(id, parameters_of(optimizer))):
@@ -52,6 +75,74 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
             f"{type(module).__name__} that is trained, so nothing would be learnt. Build it from that "
             "model's parameters()."
         )
+
+
+def build_optimizers(optimizer_fn: Callable[[nn.Module], Any], module: nn.Module) -> Any:
+    """Call the user's ``optimizer_fn``, and return its optimizer, or a list of several.
+
+    Raises:
+        ValueError: If that is not one or more optimizers that can share the module's updates.
+    """
+    made = optimizer_fn(module)
+    optimizers = list(made) if isinstance(made, list | tuple) else [made]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise ValueError(
+            "optimizer_fn must return an optimizer or a list of them, but returned "
+            f"{[type(each).__name__ for each in optimizers]}. A scheduler belongs in scheduler_fn."
+        )
+    names = {id(each): name for name, each in module.named_parameters()}
+    held = Counter(key for each in optimizers for key in {*map(id, parameters_of(each))})
+    if names.keys().isdisjoint(held):
+        raise ValueError(
+            "The optimizers of optimizer_fn hold none of the parameters of the network that it is given, so "
+            "nothing would be learnt. Build them from the function's argument."
+        )
+    if twice := [names.get(key, "one outside the network") for key, count in held.items() if count > 1]:
+        raise ValueError(
+            f"The parameters {reprlib.repr(twice)} are in more than one optimizer of optimizer_fn, so each "
+            "update would move them twice. Give each parameter to one, or alternate the steps in a train_fn."
+        )
+    for optimizer in optimizers:
+        check_unscheduled(optimizer, "Build the scheduler in scheduler_fn.")
+        if len(optimizers) > 1 and needs_closure(optimizer):
+            raise ValueError(
+                f"{type(optimizer).__name__} runs the batches itself, so it must be the only optimizer that "
+                "optimizer_fn returns. To use it beside another, write the loop as a train_fn."
+            )
+    left = [name for name, each in module.named_parameters() if each.requires_grad and id(each) not in held]
+    if left and worker_context.rank() == 0:
+        warn(
+            f"No optimizer of optimizer_fn holds the parameters {reprlib.repr(left)}, so they stay as they "
+            "are. If that is meant, call requires_grad_(False) on them, which also saves their gradients."
+        )
+    return optimizers if len(optimizers) > 1 else optimizers[0]
+
+
+@torch.no_grad()
+def clip_gradients(parameters: Iterable[torch.Tensor], max_norm: float) -> None:
+    """Do what ``clip_grad_norm_`` does, also where some gradients are sparse and some are sharded."""
+    by_type: dict[type, list[torch.Tensor]] = {}
+    for parameter in parameters:
+        if parameter.grad is not None:
+            holder = _holder_of_values(parameter) if parameter.grad.is_sparse else parameter
+            by_type.setdefault(type(holder.grad), []).append(holder)
+    if len(by_type) == 1:
+        nn.utils.clip_grad_norm_(*by_type.values(), max_norm)
+    elif by_type:  # torch cannot stack the norms of sharded and of whole tensors.
+        norms: list[Any] = [nn.utils.clip_grad_norm_(each, math.inf) for each in by_type.values()]
+        whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in norms]
+        factor = (max_norm / (torch.stack(whole).norm() + _NORM_EPSILON)).clamp(max=1)
+        for holder in itertools.chain(*by_type.values()):
+            holder.grad *= factor  # type: ignore[operator]
+
+
+def _holder_of_values(parameter: torch.Tensor) -> torch.Tensor:
+    """Make a tensor whose gradient is the values of the parameter's sparse one, with each row only once."""
+    assert parameter.grad is not None
+    parameter.grad = parameter.grad.coalesce()
+    holder = parameter.grad.values().detach()
+    holder.grad = parameter.grad.values()
+    return holder
 
 
 def needs_closure(optimizer: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,12 @@ from horovod_spark_ext.torch.fit import open_fit
 from horovod_spark_ext.torch.inputs import Inputs, evaluating
 from horovod_spark_ext.torch.metrics import history_of, with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
-from horovod_spark_ext.torch.optimizers import scale_learning_rates
+from horovod_spark_ext.torch.optimizers import (
+    build_optimizers,
+    listed,
+    move_to_parameters,
+    scale_learning_rates,
+)
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
@@ -40,9 +44,10 @@ class TorchTask:
                 return None
             # The module goes out on the CPU, and the optimizer with the user's scale of rates.
             optimizer, groups, labels = parts["optimizer"], parts["metrics"], self.targets.columns
-            scale_learning_rates(1 / job.lr_scale, [optimizer])
+            scale_learning_rates(1 / job.lr_scale, listed(optimizer))
             module.cpu().eval()
-            loop.move_to_parameters(optimizer)
+            for each in listed(optimizer):
+                move_to_parameters(each)
             epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
             trained = Bundle.of({"model": module, "optimizer": optimizer})
             return Outcome(trained, history_of(epochs, groups, labels), epochs)
@@ -59,8 +64,10 @@ class TorchTask:
                 with evaluating(objective.module), torch.no_grad():
                     return Outcome(None, validation.run((item, val.on_filler) for item in val))
 
-    def _objective(self, parts: Mapping[str, Any], device: torch.device) -> Objective:
+    def _objective(self, parts: dict[str, Any], device: torch.device) -> Objective:
         parts["model"].to(device)  # A loss constructor may read the module's device.
+        if parts.get("optimizer_fn") is not None:  # It may read the optimizer too.
+            parts["optimizer"] = build_optimizers(parts["optimizer_fn"], parts["model"])
         objective = Objective.of(parts, self.inputs, self.targets, device)
         objective.move_to(device)
         return objective
