@@ -24,6 +24,7 @@ from data_loaders.parquet.filters import KeptRows
 from data_loaders.parquet.row_groups import RowGroups, TableVersion
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runs.signature import check_signature
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 
@@ -44,25 +45,11 @@ _BLOCK_BYTES = 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # The record is read before every checkpoint, so it must stay small however often the data changes.
 _MOST_SAMPLES = 8
-_QUOTED_CHARACTERS = 160
-_NEW_RUN = (
-    "To go on from its weights all the same, give the earlier fit's network to a fit with another run_id."
-)
 
 
 def with_signature(run: Run, signature: Mapping[str, str]) -> Run:
     """The run with this fit's signature. Raises if its checkpoint was trained with another."""
-    earlier = run.signature or {}  # A record of format version 1 or 2 has none.
-    differences = [
-        _difference(name, earlier[name], text)
-        for name, text in signature.items()
-        if earlier.get(name, text) != text
-    ]
-    if differences and run.has_checkpoint():
-        raise ValueError(
-            f"run_id {run.run_id!r} holds the checkpoint of another network or objective, which would "
-            f"replace this fit's: {'; '.join(differences)}. Choose another run_id. {_NEW_RUN}"
-        )
+    check_signature(run, run.signature or {}, signature)  # A record of format version 1 or 2 has none.
     return replace(run, signature=dict(signature))
 
 
@@ -109,19 +96,6 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
             run = replace(run, repeats_rows=earlier[-1].val_digest == sample.val_digest)
         earlier[-1] = replace(sample, fit_number=earlier[-1].fit_number)
     return replace(run, dataset=data.staged, row_samples=[each.stored() for each in earlier[-_MOST_SAMPLES:]])
-
-
-def _difference(name: str, there: str, here: str) -> str:
-    """Long texts, such as lists of layers, are quoted from just before the place where they part."""
-    is_long = max(len(there), len(here)) > _QUOTED_CHARACTERS
-    pairs = enumerate(zip(there, here, strict=False))
-    shared = next((index for index, (old, new) in pairs if old != new), min(len(there), len(here)))
-    start = max(shared - _QUOTED_CHARACTERS // 4, 0) if is_long else 0
-    stop = start + _QUOTED_CHARACTERS
-    there, here = (
-        "..." * bool(start) + text[start:stop] + "..." * (len(text) > stop) for text in (there, here)
-    )
-    return f"{name} is {there} there, and {here} here"
 
 
 @contextmanager

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from data_loaders.user_warnings import warn
+from horovod_spark_ext.runs.signature import record_built
 from horovod_spark_ext.torch.columns import columns_of
-from horovod_spark_ext.torch.inputs import Inputs, order_by_name
+from horovod_spark_ext.torch.inputs import Inputs, float_type, order_by_name
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.torch_worker import Worker
 
 
 def takes_columns(model_fn: Callable[..., Any]) -> bool:
@@ -47,6 +50,30 @@ def builder(model_fn: Callable[..., Any], job: Job) -> Callable[[], nn.Module]:
         return module
 
     return build
+
+
+def check_built(worker: Worker, module: nn.Module, inputs: Inputs, signature: Mapping[str, str]) -> None:
+    """Refuse a network from ``model_fn`` that the driver would refuse as ``model``.
+
+    ``signature`` describes its layers, which must be those of the run's checkpoint.
+    """
+    job = worker.job
+    if job.mixed_precision:
+        check_full_precision(module)
+    if worker.context.rank != 0:
+        return
+    record_built(job.run, signature)
+    columns = job.reader_options.train.columns
+    rounded = [
+        name
+        for name in (*job.feature_cols, *job.label_cols)
+        if name in columns and columns[name].dtype == "float32" and not inputs.is_typed(name)
+    ]
+    if rounded and float_type(module) == torch.float64:
+        warn(
+            f"model_fn built a network in float64, but the columns {rounded} were rounded to float32 before "
+            f"that was known. To avoid that, pass column_dtypes={dict.fromkeys(rounded, 'float64')}."
+        )
 
 
 def check_full_precision(module: nn.Module) -> None:

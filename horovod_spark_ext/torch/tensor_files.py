@@ -137,7 +137,7 @@ def _base(members: Mapping[str, torch.Tensor]) -> tuple[str, torch.Tensor]:
                 return each, tensor
     start -= start % _ALIGNMENT
     raw = torch.empty(0, dtype=torch.uint8, device=first.device)
-    return f"{name}#bytes", raw.set_(first.untyped_storage(), start, (stop - start,))
+    return f"{name}#bytes", raw.set_(first.untyped_storage(), start, (stop - start,), (1,))
 
 
 def _pieces(tensors: Mapping[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

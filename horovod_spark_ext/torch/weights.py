@@ -52,7 +52,7 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
             layer.reshard()  # type: ignore[operator]  # A gathered copy may be in a lower precision.
     shards = _shards(module, optimizer)
     if worker.context.rank != 0:
-        for number in collectives.broadcast_object([]) if shards else ():
+        for number in collectives.broadcast_object(list[int]()) if shards else ():
             shards[number].full_tensor()
             progress.beat()
         return None
