@@ -28,8 +28,8 @@ PART = re.compile(
 )
 # A part is held in memory while it is sent or fetched, and a failed request costs no more than one.
 PART_BYTES = 32 << 20
-# A tensor's pieces alternate between the parts of all the ranks that wrote it.
-_MOST_OPEN = 128
+# A process may have only so many open files.
+_MOST_OPEN = 256
 
 
 class Part(NamedTuple):
@@ -130,22 +130,41 @@ class PartReader:
     def __init__(self, store: Store, run_path: str, parts: Iterable[Part]) -> None:
         self._store, self._run_path, self._parts = store, run_path, by_stem(parts)
         self._open: OrderedDict[str, IO[bytes]] = OrderedDict()
+        self._local: dict[str, IO[bytes]] = {}
+        # A tensor's chunks alternate between the ranks that wrote them, and frozen tensors with the others.
+        writers = {stem.rpartition("rank-")[2].partition("-")[0] for stem in self._parts}
+        self._most_open = min(3 * len(writers) + 1, _MOST_OPEN)
+
+    def add_local(self, stem: str, file: IO[bytes]) -> None:
+        """Let a file of this process stand for a part, until ``drop_local``."""
+        self.drop_local(stem)
+        self._local[stem] = file
+
+    def drop_local(self, stem: str) -> None:
+        if stem in self._local:
+            self._local.pop(stem).close()
+
+    def has(self, stems: Iterable[str]) -> bool:
+        return all(stem in self._parts or stem in self._local for stem in stems)
 
     def read(self, stem: str, offset: int, size: int) -> bytearray:
         """Read ``size`` bytes of a part. Raises ``OSError`` if it is missing or damaged."""
-        if stem not in self._open:
-            if stem not in self._parts:
-                raise OSError(f"{urls.redact(urls.join(self._run_path, stem))} is missing.")
-            if len(self._open) >= _MOST_OPEN:
-                self._open.popitem(last=False)[1].close()
-            url = urls.join(self._run_path, self._parts[stem].name)
-            self._open[stem] = open_copy(self._store, url, is_checked=True)
-        self._open.move_to_end(stem)
-        file, data = self._open[stem], bytearray(size)
+        file, data = self._local.get(stem) or self._opened(stem), bytearray(size)
         file.seek(offset)
         if file.readinto(data) != size:  # type: ignore[attr-defined]
             raise OSError(f"{urls.redact(urls.join(self._run_path, stem))} is shorter than it should be.")
         return data
+
+    def _opened(self, stem: str) -> IO[bytes]:
+        if stem not in self._open:
+            if stem not in self._parts:
+                raise OSError(f"{urls.redact(urls.join(self._run_path, stem))} is missing.")
+            if len(self._open) >= self._most_open:
+                self._open.popitem(last=False)[1].close()
+            url = urls.join(self._run_path, self._parts[stem].name)
+            self._open[stem] = open_copy(self._store, url, is_checked=True)
+        self._open.move_to_end(stem)
+        return self._open[stem]
 
     def close(self) -> None:
         """Give up the open files and their disk space. Reading may go on afterwards."""

@@ -14,6 +14,7 @@ import decimal
 import enum
 import fractions
 import functools
+import hashlib
 import io
 import os
 import pathlib
@@ -25,14 +26,25 @@ import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
 
 import numpy as np
+
+from data_loaders.user_warnings import warn
+from horovod_spark_ext.runtime import pickling
 
 TAG = "horovod_spark_ext.kind"
 Path = tuple[Any, ...]  # The keys and indices that lead to a value.
 
+# What becomes of a value that only code could load. "omit" leaves it to the running program. "compare" does
+# so too, but only if the program's is the same, since a changed value would otherwise be lost unnoticed.
+Fallback = Literal["refuse", "omit", "compare"]
+
+_REMEDY = (
+    "Give it as tensors, arrays, numbers, text and containers of those, and build it again when the state is "
+    "loaded. Or, in a module that the workers import, pass its class to torch.serialization.add_safe_globals."
+)
 _ATOMS = (type(None), bool, int, float, str)
 _NEW_OBJECT = vars(copyreg)["__newobj__"]
 _CONTAINERS = (dict, list, tuple, set, frozenset, OrderedDict, Counter, defaultdict, deque)
@@ -61,29 +73,47 @@ class Omitted:
         )
 
 
+@dataclass(frozen=True)
+class Lost:
+    """Stands for a value that only code could load, and that the running program does not have."""
+
+    description: str
+    digest: str
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"{self.description}, so the resumed fit does not have it. {_REMEDY}")
+
+    __getitem__ = __setitem__ = __iter__ = __len__ = __call__
+
+
 class UnstorableError(TypeError):
     """A value could be loaded only by running code."""
 
 
-def encode(value: Any, path: Path = (), *, is_leaf: Callable[[Any], bool], omits: bool = False) -> Any:
+class _CycleError(Exception):
+    """The object with this id contains itself, which plain data cannot express."""
+
+
+def encode(
+    value: Any, path: Path = (), *, is_leaf: Callable[[Any], bool], fallback: Fallback = "refuse"
+) -> Any:
     """Return ``value`` as plain data.
 
     Args:
         value: The state.
         path: Where it is, for errors.
         is_leaf: Tells the values that the caller can store as they are, such as tensors.
-        omits: Whether a value that cannot be stored is left for the program to supply, as functions are.
+        fallback: What becomes of a value that could be loaded only by running code.
 
     Raises:
-        UnstorableError: If there is such a value otherwise. The error names it.
+        UnstorableError: If such a value is refused. The error names it.
     """
-    try:
-        return _Encoder(is_leaf, omits).encode(value, path)
-    except RecursionError:
-        raise UnstorableError(
-            f"The state {describe(path)} contains itself, so a checkpoint cannot hold it. Leave the "
-            "reference that leads back out of the state_dict."
-        ) from None
+    return _Encoder(is_leaf, fallback).encode(value, path)
 
 
 def describe(path: Path) -> str:
@@ -93,7 +123,8 @@ def describe(path: Path) -> str:
 @dataclass(frozen=True)
 class _Encoder:
     is_leaf: Callable[[Any], bool]
-    omits: bool
+    fallback: Fallback
+    open_objects: set[int] = field(default_factory=set)  # The ids of those that contain the current value.
 
     def encode(self, value: Any, path: Path) -> Any:
         kind = type(value)
@@ -108,17 +139,31 @@ class _Encoder:
             for name, each in getattr(value, "__dict__", {}).items():  # A module's versions are there.
                 setattr(encoded, name, self.encode(each, (*path, name)))
             return encoded
-        if (tagged := _special(value) or _reduced(value)) is None:
-            if not self.omits:
-                raise UnstorableError(
-                    f"The state {describe(path)} holds a {_name_of(kind)}, which a checkpoint could load "
-                    "only by running code. Give it as tensors, arrays, numbers, text and containers of "
-                    "those, and build it again when the state is loaded. Or, in a module that the workers "
-                    "import, pass its class to torch.serialization.add_safe_globals."
-                )
-            tagged = "omitted", f"a {_name_of(kind)}"
-        tag, *fields = tagged
-        return {TAG: tag, "fields": [self.encode(each, path) for each in fields]}
+        if id(value) in self.open_objects:
+            raise _CycleError(id(value))
+        self.open_objects.add(id(value))
+        try:
+            tag, *fields = _special(value) or _reduced(value) or self._without_code(value, path)
+            return {TAG: tag, "fields": [self.encode(each, path) for each in fields]}
+        except _CycleError as cycle:
+            if cycle.args != (id(value),):
+                raise
+            tag, *fields = self._without_code(value, path)
+            return {TAG: tag, "fields": fields}
+        finally:
+            self.open_objects.remove(id(value))
+
+    def _without_code(self, value: Any, path: Path) -> tuple[Any, ...]:
+        name = _name_of(type(value))
+        if self.fallback == "omit":
+            return "omitted", f"a {name}"
+        problem = (
+            f"The state {describe(path)} holds a {name}, which a checkpoint could load only by running code"
+        )
+        if self.fallback == "refuse":
+            raise UnstorableError(f"{problem}. {_REMEDY}")
+        warn(f"{problem}. A resumed fit has it only if the program makes the same again. {_REMEDY}")
+        return "compared", problem, _digest(value)
 
 
 def _is_plain_key(key: Any) -> bool:
@@ -134,6 +179,8 @@ def _special(value: Any) -> tuple[Any, ...] | None:
         return "dict", list(value.items())
     if kind is Omitted:
         return "omitted", value.name
+    if kind is Lost:
+        return "compared", value.description, value.digest
     if isinstance(value, enum.Enum):
         return "member", *_reference(kind), value.value
     if kind is np.ndarray or isinstance(value, np.generic):
@@ -148,6 +195,8 @@ def _special(value: Any) -> tuple[Any, ...] | None:
         return "generator", value.bit_generator.state, False
     if kind is np.random.RandomState:
         return "generator", value.get_state(legacy=False), True
+    if kind.__module__.partition(".")[0] in ("pandas", "pyarrow"):
+        return _table(value)
     if torch is not None:
         if kind is torch.Generator:
             return "torch generator", str(value.device), value.get_state()
@@ -161,6 +210,34 @@ def _special(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, _CODE):
         return "omitted", getattr(value, "__qualname__", None) or f"a {kind.__name__}"
     return None
+
+
+def _table(value: Any) -> tuple[Any, ...] | None:
+    """The tag and the fields of an Arrow table, or of a pandas frame that comes back from one as it is."""
+    import pyarrow as pa
+
+    is_frame = type(value).__name__ == "DataFrame"
+    if not (is_frame or isinstance(value, pa.Table)):
+        return None
+    try:
+        table, sink = pa.table(value), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        data = sink.getvalue().to_pybytes()
+        return ("table", data, is_frame) if not is_frame or value.equals(_from_table(data, True)) else None
+    except (pa.ArrowException, ValueError):
+        return None
+
+
+def _from_table(data: bytes, is_frame: bool) -> Any:
+    import pyarrow as pa
+
+    table = pa.ipc.open_stream(data).read_all()
+    return table.to_pandas().copy() if is_frame else table
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(pickling.dumps(value)).hexdigest()
 
 
 def _reduced(value: Any) -> tuple[Any, ...] | None:
@@ -277,6 +354,9 @@ def decode(data: Any, like: Any = None, leaf: Callable[[Any, Any], Any] = lambda
         return decoded
     if data[TAG] == "omitted":
         return Omitted(*data["fields"]) if like is None else like
+    if data[TAG] == "compared":
+        lost = Lost(*data["fields"])
+        return like if like is not None and _digest(like) == lost.digest else lost
     # An object's functions come from the same places in the program's own object.
     own = _reduced(like) if data[TAG] == "object" and like is not None else None
     return _DECODERS[data[TAG]](*decode(data["fields"], own and list(own[1:]), leaf))
@@ -348,6 +428,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "generator": _generator,
     "torch generator": _torch_generator,
     "tensor": _tensor,
+    "table": _from_table,
 }
 
 

@@ -162,6 +162,14 @@ class Run:
             run = replace(run, keeps_stored_order=run.has_checkpoint())
         return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
 
+    def at_newest_checkpoint(self) -> Run:
+        """Choose the newest whole checkpoint, if there is one, for reading. Nothing is written or removed."""
+        numbered, verdicts = self._numbered(), dict[str, bool]()
+        name = next((each.name for each in numbered if self._is_whole(each.name, verdicts)), None)
+        if name is None and self._has_plain_checkpoint(is_checked=bool(numbered)):
+            name = self.checkpoint_name
+        return self._resuming(name, numbered)
+
     def next_attempt(self) -> Run:
         """Shut out the workers of earlier attempts, and then choose the checkpoint to resume from.
 
@@ -179,13 +187,17 @@ class Run:
         for folder in (self._folder, self.path(RECOVERY), self.path(_HISTORY)):
             persist(partial(files.delete_drafts, *access.locate(self.store, folder)))
         names = self._recovery_names()
-        run = replace(run, resumes=result or self._newest_whole(newest_first(names)))
+        numbered = newest_first(names)
+        resumes = result or self._newest_whole(numbered)
         if not all(map(NUMBERED.fullmatch, names)):
             run.remove_abandoned()
+        return run._resuming(resumes, numbered)  # noqa: SLF001
+
+    def _resuming(self, name: str | None, numbered: Sequence[Checkpoint]) -> Run:
         # The plain copy is the newest checkpoint's. Once a new one is resumed, no old one is trusted again.
-        source = newest_first([run.resumes or ""]) or newest_first(names)
+        source = newest_first([name or ""]) or numbered
         is_new = bool(source) and source[0].attempt > (self.last_old_attempt or 0)
-        return replace(run, last_old_attempt=None) if is_new else run
+        return replace(self, resumes=name, last_old_attempt=None if is_new else self.last_old_attempt)
 
     @property
     def resumes_old_format(self) -> bool:
@@ -231,13 +243,7 @@ class Run:
 
     def latest_checkpoint(self) -> bytes | None:
         """The checkpoint that a run with an old record would go on from. Nothing is written or removed."""
-        if self.found is None:
-            return None
-        numbered = self._numbered()
-        whole = next(filter(None, (self._read_whole(each.name) for each in numbered)), None)
-        if whole is None and self._has_plain_checkpoint(is_checked=bool(numbered)):
-            return self.read(self.checkpoint_name)
-        return whole
+        return None if self.found is None else self.at_newest_checkpoint().read_checkpoint()
 
     def _has_plain_checkpoint(self, *, is_checked: bool) -> bool:
         """Whether there is a copy where users look for it, which is all that format version 1 has."""

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, Protocol
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from data_loaders.storage import urls
+from data_loaders.stored_paths import public
 from horovod_spark_ext.runs.plain_data import Path
+from horovod_spark_ext.runs.record import Run, read_record
 from horovod_spark_ext.runtime.timing import spending
+from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.torch import resume
-from horovod_spark_ext.torch.state_store import StateStore, frozen_keys
+from horovod_spark_ext.torch.state_store import Alone, StateStore, frozen_keys
+from horovod_spark_ext.torch.stored_tensors import mesh_of
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 
 _BEST = "best"
+_SUFFIXES = {"torch": "", "lightning": ".ckpt"}  # Of the plain checkpoint's name.
 
 
 class Stateful(Protocol):
@@ -26,6 +32,31 @@ class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@public("horovod_spark_ext.torch")
+def load_checkpoint(store: Store, run_id: str) -> dict[str, Any]:
+    """Read the newest whole checkpoint of a PyTorch or Lightning run, finished or not, into memory.
+
+    Args:
+        store: The store that has the run.
+        run_id: The run's name.
+
+    Returns:
+        The keys of the run's ``checkpoint`` file, with whole tensors on the CPU.
+
+    Raises:
+        FileNotFoundError: If the run has no whole checkpoint.
+        ValueError: If the run is a Keras one, or its checkpoint holds something that could run code.
+    """
+    framework = (read_record(store, run_id) or {}).get("framework", "torch")
+    if framework not in _SUFFIXES:
+        raise ValueError(f"Run {run_id!r} is a {framework} one. Open its checkpoint with that framework.")
+    run = Run.begin(store, run_id, framework, _SUFFIXES[framework], None).at_newest_checkpoint()
+    if run.resumes is None:
+        raise FileNotFoundError(f"There is no whole checkpoint in {urls.redact(store.get_run_path(run_id))}.")
+    with closing(StateStore(run, Alone())) as states:
+        return dict(states.load(states.resumed))
 
 
 class _Saved(Mapping[str, Any]):
@@ -91,7 +122,9 @@ class Checkpoints:
             target.state.clear()  # Otherwise two copies are in memory.
             target.load_state_dict(states.optimizer_state(target, saved))
         else:
-            target.load_state_dict(states.load(saved, _current_state(target), device=self._worker.device))
+            # It may wrap an optimizer, whose fresh state has no tensors to say how they are sharded.
+            mesh, like = mesh_of(_networks(self.tracked).parameters()), _current_state(target)
+            target.load_state_dict(states.load(saved, like, device=self._worker.device, mesh=mesh))
 
     def begin(self) -> None:
         """Refuse, before the first step, what would fail at the first checkpoint or at the end.
@@ -102,7 +135,12 @@ class Checkpoints:
         """
         job, best = self._worker.job, self.fit_state.best
         if job.run.store.saving_runs() or self.fit_state.chooses_best:
-            self._states._encode({name: _current_state(each) for name, each in self.tracked.items()})  # noqa: SLF001
+            for name, each in self.tracked.items():
+                # A network's extra state could be any object in earlier releases, so it only gets a warning.
+                self._states.encode(
+                    {name: _current_state(each)},
+                    "compare" if isinstance(each, nn.Module | Optimizer) else "refuse",
+                )
         if best is not None and not self.fit_state.is_best and _BEST not in self._states.kept:
             raise ValueError(
                 f"Run {job.run.run_id!r} goes on from the copy of a damaged checkpoint, which lacks the "

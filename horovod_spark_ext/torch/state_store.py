@@ -9,7 +9,9 @@ from __future__ import annotations
 import io
 import itertools
 import math
+import os
 import pickle
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,7 +26,7 @@ from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.runs import parts, plain_data, uploads
-from horovod_spark_ext.runs.plain_data import Path, map_leaves
+from horovod_spark_ext.runs.plain_data import Fallback, Path, map_leaves
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runs.spool import Spool
 from horovod_spark_ext.runtime import pickling
@@ -38,6 +40,7 @@ _KEPT_KEY = f"{STATE_KEY}_kept"
 
 # A single file is built in memory, so a larger state is a folder.
 _FOLDER_BYTES = 64 << 20
+_MAPPED_BYTES = 2 * _FOLDER_BYTES
 # Fewer frozen bytes than this cost less to write again than a folder's requests do.
 _FROZEN_BYTES = 128 << 10
 # A smaller tensor, such as an optimizer's count of steps, stays in a folder's index.
@@ -67,7 +70,13 @@ def read_plain(file: IO[bytes], *, mmap: bool = False) -> Any:
     if not names or file.read(4) != b"PK\x03\x04" or any(name.endswith("constants.pkl") for name in names):
         raise pickle.UnpicklingError("It is not a file of torch.save.")
     file.seek(0)
-    return torch.load(file.name if mmap else file, map_location="cpu", weights_only=True, mmap=mmap)
+    return _load_file(file, weights_only=True, mmap=mmap)
+
+
+def _load_file(file: IO[bytes], *, weights_only: bool, mmap: bool) -> Any:
+    # torch maps only a path, and a temporary file has no other.
+    source = f"/dev/fd/{file.fileno()}" if mmap else file
+    return torch.load(source, map_location="cpu", weights_only=weights_only, mmap=mmap)
 
 
 class _Entry(NamedTuple):
@@ -76,6 +85,7 @@ class _Entry(NamedTuple):
     path: Path
     shape: Index
     dtype: torch.dtype
+    sharded_dim: int | None
     is_frozen: bool
     is_shared: bool  # Whether every rank has values of it to write.
     same_as: Path | None  # An earlier tensor with the same memory, as tied weights have.
@@ -87,6 +97,21 @@ class _Frozen:
 
     stored: StoredTensor
     digest: bytes
+
+
+class Alone(Collectives):
+    """The collectives of a process that reads a checkpoint outside any fit."""
+
+    name, rank, size, local_rank = "alone", 0, 1, 0
+
+    def close(self) -> None:
+        """It has no connections."""
+
+    def _allreduce(self, tensor: Any, op: str) -> Any:
+        return tensor
+
+    def _allgather_bytes(self, data: bytes) -> Sequence[memoryview]:
+        return [memoryview(data)]
 
 
 class StateStore:
@@ -129,14 +154,14 @@ class StateStore:
         stored = manifest.parts if manifest else []
         self._sizes = {stem: part.size for stem, part in parts.by_stem(stored).items()}
         self._reader = parts.PartReader(run.store, run.path(""), stored)
-        self._readable = set(self._sizes)
         self.resumed: dict[str, Any] = {}
         if manifest is not None:
             index = zlib.decompress(self._reader.read(manifest.index, 0, self._sizes[manifest.index]))
             self.resumed = _from_index(**self._read(io.BytesIO(index)))
         elif run.resumes is not None:
             with run.open_checkpoint() as file:
-                self.resumed = self._read(file)
+                # A folder's copy or an earlier release's file may be large, and mapped pages can be freed.
+                self.resumed = self._read(file, mmap=os.fstat(file.fileno()).st_size >= _MAPPED_BYTES)
         self.kept: dict[str, Any] = self.resumed.pop(_KEPT_KEY, {})
         self._own_states = self.resumed.pop(RANKS_KEY, ())
         # The last checkpoint, if it is a folder and ends an epoch, until its plain copy has been written.
@@ -149,11 +174,11 @@ class StateStore:
             if type(each) is StoredTensor and each.chunks and all(map(parts.is_frozen, _stems(each)))
         }
 
-    def _read(self, file: IO[bytes]) -> Any:
+    def _read(self, file: IO[bytes], *, mmap: bool = False) -> Any:
         if self._run.resumes_old_format:
-            return torch.load(file, map_location="cpu", weights_only=False)
+            return _load_file(file, weights_only=False, mmap=mmap)
         try:
-            return read_plain(file)
+            return read_plain(file, mmap=mmap)
         except pickle.UnpicklingError:
             raise ValueError(
                 f"The checkpoint {self._run.resumes} of run {self._run.run_id!r} holds something other than "
@@ -161,7 +186,9 @@ class StateStore:
                 "one, or choose another run_id."
             ) from None
 
-    def load(self, saved: Any, like: Any = None, *, device: torch.device | None = None) -> Any:
+    def load(
+        self, saved: Any, like: Any = None, *, device: torch.device | None = None, mesh: Any = None
+    ) -> Any:
         """Return a value of ``resumed`` or ``kept`` as it was saved, with new tensors.
 
         Args:
@@ -169,12 +196,13 @@ class StateStore:
             like: The program's current version of it. A tensor takes the device and the sharding of its
                 counterpart there, and functions, which no checkpoint holds, are taken from there.
             device: For the other tensors. By default they are whole and on the CPU.
+            mesh: For those of the other tensors that were sharded, and are to be so again.
         """
-        return plain_data.decode(saved, like, partial(self._load_leaf, device=device, in_place=False))
+        return plain_data.decode(saved, like, partial(self._load_leaf, device=device, mesh=mesh))
 
     def load_module(self, module: nn.Module, saved: Mapping[str, Any], *, strict: bool = True) -> None:
         """Load a module's state into its own tensors, so that no second copy of them is made."""
-        fill = partial(self._load_leaf, device=None, in_place=True)
+        fill = partial(self._load_leaf, in_place=True)
         module.load_state_dict(plain_data.decode(saved, module.state_dict(), fill), strict=strict)
 
     def optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,7 +218,9 @@ class StateStore:
             for key, parameter in zip(keys, own, strict=False)
             if isinstance(state.get(key), dict)
         }
-        return dict(self.load(saved, optimizer.state_dict() | {"state": like}))
+        return dict(
+            self.load(saved, optimizer.state_dict() | {"state": like}, mesh=stored_tensors.mesh_of(own))
+        )
 
     def load_own(self, device: torch.device, like: Any = None) -> Any:
         """Return the ``own`` that this rank saved, as ``load`` does. It is None for a rank that is new."""
@@ -201,19 +231,29 @@ class StateStore:
             own = self._read(io.BytesIO(own))
         return self.load(own, like, device=device)
 
-    def _load_leaf(self, value: Any, like: Any, *, device: torch.device | None, in_place: bool) -> Any:
+    def _load_leaf(
+        self,
+        value: Any,
+        like: Any,
+        *,
+        device: torch.device | None = None,
+        mesh: Any = None,
+        in_place: bool = False,
+    ) -> Any:
         if not (isinstance(value, StoredTensor) or is_dense(value)):
             return value.to(device) if device is not None and torch.is_tensor(value) else value
         if is_dense(like) and tuple(like.shape) == tuple(value.shape):
             target = like if in_place else torch.empty_like(like.detach(), dtype=value.dtype)
+        elif mesh is not None and isinstance(value, StoredTensor) and value.sharded_dim is not None:
+            target = stored_tensors.empty_on(mesh, value)
         else:
             target = torch.empty(value.shape, dtype=value.dtype, device=device or "cpu")
-        if is_sharded(value):  # It was kept in memory, with the target's sharding.
+        if is_sharded(value):  # It comes from `encode`, with the target's sharding.
             stored_tensors.local_values(target).copy_(stored_tensors.local_values(value))
             return target
-        if isinstance(value, StoredTensor) and not self._readable >= _stems(value):
+        if isinstance(value, StoredTensor) and not self._reader.has(_stems(value)):
             self._reader.close()
-            self._reader, self._readable = self._new_reader(), set(self._sizes)
+            self._reader = self._new_reader()
         stored_tensors.read_into(target, value, self._reader)
         # Hashing what was just read spares writing it again, also on another number of workers.
         if target.dtype == value.dtype and (path := self._frozen_paths.pop(value, None)) is not None:
@@ -246,12 +286,12 @@ class StateStore:
             keep: For each name, the keys of ``state`` that become that entry of ``kept``.
 
         Raises:
-            TypeError: If the state holds a value that could be loaded only by running code.
+            TypeError: If the state holds a kind of tensor that could be loaded only by running code.
         """
         keep = keep or {}
         if not self._run.store.saving_runs():
             for name, keys in keep.items():
-                self.kept[name] = _copied(self.encode({key: state[key] for key in keys}))
+                self._keep_locally(name, self.encode({key: state[key] for key in keys}))
             return
         data, own_data = self.encode(state), _encode(own, ("this rank's state",), local=True)
         self._last_optional = {key: state[key] for key in self._optional if key in state}
@@ -277,19 +317,36 @@ class StateStore:
     ) -> None:
         """Make ``state`` an entry of ``kept``, which every later checkpoint holds. It raises as ``save``."""
         data = self.encode(state)
-        if (
-            not self._run.store.saving_runs()
-            or (entries := self._plan(data, None, frozen, replicated)) is None
-        ):
+        if not self._run.store.saving_runs():
+            self._keep_locally(name, data)
+        elif (entries := self._plan(data, None, frozen, replicated)) is None:
+            self.kept[name] = _copied(data)
+        else:
+            spool = self._new_spool()
+            self.kept[name] = self._store(data, entries, spool, replaces_frozen=False)
+            self._send(spool)
+
+    def _keep_locally(self, name: str, data: dict[str, Any]) -> None:
+        """With no run to write to, keep this rank's copy in memory, or on its disk if it is large."""
+        self.forget(name)
+        tensors = [each for _, each in _leaves(data) if is_dense(each)]
+        if sum(each.nbytes for each in tensors) < _FOLDER_BYTES and not any(map(is_sharded, tensors)):
             self.kept[name] = _copied(data)
             return
-        spool = self._new_spool()
-        self.kept[name] = self._store(data, entries, spool, replaces_frozen=False)
-        self._send(spool)
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._reader.add_local(name, file)
+
+        def append(piece: memoryview) -> tuple[str, int]:
+            start = file.tell()
+            file.write(piece)
+            return name, start
+
+        self.kept[name] = _written_whole(data, append)
 
     def forget(self, name: str) -> None:
         """Drop an entry of ``kept``, if it is there. Its files go with the last checkpoint that holds it."""
         self.kept.pop(name, None)
+        self._reader.drop_local(name)
 
     @spending("checkpoints")
     def wait(self) -> None:
@@ -309,6 +366,10 @@ class StateStore:
         if self._uncopied is not None:
             self.write_file(self._run.checkpoint_name, self._uncopied, same_as=same_as)
             self._uncopied = None
+
+    def close(self) -> None:
+        """Close the files that were read. ``finish`` does so too."""
+        self._reader.close()
 
     def write_file(self, name: str, saved: Mapping[str, Any], *, same_as: str | None = None) -> None:
         """Have rank 0 write an entry of ``kept`` to the run, in a file for ``torch.load``. ``wait`` first."""
@@ -330,12 +391,12 @@ class StateStore:
         """Whether the checkpoints are folders. One is complete only after the next save or ``wait``."""
         return self._is_folder
 
-    def encode(self, state: Mapping[str, Any]) -> dict[str, Any]:
+    def encode(self, state: Mapping[str, Any], fallback: Fallback = "compare") -> dict[str, Any]:
         """Return the state as the plain data that ``load`` takes. It raises as ``save``."""
         data = {}
         for key, each in state.items():
             try:
-                data[key] = _encode(each, (key,), omits=key in self._optional)
+                data[key] = _encode(each, (key,), fallback="omit" if key in self._optional else fallback)
             except plain_data.UnstorableError:
                 if key not in self._optional:
                     raise
@@ -438,38 +499,28 @@ class StateStore:
         if self._collectives.rank == 0:
             skeleton = map_leaves(data, lambda path, each: None if path in planned else _copied_leaf(each))
         shares = gather((chunks, skeleton))
-        for path, shape, dtype, *_ in new:
+        for path, shape, dtype, sharded_dim, *_ in new:
             found = tuple(each for theirs, _ in shares for each in theirs.get(path, ()))
             if sum(math.prod(each.sizes) for each in found) != math.prod(shape):
                 raise ValueError(f"The ranks' shards of {plain_data.describe(path)} do not make up a tensor.")
-            stored[path] = StoredTensor(shape, dtype, found)
+            stored[path] = StoredTensor(shape, dtype, found, sharded_dim)
         frozen = {path: _Frozen(stored[path], digest) for path, digest in digests.items()}
         self._frozen = frozen if replaces_frozen else self._frozen | frozen
         return dict(
             _with_values(shares[0][1], {each.path: stored[each.same_as or each.path] for each in entries})
         )
 
-    def _spool_whole(self, data: Any, group: object, spool: Spool) -> Any:
-        """Put all the large tensors of this rank's ``data`` into its own parts."""
-
-        def store(path: Path, value: Any) -> Any:
-            if not is_dense(value) or value.nbytes < _PART_TENSOR_BYTES:
-                return _copied_leaf(value)
-            chunks = (
-                Chunk(offsets, tuple(box.shape), *spool.add(stored_tensors.bytes_of(box), group))
-                for offsets, box in stored_tensors.own_boxes(value)
-            )
-            return StoredTensor(tuple(value.shape), value.dtype, tuple(chunks))
-
-        return map_leaves(data, store)
-
     def _write_folder(self, data: dict[str, Any], own: Any, spool: Spool) -> None:
         collectives = self._collectives
         if any(is_dense(each) and each.nbytes >= _PART_TENSOR_BYTES for _, each in _leaves(self.kept)):
             # These were kept while the checkpoints were single files.
-            kept = self._spool_whole(self.kept, _KEPT_KEY, spool) if collectives.rank == 0 else None
+            kept = (
+                _written_whole(self.kept, partial(spool.add, group=_KEPT_KEY))
+                if collectives.rank == 0
+                else None
+            )
             self.kept = collectives.broadcast_object(kept) or {}
-        own_states = collectives.allgather_object(self._spool_whole(own, RANKS_KEY, spool))
+        own_states = collectives.allgather_object(_written_whole(own, partial(spool.add, group=RANKS_KEY)))
         whole = data | {_KEPT_KEY: self.kept, RANKS_KEY: own_states}
         index = ""
         if collectives.rank == 0:
@@ -487,7 +538,7 @@ class StateStore:
             self._sizes |= sizes
 
 
-def _encode(value: Any, path: Path, *, omits: bool = False, local: bool = False) -> Any:
+def _encode(value: Any, path: Path, *, fallback: Fallback = "compare", local: bool = False) -> Any:
     def is_leaf(each: Any) -> bool:
         if isinstance(each, nn.parameter.UninitializedTensorMixin):
             return False
@@ -509,7 +560,7 @@ def _encode(value: Any, path: Path, *, omits: bool = False, local: bool = False)
         values = each.detach()  # This also drops its attributes, which may be any objects.
         return values if type(values) is torch.Tensor else values.as_subclass(torch.Tensor)
 
-    return map_leaves(plain_data.encode(value, path, is_leaf=is_leaf, omits=omits), plain, path)
+    return map_leaves(plain_data.encode(value, path, is_leaf=is_leaf, fallback=fallback), plain, path)
 
 
 def _entries(
@@ -523,7 +574,23 @@ def _entries(
             original = first.setdefault(memory, path) if values.numel() else path
             is_shared = is_frozen or is_sharded(tensor) or path[0] in replicated
             same_as = None if original == path else original
-            yield _Entry(path, tuple(tensor.shape), tensor.dtype, is_frozen, is_shared, same_as)
+            dim = stored_tensors.sharded_dim(tensor)
+            yield _Entry(path, tuple(tensor.shape), tensor.dtype, dim, is_frozen, is_shared, same_as)
+
+
+def _written_whole(data: Any, write: Callable[[memoryview], tuple[str, int]]) -> Any:
+    """Replace the large tensors in this rank's ``data``. ``write`` returns where it has put some bytes."""
+
+    def store(path: Path, value: Any) -> Any:
+        if not is_dense(value) or (value.nbytes < _PART_TENSOR_BYTES and not is_sharded(value)):
+            return _copied_leaf(value)
+        chunks = tuple(
+            Chunk(offsets, tuple(box.shape), *write(stored_tensors.bytes_of(box)))
+            for offsets, box in stored_tensors.own_boxes(value, with_replicas=True)
+        )
+        return StoredTensor(tuple(value.shape), value.dtype, chunks, stored_tensors.sharded_dim(value))
+
+    return map_leaves(data, store)
 
 
 def _leaves(data: Any) -> list[tuple[Path, Any]]:
@@ -541,8 +608,6 @@ def _copied(data: Any) -> Any:
 
 
 def _copied_leaf(value: Any) -> Any:
-    if is_sharded(value):
-        return value.clone()
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
@@ -567,15 +632,18 @@ def _to_index(state: dict[str, Any]) -> dict[str, Any]:
 
     skeleton = map_leaves(state, note)
     described = [
-        (paths, each.shape, each.dtype, list(map(tuple, each.chunks))) for each, paths in tensors.items()
+        (paths, each.shape, each.dtype, list(map(tuple, each.chunks)), each.sharded_dim)
+        for each, paths in tensors.items()
     ]
     return {"state": skeleton, "tensors": described}
 
 
 def _from_index(state: dict[str, Any], tensors: Iterable[Any]) -> dict[str, Any]:
     stored: dict[Path, StoredTensor] = {}
-    for paths, shape, dtype, chunks in tensors:
-        stored |= dict.fromkeys(paths, StoredTensor(shape, dtype, tuple(map(Chunk._make, chunks))))
+    for paths, shape, dtype, chunks, sharded_dim in tensors:
+        stored |= dict.fromkeys(
+            paths, StoredTensor(shape, dtype, tuple(map(Chunk._make, chunks)), sharded_dim)
+        )
     return dict(_with_values(state, stored))
 
 

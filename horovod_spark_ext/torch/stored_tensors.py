@@ -16,7 +16,7 @@ import struct
 import sys
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
@@ -50,6 +50,7 @@ class StoredTensor:
     shape: Index
     dtype: torch.dtype
     chunks: tuple[Chunk, ...]
+    sharded_dim: int | None = None  # Of a DTensor on a mesh of one dimension. It is -1 for a replicated one.
 
 
 def is_sharded(value: Any) -> bool:
@@ -64,14 +65,37 @@ def is_dense(value: Any) -> bool:
     return value.layout == torch.strided and not (value.is_quantized or value.is_nested or value.is_meta)
 
 
+def sharded_dim(tensor: Any) -> int | None:
+    """Return what ``StoredTensor`` notes under this name."""
+    if not is_sharded(tensor) or len(tensor.placements) != 1:
+        return None
+    return int(getattr(tensor.placements[0], "dim", -1))
+
+
+def mesh_of(tensors: Iterable[Any]) -> Any:
+    """Return the mesh of one dimension on which these tensors are sharded, or None."""
+    return next((each.device_mesh for each in tensors if sharded_dim(each) is not None), None)
+
+
+def empty_on(mesh: Any, stored: StoredTensor) -> torch.Tensor:
+    """Make a DTensor that is sharded along the dimension that the stored one was."""
+    from torch.distributed.tensor import Replicate, Shard, empty
+
+    placement = Replicate() if stored.sharded_dim in (None, -1) else Shard(stored.sharded_dim or 0)
+    return empty(stored.shape, dtype=stored.dtype, device_mesh=mesh, placements=[placement])
+
+
 def local_values(tensor: Any) -> torch.Tensor:
     """Return what this rank holds of a tensor, in the same memory."""
     values: torch.Tensor = tensor.detach()
     return values.to_local() if is_sharded(tensor) else values  # type: ignore[attr-defined, no-any-return]
 
 
-def own_boxes(tensor: Any) -> Iterator[tuple[Index, torch.Tensor]]:
-    """Cut what this rank holds of a tensor into small boxes, and yield each with its offsets in the whole."""
+def own_boxes(tensor: Any, *, with_replicas: bool = False) -> Iterator[tuple[Index, torch.Tensor]]:
+    """Cut what this rank holds of a tensor into small boxes, and yield each with its offsets in the whole.
+
+    Of the ranks that hold the same values of a DTensor, only the first yields them unless ``with_replicas``.
+    """
     origin: Sequence[int] = (0,) * tensor.ndim
     if is_sharded(tensor):
         from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
@@ -79,8 +103,8 @@ def own_boxes(tensor: Any) -> Iterator[tuple[Index, torch.Tensor]]:
         if any(each.is_partial() for each in tensor.placements):
             raise ValueError("A checkpoint cannot hold a DTensor that is a partial sum. Redistribute it.")
         places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
-        if any(placement.is_replicate() and place for placement, place in places):
-            return  # The first of the ranks that have the same values writes them.
+        if not with_replicas and any(placement.is_replicate() and place for placement, place in places):
+            return
         items = create_default_local_save_plan({"": tensor.detach()}, True).items
         if not items or items[0].tensor_data is None:
             return

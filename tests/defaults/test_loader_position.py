@@ -128,7 +128,7 @@ def test_an_interrupted_fit_ends_with_the_same_bits_under_any_loader(case, path,
 def test_a_loader_whose_state_would_run_code_finds_its_place_by_reading_again(path, store, monkeypatch):
     class Framed(Selecting):
         def state_dict(self):
-            return {"held": self.held, "frame": pd.DataFrame({"a": [1]})}
+            return {"held": self.held, "frame": pd.Series([1])}
 
         def load_state_dict(self, state):
             self.held = state["held"]

@@ -5,12 +5,14 @@ import io
 
 import numpy as np
 import pytest
+import sklearn.preprocessing
 import torch
 from torch import nn
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.runs import inventory
+from horovod_spark_ext.torch.checkpoints import load_checkpoint
 from tests.contract.frameworks import Torch
 from tests.recovery.loaders import preempted_after
 from tests.recovery.test_checkpoints import folder_of
@@ -56,6 +58,9 @@ def test_a_frozen_base_is_written_once_and_the_fit_resumes_exactly(workers, regr
     with pytest.raises(WorkerError, match="preempted"):
         estimator.fit_on_parquet({"data_loader_class": preempted_after(10)}, **regression.paths)
     assert not (folder_of(store) / "checkpoint").exists()
+    unfinished = load_checkpoint(store, "run")
+    assert unfinished["horovod_spark_ext"]["steps_trained"] == (9 if workers == 1 else 8)
+    Adapted().load_state_dict(unfinished["model"])
     model = estimator.fit_on_parquet(**regression.paths)
     torch.testing.assert_close(state(model), state(expected), rtol=0, atol=0)
     assert model.getEpochMetrics() == expected.getEpochMetrics()
@@ -127,17 +132,23 @@ def test_a_fit_runs_no_code_that_is_planted_in_its_checkpoint(regression, store,
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_modules_extra_state_that_needs_code_is_refused_before_the_first_step(regression, store, tmp_path):
+def test_a_network_whose_constant_extra_state_needs_code_still_resumes(regression, store):
     class Noted(nn.Linear):
         def get_extra_state(self):
-            return MakesFolder(tmp_path / "ran")
+            return self.note
 
         def set_extra_state(self, state):
-            pass
+            assert state.n_features_in_ == 3
 
     network = Noted(3, 1)
+    network.note = sklearn.preprocessing.StandardScaler().fit(regression.x)
     estimator = TORCH.estimator(
-        model=network, optimizer=torch.optim.SGD(network.parameters(), 0.1), store=store
+        model=network, optimizer=torch.optim.SGD(network.parameters(), 0.01), epochs=2
     )
-    with pytest.raises(WorkerError, match=r"'model'\['_extra_state'\] holds a .*MakesFolder"):
-        estimator.fit_on_parquet({"data_loader_class": preempted_after(1)}, **regression.paths)
+    with pytest.warns(UserWarning, match=r"'model'\['_extra_state'\] holds a sklearn.*StandardScaler"):
+        expected = estimator.fit_on_parquet(**regression.paths)
+        estimator.setParams(store=store, run_id="run")
+        with pytest.raises(WorkerError, match="preempted"):
+            estimator.fit_on_parquet({"data_loader_class": preempted_after(7)}, **regression.paths)
+        model = estimator.fit_on_parquet(**regression.paths)
+    np.testing.assert_array_equal(*(TORCH.weights(each.getModel()) for each in (model, expected)))

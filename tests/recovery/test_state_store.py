@@ -17,6 +17,7 @@ import zipfile
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -25,24 +26,12 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.runs import inventory, parts, plain_data, spool
 from horovod_spark_ext.runs.record import Run, SupersededError
 from horovod_spark_ext.torch import state_store, stored_tensors
-from horovod_spark_ext.torch.state_store import StateStore
+from horovod_spark_ext.torch.checkpoints import load_checkpoint
+from horovod_spark_ext.torch.state_store import Alone, StateStore
 from tests.recovery import states
 from tests.recovery.test_checkpoints import folder_of
 from tests.s3_server import s3  # noqa: F401
 from tests.stores.sequential_fs import SequentialStore
-
-
-class Alone:
-    rank, size = 0, 1
-
-    def allgather_object(self, value):
-        return [value]
-
-    def broadcast_object(self, value):
-        return value
-
-    def barrier(self):
-        pass
 
 
 def begin(store, **settings):
@@ -266,11 +255,13 @@ def test_ordinary_objects_come_back_and_functions_are_the_programs_own(either_ki
     layer, generator = torch.nn.Linear(30, 30), torch.Generator().manual_seed(5)
     state = {"values": values, "arrays": arrays, "generators": generators, "local": local, "layer": layer}
     state |= {"generator": generator, "counts": collections.defaultdict(lambda: 1, a=5), "f": os.getcwd}
+    state["frame"] = pd.DataFrame({"loss": [0.5, None], "name": ["a", "b"]}, index=[3, 4])
     opened(store).save(state, ends_epoch=True)
 
     reader = opened(store)
     loaded = reader.load(reader.resumed, {"counts": collections.defaultdict(lambda: 2)})
     assert repr(loaded["values"]) == repr(values)
+    pd.testing.assert_frame_equal(loaded["frame"], state["frame"])
     assert repr(loaded["arrays"]) == repr(arrays)
     assert [each.random() for each in loaded["generators"]] == [each.random() for each in generators]
     assert torch.rand(1, generator=loaded["generator"]) == torch.rand(1, generator=generator)
@@ -292,10 +283,41 @@ class MakesFolder:
 def test_a_value_that_needs_code_is_refused_by_name_unless_it_is_optional(store, tmp_path):
     state = {"callbacks": {"mine": [MakesFolder(tmp_path / "ran")]}}
     with pytest.raises(TypeError, match=r"'callbacks'\['mine'\]\[0\] holds a .*MakesFolder.*Give it as"):
-        opened(store).save(state, ends_epoch=True)
+        opened(store).encode(state, "refuse")
     StateStore(begin(store), Alone(), optional=["callbacks"]).save(state, ends_epoch=True)
     reader = opened(store)
     assert reader.load(reader.resumed, state) == state
+
+
+def test_a_value_that_needs_code_is_the_programs_own_only_if_that_is_the_same(store, tmp_path):
+    looped = Record(Stage.WARM, collections.deque())
+    looped.scores.append(looped)
+    with pytest.warns(UserWarning, match="only if the program makes the same again"):
+        opened(store).save({"a": MakesFolder(tmp_path / "ran"), "b": looped}, ends_epoch=True)
+    reader, same = opened(store), {"a": MakesFolder(tmp_path / "ran"), "b": looped}
+    assert all(each is same[key] for key, each in reader.load(reader.resumed, same).items())
+    lost = reader.load(reader.resumed, {"a": MakesFolder("elsewhere")})
+    for use in (lambda: lost["a"].path, lambda: lost["b"][0]):
+        with pytest.raises(RuntimeError, match="so the resumed fit does not have it"):
+            use()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_without_a_run_large_weights_are_kept_on_the_disk(folders, tmp_path):
+    keeper, weights = opened(Store.create(str(tmp_path), save_runs=False)), torch.arange(2000.0)
+    keeper.save({"w": weights}, ends_epoch=True, keep={"best": ["w"]})
+    weights += 1
+    assert not torch.is_tensor(keeper.kept["best"]["w"]) and not list(tmp_path.iterdir())
+    torch.testing.assert_close(keeper.load(keeper.kept["best"])["w"], weights - 1)
+
+
+def test_a_large_single_file_on_a_remote_store_is_mapped(monkeypatch):
+    monkeypatch.setattr(state_store, "_MAPPED_BYTES", 0)
+    store = Store.create(f"memory://{uuid.uuid4()}")
+    opened(store).save(TENSORS, ends_epoch=True)
+    torch.testing.assert_close(load_checkpoint(store, "run"), TENSORS, rtol=0, atol=0)
+    with pytest.raises(FileNotFoundError, match="no whole checkpoint"):
+        load_checkpoint(store, "other")
 
 
 @pytest.mark.parametrize("form", ["pickle", "old format", "tag"])
