@@ -14,7 +14,9 @@ import torch
 
 from horovod_spark_ext.collectives import Collectives
 
-_HALF_EXPONENT = 15
+# The Gloo of torch 2.4 drops a 16-bit sum that equals the bits of the old value read as an integer. That is
+# likely for sums in the thousands, and needs an old value of next to nothing below 2**10.
+_HALF_EXPONENT = 10
 _LEAST_EXPONENT = -100  # Below it, the power of two would itself underflow in float32.
 
 
@@ -109,7 +111,7 @@ def to_half(
     """Convert a buffer of gradients to 16-bit floats whose sum over ranks neither overflows nor vanishes.
 
     A 16-bit float ends at 65,504 and has nothing below 6e-8. So the ranks first agree on a bound for each
-    gradient, and send it divided by the power of two that brings the bound just under 2**15.
+    gradient, and send it divided by the power of two that brings the bound just under 2**10.
 
     Args:
         buffer: The gradients, end to end. It is overwritten.

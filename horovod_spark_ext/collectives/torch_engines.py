@@ -73,7 +73,11 @@ class TorchCollectives(Collectives):
         return _in_place(tensor, lambda dense: dist.all_reduce(dense, _OPS[op]))
 
     def broadcast(self, tensor: torch.Tensor, root: int = 0) -> torch.Tensor:
-        return tensor if self.size == 1 else _in_place(tensor, lambda dense: dist.broadcast(dense, root))
+        def send(dense: torch.Tensor) -> None:
+            # As bytes, because Gloo and NCCL lack some of torch's types.
+            dist.broadcast(dense.view(-1).view(torch.uint8), root)
+
+        return tensor if self.size == 1 or not tensor.numel() else _in_place(tensor, send)
 
     def _allgather_bytes(self, data: bytes) -> list[memoryview]:
         message = with_length(data)
@@ -190,14 +194,9 @@ class OverlappingAverager(GradientAverager):
     _collectives: HorovodCollectives
 
     def __init__(
-        self,
-        collectives: HorovodCollectives,
-        parameters: Sequence[torch.Tensor],
-        passes: int,
-        *,
-        sparse: Sequence[torch.Tensor],
+        self, collectives: HorovodCollectives, parameters: Sequence[torch.Tensor], passes: int
     ) -> None:
-        super().__init__(collectives, sparse=sparse)
+        super().__init__(collectives)
         self._passes = passes
         self._overlapped: list[torch.Tensor] = []
         self._arrivals: Counter[int] = Counter()

@@ -21,11 +21,17 @@ from torch import nn
 from torch.autograd import backward as plain_backward
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from horovod_spark_ext.collectives import Collectives, Compression
 from horovod_spark_ext.collectives.gradients import GradientAverager, to_half
-from horovod_spark_ext.collectives.torch_engines import TorchCollectives
+from horovod_spark_ext.collectives.torch_engines import (
+    HorovodCollectives,
+    OverlappingAverager,
+    TorchCollectives,
+)
 from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.torch_worker import Worker
 
 # Buckets outlive this many passes that train other parameters, since a GAN freezes its networks in turn.
@@ -65,12 +71,26 @@ class Graph:
         return cls(leaves, has_nested_passes)
 
 
-def averager_for(worker: Worker, *, shares_memory: bool = False) -> GradientAverager:
-    """The averager of the worker's engine. See ``DdpAverager`` for ``shares_memory``."""
-    half = worker.job.compression is Compression.fp16
-    if isinstance(worker.collectives, TorchCollectives) and worker.collectives.size > 1:
-        return DdpAverager(worker.collectives, worker.context.timeout, half=half, shares_memory=shares_memory)
-    return GradientAverager(worker.collectives, half=half)
+def averager_for(worker: Worker, regular: Sequence[Optimizer] = ()) -> GradientAverager:
+    """Choose how the worker's engine averages gradients. Every rank must call it.
+
+    Args:
+        worker: This rank.
+        regular: The optimizers of a loop that is known to run one backward pass a batch, and to keep no
+            gradient past an update.
+    """
+    collectives, half = worker.collectives, worker.job.compression is Compression.fp16
+    if isinstance(collectives, TorchCollectives) and collectives.size > 1:
+        # An optimizer from elsewhere may keep a gradient in its state without copying it.
+        owners = {type(each).__module__.partition(".")[0] for each in regular}
+        return DdpAverager(collectives, worker.context.timeout, half=half, shares_memory=owners == {"torch"})
+    # Horovod fuses gradients in order of arrival, and a process's first update is never overlapped.
+    # A CPU fit must resume bit for bit, and only a mean of two floats is the same in any order.
+    may_overlap = collectives.size > 1 if worker.device.type == "cuda" else collectives.size == 2
+    # Horovod's own compression does not scale, and so overflows.
+    if isinstance(collectives, HorovodCollectives) and regular and may_overlap and not half:
+        return OverlappingAverager(collectives, trained_by(regular), worker.job.backward_passes_per_step)
+    return GradientAverager(collectives, half=half)
 
 
 class DdpAverager(GradientAverager):
@@ -95,6 +115,7 @@ class DdpAverager(GradientAverager):
         # with another message of the pass, such as a synchronised BatchNorm's.
         self._group = dist.new_group(timeout=timedelta(seconds=timeout))
         self._buckets: dict[tuple[Node, ...], _Buckets] = {}
+        self._expected: _Buckets | None = None  # Those of the pass that has just run.
         self._passes = 0
 
     @contextmanager
@@ -105,7 +126,7 @@ class DdpAverager(GradientAverager):
         that reaches a parameter for the first time is only watched for those.
         """
         dense = self._dense_groups(parameters)[0]
-        buckets = self._buckets_of(dense)
+        buckets = self._expected = self._buckets_of(dense)
         reached = {id(each) for each in dense} & graph.leaves.keys()
         if graph.has_nested_passes or not buckets.may_overlap:
             yield
@@ -123,10 +144,12 @@ class DdpAverager(GradientAverager):
             buckets.proven |= reached - {id(each) for each in dense if _has_sparse_gradient(each)}
 
     def close(self) -> None:
-        self._buckets.clear()
+        self._buckets, self._expected = {}, None
 
     def _average_dense(self, parameters: list[torch.Tensor], flag: bool) -> bool:
-        buckets = self._buckets_of(parameters)
+        buckets, self._expected = self._expected, None
+        if buckets is None or list(map(id, buckets.parameters)) != list(map(id, parameters)):
+            buckets = self._buckets_of(parameters)
         self._passes = buckets.last_pass = self._passes + 1
         self._buckets = {
             key: each for key, each in self._buckets.items() if self._passes - each.last_pass <= _KEPT_PASSES
@@ -167,7 +190,7 @@ class _Buckets:
     """
 
     def __init__(self, parameters: list[torch.Tensor], group: Any, half: bool, shares_memory: bool) -> None:
-        self._parameters, self._is_started = parameters, False
+        self.parameters, self._is_started = parameters, False
         self.last_pass, self.may_overlap = 0, True
         self.proven: set[int] = set()  # The parameters that have got one dense gradient in a pass.
         device = parameters[0].device if parameters else "cpu"
@@ -205,11 +228,11 @@ class _Buckets:
     def finish(self, flag: bool) -> bool:
         """Send what is left, and wait for the means. Returns whether any rank set ``flag``."""
         if not self._is_started:
-            for each in filter(_has_sparse_gradient, self._parameters):
+            for each in filter(_has_sparse_gradient, self.parameters):
                 assert each.grad is not None
                 each.grad = each.grad.to_dense()
-            self.start(self._parameters)
-        used = [each.grad is not None for each in self._parameters]
+            self.start(self.parameters)
+        used = [each.grad is not None for each in self.parameters]
         marks = torch.tensor([*used, flag], dtype=torch.float32, device="cpu")
         self._marks.grad = marks.to(self._marks.device, non_blocking=True)
         _mark_ready([self._marks])
@@ -217,7 +240,7 @@ class _Buckets:
         if flag and all(used):  # The answer is known, and reading it would wait for a GPU.
             return True
         *used_anywhere, flagged = self._marks.grad.tolist()
-        for parameter, is_used in zip(self._parameters, used_anywhere, strict=True):
+        for parameter, is_used in zip(self.parameters, used_anywhere, strict=True):
             if not is_used:  # DDP has given it zeros, on which weight decay would act.
                 parameter.grad = None
         return bool(flagged)

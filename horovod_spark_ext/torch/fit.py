@@ -18,6 +18,7 @@ from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.gradients import Gradients
 from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
+from horovod_spark_ext.torch.optimizers import parameters_of
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.fit_state import FitState
@@ -80,12 +81,15 @@ class Fit:
         return any(hasattr(each, "to_local") for each in self.gradients.parameters)
 
     def prepare(
-        self, module: nn.Module, trained: Sequence[torch.Tensor] | None = None, *, is_regular: bool = False
+        self, module: nn.Module, optimizers: Sequence[Optimizer] = (), *, is_regular: bool = False
     ) -> nn.Module:
         """Make a network train in step on all ranks. The arguments are those of ``parallel.prepare``."""
-        network = parallel.prepare(self.worker, module, trained, is_regular=is_regular)
+        network = parallel.prepare(
+            self.worker, module, optimizers, is_regular=is_regular, others=self.gradients.networks
+        )
         self.undo.callback(network.close)
-        self.gradients.add(network, list(network.module.parameters()) if trained is None else trained)
+        held = [each for optimizer in optimizers for each in parameters_of(optimizer)]
+        self.gradients.add(network, held or list(network.module.parameters()))
         return network.module
 
     def epochs(self) -> Iterator[int]:
@@ -138,7 +142,8 @@ class Fit:
         """Yield each item, and whether it is only a filler, in eval mode and without gradients."""
         if self.val_feed is not None:
             self.end_training()
-            with evaluating(self.modules), torch.no_grad():
+            # Ranks may have unequal numbers of batches, so a backward pass in one must wait for no other.
+            with evaluating(self.modules), torch.no_grad(), self.gradients.accumulating():
                 for item in self.val_feed:
                     yield item, self.val_feed.on_filler
 

@@ -93,7 +93,7 @@ def _prepare(fit: Fit, objective: Objective, parts: Mapping[str, Any], optimizat
         if not is_custom:  # The user's step may call the module in a way of its own. It then gets floats.
             raise
     is_regular = not is_custom and not needs_closure(optimization.optimizers[0])
-    fit.prepare(objective.module, optimization.parameters(), is_regular=is_regular)
+    fit.prepare(objective.module, optimization.optimizers, is_regular=is_regular)
     _track(fit, objective.module, optimization)
     if is_custom:
         return _CustomSteps(fit, objective, optimization, parts)
@@ -127,7 +127,8 @@ class _Steps:
 
     def train(self, batch: Batch, index: int) -> Evaluation:
         """Train on the batch at ``index`` of the epoch."""
-        result = self._objective.evaluate(batch, self._autocast, self._weighting)
+        with self._gradients.accumulating():  # The module may run backward passes of its own, on some ranks.
+            result = self._objective.evaluate(batch, self._autocast, self._weighting)
         self._gradients.backward(result.loss)
         if self._gradients.is_update_due and not self._gradients.has_overflowed:
             self._optimization.step()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,8 +19,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from horovod_spark_ext.collectives.gradients import sparse_parameters
 from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
-from horovod_spark_ext.torch.optimizers import parameters_of
+from horovod_spark_ext.torch.optimizers import parameters_of, trained_by
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
+
+# The parameters of torch.autograd.backward after the first.
+_OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")
 
 
 class Replication:
@@ -30,18 +34,24 @@ class Replication:
     A lone worker, which may be the driver, replaces nothing.
 
     Args:
-        shares_memory: See ``DdpAverager``.
+        optimizers: Those of the built-in loop. Their parameters are then the ones that are averaged, also
+            any outside the network, such as a loss's own. Without them, the networks' parameters are.
+        is_regular: Whether the loop is the built-in one that has one backward pass a batch.
+
+    Attributes:
+        before_sending: It is called at the start of each pass whose gradients will be averaged.
     """
 
-    def __init__(self, worker: Worker, *, shares_memory: bool = False) -> None:
-        self._worker, self._collectives = worker, worker.collectives
-        self._averager = averager_for(worker, shares_memory=shares_memory)
+    def __init__(
+        self, worker: Worker, optimizers: Sequence[Optimizer] = (), *, is_regular: bool = False
+    ) -> None:
+        self._worker, self._collectives, self._optimizers = worker, worker.collectives, optimizers
+        self._averager = averager_for(worker, optimizers if is_regular else ())
+        self.before_sending: Callable[[], None] = lambda: None
         self._modules: list[nn.Module] = []
-        self._optimizers: list[Optimizer] = []
         self._equal: dict[int, torch.Tensor] = {}  # The parameters that have been broadcast.
-        self._outsiders: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self._served: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They have stepped on the last means.
-        self._means: dict[int, Callable[[], torch.Tensor | None]] = {}
+        self._means: dict[int, Callable[[], torch.Tensor | None]] = {}  # Weakly, the last averaged gradients.
+        self._served: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They have stepped on those.
         self._is_accumulating = self._is_in_backward = self._is_averaged = False
         self._thread, self._lazy_layers = threading.get_ident(), 0
         self._undo = ExitStack()
@@ -50,9 +60,11 @@ class Replication:
             self._plain_backward = torch.autograd.backward
             self._undo.callback(setattr, torch.autograd, "backward", self._plain_backward)
             torch.autograd.backward = torch.compiler.disable(self._backward)
-            self._undo.enter_context(register_optimizer_step_pre_hook(torch.compiler.disable(self._on_step)))
+            if not optimizers:
+                on_step = torch.compiler.disable(self._on_step)
+                self._undo.enter_context(register_optimizer_step_pre_hook(on_step))
 
-    def add_module(self, module: nn.Module) -> None:
+    def add(self, module: nn.Module) -> None:
         """Give a network rank 0's weights and buffers, and average its gradients. Every rank must call it."""
         self._modules.append(module)
         self._averager.mark_sparse(sparse_parameters(module))
@@ -62,13 +74,8 @@ class Replication:
                 seed = self._worker.job.run.seed + self._lazy_layers
                 vars(layer)["initialize_parameters"] = partial(_initialize, layer, seed, self._worker.device)
                 self._undo.callback(vars(layer).pop, "initialize_parameters", None)
-        self._equalize(module.parameters())
+        self._equalize([*module.parameters(), *self._trained()])
         broadcast_tensors(self._collectives, (each for each in module.buffers() if not is_lazy(each)))
-
-    def add_optimizer(self, optimizer: Optimizer) -> None:
-        """Do the same for the optimizer's parameters outside the networks, such as a loss's own."""
-        self._optimizers.append(optimizer)
-        self._equalize(parameters_of(optimizer))
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -89,9 +96,11 @@ class Replication:
 
     def _trained(self) -> list[torch.Tensor]:
         """The parameters as they are now, since a loop may unfreeze or add layers at any step."""
-        owners = [*(each.parameters() for each in self._modules), *map(parameters_of, self._optimizers)]
-        found = {id(each): each for owner in owners for each in owner if each.requires_grad}
-        return [each for each in found.values() if not is_lazy(each)]
+        if self._optimizers:
+            found: Iterable[torch.Tensor] = trained_by(self._optimizers)
+        else:
+            found = {id(each): each for module in self._modules for each in module.parameters()}.values()
+        return [each for each in found if each.requires_grad and not is_lazy(each)]
 
     def _equalize(self, parameters: Iterable[torch.Tensor]) -> None:
         new = {id(each): each for each in parameters if id(each) not in self._equal and not is_lazy(each)}
@@ -107,9 +116,11 @@ class Replication:
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
         inputs, trained = options.get("inputs"), self._trained()
         graph = Graph.of(_listed(tensors if inputs is None else inputs))
-        is_ours = self._concerns(graph, trained)
+        is_ours = _is_training(graph, chain(self._equal, map(id, trained)))
         is_sent = is_ours and not self._is_accumulating
         self._is_averaged &= not is_ours
+        if is_sent:
+            self.before_sending()
         is_plain = inputs is None and not options.get("create_graph")
         with self._in_backward(), ExitStack() as overlap:
             if is_sent and is_plain and isinstance(self._averager, DdpAverager):
@@ -125,17 +136,6 @@ class Replication:
             yield
         finally:
             self._is_in_backward = False
-
-    def _concerns(self, graph: Graph, trained: list[torch.Tensor]) -> bool:
-        """Tell a pass of the training from one that a rank runs by itself, on tensors of its own."""
-        others = dict(graph.leaves)
-        for each in trained:
-            others.pop(id(each), None)
-        if graph.has_nested_passes or len(others) < len(graph.leaves):
-            self._outsiders.update({key: each for key, each in others.items() if _is_parameter(each)})
-            return True
-        # A rank with nothing to learn from its batch often makes its loss of torch.zeros(requires_grad=True).
-        return all(each.numel() == 1 and not _is_parameter(each) for each in others.values())
 
     def _average(self, trained: list[torch.Tensor], *, in_backward: bool) -> None:
         with self._in_backward():  # DDP is driven by passes of its own.
@@ -158,11 +158,19 @@ class Replication:
                 "optimizer.step() was called inside backward(), where gradients have not been averaged over "
                 "ranks yet. Call it after backward()."
             )
-        if self._is_accumulating or threading.get_ident() != self._thread or not self._is_ours(optimizer):
+        if threading.get_ident() != self._thread or not self._is_ours(optimizer):
+            return None
+        if self._is_accumulating:
+            # Between the batches of an update the gradients are off the parameters, and a step does nothing.
+            if any(each.grad is not None for each in parameters_of(optimizer)):
+                raise RuntimeError(
+                    "optimizer.step() was called on gradients that are not averaged over ranks, as those of "
+                    "validation batches are not. Step only in the loop over ctx.train_batches()."
+                )
             return None
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if closure is not None:
-            return args[:1], kwargs | {"closure": self._agreeing(closure)}
+            return args[:1], kwargs | {"closure": partial(self._averaged, closure)}
         if not self._is_averaged or optimizer in self._served or self._has_assigned(optimizer):
             self.average()
         self._served.add(optimizer)
@@ -177,38 +185,24 @@ class Replication:
         )
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        """Tell whether it steps replicated parameters, and refuse it if the ranks would drift apart."""
-        if any(optimizer is each for each in self._optimizers):
-            return True
-        own = {id(each): each for each in parameters_of(optimizer) if each.requires_grad}
-        others = own.keys() - self._equal.keys() - set(map(id, self._trained()))
-        is_ours = len(others) < len(own)
-        if stray := [own[key] for key in others if is_ours or key in self._outsiders]:
-            raise ValueError(
-                f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(stray[0].shape)} "
-                "that is in no prepared network, so each rank would learn its own. Pass its module to "
-                "ctx.prepare, or the optimizer to ctx.track."
-            )
-        return is_ours
+        """Tell an optimizer of replicated parameters from one of this rank's own tensors."""
+        keys = set(map(id, parameters_of(optimizer)))
+        return not (keys.isdisjoint(self._equal) and keys.isdisjoint(map(id, self._trained())))
 
-    def _agreeing(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """A line search reads the closure's loss too, and must take the same path on every rank."""
-
-        def agreed() -> Any:
-            self._is_averaged = False
-            loss = closure()
-            if not self._is_averaged:
-                self.average()
-            if loss is None:
-                return None
-            total = self._collectives.allreduce(torch.as_tensor(loss).detach().clone())
-            return total / self._collectives.size
-
-        return agreed
+    def _averaged(self, closure: Callable[[], Any]) -> Any:
+        self._is_averaged = False
+        loss = closure()
+        if not self._is_averaged:
+            self.average()
+        return loss
 
 
-# The parameters of torch.autograd.backward after the first.
-_OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")
+def _is_training(graph: Graph, replicated: Iterable[int]) -> bool:
+    """Tell a pass that all ranks run from one that a rank runs by itself, on tensors of its own."""
+    if graph.has_nested_passes or not graph.leaves.keys().isdisjoint(replicated):
+        return True
+    # A rank with nothing to learn from its batch often makes its loss of torch.zeros(requires_grad=True).
+    return all(each.numel() == 1 and not isinstance(each, nn.Parameter) for each in graph.leaves.values())
 
 
 def _initialize(layer: Any, seed: int, device: torch.device, /, *args: Any, **kwargs: Any) -> None:
@@ -223,7 +217,3 @@ def _listed(tensors: Any) -> list[Any]:
     if isinstance(tensors, torch.Tensor | torch.autograd.graph.GradientEdge):
         return [tensors]
     return list(tensors.values() if isinstance(tensors, dict) else tensors)
-
-
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter)

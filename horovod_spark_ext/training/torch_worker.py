@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
-from horovod_spark_ext.collectives import Collectives, Compression
-from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
+from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.collectives.torch_engines import (
-    HorovodCollectives,
-    OverlappingAverager,
     open_collectives,
 )
 from horovod_spark_ext.runtime import worker_context
@@ -32,23 +28,6 @@ class Worker:
     context: WorkerContext
     device: torch.device
     collectives: Collectives
-
-    def averager(self, module: nn.Module, regular: Sequence[torch.Tensor] = ()) -> GradientAverager:
-        """Choose how the module's gradients are averaged.
-
-        ``regular`` lists parameters that get exactly one ``backward`` a batch. Their gradients can be sent
-        while it is still running.
-        """
-        half, sparse = self.job.compression is Compression.fp16, sparse_parameters(module)
-        # Horovod fuses gradients in order of arrival, and a process's first update is never overlapped.
-        # A CPU fit must resume bit for bit, and only a mean of two floats is the same in any order.
-        size = self.context.size
-        # Horovod's own compression does not scale, and so overflows.
-        may_overlap = not half and (size > 1 if self.device.type == "cuda" else size == 2)
-        if regular and may_overlap and isinstance(self.collectives, HorovodCollectives):
-            passes = self.job.backward_passes_per_step
-            return OverlappingAverager(self.collectives, regular, passes, sparse=sparse)
-        return GradientAverager(self.collectives, half=half, sparse=sparse)
 
 
 @contextmanager
