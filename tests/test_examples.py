@@ -28,6 +28,12 @@ def test_the_flights_example_beats_predicting_the_mean(spark, tmp_path, capfd):
 
 
 @pytest.mark.release
+def test_the_gan_of_a_users_own_loop_learns_its_ring(spark, capfd):
+    assert script("examples/own_loop.py")["main"](spark) < 0.3, "the ring's centre is 1 away"
+    assert len(re.findall(r"Epoch \d+/10 .*critic_loss=.*val_distance=", capfd.readouterr().out)) == 10
+
+
+@pytest.mark.release
 def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)

@@ -265,6 +265,13 @@ def test_stores(s3, tmp_path):  # noqa: F811
         assert store.read(f"{store.prefix_path}/note") == b"kept"
 
 
+@runs("train-fn")
+def test_train_fn(names):
+    run_page("train-fn", names, [("epochs=20,", "epochs=20, random_seed=0,")])
+    epochs = names["model"].getEpochMetrics()
+    assert len(epochs) == 20 and epochs[-1]["val_loss"] < epochs[0]["val_loss"] / 3
+
+
 @runs("training")
 def test_training(names, regression):
     paths = regression.paths

@@ -1,5 +1,6 @@
 from . import datamodule as datamodule
 from . import estimator as estimator
 from .columns import ColumnSpec as ColumnSpec
+from .context import TrainContext as TrainContext
 from .estimator import TorchEstimator as TorchEstimator
 from .estimator import TorchModel as TorchModel

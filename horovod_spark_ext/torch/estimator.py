@@ -23,6 +23,7 @@ from data_loaders.tensors import to_tensor
 from horovod_spark_ext.runs.blobs import Blob
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.scorer import Array
+from horovod_spark_ext.scoring.task import Output
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
@@ -42,8 +43,10 @@ from horovod_spark_ext.torch.bundle import (
     open_version_4,
     rebound,
 )
+from horovod_spark_ext.torch.context import TrainContext
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.deferred import Deferred, DeferredNetwork, opened, received
+from horovod_spark_ext.torch.function_task import FunctionTask, check_train_fn
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.metrics import metric_groups
@@ -70,6 +73,11 @@ __all__ = ["TorchEstimator", "TorchModel"]
 
 # The file of a saved model that has its other objects, if the network was saved without being loaded.
 _PARAMS = "params"
+# The settings of the built-in loop, whose work a train_fn does itself.
+_FOR_BUILT_IN_LOOP = (
+    *("model", "model_fn", "optimizer", "optimizer_fn", "scheduler_fn", "learning_rate", "max_grad_norm"),
+    *("loss", "loss_constructors", "loss_weights", "metrics", "callbacks", "train_minibatch_fn"),
+)
 
 
 class _HoldsModule(ColumnParams, Saveable):
@@ -378,7 +386,26 @@ class TorchModel(ModuleModel):
         return validation_loader(job, PetastormDataModule, opened)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
+        if "loss" not in values and not self._has_loss():
+            raise ValueError(
+                "The model does not know its loss, as after a fit with train_fn. Pass loss to evaluate."
+            )
         return TorchEstimator(**self._with_loss(values))
+
+    def _has_loss(self) -> bool:
+        return self.getLoss() is not None or self.getLossConstructors() is not None
+
+    def _outputs(
+        self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
+    ) -> tuple[Output, ...]:
+        outputs = super()._outputs(sizes, features)
+        is_ours = self.getRunId() is not None and not self.getOrDefault("_from_horovod")
+        if is_ours and not self._has_loss() and any(each.is_rounded for each in outputs):
+            raise ValueError(
+                "The model was trained by a train_fn, so it cannot tell whether the outputs that it should "
+                "round are logits. Give it the loss with setLoss, or call setRawOutputs(True)."
+            )
+        return outputs
 
 
 class TorchEstimator(ModuleEstimator[TorchModel]):
@@ -386,15 +413,33 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     The module is called with one argument for each of ``feature_cols``, and returns one output for each of
     ``label_cols``. The loss is the sum of each label's loss times its weight, by default 1 / labels.
+    With ``train_fn``, a loop of your own takes the place of the module, the optimizer and the loss.
     """
 
     _framework = "torch"
+
+    train_fn: Option[Callable[[TrainContext], nn.Module]] = option(
+        "In place of `model`, `optimizer` and `loss`: your own training loop. Each worker calls it with a "
+        "`TrainContext`, and it returns the trained network.",
+        lambda name, value: check_train_fn(checks.function(name, value)),
+    )
 
     def get_model_class(self) -> type[TorchModel]:
         """Return the class of the model that ``fit`` builds."""
         return TorchModel
 
+    def _builds_network(self) -> bool:
+        return self.isSet("train_fn") or super()._builds_network()
+
     def _check_params(self) -> None:
+        if self.isSet("train_fn"):
+            for name in filter(self._is_given, filter(self.hasParam, _FOR_BUILT_IN_LOOP)):
+                raise ValueError(
+                    f"{name} is a setting of the built-in loop, and would have no effect with train_fn. Do "
+                    "that work in the function, and leave the setting out."
+                )
+            super()._check_params()
+            return
         super()._check_params()
         self._check_plain_module()
         self._metric_groups()
@@ -449,12 +494,17 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return learning_rate(self.getOptimizer())
 
     def _run_signature(self) -> dict[str, str]:
+        if self.isSet("train_fn"):
+            return super()._run_signature() | {"loss": "that of a train_fn"}
         return super()._run_signature() | {"loss": self._loss_signature()} | layer_signature(self._module())
 
     def _worker_modules(self) -> list[str]:
-        return [TorchTask.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
+        task = FunctionTask if self.isSet("train_fn") else TorchTask
+        return [task.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
+        if self.isSet("train_fn"):
+            return FunctionTask(Bundle.of({"train_fn": self.getTrainFn()})).fit
         step = self.getTrainMinibatchFn()
         bundle = Bundle.of(self._parts() | {"train_minibatch_fn": step, "schedulers": self._schedulers()})
         inputs = self._inputs_for(job)

@@ -62,3 +62,11 @@ def inner_schedulers(scheduler: Any) -> list[Any]:
 def has_scheduler(optimizer: Optimizer) -> bool:
     """Tell whether a scheduler has wrapped the optimizer's ``step``, as all but ``ReduceLROnPlateau`` do."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def state_reductions(metric: Any) -> dict[str, Any]:
+    """Return the function that merges each state of a torchmetrics object, or None if it is only joined.
+
+    The object itself merges states only over a process group, in which every rank must have updated it.
+    """
+    return dict(metric._reductions)

@@ -180,7 +180,7 @@ class OptimizerState:
         else:
             earlier = self._given if keeps_unknown else settings_of(optimizer, lr_scale)
         # Under another schedule, the rate that the old one had reached means nothing.
-        resets = rates is not None and not _is_same_setting(rates["schedules"], self._schedules)
+        resets = rates is not None and not is_same_setting(rates["schedules"], self._schedules)
         has_new_rate = apply_new_settings(optimizer, self._given, earlier, lr_scale, resets_rates=resets)
         if has_new_rate or rates is None:
             scale_learning_rates(lr_scale, [], self._schedulers)
@@ -224,7 +224,7 @@ def apply_new_settings(
         Whether a rate has changed. Every group then has its given rate, and schedulers must start afresh.
     """
     changes = [
-        [name for name in new if not _is_same_setting(new[name], old.get(name, new[name]))]
+        [name for name in new if not is_same_setting(new[name], old.get(name, new[name]))]
         for new, old in zip(given, earlier, strict=True)
     ]
     has_new_rate = resets_rates or any(name in GROUP_RATES for names in changes for name in names)
@@ -241,15 +241,15 @@ def apply_new_settings(
     return has_new_rate
 
 
-def _is_same_setting(one: Any, other: Any) -> bool:
+def is_same_setting(one: Any, other: Any) -> bool:
     """Whether two settings of an optimizer or a scheduler are equal, one of them from a checkpoint."""
     if isinstance(one, plain_data.Omitted) or isinstance(other, plain_data.Omitted):
         return callable(one) and callable(other)
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_is_same_setting(one[key], other[key]) for key in one)
+        return one.keys() == other.keys() and all(is_same_setting(one[key], other[key]) for key in one)
     one, other = (each.tolist() if hasattr(each, "tolist") else each for each in (one, other))
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_is_same_setting, one, other))
+        return len(one) == len(other) and all(map(is_same_setting, one, other))
     if isinstance(one, int | float) and isinstance(other, int | float):
         return math.isclose(one, other, rel_tol=1e-6)  # A rate may have been scaled and unscaled.
     # Objects of other types are copies, which need not equal their originals.

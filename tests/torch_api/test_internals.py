@@ -94,3 +94,10 @@ def test_a_tensors_hooks_are_suspended_and_come_back():
     assert calls == []
     weight.sum().backward()
     assert calls == ["before", "after"]
+
+
+def test_a_metric_tells_how_each_of_its_states_is_merged():
+    from torchmetrics import MaxMetric
+
+    [(name, reduction)] = internals.state_reductions(MaxMetric()).items()
+    assert name in MaxMetric().metric_state and reduction(torch.tensor([1.0, 3.0, 2.0])) == 3

@@ -1,0 +1,216 @@
+"""Adds up what a user's loop logs in an epoch: means of numbers, and the states of torchmetrics objects.
+
+Ranks may log different names, so nothing is sent until all of them reduce together.
+"""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX
+from horovod_spark_ext.training.torch_worker import to_device
+
+_CPU = torch.device("cpu")
+
+_State = list[dict[str, Any]]  # The state of each of `metrics_in` an object.
+
+
+def metrics_in(value: Any) -> list[Any]:
+    """List the torchmetrics objects in a module, itself included. A collection counts as its members."""
+    layers = value.modules() if isinstance(value, nn.Module) else ()
+    return [each for each in layers if hasattr(type(each), "update_called")]
+
+
+def one_number(name: str, value: Any) -> Any:
+    """Return a float, or a float64 tensor on its device. Raises ``TypeError`` for anything else."""
+    if torch.is_tensor(value) and value.numel() == 1:
+        return value.detach().double().reshape(())
+    if isinstance(value, numbers.Real) or (isinstance(value, np.ndarray | np.bool_) and value.size == 1):
+        return float(np.asarray(value).item())
+    got = f"the shape {list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    raise TypeError(f"{name} must be one number, but got {got}. Take the mean over the batch first.")
+
+
+@dataclass
+class _Metric:
+    """A logged torchmetrics object.
+
+    Attributes:
+        live: The user's object. None after a restart, until it is logged again.
+        last_seen: Its state when a loop over batches last ended, in case the user has reset it since.
+        restored: Its states from before restarts in this epoch.
+    """
+
+    live: Any = None
+    last_seen: _State | None = None
+    restored: list[_State] = field(default_factory=list)
+
+    def note_state(self) -> None:
+        parts = metrics_in(self.live)
+        if any(each.update_called for each in parts):
+            self.last_seen = copy.deepcopy([each.metric_state for each in parts])
+
+    def states(self) -> list[_State]:
+        self.note_state()
+        return [*self.restored, *filter(None, [self.last_seen])]
+
+
+class Logs:
+    """One rank's logged values of the current epoch.
+
+    Attributes:
+        tracked: The ids of the torchmetrics objects whose state a checkpoint keeps elsewhere.
+    """
+
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self.tracked: Collection[int] = ()
+        self._sums: dict[str, tuple[Any, Any]] = {}  # The total and the count.
+        self._metrics: dict[str, _Metric] = {}
+        self._phases: dict[str, str] = {}
+
+    def add(self, name: str, value: Any, count: Any, phase: str | None) -> None:
+        """Record a mean over ``count``, or a torchmetrics object. ``phase`` is None outside a batch."""
+        if name == "epoch":
+            raise ValueError("ctx.log cannot take the name 'epoch', which each epoch's metrics have already.")
+        if phase is not None and self._phases.setdefault(name, phase) != phase:
+            raise ValueError(
+                f"{name!r} is logged both in training and in validation, which would give one mean of both. "
+                f"Log the validation value as {VALIDATION_PREFIX + name!r}."
+            )
+        is_metric = bool(metrics_in(value))
+        if name in (self._sums if is_metric else self._metrics):
+            raise ValueError(f"{name!r} is logged both as a number and as a torchmetrics object.")
+        if is_metric:
+            self._add_metric(name, value, is_final=phase is None)
+            return
+        weighted = one_number(f"The value {name!r} of ctx.log", value) * count
+        # A mean over nothing is NaN, and must add nothing.
+        if torch.is_tensor(count):
+            weighted = weighted.masked_fill(count.to(weighted.device) == 0, 0)
+        elif not count:
+            return
+        total, counted = self._sums.get(name, (0, 0))
+        self._sums[name] = total + weighted, counted + count
+
+    def _add_metric(self, name: str, metric: Any, *, is_final: bool) -> None:
+        entry = self._metrics.setdefault(name, _Metric())
+        if entry.live is not metric:
+            if entry.live is not None:
+                raise ValueError(
+                    f"{name!r} is logged with two torchmetrics objects. Build one before the loop over the "
+                    "batches, and update that one."
+                )
+            for other in (other for other, each in self._metrics.items() if each.live is metric):
+                raise ValueError(
+                    f"One torchmetrics object is logged as {other!r} and as {name!r}, so both would have the "
+                    "rows of both. Give each name an object of its own."
+                )
+            entry.live = metric
+        if is_final:
+            entry.note_state()
+
+    def has(self, name: str) -> bool:
+        return name in self._metrics or name in self._sums
+
+    def end_loop(self) -> None:
+        """Note that a loop over batches has ended."""
+        for entry in self._metrics.values():
+            entry.note_state()
+
+    def reduce(self) -> dict[str, float]:
+        """Return the values so far over all ranks, all of which must call this."""
+        own = (
+            {name: (float(total), float(count)) for name, (total, count) in self._sums.items()},
+            {name: to_device(each.states(), _CPU) for name, each in self._metrics.items()},
+            [name for name, each in self._metrics.items() if each.live is not None],
+        )
+        sums, states, held = zip(*self._collectives.allgather_object(own), strict=True)
+        values = {}
+        for name in dict.fromkeys(name for each in sums for name in each):
+            totals, counts = zip(*(each[name] for each in sums if name in each), strict=True)
+            if sum(counts):
+                values[name] = sum(totals) / sum(counts)
+        if any(held):
+            # The first rank that has an object computes it, so the object itself need not travel.
+            rank, computed = self._collectives.rank, {}
+            for name in (name for name in held[rank] if not any(name in each for each in held[:rank])):
+                if shares := [state for each in states for state in each.get(name, ())]:
+                    computed.update(_flattened(name, self._computed(self._metrics[name].live, shares)))
+            for each in self._collectives.allgather_object(computed):
+                values |= each
+        return values
+
+    def reset(self) -> None:
+        """Begin a new epoch, also in the logged torchmetrics objects."""
+        for entry in self._metrics.values():
+            if entry.live is not None:
+                entry.live.reset()
+        self._sums, self._metrics = {}, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: [] if id(e.live) in self.tracked else e.states() for name, e in self._metrics.items()}
+        return {"sums": dict(self._sums), "metrics": states}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace what the epoch's first lines have logged again since the restart."""
+        objects = {name: each.live for name, each in self._metrics.items()}
+        self._metrics = {
+            name: each for name, each in self._metrics.items() if id(each.live) not in self.tracked
+        }
+        self.reset()
+        self._sums = dict(state["sums"])
+        for name, states in state["metrics"].items():
+            self._metrics[name] = _Metric(objects.get(name), None, list(states))
+
+    def _computed(self, metric: Any, shares: Sequence[_State]) -> Any:
+        twin = copy.deepcopy(metric)
+        twin.reset()
+        for part, *states in zip(metrics_in(twin), *shares, strict=True):
+            part.distributed_available_fn = lambda: False
+            for name, reduction in internals.state_reductions(part).items():
+                values = to_device([each[name] for each in states], part.device)
+                joined = torch.stack(values) if torch.is_tensor(values[0]) else sum(values, [])  # noqa: RUF017
+                setattr(part, name, reduction(joined) if reduction and len(joined) else joined)
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.filterwarnings("ignore", "The ``compute`` method of metric")
+            return twin.compute()
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """Give each number of a metric's result a name, such as f1_0 for the first class."""
+    value = value.squeeze().tolist() if torch.is_tensor(value) else value
+    if isinstance(value, Mapping | list | tuple):
+        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flattened(f"{name}_{key}", each)
+    else:
+        yield name, float(value)
+
+
+def history_of(epochs: Sequence[Mapping[str, float]]) -> list[dict[str, Any]]:
+    """Arrange logged epoch metrics in the shape of ``horovod.spark``'s history."""
+    history = []
+    for epoch in epochs:
+        phases: dict[str, dict[str, float]] = {"train": {}}
+        for name, value in epoch.items():
+            if name.startswith(VALIDATION_PREFIX):
+                phases.setdefault("validation", {})[name.removeprefix(VALIDATION_PREFIX)] = value
+            elif name != "epoch":
+                phases["train"][name] = value
+        entry: dict[str, Any] = {"epoch": epoch["epoch"]}
+        for phase, values in phases.items():
+            loss = {"loss": values.pop("loss")} if "loss" in values else {}
+            entry[phase] = loss | {"all_metrics": [values] if values else []}
+        history.append(entry)
+    return history

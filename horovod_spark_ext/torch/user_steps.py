@@ -1,0 +1,164 @@
+"""Watches the backward passes and the optimizers of a user's loop, which calls both itself."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from horovod_spark_ext.collectives.roll_call import Point, RollCall
+from horovod_spark_ext.torch.fit import Fit
+from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
+from horovod_spark_ext.torch.tracked import Tracked
+from horovod_spark_ext.training.weighting import Weighting
+
+
+class UserSteps:
+    """Weights a plain ``loss.backward()`` by the rank's rows, and refuses steps that would go wrong.
+
+    Attributes:
+        has_stepped: Whether an optimizer has stepped in the latest training batch.
+    """
+
+    def __init__(self, fit: Fit, tracked: Tracked, roll_call: RollCall) -> None:
+        self._fit, self._tracked, self._roll_call = fit, tracked, roll_call
+        job = fit.worker.job
+        self._weighting = Weighting(job, fit.worker.collectives)
+        is_finite = job.reader_options.passes is not None
+        self._rows_vary = self._weighting.rows_may_differ or is_finite or job.has_custom_batches
+        self._needs_backward = ""  # The setting that only ctx.backward can apply.
+        if job.backward_passes_per_step > 1:
+            self._needs_backward = f"backward_passes_per_step={job.backward_passes_per_step}"
+        elif job.mixed_precision == "float16":
+            self._needs_backward = "mixed_precision='float16'"
+        self._rows, self._row_factor, self._is_uneven = 0, 1.0, False
+        self._is_in_backward = self._has_plain_pass = self._has_own_pass = self.has_stepped = False
+        # By id, the optimizers that have stepped in this epoch. Holding them keeps the ids from being reused.
+        self._checked: dict[int, Optimizer] = {}
+        # Optimizers are seen only through hooks on all of them, and the process may be the driver.
+        self._thread = threading.get_ident()
+        fit.undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        fit.undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+
+    def watch(self, network: nn.Module) -> None:
+        """See the start of each backward pass through a prepared network."""
+        if trained := [each for each in network.parameters() if each.requires_grad]:
+            self._fit.undo.enter_context(register_multi_grad_hook(trained, self._on_pass, mode="any"))
+
+    def begin_epoch(self) -> None:
+        self._checked = {}
+
+    @contextmanager
+    def batch(self, rows: int) -> Iterator[None]:
+        """Train on a batch. All ranks must enter it, since it may communicate."""
+        self._rows, self._has_own_pass, self._has_plain_pass, self.has_stepped = rows, False, False, False
+        with ExitStack() as hooks:
+            if self._weighting.rows_may_differ:
+                every = self._weighting.collectives.allgather_object(rows)
+                self._row_factor, self._is_uneven = rows * len(every) / sum(every), len(set(every)) > 1
+                for each in self._fit.gradients.parameters if self._is_uneven else ():
+                    if each.requires_grad:
+                        hooks.enter_context(each.register_hook(self._weighted))  # type: ignore[no-untyped-call]
+            try:
+                yield
+            finally:
+                self._rows = 0
+
+    def backward(self, loss: torch.Tensor, count: Any) -> None:
+        self._roll_call.announce(Point.BACKWARD)
+        self._is_in_backward = self._has_own_pass = True
+        try:
+            self._fit.gradients.backward(loss, self._rows if count is None and self._rows_vary else count)
+        finally:
+            self._is_in_backward = False
+
+    def unapplied(self) -> list[torch.Tensor | None] | None:
+        """Return the gradients that a loop which accumulates by hand has not applied yet, if any."""
+        gradients = [each.grad for each in self._fit.gradients.parameters]
+        if self.has_stepped or all(each is None for each in gradients):
+            return None
+        if self._fit.is_sharded:
+            raise RuntimeError(
+                "A checkpoint of a sharded fit cannot hold gradients that still wait for optimizer.step(). "
+                "Step after every batch, and accumulate with ctx.backward and backward_passes_per_step."
+            )
+        return gradients
+
+    def _weighted(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return gradient if gradient is None or self._is_in_backward else gradient * self._row_factor
+
+    def _on_pass(self, gradient: Any) -> None:
+        if not self._is_in_backward:
+            self._has_plain_pass = True
+            self._roll_call.announce(Point.BACKWARD)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread or not self._trains_networks(optimizer):
+            return None
+        self.has_stepped = True
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if self._needs_backward and needs_closure(optimizer):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} runs its closure several times, so {self._needs_backward} "
+                "cannot be applied to it. Leave that setting out."
+            )
+        if closure is None:
+            self._check_passes()
+            return None
+
+        def agreed() -> Any:
+            """Give a line search the same loss on every rank, or else they would take different paths."""
+            loss, collectives = closure(), self._weighting.collectives
+            self._check_passes()
+            if collectives.size == 1 or not needs_closure(optimizer):
+                return loss
+            share = torch.as_tensor(loss).detach() * self._row_factor
+            return collectives.allreduce(share) / collectives.size
+
+        return args[:1], kwargs | {"closure": agreed}
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        is_applied = self._fit.gradients.is_update_due and not self._fit.gradients.has_overflowed
+        is_new = threading.get_ident() == self._thread and id(optimizer) not in self._checked
+        if is_new and is_applied and self._trains_networks(optimizer):
+            self._tracked.check_optimizer(optimizer)
+            self._checked[id(optimizer)] = optimizer
+
+    def _check_passes(self) -> None:
+        if self._rows and self._needs_backward and (self._has_plain_pass or not self._has_own_pass):
+            raise RuntimeError(
+                f"{self._needs_backward} takes effect in ctx.backward(loss), but train_fn calls "
+                "loss.backward(). Call ctx.backward(loss), or leave that setting out."
+            )
+        if self._rows and self._is_uneven and self._fit.is_sharded and not self._has_own_pass:
+            raise RuntimeError(
+                "The ranks have unequal rows in this step, by which a plain loss.backward() cannot weight a "
+                "sharded network. Call ctx.backward(loss)."
+            )
+
+    def _trains_networks(self, optimizer: Optimizer) -> bool:
+        """Tell an optimizer of weights from one of plain tensors, such as a batch's adversarial noise.
+
+        Raises:
+            RuntimeError: If it trains weights whose gradients nothing averages.
+        """
+        if id(optimizer) in self._checked:
+            return True
+        prepared = set(map(id, self._fit.gradients.parameters))
+        trained = [each for each in parameters_of(optimizer) if each.requires_grad]
+        if not any(isinstance(each, nn.Parameter) or id(each) in prepared for each in trained):
+            return False
+        for loose in (each for each in trained if id(each) not in prepared):
+            raise RuntimeError(
+                f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(loose.shape)} "
+                "that is in no prepared network, so each rank would learn its own. Pass its module to "
+                "ctx.prepare, and build the optimizer from what that returns."
+            )
+        return True
