@@ -8,22 +8,24 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.torch import loop
+from horovod_spark_ext.torch.building import builder, check_built, check_feature_order
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.fit import open_fit
 from horovod_spark_ext.torch.inputs import Inputs, evaluating
+from horovod_spark_ext.torch.inspection import layer_signature
 from horovod_spark_ext.torch.metrics import history_of, with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import (
     build_optimizers,
     listed,
-    move_to_parameters,
     scale_learning_rates,
 )
+from horovod_spark_ext.torch.weights import write_weights
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.torch_worker import start_worker
+from horovod_spark_ext.training.torch_worker import Worker, start_worker
 
 
 @dataclass(frozen=True)
@@ -37,19 +39,17 @@ class TorchTask:
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
             parts = self.parts.open()
+            if job.builds_network:
+                parts["model"] = self._build(worker, parts)
             objective = self._objective(parts, worker.device)
             with open_fit(worker) as fit:
                 module = loop.train(fit, objective, parts)
-            if worker.context.rank != 0:
+            # The optimizer goes out with the user's scale of rates.
+            scale_learning_rates(1 / job.lr_scale, listed(parts["optimizer"]))
+            if (trained := write_weights(worker, module, parts["optimizer"])) is None:
                 return None
-            # The module goes out on the CPU, and the optimizer with the user's scale of rates.
-            optimizer, groups, labels = parts["optimizer"], parts["metrics"], self.targets.columns
-            scale_learning_rates(1 / job.lr_scale, listed(optimizer))
-            module.cpu().eval()
-            for each in listed(optimizer):
-                move_to_parameters(each)
+            groups, labels = parts["metrics"], self.targets.columns
             epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
-            trained = Bundle.of({"model": module, "optimizer": optimizer})
             return Outcome(trained, history_of(epochs, groups, labels), epochs)
 
     def evaluate(self, job: Job) -> Outcome:
@@ -63,6 +63,13 @@ class TorchTask:
                 validation = loop.Validation(worker, objective, parts, None)
                 with evaluating(objective.module), torch.no_grad():
                     return Outcome(None, validation.run((item, val.on_filler) for item in val))
+
+    def _build(self, worker: Worker, parts: dict[str, Any]) -> torch.nn.Module:
+        module = builder(parts["model_fn"], worker.job)()
+        check_built(worker, module, self.inputs, layer_signature(module))
+        if parts["train_minibatch_fn"] is not None:
+            check_feature_order(module, self.inputs)
+        return module
 
     def _objective(self, parts: dict[str, Any], device: torch.device) -> Objective:
         parts["model"].to(device)  # A loss constructor may read the module's device.
