@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import reprlib
 from collections.abc import Callable, Mapping
@@ -62,6 +63,22 @@ flag = _requiring(
 text = _requiring("text that is not empty", lambda value: isinstance(value, str) and value)
 function = _requiring("a function", callable)
 a_class = _requiring("a class, which each worker builds", lambda value: isinstance(value, type))
+
+
+def function_of(*arguments: str) -> Check:
+    """A function that can be called with these arguments, in order."""
+
+    def check(name: str, value: Any) -> Any:
+        function(name, value)
+        try:
+            inspect.signature(value).bind(*arguments)
+        except TypeError:
+            refuse(name, f"a function of ({', '.join(arguments)})", value)
+        except ValueError:  # Some built-in functions have no signature.
+            pass
+        return value
+
+    return check
 
 
 def list_of(item: Check | None = None) -> Check:

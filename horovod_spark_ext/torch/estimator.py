@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from horovod_spark_ext import extras
@@ -73,6 +74,7 @@ __all__ = ["TorchEstimator", "TorchModel"]
 
 # The file of a saved model that has its other objects, if the network was saved without being loaded.
 _PARAMS = "params"
+_FOR_UPDATES = ("optimizer_fn", "scheduler_fn", "max_grad_norm", "train_minibatch_fn")
 # The settings of the built-in loop, whose work a train_fn does itself.
 _FOR_BUILT_IN_LOOP = (
     *("model", "model_fn", "optimizer", "optimizer_fn", "scheduler_fn", "learning_rate", "max_grad_norm"),
@@ -212,6 +214,12 @@ def _check_model_fn(name: str, value: Any) -> Any:
     return value
 
 
+def _check_optimizer_fn(name: str, value: Any) -> Any:
+    if isinstance(value.func if isinstance(value, partial) else value, type):
+        checks.refuse(name, "a function of (model), such as lambda model: Adam(model.parameters())", value)
+    return checks.function_of("model")(name, value)
+
+
 class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     """An estimator whose network is a torch module."""
 
@@ -226,6 +234,11 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         "`'full'` splits the weights, the gradients and the optimizer's state among the workers, with FSDP2. "
         "The fit then takes every task slot, unless `num_proc` or `backend` is set.",
         checks.one_of("full"),
+    )
+    optimizer_fn: Option[Callable[..., Any]] = option(
+        "In place of `optimizer`: a function of the network that each worker calls. It returns an optimizer, "
+        "or a list of them. Their rates are never scaled.",
+        _check_optimizer_fn,
     )
     train_minibatch_fn: Option[Callable[..., Any]] = option(
         "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
@@ -286,7 +299,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""
-        check_optimizer(self.getOptimizer(), self._module())
+        if not self.isSet("optimizer_fn"):
+            check_optimizer(self.getOptimizer(), self._module())
+        elif self.isSet("optimizer"):
+            raise ValueError("Give optimizer or optimizer_fn, not both.")
         self._check_losses()
 
     def _check_losses(self) -> None:
@@ -423,6 +439,15 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         "`TrainContext`, and it returns the trained network.",
         lambda name, value: check_train_fn(checks.function(name, value)),
     )
+    scheduler_fn: Option[Callable[..., Any]] = option(
+        "A function of `(optimizer, total_steps)` that returns a scheduler, which is stepped at each update. "
+        "`total_steps` counts updates. `ReduceLROnPlateau` is stepped at each epoch's end instead.",
+        checks.function_of("optimizer", "total_steps"),
+    )
+    max_grad_norm: Option[float] = option(
+        "Before each update, the averaged gradients are scaled down together to at most this norm.",
+        checks.rate,
+    )
 
     def get_model_class(self) -> type[TorchModel]:
         """Return the class of the model that ``fit`` builds."""
@@ -448,11 +473,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 "TorchEstimator runs no callbacks. Give the same model, optimizer, loss and callbacks to "
                 "horovod_spark_ext.lightning.LightningEstimator, or leave callbacks out."
             )
-        if not self._schedulers():
+        if self._schedulers() and self.isSet("scheduler_fn"):
+            raise ValueError("train_minibatch_fn steps a scheduler of its own, so leave scheduler_fn out.")
+        if self.isSet("optimizer") and not self._schedulers():
             check_unscheduled(
                 self.getOptimizer(),
-                "Step it in a train_minibatch_fn, or return it from configure_optimizers of a "
-                "LightningModule and use LightningEstimator.",
+                "Build it in scheduler_fn, step it in a train_minibatch_fn, or return it from "
+                "configure_optimizers of a LightningModule and use LightningEstimator.",
             )
         if self.getTrainMinibatchFn() is not None:
             self._check_own_step()
@@ -480,9 +507,10 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _schedulers(self) -> list[Any]:
         """Find the schedulers that the user's step holds, or finds on the module or the optimizer."""
-        function, optimizer, module = self.getTrainMinibatchFn(), self.getOptimizer(), self._module()
-        if function is None:
+        function, optimizer = self.getTrainMinibatchFn(), self.getOptimizer()
+        if function is None or optimizer is None:
             return []
+        module = self._module()
         attributes = (each for owner in (module, optimizer) for each in vars(owner).values())
         held = [each for each in attributes if isinstance(each, LRScheduler)]
         return schedulers_in([function, *held], optimizer, module)
@@ -506,7 +534,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         if self.isSet("train_fn"):
             return FunctionTask(Bundle.of({"train_fn": self.getTrainFn()})).fit
         step = self.getTrainMinibatchFn()
-        bundle = Bundle.of(self._parts() | {"train_minibatch_fn": step, "schedulers": self._schedulers()})
+        options = {name: self.getOrDefault(name) for name in _FOR_UPDATES}
+        bundle = Bundle.of(self._parts() | options | {"schedulers": self._schedulers()})
         inputs = self._inputs_for(job)
         if sample is not None and step is None:
             with trial_on_cpu(self.getUseGpu()):
