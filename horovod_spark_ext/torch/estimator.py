@@ -299,7 +299,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""
-        if not self.isSet("optimizer_fn"):
+        if self._builds_network():
+            if not (self.isSet("optimizer_fn") or self.isSet("learning_rate")):
+                raise ValueError("A plain module from model_fn needs optimizer_fn or learning_rate.")
+        elif not self.isSet("optimizer_fn"):
             check_optimizer(self.getOptimizer(), self._module())
         elif self.isSet("optimizer"):
             raise ValueError("Give optimizer or optimizer_fn, not both.")
@@ -524,7 +527,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _run_signature(self) -> dict[str, str]:
         if self.isSet("train_fn"):
             return super()._run_signature() | {"loss": "that of a train_fn"}
-        return super()._run_signature() | {"loss": self._loss_signature()} | layer_signature(self._module())
+        layers = {} if self._builds_network() else layer_signature(self._module())
+        return super()._run_signature() | {"loss": self._loss_signature()} | layers
 
     def _worker_modules(self) -> list[str]:
         task = FunctionTask if self.isSet("train_fn") else TorchTask
@@ -537,7 +541,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         options = {name: self.getOrDefault(name) for name in _FOR_UPDATES}
         bundle = Bundle.of(self._parts() | options | {"schedulers": self._schedulers()})
         inputs = self._inputs_for(job)
-        if sample is not None and step is None:
+        if sample is not None and step is None and not self._builds_network():
             with trial_on_cpu(self.getUseGpu()):
                 self._try_plain_module(bundle.open(), inputs, sample)
         return TorchTask(bundle, inputs, replace(self._targets(), takes_extras=step is not None)).fit
