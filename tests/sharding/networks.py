@@ -56,18 +56,18 @@ def rows(count=ROWS):
     return x, x.sum(1)
 
 
-def one_process(updates, build=Net, optimizer_fn=sgd, seed=0, dtype=None):
-    """Each update takes every row, so that neither their order nor the number of workers matters."""
-    torch.manual_seed(seed)
+def one_process(updates, build=Net, optimizer_fn=sgd):
+    """``updates`` lists each one's rows. A number stands for updates on every row, in whatever order."""
+    torch.manual_seed(0)
     network = build()
     optimizer, (x, y) = optimizer_fn(network), map(torch.from_numpy, rows())
-    for _ in range(updates):
+    norms = []
+    for picked in [slice(None)] * updates if isinstance(updates, int) else updates:
         optimizer.zero_grad()
-        with torch.autocast("cpu", dtype, enabled=dtype is not None):
-            output = network(x)
-        F.mse_loss(output.float(), y).backward()
-        assert nn.utils.clip_grad_norm_(network.parameters(), MAX_NORM) > MAX_NORM, "nothing was clipped"
+        F.mse_loss(network(x[picked]), y[picked]).backward()
+        norms.append(nn.utils.clip_grad_norm_(network.parameters(), MAX_NORM))
         optimizer.step()
+    assert not norms or max(norms) > MAX_NORM, "nothing was clipped"
     return network
 
 
