@@ -1,0 +1,53 @@
+"""Each private name in sharding/internals.py still means what that module says.
+
+Entering and leaving a unit needs workers, and is what a loop that calls single layers does in test_fits.py.
+"""
+
+import pytest
+import torch
+from torch import nn
+
+from horovod_spark_ext.torch.sharding import internals
+from horovod_spark_ext.torch.sharding.casts import recasting
+
+
+def test_containers_are_flattened_and_mapped():
+    tree = {"a": [torch.ones(1), None]}
+    assert internals.leaves(internals.map_tensors(lambda each: each.item() + 1, tree)) == [2, None]
+
+
+def test_views_and_wrappers_are_told_from_plain_tensors():
+    plain = torch.ones(2)
+    assert internals.is_view(plain[0]) and not internals.is_view(plain)
+    assert internals.is_wrapper(torch.nested.nested_tensor([plain], layout=torch.jagged))
+    assert not internals.is_wrapper(plain)
+
+
+def test_a_callback_that_another_queues_runs_last():
+    weight, order = torch.ones(1, requires_grad=True), []
+
+    def hook(gradient):
+        internals.after_backward(lambda: internals.after_backward(lambda: order.append("last")))
+        internals.after_backward(lambda: order.append(weight.grad.item()))
+
+    weight.register_hook(hook)
+    weight.register_post_accumulate_grad_hook(print)
+    weight.sum().backward()
+    assert order == [1, "last"]
+    assert (internals.gradient_hooks(weight), internals.accumulation_hooks(weight)) == ([hook], [print])
+
+
+def test_a_cast_and_its_views_lead_back_to_the_weight():
+    weight = nn.Parameter(torch.ones(2, 2))
+    assert internals.cast_from(weight.bfloat16().t()) is weight
+    assert internals.cast_from((weight * 2).bfloat16()) is None and internals.cast_from(weight) is None
+
+
+def test_saving_hooks_are_seen_and_still_catch_a_change_in_place():
+    layer = nn.Linear(2, 2)
+    assert not internals.has_saving_hooks()
+    with recasting(layer):
+        assert internals.has_saving_hooks()
+        output = layer(torch.ones(2)).tanh()
+    with pytest.raises(RuntimeError, match="modified by an in-place operation"):
+        output.add_(1).sum().backward()
