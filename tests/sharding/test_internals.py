@@ -6,14 +6,26 @@ Entering and leaving a unit needs workers, and is what a loop that calls single 
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from horovod_spark_ext.torch.sharding import internals
 from horovod_spark_ext.torch.sharding.casts import recasting
+from horovod_spark_ext.torch.sharding.spilling import spilling
 
 
 def test_containers_are_flattened_and_mapped():
     tree = {"a": [torch.ones(1), None]}
     assert internals.leaves(internals.map_tensors(lambda each: each.item() + 1, tree)) == [2, None]
+
+
+def test_a_build_that_ends_inside_the_users_dispatch_mode_leaves_that_on():
+    with spilling() as stop:
+        with FlopCounterMode(display=False) as counter:
+            stop()
+            torch.ones(2, 2) @ torch.ones(2, 2)
+        assert counter.get_total_flops() == 16
+        stop()
+        assert internals.innermost_mode() is None
 
 
 def test_views_and_wrappers_are_told_from_plain_tensors():

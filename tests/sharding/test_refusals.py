@@ -76,6 +76,11 @@ def stale_optimizer(ctx):
     optimizer.zero_grad()
 
 
+def gradient_penalty(ctx):
+    x = torch.ones(2, 3, requires_grad=True)
+    torch.autograd.grad(ctx.prepare(Net())(x).sum(), x, create_graph=True)
+
+
 def loose_weight(ctx):
     network = ctx.prepare(Net())
     ctx.track(optimizer=torch.optim.SGD([*network.parameters(), nn.Parameter(torch.ones(2))]))
@@ -86,6 +91,8 @@ def loose_weight(ctx):
     ("train", "message"),
     [
         (stale_optimizer, "Make optimizers and lists of parameters after ctx.prepare"),
+        (gradient_penalty, "create_graph=True cannot be used"),
+        (lambda ctx: ctx.prepare(ctx.prepare(Net()).first), "shares weights with a network"),
         (loose_weight, r"shape \[2\] that is in no sharded network"),
         (lambda ctx: ctx.track(o=torch.optim.LBFGS(ctx.prepare(Net()).parameters())), "LBFGS cannot update"),
         (lambda ctx: ctx.prepare(nn.Linear(3, 1 + ctx.rank)), "Rank 1 built a network whose weights differ"),

@@ -40,12 +40,12 @@ def building(worker: Worker) -> Iterator[ExitStack]:
 
     Closing the yielded stack ends that early, as it must end before training starts.
     """
-    with ExitStack() as stack:
+    with ExitStack() as block, ExitStack() as early:
         if is_sharded(worker):
             checks.check_torch()
             _return_freed_memory()
-            stack.enter_context(spilling.spilling())
-        yield stack
+            early.callback(block.enter_context(spilling.spilling()))
+        yield early
 
 
 class Sharded:
@@ -94,6 +94,9 @@ class Sharded:
     def accumulating(self) -> AbstractContextManager[None]:
         """Change nothing: a gradient that was not averaged at once would stay whole on every rank."""
         return nullcontext()
+
+    def average(self) -> None:
+        """Do nothing, since every backward pass has averaged its gradients."""
 
     def close(self) -> None:
         """Take our hooks off. The weights stay sharded."""

@@ -19,7 +19,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from horovod_spark_ext.torch.sharding import casts, internals
+from horovod_spark_ext.torch.sharding import casts, internals, spilling
 from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -136,6 +136,7 @@ class Calls:
         self._open.append(ExitStack())
         is_outermost = len(self._open) == 1
         if is_outermost:
+            self._open[-1].enter_context(spilling.in_memory())  # FSDP resizes the tensors that it makes.
             self.on_call()
         if is_outermost or layer in self._paths:
             self._agree(f"calls {self._names[self._network if layer is None else layer]}")
@@ -188,6 +189,11 @@ class Calls:
             self._used.add(name)
 
     def _before_backward(self, name: str) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "create_graph=True cannot be used on a sharded network, because the graph of its gradients "
+                "would need weights that are no longer gathered. Train such a loss without sharding."
+            )
         if not self._is_in_backward:
             self.on_backward()
             self._is_in_backward = True

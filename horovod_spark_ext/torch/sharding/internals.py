@@ -19,6 +19,10 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 UNSPLIT_CLASSES = "_no_split_modules"
 
 
+def innermost_mode() -> object:
+    return _python_dispatch._get_current_dispatch_mode()
+
+
 def leaves(tree: Any) -> list[Any]:
     """Flatten containers, including those that libraries have registered, such as transformers' outputs."""
     return _pytree.tree_leaves(tree)

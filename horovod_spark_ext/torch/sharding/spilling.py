@@ -12,7 +12,7 @@ import functools
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -37,16 +37,26 @@ _modes: list[_Spilling] = []
 
 
 @contextmanager
-def spilling() -> Iterator[None]:
-    """Keep the large CPU tensors that this thread makes or loads in files. They stay valid afterwards."""
+def spilling() -> Iterator[Callable[[], None]]:
+    """Keep the large CPU tensors that this thread makes or loads in files. They stay valid afterwards.
+
+    The yielded function ends that early.
+    """
     _register_deserializer()
     with ExitStack() as undo:
         if _LOAD_IN_ORDER not in os.environ:
             os.environ[_LOAD_IN_ORDER] = "1"
             undo.callback(os.environ.pop, _LOAD_IN_ORDER, None)
-        _modes.append(undo.enter_context(_Spilling()))
-        undo.callback(_modes.pop)
-        yield
+        mode = undo.enter_context(_Spilling())
+        _modes.append(mode)
+        undo.callback(_modes.remove, mode)
+
+        def stop() -> None:
+            mode.is_on = False
+            if internals.innermost_mode() is mode:  # Otherwise the user's own would be ended in its place.
+                undo.close()
+
+        yield stop
 
 
 @contextmanager
