@@ -31,23 +31,25 @@ class Point(IntEnum):
     """Where a rank can be. Of two that disagree, the later one has skipped something."""
 
     METRICS = 0
-    BACKWARD = 1
-    NEXT_BATCH = 2
-    PREPARE = 3
-    TRACK = 4
-    EPOCHS = 5
-    TRAINING = 6
-    VALIDATION = 7
-    VALIDATED = 8
-    NEXT_EPOCH = 9
-    LEFT_TRAINING = 10
-    LEFT_VALIDATION = 11
-    LEFT_EPOCHS = 12
-    RETURN = 13
+    CALL = 1
+    BACKWARD = 2
+    NEXT_BATCH = 3
+    PREPARE = 4
+    TRACK = 5
+    EPOCHS = 6
+    TRAINING = 7
+    VALIDATION = 8
+    VALIDATED = 9
+    NEXT_EPOCH = 10
+    LEFT_TRAINING = 11
+    LEFT_VALIDATION = 12
+    LEFT_EPOCHS = 13
+    RETURN = 14
 
 
 _DEEDS = {
     Point.METRICS: "called ctx.metrics()",
+    Point.CALL: "called a sharded network",
     Point.BACKWARD: "began a backward pass",
     Point.NEXT_BATCH: "asked for the next batch",
     Point.PREPARE: "called ctx.prepare()",
@@ -110,7 +112,7 @@ class RollCall:
             message = self._send(point, self._calls)
             self._watch_departure(message, point)
             points, place = self._received(message)
-            if Point.METRICS not in points or Point.BACKWARD in points:
+            if Point.METRICS not in points or Point.CALL in points or Point.BACKWARD in points:
                 break
             self._on_metrics()
             if point is Point.METRICS:

@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from data_loaders.stored_paths import public
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
+from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.batches import Batches
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.columns import ColumnSpec, columns_of
@@ -40,7 +42,8 @@ class TrainContext:
     called on some of them. A rank that strays gets a ``RuntimeError`` that names it.
     """
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, end_building: Callable[[], None]) -> None:
+        self._end_building = end_building
         self._fit, self._batches = fit, Batches(fit.worker)
         self._logs = fit.own["logs"] = Logs(fit.worker.collectives)
         self._tracked = Tracked(fit)
@@ -98,7 +101,8 @@ class TrainContext:
     def prepare(self, network: N) -> N:
         """Put a network on the device with rank 0's weights, and have ``backward`` average its gradients.
 
-        With ``mixed_precision``, its ``forward`` then runs under autocast and returns float32.
+        With ``mixed_precision``, its ``forward`` then runs under autocast and returns float32. With
+        ``sharding``, its parameters are replaced by this rank's shards, and every rank must call it alike.
 
         Args:
             network: A module to train. It is changed in place.
@@ -119,6 +123,8 @@ class TrainContext:
         self._meet(Point.PREPARE)
         prepared = self._fit.prepare(network)
         self._steps.watch(prepared)
+        if isinstance(sharded := self._fit.gradients.networks[-1], sharding.Sharded):
+            sharded.announce(*(partial(self._roll_call.announce, at) for at in (Point.CALL, Point.BACKWARD)))
         if (dtype := autocast_type(self._fit.worker.job)) is not None:
             self._autocasts.append(Autocast(prepared, self.device, dtype))
             self._fit.undo.callback(remove_autocast, prepared)
@@ -138,7 +144,11 @@ class TrainContext:
         """
         self._check_not_begun("track")
         self._meet(Point.TRACK)
-        self._tracked.add(objects)
+        for each in objects.values() if self._fit.is_sharded else ():
+            if isinstance(each, torch.optim.Optimizer):
+                sharding.shard_optimizer(each)
+        with sharding.spilling.in_memory():
+            self._tracked.add(objects)
 
     def epochs(self) -> Iterator[int]:
         """Yield the number of each epoch that is left, from 0. After a restart that is not the first.
@@ -237,7 +247,7 @@ class TrainContext:
         self._roll_call.wants_stop = True
 
     def _run(self, function: Callable[[TrainContext], Any]) -> nn.Module:
-        """Call the user's function, end an epoch that it left, and return its network."""
+        """Call the user's function, end an epoch that it left, and return its network. ``end_building`` precedes its epochs."""
         network = function(self)
         self._close_loops()
         self._meet(Point.RETURN)
@@ -262,6 +272,7 @@ class TrainContext:
                 "ctx.epochs() can be iterated only once. Choose each epoch's work by its number."
             )
         self._has_begun = True
+        self._end_building()
         self._meet(Point.EPOCHS)
         self._tracked.check_complete()
         for each in fit.gradients.networks:
@@ -454,9 +465,11 @@ class TrainContext:
         self._tracked.restore_again()
 
 
-def run_function(fit: Fit, function: Callable[[TrainContext], Any]) -> nn.Module:
+def run_function(
+    fit: Fit, function: Callable[[TrainContext], Any], end_building: Callable[[], None]
+) -> nn.Module:
     """Run a ``train_fn`` on this rank, and return its network."""
-    return TrainContext(fit)._run(function)  # noqa: SLF001
+    return TrainContext(fit, end_building)._run(function)  # noqa: SLF001
 
 
 def _checked_count(count: Any) -> Any:

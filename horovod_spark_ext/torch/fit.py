@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from data_loaders.plan import finite_steps
-from horovod_spark_ext.torch import parallel
+from horovod_spark_ext.torch import parallel, sharding
 from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.gradients import Gradients
@@ -77,16 +77,28 @@ class Fit:
 
     @property
     def is_sharded(self) -> bool:
-        """Whether a rank has only a part of some network's weights."""
-        return any(hasattr(each, "to_local") for each in self.gradients.parameters)
+        """Whether a rank has only a part of the prepared networks' weights."""
+        return sharding.is_sharded(self.worker)
 
     def prepare(
-        self, module: nn.Module, optimizers: Sequence[Optimizer] = (), *, is_regular: bool = False
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Optimizer] = (),
+        *,
+        is_regular: bool = False,
+        sharded: sharding.Sharded | None = None,
     ) -> nn.Module:
-        """Make a network train in step on all ranks. The arguments are those of ``parallel.prepare``."""
-        network = parallel.prepare(
-            self.worker, module, optimizers, is_regular=is_regular, others=self.gradients.networks
-        )
+        """Make a network train in step on all ranks. The arguments are those of ``parallel.prepare``.
+
+        ``sharded`` is the module's, if it had to be sharded before its optimizers were made.
+        """
+        network: parallel.Parallel | sharding.Sharded
+        if sharding.is_sharded(self.worker):
+            sharding.checks.check_unshared(module, self.gradients.parameters)
+            network = sharded or sharding.Sharded(self.worker, module)
+        else:
+            others = [each for each in self.gradients.networks if isinstance(each, parallel.Parallel)]
+            network = parallel.prepare(self.worker, module, optimizers, is_regular=is_regular, others=others)
         self.undo.callback(network.close)
         held = [each for optimizer in optimizers for each in parameters_of(optimizer)]
         self.gradients.add(network, held or list(network.module.parameters()))

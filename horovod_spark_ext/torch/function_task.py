@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.context import run_function
 from horovod_spark_ext.torch.fit import open_fit
@@ -24,8 +25,8 @@ class FunctionTask:
 
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
-            with open_fit(worker) as fit:
-                module = run_function(fit, self.parts.open()["train_fn"])
+            with open_fit(worker) as fit, sharding.building(worker) as building:
+                module = run_function(fit, self.parts.open()["train_fn"], building.close)
             if (trained := write_weights(worker, module)) is None:
                 return None
             epochs = fit.state.epoch_metrics

@@ -15,6 +15,7 @@ import torch
 
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.parallel import Parallel
+from horovod_spark_ext.torch.sharding import Sharded
 from horovod_spark_ext.training.torch_worker import Worker
 
 _Taken = list[tuple[torch.Tensor, torch.Tensor]]  # Parameters, each with its gradient.
@@ -47,7 +48,7 @@ class Gradients:
     def __init__(self, worker: Worker) -> None:
         self._collectives, self._device = worker.collectives, worker.device
         self._batches_per_update = worker.job.backward_passes_per_step
-        self.networks: list[Parallel] = []
+        self.networks: list[Parallel | Sharded] = []
         self.parameters: list[torch.Tensor] = []
         is_scaled = worker.job.mixed_precision == "float16"
         self.scaler = torch.amp.GradScaler(worker.device.type, enabled=is_scaled)
@@ -56,7 +57,7 @@ class Gradients:
         self._passes = 0
         self._unscaled: list[_Unscaled] = []  # The scaler knows them by their ids, until its update.
 
-    def add(self, network: Parallel, parameters: Sequence[torch.Tensor]) -> None:
+    def add(self, network: Parallel | Sharded, parameters: Sequence[torch.Tensor]) -> None:
         self.networks.append(network)
         self.parameters = list({id(each): each for each in (*self.parameters, *parameters)}.values())
 

@@ -34,6 +34,10 @@ def metrics_in(value: Any) -> list[Any]:
 
 def one_number(name: str, value: Any) -> Any:
     """Return a float, or a float64 tensor on its device. Raises ``TypeError`` for anything else."""
+    if hasattr(value, "full_tensor"):  # A DTensor. Gathering it would need all ranks, and one may log alone.
+        if not all(each.is_replicate() for each in value.placements):
+            raise TypeError(f"{name} is only this rank's part of a value. Call full_tensor() on every rank.")
+        value = value.to_local()
     if torch.is_tensor(value) and value.numel() == 1:
         return value.detach().double().reshape(())
     if isinstance(value, numbers.Real) or (isinstance(value, np.ndarray | np.bool_) and value.size == 1):

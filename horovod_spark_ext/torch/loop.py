@@ -23,7 +23,8 @@ from horovod_spark_ext.torch.objective import Evaluation, Objective
 from horovod_spark_ext.torch.optimization import Optimization
 from horovod_spark_ext.torch.optimizers import needs_closure
 from horovod_spark_ext.torch.precision import autocast_type
-from horovod_spark_ext.training.torch_worker import Worker
+from horovod_spark_ext.torch.sharding import Sharded
+from horovod_spark_ext.training.torch_worker import Worker, to_device
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 
@@ -83,17 +84,27 @@ class Validation:
         return self._metrics.finish(self._worker.collectives)
 
 
+def settle(worker: Worker, objective: Objective, batch: Batch, sharded: Sharded | None) -> None:
+    """Find out from a first batch how the module and the losses take the columns."""
+    if sharded is None:
+        return objective.settle(batch)
+    # Each trial of a sharded module needs every rank, so all of them must make the same trials.
+    batch = worker.collectives.broadcast_object(to_device(batch, torch.device("cpu")))
+    with sharded.probing():
+        return objective.settle(to_device(batch, worker.device))
+
+
 def _prepare(fit: Fit, objective: Objective, parts: Mapping[str, Any], optimization: Optimization) -> _Steps:
     """Get the module and the optimizers ready for the first step, and choose the kind of step."""
     is_custom = parts["train_minibatch_fn"] is not None
     batch = objective.columns(fit.train_feed.peek(), fit.worker.device)
     try:
-        objective.settle(batch)
+        settle(fit.worker, objective, batch, parts["sharded"])
     except ValueError:
         if not is_custom:  # The user's step may call the module in a way of its own. It then gets floats.
             raise
     is_regular = not is_custom and not needs_closure(optimization.optimizers[0])
-    fit.prepare(objective.module, optimization.optimizers, is_regular=is_regular)
+    fit.prepare(objective.module, optimization.optimizers, is_regular=is_regular, sharded=parts["sharded"])
     _track(fit, objective.module, optimization)
     if is_custom:
         return _CustomSteps(fit, objective, optimization, parts)

@@ -314,7 +314,7 @@ class TrainingMonitor:
             first=None if self._first is None else float(self._first),
             mean=None if mean is None else float(mean),
             bad_step=None if bad_step == _NEVER else bad_step,
-            weights_are_finite=all(torch.isfinite(each).all() for each in weights),
+            weights_are_finite=all(map(_is_finite, weights)),
         )
 
     def check(self) -> None:
@@ -337,7 +337,7 @@ class TrainingMonitor:
         """
         self._weights = partial(_floating_weights, module, list(optimizers))
         # Weights that start out non-finite are exempt, since a mask may hold -inf by design.
-        self._never_finite = {id(each) for each in self._weights() if not torch.isfinite(each).all()}
+        self._never_finite = {id(each) for each in self._weights() if not _is_finite(each)}
         try:
             yield
         except DivergedError:
@@ -361,6 +361,11 @@ class TrainingMonitor:
         self._total = self._total + values.sum()
         self._count += len(values)
         self._pending = []
+
+
+def _is_finite(weight: Any) -> bool:
+    """Look only at this rank's part of a sharded weight, since a rank that has failed checks alone."""
+    return bool(torch.isfinite(weight.to_local() if hasattr(weight, "to_local") else weight).all())
 
 
 def _floating_weights(module: nn.Module, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:

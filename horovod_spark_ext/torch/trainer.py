@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from horovod_spark_ext.torch import loop
+from horovod_spark_ext.torch import loop, sharding
 from horovod_spark_ext.torch.building import builder, check_built, check_feature_order
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
@@ -38,10 +38,11 @@ class TorchTask:
 
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
-            parts = self.parts.open()
-            if job.builds_network:
-                parts["model"] = self._build(worker, parts)
-            objective = self._objective(parts, worker.device)
+            with sharding.building(worker):
+                parts = self.parts.open()
+                if job.builds_network:
+                    parts["model"] = self._build(worker, parts)
+            objective = self._objective(parts, worker)
             with open_fit(worker) as fit:
                 module = loop.train(fit, objective, parts)
             # The optimizer goes out with the user's scale of rates.
@@ -54,12 +55,13 @@ class TorchTask:
 
     def evaluate(self, job: Job) -> Outcome:
         with start_worker(job) as worker:
-            parts = self.parts.open()
-            objective = self._objective(parts, worker.device)
+            with sharding.building(worker):
+                parts = self.parts.open()
+            objective = self._objective(parts, worker)
             options = FitState(job, worker.collectives).reader_options
             with open_feeds(job, options, PetastormDataModule) as (_, val):
                 assert val is not None
-                objective.settle(objective.columns(val.peek(), worker.device))
+                loop.settle(worker, objective, objective.columns(val.peek(), worker.device), parts["sharded"])
                 validation = loop.Validation(worker, objective, parts, None)
                 with evaluating(objective.module), torch.no_grad():
                     return Outcome(None, validation.run((item, val.on_filler) for item in val))
@@ -71,10 +73,14 @@ class TorchTask:
             check_feature_order(module, self.inputs)
         return module
 
-    def _objective(self, parts: dict[str, Any], device: torch.device) -> Objective:
+    def _objective(self, parts: dict[str, Any], worker: Worker) -> Objective:
+        device, is_sharded = worker.device, sharding.is_sharded(worker)
+        parts["sharded"] = sharding.Sharded(worker, parts["model"]) if is_sharded else None
         parts["model"].to(device)  # A loss constructor may read the module's device.
         if parts.get("optimizer_fn") is not None:  # It may read the optimizer too.
             parts["optimizer"] = build_optimizers(parts["optimizer_fn"], parts["model"])
+        for optimizer in listed(parts["optimizer"]) if is_sharded else ():
+            sharding.shard_optimizer(optimizer)
         objective = Objective.of(parts, self.inputs, self.targets, device)
         objective.move_to(device)
         return objective

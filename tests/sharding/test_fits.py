@@ -56,7 +56,9 @@ def test_a_lone_worker_in_the_driver_has_nothing_to_shard(sharded, paths):
 @pytest.mark.release
 @pytest.mark.parametrize("is_remote", [False, True], ids=["local", "s3"])
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_fit_that_is_checkpointed_on_two_workers_finishes_on_three(sharded, paths, request, loop, is_remote):
+def test_a_fit_that_is_checkpointed_on_two_workers_finishes_on_three(
+    sharded, paths, request, loop, is_remote
+):
     run = {"run_id": "resized", "epochs": 4, **LOOPS[loop]}
     if is_remote:
         bucket = request.getfixturevalue("s3")
@@ -174,10 +176,15 @@ class Tables(nn.Module):
     def __init__(self):
         super().__init__()
         self.tables = nn.ModuleList(nn.Embedding(300, WIDTH) for _ in range(8))
-        self.counts, self.head = nn.Linear(4, WIDTH), nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 1))
+        self.counts, self.head = (
+            nn.Linear(4, WIDTH),
+            nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Linear(WIDTH, 1)),
+        )
 
     def forward(self, *columns):
-        looked_up = sum(table(ids) for table, ids in zip(self.tables, columns[::3] + columns[1::3], strict=True))
+        looked_up = sum(
+            table(ids) for table, ids in zip(self.tables, columns[::3] + columns[1::3], strict=True)
+        )
         return self.head(looked_up + self.counts(torch.stack(columns[2::3], 1)))
 
 
@@ -186,7 +193,9 @@ def test_id_columns_and_batch_norm_work_as_in_a_replicated_fit(sharded, tmp_path
     columns = {f"c{index}": (np.arange(24) * (index + 1)) % 7 for index in range(12)}
     path = write_rows(tmp_path / "ids", y=rows()[1], **columns)
     parts = LOOPS["builtin"] | {"model_fn": Tables, "feature_cols": list(columns)}
-    fits = [sharded(sharding=kind, epochs=2, **parts).fit_on_parquet(train_path=path) for kind in ("full", None)]
+    fits = [
+        sharded(sharding=kind, epochs=2, **parts).fit_on_parquet(train_path=path) for kind in ("full", None)
+    ]
     assert_same(fits[0], fits[1].getModel())
 
 
@@ -229,7 +238,9 @@ def test_a_loop_with_several_networks_equals_one_process(sharded, paths):
     estimator = sharded(train_fn=train, epochs=3, batch_size=12, backward_passes_per_step=1)
     model = estimator.fit_on_parquet(train_path=paths["train_path"])
     torch.manual_seed(0)
-    assert_same(model, two_networks(lambda each: each, lambda *_: [map(torch.from_numpy, rows()) for _ in "123"]))
+    assert_same(
+        model, two_networks(lambda each: each, lambda *_: [map(torch.from_numpy, rows()) for _ in "123"])
+    )
 
 
 class Experts(nn.Module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -74,6 +75,11 @@ def check_network(network: nn.Module) -> None:
         if tensor.requires_grad and not tensor.ndim:
             _refuse(name, "has no axis to cut", "Give it the shape (1,), as by p.data = p.data.reshape(1)")
     _check_apart(network)
+
+
+def check_unshared(network: nn.Module, prepared: Iterable[torch.Tensor]) -> None:
+    if not set(map(id, prepared)).isdisjoint(map(id, network.parameters())):
+        _refuse("", "shares weights with a network that was prepared before", "Prepare one module with both")
 
 
 def _check_apart(network: nn.Module) -> None:

@@ -43,6 +43,12 @@ def follow(optimizer: torch.optim.Optimizer) -> None:
                 if old in optimizer.state:
                     state = optimizer.state.pop(old)
                     optimizer.state[new] = {key: _cut_like(new, value) for key, value in state.items()}
+            elif old.requires_grad and not isinstance(old, DTensor):
+                raise ValueError(
+                    f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(old.shape)} that "
+                    "is in no sharded network, so each rank would learn its own. Make it a parameter of the "
+                    "network."
+                )
 
 
 def _cut_like(weight: Any, value: Any) -> Any:
