@@ -247,7 +247,7 @@ class TrainContext:
         self._roll_call.wants_stop = True
 
     def _run(self, function: Callable[[TrainContext], Any]) -> nn.Module:
-        """Call the user's function, end an epoch that it left, and return its network. ``end_building`` precedes its epochs."""
+        """Call the user's function, end an epoch that it left, and return its network."""
         network = function(self)
         self._close_loops()
         self._meet(Point.RETURN)
@@ -468,7 +468,7 @@ class TrainContext:
 def run_function(
     fit: Fit, function: Callable[[TrainContext], Any], end_building: Callable[[], None]
 ) -> nn.Module:
-    """Run a ``train_fn`` on this rank, and return its network."""
+    """Run a ``train_fn`` on this rank, and return its network. ``end_building`` runs before its epochs."""
     return TrainContext(fit, end_building)._run(function)  # noqa: SLF001
 
 

@@ -45,9 +45,9 @@ def follow(optimizer: torch.optim.Optimizer) -> None:
                     optimizer.state[new] = {key: _cut_like(new, value) for key, value in state.items()}
             elif old.requires_grad and not isinstance(old, DTensor):
                 raise ValueError(
-                    f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(old.shape)} that "
-                    "is in no sharded network, so each rank would learn its own. Make it a parameter of the "
-                    "network."
+                    f"The {type(optimizer).__name__} optimizer trains a tensor of shape {list(old.shape)} "
+                    "that is in no sharded network, so each rank would learn its own. Make it a parameter of "
+                    "the network."
                 )
 
 
