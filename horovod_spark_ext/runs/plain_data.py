@@ -203,7 +203,7 @@ def _special(value: Any) -> tuple[Any, ...] | None:
         if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
             data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             return "tensor", str(value.dtype), tuple(value.shape), str(value.device), data
-        if isinstance(value, torch.nn.parameter.UninitializedTensorMixin):
+        if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             return "omitted", "a lazy layer's weight"
     if isinstance(value, type) and (value in _VALUE_TYPES or _may_fill(value)):
         return "class", *_reference(value)
@@ -249,7 +249,8 @@ def _reduced(value: Any) -> tuple[Any, ...] | None:
         return None
     if isinstance(recipe, str):
         return None
-    build, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
+    build, arguments, *rest = recipe
+    state, items, pairs = (*rest, None, None, None)[:3]
     is_new = build is _NEW_OBJECT and arguments[0] is kind
     if not (_may_fill(kind) if is_new else build is kind and _may_call(kind)):
         return None
@@ -270,7 +271,7 @@ def _may_fill(kind: type) -> bool:
         return False
     if issubclass(kind, _CONTAINERS):
         return True
-    return kind.__new__ is object.__new__ and not any(  # type: ignore[comparison-overlap]
+    return kind.__new__ is object.__new__ and not any(
         name in vars(base) for base in kind.__mro__ for name in _ACTIVE_METHODS
     )
 
@@ -304,7 +305,7 @@ def _find_class(module: str, name: str, is_allowed: Callable[[type], bool]) -> A
     # Python 3.13 moved pathlib's classes to a module inside it.
     package = module.partition(".")[0]
     known = (each for each in _VALUE_TYPES if each.__module__.partition(".")[0] == package)
-    found = next((each for each in known if each.__name__ == name), None)
+    found: Any = next((each for each in known if each.__name__ == name), None)
     found = found or getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not isinstance(found, type):
         matches = [each for each in _classes() if each.__name__ == name and each.__module__ == module]
@@ -347,8 +348,8 @@ def decode(data: Any, like: Any = None, leaf: Callable[[Any, Any], Any] = lambda
     if kind not in (dict, OrderedDict):
         return leaf(data, like)
     if TAG not in data:
-        others = like if isinstance(like, dict) else {}
-        decoded = kind((key, decode(each, others.get(key), leaf)) for key, each in data.items())
+        named = like if isinstance(like, dict) else {}
+        decoded = kind((key, decode(each, named.get(key), leaf)) for key, each in data.items())
         for name, each in getattr(data, "__dict__", {}).items():
             setattr(decoded, name, decode(each))
         return decoded

@@ -54,7 +54,7 @@ class Checkpoint(NamedTuple):
 class Manifest(NamedTuple):
     """What a checkpoint that is a folder consists of."""
 
-    index: str  # The stem of the part that says what the others hold.
+    index_stem: str  # That of the part that says what the others hold.
     parts: list[Part]
 
 
@@ -583,7 +583,7 @@ class Run:
 
     def _write_record(self, attempt: int, *, finished: bool) -> None:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
-        record = {"format_version": FORMAT_VERSION, "finished": finished}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "finished": finished}
         record |= {name: getattr(self, name) for name in names}
         record |= {"attempt": attempt, "last_old_attempt": self.last_old_attempt}
         self.write(RECORD, json.dumps(record).encode())

@@ -1,5 +1,6 @@
 from . import datamodule as datamodule
 from . import estimator as estimator
+from .checkpoints import load_checkpoint as load_checkpoint
 from .columns import ColumnSpec as ColumnSpec
 from .context import TrainContext as TrainContext
 from .estimator import TorchEstimator as TorchEstimator

@@ -18,6 +18,8 @@ COMPILER_MODULE = "torch._dynamo"
 WRAPPED_MODULE = "_orig_mod"
 # The function that a tensor's pickle calls. It takes no map_location, so it fails for a GPU that is absent.
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
+# The function that a file of torch.save names for a tensor of any type. Only this lets one be streamed.
+TENSOR_BUILDER = ("torch._utils", "_rebuild_tensor_v3")
 # The ending of the attributes in which an optimizer keeps its hooks, which must not be pickled with it.
 # A layer's tables of hooks, and of their options, have it in their names too.
 HOOKS_SUFFIX = "_hooks"

@@ -20,9 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
-from horovod_spark_ext.torch.state_store import RANKS_KEY as RANKS_KEY
 from horovod_spark_ext.torch.stored_tensors import digest_of, is_dense, own_boxes
-from horovod_spark_ext.training.fit_state import STATE_KEY, FitState, random_state, set_random_state
+from horovod_spark_ext.training.fit_state import random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -44,15 +43,6 @@ def to_bytes(checkpoint: Any) -> bytes:
 
 def from_bytes(data: bytes, map_location: Any = "cpu") -> Any:
     return torch.load(io.BytesIO(data), map_location=map_location, weights_only=False)
-
-
-def resume_fit(worker: Worker) -> tuple[FitState, dict[str, Any]]:
-    """Return the fit's state, and the run's last checkpoint, which is empty for a new run."""
-    if (data := worker.job.run.read_checkpoint()) is None:
-        return FitState(worker.job, worker.collectives), {}
-    checkpoint = from_bytes(data)
-    # Another program's checkpoint has no such key, and is refused for its missing format version.
-    return FitState(worker.job, worker.collectives, checkpoint.get(STATE_KEY, {})), checkpoint
 
 
 def check_resumable(module: nn.Module, saved: dict[str, Any], run_id: str) -> None:
@@ -77,16 +67,6 @@ def check_same_optimizer(own: object, theirs: object, run_id: str) -> None:
             f"run_id {run_id!r} holds the state of another optimizer: {theirs} there, and {own} here. To go "
             "on with a new optimizer, fit the earlier model's getModel() under another run_id."
         )
-
-
-def gather_rank_states(worker: Worker, module: nn.Module, extras: Any) -> list[bytes]:
-    return worker.collectives.allgather_object(to_bytes(rank_state(worker, module, extras)))
-
-
-def load_rank_state(worker: Worker, module: nn.Module, states: Sequence[bytes]) -> Any:
-    if worker.context.rank >= len(states):
-        return None
-    return restore_rank_state(worker, module, from_bytes(states[worker.context.rank], worker.device))
 
 
 def buffer_digests(module: nn.Module) -> dict[str, bytes]:

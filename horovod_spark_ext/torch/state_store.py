@@ -35,7 +35,7 @@ from horovod_spark_ext.torch import stored_tensors
 from horovod_spark_ext.torch.stored_tensors import Chunk, Index, StoredTensor, is_dense, is_sharded
 from horovod_spark_ext.training.fit_state import STATE_KEY
 
-RANKS_KEY = f"{STATE_KEY}_ranks"
+_RANKS_KEY = f"{STATE_KEY}_ranks"
 _KEPT_KEY = f"{STATE_KEY}_kept"
 
 # A single file is built in memory, so a larger state is a folder.
@@ -156,14 +156,16 @@ class StateStore:
         self._reader = parts.PartReader(run.store, run.path(""), stored)
         self.resumed: dict[str, Any] = {}
         if manifest is not None:
-            index = zlib.decompress(self._reader.read(manifest.index, 0, self._sizes[manifest.index]))
+            index = zlib.decompress(
+                self._reader.read(manifest.index_stem, 0, self._sizes[manifest.index_stem])
+            )
             self.resumed = _from_index(**self._read(io.BytesIO(index)))
         elif run.resumes is not None:
             with run.open_checkpoint() as file:
                 # A folder's copy or an earlier release's file may be large, and mapped pages can be freed.
                 self.resumed = self._read(file, mmap=os.fstat(file.fileno()).st_size >= _MAPPED_BYTES)
         self.kept: dict[str, Any] = self.resumed.pop(_KEPT_KEY, {})
-        self._own_states = self.resumed.pop(RANKS_KEY, ())
+        self._own_states = self.resumed.pop(_RANKS_KEY, ())
         # The last checkpoint, if it is a folder and ends an epoch, until its plain copy has been written.
         ends_epoch = self._is_folder and not self.resumed.get(STATE_KEY, {}).get("step")
         self._uncopied = map_leaves(self.resumed, lambda _, each: each) if ends_epoch else None
@@ -440,7 +442,7 @@ class StateStore:
         if not ends_epoch or own is not None:
             shares = self._collectives.allgather_object(_to_bytes(own))
             if self._collectives.rank == 0:
-                extras[RANKS_KEY] = [
+                extras[_RANKS_KEY] = [
                     torch.load(io.BytesIO(each), "cpu", weights_only=True) for each in shares
                 ]
         if self._collectives.rank == 0:
@@ -519,9 +521,9 @@ class StateStore:
                 if collectives.rank == 0
                 else None
             )
-            self.kept = collectives.broadcast_object(kept) or {}
-        own_states = collectives.allgather_object(_written_whole(own, partial(spool.add, group=RANKS_KEY)))
-        whole = data | {_KEPT_KEY: self.kept, RANKS_KEY: own_states}
+            self.kept = collectives.broadcast_object(kept or {})
+        own_states = collectives.allgather_object(_written_whole(own, partial(spool.add, group=_RANKS_KEY)))
+        whole = data | {_KEPT_KEY: self.kept, _RANKS_KEY: own_states}
         index = ""
         if collectives.rank == 0:
             index, _ = spool.add(memoryview(zlib.compress(_to_bytes(_to_index(whole)), 1)), None)
@@ -540,7 +542,7 @@ class StateStore:
 
 def _encode(value: Any, path: Path, *, fallback: Fallback = "compare", local: bool = False) -> Any:
     def is_leaf(each: Any) -> bool:
-        if isinstance(each, nn.parameter.UninitializedTensorMixin):
+        if isinstance(each, nn.UninitializedParameter | nn.UninitializedBuffer):
             return False
         return isinstance(each, torch.Tensor | torch.dtype | torch.device | torch.Size)
 

@@ -24,6 +24,7 @@ import torch
 
 from horovod_spark_ext.runs.parts import PartReader
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.torch import internals
 
 # At most this much of a tensor is copied at once, from a GPU or from a file.
 _CHUNK_BYTES = 8 << 20
@@ -88,7 +89,7 @@ def empty_on(mesh: Any, stored: StoredTensor) -> torch.Tensor:
 def local_values(tensor: Any) -> torch.Tensor:
     """Return what this rank holds of a tensor, in the same memory."""
     values: torch.Tensor = tensor.detach()
-    return values.to_local() if is_sharded(tensor) else values  # type: ignore[attr-defined, no-any-return]
+    return values.to_local() if is_sharded(tensor) else values  # type: ignore[attr-defined]
 
 
 def own_boxes(tensor: Any, *, with_replicas: bool = False) -> Iterator[tuple[Index, torch.Tensor]]:
@@ -231,7 +232,7 @@ class _StreamingPickler(pickling.Pickler):
         storage = _Storage(str(len(self.tensors)), math.prod(shape) * obj.dtype.itemsize)
         self.tensors.append(obj)
         strides = torch.empty(shape, device="meta").stride()
-        module, name = "torch._utils", "_rebuild_tensor_v3"
+        module, name = internals.TENSOR_BUILDER
         build = getattr(importlib.import_module(module), name)
         return build, (storage, 0, shape, strides, False, OrderedDict(), obj.dtype)
 

@@ -1,5 +1,6 @@
 """Fits whose checkpoints are folders: what each costs, and that they resume exactly."""
 
+import collections
 import hashlib
 import io
 
@@ -12,8 +13,9 @@ from torch import nn
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.runs import inventory
-from horovod_spark_ext.torch.checkpoints import load_checkpoint
+from horovod_spark_ext.torch import TorchEstimator, load_checkpoint
 from tests.contract.frameworks import Torch
+from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after
 from tests.recovery.test_checkpoints import folder_of
 from tests.recovery.test_state_store import MakesFolder
@@ -152,3 +154,68 @@ def test_a_network_whose_constant_extra_state_needs_code_still_resumes(regressio
             estimator.fit_on_parquet({"data_loader_class": preempted_after(7)}, **regression.paths)
         model = estimator.fit_on_parquet(**regression.paths)
     np.testing.assert_array_equal(*(TORCH.weights(each.getModel()) for each in (model, expected)))
+
+
+class Averaged:
+    """A tracked object that wraps an optimizer, and whose state is no ordinary state_dict."""
+
+    def __init__(self, network):
+        self.inner = torch.optim.Adam(network.head.parameters(), 1e-3)
+        self.seen, self.decay, self.average = collections.Counter(), lambda step: 1 / step, None
+
+    def step(self, weight):
+        self.inner.step()
+        self.inner.zero_grad()
+        self.seen["steps"] += 1
+        earlier = weight if self.average is None else self.average
+        self.average = torch.lerp(earlier, weight, self.decay(self.seen["steps"])).detach()
+
+    def state_dict(self):
+        return vars(self) | {"inner": self.inner.state_dict()}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state["inner"])
+        self.seen, self.decay, self.average = state["seen"], state["decay"], state["average"]
+
+
+def train_averaged(ctx):
+    network = ctx.prepare(Adapted())
+    stepper = Averaged(network)
+    ctx.track(network=network, stepper=stepper)
+    for _ in ctx.epochs():
+        for batch in ctx.train_batches():
+            (network(batch["x"])[:, 0] - batch["y"]).square().mean().backward()
+            stepper.step(network.head[2].weight)
+    network.head[2].weight.detach().copy_(stepper.average)
+    return network
+
+
+def own_loop(function, **params):
+    columns = {"feature_cols": ["x"], "label_cols": ["y"], "batch_size": 4, "random_seed": 0, "verbose": 0}
+    return TorchEstimator(train_fn=function, epochs=2, **columns | {"backend": InDriver()} | params)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{}, pytest.param({"sharding": "full", "backend": LocalBackend(2)}, marks=pytest.mark.release)],
+    ids=["one", "sharded"],
+)
+def test_any_tracked_object_resumes_from_a_folder(params, regression, store):
+    expected = own_loop(train_averaged, **params).fit_on_parquet(**regression.paths)
+    estimator = own_loop(train_averaged, store=store, run_id="run", checkpoint_every_n_steps=2, **params)
+    with pytest.raises(WorkerError, match="preempted"):
+        estimator.fit_on_parquet({"data_loader_class": preempted_after(5)}, **regression.paths)
+    model = estimator.fit_on_parquet(**regression.paths)
+    torch.testing.assert_close(state(model), state(expected), rtol=0, atol=0)
+
+
+def test_a_tracked_object_that_needs_code_is_refused_before_the_first_step(regression, store, tmp_path):
+    def train(ctx):
+        stepper = Averaged(Adapted())
+        stepper.note = MakesFolder(tmp_path / "ran")
+        ctx.track(stepper=stepper)
+        for _ in ctx.epochs():
+            pytest.fail("It has begun to train.")
+
+    with pytest.raises(WorkerError, match=r"'stepper'\['note'\] holds a .*MakesFolder.*Give it as tensors"):
+        own_loop(train, store=store).fit_on_parquet(**regression.paths)

@@ -20,6 +20,13 @@ def test_the_compiler_module_imports():
     assert importlib.import_module(internals.COMPILER_MODULE)
 
 
+def test_the_tensor_builder_takes_a_storage_a_layout_and_a_type():
+    module, name = internals.TENSOR_BUILDER
+    build, arguments = torch.tensor([[1, 2]], dtype=torch.uint16).__reduce_ex__(2)
+    assert build is getattr(importlib.import_module(module), name)
+    assert arguments[1:] == (0, (1, 2), (2, 1), False, {}, torch.uint16)
+
+
 def test_a_compiled_wrapper_gives_its_module_and_prefixes_its_names():
     module = nn.Linear(1, 1)
     wrapper = torch.compile(module, backend="eager")
