@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -77,7 +79,7 @@ def _estimator(loop: str, way: str, arguments: tuple[Any, ...], store: str) -> A
 
         build, params = partial(Network, *arguments), {"optimizer_fn": adamw, "loss": torch.nn.MSELoss()}
     if loop == "train_fn":
-        params = {"train_fn": partial(own_loop, build, way == "sharded")}
+        params = {"train_fn": partial(own_loop, build)}
     else:
         params |= {"model": build()} if way == "model" else {"model_fn": build}
     params |= {"sharding": "full"} if way == "sharded" else {}
@@ -134,10 +136,10 @@ def _of_workers(notes: Path, peaks: dict[str, float], began: float) -> dict[str,
 
 
 def _checkpoint_sizes(store: Any) -> list[int]:
-    """The size of each of the run's checkpoints, in the order in which they were written."""
+    """The bytes that each of the run's checkpoints wrote, in order. Frozen weights count for their writer."""
     recovery = Path(store.get_localized_path(store.get_run_path("run")), "recovery")
-    checkpoints = sorted(each for each in recovery.iterdir() if any(map(str.isdigit, each.name)))
-    return [
-        sum(part.stat().st_size for part in (each, *each.rglob("*")) if part.is_file())
-        for each in checkpoints
-    ]
+    sizes: Counter[str] = Counter()
+    for file in filter(Path.is_file, recovery.rglob("*")):
+        [attempt_and_number, *_] = re.findall(r"\d+-\d+", str(file.relative_to(recovery)))
+        sizes[attempt_and_number] += file.stat().st_size
+    return [size for _, size in sorted(sizes.items())]

@@ -54,8 +54,8 @@ def adamw(network: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW([each for each in network.parameters() if each.requires_grad], LEARNING_RATE)
 
 
-def own_loop(build: Any, is_sharded: bool, ctx: Any) -> nn.Module:
-    network = ctx.prepare(build if is_sharded else build())
+def own_loop(build: Any, ctx: Any) -> nn.Module:
+    network = ctx.prepare(build())
     optimizer = adamw(network)
     ctx.track(model=network, optimizer=optimizer)
     for _ in ctx.epochs():
