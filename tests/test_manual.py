@@ -234,8 +234,9 @@ def test_progress(names, tmp_path):
 @runs("pytorch")
 def test_pytorch(names, regression):
     [entry] = run_page("pytorch", names := names | {"torch": torch})
+    assert [each.param_groups[0]["lr"] for each in names["fitted"].getOptimizer()] == [0, 0]
     params = {"train_minibatch_fn": names["step"], "metrics": [torch.nn.L1Loss()]}
-    model = names["estimator"].fit_on_parquet(params, **regression.paths)
+    model = Torch().estimator(shuffle=False).fit_on_parquet(params, **regression.paths)
     [real] = model.getHistory()
     assert real.keys() == entry.keys() and real["train"].keys() == entry["train"].keys()
     assert real["train"]["all_metrics"][0].keys() == entry["train"]["all_metrics"][0].keys()
