@@ -63,6 +63,7 @@ class RunCheckpointIO(CheckpointIOBase):
         self._unlinked: set[str] = set()  # The files that were saved since links were last looked for.
         self._written: list[str] = []  # The paths that this worker has saved to, in order.
         self._savers: Sequence[Any] = ()
+        self._savers_choose = worker.job.early_stopping is None  # The estimator's own monitor comes first.
         self._copied: str | None = None  # The name of the run's copy of the best weights, if they need one.
         self._last_file: tuple[str, Any] | None = None  # Its name in the run, and its `_summary`.
         self._same_as: str | None = None  # A file that holds what the run's last checkpoint does.
@@ -237,6 +238,8 @@ class RunCheckpointIO(CheckpointIOBase):
 
     def best_path(self) -> str | None:
         """Return the best file of the first ModelCheckpoint that has a ``monitor`` and has saved one."""
+        if not self._savers_choose:
+            return None
         paths = (
             getattr(each, "best_model_path", "") for each in self._savers if getattr(each, "monitor", None)
         )

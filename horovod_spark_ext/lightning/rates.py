@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
 from horovod_spark_ext.torch.resume import apply_new_settings, settings_of
 from horovod_spark_ext.training.fit_state import FitState
 
 CYCLE_LENGTHS = ("total_steps", internals.CYCLE_PHASES)
 _STEPPING = ("step", "step_update")
+# The names under which a module keeps its rate, by the convention of Lightning's Tuner.
+_RATE_ATTRIBUTES = ("lr", "learning_rate")
 
 
 def schedulers_of(trainer: Any) -> list[Any]:
@@ -37,6 +41,17 @@ def _all_schedulers(trainer: Any) -> list[Any]:
 def scale(factor: float, trainer: Any) -> None:
     """Scale the rates that ``configure_optimizers`` has just made."""
     scale_learning_rates(factor, trainer.optimizers, _all_schedulers(trainer))
+
+
+def replace_rate(rate: float, trainer: Any, other: Sequence[Any], undo: ExitStack) -> None:
+    """Apply ``learning_rate`` to what ``configure_optimizers`` has made, and to ``other`` schedulers."""
+    factor = set_learning_rate(rate, trainer.optimizers, [*_all_schedulers(trainer), *other])
+    step_unscaled(factor, trainer, undo)
+    # A hook may compute each step's rate from the module's own, as a warm-up in optimizer_step does.
+    for values in (vars(trainer.lightning_module), trainer.lightning_module.hparams):
+        for name in _RATE_ATTRIBUTES:
+            if isinstance(own := values.get(name), int | float):
+                values[name] = rate if math.isclose(own * factor, rate) else own * factor
 
 
 def step_unscaled(factor: float, trainer: Any, undo: ExitStack) -> None:

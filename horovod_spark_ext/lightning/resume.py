@@ -17,7 +17,7 @@ import torch
 from torchmetrics import Metric
 
 from data_loaders.storage import urls
-from horovod_spark_ext.lightning import internals, rates
+from horovod_spark_ext.lightning import early_stopping, internals, rates
 from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_weights_in
 from horovod_spark_ext.lightning.packages import CallbackBase, has_hook
@@ -51,6 +51,7 @@ class RunCheckpointing(CallbackBase):
         during_fit: The caller closes it when ``Trainer.fit`` returns or raises.
         kept_root: The folder for the files of a ModelCheckpoint that has no ``dirpath``.
         first_step: The optimizer steps of the run's earlier fits.
+        other_schedulers: Those that the user's callbacks hold, which ``learning_rate`` must reach too.
     """
 
     def __init__(self, worker: Worker, files: RunCheckpointIO, copy_logs: Callable[[Any], None]) -> None:
@@ -70,6 +71,8 @@ class RunCheckpointing(CallbackBase):
         state = self._states.load(saved.get(STATE_KEY, {})) if saved else None
         self.fit_state = FitState(worker.job, worker.collectives, state)
         self._monitor = TrainingMonitor(worker, self.fit_state)
+        self._best_weights = early_stopping.BestWeights(self._states, self.fit_state)
+        self.other_schedulers: list[Any] = []
         self._extras = self._states.load(saved.get(_EXTRAS_KEY, {}))
         self._gradients = saved.pop(_GRADIENTS_KEY, None)
         self._interrupted = {} if self.fit_state.is_new_fit else self._extras  # If this fit wrote them.
@@ -109,6 +112,8 @@ class RunCheckpointing(CallbackBase):
                 "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
                 "the rows that a step has used are not known."
             )
+        if self.fit_state.chooses_best:
+            early_stopping.check_trainer(trainer)
         states = self._states.resumed.get("callbacks", {})
         for callback in trainer.early_stopping_callbacks:
             # The user may have changed the patience, which Lightning would restore along with the state.
@@ -118,6 +123,8 @@ class RunCheckpointing(CallbackBase):
                 callback.dirpath = f"{self.kept_root}/checkpoints"
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if (rate := self._worker.job.learning_rate) is not None:  # Checkpoints record it as the module's own.
+            rates.replace_rate(rate, trainer, self.other_schedulers, self.during_fit)
         self._rates = rates.LearningRates(trainer, self.fit_state, self._worker.job.lr_scale)
         self.files.set_savers(trainer.checkpoint_callbacks)
 
@@ -173,6 +180,7 @@ class RunCheckpointing(CallbackBase):
         if interrupted:
             internals.set_limits(trainer, *self._limits)
         internals.end_restart(trainer)
+        self._best_weights.begin(trainer)
         for optimizer in trainer.optimizers:
             if any(group["params"] for group in getattr(optimizer, "param_groups", ())):
                 check_optimizer(optimizer, module)
@@ -266,6 +274,7 @@ class RunCheckpointing(CallbackBase):
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._save(trainer, is_leaving=True)
         trainer.strategy.check_column_is_read(is_last=True)  # A fit that stopped early had no last epoch.
+        self._best_weights.restore(module)  # The user's hooks come next, and see the model that is returned.
 
     def save(self, trainer: Any, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
         """Write a checkpoint that the Trainer has made, the run's or a user's. All ranks must call it."""
@@ -306,7 +315,10 @@ class RunCheckpointing(CallbackBase):
             if is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
         }
         metrics.pop("epoch", None)
-        self.fit_state.end_epoch(self._steps, metrics)
+        self.fit_state.end_epoch(self._steps, metrics, **early_stopping.epoch_conditions(trainer))
+        self._best_weights.end_epoch(trainer)
+        if self.fit_state.stopped:
+            self._lockstep.agree_to_stop()
         self._note_history(trainer)
         self._is_unsaved = True
 

@@ -142,11 +142,7 @@ class Checkpoints:
                     "compare" if isinstance(each, nn.Module | Optimizer) else "refuse",
                 )
         if best is not None and not self.fit_state.is_best and _BEST not in self._states.kept:
-            raise ValueError(
-                f"Run {job.run.run_id!r} goes on from the copy of a damaged checkpoint, which lacks the "
-                f"weights of its best epoch, {best.epoch + 1}. Fit once without monitor and patience, or "
-                "choose another run_id."
-            )
+            raise self.fit_state.lost_best_error()
         if self.fit_state.is_best and _BEST not in self._states.kept:
             self._states.keep(_BEST, self._weights(), frozen=self._frozen())
         if job.checkpoint_every_n_steps:

@@ -267,6 +267,15 @@ class FitState(_Progress):
         """Whether the epoch that has just ended is the best so far, so that its weights must be kept."""
         return self.best is not None and self.best.epoch == self.epoch - 1 and not self.step
 
+    def lost_best_error(self) -> ValueError:
+        """The error for a checkpoint that names a best epoch, and does not have its weights."""
+        assert self.best is not None
+        return ValueError(
+            f"Run {self._job.run.run_id!r} goes on from the copy of a damaged checkpoint, which lacks the "
+            f"weights of its best epoch, {self.best.epoch + 1}. Fit once without monitor and patience, or "
+            "choose another run_id."
+        )
+
     @property
     def is_done(self) -> bool:
         return self.stopped or self.epoch >= self.last_epoch
