@@ -50,6 +50,7 @@ from horovod_spark_ext.torch.deferred import Deferred, DeferredNetwork, opened, 
 from horovod_spark_ext.torch.function_task import FunctionTask, check_train_fn
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
+from horovod_spark_ext.torch.learning_rate import default_optimizer
 from horovod_spark_ext.torch.metrics import metric_groups
 from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
 from horovod_spark_ext.torch.optimizers import (
@@ -74,7 +75,7 @@ __all__ = ["TorchEstimator", "TorchModel"]
 
 # The file of a saved model that has its other objects, if the network was saved without being loaded.
 _PARAMS = "params"
-_FOR_UPDATES = ("optimizer_fn", "scheduler_fn", "max_grad_norm", "train_minibatch_fn")
+_FOR_UPDATES = ("scheduler_fn", "max_grad_norm", "train_minibatch_fn")
 # The settings of the built-in loop, whose work a train_fn does itself.
 _FOR_BUILT_IN_LOOP = (
     *("model", "model_fn", "optimizer", "optimizer_fn", "scheduler_fn", "learning_rate", "max_grad_norm"),
@@ -299,14 +300,19 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _check_plain_module(self) -> None:
         """A module that is not Lightning's needs an optimizer and a loss for each label."""
-        if self._builds_network():
-            if not (self.isSet("optimizer_fn") or self.isSet("learning_rate")):
+        if self._optimizer_fn() is None:
+            if self._builds_network():
                 raise ValueError("A plain module from model_fn needs optimizer_fn or learning_rate.")
-        elif not self.isSet("optimizer_fn"):
             check_optimizer(self.getOptimizer(), self._module())
         elif self.isSet("optimizer"):
             raise ValueError("Give optimizer or optimizer_fn, not both.")
         self._check_losses()
+
+    def _optimizer_fn(self) -> Callable[..., Any] | None:
+        """Return what makes a plain module's optimizers on the workers, if they are not given as objects."""
+        is_default = self.isSet("learning_rate") and not self.isSet("optimizer")
+        given: Callable[..., Any] | None = self.getOptimizerFn()
+        return default_optimizer if given is None and is_default else given
 
     def _check_losses(self) -> None:
         given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
@@ -340,7 +346,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         """Collect the objects that a worker needs for a fit and for an evaluation alike."""
         network = None if self._builds_network() else self._network()
         parts = {"model": network, "model_fn": self.getModelFn(), "optimizer": self.getOptimizer()}
-        parts |= self._loss_params()
+        parts |= self._loss_params() | {"optimizer_fn": self._optimizer_fn()}
         return parts | {"metrics": self._metric_groups()}
 
     def _has_objective(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from horovod_spark_ext.torch import resume
 from horovod_spark_ext.torch.fit import Fit
+from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import (
     check_unscaled_loss,
     clip_gradients,
@@ -45,6 +46,8 @@ class Optimization:
             )
         for optimizer in self.optimizers if job.mixed_precision == "float16" else ():
             check_unscaled_loss(optimizer)
+        if job.learning_rate is not None:  # From here on it counts as the optimizers' own.
+            set_learning_rate(job.learning_rate, self.optimizers, self._own_schedulers)
         self._names = ["optimizer", *(f"optimizer_{each}" for each in range(1, len(self.optimizers)))]
         self._states = [resume.OptimizerState(job, each, self._own_schedulers) for each in self.optimizers]
         steps_left = fit.total_steps - fit.state.steps_trained

@@ -66,7 +66,8 @@ def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     if not hasattr(optimizer, "param_groups"):
         raise ValueError(
             "A plain module needs an optimizer, which must be an instance such as "
-            f"torch.optim.Adam(model.parameters()), but got {optimizer!r}. Or pass optimizer_fn."
+            f"torch.optim.Adam(model.parameters()), but got {optimizer!r}. Or pass optimizer_fn or "
+            "learning_rate."
         )
     own = {id(parameter) for parameter in module.parameters()}
     if own.isdisjoint(map(id, parameters_of(optimizer))):
@@ -177,7 +178,7 @@ def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
     """Refuse an optimizer that has a scheduler. The driver calls this if nothing would step one."""
     # ReduceLROnPlateau leaves no trace on the optimizer, so it is found among the objects that refer to that.
     is_attached = internals.has_scheduler(optimizer) or any(
-        "patience" in attributes and attributes.get("optimizer") is optimizer
+        "num_bad_epochs" in attributes and attributes.get("optimizer") is optimizer
         for referrer in gc.get_referrers(optimizer)
         for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
         if type(attributes) is dict

@@ -16,6 +16,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.torch.resume import settings_of
 from horovod_spark_ext.training.fit_state import FitState
@@ -109,6 +110,8 @@ class Schedules:
         self._earlier, self._total = earlier, max(1, earlier + self._updates_in(self._fit_steps))
         self._reset_groups()
         schedulers = [each for each in map(self._scheduler_for, self._optimizers) if each is not None]
+        if (rate := self._job.learning_rate) is not None:  # A cyclic scheduler brings rates of its own.
+            set_learning_rate(rate, self._optimizers, schedulers)
         self._by_epoch = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
         self._by_update = [each for each in schedulers if not isinstance(each, ReduceLROnPlateau)]
         groups = [group for each in self._optimizers for group in each.param_groups]

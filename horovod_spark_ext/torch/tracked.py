@@ -103,12 +103,18 @@ class Tracked:
         """Note a network that has weights to train which no checkpoint keeps."""
         kept = self._kept_weights()
         if any(each.requires_grad and id(each) not in kept for each in network.parameters()):
+            if self._fit.state.chooses_best:
+                raise _best_untracked_error(network)
             self.note_untracked(f"the {description} {type(network).__name__}")
 
     def check_returned(self, network: nn.Module) -> None:
-        """Refuse the result of a resumed fit if none of its weights came from the checkpoint."""
+        """Refuse a result that should have weights from a checkpoint or from the best epoch, and has none."""
         weights = [id(each) for each in network.parameters()]
-        if self.was_resumed and weights and self._kept_weights().isdisjoint(weights):
+        if not weights or not self._kept_weights().isdisjoint(weights):
+            return
+        if self._fit.state.best is not None:
+            raise _best_untracked_error(network)
+        if self.was_resumed:
             raise ValueError(
                 f"run_id {self._run_id!r} went on from a checkpoint, but the {type(network).__name__} that "
                 "train_fn returned is not tracked, so it may lack the earlier steps. Pass it to ctx.track, "
@@ -227,6 +233,13 @@ class Tracked:
             level = [inner for each in level for inner in _held_by(each)]
             found += level
         return found
+
+
+def _best_untracked_error(network: nn.Module) -> ValueError:
+    return ValueError(
+        f"monitor and patience put the tracked networks back to their best epoch, but the "
+        f"{type(network).__name__} of train_fn is not tracked. Pass it to ctx.track."
+    )
 
 
 def _held_by(owner: Any) -> Iterable[Any]:
