@@ -24,14 +24,22 @@ import numpy as np
 from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
-from horovod_spark_ext.lightning.hooks import deprecated, warn_of_old_hooks
+from horovod_spark_ext.lightning.checks import (
+    FOR_PLAIN_MODULES,
+    check_closure,
+    check_module,
+    check_not_given,
+    check_sharded_arguments,
+    one_package,
+    signature_of,
+)
+from horovod_spark_ext.lightning.hooks import deprecated
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import (
     TRANSFER_HOOKS,
     default_package,
     dry_run,
     find,
-    is_users,
     package_of,
     uncompiled,
 )
@@ -56,19 +64,18 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch import internals
-from horovod_spark_ext.torch.batch_norm import check_synchronizable
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.bundle import Bundle, hollow_copy
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized, to_tensors
-from horovod_spark_ext.torch.inspection import layer_signature, losses_in, names_in
+from horovod_spark_ext.torch.inspection import names_in
 from horovod_spark_ext.torch.optimizers import (
-    check_unscaled_loss,
     check_unscheduled,
     learning_rate,
     needs_closure,
     schedulers_in,
 )
 from horovod_spark_ext.torch.scorer import TorchScorer
+from horovod_spark_ext.torch.sharding import WORKER_MODULES
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
 from horovod_spark_ext.training.job import Job, Trainer
@@ -90,7 +97,6 @@ _PREPARING_HOOKS = (
     "on_train_batch_start",
     *TRANSFER_HOOKS,
 )
-_FOR_PLAIN_MODULES = ("optimizer", "loss", "loss_weights", "loss_constructors")
 # These arguments of Lightning 1 are implemented by our own code, so the Trainer never sees them.
 _TRANSLATED = ("checkpoint_callback", "stochastic_weight_avg", "terminate_on_nan")
 _SET_BY_ESTIMATOR = "the estimator places one worker on each device; see num_proc and use_gpu"
@@ -262,7 +268,15 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return uncompiled(super()._module())
 
     def _is_plain(self) -> bool:
-        return package_of(self._module()) is None
+        """Tell whether the module is not Lightning's. Of one that workers build, the parameters tell."""
+        return bool(self._given_for_plain()) if self._builds_network() else package_of(self._module()) is None
+
+    def _given_for_plain(self) -> list[str]:
+        return [name for name in FOR_PLAIN_MODULES if self.getOrDefault(name) is not None]
+
+    def _known_module(self) -> Any:
+        """Return the module, or None if only the workers will have it."""
+        return None if self._builds_network() else self._module()
 
     def _callbacks(self) -> list[Any]:
         arguments = self.getTrainerArgs() or {}
@@ -275,13 +289,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         """Name the one Lightning package that the module, the callbacks and the loggers come from."""
         callbacks = self._callbacks()
         loggers = checks.list_of()("logger", self.getLogger())
-        found = dict.fromkeys(filter(None, map(package_of, [self._module(), *callbacks, *loggers])))
-        if len(found) > 1:
-            raise ValueError(
-                "The module, the callbacks and the logger mix pytorch_lightning with lightning.pytorch, and "
-                "a Trainer takes only one's classes. Import them all from the same package."
-            )
-        package = next(iter(found), None) or default_package()
+        package = one_package([self._known_module(), *callbacks, *loggers]) or default_package()
         for callback in callbacks:
             if not isinstance(callback, find(package, "Callback")):
                 checks.refuse("Each entry of callbacks", "an instance of Lightning's Callback", callback)
@@ -297,30 +305,21 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 "Lightning runs the steps, so train_minibatch_fn would never be called. Put its code in a "
                 "LightningModule's training_step, or use horovod_spark_ext.torch.TorchEstimator."
             )
-        module = self._module()
         if self._is_plain():
             self._check_plain_module()
-        elif given := [name for name in _FOR_PLAIN_MODULES if self.getOrDefault(name) is not None]:
-            raise ValueError(
-                f"A LightningModule has its own optimizer and loss, so {' and '.join(given)} cannot be given "
-                "with one. Use configure_optimizers and training_step."
-            )
+        else:
+            check_not_given(self._given_for_plain())
         self._metric_groups()
         if (optimizer := self._plain_optimizer()) is not None and not self._schedulers():
             check_unscheduled(optimizer, "Return both from configure_optimizers of a LightningModule.")
-        if self._effective_arguments()["sync_batchnorm"]:
-            check_synchronizable(module)
-        weights = self.getSampleWeightCol()
-        if isinstance(module, PlainModule) and weights not in (None, module.objective.targets.weight_column):
-            raise ValueError(
-                f"sample_weight_col is {weights!r}, but the module from to_lightning_module does not weight "
-                f"its loss by it. Pass sample_weights_col={weights!r} to that function."
-            )
-        warn_of_old_hooks(module, self._callbacks())
+        if self._shards():
+            check_sharded_arguments(self._effective_arguments())
+        if not self._builds_network():
+            check_module(self._module(), self._effective_arguments(), self.getSampleWeightCol())
 
     def _plain_optimizer(self) -> Any:
         """Return a plain module's optimizer, wrapped or not. A LightningModule has none yet."""
-        module = self._module()
+        module = self._known_module()
         return module.configure_optimizers() if isinstance(module, PlainModule) else self.getOptimizer()
 
     def _schedulers(self) -> list[Any]:
@@ -329,11 +328,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return [] if optimizer is None else schedulers_in(callbacks, optimizer, self._module())
 
     def _losses(self) -> list[Any]:
-        module = self._module()
+        module = self._known_module()
         return module.objective.losses if isinstance(module, PlainModule) else super()._losses()
 
     def _has_objective(self) -> bool:
-        return self._is_plain() or isinstance(self._module(), PlainModule)
+        return self._is_plain() or isinstance(self._known_module(), PlainModule)
 
     def _learning_rate(self) -> float | None:
         if (optimizer := self._plain_optimizer()) is not None:
@@ -344,25 +343,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _finds_own_step(self) -> bool:
         return needs_closure(self._first_optimizer())
 
-    def _check_closure(self) -> None:
-        """Refuse the settings under which Lightning cannot run an optimizer such as L-BFGS."""
-        arguments = self._given_arguments()
-        if str(arguments.get("precision")) in ("16", "16-mixed"):
-            check_unscaled_loss(self._first_optimizer())
-        passes = arguments.get("accumulate_grad_batches") or self.getBackwardPassesPerStep()
-        if passes > 1 and needs_closure(optimizer := self._first_optimizer()):
-            raise ValueError(
-                f"{type(optimizer).__name__} computes an update's loss several times, and Lightning would "
-                f"repeat only the last batch of the {passes}. Raise batch_size instead of accumulating."
-            )
-
     def _first_optimizer(self) -> Any:
         """Return a plain module's optimizer, or the first that a copy of the module makes, or None."""
-        if (optimizer := self._plain_optimizer()) is not None:
+        if (optimizer := self._plain_optimizer()) is not None or self._builds_network() or self._is_plain():
             return optimizer
         try:
             with dry_run():
-                made = Bundle.of({"model": self._module()}).open()["model"].configure_optimizers()
+                made = hollow_copy(self._module()).configure_optimizers()
         except Exception:
             _logger.debug("configure_optimizers needs a Trainer.", exc_info=True)
             return None
@@ -371,19 +358,14 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return made
 
     def _run_signature(self) -> dict[str, str]:
-        module = self._module()
-        makes_layers = any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model"))
-        own = layer_signature(module, is_whole=not makes_layers)
-        if self._has_objective():
-            own["loss"] = self._loss_signature()
-        else:
-            own["loss"] = ", ".join(losses_in(module, "training_step")) or "none of torch's"
+        own = {"loss": self._loss_signature()} if self._has_objective() else {}
+        if not self._builds_network():
+            own = signature_of(self._module(), with_loss=not self._has_objective()) | own
         return super()._run_signature() | own
 
     def _keeps_checkpoints(self) -> bool:
         callbacks = self._callbacks()
-        module: Any = self._module()
-        if not self._is_plain():
+        if package_of(module := self._known_module()) is not None:
             try:
                 callbacks += checks.list_of()("callbacks", copy.copy(module).configure_callbacks() or [])
             except Exception:
@@ -428,17 +410,27 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return self._given_arguments()["logger"] is not False
 
     def _worker_modules(self) -> list[str]:
-        return [LightningTask.__module__, internals.COMPILER_MODULE, self._package()]
+        sharding = WORKER_MODULES if self._shards() else ()
+        return [LightningTask.__module__, internals.COMPILER_MODULE, self._package(), *sharding]
 
     def _task(self, job: Job, extras: dict[str, Any]) -> LightningTask:
         bundle, inputs = Bundle.of(self._parts() | extras), self._inputs_for(job)
         return LightningTask(self._package(), bundle, inputs, self._targets() if self._is_plain() else None)
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
-        self._check_closure()
+        arguments = self._effective_arguments()
+        passes = arguments.get("accumulate_grad_batches") or self.getBackwardPassesPerStep()
+        check_closure(self._first_optimizer(), arguments.get("precision"), passes)
         extras: dict[str, Any] = {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
-        extras["compiled"] = None if self.getModel() is self._module() else self.getModel()
-        task = self._task(job, extras | {"arguments": self._effective_arguments()})
+        extras["optimizer_fn"] = self.getOptimizerFn()
+        extras["compiled"] = None if self.getModel() is self._known_module() else self.getModel()
+        extras |= {
+            "asks_to_scale": bool(self.getOrDefault("scale_lr")),
+            "given_for_plain": self._given_for_plain(),
+        }
+        task = self._task(job, extras | {"arguments": arguments})
+        if self._builds_network():
+            return task.fit
         with trial_on_cpu(self.getUseGpu()):
             if sample is not None and self._is_plain():
                 self._try_plain_module(task.parts.open(), task.inputs, sample)

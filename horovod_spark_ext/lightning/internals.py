@@ -50,3 +50,15 @@ def skip_batches(trainer: Any, count: int) -> None:
 def mark_last_batch(trainer: Any) -> None:
     """Set ``is_last_batch``. Lightning derives it from the batches it fetched, which omits skipped ones."""
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def set_device_mesh(module: Any, mesh: Any) -> None:
+    """Set what ``module.device_mesh`` gives, as ``ModelParallelStrategy`` does."""
+    module._device_mesh = mesh
+
+
+def set_device(module: Any, device: Any) -> None:
+    """Set what ``device`` gives on a module and those inside it, without moving any weights."""
+    for each in module.modules():
+        if "_device" in vars(each):
+            each._device = device

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from horovod_spark_ext.collectives.gradients import sparse_parameters
+from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.lightning.hooks import (
     EpochEnds,
     ValidationOutputs,
@@ -29,6 +29,7 @@ from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
+from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 
 # Lightning calls these hooks on the module after the callbacks, so they are wrapped to sync afterwards.
@@ -249,6 +250,7 @@ class Lockstep(CallbackBase):
 
     def record(self, module: Any, name: str, value: Any, options: dict[str, Any]) -> None:
         """Pass a ``self.log`` call to Lightning, which checks it, and then record it for the reduction."""
+        value = value.full_tensor() if is_sharded(value) else value  # Such as the norm of a sharded weight.
         size = options.get("batch_size") or (self._rows if self._in_batch else None)
         type(module).log(module, name, value, **options | {"sync_dist": False, "batch_size": size})
         in_training_batch = self._in_batch and self._trainer.training
@@ -319,7 +321,11 @@ class Lockstep(CallbackBase):
         self.on_train_epoch_start(trainer, module)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._averager = averager_for(self._worker)
+        # FSDP has averaged the shards' gradients. Those of any weights outside the module are left.
+        worker = self._worker
+        self._averager = (
+            GradientAverager(worker.collectives) if trainer.strategy.is_sharded else averager_for(worker)
+        )
         self._averager.mark_sparse(sparse_parameters(module))
         self._undo.callback(self._averager.close)
         base, saver = (find(self._package, name) for name in ("Callback", "callbacks.ModelCheckpoint"))
@@ -360,7 +366,7 @@ class Lockstep(CallbackBase):
         if not self._is_averaged:
             factor = 1 if module.automatic_optimization else trainer.strategy.row_factor
             for parameter in trained_by(trainer.optimizers) if torch.is_tensor(factor) else ():
-                if parameter.grad is not None:
+                if parameter.grad is not None and not is_sharded(parameter):
                     parameter.grad = scaled(parameter.grad, factor)
             self._average()
         self._is_averaged = False
@@ -400,7 +406,7 @@ class Lockstep(CallbackBase):
         broadcast_tensors(self._worker.collectives, module.buffers())
 
     def _average(self) -> None:
-        trained = trained_by(self._trainer.optimizers)
+        trained = [each for each in trained_by(self._trainer.optimizers) if not is_sharded(each)]
         wants_stop = self.reducer.wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
         self._must_sync |= self._averager.average(trained, self._requests_sync or wants_stop)
         self._is_averaged = True

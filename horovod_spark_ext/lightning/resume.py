@@ -135,23 +135,15 @@ class RunCheckpointing(CallbackBase):
         to see them first.
         """
         module, saved, self._states.resumed = trainer.lightning_module, self._states.resumed, {}
-        unread, like = (
-            {"state_dict", "optimizer_states"},
-            {"callbacks": {}, "hyper_parameters": module.hparams},
-        )
+        unread = {"state_dict", "optimizer_states"}
         if not self._has_hook(trainer, "on_load_checkpoint"):
             saved = {key: each for key, each in saved.items() if key in self._extras.get("keys", saved)}
-        elif self.files.is_sharded:
-            unread, like["state_dict"] = {"optimizer_states"}, module.state_dict()
         else:
-            unread = set()
-        # A callback's own state supplies the functions that a checkpoint leaves out, and the sharding.
-        for callback in trainer.callbacks:
-            if (state := saved["callbacks"].get(callback.state_key)) and (
-                self.files.is_sharded or is_tagged(state)
-            ):
-                with suppress(Exception):  # It may have no state until training has begun.
-                    like["callbacks"][callback.state_key] = callback.state_dict()
+            unread = {"optimizer_states"} if self.files.is_sharded else set()
+        # The program's own states supply the code that a checkpoint leaves out, and the sharding.
+        like = _own_states(trainer) if self.files.is_sharded or is_tagged(saved) else {}
+        like |= {"hyper_parameters": module.hparams}
+        like |= {"state_dict": module.state_dict() if self.files.is_sharded else None}
         return {
             key: each if key in unread else self._states.load(each, like.get(key))
             for key, each in saved.items()
@@ -197,22 +189,9 @@ class RunCheckpointing(CallbackBase):
         self._last_values = {name: shown[name] for name in interrupted.get("shown_earlier", ())}
         self.during_fit.enter_context(self._monitor.watching(module, trainer.optimizers))
         if worker.job.run.store.saving_runs():
-            self._check_storable(trainer, module)
+            self._states.encode(_own_states(trainer))  # It names now what a checkpoint could not hold.
         if worker.job.checkpoint_every_n_steps:
             self._built = resume.buffer_digests(module)
-
-    def _check_storable(self, trainer: Any, module: Any) -> None:
-        """Refuse now, and not after an epoch, what the first checkpoint could not hold."""
-        trial: dict[str, Any] = {"callbacks": {}}
-        for callback in trainer.callbacks:
-            with suppress(Exception):
-                trial["callbacks"][callback.state_key] = callback.state_dict()
-        if has_hook(module, "on_load_checkpoint"):
-            trial |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
-            trial["state_dict"] = module.state_dict()
-            with suppress(Exception):  # It may need what only training makes, or other keys.
-                module.on_save_checkpoint(trial)
-        self._states.encode(trial)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         if self._save(trainer, is_leaving=False):
@@ -362,6 +341,22 @@ class RunCheckpointing(CallbackBase):
             checkpoint[_GRADIENTS_KEY] = [each if is_sharded(each) else None for each in gradients]
         self._own_keys = set(checkpoint)  # The user's hooks come after this one.
         checkpoint[_EXTRAS_KEY]["keys"] = sorted(self._own_keys - _HYPERPARAMETER_KEYS)
+
+
+def _own_states(trainer: Any) -> dict[str, Any]:
+    """Collect what the user's code would add to a checkpoint now, and read back from one."""
+    module = trainer.lightning_module
+    states: dict[str, Any] = {"callbacks": {}}
+    # Before training, either may lack what it saves. The module may also want a checkpoint's other keys.
+    for callback in trainer.callbacks:
+        with suppress(Exception):
+            states["callbacks"][callback.state_key] = callback.state_dict()
+    if has_hook(module, "on_load_checkpoint"):
+        states |= {"epoch": trainer.current_epoch, "global_step": trainer.global_step}
+        states["state_dict"] = module.state_dict()
+        with suppress(Exception):
+            module.on_save_checkpoint(states)
+    return states
 
 
 def _snapshot(trainer: Any) -> Callable[[], None]:

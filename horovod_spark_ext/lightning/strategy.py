@@ -33,6 +33,7 @@ from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
 from horovod_spark_ext.torch.resume import check_resumable
+from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -66,6 +67,7 @@ class CollectiveStrategy(packages.StrategyBase):
     """Implements all of a parallel strategy except the averaging of gradients."""
 
     is_distributed = True
+    is_sharded = False
     _on_sigterm: Any = None
     # Lightning types these as optional, but sets them before it calls any hook.
     model: Any
@@ -96,7 +98,16 @@ class CollectiveStrategy(packages.StrategyBase):
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
+        self.make_equal()
+
+    def make_equal(self) -> None:
+        """Give every rank rank 0's weights."""
         tensors = [*self.model.parameters(), *self.model.buffers()]
+        if any(map(is_sharded, tensors)):
+            raise ValueError(
+                "The module shards its layers, but the fit expects the whole network on each worker. Pass "
+                'sharding="full" to the estimator, or call fully_shard only if self.device_mesh is not None.'
+            )
         if self.world_size > 1 and any(map(is_lazy, tensors)):
             raise ValueError(
                 "The module has lazy layers, which each worker would fill differently. Call it on one batch "
@@ -163,6 +174,7 @@ class WorkerStrategy(CollectiveStrategy):
     def __init__(self, worker: Worker, checkpointing: RunCheckpointing, column: WeightColumn) -> None:
         super().__init__(worker.collectives, worker.device)
         self.checkpoint_io, self._checkpointing, self._column = checkpointing.files, checkpointing, column
+        checkpointing.files.is_sharded = self.is_sharded
         self._job, self._weighting = worker.job, Weighting(worker.job, worker.collectives)
         self._has_stepped = False
         self._group_factor = 1.0

@@ -21,20 +21,32 @@ from typing import Any
 
 import torch
 
-from horovod_spark_ext.lightning import hooks, internals
+from horovod_spark_ext.lightning import checks, hooks, internals
 from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.legacy import PlainModule, wrap
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, is_number
-from horovod_spark_ext.lightning.packages import SILENT, compiled_like, derived, find, overriding
+from horovod_spark_ext.lightning.packages import (
+    SILENT,
+    compiled_like,
+    derived,
+    find,
+    overriding,
+    package_of,
+    uncompiled,
+)
 from horovod_spark_ext.lightning.resume import RunCheckpointing
+from horovod_spark_ext.lightning.sharded import ShardedStrategy, ShardedWorkerStrategy
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColumn, WorkerStrategy
+from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.torch import batch_norm
+from horovod_spark_ext.torch import batch_norm, building, sharding
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.metrics import with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
-from horovod_spark_ext.torch.optimizers import scale_learning_rates
+from horovod_spark_ext.torch.optimizers import build_optimizers, listed, scale_learning_rates
+from horovod_spark_ext.torch.stored_tensors import local_values
+from horovod_spark_ext.torch.weights import write_weights
 from horovod_spark_ext.tracking import needs_new_event_file
 from horovod_spark_ext.training.fit_state import DivergedError, FitState
 from horovod_spark_ext.training.job import Job, Outcome
@@ -59,7 +71,8 @@ class LightningTask:
 
     Attributes:
         package: The Lightning package that the user's classes come from.
-        parts: The module and the Trainer's ``arguments``; for a plain module, also its optimizer and loss.
+        parts: The module or ``model_fn``, and the Trainer's ``arguments``; for a plain module, also its
+            optimizer and loss.
         inputs, targets: How a plain module takes its columns. A LightningModule has no ``targets``.
     """
 
@@ -72,7 +85,7 @@ class LightningTask:
         with ExitStack() as stack:
             fit = _Fit(self, job, stack)
             fit.run()
-        return fit.outcome()
+            return fit.outcome()
 
     def evaluate(self, job: Job) -> Outcome:
         with ExitStack() as stack:
@@ -86,31 +99,61 @@ class _Replica:
         self._package, self._stack = task.package, stack
         self._worker = worker = stack.enter_context(start_worker(job))
         _quiet(job, stack)
-        if not worker.context.in_driver:
-            if "tensorflow" not in sys.modules:
-                sys.modules.setdefault(_NO_TENSORFLOW, types.ModuleType(_NO_TENSORFLOW))
-            # Lightning read the rank when it was imported, which may have been in the fork server.
-            find(task.package, "utilities.rank_zero_only").rank = worker.context.rank
+        if not worker.context.in_driver and "tensorflow" not in sys.modules:
+            sys.modules.setdefault(_NO_TENSORFLOW, types.ModuleType(_NO_TENSORFLOW))
+        self._set_rank()
+        # It stays open while the Trainer runs the hooks in which a module may build its layers.
+        self._building = stack.enter_context(sharding.building(worker))
+        self._is_sharded, self._hooks = sharding.is_sharded(worker), stack.enter_context(ExitStack())
         self._parts = task.parts.open()
+        if self._parts["model"] is None:
+            self._build_module(task)
         self._module = module = self._parts["model"]
         if task.targets is not None:
+            if self._parts.get("optimizer_fn") is not None:
+                self._parts["optimizer"] = _only(build_optimizers(self._parts["optimizer_fn"], module))
             objective = Objective.of(self._parts, task.inputs, task.targets, worker.device)
-            self._module = wrap(task.package, objective, self._parts["optimizer"])
+            self._module = wrap(self._package, objective, self._parts["optimizer"])
         elif job.by_position and isinstance(module, PlainModule):
             module.objective.inputs = replace(module.objective.inputs, matches_names=False)
+
+    def _set_rank(self) -> None:
+        """Lightning read the rank when it was imported, which may have been in the fork server."""
+        if not self._worker.context.in_driver:
+            find(self._package, "utilities.rank_zero_only").rank = self._worker.context.rank
+
+    def _build_module(self, task: LightningTask) -> None:
+        """Call ``model_fn``, and make the checks that the driver makes of a module that it has."""
+        parts, job = self._parts, self._worker.job
+        built = building.builder(parts["model_fn"], job)()
+        module = parts["model"] = uncompiled(built)
+        parts["compiled"], arguments = None if built is module else built, parts["arguments"]
+        checks.check_built_kind(module, parts["given_for_plain"])
+        loggers = (
+            arguments["logger"] if isinstance(arguments["logger"], list | tuple) else [arguments["logger"]]
+        )
+        self._package = checks.one_package([module, *arguments["callbacks"], *loggers]) or self._package
+        self._set_rank()
+        checks.check_module(module, arguments, job.sample_weight_col)
+        has_own_loss = package_of(module) is not None and not isinstance(module, PlainModule)
+        signature = checks.signature_of(module, with_loss=has_own_loss)
+        building.check_built(self._worker, module, task.inputs, signature)
 
     def evaluate(self) -> dict[str, float]:
         worker, module = self._worker, self._module
         self._open_data(FitState(worker.job, worker.collectives), lambda trainer: None)
         weights = copy.deepcopy(module.state_dict())
 
-        def keep_weights(*_: Any) -> None:
-            module.load_state_dict(weights, strict=False)  # The setup hook may have rebuilt the layers.
+        def keep_weights(trainer: Any, _: Any) -> None:  # The setup hook may have rebuilt the layers.
+            if self._is_sharded:
+                trainer.strategy.load_weights(weights, strict=False)
+            else:
+                module.load_state_dict(weights, strict=False)
             weights.clear()
 
         lockstep = self._lockstep()
         trainer = derived(ReducingTrainer, self._package, "Trainer")(
-            strategy=self._strategy(CollectiveStrategy, worker.collectives, worker.device),
+            strategy=self._strategy(CollectiveStrategy, ShardedStrategy, worker.collectives, worker.device),
             callbacks=[self._callback(on_validation_start=keep_weights), *lockstep.callbacks],
             inference_mode=False,  # A fit validates without it too.
             use_distributed_sampler=False,
@@ -139,8 +182,14 @@ class _Replica:
         kind = derived(Lockstep, self._package, "Callback")
         return kind(self._worker, self._package, self._module, self._parts["metrics"], self._data.on_filler)
 
-    def _strategy(self, mixin: type[CollectiveStrategy], *arguments: Any) -> Any:
-        return derived(mixin, self._package, "strategies.ParallelStrategy")(*arguments)
+    def _strategy(
+        self, whole: type[CollectiveStrategy], sharded: type[ShardedStrategy], *arguments: Any
+    ) -> Any:
+        if self._is_sharded:
+            arguments = (self._worker, self._building, self._hooks, *arguments)
+        return derived(sharded if self._is_sharded else whole, self._package, "strategies.ParallelStrategy")(
+            *arguments
+        )
 
     def _callback(self, **functions: Callable[..., None]) -> Any:
         """Make a callback from its hooks. A LambdaCallback would be replaced by a module's own."""
@@ -160,15 +209,15 @@ class _Fit(_Replica):
         epochs = job.epochs and (self._given.pop("max_epochs", None) or usual)
         self._worker = worker = replace(self._worker, job=replace(job, epochs=epochs))
         if self._parts["compiled"] is not None:
-            stack.enter_context(compiled_like(self._parts["compiled"], self._module))
+            self._hooks.enter_context(compiled_like(self._parts["compiled"], self._module))
         folder, self._sync = stack.enter_context(run.local_folder())
         self._logs = folder / run.store.get_logs_subdir()
         self._closed_logs: set[Path] = set()
         # ModelCheckpoint compares real paths, and uses rank 0's on every rank.
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
         root = worker.collectives.broadcast_object(scratch)
-        files = derived(RunCheckpointIO, task.package, "plugins.io.CheckpointIO")(worker, root)
-        self._checkpointing = derived(RunCheckpointing, task.package, "Callback")(
+        files = derived(RunCheckpointIO, self._package, "plugins.io.CheckpointIO")(worker, root)
+        self._checkpointing = derived(RunCheckpointing, self._package, "Callback")(
             worker, files, self._copy_logs
         )
         self._open_data(self._checkpointing.fit_state, self._checkpointing.between_batches)
@@ -181,7 +230,9 @@ class _Fit(_Replica):
         scale_learning_rates(job.lr_scale, [], self._parts["schedulers"])
         lockstep = self._lockstep()
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
-        strategy = self._strategy(WorkerStrategy, self._worker, self._checkpointing, column)
+        strategy = self._strategy(
+            WorkerStrategy, ShardedWorkerStrategy, self._worker, self._checkpointing, column
+        )
         arguments = self._arguments([self._checkpointing, *lockstep.callbacks, *self._asked_callbacks()])
         trainer = derived(ReducingTrainer, self._package, "Trainer")(**arguments, strategy=strategy)
         with self._checkpointing.during_fit as during_fit:
@@ -193,27 +244,39 @@ class _Fit(_Replica):
             resumed = files.own_path if files.states.resumed else None
             trainer.fit(module, datamodule=self._data, ckpt_path=resumed)
         self._copy_logs(trainer)
-        if trainer.is_global_zero and files.best_path():
-            files.states.load_module(module, files.best_weights(), strict=module.strict_loading)
+        if files.best_path():
+            self._load_best(trainer)
         files.finish()
         module.trainer = None
 
+    def _load_best(self, trainer: Any) -> None:
+        """Give the module the weights of a ModelCheckpoint's best file, which only rank 0 reads."""
+        module, files = self._module, self._checkpointing.files
+        best = files.best_weights() if trainer.is_global_zero else {}
+        if self._is_sharded:
+            trainer.strategy.load_weights(plain_data.decode(best), strict=module.strict_loading)
+        elif trainer.is_global_zero:
+            files.states.load_module(module, best, strict=module.strict_loading)
+
     def outcome(self) -> Outcome | None:
-        if self._worker.context.rank != 0:
-            return None
-        job, trained = self._worker.job, {"model": self._parts["model"].cpu().eval()}
-        epochs = self._checkpointing.fit_state.epoch_metrics
+        """Write the trained module. All ranks must call it."""
+        self._hooks.close()
+        job, epochs, optimizer = self._worker.job, self._checkpointing.fit_state.epoch_metrics, None
         if self._is_plain:
             epochs = with_own_names(epochs, self._parts["metrics"], self._module.objective.targets.columns)
-            trained["optimizer"] = self._parts["optimizer"]
-            scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [trained["optimizer"]])
-        return Outcome(Bundle.of(trained), self._checkpointing.history, epochs)
+            optimizer = self._parts["optimizer"]
+            scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [optimizer])
+        best = self._checkpointing.fit_state.best
+        trained = write_weights(self._worker, self._parts["model"], optimizer)
+        return None if trained is None else Outcome(trained, self._checkpointing.history, epochs, best)
 
     def _build(self) -> None:
         """For a fit of 0 epochs, run only the hooks in which a module may build its layers."""
         worker, module, precision = self._worker, self._module, self._given.get("precision")
         trainer = find(self._package, "Trainer")(
-            strategy=self._strategy(_BuildingStrategy, worker.collectives, worker.device),
+            strategy=self._strategy(
+                _BuildingStrategy, _ShardedBuildingStrategy, worker.collectives, worker.device
+            ),
             precision=precision if str(precision).endswith(("64", "true")) else None,
             max_epochs=1,
             **SILENT,
@@ -235,6 +298,8 @@ class _Fit(_Replica):
         def copy_rates(trainer: Any, module: Any) -> None:
             rates[:] = [group["lr"] for group in trainer.optimizers[0].param_groups]
 
+        if self._worker.job.builds_network or self._parts.get("optimizer_fn"):
+            callbacks.append(self._callback(on_fit_start=self._check_optimizers))
         if given.pop("sync_batchnorm", False) and collectives.size > 1:
             callbacks.append(self._callback(on_train_start=synchronize))
         if given.pop("terminate_on_nan", False):
@@ -243,6 +308,13 @@ class _Fit(_Replica):
             averaging = find(self._package, "callbacks.StochasticWeightAveraging")(rates)
             callbacks += [self._callback(on_train_start=copy_rates), averaging]
         return callbacks
+
+    def _check_optimizers(self, trainer: Any, module: Any) -> None:
+        """Make the checks that the driver makes of the optimizer, where it can know that."""
+        for optimizer in trainer.optimizers[:1]:
+            checks.check_closure(optimizer, trainer.precision, trainer.accumulate_grad_batches)
+            if not self._parts["asks_to_scale"]:
+                checks.check_unscaled_step(optimizer, self._worker.job.lr_scale)
 
     def _arguments(self, callbacks: list[Any]) -> dict[str, Any]:
         """Merge the user's Trainer arguments with our defaults and limits."""
@@ -346,10 +418,23 @@ class _BuildingStrategy(CollectiveStrategy):
         raise _BuiltError
 
 
+class _ShardedBuildingStrategy(ShardedStrategy, _BuildingStrategy):
+    pass
+
+
+def _only(optimizers: Any) -> Any:
+    if len(listed(optimizers)) > 1:
+        raise ValueError(
+            "optimizer_fn returned several optimizers, and Lightning steps only one by itself. Give one "
+            "optimizer several groups, or use horovod_spark_ext.torch.TorchEstimator."
+        )
+    return optimizers
+
+
 def _terminate_on_nan(trainer: Any, module: Any, loss: torch.Tensor) -> None:
     parameters = ((f"Parameter {name!r}", each) for name, each in module.named_parameters())
     for name, tensor in (("The loss", loss), *parameters):
-        if not torch.isfinite(tensor).all():
+        if not torch.isfinite(local_values(tensor)).all():
             raise DivergedError(
                 f"{name} is NaN or infinite at step {trainer.global_step}, and terminate_on_nan is set."
             )

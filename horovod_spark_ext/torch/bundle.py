@@ -25,6 +25,7 @@ from horovod_spark_ext.torch.tensor_files import Mode
 # The names of a bundle's files: its pickle, and the groups of its tensors.
 OBJECTS = "objects"
 WEIGHTS, TENSORS, OPTIMIZER = "weights", "tensors", "optimizer"
+_HOLLOW_BYTES = 64 << 10
 # The pickles of format version 4 hold this key.
 _ATTRIBUTES = "horovod_spark_ext.tensor_attributes"
 
@@ -266,6 +267,23 @@ def dump_by_reference(value: Any, module: nn.Module | None) -> bytes:
 def load_by_reference(data: bytes, module: nn.Module | None) -> Any:
     """Load a pickle from ``dump_by_reference``, and look its names up in ``module``."""
     return _Unpickler(io.BytesIO(data), _parts(module)).load()
+
+
+def hollow_copy(module: nn.Module) -> Any:
+    """Copy a module without the values of its large tensors, which take no memory until they are written."""
+    file = io.BytesIO()
+    pickler = Pickler(file, module)
+    pickler.dump(module)
+
+    def hollow(tensor: torch.Tensor) -> torch.Tensor:
+        is_large = tensor.layout == torch.strided and tensor.nbytes > _HOLLOW_BYTES
+        values = torch.empty_like(tensor, device="cpu") if is_large else tensor.detach().to("cpu", copy=True)
+        copy = rebuild_tensor(values, isinstance(tensor, nn.Parameter), tensor.requires_grad, "cpu")
+        set_attributes(copy, vars(tensor))
+        return copy
+
+    file.seek(0)
+    return _Unpickler(file, {name: hollow(each) for name, each in pickler.named.items()}).load()
 
 
 def rebound(value: Any, old: nn.Module, new: nn.Module) -> Any:
