@@ -116,7 +116,7 @@ class DdpAverager(GradientAverager):
         self._group = dist.new_group(timeout=timedelta(seconds=timeout))
         self._buckets: dict[tuple[Node, ...], _Buckets] = {}
         self._expected: _Buckets | None = None  # Those of the pass that has just run.
-        self._passes = 0
+        self._passes, self._is_half_sent = 0, False
 
     @contextmanager
     def overlapping(self, parameters: Sequence[torch.Tensor], graph: Graph) -> Iterator[None]:
@@ -125,6 +125,7 @@ class DdpAverager(GradientAverager):
         DDP fails on a gradient that is sparse, that comes twice, or that the graph does not show. So a pass
         that reaches a parameter for the first time is only watched for those.
         """
+        self._check_whole()
         dense = self._dense_groups(parameters)[0]
         buckets = self._expected = self._buckets_of(dense)
         reached = {id(each) for each in dense} & graph.leaves.keys()
@@ -132,7 +133,9 @@ class DdpAverager(GradientAverager):
             yield
         elif reached and reached <= buckets.proven and not any(map(_has_sparse_gradient, dense)):
             buckets.start([each for each in dense if id(each) not in reached])
+            self._is_half_sent = True
             yield
+            self._is_half_sent = False
         else:
             arrivals: Counter[int] = Counter()
             with ExitStack() as hooks:
@@ -142,6 +145,12 @@ class DdpAverager(GradientAverager):
                 yield
             buckets.may_overlap = all(count == 1 and key in reached for key, count in arrivals.items())
             buckets.proven |= reached - {id(each) for each in dense if _has_sparse_gradient(each)}
+
+    def average(self, parameters: Sequence[torch.Tensor], flag: bool = False) -> bool:
+        self._check_whole()
+        # Building buckets takes messages, which must come in the same order as on a rank that overlaps.
+        self._expected = self._expected or self._buckets_of(self._dense_groups(parameters)[0])
+        return super().average(parameters, flag)
 
     def close(self) -> None:
         self._buckets, self._expected = {}, None
@@ -165,6 +174,13 @@ class DdpAverager(GradientAverager):
             self._buckets[key] = _Buckets(parameters, self._group, self._half, self._shares_memory)
             self._buckets[key].last_pass = self._passes
         return self._buckets[key]
+
+    def _check_whole(self) -> None:
+        if self._is_half_sent:
+            raise RuntimeError(
+                "An earlier backward() failed while its gradients were being sent to the other ranks, so "
+                "training cannot go on. Let that error end the fit, and resume it from its checkpoint."
+            )
 
     def _check_alike(self, parameters: list[torch.Tensor]) -> None:
         first, *others = self._collectives.allgather_object([(each.shape, each.dtype) for each in parameters])
@@ -196,33 +212,29 @@ class _Buckets:
         device = parameters[0].device if parameters else "cpu"
         self._marks = torch.zeros(len(parameters) + 1, dtype=torch.float32, device=device, requires_grad=True)
         tensors = [self._marks, *parameters]
-        gradients = [each.grad for each in tensors]
-        _set_gradients(tensors, [None] * len(tensors))
         options: dict[str, Any] = {"init_sync": False} if _CAN_SKIP_BROADCAST else {}
-        with torch.enable_grad():
+        with _without_gradients(tensors), torch.enable_grad():
             self._ddp = DistributedDataParallel(
                 _Holder(tensors), process_group=group, gradient_as_bucket_view=shares_memory, **options
             )
-        if half or any(each.element_size() < 4 for each in parameters):
-            # DDP compares a hook's annotations with its classes, and this file's are strings.
-            self._ddp.register_comm_hook(group, lambda group, bucket: _send(bucket, group, half))
-        # DDP lays its buckets out anew after its first pass, in the order in which gradients arrived, and the
-        # rounding of a sum over three ranks depends on the layout. So that a resumed fit repeats the bits of
-        # an undisturbed one, that pass is an empty one, in a fixed order.
-        self._arm()
-        for each in reversed(tensors):
-            _mark_ready([each])
-        _set_gradients(tensors, gradients)
+            if half or any(each.element_size() < 4 for each in parameters):
+                # DDP compares a hook's annotations with its classes, and this file's are strings.
+                self._ddp.register_comm_hook(group, lambda group, bucket: _send(bucket, group, half))
+            # DDP lays its buckets out anew in the order in which its first pass's gradients arrived, and the
+            # rounding of a sum over three ranks depends on the layout. So that a resumed fit repeats the bits
+            # of an undisturbed one, that pass is an empty one, in a fixed order.
+            self._ddp()
+            for each in reversed(tensors):
+                _mark_ready([each])
+        self._is_laid_out = False
 
     def start(self, unused: list[torch.Tensor]) -> None:
         """Expect a gradient for all but the ``unused`` parameters, which would hold up their buckets."""
-        if self._is_started:
-            raise RuntimeError(
-                "An earlier backward() failed after some of its gradients had been sent to the other ranks, "
-                "so training cannot go on. Let that error end the fit, and resume it from its checkpoint."
-            )
-        self._is_started = True
-        self._arm()
+        # The second call makes the new layout. It would move gradients into shared buckets, where DDP divides
+        # them by the ranks. Otherwise it multiplies them by the inverse, which rounds differently.
+        with _without_gradients([] if self._is_laid_out else self.parameters), torch.enable_grad():
+            self._ddp()
+        self._is_started = self._is_laid_out = True
         _mark_ready(unused)
 
     def finish(self, flag: bool) -> bool:
@@ -244,10 +256,6 @@ class _Buckets:
             if not is_used:  # DDP has given it zeros, on which weight decay would act.
                 parameter.grad = None
         return bool(flagged)
-
-    def _arm(self) -> None:
-        with torch.enable_grad():
-            self._ddp()
 
 
 class _Holder(nn.Module):
@@ -285,9 +293,14 @@ def _mark_ready(tensors: list[torch.Tensor]) -> None:
             plain_backward(_NoGradient.apply(*tensors))  # type: ignore[no-untyped-call]
 
 
-def _set_gradients(tensors: list[torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> None:
-    for tensor, gradient in zip(tensors, gradients, strict=True):
-        tensor.grad = gradient
+@contextmanager
+def _without_gradients(tensors: list[torch.Tensor]) -> Iterator[None]:
+    gradients = [each.grad for each in tensors]
+    for each in tensors:
+        each.grad = None
+    yield
+    for each, gradient in zip(tensors, gradients, strict=True):
+        each.grad = gradient
 
 
 def _send(bucket: Any, group: Any, half: bool) -> torch.futures.Future[torch.Tensor]:

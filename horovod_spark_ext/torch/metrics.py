@@ -365,7 +365,9 @@ class TrainingMonitor:
 
 def _is_finite(weight: Any) -> bool:
     """Look only at this rank's part of a sharded weight, since a rank that has failed checks alone."""
-    return bool(torch.isfinite(weight.to_local() if hasattr(weight, "to_local") else weight).all())
+    values = (weight.to_local() if hasattr(weight, "to_local") else weight).detach()
+    # A finite sum proves it in one pass and without a copy. Finite values can overflow a sum, though.
+    return (values.element_size() > 1 and bool(values.sum().isfinite())) or bool(values.isfinite().all())
 
 
 def _floating_weights(module: nn.Module, optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:

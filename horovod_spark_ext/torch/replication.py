@@ -39,7 +39,7 @@ class Replication:
         is_regular: Whether the loop is the built-in one that has one backward pass a batch.
 
     Attributes:
-        before_sending: It is called at the start of each pass whose gradients will be averaged.
+        before_sending: It is called before each averaging, and ahead of the backward pass that leads to it.
     """
 
     def __init__(
@@ -88,6 +88,7 @@ class Replication:
 
     def average(self) -> None:
         """Average the gradients as they are. Every rank must call it."""
+        self.before_sending()
         self._average(self._trained(), in_backward=False)
 
     def close(self) -> None:

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch.fit import Fit
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
+from horovod_spark_ext.torch.parallel import Parallel
 from horovod_spark_ext.torch.tracked import Tracked
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -49,7 +51,10 @@ class UserSteps:
 
     def watch(self, network: nn.Module) -> None:
         """See the start of each backward pass through a prepared network."""
-        if trained := [each for each in network.parameters() if each.requires_grad]:
+        # On some ranks a pass may miss the hooks, or meet those of several networks.
+        if isinstance(latest := self._fit.gradients.networks[-1], Parallel):
+            latest.replication.before_sending = self._announce_plain_pass
+        if trained := [each for each in network.parameters() if each.requires_grad and not is_lazy(each)]:
             self._fit.undo.enter_context(register_multi_grad_hook(trained, self._on_pass, mode="any"))
 
     def begin_epoch(self) -> None:
@@ -95,8 +100,12 @@ class UserSteps:
         return gradient if gradient is None or self._is_in_backward else gradient * self._row_factor
 
     def _on_pass(self, gradient: Any) -> None:
+        self._has_plain_pass |= not self._is_in_backward
+        if self._fit.is_sharded:
+            self._announce_plain_pass()
+
+    def _announce_plain_pass(self) -> None:
         if not self._is_in_backward:
-            self._has_plain_pass = True
             self._roll_call.announce(Point.BACKWARD)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
@@ -136,11 +145,6 @@ class UserSteps:
             raise RuntimeError(
                 f"{self._needs_backward} takes effect in ctx.backward(loss), but train_fn calls "
                 "loss.backward(). Call ctx.backward(loss), or leave that setting out."
-            )
-        if self._rows and self._is_uneven and self._fit.is_sharded and not self._has_own_pass:
-            raise RuntimeError(
-                "The ranks have unequal rows in this step, by which a plain loss.backward() cannot weight a "
-                "sharded network. Call ctx.backward(loss)."
             )
 
     def _trains_networks(self, optimizer: Optimizer) -> bool:

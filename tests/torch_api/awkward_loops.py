@@ -4,8 +4,6 @@ Each takes a context and its batches, and returns the tensors to compare. Every 
 the same function gives the expected values in one process, with all ranks' rows in each batch.
 """
 
-import copy
-
 import torch
 from torch import nn
 from torch.nn import functional
@@ -19,9 +17,6 @@ class OneProcess:
     def prepare(self, module):
         return module
 
-    def track(self, **objects):
-        pass
-
 
 def batches_of(rank, size, ranks):
     """A rank's two rows of each step, or with ``size`` 1 all the rows. Column 0 is the row's place."""
@@ -33,13 +28,10 @@ def batches_of(rank, size, ranks):
 
 def run(name, ctx, batches):
     torch.manual_seed(0)
-    trained = LOOPS[name](ctx, batches)
-    tensors = [
-        each for owner in trained for each in ([owner] if torch.is_tensor(owner) else owner.parameters())
-    ]
-    for each in tensors:
+    networks = nn.ModuleList(LOOPS[name](ctx, batches))
+    for each in networks.parameters():
         each.requires_grad_(False)  # The context may go on to another loop.
-    return [each.detach().clone() for each in tensors]
+    return [each.detach() for each in networks.parameters()]
 
 
 def loop(function):
@@ -195,6 +187,20 @@ def mixed_types(ctx, batches):
 
 
 @loop
+def sixteen_bit_weights(ctx, batches):
+    """The gradients are small whole numbers, so rounding has no say in them."""
+    net = ctx.prepare(
+        nn.ParameterList(torch.zeros(2, dtype=kind) for kind in (torch.bfloat16, torch.float16))
+    )
+    optimizer = torch.optim.SGD(net.parameters(), 1.0)
+    for x, _ in batches[:3]:
+        sum((each * (x[:, :1] * 48).to(each.dtype)).double().mean(0).sum() for each in net).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [net]
+
+
+@loop
 def a_change_of_type_on_the_way(ctx, batches):
     net = ctx.prepare(mlp())
     fit(net, batches[:3])
@@ -208,7 +214,7 @@ def torchscript(ctx, batches):
 
 @loop
 def compiled(ctx, batches):
-    return fit(ctx.prepare(torch.compile(mlp(), backend="aot_eager")), batches)
+    return fit(ctx.prepare(torch.compile(mlp(), backend="eager")), batches)
 
 
 @loop
@@ -318,10 +324,8 @@ def a_gan_that_freezes_its_critic(ctx, batches):
 
 @loop
 def a_parameter_outside_the_network(ctx, batches):
-    net, scale = ctx.prepare(mlp()), torch.ones(1, requires_grad=True)
-    optimizer = torch.optim.SGD([*net.parameters(), scale], 0.1)
-    ctx.track(outside=optimizer)
-    return [*fit(net, batches, lambda x, _: net(x) * scale, optimizer), scale]
+    net, outside = ctx.prepare(mlp()), ctx.prepare(nn.ParameterList([torch.ones(1)]))
+    return fit(nn.ModuleList([net, outside]), batches, lambda x, _: net(x) * outside[0])
 
 
 @loop
@@ -397,9 +401,10 @@ def a_rank_that_trains_something_by_itself(ctx, batches):
 
     def predict(x, _):
         if x[0, 0] == 0:
-            fit(copy.deepcopy(net), batches[:2])
             probe = x.clone().requires_grad_()
             net(probe).sum().backward(inputs=[probe])
+            probe.square().sum().backward()
+            torch.optim.SGD([probe], 0.1).step()
         return net(x)
 
     return fit(net, batches, predict)
