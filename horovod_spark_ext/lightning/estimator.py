@@ -422,7 +422,6 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         passes = arguments.get("accumulate_grad_batches") or self.getBackwardPassesPerStep()
         check_closure(self._first_optimizer(), arguments.get("precision"), passes)
         extras: dict[str, Any] = {"schedulers": self._schedulers(), "has_epochs": self.isSet("epochs")}
-        extras["optimizer_fn"] = self.getOptimizerFn()
         extras["compiled"] = None if self.getModel() is self._known_module() else self.getModel()
         extras |= {
             "asks_to_scale": bool(self.getOrDefault("scale_lr")),

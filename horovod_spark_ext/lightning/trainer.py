@@ -228,6 +228,7 @@ class _Fit(_Replica):
             self._build()
             return
         scale_learning_rates(job.lr_scale, [], self._parts["schedulers"])
+        self._checkpointing.other_schedulers = self._parts["schedulers"]
         lockstep = self._lockstep()
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
         strategy = self._strategy(

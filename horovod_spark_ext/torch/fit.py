@@ -67,7 +67,7 @@ class Fit:
         self.step, self.is_stopping = self.state.step, False
         self.total_steps = _total_steps(self.state)
         self._monitor = TrainingMonitor(worker, self.state)
-        self._has_equal_buffers = True
+        self._has_equal_buffers, self._has_validated = True, False
 
     @property
     def modules(self) -> nn.ModuleList:
@@ -154,6 +154,7 @@ class Fit:
         """Yield each item, and whether it is only a filler, in eval mode and without gradients."""
         if self.val_feed is not None:
             self.end_training()
+            self._has_validated = True
             # Ranks may have unequal numbers of batches, so a backward pass in one must wait for no other.
             with evaluating(self.modules), torch.no_grad(), self.gradients.accumulating():
                 for item in self.val_feed:
@@ -176,8 +177,9 @@ class Fit:
     def _end_epoch(self) -> None:
         self.checkpoints.release()
         self.end_training()
-        self.state.end_epoch(self.step, self.epoch_values, stop=self.is_stopping)
-        self.step, self.epoch_values = 0, {}
+        skipped = self.val_feed is not None and not self._has_validated
+        self.state.end_epoch(self.step, self.epoch_values, stop=self.is_stopping, skipped_validation=skipped)
+        self.step, self.epoch_values, self._has_validated = 0, {}, False
         self._save()
 
     def _save(self) -> None:

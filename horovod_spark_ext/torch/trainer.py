@@ -51,7 +51,7 @@ class TorchTask:
                 return None
             groups, labels = parts["metrics"], self.targets.columns
             epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
-            return Outcome(trained, history_of(epochs, groups, labels), epochs)
+            return Outcome(trained, history_of(epochs, groups, labels), epochs, fit.state.best)
 
     def evaluate(self, job: Job) -> Outcome:
         with start_worker(job) as worker:
