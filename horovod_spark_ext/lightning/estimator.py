@@ -68,6 +68,7 @@ from horovod_spark_ext.torch.bundle import Bundle, hollow_copy
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized, to_tensors
 from horovod_spark_ext.torch.inspection import names_in
+from horovod_spark_ext.torch.metrics import metric_names
 from horovod_spark_ext.torch.optimizers import (
     check_unscheduled,
     learning_rate,
@@ -339,6 +340,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             return learning_rate(optimizer)
         # A scheduler has already set the first rate of its warm-up.
         return learning_rate(self._first_optimizer(), ("max_lr", "initial_lr", "lr"))
+
+    def _metric_names(self) -> list[str] | None:
+        if not self._is_plain() or self._callbacks():  # A callback may log too.
+            return None
+        return metric_names(self._metric_groups(), self.getLabelCols(), "train_loss")
 
     def _finds_own_step(self) -> bool:
         return needs_closure(self._first_optimizer())

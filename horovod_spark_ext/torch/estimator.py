@@ -51,7 +51,7 @@ from horovod_spark_ext.torch.function_task import FunctionTask, check_train_fn
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.learning_rate import default_optimizer
-from horovod_spark_ext.torch.metrics import metric_groups
+from horovod_spark_ext.torch.metrics import metric_groups, metric_names
 from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
 from horovod_spark_ext.torch.optimizers import (
     check_optimizer,
@@ -529,6 +529,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _learning_rate(self) -> float | None:
         return learning_rate(self.getOptimizer())
+
+    def _metric_names(self) -> list[str] | None:
+        return (
+            None
+            if self.isSet("train_fn")
+            else metric_names(self._metric_groups(), self.getLabelCols(), "loss")
+        )
 
     def _run_signature(self) -> dict[str, str]:
         if self.isSet("train_fn"):

@@ -197,6 +197,12 @@ def load_metric_states(states: MetricStates) -> None:
             setattr(metric, name, no_rows or value)
 
 
+def metric_names(groups: Sequence[Sequence[Any]], labels: Sequence[str], training_loss: str) -> list[str]:
+    """List the names in the metrics of an epoch that validates."""
+    own = list(_own_names(groups, labels).values())
+    return [training_loss, *own, *(VALIDATION_PREFIX + name for name in ("loss", *own))]
+
+
 def with_own_names(
     epochs: Sequence[Mapping[str, float]], groups: Sequence[Sequence[Any]], labels: Sequence[str]
 ) -> list[dict[str, float]]:

@@ -49,7 +49,8 @@ def test_a_metric_that_is_never_a_number_warns(fit):
     assert_same_weights(model.getModel(), alone(2))
 
 
-@pytest.mark.parametrize("patience", [0, pytest.param(1, marks=pytest.mark.release), 3])
+@pytest.mark.release
+@pytest.mark.parametrize("patience", [0, 1, 3])
 def test_patience_counts_as_that_of_keras_does(fit, patience):
     scores = (1.0, 2.0, 2.0, 3.0, 1.0, 3.0, 2.0, 4.0)
     callbacks = [Scores(*scores), EarlyStopping("score", patience=patience, mode="max")]
@@ -57,6 +58,7 @@ def test_patience_counts_as_that_of_keras_does(fit, patience):
     assert scored(fit, *scores, patience=patience).getHistory()["score"] == history["score"]
 
 
+@pytest.mark.release
 def test_the_users_callback_may_stop_first_and_sees_the_best_weights_at_the_end(fit, tmp_path):
     class Saves(keras.callbacks.Callback):
         def on_train_end(self, logs):
@@ -88,6 +90,7 @@ def test_ranks_whose_callbacks_disagree_follow_rank_0(fit):
     assert_same_weights(model.getModel(), alone(1))
 
 
+@pytest.mark.release
 def test_the_model_has_the_averaged_weights_that_were_validated(fit):
     averaged = eager(optimizer=SGD(0.5, use_ema=True, ema_momentum=0.8), metrics=["mae"])
     rule = {"monitor": "val_mae", "callbacks": [SwapEMAWeights()]}
@@ -96,6 +99,7 @@ def test_the_model_has_the_averaged_weights_that_were_validated(fit):
     assert error == pytest.approx(min(model.getHistory()["val_mae"]), rel=1e-5)
 
 
+@pytest.mark.release
 def test_a_used_optimizer_keeps_its_state_and_a_callback_starts_from_the_new_rate(fit):
     used, expected = alone(2, Adam(0.01)), alone(2, Adam(0.01))
     halved = [LearningRateScheduler(lambda epoch, rate: rate / 2)]
