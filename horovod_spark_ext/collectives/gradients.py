@@ -48,6 +48,7 @@ class GradientAverager:
         if self._collectives.size == 1:
             return flag
         if new := [parameter for parameter in parameters if id(parameter) not in self._is_sparse]:
+            self._check_alike(parameters)
             own = [parameter.grad is not None and parameter.grad.is_sparse for parameter in new]
             for parameter, *seen in zip(new, *self._collectives.allgather_object(own), strict=True):
                 self._is_sparse[id(parameter)] = any(seen)
@@ -59,6 +60,16 @@ class GradientAverager:
 
     def close(self) -> None:
         """Take any hooks off the parameters, and free the buffers."""
+
+    def _check_alike(self, parameters: Sequence[torch.Tensor]) -> None:
+        first, *others = self._collectives.allgather_object([(each.shape, each.dtype) for each in parameters])
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(
+                    f"Rank 0 trains {len(first)} tensors and rank {rank} trains {len(other)}, or their "
+                    "shapes or types differ. Build, freeze and unfreeze the same layers on every rank, and "
+                    "call a lazy layer on all of them."
+                )
 
     def _dense_groups(self, parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
         """The dense parameters by kind of device. There is always a group, which carries the flag."""

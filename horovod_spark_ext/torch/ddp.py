@@ -182,16 +182,6 @@ class DdpAverager(GradientAverager):
                 "training cannot go on. Let that error end the fit, and resume it from its checkpoint."
             )
 
-    def _check_alike(self, parameters: list[torch.Tensor]) -> None:
-        first, *others = self._collectives.allgather_object([(each.shape, each.dtype) for each in parameters])
-        for rank, other in enumerate(others, 1):
-            if other != first:
-                raise ValueError(
-                    f"Rank 0 trains {len(first)} tensors and rank {rank} trains {len(other)}, or their "
-                    "shapes or types differ. Build, freeze and unfreeze the same layers on every rank, and "
-                    "call a lazy layer on all of them."
-                )
-
 
 def _has_sparse_gradient(parameter: torch.Tensor) -> bool:
     return parameter.grad is not None and parameter.grad.is_sparse

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -17,11 +18,13 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.gradients import sparse_parameters
 from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.torch.optimizers import parameters_of, trained_by
-from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
+from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, to_numpy
 
+_SAMPLE_SIZE = 32
 # The parameters of torch.autograd.backward after the first.
 _OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")
 
@@ -53,7 +56,8 @@ class Replication:
         self._means: dict[int, Callable[[], torch.Tensor | None]] = {}  # Weakly, the last averaged gradients.
         self._served: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They have stepped on those.
         self._is_accumulating = self._is_in_backward = self._is_averaged = False
-        self._thread, self._lazy_layers = threading.get_ident(), 0
+        self._thread, self._lazy_layers, self._averagings = threading.get_ident(), 0, 0
+        self._watches_drift = not optimizers and self._collectives.size > 1
         self._undo = ExitStack()
         self._undo.callback(self._averager.close)
         if self._collectives.size > 1:
@@ -148,9 +152,33 @@ class Replication:
                 "learn, call it on torch.zeros((), requires_grad=True)."
             )
         self._equalize(trained)
+        self._averagings += 1
+        # At powers of two the check costs next to nothing, and still finds a drift soon after it begins.
+        if self._watches_drift and self._averagings.bit_count() == 1:
+            self._check_drift()
         self._is_averaged = True
         self._served.clear()
         self._means = {id(each): weakref.ref(each.grad) for each in trained if each.grad is not None}
+
+    def _check_drift(self) -> None:
+        """Warn once if a sample of the weights differs by more than unlike processors' rounding explains."""
+        named = [pair for module in self._modules for pair in module.named_parameters()]
+        named = [(name, each) for name, each in named if each.requires_grad and not is_lazy(each)]
+        first, *others = self._collectives.allgather_object([_sample(each) for _, each in named])
+        drifted = [
+            (name, rank)
+            for rank, samples in enumerate(others, 1)
+            for (name, _), expected, found in zip(named, first, samples, strict=True)
+            if not np.allclose(found, expected, rtol=1e-3, atol=1e-5, equal_nan=True)
+        ]
+        self._watches_drift = not drifted
+        if drifted and self._collectives.rank == 0:
+            name, rank = drifted[0]
+            warn(
+                f"The weight {name!r} differs between ranks 0 and {rank}, and the model will have rank 0's. "
+                "Something changes weights or averaged gradients by a rank's own rows or random numbers. Put "
+                "such a term in the loss, or draw alike on all ranks."
+            )
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Average gradients that no ``backward()`` has, such as those that the loop assigned itself."""
@@ -204,6 +232,11 @@ def _is_training(graph: Graph, replicated: Iterable[int]) -> bool:
         return True
     # A rank with nothing to learn from its batch often makes its loss of torch.zeros(requires_grad=True).
     return all(each.numel() == 1 and not isinstance(each, nn.Parameter) for each in graph.leaves.values())
+
+
+def _sample(weight: torch.Tensor) -> Any:
+    values = weight.detach().reshape(-1)
+    return to_numpy(values[:: 1 + len(values) // _SAMPLE_SIZE].clone())
 
 
 def _initialize(layer: Any, seed: int, device: torch.device, /, *args: Any, **kwargs: Any) -> None:

@@ -233,6 +233,24 @@ def test_a_loop_whose_ranks_would_drift_apart_is_refused(mistake, regression):
         own(train, 2, **engine).fit_on_parquet(**regression.paths)
 
 
+@pytest.mark.parametrize("is_alike", [False, pytest.param(True, marks=pytest.mark.release)])
+def test_noise_that_each_rank_draws_for_itself_gets_one_warning(is_alike, regression, capfd):
+    def train(ctx):
+        net, generator = ctx.prepare(nn.Linear(3, 1)), torch.Generator() if is_alike else None
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        ctx.track(model=net)
+        for _ in ctx.epochs():
+            for batch in ctx.train_batches():
+                net(batch["x"].float()).mean().backward()
+                net.bias.grad.add_(torch.randn(1, generator=generator))
+                optimizer.step()
+                optimizer.zero_grad()
+        return net
+
+    own(train, 2).fit_on_parquet(**regression.paths)
+    assert capfd.readouterr().err.count("The weight 'bias' differs between ranks 0 and 1") == (not is_alike)
+
+
 def test_a_fit_in_the_driver_leaves_torchs_backward_alone(regression):
     plain = torch.autograd.backward
 
