@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -30,26 +30,28 @@ _REMEDY = (
 class Point(IntEnum):
     """Where a rank can be. Of two that disagree, the later one has skipped something."""
 
-    METRICS = 0
-    CALL = 1
-    BACKWARD = 2
-    NEXT_BATCH = 3
-    PREPARE = 4
-    TRACK = 5
-    EPOCHS = 6
-    TRAINING = 7
-    VALIDATION = 8
-    VALIDATED = 9
-    NEXT_EPOCH = 10
-    LEFT_TRAINING = 11
-    LEFT_VALIDATION = 12
-    LEFT_EPOCHS = 13
-    RETURN = 14
+    METRICS = auto()
+    CALL = auto()
+    COUNTED_BACKWARD = auto()
+    BACKWARD = auto()
+    NEXT_BATCH = auto()
+    PREPARE = auto()
+    TRACK = auto()
+    EPOCHS = auto()
+    TRAINING = auto()
+    VALIDATION = auto()
+    VALIDATED = auto()
+    NEXT_EPOCH = auto()
+    LEFT_TRAINING = auto()
+    LEFT_VALIDATION = auto()
+    LEFT_EPOCHS = auto()
+    RETURN = auto()
 
 
 _DEEDS = {
     Point.METRICS: "called ctx.metrics()",
     Point.CALL: "called a sharded network",
+    Point.COUNTED_BACKWARD: "called ctx.backward() with a count",
     Point.BACKWARD: "began a backward pass",
     Point.NEXT_BATCH: "asked for the next batch",
     Point.PREPARE: "called ctx.prepare()",

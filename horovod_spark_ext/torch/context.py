@@ -17,6 +17,7 @@ from data_loaders.stored_paths import public
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch import sharding
+from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.batches import Batches
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.columns import ColumnSpec, columns_of
@@ -275,8 +276,7 @@ class TrainContext:
         self._end_building()
         self._meet(Point.EPOCHS)
         self._tracked.check_complete()
-        for each in fit.gradients.networks:
-            self._tracked.check_network(each.module, "network")
+        self._tracked.check_networks()
         self._logs.tracked = {id(each) for owner in fit.tracked.values() for each in metrics_in(owner)}
         if not fit.state.step:
             self._resume()
@@ -308,8 +308,12 @@ class TrainContext:
             for item in items:
                 batch, rows = self._batches.of(item)
                 self._has_loss = False
+                is_short = rows == 1 < fit.state.reader_options.batch_size
                 with self._steps.batch(rows), self._in_batch(_TRAINING, rows):
-                    with self._departing(Point.LEFT_TRAINING):
+                    with (
+                        tolerating_one_row(fit.modules) if is_short else nullcontext(),
+                        self._departing(Point.LEFT_TRAINING),
+                    ):
                         yield batch
                     self._close_loops()
                     self._meet(Point.NEXT_BATCH)
@@ -431,7 +435,7 @@ class TrainContext:
     def _check_metric(self, name: str, metric: Any) -> None:
         """Warn of a metric of the training rows that the checkpoint inside this epoch did not know."""
         is_late = self._fit.state.epoch == self._resumed_epoch and self._has_trained and self._phase is None
-        is_kept = self._logs.has(name) or id(metric) in self._logs.tracked
+        is_kept = self._logs.has(name) or self._logs.is_tracked(metric)
         if is_late and not is_kept and not name.startswith(VALIDATION_PREFIX):
             warn(
                 f"In this epoch {name!r} lacks the batches from before the restart. To have checkpoints keep "

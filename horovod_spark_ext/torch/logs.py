@@ -128,6 +128,9 @@ class Logs:
     def has(self, name: str) -> bool:
         return name in self._metrics or name in self._sums
 
+    def is_tracked(self, metric: Any) -> bool:
+        return any(id(each) in self.tracked for each in metrics_in(metric))
+
     def end_loop(self) -> None:
         """Note that a loop over batches has ended."""
         for entry in self._metrics.values():
@@ -164,15 +167,13 @@ class Logs:
         self._sums, self._metrics = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: [] if id(e.live) in self.tracked else e.states() for name, e in self._metrics.items()}
+        states = {name: [] if self.is_tracked(e.live) else e.states() for name, e in self._metrics.items()}
         return {"sums": dict(self._sums), "metrics": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what the epoch's first lines have logged again since the restart."""
         objects = {name: each.live for name, each in self._metrics.items()}
-        self._metrics = {
-            name: each for name, each in self._metrics.items() if id(each.live) not in self.tracked
-        }
+        self._metrics = {name: each for name, each in self._metrics.items() if not self.is_tracked(each.live)}
         self.reset()
         self._sums = dict(state["sums"])
         for name, states in state["metrics"].items():

@@ -174,22 +174,26 @@ def schedulers_in(holder: Any, optimizer: Optimizer, module: nn.Module) -> list[
     return [each for each in found if id(each) not in inner]
 
 
-def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
-    """Refuse an optimizer that has a scheduler. The driver calls this if nothing would step one."""
+def is_scheduled(optimizer: Optimizer) -> bool:
+    """Tell whether a scheduler is attached to the optimizer. That may take a search of all objects."""
     # ReduceLROnPlateau leaves no trace on the optimizer, so it is found among the objects that refer to that.
-    is_attached = internals.has_scheduler(optimizer) or any(
+    return internals.has_scheduler(optimizer) or any(
         "num_bad_epochs" in attributes and attributes.get("optimizer") is optimizer
         for referrer in gc.get_referrers(optimizer)
         for attributes in [vars(referrer) if issubclass(type(referrer), LRScheduler) else referrer]
         if type(attributes) is dict
     )
+
+
+def check_unscheduled(optimizer: Optimizer, remedy: str) -> None:
+    """Refuse an optimizer that has a scheduler. The driver calls this if nothing would step one."""
     # A saved or copied optimizer has lost its scheduler, and only keeps the key that this added. One that
     # has trained may have the key from a checkpoint, and can go on at any rate but 0.
     has_trained = any(state and state.get("step", 1) for state in optimizer.state.values())
     is_lost = any("initial_lr" in group for group in optimizer.param_groups) and not (
         has_trained and any(group["lr"] for group in optimizer.param_groups)
     )
-    if is_attached or is_lost:
+    if is_lost or is_scheduled(optimizer):
         raise ValueError(
             f"A learning rate scheduler is attached to the {type(optimizer).__name__} optimizer, and nothing "
             f"would step it, so the rate would stay at {learning_rate(optimizer)}. {remedy} For a constant "

@@ -7,6 +7,7 @@ import hashlib
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.optim import Optimizer
@@ -18,6 +19,7 @@ from horovod_spark_ext.torch import internals, resume
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.fit import Fit
 from horovod_spark_ext.torch.logs import metrics_in
+from horovod_spark_ext.torch.optimizers import is_scheduled
 from horovod_spark_ext.training.feed import has_state_dict
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import to_device
@@ -46,6 +48,7 @@ class Tracked:
         self._first_groups: dict[str, resume.Settings] = {}  # As each scheduler's constructor left them.
         self._late: set[str] = set()  # The schedulers that were built on an optimizer that had been restored.
         self._untracked: list[str] = []
+        self._is_scheduled: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
         if self.was_resumed and not self.saved:
             raise ValueError(f"run_id {self._run_id!r} was not trained by a train_fn. Choose another run_id.")
         if untracked := self.saved.get("untracked"):
@@ -99,13 +102,14 @@ class Tracked:
             "untracked": list(dict.fromkeys(untracked)),
         }
 
-    def check_network(self, network: nn.Module, description: str) -> None:
-        """Note a network that has weights to train which no checkpoint keeps."""
+    def check_networks(self) -> None:
+        """Note each prepared network that now has weights to train which no checkpoint keeps."""
         kept = self._kept_weights()
-        if any(each.requires_grad and id(each) not in kept for each in network.parameters()):
-            if self._fit.state.chooses_best:
-                raise _best_untracked_error(network)
-            self.note_untracked(f"the {description} {type(network).__name__}")
+        for network in (each.module for each in self._fit.gradients.networks):
+            if any(each.requires_grad and id(each) not in kept for each in network.parameters()):
+                if self._fit.state.chooses_best:
+                    raise _best_untracked_error(network)
+                self._note_untracked(f"the network {type(network).__name__}")
 
     def check_returned(self, network: nn.Module) -> None:
         """Refuse a result that should have weights from a checkpoint or from the best epoch, and has none."""
@@ -122,16 +126,21 @@ class Tracked:
             )
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
-        """Note an optimizer that has stepped, or its scheduler, if it has state that no checkpoint keeps."""
+        """Note an optimizer that has stepped, its scheduler or its networks, if no checkpoint keeps them."""
         reached, name = self._reached(), type(optimizer).__name__
-        is_scheduled = internals.has_scheduler(optimizer)
+        schedulers = (each for each in reached if isinstance(each, LRScheduler) or hasattr(each, "step"))
+        has_tracked_scheduler = any(getattr(each, "optimizer", None) is optimizer for each in schedulers)
+        if optimizer not in self._is_scheduled:
+            self._is_scheduled[optimizer] = has_tracked_scheduler or is_scheduled(optimizer)
+        has_scheduler = self._is_scheduled[optimizer] or internals.has_scheduler(optimizer)
         has_state = any(value is not None for each in optimizer.state.values() for value in each.values())
-        if (has_state or is_scheduled) and not any(each is optimizer for each in reached):
-            self.note_untracked(f"the {name} optimizer")
-        if is_scheduled and not any(getattr(each, "optimizer", None) is optimizer for each in reached):
-            self.note_untracked(f"the scheduler of the {name} optimizer")
+        if (has_state or has_scheduler) and not any(each is optimizer for each in reached):
+            self._note_untracked(f"the {name} optimizer")
+        if has_scheduler and not has_tracked_scheduler:
+            self._note_untracked(f"the scheduler of the {name} optimizer")
+        self.check_networks()
 
-    def note_untracked(self, description: str) -> None:
+    def _note_untracked(self, description: str) -> None:
         if description in self._untracked:
             return
         if self.was_resumed:

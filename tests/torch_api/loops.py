@@ -139,6 +139,8 @@ def strays(ctx, *, deed, rank=1):
                 dist.all_reduce(torch.ones(1))
             if does("continue", index):
                 continue
+            if deed == "no count":
+                ctx.backward(mse(net, batch), count=None if does(deed, index) else 2)
             ctx.log(loss=plain_step(ctx, net, optimizer, batch))
             if does("stop", index):
                 ctx.stop()
@@ -193,13 +195,14 @@ class Counter:
 
 def stateful(ctx):
     """Has every kind of state, and changes it in every place where a restart runs a line again."""
-    from torchmetrics import MeanAbsoluteError, MeanMetric
+    from torchmetrics import MaxMetric, MeanAbsoluteError, MeanMetric, MetricCollection, SumMetric
 
     net, counter, seen = Noisy(), Counter(), MeanMetric()
+    both = MetricCollection({"sum": SumMetric(), "max": MaxMetric()})
     ctx.track(model=net)
     net = ctx.prepare(net)
     optimizer = torch.optim.Adam(net.parameters(), 0.05)
-    ctx.track(optimizer=optimizer, counter=counter, seen=seen)
+    ctx.track(optimizer=optimizer, counter=counter, seen=seen, both=both)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
     ctx.track(scheduler=scheduler)
     nn.init.constant_(net.layers[0].bias, 0.1)
@@ -218,6 +221,7 @@ def stateful(ctx):
             counter.total += batch["y"].sum().item()
             seen.update(batch["y"])
             error.update(output.detach().round(), batch["y"].round())
-            ctx.log(loss=loss, error=error)
+            both.update(batch["y"])
+            ctx.log(loss=loss, error=error, label=both)
         ctx.log(counter=counter.total, seen=seen.metric_state["weight"])
     return net

@@ -1,6 +1,7 @@
 """A training loop of the user's own, against the built-in loop and against one plain process."""
 
 import os
+import re
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
+from torch.optim import lr_scheduler
+from torch.optim.swa_utils import AveragedModel
 
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
@@ -79,6 +82,8 @@ def updates(notes, passes):
     [
         (loops.plain_step, {}),
         (loops.plain_step, {"mixed_precision": "bfloat16"}),
+        (loops.plain_step, {"batch_size": 23, "loader_num_epochs": 1}),  # BatchNorm gets a last single row.
+        (loops.plain_step, {"monitor": "val_loss", "mode": "max", "patience": 1}),
         (loops.our_step, {"backward_passes_per_step": 4}),
         (loops.our_step, {"backward_passes_per_step": 2, "mixed_precision": "float16"}),
     ],
@@ -228,6 +233,7 @@ STRAYING = {
     "break after the step": "Rank 1 left the loop over ctx.train_batches.* 0, 2 asked for the next batch",
     "break before all_reduce": "Rank 1 left the loop over ctx.train_batches.* another rank is still in it",
     "continue": "Rank 1 asked for the next batch in step 2 of epoch 1, while ranks 0, 2 began a backward",
+    "no count": "Rank 1 began a backward pass in step 2 of epoch 1, while ranks 0, 2 called .* with a count",
     "return": "Rank 1 left the loop over ctx.train_batches",
     "break in validation": "Rank 1 left the loop over ctx.val_batches",
     "break the epochs": "Rank 1 left the loop over ctx.epochs",
@@ -284,13 +290,13 @@ def test_a_loop_that_is_left_but_still_held_ends_at_the_next_call(fit):
 def partly_tracked(ctx, *, omits):
     net = ctx.prepare(zero_linear())
     optimizer = torch.optim.Adam(net.parameters())
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer)
     objects = {"network": net, "optimizer": optimizer, "scheduler": scheduler}
     ctx.track(**{name: each for name, each in objects.items() if name != omits})
     for _ in ctx.epochs():
         for batch in ctx.train_batches():
             loops.plain_step(ctx, net, optimizer, batch)
-        scheduler.step()
+        scheduler.step(1.0)
     return zero_linear() if omits == "result" else net
 
 
@@ -316,7 +322,7 @@ def test_a_run_is_not_resumed_by_another_loop(fit, regression, store):
 def scheduled(ctx, *, rate):
     net = ctx.prepare(zero_linear())
     optimizer = torch.optim.SGD(net.parameters(), rate)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ctx.total_steps)
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, ctx.total_steps)
     ctx.track(model=net, optimizer=optimizer, scheduler=scheduler)
     for _ in ctx.epochs():
         ctx.log(rate=optimizer.param_groups[0]["lr"])
@@ -324,6 +330,48 @@ def scheduled(ctx, *, rate):
             loops.plain_step(ctx, net, optimizer, batch)
             scheduler.step()
     return net
+
+
+SCHEDULES = {
+    "lambda": lambda optimizer, steps: lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "one cycle": lambda optimizer, steps: lr_scheduler.OneCycleLR(optimizer, 0.05, steps),
+    "warm-up": lambda optimizer, steps: lr_scheduler.SequentialLR(
+        optimizer,
+        [lr_scheduler.LinearLR(optimizer, 0.1, 1, 3), lr_scheduler.CosineAnnealingLR(optimizer, steps)],
+        [3],
+    ),
+}
+
+
+def averaged(ctx, *, schedule):
+    """Has a loss scaler of its own, and returns a running average of a copy of the network."""
+    net = ctx.prepare(Noisy())
+    average, scaler = AveragedModel(net), torch.amp.GradScaler("cpu", growth_interval=2)
+    optimizer = torch.optim.AdamW(net.parameters(), 0.05)
+    scheduler = SCHEDULES[schedule](optimizer, ctx.total_steps)
+    ctx.track(scheduler=scheduler, optimizer=optimizer, model=net, average=average, scaler=scaler)
+    for _ in ctx.epochs():
+        for batch in ctx.train_batches():
+            optimizer.zero_grad()
+            scaler.scale(loops.mse(net, batch)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+            average.update_parameters(net)
+            ctx.log(scale=scaler.get_scale(), rate=scheduler.get_last_lr()[0])
+    return average.module
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_schedules_a_scaler_and_an_average_resume_with_the_same_bits(schedule, fit, store):
+    function, shared = partial(averaged, schedule=schedule), {"epochs": 2, "mixed_precision": "bfloat16"}
+    expected = fit(function, data_loader_class=PlainLoader, **shared)
+    shared |= {"store": store, "run_id": "run", "checkpoint_every_n_steps": 2}
+    for steps in (2, 4):
+        with pytest.raises(WorkerError, match="preempted"):
+            fit(function, data_loader_class=preempted_after(steps), **shared)
+    assert_same(model := fit(function, data_loader_class=preempted_after(6), **shared), expected)
+    assert "forward" not in vars(model.getModel())
 
 
 def test_a_continued_run_takes_its_new_rate_and_its_longer_schedule(fit, store):
@@ -409,6 +457,14 @@ MISUSES = {
         loops.regression,
         {"backward_passes_per_step": 2},
     ),
+    "backward_passes_per_step=3 takes effect in ctx.backward": (
+        partial(loops.regression, step=lambda ctx, net, _, batch: loops.mse(net, batch).backward() or 0),
+        {"backward_passes_per_step": 3},
+    ),
+    "must call ctx.backward equally often": (
+        partial(loops.regression, step=lambda ctx, *rest: ctx.step or loops.our_step(ctx, *rest)),
+        {"backward_passes_per_step": 3},
+    ),
     "'float16' takes effect in ctx.backward": (loops.regression, {"mixed_precision": "float16"}),
     "applies to calls of a prepared": (
         partial(loops.regression, step=layer_step),
@@ -440,6 +496,9 @@ def test_the_weight_column_is_in_the_batch(fit, regression):
         {"model": zero_linear()},
         {"model_fn": zero_linear},
         {"optimizer": torch.optim.SGD(zero_linear().parameters())},
+        {"optimizer_fn": lambda network: torch.optim.SGD(network.parameters())},
+        {"scheduler_fn": lambda optimizer, steps: lr_scheduler.StepLR(optimizer, steps)},
+        {"max_grad_norm": 1.0},
         {"loss": nn.MSELoss()},
         {"loss_constructors": [nn.MSELoss]},
         {"loss_weights": [1.0]},
@@ -455,6 +514,25 @@ def test_a_setting_that_the_function_would_ignore_is_refused(params, fit):
     [name] = params
     with pytest.raises(ValueError, match=f"{name}.*train_fn|train_fn.*{name}"):
         fit(loops.regression, **params)
+
+
+@pytest.mark.release
+def test_logged_values_reach_the_screen_tensorboard_and_mlflow(fit, store, tmp_path, capfd):
+    import mlflow
+
+    from tests.product import test_mlflow, test_tensorboard
+
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
+    try:
+        experiment = mlflow.create_experiment("loops", artifact_location=(tmp_path / "files").as_uri())
+        with mlflow.start_run(experiment_id=experiment) as run:
+            model = fit(loops.logging, epochs=2, store=store, run_id="run", verbose=1)
+        tracked = test_mlflow.curve(run.info.run_id, "val_auc")
+    finally:
+        mlflow.set_tracking_uri(None)
+    expected = test_tensorboard.history(model, "val_auc")
+    assert tracked == expected == test_tensorboard.curve(test_tensorboard.logs_of(store), "val_auc")
+    assert len(re.findall(r"Epoch \d/2 .*val_auc=", capfd.readouterr().out)) == 2
 
 
 @pytest.mark.release
