@@ -23,11 +23,7 @@ from horovod_spark_ext.training.weighting import Weighting
 
 
 class UserSteps:
-    """Weights a plain ``loss.backward()`` by the rank's rows, and refuses steps that would go wrong.
-
-    Attributes:
-        has_stepped: Whether an optimizer has stepped in the latest training batch.
-    """
+    """Weights a plain ``loss.backward()`` by the rank's rows, and refuses steps that would go wrong."""
 
     def __init__(self, fit: Fit, tracked: Tracked, roll_call: RollCall) -> None:
         self._fit, self._tracked, self._roll_call = fit, tracked, roll_call
@@ -41,13 +37,19 @@ class UserSteps:
         elif job.mixed_precision == "float16":
             self._needs_backward = "mixed_precision='float16'"
         self._rows, self._row_factor, self._is_uneven = 0, 1.0, False
-        self._is_in_backward = self._has_plain_pass = self._has_own_pass = self.has_stepped = False
+        self._is_in_backward = self._has_plain_pass = self._has_own_pass = False
+        self._stepped: set[Optimizer] = set()  # In the latest training batch.
         # By id, the optimizers that have stepped in this epoch. Holding them keeps the ids from being reused.
         self._checked: dict[int, Optimizer] = {}
         # Optimizers are seen only through hooks on all of them, and the process may be the driver.
         self._thread = threading.get_ident()
         fit.undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         fit.undo.enter_context(register_optimizer_step_post_hook(self._after_step))
+
+    @property
+    def has_stepped(self) -> bool:
+        """Whether an optimizer has stepped in the latest training batch."""
+        return bool(self._stepped)
 
     def watch(self, network: nn.Module) -> None:
         """See the start of each backward pass through a prepared network."""
@@ -63,31 +65,40 @@ class UserSteps:
     @contextmanager
     def batch(self, rows: int) -> Iterator[None]:
         """Train on a batch. All ranks must enter it, since it may communicate."""
-        self._rows, self._has_own_pass, self._has_plain_pass, self.has_stepped = rows, False, False, False
+        self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
         with ExitStack() as hooks:
             if self._weighting.rows_may_differ:
                 every = self._weighting.collectives.allgather_object(rows)
                 self._row_factor, self._is_uneven = rows * len(every) / sum(every), len(set(every)) > 1
                 for each in self._fit.gradients.parameters if self._is_uneven else ():
-                    if each.requires_grad:
+                    if each.requires_grad and not is_lazy(each):
                         hooks.enter_context(each.register_hook(self._weighted))  # type: ignore[no-untyped-call]
             try:
                 yield
+                if self._has_plain_pass:  # The loop may update its weights without an optimizer.
+                    self._check_passes()
             finally:
                 self._rows = 0
 
     def backward(self, loss: torch.Tensor, count: Any) -> None:
-        self._roll_call.announce(Point.BACKWARD)
+        count = self._rows if count is None and self._rows_vary else count
+        if count is None:
+            self._roll_call.announce(Point.BACKWARD)
+        else:  # The counts are added up, for which a rank that gave none would never come.
+            self._roll_call.call(Point.COUNTED_BACKWARD)
         self._is_in_backward = self._has_own_pass = True
         try:
-            self._fit.gradients.backward(loss, self._rows if count is None and self._rows_vary else count)
+            self._fit.gradients.backward(loss, count)
         finally:
             self._is_in_backward = False
 
     def unapplied(self) -> list[torch.Tensor | None] | None:
         """Return the gradients that a loop which accumulates by hand has not applied yet, if any."""
-        gradients = [each.grad for each in self._fit.gradients.parameters]
-        if self.has_stepped or all(each is None for each in gradients):
+        applied = {id(each) for optimizer in self._stepped for each in parameters_of(optimizer)}
+        gradients = [None if id(each) in applied else each.grad for each in self._fit.gradients.parameters]
+        if all(each is None for each in gradients):
+            return None
+        if self._fit.is_sharded and self.has_stepped:  # A GAN's idle network has some that it will discard.
             return None
         if self._fit.is_sharded:
             raise RuntimeError(
@@ -111,7 +122,7 @@ class UserSteps:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or not self._trains_networks(optimizer):
             return None
-        self.has_stepped = True
+        self._stepped.add(optimizer)
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if self._needs_backward and needs_closure(optimizer):
             raise RuntimeError(

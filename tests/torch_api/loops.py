@@ -201,8 +201,9 @@ def stateful(ctx):
     both = MetricCollection({"sum": SumMetric(), "max": MaxMetric()})
     ctx.track(model=net)
     net = ctx.prepare(net)
-    optimizer = torch.optim.Adam(net.parameters(), 0.05)
-    ctx.track(optimizer=optimizer, counter=counter, seen=seen, both=both)
+    optimizer = torch.optim.Adam(net.layers[:3].parameters(), 0.05)
+    head = torch.optim.SGD(net.layers[3].parameters(), 0.01)
+    ctx.track(optimizer=optimizer, head=head, counter=counter, seen=seen, both=both)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
     ctx.track(scheduler=scheduler)
     nn.init.constant_(net.layers[0].bias, 0.1)
@@ -215,6 +216,8 @@ def stateful(ctx):
         for batch in ctx.train_batches():
             output = net(batch["x"])
             (loss := functional.mse_loss(output, batch["y"])).backward()
+            head.step()
+            head.zero_grad()
             if ctx.step % 4 == 3:  # Gradients wait for their update, also over the end of an epoch.
                 optimizer.step()
                 optimizer.zero_grad()

@@ -374,6 +374,15 @@ def test_schedules_a_scaler_and_an_average_resume_with_the_same_bits(schedule, f
     assert "forward" not in vars(model.getModel())
 
 
+def test_a_lazy_network_resumes(fit, store):
+    function = partial(loops.regression, network=lambda: nn.LazyLinear(1))
+    expected = fit(function, data_loader_class=PlainLoader)
+    shared = {"store": store, "run_id": "run", "checkpoint_every_n_steps": 1}
+    with pytest.raises(WorkerError, match="preempted"):
+        fit(function, data_loader_class=preempted_after(2), **shared)
+    assert_same(fit(function, data_loader_class=preempted_after(4), **shared), expected)
+
+
 def test_a_continued_run_takes_its_new_rate_and_its_longer_schedule(fit, store):
     rates = [
         fit(partial(scheduled, rate=rate), store=store, run_id="run").getEpochMetrics()[0]["rate"]
@@ -531,7 +540,8 @@ def test_logged_values_reach_the_screen_tensorboard_and_mlflow(fit, store, tmp_p
     finally:
         mlflow.set_tracking_uri(None)
     expected = test_tensorboard.history(model, "val_auc")
-    assert tracked == expected == test_tensorboard.curve(test_tensorboard.logs_of(store), "val_auc")
+    assert tracked == expected
+    assert test_tensorboard.curve(test_tensorboard.logs_of(store) / "epochs", "epochs/val_auc") == expected
     assert len(re.findall(r"Epoch \d/2 .*val_auc=", capfd.readouterr().out)) == 2
 
 
