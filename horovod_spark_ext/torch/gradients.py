@@ -105,7 +105,7 @@ class Gradients:
         earlier = self._take() if self.scaler.is_enabled() and self.is_update_due else []
         _give(own.gradients)
         own.gradients = []
-        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self.scaler.scale(loss).backward()
         if not self.is_update_due:
             own.gradients = self._take()
         elif self.scaler.is_enabled():

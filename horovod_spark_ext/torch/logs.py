@@ -10,6 +10,7 @@ import numbers
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -151,7 +152,8 @@ class Logs:
                 values[name] = sum(totals) / sum(counts)
         if any(held):
             # The first rank that has an object computes it, so the object itself need not travel.
-            rank, computed = self._collectives.rank, {}
+            rank = self._collectives.rank
+            computed: dict[str, float] = {}
             for name in (name for name in held[rank] if not any(name in each for each in held[:rank])):
                 if shares := [state for each in states for state in each.get(name, ())]:
                     computed.update(_flattened(name, self._computed(self._metrics[name].live, shares)))
@@ -186,7 +188,7 @@ class Logs:
             part.distributed_available_fn = lambda: False
             for name, reduction in internals.state_reductions(part).items():
                 values = to_device([each[name] for each in states], part.device)
-                joined = torch.stack(values) if torch.is_tensor(values[0]) else sum(values, [])  # noqa: RUF017
+                joined: Any = torch.stack(values) if torch.is_tensor(values[0]) else list(chain(*values))
                 setattr(part, name, reduction(joined) if reduction and len(joined) else joined)
         with warnings.catch_warnings(), torch.no_grad():
             warnings.filterwarnings("ignore", "The ``compute`` method of metric")

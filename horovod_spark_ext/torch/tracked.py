@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -171,11 +172,15 @@ class Tracked:
         fit, rank = self._fit, self._fit.worker.context.rank
         by_rank = self.saved["by_rank"]
         own = to_device(by_rank[rank], fit.worker.device) if rank < len(by_rank) else {}
-        for name, each in objects.items():
+        # The networks come first, since an optimizer needs the shapes of lazy layers.
+        for name, each in sorted(objects.items(), key=lambda item: not isinstance(item[1], nn.Module)):
             kind = self.saved["kinds"].get(name)
             # A network is compared by its weights, since it may be compiled or sharded in only one fit.
             if kind is None or (kind != type(each).__name__ and not isinstance(each, nn.Module)):
                 raise self._other_objects_error()
+            for key, tensor in each.state_dict(keep_vars=True).items() if isinstance(each, nn.Module) else ():
+                if is_lazy(tensor) and key in fit.checkpoints.saved[name]:
+                    tensor.materialize(fit.checkpoints.saved[name][key].shape)
             if name in own:
                 each.load_state_dict(plain_data.decode(copy.deepcopy(own[name]), each.state_dict()))
             else:

@@ -72,7 +72,7 @@ class UserSteps:
                 self._row_factor, self._is_uneven = rows * len(every) / sum(every), len(set(every)) > 1
                 for each in self._fit.gradients.parameters if self._is_uneven else ():
                     if each.requires_grad and not is_lazy(each):
-                        hooks.enter_context(each.register_hook(self._weighted))  # type: ignore[no-untyped-call]
+                        hooks.enter_context(each.register_hook(self._weighted))
             try:
                 yield
                 if self._has_plain_pass:  # The loop may update its weights without an optimizer.

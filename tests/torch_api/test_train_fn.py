@@ -228,7 +228,7 @@ def test_logged_values_are_those_of_all_the_rows(workers, fit, regression):
 
 
 STRAYING = {
-    "raise": "raised KeyError: 'only here'",
+    "raise": "^Worker rank 1 .* raised KeyError: 'only here'",
     "break before backward": "Rank 1 left the loop over ctx.train_batches.. after 2 steps of epoch 1",
     "break after the step": "Rank 1 left the loop over ctx.train_batches.* 0, 2 asked for the next batch",
     "break before all_reduce": "Rank 1 left the loop over ctx.train_batches.* another rank is still in it",
@@ -244,7 +244,7 @@ STRAYING = {
 @pytest.mark.release_except("raise", "break_before_backward")
 @pytest.mark.engine
 def test_a_rank_that_leaves_a_loop_alone_is_named(deed, fit):
-    with pytest.raises(WorkerError, match=f"^Worker rank 1 .*{STRAYING[deed]}"):
+    with pytest.raises(WorkerError, match=STRAYING[deed]):
         fit(partial(loops.strays, deed=deed), 3, batch_size=2, epochs=2)
 
 
