@@ -9,9 +9,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-import tempfile
 import uuid
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -178,15 +176,8 @@ class LocalFolder:
     def _new_path(self) -> Path:
         if self._path is None:
             scratch.remove_abandoned()
-            folder = scratch.new_folder()
-            weakref.finalize(self, _remove, folder, os.getpid())
-            self._path = Path(folder.name)
+            self._path = scratch.folder_of(self)
         return self._path / uuid.uuid4().hex
-
-
-def _remove(folder: tempfile.TemporaryDirectory[str], owner: int) -> None:
-    if os.getpid() == owner:  # A forked child drops its copies of the parent's objects too.
-        folder.cleanup()
 
 
 @contextlib.contextmanager

@@ -95,7 +95,8 @@ class Lease:
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
         path, released = urls.join(folder.url, f"lease.{uuid.uuid4().hex}"), threading.Event()
-        persist(partial(_write_lease, folder, path))
+        with contextlib.suppress(OSError):  # An outage must not cost the model. The renewal tries again.
+            persist(partial(_write_lease, folder, path))
         # The thread also ends the lease, since the garbage collector may run where no request can be made.
         thread = threading.Thread(
             target=_renew, args=(folder, path, released), name="horovod-spark-model-lease", daemon=True

@@ -69,6 +69,12 @@ def _used_by(name: str) -> Iterator[tuple[ModuleType, _Source]]:
             seen |= source.imports
 
 
+def differing(digests: Mapping[str, str]) -> list[str]:
+    """List those of these modules that this process has imported, and whose files have other digests now."""
+    sources = {name: _source_of(name) for name in digests}
+    return [name for name, source in sources.items() if source is not None and source.digest != digests[name]]
+
+
 def check_same(digests: Mapping[str, str]) -> None:
     """Raise if this process has other code for a module than the driver, whose digests these are."""
     for name, digest in digests.items():

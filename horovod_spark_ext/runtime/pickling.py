@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -112,6 +112,12 @@ def noting_modules() -> Iterator[dict[str, str]]:
     named: dict[str, str] = {}
     with bound(_named, named):
         yield named
+
+
+def note_modules(digests: Mapping[str, str]) -> None:
+    """Add the digests of a pickle that was made earlier to those of the enclosing ``noting_modules``."""
+    if (named := _named.get()) is not None:
+        named |= digests
 
 
 def dumps(obj: Any) -> bytes:

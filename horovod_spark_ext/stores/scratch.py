@@ -38,6 +38,22 @@ def new_folder() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
+def folder_of(owner: object) -> Path:
+    """Make a temporary folder that lasts, and is locked, as long as ``owner``. A fork does not delete it."""
+    folder = tempfile.mkdtemp(prefix=_prefix())
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    weakref.finalize(owner, _remove, folder, descriptor, os.getpid())
+    return Path(folder)
+
+
+def _remove(folder: str, descriptor: int, maker: int) -> None:
+    if os.getpid() == maker:
+        shutil.rmtree(folder, ignore_errors=True)
+    os.close(descriptor)
+
+
 def remove_abandoned() -> None:
     """Delete this user's folders that nobody has locked. An empty one may be about to be, and stays."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):

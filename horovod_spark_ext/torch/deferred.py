@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import nn
 
-from horovod_spark_ext.runs.blobs import LocalFolder, MemoryBlob, missing_error
+from horovod_spark_ext.runs.blobs import Blob, LocalFolder, MemoryBlob, missing_error
 from horovod_spark_ext.runs.model_files import Lease, remove_unused
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime import edited_code, pickling
 from horovod_spark_ext.torch.bundle import OPTIMIZER, Bundle
 from horovod_spark_ext.torch.inputs import float_type
 from horovod_spark_ext.torch.tensor_files import SMALL_BYTES
@@ -47,13 +48,20 @@ class DeferredNetwork(Deferred):
     Args:
         bundle: Its files.
         lease: What keeps them in the store, if they lie there.
-        floats: The type of its weights, if that is known.
     """
 
-    def __init__(self, bundle: Bundle, lease: Lease | None = None, floats: torch.dtype | None = None) -> None:
+    def __init__(self, bundle: StoredWeights, lease: Lease | None = None) -> None:
         super().__init__(lambda: bundle.open()["model"])
-        self.bundle: Bundle | None = bundle
-        self._lease, self._floats = lease, floats
+        self.bundle: StoredWeights | None = bundle
+        self.floats, self._lease = bundle.floats, lease
+
+    @classmethod
+    def of(cls, files: Mapping[str, Blob]) -> DeferredNetwork:
+        """Refer to a saved network. It raises now, and not in a Spark task, if that cannot be rebuilt."""
+        outline = Bundle(files).open("hollow")["model"]
+        with pickling.noting_modules() as modules:
+            pickling.dumps(list(map(type, outline.modules())))
+        return cls(StoredWeights(files, floats=float_type(outline), modules=modules))
 
     def get(self) -> Any:
         with self._loading:
@@ -68,27 +76,34 @@ class DeferredNetwork(Deferred):
         module: nn.Module = self.get() if (bundle := self.bundle) is None else bundle.open("hollow")["model"]
         return module
 
-    def float_type(self) -> torch.dtype:
-        return self._floats or float_type(self.outline)
+    def check_usable(self) -> None:
+        """Raise if other processes would not find the files, or would run other code than was trained."""
+        if (lease := self._lease) is not None and not lease.folder.exists():
+            raise missing_error(lease.folder.url)
+        if (bundle := self.bundle) is not None and (edited := edited_code.differing(bundle.modules)):
+            raise RuntimeError(
+                f"The module {edited[0]!r} has been edited since the network was trained or loaded, so "
+                "executors would run other code. Undo the edit, or call getModel() first, which loads the "
+                "network with the code that this program has imported."
+            )
 
     def keep_for_frames(self) -> None:
-        """Keep the files for a lazy frame, which may outlive the model. Raises if they are gone already."""
+        """Keep the files for a lazy frame, which may outlive the model."""
+        self.check_usable()
         if (lease := self._lease) is not None:
-            if not lease.folder.exists():
-                raise missing_error(lease.folder.url)
             lease.keep_until_exit()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if (bundle := self.bundle) is None:
             return copy.deepcopy(self.get(), memo)
-        return DeferredNetwork(bundle, self._lease, self._floats)
+        return DeferredNetwork(bundle, self._lease)
 
     def __reduce__(self) -> Any:
         # A pickle may outlive the store and the lease, and must not hold the store's credentials.
         if (bundle := self.bundle) is None:
             return super().__reduce__()
         files = {name: MemoryBlob(each.sha256, each.size, each.read()) for name, each in bundle.files.items()}
-        return DeferredNetwork, (Bundle(files), None, self._floats)
+        return DeferredNetwork, (replace(bundle, files=files),)
 
 
 def received(bundle: Bundle, run: Run, *, stays_in_store: bool) -> dict[str, Any]:
@@ -99,9 +114,7 @@ def received(bundle: Bundle, run: Run, *, stays_in_store: bool) -> dict[str, Any
     if not isinstance(bundle, StoredWeights) or (folder := bundle.folder) is None:
         return opened(bundle)
     if stays_in_store:
-        values: dict[str, Any] = {
-            "model": DeferredNetwork(Bundle(bundle.files), Lease(folder), bundle.floats)
-        }
+        values: dict[str, Any] = {"model": DeferredNetwork(replace(bundle, folder=None), Lease(folder))}
     else:
         local = LocalFolder()
         later = {name: local.copy(blob) for name, blob in bundle.files.items() if name.startswith(OPTIMIZER)}

@@ -15,6 +15,8 @@ from data_loaders.decode.rows import between, row_count
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
+from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.torch.weights import StoredWeights
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_worker import device_of, to_device, to_numpy
 
@@ -29,7 +31,8 @@ class TorchScorer(Scorer):
         self, network: nn.Module | Bundle, inputs: Inputs, labels: Sequence[str], drops_extras: bool
     ) -> None:
         self.files = (network if isinstance(network, Bundle) else Bundle.of({"model": network})).files
-        self.is_hollow = isinstance(network, Bundle)
+        self.is_hollow = isinstance(network, StoredWeights)
+        pickling.note_modules(network.modules if isinstance(network, StoredWeights) else {})
         self.features, self._given, self._labels = inputs.columns, inputs, labels
         self._kept = len(labels) if drops_extras and labels else None
         # A process scores many frames with one copy, and their columns may differ in type and shape.

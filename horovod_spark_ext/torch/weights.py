@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from horovod_spark_ext.runs.model_files import ModelFolder
-from horovod_spark_ext.runtime import progress
+from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.torch import unsharded
 from horovod_spark_ext.torch.bundle import Bundle, Packed
 from horovod_spark_ext.torch.inputs import float_type
@@ -24,10 +25,12 @@ class StoredWeights(Bundle):
     Attributes:
         folder: Where they lie. None if the driver is to load them, and they are small enough to be in here.
         floats: The type of the weights, which the driver needs even if it never loads them.
+        modules: The digests of the user's modules whose code the pickle names and does not hold.
     """
 
     folder: ModelFolder | None = None
-    floats: torch.dtype | None = None
+    floats: torch.dtype = torch.float32
+    modules: Mapping[str, str] = field(default_factory=dict)
 
 
 def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> StoredWeights | None:
@@ -56,7 +59,8 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
             shards[number].full_tensor()
             progress.beat()
         return None
-    packed = Packed.of({"model": module}, optimizer)
+    with pickling.noting_modules() as modules:
+        packed = Packed.of({"model": module}, optimizer)
     numbers = {id(shard): number for number, shard in enumerate(shards)}
     due = [each for content in packed.contents.values() for each in content.values() if is_sharded(each)]
     if any(id(each) not in numbers for each in due):
@@ -68,7 +72,7 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
         collectives.broadcast_object([numbers[id(each)] for each in due])
     is_inline = packed.is_small and not job.builds_network
     folder = None if is_inline else ModelFolder.new(job.run.store, job.run.run_id)
-    return StoredWeights(packed.write(folder, _whole), folder=folder, floats=float_type(module))
+    return StoredWeights(packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules)
 
 
 def _shards(module: nn.Module, optimizer: Any) -> list[Any]:
