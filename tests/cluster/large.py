@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.contract.frameworks import Keras, regression_rows
+from tests.contract.frameworks import Keras, Torch, regression_rows
 
 X, Y = regression_rows(8)
 WIDTH_OF_1_5_GB = 19_400
@@ -59,3 +59,28 @@ def fit_score_save_and_load(spark, framework, width, store, path):
     del trained
     check_scores(model)
     return size
+
+
+def check_model_in_store(spark, store, path):
+    """Fit a network of 10 MB from a `model_fn`, and check each use of its model against NumPy."""
+    import torch
+
+    df = spark.createDataFrame(list(zip(X.tolist(), Y.tolist(), strict=True)), "x array<float>, y float")
+    estimator = Torch().estimator(
+        model=None,
+        optimizer=None,
+        model_fn=lambda: torch.nn.Sequential(*map(torch.nn.Linear, (3, 1600, 1600), (1600, 1600, 1))),
+        learning_rate=1e-6,
+        num_proc=2,
+        store=store,
+    )
+    model = estimator.fit(df)
+    model.save(str(path))
+    models = model, type(model).load(str(path))
+    scored = [sorted(each.transform(df.repartition(2)).select("y", "y__output").collect()) for each in models]
+    loss = model.evaluate(df)["loss"]
+
+    expected = through_layers(arrays_of(Torch(), model.getModel()))
+    for rows in scored:
+        np.testing.assert_allclose([output for _, output in rows], expected, atol=1e-4)
+    np.testing.assert_allclose(loss, np.mean((expected - np.sort(Y)) ** 2), rtol=1e-4)

@@ -167,10 +167,14 @@ def test_a_model_of_1_5_gb_is_fitted_scored_saved_and_loaded(remote, framework, 
 def test_a_network_is_uploaded_once_for_all_transforms(remote, framework):
     network, function = framework.dense(3, 600_000)
     model = framework.model_class()(model=network, feature_columns=["x"], label_columns=["y"])
-    with mock.patch.object(remote, "addArtifacts", wraps=remote.addArtifacts) as upload:
-        for _ in range(2):
+    for is_first in (True, False):
+        with mock.patch.object(remote, "addArtifacts", wraps=remote.addArtifacts) as upload:
             np.testing.assert_allclose(scores(model, frame(remote, X[:1], Y[:1])), function(X[:1]), atol=1e-5)
-    assert sum("file" in call.kwargs for call in upload.call_args_list) == 1
+        assert any("file" in call.kwargs for call in upload.call_args_list) == is_first
+
+
+def test_a_model_in_the_store_is_scored_evaluated_saved_and_loaded(remote, store, tmp_path):
+    large.check_model_in_store(remote, store, tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from horovod_spark_ext.common.backend import SparkBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.launch.spark import preflight
 from horovod_spark_ext.stores import access
-from tests.cluster import fits, pythons, sessions
+from tests.cluster import fits, large, pythons, sessions
 from tests.contract.frameworks import LR, Torch, numpy_sgd, regression_rows
 from tests.launch import jobs
 
@@ -201,3 +201,10 @@ def test_with_min_num_proc_a_restart_on_fewer_slots_loses_and_repeats_no_row(spa
     assert sorted(rows[:24]) == list(range(24))
     assert Counter(rows) == dict.fromkeys(range(24), 2)
     np.testing.assert_allclose(TORCH.weights(model.getModel()), numpy_sgd(before + after, X, Y), atol=1e-5)
+
+
+def test_two_executors_score_a_model_in_the_store_from_one_copy(spark, store, tmp_path):
+    scratch = Path(spark.sparkContext.parallelize([0], 1).map(lambda _: os.environ["SPARK_LOCAL_DIRS"]).first())
+    large.check_model_in_store(spark, store, tmp_path / "model")
+    copies = list(scratch.parents[2].rglob("horovod-spark-ext-weights/*/weights-1"))
+    assert copies and all(each.samefile(copies[0]) for each in copies)

@@ -1,5 +1,6 @@
 """Fits under an MLflow run, on a local SQLite store."""
 
+import shutil
 import threading
 
 import mlflow
@@ -13,6 +14,7 @@ from tests.contract.frameworks import Lightning, Torch, squared_errors
 from tests.launch.jobs import InDriver, OwnProcesses
 from tests.lightning_api.modules import Regression
 from tests.recovery.loaders import preempted_after
+from tests.torch_api import test_model_fn as in_store
 
 
 @pytest.fixture(scope="module")
@@ -128,3 +130,14 @@ def test_without_an_active_run_none_is_made(experiment, regression):
     Torch().estimator().fit_on_parquet(**regression.paths)
     assert mlflow.active_run() is None
     assert len(mlflow.MlflowClient().search_runs([experiment, "0"])) == before
+
+
+@pytest.mark.release
+def test_a_model_whose_weights_are_in_the_store_is_logged_whole(run_id, spark, regression, store, tmp_path):
+    model = in_store.estimator(store=store).fit_on_parquet(**regression.paths)
+    options = {"dfs_tmpdir": str(tmp_path / "dfs")}
+    logged = mlflow.spark.log_model(model, "model", pip_requirements=["horovod-spark-ext"], **options)
+    shutil.rmtree(store.get_localized_path(store.prefix_path))
+    frame = spark.read.parquet(regression.paths["val_path"])
+    loaded = mlflow.spark.load_model(logged.model_uri, **options)
+    in_store.assert_scores(loaded, frame, in_store.expected(regression), regression)
