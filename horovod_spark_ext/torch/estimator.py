@@ -119,7 +119,7 @@ class _HoldsModule(ColumnParams, Saveable):
         return getattr(self._deferred(), "bundle", None) or self._module()
 
     def _float_type(self) -> torch.dtype:
-        return float_type(self._module()) if (deferred := self._deferred()) is None else deferred.float_type()
+        return float_type(self._module()) if (deferred := self._deferred()) is None else deferred.floats
 
     def _float_dtype(self) -> str:
         return "float64" if self.isSet("model") and self._float_type() == torch.float64 else "float32"
@@ -155,13 +155,8 @@ class _HoldsModule(ColumnParams, Saveable):
             return super()._unpack_files(files, version)
         if _PARAMS not in files:
             return opened(Bundle(files))
-        bundle = Bundle({name: blob for name, blob in files.items() if name != _PARAMS})
-        # This also shows now, and not in a Spark task, whether the network's classes can be imported.
-        floats = float_type(bundle.open("hollow")["model"])
-        return {
-            **load_by_reference(files[_PARAMS].read(), None),
-            "model": DeferredNetwork(bundle, None, floats),
-        }
+        network = DeferredNetwork.of({name: blob for name, blob in files.items() if name != _PARAMS})
+        return {**load_by_reference(files[_PARAMS].read(), None), "model": network}
 
 
 class ModuleModel(_HoldsModule, HorovodModel):
@@ -187,6 +182,11 @@ class ModuleModel(_HoldsModule, HorovodModel):
         super()._check_frame(df)
         if (deferred := self._deferred()) is not None:
             deferred.keep_for_frames()
+
+    def _estimator_values(self, surroundings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+        if (deferred := self._deferred()) is not None:
+            deferred.check_usable()
+        return super()._estimator_values(surroundings, params)
 
     def _loss_at(self, index: int, batch: Mapping[str, Array] | None, output: float, label: int) -> float:
         names = self.getLabelColumns()

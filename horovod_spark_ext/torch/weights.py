@@ -72,7 +72,9 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
         collectives.broadcast_object([numbers[id(each)] for each in due])
     is_inline = packed.is_small and not job.builds_network
     folder = None if is_inline else ModelFolder.new(job.run.store, job.run.run_id)
-    return StoredWeights(packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules)
+    return StoredWeights(
+        packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules
+    )
 
 
 def _shards(module: nn.Module, optimizer: Any) -> list[Any]:

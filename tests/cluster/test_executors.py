@@ -204,7 +204,9 @@ def test_with_min_num_proc_a_restart_on_fewer_slots_loses_and_repeats_no_row(spa
 
 
 def test_two_executors_score_a_model_in_the_store_from_one_copy(spark, store, tmp_path):
-    scratch = Path(spark.sparkContext.parallelize([0], 1).map(lambda _: os.environ["SPARK_LOCAL_DIRS"]).first())
+    scratch = Path(
+        spark.sparkContext.parallelize([0], 1).map(lambda _: os.environ["SPARK_LOCAL_DIRS"]).first()
+    )
     large.check_model_in_store(spark, store, tmp_path / "model")
     copies = list(scratch.parents[2].rglob("horovod-spark-ext-weights/*/weights-1"))
     assert copies and all(each.samefile(copies[0]) for each in copies)

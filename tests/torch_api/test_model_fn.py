@@ -338,7 +338,10 @@ def test_tasks_read_a_bucket_with_credentials_that_no_save_or_pickle_holds(regre
     assert loss == pytest.approx(squared_errors(weights, regression.val_x, regression.val_y).mean(), rel=1e-5)
 
     model.save(tmp_path / "saved")
-    written = [cloudpickle.dumps(model), *(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())]
+    written = [
+        cloudpickle.dumps(model),
+        *(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()),
+    ]
     assert not any(value.encode() in data for data in written for value in s3.storage_options.values())
 
 
