@@ -23,7 +23,7 @@ import torch
 
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.runs import inventory, parts, plain_data, spool
+from horovod_spark_ext.runs import inventory, parts, plain_data, spool, uploads
 from horovod_spark_ext.runs.record import Run, SupersededError
 from horovod_spark_ext.torch import state_store, stored_tensors
 from horovod_spark_ext.torch.checkpoints import load_checkpoint
@@ -63,10 +63,11 @@ def parts_in(store):
 @pytest.mark.parametrize(
     "attempts",
     [
-        [(2, True), (3, True), (1, False)],
+        [(2, True), (1, False)],
+        pytest.param([(2, True), (3, True), (1, False)], marks=pytest.mark.release),
         pytest.param([(3, False), (8, True), (2, False)], marks=pytest.mark.release),
     ],
-    ids=["2-3-1", "3-8-2"],
+    ids=["2-1", "2-3-1", "3-8-2"],
 )
 def test_a_folder_loads_on_any_workers_sharded_or_not_and_its_frozen_base_is_written_once(store, attempts):
     frozen, earlier = None, 0
@@ -79,7 +80,7 @@ def test_a_folder_loads_on_any_workers_sharded_or_not_and_its_frozen_base_is_wri
     assert sum(path.stat().st_size for path in frozen) == 4 * (301 * 301 + 2 * 301)
     module = states.network(seed=1)
     optimizer = states.adam(module)
-    for _ in range(6):
+    for _ in range(2 * len(attempts)):
         states.step(module, optimizer)
     saved = torch.load(folder_of(store) / "checkpoint", weights_only=True, mmap=True)
     torch.testing.assert_close(saved["model"], module.state_dict(), rtol=0, atol=1e-6)
@@ -165,8 +166,6 @@ def test_a_superseded_attempt_writes_no_part(folders, store):
 
 
 def test_a_folder_is_written_while_its_tensors_change(folders, store, monkeypatch):
-    from horovod_spark_ext.runs import uploads
-
     gate, write, weights = threading.Event(), parts.write, torch.ones(2000)
     monkeypatch.setattr(parts, "write", lambda *arguments: gate.wait(30) and write(*arguments))
     writer = opened(store)
