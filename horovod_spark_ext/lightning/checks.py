@@ -96,10 +96,14 @@ def check_unscaled_step(optimizer: Any, lr_scale: int) -> None:
         )
 
 
+def makes_layers(module: nn.Module) -> bool:
+    """Tell whether the module has a hook in which it may build or replace its layers."""
+    return any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model"))
+
+
 def signature_of(module: nn.Module, *, with_loss: bool) -> dict[str, str]:
     """Describe the layers, and the losses of ``training_step``, which a run's later fits must share."""
-    makes_layers = any(is_users(getattr(module, name, None)) for name in ("setup", "configure_model"))
-    signature = layer_signature(module, is_whole=not makes_layers)
+    signature = layer_signature(module, is_whole=not makes_layers(module))
     if with_loss:
         signature["loss"] = ", ".join(losses_in(module, "training_step")) or "none of torch's"
     return signature

@@ -321,7 +321,7 @@ class Lockstep(CallbackBase):
         self.on_train_epoch_start(trainer, module)
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
-        # FSDP has averaged the shards' gradients. Those of any weights outside the module are left.
+        # FSDP averages a sharded fit's gradients, so there the averager only carries the flag.
         worker = self._worker
         self._averager = (
             GradientAverager(worker.collectives) if trainer.strategy.is_sharded else averager_for(worker)

@@ -20,7 +20,6 @@ from horovod_spark_ext.lightning.packages import is_users, overriding
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
 from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.inspection import names_in
-from horovod_spark_ext.torch.optimizers import clip_gradients, parameters_of
 from horovod_spark_ext.torch.sharding import spilling
 from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, to_device
@@ -119,8 +118,6 @@ class ShardedStrategy(CollectiveStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             sharding.shard_optimizer(optimizer)
-        # torch's own clipping fails on a mix of shards and whole tensors, such as a loss's own weights.
-        self._undo.enter_context(overriding(self.precision_plugin, {"clip_grad_by_norm": _clip_by_norm}))
 
     def teardown(self) -> None:
         """Leave the shards on their device, where they are gathered. Lightning would move them to the CPU."""
@@ -143,17 +140,13 @@ class ShardedStrategy(CollectiveStrategy):
         with torch.no_grad():
             for key in keys:
                 shard = state[key] = own[key]
-                values = torch.empty(shard.shape, dtype=shard.dtype, device=self.root_device)
                 if self.is_global_zero:
-                    values.copy_(whole[key])
-                    spilling.drop_pages(whole[key])
+                    values = spilling.loaded(whole[key], self.root_device).to(shard.dtype)
+                else:
+                    values = torch.empty(shard.shape, dtype=shard.dtype, device=self.root_device)
                 shard.copy_(distribute_tensor(values, shard.device_mesh, shard.placements))
         module.load_state_dict(state, strict=strict)
 
 
 class ShardedWorkerStrategy(ShardedStrategy, WorkerStrategy):
     """The strategy of a sharded fit."""
-
-
-def _clip_by_norm(optimizer: Any, clip_val: float) -> None:
-    clip_gradients(parameters_of(optimizer), clip_val)

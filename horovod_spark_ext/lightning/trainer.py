@@ -142,12 +142,15 @@ class _Replica:
     def evaluate(self) -> dict[str, float]:
         worker, module = self._worker, self._module
         self._open_data(FitState(worker.job, worker.collectives), lambda trainer: None)
-        weights = copy.deepcopy(module.state_dict())
+        # Unlike deepcopy, clone keeps the copies of a sharded fit's weights out of memory.
+        weights = module.state_dict() if checks.makes_layers(module) else {}
+        for key, each in weights.items():
+            weights[key] = each.clone() if torch.is_tensor(each) else copy.deepcopy(each)
 
         def keep_weights(trainer: Any, _: Any) -> None:  # The setup hook may have rebuilt the layers.
-            if self._is_sharded:
+            if weights and self._is_sharded:
                 trainer.strategy.load_weights(weights, strict=False)
-            else:
+            elif weights:
                 module.load_state_dict(weights, strict=False)
             weights.clear()
 

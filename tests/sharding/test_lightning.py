@@ -3,10 +3,13 @@
 import re
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
+import pytorch_lightning as pl
 import torch
+import torchmetrics
 from pytorch_lightning import callbacks
 from torch import nn
 
@@ -162,6 +165,75 @@ def test_the_model_has_the_best_weights_of_an_earlier_fit(has_dirpath, regressio
         assert_same(Deep.load_from_checkpoint(tmp_path / "own" / "best.ckpt"), expected)
         (tmp_path / "own" / "best.ckpt").unlink()
     assert_same(estimator(3, **params).fit_on_parquet(**regression.paths).getModel(), expected)
+
+
+class Thawing(callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[:3])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.layers[:3], optimizer)
+
+
+class Normalised(Deep):
+    def make_layers(self):
+        super().make_layers()
+        self.layers.insert(2, nn.BatchNorm1d(modules.WIDTH))
+        self.error, self.example_input_array = torchmetrics.MeanAbsoluteError(), torch.ones(2, 3)
+
+    def validation_step(self, batch, batch_idx):
+        self.error(self(batch["x"]), batch["y"])
+        self.log("val_error", self.error)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(pl.utilities.grad_norm(self, 2))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 1e-3, 0.5)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+FEATURES = {
+    "thawing": {"callbacks": [Thawing()]},
+    "the best epoch": {"model_fn": modules.BestAtFirst, "monitor": "val_loss", "learning_rate": 2e-3},
+    "batch norm, metrics and logs": {
+        "model_fn": Normalised,
+        "logger": True,
+        "trainer_args": {"sync_batchnorm": True, "enable_model_summary": True, "num_sanity_val_steps": 1},
+    },
+    "float64 and clipped values": {
+        "trainer_args": {"precision": "64-true", "gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}
+    },
+    "bfloat16": {"mixed_precision": "bfloat16"},
+    "float16": {"mixed_precision": "float16", "trainer_args": CLIPPED},
+    "a short last step": {"loader_num_epochs": 1, "batch_size": 7, "train_steps_per_epoch": 2},
+}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_trainers_features_and_a_continued_run_give_what_a_replicated_fit_does(feature, regression, store):
+    def model(sharding):
+        params = {"model_fn": Deep, "store": store, "run_id": str(sharding)} | FEATURES[feature]
+        fit = estimator(**params).setParams(sharding=sharding)
+        fit.fit_on_parquet(**regression.paths)
+        return fit.fit_on_parquet({"epochs": 1}, **regression.paths)
+
+    found, expected = model("full"), model(None)
+    close = partial(torch.testing.assert_close, rtol=1e-4, atol=2e-3 if "float16" in feature else 1e-6)
+    close(found.getModel().state_dict(), expected.getModel().state_dict())
+    close(found.getHistory(), expected.getHistory(), rtol=1e-2 if "float16" in feature else 1e-4)
+
+
+@pytest.mark.release
+def test_a_fit_without_a_run_has_the_best_weights_too(regression, tmp_path):
+    store = Store.create(str(tmp_path / "store"), save_runs=False)
+    params = {"trainer_args": CLIPPED, "data_loader_class": preempted_after(99, tmp_path), "store": store}
+    saver = callbacks.ModelCheckpoint(monitor="val_loss")
+    fit = estimator(model_fn=modules.BestAtFirst, callbacks=[saver], **params)
+    model = fit.fit_on_parquet(**regression.paths)
+    assert_same(model.getModel(), by_hand(Deep(), regression, take_steps(tmp_path)[:4]))
 
 
 @pytest.mark.parametrize(
