@@ -6,6 +6,7 @@ These shard any module, once its ``setup`` and ``configure_model`` have built it
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -118,6 +119,18 @@ class ShardedStrategy(CollectiveStrategy):
         super().setup_optimizers(trainer)
         for optimizer in self.optimizers:
             sharding.shard_optimizer(optimizer)
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().optimizer_step(*args, **kwargs)
+        except RuntimeError as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if not frame.f_globals.get("__name__", "").endswith(".utilities.grads"):
+                raise
+            raise ValueError(
+                'Lightning\'s grad_norm cannot read the gradients of sharding="full". Log the result of '
+                "torch.nn.utils.get_total_norm, or of a gradient's own norm(), in its place."
+            ) from error
 
     def teardown(self) -> None:
         """Leave the shards on their device, where they are gathered. Lightning would move them to the CPU."""

@@ -105,3 +105,11 @@ def test_lightning_installs_its_sigterm_handler_just_before_the_named_barrier(pl
         signal.signal(signal.SIGTERM, own)
     assert handlers[0][1] is handler
     assert next(name for name, each in handlers if each is not handler) == internals.BARRIER_AFTER_SIGNALS
+
+
+def test_a_modules_mesh_and_device_can_be_set(pl):
+    outer, mesh = pl.LightningModule(), object()
+    outer.inner = pl.LightningModule()
+    internals.set_device_mesh(outer, mesh)
+    internals.set_device(outer, torch.device("meta"))
+    assert outer.device_mesh is mesh and outer.device == outer.inner.device == torch.device("meta")

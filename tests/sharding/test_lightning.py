@@ -187,7 +187,8 @@ class Normalised(Deep):
         self.log("val_error", self.error)
 
     def on_before_optimizer_step(self, optimizer):
-        self.log_dict(pl.utilities.grad_norm(self, 2))
+        self.log("norm", nn.utils.get_total_norm([each.grad for each in self.parameters()]))
+        self.log("first", self.layers[0].weight.grad.norm())
 
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.parameters(), 1e-3, 0.5)
@@ -264,6 +265,11 @@ class HoldsItsLayers(Deep):
         self.hparams["backbone"] = self.layers
 
 
+class LogsNorms(Deep):
+    def on_before_optimizer_step(self, optimizer):
+        self.log_dict(pl.utilities.grad_norm(self, 2))
+
+
 class Searching(Deep):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters())
@@ -275,6 +281,7 @@ class Searching(Deep):
     [
         (Averaging, "StochasticWeightAveraging keeps a whole copy"),
         (HoldsItsLayers, re.escape("save_hyperparameters(ignore=['backbone'])")),
+        (LogsNorms, "Lightning's grad_norm cannot read"),
         (Searching, "LBFGS cannot update sharded weights"),
     ],
 )
@@ -288,6 +295,7 @@ def memory(name):
 
 
 @pytest.mark.release
+@pytest.mark.timeout(600)
 def test_no_worker_holds_the_whole_network_to_build_save_resume_or_return_it(regression, store, tmp_path):
     width, blocks = 1024, 96
     size = blocks * width * width * 4
@@ -312,5 +320,4 @@ def test_no_worker_holds_the_whole_network_to_build_save_resume_or_return_it(reg
         fit = estimator(4, model_fn=build, store=store, run_id="run", epochs=1, **params)
         fit.fit_on_parquet(**regression.paths)
         grown = [int((tmp_path / f"grown-{rank}").read_text()) for rank in range(4)]
-        print(grown, size)
         assert size / 4 < min(grown) <= max(grown) < 0.8 * size

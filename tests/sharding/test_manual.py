@@ -8,11 +8,11 @@ from tests.manual import run_page, runs, script
 
 @pytest.mark.release
 @runs("sharding")
-def test_both_loops_of_the_page_learn(spark, store, paths):
+def test_the_three_fits_of_the_page_learn(spark, store, paths):
     given = {"feature_cols": ["x"], "label_cols": ["y"], "backend": LocalBackend(2), "store": store}
     names = {"given": given | {"batch_size": 4, "epochs": 4}, "df": spark.read.parquet(paths["train_path"])}
     run_page("sharding", names)
-    for model in (names["model"], names["own"]):
+    for model in (names["model"], names["own"], names["lightning"]):
         first, *_, last = model.getEpochMetrics()
         assert last["loss"] < 0.8 * first["loss"]
 
