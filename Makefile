@@ -1,6 +1,8 @@
 # A distribution's Python is built with profile-guided optimisation, and starts a worker a fifth sooner.
 PYTHON ?= $(shell /usr/bin/python3.11 -c "import ensurepip" 2>/dev/null && echo /usr/bin/python3.11 || echo python3)
 BIN := .venv/bin
+# `make test-gpu` installs nothing, since a build of torch must suit the machine's driver.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 # A file's tests share fixtures, so each file stays in one process.
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --durations 15
 
@@ -18,6 +20,8 @@ stack_pytest = LD_PRELOAD="$(CURDIR)/.venv-$(1)/lib/libstdc++.so.6" .venv-$(1)/b
 on_lowest = $(call stack_pytest,lowest) -k "not keras or old_keras" -m "$(1)" $(2)
 on_lowest_extras = $(call stack_pytest,lowest-extras) -m "$(1)" $(2)
 on_newest = $(call stack_pytest,newest) -m "$(1)" $(2)
+# It stops short of tests/conftest.py, which needs packages that a machine with a GPU may lack.
+on_device = TEST_DEVICE=$(1) PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(2) -m pytest --confcutdir tests/gpu tests/gpu
 on_clusters = $(BIN)/python -m pytest --durations 15 tests/cluster -m "$(1)"
 on_clouds = $(BIN)/python -m pytest --durations 15 tests/clouds -m "$(1)"
 # The git URL installs what is committed.
@@ -45,9 +49,9 @@ NEWEST_EXTRAS := keras-cpu,delta,iceberg,azure,gcs
 STACK_TESTS := tests/contract tests/defaults/test_parquet_sources.py
 # These depend on the versions of Python, fsspec and tenacity in ways that the contract does not reach.
 FLOOR_TESTS := tests/test_stacks.py tests/reading/test_retries.py tests/stores/test_stores.py
-RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm lowest newest cluster clouds install) chaos
+RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm lowest newest cluster clouds install gpu-on-cpu) chaos
 
-.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-release $(RELEASE_PARTS) lint bench java micromamba
+.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench java micromamba
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -76,7 +80,10 @@ test-clouds: java .venv/all-installed .venv-minio/installed
 test-install: java .venv/all-installed
 	$(call on_installs,quick)
 
-# All that the targets above leave out.
+test-gpu:
+	$(call on_device,cuda,$(GPU_PYTHON))
+
+# All that CI leaves out, but for test-gpu.
 test-release: $(RELEASE_PARTS)
 
 test-release-suite: java .venv/all-installed
@@ -110,6 +117,9 @@ test-release-clouds: java .venv/all-installed .venv-minio/installed .venv-azurit
 
 test-release-install: java .venv/all-installed
 	$(call on_installs,not quick)
+
+test-release-gpu-on-cpu: .venv/all-installed
+	$(call on_device,cpu,$(BIN)/python)
 
 chaos: java .venv/all-installed
 	$(BIN)/python -m tests.chaos

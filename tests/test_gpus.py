@@ -1,9 +1,7 @@
-"""What can be shown of the GPU path with no GPU. Where CUDA is needed, a stand-in records the calls."""
+"""What one GPU cannot show, such as the choice among several, with stand-ins. tests/gpu has the rest."""
 
-import contextlib
 import dataclasses
 import os
-import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -19,7 +17,6 @@ from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
 from horovod_spark_ext.torch.bundle import Bundle
-from horovod_spark_ext.training import torch_worker
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
 from tests.launch.jobs import InDriver
 
@@ -123,80 +120,6 @@ def test_without_a_uuid_a_gpu_is_known_by_its_host_and_its_place_there(monkeypat
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(name="A100"))
     assert name("a", None, 1) == name("a", "1", 0) == name("a", "3, 1", 1) != ""
     assert len({name("a", "0", 0), name("a", "1", 0), name("b", "0", 0), name("a", None, 2)}) == 4
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    """Stands in for GPU 1. A copy to it stays on the CPU, and `calls` notes what was asked of it."""
-    calls, thread = [], threading.local()
-
-    class Stream:
-        def __init__(self, device):
-            assert device == torch.device("cuda", 1)
-
-        def record_event(self):
-            return thread.copied
-
-        def wait_event(self, event):
-            calls.append(("waited for", event))
-
-    @contextlib.contextmanager
-    def stream(_):
-        assert thread.device == torch.device("cuda", 1)
-        yield
-
-    def pin_memory(tensor):
-        def to(device, non_blocking):
-            assert non_blocking and device == torch.device("cuda", 1)
-            thread.copied = pinned.flatten()[0].item()
-            return pinned
-
-        pinned = tensor.clone()
-        return SimpleNamespace(to=to)
-
-    monkeypatch.setattr(torch.cuda, "Stream", Stream)
-    monkeypatch.setattr(torch.cuda, "current_stream", Stream)
-    monkeypatch.setattr(torch.cuda, "stream", stream)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(thread, "device", device))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-    return calls
-
-
-def test_each_batch_is_copied_one_step_ahead_and_waited_for_before_its_use(cuda):
-    def refilling_loader():
-        memory = torch.zeros(1)
-        for number in range(3):
-            cuda.append(("loaded", number))
-            yield {"x": [memory.fill_(number)], "name": "text"}
-
-    for batch in torch_worker.sent_ahead(refilling_loader(), torch.device("cuda", 1)):
-        cuda.append(("used", batch["x"][0].item()))
-        assert batch["name"] == "text"
-
-    assert cuda == [
-        *[("loaded", 0), ("loaded", 1), ("waited for", 0), ("used", 0)],
-        *[("loaded", 2), ("waited for", 1), ("used", 1)],
-        *[("waited for", 2), ("used", 2)],
-    ]
-    assert not [each for each in threading.enumerate() if each.name.startswith("copy-to-gpu")]
-
-
-@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
-def test_a_fit_whose_batches_are_sent_ahead_trains_and_validates_on_the_same_rows(
-    framework, regression, cuda, monkeypatch
-):
-    def fit():
-        model = framework.estimator(epochs=2).fit_on_parquet(**regression.paths)
-        return framework.weights(model.getModel()).tolist(), model.getEpochMetrics()
-
-    expected = fit()
-    for module in ("torch.fit", "lightning.datamodule"):
-        monkeypatch.setattr(
-            f"horovod_spark_ext.{module}.sent_ahead",
-            lambda batches, device: torch_worker.sent_ahead(batches, torch.device("cuda", 1)),
-        )
-    assert fit() == expected
-    assert len(cuda) == 2 * (6 + 2)
 
 
 def test_a_lightning_hook_that_comes_before_the_transfer_gets_its_batch_on_the_host(regression, monkeypatch):
