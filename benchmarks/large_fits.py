@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -25,11 +25,20 @@ import torch
 from benchmarks.large_networks import BATCH_SIZE, FEATURES, STEPS, Network, adamw, own_loop
 from benchmarks.workloads import ONE_THREAD, WORKERS, peak_mebibytes
 
-# The first steps allocate the optimizer's state, and DDP lays its buckets out again in the second.
-_UNTIMED_STEPS = 2
-# The later steps run beside that checkpoint, so they count for the peak and not for the time.
-_CHECKPOINT_STEP = 8
 _POLL_SECONDS = 0.02
+
+
+class _Plan(NamedTuple):
+    """A fit's steps. Those that run beside the first checkpoint count for the peak, and are not timed."""
+
+    untimed: int  # The first allocates the optimizer's state, and in the second DDP lays out its buckets.
+    checkpoint_step: int
+    steps: int
+
+
+_REPLICATED = _Plan(2, 8, STEPS)
+# Its steps are several times as slow on a CPU, and their time has no limit.
+_SHARDED = _Plan(1, 3, 5)
 
 
 def plain(width: int, folder: str) -> dict[str, Any]:
@@ -41,15 +50,17 @@ def plain(width: int, folder: str) -> dict[str, Any]:
         ranks = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(WORKERS)]
         if any([each.wait() for each in ranks]):  # noqa: C419  # Every rank is waited for.
             raise RuntimeError("A rank of plain DDP failed.")
-    return _of_workers(notes, peaks, began)
+    return _of_workers(notes, peaks, began, _REPLICATED)
 
 
 def fit(loop: str, way: str, width: int, folder: str) -> dict[str, Any]:
     (notes := Path(folder, "notes")).mkdir()
-    x = np.random.default_rng(0).standard_normal((STEPS * BATCH_SIZE * WORKERS, FEATURES), np.float32)
+    plan = _SHARDED if way == "sharded" else _REPLICATED
+    x = np.random.default_rng(0).standard_normal((plan.steps * BATCH_SIZE * WORKERS, FEATURES), np.float32)
     pq.write_table(pa.table({"x": list(x), "y": x[:, 0] - x[:, 1]}), rows := f"{folder}/rows.parquet")
     arguments = (width, str(notes), way == "frozen")
     estimator = _estimator(loop, way, arguments, f"{folder}/store")
+    estimator.setCheckpointEveryNSteps(2 if way == "frozen" else plan.checkpoint_step)
     with torch.device("meta"):
         weights = list(Network(*arguments).parameters())
 
@@ -57,7 +68,7 @@ def fit(loop: str, way: str, width: int, folder: str) -> dict[str, Any]:
     before, began = psutil.Process().memory_info().rss, time.time()
     with _watching(notes) as peaks:
         estimator.fit_on_parquet(train_path=rows)
-    return _of_workers(notes, peaks, began) | {
+    return _of_workers(notes, peaks, began, plan) | {
         "driver": peak_mebibytes() * 2**20 - before,
         "weights": sum(each.nbytes for each in weights),
         "trainable": sum(each.nbytes for each in weights if each.requires_grad),
@@ -89,7 +100,6 @@ def _estimator(loop: str, way: str, arguments: tuple[Any, ...], store: str) -> A
         feature_cols=["x"],
         label_cols=["y"],
         batch_size=BATCH_SIZE,
-        checkpoint_every_n_steps=2 if way == "frozen" else _CHECKPOINT_STEP,
         # A warm worker's size would leave out the libraries' pages that only its fork server has touched.
         backend=LocalBackend(WORKERS, env=ONE_THREAD, keep_warm=0),
         store=Store.create(store),
@@ -118,20 +128,20 @@ def _watching(notes: Path) -> Iterator[dict[str, float]]:
         thread.join()
 
 
-def _of_workers(notes: Path, peaks: dict[str, float], began: float) -> dict[str, float]:
+def _of_workers(notes: Path, peaks: dict[str, float], began: float, plan: _Plan) -> dict[str, float]:
     """Each figure of the worker for which it is worst."""
     workers = []
     for path in notes.iterdir():
         lines = list(map(json.loads, path.read_text().splitlines()))
-        if len(starts := [each["step"] for each in lines if "step" in each]) < STEPS:
+        if len(starts := [each["step"] for each in lines if "step" in each]) < plan.steps:
             continue  # This is the driver, or a process that only tried the network.
-        starts = starts[-STEPS:]
+        starts = starts[-plan.steps :]
         imports = next((each["imports"] for each in lines if "imports" in each), np.nan)
-        seconds = [end - start for start, end in pairwise(starts[_UNTIMED_STEPS:_CHECKPOINT_STEP])]
+        seconds = [end - start for start, end in pairwise(starts[plan.untimed : plan.checkpoint_step])]
         peak, step = peaks[path.name], statistics.median(seconds)
         workers.append({"peak": peak, "above": peak - imports, "step": step, "start": starts[0] - began})
     if len(workers) != WORKERS:
-        raise RuntimeError(f"{len(workers)} processes took {STEPS} steps, and {WORKERS} should have.")
+        raise RuntimeError(f"{len(workers)} processes took {plan.steps} steps, and {WORKERS} should have.")
     return {name: max(each[name] for each in workers) for name in workers[0]}
 
 
