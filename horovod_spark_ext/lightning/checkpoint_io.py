@@ -245,7 +245,7 @@ class RunCheckpointIO(CheckpointIOBase):
         )
         return next((str(path) for path in paths if path), None)
 
-    def best_weights(self) -> dict[str, Any]:
+    def best_weights(self) -> Any:
         """Return the ``state_dict`` in ``best_path()``, for ``states`` to load. Its tensors are mapped."""
         path = self.best_path() or ""
         try:
