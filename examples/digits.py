@@ -11,7 +11,6 @@ import torch
 from pyspark.ml.functions import vector_to_array
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import SparkSession, functions
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -57,7 +56,7 @@ def main(spark: SparkSession) -> float:
         epochs=40,
         validation=0.15,
         random_seed=0,
-        callbacks=[EarlyStopping("val_loss", patience=5), ModelCheckpoint(monitor="val_loss")],
+        patience=5,
     )
     model = estimator.fit(train)
 
@@ -68,7 +67,7 @@ def main(spark: SparkSession) -> float:
         model.transform(held_out).agg(functions.avg(is_right), functions.count("*")).collect()
     )
     epochs = model.getEpochMetrics()
-    best = min(epochs, key=lambda epoch: epoch["val_loss"])
+    best = epochs[model.getBestEpoch()]
     print(f"Kept epoch {best['epoch'] + 1} of {len(epochs)}, with val_loss {best['val_loss']:.4f}")
     print(f"Accuracy on {count} held-out digits: {accuracy:.3f}")
     return float(accuracy)

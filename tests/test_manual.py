@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from sklearn.datasets import load_digits
 
 from horovod_spark_ext.cli.main import main
@@ -178,7 +177,7 @@ def test_keras(names, digits, regression):
 @pytest.mark.release
 def test_lightning(digits):
     module = script("examples/digits.py")["Digits"]()
-    names = {"module": module, "EarlyStopping": EarlyStopping, "ModelCheckpoint": ModelCheckpoint}
+    names = {"module": module}
     run_page("lightning", names)
     model = names["estimator"].fit(digits, {"backend": InDriver(), "random_seed": 0})
     assert model.getEpochMetrics()[-1]["val_accuracy"] > 0.8
@@ -279,6 +278,8 @@ def test_training(names, regression):
     run_page("training", names, [(f"s3://bucket/{each}", paths[f"{each}_path"]) for each in ("train", "val")])
     expected = numpy_sgd(IN_ORDER, regression.x, regression.y)
     np.testing.assert_allclose(Torch().weights(names["model"].getModel()), expected, atol=1e-6)
+    losses = [each["val_loss"] for each in names["best"].getEpochMetrics()]
+    assert names["best"].getBestEpoch() == np.argmin(losses) and len(names["grid"]) == 3
 
 
 def test_troubleshooting_quotes_real_messages():

@@ -78,18 +78,35 @@ def test_a_request_to_scale_it_and_a_bad_value_are_refused(framework, regression
             framework.estimator(learning_rate=value)
 
 
+@pytest.mark.release
+def test_mlflow_shows_it_and_not_the_rate_that_it_replaces(framework, regression, tmp_path):
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/runs.db")
+    try:
+        experiment = mlflow.create_experiment("rates", artifact_location=tmp_path.as_uri())
+        with mlflow.start_run(experiment_id=experiment) as run:
+            fit(framework, regression, learning_rate=RATE)
+        params = mlflow.get_run(run.info.run_id).data.params
+    finally:
+        mlflow.set_tracking_uri(None)
+    rates = {name: value for name, value in params.items() if name.endswith((".lr", ".learning_rate"))}
+    assert rates == {"estimator.learning_rate": "0.07"}
+
+
 @pytest.mark.spark_version
 @pytest.mark.release_except("torch-TrainValidationSplit")
 @pytest.mark.parametrize("kind", [TrainValidationSplit, CrossValidator], ids=lambda kind: kind.__name__)
 def test_a_tuner_over_it_is_fitted_saved_and_loaded(framework, regression, spark, store, tmp_path, kind):
-    estimator = framework.estimator(store=store, batch_size=ROWS, epochs=3)
-    grid = ParamGridBuilder().addGrid(estimator.learning_rate, np.array([1e-4, RATE])).build()
+    estimator = framework.estimator(store=store, batch_size=ROWS, epochs=3, monitor="loss")
+    grid = ParamGridBuilder().addGrid(estimator.learning_rate, np.array([1e-4, RATE, 1e9])).build()
     evaluator = RegressionEvaluator(labelCol="y", predictionCol="y__output")
     folds = {"numFolds": 2} if kind is CrossValidator else {}
     tuner = kind(estimator=estimator, estimatorParamMaps=grid, evaluator=evaluator, seed=0, **folds)
-    tuned = tuner.fit(spark.read.parquet(regression.paths["train_path"]))
+    with pytest.warns(UserWarning, match=r"learning rate \(1e\+09\).*scored as the untrained"):
+        tuned = tuner.fit(spark.read.parquet(regression.paths["train_path"]))
     tuned.save(str(tmp_path / "tuned"))
     loaded = type(tuned).load(str(tmp_path / "tuned"))
-    assert [list(each.values()) for each in loaded.getEstimatorParamMaps()] == [[1e-4], [RATE]]
+    assert [list(each.values()) for each in loaded.getEstimatorParamMaps()] == [[1e-4], [RATE], [1e9]]
     weights = framework.weights(loaded.bestModel.getModel())
     np.testing.assert_allclose(weights, expected(regression, 3), atol=1e-6)
