@@ -39,17 +39,19 @@ class NamedMetric(ABC):
     def __init__(self, name: str, column: str, loss: Loss) -> None:
         self._name, self._column, self._loss = name, column, loss
         self._sums: dict[str, torch.Tensor] = {}
-        self._is_logit: bool | None = None  # The first batch settles these two.
+        self._is_logit: bool | None = None  # The first batch settles these three.
         self._is_one_hot = False
+        self._trial_error: str | None = None
 
     def add(self, output: Any, label: Any) -> None:
         """Count one batch. Leave out a batch that only keeps this rank in step."""
         if not torch.is_tensor(output) or not torch.is_tensor(label):
             self._refuse(f"it got a {type(output).__name__} and a {type(label).__name__}, not two tensors")
         output, is_first = torch.atleast_1d(output.detach()), self._is_logit is None
-        label = label.reshape(output.shape) if label.numel() == output.numel() else label
+        is_alike = label.numel() == output.numel()
         if is_first:
-            self._read_loss(output)
+            self._read_loss(output, label if is_alike else output)
+        label = label.reshape(output.shape) if is_alike else label
         for key, value in self._count(output, label).items():
             total = self._sums.get(key)
             self._sums[key] = value.double() if total is None else total.to(value.device) + value
@@ -80,20 +82,21 @@ class NamedMetric(ABC):
     def _value(self, sums: Mapping[str, torch.Tensor], collectives: Collectives) -> torch.Tensor | float:
         """Compute the metric from the sums over all ranks."""
 
-    def _read_loss(self, output: torch.Tensor) -> None:
-        shape = (2, *output.shape[1:])
+    def _read_loss(self, output: torch.Tensor, label: torch.Tensor) -> None:
+        """Try the loss on made-up values, in the shapes of these tensors."""
 
-        def loss_at(value: float, label: int) -> float:
-            given = (torch.full(shape, each, dtype=output.dtype) for each in (value, label))
+        def loss_at(*values: float) -> float:
+            pairs = zip((output, label), values, strict=True)
+            given = [torch.full((2, *like.shape[1:]), each, dtype=output.dtype) for like, each in pairs]
             with torch.random.fork_rng([]), _OnCpu():
                 return float(self._loss(*given).mean())
 
         self._is_logit = takes_logits(loss_at)
         try:
             # A loss over exclusive classes looks only at the classes that the label names.
-            self._is_one_hot = math.prod(shape[1:2]) > 1 and loss_at(0.25, 0) == loss_at(0.75, 0)
-        except Exception:  # The loss takes class numbers, or is made for real outputs only.
-            self._is_one_hot = False
+            self._is_one_hot = loss_at(0.25, 0) == loss_at(0.75, 0) and math.prod(output.shape[1:2]) > 1
+        except Exception as error:  # The loss takes class numbers, or is made for real batches only.
+            self._trial_error = repr(error)
 
     def _check_labels(self, sums: Mapping[str, torch.Tensor]) -> None:
         if sums.get("strays", 0) > 0:
@@ -162,6 +165,11 @@ class _ClassMetric(NamedMetric):
         return self._refuse_shapes(output, label)
 
     def _is_yes(self, scores: torch.Tensor) -> torch.Tensor:
+        if self._trial_error is not None:
+            self._refuse(
+                "its loss does not show whether the outputs are logits or probabilities, since on two "
+                f"made-up rows it raised {self._trial_error}"
+            )
         return scores > (0 if self._is_logit else 0.5)
 
     @abstractmethod

@@ -180,3 +180,17 @@ def test_a_metric_that_does_not_suit_its_label_is_refused(case, name, cause, tmp
     loss, x, y, _ = CASES[case]
     with pytest.raises(WorkerError, match=f"{name}' cannot be computed for the label 'y': {cause}"):
         estimator(Torch(), loss, name).fit_on_parquet(train_path=write_rows(tmp_path, x=x, y=y))
+
+
+def test_the_loss_is_tried_on_labels_of_their_own_shape_and_must_take_them(tmp_path):
+    def squeezing(output, label):
+        return functional.binary_cross_entropy_with_logits(output[:, 0], label)
+
+    def for_four_rows(output, label):
+        return squeezing(output.view(4, 1), label)
+
+    path = write_rows(tmp_path, x=LOGITS[:, :1], y=FLAG)
+    fit = estimator(Torch(), squeezing, CLASS_METRICS, label_shapes=[[-1]])
+    check(fit.fit_on_parquet(train_path=path, val_path=path).getEpochMetrics()[0], binary(FLAG, LOGIT, 0))
+    with pytest.raises(WorkerError, match="does not show whether the outputs are logits"):
+        fit.setLoss(for_four_rows).fit_on_parquet(train_path=path)
