@@ -85,7 +85,7 @@ class Optimization:
         """Go on from the run's last checkpoint, or else set the rates for a new run."""
         job, fit_state, saved = self._fit.worker.job, self._fit.state, self._fit.checkpoints.saved
         if saved:
-            settings = [saved, *saved.get("other_optimizers", ())]
+            settings: list[Any] = [saved, *saved.get("other_optimizers", ())]
             own, theirs = (f"a count of {len(each)}" for each in (self._states, settings))
             resume.check_same_optimizer(own, theirs, job.run.run_id)
             # The user's step may have changed the rate, so an interrupted fit keeps the checkpoint's.

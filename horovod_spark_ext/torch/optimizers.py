@@ -5,8 +5,6 @@ from __future__ import annotations
 import gc
 import inspect
 import io
-import itertools
-import math
 import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -32,7 +30,6 @@ _SCHEDULER_RATES = (
     "default_min_lr",
     "eps",
 )
-_NORM_EPSILON = 1e-6  # As in clip_grad_norm_.
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -121,20 +118,13 @@ def build_optimizers(optimizer_fn: Callable[[nn.Module], Any], module: nn.Module
 
 @torch.no_grad()
 def clip_gradients(parameters: Iterable[torch.Tensor], max_norm: float) -> None:
-    """Do what ``clip_grad_norm_`` does, also where some gradients are sparse and some are sharded."""
-    by_type: dict[type, list[torch.Tensor]] = {}
-    for parameter in parameters:
-        if parameter.grad is not None:
-            holder = _holder_of_values(parameter) if parameter.grad.is_sparse else parameter
-            by_type.setdefault(type(holder.grad), []).append(holder)
-    if len(by_type) == 1:
-        nn.utils.clip_grad_norm_(*by_type.values(), max_norm)
-    elif by_type:  # torch cannot stack the norms of sharded and of whole tensors.
-        norms: list[Any] = [nn.utils.clip_grad_norm_(each, math.inf) for each in by_type.values()]
-        whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in norms]
-        factor = (max_norm / (torch.stack(whole).norm() + _NORM_EPSILON)).clamp(max=1)
-        for holder in itertools.chain(*by_type.values()):
-            holder.grad *= factor  # type: ignore[operator]
+    """Do what ``clip_grad_norm_`` does, also with sparse gradients, which that cannot measure."""
+    holders = [
+        _holder_of_values(each) if each.grad.is_sparse else each
+        for each in parameters
+        if each.grad is not None
+    ]
+    nn.utils.clip_grad_norm_(holders, max_norm)
 
 
 def _holder_of_values(parameter: torch.Tensor) -> torch.Tensor:

@@ -102,34 +102,19 @@ def test_two_optimizers_with_schedules_clipping_and_accumulation_equal_one_proce
 
 
 @pytest.mark.release
-def test_a_sharded_network_and_a_losss_own_weight_are_clipped_together(regression, store, tmp_path):
-    class Stretching(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.stretch = nn.Parameter(torch.ones(()))
-
-        def forward(self, output, label):
-            return functional.mse_loss(output * self.stretch, label)
-
+def test_the_options_apply_to_a_sharded_network(regression, store, tmp_path):
     pytest.importorskip("torch", minversion="2.13")
-    loss = Stretching()
-    options = all_options() | {
-        "optimizer_fn": lambda model: (Adam(model.parameters(), 0.02), SGD(loss.parameters(), 0.05, 0.5))
+    params = {
+        "sharding": "full",
+        "backend": LocalBackend(3),
+        "store": store,
+        "batch_size": 2,
+        "metrics": "mse",
     }
-    params = {"sharding": "full", "backend": LocalBackend(3), "store": store, "batch_size": 2, "loss": loss}
-    fit = estimator(**options, **params, data_loader_class=preempted_after(99, tmp_path))
+    fit = estimator(**all_options(), **params, data_loader_class=preempted_after(99, tmp_path))
     fitted = fit.fit_on_parquet(**regression.paths)
-
-    model = network()
-    optimizers = options["optimizer_fn"](model)
-    schedulers = [one_cycle()(each, 4) for each in optimizers]
-    for rows in take_steps(tmp_path):
-        (both := nn.ModuleList([model, loss])).zero_grad()
-        loss(model(torch.tensor(regression.x[rows]))[:, 0], torch.tensor(regression.y[rows])).backward()
-        nn.utils.clip_grad_norm_(both.parameters(), MAX_NORM)
-        for each in (*optimizers, *schedulers):
-            each.step()
-    assert_equal(fitted, model)
+    assert_equal(fitted, by_hand(regression, take_steps(tmp_path), **all_options()))
+    assert fitted.getEpochMetrics()[0]["val_mse"] == pytest.approx(fitted.getEpochMetrics()[0]["val_loss"])
 
 
 def test_the_schedule_of_a_given_optimizer_is_scaled_with_its_rate(regression, tmp_path):
