@@ -126,6 +126,8 @@ def _register_deserializer() -> None:
     def deserialize(storage: Any, location: str) -> Any:
         if location != "cpu" or storage.nbytes() < MIN_BYTES or not any(mode.is_on for mode in _modes):
             return None
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # glibc's heap may not reuse the block that the last storage was read into.
         with in_memory():
             return _in_file(storage, copies=True)
 
