@@ -1,5 +1,6 @@
 """A real S3 server on loopback. Import the `s3` fixture into a test module or a conftest."""
 
+import contextlib
 import logging
 import uuid
 from typing import NamedTuple
@@ -18,6 +19,12 @@ class Bucket(NamedTuple):
 
 @pytest.fixture(scope="session")
 def s3():
+    with serving() as bucket:
+        yield bucket
+
+
+@contextlib.contextmanager
+def serving():
     s3fs = pytest.importorskip("s3fs")
     moto_server = pytest.importorskip("moto.server")
 

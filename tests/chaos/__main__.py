@@ -52,6 +52,8 @@ def _result(player, fault):
         return f"FAILED: {type(error).__name__}"
     finally:
         signal.alarm(0)
+    if fault.finishes_on:
+        return f"`{ending}`; one process's weights to 1e-6 from a second fit"
     if ending is None:
         return "Same weights" + ["", " after 1 retry", " after 2 retries"][retries]
     return ("S" if ending == DRIVER_DIES else f"`{ending}`; s") + "ame weights from a second fit"

@@ -27,6 +27,9 @@ class Fault:
     params: dict = field(default_factory=dict)
     is_cancelled: bool = False
     needs_small_disk: bool = False
+    sharded: str | None = None  # The loop of a sharded fit: "builtin" or "train_fn".
+    finishes_on: int | None = None  # The workers of a sharded run's second fit.
+    is_on_s3: bool = False
 
 
 _QUICK = {"stall_timeout": 8}
@@ -166,5 +169,28 @@ FAULTS = [
     Fault("lightning-executor", _EXECUTOR, strikes.kill_executor, 1, framework="lightning", backend="spark"),
     Fault("lightning-worker", _KILL, strikes.kill_worker, 1, framework="lightning"),
     Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1, framework="lightning"),
+    Fault("sharded-worker", f"{_KILL} of a sharded fit", strikes.kill_worker, 1, sharded="builtin"),
+    Fault("sharded-train-fn", f"{_KILL} of a sharded `train_fn`", strikes.kill_worker, 1, sharded="train_fn"),
+    Fault(
+        "sharded-checkpoint",
+        f"{_IN_CHECKPOINT}'s part",
+        strikes.kill_while_writing("0001-"),
+        1,
+        sharded="builtin",
+    ),
+    *(
+        Fault(
+            f"sharded{'-train-fn' * (loop == 'train_fn')}-resized{'-s3' * is_on_s3}",
+            f"{_KILL} of a sharded {what} on {'S3' if is_on_s3 else 'a local store'}, finished on 3 workers",
+            strikes.kill_worker,
+            error="WorkerLostError",
+            params={"max_retries": 0},
+            sharded=loop,
+            finishes_on=3,
+            is_on_s3=is_on_s3,
+        )
+        for loop, what in (("builtin", "fit"), ("train_fn", "`train_fn`"))
+        for is_on_s3 in (False, True)
+    ),
 ]
 BY_NAME = {fault.name: fault for fault in FAULTS}

@@ -21,7 +21,6 @@ from tests.launch.jobs import wait_for
 
 HANG_SECONDS = 400
 STOP_SECONDS = 30  # From a fault that ends the fit to the end of its last process, on a busy machine.
-REDONE_BATCHES = 4  # Two since the last checkpoint, the one under way, and one that was read ahead.
 # A private mount, which ends with the command.
 _ON_SMALL_DISK = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"']
 
@@ -34,6 +33,14 @@ class Hang(BaseException):
     """Not an Exception, which the code under test could swallow."""
 
 
+def scene_of(fault, seed, folder):
+    if fault.sharded is None:
+        return Scene(fault, seed, folder)
+    from tests.chaos.sharded import ShardedScene  # It imports torch, which a Keras driver does without.
+
+    return ShardedScene(fault, seed, folder)
+
+
 class Player:
     """``session`` returns a Spark session with two executors, and is called only if a fault needs one."""
 
@@ -43,7 +50,7 @@ class Player:
     def play(self, fault):
         """Raises unless all ends well. Returns how the first fit ended, if in an error, and the retries."""
         expected, batches = self._reference(fault)
-        scene = Scene(fault, self._seed, self._folder / fault.name)
+        scene = scene_of(fault, self._seed, self._folder / fault.name)
         try:
             if fault.needs_small_disk and not (scene.folder / "store").is_mount():
                 return self._play_on_small_disk(scene)
@@ -52,9 +59,9 @@ class Player:
                 weights = self._fit(scene)
             assert scene.strikes == fault.times, f"the fault struck {scene.strikes} times"
             assert fault.retries in (None, len(retries)), f"retries: {retries}"
-            assert weights.tobytes() == expected.tobytes(), f"weights {weights}, but undisturbed {expected}"
+            scene.check_weights(weights, expected)
             redone = scene.batches - batches
-            assert redone <= REDONE_BATCHES * fault.times, f"{redone} batches were trained on again"
+            assert redone <= scene.redone_batches * fault.times, f"{redone} batches were trained on again"
             assert fault.store is not TroubledStore or (scene.folder / "refused").exists(), "no call failed"
             assert not scene.strays(30), "a process is left"
             scene.check_files()
@@ -66,17 +73,18 @@ class Player:
             for process in scene.strays(0):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
+            scene.close()
 
     def _reference(self, fault):
         backend = "spark" if fault.backend == "spark" else "local"
-        name = f"undisturbed-{fault.framework}-{backend}"
+        name = f"undisturbed-{fault.framework}-{fault.sharded or backend}"
         file = self._folder / f"{name}.npy"
-        calm = Fault(name, "", None, framework=fault.framework, backend=backend)
-        scene = Scene(calm, self._seed, self._folder / name)
+        calm = Fault(name, "", None, framework=fault.framework, backend=backend, sharded=fault.sharded)
+        scene = scene_of(calm, self._seed, self._folder / name)
         if not file.exists():
             scene.trap = replace(scene.trap, times=0)
             weights = self._fit(scene)
-            assert weights.all(), "the undisturbed fit trained nothing"
+            assert fault.sharded or weights.all(), "the undisturbed fit trained nothing"
             np.save(file, weights)
         return np.load(file), scene.batches
 

@@ -27,12 +27,15 @@ ROWS = 64  # Of the frame.
 class Scene:
     """``folder`` holds the store, and the marks by which the fault's processes talk."""
 
+    first_batch = 3  # The earliest that a fault strikes at. The first checkpoint is whole by then.
+    redone_batches = 4  # Two since the last checkpoint, the one under way, and one that was read ahead.
+
     def __init__(self, fault, seed, folder):
         self.fault, self.folder = fault, Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         dice = random.Random(f"{seed} {fault.name}")
-        # After the first checkpoint, and early enough that a retry can meet the same fate.
-        batches = dice.randrange(3, (EPOCHS * STEPS - 3) // fault.times)
+        # Early enough that a retry can meet the same fate.
+        batches = dice.randrange(self.first_batch, (EPOCHS * STEPS - 3) // fault.times)
         self.trap = Trap(
             self.folder,
             fault.strike,
@@ -122,13 +125,19 @@ class Scene:
                 ):
                     yield process
 
+    def close(self):
+        """Stop the scene's own servers."""
+
+    def check_weights(self, weights, undisturbed):
+        assert weights.tobytes() == undisturbed.tobytes(), f"weights {weights}, but undisturbed {undisturbed}"
+
     def check_files(self):
         run = self.folder / "store" / "runs" / RUN_ID
         assert json.loads((run / "run.json").read_text())["finished"]
-        numbered = list((run / "recovery").iterdir())
+        numbered = [each for each in (run / "recovery").rglob("*") if each.is_file()]
         assert numbered, "no checkpoint is left"
         for file in numbered:
-            assert file.name.endswith(hashlib.sha256(file.read_bytes()).hexdigest()), f"{file.name} is torn"
+            assert hashlib.sha256(file.read_bytes()).hexdigest() in file.name, f"{file.name} is torn"
         [plain] = run.glob("checkpoint*")
         with zipfile.ZipFile(plain) as archive:
             assert archive.testzip() is None, f"{plain.name} is torn"

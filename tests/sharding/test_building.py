@@ -120,6 +120,7 @@ def test_no_worker_holds_the_network_while_it_is_built_sharded_or_called(sharded
         assert peak() - before < 0.8 * size, "half is this worker's share"
         F.mse_loss(output, torch.ones_like(output)).backward()
         assert peak() - before < 1.4 * size, "its gradients are the other half"
+        network.zero_grad()
         ctx.track(network=network)
         for _ in ctx.epochs():
             for _ in ctx.train_batches():

@@ -164,9 +164,9 @@ def test_mixed_precision_gives_the_weights_of_a_replicated_fit(sharded, paths, l
 
 @pytest.mark.release
 def test_the_best_epoch_of_a_sharded_fit_is_returned(sharded, paths):
-    estimator = sharded(epochs=4, monitor="val_loss", mode="max", patience=1, **LOOPS["builtin"])
+    estimator = sharded(epochs=4, monitor="val_loss", patience=1, **LOOPS["builtin"])
     losses = [val_loss_of(one_process(updates)) for updates in (1, 2)]
-    assert losses[0] > losses[1]
+    assert losses[0] < losses[1]
     assert_same(estimator.fit_on_parquet(**paths), one_process(1))
 
 
