@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from tests.chaos.faults import DRIVER_DIES, Fault
-from tests.chaos.scene import Scene
+from tests.chaos.scene import EPOCHS, STEPS, Scene
 from tests.chaos.strikes import TroubledStore
 from tests.launch.jobs import wait_for
 
@@ -49,7 +49,8 @@ class Player:
 
     def play(self, fault):
         """Raises unless all ends well. Returns how the first fit ended, if in an error, and the retries."""
-        expected, batches = self._reference(fault)
+        # A resized fit is held to one process, since no undisturbed one rounds as it does.
+        expected, batches = (None, EPOCHS * STEPS) if fault.finishes_on else self._reference(fault)
         scene = scene_of(fault, self._seed, self._folder / fault.name)
         try:
             if fault.needs_small_disk and not (scene.folder / "store").is_mount():

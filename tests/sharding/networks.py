@@ -37,10 +37,13 @@ class Net(nn.Module):
         self.blocks[0].dense.weight.data[::2] *= 2
         self.blocks[1].requires_grad_(False)
 
+    def run(self, block, *inputs):
+        return block(*inputs)
+
     def forward(self, x):
         hidden = self.first(x)[:, None] + self.table
         for block in self.blocks:
-            change = block(hidden, x[:, 0] == 0)  # Only one row, and so one rank, uses `rare`.
+            change = self.run(block, hidden, x[:, 0] == 0)  # Only one row, and so one rank, uses `rare`.
             change += hidden  # The block has returned a view.
             hidden = torch.tanh(change)
         return (self.mix(hidden) * self.scale + self.tied(hidden)).mean((1, 2))

@@ -4,8 +4,10 @@ import ctypes
 import errno
 import os
 import sys
+import tempfile
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -104,6 +106,23 @@ def test_a_full_temporary_disk_is_an_error_with_the_remedy(monkeypatch):
     monkeypatch.setattr(os, "posix_fallocate", full)
     with pytest.raises(OSError, match=r"No space left.*Set TMPDIR"), spilling():
         deep(256, 1)
+
+
+@on_linux
+@pytest.mark.release
+@pytest.mark.parametrize("cause", ["held 256 MiB", "is a tmpfs"])
+def test_a_network_that_was_in_memory_after_all_gets_a_warning(sharded, paths, cause):
+    def train(ctx):
+        network, shape = nn.Linear(1, 1), (1 << 13, 1 << 13)
+        if "tmpfs" in cause:
+            tempfile.tempdir = "/dev/shm"
+        values = torch.empty(shape) if "tmpfs" in cause else torch.from_numpy(np.ones(shape, np.float32))
+        network.weight = nn.Parameter(values)
+        with pytest.warns(UserWarning, match=cause):
+            ctx.prepare(network)
+        return nn.Linear(3, 1)
+
+    sharded(1, train_fn=train).fit_on_parquet(**paths)
 
 
 @on_linux

@@ -10,13 +10,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from horovod_spark_ext.common.backend import WorkerError
-from horovod_spark_ext.common.store import Store
+from tests.chaos.faults import BY_NAME
+from tests.chaos.play import Player
 from tests.contract.frameworks import write_rows
 from tests.launch.jobs import InDriver
-from tests.recovery.loaders import preempted_after
-from tests.s3_server import s3  # noqa: F401
 from tests.sharding.networks import LOOPS, MAX_NORM, WIDTH, Net, one_process, rows, sgd, tensors_of
 
 release = partial(pytest.param, marks=pytest.mark.release)
@@ -53,21 +53,9 @@ def test_a_lone_worker_in_the_driver_has_nothing_to_shard(sharded, paths):
     assert_same(model, one_process(2))
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("is_remote", [False, True], ids=["local", "s3"])
-@pytest.mark.parametrize("loop", LOOPS)
-def test_a_fit_that_is_checkpointed_on_two_workers_finishes_on_three(
-    sharded, paths, request, loop, is_remote
-):
-    run = {"run_id": "resized", "epochs": 4, **LOOPS[loop]}
-    if is_remote:
-        bucket = request.getfixturevalue("s3")
-        run["store"] = Store.create(bucket.folder(), storage_options=bucket.storage_options)
-    with pytest.raises(WorkerError, match="preempted"):
-        sharded(2, data_loader_class=preempted_after(5), **run).fit_on_parquet(**paths)
-    # A fit that began again would need eight steps.
-    model = sharded(3, data_loader_class=preempted_after(6), **run).fit_on_parquet(**paths)
-    assert_same(model, one_process(4))
+def test_a_fit_that_is_checkpointed_on_two_workers_finishes_on_three(tmp_path):
+    """`make chaos` plays this under train_fn and on S3 too."""
+    assert Player(tmp_path, seed=0).play(BY_NAME["sharded-resized"]) == ("WorkerLostError", 0)
 
 
 def plain_backward(ctx, notes):
@@ -197,6 +185,40 @@ def test_id_columns_and_batch_norm_work_as_in_a_replicated_fit(sharded, tmp_path
         sharded(sharding=kind, epochs=2, **parts).fit_on_parquet(train_path=path) for kind in ("full", None)
     ]
     assert_same(fits[0], fits[1].getModel())
+
+
+class Recomputing(Net):
+    """Calls its blocks under activation checkpointing, as transformers' models do."""
+
+    def __init__(self, is_reentrant):
+        super().__init__()
+        self.is_reentrant = is_reentrant
+
+    def run(self, block, *inputs):
+        return checkpoint(block, *inputs, use_reentrant=self.is_reentrant).clone()
+
+
+def with_own_unit():
+    network = Net()
+    if torch.distributed.is_initialized():
+        torch.distributed.fsdp.fully_shard(network.blocks[2].dense)
+    return network
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "build",
+    [
+        partial(Recomputing, False),
+        partial(Recomputing, True),
+        lambda: torch.compile(Net(), backend="aot_eager"),
+        with_own_unit,
+    ],
+    ids=["checkpointed", "reentrant", "compiled", "own_unit"],
+)
+def test_torchs_own_wrappers_leave_the_result_as_it_is(sharded, paths, build):
+    model = sharded(epochs=2, **LOOPS["builtin"] | {"model_fn": build}).fit_on_parquet(**paths)
+    assert_same(model, one_process(2, build))
 
 
 def two_networks(prepare, batches):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -16,7 +17,7 @@ from torch import nn
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runtime.placement import ALLOCATOR
-from horovod_spark_ext.torch.sharding import checks, spilling
+from horovod_spark_ext.torch.sharding import checks, internals, spilling
 from horovod_spark_ext.training.torch_worker import Worker
 
 # What a worker of a sharded fit imports, for a warm start.
@@ -70,12 +71,8 @@ class Sharded:
         from horovod_spark_ext.torch.sharding import calls, cutting, units
 
         checks.check_network(module)
-        held = sum(each.nbytes for each in module.parameters() if each.is_cuda or spilling.is_in_memory(each))
-        if held >= _NOTABLE_BYTES and worker.context.rank == 0:
-            warn(
-                f"Each worker held {held >> 20:,} MiB of the network's weights before they were sharded. To "
-                "avoid that, build the network in model_fn or train_fn, with torch and on the CPU."
-            )
+        if worker.context.rank == 0:
+            _warn_if_held(module)
         self.module = module
         chosen = units.choose_units(module)
         self._calls = calls.Calls(worker, module, chosen)
@@ -114,6 +111,21 @@ def shard_optimizer(optimizer: torch.optim.Optimizer) -> None:
     checks.check_optimizer(optimizer)
     with spilling.in_memory():
         cutting.follow(optimizer)
+
+
+def _warn_if_held(module: nn.Module) -> None:
+    whole = [each for each in module.parameters() if not internals.is_wrapper(each)]
+    held = sum(each.nbytes for each in whole if each.is_cuda or spilling.is_in_memory(each))
+    if held >= _NOTABLE_BYTES:
+        warn(
+            f"Each worker held {held >> 20:,} MiB of the network's weights before they were sharded. To "
+            "avoid that, build the network in model_fn or train_fn, with torch and on the CPU."
+        )
+    elif sum(each.nbytes for each in whole) >= _NOTABLE_BYTES and spilling.is_folder_in_memory():
+        warn(
+            f"Each worker built the whole network in {tempfile.gettempdir()}, which is a tmpfs and so takes "
+            "the host's memory. Set TMPDIR on the workers to a folder on a disk."
+        )
 
 
 def _return_freed_memory() -> None:

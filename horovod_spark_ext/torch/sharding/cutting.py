@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from horovod_spark_ext.runtime.progress import beat
 from horovod_spark_ext.torch.sharding import internals, spilling
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -21,7 +22,7 @@ def cut(worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
     _check_same_layout(worker, network)
     own = [each for each in network.parameters() if isinstance(each, DTensor)]
     # The norm of all gradients can be taken only on one mesh.
-    mesh = own[0].device_mesh if own else init_device_mesh(worker.device.type, (worker.context.size,))
+    mesh = own[0].device_mesh if own else _mesh_of(worker)
     # FSDP cannot cut a scalar. A frozen one has no gradient to average, so every rank keeps it.
     scalars = {each for each in network.parameters() if not each.ndim}
     for tensor in (*network.buffers(), *scalars):
@@ -58,6 +59,11 @@ def _cut_like(weight: Any, value: Any) -> Any:
     return distribute_tensor(spilling.loaded(value, weight.device), weight.device_mesh, placements)
 
 
+def _mesh_of(worker: Worker) -> DeviceMesh:
+    """Use the workers' own group, which has the backend's timeout. ``init_device_mesh`` may make another."""
+    return DeviceMesh.from_group(cast(Any, torch.distributed.group.WORLD), worker.device.type)
+
+
 def _check_same_layout(worker: Worker, network: nn.Module) -> None:
     tensors = (*network.named_parameters(), *network.named_buffers())
     layout = repr([(name, each.shape, each.dtype, each.requires_grad) for name, each in tensors])
@@ -83,6 +89,7 @@ def _cut_unit(worker: Worker, unit: nn.Module, **options: Any) -> None:
         _fetch(worker, weight)
     attributes = {name: dict(vars(weight)) for name, weight in whole.items()}
     fully_shard(unit, **options)
+    beat()
     shards = dict(unit.named_parameters())
     for name, weight in whole.items():
         vars(shards[name]).update(attributes[name])  # Such as a mark that excludes it from weight decay.

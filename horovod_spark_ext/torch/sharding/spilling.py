@@ -14,11 +14,14 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
+from horovod_spark_ext.runtime.progress import beat
 from horovod_spark_ext.torch.sharding import internals
 
 # Each mapping costs a file and a few system calls, and a process may have only 65,530 of them.
@@ -32,6 +35,8 @@ _LOAD_IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
 # torch.load asks its deserializers in order of priority, and the CPU's own has 10.
 _PRIORITY = 9
 _UNINITIALISED = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.empty_strided)
+# The first takes memory that exists. With the second, a fully_shard of the user's makes the shards to train.
+_NOT_MOVED = (torch.ops.aten.set_, torch.ops.aten.new_zeros)
 
 _modes: list[_Spilling] = []
 
@@ -77,6 +82,13 @@ def is_in_memory(tensor: torch.Tensor) -> bool:
     return _is_large(tensor) and bool(_has_own_pages(*_pages_of(tensor.untyped_storage())))
 
 
+def is_folder_in_memory() -> bool:
+    """Tell whether temporary files are themselves held in memory."""
+    folder = Path(tempfile.gettempdir()).resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if folder.is_relative_to(each.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype == "tmpfs"
+
+
 def loaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return a contiguous copy in the device's memory."""
     if not (_is_large(tensor) and tensor.ndim and tensor.numel()):
@@ -99,7 +111,7 @@ class _Spilling(internals.DispatchMode):
         operands = [each for each in internals.leaves((args, kwargs)) if _is_large(each)]
         known = {each.untyped_storage().data_ptr() for each in operands}
         is_new = _is_large(result) and result.untyped_storage().data_ptr() not in known
-        if is_new and func.overloadpacket is not torch.ops.aten.set_:
+        if is_new and func.overloadpacket not in _NOT_MOVED:
             storage = _in_file(result.untyped_storage(), copies=func.overloadpacket not in _UNINITIALISED)
             result = result.new_empty(0).set_(storage, result.storage_offset(), result.shape, result.stride())
         if not func.is_view:
@@ -136,6 +148,7 @@ def _register_deserializer() -> None:
 
 def _in_file(storage: torch.UntypedStorage, *, copies: bool) -> torch.UntypedStorage:
     """Map a file of the storage's size. It has no name, so it ends with its last tensor or the process."""
+    beat()  # A large build may outlast stall_timeout.
     size = storage.nbytes()
     with tempfile.NamedTemporaryFile(prefix="horovod-spark-ext-weights-") as file:
         try:
