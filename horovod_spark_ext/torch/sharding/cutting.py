@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
@@ -22,7 +22,7 @@ def cut(worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
     _check_same_layout(worker, network)
     own = [each for each in network.parameters() if isinstance(each, DTensor)]
     # The norm of all gradients can be taken only on one mesh.
-    mesh = own[0].device_mesh if own else _mesh_of(worker)
+    mesh = own[0].device_mesh if own else init_device_mesh(worker.device.type, (worker.context.size,))
     # FSDP cannot cut a scalar. A frozen one has no gradient to average, so every rank keeps it.
     scalars = {each for each in network.parameters() if not each.ndim}
     for tensor in (*network.buffers(), *scalars):
@@ -57,11 +57,6 @@ def _cut_like(weight: Any, value: Any) -> Any:
         return value
     placements = weight.placements if value.shape == weight.shape else [Replicate()]
     return distribute_tensor(spilling.loaded(value, weight.device), weight.device_mesh, placements)
-
-
-def _mesh_of(worker: Worker) -> DeviceMesh:
-    """Use the workers' own group, which has the backend's timeout. ``init_device_mesh`` may make another."""
-    return DeviceMesh.from_group(cast(Any, torch.distributed.group.WORLD), worker.device.type)
 
 
 def _check_same_layout(worker: Worker, network: nn.Module) -> None:
