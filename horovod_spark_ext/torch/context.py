@@ -27,12 +27,12 @@ from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, load_metric_state
 from horovod_spark_ext.torch.precision import Autocast, autocast_type, remove_autocast
 from horovod_spark_ext.torch.tracked import LOOP_KEY, Tracked
 from horovod_spark_ext.torch.user_steps import UserSteps
-from horovod_spark_ext.training.torch_worker import to_device
 
 N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")
 
 _TRAINING, _VALIDATION = "train_batches", "val_batches"
+_UNAPPLIED_KEY = f"{LOOP_KEY}_gradients"
 
 
 @public("horovod_spark_ext.torch")
@@ -454,8 +454,8 @@ class TrainContext:
             self._autocasts = []
 
     def _shared(self) -> dict[str, Any]:
-        gradients = {"scaler": self._fit.gradients.scaler.state_dict(), "unapplied": self._steps.unapplied()}
-        return {LOOP_KEY: self._tracked.state_dict() | gradients | {"total_steps": self._total_steps}}
+        own = {"scaler": self._fit.gradients.scaler.state_dict(), "total_steps": self._total_steps}
+        return {LOOP_KEY: self._tracked.state_dict() | own, _UNAPPLIED_KEY: self._steps.unapplied()}
 
     def _resume(self) -> None:
         """Put everything as it was at the checkpoint, whose place the loop has now reached."""
@@ -464,9 +464,22 @@ class TrainContext:
         saved, gradients = self._tracked.saved, self._fit.gradients
         if saved.get("scaler"):  # A run that was trained in another precision has none.
             gradients.scaler.load_state_dict(saved["scaler"])
-        for parameter, gradient in zip(gradients.parameters, saved.get("unapplied") or (), strict=False):
-            parameter.grad = to_device(gradient, parameter.device)
+        self._fit.checkpoints.restore(_UNAPPLIED_KEY, _Unapplied(gradients.parameters))
         self._tracked.restore_again()
+
+
+class _Unapplied:
+    """Takes a checkpoint's gradients, each on its parameter's device and sharded as that is."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+
+    def state_dict(self) -> list[torch.Tensor]:
+        return self._parameters
+
+    def load_state_dict(self, gradients: list[torch.Tensor | None] | None) -> None:
+        for parameter, gradient in zip(self._parameters, gradients or (), strict=False):
+            parameter.grad = gradient
 
 
 def run_function(

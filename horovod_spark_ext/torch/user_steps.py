@@ -100,11 +100,6 @@ class UserSteps:
             return None
         if self._fit.is_sharded and self.has_stepped:  # A GAN's idle network has some that it will discard.
             return None
-        if self._fit.is_sharded:
-            raise RuntimeError(
-                "A checkpoint of a sharded fit cannot hold gradients that still wait for optimizer.step(). "
-                "Step after every batch, and accumulate with ctx.backward and backward_passes_per_step."
-            )
         return gradients
 
     def _weighted(self, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -58,6 +58,35 @@ def test_a_fit_that_is_checkpointed_on_two_workers_finishes_on_three(tmp_path):
     assert Player(tmp_path, seed=0).play(BY_NAME["sharded-resized"]) == ("WorkerLostError", 0)
 
 
+def by_hand(ctx, fails):
+    """Accumulates across the end of an epoch, and clips by a norm that it adds up itself."""
+    network = ctx.prepare(Net())
+    optimizer = sgd(network)
+    ctx.track(network=network, optimizer=optimizer)
+    for _ in ctx.epochs():
+        for batch in ctx.train_batches():
+            if fails and ctx.step == 3:
+                raise ConnectionError("preempted")
+            (F.mse_loss(network(batch["x"]), batch["y"]) / 2).backward()
+            if ctx.step % 2:
+                gradients = [each.grad for each in network.parameters() if each.grad is not None]
+                norm = sum(each.norm().item() * float(each.norm()) for each in gradients) ** 0.5
+                for each in gradients:
+                    each.mul_(min(1, MAX_NORM / (norm + 1e-6)))
+                optimizer.step()
+                optimizer.zero_grad()
+    return network
+
+
+@pytest.mark.release
+def test_a_loop_that_accumulates_and_clips_by_hand_resumes_with_its_gradients(sharded, paths):
+    run = {"run_id": "by-hand", "epochs": 4, "train_steps_per_epoch": 1, "backward_passes_per_step": 1}
+    with pytest.raises(WorkerError, match="preempted"):
+        sharded(train_fn=partial(by_hand, fails=True), **run).fit_on_parquet(**paths)
+    model = sharded(train_fn=partial(by_hand, fails=False), **run).fit_on_parquet(**paths)
+    assert_same(model, one_process(2))
+
+
 def plain_backward(ctx, notes):
     network = ctx.prepare(Net())
     optimizer = sgd(network)

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
+from unittest import mock
 
 import torch
 from torch import nn
@@ -29,6 +30,7 @@ _READ_OUTSIDE = (
     "A layer of a sharded network has its whole weights only while it is being called. If another layer "
     f"reads them, set {KEEP_TOGETHER} = True on a layer that holds both."
 )
+_TO_NUMBER = ("item", "__float__", "__int__", "__bool__")
 _eager = torch.compiler.disable
 
 
@@ -86,6 +88,8 @@ class Calls:
                 layer.register_forward_hook(_eager(self._leave), always_call=True),
             ):
                 self._hooks.enter_context(handle)
+        for name in _TO_NUMBER:
+            self._hooks.enter_context(mock.patch.object(DTensor, name, self._gathering(name)))
         for name in methods:
             vars(self._network)[name] = self._as_call(getattr(self._network, name))
             self._hooks.callback(vars(self._network).pop, name, None)
@@ -131,6 +135,18 @@ class Calls:
                 _eager(self._leave)(None, args, None)
 
         return call
+
+    def _gathering(self, name: str) -> Callable[[DTensor], Any]:
+        """Replace a DTensor's conversion to a number, which gives only this rank's part of a norm."""
+
+        def convert(value: DTensor) -> Any:
+            if all(each.is_replicate() for each in value.placements):
+                return getattr(value.to_local(), name)()
+            self.on_call()
+            self._agree("reads a number from the weights or gradients of all ranks")
+            return getattr(value.full_tensor(), name)()
+
+        return convert
 
     def _enter(self, layer: nn.Module | None, args: Any, kwargs: Any) -> Any:
         self._open.append(ExitStack())
