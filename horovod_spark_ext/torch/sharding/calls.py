@@ -31,7 +31,7 @@ _READ_OUTSIDE = (
     f"reads them, set {KEEP_TOGETHER} = True on a layer that holds both."
 )
 _TO_NUMBER = ("item", "__float__", "__int__", "__bool__")
-_eager = torch.compiler.disable
+_eager: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
 class Calls:

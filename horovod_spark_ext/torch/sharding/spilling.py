@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
@@ -52,7 +52,7 @@ def spilling() -> Iterator[Callable[[], None]]:
         if _LOAD_IN_ORDER not in os.environ:
             os.environ[_LOAD_IN_ORDER] = "1"
             undo.callback(os.environ.pop, _LOAD_IN_ORDER, None)
-        mode = undo.enter_context(_Spilling())
+        mode = undo.enter_context(_Spilling())  # type: ignore[no-untyped-call]
         _modes.append(mode)
         undo.callback(_modes.remove, mode)
 
@@ -160,7 +160,9 @@ def _in_file(storage: torch.UntypedStorage, *, copies: bool) -> torch.UntypedSto
                 f"{error.strerror}: a sharded fit builds its network in {tempfile.gettempdir()}, which needs "
                 "room for the whole network for each worker on the host. Set TMPDIR to a larger disk.",
             ) from None
-        mapped: torch.UntypedStorage = torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
+        mapped = cast(
+            torch.UntypedStorage, torch.UntypedStorage.from_file(file.name, shared=True, nbytes=size)
+        )
     if copies:
         _copy(*(torch.empty(0, dtype=torch.uint8, device="cpu").set_(each) for each in (mapped, storage)))
     return mapped
