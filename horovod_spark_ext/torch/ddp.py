@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -76,14 +76,11 @@ def averager_for(worker: Worker, regular: Sequence[Optimizer] = ()) -> GradientA
 
     Args:
         worker: This rank.
-        regular: The optimizers of a loop that is known to run one backward pass a batch, and to keep no
-            gradient past an update.
+        regular: The optimizers of a loop that is known to run one backward pass a batch.
     """
     collectives, half = worker.collectives, worker.job.compression is Compression.fp16
     if isinstance(collectives, TorchCollectives) and collectives.size > 1:
-        # An optimizer from elsewhere may keep a gradient in its state without copying it.
-        owners = {type(each).__module__.partition(".")[0] for each in regular}
-        return DdpAverager(collectives, worker.context.timeout, half=half, shares_memory=owners == {"torch"})
+        return DdpAverager(collectives, worker.context.timeout, half=half)
     # Horovod fuses gradients in order of arrival, and a process's first update is never overlapped.
     # A CPU fit must resume bit for bit, and only a mean of two floats is the same in any order.
     may_overlap = collectives.size > 1 if worker.device.type == "cuda" else collectives.size == 2
@@ -102,15 +99,10 @@ class DdpAverager(GradientAverager):
     Args:
         timeout: The seconds that a rank waits for the others.
         half: Send 16-bit floats.
-        shares_memory: Make each ``.grad`` a view of its bucket, which saves a copy of the gradients. The next
-            pass overwrites it, so this is only for a loop that keeps no gradient past ``zero_grad``.
     """
 
-    def __init__(
-        self, collectives: Collectives, timeout: float, *, half: bool = False, shares_memory: bool = False
-    ) -> None:
+    def __init__(self, collectives: Collectives, timeout: float, *, half: bool = False) -> None:
         super().__init__(collectives, half=half)
-        self._shares_memory = shares_memory
         # Ranks send a bucket at different points of their passes. On the default group it could be paired
         # with another message of the pass, such as a synchronised BatchNorm's.
         self._group = dist.new_group(timeout=timedelta(seconds=timeout))
@@ -131,7 +123,7 @@ class DdpAverager(GradientAverager):
         reached = {id(each) for each in dense} & graph.leaves.keys()
         if graph.has_nested_passes or not buckets.may_overlap:
             yield
-        elif reached and reached <= buckets.proven and not any(map(_has_sparse_gradient, dense)):
+        elif reached and reached <= buckets.proven and buckets.is_free:
             buckets.start([each for each in dense if id(each) not in reached])
             self._is_half_sent = True
             yield
@@ -171,7 +163,7 @@ class DdpAverager(GradientAverager):
             key = tuple(get_gradient_edge(each).node for each in parameters)
         if key not in self._buckets:
             self._check_alike(parameters)
-            self._buckets[key] = _Buckets(parameters, self._group, self._half, self._shares_memory)
+            self._buckets[key] = _Buckets(parameters, self._group, self._half)
             self._buckets[key].last_pass = self._passes
         return self._buckets[key]
 
@@ -195,7 +187,7 @@ class _Buckets:
     fails if a gradient that was accumulated is then cleared.
     """
 
-    def __init__(self, parameters: list[torch.Tensor], group: Any, half: bool, shares_memory: bool) -> None:
+    def __init__(self, parameters: list[torch.Tensor], group: Any, half: bool) -> None:
         self.parameters, self._is_started = parameters, False
         self.last_pass, self.may_overlap = 0, True
         self.proven: set[int] = set()  # The parameters that have got one dense gradient in a pass.
@@ -203,11 +195,17 @@ class _Buckets:
         self._marks = torch.zeros(len(parameters) + 1, dtype=torch.float32, device=device, requires_grad=True)
         tensors = [self._marks, *parameters]
         options: dict[str, Any] = {"init_sync": False} if _CAN_SKIP_BROADCAST else {}
+        self._memory = _SharedMemory(parameters)
         with _without_gradients(tensors), torch.enable_grad():
             self._ddp = DistributedDataParallel(
-                _Holder(tensors), process_group=group, gradient_as_bucket_view=shares_memory, **options
+                _Holder(tensors),
+                process_group=group,
+                gradient_as_bucket_view=internals.HAS_USE_COUNT,
+                **options,
             )
-            if half or any(each.element_size() < 4 for each in parameters):
+            # DDP divides a gradient that lies in its bucket already, and multiplies any other by the inverse.
+            # Those round alike only for a power of two.
+            if half or group.size().bit_count() > 1 or any(each.element_size() < 4 for each in parameters):
                 # DDP compares a hook's annotations with its classes, and this file's are strings.
                 self._ddp.register_comm_hook(group, lambda group, bucket: _send(bucket, group, half))
             # DDP lays its buckets out anew in the order in which its first pass's gradients arrived, and the
@@ -216,28 +214,32 @@ class _Buckets:
             self._ddp()
             for each in reversed(tensors):
                 _mark_ready([each])
-        self._is_laid_out = False
+
+    @property
+    def is_free(self) -> bool:
+        """Whether a pass may write to the buckets while it runs."""
+        return not self._memory.is_held() and not any(map(_has_sparse_gradient, self.parameters))
 
     def start(self, unused: list[torch.Tensor]) -> None:
         """Expect a gradient for all but the ``unused`` parameters, which would hold up their buckets."""
-        # The second call makes the new layout. It would move gradients into shared buckets, where DDP divides
-        # them by the ranks. Otherwise it multiplies them by the inverse, which rounds differently.
-        with _without_gradients([] if self._is_laid_out else self.parameters), torch.enable_grad():
+        with torch.enable_grad():
             self._ddp()
-        self._is_started = self._is_laid_out = True
+        self._is_started = True
         _mark_ready(unused)
 
     def finish(self, flag: bool) -> bool:
         """Send what is left, and wait for the means. Returns whether any rank set ``flag``."""
-        if not self._is_started:
-            for each in filter(_has_sparse_gradient, self.parameters):
-                assert each.grad is not None
-                each.grad = each.grad.to_dense()
-            self.start(self.parameters)
+        for each in () if self._is_started else filter(_has_sparse_gradient, self.parameters):
+            assert each.grad is not None
+            each.grad = each.grad.to_dense()
         used = [each.grad is not None for each in self.parameters]
         marks = torch.tensor([*used, flag], dtype=torch.float32, device="cpu")
-        self._marks.grad = marks.to(self._marks.device, non_blocking=True)
-        _mark_ready([self._marks])
+        with nullcontext() if self._is_started else self._memory.sparing():
+            if not self._is_started:
+                self.start(self.parameters)
+            self._marks.grad = marks.to(self._marks.device, non_blocking=True)
+            _mark_ready([self._marks])
+            self._memory.hand_out()
         self._is_started = False
         if flag and all(used):  # The answer is known, and reading it would wait for a GPU.
             return True
@@ -246,6 +248,63 @@ class _Buckets:
             if not is_used:  # DDP has given it zeros, on which weight decay would act.
                 parameter.grad = None
         return bool(flagged)
+
+
+class _SharedMemory:
+    """Lets gradients live in DDP's buckets, which saves a copy of them all, without a loop noticing.
+
+    A loop or an optimizer may keep a gradient past ``zero_grad``, and the next pass would overwrite it. That
+    shows in the number of tensors that use a bucket's memory. Where torch cannot count those, DDP copies.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self._parameters = parameters
+        self._views: list[Any] = []  # DDP's own tensor for each gradient, from the first pass on.
+        self._storages: list[torch.UntypedStorage] = []
+        self._own_uses = 0
+
+    def hand_out(self) -> None:
+        """Replace DDP's own tensors in ``.grad`` by new ones on the same memory, which can be counted."""
+        if not internals.HAS_USE_COUNT:
+            return
+        if not self._views:
+            self._views = [each.grad for each in self._parameters]
+            storages = (each.untyped_storage() for each in self._views if each.numel())
+            self._storages = list({each.data_ptr(): each for each in storages}.values())
+            self._own_uses = sum(map(internals.use_count, self._storages))
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            if id(parameter.grad) == id(view):
+                parameter.grad = view.data if view.numel() else view.clone()
+
+    def is_held(self) -> bool:
+        """Tell whether any tensor other than a ``.grad`` uses the buckets."""
+        in_place = sum(map(_is_in, self._parameters, self._views))
+        return sum(map(internals.use_count, self._storages)) > self._own_uses + in_place
+
+    @contextmanager
+    def sparing(self) -> Iterator[None]:
+        """Average in the block, but spare the values of held gradients, and any gradient's own graph."""
+        pairs = zip(self._parameters, self._views, strict=True) if self.is_held() else ()
+        held = [(each, view, view.clone()) for each, view in pairs if not _is_in(each, view)]
+        with_graph = [(each, each.grad) for each in self._parameters if each.grad is not None]
+        with_graph = [(each, gradient) for each, gradient in with_graph if gradient.requires_grad]
+        for parameter, _, _ in held:
+            if parameter.grad is not None:  # It may lie in another gradient's place.
+                parameter.grad = parameter.grad.clone()
+        yield
+        for parameter, view, values in held:
+            parameter.grad = view.clone()
+            view.copy_(values)
+        for parameter, gradient in with_graph:
+            gradient.data.copy_(parameter.grad)  # type: ignore[arg-type]
+            parameter.grad = gradient
+
+
+def _is_in(parameter: torch.Tensor, view: torch.Tensor) -> bool:
+    gradient = parameter.grad
+    if gradient is None or gradient.is_sparse or not view.numel():
+        return False
+    return gradient.data_ptr() == view.data_ptr() and gradient.stride() == view.stride()
 
 
 class _Holder(nn.Module):
@@ -293,6 +352,10 @@ def _without_gradients(tensors: list[torch.Tensor]) -> Iterator[None]:
         each.grad = gradient
 
 
+def _real(buffer: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer
+
+
 def _send(bucket: Any, group: Any, half: bool) -> torch.futures.Future[torch.Tensor]:
     """Average a bucket as scaled 16-bit floats if ``half``, and otherwise with at least 32 bits.
 
@@ -300,8 +363,10 @@ def _send(bucket: Any, group: Any, half: bool) -> torch.futures.Future[torch.Ten
     rounded once for each rank.
     """
     buffer = bucket.buffer()
-    real = torch.view_as_real(buffer).view(-1) if buffer.is_complex() else buffer
-    sent = real.to(torch.promote_types(real.dtype, torch.float32)).div_(group.size())
+    real = _real(buffer)
+    # No view of the bucket may outlive the message, since it would count as a gradient that is held.
+    sent = real.to(torch.promote_types(real.dtype, torch.float32), copy=half or real is not buffer)
+    sent.div_(group.size())
 
     def add_up(bounds: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(bounds, group=group)
@@ -313,7 +378,7 @@ def _send(bucket: Any, group: Any, half: bool) -> torch.futures.Future[torch.Ten
 
     def receive(future: Any) -> Any:
         [total] = future.value()
-        real.copy_(restore(total) if half else total)
+        _real(buffer).copy_(restore(total) if half else total)
         return buffer
 
     received: torch.futures.Future[torch.Tensor]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -25,6 +26,8 @@ TENSOR_BUILDER = ("torch._utils", "_rebuild_tensor_v3")
 HOOKS_SUFFIX = "_hooks"
 # The attributes that fully_shard sets on every layer below the sharded one. It has no way to undo its work.
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
+# The CPU builds of torch 2.4 cannot count a storage's tensors.
+HAS_USE_COUNT = hasattr(torch._C, "_storage_Use_Count")
 
 # Keys of a scheduler's state_dict, which is the only way to rescale or stretch a schedule.
 INNER_SCHEDULERS = "_schedulers"
@@ -54,6 +57,11 @@ def without_hooks(tensors: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for table, hooks in suspended:
             table.update(hooks)
+
+
+def use_count(storage: Any) -> int:
+    """Return a number that rises by one for each tensor that uses the storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:

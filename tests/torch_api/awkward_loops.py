@@ -4,6 +4,8 @@ Each takes a context and its batches, and returns the tensors to compare. Every 
 the same function gives the expected values in one process, with all ranks' rows in each batch.
 """
 
+import warnings
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -282,13 +284,42 @@ def several_backwards_and_a_loss_on_parameters(ctx, batches):
 def gradients_that_are_kept_past_the_next_backward(ctx, batches):
     net = ctx.prepare(mlp())
     optimizer = sgd(net)
-    for x, y in batches:
+    for step, (x, y) in enumerate(batches):
+        kept = None
         functional.mse_loss(net(x), y).backward()
-        kept = [each.grad.detach() for each in net.parameters()]
+        kept = [each.grad.detach() if step % 2 else each.grad for each in net.parameters()]
         optimizer.zero_grad()
         net(x).abs().mean().backward()
-        for parameter, gradient in zip(net.parameters(), kept, strict=True):
-            parameter.grad = torch.maximum(parameter.grad, gradient)
+        for index, parameter in enumerate(net.parameters()):
+            parameter.grad = torch.maximum(parameter.grad, kept[index])
+        optimizer.step()
+        optimizer.zero_grad()
+    return [net]
+
+
+@loop
+def gradients_that_are_listed_once(ctx, batches):
+    net, listed = ctx.prepare(mlp()), []
+    optimizer = sgd(net)
+    for x, y in batches:
+        functional.mse_loss(net(x), y).backward()
+        listed = listed or [each.grad.view(-1) for each in net.parameters()]
+        for each in listed:
+            each.clamp_(-0.1, 0.1)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    return [net]
+
+
+@loop
+def gradients_with_a_graph(ctx, batches):
+    net = ctx.prepare(mlp())
+    optimizer = sgd(net)
+    for x, y in batches:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*create_graph=True")
+            functional.mse_loss(net(x), y).backward(create_graph=True)
+        assert net[0].weight.grad.grad_fn is not None
         optimizer.step()
         optimizer.zero_grad()
     return [net]

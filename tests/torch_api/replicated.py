@@ -48,7 +48,7 @@ def train(network, ctx):
         for batch in ctx.train_batches():
             functional.mse_loss(network(batch["x"]), batch["y"].float()).backward()
             optimizer.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)  # So only a first step's gradients are new tensors.
     return network
 
 

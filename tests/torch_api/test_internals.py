@@ -108,3 +108,15 @@ def test_a_metric_tells_how_each_of_its_states_is_merged():
 
     [(name, reduction)] = internals.state_reductions(MaxMetric()).items()
     assert name in MaxMetric().metric_state and reduction(torch.tensor([1.0, 3.0, 2.0])) == 3
+
+
+def test_a_storages_use_count_follows_its_tensors():
+    if not internals.HAS_USE_COUNT:
+        assert torch.__version__ < "2.10"
+        return
+    tensor = torch.ones(2)
+    before = internals.use_count(storage := tensor.untyped_storage())
+    others = [tensor.data, tensor[:1].detach()]
+    assert internals.use_count(storage) == before + 2
+    others.clear()
+    assert internals.use_count(storage) == before
