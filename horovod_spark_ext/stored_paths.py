@@ -12,9 +12,10 @@ MOVED = {
     "horovod_spark_ext.lightning.model": "horovod_spark_ext.lightning.estimator",
     "horovod_spark_ext.stores.base": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.stores.filesystem": "horovod_spark_ext.stores.store",
-    "horovod_spark_ext.torch_shared.bundle": "horovod_spark_ext.torch.bundle",
+    "horovod_spark_ext.torch.bundle": "horovod_spark_ext.torch.saving.bundle",
+    "horovod_spark_ext.torch_shared.bundle": "horovod_spark_ext.torch.saving.bundle",
     "horovod_spark_ext.torch_shared.inputs": "horovod_spark_ext.torch.inputs",
     "horovod_spark_ext.torch_shared.objective": "horovod_spark_ext.torch.objective",
-    "horovod_spark_ext.torch_shared.references": "horovod_spark_ext.torch.bundle",
+    "horovod_spark_ext.torch_shared.references": "horovod_spark_ext.torch.saving.bundle",
     "horovod_spark_ext.training.compression": "horovod_spark_ext",
 }

@@ -16,7 +16,7 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu
 from horovod_spark_ext.scoring import scorer
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.saving.bundle import Bundle
 from tests.contract.frameworks import FRAMEWORKS, Keras, Lightning, Torch, regression_rows
 from tests.launch.jobs import InDriver
 

@@ -109,7 +109,7 @@ def test_the_public_names_and_signatures_are_frozen():
             "pytorch_lightning lightning torchmetrics keras",
         ),
         (
-            "import horovod_spark_ext.lightning.trainer, horovod_spark_ext.torch.trainer",
+            "import horovod_spark_ext.lightning.trainer, horovod_spark_ext.torch.training.trainer",
             "pyspark pandas keras tensorflow",
         ),
     ],

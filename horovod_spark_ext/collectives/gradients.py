@@ -1,7 +1,7 @@
 """Averages torch gradients over ranks after ``backward``, on any engine.
 
 Horovod and Keras use it as it is. On ``torch.distributed``, the PyTorch and Lightning trainers leave the
-dense gradients to ``DistributedDataParallel``, through a subclass in ``torch/ddp.py``.
+dense gradients to ``DistributedDataParallel``, through a subclass in ``torch/parallel/ddp.py``.
 """
 
 from __future__ import annotations

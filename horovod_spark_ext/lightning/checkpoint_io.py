@@ -28,8 +28,8 @@ from horovod_spark_ext.runs.plain_data import map_leaves
 from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.stores import access
-from horovod_spark_ext.torch import resume, stored_tensors
-from horovod_spark_ext.torch.state_store import StateStore, read_plain
+from horovod_spark_ext.torch.checkpoints import resume, stored_tensors
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore, read_plain
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import Worker
 

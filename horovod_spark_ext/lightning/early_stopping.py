@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from horovod_spark_ext.torch.state_store import StateStore, frozen_keys
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore, frozen_keys
 from horovod_spark_ext.training.fit_state import FitState
 
 _BEST, _WEIGHTS = "best", "state_dict"

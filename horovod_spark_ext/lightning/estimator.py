@@ -64,7 +64,6 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
 from horovod_spark_ext.torch import internals
-from horovod_spark_ext.torch.bundle import Bundle, hollow_copy
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized, to_tensors
 from horovod_spark_ext.torch.inspection import names_in
@@ -75,6 +74,7 @@ from horovod_spark_ext.torch.optimizers import (
     needs_closure,
     schedulers_in,
 )
+from horovod_spark_ext.torch.saving.bundle import Bundle, hollow_copy
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.sharding import WORKER_MODULES
 from horovod_spark_ext.training.feed import close_loader

@@ -18,8 +18,8 @@ from torchmetrics import Metric, MetricCollection
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.lightning.packages import CallbackBase, overriding
+from horovod_spark_ext.torch.checkpoints.resume import from_bytes, to_bytes
 from horovod_spark_ext.torch.inspection import counters_in, names_in, set_from, texts_in, uses_rank
-from horovod_spark_ext.torch.resume import from_bytes, to_bytes
 from horovod_spark_ext.training.torch_worker import Worker
 
 _END_HOOKS = (

@@ -25,11 +25,11 @@ from horovod_spark_ext.lightning.hooks import (
 )
 from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
 from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
-from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
+from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
-from horovod_spark_ext.torch.stored_tensors import is_sharded
+from horovod_spark_ext.torch.parallel.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 
 # Lightning calls these hooks on the module after the callbacks, so they are wrapped to sync afterwards.

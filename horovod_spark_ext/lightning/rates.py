@@ -11,9 +11,9 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.checkpoints.resume import apply_new_settings, settings_of
 from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
-from horovod_spark_ext.torch.resume import apply_new_settings, settings_of
 from horovod_spark_ext.training.fit_state import FitState
 
 CYCLE_LENGTHS = ("total_steps", internals.CYCLE_PHASES)

@@ -22,11 +22,11 @@ from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_weights_in
 from horovod_spark_ext.lightning.packages import CallbackBase, has_hook
 from horovod_spark_ext.runs.plain_data import is_tagged
-from horovod_spark_ext.torch import resume
+from horovod_spark_ext.torch.checkpoints import resume
+from horovod_spark_ext.torch.checkpoints.state_store import frozen_keys
+from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
-from horovod_spark_ext.torch.state_store import frozen_keys
-from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 

@@ -20,9 +20,9 @@ from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import is_users, overriding
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
 from horovod_spark_ext.torch import sharding
+from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.inspection import names_in
 from horovod_spark_ext.torch.sharding import spilling
-from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, to_device
 from horovod_spark_ext.training.weighting import Weighting
 

@@ -28,12 +28,12 @@ from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
+from horovod_spark_ext.torch.checkpoints.resume import check_resumable
+from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.inputs import raise_if_jagged, raise_if_mismatch
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
-from horovod_spark_ext.torch.resume import check_resumable
-from horovod_spark_ext.torch.stored_tensors import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of
 from horovod_spark_ext.training.weighting import Weighting
 

@@ -40,13 +40,13 @@ from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColum
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch import batch_norm, building, sharding
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.checkpoints.stored_tensors import local_values
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.metrics import with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import build_optimizers, listed, scale_learning_rates
-from horovod_spark_ext.torch.stored_tensors import local_values
-from horovod_spark_ext.torch.weights import write_weights
+from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.weights import write_weights
 from horovod_spark_ext.tracking import needs_new_event_file
 from horovod_spark_ext.training.fit_state import DivergedError, FitState
 from horovod_spark_ext.training.job import Job, Outcome

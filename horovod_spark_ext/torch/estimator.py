@@ -36,18 +36,8 @@ from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.building import check_feature_order, check_full_precision, takes_columns
-from horovod_spark_ext.torch.bundle import (
-    WEIGHTS,
-    Bundle,
-    dump_by_reference,
-    load_by_reference,
-    open_version_4,
-    rebound,
-)
-from horovod_spark_ext.torch.context import TrainContext
+from horovod_spark_ext.torch.checkpoints.resume import from_bytes
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.deferred import Deferred, DeferredNetwork, opened, received
-from horovod_spark_ext.torch.function_task import FunctionTask, check_train_fn
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.learning_rate import default_optimizer
@@ -61,11 +51,21 @@ from horovod_spark_ext.torch.optimizers import (
     needs_closure,
     schedulers_in,
 )
-from horovod_spark_ext.torch.resume import from_bytes
+from horovod_spark_ext.torch.saving.bundle import (
+    WEIGHTS,
+    Bundle,
+    dump_by_reference,
+    load_by_reference,
+    open_version_4,
+    rebound,
+)
+from horovod_spark_ext.torch.saving.deferred import Deferred, DeferredNetwork, opened, received
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.sharding import WORKER_MODULES
 from horovod_spark_ext.torch.sharding import checks as sharding_checks
-from horovod_spark_ext.torch.trainer import TorchTask
+from horovod_spark_ext.torch.training.context import TrainContext
+from horovod_spark_ext.torch.training.function_task import FunctionTask, check_train_fn
+from horovod_spark_ext.torch.training.trainer import TorchTask
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from horovod_spark_ext.spark_ml.horovod_saves import HorovodSave
-from horovod_spark_ext.torch.bundle import load_script
+from horovod_spark_ext.torch.saving.bundle import load_script
 
 
 def values_of(saved: HorovodSave) -> dict[str, Any]:

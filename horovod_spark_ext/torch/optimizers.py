@@ -17,7 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.torch import bundle, internals
+from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.saving import bundle
 
 # Schedulers keep their own rates beside the current one, in the groups and in their state.
 GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")

@@ -14,9 +14,9 @@ from torch import nn
 from data_loaders.decode.rows import between, row_count
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
-from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
-from horovod_spark_ext.torch.weights import StoredWeights
+from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.weights import StoredWeights
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_worker import device_of, to_device, to_numpy
 

@@ -25,7 +25,7 @@ from horovod_spark_ext.cli.main import main
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.torch import ColumnSpec, TorchEstimator, TorchModel
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.saving.bundle import Bundle
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
 from tests.defaults.scoring import frame, outputs
 from tests.defaults.test_edited_code import project  # noqa: F401

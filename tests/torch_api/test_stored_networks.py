@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from horovod_spark_ext.torch import tensor_files
-from horovod_spark_ext.torch.bundle import Bundle
+from horovod_spark_ext.torch.saving import tensor_files
+from horovod_spark_ext.torch.saving.bundle import Bundle
 
 
 class Unusual(nn.Module):

@@ -15,10 +15,10 @@ from horovod_spark_ext.runs.blobs import Blob, LocalFolder, MemoryBlob, missing_
 from horovod_spark_ext.runs.model_files import Lease, remove_unused
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import edited_code, pickling
-from horovod_spark_ext.torch.bundle import OPTIMIZER, Bundle
 from horovod_spark_ext.torch.inputs import float_type
-from horovod_spark_ext.torch.tensor_files import SMALL_BYTES
-from horovod_spark_ext.torch.weights import StoredWeights
+from horovod_spark_ext.torch.saving.bundle import OPTIMIZER, Bundle
+from horovod_spark_ext.torch.saving.tensor_files import SMALL_BYTES
+from horovod_spark_ext.torch.saving.weights import StoredWeights
 
 
 class Deferred:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from horovod_spark_ext.torch import sharding
-from horovod_spark_ext.torch.bundle import Bundle
-from horovod_spark_ext.torch.context import run_function
-from horovod_spark_ext.torch.fit import open_fit
-from horovod_spark_ext.torch.logs import history_of
-from horovod_spark_ext.torch.weights import write_weights
+from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.weights import write_weights
+from horovod_spark_ext.torch.training.context import run_function
+from horovod_spark_ext.torch.training.fit import open_fit
+from horovod_spark_ext.torch.training.logs import history_of
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.torch_worker import start_worker
 

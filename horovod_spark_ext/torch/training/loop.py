@@ -16,14 +16,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
-from horovod_spark_ext.torch.fit import Fit
 from horovod_spark_ext.torch.inputs import Batch
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics, SampleWeightMonitor
 from horovod_spark_ext.torch.objective import Evaluation, Objective
-from horovod_spark_ext.torch.optimization import Optimization
 from horovod_spark_ext.torch.optimizers import needs_closure
-from horovod_spark_ext.torch.precision import autocast_type
 from horovod_spark_ext.torch.sharding import Sharded
+from horovod_spark_ext.torch.training.fit import Fit
+from horovod_spark_ext.torch.training.optimization import Optimization
+from horovod_spark_ext.torch.training.precision import autocast_type
 from horovod_spark_ext.training.torch_worker import Worker, to_device
 from horovod_spark_ext.training.weighting import Term, Weighting
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from horovod_spark_ext.torch import resume
-from horovod_spark_ext.torch.fit import Fit
+from horovod_spark_ext.torch.checkpoints import resume
 from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import (
     check_unscaled_loss,
@@ -19,7 +18,8 @@ from horovod_spark_ext.torch.optimizers import (
     parameters_of,
     scale_learning_rates,
 )
-from horovod_spark_ext.torch.schedules import Schedules
+from horovod_spark_ext.torch.training.fit import Fit
+from horovod_spark_ext.torch.training.schedules import Schedules
 
 
 class Optimization:

@@ -31,8 +31,14 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runs.spool import Spool
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.runtime.timing import spending
-from horovod_spark_ext.torch import stored_tensors
-from horovod_spark_ext.torch.stored_tensors import Chunk, Index, StoredTensor, is_dense, is_sharded
+from horovod_spark_ext.torch.checkpoints import stored_tensors
+from horovod_spark_ext.torch.checkpoints.stored_tensors import (
+    Chunk,
+    Index,
+    StoredTensor,
+    is_dense,
+    is_sharded,
+)
 from horovod_spark_ext.training.fit_state import STATE_KEY
 
 _RANKS_KEY = f"{STATE_KEY}_ranks"

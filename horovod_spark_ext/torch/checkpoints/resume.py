@@ -19,8 +19,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.torch.checkpoints.stored_tensors import digest_of, is_dense, own_boxes
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
-from horovod_spark_ext.torch.stored_tensors import digest_of, is_dense, own_boxes
 from horovod_spark_ext.training.fit_state import random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker

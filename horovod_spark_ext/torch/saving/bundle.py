@@ -1,6 +1,6 @@
 """Pickles a module together with the objects that refer to it, such as its optimizer and its losses.
 
-Saved models hold these pickles, which name this module by its earlier path, ``torch_shared.bundle``.
+Saved models hold these pickles, which may name this module by an earlier path in ``stored_paths``.
 """
 
 from __future__ import annotations
@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 
 from horovod_spark_ext.runs.blobs import Blob, Folder, LocalFolder, MemoryBlob
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.torch import internals, tensor_files, unsharded
-from horovod_spark_ext.torch.tensor_files import Mode
+from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.saving import tensor_files, unsharded
+from horovod_spark_ext.torch.saving.tensor_files import Mode
 
 # The names of a bundle's files: its pickle, and the groups of its tensors.
 OBJECTS = "objects"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 from torch.optim import Optimizer
 
-from horovod_spark_ext.torch.replication import Replication
+from horovod_spark_ext.torch.parallel.replication import Replication
 from horovod_spark_ext.training.torch_worker import Worker
 
 

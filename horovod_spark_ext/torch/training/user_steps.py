@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
-from horovod_spark_ext.torch.fit import Fit
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
 from horovod_spark_ext.torch.parallel import Parallel
-from horovod_spark_ext.torch.tracked import Tracked
+from horovod_spark_ext.torch.training.fit import Fit
+from horovod_spark_ext.torch.training.tracked import Tracked
 from horovod_spark_ext.training.weighting import Weighting
 
 

@@ -16,9 +16,9 @@ from horovod_spark_ext.runs.plain_data import Path
 from horovod_spark_ext.runs.record import Run, read_record
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.stores.store import Store
-from horovod_spark_ext.torch import resume
-from horovod_spark_ext.torch.state_store import Alone, StateStore, frozen_keys
-from horovod_spark_ext.torch.stored_tensors import mesh_of
+from horovod_spark_ext.torch.checkpoints import resume
+from horovod_spark_ext.torch.checkpoints.state_store import Alone, StateStore, frozen_keys
+from horovod_spark_ext.torch.checkpoints.stored_tensors import mesh_of
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import torch
 
-from horovod_spark_ext.torch import loop, sharding
+from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.building import builder, check_built, check_feature_order
-from horovod_spark_ext.torch.bundle import Bundle
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.fit import open_fit
 from horovod_spark_ext.torch.inputs import Inputs, evaluating
 from horovod_spark_ext.torch.inspection import layer_signature
 from horovod_spark_ext.torch.metrics import history_of, with_own_names
@@ -21,7 +19,10 @@ from horovod_spark_ext.torch.optimizers import (
     listed,
     scale_learning_rates,
 )
-from horovod_spark_ext.torch.weights import write_weights
+from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.weights import write_weights
+from horovod_spark_ext.torch.training import loop
+from horovod_spark_ext.torch.training.fit import open_fit
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome

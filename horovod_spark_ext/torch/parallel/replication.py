@@ -20,8 +20,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.gradients import sparse_parameters
-from horovod_spark_ext.torch.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.torch.optimizers import parameters_of, trained_by
+from horovod_spark_ext.torch.parallel.ddp import DdpAverager, Graph, averager_for
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, to_numpy
 
 _SAMPLE_SIZE = 32

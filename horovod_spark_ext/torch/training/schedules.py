@@ -16,9 +16,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from horovod_spark_ext.torch.checkpoints.resume import settings_of
 from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
-from horovod_spark_ext.torch.resume import settings_of
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
 

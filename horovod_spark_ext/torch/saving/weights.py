@@ -11,10 +11,10 @@ from torch import nn
 
 from horovod_spark_ext.runs.model_files import ModelFolder
 from horovod_spark_ext.runtime import pickling, progress
-from horovod_spark_ext.torch import unsharded
-from horovod_spark_ext.torch.bundle import Bundle, Packed
 from horovod_spark_ext.torch.inputs import float_type
-from horovod_spark_ext.torch.tensor_files import is_sharded
+from horovod_spark_ext.torch.saving import unsharded
+from horovod_spark_ext.torch.saving.bundle import Bundle, Packed
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker
 
 

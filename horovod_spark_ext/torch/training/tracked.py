@@ -16,11 +16,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs import plain_data
-from horovod_spark_ext.torch import internals, resume
-from horovod_spark_ext.torch.checkpoints import Stateful
-from horovod_spark_ext.torch.fit import Fit
-from horovod_spark_ext.torch.logs import metrics_in
+from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.checkpoints import Stateful, resume
 from horovod_spark_ext.torch.optimizers import is_scheduled
+from horovod_spark_ext.torch.training.fit import Fit
+from horovod_spark_ext.torch.training.logs import metrics_in
 from horovod_spark_ext.training.feed import has_state_dict
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import to_device

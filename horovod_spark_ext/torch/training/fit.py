@@ -15,10 +15,10 @@ from data_loaders.plan import finite_steps
 from horovod_spark_ext.torch import parallel, sharding
 from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.gradients import Gradients
 from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
 from horovod_spark_ext.torch.optimizers import parameters_of
+from horovod_spark_ext.torch.training.gradients import Gradients
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.fit_state import FitState

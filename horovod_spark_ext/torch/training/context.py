@@ -18,15 +18,15 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
-from horovod_spark_ext.torch.batches import Batches
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.columns import ColumnSpec, columns_of
-from horovod_spark_ext.torch.fit import Fit
-from horovod_spark_ext.torch.logs import Logs, metrics_in, one_number
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, load_metric_states, metric_states
-from horovod_spark_ext.torch.precision import Autocast, autocast_type, remove_autocast
-from horovod_spark_ext.torch.tracked import LOOP_KEY, Tracked
-from horovod_spark_ext.torch.user_steps import UserSteps
+from horovod_spark_ext.torch.training.batches import Batches
+from horovod_spark_ext.torch.training.fit import Fit
+from horovod_spark_ext.torch.training.logs import Logs, metrics_in, one_number
+from horovod_spark_ext.torch.training.precision import Autocast, autocast_type, remove_autocast
+from horovod_spark_ext.torch.training.tracked import LOOP_KEY, Tracked
+from horovod_spark_ext.torch.training.user_steps import UserSteps
 
 N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""A network as files: its pickled structure, and its weights as safetensors."""
