@@ -112,7 +112,7 @@ class ShardedStrategy(CollectiveStrategy):
                 'rows before sharding="full" averages the gradients. Call self.manual_backward(loss).'
             )
 
-    def make_equal(self) -> None:
+    def _make_equal(self) -> None:
         """Do nothing. The shards were cut from rank 0's weights."""
 
     def setup_optimizers(self, trainer: Any) -> None:

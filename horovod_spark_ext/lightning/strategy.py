@@ -98,9 +98,9 @@ class CollectiveStrategy(packages.StrategyBase):
 
     def setup(self, trainer: Any) -> None:
         super().setup(trainer)
-        self.make_equal()
+        self._make_equal()
 
-    def make_equal(self) -> None:
+    def _make_equal(self) -> None:
         """Give every rank rank 0's weights."""
         tensors = [*self.model.parameters(), *self.model.buffers()]
         if any(map(is_sharded, tensors)):
