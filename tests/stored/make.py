@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from horovod_spark_ext.common.backend import WorkerError
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.runs import record
@@ -50,6 +50,22 @@ def runs(spark, target, scratch, settings=INTERRUPTED, steps=15):
     shutil.copytree(scratch / "runs", target, ignore=shutil.ignore_patterns("workers_*", "logs"))
 
 
+def folder_runs(spark, target, scratch):
+    from tests.stored import folders
+
+    for kind in folders.KINDS:
+        # The own loop's folder is written by two ranks, which each take half of the batch.
+        sharded = (
+            {"sharding": "full", "backend": LocalBackend(2), "batch_size": 2} if kind == "own-loop" else {}
+        )
+        estimator = folders.estimator(
+            kind, store=Store.create(scratch), run_id=kind, **INTERRUPTED, **sharded
+        )
+        with contextlib.suppress(WorkerError):
+            estimator.fit_on_parquet({"data_loader_class": preempted_after(15)}, train_path=ROWS)
+    shutil.copytree(scratch / "runs", target, ignore=shutil.ignore_patterns("workers_*", "logs"))
+
+
 def saved(spark, target, scratch):
     import torch
 
@@ -82,6 +98,7 @@ WRITERS = {
     f"dataset-{catalog.FORMAT_VERSION}": dataset,
     f"runs-{record.FORMAT_VERSION}": runs,
     f"long-runs-{record.FORMAT_VERSION}": partial(runs, settings=LONG, steps=35),
+    f"folder-runs-{record.FORMAT_VERSION}": folder_runs,
     f"saved-{persistence.FORMAT_VERSION}": saved,
     "petastorm": petastorm,
 }

@@ -10,6 +10,7 @@ from data_loaders.petastorm import make_reader
 from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors
 from tests.recovery.loaders import preempted_after, take_steps
+from tests.stored import folders
 from tests.stored.make import FILES, INTERRUPTED, LONG, ROWS, SCHEMA, STAGED, WRITERS, X, Y
 
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
@@ -79,6 +80,22 @@ def test_a_long_run_goes_on_with_its_whole_history(framework, version, store, tm
     assert [epoch["loss"] for epoch in model.getEpochMetrics()] == pytest.approx(losses, rel=1e-3)
     if framework.name == "keras":
         assert model.getHistory()["loss"] == pytest.approx(losses, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", folders.KINDS)
+@pytest.mark.parametrize("version", versions("folder-runs"))
+def test_a_run_goes_on_from_a_folder(kind, version, store, tmp_path):
+    shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
+    estimator = folders.estimator(kind, store=store, run_id=kind, **INTERRUPTED)
+    model = estimator.setDataLoaderClass(preempted_after(None, tmp_path)).fit_on_parquet(train_path=ROWS)
+    rest = take_steps(tmp_path)[:4]
+    if kind == "own-loop":  # It began on two ranks, which each read half of the rows in order.
+        steps = [[row, row + 1, row + 12, row + 13] for row in range(0, 12, 2)]
+        assert sorted(np.ravel(rest)) == sorted(np.ravel(steps[2:]))
+    else:
+        steps = IN_ORDER
+        assert rest == steps[2:]
+    np.testing.assert_allclose(folders.weights(model), numpy_sgd((steps * 3)[:14] + rest, X, Y), atol=1e-6)
 
 
 @each_framework
