@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau
 
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.checkpoints.resume import apply_new_settings, settings_of
-from horovod_spark_ext.torch.learning_rate import set_learning_rate
+from horovod_spark_ext.torch.learning_rate import is_foreign, scheduler_parts, set_learning_rate, unscaled
 from horovod_spark_ext.torch.optimizers import scale_learning_rates
 from horovod_spark_ext.training.fit_state import FitState
 
@@ -29,8 +29,8 @@ def schedulers_of(trainer: Any) -> list[Any]:
 def _held_schedulers(trainer: Any) -> list[Any]:
     """List the schedulers that the module steps itself, and has not given to Lightning."""
     held = [each for each in vars(trainer.lightning_module).values() if isinstance(each, LRScheduler)]
-    known = {id(part) for each in schedulers_of(trainer) for part in _parts(each)}
-    known |= {id(part) for each in held for part in _parts(each)[1:]}
+    known = {id(part) for each in schedulers_of(trainer) for part in scheduler_parts(each)}
+    known |= {id(part) for each in held for part in scheduler_parts(each)[1:]}
     return list({id(each): each for each in held if id(each) not in known}.values())
 
 
@@ -55,12 +55,9 @@ def replace_rate(rate: float, trainer: Any, other: Sequence[Any], undo: ExitStac
 
 
 def step_unscaled(factor: float, trainer: Any, undo: ExitStack) -> None:
-    """Until ``undo`` closes, unscale the rates while a scheduler from outside torch steps.
-
-    Such a scheduler may hold absolute rates under any name, so they cannot all be found and scaled.
-    """
+    """Until ``undo`` closes, unscale the rates while a scheduler from outside torch steps."""
     for scheduler in _all_schedulers(trainer) if factor != 1 else ():
-        if any(not type(part).__module__.startswith("torch.optim.") for part in _parts(scheduler)):
+        if is_foreign(scheduler):
             # A method set on the instance would become a part of the scheduler's state_dict.
             undo.callback(setattr, scheduler, "__class__", type(scheduler))
             scheduler.__class__ = _unscaling(type(scheduler), factor)
@@ -70,11 +67,10 @@ def _unscaling(kind: type[Any], factor: float) -> type[Any]:
     def wrapped(name: str) -> Callable[..., Any]:
         def step(self: Any, *args: Any, **kwargs: Any) -> Any:
             subclass, self.__class__ = type(self), kind  # One stepping method may call the other.
-            scale_learning_rates(1 / factor, [self.optimizer], [self])
             try:
-                return getattr(self, name)(*args, **kwargs)
+                with unscaled(factor, self):
+                    return getattr(self, name)(*args, **kwargs)
             finally:
-                scale_learning_rates(factor, [self.optimizer], [self])
                 self.__class__ = subclass
 
         return step
@@ -256,8 +252,3 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     return value if isinstance(value, str | int | float) else None
-
-
-def _parts(scheduler: Any) -> list[Any]:
-    """List the scheduler, and then all those nested in it."""
-    return [scheduler, *(part for each in internals.inner_schedulers(scheduler) for part in _parts(each))]

@@ -122,7 +122,9 @@ def test_a_fit_learns_resumes_with_the_same_bits_and_scores(kind, precision, row
     np.testing.assert_allclose(scores.ravel(), logits, atol=1e-4)
     assert ((scores.ravel() > 0) == rows.y).mean() > 0.85
     loss = functional.binary_cross_entropy_with_logits(logits, torch.tensor(rows.y)).item()
-    assert min(each["val_loss"] for each in model.getEpochMetrics()) == pytest.approx(loss, rel=0.05)
+    # A GPU draws other dropout masks, so there the last epoch need not be the best.
+    epoch = -1 if model.getBestEpoch() is None else model.getBestEpoch()
+    assert model.getEpochMetrics()[epoch]["val_loss"] == pytest.approx(loss, rel=0.05)
 
 
 @each_precision

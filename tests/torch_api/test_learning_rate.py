@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.optim import SGD, lr_scheduler
 
-from horovod_spark_ext.common.backend import WorkerError
+from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from tests.contract.frameworks import LR, Lightning, Torch
 from tests.lightning_api.modules import Regression
 from tests.torch_api.networks import zero_linear
@@ -35,6 +35,10 @@ def one_cycle(optimizer, rate):
     return lr_scheduler.OneCycleLR(optimizer, rate, total_steps=STEPS)
 
 
+def cyclic(optimizer, rate):
+    return lr_scheduler.CyclicLR(optimizer, rate / 10, rate, step_size_up=2)
+
+
 class Absolute(lr_scheduler.LRScheduler):
     """It keeps a rate under a name of its own."""
 
@@ -46,7 +50,7 @@ class Absolute(lr_scheduler.LRScheduler):
         return [self.peak / (1 + self.last_epoch)]
 
 
-CASES = [(two_groups, constant), (two_groups, warm_up_from_0), (one_group, one_cycle)]
+CASES = [(two_groups, constant), (two_groups, warm_up_from_0), (one_group, one_cycle), (one_group, cyclic)]
 
 
 def alone(regression, make_optimizer, make_scheduler):
@@ -92,6 +96,61 @@ def test_it_is_the_highest_rate_of_configure_optimizers(regression, make_optimiz
             return [optimizer], [{"scheduler": make_scheduler(optimizer, LR), "interval": "step"}]
 
     check(fit(Lightning(), regression, model=Scheduled()), alone(regression, make_optimizer, make_scheduler))
+
+
+def test_a_floor_above_it_does_not_raise_the_rate(regression):
+    def cosine(optimizer, steps):
+        return lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=2 * RATE)
+
+    model = fit(Torch(), regression, momentum=0.0, scheduler_fn=cosine)
+    check(model, alone(regression, one_group, constant))
+
+
+def test_a_scheduler_of_the_users_own_class_follows_it_or_is_refused(regression):
+    def following(optimizer, steps):
+        return Absolute(optimizer, optimizer.param_groups[0]["lr"])
+
+    model = fit(Torch(), regression, momentum=0.0, scheduler_fn=following)
+    check(model, alone(regression, one_group, Absolute))
+    with pytest.raises(WorkerError, match="learning_rate would have no effect, since the scheduler"):
+        fit(Torch(), regression, scheduler_fn=lambda optimizer, steps: Absolute(optimizer, LR))
+
+
+@pytest.mark.release
+def test_without_it_such_a_scheduler_is_scaled_for_the_workers(regression):
+    estimator = Torch().estimator(
+        momentum=0.0,
+        scheduler_fn=lambda optimizer, steps: Absolute(optimizer, RATE / 2),
+        backend=LocalBackend(2),
+        batch_size=ROWS // 2,
+        train_steps_per_epoch=STEPS,
+    )
+    check(estimator.fit_on_parquet(**regression.paths), alone(regression, one_group, Absolute))
+
+
+@pytest.mark.parametrize("learning_rate", [RATE, None])
+def test_an_optimizer_that_has_been_through_a_cycle_starts_a_new_schedule_at_the_full_rate(
+    regression, learning_rate
+):
+    def cycle(optimizer, steps):
+        peak = LR if learning_rate else RATE
+        return lr_scheduler.OneCycleLR(optimizer, peak, total_steps=steps, cycle_momentum=False)
+
+    def refit(**params):
+        estimator = Torch().estimator(momentum=0.0, batch_size=ROWS, train_steps_per_epoch=STEPS, **params)
+        return estimator.fit_on_parquet(**regression.paths)
+
+    first = refit(scheduler_fn=cycle)
+    network, optimizer = first.getModel(), first.getOptimizer()
+    for each in network.parameters():
+        each.data.zero_()
+    model = refit(
+        model=network,
+        optimizer=optimizer,
+        scheduler_fn=lambda optimizer, steps: constant(optimizer, None),
+        learning_rate=learning_rate,
+    )
+    check(model, alone(regression, one_group, constant))
 
 
 def test_a_hook_that_computes_the_rate_from_the_modules_own_gets_the_new_one(regression):

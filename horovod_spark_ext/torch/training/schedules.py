@@ -10,14 +10,15 @@ from __future__ import annotations
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from horovod_spark_ext.torch.checkpoints.resume import settings_of
-from horovod_spark_ext.torch.learning_rate import set_learning_rate
+from horovod_spark_ext.torch.learning_rate import forget_schedule, is_foreign, set_learning_rate, unscaled
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
@@ -26,6 +27,8 @@ from horovod_spark_ext.training.job import Job
 _SCHEDULED = (*GROUP_RATES, "momentum", "betas", "base_momentum", "max_momentum")
 # These rates of a new schedule do not depend on its length, as the first step's may.
 _FIXED_RATES = ("initial_lr", "max_lr")
+# This many updates show whether a schedule follows the optimizer's rate.
+_TRIED_UPDATES = 100
 
 
 class Schedules:
@@ -55,6 +58,7 @@ class Schedules:
         self._by_update: list[LRScheduler] = []
         self._by_epoch: list[ReduceLROnPlateau] = []
         self._kind = ""
+        self._factor = 1.0  # What the rates were multiplied by after the schedulers were built.
         self._earlier = self._updates = self._total = 0  # All three count from the start of the schedule.
         self._watched: list[float] = []
 
@@ -74,27 +78,26 @@ class Schedules:
         if saved and not is_new_fit:
             self._updates = max(0, self._updates - saved["missed"])
         self._watched = list(saved["watched"]) if saved and saved["kind"] == self._kind else []
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+        with _without_updates():
             for scheduler in self._by_update:
                 for _ in range(min(self._updates, self._total)):
-                    scheduler.step()
+                    self._step(scheduler)
         for plateau in self._by_epoch:
             for value in self._watched:
-                plateau.step(value)
+                self._step(plateau, value)
 
     def after_update(self) -> None:
         self._updates += 1
         # Only a train_minibatch_fn can make more updates than were planned.
         for scheduler in self._by_update if self._updates <= self._total else ():
-            scheduler.step()
+            self._step(scheduler)
 
     def after_epoch(self, metrics: Mapping[str, float]) -> None:
         """Give ``ReduceLROnPlateau`` the epoch's value over all ranks."""
         if self._by_epoch:
             self._watched.append(metrics[self._monitor])
         for plateau in self._by_epoch:
-            plateau.step(self._watched[-1])
+            self._step(plateau, self._watched[-1])
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return how far the schedule has come. The fit's state must have been advanced to this step."""
@@ -105,13 +108,21 @@ class Schedules:
         counts = {"earlier": self._earlier, "updates": self._updates, "missed": missed}
         return {"kind": self._kind, **counts, "watched": list(self._watched)}
 
+    def _step(self, scheduler: LRScheduler, *value: Any) -> None:
+        is_scaled = self._factor != 1 and is_foreign(scheduler)
+        with unscaled(self._factor, scheduler) if is_scaled else nullcontext():
+            scheduler.step(*value)
+
     def _build(self, earlier: int) -> None:
         """Make the schedulers for this fit's updates, which follow that many of the run's earlier fits."""
         self._earlier, self._total = earlier, max(1, earlier + self._updates_in(self._fit_steps))
-        self._reset_groups()
-        schedulers = [each for each in map(self._scheduler_for, self._optimizers) if each is not None]
-        if (rate := self._job.learning_rate) is not None:  # A cyclic scheduler brings rates of its own.
-            set_learning_rate(rate, self._optimizers, schedulers)
+        schedulers, self._factor = self._new_schedulers(), self._job.lr_scale
+        if (rate := self._job.learning_rate) is not None:
+            if any(map(is_foreign, schedulers)):
+                self._check_rate_is_used(rate)
+                schedulers = self._new_schedulers()
+            # A cyclic scheduler brings rates of its own.
+            self._factor *= set_learning_rate(rate, self._optimizers, schedulers)
         self._by_epoch = [each for each in schedulers if isinstance(each, ReduceLROnPlateau)]
         self._by_update = [each for each in schedulers if not isinstance(each, ReduceLROnPlateau)]
         groups = [group for each in self._optimizers for group in each.param_groups]
@@ -121,6 +132,35 @@ class Schedules:
         names = [type(each).__name__ for each in schedulers] + [self._monitor] * bool(self._by_epoch)
         self._kind = f"{names} from {rates}"
         scale_learning_rates(self._job.lr_scale, self._optimizers, schedulers)
+
+    def _new_schedulers(self, factor: float = 1) -> list[LRScheduler]:
+        self._reset_groups()
+        scale_learning_rates(factor, self._optimizers)
+        return [each for each in map(self._scheduler_for, self._optimizers) if each is not None]
+
+    def _check_rate_is_used(self, rate: float) -> None:
+        """Refuse schedulers that give the same rates, whichever one their optimizers had."""
+
+        def first_rates(factor: float) -> list[float]:
+            schedulers, rates = self._new_schedulers(factor), []
+            groups = [group for each in self._optimizers for group in each.param_groups]
+            # A scheduler may have put its own peak into the groups, where learning_rate finds it.
+            peak = max(float(each.get("max_lr", each.get("initial_lr", each["lr"]))) for each in groups)
+            for _ in range(min(self._total, _TRIED_UPDATES)):
+                rates += [float(each["lr"]) * rate * factor / (peak or 1) for each in groups]
+                for each in schedulers:
+                    if not isinstance(each, ReduceLROnPlateau):
+                        each.step()
+            return rates
+
+        with _without_updates():
+            full, half = first_rates(1), first_rates(0.5)
+        if full == half and any(full):
+            raise ValueError(
+                "learning_rate would have no effect, since the scheduler of scheduler_fn sets rates without "
+                "regard to its optimizer's. Give it optimizer.param_groups[0]['lr'] as its rate, or leave "
+                "learning_rate out."
+            )
 
     def _scheduler_for(self, optimizer: Optimizer) -> LRScheduler | None:
         assert self._function is not None
@@ -150,8 +190,7 @@ class Schedules:
                 for name in _SCHEDULED:
                     group.pop(name, None)
                 group.update(copy.deepcopy({name: given[name] for name in _SCHEDULED if name in given}))
-                # The optimizer of a fitted model has the rate at which its last schedule ended.
-                group["lr"] = group.pop("initial_lr", group["lr"])
+                forget_schedule(group)  # A fitted model's optimizer has the rates of its last schedule.
 
     def _steps_done(self) -> int:
         """Count this fit's batches so far, as if its epochs had always had their present length."""
@@ -163,3 +202,11 @@ class Schedules:
         passes, epoch_steps = self._job.backward_passes_per_step, self._job.reader_options.train_steps
         epochs, rest = divmod(steps, epoch_steps)
         return epochs * math.ceil(epoch_steps / passes) + math.ceil(rest / passes)
+
+
+@contextmanager
+def _without_updates() -> Iterator[None]:
+    """Let schedulers step though their optimizers do not."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+        yield
