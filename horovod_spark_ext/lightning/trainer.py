@@ -271,7 +271,7 @@ class _Fit(_Replica):
             optimizer = self._parts["optimizer"]
             scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [optimizer])
         best = self._checkpointing.fit_state.best
-        trained = write_weights(self._worker, self._parts["model"], optimizer)
+        trained = write_weights(self._worker, self._parts["model"], optimizer, self._parts["loss"])
         return None if trained is None else Outcome(trained, self._checkpointing.history, epochs, best)
 
     def _build(self) -> None:

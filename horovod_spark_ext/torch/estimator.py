@@ -388,7 +388,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         if self._builds_network():
             return trained | self._loss_params()
         losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
-        return trained | losses
+        return losses | trained
 
     def _validation_values(self) -> dict[str, Any]:
         values = super()._validation_values() | self._given("loss_weights", "sharding")

@@ -59,6 +59,12 @@ def trained_by(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
     return list({id(each): each for each in parameters if each.requires_grad}.values())
 
 
+def trained_outside(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
+    """List the trainable parameters that are not the module's, such as a loss's own."""
+    own = set(map(id, module.parameters()))
+    return [each for each in trained_by(optimizers) if id(each) not in own]
+
+
 def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     """Refuse anything but an optimizer instance that holds some of the module's parameters."""
     if not hasattr(optimizer, "param_groups"):

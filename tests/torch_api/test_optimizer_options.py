@@ -13,7 +13,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.torch import TorchEstimator
-from tests.contract.frameworks import Torch, write_rows
+from tests.contract.frameworks import Lightning, Torch, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.recovery.loaders import preempted_after, take_steps
 
@@ -157,6 +157,42 @@ def test_a_fit_that_is_interrupted_ends_with_the_same_bits(params, regression, s
         with pytest.raises(WorkerError, match="preempted"):
             fit.fit_on_parquet({"data_loader_class": preempted_after(steps)}, **regression.paths)
     assert_equal(fit.fit_on_parquet(**regression.paths), expected.getModel(), atol=0)
+
+
+class LearntLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(()))
+
+    def forward(self, output, label):
+        return (output + self.shift - label).square().mean()
+
+
+def learnt_parts():
+    model, loss = network(), LearntLoss()
+    return {"model": model, "loss": loss, "optimizer": SGD([*model.parameters(), loss.shift], 0.02)}
+
+
+def loss_of(fitted, regression):
+    x, y = torch.tensor(regression.val_x), torch.tensor(regression.val_y)
+    return fitted.getLoss()(fitted.getModel()(x)[:, 0], y).item()
+
+
+@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
+def test_the_model_has_a_loss_with_its_trained_parameters(framework, regression):
+    fitted = framework.estimator(**learnt_parts()).fit_on_parquet(**regression.paths)
+    assert loss_of(fitted, regression) == pytest.approx(fitted.getEpochMetrics()[-1]["val_loss"])
+
+
+def test_a_losss_parameters_are_resumed_and_go_back_to_the_best_epoch(regression, store):
+    fit = estimator(**learnt_parts(), epochs=3, monitor="loss", mode="max", data_loader_class=PlainLoader)
+    expected = fit.fit_on_parquet(**regression.paths).getEpochMetrics()
+    fit.setParams(store=store, run_id="run", checkpoint_every_n_steps=1)
+    with pytest.raises(WorkerError, match="preempted"):
+        fit.fit_on_parquet({"data_loader_class": preempted_after(8)}, **regression.paths)
+    fitted = fit.fit_on_parquet(**regression.paths)
+    assert (fitted.getEpochMetrics(), fitted.getBestEpoch()) == (expected, 0)
+    assert loss_of(fitted, regression) == pytest.approx(expected[0]["val_loss"])
 
 
 def test_after_a_resize_the_schedule_goes_on_at_the_same_share_and_ends_with_the_fit(

@@ -12,6 +12,7 @@ from torch import nn
 from horovod_spark_ext.runs.model_files import ModelFolder
 from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.torch.inputs import float_type
+from horovod_spark_ext.torch.optimizers import listed, trained_outside
 from horovod_spark_ext.torch.saving import unsharded
 from horovod_spark_ext.torch.saving.bundle import Bundle, Packed
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
@@ -33,7 +34,9 @@ class StoredWeights(Bundle):
     modules: Mapping[str, str] = field(default_factory=dict)
 
 
-def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> StoredWeights | None:
+def write_weights(
+    worker: Worker, module: nn.Module, optimizer: Any = None, loss: Any = None
+) -> StoredWeights | None:
     """Write the module as it is, in eval mode. Every rank must call this, while the collectives are open.
 
     A sharded module comes back whole and of the user's own class. No rank holds more of it than one file.
@@ -43,6 +46,7 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
         module: The trained module, on any device, without hooks that only the fit needed.
         optimizer: What the model's ``getOptimizer()`` gives. It is left out unless the driver sent the
             network, because its state is several times as large.
+        loss: The user's. It goes with the optimizer, if that may have trained it.
 
     Returns:
         A small, picklable reference on rank 0, and None on the others.
@@ -59,8 +63,9 @@ def write_weights(worker: Worker, module: nn.Module, optimizer: Any = None) -> S
             shards[number].full_tensor()
             progress.beat()
         return None
+    parts = {"model": module} | ({"loss": loss} if trained_outside(module, listed(optimizer)) else {})
     with pickling.noting_modules() as modules:
-        packed = Packed.of({"model": module}, optimizer)
+        packed = Packed.of(parts, optimizer)
     numbers = {id(shard): number for number, shard in enumerate(shards)}
     due = [each for content in packed.contents.values() for each in content.values() if is_sharded(each)]
     if any(id(each) not in numbers for each in due):

@@ -48,7 +48,7 @@ class TorchTask:
                 module = loop.train(fit, objective, parts)
             # The optimizer goes out with the user's scale of rates.
             scale_learning_rates(1 / job.lr_scale, listed(parts["optimizer"]))
-            if (trained := write_weights(worker, module, parts["optimizer"])) is None:
+            if (trained := write_weights(worker, module, parts["optimizer"], parts["loss"])) is None:
                 return None
             groups, labels = parts["metrics"], self.targets.columns
             epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
