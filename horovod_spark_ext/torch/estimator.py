@@ -47,6 +47,7 @@ from horovod_spark_ext.torch.optimizers import (
     check_optimizer,
     check_unscaled_loss,
     check_unscheduled,
+    is_scheduled,
     learning_rate,
     needs_closure,
     schedulers_in,
@@ -484,7 +485,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             )
         if self._schedulers() and self.isSet("scheduler_fn"):
             raise ValueError("train_minibatch_fn steps a scheduler of its own, so leave scheduler_fn out.")
-        if self.isSet("optimizer") and not self._schedulers():
+        # scheduler_fn replaces what an earlier fit's schedule has left in the optimizer.
+        is_replaced = (
+            self.isSet("scheduler_fn") and self.isSet("optimizer") and not is_scheduled(self.getOptimizer())
+        )
+        if self.isSet("optimizer") and not (is_replaced or self._schedulers()):
             check_unscheduled(
                 self.getOptimizer(),
                 "Build it in scheduler_fn, step it in a train_minibatch_fn, or return it from "
