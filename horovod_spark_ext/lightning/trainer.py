@@ -44,7 +44,7 @@ from horovod_spark_ext.torch.checkpoints.stored_tensors import local_values
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.metrics import with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
-from horovod_spark_ext.torch.optimizers import build_optimizers, listed, scale_learning_rates
+from horovod_spark_ext.torch.optimizers import build_optimizers, listed, scale_learning_rates, trained_loss
 from horovod_spark_ext.torch.saving.bundle import Bundle
 from horovod_spark_ext.torch.saving.weights import write_weights
 from horovod_spark_ext.tracking import needs_new_event_file
@@ -271,7 +271,8 @@ class _Fit(_Replica):
             optimizer = self._parts["optimizer"]
             scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [optimizer])
         best = self._checkpointing.fit_state.best
-        trained = write_weights(self._worker, self._parts["model"], optimizer, self._parts["loss"])
+        loss = trained_loss(self._parts) if self._is_plain else None
+        trained = write_weights(self._worker, self._parts["model"], optimizer, loss)
         return None if trained is None else Outcome(trained, self._checkpointing.history, epochs, best)
 
     def _build(self) -> None:

@@ -7,7 +7,7 @@ import inspect
 import io
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -63,6 +63,11 @@ def trained_outside(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[
     """List the trainable parameters that are not the module's, such as a loss's own."""
     own = set(map(id, module.parameters()))
     return [each for each in trained_by(optimizers) if id(each) not in own]
+
+
+def trained_loss(parts: Mapping[str, Any]) -> Any:
+    """Return the loss among a fit's parts if its optimizers may have changed it, and otherwise None."""
+    return parts["loss"] if trained_outside(parts["model"], listed(parts["optimizer"])) else None
 
 
 def check_optimizer(optimizer: Any, module: nn.Module) -> None:

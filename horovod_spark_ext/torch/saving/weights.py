@@ -12,7 +12,6 @@ from torch import nn
 from horovod_spark_ext.runs.model_files import ModelFolder
 from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.torch.inputs import float_type
-from horovod_spark_ext.torch.optimizers import listed, trained_outside
 from horovod_spark_ext.torch.saving import unsharded
 from horovod_spark_ext.torch.saving.bundle import Bundle, Packed
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
@@ -46,7 +45,7 @@ def write_weights(
         module: The trained module, on any device, without hooks that only the fit needed.
         optimizer: What the model's ``getOptimizer()`` gives. It is left out unless the driver sent the
             network, because its state is several times as large.
-        loss: The user's. It goes with the optimizer, if that may have trained it.
+        loss: The user's, if the optimizer has trained it. It is left out when the optimizer is.
 
     Returns:
         A small, picklable reference on rank 0, and None on the others.
@@ -63,7 +62,7 @@ def write_weights(
             shards[number].full_tensor()
             progress.beat()
         return None
-    parts = {"model": module} | ({"loss": loss} if trained_outside(module, listed(optimizer)) else {})
+    parts = {"model": module} | ({} if loss is None or optimizer is None else {"loss": loss})
     with pickling.noting_modules() as modules:
         packed = Packed.of(parts, optimizer)
     numbers = {id(shard): number for number, shard in enumerate(shards)}

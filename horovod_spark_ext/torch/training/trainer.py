@@ -18,6 +18,7 @@ from horovod_spark_ext.torch.optimizers import (
     build_optimizers,
     listed,
     scale_learning_rates,
+    trained_loss,
 )
 from horovod_spark_ext.torch.saving.bundle import Bundle
 from horovod_spark_ext.torch.saving.weights import write_weights
@@ -48,7 +49,7 @@ class TorchTask:
                 module = loop.train(fit, objective, parts)
             # The optimizer goes out with the user's scale of rates.
             scale_learning_rates(1 / job.lr_scale, listed(parts["optimizer"]))
-            if (trained := write_weights(worker, module, parts["optimizer"], parts["loss"])) is None:
+            if (trained := write_weights(worker, module, parts["optimizer"], trained_loss(parts))) is None:
                 return None
             groups, labels = parts["metrics"], self.targets.columns
             epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
