@@ -414,7 +414,7 @@ class TorchModel(ModuleModel):
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
         if "loss" not in values and not self._has_loss():
             raise ValueError(
-                "The model does not know its loss, as after a fit with train_fn. Pass loss to evaluate."
+                "This needs a loss, which a model from a train_fn does not have. Pass loss to evaluate."
             )
         return TorchEstimator(**self._with_loss(values))
 

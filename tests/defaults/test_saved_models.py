@@ -1,14 +1,18 @@
 """`save` costs the user no file, and models of the released formats score as they did."""
 
+import io
 import json
 from pathlib import Path
+from unittest import mock
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
 from pyspark.sql import types
 
 from horovod_spark_ext.lightning.legacy import to_lightning_module
+from horovod_spark_ext.torch.estimator import ModuleModel
 from tests.contract.frameworks import Keras, Lightning, Torch, write_rows
 from tests.defaults.scoring import frame, outputs
 from tests.defaults.test_outputs import Stepped
@@ -56,9 +60,17 @@ def test_a_released_model_keeps_its_output_type_and_refuses_other_units(framewor
         model.evaluate(df)
 
 
+def released_files(model, names):
+    """A torch model's files before format version 5. All tensors are in the pickle, as a loss's were."""
+    torch.save({}, weights := io.BytesIO())
+    objects = cloudpickle.dumps({name: model.getOrDefault(name) for name in names})
+    return {"objects": objects, "weights": weights.getvalue()}
+
+
 def as_released(model, path):
-    """The model, saved without what format version 3 added and loaded again."""
-    model.save(path)
+    """The model, saved without what later format versions added and loaded again."""
+    with mock.patch.object(ModuleModel, "_pack", released_files):
+        model.save(path)
     [file] = (path / "metadata").glob("part-*")
     metadata = json.loads(file.read_text())
     metadata["horovod_spark_ext"]["format_version"] = 2
