@@ -31,7 +31,7 @@ from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 # By extra: the framework's name, the packages that it comes as, and the module of ours that trains with it.
 FRAMEWORKS = {
-    "torch": ("PyTorch", ("torch",), "torch.trainer"),
+    "torch": ("PyTorch", ("torch",), "torch.training.trainer"),
     "lightning": ("Lightning", ("pytorch_lightning", "lightning"), "lightning.trainer"),
     "keras": ("Keras", ("keras",), "keras.training.trainer"),
 }

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 from unittest import mock
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -13,6 +12,7 @@ from pyspark.sql import types
 
 from horovod_spark_ext.lightning.legacy import to_lightning_module
 from horovod_spark_ext.torch.estimator import ModuleModel
+from horovod_spark_ext.torch.saving.bundle import dump_by_reference
 from tests.contract.frameworks import Keras, Lightning, Torch, write_rows
 from tests.defaults.scoring import frame, outputs
 from tests.defaults.test_outputs import Stepped
@@ -63,7 +63,7 @@ def test_a_released_model_keeps_its_output_type_and_refuses_other_units(framewor
 def released_files(model, names):
     """A torch model's files before format version 5. All tensors are in the pickle, as a loss's were."""
     torch.save({}, weights := io.BytesIO())
-    objects = cloudpickle.dumps({name: model.getOrDefault(name) for name in names})
+    objects = dump_by_reference({name: model.getOrDefault(name) for name in names}, None)
     return {"objects": objects, "weights": weights.getvalue()}
 
 
