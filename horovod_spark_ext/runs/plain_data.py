@@ -26,7 +26,7 @@ import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -35,6 +35,7 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext.runtime import pickling
 
 TAG = "horovod_spark_ext.kind"
+_SHARED = "shared"  # In a tagged dict: a name that all occurrences of one object have.
 Path = tuple[Any, ...]  # The keys and indices that lead to a value.
 
 # What becomes of a value that only code could load. "omit" leaves it to the running program. "compare" does
@@ -65,11 +66,22 @@ class Omitted:
     """Stands for a function, or for another value that the running program has to supply."""
 
     name: str
+    # The numbers and texts that a partial has bound, by position or keyword.
+    bound: dict[int | str, Any] = field(default_factory=dict, hash=False)
+
+    @classmethod
+    def of(cls, code: Any) -> Omitted:
+        """Describe a function by what a checkpoint holds of it."""
+        if isinstance(code, functools.partial):
+            given: dict[Any, Any] = dict(enumerate(code.args)) | code.keywords
+            bound = {key: each for key, each in given.items() if type(each) in _ATOMS}
+            return cls(cls.of(code.func).name, bound)
+        return code if type(code) is cls else cls(getattr(code, "__name__", f"a {type(code).__name__}"))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
             f"A checkpoint holds no code, so it could not restore {self.name}. Leave that out of the "
-            "state_dict, or set it again in load_state_dict."
+            "state_dict, or save a name for it, and set it again in load_state_dict."
         )
 
 
@@ -125,10 +137,13 @@ class _Encoder:
     is_leaf: Callable[[Any], bool]
     fallback: Fallback
     open_objects: set[int] = field(default_factory=set)  # The ids of those that contain the current value.
+    # By id, each object so far, its number and its data. While it is here, no other can have that id.
+    done: dict[int, tuple[Any, int, dict[str, Any]]] = field(default_factory=dict)
 
     def encode(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind in _ATOMS or self.is_leaf(value):
+        # A layer needs its parameters as such, whereas a state_dict has only their values.
+        if kind in _ATOMS or (self.is_leaf(value) and not (self.open_objects and _is_parameter(value))):
             return value
         if kind is np.float64:  # It is a float, and a scheduler's rate often is one.
             return float(value)
@@ -141,10 +156,17 @@ class _Encoder:
             return encoded
         if id(value) in self.open_objects:
             raise _CycleError(id(value))
+        if id(value) in self.done:
+            _, number, encoded = self.done[id(value)]
+            encoded[_SHARED] = f"{describe(path[:1])} {number}"
+            return encoded
         self.open_objects.add(id(value))
         try:
             tag, *fields = _special(value) or _reduced(value) or self._without_code(value, path)
-            return {TAG: tag, "fields": [self.encode(each, path) for each in fields]}
+            encoded = {TAG: tag, "fields": [self.encode(each, path) for each in fields]}
+            if tag == "object" or tag in _DECODERS:
+                self.done[id(value)] = value, len(self.done), encoded
+            return encoded
         except _CycleError as cycle:
             if cycle.args != (id(value),):
                 raise
@@ -170,6 +192,11 @@ def _is_plain_key(key: Any) -> bool:
     return type(key) in _ATOMS or (type(key) is tuple and all(map(_is_plain_key, key)))
 
 
+def _is_parameter(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and type(value) is torch.nn.Parameter
+
+
 def _special(value: Any) -> tuple[Any, ...] | None:
     """The tag and the fields of a value that has a rule of its own."""
     kind, torch = type(value), sys.modules.get("torch")
@@ -177,8 +204,6 @@ def _special(value: Any) -> tuple[Any, ...] | None:
         return "bytes", value.decode("latin-1")
     if kind is dict:
         return "dict", list(value.items())
-    if kind is Omitted:
-        return "omitted", value.name
     if kind is Lost:
         return "compared", value.description, value.digest
     if isinstance(value, enum.Enum):
@@ -200,15 +225,17 @@ def _special(value: Any) -> tuple[Any, ...] | None:
     if torch is not None:
         if kind is torch.Generator:
             return "torch generator", str(value.device), value.get_state()
-        if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
+        if kind is torch.nn.Parameter:
+            return "parameter", value.detach(), value.requires_grad
+        if kind is torch.Tensor and value.layout == torch.strided:
             data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
             return "tensor", str(value.dtype), tuple(value.shape), str(value.device), data
         if isinstance(value, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer):
             return "omitted", "a lazy layer's weight"
     if isinstance(value, type) and (value in _VALUE_TYPES or _may_fill(value)):
         return "class", *_reference(value)
-    if isinstance(value, _CODE):
-        return "omitted", getattr(value, "__qualname__", None) or f"a {kind.__name__}"
+    if isinstance(value, (*_CODE, Omitted)):
+        return "omitted", *astuple(Omitted.of(value))
     return None
 
 
@@ -293,7 +320,7 @@ def _is_the_programs(kind: type) -> bool:
 
 
 def _reference(kind: type) -> tuple[str, str]:
-    return kind.__module__, kind.__name__
+    return kind.__module__, kind.__qualname__
 
 
 def _name_of(kind: type) -> str:
@@ -306,9 +333,12 @@ def _find_class(module: str, name: str, is_allowed: Callable[[type], bool]) -> A
     package = module.partition(".")[0]
     known = (each for each in _VALUE_TYPES if each.__module__.partition(".")[0] == package)
     found: Any = next((each for each in known if each.__name__ == name), None)
-    found = found or getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    names = name.split(".")
+    found = found or functools.reduce(
+        lambda owner, each: getattr(owner, "__dict__", {}).get(each), names, sys.modules.get(module)
+    )
     if not isinstance(found, type):
-        matches = [each for each in _classes() if each.__name__ == name and each.__module__ == module]
+        matches = [each for each in _classes() if (each.__module__, each.__name__) == (module, names[-1])]
         found = matches[-1] if matches else None
     if found is None or not is_allowed(found):
         reason = "this program has not defined or imported" if found is None else "could run code"
@@ -337,34 +367,60 @@ def decode(data: Any, like: Any = None, leaf: Callable[[Any, Any], Any] = lambda
     Raises:
         ValueError: If the data names a class that does not exist or may not be built.
     """
-    kind = type(data)
+    return _decode(data, like, leaf, {})
+
+
+def _decode(data: Any, like: Any, leaf: Callable[[Any, Any], Any], shared: dict[str, Any]) -> Any:
+    kind, decode = type(data), functools.partial(_decode, leaf=leaf, shared=shared)
     if kind in _ATOMS:
         return data
     if kind in (list, tuple):
         others = like if isinstance(like, list | tuple) and len(like) == len(data) else [None] * len(data)
-        return kind(decode(each, other, leaf) for each, other in zip(data, others, strict=True))
+        return kind(decode(each, other) for each, other in zip(data, others, strict=True))
     if kind is Omitted:  # It was decoded before the program had its own.
-        return data if like is None else like
+        return _supplied(data, like)
     if kind not in (dict, OrderedDict):
         return leaf(data, like)
     if TAG not in data:
         named = like if isinstance(like, dict) else {}
-        decoded = kind((key, decode(each, named.get(key), leaf)) for key, each in data.items())
+        decoded = kind((key, decode(each, named.get(key))) for key, each in data.items())
         for name, each in getattr(data, "__dict__", {}).items():
-            setattr(decoded, name, decode(each))
+            setattr(decoded, name, decode(each, None))
         return decoded
     if data[TAG] == "omitted":
-        return Omitted(*data["fields"]) if like is None else like
+        return _supplied(Omitted(*data["fields"]), like)
     if data[TAG] == "compared":
         lost = Lost(*data["fields"])
         return like if like is not None and _digest(like) == lost.digest else lost
-    # An object's functions come from the same places in the program's own object.
-    own = _reduced(like) if data[TAG] == "object" and like is not None else None
-    return _DECODERS[data[TAG]](*decode(data["fields"], own and list(own[1:]), leaf))
+    if data.get(_SHARED) in shared:
+        return shared[data[_SHARED]]
+    if data[TAG] == "object":
+        # Its functions come from the same places in the program's own object.
+        own = None if like is None else _reduced(like)
+        module, name, is_new, *contents = decode(data["fields"], own and list(own[1:]))
+        # Classes that came by value may have the same name, so the program's own object has the first say.
+        is_own = own is not None and own[1:4] == (module, name, is_new)
+        kind = type(like) if is_own else _find_class(module, name, _may_fill if is_new else _may_call)
+        value = _object(kind, is_new, *contents)
+    else:
+        value = _DECODERS[data[TAG]](*decode(data["fields"], [like, None] if _is_parameter(like) else None))
+    if _SHARED in data:
+        shared[data[_SHARED]] = value
+    return value
 
 
-def _object(module: str, name: str, is_new: bool, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:
-    kind = _find_class(module, name, _may_fill if is_new else _may_call)
+def _supplied(omitted: Omitted, like: Any) -> Any:
+    """Take the program's value, unless the fit had gone on to another function than it began with."""
+    if like is None or (isinstance(like, _CODE) and Omitted.of(like).name != omitted.name):
+        return omitted
+    if type(like) is not functools.partial or Omitted.of(like) == omitted:
+        return like
+    given = dict(enumerate(like.args)) | like.keywords | omitted.bound
+    keywords = {key: given.pop(key) for key in list(given) if isinstance(key, str)}
+    return functools.partial(like.func, *given.values(), **keywords)
+
+
+def _object(kind: Any, is_new: bool, arguments: Any, state: Any, items: Any, pairs: Any) -> Any:
     value = kind.__new__(kind, *arguments) if is_new else kind(*arguments)
     if state is not None and hasattr(kind, "__setstate__"):
         value.__setstate__(state)
@@ -415,6 +471,12 @@ def _tensor(dtype: str, shape: tuple[int, ...], device: str, data: Any) -> Any:
     return tensor.to(device)
 
 
+def _parameter(values: Any, requires_grad: bool) -> Any:
+    import torch
+
+    return torch.nn.Parameter(values, requires_grad) if torch.is_tensor(values) else values
+
+
 _DECODERS: dict[str, Callable[..., Any]] = {
     "bytes": lambda text: text.encode("latin-1"),
     "dict": dict,
@@ -422,13 +484,13 @@ _DECODERS: dict[str, Callable[..., Any]] = {
         value
     ),
     "class": lambda module, name: _find_class(module, name, _may_fill),
-    "object": _object,
     "array": _array,
     "objects": _objects,
     "dtype": np.lib.format.descr_to_dtype,
     "generator": _generator,
     "torch generator": _torch_generator,
     "tensor": _tensor,
+    "parameter": _parameter,
     "table": _from_table,
 }
 

@@ -30,10 +30,15 @@ def check_signature(run: Run, earlier: Mapping[str, str], signature: Mapping[str
         )
 
 
+def built_signature(run: Run) -> dict[str, str]:
+    """Read the signature of the last network that a worker built for the run. It is empty if none did."""
+    return dict(json.loads(run.read(_BUILT) or "{}"))
+
+
 def record_built(run: Run, signature: Mapping[str, str]) -> None:
     """Check the signature of a network that a worker has built, and keep it for later fits."""
     if run.resumes is not None:
-        earlier = json.loads(run.read(_BUILT) or "{}")
+        earlier = built_signature(run)
         if run.found is not None and run.attempt == run.found["attempt"] + 1:
             earlier |= run.found.get("signature") or {}  # The last fit's driver may have had the network.
         check_signature(run, earlier, signature)

@@ -24,7 +24,7 @@ from data_loaders.parquet.filters import KeptRows
 from data_loaders.parquet.row_groups import RowGroups, TableVersion
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.runs.signature import check_signature
+from horovod_spark_ext.runs.signature import built_signature, check_signature
 from horovod_spark_ext.staging import catalog
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 
@@ -49,7 +49,10 @@ _MOST_SAMPLES = 8
 
 def with_signature(run: Run, signature: Mapping[str, str]) -> Run:
     """The run with this fit's signature. Raises if its checkpoint was trained with another."""
-    check_signature(run, run.signature or {}, signature)  # A record of format version 1 or 2 has none.
+    earlier = run.signature or {}  # A record of format version 1 or 2 has none.
+    if earlier and signature.keys() - earlier.keys():  # The last fit's workers may have built its network.
+        earlier = built_signature(run) | earlier
+    check_signature(run, earlier, signature)
     return replace(run, signature=dict(signature))
 
 

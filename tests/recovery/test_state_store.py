@@ -270,6 +270,72 @@ def test_ordinary_objects_come_back_and_functions_are_the_programs_own(either_ki
         loaded["f"]()
 
 
+def saved_and_loaded(store, state, like=None):
+    opened(store).save({"state": state}, ends_epoch=True)
+    reader = opened(store)
+    return reader.load(reader.resumed["state"], like)
+
+
+def test_an_object_that_a_state_holds_twice_is_still_one(either_kind, store):
+    generator = np.random.default_rng(0)
+    state = {"own": generator, "pair": Pair(generator, np.random.default_rng(0))}
+    for loaded in (saved_and_loaded(store, state), plain_data.loads(plain_data.dumps(state, ("loader",)))):
+        draws = [each.random() for each in (loaded["own"], *loaded["pair"])]
+        assert draws == np.random.default_rng(0).random(2)[[0, 1, 0]].tolist()
+
+
+def test_a_layer_in_a_state_can_go_on_training(either_kind, store):
+    layers = states.network(seed=0)
+    layers[3].bias.requires_grad_(False)
+    loaded = saved_and_loaded(store, layers, states.network(seed=1))
+    assert loaded[0].weight is loaded[1].weight
+    for each in (layers, loaded):
+        states.step(each, states.adam(each))
+    torch.testing.assert_close(loaded.state_dict(), layers.state_dict(), rtol=0, atol=0)
+
+
+class Left:
+    class Inner:
+        pass
+
+
+class Right:
+    class Inner:
+        pass
+
+
+def test_classes_of_one_name_are_told_apart(store):
+    kinds = [Left.Inner, Right.Inner, type("Twin", (), {}), type("Twin", (), {})]
+    state = [kind() for kind in kinds]
+    assert list(map(type, saved_and_loaded(store, state, [None, None, *state[2:]]))) == kinds
+
+
+def test_a_function_that_has_changed_is_never_the_first_one_again(store):
+    state = [partial(np.clip, np.arange(5), 1, a_max=3), np.cos]
+    clip, wave = saved_and_loaded(store, state, [partial(np.clip, np.arange(5), 0, a_max=9), np.sin])
+    assert clip().tolist() == [1, 1, 2, 3, 3]
+    with pytest.raises(RuntimeError, match=r"could not restore cos.*save a name for it"):
+        wave(0)
+
+
+def test_an_extra_state_keeps_its_type(either_kind, store):
+    class Running(torch.nn.Module):
+        mean = torch.tensor(0)
+
+        def get_extra_state(self):
+            return self.mean
+
+        def set_extra_state(self, state):
+            self.mean = state
+
+    trained, new = Running(), Running()
+    trained.mean = torch.tensor(0.5)
+    opened(store).save({"model": trained.state_dict()}, ends_epoch=True)
+    reader = opened(store)
+    reader.load_module(new, reader.resumed["model"])
+    assert (new.mean, Running.mean) == (0.5, 0)
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)

@@ -196,6 +196,9 @@ def test_a_run_goes_on_only_with_the_same_layers(regression, store):
     fit(nn.Identity)
     with pytest.raises(WorkerError, match="Identity there, and Tanh here"):
         fit(nn.Tanh)
+    given = nn.Sequential(zero_linear(3), nn.Tanh())
+    with pytest.raises(ValueError, match="Identity there, and Tanh here"):
+        estimator(None, model=given, store=store, run_id="run").fit_on_parquet(**regression.paths)
     np.testing.assert_allclose(WEIGHTS(fit(nn.Identity).getModel()), expected(regression, 2), atol=1e-5)
 
 

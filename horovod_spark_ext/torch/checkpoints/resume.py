@@ -10,6 +10,7 @@ import copy
 import io
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -223,8 +224,8 @@ def apply_new_settings(
 
 def is_same_setting(one: Any, other: Any) -> bool:
     """Whether two settings of an optimizer or a scheduler are equal, one of them from a checkpoint."""
-    if isinstance(one, plain_data.Omitted) or isinstance(other, plain_data.Omitted):
-        return callable(one) and callable(other)
+    if any(isinstance(each, plain_data.Omitted | partial) for each in (one, other)):
+        return repr(plain_data.Omitted.of(one)) == repr(plain_data.Omitted.of(other))  # NaN equals itself so.
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return one.keys() == other.keys() and all(is_same_setting(one[key], other[key]) for key in one)
     one, other = (each.tolist() if hasattr(each, "tolist") else each for each in (one, other))

@@ -210,8 +210,14 @@ class StateStore:
 
     def load_module(self, module: nn.Module, saved: Mapping[str, Any], *, strict: bool = True) -> None:
         """Load a module's state into its own tensors, so that no second copy of them is made."""
-        fill = partial(self._load_leaf, in_place=True)
-        module.load_state_dict(plain_data.decode(saved, module.state_dict(), fill), strict=strict)
+        own = module.state_dict()
+        # An extra state is handed over and not copied, so it may have another type than the new module's.
+        weights = {id(each) for key, each in own.items() if not key.endswith("_extra_state")}
+
+        def fill(value: Any, like: Any) -> Any:
+            return self._load_leaf(value, like, in_place=id(like) in weights)
+
+        module.load_state_dict(plain_data.decode(saved, own, fill), strict=strict)
 
     def optimizer_state(self, optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Return what to give an optimizer's ``load_state_dict``, sharded as its parameters are.
