@@ -15,6 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
+from horovod_spark_ext.collectives.deadlocks import Deadlocks
+from horovod_spark_ext.collectives.torch_engines import TorchCollectives
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 
 # A rank that has left a loop gives the others this long, and twice its slowest step, to leave it too.
@@ -48,6 +50,10 @@ class Point(IntEnum):
     RETURN = auto()
 
 
+# A break closes a loop only on the ranks that do not keep it in a variable, as a progress bar on rank 0 does.
+# The others cannot tell it from a validation inside the loop, until they hear of the break.
+_HELD_LOOPS = ({Point.VALIDATION, Point.LEFT_TRAINING}, {Point.VALIDATION, Point.LEFT_EPOCHS})
+
 _DEEDS = {
     Point.METRICS: "called ctx.metrics()",
     Point.CALL: "called a sharded network",
@@ -69,6 +75,7 @@ _DEEDS = {
 
 
 class _Message(NamedTuple):
+    point: Point
     work: Any
     answers: torch.Tensor  # A row for each rank: its point, and whether it wants to stop.
     place: str
@@ -81,22 +88,33 @@ class RollCall:
         context: This rank.
         place: Describes the current epoch and step, for an error.
         on_metrics: Runs on all ranks when any of them is at ``Point.METRICS``.
+        leave_loop: Ends the loop around this rank's validation, and makes the call for that.
 
     Attributes:
         wants_stop: Whether this rank asks to end the fit.
     """
 
     def __init__(
-        self, context: WorkerContext, place: Callable[[], str], on_metrics: Callable[[], None]
+        self,
+        context: WorkerContext,
+        place: Callable[[], str],
+        on_metrics: Callable[[], None],
+        leave_loop: Callable[[], None],
     ) -> None:
         self._rank, self._size, self._place, self._on_metrics = context.rank, context.size, place, on_metrics
-        self.wants_stop = False
+        self._leave_loop, self.wants_stop = leave_loop, False
         self._announced: list[_Message] = []
         self._departure: _Message | None = None
         self._slowest_step, self._called_at = 0.0, time.monotonic()
         if context.size > 1:
             timeout = timedelta(seconds=context.timeout)
             self._calls, self._departures = (dist.new_group(timeout=timeout, backend="gloo") for _ in "12")
+            assert TorchCollectives.store is not None
+            self._deadlocks = Deadlocks(TorchCollectives.store, context.rank, context.size)
+
+    def close(self) -> None:
+        if self._size > 1:
+            self._deadlocks.close()
 
     def call(self, point: Point) -> bool:
         """Wait until all ranks are at ``point``, and return whether any of them wants to stop.
@@ -108,12 +126,15 @@ class RollCall:
             if point is Point.METRICS:
                 self._on_metrics()
             return self.wants_stop
-        while self._announced:
-            self._check(*self._received(self._announced.pop(0)))
+        self.confirm()
         while True:
             message = self._send(point, self._calls)
-            self._watch_departure(message, point)
+            self._watch_departure(message)
             points, place = self._received(message)
+            if set(points) in _HELD_LOOPS:
+                if point is Point.VALIDATION:
+                    self._leave_loop()
+                continue
             if Point.METRICS not in points or Point.CALL in points or Point.BACKWARD in points:
                 break
             self._on_metrics()
@@ -130,6 +151,11 @@ class RollCall:
         if self._size > 1:
             self._announced.append(self._send(point, self._calls))
 
+    def confirm(self) -> None:
+        """Wait until all ranks have been at the points that this one has announced, or raise as ``call``."""
+        while self._announced:
+            self._check(*self._received(self._announced.pop(0)))
+
     def depart(self, point: Point, *, is_timed: bool) -> None:
         """Say that this rank has left a loop early. Its next ``call`` must be for the same point.
 
@@ -145,21 +171,28 @@ class RollCall:
         with torch.inference_mode(False):
             own = torch.tensor([point, self.wants_stop], device="cpu")
             answers = own.new_zeros(self._size, len(own))
-            return _Message(dist.all_gather(list(answers), own, group, async_op=True), answers, self._place())
+            work = dist.all_gather(list(answers), own, group, async_op=True)
+            return _Message(point, work, answers, self._place())
 
     def _received(self, message: _Message) -> tuple[list[Point], str]:
+        if stuck := self._deadlocks.wait(message.work):
+            raise RuntimeError(
+                f"Rank {self._rank} {_DEEDS[message.point]} {message.place}, while {stuck}, which it never "
+                "called. All ranks must make such a call, as torchmetrics' compute() does too. Keep it out "
+                "of the loop over ctx.val_batches(), where ranks may get unequal numbers of batches."
+            )
         message.work.wait()
         return [Point(each) for each in message.answers[:, 0].tolist()], message.place
 
-    def _watch_departure(self, message: _Message, point: Point) -> None:
+    def _watch_departure(self, message: _Message) -> None:
         departure, self._departure = self._departure, None
         seconds = _GRACE_SECONDS + 2 * self._slowest_step
         deadline = time.monotonic() + seconds
         while departure is not None and not (message.work.is_completed() or departure.work.is_completed()):
             if time.monotonic() > deadline:
                 raise RuntimeError(
-                    f"Rank {self._rank} {_DEEDS[point]} {message.place}, and {seconds:.0f} s later another "
-                    f"rank is still in it. {_REMEDY}"
+                    f"Rank {self._rank} {_DEEDS[message.point]} {message.place}, and {seconds:.0f} s later "
+                    f"another rank is still in it. {_REMEDY}"
                 )
             time.sleep(_POLL_SECONDS)
 

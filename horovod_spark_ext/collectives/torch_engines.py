@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -50,6 +50,7 @@ class TorchCollectives(Collectives):
     """
 
     name = "torch.distributed"
+    store: ClassVar[Store | None] = None  # That of the default group, of which a process has one.
 
     def __init__(self, context: WorkerContext, device: torch.device) -> None:
         self.rank, self.size, self.local_rank = context.rank, context.size, context.local_rank
@@ -65,7 +66,7 @@ class TorchCollectives(Collectives):
         # NCCL needs every rank, and refuses two on one GPU. Gloo takes CUDA tensors through the host.
         backend = "cpu:gloo,cuda:nccl" if all(gpus) and len(set(gpus)) == self.size else "gloo"
         dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
-        self._has_group = True
+        self._has_group, TorchCollectives.store = True, store
         # Rank 0 hosts the store, and must not leave while others still connect through it.
         self.barrier()
 
@@ -95,6 +96,7 @@ class TorchCollectives(Collectives):
     def close(self) -> None:
         if self._has_group and dist.is_initialized():
             dist.destroy_process_group()
+            TorchCollectives.store = None
         self._has_group = False
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:

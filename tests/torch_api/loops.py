@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -137,6 +138,8 @@ def strays(ctx, *, deed, rank=1):
                 break
             if deed == "break before all_reduce":
                 dist.all_reduce(torch.ones(1))
+            if does("all_reduce", index):
+                dist.all_reduce(torch.ones(1))
             if does("continue", index):
                 continue
             if deed == "no count":
@@ -149,10 +152,95 @@ def strays(ctx, *, deed, rank=1):
         for index, batch in enumerate(ctx.val_batches(), 1):
             if does("break in validation", index):
                 break
+            if deed == "all_reduce in validation":
+                dist.all_reduce(torch.ones(1))
             ctx.log(val_loss=mse(net, batch))
         ctx.log(steps=ctx.step)
         if does("break the epochs"):
             break
+    return net
+
+
+def breaks_under_a_bar(ctx):
+    """Rank 0 keeps both loops in variables, as it would with tqdm, and rank 1 keeps the inner one."""
+    net = ctx.prepare(zero_linear())
+    optimizer = torch.optim.SGD(net.parameters(), 0.02, 0.5)
+    ctx.track(model=net, optimizer=optimizer)
+    bars = []
+
+    def shown(loop, ranks):
+        bars.extend([loop] * (ctx.rank in ranks))
+        return loop
+
+    for epoch in shown(ctx.epochs(), [0]):
+        for index, batch in enumerate(shown(ctx.train_batches(), [0, 1])):
+            plain_step(ctx, net, optimizer, batch)
+            if index == 1:
+                break
+        if epoch == 1:
+            break
+        for batch in ctx.val_batches():
+            ctx.log(val_loss=mse(net, batch))
+        ctx.log(steps=ctx.step)
+    list(ctx.val_batches())
+    return net
+
+
+def penalised_step(ctx, net, optimizer, batch, first_step=0):
+    """Penalises each row's gradient, and in every other step assigns the gradients itself."""
+    losses = (net(batch["x"]).reshape(-1) - batch["y"]) ** 2
+    weights = list(net.parameters())
+    slopes = [torch.autograd.grad(each, weights[0], create_graph=True)[0] for each in losses]
+    loss = (losses + 0.01 * torch.stack([each.square().sum() for each in slopes])).mean()
+    if (first_step + ctx.step) % 2:
+        loss.backward()
+    else:
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+def validates_inside(ctx):
+    """Validates before the first step and after the second and the third, and not at the epoch's end."""
+    from torchmetrics import MeanSquaredError
+
+    net = ctx.prepare(zero_linear())
+    optimizer = torch.optim.SGD(net.parameters(), 0.02, 0.5)
+    ctx.track(model=net, optimizer=optimizer)
+    error = MeanSquaredError()
+
+    def validate():
+        for batch in ctx.val_batches():
+            error.update(net(batch["x"]).reshape(-1), batch["y"])
+            ctx.log(val_loss=mse(net, batch), val_error=error)
+        ctx.log(val_step=ctx.step)
+
+    for _ in ctx.epochs():
+        validate()
+        for batch in ctx.train_batches():
+            if ctx.step < 3:
+                plain_step(ctx, net, optimizer, batch)
+            else:
+                mse(net, batch).backward()
+                optimizer.zero_grad()
+            if ctx.step in (1, 2):
+                validate()
+    return net
+
+
+def collects(ctx):
+    """Makes one update of every three batches."""
+    net = ctx.prepare(zero_linear())
+    optimizer = torch.optim.SGD(net.parameters(), 0.02, 0.5)
+    ctx.track(model=net, optimizer=optimizer)
+    for _ in ctx.epochs():
+        batches = ctx.train_batches()
+        while group := list(islice(batches, 3)):
+            plain_step(
+                ctx, net, optimizer, {name: torch.cat([each[name] for each in group]) for name in "xy"}
+            )
     return net
 
 

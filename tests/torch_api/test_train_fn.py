@@ -2,7 +2,9 @@
 
 import os
 import re
+import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -232,6 +234,7 @@ STRAYING = {
     "break before backward": "Rank 1 left the loop over ctx.train_batches.. after 2 steps of epoch 1",
     "break after the step": "Rank 1 left the loop over ctx.train_batches.* 0, 2 asked for the next batch",
     "break before all_reduce": "Rank 1 left the loop over ctx.train_batches.* another rank is still in it",
+    "all_reduce": "while rank 1 waits in torch.distributed.all_reduce",
     "continue": "Rank 1 asked for the next batch in step 2 of epoch 1, while ranks 0, 2 began a backward",
     "no count": "Rank 1 began a backward pass in step 2 of epoch 1, while ranks 0, 2 called .* with a count",
     "return": "Rank 1 left the loop over ctx.train_batches",
@@ -263,6 +266,60 @@ def test_one_rank_may_stop_the_fit_and_all_may_break(deed, rank, steps, fit, reg
     assert all("val_loss" in each for each in model.getEpochMetrics())
     expected = numpy_sgd(take_steps(tmp_path)[: steps[-1]], regression.x, regression.y)
     np.testing.assert_allclose(weights_of(model.getModel()), expected, atol=1e-6)
+
+
+@pytest.mark.release
+def test_a_collective_in_unequal_numbers_of_validation_batches_is_named(regression, tmp_path):
+    paths = regression.paths | {
+        "val_path": write_rows(tmp_path / "v", x=regression.x[:7], y=regression.y[:7])
+    }
+    function = partial(loops.strays, deed="all_reduce in validation")
+    with pytest.raises(WorkerError, match=r"ended ctx.val_batches.* waits in torch.distributed.all_reduce"):
+        TorchEstimator(train_fn=function, **settings(3, val_batch_size=1)).fit_on_parquet(**paths)
+
+
+@pytest.mark.engine
+def test_all_ranks_may_break_though_only_some_hold_the_loop(fit, regression, tmp_path):
+    loader = preempted_after(None, tmp_path)
+    model = fit(loops.breaks_under_a_bar, 3, batch_size=2, epochs=3, data_loader_class=loader)
+    assert [each.get("steps") for each in model.getEpochMetrics()] == [2, None]
+    expected = numpy_sgd(take_steps(tmp_path)[:4], regression.x, regression.y)
+    np.testing.assert_allclose(weights_of(model.getModel()), expected, atol=1e-6)
+
+
+@pytest.mark.release
+def test_the_gradients_that_a_loop_asks_for_are_not_weighted_by_its_rows(regression, tmp_path):
+    path = write_rows(tmp_path / "rows", x=regression.x[:22], y=regression.y[:22])
+    loader = preempted_after(None, tmp_path)
+    shared = settings(3, batch_size=3, epochs=9, loader_num_epochs=2, data_loader_class=loader)
+    for first_step in (0, 1):  # The last step, whose rows are unequal, is of each kind once.
+        function = partial(loops.regression, step=partial(loops.penalised_step, first_step=first_step))
+        model = TorchEstimator(train_fn=function, **shared).fit_on_parquet(train_path=path)
+        network = zero_linear()
+        optimizer = torch.optim.SGD(network.parameters(), 0.02, 0.5)
+        for rows in take_steps(tmp_path):
+            loops.penalised_step(SimpleNamespace(step=1), network, optimizer, batch_of(regression, rows))
+        np.testing.assert_allclose(weights_of(model.getModel()), weights_of(network), atol=1e-6)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.release)])
+def test_an_epoch_has_the_values_of_its_last_validation_also_after_a_restart(workers, fit, regression, store):
+    shared = {"store": store, "run_id": "run", "checkpoint_every_n_steps": 1, "batch_size": 2}
+    with pytest.raises(WorkerError, match="preempted"):
+        fit(loops.validates_inside, workers, data_loader_class=preempted_after(3), **shared)
+    model = fit(loops.validates_inside, workers, data_loader_class=preempted_after(None), **shared)
+    outputs = model.getModel()(torch.from_numpy(regression.val_x)).detach().numpy().reshape(-1)
+    loss = np.mean((outputs - regression.val_y) ** 2)
+    expected = {"epoch": 0, "val_loss": loss, "val_error": loss, "val_step": 2}
+    assert model.getEpochMetrics() == [pytest.approx(expected, rel=1e-5)]
+
+
+def test_no_checkpoint_lies_among_batches_that_a_loop_has_only_collected(fit, store):
+    shared = {"store": store, "run_id": "run", "checkpoint_every_n_steps": 1}
+    with pytest.raises(WorkerError, match="preempted"):
+        fit(loops.collects, data_loader_class=preempted_after(5), **shared)
+    model = fit(loops.collects, data_loader_class=preempted_after(None), **shared)
+    assert_same(model, fit(loops.collects, data_loader_class=PlainLoader))
 
 
 def test_a_loop_that_is_left_but_still_held_ends_at_the_next_call(fit):
@@ -449,7 +506,18 @@ def layer_step(ctx, net, optimizer, batch):
     return loops.plain_step(ctx, net[1], optimizer, batch)
 
 
+def broadcast_step(ctx, net, optimizer, batch):
+    return nn.functional.mse_loss(net(batch["x"]).reshape(-1, 1), batch["y"])
+
+
+def silenced(ctx):
+    warnings.simplefilter("ignore")
+    return loops.regression(ctx)
+
+
 MISUSES = {
+    "outputs of shape .4, 1. and labels of shape .4.,": (partial(loops.regression, step=broadcast_step), {}),
+    "outputs of shape .4. and labels of shape .4, 1.,": (silenced, {"label_shapes": [[-1, 1]]}),
     "must return the trained": (lambda ctx: None, {}),
     "ctx.track takes objects with state_dict": (lambda ctx: ctx.track(epoch=3), {}),
     "ctx.track must be called before": (in_step(lambda ctx: ctx.track()), {}),

@@ -43,6 +43,9 @@ class Replication:
 
     Attributes:
         before_sending: It is called before each averaging, and ahead of the backward pass that leads to it.
+        before_waiting: It is called after that pass, before this rank waits for the others' gradients.
+        row_factor: This rank's weight in a mean of gradients that the loop has assigned itself.
+        is_in_backward: Whether a ``backward()`` is running, as opposed to a ``torch.autograd.grad``.
     """
 
     def __init__(
@@ -51,11 +54,13 @@ class Replication:
         self._worker, self._collectives, self._optimizers = worker, worker.collectives, optimizers
         self._averager = averager_for(worker, optimizers if is_regular else ())
         self.before_sending: Callable[[], None] = lambda: None
+        self.before_waiting: Callable[[], None] = lambda: None
+        self.row_factor = 1.0
         self._modules: list[nn.Module] = []
         self._equal: dict[int, torch.Tensor] = {}  # The parameters that have been broadcast.
         self._means: dict[int, Callable[[], torch.Tensor | None]] = {}  # Weakly, the last averaged gradients.
         self._served: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # They have stepped on those.
-        self._is_accumulating = self._is_in_backward = self._is_averaged = False
+        self._is_accumulating = self.is_in_backward = self._is_averaged = False
         self._thread, self._lazy_layers, self._averagings = threading.get_ident(), 0, 0
         self._watches_drift = not optimizers and self._collectives.size > 1
         self._undo = ExitStack()
@@ -93,7 +98,11 @@ class Replication:
     def average(self) -> None:
         """Average the gradients as they are. Every rank must call it."""
         self.before_sending()
-        self._average(self._trained(), in_backward=False)
+        trained = self._trained()
+        for each in trained if self.row_factor != 1 else ():
+            if each.grad is not None:  # One that is equal on all ranks stays so, as the factors' mean is 1.
+                each.grad = each.grad * self.row_factor
+        self._average(trained, in_backward=False)
 
     def close(self) -> None:
         """Take all hooks off. Safe to repeat."""
@@ -115,7 +124,7 @@ class Replication:
 
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         # A reentrant checkpoint calls this inside the loss's pass. Other threads belong to the loaders.
-        if self._is_in_backward or threading.get_ident() != self._thread:
+        if self.is_in_backward or threading.get_ident() != self._thread:
             self._plain_backward(tensors, *args, **kwargs)
             return
         options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
@@ -136,13 +145,14 @@ class Replication:
 
     @contextmanager
     def _in_backward(self) -> Iterator[None]:
-        self._is_in_backward = True
+        self.is_in_backward = True
         try:
             yield
         finally:
-            self._is_in_backward = False
+            self.is_in_backward = False
 
     def _average(self, trained: list[torch.Tensor], *, in_backward: bool) -> None:
+        self.before_waiting()
         with self._in_backward():  # DDP is driven by passes of its own.
             is_any_in_backward = self._averager.average(trained, in_backward)
         if is_any_in_backward != in_backward:
@@ -182,7 +192,7 @@ class Replication:
 
     def _on_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Average gradients that no ``backward()`` has, such as those that the loop assigned itself."""
-        if self._is_in_backward and self._is_ours(optimizer):
+        if self.is_in_backward and self._is_ours(optimizer):
             raise RuntimeError(
                 "optimizer.step() was called inside backward(), where gradients have not been averaged over "
                 "ranks yet. Call it after backward()."

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import re
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
@@ -32,6 +34,11 @@ N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")
 
 _TRAINING, _VALIDATION = "train_batches", "val_batches"
+# torch's losses only warn when they compare each of N outputs with each of N labels.
+_BROADCAST = (
+    r"Using a target size \(torch\.Size\((?P<labels>\[(?!1\b)(?P<rows>\d+)(?P<axis>, 1)?\])\)\) that is "
+    r"different to the input size \(torch\.Size\((?P<outputs>\[(?P=rows)(?(axis)|, 1)\])\)\)\. This will"
+)
 _UNAPPLIED_KEY = f"{LOOP_KEY}_gradients"
 
 
@@ -48,12 +55,14 @@ class TrainContext:
         self._fit, self._batches = fit, Batches(fit.worker)
         self._logs = fit.own["logs"] = Logs(fit.worker.collectives)
         self._tracked = Tracked(fit)
-        self._roll_call = RollCall(fit.worker.context, self._place, self._reduce)
+        self._roll_call = RollCall(fit.worker.context, self._place, self._reduce, self._leave_loop)
+        fit.undo.callback(self._roll_call.close)
         self._steps = UserSteps(fit, self._tracked, self._roll_call)
         self._autocasts: list[Autocast] = []
         self._loops: list[tuple[weakref.ref[Any], object]] = []  # The open ones, outermost first.
         self._departures: list[tuple[Point, int]] = []  # From loops, each with the batches that it had taken.
         self._has_begun = self._is_in_epoch = self._has_trained = self._has_loss = self._is_closing = False
+        self._has_validated = False  # Since the last step, or the last validation's start.
         self._resumed_epoch = fit.state.epoch if fit.state.step else None
         self._phase: str | None = None
         self._rows = 1  # Of the current batch. Outside a batch a logged number counts once.
@@ -249,7 +258,18 @@ class TrainContext:
 
     def _run(self, function: Callable[[TrainContext], Any]) -> nn.Module:
         """Call the user's function, end an epoch that it left, and return its network."""
-        network = function(self)
+        with warnings.catch_warnings():
+            try:
+                network = function(self)
+            except UserWarning as warning:
+                if not (shapes := re.match(_BROADCAST, str(warning))):
+                    raise
+                raise ValueError(
+                    f"A loss got outputs of shape {shapes['outputs']} and labels of shape "
+                    f"{shapes['labels']}, so it would compare every row's output with every row's label. "
+                    "Call squeeze(-1) on the one that has two axes. label_shapes=[[-1, 1]] gives a scalar "
+                    "label two axes."
+                ) from warning
         self._close_loops()
         self._meet(Point.RETURN)
         if not isinstance(network, nn.Module):
@@ -285,12 +305,14 @@ class TrainContext:
         for epoch in fit.epochs():
             self._is_in_epoch, self._has_trained = True, False
             self._steps.begin_epoch()
+            warnings.filterwarnings("error", _BROADCAST)  # Again, to go ahead of the user's own filters.
             with self._departing(Point.LEFT_EPOCHS):
                 yield epoch
             self._close_loops()
             self._meet(Point.NEXT_EPOCH)
             self._reduce()
             self._logs.reset()
+            self._has_validated = False
             fit.epoch_values, self._is_in_epoch = self._values, False
 
     def _train_batches(self) -> Generator[dict[str, Any]]:
@@ -303,6 +325,7 @@ class TrainContext:
             )
         self._has_trained = True
         self._meet(Point.TRAINING)
+        self._end_validation()
         self._resume()
         with closing(fit.train_batches()) as items:
             for item in items:
@@ -317,12 +340,15 @@ class TrainContext:
                         yield batch
                     self._close_loops()
                     self._meet(Point.NEXT_BATCH)
+                    self._end_validation()
                     self._check_settings_used(batch)
         self._logs.end_loop()
 
     def _val_batches(self) -> Generator[dict[str, Any]]:
         fit, taken = self._fit, 0
         self._meet(Point.VALIDATION)
+        self._end_validation()
+        self._has_validated = self._is_in_epoch
         # A sharded network's forward needs every rank, so there a rank without rows runs a filler batch.
         in_step = fit.is_sharded
         with closing(fit.val_batches()) as items:
@@ -344,6 +370,12 @@ class TrainContext:
             self._meet(Point.VALIDATED)
             self._check_validated(taken, has_left=False)
 
+    def _end_validation(self) -> None:
+        """Close the latest validation's values. Until now the lines after its loop could add to them."""
+        if self._has_validated:
+            self._has_validated = False
+            self._logs.end_validation(_VALIDATION)
+
     def _opened(self, loop: Callable[[], Generator[T]]) -> Iterator[T]:
         """Make a generator that is in ``_loops`` while it is open, but that a ``break`` still closes."""
 
@@ -361,13 +393,20 @@ class TrainContext:
 
     def _close_loops(self, keeps: Collection[object] = ()) -> None:
         """Close the loops inside the running one, which the user has left but still holds."""
-        self._is_closing = True
+        was_closing, self._is_closing = self._is_closing, True
         for reference, loop in reversed(self._loops):
-            if (generator := reference()) is not None:
-                if generator.gi_running or loop in keeps:
-                    break
-                generator.close()
+            # A generator that nothing holds any more is closing by itself.
+            if (generator := reference()) is None or generator.gi_running or loop in keeps:
+                break
+            generator.close()
+        self._is_closing = was_closing
+
+    def _leave_loop(self) -> None:
+        """Close the loop around the validation that is beginning, since the other ranks have left theirs."""
+        self._is_closing = True
+        cast(Generator[Any], self._loops[-2][0]()).close()
         self._is_closing = False
+        self._report_departures()
 
     @contextmanager
     def _in_batch(self, phase: str, rows: int) -> Iterator[None]:
@@ -383,19 +422,24 @@ class TrainContext:
         try:
             yield
         except GeneratorExit:
+            is_timed = not self._is_closing
+            self._close_loops()  # All ranks must leave the inner ones first, whether they hold them or not.
             self._departures.append((point, taken))
             self._logs.end_loop()
             if point in (Point.LEFT_TRAINING, Point.LEFT_VALIDATION):
-                self._roll_call.depart(point, is_timed=not self._is_closing)
+                self._roll_call.depart(point, is_timed=is_timed)
             raise
 
     def _meet(self, point: Point) -> None:
+        self._report_departures()
+        self._fit.is_stopping |= self._roll_call.call(point)
+
+    def _report_departures(self) -> None:
         while self._departures:
             departure, taken = self._departures.pop(0)
             self._roll_call.call(departure)
             if departure is Point.VALIDATED:
                 self._check_validated(taken, has_left=True)
-        self._fit.is_stopping |= self._roll_call.call(point)
 
     def _check_validated(self, taken: int, *, has_left: bool) -> None:
         """Raise if some ranks broke off validation. A rank that had no such batch could not have."""

@@ -52,6 +52,7 @@ class Fit:
         step: The steps done in this epoch, those before a restart included.
         total_steps: The steps of the run by the end of this fit, if every epoch is run.
         is_stopping: Whether this epoch is the last, and trains no further. It must be equal on all ranks.
+        may_save: Whether a checkpoint may follow the current step. It must be equal on all ranks.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class Fit:
         self.own: dict[str, Stateful] = {}
         self.shared: Callable[[], dict[str, Any]] = dict
         self.epoch_values: dict[str, float] = {}
-        self.step, self.is_stopping = self.state.step, False
+        self.step, self.is_stopping, self.may_save = self.state.step, False, True
         self.total_steps = _total_steps(self.state)
         self._monitor = TrainingMonitor(worker, self.state)
         self._has_equal_buffers, self._has_validated = True, False
@@ -134,7 +135,7 @@ class Fit:
             self.state.report_step(self.step, steps.stop, self._monitor.mean)
             if self.is_stopping and self.gradients.is_update_due:
                 return
-            if self.state.is_checkpoint_due(self.step):
+            if self.may_save and self.state.is_checkpoint_due(self.step):
                 self._monitor.check()
                 self.state.advance_to(self.step)
                 self._save()

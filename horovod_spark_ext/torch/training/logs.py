@@ -84,6 +84,7 @@ class Logs:
         self._sums: dict[str, tuple[Any, Any]] = {}  # The total and the count.
         self._metrics: dict[str, _Metric] = {}
         self._phases: dict[str, str] = {}
+        self._validated: dict[str, float] = {}  # Over all ranks, from the epoch's earlier validations.
 
     def add(self, name: str, value: Any, count: Any, phase: str | None) -> None:
         """Record a mean over ``count``, or a torchmetrics object. ``phase`` is None outside a batch."""
@@ -112,7 +113,7 @@ class Logs:
     def _add_metric(self, name: str, metric: Any, *, is_final: bool) -> None:
         entry = self._metrics.setdefault(name, _Metric())
         if entry.live is not metric:
-            if entry.live is not None:
+            if entry.live is not None and entry.states():
                 raise ValueError(
                     f"{name!r} is logged with two torchmetrics objects. Build one before the loop over the "
                     "batches, and update that one."
@@ -137,15 +138,33 @@ class Logs:
         for entry in self._metrics.values():
             entry.note_state()
 
-    def reduce(self) -> dict[str, float]:
-        """Return the values so far over all ranks, all of which must call this."""
+    def end_validation(self, phase: str) -> None:
+        """Fix a validation's values, so that the next one replaces them. All ranks must call this.
+
+        A mean over several validations would describe none of the weights that the epoch has had.
+        """
+        names = {
+            name
+            for name in (*self._sums, *self._metrics)
+            if name.startswith(VALIDATION_PREFIX) or self._phases.get(name) == phase
+        }
+        self._validated = self.reduce(names)
+        self._sums = {name: each for name, each in self._sums.items() if name not in names}
+        for name in names & self._metrics.keys():
+            if (live := self._metrics[name].live) is not None:
+                live.reset()
+            self._metrics[name] = _Metric(live)
+
+    def reduce(self, names: Collection[str] | None = None) -> dict[str, float]:
+        """Return the values so far over all ranks, all of which must call this. It may add up fewer names."""
+        names = {*self._sums, *self._metrics} if names is None else names
         own = (
-            {name: (float(total), float(count)) for name, (total, count) in self._sums.items()},
-            {name: to_device(each.states(), _CPU) for name, each in self._metrics.items()},
+            {name: tuple(map(float, each)) for name, each in self._sums.items() if name in names},
+            {name: to_device(each.states(), _CPU) for name, each in self._metrics.items() if name in names},
             [name for name, each in self._metrics.items() if each.live is not None],
         )
         sums, states, held = zip(*self._collectives.allgather_object(own), strict=True)
-        values = {}
+        values = dict(self._validated)
         for name in dict.fromkeys(name for each in sums for name in each):
             totals, counts = zip(*(each[name] for each in sums if name in each), strict=True)
             if sum(counts):
@@ -166,18 +185,18 @@ class Logs:
         for entry in self._metrics.values():
             if entry.live is not None:
                 entry.live.reset()
-        self._sums, self._metrics = {}, {}
+        self._sums, self._metrics, self._validated = {}, {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: [] if self.is_tracked(e.live) else e.states() for name, e in self._metrics.items()}
-        return {"sums": dict(self._sums), "metrics": states}
+        return {"sums": dict(self._sums), "metrics": states, "validated": dict(self._validated)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what the epoch's first lines have logged again since the restart."""
         objects = {name: each.live for name, each in self._metrics.items()}
         self._metrics = {name: each for name, each in self._metrics.items() if not self.is_tracked(each.live)}
         self.reset()
-        self._sums = dict(state["sums"])
+        self._sums, self._validated = dict(state["sums"]), dict(state.get("validated", ()))
         for name, states in state["metrics"].items():
             self._metrics[name] = _Metric(objects.get(name), None, list(states))
 

@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
 from horovod_spark_ext.torch.parallel import Parallel
+from horovod_spark_ext.torch.parallel.replication import Replication
 from horovod_spark_ext.torch.training.fit import Fit
 from horovod_spark_ext.torch.training.tracked import Tracked
 from horovod_spark_ext.training.weighting import Weighting
@@ -36,8 +37,10 @@ class UserSteps:
             self._needs_backward = f"backward_passes_per_step={job.backward_passes_per_step}"
         elif job.mixed_precision == "float16":
             self._needs_backward = "mixed_precision='float16'"
-        self._rows, self._row_factor, self._is_uneven = 0, 1.0, False
+        self._rows, self._row_factor = 0, 1.0
         self._is_in_backward = self._has_plain_pass = self._has_own_pass = False
+        self._has_met_pass = False  # Whether the batch has had a backward pass that all ranks run.
+        self._replication: Replication | None = None
         self._stepped: set[Optimizer] = set()  # In the latest training batch.
         # By id, the optimizers that have stepped in this epoch. Holding them keeps the ids from being reused.
         self._checked: dict[int, Optimizer] = {}
@@ -55,7 +58,9 @@ class UserSteps:
         """See the start of each backward pass through a prepared network."""
         # On some ranks a pass may miss the hooks, or meet those of several networks.
         if isinstance(latest := self._fit.gradients.networks[-1], Parallel):
-            latest.replication.before_sending = self._announce_plain_pass
+            self._replication = latest.replication
+            self._replication.before_waiting = self._roll_call.confirm
+            self._replication.before_sending = self._announce_plain_pass
         if trained := [each for each in network.parameters() if each.requires_grad and not is_lazy(each)]:
             self._fit.undo.enter_context(register_multi_grad_hook(trained, self._on_pass, mode="any"))
 
@@ -66,17 +71,24 @@ class UserSteps:
     def batch(self, rows: int) -> Iterator[None]:
         """Train on a batch. All ranks must enter it, since it may communicate."""
         self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
+        self._has_met_pass = False
         with ExitStack() as hooks:
             if self._weighting.rows_may_differ:
-                every = self._weighting.collectives.allgather_object(rows)
-                self._row_factor, self._is_uneven = rows * len(every) / sum(every), len(set(every)) > 1
-                for each in self._fit.gradients.parameters if self._is_uneven else ():
+                collectives = self._weighting.collectives
+                total = collectives.allreduce(torch.tensor([rows], dtype=torch.float64, device="cpu"))
+                self._row_factor = rows * collectives.size / float(total)
+                if self._replication is not None:
+                    self._replication.row_factor = self._row_factor
+                    hooks.callback(setattr, self._replication, "row_factor", 1.0)
+                for each in self._fit.gradients.parameters if self._row_factor != 1 else ():
                     if each.requires_grad and not is_lazy(each):
                         hooks.enter_context(each.register_hook(self._weighted))
             try:
                 yield
                 if self._has_plain_pass:  # The loop may update its weights without an optimizer.
                     self._check_passes()
+                # A loop that collects batches before it trains on them would lose those in a restart.
+                self._fit.may_save = self._has_met_pass or not self._fit.gradients.parameters
             finally:
                 self._rows = 0
 
@@ -86,7 +98,7 @@ class UserSteps:
             self._roll_call.announce(Point.BACKWARD)
         else:  # The counts are added up, for which a rank that gave none would never come.
             self._roll_call.call(Point.COUNTED_BACKWARD)
-        self._is_in_backward = self._has_own_pass = True
+        self._is_in_backward = self._has_own_pass = self._has_met_pass = True
         try:
             self._fit.gradients.backward(loss, count)
         finally:
@@ -103,14 +115,18 @@ class UserSteps:
         return gradients
 
     def _weighted(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient if gradient is None or self._is_in_backward else gradient * self._row_factor
+        # torch.autograd.grad runs the hooks too, and its result may go into the loss.
+        is_query = self._replication is not None and not self._replication.is_in_backward
+        is_plain = not (self._is_in_backward or is_query)
+        return gradient * self._row_factor if gradient is not None and is_plain else gradient
 
     def _on_pass(self, gradient: Any) -> None:
         self._has_plain_pass |= not self._is_in_backward
-        if self._fit.is_sharded:
+        if self._fit.is_sharded or self._weighting.collectives.size == 1:
             self._announce_plain_pass()
 
     def _announce_plain_pass(self) -> None:
+        self._has_met_pass = True
         if not self._is_in_backward:
             self._roll_call.announce(Point.BACKWARD)
 
@@ -118,6 +134,7 @@ class UserSteps:
         if threading.get_ident() != self._thread or not self._trains_networks(optimizer):
             return None
         self._stepped.add(optimizer)
+        self._has_met_pass |= self._weighting.collectives.size == 1  # On more, a step follows an averaging.
         closure = kwargs.get("closure") or next(iter(args[1:]), None)
         if self._needs_backward and needs_closure(optimizer):
             raise RuntimeError(
