@@ -63,3 +63,10 @@ def test_saving_hooks_are_seen_and_still_catch_a_change_in_place():
         output = layer(torch.ones(2)).tanh()
     with pytest.raises(RuntimeError, match="modified by an in-place operation"):
         output.add_(1).sum().backward()
+
+
+def test_nodes_are_numbered_in_order_and_a_view_has_its_base():
+    weight = torch.ones(2, requires_grad=True)
+    old, began, new = weight * 2, internals.next_node_number(), weight * 3
+    assert internals.node_number(weight) < internals.node_number(old) < began <= internals.node_number(new)
+    assert internals.base_of(new[0]) is new and internals.base_of(new) is new

@@ -13,14 +13,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
-from unittest import mock
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from horovod_spark_ext.torch.sharding import casts, internals, spilling
+from horovod_spark_ext.torch.sharding import casts, internals, operations, outputs, spilling
 from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -30,7 +29,10 @@ _READ_OUTSIDE = (
     "A layer of a sharded network has its whole weights only while it is being called. If another layer "
     f"reads them, set {KEEP_TOGETHER} = True on a layer that holds both."
 )
-_TO_NUMBER = ("item", "__float__", "__int__", "__bool__")
+_INPUT_CHANGED = (
+    "A unit of a sharded network has changed its input in place. Use the operation's other form, as in "
+    f"x = x + y, or set {KEEP_TOGETHER} = True on the layer that calls the unit."
+)
 _eager: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 
 
@@ -50,6 +52,7 @@ class Calls:
         }
         self._hooks = ExitStack()
         self._open: list[ExitStack] = []  # One for each call that is under way, the outermost first.
+        self._began: list[int] = []  # The number of each one's first node in autograd's graph.
         self._is_in_backward = False
         self.on_call: Callable[[], None] = lambda: None
         self.on_backward: Callable[[], None] = lambda: None
@@ -88,8 +91,7 @@ class Calls:
                 layer.register_forward_hook(_eager(self._leave), always_call=True),
             ):
                 self._hooks.enter_context(handle)
-        for name in _TO_NUMBER:
-            self._hooks.enter_context(mock.patch.object(DTensor, name, self._gathering(name)))
+        self._hooks.enter_context(operations.as_on_whole_tensors(self._collectives, self._meet))
         for name in methods:
             vars(self._network)[name] = self._as_call(getattr(self._network, name))
             self._hooks.callback(vars(self._network).pop, name, None)
@@ -136,23 +138,18 @@ class Calls:
 
         return call
 
-    def _gathering(self, name: str) -> Callable[[DTensor], Any]:
-        """Replace a DTensor's conversion to a number, which gives only this rank's part of a norm."""
-
-        def convert(value: DTensor) -> Any:
-            if all(each.is_replicate() for each in value.placements):
-                return getattr(value.to_local(), name)()
-            self.on_call()
-            self._agree("reads a number from the weights or gradients of all ranks")
-            return getattr(value.full_tensor(), name)()
-
-        return convert
+    def _meet(self, action: str) -> None:
+        self.on_call()
+        self._agree(action)
 
     def _enter(self, layer: nn.Module | None, args: Any, kwargs: Any) -> Any:
         self._open.append(ExitStack())
+        self._began.append(internals.next_node_number())
+        self._open[-1].callback(self._began.pop)
         is_outermost = len(self._open) == 1
         if is_outermost:
             self._open[-1].enter_context(spilling.in_memory())  # FSDP resizes the tensors that it makes.
+            operations.check_no_write_is_lost()
             self.on_call()
         if is_outermost or layer in self._paths:
             self._agree(f"calls {self._names[self._network if layer is None else layer]}")
@@ -181,6 +178,8 @@ class Calls:
             self._root.reset_iter_state()
             if _MIXED in str(error):  # torch would swallow another error from this hook.
                 error.args = (f"{error} {_READ_OUTSIDE}",)
+            elif internals.UNIT_INPUT in str(error):
+                error.args = (f"{_INPUT_CHANGED} {error}",)
 
     def _before_leaving(self, unit: nn.Module, called: nn.Module, output: Any) -> Any:
         """Watch the unit's gathered weights and its output, ahead of FSDP's own hook."""
@@ -196,13 +195,18 @@ class Calls:
         if any(map(internals.is_view, _differentiable(output))):
             output = internals.map_tensors(_unviewed, output)
         hook = functools.cache(functools.partial(self._before_backward, self._names[called]))
-        for tensor in _differentiable(output):
+        others = [] if self._is_in_backward else outputs.other_results(unit, output, self._began[-1])
+        for tensor in (*_differentiable(output), *others):
             tensor.register_hook(_eager(lambda gradient: hook()))
+        internals.gather_before(unit, others)
         return output
 
-    def _note_use(self, name: str, gradient: torch.Tensor | None) -> None:
+    def _note_use(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is not None:
             self._used.add(name)
+        if isinstance(gradient, DTensor):  # A penalty's may be laid out otherwise than the weight.
+            return gradient.redistribute(placements=cast(DTensor, self._weights[name]).placements)
+        return None
 
     def _before_backward(self, name: str) -> None:
         if torch.is_grad_enabled():

@@ -17,6 +17,8 @@ from torch.utils import _python_dispatch, _pytree
 DispatchMode = _python_dispatch.TorchDispatchMode
 # The attribute in which a transformers model names the classes of its blocks.
 UNSPLIT_CLASSES = "_no_split_modules"
+# What autograd's errors call the inputs of a unit.
+UNIT_INPUT = "RegisterPostBackwardFunction"
 
 
 def innermost_mode() -> object:
@@ -41,6 +43,20 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes in order."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(tensor: torch.Tensor) -> int:
+    """Return the number of the node that made the tensor, or -1."""
+    return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` at the end of the running backward pass, after those that were queued before it."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -56,9 +72,14 @@ def leave_unit(unit: nn.Module, output: Any) -> Any:
     return unit._get_fsdp_state()._post_forward(unit, (), output)  # type: ignore[operator]
 
 
+def gather_before(unit: nn.Module, tensors: list[torch.Tensor]) -> None:
+    """Have FSDP gather the unit when a backward pass reaches one of the tensors, as for its output."""
+    unit._get_fsdp_state()._register_pre_backward_hook(tensors)  # type: ignore[operator]
+
+
 def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the trainable weight of which this is a cast, or a view of one. Otherwise None."""
-    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    node = base_of(tensor).grad_fn
     if node is None or node.name() != "ToCopyBackward0":
         return None
     return getattr(node.next_functions[0][0], "variable", None)

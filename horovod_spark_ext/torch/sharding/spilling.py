@@ -106,7 +106,8 @@ class _Spilling(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        if not self.is_on:
+        # A collective, as in a DTensor's full_tensor, returns its result before it has filled it.
+        if not self.is_on or "c10d" in func.namespace:
             return result
         operands = [each for each in internals.leaves((args, kwargs)) if _is_large(each)]
         known = {each.untyped_storage().data_ptr() for each in operands}

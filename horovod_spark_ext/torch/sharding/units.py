@@ -70,7 +70,12 @@ class _Search:
                     yield from self.below(layer)
 
     def _may_be_unit(self, layer: nn.Module) -> bool:
-        """A unit can be called, and shares no weight with a layer outside it."""
+        """A unit can be called, leaves its input as it is, and shares no weight with a layer outside it."""
+        first = layer
+        while isinstance(first, nn.Sequential) and len(first):
+            first = first[0]
+        if getattr(first, "inplace", False):
+            return False
         uses = _uses_in(layer).items()
         is_closed = all(count * self._places[layer] == self._uses[each] for each, count in uses)
         return is_closed and type(layer).forward is not nn.Module.forward
