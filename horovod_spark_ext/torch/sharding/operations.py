@@ -59,9 +59,10 @@ def as_on_whole_tensors(collectives: Collectives, meet: Callable[[str], None]) -
 
     def add(original: Callable[..., Any], first: Any, second: Any) -> Any:
         """Let a penalty on the weights join the loss."""
-        if isinstance(first, DTensor) != isinstance(second, DTensor) and isinstance(second, torch.Tensor):
-            if not (first if isinstance(first, DTensor) else second).ndim:
-                first, second = gathered(first), gathered(second)
+        sharded, plain = (first, second) if isinstance(first, DTensor) else (second, first)
+        is_mixed = isinstance(sharded, DTensor) and not isinstance(plain, DTensor)
+        if is_mixed and isinstance(plain, torch.Tensor) and not sharded.ndim:
+            first, second = gathered(first), gathered(second)
         return original(first, second)
 
     with ExitStack() as undo:
