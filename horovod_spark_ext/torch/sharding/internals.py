@@ -49,7 +49,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def next_node_number() -> int:
     """Autograd numbers the nodes that a thread makes in order."""
-    return torch.autograd._get_sequence_nr()
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def node_number(tensor: torch.Tensor) -> int:

@@ -32,7 +32,7 @@ _picked: list[tuple[torch.Tensor, torch.Tensor]] = []
 def as_on_whole_tensors(collectives: Collectives, meet: Callable[[str], None]) -> Iterator[None]:
     """Replace those operations. ``meet`` checks that every rank is about to do what it is told."""
 
-    def average(gradient: torch.Tensor) -> torch.Tensor:
+    def average(gradient: torch.Tensor) -> Any:
         meet("runs backward through a value that was gathered from the weights")
         return collectives.allreduce(gradient.contiguous() / collectives.size)
 
@@ -105,7 +105,7 @@ def _pick(value: DTensor, index: Any) -> Any:
     return rows
 
 
-def _set_data(value: DTensor, new: torch.Tensor) -> None:
+def _set_data(value: Any, new: torch.Tensor) -> None:
     if (new.shape, new.dtype) != (value.shape, value.dtype):
         raise RuntimeError(
             "A sharded weight cannot change its shape or type. Change it before the network is sharded."
