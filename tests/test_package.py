@@ -51,7 +51,15 @@ PUBLIC_MODULES = {
     ],
 }
 
-_NOT_BUILT_BY_USERS = {"CachedDataset", "Column", "Compression", "Dataset", "Reader", "SparkDatasetConverter"}
+_NOT_BUILT_BY_USERS = {
+    "CachedDataset",
+    "Column",
+    "Compression",
+    "Dataset",
+    "Reader",
+    "SparkDatasetConverter",
+    "TrainContext",
+}
 
 
 def _signature(function):

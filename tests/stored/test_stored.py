@@ -113,9 +113,8 @@ def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spa
     scores = [row.y__output for row in model.transform(frame).collect()]
     np.testing.assert_allclose(scores, X @ expected[:-1] + expected[-1], atol=1e-5)
     # A stored epoch keeps the name that its metric had when it was saved.
-    epoch = {
-        name.replace("l1_loss", "group_0_y"): value for name, value in fitted.getEpochMetrics()[0].items()
-    }
+    stored = "group_0_y" if int(version.removeprefix("saved-")) < 5 else "l1_loss"
+    epoch = {name.replace("l1_loss", stored): value for name, value in fitted.getEpochMetrics()[0].items()}
     assert model.getEpochMetrics() == [pytest.approx(epoch)]
     errors = squared_errors(expected, X, Y)
     values = {"loss": errors.mean()}
