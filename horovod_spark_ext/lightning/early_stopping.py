@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from horovod_spark_ext.torch.checkpoints.state_store import StateStore, frozen_keys
+from horovod_spark_ext.torch.optimizers import OtherParameters
 from horovod_spark_ext.training.fit_state import FitState
 
 _BEST, _WEIGHTS = "best", "state_dict"
@@ -32,13 +33,18 @@ class BestWeights:
         if self._fit_state.is_best:
             module = trainer.lightning_module
             frozen = {(_WEIGHTS, key) for key in frozen_keys(module, trainer.optimizers)}
-            self._states.keep(_BEST, {_WEIGHTS: module.state_dict()}, frozen=frozen, replicated=[_WEIGHTS])
+            state = {_WEIGHTS: module.state_dict()}
+            if (others := OtherParameters(module, trainer.optimizers)).tensors:
+                state[others.KEY] = others.state_dict()
+            self._states.keep(_BEST, state, frozen=frozen, replicated=[_WEIGHTS])
 
     def restore(self, module: Any) -> None:
         """Give the module the best epoch's weights, if there is one."""
         if self._fit_state.best is not None and not self._fit_state.is_best:
             self._states.wait()
             self._states.load_module(module, self._states.kept[_BEST][_WEIGHTS], strict=module.strict_loading)
+            if (others := self._states.kept[_BEST].get(OtherParameters.KEY)) is not None:
+                OtherParameters(module, module.trainer.optimizers).load_state_dict(self._states.load(others))
 
 
 def check_trainer(trainer: Any) -> None:

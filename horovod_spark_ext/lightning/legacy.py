@@ -11,7 +11,7 @@ from horovod_spark_ext.lightning.packages import CallbackBase, ModuleBase, defau
 from horovod_spark_ext.torch.inputs import Inputs, float_type
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
 from horovod_spark_ext.torch.objective import Objective, Targets, autocast_suspended
-from horovod_spark_ext.torch.optimizers import check_optimizer
+from horovod_spark_ext.torch.optimizers import OtherParameters, check_optimizer, listed
 from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -79,6 +79,14 @@ class PlainModule(ModuleBase):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._optimizer
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (others := OtherParameters(self, listed(self._optimizer))).tensors:
+            checkpoint[others.KEY] = others.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (saved := checkpoint.get(OtherParameters.KEY)) is not None:
+            OtherParameters(self, listed(self._optimizer)).load_state_dict(saved)
 
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         return self._loss(batch, training=True)

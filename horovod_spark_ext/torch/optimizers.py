@@ -70,6 +70,22 @@ def trained_loss(parts: Mapping[str, Any]) -> Any:
     return parts["loss"] if trained_outside(parts["model"], listed(parts["optimizer"])) else None
 
 
+class OtherParameters:
+    """Gives the parameters of ``trained_outside`` a state, which is loaded in place."""
+
+    KEY = "other_parameters"  # Checkpoints up to format version 4 do not have it.
+
+    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        self.tensors = trained_outside(module, optimizers)
+
+    def state_dict(self) -> list[torch.Tensor]:
+        return [each.detach() for each in self.tensors]
+
+    def load_state_dict(self, saved: list[torch.Tensor]) -> None:
+        for own, values in zip(self.state_dict(), saved, strict=True):
+            own.copy_(values)
+
+
 def check_optimizer(optimizer: Any, module: nn.Module) -> None:
     """Refuse anything but an optimizer instance that holds some of the module's parameters."""
     if not hasattr(optimizer, "param_groups"):

@@ -184,8 +184,10 @@ def test_the_model_has_a_loss_with_its_trained_parameters(framework, regression)
     assert loss_of(fitted, regression) == pytest.approx(fitted.getEpochMetrics()[-1]["val_loss"])
 
 
-def test_a_losss_parameters_are_resumed_and_go_back_to_the_best_epoch(regression, store):
-    fit = estimator(**learnt_parts(), epochs=3, monitor="loss", mode="max", data_loader_class=PlainLoader)
+@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
+def test_a_losss_parameters_are_resumed_and_go_back_to_the_best_epoch(framework, regression, store):
+    worst = {"monitor": "val_loss", "mode": "max"}
+    fit = framework.estimator(**learnt_parts(), **worst, epochs=3, data_loader_class=PlainLoader)
     expected = fit.fit_on_parquet(**regression.paths).getEpochMetrics()
     fit.setParams(store=store, run_id="run", checkpoint_every_n_steps=1)
     with pytest.raises(WorkerError, match="preempted"):

@@ -19,15 +19,13 @@ from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.inputs import Batch
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics, SampleWeightMonitor
 from horovod_spark_ext.torch.objective import Evaluation, Objective
-from horovod_spark_ext.torch.optimizers import needs_closure, trained_outside
+from horovod_spark_ext.torch.optimizers import OtherParameters, needs_closure
 from horovod_spark_ext.torch.sharding import Sharded
 from horovod_spark_ext.torch.training.fit import Fit
 from horovod_spark_ext.torch.training.optimization import Optimization
 from horovod_spark_ext.torch.training.precision import autocast_type
 from horovod_spark_ext.training.torch_worker import Worker, to_device
 from horovod_spark_ext.training.weighting import Term, Weighting
-
-_OTHERS = "other_parameters"
 
 
 def train(fit: Fit, objective: Objective, parts: Mapping[str, Any]) -> nn.Module:
@@ -120,27 +118,13 @@ def _track(fit: Fit, module: nn.Module, optimization: Optimization) -> None:
     fit.shared = lambda: optimization.settings() | {"scaler": scaler.state_dict()}
     if saved:
         fit.checkpoints.restore("model", module)
-    if others := trained_outside(module, optimization.optimizers):
-        fit.tracked[_OTHERS] = _Tensors(others)
-        if _OTHERS in saved:  # Up to format version 4 they were not kept.
-            fit.checkpoints.restore(_OTHERS, fit.tracked[_OTHERS])
+    if (others := OtherParameters(module, optimization.optimizers)).tensors:
+        fit.tracked[others.KEY] = others
+        if others.KEY in saved:
+            fit.checkpoints.restore(others.KEY, others)
     optimization.start()
     if saved.get("scaler"):  # A run that was trained in another precision has none.
         scaler.load_state_dict(saved["scaler"])
-
-
-class _Tensors:
-    """Gives tensors that are in no module a state, which is loaded in place."""
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._tensors = tensors
-
-    def state_dict(self) -> list[torch.Tensor]:
-        return [each.detach() for each in self._tensors]
-
-    def load_state_dict(self, saved: list[torch.Tensor]) -> None:
-        for own, values in zip(self.state_dict(), saved, strict=True):
-            own.copy_(values)
 
 
 class _Steps:
