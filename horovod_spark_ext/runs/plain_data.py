@@ -26,7 +26,7 @@ import types
 import uuid
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -68,6 +68,7 @@ class Omitted:
     name: str
     # The numbers and texts that a partial has bound, by position or keyword.
     bound: dict[int | str, Any] = field(default_factory=dict, hash=False)
+    owner: Any = field(default=None, hash=False)  # A method's object, unless that saves its own state.
 
     @classmethod
     def of(cls, code: Any) -> Omitted:
@@ -76,7 +77,12 @@ class Omitted:
             given: dict[Any, Any] = dict(enumerate(code.args)) | code.keywords
             bound = {key: each for key, each in given.items() if type(each) in _ATOMS}
             return cls(cls.of(code.func).name, bound)
-        return code if type(code) is cls else cls(getattr(code, "__name__", f"a {type(code).__name__}"))
+        if type(code) is cls:
+            return code
+        owner = getattr(code, "__self__", None)
+        if isinstance(owner, type | types.ModuleType) or hasattr(owner, "state_dict"):
+            owner = None
+        return cls(getattr(code, "__name__", f"a {type(code).__name__}"), owner=owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
@@ -235,7 +241,7 @@ def _special(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, type) and (value in _VALUE_TYPES or _may_fill(value)):
         return "class", *_reference(value)
     if isinstance(value, (*_CODE, Omitted)):
-        return "omitted", *astuple(Omitted.of(value))
+        return "omitted", *vars(Omitted.of(value)).values()
     return None
 
 
@@ -388,7 +394,9 @@ def _decode(data: Any, like: Any, leaf: Callable[[Any, Any], Any], shared: dict[
             setattr(decoded, name, decode(each, None))
         return decoded
     if data[TAG] == "omitted":
-        return _supplied(Omitted(*data["fields"]), like)
+        return _supplied(
+            Omitted(*decode(data["fields"], [None, None, getattr(like, "__self__", None)])), like
+        )
     if data[TAG] == "compared":
         lost = Lost(*data["fields"])
         return like if like is not None and _digest(like) == lost.digest else lost
@@ -413,6 +421,8 @@ def _supplied(omitted: Omitted, like: Any) -> Any:
     """Take the program's value, unless the fit had gone on to another function than it began with."""
     if like is None or (isinstance(like, _CODE) and Omitted.of(like).name != omitted.name):
         return omitted
+    if omitted.owner is not None and type(omitted.owner) is type(getattr(like, "__self__", None)):
+        return getattr(omitted.owner, like.__name__)
     if type(like) is not functools.partial or Omitted.of(like) == omitted:
         return like
     given = dict(enumerate(like.args)) | like.keywords | omitted.bound

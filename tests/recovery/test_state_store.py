@@ -318,6 +318,25 @@ def test_a_function_that_has_changed_is_never_the_first_one_again(store):
         wave(0)
 
 
+class Tally:
+    count = 0
+
+    def next(self):
+        self.count += 1
+        return self.count
+
+
+def test_a_bound_method_goes_on_with_its_objects_state(store):
+    def methods():
+        return [Tally().next, random.Random(1).random, np.random.default_rng(1).random]
+
+    state = methods()
+    for method in state:
+        method()
+    loaded = saved_and_loaded(store, state, methods())
+    assert [method() for method in loaded] == [method() for method in state]
+
+
 def test_an_extra_state_keeps_its_type(either_kind, store):
     class Running(torch.nn.Module):
         mean = torch.tensor(0)
