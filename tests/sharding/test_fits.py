@@ -227,10 +227,10 @@ class Recomputing(Net):
         return checkpoint(block, *inputs, use_reentrant=self.is_reentrant).clone()
 
 
-def with_own_unit():
+def with_own_unit(names=("blocks.2.dense",)):
     network = Net()
-    if torch.distributed.is_initialized():
-        torch.distributed.fsdp.fully_shard(network.blocks[2].dense)
+    for name in names if torch.distributed.is_initialized() else ():
+        torch.distributed.fsdp.fully_shard(network.get_submodule(name))
     return network
 
 
@@ -242,8 +242,9 @@ def with_own_unit():
         partial(Recomputing, True),
         lambda: torch.compile(Net(), backend="aot_eager"),
         with_own_unit,
+        partial(with_own_unit, ["blocks.2.dense", "blocks.2"]),
     ],
-    ids=["checkpointed", "reentrant", "compiled", "own_unit"],
+    ids=["checkpointed", "reentrant", "compiled", "own_unit", "own_nested_units"],
 )
 def test_torchs_own_wrappers_leave_the_result_as_it_is(sharded, paths, build):
     model = sharded(epochs=2, **LOOPS["builtin"] | {"model_fn": build}).fit_on_parquet(**paths)

@@ -46,6 +46,9 @@ class Calls:
 
     def __init__(self, worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
         self._collectives, self._device_type = worker.collectives, worker.device.type
+        # A layer that the user has sharded may lie inside another unit, and is still gathered by itself.
+        own = (each for each in network.modules() if isinstance(each, FSDPModule) and each is not network)
+        units = list(dict.fromkeys([*units, *own]))
         self._network, self._units = network, set(units)
         self._names = {
             layer: repr(name) if name else "the network" for name, layer in network.named_modules()
@@ -60,16 +63,17 @@ class Calls:
         self._watched: set[str] = set()
         self._without_gradient: dict[str, nn.Parameter] = {}
         self._weights: dict[str, nn.Parameter] = {}
-        inside = {id(each) for unit in units for each in unit.parameters()}
         names = {id(each): name for name, each in network.named_parameters()}
-        self._paths = {
-            unit: {
-                path: names[id(each)]
-                for path, each in unit.named_parameters()
-                if unit is not network or id(each) not in inside
+        self._paths: dict[nn.Module, dict[str, str]] = {}
+        self._nesting: set[nn.Module] = set()  # The units that have another inside.
+        for unit in (*units, network):
+            inner = (each for each in unit.modules() if each in self._units and each is not unit)
+            inside = {id(each) for layer in inner for each in layer.parameters()}
+            if inside and unit is not network:
+                self._nesting.add(unit)
+            self._paths[unit] = {
+                path: names[id(each)] for path, each in unit.named_parameters() if id(each) not in inside
             }
-            for unit in (*units, network)
-        }
         for unit in (*units, network):
             hook = _eager(lambda unit, args, output: self._before_leaving(unit, unit, output))
             self._hooks.enter_context(unit.register_forward_hook(hook, prepend=isinstance(unit, FSDPModule)))
@@ -192,7 +196,10 @@ class Calls:
                 # On the shard, since the loss may also use that directly, as a penalty on the weights does.
                 self._hooks.enter_context(shard.register_hook(functools.partial(self._note_use, name)))
                 self._hooks.enter_context(gathered.register_hook(functools.partial(_run_hooks_of, shard)))
-        if any(map(internals.is_view, _differentiable(output))):
+        if unit in self._nesting:
+            # A rank that passed an inner unit's output on would run the two backward hooks in reverse.
+            output = internals.map_tensors(lambda each: each.clone() if each.requires_grad else each, output)
+        elif any(map(internals.is_view, _differentiable(output))):
             output = internals.map_tensors(_unviewed, output)
         hook = functools.cache(functools.partial(self._before_backward, self._names[called]))
         others = [] if self._is_in_backward else outputs.other_results(unit, output, self._began[-1])
