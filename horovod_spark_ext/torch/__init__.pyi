@@ -1,7 +1,7 @@
 from . import datamodule as datamodule
 from . import estimator as estimator
+from .building import ColumnSpec as ColumnSpec
 from .checkpoints import load_checkpoint as load_checkpoint
-from .columns import ColumnSpec as ColumnSpec
 from .estimator import TorchEstimator as TorchEstimator
 from .estimator import TorchModel as TorchModel
 from .training.context import TrainContext as TrainContext

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from data_loaders.tensors import to_tensor
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs.signature import record_built
-from horovod_spark_ext.torch.columns import columns_of
 from horovod_spark_ext.torch.inputs import Inputs, float_type, order_by_name
+from horovod_spark_ext.training.columns import Columns, columns_of, wants_columns
+from horovod_spark_ext.training.columns import ColumnSpec as ColumnSpec
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -24,24 +25,17 @@ def takes_columns(model_fn: Callable[..., Any]) -> bool:
             f"model_fn must be a function that builds the network, but got a {type(model_fn).__name__} that "
             "is already built. Pass it as model, or pass its class."
         )
-    try:
-        signature = inspect.signature(model_fn)
-    except (TypeError, ValueError):  # Some built-in functions have none.
-        return False
-    is_wanted = "columns" in signature.parameters
-    try:
-        signature.bind(**dict.fromkeys(["columns"] if is_wanted else []))
-    except TypeError as error:
-        raise ValueError(
-            f"model_fn is called with no argument, or with one named columns, but it takes {signature}: "
-            f"{error}. Bind its other arguments with functools.partial."
-        ) from None
-    return is_wanted
+    return wants_columns(model_fn)
+
+
+def torch_columns(job: Job) -> Columns:
+    """Describe the job's columns, with the types of their tensors."""
+    return columns_of(job, lambda name, values: getattr(to_tensor(name, values), "dtype", None))
 
 
 def builder(model_fn: Callable[..., Any], job: Job) -> Callable[[], nn.Module]:
     """Return a function of no arguments that calls ``model_fn``, and checks what that returns."""
-    keywords = {"columns": columns_of(job)} if takes_columns(model_fn) else {}
+    keywords = {"columns": torch_columns(job)} if takes_columns(model_fn) else {}
 
     def build() -> nn.Module:
         module = model_fn(**keywords)

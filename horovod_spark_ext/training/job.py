@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from data_loaders.storage import urls
@@ -54,6 +54,13 @@ class Job:
     batches_per_step: int = 1
     # A model or a run of format version 1 or 2 matched columns to inputs in order, and keeps doing so.
     by_position: bool = False
+    # What the fit has learnt about a column of the batches, as attributes of its `ColumnSpec`.
+    column_facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def with_facts(self, column: str, **facts: Any) -> Job:
+        """Return the job with these further attributes for a column's ``ColumnSpec``."""
+        known = self.column_facts
+        return replace(self, column_facts={**known, column: {**known.get(column, {}), **facts}})
 
     @property
     def has_custom_batches(self) -> bool:

@@ -20,8 +20,8 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
+from horovod_spark_ext.torch.building import torch_columns
 from horovod_spark_ext.torch.checkpoints import Stateful
-from horovod_spark_ext.torch.columns import ColumnSpec, columns_of
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, load_metric_states, metric_states
 from horovod_spark_ext.torch.training.batches import Batches
 from horovod_spark_ext.torch.training.fit import Fit
@@ -29,6 +29,7 @@ from horovod_spark_ext.torch.training.logs import Logs, metrics_in, one_number
 from horovod_spark_ext.torch.training.precision import Autocast, autocast_type, remove_autocast
 from horovod_spark_ext.torch.training.tracked import LOOP_KEY, Tracked
 from horovod_spark_ext.torch.training.user_steps import UserSteps
+from horovod_spark_ext.training.columns import Columns
 
 N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")
@@ -67,7 +68,7 @@ class TrainContext:
         self._phase: str | None = None
         self._rows = 1  # Of the current batch. Outside a batch a logged number counts once.
         self._values: dict[str, float] = {}
-        self._columns: dict[str, ColumnSpec] = {}
+        self._columns = Columns({})
         # A loop that breaks leaves more steps than it had planned, and its schedule must not change for that.
         is_same_plan = self._tracked.saved and not (fit.state.is_new_fit or fit.state.epoch_length_changed)
         self._total_steps: int = (
@@ -103,10 +104,10 @@ class TrainContext:
         return self._total_steps
 
     @property
-    def columns(self) -> dict[str, ColumnSpec]:
-        """The type of each column of a batch, and the shape of one row."""
-        self._columns = self._columns or columns_of(self._fit.worker.job)
-        return dict(self._columns)
+    def columns(self) -> Columns:
+        """Each column of a batch: its type, the shape of one row, and any vocabulary sizes or classes."""
+        self._columns = self._columns or torch_columns(self._fit.worker.job)
+        return Columns(self._columns, self._columns.features, self._columns.labels)
 
     def prepare(self, network: N) -> N:
         """Put a network on the device with rank 0's weights, and have ``backward`` average its gradients.
