@@ -42,6 +42,7 @@ from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, without_nans
+from horovod_spark_ext.spark_ml.transform import Conversion
 from horovod_spark_ext.staging.plan import (
     array_element,
     check_frame,
@@ -201,13 +202,20 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         self._check_frame(dataset)
+        with pickling.noting_modules() as modules:
+            scoring, conversions = self._scoring(dataset, self._packed_scorer())
+            sent = scoring.transformation and carried(scoring.transformation)
+        scorer = transform.for_tasks(scoring.scorer, dataset.sparkSession)
+        offer_package(dataset.sparkSession)
+        scoring = replace(scoring, scorer=scorer, transformation=sent, modules=modules)
+        return transform.score_batches(dataset, scoring, conversions)
+
+    def _scoring(self, dataset: DataFrame, scorer: PackedScorer) -> tuple[Scoring, dict[int, Conversion]]:
+        """Plan how to score a frame, from its schema alone. Under ``predict`` it has no session."""
         features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
         transformation = self._applied_transformation()
         # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
         needed = [*features, *(present_columns(dataset, labels) if transformation else ())]
-        with pickling.noting_modules() as modules:
-            scorer = self._packed_scorer()
-            sent = transformation and carried(_without_edits(transformation, set(labels) - set(needed)))
         weight = self._in_validation("sample_weight_col")
         optional = [*labels, *filter(None, [weight])] if scorer.takes_other_columns else []
         others = present_columns(dataset, optional)
@@ -220,20 +228,19 @@ class HorovodModel(ModelParams, Saveable, Model):
         if len(sizes or ()) != len(self.getOutputCols()):
             sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
         scoring = Scoring(
-            scorer=transform.for_tasks(scorer, dataset.sparkSession),
+            scorer=scorer,
             columns=columns,
             features=tuple(features),
             outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), dataset, features)),
             options=self._options_for(dataset, columns),
-            transformation=sent,
+            transformation=transformation and _without_edits(transformation, set(labels) - set(needed)),
             batch_size=self.getBatchSize(),
             shapes=self._shapes() | (self._shapes("_prepared_shapes") if is_prepared else {}),
             without_nan=frozenset(self.getOrDefault("_without_nan") or ()),
             optional=frozenset(others).difference(needed),
-            modules=modules,
+            modules={},
         )
-        offer_package(dataset.sparkSession)
-        return transform.score_batches(dataset, scoring, conversions)
+        return scoring, conversions
 
     def _try_loader(self) -> None:
         if (job := self._untried.get("job")) is not None:
