@@ -11,7 +11,7 @@ finding them takes no look at any row group.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -37,6 +37,27 @@ class RowRange(NamedTuple):
     continues: bool = False
 
 
+class Span(NamedTuple):
+    """The places `start` to `stop` in one rank's endless stream."""
+
+    rank: int = 0
+    world_size: int = 1
+    start: int = 0
+    stop: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+# Takes the rows that would fill a span, as positions in those that are held, and returns them in a new order.
+Reorder = Callable[[Array, Span], Array]
+
+
+def as_they_are(rows: Array, span: Span) -> Array:
+    return rows
+
+
 class Window(NamedTuple):
     """Ranges laid end to end. Row i of them is delivered at `places[i]`, or at i if that is None."""
 
@@ -44,6 +65,7 @@ class Window(NamedTuple):
     places: Array | None
     skip: int = 0  # The delivered rows that a resume leaves out.
     until: int | None = None  # Where delivery ends early. No later window reads on from this one.
+    span: Span = Span()  # What a training window would deliver without `skip` and `until`.
 
     @property
     def rows(self) -> int:
@@ -186,18 +208,24 @@ class ReadPlan:
             places = None
             if self.shuffle:
                 places = self._generator(_WINDOW, pass_index, self.rank, index).permutation(stop - start)
+            span = self.span(pass_index, start, stop)
             if until is not None and until <= stop:
-                yield Window(ranges, places, max(skip - start, 0), until - start)
+                yield Window(ranges, places, max(skip - start, 0), until - start, span)
                 return
-            yield Window(ranges, places, max(skip - start, 0))
+            yield Window(ranges, places, max(skip - start, 0), None, span)
 
-    def numbers(self, windows: Iterable[Window]) -> Array:
+    def span(self, pass_index: int, start: int, stop: int) -> Span:
+        """Where this rank's rows `start` to `stop` of a pass lie in its stream."""
+        before = self._before(pass_index)
+        return Span(self.rank, self.world_size, before + start, before + stop)
+
+    def numbers(self, windows: Iterable[Window], reorder: Reorder = as_they_are) -> Array:
         """The rows that the windows deliver, by their numbers in stored order."""
         parts = [np.empty(0, np.int64)]
         for window in windows:
             rows = np.concatenate([self._edges[r.group] + np.arange(r.start, r.stop) for r in window.ranges])
             rows = rows if window.places is None else rows[np.argsort(window.places)]
-            parts.append(rows[window.skip : window.until])
+            parts.append(reorder(rows, window.span)[window.skip : window.until])
         return np.concatenate(parts)
 
     def held_ranges(self) -> list[RowRange]:
@@ -208,21 +236,24 @@ class ReadPlan:
         spare = self._cut(0, own * self.world_size, self.num_rows)
         return self._cut(0, own * self.rank, own * (self.rank + 1)) + spare
 
-    def held_order(self, pass_index: int) -> Array:
+    def held_order(self, pass_index: int, reorder: Reorder = as_they_are) -> Array:
         """This rank's rows of a pass, as positions in `held_ranges`."""
         turn = (self.rank - pass_index * self.num_rows) % self.world_size
+        span = self.span(pass_index, 0, self.rows_in(pass_index))
         if self.holding is Holding.SHARE:
             # The spare rows go to other ranks in each pass.
             own, spare = divmod(self.num_rows, self.world_size)
             rows = np.append(np.arange(own), own + turn) if turn < spare else np.arange(own)
             generator = self._generator(_PINNED, pass_index, self.rank)
-            return generator.permutation(rows) if self.shuffle else rows
+            return reorder(generator.permutation(rows) if self.shuffle else rows, span)
         if not self.shuffle or self.num_rows > self.window_rows:
-            return self.numbers(self.windows(pass_index))
+            return reorder(self.numbers(self.windows(pass_index)), span)
         # The dataset fits in one window, so one permutation of all its rows is dealt to the ranks in turn.
         if pass_index not in self._deals:
             self._deals.clear()
-            self._deals[pass_index] = self._generator(_DEAL, pass_index).permutation(self.num_rows)
+            rows = self._generator(_DEAL, pass_index).permutation(self.num_rows)
+            whole = Span(start=pass_index * self.num_rows, stop=(pass_index + 1) * self.num_rows)
+            self._deals[pass_index] = reorder(rows, whole)
         return self._deals[pass_index][turn :: self.world_size]
 
     def _before(self, pass_index: int) -> int:
@@ -335,18 +366,18 @@ class Remainder(NamedTuple):
                 yield from plan.windows(self.pass_index, start, stop)
             else:
                 # The window has all that the rank held, and delivers only the stretch, in its order.
-                ranges = plan.held_ranges()
-                places = np.full(Window(ranges, None).rows, stop - start)
-                places[plan.held_order(self.pass_index)[start:stop]] = np.arange(stop - start)
-                yield Window(ranges, places, until=stop - start)
+                ranges, order = plan.held_ranges(), plan.held_order(self.pass_index)
+                places = np.full(Window(ranges, None).rows, len(order))
+                places[order] = np.arange(len(order))
+                yield Window(ranges, places, start, stop, plan.span(self.pass_index, 0, len(order)))
 
-    def numbers(self) -> Iterator[Array]:
+    def numbers(self, reorder: Reorder = as_they_are) -> Iterator[Array]:
         """The same rows by their numbers, for a rank that holds every row."""
         if self.plan.holding is Holding.EVERYTHING:
             for rank, start, stop in self.stretches:
-                yield self.plan.of_rank(rank).held_order(self.pass_index)[start:stop]
+                yield self.plan.of_rank(rank).held_order(self.pass_index, reorder)[start:stop]
         else:
-            yield from (self.plan.numbers([window]) for window in self.windows())
+            yield from (self.plan.numbers([window], reorder) for window in self.windows())
 
 
 def checked_resizes(resizes: Iterable[tuple[int, int]], start_row: int) -> list[Resize]:

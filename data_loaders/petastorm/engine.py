@@ -253,6 +253,11 @@ class _ShardReader(RankReader):
     def _source(self) -> _Source:
         return _Source(self._pipeline)
 
+    def _measured(self, columns: Sequence[str]) -> list[str]:
+        if columns:
+            raise ValueError("Petastorm cannot group rows by length. Use the native reader.")
+        return []
+
     def stop(self) -> None:
         super().stop()
         # A generator that another thread is running refuses to close. Stopping Petastorm under that thread

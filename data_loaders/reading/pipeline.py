@@ -143,10 +143,14 @@ class HeldRows:
         self._ranges = ranges
         self._rows: Rows | None = None
 
-    def blocks(self, orders: Iterable[Array]) -> Iterator[Rows]:
-        """The rows at each array of positions in turn."""
+    @property
+    def rows(self) -> Rows:
         if self._rows is None:
             (self._rows,) = self._pipeline.load([Window(self._ranges, None)])
+        return self._rows
+
+    def blocks(self, orders: Iterable[Array]) -> Iterator[Rows]:
+        """The rows at each array of positions in turn."""
         batch_size = self._pipeline.batch_size
         step = batch_size * max(1, int(_COPY_BYTES / (batch_size * self._pipeline.row_bytes)))
         # Passes over a tiny dataset are gathered, since every block costs a call for each column.
@@ -159,7 +163,7 @@ class HeldRows:
             if size >= batch_size:
                 positions, gathered, size = np.concatenate(gathered), [], 0
                 for start in range(0, len(positions), step):
-                    yield take(self._rows, positions[start : start + step])
+                    yield take(self.rows, positions[start : start + step])
 
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:

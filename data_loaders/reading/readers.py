@@ -21,6 +21,7 @@ from data_loaders.plan import (
     Holding,
     ReadPlan,
     Remainder,
+    as_they_are,
     batch_sizes,
     checked_resizes,
     finite_steps,
@@ -31,6 +32,7 @@ from data_loaders.plan import (
     validation_steps,
     whole_groups,
 )
+from data_loaders.reading.length_groups import LengthGroups, by_length, check_length_columns
 from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
 from data_loaders.reading.pools import BaseReader, Workers
 from data_loaders.reading.transformation import Transformation
@@ -124,6 +126,12 @@ class RankReader(BaseReader[Batch]):
         self._pipeline = Pipeline(dataset, batch_size, workers, transformation)
         self._steps_left: int | None = None
 
+    def _measured(self, columns: Sequence[str]) -> list[str]:
+        """Check the columns of `group_by_length`."""
+        types = {name: column.stored_type for name, column in self.dataset.columns.items()}
+        check_length_columns(columns, types)
+        return list(columns)
+
     def _next_item(self) -> Batch:
         if self.last_row_consumed:
             raise StopIteration
@@ -180,6 +188,9 @@ class BatchReader(RankReader):
             "dummy" to do everything in the calling thread.
         inmemory_cache_all: Read this rank's share once and keep it.
         transformation: Applied to the rows before they are cut into batches.
+        group_by_length: Columns of text, bytes or arrays. Rows of like length in them share a step.
+        length_group_rows: The rows of all ranks that are alike, by default those of one step. The order
+            depends on it, so with `resizes` give the value that the earlier ranks had.
 
     Raises:
         ValueError: An argument is out of range, the dataset has no rows, or a column's arrays differ in
@@ -204,6 +215,8 @@ class BatchReader(RankReader):
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
         transformation: Transformation | None = None,
+        group_by_length: Sequence[str] = (),
+        length_group_rows: int | None = None,
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
         super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
@@ -217,6 +230,7 @@ class BatchReader(RankReader):
         self.num_epochs = num_epochs
         self._shuffle, self._inmemory_cache_all = shuffle, inmemory_cache_all
         self._resizes = checked_resizes(resizes, start_row)
+        self._groups = self._length_groups(group_by_length, length_group_rows)
 
         fitting_rows = self._pipeline.rows_in(window_bytes)
         self._window_rows = (shuffle and shuffle_buffer_size) or fitting_rows
@@ -256,6 +270,19 @@ class BatchReader(RankReader):
         super().stop()
         self._held = None
 
+    def _length_groups(self, columns: Sequence[str], rows: int | None) -> LengthGroups | None:
+        if not columns:
+            return None
+        optional_whole_number("length_group_rows", rows, 1)
+        if not self._shuffle:
+            raise ValueError("group_by_length changes the order of the rows, so it needs shuffle=True.")
+        if self._resizes and rows is None:
+            raise ValueError(
+                "With group_by_length and resizes, pass length_group_rows: the batch size times the number "
+                "of ranks with which the stream began."
+            )
+        return LengthGroups(self._measured(columns), rows or self.batch_size * self.world_size, self.seed)
+
     def _holding(self, world_size: int) -> Holding:
         if self._is_small and (world_size == 1 or _has_few_groups(self.dataset)):
             return Holding.EVERYTHING
@@ -284,7 +311,8 @@ class BatchReader(RankReader):
 
     def _blocks(self) -> Iterator[Rows]:
         """The rank's endless rows from its position: the rest of a resized pass, and then its own plan's."""
-        plan, load = self._plan_for(self.rank, self.world_size), self._pipeline.load
+        plan, groups = self._plan_for(self.rank, self.world_size), self._groups
+        load = partial(groups.load, self._pipeline) if groups else self._pipeline.load
         row, rows = self._position.row, self.dataset.num_rows
         rest = Remainder(plan, row // rows)
         if resizes := [entry for entry in self._resizes if entry.row > row - row % rows]:
@@ -295,9 +323,10 @@ class BatchReader(RankReader):
             windows = (window for index, skip in plan.passes(row) for window in plan.windows(index, skip))
             return load(itertools.chain(rest.windows(), windows))
         held = self._held = self._held or HeldRows(self._pipeline, plan.held_ranges())
-        orders = (plan.held_order(index)[skip:] for index, skip in plan.passes(row))
+        reorder = groups.of_held(held) if groups else as_they_are
+        orders = (plan.held_order(index, reorder)[skip:] for index, skip in plan.passes(row))
         if plan.holding is Holding.EVERYTHING:
-            return held.blocks(itertools.chain(rest.numbers(), orders))
+            return held.blocks(itertools.chain(rest.numbers(reorder), orders))
         return itertools.chain(load(rest.windows()), held.blocks(orders))
 
     def _read(self) -> Iterator[Rows]:
@@ -395,10 +424,12 @@ class ValidationReader(RankReader):
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
         transformation: Transformation | None = None,
+        group_by_length: Sequence[str] = (),
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
         super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
         optional_whole_number("steps", steps, 1)
+        self._by_length = self._measured(group_by_length)
         self.seed = 0
         self._fillers: set[int] = set()
         # Order does not matter here, so a smaller window does as well and the first batch comes sooner.
@@ -430,11 +461,16 @@ class ValidationReader(RankReader):
         if not self._runs[0]:
             return iter(())
         share = stored_share(self.dataset.group_rows, self.rank, self.world_size)
-        runs, window_rows = itertools.cycle(self._runs), self._window_rows
+        runs, window_rows, names = itertools.cycle(self._runs), self._window_rows, self._by_length
         if self._in_memory:
             (window,) = in_order(share, self._runs[0], self._runs[0])
-            return HeldRows(self._pipeline, window.ranges).blocks(map(np.arange, runs))
-        return self._pipeline.load(window for rows in runs for window in in_order(share, rows, window_rows))
+            held = HeldRows(self._pipeline, window.ranges)
+            if not names:
+                return held.blocks(map(np.arange, runs))
+            order = by_length(held.rows, names)
+            return held.blocks(order[order < rows] for rows in runs)
+        blocks = self._pipeline.load(window for rows in runs for window in in_order(share, rows, window_rows))
+        return (take(block, by_length(block, names)) for block in blocks) if names else blocks
 
 
 def _with_fillers(
