@@ -51,14 +51,15 @@ class Pipeline:
                 "Wrap a function as Transformation(row_fn=...) or Transformation(batch_fn=...)."
             )
         self.transformation = transformation or None
-        if self.transformation is None:
+        self.has_user_steps = transformation is not None and transformation.has_user_steps
+        if not self.has_user_steps:
             require_rectangular(dataset)
         widest = max(dataset.columns.values(), key=lambda column: column.row_bytes)
         batch_bytes = batch_size * dataset.row_bytes
         check_size(f"column {widest.name!r} and the rest", batch_size, batch_bytes)
 
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
-        self.deferred = deferred_columns(dataset, self.transformation is not None)
+        self.deferred = deferred_columns(dataset, self.has_user_steps)
         self.row_bytes = held_row_bytes(dataset, self.deferred)
         self.lanes = _affordable_lanes(dataset)
         self._reported: dict[str, object] = {}
@@ -71,7 +72,7 @@ class Pipeline:
         columns = dataset.columns_by_name
         self._finish: Callable[[Rows], _Finished] = partial(_finish, columns, self.transformation)
         # Arrow decodes without the GIL, so only Python code gains from a process.
-        if self.transformation or any(column.encoded for column in columns.values()):
+        if self.has_user_steps or any(column.encoded for column in columns.values()):
             self._finish = workers.offload(self._finish)
 
     def rows_in(self, size: float) -> int:
@@ -116,14 +117,17 @@ class Pipeline:
 def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:
     """Decode a batch's Arrow columns and transform it. This may run in a child process."""
     batch, faults = {}, {}
+    has_user_steps = transformation is not None and transformation.has_user_steps
     for name, values in rows.items():
         if not isinstance(values, np.ndarray):
-            values = decode(columns[name], values, lenient=transformation is not None)
+            values = decode(columns[name], values, lenient=has_user_steps)
             faults[name] = non_finite(values)
         batch[name] = values if values.flags.writeable else values.copy()
     if transformation is not None and batch:
+        batch = transformation(batch)
+    if has_user_steps:
         # The function may return one array twice, a read-only one, or one that it will use again.
-        batch = {name: values.copy() for name, values in transformation(batch).items()}
+        batch = {name: values.copy() for name, values in batch.items()}
     return batch, row_count(rows), faults
 
 

@@ -331,7 +331,7 @@ class BatchReader(RankReader):
 
     def _read(self) -> Iterator[Rows]:
         blocks, tracker = self._blocks(), PositionTracker(self._position, self.world_size)
-        if self._pipeline.transformation is None:
+        if not self._pipeline.has_user_steps:
             finished = tracker.pieces(self._pipeline.finish(recut(blocks, self._sizes())))
             return tracker.batches(batch for batch, _ in finished)
         finished = tracker.pieces(self._pipeline.finish(recut(blocks, itertools.repeat(self.batch_size))))
@@ -490,7 +490,7 @@ def _with_fillers(
 
 def _any_row(pipeline: Pipeline, window_rows: int) -> Rows:
     """The first row of the whole dataset that the transformation keeps."""
-    rows = pipeline.dataset.num_rows if pipeline.transformation else 1
+    rows = pipeline.dataset.num_rows if pipeline.has_user_steps else 1
     windows = in_order(whole_groups(pipeline.dataset.group_rows), rows, min(window_rows, _SEARCH_WINDOW_ROWS))
     finished = pipeline.finish(recut(pipeline.load(windows), itertools.repeat(pipeline.batch_size)))
     return take(next(_surviving(finished, rows)), _FIRST_ROW)

@@ -1,7 +1,7 @@
-"""The user's functions over rows and batches."""
+"""The user's functions over rows and batches, and the built-in steps around them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ from data_loaders.decode.arrow import Array, objects
 from data_loaders.decode.rows import between, row_count
 from data_loaders.stored_paths import public
 
+Step = Callable[[dict[str, Any]], dict[str, Any]]
+
 
 @public("data_loaders")
 @dataclass(frozen=True)
 class Transformation:
-    """Applies `row_fn`, then `batch_fn`, then `removed_fields` and `edit_fields`.
+    """Applies `before`, `row_fn`, `batch_fn`, `removed_fields`, `edit_fields` and `after`, in that order.
 
     Attributes:
         row_fn: Takes one row as a dict and returns a dict, or None to drop the row.
@@ -22,6 +24,8 @@ class Transformation:
         edit_fields: `(name, numpy_dtype, shape, nullable)` of columns that the functions add or change. They
             are cast to that type and must have that shape, in which None allows any length.
         removed_fields: Columns to leave out of the result.
+        before, after: Steps such as an estimator's own preprocessing, each from a dict of arrays to another.
+            They are trusted to keep every row in its place and to write into no array, so they cost no copy.
 
     Raises:
         ValueError: An attribute is not of this form.
@@ -31,6 +35,9 @@ class Transformation:
     batch_fn: Callable[[dict[str, Array]], Mapping[str, Any] | None] | None = None
     edit_fields: Sequence[Sequence[Any]] | None = None
     removed_fields: Sequence[str] | None = None
+    _: KW_ONLY
+    before: Sequence[Step] = ()
+    after: Sequence[Step] = ()
 
     def __post_init__(self) -> None:
         for argument, function in (("row_fn", self.row_fn), ("batch_fn", self.batch_fn)):
@@ -43,10 +50,25 @@ class Transformation:
             raise ValueError(f"removed_fields must be a list of names; got the text {self.removed_fields!r}.")
 
     def __bool__(self) -> bool:
+        return bool(self.has_user_steps or self.before or self.after)
+
+    @property
+    def has_user_steps(self) -> bool:
+        """Whether there is more than `before` and `after`, so that rows may be ragged, dropped or moved."""
         return bool(self.row_fn or self.batch_fn or self.edit_fields or self.removed_fields)
+
+    def built_in(self) -> "Transformation":
+        """Return `before` and `after` alone."""
+        return Transformation(before=self.before, after=self.after)
+
+    def split(self) -> tuple["Transformation", "Transformation"]:
+        """Return `before` alone, and all that follows it."""
+        return Transformation(before=self.before), replace(self, before=())
 
     def __call__(self, batch: dict[str, Array]) -> dict[str, Array]:
         """The transformed batch. If every row is dropped its arrays are empty."""
+        for step in self.before:
+            batch = step(batch)
         if self.row_fn is not None:
             batch = _map_rows(self.row_fn, batch)
         if self.batch_fn is not None and row_count(batch):
@@ -56,6 +78,8 @@ class Transformation:
         if row_count(batch):
             for name, dtype, shape, *_ in self.edit_fields or ():
                 batch[name] = _edited(batch, name, dtype, tuple(shape))
+            for step in self.after:
+                batch = step(batch)
         return batch
 
 

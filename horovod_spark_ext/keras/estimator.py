@@ -125,7 +125,7 @@ class KerasModel(_HoldsNetwork, HorovodModel):
             raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
         # Executors recognise a network that they already have by its bytes, so those hold no time.
         saved = Archive.of(network, self.getCustomObjects()).undated()
-        columns = self.getFeatureColumns(), self.getLabelColumns() or self.getOutputCols()
+        columns = self._network_features(), self.getLabelColumns() or self.getOutputCols()
         by_position = self.getOrDefault("_by_position")
         return KerasScorer(
             settings, pickling.dump_payload(saved), *columns, self.getInputShapes(), by_position
@@ -216,7 +216,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             checks.refuse("optimizer", "a Keras 3 optimizer or its name, such as 'adam'", optimizer)
         self._check_loss("KerasEstimator", "train_step")
         if self.getDataModule() is None:
-            Inputs(model, self.getFeatureCols(), None)
+            Inputs(model, self._network_features(), None)
 
     def _check_loss(self, caller: str, step: str) -> None:
         model = self._network()

@@ -201,6 +201,11 @@ class TorchModel(ModuleModel):
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
             return super()._transform(dataset)
         self._check_frame(dataset)
+        if any(self._steps()):
+            raise ValueError(
+                "The function from get_prediction_fn gets each Row as it is, so the model's own "
+                "preprocessing cannot run first. Leave get_prediction_fn as it is, and define predict_step."
+            )
         if self._applied_transformation() is not None:
             raise ValueError(
                 "The function from get_prediction_fn gets each Row as it is, so no transformation can run "
@@ -208,7 +213,7 @@ class TorchModel(ModuleModel):
             )
         with pickling.noting_modules() as modules:
             scorer, function = self._packed_scorer(), carried(self.get_prediction_fn())
-        features = self.getFeatureColumns()
+        features = self._read_features()
         sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, dataset, features)
         # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
         names = self.getOutputCols()
@@ -344,7 +349,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _metric_names(self) -> list[str] | None:
         if not self._is_plain() or self._callbacks():  # A callback may log too.
             return None
-        return metric_names(self._metric_groups(), self.getLabelCols(), "train_loss")
+        return metric_names(self._metric_groups(), self._network_labels(), "train_loss")
 
     def _finds_own_step(self) -> bool:
         return needs_closure(self._first_optimizer())

@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -162,6 +163,11 @@ class Scoring:
             results = [column.take(sources) for column in results]
         return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
 
+    @cached_property
+    def _parts(self) -> tuple[Transformation, Transformation]:
+        """The built-in steps that finish decoding, and the rest, which may have to be tried on a batch."""
+        return (self.transformation or Transformation()).split()
+
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
@@ -189,13 +195,12 @@ class Scoring:
             decoded = {name: values[~dropped] for name, values in decoded.items()}
         if not len(rows):
             return
+        rest = self._parts[1]
         if (shapes := tuple(values.shape[1:] for values in decoded.values())) not in self._checked:
-            check_lengths(self.scorer.shared, decoded, self.features, self.shapes, self.transformation)
+            check_lengths(self.scorer.shared, decoded, self.features, self.shapes, rest)
             self._checked.add(shapes)
-        is_in_order = True
-        if self.transformation is not None:
-            is_in_order = not _reorders(self.transformation, decoded)
-            decoded = self.transformation(decoded)
+        is_in_order = not _reorders(rest, decoded)
+        decoded = rest(decoded)
         if row_count(decoded) == len(rows) and is_in_order:
             yield rows, decoded
         elif row_count(decoded) > len(rows):
@@ -216,7 +221,8 @@ class Scoring:
             if self.shapes.get(name)
             if name in self.options.pad_to or (self.options.fills_nulls and count_nulls(batch[name]))
         }
-        return decode_batch(batch, self.options, shapes, ragged=self.transformation is not None)
+        first, rest = self._parts
+        return first(decode_batch(batch, self.options, shapes, ragged=rest.has_user_steps))
 
     def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
         """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""

@@ -52,7 +52,6 @@ from horovod_spark_ext.training.shapes import check_count
 M = TypeVar("M", bound=HorovodModel)
 T = TypeVar("T")
 
-_NEEDED = ("model", "feature_cols", "label_cols")
 _FOR_VALIDATION = (
     "val_batch_size",
     "validation_steps_per_epoch",
@@ -108,8 +107,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
         return {
-            "feature_cols": repr(list(self.getFeatureCols())),
-            "label_cols": repr(list(self.getLabelCols())),
+            "feature_cols": repr(self._network_features()),
+            "label_cols": repr(self._network_labels()),
         }
 
     def _builds_network(self) -> bool:
@@ -257,6 +256,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         checked = time.perf_counter()
         request = replace(self._request(workers), resumed=run.dataset, pinned=resume.pinned_versions(run))
         with open_data(store, request) as data:
+            self = self.copy({"_learnt": self._learn(data, run, spark) or None})
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
@@ -284,6 +284,14 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             model = self._fitted(job, data, outcome, sample, attempts)
         total = time.perf_counter() - began
         return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
+
+    def _learn(self, data: PreparedData, run: Run, spark: SparkSession | None) -> dict[str, Any]:
+        """Learn from the rows what the built-in steps and the network need, as plain data by subject.
+
+        The fit goes on with a copy of the estimator that has the result as ``_learnt``. So does the model.
+        """
+        learnt: dict[str, Any] = {}
+        return learnt
 
     def _evaluate(
         self, dataset: DataFrame, check: Callable[[PreparedData], None], *, by_position: bool
@@ -350,7 +358,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return attempts.train(trainer, fresh, lambda *each: replace(job_for(*each), epochs=0))
 
     def _trackers(self, run: Run, workers: int) -> list[Tracker]:
-        names = options_of(type(self)).keys() - CONFIDENTIAL
+        names = options_of(type(self)).keys() - {*CONFIDENTIAL, "_learnt"}
         params = {param.name: value for param, value in self.extractParamMap().items() if param.name in names}
         params |= {"num_proc": workers, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()
@@ -375,8 +383,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         columns = data.train.columns
         values = {
             **self._given(*options_of(ColumnParams)),
-            "feature_columns": self.getFeatureCols(),
-            "label_columns": self.getLabelCols(),
+            "feature_columns": self._named_features(),
+            "label_columns": self._network_labels(),
             "history": outcome.history,
             "epoch_metrics": outcome.epoch_metrics,
             "_best": outcome.best and asdict(outcome.best),
@@ -400,9 +408,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
     def _check_shared_params(self) -> None:
         """Raise for the mistakes that are the same in every framework, and in an evaluation too."""
-        for name in ("feature_cols", "label_cols") if self._builds_network() else _NEEDED:
-            value = self._given(name).get(name)
-            if value is None or (isinstance(value, list) and not value):
+        needed = {
+            "model": self._builds_network() or self.isSet("model"),
+            "feature_cols": self._network_features(),
+            "label_cols": self._network_labels(),
+        }
+        for name, value in needed.items():
+            if not value:
                 raise ValueError(f"{title_of(type(self))} needs {name}, and it is not set.")
         if self.getBackend() is not None and self.getNumProc() is not None:
             raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
@@ -411,8 +423,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 f"scale_lr=True cannot be applied, because a rate given through {source} is never scaled. "
                 "Leave scale_lr out, and give the rate that you want."
             )
-        check_count("input_shapes", self.getInputShapes(), "feature_cols", self.getFeatureCols())
-        check_count("label_shapes", self.getLabelShapes(), "label_cols", self.getLabelCols())
+        check_count("input_shapes", self.getInputShapes(), "feature_cols", self._network_features())
+        check_count("label_shapes", self.getLabelShapes(), "label_cols", self._network_labels())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
         if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
             raise ValueError(
@@ -511,8 +523,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _request(self, workers: int) -> DataRequest:
         return self._filled(
             DataRequest,
-            feature_cols=tuple(self.getFeatureCols()),
-            label_cols=tuple(self.getLabelCols()),
+            feature_cols=tuple(self._read_features()),
+            label_cols=tuple(self._read_labels()),
             seed=self.getRandomSeed() or 0,
             options=self._column_options(),
             compress_sparse=self.getCompressSparseCols(),
@@ -520,7 +532,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             num_processes=workers,
             for_petastorm=self._reads_with_petastorm(),
             reads_folders=self._has_own_reader(),
-            allow_ragged=bool(self._transformation()) or self.getDataModule() is not None,
+            allow_ragged=bool(self._user_transformation()) or self.getDataModule() is not None,
         )
 
     def _job(self, run: Run, workers: int, data: PreparedData, batching: Batching) -> Job:
@@ -556,8 +568,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             Job,
             run=run,
             reader_options=planning.with_petastorm(options) if self._reads_with_petastorm() else options,
-            feature_cols=tuple(self.getFeatureCols()),
-            label_cols=tuple(self.getLabelCols()),
+            feature_cols=tuple(self._network_features()),
+            label_cols=tuple(self._network_labels()),
+            learnt=self.getOrDefault("_learnt") or {},
             lr_scale=batching.lr_scale(workers),
             early_stopping=self._early_stopping(),
             compression=as_compression(self.getGradientCompression()),

@@ -115,7 +115,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         by_position = self.getOrDefault("_by_position")
         evaluate: Callable[..., dict[str, float]] = partial(estimator._evaluate, by_position=by_position)
         check_frame(dataset)
-        names = present_columns(dataset, [*self.getFeatureColumns(), *self.getLabelColumns()])
+        names = present_columns(dataset, [*self._read_features(), *self._read_labels()])
         units = self.getOrDefault("_units") or {}
         df = transform.converted(dataset, transform.conversions(dataset, units, names))
         on_null = estimator.getOnNull()
@@ -134,8 +134,9 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
         """Refuse in an evaluation what ``transform`` refuses: a broadcast length, or a NaN that is new."""
-        scorer, features = (lambda: self._packed_scorer().copy()), self.getFeatureColumns()
-        check_lengths(scorer, data.train.head(MADE_UP_ROWS), features, self._shapes(), self._transformation())
+        scorer, features = (lambda: self._packed_scorer().copy()), self._read_features()
+        first, rest = self._transformation().split()
+        check_lengths(scorer, first(data.train.head(MADE_UP_ROWS)), features, self._shapes(), rest)
         with_nan = _columns_with_nan(data)
         if found := [name for name in self.getOrDefault("_without_nan") or () if name in with_nan]:
             raise nan_error(found[0]) if on_null == "error" else _NaNsFound(*found)
@@ -182,7 +183,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         self._set(_units=transform.units_of_fit(data), _by_position=job.by_position)
         with suppress(OSError):  # An outage of the store must not cost the trained model.
             with_nan = _columns_with_nan(data)
-            self._set(_without_nan=[name for name in job.feature_cols if name not in with_nan])
+            self._set(_without_nan=[name for name in self._read_features() if name not in with_nan])
         if self._in_validation("loaded_by"):
             self._untried = ProcessLocal(job=job)
         if sample is not None:
@@ -212,16 +213,17 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def _scoring(self, dataset: DataFrame, scorer: PackedScorer) -> tuple[Scoring, dict[int, Conversion]]:
         """Plan how to score a frame, from its schema alone. Under ``predict`` it has no session."""
-        features, labels = self.getFeatureColumns(), self.getLabelColumns() or []
+        features, labels = self._read_features(), self._read_labels()
         transformation = self._applied_transformation()
+        has_user_steps = transformation is not None and transformation.has_user_steps
         # A transformation or a hook was written for rows with labels, so it gets those that the frame has.
-        needed = [*features, *(present_columns(dataset, labels) if transformation else ())]
+        needed = [*features, *(present_columns(dataset, labels) if has_user_steps else ())]
         weight = self._in_validation("sample_weight_col")
         optional = [*labels, *filter(None, [weight])] if scorer.takes_other_columns else []
         others = present_columns(dataset, optional)
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
-        is_prepared = not transformation and self._preprocessing() is not None
+        is_prepared = not has_user_steps and self._preprocessing() is not None
         units = self.getOrDefault("_units") or {}
         conversions = transform.conversions(dataset, units, columns, is_prepared=is_prepared)
         sizes = self.getOrDefault("_output_sizes")
@@ -253,9 +255,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         changes, loaders = self.getOrDefault("_loader_changes"), self._in_validation("loaded_by")
         if changes:
             return f"a {loaders[0]} that changes the features"
-        given = self._transformation()
+        given = self._user_transformation()
         edited = {edit[0] for edit in given.edit_fields or ()}
-        if given.row_fn or given.batch_fn or edited.intersection(self.getFeatureColumns()):
+        if given.row_fn or given.batch_fn or edited.intersection(self._network_features()):
             return "a transformation"
         return f"a {loaders[0]} that may change the features" if loaders and changes is None else None
 
@@ -270,12 +272,14 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"{as_they_are}."
             )
         if choice is None and preprocessing is not None:
-            to_run = "setApplyTransformations(True) to run it first, or " if self._transformation() else ""
+            to_run = (
+                "setApplyTransformations(True) to run it first, or " if self._user_transformation() else ""
+            )
             raise ValueError(
                 f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
                 f"{as_they_are}. An estimator takes apply_transformations too."
             )
-        return (self._transformation() or None) if choice else None
+        return (self._transformation() if choice else self._transformation().built_in()) or None
 
     def _in_validation(self, name: str) -> Any:
         """Return one of the estimator's ``_validation_values``, or None if the fit did not record it."""
@@ -302,11 +306,11 @@ class HorovodModel(ModelParams, Saveable, Model):
         """Raise unless the model and the frame are fit for ``transform``."""
         if not hasattr(df, "sparkSession"):
             raise TypeError(f"transform takes a Spark DataFrame, but got {type(df).__name__}.")
-        needed = {"model": self.isSet("model") or None, "feature_columns": self.getFeatureColumns() or None}
+        needed = {"model": self.isSet("model") or None, "feature_columns": self._network_features() or None}
         needed["label_columns"] = self.getOutputCols() or None
         if missing := [name for name, value in needed.items() if value is None]:
             raise ValueError(f"{title_of(type(self))} needs {' and '.join(missing)} to transform a frame.")
-        check_count("input_shapes", self.getInputShapes(), "feature_columns", self.getFeatureColumns())
+        check_count("input_shapes", self.getInputShapes(), "feature_columns", self._network_features())
         names = self.getOutputCols()
         check_count("outputCols", names, "label_columns", self.getLabelColumns() or names)
         if len({name.lower() for name in names}) < len(names):
@@ -316,7 +320,7 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
-        column_positions(df, self.getFeatureColumns(), "feature_columns")
+        column_positions(df, self._read_features(), "feature_columns")
 
     def _outputs(
         self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]
@@ -359,14 +363,14 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:
         """Make up rows of the columns whose shape is known. Return None unless that includes each feature."""
-        features, shapes = self.getFeatureColumns(), scorer.likely_shapes()
+        features, shapes = self._network_features(), scorer.likely_shapes()
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
         batch, options, fields = {}, self._options_for(df, columns), df.schema.fields
         for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True):
             known = self._row_shape(name, fields[at])
             if (shape := likely.get(name) if known is None else known) is not None:
                 batch[name] = _made_up_column(name, array_element(fields[at].dataType)[0], shape, options)
-        return batch if set(features) <= set(batch) else None
+        return batch if set(self._read_features()) <= set(batch) else None
 
     def _row_shape(self, name: str, field: types.StructField) -> Shape | None:
         if not (is_vector(field.dataType) or isinstance(field.dataType, types.ArrayType)):

@@ -6,12 +6,14 @@ A model keeps some of its fit's parameters, so that ``evaluate`` can run that fi
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.arguments import seconds
+from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option, options_of, title_of
 from horovod_spark_ext.stores.store import Store
@@ -91,6 +93,37 @@ class ColumnParams(Declared):
         "transformation, or with a loader that changes features, `transform` needs this choice.",
         checks.flag,
     )
+    _learnt: Option[Mapping[str, Any]] = option("What the fit learnt from its rows before it trained.")
+
+    def _named_features(self) -> list[str]:
+        """List the features that the user named."""
+        raise NotImplementedError
+
+    def _network_features(self) -> list[str]:
+        """List the columns of a finished batch that are the network's inputs, in their order."""
+        return self._named_features()
+
+    def _network_labels(self) -> list[str]:
+        """List the columns of a finished batch that are the labels, in their order."""
+        raise NotImplementedError
+
+    def _read_features(self) -> list[str]:
+        """List the frame's columns from which the network's inputs come."""
+        return self._named_features()
+
+    def _read_labels(self) -> list[str]:
+        """List the frame's columns from which the labels come."""
+        return self._network_labels()
+
+    def _learnt_about(self, subject: str) -> Any:
+        """Return one part of ``_learnt``, or None if the fit has not learnt it."""
+        return (self.getOrDefault("_learnt") or {}).get(subject)
+
+    def _steps(self) -> tuple[list[Step], list[Step]]:
+        """List the built-in steps that run before the user's transformations, and those that run after."""
+        before: list[Step] = []
+        after: list[Step] = []
+        return before, after
 
     def _float_dtype(self) -> str:
         """Name the type in which the network takes floating columns. Each framework overrides this."""
@@ -105,6 +138,11 @@ class ColumnParams(Declared):
         )
 
     def _transformation(self) -> Transformation:
+        """Build all that happens to a decoded batch. Its built-in steps may need ``_learnt``."""
+        before, after = self._steps()
+        return replace(self._user_transformation(), before=tuple(before), after=tuple(after))
+
+    def _user_transformation(self) -> Transformation:
         return Transformation(
             row_fn=self.getTransformationFn(),
             batch_fn=self.getBatchTransformationFn(),
@@ -325,6 +363,12 @@ class EstimatorParams(ColumnParams):
         "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0
     )
 
+    def _named_features(self) -> list[str]:
+        return list(self.getFeatureCols() or ())
+
+    def _network_labels(self) -> list[str]:
+        return list(self.getLabelCols() or ())
+
     def getScaleLr(self) -> bool:
         """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
         given: bool | None = self.getOrDefault("scale_lr")
@@ -442,6 +486,12 @@ class ModelParams(ColumnParams):
         "The estimator's parameters that `evaluate` needs and the model has not."
     )
 
+    def _named_features(self) -> list[str]:
+        return list(self.getFeatureColumns() or ())
+
+    def _network_labels(self) -> list[str]:
+        return list(self.getLabelColumns() or ())
+
     def setParams(self, **values: Any) -> Self:
         # The sizes of the outputs were measured on the network that is being replaced.
         return super().setParams(**({"_output_sizes": None} if "model" in values else {}) | values)
@@ -476,10 +526,12 @@ class ModelParams(ColumnParams):
         if unknown := [name for name in params if name not in _FOR_EVALUATE]:
             raise TypeError(f"evaluate has no parameter {unknown[0]!r}. It takes {', '.join(_FOR_EVALUATE)}.")
         own = {"model": "model", "feature_cols": "feature_columns", "label_cols": "label_columns"}
-        if missing := [name for name in own.values() if not self.isSet(name)]:
+        needed = {"model": self.isSet("model"), "feature_columns": self._network_features()}
+        needed["label_columns"] = self.isSet("label_columns")
+        if missing := [name for name, value in needed.items() if not value]:
             raise ValueError(f"{title_of(type(self))} needs {' and '.join(missing)} to evaluate a frame.")
         own |= {name: name for name in options_of(ColumnParams) if self.isSet(name)}
-        values = {name: self._given(source)[source] for name, source in own.items()}
+        values = {name: self._given(source).get(source) for name, source in own.items()}
         values |= {**(self.getOrDefault("_validation") or {}), **surroundings, "shuffle": False}
         if params.keys() & _WORKERS:
             values |= dict.fromkeys((*_WORKERS, "min_num_proc"))

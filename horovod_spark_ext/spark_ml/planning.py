@@ -92,7 +92,7 @@ def mixed_data(data: PreparedData, job: Job, spark: SparkSession | None) -> Iter
             )
             return held.enter_context(copying)
 
-        is_lenient = bool(options.transformation)
+        is_lenient = options.transformation.has_user_steps
         if deals_row_groups or not shuffles_whole(data.train, options.shuffle_buffer_size, is_lenient):
             train = mix(data.train)
             url = str(train.url) if gives_folders and train.is_shuffled_copy else data.train_url

@@ -167,7 +167,7 @@ class ModuleModel(_HoldsModule, HorovodModel):
     loss: Option[Any] = option("The loss that the module was trained with.")
 
     def _feature_inputs(self) -> Inputs:
-        inputs = self._inputs(self.getFeatureColumns(), None, by_position=self.getOrDefault("_by_position"))
+        inputs = self._inputs(self._network_features(), None, by_position=self.getOrDefault("_by_position"))
         return replace(inputs, by_name=False) if self.getOrDefault("_from_horovod") else inputs
 
     def _scorer(self) -> TorchScorer:
@@ -319,14 +319,14 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
         if len(given) != 1:
             raise ValueError("A plain module needs loss or loss_constructors, and not both.")
-        for loss in per_label(given[0], self.getOrDefault(given[0]), self.getLabelCols()):
+        for loss in per_label(given[0], self.getOrDefault(given[0]), self._network_labels()):
             if not callable(loss) or (given == ["loss"] and isinstance(loss, type)):
                 checks.refuse("loss", "a function of (output, label), such as torch.nn.MSELoss()", loss)
         for weight in self._targets().weights or ():
             checks.number("Each entry of loss_weights", weight)
 
     def _targets(self) -> Targets:
-        labels, weights = self.getLabelCols(), self.getLossWeights()
+        labels, weights = self._network_labels(), self.getLossWeights()
         weights = None if weights is None else per_label("loss_weights", weights, labels)
         return Targets(tuple(labels), weights, self.getLabelShapes(), self.getSampleWeightCol())
 
@@ -356,7 +356,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _losses(self) -> list[Any]:
         """List each label's loss, or none if only a worker or the module itself makes them."""
-        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self.getLabelCols())
+        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self._network_labels())
 
     def _loss_signature(self) -> str:
         return ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
@@ -374,7 +374,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                     f"The fit's metrics could not be rebuilt: {error!r}. Make their code importable, or pass "
                     "metrics to evaluate."
                 ) from error
-        return metric_groups(metrics, self.getLabelCols())
+        return metric_groups(metrics, self._network_labels())
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         return dict(from_bytes(checkpoint).get(STATE_KEY, {}))
@@ -539,7 +539,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return (
             None
             if self.isSet("train_fn")
-            else metric_names(self._metric_groups(), self.getLabelCols(), "loss")
+            else metric_names(self._metric_groups(), self._network_labels(), "loss")
         )
 
     def _run_signature(self) -> dict[str, str]:

@@ -204,7 +204,12 @@ class FitState(_Progress):
         classes = self._job.data_module, options.data_loader_class
         loading: list[Any] = [self._setup.workers, options.batch_size, options.train.num_rows, options.passes]
         loading += [getattr(each, "__qualname__", None) for each in classes]
-        loading += [bool(options.transformation), options.seed, options.shuffle, self._setup.is_mixed]
+        loading += [
+            options.transformation.has_user_steps,
+            options.seed,
+            options.shuffle,
+            self._setup.is_mixed,
+        ]
         is_same, self.loading = self.loading == loading, loading
         if self.cursors and is_same and not (self.is_new_fit and options.passes is not None):
             own = self.cursors[self._collectives.rank]
@@ -217,7 +222,8 @@ class FitState(_Progress):
 
     def _cursor_from(self, origin: LoaderPosition) -> Cursor | None:
         job, options = self._job, self.reader_options
-        if job.data_module is None and options.data_loader_class is None and not options.transformation:
+        is_ours = job.data_module is None and options.data_loader_class is None
+        if is_ours and not options.transformation.has_user_steps:
             return None
         epoch_start, every = self.steps_trained - self.step, job.checkpoint_every_n_steps
 

@@ -54,6 +54,7 @@ class Job:
     batches_per_step: int = 1
     # A model or a run of format version 1 or 2 matched columns to inputs in order, and keeps doing so.
     by_position: bool = False
+    learnt: Mapping[str, Any] = field(default_factory=dict)  # What the driver learnt from the data.
     # What the fit has learnt about a column of the batches, as attributes of its `ColumnSpec`.
     column_facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
