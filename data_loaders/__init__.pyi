@@ -2,6 +2,7 @@ from .async_mixin import AsyncDataLoaderMixin as AsyncDataLoaderMixin
 from .base import BaseDataLoader as BaseDataLoader
 from .decode.columns import Column as Column
 from .decode.columns import ColumnOptions as ColumnOptions
+from .decode.ragged import Ragged as Ragged
 from .parquet.dataset import Dataset as Dataset
 from .parquet.opening import open_dataset as open_dataset
 from .reading.readers import BatchReader as BatchReader

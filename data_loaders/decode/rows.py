@@ -1,7 +1,7 @@
 """Rows held by column, and the ways to cut, join and shuffle them.
 
-A column is a NumPy array once it is decoded, and an Arrow array before that. Our readers and the loaders,
-which take any Petastorm-style reader, share these functions.
+A column is a NumPy array or a `Ragged` once it is decoded, and an Arrow array before that. Our readers and
+the loaders, which take any Petastorm-style reader, share these functions.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.decode.arrow import Array, as_arrow, objects
+from data_loaders.decode.ragged import Ragged
 
 Rows = dict[str, Any]
 
@@ -24,10 +25,13 @@ def row_count(rows: Mapping[str, Any]) -> int:
 
 def take(rows: Rows, indices: Array) -> Rows:
     """A copy of the rows at `indices`."""
-    return {
-        name: values.take(as_arrow(indices)) if isinstance(values, pa.Array) else np.take(values, indices, 0)
-        for name, values in rows.items()
-    }
+    return {name: _take_column(values, indices) for name, values in rows.items()}
+
+
+def _take_column(values: Any, indices: Array) -> Any:
+    if isinstance(values, pa.Array):
+        return values.take(as_arrow(indices))
+    return values[indices] if isinstance(values, Ragged) else np.take(values, indices, 0)
 
 
 def between(rows: Rows, start: int, stop: int) -> Rows:
@@ -51,6 +55,10 @@ def join(parts: Sequence[Rows]) -> Rows:
 def _join_column(parts: list[Any]) -> Any:
     if isinstance(parts[0], pa.Array):
         return pa.concat_arrays(parts)
+    if any(isinstance(part, Ragged) for part in parts):
+        return Ragged.concatenate(
+            [each if isinstance(each, Ragged) else Ragged.from_rows(each) for each in parts]
+        )
     if len({np.shape(part)[1:] for part in parts}) > 1:
         return objects([row for part in parts for row in part])
     return np.concatenate(parts)
@@ -138,7 +146,10 @@ def as_columns(item: Any) -> Rows:
 
 def _array_chunks(reader: Iterable[Any]) -> Iterator[Rows]:
     for item in reader:
-        chunk = {name: np.asarray(column) for name, column in as_columns(item).items()}
+        chunk = {
+            name: column if isinstance(column, Ragged) else np.asarray(column)
+            for name, column in as_columns(item).items()
+        }
         if row_count(chunk):
             yield chunk
 

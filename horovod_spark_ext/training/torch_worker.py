@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
+from data_loaders import Ragged
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.collectives.torch_engines import (
     open_collectives,
@@ -115,6 +117,8 @@ def _each_tensor(item: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     """Apply ``change`` inside dicts, lists and tuples. Other containers cannot safely be rebuilt."""
     if isinstance(item, torch.Tensor):
         return change(item)
+    if isinstance(item, Ragged):
+        return item.map_arrays(partial(_each_tensor, change=change))
     if type(item) is dict:
         return {key: _each_tensor(each, change) for key, each in item.items()}
     if type(item) in (list, tuple):
