@@ -74,7 +74,7 @@ def _signature(function):
 
 
 def _is_ours(obj):
-    return getattr(obj, "__module__", "").partition(".")[0] in PUBLIC_MODULES
+    return (getattr(obj, "__module__", None) or "").partition(".")[0] in PUBLIC_MODULES
 
 
 def surface():

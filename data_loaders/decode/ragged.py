@@ -20,10 +20,8 @@ class Ragged(NDArrayOperatorsMixin):
 
     Attributes:
         values: The items of all rows, end to end. Its first axis counts items.
-        offsets: Where each row starts in `values`, as int64. It has one entry for each row, and begins with 0.
+        offsets: Where each row starts in `values`, as int64. There is one for each row, and the first is 0.
     """
-
-    __slots__ = ("offsets", "values")
 
     def __init__(self, values: Any, offsets: Any) -> None:
         self.values, self.offsets = values, offsets
@@ -204,9 +202,6 @@ class Ragged(NDArrayOperatorsMixin):
         return function(
             ids.values, *args[1:], **kwargs | {"offsets": ids.offsets, "include_last_offset": False}
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Ragged, (self.values, self.offsets)
 
     def __repr__(self) -> str:
         return f"Ragged(values={self.values!r}, offsets={self.offsets!r})"
