@@ -7,7 +7,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,9 +19,7 @@ from data_loaders.decode.arrow import (
     as_arrow,
     as_numpy,
     element_type,
-    is_bytes,
     is_list,
-    is_text,
     is_vector,
     natural_dtype,
     null_mask,
@@ -31,6 +28,10 @@ from data_loaders.decode.arrow import (
     storage_array,
     tensor_axes,
 )
+from data_loaders.decode.nulls import KEEP, OnNull, check_entry, checked_on_null, filled, policy_of
+from data_loaders.decode.nulls import blank as blank
+from data_loaders.decode.nulls import fill_value as fill_value
+from data_loaders.decode.nulls import null_error as null_error
 from data_loaders.stored_paths import public
 
 T = TypeVar("T")
@@ -50,7 +51,8 @@ class ColumnOptions:
     Attributes:
         float_dtype: The type of floating, decimal and vector columns. None keeps the stored type.
         column_dtypes: A type for single columns, which wins. A cast that changes an integer is an error.
-        on_null: "error", "drop", or a number or bool to fill with. Filled text is empty.
+        on_null: "error", "drop", or a number or bool to fill with. Filled text is empty. Or a dict of
+            those by column, in which other text fills a text column, and a column left out has "error".
         pad_to: A length for single array columns. Shorter arrays get zeros; longer ones are an error.
 
     Raises:
@@ -59,24 +61,36 @@ class ColumnOptions:
 
     float_dtype: str | None = None
     column_dtypes: Mapping[str, str] = field(default_factory=dict)
-    on_null: str | float | int | bool = "error"
+    on_null: OnNull = "error"
     pad_to: Mapping[str, int] = field(default_factory=dict)
+    # Not part of the public API: the columns that a built-in step takes as Arrow arrays, with their nulls.
+    undecoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.float_dtype is not None:
             _check_dtype("float_dtype", self.float_dtype, "f", "'float16', 'float32' or 'float64'")
         for name, dtype in self.column_dtypes.items():
             _check_dtype(f"column_dtypes[{name!r}]", dtype, "biuf", "a NumPy number type such as 'int64'")
-        if not isinstance(self.on_null, Real | np.bool_) and self.on_null not in ("error", "drop"):
-            raise ValueError(
-                f'on_null must be "error", "drop", or a number or bool to fill with; got {self.on_null!r}.'
-            )
+        checked_on_null("on_null", self.on_null)
         for name, length in self.pad_to.items():
             whole_number(f"pad_to[{name!r}]", length, 1)
 
     @property
-    def fills_nulls(self) -> bool:
-        return not isinstance(self.on_null, str)
+    def null_entries(self) -> Mapping[str, Any]:
+        """`on_null` if it is a dict, else nothing."""
+        return self.on_null if isinstance(self.on_null, Mapping) else {}
+
+    def with_null_entries(self, entries: Mapping[str, Any]) -> "ColumnOptions":
+        """The options with `null_entries` under other names."""
+        return replace(self, on_null=entries) if isinstance(self.on_null, Mapping) else self
+
+    def null_policy(self, name: str) -> Any:
+        """What a null in this column does, in the terms of `decode.nulls`."""
+        if (entry := setting(self.null_entries, name)) is not None:
+            return policy_of(entry)
+        if name in self.undecoded:
+            return KEEP
+        return "error" if isinstance(self.on_null, Mapping) else self.on_null
 
 
 @public("data_loaders")
@@ -95,6 +109,7 @@ class Column:
     pad_to: int | None = field(default=None, repr=False, compare=False)
     on_null: Any = field(default="error", repr=False, compare=False)
     encoded: Any = field(default=None, repr=False, compare=False)  # Its Petastorm field, if cells are files.
+    undecoded: bool = field(default=False, repr=False, compare=False)  # Whether it stays an Arrow array.
 
     @property
     def row_bytes(self) -> int:
@@ -121,8 +136,13 @@ def decode_batch(
     for name, cells in zip(batch.schema.names, batch.columns, strict=True):
         column = describe(name, cells.type, options, (shapes or {}).get(name))
         values = decode_column(cells, column, lenient=ragged)
-        arrays[name] = values if values.flags.writeable else values.copy()
+        arrays[name] = writable(values)
     return arrays
+
+
+def writable(values: Any) -> Any:
+    """The values, or a copy if they are a read-only NumPy array."""
+    return values.copy() if isinstance(values, np.ndarray) and not values.flags.writeable else values
 
 
 def describe(
@@ -139,14 +159,16 @@ def describe(
             f"Column {name!r} has the type {stored_type}, which no tensor can hold. Expected numbers, "
             "booleans, dates, text, bytes, arrays of those, or a vector. Leave it out, or select its fields."
         )
+    check_entry(name, setting(options.null_entries, name), stored_type)
+    undecoded = name in options.undecoded
     if (wanted := setting(options.column_dtypes, name)) is not None:
-        if dtype.kind == "O":
+        if dtype.kind == "O" or undecoded:
             raise ValueError(
-                f"column_dtypes asks for {wanted} in column {name!r}, which holds {stored_type}. "
-                "Convert it in the DataFrame or in a transformation."
+                f"column_dtypes asks for {wanted} in column {name!r}, which holds {stored_type}"
+                f"{' and is encoded' * undecoded}. Convert it in the DataFrame or in a transformation."
             )
         dtype = np.dtype(wanted)
-    elif dtype.kind == "f" and options.float_dtype is not None:
+    elif dtype.kind == "f" and options.float_dtype is not None and not undecoded:
         dtype = np.dtype(options.float_dtype)
 
     if shape is None and isinstance(stored_type, pa.FixedShapeTensorType):
@@ -157,7 +179,7 @@ def describe(
         if not shape:
             raise ValueError(f"pad_to names column {name!r}, which holds {stored_type} and not arrays.")
         shape = (int(length), *shape[1:])
-    return Column(name, dtype, shape, stored_type, length, options.on_null)
+    return Column(name, dtype, shape, stored_type, length, options.null_policy(name), undecoded=undecoded)
 
 
 def decode_column(
@@ -169,6 +191,8 @@ def decode_column(
     the rows differ in length.
     """
     array = one_chunk(cells)
+    if column.undecoded:
+        return _undecoded(storage_array(array), column)  # type: ignore[no-any-return]
     if isinstance(array, pa.NumericArray) and not array.null_count:
         # With many scalar columns, the general path below would cost as much as reading them.
         return decode_scalars(column.name, array, column.dtype, None)
@@ -185,6 +209,14 @@ def decode_column(
             if not lenient:
                 raise
     return _decode_ragged(array, column)
+
+
+def _undecoded(array: pa.Array, column: Column) -> pa.Array:
+    if column.on_null == KEEP or not (nulls := count_nulls(array)):
+        return array
+    if isinstance(column.on_null, str):
+        raise null_error(column.name, nulls, len(array), can_drop=column.on_null != "drop")
+    return filled(column.name, array, column.on_null, column.dtype)
 
 
 def decode_scalars(name: str, array: pa.Array, dtype: np.dtype[Any], fill: Any) -> Array:
@@ -221,26 +253,6 @@ def cast(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
             f"{dtype}. Pass a type that holds it, such as column_dtypes={{{name!r}: '{values.dtype}'}}."
         )
     return result
-
-
-def blank(element: pa.DataType) -> Any:
-    """The value that pads a short array."""
-    return "" if is_text(element) else b"" if is_bytes(element) else 0
-
-
-def fill_value(name: str, fill: Any, element: pa.DataType, dtype: np.dtype[Any]) -> Any:
-    """The value that replaces a null. Raises a ValueError if `dtype` cannot hold `fill`."""
-    if dtype.kind == "O":
-        return blank(element)
-    if dtype.kind == "f":
-        return fill
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not low <= fill <= high or fill != int(fill):
-        raise ValueError(
-            f"on_null={fill!r} cannot fill the nulls of column {name!r}, which is {dtype}. Pass a value of "
-            f"that type, or column_dtypes={{{name!r}: 'float32'}}."
-        )
-    return fill
 
 
 def _decimals(name: str, array: pa.Array, dtype: np.dtype[Any]) -> Array:
@@ -293,14 +305,6 @@ def rows_with_nulls(array: pa.Array) -> Array:
         owners = np.repeat(np.arange(len(array)), list_lengths(array))
         rows[owners[rows_with_nulls(inner)]] = True
     return rows
-
-
-def null_error(name: str, count: int, rows: int, *, exact: bool = True, can_drop: bool = True) -> ValueError:
-    policy = 'on_null="drop" or a fill value' if can_drop else "a fill value as on_null"
-    return ValueError(
-        f"Column {name!r} has {'' if exact else 'at least '}{count:,} null value{'s' * (count != 1)} in "
-        f"{rows:,} rows, and a tensor cannot hold nulls. Fill them (df.fillna) or pass {policy}."
-    )
 
 
 class RaggedError(ValueError):

@@ -37,6 +37,7 @@ from data_loaders.decode.columns import (
     matching_names,
     null_error,
     ragged_error,
+    writable,
 )
 from data_loaders.parquet.row_groups import Footers, RowFilter, RowGroups
 from data_loaders.petastorm_format.schema import Unischema, decode_cells, is_native
@@ -113,7 +114,9 @@ class Dataset:
         """
         whole_number("rows", rows, 0)
         table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
-        return {name: decode(self.columns[name], table[name], lenient=True).copy() for name in self.columns}
+        return {
+            name: writable(decode(each, table[name], lenient=True)) for name, each in self.columns.items()
+        }
 
     def split(self, validation: float | str, seed: int) -> tuple["Dataset", "Dataset"]:
         """Split the rows for validation. No file is rewritten.
@@ -335,6 +338,8 @@ def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, 
 
 def non_finite(values: Array) -> tuple[int, int]:
     """The numbers of NaNs and of infinities."""
+    if not isinstance(values, np.ndarray):
+        return 0, 0
     if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):
         counts = [non_finite(row) for row in values.flat]
         return sum(nans for nans, _ in counts), sum(infinities for _, infinities in counts)

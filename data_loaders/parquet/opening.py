@@ -183,12 +183,13 @@ def open_files(
         return dataset
 
     nulls, widths = _statistics(dataset, footers)
-    if options.on_null == "drop":
-        dataset = _without_nulls(dataset, nulls)
-    elif options.on_null == "error":
-        _refuse_nulls(dataset, nulls)
-    else:
-        _check_fill(dataset, nulls)
+    policies = {name: column.on_null for name, column in dataset.columns.items()}
+    all_rows = dataset.group_rows
+    dataset = _without_nulls(dataset, {name: nulls[name] for name in nulls if policies[name] == "drop"})
+    for counts in nulls.values():  # Another column's nulls may all be in the rows that were dropped.
+        counts[(dataset.group_rows != all_rows) & (counts != 0)] = UNKNOWN
+    _refuse_nulls(dataset, {name: nulls[name] for name in nulls if policies[name] == "error"})
+    _check_fill(dataset, nulls)
     return _with_shapes(dataset, widths)
 
 
@@ -282,12 +283,16 @@ def _assemble(
     stored_names = {name: resolve_name(name, available, url) for name in names or available}
     if not raw:
         groups.refuse_encrypted(stored_names.values())
-    for argument, entries in (("column_dtypes", options.column_dtypes), ("pad_to", options.pad_to)):
+    for argument, entries in (
+        ("column_dtypes", options.column_dtypes),
+        ("pad_to", options.pad_to),
+        ("on_null", options.null_entries),
+    ):
         for name in entries:
             if not matching_names(name, available):
                 raise ValueError(f"{argument} names {name!r}, but the columns of {url} are {available}.")
     options = replace(
-        options,
+        options.with_null_entries(by_exact_name(options.null_entries, stored_names, available)),
         column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
         pad_to=by_exact_name(options.pad_to, stored_names, available),
     )
@@ -388,7 +393,7 @@ def _refuse_nulls(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
 def _check_fill(dataset: Dataset, nulls: Mapping[str, Array]) -> None:
     """Raises now, rather than in the middle of training, if a column with nulls cannot hold the fill."""
     for name, column in dataset.columns.items():
-        if not column.shape and (nulls[name] > 0).any():
+        if not isinstance(column.on_null, str) and not column.shape and (nulls[name] > 0).any():
             fill_value(name, column.on_null, column.stored_type, column.dtype)
 
 
@@ -397,7 +402,7 @@ def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
     columns, ragged = dict(dataset.columns), {}
     for name, column in dataset.columns.items():
         is_declared = column.encoded is not None or isinstance(column.stored_type, pa.FixedShapeTensorType)
-        if is_declared or not column.shape:
+        if is_declared or column.undecoded or not column.shape:
             continue
         lengths = _Lengths(column)
         for _, cells in _scan(dataset, {name: dataset.group_rows > 0}):

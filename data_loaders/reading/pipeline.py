@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
-from data_loaders.decode.columns import Column, check_size
+from data_loaders.decode.columns import Column, check_size, writable
 from data_loaders.decode.rows import Rows, row_count, take
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
@@ -122,7 +122,7 @@ def _finish(columns: Mapping[str, Column], transformation: Transformation | None
         if not isinstance(values, np.ndarray):
             values = decode(columns[name], values, lenient=has_user_steps)
             faults[name] = non_finite(values)
-        batch[name] = values if values.flags.writeable else values.copy()
+        batch[name] = writable(values)
     if transformation is not None and batch:
         batch = transformation(batch)
     if has_user_steps:
@@ -172,7 +172,7 @@ class HeldRows:
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
     """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
-    deferred = {name for name, column in dataset.columns.items() if column.encoded}
+    deferred = {name for name, column in dataset.columns.items() if column.encoded or column.undecoded}
     for name, column in dataset.columns.items():
         stored_bytes = dataset.cell_bytes.get(name, 0)
         grows = column.row_bytes > 2 * stored_bytes and (
@@ -370,7 +370,7 @@ def _alike_scalars(dataset: Dataset) -> list[list[str]]:
     """
     groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
     for name, column in dataset.columns.items():
-        is_number = column.dtype.kind in "iuf" and not column.shape
+        is_number = column.dtype.kind in "iuf" and not column.shape and not column.undecoded
         if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
             groups[column.dtype].append(name)
     return [names for names in groups.values() if len(names) >= _FEWEST_BLOCK_COLUMNS]

@@ -18,7 +18,7 @@ from pyspark.sql import types
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
-from data_loaders.decode.rows import row_count
+from data_loaders.decode.rows import row_count, take
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
 from horovod_spark_ext.training.shapes import Shape
@@ -170,11 +170,14 @@ class Scoring:
 
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)
-        for name, column in zip(batch.schema.names, batch.columns, strict=True):
-            if not self.options.fills_nulls and (nulls := count_nulls(column)):
-                if self.options.on_null == "error":
-                    raise null_error(name, nulls, len(batch), exact=False)
-                dropped |= rows_with_nulls(column)
+        policies = {name: self.options.null_policy(name) for name in batch.schema.names}
+        for name, policy in policies.items():
+            if policy == "drop" and count_nulls(batch[name]):
+                dropped |= rows_with_nulls(batch[name])
+        for name, policy in policies.items():
+            is_suspect = policy == "error" and count_nulls(batch[name])
+            if is_suspect and (nulls := count_nulls(batch[name].filter(pa.array(~dropped)))):
+                raise null_error(name, nulls, len(batch), exact=False)
         return dropped
 
     def _batches(self, batch: pa.RecordBatch) -> Iterator[tuple[Array, dict[str, Array]]]:
@@ -192,7 +195,7 @@ class Scoring:
         decoded = self._decode(piece)
         if (dropped := self._settle_nans(decoded)).any():
             piece, rows = piece.filter(pa.array(~dropped)), rows[~dropped]
-            decoded = {name: values[~dropped] for name, values in decoded.items()}
+            decoded = take(decoded, np.flatnonzero(~dropped))
         if not len(rows):
             return
         rest = self._parts[1]
@@ -219,18 +222,18 @@ class Scoring:
             name: self.shapes[name]
             for name in batch.schema.names
             if self.shapes.get(name)
-            if name in self.options.pad_to or (self.options.fills_nulls and count_nulls(batch[name]))
+            if name in self.options.pad_to or count_nulls(batch[name])
         }
         first, rest = self._parts
         return first(decode_batch(batch, self.options, shapes, ragged=rest.has_user_steps))
 
     def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
         """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""
-        dropped, on_null = np.zeros(row_count(batch), bool), self.options.on_null
+        dropped = np.zeros(row_count(batch), bool)
         for name, values in batch.items():
             if name not in self.without_nan or not _has_nan(values):
                 continue
-            if on_null == "error":
+            if (on_null := self.options.null_policy(name)) == "error":
                 raise nan_error(name)
             if on_null == "drop":
                 dropped |= _rows_with_nan(values)
@@ -248,7 +251,7 @@ def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> boo
     rows = np.linspace(0, count - 1, min(count, _ROWS_FOR_ORDER)).astype(int)
     try:
         plain, rotated = (
-            row_hashes(transformation(copy.deepcopy({name: batch[name][at] for name in batch})).values())
+            row_hashes(transformation(copy.deepcopy(take(dict(batch), at))).values())
             for at in (rows, np.roll(rows, 1))
         )
     except Exception:  # If the function is at fault, it raises again on the whole batch.

@@ -128,12 +128,6 @@ def dtype(name: str, value: Any) -> str:
     return found.name
 
 
-def null_policy(name: str, value: Any) -> Any:
-    if isinstance(value, Real | np.bool_):
-        return value.item() if isinstance(value, np.generic) else value
-    return value if value in ("error", "drop") else refuse(name, "'error', 'drop' or a number", value)
-
-
 def validation(name: str, value: Any) -> float | str | None:
     if isinstance(value, str):
         return value

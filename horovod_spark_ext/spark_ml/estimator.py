@@ -454,7 +454,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         extras.require_petastorm()
         if stages and self.getCompressSparseCols():
             raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
-        if not stages and (self.getPadTo() or not isinstance(self.getOnNull(), str)):
+        policies = self._column_options().null_entries.values() or [self.getOnNull()]
+        if not stages and (self.getPadTo() or any(each not in ("error", "drop") for each in policies)):
             raise ValueError(
                 "Petastorm loses nulls and refuses arrays of different lengths, so fit_on_parquet cannot "
                 "fill (on_null) or pad (pad_to) with it. Use fit(df), or the native reader."

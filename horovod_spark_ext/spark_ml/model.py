@@ -70,7 +70,7 @@ _TRIAL_ROWS, _TRIAL_BYTES = 4096, 64 << 20
 
 
 class _NaNsFound(Exception):
-    """Stops an evaluation before its launch. The arguments are the columns with a NaN that the fit lacked."""
+    """Stops an evaluation before its launch. The argument has `on_null` for each column with a new NaN."""
 
 
 class HorovodModel(ModelParams, Saveable, Model):
@@ -118,28 +118,31 @@ class HorovodModel(ModelParams, Saveable, Model):
         names = present_columns(dataset, [*self._read_features(), *self._read_labels()])
         units = self.getOrDefault("_units") or {}
         df = transform.converted(dataset, transform.conversions(dataset, units, names))
-        on_null = estimator.getOnNull()
         try:
-            return evaluate(df, partial(self._check_staged, on_null))
+            return evaluate(df, self._check_staged)
         except _NaNsFound as found:
-            positions = column_positions(df, found.args, "feature_columns")
+            policies = found.args[0]
+        positions = column_positions(df, policies, "feature_columns")
         # Looking for NaN in Spark is slow, so only a frame that is known to hold one pays for it.
         fields = df.schema.fields
         changes = {
-            at: partial(without_nans, data_type=fields[at].dataType, on_null=on_null) for at in positions
+            at: partial(without_nans, data_type=fields[at].dataType, on_null=policy)
+            for at, policy in zip(positions, policies.values(), strict=True)
         }
         if key := estimator.getCacheKey():
             estimator.setCacheKey(f"{key} without NaN")
         return evaluate(transform.converted(df, changes), lambda data: None)
 
-    def _check_staged(self, on_null: str | float, data: PreparedData) -> None:
+    def _check_staged(self, data: PreparedData) -> None:
         """Refuse in an evaluation what ``transform`` refuses: a broadcast length, or a NaN that is new."""
         scorer, features = (lambda: self._packed_scorer().copy()), self._read_features()
         first, rest = self._transformation().split()
         check_lengths(scorer, first(data.train.head(MADE_UP_ROWS)), features, self._shapes(), rest)
         with_nan = _columns_with_nan(data)
         if found := [name for name in self.getOrDefault("_without_nan") or () if name in with_nan]:
-            raise nan_error(found[0]) if on_null == "error" else _NaNsFound(*found)
+            policies = {name: data.train.columns[name].on_null for name in found}
+            refused = [name for name in found if policies[name] == "error"]
+            raise nan_error(refused[0]) if refused else _NaNsFound(policies)
 
     def plot_history(
         self,
@@ -294,7 +297,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         positions = column_positions(df, columns, "feature_columns")
         stored = {name: names[at] for name, at in zip(columns, positions, strict=True)}
         return replace(
-            options,
+            options.with_null_entries(by_exact_name(options.null_entries, stored, names)),
             column_dtypes=by_exact_name(options.column_dtypes, stored, names),
             pad_to=by_exact_name(options.pad_to, stored, names),
         )

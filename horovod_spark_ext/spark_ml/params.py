@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.arguments import seconds
+from data_loaders.decode.nulls import OnNull, checked_on_null
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option, options_of, title_of
@@ -64,10 +65,10 @@ class ColumnParams(Declared):
         "The exact type in which a column reaches the model, such as `{'user_id': 'int64'}`.",
         checks.dict_of(checks.dtype),
     )
-    on_null: Option[str | float] = option(
+    on_null: Option[OnNull] = option(
         "What a null does: `'error'`, `'drop'` (the row is not trained on, and its prediction is null), or "
-        "a number to put in its place.",
-        checks.null_policy,
+        "a number to put in its place. Or a dict of those by column, where other text fills a text column.",
+        checked_on_null,
         default="error",
     )
     pad_to: Option[Mapping[str, int]] = option(

@@ -18,6 +18,7 @@ from pyspark.sql import types as spark_types
 
 from data_loaders.decode.arrow import is_number
 from data_loaders.decode.columns import unquoted
+from data_loaders.decode.nulls import KEEP, Text, check_entry
 from horovod_spark_ext import internals
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
 
@@ -72,7 +73,9 @@ class StagingPlan:
         columns = zip(self.specs, self.source_types, strict=True)
         seed = int(self.request.seed) if isinstance(self.request.validation, float) else None
         described = sorted(f"{spec!r} from {source.simpleString()}" for spec, source in columns)
-        return [described, self.request.validation, seed, self.request.drops_nulls]
+        dropping = sorted(spec.name for spec in self.specs if spec.drops_nulls)
+        drops = dropping if 0 < len(dropping) < len(self.specs) else bool(dropping)
+        return [described, self.request.validation, seed, drops]
 
 
 def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
@@ -87,7 +90,9 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
             stored_names[name] = first_names.setdefault((position, name.lower()), name)
     positions = {name: position for (position, _), name in first_names.items()}
 
-    options, fields = request.options, df.schema.fields
+    nulls = _by_stored_name(df, request.options.null_entries, positions, "on_null")
+    options, fields = request.options.with_null_entries(nulls), df.schema.fields
+    request = replace(request, options=options)
     dtypes = _by_stored_name(df, options.column_dtypes, positions, "column_dtypes")
     pads = _by_stored_name(df, options.pad_to, positions, "pad_to")
     types = {name: fields[position].dataType for name, position in positions.items()}
@@ -185,13 +190,26 @@ def _spec(
     elif element == pa.float64() and (vector or (depth and options.float_dtype)):
         # Scalars stay as they are: they cost little, and one dataset then serves more requests.
         element = _requested_element(element, options.float_dtype or "float32")
-    fill = None if options.on_null in ("error", "drop") else _fill_value(options.on_null, element)
-    keeps_nulls = request.keep_nulls and not vector and pad_to is None
+    check_entry(name, options.null_entries.get(name), element)
+    policy = options.null_policy(name)
+    fill = None if isinstance(policy, str) else _fill_value(policy, element)
+    keeps_nulls = (request.keep_nulls or policy == KEEP) and not vector and pad_to is None
     # Petastorm and users' own readers know lists, but not the struct of a sparse vector.
     dense = vector and (request.for_petastorm or request.reads_folders) and not request.compress_sparse
     length = None if pad_to is None else int(pad_to)
     is_asked_for = dtype is not None and np.dtype(dtype) in (np.float32, np.float16)
-    return ColumnSpec(name, element, depth, vector, length, fill, keeps_nulls, dense, is_asked_for)
+    return ColumnSpec(
+        name,
+        element,
+        depth,
+        vector,
+        length,
+        fill,
+        keeps_nulls,
+        dense,
+        is_asked_for,
+        drops_nulls=policy == "drop",
+    )
 
 
 def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:
@@ -221,7 +239,7 @@ def _requested_element(element: pa.DataType, dtype: str) -> pa.DataType:
 def _fill_value(value: Any, element: pa.DataType) -> Any:
     """Return `value` as this type holds it, or None if it cannot, in which case a null stays an error."""
     if pa.types.is_string(element) or pa.types.is_binary(element):
-        return ""
+        return value.value if isinstance(value, Text) else ""
     try:
         if pa.types.is_floating(element):
             return float(value)

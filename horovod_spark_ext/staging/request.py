@@ -42,10 +42,11 @@ class ColumnSpec:
     dense: bool = False  # Whether a sparse vector is written out in full.
     # This changes nothing that is stored, so it is left out of the repr.
     is_float32_asked_for: bool = field(default=False, repr=False)
+    drops_nulls: bool = field(default=False, repr=False)  # The key has it in a place of its own.
 
     @property
     def refuses_nulls(self) -> bool:
-        return self.fill is None and not self.keeps_nulls
+        return self.fill is None and not self.keeps_nulls and not self.drops_nulls
 
     def stored_type(self, sparse: bool) -> pa.DataType:
         stored = self.element
@@ -61,7 +62,8 @@ class ColumnSpec:
 class ColumnStats:
     """What staging saw in one column. The manifest stores these fields by name.
 
-    `nulls` counts all rows. The other fields count the rows that were kept, before filling and padding.
+    `nulls` counts all rows if nulls drop them. Otherwise the fields count the rows that were kept, before
+    filling and padding.
     """
 
     lengths: list[list[int]] = field(default_factory=list)  # [shortest, longest] for each list level.
@@ -139,10 +141,6 @@ class DataRequest:
         if not self.feature_cols:
             raise ValueError("feature_cols is empty. Name at least one column to train on.")
         object.__setattr__(self, "validation", _checked_validation(self.validation))
-
-    @property
-    def drops_nulls(self) -> bool:
-        return self.options.on_null == "drop"
 
     @property
     def columns_by_argument(self) -> dict[str, tuple[str, ...]]:

@@ -18,6 +18,7 @@ from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions, Dataset
 from data_loaders.decode.columns import by_exact_name, matching_names
+from data_loaders.decode.nulls import OnNull
 from data_loaders.parquet.dataset import require_rectangular
 from data_loaders.parquet.discovery import pattern_advice, real_paths
 from data_loaders.parquet.filters import Filters, has_filters
@@ -63,7 +64,7 @@ def prepare_data(
     *,
     column_dtypes: Mapping[str, str] | None = None,
     random_seed: int | None = None,
-    on_null: str | float | bool = "error",
+    on_null: OnNull = "error",
     pad_to: Mapping[str, int] | None = None,
     cache_key: str | None = None,
 ) -> Iterator[int]:
@@ -84,7 +85,7 @@ def prepare_data(
         verbose: Above 0, progress is shown.
         column_dtypes: A NumPy type for single columns. Vectors are stored as float32 by default.
         random_seed: Decides which rows a fraction takes.
-        on_null: "error", "drop", or a number or bool to fill with.
+        on_null: "error", "drop", or a number or bool to fill with. Or a dict of those, or of text, by column.
         pad_to: A length for single array columns.
         cache_key: Stands for the frame's rows in the cache, so that its sources are not examined.
 
@@ -208,8 +209,7 @@ def open_parquet(
 
 def _open_staged(store: Store, binding: Binding, request: DataRequest, *, with_val: bool) -> PreparedData:
     """Open a staged dataset from its manifest, without listing or checking its files again."""
-    # Staging left no nulls, so there are none for the reader to look for and drop.
-    options = replace(request.options, on_null="error") if request.drops_nulls else request.options
+    options = request.options
     folders = {split: url for split, url in binding.entry.folders.items() if split == "train" or with_val}
     known = binding.entry.manifest.files_of
     sets = {

@@ -200,7 +200,8 @@ def _check_report(job: WriteJob, report: Report) -> None:
             "rest."
         )
     if refused := _refused_nulls(job, report):
-        (spec, stats), on_null = refused[0], job.request.options.on_null
+        spec, stats = refused[0]
+        on_null = job.request.options.null_policy(spec.name)
         holder, held = ("a tensor", "nulls") if on_null == "error" else (spec.element, f"{on_null=}")
         more = ", ".join(f"{other.name!r} ({its.nulls:,})" for other, its in refused[1:])
         raise ValueError(
@@ -224,7 +225,7 @@ def _check_report(job: WriteJob, report: Report) -> None:
 
 def _refused_nulls(job: WriteJob, report: Report) -> list[tuple[ColumnSpec, ColumnStats]]:
     """Return the columns that have nulls which are neither dropped, filled nor kept."""
-    columns = () if job.request.drops_nulls else zip(job.specs, report.columns, strict=True)
+    columns = zip(job.specs, report.columns, strict=True)
     return [(spec, stats) for spec, stats in columns if stats.nulls and spec.refuses_nulls]
 
 
@@ -340,16 +341,17 @@ def _keep_rows(
         is_val = validation_rows(batch.columns[-1].to_numpy(), job.request.validation, int(job.request.seed))
 
     keep = np.ones(batch.num_rows, bool)
-    for array, stats in zip(arrays, report.columns, strict=True):
-        count = count_nulls(array)
-        stats.nulls += count
-        if count and job.request.drops_nulls:
+    for array, spec, stats in zip(arrays, job.specs, report.columns, strict=True):
+        if spec.drops_nulls and (count := count_nulls(array)):
+            stats.nulls += count
             keep &= ~rows_with_nulls(array)
-    if keep.all():
-        return arrays, is_val
-    report.dropped_rows += int(np.count_nonzero(~keep))
-    mask = pa.array(keep)
-    return [array.filter(mask) for array in arrays], None if is_val is None else is_val[keep]
+    if not keep.all():
+        report.dropped_rows += int(np.count_nonzero(~keep))
+        mask = pa.array(keep)
+        arrays, is_val = [array.filter(mask) for array in arrays], None if is_val is None else is_val[keep]
+    for array, spec, stats in zip(arrays, job.specs, report.columns, strict=True):
+        stats.nulls += 0 if spec.drops_nulls else count_nulls(array)
+    return arrays, is_val
 
 
 def _settled(job: WriteJob, seen: list[ColumnStats]) -> list[ColumnStats]:
