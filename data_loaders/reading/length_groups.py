@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 
 from data_loaders.decode.arrow import Array, as_numpy, is_bytes, is_list, is_text, one_chunk, storage_type
 from data_loaders.decode.rows import Rows, row_count, take
+from data_loaders.parquet.dataset import Dataset
 from data_loaders.plan import Reorder, Span, Window
 from data_loaders.reading.pipeline import HeldRows, Pipeline
 
@@ -24,10 +25,11 @@ from data_loaders.reading.pipeline import HeldRows, Pipeline
 _STRETCH_GROUPS = 50
 
 
-def check_length_columns(names: Sequence[str], types: Mapping[str, pa.DataType]) -> None:
+def check_length_columns(names: Sequence[str], dataset: Dataset) -> None:
     """Raise `ValueError` unless each name is that of a column whose rows have a length."""
     if isinstance(names, str):
         raise ValueError(f"group_by_length must be a list of names; got the text {names!r}.")
+    types = {name: column.stored_type for name, column in dataset.columns.items()}
     for name in names:
         if name not in types:
             raise ValueError(

@@ -128,8 +128,7 @@ class RankReader(BaseReader[Batch]):
 
     def _measured(self, columns: Sequence[str]) -> list[str]:
         """Check the columns of `group_by_length`."""
-        types = {name: column.stored_type for name, column in self.dataset.columns.items()}
-        check_length_columns(columns, types)
+        check_length_columns(columns, self.dataset)
         return list(columns)
 
     def _next_item(self) -> Batch:

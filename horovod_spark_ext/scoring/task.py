@@ -19,6 +19,7 @@ from pyspark.sql import types
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.rows import row_count, take
+from data_loaders.reading.length_groups import by_length
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
 from horovod_spark_ext.training.shapes import Shape
@@ -143,6 +144,7 @@ class Scoring:
     without_nan: frozenset[str]  # The features in which a NaN counts as a null.
     optional: frozenset[str]  # Columns that a batch does without if they hold a null.
     modules: Mapping[str, str]  # The digests of the user's modules on the driver.
+    by_length: Sequence[str] = ()  # The columns whose length decides which rows share a batch.
     _checked: set[tuple[Shape, ...]] = field(default_factory=set)  # Shapes that passed `check_lengths`.
 
     def __call__(self, arrays: Sequence[pa.Array]) -> pa.StructArray:
@@ -150,16 +152,16 @@ class Scoring:
         batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
         if unusable := [name for name in self.optional if count_nulls(batch[name])]:
             batch = batch.select([name for name in self.columns if name not in unusable])
-        is_scored, parts = np.zeros(len(batch), bool), []
+        places, scored, parts = np.full(len(batch), -1), 0, []
         for rows, columns in self._batches(batch):
-            is_scored[rows] = True
+            places[rows] = np.arange(scored, scored := scored + len(rows))
             values = self.scorer.shared().predict(columns, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
         edited_code.check_same(self.modules)  # Loading the scorer has imported the user's modules by now.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
         results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
-        if not is_scored.all():
-            sources = pa.array(np.cumsum(is_scored) - 1, mask=~is_scored)
+        if self.by_length or scored < len(batch):
+            sources = pa.array(places, mask=places < 0)
             results = [column.take(sources) for column in results]
         return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
 
@@ -181,11 +183,14 @@ class Scoring:
         return dropped
 
     def _batches(self, batch: pa.RecordBatch) -> Iterator[tuple[Array, dict[str, Array]]]:
-        """Yield each batch that the scorer gets, with the numbers of its rows, which ascend."""
+        """Yield each batch that the scorer gets, with the numbers of its rows."""
         rows = np.flatnonzero(~self._rows_to_drop(batch))
         if not len(rows):
             return
-        kept = batch if len(rows) == len(batch) else batch.take(rows)
+        if self.by_length:
+            order = by_length({name: batch[name] for name in self.by_length}, self.by_length)
+            rows = order[np.isin(order, rows)]
+        kept = batch.take(rows) if self.by_length or len(rows) < len(batch) else batch
         row_bytes = sum(values.nbytes for values in self._decode(kept.slice(0, 1)).values())
         size = max(1, min(self.batch_size, _BATCH_BYTES // max(row_bytes, 1)))
         for start in range(0, len(kept), size):

@@ -19,6 +19,7 @@ from pyspark.sql import DataFrame, SparkSession
 from data_loaders.parquet.filters import Filters
 from data_loaders.parquet.tables import Table
 from data_loaders.plan import validation_steps
+from data_loaders.reading.length_groups import check_length_columns
 from data_loaders.user_warnings import warn
 from horovod_spark_ext import extras, internals
 from horovod_spark_ext.collectives import as_compression, horovod_engine
@@ -60,7 +61,13 @@ _FOR_VALIDATION = (
 )
 _FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "keep_checkpoints")
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
-_FOR_OUR_READERS = ("data_loader_class", "batch_transformation_fn", "shuffle_buffer_size", "reader_engine")
+_FOR_OUR_READERS = (
+    "group_by_length",
+    "data_loader_class",
+    "batch_transformation_fn",
+    "shuffle_buffer_size",
+    "reader_engine",
+)
 
 
 class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
@@ -452,6 +459,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
     def _check_petastorm(self, *, stages: bool) -> None:
         extras.require_petastorm()
+        if self.getGroupByLength():
+            raise ValueError("Petastorm cannot group rows by length. Leave group_by_length out.")
         if stages and self.getCompressSparseCols():
             raise ValueError("Petastorm cannot read sparse vectors. Leave compress_sparse_cols out.")
         policies = self._column_options().null_entries.values() or [self.getOnNull()]
@@ -543,6 +552,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 "that holds both training and validation rows, whether validation picks them or they are in "
                 "a folder inside it. Write them to separate folders and pass val_path, or use fit(df)."
             )
+        check_length_columns(self.getGroupByLength() or (), data.train)
         batch_size, val_batch_size = batching.shares(workers)
         step_rows = batching.step_rows(workers)
         rounded = math.ceil if self._rounds_steps_up else math.floor

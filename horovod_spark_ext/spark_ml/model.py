@@ -244,6 +244,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             without_nan=frozenset(self.getOrDefault("_without_nan") or ()),
             optional=frozenset(others).difference(needed),
             modules={},
+            by_length=[name for name in self.getGroupByLength() or () if name in needed],
         )
         return scoring, conversions
 

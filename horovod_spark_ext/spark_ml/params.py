@@ -74,6 +74,10 @@ class ColumnParams(Declared):
     pad_to: Option[Mapping[str, int]] = option(
         "The length to which each named array column is padded with zeros.", checks.dict_of(checks.positive)
     )
+    group_by_length: Option[Sequence[str]] = option(
+        "Stored columns of text or arrays. Rows of like length in them share a batch, so little is padded.",
+        checks.names,
+    )
     transformation_fn: Option[Callable[..., Any]] = option(
         "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.",
         checks.function,

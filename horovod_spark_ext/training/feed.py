@@ -15,7 +15,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -77,6 +77,8 @@ class ReaderOptions:
     engine: str = "native"
     shuffle: bool = True
     shuffle_buffer_size: int | None = None
+    group_by_length: Sequence[str] | None = None
+    length_group_rows: int | None = None
     inmemory_cache_all: bool = False
     reader_pool_type: str = "thread"
     train_reader_num_workers: int = 2
@@ -107,6 +109,8 @@ class ReaderOptions:
             start_row=self.start_row,
             resizes=self.resizes,
             shuffle_buffer_size=self.shuffle_buffer_size,
+            group_by_length=(self.shuffle and self.group_by_length) or (),
+            length_group_rows=self.length_group_rows or self.step_rows,
             workers_count=self.train_reader_num_workers,
             **self._shared_arguments(),
         )
@@ -120,6 +124,7 @@ class ReaderOptions:
             batch_size=self.val_batch_size,
             steps=None if self.exact_validation else self.val_steps,
             workers_count=self.val_reader_num_workers,
+            group_by_length=self.group_by_length or (),
             **self._shared_arguments(),
         )
 

@@ -84,6 +84,8 @@ class _Progress:
     first_row: int = 0
     rows_trained: int = 0
     resizes: list[list[int]] = field(default_factory=list)  # Each is a row and the world size up to it.
+    # The order of grouped rows depends on it, so it stays when the rows of a step change.
+    length_group_rows: int | None = None
     stopped: bool = False  # Whether the fit has ended before its last epoch.
     first_loss: float | None = None  # Of this fit's first step.
     cursors: list[dict[str, Any]] = field(default_factory=list)  # By rank.
@@ -167,8 +169,15 @@ class FitState(_Progress):
         self._history = History(job.run, *history, writes=rank == 0)
 
         resizes = tuple((row, workers) for row, workers in self.resizes)
+        if options.group_by_length:
+            self.length_group_rows = self.length_group_rows or options.step_rows
         self.reader_options = replace(
-            options, rank=rank, size=size, start_row=self.rows_trained, resizes=resizes
+            options,
+            rank=rank,
+            size=size,
+            start_row=self.rows_trained,
+            resizes=resizes,
+            length_group_rows=self.length_group_rows,
         )
         self.last_epoch = self.epoch if self.stopped else max(self.epoch, self.first_epoch + job.epochs)
         self._steps_left: int | None = None  # Only a finite stream has an end, in steps and in rows.
