@@ -161,7 +161,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,images,s3,azure,gcs,delta,iceberg,plot,examples,dev,dev-integrations]" "pyspark[connect]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,plot,examples,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 # Only Horovod is installed here. Everything else is .venv's.

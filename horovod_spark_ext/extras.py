@@ -24,6 +24,7 @@ _BROUGHT = {
     ),
     "keras": ("keras", "tensorflow"),
     "keras-torch": ("keras", "torch"),
+    "huggingface": ("torch", "safetensors", "transformers", "huggingface_hub", "peft"),
     "plot": ("matplotlib",),
     "s3": ("s3fs",),
     "azure": ("adlfs",),

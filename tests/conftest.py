@@ -18,6 +18,7 @@ os.environ.update(
     DO_NOT_TRACK="true",
     # gcsfs would otherwise ask Google, over gRPC, what kind of bucket an emulator's is.
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
     MLFLOW_DISABLE_TELEMETRY="true",
     MPLBACKEND="agg",
     NO_GCE_CHECK="true",

@@ -30,13 +30,16 @@ def declared():
 
 
 def pins(stack):
-    lines = (ROOT / f"constraints-{stack}.txt").read_text(encoding="utf-8").splitlines()
+    name = "constraints.txt" if stack == "current" else f"constraints-{stack}.txt"
+    lines = (ROOT / name).read_text(encoding="utf-8").splitlines()
     pairs = (line.split("==") for line in lines if line and not line.startswith("#"))
     return {canonicalize_name(name): Version(version) for name, version in pairs}
 
 
 def test_every_floor_in_setup_py_is_a_pin_of_a_lowest_stack():
     pinned = {*pins("lowest").items(), *pins("lowest-extras").items()}
+    # These run on no lowest stack's torch, so their floors are the versions that `make test` runs.
+    pinned |= {(name, pins("current")[name]) for name in ("transformers", "peft")}
     untested = []
     for each in declared():
         floor = next((Version(bound.version) for bound in each.specifier if bound.operator == ">="), None)

@@ -1,4 +1,4 @@
-"""A user's whole job, for an environment that has one framework: python job.py torch|lightning|keras"""
+"""A user's whole job, for an environment that has one framework: python job.py EXTRA"""
 
 import sys
 
@@ -52,6 +52,25 @@ def with_keras(**params):
     return KerasEstimator(model=network, optimizer=keras.optimizers.SGD(0.1), loss="mse", **params)
 
 
+def with_huggingface(feature_cols, **params):
+    """A tiny BERT reads each row's two numbers as words."""
+    import transformers
+
+    from horovod_spark_ext.huggingface import HuggingFaceEstimator
+
+    def as_words(batch):
+        return {**batch, "text": [f"a{int(a * 20)} b{int(b * 20)}" for a, b in batch["x"]]}
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"{x}{n}" for x in "ab" for n in range(20))]
+    transformers.BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained("bert")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=len(words), **sizes, **dropouts)
+    transformers.BertModel(config).save_pretrained("bert")
+    columns = {"source_cols": ["x", "y"], "text_cols": ["text"], "batch_transformation_fn": as_words}
+    return HuggingFaceEstimator(model="bert", task="regression", learning_rate=0.01, **columns, **params)
+
+
 if __name__ == "__main__":
     spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
     df = spark.range(2000).selectExpr("array(rand(1), rand(2)) as x").selectExpr("x", "x[0] - 2 * x[1] as y")
@@ -66,7 +85,8 @@ if __name__ == "__main__":
     )
     model = estimator.fit(df)
     model.save("model")
-    [(error,)] = type(model).load("model").transform(df).selectExpr("avg(abs(y - y__output))").collect()
+    scored = type(model).load("model").transform(df)
+    [(error,)] = scored.selectExpr(f"avg(abs(y - {scored.columns[-1]}))").collect()
     print(f"Mean error: {error}")
     try:
         model.plot_history("history.png")

@@ -16,7 +16,12 @@ pytestmark = pytest.mark.timeout(1800)
 
 SOURCES = ("wheel", "sdist", "git")
 # With the extras that it does not bring.
-EXTRAS = {"lightning": ["keras"], "torch": ["lightning", "keras"], "keras": ["torch", "lightning"]}
+EXTRAS = {
+    "lightning": ["keras"],
+    "torch": ["lightning", "keras"],
+    "keras": ["torch", "lightning"],
+    "huggingface": ["lightning", "keras"],
+}
 CASES = [
     pytest.param(
         source, extra, marks=[pytest.mark.quick] if (source, extra) == ("wheel", "lightning") else []
@@ -75,7 +80,8 @@ def test_an_installation_runs_the_main_job_and_names_what_it_lacks(urls, shell, 
     assert "Epoch 8/8" in printed and "Could not write" not in printed
     assert 'Run: pip install "horovod-spark-ext[plot]"' in printed
     assert list(tmp_path.glob("store/runs/first/logs/epochs/events.out.tfevents.*"))
-    assert re.search(rf"first +{extra} +finished", shell("horovod-spark-ext", "list", "store"))
+    framework = "torch" if extra == "huggingface" else extra
+    assert re.search(rf"first +{framework} +finished", shell("horovod-spark-ext", "list", "store"))
 
     report = shell("horovod-spark-ext", "check")
     assert "2 Spark workers added" in report and report.endswith("All is well.\n")
@@ -83,6 +89,10 @@ def test_an_installation_runs_the_main_job_and_names_what_it_lacks(urls, shell, 
         advice = f'Run: pip install "horovod-spark-ext[{other}]"'
         line = f"from horovod_spark_ext.{other} import {other.title()}Estimator"
         assert advice in report and shell("python", "-c", line, fails=True).strip().endswith(advice)
+    if extra != "huggingface":
+        line = "from horovod_spark_ext.huggingface import HuggingFaceEstimator"
+        advice = 'Run: pip install "horovod-spark-ext[huggingface]"'
+        assert shell("python", "-c", line, fails=True).strip().endswith(advice)
 
     (tmp_path / "data_loaders.py").write_text("BATCH = 1")
     shadowed = shell("python", "job.py", extra, fails=True).splitlines()[-1]
