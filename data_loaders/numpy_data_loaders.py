@@ -13,7 +13,8 @@ import numpy as np
 from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.async_mixin import AsyncDataLoaderMixin
 from data_loaders.base import BaseDataLoader
-from data_loaders.decode.rows import Rows, join, read_batches, restacked, row_count, take
+from data_loaders.decode.rows import Rows, join, longest_columns, read_batches, restacked, row_count, take
+from data_loaders.decode.sequences import narrowed
 
 __all__ = [
     "NumpyAsyncDataLoader",
@@ -196,4 +197,6 @@ class InMemoryLoader(_ReaderLoader):
         if self.shuffle:
             np.random.default_rng((self._shuffle_seed, self._epochs_started)).shuffle(order)
         for rows in np.split(order, self._batch_ends)[:-1]:
-            yield self._convert(restacked(take(self._held_rows, rows)))
+            yield self._convert(
+                narrowed(restacked(take(self._held_rows, rows)), longest_columns(self.reader))
+            )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from data_loaders.decode.ragged import Ragged
+from data_loaders.decode.ragged import Ragged, is_mask
 
 _NATIVE = frozenset(np.dtype(code) for code in ("u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 # torch can store the wider unsigned types, but has almost no operations for them.
@@ -35,7 +35,7 @@ def to_tensor(name: str, column: Any) -> Any:
         if column.dtype.kind in "OSU":
             cells = column.tolist()
             return [to_tensor(name, cell) if isinstance(cell, np.ndarray) else cell for cell in cells]
-        column = torch_compatible(name, column)
+        column = column if is_mask(column) else torch_compatible(name, column)
     try:
         return torch.from_numpy(column if column.flags.carray else column.copy())
     except ValueError:  # A reversed axis of length 1 counts as contiguous.

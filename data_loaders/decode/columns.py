@@ -6,6 +6,7 @@ No cast changes an integer, and dense results are built without a Python step fo
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -13,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import (
     Array,
     as_arrow,
@@ -32,6 +32,8 @@ from data_loaders.decode.nulls import KEEP, OnNull, check_entry, checked_on_null
 from data_loaders.decode.nulls import blank as blank
 from data_loaders.decode.nulls import fill_value as fill_value
 from data_loaders.decode.nulls import null_error as null_error
+from data_loaders.decode.ragged import Ragged
+from data_loaders.decode.sequences import PadTo, SequenceForm, TruncateTo, sequence_forms
 from data_loaders.stored_paths import public
 
 T = TypeVar("T")
@@ -53,7 +55,11 @@ class ColumnOptions:
         column_dtypes: A type for single columns, which wins. A cast that changes an integer is an error.
         on_null: "error", "drop", or a number or bool to fill with. Filled text is empty. Or a dict of
             those by column, in which other text fills a text column, and a column left out has "error".
-        pad_to: A length for single array columns. Shorter arrays get zeros; longer ones are an error.
+        pad_to: A length for single array columns. Shorter arrays get zeros; longer ones are an error. Or
+            "longest", for the length of each batch's longest array, with a boolean column `<name>_mask`.
+        truncate_to: The most items that an array keeps: `100` for its first, or `(100, "last")`.
+        ragged_cols: The array columns that a batch has as a `Ragged`.
+        mask_cols: The columns with a length in `pad_to` that get a `<name>_mask` too.
 
     Raises:
         ValueError: A type, a length or `on_null` is not one of the above.
@@ -62,7 +68,10 @@ class ColumnOptions:
     float_dtype: str | None = None
     column_dtypes: Mapping[str, str] = field(default_factory=dict)
     on_null: OnNull = "error"
-    pad_to: Mapping[str, int] = field(default_factory=dict)
+    pad_to: Mapping[str, PadTo] = field(default_factory=dict)
+    truncate_to: Mapping[str, TruncateTo] = field(default_factory=dict, kw_only=True)
+    ragged_cols: Sequence[str] = field(default=(), kw_only=True)
+    mask_cols: Sequence[str] = field(default=(), kw_only=True)
     # Not part of the public API: the columns that a built-in step takes as Arrow arrays, with their nulls.
     undecoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
 
@@ -72,8 +81,23 @@ class ColumnOptions:
         for name, dtype in self.column_dtypes.items():
             _check_dtype(f"column_dtypes[{name!r}]", dtype, "biuf", "a NumPy number type such as 'int64'")
         checked_on_null("on_null", self.on_null)
-        for name, length in self.pad_to.items():
-            whole_number(f"pad_to[{name!r}]", length, 1)
+        _ = self.forms  # Finding them checks the options.
+
+    @cached_property
+    def forms(self) -> Mapping[str, SequenceForm]:
+        """The columns that are decoded as a `Ragged`, or that a transformation makes, by exact name."""
+        return sequence_forms(self.pad_to, self.truncate_to, self.ragged_cols, self.mask_cols)
+
+    @cached_property
+    def plain_pads(self) -> Mapping[str, int]:
+        """The entries of `pad_to` for the other columns, which staging may pad once and for all."""
+        pads = {name: int(length) for name, length in self.pad_to.items() if name not in self.forms}
+        return _ByExactName(pads) if isinstance(self.pad_to, _ByExactName) else pads
+
+    def with_plain_pads(self, entries: Mapping[str, int]) -> "ColumnOptions":
+        """The options with `plain_pads` under other names."""
+        pads = {**entries, **{name: each for name, each in self.pad_to.items() if name in self.forms}}
+        return replace(self, pad_to=_ByExactName(pads) if isinstance(entries, _ByExactName) else pads)
 
     @property
     def null_entries(self) -> Mapping[str, Any]:
@@ -110,6 +134,7 @@ class Column:
     on_null: Any = field(default="error", repr=False, compare=False)
     encoded: Any = field(default=None, repr=False, compare=False)  # Its Petastorm field, if cells are files.
     undecoded: bool = field(default=False, repr=False, compare=False)  # Whether it stays an Arrow array.
+    form: SequenceForm | None = field(default=None, repr=False, compare=False)  # Then it decodes as a Ragged.
 
     @property
     def row_bytes(self) -> int:
@@ -142,6 +167,8 @@ def decode_batch(
 
 def writable(values: Any) -> Any:
     """The values, or a copy if they are a read-only NumPy array."""
+    if isinstance(values, Ragged):
+        return values.map_arrays(writable)
     return values.copy() if isinstance(values, np.ndarray) and not values.flags.writeable else values
 
 
@@ -175,11 +202,20 @@ def describe(
         shape = tuple(stored_type.shape[axis] for axis in tensor_axes(stored_type))
     if shape is None:
         shape = (None,) * element_type(stored_type)[1]
-    if (length := setting(options.pad_to, name)) is not None:
+    if (form := options.forms.get(name)) is not None:
+        if not shape or undecoded:
+            raise ValueError(
+                f"Column {name!r} is to be padded, truncated or ragged, but holds {stored_type} and not "
+                "arrays. If a transformation makes arrays of it, return them under another name."
+            )
+        shape = (form.length, *shape[1:])
+    if (length := None if form else setting(options.plain_pads, name)) is not None:
         if not shape:
             raise ValueError(f"pad_to names column {name!r}, which holds {stored_type} and not arrays.")
         shape = (int(length), *shape[1:])
-    return Column(name, dtype, shape, stored_type, length, options.null_policy(name), undecoded=undecoded)
+    return Column(
+        name, dtype, shape, stored_type, length, options.null_policy(name), undecoded=undecoded, form=form
+    )
 
 
 def decode_column(
@@ -198,6 +234,8 @@ def decode_column(
         return decode_scalars(column.name, array, column.dtype, None)
     if isinstance(column.on_null, str) and (nulls := count_nulls(array)):
         raise null_error(column.name, nulls, len(array), can_drop=column.on_null != "drop")
+    if column.form is not None:
+        return column.form.truncated(_decode_sequences(array, column))  # type: ignore[return-value]
     if isinstance(array.type, pa.FixedShapeTensorType):
         flat = replace(column, shape=(array.type.storage_type.list_size,), pad_to=None)
         values = _decode_dense(array, flat).reshape(len(array), *array.type.shape)
@@ -209,6 +247,25 @@ def decode_column(
             if not lenient:
                 raise
     return _decode_ragged(array, column)
+
+
+def _decode_sequences(array: pa.Array, column: Column) -> Ragged:
+    """Each row at its own length. A null row that is to be filled has no items."""
+    if not is_list(array.type):
+        whole = replace(column, form=None, shape=(None, *column.shape[1:]))
+        return Ragged.from_rows(decode_column(array, whole, lenient=True))
+    items = replace(column, shape=column.shape[1:])
+    try:
+        return Ragged.from_lengths(_decode_dense(array.flatten(), items), list_lengths(array))
+    except RaggedError:
+        raise uneven_items_error(column.name) from None
+
+
+def uneven_items_error(name: str) -> ValueError:
+    return ValueError(
+        f"The inner arrays of column {name!r} differ in length, and only the outer ones can be padded, "
+        "truncated or ragged. Give the inner arrays one length."
+    )
 
 
 def _undecoded(array: pa.Array, column: Column) -> pa.Array:
@@ -321,7 +378,11 @@ def check_size(names: str, rows: int, size: int) -> None:
 
 def ragged_error(name: str, one: int, other: int, *, outermost: bool = True) -> RaggedError:
     short, long = sorted((one, other))
-    fix = f"Pass pad_to={{{name!r}: {long}}} (or the greatest length), or pad" if outermost else "Pad"
+    fix = (
+        f"Pass pad_to={{{name!r}: {long}}} (or the greatest length, or 'longest'), or pad"
+        if outermost
+        else "Pad"
+    )
     return RaggedError(
         f"Column {name!r} has {'' if outermost else 'inner '}arrays of length {short} and of length {long}, "
         f"and a tensor needs one length. {fix} them in a transformation."
@@ -384,7 +445,7 @@ def check_padding(column: Column, length: int) -> None:
     if column.pad_to is not None and length > column.pad_to:
         raise ValueError(
             f"Column {column.name!r} has an array of length {length}, but pad_to gives it {column.pad_to}. "
-            "Nothing is cut off: pass the greatest length."
+            "Nothing is cut off: pass the greatest length, or set truncate_to."
         )
 
 

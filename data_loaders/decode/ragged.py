@@ -9,6 +9,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from data_loaders.decode.arrow import Array
 from data_loaders.stored_paths import public
 
+# A boolean type that marks a padding mask. The loaders give other boolean columns to torch as uint8.
+MASK = np.dtype(bool, metadata={"mask": True})
+
+
+def is_mask(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype.metadata == MASK.metadata
+
 
 @public("data_loaders")
 class Ragged(NDArrayOperatorsMixin):
@@ -106,7 +113,7 @@ class Ragged(NDArrayOperatorsMixin):
             rows = np.zeros(shape, values.dtype)
         mask = self._like_offsets(np.arange(length)) < lengths[:, None]
         rows[mask] = values
-        return rows, mask
+        return rows, mask.view(MASK) if isinstance(mask, np.ndarray) else mask
 
     def tolist(self) -> list[Any]:
         return [row.tolist() for row in self]

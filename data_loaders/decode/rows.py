@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.decode.arrow import Array, as_arrow, objects
-from data_loaders.decode.ragged import Ragged
+from data_loaders.decode.ragged import MASK, Ragged, is_mask
+from data_loaders.decode.sequences import narrowed, widened
 
 Rows = dict[str, Any]
 
@@ -40,7 +41,7 @@ def between(rows: Rows, start: int, stop: int) -> Rows:
 
 
 def join(parts: Sequence[Rows]) -> Rows:
-    """The parts end to end. A column whose rows differ in shape becomes an object array of rows."""
+    """The parts end to end. A column with a mask is padded; another uneven one becomes an object array."""
     if len(parts) <= 1:
         return parts[0] if parts else {}
     for part in parts:
@@ -49,6 +50,7 @@ def join(parts: Sequence[Rows]) -> Rows:
                 f"The reader got the columns {list(parts[0])} for one batch and {list(part)} for another. "
                 "A transformation must return the same columns every time."
             )
+    parts = widened(parts)
     return {name: _join_column([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -61,7 +63,7 @@ def _join_column(parts: list[Any]) -> Any:
         )
     if len({np.shape(part)[1:] for part in parts}) > 1:
         return objects([row for part in parts for row in part])
-    return np.concatenate(parts)
+    return np.concatenate(parts).view(MASK) if all(map(is_mask, parts)) else np.concatenate(parts)
 
 
 def recut(blocks: Iterable[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
@@ -136,7 +138,13 @@ def read_batches(reader: Any, batch_size: int, capacity: int, seed: Sequence[int
     chunks = _array_chunks(reader) if batched else _row_chunks(reader, batch_size)
     if capacity:
         chunks = _shuffled(chunks, capacity, np.random.default_rng(seed))
-    return map(restacked, recut(chunks, repeat(batch_size)))
+    longest = longest_columns(reader)
+    return (narrowed(restacked(batch), longest) for batch in recut(chunks, repeat(batch_size)))
+
+
+def longest_columns(reader: Any) -> Sequence[str]:
+    """The columns that a reader pads to each batch's longest row. Only our own readers have any."""
+    return getattr(reader, "longest_columns", ())
 
 
 def as_columns(item: Any) -> Rows:

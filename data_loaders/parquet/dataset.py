@@ -39,6 +39,8 @@ from data_loaders.decode.columns import (
     ragged_error,
     writable,
 )
+from data_loaders.decode.ragged import Ragged
+from data_loaders.decode.sequences import SequenceForm
 from data_loaders.parquet.row_groups import Footers, RowFilter, RowGroups
 from data_loaders.petastorm_format.schema import Unischema, decode_cells, is_native
 from data_loaders.stored_paths import public
@@ -70,6 +72,7 @@ class Dataset:
     cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Bytes a row in Arrow, from a sample.
     is_mixed: bool = False  # Whether the rows are known to be stored in no order.
     is_shuffled_copy: bool = False
+    forms: Mapping[str, SequenceForm] = field(default_factory=dict)  # Also of a transformation's columns.
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -110,7 +113,8 @@ class Dataset:
             rows: The most rows to read.
 
         Returns:
-            A decoded array for each column. A ragged column comes as an object array.
+            A decoded array for each column. A ragged column comes as an object array, or as a `Ragged` if
+            it has a mask, is truncated or is in `ragged_cols`.
         """
         whole_number("rows", rows, 0)
         table = pa.Table.from_batches(list(self._first_chunks(rows)), self.arrow_schema).slice(0, rows)
@@ -292,6 +296,11 @@ class ByFraction:
 def decode(column: Column, cells: pa.Array | pa.ChunkedArray, lenient: bool = False) -> Array:
     """A dataset column's values, perhaps read-only. If `lenient`, ragged arrays come as an object array."""
     ragged = lenient and None in column.shape
+    if column.encoded is not None and column.form is not None:
+        rows = Ragged.from_rows(
+            _decode_encoded(one_chunk(cells), replace(column, shape=(None, *column.shape[1:])), True)
+        )
+        return column.form.truncated(rows)  # type: ignore[return-value]
     if column.encoded is not None:
         return _decode_encoded(one_chunk(cells), column, ragged)
     return decode_column(cells, column, lenient=lenient, ragged=ragged)
@@ -331,13 +340,15 @@ def describe_field(name: str, stored_type: pa.DataType, options: ColumnOptions, 
     natural = natural_dtype(stored_type)
     numeric = natural is not None and "O" not in (natural.kind, dtype.kind)
     column = describe(name, stored_type, options, None, dtype if numeric else None)
-    if len(declared.shape) == element_type(stored_type)[1] and column.pad_to is None:
+    if len(declared.shape) == element_type(stored_type)[1] and column.pad_to is None and column.form is None:
         return replace(column, shape=tuple(declared.shape))
     return column
 
 
 def non_finite(values: Array) -> tuple[int, int]:
     """The numbers of NaNs and of infinities."""
+    if isinstance(values, Ragged):
+        return non_finite(values.values)
     if not isinstance(values, np.ndarray):
         return 0, 0
     if values.dtype.kind == "O" and values.size and isinstance(values.flat[0], np.ndarray):

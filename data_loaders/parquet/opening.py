@@ -37,6 +37,7 @@ from data_loaders.decode.columns import (
     matching_names,
     null_error,
     rows_with_nulls,
+    uneven_items_error,
     vector_sizes,
 )
 from data_loaders.parquet import delta
@@ -285,7 +286,7 @@ def _assemble(
         groups.refuse_encrypted(stored_names.values())
     for argument, entries in (
         ("column_dtypes", options.column_dtypes),
-        ("pad_to", options.pad_to),
+        ("pad_to", options.plain_pads),
         ("on_null", options.null_entries),
     ):
         for name in entries:
@@ -294,8 +295,7 @@ def _assemble(
     options = replace(
         options.with_null_entries(by_exact_name(options.null_entries, stored_names, available)),
         column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),
-        pad_to=by_exact_name(options.pad_to, stored_names, available),
-    )
+    ).with_plain_pads(by_exact_name(options.plain_pads, stored_names, available))
     columns = {}
     for name, stored in stored_names.items():
         stored_type = groups.schema.field(stored).type
@@ -304,7 +304,7 @@ def _assemble(
             columns[name] = Column(name, np.dtype(object), (), stored_type)
         else:
             columns[name] = describe_field(name, stored_type, options, declared)
-    dataset = Dataset(url, unischema, groups, stored_names, columns, groups.stored_rows)
+    dataset = Dataset(url, unischema, groups, stored_names, columns, groups.stored_rows, forms=options.forms)
     if chosen is not None and (chosen[0] != groups.stored_rows).any():
         dataset = filtered(dataset, chosen[1], chosen[0])
     return replace(dataset, cell_bytes=_cell_bytes(dataset)) if dataset.num_rows else dataset
@@ -409,7 +409,7 @@ def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
             lengths.add(cells)
             if lengths.complete:
                 break
-        if lengths.complete and name in widths and lengths.error is None:
+        if lengths.complete and name in widths and lengths.error is None and not column.form:
             expected = math.prod(size or 0 for size in lengths.shape)
             odd = widths[name] > expected if column.pad_to else widths[name] != expected
             for _, cells in _scan(dataset, {name: odd & (dataset.group_rows > 0)}):
@@ -417,6 +417,8 @@ def _with_shapes(dataset: Dataset, widths: Mapping[str, Array]) -> Dataset:
                 if lengths.error:
                     break
         columns[name] = replace(column, shape=lengths.shape)
+        if lengths.error and column.form:
+            raise uneven_items_error(name)
         if lengths.error:
             ragged[name] = lengths.error
     return replace(dataset, columns_by_name=columns, ragged=ragged)
@@ -446,7 +448,7 @@ class _Lengths:
 
     @property
     def complete(self) -> bool:
-        return None not in self._sizes or self.error is not None
+        return None not in self._sizes[bool(self._column.form) :] or self.error is not None
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -456,7 +458,7 @@ class _Lengths:
         for depth in range(len(self._sizes)):
             cells = storage_array(cells)
             lengths = vector_sizes(cells) if is_vector(cells.type) else list_lengths(cells)
-            if cells.null_count < len(cells):
+            if cells.null_count < len(cells) and (depth or not self._column.form):
                 try:
                     so_far = replace(self._column, shape=tuple(self._sizes))
                     self._sizes[depth] = list_width(so_far, lengths[~null_mask(cells)], depth)

@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.columns import Column, check_size, writable
 from data_loaders.decode.rows import Rows, row_count, take
+from data_loaders.decode.sequences import ShapeSequences, sequence_steps
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window
@@ -50,7 +52,7 @@ class Pipeline:
                 f"transformation must be a Transformation; got {transformation!r}. "
                 "Wrap a function as Transformation(row_fn=...) or Transformation(batch_fn=...)."
             )
-        self.transformation = transformation or None
+        self.transformation = with_sequence_steps(transformation or Transformation(), dataset) or None
         self.has_user_steps = transformation is not None and transformation.has_user_steps
         if not self.has_user_steps:
             require_rectangular(dataset)
@@ -114,6 +116,22 @@ class Pipeline:
             )
 
 
+def with_sequence_steps(transformation: Transformation, dataset: Dataset) -> Transformation:
+    """Add the steps that give the dataset's columns their forms, unless an estimator has put them there."""
+    steps = (*transformation.before, *transformation.after)
+    if not dataset.forms or any(isinstance(step, ShapeSequences) for step in steps):
+        return transformation
+    if (made := [name for name in dataset.forms if name not in dataset.columns]) and not transformation:
+        raise ValueError(
+            f"The columns {made} are to be padded, truncated or ragged, but the dataset has only "
+            f"{list(dataset.columns)}, and there is no transformation to make them. Spell the names alike."
+        )
+    before, after = sequence_steps(dataset.forms, list(dataset.columns))
+    return replace(
+        transformation, before=(*before, *transformation.before), after=(*after, *transformation.after)
+    )
+
+
 def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:
     """Decode a batch's Arrow columns and transform it. This may run in a child process."""
     batch, faults = {}, {}
@@ -172,7 +190,9 @@ class HeldRows:
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
     """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
-    deferred = {name for name, column in dataset.columns.items() if column.encoded or column.undecoded}
+    deferred = {
+        name for name, column in dataset.columns.items() if column.encoded or column.undecoded or column.form
+    }
     for name, column in dataset.columns.items():
         stored_bytes = dataset.cell_bytes.get(name, 0)
         grows = column.row_bytes > 2 * stored_bytes and (

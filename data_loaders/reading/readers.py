@@ -13,6 +13,7 @@ import numpy as np
 from data_loaders.arguments import is_whole_number, optional_whole_number, whole_number
 from data_loaders.decode.arrow import element_type, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
+from data_loaders.decode.sequences import narrowed
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm_format.schema import Unischema, UnischemaField
 from data_loaders.plan import (
@@ -125,6 +126,7 @@ class RankReader(BaseReader[Batch]):
         self.world_size = world_size
         self._pipeline = Pipeline(dataset, batch_size, workers, transformation)
         self._steps_left: int | None = None
+        self.longest_columns = (self._pipeline.transformation or Transformation()).sequences.longest
 
     def _measured(self, columns: Sequence[str]) -> list[str]:
         """Check the columns of `group_by_length`."""
@@ -336,7 +338,9 @@ class BatchReader(RankReader):
         finished = tracker.pieces(self._pipeline.finish(recut(blocks, itertools.repeat(self.batch_size))))
         sizes = itertools.chain([self._position.skip], self._sizes())
         kept = recut(_surviving(finished, self.dataset.num_rows), sizes)
-        return tracker.batches(itertools.islice(kept, 1, None))
+        return tracker.batches(
+            map(partial(narrowed, longest=self.longest_columns), itertools.islice(kept, 1, None))
+        )
 
     def _sizes(self) -> Iterator[int]:
         if self._steps_left is None:

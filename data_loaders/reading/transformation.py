@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from data_loaders.decode.arrow import Array, objects
+from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.rows import between, row_count
+from data_loaders.decode.sequences import ShapeSequences
 from data_loaders.stored_paths import public
 
 Step = Callable[[dict[str, Any]], dict[str, Any]]
@@ -56,6 +58,11 @@ class Transformation:
     def has_user_steps(self) -> bool:
         """Whether there is more than `before` and `after`, so that rows may be ragged, dropped or moved."""
         return bool(self.row_fn or self.batch_fn or self.edit_fields or self.removed_fields)
+
+    @property
+    def sequences(self) -> ShapeSequences:
+        """The step of `after` that pads and truncates columns, or one that does nothing."""
+        return next((step for step in self.after if isinstance(step, ShapeSequences)), ShapeSequences({}))
 
     def built_in(self) -> "Transformation":
         """Return `before` and `after` alone."""
@@ -119,8 +126,11 @@ def _checked(result: Any) -> dict[str, Array]:
         raise ValueError(
             f"The batch transformation returned {type(result).__name__}. Return a dict of arrays by column."
         )
-    batch = {}
+    batch: dict[str, Any] = {}
     for name, values in result.items():
+        if isinstance(values, Ragged):
+            batch[name] = values
+            continue
         array = stack(values) if isinstance(values, list | tuple) and values else np.asarray(values)
         batch[name] = array.astype(object) if array.dtype.kind in "SU" else array
     lengths = {name: len(values) if values.ndim else None for name, values in batch.items()}
