@@ -23,6 +23,9 @@ from horovod_spark_ext.keras import internals
 _LIBRARIES = ("keras", "tensorflow", "torch", "builtins")
 _PLAIN = (str, int, float, type(None))
 _renaming = threading.RLock()
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
+# The only token of a lookup layer that was saved before its adapt. Saved estimators hold these.
+_NO_TOKEN = {"string": "[NOT ADAPTED]", "int64": -(2**62)}
 
 
 def is_users(code: Any) -> bool:
@@ -184,7 +187,25 @@ def saveable(model: Any) -> Iterator[dict[str, Any]]:
             if type(each).get_config is keras.Model.get_config:
                 get_config = functools.partial(_config_from_attributes, each)
                 undo.enter_context(internals.replaced(each, "get_config", get_config))
+        for each in parts(model):
+            if isinstance(each, LOOKUPS) and not each.lookup_table.size():
+                _lend_vocabulary(each, undo)
         yield objects
+
+
+def lacks_vocabulary(lookup: Any) -> bool:
+    """Whether a lookup layer has not been adapted. It may have been saved and loaded in that state."""
+    size = int(lookup.lookup_table.size())
+    return not size or (size == 1 and lookup.get_vocabulary()[-1] == _NO_TOKEN[lookup.vocabulary_dtype])
+
+
+def _lend_vocabulary(lookup: Any, undo: ExitStack) -> None:
+    """Keras cannot load a lookup layer that has no token, or save one whose idf weights are missing."""
+    tokens = [*lookup.get_vocabulary(), _NO_TOKEN[lookup.vocabulary_dtype]]
+    undo.enter_context(internals.replaced(lookup, "get_vocabulary", lambda *_, **__: tokens))
+    if lookup.output_mode == "tf_idf":
+        weights = keras.Variable(np.ones(len(tokens), keras.config.floatx()))
+        undo.enter_context(internals.replaced(lookup, "idf_weights_const", weights))
 
 
 def _config_from_attributes(model: Any) -> dict[str, Any]:

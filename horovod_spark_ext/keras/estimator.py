@@ -18,7 +18,7 @@ with extras.needing("keras", "keras-torch"):
 import numpy as np
 
 from data_loaders.numpy_data_loaders import NumpyDataLoader
-from horovod_spark_ext.keras import archive
+from horovod_spark_ext.keras import adapting, archive, building
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import (
     check_best_epoch,
@@ -187,6 +187,11 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     # For an evaluation, the model sets this to its fit's floatx, which the driver may have changed since.
     fitted_floatx: str | None = None
 
+    model_fn: Option[Callable[..., Any]] = option(
+        "In place of `model`: a function that builds the network once the rows are known. It may take "
+        "`columns`. The driver calls it.",
+        building.check_model_fn,
+    )
     checkpoint_callback: Option[Any] = option(
         "A `BestModelCheckpoint` or `ModelCheckpoint`. `fit` returns the model that it saved last. That goes "
         "in the run, and its files also go to its `filepath`, as the driver sees it."
@@ -201,12 +206,23 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         """Return the class of the model that ``fit`` builds."""
         return KerasModel
 
+    def _builds_network(self) -> bool:
+        return self.isSet("model_fn") and not self.isSet("model")
+
+    def _known_network(self) -> Any:
+        """Return the network, or None if ``model_fn`` has yet to build it."""
+        return None if self._builds_network() else self._network()
+
     def _check_params(self) -> None:
-        model = self._network()
+        if self.isSet("model_fn") and self.isSet("model"):
+            raise ValueError("Give model or model_fn, not both.")
+        model = self._known_network()
         Settings.current()
         split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
         if issubclass(self.getDataModule() or object, NVTabularDataModule):
             raise ValueError(NO_NVTABULAR)
+        if model is None:
+            return  # The rest is checked once it is built.
         optimizer = self.getOptimizer()
         if optimizer is None and not model.compiled and self.getLearningRate() is None:
             raise ValueError(
@@ -230,13 +246,13 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             )
 
     def _loss(self) -> Any:
-        return getattr(self._network(), "loss", None) if self.getLoss() is None else self.getLoss()
+        return getattr(self._known_network(), "loss", None) if self.getLoss() is None else self.getLoss()
 
     def _sums_loss(self) -> bool:
         return sums_loss(self._loss())
 
     def _learning_rate(self) -> float | None:
-        optimizer = self.getOptimizer() or getattr(self._network(), "optimizer", None)
+        optimizer = self.getOptimizer() or getattr(self._known_network(), "optimizer", None)
         if isinstance(optimizer, str):
             with keras.saving.custom_object_scope(self.getCustomObjects()):
                 optimizer = keras.optimizers.get(optimizer)
@@ -244,13 +260,17 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         return rate_of(inner[0]) if len(inner) == 1 else None
 
     def _run_signature(self) -> dict[str, str]:
-        kinds = {"loss": loss_kinds(self._loss()), "layers": layer_kinds(self._network())}
-        return super()._run_signature() | kinds
+        return super()._run_signature() | ({} if self._builds_network() else self._network_signature())
+
+    def _network_signature(self) -> dict[str, str]:
+        return {"loss": loss_kinds(self._loss()), "layers": layer_kinds(self._network())}
 
     def _saved_state(self, checkpoint: bytes) -> Mapping[str, Any]:
         return dict(state_in(checkpoint).get("course", {}))
 
     def _float_dtype(self) -> str:
+        if self._builds_network():
+            return "float64" if keras.config.floatx() == "float64" else "float32"
         return "float64" if self.fitted_floatx == "float64" else float_dtype(self._network())
 
     def _tensor_library(self) -> str:
@@ -280,8 +300,28 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
                 _check_metrics_add_up(copy, Layout(copy, job)(sample))
         return Evaluator(Settings.current(self.fitted_floatx), pickling.dump_payload(recipe))
 
+    def _check_built(self, job: Job, read_as: str) -> None:
+        """Check the result of ``model_fn``, which is now ``model``, also against what was decided before."""
+        self._check_params()
+        if job.lr_scale != 1 and self._sums_loss():
+            raise ValueError(
+                "model_fn compiled the network with a summed loss, whose rate must not be scaled by the "
+                "number of workers. Pass scale_lr=False, or give the loss to the estimator."
+            )
+        if self._float_dtype() == "float64" != read_as:
+            raise ValueError(
+                "model_fn built a network in float64, but the columns were rounded to float32 before that "
+                "was known. Call keras.config.set_floatx('float64') before fit, or pass model."
+            )
+
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
+        if self._builds_network():
+            read_as = self._float_dtype()
+            self = self.copy({"model": building.build(self.getModelFn(), job), "model_fn": None})
+            self._check_built(job, read_as)
         model, recipe = self._network(), self._recipe(job)
+        if adapting.unadapted(model):
+            recipe = replace(recipe, archive=adapting.adapted(model, self.getCustomObjects(), job))
         others, selector = split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
         validates = job.reader_options.val is not None
         check_monitors([*others, *filter(None, [selector])], None, validates=validates)
@@ -309,6 +349,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             callbacks,
             self.getTensorflowDatasetPrefetchBufferSize(),
             saved_files(others, selector),
+            self._network_signature() if job.builds_network else None,
         )
 
     def _try_on(self, sample: Sample, copy: Any, job: Job, recipe: Recipe) -> None:
@@ -323,6 +364,8 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
                     validates=job.reader_options.val is not None, names=_log_names(copy, batch)
                 )
         if not self._network().built:
+            if not adapting.unadapted(self._network()) and (late := adapting.unadapted(copy)):
+                raise adapting.refusal(late[0], "only building makes it", "Build the model before fit")
             Archive.of(copy, recipe.archive.objects).load(compile=False)
         if job.mixed_precision is not None:
             Precision(copy, job.mixed_precision, as_tensors(batch[0]))

@@ -7,15 +7,17 @@ import inspect
 import math
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.rows import between, row_count
 from data_loaders.stored_paths import public
+from horovod_spark_ext.training.fit_state import random_state, set_random_state
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import row_shape
 
@@ -148,6 +150,12 @@ def _transformed(job: Job, type_of: TypeOf) -> dict[str, ColumnSpec]:
     declared = {edit[0]: tuple(edit[2]) for edit in transformation.edit_fields or ()}
     columns = {}
     for name, values in batches[-1].items():
+        if isinstance(values, Mapping):  # A struct, which only the user's own code takes.
+            columns[name] = ColumnSpec(name=name, dtype=None, shape=())
+            continue
+        if isinstance(values, Ragged):
+            columns[name] = ColumnSpec(name=name, dtype=type_of(name, values.values), shape=values.shape[1:])
+            continue
         cells = [cell for batch in batches for cell in batch.get(name, ())]
         shape = declared.get(name, _common_shape([np.shape(cell) for cell in cells]))
         is_ragged = values.dtype.kind == "O" and isinstance(cells[0], np.ndarray)
@@ -157,17 +165,23 @@ def _transformed(job: Job, type_of: TypeOf) -> dict[str, ColumnSpec]:
     return columns
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed Python's, NumPy's and any loaded torch's generators within the block, and then restore them."""
+    with ExitStack() as undo:
+        undo.callback(set_random_state, random_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            undo.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
 def _results(transformation: Any, trials: list[dict[str, Any]]) -> list[Mapping[str, Any]]:
     """Transform each batch with the same random numbers on every rank, and leave the fit's as they were."""
     results = []
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        random.seed(0)
-        np.random.seed(0)
-        if torch := sys.modules.get("torch"):
-            undo.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(0)
+    with seeded(0):
         for trial in trials:
             try:
                 results.append(transformation(copy.deepcopy(trial)))

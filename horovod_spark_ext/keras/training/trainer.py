@@ -29,6 +29,7 @@ from horovod_spark_ext.keras.training.checkpoints import Checkpoints, SavedFiles
 from horovod_spark_ext.keras.training.replicas import Replicas, flattened
 from horovod_spark_ext.keras.training.steps import Batches, TrainSteps
 from horovod_spark_ext.keras.training.validation import Validation
+from horovod_spark_ext.runs.signature import record_built
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState, LossRecord, process_settings
@@ -96,10 +97,13 @@ class Trainer(_Worker):
     callbacks: bytes = field(repr=False)  # What `split_callbacks` returned.
     prefetch: int
     saved_files: Mapping[int, SavedFiles]
+    signature: Mapping[str, str] | None = None  # Of a network from `model_fn`, which the run's record lacks.
 
     def __call__(self, job: Job) -> Outcome | None:
         with ExitStack() as opened:
             recipe, replicate = self._start(job, opened)
+            if self.signature is not None and worker_context.current().rank == 0:
+                record_built(job.run, self.signature)
             _seed_global_generator(job.run.seed, opened)
             return self._train(job, recipe, replicate(recipe.compiled()), opened)
 
