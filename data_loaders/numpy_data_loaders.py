@@ -153,7 +153,7 @@ class InMemoryLoader(_ReaderLoader):
         shuffle: Deal the rows anew in each epoch, seeded by the reader's `seed`.
 
     Raises:
-        ValueError: `limit_step_per_epoch` is not given.
+        ValueError: `limit_step_per_epoch` is not given, or the reader has an `augment_fn`.
     """
 
     def __init__(
@@ -171,6 +171,11 @@ class InMemoryLoader(_ReaderLoader):
             raise ValueError(
                 f"{type(self).__name__} holds batch_size * limit_step_per_epoch rows in memory, but got "
                 "limit_step_per_epoch=-1. Pass the number of batches in an epoch."
+            )
+        if getattr(reader, "augment_fn", None) is not None:
+            raise ValueError(
+                f"{type(self).__name__} replays the batches that it read once, so augment_fn would never "
+                "draw again. Use another loader, with inmemory_cache_all=True to keep the rows in memory."
             )
         self.num_epochs = optional_whole_number("num_epochs", num_epochs, 1)
         self.shuffle = shuffle

@@ -67,7 +67,7 @@ class Pipeline:
         self._reported: dict[str, object] = {}
         threads = workers.threads
         # Sparse vectors and images can be far larger once decoded than they are in a window.
-        self._batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_bytes, 1), 1))
+        self.batches_ahead = min(2 * threads, max(_BYTES_AHEAD // max(batch_bytes, 1), 1))
         waiters = 1 if dataset.groups.storage.is_local else _REQUESTS_PER_WORKER
         workers.add_pools(window=1, file=min(threads * waiters, self.lanes), batch=threads)
 
@@ -90,9 +90,9 @@ class Pipeline:
         if not self.deferred and self.transformation is None:
             yield from ((batch, row_count(batch)) for batch in batches)
             return
-        if self.workers.processes is not None:
+        if self.workers.processes:
             batches = map(_compact, batches)
-        for batch, rows, faults in self.workers.map("batch", self._finish, batches, self._batches_ahead):
+        for batch, rows, faults in self.workers.map("batch", self._finish, batches, self.batches_ahead):
             for name, counts in faults.items():
                 self._report(name, counts, rows)
             yield batch, rows

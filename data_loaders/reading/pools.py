@@ -136,7 +136,7 @@ class Workers:
     def __init__(self, reader_pool_type: str, workers_count: int) -> None:
         check_pool(reader_pool_type, workers_count)
         self.threads = 0 if reader_pool_type == "dummy" else workers_count
-        self.processes: ProcessFunction[Any, Any] | None = None
+        self.processes: list[ProcessFunction[Any, Any]] = []
         self._wants_processes = reader_pool_type == "process"
         self._pools: dict[str, ThreadPoolExecutor] = {}
         # A future, so that a consumer can wait for a result and for the stop at once.
@@ -170,16 +170,17 @@ class Workers:
             yield self._result(running.popleft())
 
     def offload(self, function: Callable[[T], R]) -> Callable[[T], R]:
-        """`function`, run in child processes if the pool type asks for them. Call it once at most."""
-        if self._wants_processes:
-            self.processes = ProcessFunction(function)
-        return self.processes or function
+        """`function`, run in child processes if the pool type asks for them."""
+        if not self._wants_processes:
+            return function
+        self.processes.append(offloaded := ProcessFunction(function))
+        return offloaded
 
     def close(self, wait: bool) -> None:
         with contextlib.suppress(InvalidStateError):  # It was closed before.
             self._stop.set_result(None)
-        if self.processes is not None:
-            self.processes.close()
+        for each in self.processes:
+            each.close()
         for pool in self._pools.values():
             # A reader may be stopped or collected on one of its own threads, which cannot wait for itself.
             with contextlib.suppress(RuntimeError):
@@ -209,8 +210,9 @@ class ProcessFunction(Generic[T, R]):
             self._function: bytes = cloudpickle.dumps(function)
         except Exception as error:
             raise ValueError(
-                f'reader_pool_type="process" cannot send the transformation to a process: {error}. '
-                'Create what cannot be pickled inside the function, or pass reader_pool_type="thread".'
+                f'reader_pool_type="process" cannot send the transformation or augment_fn to a process: '
+                f"{error}. Create what cannot be pickled inside the function, or pass "
+                'reader_pool_type="thread".'
             ) from error
         self._idle: queue.SimpleQueue[_Child] = queue.SimpleQueue()
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,6 +33,7 @@ from data_loaders.plan import (
     validation_steps,
     whole_groups,
 )
+from data_loaders.reading.augmentation import Augmentation, AugmentFn, Place
 from data_loaders.reading.length_groups import LengthGroups, by_length, check_length_columns
 from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
 from data_loaders.reading.pools import BaseReader, Workers
@@ -185,10 +186,13 @@ class BatchReader(RankReader):
         window_bytes: The size of a window, of which a reader holds three at most. A dataset that fits in one
             is read only once.
         workers_count: The threads or processes that read, decode and transform.
-        reader_pool_type: "thread"; "process" to run transformations and Petastorm codecs in processes; or
+        reader_pool_type: "thread"; "process" to run your functions and Petastorm codecs in processes; or
             "dummy" to do everything in the calling thread.
         inmemory_cache_all: Read this rank's share once and keep it.
         transformation: Applied to the rows before they are cut into batches.
+        augment_fn: Takes a finished batch, as a dict, and a `numpy.random.Generator`, and returns the batch
+            to yield, with as many rows. The generator follows from `seed`, the rank and the batch's place in
+            the stream: it is new in every pass, and the same in a rerun and after a resume.
         group_by_length: Columns of text, bytes or arrays. Rows of like length in them share a step.
         length_group_rows: The rows of all ranks that are alike, by default those of one step. The order
             depends on it, so with `resizes` give the value that the earlier ranks had.
@@ -216,10 +220,16 @@ class BatchReader(RankReader):
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
         transformation: Transformation | None = None,
+        augment_fn: AugmentFn | None = None,
         group_by_length: Sequence[str] = (),
         length_group_rows: int | None = None,
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
+        last_steps = Transformation()
+        if isinstance(transformation, Transformation) and transformation.has_user_steps:
+            # Its results are cut into batches anew, and a step such as padding must see a batch whole.
+            last_steps = Transformation(after=transformation.after)
+            transformation = replace(transformation, after=())
         super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
         whole_number("start_row", start_row, 0)
         whole_number("window_bytes", window_bytes, 1)
@@ -227,7 +237,13 @@ class BatchReader(RankReader):
         optional_whole_number("shuffle_buffer_size", shuffle_buffer_size, 1)
         if not is_whole_number(seed):
             raise ValueError(f"seed must be an integer; got {seed!r}.")
-        self.seed = int(seed)
+        if augment_fn is not None and not callable(augment_fn):
+            raise ValueError(f"augment_fn must be a function of (batch, rng), or None; got {augment_fn!r}.")
+        self.seed, self.augment_fn = int(seed), augment_fn
+        self._last_stage: Callable[[tuple[Rows, Place]], Rows] | None = None
+        if last_steps or augment_fn is not None:
+            stage = Augmentation(last_steps, augment_fn, self.seed)
+            self._last_stage = stage if augment_fn is None else workers.offload(stage)
         self.num_epochs = num_epochs
         self._shuffle, self._inmemory_cache_all = shuffle, inmemory_cache_all
         self._resizes = checked_resizes(resizes, start_row)
@@ -331,7 +347,15 @@ class BatchReader(RankReader):
         return itertools.chain(load(rest.windows()), held.blocks(orders))
 
     def _read(self) -> Iterator[Rows]:
-        blocks, tracker = self._blocks(), PositionTracker(self._position, self.world_size)
+        if self._last_stage is None:
+            return self._batches(self._position)
+        ahead = replace(self._position)
+        on_pool = partial(self._workers.map, "batch", self._last_stage, ahead=self._pipeline.batches_ahead)
+        return _run_ahead(self._batches(ahead), ahead, self._position, (self.rank, self.world_size), on_pool)
+
+    def _batches(self, position: Position) -> Iterator[Rows]:
+        """The batches from the reader's position on. `position` begins there, and moves with them."""
+        blocks, tracker = self._blocks(), PositionTracker(position, self.world_size)
         if not self._pipeline.has_user_steps:
             finished = tracker.pieces(self._pipeline.finish(recut(blocks, self._sizes())))
             return tracker.batches(batch for batch, _ in finished)
@@ -362,6 +386,31 @@ class SplitBatchReader(BatchReader):
         steps = itertools.count(self._first_row, self._step_rows)
         ends = (rows_before(row, self.rank, self.world_size) for row in steps)
         return (end - start for start, end in itertools.pairwise(ends))
+
+
+def _run_ahead(
+    batches: Iterable[Rows],
+    ahead: Position,
+    delivered: Position,
+    share: tuple[int, int],
+    on_pool: Callable[[Iterable[tuple[Rows, Place]]], Iterator[Rows]],
+) -> Iterator[Rows]:
+    """Send each batch through a pool with its place. `share` is the rank and the number of ranks.
+
+    `batches` moves `ahead` as the pool takes them, and `delivered` follows only as the consumer does.
+    """
+    after: deque[Position] = deque()
+
+    def tasks(before: Position) -> Iterator[tuple[Rows, Place]]:
+        for batch in batches:
+            after.append(now := replace(ahead))
+            # A count of the rank's own rows is the same after a resume also where its batches differ in size.
+            yield batch, (*share, before.skip, rows_before(before.row, *share))
+            before = now
+
+    for batch in on_pool(tasks(replace(ahead))):
+        vars(delivered).update(vars(after.popleft()))
+        yield batch
 
 
 def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transformed: bool) -> bool:

@@ -80,7 +80,7 @@ class Transformation:
             batch = _map_rows(self.row_fn, batch)
         if self.batch_fn is not None and row_count(batch):
             result = self.batch_fn(dict(batch))
-            batch = between(batch, 0, 0) if result is None else _checked(result)
+            batch = between(batch, 0, 0) if result is None else checked_batch(result)
         batch = {name: values for name, values in batch.items() if name not in (self.removed_fields or ())}
         if row_count(batch):
             for name, dtype, shape, *_ in self.edit_fields or ():
@@ -121,11 +121,10 @@ def _map_rows(row_fn: Callable[[dict[str, Any]], Any], batch: dict[str, Array]) 
     return {name: stack([row[name] for row in rows]) for name in rows[0]} if rows else between(batch, 0, 0)
 
 
-def _checked(result: Any) -> dict[str, Array]:
+def checked_batch(result: Any, source: str = "The batch transformation") -> dict[str, Array]:
+    """Turn what a user's function returned into arrays of one length. `source` names the function."""
     if not isinstance(result, Mapping):
-        raise ValueError(
-            f"The batch transformation returned {type(result).__name__}. Return a dict of arrays by column."
-        )
+        raise ValueError(f"{source} returned {type(result).__name__}. Return a dict of arrays by column.")
     batch: dict[str, Any] = {}
     for name, values in result.items():
         if isinstance(values, Ragged):
@@ -136,7 +135,7 @@ def _checked(result: Any) -> dict[str, Array]:
     lengths = {name: len(values) if values.ndim else None for name, values in batch.items()}
     if None in lengths.values() or len(set(lengths.values())) > 1:
         raise ValueError(
-            f"The batch transformation returned columns with these numbers of rows: {lengths}. "
+            f"{source} returned columns with these numbers of rows: {lengths}. "
             "Return arrays that all have the same first dimension."
         )
     return batch

@@ -99,7 +99,7 @@ class Datasets:
         """
         mixes = shuffle and not isinstance(reader, BatchReader | ValidationReader)
         loader: Iterable[Any] = NumpyDataLoader(reader, batch_size, batch_size * _SHUFFLED_BATCHES * mixes)
-        if cache and reader.num_epochs is not None:
+        if cache and reader.num_epochs is not None and getattr(reader, "augment_fn", None) is None:
             loader = list(loader)
         return self.of(Feed(loader, 1, training=True), tensorflow_dataset_prefetch_buffer_size)
 

@@ -32,6 +32,7 @@ from data_loaders import (
     ValidationReader,
 )
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
+from data_loaders.reading.augmentation import AugmentFn
 from data_loaders.reading.readers import SplitBatchReader
 from data_loaders.reading.resampling import CheckedLoader
 from data_loaders.user_warnings import warn
@@ -73,6 +74,7 @@ class ReaderOptions:
     resizes: tuple[tuple[int, int], ...] = ()
     passes: int | None = None  # Over the training rows. None is an endless stream.
     transformation: Transformation = field(default_factory=Transformation)
+    augment_fn: AugmentFn | None = None
     verbose: bool = False
     engine: str = "native"
     shuffle: bool = True
@@ -112,6 +114,7 @@ class ReaderOptions:
             group_by_length=(self.shuffle and self.group_by_length) or (),
             length_group_rows=self.length_group_rows or self.step_rows,
             workers_count=self.train_reader_num_workers,
+            augment_fn=self.augment_fn,
             **self._shared_arguments(),
         )
 
