@@ -42,8 +42,8 @@ from horovod_spark_ext.keras.training.replicas import flattened
 from horovod_spark_ext.keras.training.steps import sums_loss
 from horovod_spark_ext.keras.training.trainer import Evaluator, Trainer, engine_module
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, Scorer
-from horovod_spark_ext.scoring.task import Output
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator

@@ -27,7 +27,7 @@ from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml import defaults, planning, resume
+from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of, title_of
 from horovod_spark_ext.spark_ml.model import HorovodModel
@@ -146,6 +146,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """The names of an epoch's metrics if there is validation, or None if the user's code decides them."""
         return None
 
+    def _asks_for_mask(self, column: str) -> bool:
+        """Whether the network or a loss names this column's mask, as far as the driver can tell."""
+        return False
+
     def _shards(self) -> bool:
         """Whether the workers share the network, so that each further one leaves the others more memory."""
         return False
@@ -240,6 +244,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         spark: SparkSession | None,
     ) -> M:
         began = time.perf_counter()
+        self = self if self._has_own_reader() else self._with_masks(self._asks_for_mask)
         self._check_shared_params()
         self._check_params()
         self._check_monitor(validates=spark is None or bool(self.getValidation()))
@@ -398,7 +403,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "run_id": job.run.run_id,
             "_metadata": data.metadata,
             "_row_shapes": {
-                name: list(each.shape) for name, each in columns.items() if None not in each.shape
+                name: list(shape)
+                for name, each in columns.items()
+                if (shape := sequences.known_shape(each)) is not None
             },
             **self._model_params(job, outcome),
             "_validation": self._validation_values(),
@@ -430,6 +437,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 f"scale_lr=True cannot be applied, because a rate given through {source} is never scaled. "
                 "Leave scale_lr out, and give the rate that you want."
             )
+        own = "a data_module that reads the files itself" if self._has_own_reader() else None
+        other = "Petastorm" if self._reads_with_petastorm() else own
+        self._check_sequences(is_transformed=bool(self._user_transformation()), other_reader=other)
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self._network_features())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self._network_labels())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()

@@ -28,6 +28,7 @@ from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.logits import takes_logits
+from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import (
     Array,
     PackedScorer,
@@ -36,7 +37,7 @@ from horovod_spark_ext.scoring.scorer import (
     check_lengths,
     sizes_on_worker,
 )
-from horovod_spark_ext.scoring.task import Output, Scoring, nan_error, row_hashes
+from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
 from horovod_spark_ext.spark_ml import transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
@@ -300,8 +301,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         return replace(
             options.with_null_entries(by_exact_name(options.null_entries, stored, names)),
             column_dtypes=by_exact_name(options.column_dtypes, stored, names),
-            pad_to=by_exact_name(options.pad_to, stored, names),
-        )
+        ).with_plain_pads(by_exact_name(options.plain_pads, stored, names))
 
     def _packed_scorer(self) -> PackedScorer:
         return PackedScorer.of(self._scorer(), use_gpu=self.getUseGpu())
@@ -382,7 +382,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         if (known := self._shapes().get(name)) is not None:
             return known
         size = (
-            (self.getPadTo() or {}).get(name)
+            self._column_options().plain_pads.get(name)
+            or (name in self._sequence_forms() and 1)
             or (self.getOrDefault("_metadata") or {}).get(name, {}).get("shape")
             or (field.metadata or {}).get("ml_attr", {}).get("num_attrs")
         )

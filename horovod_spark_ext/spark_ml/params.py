@@ -16,7 +16,8 @@ from data_loaders.arguments import seconds
 from data_loaders.decode.nulls import OnNull, checked_on_null
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.declaration import Declared, Option, option, options_of, title_of
+from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
+from horovod_spark_ext.spark_ml.sequences import SequenceParams
 from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.training.early_stopping import DEFAULT_MONITOR, BestEpoch, EarlyStopping, mode_of
 
@@ -53,7 +54,7 @@ class ProcessLocal(dict[str, Any]):
         return dict, ()
 
 
-class ColumnParams(Declared):
+class ColumnParams(SequenceParams):
     """How columns become a network's inputs. A fitted model takes these over from its estimator."""
 
     input_shapes: Option[Sequence[Sequence[int] | None]] = option(
@@ -70,9 +71,6 @@ class ColumnParams(Declared):
         "a number to put in its place. Or a dict of those by column, where other text fills a text column.",
         checked_on_null,
         default="error",
-    )
-    pad_to: Option[Mapping[str, int]] = option(
-        "The length to which each named array column is padded with zeros.", checks.dict_of(checks.positive)
     )
     group_by_length: Option[Sequence[str]] = option(
         "Stored columns of text or arrays. Rows of like length in them share a batch, so little is padded.",
@@ -114,7 +112,7 @@ class ColumnParams(Declared):
 
     def _read_features(self) -> list[str]:
         """List the frame's columns from which the network's inputs come."""
-        return self._named_features()
+        return [name for name in self._named_features() if name not in self._masks()]
 
     def _read_labels(self) -> list[str]:
         """List the frame's columns from which the labels come."""
@@ -128,7 +126,11 @@ class ColumnParams(Declared):
         """List the built-in steps that run before the user's transformations, and those that run after."""
         before: list[Step] = []
         after: list[Step] = []
-        return before, after
+        first, last = self._sequence_steps()
+        return [*before, *first], [*last, *after]
+
+    def _read_columns(self) -> list[str]:
+        return [*self._read_features(), *self._read_labels()]
 
     def _float_dtype(self) -> str:
         """Name the type in which the network takes floating columns. Each framework overrides this."""
@@ -139,7 +141,7 @@ class ColumnParams(Declared):
             float_dtype=self._float_dtype(),
             column_dtypes=self.getColumnDtypes() or {},
             on_null=self.getOnNull(),
-            pad_to=self.getPadTo() or {},
+            **self._options_for_reading(),
         )
 
     def _transformation(self) -> Transformation:
@@ -404,6 +406,7 @@ class EstimatorParams(ColumnParams):
             )
         functions = self.getTransformationFn(), self.getBatchTransformationFn()
         objective = [self.getOrDefault(name) for name in _SHAPE_METRICS]
+        objective += [cuts] if (cuts := self.getTruncateTo()) else []
         objective += [getattr(each, "__name__", type(each).__name__) for each in functions]
         return EarlyStopping(monitor, mode, self.getPatience(), repr(objective))
 

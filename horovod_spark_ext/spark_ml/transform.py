@@ -22,8 +22,9 @@ from data_loaders.decode.arrow import element_type
 from horovod_spark_ext import internals
 from horovod_spark_ext.runs.blobs import Blob, MemoryBlob, StoredBlob
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, SentBlob, load_sent, sent_name, sent_path
-from horovod_spark_ext.scoring.task import Output, Scoring
+from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.staging.plan import (
     array_element,
     by_position,

@@ -69,6 +69,7 @@ def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.A
         longest if spec.pad_to or all(low == high for low, high in ranges[level:]) else 0
         for level, (_, longest) in enumerate(ranges)
     ]
+    lengths = [0, *lengths[1:]] if spec.is_uneven else lengths
     if spec.is_vector:
         return _complete_vectors(array, spec, lengths, seen.sparse_rows > 0)
     if spec.fill is None and spec.pad_to is None:

@@ -75,6 +75,9 @@ class StagingPlan:
         described = sorted(f"{spec!r} from {source.simpleString()}" for spec, source in columns)
         dropping = sorted(spec.name for spec in self.specs if spec.drops_nulls)
         drops = dropping if 0 < len(dropping) < len(self.specs) else bool(dropping)
+        described += sorted(
+            f"uneven {spec.name}" for spec in self.specs if spec.is_uneven and spec.fill is not None
+        )
         return [described, self.request.validation, seed, drops]
 
 
@@ -94,10 +97,10 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     options, fields = request.options.with_null_entries(nulls), df.schema.fields
     request = replace(request, options=options)
     dtypes = _by_stored_name(df, options.column_dtypes, positions, "column_dtypes")
-    pads = _by_stored_name(df, options.pad_to, positions, "pad_to")
+    pads = _by_stored_name(df, options.plain_pads, positions, "pad_to")
     types = {name: fields[position].dataType for name, position in positions.items()}
     return StagingPlan(
-        request=replace(request, options=replace(options, column_dtypes=dtypes, pad_to=pads)),
+        request=replace(request, options=replace(options, column_dtypes=dtypes).with_plain_pads(pads)),
         specs=tuple(_spec(name, types[name], request, dtypes.get(name), pads.get(name)) for name in types),
         stored_names=stored_names,
         positions=tuple(positions.values()),
@@ -175,10 +178,10 @@ def _spec(
 ) -> ColumnSpec:
     options, vector = request.options, is_vector(data_type)
     depth, element = (1, pa.float64()) if vector else _depth_and_element(name, data_type)
-    if pad_to is not None and not depth:
+    if (pad_to is not None or name in options.forms) and not depth:
         raise ValueError(
-            f"pad_to names the column {name!r} of type {data_type.simpleString()}. Only arrays and vectors "
-            "are padded."
+            f"Column {name!r} has the type {data_type.simpleString()}. Only arrays and vectors are padded, "
+            "truncated or ragged. If a transformation makes arrays of it, return them under another name."
         )
     if dtype is not None and element in (pa.string(), pa.binary()):
         raise ValueError(
@@ -209,6 +212,7 @@ def _spec(
         dense,
         is_asked_for,
         drops_nulls=policy == "drop",
+        is_uneven=name in options.forms,
     )
 
 

@@ -43,6 +43,8 @@ class ColumnSpec:
     # This changes nothing that is stored, so it is left out of the repr.
     is_float32_asked_for: bool = field(default=False, repr=False)
     drops_nulls: bool = field(default=False, repr=False)  # The key has it in a place of its own.
+    # Whether rows keep their own lengths for the reader, so that a null one is filled with no items.
+    is_uneven: bool = field(default=False, repr=False)
 
     @property
     def refuses_nulls(self) -> bool:

@@ -19,6 +19,7 @@ from pyspark.sql import DataFrame
 from data_loaders import ColumnOptions, Dataset
 from data_loaders.decode.columns import by_exact_name, matching_names
 from data_loaders.decode.nulls import OnNull
+from data_loaders.decode.sequences import LONGEST
 from data_loaders.parquet.dataset import require_rectangular
 from data_loaders.parquet.discovery import pattern_advice, real_paths
 from data_loaders.parquet.filters import Filters, has_filters
@@ -104,6 +105,10 @@ def prepare_data(
     labels = _names(label_columns)
     if not labels:
         raise ValueError(f"label_columns must name at least one column, got {label_columns!r}.")
+    if LONGEST in (pad_to or {}).values():
+        raise ValueError(
+            "A stored row has no batch, so prepare_data cannot pad to 'longest'. Give that to the estimator."
+        )
     if feature_columns is None:
         roles = {
             "label_columns": labels,
@@ -351,9 +356,15 @@ def _leased(store: Store, binding: Binding, request: DataRequest, held: contextl
     # prepare_data lets arrays differ in length, and only now is it known whether this fit can take that.
     stored = [spec.name for spec in plan.specs]
     read = {match: match for name in request.columns for match in matching_names(name, stored)}
-    pads = by_exact_name(request.options.pad_to, read, stored)
-    specs = (spec for spec in plan.specs if spec.name in read)
+    pads = by_exact_name(request.options.plain_pads, read, stored)
+    uneven = {match for name in request.options.forms for match in matching_names(name, stored)}
+    specs = (replace(spec, is_uneven=spec.name in uneven) for spec in plan.specs if spec.name in read)
     used = [replace(spec, pad_to=spec.pad_to or pads.get(spec.name)) for spec in specs]
+    if padded := [spec.name for spec in plan.specs if spec.name in uneven and spec.pad_to]:
+        raise ValueError(
+            f"prepare_data has padded {padded}, so the rows' own lengths are lost, and this fit needs them "
+            "to mask, truncate or pad. Give pad_to to the estimator only."
+        )
     values.check_lengths(used, entry.manifest.columns, request)
     values.report_values(entry.manifest)
     return replace(binding, entry=entry)

@@ -73,10 +73,11 @@ def check_lengths(
         return
     for spec in specs:
         for level, (shortest, longest) in enumerate(columns[spec.name].stored_lengths(spec)):
-            if shortest != longest:
+            if shortest != longest and (level or not spec.is_uneven):
                 kind = "vectors" if spec.is_vector else "inner arrays" if level else "arrays"
                 fix = "Give them one length" if level else f"Pass pad_to={{{spec.name!r}: {longest}}}"
                 if not request.for_petastorm:
+                    fix += "" if level else " or 'longest', name it in ragged_cols"
                     fix += ", or even them out in a transformation function"
                 raise ValueError(
                     f"Column {spec.name!r} has {kind} of length {shortest} and of length {longest}, and a "

@@ -238,10 +238,10 @@ def _check_column(spec: ColumnSpec, stats: ColumnStats) -> None:
     if spec.pad_to is not None and stats.lengths and stats.lengths[0][1] > spec.pad_to:
         raise ValueError(
             f"Column {spec.name!r} has a row of length {stats.lengths[0][1]}, longer than its pad_to of "
-            f"{spec.pad_to}. Raise pad_to, or cut the rows with pyspark.sql.functions.slice."
+            f"{spec.pad_to}. Raise pad_to, or cut the rows with truncate_to."
         )
     is_filled = spec.pad_to is not None or (stats.nulls and spec.fill is not None)
-    if is_filled and len(stats.stored_lengths(spec)) < spec.depth:
+    if is_filled and max(len(stats.stored_lengths(spec)), spec.is_uneven) < spec.depth:
         raise ValueError(
             f"Column {spec.name!r} has no row that shows how long its arrays are, so it cannot be filled. "
             f"Leave it out, or pass pad_to={{{spec.name!r}: length}}."

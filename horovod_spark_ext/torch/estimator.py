@@ -23,8 +23,8 @@ from data_loaders.decode.columns import matching_names
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.runs.blobs import Blob
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.scoring.task import Output
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
