@@ -32,6 +32,7 @@ _SOURCES: dict[str, tuple[str, dict[str, Any], str | None]] = {
         "wide",
     ),
     "wide-split": ("training.stage", {}, "wide"),
+    "texts": ("texts.source", {}, None),
 }
 
 
@@ -93,8 +94,15 @@ def training() -> Iterator[Trial]:
         yield Trial(f"memory/{name}", "wide-split", "training.memory", {"copies": copies, "epochs": epochs})
 
 
+def texts() -> Iterator[Trial]:
+    yield Trial("texts/fit/ours", "texts", "texts.fit", {})
+    yield Trial("texts/fit/Trainer", "texts", "texts.trainer", {})
+    for who in ("ours", "pipeline"):
+        yield Trial(f"texts/transform/{who}", "texts", "texts.score", {"who": who})
+
+
 def every_trial() -> list[Trial]:
-    return [*fits(), *loaders(), *training()]
+    return [*fits(), *loaders(), *training(), *texts()]
 
 
 def provide(source: str, data: Path) -> None:

@@ -102,6 +102,12 @@ def targets(of: Results) -> Iterator[Target]:
         yield Target(f"Training {way}, against arrays in memory", least, rates(way, "{}/floor"))
         yield Target("The same, with our process settings on both sides", least, rates(way, "{}/tuned floor"))
     yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
+    for measure, least, way, peer in (
+        ("Fine-tuning on texts, against transformers' Trainer on two ranks", 1.3, "fit", "Trainer"),
+        ("`transform` of texts, against a `pipeline` in `predict_batch_udf`", 1.5, "transform", "pipeline"),
+    ):
+        ratio = of(f"texts/{way}/ours", "rate") / of(f"texts/{way}/{peer}", "rate")
+        yield Target(measure, least, {"MiniLM": ratio})
 
 
 def tables(of: Results) -> Iterator[str]:
@@ -184,6 +190,15 @@ def tables(of: Results) -> Iterator[str]:
             "Slow store",
         ],
         ([TITLES[each], *(_trained(of, f"training/{each}/{way}") for way in ways)] for each in FRAMEWORKS),
+    )
+    measures = {"rate": ".1f", "whole": ".0f", "start": ".0f", "loss": ".3f", "mean": ".4f"}
+    yield _table(
+        ["Texts", "Rows a second", "Whole fit, s", "First call, s", "Training loss", "Mean probability"],
+        (
+            [_label(name), *(_cell(of(name, measure), form) for measure, form in measures.items())]
+            for name in of.trials
+            if name.startswith("texts/")
+        ),
     )
     yield _table(
         ["A Lightning worker's peak, MiB", "After the first epoch", "After the last", "Above 600 rows' peak"],
