@@ -1,0 +1,27 @@
+"""Keeps with a run what its fit learnt from the rows, such as vocabularies, since its weights depend on it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from horovod_spark_ext.runs.record import Run, check_version
+
+FORMAT_VERSION = 1
+_LEARNT = "learnt.json"
+
+
+def read_learnt(run: Run) -> dict[str, Any]:
+    """Return what the run's checkpoint was trained with, by subject. A run without one has nothing."""
+    if run.is_empty or (data := run.read(_LEARNT)) is None or not run.has_checkpoint():
+        return {}
+    stored = json.loads(data)
+    check_version(f"Run {run.run_id!r}", stored.pop("format_version", None), FORMAT_VERSION)
+    return dict(stored)
+
+
+def write_learnt(run: Run, learnt: Mapping[str, Any]) -> None:
+    """Store it before the fit's first checkpoint. The caller holds the run's lock."""
+    if learnt:
+        run.write(_LEARNT, json.dumps({"format_version": FORMAT_VERSION, **learnt}).encode())
