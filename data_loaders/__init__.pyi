@@ -5,6 +5,7 @@ from .decode.columns import ColumnOptions as ColumnOptions
 from .decode.ragged import Ragged as Ragged
 from .parquet.dataset import Dataset as Dataset
 from .parquet.opening import open_dataset as open_dataset
+from .preprocessing.encoding import Preprocessing as Preprocessing
 from .reading.readers import BatchReader as BatchReader
 from .reading.readers import ValidationReader as ValidationReader
 from .reading.transformation import Transformation as Transformation

@@ -4,7 +4,7 @@ No cast changes an integer, and dense results are built without a Python step fo
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -28,6 +28,7 @@ from data_loaders.decode.arrow import (
     storage_array,
     tensor_axes,
 )
+from data_loaders.decode.hashing import check_hash_size, hashed
 from data_loaders.decode.nulls import KEEP, OnNull, check_entry, checked_on_null, filled, policy_of
 from data_loaders.decode.nulls import blank as blank
 from data_loaders.decode.nulls import fill_value as fill_value
@@ -60,6 +61,9 @@ class ColumnOptions:
         truncate_to: The most items that an array keeps: `100` for its first, or `(100, "last")`.
         ragged_cols: The array columns that a batch has as a `Ragged`.
         mask_cols: The columns with a length in `pad_to` that get a `<name>_mask` too.
+        hash_cols: A number of rows for single columns of integers or text, or arrays of those. A value is
+            hashed to one of the rows from 1 up. Nulls and padding are row 0.
+        categorical_cols, continuous_cols: The columns that a `Preprocessing` encodes, nulls included.
 
     Raises:
         ValueError: A type, a length or `on_null` is not one of the above.
@@ -72,8 +76,13 @@ class ColumnOptions:
     truncate_to: Mapping[str, TruncateTo] = field(default_factory=dict, kw_only=True)
     ragged_cols: Sequence[str] = field(default=(), kw_only=True)
     mask_cols: Sequence[str] = field(default=(), kw_only=True)
+    hash_cols: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    categorical_cols: Sequence[str] = field(default=(), kw_only=True)
+    continuous_cols: Sequence[str] = field(default=(), kw_only=True)
     # Not part of the public API: the columns that a built-in step takes as Arrow arrays, with their nulls.
     undecoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
+    # Nor is this: those of them that a batch also has as they are, so that `on_null` applies as to any other.
+    also_decoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.float_dtype is not None:
@@ -81,6 +90,16 @@ class ColumnOptions:
         for name, dtype in self.column_dtypes.items():
             _check_dtype(f"column_dtypes[{name!r}]", dtype, "biuf", "a NumPy number type such as 'int64'")
         checked_on_null("on_null", self.on_null)
+        for argument, names in self.encoded_by_argument.items():
+            if isinstance(names, str) or len(set(names)) < len(names):
+                raise ValueError(f"{argument} must be a list of different names; got {names!r}.")
+            object.__setattr__(self, "undecoded", self.undecoded.union(names))
+        for name, size in self.hash_cols.items():
+            check_hash_size(f"hash_cols[{name!r}]", size)
+            if name in self.undecoded:
+                raise ValueError(f"Column {name!r} cannot be both hashed and encoded. Name it only once.")
+            if setting(self.null_entries, name) not in (None, "error", "drop"):
+                raise ValueError(f"on_null cannot fill column {name!r}: hash_cols gives a null row 0.")
         _ = self.forms  # Finding them checks the options.
 
     @cached_property
@@ -100,6 +119,10 @@ class ColumnOptions:
         return replace(self, pad_to=_ByExactName(pads) if isinstance(entries, _ByExactName) else pads)
 
     @property
+    def encoded_by_argument(self) -> dict[str, Sequence[str]]:
+        return {"categorical_cols": self.categorical_cols, "continuous_cols": self.continuous_cols}
+
+    @property
     def null_entries(self) -> Mapping[str, Any]:
         """`on_null` if it is a dict, else nothing."""
         return self.on_null if isinstance(self.on_null, Mapping) else {}
@@ -112,7 +135,9 @@ class ColumnOptions:
         """What a null in this column does, in the terms of `decode.nulls`."""
         if (entry := setting(self.null_entries, name)) is not None:
             return policy_of(entry)
-        if name in self.undecoded:
+        if name in self.hash_cols:
+            return 0
+        if name in self.undecoded and name not in self.also_decoded:
             return KEEP
         return "error" if isinstance(self.on_null, Mapping) else self.on_null
 
@@ -135,6 +160,9 @@ class Column:
     encoded: Any = field(default=None, repr=False, compare=False)  # Its Petastorm field, if cells are files.
     undecoded: bool = field(default=False, repr=False, compare=False)  # Whether it stays an Arrow array.
     form: SequenceForm | None = field(default=None, repr=False, compare=False)  # Then it decodes as a Ragged.
+    hash_size: int | None = field(default=None, repr=False, compare=False)
+    # What a reader makes of an undecoded column's Arrow array, in place of the step that would.
+    encode: Callable[[pa.Array], Array] | None = field(default=None, repr=False, compare=False)
 
     @property
     def row_bytes(self) -> int:
@@ -188,6 +216,8 @@ def describe(
         )
     check_entry(name, setting(options.null_entries, name), stored_type)
     undecoded = name in options.undecoded
+    if hash_size := options.hash_cols.get(name):
+        dtype = np.dtype(np.int64)
     if (wanted := setting(options.column_dtypes, name)) is not None:
         if dtype.kind == "O" or undecoded:
             raise ValueError(
@@ -214,7 +244,15 @@ def describe(
             raise ValueError(f"pad_to names column {name!r}, which holds {stored_type} and not arrays.")
         shape = (int(length), *shape[1:])
     return Column(
-        name, dtype, shape, stored_type, length, options.null_policy(name), undecoded=undecoded, form=form
+        name,
+        dtype,
+        shape,
+        stored_type,
+        length,
+        options.null_policy(name),
+        undecoded=undecoded,
+        form=form,
+        hash_size=hash_size,
     )
 
 
@@ -228,7 +266,10 @@ def decode_column(
     """
     array = one_chunk(cells)
     if column.undecoded:
-        return _undecoded(storage_array(array), column)  # type: ignore[no-any-return]
+        array = _undecoded(storage_array(array), column)
+        return column.encode(array) if column.encode else array
+    if column.hash_size:
+        array = hashed(column.name, array, column.hash_size)
     if isinstance(array, pa.NumericArray) and not array.null_count:
         # With many scalar columns, the general path below would cost as much as reading them.
         return decode_scalars(column.name, array, column.dtype, None)

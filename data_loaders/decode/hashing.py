@@ -5,11 +5,13 @@ and follows https://github.com/Cyan4973/xxHash/blob/dev/doc/xxhash_spec.md.
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import (
     Array,
     as_arrow,
@@ -37,13 +39,18 @@ def check_hashable(name: str, stored_type: pa.DataType) -> None:
     """Raise `ValueError` unless the column holds integers, text or bytes, in any number of arrays."""
     element, _ = element_type(stored_type)
     is_whole = pa.types.is_integer(element) or (pa.types.is_decimal(element) and element.scale == 0)
-    if is_vector(stored_type) or not (
-        is_whole or is_text(element) or is_bytes(element) or pa.types.is_null(element)
-    ):
+    is_hashable = is_whole or is_text(element) or is_bytes(element) or pa.types.is_null(element)
+    if not is_hashable or is_vector(stored_type) or isinstance(stored_type, pa.FixedShapeTensorType):
         raise ValueError(
             f"hash_cols names column {name!r}, which holds {stored_type}. Integers, text, bytes and arrays "
             "of those can be hashed. Cast the column to long or to string."
         )
+
+
+def check_hash_size(argument: str, size: Any) -> int:
+    if whole_number(argument, size, 2) >= 2**63:
+        raise ValueError(f"{argument} must be the number of rows of an embedding; got {size!r}.")
+    return int(size)
 
 
 def hashed(name: str, array: pa.Array, size: int) -> pa.Array:

@@ -72,7 +72,12 @@ class Dataset:
     cell_bytes: Mapping[str, float] = field(default_factory=dict)  # Bytes a row in Arrow, from a sample.
     is_mixed: bool = False  # Whether the rows are known to be stored in no order.
     is_shuffled_copy: bool = False
-    forms: Mapping[str, SequenceForm] = field(default_factory=dict)  # Also of a transformation's columns.
+    options: ColumnOptions = field(default_factory=ColumnOptions)
+
+    @property
+    def forms(self) -> Mapping[str, SequenceForm]:
+        """The forms of uneven arrays, also of those that a transformation makes."""
+        return self.options.forms
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -40,6 +40,7 @@ from data_loaders.decode.columns import (
     uneven_items_error,
     vector_sizes,
 )
+from data_loaders.decode.kinds import check_columns
 from data_loaders.parquet import delta
 from data_loaders.parquet.dataset import (
     Dataset,
@@ -150,6 +151,8 @@ def open_files(
         raise ValueError(f"url must be one or more locations on one file system; got {urls}.")
     if isinstance(columns, str) or (columns is not None and not len(columns)):
         raise ValueError(f"columns must be a list of one or more names, or None; got {columns!r}.")
+    if columns is not None:
+        columns = list(dict.fromkeys([*columns, *options.categorical_cols, *options.continuous_cols]))
     storage = Storage(urls[0], storage_options)
     location = urls[0] if len(urls) == 1 else tuple(urls)
     if files is not None:
@@ -304,7 +307,10 @@ def _assemble(
             columns[name] = Column(name, np.dtype(object), (), stored_type)
         else:
             columns[name] = describe_field(name, stored_type, options, declared)
-    dataset = Dataset(url, unischema, groups, stored_names, columns, groups.stored_rows, forms=options.forms)
+    check_columns(
+        options, {name: None if each.encoded else each.stored_type for name, each in columns.items()}
+    )
+    dataset = Dataset(url, unischema, groups, stored_names, columns, groups.stored_rows, options=options)
     if chosen is not None and (chosen[0] != groups.stored_rows).any():
         dataset = filtered(dataset, chosen[1], chosen[0])
     return replace(dataset, cell_bytes=_cell_bytes(dataset)) if dataset.num_rows else dataset

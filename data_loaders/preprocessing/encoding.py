@@ -1,6 +1,6 @@
 """Makes the features `categorical` and `continuous` from raw columns, with what training rows have shown."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,11 +9,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.decode.arrow import Array, as_arrow, as_numpy, natural_dtype, null_mask, storage_array
+from data_loaders.decode.arrow import (
+    Array,
+    as_arrow,
+    as_numpy,
+    natural_dtype,
+    null_mask,
+    one_chunk,
+    storage_array,
+)
 from data_loaders.decode.columns import decode_scalars, writable
 from data_loaders.decode.hashing import hash_bytes
+from data_loaders.decode.kinds import NUMBERS, TEXTS, comparable, doubles, kind_of, numbers
+from data_loaders.decode.sequences import ShapeSequences
 from data_loaders.parquet.dataset import Dataset
-from data_loaders.preprocessing.kinds import NUMBERS, TEXTS, comparable, doubles, kind_of, numbers
 from data_loaders.preprocessing.scan import Scan, in_this_process
 from data_loaders.preprocessing.statistics import (
     MAX_CATEGORIES,
@@ -53,6 +62,7 @@ class Preprocessing:
     kinds: Mapping[str, str]
     float_dtype: str = field(default="float32", compare=False)
     kept: Collection[str] = field(default=(), compare=False)  # These columns also stay in the batch, decoded.
+    done: Collection[str] = field(default=(), compare=False)  # A reader has encoded these already.
 
     @classmethod
     def learn(
@@ -129,26 +139,36 @@ class Preprocessing:
         return f"Preprocessing(values in vocabularies={sizes}, means={self.means}, stds={self.stds})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_encoders"}
+        return {name: value for name, value in vars(self).items() if name != "encoders"}
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Return the batch with the two features in place of their columns."""
         result = {name: values for name, values in batch.items() if name not in self.kinds}
         for name in self.kept:
-            cells = batch[name]
+            cells = _arrow(batch[name])
             result[name] = writable(decode_scalars(name, cells, np.dtype(natural_dtype(cells.type)), None))
-        for feature, dtype in ((CATEGORICAL, "int64"), (CONTINUOUS, self.float_dtype)):
-            if encoders := self._encoders[feature]:
-                # A reader has encoded most columns already, many rows at a time.
-                lines = [
-                    batch[name] if isinstance(batch[name], np.ndarray) else encode(batch[name])
-                    for name, encode in encoders.items()
-                ]
-                result[feature] = np.ascontiguousarray(np.array(lines, dtype).T)
+        for feature, (dtype, names) in self.features.items():
+            if feature in result:
+                raise ValueError(
+                    f"{feature}_cols become a feature named {feature!r}, and a column of that name is read "
+                    "too. Rename the column, or leave it out."
+                )
+            encoders = self.encoders[feature]
+            lines = [
+                batch[name] if name in self.done else encoders[name](_arrow(batch[name])) for name in names
+            ]
+            result[feature] = np.ascontiguousarray(np.array(lines, dtype).T)
         return result
 
+    @property
+    def features(self) -> dict[str, tuple[str, list[str]]]:
+        """The type and the columns of each feature that is made. It is not part of the public API."""
+        both = {CATEGORICAL: ("int64", [*self.vocabularies]), CONTINUOUS: (self.float_dtype, [*self.means])}
+        return {feature: its for feature, its in both.items() if its[1]}
+
     @cached_property
-    def _encoders(self) -> dict[str, dict[str, Callable[[pa.Array], Array]]]:
+    def encoders(self) -> dict[str, dict[str, Callable[[pa.Array], Array]]]:
+        """Each column's function, by feature. It is not part of the public API."""
         return {
             CATEGORICAL: {
                 name: _Vocabulary(name, self.kinds[name], values)
@@ -182,28 +202,34 @@ def from_statistics(
     )
 
 
-def encoded_on_load(dataset: Dataset, steps: Iterable[object]) -> Dataset:
-    """The dataset with each raw column decoded by the step that encodes it, since a batch is few rows.
+def encoded_on_load(dataset: Dataset, steps: Sequence[Any]) -> tuple[Dataset, list[Any]]:
+    """Move the encoding from the steps into the decoding of the files, which takes far more rows at a time.
 
     Raises:
-        ValueError: The dataset's `categorical_cols` and `continuous_cols` are not those of a step.
+        ValueError: The dataset was not opened with the columns of a `Preprocessing` among the steps.
     """
-    step = next((each for each in steps if isinstance(each, Preprocessing)), None)
-    options, columns = dataset.options, dict(dataset.columns)
-    if {*options.categorical_cols, *options.continuous_cols} != set(step.kinds if step else ()):
+    if (step := next((each for each in steps if isinstance(each, Preprocessing)), None)) is None:
+        return dataset, list(steps)
+    columns = dict(dataset.columns)
+    if lacking := [name for name in step.kinds if name not in columns or not columns[name].undecoded]:
         raise ValueError(
-            f"The dataset has categorical_cols={list(options.categorical_cols)} and continuous_cols="
-            f"{list(options.continuous_cols)}, and the reader has {step or 'no Preprocessing'}. Open the "
-            "dataset with those columns in its ColumnOptions, and pass "
-            "transformation=Transformation(before=[Preprocessing.learn(training_dataset)])."
+            f"The Preprocessing encodes {lacking}, so open the dataset with those among the "
+            "categorical_cols and continuous_cols of its ColumnOptions."
         )
-    if step is None:
-        return dataset
-    categorical, continuous = step._encoders.values()  # noqa: SLF001
-    for name in (categorical.keys() ^ continuous.keys()).difference(step.kept):
+    # An earlier step of the user's must get the columns as they are stored.
+    if not all(isinstance(each, ShapeSequences) for each in steps[: steps.index(step)]):
+        return dataset, list(steps)
+    categorical, continuous = step.encoders.values()
+    names = (categorical.keys() ^ continuous.keys()).difference(step.kept)
+    for name in names:
         encode = categorical.get(name) or continuous[name]
         columns[name] = replace(columns[name], dtype=encode(pa.nulls(0)).dtype, encode=encode)
-    return replace(dataset, columns_by_name=columns)
+    rest = [replace(step, done=names) if each is step else each for each in steps]
+    return replace(dataset, columns_by_name=columns), rest
+
+
+def _arrow(values: Any) -> pa.Array:
+    return one_chunk(values) if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
 
 
 def _is_all_missing(name: str, learnt: str, cells: pa.Array) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow import Array, as_arrow, one_chunk
-from data_loaders.decode.columns import Column, count_nulls, writable
+from data_loaders.decode.arrow import Array, as_arrow
+from data_loaders.decode.columns import Column, writable
 from data_loaders.decode.rows import row_count
 from data_loaders.parquet.dataset import Dataset, decode, read_chunks
 from data_loaders.parquet.row_groups import Footers
@@ -75,15 +75,11 @@ def in_this_process(scan: Scan) -> Summary:
 
 
 def _as_read(column: Column, cells: pa.Array) -> pa.Array:
-    """The stored cells, unless decoding gives them other values: those of a fill, of padding or of a file."""
-    is_filled = not isinstance(column.on_null, str) and count_nulls(cells)
-    if not (is_filled or column.encoded or column.shape):
-        return cells
+    """The stored cells, unless a fill, padding, a hash or a codec gives a batch other values."""
+    if column.encoded or column.shape or column.hash_size:
+        return _flat(decode(column, cells, lenient=True))
     # A fill must not change the type, since other chunks keep the stored one.
-    values = decode(
-        replace(column, undecoded=True) if not (column.encoded or column.shape) else column, cells, True
-    )
-    return one_chunk(values) if isinstance(values, pa.Array) else _flat(values)
+    return cells if isinstance(column.on_null, str) else decode(replace(column, undecoded=True), cells)
 
 
 def _made(name: str, batch: Mapping[str, Any]) -> pa.Array:
@@ -94,6 +90,8 @@ def _made(name: str, batch: Mapping[str, Any]) -> pa.Array:
 
 def _flat(values: Any) -> pa.Array:
     items: Array = values if isinstance(values, np.ndarray) else values.values
+    if items.dtype.kind == "O" and items.size and isinstance(items.flat[0], np.ndarray):
+        return _flat(np.concatenate([row.reshape(-1) for row in items.flat]))
     if items.dtype.kind == "O":
         return pa.array(items.reshape(-1).tolist())
     return as_arrow(items.reshape(-1))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import as_arrow, as_numpy, is_list, is_vector, storage_array
 from data_loaders.decode.columns import ColumnOptions, decode_column, describe
-from data_loaders.preprocessing.kinds import comparable, doubles, kind_of
+from data_loaders.decode.kinds import comparable, doubles, kind_of
 from data_loaders.preprocessing.moments import Moments, Sums
 from data_loaders.preprocessing.tally import MOST_DISTINCT, Tally
 

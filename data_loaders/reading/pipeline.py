@@ -22,6 +22,7 @@ from data_loaders.decode.sequences import ShapeSequences, sequence_steps
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window
+from data_loaders.preprocessing.encoding import encoded_on_load
 from data_loaders.reading.pools import Workers
 from data_loaders.reading.transformation import Transformation
 
@@ -56,13 +57,21 @@ class Pipeline:
         self.has_user_steps = transformation is not None and transformation.has_user_steps
         if not self.has_user_steps:
             require_rectangular(dataset)
+        if not transformation and any(dataset.options.encoded_by_argument.values()):
+            raise ValueError(
+                "The dataset was opened with categorical_cols or continuous_cols, so the reader needs "
+                "transformation=Transformation(before=[Preprocessing.learn(training_dataset)])."
+            )
         widest = max(dataset.columns.values(), key=lambda column: column.row_bytes)
         batch_bytes = batch_size * dataset.row_bytes
         check_size(f"column {widest.name!r} and the rest", batch_size, batch_bytes)
 
+        self.row_bytes = held_row_bytes(dataset, deferred_columns(dataset, self.has_user_steps))
+        if self.transformation is not None:
+            dataset, before = encoded_on_load(dataset, self.transformation.before)
+            self.transformation = replace(self.transformation, before=before)
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.deferred = deferred_columns(dataset, self.has_user_steps)
-        self.row_bytes = held_row_bytes(dataset, self.deferred)
         self.lanes = _affordable_lanes(dataset)
         self._reported: dict[str, object] = {}
         threads = workers.threads
@@ -190,10 +199,9 @@ class HeldRows:
 
 def deferred_columns(dataset: Dataset, lenient: bool) -> set[str]:
     """The columns that stay in Arrow until a batch is cut, because they would grow or may be ragged."""
-    deferred = {
-        name for name, column in dataset.columns.items() if column.encoded or column.undecoded or column.form
-    }
-    for name, column in dataset.columns.items():
+    columns = {name: column for name, column in dataset.columns.items() if column.encode is None}
+    deferred = {name for name, column in columns.items() if column.encoded or column.undecoded or column.form}
+    for name, column in columns.items():
         stored_bytes = dataset.cell_bytes.get(name, 0)
         grows = column.row_bytes > 2 * stored_bytes and (
             is_vector(column.stored_type) or column.row_bytes > max(8 * stored_bytes, 1024)
@@ -390,7 +398,7 @@ def _alike_scalars(dataset: Dataset) -> list[list[str]]:
     """
     groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
     for name, column in dataset.columns.items():
-        is_number = column.dtype.kind in "iuf" and not column.shape and not column.undecoded
+        is_number = column.dtype.kind in "iuf" and not (column.shape or column.undecoded or column.hash_size)
         if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
             groups[column.dtype].append(name)
     return [names for names in groups.values() if len(names) >= _FEWEST_BLOCK_COLUMNS]

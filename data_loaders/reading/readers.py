@@ -33,6 +33,7 @@ from data_loaders.plan import (
     validation_steps,
     whole_groups,
 )
+from data_loaders.preprocessing.encoding import Preprocessing
 from data_loaders.reading.augmentation import Augmentation, AugmentFn, Place
 from data_loaders.reading.length_groups import LengthGroups, by_length, check_length_columns
 from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
@@ -155,6 +156,10 @@ class RankReader(BaseReader[Batch]):
                 dtype = np.str_ if is_text(element_type(column.stored_type)[0]) else np.bytes_
             fields[name] = UnischemaField(name, dtype, column.shape)
         transformation = self._pipeline.transformation or Transformation()
+        for step in (each for each in transformation.before if isinstance(each, Preprocessing)):
+            fields = {name: fields[name] for name in fields if name in step.kept or name not in step.kinds}
+            for name, (kind, columns) in step.features.items():
+                fields[name] = UnischemaField(name, np.dtype(kind).type, (len(columns),))
         for name in transformation.removed_fields or ():
             fields.pop(name, None)
         for name, dtype, shape, *_, nullable in transformation.edit_fields or ():

@@ -1,4 +1,4 @@
-"""Keeps with a run what its fit learnt from the rows, such as vocabularies, since its weights depend on it."""
+"""Keeps with a run what was learnt from its rows, such as vocabularies, since its weights depend on it."""
 
 from __future__ import annotations
 

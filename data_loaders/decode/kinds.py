@@ -3,6 +3,8 @@
 An int and a long, or a string and a dictionary of strings, are then the same value.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 import pyarrow as pa
 
@@ -16,7 +18,8 @@ from data_loaders.decode.arrow import (
     storage_array,
     storage_type,
 )
-from data_loaders.decode.columns import decode_scalars
+from data_loaders.decode.columns import ColumnOptions, decode_scalars
+from data_loaders.decode.hashing import check_hashable
 
 # Saved models hold these names. The numbers may stand for one another.
 NUMBERS = ("bool", "integer", "float32", "float64")
@@ -44,19 +47,32 @@ def kind_of(data_type: pa.DataType) -> str | None:
     return next((kind for test, kind in tests if test(data_type)), None)
 
 
-def check_type(argument: str, name: str, data_type: pa.DataType) -> None:
-    """Raise `ValueError` if a column of this type cannot be among `categorical_cols` or `continuous_cols`."""
-    kind = kind_of(data_type)
-    if kind is None:
-        raise ValueError(
-            f"{argument} names column {name!r}, which holds {data_type} and not one value a row. Put it in "
-            "feature_cols, and also in hash_cols if it is an array of categories."
-        )
-    if kind in TEXTS and argument == "continuous_cols":
-        raise ValueError(
-            f"continuous_cols names column {name!r}, which holds {kind}. Cast it to a number, or put it in "
-            "categorical_cols."
-        )
+def check_columns(options: ColumnOptions, types: Mapping[str, pa.DataType | None]) -> None:
+    """Raise `ValueError` unless each column to hash or to encode is read, and has a type that suits that.
+
+    `types` has those of the columns that are read, with None where a cell is a file of Petastorm's.
+    """
+    for argument, names in {**options.encoded_by_argument, "hash_cols": options.hash_cols}.items():
+        for name in names:
+            if name not in types:
+                raise ValueError(
+                    f"{argument} names {name!r}, but the columns that are read are {list(types)}. Give it "
+                    "exactly as it is named there, or add it to the features."
+                )
+            if (stored := types[name]) is None:
+                raise ValueError(f"{argument} names column {name!r}, whose cells are files of a codec.")
+            if argument == "hash_cols":
+                check_hashable(name, stored)
+            elif (kind := kind_of(stored)) is None:
+                raise ValueError(
+                    f"{argument} names column {name!r}, which holds {stored} and not one value a row. Put it "
+                    "in feature_cols, and also in hash_cols if it is an array of categories."
+                )
+            elif kind in TEXTS and argument == "continuous_cols":
+                raise ValueError(
+                    f"continuous_cols names column {name!r}, which holds {kind}. Cast it to a number, or put "
+                    "it in categorical_cols."
+                )
 
 
 def comparable(name: str, cells: pa.Array) -> pa.Array:
