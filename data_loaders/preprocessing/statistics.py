@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,7 +122,8 @@ class Summary:
         """
         unsure = {key: tally for key, tally in self.tallies.items() if key[0] == _VOCABULARY and tally.error}
         if unsure:
-            wanted = Wanted(categorical=tuple(name for _, name in unsure))
+            names = tuple(name for _, name in unsure)
+            wanted = replace(self.wanted, categorical=names, continuous=(), counted=())
             again = summarise(Summary(wanted, tallies={key: unsure[key].to_recount() for key in unsure}))
             for key, tally in again.tallies.items():
                 fewest = max(self.wanted.min_category_count, tally.rows // MOST_DISTINCT + 1)

@@ -1,4 +1,4 @@
-"""Vocabularies, means and hashes on the reading side, against NumPy, exact fractions and XXH64's own values."""
+"""Vocabularies, means and hashes on the reading side, against NumPy, exact fractions and libxxhash."""
 
 import datetime
 import decimal
