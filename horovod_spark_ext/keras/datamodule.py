@@ -119,6 +119,8 @@ class Datasets:
                 self.error = error
 
         def spec(values: Any) -> Any:
+            if values is None:  # Weighted rows that have no labels.
+                return tf.type_spec_from_value(None)
             dtype = tf.string if values.dtype.kind in "OSU" else values.dtype
             return tf.TensorSpec([None] * values.ndim, dtype)
 

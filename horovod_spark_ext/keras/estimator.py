@@ -125,7 +125,8 @@ class KerasModel(_HoldsNetwork, HorovodModel):
             raise ValueError(f"The model {network.name!r} has no weights yet. Build or train it first.")
         # Executors recognise a network that they already have by its bytes, so those hold no time.
         saved = Archive.of(network, self.getCustomObjects()).undated()
-        columns = self._network_features(), self.getLabelColumns() or self.getOutputCols()
+        labels = self.getLabelColumns()
+        columns = self._network_features(), self.getOutputCols() if labels is None else labels
         by_position = self.getOrDefault("_by_position")
         return KerasScorer(
             settings, pickling.dump_payload(saved), *columns, self.getInputShapes(), by_position
@@ -237,12 +238,29 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     def _check_loss(self, caller: str, step: str) -> None:
         model = self._network()
         has_own_loss = model.compiled or overrides(model, step) or overrides(model, "compute_loss")
-        if self.getLoss() is None and not has_own_loss:
+        if not self._network_labels():
+            self._check_unlabelled(caller, step)
+        elif self.getLoss() is None and not has_own_loss:
             raise ValueError(f"{caller} needs a loss. Pass loss=, or compile the model.")
         if self.getLossWeights() is not None and self._loss() is None and not overrides(model, "compile"):
             raise ValueError(
                 "loss_weights would have no effect, since there is no loss to weight. Pass loss=, or apply "
                 "the weights in the model's own code."
+            )
+
+    def _check_unlabelled(self, caller: str, step: str) -> None:
+        """Refuse what Keras's own step would ignore or fail on, where the only loss is from ``add_loss``."""
+        if overrides(self._network(), step) or overrides(self._network(), "compute_loss"):
+            return
+        if self._loss() is not None:
+            raise ValueError(
+                f"{caller} needs label_cols, since the loss takes a label. To train without labels, leave "
+                "the loss out, and call add_loss or override compute_loss in the model."
+            )
+        if self.getSampleWeightCol() is not None:
+            raise ValueError(
+                "sample_weight_col would have no effect, since Keras does not weight what add_loss is given. "
+                "Apply sample_weight in the model's compute_loss, or leave sample_weight_col out."
             )
 
     def _loss(self) -> Any:

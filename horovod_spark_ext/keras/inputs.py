@@ -146,7 +146,7 @@ class Inputs:
 
 
 class Layout:
-    """Turns a batch of columns into ``(x, y)`` or ``(x, y, sample_weight)``, as arrays.
+    """Turns a batch of columns into ``(x,)``, ``(x, y)`` or ``(x, y, sample_weight)``, as arrays.
 
     The first call builds the model if need be, and raises unless the model, its losses and its metrics can
     take that batch.
@@ -165,13 +165,16 @@ class Layout:
         return self._arrange(batch)
 
     def _arrange(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
-        columns = zip(self._job.label_cols, self._outputs.row_shapes, self._label_shapes, strict=True)
-        labels = [self._label(name, _column_of(batch, name), shape, given) for name, shape, given in columns]
-        data = self._inputs(batch), self._outputs.pack(labels)
+        data = self._inputs(batch), self._labels(batch) if self._job.label_cols else None
         if self._job.sample_weight_col is None:
-            return data
+            return data if self._job.label_cols else data[:1]
         weights = _column_of(batch, self._job.sample_weight_col).astype(self._float, copy=False)
         return *data, weights.reshape(-1) if weights.size == len(weights) else weights
+
+    def _labels(self, batch: Mapping[str, Any]) -> Any:
+        columns = zip(self._job.label_cols, self._outputs.row_shapes, self._label_shapes, strict=True)
+        labels = [self._label(name, _column_of(batch, name), shape, given) for name, shape, given in columns]
+        return self._outputs.pack(labels)
 
     def _label(self, name: str, values: Any, output: Shape, given: Sequence[int] | None) -> Any:
         shape = values.shape[1:]
@@ -197,6 +200,9 @@ class Layout:
             x = as_tensors(self._inputs(batch))
             with _explained(f"The model cannot take the features {describe(batch, job.feature_cols)}"):
                 predicted = model(x)
+        if not job.label_cols:
+            self._check_unlabelled(batch, predicted)
+            return
         names = iter(getattr(model, "output_names", None) or ())
         outputs = keras.tree.map_structure(
             lambda y: _Leaf(tuple(y.shape[1:]), name=next(names, None)), predicted
@@ -213,6 +219,17 @@ class Layout:
             model.compute_loss(x, y, predicted, weights)
             model.compute_metrics(x, y, predicted, weights)
         model.reset_metrics()
+
+    def _check_unlabelled(self, batch: Mapping[str, Any], predicted: Any) -> None:
+        if overrides(self._model, "train_step"):
+            return
+        x, _, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(self._arrange(batch)))
+        with _explained(
+            "label_cols is not set, and the model cannot compute its loss and metrics without labels"
+        ):
+            self._model.compute_loss(x, None, predicted, weights)
+            self._model.compute_metrics(x, None, predicted, weights)
+        self._model.reset_metrics()
 
     def _check_labels(self, batch: Mapping[str, Any], outputs: Any) -> None:
         """Refuse a label of the wrong size, which most of Keras's losses would silently broadcast."""

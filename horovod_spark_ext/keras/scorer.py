@@ -99,8 +99,9 @@ class KerasScorer(Scorer):
             with keras.device(self._device):
                 predicted = self._predict((as_tensors(self._inputs(batch)),))
             flat = keras.tree.flatten(predicted)
-            if len(flat) == len(self.labels):  # If not, `predict` explains.
-                flat = output_slots(self._model, predicted, self.labels, by_position=self.by_position).leaves
+            labels = self.labels or [""] * len(flat)  # With no names to go by, the network's order holds.
+            if len(flat) == len(labels):  # If not, `predict` explains.
+                flat = output_slots(self._model, predicted, labels, by_position=self.by_position).leaves
             arrays = [keras.ops.convert_to_numpy(each) for each in flat]
         return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
 

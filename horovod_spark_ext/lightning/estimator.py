@@ -160,6 +160,8 @@ class TorchModel(ModuleModel):
         columns = {**batch, **self._made_up_labels(index, label)}
         if transformation := self._applied_transformation():
             columns = transformation(copy.deepcopy(columns))
+        if self.getSourceCols():  # The transformation has made labels of its own, or none.
+            columns |= self._made_up_labels(index, label)
         scorer = PackedScorer.of(self._scorer()).copy()
         assert isinstance(scorer, TorchScorer)
         with torch.random.fork_rng(devices=[]), torch.no_grad():

@@ -128,11 +128,18 @@ def dtype(name: str, value: Any) -> str:
     return found.name
 
 
-def validation(name: str, value: Any) -> float | str | None:
-    if isinstance(value, str):
+def is_frame(value: Any) -> bool:
+    """Tell whether the value is a Spark DataFrame, classic or Connect."""
+    return hasattr(type(value), "sparkSession")
+
+
+def validation(name: str, value: Any) -> Any:
+    if isinstance(value, str) or is_frame(value):
         return value
     if not isinstance(value, Real) or not 0 <= float(value) < 1:
-        refuse(name, "a fraction from 0 up to but not including 1, or the name of a column", value)
+        refuse(
+            name, "a fraction from 0 up to but not including 1, a column's name or a Spark DataFrame", value
+        )
     return float(value)
 
 

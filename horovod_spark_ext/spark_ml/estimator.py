@@ -8,7 +8,6 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -27,7 +26,7 @@ from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences
+from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of, title_of
 from horovod_spark_ext.spark_ml.model import HorovodModel
@@ -40,6 +39,7 @@ from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from horovod_spark_ext.staging.store_checks import check_credentials
+from horovod_spark_ext.staging.validation_frame import OpenData, with_validation_frame
 from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
@@ -236,14 +236,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _fit(self, dataset: DataFrame) -> M:
         check_frame(dataset)
         with without_secrets(self.getStore()):
-            return self._fit_on(partial(stage_frame, dataset), dataset.sparkSession)
+            return self._fit_on(partial(stage_frame, dataset), dataset)
 
-    def _fit_on(
-        self,
-        open_data: Callable[[Store, DataRequest], AbstractContextManager[PreparedData]],
-        spark: SparkSession | None,
-    ) -> M:
-        began = time.perf_counter()
+    def _fit_on(self, open_data: OpenData, dataset: DataFrame | None) -> M:
+        began, spark = time.perf_counter(), None if dataset is None else dataset.sparkSession
+        if (val_frame := self._validation_frame()) is not None:
+            open_data = partial(with_validation_frame, open_data, dataset, val_frame)
         self = self if self._has_own_reader() else self._with_masks(self._asks_for_mask)
         self._check_shared_params()
         self._check_params()
@@ -266,8 +264,14 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         if not store.saving_runs():
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
-        request = replace(self._request(workers), resumed=run.dataset, pinned=resume.pinned_versions(run))
+        request = replace(
+            self._request(workers),
+            resumed=run.dataset,
+            resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
+            pinned=resume.pinned_versions(run),
+        )
         with open_data(store, request) as data:
+            # The user's estimator stays as it is, since a tuner may be fitting it in other threads too.
             self = self.copy({"_learnt": self._learn(data, run, spark) or None})
             staging = time.perf_counter() - checked
             if data.val is None:
@@ -275,8 +279,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 self._check_monitor(validates=False)
             job = self._job(run, workers, data, batching)
             sample = planning.sample_of(job)
+            found = sources.sources_of(job, self.getSourceCols(), sample)
             with random_state_kept():
-                trainer = self._trainer(job, None if job.has_custom_batches else sample)
+                trial = None if job.has_custom_batches else planning.augmented(sample, job)
+                trainer = self._trainer(job, trial)
             # The lock is taken only now, so that a refused fit writes nothing. The run is then read again,
             # because another fit may have changed it in the meantime.
             with leases.run_lock(store, run.run_id):
@@ -288,12 +294,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 held = time.perf_counter()
                 with (
                     resume.keeping_dataset(run, is_named=is_named),
-                    planning.mixed_data(data, replace(job, run=run), session) as mixed,
+                    planning.mixed_data(data, replace(job, run=run), found.of_labels, session) as mixed,
                 ):
                     staging += time.perf_counter() - held
                     outcome = self._train(attempts, trainer, run, mixed)
         with random_state_kept():
-            model = self._fitted(job, data, outcome, sample, attempts)
+            model = self._fitted(job, data, outcome, sample, attempts, found)
         total = time.perf_counter() - began
         return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
 
@@ -372,11 +378,20 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _trackers(self, run: Run, workers: int) -> list[Tracker]:
         names = options_of(type(self)).keys() - {*CONFIDENTIAL, "_learnt"}
         params = {param.name: value for param, value in self.extractParamMap().items() if param.name in names}
+        if self._validation_frame() is not None:
+            params["validation"] = "a DataFrame"
         params |= {"num_proc": workers, "random_seed": run.seed, "run_id": run.run_id}
         params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
         trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []
         return trackers + list(filter(None, [MlflowTracker.of_active_run(run.run_id, params)]))
+
+    def _saved_values(self) -> dict[str, Any]:
+        values = super()._saved_values()
+        if self._validation_frame() is not None:
+            del values["validation"]
+            warn("The DataFrame in validation is not saved. Call setValidation on the loaded estimator.")
+        return values
 
     def _warn(self, reasons: Mapping[str, str]) -> None:
         for name, reason in reasons.items():
@@ -390,7 +405,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return given
 
     def _fitted(
-        self, job: Job, data: PreparedData, outcome: Outcome, sample: Sample | None, attempts: Attempts
+        self,
+        job: Job,
+        data: PreparedData,
+        outcome: Outcome,
+        sample: Sample | None,
+        attempts: Attempts,
+        found: sources.Sources,
     ) -> M:
         columns = data.train.columns
         values = {
@@ -401,7 +422,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             "epoch_metrics": outcome.epoch_metrics,
             "_best": outcome.best and asdict(outcome.best),
             "run_id": job.run.run_id,
-            "_metadata": data.metadata,
+            "_metadata": sources.made_metadata(job, sample) | data.metadata,
+            "_optional_sources": found.optional or None,
             "_row_shapes": {
                 name: list(shape)
                 for name, each in columns.items()
@@ -425,7 +447,6 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         needed = {
             "model": self._builds_network() or self.isSet("model"),
             "feature_cols": self._network_features(),
-            "label_cols": self._network_labels(),
         }
         for name, value in needed.items():
             if not value:
@@ -440,10 +461,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         own = "a data_module that reads the files itself" if self._has_own_reader() else None
         other = "Petastorm" if self._reads_with_petastorm() else own
         self._check_sequences(is_transformed=bool(self._user_transformation()), other_reader=other)
+        if self.getAugmentFn() is not None and self._has_own_reader():
+            raise ValueError(
+                f"The data_module {self.getDataModule().__name__} reads the data its own way, so augment_fn "
+                "would never run. Augment in that module, or derive it from PetastormDataModule."
+            )
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self._network_features())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self._network_labels())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
-        if is_transformed and self.getApplyTransformations() is None and internals.is_under_tuner():
+        is_open = self.getApplyTransformations() is None and not self.getSourceCols()
+        if is_transformed and is_open and internals.is_under_tuner():
             raise ValueError(
                 "A tuner scores each model, and these are trained with a transformation. Pass "
                 "apply_transformations=True to run it there too, or False if it is only for training."
@@ -541,8 +568,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         return kind(**values)
 
     def _request(self, workers: int) -> DataRequest:
+        weight = self.getSampleWeightCol()
         return self._filled(
             DataRequest,
+            features_named_by="source_cols" if self.getSourceCols() else "feature_cols",
+            sample_weight_col=weight if self._is_read(weight) else None,
+            validation=self.getValidation() if self._validation_frame() is None else None,
             feature_cols=tuple(self._read_features()),
             label_cols=tuple(self._read_labels()),
             seed=self.getRandomSeed() or 0,

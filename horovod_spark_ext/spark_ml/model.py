@@ -38,7 +38,7 @@ from horovod_spark_ext.scoring.scorer import (
     sizes_on_worker,
 )
 from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
-from horovod_spark_ext.spark_ml import transform
+from horovod_spark_ext.spark_ml import sources, transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
@@ -116,7 +116,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         by_position = self.getOrDefault("_by_position")
         evaluate: Callable[..., dict[str, float]] = partial(estimator._evaluate, by_position=by_position)
         check_frame(dataset)
-        names = present_columns(dataset, [*self._read_features(), *self._read_labels()])
+        names = present_columns(dataset, [*self._read_columns(), *(self.getSourceCols() or ())])
         units = self.getOrDefault("_units") or {}
         df = transform.converted(dataset, transform.conversions(dataset, units, names))
         try:
@@ -224,6 +224,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         needed = [*features, *(present_columns(dataset, labels) if has_user_steps else ())]
         weight = self._in_validation("sample_weight_col")
         optional = [*labels, *filter(None, [weight])] if scorer.takes_other_columns else []
+        if self._sources() and (has_user_steps or scorer.takes_other_columns):
+            needed, optional = features, self._sources()
         others = present_columns(dataset, optional)
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
@@ -269,6 +271,9 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _applied_transformation(self) -> Transformation | None:
         """Return what ``transform`` runs first, or raise if the network would not get the fit's features."""
         choice, preprocessing = self.getApplyTransformations(), self._preprocessing()
+        is_loaded = self._in_validation("loaded_by") and self.getOrDefault("_loader_changes") is None
+        if choice is None and self._sources() and not is_loaded:
+            choice = True
         as_they_are = "setApplyTransformations(False) if the frame's features are ready for the network"
         if choice is not False and self.getOrDefault("_loader_changes"):
             raise ValueError(
@@ -284,7 +289,10 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The model was trained with {preprocessing}, so transform needs a choice. Call {to_run}"
                 f"{as_they_are}. An estimator takes apply_transformations too."
             )
-        return (self._transformation() if choice else self._transformation().built_in()) or None
+        transformation = self._transformation() if choice else self._transformation().built_in()
+        if choice and self._sources():
+            transformation = sources.for_scoring(transformation, self._optional(), self._network_features())
+        return transformation or None
 
     def _in_validation(self, name: str) -> Any:
         """Return one of the estimator's ``_validation_values``, or None if the fit did not record it."""
@@ -324,7 +332,7 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
-        column_positions(df, self._read_features(), "feature_columns")
+        column_positions(df, self._read_features(), "source_cols" if self._sources() else "feature_columns")
 
     def _outputs(
         self, sizes: Sequence[int] | None, features: Callable[[], Mapping[str, Array] | None]

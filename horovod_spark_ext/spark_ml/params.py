@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from pyspark.sql import DataFrame
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Transformation
@@ -76,6 +77,11 @@ class ColumnParams(SequenceParams):
         "Stored columns of text or arrays. Rows of like length in them share a batch, so little is padded.",
         checks.names,
     )
+    source_cols: Option[Sequence[str]] = option(
+        "The columns that are read, if a transformation makes features, labels or the weight out of others. "
+        "`transform` then runs it too, and does not need a column that only a label comes from.",
+        checks.names,
+    )
     transformation_fn: Option[Callable[..., Any]] = option(
         "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.",
         checks.function,
@@ -93,7 +99,8 @@ class ColumnParams(SequenceParams):
     )
     apply_transformations: Option[bool] = option(
         "Whether `transform` runs the transformations on the features first. After a fit with a "
-        "transformation, or with a loader that changes features, `transform` needs this choice.",
+        "transformation, or with a loader that changes features, `transform` needs this choice, unless "
+        "there are `source_cols`.",
         checks.flag,
     )
     _learnt: Option[Mapping[str, Any]] = option("What the fit learnt from its rows before it trained.")
@@ -112,11 +119,25 @@ class ColumnParams(SequenceParams):
 
     def _read_features(self) -> list[str]:
         """List the frame's columns from which the network's inputs come."""
+        if sources := self._sources():
+            return [name for name in sources if name not in self._optional()]
         return [name for name in self._named_features() if name not in self._masks()]
 
     def _read_labels(self) -> list[str]:
-        """List the frame's columns from which the labels come."""
-        return self._network_labels()
+        """List the frame's columns from which the labels come, as far as their names tell."""
+        return [name for name in self._network_labels() if self._is_read(name)]
+
+    def _sources(self) -> list[str]:
+        """List the ``source_cols`` that a frame is read by, in place of the features' and labels' names."""
+        return list(self.getSourceCols() or ())
+
+    def _optional(self) -> Mapping[str, Any]:
+        """Return the sources that a frame may lack. A fit needs them all."""
+        return {}
+
+    def _is_read(self, name: str) -> bool:
+        """Tell whether a label or the weight is read from the frame, and not only made."""
+        return not self._sources() or name in self._sources()
 
     def _learnt_about(self, subject: str) -> Any:
         """Return one part of ``_learnt``, or None if the fit has not learnt it."""
@@ -130,7 +151,7 @@ class ColumnParams(SequenceParams):
         return [*before, *first], [*last, *after]
 
     def _read_columns(self) -> list[str]:
-        return [*self._read_features(), *self._read_labels()]
+        return [*self._read_features(), *self._read_labels(), *self._sources()]
 
     def _float_dtype(self) -> str:
         """Name the type in which the network takes floating columns. Each framework overrides this."""
@@ -166,12 +187,18 @@ class EstimatorParams(ColumnParams):
         "The input columns, in the order of the model's inputs.", checks.names
     )
     label_cols: Option[Sequence[str]] = option(
-        "The target columns, in the order of the model's outputs.", checks.names
+        "The target columns, in the order of the model's outputs. None are needed if the loss takes none.",
+        checks.names,
     )
     label_shapes: Option[Sequence[Sequence[int] | None]] = option(
         "One shape for each label column. Taken from the model's outputs if absent.", checks.shapes
     )
     sample_weight_col: Option[str] = option("A column that weights each row's loss.", checks.text)
+    augment_fn: Option[Callable[..., Any]] = option(
+        "A function of `(batch, rng)` that returns a changed training batch. `rng` is a NumPy Generator, new "
+        "in every pass and the same after a resume. Validation and `transform` never run it.",
+        checks.function_of("batch", "rng"),
+    )
     optimizer: Option[Any] = option("An optimizer for the model.")
     loss: Option[Any] = option("One loss for all labels, or one for each.")
     loss_weights: Option[Any] = option("One factor for each label's loss.")
@@ -265,8 +292,9 @@ class EstimatorParams(ColumnParams):
     train_steps_per_epoch: Option[int] = option(
         "The steps of an epoch. By default the rows divided by the whole batch, at least 1.", checks.positive
     )
-    validation: Option[float | str] = option(
-        "The share of rows to validate on, or a column that is true or above 0 for those rows.",
+    validation: Option[float | str | DataFrame] = option(
+        "The share of rows to validate on, a column that is true or above 0 for those rows, or a DataFrame "
+        "of them. A DataFrame is never saved with the estimator.",
         checks.validation,
     )
     validation_steps_per_epoch: Option[int] = option(
@@ -376,6 +404,10 @@ class EstimatorParams(ColumnParams):
     def _network_labels(self) -> list[str]:
         return list(self.getLabelCols() or ())
 
+    def _validation_frame(self) -> DataFrame | None:
+        validation = self.getValidation()
+        return validation if checks.is_frame(validation) else None
+
     def getScaleLr(self) -> bool:
         """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
         given: bool | None = self.getOrDefault("scale_lr")
@@ -441,7 +473,9 @@ class ModelParams(ColumnParams):
     )
     label_columns: Option[Sequence[str]] = option("One name for each of the network's outputs.", checks.names)
     outputCols: Option[Sequence[str]] = option(
-        "The columns that `transform` adds; `<label>__output` if absent.", checks.names
+        "The columns that `transform` adds; `<label>__output` if absent. With no labels that is `output`, or "
+        "`output_0`, `output_1` and so on.",
+        checks.names,
     )
     raw_outputs: Option[bool] = option(
         "Whether a single output is the network's own value, as a double. False rounds it to its label's "
@@ -490,6 +524,9 @@ class ModelParams(ColumnParams):
         "How many values each output has in a row, where the fit found that out."
     )
 
+    _optional_sources: Option[Mapping[str, Any]] = option(
+        "The `source_cols` that no feature comes from, each with a row to stand in for it if one is needed."
+    )
     _validation: Option[Mapping[str, Any]] = option(
         "The estimator's parameters that `evaluate` needs and the model has not."
     )
@@ -499,6 +536,13 @@ class ModelParams(ColumnParams):
 
     def _network_labels(self) -> list[str]:
         return list(self.getLabelColumns() or ())
+
+    def _sources(self) -> list[str]:
+        # Without the transformations, a frame has the features themselves.
+        return [] if self.getApplyTransformations() is False else super()._sources()
+
+    def _optional(self) -> Mapping[str, Any]:
+        return self.getOrDefault("_optional_sources") or {}
 
     def setParams(self, **values: Any) -> Self:
         # The sizes of the outputs were measured on the network that is being replaced.
@@ -527,6 +571,9 @@ class ModelParams(ColumnParams):
     def getOutputCols(self) -> list[str]:
         """Get ``outputCols``: the columns that ``transform`` adds."""
         given: list[str] | None = self.getOrDefault("outputCols")
+        if not given and self.getLabelColumns() == []:
+            count = len(self.getOrDefault("_output_sizes") or [1])
+            return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
         return given or [f"{label}__output" for label in self.getLabelColumns() or ()]
 
     def _estimator_values(self, surroundings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:

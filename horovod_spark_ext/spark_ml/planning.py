@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import Column, SparkSession, functions, types
 
-from data_loaders import Dataset
+from data_loaders import Dataset, Transformation
 from data_loaders.decode.rows import row_count
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
+from data_loaders.reading.augmentation import Augmentation
 from data_loaders.reading.readers import shuffles_whole
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.scoring.scorer import Array
@@ -58,12 +60,27 @@ def sample_of(job: Job) -> Sample | None:
     return rows if row_count(rows) else None
 
 
+def augmented(sample: Sample | None, job: Job) -> Sample | None:
+    """The sample as a training step would get it, or None if the driver cannot make that."""
+    if sample is None or (augment_fn := job.reader_options.augment_fn) is None:
+        return sample
+    try:
+        return Augmentation(Transformation(), augment_fn, 0)((copy.deepcopy(dict(sample)), ()))
+    except Exception:
+        # It may need a whole batch, or what only executors have. If not, a worker will raise the same error.
+        logger.debug("augment_fn does not run on the driver.", exc_info=True)
+        return None
+
+
 @contextmanager
-def mixed_data(data: PreparedData, job: Job, spark: SparkSession | None) -> Iterator[PreparedData]:
+def mixed_data(
+    data: PreparedData, job: Job, labels: Sequence[str], spark: SparkSession | None
+) -> Iterator[PreparedData]:
     """``data``, with a shuffled copy in place of ordered rows that a reader could not mix by itself.
 
     The choice does not depend on the number of workers, which may change while a run keeps its place.
     ``job`` is the fit as planned on ``data``. The tasks of ``spark`` write the copy, or else the driver does.
+    ``labels`` are the stored columns that the labels come from.
     """
     options, run = job.reader_options, job.run
     has_own_reader = reads_itself(job.data_module)
@@ -83,7 +100,7 @@ def mixed_data(data: PreparedData, job: Job, spark: SparkSession | None) -> Iter
             fewest = max(mixing.FEWEST_ROW_GROUPS, len(dataset.row_group_rows) if deals_row_groups else 0)
             copying = mixing.mixed(
                 dataset,
-                job.label_cols,
+                labels,
                 run.store,
                 spark,
                 all_columns=gives_folders,

@@ -62,6 +62,19 @@ def pinned_versions(run: Run) -> dict[str, TableVersion]:
     return {split: TableVersion(**fields) for split, fields in (tables or {}).items()}
 
 
+def resumed_validation(run: Run, *, has_frame: bool) -> dict[str, Any] | None:
+    """The staged validation frame of an interrupted fit. Raises if only one of the two fits has a frame."""
+    if not (run.is_interrupted and run.row_samples):
+        return None
+    staged: dict[str, Any] | None = run.row_samples[-1].get("validation_frame")
+    if has_frame != (staged is not None):
+        raise ValueError(
+            f"Run {run.run_id!r} was interrupted, and it began {'without' if has_frame else 'with'} a "
+            "DataFrame in validation. Give it the same validation to finish it, or choose another run_id."
+        )
+    return staged
+
+
 def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: bool) -> Run:
     """The run with a record of this fit's rows. Raises if they cannot follow the run's earlier rows."""
     if not run.store.saving_runs():
@@ -71,6 +84,7 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
     # ever change, so they go without.
     checksum = is_named and data.staged is None and data.train.groups.table is None
     sample = RowSample.of(data.train, data.val, columns, run.fit_number, checksum=checksum)
+    sample = replace(sample, validation_frame=data.staged_validation)
     # A fit that left no checkpoint has left no trace of its rows in the weights.
     last_fit = run.fit_number if run.is_interrupted else run.fit_number - 1
     earlier = [RowSample(**each) for each in run.row_samples if each["fit_number"] <= last_fit]
@@ -103,15 +117,18 @@ def with_rows(run: Run, data: PreparedData, request: DataRequest, *, is_named: b
 
 @contextmanager
 def keeping_dataset(run: Run, *, is_named: bool) -> Iterator[None]:
-    """Protect the run's staged dataset from eviction until the run has finished.
+    """Protect the run's staged datasets from eviction until the run has finished.
 
     The protection stays if the block fails after a checkpoint, or if the driver is killed. Only a run that
     the user named gets it, because others are rarely resumed and would fill the store.
     """
-    if run.dataset is None or not is_named or not run.store.saving_runs():
+    frame = run.row_samples[-1].get("validation_frame") if run.row_samples else None
+    datasets = list(filter(None, [run.dataset, frame]))
+    if not datasets or not is_named or not run.store.saving_runs():
         yield
         return
-    catalog.keep(run.store, run.dataset["name"], run.run_id)
+    for dataset in datasets:
+        catalog.keep(run.store, dataset["name"], run.run_id)
     has_finished = False
     try:
         yield
@@ -136,6 +153,7 @@ class RowSample:
         val_digest: Of the sizes and the first rows of the validation data.
         rows: The number of training rows.
         tables: The `TableVersion` of each set that is a table, by "train" and "val".
+        validation_frame: The `PreparedData.staged_validation`.
     """
 
     fit_number: int
@@ -148,6 +166,7 @@ class RowSample:
     val_digest: str | None = None
     rows: int | None = None
     tables: dict[str, dict[str, Any]] | None = None
+    validation_frame: dict[str, Any] | None = None
 
     @classmethod
     def of(
@@ -189,8 +208,9 @@ class RowSample:
         )
 
     def stored(self) -> dict[str, Any]:
-        """The fields for the run's record. Only a run that reads a table has `tables` there."""
-        return {name: value for name, value in asdict(self).items() if name != "tables" or value}
+        """The fields for the run's record. The last two are there only if the run has a use for them."""
+        rare = ("tables", "validation_frame")
+        return {name: value for name, value in asdict(self).items() if name not in rare or value}
 
     @property
     def row_hashes(self) -> Hashes:

@@ -10,14 +10,17 @@ import copy
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from data_loaders import Dataset, Transformation
 from data_loaders.decode.rows import Rows, between, join, row_count, take
 from horovod_spark_ext.scoring.task import row_hashes
-from horovod_spark_ext.training.columns import fixed_draws
+from horovod_spark_ext.staging.metadata import Metadata, parquet_metadata
+from horovod_spark_ext.training.columns import seeded
 from horovod_spark_ext.training.job import Job
 
 logger = logging.getLogger(__name__)
@@ -52,10 +55,16 @@ class StandIns:
         return batch | take(absent, np.zeros(row_count(batch), np.int64))
 
 
-def sources_of(job: Job, source_cols: Sequence[str] | None) -> Sources:
-    """Try the job's transformation without each source column, and with its values in other rows."""
+def sources_of(job: Job, source_cols: Sequence[str] | None, sample: Mapping[str, Any] | None) -> Sources:
+    """Try the job's transformation without each source column, and with its values in other rows.
+
+    Raises:
+        ValueError: The transformed ``sample`` lacks a column that the network or the loss takes.
+    """
     if not source_cols:
         return Sources({}, list(job.label_cols))
+    if sample is not None and not job.has_custom_batches:
+        _check_made(job, sample)
     targets = [*job.label_cols, *filter(None, [job.sample_weight_col])]
     named = [name for name in source_cols if name in targets and name not in job.feature_cols]
     first, rest = job.reader_options.transformation.split()
@@ -84,10 +93,7 @@ def sources_of(job: Job, source_cols: Sequence[str] | None) -> Sources:
     return Sources(optional, of_labels)
 
 
-def check_made(job: Job, sample: Mapping[str, Any] | None) -> None:
-    """Refuse a fit whose transformed ``sample`` lacks a column that the network or the loss takes."""
-    if sample is None or job.has_custom_batches:
-        return
+def _check_made(job: Job, sample: Mapping[str, Any]) -> None:
     weight = filter(None, [job.sample_weight_col])
     roles = {"feature_cols": job.feature_cols, "label_cols": job.label_cols, "sample_weight_col": weight}
     for parameter, names in roles.items():
@@ -96,6 +102,19 @@ def check_made(job: Job, sample: Mapping[str, Any] | None) -> None:
                 f"{parameter} names {name!r}, but the rows that are read from source_cols and transformed "
                 f"have only {list(sample)}. Return it from a transformation, or add it to source_cols."
             )
+
+
+def made_metadata(job: Job, sample: Mapping[str, Any] | None) -> Metadata:
+    """Describe the labels that a transformation makes, as staging describes those that are read."""
+    made = (name for name in job.label_cols if name not in job.reader_options.train.columns)
+    arrays = {name: sample[name] for name in made if sample and isinstance(sample.get(name), np.ndarray)}
+    return parquet_metadata(
+        {
+            name: SimpleNamespace(shape=values.shape[1:], stored_type=pa.from_numpy_dtype(values.dtype))
+            for name, values in arrays.items()
+            if values.dtype.kind in "biuf"
+        }
+    )
 
 
 def for_scoring(
@@ -111,7 +130,9 @@ def for_scoring(
 class _Trial:
     """Runs a transformation with fixed random numbers. A result is its rows' hashes, or None if it raised."""
 
-    def __init__(self, transformation: Transformation, features: Sequence[str], targets: Sequence[str]) -> None:
+    def __init__(
+        self, transformation: Transformation, features: Sequence[str], targets: Sequence[str]
+    ) -> None:
         self._whole, self._features, self._targets = transformation, features, targets
         self._for_features = for_scoring(transformation, {}, features)
 
@@ -131,7 +152,7 @@ class _Trial:
 
 def _hashes(transformation: Transformation, rows: Rows, names: Sequence[str]) -> list[int] | None:
     try:
-        with fixed_draws():
+        with seeded(0):
             result = transformation(copy.deepcopy(rows))
         return row_hashes(result[name] for name in names) if row_count(result) else []
     except Exception:  # It needs the column that was changed, or something that only a worker has.

@@ -116,6 +116,7 @@ class DataRequest:
     feature_cols: tuple[str, ...]
     label_cols: tuple[str, ...]
     sample_weight_col: str | None = None
+    features_named_by: str = "feature_cols"  # The parameter that an error about one of them blames.
     validation: float | str | None = None
     seed: int = 0
     options: ColumnOptions = field(default_factory=ColumnOptions)
@@ -130,6 +131,7 @@ class DataRequest:
     keep_nulls: bool = False  # Likewise for nulls. One in a vector or a padded column is still an error.
     for_evaluation: bool = False  # Such data gets no `dataset_idx` and no copy in the store's data paths.
     resumed: dict[str, Any] | None = None  # The `PreparedData.staged` of the unfinished fit to resume.
+    resumed_validation: dict[str, Any] | None = None  # Its `staged_validation`.
     # The versions of the tables that such a fit read, by "train" and "val".
     pinned: Mapping[str, TableVersion] = field(default_factory=dict)
 
@@ -147,7 +149,8 @@ class DataRequest:
     @property
     def columns_by_argument(self) -> dict[str, tuple[str, ...]]:
         weight = () if self.sample_weight_col is None else (self.sample_weight_col,)
-        return {"feature_cols": self.feature_cols, "label_cols": self.label_cols, "sample_weight_col": weight}
+        targets = {"label_cols": self.label_cols, "sample_weight_col": weight}
+        return {self.features_named_by: self.feature_cols, **targets}
 
     @property
     def columns(self) -> list[str]:
@@ -165,6 +168,7 @@ class PreparedData:
     val_url: str | None
     metadata: dict[str, dict[str, Any]]
     staged: dict[str, Any] | None = None  # The `Binding.origin()` of a dataset in the cache.
+    staged_validation: dict[str, Any] | None = None  # That of a DataFrame that was given as `validation`.
     is_partial: bool = False  # Whether `train_url` or `val_url` also holds rows that belong to the other set.
     is_split_by_fraction: bool = False  # Whether we drew `val` at random, in staging or as it is read.
     # The columns that hold NaN or infinity. None where only `scan_non_finite` can tell.

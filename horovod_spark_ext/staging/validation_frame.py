@@ -33,7 +33,9 @@ def with_validation_frame(
     _check_schema(training, frame, own)
     with open_training(store, request) as data, ExitStack() as held:
         if data.val is not None:
-            raise ValueError("Give the validation rows as val_path or as a DataFrame in validation, not both.")
+            raise ValueError(
+                "Give the validation rows as val_path or as a DataFrame in validation, not both."
+            )
         try:
             val = held.enter_context(stage_frame(frame, store, own))
         except ValueError as error:

@@ -26,7 +26,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.declaration import Option, option
+from horovod_spark_ext.spark_ml.declaration import Option, option, title_of
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
@@ -42,7 +42,7 @@ from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_typ
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.learning_rate import default_optimizer
 from horovod_spark_ext.torch.metrics import metric_groups, metric_names
-from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label
+from horovod_spark_ext.torch.objective import Objective, Targets, is_sum, per_label, takes_no_label
 from horovod_spark_ext.torch.optimizers import (
     check_optimizer,
     check_unscaled_loss,
@@ -324,6 +324,22 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 checks.refuse("loss", "a function of (output, label), such as torch.nn.MSELoss()", loss)
         for weight in self._targets().weights or ():
             checks.number("Each entry of loss_weights", weight)
+        if not self._network_labels():
+            self._check_unlabelled()
+
+    def _check_unlabelled(self) -> None:
+        for name in ("metrics", "train_minibatch_fn"):
+            if self.getOrDefault(name):
+                raise ValueError(
+                    f"{name} takes labels, and label_cols is not set. Name the labels, or do that work in a "
+                    "train_fn or a LightningModule."
+                )
+        if not all(map(takes_no_label, self._losses())):
+            raise ValueError(
+                f"{title_of(type(self))} needs label_cols, since the loss takes a label. To train without "
+                "labels, give a loss of the network's output alone, such as torch.mean for a network that "
+                "returns each row's loss."
+            )
 
     def _targets(self) -> Targets:
         labels, weights = self._network_labels(), self.getLossWeights()
@@ -336,8 +352,8 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         if parts["loss"] is None:  # Only a worker makes it.
             infer_inputs(parts["model"], inputs, batch)
         else:
-            objective = Objective(parts["model"], inputs, self._targets(), parts["loss"])
-            objective.move_to(cpu := torch.device("cpu"))
+            objective = Objective.of(parts, inputs, self._targets(), cpu := torch.device("cpu"))
+            objective.move_to(cpu)
             objective.settle(objective.columns(batch, cpu))
 
     def _loss_params(self) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
-from typing_extensions import Self
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.torch.inputs import (
@@ -40,8 +39,9 @@ from horovod_spark_ext.training.weighting import Term, Weighting
 
 Loss = Callable[..., torch.Tensor]
 
+_CROSS_ENTROPY = (nn.CrossEntropyLoss.forward, functional.cross_entropy)
 # These divide by the class weights of the labels that are not ignored. A subclass's own forward may not.
-_COUNTING = (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward, functional.cross_entropy, functional.nll_loss)
+_COUNTING = (*_CROSS_ENTROPY, nn.NLLLoss.forward, functional.nll_loss)
 _LOSS_DEFAULTS = {"reduction": "mean", "ignore_index": -100, "weight": None}
 
 
@@ -78,18 +78,21 @@ class Objective:
     Saved models hold pickles of this class, so its attributes must keep their names.
     """
 
+    # For a label of cross-entropy, the number of classes. The default is for pickles that lack it.
+    _class_counts: Mapping[str, int] = {}
+
     def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
         self.module, self.inputs, self.targets = module, inputs, targets
         self.is_settled = False
         labels = targets.columns
         self._losses: list[Loss] = per_label("loss", losses, labels)
-        self._weights = per_label("loss_weights", targets.weights or 1 / len(labels), labels)
+        self._weights = per_label("loss_weights", targets.weights or 1 / len(self._losses), labels)
         self._row_losses = [_unreduced(loss) for loss in self._losses] if targets.weight_column else []
         self._floats = float_type(module)
         self._classes: set[str] = set()  # Labels that their loss takes as integers.
 
-    @classmethod
-    def of(cls, parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Self:
+    @staticmethod
+    def of(parts: Mapping[str, Any], inputs: Inputs, targets: Targets, device: torch.device) -> Objective:
         """Build the objective from the module and the losses in an opened ``Bundle``."""
         module, losses = parts["model"], parts["loss"]
         if losses is None:
@@ -102,7 +105,7 @@ class Objective:
                 "batch_size": inputs.batch_size,
             }
             losses = [_constructed(each, offered) for each in parts["loss_constructors"]]
-        return cls(module, inputs, targets, losses)
+        return (Objective if targets.columns else UnlabelledObjective)(module, inputs, targets, losses)
 
     @property
     def losses(self) -> list[Loss]:
@@ -140,7 +143,7 @@ class Objective:
             outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
             for index, output in enumerate(outputs[: len(self.targets.columns)]):
                 self._settle_label(index, output, batch)
-            if self.targets.weight_column:
+            if self.targets.weight_column and self.targets.columns:
                 _, labels, weights = self.prepare(batch)
                 self.loss(*self.align(outputs, labels), weights)
         self.is_settled = True
@@ -284,6 +287,8 @@ class Objective:
             return label
         shape = self.targets.shapes[index] if self.targets.shapes else None
         is_class = name in self._classes
+        if name in self._class_counts:  # augment_fn may turn the classes of any batch into probabilities.
+            is_class = label.shape[1:].numel() != self._class_counts[name]
         dtype = torch.int64 if is_class else self._floats
         label = self.inputs.converted(name, label, dtype, shape, "label_shapes")
         return label.reshape(-1) if is_class and shape is None and label.shape[1:] == (1,) else label
@@ -302,6 +307,9 @@ class Objective:
                     is_meant = is_shaped and getattr(label, "ndim", None) == getattr(output, "ndim", None)
                     warnings.filterwarnings("ignore" if is_meant else "error", "Using a target size")
                     self._losses[index](output, label if is_shaped else _like(label, output))
+                is_plain = not is_shaped and getattr(output, "ndim", None) == 2 and output.shape[1] > 1
+                if is_plain and _function_of(self._losses[index]) in _CROSS_ENTROPY:
+                    self._class_counts = {**self._class_counts, name: output.shape[1]}
                 return
             except Exception as error:
                 errors.append(error)
@@ -324,17 +332,67 @@ class Objective:
         return {**item[0], **dict(zip(self.targets.columns, labels, strict=False))}
 
 
+class UnlabelledObjective(Objective):
+    """Calls the one loss on what the module returns, and on nothing else. Saved models may hold pickles."""
+
+    def rows_in(self, batch: Batch) -> int:
+        return len(batch[self.inputs.columns[0]])
+
+    def settle(self, batch: Batch) -> None:
+        super().settle(batch)
+        with evaluating(self.module), torch.no_grad():
+            self.evaluate(resized(batch, self.inputs.batch_size or max(self.rows_in(batch), 2)))
+
+    def factors(self, batch: Batch, labels: Sequence[Any], weighting: Weighting) -> list[Any]:
+        return super().factors(batch, [None], weighting)
+
+    def _outputs(self, outputs: Any) -> list[torch.Tensor]:
+        return [outputs]
+
+    def _terms(
+        self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
+    ) -> list[Term]:
+        (loss,) = self._losses
+        values = loss(outputs[0])
+        if not torch.is_tensor(values):
+            raise ValueError(
+                f"With no label_cols, loss must return a tensor, but gave {type(values).__name__}."
+            )
+        if weights is not None:
+            if values.shape[:1] != weights.shape:
+                raise ValueError(
+                    f"With sample_weight_col a loss must give a value for each row, and {loss!r} gave the "
+                    f"shape {tuple(values.shape)} for {len(weights)} rows. Do not average over the rows."
+                )
+            values = values.reshape(len(weights), -1) * weights[:, None]
+        return [Term(scaled(values.mean(), self._weights[0]), None if is_sum(loss) else rows)]
+
+
+def takes_no_label(loss: Loss) -> bool:
+    """Tell whether the loss can be called with an output alone."""
+    try:
+        inspect.signature(getattr(loss, "forward", loss)).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A built-in function, such as torch.mean, has no signature.
+        pass
+    return True
+
+
 def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
-    """Expand one value for all labels, a list, or a dict by label into a list with one item a label."""
+    """Expand one value for all labels, a list, or a dict by label into a list with one item a label.
+
+    With no labels there is one item, for the network's output.
+    """
     if isinstance(value, Mapping) and set(value) == set(labels):
         return [value[label] for label in labels]
     items = list(value) if isinstance(value, list | tuple | Mapping) else [value]
-    if isinstance(value, Mapping) or len(items) not in (1, len(labels)):
+    if isinstance(value, Mapping) or len(items) not in (1, len(labels) or 1):
         raise ValueError(
             f"{parameter} has {len(items)} entries, but label_cols has {len(labels)} columns: "
             f"{list(labels)}. Give one for all labels, or one for each."
         )
-    return items * len(labels) if len(items) == 1 else items
+    return items * max(len(labels), 1) if len(items) == 1 else items
 
 
 def _constructed(constructor: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
@@ -356,8 +414,12 @@ def ignored_label(loss: Loss) -> int:
 
 def _counts_labels(loss: Loss) -> bool:
     """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
+    return _function_of(loss) in _COUNTING and _setting(loss, "reduction") == "mean"
+
+
+def _function_of(loss: Loss) -> Any:
     function = loss.func if isinstance(loss, partial) else loss
-    return getattr(type(function), "forward", function) in _COUNTING and _setting(loss, "reduction") == "mean"
+    return getattr(type(function), "forward", function)
 
 
 def _label_count(loss: Loss, label: Any) -> torch.Tensor | None:

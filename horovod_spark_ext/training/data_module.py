@@ -200,14 +200,13 @@ def build_module(
     """
     module_class = job.data_module or default
     values = vars(options) | vars(options.transformation)
-    weight = [job.sample_weight_col] if job.sample_weight_col else []
     arguments: dict[str, Any] = {
         **{keyword: values[name] for keyword, name in keywords.items()},
         "train_dir": job.train_url,
         "val_dir": job.val_url,
         "num_train_epochs": job.epochs,
         "has_val": options.val is not None,
-        "schema_fields": list(dict.fromkeys([*job.feature_cols, *job.label_cols, *weight])),
+        "schema_fields": list(options.train.columns),
         "storage_options": job.run.store.storage_options,
         "verbose": job.verbose,
         "label_cols": list(job.label_cols),

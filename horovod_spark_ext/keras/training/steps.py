@@ -18,6 +18,7 @@ from horovod_spark_ext.keras.internals import intercepting_losses, mask_of, repl
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.training.feed import Feed
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.weighting import Weighting, check_sample_weights
 
 # A transformation that drops rows can give validation batches of every size.
@@ -29,8 +30,9 @@ _SUMS = ("sum", "none", None)
 class Batches:
     """A feed's batches as tensors, whether the data module gave tuples or columns."""
 
-    def __init__(self, feed: Feed, datasets: Datasets, weight_col: str | None) -> None:
-        self.feed, self._datasets, self._weight_col = feed, datasets, weight_col
+    def __init__(self, feed: Feed, datasets: Datasets, job: Job) -> None:
+        self.feed, self._datasets, self._weight_col = feed, datasets, job.sample_weight_col
+        self._has_labels = bool(job.label_cols)
         self._extremes: list[float] = []  # The least and the greatest sample weight that has been drawn.
 
     def peek(self) -> Any:
@@ -42,7 +44,9 @@ class Batches:
         for values in (as_array(each) for each in keras.tree.flatten(batch[2:]) if each is not None):
             least, greatest = self._extremes or (0.0, 0.0)
             self._extremes = [min(least, float(values.min())), max(greatest, float(values.max()))]
-        return as_tensors(batch)
+        # Keras's fit gives a step inputs that have no labels as they are, unless they are a sequence.
+        is_bare = not self._has_labels and len(batch) == 1 and not isinstance(batch[0], tuple | list)
+        return as_tensors(batch[0] if is_bare else batch)
 
     def check_weights(self, collectives: Collectives, *, has_seen_all: bool) -> None:
         """Refuse sample weights that are negative, or all 0. Every rank must call it."""
@@ -75,7 +79,7 @@ class Batches:
             raise self._datasets.error from None
         if isinstance(batch, Mapping) or hasattr(batch, "_asdict"):
             return self._datasets.layout(batch if isinstance(batch, Mapping) else batch._asdict())
-        return tuple(batch)
+        return tuple(batch) if self._has_labels or isinstance(batch, tuple | list) else (batch,)
 
 
 class Steps:

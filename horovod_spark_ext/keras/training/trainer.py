@@ -73,7 +73,7 @@ class _Worker:
         make_dataset = datasets if job.data_module is not None or prefetch else None
         extra = {"make_dataset": make_dataset, "tensorflow_dataset_prefetch_buffer_size": prefetch}
         feeds = opened.enter_context(open_feeds(job, fit_state.reader_options, PetastormDataModule, **extra))
-        batches = [None if feed is None else Batches(feed, datasets, job.sample_weight_col) for feed in feeds]
+        batches = [None if feed is None else Batches(feed, datasets, job) for feed in feeds]
         return [each and opened.enter_context(closing(each)) for each in batches]
 
 
