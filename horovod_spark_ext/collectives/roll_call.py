@@ -89,6 +89,7 @@ class RollCall:
         place: Describes the current epoch and step, for an error.
         on_metrics: Runs on all ranks when any of them is at ``Point.METRICS``.
         leave_loop: Ends the loop around this rank's validation, and makes the call for that.
+        is_needed: False if the ranks are known to be in step. Each then answers alone, and nothing is sent.
 
     Attributes:
         wants_stop: Whether this rank asks to end the fit.
@@ -100,13 +101,15 @@ class RollCall:
         place: Callable[[], str],
         on_metrics: Callable[[], None],
         leave_loop: Callable[[], None],
+        *,
+        is_needed: bool,
     ) -> None:
-        self._rank, self._size, self._place, self._on_metrics = context.rank, context.size, place, on_metrics
-        self._leave_loop, self.wants_stop = leave_loop, False
+        self._rank, self._size, self._place = context.rank, context.size if is_needed else 1, place
+        self._on_metrics, self._leave_loop, self.wants_stop = on_metrics, leave_loop, False
         self._announced: list[_Message] = []
         self._departure: _Message | None = None
         self._slowest_step, self._called_at = 0.0, time.monotonic()
-        if context.size > 1:
+        if self._size > 1:
             timeout = timedelta(seconds=context.timeout)
             self._calls, self._departures = (dist.new_group(timeout=timeout, backend="gloo") for _ in "12")
             assert TorchCollectives.store is not None

@@ -9,9 +9,10 @@ import torch
 
 from horovod_spark_ext.lightning.packages import CallbackBase, ModuleBase, default_package, derived
 from horovod_spark_ext.torch.inputs import Inputs, float_type
-from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, EpochMetrics
+from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX
 from horovod_spark_ext.torch.objective import Objective, Targets, autocast_suspended
 from horovod_spark_ext.torch.optimizers import OtherParameters, check_optimizer, listed
+from horovod_spark_ext.torch.training.measures import EpochMetrics, Measures
 from horovod_spark_ext.training.torch_worker import Worker
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -121,9 +122,10 @@ class PlainModuleMetrics(CallbackBase):
         self, worker: Worker, module: PlainModule, metrics: Sequence[Any], on_filler: Callable[[], bool]
     ) -> None:
         self.weighting, self.on_filler = Weighting(worker.job, worker.collectives), on_filler
-        self._collectives = worker.collectives
-        self.training = EpochMetrics(metrics, module.objective, worker.device)
-        self.validation = EpochMetrics(metrics, module.objective, worker.device, worker.context.size)
+        self.training, self.validation = (
+            EpochMetrics(Measures(worker, module.objective, metrics, validates=validates), worker.collectives)
+            for validates in (False, True)
+        )
 
     def __deepcopy__(self, memo: Any) -> None:
         """Return None, so that a copy of the module, as for weight averaging, records nothing."""
@@ -136,6 +138,6 @@ class PlainModuleMetrics(CallbackBase):
 
     def _log(self, module: Any, phase: EpochMetrics, named: Callable[[str], str]) -> None:
         dtype = torch.promote_types(float_type(module), torch.float32)
-        for name, value in phase.finish(self._collectives).items():
+        for name, value in phase.finish().items():
             module.log(named(name), torch.tensor(value, dtype=dtype))
         module.trainer.lockstep.end_phase()

@@ -65,8 +65,8 @@ from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.sharding import WORKER_MODULES
 from horovod_spark_ext.torch.sharding import checks as sharding_checks
 from horovod_spark_ext.torch.training.context import TrainContext
-from horovod_spark_ext.torch.training.function_task import FunctionTask, check_train_fn
 from horovod_spark_ext.torch.training.trainer import TorchTask
+from horovod_spark_ext.torch.training.user_loop import check_train_fn
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
@@ -565,12 +565,11 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | {"loss": self._loss_signature()} | layers
 
     def _worker_modules(self) -> list[str]:
-        task = FunctionTask if self.isSet("train_fn") else TorchTask
-        return [task.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
+        return [TorchTask.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         if self.isSet("train_fn"):
-            return FunctionTask(Bundle.of({"train_fn": self.getTrainFn()})).fit
+            return TorchTask(Bundle.of({"train_fn": self.getTrainFn()})).fit
         step = self.getTrainMinibatchFn()
         options = {name: self.getOrDefault(name) for name in _FOR_UPDATES}
         bundle = Bundle.of(self._parts() | options | {"schedulers": self._schedulers()})

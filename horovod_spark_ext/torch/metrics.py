@@ -1,13 +1,12 @@
-"""Adds up a rank's steps: a plain module's loss and metrics, and the checks of losses and sample weights.
+"""Names a plain module's metrics, and checks a rank's losses and sample weights.
 
-Everything accumulates on the device, so no step waits for the host. Ranks communicate only when a phase ends
+The checks accumulate on the device, so no step waits for the host. Ranks communicate only when a phase ends
 or before a checkpoint.
 """
 
 from __future__ import annotations
 
 import copy
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,28 +14,25 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.named_metrics import NAMED_METRICS
-from horovod_spark_ext.torch.objective import Evaluation, Objective, per_label
+from horovod_spark_ext.torch.objective import per_label
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.training.fit_state import DivergedError, FitState, LossRecord
-from horovod_spark_ext.training.torch_worker import Worker, to_numpy
-from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics, check_sample_weights
+from horovod_spark_ext.training.torch_worker import Worker
+from horovod_spark_ext.training.weighting import check_sample_weights
 
 VALIDATION_PREFIX = "val_"
 # Losses are added up this many at a time, which costs far less than a few small kernels in every step.
 _CHUNK = 256
 _NEVER = 2**62
 _WORD_START = re.compile(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
-# An epoch's metrics and Lightning's loggers have these keys already.
-_TAKEN = ("loss", "train_loss", "epoch", "step")
+# An epoch's metrics and Lightning's loggers have these keys already, and `ctx.log` has such a parameter.
+_TAKEN = ("loss", "train_loss", "epoch", "step", "count", "self")
 
 MetricStates = list[tuple[Any, dict[str, Any]]]
 
@@ -52,135 +48,6 @@ def metric_groups(metrics: Any, labels: Sequence[str]) -> list[list[Any]]:
                 f"{list(NAMED_METRICS)}, but got {metric!r}."
             )
     return groups
-
-
-class EpochMetrics:
-    """Adds up the batches of training or of validation.
-
-    The loss is the one that a single call on all the rows would give. A metric by name, or a torchmetrics
-    object, merges its own state over ranks. A plain function is applied to the whole validation set. In
-    training, where the weights change between batches, its values are averaged by rows.
-
-    Args:
-        groups: The result of ``metric_groups``.
-        objective: It has the label columns and their losses.
-        device: Where the batches are.
-        validating_workers: The number of ranks for validation, and None for training.
-    """
-
-    def __init__(
-        self,
-        groups: Sequence[Sequence[Any]],
-        objective: Objective,
-        device: torch.device,
-        validating_workers: int | None = None,
-    ) -> None:
-        labels = objective.targets.columns
-        self._labels, self._device = labels, device
-        self._names = _own_names(groups, labels)
-        given = {
-            self._names[_group_name(number, label)]: (index, metric)
-            for number, group in enumerate(groups)
-            for index, (label, metric) in enumerate(zip(labels, group, strict=True))
-        }
-        self._metrics = {
-            name: (index, _fresh(metric, device) if _has_state(metric) else metric)
-            for name, (index, metric) in given.items()
-            if not isinstance(metric, str)
-        }
-        self._named = {
-            name: (index, NAMED_METRICS[metric](metric, labels[index], objective.losses[index]))
-            for name, (index, metric) in given.items()
-            if isinstance(metric, str)
-        }
-        self._whole_sets: dict[int, WholeSetMetrics] = {}
-        self._types: dict[int, list[torch.dtype | None]] = {}
-        for index in range(len(labels)) if validating_workers else ():
-            if functions := {
-                name: partial(self._on_arrays, index, metric)
-                for name, (own, metric) in self._metrics.items()
-                if own == index and not _has_state(metric)
-            }:
-                self._whole_sets[index] = WholeSetMetrics(functions, validating_workers or 1)
-        self._loss = WholeSetLoss()
-        self._sums: dict[str, Any] = {}
-        self._rows = 0
-
-    @torch.no_grad()
-    def add(self, result: Evaluation, rows: int) -> None:
-        """Add a batch. A stand-in has 0 ``rows``, and only gives a metric's state its types."""
-        outputs, labels = result.outputs, result.labels
-        stateful = (metric for _, metric in self._metrics.values() if _has_state(metric))
-        before = [] if rows else metric_states(stateful)
-        for name, (index, metric) in self._metrics.items():
-            if _has_state(metric):
-                # Classes reach some losses as floats, and these metrics refuse that.
-                label = labels[index]
-                is_classifier = ".classification." in type(metric).__module__
-                metric.update(outputs[index].detach(), label.long() if is_classifier else label)
-            elif index not in self._whole_sets:
-                value = _number(metric(outputs[index].detach(), labels[index]))
-                self._sums[name] = self._sums.get(name, 0) + value * rows
-        for index, whole_set in self._whole_sets.items():
-            pair = outputs[index], labels[index]
-            self._types[index] = [each.dtype if torch.is_tensor(each) else None for each in pair]
-            if rows:
-                whole_set.add([_as_array(each) for each in pair], rows)
-        if rows:
-            self._loss.add(result.terms)
-            for index, named in self._named.values():
-                named.add(outputs[index], labels[index])
-        self._rows += rows
-        load_metric_states(before)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state of a training phase, for a checkpoint inside an epoch."""
-        stateful = {name: each.metric_state for name, (_, each) in self._metrics.items() if _has_state(each)}
-        named = {name: each.state_dict() for name, (_, each) in self._named.items()}
-        totals = {"loss": self._loss.state_dict(), "sums": self._sums, "rows": self._rows}
-        return totals | {"stateful": stateful, "named": named}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # Earlier checkpoints know each metric by its group and label.
-        self._sums = {self._names.get(name, name): total for name, total in state["sums"].items()}
-        self._rows = state["rows"]
-        if "loss" in state:
-            self._loss.load_state_dict(state["loss"])
-        elif self._rows:  # Format version 2 has one sum for all the labels.
-            means = [self._sums.pop("loss") / self._rows] + [0] * (len(self._labels) - 1)
-            self._loss.add([Term(mean, self._rows) for mean in means])
-        for stored, values in state["stateful"].items():
-            if (name := self._names.get(stored, stored)) in self._metrics:
-                load_metric_states([(self._metrics[name][1], values)])
-        for name, values in state.get("named", {}).items():
-            if name in self._named:
-                self._named[name][1].load_state_dict(values)
-
-    @torch.no_grad()
-    def finish(self, collectives: Collectives) -> dict[str, float]:
-        """Reduce the values, which are then the same on every rank, and start a new phase."""
-        values = {"loss": self._loss.finish(collectives)}
-        own = {name: float(total) for name, total in self._sums.items()}, self._rows
-        self._sums, self._rows = {}, 0
-        shares = collectives.allgather_object(own) if self._metrics else []
-        rows = sum(count for _, count in shares)
-        for name, (_, metric) in self._metrics.items():
-            if _has_state(metric):
-                values[name] = float(_number(metric.compute()))
-                metric.reset()
-            else:
-                values[name] = sum(sums.get(name, 0.0) for sums, _ in shares) / rows if rows else math.nan
-        for whole_set in self._whole_sets.values():
-            values |= whole_set.finish(collectives)
-        return values | {name: named.finish(collectives) for name, (_, named) in self._named.items()}
-
-    def _on_arrays(self, index: int, function: Callable[..., Any], *arrays: NDArray[Any]) -> torch.Tensor:
-        """Call a metric with the types that a batch has. It gets copies, since it may change them."""
-        given = [
-            array.tolist() if dtype is None else torch.tensor(array, dtype=dtype, device=self._device)
-            for array, dtype in zip(arrays, self._types[index], strict=True)
-        ]
-        return _number(function(*given))
 
 
 def metric_states(metrics: Iterable[Any]) -> MetricStates:
@@ -199,7 +66,7 @@ def load_metric_states(states: MetricStates) -> None:
 
 def metric_names(groups: Sequence[Sequence[Any]], labels: Sequence[str], training_loss: str) -> list[str]:
     """List the names in the metrics of an epoch that validates."""
-    own = list(_own_names(groups, labels).values())
+    own = list(own_names(groups, labels).values())
     return [training_loss, *own, *(VALIDATION_PREFIX + name for name in ("loss", *own))]
 
 
@@ -207,7 +74,7 @@ def with_own_names(
     epochs: Sequence[Mapping[str, float]], groups: Sequence[Sequence[Any]], labels: Sequence[str]
 ) -> list[dict[str, float]]:
     """Rename the metrics of the epochs that an earlier release ran, which go by their group and label."""
-    names = _own_names(groups, labels)
+    names = own_names(groups, labels)
     names |= {VALIDATION_PREFIX + old: VALIDATION_PREFIX + own for old, own in names.items()}
     return [{names.get(name, name): value for name, value in epoch.items()} for epoch in epochs]
 
@@ -216,8 +83,8 @@ def history_of(
     epochs: Sequence[Mapping[str, float]], groups: Sequence[Sequence[Any]], labels: Sequence[str]
 ) -> list[dict[str, Any]]:
     """Arrange flat epoch metrics in the shape of ``horovod.spark``'s history."""
-    own = _own_names(groups, labels)
-    names = [[_group_name(number, label) for label in labels] for number in range(len(groups))]
+    own = own_names(groups, labels)
+    names = [[group_name(number, label) for label in labels] for number in range(len(groups))]
 
     def phase(epoch: Mapping[str, float], prefix: str) -> dict[str, Any]:
         values = {name: epoch.get(prefix + own[name]) for name in own}
@@ -232,19 +99,11 @@ def history_of(
     ]
 
 
-def _as_array(values: Any) -> Any:
-    return to_numpy(values) if torch.is_tensor(values) else np.fromiter(values, dtype=object)
-
-
-def _number(value: Any) -> torch.Tensor:
-    return torch.as_tensor(value, dtype=torch.float64).mean()
-
-
-def _group_name(group: int, label: str) -> str:
+def group_name(group: int, label: str) -> str:
     return f"group_{group}_{label}"
 
 
-def _own_names(groups: Sequence[Sequence[Any]], labels: Sequence[str]) -> dict[str, str]:
+def own_names(groups: Sequence[Sequence[Any]], labels: Sequence[str]) -> dict[str, str]:
     """Map each metric's name in ``horovod.spark`` to its own. One with no name of its own keeps the first."""
     found = {}
     for number, group in enumerate(groups):
@@ -262,18 +121,7 @@ def _own_names(groups: Sequence[Sequence[Any]], labels: Sequence[str]) -> dict[s
     counts = Counter(wanted.values())
     kept = {key: n for key, n in wanted.items() if counts[n] == 1 and not n.startswith(VALIDATION_PREFIX)}
     keys = [(number, label) for number in range(len(groups)) for label in labels]
-    return {_group_name(*key): kept.get(key, _group_name(*key)) for key in keys}
-
-
-def _fresh(metric: Any, device: torch.device) -> Any:
-    """Copy a torchmetrics object and reset it, since the user may have updated the original."""
-    twin = copy.deepcopy(metric).to(device)
-    twin.reset()
-    return twin
-
-
-def _has_state(metric: Any) -> bool:
-    return hasattr(type(metric), "metric_state")
+    return {group_name(*key): kept.get(key, group_name(*key)) for key in keys}
 
 
 class TrainingMonitor:

@@ -113,6 +113,15 @@ class Checkpoints:
         """
         self._load_into(target, self._states.resumed[name])
 
+    def load(self, name: str, like: Any) -> Any:
+        """Read a value of ``shared`` onto the device, with each tensor sharded as that in ``like`` is."""
+        return self._loaded(self._states.resumed[name], like)
+
+    def _loaded(self, saved: Any, like: Any) -> Any:
+        # It may be an optimizer's, whose fresh state has no tensors to say how they are sharded.
+        mesh = mesh_of(_networks(self.tracked).parameters())
+        return self._states.load(saved, like, device=self._worker.device, mesh=mesh)
+
     def _load_into(self, target: Stateful, saved: Any) -> None:
         states = self._states
         if isinstance(target, nn.Module):
@@ -122,9 +131,7 @@ class Checkpoints:
             target.state.clear()  # Otherwise two copies are in memory.
             target.load_state_dict(states.optimizer_state(target, saved))
         else:
-            # It may wrap an optimizer, whose fresh state has no tensors to say how they are sharded.
-            mesh, like = mesh_of(_networks(self.tracked).parameters()), _current_state(target)
-            target.load_state_dict(states.load(saved, like, device=self._worker.device, mesh=mesh))
+            target.load_state_dict(self._loaded(saved, _current_state(target)))
 
     def begin(self) -> None:
         """Refuse, before the first step, what would fail at the first checkpoint or at the end.

@@ -1,15 +1,12 @@
-"""What a ``train_fn`` gets on each worker."""
+"""What a training function gets on each worker, be it a ``train_fn`` or the built-in loop."""
 
 from __future__ import annotations
 
 import gc
-import re
 import sys
-import warnings
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,24 +20,15 @@ from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.building import torch_columns
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, load_metric_states, metric_states
-from horovod_spark_ext.torch.training.batches import Batches
-from horovod_spark_ext.torch.training.fit import Fit
-from horovod_spark_ext.torch.training.logs import Logs, metrics_in, one_number
-from horovod_spark_ext.torch.training.precision import Autocast, autocast_type, remove_autocast
-from horovod_spark_ext.torch.training.tracked import LOOP_KEY, Tracked
-from horovod_spark_ext.torch.training.user_steps import UserSteps
+from horovod_spark_ext.torch.training.logs import Logs, Tally, metrics_in, one_number
+from horovod_spark_ext.torch.training.loop import Loop
+from horovod_spark_ext.torch.training.precision import remove_autocast
 from horovod_spark_ext.training.columns import Columns
 
 N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")
 
 _TRAINING, _VALIDATION = "train_batches", "val_batches"
-# torch's losses only warn when they compare each of N outputs with each of N labels.
-_BROADCAST = (
-    r"Using a target size \(torch\.Size\((?P<labels>\[(?!1\b)(?P<rows>\d+)(?P<axis>, 1)?\])\)\) that is "
-    r"different to the input size \(torch\.Size\((?P<outputs>\[(?P=rows)(?(axis)|, 1)\])\)\)\. This will"
-)
-_UNAPPLIED_KEY = f"{LOOP_KEY}_gradients"
 
 
 @public("horovod_spark_ext.torch")
@@ -51,30 +39,23 @@ class TrainContext:
     called on some of them. A rank that strays gets a ``RuntimeError`` that names it.
     """
 
-    def __init__(self, fit: Fit, end_building: Callable[[], None]) -> None:
-        self._end_building = end_building
-        self._fit, self._batches = fit, Batches(fit.worker)
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._fit = loop, (fit := loop.fit)
         self._logs = fit.own["logs"] = Logs(fit.worker.collectives)
-        self._tracked = Tracked(fit)
-        self._roll_call = RollCall(fit.worker.context, self._place, self._reduce, self._leave_loop)
+        self._roll_call = RollCall(
+            fit.worker.context, self._place, self._reduce, self._leave_loop, is_needed=not loop.is_in_step
+        )
         fit.undo.callback(self._roll_call.close)
-        self._steps = UserSteps(fit, self._tracked, self._roll_call)
-        self._autocasts: list[Autocast] = []
         self._loops: list[tuple[weakref.ref[Any], object]] = []  # The open ones, outermost first.
         self._departures: list[tuple[Point, int]] = []  # From loops, each with the batches that it had taken.
-        self._has_begun = self._is_in_epoch = self._has_trained = self._has_loss = self._is_closing = False
+        self._has_begun = self._is_in_epoch = self._has_trained = self._is_closing = False
         self._has_validated = False  # Since the last step, or the last validation's start.
         self._resumed_epoch = fit.state.epoch if fit.state.step else None
         self._phase: str | None = None
         self._rows = 1  # Of the current batch. Outside a batch a logged number counts once.
         self._values: dict[str, float] = {}
         self._columns = Columns({})
-        # A loop that breaks leaves more steps than it had planned, and its schedule must not change for that.
-        is_same_plan = self._tracked.saved and not (fit.state.is_new_fit or fit.state.epoch_length_changed)
-        self._total_steps: int = (
-            self._tracked.saved["total_steps"] if is_same_plan else max(1, fit.total_steps)
-        )
-        fit.shared = self._shared
+        fit.shared = lambda: loop.shared({"scaler": fit.gradients.scaler.state_dict()})
         fit.undo.callback(self._close_loops)
 
     @property
@@ -101,7 +82,7 @@ class TrainContext:
     @property
     def total_steps(self) -> int:
         """What ``step`` will be after the last epoch. It counts batches, also where they are accumulated."""
-        return self._total_steps
+        return self._loop.total_steps
 
     @property
     def columns(self) -> Columns:
@@ -132,14 +113,7 @@ class TrainContext:
         if any(network is each.module for each in self._fit.gradients.networks):
             raise ValueError(f"This {type(network).__name__} has been prepared already.")
         self._meet(Point.PREPARE)
-        prepared = self._fit.prepare(network)
-        self._steps.watch(prepared)
-        if isinstance(sharded := self._fit.gradients.networks[-1], sharding.Sharded):
-            sharded.announce(*(partial(self._roll_call.announce, at) for at in (Point.CALL, Point.BACKWARD)))
-        if (dtype := autocast_type(self._fit.worker.job)) is not None:
-            self._autocasts.append(Autocast(prepared, self.device, dtype))
-            self._fit.undo.callback(remove_autocast, prepared)
-        return cast(N, prepared)
+        return cast(N, self._loop.prepare(network))
 
     def track(self, **objects: Stateful) -> None:
         """Keep objects in the run's checkpoints. After a restart, this call restores them in place.
@@ -159,7 +133,7 @@ class TrainContext:
             if isinstance(each, torch.optim.Optimizer):
                 sharding.shard_optimizer(each)
         with sharding.spilling.in_memory():
-            self._tracked.add(objects)
+            self._loop.track(objects)
 
     def epochs(self) -> Iterator[int]:
         """Yield the number of each epoch that is left, from 0. After a restart that is not the first.
@@ -212,7 +186,7 @@ class TrainContext:
             raise TypeError(f"ctx.backward takes a tensor, but got {type(loss).__name__}.")
         count = _checked_count(count)
         self._note_loss(one_number("The loss of ctx.backward", loss), count)
-        self._steps.backward(loss, count)
+        self._loop.backward(loss, count)
 
     def log(self, *, count: float | torch.Tensor | None = None, **values: Any) -> None:
         """Add values to the epoch's metrics, on any or all of the ranks.
@@ -235,7 +209,11 @@ class TrainContext:
             if metrics_in(value):
                 self._check_metric(name, value)
             self._logs.add(name, value, self._rows if count is None else count, self._phase)
-            if name == "loss" and self._phase == _TRAINING and not metrics_in(value):
+            if (
+                name == "loss"
+                and self._phase == _TRAINING
+                and not (metrics_in(value) or isinstance(value, Tally))
+            ):
                 self._note_loss(one_number(name, value), count)
 
     def metrics(self) -> dict[str, float]:
@@ -257,20 +235,9 @@ class TrainContext:
         """
         self._roll_call.wants_stop = True
 
-    def _run(self, function: Callable[[TrainContext], Any]) -> nn.Module:
-        """Call the user's function, end an epoch that it left, and return its network."""
-        with warnings.catch_warnings():
-            try:
-                network = function(self)
-            except UserWarning as warning:
-                if not (shapes := re.match(_BROADCAST, str(warning))):
-                    raise
-                raise ValueError(
-                    f"A loss got outputs of shape {shapes['outputs']} and labels of shape "
-                    f"{shapes['labels']}, so it would compare every row's output with every row's label. "
-                    "Call squeeze(-1) on the one that has two axes. label_shapes=[[-1, 1]] gives a scalar "
-                    "label two axes."
-                ) from warning
+    def _run(self) -> nn.Module:
+        """Call the function, end an epoch that it left, and return its network."""
+        network = self._loop.run(self, self._roll_call)
         self._close_loops()
         self._meet(Point.RETURN)
         if not isinstance(network, nn.Module):
@@ -283,7 +250,7 @@ class TrainContext:
             self._fit.leave_epochs()
         if not self._has_begun and self.rank == 0:
             warn("train_fn never iterated ctx.epochs(), so it has trained on none of the rows.")
-        self._tracked.check_returned(network)
+        self._loop.end(network)
         remove_autocast(network)  # It may be a copy of a prepared one.
         return network
 
@@ -294,10 +261,8 @@ class TrainContext:
                 "ctx.epochs() can be iterated only once. Choose each epoch's work by its number."
             )
         self._has_begun = True
-        self._end_building()
         self._meet(Point.EPOCHS)
-        self._tracked.check_complete()
-        self._tracked.check_networks()
+        self._loop.begin()
         self._logs.tracked = {id(each) for owner in fit.tracked.values() for each in metrics_in(owner)}
         if not fit.state.step:
             self._resume()
@@ -305,12 +270,12 @@ class TrainContext:
             return
         for epoch in fit.epochs():
             self._is_in_epoch, self._has_trained = True, False
-            self._steps.begin_epoch()
-            warnings.filterwarnings("error", _BROADCAST)  # Again, to go ahead of the user's own filters.
+            self._loop.begin_epoch()
             with self._departing(Point.LEFT_EPOCHS):
                 yield epoch
             self._close_loops()
             self._meet(Point.NEXT_EPOCH)
+            fit.end_training()  # A metric may refuse the outputs of a fit that has diverged.
             self._reduce()
             self._logs.reset()
             self._has_validated = False
@@ -330,10 +295,9 @@ class TrainContext:
         self._resume()
         with closing(fit.train_batches()) as items:
             for item in items:
-                batch, rows = self._batches.of(item)
-                self._has_loss = False
+                batch, rows = self._loop.batch_of(item)
                 is_short = rows == 1 < fit.state.reader_options.batch_size
-                with self._steps.batch(rows), self._in_batch(_TRAINING, rows):
+                with self._loop.step(batch, rows), self._in_batch(_TRAINING, rows):
                     with (
                         tolerating_one_row(fit.modules) if is_short else nullcontext(),
                         self._departing(Point.LEFT_TRAINING),
@@ -342,7 +306,6 @@ class TrainContext:
                     self._close_loops()
                     self._meet(Point.NEXT_BATCH)
                     self._end_validation()
-                    self._check_settings_used(batch)
         self._logs.end_loop()
 
     def _val_batches(self) -> Generator[dict[str, Any]]:
@@ -351,15 +314,16 @@ class TrainContext:
         self._end_validation()
         self._has_validated = self._is_in_epoch
         # A sharded network's forward needs every rank, so there a rank without rows runs a filler batch.
-        in_step = fit.is_sharded
+        # A loop that is known to be in step runs one too, and leaves it out of its own metrics.
+        in_step = fit.is_sharded or self._loop.is_in_step
         with closing(fit.val_batches()) as items:
             for item, is_filler in items:
                 if is_filler and not in_step:
                     continue
-                batch, rows = self._batches.of(item)
+                batch, rows = self._loop.batch_of(item)
                 taken += 1
                 with (
-                    _metrics_kept() if is_filler else nullcontext(),
+                    _metrics_kept() if is_filler and not self._loop.is_in_step else nullcontext(),
                     self._in_batch(_VALIDATION, 0 if is_filler else rows),
                     self._departing(Point.LEFT_VALIDATION if in_step else Point.VALIDATED, taken),
                 ):
@@ -463,12 +427,10 @@ class TrainContext:
         self._values = self._logs.reduce()
 
     def _note_loss(self, loss: Any, count: Any) -> None:
-        """Give a step's first loss to the check for divergence. A mean over nothing may be NaN."""
-        if not self._has_loss:
-            self._has_loss = True
-            if torch.is_tensor(count):
-                loss = torch.where(count == 0, 0.0, loss)
-            self._fit.add_loss(None if isinstance(count, float) and not count else loss)
+        """Give a loss to the check for divergence. A mean over nothing may be NaN."""
+        if torch.is_tensor(count):
+            loss = torch.where(count == 0, 0.0, loss)
+        self._fit.add_loss(None if isinstance(count, float) and not count else loss)
 
     def _check_not_begun(self, method: str) -> None:
         if self._has_begun:
@@ -487,51 +449,17 @@ class TrainContext:
                 "it, log it inside the loop over the batches, or track it."
             )
 
-    def _check_settings_used(self, batch: Mapping[str, Any]) -> None:
-        self._batches.check_weights_read(batch)
-        if self._autocasts and self._steps.has_stepped:
-            if not any(each.has_run for each in self._autocasts):
-                raise RuntimeError(
-                    "mixed_precision applies to calls of a prepared network, but train_fn has only called "
-                    "its methods or layers. Call the network itself, or use torch.autocast and leave that "
-                    "setting out."
-                )
-            self._autocasts = []
-
-    def _shared(self) -> dict[str, Any]:
-        own = {"scaler": self._fit.gradients.scaler.state_dict(), "total_steps": self._total_steps}
-        return {LOOP_KEY: self._tracked.state_dict() | own, _UNAPPLIED_KEY: self._steps.unapplied()}
-
     def _resume(self) -> None:
         """Put everything as it was at the checkpoint, whose place the loop has now reached."""
-        if not self._fit.checkpoints.saved:
-            return
-        saved, gradients = self._tracked.saved, self._fit.gradients
-        if saved.get("scaler"):  # A run that was trained in another precision has none.
-            gradients.scaler.load_state_dict(saved["scaler"])
-        self._fit.checkpoints.restore(_UNAPPLIED_KEY, _Unapplied(gradients.parameters))
-        self._tracked.restore_again()
+        if self._fit.checkpoints.saved:
+            if scaler := self._loop.saved.get("scaler"):  # A run that had another precision has none.
+                self._fit.gradients.scaler.load_state_dict(scaler)
+            self._loop.resume()
 
 
-class _Unapplied:
-    """Takes a checkpoint's gradients, each on its parameter's device and sharded as that is."""
-
-    def __init__(self, parameters: list[torch.Tensor]) -> None:
-        self._parameters = parameters
-
-    def state_dict(self) -> list[torch.Tensor]:
-        return self._parameters
-
-    def load_state_dict(self, gradients: list[torch.Tensor | None] | None) -> None:
-        for parameter, gradient in zip(self._parameters, gradients or (), strict=False):
-            parameter.grad = gradient
-
-
-def run_function(
-    fit: Fit, function: Callable[[TrainContext], Any], end_building: Callable[[], None]
-) -> nn.Module:
-    """Run a ``train_fn`` on this rank, and return its network. ``end_building`` runs before its epochs."""
-    return TrainContext(fit, end_building)._run(function)  # noqa: SLF001
+def run_loop(loop: Loop) -> nn.Module:
+    """Run a training function on this rank, and return its network."""
+    return TrainContext(loop)._run()  # noqa: SLF001
 
 
 def _checked_count(count: Any) -> Any:

@@ -19,6 +19,7 @@ from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
 from horovod_spark_ext.torch.optimizers import parameters_of
 from horovod_spark_ext.torch.training.gradients import Gradients
+from horovod_spark_ext.torch.training.precision import Autocast, remove_autocast
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.fit_state import FitState
@@ -40,15 +41,17 @@ def open_fit(worker: Worker) -> Iterator[Fit]:
 class Fit:
     """Counts a loop's epochs and steps, checks them for divergence, and checkpoints them.
 
-    It trusts all ranks to make the same calls. ``TrainContext`` checks that for a user's function.
+    ``TrainContext`` drives it. It trusts all ranks to make the same calls.
 
     Attributes:
         state: Where the fit stands.
         undo: It closes when the loop has ended.
         tracked: What checkpoints keep, by name. These objects are equal on all ranks.
         own: What checkpoints inside an epoch keep of this rank alone, by name.
+        upgrade_own: Brings the ``own`` states of an earlier format version to the present one.
         shared: Returns plain data for a checkpoint, which ``checkpoints.saved`` has after a restart.
-        epoch_values: The epoch's loss and metrics over all ranks. The loop fills it before the epoch ends.
+        autocasts: With mixed precision, what has replaced each prepared network's ``forward``.
+        epoch_values: The epoch's loss and metrics over all ranks. It is filled before the epoch ends.
         step: The steps done in this epoch, those before a restart included.
         total_steps: The steps of the run by the end of this fit, if every epoch is run.
         is_stopping: Whether this epoch is the last, and trains no further. It must be equal on all ranks.
@@ -63,12 +66,14 @@ class Fit:
         self.gradients = Gradients(worker)
         self.tracked = checkpoints.tracked
         self.own: dict[str, Stateful] = {}
+        self.upgrade_own: Callable[[dict[str, Any]], dict[str, Any]] = dict
         self.shared: Callable[[], dict[str, Any]] = dict
+        self.autocasts: list[Autocast] = []
         self.epoch_values: dict[str, float] = {}
         self.step, self.is_stopping, self.may_save = self.state.step, False, True
         self.total_steps = _total_steps(self.state)
         self._monitor = TrainingMonitor(worker, self.state)
-        self._has_equal_buffers, self._has_validated = True, False
+        self._has_equal_buffers, self._has_validated, self._has_loss = True, False, False
 
     @property
     def modules(self) -> nn.ModuleList:
@@ -103,6 +108,9 @@ class Fit:
         self.undo.callback(network.close)
         held = [each for optimizer in optimizers for each in parameters_of(optimizer)]
         self.gradients.add(network, held or list(network.module.parameters()))
+        if (precision := self.worker.job.mixed_precision) is not None:
+            self.autocasts.append(Autocast(network.module, self.worker.device, getattr(torch, precision)))
+            self.undo.callback(remove_autocast, network.module)
         return network.module
 
     def epochs(self) -> Iterator[int]:
@@ -121,11 +129,11 @@ class Fit:
 
     def train_batches(self) -> Generator[Any]:
         """Yield the loader's items for the rest of the epoch. A step ends when the next is asked for."""
-        self.resume_epoch()
+        self._resume_epoch()
         steps = range(self.step, self.state.epoch_steps)
         self.train_feed.steps = 0 if self.is_stopping else len(steps)
         for index, item in enumerate(self.train_feed, self.step):
-            self._has_equal_buffers = False
+            self._has_equal_buffers = self._has_loss = False
             try:
                 with self.gradients.batch(index, steps):
                     yield item
@@ -141,8 +149,9 @@ class Fit:
                 self._save()
 
     def add_loss(self, loss: Any, sample_weights: torch.Tensor | None = None) -> None:
-        """Give the current step's loss to the progress bar and to the check for divergence."""
-        self._monitor.add(self.step + 1, loss, sample_weights)
+        """Give the current step's first loss to the progress bar and to the check for divergence."""
+        self._monitor.add(self.step + 1, None if self._has_loss else loss, sample_weights)
+        self._has_loss = True
 
     def end_training(self) -> None:
         """Check the steps so far, and give every rank the buffers of rank 0, which the model will have."""
@@ -161,19 +170,20 @@ class Fit:
                 for item in self.val_feed:
                     yield item, self.val_feed.on_filler
 
-    def resume_epoch(self) -> None:
-        """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
-        if self.checkpoints.saved:
-            for name, state in (self.checkpoints.restore_own() or {}).items():
-                self.own[name].load_state_dict(state)
-            self.checkpoints.release()
-
     def leave_epochs(self) -> None:
         """End the fit with an epoch that the loop has left early. An empty one is not recorded."""
         self.is_stopping = True
         if self.step or self.epoch_values:
             self._end_epoch()
         self.checkpoints.restore_best()
+
+    def _resume_epoch(self) -> None:
+        """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
+        if self.checkpoints.saved:
+            states = self.upgrade_own(self.checkpoints.restore_own() or {})
+            for name in states.keys() & self.own.keys():
+                self.own[name].load_state_dict(states[name])
+            self.checkpoints.release()
 
     def _end_epoch(self) -> None:
         self.checkpoints.release()

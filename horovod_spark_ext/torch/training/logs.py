@@ -1,4 +1,4 @@
-"""Adds up what a user's loop logs in an epoch: means of numbers, and the states of torchmetrics objects.
+"""Adds up what a loop logs in an epoch: means of numbers, and the states of torchmetrics objects.
 
 Ranks may log different names, so nothing is sent until all of them reduce together.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import numbers
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -47,6 +48,20 @@ def one_number(name: str, value: Any) -> Any:
     raise TypeError(f"{name} must be one number, but got {got}. Take the mean over the batch first.")
 
 
+class Tally(ABC):
+    """Values that add themselves up, such as a loss of several terms. All ranks log it before its batches."""
+
+    @abstractmethod
+    def finish(self, collectives: Collectives) -> dict[str, float]:
+        """Return the values over all ranks, by name, and start afresh."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
 @dataclass
 class _Metric:
     """A logged torchmetrics object.
@@ -70,6 +85,15 @@ class _Metric:
         self.note_state()
         return [*self.restored, *filter(None, [self.last_seen])]
 
+    def restore(self, states: Sequence[_State]) -> None:
+        """Take a checkpoint's states. A known object goes on from the last, so its sums round as before."""
+        self.restored = list(states)
+        if self.restored and (parts := metrics_in(self.live)):
+            for part, state in zip(parts, self.restored.pop(), strict=False):
+                for name, value in to_device(state, part.device).items():
+                    setattr(part, name, value)
+            self.last_seen = copy.deepcopy([each.metric_state for each in parts])
+
 
 class Logs:
     """One rank's logged values of the current epoch.
@@ -83,11 +107,15 @@ class Logs:
         self.tracked: Collection[int] = ()
         self._sums: dict[str, tuple[Any, Any]] = {}  # The total and the count.
         self._metrics: dict[str, _Metric] = {}
+        self._tallies: dict[str, Tally] = {}
         self._phases: dict[str, str] = {}
-        self._validated: dict[str, float] = {}  # Over all ranks, from the epoch's earlier validations.
+        self._final: dict[str, float] = {}  # Over all ranks, from tallies and from earlier validations.
 
     def add(self, name: str, value: Any, count: Any, phase: str | None) -> None:
-        """Record a mean over ``count``, or a torchmetrics object. ``phase`` is None outside a batch."""
+        """Record a mean over ``count``, a torchmetrics object or a tally. Outside a batch no ``phase``."""
+        if isinstance(value, Tally):
+            self._tallies[name] = value
+            return
         if name == "epoch":
             raise ValueError("ctx.log cannot take the name 'epoch', which each epoch's metrics have already.")
         if phase is not None and self._phases.setdefault(name, phase) != phase:
@@ -148,7 +176,7 @@ class Logs:
             for name in (*self._sums, *self._metrics)
             if name.startswith(VALIDATION_PREFIX) or self._phases.get(name) == phase
         }
-        self._validated = self.reduce(names)
+        self._final = self.reduce(names)
         self._sums = {name: each for name, each in self._sums.items() if name not in names}
         for name in names & self._metrics.keys():
             if (live := self._metrics[name].live) is not None:
@@ -157,6 +185,8 @@ class Logs:
 
     def reduce(self, names: Collection[str] | None = None) -> dict[str, float]:
         """Return the values so far over all ranks, all of which must call this. It may add up fewer names."""
+        for name in list(self._tallies):
+            self._final |= self._tallies.pop(name).finish(self._collectives)
         names = {*self._sums, *self._metrics} if names is None else names
         own = (
             {name: tuple(map(float, each)) for name, each in self._sums.items() if name in names},
@@ -164,7 +194,7 @@ class Logs:
             [name for name, each in self._metrics.items() if each.live is not None],
         )
         sums, states, held = zip(*self._collectives.allgather_object(own), strict=True)
-        values = dict(self._validated)
+        values = dict(self._final)
         for name in dict.fromkeys(name for each in sums for name in each):
             totals, counts = zip(*(each[name] for each in sums if name in each), strict=True)
             if sum(counts):
@@ -178,27 +208,32 @@ class Logs:
                     computed.update(_flattened(name, self._computed(self._metrics[name].live, shares)))
             for each in self._collectives.allgather_object(computed):
                 values |= each
-        return values
+        return dict(sorted(values.items(), key=lambda item: item[0].startswith(VALIDATION_PREFIX)))
 
     def reset(self) -> None:
         """Begin a new epoch, also in the logged torchmetrics objects."""
         for entry in self._metrics.values():
             if entry.live is not None:
                 entry.live.reset()
-        self._sums, self._metrics, self._validated = {}, {}, {}
+        self._sums, self._metrics, self._final = {}, {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         states = {name: [] if self.is_tracked(e.live) else e.states() for name, e in self._metrics.items()}
-        return {"sums": dict(self._sums), "metrics": states, "validated": dict(self._validated)}
+        tallies = {name: each.state_dict() for name, each in self._tallies.items()}
+        totals = {"sums": dict(self._sums), "validated": dict(self._final)}
+        return totals | {"metrics": states, "tallies": tallies}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace what the epoch's first lines have logged again since the restart."""
         objects = {name: each.live for name, each in self._metrics.items()}
         self._metrics = {name: each for name, each in self._metrics.items() if not self.is_tracked(each.live)}
         self.reset()
-        self._sums, self._validated = dict(state["sums"]), dict(state.get("validated", ()))
+        self._metrics = {name: _Metric(each) for name, each in objects.items()}
+        self._sums, self._final = dict(state["sums"]), dict(state.get("validated", ()))
         for name, states in state["metrics"].items():
-            self._metrics[name] = _Metric(objects.get(name), None, list(states))
+            self._metrics.setdefault(name, _Metric()).restore(states)
+        for name, tally in state.get("tallies", {}).items():
+            self._tallies[name].load_state_dict(tally)
 
     def _computed(self, metric: Any, shares: Sequence[_State]) -> Any:
         twin = copy.deepcopy(metric)

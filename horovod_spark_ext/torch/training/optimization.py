@@ -26,11 +26,12 @@ class Optimization:
     """Updates the weights with one or more optimizers, which all step on the gradients of the one loss.
 
     Args:
-        fit: This rank's fit, whose checkpoints keep the optimizers from now on.
+        fit: This rank's fit.
         parts: The user's objects. "schedulers" are those that a ``train_minibatch_fn`` steps itself.
 
     Attributes:
         optimizers: They share no parameter.
+        by_name: The same, under their keys in a checkpoint.
         schedules: Those of ``scheduler_fn``.
     """
 
@@ -48,11 +49,11 @@ class Optimization:
             check_unscaled_loss(optimizer)
         if job.learning_rate is not None:  # From here on it counts as the optimizers' own.
             set_learning_rate(job.learning_rate, self.optimizers, self._own_schedulers)
-        self._names = ["optimizer", *(f"optimizer_{each}" for each in range(1, len(self.optimizers)))]
+        names = ["optimizer", *(f"optimizer_{each}" for each in range(1, len(self.optimizers)))]
+        self.by_name = dict(zip(names, self.optimizers, strict=True))
         self._states = [resume.OptimizerState(job, each, self._own_schedulers) for each in self.optimizers]
         steps_left = fit.total_steps - fit.state.steps_trained
         self.schedules = Schedules(job, fit.state, steps_left, self.optimizers, parts.get("scheduler_fn"))
-        fit.tracked.update(zip(self._names, self.optimizers, strict=True))
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for optimizer in self.optimizers for each in parameters_of(optimizer)]
@@ -90,7 +91,7 @@ class Optimization:
             resume.check_same_optimizer(own, theirs, job.run.run_id)
             # The user's step may have changed the rate, so an interrupted fit keeps the checkpoint's.
             may_differ = self._has_own_step and not fit_state.is_new_fit
-            for name, state, earlier in zip(self._names, self._states, settings, strict=True):
+            for name, state, earlier in zip(self.by_name, self._states, settings, strict=True):
                 whole = ChainMap({"optimizer": saved[name]}, earlier)  # A copy would read all the weights.
                 state.load_state_dict(whole, fit_state.lr_factor, keeps_unknown=may_differ)
         else:

@@ -1,4 +1,4 @@
-"""Runs the ``forward`` of a user's network in 16 bits, while its weights and the loss keep 32."""
+"""Runs the ``forward`` of a prepared network in 16 bits, while its weights and the loss keep 32."""
 
 from __future__ import annotations
 
@@ -9,11 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from horovod_spark_ext.training.job import Job
-
-
-def autocast_type(job: Job) -> torch.dtype | None:
-    return None if job.mixed_precision is None else getattr(torch, job.mixed_precision)
+from horovod_spark_ext.torch.building import check_full_precision
 
 
 class Autocast:
@@ -24,13 +20,7 @@ class Autocast:
     """
 
     def __init__(self, module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-        for name, weight in module.named_parameters():
-            # Autocast passes over float64, and gradients in 16 bits cannot be unscaled.
-            if weight.requires_grad and weight.is_floating_point() and weight.dtype != torch.float32:
-                raise ValueError(
-                    f"mixed_precision needs weights in float32, but {name!r} is {weight.dtype}. Call "
-                    "float() on the network, or leave mixed_precision out."
-                )
+        check_full_precision(module)
         self.__wrapped__: Callable[..., Any] = module.forward
         self.is_on_instance = "forward" in vars(module)
         self._device_type, self._dtype, self.has_run = device.type, dtype, False

@@ -92,10 +92,10 @@ class Schedules:
         for scheduler in self._by_update if self._updates <= self._total else ():
             self._step(scheduler)
 
-    def after_epoch(self, metrics: Mapping[str, float]) -> None:
+    def after_epoch(self, metrics: Callable[[], Mapping[str, float]]) -> None:
         """Give ``ReduceLROnPlateau`` the epoch's value over all ranks."""
         if self._by_epoch:
-            self._watched.append(metrics[self._monitor])
+            self._watched.append(metrics()[self._monitor])
         for plateau in self._by_epoch:
             self._step(plateau, self._watched[-1])
 

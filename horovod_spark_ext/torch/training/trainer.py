@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,48 +13,43 @@ from horovod_spark_ext.torch.building import builder, check_built, check_feature
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.inputs import Inputs, evaluating
 from horovod_spark_ext.torch.inspection import layer_signature
-from horovod_spark_ext.torch.metrics import history_of, with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
-from horovod_spark_ext.torch.optimizers import (
-    build_optimizers,
-    listed,
-    scale_learning_rates,
-    trained_loss,
-)
+from horovod_spark_ext.torch.optimizers import build_optimizers, listed
 from horovod_spark_ext.torch.saving.bundle import Bundle
-from horovod_spark_ext.torch.saving.weights import write_weights
-from horovod_spark_ext.torch.training import loop
-from horovod_spark_ext.torch.training.fit import open_fit
+from horovod_spark_ext.torch.training.built_in import BuiltInLoop, settle, validate
+from horovod_spark_ext.torch.training.context import run_loop
+from horovod_spark_ext.torch.training.fit import Fit, open_fit
+from horovod_spark_ext.torch.training.loop import Loop
+from horovod_spark_ext.torch.training.measures import EpochMetrics, Measures
+from horovod_spark_ext.torch.training.user_loop import UserLoop
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.torch_worker import Worker, start_worker
 
+_NO_INPUTS, _NO_TARGETS = Inputs(()), Targets(())
+
 
 @dataclass(frozen=True)
 class TorchTask:
-    """What the driver sends to each worker. ``parts`` has the module, optimizer, losses and metrics."""
+    """What the driver sends to each worker.
+
+    Attributes:
+        parts: The "train_fn", or else the module, the optimizer, the losses and the metrics.
+        inputs: How the built-in loop calls the module.
+        targets: How it computes the loss.
+    """
 
     parts: Bundle
-    inputs: Inputs
-    targets: Targets
+    inputs: Inputs = _NO_INPUTS
+    targets: Targets = _NO_TARGETS
 
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
-            with sharding.building(worker):
-                parts = self.parts.open()
-                if job.builds_network:
-                    parts["model"] = self._build(worker, parts)
-            objective = self._objective(parts, worker)
-            with open_fit(worker) as fit:
-                module = loop.train(fit, objective, parts)
-            # The optimizer goes out with the user's scale of rates.
-            scale_learning_rates(1 / job.lr_scale, listed(parts["optimizer"]))
-            if (trained := write_weights(worker, module, parts["optimizer"], trained_loss(parts))) is None:
-                return None
-            groups, labels = parts["metrics"], self.targets.columns
-            epochs = with_own_names(fit.state.epoch_metrics, groups, labels)
-            return Outcome(trained, history_of(epochs, groups, labels), epochs, fit.state.best)
+            with open_fit(worker) as fit, sharding.building(worker) as building:
+                loop = self._loop(fit, building.close)
+                network = run_loop(loop)
+            return loop.outcome(network)
 
     def evaluate(self, job: Job) -> Outcome:
         with start_worker(job) as worker:
@@ -63,10 +59,22 @@ class TorchTask:
             options = FitState(job, worker.collectives).reader_options
             with open_feeds(job, options, PetastormDataModule) as (_, val):
                 assert val is not None
-                loop.settle(worker, objective, objective.columns(val.peek(), worker.device), parts["sharded"])
-                validation = loop.Validation(worker, objective, parts, None)
+                settle(worker, objective, objective.columns(val.peek(), worker.device), parts["sharded"])
+                measures = Measures(worker, objective, parts["metrics"], validates=True)
+                metrics = EpochMetrics(measures, worker.collectives)
                 with evaluating(objective.module), torch.no_grad():
-                    return Outcome(None, validation.run((item, val.on_filler) for item in val))
+                    batches = (objective.columns(item, worker.device) for item in val)
+                    validate(worker, objective, val, batches, metrics.add)
+                    return Outcome(None, metrics.finish())
+
+    def _loop(self, fit: Fit, end_building: Callable[[], None]) -> Loop:
+        parts = self.parts.open()
+        if "train_fn" in parts:
+            return UserLoop(fit, parts["train_fn"], end_building)
+        if fit.worker.job.builds_network:
+            parts["model"] = self._build(fit.worker, parts)
+        end_building()
+        return BuiltInLoop(fit, self._objective(parts, fit.worker), parts)
 
     def _build(self, worker: Worker, parts: dict[str, Any]) -> torch.nn.Module:
         module = builder(parts["model_fn"], worker.job)()

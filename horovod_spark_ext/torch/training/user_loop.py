@@ -1,10 +1,14 @@
-"""Watches the backward passes and the optimizers of a user's loop, which calls both itself."""
+"""Runs a user's ``train_fn``, and watches the backward passes and the optimizers that it calls itself."""
 
 from __future__ import annotations
 
+import inspect
+import re
 import threading
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,19 +19,58 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
+from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
 from horovod_spark_ext.torch.parallel import Parallel
 from horovod_spark_ext.torch.parallel.replication import Replication
+from horovod_spark_ext.torch.saving.weights import write_weights
+from horovod_spark_ext.torch.training.batches import Batches
 from horovod_spark_ext.torch.training.fit import Fit
-from horovod_spark_ext.torch.training.tracked import Tracked
+from horovod_spark_ext.torch.training.logs import history_of
+from horovod_spark_ext.torch.training.loop import Loop
+from horovod_spark_ext.torch.training.tracked import LOOP_KEY, Tracked
+from horovod_spark_ext.training.job import Outcome
 from horovod_spark_ext.training.weighting import Weighting
 
+# torch's losses only warn when they compare each of N outputs with each of N labels.
+_BROADCAST = (
+    r"Using a target size \(torch\.Size\((?P<labels>\[(?!1\b)(?P<rows>\d+)(?P<axis>, 1)?\])\)\) that is "
+    r"different to the input size \(torch\.Size\((?P<outputs>\[(?P=rows)(?(axis)|, 1)\])\)\)\. This will"
+)
+_UNAPPLIED_KEY = f"{LOOP_KEY}_gradients"
 
-class UserSteps:
-    """Weights a plain ``loss.backward()`` by the rank's rows, and refuses steps that would go wrong."""
 
-    def __init__(self, fit: Fit, tracked: Tracked, roll_call: RollCall) -> None:
-        self._fit, self._tracked, self._roll_call = fit, tracked, roll_call
+def check_train_fn(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function. Raises ``ValueError`` unless it can be called with a context alone."""
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError as error:
+        raise ValueError(
+            f"train_fn is called with one argument, a TrainContext, which {function!r} does not take: "
+            f"{error}. Bind any other arguments with functools.partial."
+        ) from None
+    return function
+
+
+class UserLoop(Loop):
+    """Weights a plain ``loss.backward()`` by the rank's rows, and refuses steps that would go wrong.
+
+    Args:
+        fit: This rank's fit.
+        function: The ``train_fn``.
+        end_building: It runs before the function's epochs.
+    """
+
+    is_in_step = False
+    _roll_call: RollCall
+
+    def __init__(self, fit: Fit, function: Callable[[Any], Any], end_building: Callable[[], None]) -> None:
+        super().__init__(fit)
+        self._function, self._end_building = function, end_building
+        self._tracked, self._batches = Tracked(fit), Batches(fit.worker)
+        # A loop that breaks leaves more steps than it had planned, and its schedule must not change for that.
+        if self.saved and not (fit.state.is_new_fit or fit.state.epoch_length_changed):
+            self.total_steps = self.saved["total_steps"]
         job = fit.worker.job
         self._weighting = Weighting(job, fit.worker.collectives)
         is_finite = job.reader_options.passes is not None
@@ -49,27 +92,70 @@ class UserSteps:
         fit.undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         fit.undo.enter_context(register_optimizer_step_post_hook(self._after_step))
 
-    @property
-    def has_stepped(self) -> bool:
-        """Whether an optimizer has stepped in the latest training batch."""
-        return bool(self._stepped)
+    def run(self, ctx: Any, roll_call: RollCall) -> Any:
+        self._roll_call = roll_call
+        with warnings.catch_warnings():
+            try:
+                return self._function(ctx)
+            except UserWarning as warning:
+                if not (shapes := re.match(_BROADCAST, str(warning))):
+                    raise
+                raise ValueError(
+                    f"A loss got outputs of shape {shapes['outputs']} and labels of shape "
+                    f"{shapes['labels']}, so it would compare every row's output with every row's label. "
+                    "Call squeeze(-1) on the one that has two axes. label_shapes=[[-1, 1]] gives a scalar "
+                    "label two axes."
+                ) from warning
 
-    def watch(self, network: nn.Module) -> None:
-        """See the start of each backward pass through a prepared network."""
+    def batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
+        return self._batches.of(item)
+
+    def prepare(self, network: nn.Module) -> nn.Module:
+        network = self.fit.prepare(network)
         # On some ranks a pass may miss the hooks, or meet those of several networks.
-        if isinstance(latest := self._fit.gradients.networks[-1], Parallel):
+        if isinstance(latest := self.fit.gradients.networks[-1], Parallel):
             self._replication = latest.replication
             self._replication.before_waiting = self._roll_call.confirm
             self._replication.before_sending = self._announce_plain_pass
+        else:
+            latest.announce(*(partial(self._roll_call.announce, at) for at in (Point.CALL, Point.BACKWARD)))
         if trained := [each for each in network.parameters() if each.requires_grad and not is_lazy(each)]:
-            self._fit.undo.enter_context(register_multi_grad_hook(trained, self._on_pass, mode="any"))
+            self.fit.undo.enter_context(register_multi_grad_hook(trained, self._on_pass, mode="any"))
+        return network
+
+    def track(self, objects: Mapping[str, Stateful]) -> None:
+        self._tracked.add(objects)
+
+    def shared(self, common: Mapping[str, Any]) -> dict[str, Any]:
+        own = {**self._tracked.state_dict(), **common, "total_steps": self.total_steps}
+        return {LOOP_KEY: own, _UNAPPLIED_KEY: self._unapplied()}
+
+    @property
+    def saved(self) -> Mapping[str, Any]:
+        return self._tracked.saved
+
+    def outcome(self, network: nn.Module) -> Outcome | None:
+        trained, epochs = write_weights(self.fit.worker, network), self.fit.state.epoch_metrics
+        return None if trained is None else Outcome(trained, history_of(epochs), epochs, self.fit.state.best)
+
+    def begin(self) -> None:
+        self._end_building()
+        self._tracked.check_complete()
+        self._tracked.check_networks()
+
+    def resume(self) -> None:
+        parameters = self.fit.gradients.parameters
+        gradients = self.fit.checkpoints.load(_UNAPPLIED_KEY, like=parameters)
+        for parameter, gradient in zip(parameters, gradients or (), strict=False):
+            parameter.grad = gradient
+        self._tracked.restore_again()
 
     def begin_epoch(self) -> None:
         self._checked = {}
+        warnings.filterwarnings("error", _BROADCAST)  # Each time, to go ahead of the user's own filters.
 
     @contextmanager
-    def batch(self, rows: int) -> Iterator[None]:
-        """Train on a batch. All ranks must enter it, since it may communicate."""
+    def step(self, batch: Mapping[str, Any], rows: int) -> Iterator[None]:
         self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
         self._has_met_pass = False
         with ExitStack() as hooks:
@@ -80,15 +166,16 @@ class UserSteps:
                 if self._replication is not None:
                     self._replication.row_factor = self._row_factor
                     hooks.callback(setattr, self._replication, "row_factor", 1.0)
-                for each in self._fit.gradients.parameters if self._row_factor != 1 else ():
+                for each in self.fit.gradients.parameters if self._row_factor != 1 else ():
                     if each.requires_grad and not is_lazy(each):
                         hooks.enter_context(each.register_hook(self._weighted))
             try:
                 yield
+                self._check_settings_used(batch)
                 if self._has_plain_pass:  # The loop may update its weights without an optimizer.
                     self._check_passes()
                 # A loop that collects batches before it trains on them would lose those in a restart.
-                self._fit.may_save = self._has_met_pass or not self._fit.gradients.parameters
+                self.fit.may_save = self._has_met_pass or not self.fit.gradients.parameters
             finally:
                 self._rows = 0
 
@@ -100,19 +187,31 @@ class UserSteps:
             self._roll_call.call(Point.COUNTED_BACKWARD)
         self._is_in_backward = self._has_own_pass = self._has_met_pass = True
         try:
-            self._fit.gradients.backward(loss, count)
+            self.fit.gradients.backward(loss, count)
         finally:
             self._is_in_backward = False
 
-    def unapplied(self) -> list[torch.Tensor | None] | None:
+    def end(self, network: nn.Module) -> None:
+        self._tracked.check_returned(network)
+
+    def _unapplied(self) -> list[torch.Tensor | None] | None:
         """Return the gradients that a loop which accumulates by hand has not applied yet, if any."""
         applied = {id(each) for optimizer in self._stepped for each in parameters_of(optimizer)}
-        gradients = [None if id(each) in applied else each.grad for each in self._fit.gradients.parameters]
+        gradients = [None if id(each) in applied else each.grad for each in self.fit.gradients.parameters]
         if all(each is None for each in gradients):
             return None
-        if self._fit.is_sharded and self.has_stepped:  # A GAN's idle network has some that it will discard.
+        if self.fit.is_sharded and self._stepped:  # A GAN's idle network has some that it will discard.
             return None
         return gradients
+
+    def _check_settings_used(self, batch: Mapping[str, Any]) -> None:
+        self._batches.check_weights_read(batch)
+        if self._stepped and self.fit.autocasts and not any(each.has_run for each in self.fit.autocasts):
+            raise RuntimeError(
+                "mixed_precision applies to calls of a prepared network, but train_fn has only called its "
+                "methods or layers. Call the network itself, or use torch.autocast and leave that setting "
+                "out."
+            )
 
     def _weighted(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         # torch.autograd.grad runs the hooks too, and its result may go into the loss.
@@ -122,7 +221,7 @@ class UserSteps:
 
     def _on_pass(self, gradient: Any) -> None:
         self._has_plain_pass |= not self._is_in_backward
-        if self._fit.is_sharded or self._weighting.collectives.size == 1:
+        if self.fit.is_sharded or self._weighting.collectives.size == 1:
             self._announce_plain_pass()
 
     def _announce_plain_pass(self) -> None:
@@ -157,7 +256,7 @@ class UserSteps:
         return args[:1], kwargs | {"closure": agreed}
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        is_applied = self._fit.gradients.is_update_due and not self._fit.gradients.has_overflowed
+        is_applied = self.fit.gradients.is_update_due and not self.fit.gradients.has_overflowed
         is_new = threading.get_ident() == self._thread and id(optimizer) not in self._checked
         if is_new and is_applied and self._trains_networks(optimizer):
             self._tracked.check_optimizer(optimizer)
@@ -178,7 +277,7 @@ class UserSteps:
         """
         if id(optimizer) in self._checked:
             return True
-        prepared = set(map(id, self._fit.gradients.parameters))
+        prepared = set(map(id, self.fit.gradients.parameters))
         trained = [each for each in parameters_of(optimizer) if each.requires_grad]
         if not any(isinstance(each, nn.Parameter) or id(each) in prepared for each in trained):
             return False
