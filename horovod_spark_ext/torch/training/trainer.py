@@ -38,11 +38,14 @@ class TorchTask:
         parts: The "train_fn", or else the module, the optimizer, the losses and the metrics.
         inputs: How the built-in loop calls the module.
         targets: How it computes the loss.
+        arguments: What a "train_fn" gets after its context. They are pickled with the launch, and not
+            before, so their blobs go through the store.
     """
 
     parts: Bundle
     inputs: Inputs = _NO_INPUTS
     targets: Targets = _NO_TARGETS
+    arguments: tuple[Any, ...] = ()
 
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
@@ -67,10 +70,17 @@ class TorchTask:
                     validate(worker, objective, val, batches, metrics.add)
                     return Outcome(None, metrics.finish())
 
+    def measure(self, job: Job) -> Outcome:
+        """Evaluate with a "train_fn" that only validates. The result is what its one epoch logs."""
+        with start_worker(job) as worker, open_fit(worker) as fit, sharding.building(worker) as building:
+            run_loop(self._loop(fit, building.close))
+            [values] = fit.state.epoch_metrics
+        return Outcome(None, {name: value for name, value in values.items() if name != "epoch"})
+
     def _loop(self, fit: Fit, end_building: Callable[[], None]) -> Loop:
         parts = self.parts.open()
         if "train_fn" in parts:
-            return UserLoop(fit, parts["train_fn"], end_building)
+            return UserLoop(fit, lambda ctx: parts["train_fn"](ctx, *self.arguments), end_building)
         if fit.worker.job.builds_network:
             parts["model"] = self._build(fit.worker, parts)
         end_building()
