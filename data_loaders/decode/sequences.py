@@ -137,6 +137,10 @@ class ShapeSequences:
         """The columns whose length is that of the batch's longest row."""
         return [name for name, form in self.forms.items() if form.pad_to == LONGEST]
 
+    @property
+    def masks(self) -> list[str]:
+        return [mask_name(name) for name, form in self.forms.items() if form.has_mask]
+
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         batch = dict(batch)
         for name, form in self.forms.items():

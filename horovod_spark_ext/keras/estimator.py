@@ -17,6 +17,7 @@ with extras.needing("keras", "keras-torch"):
 
 import numpy as np
 
+from data_loaders.decode.sequences import LONGEST, mask_name, sequence_forms
 from data_loaders.numpy_data_loaders import NumpyDataLoader
 from horovod_spark_ext.keras import adapting, archive, building
 from horovod_spark_ext.keras.archive import Archive
@@ -31,9 +32,18 @@ from horovod_spark_ext.keras.callbacks import (
 )
 from horovod_spark_ext.keras.configs import is_users, layers_in, overrides, snapshot, untraced
 from horovod_spark_ext.keras.datamodule import NO_NVTABULAR, NVTabularDataModule, PetastormDataModule
-from horovod_spark_ext.keras.inputs import Inputs, Layout, as_tensors, float_dtype, output_slots
+from horovod_spark_ext.keras.inputs import (
+    Inputs,
+    Layout,
+    as_tensors,
+    float_dtype,
+    masks_zeros,
+    output_slots,
+    with_masks,
+)
 from horovod_spark_ext.keras.internals import compiled_metrics, replaced
 from horovod_spark_ext.keras.optimizers import averaged_optimizers, inner_optimizers, rate_of
+from horovod_spark_ext.keras.padded_labels import takes_mask
 from horovod_spark_ext.keras.precision import Precision
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import KerasScorer, Settings
@@ -48,6 +58,7 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
+from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.training.data_module import validation_loader
@@ -63,7 +74,7 @@ _NETWORK = "model.keras"
 _CUSTOM_OBJECTS = "custom_objects"
 
 
-class _HoldsNetwork(Saveable):
+class _HoldsNetwork(ColumnParams, Saveable):
     """The base of the estimator and the model. It saves the network in the ``.keras`` format."""
 
     custom_objects: Option[Mapping[str, Any]] = option(
@@ -84,6 +95,13 @@ class _HoldsNetwork(Saveable):
                 "Build it with `import keras`, not tf_keras."
             )
         return model
+
+    def _sequence_options(self) -> dict[str, Any]:
+        # Keras has no ragged tensor that both back ends take, so such a column is padded and has a mask.
+        options = super()._sequence_options()
+        sequence_forms(**options)  # It refuses a column that is in both.
+        pads = dict.fromkeys(options["ragged_cols"], LONGEST)
+        return options | {"pad_to": {**options["pad_to"], **pads}, "ragged_cols": ()}
 
     def _pack(self, objects: dict[str, Any]) -> dict[str, bytes]:
         files, model = {}, None
@@ -233,7 +251,27 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             checks.refuse("optimizer", "a Keras 3 optimizer or its name, such as 'adam'", optimizer)
         self._check_loss("KerasEstimator", "train_step")
         if self.getDataModule() is None:
-            Inputs(model, self._network_features(), None)
+            self._check_ragged(model, Inputs(model, self._network_features(), None).columns)
+
+    def _check_ragged(self, model: Any, inputs: Sequence[str]) -> None:
+        """Refuse a network that would take the padding of a ragged column for items."""
+        unmasked = [
+            name for name in self.getRaggedCols() or () if name in inputs and mask_name(name) not in inputs
+        ]
+        if unmasked and not masks_zeros(model):
+            raise ValueError(
+                f"Keras gets the ragged column {unmasked[0]!r} padded with zeros, and the model cannot "
+                "tell those from items. Give it keras.Input((None,), dtype='bool', "
+                f"name={mask_name(unmasked[0])!r}), or name that mask in feature_cols. If no item is 0, "
+                "Embedding(mask_zero=True) will do."
+            )
+
+    def _asks_for_mask(self, column: str) -> bool:
+        if (model := self._known_network()) is not None and mask_name(column) in with_masks(
+            model, self._network_features()
+        ):
+            return True
+        return column in self._network_labels() and any(map(takes_mask, keras.tree.flatten(self._loss())))
 
     def _check_loss(self, caller: str, step: str) -> None:
         model = self._network()

@@ -11,7 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from data_loaders.decode.ragged import is_mask
+from data_loaders.decode.sequences import mask_name
 from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.internals import sublayers
+from horovod_spark_ext.keras.padded_labels import PADDING, PaddedLabels
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.shapes import Shape, batch_shape, describe, row_shape
 
@@ -77,7 +81,8 @@ class Inputs:
     """Turns a batch of columns into the network's argument, as arrays.
 
     ``batch_size`` is the batch axis that ``input_shapes`` may spell out; None accepts any. With
-    ``by_position``, the names of the model's ``keras.Input`` layers are ignored.
+    ``by_position``, the names of the model's ``keras.Input`` layers are ignored. An input named
+    ``<column>_mask`` that no feature is left for gets that column's mask.
     """
 
     def __init__(
@@ -89,8 +94,9 @@ class Inputs:
         *,
         by_position: bool = False,
     ) -> None:
-        self.columns = columns
-        self._given = input_shapes or [None] * len(columns)
+        shapes = dict(zip(columns, input_shapes or (), strict=False))
+        self.columns = columns = with_masks(model, columns)
+        self._given = [shapes.get(name) for name in columns]
         self._batch_size = batch_size
         self._float = float_dtype(model)
         self._wide_integers = keras.config.x64_mode() != "off"
@@ -133,7 +139,7 @@ class Inputs:
             )
         if is_text:
             return values.astype(object, copy=False)
-        target = dtype or (values.dtype.name if values.dtype.kind in "iu" else self._float)
+        target = dtype or (values.dtype.name if values.dtype.kind in "iu" or is_mask(values) else self._float)
         if target == "int64" and not self._wide_integers:
             _check_exact(name, values, "int32", "Call keras.config.set_x64_mode('explicit_x64').")
         if values.dtype.kind in "iu" or not keras.backend.is_float_dtype(target):
@@ -157,6 +163,8 @@ class Layout:
         self._label_shapes = job.label_shapes or [None] * len(job.label_cols)
         self._float = float_dtype(model)
         self._is_checked = False
+        self._by_item: set[str] = set()  # The labels with a mask whose outputs have a value for each item.
+        self._marks_padding = False
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
         if not self._is_checked:
@@ -173,7 +181,15 @@ class Layout:
 
     def _labels(self, batch: Mapping[str, Any]) -> Any:
         columns = zip(self._job.label_cols, self._outputs.row_shapes, self._label_shapes, strict=True)
-        labels = [self._label(name, _column_of(batch, name), shape, given) for name, shape, given in columns]
+        labels = []
+        for name, shape, given in columns:
+            values = _column_of(batch, name)
+            if name in self._by_item:
+                shape = (values.shape[1], *shape[1:])
+            if name in self._by_item and self._marks_padding:
+                values = values.astype(self._float)
+                values[~_column_of(batch, mask_name(name)).astype(bool)] = PADDING
+            labels.append(self._label(name, values, shape, given))
         return self._outputs.pack(labels)
 
     def _label(self, name: str, values: Any, output: Shape, given: Sequence[int] | None) -> Any:
@@ -191,7 +207,9 @@ class Layout:
     def _check(self, batch: Mapping[str, Any]) -> None:
         model, job = self._model, self._job
         targets = [*job.label_cols, *filter(None, [job.sample_weight_col])]
-        batch = {name: _column_of(batch, name) for name in [*job.feature_cols, *targets]}
+        masks = job.reader_options.transformation.sequences.masks
+        wanted = [*job.feature_cols, *targets, *(name for name in masks if name in batch)]
+        batch = {name: _column_of(batch, name) for name in wanted}
         batch_size = job.reader_options.batch_size
         for _ in range(1 if model.built else 2):  # Being built gives a Sequential model a keras.Input.
             self._inputs = Inputs(
@@ -208,6 +226,7 @@ class Layout:
             lambda y: _Leaf(tuple(y.shape[1:]), name=next(names, None)), predicted
         )
         self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
+        self._find_padded_labels(batch, outputs)
         if overrides(model, "train_step"):
             return  # Only the user knows what it does with the labels.
         if not overrides(model, "compute_loss"):
@@ -231,17 +250,32 @@ class Layout:
             self._model.compute_metrics(x, None, predicted, weights)
         self._model.reset_metrics()
 
+    def _find_padded_labels(self, batch: Mapping[str, Any], outputs: Any) -> None:
+        model, slots, losses = self._model, self._outputs, {}
+        for index, (name, output) in enumerate(zip(self._job.label_cols, slots.leaves, strict=True)):
+            if mask_name(name) in batch and output.shape[:1] == batch[name].shape[1:2]:
+                self._by_item.add(name)
+                losses[slots.order[index]] = self._loss_of(index, outputs)
+        # The user's own step would meet the marks. It can have the label's mask among the features instead.
+        if losses and not overrides(model, "train_step") and not overrides(model, "test_step"):
+            self._marks_padding = True
+            PaddedLabels(model, losses)
+
+    def _loss_of(self, index: int, outputs: Any) -> Any:
+        """Find a label's loss, as ``compile`` got it."""
+        slots, loss = self._outputs, self._model.loss
+        if isinstance(loss, dict):
+            is_flat_dict = isinstance(outputs, dict) and not any(map(keras.tree.is_nested, outputs.values()))
+            keys = slots.unpack({key: key for key in outputs}) if is_flat_dict else None
+            return loss.get(keys[index] if keys else slots.leaves[index].name)
+        if isinstance(loss, list | tuple):
+            return loss[slots.order[index]] if len(loss) == len(slots.order) else None
+        return loss
+
     def _check_labels(self, batch: Mapping[str, Any], outputs: Any) -> None:
         """Refuse a label of the wrong size, which most of Keras's losses would silently broadcast."""
-        slots = self._outputs
-        is_flat_dict = isinstance(outputs, dict) and not any(map(keras.tree.is_nested, outputs.values()))
-        keys = slots.unpack({key: key for key in outputs}) if is_flat_dict else None
-        for index, (name, output) in enumerate(zip(self._job.label_cols, slots.leaves, strict=True)):
-            loss, shape = self._model.loss, batch[name].shape[1:]
-            if isinstance(loss, dict):
-                loss = loss.get(keys[index] if keys else output.name)
-            elif isinstance(loss, list | tuple):
-                loss = loss[slots.order[index]] if len(loss) == len(slots.order) else None
+        for index, (name, output) in enumerate(zip(self._job.label_cols, self._outputs.leaves, strict=True)):
+            loss, shape = self._loss_of(index, outputs), batch[name].shape[1:]
             fits = math.prod(shape) == math.prod(output.shape) or self._label_shapes[index] is not None
             if not fits and _needs_output_shape(loss):
                 raise ValueError(
@@ -249,6 +283,24 @@ class Layout:
                     f"{batch_shape(output.shape)}, and its loss compares them value by value. Change one of "
                     "them, or use a sparse loss if the label is a class."
                 )
+
+
+def with_masks(model: Any, features: Sequence[str]) -> list[str]:
+    """List the features, with each mask that one of the model's inputs names in that input's place."""
+    structure = _declared(model)
+    leaves = [] if structure is None else keras.tree.flatten(structure)
+    names = list(structure) if isinstance(structure, dict) else [each.name for each in leaves]
+    masks = {mask_name(name) for name in features}.difference(features).intersection(names)
+    if not masks or len(names) != len(features) + len(masks):
+        return list(features)
+    remaining = iter(features)
+    return [name if name in masks else next(remaining) for name in names]
+
+
+def masks_zeros(layer: Any) -> bool:
+    """Whether the layer, or one inside it, takes zeros for padding."""
+    is_masking = isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
+    return is_masking or any(map(masks_zeros, sublayers(layer)))
 
 
 def output_slots(model: Any, outputs: Any, labels: Sequence[str], *, by_position: bool) -> Slots:
@@ -286,6 +338,8 @@ def _column_of(batch: Mapping[str, Any], name: str) -> Any:
         raise ValueError(
             f"A batch has the columns {list(batch)}, and lacks {name!r}. The transformation, loader or data "
             "module must hand on every feature, label and weight."
+            + " A padded column has a mask if mask_cols names it."
+            * name.endswith(mask_name(""))
         )
     values = batch[name]
     values = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)

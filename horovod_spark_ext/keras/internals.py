@@ -86,6 +86,13 @@ def mask_of(tensor: Any) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
+def with_mask(tensor: Any, mask: Any) -> Any:
+    """The tensor's values with a mask that losses apply. In public, only a layer can attach one."""
+    masked = tensor * 1
+    masked._keras_mask = mask
+    return masked
+
+
 def user_attributes(layer: Any) -> Iterator[tuple[str, Any]]:
     """The attributes of ``layer`` that neither Keras nor TensorFlow set. Neither lists its own."""
     for name, value in vars(layer).items():

@@ -284,7 +284,9 @@ def _rows_that_fit(dataset: Dataset) -> int:
 
 
 def _fixed_shapes(dataset: Dataset, columns: Sequence[str]) -> dict[str, bool]:
-    return {name: None not in dataset.columns[name].shape for name in columns}
+    return {
+        name: None not in dataset.columns[name].shape and not dataset.columns[name].form for name in columns
+    }
 
 
 def _hashed(has_fixed_shape: Mapping[str, bool], batch: Mapping[str, Any]) -> dict[str, Hashes]:

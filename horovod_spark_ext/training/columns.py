@@ -16,6 +16,7 @@ import numpy as np
 
 from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.rows import between, row_count
+from data_loaders.decode.sequences import mask_name
 from data_loaders.stored_paths import public
 from horovod_spark_ext.training.fit_state import random_state, set_random_state
 from horovod_spark_ext.training.job import Job
@@ -148,7 +149,7 @@ def _transformed(job: Job, type_of: TypeOf) -> dict[str, ColumnSpec]:
             "makes are not known. Filter those rows out of the frame instead."
         )
     declared = {edit[0]: tuple(edit[2]) for edit in transformation.edit_fields or ()}
-    columns = {}
+    columns, longest = {}, transformation.sequences.longest
     for name, values in batches[-1].items():
         if isinstance(values, Mapping):  # A struct, which only the user's own code takes.
             columns[name] = ColumnSpec(name=name, dtype=None, shape=())
@@ -158,6 +159,8 @@ def _transformed(job: Job, type_of: TypeOf) -> dict[str, ColumnSpec]:
             continue
         cells = [cell for batch in batches for cell in batch.get(name, ())]
         shape = declared.get(name, _common_shape([np.shape(cell) for cell in cells]))
+        if name in longest or name in map(mask_name, longest):  # The first rows may happen to be alike.
+            shape = (None, *shape[1:])
         is_ragged = values.dtype.kind == "O" and isinstance(cells[0], np.ndarray)
         columns[name] = ColumnSpec(
             name=name, dtype=type_of(name, cells[0] if is_ragged else values), shape=shape
