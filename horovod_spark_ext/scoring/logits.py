@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
+from data_loaders.decode.arrow import Array
+from horovod_spark_ext.training.classes import Classes, listed
+
+LOGITS, PROBABILITIES, LOG_PROBABILITIES = "logits", "probabilities", "log_probabilities"
+# Probabilities that were computed in bfloat16 add up to 1 only this closely.
+SUM_TOLERANCE = 0.02
+
 
 def takes_logits(loss_at: Callable[[float, int], float]) -> bool:
     """Tell whether a loss, as a function of one output and its 0/1 label, separates the classes at 0.
@@ -14,3 +23,58 @@ def takes_logits(loss_at: Callable[[float, int], float]) -> bool:
         return loss_at(-3.0, 0) < loss_at(0.0, 0) and loss_at(3.0, 1) <= loss_at(1.0, 1) < loss_at(0.0, 1)
     except Exception:  # A loss on probabilities may refuse other numbers.
         return False
+
+
+def kind_by_loss(loss_at: Callable[[float, int], float]) -> str | None:
+    """Name what a loss takes a single output for, or return None if trying it does not show that."""
+
+    def falls(start: float, end: float, label: int) -> bool:
+        try:
+            return loss_at(end, label) < loss_at(start, label)
+        except Exception:
+            return False
+
+    if takes_logits(loss_at):
+        return LOGITS
+    is_least_at_label = not falls(0.0, -0.5, 0) and not falls(1.0, 1.5, 1)
+    return PROBABILITIES if is_least_at_label and falls(0.25, 0.75, 1) and falls(0.75, 0.25, 0) else None
+
+
+def output_kind(scores: Array, by_network: str | None, by_loss: str | None) -> str:
+    """Decide what a classifier's ``scores``, of the shape [rows, outputs], are.
+
+    ``by_network`` is what its last activation makes, and ``by_loss`` what its loss takes, where those are
+    known. The values decide only what they prove: small logits look like probabilities.
+
+    Raises:
+        ValueError: If nothing tells.
+    """
+    is_outside = bool(((scores < 0) | (scores > 1)).any())
+    if scores.shape[1] > 1:
+        adds_up = not is_outside and not (abs(scores.sum(1) - 1) > SUM_TOLERANCE).any()
+        return by_network or (PROBABILITIES if adds_up else LOGITS)
+    if by_network in (PROBABILITIES, LOG_PROBABILITIES):
+        return str(by_network)
+    if kind := by_loss or by_network or (LOGITS if is_outside else None):
+        return kind
+    raise ValueError(
+        "Neither the network's last activation nor its loss shows whether its output is a logit or a "
+        'probability. Pass output_kind="logits" or "probabilities", or call the model\'s setOutputKind.'
+    )
+
+
+def class_scores(output: Array, classes: Classes) -> Array:
+    """Return a batch's output as [rows, outputs], and raise ``ValueError`` unless it suits the classes."""
+    count, scores = len(classes), output.reshape(len(output), -1)
+    if scores.shape[1] != count and (scores.shape[1], count) != (1, 2):
+        raise ValueError(
+            f"The label {classes.column!r} has the {count:,} classes {listed(classes.labels)}, so the network "
+            f"must give {'1 or 2' if count == 2 else f'{count:,}'} values a row, but it gives "
+            f"{scores.shape[1]:,}. A model_fn finds the classes in columns[{classes.column!r}].classes."
+        )
+    if scores.dtype.kind != "f":
+        raise ValueError(
+            f'task="classification" needs a score for each class, but the network gives {scores.dtype}. '
+            "Return its logits, and not the class that it has chosen."
+        )
+    return scores.astype(np.float64)

@@ -1,0 +1,179 @@
+"""A label's classes, and the steps that turn a batch's labels into class indices and into weights."""
+
+from __future__ import annotations
+
+import datetime
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from data_loaders.decode.arrow import Array
+from data_loaders.decode.rows import row_count
+
+MAX_CLASSES = 100_000
+# The index of a label that is none of the classes. Spark's evaluators count it as a miss.
+UNKNOWN = -1
+# The column of a batch that has the class weights, if the fit has no sample_weight_col.
+WEIGHT_COLUMN = "class_weight"
+
+# Saved models and runs hold these names.
+NUMBER, BOOLEAN, STRING, BINARY = "number", "boolean", "string", "binary"
+DATE, TIMESTAMP, TIMESTAMP_NTZ = "date", "timestamp", "timestamp_ntz"
+
+_EPOCHS = {
+    DATE: datetime.date(1970, 1, 1),
+    TIMESTAMP: datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc),
+    TIMESTAMP_NTZ: datetime.datetime(1970, 1, 1),
+}
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The distinct values of a label, in ascending order.
+
+    Attributes:
+        column: The label's name.
+        kind: The label's type, as one of this module's names.
+        values: The values as a batch has them, so a date is a number of days.
+    """
+
+    column: str
+    kind: str
+    values: tuple[Any, ...]
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Classes:
+        values = stored["values"]
+        values = map(bytes.fromhex, values) if stored["kind"] == BINARY else values
+        return cls(stored["column"], stored["kind"], tuple(values))
+
+    def stored(self) -> dict[str, Any]:
+        """Return the classes in a form that JSON can hold."""
+        values = map(bytes.hex, self.values) if self.kind == BINARY else self.values
+        return {"column": self.column, "kind": self.kind, "values": list(values)}
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def as_label(self, value: Any) -> Any:
+        """Turn a batch's value into the Python value that the frame has."""
+        if self.kind not in _EPOCHS or not isinstance(value, int):
+            return value
+        unit = datetime.timedelta(days=1) if self.kind == DATE else datetime.timedelta(microseconds=1)
+        return _EPOCHS[self.kind] + value * unit
+
+    @property
+    def labels(self) -> list[Any]:
+        return [self.as_label(each) for each in self.values]
+
+    def indices(self, values: Array) -> Array:
+        """Look up each value's class. One that has none gets ``UNKNOWN``."""
+        values = one_a_row(self.column, values)
+        if values.dtype.kind == "O" or self.kind in (STRING, BINARY):
+            return np.fromiter(map(self._positions.get, values, repeat(UNKNOWN)), np.int64, len(values))
+        # A column of floats may have been rounded since the classes were read.
+        known = self._array.astype(values.dtype) if values.dtype.kind == "f" else self._array
+        found = np.searchsorted(known, values).clip(max=len(known) - 1)
+        return np.where(known[found] == values, found, UNKNOWN).astype(np.int64, copy=False)
+
+    def known_indices(self, values: Array) -> Array:
+        """Look up each value's class, and raise ``ValueError`` for one that has none."""
+        indices = self.indices(values)
+        if (indices == UNKNOWN).any():
+            raise self.unknown_error(values.reshape(-1)[indices == UNKNOWN].tolist())
+        return indices
+
+    def unknown_error(self, values: Sequence[Any]) -> ValueError:
+        unknown = [self.as_label(each) for each in dict.fromkeys(values)]
+        return ValueError(
+            f"The label {self.column!r} holds {listed(unknown)}, and the network's classes are "
+            f"{listed(self.labels)}. Filter those rows out, or train a new run on rows with every class."
+        )
+
+    @cached_property
+    def _positions(self) -> dict[Any, int]:
+        return {value: index for index, value in enumerate(self.values)}
+
+    @cached_property
+    def _array(self) -> Array:
+        return np.array(self.values)
+
+
+@dataclass(frozen=True)
+class EncodeLabel:
+    """Replaces a batch's label with its class index. Scoring ``allows_unknown`` ones, and training not."""
+
+    classes: Classes
+    allows_unknown: bool = False
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if (name := self.classes.column) not in batch:
+            return batch
+        encode = self.classes.indices if self.allows_unknown else self.classes.known_indices
+        return batch | {name: encode(batch[name])}
+
+
+def add_unit_weights(batch: dict[str, Any]) -> dict[str, Any]:
+    """Give each row the weight 1, so that a validation batch has the columns of a training batch."""
+    return batch | {WEIGHT_COLUMN: np.ones(row_count(batch), np.float32)}
+
+
+@dataclass(frozen=True)
+class WeighClasses:
+    """Multiplies each row's weight by that of its class. A soft label gets the mean by its probabilities.
+
+    Attributes:
+        classes: The values that the batch's label has, which are indices if it is encoded.
+        weights: One for each of those.
+        column: The column of the rows' weights.
+    """
+
+    classes: Classes
+    weights: tuple[float, ...]
+    column: str
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        if missing := [name for name in (self.classes.column, self.column) if name not in batch]:
+            raise ValueError(
+                f"class_weight needs the column {missing[0]!r}, and a training batch has only {list(batch)}. "
+                "Return it from the transformation and from augment_fn."
+            )
+        given = batch[self.column]
+        factors = self._factors(batch[self.classes.column]).reshape(-1, *[1] * (given.ndim - 1))
+        return batch | {self.column: (given * factors).astype(np.result_type(given, np.float32))}
+
+    def _factors(self, labels: Array) -> Array:
+        weights = np.array(self.weights)
+        if labels.shape[1:] == weights.shape and len(weights) > 1:
+            return np.asarray(labels @ weights)
+        if labels.dtype.kind == "f" and self.classes.values == (0, 1):
+            return np.asarray(np.interp(one_a_row(self.classes.column, labels), (0, 1), weights))
+        return np.asarray(weights[self.classes.known_indices(labels)])
+
+
+def weight_parameter(column: str | None) -> str:
+    """Name the parameter from which a batch's column of weights comes, for a message."""
+    return "class_weight" if column == WEIGHT_COLUMN else "sample_weight_col"
+
+
+def one_a_row(column: str, values: Any) -> Array:
+    """Return a label as a flat array, and raise ``ValueError`` unless it has one value a row."""
+    is_flat = isinstance(values, np.ndarray) and values.size == len(values)
+    if not is_flat or (values.size and isinstance(values.flat[0], np.ndarray)):
+        raise ValueError(
+            f"The label {column!r} has several values in a row, and a class is one value. Give each row one, "
+            "or leave task and class_weight out and pass a loss of your own."
+        )
+    flat: Array = values.reshape(-1)
+    return flat
+
+
+def listed(values: Sequence[Any]) -> str:
+    """Quote the first few values for a message."""
+    shown = ", ".join(reprlib.repr(each) if isinstance(each, str | bytes) else str(each) for each in values[:8])
+    return f"[{shown}{f' and {len(values) - 8:,} more' if len(values) > 8 else ''}]"
