@@ -1,0 +1,113 @@
+"""The parameters of ``task``, which an estimator hands on to its model, and the columns that they name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from horovod_spark_ext.scoring import logits, predictions
+from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
+from horovod_spark_ext.training.classes import NUMBER, Classes
+
+CLASSIFICATION, REGRESSION = "classification", "regression"
+# The subject in `_learnt`. It has "classes" and "has_default_loss", or "mean" and "std", and "weights".
+SUBJECT = "task"
+_FOR_CLASSES = (
+    *(predictions.RAW, predictions.PROBABILITY, predictions.PREDICTED_LABEL, predictions.LABEL_INDEX),
+    "output_kind",
+)
+
+
+def _column_name(name: str, value: Any) -> str:
+    return value if isinstance(value, str) else checks.refuse(name, "a column's name, or '' for none", value)
+
+
+def check_class_weight(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        is_balanced = isinstance(value, str) and value == "balanced"
+        return value if is_balanced else checks.refuse(name, "'balanced' or a dict by class", value)
+    for key, weight in value.items():
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            checks.refuse(f"{name}[{key!r}]", "a finite number of 0 or more", weight)
+    return {getattr(key, "item", lambda key=key: key)(): float(weight) for key, weight in value.items()}
+
+
+class TaskParams(Declared):
+    """What the network predicts, and the columns in which ``transform`` gives that."""
+
+    task: Option[str] = option(
+        "`'classification'` or `'regression'`. It brings a default loss and optimizer, encodes the classes, "
+        "and makes `transform` add the columns of Spark's own models.",
+        checks.one_of(CLASSIFICATION, REGRESSION),
+    )
+    output_kind: Option[str] = option(
+        "Whether a classifier gives `'logits'`, `'probabilities'` or `'log_probabilities'`. If absent, its "
+        "last activation or its loss tells.",
+        checks.one_of(logits.LOGITS, logits.PROBABILITIES, logits.LOG_PROBABILITIES),
+    )
+    predictionCol: Option[str] = option(
+        "The column of a task's prediction. Here and below, `''` leaves the column out.",
+        _column_name,
+        default="prediction",
+    )
+    probabilityCol: Option[str] = option(
+        "The column of the classes' probabilities.", _column_name, default="probability"
+    )
+    rawPredictionCol: Option[str] = option(
+        "The column of the classes' logits.", _column_name, default="rawPrediction"
+    )
+    predictedLabelCol: Option[str] = option(
+        "The column of the predicted class. If absent, `predictedLabel` for a label that is not a number.",
+        _column_name,
+    )
+    labelIndexCol: Option[str] = option(
+        "The column of the label's class index, where the frame has the label. If absent, `<label>__index` "
+        "for a label that is not a number.",
+        _column_name,
+    )
+
+    def _task(self) -> str | None:
+        task: str | None = self.getOrDefault("task")
+        return task
+
+    def _output_kind(self) -> str | None:
+        kind: str | None = self.getOrDefault("output_kind")
+        return kind
+
+    def _about_task(self) -> Mapping[str, Any]:
+        return (self.getOrDefault("_learnt") or {}).get(SUBJECT) or {}
+
+    def _classes(self) -> Classes | None:
+        """Return a classifier's classes, once the fit has learnt them."""
+        stored = self._about_task().get("classes") if self._task() == CLASSIFICATION else None
+        return stored and Classes.from_stored(stored)
+
+    def _check_task(self, labels: list[str]) -> None:
+        """Refuse the settings that would have no effect, and labels that a task cannot have."""
+        task = self._task()
+        for name in filter(self._is_given, () if task == CLASSIFICATION else _FOR_CLASSES):
+            raise ValueError(f'{name} would have no effect without task="classification". Leave it out.')
+        if task is None and self._is_given(predictions.PREDICTION):
+            raise ValueError("predictionCol would have no effect without a task. Pass task, or leave it out.")
+        if task is not None and len(labels) != 1:
+            raise ValueError(
+                f"task={task!r} gives one prediction, and so needs one label, but label_cols is {labels}. "
+                "Name one column, or leave task out and pass a loss."
+            )
+
+    def _task_columns(self, *, has_label: bool) -> dict[str, str]:
+        """Name the columns that the task adds, by the parameter that names each."""
+        if (classes := self._classes()) is None:
+            names = {predictions.PREDICTION: self.getPredictionCol()}
+        else:
+            usual = {
+                predictions.PREDICTED_LABEL: "predictedLabel",
+                predictions.LABEL_INDEX: f"{classes.column}__index",
+            }
+            names = {role: self.getOrDefault(role) for role in (*_FOR_CLASSES[:2], predictions.PREDICTION)}
+            names |= ({} if classes.kind == NUMBER else usual) | self._given(*usual)
+            names |= {} if has_label else {predictions.LABEL_INDEX: ""}
+        return {role: name for role, name in names.items() if name}
