@@ -13,6 +13,7 @@ from horovod_spark_ext.lightning.packages import is_users, package_of
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in
 from horovod_spark_ext.torch.optimizers import check_unscaled_loss, needs_closure
+from horovod_spark_ext.training.classes import weight_parameter
 
 FOR_PLAIN_MODULES = ("optimizer", "optimizer_fn", "loss", "loss_weights", "loss_constructors")
 
@@ -59,8 +60,9 @@ def check_module(module: nn.Module, arguments: Mapping[str, Any], weight_column:
         module.objective.targets.weight_column,
     ):
         raise ValueError(
-            f"sample_weight_col is {weight_column!r}, but the module from to_lightning_module does not "
-            f"weight its loss by it. Pass sample_weights_col={weight_column!r} to that function."
+            f"{weight_parameter(weight_column)} is {weight_column!r}, but the module from "
+            f"to_lightning_module does not weight its loss by it. Pass "
+            f"sample_weights_col={weight_column!r} to that function."
         )
     warn_of_old_hooks(module, arguments["callbacks"])
 
@@ -76,14 +78,14 @@ def check_closure(optimizer: Any, precision: Any, passes: int) -> None:
         )
 
 
-def check_built_kind(module: nn.Module, given: Sequence[str]) -> None:
+def check_built_kind(module: nn.Module, given: Sequence[str], *, has_task: bool) -> None:
     """Refuse a module from ``model_fn`` whose kind does not suit the ``given`` of ``FOR_PLAIN_MODULES``."""
     if package_of(module) is not None:
         check_not_given(given)
-    elif not given:
+    elif not given and not has_task:
         raise ValueError(
             f"model_fn returned a {type(module).__name__}, which is not a LightningModule. A plain module "
-            "needs loss, and optimizer_fn or learning_rate."
+            "needs loss, and optimizer_fn or learning_rate. Or pass a task, which brings both."
         )
 
 

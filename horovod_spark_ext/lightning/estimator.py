@@ -24,6 +24,7 @@ import numpy as np
 from pyspark.sql import DataFrame, Row, types
 
 from data_loaders.decode.columns import setting
+from data_loaders.reading.transformation import stack
 from horovod_spark_ext.lightning.checks import (
     FOR_PLAIN_MODULES,
     check_closure,
@@ -57,6 +58,7 @@ from horovod_spark_ext.lightning.scorer import (
 from horovod_spark_ext.lightning.strategy import WeightColumn
 from horovod_spark_ext.lightning.trainer import LightningTask
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.logits import kind_by_loss
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
@@ -77,6 +79,7 @@ from horovod_spark_ext.torch.optimizers import (
 from horovod_spark_ext.torch.saving.bundle import Bundle, hollow_copy
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.sharding import WORKER_MODULES
+from horovod_spark_ext.training.classes import WEIGHT_COLUMN
 from horovod_spark_ext.training.feed import close_loader
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
 from horovod_spark_ext.training.job import Job, Trainer
@@ -168,6 +171,11 @@ class TorchModel(ModuleModel):
             scored = scorer.predict(copy.deepcopy(columns))[index]
             return loss_for_output(scorer, columns, scored, output)
 
+    def _kind_by_loss(self, features: Callable[[], Mapping[str, Array] | None]) -> str | None:
+        if package_of(uncompiled(self._module())) is None:
+            return super()._kind_by_loss(features)
+        return kind_by_loss(partial(self._loss_at, 0, features()))
+
     def _made_up_labels(self, index: int, label: int) -> dict[str, Array]:
         """Make the labels and weights for a trial step: ``label`` in one column, weights of 1."""
         metadata, columns = self.getOrDefault("_metadata") or {}, {}
@@ -178,7 +186,10 @@ class TorchModel(ModuleModel):
             dtype = setting(self.getColumnDtypes() or {}, name) or natural
             shape = MADE_UP_ROWS, *self._shapes().get(name, ())
             columns[name] = np.full(shape, label * (position == index), dtype)
-        if weight := (self.getOrDefault("_validation") or {}).get("sample_weight_col"):
+        if classes := self._classes():
+            columns[classes.column] = stack([classes.values[label]] * MADE_UP_ROWS)
+        unnamed = None if self._in_validation("class_weight") is None else WEIGHT_COLUMN
+        if weight := self._in_validation("sample_weight_col") or unnamed:
             columns[weight] = np.ones(MADE_UP_ROWS, self._float_dtype())
         return columns
 
@@ -203,6 +214,11 @@ class TorchModel(ModuleModel):
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:
             return super()._transform(dataset)
         self._check_frame(dataset)
+        if self._task() is not None:
+            raise ValueError(
+                "A task's columns are made from batches, and the function from get_prediction_fn scores "
+                "single rows. Leave get_prediction_fn as it is, and define predict_step."
+            )
         if any(self._steps()):
             raise ValueError(
                 "The function from get_prediction_fn gets each Row as it is, so the model's own "
@@ -277,7 +293,19 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _is_plain(self) -> bool:
         """Tell whether the module is not Lightning's. Of one that workers build, the parameters tell."""
-        return bool(self._given_for_plain()) if self._builds_network() else package_of(self._module()) is None
+        if self._builds_network():
+            return bool(self._given_for_plain() or self._task())
+        return package_of(self._module()) is None
+
+    def _may_be_either(self) -> bool:
+        """Tell whether only the workers will see if the task's loss and optimizer are needed."""
+        return self._builds_network() and self._task() is not None and not self._given_for_plain()
+
+    def _has_default_loss(self) -> bool:
+        return super()._has_default_loss() and self._is_plain()
+
+    def _has_default_optimizer(self) -> bool:
+        return super()._has_default_optimizer() and self._is_plain()
 
     def _given_for_plain(self) -> list[str]:
         return [name for name in FOR_PLAIN_MODULES if self.getOrDefault(name) is not None]
@@ -323,7 +351,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         if self._shards():
             check_sharded_arguments(self._effective_arguments())
         if not self._builds_network():
-            check_module(self._module(), self._effective_arguments(), self.getSampleWeightCol())
+            check_module(self._module(), self._effective_arguments(), self._weight_column())
 
     def _plain_optimizer(self) -> Any:
         """Return a plain module's optimizer, wrapped or not. A LightningModule has none yet."""
@@ -349,7 +377,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return learning_rate(self._first_optimizer(), ("max_lr", "initial_lr", "lr"))
 
     def _metric_names(self) -> list[str] | None:
-        if not self._is_plain() or self._callbacks():  # A callback may log too.
+        if not self._is_plain() or self._may_be_either() or self._callbacks():  # A callback may log too.
             return None
         return metric_names(self._metric_groups(), self._network_labels(), "train_loss")
 
@@ -371,7 +399,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return made
 
     def _run_signature(self) -> dict[str, str]:
-        own = {"loss": self._loss_signature()} if self._has_objective() else {}
+        own = {"loss": self._loss_signature()} if self._has_objective() and not self._may_be_either() else {}
         if not self._builds_network():
             own = signature_of(self._module(), with_loss=not self._has_objective()) | own
         return super()._run_signature() | own
@@ -426,7 +454,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         sharding = WORKER_MODULES if self._shards() else ()
         return [LightningTask.__module__, internals.COMPILER_MODULE, self._package(), *sharding]
 
-    def _task(self, job: Job, extras: dict[str, Any]) -> LightningTask:
+    def _worker_task(self, job: Job, extras: dict[str, Any]) -> LightningTask:
         bundle, inputs = Bundle.of(self._parts() | extras), self._inputs_for(job)
         return LightningTask(self._package(), bundle, inputs, self._targets() if self._is_plain() else None)
 
@@ -439,8 +467,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         extras |= {
             "asks_to_scale": bool(self.getOrDefault("scale_lr")),
             "given_for_plain": self._given_for_plain(),
+            "has_task": self._task() is not None,
         }
-        task = self._task(job, extras | {"arguments": arguments})
+        task = self._worker_task(job, extras | {"arguments": arguments})
         if self._builds_network():
             return task.fit
         with trial_on_cpu(self.getUseGpu()):
@@ -461,7 +490,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
             raise ValueError(
                 f"evaluate returns what validation_step logs, and {type(module).__name__} has no such method."
             )
-        return self._task(job, {"arguments": self.getTrainerArgs() or {}}).evaluate
+        return self._worker_task(job, {"arguments": self.getTrainerArgs() or {}}).evaluate
 
     def _try_module(self, module: Any, inputs: Inputs, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""

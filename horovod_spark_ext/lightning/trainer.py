@@ -109,7 +109,9 @@ class _Replica:
         if self._parts["model"] is None:
             self._build_module(task)
         self._module = module = self._parts["model"]
-        if task.targets is not None:
+        # With a task, model_fn may return a module of either kind.
+        self._is_plain = task.targets is not None and package_of(module) is None
+        if task.targets is not None and self._is_plain:
             if self._parts.get("optimizer_fn") is not None:
                 self._parts["optimizer"] = _only(build_optimizers(self._parts["optimizer_fn"], module))
             objective = Objective.of(self._parts, task.inputs, task.targets, worker.device)
@@ -128,7 +130,9 @@ class _Replica:
         built = building.builder(parts["model_fn"], job)()
         module = parts["model"] = uncompiled(built)
         parts["compiled"], arguments = None if built is module else built, parts["arguments"]
-        checks.check_built_kind(module, parts["given_for_plain"])
+        checks.check_built_kind(module, parts["given_for_plain"], has_task=parts["has_task"])
+        if package_of(module) is not None and parts["metrics"]:
+            raise ValueError("A LightningModule logs its own metrics, so leave metrics out.")
         loggers = (
             arguments["logger"] if isinstance(arguments["logger"], list | tuple) else [arguments["logger"]]
         )
@@ -206,7 +210,7 @@ class _Fit(_Replica):
 
     def __init__(self, task: LightningTask, job: Job, stack: ExitStack) -> None:
         super().__init__(task, job, stack)
-        self._is_plain, run = task.targets is not None, job.run
+        run = job.run
         self._given: dict[str, Any] = self._parts["arguments"]
         usual = job.epochs if self._parts["has_epochs"] else _epochs_to_reach(self._given, job)
         epochs = job.epochs and (self._given.pop("max_epochs", None) or usual)

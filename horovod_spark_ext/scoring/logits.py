@@ -68,9 +68,9 @@ def class_scores(output: Array, classes: Classes) -> Array:
     count, scores = len(classes), output.reshape(len(output), -1)
     if scores.shape[1] != count and (scores.shape[1], count) != (1, 2):
         raise ValueError(
-            f"The label {classes.column!r} has the {count:,} classes {listed(classes.labels)}, so the network "
-            f"must give {'1 or 2' if count == 2 else f'{count:,}'} values a row, but it gives "
-            f"{scores.shape[1]:,}. A model_fn finds the classes in columns[{classes.column!r}].classes."
+            f"The label {classes.column!r} has the {count:,} classes {listed(classes.labels)}, so the "
+            f"network must give {'1 or 2' if count == 2 else f'{count:,}'} values a row, but it "
+            f"gives {scores.shape[1]:,}. A model_fn finds them in columns[{classes.column!r}].classes."
         )
     if scores.dtype.kind != "f":
         raise ValueError(

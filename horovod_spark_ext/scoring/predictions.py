@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -87,28 +87,37 @@ class Predictions:
 
     def with_label_index(self, results: list[pa.Array], columns: Mapping[str, pa.Array]) -> list[pa.Array]:
         """Take the label's index from the frame's own column, in which a null costs no prediction."""
-        if self.classes is None or self.transforms_label or LABEL_INDEX not in self.roles:
+        if self.classes is None or LABEL_INDEX not in self.roles:
             return results
         name, cells = self.classes.column, columns[self.classes.column]
+        if self.transforms_label and not cells.null_count:
+            return results
         is_null, indices = null_mask(cells), np.zeros(len(cells))
         if not is_null.all():
             present = decode_batch(pa.table({name: cells.drop_null()}), ColumnOptions())[name]
             indices[~is_null] = self.classes.indices(present)
         index = pa.array(indices, mask=is_null)
-        return [index if role == LABEL_INDEX else each for role, each in zip(self.roles, results, strict=True)]
+        return [
+            index if role == LABEL_INDEX else each for role, each in zip(self.roles, results, strict=True)
+        ]
 
 
-def class_outputs(names: Mapping[str, str], classes: Classes) -> dict[str, Output]:
-    """Describe the columns of a classifier that have these names, by role."""
-    numbered = Classes(classes.column, kinds.NUMBER, tuple(range(len(classes))))
-    makers = {
-        RAW: lambda name: Output(name, "dense"),
-        PROBABILITY: lambda name: Output(name, "dense"),
-        PREDICTION: lambda name: LabelOutput.of(name, classes if classes.kind == kinds.NUMBER else numbered),
-        PREDICTED_LABEL: lambda name: LabelOutput.of(name, classes),
-        LABEL_INDEX: lambda name: Output(name, "float64"),
-    }
-    return {role: makers[role](name) for role, name in names.items()}  # type: ignore[no-untyped-call]
+def task_outputs(
+    names: Mapping[str, str], classes: Classes | None, own: Output, *, is_single: bool
+) -> dict[str, Output]:
+    """Describe the columns with these names, by role. ``own`` describes the network's output as it is."""
+
+    def output(role: str, name: str) -> Output:
+        if role == NETWORK_OUTPUT or (classes is None and not is_single):
+            return replace(own, name=name)
+        if classes is None or role == LABEL_INDEX:
+            return Output(name, "float64")
+        if role in (RAW, PROBABILITY):
+            return Output(name, "dense")
+        is_index = role == PREDICTION and classes.kind != kinds.NUMBER
+        return LabelOutput.of(name, classes.indexed() if is_index else classes)
+
+    return {role: output(role, name) for role, name in names.items()}
 
 
 def _from_scores(scores: Array, kind: str) -> tuple[Array, Array]:

@@ -84,6 +84,10 @@ class Scorer(ABC):
                 )
         return values
 
+    def output_kind(self, batch: Mapping[str, Array]) -> str | None:
+        """Name what the network's last activation makes, such as "logits", if a call on ``batch`` shows."""
+        return None
+
     def output_sizes(self, batch: Mapping[str, Array]) -> list[int]:
         """Count each output's values a row."""
         return [each[0].size for each in self.predict(batch)]

@@ -17,6 +17,7 @@ from data_loaders.decode.rows import row_count, take
 from data_loaders.reading.length_groups import by_length
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.outputs import Output
+from horovod_spark_ext.scoring.predictions import Predictions
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
 from horovod_spark_ext.training.shapes import Shape
 
@@ -41,6 +42,7 @@ class Scoring:
     optional: frozenset[str]  # Columns that a batch does without if they hold a null.
     modules: Mapping[str, str]  # The digests of the user's modules on the driver.
     by_length: Sequence[str] = ()  # The columns whose length decides which rows share a batch.
+    predictions: Predictions | None = None  # What makes the outputs of a model with a task.
     _checked: set[tuple[Shape, ...]] = field(default_factory=set)  # Shapes that passed `check_lengths`.
 
     def __call__(self, arrays: Sequence[pa.Array]) -> pa.StructArray:
@@ -51,7 +53,8 @@ class Scoring:
         places, scored, parts = np.full(len(batch), -1), 0, []
         for rows, columns in self._batches(batch):
             places[rows] = np.arange(scored, scored := scored + len(rows))
-            values = self.scorer.shared().predict(columns, len(self.outputs))
+            scorer, task = self.scorer.shared(), self.predictions
+            values = task.values(scorer, columns) if task else scorer.predict(columns, len(self.outputs))
             parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
         edited_code.check_same(self.modules)  # Loading the scorer has imported the user's modules by now.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
@@ -59,6 +62,8 @@ class Scoring:
         if self.by_length or scored < len(batch):
             sources = pa.array(places, mask=places < 0)
             results = [column.take(sources) for column in results]
+        if self.predictions is not None:
+            results = self.predictions.with_label_index(results, dict(zip(self.columns, arrays, strict=True)))
         return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
 
     @cached_property

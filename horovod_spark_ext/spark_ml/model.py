@@ -27,8 +27,9 @@ from data_loaders.decode.columns import by_exact_name
 from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
-from horovod_spark_ext.scoring.logits import takes_logits
+from horovod_spark_ext.scoring.logits import LOGITS, kind_by_loss, takes_logits
 from horovod_spark_ext.scoring.outputs import Output
+from horovod_spark_ext.scoring.predictions import LABEL_INDEX, NETWORK_OUTPUT, Predictions, task_outputs
 from horovod_spark_ext.scoring.scorer import (
     Array,
     PackedScorer,
@@ -226,6 +227,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         optional = [*labels, *filter(None, [weight])] if scorer.takes_other_columns else []
         if self._sources() and (has_user_steps or scorer.takes_other_columns):
             needed, optional = features, self._sources()
+        optional += self._network_labels() if LABEL_INDEX in self._added_by_task(dataset) else []
         others = present_columns(dataset, optional)
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
@@ -249,7 +251,33 @@ class HorovodModel(ModelParams, Saveable, Model):
             modules={},
             by_length=[name for name in self.getGroupByLength() or () if name in needed],
         )
-        return scoring, conversions
+        return self._with_task(scoring, dataset, sizes) if self._task() else scoring, conversions
+
+    def _with_task(self, scoring: Scoring, df: DataFrame, sizes: Sequence[int] | None) -> Scoring:
+        """Put the task's columns in place of the network's own output."""
+        [label], classes, kind = self._network_labels(), self._classes(), self._output_kind()
+        is_single = list(sizes) == [1] if sizes else not self._shapes().get(label)
+        outputs = task_outputs(self._added_by_task(df), classes, scoring.outputs[0], is_single=is_single)
+        by_loss = None
+        if classes is not None and is_single and kind is None:
+            by_loss = self._kind_by_loss(lambda: self._made_up(scoring.scorer.copy(), df, scoring.features))
+        has_user_steps = scoring.transformation is not None and scoring.transformation.has_user_steps
+        transforms_label = has_user_steps and self._is_read(label)
+        predictions = Predictions(tuple(outputs), classes, kind, by_loss, transforms_label)
+        return replace(scoring, outputs=tuple(outputs.values()), predictions=predictions)
+
+    def _added_by_task(self, df: DataFrame) -> dict[str, str]:
+        """Name the columns that a model with a task adds to this frame, by the parameter that names each."""
+        if self._task() is None:
+            return {}
+        own = {NETWORK_OUTPUT: self.getOutputCols()[0]} if self.isSet("outputCols") else {}
+        return self._task_columns(has_label=bool(present_columns(df, self._network_labels()))) | own
+
+    def _kind_by_loss(self, features: Callable[[], Mapping[str, Array] | None]) -> str | None:
+        """Name what the fit's loss takes a classifier's single output for, where no activation tells."""
+        if self._about_task().get("has_default_loss"):
+            return LOGITS
+        return kind_by_loss(partial(self._loss_at, 0, features()))
 
     def _try_loader(self) -> None:
         if (job := self._untried.get("job")) is not None:
@@ -327,7 +355,10 @@ class HorovodModel(ModelParams, Saveable, Model):
         check_count("outputCols", names, "label_columns", self.getLabelColumns() or names)
         if len({name.lower() for name in names}) < len(names):
             raise ValueError(f"Each output needs a column of its own, but outputCols is {names}.")
-        if clashes := present_columns(df, names):
+        self._check_task(self._network_labels())
+        if self._task() is not None:
+            self._check_task_columns(self._added_by_task(df), df.columns)
+        elif clashes := present_columns(df, names):
             raise ValueError(
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."

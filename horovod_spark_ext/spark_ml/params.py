@@ -19,7 +19,9 @@ from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
+from horovod_spark_ext.spark_ml.task_params import TaskParams, check_class_weight
 from horovod_spark_ext.stores.store import Store
+from horovod_spark_ext.training.classes import WEIGHT_COLUMN, EncodeLabel, add_unit_weights
 from horovod_spark_ext.training.early_stopping import DEFAULT_MONITOR, BestEpoch, EarlyStopping, mode_of
 
 _WORKERS = ("num_proc", "backend")
@@ -55,7 +57,7 @@ class ProcessLocal(dict[str, Any]):
         return dict, ()
 
 
-class ColumnParams(SequenceParams):
+class ColumnParams(SequenceParams, TaskParams):
     """How columns become a network's inputs. A fitted model takes these over from its estimator."""
 
     input_shapes: Option[Sequence[Sequence[int] | None]] = option(
@@ -198,6 +200,11 @@ class EstimatorParams(ColumnParams):
         "A function of `(batch, rng)` that returns a changed training batch. `rng` is a NumPy Generator, new "
         "in every pass and the same after a resume. Validation and `transform` never run it.",
         checks.function_of("batch", "rng"),
+    )
+    class_weight: Option[str | Mapping[Any, float]] = option(
+        "A weight for each value of the label, or `'balanced'`. It multiplies a training row's weight, and "
+        "leaves validation as it is.",
+        check_class_weight,
     )
     optimizer: Option[Any] = option("An optimizer for the model.")
     loss: Option[Any] = option("One loss for all labels, or one for each.")
@@ -408,6 +415,26 @@ class EstimatorParams(ColumnParams):
         validation = self.getValidation()
         return validation if checks.is_frame(validation) else None
 
+    def _steps(self) -> tuple[list[Step], list[Step]]:
+        before, after = super()._steps()
+        if classes := self._classes():
+            after.append(EncodeLabel(classes))
+        if self.getClassWeight() is not None and self.getSampleWeightCol() is None:
+            after.append(add_unit_weights)
+        return before, after
+
+    def _weight_column(self) -> str | None:
+        """Name the column of a finished batch that weights its rows."""
+        return self.getSampleWeightCol() or (None if self.getClassWeight() is None else WEIGHT_COLUMN)
+
+    def _has_default_loss(self) -> bool:
+        """Whether the loss is the one that the task brings."""
+        return False
+
+    def _has_default_optimizer(self) -> bool:
+        """Whether the optimizer is the one that the task brings."""
+        return False
+
     def getScaleLr(self) -> bool:
         """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
         given: bool | None = self.getOrDefault("scale_lr")
@@ -416,7 +443,8 @@ class EstimatorParams(ColumnParams):
     def _unscaled_by(self) -> str | None:
         """Name the parameter through which the rate is given, if it is one whose rate is never scaled."""
         known = filter(self.hasParam, _UNSCALED)
-        return next((name for name in known if self.getOrDefault(name) is not None), None)
+        given = next((name for name in known if self.getOrDefault(name) is not None), None)
+        return given or ("task" if self._has_default_optimizer() else None)
 
     def _monitored(self) -> str | None:
         """Name the metric whose best epoch the fit returns, if the user has asked for that."""
@@ -460,7 +488,7 @@ class EstimatorParams(ColumnParams):
         """The parameters that decide what validation computes. The model saves them, as ``_validation``."""
         ours = ("data_loaders.", "horovod_spark_ext.")
         own = [name for name, cls in self._given(*_LOADING).items() if not cls.__module__.startswith(ours)]
-        values = self._given("label_shapes", "sample_weight_col")
+        values = self._given("label_shapes", "sample_weight_col", "class_weight")
         return values | {"batch_size": self._batch_sizes()[1], "loaded_by": own}
 
 
@@ -551,6 +579,20 @@ class ModelParams(ColumnParams):
     def setModel(self, value: Any) -> Self:
         """Set ``model``, the trained network, to ``value``, and return this object."""
         return self._set(model=value, _output_sizes=None)
+
+    def _steps(self) -> tuple[list[Step], list[Step]]:
+        before, after = super()._steps()
+        if classes := self._classes():
+            after.append(EncodeLabel(classes, allows_unknown=True))
+        return before, after
+
+    def getClasses(self) -> list[Any] | None:
+        """Get the label's values, in the order of ``probability`` and of the network's outputs.
+
+        Returns:
+            The classes in ascending order, or None unless the task is ``"classification"``.
+        """
+        return None if (classes := self._classes()) is None else classes.labels
 
     def setLabelColoumns(self, value: Sequence[str]) -> Self:
         """The same as ``setLabelColumns``, in ``horovod.spark``'s spelling."""

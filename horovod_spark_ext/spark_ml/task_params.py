@@ -98,6 +98,21 @@ class TaskParams(Declared):
                 "Name one column, or leave task out and pass a loss."
             )
 
+    def _check_task_columns(self, added: Mapping[str, str], present: list[str]) -> None:
+        """Refuse to score unless each of the ``added`` columns, by parameter, has a name of its own."""
+        if self._task() == CLASSIFICATION and self._classes() is None:
+            raise ValueError("The model has no classes, which only a fit finds. Give task to the estimator.")
+        if not added:
+            raise ValueError("Every output column is left out. Give predictionCol a name.")
+        taken = {name.lower() for name in present}
+        for param, name in added.items():
+            if name.lower() in taken:
+                raise ValueError(
+                    f"The output column {name!r} already exists in the DataFrame or among the outputs. Drop "
+                    f"it, or choose another name with {param} or set{param[0].upper()}{param[1:]}."
+                )
+            taken.add(name.lower())
+
     def _task_columns(self, *, has_label: bool) -> dict[str, str]:
         """Name the columns that the task adds, by the parameter that names each."""
         if (classes := self._classes()) is None:

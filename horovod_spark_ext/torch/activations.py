@@ -45,7 +45,9 @@ class Activations(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given = [LOGITS if isinstance(each, nn.Parameter) else self._kinds.get(each) for each in _tensors(args)]
+        given = [
+            LOGITS if isinstance(each, nn.Parameter) else self._kinds.get(each) for each in _tensors(args)
+        ]
         kind = _result_kind(func.overloadpacket.__name__.strip("_"), list(filter(None, given)))
         for tensor in _tensors([result]):
             self._kinds[tensor] = kind

@@ -33,10 +33,12 @@ from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.spark_ml.retries import Attempts
+from horovod_spark_ext.spark_ml.task_params import REGRESSION
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.building import check_feature_order, check_full_precision, takes_columns
 from horovod_spark_ext.torch.checkpoints.resume import from_bytes
+from horovod_spark_ext.torch.classification import ClassLoss
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
@@ -67,6 +69,7 @@ from horovod_spark_ext.torch.sharding import checks as sharding_checks
 from horovod_spark_ext.torch.training.context import TrainContext
 from horovod_spark_ext.torch.training.trainer import TorchTask
 from horovod_spark_ext.torch.training.user_loop import check_train_fn
+from horovod_spark_ext.training.classes import weight_parameter
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
@@ -126,7 +129,9 @@ class _HoldsModule(ColumnParams, Saveable):
         return "float64" if self.isSet("model") and self._float_type() == torch.float64 else "float32"
 
     def _inputs(self, columns: Sequence[str], batch_size: int | None, *, by_position: bool = False) -> Inputs:
-        given = list(self.getColumnDtypes() or ())
+        # A label's type in column_dtypes is that of its values, and not that of their class indices.
+        encoded = [label.lower() for label in self._network_labels()] if self._classes() else []
+        given = [name for name in self.getColumnDtypes() or () if name.lower() not in encoded]
         named = {name for key in given for name in matching_names(key, columns)}
         return Inputs(
             tuple(columns),
@@ -311,15 +316,15 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _optimizer_fn(self) -> Callable[..., Any] | None:
         """Return what makes a plain module's optimizers on the workers, if they are not given as objects."""
-        is_default = self.isSet("learning_rate") and not self.isSet("optimizer")
+        is_default = (self.isSet("learning_rate") or self._task()) and not self.isSet("optimizer")
         given: Callable[..., Any] | None = self.getOptimizerFn()
         return default_optimizer if given is None and is_default else given
 
     def _check_losses(self) -> None:
         given = [name for name in ("loss", "loss_constructors") if self.getOrDefault(name) is not None]
-        if len(given) != 1:
-            raise ValueError("A plain module needs loss or loss_constructors, and not both.")
-        for loss in per_label(given[0], self.getOrDefault(given[0]), self._network_labels()):
+        if len(given) != 1 and not self._has_default_loss():
+            raise ValueError("A plain module needs loss or loss_constructors, and not both. Or pass a task.")
+        for loss in given and per_label(given[0], self.getOrDefault(given[0]), self._network_labels()):
             if not callable(loss) or (given == ["loss"] and isinstance(loss, type)):
                 checks.refuse("loss", "a function of (output, label), such as torch.nn.MSELoss()", loss)
         for weight in self._targets().weights or ():
@@ -344,7 +349,20 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     def _targets(self) -> Targets:
         labels, weights = self._network_labels(), self.getLossWeights()
         weights = None if weights is None else per_label("loss_weights", weights, labels)
-        return Targets(tuple(labels), weights, self.getLabelShapes(), self.getSampleWeightCol())
+        targets = Targets(tuple(labels), weights, self.getLabelShapes(), self._weight_column())
+        return replace(targets, classes=self._classes(), output_kind=self._output_kind())
+
+    def _has_default_loss(self) -> bool:
+        return self._task() is not None and not self._given("loss", "loss_constructors")
+
+    def _has_default_optimizer(self) -> bool:
+        return self._task() is not None and not self._given("optimizer", "optimizer_fn")
+
+    def _loss(self) -> Any:
+        """Return the user's loss, or else the task's."""
+        if not self._has_default_loss():
+            return self.getLoss()
+        return nn.MSELoss() if self._task() == REGRESSION else ClassLoss(self._network_labels()[0])
 
     def _try_plain_module(self, parts: Mapping[str, Any], inputs: Inputs, sample: Mapping[str, Any]) -> None:
         """Raise unless a copy of the module, and its losses, take the sample."""
@@ -363,7 +381,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         """Collect the objects that a worker needs for a fit and for an evaluation alike."""
         network = None if self._builds_network() else self._network()
         parts = {"model": network, "model_fn": self.getModelFn(), "optimizer": self.getOptimizer()}
-        parts |= self._loss_params() | {"optimizer_fn": self._optimizer_fn()}
+        parts |= self._loss_params() | {"loss": self._loss(), "optimizer_fn": self._optimizer_fn()}
         return parts | {"metrics": self._metric_groups()}
 
     def _has_objective(self) -> bool:
@@ -372,7 +390,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _losses(self) -> list[Any]:
         """List each label's loss, or none if only a worker or the module itself makes them."""
-        return [] if self.getLoss() is None else per_label("loss", self.getLoss(), self._network_labels())
+        return [] if (loss := self._loss()) is None else per_label("loss", loss, self._network_labels())
 
     def _loss_signature(self) -> str:
         return ", ".join(map(loss_kind, self._losses() or self.getLossConstructors() or ()))
@@ -428,7 +446,7 @@ class TorchModel(ModuleModel):
         return validation_loader(job, PetastormDataModule, opened)
 
     def _estimator(self, values: dict[str, Any]) -> TorchEstimator:
-        if "loss" not in values and not self._has_loss():
+        if "loss" not in values and not self._has_loss() and not self._task():
             raise ValueError(
                 "This needs a loss, which a model from a train_fn does not have. Pass loss to evaluate."
             )
@@ -482,6 +500,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     def _builds_network(self) -> bool:
         return self.isSet("train_fn") or super()._builds_network()
 
+    def _has_default_loss(self) -> bool:
+        return not self.isSet("train_fn") and super()._has_default_loss()
+
     def _check_params(self) -> None:
         if self.isSet("train_fn"):
             for name in filter(self._is_given, filter(self.hasParam, _FOR_BUILT_IN_LOOP)):
@@ -524,10 +545,10 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
                 "itself. Use torch.autocast in the function, and leave mixed_precision out."
             )
         unread = unread_arguments(self.getTrainMinibatchFn())
-        if self.getSampleWeightCol() is not None and "sample_weights" in unread:
+        if (column := self._weight_column()) is not None and "sample_weights" in unread:
             raise ValueError(
-                "sample_weight_col would not weight the training, since train_minibatch_fn never reads its "
-                "sample_weights. Call loss_fn(outputs, labels, sample_weights), or leave the column out."
+                f"{weight_parameter(column)} would not weight the training, since train_minibatch_fn never "
+                "reads its sample_weights. Call loss_fn(outputs, labels, sample_weights), or leave it out."
             )
         if self.getBackwardPassesPerStep() > 1 and {"backward_passes_per_step", "batch_idx"} <= unread:
             raise ValueError(

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # An optimizer imports this slow module on first use, so workers import it ahead of time.
 COMPILER_MODULE = "torch._dynamo"
@@ -28,6 +29,8 @@ HOOKS_SUFFIX = "_hooks"
 FSDP_MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params")
 # The CPU builds of torch 2.4 cannot count a storage's tensors.
 HAS_USE_COUNT = hasattr(torch._C, "_storage_Use_Count")
+# torch documents this class under its private path. Only it sees the operators that TorchScript runs.
+DispatchMode = TorchDispatchMode
 
 # Keys of a scheduler's state_dict, which is the only way to rescale or stretch a schedule.
 INNER_SCHEDULERS = "_schedulers"

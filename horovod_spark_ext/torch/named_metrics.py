@@ -13,18 +13,16 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.scoring.logits import takes_logits
+from horovod_spark_ext.scoring.logits import SUM_TOLERANCE, takes_logits
+from horovod_spark_ext.torch.classification import OnCpu
 from horovod_spark_ext.torch.objective import Loss, ignored_label
 from horovod_spark_ext.training import weighting
 from horovod_spark_ext.training.shapes import batch_shape, shape_of
 from horovod_spark_ext.training.torch_worker import to_device
 
 _CPU = torch.device("cpu")
-# Probabilities that were computed in bfloat16 add up to 1 only this closely.
-_SUM_TOLERANCE = 0.02
 
 
 class NamedMetric(ABC):
@@ -88,7 +86,7 @@ class NamedMetric(ABC):
         def loss_at(*values: float) -> float:
             pairs = zip((output, label), values, strict=True)
             given = [torch.full((2, *like.shape[1:]), each, dtype=output.dtype) for like, each in pairs]
-            with torch.random.fork_rng([]), _OnCpu():
+            with torch.random.fork_rng([]), OnCpu():
                 return float(self._loss(*given).mean())
 
         self._is_logit = takes_logits(loss_at)
@@ -114,13 +112,6 @@ class NamedMetric(ABC):
             f"The metric {self._name!r} cannot be computed for the label {self._column!r}: {cause}. Choose "
             "another metric for this label, or pass a function of (output, label) or a torchmetrics object."
         )
-
-
-class _OnCpu(TorchFunctionMode):
-    """Runs a loss on the CPU wherever its weights are. ``BCELoss`` breaks a GPU's context over a logit."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*to_device(args, _CPU), **to_device(kwargs or {}, _CPU))
 
 
 class _Error(NamedMetric):
@@ -278,7 +269,7 @@ def _one_against_rest(scores: torch.Tensor, classes: torch.Tensor) -> tuple[torc
     truth = classes[:, None] == torch.arange(scores.shape[1])
     if scores.shape[1] == 2:
         return scores.diff(), truth[:, 1:]
-    are_probabilities = (scores >= 0).all() and ((scores.sum(1) - 1).abs() < _SUM_TOLERANCE).all()
+    are_probabilities = (scores >= 0).all() and ((scores.sum(1) - 1).abs() < SUM_TOLERANCE).all()
     return scores if are_probabilities else scores.softmax(1), truth
 
 

@@ -21,6 +21,8 @@ from torch import nn
 from torch.nn import functional
 
 from data_loaders.tensors import to_tensor
+from horovod_spark_ext.torch.activations import tracing
+from horovod_spark_ext.torch.classification import likeliest_class, settle_output
 from horovod_spark_ext.torch.inputs import (
     Batch,
     Inputs,
@@ -33,6 +35,7 @@ from horovod_spark_ext.torch.inputs import (
     jagged_error,
     resized,
 )
+from horovod_spark_ext.training.classes import Classes, weight_parameter
 from horovod_spark_ext.training.shapes import batch_shape, describe, shape_of
 from horovod_spark_ext.training.torch_worker import to_device
 from horovod_spark_ext.training.weighting import Term, Weighting
@@ -54,6 +57,8 @@ class Targets:
     shapes: Sequence[Sequence[int] | None] | None = None
     weight_column: str | None = None
     takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
+    classes: Classes | None = None  # Those of the only label, which a batch has as their indices.
+    output_kind: str | None = None
 
 
 class Evaluation(NamedTuple):
@@ -80,6 +85,8 @@ class Objective:
 
     # For a label of cross-entropy, the number of classes. The default is for pickles that lack it.
     _class_counts: Mapping[str, int] = {}
+
+    _width = 0  # A classifier's values a row, once they are known.
 
     def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
         self.module, self.inputs, self.targets = module, inputs, targets
@@ -140,7 +147,11 @@ class Objective:
         # A module may have its batch size built in.
         batch = resized(batch, self.inputs.batch_size or max(self.rows_in(batch), 2))
         with evaluating(self.module), torch.no_grad():
-            outputs = self._outputs(self.inputs.call(self.module, self.inputs.tensors(batch, self._floats)))
+            with tracing() if self.targets.classes else nullcontext() as trace:
+                outputs = self.inputs.call(self.module, self.inputs.tensors(batch, self._floats))
+            outputs = self._outputs(outputs)
+            if trace is not None:
+                self._settle_classes(outputs[0], trace.kind_of(outputs[0]))
             for index, output in enumerate(outputs[: len(self.targets.columns)]):
                 self._settle_label(index, output, batch)
             if self.targets.weight_column and self.targets.columns:
@@ -212,6 +223,8 @@ class Objective:
         outputs, labels = self.align(outputs, labels)
         terms = self._terms(outputs, labels, weights, self.rows_in(batch))
         detached = [Term(value.detach().double(), count) for value, count in terms]
+        if self._width:
+            labels = [likeliest_class(labels[0], outputs[0], self._width)]
         return Evaluation(outputs, labels, _total(terms, factors), detached, weights)
 
     def _device(self, batch: Batch) -> torch.device:
@@ -243,8 +256,9 @@ class Objective:
             values = self._row_losses[index](output, label)
             if values.numel() % len(weights):
                 raise ValueError(
-                    f"With sample_weight_col a loss must give a value for each row, and {loss!r} gave "
-                    f"{values.numel()} for {len(weights)} rows. Let it take reduction='none'."
+                    f"With {weight_parameter(self.targets.weight_column)} a loss must give a value for each "
+                    f"row, and {loss!r} gave {values.numel()} for {len(weights)} rows. Let it take "
+                    "reduction='none'."
                 )
             values = values.reshape(len(weights), -1) * weights[:, None]
         elif count is not None:
@@ -286,12 +300,19 @@ class Objective:
         if not isinstance(label, torch.Tensor):
             return label
         shape = self.targets.shapes[index] if self.targets.shapes else None
-        is_class = name in self._classes
+        # A training batch may have soft labels where a validation batch has indices.
+        is_class = not label.is_floating_point() if self._width > 1 else name in self._classes
         if name in self._class_counts:  # augment_fn may turn the classes of any batch into probabilities.
             is_class = label.shape[1:].numel() != self._class_counts[name]
         dtype = torch.int64 if is_class else self._floats
         label = self.inputs.converted(name, label, dtype, shape, "label_shapes")
         return label.reshape(-1) if is_class and shape is None and label.shape[1:] == (1,) else label
+
+    def _settle_classes(self, output: torch.Tensor, by_network: str | None) -> None:
+        targets, [loss] = self.targets, self._losses
+        assert targets.classes is not None
+        self._width = settle_output(output, targets.classes, loss, by_network, targets.output_kind)
+        self._row_losses = [_unreduced(loss)] if targets.weight_column else []
 
     def _settle_label(self, index: int, output: torch.Tensor, batch: Batch) -> None:
         """Try a label as floats, as ``horovod.spark`` passes it, and then as integers."""

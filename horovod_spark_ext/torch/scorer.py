@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -14,6 +15,7 @@ from torch import nn
 from data_loaders.decode.rows import between, row_count
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
+from horovod_spark_ext.torch.activations import tracing
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
 from horovod_spark_ext.torch.saving.bundle import Bundle
 from horovod_spark_ext.torch.saving.weights import StoredWeights
@@ -37,6 +39,8 @@ class TorchScorer(Scorer):
         self._kept = len(labels) if drops_extras and labels else None
         # A process scores many frames with one copy, and their columns may differ in type and shape.
         self._calls: dict[tuple[Any, ...], tuple[Inputs, bool]] = {}
+        self._kinds: list[str | None] = []  # The first output's, once it has been traced.
+        self.outputs_seen: list[Any] | None = None  # It is a list only while a call is traced.
 
     @cached_property
     def module(self) -> Any:
@@ -82,7 +86,18 @@ class TorchScorer(Scorer):
 
     def arrays(self, outputs: Any) -> list[Array]:
         kept = as_list(outputs, self._labels)[: self._kept]
+        if self.outputs_seen is not None:
+            self.outputs_seen += kept
         return [to_numpy(each) if torch.is_tensor(each) else np.asarray(each) for each in kept]
+
+    def output_kind(self, batch: Mapping[str, Array]) -> str | None:
+        if not self._kinds:
+            twin = copy.copy(self)  # Other threads may be scoring with this one.
+            traced = twin.outputs_seen = list[Any]()
+            with tracing() as trace:
+                twin.predict(batch)
+            self._kinds.append(trace.kind_of(traced[0]))
+        return self._kinds[0]
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         if shapes := self._given.shapes:

@@ -14,6 +14,8 @@ import numpy as np
 
 from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import row_count
+from data_loaders.reading.augmentation import AugmentFn
+from data_loaders.reading.transformation import checked_batch
 
 MAX_CLASSES = 100_000
 # The index of a label that is none of the classes. Spark's evaluators count it as a miss.
@@ -59,6 +61,10 @@ class Classes:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def indexed(self) -> Classes:
+        """Return the classes as a batch has them once the label is encoded."""
+        return Classes(self.column, NUMBER, tuple(range(len(self))))
 
     def as_label(self, value: Any) -> Any:
         """Turn a batch's value into the Python value that the frame has."""
@@ -127,17 +133,23 @@ def add_unit_weights(batch: dict[str, Any]) -> dict[str, Any]:
 class WeighClasses:
     """Multiplies each row's weight by that of its class. A soft label gets the mean by its probabilities.
 
+    A training reader runs it as its ``augment_fn``, so validation rows keep their weights.
+
     Attributes:
         classes: The values that the batch's label has, which are indices if it is encoded.
         weights: One for each of those.
         column: The column of the rows' weights.
+        augment_fn: The user's own. It runs first, since it may change labels.
     """
 
     classes: Classes
     weights: tuple[float, ...]
     column: str
+    augment_fn: AugmentFn | None
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        if self.augment_fn is not None:
+            batch = checked_batch(self.augment_fn(batch, rng), "augment_fn")
         if missing := [name for name in (self.classes.column, self.column) if name not in batch]:
             raise ValueError(
                 f"class_weight needs the column {missing[0]!r}, and a training batch has only {list(batch)}. "
@@ -175,5 +187,7 @@ def one_a_row(column: str, values: Any) -> Array:
 
 def listed(values: Sequence[Any]) -> str:
     """Quote the first few values for a message."""
-    shown = ", ".join(reprlib.repr(each) if isinstance(each, str | bytes) else str(each) for each in values[:8])
+    shown = ", ".join(
+        reprlib.repr(each) if isinstance(each, str | bytes) else str(each) for each in values[:8]
+    )
     return f"[{shown}{f' and {len(values) - 8:,} more' if len(values) > 8 else ''}]"
