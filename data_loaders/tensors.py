@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from data_loaders.decode.ragged import Ragged, is_mask
+from data_loaders.decode.structs import Struct
 
 _NATIVE = frozenset(np.dtype(code) for code in ("u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 # torch can store the wider unsigned types, but has almost no operations for them.
@@ -23,6 +24,8 @@ def to_tensor(name: str, column: Any) -> Any:
     if type(column) is not np.ndarray or column.dtype not in _NATIVE:
         if isinstance(column, torch.Tensor):
             return column
+        if isinstance(column, Struct):
+            return {field: to_tensor(f"{name}.{field}", values) for field, values in column.items()}
         if isinstance(column, Ragged) and column.dtype != np.dtype(object):
             return column.map_arrays(partial(to_tensor, name))
         try:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def numpy_dtype(number_type: pa.DataType) -> np.dtype[Any]:
@@ -60,6 +61,14 @@ def null_mask(array: pa.Array) -> NDArray[np.bool_]:
     return as_numpy(array.is_null()) if array.null_count else np.zeros(len(array), bool)
 
 
+def list_lengths(lists: pa.Array) -> Array:
+    """The length of each list. A null list has none, as in `lists.flatten()`."""
+    lengths = as_numpy(pc.list_value_length(lists)).astype(np.int64)
+    if lists.null_count:
+        lengths[null_mask(lists)] = 0
+    return lengths
+
+
 def one_chunk(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     if not isinstance(array, pa.ChunkedArray):
         return array
@@ -77,7 +86,7 @@ def is_vector(data_type: pa.DataType) -> bool:
     """Whether this is the struct in which Spark stores a dense or sparse vector."""
     return (
         pa.types.is_struct(data_type)
-        and [field.name for field in data_type] == _VECTOR_FIELDS
+        and [field.name for field in data_type] == VECTOR_FIELDS
         and is_list(data_type.field("values").type)
     )
 
@@ -88,6 +97,21 @@ def is_list(data_type: pa.DataType) -> bool:
         or pa.types.is_large_list(data_type)
         or pa.types.is_fixed_size_list(data_type)
     )
+
+
+def is_struct(data_type: pa.DataType) -> bool:
+    return pa.types.is_struct(data_type) and not is_vector(data_type)
+
+
+def is_nested(data_type: pa.DataType) -> bool:
+    """Whether this is a struct or a map, or lists of those. A batch has such a column as a dict."""
+    element, _ = element_type(data_type)
+    return bool(pa.types.is_struct(element) or pa.types.is_map(element))
+
+
+def entry_type(map_type: pa.DataType) -> pa.DataType:
+    """The struct of a map's key and value. Writers name the two as they like."""
+    return pa.struct([map_type.key_field, map_type.item_field])
 
 
 def is_number(data_type: pa.DataType) -> bool:
@@ -152,6 +176,8 @@ def plain_type(data_type: pa.DataType) -> pa.DataType:
         return pa.list_(plain_type(data_type.value_type))
     if pa.types.is_struct(data_type):
         return pa.struct([(field.name, plain_type(field.type)) for field in data_type])
+    if pa.types.is_map(data_type):
+        return pa.map_(plain_type(data_type.key_type), plain_type(data_type.item_type))
     if pa.types.is_timestamp(data_type):
         return pa.timestamp("us")
     return pa.string() if is_text(data_type) else pa.binary() if is_bytes(data_type) else data_type
@@ -161,14 +187,18 @@ def readable_type(data_type: pa.DataType) -> pa.DataType:
     """A type whose arrays Arrow can filter and join: not a dictionary, nor a view."""
     if pa.types.is_dictionary(data_type):
         return data_type.value_type
-    is_view = str(element_type(data_type)[0]) in ("string_view", "binary_view")
-    return plain_type(data_type) if is_view else data_type
+    is_awkward = any(word in str(data_type) for word in ("string_view", "binary_view", "dictionary<"))
+    return plain_type(data_type) if is_awkward else data_type
 
 
 def wide_type(data_type: pa.DataType) -> pa.DataType:
     """The same type with 64-bit offsets, since the rows of a window can pass 2 GB."""
     if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
         return pa.large_list(wide_type(data_type.value_type))
+    if pa.types.is_map(data_type):
+        return wide_type(pa.list_(pa.struct([("key", data_type.key_type), ("value", data_type.item_type)])))
+    if is_struct(data_type):
+        return pa.struct([(field.name, wide_type(field.type)) for field in data_type])
     if is_text(data_type):
         return pa.large_string()
     return pa.large_binary() if is_bytes(data_type) else data_type

@@ -4,6 +4,7 @@ No cast changes an integer, and dense results are built without a Python step fo
 """
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +13,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_loaders.decode.arrow import (
     Array,
@@ -20,6 +20,8 @@ from data_loaders.decode.arrow import (
     as_numpy,
     element_type,
     is_list,
+    is_nested,
+    is_struct,
     is_vector,
     natural_dtype,
     null_mask,
@@ -28,13 +30,16 @@ from data_loaders.decode.arrow import (
     storage_array,
     tensor_axes,
 )
+from data_loaders.decode.arrow import list_lengths as list_lengths
 from data_loaders.decode.hashing import check_hash_size, hashed
+from data_loaders.decode.nested import as_lists, fields_of, leaf_types
 from data_loaders.decode.nulls import KEEP, OnNull, check_entry, checked_on_null, filled, policy_of
 from data_loaders.decode.nulls import blank as blank
 from data_loaders.decode.nulls import fill_value as fill_value
 from data_loaders.decode.nulls import null_error as null_error
 from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.sequences import PadTo, SequenceForm, TruncateTo, sequence_forms
+from data_loaders.decode.structs import Struct, struct_error
 from data_loaders.stored_paths import public
 
 T = TypeVar("T")
@@ -44,6 +49,7 @@ MAX_BATCH_BYTES = 4 << 30
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _MILLISECONDS_A_DAY = 86_400_000
+_QUOTED_PART = re.compile(r"(?<![^.])`((?:[^`]|``)+)`(?![^.])")
 
 
 @public("data_loaders")
@@ -197,6 +203,8 @@ def writable(values: Any) -> Any:
     """The values, or a copy if they are a read-only NumPy array."""
     if isinstance(values, Ragged):
         return values.map_arrays(writable)
+    if isinstance(values, Struct):
+        return values.map_fields(writable)
     return values.copy() if isinstance(values, np.ndarray) and not values.flags.writeable else values
 
 
@@ -208,11 +216,13 @@ def describe(
     declared_dtype: np.dtype[Any] | None = None,
 ) -> Column:
     """A column as far as its type and the options tell. `declared_dtype` comes from a Petastorm schema."""
+    if is_nested(stored_type):
+        return _describe_nested(name, stored_type, options)
     dtype = natural_dtype(stored_type) if declared_dtype is None else declared_dtype
     if dtype is None:
         raise ValueError(
             f"Column {name!r} has the type {stored_type}, which no tensor can hold. Expected numbers, "
-            "booleans, dates, text, bytes, arrays of those, or a vector. Leave it out, or select its fields."
+            "booleans, dates, text, bytes, vectors, or arrays, structs or maps of those. Leave it out."
         )
     check_entry(name, setting(options.null_entries, name), stored_type)
     undecoded = name in options.undecoded
@@ -256,6 +266,16 @@ def describe(
     )
 
 
+def _describe_nested(name: str, stored_type: pa.DataType, options: ColumnOptions) -> Column:
+    """A column of structs or maps. Its fields keep their stored types, so that nothing is rounded unseen."""
+    shaping = (options.column_dtypes, options.pad_to, options.forms, options.hash_cols)
+    if name in options.undecoded or any(setting(each, name) is not None for each in shaping):
+        raise struct_error(name, stored_type)
+    for leaf, element in leaf_types(name, stored_type).items():
+        describe(leaf, element, ColumnOptions())
+    return Column(name, np.dtype(object), (), stored_type, on_null=options.null_policy(name))
+
+
 def decode_column(
     cells: pa.Array | pa.ChunkedArray, column: Column, *, lenient: bool = False, ragged: bool = False
 ) -> Array:
@@ -275,6 +295,8 @@ def decode_column(
         return decode_scalars(column.name, array, column.dtype, None)
     if isinstance(column.on_null, str) and (nulls := count_nulls(array)):
         raise null_error(column.name, nulls, len(array), can_drop=column.on_null != "drop")
+    if is_nested(array.type):
+        return _decode_nested(column.name, array, column.on_null)  # type: ignore[no-any-return]
     if column.form is not None:
         return column.form.truncated(_decode_sequences(array, column))  # type: ignore[return-value]
     if isinstance(array.type, pa.FixedShapeTensorType):
@@ -288,6 +310,18 @@ def decode_column(
             if not lenient:
                 raise
     return _decode_ragged(array, column)
+
+
+def _decode_nested(name: str, array: pa.Array, on_null: Any) -> Any:
+    """A `Struct` of the fields. Arrays in it are always a `Ragged`, so that no batch differs in form."""
+    if is_nested(array.type):
+        fields = fields_of(array).items()
+        return Struct({key: _decode_nested(f"{name}.{key}", cells, on_null) for key, cells in fields})
+    is_ragged = is_list(array.type)
+    items = array.flatten() if is_ragged else array
+    column = replace(describe(name, items.type, ColumnOptions()), on_null=on_null)
+    values = decode_column(items, column, lenient=True, ragged=is_list(items.type))
+    return Ragged.from_lengths(values, list_lengths(array)) if is_ragged else values
 
 
 def _decode_sequences(array: pa.Array, column: Column) -> Ragged:
@@ -376,17 +410,11 @@ def _times(array: pa.Array) -> Array:
     return counts // 1000 if nanoseconds == 1 else counts * (nanoseconds // 1000)
 
 
-def list_lengths(lists: pa.Array) -> Array:
-    """The length of each list. A null list has none, as in `lists.flatten()`."""
-    lengths = as_numpy(pc.list_value_length(lists)).astype(np.int64)
-    if lists.null_count:
-        lengths[null_mask(lists)] = 0
-    return lengths
-
-
 def count_nulls(array: pa.Array) -> int:
     """Null rows plus nulls inside rows."""
-    array = storage_array(array)
+    array = as_lists(array)
+    if is_struct(array.type):
+        return int(array.null_count) + sum(map(count_nulls, array.drop_null().flatten()))
     if is_vector(array.type):
         # The other fields are null in every dense vector.
         return count_nulls(array.flatten()[-1])
@@ -395,7 +423,9 @@ def count_nulls(array: pa.Array) -> int:
 
 def rows_with_nulls(array: pa.Array) -> Array:
     """A mask of the rows that are null, or hold a null at any depth."""
-    array = storage_array(array)
+    array = as_lists(array)
+    if is_struct(array.type):
+        return np.logical_or.reduce(list(map(rows_with_nulls, array.flatten())))  # type: ignore[no-any-return]
     if is_vector(array.type):
         return rows_with_nulls(array.flatten()[-1])
     rows = null_mask(array)
@@ -610,8 +640,10 @@ def matching_names(name: str, names: Sequence[str]) -> list[str]:
 
 
 def unquoted(name: str) -> str:
-    """A name without the backticks that Spark wants around one with a dot."""
-    return name[1:-1].replace("``", "`") if len(name) > 2 and name[0] == name[-1] == "`" else name
+    """A name without the backticks that Spark wants around it, or around a field's part of it."""
+    if len(name) > 2 and name[0] == name[-1] == "`" and "`.`" not in name:
+        return name[1:-1].replace("``", "`")
+    return _QUOTED_PART.sub(lambda part: part[1].replace("``", "`"), name) if "`" in name else name
 
 
 def _check_dtype(argument: str, value: Any, kinds: str, expected: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow import as_arrow, element_type, is_bytes, is_text, text_array
+from data_loaders.decode.arrow import as_arrow, element_type, is_bytes, is_nested, is_text, text_array
 
 OnNull = str | float | int | bool | Mapping[str, str | float | int | bool]
 
@@ -56,7 +56,7 @@ def policy_of(entry: Any) -> Any:
 def check_entry(name: str, entry: Any, stored_type: pa.DataType) -> None:
     """Refuse text for a column of numbers, which may be a misspelt policy, and a number for one of text."""
     element = element_type(stored_type)[0]
-    if entry is None or entry in _WORDS or pa.types.is_null(element):
+    if entry is None or entry in _WORDS or pa.types.is_null(element) or is_nested(element):
         return
     holds_text = is_text(element) or is_bytes(element)
     if isinstance(entry, str) != holds_text:

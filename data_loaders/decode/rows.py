@@ -1,7 +1,7 @@
 """Rows held by column, and the ways to cut, join and shuffle them.
 
-A column is a NumPy array or a `Ragged` once it is decoded, and an Arrow array before that. Our readers and
-the loaders, which take any Petastorm-style reader, share these functions.
+A column is a NumPy array, a `Ragged` or a `Struct` once it is decoded, and an Arrow array before that. Our
+readers and the loaders, which take any Petastorm-style reader, share these functions.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,12 +16,13 @@ import pyarrow as pa
 from data_loaders.decode.arrow import Array, as_arrow, objects
 from data_loaders.decode.ragged import MASK, Ragged, is_mask
 from data_loaders.decode.sequences import narrowed, widened
+from data_loaders.decode.structs import Struct, length_of
 
 Rows = dict[str, Any]
 
 
 def row_count(rows: Mapping[str, Any]) -> int:
-    return len(next(iter(rows.values()), ()))
+    return length_of(next(iter(rows.values()), ()))
 
 
 def take(rows: Rows, indices: Array) -> Rows:
@@ -32,7 +33,7 @@ def take(rows: Rows, indices: Array) -> Rows:
 def _take_column(values: Any, indices: Array) -> Any:
     if isinstance(values, pa.Array):
         return values.take(as_arrow(indices))
-    return values[indices] if isinstance(values, Ragged) else np.take(values, indices, 0)
+    return values[indices] if isinstance(values, Ragged | Struct) else np.take(values, indices, 0)
 
 
 def between(rows: Rows, start: int, stop: int) -> Rows:
@@ -57,6 +58,8 @@ def join(parts: Sequence[Rows]) -> Rows:
 def _join_column(parts: list[Any]) -> Any:
     if isinstance(parts[0], pa.Array):
         return pa.concat_arrays(parts)
+    if isinstance(parts[0], Struct):
+        return Struct(join(parts))
     if any(isinstance(part, Ragged) for part in parts):
         return Ragged.concatenate(
             [each if isinstance(each, Ragged) else Ragged.from_rows(each) for each in parts]
@@ -155,7 +158,7 @@ def as_columns(item: Any) -> Rows:
 def _array_chunks(reader: Iterable[Any]) -> Iterator[Rows]:
     for item in reader:
         chunk = {
-            name: column if isinstance(column, Ragged) else np.asarray(column)
+            name: column if isinstance(column, Ragged | Struct) else np.asarray(column)
             for name, column in as_columns(item).items()
         }
         if row_count(chunk):

@@ -177,6 +177,8 @@ def _loaded_snapshot(table: Any) -> Snapshot:
 
 def _column(described: Mapping[str, Any], mode: str) -> TableColumn:
     name, data_type, metadata = described["name"], described["type"], described.get("metadata") or {}
+    while isinstance(data_type, dict) and data_type["type"] in ("array", "map"):
+        data_type = data_type.get("elementType") or data_type["valueType"]
     return TableColumn(
         name,
         [name if mode == "none" else metadata["delta.columnMapping.physicalName"]],

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow import Array, element_type, is_vector, plain_type, readable_type
+from data_loaders.decode.arrow import Array, element_type, is_nested, is_vector, plain_type, readable_type
 from data_loaders.decode.columns import unquoted
 from data_loaders.parquet.discovery import DataFile
+from data_loaders.parquet.fields import is_field, leaf_ranges, stored_fields, with_fields
 from data_loaders.parquet.row_groups import (
     RowGroups,
     is_about_encryption,
-    leaf_ranges,
     opened_file,
     parquet_reader,
 )
@@ -103,9 +103,15 @@ def row_groups(
     partitions: Mapping[str, pa.Array],
 ) -> RowGroups:
     """The files' row groups. A column of `schema` takes precedence over a partition of its name."""
-    types = {field.name: readable_type(field.type) for field in schema}
-    partitions = {name: values for name, values in partitions.items() if name not in types}
-    types |= {name: values.type for name, values in partitions.items()}
+    columns = {
+        field.name: pa.field(
+            field.name, readable_type(field.type), metadata=field.metadata if is_field(field) else None
+        )
+        for field in schema
+        if not (is_field(field) and field.name in partitions)
+    }
+    partitions = {name: values for name, values in partitions.items() if name not in columns}
+    columns |= {name: pa.field(name, values.type) for name, values in partitions.items()}
     return RowGroups(
         storage=storage,
         paths=tuple(file.path for file in files),
@@ -114,7 +120,7 @@ def row_groups(
         first_groups=np.cumsum([0, *(len(footer.row_group_rows) for footer in footers)]),
         stored_rows=np.array([rows for footer in footers for rows in footer.row_group_rows], np.int64),
         stored_bytes=np.array([size for footer in footers for size in footer.row_group_bytes], np.int64),
-        schema=pa.schema(types.items()),
+        schema=pa.schema(columns.values()),
         partitions=partitions,
         encrypted={
             name: file.path
@@ -161,7 +167,7 @@ def common_schema(
                         f"Column {name!r} is {types[name]} in {sources[name].path} but {found} in {file.path}"
                     )
                 types[name] = plain_type(found)
-    return pa.schema(types.items())
+    return pa.schema({field.name: field.with_type(types[field.name]) for field in first.schema}.values())
 
 
 def _is_untyped(data_type: pa.DataType, other: pa.DataType) -> bool:
@@ -215,20 +221,29 @@ class _Layout:
         stored_as: Mapping[str, str] | None,
     ) -> None:
         self.schema, self._stored_as = schema, stored_as or {}
-        pairs = zip(schema.names, schema.names, strict=True) if stored_as is None else stored_as.items()
+        self._with_fields, self._fields = with_fields(schema), stored_fields(schema)
+        names = self._with_fields.names
+        pairs = zip(names, names, strict=True) if stored_as is None else stored_as.items()
         self._known_as = {there: name for name, there in pairs}
-        # By name: the Parquet columns, whether it is a vector, and whether it can hold nulls.
-        self._columns: dict[str, tuple[range, bool, bool]] = {}
-        for field, leaves in leaf_ranges(schema):
-            name = self._known_as.get(field.name)
+        stored = [(field.name, field.type, leaves) for field, leaves in leaf_ranges(schema)]
+        stored += [
+            (name, each.type, each.leaves) for name, each in self._fields.items() if wanted is not None
+        ]
+        # By name: the Parquet columns, the type, and whether it can hold nulls.
+        self._columns: dict[str, tuple[range, pa.DataType, bool]] = {}
+        for there, data_type, leaves in stored:
+            name = self._known_as.get(there)
             if name is not None and (wanted is None or unquoted(name).lower() in wanted):
                 if name in self._columns:
                     raise ValueError(f"The dataset has two columns named {name!r}. Rename one.")
-                optional = parquet_schema.column(leaves[-1]).max_definition_level > 0
-                self._columns[name] = leaves, is_vector(field.type), optional
+                optional = any(parquet_schema.column(leaf).max_definition_level for leaf in leaves)
+                self._columns[name] = leaves, data_type, optional
+        self._vectors = {name for name, (_, kind, _) in self._columns.items() if is_vector(kind)}
+        self._nested = {name for name, (_, kind, _) in self._columns.items() if is_nested(kind)}
         self._names = tuple(self._columns)
 
     def summarize(self, metadata: Any, statistics: bool, encrypted: tuple[str, ...]) -> Footer:
+        encrypted += tuple(name for name, each in self._fields.items() if each.path[0] in encrypted)
         encrypted = tuple(self._known_as[name] for name in encrypted if name in self._known_as)
         rows, sizes = [], []
         nulls = np.full((metadata.num_row_groups, len(self._names)), UNKNOWN, np.int64)
@@ -237,7 +252,7 @@ class _Layout:
             group = metadata.row_group(index)
             rows.append(group.num_rows)
             size = 0
-            for position, (name, (leaves, vector, optional)) in enumerate(self._columns.items()):
+            for position, (name, (leaves, _, optional)) in enumerate(self._columns.items()):
                 if name in encrypted:
                     continue
                 chunks = [group.column(leaf) for leaf in leaves]
@@ -245,10 +260,12 @@ class _Layout:
                 if statistics and rows[-1]:
                     # A vector is null where its `type` field is.
                     nulls[index, position] = _null_count(chunks[0]) if optional else 0
-                    width = _sparse_size(chunks[1]) if vector else None
+                    if optional and name in self._nested and any(map(_null_count, chunks)):
+                        nulls[index, position] = UNKNOWN
+                    width = _sparse_size(chunks[1]) if name in self._vectors else None
                     widths[index, position] = chunks[-1].num_values / rows[-1] if width is None else width
             sizes.append(size)
-        return Footer(self.schema, rows, sizes, self._names, nulls, widths, encrypted, self._stored_as)
+        return Footer(self._with_fields, rows, sizes, self._names, nulls, widths, encrypted, self._stored_as)
 
 
 def _null_count(chunk: Any) -> int:

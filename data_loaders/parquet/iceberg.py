@@ -89,9 +89,12 @@ def _columns(fields: Sequence[Any], mapped: Sequence[Any]) -> list[TableColumn]:
     by_id, columns = {each.field_id: each for each in mapped}, []
     for field in fields:
         entry = by_id.get(field.field_id)
-        inner = field.field_type.fields if field.field_type.is_struct else ()
         names, mapped_inner = ((), ()) if entry is None else (entry.names, entry.fields)
-        nested = _columns(inner, mapped_inner)
+        kind = field.field_type
+        while item := getattr(kind, "element_field", None) or getattr(kind, "value_field", None):
+            kind = item.field_type
+            mapped_inner = next((each.fields for each in mapped_inner if each.field_id == item.field_id), ())
+        nested = _columns(kind.fields if kind.is_struct else (), mapped_inner)
         columns.append(TableColumn(field.name, names, field.field_id, nested, _plain(field.initial_default)))
     return columns
 

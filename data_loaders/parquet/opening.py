@@ -41,6 +41,7 @@ from data_loaders.decode.columns import (
     vector_sizes,
 )
 from data_loaders.decode.kinds import check_columns
+from data_loaders.decode.nested import check_field_options
 from data_loaders.parquet import delta
 from data_loaders.parquet.dataset import (
     Dataset,
@@ -56,6 +57,7 @@ from data_loaders.parquet.discovery import (
     real_paths,
     typed,
 )
+from data_loaders.parquet.fields import is_field
 from data_loaders.parquet.filters import Bounds, Condition, Filters, KeptRows, choose_rows, has_filters
 from data_loaders.parquet.footers import (
     UNKNOWN,
@@ -102,6 +104,7 @@ def open_dataset(
         url: A path or an fsspec URL, or a list of them. It is never a glob pattern. A table is a Delta
             table's folder, a `deltalake.DeltaTable` or a `pyiceberg` table, and its version is fixed now.
         columns: The columns to read, by exact name or else ignoring case. Batches use the names as typed.
+            A struct's field is named with a dot, and only that field is read.
         options: Types, padding and the treatment of nulls.
         storage_options: Passed to the fsspec file system.
         filters: The rows to keep, as pyarrow takes them: (column, operator, value) tuples, a list of such
@@ -284,7 +287,8 @@ def _assemble(
     chosen: tuple[Array, KeptRows] | None = None,
 ) -> Dataset:
     available = groups.schema.names
-    stored_names = {name: resolve_name(name, available, url) for name in names or available}
+    names = names or [column.name for column in groups.schema if not is_field(column)]
+    stored_names = {name: resolve_name(name, available, url) for name in names}
     if not raw:
         groups.refuse_encrypted(stored_names.values())
     for argument, entries in (
@@ -295,6 +299,8 @@ def _assemble(
         for name in entries:
             if not matching_names(name, available):
                 raise ValueError(f"{argument} names {name!r}, but the columns of {url} are {available}.")
+        meant = [groups.schema.field(each) for name in entries for each in matching_names(name, available)]
+        check_field_options(argument, [each.name for each in meant if is_field(each)], stored_names.values())
     options = replace(
         options.with_null_entries(by_exact_name(options.null_entries, stored_names, available)),
         column_dtypes=by_exact_name(options.column_dtypes, stored_names, available),

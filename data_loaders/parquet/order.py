@@ -18,12 +18,14 @@ from data_loaders.decode.arrow import (
     as_numpy,
     is_bytes,
     is_list,
+    is_nested,
     is_text,
     is_vector,
     natural_dtype,
     storage_array,
 )
 from data_loaders.decode.columns import decode_scalars, list_lengths
+from data_loaders.decode.nested import fields_of
 from data_loaders.parquet.dataset import Dataset, read_chunks
 from data_loaders.parquet.filters import KeptRows
 from data_loaders.parquet.row_groups import Footers
@@ -161,6 +163,8 @@ def _positions(shape: Sequence[int | None]) -> Array:
 def _described(cells: pa.Array, positions: Array) -> Array:
     """A number as it is. An array or a text as its length, its sum and its values at `positions`."""
     cells = storage_array(cells)
+    if is_nested(cells.type):
+        return np.column_stack([_described(each, positions) for each in fields_of(cells).values()])
     if is_vector(cells.type):
         _, _, indices, values = cells.flatten()
         return np.hstack([_described(indices, _positions(())), _described(values, positions)])

@@ -13,11 +13,12 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_loaders.compat import HAS_CHECKSUMS, VERIFY_CHECKSUMS
-from data_loaders.decode.arrow import Array, as_arrow, storage_array
+from data_loaders.decode.arrow import Array, as_arrow
+from data_loaders.decode.nested import field_at, recast
+from data_loaders.parquet.fields import leaf_ranges, stored_fields
 from data_loaders.storage.files import REMOTE_BLOCK_BYTES, Storage
 from data_loaders.storage.retries import ReadError, is_mount_fault, retried
 
@@ -129,7 +130,7 @@ class RowGroups:
     first_groups: Array  # Each file's first row group, and then the number of row groups.
     stored_rows: Array
     stored_bytes: Array  # Each row group's size before compression.
-    schema: pa.Schema  # Every column, with the partition columns last.
+    schema: pa.Schema  # Every column, then their structs' fields, and the partition columns last.
     partitions: Mapping[str, pa.Array]  # Each partition column, with a value for each file.
     encrypted: Mapping[str, str] = field(default_factory=dict)  # Each such column, with one of its files.
     table: TableLayout | None = None
@@ -260,12 +261,20 @@ class RowGroups:
                 # A span is fetched once for both. Without one, each keeps its own place in the file.
                 second = source if span else opened.enter_context(self.storage.open(path, size))
                 checksums = PageChecksums(path, second, column_chunks(footer, index, stored))
-            for chunk in parquet.iter_batches(chunk_rows, [index], stored, use_threads=False):
+            fields = stored_fields(parquet.schema_arrow) if any("." in name for name in stored) else {}
+            paths = {
+                name: fields[each].path if each in fields else (each,) for name, each in stored_as.items()
+            }
+            # pyarrow takes a field by its Parquet path, in which each list has two more levels.
+            leaves = [leaf for name in stored if name in fields for leaf in fields[name].leaves]
+            asked = [name for name in stored if name not in fields]
+            asked += [footer.schema.column(leaf).path for leaf in leaves]
+            for chunk in parquet.iter_batches(chunk_rows, [index], asked, use_threads=False):
                 rows += chunk.num_rows
                 if checksums is not None:
                     checksums.verify(rows / self.stored_rows[group])
                 if skip < chunk.num_rows:
-                    yield self._conformed(chunk, names, stored_as, file).slice(skip)
+                    yield self._conformed(chunk, names, paths, file).slice(skip)
                 skip = max(skip - chunk.num_rows, 0)
 
     def footer(self, file: int, footers: Footers) -> pq.FileMetaData:
@@ -281,51 +290,28 @@ class RowGroups:
         return footer
 
     def _conformed(
-        self, chunk: pa.RecordBatch, names: list[str], stored_as: Mapping[str, str], file: int
+        self, chunk: pa.RecordBatch, names: list[str], paths: Mapping[str, tuple[str, ...]], file: int
     ) -> pa.RecordBatch:
         found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
         arrays = []
         for name in names:
-            if name not in stored_as:
+            if name not in paths:
                 array = self.constants[name].take(as_arrow(np.full(chunk.num_rows, file, np.int32)))
-            elif (array := found.get(stored_as[name])) is None:
+            elif paths[name][0] in found:
+                array = field_at(found[paths[name][0]], paths[name][1:])
+            else:
                 raise ValueError(f"{self.paths[file]} has no column {name!r}, which other files have.")
-            arrays.append(_cast(array, self.schema.field(name).type, by_position=self.table is not None))
+            arrays.append(recast(array, self.schema.field(name).type))
         return pa.RecordBatch.from_arrays(arrays, names)
-
-
-def _cast(array: pa.Array, wanted: pa.DataType, by_position: bool) -> pa.Array:
-    """With `by_position`, a struct's fields take the wanted names, which a table's files may not use."""
-    if array.type == wanted:
-        return array
-    if pa.types.is_null(array.type):
-        return pa.nulls(len(array), wanted)
-    if by_position and pa.types.is_struct(array.type):
-        fields = [
-            _cast(values, each.type, True) for values, each in zip(array.flatten(), wanted, strict=True)
-        ]
-        return pa.StructArray.from_arrays(fields, fields=list(wanted), mask=array.is_null())
-    return storage_array(array).cast(options=pc.CastOptions(wanted, allow_time_truncate=True))
-
-
-def leaf_ranges(schema: pa.Schema) -> Iterator[tuple[pa.Field, range]]:
-    """Each column, with the numbers of the Parquet columns that hold its values."""
-    stop = 0
-    for column in schema:
-        start, stop = stop, stop + _leaf_count(column.type)
-        yield column, range(start, stop)
-
-
-def _leaf_count(data_type: pa.DataType) -> int:
-    data_type = getattr(data_type, "storage_type", data_type)
-    return sum(_leaf_count(data_type.field(i).type) for i in range(data_type.num_fields)) or 1
 
 
 def column_chunks(footer: pq.FileMetaData, index: int, names: Iterable[str]) -> list[pq.ColumnChunkMetaData]:
     """The chunks of the named columns in a file's row group. Others may be encrypted, so are not touched."""
-    wanted, group = set(names), footer.row_group(index)
-    columns = leaf_ranges(footer.schema.to_arrow_schema())
-    return [group.column(leaf) for column, leaves in columns if column.name in wanted for leaf in leaves]
+    wanted, group, schema = set(names), footer.row_group(index), footer.schema.to_arrow_schema()
+    leaves = {leaf for column, some in leaf_ranges(schema) if column.name in wanted for leaf in some}
+    if fields := wanted.difference(schema.names):
+        leaves.update(*(each.leaves for name, each in stored_fields(schema).items() if name in fields))
+    return [group.column(leaf) for leaf in sorted(leaves)]
 
 
 def _span(columns: Iterable[pq.ColumnChunkMetaData]) -> range:

@@ -11,10 +11,12 @@ from data_loaders.decode.arrow import (
     element_type,
     is_bytes,
     is_instant,
+    is_list,
     is_text,
     plain_type,
     storage_type,
 )
+from data_loaders.parquet.fields import StoredField, stored_fields, struct_fields
 from data_loaders.parquet.filters import Bounds
 from data_loaders.parquet.row_groups import TableVersion
 from data_loaders.storage import urls
@@ -29,7 +31,7 @@ class TableColumn:
     name: str
     stored_names: Sequence[str]
     field_id: int | None = None
-    fields: Sequence["TableColumn"] = ()
+    fields: Sequence["TableColumn"] = ()  # Of its struct, which may be inside lists or a map's value.
     default: Any = None  # Its value in the files that were written before it was added.
 
     def find(self, stored: Sequence[pa.Field]) -> pa.Field | None:
@@ -42,6 +44,11 @@ class TableColumn:
     def is_held_by(self, stored: pa.DataType, wanted: pa.DataType) -> bool:
         """Whether a cast that checks each value turns what a file holds into the table's type."""
         stored = storage_type(stored)
+        if is_list(wanted) and is_list(stored):
+            return self.is_held_by(stored.value_type, wanted.value_type)
+        if pa.types.is_map(wanted) and pa.types.is_map(stored):
+            has_keys = _family(stored.key_type) == _family(wanted.key_type)
+            return has_keys and self.is_held_by(stored.item_type, wanted.item_type)
         if pa.types.is_struct(wanted) and pa.types.is_struct(stored):
             found = [each.find(list(stored)) for each in self.fields]
             return [each and each.name for each in found] == [each.name for each in stored] and all(
@@ -82,17 +89,46 @@ class Snapshot:
         if self.needs_ids and not any(_FIELD_ID in (each.metadata or {}) for each in stored):
             raise refusal(self.url, self.version.format, f"a file with no field ids or name mapping, {path}")
         fields, names = list(stored), {}
-        lowered = {each.name.lower(): each for each in fields} if self.ignores_case else {}
         for column, wanted in zip(self.columns, self.schema.types, strict=True):
-            found = column.find(fields) or lowered.get(column.name.lower())
-            if found is None or column.name in self.partition_columns:
+            if (found := self._find(column, fields)) is None or column.name in self.partition_columns:
                 continue
             names[column.name] = found.name
             if not column.is_held_by(found.type, wanted):
-                change = f"a change to the type or nested fields of column {column.name!r}"
-                where = f"{wanted} in the table, and {found.type} in {path}"
-                self.refused[column.name] = str(refusal(self.url, self.version.format, f"{change} ({where})"))
+                self._refuse(column.name, wanted, found.type, path)
+        held = {each.path: (name, each.type) for name, each in stored_fields(stored).items()}
+        for name, inner in stored_fields(self.schema).items():
+            column, there = self._follow(inner, fields)
+            if len(there) < len(inner.path):
+                # What a file lacks is read as null. That is wrong for a default, and for an array's items.
+                if column.default is not None or (there and element_type(inner.type)[1]):
+                    self._refuse(name, inner.type, "absent", path)
+            elif there not in held:
+                self._refuse(name, inner.type, "hidden by a column of its name", path)
+            else:
+                names[name], found = held[there]
+                if not column.is_held_by(found, inner.type):
+                    self._refuse(name, inner.type, found, path)
         return names
+
+    def _find(self, column: TableColumn, stored: Sequence[pa.Field]) -> pa.Field | None:
+        alike = (each for each in stored if self.ignores_case and each.name.lower() == column.name.lower())
+        return column.find(stored) or next(alike, None)
+
+    def _follow(self, inner: StoredField, stored: Sequence[pa.Field]) -> tuple[TableColumn, tuple[str, ...]]:
+        """A field's path in a file, as far as the file has it, and the last of its parts that was sought."""
+        columns, there = self.columns, list[str]()
+        for part in inner.path:
+            column = next(each for each in columns if each.name == part)
+            if (found := self._find(column, stored)) is None:
+                break
+            columns, stored = column.fields, struct_fields(found.type)
+            there.append(found.name)
+        return column, tuple(there)
+
+    def _refuse(self, name: str, wanted: pa.DataType, found: object, path: str) -> None:
+        change = f"a change to the type or nested fields of column {name!r}"
+        where = f"{wanted} in the table, and {found} in {path}"
+        self.refused[name] = str(refusal(self.url, self.version.format, f"{change} ({where})"))
 
 
 def table_schema(schema: pa.Schema) -> pa.Schema:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from data_loaders.decode.arrow import Array
 from data_loaders.parquet import delta, iceberg
 from data_loaders.parquet.discovery import DataFile, real_paths
+from data_loaders.parquet.fields import with_fields
 from data_loaders.parquet.filters import Condition, Filters, has_filters
 from data_loaders.parquet.footers import Footer, read_footers, row_groups
 from data_loaders.parquet.row_groups import RowGroups, TableLayout, TableVersion
@@ -45,7 +46,7 @@ def open_table(
     adapter = _adapter(table)
     assert adapter is not None
     snapshot = adapter.snapshot(table, pinned)
-    url, version, schema = snapshot.url, snapshot.version, snapshot.schema
+    url, version, schema = snapshot.url, snapshot.version, with_fields(snapshot.schema)
     # The order in which a library lists files changes when the log is compacted.
     files = sorted(snapshot.files, key=lambda file: file.url)
     if not files:
@@ -64,7 +65,8 @@ def open_table(
             )
     if has_filters(filters):
         condition = Condition(filters, schema)
-        is_possible = condition.may_pass([file.bounds(condition.columns) for file in files])
+        whole = [name for name in condition.columns if name in snapshot.schema.names]
+        is_possible = condition.may_pass([file.bounds(whole) for file in files])
         files = list(compress(files, is_possible)) or files[:1]
 
     # A file never changes, but which columns it holds depends on the version.
@@ -73,10 +75,13 @@ def open_table(
         footers = list(read_footers(storage, data_files, columns, True, snapshot.locate))
     except FileNotFoundError as error:
         raise version.gone_error(f"A data file ({error})") from error
+    defaults = {column.name: column.default for column in snapshot.columns}
     constants = {
-        column.name: pa.array([file.values.get(column.name, column.default) for file in files], data_type)
-        for column, data_type in zip(snapshot.columns, schema.types, strict=True)
-        if any(column.name not in footer.stored_as for footer in footers)
+        each.name: pa.array(
+            [file.values.get(each.name, defaults.get(each.name)) for file in files], each.type
+        )
+        for each in schema
+        if any(each.name not in footer.stored_as for footer in footers)
     }
     partitions = {name: constants.pop(name) for name in snapshot.partition_columns}
     groups = row_groups(storage, data_files, footers, schema, {})

@@ -20,7 +20,7 @@ from urllib.parse import quote
 import numpy as np
 import pyarrow as pa
 
-from data_loaders.decode.arrow import Array
+from data_loaders.decode.arrow import Array, is_nested
 from data_loaders.decode.rows import Rows, recut, row_count, take
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.parquet.row_groups import PageChecksums, column_chunks, start_of
@@ -71,6 +71,10 @@ def check_readable(dataset: Dataset) -> None:
             raise _refusal(name, "it is a partition column", "Use fit(df)")
         if table is not None and any(names.get(stored) != stored for names in table.stored_as):
             raise _refusal(name, "some of the table's files lack it or name it otherwise", "Use fit(df)")
+        if is_nested(dataset.columns[name].stored_type) or "." in stored:
+            raise _refusal(
+                name, "it is a struct or a map, or has a dot", "Select it as plainly named columns"
+            )
         if not stored.isidentifier() or iskeyword(stored) or stored.startswith("_"):
             raise _refusal(name, "its name cannot be a field of a namedtuple", "Rename it")
         if name in dataset.ragged:

@@ -17,6 +17,7 @@ import pyarrow as pa
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.columns import Column, check_size, writable
+from data_loaders.decode.nested import recast
 from data_loaders.decode.rows import Rows, row_count, take
 from data_loaders.decode.sequences import ShapeSequences, sequence_steps
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
@@ -373,7 +374,9 @@ class _WindowLoader:
                     if lines is None or any(non_finite(lines)):
                         lines = np.stack([self._decode(name, chunk, group) for name in names])
                     block[:, span] = lines if picked is None else lines[:, picked]
-                cells = {name: _widened(chunk.column(name)) for name in self._pipeline.deferred}
+                cells = {
+                    name: recast(chunk[name], wide_type(chunk[name].type)) for name in self._pipeline.deferred
+                }
                 deferred.append(cells if picked is None else take(cells, picked))
         if run[-1].continues:
             self._waiting[group, run[-1].stop] = cursor
@@ -384,11 +387,6 @@ class _WindowLoader:
             return self._pipeline.decode(name, chunk.column(name))
         except ValueError as error:
             raise ValueError(f"{error} Found in {self._dataset.groups.path_of(group)}.") from None
-
-
-def _widened(cells: pa.Array) -> pa.Array:
-    wide = wide_type(cells.type)
-    return cells if wide == cells.type else cells.cast(wide)
 
 
 def _alike_scalars(dataset: Dataset) -> list[list[str]]:

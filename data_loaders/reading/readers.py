@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from data_loaders.arguments import is_whole_number, optional_whole_number, whole_number
-from data_loaders.decode.arrow import element_type, is_text
+from data_loaders.decode.arrow import element_type, is_nested, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
 from data_loaders.decode.sequences import narrowed
 from data_loaders.parquet.dataset import Dataset
@@ -152,7 +152,7 @@ class RankReader(BaseReader[Batch]):
         fields = {}
         for name, column in self.dataset.columns.items():
             dtype: type = column.dtype.type
-            if column.dtype.kind == "O":
+            if column.dtype.kind == "O" and not is_nested(column.stored_type):
                 dtype = np.str_ if is_text(element_type(column.stored_type)[0]) else np.bytes_
             fields[name] = UnischemaField(name, dtype, column.shape)
         transformation = self._pipeline.transformation or Transformation()

@@ -10,6 +10,7 @@ from data_loaders.decode.arrow import Array, objects
 from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.rows import between, row_count
 from data_loaders.decode.sequences import ShapeSequences
+from data_loaders.decode.structs import Struct, StructRow, cells_of
 from data_loaders.stored_paths import public
 
 Step = Callable[[dict[str, Any]], dict[str, Any]]
@@ -92,6 +93,8 @@ class Transformation:
 
 def stack(cells: Sequence[Any]) -> Array:
     """A dense array if the cells are numbers of one shape, else an object array."""
+    if isinstance(cells[0], StructRow):
+        return _restacked(cells)  # type: ignore[return-value]
     if isinstance(cells[0], str | bytes):
         return objects(cells)
     try:
@@ -101,9 +104,18 @@ def stack(cells: Sequence[Any]) -> Array:
     return np.array(cells, object) if values.dtype.kind in "SU" else values
 
 
+def _restacked(rows: Sequence[StructRow]) -> Struct:
+    """Join the rows of a struct column again. A field that was a `Ragged` and still has arrays stays one."""
+    fields = Struct()
+    for name, first in rows[0].items():
+        is_ragged = isinstance(rows[0].column.get(name), Ragged) and isinstance(first, np.ndarray | list)
+        fields[name] = (Ragged.from_rows if is_ragged else stack)([row[name] for row in rows])
+    return fields
+
+
 def _map_rows(row_fn: Callable[[dict[str, Any]], Any], batch: dict[str, Array]) -> dict[str, Array]:
     rows: list[Mapping[str, Any]] = []
-    for cells in zip(*batch.values(), strict=True):
+    for cells in zip(*map(cells_of, batch.values()), strict=True):
         row = row_fn(dict(zip(batch, cells, strict=True)))
         if row is None:
             continue
@@ -127,12 +139,12 @@ def checked_batch(result: Any, source: str = "The batch transformation") -> dict
         raise ValueError(f"{source} returned {type(result).__name__}. Return a dict of arrays by column.")
     batch: dict[str, Any] = {}
     for name, values in result.items():
-        if isinstance(values, Ragged):
-            batch[name] = values
+        if isinstance(values, Ragged | Mapping):
+            batch[name] = values if isinstance(values, Ragged) else Struct(checked_batch(values, source))
             continue
         array = stack(values) if isinstance(values, list | tuple) and values else np.asarray(values)
         batch[name] = array.astype(object) if array.dtype.kind in "SU" else array
-    lengths = {name: len(values) if values.ndim else None for name, values in batch.items()}
+    lengths = {name: values.shape[0] if values.ndim else None for name, values in batch.items()}
     if None in lengths.values() or len(set(lengths.values())) > 1:
         raise ValueError(
             f"{source} returned columns with these numbers of rows: {lengths}. "
@@ -148,7 +160,7 @@ def _edited(batch: Mapping[str, Array], name: str, dtype: Any, shape: tuple[int 
             "Return that column from the transformation, or take it out of edit_fields."
         )
     values = batch[name]
-    if values.dtype.kind == "O":
+    if values.dtype.kind == "O" or isinstance(values, Struct):
         return values
     found = values.shape[1:]
     if len(found) != len(shape) or any(

@@ -139,12 +139,10 @@ def test_a_cast_that_would_change_a_value_is_refused(read, cells, dtype):
         read(cells, column_dtypes={"x": dtype})
 
 
-@pytest.mark.parametrize(
-    "cells", [[{"a": 1}], pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))], ids=str
-)
-def test_a_type_that_no_tensor_holds_is_named_and_can_be_left_out(tmp_path, cells):
-    path = write(tmp_path / "a", {"x": cells, "y": [1]})
-    with pytest.raises(ValueError, match=r"'x' has the type .* no tensor can hold"):
+def test_a_type_that_no_batch_holds_is_named_and_can_be_left_out(tmp_path):
+    twins = pa.StructArray.from_arrays([pa.array([1]), pa.array([2])], ["a", "a"])
+    path = write(tmp_path / "a", {"x": twins, "y": [1]})
+    with pytest.raises(ValueError, match=r"'x' is struct.* fields whose names differ"):
         open_dataset(path)
     assert read_path(path, ["y"])["y"].tolist() == [1]
 
