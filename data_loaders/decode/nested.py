@@ -98,7 +98,9 @@ def leaf_types(name: str, data_type: pa.DataType) -> dict[str, pa.DataType]:
     if not 0 < len({field.name for field in fields}) == len(fields):
         raise ValueError(f"Column {name!r} is {data_type}, and a dict needs fields whose names differ.")
     return {
-        leaf: kind for field in fields for leaf, kind in leaf_types(f"{name}.{field.name}", field.type).items()
+        leaf: kind
+        for field in fields
+        for leaf, kind in leaf_types(f"{name}.{field.name}", field.type).items()
     }
 
 

@@ -60,7 +60,9 @@ def _inner_fields(outer: StoredField) -> Iterator[StoredField]:
 
 def with_fields(schema: pa.Schema) -> pa.Schema:
     """The schema with each field as one more column."""
-    fields = [pa.field(name, each.type, metadata={_IS_FIELD: b""}) for name, each in stored_fields(schema).items()]
+    fields = [
+        pa.field(name, each.type, metadata={_IS_FIELD: b""}) for name, each in stored_fields(schema).items()
+    ]
     return pa.schema([*schema, *fields]) if fields else schema
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from pyspark.sql import Column, DataFrame, functions, types
 
-from data_loaders.decode.columns import unquoted
 from data_loaders.decode.arrow import VECTOR_FIELDS
+from data_loaders.decode.columns import unquoted
 
 
 class FrameField(NamedTuple):
@@ -36,19 +36,22 @@ def _inner(outer: FrameField) -> list[FrameField]:
     if not isinstance(element, types.StructType) or element.names == VECTOR_FIELDS:
         return []
     return [
-        FrameField(outer.position, (*outer.steps, (each.name, depth)), each.dataType, depth) for each in element
+        FrameField(outer.position, (*outer.steps, (each.name, depth)), each.dataType, depth)
+        for each in element
     ]
 
 
 def with_fields(df: DataFrame, names: Iterable[object]) -> DataFrame:
-    """Append a column for each of the names that means a field. Other names are left to be found or missed."""
+    """Append a column for each of the names that means a field, and ignore the other names."""
     dotted = {unquoted(name).lower() for name in names if isinstance(name, str) and "." in name}
     fields = frame_fields(df.schema) if dotted else {}
     if not (fields := {name: field for name, field in fields.items() if name.lower() in dotted}):
         return df
     columns = df.columns
     if len({name.lower() for name in (*columns, *fields)}) == len(columns) + len(fields):
-        return df.withColumns({name: _value(quoted(columns[each.position]), each) for name, each in fields.items()})
+        return df.withColumns(
+            {name: _value(quoted(columns[each.position]), each) for name, each in fields.items()}
+        )
     # Spark cannot tell `x` from `X` by name. Other frames keep their columns, which users may refer to.
     added = (_value(functions.col(f"c{each.position}"), each) for each in fields.values())
     return by_position(df).select("*", *added).toDF(*columns, *fields)
