@@ -1,0 +1,162 @@
+"""What `categorical_cols`, `continuous_cols` and `hash_cols` mean to an estimator and to its model.
+
+A model has no list of its encoded columns but the one in what its fit learnt, so the two cannot disagree.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from data_loaders import Dataset, Preprocessing
+from data_loaders.decode.arrow import element_type
+from data_loaders.decode.columns import matching_names
+from data_loaders.decode.kinds import TEXTS, kind_of
+from data_loaders.preprocessing.encoding import CATEGORICAL, CONTINUOUS, from_statistics
+from data_loaders.preprocessing.statistics import Statistics
+from horovod_spark_ext.runs.learnt import read_learnt
+from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
+from horovod_spark_ext.staging.request import PreparedData
+
+# The subjects in `_learnt`, which saved models and runs hold.
+ENCODED, HASHED = "preprocessing", "hashed"
+
+_TRIAL_ROWS = 64
+
+
+class PreprocessingParams(Declared):
+    """The columns that are encoded or hashed before any transformation."""
+
+    hash_cols: Option[Mapping[str, int]] = option(
+        "The rows of an embedding for each named column of integers or strings, or arrays of them. A value "
+        "is hashed to one of those rows. Nulls and padding are row 0.",
+        checks.dict_of(checks.whole(2, 2**63 - 1)),
+    )
+
+    def _named_features(self) -> list[str]:
+        raise NotImplementedError
+
+    def _learnt_about(self, subject: str) -> Any:
+        raise NotImplementedError
+
+    def _given_names(self, *params: str) -> list[str]:
+        """List the columns in those of the parameters that this class has."""
+        given = self._given(*filter(self.hasParam, params)).values()
+        return [name for each in given for name in ([each] if isinstance(each, str) else each or ())]
+
+    def _encoded(self) -> dict[str, list[str]]:
+        """List the columns of ``categorical`` and of ``continuous``, by those of the two that there are."""
+        if (learnt := self._learnt_about(ENCODED)) is not None:
+            names = {feature: [name for name, *_ in learnt[feature]] for feature in (CATEGORICAL, CONTINUOUS)}
+        elif self.hasParam("data_module") and self.getOrDefault("data_module") is None:
+            plain = self._named_features()
+            names = {
+                feature: [name for name in self._given_names(f"{feature}_cols") if not matching_names(name, plain)]
+                for feature in (CATEGORICAL, CONTINUOUS)
+            }
+        else:
+            names = {}
+        return {feature: its for feature, its in names.items() if its}
+
+    def _encoded_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._encoded().values() for name in names))
+
+    def _encoding_options(self) -> dict[str, Any]:
+        """Collect the keywords of ``ColumnOptions`` that come from these parameters."""
+        wanted_raw = self._given_names("source_cols", "sample_weight_col", "group_by_length")
+        return {
+            **{f"{feature}_cols": names for feature, names in self._encoded().items()},
+            "also_decoded": frozenset(self._encoded_columns()).intersection(wanted_raw),
+            "hash_cols": self.getHashCols() or {},
+        }
+
+    def _encoding_steps(self, float_dtype: str) -> list[Preprocessing]:
+        if (learnt := self._learnt_about(ENCODED)) is None:
+            return []
+        kept = sorted(self._encoding_options()["also_decoded"])
+        return [replace(Preprocessing.from_dict(learnt), float_dtype=float_dtype, kept=kept)]
+
+    def _encoding_signature(self) -> str:
+        """Describe what a continued run must keep. The text is empty if nothing is encoded or hashed."""
+        settings: dict[str, Any] = {**self._encoded(), "hash_cols": sorted((self.getHashCols() or {}).items())}
+        if CATEGORICAL in settings:
+            settings |= {name: self.getOrDefault(name) for name in ("max_categories", "min_category_count")}
+        return "".join(f", {name}={value}" for name, value in settings.items() if value)
+
+    def _check_encoding(self, read: Sequence[str], other_reader: str | None) -> None:
+        """Refuse what cannot be encoded or hashed. ``other_reader`` names one that takes the place of ours."""
+        encoded, labels = self._encoded(), self._given_names("label_cols")
+        used = [f"{feature}_cols" for feature in encoded] + ["hash_cols"] * bool(self.getHashCols())
+        if used and other_reader:
+            raise ValueError(
+                f"{used[0]} is applied by the native reader, and the rows are read by {other_reader}. Use "
+                "the native reader, or encode the columns in the DataFrame."
+            )
+        for feature, names in encoded.items():
+            if leaked := [name for name in names if matching_names(name, labels)]:
+                raise ValueError(
+                    f"{feature}_cols names the label {leaked[0]!r}, which the network would then be given. "
+                    "Take it out."
+                )
+            if feature in {*read, *self._named_features(), *labels}.difference(self._encoded_columns()):
+                raise ValueError(
+                    f"{feature}_cols become a feature named {feature!r}, which follows feature_cols by "
+                    "itself. Take that name out of the other columns, or rename the column that has it."
+                )
+
+    def _learn_encoding(self, data: PreparedData, run: Run, statistics: Statistics) -> dict[str, Any]:
+        """Return these parameters' part of ``_learnt``. A continued run keeps its own."""
+        encoded, learnt = self._encoded(), dict[str, Any]()
+        earlier = read_learnt(run) if encoded or self.getHashCols() else {}
+        if self.getHashCols():
+            learnt[HASHED] = earlier.get(HASHED) or _hashed_kinds(data.train)
+        if encoded and ENCODED in earlier:
+            learnt[ENCODED] = earlier[ENCODED]
+        elif encoded and run.has_checkpoint():
+            raise ValueError(
+                f"Run {run.run_id!r} has a checkpoint, but has lost the vocabularies and means that it was "
+                "trained with. Restore its learnt.json, or choose another run_id."
+            )
+        elif encoded:
+            names = encoded.get(CATEGORICAL, ()), encoded.get(CONTINUOUS, ())
+            learnt[ENCODED] = from_statistics(statistics, *names).to_dict()
+        return learnt
+
+    def _check_encodable(self, data: PreparedData) -> None:
+        """Refuse on the driver a column that holds another kind of value than was learnt."""
+        for dataset in filter(None, (data.train, data.val)):
+            self._check_hashed(_hashed_kinds(dataset))
+            if (learnt := self._learnt_about(ENCODED)) is not None and (
+                changed := Preprocessing.from_dict(learnt).others(dataset.arrow_schema)
+            ):
+                rows = dataset.head(_TRIAL_ROWS)
+                for name, kind in changed.items():
+                    is_all_missing(name, kind, rows[name])
+
+    def _check_hashed(self, kinds: Mapping[str, str | None]) -> None:
+        """Refuse text where the fit hashed integers, and the reverse, since 7 and "7" get different rows."""
+        for name, learnt in (self._learnt_about(HASHED) or {}).items():
+            if learnt and kinds.get(name) not in (None, learnt):
+                raise ValueError(
+                    f"Column {name!r} holds {kinds[name]} values, but the network was trained on hashes of "
+                    f"{learnt} values, which are other rows. Cast it to the type that it had then."
+                )
+
+    def _encoding_facts(self) -> dict[str, dict[str, Any]]:
+        """Describe the features for ``columns``, as ``Job.column_facts`` does."""
+        facts: dict[str, dict[str, Any]] = {
+            feature: {"source_cols": tuple(names)} for feature, names in self._encoded().items()
+        }
+        if CATEGORICAL in facts:
+            sizes = (len(values) + 1 for _, _, values in self._learnt_about(ENCODED)[CATEGORICAL])
+            facts[CATEGORICAL]["vocabulary_sizes"] = tuple(sizes)
+        return facts | {name: {"hash_size": size} for name, size in (self.getHashCols() or {}).items()}
+
+
+def _hashed_kinds(dataset: Dataset) -> dict[str, str | None]:
+    columns = dataset.columns
+    kinds = {name: kind_of(element_type(columns[name].stored_type)[0]) for name in dataset.options.hash_cols}
+    return {name: "text" if kind in TEXTS else None if kind == "null" else "integer" for name, kind in kinds.items()}
