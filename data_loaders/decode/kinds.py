@@ -75,6 +75,19 @@ def check_columns(options: ColumnOptions, types: Mapping[str, pa.DataType | None
                 )
 
 
+def is_all_missing(name: str, learnt: str, cells: pa.Array) -> bool:
+    """Whether cells of another kind than the learnt one have no value. Raises `ValueError` if they have."""
+    kinds = {learnt, kind_of(cells.type)}
+    if len(kinds) == 1 or kinds.issubset(NUMBERS) or kinds.issubset(TEXTS):
+        return False
+    if learnt != "null" and (None in kinds or len(comparable(name, cells))):
+        raise ValueError(
+            f"Column {name!r} holds {cells.type}, but it held {learnt} values in the rows that its "
+            "preprocessing was learnt from. Cast it to the type that it had then."
+        )
+    return True
+
+
 def comparable(name: str, cells: pa.Array) -> pa.Array:
     """The values that are neither null nor NaN, as large strings or bytes, booleans, int64 or float64."""
     cells = storage_array(cells)

@@ -20,7 +20,7 @@ from data_loaders.decode.arrow import (
 )
 from data_loaders.decode.columns import decode_scalars, writable
 from data_loaders.decode.hashing import hash_bytes
-from data_loaders.decode.kinds import NUMBERS, TEXTS, comparable, doubles, kind_of, numbers
+from data_loaders.decode.kinds import TEXTS, doubles, is_all_missing, kind_of, numbers
 from data_loaders.decode.sequences import ShapeSequences
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.preprocessing.scan import Scan, in_this_process
@@ -232,22 +232,9 @@ def _arrow(values: Any) -> pa.Array:
     return one_chunk(values) if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
 
 
-def _is_all_missing(name: str, learnt: str, cells: pa.Array) -> bool:
-    """Whether cells of another kind than the learnt one have no value. Raises `ValueError` if they have."""
-    kinds = {learnt, kind_of(cells.type)}
-    if len(kinds) == 1 or kinds.issubset(NUMBERS) or kinds.issubset(TEXTS):
-        return False
-    if None in kinds or len(comparable(name, cells)):
-        raise ValueError(
-            f"Column {name!r} holds {cells.type}, but it held {learnt} values in the rows that its "
-            "preprocessing was learnt from. Cast it to the type that it had then."
-        )
-    return True
-
-
 def _standardised(name: str, kind: str, mean: float, std: float, dtype: str, cells: pa.Array) -> Array:
     # Weights that saw only 0 were never trained, so they must not meet another value later.
-    if not std or _is_all_missing(name, kind, cells):
+    if not std or is_all_missing(name, kind, cells):
         return np.zeros(len(cells), dtype)
     values, largest = doubles(cells), np.finfo(dtype).max
     with np.errstate(over="ignore"):
@@ -275,7 +262,7 @@ class _Vocabulary:
 
     def __call__(self, cells: pa.Array) -> Array:
         cells, codes = storage_array(cells), np.zeros(len(cells), self._dtype)
-        if self._size and len(cells) and not _is_all_missing(self._name, self._kind, cells):
+        if self._size and len(cells) and not is_all_missing(self._name, self._kind, cells):
             places, is_found = (self._find_texts if self._kind in TEXTS else self._find_numbers)(
                 cells.drop_null()
             )

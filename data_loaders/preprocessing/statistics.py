@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders.arguments import whole_number
-from data_loaders.decode.arrow import as_arrow, as_numpy, is_list, is_vector, storage_array
+from data_loaders.decode.arrow import as_arrow, as_numpy, is_list, is_vector, one_chunk, storage_array
 from data_loaders.decode.columns import ColumnOptions, decode_column, describe
 from data_loaders.decode.kinds import comparable, doubles, kind_of
 from data_loaders.preprocessing.moments import Moments, Sums
@@ -87,7 +87,7 @@ class Summary:
     def add(self, split: str, columns: Mapping[str, pa.Array]) -> None:
         """Add rows of "train" or "val". The items of arrays count as rows."""
         for name in self.wanted.columns(split):
-            cells = _items(name, columns[name])
+            cells = _items(name, one_chunk(columns[name]))
             if split == _TRAIN and self.kinds.get(name, "null") == "null":
                 self.kinds[name] = kind_of(cells.type) or str(cells.type)
             if split == _TRAIN and name in self.wanted.continuous:

@@ -18,6 +18,7 @@ from pyspark.sql import DataFrame, SparkSession
 from data_loaders.parquet.filters import Filters
 from data_loaders.parquet.tables import Table
 from data_loaders.plan import validation_steps
+from data_loaders.preprocessing.statistics import Wanted
 from data_loaders.reading.length_groups import check_length_columns
 from data_loaders.user_warnings import warn
 from horovod_spark_ext import extras, internals
@@ -25,6 +26,7 @@ from horovod_spark_ext.collectives import as_compression, horovod_engine
 from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
+from horovod_spark_ext.runs.learnt import write_learnt
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
@@ -38,6 +40,7 @@ from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
+from horovod_spark_ext.staging.statistics import learn
 from horovod_spark_ext.staging.store_checks import check_credentials
 from horovod_spark_ext.staging.validation_frame import OpenData, with_validation_frame
 from horovod_spark_ext.stores import leases
@@ -114,7 +117,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _run_signature(self) -> dict[str, str]:
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
         return {
-            "feature_cols": repr(self._network_features()),
+            "feature_cols": repr(self._network_features()) + self._encoding_signature(),
             "label_cols": repr(self._network_labels()),
         }
 
@@ -168,8 +171,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """For each parameter that would do nothing in this fit, the reason."""
         module = self.getDataModule()
         reasons: dict[str, str] = {}
+        if "categorical" not in (encoded := self._encoded()):
+            reasons |= dict.fromkeys(("max_categories", "min_category_count"), "no vocabulary is learnt")
         if module is None:
-            reasons |= dict.fromkeys(("continuous_cols", "categorical_cols"), "only a data_module uses it")
+            unused = (
+                f"{feature}_cols" for feature in ("categorical", "continuous") if feature not in encoded
+            )
+            reasons |= dict.fromkeys(unused, "a column that is also in feature_cols stays as it is")
         elif self._has_own_reader():
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
         if internals.is_under_tuner():
@@ -270,9 +278,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
             pinned=resume.pinned_versions(run),
         )
-        with open_data(store, request) as data:
+        with open_data(store, replace(request, statistics=self._wanted_statistics(run))) as data:
+            session = defaults.session_for(spark, attempts.backend)
             # The user's estimator stays as it is, since a tuner may be fitting it in other threads too.
-            self = self.copy({"_learnt": self._learn(data, run, spark) or None})
+            self = self.copy({"_learnt": self._learn(data, run, session) or None})
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
@@ -290,7 +299,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 run = replace(begin(), keep=self.getKeepCheckpoints(), keeps_when_finished=is_asked)
                 is_named = run.run_id == self.getRunId()
                 run = resume.with_rows(run, data, request, is_named=is_named)
-                session = defaults.session_for(spark, attempts.backend)
+                write_learnt(run, job.learnt)
                 held = time.perf_counter()
                 with (
                     resume.keeping_dataset(run, is_named=is_named),
@@ -303,12 +312,19 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         total = time.perf_counter() - began
         return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
 
+    def _wanted_statistics(self, run: Run) -> Wanted:
+        """What ``_learn`` needs to know of the stored columns. Staging's tasks gather it as they write."""
+        encoded = {} if not self._encoded() or run.has_checkpoint() else self._encoded()
+        return self._filled(Wanted, **{feature: tuple(names) for feature, names in encoded.items()})
+
     def _learn(self, data: PreparedData, run: Run, spark: SparkSession | None) -> dict[str, Any]:
         """Learn from the rows what the built-in steps and the network need, as plain data by subject.
 
         The fit goes on with a copy of the estimator that has the result as ``_learnt``. So does the model.
         """
+        statistics = learn(data, self._wanted_statistics(run), run.store, spark)
         learnt: dict[str, Any] = {}
+        learnt |= self._learn_encoding(data, run, statistics)
         return learnt
 
     def _evaluate(
@@ -466,6 +482,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 f"The data_module {self.getDataModule().__name__} reads the data its own way, so augment_fn "
                 "would never run. Augment in that module, or derive it from PetastormDataModule."
             )
+        self._check_encoding(self._read_columns(), other)
         check_count("input_shapes", self.getInputShapes(), "feature_cols", self._network_features())
         check_count("label_shapes", self.getLabelShapes(), "label_cols", self._network_labels())
         is_transformed = self.getTransformationFn() or self.getBatchTransformationFn()
@@ -593,6 +610,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 "that holds both training and validation rows, whether validation picks them or they are in "
                 "a folder inside it. Write them to separate folders and pass val_path, or use fit(df)."
             )
+        self._check_encodable(data)
         check_length_columns(self.getGroupByLength() or (), data.train)
         batch_size, val_batch_size = batching.shares(workers)
         step_rows = batching.step_rows(workers)
@@ -623,6 +641,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             feature_cols=tuple(self._network_features()),
             label_cols=tuple(self._network_labels()),
             learnt=self.getOrDefault("_learnt") or {},
+            column_facts=self._encoding_facts(),
             lr_scale=batching.lr_scale(workers),
             early_stopping=self._early_stopping(),
             compression=as_compression(self.getGradientCompression()),

@@ -19,6 +19,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import pyarrow as pa
 from pyspark.ml import Model
 from pyspark.sql import DataFrame, types
 
@@ -232,6 +233,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         columns = tuple(dict.fromkeys([*needed, *others]))
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not has_user_steps and self._preprocessing() is not None
+        self._check_hashed(
+            transform.hashed_kinds(dataset, [name for name in self.getHashCols() or () if name in columns])
+        )
         units = self.getOrDefault("_units") or {}
         conversions = transform.conversions(dataset, units, columns, is_prepared=is_prepared)
         sizes = self.getOrDefault("_output_sizes")
@@ -241,7 +245,7 @@ class HorovodModel(ModelParams, Saveable, Model):
             scorer=scorer,
             columns=columns,
             features=tuple(features),
-            outputs=self._outputs(sizes, lambda: self._made_up(scorer.copy(), dataset, features)),
+            outputs=self._outputs(sizes, lambda: self._made_up_features(scorer.copy(), dataset)),
             options=self._options_for(dataset, columns),
             transformation=transformation and _without_edits(transformation, set(labels) - set(needed)),
             batch_size=self.getBatchSize(),
@@ -260,7 +264,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         outputs = task_outputs(self._added_by_task(df), classes, scoring.outputs[0], is_single=is_single)
         by_loss = None
         if classes is not None and is_single and kind is None:
-            by_loss = self._kind_by_loss(lambda: self._made_up(scoring.scorer.copy(), df, scoring.features))
+            by_loss = self._kind_by_loss(lambda: self._made_up_features(scoring.scorer.copy(), df))
         has_user_steps = scoring.transformation is not None and scoring.transformation.has_user_steps
         transforms_label = has_user_steps and self._is_read(label)
         predictions = Predictions(tuple(outputs), classes, kind, by_loss, transforms_label)
@@ -404,6 +408,10 @@ class HorovodModel(ModelParams, Saveable, Model):
                     return sizes
         return _output_sizes(scorer, batch)
 
+    def _made_up_features(self, scorer: Scorer, df: DataFrame) -> dict[str, Array] | None:
+        encode = Transformation(before=self._encoding_steps(self._float_dtype()))
+        return None if (batch := self._made_up(scorer, df, self._read_features())) is None else encode(batch)
+
     def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:
         """Make up rows of the columns whose shape is known. Return None unless that includes each feature."""
         features, shapes = self._network_features(), scorer.likely_shapes()
@@ -508,7 +516,9 @@ def _without_edits(transformation: Transformation, absent: set[str]) -> Transfor
 
 def _made_up_column(name: str, data_type: types.DataType, shape: Shape, options: ColumnOptions) -> Array:
     """Make up rows of this shape, in the type to which elements of ``data_type`` are decoded."""
-    if isinstance(data_type, types.StringType | types.BinaryType):
+    if name in options.undecoded - options.also_decoded:
+        return pa.nulls(MADE_UP_ROWS)  # type: ignore[no-any-return]
+    if isinstance(data_type, types.StringType | types.BinaryType) and name not in options.hash_cols:
         text = "a" if isinstance(data_type, types.StringType) else b"a"
         return np.full((MADE_UP_ROWS, *shape), text, object)
     floating = is_vector(data_type) or isinstance(data_type, types.FractionalType)

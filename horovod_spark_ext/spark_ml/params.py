@@ -12,12 +12,15 @@ from typing import Any
 from pyspark.sql import DataFrame
 from typing_extensions import Self
 
-from data_loaders import ColumnOptions, Transformation
+from data_loaders import ColumnOptions, Preprocessing, Transformation
 from data_loaders.arguments import seconds
 from data_loaders.decode.nulls import OnNull, checked_on_null
+from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_COUNT
+from data_loaders.preprocessing.tally import MOST_DISTINCT
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
+from horovod_spark_ext.spark_ml.preprocessing import PreprocessingParams
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
 from horovod_spark_ext.spark_ml.task_params import TaskParams, check_class_weight
 from horovod_spark_ext.stores.store import Store
@@ -57,7 +60,7 @@ class ProcessLocal(dict[str, Any]):
         return dict, ()
 
 
-class ColumnParams(SequenceParams, TaskParams):
+class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
     """How columns become a network's inputs. A fitted model takes these over from its estimator."""
 
     input_shapes: Option[Sequence[Sequence[int] | None]] = option(
@@ -113,7 +116,7 @@ class ColumnParams(SequenceParams, TaskParams):
 
     def _network_features(self) -> list[str]:
         """List the columns of a finished batch that are the network's inputs, in their order."""
-        return self._named_features()
+        return [*self._named_features(), *self._encoded()]
 
     def _network_labels(self) -> list[str]:
         """List the columns of a finished batch that are the labels, in their order."""
@@ -121,9 +124,10 @@ class ColumnParams(SequenceParams, TaskParams):
 
     def _read_features(self) -> list[str]:
         """List the frame's columns from which the network's inputs come."""
-        if sources := self._sources():
-            return [name for name in sources if name not in self._optional()]
-        return [name for name in self._named_features() if name not in self._masks()]
+        sources = self._sources()
+        named, unneeded = (sources, self._optional()) if sources else (self._named_features(), self._masks())
+        needed = [name for name in named if name not in unneeded]
+        return needed + [name for name in self._encoded_columns() if name not in needed]
 
     def _read_labels(self) -> list[str]:
         """List the frame's columns from which the labels come, as far as their names tell."""
@@ -147,7 +151,7 @@ class ColumnParams(SequenceParams, TaskParams):
 
     def _steps(self) -> tuple[list[Step], list[Step]]:
         """List the built-in steps that run before the user's transformations, and those that run after."""
-        before: list[Step] = []
+        before: list[Step] = [*self._encoding_steps(self._float_dtype())]
         after: list[Step] = []
         first, last = self._sequence_steps()
         return [*before, *first], [*last, *after]
@@ -164,6 +168,7 @@ class ColumnParams(SequenceParams, TaskParams):
             float_dtype=self._float_dtype(),
             column_dtypes=self.getColumnDtypes() or {},
             on_null=self.getOnNull(),
+            **self._encoding_options(),
             **self._options_for_reading(),
         )
 
@@ -399,8 +404,24 @@ class EstimatorParams(ColumnParams):
         checks.a_class,
     )
     data_module: Option[type[Any]] = option("A data module class that supplies the batches.", checks.a_class)
-    continuous_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names)
-    categorical_cols: Option[Sequence[str]] = option("Handed to a `data_module`.", checks.names)
+    continuous_cols: Option[Sequence[str]] = option(
+        "Numbers or times that become one standardised feature, `continuous`, with nulls at the mean. A "
+        "`data_module` is handed the list instead.",
+        checks.names,
+    )
+    categorical_cols: Option[Sequence[str]] = option(
+        "Columns that become one int64 feature, `categorical`, with 0 for a null, rare or unseen value. A "
+        "`data_module` is handed the list instead.",
+        checks.names,
+    )
+    max_categories: Option[int] = option(
+        "The most values in the vocabulary of each of `categorical_cols`. It keeps the most frequent.",
+        checks.whole(1, MOST_DISTINCT),
+        default=MAX_CATEGORIES,
+    )
+    min_category_count: Option[int] = option(
+        "A category that fewer training rows have is rare.", checks.positive, default=MIN_CATEGORY_COUNT
+    )
     tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
         "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0
     )
@@ -598,6 +619,14 @@ class ModelParams(ColumnParams):
         """The same as ``setLabelColumns``, in ``horovod.spark``'s spelling."""
         return self._set(label_columns=value)
 
+    def getPreprocessing(self) -> Preprocessing | None:
+        """Get what the fit learnt for ``categorical_cols`` and ``continuous_cols``.
+
+        Returns:
+            An object with ``vocabularies``, ``means`` and ``stds`` by column, or None if it encoded none.
+        """
+        return next((replace(step, kept=()) for step in self._encoding_steps(self._float_dtype())), None)
+
     def getBestEpoch(self) -> int | None:
         """Get the epoch whose weights the model has, if the estimator's ``monitor`` chose one.
 
@@ -633,6 +662,13 @@ class ModelParams(ColumnParams):
         if params.keys() & _WORKERS:
             values |= dict.fromkeys((*_WORKERS, "min_num_proc"))
         values |= params
+        if values.get("data_module") is None:  # What is encoded then follows from `_learnt` alone.
+            for name in ("categorical_cols", "continuous_cols"):
+                if params.get(name):
+                    raise TypeError(
+                        f"evaluate takes {name} only for a data_module: the fit's encoding stays."
+                    )
+                values.pop(name, None)
         if lacking := [name for name in values.pop("loaded_by", ()) if name not in values]:
             raise ValueError(
                 f"The model was trained with a {lacking[0]} of your own, which is not saved with it. Pass it "

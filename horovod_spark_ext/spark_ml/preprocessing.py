@@ -12,7 +12,7 @@ from typing import Any
 from data_loaders import Dataset, Preprocessing
 from data_loaders.decode.arrow import element_type
 from data_loaders.decode.columns import matching_names
-from data_loaders.decode.kinds import TEXTS, kind_of
+from data_loaders.decode.kinds import TEXTS, is_all_missing, kind_of
 from data_loaders.preprocessing.encoding import CATEGORICAL, CONTINUOUS, from_statistics
 from data_loaders.preprocessing.statistics import Statistics
 from horovod_spark_ext.runs.learnt import read_learnt
@@ -54,7 +54,9 @@ class PreprocessingParams(Declared):
         elif self.hasParam("data_module") and self.getOrDefault("data_module") is None:
             plain = self._named_features()
             names = {
-                feature: [name for name in self._given_names(f"{feature}_cols") if not matching_names(name, plain)]
+                feature: [
+                    name for name in self._given_names(f"{feature}_cols") if not matching_names(name, plain)
+                ]
                 for feature in (CATEGORICAL, CONTINUOUS)
             }
         else:
@@ -81,13 +83,16 @@ class PreprocessingParams(Declared):
 
     def _encoding_signature(self) -> str:
         """Describe what a continued run must keep. The text is empty if nothing is encoded or hashed."""
-        settings: dict[str, Any] = {**self._encoded(), "hash_cols": sorted((self.getHashCols() or {}).items())}
+        settings: dict[str, Any] = {
+            **self._encoded(),
+            "hash_cols": sorted((self.getHashCols() or {}).items()),
+        }
         if CATEGORICAL in settings:
             settings |= {name: self.getOrDefault(name) for name in ("max_categories", "min_category_count")}
         return "".join(f", {name}={value}" for name, value in settings.items() if value)
 
     def _check_encoding(self, read: Sequence[str], other_reader: str | None) -> None:
-        """Refuse what cannot be encoded or hashed. ``other_reader`` names one that takes the place of ours."""
+        """Refuse what cannot be encoded or hashed. ``other_reader`` names one that replaces ours."""
         encoded, labels = self._encoded(), self._given_names("label_cols")
         used = [f"{feature}_cols" for feature in encoded] + ["hash_cols"] * bool(self.getHashCols())
         if used and other_reader:
@@ -129,12 +134,15 @@ class PreprocessingParams(Declared):
         """Refuse on the driver a column that holds another kind of value than was learnt."""
         for dataset in filter(None, (data.train, data.val)):
             self._check_hashed(_hashed_kinds(dataset))
-            if (learnt := self._learnt_about(ENCODED)) is not None and (
-                changed := Preprocessing.from_dict(learnt).others(dataset.arrow_schema)
-            ):
+            learnt = self._learnt_about(ENCODED) or {CATEGORICAL: [], CONTINUOUS: []}
+            kinds = {name: kind for name, kind, *_ in (*learnt[CATEGORICAL], *learnt[CONTINUOUS])}
+            # A column of another type passes if it is all null, and a worker checks the later rows.
+            if others := [
+                name for name in kinds if kind_of(dataset.columns[name].stored_type) != kinds[name]
+            ]:
                 rows = dataset.head(_TRIAL_ROWS)
-                for name, kind in changed.items():
-                    is_all_missing(name, kind, rows[name])
+                for name in others:
+                    is_all_missing(name, kinds[name], rows[name])
 
     def _check_hashed(self, kinds: Mapping[str, str | None]) -> None:
         """Refuse text where the fit hashed integers, and the reverse, since 7 and "7" get different rows."""
@@ -159,4 +167,7 @@ class PreprocessingParams(Declared):
 def _hashed_kinds(dataset: Dataset) -> dict[str, str | None]:
     columns = dataset.columns
     kinds = {name: kind_of(element_type(columns[name].stored_type)[0]) for name in dataset.options.hash_cols}
-    return {name: "text" if kind in TEXTS else None if kind == "null" else "integer" for name, kind in kinds.items()}
+    return {
+        name: "text" if kind in TEXTS else None if kind == "null" else "integer"
+        for name, kind in kinds.items()
+    }

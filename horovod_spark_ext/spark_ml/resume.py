@@ -18,8 +18,11 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 
 from data_loaders import Dataset, Transformation, ValidationReader
+from data_loaders.decode.hashing import hashed
+from data_loaders.decode.kinds import TEXTS, doubles, kind_of
 from data_loaders.parquet.filters import KeptRows
 from data_loaders.parquet.row_groups import RowGroups, TableVersion
 from data_loaders.storage import urls
@@ -293,7 +296,8 @@ def _hashed(has_fixed_shape: Mapping[str, bool], batch: Mapping[str, Any]) -> di
     """A hash for each row, which is the same whatever rows share its batch."""
     total: Any = np.uint64(0)
     for name, is_fixed in has_fixed_shape.items():
-        values = batch[name]
+        if isinstance(values := batch[name], pa.Array):  # It is to be encoded.
+            values = doubles(hashed(name, values, 2**52) if kind_of(values.type) in TEXTS else values)
         if is_fixed and values.dtype.kind in "biuf":
             words = values.astype(np.float64).reshape(len(values), -1).view(np.uint64)
             places = np.arange(1, words.shape[1] + 1, dtype=np.uint64)

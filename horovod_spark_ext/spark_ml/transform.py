@@ -221,6 +221,17 @@ def units_in_metadata(metadata: Mapping[str, Mapping[str, Any]]) -> dict[str, st
     return {name: MICROSECONDS if unit == TIMESTAMP else unit for name, unit in units.items() if unit}
 
 
+def hashed_kinds(df: DataFrame, names: Sequence[str]) -> dict[str, str | None]:
+    """Tell which of the columns hold "text" and which "integer" values. pandas makes floats of only nulls."""
+    kinds = {"text": types.StringType | types.BinaryType, "integer": types.IntegralType | types.DecimalType}
+    fields, positions = df.schema.fields, column_positions(df, names, "hash_cols")
+    elements = (array_element(fields[at].dataType)[0] for at in positions)
+    return {
+        name: next((kind for kind, classes in kinds.items() if isinstance(element, classes)), None)
+        for name, element in zip(names, elements, strict=True)
+    }
+
+
 def conversions(
     df: DataFrame, units: Mapping[str, str], names: Sequence[str], *, is_prepared: bool = False
 ) -> dict[int, Conversion]:

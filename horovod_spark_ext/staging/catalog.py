@@ -44,7 +44,7 @@ _KEEPER_NAME = re.compile(rf"{re.escape(_KEPT_BY)}[0-9a-f]{{16}}")
 # Every file that staging writes in a dataset's folder. Any other is the user's, and is never deleted.
 _OWN_FILE = re.compile(
     rf"(train|val)/{PART_NAME.pattern}|{re.escape(_MANIFEST)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
-    r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow"
+    r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow|_statistics/(task-)?[0-9a-f]{32}\.arrow"
 )
 
 _key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()

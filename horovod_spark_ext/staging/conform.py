@@ -64,6 +64,8 @@ def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.A
     Returns:
         The column, and whether it is complete. It is left unfilled while `seen` lacks a length that it needs.
     """
+    if spec.is_hashed:
+        return array, True
     ranges = seen.stored_lengths(spec)
     lengths = [
         longest if spec.pad_to or all(low == high for low, high in ranges[level:]) else 0

@@ -18,6 +18,7 @@ from pyspark.sql import types as spark_types
 
 from data_loaders.decode.arrow import is_number
 from data_loaders.decode.columns import unquoted
+from data_loaders.decode.kinds import check_columns
 from data_loaders.decode.nulls import KEEP, Text, check_entry
 from horovod_spark_ext import internals
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
@@ -78,6 +79,7 @@ class StagingPlan:
         described += sorted(
             f"uneven {spec.name}" for spec in self.specs if spec.is_uneven and spec.fill is not None
         )
+        described += sorted(f"hashed {spec.name}" for spec in self.specs if spec.is_hashed)
         return [described, self.request.validation, seed, drops]
 
 
@@ -99,9 +101,14 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     dtypes = _by_stored_name(df, options.column_dtypes, positions, "column_dtypes")
     pads = _by_stored_name(df, options.plain_pads, positions, "pad_to")
     types = {name: fields[position].dataType for name, position in positions.items()}
+    specs = {name: _spec(name, types[name], request, dtypes.get(name), pads.get(name)) for name in types}
+    check_columns(
+        options,
+        {typed: specs[name].stored_type(specs[name].is_vector) for typed, name in stored_names.items()},
+    )
     return StagingPlan(
         request=replace(request, options=replace(options, column_dtypes=dtypes).with_plain_pads(pads)),
-        specs=tuple(_spec(name, types[name], request, dtypes.get(name), pads.get(name)) for name in types),
+        specs=tuple(specs.values()),
         stored_names=stored_names,
         positions=tuple(positions.values()),
         source_types=tuple(types.values()),
@@ -177,7 +184,12 @@ def _spec(
     name: str, data_type: spark_types.DataType, request: DataRequest, dtype: str | None, pad_to: int | None
 ) -> ColumnSpec:
     options, vector = request.options, is_vector(data_type)
-    depth, element = (1, pa.float64()) if vector else _depth_and_element(name, data_type)
+    is_hashed = name in options.hash_cols
+    if isinstance(data_type, spark_types.NullType) and (is_hashed or name in options.undecoded):
+        depth, element = 0, pa.null()
+    else:
+        depth, element = (1, pa.float64()) if vector else _depth_and_element(name, data_type)
+    dtype = None if is_hashed else dtype  # It is the type of the hashes.
     if (pad_to is not None or name in options.forms) and not depth:
         raise ValueError(
             f"Column {name!r} has the type {data_type.simpleString()}. Only arrays and vectors are padded, "
@@ -195,8 +207,9 @@ def _spec(
         element = _requested_element(element, options.float_dtype or "float32")
     check_entry(name, options.null_entries.get(name), element)
     policy = options.null_policy(name)
-    fill = None if isinstance(policy, str) else _fill_value(policy, element)
+    fill = None if isinstance(policy, str) or is_hashed else _fill_value(policy, element)
     keeps_nulls = (request.keep_nulls or policy == KEEP) and not vector and pad_to is None
+    keeps_nulls |= is_hashed and not isinstance(policy, str)
     # Petastorm and users' own readers know lists, but not the struct of a sparse vector.
     dense = vector and (request.for_petastorm or request.reads_folders) and not request.compress_sparse
     length = None if pad_to is None else int(pad_to)
@@ -213,6 +226,7 @@ def _spec(
         is_asked_for,
         drops_nulls=policy == "drop",
         is_uneven=name in options.forms,
+        is_hashed=is_hashed,
     )
 
 

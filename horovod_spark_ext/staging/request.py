@@ -9,6 +9,7 @@ import decimal
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ import pyarrow as pa
 from data_loaders import ColumnOptions, Dataset
 from data_loaders.arguments import whole_number
 from data_loaders.parquet.row_groups import TableVersion
+from data_loaders.preprocessing.statistics import Wanted
 from horovod_spark_ext.staging import rounding
 
 FillValue = str | float | int | bool | decimal.Decimal
@@ -45,6 +47,7 @@ class ColumnSpec:
     drops_nulls: bool = field(default=False, repr=False)  # The key has it in a place of its own.
     # Whether rows keep their own lengths for the reader, so that a null one is filled with no items.
     is_uneven: bool = field(default=False, repr=False)
+    is_hashed: bool = field(default=False, repr=False)  # Then the reader fills and pads it, after hashing.
 
     @property
     def refuses_nulls(self) -> bool:
@@ -134,6 +137,7 @@ class DataRequest:
     resumed_validation: dict[str, Any] | None = None  # Its `staged_validation`.
     # The versions of the tables that such a fit read, by "train" and "val".
     pinned: Mapping[str, TableVersion] = field(default_factory=dict)
+    statistics: Wanted = field(default_factory=Wanted)  # What the tasks summarise as they write.
 
     def __post_init__(self) -> None:
         whole_number("num_processes", self.num_processes, 1)
@@ -150,7 +154,9 @@ class DataRequest:
     def columns_by_argument(self) -> dict[str, tuple[str, ...]]:
         weight = () if self.sample_weight_col is None else (self.sample_weight_col,)
         targets = {"label_cols": self.label_cols, "sample_weight_col": weight}
-        return {self.features_named_by: self.feature_cols, **targets}
+        encoded = {argument: tuple(names) for argument, names in self.options.encoded_by_argument.items()}
+        plain = tuple(name for name in self.feature_cols if name not in chain(*encoded.values()))
+        return {self.features_named_by: plain, **encoded, **targets}
 
     @property
     def columns(self) -> list[str]:

@@ -68,6 +68,9 @@ def prepare_data(
     on_null: OnNull = "error",
     pad_to: Mapping[str, int] | None = None,
     cache_key: str | None = None,
+    categorical_cols: Sequence[str] = (),
+    continuous_cols: Sequence[str] = (),
+    hash_cols: Mapping[str, int] | None = None,
 ) -> Iterator[int]:
     """Write a frame to the store as Parquet, or find it in the cache.
 
@@ -89,6 +92,7 @@ def prepare_data(
         on_null: "error", "drop", or a number or bool to fill with. Or a dict of those, or of text, by column.
         pad_to: A length for single array columns.
         cache_key: Stands for the frame's rows in the cache, so that its sources are not examined.
+        categorical_cols, continuous_cols, hash_cols: The fit's. Those columns are staged with their nulls.
 
     Yields:
         `dataset_idx`, the dataset's handle in this process.
@@ -122,13 +126,18 @@ def prepare_data(
         }
         feature_columns = [name for position, name in enumerate(df.columns) if position not in taken]
     request = DataRequest(
-        feature_cols=_names(feature_columns),
+        feature_cols=(*_names(feature_columns), *_names(categorical_cols), *_names(continuous_cols)),
         label_cols=labels,
         sample_weight_col=sample_weight_col,
         validation=validation,
         seed=random_seed or 0,
         options=ColumnOptions(
-            column_dtypes=dict(column_dtypes or {}), on_null=on_null, pad_to=dict(pad_to or {})
+            column_dtypes=dict(column_dtypes or {}),
+            on_null=on_null,
+            pad_to=dict(pad_to or {}),
+            hash_cols=dict(hash_cols or {}),
+            categorical_cols=_names(categorical_cols),
+            continuous_cols=_names(continuous_cols),
         ),
         compress_sparse=compress_sparse,
         cache_key=cache_key,
@@ -315,7 +324,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
         on_exit.callback(catalog.trim, store, sources)
 
         values.check_lengths(plan.specs, entry.manifest.columns, request)
-        values.report_values(entry.manifest)
+        values.report_values(entry.manifest, request)
         handles.publish(store, entry, chosen)
         binding = Binding(store.prefix_path, entry, plan, query)
         if handle:
@@ -365,8 +374,15 @@ def _leased(store: Store, binding: Binding, request: DataRequest, held: contextl
             f"prepare_data has padded {padded}, so the rows' own lengths are lost, and this fit needs them "
             "to mask, truncate or pad. Give pad_to to the estimator only."
         )
+    hashed = {match for name in request.options.hash_cols for match in matching_names(name, stored)}
+    for spec in (spec for spec in plan.specs if spec.name in hashed and not spec.is_hashed):
+        if spec.pad_to or (spec.fill is not None and entry.manifest.columns[spec.name].nulls):
+            raise ValueError(
+                f"prepare_data has filled or padded column {spec.name!r}, and those values would be hashed "
+                "as any other. Give hash_cols to prepare_data too."
+            )
     values.check_lengths(used, entry.manifest.columns, request)
-    values.report_values(entry.manifest)
+    values.report_values(entry.manifest, request)
     return replace(binding, entry=entry)
 
 

@@ -43,6 +43,11 @@ def learn(
     """
     if not wanted:
         return Statistics()
+    if data.val is not None and data.val_url and data.staged_validation and not transformation:
+        # A validation frame is a dataset of its own, whose tasks have counted its labels.
+        val = PreparedData(data.val, None, data.val_url, None, {}, data.staged_validation)
+        val_counts = learn(val, Wanted(counted=wanted.counted), store, spark).counts
+        return replace(learn(replace(data, val=None), wanted, store, spark), val_counts=val_counts)
     datasets = {"train": data.train} | ({} if data.val is None else {"val": data.val})
 
     def summarise(empty: Summary) -> Summary:
@@ -51,15 +56,16 @@ def learn(
             _on_spark(scan, store, spark) if spark and scan.values > _DRIVER_VALUES else in_this_process(scan)
         )
 
-    folder, has_val = None if transformation else _staged_folder(data, wanted), data.val is not None
-    summary = kept = summaries.kept(store, folder, wanted, has_val=has_val) if folder else None
+    folder = None if transformation else _staged_folder(data, wanted)
+    reading = summaries.reading_of(wanted, data.train.options, has_val=data.val is not None)
+    summary = kept = summaries.kept(store, folder, wanted, reading) if folder else None
     if summary is None:
         summary = summarise(Summary(wanted))
         if not summary.kinds:
             raise ValueError("The transformation drops every training row, so there is nothing to train on.")
         summary.finish()
     if (summary.settle(summarise) or kept is None) and folder:
-        summaries.keep(store, folder, summary, has_val=has_val)
+        summaries.keep(store, folder, summary, reading)
     return summary.statistics()
 
 
@@ -69,13 +75,8 @@ def _staged_folder(data: PreparedData, wanted: Wanted) -> str | None:
     is_val_staged = data.val is None or (
         posixpath.dirname(data.val_url or "") == folder and not data.val.filters
     )
-    # `prepare_data` may have left nulls and lengths for this fit's reader to fill and to pad.
-    columns = [data.train.columns[name] for name in wanted.columns("train")]
-    is_as_stored = not any(
-        each.shape or (each.undecoded and not isinstance(each.on_null, str)) for each in columns
-    )
     is_whole = data.staged is not None and not data.train.filters and (is_val_staged or not wanted.counted)
-    return folder if is_whole and is_as_stored else None
+    return folder if is_whole else None
 
 
 def _on_spark(scan: Scan, store: Store, spark: Any) -> Summary:

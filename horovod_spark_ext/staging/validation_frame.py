@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
+from data_loaders.preprocessing.statistics import Wanted
 from horovod_spark_ext.staging import values
 from horovod_spark_ext.staging.plan import plan_staging
 from horovod_spark_ext.staging.request import DataRequest, NonFinite, PreparedData
@@ -30,6 +31,7 @@ def with_validation_frame(
     """
     # The user's cache_key stands for the training rows, and says nothing of these.
     own = replace(request, cache_key=None, for_evaluation=True, resumed=request.resumed_validation)
+    own = replace(own, statistics=Wanted(counted=request.statistics.counted))
     _check_schema(training, frame, own)
     with open_training(store, request) as data, ExitStack() as held:
         if data.val is not None:

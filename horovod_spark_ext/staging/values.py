@@ -61,7 +61,8 @@ def checked(
         _check_rounding(data.train, request, staged)
     if not staged or not is_val_staged:
         return data
-    counts = {name: _staged_counts(data.train, name, *pair) for name, pair in staged.items()}
+    plain = staged.keys() - request.options.undecoded
+    counts = {name: _staged_counts(data.train, name, *pair) for name, pair in staged.items() if name in plain}
     return replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
 
 
@@ -85,7 +86,7 @@ def check_lengths(
                 )
 
 
-def report_values(manifest: Manifest) -> None:
+def report_values(manifest: Manifest, request: DataRequest) -> None:
     """Warn of dropped rows, NaN and infinity, which may be a mistake. Cache hits warn too."""
     if manifest.dropped_rows:
         total = manifest.dropped_rows + manifest.rows("train") + manifest.rows("val")
@@ -94,7 +95,7 @@ def report_values(manifest: Manifest) -> None:
         f"Column {name!r} has {counted(stats.nans, 'NaN value')} and "
         f"{counted(stats.infinities, 'infinite value')}."
         for name, stats in manifest.columns.items()
-        if stats.nans or stats.infinities
+        if (stats.nans or stats.infinities) and name not in request.options.undecoded
     ]
     if found:
         warn(
@@ -142,6 +143,7 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
+        names = [name for name in names if not dataset.columns[name].undecoded]
         for name, cells in _read(dataset, names, _sample(dataset, most_bytes) if names else [], most_bytes):
             column = dataset.columns[name]
             with np.errstate(over="ignore"):

@@ -29,9 +29,10 @@ from pyspark.sql import DataFrame
 
 from data_loaders.compat import WRITE_CHECKSUMS
 from data_loaders.decode.columns import count_nulls, rows_with_nulls
+from data_loaders.preprocessing.statistics import Summary
 from data_loaders.storage import clouds, files, urls
 from horovod_spark_ext.screen import Screen, duration
-from horovod_spark_ext.staging import conform
+from horovod_spark_ext.staging import conform, summaries
 from horovod_spark_ext.staging.catalog import PART_NAME, SPLITS, Manifest, StagedFile
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
@@ -62,6 +63,7 @@ class WriteJob:
     folder: str
     specs: tuple[ColumnSpec, ...]
     request: DataRequest
+    summarised: dict[str, str] = field(default_factory=dict)  # The stored name of each column to summarise.
 
     def is_awaited(self) -> bool:
         return self.store.exists(urls.join(self.folder, OPEN_MARKER))
@@ -82,6 +84,7 @@ class Report:
     rows: int = 0
     dropped_rows: int = 0
     invalid_flags: int = 0
+    summaries: list[str] = field(default_factory=list)
     blind_host: str | None = None  # Set by a task that cannot see the store.
 
 
@@ -91,13 +94,15 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
     Raises:
         ValueError: The rows cannot be trained on, or an executor cannot see the store.
     """
-    job = WriteJob(store, folder, plan.specs, plan.request)
+    job = WriteJob(store, folder, plan.specs, plan.request, summaries.columns_for_tasks(plan))
     most_tasks = int(job.request.num_processes * job.request.partitions_per_process)
     marker = urls.join(folder, OPEN_MARKER)
     access.write_bytes(store, marker, b"")
     try:
         report = _total(job, _run(plan.select(df).coalesce(most_tasks), store, partial(write_partition, job)))
         _check_report(job, report)
+        if job.summarised:
+            summaries.keep_total(store, folder, job.request, report.summaries)
         parts = _with_one_schema(df.sparkSession, job, report, most_tasks)
     finally:
         access.delete(store, marker)
@@ -148,6 +153,7 @@ def _total(job: WriteJob, reports: list[dict[str, Any]]) -> Report:
         for stats, more in zip(total.columns, report["columns"], strict=False):
             stats.add(ColumnStats(**more))
         total.parts += [Part(**{**part, "file": StagedFile(**part["file"])}) for part in report["parts"]]
+        total.summaries += report["summaries"]
         total.rows += report["rows"]
         total.dropped_rows += report["dropped_rows"]
         total.invalid_flags += report["invalid_flags"]
@@ -268,6 +274,7 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
     report = Report([ColumnStats() for _ in job.specs])
     if job.request.verbose:
         batches = _counting_rows(job, partition, batches)
+    summary = Summary(job.request.statistics)
     is_held = clouds.is_object_store(access.locate(job.store, job.folder)[0])
     with _Output(job, report, [partition, 0], _OBJECT_BYTES if is_held else math.inf) as output:
         for batch in conform.with_dense_vectors(batches, job.specs) if output.visible else ():
@@ -276,11 +283,13 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
                 continue  # The driver is sure to raise, so the rest of the partition is only counted.
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
             table, complete = _complete(job, arrays, _settled(job, report.columns))
-            if is_val is None:
-                output.write("train", table, complete)
-            else:
-                output.write("train", table.filter(~is_val), complete)
-                output.write("val", table.filter(is_val), complete)
+            splits = [table] if is_val is None else [table.filter(~is_val), table.filter(is_val)]
+            for split, rows in zip(SPLITS, splits, strict=False):
+                output.write(split, rows, complete)
+                if job.summarised and rows.num_rows:
+                    summary.add(split, {typed: rows[name] for typed, name in job.summarised.items()})
+        if job.summarised and output.visible and job.is_awaited():
+            report.summaries.append(summaries.post(job.store, job.folder, summary))
     yield report
 
 
