@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from data_loaders.stored_paths import public
 
+
+@public("data_loaders")
 class Struct(dict[str, Any]):
-    """A dict whose values have one item for each row. Each is an array, a `Ragged` or a `Struct`.
+    """A column of structs or maps: a dict with an array, a `Ragged` or a `Struct` for each field.
 
     `len` counts the fields, as for any dict, and `shape` the rows. A slice or an array of numbers picks rows.
     """
@@ -34,6 +37,7 @@ class Struct(dict[str, Any]):
         return self.map_fields(lambda values: values.copy())
 
     def map_fields(self, change: Callable[[Any], Any]) -> "Struct":
+        """Apply a function to each field."""
         return Struct({name: change(values) for name, values in self.items()})
 
 

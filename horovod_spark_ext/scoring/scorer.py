@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 
 from data_loaders import Transformation
 from data_loaders.decode.rows import row_count
+from data_loaders.decode.structs import FlattenStructs
 from horovod_spark_ext.runs.blobs import Blob, StoredBlob
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
@@ -61,6 +62,7 @@ class Scorer(ABC):
 
     def predict(self, batch: Mapping[str, Array], outputs: int | None = None) -> list[Array]:
         """Call the network, and check that each output has a value for each row and that ``outputs`` came."""
+        batch = FlattenStructs(self.features)(dict(batch))  # A model that no fit made has no such step.
         if not self.takes_other_columns:
             if missing := [name for name in self.features if name not in batch]:
                 raise ValueError(

@@ -14,6 +14,7 @@ import pyarrow as pa
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.rows import row_count, take
+from data_loaders.decode.structs import flattened
 from data_loaders.reading.length_groups import by_length
 from horovod_spark_ext.runtime import edited_code
 from horovod_spark_ext.scoring.outputs import Output
@@ -157,7 +158,7 @@ def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> boo
     rows = np.linspace(0, count - 1, min(count, _ROWS_FOR_ORDER)).astype(int)
     try:
         plain, rotated = (
-            row_hashes(transformation(copy.deepcopy(take(dict(batch), at))).values())
+            row_hashes(flattened(transformation(copy.deepcopy(take(dict(batch), at)))).values())
             for at in (rows, np.roll(rows, 1))
         )
     except Exception:  # If the function is at fault, it raises again on the whole batch.

@@ -15,6 +15,7 @@ from typing import Any, ClassVar, TypeVar
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
 
+from data_loaders.decode.arrow import is_nested
 from data_loaders.parquet.filters import Filters
 from data_loaders.parquet.tables import Table
 from data_loaders.plan import validation_steps
@@ -324,6 +325,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """
         statistics = learn(data, self._wanted_statistics(run), run.store, spark)
         learnt: dict[str, Any] = {}
+        if structs := [name for name, each in data.train.columns.items() if is_nested(each.stored_type)]:
+            learnt["structs"] = structs
         learnt |= self._learn_encoding(data, run, statistics)
         return learnt
 

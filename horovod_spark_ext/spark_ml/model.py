@@ -46,10 +46,12 @@ from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, without_nans
 from horovod_spark_ext.spark_ml.transform import Conversion
+from horovod_spark_ext.staging.fields import with_fields
 from horovod_spark_ext.staging.plan import (
     array_element,
     check_frame,
     column_positions,
+    is_structured,
     is_vector,
     present_columns,
 )
@@ -118,6 +120,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         by_position = self.getOrDefault("_by_position")
         evaluate: Callable[..., dict[str, float]] = partial(estimator._evaluate, by_position=by_position)
         check_frame(dataset)
+        dataset = with_fields(dataset, self._frame_names())
         names = present_columns(dataset, [*self._read_columns(), *(self.getSourceCols() or ())])
         units = self.getOrDefault("_units") or {}
         df = transform.converted(dataset, transform.conversions(dataset, units, names))
@@ -207,7 +210,20 @@ class HorovodModel(ModelParams, Saveable, Model):
         units = transform.units_in_metadata(values.get("_metadata") or {})
         return {"raw_outputs": False, "_by_position": True, "_units": units, **values}
 
+    def _frame_names(self) -> list[str]:
+        """List the columns that the model may look for in a frame."""
+        weight = filter(None, [self._in_validation("sample_weight_col")])
+        return [
+            *self._read_columns(),
+            *(self.getSourceCols() or ()),
+            *(self.getLabelColumns() or ()),
+            *weight,
+        ]
+
     def _transform(self, dataset: DataFrame) -> DataFrame:
+        given = dataset
+        if hasattr(given, "sparkSession"):
+            dataset = with_fields(given, self._frame_names())
         self._check_frame(dataset)
         with pickling.noting_modules() as modules:
             scoring, conversions = self._scoring(dataset, self._packed_scorer())
@@ -215,7 +231,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         scorer = transform.for_tasks(scoring.scorer, dataset.sparkSession)
         offer_package(dataset.sparkSession)
         scoring = replace(scoring, scorer=scorer, transformation=sent, modules=modules)
-        return transform.score_batches(dataset, scoring, conversions)
+        scored = transform.score_batches(dataset, scoring, conversions)
+        return scored if dataset is given else scored.drop(*dataset.columns[len(given.columns) :])
 
     def _scoring(self, dataset: DataFrame, scorer: PackedScorer) -> tuple[Scoring, dict[int, Conversion]]:
         """Plan how to score a frame, from its schema alone. Under ``predict`` it has no session."""
@@ -418,6 +435,8 @@ class HorovodModel(ModelParams, Saveable, Model):
         likely = dict(zip(features, shapes, strict=True)) if len(shapes) == len(features) else {}
         batch, options, fields = {}, self._options_for(df, columns), df.schema.fields
         for name, at in zip(columns, column_positions(df, columns, "feature_columns"), strict=True):
+            if is_structured(fields[at].dataType):
+                continue
             known = self._row_shape(name, fields[at])
             if (shape := likely.get(name) if known is None else known) is not None:
                 batch[name] = _made_up_column(name, array_element(fields[at].dataType)[0], shape, options)

@@ -15,6 +15,7 @@ from typing_extensions import Self
 from data_loaders import ColumnOptions, Preprocessing, Transformation
 from data_loaders.arguments import seconds
 from data_loaders.decode.nulls import OnNull, checked_on_null
+from data_loaders.decode.structs import FlattenStructs
 from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_COUNT
 from data_loaders.preprocessing.tally import MOST_DISTINCT
 from data_loaders.reading.transformation import Step
@@ -154,6 +155,8 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
         before: list[Step] = [*self._encoding_steps(self._float_dtype())]
         after: list[Step] = []
         first, last = self._sequence_steps()
+        if self._learnt_about("structs"):
+            last = [FlattenStructs([*self._network_features(), *self._network_labels()]), *last]
         return [*before, *first], [*last, *after]
 
     def _read_columns(self) -> list[str]:

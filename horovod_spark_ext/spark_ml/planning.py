@@ -14,6 +14,7 @@ from pyspark.sql import Column, SparkSession, functions, types
 
 from data_loaders import Dataset, Transformation
 from data_loaders.decode.rows import row_count
+from data_loaders.decode.structs import StructError
 from data_loaders.petastorm.engine import check_readable, deal, exact_steps
 from data_loaders.reading.augmentation import Augmentation
 from data_loaders.reading.readers import shuffles_whole
@@ -53,6 +54,8 @@ def sample_of(job: Job) -> Sample | None:
     rows = train.head(max(1, min(_SAMPLE_ROWS, _SAMPLE_BYTES // max(train.row_bytes, 1))))
     try:
         rows = transformation(rows)
+    except StructError:
+        raise
     except Exception:
         # It may need what only executors have. If not, a worker will raise the same error.
         logger.debug("The transformation does not run on the driver.", exc_info=True)

@@ -18,7 +18,8 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-from data_loaders.decode.arrow import element_type
+from data_loaders.decode.arrow import element_type, is_nested
+from data_loaders.decode.nested import nested_unit
 from horovod_spark_ext import internals
 from horovod_spark_ext.runs.blobs import Blob, MemoryBlob, StoredBlob
 from horovod_spark_ext.runtime import pickling
@@ -27,9 +28,11 @@ from horovod_spark_ext.scoring.scorer import Array, PackedScorer, SentBlob, load
 from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.staging.plan import (
     array_element,
+    arrow_type,
     by_position,
     column_positions,
     for_arrow,
+    is_structured,
     is_vector,
     quoted,
 )
@@ -202,11 +205,13 @@ def units_of_fit(data: PreparedData) -> dict[str, str]:
     return {
         name: _stored_unit(element_type(column.stored_type)[0], data.metadata.get(name, {}))
         for name, column in data.train.columns.items()
-        if column.dtype.kind != "O"
+        if column.dtype.kind != "O" or is_nested(column.stored_type)
     }
 
 
 def _stored_unit(element: pa.DataType, metadata: Mapping[str, Any]) -> str:
+    if is_nested(element):
+        return nested_unit(element)
     if pa.types.is_timestamp(element):
         if metadata.get("spark_data_type") is types.TimestampNTZType:
             return TIMESTAMP_NTZ
@@ -244,6 +249,8 @@ def conversions(
     for name, position in zip(names, column_positions(df, names, "The model"), strict=True):
         data_type, depth = array_element(fields[position].dataType)
         wanted, given = units.get(name), NUMBER if is_vector(data_type) else _unit_of(type(data_type))
+        if is_structured(data_type):
+            given = nested_unit(arrow_type(name, data_type))
         if wanted is None or given in (None, wanted) or (is_prepared and given == NUMBER):
             continue
         if wanted == MICROSECONDS and given not in (NUMBER, DATE):

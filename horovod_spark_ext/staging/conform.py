@@ -13,8 +13,10 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.decode.arrow import is_list, is_number, null_mask
+from data_loaders.decode.arrow import is_list, is_nested, is_number, natural_dtype, null_mask
 from data_loaders.decode.columns import blank, is_sparse, list_lengths, vector_sizes
+from data_loaders.decode.nested import fill_fields, recast
+from data_loaders.decode.nulls import filled
 from data_loaders.parquet.dataset import non_finite
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, FillValue
@@ -28,8 +30,22 @@ _SPARSE, _DENSE = 0, 1
 _MOST_VALUES = 4 << 20
 
 
+def with_filled_fields(array: pa.Array, spec: ColumnSpec) -> pa.Array:
+    """Fill a column of structs or maps. A field that cannot hold the value keeps its nulls, to be counted."""
+
+    def fill(values: pa.Array) -> pa.Array:
+        try:
+            return filled(spec.name, values, spec.fill, np.dtype(natural_dtype(values.type)))
+        except ValueError:
+            return values
+
+    return fill_fields(array, fill) if spec.fill is not None and is_nested(spec.element) else array
+
+
 def measure_and_cast(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
     """Add the column's rows to `stats`, and return it with its stored element type. Vectors stay structs."""
+    if is_nested(spec.element):
+        return recast(array, spec.element)
     stats.is_measured = True
     if stats.narrow_ranges != {} and rounding.is_finer_than_float32(array.type):
         stats.narrow_ranges = rounding.follow(stats.narrow_ranges, array)
@@ -74,7 +90,7 @@ def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.A
     lengths = [0, *lengths[1:]] if spec.is_uneven else lengths
     if spec.is_vector:
         return _complete_vectors(array, spec, lengths, seen.sparse_rows > 0)
-    if spec.fill is None and spec.pad_to is None:
+    if (spec.fill is None and spec.pad_to is None) or is_nested(spec.element):
         return array, True
     if len(lengths) < spec.depth:
         return array, False

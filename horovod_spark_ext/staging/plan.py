@@ -16,11 +16,16 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions
 from pyspark.sql import types as spark_types
 
-from data_loaders.decode.arrow import is_number
+from data_loaders.decode.arrow import VECTOR_FIELDS, is_number
 from data_loaders.decode.columns import unquoted
 from data_loaders.decode.kinds import check_columns
+from data_loaders.decode.nested import check_field_options, leaf_types
 from data_loaders.decode.nulls import KEEP, Text, check_entry
+from data_loaders.decode.structs import struct_error
 from horovod_spark_ext import internals
+from horovod_spark_ext.staging.fields import by_position as by_position
+from horovod_spark_ext.staging.fields import frame_fields, with_fields
+from horovod_spark_ext.staging.fields import quoted as quoted
 from horovod_spark_ext.staging.request import ColumnSpec, DataRequest
 
 _NAMES_SHOWN = 20
@@ -42,7 +47,6 @@ _ELEMENT_TYPES = {
     spark_types.BinaryType: pa.binary(),
     **dict.fromkeys(internals.time_types(), pa.time64("us")),
 }
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class StagingPlan:
     positions: tuple[int, ...]
     source_types: tuple[spark_types.DataType, ...]
     validation_position: int | None
-    frame_columns: list[str]  # Staged or not.
+    frame_columns: list[str]  # Staged or not, and then the named fields of structs.
 
     def select(self, df: DataFrame) -> DataFrame:
         """Select the columns that tasks expect, by position, so that no name is ever parsed."""
@@ -67,7 +71,7 @@ class StagingPlan:
             selected.append(functions.col(f"c{self.validation_position}").cast("double").alias("split"))
         elif self.request.validation:
             selected.append(functions.monotonically_increasing_id().alias("split"))
-        return by_position(df).select(*selected)
+        return by_position(with_fields(df, self.frame_columns)).select(*selected)
 
     def describe(self) -> list[object]:
         """Return all that decides what is stored, other than the frame. It is part of the cache's key."""
@@ -87,6 +91,8 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     """Match a request with a frame's schema, or raise `ValueError` for a column that does not suit it."""
     check_frame(df)
     df = df.select("*")  # A Connect frame remembers its schema, though a view under it may have changed.
+    by_column = request.options.null_entries, request.options.column_dtypes, request.options.plain_pads
+    df = with_fields(df, [*request.columns, request.validation, *(key for each in by_column for key in each)])
     # A column that is named twice, perhaps in another letter case, is stored once, under its first name.
     first_names: dict[tuple[int, str], str] = {}
     stored_names = {}
@@ -117,11 +123,6 @@ def plan_staging(df: DataFrame, request: DataRequest) -> StagingPlan:
     )
 
 
-def by_position(df: DataFrame) -> DataFrame:
-    """Return the frame with its columns named c0, c1 and so on."""
-    return df.toDF(*(f"c{position}" for position in range(len(df.columns))))
-
-
 def for_arrow(column: Column, data_type: spark_types.DataType) -> Column:
     """Return the column as Spark stores it, but with empty indices for a dense vector, not null."""
     if not isinstance(data_type, spark_types.UserDefinedType):
@@ -149,7 +150,7 @@ def check_frame(df: Any) -> None:
 def is_vector(data_type: spark_types.DataType) -> bool:
     """True for both of Spark's vector types, and for the struct that they are stored as."""
     stored = data_type.sqlType() if isinstance(data_type, spark_types.UserDefinedType) else data_type
-    return isinstance(stored, spark_types.StructType) and stored.names == _VECTOR_FIELDS
+    return isinstance(stored, spark_types.StructType) and stored.names == VECTOR_FIELDS
 
 
 def array_element(data_type: spark_types.DataType) -> tuple[spark_types.DataType, int]:
@@ -164,6 +165,12 @@ def _by_stored_name(df: DataFrame, settings: Any, positions: dict[str, int], arg
     # Of two keys for one column, its exact name comes last, and so wins.
     keys = sorted(settings, key=set(df.columns).__contains__)
     given = dict(zip(column_positions(df, keys, argument), map(settings.get, keys), strict=True))
+    columns, read = df.columns, positions.values()
+    if unread := [columns[at] for at in given if at not in read and "." in columns[at]]:
+        fields = df.schema.fields
+        check_field_options(
+            argument, unread, [columns[at] for at in read if is_structured(fields[at].dataType)]
+        )
     return {name: given[position] for name, position in positions.items() if position in given}
 
 
@@ -183,6 +190,8 @@ def _validation_position(df: DataFrame, validation: float | str | None) -> int |
 def _spec(
     name: str, data_type: spark_types.DataType, request: DataRequest, dtype: str | None, pad_to: int | None
 ) -> ColumnSpec:
+    if is_structured(data_type):
+        return _nested_spec(name, data_type, request, is_shaped=dtype is not None or pad_to is not None)
     options, vector = request.options, is_vector(data_type)
     is_hashed = name in options.hash_cols
     if isinstance(data_type, spark_types.NullType) and (is_hashed or name in options.undecoded):
@@ -230,6 +239,43 @@ def _spec(
     )
 
 
+def _nested_spec(
+    name: str, data_type: spark_types.DataType, request: DataRequest, *, is_shaped: bool
+) -> ColumnSpec:
+    """Structs and maps are stored in their own types, for a transformation to make arrays of."""
+    options = request.options
+    has_option = is_shaped or any(
+        name in each for each in (options.forms, options.undecoded, options.hash_cols)
+    )
+    if has_option or request.for_petastorm or request.keep_nulls or not request.allow_ragged:
+        raise struct_error(name, data_type.simpleString())
+    stored, policy = arrow_type(name, data_type), options.null_policy(name)
+    leaf_types(name, stored)  # It refuses a struct that no dict can stand for.
+    fill = None if isinstance(policy, str) else policy
+    return ColumnSpec(name, stored, 0, fill=fill, drops_nulls=policy == "drop")
+
+
+def is_structured(data_type: spark_types.DataType) -> bool:
+    """Whether this is a struct or a map, or arrays of those. A vector is not."""
+    inner, _ = array_element(data_type)
+    return isinstance(inner, spark_types.StructType | spark_types.MapType) and not is_vector(inner)
+
+
+def arrow_type(name: str, data_type: spark_types.DataType) -> pa.DataType:
+    """Return the type in which a struct or a map is stored, or raise `ValueError` for one of its fields."""
+    if is_vector(data_type):
+        return ColumnSpec(name, pa.float64(), 1).stored_type(sparse=True)
+    if isinstance(data_type, spark_types.StructType):
+        return pa.struct(
+            [(each.name, arrow_type(f"{name}.{each.name}", each.dataType)) for each in data_type]
+        )
+    if isinstance(data_type, spark_types.MapType):
+        return pa.map_(arrow_type(name, data_type.keyType), arrow_type(name, data_type.valueType))
+    if isinstance(data_type, spark_types.ArrayType):
+        return pa.list_(arrow_type(name, data_type.elementType))
+    return _depth_and_element(name, data_type)[1]
+
+
 def _depth_and_element(name: str, data_type: spark_types.DataType) -> tuple[int, pa.DataType]:
     inner, depth = array_element(data_type)
     if isinstance(inner, spark_types.DecimalType):
@@ -272,11 +318,6 @@ def _fill_value(value: Any, element: pa.DataType) -> Any:
     return exact
 
 
-def quoted(name: str) -> Column:
-    """Return the column of exactly this name, whatever dots or backticks it has."""
-    return functions.col("`" + name.replace("`", "``") + "`")
-
-
 def present_columns(df: DataFrame, names: Iterable[str]) -> list[str]:
     """List those of the names that Spark would find in the frame."""
     columns = df.columns
@@ -299,7 +340,7 @@ def column_positions(df: DataFrame, names: Iterable[str], argument: str) -> list
             raise ValueError(f"{argument} must hold column names, got {name!r}.")
         matches = exact.get(name) or _loose_matches(df, columns, name)
         if not matches:
-            raise ValueError(_missing(name, columns, argument))
+            raise ValueError(_missing(name, columns, argument, frame_fields(df.schema)))
         if len(matches) > 1:
             raise ValueError(
                 f"{argument} names the column {name!r}, but the DataFrame has {len(matches)} that match: "
@@ -318,10 +359,10 @@ def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int
     return alike
 
 
-def _missing(name: str, columns: Sequence[str], argument: str) -> str:
+def _missing(name: str, columns: Sequence[str], argument: str, fields: Iterable[str]) -> str:
     shown = ", ".join(map(repr, columns[:_NAMES_SHOWN]))
     if len(columns) > _NAMES_SHOWN:
         shown += f" and {len(columns) - _NAMES_SHOWN:,} more"
-    near = difflib.get_close_matches(name, columns, n=1)
+    near = difflib.get_close_matches(name, [*columns, *fields], n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return f"{argument} names the column {name!r}, which the DataFrame does not have. It has {shown}.{hint}"

@@ -16,11 +16,13 @@ import pyarrow as pa
 
 from data_loaders import ColumnOptions, Dataset
 from data_loaders.arguments import whole_number
+from data_loaders.decode.arrow import is_nested
+from data_loaders.decode.nulls import Text
 from data_loaders.parquet.row_groups import TableVersion
 from data_loaders.preprocessing.statistics import Wanted
 from horovod_spark_ext.staging import rounding
 
-FillValue = str | float | int | bool | decimal.Decimal
+FillValue = str | float | int | bool | decimal.Decimal | Text
 
 
 class NonFinite(NamedTuple):
@@ -51,7 +53,9 @@ class ColumnSpec:
 
     @property
     def refuses_nulls(self) -> bool:
-        return self.fill is None and not self.keeps_nulls and not self.drops_nulls
+        # A struct is filled before its nulls are counted, so those are the ones that its fill does not suit.
+        is_filled = self.fill is not None and not is_nested(self.element)
+        return not (is_filled or self.keeps_nulls or self.drops_nulls)
 
     def stored_type(self, sparse: bool) -> pa.DataType:
         stored = self.element

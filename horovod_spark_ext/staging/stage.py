@@ -17,9 +17,11 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from data_loaders import ColumnOptions, Dataset
+from data_loaders.decode.arrow import is_nested
 from data_loaders.decode.columns import by_exact_name, matching_names
 from data_loaders.decode.nulls import OnNull
 from data_loaders.decode.sequences import LONGEST
+from data_loaders.decode.structs import struct_error
 from data_loaders.parquet.dataset import require_rectangular
 from data_loaders.parquet.discovery import pattern_advice, real_paths
 from data_loaders.parquet.filters import Filters, has_filters
@@ -32,6 +34,7 @@ from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, fingerprint, handles, store_checks, values
 from horovod_spark_ext.staging.catalog import Entry, Manifest, digest
+from horovod_spark_ext.staging.fields import with_fields
 from horovod_spark_ext.staging.fingerprint import FrameIdentity
 from horovod_spark_ext.staging.handles import Binding
 from horovod_spark_ext.staging.metadata import parquet_metadata
@@ -119,10 +122,13 @@ def prepare_data(
             "sample_weight_col": [sample_weight_col],
             "validation": [validation],
         }
+        named = with_fields(df, [*labels, sample_weight_col, validation])
         taken = {
             position
             for argument, names in roles.items()
-            for position in column_positions(df, [name for name in names if isinstance(name, str)], argument)
+            for position in column_positions(
+                named, [name for name in names if isinstance(name, str)], argument
+            )
         }
         feature_columns = [name for position, name in enumerate(df.columns) if position not in taken]
     request = DataRequest(
@@ -466,6 +472,9 @@ def _open(
         )
     if not request.allow_ragged:
         require_rectangular(dataset)
+        for name, column in dataset.columns.items():
+            if is_nested(column.stored_type):
+                raise struct_error(name, column.stored_type)
     return dataset
 
 

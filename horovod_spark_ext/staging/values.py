@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Column, Dataset
-from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
+from data_loaders.decode.arrow import Array, element_type, is_list, is_nested, is_vector, storage_array
 from data_loaders.decode.columns import count_nulls, matching_names
+from data_loaders.decode.nested import nested_unit
 from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm_format.schema import decode_cells
@@ -266,6 +267,8 @@ def _is_fine(dataset: Dataset, name: str) -> bool:
 
 def _unit(column: Column) -> str:
     """Name the unit of the column's values once they are decoded."""
+    if is_nested(column.stored_type):
+        return nested_unit(column.stored_type)
     if column.dtype.kind == "O":
         return "text"
     element = element_type(column.stored_type)[0]

@@ -28,6 +28,7 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
 from data_loaders.compat import WRITE_CHECKSUMS
+from data_loaders.decode.arrow import is_vector
 from data_loaders.decode.columns import count_nulls, rows_with_nulls
 from data_loaders.preprocessing.statistics import Summary
 from data_loaders.storage import clouds, files, urls
@@ -339,7 +340,7 @@ def _keep_rows(
     job: WriteJob, batch: pa.RecordBatch, report: Report
 ) -> tuple[list[pa.Array], conform.Mask | None]:
     """Return the columns without their dropped rows, and which of the other rows are for validation."""
-    arrays = batch.columns[: len(job.specs)]
+    arrays = list(map(conform.with_filled_fields, batch.columns, job.specs))
     report.rows += batch.num_rows
     is_val = None
     if isinstance(job.request.validation, str):
@@ -472,7 +473,7 @@ class _PartWriter:
         size = self.size
         self._stream.close()
         file = StagedFile(self._name, size, self._rows, self._bytes, self._split)
-        sparse = [column.name for column in self.schema if pa.types.is_struct(column.type)]
+        sparse = [column.name for column in self.schema if is_vector(column.type)]
         return Part(file, self.position, sparse, self.complete)
 
     def discard(self) -> None:
