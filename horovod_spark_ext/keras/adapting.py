@@ -11,13 +11,13 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from data_loaders.decode.rows import row_count
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.configs import LOOKUPS, lacks_vocabulary, layers_in, parts
@@ -131,8 +131,9 @@ def _arguments(model: Any, job: Job, rows: int) -> Generator[Any]:
         model, job.feature_cols, job.input_shapes, options.batch_size, by_position=job.by_position
     )
     with options.val_reader() as reader:
-        batches = (batch._asdict() for batch in reader)
-        yield from (as_tensors(inputs(batch)) for batch in batches if row_count(batch))
+        for step, batch in enumerate(islice(reader, reader.steps)):
+            if not reader.is_filler(step):
+                yield as_tensors(inputs(batch._asdict()))
 
 
 def _first_argument(model: Any, job: Job) -> Any:
