@@ -19,7 +19,7 @@ import numpy as np
 
 from data_loaders.decode.sequences import LONGEST, mask_name, sequence_forms
 from data_loaders.numpy_data_loaders import NumpyDataLoader
-from horovod_spark_ext.keras import adapting, archive, building
+from horovod_spark_ext.keras import adapting, archive, building, tasks
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import (
     check_best_epoch,
@@ -61,6 +61,7 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.training.classes import weight_parameter, weight_source
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
 from horovod_spark_ext.training.job import Job, Outcome
@@ -243,7 +244,7 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         if model is None:
             return  # The rest is checked once it is built.
         optimizer = self.getOptimizer()
-        if optimizer is None and not model.compiled and self.getLearningRate() is None:
+        if optimizer is None and not (model.compiled or self.getLearningRate() or self._task()):
             raise ValueError(
                 "KerasEstimator needs an optimizer. Pass optimizer= or learning_rate=, or compile the model."
             )
@@ -278,9 +279,10 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
         has_own_loss = model.compiled or overrides(model, step) or overrides(model, "compute_loss")
         if not self._network_labels():
             self._check_unlabelled(caller, step)
-        elif self.getLoss() is None and not has_own_loss:
+        elif self.getLoss() is None and not has_own_loss and not self._task():
             raise ValueError(f"{caller} needs a loss. Pass loss=, or compile the model.")
-        if self.getLossWeights() is not None and self._loss() is None and not overrides(model, "compile"):
+        has_loss = self._loss() is not None or self._has_default_loss() or overrides(model, "compile")
+        if self.getLossWeights() is not None and not has_loss:
             raise ValueError(
                 "loss_weights would have no effect, since there is no loss to weight. Pass loss=, or apply "
                 "the weights in the model's own code."
@@ -303,6 +305,15 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
 
     def _loss(self) -> Any:
         return getattr(self._known_network(), "loss", None) if self.getLoss() is None else self.getLoss()
+
+    def _has_default_loss(self) -> bool:
+        if self._task() is None or self._builds_network() or self._loss() is not None:
+            return False
+        return not overrides(self._network(), "compile")
+
+    def _has_default_optimizer(self) -> bool:
+        is_compiled = getattr(self._known_network(), "compiled", False)
+        return self._task() is not None and not self.isSet("optimizer") and not is_compiled
 
     def _sums_loss(self) -> bool:
         return sums_loss(self._loss())
@@ -338,14 +349,31 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     def _worker_modules(self) -> list[str]:
         return [Trainer.__module__, engine_module(keras.config.backend())]
 
-    def _recipe(self, job: Job) -> Recipe:
+    def _recipe(self, job: Job, saved: Archive | None = None) -> Recipe:
+        """Describe the compiled network. ``saved`` takes the place of the estimator's own."""
         given = self._given(*_FOR_COMPILE)
         if "metrics" in given and not isinstance(given["metrics"], list | tuple | dict):
             given["metrics"] = [given["metrics"]]
         model, rate = self._network(), job.learning_rate
-        if rate is not None and not (model.compiled and averaged_optimizers(model)):
+        if (rate is not None or self._task()) and not (model.compiled and averaged_optimizers(model)):
             given.setdefault("optimizer", "adam")
-        return Recipe.of(model, given, self.getCustomObjects(), job.backward_passes_per_step, rate)
+        saved = saved or Archive.of(model, self.getCustomObjects())
+        return Recipe.of(model, saved, self._with_task(given, saved, job), job.backward_passes_per_step, rate)
+
+    def _with_task(self, given: dict[str, Any], saved: Archive, job: Job) -> dict[str, Any]:
+        needs_loss = self._has_default_loss()
+        if (classes := self._classes()) is None:
+            return tasks.for_regression(given, needs_loss=needs_loss) if self._task() else given
+        return tasks.for_classification(
+            given,
+            saved,
+            job,
+            classes,
+            loss=self._loss(),
+            needs_loss=needs_loss,
+            given_kind=self._output_kind(),
+            may_be_soft=self.getAugmentFn() is not None,
+        )
 
     def _evaluator(self, job: Job, sample: Sample | None) -> Evaluator:
         self._check_loss("evaluate", "test_step")
@@ -375,9 +403,9 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
             read_as = self._float_dtype()
             self = self.copy({"model": building.build(self.getModelFn(), job), "model_fn": None})
             self._check_built(job, read_as)
-        model, recipe = self._network(), self._recipe(job)
-        if adapting.unadapted(model):
-            recipe = replace(recipe, archive=adapting.adapted(model, self.getCustomObjects(), job))
+        model = self._network()
+        adapted = adapting.adapted(model, self.getCustomObjects(), job) if adapting.unadapted(model) else None
+        recipe = self._recipe(job, adapted)
         others, selector = split_callbacks(self.getCallbacks(), self.getCheckpointCallback())
         validates = job.reader_options.val is not None
         check_monitors([*others, *filter(None, [selector])], None, validates=validates)
@@ -467,9 +495,9 @@ def _check_weights_are_used(model: Any, batch: tuple[Any, ...], column: str) -> 
     is_alike = len(first) == len(second) and all(map(np.array_equal, first, second))
     if is_alike and any(each.any() for each in first):
         raise ValueError(
-            f"sample_weight_col {column!r} would have no effect: the {' and '.join(methods)} of "
+            f"{weight_source(column)} would have no effect: the {' and '.join(methods)} of "
             f"{type(model).__name__} gives the same gradients for any weights. Pass the third entry of a "
-            "batch to the loss as sample_weight, or leave sample_weight_col out."
+            f"batch to the loss as sample_weight, or leave {weight_parameter(column)} out."
         )
 
 

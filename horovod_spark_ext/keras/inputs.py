@@ -13,6 +13,7 @@ import numpy as np
 
 from data_loaders.decode.ragged import is_mask
 from data_loaders.decode.sequences import mask_name
+from horovod_spark_ext.keras.classification import as_probabilities
 from horovod_spark_ext.keras.configs import overrides
 from horovod_spark_ext.keras.internals import sublayers
 from horovod_spark_ext.keras.padded_labels import PADDING, PaddedLabels
@@ -165,6 +166,7 @@ class Layout:
         self._is_checked = False
         self._by_item: set[str] = set()  # The labels with a mask whose outputs have a value for each item.
         self._marks_padding = False
+        self._class_width = 0  # A classifier's outputs, if its loss wants a label with a value for each.
 
     def __call__(self, batch: Mapping[str, Any]) -> tuple[Any, ...]:
         if not self._is_checked:
@@ -184,6 +186,8 @@ class Layout:
         labels = []
         for name, shape, given in columns:
             values = _column_of(batch, name)
+            if self._class_width:
+                values = as_probabilities(values, self._class_width)
             if name in self._by_item:
                 shape = (values.shape[1], *shape[1:])
             if name in self._by_item and self._marks_padding:
@@ -227,9 +231,12 @@ class Layout:
         )
         self._outputs = output_slots(model, outputs, job.label_cols, by_position=job.by_position)
         self._find_padded_labels(batch, outputs)
+        if "classes" in job.column_facts.get(job.label_cols[0], {}):
+            width = math.prod(self._outputs.row_shapes[0])
+            self._class_width = width if width == 1 or _needs_output_shape(self._loss_of(0, outputs)) else 0
         if overrides(model, "train_step"):
             return  # Only the user knows what it does with the labels.
-        if not overrides(model, "compute_loss"):
+        if not overrides(model, "compute_loss") and not self._class_width:
             self._check_labels(batch, outputs)
         _, y, weights = keras.utils.unpack_x_y_sample_weight(as_tensors(self._arrange(batch)))
         shapes = ", ".join(map(batch_shape, self._outputs.row_shapes))

@@ -36,16 +36,16 @@ class Recipe:
     def of(
         cls,
         model: Any,
+        saved: Archive,
         arguments: Mapping[str, Any],
-        custom_objects: Mapping[str, Any],
         accumulation: int,
         learning_rate: float | None = None,
     ) -> Recipe:
-        """Describe ``model`` compiled with ``arguments``. For an absent one it keeps its own."""
+        """Describe ``model``, as ``saved``, compiled with ``arguments``. It keeps its own for the others."""
         optimizer = arguments.get("optimizer", getattr(model, "optimizer", None))
         was_used = getattr(optimizer, "built", False)
         return cls(
-            Archive.of(model, custom_objects),
+            saved,
             archive.dumps(dict(arguments), model),
             accumulation,
             learning_rate,

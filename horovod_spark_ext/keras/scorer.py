@@ -89,6 +89,7 @@ class KerasScorer(Scorer):
     input_shapes: Sequence[Sequence[int] | None] | None
     by_position: bool
     _step: Callable[[Any], Any] | None = None  # How a task predicts on TensorFlow, once it has tried a graph.
+    _kind: str | None = None
 
     def __call__(self, batch: Mapping[str, Array]) -> list[Array]:
         with self.settings.applied():
@@ -104,6 +105,19 @@ class KerasScorer(Scorer):
                 flat = output_slots(self._model, predicted, labels, by_position=self.by_position).leaves
             arrays = [keras.ops.convert_to_numpy(each) for each in flat]
         return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
+
+    def output_kind(self, batch: Mapping[str, Array]) -> str | None:
+        if self._kind is None:
+            with self.settings.applied():
+                import keras
+
+                from horovod_spark_ext.keras.classification import kind_by_network
+                from horovod_spark_ext.keras.inputs import as_tensors
+
+                with keras.device(self._device):  # The trial changes the weights, so it gets a copy.
+                    copy = pickling.load_payload(self.archive).load(compile=False)
+                    self._kind = kind_by_network(copy, as_tensors(self._inputs(batch)))
+        return self._kind
 
     def likely_shapes(self) -> Sequence[Shape | None]:
         with self.settings.applied():

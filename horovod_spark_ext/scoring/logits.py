@@ -63,6 +63,19 @@ def output_kind(scores: Array, by_network: str | None, by_loss: str | None) -> s
     )
 
 
+def check_kind(kind: str, width: int, wanted: str | None, loss: object) -> None:
+    """Refuse outputs that cannot be trained as they are. ``wanted`` is what the loss takes, if known."""
+    if (kind, width) == (LOG_PROBABILITIES, 1):
+        raise ValueError("The network's only output is a log-probability. Return the logit in its place.")
+    # Log-probabilities are logits too.
+    if wanted not in (None, kind) and (wanted, kind) != (LOGITS, LOG_PROBABILITIES):
+        raise ValueError(
+            f"The network gives {kind.replace('_', '-')}, but the loss {loss} takes "
+            f"{str(wanted).replace('_', '-')}. Change the network's last activation, or leave loss out. If "
+            "the network does give what the loss takes, say so with output_kind."
+        )
+
+
 def class_scores(output: Array, classes: Classes) -> Array:
     """Return a batch's output as [rows, outputs], and raise ``ValueError`` unless it suits the classes."""
     count, scores = len(classes), output.reshape(len(output), -1)

@@ -32,12 +32,14 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
 from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
 from horovod_spark_ext.spark_ml.declaration import options_of, title_of
+from horovod_spark_ext.spark_ml.labels import Label
 from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, report_best, reporting, split_timings
 from horovod_spark_ext.spark_ml.retries import Attempts
+from horovod_spark_ext.spark_ml.task_params import REGRESSION, SUBJECT
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
@@ -48,6 +50,7 @@ from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
+from horovod_spark_ext.training.classes import WEIGHT_COLUMN, UnknownClassError
 from horovod_spark_ext.training.early_stopping import check_monitor
 from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError
@@ -119,7 +122,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """What a continued run must share with its earlier fits, as text that is the same in any process."""
         return {
             "feature_cols": repr(self._network_features()) + self._encoding_signature(),
-            "label_cols": repr(self._network_labels()),
+            "label_cols": repr(self._network_labels()) + (f" for {self._task()}" if self._task() else ""),
         }
 
     def _builds_network(self) -> bool:
@@ -153,6 +156,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _asks_for_mask(self, column: str) -> bool:
         """Whether the network or a loss names this column's mask, as far as the driver can tell."""
         return False
+
+    def _may_change_label(self) -> bool:
+        """Whether a transformation may change labels or drop rows, so that counting them must run it."""
+        return self._user_transformation().has_user_steps
 
     def _shards(self) -> bool:
         """Whether the workers share the network, so that each further one leaves the others more memory."""
@@ -316,7 +323,34 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _wanted_statistics(self, run: Run) -> Wanted:
         """What ``_learn`` needs to know of the stored columns. Staging's tasks gather it as they write."""
         encoded = {} if not self._encoded() or run.has_checkpoint() else self._encoded()
-        return self._filled(Wanted, **{feature: tuple(names) for feature, names in encoded.items()})
+        wanted = self._filled(Wanted, **{feature: tuple(names) for feature, names in encoded.items()})
+        return label.asking(wanted) if (label := self._label()) else wanted
+
+    def _label(self) -> Label | None:
+        """Describe the label if the fit has something to learn about it."""
+        if self._task() is None and self.getClassWeight() is None:
+            return None
+        [name] = self._network_labels()
+        is_made = self._may_change_label() or name not in self._read_labels()
+        return Label(name, self._task(), self.getClassWeight(), is_made, self._builds_network())
+
+    def _check_label(self) -> None:
+        """Refuse a ``task`` or a ``class_weight`` that could not take effect."""
+        labels, is_weighted = self._network_labels(), self.getClassWeight() is not None
+        self._check_task(labels)
+        if is_weighted and (self._task() == REGRESSION or len(labels) != 1):
+            raise ValueError(
+                f"class_weight needs one label of classes, but label_cols is {labels} and task is "
+                f"{self._task()!r}. Weight the rows with sample_weight_col instead."
+            )
+        if self._weight_column() == WEIGHT_COLUMN in (*self._network_features(), *labels):
+            raise ValueError(f"A batch has the class weights as {WEIGHT_COLUMN!r}. Rename that column.")
+        if (is_weighted or self._task() not in (None, REGRESSION)) and self._has_own_reader():
+            raise ValueError(
+                f"The data_module {self.getDataModule().__name__} reads the data its own way, so the classes "
+                "cannot be encoded or weighted. Derive it from PetastormDataModule, or leave task and "
+                "class_weight out."
+            )
 
     def _learn(self, data: PreparedData, run: Run, spark: SparkSession | None) -> dict[str, Any]:
         """Learn from the rows what the built-in steps and the network need, as plain data by subject.
@@ -328,6 +362,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         if structs := [name for name, each in data.train.columns.items() if is_nested(each.stored_type)]:
             learnt["structs"] = structs
         learnt |= self._learn_encoding(data, run, statistics)
+        if label := self._label():
+            self = self.copy({"_learnt": dict(learnt)})  # The user's transformation gets encoded columns.
+            learnt[SUBJECT] = label.learn(data, run, spark, statistics, self._transformation())
+            learnt[SUBJECT]["has_default_loss"] = self._has_default_loss()
         return learnt
 
     def _evaluate(
@@ -346,6 +384,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
             with stage_frame(dataset, store, request) as staged:
+                if (classes := self._classes()) and (label := self._label()):
+                    label.check_known(classes, staged, run, dataset.sparkSession)
                 check(staged)
                 data = replace(staged, val=staged.train, val_url=staged.train_url)
 
@@ -356,8 +396,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 with random_state_kept():
                     sample = None if job.has_custom_batches else planning.sample_of(job)
                     evaluator = self._evaluator(job, sample)
-                with reporting(run, attempts.backend, self.getVerbose()) as listen:
-                    return dict(attempts.train(evaluator, run, job_for, listen).history)
+                try:
+                    with reporting(run, attempts.backend, self.getVerbose()) as listen:
+                        return dict(attempts.train(evaluator, run, job_for, listen).history)
+                except WorkerError as failure:
+                    if isinstance(failure.__cause__, UnknownClassError):
+                        raise failure.__cause__ from None
+                    raise
 
     def _begin(self, store: Store, name: str) -> Run:
         run = Run.begin(store, name, self._framework, self._checkpoint_suffix, self.getRandomSeed())
@@ -470,6 +515,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         for name, value in needed.items():
             if not value:
                 raise ValueError(f"{title_of(type(self))} needs {name}, and it is not set.")
+        self._check_label()
         if self.getBackend() is not None and self.getNumProc() is not None:
             raise ValueError("Set num_proc or backend, not both: a backend has its own number of workers.")
         if self.getOrDefault("scale_lr") and (source := self._unscaled_by()):
@@ -637,9 +683,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             transformation=self._transformation(),
             verbose=self.getVerbose() > 1,
         )
-        return self._filled(
+        job = self._filled(
             Job,
             run=run,
+            sample_weight_col=self._weight_column(),
             reader_options=planning.with_petastorm(options) if self._reads_with_petastorm() else options,
             feature_cols=tuple(self._network_features()),
             label_cols=tuple(self._network_labels()),
@@ -657,3 +704,4 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             batches_per_step=step_rows // self.getBatchSize(),
             by_position=run.version_2_workers is not None,
         )
+        return label.bound(job, self._about_task()) if (label := self._label()) else job

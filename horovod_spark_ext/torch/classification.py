@@ -15,6 +15,7 @@ from horovod_spark_ext.scoring.logits import (
     LOG_PROBABILITIES,
     LOGITS,
     PROBABILITIES,
+    check_kind,
     class_scores,
     kind_by_loss,
     output_kind,
@@ -74,18 +75,10 @@ def settle_output(
     width: int = scores.shape[1]
     wanted = None if isinstance(loss, ClassLoss) else _kind_for(loss, output, width)
     kind = given or output_kind(scores, by_network, wanted)
-    if (kind, width) == (LOG_PROBABILITIES, 1):
-        raise ValueError("The network's only output is a log-probability. Return the logit in its place.")
+    # A squared error trains a linear output to be a probability, so that is no conflict.
+    check_kind(kind, width, wanted if given or by_network else None, loss)
     if isinstance(loss, ClassLoss):
         loss.width, loss.kind = width, kind
-    # Log-probabilities are logits too. A squared error on a linear output trains it to be a probability.
-    is_known = bool(given or by_network)
-    if is_known and wanted not in (None, kind) and (wanted, kind) != (LOGITS, LOG_PROBABILITIES):
-        raise ValueError(
-            f"The network gives {kind.replace('_', '-')}, but the loss {loss!r} takes "
-            f"{str(wanted).replace('_', '-')}. Change the network's last activation, or leave loss out. If "
-            "the network does give those, say so with output_kind."
-        )
     return width
 
 

@@ -34,6 +34,10 @@ _EPOCHS = {
 }
 
 
+class UnknownClassError(ValueError):
+    """A label holds a value that the network has no output for."""
+
+
 @dataclass(frozen=True)
 class Classes:
     """The distinct values of a label, in ascending order.
@@ -96,7 +100,7 @@ class Classes:
 
     def unknown_error(self, values: Sequence[Any]) -> ValueError:
         unknown = [self.as_label(each) for each in dict.fromkeys(values)]
-        return ValueError(
+        return UnknownClassError(
             f"The label {self.column!r} holds {listed(unknown)}, and the network's classes are "
             f"{listed(self.labels)}. Filter those rows out, or train a new run on rows with every class."
         )
@@ -171,6 +175,11 @@ class WeighClasses:
 def weight_parameter(column: str | None) -> str:
     """Name the parameter from which a batch's column of weights comes, for a message."""
     return "class_weight" if column == WEIGHT_COLUMN else "sample_weight_col"
+
+
+def weight_source(column: str) -> str:
+    """Name that parameter, with the column if the user has named one."""
+    return "class_weight" if column == WEIGHT_COLUMN else f"sample_weight_col {column!r}"
 
 
 def one_a_row(column: str, values: Any) -> Array:

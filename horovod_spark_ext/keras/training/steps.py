@@ -17,6 +17,7 @@ from horovod_spark_ext.keras.inputs import as_array, as_tensors
 from horovod_spark_ext.keras.internals import intercepting_losses, mask_of, replaced
 from horovod_spark_ext.keras.optimizers import averaged_optimizers
 from horovod_spark_ext.keras.training.replicas import Replicas
+from horovod_spark_ext.training.classes import weight_source
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.weighting import Weighting, check_sample_weights
@@ -57,8 +58,8 @@ class Batches:
         """Refuse a data module that leaves out the weights that the user has named."""
         if self._weight_col is not None and (*self._next(), None, None)[2] is None:
             raise ValueError(
-                f"sample_weight_col {self._weight_col!r} would have no effect: the data module's batches "
-                "have no weights. Yield (x, y, sample_weight), or leave sample_weight_col out."
+                f"{weight_source(self._weight_col)} would have no effect: the data module's batches "
+                "have no weights. Yield (x, y, sample_weight), or leave it out."
             )
 
     def close(self) -> None:
