@@ -12,6 +12,7 @@ from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.staging.plan import plan_staging
 from horovod_spark_ext.staging.request import DataRequest
 from tests.contract.frameworks import Torch, numpy_sgd, squared_errors
+from tests.manual import blocks, run_part
 
 ROWS = 12
 IDS = np.arange(ROWS)
@@ -139,16 +140,10 @@ def test_what_a_transformation_leaves_of_a_struct_is_named_with_dots(spark, stor
     np.testing.assert_allclose(np.ravel(found), predicted(numpy_sgd(STEPS, x, y), x), rtol=1e-4)
 
 
-def mean_colours(row):
-    image = row["image"]
-    pixels = np.frombuffer(image["data"], np.uint8).reshape(
-        image["height"], image["width"], image["nChannels"]
-    )
-    return {"x": pixels[..., ::-1].mean((0, 1)) / 255, "y": row["y"]}
-
-
 @pytest.mark.release
 def test_sparks_image_column_is_fitted_and_scored(framework, spark, store, tmp_path):
+    [code] = [each for each in blocks("docs/columns.md") if "def mean_colours" in each]
+    run_part("columns", code, manual := {"__name__": "manual"})
     pictures = [np.random.default_rng(n).integers(0, 256, (3 + n, 4, 3), np.uint8) for n in range(ROWS)]
     (tmp_path / "images").mkdir()
     for number, pixels in enumerate(pictures):
@@ -156,7 +151,11 @@ def test_sparks_image_column_is_fitted_and_scored(framework, spark, store, tmp_p
     df = spark.read.format("image").load(str(tmp_path / "images"))
     df = df.selectExpr("image", "image.height - 3 as id", "(image.height - 3) / 4 as y")
     estimator = framework.estimator(
-        store=store, source_cols=["image", "y"], transformation_fn=mean_colours, batch_size=ROWS, epochs=2
+        store=store,
+        source_cols=["image", "y"],
+        transformation_fn=manual["mean_colours"],
+        batch_size=ROWS,
+        epochs=2,
     )
     model, x = estimator.fit(df), np.array([each.mean((0, 1)) / 255 for each in pictures])
     weights = numpy_sgd([IDS, IDS], x, IDS / 4)
@@ -184,21 +183,23 @@ def test_spark_scans_only_the_named_fields(spark, store, tmp_path):
 def test_prepare_data_and_fit_follow_a_dict_of_policies(spark, store):
     rows = [(n, [n / 8, 1.0, 0.0], None if n == 2 else n / 4, None if n in (2, 3) else "a") for n in range(5)]
     df = spark.createDataFrame(rows, "id long, x array<double>, y double, city string").coalesce(1)
-    seen = set()
 
-    def note(batch):
-        seen.update(zip(batch["y"].tolist(), batch["city"], strict=True))
-        return batch
+    def with_length(batch):
+        return {**batch, "x": np.c_[batch["x"][:, :2], [len(city) for city in batch["city"]]]}
 
-    estimator = Torch().estimator(store=store, source_cols=["x", "y", "city"], batch_transformation_fn=note)
+    estimator = Torch().estimator(
+        store=store, source_cols=["x", "y", "city"], batch_transformation_fn=with_length, **IN_ORDER
+    )
     with pytest.raises(ValueError, match="Column 'city' has 1 null value"):
         estimator.setOnNull({"y": "drop"}).fit(df)
     with prepare_data(1, store, df, ["y"], ["x", "city"], on_null={"y": "drop", "city": "drop it"}):
         model = estimator.setOnNull({"city": "drop"}).fit_on_parquet()
-    assert seen == {(0, "a"), (0.25, "a"), (0.75, "drop it"), (1, "a")}
-    model.setOnNull({"x": "drop"})
+    x = np.c_[IDS[:5] / 8, np.ones(5), [1, 1, 0, len("drop it"), 1]]
+    weights = numpy_sgd([[0, 1, 3, 4]], x, IDS / 4)
+    np.testing.assert_allclose(Torch().weights(model.getModel()), weights, rtol=1e-4)
+    model.setOnNull({"x": "drop", "city": "?"})
     holed = df.withColumn("x", F.when(F.col("id") != 1, F.col("x")))
-    assert [each is None for each in outputs(model.transform(holed), "y__output")] == [
+    assert [each is None for each in outputs(model.transform(holed.drop("y")), "y__output")] == [
         n == 1 for n in range(5)
     ]
 
