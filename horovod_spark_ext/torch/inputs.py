@@ -378,7 +378,8 @@ def _is_integer(column: Any) -> bool:
 
 def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]:
     """Find the integer columns that float32 rounds by over a thousandth of their spread."""
-    wide = [name for name in names if dataset.columns[name].dtype.kind in "iu"]
+    read = (dataset.columns[name] for name in names if name in dataset.columns)  # The others are made.
+    wide = [column.name for column in read if column.dtype.kind in "iu" and not column.undecoded]
     first = dataset.head(_FIRST_ROWS) if wide else {}
     large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
     return frozenset(name for name in large if _is_blurred(dataset, name))

@@ -1,6 +1,6 @@
 """Networks of the two encoded features, for test_preprocessing.py."""
 
-import lightning.pytorch as pl
+import pytorch_lightning as pl
 import torch
 
 
