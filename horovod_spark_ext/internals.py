@@ -7,6 +7,7 @@ one fails there and not in the middle of a fit. Importing this module does not i
 from __future__ import annotations
 
 import inspect
+import os
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,30 @@ def is_connect(session: Any) -> bool:
     needs gRPC, so the module of the class decides.
     """
     return any(cls.__module__.startswith("pyspark.sql.connect") for cls in type(session).__mro__)
+
+
+def active_session() -> Any:
+    """The session that Spark ML would use, or None. It starts neither a session nor a JVM."""
+    from pyspark.sql import SparkSession
+
+    try:
+        return SparkSession.active()
+    except RuntimeError:
+        return None
+
+
+def session_for_loading() -> Any:
+    """The active session or None. Under ``spark-submit`` pyspark 3's readers make one, and so does this."""
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    makes_one = pyspark.__version__.startswith("3.") and "PYSPARK_GATEWAY_PORT" in os.environ
+    return active_session() or (SparkSession.builder.getOrCreate() if makes_one else None)
+
+
+def setting(df: Any, key: str) -> str | None:
+    """A setting of the frame's session. None for the frame of ``predict``, which has no session."""
+    return None if df.sparkSession is None else df.sparkSession.conf.get(key)
 
 
 def jvm(session: Any) -> Any:

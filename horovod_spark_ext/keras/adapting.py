@@ -116,7 +116,9 @@ def _check_adaptable(layer: Any, job: Job) -> None:
         raise refusal(layer, "with invert=True it never gets the values that it should learn from")
     if not type(layer).adapt.__module__.startswith("keras."):
         raise refusal(layer, "its class has an adapt of its own")
-    if (table := _table_of(layer)) and table.output_mode != "int" and not table.pad_to_max_tokens:
+    if (table := _table_of(layer)) and table.output_mode == "tf_idf":
+        raise refusal(layer, "Keras cannot copy a layer that has no idf weights yet")
+    if table and table.output_mode != "int" and not table.pad_to_max_tokens:
         reason = "the size of its vocabulary would decide the shapes of the layers after it"
         raise refusal(layer, reason, "Give it max_tokens and pad_to_max_tokens=True")
 
@@ -157,6 +159,8 @@ def _adapt_once(model: Any, pending: Sequence[Any], job: Job) -> list[Any]:
         return keras.ops.cast(as_tensors(values.astype("float32")), dtype)
 
     x = _first_argument(model, job)
+    if not model.built:  # Building may trace it, with tensors that have no values.
+        _trial_calls(model, x, pending, keras.ops.zeros)
     plain, noisy = (_trial_calls(model, x, pending, output) for output in (keras.ops.zeros, noise))
     # A call whose input follows the stand-in outputs must wait. Nothing comes before the first.
     waiting = [
@@ -179,7 +183,7 @@ def _adapt_once(model: Any, pending: Sequence[Any], job: Job) -> list[Any]:
         _note_calls(model, x, pending, keras.ops.zeros, calls, needed)
         for layer, given in calls:
             if id(layer) in learners:
-                learners[id(layer)].update_state(_as_documents(layer, given))
+                learners[id(layer)].update_state(given if _takes_tensors(layer) else as_array(given))
     for learner in learners.values():
         learner.finalize_state()
     return ready
@@ -221,11 +225,10 @@ def _is_same(first: Any, second: Any) -> bool:
     return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
 
 
-def _as_documents(layer: Any, given: Any) -> Any:
-    """Convert a layer's input for its ``update_state``, to which a lookup's flat batch would be one text."""
-    if keras.config.backend() != "tensorflow" or _table_of(layer) is None:
-        given = as_array(given)
-    return given[:, None] if isinstance(layer, LOOKUPS) and len(given.shape) == 1 else given
+def _takes_tensors(layer: Any) -> bool:
+    """A lookup counts with TensorFlow, whose tensors may be ragged or sparse."""
+    is_numeric = isinstance(layer, layers.Normalization | layers.Discretization)
+    return not is_numeric and keras.config.backend() == "tensorflow"
 
 
 class _Moments:
@@ -271,7 +274,5 @@ def _take_states(model: Any, trained: Any, job: Job) -> None:
     for layer, source in pairs(layers.Discretization):
         layer.bin_boundaries = source.bin_boundaries
     for layer, source in pairs((layers.TextVectorization, *LOOKUPS)):
-        tokens, table = source.get_vocabulary(), _table_of(source)
-        is_weighted = table.output_mode == "tf_idf"
-        layer.set_vocabulary(tokens, table.idf_weights_const[: len(tokens)] if is_weighted else None)
+        layer.set_vocabulary(source.get_vocabulary())
     # A Normalization's state is among the weights, which the workers load from the checkpoint.

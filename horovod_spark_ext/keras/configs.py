@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import FunctionType, MethodType
@@ -95,6 +96,15 @@ def snapshot(variables: Iterable[Any]) -> Callable[[], None]:
             variable.assign(value)
 
     return restore
+
+
+def state_of(model: Any) -> list[Any]:
+    """Describe the layers' attributes and weights, in a small part of the time that saving takes."""
+    attributes = (
+        {name: each if isinstance(each, _PLAIN) else id(each) for name, each in vars(layer).items()}
+        for layer in layers_in(model)
+    )
+    return [*attributes, *(zlib.crc32(each.numpy().tobytes()) for each in model.weights)]
 
 
 def freeze(model: Any, trainable: Sequence[bool], weights: Sequence[Sequence[int]] = ()) -> None:
@@ -200,12 +210,9 @@ def lacks_vocabulary(lookup: Any) -> bool:
 
 
 def _lend_vocabulary(lookup: Any, undo: ExitStack) -> None:
-    """Keras cannot load a lookup layer that has no token, or save one whose idf weights are missing."""
+    """Keras cannot load a lookup layer that has no token."""
     tokens = [*lookup.get_vocabulary(), _NO_TOKEN[lookup.vocabulary_dtype]]
     undo.enter_context(internals.replaced(lookup, "get_vocabulary", lambda *_, **__: tokens))
-    if lookup.output_mode == "tf_idf":
-        weights = keras.Variable(np.ones(len(tokens), keras.config.floatx()))
-        undo.enter_context(internals.replaced(lookup, "idf_weights_const", weights))
 
 
 def _config_from_attributes(model: Any) -> dict[str, Any]:

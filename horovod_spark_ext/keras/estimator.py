@@ -19,7 +19,7 @@ import numpy as np
 
 from data_loaders.decode.sequences import LONGEST, mask_name, sequence_forms
 from data_loaders.numpy_data_loaders import NumpyDataLoader
-from horovod_spark_ext.keras import adapting, archive, building, tasks
+from horovod_spark_ext.keras import adapting, archive, building, configs, tasks
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.callbacks import (
     check_best_epoch,
@@ -136,6 +136,9 @@ class KerasModel(_HoldsNetwork, HorovodModel):
         estimator = KerasEstimator(**values, custom_objects=self.getCustomObjects())
         estimator.fitted_floatx = self.getOrDefault("_floatx")
         return estimator
+
+    def _network_state(self) -> Any:
+        return Settings.current(self.getOrDefault("_floatx")), configs.state_of(self._network())
 
     def _scorer(self) -> Scorer:
         settings = Settings.current(self.getOrDefault("_floatx"))

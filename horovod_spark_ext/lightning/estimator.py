@@ -60,6 +60,7 @@ from horovod_spark_ext.lightning.trainer import LightningTask
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.logits import kind_by_loss
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, carried
+from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
@@ -209,6 +210,14 @@ class TorchModel(ModuleModel):
         if self.getOrDefault("_from_horovod"):  # It ran no hook.
             return partial(forward_row, inputs=inputs)
         return partial(predict_row, inputs=inputs, labels=labels, runs_step=self._runs_step())
+
+    def _local_scoring(self, frame: DataFrame, scorer: PackedScorer) -> Scoring:
+        if type(self).get_prediction_fn is not TorchModel.get_prediction_fn:
+            raise ValueError(
+                "The function from get_prediction_fn takes Spark's Rows, so predict cannot call it. Use "
+                "transform, or move its code to the module's predict_step."
+            )
+        return super()._local_scoring(frame, scorer)
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         if type(self).get_prediction_fn is TorchModel.get_prediction_fn:

@@ -25,7 +25,7 @@ _SCALARS: dict[type[types.DataType], str] = {
     types.DoubleType: "float64",
 }
 _DENSE, _SPARSE = "dense", "sparse"
-_VECTOR = pa.struct(
+VECTOR = pa.struct(
     [
         pa.field("type", pa.int8(), nullable=False),
         pa.field("size", pa.int32()),
@@ -102,7 +102,7 @@ def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array
 
 def _vectors(rows: Array, *, sparse: bool) -> pa.Array:
     count, size = rows.shape
-    kind_type, size_type, indices_type, values_type = (each.type for each in _VECTOR)
+    kind_type, size_type, indices_type, values_type = (each.type for each in VECTOR)
     if sparse:
         row_numbers, positions = np.nonzero(rows)
         offsets = pa.array(np.searchsorted(row_numbers, np.arange(count + 1)), pa.int32())
@@ -113,4 +113,4 @@ def _vectors(rows: Array, *, sparse: bool) -> pa.Array:
         sizes, stored, indices = pa.nulls(count, size_type), rows.reshape(-1), pa.nulls(count, indices_type)
     kinds = pa.array(np.full(count, 0 if sparse else 1, np.int8), kind_type)
     values = pa.ListArray.from_arrays(offsets, pa.array(stored), values_type)
-    return pa.StructArray.from_arrays([kinds, sizes, indices, values], fields=list(_VECTOR))
+    return pa.StructArray.from_arrays([kinds, sizes, indices, values], fields=list(VECTOR))

@@ -120,7 +120,7 @@ class PackedScorer:
         return len(self.data) + sum(each.size for each in self.files.values()) > _SMALL_BYTES
 
     @cached_property
-    def _files_key(self) -> str:
+    def files_key(self) -> str:
         listing = sorted((name, each.sha256) for name, each in self.files.items())
         return hashlib.sha256(repr(listing).encode()).hexdigest()
 
@@ -134,7 +134,7 @@ class PackedScorer:
         """Return this process's scorer, for use in a Spark task."""
         context = _context_of_task() if self.use_gpu else None
         # Spark reuses a Python process for tasks that have other GPUs.
-        key = self.digest + self._files_key, None if context is None else context.gpus
+        key = self.digest + self.files_key, None if context is None else context.gpus
         with _loading:
             if key not in _loaded:
                 if len(_loaded) == _KEPT_PER_PROCESS:
@@ -144,7 +144,7 @@ class PackedScorer:
                 scorer = self.copy(is_hollow=False)
                 scorer.gpu_of = context
                 if any(isinstance(each, StoredBlob) for each in self.files.values()):
-                    scorer.files = on_this_host(self.files, self._files_key)
+                    scorer.files = on_this_host(self.files, self.files_key)
                 _loaded[key] = scorer
                 # pyspark collects garbage after every task, which takes long over a framework's objects.
                 gc.freeze()

@@ -40,7 +40,7 @@ from horovod_spark_ext.scoring.scorer import (
     sizes_on_worker,
 )
 from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
-from horovod_spark_ext.spark_ml import sources, transform
+from horovod_spark_ext.spark_ml import predict, sources, transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
@@ -83,6 +83,7 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     _surroundings = ProcessLocal()  # The fit's store and workers, for `evaluate`.
     _untried = ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
+    _resident = ProcessLocal()  # What `predict` has loaded.
 
     @abstractmethod
     def _scorer(self) -> Scorer:
@@ -99,6 +100,44 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _validation_batches(self, job: Job, opened: ExitStack) -> Iterable[Any]:
         """Open the user's validation loader until ``opened`` closes. Its batches have features by name."""
         raise NotImplementedError(f"{type(self).__name__} cannot run a loader on the driver.")
+
+    def _network_state(self) -> Any:
+        """Return a value that changes when the user changes the network in place."""
+        packed = self._packed_scorer()
+        return packed.digest, packed.files_key
+
+    def predict(self, table: Any) -> Any:
+        """Score a table in this process, as ``transform`` would. It needs no Spark session.
+
+        Args:
+            table: A pandas DataFrame or an Arrow table. In pandas, NaN is a null.
+
+        Returns:
+            A table of the same kind, with the columns that ``transform`` adds. A vector is a NumPy array in
+            pandas, and a list in Arrow.
+
+        Raises:
+            TypeError: If ``table`` is of another kind.
+            ValueError: If it does not suit the model.
+        """
+        predict.check_table(table)
+        self._try_loader()
+        predictor, state = self._resident.get("predictor"), self.isSet("model") and self._network_state()
+        if predictor is None or not predictor.is_current(self.extractParamMap(), state):
+            predictor = predict.Predictor(
+                self.extractParamMap(), state, self._packed_scorer(), self._fit_columns()
+            )
+            self._resident = ProcessLocal(predictor=predictor)
+        return predictor(table, self._local_scoring)
+
+    def _fit_columns(self) -> predict.FitColumns:
+        known = (self.getOrDefault(name) or {} for name in ("_column_types", "_metadata", "_units"))
+        with_nan = set(self._read_features()).difference(self.getOrDefault("_without_nan") or ())
+        return predict.FitColumns(self._frame_names(), *known, with_nan=with_nan)
+
+    def _local_scoring(self, frame: DataFrame, scorer: PackedScorer) -> Scoring:
+        self._check_frame(frame)
+        return self._scoring(frame, scorer)[0]  # The table's columns have their units already.
 
     def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
         """Compute the loss and the metrics over every row of ``dataset``, as the fit's validation did.
@@ -190,6 +229,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         """
         self._surroundings = ProcessLocal(surroundings)
         self._set(_units=transform.units_of_fit(data), _by_position=job.by_position)
+        self._set(_column_types=predict.types_of_fit(data.train))
         with suppress(OSError):  # An outage of the store must not cost the trained model.
             with_nan = _columns_with_nan(data)
             self._set(_without_nan=[name for name in self._read_features() if name not in with_nan])
@@ -366,7 +406,9 @@ class HorovodModel(ModelParams, Saveable, Model):
     def _check_frame(self, df: DataFrame) -> None:
         """Raise unless the model and the frame are fit for ``transform``."""
         if not hasattr(df, "sparkSession"):
-            raise TypeError(f"transform takes a Spark DataFrame, but got {type(df).__name__}.")
+            raise TypeError(
+                f"transform takes a Spark DataFrame, but got {type(df).__name__}. predict takes pandas."
+            )
         needed = {"model": self.isSet("model") or None, "feature_columns": self._network_features() or None}
         needed["label_columns"] = self.getOutputCols() or None
         if missing := [name for name, value in needed.items() if value is None]:

@@ -560,6 +560,9 @@ class ModelParams(ColumnParams):
     _units: Option[Mapping[str, str]] = option(
         "What the values of each of those columns count, such as days."
     )
+    _column_types: Option[Mapping[str, Any]] = option(
+        "Their Arrow types and the session's time zone, by which `predict` reads a pandas frame."
+    )
     _without_nan: Option[Sequence[str]] = option("The features in which the fit saw no NaN.")
     _loader_changes: Option[bool] = option(
         "Whether the fit's own loader changes validation features, once that is known."

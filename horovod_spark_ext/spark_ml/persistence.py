@@ -78,7 +78,8 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     def read(cls) -> MLReader[Self]:
         """Make a reader for this class. Loading runs code from the saved files, so load only what you trust.
 
-        A model's reader also opens what ``horovod.spark`` 0.28 saved.
+        A model's reader also opens what ``horovod.spark`` 0.28 saved. With no Spark session, the path is read
+        through fsspec, and no JVM is started.
 
         Returns:
             A reader whose ``load(path)`` raises ValueError for another class, a newer format or changed
@@ -99,7 +100,7 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         SavedFolder.at(spark, path).save(files, metadata, overwrite=overwrite)
 
     @classmethod
-    def _load(cls, path: str, spark: SparkSession) -> Self:
+    def _load(cls, path: str, spark: SparkSession | None) -> Self:
         folder = SavedFolder.at(spark, path)
         metadata, instance = folder.read_metadata(), cls()
         internals.reset_uid(instance, metadata["uid"])
@@ -140,12 +141,17 @@ class _Writer(MLWriter):
 
 
 class _Reader(MLReader[Any]):
-    def __init__(self, load: Callable[[str, SparkSession], Any]) -> None:
+    def __init__(self, load: Callable[[str, SparkSession | None], Any]) -> None:
         super().__init__()
         self._load = load
+        self._chosen: SparkSession | None = None
+
+    def session(self, sparkSession: SparkSession) -> Self:
+        self._chosen = sparkSession
+        return super().session(sparkSession)
 
     def load(self, path: str | os.PathLike[str]) -> Any:
-        return self._load(os.fspath(path), self.sparkSession)
+        return self._load(os.fspath(path), self._chosen or internals.session_for_loading())
 
 
 def _refuse_foreign_bytecode(path: str, python: str, files: Mapping[str, Blob]) -> None:

@@ -1,7 +1,7 @@
 """The folder of a saved stage, on Spark's own file system, so that it may be wherever a Pipeline's may.
 
 Each of a stage's files is a subfolder of Parquet parts. They go through the JVM one at a time, because its
-heap may be smaller than the network. A bucket for which Spark has no connector is reached through fsspec.
+heap may be smaller than the network. Without a session, or Spark's connector, fsspec reaches the folder.
 """
 
 from __future__ import annotations
@@ -59,6 +59,8 @@ class SavedFolder(ABC):
 
     @staticmethod
     def at(spark: Any, path: str) -> SavedFolder:
+        if spark is None:
+            return _FsspecFolder(spark, path)
         try:
             if not internals.is_connect(spark):
                 return _HadoopFolder(spark, path)
@@ -282,7 +284,7 @@ class _HadoopFolder(_UploadedFolder):
 
 
 class _FsspecFolder(_UploadedFolder):
-    """A folder in a bucket for which Spark has no connector. The pyspark package brings none."""
+    """A folder that is read with no session, or is in a bucket for which Spark has no connector."""
 
     def __init__(self, spark: Any, path: str) -> None:
         super().__init__(spark, path)
@@ -294,7 +296,7 @@ class _FsspecFolder(_UploadedFolder):
     def _metadata_from_spark(self) -> Any:
         raise FileNotFoundError(
             f"{urls.redact(self._path)} holds no saved model or estimator, or one with compressed metadata, "
-            "which only a Spark with Hadoop's connector for that bucket can read."
+            "which only a Spark session with Hadoop's connector for that file system can read."
         )
 
     def is_taken(self) -> bool:

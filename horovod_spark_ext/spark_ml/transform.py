@@ -255,7 +255,7 @@ def conversions(
             continue
         if wanted == MICROSECONDS and given not in (NUMBER, DATE):
             continue
-        if wanted == MICROSECONDS and df.sparkSession.conf.get("spark.sql.session.timeZone") in _UTC:
+        if wanted == MICROSECONDS and internals.setting(df, "spark.sql.session.timeZone") in _UTC:
             wanted = TIMESTAMP  # Both kinds count the same there.
         if not {wanted, given} <= _CONVERTIBLE:
             raise ValueError(

@@ -354,7 +354,7 @@ def _loose_matches(df: DataFrame, columns: Sequence[str], name: str) -> list[int
     name = unquoted(name)
     alike = [position for position, column in enumerate(columns) if column.lower() == name.lower()]
     exact = [position for position in alike if columns[position] == name]
-    if exact or not alike or str(df.sparkSession.conf.get("spark.sql.caseSensitive")).lower() == "true":
+    if exact or not alike or str(internals.setting(df, "spark.sql.caseSensitive")).lower() == "true":
         return exact
     return alike
 

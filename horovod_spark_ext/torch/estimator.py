@@ -186,7 +186,7 @@ class ModuleModel(_HoldsModule, HorovodModel):
 
     def _check_frame(self, df: DataFrame) -> None:
         super()._check_frame(df)
-        if (deferred := self._deferred()) is not None:
+        if (deferred := self._deferred()) is not None and df.sparkSession is not None:
             deferred.keep_for_frames()
 
     def _estimator_values(self, surroundings: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:

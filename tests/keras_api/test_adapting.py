@@ -81,6 +81,7 @@ def assert_every_kind(network, rows):
     )
 
 
+@pytest.mark.release
 def test_nested_and_chained_layers_learn_from_the_training_rows_and_a_continued_run_keeps_that(fit):
     rows, other, given = table(9000), table(50, seed=1, shift=100), every_kind()
     other["word"][:], other["id"][:] = "new", 7
@@ -97,18 +98,6 @@ def test_three_workers_train_with_the_same_states(fit):
     assert_every_kind(fit(rows, model_fn=every_kind, backend=LocalBackend(3), **ALL).getModel(), rows)
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("max_tokens", [3, 8])
-def test_tf_idf_has_the_weights_of_the_training_rows(fit, max_tokens):
-    rows = table(200)
-    vectors = layers.TextVectorization(max_tokens, output_mode="tf_idf", pad_to_max_tokens=True)
-    given = compiled(keras.Sequential([keras.Input((1,), dtype="string"), vectors, layers.Dense(1)]))
-    documents = sum("Red" in each.split() for each in rows["text"])
-    for data in (rows, table(20, seed=1)):
-        trained = fit(data, model=given, feature_cols=["text"], run_id="run").getModel().layers[0]
-        assert float(trained([["red"]])[0, 1]) == pytest.approx(np.log(1 + 200 / (1 + documents)), rel=1e-5)
-
-
 class Shared(keras.Model):
     """It is not built, and has one layer for two inputs and another behind trained weights."""
 
@@ -123,7 +112,6 @@ class Shared(keras.Model):
         return self.head(self.late(self.hidden(joined)))
 
 
-@pytest.mark.release
 def test_a_subclassed_model_is_adapted_after_the_transformation(fit):
     rows = table(300)
 
@@ -179,6 +167,7 @@ def test_a_layer_that_cannot_be_adapted_is_refused(fit):
     for message, parameters in {
         "invert=True": {"model": normalized(invert=True)},
         "pad_to_max_tokens=True": {"model": open_width, "feature_cols": ["id"]},
+        "idf weights": {"model": keras.Sequential([layers.IntegerLookup(output_mode="tf_idf")])},
         "your own loader": {"model": normalized(), "data_loader_class": OwnLoader},
         "does not call it": {"model": Unused()},
         "Build the model": {"model": keras.Sequential([MakesItLate(), layers.Dense(1)])},

@@ -11,7 +11,9 @@ from tests.keras_api.fitting import assert_same_weights, distance, eager, rows, 
 
 
 def build(columns, activation="tanh"):
-    inputs = {name: keras.Input(each.shape, dtype=each.dtype) for name, each in columns.features.items()}
+    inputs = {
+        name: keras.Input(each.shape, dtype=each.dtype, name=name) for name, each in columns.features.items()
+    }
     model = keras.Model(inputs, layers.Dense(columns["y"].size)(layers.Dense(4, activation)(inputs["x"])))
     model.compile("sgd", "mse", run_eagerly=True)
     return model
@@ -33,6 +35,7 @@ def test_model_fn_gets_the_columns_in_keras_types(fit):
     assert list(columns.labels) == ["y"]
 
 
+@pytest.mark.release
 def test_the_built_network_trains_as_it_does_alone(fit):
     data = rows(8)
     trained = fit(data, model_fn=eager, batch_size=8, epochs=2).getModel()
