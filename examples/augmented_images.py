@@ -8,7 +8,6 @@ import os
 import sys
 
 import numpy as np
-import torch
 from pyspark.sql import DataFrame, SparkSession
 from sklearn.datasets import load_digits
 from torch import nn

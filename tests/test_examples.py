@@ -34,6 +34,12 @@ def test_the_gan_of_a_users_own_loop_learns_its_ring(spark, capfd):
 
 
 @pytest.mark.release
+def test_augmentation_prepares_a_network_for_moved_digits(spark):
+    plain, augmented = script("examples/augmented_images.py")["main"](spark)
+    assert augmented > max(0.85, plain + 0.15)
+
+
+@pytest.mark.release
 def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")
     notebook = nbformat.read(ROOT / "examples/tour.ipynb", as_version=4)

@@ -101,6 +101,9 @@ class Watching(pl.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
 
+    def forward(self, values):
+        return values.sum(dim=1).float()
+
     def training_step(self, batch, batch_idx):
         BATCHES.append(batch)
         return self.weight.sum()
@@ -110,14 +113,20 @@ class Watching(pl.LightningModule):
 
 
 @runs("columns")
-def test_columns(names, tmp_path):
+def test_columns(names, spark, tmp_path):
     path = write_rows(tmp_path / "rows", text=["abc"], pixels=np.array([[51.0, 255.0]]), label=[1])
     names["given"] = {"model": Watching(), "label_cols": ["label"], "batch_size": 1, "backend": InDriver()}
     names["vocabulary"] = SimpleNamespace(encode=lambda text, length: np.full(length, len(text)))
-    for estimator, column in zip(run_page("columns", names), ("text", "pixels"), strict=True):
-        estimator.setFeatureCols([column]).fit_on_parquet(train_path=path)
+    *_, tokenising, scaling, mixing = run_page("columns", names)
+    model = tokenising.fit_on_parquet(train_path=path)
     assert BATCHES[0]["tokens"].tolist() == [[3] * 64]
+    scored = model.transform(spark.createDataFrame([("ab",), ("abcde",)], ["text"]))
+    assert [row.label__output for row in scored.collect()] == [2 * 64, 5 * 64]
+    scaling.fit_on_parquet(train_path=path)
     np.testing.assert_allclose(BATCHES[-1]["pixels"], [[0.2, 1]])
+    mixing.fit_on_parquet(train_path=path)
+    np.testing.assert_allclose(BATCHES[-1]["pixels"], [[51, 255]], rtol=1e-6)
+    assert BATCHES[-1]["label"].is_floating_point()
 
 
 def test_command_line(names, store, capsys):

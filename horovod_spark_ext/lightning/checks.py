@@ -9,7 +9,7 @@ from torch import nn
 
 from horovod_spark_ext.lightning.hooks import warn_of_old_hooks
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.packages import is_users, package_of
+from horovod_spark_ext.lightning.packages import dry_run, is_users, package_of
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in
 from horovod_spark_ext.torch.optimizers import check_unscaled_loss, needs_closure
@@ -131,3 +131,26 @@ def check_sharded_callbacks(callbacks: Iterable[Any]) -> None:
 
 def _refuse_sharded(what: str, cause: str) -> None:
     raise ValueError(f'{what} {cause}, so it cannot be used with sharding="full". Leave one of them out.')
+
+
+def check_needs_no_label(module: Any, batch: Mapping[str, Any]) -> None:
+    """Refuse a fit with no ``label_cols`` if a copy of its module asks the batch for another column."""
+    try:
+        with dry_run():
+            module.training_step(_Unlabelled(batch), 0)
+    except _AbsentColumn as error:
+        raise ValueError(
+            f"LightningEstimator needs label_cols: training_step reads batch[{error.args[0]!r}], and a batch "
+            f"has only {list(batch)}."
+        ) from None
+    except Exception:  # It may need a Trainer. If not, a worker will raise the same error.
+        return
+
+
+class _AbsentColumn(KeyError):
+    """Tells a key that the batch lacks from any other ``KeyError`` of the user's code."""
+
+
+class _Unlabelled(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise _AbsentColumn(name)

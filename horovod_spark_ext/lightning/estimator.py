@@ -29,6 +29,7 @@ from horovod_spark_ext.lightning.checks import (
     FOR_PLAIN_MODULES,
     check_closure,
     check_module,
+    check_needs_no_label,
     check_not_given,
     check_sharded_arguments,
     one_package,
@@ -515,6 +516,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
         if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):
             raise column.error(module)
+        if not job.label_cols:
+            check_needs_no_label(module, resized(batch, batch_size))
         try:
             infer_inputs(module, inputs, batch)
         except ValueError:
