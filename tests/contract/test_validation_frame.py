@@ -99,7 +99,7 @@ def test_an_interrupted_run_keeps_its_validation_rows_and_refuses_others(spark, 
         estimator.fit(train, {"validation": spark.read.parquet(path)})
     with pytest.raises(ValueError, match="it began with a DataFrame in validation"):
         estimator.fit(train)
-    with pytest.raises(ValueError, match="The DataFrame in validation .* was interrupted"):
+    with pytest.raises(ValueError, match=r"The DataFrame in validation .* was interrupted"):
         estimator.fit(train, {"validation": train})
     write_rows(path, x=regression.x, y=regression.y)
     with pytest.warns(UserWarning, match="goes on with the rows staged"):

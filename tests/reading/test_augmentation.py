@@ -127,6 +127,6 @@ def test_a_result_that_is_not_the_batch_is_refused(dataset, function, message):
 
 
 def test_a_loader_that_would_replay_one_set_of_draws_is_refused(dataset):
-    with BatchReader(dataset, batch_size=4, augment_fn=draw) as reader:
-        with pytest.raises(ValueError, match="augment_fn would never draw again"):
-            PytorchInmemDataLoader(reader, 4, num_epochs=2, limit_step_per_epoch=3)
+    refused = pytest.raises(ValueError, match="augment_fn would never draw again")
+    with BatchReader(dataset, batch_size=4, augment_fn=draw) as reader, refused:
+        PytorchInmemDataLoader(reader, 4, num_epochs=2, limit_step_per_epoch=3)
