@@ -89,6 +89,8 @@ class ColumnOptions:
     undecoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
     # Nor is this: those of them that a batch also has as they are, so that `on_null` applies as to any other.
     also_decoded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
+    # Nor this: the labels that `float_dtype` leaves alone, since rounding would change their classes.
+    unrounded: frozenset[str] = field(default=frozenset(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.float_dtype is not None:
@@ -235,7 +237,9 @@ def describe(
                 f"{' and is encoded' * undecoded}. Convert it in the DataFrame or in a transformation."
             )
         dtype = np.dtype(wanted)
-    elif dtype.kind == "f" and options.float_dtype is not None and not undecoded:
+    elif (
+        dtype.kind == "f" and options.float_dtype is not None and not (undecoded or name in options.unrounded)
+    ):
         dtype = np.dtype(options.float_dtype)
 
     if shape is None and isinstance(stored_type, pa.FixedShapeTensorType):

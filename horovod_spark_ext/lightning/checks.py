@@ -10,10 +10,14 @@ from torch import nn
 from horovod_spark_ext.lightning.hooks import warn_of_old_hooks
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import dry_run, is_users, package_of
+from horovod_spark_ext.lightning.scorer import has_hooks
 from horovod_spark_ext.torch.batch_norm import check_synchronizable
+from horovod_spark_ext.torch.classification import try_width
+from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.inspection import layer_signature, losses_in
 from horovod_spark_ext.torch.optimizers import check_unscaled_loss, needs_closure
 from horovod_spark_ext.training.classes import weight_parameter
+from horovod_spark_ext.training.job import Job
 
 FOR_PLAIN_MODULES = ("optimizer", "optimizer_fn", "loss", "loss_weights", "loss_constructors")
 
@@ -65,6 +69,12 @@ def check_module(module: nn.Module, arguments: Mapping[str, Any], weight_column:
             f"sample_weights_col={weight_column!r} to that function."
         )
     warn_of_old_hooks(module, arguments["callbacks"])
+
+
+def check_outputs(module: nn.Module, inputs: Inputs, job: Job) -> None:
+    """Refuse a LightningModule that does not suit the classes, if ``forward`` is what scoring would call."""
+    if package_of(module) is not None and not (has_hooks(module) or makes_layers(module)):
+        try_width(module, inputs, job)
 
 
 def check_closure(optimizer: Any, precision: Any, passes: int) -> None:

@@ -31,6 +31,7 @@ from horovod_spark_ext.lightning.checks import (
     check_module,
     check_needs_no_label,
     check_not_given,
+    check_outputs,
     check_sharded_arguments,
     one_package,
     signature_of,
@@ -513,6 +514,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         is_prepared = any(overrides(module, hook) for hook in _PREPARING_HOOKS)
         if is_prepared or hasattr(module, "on_epoch_start") or "precision" in self._given_arguments():
             return
+        check_outputs(module, inputs, job)
         column = WeightColumn(None if isinstance(module, PlainModule) else job.sample_weight_col)
         if column.is_ignored_by(module, resized(batch, batch_size), job.reader_options.val is not None):
             raise column.error(module)

@@ -34,6 +34,7 @@ from horovod_spark_ext.torch.inputs import raise_if_jagged, raise_if_mismatch
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
+from horovod_spark_ext.training.classes import WEIGHT_COLUMN
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -293,8 +294,9 @@ class WeightColumn:
         return not self.is_read
 
     def error(self, module: Any) -> ValueError:
+        given = "class_weight gives a batch" if self.name == WEIGHT_COLUMN else "sample_weight_col is"
         return ValueError(
-            f"sample_weight_col is {self.name!r}, but {type(module).__name__} never reads that column, so "
+            f"{given} {self.name!r}, but {type(module).__name__} never reads that column, so "
             "all rows would weigh the same. A LightningModule weights its own loss: multiply each row's loss "
             f"by batch[{self.name!r}] in training_step. If a transformation or a loader has applied the "
             "weights, let it remove the column from the batch."

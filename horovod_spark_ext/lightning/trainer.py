@@ -139,6 +139,8 @@ class _Replica:
         self._package = checks.one_package([module, *arguments["callbacks"], *loggers]) or self._package
         self._set_rank()
         checks.check_module(module, arguments, job.sample_weight_col)
+        if not self._is_sharded:
+            checks.check_outputs(module, task.inputs, job)
         has_own_loss = package_of(module) is not None and not isinstance(module, PlainModule)
         signature = checks.signature_of(module, with_loss=has_own_loss)
         building.check_built(self._worker, module, task.inputs, signature)

@@ -76,15 +76,20 @@ def check_kind(kind: str, width: int, wanted: str | None, loss: object) -> None:
         )
 
 
-def class_scores(output: Array, classes: Classes) -> Array:
-    """Return a batch's output as [rows, outputs], and raise ``ValueError`` unless it suits the classes."""
-    count, scores = len(classes), output.reshape(len(output), -1)
-    if scores.shape[1] != count and (scores.shape[1], count) != (1, 2):
+def check_width(width: int, classes: Classes) -> None:
+    """Refuse a network that gives neither one value for each class, nor one for two classes."""
+    if width != (count := len(classes)) and (width, count) != (1, 2):
         raise ValueError(
             f"The label {classes.column!r} has the {count:,} classes {listed(classes.labels)}, so the "
-            f"network must give {'1 or 2' if count == 2 else f'{count:,}'} values a row, but it "
-            f"gives {scores.shape[1]:,}. A model_fn finds them in columns[{classes.column!r}].classes."
+            f"network must give {'1 or 2' if count == 2 else f'{count:,}'} values a row, but it gives "
+            f"{width:,}. A model_fn or a train_fn finds them in columns[{classes.column!r}].classes."
         )
+
+
+def class_scores(output: Array, classes: Classes) -> Array:
+    """Return a batch's output as [rows, outputs], and raise ``ValueError`` unless it suits the classes."""
+    scores = output.reshape(len(output), -1)
+    check_width(scores.shape[1], classes)
     if scores.dtype.kind != "f":
         raise ValueError(
             f'task="classification" needs a score for each class, but the network gives {scores.dtype}. '

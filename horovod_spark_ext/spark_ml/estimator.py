@@ -39,7 +39,7 @@ from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, report_best, reporting, split_timings
 from horovod_spark_ext.spark_ml.retries import Attempts
-from horovod_spark_ext.spark_ml.task_params import REGRESSION, SUBJECT
+from horovod_spark_ext.spark_ml.task_params import REGRESSION
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
@@ -50,7 +50,7 @@ from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
-from horovod_spark_ext.training.classes import WEIGHT_COLUMN, UnknownClassError
+from horovod_spark_ext.training.classes import SUBJECT, WEIGHT_COLUMN, UnknownClassError
 from horovod_spark_ext.training.early_stopping import check_monitor
 from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError

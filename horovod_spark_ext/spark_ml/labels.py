@@ -16,11 +16,11 @@ from data_loaders.decode.arrow import element_type
 from data_loaders.preprocessing.statistics import Statistics, ValueCounts, Wanted
 from horovod_spark_ext.runs.learnt import read_learnt
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, REGRESSION, SUBJECT
+from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, REGRESSION
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.statistics import learn
 from horovod_spark_ext.training import classes as kinds
-from horovod_spark_ext.training.classes import MAX_CLASSES, Classes, WeighClasses, listed, one_a_row
+from horovod_spark_ext.training.classes import MAX_CLASSES, SUBJECT, Classes, WeighClasses, listed, one_a_row
 from horovod_spark_ext.training.job import Job
 
 # A label of fractions with more values than this is taken for an amount.

@@ -23,7 +23,7 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
 from horovod_spark_ext.spark_ml.preprocessing import PreprocessingParams
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
-from horovod_spark_ext.spark_ml.task_params import TaskParams, check_class_weight
+from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, TaskParams, check_class_weight
 from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.training.classes import WEIGHT_COLUMN, EncodeLabel, add_unit_weights
 from horovod_spark_ext.training.early_stopping import DEFAULT_MONITOR, BestEpoch, EarlyStopping, mode_of
@@ -169,6 +169,7 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
     def _column_options(self) -> ColumnOptions:
         return ColumnOptions(
             float_dtype=self._float_dtype(),
+            unrounded=frozenset(self._network_labels() if self._task() == CLASSIFICATION else ()),
             column_dtypes=self.getColumnDtypes() or {},
             on_null=self.getOnNull(),
             **self._encoding_options(),

@@ -10,11 +10,9 @@ from typing import Any
 from horovod_spark_ext.scoring import logits, predictions
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
-from horovod_spark_ext.training.classes import NUMBER, Classes
+from horovod_spark_ext.training.classes import NUMBER, SUBJECT, Classes
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
-# The subject in `_learnt`. It has "classes" and "has_default_loss", or "mean" and "std", and "weights".
-SUBJECT = "task"
 _FOR_CLASSES = (
     *(predictions.RAW, predictions.PROBABILITY, predictions.PREDICTED_LABEL, predictions.LABEL_INDEX),
     "output_kind",

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from horovod_spark_ext.scoring.logits import (
@@ -16,15 +18,18 @@ from horovod_spark_ext.scoring.logits import (
     LOGITS,
     PROBABILITIES,
     check_kind,
+    check_width,
     class_scores,
     kind_by_loss,
     output_kind,
 )
-from horovod_spark_ext.torch.inputs import cast
-from horovod_spark_ext.training.classes import Classes
+from horovod_spark_ext.torch.inputs import Inputs, as_list, cast, evaluating, infer_inputs, to_tensors
+from horovod_spark_ext.training.classes import Classes, classes_of
+from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import to_device, to_numpy
 
 _CPU = torch.device("cpu")
+_TRIAL_ROWS = 7
 
 
 class ClassLoss(nn.Module):
@@ -80,6 +85,37 @@ def settle_output(
     if isinstance(loss, ClassLoss):
         loss.width, loss.kind = width, kind
     return width
+
+
+def try_width(module: nn.Module, inputs: Inputs, job: Job) -> None:
+    """Refuse a module with steps of its own if ``forward`` gives the features a wrong number of outputs."""
+    if (classes := classes_of(job)) is None or any(map(is_lazy, module.parameters())):
+        return
+    try:
+        batch = to_tensors(job.reader_options.transformation(job.reader_options.train.head(_TRIAL_ROWS)))
+        with evaluating(module), torch.random.fork_rng([]):
+            outputs = infer_inputs(module, inputs, batch).predict(module, batch)
+        width = as_list(outputs, job.label_cols)[0].numel() // len(batch[classes.column])
+    except Exception:  # Only its steps may know how to call it. Scoring then checks the width.
+        return
+    check_width(width, classes)
+
+
+@contextmanager
+def watching_width(module: nn.Module, job: Job, rows: int) -> Iterator[None]:
+    """Do the same for the calls of a module in the block, which trains on a batch of ``rows``."""
+    if (classes := classes_of(job)) is None or isinstance(module, torch.jit.ScriptModule):
+        yield
+        return
+
+    def check(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        # A further argument may ask for something else, such as embeddings or the loss.
+        is_as_scored = len(args) + len(kwargs) == len(job.feature_cols)
+        if is_as_scored and torch.is_tensor(output) and output.shape[:1] == (rows,):
+            check_width(output.numel() // rows, classes)
+
+    with module.register_forward_hook(check, with_kwargs=True):
+        yield
 
 
 def _kind_for(loss: Any, output: torch.Tensor, width: int) -> str | None:

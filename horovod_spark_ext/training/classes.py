@@ -16,7 +16,10 @@ from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import row_count
 from data_loaders.reading.augmentation import AugmentFn
 from data_loaders.reading.transformation import checked_batch
+from horovod_spark_ext.training.job import Job
 
+# The key in `_learnt`. It has "has_default_loss", and "classes" and "weights" or "mean" and "std".
+SUBJECT = "task"
 MAX_CLASSES = 100_000
 # The index of a label that is none of the classes. Spark's evaluators count it as a miss.
 UNKNOWN = -1
@@ -126,6 +129,12 @@ class EncodeLabel:
             return batch
         encode = self.classes.indices if self.allows_unknown else self.classes.known_indices
         return batch | {name: encode(batch[name])}
+
+
+def classes_of(job: Job) -> Classes | None:
+    """Return the classes of a job with ``task="classification"``."""
+    is_classifier = any("classes" in facts for facts in job.column_facts.values())
+    return Classes.from_stored(job.learnt[SUBJECT]["classes"]) if is_classifier else None
 
 
 def add_unit_weights(batch: dict[str, Any]) -> dict[str, Any]:

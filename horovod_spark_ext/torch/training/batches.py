@@ -9,6 +9,7 @@ import torch
 
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.torch.inputs import as_list
+from horovod_spark_ext.training.classes import weight_parameter
 from horovod_spark_ext.training.shapes import row_shape, shape_of
 from horovod_spark_ext.training.torch_worker import Worker, to_device
 
@@ -47,8 +48,8 @@ class Batches:
         if isinstance(batch, _Watched) and self._unread is not None:
             if not batch.is_whole_read and self._unread not in batch.read:
                 raise ValueError(
-                    f"sample_weight_col would not weight the training, since train_fn never reads "
-                    f"batch[{self._unread!r}]. Multiply each row's loss by it, or leave the column out."
+                    f"{weight_parameter(self._unread)} would not weight the training, since train_fn never "
+                    f"reads batch[{self._unread!r}]. Multiply each row's loss by it, or leave it out."
                 )
             self._unread = None
 

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch.checkpoints import Stateful
+from horovod_spark_ext.torch.classification import watching_width
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
 from horovod_spark_ext.torch.parallel import Parallel
 from horovod_spark_ext.torch.parallel.replication import Replication
@@ -80,7 +81,7 @@ class UserLoop(Loop):
             self._needs_backward = f"backward_passes_per_step={job.backward_passes_per_step}"
         elif job.mixed_precision == "float16":
             self._needs_backward = "mixed_precision='float16'"
-        self._rows, self._row_factor = 0, 1.0
+        self._rows, self._row_factor, self._is_first_step = 0, 1.0, True
         self._is_in_backward = self._has_plain_pass = self._has_own_pass = False
         self._has_met_pass = False  # Whether the batch has had a backward pass that all ranks run.
         self._replication: Replication | None = None
@@ -159,6 +160,10 @@ class UserLoop(Loop):
         self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
         self._has_met_pass = False
         with ExitStack() as hooks:
+            # Of several networks, any may be the classifier.
+            if self._is_first_step and len(networks := self.fit.gradients.networks) == 1:
+                hooks.enter_context(watching_width(networks[0].module, self.fit.worker.job, rows))
+            self._is_first_step = False
             if self._weighting.rows_may_differ:
                 collectives = self._weighting.collectives
                 total = collectives.allreduce(torch.tensor([rows], dtype=torch.float64, device="cpu"))
