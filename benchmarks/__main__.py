@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import trial
+from benchmarks import preprocessing, trial
 from benchmarks.estimators import OURS, UPSTREAM
 from benchmarks.sources import FEW_ROWS
 from benchmarks.workloads import WORKLOADS
@@ -32,6 +32,7 @@ _SOURCES: dict[str, tuple[str, dict[str, Any], str | None]] = {
         "wide",
     ),
     "wide-split": ("training.stage", {}, "wide"),
+    **{f"raw-{rows}": ("preprocessing.table", {"rows": rows}, None) for rows in preprocessing.ROWS.values()},
     "texts": ("texts.source", {}, None),
 }
 
@@ -101,8 +102,15 @@ def texts() -> Iterator[Trial]:
         yield Trial(f"texts/transform/{who}", "texts", "texts.score", {"who": who})
 
 
+def statistics() -> Iterator[Trial]:
+    for size, rows in preprocessing.ROWS.items():
+        for name in preprocessing.TABLES:
+            given = {"rows": rows, "name": name}
+            yield Trial(f"statistics/{name}/{size}", f"raw-{rows}", "preprocessing.staging", given)
+
+
 def every_trial() -> list[Trial]:
-    return [*fits(), *loaders(), *training(), *texts()]
+    return [*fits(), *loaders(), *training(), *statistics(), *texts()]
 
 
 def provide(source: str, data: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from benchmarks import trial
-from benchmarks.workloads import WORKERS
+from benchmarks.workloads import WORKERS, peak_mebibytes
 
 ROWS = {"1 million": 1_000_000, "10 million": 10_000_000}
 # Each table has these, and "ids" also has a column that differs in every row and one with a long tail.
@@ -69,9 +69,4 @@ def _peaks() -> dict[str, float]:
     """The most MiB that the driver's Python, and any of Spark's Python workers, has had."""
     driver = psutil.Process()
     tasks = [each for each in driver.children(recursive=True) if "python" in each.name()]
-    return {"driver": _peak(driver.pid), "task": max(_peak(each.pid) for each in tasks)}
-
-
-def _peak(pid: int) -> float:
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) / 1024 for line in status if line.startswith("VmHWM"))
+    return {"driver": peak_mebibytes(driver.pid), "task": max(peak_mebibytes(each.pid) for each in tasks)}

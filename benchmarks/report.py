@@ -102,6 +102,9 @@ def targets(of: Results) -> Iterator[Target]:
         yield Target(f"Training {way}, against arrays in memory", least, rates(way, "{}/floor"))
         yield Target("The same, with our process settings on both sides", least, rates(way, "{}/tuned floor"))
     yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
+    learning = (each.name for each in every_trial() if each.name.startswith("statistics/"))
+    shares = {_label(name): of(name, "plain") / of(name, "learning") for name in learning}
+    yield Target("Staging that learns statistics, against staging alone", 0.77, shares)
     for measure, least, way, peer in (
         ("Fine-tuning on texts, against transformers' Trainer on two ranks", 1.3, "fit", "Trainer"),
         ("`transform` of texts, against a `pipeline` in `predict_batch_udf`", 1.5, "transform", "pipeline"),
@@ -190,6 +193,15 @@ def tables(of: Results) -> Iterator[str]:
             "Slow store",
         ],
         ([TITLES[each], *(_trained(of, f"training/{each}/{way}") for way in ways)] for each in FRAMEWORKS),
+    )
+    costs = {"plain": ".2f", "learning": ".2f", "driver rise": ".0f", "task rise": ".0f"}
+    yield _table(
+        ["Raw table, rows", "Staging, s", "With statistics, s", "Driver's peak rises, MiB", "A task's, MiB"],
+        (
+            [_label(name), *(_cell(of(name, measure), form) for measure, form in costs.items())]
+            for name in of.trials
+            if name.startswith("statistics/")
+        ),
     )
     measures = {"rate": ".1f", "whole": ".0f", "start": ".0f", "loss": ".3f", "mean": ".4f"}
     yield _table(

@@ -286,7 +286,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
             pinned=resume.pinned_versions(run),
         )
-        with open_data(store, replace(request, statistics=self._wanted_statistics(run))) as data:
+        with open_data(store, replace(request, statistics=self._wanted_statistics())) as data:
             session = defaults.session_for(spark, attempts.backend)
             # The user's estimator stays as it is, since a tuner may be fitting it in other threads too.
             self = self.copy({"_learnt": self._learn(data, run, session) or None})
@@ -320,9 +320,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         total = time.perf_counter() - began
         return model.setParams(timings=split_timings(total, staging, attempts.lost_seconds, attempts.spent))
 
-    def _wanted_statistics(self, run: Run) -> Wanted:
+    def _wanted_statistics(self, *, encodes: bool = True) -> Wanted:
         """What ``_learn`` needs to know of the stored columns. Staging's tasks gather it as they write."""
-        encoded = {} if not self._encoded() or run.has_checkpoint() else self._encoded()
+        encoded = self._encoded() if encodes else {}
         wanted = self._filled(Wanted, **{feature: tuple(names) for feature, names in encoded.items()})
         return label.asking(wanted) if (label := self._label()) else wanted
 
@@ -357,7 +357,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
 
         The fit goes on with a copy of the estimator that has the result as ``_learnt``. So does the model.
         """
-        statistics = learn(data, self._wanted_statistics(run), run.store, spark)
+        # A continued run has its own encoding. A staged dataset keeps its statistics as they were asked for.
+        encodes = data.staged is not None or not (self._encoded() and run.has_checkpoint())
+        statistics = learn(data, self._wanted_statistics(encodes=encodes), run.store, spark)
         learnt: dict[str, Any] = {}
         if structs := [name for name, each in data.train.columns.items() if is_nested(each.stored_type)]:
             learnt["structs"] = structs

@@ -468,7 +468,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         return _output_sizes(scorer, batch)
 
     def _made_up_features(self, scorer: Scorer, df: DataFrame) -> dict[str, Array] | None:
-        encode = Transformation(before=self._encoding_steps(self._float_dtype()))
+        encode = Transformation(before=self._encoding_steps())
         return None if (batch := self._made_up(scorer, df, self._read_features())) is None else encode(batch)
 
     def _made_up(self, scorer: Scorer, df: DataFrame, columns: Sequence[str]) -> dict[str, Array] | None:

@@ -21,7 +21,7 @@ from data_loaders.preprocessing.tally import MOST_DISTINCT
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
-from horovod_spark_ext.spark_ml.preprocessing import PreprocessingParams
+from horovod_spark_ext.spark_ml.preprocessing import ENCODED, PreprocessingParams
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
 from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, TaskParams, check_class_weight
 from horovod_spark_ext.stores.store import Store
@@ -152,7 +152,7 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
 
     def _steps(self) -> tuple[list[Step], list[Step]]:
         """List the built-in steps that run before the user's transformations, and those that run after."""
-        before: list[Step] = [*self._encoding_steps(self._float_dtype())]
+        before: list[Step] = [*self._encoding_steps()]
         after: list[Step] = []
         first, last = self._sequence_steps()
         if self._learnt_about("structs"):
@@ -632,7 +632,7 @@ class ModelParams(ColumnParams):
         Returns:
             An object with ``vocabularies``, ``means`` and ``stds`` by column, or None if it encoded none.
         """
-        return next((replace(step, kept=()) for step in self._encoding_steps(self._float_dtype())), None)
+        return None if (learnt := self._learnt_about(ENCODED)) is None else Preprocessing.from_dict(learnt)
 
     def getBestEpoch(self) -> int | None:
         """Get the epoch whose weights the model has, if the estimator's ``monitor`` chose one.

@@ -42,6 +42,9 @@ class PreprocessingParams(Declared):
     def _learnt_about(self, subject: str) -> Any:
         raise NotImplementedError
 
+    def _float_dtype(self) -> str:
+        raise NotImplementedError
+
     def _given_names(self, *params: str) -> list[str]:
         """List the columns in those of the parameters that this class has."""
         given = self._given(*filter(self.hasParam, params)).values()
@@ -75,11 +78,11 @@ class PreprocessingParams(Declared):
             "hash_cols": self.getHashCols() or {},
         }
 
-    def _encoding_steps(self, float_dtype: str) -> list[Preprocessing]:
+    def _encoding_steps(self) -> list[Preprocessing]:
         if (learnt := self._learnt_about(ENCODED)) is None:
             return []
         kept = sorted(self._encoding_options()["also_decoded"])
-        return [replace(Preprocessing.from_dict(learnt), float_dtype=float_dtype, kept=kept)]
+        return [replace(Preprocessing.from_dict(learnt), float_dtype=self._float_dtype(), kept=kept)]
 
     def _encoding_signature(self) -> str:
         """Describe what a continued run must keep. The text is empty if nothing is encoded or hashed."""

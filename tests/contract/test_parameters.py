@@ -154,6 +154,8 @@ def test_worker_settings_and_queue_sizes_reach_the_loader(framework, regression,
     [
         {"continuous_cols": ["x"]},
         {"categorical_cols": ["x"]},
+        {"max_categories": 5},
+        {"min_category_count": 5},
         {"val_batch_size": 2},
         {"validation_steps_per_epoch": 2},
         {"val_reader_num_workers": 3},

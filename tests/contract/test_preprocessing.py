@@ -1,6 +1,7 @@
 """`categorical_cols`, `continuous_cols` and `hash_cols` through the estimators, against NumPy and Spark."""
 
 import datetime
+import pickle
 import uuid
 from contextlib import contextmanager
 
@@ -215,45 +216,82 @@ def test_a_continued_run_keeps_its_own_statistics_on_new_rows(store, tmp_path):
 def test_the_features_follow_feature_cols_whose_columns_stay_as_they_are(tmp_path):
     import torch
 
-    rows, seen = table(), {}
+    def train(ctx):
+        network = ctx.prepare(torch.nn.Linear(2, 1))
+        ctx.track(network=network)
+        for _ in ctx.epochs():
+            batches = [{name: each.numpy() for name, each in batch.items()} for batch in ctx.train_batches()]
+        (tmp_path / "seen").write_bytes(pickle.dumps((ctx.columns.features, batches[0])))
+        return network
 
-    def model_fn(columns):
-        seen["columns"] = columns
-        return Sum()
-
-    class Sum(torch.nn.Linear):
-        def __init__(self):
-            super().__init__(1, 1)
-
-        def forward(self, *inputs):
-            seen.setdefault("inputs", inputs)
-            return super().forward(inputs[-1][:, :1])
-
-    def note(batch):
-        seen["transformed"] = sorted(batch)
-        return batch
-
-    estimator(
-        model=None,
-        optimizer=None,
-        model_fn=model_fn,
-        learning_rate=0.1,
-        feature_cols=["user", "shop"],
-        hash_cols={"user": 1000},
-        sample_weight_col="day",
-        batch_transformation_fn=note,
-        shuffle=False,
-    ).fit_on_parquet(train_path=stored(tmp_path, rows))
-    specs = seen["columns"].features
+    rows = table()
+    params = dict.fromkeys(["model", "optimizer", "loss", "validation"]) | {
+        "train_fn": train,
+        "shuffle": False,
+    }
+    params |= {"feature_cols": ["user", "shop"], "hash_cols": {"user": 1000}, "sample_weight_col": "day"}
+    estimator(**params).fit_on_parquet(train_path=stored(tmp_path, rows))
+    specs, batch = pickle.loads((tmp_path / "seen").read_bytes())
     assert list(specs) == ["user", "shop", "categorical", "continuous"]
     assert (specs["user"].hash_size, specs["user"].dtype) == (1000, torch.int64)
-    assert (specs["categorical"].source_cols, specs["categorical"].vocabulary_sizes) == (("city",), (4,))
+    assert (specs["categorical"].source_cols, specs["categorical"].vocabulary_sizes) == (("city",), (5,))
     assert (specs["continuous"].shape, specs["continuous"].dtype) == ((2,), torch.float32)
-    assert seen["transformed"] == ["categorical", "continuous", "day", "shop", "user", "y"]
-    user, shop, *encoded = (each.numpy() for each in seen["inputs"])
-    assert shop.ravel().tolist() == rows.shop[: len(shop)].tolist() and 0 < user.min() <= user.max() < 1000
-    expected = features(rows[: len(shop)], rows[~rows.is_val])[:, [0, 2, 3]]
-    np.testing.assert_allclose(np.c_[tuple(encoded)], expected, atol=2e-4)
+    assert batch.keys() == {*specs, "day", "y"}
+    assert batch["shop"].tolist() == rows.shop[:50].tolist()
+    assert batch["day"].tolist() == numbers(rows[:50])[:, 1].tolist()
+    assert (
+        len(set(batch["user"])) == rows.user[:50].nunique()
+        and 0 < min(batch["user"]) < max(batch["user"]) < 1000
+    )
+    expected = features(rows[:50], rows)[:, [0, 2, 3]]
+    np.testing.assert_allclose(np.c_[batch["categorical"], batch["continuous"]], expected, atol=2e-4)
+
+
+@pytest.mark.release
+def test_a_transformation_gets_the_features_and_the_encoded_columns_among_source_cols(tmp_path):
+    def prepare(batch):
+        assert batch.keys() - {"y"} == {"categorical", "continuous", "shop"}
+        return batch | {"continuous": batch["continuous"] + batch["shop"][:, None] / np.float32(2**33)}
+
+    rows = table()
+    fitting = estimator(
+        source_cols=["shop", "y"], batch_transformation_fn=prepare, reader_pool_type="process"
+    )
+    model = fitting.fit_on_parquet(train_path=stored(tmp_path, rows))
+    expected = features(rows, rows[~rows.is_val]) @ WEIGHTS + rows.shop / 2**33 * WEIGHTS[2:].sum()
+    loss = np.mean((expected - rows.y)[200:] ** 2)
+    assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(loss, rel=1e-4)
+    np.testing.assert_allclose(model.predict(rows.drop(columns="y"))["y__output"], expected, atol=1e-3)
+
+
+@pytest.mark.release
+def test_a_table_is_learnt_from_as_its_log_and_the_filters_give_it(tmp_path):
+    deltalake, rows = pytest.importorskip("deltalake"), table()
+    deltalake.write_deltalake(tmp_path / "delta", table(1).assign(city="Rome"), partition_by=["shop"])
+    deltalake.write_deltalake(tmp_path / "delta", rows, partition_by=["shop"], mode="overwrite")
+    fitting = estimator(validation=None)
+    model = fitting.fit_on_parquet(train_path=tmp_path / "delta", filters=[("is_val", "=", False)])
+    assert_learnt_from(model, rows[~rows.is_val])
+
+
+@pytest.mark.release
+def test_a_continued_run_notices_rows_that_a_fraction_has_moved(store, tmp_path):
+    path = stored(tmp_path, table())
+    estimator(store=store, run_id="run", validation=0.3).fit_on_parquet(train_path=path)
+    with pytest.raises(ValueError, match="has trained on rows that validation"):
+        estimator(store=store, run_id="run", validation=0.3, random_seed=1).fit_on_parquet(train_path=path)
+
+
+@pytest.mark.release
+def test_a_validation_frame_is_encoded_and_not_learnt_from(spark, store):
+    rows = table()
+    training, held = rows[~rows.is_val], rows[rows.is_val]
+    model = estimator(store=store, validation=spark.createDataFrame(held)).fit(
+        spark.createDataFrame(training)
+    )
+    assert_learnt_from(model, training)
+    expected = np.mean((features(held, training) @ WEIGHTS - held.y) ** 2)
+    assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize(
