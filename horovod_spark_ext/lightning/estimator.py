@@ -243,7 +243,7 @@ class TorchModel(ModuleModel):
         with pickling.noting_modules() as modules:
             scorer, function = self._packed_scorer(), carried(self.get_prediction_fn())
         features = self._read_features()
-        sizes = self.getOrDefault("_output_sizes") or self._sizes_from_schema(scorer, dataset, features)
+        sizes, _ = self._known_outputs(scorer, dataset, features)
         # The function is the user's, so with nothing to go by, its outputs are taken to be like the labels.
         names = self.getOutputCols()
         sizes = sizes if sizes and len(sizes) == len(names) else [1] * len(names)

@@ -57,8 +57,9 @@ class HookedScorer(TorchScorer):
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
         forward = None if self._runs_step else self._forward
+        wanted = [*self.features, *(name for name in self._given.masks if name in columns)]
         index, self._batches = self._batches, self._batches + 1
-        return self.arrays(_predict_batch(self.module, to_tensors(columns), index, self.features, forward))
+        return self.arrays(_predict_batch(self.module, to_tensors(columns), index, wanted, forward))
 
 
 def idle_trainer(module: Any) -> Any:

@@ -32,8 +32,8 @@ class Layout(TypedDict, total=False):
 
 
 def size_of(layout: Layout) -> int:
-    """Count an output's values a row, or an item."""
-    return math.prod(1 if length is None else length for length in layout["shape"])
+    """Count an output's values a row. The result is 0 if they follow the row's length."""
+    return math.prod(length or 0 for length in layout["shape"])
 
 
 def find_layouts(

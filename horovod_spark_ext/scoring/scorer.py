@@ -20,12 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from data_loaders import Transformation
+from data_loaders.decode.ragged import is_mask
 from data_loaders.decode.rows import row_count
 from data_loaders.decode.structs import FlattenStructs
 from horovod_spark_ext.runs.blobs import Blob, StoredBlob
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.scoring.host_copies import on_this_host
+from horovod_spark_ext.scoring.layouts import Layout, find_layouts
 from horovod_spark_ext.training.job import Job, Outcome
 from horovod_spark_ext.training.shapes import Shape, batch_shape
 
@@ -69,10 +71,15 @@ class Scorer(ABC):
                     f"The transformed rows have the columns {list(batch)}, and lack the features {missing}. "
                     "Return them from the transformation."
                 )
-            batch = {name: batch[name] for name in self.features}
+            batch = {
+                name: batch[name]
+                for name in (*self.features, *filter(lambda name: is_mask(batch[name]), batch))
+            }
         rows = row_count(batch)
         # A network that squeezes its output loses the batch axis of a single row.
-        values = [each.reshape(1, -1) if rows == 1 else each for each in self(batch)]
+        values = [
+            each.reshape(1, -1) if rows == 1 and each.shape[:1] != (1,) else each for each in self(batch)
+        ]
         if outputs not in (None, len(values)):
             raise ValueError(
                 f"The network has {len(values)} outputs, but the model has {outputs} output columns. Give "
@@ -90,9 +97,9 @@ class Scorer(ABC):
         """Name what the network's last activation makes, such as "logits", if a call on ``batch`` shows."""
         return None
 
-    def output_sizes(self, batch: Mapping[str, Array]) -> list[int]:
-        """Count each output's values a row."""
-        return [each[0].size for each in self.predict(batch)]
+    def output_layouts(self, batch: Mapping[str, Array], labels: Sequence[str]) -> list[Layout]:
+        """Describe each output, by trying the network on ``batch``."""
+        return find_layouts(self.predict, batch, self.features, labels)
 
 
 @dataclass(frozen=True)
@@ -152,15 +159,15 @@ class PackedScorer:
             return _loaded[key]
 
 
-def sizes_on_worker(packed: PackedScorer, batch: Mapping[str, Array], job: Job) -> Outcome | None:
-    """Take a trainer's place in a launch, and return the outputs' sizes as rank 0 finds them."""
+def layouts_on_worker(packed: PackedScorer, batch: Mapping[str, Array], job: Job) -> Outcome | None:
+    """Take a trainer's place in a launch, and return the outputs' layouts as rank 0 finds them."""
     if (context := worker_context.current()).rank != 0:
         return None
 
     def measure(gpu_of: WorkerContext | None, *, is_hollow: bool) -> Outcome:
         scorer = packed.copy(is_hollow=is_hollow)
         scorer.gpu_of = gpu_of
-        return Outcome(scorer.output_sizes(batch), None)
+        return Outcome(scorer.output_layouts(batch, job.label_cols), None)
 
     gpu_of = context if job.use_gpu else None
     # A network that was sharded may be too large for one GPU, and any network may refuse weights of zero.
@@ -227,7 +234,10 @@ def check_lengths(
     others = {
         name: shape
         for name in features
-        if name in trained and name in batch and not is_ragged(batch[name])
+        if name in trained
+        and name in batch
+        and isinstance(batch[name], np.ndarray)
+        and not is_ragged(batch[name])
         if (shape := _another_shape(batch[name].shape[1:], trained[name])) is not None
     }
     if not others:

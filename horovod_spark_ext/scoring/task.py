@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data_loaders import ColumnOptions, Transformation
+from data_loaders import ColumnOptions, Ragged, Transformation
+from data_loaders.decode.arrow import is_list
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.rows import row_count, take
 from data_loaders.decode.structs import flattened
 from data_loaders.reading.length_groups import by_length
 from horovod_spark_ext.runtime import edited_code
-from horovod_spark_ext.scoring.outputs import Output
+from horovod_spark_ext.scoring.outputs import Output, with_cut_items
+from horovod_spark_ext.scoring.padding import padded_parts, unpadded
 from horovod_spark_ext.scoring.predictions import Predictions
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, check_lengths, is_ragged
 from horovod_spark_ext.training.shapes import Shape
@@ -56,16 +58,26 @@ class Scoring:
             places[rows] = np.arange(scored, scored := scored + len(rows))
             scorer, task = self.scorer.shared(), self.predictions
             values = task.values(scorer, columns) if task else scorer.predict(columns, len(self.outputs))
-            parts.append([output.array(each) for output, each in zip(self.outputs, values, strict=True)])
+            parts.append(
+                [output.of_batch(each, columns) for output, each in zip(self.outputs, values, strict=True)]
+            )
         edited_code.check_same(self.modules)  # Loading the scorer has imported the user's modules by now.
         parts = parts or [[output.array(np.empty(0)) for output in self.outputs]]
         results = [pa.concat_arrays(pieces) for pieces in zip(*parts, strict=True)]
         if self.by_length or scored < len(batch):
             sources = pa.array(places, mask=places < 0)
             results = [column.take(sources) for column in results]
+        results = [self._at_own_length(*each, batch) for each in zip(self.outputs, results, strict=True)]
         if self.predictions is not None:
             results = self.predictions.with_label_index(results, dict(zip(self.columns, arrays, strict=True)))
         return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
+
+    def _at_own_length(self, output: Output, results: pa.Array, batch: pa.RecordBatch) -> pa.Array:
+        """Keep a value for each item in line with the frame's own array, if that was truncated."""
+        name = getattr(output, "items_of", None)
+        if name not in batch.schema.names or not is_list(batch[name].type) or name not in self.options.forms:
+            return results
+        return with_cut_items(results, batch[name], self.options.forms[name])
 
     @cached_property
     def _parts(self) -> tuple[Transformation, Transformation]:
@@ -109,10 +121,10 @@ class Scoring:
         if (shapes := tuple(values.shape[1:] for values in decoded.values())) not in self._checked:
             check_lengths(self.scorer.shared, decoded, self.features, self.shapes, rest)
             self._checked.add(shapes)
-        is_in_order = not _reorders(rest, decoded)
-        decoded = rest(decoded)
+        is_in_order = not _reorders(unpadded(rest), decoded)
+        decoded = unpadded(rest)(decoded)
         if row_count(decoded) == len(rows) and is_in_order:
-            yield rows, decoded
+            yield from padded_parts(rest.sequences, rows, decoded)
         elif row_count(decoded) > len(rows):
             raise ValueError(
                 f"The transformation made {row_count(decoded)} rows of {len(rows)}, and transform gives one "
@@ -129,7 +141,7 @@ class Scoring:
             name: self.shapes[name]
             for name in batch.schema.names
             if self.shapes.get(name)
-            if name in self.options.pad_to or count_nulls(batch[name])
+            if name in self.options.pad_to or name in self.options.forms or count_nulls(batch[name])
         }
         first, rest = self._parts
         return first(decode_batch(batch, self.options, shapes, ragged=rest.has_user_steps))
@@ -191,6 +203,8 @@ def nan_error(name: str) -> ValueError:
 
 def _floating_arrays(values: Array) -> list[Array]:
     """List the floating-point arrays of a column: the column itself, or its rows if it is ragged."""
+    if isinstance(values, Ragged):
+        return _floating_arrays(values.values)
     if is_ragged(values):
         return [array for cell in values for array in _floating_arrays(cell)]
     return [values] if values.dtype.kind == "f" else []
@@ -201,6 +215,9 @@ def _has_nan(values: Array) -> bool:
 
 
 def _rows_with_nan(values: Array) -> Array:
+    if isinstance(values, Ragged):
+        owners = np.repeat(np.arange(len(values)), values.lengths)
+        return np.isin(np.arange(len(values)), owners[_rows_with_nan(values.values)])
     if is_ragged(values):
         return np.array([_has_nan(cell) for cell in values])
     return np.asarray(np.isnan(values).any(axis=tuple(range(1, values.ndim))))

@@ -28,6 +28,7 @@ from data_loaders.decode.columns import by_exact_name
 from horovod_spark_ext import tracking
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.scoring.layouts import Layout, size_of
 from horovod_spark_ext.scoring.logits import LOGITS, kind_by_loss, takes_logits
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.predictions import LABEL_INDEX, NETWORK_OUTPUT, Predictions, task_outputs
@@ -37,7 +38,7 @@ from horovod_spark_ext.scoring.scorer import (
     Scorer,
     carried,
     check_lengths,
-    sizes_on_worker,
+    layouts_on_worker,
 )
 from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
 from horovod_spark_ext.spark_ml import predict, sources, transform
@@ -236,9 +237,12 @@ class HorovodModel(ModelParams, Saveable, Model):
         if self._in_validation("loaded_by"):
             self._untried = ProcessLocal(job=job)
         if sample is not None:
+            packed = PackedScorer.of(self._scorer())
+            layouts = _measured_layouts(packed, sample, job.label_cols, launch, job.use_gpu)
             self._set(
                 _prepared_shapes={name: list(values.shape[1:]) for name, values in sample.items()},
-                _output_sizes=_measured_sizes(PackedScorer.of(self._scorer()), sample, launch, job.use_gpu),
+                _output_sizes=layouts and list(map(size_of, layouts)),
+                _output_layouts=layouts,
             )
 
     def _saved_values(self) -> dict[str, Any]:
@@ -295,14 +299,13 @@ class HorovodModel(ModelParams, Saveable, Model):
         )
         units = self.getOrDefault("_units") or {}
         conversions = transform.conversions(dataset, units, columns, is_prepared=is_prepared)
-        sizes = self.getOrDefault("_output_sizes")
-        if len(sizes or ()) != len(self.getOutputCols()):
-            sizes = self._sizes_from_schema(scorer, dataset, columns) or sizes
+        sizes, layouts = self._known_outputs(scorer, dataset, columns)
+        outputs = self._outputs(sizes, lambda: self._made_up_features(scorer.copy(), dataset))
         scoring = Scoring(
             scorer=scorer,
             columns=columns,
             features=tuple(features),
-            outputs=self._outputs(sizes, lambda: self._made_up_features(scorer.copy(), dataset)),
+            outputs=tuple(map(Output.for_layout, outputs, layouts)) if layouts else outputs,
             options=self._options_for(dataset, columns),
             transformation=transformation and _without_edits(transformation, set(labels) - set(needed)),
             batch_size=self.getBatchSize(),
@@ -452,9 +455,21 @@ class HorovodModel(ModelParams, Saveable, Model):
             for index, output in enumerate(outputs)
         )
 
-    def _sizes_from_schema(
+    def _known_outputs(
         self, packed: PackedScorer, df: DataFrame, columns: Sequence[str]
-    ) -> list[int] | None:
+    ) -> tuple[Sequence[int] | None, Sequence[Layout] | None]:
+        """Return each output's values a row and its layout, as the fit found them or else as a trial does."""
+        sizes, layouts = self.getOrDefault("_output_sizes"), self.getOrDefault("_output_layouts")
+        if len(sizes or ()) == len(self.getOutputCols()):
+            return sizes, layouts
+        layouts = self._layouts_from_schema(packed, df, columns)
+        # Models from before there were layouts gave a vector for an array of integers, and keep doing so.
+        is_old = self.getOrDefault("_by_position") or self.getOrDefault("_from_horovod")
+        return list(map(size_of, layouts)) if layouts else sizes, None if is_old else layouts
+
+    def _layouts_from_schema(
+        self, packed: PackedScorer, df: DataFrame, columns: Sequence[str]
+    ) -> list[Layout] | None:
         """Try the network on made-up rows, since reading a real one would run a Spark job."""
         scorer = packed.copy()
         batch = self._made_up(scorer, df, columns)
@@ -463,9 +478,9 @@ class HorovodModel(ModelParams, Saveable, Model):
         if transformation := self._applied_transformation():
             # It may refuse or drop made-up rows.
             with suppress(Exception):
-                if sizes := _output_sizes(scorer, transformation(dict(batch))):
-                    return sizes
-        return _output_sizes(scorer, batch)
+                if layouts := _output_layouts(scorer, transformation(dict(batch)), self._network_labels()):
+                    return layouts
+        return _output_layouts(scorer, batch, self._network_labels())
 
     def _made_up_features(self, scorer: Scorer, df: DataFrame) -> dict[str, Array] | None:
         encode = Transformation(before=self._encoding_steps())
@@ -498,13 +513,17 @@ class HorovodModel(ModelParams, Saveable, Model):
         return (size,) if size else None
 
 
-def _measured_sizes(
-    packed: PackedScorer, batch: Mapping[str, Array], launch: Callable[[Trainer], Outcome], use_gpu: bool
-) -> list[int] | None:
-    """Count each output's values a row at the end of a fit, at the least cost to the driver's memory."""
+def _measured_layouts(
+    packed: PackedScorer,
+    batch: Mapping[str, Array],
+    labels: Sequence[str],
+    launch: Callable[[Trainer], Outcome],
+    use_gpu: bool,
+) -> list[Layout] | None:
+    """Describe each output at the end of a fit, at the least cost to the driver's memory."""
 
     def on_worker() -> Any:
-        return launch(partial(sizes_on_worker, packed, batch)).trained
+        return launch(partial(layouts_on_worker, packed, batch)).trained
 
     if packed.is_large and packed.is_hollow:  # Even its activations and its imports may be too much.
         try:
@@ -512,20 +531,27 @@ def _measured_sizes(
         except Exception:  # It must not cost the trained model.
             logger.debug("The size of the network's outputs is unknown.", exc_info=True)
             return None
-    sizes = _output_sizes(packed.copy(is_hollow=True), batch) if packed.is_large and packed.files else None
-    return sizes or _output_sizes(packed.copy(), batch, on_worker if use_gpu else None)
+    layouts = (
+        _output_layouts(packed.copy(is_hollow=True), batch, labels)
+        if packed.is_large and packed.files
+        else None
+    )
+    return layouts or _output_layouts(packed.copy(), batch, labels, on_worker if use_gpu else None)
 
 
-def _output_sizes(
-    scorer: Scorer, batch: Mapping[str, Array], on_gpu: Callable[[], list[int]] | None = None
-) -> list[int] | None:
-    """Count each output's values a row, or return None if the network cannot take the batch.
+def _output_layouts(
+    scorer: Scorer,
+    batch: Mapping[str, Array],
+    labels: Sequence[str],
+    on_gpu: Callable[[], list[Layout]] | None = None,
+) -> list[Layout] | None:
+    """Describe each output, or return None if the network cannot take the batch.
 
-    ``on_gpu`` counts them for a network that does not run on the driver's CPU.
+    ``on_gpu`` does it for a network that does not run on the driver's CPU.
     """
     try:
         with trial_on_cpu(use_gpu=on_gpu is not None):
-            return scorer.output_sizes(batch)
+            return scorer.output_layouts(batch, labels)
         return on_gpu() if on_gpu else None
     except Exception:  # If real rows fail too, transform's tasks raise the error.
         logger.debug("The size of the network's outputs is unknown.", exc_info=True)

@@ -583,6 +583,8 @@ class ModelParams(ColumnParams):
     _optional_sources: Option[Mapping[str, Any]] = option(
         "The `source_cols` that no feature comes from, each with a row to stand in for it if one is needed."
     )
+    _output_layouts: Option[Sequence[Any]] = option("What each output holds, found with `_output_sizes`.")
+
     _validation: Option[Mapping[str, Any]] = option(
         "The estimator's parameters that `evaluate` needs and the model has not."
     )

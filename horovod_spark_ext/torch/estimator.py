@@ -20,6 +20,7 @@ from pyspark.sql import DataFrame
 from typing_extensions import Self
 
 from data_loaders.decode.columns import matching_names
+from data_loaders.decode.sequences import mask_name
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.runs.blobs import Blob
 from horovod_spark_ext.runs.record import Run
@@ -40,7 +41,7 @@ from horovod_spark_ext.torch.building import check_feature_order, check_full_pre
 from horovod_spark_ext.torch.checkpoints.resume import from_bytes
 from horovod_spark_ext.torch.classification import ClassLoss
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.inputs import Inputs, blurred_by_float32, float_type, infer_inputs
+from horovod_spark_ext.torch.inputs import Inputs, asked_masks, blurred_by_float32, float_type, infer_inputs
 from horovod_spark_ext.torch.inspection import layer_signature, loss_kind, unread_arguments
 from horovod_spark_ext.torch.learning_rate import default_optimizer
 from horovod_spark_ext.torch.metrics import metric_groups, metric_names
@@ -54,6 +55,7 @@ from horovod_spark_ext.torch.optimizers import (
     needs_closure,
     schedulers_in,
 )
+from horovod_spark_ext.torch.padded_labels import takes_mask
 from horovod_spark_ext.torch.saving.bundle import (
     WEIGHTS,
     Bundle,
@@ -141,6 +143,9 @@ class _HoldsModule(ColumnParams, Saveable):
             by_name=self._calls_by_name,
             matches_names=not by_position,
             untyped=frozenset(name for name in columns if name not in named),
+            masks=tuple(
+                name for name, column in self._masks().items() if column in columns or name in columns
+            ),
         )
 
     def _pack(self, objects: dict[str, Any]) -> Mapping[str, bytes | Blob]:
@@ -346,10 +351,16 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
                 "returns each row's loss."
             )
 
+    def _asks_for_mask(self, column: str) -> bool:
+        module, losses = self._known_module(), dict(zip(self._network_labels(), self._losses(), strict=False))
+        asked = [] if module is None else asked_masks(module, self._network_features())
+        return mask_name(column) in asked or takes_mask(losses.get(column))
+
     def _targets(self) -> Targets:
         labels, weights = self._network_labels(), self.getLossWeights()
         weights = None if weights is None else per_label("loss_weights", weights, labels)
         targets = Targets(tuple(labels), weights, self.getLabelShapes(), self._weight_column())
+        targets = replace(targets, masked=tuple(name for name in labels if mask_name(name) in self._masks()))
         return replace(targets, classes=self._classes(), output_kind=self._output_kind())
 
     def _has_default_loss(self) -> bool:

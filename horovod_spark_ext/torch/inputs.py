@@ -24,8 +24,9 @@ from torch.nn import functional
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from data_loaders import Dataset
+from data_loaders import Dataset, Ragged
 from data_loaders.decode.columns import RaggedError
+from data_loaders.decode.sequences import mask_name
 from data_loaders.parquet.dataset import decode, read_chunks
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.staging import rounding
@@ -63,16 +64,19 @@ class Inputs:
     matches_names: bool = True  # Use keywords where the columns name forward's parameters in another order.
     untyped: frozenset[str] = frozenset()  # Columns that differ only in case from one in column_dtypes.
     blurred: frozenset[str] = frozenset()  # Integer columns whose values float32 cannot tell apart.
+    masks: tuple[str, ...] = ()  # The padding masks that a batch has.
+    asked: tuple[str, ...] = ()  # Those that are no feature, and that forward names.
+    keywords: tuple[str, ...] = ()  # The parameters of the features, if there is such a mask.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A module saved before format version 3 was trained with its features in order, and must keep that.
         vars(self).update({"matches_names": False} | state)
 
     def is_typed(self, name: str) -> bool:
-        return name.lower() in self.typed and name not in self.untyped
+        return name in self.masks or (name.lower() in self.typed and name not in self.untyped)
 
     def tensors(self, batch: Batch, floats: torch.dtype) -> list[Any]:
-        """Cast and reshape the feature columns. ``floats`` is the module's floating type."""
+        """Cast and reshape the features, and add the masks. ``floats`` is the module's floating type."""
         shapes = self.shapes or [None] * len(self.columns)
         tensors = []
         for name, shape in zip(self.columns, shapes, strict=True):
@@ -80,22 +84,34 @@ class Inputs:
                 dtype = column.dtype if column.is_complex() else torch.int64 if name in self.ids else floats
                 column = self.converted(name, column, dtype, shape, "input_shapes")
                 column = column[:, None] if name in self.widened and shape is None else column
+            elif isinstance(column, Ragged):
+                dtype = torch.int64 if _is_integer(column.values) else floats
+                column = column.with_values(self.converted(name, column.values, dtype, None, "input_shapes"))
             elif is_jagged(column) and torch.is_tensor(column[0]):
                 dtype = torch.int64 if name in self.ids else floats
                 column = [self.converted(name, row, dtype, None, "input_shapes") for row in column]
             tensors.append(column)
-        return tensors
+        return [*tensors, *(batch[name] for name in self.asked)]
 
     def for_module(self, module: nn.Module) -> Inputs:
-        """Decide whether this module gets its features by keyword."""
-        is_named = self.matches_names and order_by_name(module, self.columns) is not None
-        return replace(self, by_name=is_named or (self.by_name and _takes_keywords(module, self.columns)))
+        """Decide whether this module gets its features by keyword, and which masks it gets."""
+        asked = tuple(name for name in asked_masks(module, self.columns) if name in self.masks)
+        given = (*self.columns, *asked)
+        is_named = self.matches_names and order_by_name(module, given) is not None
+        by_name = is_named or (self.by_name and _takes_keywords(module, given))
+        parameters = list(_parameters(internals.uncompiled(module))) if asked else []
+        others = tuple(name for name in parameters if name not in asked)[: len(self.columns)]
+        keywords = others if len(others) == len(self.columns) else ()
+        return replace(self, by_name=by_name, asked=asked, keywords=keywords)
 
     def call(self, module: nn.Module, tensors: Sequence[Any]) -> Any:
+        count = len(tensors) - len(self.asked)
+        features, masks = tensors[:count], dict(zip(self.asked, tensors[count:], strict=True))
         try:
-            if self.by_name:
-                return module(**dict(zip(self.columns, tensors, strict=True)))
-            return module(*tensors)
+            if self.by_name or self.keywords:
+                names = self.columns if self.by_name else self.keywords
+                return module(**dict(zip(names, features, strict=True)), **masks)
+            return module(*features, **masks)
         except (TypeError, AttributeError) as error:
             raise_if_jagged(error, dict(zip(self.columns, tensors, strict=False)))
             raise
@@ -127,6 +143,8 @@ def float_type(module: nn.Module) -> torch.dtype:
 
 def as_list(outputs: Any, labels: Sequence[str] = ()) -> list[Any]:
     """Return a module's outputs as a list, in the order of the labels if they are a dict by label."""
+    if isinstance(outputs, list) and outputs and isinstance(outputs[0], str | bytes):
+        return [outputs]  # It has a text for each row.
     if isinstance(outputs, Mapping):
         by_label = labels and all(label in outputs for label in labels)
         return [outputs[label] for label in labels] if by_label else list(outputs.values())
@@ -139,8 +157,9 @@ def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
     Raises:
         ValueError: The batch lacks a feature, or the module runs with none of the candidates.
     """
-    if missing := [name for name in given.columns if name not in batch]:
+    if missing := [name for name in (*given.columns, *given.for_module(module).asked) if name not in batch]:
         raise ValueError(f"The batch has the columns {list(batch)}, and lacks the features {missing}.")
+    _check_masks(module, given)
     # A jagged column keeps its stored type, also in a batch whose rows happen to make one tensor.
     jagged = {name for name in given.columns if is_jagged(batch[name])}
     typed = given.typed.union(map(str.lower, jagged))
@@ -165,6 +184,24 @@ def infer_inputs(module: nn.Module, given: Inputs, batch: Batch) -> Inputs:
     return found
 
 
+def asked_masks(module: nn.Module, features: Sequence[str]) -> list[str]:
+    """List the features' masks that ``forward`` names, unless it needs those parameters for the features."""
+    module = internals.uncompiled(module)
+    parameters = _parameters(module)
+    masks = [name for name in map(mask_name, features) if name in parameters and name not in features]
+    return masks if len(parameters) - len(masks) >= len(features) else []
+
+
+def _check_masks(module: nn.Module, given: Inputs) -> None:
+    is_optional = _parameters(internals.uncompiled(module))
+    for name in asked_masks(module, given.columns):
+        if name not in given.masks and not is_optional[name]:
+            raise ValueError(
+                f"forward takes {name}, but the batch has no such mask. Pad the column with pad_to, and "
+                "name it in mask_cols if the length is fixed."
+            )
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Put the module in eval mode, and afterwards give each layer its earlier mode back."""
@@ -182,7 +219,11 @@ def resized(batch: Batch, rows: int) -> dict[str, Any]:
     picked = {}
     for name, column in batch.items():
         positions = [row % len(column) for row in range(rows)]
-        picked[name] = column[positions] if torch.is_tensor(column) else [column[at] for at in positions]
+        picked[name] = (
+            column[positions]
+            if isinstance(column, torch.Tensor | Ragged)
+            else [column[at] for at in positions]
+        )
     return picked
 
 
@@ -192,7 +233,7 @@ class _Probe:
     def __init__(self, module: nn.Module, given: Inputs, batch: Batch, sizes: Sequence[int]) -> None:
         self.errors: list[Exception] = []
         self._module, self._given, self._sizes = module, given, sizes
-        self._batch = {name: batch[name] for name in given.columns}
+        self._batch = {name: batch[name] for name in (*given.columns, *given.asked)}
         self._floats = float_type(module)
         self._integers = [
             name for name in self._batch if _is_integer(batch[name]) and not given.is_typed(name)
@@ -273,7 +314,7 @@ class _Probe:
         inputs = replace(self._given, widened=widened)
         with torch.inference_mode(False), torch.enable_grad():
             arguments = self._arguments(inputs, self._sizes[0])
-            named = zip(inputs.columns, arguments, strict=True)
+            named = zip(inputs.columns, arguments, strict=False)
             tracer = _IdTracer(
                 {name: each.requires_grad_() for name, each in named if name in self._integers}
             )
@@ -291,7 +332,7 @@ class _IdTracer(TorchFunctionMode):
         self.ids: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _TAKING_IDS and args[0].requires_grad:
+        if func in _TAKING_IDS and torch.is_tensor(args[0]) and args[0].requires_grad:
             sources = list(self._columns.values())
             gradients = torch.autograd.grad(args[0].sum(), sources, retain_graph=True, allow_unused=True)
             named = zip(self._columns, gradients, strict=True)
@@ -380,7 +421,7 @@ def blurred_by_float32(dataset: Dataset, names: Iterable[str]) -> frozenset[str]
     """Find the integer columns that float32 rounds by over a thousandth of their spread."""
     read = (dataset.columns[name] for name in names if name in dataset.columns)  # The others are made.
     wide = [column.name for column in read if column.dtype.kind in "iu" and not column.undecoded]
-    first = dataset.head(_FIRST_ROWS) if wide else {}
+    first = {name: _items(each) for name, each in dataset.head(_FIRST_ROWS).items()} if wide else {}
     large = [name for name in wide if first[name].dtype.kind != "O" and (abs(first[name]) >= 2**24).any()]
     return frozenset(name for name in large if _is_blurred(dataset, name))
 
@@ -389,12 +430,16 @@ def _is_blurred(dataset: Dataset, name: str) -> bool:
     ranges = None
     for group in range(len(dataset.row_group_rows)):
         for chunk in read_chunks(dataset, group, [name]):
-            values = decode(dataset.columns[name], chunk[name], lenient=True)
+            values = _items(decode(dataset.columns[name], chunk[name], lenient=True))
             if values.dtype.kind != "O":
                 ranges = rounding.follow(ranges, pa.array(values.ravel()))
             if ranges == {}:  # The spread is already so large that no later row can matter.
                 return False
     return rounding.first_loss(ranges) is not None
+
+
+def _items(column: Any) -> Any:
+    return column.values if isinstance(column, Ragged) else column
 
 
 def _is_on_cpu(batch: Batch) -> bool:
@@ -411,7 +456,7 @@ def is_jagged(column: Any) -> bool:
 def jagged_error(name: str, problem: str) -> RaggedError:
     return RaggedError(
         f"The rows of column {name!r} differ in length, so a batch has them as a list of tensors, and "
-        f"{problem}. Pad them with pad_to, or in a transformation."
+        f"{problem}. Pad them with pad_to, or name the column in ragged_cols."
     )
 
 

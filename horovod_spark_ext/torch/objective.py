@@ -20,6 +20,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from data_loaders import Ragged
+from data_loaders.decode.sequences import mask_name
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.torch.activations import tracing
 from horovod_spark_ext.torch.classification import likeliest_class, settle_output
@@ -35,17 +37,19 @@ from horovod_spark_ext.torch.inputs import (
     jagged_error,
     resized,
 )
+from horovod_spark_ext.torch.padded_labels import ELEMENTWISE, spread, with_mask, without_padded_scores
 from horovod_spark_ext.training.classes import Classes, weight_parameter
 from horovod_spark_ext.training.shapes import batch_shape, describe, shape_of
 from horovod_spark_ext.training.torch_worker import to_device
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 Loss = Callable[..., torch.Tensor]
+Masks = Mapping[int, torch.Tensor]
 
 _CROSS_ENTROPY = (nn.CrossEntropyLoss.forward, functional.cross_entropy)
 # These divide by the class weights of the labels that are not ignored. A subclass's own forward may not.
 _COUNTING = (*_CROSS_ENTROPY, nn.NLLLoss.forward, functional.nll_loss)
-_LOSS_DEFAULTS = {"reduction": "mean", "ignore_index": -100, "weight": None}
+_LOSS_DEFAULTS = {"reduction": "mean", "ignore_index": -100, "weight": None, "label_smoothing": 0}
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Targets:
     takes_extras: bool = False  # Whether the user's step may have a use for outputs beyond the labels.
     classes: Classes | None = None  # Those of the only label, which a batch has as their indices.
     output_kind: str | None = None
+    masked: tuple[str, ...] = ()  # The labels that are padded and have a mask.
 
 
 class Evaluation(NamedTuple):
@@ -68,6 +73,7 @@ class Evaluation(NamedTuple):
         loss: What to call ``backward`` on. With a weighting, its mean over ranks is the step's loss.
         terms: The parts of this rank's own loss, for ``WholeSetLoss``.
         weights: The sample weights.
+        masks: The mask of each padded label, by its index.
     """
 
     outputs: list[torch.Tensor]
@@ -75,6 +81,7 @@ class Evaluation(NamedTuple):
     loss: torch.Tensor
     terms: list[Term]
     weights: torch.Tensor | None
+    masks: Masks
 
 
 class Objective:
@@ -129,13 +136,22 @@ class Objective:
         if not isinstance(batch, Mapping):
             batch = batch._asdict() if hasattr(batch, "_asdict") else self._joined(batch)
         wanted = [*self.inputs.columns, *self.targets.columns, *filter(None, [self.targets.weight_column])]
+        wanted += [*map(mask_name, self.targets.masked), *filter(batch.__contains__, self.inputs.masks)]
         if missing := [name for name in wanted if name not in batch]:
             raise ValueError(f"The batch has the columns {list(batch)}, and lacks {missing}.")
         tensors = {name: to_tensor(name, batch[name]) for name in wanted}
         for name in wanted[len(self.inputs.columns) :]:
+            if isinstance(tensors[name], Ragged):
+                raise ValueError(
+                    f"A label or a weight must be one tensor. Move {name!r} from ragged_cols to pad_to."
+                )
             if is_jagged(tensors[name]):
                 raise jagged_error(name, "a label or a weight must be one tensor")
         return dict(to_device(tensors, device))
+
+    def masks(self, batch: Batch) -> Masks:
+        labels = enumerate(self.targets.columns)
+        return {index: batch[mask_name(name)] for index, name in labels if name in self.targets.masked}
 
     def rows_in(self, batch: Batch) -> int:
         return len(batch[self.targets.columns[0]])
@@ -156,7 +172,7 @@ class Objective:
                 self._settle_label(index, output, batch)
             if self.targets.weight_column and self.targets.columns:
                 _, labels, weights = self.prepare(batch)
-                self.loss(*self.align(outputs, labels), weights)
+                self.loss(*self.align(outputs, labels), weights, masks=self.masks(batch))
         self.is_settled = True
 
     def prepare(self, batch: Batch) -> tuple[list[Any], list[Any], torch.Tensor | None]:
@@ -185,11 +201,12 @@ class Objective:
 
         All ranks must call it, since it may communicate.
         """
-        is_counted = weighting.collectives.size > 1 and any(map(_counts_labels, self._losses))
+        masks = self.masks(batch)
+        is_counted = weighting.collectives.size > 1 and (masks or any(map(_counts_labels, self._losses)))
         factors: list[Any] = [1] * (len(self._losses) + 1)
         if is_counted or weighting.rows_may_differ:
             own_rows = torch.full((), self.rows_in(batch), dtype=torch.float64, device=self._device(batch))
-            counts = [_label_count(loss, label) for loss, label in zip(self._losses, labels, strict=True)]
+            counts = [_label_count(loss, labels[at], masks.get(at)) for at, loss in enumerate(self._losses)]
             own = [own_rows if count is None else count for count in counts]
             factors = list(weighting.factors(torch.stack([*own, own_rows])))
         for index, loss in enumerate(self._losses):
@@ -206,8 +223,9 @@ class Objective:
         weights: torch.Tensor | None = None,
         *,
         factors: Sequence[Any] | None = None,
+        masks: Masks | None = None,
     ) -> Any:
-        return _total(self._terms(outputs, labels, weights, rows=1), factors)
+        return _total(self._terms(outputs, labels, weights, 1, masks or {}), factors)
 
     def evaluate(
         self, batch: Batch, autocast: torch.dtype | None = None, weighting: Weighting | None = None
@@ -221,24 +239,29 @@ class Objective:
             with torch.autocast(self._device(batch).type, autocast):
                 outputs = _widened(self.inputs.call(self.module, inputs), autocast)
         outputs, labels = self.align(outputs, labels)
-        terms = self._terms(outputs, labels, weights, self.rows_in(batch))
+        terms = self._terms(outputs, labels, weights, self.rows_in(batch), masks := self.masks(batch))
         detached = [Term(value.detach().double(), count) for value, count in terms]
         if self._width:
             labels = [likeliest_class(labels[0], outputs[0], self._width)]
-        return Evaluation(outputs, labels, _total(terms, factors), detached, weights)
+        return Evaluation(outputs, labels, _total(terms, factors), detached, weights, masks)
 
     def _device(self, batch: Batch) -> torch.device:
         values = itertools.chain(batch.values(), self.module.parameters())
         return next((each.device for each in values if torch.is_tensor(each)), torch.device("cpu"))
 
     def _terms(
-        self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
+        self,
+        outputs: Sequence[Any],
+        labels: Sequence[Any],
+        weights: torch.Tensor | None,
+        rows: int,
+        masks: Masks,
     ) -> list[Term]:
         terms = []
         for index, loss in enumerate(self._losses):
-            output, count = outputs[index], _label_count(loss, labels[index])
+            output, count = outputs[index], _label_count(loss, labels[index], masks.get(index))
             try:
-                value = self._one_loss(index, output, labels[index], weights, count)
+                value = self._one_loss(index, output, labels[index], weights, count, masks.get(index))
             except RuntimeError:
                 # BCELoss raises on NaN, which is divergence and must be reported as that.
                 if not torch.is_tensor(output) or not output.isnan().any():
@@ -249,11 +272,24 @@ class Objective:
         return terms
 
     def _one_loss(
-        self, index: int, output: Any, label: Any, weights: torch.Tensor | None, count: torch.Tensor | None
+        self,
+        index: int,
+        output: Any,
+        label: Any,
+        weights: torch.Tensor | None,
+        count: torch.Tensor | None,
+        mask: torch.Tensor | None,
     ) -> torch.Tensor:
         loss = self._losses[index]
-        if weights is not None:
-            values = self._row_losses[index](output, label)
+        if mask is not None and _function_of(loss) in _CROSS_ENTROPY and label.is_floating_point():
+            output = without_padded_scores(output, mask, _setting(loss, "label_smoothing"))
+        if mask is not None and _function_of(loss) in ELEMENTWISE:
+            # What the network gives for padding, such as minus infinity, must not reach the gradient.
+            is_padding = ~spread(mask, label)
+            values = _unreduced(loss)(output.masked_fill(is_padding, 0.5), label).masked_fill(is_padding, 0)
+            values = values if weights is None else values.reshape(len(weights), -1) * weights[:, None]
+        elif weights is not None:
+            values = with_mask(self._row_losses[index], mask)(output, label)
             if values.numel() % len(weights):
                 raise ValueError(
                     f"With {weight_parameter(self.targets.weight_column)} a loss must give a value for each "
@@ -268,7 +304,7 @@ class Objective:
                 return loss(output, label).masked_fill(count == 0, 0)
             values = _unreduced(loss)(output, label)
         else:
-            values = loss(output, label)
+            values = with_mask(loss, mask)(output, label)
             return values.mean() if values.ndim else values
         total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32))
         if count is not None:
@@ -306,6 +342,14 @@ class Objective:
             is_class = label.shape[1:].numel() != self._class_counts[name]
         dtype = torch.int64 if is_class else self._floats
         label = self.inputs.converted(name, label, dtype, shape, "label_shapes")
+        if name in self.targets.masked:
+            loss = self._losses[index]
+            is_ignored = is_class and takes_classes(loss)
+            return (
+                label.masked_fill(~spread(batch[mask_name(name)], label), ignored_label(loss))
+                if is_ignored
+                else label
+            )
         return label.reshape(-1) if is_class and shape is None and label.shape[1:] == (1,) else label
 
     def _settle_classes(self, output: torch.Tensor, by_network: str | None) -> None:
@@ -327,9 +371,14 @@ class Objective:
                     # Even then, with another number of axes it would pair each row with every other.
                     is_meant = is_shaped and getattr(label, "ndim", None) == getattr(output, "ndim", None)
                     warnings.filterwarnings("ignore" if is_meant else "error", "Using a target size")
-                    self._losses[index](output, label if is_shaped else _like(label, output))
+                    loss = with_mask(self._losses[index], self.masks(batch).get(index))
+                    loss(output, label if is_shaped else _like(label, output))
                 is_plain = not is_shaped and getattr(output, "ndim", None) == 2 and output.shape[1] > 1
-                if is_plain and _function_of(self._losses[index]) in _CROSS_ENTROPY:
+                if (
+                    is_plain
+                    and name not in self.targets.masked
+                    and _function_of(self._losses[index]) in _CROSS_ENTROPY
+                ):
                     self._class_counts = {**self._class_counts, name: output.shape[1]}
                 return
             except Exception as error:
@@ -371,7 +420,12 @@ class UnlabelledObjective(Objective):
         return [outputs]
 
     def _terms(
-        self, outputs: Sequence[Any], labels: Sequence[Any], weights: torch.Tensor | None, rows: int
+        self,
+        outputs: Sequence[Any],
+        labels: Sequence[Any],
+        weights: torch.Tensor | None,
+        rows: int,
+        masks: Masks,
     ) -> list[Term]:
         (loss,) = self._losses
         values = loss(outputs[0])
@@ -433,9 +487,14 @@ def ignored_label(loss: Loss) -> int:
     return int(_setting(functional.nll_loss, "ignore_index") if index is None else index)
 
 
+def takes_classes(loss: Loss) -> bool:
+    """Whether the loss is torch's cross-entropy or negative log-likelihood."""
+    return _function_of(loss) in _COUNTING
+
+
 def _counts_labels(loss: Loss) -> bool:
     """Whether the loss is a mean that leaves out ignored labels, and weights the others by their class."""
-    return _function_of(loss) in _COUNTING and _setting(loss, "reduction") == "mean"
+    return takes_classes(loss) and _setting(loss, "reduction") == "mean"
 
 
 def _function_of(loss: Loss) -> Any:
@@ -443,8 +502,10 @@ def _function_of(loss: Loss) -> Any:
     return getattr(type(function), "forward", function)
 
 
-def _label_count(loss: Loss, label: Any) -> torch.Tensor | None:
+def _label_count(loss: Loss, label: Any, mask: torch.Tensor | None) -> torch.Tensor | None:
     """Return the loss's divisor for these labels in float64, or None if it follows the row count."""
+    if mask is not None and _function_of(loss) in ELEMENTWISE and not is_sum(loss):
+        return mask.sum(dtype=torch.float64) * (label.numel() // mask.numel())
     # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
     if not _counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
         return None

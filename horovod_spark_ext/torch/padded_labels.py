@@ -16,21 +16,17 @@ from torch import nn
 from torch.nn import functional
 
 _ELEMENTWISE = {
-    nn.BCELoss.forward: functional.binary_cross_entropy,
-    nn.BCEWithLogitsLoss.forward: functional.binary_cross_entropy_with_logits,
-    nn.HuberLoss.forward: functional.huber_loss,
-    nn.L1Loss.forward: functional.l1_loss,
-    nn.MSELoss.forward: functional.mse_loss,
-    nn.PoissonNLLLoss.forward: functional.poisson_nll_loss,
-    nn.SmoothL1Loss.forward: functional.smooth_l1_loss,
-    nn.SoftMarginLoss.forward: functional.soft_margin_loss,
+    nn.BCELoss: functional.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
+    nn.HuberLoss: functional.huber_loss,
+    nn.L1Loss: functional.l1_loss,
+    nn.MSELoss: functional.mse_loss,
+    nn.PoissonNLLLoss: functional.poisson_nll_loss,
+    nn.SmoothL1Loss: functional.smooth_l1_loss,
+    nn.SoftMarginLoss: functional.soft_margin_loss,
 }
-
-
-def code_of(loss: Callable[..., Any]) -> Any:
-    """Return the function that computes a loss, whether that is a module, a function or a partial one."""
-    function = loss.func if isinstance(loss, partial) else loss
-    return getattr(type(function), "forward", function)
+# The code of torch's losses that take each value by itself.
+ELEMENTWISE = (*(kind.forward for kind in _ELEMENTWISE), *_ELEMENTWISE.values())
 
 
 def takes_mask(function: Any) -> bool:
@@ -41,8 +37,20 @@ def takes_mask(function: Any) -> bool:
         return False
 
 
-def is_elementwise(loss: Callable[..., Any]) -> bool:
-    return code_of(loss) in (*_ELEMENTWISE, *_ELEMENTWISE.values())
+def with_mask(function: Callable[..., Any], mask: torch.Tensor | None) -> Callable[..., Any]:
+    """Bind the label's mask to a loss or a metric, if there is one and the function takes it."""
+    return partial(function, mask=mask) if mask is not None and takes_mask(function) else function
+
+
+def real_items(output: Any, label: Any, mask: torch.Tensor | None, *, has_classes: bool) -> tuple[Any, Any]:
+    """Return an output and its label with a row for each real item, if the output has a value for each.
+
+    With ``has_classes``, an output with one more axis than its label has the classes first, as torch's has.
+    """
+    if mask is None or not torch.is_tensor(output):
+        return output, label
+    output = output.movedim(1, -1) if has_classes and output.ndim > label.ndim else output
+    return (output[mask], label[mask]) if output.shape[:2] == mask.shape else (output, label)
 
 
 def spread(mask: torch.Tensor, label: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from data_loaders import Ragged
 from data_loaders.decode.rows import between, row_count
+from data_loaders.decode.sequences import mask_name
+from data_loaders.reading.transformation import stack
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.activations import tracing
@@ -64,7 +67,9 @@ class TorchScorer(Scorer):
 
     def _forward(self, batch: Batch) -> Any:
         """Call the module on features that are already on its device."""
-        kinds = tuple((getattr(column, "dtype", None), shape_of(column)) for column in batch.values())
+        kinds = tuple(
+            (getattr(column, "dtype", None), self._shape(name, column)) for name, column in batch.items()
+        )
         if kinds not in self._calls:
             self._calls[kinds] = self._infer(batch)
         inputs, is_by_row = self._calls[kinds]
@@ -73,6 +78,11 @@ class TorchScorer(Scorer):
         singles = (between(dict(batch), row, row + 1) for row in range(row_count(batch)))
         rows = [self.arrays(inputs.predict(self.module, each)) for each in singles]
         return [np.stack([each.reshape(-1) for each in output]) for output in zip(*rows, strict=True)]
+
+    def _shape(self, name: str, column: Any) -> Shape:
+        """The shape that decides how to call the module, which a padded length does not."""
+        masks = self._given.masks
+        return shape_of(column)[name in masks or mask_name(name) in masks :]
 
     def _infer(self, batch: Batch) -> tuple[Inputs, bool]:
         """Find how to call the module, and whether it takes only single rows, as in horovod.spark."""
@@ -88,7 +98,7 @@ class TorchScorer(Scorer):
         kept = as_list(outputs, self._labels)[: self._kept]
         if self.outputs_seen is not None:
             self.outputs_seen += kept
-        return [to_numpy(each) if torch.is_tensor(each) else np.asarray(each) for each in kept]
+        return list(map(_as_array, kept))
 
     def output_kind(self, batch: Mapping[str, Array]) -> str | None:
         if not self._kinds:
@@ -105,3 +115,15 @@ class TorchScorer(Scorer):
         weighted = (layer for layer in self.module.modules() if list(layer.parameters(recurse=False)))
         width = getattr(next(weighted, None), "in_features", None)
         return [(width,)] if width else []
+
+
+def _as_array(output: Any) -> Any:
+    """Convert a tensor, a ``Ragged``, or a list with a value, a text or an array for each row."""
+    if isinstance(output, Ragged):
+        return output.map_arrays(_as_array)
+    if torch.is_tensor(output):
+        return to_numpy(output)
+    if not isinstance(output, list | tuple) or not output:
+        return np.asarray(output)
+    rows = stack([to_numpy(row) if torch.is_tensor(row) else row for row in output])
+    return Ragged.from_rows(rows) if rows.dtype.kind == "O" and np.ndim(rows[0]) else rows

@@ -15,7 +15,8 @@ from torch import nn
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.metrics import group_name, own_names
 from horovod_spark_ext.torch.named_metrics import NAMED_METRICS, NamedMetric
-from horovod_spark_ext.torch.objective import Evaluation, Objective
+from horovod_spark_ext.torch.objective import Evaluation, Objective, takes_classes
+from horovod_spark_ext.torch.padded_labels import real_items, with_mask
 from horovod_spark_ext.torch.training.logs import Logs, Tally
 from horovod_spark_ext.training.torch_worker import Worker, to_numpy
 from horovod_spark_ext.training.weighting import WholeSetLoss, WholeSetMetrics
@@ -53,6 +54,7 @@ class Measures(Tally):
         self._named: dict[str, tuple[int, NamedMetric]] = {}
         self._stateful: list[tuple[int, _Stateful]] = []
         self._functions: dict[str, tuple[int, Callable[..., Any]]] = {}
+        self._has_classes = list(map(takes_classes, objective.losses))
         self._types: dict[int, list[torch.dtype | None]] = {}
         whole: dict[int, dict[str, Callable[..., Any]]] = {}
         for number, group in enumerate(groups):
@@ -72,9 +74,16 @@ class Measures(Tally):
     @torch.no_grad()
     def add(self, result: Evaluation, rows: int) -> dict[str, torch.Tensor]:
         """Add a batch, and return the numbers to log. A filler has 0 ``rows``, and only gives types."""
-        outputs, labels = result.outputs, result.labels
+        outputs, labels, masks = result.outputs, result.labels, result.masks
+
+        def items(index: int) -> tuple[Any, Any]:
+            """Our own metrics and torchmetrics get no padding. A function may want whole lists."""
+            return real_items(
+                outputs[index], labels[index], masks.get(index), has_classes=self._has_classes[index]
+            )
+
         for index, whole_set in self._whole_sets.items():
-            pair = outputs[index], labels[index]
+            pair = [outputs[index], labels[index], *([masks[index]] if index in masks else [])]
             self._types[index] = [each.dtype if torch.is_tensor(each) else None for each in pair]
             if rows:
                 whole_set.add([_as_array(each) for each in pair], rows)
@@ -82,11 +91,12 @@ class Measures(Tally):
             return {}
         self._loss.add(result.terms)
         for index, named in self._named.values():
-            named.add(outputs[index], labels[index])
+            named.add(*items(index))
         for index, stateful in self._stateful:
-            stateful.update(outputs[index].detach(), labels[index])
+            output, label = items(index)
+            stateful.update(output.detach(), label)
         return {
-            name: _number(function(outputs[index].detach(), labels[index]))
+            name: _number(with_mask(function, masks.get(index))(outputs[index].detach(), labels[index]))
             for name, (index, function) in self._functions.items()
         }
 
@@ -129,7 +139,7 @@ class Measures(Tally):
             array.tolist() if dtype is None else torch.tensor(array, dtype=dtype, device=self._device)
             for array, dtype in zip(arrays, self._types[index], strict=True)
         ]
-        return _number(function(*given))
+        return _number(with_mask(function, *given[2:] or [None])(*given[:2]))
 
 
 class EpochMetrics:

@@ -128,7 +128,9 @@ class CustomSteps(Steps):
             objective.module,
             self._optimizer,
             objective.align,
-            partial(objective.loss, factors=[each / divisor for each in factors]),
+            partial(
+                objective.loss, factors=[each / divisor for each in factors], masks=objective.masks(batch)
+            ),
             inputs,
             labels,
             weights,
@@ -141,7 +143,9 @@ class CustomSteps(Steps):
             )
         loss = torch.as_tensor(result[1]).detach().double().mean()
         outputs, labels = objective.align(result[0], labels)
-        return Evaluation(outputs, labels, loss * self._row_factor, [Term(loss, rows)], weights)
+        return Evaluation(
+            outputs, labels, loss * self._row_factor, [Term(loss, rows)], weights, objective.masks(batch)
+        )
 
     def end_epoch(self) -> None:
         # A function may leave each update to the next batch, and so the last one to us.
