@@ -352,8 +352,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
             )
 
     def _asks_for_mask(self, column: str) -> bool:
-        module, losses = self._known_module(), dict(zip(self._network_labels(), self._losses(), strict=False))
-        asked = [] if module is None else asked_masks(module, self._network_features())
+        if not self.isSet("model") and not self._builds_network():
+            return False
+        losses = dict(zip(self._network_labels(), self._losses(), strict=False))
+        asked = [] if self._builds_network() else asked_masks(self._module(), self._network_features())
         return mask_name(column) in asked or takes_mask(losses.get(column))
 
     def _targets(self) -> Targets:

@@ -1,8 +1,8 @@
 """Lists of documents, and networks in each framework that give each document a linear score."""
 
-import lightning
 import numpy as np
 import pyarrow as pa
+import pytorch_lightning as pl
 import torch
 from torch import nn
 
@@ -32,7 +32,7 @@ def estimator(kind, **params):
         import keras
 
         return KerasEstimator(**defaults | {"optimizer": keras.optimizers.SGD(LR)} | params)
-    if "model" in params and not isinstance(params["model"], lightning.LightningModule):
+    if "model" in params and not isinstance(params["model"], pl.LightningModule):
         defaults["optimizer"] = torch.optim.SGD(params["model"].parameters(), LR)
     if kind == "lightning":
         return LightningEstimator(**defaults | {"logger": False} | params)
@@ -62,7 +62,7 @@ class MeanScore(Scores):
         return scale * scores.sum(1) / docs_mask.sum(1).clamp(min=1)
 
 
-class Ranker(lightning.LightningModule):
+class Ranker(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.linear = linear()
