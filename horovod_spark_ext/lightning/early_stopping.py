@@ -62,11 +62,12 @@ def check_trainer(trainer: Any) -> None:
         )
 
 
-def epoch_conditions(trainer: Any) -> dict[str, bool]:
-    """Give ``FitState.end_epoch`` its keywords for the epoch that is ending."""
+def epoch_conditions(trainer: Any, steps: int) -> dict[str, bool]:
+    """Give ``FitState.end_epoch`` its keywords for the epoch that is ending, after that many ``steps``."""
     epochs = trainer.current_epoch + 1
     return {
         "may_stop": epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0),
         "skipped_validation": trainer.enable_validation
         and epochs % (trainer.check_val_every_n_epoch or 1) > 0,
+        "is_cut_short": 0 < trainer.max_steps <= trainer.global_step and steps < trainer.num_training_batches,
     }

@@ -294,7 +294,8 @@ class RunCheckpointing(CallbackBase):
             if is_number(value) and not (torch.is_tensor(value) and value is last.get(name))
         }
         metrics.pop("epoch", None)
-        self.fit_state.end_epoch(self._steps, metrics, **early_stopping.epoch_conditions(trainer))
+        conditions = early_stopping.epoch_conditions(trainer, self._steps)
+        self.fit_state.end_epoch(self._steps, metrics, **conditions)
         self._best_weights.end_epoch(trainer)
         if self.fit_state.stopped:
             self._lockstep.agree_to_stop()

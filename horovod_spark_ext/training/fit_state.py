@@ -378,6 +378,7 @@ class FitState(_Progress):
         stop: bool = False,
         may_stop: bool = True,
         skipped_validation: bool = False,
+        is_cut_short: bool = False,
     ) -> None:
         """Record an epoch, and apply early stopping. Then read ``is_best``, and write the checkpoint.
 
@@ -388,6 +389,7 @@ class FitState(_Progress):
             may_stop: False while the fit must go on whatever its patience, as for a least number of epochs.
             skipped_validation: Whether there are validation rows that this epoch did not use. The monitored
                 metric may then be one that only later epochs have.
+            is_cut_short: Whether a limit on the steps has ended the fit before this epoch's validation.
 
         Raises:
             DivergedError: If ``val_loss`` is not finite, since early stopping and tuners would misread it.
@@ -398,7 +400,8 @@ class FitState(_Progress):
                 f"The validation loss is not finite after step {steps} of epoch {self.epoch + 1}."
             )
         is_last = stop or self.epoch + 1 >= self.last_epoch
-        is_spent = self._compare(metrics, may_be_absent=skipped_validation and not is_last) and may_stop
+        may_be_absent = is_cut_short or (skipped_validation and not is_last)
+        is_spent = self._compare(metrics, may_be_absent=may_be_absent) and may_stop
         self.advance_to(steps)
         self._history.append({"epoch": self.epoch, **metrics})
         self.epoch, self.step, self.stopped = self.epoch + 1, 0, stop or (is_spent and not is_last)

@@ -47,6 +47,17 @@ def test_an_epoch_that_does_not_validate_does_not_count(regression):
     check(model, regression, best=3, epochs=6)
 
 
+@pytest.mark.release
+def test_max_steps_under_one_epoch_gives_the_last_weights(regression):
+    estimator = Lightning().estimator(batch_size=4, shuffle=False, patience=1, trainer_args={"max_steps": 2})
+    with pytest.warns(UserWarning, match="No epoch had a number for 'val_loss'"):
+        model = estimator.fit_on_parquet(**regression.paths)
+    expected = numpy_sgd([range(4), range(4, 8)], regression.x, regression.y)
+    np.testing.assert_allclose(Lightning().weights(model.getModel()), expected, atol=1e-6)
+    with pytest.raises(WorkerError, match="Did you mean 'score'"):
+        fit(regression, monitor="scor", trainer_args={"max_steps": 1})
+
+
 @pytest.mark.parametrize("least", ["min_epochs", "min_steps"])
 def test_patience_waits_for_the_least_length(regression, least):
     check(fit(regression, patience=1, trainer_args={least: 4}), regression, best=3, epochs=5)
