@@ -105,6 +105,16 @@ def clip(network):
     return float(f"{norm:.8f}"), norm.tolist(), network.first.weight.mean().item()
 
 
+def clip_extremes(network):
+    """The last layer has one row, so two of three ranks have an empty shard of it."""
+    weight, norms = network.last.weight, []
+    nn.utils.clip_grad_value_(network.parameters(), 0.2)
+    for limit, foreach in ((0.1, True), (0.05, False)):
+        norms.append(nn.utils.clip_grad_norm_(network.parameters(), limit, "inf", foreach=foreach))
+    extremes = [weight.grad.abs().max(), weight.amin(), weight.norm(p=torch.inf), weight.amax(1)]
+    return [each.item() for each in (*norms, *extremes)]
+
+
 def encoder():
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True), 1)
 
@@ -132,6 +142,8 @@ HABITS = {
     "assign": Habit(before_step=assign),
     "initialise": Habit(before_step=initialise),
     "clip": Habit(before_step=clip),
+    "clip_extremes": Habit(before_step=clip_extremes),
+    "largest": Habit(penalize=lambda net, loss: loss + net.last.weight.abs().max()),
 }
 
 

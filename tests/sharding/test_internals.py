@@ -28,6 +28,13 @@ def test_a_build_that_ends_inside_the_users_dispatch_mode_leaves_that_on():
         assert internals.innermost_mode() is None
 
 
+def test_clipping_measures_a_list_of_gradients_with_one_function(monkeypatch):
+    weight = torch.ones(2, requires_grad=True)
+    weight.sum().backward()
+    monkeypatch.setattr(torch, internals.LIST_NORM, lambda gradients, order: [torch.tensor(7.0)])
+    assert nn.utils.clip_grad_norm_([weight], 1.0) == 7
+
+
 def test_views_and_wrappers_are_told_from_plain_tensors():
     plain = torch.ones(2)
     assert internals.is_view(plain[0]) and not internals.is_view(plain)

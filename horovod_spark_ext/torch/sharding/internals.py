@@ -19,6 +19,8 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 UNSPLIT_CLASSES = "_no_split_modules"
 # What autograd's errors call the inputs of a unit.
 UNIT_INPUT = "RegisterPostBackwardFunction"
+# The function of `torch` with which clip_grad_norm_ measures a list of gradients.
+LIST_NORM = "_foreach_norm"
 
 
 def innermost_mode() -> object:

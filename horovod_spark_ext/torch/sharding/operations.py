@@ -3,18 +3,20 @@
 A DTensor alone gets these wrong in silence. Its ``item()`` is one rank's part of a norm. Assigning to its
 ``data`` or to an index changes nothing. Equally seeded ranks fill their shards with the same random values.
 And a value that is gathered for the loss sends each shard the gradient of only its own rank's loss.
+It also raises for a maximum, or an infinity norm, on a rank whose shard is empty.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from horovod_spark_ext.collectives import Collectives
 from horovod_spark_ext.torch.sharding import internals
@@ -22,6 +24,8 @@ from horovod_spark_ext.torch.sharding import internals
 _READS = ("item", "tolist", "__float__", "__int__", "__bool__", "__format__")
 _WRITES = ("__setitem__", "normal_", "uniform_", "bernoulli_")
 _SUMS = ("__add__", "__iadd__", "__sub__", "__isub__")
+_EXTREMES = ("max", "min", "amax", "amin")
+_NORMS = ((torch.linalg, "vector_norm"), (torch, internals.LIST_NORM))  # The other norms call the first.
 _full_tensor = DTensor.full_tensor
 
 # What indexing has gathered since the last call of a network, each with the values that it had.
@@ -65,9 +69,28 @@ def as_on_whole_tensors(collectives: Collectives, meet: Callable[[str], None]) -
             first, second = gathered(first), gathered(second)
         return original(first, second)
 
+    def without_empty_shards(value: Any) -> Any:
+        if not (isinstance(value, DTensor) and _has_empty_shard(value)):
+            return value
+        meet("takes an extreme of the weights or gradients of all ranks")
+        return value.redistribute(placements=[Replicate()] * len(value.placements))
+
+    def extreme(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # With a second tensor, max and min go element by element.
+        if args and not any(map(torch.is_tensor, args[1:])):
+            is_list = isinstance(args[0], list | tuple)
+            first = list(map(without_empty_shards, args[0])) if is_list else without_empty_shards(args[0])
+            args = first, *args[1:]
+        return original(*args, **kwargs)
+
+    def norm(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        order = args[1] if len(args) > 1 else kwargs.get("ord")
+        is_extreme = isinstance(order, float) and math.isinf(order)
+        return extreme(original, *args, **kwargs) if is_extreme else original(*args, **kwargs)
+
     with ExitStack() as undo:
 
-        def replace(kind: type, name: str, function: Callable[..., Any], first: Any) -> None:
+        def replace(kind: Any, name: str, function: Callable[..., Any], first: Any) -> None:
             method = functools.partial(function, first)
             undo.enter_context(mock.patch.object(kind, name, lambda *args, **kw: method(*args, **kw)))
 
@@ -82,6 +105,10 @@ def as_on_whole_tensors(collectives: Collectives, meet: Callable[[str], None]) -
                 replace(DTensor, name, write, name)
             for name in _SUMS:
                 replace(torch.Tensor, name, add, getattr(torch.Tensor, name))
+            for name in _EXTREMES:
+                replace(DTensor, name, extreme, getattr(DTensor, name))
+            for module, name in _NORMS:
+                replace(module, name, norm, getattr(module, name))
         yield
 
 
@@ -94,6 +121,16 @@ def check_no_write_is_lost() -> None:
             "Rows of a sharded tensor were changed in place, as by weight[0].zero_(), but they are a copy "
             "that was gathered from all ranks. Assign to them, as in weight[0] = 0."
         )
+
+
+def _has_empty_shard(value: DTensor) -> bool:
+    """Tell from the whole shape, so that all ranks agree. The first ranks get the share rounded up."""
+    for ranks, placement in zip(value.device_mesh.shape, value.placements, strict=True):
+        if isinstance(placement, Shard):
+            rows = value.shape[placement.dim]
+            if math.ceil(rows / ranks) * (ranks - 1) >= rows:
+                return True
+    return False
 
 
 def _pick(value: DTensor, index: Any) -> Any:
