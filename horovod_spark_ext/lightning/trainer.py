@@ -277,7 +277,7 @@ class _Fit(_Replica):
             optimizer = self._parts["optimizer"]
             scale_learning_rates(1 / job.lr_scale if job.epochs else 1, [optimizer])
         best = self._checkpointing.fit_state.best
-        loss = trained_loss(self._parts) if self._is_plain else None
+        loss = trained_loss(self._parts, self._module.objective.losses) if self._is_plain else None
         trained = write_weights(self._worker, self._parts["model"], optimizer, loss)
         return None if trained is None else Outcome(trained, self._checkpointing.history, epochs, best)
 

@@ -433,9 +433,10 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _model_params(self, job: Job, outcome: Outcome) -> dict[str, Any]:
         trained: dict[str, Any] = outcome.trained
-        if self._builds_network():
-            return trained | self._loss_params()
-        losses: dict[str, Any] = rebound(self._loss_params(), self._module(), trained["model"])
+        # A loss that has been trained takes the place of the given one, and of its constructors.
+        losses: dict[str, Any] = {} if "loss" in trained else self._loss_params()
+        if not self._builds_network():
+            losses = rebound(losses, self._module(), trained["model"])
         return losses | trained
 
     def _validation_values(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import inspect
 import io
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,9 +65,16 @@ def trained_outside(module: nn.Module, optimizers: Iterable[Optimizer]) -> list[
     return [each for each in trained_by(optimizers) if id(each) not in own]
 
 
-def trained_loss(parts: Mapping[str, Any]) -> Any:
-    """Return the loss among a fit's parts if its optimizers may have changed it, and otherwise None."""
-    return parts["loss"] if trained_outside(parts["model"], listed(parts["optimizer"])) else None
+def trained_loss(parts: Mapping[str, Any], losses: Sequence[Any]) -> Any:
+    """Return a fit's loss if its optimizers may have changed it, and otherwise None.
+
+    Args:
+        parts: The user's objects.
+        losses: Each label's loss, which stand for the loss if ``loss_constructors`` made them.
+    """
+    if not trained_outside(parts["model"], listed(parts["optimizer"])):
+        return None
+    return parts["loss"] if parts["loss"] is not None else list(losses) if len(losses) > 1 else losses[0]
 
 
 class OtherParameters:

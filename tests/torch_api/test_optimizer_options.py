@@ -184,6 +184,27 @@ def test_the_model_has_a_loss_with_its_trained_parameters(framework, regression)
     assert loss_of(fitted, regression) == pytest.approx(fitted.getEpochMetrics()[-1]["val_loss"])
 
 
+def learnt_loss(optimizer):
+    loss = LearntLoss()
+    optimizer.add_param_group({"params": [loss.shift]})
+    return loss
+
+
+@pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
+@pytest.mark.parametrize("built", [("loss",), ("model",), ("loss", "model")], ids="+".join)
+@pytest.mark.release_except("torch")
+def test_a_trained_loss_is_returned_also_if_the_workers_build_it_or_the_network(framework, built, regression):
+    loss = LearntLoss()
+    parts = {"loss": loss, "optimizer_fn": lambda model: SGD([*model.parameters(), loss.shift], 0.02)}
+    if "loss" in built:
+        parts = {"loss": None, "loss_constructors": [learnt_loss], "optimizer_fn": sgd(0.02)}
+    parts |= {"model": None, "model_fn": network} if "model" in built else {"model": network()}
+    fitted = framework.estimator(**parts, optimizer=None).fit_on_parquet(**regression.paths)
+    assert fitted.getLoss().shift.item() != 0 and fitted.getLossConstructors() is None
+    assert ("<not loaded>" in fitted.explainParam("model")) == ("model" in built)
+    assert loss_of(fitted, regression) == pytest.approx(fitted.getEpochMetrics()[-1]["val_loss"])
+
+
 @pytest.mark.parametrize("framework", [Torch(), Lightning()], ids=lambda each: each.name)
 def test_a_losss_parameters_are_resumed_and_go_back_to_the_best_epoch(framework, regression, store):
     worst = {"monitor": "val_loss", "mode": "max"}

@@ -107,14 +107,15 @@ class DeferredNetwork(Deferred):
 
 
 def received(bundle: Bundle, run: Run, *, stays_in_store: bool) -> dict[str, Any]:
-    """Turn what a fit's workers wrote into the model's ``model`` and ``optimizer``.
+    """Turn what a fit's workers wrote into the model's ``model``, ``optimizer`` and any trained ``loss``.
 
     Unless the network ``stays_in_store``, the model has no need of the store afterwards.
     """
     if not isinstance(bundle, StoredWeights) or (folder := bundle.folder) is None:
         return opened(bundle)
     if stays_in_store:
-        values: dict[str, Any] = {"model": DeferredNetwork(replace(bundle, folder=None), Lease(folder))}
+        values = {} if bundle.loss is None else bundle.loss.open()
+        values["model"] = DeferredNetwork(replace(bundle, folder=None, loss=None), Lease(folder))
     else:
         local = LocalFolder()
         later = {name: local.copy(blob) for name, blob in bundle.files.items() if name.startswith(OPTIMIZER)}

@@ -26,11 +26,13 @@ class StoredWeights(Bundle):
         folder: Where they lie. None if the driver is to load them, and they are small enough to be in here.
         floats: The type of the weights, which the driver needs even if it never loads them.
         modules: The digests of the user's modules whose code the pickle names and does not hold.
+        loss: The trained loss of a network that stays in the store. It is apart, so that it loads alone.
     """
 
     folder: ModelFolder | None = None
     floats: torch.dtype = torch.float32
     modules: Mapping[str, str] = field(default_factory=dict)
+    loss: Bundle | None = None
 
 
 def write_weights(
@@ -45,7 +47,7 @@ def write_weights(
         module: The trained module, on any device, without hooks that only the fit needed.
         optimizer: What the model's ``getOptimizer()`` gives. It is left out unless the driver sent the
             network, because its state is several times as large.
-        loss: The user's, if the optimizer has trained it. It is left out when the optimizer is.
+        loss: The user's, if the optimizer has trained it.
 
     Returns:
         A small, picklable reference on rank 0, and None on the others.
@@ -62,7 +64,8 @@ def write_weights(
             shards[number].full_tensor()
             progress.beat()
         return None
-    parts = {"model": module} | ({} if loss is None or optimizer is None else {"loss": loss})
+    parts = {"model": module} | ({} if loss is None or job.builds_network else {"loss": loss})
+    apart = None if loss is None or "loss" in parts else Bundle(Packed.of({"loss": loss}).write(None))
     with pickling.noting_modules() as modules:
         packed = Packed.of(parts, optimizer)
     numbers = {id(shard): number for number, shard in enumerate(shards)}
@@ -77,7 +80,7 @@ def write_weights(
     is_inline = packed.is_small and not job.builds_network
     folder = None if is_inline else ModelFolder.new(job.run.store, job.run.run_id)
     return StoredWeights(
-        packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules
+        packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules, loss=apart
     )
 
 

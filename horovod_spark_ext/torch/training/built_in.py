@@ -148,7 +148,8 @@ class BuiltInLoop(Loop):
         worker, state, parts = self.fit.worker, self.fit.state, self._parts
         # The optimizer goes out with the user's scale of rates.
         scale_learning_rates(1 / worker.job.lr_scale, self.optimization.optimizers)
-        if (trained := write_weights(worker, network, parts["optimizer"], trained_loss(parts))) is None:
+        loss = trained_loss(parts, self.objective.losses)
+        if (trained := write_weights(worker, network, parts["optimizer"], loss)) is None:
             return None
         groups, labels = parts["metrics"], self.objective.targets.columns
         epochs = with_own_names(state.epoch_metrics, groups, labels)
