@@ -1,4 +1,4 @@
-"""The examples, run as they are written. tests/keras_api runs the one for Keras."""
+"""The examples, run as they are written. test_flights.py and tests/keras_api run further ones."""
 
 import ast
 import re
@@ -18,13 +18,6 @@ def test_the_demo_reads_digits_that_it_was_given_sorted_by_label(spark, capfd):
     kept, trained = map(int, re.search(r"Kept epoch (\d+) of (\d+)", printed).groups())
     assert trained == kept + 5 < 40, "early stopping ends the fit five epochs after the best"
     assert len(re.findall(r"Epoch \d+/40 .*val_accuracy=", printed)) == trained
-
-
-@pytest.mark.release
-def test_the_flights_example_beats_predicting_the_mean(spark, tmp_path, capfd):
-    ours, baseline = script("examples/flights.py")["main"](spark, str(tmp_path), epochs=1)
-    assert ours < baseline / 2
-    assert "336,776 flights" in capfd.readouterr().out
 
 
 @pytest.mark.release
