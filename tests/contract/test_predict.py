@@ -199,9 +199,9 @@ def test_a_lone_row_may_lack_the_types_of_its_columns(wide):
 @pytest.mark.release
 def test_values_that_pandas_has_changed_are_refused(wide):
     model, frame, *_ = wide
-    with pytest.raises(ValueError, match="'user'.*lost digits"):
+    with pytest.raises(ValueError, match=r"'user'.*lost digits"):
         model.predict(frame.assign(user=2.0**60))
-    with pytest.raises(ValueError, match="'day'.*time of day"):
+    with pytest.raises(ValueError, match=r"'day'.*time of day"):
         model.predict(frame.assign(day=pd.Timestamp("2024-03-01 12:00")))
     with pytest.raises(ValueError, match="'moment'"):
         model.predict(frame.assign(moment=1))

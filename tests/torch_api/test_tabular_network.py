@@ -84,5 +84,5 @@ def test_it_learns_sharded_among_three_workers(fit):
 
 
 def test_text_is_refused_with_the_remedy(fit):
-    with pytest.raises(WorkerError, match="'shop'.*categorical_cols"):
+    with pytest.raises(WorkerError, match=r"'shop'.*categorical_cols"):
         fit(task="regression", label_cols=["price"], feature_cols=["shop"])
