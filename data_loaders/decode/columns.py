@@ -321,11 +321,12 @@ def _decode_nested(name: str, array: pa.Array, on_null: Any) -> Any:
     if is_nested(array.type):
         fields = fields_of(array).items()
         return Struct({key: _decode_nested(f"{name}.{key}", cells, on_null) for key, cells in fields})
-    is_ragged = is_list(array.type)
-    items = array.flatten() if is_ragged else array
-    column = replace(describe(name, items.type, ColumnOptions()), on_null=on_null)
-    values = decode_column(items, column, lenient=True, ragged=is_list(items.type))
-    return Ragged.from_lengths(values, list_lengths(array)) if is_ragged else values
+    if is_list(array.type):
+        # Inner arrays become objects, one each. A dense array would give a null one items that it never had.
+        items = np.asarray(writable(_decode_nested(name, array.flatten(), on_null)))
+        return Ragged.from_lengths(items, list_lengths(array))
+    column = replace(describe(name, array.type, ColumnOptions()), on_null=on_null)
+    return decode_column(array, column, lenient=True)
 
 
 def _decode_sequences(array: pa.Array, column: Column) -> Ragged:

@@ -85,11 +85,22 @@ def test_any_nested_column_reaches_a_transformation_as_pyarrow_reads_it(data):
             assert [row[name] for row in read(1, ["id", name])] == expected
 
 
+def test_a_null_array_deep_inside_is_empty_though_all_others_have_one_length(tmp_path):
+    path = write(tmp_path / "a", {"s": [{"a": [[None, [5, 6]], [[7, 8], [9, 9]]]}]})
+    [row] = rows_seen(open_dataset(path, options=ColumnOptions(on_null=1)))
+    assert row == {"s": {"a": [[[], [5, 6]], [[7, 8], [9, 9]]]}}
+
+
 def test_every_column_of_every_sample_file_reaches_a_transformation(shared_data):
     paths = sorted((shared_data / "parquet").glob("*.parquet"))
     assert paths
     for path in paths:
-        table = pq.read_table(path, coerce_int96_timestamp_unit="us")
+        try:
+            table = pq.read_table(path, coerce_int96_timestamp_unit="us")
+        except OSError:  # pyarrow 14 does not know float16.
+            with pytest.raises(ValueError, match=f"{path.name} is truncated, damaged or not Parquet"):
+                open_dataset(path)
+            continue
         for field, cells in zip(table.schema, table.columns, strict=True):
             options = ColumnOptions(on_null=1)
             found = [row[field.name] for row in rows_seen(open_dataset(path, options=options), 256)]
