@@ -160,6 +160,9 @@ class ShapeSequences:
             return values
         if not isinstance(values, np.ndarray) or (values.ndim == 1 and not np.ndim(values[0])):
             raise ValueError(f"Column {name!r} is to be padded, truncated or ragged, but holds no arrays.")
+        if values.shape[1:] == (0,) and values.dtype == np.float64:
+            # NumPy takes empty lists for floats. Integers are safer: they are cast if floats are wanted.
+            values = values.astype(np.int64)
         if not form.has_mask or values.ndim == 1 or (mask is None and name not in self.padded):
             return Ragged.from_rows(values)
         if np.shape(mask) != values.shape[:2]:

@@ -85,7 +85,7 @@ class Inputs:
                 column = self.converted(name, column, dtype, shape, "input_shapes")
                 column = column[:, None] if name in self.widened and shape is None else column
             elif isinstance(column, Ragged):
-                dtype = torch.int64 if _is_integer(column.values) else floats
+                dtype = torch.int64 if name in self.ids else floats
                 column = column.with_values(self.converted(name, column.values, dtype, None, "input_shapes"))
             elif is_jagged(column) and torch.is_tensor(column[0]):
                 dtype = torch.int64 if name in self.ids else floats
@@ -236,7 +236,7 @@ class _Probe:
         self._batch = {name: batch[name] for name in (*given.columns, *given.asked)}
         self._floats = float_type(module)
         self._integers = [
-            name for name in self._batch if _is_integer(batch[name]) and not given.is_typed(name)
+            name for name in self._batch if _is_integer(_items(batch[name])) and not given.is_typed(name)
         ]
         shapes = given.shapes or [None] * len(given.columns)
         self._scalars = [
@@ -269,7 +269,7 @@ class _Probe:
                 exact = replace(inputs, ids=inputs.ids | {name})
                 found = self._try(exact)
                 if found is not None and (
-                    _would_round(self._batch[name], self._floats) or _alike(found, outputs)
+                    _would_round(_items(self._batch[name]), self._floats) or _alike(found, outputs)
                 ):
                     inputs, outputs = exact, found
         return inputs
@@ -316,7 +316,7 @@ class _Probe:
             arguments = self._arguments(inputs, self._sizes[0])
             named = zip(inputs.columns, arguments, strict=False)
             tracer = _IdTracer(
-                {name: each.requires_grad_() for name, each in named if name in self._integers}
+                {name: _items(each).requires_grad_() for name, each in named if name in self._integers}
             )
             with suppress(Exception), tracer:
                 inputs.call(self._fresh(), arguments)
@@ -332,12 +332,13 @@ class _IdTracer(TorchFunctionMode):
         self.ids: set[str] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _TAKING_IDS and torch.is_tensor(args[0]) and args[0].requires_grad:
+        if func in _TAKING_IDS and (ids := _items(args[0])).requires_grad:
             sources = list(self._columns.values())
-            gradients = torch.autograd.grad(args[0].sum(), sources, retain_graph=True, allow_unused=True)
+            gradients = torch.autograd.grad(ids.sum(), sources, retain_graph=True, allow_unused=True)
             named = zip(self._columns, gradients, strict=True)
             self.ids.update(name for name, gradient in named if gradient is not None and gradient.any())
-            args = (torch.zeros_like(args[0], dtype=torch.int64), *args[1:])
+            zeros = torch.zeros_like(ids, dtype=torch.int64)
+            args = (args[0].with_values(zeros) if isinstance(args[0], Ragged) else zeros, *args[1:])
         return func(*args, **(kwargs or {}))
 
 

@@ -356,7 +356,10 @@ class Pairs(networks.Scores):
             "Move 'grade' from ragged_cols to pad_to",
         ),
         ({"pad_to": LONGEST | {"docs_mask": 3}}, "also the name of a column"),
-        ({"model": None, "model_fn": SixValues, "pad_to": {"docs": 6, "grade": 6}}, "name it in mask_cols"),
+        (
+            {"model": None, "model_fn": SixValues, "learning_rate": 0.1, "pad_to": {"docs": 6, "grade": 6}},
+            "name it in mask_cols",
+        ),
         (
             {"model": Pairs(), "loss": lambda output, label: output.mean()},
             "changes with the padding of 'docs'",
