@@ -4,16 +4,17 @@ import datetime
 import decimal
 import json
 import os
-import pickle
 import subprocess
 import sys
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
 from pyspark.ml.linalg import Vectors, VectorUDT
+from pyspark.sql.types import StructType
 
 from horovod_spark_ext.torch import TorchEstimator, TorchModel, tabular_network
 from tests.conftest import ROOT
@@ -44,7 +45,9 @@ def test_it_scores_pandas_and_arrow_and_follows_changes_to_the_model(framework, 
         model.getModel().weights[-1].assign_add([1.0])
     else:
         list(model.getModel().parameters())[-1].data += 1
-    np.testing.assert_allclose(pickle.loads(pickle.dumps(model)).predict(table)["z"], expected + 1, atol=1e-5)
+    np.testing.assert_allclose(
+        cloudpickle.loads(cloudpickle.dumps(model)).predict(table)["z"], expected + 1, atol=1e-5
+    )
     np.testing.assert_allclose(model.predict(table)["z"], expected + 1, atol=1e-5)
 
 
@@ -115,7 +118,7 @@ def wide(spark):
     schema = spark.createDataFrame([], schema).schema
     schema["vector"].dataType = VectorUDT()
     frame, read = (
-        spark.createDataFrame(rows, schema),
+        spark.createDataFrame(rows, StructType(schema.fields)),
         ["user", "history", "vector", "grid", "ctx.price", "plain"],
     )
     spark.conf.set("spark.sql.session.timeZone", ZONE)

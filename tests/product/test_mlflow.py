@@ -5,11 +5,13 @@ import threading
 
 import mlflow
 import numpy as np
+import pandas as pd
 import pytest
 
 from horovod_spark_ext import check_cluster
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
 from horovod_spark_ext.common.store import Store
+from horovod_spark_ext.torch import TorchEstimator, tabular_network
 from tests.contract.frameworks import Lightning, Torch, squared_errors
 from tests.launch.jobs import InDriver, OwnProcesses
 from tests.lightning_api.modules import Regression
@@ -141,3 +143,22 @@ def test_a_model_whose_weights_are_in_the_store_is_logged_whole(run_id, spark, r
     frame = spark.read.parquet(regression.paths["val_path"])
     loaded = mlflow.spark.load_model(logged.model_uri, **options)
     in_store.assert_scores(loaded, frame, in_store.expected(regression), regression)
+
+
+@pytest.mark.release
+def test_pyfunc_gives_a_tasks_prediction_with_its_defaults(run_id, spark, tmp_path):
+    rows = [(kind, float(at), f"{kind}-ish") for at in range(64) for kind in "ab"]
+    model = TorchEstimator(
+        model_fn=tabular_network,
+        task="classification",
+        label_cols=["label"],
+        categorical_cols=["kind"],
+        continuous_cols=["size"],
+        epochs=20,
+        backend=InDriver(),
+    ).fit(spark.createDataFrame(rows, ["kind", "size", "label"]))
+    new = pd.DataFrame({"kind": ["b", "a", "unseen", None], "size": [1.0, None, 3.0, 4.0]})
+    options = {"dfs_tmpdir": str(tmp_path / "dfs"), "pip_requirements": ["horovod-spark-ext"]}
+    served = mlflow.pyfunc.load_model(mlflow.spark.log_model(model, "model", **options).model_uri)
+    predictions = served.predict(new)
+    assert predictions[:2] == [1.0, 0.0] and predictions == model.predict(new)["prediction"].tolist()
