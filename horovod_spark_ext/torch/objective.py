@@ -10,7 +10,7 @@ import copy
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -133,8 +133,7 @@ class Objective:
 
     def columns(self, batch: Any, device: torch.device) -> dict[str, Any]:
         """Turn a loader's item, a dict or ``(features, labels)``, into tensors by column."""
-        if not isinstance(batch, Mapping):
-            batch = batch._asdict() if hasattr(batch, "_asdict") else self._joined(batch)
+        batch = by_name(batch, self.targets.columns)
         wanted = [*self.inputs.columns, *self.targets.columns, *filter(None, [self.targets.weight_column])]
         wanted += [*map(mask_name, self.targets.masked), *filter(batch.__contains__, self.inputs.masks)]
         if missing := [name for name in wanted if name not in batch]:
@@ -237,7 +236,7 @@ class Objective:
             outputs = self.inputs.call(self.module, inputs)
         else:
             with torch.autocast(self._device(batch).type, autocast):
-                outputs = _widened(self.inputs.call(self.module, inputs), autocast)
+                outputs = widened(self.inputs.call(self.module, inputs), autocast)
         outputs, labels = self.align(outputs, labels)
         terms = self._terms(outputs, labels, weights, self.rows_in(batch), masks := self.masks(batch))
         detached = [Term(value.detach().double(), count) for value, count in terms]
@@ -392,15 +391,6 @@ class Objective:
             "and the loss."
         ) from errors[0]
 
-    def _joined(self, item: Any) -> dict[str, Any]:
-        if not (isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Mapping)):
-            raise ValueError(
-                f"A batch must be a dict of columns, or a pair of that and the labels, but got "
-                f"{type(item).__name__}."
-            )
-        labels = as_list(item[1], self.targets.columns)
-        return {**item[0], **dict(zip(self.targets.columns, labels, strict=False))}
-
 
 class UnlabelledObjective(Objective):
     """Calls the one loss on what the module returns, and on nothing else. Saved models may hold pickles."""
@@ -452,6 +442,19 @@ def takes_no_label(loss: Loss) -> bool:
     except ValueError:  # A built-in function, such as torch.mean, has no signature.
         pass
     return True
+
+
+def by_name(item: Any, labels: Sequence[str]) -> Mapping[str, Any]:
+    """Return the columns of a loader's item: a dict, a named tuple, or a pair of a dict and the labels."""
+    if isinstance(item, Mapping):
+        return item
+    if hasattr(item, "_asdict"):
+        return dict(item._asdict())
+    if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Mapping):
+        return {**item[0], **dict(zip(labels, as_list(item[1], labels), strict=False))}
+    raise ValueError(
+        f"A batch must be a dict of columns, or a pair of that and the labels, but got {type(item).__name__}."
+    )
 
 
 def per_label(parameter: str, value: Any, labels: Sequence[str]) -> list[Any]:
@@ -547,12 +550,15 @@ def autocast_suspended(device: torch.device) -> Iterator[torch.dtype | None]:
         yield dtype
 
 
-def _widened(outputs: Any, narrow: torch.dtype) -> Any:
-    """Convert the outputs of autocast to float32, since ``BCELoss`` refuses 16 bits."""
+def widened(outputs: Any, narrow: torch.dtype) -> Any:
+    """Convert the outputs of autocast to float32. Their containers keep their classes where they can."""
     if isinstance(outputs, Mapping):
-        return {name: _widened(each, narrow) for name, each in outputs.items()}
-    if isinstance(outputs, list | tuple):
-        return [_widened(each, narrow) for each in outputs]
+        twin = copy.copy(outputs) if isinstance(outputs, MutableMapping) else {}
+        for name, each in outputs.items():
+            twin[name] = widened(each, narrow)
+        return twin
+    if type(outputs) in (list, tuple) or hasattr(outputs, "_make"):
+        return getattr(outputs, "_make", type(outputs))(widened(each, narrow) for each in outputs)
     return outputs.float() if isinstance(outputs, torch.Tensor) and outputs.dtype == narrow else outputs
 
 

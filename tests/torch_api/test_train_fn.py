@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
 
 from horovod_spark_ext import DivergedError
+from horovod_spark_ext.collectives.roll_call import RollCall
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.torch import TorchEstimator, TorchModel, TrainContext
 from tests.contract.frameworks import Torch, numpy_sgd, write_rows
@@ -94,6 +95,38 @@ def test_a_fit_equals_the_built_in_one_bit_for_bit(step, params, fit, regression
     model = fit(partial(loops.noisy, step=step), epochs=3, **params)
     assert_same(model, built_in(regression, epochs=3, **params))
     assert "forward" not in vars(model.getModel())
+
+
+def test_the_built_in_loop_is_a_function_of_the_same_context(fit, regression, monkeypatch):
+    calls = []
+
+    def noting(name, method):
+        return lambda *args, **kwargs: (calls.append(name), method(*args, **kwargs))[1]
+
+    for name in ("prepare", "track", "epochs", "train_batches", "val_batches", "backward"):
+        monkeypatch.setattr(TrainContext, name, noting(name, getattr(TrainContext, name)))
+    built_in(regression, epochs=2)
+    assert calls == ["prepare", "track", "epochs", *["train_batches", *["backward"] * 6, "val_batches"] * 2]
+
+
+@pytest.mark.release
+def test_the_built_in_loop_makes_no_roll_calls(regression):
+    def refuse(*args):
+        raise RuntimeError("a roll call")
+
+    def loss(output, label):
+        RollCall._send = refuse
+        return nn.functional.mse_loss(output, label)
+
+    def train(ctx):
+        RollCall._send = refuse
+        return loops.noisy(ctx)
+
+    parts = {"model": zero_linear(), "learning_rate": 0.01, "loss": loss}
+    model = TorchEstimator(**parts, **settings(2)).fit_on_parquet(**regression.paths)
+    assert set(model.getEpochMetrics()[0]) == {"epoch", "loss", "val_loss"}
+    with pytest.raises(WorkerError, match="a roll call"):
+        TorchEstimator(train_fn=train, **settings(2)).fit_on_parquet(**regression.paths)
 
 
 @pytest.mark.engine

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from data_loaders.tensors import to_tensor
-from horovod_spark_ext.torch.inputs import as_list
+from horovod_spark_ext.torch.objective import by_name
 from horovod_spark_ext.training.classes import weight_parameter
 from horovod_spark_ext.training.shapes import row_shape, shape_of
 from horovod_spark_ext.training.torch_worker import Worker, to_device
@@ -33,7 +33,7 @@ class Batches:
 
     def of(self, item: Any) -> tuple[dict[str, Any], int]:
         """Return the batch and the number of its rows."""
-        batch = {name: to_tensor(name, column) for name, column in self._by_name(item).items()}
+        batch = {name: to_tensor(name, each) for name, each in by_name(item, self._job.label_cols).items()}
         for name, (parameter, shape) in self._shapes.items():
             if torch.is_tensor(column := batch.get(name)):
                 size = self._job.reader_options.batch_size
@@ -52,19 +52,6 @@ class Batches:
                     f"reads batch[{self._unread!r}]. Multiply each row's loss by it, or leave it out."
                 )
             self._unread = None
-
-    def _by_name(self, item: Any) -> Mapping[str, Any]:
-        if isinstance(item, Mapping):
-            return item
-        if hasattr(item, "_asdict"):
-            return dict(item._asdict())
-        if isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], Mapping):
-            labels = self._job.label_cols
-            return {**item[0], **dict(zip(labels, as_list(item[1], labels), strict=False))}
-        raise ValueError(
-            "A batch must be a dict of columns, or a pair of that and the labels, but got "
-            f"{type(item).__name__}."
-        )
 
 
 class _Watched(dict[str, Any]):

@@ -185,7 +185,8 @@ class TrainContext:
         if not torch.is_tensor(loss):
             raise TypeError(f"ctx.backward takes a tensor, but got {type(loss).__name__}.")
         count = _checked_count(count)
-        self._note_loss(one_number("The loss of ctx.backward", loss), count)
+        is_plain = type(loss) is torch.Tensor and not loss.ndim  # Such a loss needs no conversion.
+        self._note_loss(loss if is_plain else one_number("The loss of ctx.backward", loss), count)
         self._loop.backward(loss, count)
 
     def log(self, *, count: float | torch.Tensor | None = None, **values: Any) -> None:

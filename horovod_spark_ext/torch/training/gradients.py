@@ -7,7 +7,7 @@ no gradient, so gradients are taken off the parameters until an update is due, a
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,13 +83,9 @@ class Gradients:
                 "batch out, pass count=0."
             )
 
-    @contextmanager
-    def accumulating(self, is_on: bool = True) -> Iterator[None]:
-        """Keep the networks from averaging their gradients."""
-        with ExitStack() as stack:
-            for network in self.networks if is_on else ():
-                stack.enter_context(network.accumulating())
-            yield
+    def accumulating(self, is_on: bool = True) -> AbstractContextManager[None]:
+        """Keep the networks from averaging their gradients. They all share that setting."""
+        return self.networks[0].accumulating() if is_on and self.networks else nullcontext()
 
     def backward(self, loss: torch.Tensor, count: Any = None) -> None:
         """Run a pass for a mean over ``count``. With None, every rank and batch has the same weight."""

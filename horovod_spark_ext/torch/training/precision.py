@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from horovod_spark_ext.torch.building import check_full_precision
+from horovod_spark_ext.torch.objective import widened
 
 
 class Autocast:
@@ -29,7 +29,7 @@ class Autocast:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.has_run = True
         with torch.autocast(self._device_type, self._dtype):
-            return _widened(self.__wrapped__(*args, **kwargs), self._dtype)
+            return widened(self.__wrapped__(*args, **kwargs), self._dtype)
 
 
 def remove_autocast(module: nn.Module) -> None:
@@ -39,15 +39,3 @@ def remove_autocast(module: nn.Module) -> None:
             del vars(layer)["forward"]
             if forward.is_on_instance:
                 vars(layer)["forward"] = forward.__wrapped__
-
-
-def _widened(outputs: Any, narrow: torch.dtype) -> Any:
-    """Convert outputs to float32. Their containers keep their classes, since the user's loop reads them."""
-    if isinstance(outputs, MutableMapping):
-        twin = copy.copy(outputs)
-        for name, each in outputs.items():
-            twin[name] = _widened(each, narrow)
-        return twin
-    if type(outputs) in (list, tuple) or hasattr(outputs, "_make"):
-        return getattr(outputs, "_make", type(outputs))(_widened(each, narrow) for each in outputs)
-    return outputs.float() if isinstance(outputs, torch.Tensor) and outputs.dtype == narrow else outputs
