@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -102,7 +103,8 @@ class Measures(Tally):
 
     @torch.no_grad()
     def finish(self, collectives: Collectives) -> dict[str, float]:
-        values = {"loss": self._loss.finish(collectives)}
+        # The metrics that `Logs` adds up get their places here, so that all come in the user's order.
+        values = {"loss": self._loss.finish(collectives), **dict.fromkeys(self._names.values(), math.nan)}
         for whole_set in self._whole_sets.values():
             values |= whole_set.finish(collectives)
         values |= {name: named.finish(collectives) for name, (_, named) in self._named.items()}
