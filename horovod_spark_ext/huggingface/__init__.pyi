@@ -1,0 +1,2 @@
+from .estimator import HuggingFaceEstimator as HuggingFaceEstimator
+from .estimator import HuggingFaceModel as HuggingFaceModel

@@ -1,0 +1,238 @@
+"""Builds a transformers model for a task, and stores a trained one as its configuration and its weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch import nn
+from transformers.initialization import no_init_weights
+
+from horovod_spark_ext.huggingface.pretrained import Pretrained, shared_tokenizer
+from horovod_spark_ext.huggingface.tokenizing import CAUSAL_LM, IDS, SEGMENTS
+from horovod_spark_ext.runs.blobs import Blob
+
+# The others change the base's weights or need data, so their adapter would not fit the base as it is.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal")
+
+
+class TextNetwork(nn.Module):
+    """A transformers or peft model with its tokenizer's files.
+
+    Its pickle holds those files and the weights by name, and no object of either library, so it outlives
+    changes to their classes.
+    """
+
+    def __init__(self, transformer: Any, pretrained: Pretrained, task: str) -> None:
+        super().__init__()
+        self.transformer: Any = transformer
+        self.pretrained, self.task = pretrained, task
+
+    def forward(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """Return the logits for a batch of tokens."""
+        without_cache = {"use_cache": False} if self.task == CAUSAL_LM else {}
+        logits: torch.Tensor = self.transformer(**self.inputs(batch), **without_cache).logits
+        return logits
+
+    def inputs(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        """Pad a batch to its longest row. Some models find a text's end by the padding token."""
+        ids, mask = batch[IDS].padded()
+        ids = ids.masked_fill(~mask, self.transformer.config.get_text_config().pad_token_id)
+        segments = {SEGMENTS: batch[SEGMENTS].padded()[0]} if SEGMENTS in batch else {}
+        return {IDS: ids, "attention_mask": mask.long(), **segments}
+
+    def save_pretrained(self, folder: Path, *, merge: bool) -> None:
+        """Write the model or its adapter, and the tokenizer. ``merge`` changes this network for good."""
+        model = self.transformer
+        model = model.merge_and_unload() if merge and isinstance(model, peft.PeftModel) else model
+        is_adapter = isinstance(model, peft.PeftModel)
+        if (other := folder / ("config.json" if is_adapter else "adapter_config.json")).exists():
+            raise FileExistsError(f"{other} would be loaded with this model's files. Choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        with _quiet():
+            if is_adapter:
+                # By default peft asks the hub whether the vocabulary has grown.
+                model.save_pretrained(str(folder), save_embedding_layers=False)
+                # It names the labels. Beside the adapter, transformers would take it for a whole model's.
+                model.config.save_pretrained(folder / "base")
+            else:
+                model.save_pretrained(folder)
+        self.pretrained.load(transformers.AutoTokenizer).save_pretrained(folder)
+
+    def __reduce__(self) -> Any:
+        model = self.transformer
+        files = {**self.pretrained.files, "config.json": model.config.to_json_string().encode()}
+        if self.task == CAUSAL_LM:
+            files["generation_config.json"] = model.generation_config.to_json_string().encode()
+        lora = (
+            plain_lora("peft_config", model.active_peft_config) if isinstance(model, peft.PeftModel) else None
+        )
+        weights = dict(model.state_dict(keep_vars=True))
+        return rebuild, (asdict(replace(self.pretrained, files=files)), self.task, lora, weights)
+
+
+# Saved models name this function, so it must keep its name and its module.
+def rebuild(
+    fields: dict[str, Any], task: str, lora: dict[str, Any] | None, weights: dict[str, torch.Tensor]
+) -> TextNetwork:
+    pretrained = Pretrained(**fields)
+    with pretrained.folder() as folder, _quiet(), torch.random.fork_rng([]):
+        model = _empty(pretrained, folder, task)
+        if task == CAUSAL_LM:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        model = _adapted(model, pretrained, lora)
+    model.load_state_dict(weights, assign=True)
+    return TextNetwork(model, pretrained, task).eval()
+
+
+def build(
+    pretrained: Pretrained,
+    weights: Mapping[str, Blob],
+    task: str,
+    classes: Sequence[Any] | None,
+    lora: Mapping[str, Any] | None,
+) -> TextNetwork:
+    """Load the pretrained weights in float32, with a head for the task and any adapter."""
+    tokenizer, trusted = shared_tokenizer(pretrained), {"trust_remote_code": pretrained.trust_remote_code}
+    with pretrained.folder(weights) as folder, _quiet():
+        config = transformers.AutoConfig.from_pretrained(folder, **trusted)
+        config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        if task != CAUSAL_LM:
+            config.id2label = dict(enumerate(map(str, classes or ["prediction"])))
+            config.label2id = {name: index for index, name in config.id2label.items()}
+            config.problem_type = "single_label_classification" if classes else "regression"
+        model, report = _auto_class(task).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,  # A head for other classes is drawn anew.
+            output_loading_info=True,
+            **trusted,
+        )
+    drawn = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    body = f"{model.base_model_prefix}."
+    if lacking := [
+        name for name in drawn if task == CAUSAL_LM or (name.startswith(body) and "pooler" not in name)
+    ]:
+        raise ValueError(
+            f"model {pretrained.name!r} has no weights that fit {len(lacking)} tensors of a "
+            f"{type(model).__name__}, such as {lacking[0]!r}. Give a model that was pretrained for this task."
+        )
+    if task == CAUSAL_LM:
+        _configure_generation(model.generation_config, tokenizer)
+    if lora is not None:
+        # The adapter must bring every layer that its base's files lack.
+        kept = {*(lora.get("modules_to_save") or ()), *(name.rpartition(".")[0] for name in drawn)}
+        lora = {**lora, "task_type": _peft_task(task), "modules_to_save": sorted(kept) or None}
+    return TextNetwork(_adapted(model, pretrained, lora), pretrained, task).train()
+
+
+def check_task(pretrained: Pretrained, task: str, lora: Mapping[str, Any] | None) -> None:
+    """Raise ``ValueError`` unless the model can be built for the task, with any adapter."""
+    config = pretrained.load(transformers.AutoConfig)
+    if task == CAUSAL_LM:
+        # An encoder has such a head too, but sees the very token that it should predict.
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        is_decoder = getattr(config, "is_decoder", False) or not (is_encoder or config.is_encoder_decoder)
+        is_known = is_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    else:
+        is_known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if not is_known and _auto_class(task).__name__ not in getattr(config, "auto_map", ()):
+        raise ValueError(
+            f"model {pretrained.name!r} is a {config.model_type} model, which cannot be trained for "
+            f"task={task!r}. Choose another model or another task."
+        )
+    if not getattr(shared_tokenizer(pretrained), needed := "eos_token" if task == CAUSAL_LM else "pad_token"):
+        raise ValueError(f"The tokenizer of {pretrained.name!r} has no {needed}. Set one, and save it again.")
+    if lora is None:
+        return
+    if lora.get("task_type", _peft_task(task)) != _peft_task(task):
+        raise ValueError(
+            f"peft_config has task_type={lora['task_type']!r}, but task is {task!r}. Leave it out."
+        )
+    # peft names the layers that it cannot find, and a network without values shows that as well.
+    with pretrained.folder() as folder, _quiet(), torch.device("meta"):
+        _adapted(_empty(pretrained, folder, task), pretrained, lora)
+
+
+def plain_lora(name: str, value: Any) -> dict[str, Any]:
+    """Check a ``LoraConfig`` or its keywords, and return those that are not defaults as plain data."""
+    try:
+        config = peft.LoraConfig(**value) if isinstance(value, Mapping) else value
+    except TypeError as error:
+        raise ValueError(f"{name} must hold keywords of peft.LoraConfig: {error}.") from None
+    if type(config) is not peft.LoraConfig:
+        raise ValueError(f"{name} must be a peft.LoraConfig or its keywords, but got {type(value).__name__}.")
+    if config.init_lora_weights not in _PLAIN_INITIALISATIONS:
+        raise ValueError(
+            f"init_lora_weights={config.init_lora_weights!r} needs data or changes the pretrained weights. "
+            f"Use one of {list(_PLAIN_INITIALISATIONS)}."
+        )
+    defaults = peft.LoraConfig().to_dict()
+    changed = {key: each for key, each in config.to_dict().items() if each != defaults[key]}
+    for key in ("base_model_name_or_path", "revision", "inference_mode"):
+        changed.pop(key, None)
+    return dict(json.loads(json.dumps(changed, default=sorted, sort_keys=True)))
+
+
+def _auto_class(task: str) -> Any:
+    is_causal = task == CAUSAL_LM
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForSequenceClassification
+
+
+def _peft_task(task: str) -> str:
+    return "CAUSAL_LM" if task == CAUSAL_LM else "SEQ_CLS"
+
+
+def _empty(pretrained: Pretrained, folder: Path, task: str) -> Any:
+    """Build the model without drawing its weights. Memory that is never written is never taken."""
+    trusted = {"trust_remote_code": pretrained.trust_remote_code}
+    with no_init_weights():
+        model = _auto_class(task).from_config(
+            transformers.AutoConfig.from_pretrained(folder, **trusted), **trusted
+        )
+    model.tie_weights()
+    return model
+
+
+def _adapted(model: Any, pretrained: Pretrained, lora: Mapping[str, Any] | None) -> Any:
+    """Give the model its real name in place of a temporary folder's, and add the adapter."""
+    model.name_or_path = model.config.name_or_path = pretrained.name
+    if lora is None:
+        return model
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for GPT-2's layers.
+        config = peft.LoraConfig(**copy.deepcopy(dict(lora)))  # peft adds to its lists.
+        return peft.get_peft_model(model, config, revision=pretrained.revision)
+
+
+def _configure_generation(config: Any, tokenizer: Any) -> None:
+    """Stop at the token that ends each training text, besides any that the model stopped at before."""
+    ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+    if tokenizer.eos_token_id not in ends:
+        config.eos_token_id = [*ends, tokenizer.eos_token_id]
+    config.pad_token_id = tokenizer.pad_token_id
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Every rank would otherwise draw a bar, and report the new head as missing."""
+    logging: Any = transformers.logging
+    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if has_bars:
+            logging.enable_progress_bar()
