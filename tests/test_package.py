@@ -23,6 +23,7 @@ PUBLIC_MODULES = {
         ),
         ".data_loaders",
         ".data_loaders.pytorch_data_loaders",
+        *(f".huggingface{name}" for name in ("", ".estimator")),
         *(f".keras{name}" for name in ("", ".callbacks", ".datamodule", ".estimator")),
         *(f".lightning{name}" for name in ("", ".datamodule", ".estimator", ".legacy")),
         ".task",
@@ -114,11 +115,16 @@ def test_the_public_names_and_signatures_are_frozen():
         ("import horovod_spark_ext, data_loaders; data_loaders.BatchReader", "pyspark pandas torch keras"),
         (
             "from horovod_spark_ext.torch import TorchEstimator",
-            "pytorch_lightning lightning torchmetrics keras",
+            "pytorch_lightning lightning torchmetrics keras transformers",
         ),
         (
             "import horovod_spark_ext.lightning.trainer, horovod_spark_ext.torch.training.trainer",
             "pyspark pandas keras tensorflow",
+        ),
+        pytest.param(
+            "import horovod_spark_ext.huggingface.loop",
+            "pyspark keras tensorflow",
+            marks=pytest.mark.release,
         ),
     ],
 )

@@ -14,6 +14,7 @@ from horovod_spark_ext.common.store import Store
 from tests.contract import loaders
 from tests.contract.frameworks import numpy_sgd, squared_errors, write_rows
 from tests.contract.test_runs import NeverStarts
+from tests.contract.with_text import with_text
 from tests.recovery.loaders import preempted_after
 
 ROWS, STEPS, BEST = 24, 2, 2
@@ -197,6 +198,7 @@ def test_an_interrupted_fit_under_another_rule_warns_and_chooses_from_there(fram
     check_epoch(framework, model, overfit, 4)
 
 
+@with_text
 def test_a_name_that_no_epoch_has_is_refused_with_those_that_it_has(framework, overfit):
     # Only a worker can know what a LightningModule logs.
     error, backend = (
@@ -213,6 +215,7 @@ def test_a_name_that_no_epoch_has_is_refused_with_those_that_it_has(framework, o
         ({"mode": "max", "validation": 0.5}, "highest val_loss. Name your metric in monitor"),
     ],
 )
+@with_text
 def test_a_rule_that_cannot_work_is_refused_before_any_worker_starts(framework, regression, params, message):
     estimator = framework.estimator(backend=NeverStarts(), **params)
     with pytest.raises(ValueError, match=message):

@@ -16,6 +16,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.spark_ml.declaration import option
 from tests.contract import loaders
 from tests.contract.frameworks import LR, MOMENTUM, Torch, numpy_sgd, squared_errors, write_rows
+from tests.contract.with_text import with_text
 
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
 
@@ -242,6 +243,7 @@ def test_use_gpu_decides_whether_a_worker_asks_for_its_gpu(regression, monkeypat
     assert fit(Torch(), regression, use_gpu=False)[0].all()
 
 
+@with_text
 def test_a_fit_reads_every_parameter(framework, regression, spark, store):
     """A parameter that no fit reads is accepted and ignored. `unused` shows that one would be found."""
     read = set()

@@ -14,6 +14,7 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from tests.contract import loaders
 from tests.contract.frameworks import LR, numpy_sgd, regression_rows, squared_errors, write_rows
+from tests.contract.with_text import with_text
 
 BATCH, STEPS, EPOCHS = 5, 2, 3
 
@@ -60,6 +61,7 @@ def test_three_epochs_and_three_more_equal_six_with_the_learning_rate_scaled_onc
 
 
 @pytest.mark.native_reader
+@with_text
 def test_at_every_step_of_both_fits_any_two_rows_counts_differ_by_one_at_most(two_fits, regression):
     counts = Counter(dict.fromkeys(range(len(regression.x)), 0))
     for rows in two_fits[0].steps + two_fits[1].steps:
@@ -124,6 +126,7 @@ def test_on_spark_with_most_rows_in_one_partition_every_row_is_trained_on_once_a
 
 @pytest.mark.engine
 @pytest.mark.release_except("torch")
+@with_text
 def test_an_error_on_one_rank_reaches_the_caller_and_leaves_no_process(
     framework, spark, regression, store, capfd
 ):
@@ -140,6 +143,7 @@ def test_an_error_on_one_rank_reaches_the_caller_and_leaves_no_process(
     assert not any(_is_running(int(pid)) for pid in printed.values())
 
 
+@with_text
 def test_a_loader_that_runs_dry_on_one_rank_is_an_error_and_not_a_hang(framework, regression, store):
     estimator = framework.estimator(
         backend=LocalBackend(2), store=store, epochs=3, data_loader_class=loaders.DryOnRankOne

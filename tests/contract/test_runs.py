@@ -11,6 +11,7 @@ from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.stores import access
 from tests.contract import loaders
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
+from tests.contract.with_text import with_text
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +42,7 @@ def test_a_run_on_s3_continues_from_its_checkpoint(framework, regression, six_ep
 
 
 @pytest.mark.reader
+@with_text
 def test_the_same_run_id_finishes_an_interrupted_fit(framework, regression, six_epochs, store):
     class FailsInFifthEpoch(loaders.PlainLoader):
         epochs = 0
@@ -82,6 +84,7 @@ def test_a_run_goes_on_with_new_data_but_not_with_another_network(framework, reg
         other.estimator(store=store, run_id="run").fit_on_parquet(**regression.paths)
 
 
+@with_text
 def test_ten_rows_in_a_batch_of_32_train_and_a_store_may_keep_no_runs(framework, tmp_path):
     x, y = regression_rows(10)
     store = Store.create(str(tmp_path / "store"), save_runs=False)
@@ -125,6 +128,7 @@ def test_a_mistake_is_named_before_any_worker_starts(framework, regression, para
         framework.estimator(backend=NeverStarts(), **params).fit_on_parquet(**regression.paths)
 
 
+@with_text
 def test_an_unknown_keyword_or_a_bad_value_is_refused_by_the_constructor(framework):
     with pytest.raises(TypeError, match=r"no parameter 'batchsize'. Did you mean 'batch_size'"):
         framework.estimator(batchsize=3)

@@ -11,9 +11,11 @@ from horovod_spark_ext.runtime import timing
 from horovod_spark_ext.runtime.timing import Spent
 from horovod_spark_ext.spark_ml.reporting import split_timings
 from horovod_spark_ext.training.feed import Feed
+from tests.contract.with_text import with_text
 from tests.launch.jobs import InDriver
 
 
+@with_text
 def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monkeypatch, caplog):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
@@ -43,6 +45,7 @@ def test_waits_and_checkpoints_are_told_apart(framework, store, regression, monk
     assert "waited for data" in caplog.text
 
 
+@with_text
 def test_the_first_batch_is_part_of_the_start(framework, store, regression, monkeypatch, caplog):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(timing, "perf_counter", lambda: clock.now)
@@ -66,6 +69,7 @@ def test_the_first_batch_is_part_of_the_start(framework, store, regression, monk
 
 
 @pytest.mark.release_except("torch")
+@with_text
 def test_each_part_lies_within_its_own_interval_and_is_saved_with_the_model(
     framework, store, regression, spark, tmp_path
 ):
