@@ -29,7 +29,9 @@ def listwise_loss(scores: torch.Tensor, clicked: torch.Tensor, mask: torch.Tenso
 
 def main(spark: SparkSession) -> tuple[float, float]:
     # Each query shows 3 to 20 results. Its user clicks one that matches well and has a middling price.
-    shown = spark.range(4000, numPartitions=2).selectExpr("id", "explode(sequence(1, 3 + pmod(hash(id), 18)))")
+    shown = spark.range(4000, numPartitions=2).selectExpr(
+        "id", "explode(sequence(1, 3 + pmod(hash(id), 18)))"
+    )
     shown = shown.selectExpr("id", "randn(1) as match", "randn(2) as price", "randn(3) / 3 as whim")
     shown = shown.selectExpr(
         "id",
@@ -37,7 +39,9 @@ def main(spark: SparkSession) -> tuple[float, float]:
         "int(rank() over (partition by id order by match - price * price + whim desc) = 1) as clicked",
     )
     # One list of structs keeps each result beside its label, whatever order Spark collects them in.
-    lists = shown.groupBy("id").agg(functions.collect_list(functions.struct("features", "clicked")).alias("all"))
+    lists = shown.groupBy("id").agg(
+        functions.collect_list(functions.struct("features", "clicked")).alias("all")
+    )
     df = lists.selectExpr("id", "all.features as results", "all.clicked as clicked")
 
     model = TorchEstimator(

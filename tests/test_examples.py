@@ -52,3 +52,10 @@ def test_the_notebook_shows_a_bar_and_one_picture_and_its_two_accuracies_agree(t
     right = sum(int(count) for label, guess, count in counts if label == guess)
     accuracy = right / sum(int(count) for *_, count in counts)
     assert accuracy > 0.9 and abs(scores["accuracy"] - accuracy) < 1e-6
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("example", ["history", "ranking"])
+def test_an_example_on_uneven_arrays_beats_its_baseline(spark, example):
+    ours, baseline = script(f"examples/{example}.py")["main"](spark)
+    assert ours > max(baseline + 0.15, 0.8)

@@ -1,30 +1,24 @@
-"""The manual's page on uneven arrays, and its two examples."""
+"""The manual's page on uneven arrays."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from tests.launch.jobs import InDriver
-from tests.manual import run_page, runs, script
+from tests.manual import run_page, runs
 
 
 @runs("sequences")
 def test_the_page_pools_over_the_last_real_tokens(tmp_path, store):
-    names = run_page("sequences", {})
+    run_page("sequences", names := {})
     assert names["rows"].tolist() == [[14, 0], [2, 6]]
     assert names["mask"].tolist() == [[True, False], [True, True]]
     tokens = [[0, 1], [2], list(range(70)), [3, 0, 0]]
-    pq.write_table(table := pa.table({"tokens": tokens, "y": [0.0, 1.0, 2.0, 3.0]}), tmp_path / "rows.parquet")
+    pq.write_table(
+        table := pa.table({"tokens": tokens, "y": [0.0, 1.0, 2.0, 3.0]}), tmp_path / "rows.parquet"
+    )
     estimator = names["estimator"].setParams(backend=InDriver(), store=store, verbose=0)
     model = estimator.fit_on_parquet(train_path=tmp_path / "rows.parquet")
     values = model.getModel().table.weight.detach().numpy()
     expected = [values[row[-64:]].mean() for row in tokens]
     np.testing.assert_allclose(model.predict(table)["y__output"], expected, atol=1e-6)
-
-
-@pytest.mark.release
-@pytest.mark.parametrize("example", ["history", "ranking"])
-def test_an_example_beats_its_baseline(spark, example):
-    ours, baseline = script(f"examples/{example}.py")["main"](spark)
-    assert ours > max(baseline + 0.15, 0.8)
