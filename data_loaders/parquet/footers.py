@@ -229,6 +229,7 @@ class _Layout:
         stored += [
             (name, each.type, each.leaves) for name, each in self._fields.items() if wanted is not None
         ]
+        self._uncounted: set[str] = set()
         # By name: the Parquet columns, the type, and whether it can hold nulls.
         self._columns: dict[str, tuple[range, pa.DataType, bool]] = {}
         for there, data_type, leaves in stored:
@@ -238,6 +239,10 @@ class _Layout:
                     raise ValueError(f"The dataset has two columns named {name!r}. Rename one.")
                 optional = any(parquet_schema.column(leaf).max_definition_level for leaf in leaves)
                 self._columns[name] = leaves, data_type, optional
+                # pyarrow 14 writes a null count of 0 where a list of structs is null.
+                in_lists = any(parquet_schema.column(leaf).max_repetition_level for leaf in leaves)
+                if in_lists and (is_nested(data_type) or there in self._fields):
+                    self._uncounted.add(name)
         self._vectors = {name for name, (_, kind, _) in self._columns.items() if is_vector(kind)}
         self._nested = {name for name, (_, kind, _) in self._columns.items() if is_nested(kind)}
         self._names = tuple(self._columns)
@@ -260,7 +265,7 @@ class _Layout:
                 if statistics and rows[-1]:
                     # A vector is null where its `type` field is.
                     nulls[index, position] = _null_count(chunks[0]) if optional else 0
-                    if optional and name in self._nested and any(map(_null_count, chunks)):
+                    if name in self._uncounted or (name in self._nested and any(map(_null_count, chunks))):
                         nulls[index, position] = UNKNOWN
                     width = _sparse_size(chunks[1]) if name in self._vectors else None
                     widths[index, position] = chunks[-1].num_values / rows[-1] if width is None else width

@@ -1,14 +1,16 @@
 """Fields, structs, maps, images and nulls by column, through fit, fit_on_parquet, transform and evaluate."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 from data_loaders import ColumnOptions
 from horovod_spark_ext import internals
-from horovod_spark_ext.common.util import prepare_data
+from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from horovod_spark_ext.staging.plan import plan_staging
 from horovod_spark_ext.staging.request import DataRequest
 from tests.contract.frameworks import Torch, numpy_sgd, squared_errors
@@ -32,6 +34,14 @@ def shop(spark):
         "map('k', id % 2, 'n', 1) as counts",
         "id / 4 as y",
     )
+
+
+class FirstInput(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+
+    def forward(self, x, categorical):
+        return super().forward(x)
 
 
 def outputs(scored, name):
@@ -117,6 +127,9 @@ def test_parquet_a_row_function_a_saved_model_and_evaluate_agree(
     np.testing.assert_allclose(framework.weights(model.getModel()), weights, rtol=1e-4)
     loss = model.evaluate(df, store=store, backend=estimator.getBackend())["loss"]
     assert loss == pytest.approx(squared_errors(weights, x, y).mean(), rel=1e-4)
+    for table in (pq.read_table(path), df.toPandas()):
+        found = np.array(model.predict(table)["ctx.deep.y__output"])
+        np.testing.assert_allclose(found, predicted(weights, x), rtol=1e-4)
     monkeypatch.setattr(internals, "find_arrow_udf", lambda: None)  # As before pyspark 4.1.
     found = outputs(model.transform(df), "ctx.deep.y__output")
     np.testing.assert_allclose(found, predicted(weights, x), rtol=1e-4)
@@ -202,6 +215,36 @@ def test_prepare_data_and_fit_follow_a_dict_of_policies(spark, store):
     assert [each is None for each in outputs(model.transform(holed.drop("y")), "y__output")] == [
         n == 1 for n in range(5)
     ]
+
+
+@pytest.mark.release
+def test_a_sorted_frames_structs_survive_the_shuffled_copy_and_two_workers(spark, store):
+    df = spark.range(4096, numPartitions=2).selectExpr(
+        "named_struct('y', id / 4096, 'm', map('k', id / 4096), 'l', array(struct(id / 4096 as a))) as s",
+        "struct(id % 8 = 0 as held, concat('c', id % 3) as city) as t",
+    )
+
+    def check(batch):
+        fields = batch["s"]
+        x = np.c_[fields["y"], fields["m"]["value"].values, fields["l"]["a"].values]
+        assert (x == x[:, :1]).all() and set(batch["categorical"].ravel()) <= {1, 2, 3}
+        return {"x": x, "y": fields["y"], "categorical": batch["categorical"]}
+
+    estimator = Torch().estimator(
+        store=store,
+        source_cols=["s"],
+        categorical_cols=["t.city"],
+        validation="t.held",
+        batch_transformation_fn=check,
+        num_proc=2,
+        batch_size=64,
+        shuffle_buffer_size=128,
+        model=(network := FirstInput()),
+        optimizer=torch.optim.SGD(network.parameters(), 0.1),
+    )
+    model = estimator.fit(df)
+    assert len(list_cached_datasets(store)) == 2, "the staged rows and their shuffled copy"
+    assert model.getEpochMetrics()[-1]["val_loss"] < 0.02
 
 
 def test_dropping_by_other_columns_is_another_dataset(spark):

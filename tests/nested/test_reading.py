@@ -91,6 +91,12 @@ def test_a_null_array_deep_inside_is_empty_though_all_others_have_one_length(tmp
     assert row == {"s": {"a": [[[], [5, 6]], [[7, 8], [9, 9]]]}}
 
 
+@pytest.mark.parametrize("name", ["l", "l.a"])
+def test_a_null_array_of_structs_is_dropped_whatever_the_footer_counts(tmp_path, name):
+    path = write(tmp_path / "a", {"l": [None, [{"a": 1}]]})  # pyarrow 14 gives this a null count of 0.
+    assert open_dataset(path, columns=[name], options=ColumnOptions(on_null="drop")).num_rows == 1
+
+
 def test_every_column_of_every_sample_file_reaches_a_transformation(shared_data):
     paths = sorted((shared_data / "parquet").glob("*.parquet"))
     assert paths
