@@ -57,7 +57,7 @@ def hashed(name: str, array: pa.Array, size: int) -> pa.Array:
     """Replace each value by `1 + xxhash64(value) mod (size - 1)`. Lists and nulls stay as they are."""
     array = storage_array(array)
     if is_list(array.type):
-        lengths = np.where(null_mask(array), 0, as_numpy(array.value_lengths()))
+        lengths = np.where(null_mask(array), 0, as_numpy(pc.list_value_length(array)))
         offsets = pa.py_buffer(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
         items = hashed(name, array.flatten(), size)
         kind = pa.large_list(items.type)

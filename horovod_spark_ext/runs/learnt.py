@@ -22,6 +22,18 @@ def read_learnt(run: Run) -> dict[str, Any]:
 
 
 def write_learnt(run: Run, learnt: Mapping[str, Any]) -> None:
-    """Store it before the fit's first checkpoint. The caller holds the run's lock."""
+    """Store it before the fit's first checkpoint. The caller holds the run's lock.
+
+    Raises:
+        ValueError: Another fit trained the run with other vocabularies before this one had the lock.
+    """
+    if "preprocessing" in learnt and read_learnt(run).get("preprocessing") not in (
+        None,
+        learnt["preprocessing"],
+    ):
+        raise ValueError(
+            f"Another fit trained run {run.run_id!r} while this one read its rows. Fit again to continue "
+            "from there, or choose another run_id."
+        )
     if learnt:
         run.write(_LEARNT, json.dumps({"format_version": FORMAT_VERSION, **learnt}).encode())

@@ -15,6 +15,7 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from horovod_spark_ext.staging import statistics, summaries
 from tests.contract.frameworks import Torch, numpy_sgd
+from tests.manual import run_page, runs
 
 ROWS = 240
 CATEGORICAL, CONTINUOUS = ["city", "shop"], ["price", "day"]
@@ -170,6 +171,10 @@ def test_learning_takes_no_job_of_its_own_and_a_cache_hit_takes_none(spark, stor
         assert model.getPreprocessing().means["day"] == pytest.approx(numbers(rows)[:, 1].mean(), rel=1e-14)
     assert models[2].getPreprocessing().vocabularies["city"] == sorted(rows.city.dropna().unique())
     assert [len(each) for each in models[4].getPreprocessing().vocabularies.values()] == [2, 2]
+    with jobs_of(spark) as jobs:  # A continued run asks the cache for no other statistics.
+        for _ in range(2):
+            estimator(store=store, validation=0.25, run_id="run").fit(df)
+    assert not jobs
     delete_cached_datasets(store)
     assert not list((tmp_path / "store").rglob("*.arrow"))
 
@@ -229,20 +234,17 @@ def test_the_features_follow_feature_cols_whose_columns_stay_as_they_are(tmp_pat
         "train_fn": train,
         "shuffle": False,
     }
-    params |= {"feature_cols": ["user", "shop"], "hash_cols": {"user": 1000}, "sample_weight_col": "day"}
+    params |= {"feature_cols": ["user", "shop"], "hash_cols": {"user": 10**7}, "sample_weight_col": "day"}
     estimator(**params).fit_on_parquet(train_path=stored(tmp_path, rows))
     specs, batch = pickle.loads((tmp_path / "seen").read_bytes())
     assert list(specs) == ["user", "shop", "categorical", "continuous"]
-    assert (specs["user"].hash_size, specs["user"].dtype) == (1000, torch.int64)
+    assert (specs["user"].hash_size, specs["user"].dtype) == (10**7, torch.int64)
     assert (specs["categorical"].source_cols, specs["categorical"].vocabulary_sizes) == (("city",), (5,))
     assert (specs["continuous"].shape, specs["continuous"].dtype) == ((2,), torch.float32)
     assert batch.keys() == {*specs, "day", "y"}
     assert batch["shop"].tolist() == rows.shop[:50].tolist()
     assert batch["day"].tolist() == numbers(rows[:50])[:, 1].tolist()
-    assert (
-        len(set(batch["user"])) == rows.user[:50].nunique()
-        and 0 < min(batch["user"]) < max(batch["user"]) < 1000
-    )
+    assert pd.factorize(batch["user"])[0].tolist() == pd.factorize(rows.user[:50])[0].tolist()
     expected = features(rows[:50], rows)[:, [0, 2, 3]]
     np.testing.assert_allclose(np.c_[batch["categorical"], batch["continuous"]], expected, atol=2e-4)
 
@@ -280,6 +282,32 @@ def test_a_continued_run_notices_rows_that_a_fraction_has_moved(store, tmp_path)
     estimator(store=store, run_id="run", validation=0.3).fit_on_parquet(train_path=path)
     with pytest.raises(ValueError, match="has trained on rows that validation"):
         estimator(store=store, run_id="run", validation=0.3, random_seed=1).fit_on_parquet(train_path=path)
+
+
+@pytest.mark.release
+def test_fields_of_a_struct_and_columns_with_no_value_are_encoded(spark, store):
+    rows = table()
+    df = spark.createDataFrame(rows).selectExpr(
+        "struct(city, price) as ctx", "day", "y", "is_val", "null as shop"
+    )
+    columns = {"categorical_cols": ["ctx.city", "shop"], "continuous_cols": ["ctx.price", "day"]}
+    with pytest.warns(UserWarning, match=r"categorical columns \['shop'\] is null or rare"):
+        model = estimator(store=store, **columns).fit(df)
+    rows["shop"] = None
+    scores = [row[0] for row in model.transform(df).select("y__output").collect()]
+    np.testing.assert_allclose(scores, features(rows, rows[~rows.is_val]) @ WEIGHTS, atol=1e-3)
+
+
+@pytest.mark.release
+@runs("preprocessing")
+def test_the_manuals_page(spark, tmp_path):
+    rows = table()[1:200].rename(columns={"shop": "plan", "price": "age", "day": "joined", "y": "spend"})
+    path = stored(tmp_path, rows)
+    names = {"customers": spark.read.parquet(path)}
+    cities, (mean, std) = run_page("preprocessing", names, [("/data/customers", path)])
+    assert cities == ["Kyiv", "Lima", "Oslo"]
+    assert (mean - 1e12, std) == pytest.approx((0, 1), abs=0.2)
+    assert names["batch"]._fields == ("user", "spend", "categorical", "continuous")
 
 
 @pytest.mark.release
