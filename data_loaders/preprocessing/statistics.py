@@ -11,7 +11,7 @@ import pyarrow as pa
 from data_loaders.arguments import whole_number
 from data_loaders.decode.arrow import as_arrow, as_numpy, is_list, is_vector, one_chunk, storage_array
 from data_loaders.decode.columns import ColumnOptions, decode_column, describe
-from data_loaders.decode.kinds import comparable, doubles, kind_of
+from data_loaders.decode.kinds import TEXTS, comparable, doubles, kind_of
 from data_loaders.preprocessing.moments import Moments, Sums
 from data_loaders.preprocessing.tally import MOST_DISTINCT, Tally
 
@@ -91,7 +91,9 @@ class Summary:
             if split == _TRAIN and self.kinds.get(name, "null") == "null":
                 self.kinds[name] = kind_of(cells.type) or str(cells.type)
             if split == _TRAIN and name in self.wanted.continuous:
-                self.sums.setdefault(name, Sums()).add(doubles(cells))
+                sums = self.sums.setdefault(name, Sums())
+                if kind_of(cells.type) not in (None, *TEXTS):  # Whoever asked refuses such a column by name.
+                    sums.add(doubles(cells))
             roles = [_VOCABULARY] * (split == _TRAIN and name in self.wanted.categorical)
             for role in roles + [split] * (name in self.wanted.counted):
                 values = comparable(name, cells)

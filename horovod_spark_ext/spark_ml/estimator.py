@@ -51,6 +51,7 @@ from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
 from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
 from horovod_spark_ext.training.classes import SUBJECT, WEIGHT_COLUMN, UnknownClassError
+from horovod_spark_ext.training.columns import wants_columns
 from horovod_spark_ext.training.early_stopping import check_monitor
 from horovod_spark_ext.training.feed import ReaderOptions
 from horovod_spark_ext.training.fit_state import DivergedError
@@ -332,7 +333,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             return None
         [name] = self._network_labels()
         is_made = self._may_change_label() or name not in self._read_labels()
-        return Label(name, self._task(), self.getClassWeight(), is_made, self._builds_network())
+        # The mean of a label that is made costs a pass through the transformation, so it must be asked for.
+        model_fn = self.getOrDefault("model_fn")
+        needs_moments = bool(model_fn and wants_columns(model_fn)) if is_made else self._builds_network()
+        return Label(name, self._task(), self.getClasses(), self.getClassWeight(), is_made, needs_moments)
 
     def _check_label(self) -> None:
         """Refuse a ``task`` or a ``class_weight`` that could not take effect."""

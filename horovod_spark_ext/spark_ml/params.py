@@ -23,7 +23,12 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
 from horovod_spark_ext.spark_ml.preprocessing import ENCODED, PreprocessingParams
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
-from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, TaskParams, check_class_weight
+from horovod_spark_ext.spark_ml.task_params import (
+    CLASSIFICATION,
+    TaskParams,
+    check_class_weight,
+    check_classes,
+)
 from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.training.classes import WEIGHT_COLUMN, EncodeLabel, add_unit_weights
 from horovod_spark_ext.training.early_stopping import DEFAULT_MONITOR, BestEpoch, EarlyStopping, mode_of
@@ -209,6 +214,11 @@ class EstimatorParams(ColumnParams):
         "A function of `(batch, rng)` that returns a changed training batch. `rng` is a NumPy Generator, new "
         "in every pass and the same after a resume. Validation and `transform` never run it.",
         checks.function_of("batch", "rng"),
+    )
+    classes: Option[Sequence[Any]] = option(
+        "A classification's classes, in the order of the network's outputs. If absent, they are the label's "
+        "values in the training and validation rows, in ascending order.",
+        check_classes,
     )
     class_weight: Option[str | Mapping[Any, float]] = option(
         "A weight for each value of the label, or `'balanced'`. It multiplies a training row's weight, and "
@@ -620,7 +630,7 @@ class ModelParams(ColumnParams):
         """Get the label's values, in the order of ``probability`` and of the network's outputs.
 
         Returns:
-            The classes in ascending order, or None unless the task is ``"classification"``.
+            The classes, or None unless the task is ``"classification"``.
         """
         return None if (classes := self._classes()) is None else classes.labels
 

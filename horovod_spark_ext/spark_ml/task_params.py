@@ -2,25 +2,49 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 from collections.abc import Mapping
+from decimal import Decimal
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from horovod_spark_ext.scoring import logits, predictions
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
-from horovod_spark_ext.training.classes import NUMBER, SUBJECT, Classes
+from horovod_spark_ext.training.classes import MAX_CLASSES, NUMBER, SUBJECT, Classes
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
+_ALWAYS_ADDED = (predictions.RAW, predictions.PROBABILITY, predictions.PREDICTION)
 _FOR_CLASSES = (
     *(predictions.RAW, predictions.PROBABILITY, predictions.PREDICTED_LABEL, predictions.LABEL_INDEX),
-    "output_kind",
+    *("output_kind", "classes"),
 )
 
 
 def _column_name(name: str, value: Any) -> str:
     return value if isinstance(value, str) else checks.refuse(name, "a column's name, or '' for none", value)
+
+
+def check_classes(name: str, value: Any) -> list[Any]:
+    classes = [_plain(each) for each in checks.list_of()(name, value)]
+    kinds = {
+        Real if isinstance(each, Real) and not isinstance(each, bool) else type(each) for each in classes
+    }
+    is_usable = len(kinds) == 1 and kinds <= {Real, bool, str, bytes, datetime.date, datetime.datetime}
+    if not is_usable or not 2 <= len(set(classes)) == len(classes) <= MAX_CLASSES:
+        checks.refuse(name, f"from 2 to {MAX_CLASSES:,} distinct values of one type", value)
+    if kinds == {Real} and classes != sorted(classes):  # Spark's evaluator takes the second for positive.
+        checks.refuse(name, "in ascending order if they are numbers", value)
+    return classes
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return float(value) if isinstance(value, Decimal) else value
 
 
 def check_class_weight(name: str, value: Any) -> Any:
@@ -30,7 +54,7 @@ def check_class_weight(name: str, value: Any) -> Any:
     for key, weight in value.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             checks.refuse(f"{name}[{key!r}]", "a finite number of 0 or more", weight)
-    return {getattr(key, "item", lambda key=key: key)(): float(weight) for key, weight in value.items()}
+    return {_plain(key): float(weight) for key, weight in value.items()}
 
 
 class TaskParams(Declared):
@@ -86,7 +110,9 @@ class TaskParams(Declared):
     def _check_task(self, labels: list[str]) -> None:
         """Refuse the settings that would have no effect, and labels that a task cannot have."""
         task = self._task()
-        for name in filter(self._is_given, () if task == CLASSIFICATION else _FOR_CLASSES):
+        for name in filter(
+            self._is_given, filter(self.hasParam, () if task == CLASSIFICATION else _FOR_CLASSES)
+        ):
             raise ValueError(f'{name} would have no effect without task="classification". Leave it out.')
         if task is None and self._is_given(predictions.PREDICTION):
             raise ValueError("predictionCol would have no effect without a task. Pass task, or leave it out.")
@@ -120,7 +146,7 @@ class TaskParams(Declared):
                 predictions.PREDICTED_LABEL: "predictedLabel",
                 predictions.LABEL_INDEX: f"{classes.column}__index",
             }
-            names = {role: self.getOrDefault(role) for role in (*_FOR_CLASSES[:2], predictions.PREDICTION)}
+            names = {role: self.getOrDefault(role) for role in _ALWAYS_ADDED}
             names |= ({} if classes.kind == NUMBER else usual) | self._given(*usual)
             names |= {} if has_label else {predictions.LABEL_INDEX: ""}
         return {role: name for role, name in names.items() if name}

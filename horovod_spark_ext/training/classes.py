@@ -43,7 +43,7 @@ class UnknownClassError(ValueError):
 
 @dataclass(frozen=True)
 class Classes:
-    """The distinct values of a label, in ascending order.
+    """The distinct values of a label, in the order of the network's outputs. Numbers ascend.
 
     Attributes:
         column: The label's name.
@@ -61,6 +61,13 @@ class Classes:
         values = map(bytes.fromhex, values) if stored["kind"] == BINARY else values
         return cls(stored["column"], stored["kind"], tuple(values))
 
+    @classmethod
+    def from_labels(cls, column: str, kind: str, labels: Sequence[Any]) -> Classes:
+        """Take the Python values that the frame has, in this order."""
+        if kind in _EPOCHS:
+            labels = [(each - _EPOCHS[kind]) // _unit(kind) for each in labels]
+        return cls(column, kind, tuple(labels))
+
     def stored(self) -> dict[str, Any]:
         """Return the classes in a form that JSON can hold."""
         values = map(bytes.hex, self.values) if self.kind == BINARY else self.values
@@ -77,8 +84,7 @@ class Classes:
         """Turn a batch's value into the Python value that the frame has."""
         if self.kind not in _EPOCHS or not isinstance(value, int):
             return value
-        unit = datetime.timedelta(days=1) if self.kind == DATE else datetime.timedelta(microseconds=1)
-        return _EPOCHS[self.kind] + value * unit
+        return _EPOCHS[self.kind] + value * _unit(self.kind)
 
     @property
     def labels(self) -> list[Any]:
@@ -90,8 +96,9 @@ class Classes:
         if values.dtype.kind == "O" or self.kind in (STRING, BINARY):
             return np.fromiter(map(self._positions.get, values, repeat(UNKNOWN)), np.int64, len(values))
         # A column of floats may have been rounded since the classes were read.
-        known = self._array.astype(values.dtype) if values.dtype.kind == "f" else self._array
-        found = np.searchsorted(known, values).clip(max=len(known) - 1)
+        known, order = self._array_and_order
+        known = known.astype(values.dtype) if values.dtype.kind == "f" else known
+        found = order[np.searchsorted(known, values, sorter=order).clip(max=len(known) - 1)]
         return np.where(known[found] == values, found, UNKNOWN).astype(np.int64, copy=False)
 
     def known_indices(self, values: Array) -> Array:
@@ -105,7 +112,7 @@ class Classes:
         unknown = [self.as_label(each) for each in dict.fromkeys(values)]
         return UnknownClassError(
             f"The label {self.column!r} holds {listed(unknown)}, and the network's classes are "
-            f"{listed(self.labels)}. Filter those rows out, or train a new run on rows with every class."
+            f"{listed(self.labels)}. Filter those rows out, or begin a new run that has every class."
         )
 
     @cached_property
@@ -113,8 +120,8 @@ class Classes:
         return {value: index for index, value in enumerate(self.values)}
 
     @cached_property
-    def _array(self) -> Array:
-        return np.array(self.values)
+    def _array_and_order(self) -> tuple[Array, Array]:
+        return np.array(self.values), np.argsort(self.values)
 
 
 @dataclass(frozen=True)
@@ -129,6 +136,10 @@ class EncodeLabel:
             return batch
         encode = self.classes.indices if self.allows_unknown else self.classes.known_indices
         return batch | {name: encode(batch[name])}
+
+
+def _unit(kind: str) -> datetime.timedelta:
+    return datetime.timedelta(days=1) if kind == DATE else datetime.timedelta(microseconds=1)
 
 
 def classes_of(job: Job) -> Classes | None:

@@ -175,6 +175,32 @@ def test_classes_are_those_that_the_transformation_makes_of_training_and_validat
     np.testing.assert_allclose(learnt(Torch(), model, 3), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "classes",
+    [["dog", "yak", "cat"], [datetime.date(2000, 1, day) for day in (2, 3, 1)]],
+    ids=["text", "dates"],
+)
+def test_given_classes_keep_their_order_and_cost_no_pass_through_the_transformation(tmp_path, classes):
+    def counted(batch):
+        with (tmp_path / "rows").open("a") as file:
+            file.write("x" * len(batch["y"]))
+        return batch
+
+    x, y = rows(2, 24_000)
+    params = {
+        "classes": classes,
+        "class_weight": {classes[0]: 2},
+        "shuffle": False,
+        "train_steps_per_epoch": 1,
+    }
+    path = write_rows(tmp_path / "train", [[100] * 240], x=x, y=[classes[each] for each in 2 * y])
+    model = estimator(Torch(), 3, batch_transformation_fn=counted, **params).fit_on_parquet(train_path=path)
+    assert model.getClasses() == classes
+    expected = descend(x[:24], np.eye(3)[2 * y[:24]], 3, 1, 2 - y[:24])
+    np.testing.assert_allclose(learnt(Torch(), model, 3), expected, atol=1e-5)
+    assert (tmp_path / "rows").stat().st_size < 24_000
+
+
 @pytest.mark.release_except("torch")
 def test_a_continued_run_keeps_its_classes_and_refuses_a_new_one(framework, tmp_path, store):
     x, y = rows(3)
@@ -345,6 +371,10 @@ def test_a_wrong_width_or_a_loss_that_mistakes_the_outputs_is_refused_before_tra
         ),
         ([0, 1], {"label_cols": ["y", "x"]}, "needs one label"),
         ([0, 1], {"label_cols": None}, "needs one label"),
+        (["a", "c"], {"classes": ["b", "a"]}, r"holds \['c'\]"),
+        ([0, 1], {"classes": [1, 0]}, "ascending order"),
+        ([0, 1], {"classes": [0, "a"]}, "distinct values of one type"),
+        ([{"a": 1}, {"a": 2}], {}, "'y'"),
         ([0, 1], {"task": "regression", "probabilityCol": "p"}, "probabilityCol would have no effect"),
     ],
     ids=lambda each: "" if isinstance(each, list) else None,
