@@ -163,16 +163,22 @@ class ShapeSequences:
         if values.shape[1:] == (0,) and values.dtype == np.float64:
             # NumPy takes empty lists for floats. Integers are safer: they are cast if floats are wanted.
             values = values.astype(np.int64)
-        if not form.has_mask or values.ndim == 1 or (mask is None and name not in self.padded):
-            return Ragged.from_rows(values)
-        if np.shape(mask) != values.shape[:2]:
+        rows = Ragged.from_rows(values)
+        if not form.has_mask or (mask is None and name not in self.padded):
+            return rows
+        # Pieces that a transformation padded to different lengths have been joined as object arrays.
+        marks = None if mask is None else Ragged.from_rows(mask)
+        if marks is None or marks.values.ndim != 1 or not np.array_equal(marks.lengths, rows.lengths):
             raise ValueError(
                 f"The transformation gave the padded column {name!r} with shape {values.shape}, and "
                 f"{'no' if mask is None else f'one of shape {np.shape(mask)} as its'} {mask_name(name)!r}. "
                 "Return the mask too, changed as the column is."
             )
-        mask = batch[mask_name(name)] = np.asarray(mask, bool).view(MASK)
-        return None if values.shape[1] == form.length else Ragged.from_lengths(values[mask], mask.sum(1))
+        is_real = marks.values.astype(bool)
+        if values.shape[1:2] == (form.length,):
+            batch[mask_name(name)] = is_real.reshape(values.shape[:2]).view(MASK)
+            return None
+        return Ragged(rows.values[is_real], np.concatenate([[0], is_real.cumsum()])[rows.offsets])
 
 
 def sequence_steps(

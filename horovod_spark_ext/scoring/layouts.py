@@ -42,10 +42,10 @@ def find_layouts(
     """Describe each output that ``predict`` gives for ``batch``, which may also have the ``labels``."""
     outputs = predict(batch)
     layouts = [Layout(element=element_of(each), shape=list(each.shape[1:])) for each in outputs]
-    padded = [name for name in batch if is_mask(batch.get(mask_name(name)))]
-    for name in (name for name in features if name in padded):
-        alike = [other for other in padded if np.array_equal(*(batch[mask_name(n)] for n in (name, other)))]
-        wider, length = _with_more_padding(predict, batch, name, alike), batch[name].shape[1]
+    masks = {name: mask for name in batch if (mask := mask_of(batch, name)) is not None}
+    for name in (name for name in features if name in masks):
+        alike = [other for other, mask in masks.items() if np.array_equal(mask, masks[name])]
+        wider, length = _with_more_padding(predict, batch, name, alike), masks[name].shape[1]
         for index, (layout, output) in enumerate(zip(layouts, outputs, strict=True)):
             if "items_of" in layout or isinstance(output, Ragged):
                 continue
@@ -65,20 +65,33 @@ def element_of(values: Any) -> str:
     return "string" if values.dtype.kind in "OSU" else "int64" if values.dtype.kind in "iu" else "float64"
 
 
+def mask_of(batch: Mapping[str, Any], name: str) -> Any:
+    """Return a column's mask or None. A ragged column has the one that a network gets by padding it."""
+    if isinstance(rows := batch[name], Ragged):
+        return rows.with_values(np.zeros(len(rows.values), bool)).padded()[1]
+    return mask if is_mask(mask := batch.get(mask_name(name))) else None
+
+
 def _with_more_padding(
     predict: Predict, batch: Mapping[str, Any], name: str, alike: Sequence[str]
 ) -> Sequence[Any] | None:
     """Predict with a column wider, or else all that are ``alike``, since the network may pair their items."""
-    length = batch[name].shape[1] + _MORE_PADDING
     for names in dict.fromkeys([(name,), tuple(alike)]):
-        wider = dict(batch)
-        for each in names:
-            mask = batch[mask_name(each)]
-            rows = Ragged.from_lengths(batch[each][mask], mask.sum(1))
-            wider[each], wider[mask_name(each)] = rows.padded(length)
         with suppress(Exception):
-            return predict(wider)
+            return predict(
+                {**batch, **{key: new for each in names for key, new in _wider(batch, each).items()}}
+            )
     return None
+
+
+def _wider(batch: Mapping[str, Any], name: str) -> dict[str, Any]:
+    values, mask = batch[name], mask_of(batch, name)
+    rows = values if isinstance(values, Ragged) else Ragged.from_lengths(values[mask], mask.sum(1))
+    padded, mask = rows.padded(mask.shape[1] + _MORE_PADDING)
+    if not isinstance(values, Ragged):
+        return {name: padded, mask_name(name): mask}
+    mask[0] = True  # A ragged column has no padding, so one of its rows grows.
+    return {name: Ragged.from_lengths(padded[mask], mask.sum(1))}
 
 
 def _compare(layout: Layout, wider: Sequence[int], name: str, length: int) -> None:

@@ -18,8 +18,8 @@ from data_loaders import Ragged
 from data_loaders.decode.arrow import Array
 from data_loaders.decode.columns import cast as cast_column
 from data_loaders.decode.columns import list_lengths
-from data_loaders.decode.sequences import SequenceForm, mask_name
-from horovod_spark_ext.scoring.layouts import Layout, element_of, size_of
+from data_loaders.decode.sequences import SequenceForm
+from horovod_spark_ext.scoring.layouts import Layout, element_of, mask_of, size_of
 
 _SCALARS: dict[type[types.DataType], str] = {
     types.BooleanType: "bool",
@@ -155,7 +155,7 @@ class ArrayOutput(Output):
     def of_batch(self, values: Any, batch: Mapping[str, Any]) -> pa.Array:
         if self.items_of is None or isinstance(values, Ragged):
             return self.array(values)
-        mask = batch[mask_name(self.items_of)]
+        mask = mask_of(batch, self.items_of)
         # A network that squeezes its output loses the axis of a single item.
         values = values.reshape(len(mask), *(mask.shape[1] if each is None else each for each in self.shape))
         values = np.moveaxis(values, 1 + self.shape.index(None), 1)

@@ -18,10 +18,9 @@ def unpadded(transformation: Transformation) -> Transformation:
     """Return the transformation, but leaving ragged the columns that it would pad to their longest row."""
     step = transformation.sequences
     ragged = {name: replace(step.forms[name], pad_to=None, is_ragged=True) for name in step.longest}
-    after = [
-        replace(step, forms={**step.forms, **ragged}) if each is step else each
-        for each in transformation.after
-    ]
+    # The scorer names a feature that is missing, and any other column may be one that only training needs.
+    changed = replace(step, forms={**step.forms, **ragged}, optional=list(step.forms))
+    after = [changed if each is step else each for each in transformation.after]
     return replace(transformation, after=tuple(after))
 
 

@@ -327,15 +327,19 @@ def test_hashed_text_takes_each_form(fit, pad_to):
 
 class ItemScores(Bag):
     def forward(self, history, user):
-        if self.training:
-            return super().forward(history, user)
         return history.with_values(self.bag.weight[history.values, 0])
 
 
-def test_a_ragged_output_has_each_rows_own_length():
+class PaddedItemScores(Bag):
+    def forward(self, history, user):
+        return self.bag.weight[history.padded()[0]]
+
+
+@pytest.mark.parametrize("kind", [ItemScores, PaddedItemScores])
+def test_an_output_for_each_item_of_a_ragged_column_has_each_rows_own_length(kind):
     from horovod_spark_ext.torch import TorchModel
 
-    network = ItemScores()
+    network = kind()
     model = TorchModel(
         model=network, feature_columns=["history", "user"], label_columns=["y"], ragged_cols=["history"]
     )

@@ -104,6 +104,20 @@ def test_a_batch_function_computes_on_the_items_and_no_padding(path):
         check_padded(batch, lambda row: [each + 1 for each in row])
 
 
+def test_a_transformations_own_padding_and_mask_survive_dropped_rows(path):
+    def padded_on_the_left(batch):
+        kept = batch["id"] % 3 > 0
+        rows, mask = batch["x"][kept].padded()
+        return {"id": batch["id"][kept], "x": rows[:, ::-1], "x_mask": mask[:, ::-1].astype(int)}
+
+    transformation = Transformation(batch_fn=padded_on_the_left)
+    with BatchReader(
+        opened(path, pad_to={"x": "longest"}), batch_size=4, transformation=transformation
+    ) as reader:
+        for batch in islice(reader, 20):
+            check_padded(batch._asdict(), lambda row: row[::-1])
+
+
 def test_a_transformation_that_loses_the_mask_of_a_fixed_length_is_refused(path):
     lossy = Transformation(batch_fn=lambda batch: {"x": batch["x"]})
     with pytest.raises(ValueError, match="Return the mask too"):
