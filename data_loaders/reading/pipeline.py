@@ -19,7 +19,6 @@ from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.columns import Column, check_size, writable
 from data_loaders.decode.nested import recast
 from data_loaders.decode.rows import Rows, row_count, take
-from data_loaders.decode.sequences import ShapeSequences, sequence_steps
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window
@@ -49,12 +48,7 @@ class Pipeline:
     def __init__(
         self, dataset: Dataset, batch_size: int, workers: Workers, transformation: Transformation | None
     ) -> None:
-        if transformation is not None and not isinstance(transformation, Transformation):
-            raise ValueError(
-                f"transformation must be a Transformation; got {transformation!r}. "
-                "Wrap a function as Transformation(row_fn=...) or Transformation(batch_fn=...)."
-            )
-        self.transformation = with_sequence_steps(transformation or Transformation(), dataset) or None
+        self.transformation = transformation or None
         self.has_user_steps = transformation is not None and transformation.has_user_steps
         if not self.has_user_steps:
             require_rectangular(dataset)
@@ -124,22 +118,6 @@ class Pipeline:
                 *counts,
                 rows,
             )
-
-
-def with_sequence_steps(transformation: Transformation, dataset: Dataset) -> Transformation:
-    """Add the steps that give the dataset's columns their forms, unless an estimator has put them there."""
-    steps = (*transformation.before, *transformation.after)
-    if not dataset.forms or any(isinstance(step, ShapeSequences) for step in steps):
-        return transformation
-    if (made := [name for name in dataset.forms if name not in dataset.columns]) and not transformation:
-        raise ValueError(
-            f"The columns {made} are to be padded, truncated or ragged, but the dataset has only "
-            f"{list(dataset.columns)}, and there is no transformation to make them. Spell the names alike."
-        )
-    before, after = sequence_steps(dataset.forms, list(dataset.columns))
-    return replace(
-        transformation, before=(*before, *transformation.before), after=(*after, *transformation.after)
-    )
 
 
 def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:

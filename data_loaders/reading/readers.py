@@ -13,7 +13,7 @@ import numpy as np
 from data_loaders.arguments import is_whole_number, optional_whole_number, whole_number
 from data_loaders.decode.arrow import element_type, is_nested, is_text
 from data_loaders.decode.rows import Batch, Rows, make_batch, recut, row_count, take
-from data_loaders.decode.sequences import narrowed
+from data_loaders.decode.sequences import ShapeSequences, sequence_steps
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.petastorm_format.schema import Unischema, UnischemaField
 from data_loaders.plan import (
@@ -128,7 +128,6 @@ class RankReader(BaseReader[Batch]):
         self.world_size = world_size
         self._pipeline = Pipeline(dataset, batch_size, workers, transformation)
         self._steps_left: int | None = None
-        self.longest_columns = (self._pipeline.transformation or Transformation()).sequences.longest
 
     def _measured(self, columns: Sequence[str]) -> list[str]:
         """Check the columns of `group_by_length`."""
@@ -230,8 +229,9 @@ class BatchReader(RankReader):
         length_group_rows: int | None = None,
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
-        last_steps = Transformation()
-        if isinstance(transformation, Transformation) and transformation.has_user_steps:
+        last_steps, transformation = Transformation(), _with_sequence_steps(transformation, dataset)
+        self.longest_columns = transformation.sequences.longest
+        if transformation.has_user_steps:
             # Its results are cut into batches anew, and a step such as padding must see a batch whole.
             last_steps = Transformation(after=transformation.after)
             transformation = replace(transformation, after=())
@@ -367,9 +367,7 @@ class BatchReader(RankReader):
         finished = tracker.pieces(self._pipeline.finish(recut(blocks, itertools.repeat(self.batch_size))))
         sizes = itertools.chain([self._position.skip], self._sizes())
         kept = recut(_surviving(finished, self.dataset.num_rows), sizes)
-        return tracker.batches(
-            map(partial(narrowed, longest=self.longest_columns), itertools.islice(kept, 1, None))
-        )
+        return tracker.batches(itertools.islice(kept, 1, None))
 
     def _sizes(self) -> Iterator[int]:
         if self._steps_left is None:
@@ -391,6 +389,28 @@ class SplitBatchReader(BatchReader):
         steps = itertools.count(self._first_row, self._step_rows)
         ends = (rows_before(row, self.rank, self.world_size) for row in steps)
         return (end - start for start, end in itertools.pairwise(ends))
+
+
+def _with_sequence_steps(transformation: Transformation | None, dataset: Dataset) -> Transformation:
+    """Add the steps that give the dataset's columns their forms, unless an estimator has put them there."""
+    if not isinstance(transformation, Transformation | None):
+        raise ValueError(
+            f"transformation must be a Transformation; got {transformation!r}. "
+            "Wrap a function as Transformation(row_fn=...) or Transformation(batch_fn=...)."
+        )
+    transformation = transformation or Transformation()
+    steps = (*transformation.before, *transformation.after)
+    if not dataset.forms or any(isinstance(step, ShapeSequences) for step in steps):
+        return transformation
+    if (made := [name for name in dataset.forms if name not in dataset.columns]) and not transformation:
+        raise ValueError(
+            f"The columns {made} are to be padded, truncated or ragged, but the dataset has only "
+            f"{list(dataset.columns)}, and there is no transformation to make them. Spell the names alike."
+        )
+    before, after = sequence_steps(dataset.forms, list(dataset.columns))
+    return replace(
+        transformation, before=(*before, *transformation.before), after=(*after, *transformation.after)
+    )
 
 
 def _run_ahead(
@@ -484,6 +504,8 @@ class ValidationReader(RankReader):
         group_by_length: Sequence[str] = (),
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
+        transformation = _with_sequence_steps(transformation, dataset)
+        self.longest_columns = transformation.sequences.longest
         super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
         optional_whole_number("steps", steps, 1)
         self._by_length = self._measured(group_by_length)
