@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Dataset, Transformation
+from data_loaders.decode.arrow import Array
 from data_loaders.decode.rows import Rows, between, join, row_count, take
 from horovod_spark_ext.scoring.task import row_hashes
 from horovod_spark_ext.staging.metadata import Metadata, parquet_metadata
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _ROW_GROUPS = 4
 _READ_ROWS, _READ_BYTES = 1 << 16, 16 << 20
-_TRIAL_ROWS = 32
+_TRIAL_ROWS, _DISTINCT_ROWS = 32, 128
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,7 @@ def _hashes(transformation: Transformation, rows: Rows, names: Sequence[str]) ->
 
 def _spread(dataset: Dataset) -> Rows:
     """Read the first rows of a few row groups, because in a sorted table one may hold a single class."""
-    groups = np.flatnonzero(dataset.group_rows)
-    groups = groups[np.linspace(0, len(groups) - 1, min(len(groups), _ROW_GROUPS)).astype(int)]
+    groups = _evenly(np.flatnonzero(dataset.group_rows), _ROW_GROUPS)
     rows = min(_READ_ROWS, max(_TRIAL_ROWS, _READ_BYTES // max(dataset.row_bytes, dataset.avg_row_size, 1)))
     numbers = np.arange(len(dataset.group_rows))
     alone = (replace(dataset, group_rows=dataset.group_rows * (numbers == group)) for group in groups)
@@ -171,10 +171,18 @@ def _spread(dataset: Dataset) -> Rows:
 
 
 def _varied(rows: Rows) -> Rows:
-    """Pick rows from all over, and those with a column's least and greatest value, which may be rare."""
-    picked = set(np.linspace(0, row_count(rows) - 1, _TRIAL_ROWS).astype(int).tolist())
-    for values in rows.values():
-        is_scalar = isinstance(values, np.ndarray) and values.ndim == 1 and np.ndim(values[0]) == 0
-        if is_scalar and values.dtype.kind in "biufO" and len(picked) < 3 * _TRIAL_ROWS:
-            picked |= {int(values.argmin()), int(values.argmax())}
-    return take(rows, np.array(sorted(picked)))
+    """Pick rows from all over, and rows with each scalar column's distinct values, since some may be rare."""
+    scalars = [
+        values
+        for values in rows.values()
+        if isinstance(values, np.ndarray) and values.ndim == 1 and np.isscalar(values[0])
+    ]
+    picked = [_evenly(np.arange(row_count(rows)), _TRIAL_ROWS)]
+    for values in scalars[: _DISTINCT_ROWS // 2]:
+        firsts = np.unique(values, return_index=True)[1]
+        picked.append(_evenly(firsts, max(2, _DISTINCT_ROWS // len(scalars))))
+    return take(rows, np.unique(np.concatenate(picked)))
+
+
+def _evenly(values: Array, most: int) -> Array:
+    return values[np.linspace(0, len(values) - 1, min(len(values), most)).astype(int)]

@@ -58,7 +58,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.release_except("torch")
+@pytest.mark.release_except("torch-plain", "torch-dropping")
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_random_crops_repeat_after_a_resume_inside_an_epoch_and_spare_validation(
     framework, paths, store, tmp_path, setting

@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.tuning import TrainValidationSplit
 
@@ -113,7 +114,53 @@ def test_a_column_that_a_feature_may_come_from_is_never_made_up(path, feature, i
         predicted(estimator.fit_on_parquet(train_path=path), text=TEXTS, grade=NAMES)
 
 
-@pytest.mark.release_except("torch")
+def test_nor_is_one_that_makes_the_weight_and_a_feature_of_one_row_in_thousands(tmp_path):
+    countries = ["AR", "US"] * 2_000
+    countries[1_234] = "IS"
+    path = write_rows(
+        tmp_path / "rows", country=countries, y=np.zeros(4_000, "f4"), size=np.ones(4_000, "f4")
+    )
+
+    def function(batch):
+        x = np.stack([batch["country"] == "IS", batch["size"], batch["size"]], 1).astype("f4")
+        return {"x": x, "y": batch["y"], "weight": np.where(batch["country"] == "US", 2.0, 1.0)}
+
+    given = {
+        "source_cols": ["country", "y", "size"],
+        "sample_weight_col": "weight",
+        "train_steps_per_epoch": 1,
+    }
+    model = Torch().estimator(batch_transformation_fn=function, **given).fit_on_parquet(train_path=path)
+    assert predicted(model, country=["IS"], size=[1.0]) == [0]
+    with pytest.raises(ValueError, match="source_cols names the column 'country'"):
+        predicted(model, size=[1.0])
+
+
+def test_a_task_learns_a_label_made_from_a_struct_beside_encoded_columns_and_mixup(tmp_path):
+    carriers = ["on", "off"] * 20
+    delays = [
+        {"minutes": 30.0 * (each == "off"), "legs": [1] * (row % 3)} for row, each in enumerate(carriers)
+    ]
+    path = write_rows(tmp_path / "rows", carrier=carriers, delay=delays)
+
+    def label(batch):
+        return {**batch, "status": np.where(batch["delay"]["minutes"] > 15, "late", "punctual")}
+
+    def smooth(batch, rng):
+        return {**batch, "status": 0.9 * np.eye(2, dtype="f4")[batch["status"]] + 0.05}
+
+    network = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Flatten())
+    parts = {"model": network, "optimizer": None, "loss": None, "learning_rate": 0.1, "epochs": 4}
+    columns = {"feature_cols": None, "categorical_cols": ["carrier"], "label_cols": ["status"]}
+    given = {"source_cols": ["delay"], "batch_transformation_fn": label, "augment_fn": smooth}
+    estimator = Torch().estimator(task="classification", metrics=["accuracy"], **parts, **columns, **given)
+    model = estimator.fit_on_parquet(train_path=path, val_path=path)
+    assert model.getEpochMetrics()[-1]["val_accuracy"] == 1
+    scored = model.predict(pa.table({"carrier": ["off", "on"]}))
+    assert scored["predictedLabel"].to_pylist() == ["late", "punctual"]
+
+
+@pytest.mark.release
 def test_a_made_weight_scales_each_rows_loss(framework, regression):
     def weigh(batch):
         return {**batch, "weight": 1 + batch["x"][:, 0]}

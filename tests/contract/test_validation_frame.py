@@ -9,7 +9,9 @@ from pyspark.sql import functions
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
+from horovod_spark_ext.torch import TorchEstimator, tabular_network
 from tests.contract.frameworks import Torch, numpy_sgd, squared_errors, write_rows
+from tests.launch.jobs import InDriver
 
 
 @pytest.fixture
@@ -41,6 +43,21 @@ def test_the_training_rows_cache_key_does_not_stand_for_another_validation_frame
     model = estimator.fit(train, {"validation": val.where("y < 100")})
     kept = regression.val_y < 100
     assert_validated_on(Torch(), model, regression.val_x[kept], regression.val_y[kept])
+
+
+@pytest.mark.release
+def test_it_adds_classes_but_changes_no_statistic_or_vocabulary(spark, store):
+    train = spark.createDataFrame([("a", 1.0, "no"), ("b", 3.0, "yes")] * 8, ["kind", "size", "label"])
+    val = spark.createDataFrame([("c", 1000.0, "maybe"), ("a", 1.0, "no")] * 8, train.columns)
+    columns = {"categorical_cols": ["kind"], "continuous_cols": ["size"], "label_cols": ["label"]}
+    given = {"task": "classification", "store": store, "backend": InDriver(), "verbose": 0}
+    estimator = TorchEstimator(model_fn=tabular_network, **columns, **given)
+    alone, validated = estimator.fit(train), estimator.fit(train, {"validation": val})
+    assert validated.getPreprocessing() == alone.getPreprocessing()
+    assert (sorted(alone.getClasses()), sorted(validated.getClasses())) == (
+        ["no", "yes"],
+        ["maybe", "no", "yes"],
+    )
 
 
 def test_a_column_that_differs_is_named_before_anything_is_staged(frames, store):

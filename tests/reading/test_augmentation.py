@@ -32,7 +32,7 @@ def read(dataset, batches, kind=BatchReader, **arguments):
         return taken(reader, batches)
 
 
-@pytest.mark.parametrize("world_size", [1, 3, 8])
+@pytest.mark.parametrize("world_size", [1, 3, pytest.param(8, marks=pytest.mark.release)])
 @pytest.mark.parametrize("inmemory_cache_all", [False, True])
 def test_no_draw_repeats_between_passes_ranks_or_seeds(dataset, world_size, inmemory_cache_all):
     shared = {"world_size": world_size, "shuffle": False, "inmemory_cache_all": inmemory_cache_all}
