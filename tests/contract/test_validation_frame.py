@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.tuning import TrainValidationSplit
 from pyspark.sql import functions
@@ -9,9 +10,17 @@ from pyspark.sql import functions
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.torch import TorchEstimator, tabular_network
+from horovod_spark_ext.torch import TorchEstimator
 from tests.contract.frameworks import Torch, numpy_sgd, squared_errors, write_rows
 from tests.launch.jobs import InDriver
+
+
+class Sized(torch.nn.Linear):
+    def __init__(self, columns):
+        super().__init__(1, len(columns["label"].classes))
+
+    def forward(self, categorical, continuous):
+        return super().forward(continuous)
 
 
 @pytest.fixture
@@ -51,7 +60,7 @@ def test_it_adds_classes_but_changes_no_statistic_or_vocabulary(spark, store):
     val = spark.createDataFrame([("c", 1000.0, "maybe"), ("a", 1.0, "no")] * 8, train.columns)
     columns = {"categorical_cols": ["kind"], "continuous_cols": ["size"], "label_cols": ["label"]}
     given = {"task": "classification", "store": store, "backend": InDriver(), "verbose": 0}
-    estimator = TorchEstimator(model_fn=tabular_network, **columns, **given)
+    estimator = TorchEstimator(model_fn=Sized, **columns, **given)
     alone, validated = estimator.fit(train), estimator.fit(train, {"validation": val})
     assert validated.getPreprocessing() == alone.getPreprocessing()
     assert (sorted(alone.getClasses()), sorted(validated.getClasses())) == (
