@@ -219,6 +219,7 @@ def test_models(names, regression, tmp_path):
     rows = names["scored"].collect()
     expected = function(np.array([row.x for row in rows])).ravel()
     np.testing.assert_allclose([row.prediction for row in rows], expected, atol=1e-5)
+    np.testing.assert_allclose(names["answers"]["prediction"], function(np.array([0.5, 1, 2])), atol=1e-5)
     weights = Torch().weights(names["model"].getModel())
     errors = regression.x @ weights[:-1] + weights[-1] - regression.y
     assert names["scores"] == {"loss": pytest.approx(np.mean(errors**2), rel=1e-5)}
