@@ -23,6 +23,7 @@ import pyarrow as pa
 from data_loaders import Dataset, Transformation, ValidationReader
 from data_loaders.decode.hashing import hashed
 from data_loaders.decode.kinds import TEXTS, doubles, kind_of
+from data_loaders.decode.structs import cells_of
 from data_loaders.parquet.filters import KeptRows
 from data_loaders.parquet.row_groups import RowGroups, TableVersion
 from data_loaders.storage import urls
@@ -303,7 +304,9 @@ def _hashed(has_fixed_shape: Mapping[str, bool], batch: Mapping[str, Any]) -> di
             places = np.arange(1, words.shape[1] + 1, dtype=np.uint64)
             hashes = _mixed(words + places * _ODD).sum(axis=1, dtype=np.uint64)
         else:
-            digests = (hashlib.blake2b(_cell_bytes(cell), digest_size=8).digest() for cell in values)
+            digests = (
+                hashlib.blake2b(_cell_bytes(cell), digest_size=8).digest() for cell in cells_of(values)
+            )
             hashes = np.frombuffer(b"".join(digests), "<u8")
         total = _mixed(total + hashes)
     return {"hash": total}
@@ -316,6 +319,8 @@ def _mixed(words: Hashes) -> Hashes:
 
 
 def _cell_bytes(cell: Any) -> bytes:
+    if isinstance(cell, Mapping):
+        cell = list(cell.values())
     if isinstance(cell, np.ndarray) and cell.dtype.kind != "O":
         return cell.tobytes()
     if isinstance(cell, np.ndarray | list | tuple):
