@@ -127,7 +127,7 @@ def _packed(like: Any, labels: Sequence[Any], outputs: Sequence[Any], weights: S
 
 
 def _items(values: Any, places: Any) -> Any:
-    return ops.take(ops.reshape(values, [-1, *(values.shape[2:] or [1])]), places, 0)
+    return ops.take(ops.reshape(values, [-1, *(tuple(values.shape[2:]) or [1])]), places, 0)
 
 
 def takes_mask(loss: Any) -> bool:

@@ -1,5 +1,9 @@
 """Uneven arrays in the three estimators. NumPy computes what is expected from the real items alone."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -98,6 +102,7 @@ def test_a_lightning_batch_and_a_train_fn_have_the_masks(fit, length):
     def train_fn(ctx):
         network = ctx.prepare(networks.Scores())
         optimizer = torch.optim.SGD(network.parameters(), LR)
+        ctx.track(model=network, optimizer=optimizer)
         for _ in ctx.epochs():
             for batch in ctx.train_batches():
                 mask = batch["grade_mask"]
@@ -390,6 +395,16 @@ def test_lists_from_a_frame_are_staged_scored_evaluated_and_saved(spark, store, 
     check_scores([row.grade__output for row in scored.orderBy("id").collect()], after_a_step())
     loss = model.evaluate(df, store=store, backend=networks.InDriver(), batch_size=5)["loss"]
     assert loss == pytest.approx(np.mean(errors_of(after_a_step()) ** 2), abs=1e-5)
+
+
+@release
+def test_keras_does_the_same_on_torch():
+    chosen = "keras and not (on_torch or frame or 3-keras)"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "", "-k", chosen, __file__]
+    ended = subprocess.run(
+        command, env=os.environ | {"KERAS_BACKEND": "torch"}, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stdout
 
 
 @release
