@@ -8,8 +8,10 @@ import torch
 from pyspark.ml import Pipeline, PipelineModel, evaluation
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from sklearn import metrics
+from sklearn.datasets import load_iris
 
 from tests.contract.frameworks import Lightning, Torch, write_rows
+from tests.manual import run_page, runs
 from tests.tasks.modules import Classifier
 from tests.tasks.networks import descend, estimator, probabilities, rows
 from tests.tasks.test_training import NAMES, weighted_loop
@@ -195,3 +197,12 @@ def test_a_lightning_modules_loss_tells_what_its_single_output_is(spark, is_squa
     by_logit = probabilities(descend(x, np.eye(2)[y], 1, 1), x)[:, 1]
     expected = (design @ design.T @ y / 24).clip(0, 1) if is_squared else by_logit
     np.testing.assert_allclose(column(scored, "probability")[:, 1], expected, atol=1e-5)
+
+
+@release
+@runs("tasks")
+def test_the_manual(spark):
+    iris = load_iris()
+    flowers = frame(spark, iris.data, iris.target_names[iris.target]).toDF("size", "species")
+    classes, f1 = run_page("tasks", {"flowers": flowers}, [("epochs=20", "epochs=20, num_proc=1")])
+    assert classes == ["setosa", "versicolor", "virginica"] and f1 > 0.9

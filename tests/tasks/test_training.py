@@ -3,6 +3,7 @@
 import datetime
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from sklearn import metrics
@@ -389,3 +390,16 @@ def test_what_a_task_cannot_do_is_refused(tmp_path, labels, params, message):
 def test_class_weight_is_checked_when_it_is_set(value):
     with pytest.raises(ValueError, match="class_weight"):
         TorchEstimator(class_weight=value)
+
+
+@pytest.mark.release_except("torch")
+@pytest.mark.parametrize(("width", "activation"), [(1, "sigmoid"), (2, None)])
+def test_predict_gives_the_columns_of_transform_down_to_one_row(framework, tmp_path, width, activation):
+    x, y = rows(2)
+    model = estimator(framework, width, activation).fit_on_parquet(train_path=write_rows(tmp_path, x=x, y=NAMES[y]))
+    expected = probabilities(descend(x, np.eye(2)[y], width, 1), x)
+    for count in (1, 24):
+        scored = model.predict(pa.table({"x": list(x[:count]), "y": NAMES[y[:count]]})).to_pydict()
+        np.testing.assert_allclose(scored["probability"], expected[:count], atol=1e-5)
+        assert scored["predictedLabel"] == NAMES[expected[:count].argmax(1)].tolist()
+        assert scored["y__index"] == y[:count].tolist()
