@@ -16,7 +16,6 @@ from tests.tasks.modules import Classifier
 from tests.tasks.networks import descend, estimator, probabilities, rows
 from tests.tasks.test_training import NAMES, weighted_loop
 
-pytestmark = pytest.mark.spark_version
 release = pytest.mark.release
 
 

@@ -396,7 +396,9 @@ def test_class_weight_is_checked_when_it_is_set(value):
 @pytest.mark.parametrize(("width", "activation"), [(1, "sigmoid"), (2, None)])
 def test_predict_gives_the_columns_of_transform_down_to_one_row(framework, tmp_path, width, activation):
     x, y = rows(2)
-    model = estimator(framework, width, activation).fit_on_parquet(train_path=write_rows(tmp_path, x=x, y=NAMES[y]))
+    model = estimator(framework, width, activation).fit_on_parquet(
+        train_path=write_rows(tmp_path, x=x, y=NAMES[y])
+    )
     expected = probabilities(descend(x, np.eye(2)[y], width, 1), x)
     for count in (1, 24):
         scored = model.predict(pa.table({"x": list(x[:count]), "y": NAMES[y[:count]]})).to_pydict()

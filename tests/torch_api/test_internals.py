@@ -20,6 +20,20 @@ def test_the_compiler_module_imports():
     assert importlib.import_module(internals.COMPILER_MODULE)
 
 
+def test_a_dispatch_mode_sees_the_operators_of_torchscript():
+    seen = []
+
+    class Noting(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args, **(kwargs or {}))
+
+    scripted, values = torch.jit.script(nn.Sigmoid()), torch.ones(1)
+    with Noting():
+        scripted(values)
+    assert seen == ["sigmoid"]
+
+
 def test_the_tensor_builder_takes_a_storage_a_layout_and_a_type():
     module, name = internals.TENSOR_BUILDER
     build, arguments = torch.tensor([[1, 2]], dtype=torch.uint16).__reduce_ex__(2)
