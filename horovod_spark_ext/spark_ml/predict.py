@@ -51,7 +51,9 @@ _TYPES_OF_UNITS = {
 def types_of_fit(train: Dataset) -> dict[str, str | None]:
     """Describe the types of the training columns as plain data, with the session's time zone."""
     schema = pa.schema({name: readable_type(each.stored_type) for name, each in train.columns.items()})
-    return {"schema": base64.b64encode(schema.serialize()).decode(), "time_zone": _session_zone()}
+    has_times = any(word in str(kind) for kind in schema.types for word in ("timestamp", "date"))
+    zone = _session_zone() if has_times else None
+    return {"schema": base64.b64encode(schema.serialize()).decode(), "time_zone": zone}
 
 
 def _session_zone() -> str | None:

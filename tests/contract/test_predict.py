@@ -16,6 +16,7 @@ import torch
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql.types import StructType
 
+from horovod_spark_ext.scoring.scorer import PackedScorer
 from horovod_spark_ext.torch import TorchEstimator, TorchModel, tabular_network
 from tests.conftest import ROOT
 from tests.contract.frameworks import FRAMEWORKS, numpy_sgd
@@ -27,7 +28,7 @@ FIT = {"backend": InDriver(), "random_seed": 0, "verbose": 0}
 
 
 @pytest.mark.release_except("torch")
-def test_it_scores_pandas_and_arrow_and_follows_changes_to_the_model(framework, regression):
+def test_it_scores_pandas_and_arrow_and_follows_changes_to_the_model(framework, regression, monkeypatch):
     model = framework.estimator().fit_on_parquet(**regression.paths)
     weights = framework.weights(model.getModel())
     expected = regression.val_x @ weights[:-1] + weights[-1]
@@ -36,6 +37,9 @@ def test_it_scores_pandas_and_arrow_and_follows_changes_to_the_model(framework, 
     assert list(frame.columns) == [7, "X"] and scored[[7, "X"]].equals(frame)
     np.testing.assert_allclose(scored["y__output"], expected, atol=1e-5)
     assert model.predict(frame[:0])["y__output"].dtype == float
+    with monkeypatch.context() as patch:
+        patch.delattr(PackedScorer, "copy")  # It is what loads a network.
+        assert model.predict(frame).equals(scored)
 
     table = pa.table({"x": regression.val_x.tolist()})
     many = pa.concat_tables([table] * 2100).slice(2)
