@@ -59,7 +59,8 @@ def settled_kind(by_network: str, width: int, loss: Any) -> str:
     function = getattr(loss, "fn", loss)
     wanted = None
     if getattr(function, "__module__", "").startswith("keras.") and "crossentropy" in function.__name__:
-        wanted = LOGITS if getattr(loss, "from_logits", False) else PROBABILITIES
+        settings = loss.get_config() if isinstance(loss, keras.Loss) else {}
+        wanted = LOGITS if settings.get("from_logits") else PROBABILITIES
     check_kind(by_network, width, wanted, getattr(function, "__name__", loss))
     if loss is None or width > 1 or by_network != LOGITS:
         return by_network

@@ -60,7 +60,7 @@ class Predictions:
     Attributes:
         roles: What each of the scoring's outputs holds.
         classes: None for a regression.
-        given_kind: What the outputs are, if the user has said so or the fit has found it.
+        given_kind: What the outputs are, if the user has said so.
         by_loss: What the fit's loss takes them for, if that is known.
         transforms_label: Whether the user's transformation gets the label, and so may change or make it.
     """

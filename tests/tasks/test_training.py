@@ -110,6 +110,22 @@ def test_a_sharded_network_that_ends_in_a_softmax_gets_no_second_one(tmp_path):
 
 
 @pytest.mark.release_except("torch")
+@pytest.mark.parametrize("activation", [None, "softmax"])
+def test_a_loss_of_the_users_gets_the_labels_in_the_form_that_it_takes(framework, tmp_path, activation):
+    if framework.name == "keras":
+        import keras
+
+        by_index = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        loss = "categorical_crossentropy" if activation else by_index
+    else:
+        loss = (lambda p, y: nn.functional.nll_loss(p.log(), y)) if activation else nn.CrossEntropyLoss()
+    x, y = rows(3)
+    fit = estimator(framework, 3, activation, loss=loss)
+    model = fit.fit_on_parquet(train_path=write_rows(tmp_path, x=x, y=NAMES[y]))
+    np.testing.assert_allclose(learnt(framework, model, 3), descend(x, np.eye(3)[y], 3, 1), atol=1e-5)
+
+
+@pytest.mark.release_except("torch")
 def test_class_weight_needs_no_task(framework, tmp_path):
     x, y = rows(2)
     loss = "binary_crossentropy" if framework.name == "keras" else nn.BCELoss()
