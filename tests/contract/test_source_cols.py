@@ -7,6 +7,8 @@ import torch
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.tuning import TrainValidationSplit
 
+from data_loaders import open_dataset
+from data_loaders.parquet.order import is_ordered
 from horovod_spark_ext.common.util import list_cached_datasets
 from tests.contract.frameworks import Torch, numpy_sgd, squared_errors, write_rows
 
@@ -213,6 +215,7 @@ def test_a_rare_class_in_one_stretch_of_a_labels_source_is_mixed(store, tmp_path
     grades[20_000 + 1_200 : 20_000 + 1_500] = "good"
     texts = np.random.default_rng(0).choice(TEXTS, rows).tolist()
     path = write_rows(tmp_path / "rows", [[2_000] * 20], text=texts, grade=grades.tolist())
+    assert not is_ordered(open_dataset(path), [])
     sizes = {"shuffle_buffer_size": 128, "train_steps_per_epoch": 1}
     made(Torch(), store=store, shuffle=True, **sizes).fit_on_parquet(train_path=path)
     assert len(list_cached_datasets(store)) == 1
