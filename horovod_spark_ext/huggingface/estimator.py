@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import transformers
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame
 
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.huggingface import loop, network, tokenizing
@@ -28,8 +27,8 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import Batching
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.staging.request import DataRequest, PreparedData
-from horovod_spark_ext.stores.store import Store
+from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.staging.validation_frame import OpenData
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.estimator import ModuleEstimator, TorchModel
 from horovod_spark_ext.torch.saving.bundle import Bundle
@@ -211,14 +210,10 @@ class HuggingFaceEstimator(TextParams, ModuleEstimator[HuggingFaceModel]):
     def _files(self) -> Mapping[str, Blob]:
         return cast(_Start, self.getOrDefault("_start")).files
 
-    def _fit_on(
-        self,
-        open_data: Callable[[Store, DataRequest], AbstractContextManager[PreparedData]],
-        spark: SparkSession | None,
-    ) -> HuggingFaceModel:
+    def _fit_on(self, open_data: OpenData, dataset: DataFrame | None) -> HuggingFaceModel:
         self._check_shared_params()
         start = _Start(*fetch(self.getModel(), self.getRevision(), self.getTrustRemoteCode()))
-        return super(HuggingFaceEstimator, self.copy({"_start": start}))._fit_on(open_data, spark)
+        return super(HuggingFaceEstimator, self.copy({"_start": start}))._fit_on(open_data, dataset)
 
     def _check_shared_params(self) -> None:
         for remedy, names in REFUSED.items():

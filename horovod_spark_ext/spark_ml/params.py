@@ -676,7 +676,7 @@ class ModelParams(ColumnParams):
         if missing := [name for name, value in needed.items() if not value]:
             raise ValueError(f"{title_of(type(self))} needs {' and '.join(missing)} to evaluate a frame.")
         own |= {name: name for name in options_of(ColumnParams) if self.isSet(name)}
-        values = {name: self._given(source).get(source) for name, source in own.items()}
+        values: dict[str, Any] = {name: self._given(source).get(source) for name, source in own.items()}
         values |= {**(self.getOrDefault("_validation") or {}), **surroundings, "shuffle": False}
         if params.keys() & _WORKERS:
             values |= dict.fromkeys((*_WORKERS, "min_num_proc"))

@@ -76,7 +76,8 @@ def sources_of(job: Job, source_cols: Sequence[str] | None, sample: Mapping[str,
     if trial.features(rows) != plain:  # It draws from a generator of its own, so no trial can tell anything.
         return Sources(take({name: rows[name] for name in named}, np.zeros(1, np.int64)), list(source_cols))
 
-    optional, of_labels, plain_targets = {}, [], trial.targets(rows)
+    optional: dict[str, Any] = {}
+    of_labels, plain_targets = [], trial.targets(rows)
     for name in (name for name in source_cols if name in rows):
         moved = rows | take({name: rows[name]}, np.roll(np.arange(row_count(rows)), 1))
         features = trial.features(moved)
@@ -123,7 +124,7 @@ def for_scoring(
 ) -> Transformation:
     """Adapt the fit's transformation to frames that may lack any of the ``optional`` columns."""
     rows = {name: row for name, row in optional.items() if row is not None}
-    before = [*transformation.before, *([StandIns(rows)] if rows else [])]
+    before = [*transformation.before, StandIns(rows)] if rows else transformation.before
     edits = [edit for edit in transformation.edit_fields or () if edit[0] in features]
     return replace(transformation, before=before, edit_fields=edits)
 
@@ -185,4 +186,5 @@ def _varied(rows: Rows) -> Rows:
 
 
 def _evenly(values: Array, most: int) -> Array:
-    return values[np.linspace(0, len(values) - 1, min(len(values), most)).astype(int)]
+    picked: Array = values[np.linspace(0, len(values) - 1, min(len(values), most)).astype(int)]
+    return picked
