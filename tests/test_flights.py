@@ -55,7 +55,7 @@ def columns_for(sizes, integers, floats):
     specs = [
         ColumnSpec(name="categorical", dtype=integers, shape=(3,), vocabulary_sizes=sizes),
         ColumnSpec(name="continuous", dtype=floats, shape=(2,)),
-        ColumnSpec(name="late", dtype=integers, shape=(), classes=(False, True)),
+        ColumnSpec(name="late", dtype=integers, shape=(), classes=(0, 1)),
     ]
     return Columns({each.name: each for each in specs}, ["categorical", "continuous"], ["late"])
 
