@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,6 @@ import peft
 import torch
 import transformers
 from torch import nn
-from transformers.initialization import no_init_weights
 
 from horovod_spark_ext.huggingface.pretrained import Pretrained, shared_tokenizer
 from horovod_spark_ext.huggingface.tokenizing import CAUSAL_LM, IDS, SEGMENTS
@@ -23,6 +23,7 @@ from horovod_spark_ext.runs.blobs import Blob
 
 # The others change the base's weights or need data, so their adapter would not fit the base as it is.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "orthogonal")
+_patching = threading.RLock()
 
 
 class TextNetwork(nn.Module):
@@ -58,7 +59,7 @@ class TextNetwork(nn.Module):
         if (other := folder / ("config.json" if is_adapter else "adapter_config.json")).exists():
             raise FileExistsError(f"{other} would be loaded with this model's files. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
-        with _quiet():
+        with _in_transformers():
             if is_adapter:
                 # By default peft asks the hub whether the vocabulary has grown.
                 model.save_pretrained(str(folder), save_embedding_layers=False)
@@ -85,11 +86,7 @@ def rebuild(
     fields: dict[str, Any], task: str, lora: dict[str, Any] | None, weights: dict[str, torch.Tensor]
 ) -> TextNetwork:
     pretrained = Pretrained(**fields)
-    with pretrained.folder() as folder, _quiet(), torch.random.fork_rng([]):
-        model = _empty(pretrained, folder, task)
-        if task == CAUSAL_LM:
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        model = _adapted(model, pretrained, lora)
+    model = _without_weights(pretrained, task, lora)
     model.load_state_dict(weights, assign=True)
     return TextNetwork(model, pretrained, task).eval()
 
@@ -103,7 +100,7 @@ def build(
 ) -> TextNetwork:
     """Load the pretrained weights in float32, with a head for the task and any adapter."""
     tokenizer, trusted = shared_tokenizer(pretrained), {"trust_remote_code": pretrained.trust_remote_code}
-    with pretrained.folder(weights) as folder, _quiet():
+    with pretrained.folder(weights) as folder, _in_transformers():
         config = transformers.AutoConfig.from_pretrained(folder, **trusted)
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if task != CAUSAL_LM:
@@ -159,9 +156,7 @@ def check_task(pretrained: Pretrained, task: str, lora: Mapping[str, Any] | None
         raise ValueError(
             f"peft_config has task_type={lora['task_type']!r}, but task is {task!r}. Leave it out."
         )
-    # peft names the layers that it cannot find, and a network without values shows that as well.
-    with pretrained.folder() as folder, _quiet(), torch.device("meta"):
-        _adapted(_empty(pretrained, folder, task), pretrained, lora)
+    _without_weights(pretrained, task, lora)  # peft names the layers that it cannot find.
 
 
 def plain_lora(name: str, value: Any) -> dict[str, Any]:
@@ -193,15 +188,21 @@ def _peft_task(task: str) -> str:
     return "CAUSAL_LM" if task == CAUSAL_LM else "SEQ_CLS"
 
 
-def _empty(pretrained: Pretrained, folder: Path, task: str) -> Any:
-    """Build the model without drawing its weights. Memory that is never written is never taken."""
+def _without_weights(pretrained: Pretrained, task: str, lora: Mapping[str, Any] | None) -> Any:
+    """Build the model with its weights on the meta device, and with the buffers that no file holds."""
     trusted = {"trust_remote_code": pretrained.trust_remote_code}
-    with no_init_weights():
-        model = _auto_class(task).from_config(
-            transformers.AutoConfig.from_pretrained(folder, **trusted), **trusted
-        )
-    model.tie_weights()
-    return model
+    with pretrained.folder() as folder, _in_transformers():
+        config = transformers.AutoConfig.from_pretrained(folder, **trusted)
+        with torch.device("meta"):
+            model = _auto_class(task).from_config(config, **trusted)
+        for layer in model.modules():
+            for name, buffer in list(layer.named_buffers(recurse=False)):
+                setattr(layer, name, torch.empty_like(buffer, device="cpu"))
+        model.initialize_weights()
+        if task == CAUSAL_LM and "generation_config.json" in pretrained.files:
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        with torch.device("meta"):
+            return _adapted(model, pretrained, lora)
 
 
 def _adapted(model: Any, pretrained: Pretrained, lora: Mapping[str, Any] | None) -> Any:
@@ -224,15 +225,20 @@ def _configure_generation(config: Any, tokenizer: Any) -> None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Every rank would otherwise draw a bar, and report the new head as missing."""
+def _in_transformers() -> Iterator[None]:
+    """Let one thread at a time build or save a model, quietly.
+
+    transformers patches torch meanwhile, and two threads of a tuner would leave it patched. Every rank would
+    also draw a bar, and report the new head as missing.
+    """
     logging: Any = transformers.logging
-    level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if has_bars:
-            logging.enable_progress_bar()
+    with _patching:
+        level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(level)
+            if has_bars:
+                logging.enable_progress_bar()

@@ -109,7 +109,7 @@ def test_a_batch_generates_what_each_prompt_does_alone(request, kind, echoes):
 @pytest.mark.release
 def test_a_saved_model_completes_prompts_stops_and_never_sees_the_completion(gpt2, spark, tmp_path):
     df = spark.createDataFrame(pd.DataFrame(tiny.echoes(240)))
-    completer(gpt2, epochs=8, batch_size=16).fit(df).save(tmp_path / "model")
+    completer(gpt2, epochs=20, batch_size=16).fit(df).save(tmp_path / "model")
     model = HuggingFaceModel.load(tmp_path / "model").setOnNull("drop").setOutputCols(["answer"])
     rows = [("abca", "CCC"), (None, "A"), ("cb", None), ("aabbabc", "")]
     scored = model.transform(spark.createDataFrame(rows, "prompt string, completion string"))

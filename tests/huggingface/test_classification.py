@@ -156,7 +156,7 @@ def test_a_decoder_classifies_by_each_rows_own_last_token(gpt2, reviews):
 
 @pytest.mark.release
 def test_a_lora_classifiers_adapter_brings_its_head_and_the_labels_names(bert, reviews, tmp_path):
-    model = classifier(bert, peft_config={"r": 2}, epochs=3).fit_on_parquet(**reviews.paths)
+    model = classifier(bert, peft_config={"r": 2, "use_dora": True}, epochs=3).fit_on_parquet(**reviews.paths)
     model.save_pretrained(tmp_path / "adapter")
     model.save_pretrained(tmp_path / "whole", merge=True)
     config = transformers.AutoConfig.from_pretrained(tmp_path / "adapter" / "base")
@@ -203,6 +203,7 @@ def test_a_tuned_pipeline_is_saved_and_needs_neither_its_base_nor_pickles_of_tra
     estimator = classifier(
         base, epochs=4, peft_config=peft.LoraConfig(r=4, target_modules=["value", "dense"])
     )
+    draw = torch.nn.init.normal_
     tuned = TrainValidationSplit(
         estimator=Pipeline(stages=[estimator]),
         estimatorParamMaps=ParamGridBuilder().addGrid(estimator.learning_rate, [1e-9, 0.03]).build(),
@@ -210,6 +211,7 @@ def test_a_tuned_pipeline_is_saved_and_needs_neither_its_base_nor_pickles_of_tra
         parallelism=2,
         seed=1,
     ).fit(df)
+    assert torch.nn.init.normal_ is draw, "transformers patches it while a model is built"
     assert tuned.validationMetrics[1] < 0.8 * tuned.validationMetrics[0]
     tuned.bestModel.save(str(tmp_path / "pipeline"))
     estimator.save(tmp_path / "estimator")
