@@ -42,7 +42,7 @@ _RATE, _LORA_RATE = 5e-5, 2e-4
 _GENERATED = "generated_text"
 _FOR_GENERATION = ("max_new_tokens", "generation_args")
 # The shared parameters that have no place here, by what the user can do instead.
-REFUSED = {
+_REFUSED = {
     "Name the texts in text_cols. max_length cuts them, and each batch is padded to its longest": (
         *("feature_cols", "categorical_cols", "continuous_cols", "hash_cols", "input_shapes", "label_shapes"),
         *("pad_to", "truncate_to", "mask_cols"),
@@ -216,7 +216,7 @@ class HuggingFaceEstimator(TextParams, ModuleEstimator[HuggingFaceModel]):
         return super(HuggingFaceEstimator, self.copy({"_start": start}))._fit_on(open_data, dataset)
 
     def _check_shared_params(self) -> None:
-        for remedy, names in REFUSED.items():
+        for remedy, names in _REFUSED.items():
             for name in filter(self._is_given, filter(self.hasParam, names)):
                 raise ValueError(f"HuggingFaceEstimator takes no {name}. {remedy}.")
         for name in ("model", "task", "text_cols"):

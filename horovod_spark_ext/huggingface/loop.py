@@ -38,7 +38,7 @@ class Objective:
         elif self.task == "classification":
             labels = batch[str(self.label)]
             losses = functional.cross_entropy(logits, labels, reduction="none")
-            others["accuracy"] = (logits.argmax(1) == labels).float().mean()
+            others["accuracy"] = (logits.argmax(1) == labels).double().mean()
         else:
             losses = (logits[:, 0] - batch[str(self.label)].reshape(count).to(logits.dtype)) ** 2
         if self.weight in batch:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import tempfile
 
+import numpy as np
 import pytest
 
 from tests.contract.frameworks import FRAMEWORKS, LR, Torch
@@ -29,6 +30,12 @@ class Text(Torch):
         from horovod_spark_ext.huggingface import HuggingFaceEstimator
 
         return HuggingFaceEstimator
+
+    def weights(self, network):
+        """The last two layers', whose biases start from zeros as the other frameworks' weights do."""
+        return np.concatenate(
+            [Torch.weights(self, each) for each in (network.bert.pooler, network.classifier)]
+        )
 
     def estimator(self, *, dropout=0.0, **params):
         from tests.huggingface import tiny

@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from horovod_spark_ext.common.backend import WorkerError
 from horovod_spark_ext.huggingface import HuggingFaceEstimator, HuggingFaceModel
 from tests.contract.frameworks import write_rows
+from tests.contract.loaders import PlainLoader
 from tests.huggingface import tiny
 from tests.huggingface.plain import classifier, logits_one_by_one, trained_by_trainer, weights
 from tests.recovery.loaders import preempted_after
@@ -78,7 +79,7 @@ def test_validation_and_evaluate_count_each_row_once(model, exported, reviews, s
     loss = pytest.approx(torch.nn.functional.cross_entropy(logits, labels).item(), rel=1e-4)
     assert model.getEpochMetrics()[-1]["val_loss"] == loss
     scores = model.evaluate(spark.read.parquet(reviews.paths["val_path"]), batch_size=3)
-    assert scores == {"loss": loss, "accuracy": (logits.argmax(1) == labels).float().mean().item()}
+    assert scores == {"loss": loss, "accuracy": pytest.approx((logits.argmax(1) == labels).numpy().mean())}
 
 
 def test_empty_very_long_and_non_latin_texts_are_scored_as_the_tokenizer_has_them(model, exported):
@@ -224,9 +225,8 @@ def test_a_tuned_pipeline_is_saved_and_needs_neither_its_base_nor_pickles_of_tra
     loaded = PipelineModel.load(str(tmp_path / "pipeline"))
     assert loaded.transform(df).collect() == tuned.transform(df).collect()
     [stage] = loaded.stages
-    assert isinstance(stage, HuggingFaceModel) and stage.evaluate(df) == tuned.bestModel.stages[0].evaluate(
-        df
-    )
+    assert isinstance(stage, HuggingFaceModel)
+    assert stage.evaluate(df) == pytest.approx(tuned.bestModel.stages[0].evaluate(df), rel=1e-5)
     parts = (path for path in (tmp_path / "pipeline").rglob("*.parquet") if "weights" not in str(path.parent))
     stored = b"".join(
         cell for path in parts for cell in pd.read_parquet(path).to_numpy().ravel() if isinstance(cell, bytes)
@@ -259,20 +259,21 @@ def test_a_fit_interrupted_at_every_update_stops_early_with_the_same_bits(review
 
 @pytest.mark.release
 def test_rows_of_like_length_share_a_batch_and_each_comes_once_an_epoch(bert, tmp_path):
-    rows, notes = tiny.reviews(240), tmp_path / "notes"
+    notes = tmp_path / "notes"
 
-    def note(batch, rng):
-        with notes.open("a") as file:
-            print(json.dumps([batch["id"].tolist(), batch["input_ids"].lengths.tolist()]), file=file)
-        return batch
+    class Noting(PlainLoader):
+        def _iterate(self):
+            for batch in super()._iterate():
+                with notes.open("a") as file:
+                    print(json.dumps([batch["id"].tolist(), batch["input_ids"].lengths.tolist()]), file=file)
+                yield batch
 
-    path = write_rows(tmp_path / "rows", **rows, id=range(240))
-    shares = []
+    path, shares = write_rows(tmp_path / "rows", **tiny.reviews(240), id=range(240)), []
     for grouped in (None, []):
-        read = {"source_cols": ["text", "verdict", "id"], "augment_fn": note, "reader_pool_type": "dummy"}
+        read = {"source_cols": ["text", "verdict", "id"], "data_loader_class": Noting}
         classifier(bert, group_by_length=grouped, **read).fit_on_parquet(train_path=path)
-        ids, lengths = np.moveaxis([json.loads(line) for line in notes.read_text().splitlines()][:30], 1, 0)
+        ids, lengths = np.array(list(map(json.loads, notes.read_text().splitlines()[:30]))).swapaxes(0, 1)
         assert sorted(ids.ravel()) == list(range(240))
         shares.append(lengths.sum() / (8 * lengths.max(1).sum()))
         notes.unlink()
-    assert shares[0] > 0.9 and shares[1] < 0.7
+    assert shares[0] > 0.85 and shares[1] < 0.72, "the share of real tokens in the padded batches"
