@@ -53,7 +53,7 @@ def find_layouts(
                 _compare(layout, wider[index].shape[1:], name, length)
             elif set(labels[index : index + 1]) & set(alike) and layout["shape"][:1] == [length]:
                 # The network takes one length only. This output's label was padded just as the feature was.
-                layout.update(items_of=name, shape=[None, *layout["shape"][1:]])
+                layout["items_of"], layout["shape"][0] = name, None
     for layout, output in zip(layouts, outputs, strict=True):
         for name in features if isinstance(output, Ragged) else ():
             if isinstance(rows := batch.get(name), Ragged) and np.array_equal(rows.lengths, output.lengths):

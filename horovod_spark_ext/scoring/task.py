@@ -74,7 +74,7 @@ class Scoring:
 
     def _at_own_length(self, output: Output, results: pa.Array, batch: pa.RecordBatch) -> pa.Array:
         """Keep a value for each item in line with the frame's own array, if that was truncated."""
-        name = getattr(output, "items_of", None)
+        name: str = getattr(output, "items_of", None) or ""
         if name not in batch.schema.names or not is_list(batch[name].type) or name not in self.options.forms:
             return results
         return with_cut_items(results, batch[name], self.options.forms[name])

@@ -12,7 +12,6 @@ from data_loaders.decode.columns import matching_names
 from data_loaders.decode.sequences import (
     PadTo,
     SequenceForm,
-    ShapeSequences,
     TruncateTo,
     checked_pad_to,
     checked_truncate_to,
@@ -20,6 +19,7 @@ from data_loaders.decode.sequences import (
     sequence_forms,
     sequence_steps,
 )
+from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
 
@@ -93,10 +93,11 @@ class SequenceParams(Declared):
         options, made = self._sequence_options(), self._made_and_padded()
         return options | {"pad_to": {name: to for name, to in options["pad_to"].items() if name not in made}}
 
-    def _sequence_steps(self) -> tuple[list[ShapeSequences], list[ShapeSequences]]:
+    def _sequence_steps(self) -> tuple[list[Step], list[Step]]:
         """List the steps that go before the user's transformations, and those that go after."""
         forms = self._sequence_forms() | self._made_and_padded()
-        return sequence_steps(forms, self._read_columns(), self._network_labels())
+        before, after = sequence_steps(forms, self._read_columns(), self._network_labels())
+        return [*before], [*after]
 
     def _with_masks(self, is_asked_for: Callable[[str], bool]) -> Self:
         """Return this object, or a copy whose ``mask_cols`` also has the columns that ``is_asked_for``."""

@@ -112,7 +112,7 @@ def prepare_data(
     labels = _names(label_columns)
     if not labels:
         raise ValueError(f"label_columns must name at least one column, got {label_columns!r}.")
-    if LONGEST in (pad_to or {}).values():
+    if LONGEST in map(str, (pad_to or {}).values()):
         raise ValueError(
             "A stored row has no batch, so prepare_data cannot pad to 'longest'. Give that to the estimator."
         )

@@ -280,6 +280,7 @@ class Objective:
         mask: torch.Tensor | None,
     ) -> torch.Tensor:
         loss = self._losses[index]
+        values: torch.Tensor
         if mask is not None and _function_of(loss) in _CROSS_ENTROPY and label.is_floating_point():
             output = without_padded_scores(output, mask, _setting(loss, "label_smoothing"))
         if mask is not None and _function_of(loss) in ELEMENTWISE:
@@ -508,7 +509,7 @@ def _function_of(loss: Loss) -> Any:
 def _label_count(loss: Loss, label: Any, mask: torch.Tensor | None) -> torch.Tensor | None:
     """Return the loss's divisor for these labels in float64, or None if it follows the row count."""
     if mask is not None and _function_of(loss) in ELEMENTWISE and not is_sum(loss):
-        return mask.sum(dtype=torch.float64) * (label.numel() // mask.numel())
+        return mask.sum(dtype=torch.float64) * int(label.numel() // mask.numel())
     # With probabilities for labels, the divisor is the number of rows whatever the class weights are.
     if not _counts_labels(loss) or not torch.is_tensor(label) or label.is_floating_point():
         return None

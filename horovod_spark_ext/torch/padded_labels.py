@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[type[nn.Module], Any] = {
     nn.BCELoss: functional.binary_cross_entropy,
     nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
     nn.HuberLoss: functional.huber_loss,
