@@ -52,13 +52,18 @@ def predicted(weights, x):
     return x @ weights[:-1] + weights[-1]
 
 
-@pytest.mark.release_except("torch")
+@pytest.mark.release
 def test_named_fields_train_score_and_evaluate_with_their_own_null_policies(framework, spark, store):
     x, y = np.c_[IDS / 8, IDS % 3, np.ones(ROWS)], IDS / 4
     x[5], y[5] = 2, -1
     on_null = {"ctx.x": 2, "CTX.deep.y": -1}
     estimator = framework.estimator(
-        store=store, feature_cols=["ctx.x"], label_cols=["ctx.deep.y"], on_null=on_null, **IN_ORDER
+        store=store,
+        feature_cols=["ctx.x"],
+        label_cols=["ctx.deep.y"],
+        on_null=on_null,
+        **IN_ORDER,
+        **framework.plain_parts(),
     )
     df = shop(spark)
     model, weights = estimator.fit(df), numpy_sgd(STEPS, x, y)
@@ -72,7 +77,7 @@ def test_named_fields_train_score_and_evaluate_with_their_own_null_policies(fram
 def from_nested(batch):
     prices = batch["items"]["price"].padded(3)[0].sum(1)
     odd = batch["counts"]["value"].padded(2)[0][:, 0]
-    return {**batch, "x": np.c_[prices, odd, (batch["ctx"]["day"] + batch["ctx"]["at"]) / 16]}
+    return {**batch, "x": np.c_[prices, odd, (batch["ctx"]["day"] + batch["ctx"]["at"]) / 16].astype("f4")}
 
 
 def from_nested_row(row):
@@ -121,6 +126,7 @@ def test_parquet_a_row_function_a_saved_model_and_evaluate_agree(
         label_cols=["ctx.deep.y"],
         on_null=on_null,
         transformation_fn=from_nested_row,
+        **framework.plain_parts(),
     )
     estimator.fit_on_parquet(train_path=path).save(saved := str(tmp_path / "model"))
     model, weights = framework.model_class().load(saved), numpy_sgd(STEPS, x, y)
@@ -167,6 +173,7 @@ def test_sparks_image_column_is_fitted_and_scored(framework, spark, store, tmp_p
         store=store,
         source_cols=["image", "y"],
         transformation_fn=manual["mean_colours"],
+        **framework.plain_parts(),
         batch_size=ROWS,
         epochs=2,
     )
