@@ -12,8 +12,8 @@ import numpy as np
 
 from data_loaders.decode.arrow import Array
 
-# A sum of 2^14 products of two 19-bit numbers is below 2^53.
-_BLOCK_ROWS, _DIGIT_BITS = 1 << 14, 19
+# A block's sum of products of two digits is below 2^53. For a longer one OpenBLAS would wake its threads.
+_BLOCK_ROWS, _DIGIT_BITS = 10_000, 19
 # The sums count units of 2^-1000. The part of a value that is smaller is left out.
 _UNIT_BITS = 1000
 
@@ -59,11 +59,6 @@ class Sums:
             digits, shift = np.trunc(rest * 2.0**-exponent), exponent + _UNIT_BITS
             rest -= digits * 2.0**exponent
             self.total += int(digits.sum()) << shift
-            self.squares += _dot(digits, digits) << (2 * shift)
-            self.squares += sum(_dot(digits, other) << (shift + its + 1) for other, its in found)
+            self.squares += int(digits.dot(digits)) << (2 * shift)
+            self.squares += sum(int(digits.dot(other)) << (shift + its + 1) for other, its in found)
             found.append((digits, shift))
-
-
-def _dot(one: Array, other: Array) -> int:
-    # `numpy.dot` would wake BLAS's threads, which costs more than the sum on a busy host.
-    return int(np.einsum("i,i", one, other))
