@@ -148,10 +148,12 @@ def _round(state: Array | np.uint64, words: Array) -> Array:
 
 
 def _rotated(words: Array, bits: int) -> Array:
-    return (words << np.uint64(bits)) | (words >> np.uint64(64 - bits))
+    result: Array = (words << np.uint64(bits)) | (words >> np.uint64(64 - bits))
+    return result
 
 
 def _avalanche(state: Array) -> Array:
     state = (state ^ (state >> np.uint64(33))) * _P2
     state = (state ^ (state >> np.uint64(29))) * _P3
-    return state ^ (state >> np.uint64(32))
+    result: Array = state ^ (state >> np.uint64(32))
+    return result
