@@ -26,7 +26,8 @@ from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.stores.written import RECORD
 
 # Version 5 added checkpoints that are folders, and PyTorch's hold nothing that runs code.
-FORMAT_VERSION = 5
+# Version 6 added `learnt.json`, which an earlier release would ignore.
+FORMAT_VERSION = 6
 _HISTORY, _MANIFEST = "history", ".json"
 # A numbered checkpoint is one file in its framework's own format, or else the manifest of a folder. Its name
 # has its attempt, number and checksum.

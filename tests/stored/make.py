@@ -22,6 +22,7 @@ from horovod_spark_ext.spark_ml import persistence
 from horovod_spark_ext.staging import catalog
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.recovery.loaders import preempted_after
+from tests.stored import raw_tables
 
 FILES = Path(__file__).with_name("files")
 X, Y = regression_rows(24)
@@ -100,6 +101,7 @@ WRITERS = {
     f"long-runs-{record.FORMAT_VERSION}": partial(runs, settings=LONG, steps=35),
     f"folder-runs-{record.FORMAT_VERSION}": folder_runs,
     f"saved-{persistence.FORMAT_VERSION}": saved,
+    f"raw-tables-{persistence.FORMAT_VERSION}": raw_tables.write,
     "petastorm": petastorm,
 }
 

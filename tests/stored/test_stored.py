@@ -1,5 +1,7 @@
 """What released versions stored must open in every later one. `make.py` says how the files were written."""
 
+import importlib
+import json
 import shutil
 
 import numpy as np
@@ -10,7 +12,7 @@ from data_loaders.petastorm import make_reader
 from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors
 from tests.recovery.loaders import preempted_after, take_steps
-from tests.stored import folders
+from tests.stored import folders, raw_tables
 from tests.stored.make import FILES, INTERRUPTED, LONG, ROWS, SCHEMA, STAGED, WRITERS, X, Y
 
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
@@ -121,6 +123,31 @@ def test_a_saved_estimator_fits_and_a_saved_model_scores(framework, version, spa
     if version != "saved-1" and (name := {"torch": "l1_loss", "keras": "mae"}.get(framework.name)):
         values[name] = np.sqrt(errors).mean()
     assert model.evaluate(frame, backend=InDriver(), verbose=0) == pytest.approx(values, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "package", "model_class"),
+    [("table", "torch", "TorchModel"), ("text", "huggingface", "HuggingFaceModel")],
+)
+@pytest.mark.parametrize("version", versions("raw-tables"))
+@pytest.mark.release_except("table")
+def test_a_saved_model_of_a_raw_table_predicts_what_it_did(version, name, package, model_class):
+    module = importlib.import_module(f"horovod_spark_ext.{package}")
+    model = getattr(module, model_class).load(str(FILES / version / name))
+    assert model.getClasses() == ["free", "paid", "trial"]
+    expected = json.loads((FILES / version / f"{name}.json").read_text())
+    np.testing.assert_allclose(raw_tables.probabilities(model), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("version", versions("raw-tables"))
+def test_a_run_goes_on_with_what_it_learnt(version, store, tmp_path):
+    shutil.copytree(FILES / version / "runs", store.get_localized_path(store.get_runs_path()))
+    raw_tables.TABLE.assign(city="Rome", age=1.0).to_parquet(tmp_path / "rows.parquet")
+    estimator = raw_tables.table_estimator(store=store, run_id="table")
+    model = estimator.fit_on_parquet(train_path=tmp_path / "rows.parquet")
+    assert model.getPreprocessing().vocabularies == {"city": ["Kyiv", "Lima", "Oslo"]}
+    assert model.getPreprocessing().means == {"age": 30}
+    assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [1]
 
 
 def test_a_dataset_in_petastorms_format_is_read():
