@@ -124,7 +124,9 @@ def for_scoring(
 ) -> Transformation:
     """Adapt the fit's transformation to frames that may lack any of the ``optional`` columns."""
     rows = {name: row for name, row in optional.items() if row is not None}
-    before = [*transformation.before, StandIns(rows)] if rows else transformation.before
+    before = list(transformation.before)
+    if rows:
+        before.append(StandIns(rows))
     edits = [edit for edit in transformation.edit_fields or () if edit[0] in features]
     return replace(transformation, before=before, edit_fields=edits)
 
