@@ -37,7 +37,7 @@ def takes_mask(function: Any) -> bool:
         return False
 
 
-def with_mask(function: Callable[..., Any], mask: torch.Tensor | None) -> Callable[..., Any]:
+def with_mask(function: Callable[..., Any], mask: torch.Tensor | None) -> Callable[..., torch.Tensor]:
     """Bind the label's mask to a loss or a metric, if there is one and the function takes it."""
     return partial(function, mask=mask) if mask is not None and takes_mask(function) else function
 
