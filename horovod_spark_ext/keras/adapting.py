@@ -70,7 +70,14 @@ def adapted(model: Any, custom_objects: Mapping[str, Any], job: Job) -> Archive:
             # Building the model may make further layers.
             while pending := [each for each in unadapted(copy) if not _is_among(each, done)]:
                 done += _adapt_once(copy, pending, job)
-        return Archive.of(copy, given.objects)
+        saved = Archive.of(copy, given.objects)
+        # Keras silently drops the weights of the layers that it fails to build.
+        if len(saved.load(compile=False).weights) != len(copy.weights):
+            raise ValueError(
+                f"Keras cannot build the model {model.name!r} again once it is saved. Give it a build method "
+                "that builds each of its layers."
+            )
+        return saved
 
 
 def refusal(layer: Any, reason: str, remedy: str = "") -> ValueError:
@@ -275,4 +282,7 @@ def _take_states(model: Any, trained: Any, job: Job) -> None:
         layer.bin_boundaries = source.bin_boundaries
     for layer, source in pairs((layers.TextVectorization, *LOOKUPS)):
         layer.set_vocabulary(source.get_vocabulary())
-    # A Normalization's state is among the weights, which the workers load from the checkpoint.
+    # A Normalization's state is among the weights, which the workers load from the checkpoint. It cannot run
+    # on TensorFlow between being built in a trace and being loaded, so the model is built here.
+    if not model.built and (pending := unadapted(model)):
+        _trial_calls(model, _first_argument(model, job), pending, keras.ops.zeros)

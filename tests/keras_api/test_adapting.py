@@ -101,9 +101,9 @@ def test_three_workers_train_with_the_same_states(fit):
 class Shared(keras.Model):
     """It is not built, and has one layer for two inputs and another behind trained weights."""
 
-    def __init__(self, **arguments):
+    def __init__(self, first=None, **arguments):
         super().__init__(**arguments)
-        self.both = layers.Pipeline([layers.Normalization(axis=None)])
+        self.both = layers.Normalization(axis=None) if first is None else first
         self.hidden, self.late = layers.Dense(2, trainable=False), layers.Normalization()
         self.head = layers.Dense(1)
 
@@ -121,7 +121,7 @@ def test_a_subclassed_model_is_adapted_after_the_transformation(fit):
     for data in (rows, table(20, shift=9)):
         arguments = {"loss": "mse", "optimizer": "sgd", "batch_transformation_fn": halve, "run_id": "run"}
         trained, x = fit(data, model=Shared(), **arguments).getModel(), rows["x"][:, :2] / 2
-        assert_moments(trained.both.layers[0], x, axis=None)
+        assert_moments(trained.both, x, axis=None)
         assert_moments(trained.late, (x - x.mean()) / x.std() @ trained.hidden.get_weights()[0])
 
 
@@ -137,6 +137,21 @@ def test_a_state_that_the_user_gave_stays(fit):
     base.trainable = False
     trained = fit(rows, model=compiled(keras.Sequential([keras.Input((3,)), base, layers.Dense(1)])))
     assert not trained.getModel().layers[0].layers[0].get_weights()[0].any()
+
+
+class Piped(Shared):
+    """On TensorFlow, Keras fails to build it when it is loaded."""
+
+    def __init__(self, **arguments):
+        super().__init__(layers.Pipeline([layers.Normalization(axis=None)]), **arguments)
+
+
+@pytest.mark.release
+@pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="Only TensorFlow builds in a graph.")
+@pytest.mark.filterwarnings("ignore:Model .* had a build config")
+def test_a_model_that_would_lose_its_weights_is_refused(fit):
+    with pytest.raises(ValueError, match="Give it a build method"):
+        fit(table(40), model=Piped(), loss="mse", optimizer="sgd")
 
 
 class OwnLoader(NumpyDataLoader):
