@@ -41,11 +41,12 @@ from horovod_spark_ext.scoring.scorer import (
     layouts_on_worker,
 )
 from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
-from horovod_spark_ext.spark_ml import predict, sources, transform
+from horovod_spark_ext.spark_ml import sources, transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
 from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, without_nans
+from horovod_spark_ext.spark_ml.predict import FitColumns, Predictor, check_table, types_of_fit
 from horovod_spark_ext.spark_ml.transform import Conversion
 from horovod_spark_ext.staging.fields import with_fields
 from horovod_spark_ext.staging.plan import (
@@ -121,20 +122,20 @@ class HorovodModel(ModelParams, Saveable, Model):
             TypeError: If ``table`` is of another kind.
             ValueError: If it does not suit the model.
         """
-        predict.check_table(table)
+        check_table(table)
         self._try_loader()
         predictor, state = self._resident.get("predictor"), self.isSet("model") and self._network_state()
         if predictor is None or not predictor.is_current(self.extractParamMap(), state):
-            predictor = predict.Predictor(
-                self.extractParamMap(), state, self._packed_scorer(), self._fit_columns()
-            )
+            predictor = Predictor(self.extractParamMap(), state, self._packed_scorer(), self._fit_columns())
             self._resident = ProcessLocal(predictor=predictor)
         return predictor(table, self._local_scoring)
 
-    def _fit_columns(self) -> predict.FitColumns:
-        known = (self.getOrDefault(name) or {} for name in ("_column_types", "_metadata", "_units"))
+    def _fit_columns(self) -> FitColumns:
+        recorded, metadata, units = (
+            self.getOrDefault(name) or {} for name in ("_column_types", "_metadata", "_units")
+        )
         with_nan = set(self._read_features()).difference(self.getOrDefault("_without_nan") or ())
-        return predict.FitColumns(self._frame_names(), *known, with_nan=with_nan)
+        return FitColumns(self._frame_names(), recorded, metadata, units, with_nan)
 
     def _local_scoring(self, frame: DataFrame, scorer: PackedScorer) -> Scoring:
         self._check_frame(frame)
@@ -230,7 +231,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         """
         self._surroundings = ProcessLocal(surroundings)
         self._set(_units=transform.units_of_fit(data), _by_position=job.by_position)
-        self._set(_column_types=predict.types_of_fit(data.train))
+        self._set(_column_types=types_of_fit(data.train))
         with suppress(OSError):  # An outage of the store must not cost the trained model.
             with_nan = _columns_with_nan(data)
             self._set(_without_nan=[name for name in self._read_features() if name not in with_nan])

@@ -136,6 +136,9 @@ class Hashed(nn.Embedding):
 
 
 class Head(nn.Linear):
+    mean: torch.Tensor
+    std: torch.Tensor
+
     def __init__(self, width: int, label: ColumnSpec) -> None:
         super().__init__(width, label.size if label.classes is None else len(label.classes))
         # These are buffers, so that a continued run keeps those of its checkpoint.
