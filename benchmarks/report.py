@@ -203,9 +203,9 @@ def tables(of: Results) -> Iterator[str]:
             if name.startswith("statistics/")
         ),
     )
-    measures = {"rate": ".1f", "whole": ".0f", "start": ".0f", "loss": ".3f", "mean": ".4f"}
+    measures = {"rate": ".1f", "whole": ".0f", "start": ".0f", "mean": ".4f"}
     yield _table(
-        ["Texts", "Rows a second", "Whole fit, s", "First call, s", "Training loss", "Mean probability"],
+        ["Texts", "Rows a second", "Whole fit, s", "First call, s", "Mean probability"],
         (
             [_label(name), *(_cell(of(name, measure), form) for measure, form in measures.items())]
             for name in of.trials

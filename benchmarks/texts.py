@@ -51,7 +51,7 @@ def fit(data: str, folder: str) -> dict[str, Any]:
     df = session().read.parquet(f"{data}/texts/rows")
     seconds, model = timed(_estimator(data, num_proc=WORKERS, batch_size=TRAIN_BATCH, random_seed=0).fit, df)
     looping = sum(model.getTimings()[part] for part in ("data", "compute", "checkpoints"))
-    return {"rate": df.count() / looping, "whole": seconds, "loss": model.getEpochMetrics()[0]["loss"]}
+    return {"rate": df.count() / looping, "whole": seconds}
 
 
 def trainer(data: str, folder: str) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _trainer_rank(data: str, folder: str) -> None:
         transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer).train().metrics
     )
     if arguments.process_index == 0:
-        result = {"rate": len(rows) / metrics["train_runtime"], "loss": metrics["train_loss"]}
+        result = {"rate": len(rows) / metrics["train_runtime"]}
         Path(folder, "trainer.json").write_text(json.dumps(result))
 
 

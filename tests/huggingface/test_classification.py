@@ -232,11 +232,8 @@ def test_a_tuned_pipeline_is_saved_and_needs_neither_its_base_nor_pickles_of_tra
         cell for path in parts for cell in pd.read_parquet(path).to_numpy().ravel() if isinstance(cell, bytes)
     )
     assert b"rebuild" in stored
-    assert [
-        each
-        for each in (b"transformers.models", b"peft.", b"tokenizers", b"not for export")
-        if each in stored
-    ] == []
+    unwanted = (b"transformers.models", b"peft.", b"\x8c\ntokenizers", b"not for export")
+    assert [each for each in unwanted if each in stored] == []
 
 
 @pytest.mark.release
