@@ -18,6 +18,9 @@ import keras
 import numpy as np
 from keras import layers
 
+from data_loaders.decode.ragged import is_mask
+from data_loaders.decode.rows import Rows
+from data_loaders.decode.sequences import mask_name
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.keras.configs import LOOKUPS, lacks_vocabulary, layers_in, parts
@@ -130,24 +133,28 @@ def _check_adaptable(layer: Any, job: Job) -> None:
         raise refusal(layer, reason, "Give it max_tokens and pad_to_max_tokens=True")
 
 
-def _arguments(model: Any, job: Job, rows: int) -> Generator[Any]:
-    """Yield the network's argument for each training row once, as validation would give it."""
+def _batches(job: Job, rows: int) -> Generator[Rows]:
+    """Yield each training row once, as validation would give it."""
     options = job.reader_options
     options = replace(options, val=options.train, val_batch_size=rows, exact_validation=True, size=1)
     options = replace(options, engine="native", inmemory_cache_all=False, reader_pool_type="dummy")
     options = replace(options, group_by_length=None)
-    inputs = Inputs(
-        model, job.feature_cols, job.input_shapes, options.batch_size, by_position=job.by_position
-    )
     with options.val_reader() as reader:
         for step, batch in enumerate(islice(reader, reader.steps)):
             if not reader.is_filler(step):
-                yield as_tensors(inputs(batch._asdict()))
+                yield batch._asdict()
 
 
-def _first_argument(model: Any, job: Job) -> Any:
-    with closing(_arguments(model, job, _TRIAL_ROWS)) as arguments:
-        for each in arguments:
+def _argument_of(model: Any, job: Job) -> Callable[[Rows], Any]:
+    """Return the function that makes the network's argument of a batch."""
+    size = job.reader_options.batch_size
+    inputs = Inputs(model, job.feature_cols, job.input_shapes, size, by_position=job.by_position)
+    return lambda batch: as_tensors(inputs(batch))
+
+
+def _first_batch(job: Job) -> Rows:
+    with closing(_batches(job, _TRIAL_ROWS)) as batches:
+        for each in batches:
             return each
     raise ValueError("The transformation drops every training row, so there is nothing to adapt layers to.")
 
@@ -165,10 +172,15 @@ def _adapt_once(model: Any, pending: Sequence[Any], job: Job) -> list[Any]:
         )
         return keras.ops.cast(as_tensors(values.astype("float32")), dtype)
 
-    x = _first_argument(model, job)
+    first, argument = _first_batch(job), _argument_of(model, job)
+
+    def trial(batch: Rows) -> list[Call]:
+        return _trial_calls(model, argument(batch), pending, keras.ops.zeros)
+
     if not model.built:  # Building may trace it, with tensors that have no values.
-        _trial_calls(model, x, pending, keras.ops.zeros)
-    plain, noisy = (_trial_calls(model, x, pending, output) for output in (keras.ops.zeros, noise))
+        trial(first)
+    plain, noisy = trial(first), _trial_calls(model, argument(first), pending, noise)
+    masks = _masks_of_calls(plain, trial, first, job.feature_cols)
     # A call whose input follows the stand-in outputs must wait. Nothing comes before the first.
     waiting = [
         layer
@@ -185,15 +197,42 @@ def _adapt_once(model: Any, pending: Sequence[Any], job: Job) -> list[Any]:
 
     sizes += [4 * math.prod(as_array(given).shape) for _, given in plain]
     row_bytes = max(job.reader_options.train.row_bytes, sum(sizes) // _TRIAL_ROWS, 1)
-    for x in _arguments(model, job, max(1, min(_MOST_ROWS, _BATCH_BYTES // row_bytes))):
+    for batch in _batches(job, max(1, min(_MOST_ROWS, _BATCH_BYTES // row_bytes))):
         calls: list[Call] = []
-        _note_calls(model, x, pending, keras.ops.zeros, calls, needed)
-        for layer, given in calls:
+        _note_calls(model, argument(batch), pending, keras.ops.zeros, calls, needed)
+        for at, (layer, given) in enumerate(calls):
             if id(layer) in learners:
-                learners[id(layer)].update_state(given if _takes_tensors(layer) else as_array(given))
+                values = given if _takes_tensors(layer) else as_array(given)
+                if at in masks and values.shape[:2] == batch[masks[at]].shape:
+                    values = values[batch[masks[at]]][:, None]
+                learners[id(layer)].update_state(values)
     for learner in learners.values():
         learner.finalize_state()
     return ready
+
+
+def _masks_of_calls(
+    plain: Sequence[Call], trial: Callable[[Rows], list[Call]], batch: Rows, features: Sequence[str]
+) -> dict[int, str]:
+    """Name the mask for each call that gets a padded feature's numbers, of which padding is not to count.
+
+    A change to each row's first item reaches such a call in that place alone.
+    """
+    masks = {}
+    for name in features:
+        if not is_mask(mask := batch.get(mask_name(name))) or batch[name].dtype.kind == "O":
+            continue
+        changed = batch[name].copy()
+        changed[:, 0] = changed[:, 0] == 0
+        for at, ((layer, old), (_, new)) in enumerate(
+            zip(plain, trial(batch | {name: changed}), strict=False)
+        ):
+            if _takes_tensors(layer) or tuple(old.shape[:2]) != np.shape(mask):
+                continue
+            is_by_place = 1 in {axis % len(old.shape) for axis in getattr(layer, "axis", ())}
+            if not is_by_place and _is_same(old[:, 1:], new[:, 1:]) and not _is_same(old, new):
+                masks[at] = mask_name(name)
+    return masks
 
 
 def _trial_calls(model: Any, x: Any, pending: Sequence[Any], output: Callable[..., Any]) -> list[Call]:
@@ -285,4 +324,4 @@ def _take_states(model: Any, trained: Any, job: Job) -> None:
     # A Normalization's state is among the weights, which the workers load from the checkpoint. It cannot run
     # on TensorFlow between being built in a trace and being loaded, so the model is built here.
     if not model.built and (pending := unadapted(model)):
-        _trial_calls(model, _first_argument(model, job), pending, keras.ops.zeros)
+        _trial_calls(model, _argument_of(model, job)(_first_batch(job)), pending, keras.ops.zeros)

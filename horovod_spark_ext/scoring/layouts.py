@@ -88,9 +88,10 @@ def _wider(batch: Mapping[str, Any], name: str) -> dict[str, Any]:
     values, mask = batch[name], mask_of(batch, name)
     rows = values if isinstance(values, Ragged) else Ragged.from_lengths(values[mask], mask.sum(1))
     padded, mask = rows.padded(mask.shape[1] + _MORE_PADDING)
+    # A row grows too: a ragged column has no padding, and a network may cut its output to the longest row.
+    mask[0] = True
     if not isinstance(values, Ragged):
         return {name: padded, mask_name(name): mask}
-    mask[0] = True  # A ragged column has no padding, so one of its rows grows.
     return {name: Ragged.from_lengths(padded[mask], mask.sum(1))}
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from pyspark.sql import types
 
 from data_loaders import Dataset
-from data_loaders.decode.arrow import is_list, one_chunk, readable_type, storage_type
+from data_loaders.decode.arrow import element_type, is_list, one_chunk, readable_type, storage_type
 from data_loaders.decode.columns import unquoted
 from data_loaders.decode.kinds import kind_of
 from data_loaders.decode.nested import field_at
@@ -131,7 +131,12 @@ def _fields(title: str, whole: pa.Array, wanted: Collection[str]) -> list[tuple[
     if whole.null_count == len(whole):
         return [(name, pa.nulls(len(whole))) for name in wanted]
     fields = stored_fields(pa.schema({title: whole.type}))
-    return [(name, field_at(whole, each.path[1:])) for name, each in fields.items() if name.lower() in wanted]
+    parts = {title: whole} | {name: field_at(whole, each.path[1:]) for name, each in fields.items()}
+    found = [(name, cells) for name, cells in parts.items() if name.lower() in wanted]
+    for outer, cells in parts.items():
+        if pa.types.is_null(element_type(cells.type)[0]):  # Empty lists and nulls do not show their fields.
+            found += [(name, cells) for name in wanted if name.startswith(f"{outer.lower()}.")]
+    return found
 
 
 def _is_arrow(table: Any) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from data_loaders.decode.sequences import mask_name
 from data_loaders.tensors import to_tensor
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs.signature import record_built
-from horovod_spark_ext.torch.inputs import Inputs, float_type, order_by_name
+from horovod_spark_ext.torch.inputs import Inputs, asked_masks, float_type, order_by_name
 from horovod_spark_ext.training.columns import Columns, columns_of, wants_columns
 from horovod_spark_ext.training.columns import ColumnSpec as ColumnSpec
 from horovod_spark_ext.training.job import Job
@@ -52,6 +53,7 @@ def check_built(worker: Worker, module: nn.Module, inputs: Inputs, signature: Ma
     ``signature`` describes its layers, which must be those of the run's checkpoint.
     """
     job = worker.job
+    check_masks_made(module, job)
     if job.mixed_precision:
         check_full_precision(module)
     if worker.context.rank != 0:
@@ -67,6 +69,20 @@ def check_built(worker: Worker, module: nn.Module, inputs: Inputs, signature: Ma
         warn(
             f"model_fn built a network in float64, but the columns {rounded} were rounded to float32 before "
             f"that was known. To avoid that, pass column_dtypes={dict.fromkeys(rounded, 'float64')}."
+        )
+
+
+def check_masks_made(module: nn.Module, job: Job) -> None:
+    """Refuse a network that names a padded feature's mask, but was built too late for batches to have it."""
+    stored, step = job.reader_options.train.columns, job.reader_options.transformation.sequences
+    forms = {name: each.form for name, each in stored.items() if each.form} | dict(step.forms)
+    padded = [name for name, each in stored.items() if each.pad_to]
+    padded += [name for name, form in forms.items() if form.length]
+    asked = set(asked_masks(module, job.feature_cols)).difference(step.masks)
+    if unmasked := [name for name in dict.fromkeys(padded) if mask_name(name) in asked]:
+        raise ValueError(
+            f"forward takes {mask_name(unmasked[0])}, but a column of a fixed length has a mask only if you "
+            f"name it in mask_cols, or give the network as model. Pass mask_cols={unmasked}."
         )
 
 

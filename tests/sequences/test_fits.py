@@ -416,3 +416,56 @@ def test_prepared_rows_serve_any_form_unless_they_are_padded_already(spark, stor
     padded = prepare_data(1, store, df, ["grade"], ["docs"], pad_to={"docs": 6})
     with padded, pytest.raises(ValueError, match="lengths are lost"):
         fitter.fit_on_parquet()
+
+
+@pytest.mark.parametrize("way", ["model_fn", "train_fn"])
+@pytest.mark.parametrize("cut", [None, {"docs": 6}], ids=["whole", "truncated"])
+def test_a_network_that_is_built_late_never_goes_without_an_optional_mask(fit, way, cut):
+    params = {"train_fn": lambda ctx: ctx.prepare(networks.MeanScore())}
+    if way == "model_fn":
+        params = {"model_fn": networks.MeanScore, "learning_rate": LR, "loss": nn.MSELoss()}
+    with pytest.raises(Exception, match=r"forward takes docs_mask.*Pass mask_cols=\['docs'\]"):
+        fit("torch", pad_to={"docs": 6, "grade": 6}, truncate_to=cut, **params)
+
+
+class CutToLongest(networks.Scores):
+    """Its output ends with the longest row, as that of `pad_packed_sequence` does."""
+
+    def forward(self, docs, docs_mask):
+        return super().forward(docs)[:, : max(int(docs_mask.sum(1).max()), 1)]
+
+
+def test_an_output_that_follows_the_longest_row_has_each_rows_own_length(fit):
+    check_scores(predicted(fit("torch", model=CutToLongest(), loss=nn.MSELoss())), after_a_step())
+
+
+def test_predict_finds_a_field_in_lists_that_are_all_empty(fit):
+    import pandas as pd
+
+    rows = [{"hits": [{"doc": doc, "grade": 1.0} for doc in docs.tolist()]} for docs in DOCS]
+    names = {"feature_cols": ["query.hits.doc"], "label_cols": ["query.hits.grade"]}
+    padding = {name: "longest" for [name] in names.values()}
+    model = fit(
+        "torch",
+        pa.table({"query": rows}),
+        model=networks.Scores(),
+        loss=nn.MSELoss(),
+        pad_to=padding,
+        **names,
+    )
+    scored = model.predict(pd.DataFrame({"query": [{"hits": []}]}))
+    assert [list(row) for row in scored["query.hits.grade__output"]] == [[]]
+
+
+@release
+@pytest.mark.parametrize("length", ["longest", 8])
+def test_keras_adapts_to_the_real_items(fit, length):
+    import keras
+
+    docs = keras.Input((None, 2), name="docs")
+    scores = keras.layers.Dense(1)(keras.layers.Normalization(name="scale")(docs + 10))
+    padding = {"pad_to": dict.fromkeys(LONGEST, length), "mask_cols": list(LONGEST)}
+    model = fit("keras", model=keras.Model(docs, scores), loss="mse", **padding)
+    mean, variance, _ = model.getModel().get_layer("scale").get_weights()
+    np.testing.assert_allclose(mean, np.concatenate(DOCS).mean(0) + 10, rtol=1e-5)
+    np.testing.assert_allclose(variance, np.concatenate(DOCS).var(0), rtol=1e-4)

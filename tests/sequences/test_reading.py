@@ -11,6 +11,7 @@ import torch
 
 from data_loaders import BatchReader, ColumnOptions, Ragged, Transformation, ValidationReader, open_dataset
 from data_loaders.pytorch_data_loaders import PytorchDataLoader, PytorchInmemDataLoader
+from data_loaders.tensors import to_tensor
 
 # Real zeros end some rows, and the last eight rows are empty.
 ROWS = [[(row + at) % 4 for at in range(row * 5 % 9)] for row in range(40)] + [[]] * 8
@@ -180,3 +181,31 @@ def test_a_ragged_is_indexed_as_a_list_of_its_rows_is(convert):
 def test_options_that_cannot_apply_are_refused(path, options, message):
     with pytest.raises(ValueError, match=message):
         read(opened(path, **options))
+
+
+def test_a_mask_that_augment_fn_computes_stays_boolean_in_torch(path):
+    def hide_zeros(batch, rng):
+        return batch | {"x_mask": np.where(batch["x"] > 0, batch["x_mask"], False)}
+
+    for batch in read(opened(path, pad_to={"x": "longest"}), augment_fn=hide_zeros):
+        assert (mask := to_tensor("x_mask", batch["x_mask"])).dtype == torch.bool
+        assert mask.tolist() == (batch["x"] > 0).tolist()
+
+
+@pytest.mark.parametrize(
+    "change", [lambda batch: {"x": batch["x"]}, lambda batch: batch | {"x": batch["x"][:, :2]}]
+)
+def test_augment_fn_must_return_the_mask_of_a_padded_column(path, change):
+    with pytest.raises(ValueError, match=r"augment_fn gave the padded column 'x'.*Return the mask too"):
+        read(opened(path, pad_to={"x": "longest"}), augment_fn=lambda batch, rng: change(batch))
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_rows_that_augment_fn_returns_for_a_ragged_column_are_packed_again(path, batch_size):
+    def drop_first(batch, rng):
+        return batch | {"pairs": [row[1:].tolist() for row in batch["pairs"]]}
+
+    dataset = opened(path, ["id", "pairs"], ragged_cols=["pairs"])
+    for batch in read(dataset, batch_size, augment_fn=drop_first):
+        assert batch["pairs"].shape == (batch_size, None, 2)
+        assert batch["pairs"].tolist() == [[[each, 0.5] for each in ROWS[at][1:]] for at in batch["id"]]

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
+from horovod_spark_ext.torch.building import check_masks_made
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.classification import watching_width
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
@@ -112,6 +113,7 @@ class UserLoop(Loop):
         return self._batches.of(item)
 
     def prepare(self, network: nn.Module) -> nn.Module:
+        check_masks_made(network, self.fit.worker.job)
         network = self.fit.prepare(network)
         # On some ranks a pass may miss the hooks, or meet those of several networks.
         if isinstance(latest := self.fit.gradients.networks[-1], Parallel):
