@@ -26,6 +26,15 @@ class Probe(torch.nn.Linear):
         return y
 
 
+class WithoutForward(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Probe(3, 1)
+
+    def __call__(self, x):
+        return self.layer(x)
+
+
 def loss_in_32_bits(output, label):
     """On a GPU, `BCELoss` refuses autocast in the same way."""
     assert output.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -60,6 +69,15 @@ def test_forward_runs_in_16_bits_and_the_loss_and_weights_stay_in_32(framework, 
     weights = framework.weights(fitted.getModel())
     assert (Probe.seen, weights.dtype) == ({getattr(torch, name)}, np.float32)
     assert 1e-6 < np.abs(weights - numpy_sgd([range(24)] * (6 - skipped), x, y)).max() < 0.005
+
+
+def test_a_module_that_defines_its_own_call_runs_in_16_bits_too(framework, regression):
+    model, Probe.seen = WithoutForward(), set()
+    parts = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.02), "loss": loss_in_32_bits}
+
+    framework.estimator(mixed_precision="bfloat16", **parts).fit_on_parquet(**regression.paths)
+
+    assert Probe.seen == {torch.bfloat16}
 
 
 def test_a_resumed_float16_fit_keeps_its_loss_scale_and_ends_with_the_same_bits(framework, regression, store):

@@ -95,6 +95,8 @@ class Objective:
 
     _width = 0  # A classifier's values a row, once they are known.
 
+    autocast: torch.dtype | None = None  # What ``evaluate`` uses where it is given none.
+
     def __init__(self, module: nn.Module, inputs: Inputs, targets: Targets, losses: Any) -> None:
         self.module, self.inputs, self.targets = module, inputs, targets
         self.is_settled = False
@@ -232,7 +234,7 @@ class Objective:
         """Run a batch, with the module alone under ``autocast``. Only training passes a ``weighting``."""
         inputs, labels, weights = self.prepare(batch)
         factors = None if weighting is None else self.factors(batch, labels, weighting)[:-1]
-        if autocast is None:
+        if (autocast := autocast or self.autocast) is None:
             outputs = self.inputs.call(self.module, inputs)
         else:
             with torch.autocast(self._device(batch).type, autocast):

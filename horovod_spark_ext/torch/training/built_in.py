@@ -128,6 +128,9 @@ class BuiltInLoop(Loop):
 
     def prepare(self, network: nn.Module) -> nn.Module:
         optimizers, sharded = self.optimization.optimizers, self._parts["sharded"]
+        precision = self.fit.worker.job.mixed_precision
+        if precision is not None and type(network).__call__ is not nn.Module.__call__:
+            self.objective.autocast = getattr(torch, precision)  # Such a module may never call `forward`.
         return self.fit.prepare(network, optimizers, is_regular=self._is_regular, sharded=sharded)
 
     def track(self, objects: Mapping[str, Stateful]) -> None:
