@@ -77,6 +77,18 @@ def has_scheduler(optimizer: Optimizer) -> bool:
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
 
 
+def is_updated(metric: Any) -> bool:
+    """Tell whether a torchmetrics object has had a batch since its reset. ``Running`` does not count them."""
+
+    def differs(value: Any, default: Any) -> bool:
+        if not torch.is_tensor(value):
+            return bool(value)
+        return value.shape != default.shape or not value.allclose(default.to(value), 0, 0, equal_nan=True)
+
+    states = metric.metric_state.items()
+    return metric.update_called or any(differs(value, metric._defaults[name]) for name, value in states)
+
+
 def state_reductions(metric: Any) -> dict[str, Any]:
     """Return the function that merges each state of a torchmetrics object, or None if it is only joined.
 

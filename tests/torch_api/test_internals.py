@@ -124,6 +124,15 @@ def test_a_metric_tells_how_each_of_its_states_is_merged():
     assert name in MaxMetric().metric_state and reduction(torch.tensor([1.0, 3.0, 2.0])) == 3
 
 
+def test_a_metric_that_does_not_count_its_updates_still_shows_them():
+    from torchmetrics.aggregation import RunningMean
+
+    metric = RunningMean()
+    assert not internals.is_updated(metric)
+    metric.update(2.0)
+    assert internals.is_updated(metric)
+
+
 def test_a_storages_use_count_follows_its_tensors():
     if not internals.HAS_USE_COUNT:
         assert torch.__version__ < "2.10"

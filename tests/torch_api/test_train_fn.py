@@ -13,6 +13,10 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
+from torchmetrics import Metric
+from torchmetrics.classification import BinaryAUROC
+from torchmetrics.regression import MeanAbsoluteError
+from torchmetrics.wrappers import Running
 
 from horovod_spark_ext import DivergedError
 from horovod_spark_ext.collectives.roll_call import RollCall
@@ -260,6 +264,53 @@ def test_logged_values_are_those_of_all_the_rows(workers, fit, regression):
     }
     assert model.getEpochMetrics() == [pytest.approx(expected | {"epoch": at}, rel=1e-5) for at in (0, 1)]
     assert model.getHistory()[0]["validation"]["all_metrics"][0].keys() == {"auc", "label", "seen"}
+
+
+def test_a_metric_that_keeps_every_batch_is_not_copied_batch_by_batch(fit, regression, monkeypatch):
+    copy_tensor, copied = torch.Tensor.__deepcopy__, []
+    monkeypatch.setattr(torch.Tensor, "__deepcopy__", lambda *args: copied.append(1) or copy_tensor(*args))
+
+    def train(ctx):
+        area = BinaryAUROC()
+        for _ in ctx.epochs():
+            for batch in ctx.train_batches():
+                area.update(batch["x"][:, 2].sigmoid(), batch["y"] > 1)
+                ctx.log(auc=area)
+        return nn.Linear(3, 1)
+
+    [epoch] = fit(train, batch_size=1).getEpochMetrics()
+
+    assert epoch["auc"] == pytest.approx(roc_auc_score(regression.y > 1, regression.x[:, 2]))
+    assert len(copied) < len(regression.y)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.release)])
+def test_a_running_metric_has_the_last_batches_of_all_ranks(workers, regression):
+    network = zero_linear()
+    parts = {"model": network, "optimizer": torch.optim.SGD(network.parameters(), 0), "loss": nn.MSELoss()}
+    params = settings(workers, batch_size=6 // workers, shuffle=False)
+    estimator = TorchEstimator(metrics=[Running(MeanAbsoluteError(), window=4)], **parts, **params)
+
+    [epoch] = estimator.fit_on_parquet(**regression.paths).getEpochMetrics()
+
+    assert epoch["running"] == pytest.approx(np.abs(regression.y).mean(), rel=1e-5)
+
+
+def test_in_the_driver_a_metric_finds_its_lists_as_it_does_in_plain_torch(regression):
+    class Median(Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("labels", [], dist_reduce_fx="cat")
+
+        def update(self, output, label):
+            self.labels.append(label)
+
+        def compute(self):
+            return torch.cat(self.labels).quantile(0.5)
+
+    [epoch] = built_in(regression, metrics=[Median()]).getEpochMetrics()
+
+    assert epoch["median"] == pytest.approx(np.median(regression.y))
 
 
 STRAYING = {

@@ -34,6 +34,21 @@ def metrics_in(value: Any) -> list[Any]:
     return [each for each in layers if hasattr(type(each), "update_called")]
 
 
+@torch.no_grad()
+def _copied_state(metric: Any) -> dict[str, Any]:
+    """Copy a metric's state. A list that would be joined anyway is joined now.
+
+    It has a tensor for each batch, and copying and sending those one by one can take as long as the epoch.
+    """
+    reductions = internals.state_reductions(metric)
+
+    def copied(value: Any, reduction: Any) -> Any:
+        is_joined = getattr(reduction, "__name__", None) == "dim_zero_cat" and isinstance(value, list)
+        return [reduction(value)] if is_joined and value else copy.deepcopy(value)
+
+    return {name: copied(value, reductions[name]) for name, value in metric.metric_state.items()}
+
+
 def one_number(name: str, value: Any) -> Any:
     """Return a float, or a float64 tensor on its device. Raises ``TypeError`` for anything else."""
     if hasattr(value, "full_tensor"):  # A DTensor. Gathering it would need all ranks, and one may log alone.
@@ -78,8 +93,8 @@ class _Metric:
 
     def note_state(self) -> None:
         parts = metrics_in(self.live)
-        if any(each.update_called for each in parts):
-            self.last_seen = copy.deepcopy([each.metric_state for each in parts])
+        if any(map(internals.is_updated, parts)):
+            self.last_seen = [_copied_state(each) for each in parts]
 
     def states(self) -> list[_State]:
         self.note_state()
@@ -92,7 +107,7 @@ class _Metric:
             for part, state in zip(parts, self.restored.pop(), strict=False):
                 for name, value in to_device(state, part.device).items():
                     setattr(part, name, value)
-            self.last_seen = copy.deepcopy([each.metric_state for each in parts])
+            self.last_seen = [_copied_state(each) for each in parts]
 
 
 class Logs:
@@ -236,12 +251,19 @@ class Logs:
             self._tallies[name].load_state_dict(tally)
 
     def _computed(self, metric: Any, shares: Sequence[_State]) -> Any:
-        twin = copy.deepcopy(metric)
+        held = (value for part in metrics_in(metric) for value in part.metric_state.values())
+        # The twin gets empty lists, since it would only discard their copies.
+        twin = copy.deepcopy(metric, {id(each): [] for each in held if isinstance(each, list)})
         twin.reset()
+        # With no process group torchmetrics merges nothing, so `compute` may expect its lists as they are.
+        is_alone = len(shares) == 1 and not torch.distributed.is_initialized()
         for part, *states in zip(metrics_in(twin), *shares, strict=True):
             part.distributed_available_fn = lambda: False
             for name, reduction in internals.state_reductions(part).items():
                 values = to_device([each[name] for each in states], part.device)
+                if is_alone:
+                    setattr(part, name, copy.deepcopy(values[0]))
+                    continue
                 joined: Any = torch.stack(values) if torch.is_tensor(values[0]) else list(chain(*values))
                 setattr(part, name, reduction(joined) if reduction and len(joined) else joined)
         with warnings.catch_warnings(), torch.no_grad():
