@@ -40,6 +40,14 @@ __all__ = ["HuggingFaceEstimator", "HuggingFaceModel"]
 
 _RATE, _LORA_RATE = 5e-5, 2e-4
 _GENERATED = "generated_text"
+# A model's own settings may sample, and a task that Spark runs again must give the same rows.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+}
 _FOR_GENERATION = ("max_new_tokens", "generation_args")
 # The shared parameters that have no place here, by what the user can do instead.
 _REFUSED = {
@@ -114,8 +122,7 @@ class HuggingFaceModel(TextParams, TorchModel):
     def _scorer(self) -> TextScorer:
         if not self._is_causal():
             return TextScorer(self._network(), None)
-        # A model's own settings may sample, and a task that Spark runs again must give the same rows.
-        given = {"do_sample": False, **(self.getGenerationArgs() or {})}
+        given = {**_GREEDY, **(self.getGenerationArgs() or {})}
         _, new = tokenizing.generation_lengths(self._module().pretrained, self.getMaxNewTokens())
         return TextScorer(self._network(), given | {"max_new_tokens": new})
 

@@ -44,17 +44,22 @@ class TextNetwork(nn.Module):
         logits: torch.Tensor = self.transformer(**self.inputs(batch), **without_cache).logits
         return logits
 
-    def inputs(self, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    def inputs(self, batch: Mapping[str, Any], *, pads_left: bool = False) -> dict[str, torch.Tensor]:
         """Pad a batch to its longest row. Some models find a text's end by the padding token."""
         ids, mask = batch[IDS].padded()
         ids = ids.masked_fill(~mask, self.transformer.config.get_text_config().pad_token_id)
         segments = {SEGMENTS: batch[SEGMENTS].padded()[0]} if SEGMENTS in batch else {}
-        return {IDS: ids, "attention_mask": mask.long(), **segments}
+        inputs = {IDS: ids, "attention_mask": mask.long(), **segments}
+        # XLNet classifies by the last column, whatever the mask says.
+        if not pads_left and getattr(self.transformer.config, "summary_type", None) != "last":
+            return inputs
+        order = (torch.arange(ids.shape[1], device=ids.device) + mask.sum(1, keepdim=True)) % ids.shape[1]
+        return {name: each.gather(1, order) for name, each in inputs.items()}
 
     def save_pretrained(self, folder: Path, *, merge: bool) -> None:
         """Write the model or its adapter, and the tokenizer. ``merge`` changes this network for good."""
         model = self.transformer
-        model = model.merge_and_unload() if merge and isinstance(model, peft.PeftModel) else model
+        model = _merged(model) if merge and isinstance(model, peft.PeftModel) else model
         is_adapter = isinstance(model, peft.PeftModel)
         if (other := folder / ("config.json" if is_adapter else "adapter_config.json")).exists():
             raise FileExistsError(f"{other} would be loaded with this model's files. Choose another folder.")
@@ -103,6 +108,7 @@ def build(
     with pretrained.folder(weights) as folder, _in_transformers():
         config = transformers.AutoConfig.from_pretrained(folder, **trusted)
         config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        earlier = [str(name).casefold() for _, name in sorted(config.id2label.items())]
         if task != CAUSAL_LM:
             config.id2label = dict(enumerate(map(str, classes or ["prediction"])))
             config.label2id = {name: index for index, name in config.id2label.items()}
@@ -126,9 +132,12 @@ def build(
         )
     if task == CAUSAL_LM:
         _configure_generation(model.generation_config, tokenizer)
+    elif classes:
+        _keep_meanings(model, earlier, [str(each).casefold() for each in classes])
     if lora is not None:
-        # The adapter must bring every layer that its base's files lack.
-        kept = {*(lora.get("modules_to_save") or ()), *(name.rpartition(".")[0] for name in drawn)}
+        # The adapter must bring the head and any new pooler. peft cannot load a kept layer inside another.
+        kept = {name.rpartition(".")[0] for name in drawn if name.startswith(body)}
+        kept |= {*(lora.get("modules_to_save") or ()), *(() if task == CAUSAL_LM else _head(model))}
         lora = {**lora, "task_type": _peft_task(task), "modules_to_save": sorted(kept) or None}
     return TextNetwork(_adapted(model, pretrained, lora), pretrained, task).train()
 
@@ -172,6 +181,10 @@ def plain_lora(name: str, value: Any) -> dict[str, Any]:
             f"init_lora_weights={config.init_lora_weights!r} needs data or changes the pretrained weights. "
             f"Use one of {list(_PLAIN_INITIALISATIONS)}."
         )
+    if config.trainable_token_indices is not None:
+        raise ValueError(
+            f"{name} cannot have trainable_token_indices. Name the embedding in modules_to_save."
+        )
     defaults = peft.LoraConfig().to_dict()
     changed = {key: each for key, each in config.to_dict().items() if each != defaults[key]}
     for key in ("base_model_name_or_path", "revision", "inference_mode"):
@@ -214,6 +227,35 @@ def _adapted(model: Any, pretrained: Pretrained, lora: Mapping[str, Any] | None)
         warnings.filterwarnings("ignore", "fan_in_fan_out is set to")  # peft corrects it for GPT-2's layers.
         config = peft.LoraConfig(**copy.deepcopy(dict(lora)))  # peft adds to its lists.
         return peft.get_peft_model(model, config, revision=pretrained.revision)
+
+
+def _merged(model: Any) -> Any:
+    """Add the adapter to the weights. Of two layers with tied weights, it must change only its own."""
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    adapted = [each for each in (first, last) if isinstance(each, peft.tuners.lora.LoraLayer)]
+    if adapted and last is not None and first.weight is last.weight:
+        layer: Any = adapted[0].get_base_layer()
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
+
+
+def _head(model: Any) -> dict[str, nn.Module]:
+    """Find a classifier's parts that have weights and follow its body."""
+    parts = model.named_children()
+    return {name: each for name, each in parts if each is not model.base_model and list(each.parameters())}
+
+
+def _keep_meanings(model: Any, earlier: list[str], classes: list[str]) -> None:
+    """Put the outputs of a head that already knows these classes in their new order."""
+    if len(earlier) != len(classes) or sorted(set(earlier)) != sorted(classes):
+        return
+    layers = [
+        each for part in _head(model).values() for each in part.modules() if isinstance(each, nn.Linear)
+    ]
+    for last in [each for each in layers if each.out_features == len(classes)][-1:]:
+        for each in last.parameters():
+            each.data = each.data[[earlier.index(name) for name in classes]]
 
 
 def _configure_generation(config: Any, tokenizer: Any) -> None:

@@ -15,8 +15,15 @@ from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, REGRESSION
 
-# Each of these would change the form of the result, or do the work of another parameter.
-_NOT_FOR_GENERATION = ("max_length", "max_new_tokens", "num_return_sequences", "return_dict_in_generate")
+# These would change the form of the result, or do the work of another parameter.
+# min_length counts a batch's padding, which min_new_tokens does not.
+_NOT_FOR_GENERATION = (
+    "max_length",
+    "min_length",
+    "max_new_tokens",
+    "num_return_sequences",
+    "return_dict_in_generate",
+)
 
 
 def _generation_args(name: str, value: Any) -> dict[str, Any]:

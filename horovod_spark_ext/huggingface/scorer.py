@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from horovod_spark_ext.huggingface.pretrained import shared_tokenizer
-from horovod_spark_ext.huggingface.tokenizing import IDS, SEGMENTS
+from horovod_spark_ext.huggingface.tokenizing import IDS, SEGMENTS, decode_continuations
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.torch.inputs import Batch, Inputs
 from horovod_spark_ext.torch.saving.bundle import Bundle
@@ -34,10 +34,11 @@ class TextScorer(TorchScorer):
             ]
 
     def _generate(self, batch: Batch, options: Mapping[str, Any]) -> Array:
-        inputs, tokenizer = self.module.inputs(batch), shared_tokenizer(self.module.pretrained)
-        # New tokens follow the last column, so the padding moves to the front of each row.
-        lengths, width = batch[IDS].lengths, inputs[IDS].shape[1]
-        order = (torch.arange(width, device=lengths.device) + lengths[:, None]) % width
-        inputs = {name: each.gather(1, order) for name, each in inputs.items()}
+        inputs = self.module.inputs(batch, pads_left=True)  # New tokens follow the last column.
+        tokenizer, width = shared_tokenizer(self.module.pretrained), inputs[IDS].shape[1]
+        if options["repetition_penalty"] != 1:
+            # The penalty ignores the mask, and would hit an end token that pads. So a row repeats its first.
+            first = inputs[IDS].gather(1, width - batch[IDS].lengths[:, None].long())
+            inputs[IDS] = inputs[IDS].where(inputs["attention_mask"].bool(), first)
         ids = self.module.transformer.generate(**inputs, **options, tokenizer=tokenizer)
-        return np.array(tokenizer.batch_decode(ids[:, width:].tolist(), skip_special_tokens=True), object)
+        return np.array(decode_continuations(tokenizer, ids[:, width:].tolist()), object)

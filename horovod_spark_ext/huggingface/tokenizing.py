@@ -75,12 +75,16 @@ class EncodeExamples:
         if self.prompt_column is not None and self.column not in batch:
             return batch  # The driver is trying which of source_cols a frame to score may lack.
         tokenizer = shared_tokenizer(self.pretrained)
-        texts = _plain_ids(tokenizer, _texts(batch, self.column))
+        encode = _plain_ids if self.prompt_column is None else _continuation_ids
+        texts = encode(tokenizer, _texts(batch, self.column))
         prompts: list[list[int]] = [[]] * len(texts)
         if self.prompt_column is not None:
             prompts = _plain_ids(tokenizer, _texts(batch, self.prompt_column))
         first, rows, starts = _first_ids(tokenizer), [], []
         for prompt, text in zip(prompts, texts, strict=True):
+            # A template may have written the tokens that are added here.
+            text = text if self.prompt_column else _without(first, text)
+            text = text[:-1] if text[-1:] == [tokenizer.eos_token_id] else text
             room = max(self.max_length - len(text) - 1, self.max_length // 2)
             start = _prompt(tokenizer, first, prompt, room) if self.prompt_column or not text else first
             rows.append([*start, *text[: self.max_length], tokenizer.eos_token_id][: self.max_length])
@@ -122,6 +126,13 @@ def generation_lengths(pretrained: Pretrained, max_new_tokens: int | None) -> tu
     return most - new, new
 
 
+def decode_continuations(tokenizer: Any, rows: list[list[int]]) -> list[str]:
+    """Decode new tokens after a stand-in for the prompt, since some tokenizers drop a text's first space."""
+    [before] = _plain_ids(tokenizer, ["a"])
+    start, *texts = tokenizer.batch_decode([[*before, *row] for row in ([], *rows)], skip_special_tokens=True)
+    return [text.removeprefix(start) for text in texts]
+
+
 def not_text_error(name: str, kind: object) -> ValueError:
     return ValueError(f"Column {name!r} must hold one text in each row, but holds {kind}. Cast it to string.")
 
@@ -140,6 +151,22 @@ def _plain_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
         return list(tokenizer(texts, add_special_tokens=False, verbose=False)[IDS])
 
 
+def _continuation_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Encode texts without the space that a tokenizer such as Llama 2's puts before a text's first word."""
+    alone, line, joined = _plain_ids(tokenizer, ["a", "\n", "\na"])
+    if joined == line + alone or joined[: len(line)] != line:
+        return _plain_ids(tokenizer, texts)
+    rows = _plain_ids(tokenizer, [f"\n{text}" for text in texts])
+    return [
+        row[len(line) :] if row[: len(line)] == line else _plain_ids(tokenizer, [text])[0]
+        for row, text in zip(rows, texts, strict=True)
+    ]
+
+
+def _without(first: list[int], ids: list[int]) -> list[int]:
+    return ids[len(first) :] if ids[: len(first)] == first else ids
+
+
 def _first_ids(tokenizer: Any) -> list[int]:
     """List the tokens that the tokenizer puts before any text."""
     with _calling:
@@ -149,6 +176,7 @@ def _first_ids(tokenizer: Any) -> list[int]:
 
 def _prompt(tokenizer: Any, first: list[int], ids: list[int], length: int) -> list[int]:
     """Keep a prompt's end. An empty one becomes the start token, since a model needs one to go on from."""
+    ids = _without(first, ids)  # A chat template writes them too.
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     return [*first, *ids[max(0, len(first) + len(ids) - length) :]] or [start]
 
