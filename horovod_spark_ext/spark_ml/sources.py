@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from data_loaders import Dataset, Transformation
-from data_loaders.decode.arrow import Array
+from data_loaders import Dataset, Ragged, Struct, Transformation
+from data_loaders.decode.arrow import Array, objects
 from data_loaders.decode.rows import Rows, between, join, row_count, take
+from data_loaders.decode.structs import length_of
 from horovod_spark_ext.scoring.task import row_hashes
 from horovod_spark_ext.staging.metadata import Metadata, parquet_metadata
 from horovod_spark_ext.training.columns import seeded
@@ -36,8 +38,8 @@ class Sources:
     """What the trials showed.
 
     Attributes:
-        optional: The columns that no feature comes from. Each has one row to stand in for it, or None if the
-            transformation runs without it.
+        optional: The columns that no feature comes from. Each has one or two rows to stand in for it, or None
+            if the transformation runs without it.
         of_labels: The columns that the labels may come from.
     """
 
@@ -46,14 +48,79 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class StandIns:
-    """A built-in step of scoring. It adds the columns that a batch lacks, each from its one row."""
+class WithStandIns:
+    """Runs the user's ``functions`` on a batch that may lack columns, whose stand-ins are in ``rows``.
 
+    The trials saw few rows, so each batch is also tried with a second stand-in, which must change no feature.
+    """
+
+    functions: Transformation
     rows: Rows
+    features: Sequence[str]
 
     def __call__(self, batch: Rows) -> Rows:
-        absent = {name: row for name, row in self.rows.items() if name not in batch}
-        return batch | take(absent, np.zeros(row_count(batch), np.int64))
+        absent = {name: rows for name, rows in self.rows.items() if name not in batch}
+        result = self._run(batch, absent, 0)
+        if (
+            any(length_of(rows) > 1 for rows in absent.values())
+            and self._differ(result, self._run(batch, absent, -1))
+            # A function that draws random numbers differs from itself too, and so shows nothing.
+            and not self._differ(result, self._run(batch, absent, 0))
+        ):
+            raise ValueError(
+                f"The rows lack {list(absent)} of source_cols, or have a null there, and the transformation "
+                "makes a feature of some of them from it. Give every row that value."
+            )
+        return result
+
+    def _run(self, batch: Rows, absent: Rows, choice: int) -> Rows:
+        if not absent:
+            return self.functions(batch)
+        copies = {name: values.copy() for name, values in batch.items()}  # A function may write into them.
+        return self.functions(copies | _repeated(absent, choice, row_count(batch)))
+
+    def _differ(self, one: Rows, other: Rows) -> bool:
+        # Dropping a row by its label changes no feature.
+        if row_count(one) != row_count(other):
+            return False
+        return not all(_are_equal(one[name], other[name]) for name in self.features if name in one)
+
+
+def _repeated(rows: Rows, choice: int, count: int) -> Rows:
+    return {name: values[np.full(count, choice % length_of(values))] for name, values in rows.items()}
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray) and one.dtype.kind in "biuf":
+        return np.array_equal(one, other, equal_nan=True)
+    return row_hashes([one]) == row_hashes([other])
+
+
+def _candidates(values: Any) -> Iterator[Any]:
+    """Yield rows that could stand in for a column. The model saves them, so none is one row's own data."""
+    yield from (_made_up(values[:1], number) for number in (0, 1))
+    if _is_scalar(values):  # A function that looks its values up takes only a category that occurs.
+        _, firsts, counts = np.unique(values, return_index=True, return_counts=True)
+        for at in np.argsort(-counts, kind="stable")[:2]:
+            if counts[at] > 1:
+                yield values[firsts[[at]]]
+
+
+def _made_up(values: Any, number: int) -> Any:
+    """The same types and shapes, with this number, or its digit, in each place."""
+    if isinstance(values, Struct):
+        return values.map_fields(lambda field: _made_up(field, number))
+    if isinstance(values, Ragged):
+        return values.with_values(_made_up(values.values, number))
+    if isinstance(values, str | bytes):
+        return str(number) if isinstance(values, str) else str(number).encode()
+    if values.dtype.kind != "O":
+        return np.full_like(values, number)
+    return objects([_made_up(cell, number) for cell in values.flat]).reshape(values.shape)
+
+
+def _is_scalar(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.ndim == 1 and np.isscalar(values[0])
 
 
 def sources_of(job: Job, source_cols: Sequence[str] | None, sample: Mapping[str, Any] | None) -> Sources:
@@ -70,13 +137,25 @@ def sources_of(job: Job, source_cols: Sequence[str] | None, sample: Mapping[str,
     named = [name for name in source_cols if name in targets and name not in job.feature_cols]
     first, rest = job.reader_options.transformation.split()
     trial = _Trial(rest, job.feature_cols, targets)
-    rows = trial.kept(_varied(first(_spread(job.reader_options.train))))
+    read = first(_spread(job.reader_options.train))
+    rows = trial.kept(_varied(read))
     if not row_count(rows) or (plain := trial.features(rows)) is None:
         return Sources(dict.fromkeys(named), list(source_cols))
-    if trial.features(rows) != plain:  # It draws from a generator of its own, so no trial can tell anything.
-        return Sources(take({name: rows[name] for name in named}, np.zeros(1, np.int64)), list(source_cols))
+    is_random = trial.features(rows) != plain  # It draws from a generator of its own.
+
+    def stand_ins(name: str, most: int) -> Rows:
+        def suits(row: Any) -> bool:
+            features = trial.features(rows | _repeated({name: row}, 0, row_count(rows)))
+            return bool(features) if is_random else features == plain
+
+        return join([{name: row} for row in islice(filter(suits, _candidates(read[name])), most)])
 
     optional: dict[str, Any] = {}
+    if is_random:  # No trial can then tell what a feature comes from.
+        for name in named:
+            optional |= stand_ins(name, 1)
+        return Sources(optional, list(source_cols))
+
     of_labels, plain_targets = [], trial.targets(rows)
     for name in (name for name in source_cols if name in rows):
         moved = rows | take({name: rows[name]}, np.roll(np.arange(row_count(rows)), 1))
@@ -86,12 +165,10 @@ def sources_of(job: Job, source_cols: Sequence[str] | None, sample: Mapping[str,
             of_labels.append(name)
         if name in job.feature_cols or features not in (plain, None):
             continue
-        others = {other: values for other, values in rows.items() if other != name}
-        stand_in = take({name: rows[name]}, np.zeros(1, np.int64))
-        if trial.features(others) == plain:
+        if trial.features({other: values for other, values in rows.items() if other != name}) == plain:
             optional[name] = None
-        elif makes_target and trial.features(StandIns(stand_in)(others)) == plain:
-            optional |= stand_in
+        elif makes_target:
+            optional |= stand_ins(name, 2)
     return Sources(optional, of_labels)
 
 
@@ -124,11 +201,13 @@ def for_scoring(
 ) -> Transformation:
     """Adapt the fit's transformation to frames that may lack any of the ``optional`` columns."""
     rows = {name: row for name, row in optional.items() if row is not None}
-    before = list(transformation.before)
-    if rows:
-        before.append(StandIns(rows))
     edits = [edit for edit in transformation.edit_fields or () if edit[0] in features]
-    return replace(transformation, before=before, edit_fields=edits)
+    if rows:
+        functions = Transformation(transformation.row_fn, transformation.batch_fn)
+        transformation = replace(
+            transformation, row_fn=None, batch_fn=WithStandIns(functions, rows, features)
+        )
+    return replace(transformation, edit_fields=edits)
 
 
 class _Trial:
@@ -175,11 +254,7 @@ def _spread(dataset: Dataset) -> Rows:
 
 def _varied(rows: Rows) -> Rows:
     """Pick rows from all over, and rows with each scalar column's distinct values, since some may be rare."""
-    scalars = [
-        values
-        for values in rows.values()
-        if isinstance(values, np.ndarray) and values.ndim == 1 and np.isscalar(values[0])
-    ]
+    scalars = list(filter(_is_scalar, rows.values()))
     picked = [_evenly(np.arange(row_count(rows)), _TRIAL_ROWS)]
     for values in scalars[: _DISTINCT_ROWS // 2]:
         firsts = np.unique(values, return_index=True)[1]

@@ -116,7 +116,42 @@ def test_a_column_that_a_feature_may_come_from_is_never_made_up(path, feature, i
         predicted(estimator.fit_on_parquet(train_path=path), text=TEXTS, grade=NAMES)
 
 
-def test_nor_is_one_that_makes_the_weight_and_a_feature_of_one_row_in_thousands(tmp_path):
+@pytest.mark.parametrize(
+    "salary", [lambda row: 7_654_321 + row, lambda row: f"7654321{row}"], ids=["number", "text"]
+)
+@pytest.mark.release
+def test_a_saved_model_holds_no_rows_own_label(salary, spark, tmp_path):
+    salaries = [salary(row) for row in range(24)]
+    path = write_rows(tmp_path / "rows", text=TEXTS, salary=pa.array(salaries))
+
+    def function(row):
+        return {**count_letters({**row, "grade": "fair"}), "y": np.float32(int(row["salary"]) % 10)}
+
+    model = made(Torch(), source_cols=["text", "salary"], transformation_fn=function).fit_on_parquet(
+        train_path=path
+    )
+    model.save(str(tmp_path / "model"))
+    stored = b"".join(each.read_bytes() for each in (tmp_path / "model").rglob("*") if each.is_file())
+    assert not any(
+        (each.encode() if isinstance(each, str) else np.int64(each).tobytes()) in stored for each in salaries
+    )
+    assert predicted(model, text=TEXTS) == predicted(model, text=TEXTS, salary=salaries)
+
+
+def test_a_row_whose_feature_does_come_from_an_absent_label_source_is_refused(path):
+    def function(row):
+        size = row["number"] if row["text"] == "unknown" else len(row["text"])
+        return {"x": np.array([size, 0, 0], "f4") / 24, "y": np.float32(row["number"] / 24)}
+
+    model = made(Torch(), source_cols=["text", "number"], transformation_fn=function).fit_on_parquet(
+        train_path=path
+    )
+    assert predicted(model, text=["a"]) == predicted(model, text=["a"], number=[5])
+    with pytest.raises(ValueError, match=r"lack \['number'\] of source_cols"):
+        predicted(model, text=["a", "unknown"])
+
+
+def test_a_column_is_not_made_up_if_it_makes_the_weight_and_one_rare_rows_feature(tmp_path):
     countries = ["AR", "US"] * 2_000
     countries[1_234] = "IS"
     path = write_rows(
