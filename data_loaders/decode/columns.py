@@ -353,7 +353,9 @@ def _undecoded(array: pa.Array, column: Column) -> pa.Array:
         return array
     if isinstance(column.on_null, str):
         raise null_error(column.name, nulls, len(array), can_drop=column.on_null != "drop")
-    return filled(column.name, array, column.on_null, column.dtype)
+    # The fill is a stored value, and with `encode` the column's dtype is that of the result.
+    dtype = np.dtype(natural_dtype(column.stored_type)) if column.encode else column.dtype
+    return filled(column.name, array, column.on_null, dtype)
 
 
 def decode_scalars(name: str, array: pa.Array, dtype: np.dtype[Any], fill: Any) -> Array:

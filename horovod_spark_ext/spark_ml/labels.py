@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -197,7 +199,13 @@ def _check_among(values: Sequence[Any], classes: Classes) -> None:
 
 
 def _as_label(value: Any, kind: str) -> Any:
-    """Read a timestamp as Spark's ``collect`` gives one, which is in the driver's time zone."""
+    """Read a timestamp as Spark's ``collect`` gives one, which is in the driver's time zone.
+
+    Spark saves a tuner's grid as JSON, which turns a key that is a number or a boolean into text.
+    """
+    if isinstance(value, str) and kind in (kinds.NUMBER, kinds.BOOLEAN):
+        with suppress(ValueError):
+            return parsed if isinstance(parsed := json.loads(value), int | float) else value
     is_instant = isinstance(value, datetime.datetime) and kind == kinds.TIMESTAMP
     return value.astimezone(datetime.timezone.utc) if is_instant else value
 

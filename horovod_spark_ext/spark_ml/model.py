@@ -430,6 +430,8 @@ class HorovodModel(ModelParams, Saveable, Model):
                 f"The output columns {clashes} already exist in the DataFrame. Drop them, or choose other "
                 "names with setOutputCols."
             )
+        for feature, encoded in self._encoded().items():
+            column_positions(df, encoded, f"{feature}_cols")
         column_positions(df, self._read_features(), "source_cols" if self._sources() else "feature_columns")
 
     def _outputs(

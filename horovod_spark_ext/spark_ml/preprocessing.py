@@ -103,6 +103,12 @@ class PreprocessingParams(Declared):
                 f"{used[0]} is applied by the native reader, and the rows are read by {other_reader}. Use "
                 "the native reader, or encode the columns in the DataFrame."
             )
+        hashed_labels = [name for name in self.getHashCols() or () if matching_names(name, labels)]
+        if hashed_labels and self.getOrDefault("task"):
+            raise ValueError(
+                f"hash_cols names the label {hashed_labels[0]!r}, so the task would predict hashes in place "
+                "of its values. Take it out, or leave task out and pass a loss."
+            )
         for feature, names in encoded.items():
             if leaked := [name for name in names if matching_names(name, labels)]:
                 raise ValueError(

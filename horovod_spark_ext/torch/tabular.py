@@ -147,5 +147,10 @@ class Head(nn.Linear):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         # Mixed precision would round a label's large mean.
-        scores: torch.Tensor = super().forward(hidden).to(self.mean.dtype) * self.std + self.mean
-        return scores
+        scores: torch.Tensor = super().forward(hidden).to(self.mean.dtype)
+        if not self.training:
+            return scores * self.std + self.mean
+        # The gradient skips the scaling. A squared error's would go with the label's variance, and Adam
+        # stalls when its square overflows, from a deviation of some billions, or sinks below its epsilon.
+        fixed = scores.detach()
+        return fixed * self.std + self.mean + (scores - fixed)

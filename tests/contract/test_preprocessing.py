@@ -311,6 +311,20 @@ def test_the_manuals_page(spark, tmp_path):
 
 
 @pytest.mark.release
+def test_parquet_is_filled_with_stored_values_before_it_is_encoded(tmp_path):
+    rows, fills = table(), {"city": "none", "shop": -1, "price": 1e12 + 0.5}
+    rows["shop"] = rows.shop.astype("Int64").mask(rows.index % 9 == 0)
+    model = estimator(on_null=fills).fit_on_parquet(train_path=stored(tmp_path, rows))
+    full = rows.fillna(fills).astype({"shop": "int64"})
+    expected = features(full, full[~full.is_val]) @ WEIGHTS
+    np.testing.assert_allclose(model.predict(rows).y__output, expected, atol=1e-3)
+    errors = (expected - rows.y)[rows.is_val]
+    assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
+    with pytest.raises(ValueError, match="continuous_cols names the column 'price'"):
+        model.predict(rows.drop(columns="price"))
+
+
+@pytest.mark.release
 def test_a_validation_frame_is_encoded_and_not_learnt_from(spark, store):
     rows = table()
     training, held = rows[~rows.is_val], rows[rows.is_val]
@@ -331,8 +345,9 @@ def test_a_validation_frame_is_encoded_and_not_learnt_from(spark, store):
         ({"hash_cols": {"user": 9}}, "add it to the features"),
         ({"reader_engine": "petastorm"}, "categorical_cols is applied by the native reader"),
         ({"column_dtypes": {"price": "float32"}}, "is encoded"),
+        ({"hash_cols": {"y": 9}, "task": "regression"}, "would predict hashes"),
     ],
-    ids=["label", "text", "name", "unread", "petastorm", "dtype"],
+    ids=["label", "text", "name", "unread", "petastorm", "dtype", "hashed label"],
 )
 def test_what_cannot_be_encoded_is_refused(tmp_path, params, message):
     with pytest.raises(ValueError, match=message):

@@ -1,6 +1,7 @@
 """A task's default loss, its classes and their weights, against the same descent in NumPy."""
 
 import datetime
+import json
 
 import numpy as np
 import pyarrow as pa
@@ -173,6 +174,16 @@ def test_classes_of_any_type_are_kept_exactly_and_are_class_weights_keys(tmp_pat
     assert repr(model.getClasses()) == repr(values)
     expected = descend(x, np.eye(count)[y], count, 1, 1 + (y == 1))
     np.testing.assert_allclose(learnt(Torch(), model, count), expected, atol=1e-5)
+
+
+@release
+@pytest.mark.parametrize("values", [[False, True], [-1, 1], [0.5, 2.0], ["0", "1"]], ids=str)
+def test_class_weight_survives_the_json_in_which_spark_saves_a_tuners_grid(tmp_path, values):
+    x, y = rows(2)
+    path = write_rows(tmp_path, x=x, y=[values[each] for each in y])
+    loaded = json.loads(json.dumps({values[1]: 2}))
+    model = estimator(Torch(), 2, class_weight=loaded).fit_on_parquet(train_path=path)
+    np.testing.assert_allclose(learnt(Torch(), model, 2), descend(x, np.eye(2)[y], 2, 1, 1 + y), atol=1e-5)
 
 
 def test_classes_are_those_that_the_transformation_makes_of_training_and_validation_rows(tmp_path):

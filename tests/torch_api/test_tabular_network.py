@@ -52,6 +52,15 @@ def test_it_learns_an_unscaled_label_and_takes_an_unseen_category_for_an_average
     np.testing.assert_allclose(model.predict(unseen)["prediction"], 1e6 + 1e4 * 3.5, atol=1e4)
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("unit", [1e-10, 1e8])
+def test_the_labels_unit_does_not_matter(fit, tmp_path, unit):
+    prices = TABLE["price"].to_numpy() * unit
+    pq.write_table(TABLE.drop_columns("price").append_column("price", [prices]), tmp_path / "rows.parquet")
+    errors = fit(**PRICE).predict(TABLE)["prediction"].to_numpy() - prices
+    assert errors.std() < 0.1 * prices.std()
+
+
 HASHED = {"hash_cols": {"visits": 1000}, "feature_cols": ["visits"]}
 
 
