@@ -10,6 +10,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from typing_extensions import Self
@@ -36,8 +37,8 @@ def active_session() -> Any:
         return None
 
 
-def session_for_loading() -> Any:
-    """The active session or None. Under ``spark-submit`` pyspark 3's readers make one, and so does this."""
+def session_for_files() -> Any:
+    """The active session or None. Under ``spark-submit`` pyspark 3's save and load make one, as here."""
     import pyspark
     from pyspark.sql import SparkSession
 
@@ -197,9 +198,11 @@ def ml_context(spark: Any) -> Any:
 
 def ml_metadata(stage: Any, spark: Any, extra: dict[str, Any], params: dict[str, Any]) -> str:
     """The JSON of a saved stage. The public ``saveMetadata`` cannot write it beside an earlier save's."""
+    import pyspark
     from pyspark.ml.util import DefaultParamsWriter
 
-    return DefaultParamsWriter._get_metadata_to_save(stage, spark, extra, params)
+    versioned: Any = spark or SimpleNamespace(version=pyspark.__version__)  # Only the version is read.
+    return DefaultParamsWriter._get_metadata_to_save(stage, versioned, extra, params)
 
 
 def uncached_frame(session: Any, table: Any) -> Any:

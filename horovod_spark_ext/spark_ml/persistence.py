@@ -11,7 +11,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
+from pyspark.ml.util import BaseReadWrite, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import SparkSession
 from typing_extensions import Self
 
@@ -88,7 +88,7 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         """
         return _Reader(cls._load)
 
-    def _save(self, path: str, spark: SparkSession, overwrite: bool) -> None:
+    def _save(self, path: str, spark: SparkSession | None, overwrite: bool) -> None:
         values = self._saved_values()
         plain = {name: value for name, value in values.items() if _is_plain(value)}
         packed = self._pack({name: values[name] for name in values if name not in plain})
@@ -132,27 +132,35 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
         return instance.setParams(**values)
 
 
-class _Writer(MLWriter):
-    def __init__(self, save: Callable[[str, SparkSession, bool], None]) -> None:
-        super().__init__()
-        self._save = save
+class _OptionalSession(BaseReadWrite):
+    """Spark's own readers and writers need a session."""
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._save(os.fspath(path), self.sparkSession, self.shouldOverwrite)
-
-
-class _Reader(MLReader[Any]):
-    def __init__(self, load: Callable[[str, SparkSession | None], Any]) -> None:
-        super().__init__()
-        self._load = load
-        self._chosen: SparkSession | None = None
+    _chosen: SparkSession | None = None
 
     def session(self, sparkSession: SparkSession) -> Self:
         self._chosen = sparkSession
         return super().session(sparkSession)
 
+    def _session_or_none(self) -> SparkSession | None:
+        return self._chosen or internals.session_for_files()
+
+
+class _Writer(_OptionalSession, MLWriter):
+    def __init__(self, save: Callable[[str, SparkSession | None, bool], None]) -> None:
+        super().__init__()
+        self._save = save
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._save(os.fspath(path), self._session_or_none(), self.shouldOverwrite)
+
+
+class _Reader(_OptionalSession, MLReader[Any]):
+    def __init__(self, load: Callable[[str, SparkSession | None], Any]) -> None:
+        super().__init__()
+        self._load = load
+
     def load(self, path: str | os.PathLike[str]) -> Any:
-        return self._load(os.fspath(path), self._chosen or internals.session_for_loading())
+        return self._load(os.fspath(path), self._session_or_none())
 
 
 def _refuse_foreign_bytecode(path: str, python: str, files: Mapping[str, Blob]) -> None:

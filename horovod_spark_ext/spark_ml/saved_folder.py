@@ -284,7 +284,7 @@ class _HadoopFolder(_UploadedFolder):
 
 
 class _FsspecFolder(_UploadedFolder):
-    """A folder that is read with no session, or is in a bucket for which Spark has no connector."""
+    """A folder that is reached with no session, or is in a bucket for which Spark has no connector."""
 
     def __init__(self, spark: Any, path: str) -> None:
         super().__init__(spark, path)
@@ -316,6 +316,9 @@ class _FsspecFolder(_UploadedFolder):
     def delete(self, name: str) -> None:
         paths = [self._located(name, inner) for inner in self.files_in(name)]
         files.delete_many(self._fs, paths)
+        # On a disk, the folders that a failed save left would make its path count as taken.
+        for folder in [*sorted(set(map(posixpath.dirname, paths)), reverse=True), self._located(name)]:
+            files.remove_if_empty(self._fs, folder)
 
     def _located(self, *names: str) -> str:
         return posixpath.join(self._root, *filter(None, names))

@@ -215,7 +215,8 @@ def test_values_that_pandas_has_changed_are_refused(wide):
 
 
 WITHOUT_JAVA = """
-import json, pickle, shutil, sys
+import contextlib, json, os, shutil, sys
+from unittest import mock
 import pandas
 from pyspark import SparkContext
 from tests.contract.frameworks import FRAMEWORKS
@@ -230,7 +231,15 @@ found = {
     for folder in FILES.glob("saved-*")
     for each in FRAMEWORKS
 }
-scored = FRAMEWORKS[0].model_class().load(sys.argv[1]).predict(pandas.read_pickle(sys.argv[2]))
+kind, again = FRAMEWORKS[0].model_class(), sys.argv[1] + "-again"
+model = kind.load(sys.argv[1])
+with mock.patch("horovod_spark_ext.spark_ml.saved_folder._UploadedFolder.add_text", side_effect=OSError):
+    with contextlib.suppress(OSError):
+        model.save(again)
+assert not os.path.exists(again)
+model.save(again)
+model.write().overwrite().save(again)
+scored = kind.load(again).predict(pandas.read_pickle(sys.argv[2]))
 scored.to_pickle(sys.argv[2])
 assert SparkContext._gateway is None
 print(json.dumps(found))
@@ -250,3 +259,4 @@ def test_models_of_every_format_load_and_predict_where_there_is_no_java(wide, tm
     for scores in found.values():
         np.testing.assert_allclose(scores, X @ weights[:-1] + weights[-1], atol=1e-5)
     assert_as_spark(pd.read_pickle(tmp_path / "rows"), rows)
+    assert_as_spark(type(model).load(str(tmp_path / "model-again")).predict(frame), rows)
