@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -293,7 +293,11 @@ class HuggingFaceEstimator(TextParams, ModuleEstimator[HuggingFaceModel]):
         for name in self._texts():
             if name in stored and stored[name].dtype.kind != "O":
                 raise tokenizing.not_text_error(name, stored[name].stored_type)
-        return super()._job(run, workers, data, batching)
+        job = super()._job(run, workers, data, batching)
+        if (augment_fn := job.reader_options.augment_fn) is None:
+            return job
+        augment_fn = tokenizing.AugmentTexts(augment_fn, self._texts(), self._encoding())
+        return replace(job, reader_options=replace(job.reader_options, augment_fn=augment_fn))
 
     def _objective(self, job: Job) -> loop.Objective:
         return loop.Objective(self.getTask(), next(iter(job.label_cols), None), job.sample_weight_col)

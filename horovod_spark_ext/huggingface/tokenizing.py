@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import transformers
 
 from data_loaders import Ragged
+from data_loaders.reading.transformation import checked_batch
 from horovod_spark_ext.huggingface.pretrained import Pretrained, shared_tokenizer
 
 CAUSAL_LM = "causal-lm"
@@ -92,6 +93,21 @@ class EncodeExamples:
         ids = _joined(rows)
         in_loss = np.arange(len(ids.values)) >= np.repeat(ids.offsets + starts, ids.lengths)
         return batch | {IDS: ids, IN_LOSS: ids.with_values(in_loss)}
+
+
+@dataclass(frozen=True)
+class AugmentTexts:
+    """Runs an ``augment_fn``, which comes after the tokenizer, and encodes any texts that it changed."""
+
+    augment_fn: Callable[..., Any]
+    columns: Sequence[str]
+    encode: Callable[[dict[str, Any]], Any]
+
+    def __call__(self, batch: dict[str, Any], rng: np.random.Generator) -> Any:
+        before = [_texts(batch, name) for name in self.columns]
+        result = checked_batch(self.augment_fn(batch, rng), "augment_fn")
+        is_same = before == [_texts(result, name) for name in self.columns]
+        return result if is_same else self.encode(result)
 
 
 @functools.lru_cache(maxsize=4)
