@@ -6,7 +6,7 @@ or a lone None has no type at all. So each column is converted with the type tha
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, ValuesView
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -42,7 +42,7 @@ def from_pandas(name: str, series: Any, hint: pa.DataType | None, *, keeps_nan: 
         first = None if is_null.all() else cells[is_null.argmin()]
         if hasattr(first, "toArray"):
             cells, kind = objects([_vector(cell) for cell in cells]), VECTOR
-        elif isinstance(first, tuple) or getattr(first, "ndim", 0) > 1:
+        elif getattr(first, "ndim", 0) > 1 or hasattr(_first_inside(cells[~is_null]), "asDict"):
             cells = objects([_plain(cell) for cell in cells])
         # Arrow would take a map's dicts for structs.
         kind = hint if hint is not None and _has_map(hint) else kind
@@ -59,11 +59,21 @@ def _vector(cell: Any) -> dict[str, Any] | None:
     return {"type": 1, "values": cell.toArray()} if hasattr(cell, "toArray") else None
 
 
+def _first_inside(cells: Iterable[Any]) -> Any:
+    """Return the first value inside any lists and dicts, or None if they are all empty."""
+    items = (cell.values() if isinstance(cell, dict) else cell for cell in cells)
+    found = (_first_inside(each) if isinstance(each, list | ValuesView) else each for each in items)
+    return next((each for each in found if each is not None), None)
+
+
 def _plain(cell: Any) -> Any:
     """Arrow takes neither Spark's Row nor an array of several dimensions."""
     if hasattr(cell, "asDict"):
         return cell.asDict(recursive=True)
-    return [_plain(each) for each in cell] if getattr(cell, "ndim", 0) > 1 else cell
+    if isinstance(cell, dict):
+        return {key: _plain(each) for key, each in cell.items()}
+    is_nested = isinstance(cell, list) or getattr(cell, "ndim", 0) > 1
+    return [_plain(each) for each in cell] if is_nested else cell
 
 
 def _has_map(kind: pa.DataType) -> bool:

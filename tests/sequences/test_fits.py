@@ -469,3 +469,28 @@ def test_keras_adapts_to_the_real_items(fit, length):
     mean, variance, _ = model.getModel().get_layer("scale").get_weights()
     np.testing.assert_allclose(mean, np.concatenate(DOCS).mean(0) + 10, rtol=1e-5)
     np.testing.assert_allclose(variance, np.concatenate(DOCS).var(0), rtol=1e-4)
+
+
+def test_predict_takes_the_lists_of_rows_that_spark_puts_in_a_pandas_frame(fit):
+    import pandas as pd
+    from pyspark.sql import Row
+
+    rows = [[Row(doc=doc, grade=1.0) for doc in docs.tolist()] for docs in DOCS]
+    table = pa.table({"hits": [[each.asDict() for each in row] for row in rows]})
+    names = {"feature_cols": ["hits.doc"], "label_cols": ["hits.grade"]}
+    padding = {name: "longest" for [name] in names.values()}
+    model = fit("torch", table, model=networks.Scores(), loss=nn.MSELoss(), pad_to=padding, **names)
+    scored = model.predict(pd.DataFrame({"hits": [[], *rows]}))["hits.grade__output"]
+    check_scores(scored[1:].tolist(), weights_of(model))
+
+
+@release
+def test_a_continued_run_repeats_the_augmented_and_grouped_batches_of_a_whole_one(fit):
+    def jitter(batch, rng):
+        return batch | {"docs": batch["docs"] + rng.normal(size=batch["docs"].shape)}
+
+    params = {"loss": nn.MSELoss(), "batch_size": 5, "augment_fn": jitter, "group_by_length": "docs"}
+    whole = fit("torch", model=networks.Scores(), epochs=3, **params)
+    for epochs in (1, 2):
+        continued = fit("torch", model=networks.Scores(), epochs=epochs, run_id="run", **params)
+    np.testing.assert_array_equal(weights_of(continued), weights_of(whole))

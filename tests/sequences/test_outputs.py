@@ -55,7 +55,7 @@ def test_text_and_integer_arrays_are_sparks_own_types(spark, batch_size):
 
 
 @pytest.mark.release
-def test_a_fitted_predict_step_may_return_a_list_of_texts(tmp_path, store):
+def test_a_fitted_predict_step_may_return_a_list_of_texts(spark, tmp_path, store):
     pq.write_table(table := pa.table({"x": X.tolist(), "y": [0.0] * 3}), tmp_path / "rows.parquet")
     fitter = estimator(
         "lightning", model=Teller(), feature_cols=["x"], label_cols=["y"], pad_to=None, store=store
