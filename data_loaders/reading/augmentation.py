@@ -53,7 +53,7 @@ def _is_rows(values: Any) -> bool:
     return (is_objects or isinstance(values, list | tuple)) and np.ndim(values[0]) > 0
 
 
-def _packed(rows: Any, before: Ragged) -> Ragged:
+def _packed(rows: Any, before: Any) -> Any:
     """Make a ragged column of its rows again, as validation and scoring have it."""
     packed = Ragged.from_rows(rows)
     return packed if len(packed.values) else packed.with_values(before.values[:0])

@@ -220,14 +220,14 @@ def _masks_of_calls(
     """
     masks = {}
     for name in features:
-        if not is_mask(mask := batch.get(mask_name(name))) or batch[name].dtype.kind == "O":
+        if not is_mask(batch.get(mask_name(name))) or batch[name].dtype.kind == "O":
             continue
         changed = batch[name].copy()
         changed[:, 0] = changed[:, 0] == 0
         for at, ((layer, old), (_, new)) in enumerate(
             zip(plain, trial(batch | {name: changed}), strict=False)
         ):
-            if _takes_tensors(layer) or tuple(old.shape[:2]) != np.shape(mask):
+            if _takes_tensors(layer) or tuple(old.shape[:2]) != changed.shape[:2]:
                 continue
             is_by_place = 1 in {axis % len(old.shape) for axis in getattr(layer, "axis", ())}
             if not is_by_place and _is_same(old[:, 1:], new[:, 1:]) and not _is_same(old, new):
