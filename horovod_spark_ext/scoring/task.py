@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from data_loaders import ColumnOptions, Ragged, Transformation
 from data_loaders.decode.arrow import is_list
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
+from data_loaders.decode.nulls import KEEP
 from data_loaders.decode.rows import row_count, take
 from data_loaders.decode.structs import flattened
 from data_loaders.reading.length_groups import by_length
@@ -50,7 +52,8 @@ class Scoring:
 
     def __call__(self, arrays: Sequence[pa.Array]) -> pa.StructArray:
         """Return the outputs as the fields c0, c1 and so on. They are null in a row that was dropped."""
-        batch = pa.RecordBatch.from_arrays(list(arrays), names=list(self.columns))
+        arrays = [self._nans_as_nulls(*each) for each in zip(self.columns, arrays, strict=True)]
+        batch = pa.RecordBatch.from_arrays(arrays, names=list(self.columns))
         if unusable := [name for name in self.optional if count_nulls(batch[name])]:
             batch = batch.select([name for name in self.columns if name not in unusable])
         places, scored, parts = np.full(len(batch), -1), 0, []
@@ -83,6 +86,19 @@ class Scoring:
     def _parts(self) -> tuple[Transformation, Transformation]:
         """The built-in steps that finish decoding, and the rest, which may have to be tried on a batch."""
         return (self.transformation or Transformation()).split()
+
+    def _nans_as_nulls(self, name: str, cells: pa.Array) -> pa.Array:
+        """Let ``on_null`` reach the NaNs of an encoded column, which are gone before ``_settle_nans``."""
+        is_encoded = name in self.options.undecoded and pa.types.is_floating(cells.type)
+        if (
+            not is_encoded
+            or name not in self.without_nan
+            or (policy := self.options.null_policy(name)) == KEEP
+        ):
+            return cells
+        if (is_nan := pc.is_nan(cells)).true_count and policy == "error":
+            raise nan_error(name)
+        return pc.if_else(is_nan, pa.nulls(len(cells), cells.type), cells)
 
     def _rows_to_drop(self, batch: pa.RecordBatch) -> Array:
         dropped = np.zeros(len(batch), bool)

@@ -18,6 +18,7 @@ from data_loaders import Column, Dataset
 from data_loaders.decode.arrow import Array, element_type, is_list, is_nested, is_vector, storage_array
 from data_loaders.decode.columns import count_nulls, matching_names
 from data_loaders.decode.nested import nested_unit
+from data_loaders.decode.nulls import KEEP
 from data_loaders.parquet.dataset import non_finite, read_chunks
 from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm_format.schema import decode_cells
@@ -62,7 +63,7 @@ def checked(
         _check_rounding(data.train, request, staged)
     if not staged or not is_val_staged:
         return data
-    plain = staged.keys() - request.options.undecoded
+    plain = {name for name in staged if request.options.null_policy(name) != KEEP}
     counts = {name: _staged_counts(data.train, name, *pair) for name, pair in staged.items() if name in plain}
     return replace(data, non_finite={name: each for name, each in counts.items() if any(each)})
 
@@ -144,7 +145,7 @@ def scan_non_finite(data: PreparedData, most_bytes: float = math.inf) -> dict[st
     found = dict[str, NonFinite]()
     for dataset in (each for each in (data.train, data.val) if each is not None):
         names = [name for name, column in dataset.columns.items() if column.dtype.kind == "f"]
-        names = [name for name in names if not dataset.columns[name].undecoded]
+        names = [name for name in names if dataset.columns[name].on_null != KEEP]
         for name, cells in _read(dataset, names, _sample(dataset, most_bytes) if names else [], most_bytes):
             column = dataset.columns[name]
             with np.errstate(over="ignore"):

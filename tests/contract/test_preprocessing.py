@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import functions
 
@@ -322,6 +324,20 @@ def test_parquet_is_filled_with_stored_values_before_it_is_encoded(tmp_path):
     assert model.getEpochMetrics()[0]["val_loss"] == pytest.approx(np.mean(errors**2), rel=1e-4)
     with pytest.raises(ValueError, match="continuous_cols names the column 'price'"):
         model.predict(rows.drop(columns="price"))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("fit_has_nan", [False, True])
+def test_a_nan_in_a_filled_column_scores_alike_in_pandas_and_arrow(tmp_path, fit_has_nan):
+    rows, fill = table(), 1e12 + 3
+    full = rows.fillna({"price": fill})
+    with_nan = pa.table(rows).drop_columns("price").append_column("price", [rows.price.to_numpy()])
+    pq.write_table(with_nan if fit_has_nan else pa.table(rows), path := str(tmp_path / "rows.parquet"))
+    model = estimator(on_null={"price": fill}).fit_on_parquet(train_path=path)
+    seen = rows if fit_has_nan else full
+    for given in (rows, with_nan):
+        scores = model.predict(given)["y__output"].to_numpy()
+        np.testing.assert_allclose(scores, features(seen, seen[~seen.is_val]) @ WEIGHTS, atol=1e-3)
 
 
 @pytest.mark.release
