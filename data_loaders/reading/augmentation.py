@@ -32,7 +32,7 @@ class Augmentation:
             return batch
         rng = np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=place))
         result = self.augment_fn(dict(batch), rng)
-        augmented = checked_batch(result, "augment_fn")
+        augmented: Rows = checked_batch(result, "augment_fn")
         if row_count(augmented) != row_count(batch):
             raise ValueError(
                 f"augment_fn returned {row_count(augmented)} rows for a batch of {row_count(batch)}, and "
@@ -40,8 +40,8 @@ class Augmentation:
                 "drop rows, and a second view of a row can be a column of its own."
             )
         for name in filter(batch.__contains__, result):
-            if isinstance(batch[name], Ragged) and _is_rows(result[name]):
-                augmented[name] = _packed(result[name], batch[name])
+            if isinstance(given := batch[name], Ragged) and _is_rows(result[name]):
+                augmented[name] = _packed(result[name], given)
             elif is_mask(batch.get(mask_name(name))):
                 augmented[mask_name(name)] = _checked_mask(name, augmented)
         # The function may return one array twice, a read-only or reversed one, or one that it will use again.
