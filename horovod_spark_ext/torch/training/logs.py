@@ -76,6 +76,10 @@ class Tally(ABC):
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
+    @abstractmethod
+    def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Put a checkpoint's values of the metrics that go with this tally under their present names."""
+
 
 @dataclass
 class _Metric:
@@ -244,8 +248,11 @@ class Logs:
         self._metrics = {name: each for name, each in self._metrics.items() if not self.is_tracked(each.live)}
         self.reset()
         self._metrics = {name: _Metric(each) for name, each in objects.items()}
-        self._sums, self._final = dict(state["sums"]), dict(state.get("validated", ()))
-        for name, states in state["metrics"].items():
+        self._sums, metrics = dict(state["sums"]), state["metrics"]
+        self._final = dict(state.get("validated", ()))
+        for each in self._tallies.values():
+            self._sums, metrics = each.renamed(self._sums), each.renamed(metrics)
+        for name, states in metrics.items():
             self._metrics.setdefault(name, _Metric()).restore(states)
         for name, tally in state.get("tallies", {}).items():
             self._tallies[name].load_state_dict(tally)

@@ -119,14 +119,13 @@ class Measures(Tally):
         for name in state["named"].keys() & self._named.keys():
             self._named[name][1].load_state_dict(state["named"][name])
 
+    def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        # A lambda goes by its group and label, as every metric did up to format version 4.
+        return {self._names.get(name, name): each for name, each in stored.items()}
+
     def upgraded(self, old: Mapping[str, Any]) -> dict[str, Any]:
         """Convert what format versions up to 5 kept of a training phase into the state of ``Logs``."""
-        # Up to version 4 each metric goes by its group and label.
-        sums, stateful = (
-            {self._names.get(name, name): each for name, each in old[key].items()}
-            for key in ("sums", "stateful")
-        )
-        rows = old["rows"]
+        sums, stateful, rows = self.renamed(old["sums"]), old["stateful"], old["rows"]
         # Version 2 has one sum for all the labels.
         terms = [(sums.get("loss", 0), rows)] + [(0, rows)] * (len(self._labels) - 1)
         return {
