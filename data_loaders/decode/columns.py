@@ -110,6 +110,10 @@ class ColumnOptions:
                 raise ValueError(f"on_null cannot fill column {name!r}: hash_cols gives a null row 0.")
         _ = self.forms  # Finding them checks the options.
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        # An earlier release's pickle lacks these, and the class has no default for a dict.
+        vars(self).update({"truncate_to": {}, "hash_cols": {}, **state})
+
     @cached_property
     def forms(self) -> Mapping[str, SequenceForm]:
         """The columns that are decoded as a `Ragged`, or that a transformation makes, by exact name."""
