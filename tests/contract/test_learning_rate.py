@@ -95,8 +95,8 @@ def test_mlflow_shows_it_and_not_the_rate_that_it_replaces(framework, regression
 
 
 @pytest.mark.spark_version
-@pytest.mark.release_except("torch-TrainValidationSplit")
 @pytest.mark.parametrize("kind", [TrainValidationSplit, CrossValidator], ids=lambda kind: kind.__name__)
+@pytest.mark.release
 def test_a_tuner_over_it_is_fitted_saved_and_loaded(framework, regression, spark, store, tmp_path, kind):
     estimator = framework.estimator(store=store, batch_size=ROWS, epochs=3, monitor="loss")
     grid = ParamGridBuilder().addGrid(estimator.learning_rate, np.array([1e-4, RATE, 1e9])).build()

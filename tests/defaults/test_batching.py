@@ -105,6 +105,7 @@ def test_a_least_number_of_workers_that_cannot_share_the_batch_is_refused(spark,
         estimator.fit_on_parquet(train_path=table[2])
 
 
+@pytest.mark.release
 def test_a_run_of_version_2_keeps_its_batch_and_rate_and_loses_no_row(framework, spark, store, tmp_path):
     shutil.copytree(FILES / "default-size-runs-2", store.get_localized_path(store.get_runs_path()))
     rows = write_rows(tmp_path / "rows", x=X, y=Y)

@@ -56,7 +56,7 @@ def candidates(framework, *rates):
 
 
 @pytest.mark.spark_version
-@pytest.mark.release_except("torch")
+@pytest.mark.release
 def test_a_trial_that_diverges_scores_as_the_untrained_network_and_the_search_goes_on(framework, frame):
     estimator, grid = candidates(framework, 30.0, 0.1)
     search = CrossValidator(

@@ -27,6 +27,7 @@ def said_folder(output):
     return Path(re.findall(r"is kept at file://(\S+)$", output, re.MULTILINE)[-1])
 
 
+@pytest.mark.release
 def test_a_named_run_with_no_store_outlives_its_process_and_says_where(regression, tmp_path, monkeypatch):
     code = (
         "import sys; from tests.contract.frameworks import Torch\n"

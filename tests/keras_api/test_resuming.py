@@ -27,6 +27,7 @@ from tests.keras_api.resuming import (
 TWO = LocalBackend(2, timeout=200)
 
 
+@pytest.mark.release
 def test_a_fit_interrupted_at_every_step_equals_the_undisturbed_one_bit_for_bit(fit):
     def arguments(*callbacks):
         return {**eventful(*callbacks), "model": eager(*noisy_layers())}

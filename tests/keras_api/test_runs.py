@@ -36,7 +36,7 @@ def worsening(fit):
 
 
 @pytest.mark.parametrize("rate", ["schedule", "plateau"])
-@pytest.mark.release_except("plateau")
+@pytest.mark.release
 def test_three_epochs_and_three_more_equal_six(fit, rate):
     schedule = keras.optimizers.schedules.ExponentialDecay(0.05, 3, 0.5)
     run = worsening(fit)

@@ -60,6 +60,7 @@ def exercise():
     return seen
 
 
+@pytest.mark.release
 def test_collectives_agree_and_one_that_a_rank_never_joins_times_out():
     first, second = LocalBackend(2, timeout=200).run(exercise)
 

@@ -194,6 +194,7 @@ def stopped_early(tmp_path_factory):
     )
 
 
+@pytest.mark.release
 def test_callbacks_take_the_same_decisions_on_both_ranks(stopped_early):
     first, second = stopped_early.ranks
     losses = stopped_early.history["val_loss"]

@@ -61,6 +61,7 @@ def test_on_skewed_partitions_both_ranks_keep_the_same_checkpoint_and_stop_toget
     assert kept == ["checkpoint.ckpt", "epoch=1-step=50.ckpt"]
 
 
+@pytest.mark.release
 def test_ranks_that_log_and_stop_differently_stay_together(store, tmp_path, regression):
     class Unruly(Regression):
         def __init__(self):

@@ -114,6 +114,7 @@ def test_a_schema_survives_storing_and_travelling_to_a_worker():
     assert repr(load(dump_unischema(SCHEMA))) == repr(pickle.loads(pickle.dumps(SCHEMA))) == repr(SCHEMA)
 
 
+@pytest.mark.release
 def test_ten_thousand_fields_are_within_the_limits():
     fields = [UnischemaField(f"c{n}", np.int32, (), ScalarCodec(T.IntegerType())) for n in range(10_000)]
     data = dump_unischema(Unischema("Wide", fields))

@@ -115,7 +115,7 @@ def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(reg
     assert notice in log and lines[-1] in log and "\x1e" not in log
 
 
-@pytest.mark.release_except("torch")
+@pytest.mark.release
 def test_verbose_0_is_silent(framework, spark, store, capfd):
     frame = spark.range(16).selectExpr("array(id / 16, 0D, 1D) as x", "id / 16 as y")
     estimator = framework.estimator(num_proc=2, store=store, verbose=0, validation=0.25)

@@ -28,6 +28,7 @@ def held_bytes():
     tracemalloc.stop()
 
 
+@pytest.mark.release
 def test_a_huge_row_group_is_streamed(tmp_path):
     part = vectors(2500)
     peaks = []

@@ -184,6 +184,7 @@ def test_a_killed_drivers_hold_ends(store, monkeypatch, host):
         assert not lease.exists()
 
 
+@pytest.mark.release
 def test_an_unfinished_run_keeps_its_dataset_and_split(spark, regression, tmp_path):
     def frame(order):
         rows = [(regression.x[row].tolist(), float(regression.y[row])) for row in order]

@@ -68,6 +68,7 @@ def parts_in(store):
     ],
     ids=["2-1", "2-3-1", "3-8-2"],
 )
+@pytest.mark.release
 def test_a_folder_loads_on_any_workers_sharded_or_not_and_its_frozen_base_is_written_once(store, attempts):
     frozen, earlier = None, 0
     for workers, is_sharded in attempts:

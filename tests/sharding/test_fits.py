@@ -103,6 +103,7 @@ def plain_backward(ctx, notes):
     return network
 
 
+@pytest.mark.release
 def test_by_default_every_slot_takes_a_share_of_a_batch_that_they_do_not_divide(
     sharded, spark, paths, tmp_path, capfd
 ):

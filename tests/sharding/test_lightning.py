@@ -62,6 +62,7 @@ def any_store(request, store):
     return Store.create(bucket.folder(), storage_options=bucket.storage_options)
 
 
+@pytest.mark.release
 def test_a_fit_that_is_checkpointed_on_two_workers_and_finished_on_three_equals_one_process(
     regression, any_store, tmp_path
 ):

@@ -103,6 +103,7 @@ def test_frames_built_twice_match_each_other_and_no_other_frame(spark, source, s
     assert [texts for texts in by_digest.values() if len(texts) > 1] == []
 
 
+@pytest.mark.release
 def test_indexed_frames_match_only_if_their_labels_and_settings_do(spark, source):
     def indexed(labels, invalid="keep"):
         return StringIndexerModel.from_labels(labels, "s", "out", invalid)

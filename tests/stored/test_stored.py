@@ -60,6 +60,7 @@ def test_a_run_of_version_1_is_finished(framework, regression, store, tmp_path):
 
 @each_framework
 @pytest.mark.parametrize("version", versions("runs")[1:])
+@pytest.mark.release_except("torch", "runs-2")
 def test_a_run_goes_on_inside_its_epoch(framework, version, store, tmp_path):
     shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
     estimator = framework.estimator(store=store, run_id=framework.name, **INTERRUPTED)
@@ -73,6 +74,7 @@ def test_a_run_goes_on_inside_its_epoch(framework, version, store, tmp_path):
 
 @each_framework
 @pytest.mark.parametrize("version", versions("long-runs"))
+@pytest.mark.release_except("torch")
 def test_a_long_run_goes_on_with_its_whole_history(framework, version, store, tmp_path):
     shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
     estimator = framework.estimator(store=store, run_id=framework.name, **LONG)
@@ -86,6 +88,7 @@ def test_a_long_run_goes_on_with_its_whole_history(framework, version, store, tm
 
 @pytest.mark.parametrize("kind", folders.KINDS)
 @pytest.mark.parametrize("version", versions("folder-runs"))
+@pytest.mark.release_except("folder-runs-5")
 def test_a_run_goes_on_from_a_folder(kind, version, store, tmp_path):
     shutil.copytree(FILES / version, store.get_localized_path(store.get_runs_path()))
     estimator = folders.estimator(kind, store=store, run_id=kind, **INTERRUPTED)

@@ -242,6 +242,7 @@ def test_the_missing_library_is_named_with_its_extra(folder, monkeypatch):
         open_dataset(folder)
 
 
+@pytest.mark.release
 def test_a_table_on_s3_is_opened_with_fsspecs_options(s3, monkeypatch):  # noqa: F811
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     url, given = s3.folder(), s3.storage_options

@@ -319,6 +319,7 @@ def test_files_that_are_changed_or_gone_are_named(regression, store, df, tmp_pat
     assert not (tmp_path / "saved").exists()
 
 
+@pytest.mark.release
 def test_a_network_in_the_store_is_not_scored_with_code_that_was_edited_since(spark, project, tmp_path):  # noqa: F811
     project.write(factor=2)
     fit = estimator(project.load().Network, optimizer_fn=partial(sgd, lr=0.0))
@@ -332,6 +333,7 @@ def test_a_network_in_the_store_is_not_scored_with_code_that_was_edited_since(sp
     assert outputs(model.transform(df)) == [10]
 
 
+@pytest.mark.release
 def test_tasks_read_a_bucket_with_credentials_that_no_save_or_pickle_holds(regression, df, s3, tmp_path):  # noqa: F811
     store = Store.create(s3.folder(), storage_options=s3.storage_options)
     model = estimator(store=store, epochs=2).fit_on_parquet(**regression.paths)

@@ -86,7 +86,7 @@ def own_loop(network, workers, **params):
 
 @pytest.mark.parametrize("workers", [3, pytest.param(8, marks=pytest.mark.release)])
 @pytest.mark.parametrize("make", [built_in, own_loop, lightning])
-@pytest.mark.release_except("own_loop")
+@pytest.mark.release
 def test_a_network_of_several_buckets_resumes_with_the_same_bits(make, workers, regression, store):
     estimator = make(Wide(), workers, epochs=1, batch_size=1, train_steps_per_epoch=8)
     expected = estimator.fit_on_parquet({"data_loader_class": PlainLoader}, **regression.paths)
@@ -100,7 +100,7 @@ def test_a_network_of_several_buckets_resumes_with_the_same_bits(make, workers, 
 
 
 @pytest.mark.parametrize("make", [built_in, own_loop, lightning])
-@pytest.mark.release_except("built_in")
+@pytest.mark.release
 def test_buckets_leave_before_backward_reaches_the_first_layer_despite_an_unused_one(make, regression):
     estimator = make(Profiled(), 2, collective="native", train_steps_per_epoch=4)
     model = estimator.fit_on_parquet(**regression.paths).getModel()
@@ -158,6 +158,7 @@ class Searching(nn.Linear):
         return super().forward(x)[:, 0]
 
 
+@pytest.mark.release
 def test_the_built_in_loop_averages_a_losss_parameter_and_leaves_a_modules_own_passes_alone(regression):
     def parts():
         torch.manual_seed(0)

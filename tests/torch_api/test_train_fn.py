@@ -250,6 +250,7 @@ def test_a_line_search_takes_one_path_on_all_ranks(fit):
 
 
 @pytest.mark.parametrize("workers", [1, 3, pytest.param(8, marks=pytest.mark.release)])
+@pytest.mark.release
 def test_logged_values_are_those_of_all_the_rows(workers, fit, regression):
     model = fit(loops.logging, workers, batch_size=3 if workers == 8 else 2, epochs=2)
     feature, label = regression.x[:, 1], regression.y
