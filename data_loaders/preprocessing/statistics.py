@@ -184,7 +184,7 @@ class Summary:
 
 
 def merged(wanted: Wanted, summaries: Iterable[Summary]) -> Summary:
-    """Merge summaries one at a time, so that a lazy iterable never has two in memory."""
+    """Merge summaries one at a time, so that a lazy iterable is never in memory whole."""
     total = Summary(wanted)
     for summary in summaries:
         total.merge(summary)

@@ -37,6 +37,7 @@ class Tally:
     error: int = 0
     is_closed: bool = False
     _waiting: list[pa.Array] = field(default_factory=list)
+    _merging: list["Tally"] = field(default_factory=list)
     _waiting_rows: int = 0
     _waiting_bytes: int = 0
 
@@ -51,6 +52,11 @@ class Tally:
             self.flush()
 
     def flush(self) -> None:
+        merging, self._merging = self._merging, []
+        if merging:
+            places = self._admit([each.values for each in merging])
+            np.add.at(self.counts, places, np.concatenate([each.counts for each in merging]))
+            self._shrink()
         waiting, self._waiting, self._waiting_rows, self._waiting_bytes = self._waiting, [], 0, 0
         if waiting and self.is_closed:
             places = pc.index_in(pa.concat_arrays(waiting), value_set=self.values).drop_null()
@@ -65,9 +71,9 @@ class Tally:
         self.rows, self.missing = self.rows + other.rows, self.missing + other.missing
         self.error += other.error
         if len(other.values):
-            places = self._admit([other.values])
-            self.counts[places] += other.counts
-            self._shrink()
+            self._merging.append(other)
+        if sum(len(each.values) for each in self._merging) >= _WAITING_ROWS:
+            self.flush()
 
     def keep_frequent(self, fewest_rows: int, most_values: int) -> None:
         """Keep, in ascending order, the most frequent values that are not rare. A tie goes to the lower one.

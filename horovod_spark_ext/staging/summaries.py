@@ -1,7 +1,7 @@
 """Carries the summaries of Spark's tasks to the driver, and keeps their total with a staged dataset.
 
 A small summary travels in its task's result. A large one goes through the store, so that the driver holds
-one at a time however many tasks there were.
+only a few however many tasks there were.
 """
 
 from __future__ import annotations
