@@ -66,6 +66,9 @@ class Window(NamedTuple):
     skip: int = 0  # The delivered rows that a resume leaves out.
     until: int | None = None  # Where delivery ends early. No later window reads on from this one.
     span: Span = Span()  # What a training window would deliver without `skip` and `until`.
+    # In place of `skip` and `until`: the ascending positions of the only rows to deliver, which `places` then
+    # refers to. The ranges are still read to their ends.
+    picked: Array | None = None
 
     @property
     def rows(self) -> int:
@@ -135,6 +138,15 @@ def in_order(ranges: list[RowRange], rows: int, window_rows: int) -> Iterator[Wi
         yield Window(pieces, None)
 
 
+def cut_groups(group_rows: Array, longest: int) -> tuple[Array, Array, Array]:
+    """The row group, start and stop of each piece, when no piece may have more than `longest` rows."""
+    counts = -(-group_rows // max(longest, 1))
+    groups = np.repeat(np.arange(len(group_rows)), counts)
+    index = np.arange(len(groups)) - np.repeat(np.cumsum(counts) - counts, counts)
+    size, count = group_rows[groups], counts[groups]
+    return groups, size * index // count, size * (index + 1) // count
+
+
 @dataclass(eq=False)
 class ReadPlan:
     """One rank's part of every pass.
@@ -162,12 +174,7 @@ class ReadPlan:
         self.lanes = min(self.lanes, self.window_rows)
 
         pieces = self.world_size * MIN_PIECES_PER_RANK if self.shuffle else 1
-        longest = -(-self.num_rows // pieces)
-        counts = -(-sizes // max(longest, 1))
-        self._groups = np.repeat(np.arange(len(sizes)), counts)
-        index = np.arange(len(self._groups)) - np.repeat(np.cumsum(counts) - counts, counts)
-        size, count = sizes[self._groups], counts[self._groups]
-        self._starts, self._stops = size * index // count, size * (index + 1) // count
+        self._groups, self._starts, self._stops = cut_groups(sizes, -(-self.num_rows // pieces))
         # The latest of each, which the plans of `of_rank` share.
         self._layouts: dict[int, tuple[Array, Array]] = {}
         self._deals: dict[int, Array] = {}
@@ -199,11 +206,12 @@ class ReadPlan:
         rows = self.rows_in(pass_index)
         count = -(-rows // self.window_rows)
         lanes = self._into_lanes(self.share(pass_index), pass_index, rows) if count else []
+        lengths = [int(lane.edges[-1]) for lane in lanes]
         for index in range(count):
             start, stop = rows * index // count, rows * (index + 1) // count
             if stop <= skip:
                 continue
-            spans = zip(lanes, _apportion(start, lanes), _apportion(stop, lanes), strict=True)
+            spans = zip(lanes, apportion(start, lengths), apportion(stop, lengths), strict=True)
             ranges = [piece for lane, first, last in spans for piece in lane.between(first, last)]
             places = None
             if self.shuffle:
@@ -327,9 +335,8 @@ class Lane:
             index += 1
 
 
-def _apportion(rows: int, lanes: list[Lane]) -> list[int]:
+def apportion(rows: int, lengths: Sequence[int]) -> list[int]:
     """`rows` divided in proportion to the lanes' lengths. The sum is exact, and more rows never give less."""
-    lengths = [int(lane.edges[-1]) for lane in lanes]
     total = sum(lengths)
     parts = []
     for length in lengths:

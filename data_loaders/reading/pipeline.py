@@ -67,7 +67,7 @@ class Pipeline:
             self.transformation = replace(self.transformation, before=before)
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.deferred = deferred_columns(dataset, self.has_user_steps)
-        self.lanes = _affordable_lanes(dataset)
+        self.lanes = affordable_lanes(dataset)
         self._reported: dict[str, object] = {}
         threads = workers.threads
         # Sparse vectors and images can be far larger once decoded than they are in a window.
@@ -204,11 +204,11 @@ def held_row_bytes(dataset: Dataset, deferred: set[str]) -> float:
     return size + 8
 
 
-def _affordable_lanes(dataset: Dataset) -> int:
+def affordable_lanes(dataset: Dataset, most: int = MAX_LANES) -> int:
     """How many row groups may be open at once."""
     largest = int(dataset.groups.stored_bytes.max(initial=0))
     open_bytes = max(min(largest, len(dataset.columns) * _OPEN_COLUMN_BYTES), 1)
-    return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), MAX_LANES)
+    return min(max(_OPEN_GROUPS_BYTES // open_bytes, 1), most)
 
 
 class Cursor:
@@ -246,7 +246,9 @@ class _Delivered:
         self.places = window.places  # Where each delivered row goes in the result.
         # The delivered rows' ascending positions in the ranges. None means all rows.
         self.sources: Array | None = None
-        if self.size != window.rows:
+        if window.picked is not None:
+            self.sources, self.size = window.picked, len(window.picked)
+        elif self.size != window.rows:
             places = np.arange(window.rows) if window.places is None else window.places
             kept = (places >= window.skip) & (places < until)
             lengths = np.array([piece.stop - piece.start for piece in window.ranges])
