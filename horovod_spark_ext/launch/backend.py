@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any, TextIO, TypeVar
@@ -13,18 +14,20 @@ from typing import Any, TextIO, TypeVar
 from data_loaders.arguments import optional_whole_number, whole_number
 from data_loaders.stored_paths import public
 from data_loaders.user_warnings import warn
-from horovod_spark_ext.launch.child import Children
+from horovod_spark_ext.launch.child import Children, start_fork_server
 from horovod_spark_ext.launch.driver import Tasks, launch_for
+from horovod_spark_ext.launch.heartbeat import Member
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.spark import slots
 from horovod_spark_ext.launch.spec import Options, Spec, checked_env, options_of
-from horovod_spark_ext.runtime.placement import listener_variables
+from horovod_spark_ext.runtime.placement import LOOPBACK, listener_variables
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 B = TypeVar("B", bound="ProcessBackend")
 T = TypeVar("T")
 
 _UPSTREAM_BACKEND = "horovod.spark.common.backend.SparkBackend"
+_WARM_UP_SECONDS = 5.0
 
 
 class Backend(ABC):
@@ -299,6 +302,25 @@ def available_size(backend: Any, least: int, most: int) -> int:
     from horovod_spark_ext.launch.spark.stage import count_slots
 
     return count_slots(slots.Cluster(), least, most, options.start_limit)
+
+
+@contextlib.contextmanager
+def warming_up(backend: Any, size: int, env: Mapping[str, str], preload: Sequence[str]) -> Iterator[None]:
+    """Have the fork servers of a coming launch import ``preload`` while the block runs."""
+    own, job = options_of(backend), None
+    options = replace(own, env={**own.env, **env}, preload=tuple(preload))
+    if options.runs_on_spark:
+        from horovod_spark_ext.launch.spark.stage import warm_up
+
+        job = warm_up(slots.Cluster(), options, size)
+    elif isinstance(backend, LocalBackend):
+        start_fork_server(options, Member(hosts=(LOOPBACK,) * size), is_driver=True)
+    try:
+        yield
+    finally:
+        # Its tasks end at once when they get a slot, and cancelling them would fill Spark's log.
+        if job is not None and not job.wait(_WARM_UP_SECONDS):
+            job.cancel()
 
 
 def with_options(backend: B, **changes: Any) -> B:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pickle
 import signal
@@ -27,7 +28,7 @@ from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import FAILURE
 from horovod_spark_ext.launch.failure import Failure, Problem
 from horovod_spark_ext.launch.heartbeat import Member
-from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.launch.spec import Options, Spec
 from horovod_spark_ext.runtime.placement import LOOPBACK
 
 STORE_UNUSABLE = 3  # The exit code of a supervisor that was only to try the store.
@@ -63,6 +64,10 @@ class Child:
         # On a command line, every user of the host could read the secret and the storage options.
         self._send(pickle.dumps((spec, member)))
 
+    @property
+    def is_warm(self) -> bool:
+        return isinstance(self._process, fork_server.Fork)
+
     def wait(self, timeout: float | None = None) -> bool:
         """Whether the child ended within ``timeout``."""
         if self._process is not None:
@@ -82,16 +87,10 @@ class Child:
             self._sweep()
 
     def _fork(self) -> fork_server.Fork | None:
-        spec, placement = self._spec, self._member.placement
-        seconds = fork_server.DEFAULT_SECONDS if spec.keep_warm is None else float(spec.keep_warm)
-        if not (seconds and spec.preload and placement):
-            return None
-        return fork_server.start(
-            [*python_command(_SUPERVISOR, spec.executable), str(os.getpid()), str(seconds), *spec.preload],
-            _environment(spec) | placement.shared_variables(spec.env),
-            self._errors.fileno(),
-            spec.start_limit / 4,  # The rest is left for a cold start.
-        )
+        spec = self._spec
+        server = fork_server_for(spec, self._member, is_driver=spec.is_driver_parent)
+        # The rest of the time is left for a cold start.
+        return server and server.fork(self._errors.fileno(), spec.start_limit / 4)
 
     def _send(self, data: bytes) -> None:
         if self._process is not None and self._process.stdin is not None:
@@ -155,9 +154,44 @@ class Children:
         return [child.problem for child in self._children if child.problem]
 
 
+def fork_server_for(options: Options, member: Member, *, is_driver: bool) -> fork_server.Server | None:
+    """The server from which this process would fork the member's supervisor, if it starts warm."""
+    seconds = fork_server.DEFAULT_SECONDS if options.keep_warm is None else float(options.keep_warm)
+    if not (seconds and options.preload and member.placement):
+        return None
+    # An executor's Python workers have one parent, which lasts longer than any of them.
+    owner = os.getpid() if is_driver else os.getppid()
+    server = fork_server.Server(
+        [*python_command(_SUPERVISOR, options.executable), str(owner), str(seconds), *options.preload],
+        _environment(options) | member.placement.shared_variables(options.env),
+    )
+    return server if server.is_possible else None
+
+
+def start_fork_server(options: Options, member: Member, *, is_driver: bool) -> None:
+    """Have that server begin its imports now. A launch reports whatever is wrong with the options."""
+    if server := fork_server_for(options, member, is_driver=is_driver):
+        with contextlib.suppress(OSError):
+            server.start()
+
+
+def _import_for_scoring(modules: Sequence[str]) -> None:
+    """Import what ``transform`` will need in this process, which only waits while its worker trains."""
+    variables = dict(os.environ)
+    with contextlib.suppress(Exception):  # Scoring will report it.
+        for name in modules:
+            importlib.import_module(name)
+    # The next launch finds its fork server by these variables.
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
 def run_child(spec: Spec, member: Member) -> Problem | None:
     """Run a child to its end, and return what went wrong with it."""
     with contextlib.closing(Child(spec, member)) as child:
+        if spec.runs_on_spark and child.is_warm:
+            _import_for_scoring(spec.scoring_preload)
         child.wait()
     return child.problem
 
@@ -173,7 +207,7 @@ def python_command(module: str, executable: str | os.PathLike[str] | None = None
     return [os.fspath(executable or sys.executable), *safe_path, "-m", module]
 
 
-def _environment(spec: Spec) -> dict[str, str]:
+def _environment(spec: Options) -> dict[str, str]:
     """A supervisor's variables. They pass on ``sys.path``, which in a Spark task includes ``--py-files``."""
     # Spark's own jar is slow to index, and holds nothing that a worker imports.
     entries = [os.path.abspath(entry) for entry in sys.path if not Path(entry).match("spark-core*.jar")]

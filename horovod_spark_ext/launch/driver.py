@@ -288,7 +288,12 @@ def launch_for(
             spec, wrapped = replace(spec, job=WRAPPED_JOB), pickling.dump_payload(call)
             with _plain_errors(fit.folder):
                 launch.channel.patient().write(WRAPPED_JOB, wrapped.replace(fit.channel.secret, NO_SECRET))
-        launch.monitor.spec = replace(spec, stall_timeout=fit.spec.stall_timeout, preload=fit.spec.preload)
+        launch.monitor.spec = replace(
+            spec,
+            stall_timeout=fit.spec.stall_timeout,
+            preload=fit.spec.preload,
+            scoring_preload=fit.spec.scoring_preload,
+        )
         yield launch
 
 

@@ -1,35 +1,42 @@
 """Warm starts: a server process imports a framework once, and forks a supervisor for each launch.
 
 The server runs none of the user's code and no operation of the framework, so each worker still begins afresh.
-Its standard input is a socket to its owner. A request is a supervisor's stdin and stderr, and a pipe to
-which go that process's id and, later, its exit code.
+Its standard input is a listening Unix socket, whose name follows from its settings, so that all the tasks of
+an executor find the same server. A request is a supervisor's stdin and stderr. The replies are that process's
+id and, later, its exit code.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import hashlib
 import importlib
 import io
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from multiprocessing.connection import Connection, Pipe, wait
+from functools import cached_property, partial
+from multiprocessing.connection import Connection, wait
 from typing import IO, TextIO
+
+import psutil
 
 DEFAULT_SECONDS = 120.0
 
-_READY = b"r"
+_READY, _FORK, _RETIRE = b"r", b"f", b"q"
 _MOST_SERVERS = 3
+_MOST_TRIES = 5
 _FORK_SECONDS = 10.0
+_CREDENTIALS = struct.Struct("iII")  # A process's id, user and group.
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
@@ -115,122 +122,177 @@ def _reported_code(status: Connection) -> int | None:
     """The exit code of a child of the server, or None while it runs."""
     try:
         return int(status.recv()) if status.poll() else None
-    except EOFError:  # It does not outlive the server.
+    except (EOFError, ConnectionError):  # It does not outlive the server.
         return -signal.SIGKILL
 
 
-class _Server:
-    """The owner's handle on one server process."""
+@dataclass(frozen=True)
+class Server:
+    """The fork server that ``command`` starts. It may be running already, for this process or another.
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=env,
-                start_new_session=True,
-            )
-        self._born_at = time.monotonic()
-        self._is_ready: bool | None = None
+    ``command`` names the process whose end ends the server, so no other program comes by the same one.
+    """
+
+    command: Sequence[str]
+    env: Mapping[str, str]
 
     @property
-    def has_retired(self) -> bool:
-        """Whether it has served and ended. One that never got ready is kept, to prevent a new try."""
-        return self._process.poll() is not None and self._wait_until_ready(0)
+    def is_possible(self) -> bool:
+        """Whether workers can be forked here. No fork could use a GPU's driver that an import has opened."""
+        sees_gpu = self.env.get("CUDA_VISIBLE_DEVICES") != "" and any(map(os.path.exists, _GPU_DEVICES))
+        return sys.platform == "linux" and not sees_gpu and self._address not in _unusable
+
+    @cached_property
+    def _address(self) -> str:
+        """A name in Linux's abstract namespace, which is free again as soon as the server has ended."""
+        # A framework reads its settings as it is imported, so a server serves only the same surroundings.
+        key = ascii((list(self.command), os.getcwd(), sorted(self.env.items())))
+        return f"\0horovod-spark-ext-{hashlib.sha256(key.encode()).hexdigest()}"
+
+    def start(self) -> bool:
+        """Start the server unless it runs, and return whether this call did. It does not wait."""
+        _retire_all_but_latest(self._address)
+        with socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(self._address)  # Of several processes, only one gets the name.
+            except OSError:
+                return False
+            listener.listen(socket.SOMAXCONN)
+            process = subprocess.Popen(
+                self.command,
+                stdin=listener.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=self.env,
+                start_new_session=True,
+            )
+        threading.Thread(target=process.wait, name="server-reaper", daemon=True).start()
+        return True
 
     def fork(self, stderr: int, patience: float) -> Fork | None:
-        if not self._wait_until_ready(self._born_at + patience - time.monotonic()):
+        """A supervisor, or None if it has to start cold.
+
+        A new server has ``patience`` seconds for its imports. If it needs more, it serves later launches.
+        """
+        deadline = _awaited.setdefault(self._address, time.monotonic() + patience)
+        for _ in range(_MOST_TRIES):
+            is_new = self.start()
+            try:
+                with _connected(self._address, max(deadline - time.monotonic(), 1.0)) as server:
+                    if server.recv(1) != _READY:
+                        raise ConnectionResetError
+                    _awaited.pop(self._address, None)
+                    return _request_fork(server, stderr)
+            except (ConnectionError, EOFError):
+                if is_new:
+                    _unusable.add(self._address)
+                    return None
+                time.sleep(0.05)  # It has just retired, or another process is about to start it.
+            except (TimeoutError, PermissionError):
+                return None
+        return None
+
+
+_recent: dict[str, None] = {}  # The servers that this process has used, the latest last.
+_awaited: dict[str, float] = {}  # Until when to wait for each that has not answered yet.
+_unusable: set[str] = set()  # Those that ended before they were ready, and would do so again.
+
+
+def _retire_all_but_latest(address: str) -> None:
+    _recent.pop(address, None)
+    _recent[address] = None
+    for old in list(_recent)[:-_MOST_SERVERS]:
+        _recent.pop(old, None)
+        with contextlib.suppress(OSError), _connected(old, 1.0) as server:
+            server.send(_RETIRE, socket.MSG_NOSIGNAL)
+
+
+@contextlib.contextmanager
+def _connected(address: str, timeout: float) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as server:
+        server.settimeout(timeout)
+        server.connect(address)
+        _check_peer(server)
+        yield server
+
+
+def _check_peer(connection: socket.socket) -> None:
+    """Refuse another user's process, since an abstract name has no permissions."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, user, _ = _CREDENTIALS.unpack(credentials)
+    if user != os.geteuid() or not pid:  # A process of another container has no id here.
+        raise PermissionError("The socket's other end is not this user's.")
+
+
+def _request_fork(server: socket.socket, stderr: int) -> Fork | None:
+    their_stdin, stdin = os.pipe()
+    with contextlib.ExitStack() as unless_forked:
+        unless_forked.callback(os.close, stdin)
+        server.setblocking(True)
+        with open(their_stdin, "rb"):
+            socket.send_fds(server, [_FORK], [their_stdin, stderr], socket.MSG_NOSIGNAL)
+        status = Connection(server.detach())
+        if not status.poll(_FORK_SECONDS):
             return None
-        (their_stdin, stdin), (status, their_status) = os.pipe(), Pipe(duplex=False)
-        with contextlib.suppress(OSError, EOFError):  # The server may have just retired.
-            with open(their_stdin, "rb"), their_status:
-                request = [their_stdin, stderr, their_status.fileno()]
-                socket.send_fds(self._control, [b"f"], request, socket.MSG_NOSIGNAL)
-            if status.poll(_FORK_SECONDS):
-                return Fork(status.recv(), partial(_reported_code, status), os.fdopen(stdin, "wb"))
-        os.close(stdin)
-        return None
-
-    def dismiss(self) -> None:
-        """Let the server end, which it does once its forks have."""
-        self._control.close()
-        threading.Thread(target=self._process.wait, name="server-reaper", daemon=True).start()
-
-    def _wait_until_ready(self, seconds: float) -> bool:
-        if self._is_ready is None and wait([self._control], max(seconds, 0)):
-            self._is_ready = self._control.recv(1) == _READY
-        return bool(self._is_ready)
-
-
-_servers: dict[object, _Server] = {}  # The least recently used first.
-_lock = threading.Lock()
-
-
-def start(command: Sequence[str], env: Mapping[str, str], stderr: int, patience: float) -> Fork | None:
-    """A supervisor from the server that ``command`` starts, or None if it has to start cold.
-
-    A new server has ``patience`` seconds for its imports. If it needs more, it serves later launches.
-    """
-    if sys.platform != "linux" or _may_use_gpu(env):
-        return None
-    # A framework reads its settings as it is imported, so a server serves only the same surroundings.
-    key = (*command, os.getcwd(), frozenset(env.items()))
-    with _lock:
-        for name in [name for name, server in _servers.items() if server.has_retired]:
-            _servers.pop(name).dismiss()
-        server = _servers.pop(key) if key in _servers else _Server(command, env)
-        _servers[key] = server
-        if len(_servers) > _MOST_SERVERS:
-            _servers.pop(next(iter(_servers))).dismiss()
-        return server.fork(stderr, patience)
-
-
-def _may_use_gpu(env: Mapping[str, str]) -> bool:
-    """Whether an import might open the GPU's driver, which no fork could then use."""
-    return env.get("CUDA_VISIBLE_DEVICES") != "" and any(map(os.path.exists, _GPU_DEVICES))
-
-
-def _forget() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _servers.clear()
-
-
-os.register_at_fork(after_in_child=_forget)  # A server serves only its parent.
+        pid = status.recv()
+        unless_forked.pop_all()
+    return Fork(pid, partial(_reported_code, status), os.fdopen(stdin, "wb"))
 
 
 def serve(owner: int, idle_seconds: float, modules: list[str], supervise: Callable[[], None]) -> None:
     """Be the server: call ``supervise`` in a fork for each request, until idle or until ``owner`` ends."""
-    if os.getppid() != owner:  # The executable is a wrapper, so the owner's end would go unseen.
-        return
+    owner_process = psutil.Process(owner)
     gc.disable()
     for name in ("fsspec", *modules):
         with contextlib.suppress(ModuleNotFoundError):  # A worker that needs it will say so.
             importlib.import_module(name)
+        if not _is_alive(owner_process):
+            return
     gc.freeze()  # A collection would write to every page that the forks share.
     gc.enable()
     if threading.active_count() > 1:  # A fork would lack that thread, and might inherit a lock that it holds.
         return
-    control = socket.socket(fileno=0)
-    control.sendall(_READY)
+    listener = socket.socket(fileno=0)
     statuses: dict[int, Connection] = {}
     is_wanted, used_at = True, time.monotonic()
-    while os.getppid() == owner and (statuses or (is_wanted and time.monotonic() - used_at < idle_seconds)):
-        if wait([control] if is_wanted else [], 0.02 if statuses else 0.5):
-            _, request, _, _ = socket.recv_fds(control, 1, 3)
-            if is_wanted := bool(request):
-                stdin, stderr, status = request
-                inherited = [status, *(each.fileno() for each in statuses.values())]
-                pid = _fork(partial(_enter_fork, supervise), {0: stdin, 2: stderr}, closing=inherited)
-                statuses[pid] = Connection(status, readable=False)
-                _report(statuses[pid], pid)
-        for pid in list(statuses):
+    while _is_alive(owner_process):
+        if not (statuses or (is_wanted and time.monotonic() - used_at < idle_seconds)):
+            return
+        if wait([listener] if is_wanted else [], 0.02 if statuses else 0.5):
+            with contextlib.suppress(OSError), listener.accept()[0] as client:
+                is_wanted = _answer(client, statuses, supervise)
+            if not is_wanted:  # This frees the name, and no other file can come to be the standard input.
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for pid, status in list(statuses.items()):
             used_at = time.monotonic()
             if (code := _reap(pid)) is not None:
                 _report(statuses.pop(pid), code)
+            elif status.poll():  # Its task has died, and a stopped process could not clean up.
+                os.kill(pid, signal.SIGCONT)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _answer(client: socket.socket, statuses: dict[int, Connection], supervise: Callable[[], None]) -> bool:
+    """Serve one request, and return whether more are to be served."""
+    _check_peer(client)
+    client.settimeout(_FORK_SECONDS)
+    with contextlib.suppress(ConnectionError):  # Whoever retires the server does not wait for this.
+        client.sendall(_READY)
+    request, streams, _, _ = socket.recv_fds(client, 1, 2)
+    if request == _FORK:
+        client.setblocking(True)
+        status = Connection(client.detach())
+        inherited = [each.fileno() for each in (status, *statuses.values())]
+        pid = _fork(partial(_enter_fork, supervise), {0: streams[0], 2: streams[1]}, closing=inherited)
+        statuses[pid] = status
+        _report(status, pid)
+    return request != _RETIRE
 
 
 def _enter_fork(supervise: Callable[[], None]) -> None:
@@ -241,5 +303,5 @@ def _enter_fork(supervise: Callable[[], None]) -> None:
 
 
 def _report(status: Connection, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(ConnectionError):
         status.send(number)

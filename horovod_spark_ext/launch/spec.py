@@ -35,6 +35,7 @@ class Options:
     runs_on_spark: bool = False
     stall_timeout: float | None = None
     preload: tuple[str, ...] = ()  # The modules that a fork server imports.
+    scoring_preload: tuple[str, ...] = ()  # Those that Spark's Python workers will need for `transform`.
 
     def __post_init__(self) -> None:
         if self.start_timeout is not None:

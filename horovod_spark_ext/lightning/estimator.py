@@ -465,6 +465,9 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         sharding = WORKER_MODULES if self._shards() else ()
         return [LightningTask.__module__, internals.COMPILER_MODULE, self._package(), *sharding]
 
+    def _scoring_modules(self) -> list[str]:
+        return [HookedScorer.__module__, self._package()]
+
     def _worker_task(self, job: Job, extras: dict[str, Any]) -> LightningTask:
         bundle, inputs = Bundle.of(self._parts() | extras), self._inputs_for(job)
         return LightningTask(self._package(), bundle, inputs, self._targets() if self._is_plain() else None)

@@ -170,6 +170,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """What every worker imports, for a warm start. None of them may be the user's."""
         return []
 
+    def _scoring_modules(self) -> list[str]:
+        """What Spark's Python workers may import ahead of ``transform``. It must fix no setting in them."""
+        return []
+
     def _worker_env(self) -> dict[str, str]:
         return {}
 
@@ -287,7 +291,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
             pinned=resume.pinned_versions(run),
         )
-        with open_data(store, replace(request, statistics=self._wanted_statistics())) as data:
+        wanted = replace(request, statistics=self._wanted_statistics())
+        with attempts.warming_up(), open_data(store, wanted) as data:
             session = defaults.session_for(spark, attempts.backend)
             # The user's estimator stays as it is, since a tuner may be fitting it in other threads too.
             self = self.copy({"_learnt": self._learn(data, run, session) or None})
@@ -389,7 +394,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             attempts = self._checked_cluster(dataset.sparkSession, backend, store, batching)
             run = Run.begin(without_runs(store), defaults.unique_name("evaluation"), self._framework, "", 0)
             request = replace(self._request(attempts.workers), for_evaluation=True)
-            with stage_frame(dataset, store, request) as staged:
+            with attempts.warming_up(), stage_frame(dataset, store, request) as staged:
                 if (classes := self._classes()) and (label := self._label()):
                     label.check_known(classes, staged, run, dataset.sparkSession)
                 check(staged)
@@ -592,7 +597,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """Check that the executors are ready, and return the launcher."""
         # The variable hides GPUs from the user's code and its libraries too.
         env = self._worker_env() | ({} if self.getUseGpu() else {"CUDA_VISIBLE_DEVICES": ""})
-        attempts = Attempts(backend, spark, self, batching, env, self._worker_modules())
+        attempts = Attempts(
+            backend, spark, self, batching, env, self._worker_modules(), self._scoring_modules()
+        )
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
         return attempts
 

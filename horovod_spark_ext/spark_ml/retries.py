@@ -6,13 +6,19 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import ProcessBackend, available_size, check_backend, with_options
+from horovod_spark_ext.launch.backend import (
+    ProcessBackend,
+    available_size,
+    check_backend,
+    warming_up,
+    with_options,
+)
 from horovod_spark_ext.launch.channel import FOLDER_PREFIX, Channel
 from horovod_spark_ext.launch.driver import run_workers
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
@@ -44,6 +50,7 @@ class Attempts:
         batching: Decides how many of the available workers the batch can be split over.
         env: The variables to set on every worker.
         preload: The modules that every worker will import.
+        scoring_preload: The modules that Spark's tasks will import to score.
 
     Raises:
         ValueError: If there are too few slots.
@@ -57,6 +64,7 @@ class Attempts:
         batching: Batching,
         env: dict[str, str],
         preload: Sequence[str] = (),
+        scoring_preload: Sequence[str] = (),
     ) -> None:
         start_timeout = params.getStartTimeout()
         if isinstance(backend, ProcessBackend) and start_timeout is not None:
@@ -70,6 +78,7 @@ class Attempts:
             start_timeout=start_timeout or own.start_timeout,
             stall_timeout=params.getStallTimeout(),
             preload=tuple(preload),
+            scoring_preload=tuple(scoring_preload),
         )
         self.backend, self.workers = backend, 0
         self.spent: list[Spent] = []  # By rank, in the launch that finished the fit.
@@ -124,6 +133,14 @@ class Attempts:
             self.lost_seconds = time.perf_counter() - began
         run.finish()
         return outcome
+
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Import the workers' framework where they will run, while the block prepares their rows."""
+        with contextlib.ExitStack() as stack:
+            with bound(fit_session, self._spark):
+                stack.enter_context(warming_up(self.backend, self.workers, self._env, self._options.preload))
+            yield
 
     def slots(self) -> int | None:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""

@@ -284,6 +284,9 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         if self._shards():
             self._check_sharding()
 
+    def _scoring_modules(self) -> list[str]:
+        return [TorchScorer.__module__]
+
     def _shards(self) -> bool:
         return self.getSharding() is not None
 

@@ -6,8 +6,10 @@ import uuid
 
 import psutil
 import pytest
+import torch
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
+from horovod_spark_ext.torch import TorchEstimator
 from tests.launch import jobs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers start warm only on Linux")
@@ -71,17 +73,57 @@ def test_a_fork_has_no_arguments_plain_pipes_and_random_numbers_of_its_own(launc
     assert [len(set(each)) for each in draws] == [2, 2]
 
 
-def test_a_wrapper_that_stays_pythons_parent_starts_cold(launch, tmp_path):
+def test_a_wrapper_that_stays_pythons_parent_starts_warm(launch, tmp_path):
     (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')
     wrapper.chmod(0o755)
-    (worker,) = launch(LocalBackend(executable=str(wrapper)))
-    assert worker["importer"] == worker["pid"]
+    (worker,) = launch(LocalBackend(executable=str(wrapper), keep_warm=2))
+    assert worker["importer"] != worker["pid"]
 
 
-def test_spark_tasks_of_a_local_master_start_warm(launch, spark):
-    # Each of Spark's Python workers has a fork server of its own, and Spark chooses among them.
-    for worker in launch(SparkBackend(2, keep_warm=2)):
-        assert worker["importer"] != worker["pid"]
+def test_the_tasks_of_an_executor_share_one_import(launch, spark):
+    workers = launch(SparkBackend(2, keep_warm=2))
+    (importer,) = {each["importer"] for each in workers}
+    assert importer not in {each["pid"] for each in workers}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("backend", [LocalBackend, SparkBackend])
+def test_the_framework_is_imported_while_the_frame_is_staged(backend, spark, store):
+    mark = uuid.uuid4().hex
+
+    def once_a_fork_server_runs(batches):
+        def is_running():
+            found = psutil.process_iter(["environ"])
+            return any((each.info["environ"] or {}).get("MARK") == mark for each in found)
+
+        jobs.wait_for(is_running)
+        yield from batches
+
+    rows = spark.range(64, numPartitions=1).selectExpr("id / 64 as x", "id / 32 as y")
+    rows = rows.mapInArrow(once_a_fork_server_runs, rows.schema)
+    estimator = TorchEstimator(
+        model=torch.nn.Linear(1, 1),
+        loss=torch.nn.MSELoss(),
+        feature_cols=["x"],
+        label_cols=["y"],
+        backend=backend(2, {"MARK": mark}, keep_warm=30),
+        store=store,
+    )
+    assert len(estimator.fit(rows).getHistory()) == 1
+    servers = [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark]
+    assert len(servers) == 1  # The workers came from that one.
+
+
+def test_tasks_import_what_scoring_needs_while_their_workers_run(spark, tmp_path):
+    def look(batches):
+        import pyarrow as pa
+
+        for _ in batches:
+            yield pa.record_batch({"has": ["tabnanny" in sys.modules]})
+
+    options = {"preload": ("json",), "scoring_preload": ("tabnanny",), "env": {"CUDA_VISIBLE_DEVICES": ""}}
+    jobs.launch(SparkBackend(2, keep_warm=2), os.getpid, tmp_path, **options)
+    assert any(row.has for row in spark.range(16, numPartitions=16).mapInArrow(look, "has boolean").collect())
 
 
 def test_a_changed_variable_is_seen_by_imports(launch):
@@ -124,6 +166,7 @@ def test_a_fork_server_does_not_outlive_a_killed_driver(tmp_path):
     program = """
 import os, sys
 from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.torch import TorchEstimator
 from tests.launch.jobs import launch
 importer = lambda: __import__("library").IMPORTER
 print(*launch(LocalBackend(), importer, sys.argv[1], preload=("library",)), flush=True)

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psutil
 from pyspark import BarrierTaskContext, TaskContext
@@ -27,12 +28,13 @@ from pyspark.sql.types import BinaryType, StructType
 from horovod_spark_ext.internals import is_connect, session_tags
 from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import ENDED, EXCHANGE, FAILURE, JOB, OUTPUT, PROBLEM, RESULT, Channel
-from horovod_spark_ext.launch.child import Child, run_child
+from horovod_spark_ext.launch.child import Child, run_child, start_fork_server
 from horovod_spark_ext.launch.driver import fit_launch
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
+from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.spark.slots import Cluster
-from horovod_spark_ext.launch.spec import Spec
+from horovod_spark_ext.launch.spec import Options, Spec
 from horovod_spark_ext.runtime import placement
 
 logger = logging.getLogger(__name__)
@@ -67,6 +69,8 @@ _BARRIER_REFUSED = re.compile(r"BarrierJobRunWithDynamicAllocation|not support d
 _holding_slots: set[Stage] = set()
 # Ordinary tasks take slots one by one. Two launches with half each would wait for each other.
 _gathering = threading.Lock()
+# For each session, until when each kind of fork server is known to be running.
+_warmed: WeakKeyDictionary[Any, dict[object, float]] = WeakKeyDictionary()
 
 
 class SparkJob:
@@ -166,9 +170,7 @@ class Stage:
     """
 
     def __init__(self, cluster: Cluster, spec: Spec, *, has_limit: bool) -> None:
-        if spec.keep_warm is None:
-            # A cluster manager may count a fork server's memory against the executor once for each fork.
-            spec = replace(spec, keep_warm=fork_server.DEFAULT_SECONDS if cluster.is_local else 0)
+        spec = replace(spec, keep_warm=_warm_seconds(cluster, spec))
         self._cluster, self._spec = cluster, spec
         # A local master's slots are known to exist, and only this program's jobs can be using them.
         self._is_patient = cluster.is_local and not has_limit
@@ -268,6 +270,31 @@ class Stage:
         for name, message in pieces.items():
             self._spec.channel.write(name, b"".join(message))
         return problems
+
+
+def _warm_seconds(cluster: Cluster, options: Options) -> float:
+    if options.keep_warm is not None:
+        return options.keep_warm
+    # A cluster manager may count a fork server's memory against the executor once for each fork.
+    return fork_server.DEFAULT_SECONDS if cluster.is_local else 0
+
+
+def warm_up(cluster: Cluster, options: Options, size: int) -> SparkJob | None:
+    """Submit tasks that start the executors' fork servers and end at once, unless those are running."""
+    seconds, now = _warm_seconds(cluster, options), time.monotonic()
+    warmed, key = _warmed.setdefault(cluster.spark, {}), (options.preload, frozenset(options.env.items()))
+    if cluster.is_dynamic or not seconds or now < warmed.get(key, -math.inf):
+        return None
+    warmed[key] = now + seconds
+    options = replace(options, keep_warm=seconds, console=Console())  # Streams stay in the driver.
+    return SparkJob(cluster.spark, 1 if cluster.is_local else size, partial(_warm_up_task, options))
+
+
+def _warm_up_task(options: Options) -> tuple[()]:
+    context = TaskContext.get()
+    assert context is not None
+    start_fork_server(options, _member(context, hosts=(placement.LOOPBACK,)), is_driver=False)
+    return ()
 
 
 def run_barrier_task(spec: Spec, *, is_local: bool) -> Iterator[tuple[str, Problem]]:
