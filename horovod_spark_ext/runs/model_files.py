@@ -32,7 +32,7 @@ from horovod_spark_ext.stores.store import Store
 logger = logging.getLogger(__name__)
 
 _FOLDER = re.compile(r"weights_(\d+)_[0-9a-f]{16}")
-_FILE = re.compile(r"objects\.pickle|[a-z]+(-\d+)?\.safetensors|[0-9a-f]{64}|lease\.[0-9a-f]{32}")
+_FILE = re.compile(r"objects\.pickle|[a-z]+(-\d+){0,2}\.safetensors|[0-9a-f]{64}|lease\.[0-9a-f]{32}")
 # The paths of these files within a run.
 MODEL_FILE = re.compile(rf"{_FOLDER.pattern}/({_FILE.pattern})")
 

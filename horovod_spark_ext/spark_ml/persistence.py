@@ -36,7 +36,7 @@ CONFIDENTIAL = ("store", "backend", "backend_env")
 _KEY = "horovod_spark_ext"
 # The pickled name by which cloudpickle asks for the class of a code object.
 _CODE = b"\x8c\x08CodeType"
-_TENSOR_FILE = re.compile(r"(weights|tensors|optimizer)(-\d+)?")
+_TENSOR_FILE = re.compile(r"(weights|tensors|optimizer)(-\d+)?|table-\d+-\d+")
 _MAX_JSON_CHARACTERS = 20_000
 
 

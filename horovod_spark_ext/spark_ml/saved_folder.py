@@ -47,7 +47,7 @@ _SAVED_FILE = re.compile(
 # The folders of our stages, and of Spark's own stages, Pipelines and tuners.
 _SAVED_FOLDER = re.compile(
     r"metadata|objects|params|(weights|tensors|optimizer)(-\d+)?|model\.keras|custom_objects|_temporary"
-    r"|data|treesMetadata|stages|estimator|evaluator|bestModel|subModels|epm_.+"
+    r"|table-\d+-\d+|data|treesMetadata|stages|estimator|evaluator|bestModel|subModels|epm_.+"
 )
 
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from horovod_spark_ext.runs.blobs import Blob, Folder, LocalFolder, MemoryBlob
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.saving import tensor_files, unsharded
+from horovod_spark_ext.torch.saving.table_files import StoredRows, rebuild_table
+from horovod_spark_ext.torch.saving.tables import Table, tables_of
 from horovod_spark_ext.torch.saving.tensor_files import Mode
 
 # The names of a bundle's files: its pickle, and the groups of its tensors.
@@ -40,6 +43,7 @@ class Bundle:
     Attributes:
         files: "objects" is a pickle of everything but the tensors. The others are safetensors: "weights" and
             "weights-1" onwards have the module's parameters and buffers by name, and "tensors" the rest.
+            "table-0-0" and its like have the rows of sharded layers.
         network: The bundle that has the module, if that was already packed.
     """
 
@@ -58,14 +62,16 @@ class Bundle:
         return Bundle(packed.write(None if packed.is_small else LocalFolder()))
 
     def open(self, mode: Mode = "copied") -> dict[str, Any]:
-        """Load a new copy of the parts, with the module on the CPU."""
+        """Load a new copy of the parts, with the module on the CPU. Its tables stay in their files."""
         parts, load_optimizer = self.open_in_turn(mode)
         return parts | load_optimizer()
 
     def open_in_turn(self, mode: Mode = "copied") -> tuple[dict[str, Any], Callable[[], dict[str, Any]]]:
         """Load the parts but for an optimizer that was packed apart. The function loads that, once."""
         file = io.BytesIO(self.files[OBJECTS].read())
-        unpickler = _Unpickler(file, tensor_files.Reader(pickle.load(file), self.files, mode))
+        layout, files = pickle.load(file), None if mode == "hollow" else self.files
+        tables = {name: StoredRows(entry, files) for name, entry in layout.items() if "files" in entry}
+        unpickler = _Unpickler(file, tensor_files.Reader(layout, self.files, mode), tables)
         parts = unpickler.load()
         if self.network is not None:
             parts["model"] = self.network.open_in_turn(mode)[0]["model"]
@@ -78,30 +84,36 @@ class Packed:
 
     objects: bytes
     contents: dict[str, dict[str, torch.Tensor]]
+    tables: Sequence[Table] = ()  # Those that are still to be written.
 
     @classmethod
-    def of(cls, parts: Mapping[str, Any], optimizer: Any = None) -> Packed:
-        """Pickle the parts, and then ``optimizer`` in such a way that it can be loaded later."""
-        file = io.BytesIO()
-        pickler = _TensorPickler(file, parts.get("model"))
+    def of(cls, parts: Mapping[str, Any], optimizer: Any = None, written: Sequence[Table] = ()) -> Packed:
+        """Pickle the parts, and then ``optimizer`` in such a way that it can be loaded later.
+
+        ``written`` are the module's tables, if the ranks have written their files.
+        """
+        file, tables = io.BytesIO(), written or tables_of(parts.get("model"))
+        pickler = _TensorPickler(file, parts.get("model"), tables)
         pickler.dump(dict(parts))
         # A pickler remembers what it has written, so the second pickle refers to the objects of the first.
         pickler.group = OPTIMIZER
         pickler.dump({} if optimizer is None else {"optimizer": optimizer})
         layout, contents = tensor_files.lay_out(pickler.groups)
-        return cls(pickle.dumps(layout) + file.getvalue(), contents)
+        layouts = {**layout, **{table.name: table.layout() for table in tables}}
+        return cls(pickle.dumps(layouts) + file.getvalue(), contents, () if written else tables)
 
     @property
     def is_small(self) -> bool:
         tensors = (tensor for content in self.contents.values() for tensor in content.values())
-        return len(self.objects) + sum(map(tensor_files.size_of, tensors)) <= tensor_files.SMALL_BYTES
+        sizes = [*map(tensor_files.size_of, tensors), *(each.size * each.row_bytes for each in self.tables)]
+        return len(self.objects) + sum(sizes) <= tensor_files.SMALL_BYTES
 
     def write(
         self, folder: Folder | None, whole: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
     ) -> dict[str, Blob]:
         """Write the files, to memory if there is no folder. ``whole`` gets each tensor when it is due."""
         files: dict[str, Blob] = {}
-        for name, content in self.contents.items():
+        for name, content in chain(self.contents.items(), *(table.contents() for table in self.tables)):
             tensors = {key: whole(tensor) for key, tensor in content.items()}
             if folder is None:
                 files[name] = MemoryBlob.of(tensor_files.to_bytes(tensors))
@@ -176,8 +188,9 @@ class _Stored(NamedTuple):
 class _TensorPickler(Pickler):
     """Leaves the values of all tensors out, and collects them in ``groups``."""
 
-    def __init__(self, file: io.BytesIO, module: Any) -> None:
+    def __init__(self, file: io.BytesIO, module: Any, tables: Iterable[Table]) -> None:
         super().__init__(file, module)
+        self._tables = {id(table.weight): table.name for table in tables}
         named = [*module.named_parameters(), *module.named_buffers()] if isinstance(module, nn.Module) else []
         self._weight_names = {id(tensor): name for name, tensor in named}
         self.groups: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: {}, TENSORS: {}, OPTIMIZER: {}}
@@ -187,6 +200,8 @@ class _TensorPickler(Pickler):
         return obj.name if type(obj) is _Stored else None
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._tables:
+            return rebuild_table, (_Stored(self._tables[id(obj)]), obj.requires_grad)
         if not tensor_files.is_storable(obj) or id(obj) in self._in_scripts:
             return super().reducer_override(obj)
         group = WEIGHTS if id(obj) in self._weight_names else self.group
@@ -202,12 +217,17 @@ class _TensorPickler(Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, named: Mapping[str, Any] | tensor_files.Reader) -> None:
+    def __init__(
+        self,
+        file: io.BytesIO,
+        named: Mapping[str, Any] | tensor_files.Reader,
+        tables: Mapping[str, StoredRows] | None = None,
+    ) -> None:
         super().__init__(file)
-        self._named = named
+        self._named, self._tables = named, tables or {}
 
     def persistent_load(self, pid: Any) -> Any:
-        return self._named[pid]
+        return self._tables.get(pid) or self._named[pid]
 
     def find_class(self, module: str, name: str) -> Any:
         # A tensor outside the weights, such as a loss's or a cached mask, may come from a worker's GPU.

@@ -17,6 +17,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime import edited_code, pickling
 from horovod_spark_ext.torch.inputs import float_type
 from horovod_spark_ext.torch.saving.bundle import OPTIMIZER, Bundle
+from horovod_spark_ext.torch.saving.tables import load_whole
 from horovod_spark_ext.torch.saving.tensor_files import SMALL_BYTES
 from horovod_spark_ext.torch.saving.weights import StoredWeights
 
@@ -51,7 +52,7 @@ class DeferredNetwork(Deferred):
     """
 
     def __init__(self, bundle: StoredWeights, lease: Lease | None = None) -> None:
-        super().__init__(lambda: bundle.open()["model"])
+        super().__init__(lambda: opened(bundle)["model"])
         self.bundle: StoredWeights | None = bundle
         self.floats, self._lease = bundle.floats, lease
 
@@ -128,6 +129,7 @@ def received(bundle: Bundle, run: Run, *, stays_in_store: bool) -> dict[str, Any
 def opened(bundle: Bundle) -> dict[str, Any]:
     """Load a bundle's parts. A large optimizer is left in its files, which must be on this host."""
     parts, load = bundle.open_in_turn()
+    load_whole(parts.get("model"))
     if sum(blob.size for name, blob in bundle.files.items() if name.startswith(OPTIMIZER)) <= SMALL_BYTES:
         return parts | load()
     return parts | {"optimizer": Deferred(lambda: load()["optimizer"])}

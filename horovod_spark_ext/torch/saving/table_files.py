@@ -11,7 +11,7 @@ import contextlib
 import hashlib
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypedDict
 
@@ -34,9 +34,7 @@ class TableLayout(TypedDict):
 
     dtype: torch.dtype
     shape: tuple[int, int]
-    # The start, stop and step of the rows in each file. All have one step, which is the fit's way to deal
-    # rows to its workers.
-    files: dict[str, tuple[int, int, int]]
+    files: dict[str, tuple[int, int]]  # The start and the stop of each file's rows, in ascending order.
 
 
 class StoredRows:
@@ -45,10 +43,8 @@ class StoredRows:
     def __init__(self, layout: TableLayout, files: Mapping[str, Blob] | None) -> None:
         self.dtype, self.shape = layout["dtype"], layout["shape"]
         self._row_bytes = self.shape[1] * self.dtype.itemsize
-        self._step = max((step for _, _, step in layout["files"].values()), default=1)
-        names = sorted(layout["files"], key=lambda name: self._place(layout["files"][name][0]))
-        self.ranges = {name: range(*layout["files"][name]) for name in names}
-        self.files = None if files is None else {name: files[name] for name in names}
+        self.ranges = {name: range(*ends) for name, ends in layout["files"].items()}
+        self.files = None if files is None else {name: files[name] for name in self.ranges}
         self._kept: dict[str, NDArray[np.uint8]] = {}
 
     def take(self, ids: torch.Tensor) -> torch.Tensor:
@@ -59,36 +55,23 @@ class StoredRows:
         result, target = self._zeros(len(wanted))
         if self.files is None or not target.size:
             return result
-        places = self._place(wanted)
-        order = np.argsort(places)
-        firsts = [self._place(rows.start) for rows in self.ranges.values()]
-        runs = np.split(order, np.searchsorted(places[order], firsts[1:]))
+        order, firsts = np.argsort(wanted), [rows.start for rows in self.ranges.values()]
+        runs = np.split(order, np.searchsorted(wanted[order], firsts[1:]))
         for name, first, run in zip(self.ranges, firsts, runs, strict=True):
             if len(run):
-                target[run] = self._lookup(name)[places[run] - first]
+                target[run] = self._lookup(name)[wanted[run] - first]
         return result
 
     def read(self, rows: range) -> torch.Tensor:
-        """Return a range of rows. Only the files that have some are fetched, and none is kept."""
-        result = self._zeros(len(rows))[0]
-        for places, values in self.pieces(rows):
-            result[places] = values
-        return result
-
-    def pieces(self, rows: range) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield what each file has of these rows: their places in the range, and their values."""
+        """Return consecutive rows. Only the files that have some are fetched, and none is kept."""
+        result, target = self._zeros(len(rows))
         for name, blob in (self.files or {}).items():
             own = self.ranges[name]
-            places, rest = np.divmod(np.arange(own.start, own.stop, own.step) - rows.start, rows.step)
-            if len(wanted := np.flatnonzero((rest == 0) & (places >= 0) & (places < len(rows)))):
-                values, target = self._zeros(len(wanted))
-                np.take(self._mapped(name, blob), wanted, axis=0, out=target, mode="clip")
+            if (start := max(own.start, rows.start)) < (stop := min(own.stop, rows.stop)):
+                source = self._mapped(name, blob)[start - own.start : stop - own.start]
+                target[start - rows.start : stop - rows.start] = source
                 beat()
-                yield torch.from_numpy(places[wanted]), values
-
-    def _place(self, row: Any) -> Any:
-        """Number the rows so that those of a file are consecutive."""
-        return row % self._step * self.shape[0] + row // self._step
+        return result
 
     def _zeros(self, count: int) -> tuple[torch.Tensor, NDArray[np.uint8]]:
         """Make rows, and a view of their bytes. NumPy lacks some of torch's types."""

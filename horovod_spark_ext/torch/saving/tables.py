@@ -58,19 +58,20 @@ class Table:
 
     def layout(self) -> TableLayout:
         parts = (part for share in self.shares for part in self.parts(share).items())
-        files = {name: (rows.start, rows.stop, rows.step) for name, rows in parts}
+        files = {name: (rows.start, rows.stop) for name, rows in parts}
         return {"dtype": self.weight.dtype, "shape": (self.size, self.weight.shape[1]), "files": files}
 
     def contents(self) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         """Yield the name and the tensor of each file of this process's rows, one at a time."""
+        weight: Any = self.weight.detach()
+        own = weight.to_local() if tensor_files.is_sharded(weight) else weight
         for name, rows in self.parts(self.held).items():
             if (stored := stored_rows(self.weight)) is not None:
                 values = stored.read(rows)
             else:
-                first = self.held.index(rows.start)
-                values = self.weight.detach()[first : first + len(rows)]
-            yield name, {f"{self.name}[{rows.start}:{rows.stop}:{rows.step}]": values}
-            if (mapping := _mappings.get(self.weight.data_ptr())) is not None:
+                values = own[rows.start - self.held.start : rows.stop - self.held.start]
+            yield name, {f"{self.name}[{rows.start}:{rows.stop}]": values}
+            if (mapping := _mappings.get(own.data_ptr())) is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)  # The file keeps the values, changed ones too.
 
 
@@ -125,8 +126,8 @@ def load_whole(module: Any) -> None:
             mapping = _temporary_mapping(size)
             values = torch.frombuffer(mapping, dtype=stored.dtype).view(stored.shape)
             _mappings[values.data_ptr()] = mapping
-            for places, rows in stored.pieces(range(table.size)):
-                values[places] = rows
+            for rows in stored.ranges.values():
+                values[rows.start : rows.stop] = stored.read(rows)
                 mapping.madvise(mmap.MADV_DONTNEED)
         table.weight.data = values
         forget_stored(table.weight)

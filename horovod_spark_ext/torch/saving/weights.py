@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from horovod_spark_ext.runs.blobs import Blob
 from horovod_spark_ext.runs.model_files import ModelFolder
 from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.torch.inputs import float_type
 from horovod_spark_ext.torch.saving import unsharded
 from horovod_spark_ext.torch.saving.bundle import Bundle, Packed
+from horovod_spark_ext.torch.saving.tables import tables_of, write_shares
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -41,20 +43,27 @@ def write_weights(
     """Write the module as it is, in eval mode. Every rank must call this, while the collectives are open.
 
     A sharded module comes back whole and of the user's own class. No rank holds more of it than one file.
+    Each rank writes its own rows of a sharded table.
 
     Args:
         worker: This rank.
         module: The trained module, on any device, without hooks that only the fit needed.
         optimizer: What the model's ``getOptimizer()`` gives. It is left out unless the driver sent the
-            network, because its state is several times as large.
+            network, because its state is several times as large, and also where a rank has only a part of
+            that state, as for a table.
         loss: The user's, if the optimizer has trained it.
 
     Returns:
         A small, picklable reference on rank 0, and None on the others.
     """
-    job, collectives = worker.job, worker.collectives
-    optimizer = None if job.builds_network else optimizer
+    job, collectives, tables = worker.job, worker.collectives, tables_of(module)
+    optimizer = None if job.builds_network or tables else optimizer
     progress.enter(progress.Phase.PREPARING)
+    folder = ModelFolder.new(job.run.store, job.run.run_id)
+    rows: Mapping[str, Blob] = {}
+    if tables:
+        folder = ModelFolder(folder.store, collectives.broadcast_object(folder.url))
+        tables, rows = write_shares(tables, collectives, worker.context.rank, folder)
     for layer in module.eval().modules():
         if unsharded.own_class(layer) is not type(layer):
             layer.reshard()  # type: ignore[operator]  # A gathered copy may be in a lower precision.
@@ -67,7 +76,7 @@ def write_weights(
     parts = {"model": module} | ({} if loss is None or job.builds_network else {"loss": loss})
     apart = None if loss is None or "loss" in parts else Bundle(Packed.of({"loss": loss}).write(None))
     with pickling.noting_modules() as modules:
-        packed = Packed.of(parts, optimizer)
+        packed = Packed.of(parts, optimizer, tables)
     numbers = {id(shard): number for number, shard in enumerate(shards)}
     due = [each for content in packed.contents.values() for each in content.values() if is_sharded(each)]
     if any(id(each) not in numbers for each in due):
@@ -77,11 +86,9 @@ def write_weights(
         )
     if shards:
         collectives.broadcast_object([numbers[id(each)] for each in due])
-    is_inline = packed.is_small and not job.builds_network
-    folder = None if is_inline else ModelFolder.new(job.run.store, job.run.run_id)
-    return StoredWeights(
-        packed.write(folder, _whole), folder=folder, floats=float_type(module), modules=modules, loss=apart
-    )
+    target = None if packed.is_small and not (job.builds_network or tables) else folder
+    files = {**packed.write(target, _whole), **rows}
+    return StoredWeights(files, folder=target, floats=float_type(module), modules=modules, loss=apart)
 
 
 def _shards(module: nn.Module, optimizer: Any) -> list[Any]:
