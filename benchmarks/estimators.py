@@ -1,7 +1,6 @@
 """One program for this project's estimators and for horovod.spark's, but for the import."""
 
 import importlib
-import shutil
 from typing import Any
 
 from benchmarks.trial import error_of, run_out, session, timed
@@ -15,6 +14,7 @@ from benchmarks.workloads import (
     WORKERS,
     WORKLOADS,
     Workload,
+    frame_of,
 )
 
 OURS, UPSTREAM = "horovod_spark_ext", "horovod.spark"
@@ -25,7 +25,7 @@ def fit(
 ) -> dict[str, Any]:
     """With `few_rows`, two sizes, the time of `transform` is extrapolated. With None it is not taken."""
     spark, workload = session(), WORKLOADS[name]
-    df = spark.read.parquet(f"{data}/{name}")
+    df = frame_of(spark, f"{data}/{name}", workload)
     result = {}
     for which in ("first", "second"):
         fitter = estimator(package, framework, workload, folder, backend=_backend(package, options))
@@ -44,15 +44,6 @@ def fit(
     if few_rows is not None:
         result["error"] = error_of(model.transform(spark.read.parquet(f"{data}/{name}-{SAMPLE_ROWS}")))
     return result
-
-
-def stage(data: str, name: str, package: str, folder: str) -> dict[str, Any]:
-    """Leaves the package's own staging of the frame beside it."""
-    store = _module(package, "common.store").Store.create(folder)
-    df = session().read.parquet(f"{data}/{name}")
-    with _module(package, "common.util").prepare_data(WORKERS, store, df, ["label"], ["features"]) as index:
-        shutil.copytree(store.get_train_data_path(index).removeprefix("file://"), f"{data}/{name}-{package}")
-    return {}
 
 
 def estimator(package: str, framework: str, workload: Workload, folder: str, **params: Any) -> Any:

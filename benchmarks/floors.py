@@ -11,8 +11,6 @@ import pyarrow as pa
 from benchmarks.trial import run_out, session, timed
 from benchmarks.workloads import EPOCHS, WORKERS, WORKLOADS
 
-_IMPORTS = {"torch": "torch._dynamo", "lightning": "pytorch_lightning", "keras": "keras"}
-
 
 def fit(data: str, name: str, folder: str) -> dict[str, Any]:
     """Spark's own writer, a barrier stage that trains on tensors in memory, and a bare `mapInArrow`."""
@@ -30,16 +28,6 @@ def fit(data: str, name: str, folder: str) -> dict[str, Any]:
     scoring, _ = timed(run_out, _score(df, WORKLOADS[name].width))
     loss = statistics.fmean(float(each.split()[-1]) for each in printed)
     return {"first": staging + first, "second": second, "transform": scoring, "loss": loss}
-
-
-def bare_stage(data: str, folder: str) -> dict[str, Any]:
-    """A barrier stage that only imports each framework. Any of torch's optimizers imports torch._dynamo."""
-    spark = session()
-    _in_barrier(spark, ["-c", ""])  # It starts Spark's Python workers, as a first fit has.
-    return {
-        framework: timed(_in_barrier, spark, ["-c", f"import os, {module}; os._exit(0)"])[0]
-        for framework, module in _IMPORTS.items()
-    }
 
 
 def _in_barrier(spark: Any, arguments: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import LEARNING_RATE, ONE_THREAD, VALIDATION, WORKERS, WORKLOADS, Workload
+from benchmarks.workloads import LEARNING_RATE, ONE_THREAD, WORKERS, WORKLOADS, Workload
 
 Result = tuple[float, float]
 
@@ -19,7 +19,7 @@ def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y
     from benchmarks.networks import Network
 
     distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=WORKERS)
-    network = nn.parallel.DistributedDataParallel(Network(workload.width))
+    network = nn.parallel.DistributedDataParallel(Network(workload.width), gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE * WORKERS)
     x, y, trained = torch.from_numpy(x), torch.from_numpy(y)[:, None], workload.steps * workload.batch_size
     began = time.perf_counter()
@@ -64,28 +64,41 @@ def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
 
 
 def keras_fit(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
-    """Each process trains alone, so no gradient travels."""
+    """Gradients go round our ring of sockets, so this runs only in one of our workers."""
     import keras
+    import tensorflow as tf
 
     from benchmarks.estimators import keras_network
+    from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
+    from horovod_spark_ext.runtime import worker_context
 
     model, optimizer = keras_network(keras, workload.width)
-    model.compile(optimizer, "mse")
-    began = time.perf_counter()
-    fitted = model.fit(x, y, workload.batch_size, epochs, verbose=0, validation_split=VALIDATION)
-    return time.perf_counter() - began, fitted.history["val_loss"][-1]
+    optimizer.learning_rate, apply = LEARNING_RATE * WORKERS, optimizer.apply
+    with open_tensorflow_collectives("native", worker_context.current()) as ring:
+
+        def apply_mean(gradients: Any, variables: Any) -> Any:
+            flat = [tf.reshape(each, [-1]) for each in gradients]
+            means = tf.split(ring.allreduce(tf.concat(flat, 0) / WORKERS), [each.shape[0] for each in flat])
+            return apply([tf.reshape(m, v.shape) for m, v in zip(means, variables, strict=True)], variables)
+
+        optimizer.apply = apply_mean
+        model.compile(optimizer, "mse", jit_compile=False)
+        began, trained = time.perf_counter(), workload.steps * workload.batch_size
+        val = x[trained:], y[trained:]
+        fitted = model.fit(x[:trained], y[:trained], workload.batch_size, epochs, 0, validation_data=val)
+        return time.perf_counter() - began, fitted.history["val_loss"][-1]
 
 
-def main(framework: str, name: str, epochs: str, meeting_file: str, rank: str) -> None:
+def train(framework: str, name: str, epochs: int, meeting_file: str, rank: int | None = None) -> Result:
+    """Without `rank`, it is that of the worker in which this runs."""
     os.environ.update(ONE_THREAD)
-    workload = WORKLOADS[name]
-    x = np.random.default_rng(int(rank)).standard_normal(
-        (workload.rows // WORKERS, workload.width), np.float32
-    )
-    train = {"torch": ddp, "lightning": lightning, "keras": keras_fit}[framework]
-    print(*train(workload, int(epochs), int(rank), meeting_file, x, x[:, 0] - x[:, 1]), flush=True)
-    os._exit(0)  # As our workers do, since unloading a framework takes a second.
+    workload, rank = WORKLOADS[name], int(os.environ["RANK"]) if rank is None else rank
+    x = np.random.default_rng(rank).standard_normal((workload.rows // WORKERS, workload.width), np.float32)
+    fit = {"torch": ddp, "lightning": lightning, "keras": keras_fit}[framework]
+    return fit(workload, epochs, rank, meeting_file, x, x[:, 0] - x[:, 1])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    framework, name, epochs, meeting_file, rank = sys.argv[1:]
+    print(*train(framework, name, int(epochs), meeting_file, int(rank)), flush=True)
+    os._exit(0)  # As our workers do, since unloading a framework takes a second.

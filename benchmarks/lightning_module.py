@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from benchmarks.networks import Network
-from benchmarks.workloads import LEARNING_RATE, peak_mebibytes
+from benchmarks.workloads import LEARNING_RATE
 
 if pl.__version__ < "2":  # It formats this enum, which Python 3.11 does otherwise than 3.10.
     pl.trainer.states.TrainerFn.__str__ = str.__str__
@@ -27,8 +27,3 @@ class Regression(pl.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), LEARNING_RATE)
-
-
-class LogsMemory(pl.Callback):
-    def on_validation_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        module.log("peak_mebibytes", peak_mebibytes(), reduce_fx="max")

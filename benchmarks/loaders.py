@@ -1,21 +1,20 @@
-"""Rows a second from Parquet to tensors, with two reader threads."""
+"""Rows a second from Parquet to tensors, with two reader threads: in the first pass, and in later ones."""
 
+import itertools
+import math
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
+import numpy as np
+import pyarrow.dataset as ds
 import torch
 
 BATCH_SIZE = 256
 SHUFFLED_ROWS = 50_000
 THREADS = 2
-SECONDS = 6
-# Rows that a loader has ready before its first batch would be a head start, so these are not timed.
-UNTIMED_ROWS, UNTIMED_IMAGES = 2 * SHUFFLED_ROWS, 5_000
-_PIECE_BYTES = 2**21  # pyarrow is slower on whole row groups, which do not fit in a cache.
+LATER_SECONDS = 2
 
 torch.set_num_threads(1)  # As in a worker.
 
@@ -24,46 +23,58 @@ def ours(data: str, name: str, folder: str) -> dict[str, Any]:
     from data_loaders import BatchReader, open_dataset
     from data_loaders.pytorch_data_loaders import PytorchInfiniteAsyncDataLoader
 
-    window = None if name == "images" else SHUFFLED_ROWS
-    reader = BatchReader(open_dataset(f"{data}/{name}"), batch_size=BATCH_SIZE, shuffle_buffer_size=window)
-    loader = PytorchInfiniteAsyncDataLoader(reader=reader, batch_size=BATCH_SIZE, shuffling_queue_capacity=0)
-    return _rate(loader, UNTIMED_IMAGES if name == "images" else UNTIMED_ROWS)
+    def make(path: Path) -> Iterable[dict[str, Any]]:
+        window = None if name == "images" else SHUFFLED_ROWS
+        reader = BatchReader(open_dataset(str(path)), batch_size=BATCH_SIZE, shuffle_buffer_size=window)
+        return PytorchInfiniteAsyncDataLoader(
+            reader=reader, batch_size=BATCH_SIZE, shuffling_queue_capacity=0
+        )
+
+    first, sizes = _first_pass(make, Path(data, name))
+    return {"first": first, "later": _rate(sizes, seconds=LATER_SECONDS)}
 
 
-def petastorm(data: str, name: str, folder: str, buffer: int = SHUFFLED_ROWS) -> dict[str, Any]:
+def petastorm(data: str, name: str, folder: str) -> dict[str, Any]:
     from petastorm import make_batch_reader, make_reader
     from petastorm.pytorch import BatchedDataLoader, DataLoader
 
-    url = Path(data, name).as_uri()
-    if name == "images":  # A buffer would hold them decoded, so only their row groups are shuffled.
-        reader = make_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=True)
-        return _rate(DataLoader(reader, BATCH_SIZE), UNTIMED_IMAGES)
-    reader = make_batch_reader(url, workers_count=THREADS, num_epochs=None, shuffle_rows=not buffer)
-    return _rate(BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=buffer), UNTIMED_ROWS)
+    def make(path: Path) -> Iterable[dict[str, Any]]:
+        if name == "images":  # A buffer would hold them decoded, so only their row groups are shuffled.
+            reader = make_reader(path.as_uri(), workers_count=THREADS, num_epochs=None, shuffle_rows=True)
+            return DataLoader(reader, BATCH_SIZE)
+        reader = make_batch_reader(path.as_uri(), workers_count=THREADS, num_epochs=None)
+        return BatchedDataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=SHUFFLED_ROWS)
+
+    return {"first": _first_pass(make, Path(data, name))[0]}
 
 
-def decoding(data: str, name: str, folder: str) -> dict[str, Any]:
-    """pyarrow alone: no shuffle, no batches and no tensors."""
+def gather(data: str, name: str, folder: str) -> dict[str, Any]:
+    """The floor: all columns are one block in a mapped file, and a batch is one gather and one tensor."""
+    table = ds.dataset(Path(data, name)).to_table()
+    columns = (each.combine_chunks() for each in table.columns)
+    flat = [(each.flatten() if hasattr(each, "flatten") else each).to_numpy() for each in columns]
+    np.save(path := Path(folder, "rows.npy"), np.hstack([each.reshape(len(table), -1) for each in flat]))
+    rows, generator = np.asarray(np.load(path, mmap_mode="r")), np.random.default_rng(0)
+    orders = (generator.permutation(len(rows)) for _ in itertools.count())
+    sizes = (
+        len(torch.from_numpy(rows.take(order[start : start + BATCH_SIZE], axis=0)))
+        for order in orders
+        for start in range(0, len(rows), BATCH_SIZE)
+    )
+    _rate(sizes, rows=len(rows))  # This maps the pages.
+    return {"later": _rate(sizes, seconds=LATER_SECONDS)}
 
-    def read(path: Path) -> int:
-        file = pq.ParquetFile(path, buffer_size=_PIECE_BYTES, pre_buffer=False)
-        row_bytes = file.metadata.row_group(0).total_byte_size // file.metadata.row_group(0).num_rows
-        return sum(map(len, file.iter_batches(_PIECE_BYTES // row_bytes, use_threads=False)))
 
+def _first_pass(make: Callable[[Path], Iterable[dict[str, Any]]], path: Path) -> tuple[float, Iterator[int]]:
+    """The rate from before the loader is made until it has given a pass, and the sizes of further batches."""
+    rows, began = ds.dataset(path).count_rows(), time.perf_counter()
+    sizes = (len(next(iter(batch.values()))) for batch in make(path))
+    _rate(sizes, rows=rows)
+    return rows / (time.perf_counter() - began), sizes
+
+
+def _rate(sizes: Iterator[int], *, rows: float = math.inf, seconds: float = math.inf) -> float:
     began, done = time.perf_counter(), 0
-    with ThreadPoolExecutor(THREADS) as pool:
-        while time.perf_counter() - began < SECONDS / 3:
-            done += sum(pool.map(read, Path(data, name).glob("*.parquet")))
-    return {"rate": done / (time.perf_counter() - began)}
-
-
-def _rate(loader: Iterable[dict[str, Any]], untimed: int) -> dict[str, Any]:
-    """Over as many rows again at least, since a slow loader gives them in bursts."""
-    sizes = (len(next(iter(batch.values()))) for batch in loader)
-    done = 0
-    while done < untimed:
+    while done < rows and time.perf_counter() - began < seconds:
         done += next(sizes)
-    began, done = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - began) < SECONDS or done < untimed:
-        done += next(sizes)
-    return {"rate": done / seconds}
+    return done / (time.perf_counter() - began)

@@ -1,39 +1,39 @@
 """Medians and ratios of the trials in a results file, as Markdown tables and a chart."""
 
 import argparse
-import json
 import math
-import platform
-import re
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import ge, lt
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
-from benchmarks.__main__ import FRAMEWORKS, OUTPUT, every_trial
-from benchmarks.workloads import WORKLOADS
+from benchmarks import records
+from benchmarks.__main__ import FRAMEWORKS, LARGE, SUITES
 
 TITLES = {"torch": "PyTorch", "lightning": "Lightning", "keras": "Keras"}
 _LOADER_CASES = {
     "scalar-files": "40 scalar columns",
     "vector-files": "846 float32 values",
-    "staged": "Each one's own staging of wide",
     "images": "JPEG, 128 x 128",
 }
+_ROUNDED = "three digits"
 _PARTS = ("staging", "start", "data", "compute", "checkpoints")
-_LARGE = ("wide", "clicks")
+_MEMORY = ("2 epochs", "20 epochs", "ten times the rows")
 
 
 class Results:
-    def __init__(self, path: Path) -> None:
-        self.trials: dict[str, list[dict[str, float]]] = defaultdict(list)
-        order = [each.name for each in every_trial()]
-        records = map(json.loads, path.read_text().splitlines())
-        for record in sorted(records, key=lambda each: order.index(each["trial"])):
-            self.trials[record.pop("trial")].append(record)
+    def __init__(self, suite: str, path: Path) -> None:
+        found = records.read(path)
+        if not found:
+            raise SystemExit(f"{path} has no records. Run: python -m benchmarks {suite}")
+        self.commit, self.hardware = found[-1]["commit"], found[-1]["hardware"]
+        runs = {each.name: [run for run in found if run["trial"] == each.name] for each in SUITES[suite]()}
+        self.trials = {name: each for name, each in runs.items() if each}
+        self.missing = [name for name in runs if name not in self.trials]
+
+    def named(self, kind: str) -> list[str]:
+        return [name for name in self.trials if name.startswith(f"{kind}/")]
 
     def __call__(self, trial: str, measure: str) -> float:
         """The median, or NaN if it was not measured."""
@@ -45,7 +45,7 @@ class Results:
         return [
             (max(values) - min(values)) / statistics.median(values)
             for runs in self.trials.values()
-            for measure in ("first", "second", "transform", "rate", *FRAMEWORKS)
+            for measure in ("first", "second", "transform", "rate", "later")
             if (values := [each[measure] for each in runs if measure in each])[1:]
         ]
 
@@ -57,53 +57,51 @@ class Target(NamedTuple):
 
 
 def targets(of: Results) -> Iterator[Target]:
-    def faster(measure: str, peer: str, against: tuple[str, ...] = FRAMEWORKS) -> dict[str, float]:
+    def faster(measure: str, names: Iterable[str], against: tuple[str, ...] = FRAMEWORKS) -> dict[str, float]:
         """`against` is the peer's framework for each of ours."""
         return {
-            f"{name} {TITLES[each]}": of(f"fit/{name}/{theirs}/{peer}", measure)
+            f"{name} {TITLES[each]}": of(f"fit/{name}/{theirs}/horovod.spark", measure)
             / of(f"fit/{name}/{each}/ours", measure)
-            for name in _LARGE
-            for each, theirs in zip(FRAMEWORKS, against, strict=True)
+            for name in names
+            for each, theirs in zip(FRAMEWORKS, against, strict=False)
         }
 
-    def rates(way: str, base: str) -> dict[str, float]:
-        return {
-            TITLES[each]: of(f"training/{each}/{way}", "rate") / of(f"training/{base.format(each)}", "rate")
-            for each in FRAMEWORKS
-        }
+    def loader(case: str, who: str, measure: str) -> dict[str, float]:
+        return {_LOADER_CASES[case]: of(f"loader/{case}/ours", measure) / of(f"loader/{case}/{who}", measure)}
 
-    yield Target("First fit, against horovod.spark", 4, faster("first", "horovod.spark"))
-    yield Target("First fit, against PyTorch by hand", 1, faster("first", "by hand", ("torch",) * 3))
-    yield Target("Second fit, against horovod.spark", 3.5, faster("second", "horovod.spark"))
-    for state, who in (("cold", "ours, cold"), ("warm", "ours")):
-        fixed = {
-            TITLES[each]: of("stage/bare", each) / of(f"fit/tiny/{each}/{who}", "second")
-            for each in FRAMEWORKS
-        }
-        yield Target(f"Fixed cost from {state}, against a bare stage", 0.8, fixed)
+    def rate(framework: str, way: str, base: str) -> dict[str, float]:
+        ours, other = (of(f"training/{framework}/{each}", "rate") for each in (way, base))
+        return {TITLES[framework]: ours / other}
+
+    yield Target("First fit, against horovod.spark", 8, faster("first", LARGE))
+    yield Target("The same on a derived frame", 5, faster("first", ["derived"]))
+    yield Target("Second fit, against horovod.spark", 8, faster("second", LARGE))
     # Its Lightning and PyTorch models score alike, so only one is timed.
-    scoring = faster("transform", "horovod.spark", ("torch", "torch", "keras"))
-    yield Target("`transform`, against horovod.spark's PyTorch or (extrapolated) Keras model", 15, scoring)
+    yield Target("`transform`, against horovod.spark", 15, faster("transform", ["wide"], ("torch", "torch")))
     arrays = {
         f"{name}, {which} call": of(f"arrays/{name}/predict_batch_udf", which)
         / of(f"arrays/{name}/ours", which)
-        for name in _LARGE
+        for name in LARGE
         for which in ("first", "second")
     }
     yield Target("`transform` of arrays, against `predict_batch_udf`", 1, arrays)
-    for case, least in (("scalar-files", 4), ("vector-files", 6), ("staged", 15)):
-        peers = {_LOADER_CASES[case]: "petastorm"}
-        if case == "staged":
-            peers["the same, Petastorm unbuffered"] = "petastorm, no buffer"
-        own = of(f"loader/{case}/ours", "rate")
-        ratios = {title: own / of(f"loader/{case}/{who}", "rate") for title, who in peers.items()}
-        yield Target("Loader, against Petastorm", least, ratios)
-    for way, least in (("streaming", 0.8), ("cached", 0.95)):
-        yield Target(f"Training {way}, against arrays in memory", least, rates(way, "{}/floor"))
-        yield Target("The same, with our process settings on both sides", least, rates(way, "{}/tuned floor"))
-    yield Target("Training on a slow store, against a local one", 0.8, rates("slow store", "{}/streaming"))
-    learning = (each.name for each in every_trial() if each.name.startswith("statistics/"))
-    shares = {_label(name): of(name, "plain") / of(name, "learning") for name in learning}
+    for case, least in (("vector-files", 0.4), ("scalar-files", 0.3)):
+        yield Target(
+            "Loader's later passes, against one gather a batch", least, loader(case, "gather", "later")
+        )
+    for case, least in (("scalar-files", 4), ("vector-files", 10), ("images", 1.5)):
+        yield Target("Loader's first pass, against Petastorm", least, loader(case, "petastorm", "first"))
+    ratios = {name: ratio for each in FRAMEWORKS for name, ratio in rate(each, "defaults", "floor").items()}
+    yield Target("Training, against arrays in memory", 0.85, ratios)
+    yield Target(
+        "Training on four times the disk budget, against streaming",
+        1,
+        rate("torch", "a quarter fits", "streaming"),
+    )
+    yield Target(
+        "Training on a slow store, against a local one", 0.8, rate("torch", "slow store", "defaults")
+    )
+    shares = {_label(name): of(name, "plain") / of(name, "learning") for name in of.named("statistics")}
     yield Target("Staging that learns statistics, against staging alone", 0.77, shares)
     for measure, least, way, peer in (
         ("Fine-tuning on texts, against transformers' Trainer on two ranks", 1.3, "fit", "Trainer"),
@@ -114,19 +112,22 @@ def targets(of: Results) -> Iterator[Target]:
 
 
 def tables(of: Results) -> Iterator[str]:
-    def cases(target: Target, *, met: bool) -> str:
-        """What was not measured counts as missed."""
-        chosen = {name: ratio for name, ratio in target.ratios.items() if (ratio >= target.least) == met}
+    def cases(target: Target, compare: Callable[[float, float], bool]) -> str:
+        chosen = {name: ratio for name, ratio in target.ratios.items() if compare(ratio, target.least)}
         return "; ".join(f"{name} {_rounded_down(ratio)}" for name, ratio in chosen.items())
 
+    def table(title: str, names: Iterable[str], columns: dict[str, tuple[str, str]]) -> str:
+        """`columns` has each heading's measure and format."""
+        rows = (
+            [_label(name), *(_cell(of(name, key), form) for key, form in columns.values())] for name in names
+        )
+        return _table([title, *columns], rows)
+
+    verdicts = ([each.measure, f"{each.least:g}", cases(each, ge), cases(each, lt)] for each in targets(of))
     yield _table(
         ["Our speed as a multiple of the other's", "Target", "Met", "Missed"],
-        (
-            [each.measure, f"{each.least:g}", cases(each, met=True), cases(each, met=False)]
-            for each in targets(of)
-        ),
+        (row for row in verdicts if any(row[2:])),
     )
-    fits = [name for each in WORKLOADS for name in of.trials if name.startswith(f"fit/{each}/")]
     yield _table(
         [
             "Seconds",
@@ -144,93 +145,39 @@ def tables(of: Results) -> Iterator[str]:
                 *(_cell(of(name, each), ".2g") for each in ("loss", "error")),
                 str(len(of.trials[name])),
             ]
-            for name in fits
+            for name in of.named("fit")
         ),
     )
-    yield _table(
-        ["Seconds", *TITLES.values()],
-        [["A bare stage that imports it", *(_cell(of("stage/bare", each), ".1f") for each in FRAMEWORKS)]],
-    )
-    yield _table(
-        ["Seconds to score arrays", "First call", "Second call", "Error of the untrained network"],
-        (
-            [
-                _label(name),
-                *(_cell(of(name, each), ".1f") for each in ("first", "second")),
-                _cell(of(name, "error"), ".4g"),
-            ]
-            for name in of.trials
-            if name.startswith("arrays/")
-        ),
-    )
-    yield _table(
-        ["Seconds of a first fit", *(f"`{part}`" for part in _PARTS)],
-        (
-            [
-                _label(name.removesuffix("/ours")),
-                *(_cell(of(name, f"first {part}"), ".1f") for part in _PARTS),
-            ]
-            for name in fits
-            if name.endswith("/ours") and name.split("/")[1] in _LARGE
-        ),
-    )
-    readers = ("ours", "petastorm", "petastorm, no buffer", "decoding")
-    yield _table(
-        ["Rows a second", "Ours", "Petastorm", "Petastorm unbuffered", "pyarrow decoding alone"],
-        (
-            [title, *(_rate(of(f"loader/{case}/{who}", "rate")) for who in readers)]
-            for case, title in _LOADER_CASES.items()
-        ),
-    )
-    ways = ("floor", "tuned floor", "streaming", "cached", "slow store")
-    yield _table(
-        [
-            "Rows a second (final `val_loss`)",
-            "Arrays in memory",
-            "With our process settings",
-            "Streaming",
-            "Cached",
-            "Slow store",
-        ],
-        ([TITLES[each], *(_trained(of, f"training/{each}/{way}") for way in ways)] for each in FRAMEWORKS),
-    )
-    costs = {"plain": ".2f", "learning": ".2f", "driver rise": ".0f", "task rise": ".0f"}
-    yield _table(
-        ["Raw table, rows", "Staging, s", "With statistics, s", "Driver's peak rises, MiB", "A task's, MiB"],
-        (
-            [_label(name), *(_cell(of(name, measure), form) for measure, form in costs.items())]
-            for name in of.trials
-            if name.startswith("statistics/")
-        ),
-    )
-    measures = {"rate": ".1f", "whole": ".0f", "start": ".0f", "mean": ".4f"}
-    yield _table(
-        ["Texts", "Rows a second", "Whole fit, s", "First call, s", "Mean probability"],
-        (
-            [_label(name), *(_cell(of(name, measure), form) for measure, form in measures.items())]
-            for name in of.trials
-            if name.startswith("texts/")
-        ),
-    )
-    yield _table(
-        ["A Lightning worker's peak, MiB", "After the first epoch", "After the last", "Above 600 rows' peak"],
-        (
-            [
-                name.removeprefix("memory/"),
-                *(_cell(of(name, f"{each} peak"), ",.0f") for each in ("first", "last")),
-                _cell(of(name, "last peak") - of("memory/600 rows", "last peak"), ",.0f"),
-            ]
-            for name in of.trials
-            if name.startswith("memory/")
-        ),
-    )
+    own = (name for name in of.named("fit") if name.endswith("/ours"))
+    yield table("Seconds of a first fit", own, {f"`{part}`": (f"first {part}", ".1f") for part in _PARTS})
+    calls = {"First call": ("first", ".1f"), "Second call": ("second", ".1f"), "Error": ("error", ".4g")}
+    yield table("Seconds to score arrays", of.named("arrays"), calls)
+    passes = {"First pass": ("first", _ROUNDED), "Later passes": ("later", _ROUNDED)}
+    yield table("Rows a second", of.named("loader"), passes)
+    speed = {"Rows a second": ("rate", _ROUNDED), "Final `val_loss`": ("loss", ".2g")}
+    yield table("Training", of.named("training"), speed)
+    yield table("A worker's own memory, MiB", of.named("memory"), {each: (each, ",.0f") for each in _MEMORY})
+    costs = {
+        "Staging, s": ("plain", ".2f"),
+        "With statistics, s": ("learning", ".2f"),
+        "Driver's peak rises, MiB": ("driver rise", ".0f"),
+        "A task's, MiB": ("task rise", ".0f"),
+    }
+    yield table("Raw table, rows", of.named("statistics"), costs)
+    texts = {
+        "Rows a second": ("rate", ".1f"),
+        "Whole fit, s": ("whole", ".0f"),
+        "First call, s": ("start", ".0f"),
+        "Mean probability": ("mean", ".4f"),
+    }
+    yield table("Texts", of.named("texts"), texts)
 
 
 def chart(of: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((10, 3.4), layout="constrained")
-    cases = [(name, each) for name in _LARGE for each in FRAMEWORKS]
+    cases = [(name, each) for name in LARGE for each in FRAMEWORKS]
     panels = figure.subplots(1, 3, sharey=True)
     for axes, (measure, title) in zip(
         panels, {"first": "First fit", "second": "Second fit", "transform": "transform"}.items(), strict=True
@@ -253,60 +200,52 @@ def chart(of: Results, path: Path) -> None:
 
 
 def _label(trial: str) -> str:
-    return ", ".join(TITLES.get(each, each) for each in trial.split("/")[1:])
+    return ", ".join((TITLES | _LOADER_CASES).get(each, each) for each in trial.split("/")[1:])
 
 
 def _cell(value: float, form: str) -> str:
-    return "" if math.isnan(value) else format(value, form)
+    if math.isnan(value):
+        return ""
+    return f"{float(f'{value:.3g}'):,.0f}" if form == _ROUNDED else format(value, form)
 
 
 def _seconds(of: Results, trial: str, measure: str) -> str:
     is_extrapolated = measure == "transform" and of(trial, "extrapolated") == 1
-    return f"about {_rate(of(trial, measure))}" if is_extrapolated else _cell(of(trial, measure), ".1f")
+    return (
+        f"about {_cell(of(trial, measure), _ROUNDED)}"
+        if is_extrapolated
+        else _cell(of(trial, measure), ".1f")
+    )
 
 
 def _rounded_down(ratio: float) -> str:
     """So that a near miss does not read as the target."""
-    if math.isnan(ratio):
-        return "not measured"
     digits = 0 if ratio >= 20 else 1 if ratio >= 2 else 2
     return f"{math.floor(ratio * 10**digits) / 10**digits:,.{digits}f}"
 
 
-def _rate(value: float) -> str:
-    return _cell(float(f"{value:.3g}"), ",.0f")
-
-
-def _trained(of: Results, trial: str) -> str:
-    loss = _cell(of(trial, "loss"), ".2g")
-    return _rate(of(trial, "rate")) + (loss and f" ({loss})")
-
-
 def _table(head: list[str], rows: Iterable[list[str]]) -> str:
     lines = [f"| {' | '.join(cells)} |" for cells in (head, *rows)]
-    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])
+    return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]]) if lines[1:] else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.report", description=__doc__)
-    parser.add_argument("--results", type=Path, default=OUTPUT / "results.jsonl")
-    parser.add_argument("--chart", type=Path, default=OUTPUT / "benchmarks.png")
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--results", type=Path, help="by default build/benchmarks/SUITE.jsonl")
+    parser.add_argument("--chart", type=Path, help="where to draw the fits of the suite 'peers'")
     options = parser.parse_args()
-    results = Results(options.results)
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    memory, runs = psutil.virtual_memory().total / 2**30, min(map(len, results.trials.values()))
-    print(
-        f"{psutil.cpu_count()} cores of {model[1] if model else platform.machine()}, {memory:.0f} GiB.",
-        end=" ",
-    )
-    print(f"Medians of {runs} or more runs.", end=" ")
+    results = Results(options.suite, options.results or records.OUTPUT / f"{options.suite}.jsonl")
+    runs = min(map(len, results.trials.values()))
+    print(f"Commit {results.commit}, on {results.hardware}. Medians of {runs} or more runs.")
     if spreads := results.spreads():
         usual, most = statistics.median(spreads), max(spreads)
         print(f"A figure's runs span {usual:.0%} of it as a rule, and {most:.0%} at most.")
-    if missing := [each.name for each in every_trial() if each.name not in results.trials]:
-        print(f"Not measured: {'; '.join(missing)}.")
-    print("", "\n\n".join(tables(results)), sep="\n")
-    chart(results, options.chart)
+    if results.missing:
+        print(f"Not measured: {'; '.join(results.missing)}.")
+    print("", "\n\n".join(filter(None, tables(results))), sep="\n")
+    if options.chart:
+        chart(results, options.chart)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,13 @@ from benchmarks.workloads import SAMPLE_ROWS, WORKLOADS, Workload
 FEW_ROWS = (SAMPLE_ROWS, 1600)  # For a transform that is too slow for all.
 IMAGES, IMAGE_SIDE = 10_000, 128
 _SPARSE_ENTRIES = 20
+_SHOPS, _SHOP_FEATURES = 1000, 9
 
 
 def frame(data: str, name: str, folder: str) -> dict[str, Any]:
     spark, workload = trial.session(), WORKLOADS[name]
+    if workload.layout == "derived":
+        return _events_and_shops(spark, workload, f"{data}/{name}")
     for rows in FEW_ROWS:
         _frame(spark, workload, rows, 2).write.parquet(f"{data}/{name}-{rows}", mode="overwrite")
     _frame(spark, workload, workload.rows, 8).write.parquet(f"{data}/{name}")
@@ -40,7 +43,7 @@ def files(data: str, name: str, folder: str) -> dict[str, Any]:
     else:
         table = reading.scalars(100_000) if name == "scalar-files" else reading.vectors(10_000)
         # One row group a file. Petastorm copies its whole buffer for each, so small ones would be unfair.
-        reading.write_files(Path(data, name), table, 10, len(table))
+        reading.write_files(Path(data, name), table, 30, len(table))
     return {}
 
 
@@ -54,6 +57,19 @@ def _frame(spark: SparkSession, workload: Workload, rows: int, parts: int) -> Da
     if workload.layout == "scalars":
         return df.select(*(df.features[n].alias(name) for n, name in enumerate(workload.columns)), "label")
     return df.withColumn("features", array_to_vector("features"))
+
+
+def _events_and_shops(spark: SparkSession, workload: Workload, path: str) -> dict[str, Any]:
+    """Two tables that share the features. A tenth of the shops is closed, which leaves `workload.rows`."""
+    own = workload.width - _SHOP_FEATURES
+    events = _frame(spark, Workload(0, own, 0, "scalars"), workload.rows * 10 // 9, 8)
+    events.withColumn("shop", functions.monotonically_increasing_id() % _SHOPS).write.parquet(
+        f"{path}/events"
+    )
+    features = (functions.randn(n).alias(f"c{n}") for n in range(own, workload.width))
+    shops = spark.range(_SHOPS).selectExpr("id as shop", "id % 10 > 0 as is_open").select("*", *features)
+    shops.write.parquet(f"{path}/shops")
+    return {}
 
 
 def _dense(width: int, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -1,22 +1,21 @@
 """Rows a second and memory while workers train on wide, once its rows are staged."""
 
-import os
 import shutil
-import subprocess
-import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
+import psutil
 
+from benchmarks import in_memory
 from benchmarks.estimators import OURS, estimator
 from benchmarks.slow_store import SlowStore
 from benchmarks.trial import session
-from benchmarks.workloads import VALIDATION, WORKERS, WORKLOADS
+from benchmarks.workloads import VALIDATION, WORKERS, WORKLOADS, status_mebibytes
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
-from horovod_spark_ext.runtime.placement import ALLOCATOR
 
 EPOCHS = 10
 WIDE = WORKLOADS["wide"]
@@ -35,9 +34,16 @@ def stage(data: str, folder: str) -> dict[str, Any]:
 
 
 def throughput(
-    data: str, framework: str, folder: str, is_slow: bool = False, **params: Any
+    data: str, framework: str, folder: str, is_slow: bool = False, budget: float | None = None
 ) -> dict[str, Any]:
-    """From the first epoch's start to the last one's checkpoint, validation included."""
+    """From the first epoch's start to the last one's checkpoint, validation included.
+
+    `budget` is the part of the decoded rows for which the disk cache has room.
+    """
+    params: dict[str, Any] = {}
+    if budget is not None:
+        decoded = WIDE.rows * WIDE.width * 4
+        params["disk_cache_share"] = budget * decoded / shutil.disk_usage(tempfile.gettempdir()).free
     if is_slow:
         params["store"], data = SlowStore(folder), f"slow://{data}"
     model = _fit(
@@ -47,41 +53,42 @@ def throughput(
     return {"rate": ROWS / sum(parts.values()), "loss": model.getEpochMetrics()[-1]["val_loss"], **parts}
 
 
-def floor(data: str, framework: str, folder: str, tuned: bool = False) -> dict[str, Any]:
-    """If `tuned`, with the scheduling policy and allocator settings that our workers have."""
-    if tuned:
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        os.environ.update(ALLOCATOR)
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.in_memory",
-        framework,
-        "wide",
-        str(EPOCHS),
-        f"{folder}/meeting",
-    ]
-    ranks = [subprocess.Popen([*command, str(rank)], stdout=subprocess.PIPE) for rank in range(WORKERS)]
-    seconds, loss = max([*map(float, each.communicate()[0].split()[-2:])] for each in ranks)
+def floor(data: str, framework: str, folder: str) -> dict[str, Any]:
+    """Our backend starts it, so it has our workers' scheduling policy and allocator settings."""
+    arguments = (framework, "wide", EPOCHS, f"{folder}/meeting")
+    seconds, loss = max(LocalBackend(WORKERS).run(in_memory.train, arguments))
     return {"rate": ROWS / seconds, "loss": loss}
 
 
-def memory(data: str, copies: int, epochs: int, folder: str) -> dict[str, Any]:
-    """A Lightning worker's peak, after the first epoch and after the last. No copies means a few rows."""
-    from benchmarks.lightning_module import LogsMemory
-
+def memory(data: str, framework: str, folder: str) -> dict[str, Any]:
+    """A worker's own memory at its peak, in MiB: in two epochs, in twenty, and at ten times the rows."""
     for file in Path(data, "wide-split").glob("*/*.parquet"):
         (target := Path(folder, "rows", file.parent.name)).mkdir(parents=True, exist_ok=True)
-        for copy in range(copies):
+        for copy in range(10):
             (target / f"{copy}-{file.name}").symlink_to(file)
-        if not any(target.iterdir()):
-            pq.write_table(pq.ParquetFile(file).read().slice(0, 600), target / file.name)
-    model = _fit(f"{folder}/rows", "lightning", folder, epochs=epochs, callbacks=[LogsMemory()])
-    peaks = [each["peak_mebibytes"] for each in model.getEpochMetrics()]
-    return {"first peak": peaks[0], "last peak": peaks[-1]}
+    cases = {
+        "2 epochs": (f"{data}/wide-split", 2),
+        "20 epochs": (f"{data}/wide-split", 20),
+        "ten times the rows": (f"{folder}/rows", 2),
+    }
+    peaks = {}
+    with ThreadPoolExecutor(1) as thread:
+        for case, (rows, epochs) in cases.items():
+            fit, peaks[case] = thread.submit(_fit, rows, framework, folder, epochs=epochs), 0.0
+            while not wait([fit], 0.1).done:
+                peaks[case] = max(peaks[case], *map(_own_mebibytes, psutil.Process().children(True)), 0.0)
+            fit.result()
+    return peaks
+
+
+def _own_mebibytes(process: psutil.Process) -> float:
+    """Without mapped files' pages, which the kernel takes back when it needs them."""
+    try:
+        return status_mebibytes(process.pid, "RssAnon")
+    except (OSError, IndexError):  # It has ended.
+        return 0.0
 
 
 def _fit(rows: str, framework: str, folder: str, **params: Any) -> Any:
-    # Cold, so that a worker's memory includes all of its framework.
-    fitter = estimator(OURS, framework, WIDE, folder, backend=LocalBackend(WORKERS, keep_warm=0), **params)
+    fitter = estimator(OURS, framework, WIDE, folder, backend=LocalBackend(WORKERS), **params)
     return fitter.fit_on_parquet(train_path=f"{rows}/train", val_path=f"{rows}/val")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 EPOCHS = 3
 VALIDATION = 0.1
@@ -17,7 +18,7 @@ class Workload:
     rows: int
     width: int
     batch_size: int
-    layout: str = "dense"  # Or "sparse", or "scalars".
+    layout: str = "dense"  # Or "sparse", "scalars", or "derived", which is assembled from scalars.
 
     @property
     def columns(self) -> list[str]:
@@ -31,12 +32,28 @@ class Workload:
 WORKLOADS = {
     "wide": Workload(100_000, 846, 256),
     "clicks": Workload(1_000_000, 39, 1024),
+    "derived": Workload(900_000, 39, 1024, "derived"),
     "tiny": Workload(1024, 2, 32),
     "scalars": Workload(200_000, 40, 256, "scalars"),
     "sparse": Workload(50_000, 2000, 256, "sparse"),
 }
 
 
+def frame_of(spark: Any, path: str, workload: Workload) -> Any:
+    """The frame that a fit gets: a scan, or for "derived" a join, a filter and `VectorAssembler`."""
+    if workload.layout != "derived":
+        return spark.read.parquet(path)
+    from pyspark.ml.feature import VectorAssembler
+
+    events, shops = (spark.read.parquet(f"{path}/{table}") for table in ("events", "shops"))
+    assembler = VectorAssembler(inputCols=[f"c{n}" for n in range(workload.width)], outputCol="features")
+    return assembler.transform(events.join(shops, "shop").where("is_open")).select("features", "label")
+
+
 def peak_mebibytes(process: str = "self") -> float:
     """Of one process alone: Linux starts a child's ru_maxrss at its parent's size."""
-    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    return status_mebibytes(process, "VmHWM")
+
+
+def status_mebibytes(process: str | int, field: str) -> float:
+    return int(Path(f"/proc/{process}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024

@@ -104,6 +104,7 @@ def test_the_framework_is_imported_while_the_frame_is_staged(backend, spark, sto
     estimator = TorchEstimator(
         model=torch.nn.Linear(1, 1),
         loss=torch.nn.MSELoss(),
+        learning_rate=0.1,
         feature_cols=["x"],
         label_cols=["y"],
         backend=backend(2, {"MARK": mark}, keep_warm=30),
