@@ -51,7 +51,7 @@ STACK_TESTS := tests/contract tests/defaults/test_parquet_sources.py
 FLOOR_TESTS := tests/test_stacks.py tests/reading/test_retries.py tests/stores/test_stores.py
 RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm lowest newest cluster clouds install gpu-on-cpu) chaos
 
-.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench java micromamba
+.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench bench-peers bench-gpu java micromamba
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -130,14 +130,22 @@ lint: .venv/all-installed
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# The data is made anew, since some of it is what this version stages.
-bench: java .venv/all-installed .venv-peers/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
-	rm -rf build/benchmarks
-	$(BIN)/python -m benchmarks.staging
-	$(BIN)/python -m benchmarks.reading
-	$(BIN)/python -m benchmarks.large_models
-	$(BIN)/python -m benchmarks; status=$$?; $(BIN)/python -m benchmarks.report && exit $$status
+# A suite goes on where it stopped. PART chooses some of its trials, as in PART='fit/wide/*'.
+PART ?= *
+RUNS ?= 3
+run_suite = $(BIN)/python -m benchmarks $(1) '$(PART)' --repeats $(RUNS); status=$$?; \
+	$(BIN)/python -m benchmarks.report $(1) $(2) && exit $$status
+
+# The staged rows are made anew, since they are what this version writes.
+bench: java .venv/bench-installed
+	rm -rf build/benchmarks/data/wide-split
+	$(call run_suite,floors)
+
+bench-peers: java .venv/bench-installed .venv-peers/installed
+	$(call run_suite,peers,--chart build/benchmarks/peers.png)
+
+bench-gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || { \
@@ -163,6 +171,10 @@ $(BIN)/pip:
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,plot,examples,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
+
+.venv/bench-installed: .venv/all-installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+	touch $@
 
 # Only Horovod is installed here. Everything else is .venv's.
 .venv-horovod/installed: horovod_spark_ext/install_horovod.py .venv/all-installed
