@@ -7,6 +7,7 @@ from .decode.structs import Struct as Struct
 from .parquet.dataset import Dataset as Dataset
 from .parquet.opening import open_dataset as open_dataset
 from .preprocessing.encoding import Preprocessing as Preprocessing
+from .reading.global_readers import GlobalBatchReader as GlobalBatchReader
 from .reading.readers import BatchReader as BatchReader
 from .reading.readers import ValidationReader as ValidationReader
 from .reading.transformation import Transformation as Transformation

@@ -15,6 +15,7 @@ from data_loaders.async_mixin import AsyncDataLoaderMixin
 from data_loaders.base import BaseDataLoader
 from data_loaders.decode.rows import Rows, join, longest_columns, read_batches, restacked, row_count, take
 from data_loaders.decode.sequences import narrowed
+from data_loaders.reading.global_readers import GlobalBatchReader
 
 __all__ = [
     "NumpyAsyncDataLoader",
@@ -199,9 +200,13 @@ class InMemoryLoader(_ReaderLoader):
         self._epochs_started += 1
         self._log_epoch()
         order = np.arange(row_count(self._held_rows))
-        if self.shuffle:
-            np.random.default_rng((self._shuffle_seed, self._epochs_started)).shuffle(order)
-        for rows in np.split(order, self._batch_ends)[:-1]:
+        batches = np.split(order, self._batch_ends)[:-1]  # These are views, so shuffling `order` deals them.
+        generator = np.random.default_rng((self._shuffle_seed, self._epochs_started))
+        if self.shuffle and isinstance(self.reader, GlobalBatchReader):
+            batches = self.reader.dealt_anew(batches, generator)
+        elif self.shuffle:
+            generator.shuffle(order)
+        for rows in batches:
             yield self._convert(
                 narrowed(restacked(take(self._held_rows, rows)), longest_columns(self.reader))
             )

@@ -27,11 +27,14 @@ class Augmentation:
 
     def __call__(self, task: tuple[Rows, Place]) -> Rows:
         batch, place = task
+        seed = np.random.SeedSequence(self.seed % 2**64, spawn_key=place)
+        return self.finish(batch, lambda: np.random.default_rng(seed))
+
+    def finish(self, batch: Rows, generator: Callable[[], np.random.Generator]) -> Rows:
         batch = self.steps(batch)
         if self.augment_fn is None:
             return batch
-        rng = np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=place))
-        result = self.augment_fn(dict(batch), rng)
+        result = self.augment_fn(dict(batch), generator())
         augmented: Rows = checked_batch(result, "augment_fn")
         if row_count(augmented) != row_count(batch):
             raise ValueError(

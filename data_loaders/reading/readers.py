@@ -22,6 +22,7 @@ from data_loaders.plan import (
     Holding,
     ReadPlan,
     Remainder,
+    RowRange,
     as_they_are,
     batch_sizes,
     checked_resizes,
@@ -206,6 +207,8 @@ class BatchReader(RankReader):
             length and there is no transformation.
     """
 
+    _augmentation = Augmentation
+
     def __init__(
         self,
         dataset: Dataset,
@@ -247,7 +250,7 @@ class BatchReader(RankReader):
         self.seed, self.augment_fn = int(seed), augment_fn
         self._last_stage: Callable[[tuple[Rows, Place]], Rows] | None = None
         if last_steps or augment_fn is not None:
-            stage = Augmentation(last_steps, augment_fn, self.seed)
+            stage = self._augmentation(last_steps, augment_fn, self.seed)
             self._last_stage = stage if augment_fn is None else workers.offload(stage)
         self.num_epochs = num_epochs
         self._shuffle, self._inmemory_cache_all = shuffle, inmemory_cache_all
@@ -306,7 +309,7 @@ class BatchReader(RankReader):
         return LengthGroups(self._measured(columns), rows or self.batch_size * self.world_size, self.seed)
 
     def _holding(self, world_size: int) -> Holding:
-        if self._is_small and (world_size == 1 or _has_few_groups(self.dataset)):
+        if self._is_small and (world_size == 1 or has_few_groups(self.dataset)):
             return Holding.EVERYTHING
         return Holding.SHARE if self._keeps_share else Holding.NOTHING
 
@@ -379,6 +382,7 @@ class SplitBatchReader(BatchReader):
     """An endless `BatchReader` whose ranks share `step_rows` rows a step, which their number need not divide.
 
     The ranks take turns at the larger share, so each goes through its part of a pass as fast as the others.
+    It keeps the order of runs that began before there was a `GlobalBatchReader`.
     """
 
     def __init__(self, dataset: Dataset, *, step_rows: int, start_row: int, **arguments: Any) -> None:
@@ -442,10 +446,10 @@ def shuffles_whole(dataset: Dataset, shuffle_buffer_size: int | None, is_transfo
     """Whether one permutation deals each pass of a `BatchReader`, for any number of ranks."""
     row_bytes = held_row_bytes(dataset, deferred_columns(dataset, is_transformed))
     is_small = dataset.num_rows <= (shuffle_buffer_size or max(1, int(WINDOW_BYTES / row_bytes)))
-    return is_small and _has_few_groups(dataset)
+    return is_small and has_few_groups(dataset)
 
 
-def _has_few_groups(dataset: Dataset) -> bool:
+def has_few_groups(dataset: Dataset) -> bool:
     return bool(np.count_nonzero(dataset.group_rows) <= _MAX_SHARED_GROUPS)
 
 
@@ -471,8 +475,8 @@ def _report_weak_shuffle(dataset: Dataset, window_rows: int, lanes: int) -> None
     if (groups < MAX_LANES or lanes < MIN_PIECES_PER_RANK) and dataset.group_rows.max() > window_rows:
         logger.warning(
             "The training data is in %d row group(s) too large to shuffle whole, so each batch draws on few "
-            "stretches of it. If its rows are sorted, pass inmemory_cache_all=True or write smaller "
-            "row groups.",
+            "stretches of it. If its rows are sorted, write smaller row groups or, without a global batch, "
+            "pass inmemory_cache_all=True.",
             groups,
         )
 
@@ -534,12 +538,17 @@ class ValidationReader(RankReader):
         # The stream holds no reference to the reader. So one that is dropped without `stop` frees its
         # threads and rows at once, without waiting for the garbage collector.
         finished = self._pipeline.finish(recut(self._blocks(), itertools.cycle(self._sizes)))
-        return _with_fillers(finished, self._fillers, partial(_any_row, self._pipeline, self._window_rows))
+        return _with_fillers(
+            finished, self._fillers, partial(first_kept_row, self._pipeline, self._window_rows)
+        )
+
+    def _share(self) -> list[RowRange]:
+        return stored_share(self.dataset.group_rows, self.rank, self.world_size)
 
     def _blocks(self) -> Iterator[Rows]:
         if not self._runs[0]:
             return iter(())
-        share = stored_share(self.dataset.group_rows, self.rank, self.world_size)
+        share = self._share()
         runs, window_rows, names = itertools.cycle(self._runs), self._window_rows, self._by_length
         if self._in_memory:
             (window,) = in_order(share, self._runs[0], self._runs[0])
@@ -567,7 +576,7 @@ def _with_fillers(
         yield batch
 
 
-def _any_row(pipeline: Pipeline, window_rows: int) -> Rows:
+def first_kept_row(pipeline: Pipeline, window_rows: int) -> Rows:
     """The first row of the whole dataset that the transformation keeps."""
     rows = pipeline.dataset.num_rows if pipeline.has_user_steps else 1
     windows = in_order(whole_groups(pipeline.dataset.group_rows), rows, min(window_rows, _SEARCH_WINDOW_ROWS))

@@ -168,6 +168,15 @@ class ReaderDataModule(DataModule):
         options = self._given_options or self._open_folders()
         values = {name: getattr(self, keyword) for keyword, name in self._keywords.items()}
         changes = {name: values.pop(name) for name in vars(options.transformation) if name in values}
+        # A module that sets a worker's batch size itself has set the size of the whole batch too.
+        for share, whole in (
+            ("batch_size", "global_batch_size"),
+            ("val_batch_size", "global_val_batch_size"),
+        ):
+            if getattr(options, whole) and values.get(share, getattr(options, share)) != getattr(
+                options, share
+            ):
+                values[whole] = values[share] * values.get("size", options.size)
         return replace(
             options,
             **values,

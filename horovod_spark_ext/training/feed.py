@@ -33,6 +33,8 @@ from data_loaders import (
 )
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
 from data_loaders.reading.augmentation import AugmentFn
+from data_loaders.reading.global_plan import Share
+from data_loaders.reading.global_readers import GlobalBatchReader, GlobalValidationReader
 from data_loaders.reading.readers import SplitBatchReader
 from data_loaders.reading.resampling import CheckedLoader
 from data_loaders.user_warnings import warn
@@ -61,7 +63,11 @@ class ReaderOptions:
     train: Dataset
     val: Dataset | None
     batch_size: int = 1
-    # A step's rows on all ranks, if their number does not divide it. `batch_size` is then the larger share.
+    # A step's rows on all ranks, in an order that their number does not change. `batch_size` is then the
+    # largest share, and each of `resizes` has an earlier value of this, in place of a number of ranks.
+    global_batch_size: int | None = None
+    global_val_batch_size: int | None = None  # Likewise. It decides the rows of a fixed number of steps.
+    # For runs of earlier releases: a step's rows on all ranks, if their number does not divide it.
     uneven_rows: int | None = None
     val_batch_size: int = 1
     train_steps: int = 1
@@ -95,16 +101,30 @@ class ReaderOptions:
     @property
     def step_rows(self) -> int:
         """The rows in one step of all ranks."""
-        return self.uneven_rows or self.batch_size * self.size
+        return self.global_batch_size or self.uneven_rows or self.batch_size * self.size
+
+    @property
+    def share_rows(self) -> int:
+        """The rows in this rank's training batch, unless some are dropped. Of a global batch, maybe none."""
+        if self.global_batch_size is None:
+            return self.batch_size
+        return len(Share(self.global_batch_size, self.rank, self.size).slots)
 
     def train_reader(self) -> BatchReader:
         """Open this rank's share of the training stream, at ``start_row``."""
         reader: Callable[..., BatchReader] = _READERS[self.engine][0]
-        if self.uneven_rows is not None:
+        sizes = {"batch_size": self.batch_size, "length_group_rows": self.length_group_rows or self.step_rows}
+        if self.global_batch_size is not None:
+            if self.engine != "native":
+                raise ValueError(
+                    "Petastorm deals whole row groups to the workers, so it cannot give the steps of a "
+                    "global_batch_size the same rows for any number of them. Use the native reader."
+                )
+            reader, sizes = GlobalBatchReader, {"global_batch_size": self.global_batch_size}
+        elif self.uneven_rows is not None:
             reader = partial(SplitBatchReader, step_rows=self.uneven_rows)
         return reader(
             self.train,
-            batch_size=self.batch_size,
             seed=self.seed or 0,
             shuffle=self.shuffle,
             num_epochs=self.passes,
@@ -112,9 +132,9 @@ class ReaderOptions:
             resizes=self.resizes,
             shuffle_buffer_size=self.shuffle_buffer_size,
             group_by_length=(self.shuffle and self.group_by_length) or (),
-            length_group_rows=self.length_group_rows or self.step_rows,
             workers_count=self.train_reader_num_workers,
             augment_fn=self.augment_fn,
+            **sizes,
             **self._shared_arguments(),
         )
 
@@ -122,9 +142,13 @@ class ReaderOptions:
         """Open this rank's share of the validation rows. Raises ``ValueError`` if there are none."""
         if self.val is None:
             raise ValueError("There is no validation data to read. Set validation on the estimator.")
-        return _READERS[self.engine][1](
+        reader: Callable[..., ValidationReader]
+        if self.global_val_batch_size is None or self.exact_validation:
+            reader = partial(_READERS[self.engine][1], batch_size=self.val_batch_size)
+        else:
+            reader = partial(GlobalValidationReader, global_batch_size=self.global_val_batch_size)
+        return reader(
             self.val,
-            batch_size=self.val_batch_size,
             steps=None if self.exact_validation else self.val_steps,
             workers_count=self.val_reader_num_workers,
             group_by_length=self.group_by_length or (),
