@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar, overload
 
 from pyspark.ml.param import Param, Params
 from typing_extensions import Self, dataclass_transform
@@ -28,17 +28,26 @@ Raises:
 class Option(Param[T]):
     """A Param that knows its default, its check and the stem of its accessors."""
 
+    owner: type = object  # The class that declares it.
+
     def __init__(self, doc: str, check: Check | None, default: Any, stem: str | None) -> None:
         super().__init__(internals.unbound_parent(), "", doc, self._checked)
         self.check, self.default, self.stem = check, default, stem
         self.annotation: Any = inspect.Parameter.empty
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name, self.owner = name, owner
         self.stem = self.stem or "".join(word[:1].upper() + word[1:] for word in name.split("_"))
         annotation = inspect.get_annotations(owner).get(name)
         if isinstance(annotation, str):
             self.annotation = _Text(annotation.removeprefix("Option[").removesuffix("]"))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A check may be a closure, which plain pickle refuses. A user's class may be pickled by value, and
+        # then has its options only once they are loaded.
+        if not self.owner.__module__.startswith("horovod_spark_ext."):
+            return super().__reduce_ex__(protocol)
+        return declared_option, (self.owner, self.name, self.parent)
 
     def _checked(self, value: Any) -> Any:
         return value if value is None or self.check is None else self.check(self.name, value)
@@ -51,6 +60,13 @@ class Option(Param[T]):
         def __get__(self, instance: object, owner: Any) -> Param[T]: ...
         def __get__(self, instance: object, owner: Any) -> Any: ...
         def __set__(self, instance: object, value: T | None) -> None: ...
+
+
+def declared_option(owner: type, name: str, parent: str) -> Option[Any]:
+    """Copy a class's option for the object whose uid is ``parent``. Pickled models name this function."""
+    copy = object.__new__(Option)
+    vars(copy).update(vars(vars(owner)[name]), parent=parent)
+    return copy
 
 
 class _Text(str):
