@@ -161,17 +161,22 @@ def for_tasks(scorer: PackedScorer, session: Any) -> PackedScorer:
     which must also fit in one message of 128 MB. So a large network goes as files, which Spark streams.
     Tasks read one that is in a store from there.
     """
-
-    def for_task(blob: Blob) -> Blob:
-        if isinstance(blob, StoredBlob):
-            return blob
-        return _send(blob, session) if scorer.is_large else MemoryBlob(blob.sha256, blob.size, blob.read())
-
-    sent = replace(scorer, files={name: for_task(blob) for name, blob in scorer.files.items()})
+    sent = replace(scorer, files=files_for_tasks(scorer.files, session, are_large=scorer.is_large))
     if scorer.files or not scorer.is_large:
         return sent
     _send(MemoryBlob(scorer.digest, len(scorer.data), scorer.data), session)
     return replace(sent, data=b"")
+
+
+def files_for_tasks(files: Mapping[str, Blob], session: Any, *, are_large: bool) -> dict[str, Blob]:
+    """Return files with the same content that the session's tasks can read."""
+
+    def for_task(blob: Blob) -> Blob:
+        if isinstance(blob, StoredBlob):
+            return blob
+        return _send(blob, session) if are_large else MemoryBlob(blob.sha256, blob.size, blob.read())
+
+    return {name: for_task(blob) for name, blob in files.items()}
 
 
 def _kept_small(function: T, session: Any) -> T:

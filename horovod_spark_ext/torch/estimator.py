@@ -16,7 +16,7 @@ with extras.needing("torch"):
     from torch.optim.lr_scheduler import LRScheduler
 
 from pyspark.ml.param import Params
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from typing_extensions import Self
 
 from data_loaders.decode.columns import matching_names
@@ -65,6 +65,7 @@ from horovod_spark_ext.torch.saving.bundle import (
     rebound,
 )
 from horovod_spark_ext.torch.saving.deferred import Deferred, DeferredNetwork, opened, received
+from horovod_spark_ext.torch.saving.export import table_frame
 from horovod_spark_ext.torch.scorer import TorchScorer
 from horovod_spark_ext.torch.sharding import WORKER_MODULES
 from horovod_spark_ext.torch.sharding import checks as sharding_checks
@@ -175,6 +176,28 @@ class ModuleModel(_HoldsModule, HorovodModel):
 
     optimizer: Option[Any] = option("The optimizer on the trained module, with its state.")
     loss: Option[Any] = option("The loss that the module was trained with.")
+
+    def export_table(
+        self, layer: str, *, vocabulary: str | None = None, spark: SparkSession | None = None
+    ) -> DataFrame:
+        """Give an embedding's rows as a lazy DataFrame, which Spark's tasks read from the table's files.
+
+        Args:
+            layer: The layer's name in the network, as ``named_modules`` has it.
+            vocabulary: The one of ``categorical_cols`` whose rows the table has. The frame then has that
+                column too, with each row's value, and a null in row 0.
+            spark: The session. By default it is the active one.
+
+        Returns:
+            A frame with the columns ``row`` and ``vector``, an array of floats.
+
+        Raises:
+            ValueError: If there is no such embedding or vocabulary, or the table is too small for that.
+        """
+        if (deferred := self._deferred()) is not None:
+            deferred.keep_for_frames()
+        given = self._module(), self._network(), layer, vocabulary, self.getPreprocessing()
+        return table_frame(spark or SparkSession.active(), *given)
 
     def _feature_inputs(self) -> Inputs:
         inputs = self._inputs(self._network_features(), None, by_position=self.getOrDefault("_by_position"))

@@ -91,7 +91,9 @@ def _vocabulary(learnt: Preprocessing | None, column: str, layer: str, rows: int
             f"{list(learnt.vocabularies) if learnt else []}, but got {column!r}."
         )
     if column.lower() in ("row", "vector"):
-        raise ValueError(f"The frame has a column {column!r} of its own. Use getPreprocessing().vocabularies.")
+        raise ValueError(
+            f"The frame has a column {column!r} of its own. Use getPreprocessing().vocabularies."
+        )
     if rows <= len(values := learnt.vocabularies[column]):
         raise ValueError(
             f"The table {layer!r} has {rows:,} rows, and the vocabulary of {column!r} needs "
@@ -111,7 +113,10 @@ def _batches(
         vectors = stored.read(rows).to(torch.promote_types(stored.dtype, torch.float32)).numpy()
         for start in range(0, len(rows), count):
             piece = vectors[start : start + count]
-            ids, edges = rows[start] + np.arange(len(piece)), np.arange(len(piece) + 1, dtype=np.int32) * width
+            ids, edges = (
+                rows[start] + np.arange(len(piece)),
+                np.arange(len(piece) + 1, dtype=np.int32) * width,
+            )
             columns = {"row": ids, "vector": pa.ListArray.from_arrays(edges, piece.reshape(-1))}
             if values is not None:
                 columns["value"] = values.take(pa.array(ids, mask=ids >= len(values)))

@@ -41,7 +41,7 @@ class StoredRows:
     """A table in safetensors files of one tensor each. Without ``files`` every row is zero."""
 
     def __init__(self, layout: TableLayout, files: Mapping[str, Blob] | None) -> None:
-        self.dtype, self.shape = layout["dtype"], layout["shape"]
+        self.layout, self.dtype, self.shape = layout, layout["dtype"], layout["shape"]
         self._row_bytes = self.shape[1] * self.dtype.itemsize
         self.ranges = {name: range(*ends) for name, ends in layout["files"].items()}
         self.files = None if files is None else {name: files[name] for name in self.ranges}
