@@ -15,12 +15,14 @@ from data_loaders.decode.arrow import (
     as_numpy,
     natural_dtype,
     null_mask,
+    objects,
     one_chunk,
     storage_array,
 )
 from data_loaders.decode.columns import decode_scalars, writable
-from data_loaders.decode.hashing import hash_bytes
+from data_loaders.decode.hashing import hash_bytes, hashed
 from data_loaders.decode.kinds import TEXTS, doubles, is_all_missing, kind_of, numbers
+from data_loaders.decode.ragged import Ragged
 from data_loaders.decode.sequences import ShapeSequences
 from data_loaders.parquet.dataset import Dataset
 from data_loaders.preprocessing.scan import Scan, in_this_process
@@ -38,6 +40,8 @@ CATEGORICAL, CONTINUOUS = "categorical", "continuous"
 
 # Arrow builds its table of a vocabulary for each call. That pays while it is about as small as the batch.
 _SMALL_VOCABULARY = 4096
+# A column that shares a vocabulary is decoded as hashes of this range, in which values do not collide.
+FULL_HASH = 2**63 - 1
 
 
 @public("data_loaders")
@@ -63,6 +67,8 @@ class Preprocessing:
     float_dtype: str = field(default="float32", compare=False)
     kept: Collection[str] = field(default=(), compare=False)  # These columns also stay in the batch, decoded.
     done: Collection[str] = field(default=(), compare=False)  # A reader has encoded these already.
+    # Each column of full hashes, with the column whose vocabulary turns those into rows.
+    shared: Sequence[tuple[str, str]] = field(default=(), compare=False)
 
     @classmethod
     def learn(
@@ -139,7 +145,7 @@ class Preprocessing:
         return f"Preprocessing(values in vocabularies={sizes}, means={self.means}, stds={self.stds})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "encoders"}
+        return {name: value for name, value in vars(self).items() if name not in ("encoders", "_by_hash")}
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         """Return the batch with the two features in place of their columns."""
@@ -147,6 +153,9 @@ class Preprocessing:
         for name in self.kept:
             cells = _arrow(batch[name])
             result[name] = writable(decode_scalars(name, cells, np.dtype(natural_dtype(cells.type)), None))
+        for name, owner in self.shared:
+            if name in result:  # Rows to score may lack a label.
+                result[name] = _rows_of_hashes(result[name], *self._by_hash[owner])
         for feature, (dtype, names) in self.features.items():
             if feature in result:
                 raise ValueError(
@@ -165,6 +174,15 @@ class Preprocessing:
         """The type and the columns of each feature that is made. It is not part of the public API."""
         both = {CATEGORICAL: ("int64", [*self.vocabularies]), CONTINUOUS: (self.float_dtype, [*self.means])}
         return {feature: its for feature, its in both.items() if its[1]}
+
+    @cached_property
+    def _by_hash(self) -> dict[str, tuple[Array, Array]]:
+        """The ascending hashes of each shared vocabulary, and their rows. A null has 0 for both."""
+        found = {}
+        for owner in {owner for _, owner in self.shared}:
+            hashes = np.append(0, as_numpy(hashed(owner, pa.array(self.vocabularies[owner]), FULL_HASH)))
+            found[owner] = np.sort(hashes), np.argsort(hashes)
+        return found
 
     @cached_property
     def encoders(self) -> dict[str, dict[str, Callable[[pa.Array], Array]]]:
@@ -230,6 +248,15 @@ def encoded_on_load(dataset: Dataset, steps: Sequence[Any]) -> tuple[Dataset, li
 
 def _arrow(values: Any) -> pa.Array:
     return one_chunk(values) if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+
+
+def _rows_of_hashes(values: Any, hashes: Array, rows: Array) -> Any:
+    if isinstance(values, Ragged):
+        return Ragged(_rows_of_hashes(values.values, hashes, rows), values.offsets)
+    if values.dtype.kind == "O":  # Only a transformation gets uneven arrays in this form.
+        return objects([_rows_of_hashes(each, hashes, rows) for each in values])
+    places = np.searchsorted(hashes, values).clip(max=len(hashes) - 1)
+    return rows[places] * (hashes[places] == values)
 
 
 def _standardised(name: str, kind: str, mean: float, std: float, dtype: str, cells: pa.Array) -> Array:

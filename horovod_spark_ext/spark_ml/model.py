@@ -296,7 +296,7 @@ class HorovodModel(ModelParams, Saveable, Model):
         # Where the fit's preprocessing is skipped, the user has said that the frame already holds its result.
         is_prepared = not has_user_steps and self._preprocessing() is not None
         self._check_hashed(
-            transform.hashed_kinds(dataset, [name for name in self.getHashCols() or () if name in columns])
+            transform.hashed_kinds(dataset, [name for name in self._hash_sizes() if name in columns])
         )
         units = self.getOrDefault("_units") or {}
         conversions = transform.conversions(dataset, units, columns, is_prepared=is_prepared)

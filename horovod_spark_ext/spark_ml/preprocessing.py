@@ -1,4 +1,4 @@
-"""What `categorical_cols`, `continuous_cols` and `hash_cols` mean to an estimator and to its model.
+"""What `categorical_cols`, `hash_cols` and their kin mean to an estimator and to its model.
 
 A model has no list of its encoded columns but the one in what its fit learnt, so the two cannot disagree.
 """
@@ -13,7 +13,7 @@ from data_loaders import Dataset, Preprocessing
 from data_loaders.decode.arrow import element_type
 from data_loaders.decode.columns import matching_names
 from data_loaders.decode.kinds import TEXTS, is_all_missing, kind_of
-from data_loaders.preprocessing.encoding import CATEGORICAL, CONTINUOUS, from_statistics
+from data_loaders.preprocessing.encoding import CATEGORICAL, CONTINUOUS, FULL_HASH, from_statistics
 from data_loaders.preprocessing.statistics import Statistics
 from horovod_spark_ext.runs.learnt import read_learnt
 from horovod_spark_ext.runs.record import Run
@@ -34,6 +34,11 @@ class PreprocessingParams(Declared):
         "The rows of an embedding for each named column of integers or strings, or arrays of them. A value "
         "is hashed to one of those rows. Nulls and padding are row 0.",
         checks.dict_of(checks.whole(2, 2**63 - 1)),
+    )
+    shared_vocabularies: Option[Mapping[str, str]] = option(
+        "For each named column of integers or strings, or arrays of them, the one of `categorical_cols` "
+        "whose vocabulary gives its rows, as in `{'history': 'item'}`. Any other value is row 0.",
+        checks.dict_of(checks.text),
     )
 
     def _named_features(self) -> list[str]:
@@ -69,26 +74,35 @@ class PreprocessingParams(Declared):
     def _encoded_columns(self) -> list[str]:
         return list(dict.fromkeys(name for names in self._encoded().values() for name in names))
 
+    def _shared(self) -> Mapping[str, str]:
+        return self.getSharedVocabularies() or {}
+
+    def _hash_sizes(self) -> dict[str, int]:
+        """The columns that are decoded as hashes. A vocabulary is learnt only after the data is opened."""
+        return {**(self.getHashCols() or {}), **dict.fromkeys(self._shared(), FULL_HASH)}
+
     def _encoding_options(self) -> dict[str, Any]:
         """Collect the keywords of ``ColumnOptions`` that come from these parameters."""
         wanted_raw = self._given_names("source_cols", "sample_weight_col", "group_by_length")
         return {
             **{f"{feature}_cols": names for feature, names in self._encoded().items()},
             "also_decoded": frozenset(self._encoded_columns()).intersection(wanted_raw),
-            "hash_cols": self.getHashCols() or {},
+            "hash_cols": self._hash_sizes(),
         }
 
     def _encoding_steps(self) -> list[Preprocessing]:
         if (learnt := self._learnt_about(ENCODED)) is None:
             return []
         kept = sorted(self._encoding_options()["also_decoded"])
-        return [replace(Preprocessing.from_dict(learnt), float_dtype=self._float_dtype(), kept=kept)]
+        step, shared = Preprocessing.from_dict(learnt), tuple(self._shared().items())
+        return [replace(step, float_dtype=self._float_dtype(), kept=kept, shared=shared)]
 
     def _encoding_signature(self) -> str:
         """Describe what a continued run must keep. The text is empty if nothing is encoded or hashed."""
         settings: dict[str, Any] = {
             **self._encoded(),
             "hash_cols": sorted((self.getHashCols() or {}).items()),
+            "shared_vocabularies": sorted(self._shared().items()),
         }
         if CATEGORICAL in settings:
             settings |= {name: self.getOrDefault(name) for name in ("max_categories", "min_category_count")}
@@ -103,6 +117,7 @@ class PreprocessingParams(Declared):
                 f"{used[0]} is applied by the native reader, and the rows are read by {other_reader}. Use "
                 "the native reader, or encode the columns in the DataFrame."
             )
+        self._check_shared(read, labels)
         hashed_labels = [name for name in self.getHashCols() or () if matching_names(name, labels)]
         if hashed_labels and self.getOrDefault("task"):
             raise ValueError(
@@ -121,11 +136,35 @@ class PreprocessingParams(Declared):
                     "itself. Take that name out of the other columns, or rename the column that has it."
                 )
 
+    def _check_shared(self, read: Sequence[str], labels: Sequence[str]) -> None:
+        owners = self._encoded().get(CATEGORICAL, [])
+        taken = [*self._encoded_columns(), *(self.getHashCols() or ()), *(self.getColumnDtypes() or ())]
+        for name, owner in self._shared().items():
+            if owner not in owners:
+                raise ValueError(
+                    f"shared_vocabularies gives {name!r} the vocabulary of {owner!r}, but only the columns "
+                    f"{owners} have one. Name it in categorical_cols, and not in feature_cols."
+                )
+            if matching_names(name, taken):
+                raise ValueError(
+                    f"Column {name!r} becomes int64 rows by shared_vocabularies, so take it out of "
+                    "categorical_cols, continuous_cols, hash_cols and column_dtypes."
+                )
+            if name not in read:
+                raise ValueError(
+                    f"shared_vocabularies names {name!r}, which is not read. Add it to feature_cols."
+                )
+            if name in labels and self.getOrDefault("task"):
+                raise ValueError(
+                    f"shared_vocabularies names the label {name!r}, so the task would predict rows in place "
+                    "of its values. Take it out, or leave task out and pass a loss."
+                )
+
     def _learn_encoding(self, data: PreparedData, run: Run, statistics: Statistics) -> dict[str, Any]:
         """Return these parameters' part of ``_learnt``. A continued run keeps its own."""
         encoded, learnt = self._encoded(), dict[str, Any]()
         earlier = read_learnt(run) if encoded or self.getHashCols() else {}
-        if self.getHashCols():
+        if self._hash_sizes():
             learnt[HASHED] = earlier.get(HASHED) or _hashed_kinds(data.train)
         if encoded and ENCODED in earlier:
             learnt[ENCODED] = earlier[ENCODED]
@@ -137,6 +176,15 @@ class PreprocessingParams(Declared):
         elif encoded:
             names = encoded.get(CATEGORICAL, ()), encoded.get(CONTINUOUS, ())
             learnt[ENCODED] = from_statistics(statistics, *names).to_dict()
+        for name, owner in self._shared().items():
+            kind = next(kind for each, kind, _ in learnt[ENCODED][CATEGORICAL] if each == owner)
+            kind, own = "text" if kind in TEXTS else kind, learnt[HASHED][name]
+            if kind not in ("text", "integer") or own not in (None, kind):
+                raise ValueError(
+                    f"Column {name!r} holds {own or 'null'} values, and cannot share the vocabulary of "
+                    f"{owner!r}, which holds {kind} values. Cast both to string, or both to long."
+                )
+            learnt[HASHED][name] = kind
         return learnt
 
     def _check_encodable(self, data: PreparedData) -> None:
@@ -168,8 +216,9 @@ class PreprocessingParams(Declared):
             feature: {"source_cols": tuple(names)} for feature, names in self._encoded().items()
         }
         if CATEGORICAL in facts:
-            sizes = (len(values) + 1 for _, _, values in self._learnt_about(ENCODED)[CATEGORICAL])
-            facts[CATEGORICAL]["vocabulary_sizes"] = tuple(sizes)
+            sizes = {name: len(values) + 1 for name, _, values in self._learnt_about(ENCODED)[CATEGORICAL]}
+            facts[CATEGORICAL]["vocabulary_sizes"] = tuple(sizes.values())
+            facts |= {name: {"hash_size": sizes[owner]} for name, owner in self._shared().items()}
         return facts | {name: {"hash_size": size} for name, size in (self.getHashCols() or {}).items()}
 
 

@@ -46,7 +46,7 @@ class ColumnSpec:
         source_cols: Of ``categorical`` and ``continuous``, the columns that they hold, in order.
         vocabulary_sizes: Of ``categorical``, the rows that each of those columns needs in an embedding. That
             includes row 0, which stands for a null, rare or unseen value.
-        hash_size: Of a column in ``hash_cols``, the rows that it needs in an embedding.
+        hash_size: The rows that a column in ``hash_cols`` or ``shared_vocabularies`` needs in an embedding.
         classes: Of a label in ``task="classification"``, its values. A batch has their indices.
         mean: Of a label in ``task="regression"``, its mean over the training rows.
         std: Its standard deviation there.
