@@ -1,7 +1,8 @@
 """Rows held by column, and the ways to cut, join and shuffle them.
 
-A column is a NumPy array, a `Ragged` or a `Struct` once it is decoded, and an Arrow array before that. Our
-readers and the loaders, which take any Petastorm-style reader, share these functions.
+A column is a NumPy array, a `Ragged` or a `Struct` once it is decoded, and an Arrow array before that. Inside
+a reader, one `Selection` stands for all columns of fixed width. Our readers and the loaders, which take any
+Petastorm-style reader, share these functions.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import pyarrow as pa
 
 from data_loaders.decode.arrow import Array, as_arrow, objects
 from data_loaders.decode.ragged import MASK, Ragged, is_mask
+from data_loaders.decode.selection import Selection
 from data_loaders.decode.sequences import narrowed, widened
 from data_loaders.decode.structs import Struct, length_of
 
@@ -33,7 +35,7 @@ def take(rows: Rows, indices: Array) -> Rows:
 def _take_column(values: Any, indices: Array) -> Any:
     if isinstance(values, pa.Array):
         return values.take(as_arrow(indices))
-    return values[indices] if isinstance(values, Ragged | Struct) else np.take(values, indices, 0)
+    return values[indices] if isinstance(values, Ragged | Struct | Selection) else np.take(values, indices, 0)
 
 
 def between(rows: Rows, start: int, stop: int) -> Rows:
@@ -58,6 +60,8 @@ def join(parts: Sequence[Rows]) -> Rows:
 def _join_column(parts: list[Any]) -> Any:
     if isinstance(parts[0], pa.Array):
         return pa.concat_arrays(parts)
+    if isinstance(parts[0], Selection):
+        return Selection.concatenate(parts)
     if isinstance(parts[0], Struct):
         return Struct(join(parts))
     if any(isinstance(part, Ragged) for part in parts):

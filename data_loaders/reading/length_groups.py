@@ -46,8 +46,8 @@ def check_length_columns(names: Sequence[str], dataset: Dataset) -> None:
 def row_lengths(rows: Mapping[str, Any], names: Sequence[str]) -> Array:
     """Add up each row's items of arrays, and bytes of text. A null has none."""
     total = np.zeros(row_count(rows), np.int64)
-    for cells in (rows[name] for name in names):
-        # A column that is decoded this early has one shape in all rows.
+    for cells in (rows[name] for name in names if name in rows):
+        # A column that is decoded this early, alone or in a `Selection`, has one shape in all rows.
         if not isinstance(cells, np.ndarray) and _has_length(cells.type):
             measure = pc.list_value_length if is_list(cells.type) else pc.binary_length
             total += as_numpy(measure(one_chunk(cells)).fill_null(0))

@@ -1,15 +1,14 @@
 """The two stages of a reader: filling shuffle windows from the files, and making batches from them.
 
+A window's rows come from the disk cache where that has or takes them, and are otherwise decoded into memory.
 Each stage works ahead on the reader's pools. What it holds is bounded by estimates that are made here too.
 """
 
 import itertools
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,10 +18,12 @@ from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.columns import Column, check_size, writable
 from data_loaders.decode.nested import recast
 from data_loaders.decode.rows import Rows, row_count, take
+from data_loaders.decode.selection import SELECTED, Block, Selection, blocks_of
 from data_loaders.parquet.dataset import Dataset, decode, non_finite, read_chunks, require_rectangular
 from data_loaders.parquet.row_groups import Footers, changed_error
 from data_loaders.plan import MAX_LANES, RowRange, Window
-from data_loaders.preprocessing.encoding import encoded_on_load
+from data_loaders.preprocessing.encoding import Preprocessing, encoded_on_load
+from data_loaders.reading.disk_cache import DiskCache, MappedRows, cache_key
 from data_loaders.reading.pools import Workers
 from data_loaders.reading.transformation import Transformation
 
@@ -30,13 +31,11 @@ logger = logging.getLogger(__name__)
 
 _BYTES_AHEAD = 256 << 20
 _REQUESTS_PER_WORKER = 4  # A thread that reads a remote file mostly waits.
-_COPY_BYTES = 1 << 20
+_SMALL_BYTES = 32 << 20
 _OPEN_GROUPS_BYTES = 512 << 20
 _OPEN_COLUMN_BYTES = 3 << 20  # A dictionary, and a page both compressed and not.
 _TASKS_AHEAD = 64
-_CACHE_LINE_BYTES = 64
-_FEWEST_BLOCK_COLUMNS = 4
-_SHUFFLE_PARTS = 4
+_COPY_BYTES = 1 << 20
 
 # A batch, its number of rows before the transformation, and each column's counts of NaN and infinity.
 _Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
@@ -46,7 +45,12 @@ class Pipeline:
     """Gives a reader its rows: `load` fills windows from the files, and `finish` makes batches."""
 
     def __init__(
-        self, dataset: Dataset, batch_size: int, workers: Workers, transformation: Transformation | None
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        workers: Workers,
+        transformation: Transformation | None,
+        disk_cache_share: float = 0.0,
     ) -> None:
         self.transformation = transformation or None
         self.has_user_steps = transformation is not None and transformation.has_user_steps
@@ -67,6 +71,10 @@ class Pipeline:
             self.transformation = replace(self.transformation, before=before)
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.deferred = deferred_columns(dataset, self.has_user_steps)
+        self.blocks = blocks_of(each for name, each in dataset.columns.items() if name not in self.deferred)
+        self._disk_cache_share = disk_cache_share
+        self._cache: DiskCache | None = None
+        self._held_arrays: list[Array] = []
         self.lanes = affordable_lanes(dataset)
         self._reported: dict[str, object] = {}
         threads = workers.threads
@@ -87,10 +95,38 @@ class Pipeline:
 
     def load(self, windows: Iterable[Window]) -> Iterator[Rows]:
         """The windows' rows. The next window is loaded while one is in use."""
-        return self.workers.map("window", _WindowLoader(self).load, windows, 1)
+        return self.workers.map("window", _WindowLoader(self, self._opened_cache()).load, windows, 1)
+
+    def hold(self, ranges: list[RowRange]) -> Rows:
+        """The ranges' rows, for a reader that keeps them. A few are not worth a file."""
+        is_small = self.dataset.num_rows * self.row_bytes <= _SMALL_BYTES
+        loader = _WindowLoader(self, None if is_small else self._opened_cache(), self._held_arrays)
+        (rows,) = self.workers.map("window", loader.load, [Window(ranges, None)], 1)
+        return rows
+
+    def close(self) -> None:
+        """Let go of the disk cache."""
+        cache, self._cache, self._held_arrays, self._disk_cache_share = self._cache, None, [], 0.0
+        if cache is not None:
+            cache.release()
+
+    def _opened_cache(self) -> DiskCache | None:
+        share, self._disk_cache_share = self._disk_cache_share, 0.0  # It is tried once.
+        if share:
+            steps = self.transformation.before if self.transformation else ()
+            encoding = [each.to_dict() for each in steps if isinstance(each, Preprocessing) and each.done]
+            try:
+                key = cache_key(self.dataset, self.deferred, encoding)
+                self._cache = DiskCache(key, self.dataset, self.blocks, share)
+            except OSError as error:
+                logger.info("Decoded rows are not kept on disk: %s", error)
+            if self.workers.stopped:
+                self.close()
+        return self._cache
 
     def finish(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:
         """Each batch as the consumer gets it, with the number of rows it had before the transformation."""
+        batches = map(partial(_gathered, dict.fromkeys(self.dataset.columns)), batches)
         if not self.deferred and self.transformation is None:
             yield from ((batch, row_count(batch)) for batch in batches)
             return
@@ -98,16 +134,19 @@ class Pipeline:
             batches = map(_compact, batches)
         for batch, rows, faults in self.workers.map("batch", self._finish, batches, self.batches_ahead):
             for name, counts in faults.items():
-                self._report(name, counts, rows)
+                self.report(name, counts, rows)
             yield batch, rows
 
     def decode(self, name: str, cells: pa.Array) -> Array:
         """Decode the cells of a column that is not `deferred`."""
         values = decode(self.dataset.columns_by_name[name], cells)
-        self._report(name, non_finite(values), len(cells))
+        counts, cache = non_finite(values), self._cache
+        if any(counts) and cache is not None:
+            cache.note_faults(name, counts, len(cells))
+        self.report(name, counts, len(cells))
         return values
 
-    def _report(self, name: str, counts: tuple[int, int], rows: int) -> None:
+    def report(self, name: str, counts: tuple[int, int], rows: int) -> None:
         """Warn once for each column in which NaN or infinity is found. Some models expect them."""
         token = object()
         if any(counts) and self._reported.setdefault(name, token) is token:
@@ -118,6 +157,15 @@ class Pipeline:
                 *counts,
                 rows,
             )
+
+
+def _gathered(names: Rows, rows: Rows) -> Rows:
+    """Replace a batch's `Selection` by its columns. The result has the order of `names`."""
+    if SELECTED not in rows:
+        return rows
+    batch = names | rows
+    batch.update(batch.pop(SELECTED).columns())
+    return batch
 
 
 def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:
@@ -146,7 +194,7 @@ def _compact(rows: Rows) -> Rows:
 
 
 class HeldRows:
-    """Rows that are read once, on first use, and from then on copied out of memory."""
+    """Rows that are read once, on first use, and from then on gathered from memory or from the disk cache."""
 
     def __init__(self, pipeline: Pipeline, ranges: list[RowRange]) -> None:
         self._pipeline = pipeline
@@ -156,7 +204,7 @@ class HeldRows:
     @property
     def rows(self) -> Rows:
         if self._rows is None:
-            (self._rows,) = self._pipeline.load([Window(self._ranges, None)])
+            self._rows = self._pipeline.hold(self._ranges)
         return self._rows
 
     def blocks(self, orders: Iterable[Array]) -> Iterator[Rows]:
@@ -265,51 +313,128 @@ class _Delivered:
         return span, self.sources[span] - start
 
 
-class _WindowLoader:
-    """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter."""
+# Some consecutive rows: an array for each block, and the columns that stay in Arrow.
+_Part = tuple[list[Array], Rows]
+_Task = tuple[int, list[RowRange]]
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+
+class _WindowLoader:
+    """Loads one window at a time. Each row's place is fixed beforehand, so thread timing cannot matter.
+
+    Each window maps the cache anew, so that a worker's resident pages do not grow with the dataset. Windows
+    that the reader keeps have one mapping instead, whose arrays go into `shared`.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, cache: DiskCache | None, shared: list[Array] | None = None
+    ) -> None:
+        self._pipeline, self._cache, self._shared = pipeline, cache, shared
         self._dataset = dataset = pipeline.dataset
-        # Wide rows go straight to their shuffled places. For narrow ones that would miss the CPU's cache
-        # on every value, so they are shuffled afterwards, a column at a time.
-        wide = {name for name, column in dataset.columns.items() if column.row_bytes > _CACHE_LINE_BYTES}
-        self._scattered = wide - pipeline.deferred
-        self._alike = _alike_scalars(dataset)
-        self._in_blocks = {name for names in self._alike for name in names}
+        self._first_rows = (np.cumsum(dataset.group_rows) - dataset.group_rows).tolist()
+        self._verbatim = [block for block in pipeline.blocks if _is_verbatim(block, dataset)]
         self._footers: Footers = {}
         self._waiting: dict[tuple[int, int], Cursor] = {}
 
     def load(self, window: Window) -> Rows:
         delivered = _Delivered(window)
-        size, columns = delivered.size, self._dataset.columns
-        rows: Rows = {
-            name: np.empty((size, *(length or 0 for length in column.shape)), column.dtype)
-            for name, column in columns.items()
-            if name not in self._pipeline.deferred and name not in self._in_blocks
-        }
-        blocks = [np.empty((len(names), size), columns[names[0]].dtype) for names in self._alike]
-        read = partial(self._read, rows, blocks, delivered)
-        runs = self._pipeline.workers.map("file", read, self._tasks(delivered.ranges), _TASKS_AHEAD)
-        chunks = [chunk for run in runs for chunk in run]
+        mapped = self._fill(delivered.ranges)
+        arrays, numbers, chunks = self._from_disk(mapped, delivered) if mapped else self._streamed(delivered)
         if window.until is not None:
             self._waiting.clear()
+        for faults in self._cache.faults() if self._cache else ():
+            self._pipeline.report(*faults)
+        rows: Rows = {SELECTED: Selection(self._pipeline.blocks, arrays, numbers)}
         for name in self._pipeline.deferred:
             rows[name] = pa.concat_arrays([chunk.pop(name) for chunk in chunks])
-        if delivered.places is not None:
-            order = np.empty_like(delivered.places)
-            order[delivered.places] = np.arange(size)
-            for name in rows.keys() - self._scattered:
-                rows.update(take({name: rows[name]}, order))
-            for block in blocks:
-                # It is shuffled in parts, so that the window is never held twice.
-                for lines in np.array_split(block, _SHUFFLE_PARTS):
-                    lines[:] = lines.take(order, axis=1)
-        for names, block in zip(self._alike, blocks, strict=True):
-            rows.update(zip(names, block, strict=True))
-        return {name: rows[name] for name in columns}
+        if delivered.places is None:
+            return rows
+        order = np.empty_like(delivered.places)
+        order[delivered.places] = np.arange(delivered.size)
+        for name in rows:  # A column at a time, so that the window is never held twice.
+            rows.update(take({name: rows[name]}, order))
+        return rows
 
-    def _tasks(self, ranges: list[RowRange]) -> Iterator[tuple[int, list[RowRange]]]:
+    def _fill(self, ranges: list[RowRange]) -> MappedRows | None:
+        """Put the ranges in the cache, and map it. None if it cannot take them all."""
+        if (cache := self._cache) is None:
+            return None
+        absent = sum(len(rows) for rows in map(self._numbers, ranges) if not cache.has(rows))
+        if absent and not cache.has_room(absent * self._pipeline.row_bytes):
+            return None
+
+        def fill(task: _Task) -> bool:
+            parts = self._parts(task[1], cache)
+            return all(part is None or cache.write(rows, *part) for rows, part in parts)
+
+        # Every task must have ended before the ranges are read in another way.
+        filled = list(self._pipeline.workers.map("file", fill, self._tasks(ranges), _TASKS_AHEAD))
+        return cache.mapped() if all(filled) else None
+
+    def _from_disk(self, mapped: MappedRows, delivered: _Delivered) -> tuple[list[Array], Array, list[Rows]]:
+        if self._shared is not None:
+            self._shared[:] = self._shared or mapped.arrays
+            mapped = mapped._replace(arrays=self._shared)
+        spans, chunks, offset = list(map(self._numbers, delivered.ranges)), [], 0
+        for rows in spans:
+            mapped.touch(rows)
+            for cells in mapped.chunks(rows) if self._pipeline.deferred else ():
+                _, picked = delivered.among(offset, offset := offset + row_count(cells))
+                chunks.append(cells if picked is None else take(cells, picked))
+        numbers = np.concatenate([np.arange(0), *(np.arange(rows.start, rows.stop) for rows in spans)])
+        return mapped.arrays, numbers if delivered.sources is None else numbers[delivered.sources], chunks
+
+    def _streamed(self, delivered: _Delivered) -> tuple[list[Array], Array, list[Rows]]:
+        """Hold the delivered rows in memory. Only those that the cache lacks are decoded."""
+        arrays = [np.empty((delivered.size, *block.shape), block.dtype) for block in self._pipeline.blocks]
+
+        def read(task: _Task) -> list[Rows]:
+            offset, chunks = task[0], []
+            for size, (values, cells) in self._all_parts(task[1]):
+                span, picked = delivered.among(offset, offset := offset + size)
+                for array, each in zip(arrays, values, strict=True):
+                    array[span] = each if picked is None else each[picked]
+                chunks.append(cells if picked is None else take(cells, picked))
+            return chunks
+
+        runs = self._pipeline.workers.map("file", read, self._tasks(delivered.ranges), _TASKS_AHEAD)
+        return arrays, np.arange(delivered.size), [chunk for run in runs for chunk in run]
+
+    def _all_parts(self, run: list[RowRange]) -> Iterator[tuple[int, _Part]]:
+        """The run's rows, from the cache where it has them, each part with its length."""
+        cache = self._cache
+        is_cached = cache is not None and all(cache.has(self._numbers(piece)) for piece in run)
+        mapped = cache.mapped() if cache and is_cached else None
+        for rows, part in self._parts(run, cache if mapped else None):
+            if part is None:
+                assert mapped is not None
+                chunks = list(mapped.chunks(rows)) if self._pipeline.deferred else []
+                # These are copies, since a view would keep a file open for each run of the window.
+                cells = {
+                    name: pa.concat_arrays([c[name] for c in chunks]) for name in self._pipeline.deferred
+                }
+                part = [array[rows.start : rows.stop] for array in mapped.arrays], cells
+            yield len(rows), part
+
+    def _parts(self, run: list[RowRange], cache: DiskCache | None) -> Iterator[tuple[range, _Part | None]]:
+        """Decode the run a chunk at a time. A range that `cache` has is left out, and comes as None."""
+        group = run[0].group
+        cursor = self._waiting.pop((group, run[0].start), None)
+        cursor = cursor or Cursor(self._dataset, group, None, self._footers, self._pipeline.workers)
+        for piece in run:
+            rows = self._numbers(piece)
+            if cache is not None and cache.has(rows):
+                yield rows, None
+                continue
+            for chunk in cursor.read(piece.start, piece.stop):
+                yield rows[: chunk.num_rows], self._decoded(chunk, group)
+                rows = rows[chunk.num_rows :]
+        if run[-1].continues:
+            self._waiting[group, run[-1].stop] = cursor
+
+    def _numbers(self, piece: RowRange) -> range:
+        return range(self._first_rows[piece.group] + piece.start, self._first_rows[piece.group] + piece.stop)
+
+    def _tasks(self, ranges: list[RowRange]) -> Iterator[_Task]:
         """Runs of ranges that one cursor can serve, each with its offset in the window."""
         run: list[RowRange] = []
         offset = 0
@@ -328,39 +453,18 @@ class _WindowLoader:
         if run:
             yield offset, run
 
-    def _read(
-        self,
-        dense: dict[str, Array],
-        blocks: list[Array],
-        delivered: _Delivered,
-        task: tuple[int, list[RowRange]],
-    ) -> list[Rows]:
-        offset, run = task
-        group = run[0].group
-        cursor = self._waiting.pop((group, run[0].start), None)
-        cursor = cursor or Cursor(self._dataset, group, None, self._footers, self._pipeline.workers)
-        places, deferred = delivered.places, []
-        for piece in run:
-            for chunk in cursor.read(piece.start, piece.stop):
-                span, picked = delivered.among(offset, offset + chunk.num_rows)
-                offset += chunk.num_rows
-                for name, target in dense.items():
-                    where = places[span] if places is not None and name in self._scattered else span
-                    values = self._decode(name, chunk, group)
-                    target[where] = values if picked is None else values[picked]
-                for names, block in zip(self._alike, blocks, strict=True):
-                    lines = column_lines(chunk.select(names))
-                    # A null, NaN or infinity is reported for its own column.
-                    if lines is None or any(non_finite(lines)):
-                        lines = np.stack([self._decode(name, chunk, group) for name in names])
-                    block[:, span] = lines if picked is None else lines[:, picked]
-                cells = {
-                    name: recast(chunk[name], wide_type(chunk[name].type)) for name in self._pipeline.deferred
-                }
-                deferred.append(cells if picked is None else take(cells, picked))
-        if run[-1].continues:
-            self._waiting[group, run[-1].stop] = cursor
-        return deferred
+    def _decoded(self, chunk: pa.RecordBatch, group: int) -> _Part:
+        arrays = []
+        for block in self._pipeline.blocks:
+            values = column_lines(chunk.select(block.names)) if block in self._verbatim else None
+            # A null, NaN or infinity is reported for its own column.
+            if values is None or any(non_finite(values)):
+                columns = [self._decode(name, chunk, group) for name in block.names]
+                values = np.stack(columns) if block.has_scalars else columns[0]
+            values = np.asarray(values.T if block.has_scalars else values, block.dtype)
+            arrays.append(values.reshape(chunk.num_rows, *block.shape))
+        deferred = self._pipeline.deferred
+        return arrays, {name: recast(chunk[name], wide_type(chunk[name].type)) for name in deferred}
 
     def _decode(self, name: str, chunk: pa.RecordBatch, group: int) -> Array:
         try:
@@ -369,14 +473,10 @@ class _WindowLoader:
             raise ValueError(f"{error} Found in {self._dataset.groups.path_of(group)}.") from None
 
 
-def _alike_scalars(dataset: Dataset) -> list[list[str]]:
-    """Groups of scalar columns that are stored and delivered in the same number type.
-
-    Each group is held as a block, one 2-D array, so that one NumPy call serves all its columns.
-    """
-    groups: dict[np.dtype[Any], list[str]] = defaultdict(list)
-    for name, column in dataset.columns.items():
-        is_number = column.dtype.kind in "iuf" and not (column.shape or column.undecoded or column.hash_size)
-        if is_number and column.stored_type == pa.from_numpy_dtype(column.dtype):
-            groups[column.dtype].append(name)
-    return [names for names in groups.values() if len(names) >= _FEWEST_BLOCK_COLUMNS]
+def _is_verbatim(block: Block, dataset: Dataset) -> bool:
+    """Whether a block's columns are scalars that are stored and delivered in the same number type."""
+    return block.dtype.kind in "iuf" and all(
+        not (column.shape or column.undecoded or column.hash_size)
+        and column.stored_type == pa.from_numpy_dtype(block.dtype)
+        for column in map(dataset.columns_by_name.__getitem__, block.names)
+    )
