@@ -137,10 +137,14 @@ def read_batches(reader: Any, batch_size: int, capacity: int, seed: Sequence[int
     """Yield the rest of `reader`'s rows, through a shuffling queue of `capacity` rows unless that is 0.
 
     Only the last batch may be short. A reader that already cuts batches of `batch_size` is the exception:
-    without a queue, its batches are handed on one for one, uncopied.
+    without a queue, its batches are handed on one for one, uncopied. So are the empty shares of a global
+    batch, which could never fill one.
     """
+    share = getattr(reader, "share_rows", None)
     batched = getattr(reader, "batched_output", True)
-    if batched and capacity == 0 and getattr(reader, "batch_size", None) == batch_size:
+    if share == 0 or (
+        batched and capacity == 0 and batch_size in (getattr(reader, "batch_size", None), share)
+    ):
         return map(as_columns, reader)
     chunks = _array_chunks(reader) if batched else _row_chunks(reader, batch_size)
     if capacity:

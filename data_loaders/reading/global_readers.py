@@ -1,6 +1,7 @@
 """The readers that split a global batch, whose steps have the same rows for any number of ranks."""
 
 import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,6 +42,8 @@ from data_loaders.reading.row_draws import RowAugmentation, with_origins
 from data_loaders.reading.transformation import Transformation
 from data_loaders.stored_paths import public
 
+logger = logging.getLogger(__name__)
+
 # More lanes let more ranks read apart, but a single rank has a row group open in each. A large batch is
 # likely to have many ranks. The order of rows depends on these numbers.
 _LANES = (48, 128)
@@ -64,7 +67,8 @@ class GlobalBatchReader(BatchReader):
     `state_dict()` is the same on all ranks, and a reader of any rank and `world_size` can load it.
 
     Args:
-        global_batch_size: The rows in a step of all ranks. `batch_size` is then the largest share.
+        global_batch_size: The rows in a step of all ranks. The reader's `share_rows` are this rank's part of
+            them, and its `batch_size` is the largest part.
         num_epochs: Passes to read. None never ends. With a number, the last step may be short.
         start_row: Rows already trained on, by any number of ranks. The reader yields what comes after.
         resizes: `(row, earlier_global_batch_size)` for each change of `global_batch_size` up to `start_row`,
@@ -125,6 +129,17 @@ class GlobalBatchReader(BatchReader):
             length_group_rows=self.global_batch_size,
         )
         self._kept: dict[int, Rows] = {}
+        self.share_rows = len(self._share.slots)
+        lanes = _lanes(self._pipeline, self.global_batch_size)
+        could_read_apart = min(world_size, int(np.count_nonzero(dataset.group_rows)))
+        if shuffle and rank == 0 and not self._is_small and 2 * lanes <= could_read_apart:
+            logger.warning(
+                "The global batch draws on %d row group(s) at a time, so each of %d workers decodes several "
+                "times its share. If they wait for data, write row groups of a few megabytes, or give each "
+                "worker a batch of its own.",
+                lanes,
+                world_size,
+            )
 
     def stop(self) -> None:
         super().stop()
@@ -134,7 +149,7 @@ class GlobalBatchReader(BatchReader):
         """Shuffle batches that a loader holds, given as row numbers, in the same way at any `world_size`."""
         steps = generator.permutation(len(batches))
         may_lack_rows = self._pipeline.has_user_steps or self.num_epochs is not None
-        if may_lack_rows or any(len(batch) != len(self._share.slots) for batch in batches):
+        if may_lack_rows or any(len(batch) != self.share_rows for batch in batches):
             return [batches[step] for step in steps]
         slots = self._share.slots_from(self._position.row)
         shifts = generator.integers(len(batches), size=self.global_batch_size)[slots]
@@ -264,11 +279,14 @@ def _kept_rows(pipeline: Pipeline, kept: dict[int, Rows], windows: Iterable[Wind
 
 
 def _plan(pipeline: Pipeline, window_rows: int, seed: int, shuffle: bool, step_rows: int) -> GlobalPlan:
+    group_rows, lanes = pipeline.dataset.group_rows, _lanes(pipeline, step_rows)
+    return GlobalPlan(group_rows, window_rows=window_rows, lanes=lanes, seed=seed, shuffle=shuffle)
+
+
+def _lanes(pipeline: Pipeline, step_rows: int) -> int:
     wanted = int(np.clip(step_rows // _SLOTS_PER_LANE, *_LANES))
     # Each lane also holds a decoded chunk, which counts among so many, so they get half of the memory.
-    lanes = max(pipeline.lanes, affordable_lanes(pipeline.dataset, 2 * wanted) // 2)
-    group_rows = pipeline.dataset.group_rows
-    return GlobalPlan(group_rows, window_rows=window_rows, lanes=lanes, seed=seed, shuffle=shuffle)
+    return max(pipeline.lanes, affordable_lanes(pipeline.dataset, 2 * wanted) // 2)
 
 
 class GlobalValidationReader(ValidationReader):

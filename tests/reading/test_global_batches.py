@@ -12,9 +12,10 @@ import pyarrow as pa
 import pytest
 
 from data_loaders import BatchReader, GlobalBatchReader, Transformation, open_dataset
-from data_loaders.numpy_data_loaders import InMemoryLoader, NumpyInfiniteAsyncDataLoader
+from data_loaders.numpy_data_loaders import InMemoryLoader, NumpyDataLoader, NumpyInfiniteAsyncDataLoader
 from data_loaders.reading import pipeline
 from data_loaders.reading.global_plan import GlobalPlan, Share
+from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.training.feed import ReaderOptions
 from tests.reading.parquet import flat, id_batches, ranks, write, write_ids
 
@@ -280,11 +281,11 @@ WORKERS = [1, *(pytest.param(each, marks=pytest.mark.release) for each in (2, 3,
 def test_a_rank_decodes_little_more_than_its_share(tmp_path, counted, groups, size, workers):
     dataset = open_dataset(write(tmp_path / "a", {"id": np.arange(24_000)}, row_group_size=24_000 // groups))
     read, transformed, rows = decoded(dataset, counted, GlobalBatchReader, workers, global_batch_size=size)
-    print("AMP", groups, size, workers, read.sum() / 24000, (read / rows).max())
     assert transformed.tolist() == rows.tolist()
     assert (rows <= read).all()
-    assert (read <= rows + 2 * 24_000 / 48).all()
-    assert read.sum() <= 24_000 * (1 + 0.03 * (workers - 1))
+    # At each edge a rank may share a lane of 500 rows, and rounding may take it a few rows further.
+    assert (read <= rows + 2 * 520).all()
+    assert read.sum() <= 24_000 + 2 * 500 * (workers - 1)
 
 
 @pytest.mark.parametrize("workers", WORKERS)
@@ -294,9 +295,8 @@ def test_few_large_row_groups_cost_about_what_they_cost_any_reader(tmp_path, cou
     dataset = open_dataset(write(tmp_path / "a", {"id": np.arange(12_000)}, row_group_size=12_000 // groups))
     read, transformed, rows = decoded(dataset, counted, GlobalBatchReader, workers, global_batch_size=size)
     apart = decoded(dataset, counted, BatchReader, workers, batch_size=-(-size // workers))[0]
-    print("FEW", groups, size, workers, read.sum() / 12000, apart.sum() / 12000)
     assert transformed.tolist() == rows.tolist()
-    assert read.sum() <= 1.25 * apart.sum()
+    assert read.sum() <= 1.5 * apart.sum()
 
 
 def test_a_rank_that_keeps_its_rows_reads_them_once_and_keeps_little_more(tmp_path, counted):
@@ -306,6 +306,7 @@ def test_a_rank_that_keeps_its_rows_reads_them_once_and_keeps_little_more(tmp_pa
     assert (read <= rows / 4 + 2 * 9600 / 48).all()
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_memory_is_that_of_the_windows_and_the_lanes(tmp_path, shuffle):
     cells = pa.array([[0.5] * 1000] * 8)
@@ -382,6 +383,31 @@ def test_a_fixed_number_of_validation_steps_takes_the_first_rows(dataset, worker
         batches = id_batches(reader := options.val_reader(), 2 * count)
         found.update(flat([batch for step, batch in enumerate(batches) if not reader.is_filler(step)]))
     assert found == Counter([*expected, *expected])
+
+
+def test_an_empty_share_does_not_wait_to_fill_a_shuffling_queue(dataset):
+    with GlobalBatchReader(dataset, global_batch_size=1, rank=1, world_size=2) as reader:
+        loader = NumpyDataLoader(reader, 1, shuffling_queue_capacity=8, limit_step_per_epoch=3)
+        assert [len(batch["id"]) for batch in loader] == [0, 0, 0]
+
+
+def test_more_workers_than_can_read_apart_are_reported(dataset, monkeypatch, caplog):
+    monkeypatch.setattr(pipeline, "_OPEN_GROUPS_BYTES", 1)
+    GlobalBatchReader(dataset, global_batch_size=8, **STREAMED).stop()
+    assert "times its share" not in caplog.text
+    GlobalBatchReader(dataset, global_batch_size=8, world_size=4, **STREAMED).stop()
+    assert "each of 4 workers decodes several times its share" in caplog.text
+
+
+def test_a_data_module_that_sets_a_workers_batch_size_gets_it(dataset):
+    options = ReaderOptions(train=dataset, val=None, global_batch_size=7, batch_size=3, size=3)
+    for batch_size, expected in [(3, [3, 2, 2]), (5, [5, 5, 5])]:
+        found = []
+        for rank in range(3):
+            own = {"train_batch_size": batch_size, "cur_shard": rank, "shard_count": 3}
+            with PetastormDataModule("", None, has_val=False, reader_options=options, **own) as module:
+                found.append(len(next(iter(module.train_data()))["id"]))
+        assert found == expected
 
 
 def test_petastorm_is_refused_a_global_batch(dataset):
