@@ -108,6 +108,15 @@ class HorovodModel(ModelParams, Saveable, Model):
         packed = self._packed_scorer()
         return packed.digest, packed.files_key
 
+    def getModel(self) -> Any:
+        """Get the trained network. A further fit of it on the same columns keeps this model's preprocessing.
+
+        Returns:
+            The network, or None if none is set.
+        """
+        self._note_encoding(network := self.getOrDefault("model"))
+        return network
+
     def predict(self, table: Any) -> Any:
         """Score a table in this process, as ``transform`` would. It needs no Spark session.
 

@@ -6,8 +6,10 @@ A model has no list of its encoded columns but the one in what its fit learnt, s
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from data_loaders import Dataset, Preprocessing
 from data_loaders.decode.arrow import element_type
@@ -25,6 +27,10 @@ from horovod_spark_ext.staging.request import PreparedData
 ENCODED, HASHED = "preprocessing", "hashed"
 
 _TRIAL_ROWS = 64
+
+# The encoding of each network that a fitted model has handed out. With another, a further fit would look
+# each value up in a row that was trained for some other value.
+_trained_with: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
 
 
 class PreprocessingParams(Declared):
@@ -58,7 +64,7 @@ class PreprocessingParams(Declared):
     def _encoded(self) -> dict[str, list[str]]:
         """List the columns of ``categorical`` and of ``continuous``, by those of the two that there are."""
         if (learnt := self._learnt_about(ENCODED)) is not None:
-            names = {feature: [name for name, *_ in learnt[feature]] for feature in (CATEGORICAL, CONTINUOUS)}
+            names = _columns_of(learnt)
         elif self.hasParam("data_module") and self.getOrDefault("data_module") is None:
             plain = self._named_features()
             names = {
@@ -160,6 +166,17 @@ class PreprocessingParams(Declared):
                     "of its values. Take it out, or leave task out and pass a loss."
                 )
 
+    def _note_encoding(self, network: Any) -> None:
+        if (learnt := self._learnt_about(ENCODED)) is not None:
+            with suppress(TypeError):  # No network is set.
+                _trained_with[network] = learnt
+
+    def _inherited_encoding(self) -> Mapping[str, Any] | None:
+        """Return the encoding with which ``model`` was trained, if that was of these same columns."""
+        network = self._given("model").get("model")
+        learnt = next((each for known, each in list(_trained_with.items()) if known is network), None)
+        return learnt if learnt is not None and _columns_of(learnt) == self._encoded() else None
+
     def _learn_encoding(self, data: PreparedData, run: Run, statistics: Statistics) -> dict[str, Any]:
         """Return these parameters' part of ``_learnt``. A continued run keeps its own."""
         encoded, learnt = self._encoded(), dict[str, Any]()
@@ -173,6 +190,8 @@ class PreprocessingParams(Declared):
                 f"Run {run.run_id!r} has a checkpoint, but has lost the vocabularies and means that it was "
                 "trained with. Restore its learnt.json, or choose another run_id."
             )
+        elif encoded and (inherited := self._inherited_encoding()) is not None:
+            learnt[ENCODED] = inherited
         elif encoded:
             names = encoded.get(CATEGORICAL, ()), encoded.get(CONTINUOUS, ())
             learnt[ENCODED] = from_statistics(statistics, *names).to_dict()
@@ -220,6 +239,11 @@ class PreprocessingParams(Declared):
             facts[CATEGORICAL]["vocabulary_sizes"] = tuple(sizes.values())
             facts |= {name: {"hash_size": sizes[owner]} for name, owner in self._shared().items()}
         return facts | {name: {"hash_size": size} for name, size in (self.getHashCols() or {}).items()}
+
+
+def _columns_of(learnt: Mapping[str, Any]) -> dict[str, list[str]]:
+    features = (feature for feature in (CATEGORICAL, CONTINUOUS) if learnt[feature])
+    return {feature: [name for name, *_ in learnt[feature]] for feature in features}
 
 
 def _hashed_kinds(dataset: Dataset) -> dict[str, str | None]:

@@ -61,7 +61,9 @@ def test_padded_integers_reach_a_transformation_as_rows(tmp_path):
 
 @pytest.mark.release
 def test_a_frame_is_trained_on_scored_and_evaluated_with_those_rows(spark, tmp_path):
-    rows = [(item, history, float(number(row))) for item, history, row in zip(ITEMS, HISTORIES, ROWS, strict=True)]
+    rows = [
+        (item, history, float(number(row))) for item, history, row in zip(ITEMS, HISTORIES, ROWS, strict=True)
+    ]
     df = spark.createDataFrame(rows, "item string, history array<string>, y double")
     model = TorchEstimator(
         model_fn=Digits,
