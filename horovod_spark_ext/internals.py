@@ -89,6 +89,22 @@ def plan_with_cached_data(df: Any) -> Any:
     return df.alias("frame")._jdf.queryExecution().withCachedData()
 
 
+def physical_plan(df: Any) -> Any:
+    """A classic frame's physical plan in the JVM, before code generation and adaptive execution wrap it."""
+    return df._jdf.queryExecution().sparkPlan()
+
+
+def model_iterator_of_trial() -> Any:
+    """The object from which a tuner's trials on one fold take their models, or None outside a trial.
+
+    It lives for as long as those trials do, and nothing public marks the end of a fold.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == _TUNING_MODULE and frame.f_code.co_name == "singleTask":
+            return frame.f_locals.get("modelIter")
+    return None
+
+
 def explain_text(df: Any, *, extended: bool = False) -> str:
     """What ``explain`` prints for a Connect frame. Capturing stdout would take other threads' output too."""
     return str(df._explain_string(extended=extended))

@@ -69,6 +69,10 @@ def test_plans_show_a_frames_source_and_what_is_cached_now(spark):
         df.unpersist()
 
 
+def test_the_physical_plan_has_no_wrapper_around_its_operators(spark):
+    assert internals.physical_plan(spark.range(3).selectExpr("-id")).nodeName() == "Project"
+
+
 def test_a_connect_frame_can_return_its_explanation():
     body = connect_class("dataframe", "DataFrame").body
     methods = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}

@@ -37,6 +37,9 @@ from horovod_spark_ext.staging import conform, summaries
 from horovod_spark_ext.staging.catalog import PART_NAME, SPLITS, Manifest, StagedFile
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
+from horovod_spark_ext.staging.sources import scans
+from horovod_spark_ext.staging.sources.batches import even_batches, value_bytes
+from horovod_spark_ext.staging.sources.parquet_files import ROW_BITS
 from horovod_spark_ext.staging.values import check_lengths, counted
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.redaction import without_secrets
@@ -47,8 +50,6 @@ ROW_GROUP_BYTES = 4 << 20
 ROW_GROUP_ROWS = 1 << 15
 # A file for an object store waits in memory until it is whole, so a task begins another at this size.
 _OBJECT_BYTES = 48 << 20
-# monotonically_increasing_id() keeps the partition above this many bits of row number.
-_ROW_BITS = 33
 # Tasks show their progress in the names of empty files in this folder.
 _PROGRESS_FOLDER = "_progress"
 _PROGRESS_SECONDS = 1.0
@@ -100,7 +101,9 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
     marker = urls.join(folder, OPEN_MARKER)
     access.write_bytes(store, marker, b"")
     try:
-        report = _total(job, _run(plan.select(df).coalesce(most_tasks), store, partial(write_partition, job)))
+        write = partial(write_partition, job)
+        reports = scans.run_on_files(df, plan, most_tasks, store, write)
+        report = _total(job, reports or _run(plan.select(df).coalesce(most_tasks), store, write))
         _check_report(job, report)
         if job.summarised:
             summaries.keep_total(store, folder, job.request, report.summaries)
@@ -273,6 +276,7 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
     context = TaskContext.get()
     partition = context.partitionId() if context else 0
     report = Report([ColumnStats() for _ in job.specs])
+    batches = even_batches(batches)
     if job.request.verbose:
         batches = _counting_rows(job, partition, batches)
     summary = Summary(job.request.statistics)
@@ -319,11 +323,11 @@ def validation_rows(row_ids: npt.NDArray[np.int64], fraction: float, seed: int) 
     if fraction > 0.5:
         return ~validation_rows(row_ids, 1 - fraction, seed)
     salt = np.frombuffer(hashlib.sha256(f"validation {seed}".encode()).digest()[:16], np.uint64)
-    partitions, rows = row_ids >> _ROW_BITS, row_ids & ((1 << _ROW_BITS) - 1)
+    partitions, rows = row_ids >> ROW_BITS, row_ids & ((1 << ROW_BITS) - 1)
     phases = _uniform(partitions, salt[0])
     runs = np.floor(rows * fraction + phases)
     starts, ends = np.ceil((runs - phases) / fraction), np.ceil((runs + 1 - phases) / fraction)
-    draws = _uniform((partitions << _ROW_BITS) + runs.astype(np.int64), salt[1])
+    draws = _uniform((partitions << ROW_BITS) + runs.astype(np.int64), salt[1])
     return np.asarray(rows == starts + np.floor(draws * (ends - starts)))
 
 
@@ -460,7 +464,7 @@ class _PartWriter:
 
     def write(self, table: pa.Table) -> None:
         self._pending = pa.concat_tables([self._pending, table])
-        self._pending_bytes += table.nbytes
+        self._pending_bytes += value_bytes(table)
         row_bytes = max(self._pending_bytes / self._pending.num_rows, 1)
         rows = min(max(int(ROW_GROUP_BYTES / row_bytes), 1), ROW_GROUP_ROWS)
         while self._pending.num_rows >= rows:
@@ -486,7 +490,7 @@ class _PartWriter:
         group, self._pending = self._pending.slice(0, rows), self._pending.slice(rows)
         self._writer.write_table(group, row_group_size=rows)
         self._rows.append(rows)
-        self._bytes.append(group.nbytes)
+        self._bytes.append(value_bytes(group))
         self._pending_bytes = max(self._pending_bytes - self._bytes[-1], 0)
 
 
