@@ -309,7 +309,7 @@ class HuggingFaceEstimator(TextParams, ModuleEstimator[HuggingFaceModel]):
             network.build, self._pretrained, self._files, self.getTask(), classes, self.getPeftConfig()
         )
         function = loop.FineTuning(self._objective(job), *rates, job.backward_passes_per_step)
-        return TorchTask(Bundle.of({"train_fn": function}), arguments=(build,)).fit
+        return TorchTask(Bundle.of({"train_fn": function}), arguments=(build,), cuts_batches=True).fit
 
     def _evaluator(self, job: Job, sample: Sample | None) -> Trainer:
         arguments = self._objective(job), Bundle(self._files)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from horovod_spark_ext.huggingface.network import TextNetwork
 from horovod_spark_ext.huggingface.tokenizing import CAUSAL_LM, IDS, IN_LOSS
 from horovod_spark_ext.torch.saving.bundle import Bundle
-from horovod_spark_ext.torch.training.context import TrainContext
+from horovod_spark_ext.torch.training.context import TrainContext, pieces_of
 
 _IGNORED = -100
 
@@ -85,9 +85,7 @@ class FineTuning:
         ctx.track(model=model, optimizer=optimizer, scheduler=scheduler)
         for _ in ctx.epochs():
             for batch in ctx.train_batches():
-                values, count = self.objective(network, batch)
-                ctx.backward(values["loss"], count)
-                ctx.log(count=count, **values)
+                self._backward(ctx, network, batch)
                 if any(each.grad is not None for each in trained):
                     torch.nn.utils.clip_grad_norm_(trained, self.max_grad_norm)
                     optimizer.step()
@@ -97,6 +95,16 @@ class FineTuning:
                         scheduler.step()
             _validate(ctx, network, self.objective, "val_")
         return network
+
+    def _backward(self, ctx: TrainContext, network: TextNetwork, batch: dict[str, Any]) -> None:
+        has_run = False
+        for piece, rows in pieces_of(ctx, batch):
+            values, count = self.objective(network, piece)
+            count, has_run = count if rows else 0, True
+            ctx.backward(values["loss"], count)
+            ctx.log(count=count, **values)
+        if not has_run:  # The step has no rows, but may end an update whose earlier steps had some.
+            ctx.backward(torch.zeros((), device=ctx.device, requires_grad=True), 0)
 
 
 def evaluate(ctx: TrainContext, objective: Objective, trained: Bundle) -> TextNetwork:

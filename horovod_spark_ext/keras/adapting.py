@@ -147,7 +147,7 @@ def _batches(job: Job, rows: int) -> Generator[Rows]:
 
 def _argument_of(model: Any, job: Job) -> Callable[[Rows], Any]:
     """Return the function that makes the network's argument of a batch."""
-    size = job.reader_options.batch_size
+    size = job.rows_at_once
     inputs = Inputs(model, job.feature_cols, job.input_shapes, size, by_position=job.by_position)
     return lambda batch: as_tensors(inputs(batch))
 

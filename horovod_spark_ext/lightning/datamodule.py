@@ -23,11 +23,13 @@ from horovod_spark_ext.lightning.packages import (
     is_users,
 )
 from horovod_spark_ext.torch import datamodule
+from horovod_spark_ext.torch.training.pieces import shares_of
 from horovod_spark_ext.training.data_module import KEYWORDS, ReaderDataModule, build_module
 from horovod_spark_ext.training.feed import Feed, ReaderOptions, close_loader
 from horovod_spark_ext.training.fit_state import FitState
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.torch_worker import sent_ahead
+from horovod_spark_ext.training.shares import Share, Shares
+from horovod_spark_ext.training.torch_worker import Worker, sent_ahead
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningDataModule
@@ -122,11 +124,16 @@ class _TensorFeed(Feed):
     """Turns the arrays that a user's loader may yield into the tensors that a module expects."""
 
     before_draw: Callable[[], None] | None = None
+    shares: Shares | None = None  # Only the training feed has them.
+    share = Share(None, 1)  # That of the latest batch.
 
     def draw(self) -> Any:
         if self.before_draw is not None:
             self.before_draw()
         batch = super().draw()
+        if self.shares is not None:
+            self.share = self.shares.of(batch)
+            batch = self.share.batch
         if type(batch) is not dict:
             return batch
         return {
@@ -143,8 +150,9 @@ class FixedSteps(DataModuleBase):
 
     trainer: Any  # Lightning sets it before it calls any hook.
 
-    def __init__(self, job: Job, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
+    def __init__(self, worker: Worker, fit_state: FitState, between_batches: Callable[[Any], None]) -> None:
         super().__init__()
+        job, self.shares = worker.job, shares_of(worker)
         self._fit_state, self._between_batches = fit_state, between_batches
         self._feeds: dict[bool, _TensorFeed] = {}
         self._is_open = False
@@ -181,6 +189,7 @@ class FixedSteps(DataModuleBase):
         if is_per_epoch and steps < (interval or 0) <= self._fit_state.reader_options.train_steps:
             trainer.val_check_interval = steps
         feed = self._feed(steps, training=True)
+        feed.shares = self.shares
         # Lightning has no hook after a batch's validation and plateau schedulers, so the next draw is used.
         feed.before_draw = lambda: self._between_batches(trainer)
         return feed
@@ -190,6 +199,22 @@ class FixedSteps(DataModuleBase):
 
     def on_filler(self) -> bool:
         return self._feeds[False].on_filler
+
+    @property
+    def share(self) -> Share:
+        """This rank's part in the current training step."""
+        return self._feeds[True].share
+
+    @property
+    def share_rows(self) -> int:
+        """The rows that the reader gives this rank in a step."""
+        return self._fit_state.reader_options.share_rows
+
+    def untouched_feed(self) -> Feed | None:
+        """Return the training feed, unless a hook may change its batches before the step gets them."""
+        owners = self._inner, self.trainer.lightning_module
+        is_hooked = any(is_users(getattr(owner, name, None)) for owner in owners for name in TRANSFER_HOOKS)
+        return None if is_hooked else self._feeds[True]
 
     def _feed(self, steps: int, *, training: bool) -> _TensorFeed:
         # A second loader on one of our readers would lose the rows that the first has fetched ahead.

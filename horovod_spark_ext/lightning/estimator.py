@@ -508,7 +508,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _try_module(self, module: Any, inputs: Inputs, job: Job, sample: Sample) -> None:
         """Raise if a copy of the module surely cannot take the sample. Doubts are left to the first step."""
-        batch, batch_size = to_tensors(sample), job.reader_options.batch_size
+        batch, batch_size = to_tensors(sample), job.rows_at_once
         for parameter, columns in (("input_shapes", job.feature_cols), ("label_shapes", job.label_cols)):
             if set(columns) <= set(batch):
                 for name, shape in zip(columns, self.getOrDefault(parameter) or (), strict=False):

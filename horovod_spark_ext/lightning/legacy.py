@@ -95,18 +95,23 @@ class PlainModule(ModuleBase):
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self._loss(batch, training=False)
 
+    def settled_columns(self, batch: Any) -> dict[str, Any]:
+        """Return the batch's columns. The first batch decides how the module and the losses take them."""
+        columns = self._objective.columns(batch, self.device)
+        if not self._objective.is_settled:
+            with autocast_suspended(self.device):
+                self._objective.move_to(self.device)
+                self._objective.settle(columns)
+        return columns
+
     def _loss(self, batch: Any, *, training: bool) -> torch.Tensor:
-        objective, metrics = self._objective, self.metrics_callback
-        columns = objective.columns(batch, self.device)
+        objective, metrics, columns = self._objective, self.metrics_callback, self.settled_columns(batch)
         with autocast_suspended(self.device) as dtype:
-            if not objective.is_settled:
-                objective.move_to(self.device)
-                objective.settle(columns)
             result = objective.evaluate(columns, dtype, metrics.weighting if metrics and training else None)
             if metrics is None:
                 self.log("train_loss" if training else "val_loss", result.loss, on_step=False, on_epoch=True)
             elif training:
-                metrics.training.add(result, objective.rows_in(columns))
+                metrics.training.add(result, metrics.rows)
             else:
                 metrics.validation.add(result, 0 if metrics.on_filler() else objective.rows_in(columns))
         return result.loss
@@ -122,6 +127,7 @@ class PlainModuleMetrics(CallbackBase):
         self, worker: Worker, module: PlainModule, metrics: Sequence[Any], on_filler: Callable[[], bool]
     ) -> None:
         self.weighting, self.on_filler = Weighting(worker.job, worker.collectives), on_filler
+        self.rows = 0  # Of the piece that is being trained on, which also has the `weighting`.
         self.training, self.validation = (
             EpochMetrics(Measures(worker, module.objective, metrics, validates=validates), worker.collectives)
             for validates in (False, True)

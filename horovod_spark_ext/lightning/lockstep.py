@@ -6,8 +6,8 @@ log different names. Here ranks sync at fixed points of the loop instead, and ex
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +30,7 @@ from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_sta
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.torch.parallel.ddp import DdpAverager, Graph, averager_for
+from horovod_spark_ext.training.shares import row_count
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 
 # Lightning calls these hooks on the module after the callbacks, so they are wrapped to sync afterwards.
@@ -68,11 +69,12 @@ class MetricReducer:
     Attributes:
         reduced: The values over all ranks, by the names that callbacks read.
         wants_stop: Whether this rank has a request to stop, which travels with the next values.
+        adds_to_step: Whether step values come from a later piece of the step, and so accumulate too.
     """
 
     def __init__(self, worker: Worker) -> None:
         self.reduced: dict[str, torch.Tensor] = {}
-        self.wants_stop = False
+        self.wants_stop = self.adds_to_step = False
         self._worker = worker
         self._scopes: dict[str, dict[str, _Entry]] = {"step": {}, "train": {}, "validation": {}}
 
@@ -89,7 +91,8 @@ class MetricReducer:
         suffix = "_step" if scope == "step" else "_epoch"
         entry = _Entry((name, name + suffix) if forked else (name,), how, total, rows, dtype)
         entries = self._scopes[scope]
-        entries[name] = entry if scope == "step" or name not in entries else entries[name].merged(entry)
+        is_first = name not in entries or (scope == "step" and not self.adds_to_step)
+        entries[name] = entry if is_first else entries[name].merged(entry)
 
     def as_reduced(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {name: self.reduced.get(name, value) for name, value in metrics.items()}
@@ -132,20 +135,6 @@ class MetricReducer:
                 value = torch.tensor(mean_or_total, dtype=entry.dtype, device=self._worker.device)
                 self.reduced.update(dict.fromkeys(entry.names, value))
         return any(wants_stop for _, wants_stop in shares)
-
-
-def rows_in(batch: Any) -> int:
-    """Count the rows of a dict of columns, or of a tuple that starts with such a dict or with a tensor."""
-    while isinstance(batch, list | tuple) and batch:
-        batch = batch[0]
-    if isinstance(batch, Mapping) and batch:
-        batch = next(iter(batch.values()))
-        if isinstance(batch, Mapping | tuple):
-            return rows_in(batch)
-    try:
-        return len(batch)
-    except TypeError:
-        return 1
 
 
 def is_number(value: Any) -> bool:
@@ -213,7 +202,7 @@ class Lockstep(CallbackBase):
         if epoch_ends(module):
             self.callbacks.append(self.old_hooks)
         self.after_epoch: Callable[[Any], None] = lambda trainer: None
-        self._in_batch = False
+        self._in_batch = self._lacks_rows = False
         self._rows = self._validated_rows = 0
         self._is_averaged = self._will_average = self._is_stop_agreed = False
         self._is_watched = False  # Whether some code acts on each step's metrics.
@@ -267,9 +256,11 @@ class Lockstep(CallbackBase):
             if isinstance(value, Metric):
                 self._step_objects[name] = rows, forked
                 self._forked_objects |= {name} if forked else set()
-            else:
+            elif not self._lacks_rows:
                 self.reducer.record("step", name, value, rows, how, forked=forked)
         if isinstance(value, Metric) or not on_epoch:  # A Metric merges its own state at the epoch's end.
+            return
+        if in_training_batch and self._lacks_rows:
             return
         if self._trainer.training:
             self.reducer.record("train", name, value, rows if self._in_batch else 1, how, forked=forked)
@@ -279,6 +270,19 @@ class Lockstep(CallbackBase):
                 self.reducer.record("validation", name, value, max(self._rows, 1), how, forked=forked)
         elif not self._on_filler():
             self.reducer.record("validation", name, value, rows, how, forked=forked)
+
+    @contextmanager
+    def piece(self, rows: int, *, is_first: bool) -> Iterator[None]:
+        """Cover a call of ``training_step`` on ``rows`` rows. What a filler logs or measures is dropped."""
+        before, is_cut = (self._rows, self._lacks_rows), self._trainer.datamodule.share.piece_count > 1
+        self._rows, self._lacks_rows, self.reducer.adds_to_step = rows or 1, not rows, not is_first
+        states = [] if rows else self._metric_states()
+        yield
+        if is_cut:  # Lightning itself shows only the last piece's values.
+            self._record_step_objects()
+            self._must_sync = True
+        load_metric_states(states)
+        (self._rows, self._lacks_rows), self.reducer.adds_to_step = before, False
 
     def end_phase(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
@@ -337,6 +341,8 @@ class Lockstep(CallbackBase):
         ]
         plateaus = [each for each in trainer.lr_scheduler_configs if each.monitor and each.interval == "step"]
         self._is_watched = bool(watchers or plateaus or self._module_watches)
+        is_global = worker.job.reader_options.global_batch_size is not None and worker.collectives.size > 1
+        self._logs_whole_steps = bool(is_global and trainer.loggers and trainer.log_every_n_steps)
 
     def on_sanity_check_end(self, trainer: Any, module: Any) -> None:
         self.reducer.reduced.clear()  # Lightning drops the sanity check's metrics too.
@@ -345,7 +351,8 @@ class Lockstep(CallbackBase):
         trainer.strategy.failure = exception
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
-        self._in_batch, self._rows = True, rows_in(batch)
+        self._in_batch, self._rows = True, row_count(batch)
+        self._lacks_rows = not trainer.datamodule.share.rows
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         self._will_average = not trainer.strategy.is_accumulating
@@ -372,7 +379,9 @@ class Lockstep(CallbackBase):
         self._is_averaged = False
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
-        if self._is_watched or self._must_sync:
+        # With a global batch a logger gets the whole step's values, and not those of rank 0's share.
+        is_logged = self._logs_whole_steps and trainer.global_step % trainer.log_every_n_steps == 0
+        if self._is_watched or self._must_sync or is_logged:
             self._sync("step")
 
     def on_validation_start(self, trainer: Any, module: Any) -> None:
@@ -382,12 +391,9 @@ class Lockstep(CallbackBase):
         broadcast_tensors(self._worker.collectives, module.buffers())
 
     def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any) -> None:
-        self._in_batch, self._rows = True, rows_in(batch)
+        self._in_batch, self._rows = True, row_count(batch)
         if self._on_filler():
-            held = [each for callback in trainer.callbacks for each in vars(callback).values()]
-            owners = [module, *(each for each in held if isinstance(each, torch.nn.Module))]
-            metrics = [each for owner in owners for each in owner.modules() if isinstance(each, Metric)]
-            self._states_before_filler = metric_states(metrics)
+            self._states_before_filler = self._metric_states()
         else:
             self._validated_rows += self._rows
             self._sample_weights.add(sample_weights_in(batch, self._worker.job.sample_weight_col))
@@ -405,6 +411,19 @@ class Lockstep(CallbackBase):
         self.reducer.forget(*self._forked_objects)
         broadcast_tensors(self._worker.collectives, module.buffers())
 
+    def _metric_states(self) -> list[Any]:
+        held = [each for callback in self._trainer.callbacks for each in vars(callback).values()]
+        owners = [self._module, *(each for each in held if isinstance(each, torch.nn.Module))]
+        return metric_states(each for owner in owners for each in owner.modules() if isinstance(each, Metric))
+
+    def _record_step_objects(self) -> None:
+        # Reading computes the logged Metric objects, a collective call that every rank must make here.
+        local = self._trainer.callback_metrics
+        while self._step_objects:
+            name, (rows, forked) = self._step_objects.popitem()
+            if (value := local.get(f"{name}_step" if forked else name)) is not None and not self._lacks_rows:
+                self.reducer.record("step", name, value, rows, "mean", forked=forked)
+
     def _average(self) -> None:
         trained = [each for each in trained_by(self._trainer.optimizers) if not is_sharded(each)]
         wants_stop = self.reducer.wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
@@ -414,12 +433,10 @@ class Lockstep(CallbackBase):
     def _sync(self, *scopes: str) -> None:
         """Exchange the logged values of ``scopes`` and any request to stop. All ranks must call it."""
         trainer = self._trainer
-        # Reading computes the logged Metric objects, a collective call that every rank must make here.
-        local = trainer.callback_metrics
-        while "step" in scopes and self._step_objects:
-            name, (rows, forked) = self._step_objects.popitem()
-            if (value := local.get(f"{name}_step" if forked else name)) is not None:
-                self.reducer.record("step", name, value, rows, "mean", forked=forked)
+        if "step" in scopes:
+            self._record_step_objects()
+        else:
+            _ = trainer.callback_metrics  # Every rank must compute the logged Metric objects here.
         self.reducer.wants_stop |= bool(trainer.should_stop)
         trainer.should_stop = self._is_stop_agreed = self.reducer.reduce(scopes)
         self._requests_sync = self._must_sync = False

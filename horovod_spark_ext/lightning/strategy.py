@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import signal
 import socket
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,11 +24,11 @@ from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_par
 from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
 from horovod_spark_ext.lightning import internals, packages, rates
 from horovod_spark_ext.lightning.legacy import PlainModule
-from horovod_spark_ext.lightning.lockstep import is_number, rows_in
+from horovod_spark_ext.lightning.lockstep import is_number
+from horovod_spark_ext.lightning.pieces import PiecewiseStep
 from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
-from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.checkpoints.resume import check_resumable
 from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.inputs import raise_if_jagged, raise_if_mismatch
@@ -35,6 +36,7 @@ from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
 from horovod_spark_ext.training.classes import WEIGHT_COLUMN
+from horovod_spark_ext.training.shares import Share
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -178,7 +180,8 @@ class WorkerStrategy(CollectiveStrategy):
         checkpointing.files.is_sharded = self.is_sharded
         self._job, self._weighting = worker.job, Weighting(worker.job, worker.collectives)
         self._has_stepped = False
-        self._group_factor = 1.0
+        self._group_factor, self._place_in_update = 1.0, (0, 1)
+        self._step = PiecewiseStep(worker, self)
         self._manual_losses: list[torch.Tensor] = []
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -201,26 +204,35 @@ class WorkerStrategy(CollectiveStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self._checkpointing.save(self.lightning_module.trainer, checkpoint, filepath, storage_options)
 
+    def on_train_start(self) -> None:
+        module = self.lightning_module
+        if not module.automatic_optimization:
+            module.trainer.datamodule.shares.keep_whole("a training_step with manual optimization")
+        elif "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            module.trainer.datamodule.shares.keep_whole("a training_step with dataloader_iter")
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         trainer = self.lightning_module.trainer
         # Lightning divides by the full count, also in an epoch's last update, which may have fewer batches.
         passes = trainer.accumulate_grad_batches
         left = trainer.num_training_batches - (batch_idx - batch_idx % passes)
-        self._group_factor = passes / min(passes, max(left, 1))
+        steps = min(passes, max(left, 1))
+        self._group_factor, self._place_in_update = passes / steps, (batch_idx % passes, steps)
         self._manual_losses = []
 
     def training_step(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         module = self.lightning_module
         is_first, self._has_stepped = not self._has_stepped, True
-        # The rows that a step takes from a dataloader_iter are not known.
-        rows = self._job.reader_options.batch_size if isinstance(batch, Iterator) else rows_in(batch)
+        if isinstance(batch, Iterator):  # The rows that a step takes from a dataloader_iter are not known.
+            share = Share(batch, module.trainer.datamodule.share_rows)
+        else:
+            share = module.trainer.datamodule.share.with_batch(batch)
         if self._weighting.rows_may_differ and not isinstance(module, PlainModule):  # That weights its own.
-            own_rows = torch.full((1,), rows, dtype=torch.float64, device=self.root_device)
+            own_rows = torch.full((1,), share.rows, dtype=torch.float64, device=self.root_device)
             self.row_factor = self._weighting.factors(own_rows)[0]
-        is_short = rows == 1 < self._job.reader_options.batch_size and self.world_size > 1
+        step = functools.partial(self._column.call, super().training_step)
         try:
-            with tolerating_one_row(module) if is_short else nullcontext():
-                return self._column.call(super().training_step, batch, *args, **kwargs)
+            return self._step.run(lambda piece: step(piece, *args, **kwargs), share, *self._place_in_update)
         except Exception as error:
             if isinstance(batch, Mapping):
                 (raise_if_mismatch if is_first else raise_if_jagged)(error, batch)
@@ -230,6 +242,7 @@ class WorkerStrategy(CollectiveStrategy):
         return self._column.call(super().validation_step, *args, **kwargs)
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        self._step.give_back()
         if not self.lightning_module.automatic_optimization:
             self._manual_losses.append(closure_loss.detach().double().mean())
         return super().backward(scaled(self._weighted(closure_loss), self._group_factor), *args, **kwargs)

@@ -184,7 +184,7 @@ class _Replica:
         from horovod_spark_ext.lightning.datamodule import FixedSteps
 
         kind = derived(FixedSteps, self._package, "LightningDataModule")
-        self._data = kind(self._worker.job, fit_state, between_batches)
+        self._data = kind(self._worker, fit_state, between_batches)
         self._stack.callback(self._data.teardown, "fit")
 
     def _lockstep(self) -> Lockstep:

@@ -115,6 +115,8 @@ class Run:
     row_samples: Sequence[dict[str, Any]] = ()  # A `RowSample` for each dataset that they have trained on.
     # Whether this fit began under format version 1 or 2, which read the rows in their stored order.
     keeps_stored_order: bool = False
+    # Whether an earlier release began the run. By default each rank then keeps its own order of rows.
+    predates_global_batches: bool = False
     is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
     # Whether the rows are the last fit's, wherever they lie. None if the record has no sample to tell by.
     repeats_rows: bool | None = None
@@ -152,6 +154,7 @@ class Run:
         seed = stored["seed"] if seed is None else seed
         carried = ("attempt", "fit_number", *_ADDED_IN_VERSION_3)
         lasting = {name: stored[name] for name in carried if name in stored}
+        lasting["predates_global_batches"] = stored.get("predates_global_batches", True)
         last_old = stored["attempt"] if stored["format_version"] < 5 else stored.get("last_old_attempt")
         run = replace(run, seed=seed, found=stored, last_old_attempt=last_old, **lasting)
         if stored["finished"]:
@@ -586,6 +589,7 @@ class Run:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "finished": finished}
         record |= {name: getattr(self, name) for name in names}
+        record["predates_global_batches"] = self.predates_global_batches
         record |= {"attempt": attempt, "last_old_attempt": self.last_old_attempt}
         self.write(RECORD, json.dumps(record).encode())
 

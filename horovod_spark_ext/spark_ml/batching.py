@@ -37,8 +37,55 @@ class WorkerBatches:
 
 
 @dataclass(frozen=True)
+class GlobalBatches:
+    """A step has the same ``rows`` rows on any number of workers, whose shares may differ by a row.
+
+    Attributes:
+        val_rows: The rows of a validation step over all workers.
+        piece_rows: The most training rows that a worker runs at once.
+        val_piece_rows: The same for validation.
+        min_share: The fewest rows that are worth a worker. None if the user has chosen the workers.
+        parameter: The one in which the user gave ``rows``.
+    """
+
+    rows: int
+    val_rows: int
+    piece_rows: int | None = None
+    val_piece_rows: int | None = None
+    min_share: int | None = MIN_SHARE
+    parameter: str = "batch_size"
+
+    def workers_for(self, slots: int, least: int) -> int:
+        return slots if self.min_share is None else min(slots, max(least, self.rows // self.min_share))
+
+    def shares(self, workers: int) -> tuple[int, int]:
+        val_share = math.ceil(self.val_rows / workers)
+        return math.ceil(self.rows / workers), min(val_share, self.val_piece_rows or val_share)
+
+    def step_rows(self, workers: int) -> int:
+        return self.rows
+
+    def lr_scale(self, workers: int) -> int:
+        return 1
+
+    def advice(self, slots: int, *, scales_lr: bool) -> str:
+        same_fit = f"num_proc={slots} with global_batch_size={self.rows}"
+        if self.min_share is None:
+            return f"num_proc={slots} would use them all"
+        return f"{self.parameter}={slots * self.min_share} would use them all, and so would {same_fit}"
+
+    @property
+    def staging_workers(self) -> int:
+        """The workers that staging writes files for. The order of rows follows from those files."""
+        return max(1, self.rows // MIN_SHARE)
+
+
+@dataclass(frozen=True)
 class WholeBatches:
-    """The workers split ``batch_size`` rows, so their number changes neither the batch nor the rate.
+    """The workers split ``batch_size`` rows, but each reads in an order of its own.
+
+    This is the default only where there can be no global order: in a run of an earlier release, and with a
+    reader that is not ours.
 
     Attributes:
         splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
@@ -85,7 +132,7 @@ class WholeBatches:
         )
 
 
-Batching = WorkerBatches | WholeBatches
+Batching = WorkerBatches | GlobalBatches | WholeBatches
 
 
 def describe(
@@ -96,7 +143,10 @@ def describe(
     who = "1 worker" if workers == 1 else f"{workers} workers"
     rows = batching.step_rows(workers)
     each = f"{share:,}" if rows == share * workers else f"{share - 1:,} or {share:,}"
-    batch = f"a batch of {rows:,} rows" + (f" ({each} each)" if workers > 1 else "")
+    details = [f"{each} each"] if workers > 1 else []
+    if isinstance(batching, GlobalBatches) and share > (batching.piece_rows or share):
+        details.append(f"at most {batching.piece_rows:,} at once")
+    batch = f"a batch of {rows:,} rows" + (f" ({', '.join(details)})" if details else "")
     if rate is None:
         speed = "the optimizer's own learning rate" + (f" times {scale}" if scale > 1 else "")
     else:

@@ -30,7 +30,14 @@ from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.learnt import write_learnt
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
-from horovod_spark_ext.spark_ml.batching import Batching, WholeBatches, WorkerBatches, describe
+from horovod_spark_ext.spark_ml.batching import (
+    MIN_SHARE,
+    Batching,
+    GlobalBatches,
+    WholeBatches,
+    WorkerBatches,
+    describe,
+)
 from horovod_spark_ext.spark_ml.declaration import options_of, title_of
 from horovod_spark_ext.spark_ml.labels import Label
 from horovod_spark_ext.spark_ml.model import HorovodModel
@@ -286,7 +293,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             self._warn(dict.fromkeys(_FOR_CHECKPOINTS, "the store keeps no runs"))
         checked = time.perf_counter()
         request = replace(
-            self._request(workers),
+            self._request(batching.staging_workers if isinstance(batching, GlobalBatches) else workers),
             resumed=run.dataset,
             resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
             pinned=resume.pinned_versions(run),
@@ -536,6 +543,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             )
         own = "a data_module that reads the files itself" if self._has_own_reader() else None
         other = "Petastorm" if self._reads_with_petastorm() else own
+        self._check_global_batch(other)
         self._check_sequences(is_transformed=bool(self._user_transformation()), other_reader=other)
         if self.getAugmentFn() is not None and self._has_own_reader():
             raise ValueError(
@@ -606,7 +614,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     def _batching(self, run: Run) -> Batching:
         """Unless the user has chosen the workers, their number must not change what is learnt."""
         batch_size, val_batch_size = self._batch_sizes()
-        if self._has_chosen_workers() or self.getScaleLr():
+        is_per_worker = self._has_chosen_workers() or self.getScaleLr()
+        has_no_order = run.predates_global_batches or self._has_own_reader() or self._reads_with_petastorm()
+        if self.getGlobalBatchSize() is not None or not (is_per_worker or has_no_order):
+            return self._global_batches(1 if self._shards() else MIN_SHARE)
+        if is_per_worker:
             is_summed = self._sums_loss() and run.version_2_workers is None
             with random_state_kept():
                 keeps_rate = is_summed or (self.getOrDefault("scale_lr") is None and self._finds_own_step())
@@ -679,12 +691,15 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         rounded = math.ceil if self._rounds_steps_up else math.floor
         train_steps = max(1, rounded(data.train.num_rows / step_rows))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
+        whole = batching if isinstance(batching, GlobalBatches) else None
         options = self._filled(
             ReaderOptions,
             train=data.train,
             val=data.val,
             batch_size=batch_size,
-            uneven_rows=step_rows if step_rows % workers else None,
+            global_batch_size=whole and whole.rows,
+            global_val_batch_size=whole and whole.val_rows,
+            uneven_rows=step_rows if step_rows % workers and not whole else None,
             val_batch_size=val_batch_size,
             train_steps=self.getTrainStepsPerEpoch() or train_steps,
             val_steps=self.getValidationStepsPerEpoch() or val_steps,
@@ -714,7 +729,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             builds_network=self._builds_network(),
             averages_sums=run.version_2_workers is not None,
             sharding="full" if self._shards() else None,
-            batches_per_step=step_rows // self.getBatchSize(),
+            piece_rows=whole and whole.piece_rows,
+            batches_per_step=max(1, step_rows // self.getBatchSize()),
             by_position=run.version_2_workers is not None,
         )
         return label.bound(job, self._about_task()) if (label := self._label()) else job

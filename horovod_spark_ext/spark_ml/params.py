@@ -20,6 +20,7 @@ from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_C
 from data_loaders.preprocessing.tally import MOST_DISTINCT
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
+from horovod_spark_ext.spark_ml.batching import GlobalBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
 from horovod_spark_ext.spark_ml.preprocessing import ENCODED, PreprocessingParams
 from horovod_spark_ext.spark_ml.sequences import SequenceParams
@@ -310,11 +311,21 @@ class EstimatorParams(ColumnParams):
         checks.whole(0),
     )
     batch_size: Option[int] = option(
-        "Rows in a step over all workers; with `num_proc`, `backend` or `scale_lr=True`, in each worker.",
+        "Rows in a step over all workers; with `num_proc`, `backend` or `scale_lr=True`, in each worker. "
+        "With `global_batch_size`, if you set it, the most rows that a worker runs at once.",
         checks.positive,
         default=32,
     )
-    val_batch_size: Option[int] = option("The same for validation; `batch_size` if absent.", checks.positive)
+    global_batch_size: Option[int] = option(
+        "Rows in a step over all workers. Each step then has the same rows on any number of workers, and the "
+        "rate is not scaled. Without `num_proc`, `backend` or `scale_lr=True`, it is `batch_size` if absent.",
+        checks.positive,
+    )
+    val_batch_size: Option[int] = option(
+        "Rows in a validation step: over all workers where the batch is global, and otherwise in each. By "
+        "default it follows the training batch.",
+        checks.positive,
+    )
     train_steps_per_epoch: Option[int] = option(
         "The steps of an epoch. By default the rows divided by the whole batch, at least 1.", checks.positive
     )
@@ -473,7 +484,8 @@ class EstimatorParams(ColumnParams):
     def getScaleLr(self) -> bool:
         """Get ``scale_lr``: whether the learning rate is multiplied by the number of workers."""
         given: bool | None = self.getOrDefault("scale_lr")
-        return self._has_chosen_workers() and self._unscaled_by() is None if given is None else given
+        grows = self._has_chosen_workers() and self.getGlobalBatchSize() is None
+        return grows and self._unscaled_by() is None if given is None else given
 
     def _unscaled_by(self) -> str | None:
         """Name the parameter through which the rate is given, if it is one whose rate is never scaled."""
@@ -515,6 +527,32 @@ class EstimatorParams(ColumnParams):
 
     def _batch_sizes(self) -> tuple[int, int]:
         return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
+
+    def _global_batches(self, min_share: int) -> GlobalBatches:
+        """Read the sizes of a fit with a global batch. ``min_share`` holds where it chooses its workers."""
+        least = None if self._has_chosen_workers() else min_share
+        if (rows := self.getGlobalBatchSize()) is None:
+            return GlobalBatches(*self._batch_sizes(), min_share=least)
+        most = self.getBatchSize() if self.isSet("batch_size") else None
+        # A fixed number of validation steps must have the same rows on any number of workers.
+        is_fixed = self.getValidationStepsPerEpoch() is not None
+        val_rows = self.getValBatchSize() or (min(rows, most or rows) if is_fixed else rows)
+        val_most = None if self.getValBatchSize() else most
+        return GlobalBatches(rows, val_rows, most, val_most, least, "global_batch_size")
+
+    def _check_global_batch(self, other_reader: str | None) -> None:
+        if self.getGlobalBatchSize() is None:
+            return
+        if self.getOrDefault("scale_lr"):
+            raise ValueError(
+                "scale_lr=True cannot be applied with global_batch_size, which makes the fit the same on any "
+                "number of workers. Leave scale_lr out, and give the rate that you want."
+            )
+        if other_reader is not None:
+            raise ValueError(
+                f"global_batch_size needs the built-in reader: {other_reader} gives each worker an order of "
+                "its own. Leave one of the two out."
+            )
 
     def _surrounding_values(self) -> dict[str, Any]:
         return self._given(*filter(self.hasParam, (*_SURROUNDINGS, "backend_env")))

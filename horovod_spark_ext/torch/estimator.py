@@ -327,7 +327,7 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _inputs_for(self, job: Job) -> Inputs:
         """Describe how the job's features reach ``forward``."""
-        inputs = self._inputs(job.feature_cols, job.reader_options.batch_size, by_position=job.by_position)
+        inputs = self._inputs(job.feature_cols, job.rows_at_once, by_position=job.by_position)
         if self.getTrainMinibatchFn() is not None and not self._builds_network():
             check_feature_order(self._module(), inputs)
         if job.reader_options.val is job.reader_options.train:

@@ -197,19 +197,27 @@ class Objective:
             for label, output, shape in zip(as_list(labels), outputs[: len(shapes)], shapes, strict=True)
         ]
 
+    @property
+    def counts_labels(self) -> bool:
+        """Whether a loss may be a mean over something other than the rows."""
+        return bool(self.targets.masked) or any(map(_counts_labels, self._losses))
+
+    def counts(self, batch: Batch, labels: Sequence[Any] = ()) -> torch.Tensor:
+        """Count what each loss averages over, and lastly the rows. ``labels`` are those of ``prepare``."""
+        labels = labels or [self._label(index, batch) for index in range(len(self.targets.columns))] or [None]
+        masks = self.masks(batch)
+        rows = torch.full((), self.rows_in(batch), dtype=torch.float64, device=self._device(batch))
+        counts = [_label_count(loss, labels[at], masks.get(at)) for at, loss in enumerate(self._losses)]
+        return torch.stack([*(rows if count is None else count for count in counts), rows])
+
     def factors(self, batch: Batch, labels: Sequence[Any], weighting: Weighting) -> list[Any]:
         """Compute this rank's factor for each label's loss in a step, and lastly that for a mean over rows.
 
         All ranks must call it, since it may communicate.
         """
-        masks = self.masks(batch)
-        is_counted = weighting.collectives.size > 1 and (masks or any(map(_counts_labels, self._losses)))
         factors: list[Any] = [1] * (len(self._losses) + 1)
-        if is_counted or weighting.rows_may_differ:
-            own_rows = torch.full((), self.rows_in(batch), dtype=torch.float64, device=self._device(batch))
-            counts = [_label_count(loss, labels[at], masks.get(at)) for at, loss in enumerate(self._losses)]
-            own = [own_rows if count is None else count for count in counts]
-            factors = list(weighting.factors(torch.stack([*own, own_rows])))
+        if weighting.rows_may_differ or (weighting.collectives.size > 1 and self.counts_labels):
+            factors = list(weighting.factors(self.counts(batch, labels)))
         for index, loss in enumerate(self._losses):
             if is_sum(loss):
                 # Older runs, which average sums over ranks, also treated a sample-weighted sum as a mean.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import base64
 import inspect
+import itertools
 import logging
 import math
 import pickle
@@ -446,6 +447,7 @@ class Feed:
         self._is_filler: Callable[[int], bool] | None = getattr(reader, "is_filler", None)
         self._batches: Iterator[Any] = iter(())
         self._held = _END
+        self._ahead: deque[Any] = deque()  # The batches after the held one that `upcoming` has read.
 
     def __len__(self) -> int:
         return self.steps
@@ -465,7 +467,7 @@ class Feed:
                 while self._cursor is not None and self._cursor.batches_to_drop and self._next() is not _END:
                     self._cursor.batches_to_drop -= 1
                     progress.count_batch()
-                self._held = self._next()
+                self._held = self._ahead.popleft() if self._ahead else self._next()
         if self._held is _END:
             role, parameter = ("training", "train") if self._training else ("validation", "validation")
             raise RuntimeError(
@@ -474,6 +476,19 @@ class Feed:
                 f"{parameter}_steps_per_epoch."
             )
         return self._held
+
+    def upcoming(self, keep: Callable[[Any], Any]) -> Iterator[Any]:
+        """Yield the next batches without consuming them. Until they are drawn it holds ``keep(batch)``."""
+        self._held = keep(self.peek())
+        yield self._held
+        for index in itertools.count():
+            if index == len(self._ahead):
+                with spending("data"):
+                    batch = self._next()
+                if batch is _END:
+                    return
+                self._ahead.append(keep(batch))
+            yield self._ahead[index]
 
     def _next(self) -> Any:
         if (batch := next(self._batches, _END)) is not _END:

@@ -74,6 +74,7 @@ class _Setup:
     lr_scale: int = 1
     epoch_steps: int = 0
     is_mixed: bool = False  # Whether the rows came from a shuffled copy of the data.
+    global_batch_size: int | None = None  # None if each rank had an order of its own.
 
 
 @dataclass(eq=False)
@@ -84,7 +85,8 @@ class _Progress:
     steps_trained: int = 0  # In all the run's fits.
     first_row: int = 0
     rows_trained: int = 0
-    resizes: list[list[int]] = field(default_factory=list)  # Each is a row and the world size up to it.
+    # Each is a row and the world size up to it, or with a global batch its size up to that row.
+    resizes: list[list[int]] = field(default_factory=list)
     # The order of grouped rows depends on it, so it stays when the rows of a step change.
     length_group_rows: int | None = None
     stopped: bool = False  # Whether the fit has ended before its last epoch.
@@ -114,9 +116,8 @@ class FitState(_Progress):
         self._job, self._collectives = job, collectives
         options, size = job.reader_options, collectives.size
         rows, steps = options.train.num_rows, options.train_steps
-        self._setup = _Setup(
-            job.run.fit_number, rows, size, job.lr_scale, steps, options.train.is_shuffled_copy
-        )
+        is_mixed, whole = options.train.is_shuffled_copy, options.global_batch_size
+        self._setup = _Setup(job.run.fit_number, rows, size, job.lr_scale, steps, is_mixed, whole)
         # A new run has the user's rates, which are not scaled yet.
         new_run = {"format_version": FORMAT_VERSION, **asdict(self._setup), "lr_scale": 1}
         self.load_state_dict(new_run if saved is None else saved)
@@ -152,10 +153,14 @@ class FitState(_Progress):
         self.is_new_fit = earlier.fit_number != job.run.fit_number
         self.lr_factor = job.lr_scale / earlier.lr_scale
         origin = self._loader_origin()
-        if earlier.dataset_rows != rows or earlier.is_mixed != self._setup.is_mixed:
+        has_other_order = (earlier.global_batch_size is None) != (options.global_batch_size is None)
+        if earlier.dataset_rows != rows or earlier.is_mixed != self._setup.is_mixed or has_other_order:
             # The rows left in the old pass mean nothing in another stream, so start the next pass.
             self.first_row = self.first_row // earlier.dataset_rows * rows
             self.rows_trained, self.resizes = -(-self.rows_trained // earlier.dataset_rows) * rows, []
+        elif earlier.global_batch_size is not None:
+            if earlier.global_batch_size != options.global_batch_size:
+                self.resizes.append([self.rows_trained, earlier.global_batch_size])
         elif earlier.workers != size:
             self.resizes.append([self.rows_trained, earlier.workers])
         self.epoch_length_changed = earlier.epoch_steps not in (0, options.train_steps)
@@ -220,6 +225,7 @@ class FitState(_Progress):
             options.shuffle,
             self._setup.is_mixed,
         ]
+        loading += filter(None, [options.global_batch_size])
         is_same, self.loading = self.loading == loading, loading
         if self.cursors and is_same and not (self.is_new_fit and options.passes is not None):
             own = self.cursors[self._collectives.rank]
@@ -233,7 +239,8 @@ class FitState(_Progress):
     def _cursor_from(self, origin: LoaderPosition) -> Cursor | None:
         job, options = self._job, self.reader_options
         is_ours = job.data_module is None and options.data_loader_class is None
-        if is_ours and not options.transformation.has_user_steps:
+        # The rows that a transformation drops from a global batch are not replaced by later ones.
+        if is_ours and (options.global_batch_size is not None or not options.transformation.has_user_steps):
             return None
         epoch_start, every = self.steps_trained - self.step, job.checkpoint_every_n_steps
 
@@ -259,9 +266,21 @@ class FitState(_Progress):
         self._last_row, self._steps_left = end_pass * rows, 0
         if (passes := end_pass - start // rows) > 0:
             self.reader_options = replace(options, passes=passes)
-            self._steps_left = finite_steps(rows, passes, options.batch_size, options.size, start)
+            self._steps_left = finite_steps(rows, passes, *self._dealing, start)
         epochs_left = -(-(self.step + self._steps_left) // options.train_steps) if self._steps_left else 0
         self.last_epoch = min(self.last_epoch, self.epoch + epochs_left)
+
+    @property
+    def _dealing(self) -> tuple[int, int]:
+        """The batch size and the ranks that a finite stream's steps follow from."""
+        options = self.reader_options
+        return (options.step_rows, 1) if options.global_batch_size else (options.batch_size, options.size)
+
+    @property
+    def total_steps(self) -> int:
+        """The steps of the run by the end of this fit, if every epoch is run."""
+        left = max(0, (self.last_epoch - self.epoch) * self.reader_options.train_steps - self.step)
+        return self.steps_trained + (left if self._steps_left is None else min(left, self._steps_left))
 
     @property
     def epoch_metrics(self) -> list[dict[str, float]]:
@@ -363,12 +382,11 @@ class FitState(_Progress):
         self.cursors = []
         if self.cursor is not None and self._job.run.store.saving_runs():
             self.cursors = self._collectives.allgather_object(self.cursor.state_dict(self.steps_trained))
-        batch_size, size = self.reader_options.batch_size, self.reader_options.size
         if self._steps_left is None:
             self.rows_trained += steps * self.reader_options.step_rows
         else:
             self._steps_left -= steps
-            row = finite_position(self.rows_trained, self._last_row, steps, batch_size, size)
+            row = finite_position(self.rows_trained, self._last_row, steps, *self._dealing)
             self.rows_trained = row if self._steps_left else self._last_row
 
     def end_epoch(

@@ -42,6 +42,7 @@ class Job:
     label_shapes: list[list[int] | None] | None = None
     continuous_cols: list[str] | None = None
     categorical_cols: list[str] | None = None
+    piece_rows: int | None = None  # The most rows of a global batch that a worker runs at once.
     checkpoint_every_n_steps: int | None = None
     mixed_precision: str | None = None
     sharding: str | None = None
@@ -69,6 +70,29 @@ class Job:
         loader = self.reader_options.data_loader_class
         is_ours = loader is None or loader.__module__.startswith("data_loaders.")
         return self.data_module is not None or not is_ours
+
+    @property
+    def step_rows_vary(self) -> bool:
+        """Whether a rank's share of a global batch may have other rows in one step than in the next."""
+        options = self.reader_options
+        is_changed = options.transformation.has_user_steps or options.augment_fn is not None
+        return is_changed or options.passes is not None or self.has_custom_batches
+
+    @property
+    def rows_at_once(self) -> int:
+        """The rows of a full batch, as the network gets it."""
+        share = self.reader_options.batch_size
+        return min(share, self.piece_rows or share)
+
+    @property
+    def steps_weighted_together(self) -> int:
+        """The steps over which a mean's divisor is counted. Earlier releases took a mean of each step's."""
+        return 1 if self.run.predates_global_batches else self.backward_passes_per_step
+
+    def is_short(self, rows: int) -> bool:
+        """Whether a batch of ``rows`` may be a single row only because a step was dealt out or cut."""
+        options = self.reader_options
+        return rows <= 1 < (self.piece_rows or options.global_batch_size or options.batch_size)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ Few metric functions are a mean over batches, so they are applied to the whole v
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import defaultdict
@@ -46,17 +47,29 @@ class Weighting:
         # Our readers fill every batch of an endless stream, also after a transformation that drops rows.
         options = job.reader_options
         is_uneven = options.passes is not None or options.uneven_rows is not None or job.has_custom_batches
+        if options.global_batch_size is not None:  # There a dropped row leaves a gap.
+            is_uneven = job.step_rows_vary or options.global_batch_size % collectives.size > 0
         self.rows_may_differ = collectives.size > 1 and is_uneven
         self.averages_sums = job.averages_sums
         # A sum that is not averaged grows with the batch by itself, so its divisor undoes the scaling of the
         # rate. The driver has scaled the rate only if it could not see the sum, or if another loss is a mean.
         self.sum_factor = collectives.size / (job.batches_per_step if job.averages_sums else job.lr_scale)
+        self._scales: Any = None
+
+    def with_totals(self, totals: Any, *, is_filler: bool) -> Weighting:
+        """Return the weighting of one piece of a step whose ``totals`` are known. It sends no message."""
+        piece, weight = copy.copy(self), 0 if is_filler else 1
+        piece.rows_may_differ, piece.sum_factor = True, self.sum_factor * weight
+        piece._scales = weight * self.collectives.size / (totals + _TINY)  # noqa: SLF001
+        return piece
 
     def factors(self, counts: Any) -> Any:
         """The factor for each of this rank's ``counts``, a floating tensor. Every rank must call it.
 
         A count of 0 has the factor 0. The mean over nothing that it multiplies must be 0, and not NaN.
         """
+        if self._scales is not None:
+            return counts * self._scales
         # The copy is needed because an engine may add into the tensor that it is given.
         totals = self.collectives.allreduce(counts * 1)
         return counts * self.collectives.size / (totals + _TINY)

@@ -41,6 +41,12 @@ class Replicas(ABC):
     def placeholders(self, data: Any) -> Iterable[Any]:
         """An endless dataset for Keras's ``fit`` to loop over, in place of batches like ``data``."""
 
+    def add_gradient(self, total: Any, gradient: Any, factor: float) -> Any:
+        """Add a multiple of a gradient to a sum of them. Either may be None."""
+        if gradient is None:
+            return total
+        return gradient * factor if total is None else total + gradient * factor
+
     def total(self, values: Any) -> Any:
         """The sum over the ranks of a float64 array."""
         return np.asarray(self.collectives.allreduce(values))

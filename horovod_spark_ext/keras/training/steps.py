@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import keras
 from keras import ops
@@ -20,6 +20,7 @@ from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.training.classes import weight_source
 from horovod_spark_ext.training.feed import Feed
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.shares import Piece, Share, Shares, row_count
 from horovod_spark_ext.training.weighting import Weighting, check_sample_weights
 
 # A transformation that drops rows can give validation batches of every size.
@@ -42,6 +43,9 @@ class Batches:
     def draw(self) -> Any:
         batch = self._next()
         self.feed.draw()
+        return self._as_data(batch)
+
+    def _as_data(self, batch: tuple[Any, ...]) -> Any:
         for values in (as_array(each) for each in keras.tree.flatten(batch[2:]) if each is not None):
             least, greatest = self._extremes or (0.0, 0.0)
             self._extremes = [min(least, float(values.min())), max(greatest, float(values.max()))]
@@ -72,15 +76,53 @@ class Batches:
             self.draw()
 
     def _next(self) -> tuple[Any, ...]:
+        with self._own_errors():
+            return self._laid_out(self.feed.peek())
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        """Raise the loader's error, in place of what tf.data has made of it."""
         try:
-            batch = self.feed.peek()
+            yield
         except Exception:
             if self._datasets.error is None:
                 raise
             raise self._datasets.error from None
+
+    def _laid_out(self, batch: Any) -> tuple[Any, ...]:
         if isinstance(batch, Mapping) or hasattr(batch, "_asdict"):
             return self._datasets.layout(batch if isinstance(batch, Mapping) else batch._asdict())
         return tuple(batch) if self._has_labels or isinstance(batch, tuple | list) else (batch,)
+
+
+class TrainingBatches(Batches):
+    """Adds each step's ``Share``. All ranks must make the same calls, and ``peek`` gives only a sample."""
+
+    def __init__(self, feed: Feed, datasets: Datasets, job: Job, collectives: Collectives) -> None:
+        super().__init__(feed, datasets, job)
+        self.shares, self._sample = Shares(job, collectives), cast(tuple[Any, ...], ())
+
+    def draw_share(self, *, is_kept: bool) -> Share:
+        """Take the next step. ``is_kept`` says that ``upcoming`` may be called before it is run."""
+        with self._own_errors():
+            item = self.feed.draw()
+        share = self.shares.of(self.shares.kept(item) if is_kept else item)
+        return share.with_batch(self._as_data(self._laid_out(share.batch))) if share.piece_count else share
+
+    def upcoming(self, steps: int) -> Iterator[Piece]:
+        """Look at this rank's own pieces of the next ``steps``."""
+        with self._own_errors():
+            for item in filter(row_count, self.shares.upcoming(self.feed, steps)):
+                rows = row_count(data := self._as_data(self._laid_out(item)))
+                yield from Share(
+                    data, rows, piece_count=-(-rows // (self.shares.piece_rows or rows))
+                ).pieces()
+
+    def _next(self) -> tuple[Any, ...]:
+        if not self._sample:
+            with self._own_errors():
+                self._sample = self._laid_out(self.shares.sample(self.feed))
+        return self._sample
 
 
 class Steps:
@@ -126,26 +168,70 @@ class TrainSteps(Steps):
     else, is corrected so that its mean by rows is the whole batch's loss.
     """
 
+    _always_weighs = False
+
     def __init__(self, replicas: Replicas, weighting: Weighting, first: Any) -> None:
         super().__init__(replicas, "train", first)
         self._weighting, model = weighting, replicas.model
         self._share: Any = 1.0  # This rank's rows, as a multiple of the mean over ranks.
-        if weighting.rows_may_differ:
-            self._share = keras.Variable(1.0, dtype=count_dtype(model.dtype), trainable=False)
+        self._is_real: Any = 1.0  # It is 0 for a filler, whose share is 1 because losses are divided by that.
+        self._weighs = weighting.rows_may_differ or self._always_weighs
+        if self._weighs:
+            dtype = count_dtype(model.dtype)
+            self._share, self._is_real = (keras.Variable(1.0, dtype=dtype, trainable=False) for _ in range(2))
         self._is_summed = sums_loss(model.loss)
         self._has_seen_losses = self._is_applying = False
         for optimizer in averaged_optimizers(model) if replicas.size > 1 else ():
             optimizer.apply = functools.partial(self._apply, optimizer.apply)
 
-    def __call__(self, data: Any) -> Any:
+    def train(self, share: Share, later: Iterable[Piece], place: int, steps: int) -> Any:
+        """Take the step at ``place``, from 0, of an update's ``steps``. Returns its logs, if it has rows.
+
+        ``later`` has this rank's pieces of the update's later steps.
+        """
+        if not share.piece_count:
+            return None
         if self._replicas.size == 1:
-            return super().__call__(data)
-        if self._weighting.rows_may_differ:
-            rows = ops.convert_to_tensor([rows_in(data)], self._share.dtype)
-            self._share.assign(self._weighting.factors(rows)[0])
+            return self(share.batch)
+        if self._weighs:
+            self._weigh(self._row_factor(share))
         self._has_seen_losses = False
-        with handling_losses(self._model, self._corrected):  # A graph that is traced here keeps the hook.
-            return super().__call__(data)
+        with self._measuring(share.rows):
+            return self(share.batch)
+
+    def _row_factor(self, share: Share) -> float:
+        if share.by_rank:
+            return share.rows * len(share.by_rank) / sum(share.by_rank)
+        if not self._weighting.rows_may_differ:
+            return 1.0
+        return float(self._weighting.factors(ops.convert_to_tensor([share.rows], self._share.dtype))[0])
+
+    def _weigh(self, factor: float) -> None:
+        self._share.assign(factor or 1.0)
+        self._is_real.assign(float(factor > 0))
+
+    @contextmanager
+    def _measuring(self, rows: int) -> Iterator[None]:
+        """Correct the losses, and leave a filler out of the metrics. A graph traced here keeps the hook."""
+        with (
+            nullcontext() if rows else self._replicas.discarding_metric_updates(),
+            handling_losses(self._model, self._corrected),
+        ):
+            yield
+
+    @property
+    def _hides_sum(self) -> bool:
+        """Whether the model's own code calls a summed loss, so that ``_corrected`` never sees it."""
+        return self._is_summed and not self._has_seen_losses
+
+    def _factor(self) -> Any:
+        """Return what this rank's gradients are multiplied by."""
+        share, is_real = (each.value if self._weighs else each for each in (self._share, self._is_real))
+        return (float(self._weighting.sum_factor) if self._hides_sum else share) * is_real
+
+    def _count_factor(self, count: Any) -> Any:
+        own = ops.reshape(count, [1]) * ops.cast(self._is_real, count.dtype)
+        return self._weighting.factors(own)[0]
 
     def _apply(self, apply: Any, grads: Sequence[Any], trainable_variables: Any = None) -> Any:
         """Hand an optimizer the mean gradient, so that it clips and scales what one process would."""
@@ -156,10 +242,7 @@ class TrainSteps(Steps):
             raise ValueError("Pass the variables to optimizer.apply along with their gradients.")
         if self._is_applying:  # A model may keep the optimizer that another of its optimizers wraps.
             return apply(grads, variables)
-        factor = self._share.value if self._weighting.rows_may_differ else 1.0
-        if self._is_summed and not self._has_seen_losses:  # The model's own step calls the compiled loss.
-            factor = float(self._weighting.sum_factor)
-        means = self._replicas.average_gradients(list(grads), variables, factor)
+        means = self._replicas.average_gradients(list(grads), variables, self._factor())
         self._is_applying = True
         try:
             return apply(means, variables)
@@ -177,7 +260,7 @@ class TrainSteps(Steps):
             return ops.stop_gradient(shown) + (trained - ops.stop_gradient(trained))
         if count is None:
             return value
-        return value * (ops.cast(self._weighting.factors(ops.reshape(count, [1]))[0], value.dtype) / share)
+        return value * (ops.cast(self._count_factor(count), value.dtype) / share)
 
 
 def sums_loss(losses: Any) -> bool:

@@ -60,6 +60,14 @@ class _TensorFlowReplicas(Replicas):
                 means.update(zip(chosen, own, strict=True))
         return [means.get(index) for index in range(len(gradients))]
 
+    def add_gradient(self, total: Any, gradient: Any, factor: float) -> Any:
+        parts = [each for each in (total, gradient) if each is not None]
+        if gradient is None or not all(isinstance(each, tf.IndexedSlices) for each in parts):
+            dense = (None if each is None else tf.convert_to_tensor(each) for each in (total, gradient))
+            return total if gradient is None else super().add_gradient(next(dense), next(dense), factor)
+        values = tf.concat([*(each.values for each in parts[:-1]), gradient.values * factor], 0)
+        return tf.IndexedSlices(values, tf.concat([each.indices for each in parts], 0), gradient.dense_shape)
+
     def _average_dense(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         dtype, sizes = _widest(variables), [int(np.prod(each.shape)) for each in variables]
         flat = [

@@ -26,15 +26,15 @@ from horovod_spark_ext.keras.optimizers import Accumulation
 from horovod_spark_ext.keras.recipe import Recipe
 from horovod_spark_ext.keras.scorer import Settings
 from horovod_spark_ext.keras.training.checkpoints import Checkpoints, SavedFiles
+from horovod_spark_ext.keras.training.pieces import train_steps
 from horovod_spark_ext.keras.training.replicas import Replicas, flattened
-from horovod_spark_ext.keras.training.steps import Batches, TrainSteps
+from horovod_spark_ext.keras.training.steps import Batches, TrainingBatches
 from horovod_spark_ext.keras.training.validation import Validation
 from horovod_spark_ext.runs.signature import record_built
 from horovod_spark_ext.runtime import pickling, worker_context
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.fit_state import FitState, LossRecord, process_settings
 from horovod_spark_ext.training.job import Job, Outcome
-from horovod_spark_ext.training.weighting import Weighting
 
 
 def engine_module(backend: str) -> str:
@@ -65,15 +65,20 @@ class _Worker:
         return recipe, replicate
 
     def _batches(
-        self, job: Job, fit_state: FitState, model: Any, opened: ExitStack, prefetch: int = 0
+        self, job: Job, fit_state: FitState, replicas: Replicas, opened: ExitStack, prefetch: int = 0
     ) -> list[Any]:
         """Open the training ``Batches`` and the validation ones, which may be None."""
-        datasets = Datasets(Layout(model, job))
+        datasets = Datasets(Layout(replicas.model, job))
         # tf.data costs a step about a millisecond, and the loader prefetches without it.
         make_dataset = datasets if job.data_module is not None or prefetch else None
         extra = {"make_dataset": make_dataset, "tensorflow_dataset_prefetch_buffer_size": prefetch}
-        feeds = opened.enter_context(open_feeds(job, fit_state.reader_options, PetastormDataModule, **extra))
-        batches = [None if feed is None else Batches(feed, datasets, job) for feed in feeds]
+        train, val = opened.enter_context(
+            open_feeds(job, fit_state.reader_options, PetastormDataModule, **extra)
+        )
+        batches = (
+            TrainingBatches(train, datasets, job, replicas.collectives),
+            None if val is None else Batches(val, datasets, job),
+        )
         return [each and opened.enter_context(closing(each)) for each in batches]
 
 
@@ -84,7 +89,7 @@ class Evaluator(_Worker):
             replicas = replicate(model := recipe.compiled())
             if self.settings.backend == "torch":
                 model.eval()  # For torch's own layers.
-            _, val = self._batches(job, FitState(job, replicas.collectives), model, opened)
+            _, val = self._batches(job, FitState(job, replicas.collectives), replicas, opened)
             val.require_weights()
             validation = Validation(replicas, val, averages_sums=job.averages_sums)
             return Outcome(None, plain_logs(flattened(validation.finish(validation.run()))))
@@ -113,7 +118,7 @@ class Trainer(_Worker):
         others, selector = archive.loads(self.callbacks, model)
         # Even with no epoch to train, a data module must give the batch that builds the model.
         feeding = replace(job, epochs=job.epochs or 1)
-        train, val = self._batches(feeding, checkpoints.fit_state, model, opened, self.prefetch)
+        train, val = self._batches(feeding, checkpoints.fit_state, replicas, opened, self.prefetch)
         train.require_weights()
         first = train.peek()
         if not model.built:
@@ -157,14 +162,15 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         replicas: Replicas,
         checkpoints: Checkpoints,
         callbacks: UserCallbacks,
-        train: Batches,
+        train: TrainingBatches,
         val: Batches | None,
     ) -> None:
         super().__init__()
         self._replicas, self._fit_state = replicas, checkpoints.fit_state
         self._checkpoints, self._callbacks, self._train = checkpoints, callbacks, train
         self._accumulation = Accumulation(replicas.model, checkpoints.rates, job.backward_passes_per_step)
-        self._train_steps = TrainSteps(replicas, Weighting(job, replicas.collectives), train.peek())
+        self._train_steps = train_steps(job, replicas, train)
+        self._update_steps = job.steps_weighted_together
         self._validation: Any = Validation(replicas, val, averages_sums=job.averages_sums) if val else None
         self._monitor = _LossMonitor(replicas.model)
         self._steps = 0
@@ -210,15 +216,21 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._seed = None
         if self._callback_list.is_skipping:
             return {}
-        batch = self._train.draw()
+        place = self._steps % self._update_steps
+        steps = min(self._update_steps, self._fit_state.epoch_steps - (self._steps - place))
+        share = self._train.draw_share(is_kept=steps > 1 and not place)
         with self._callbacks.stepping():
-            self._step_logs = logs = self._train_steps(batch)
+            logs = self._train_steps.train(share, self._train.upcoming(steps - 1), place, steps)
+        # A step that has no rows leaves the metrics as they were.
+        self._step_logs = logs = logs if share.piece_count else self._step_logs
         self._steps += 1
         self._checkpoints.steps_of_fit += 1
         if self._is_last_step:
             self._accumulation.end_epoch(is_last=self._is_last_epoch)
         if self._callbacks.saves_at(self._checkpoints.steps_of_fit):
             self._replicas.average_statistics()
+        if logs is None and not share.piece_count:
+            return {}
         if self._callbacks.has_train_batch_hooks or self._is_last_step:
             return self._replicas.reduce_metrics(logs)
         return logs
@@ -254,7 +266,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
     def _check_training(self) -> None:
         options, steps = self._fit_state.reader_options, self._train.feed.drawn
         is_whole_fit = self._is_last_step and self._is_last_epoch and steps == self._checkpoints.steps_of_fit
-        is_whole_pass = steps * options.batch_size * options.size >= options.train.num_rows
+        is_whole_pass = steps * options.step_rows >= options.train.num_rows
         self._train.check_weights(self._replicas.collectives, has_seen_all=is_whole_fit or is_whole_pass)
         records = self._replicas.collectives.allgather_object(self._monitor.record())
         self._fit_state.check_divergence(records, self._steps)

@@ -53,9 +53,9 @@ def train(ctx: TrainContext, loop: BuiltInLoop) -> nn.Module:
             layer.training = False
         ctx.log(**loop.training.objects)
         for batch in ctx.train_batches():
-            result = steps.train(batch, ctx.backward)
-            fit.add_loss(result.loss, result.weights)
-            ctx.log(**loop.training.add(result, objective.rows_in(batch)))
+            for result, rows in steps.train(batch, ctx.backward):
+                fit.add_loss(result.loss, result.weights if rows else None)
+                ctx.log(count=rows, **loop.training.add(result, rows))
         steps.end_epoch()
         if fit.val_feed is not None:
             ctx.log(**loop.validation.objects)
@@ -101,7 +101,9 @@ class BuiltInLoop(Loop):
         self._parts, self.objective, self.optimization = parts, objective, Optimization(fit, parts)
         self._is_custom = parts["train_minibatch_fn"] is not None
         self._is_regular = not self._is_custom and not needs_closure(self.optimization.optimizers[0])
-        batch, _ = self.batch_of(fit.train_feed.peek())
+        if self._is_custom:
+            fit.shares.keep_whole("train_minibatch_fn")
+        batch = fit.shares.sample(fit.train_feed, lambda item: self.batch_of(item)[0])
         try:
             settle(worker, objective, batch, parts["sharded"])
         except ValueError:
@@ -131,7 +133,8 @@ class BuiltInLoop(Loop):
         precision = self.fit.worker.job.mixed_precision
         if precision is not None and type(network).__call__ is not nn.Module.__call__:
             self.objective.autocast = getattr(torch, precision)  # Such a module may never call `forward`.
-        return self.fit.prepare(network, optimizers, is_regular=self._is_regular, sharded=sharded)
+        is_regular = self._is_regular and self.fit.shares.has_one_pass
+        return self.fit.prepare(network, optimizers, is_regular=is_regular, sharded=sharded)
 
     def track(self, objects: Mapping[str, Stateful]) -> None:
         self.fit.tracked.update(objects)

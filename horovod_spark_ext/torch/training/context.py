@@ -16,7 +16,6 @@ from data_loaders.stored_paths import public
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch import sharding
-from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.building import torch_columns
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.metrics import VALIDATION_PREFIX, load_metric_states, metric_states
@@ -24,6 +23,7 @@ from horovod_spark_ext.torch.training.logs import Logs, Tally, metrics_in, one_n
 from horovod_spark_ext.torch.training.loop import Loop
 from horovod_spark_ext.torch.training.precision import remove_autocast
 from horovod_spark_ext.training.columns import Columns
+from horovod_spark_ext.training.shares import Piece
 
 N = TypeVar("N", bound=nn.Module)
 T = TypeVar("T")
@@ -149,7 +149,8 @@ class TrainContext:
     def train_batches(self) -> Iterator[dict[str, Any]]:
         """Yield this rank's batches of the epoch, as dicts of tensors on the device. Text comes as lists.
 
-        All ranks get equally many. After a restart inside an epoch, only the rest of them come.
+        All ranks get equally many. After a restart inside an epoch, only the rest of them come. Of a global
+        batch each is the rank's whole share, which may have no rows. It then counts for nothing.
 
         Raises:
             RuntimeError: If it is iterated outside an epoch, or twice in one.
@@ -297,12 +298,8 @@ class TrainContext:
         with closing(fit.train_batches()) as items:
             for item in items:
                 batch, rows = self._loop.batch_of(item)
-                is_short = rows == 1 < fit.state.reader_options.batch_size
                 with self._loop.step(batch, rows), self._in_batch(_TRAINING, rows):
-                    with (
-                        tolerating_one_row(fit.modules) if is_short else nullcontext(),
-                        self._departing(Point.LEFT_TRAINING),
-                    ):
+                    with fit.tolerating(rows), self._departing(Point.LEFT_TRAINING):
                         yield batch
                     self._close_loops()
                     self._meet(Point.NEXT_BATCH)
@@ -431,7 +428,7 @@ class TrainContext:
         """Give a loss to the check for divergence. A mean over nothing may be NaN."""
         if torch.is_tensor(count):
             loss = torch.where(count == 0, 0.0, loss)
-        self._fit.add_loss(None if isinstance(count, float) and not count else loss)
+        self._fit.add_loss(None if not self._rows or (isinstance(count, float) and not count) else loss)
 
     def _check_not_begun(self, method: str) -> None:
         if self._has_begun:
@@ -461,6 +458,12 @@ class TrainContext:
 def run_loop(loop: Loop) -> nn.Module:
     """Run a training function on this rank, and return its network."""
     return TrainContext(loop)._run()  # noqa: SLF001
+
+
+def pieces_of(ctx: TrainContext, batch: dict[str, Any]) -> Iterator[Piece]:
+    """Cut a training batch as the built-in loop does, for a function that runs ``ctx.backward`` on each."""
+    fit = ctx._fit  # noqa: SLF001
+    return fit.in_turn(fit.shares.of(batch).pieces())
 
 
 def _checked_count(count: Any) -> Any:

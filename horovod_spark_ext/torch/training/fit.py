@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from data_loaders.plan import finite_steps
 from horovod_spark_ext.torch import parallel, sharding
+from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
 from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
 from horovod_spark_ext.torch.optimizers import parameters_of
 from horovod_spark_ext.torch.training.gradients import Gradients
+from horovod_spark_ext.torch.training.pieces import WeightedPiece, shares_of
 from horovod_spark_ext.torch.training.precision import Autocast, remove_autocast
 from horovod_spark_ext.training.data_module import open_feeds
 from horovod_spark_ext.training.feed import Feed
-from horovod_spark_ext.training.fit_state import FitState
+from horovod_spark_ext.training.shares import Piece
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, sent_ahead
+
+P = TypeVar("P", Piece, WeightedPiece)
 
 
 @contextmanager
@@ -63,7 +66,7 @@ class Fit:
     ) -> None:
         self.worker, self.checkpoints, self.state = worker, checkpoints, checkpoints.fit_state
         self.train_feed, self.val_feed, self.undo = train, val, undo
-        self.gradients = Gradients(worker)
+        self.gradients, self.shares = Gradients(worker), shares_of(worker)
         self.tracked = checkpoints.tracked
         self.own: dict[str, Stateful] = {}
         self.upgrade_own: Callable[[dict[str, Any]], dict[str, Any]] = dict
@@ -71,7 +74,7 @@ class Fit:
         self.autocasts: list[Autocast] = []
         self.epoch_values: dict[str, float] = {}
         self.step, self.is_stopping, self.may_save = self.state.step, False, True
-        self.total_steps = _total_steps(self.state)
+        self.total_steps = self.state.total_steps
         self._monitor = TrainingMonitor(worker, self.state)
         self._has_equal_buffers, self._has_validated, self._has_loss = True, False, False
 
@@ -148,6 +151,17 @@ class Fit:
                 self.state.advance_to(self.step)
                 self._save()
 
+    def in_turn(self, pieces: Sequence[P]) -> Iterator[P]:
+        """Yield the pieces of a batch. Their backward passes add up to one."""
+        for number, piece in enumerate(pieces, 1):
+            self.gradients.has_more_pieces = number < len(pieces)
+            with self.tolerating(piece.rows):
+                yield piece
+
+    def tolerating(self, rows: int) -> AbstractContextManager[None]:
+        """Cover the work on ``rows`` rows, which BatchNorm must not refuse if one process had more."""
+        return tolerating_one_row(self.modules) if self.worker.job.is_short(rows) else nullcontext()
+
     def add_loss(self, loss: Any, sample_weights: torch.Tensor | None = None) -> None:
         """Give the current step's first loss to the progress bar and to the check for divergence."""
         self._monitor.add(self.step + 1, None if self._has_loss else loss, sample_weights)
@@ -196,14 +210,3 @@ class Fit:
     def _save(self) -> None:
         own = {name: each.state_dict() for name, each in self.own.items()} if self.step else None
         self.checkpoints.save(self.shared(), own, ends_epoch=not self.step)
-
-
-def _total_steps(state: FitState) -> int:
-    options = state.reader_options
-    left = max(0, (state.last_epoch - state.epoch) * options.train_steps - state.step)
-    if left and options.passes is not None:
-        rows = options.train.num_rows
-        left = min(
-            left, finite_steps(rows, options.passes, options.batch_size, options.size, options.start_row)
-        )
-    return state.steps_trained + left

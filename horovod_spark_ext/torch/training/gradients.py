@@ -42,6 +42,7 @@ class Gradients:
         scaler: Scales the loss in float16, where small gradients underflow. bfloat16 has float32's range.
         group: The steps of the epoch, from 0, that make up the current update.
         is_update_due: Whether the current batch is the last of its update.
+        has_more_pieces: Whether the next backward pass is on a piece of the batch that is not its last.
         has_overflowed: Whether the latest update's gradients were dropped, because they were not finite.
     """
 
@@ -53,6 +54,7 @@ class Gradients:
         is_scaled = worker.job.mixed_precision == "float16"
         self.scaler = torch.amp.GradScaler(worker.device.type, enabled=is_scaled)
         self.group, self.is_update_due, self.has_overflowed = range(1), True, False
+        self.has_more_pieces = False
         self._sums: list[_Sum] = []
         self._passes = 0
         self._unscaled: list[_Unscaled] = []  # The scaler knows them by their ids, until its update.
@@ -91,18 +93,20 @@ class Gradients:
         """Run a pass for a mean over ``count``. With None, every rank and batch has the same weight."""
         if self._passes == len(self._sums):
             self._sums.append(_Sum())
-        own, self._passes = self._sums[self._passes], self._passes + 1
-        own.batches += 1
+        own, is_due = self._sums[self._passes], self.is_update_due and not self.has_more_pieces
+        if not self.has_more_pieces:
+            self._passes, own.batches = self._passes + 1, own.batches + 1
         if count is None:
             loss = loss if len(self.group) == 1 else loss / len(self.group)
         else:
             loss = self._weighted(loss, count, own)
         # Gradients that an earlier pass has left are final, and must be neither scaled nor hidden.
-        earlier = self._take() if self.scaler.is_enabled() and self.is_update_due else []
+        earlier = self._take() if self.scaler.is_enabled() and is_due else []
         _give(own.gradients)
         own.gradients = []
-        self.scaler.scale(loss).backward()
-        if not self.is_update_due:
+        with self.accumulating(self.has_more_pieces):
+            self.scaler.scale(loss).backward()
+        if not is_due:
             own.gradients = self._take()
         elif self.scaler.is_enabled():
             self._unscale()

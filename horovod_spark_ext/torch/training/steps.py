@@ -18,9 +18,11 @@ from horovod_spark_ext.torch.inputs import Batch
 from horovod_spark_ext.torch.objective import Evaluation, Objective
 from horovod_spark_ext.torch.training.fit import Fit
 from horovod_spark_ext.torch.training.optimization import Optimization
+from horovod_spark_ext.torch.training.pieces import PieceWeights, WeightedPiece
 from horovod_spark_ext.training.weighting import Term, Weighting
 
 Backward = Callable[[torch.Tensor], None]
+Results = Iterator[tuple[Evaluation, int]]  # What each piece of a batch gave, and its rows.
 
 
 class Steps:
@@ -30,15 +32,27 @@ class Steps:
         self._fit, self._worker, self._gradients = fit, fit.worker, fit.gradients
         self._objective, self._optimization = objective, optimization
         self._weighting = Weighting(fit.worker.job, fit.worker.collectives)
+        self._weights = PieceWeights(fit.worker, objective, fit.shares)
 
-    def train(self, batch: Batch, backward: Backward) -> Evaluation:
+    def train(self, batch: Batch, backward: Backward) -> Results:
         """Train on a batch. ``backward`` is the context's."""
-        with self._gradients.accumulating():  # The module may run backward passes of its own, on some ranks.
-            result = self._objective.evaluate(batch, weighting=self._weighting)
-        backward(result.loss)
+        pieces = self._pieces(batch)
+        for piece in self._fit.in_turn(pieces):
+            # The module may run backward passes of its own, on some ranks.
+            with self._gradients.accumulating():
+                result = self._objective.evaluate(piece.batch, weighting=piece.weighting)
+            if len(pieces) > 1:  # The first piece stands for the step in the progress bar.
+                self._fit.add_loss(result.loss.detach() * len(pieces))
+            backward(result.loss)
+            yield result, piece.rows
+        if not pieces:  # The step has no rows, but may end an update whose earlier steps had some.
+            backward(torch.zeros((), device=self._worker.device, requires_grad=True))
         if self._gradients.is_update_due and not self._gradients.has_overflowed:
             self._optimization.step()
-        return result
+
+    def _pieces(self, batch: Batch) -> list[WeightedPiece]:
+        fit, group = self._fit, self._gradients.group
+        return self._weights.pieces(fit.shares.of(batch), fit.train_feed, fit.step - group.start, len(group))
 
     def end_epoch(self) -> None:
         """Apply gradients that still wait for an update. Only a user's step leaves any."""
@@ -52,32 +66,43 @@ class Steps:
 class ClosureSteps(Steps):
     """Steps an optimizer such as L-BFGS, which runs an update's batches as often as it needs."""
 
-    _earlier: tuple[Batch, ...] = ()  # The update's batches so far. No checkpoint is taken among them.
+    _earlier: tuple[WeightedPiece, ...] = ()  # The update's pieces so far. No checkpoint is taken among them.
 
-    def train(self, batch: Batch, backward: Backward) -> Evaluation:
+    def train(self, batch: Batch, backward: Backward) -> Results:
         if not self._gradients.is_update_due:
-            self._earlier += (copy.deepcopy(batch),)  # A loader may reuse the batch's memory.
-            return self._objective.evaluate(batch, weighting=self._weighting)
-        batches, self._earlier = (*self._earlier, batch), ()
-        first: list[Evaluation] = []  # As with any optimizer, metrics are those from before the update.
+            batch = copy.deepcopy(batch)  # A loader may reuse the batch's memory.
+        own = self._pieces(batch)
+        if not self._gradients.is_update_due:
+            self._earlier += tuple(own)
+            yield from ((self._evaluate(each), each.rows) for each in own)
+            return
+        pieces, self._earlier, steps = (*self._earlier, *own), (), len(self._gradients.group)
+        first: dict[int, Evaluation] = {}  # As with any optimizer, metrics are those from before the update.
 
         @torch.enable_grad()
         def closure() -> Any:
             self._optimization.zero_grad()
             losses = []
-            for each in batches:
-                with self._gradients.accumulating(each is not batch):
-                    result = self._objective.evaluate(each, weighting=self._weighting)
-                    (result.loss / len(batches)).backward()
+            for place, each in enumerate(pieces, len(own) - len(pieces)):  # Earlier steps' are below 0.
+                with self._gradients.accumulating(each is not pieces[-1]):
+                    result = self._evaluate(each)
+                    (result.loss / steps).backward()
                 losses.append(result.loss.detach())
-            first[:] = first or [result]
+                if place >= 0:
+                    first.setdefault(place, result)
             self._optimization.clip()
-            return self._agree(torch.stack(losses).mean())
+            return self._agree(torch.stack(losses).sum() / steps)
 
-        self._optimization.optimizers[0].step(closure)
+        if pieces:
+            self._optimization.optimizers[0].step(closure)
         self._optimization.zero_grad()
         self._optimization.schedules.after_update()
-        return first[0]
+        for place, result in first.items():
+            yield result._replace(loss=result.loss.detach() * len(own)), own[place].rows
+
+    def _evaluate(self, piece: WeightedPiece) -> Evaluation:
+        with self._fit.tolerating(piece.rows):
+            return self._objective.evaluate(piece.batch, weighting=piece.weighting)
 
 
 class CustomSteps(Steps):
@@ -116,12 +141,16 @@ class CustomSteps(Steps):
                 vars(scheduler)["step"] = partial(self._step_on_mean, scheduler)
                 undo.callback(delattr, scheduler, "step")
 
-    def train(self, batch: Batch, backward: Backward) -> Evaluation:
-        objective, rows = self._objective, self._objective.rows_in(batch)
+    def train(self, batch: Batch, backward: Backward) -> Results:
+        for piece in self._weights.pieces(self._fit.shares.of(batch), None):
+            yield self._run(*piece), piece.rows
+
+    def _run(self, batch: Batch, rows: int, weighting: Weighting) -> Evaluation:
+        objective = self._objective
         inputs, labels, weights = objective.prepare(batch)
         # The function may add to the loss, or compute its own. So every gradient is weighted as that of a
         # mean over rows, and loss_fn applies only what its terms need beyond that.
-        *factors, row_factor = objective.factors(batch, labels, self._weighting)
+        *factors, row_factor = objective.factors(batch, labels, weighting)
         self._row_factor = float(row_factor) if self._weighting.rows_may_differ else 1.0
         divisor = self._row_factor or 1.0
         result = self._function(

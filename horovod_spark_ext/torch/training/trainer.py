@@ -40,12 +40,14 @@ class TorchTask:
         targets: How it computes the loss.
         arguments: What a "train_fn" gets after its context. They are pickled with the launch, and not
             before, so their blobs go through the store.
+        cuts_batches: Whether a "train_fn" runs its batches through ``pieces_of``.
     """
 
     parts: Bundle
     inputs: Inputs = _NO_INPUTS
     targets: Targets = _NO_TARGETS
     arguments: tuple[Any, ...] = ()
+    cuts_batches: bool = False
 
     def fit(self, job: Job) -> Outcome | None:
         with start_worker(job) as worker:
@@ -80,6 +82,8 @@ class TorchTask:
     def _loop(self, fit: Fit, end_building: Callable[[], None]) -> Loop:
         parts = self.parts.open()
         if "train_fn" in parts:
+            if not self.cuts_batches:
+                fit.shares.keep_whole("train_fn")
             return UserLoop(fit, lambda ctx: parts["train_fn"](ctx, *self.arguments), end_building)
         if fit.worker.job.builds_network:
             parts["model"] = self._build(fit.worker, parts)

@@ -39,6 +39,11 @@ _BROADCAST = (
     r"Using a target size \(torch\.Size\((?P<labels>\[(?!1\b)(?P<rows>\d+)(?P<axis>, 1)?\])\)\) that is "
     r"different to the input size \(torch\.Size\((?P<outputs>\[(?P=rows)(?(axis)|, 1)\])\)\)\. This will"
 )
+_EMPTY_SHARE = (
+    "This worker's latest batch had no rows. A share of a global batch is empty if the workers outnumber its "
+    "rows, or if a transformation has dropped them. Write the step so that it runs on 0 rows, as with "
+    "flatten(1) in place of view(len(x), -1), or filter the rows before the fit."
+)
 _UNAPPLIED_KEY = f"{LOOP_KEY}_gradients"
 
 
@@ -77,6 +82,7 @@ class UserLoop(Loop):
         self._weighting = Weighting(job, fit.worker.collectives)
         is_finite = job.reader_options.passes is not None
         self._rows_vary = self._weighting.rows_may_differ or is_finite or job.has_custom_batches
+        self._rows_vary |= job.reader_options.global_batch_size is not None and job.step_rows_vary
         self._needs_backward = ""  # The setting that only ctx.backward can apply.
         if job.backward_passes_per_step > 1:
             self._needs_backward = f"backward_passes_per_step={job.backward_passes_per_step}"
@@ -84,6 +90,7 @@ class UserLoop(Loop):
             self._needs_backward = "mixed_precision='float16'"
         self._rows, self._row_factor, self._is_first_step = 0, 1.0, True
         self._is_in_backward = self._has_plain_pass = self._has_own_pass = False
+        self._is_in_step = self._is_on_empty_batch = False
         self._has_met_pass = False  # Whether the batch has had a backward pass that all ranks run.
         self._replication: Replication | None = None
         self._stepped: set[Optimizer] = set()  # In the latest training batch.
@@ -108,6 +115,10 @@ class UserLoop(Loop):
                     "Call squeeze(-1) on the one that has two axes. label_shapes=[[-1, 1]] gives a scalar "
                     "label two axes."
                 ) from warning
+            except (RuntimeError, IndexError, ZeroDivisionError) as error:
+                if self._is_on_empty_batch:
+                    error.args = (f"{error} {_EMPTY_SHARE}",)
+                raise
 
     def batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
         return self._batches.of(item)
@@ -160,16 +171,16 @@ class UserLoop(Loop):
     @contextmanager
     def step(self, batch: Mapping[str, Any], rows: int) -> Iterator[None]:
         self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
-        self._has_met_pass = False
+        self._has_met_pass, self._is_in_step, self._is_on_empty_batch = False, True, not rows
         with ExitStack() as hooks:
             # Of several networks, any may be the classifier.
-            if self._is_first_step and len(networks := self.fit.gradients.networks) == 1:
+            if rows and self._is_first_step and len(networks := self.fit.gradients.networks) == 1:
                 hooks.enter_context(watching_width(networks[0].module, self.fit.worker.job, rows))
-            self._is_first_step = False
+            self._is_first_step &= not rows
             if self._weighting.rows_may_differ:
                 collectives = self._weighting.collectives
                 total = collectives.allreduce(torch.tensor([rows], dtype=torch.float64, device="cpu"))
-                self._row_factor = rows * collectives.size / float(total)
+                self._row_factor = rows * collectives.size / max(float(total), 1)
                 if self._replication is not None:
                     self._replication.row_factor = self._row_factor
                     hooks.callback(setattr, self._replication, "row_factor", 1.0)
@@ -178,13 +189,14 @@ class UserLoop(Loop):
                         hooks.enter_context(each.register_hook(self._weighted))
             try:
                 yield
+                self._is_on_empty_batch = False
                 self._check_settings_used(batch)
                 if self._has_plain_pass:  # The loop may update its weights without an optimizer.
                     self._check_passes()
                 # A loop that collects batches before it trains on them would lose those in a restart.
                 self.fit.may_save = self._has_met_pass or not self.fit.gradients.parameters
             finally:
-                self._rows = 0
+                self._is_in_step = False
 
     def backward(self, loss: torch.Tensor, count: Any) -> None:
         count = self._rows if count is None and self._rows_vary else count
@@ -212,7 +224,8 @@ class UserLoop(Loop):
         return gradients
 
     def _check_settings_used(self, batch: Mapping[str, Any]) -> None:
-        self._batches.check_weights_read(batch)
+        if self._rows:
+            self._batches.check_weights_read(batch)
         if self._stepped and self.fit.autocasts and not any(each.has_run for each in self.fit.autocasts):
             raise RuntimeError(
                 "mixed_precision applies to calls of a prepared network, but train_fn has only called its "
@@ -224,7 +237,11 @@ class UserLoop(Loop):
         # torch.autograd.grad runs the hooks too, and its result may go into the loss.
         is_query = self._replication is not None and not self._replication.is_in_backward
         is_plain = not (self._is_in_backward or is_query)
-        return gradient * self._row_factor if gradient is not None and is_plain else gradient
+        return self._scaled(gradient) if gradient is not None and is_plain else gradient
+
+    def _scaled(self, values: torch.Tensor) -> torch.Tensor:
+        """Weight by this rank's rows. A mean over none is NaN, and must count as 0."""
+        return values * self._row_factor if self._row_factor else torch.zeros_like(values)
 
     def _on_pass(self, gradient: Any) -> None:
         self._has_plain_pass |= not self._is_in_backward
@@ -257,7 +274,7 @@ class UserLoop(Loop):
             self._check_passes()
             if collectives.size == 1 or not needs_closure(optimizer):
                 return loss
-            share = torch.as_tensor(loss).detach() * self._row_factor
+            share = self._scaled(torch.as_tensor(loss).detach())
             return collectives.allreduce(share) / collectives.size
 
         return args[:1], kwargs | {"closure": agreed}
@@ -270,7 +287,7 @@ class UserLoop(Loop):
             self._checked[id(optimizer)] = optimizer
 
     def _check_passes(self) -> None:
-        if self._rows and self._needs_backward and (self._has_plain_pass or not self._has_own_pass):
+        if self._is_in_step and self._needs_backward and (self._has_plain_pass or not self._has_own_pass):
             raise RuntimeError(
                 f"{self._needs_backward} takes effect in ctx.backward(loss), but train_fn calls "
                 "loss.backward(). Call ctx.backward(loss), or leave that setting out."
