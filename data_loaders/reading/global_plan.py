@@ -56,7 +56,7 @@ class Share:
     def positions(self, start: int, stop: int) -> Array:
         """The share's positions in the stream from `start` to `stop`, ascending."""
         firsts = np.sort((self.offsets - start) % self.step_rows)
-        positions = (np.arange(start, stop, self.step_rows)[:, None] + firsts).ravel()
+        positions: Array = (np.arange(start, stop, self.step_rows)[:, None] + firsts).ravel()
         return positions[: np.searchsorted(positions, stop)]
 
     def slots_from(self, start: int) -> Array:

@@ -143,16 +143,16 @@ class ReaderOptions:
         """Open this rank's share of the validation rows. Raises ``ValueError`` if there are none."""
         if self.val is None:
             raise ValueError("There is no validation data to read. Set validation on the estimator.")
-        reader: Callable[..., ValidationReader]
-        if self.global_val_batch_size is None or self.exact_validation:
-            reader = partial(_READERS[self.engine][1], batch_size=self.val_batch_size)
-        else:
-            reader = partial(GlobalValidationReader, global_batch_size=self.global_val_batch_size)
+        reader: Callable[..., ValidationReader] = _READERS[self.engine][1]
+        size = {"batch_size": self.val_batch_size}
+        if self.global_val_batch_size is not None and not self.exact_validation:
+            reader, size = GlobalValidationReader, {"global_batch_size": self.global_val_batch_size}
         return reader(
             self.val,
             steps=None if self.exact_validation else self.val_steps,
             workers_count=self.val_reader_num_workers,
             group_by_length=self.group_by_length or (),
+            **size,
             **self._shared_arguments(),
         )
 
