@@ -53,7 +53,9 @@ class GradientAverager:
             for parameter, *seen in zip(new, *self._collectives.allgather_object(own), strict=True):
                 self._is_sparse[id(parameter)] = any(seen)
         with torch.no_grad():
-            if sparse := [parameter for parameter in parameters if self._is_sparse[id(parameter)]]:
+            # A sharded table's gradient goes only to the ranks that hold its rows, and the caller sends it.
+            whole = (each for each in parameters if not hasattr(each, "device_mesh"))
+            if sparse := [parameter for parameter in whole if self._is_sparse[id(parameter)]]:
                 self._average_sparse(sparse)
             flags = [self._average_dense(group, flag) for group in self._dense_groups(parameters)]
         return any(flags)

@@ -28,7 +28,7 @@ from horovod_spark_ext.runs.plain_data import map_leaves
 from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.stores import access
-from horovod_spark_ext.torch.checkpoints import resume, stored_tensors
+from horovod_spark_ext.torch.checkpoints import resume, row_pieces, stored_tensors
 from horovod_spark_ext.torch.checkpoints.state_store import StateStore, read_plain
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import Worker
@@ -154,29 +154,29 @@ class RunCheckpointIO(CheckpointIOBase):
                 copy.unlink()
 
     def _write(self, checkpoint: Mapping[str, Any], path: str, storage_options: Any = None) -> None:
-        """Have rank 0 write one file. Of a sharded state it holds one whole tensor at a time."""
+        """Have rank 0 write one file. Of a sharded state it holds one piece at a time."""
         shards: list[Any] = []
         map_leaves(
             checkpoint, lambda _, each: shards.append(each) if stored_tensors.is_sharded(each) else None
         )
         if self._collectives.rank != 0 and self.is_sharded:
             while (number := self._collectives.broadcast_object(None)) is not None:
-                shards[number].detach().full_tensor()
-                progress.beat()
+                for _ in row_pieces.gathered(shards[number], self._collectives):
+                    progress.beat()
             return
         numbers = {id(each): number for number, each in enumerate(shards)}
 
         def gather(tensor: Any) -> Any:
             progress.beat()
             if not stored_tensors.is_sharded(tensor):
-                return tensor
+                return [tensor]
             if id(tensor) not in numbers:
                 raise ValueError(
                     "The checkpoint has a sharded tensor inside an object, where it cannot be gathered. Let "
                     "state_dict and on_save_checkpoint give tensors in plain dicts, lists and tuples."
                 )
             self._collectives.broadcast_object(numbers[id(tensor)])
-            return tensor.detach().full_tensor()
+            return row_pieces.gathered(tensor, self._collectives)
 
         def write(file: IO[bytes]) -> None:
             if self.is_sharded:

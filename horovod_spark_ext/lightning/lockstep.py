@@ -26,6 +26,8 @@ from horovod_spark_ext.lightning.hooks import (
 from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
 from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
 from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
+from horovod_spark_ext.torch.embeddings.exchange import send_gradients
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
@@ -331,6 +333,7 @@ class Lockstep(CallbackBase):
             GradientAverager(worker.collectives) if trainer.strategy.is_sharded else averager_for(worker)
         )
         self._averager.mark_sparse(sparse_parameters(module))
+        self._tables = table_weights(module)
         self._undo.callback(self._averager.close)
         base, saver = (find(self._package, name) for name in ("Callback", "callbacks.ModelCheckpoint"))
         watchers = [
@@ -361,7 +364,7 @@ class Lockstep(CallbackBase):
         """Let DDP send gradients during the loss's backward pass. ``on_after_backward`` waits for them."""
         if not self._will_average or not isinstance(self._averager, DdpAverager):
             return nullcontext()
-        return self._averager.overlapping(trained_by(self._trainer.optimizers), Graph.of([loss]))
+        return self._averager.overlapping(self._replicated(), Graph.of([loss]))
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
         self._is_averaged = self._will_average = False
@@ -424,10 +427,14 @@ class Lockstep(CallbackBase):
             if (value := local.get(f"{name}_step" if forked else name)) is not None and not self._lacks_rows:
                 self.reducer.record("step", name, value, rows, "mean", forked=forked)
 
+    def _replicated(self) -> list[torch.Tensor]:
+        return [each for each in trained_by(self._trainer.optimizers) if not is_sharded(each)]
+
     def _average(self) -> None:
-        trained = [each for each in trained_by(self._trainer.optimizers) if not is_sharded(each)]
         wants_stop = self.reducer.wants_stop or (self._trainer.should_stop and not self._is_stop_agreed)
-        self._must_sync |= self._averager.average(trained, self._requests_sync or wants_stop)
+        self._must_sync |= self._averager.average(self._replicated(), self._requests_sync or wants_stop)
+        if not self._trainer.strategy.is_sharded:  # Then the backward pass has sent them.
+            send_gradients(each for each in self._tables if each.requires_grad)
         self._is_averaged = True
 
     def _sync(self, *scopes: str) -> None:

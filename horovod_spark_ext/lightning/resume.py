@@ -25,6 +25,8 @@ from horovod_spark_ext.runs.plain_data import is_tagged
 from horovod_spark_ext.torch.checkpoints import resume
 from horovod_spark_ext.torch.checkpoints.state_store import frozen_keys
 from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
+from horovod_spark_ext.torch.embeddings.exchange import own_gradient, send_gradients, whole_gradients
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
 from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError, FitState
@@ -381,10 +383,13 @@ def _rank_state_dict(trainer: Any) -> dict[str, Any]:
     """Collect what differs between ranks. Of a callback's ``state_dict``, Lightning saves only rank 0's."""
     module, lockstep = trainer.lightning_module, trainer.lockstep
     plain = [lockstep.plain_metrics.training.state_dict()] if lockstep.plain_metrics else []
+    if gradients := _unapplied(trainer):
+        send_gradients(each for each in table_weights(module) if each.requires_grad)
+        gradients = whole_gradients(trained_by(trainer.optimizers), _unapplied(trainer))
     return {
         "holders": [lockstep.reducer.state_dict(), lockstep.old_hooks.outputs, *plain],
         "metrics": {name: each.metric_state for name, each in _metrics(module).items()},
-        "gradients": [None if is_sharded(each) else each for each in _unapplied(trainer)],
+        "gradients": [None if is_sharded(each) else each for each in gradients],
     }
 
 
@@ -403,7 +408,7 @@ def _load_rank_state_dict(trainer: Any, state: Mapping[str, Any]) -> None:
         lockstep.plain_metrics.training.load_state_dict(plain[0])
     load_metric_states([(metrics[name], each) for name, each in state["metrics"].items() if name in metrics])
     for parameter, gradient in zip(trained_by(trainer.optimizers), state["gradients"], strict=False):
-        parameter.grad = gradient
+        parameter.grad = own_gradient(parameter, gradient)
 
 
 def _metrics(module: Any) -> Mapping[str, Metric]:

@@ -7,7 +7,7 @@ These shard any module, once its ``setup`` and ``configure_model`` have built it
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,9 +20,7 @@ from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import is_users, overriding
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WorkerStrategy
 from horovod_spark_ext.torch import sharding
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.inspection import names_in
-from horovod_spark_ext.torch.sharding import spilling
 from horovod_spark_ext.training.torch_worker import Worker, to_device
 from horovod_spark_ext.training.weighting import Weighting
 
@@ -138,27 +136,6 @@ class ShardedStrategy(CollectiveStrategy):
             self.lightning_module, torch.device("cpu")
         )  # The gathered weights will be there.
         self.precision_plugin.teardown()
-
-    def load_weights(self, weights: Mapping[str, Any], *, strict: bool) -> None:
-        """Deal rank 0's weights out one tensor at a time. They may be mapped from a file."""
-        from torch.distributed.tensor import distribute_tensor
-
-        module = self.lightning_module
-        own, whole = module.state_dict(), weights if self.is_global_zero else {}
-        large = {
-            key for key, each in whole.items() if is_sharded(own.get(key)) and own[key].shape == each.shape
-        }
-        small = {key: each for key, each in whole.items() if key not in large}
-        keys, state = self.collectives.broadcast_object((sorted(large), small))
-        with torch.no_grad():
-            for key in keys:
-                shard = state[key] = own[key]
-                if self.is_global_zero:
-                    values = spilling.loaded(whole[key], self.root_device).to(shard.dtype)
-                else:
-                    values = torch.empty(shard.shape, dtype=shard.dtype, device=self.root_device)
-                shard.copy_(distribute_tensor(values, shard.device_mesh, shard.placements))
-        module.load_state_dict(state, strict=strict)
 
 
 class ShardedWorkerStrategy(ShardedStrategy, WorkerStrategy):

@@ -31,6 +31,7 @@ from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.checkpoints.resume import check_resumable
 from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.inputs import raise_if_jagged, raise_if_mismatch
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
@@ -105,7 +106,8 @@ class CollectiveStrategy(packages.StrategyBase):
 
     def _make_equal(self) -> None:
         """Give every rank rank 0's weights."""
-        tensors = [*self.model.parameters(), *self.model.buffers()]
+        tables = set(filter(is_sharded, table_weights(self.model)))
+        tensors = [each for each in (*self.model.parameters(), *self.model.buffers()) if each not in tables]
         if any(map(is_sharded, tensors)):
             raise ValueError(
                 "The module shards its layers, but the fit expects the whole network on each worker. Pass "

@@ -66,7 +66,9 @@ class LightningTables(Tables):
 
         self._replace(owner, methods, call)
 
-    def _around(self, owner: Any, methods: tuple[str, ...], block: Callable[[], AbstractContextManager[Any]]) -> None:
+    def _around(
+        self, owner: Any, methods: tuple[str, ...], block: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
         def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with block():
                 return method(*args, **kwargs)

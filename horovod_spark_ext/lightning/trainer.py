@@ -37,6 +37,7 @@ from horovod_spark_ext.lightning.packages import (
 from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.lightning.sharded import ShardedStrategy, ShardedWorkerStrategy
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColumn, WorkerStrategy
+from horovod_spark_ext.lightning.tables import LightningTables, load_weights
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch import batch_norm, building, sharding
@@ -105,6 +106,7 @@ class _Replica:
         # It stays open while the Trainer runs the hooks in which a module may build its layers.
         self._building = stack.enter_context(sharding.building(worker))
         self._is_sharded, self._hooks = sharding.is_sharded(worker), stack.enter_context(ExitStack())
+        self._tables = self._start_tables()
         self._parts = task.parts.open()
         if self._parts["model"] is None:
             self._build_module(task)
@@ -118,6 +120,10 @@ class _Replica:
             self._module = wrap(self._package, objective, self._parts["optimizer"])
         elif job.by_position and isinstance(module, PlainModule):
             module.objective.inputs = replace(module.objective.inputs, matches_names=False)
+
+    def _start_tables(self) -> LightningTables | None:
+        """An evaluation shards no table, and reads the rows from the model's files."""
+        return None
 
     def _set_rank(self) -> None:
         """Lightning read the rank when it was imported, which may have been in the fork server."""
@@ -155,7 +161,7 @@ class _Replica:
 
         def keep_weights(trainer: Any, _: Any) -> None:  # The setup hook may have rebuilt the layers.
             if weights and self._is_sharded:
-                trainer.strategy.load_weights(weights, strict=False)
+                load_weights(trainer.strategy, weights, strict=False)
             elif weights:
                 module.load_state_dict(weights, strict=False)
             weights.clear()
@@ -196,9 +202,11 @@ class _Replica:
     ) -> Any:
         if self._is_sharded:
             arguments = (self._worker, self._building, self._hooks, *arguments)
-        return derived(sharded if self._is_sharded else whole, self._package, "strategies.ParallelStrategy")(
-            *arguments
-        )
+        kind = derived(sharded if self._is_sharded else whole, self._package, "strategies.ParallelStrategy")
+        strategy = kind(*arguments)
+        if self._tables is not None:
+            self._tables.attach(strategy, self._parts["optimizer"] if self._is_plain else None)
+        return strategy
 
     def _callback(self, **functions: Callable[..., None]) -> Any:
         """Make a callback from its hooks. A LambdaCallback would be replaced by a module's own."""
@@ -230,6 +238,9 @@ class _Fit(_Replica):
             worker, files, self._copy_logs
         )
         self._open_data(self._checkpointing.fit_state, self._checkpointing.between_batches)
+
+    def _start_tables(self) -> LightningTables:
+        return LightningTables(self._worker, self._hooks)
 
     def run(self) -> None:
         job, module, files = self._worker.job, self._module, self._checkpointing.files
@@ -263,8 +274,8 @@ class _Fit(_Replica):
         """Give the module the weights of a ModelCheckpoint's best file, which only rank 0 reads."""
         module, files = self._module, self._checkpointing.files
         best = files.best_weights() if trainer.is_global_zero else {}
-        if self._is_sharded:
-            trainer.strategy.load_weights(plain_data.decode(best), strict=module.strict_loading)
+        if files.is_sharded:
+            load_weights(trainer.strategy, plain_data.decode(best), strict=module.strict_loading)
         elif trainer.is_global_zero:
             files.states.load_module(module, best, strict=module.strict_loading)
 

@@ -2,6 +2,9 @@ from . import datamodule as datamodule
 from . import estimator as estimator
 from .building import ColumnSpec as ColumnSpec
 from .checkpoints import load_checkpoint as load_checkpoint
+from .embeddings.layers import ShardedEmbedding as ShardedEmbedding
+from .embeddings.layers import ShardedEmbeddingBag as ShardedEmbeddingBag
+from .embeddings.updates import clip_grad_norm_ as clip_grad_norm_
 from .estimator import TorchEstimator as TorchEstimator
 from .estimator import TorchModel as TorchModel
 from .tabular import tabular_network as tabular_network

@@ -1,4 +1,4 @@
-"""Builds and checks optimizers, finds their schedulers, scales their rates and clips their gradients."""
+"""Builds and checks optimizers, finds their schedulers, and scales their rates."""
 
 from __future__ import annotations
 
@@ -149,26 +149,6 @@ def build_optimizers(optimizer_fn: Callable[[nn.Module], Any], module: nn.Module
             "are. If that is meant, call requires_grad_(False) on them, which also saves their gradients."
         )
     return optimizers if len(optimizers) > 1 else optimizers[0]
-
-
-@torch.no_grad()
-def clip_gradients(parameters: Iterable[torch.Tensor], max_norm: float) -> None:
-    """Do what ``clip_grad_norm_`` does, also with sparse gradients, which that cannot measure."""
-    holders = [
-        _holder_of_values(each) if each.grad.is_sparse else each
-        for each in parameters
-        if each.grad is not None
-    ]
-    nn.utils.clip_grad_norm_(holders, max_norm)
-
-
-def _holder_of_values(parameter: torch.Tensor) -> torch.Tensor:
-    """Make a tensor whose gradient is the values of the parameter's sparse one, with each row only once."""
-    assert parameter.grad is not None
-    parameter.grad = parameter.grad.coalesce()
-    holder = parameter.grad.values().detach()
-    holder.grad = parameter.grad.values()
-    return holder
 
 
 def needs_closure(optimizer: Any) -> bool:

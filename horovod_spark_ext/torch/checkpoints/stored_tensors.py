@@ -32,7 +32,7 @@ _CHUNK_BYTES = 8 << 20
 _ALIGNMENT = 64
 
 Index = tuple[int, ...]
-Gather = Callable[[torch.Tensor], torch.Tensor]
+Gather = Callable[[torch.Tensor], Iterable[torch.Tensor]]
 
 
 class Chunk(NamedTuple):
@@ -195,8 +195,8 @@ def _copy(
 def _pieces_of(source: StoredTensor | torch.Tensor, reader: PartReader | Gather) -> Iterator[memoryview]:
     """Yield a tensor's bytes in row order, a box at a time."""
     if isinstance(source, torch.Tensor):
-        whole = reader(source) if callable(reader) else source
-        yield from (bytes_of(values) for _, values in own_boxes(whole))
+        for rows in reader(source) if callable(reader) else [source]:
+            yield from (bytes_of(values) for _, values in own_boxes(rows))
         return
     assert isinstance(reader, PartReader)
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
@@ -252,7 +252,7 @@ class _Forward(io.RawIOBase):
 def save_streaming(state: Any, reader: PartReader | Gather, file: IO[bytes]) -> None:
     """Write what ``torch.save`` would for a state with stored tensors, with one box in memory at a time.
 
-    For a state with DTensors, ``reader`` is a function that makes each tensor whole when its turn comes.
+    For a state with DTensors, ``reader`` is a function that gives each tensor, in runs of rows, in its turn.
     """
     pickled, sink = io.BytesIO(), _Forward(file)
     pickler = _StreamingPickler(pickled)

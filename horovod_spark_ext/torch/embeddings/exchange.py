@@ -83,7 +83,6 @@ class Fetched(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (values,), (ids,), (shape, padding, share) = gradients, context.saved_tensors, context.settings
-        values = values[: len(ids)]  # A stand-in batch gives no ids.
         if padding is not None:
             is_real = ids != padding
             ids, values = ids[is_real], values[is_real]
@@ -142,7 +141,9 @@ def whole_gradients(parameters: Sequence[Any], gradients: Sequence[Any]) -> list
     def joined(weight: Any, gradient: torch.Tensor) -> torch.Tensor:
         group, (ids, values) = weight.device_mesh.get_group(), entries_of(gradient)
         counts = [len(ids)] * (size := group.size())
-        entries = _send_entries(ids.repeat(size), values.repeat(size, 1), counts, _headers(counts, group), group)
+        entries = _send_entries(
+            ids.repeat(size), values.repeat(size, 1), counts, _headers(counts, group), group
+        )
         return sparse_rows(*entries, weight.shape)
 
     pairs = zip(parameters, gradients, strict=True)

@@ -37,7 +37,6 @@ class Tables:
 
     Attributes:
         on_call: Runs before this rank waits for the others in a call of a network, or of a table alone.
-        is_idle: Tells whether this rank's batch is a stand-in, whose ids must not count as used.
         row_factor: Gives the weight of this rank's rows during a backward pass, if nothing else applies it.
     """
 
@@ -46,7 +45,6 @@ class Tables:
         self._building = undo.enter_context(ExitStack())
         self._building.enter_context(first_values.building(worker.context.rank, worker.context.size))
         self.on_call: Callable[[], None] = lambda: None
-        self.is_idle: Callable[[], bool] = lambda: False
         self.row_factor: Callable[[], Any] = lambda: 1
         self._has_fsdp, self._is_probing = sharding.is_sharded(worker), False
         self._networks: set[nn.Module] = set()
@@ -211,7 +209,9 @@ class Tables:
                 return rows
             from torch.distributed.tensor import DTensor, Shard
 
-            return DTensor.from_local(rows, self._mesh, [Shard(0)], shape=whole.shape, stride=(rows.shape[1], 1))
+            return DTensor.from_local(
+                rows, self._mesh, [Shard(0)], shape=whole.shape, stride=(rows.shape[1], 1)
+            )
 
     def _enter(self, *_: Any) -> None:
         self._depth += 1
@@ -242,7 +242,6 @@ class Tables:
             elif not self._depth:
                 self.on_call()
             rows = self._lookups.fetch(weight, ids)
-        ids = ids[:0] if self.is_idle() else ids
         linked: torch.Tensor = exchange.Fetched.apply(weight, rows, ids, table.padding_idx, self._share)  # type: ignore[no-untyped-call]
         return linked
 

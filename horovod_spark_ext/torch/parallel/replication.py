@@ -20,8 +20,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.collectives.gradients import sparse_parameters
+from horovod_spark_ext.torch.embeddings.exchange import send_gradients
 from horovod_spark_ext.torch.optimizers import parameters_of, trained_by
 from horovod_spark_ext.torch.parallel.ddp import DdpAverager, Graph, averager_for
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, to_numpy
 
 _SAMPLE_SIZE = 32
@@ -100,7 +102,8 @@ class Replication:
         self.before_sending()
         trained = self._trained()
         for each in trained if self.row_factor != 1 else ():
-            if each.grad is not None:  # One that is equal on all ranks stays so, as the factors' mean is 1.
+            # One that is equal on all ranks stays so, as the factors' mean is 1. A table's is not equal.
+            if each.grad is not None and (not is_sharded(each) or self._is_assigned(each)):
                 each.grad = each.grad * self.row_factor
         self._average(trained, in_backward=False)
 
@@ -120,7 +123,7 @@ class Replication:
         new = {id(each): each for each in parameters if id(each) not in self._equal and not is_lazy(each)}
         self._equal |= new
         # Writing to `data` leaves valid a graph that has been retained for another pass.
-        broadcast_tensors(self._collectives, [each.data for each in new.values()])
+        broadcast_tensors(self._collectives, [each.data for each in new.values() if not is_sharded(each)])
 
     def _backward(self, tensors: Any, *args: Any, **kwargs: Any) -> None:
         # A reentrant checkpoint calls this inside the loss's pass. Other threads belong to the loaders.
@@ -161,6 +164,7 @@ class Replication:
                 "ranks have called. Every rank must call backward() equally often. Where there is nothing to "
                 "learn, call it on torch.zeros((), requires_grad=True)."
             )
+        send_gradients(trained)
         self._equalize(trained)
         self._averagings += 1
         # At powers of two the check costs next to nothing, and still finds a drift soon after it begins.
@@ -174,6 +178,7 @@ class Replication:
         """Warn once if a sample of the weights differs by more than unlike processors' rounding explains."""
         named = [pair for module in self._modules for pair in module.named_parameters()]
         named = [(name, each) for name, each in named if each.requires_grad and not is_lazy(each)]
+        named = [(name, each) for name, each in named if not is_sharded(each)]
         first, *others = self._collectives.allgather_object([_sample(each) for _, each in named])
         drifted = [
             (name, rank)
@@ -218,10 +223,13 @@ class Replication:
     def _has_assigned(self, optimizer: Optimizer) -> bool:
         """Tell whether the loop has put a tensor of its own in a ``.grad`` since the last averaging."""
         return any(
-            id(each) not in self._means or self._means[id(each)]() is not each.grad
+            self._is_assigned(each)
             for each in parameters_of(optimizer)
             if each.requires_grad and each.grad is not None
         )
+
+    def _is_assigned(self, parameter: torch.Tensor) -> bool:
+        return id(parameter) not in self._means or self._means[id(parameter)]() is not parameter.grad
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         """Tell an optimizer of replicated parameters from one of this rank's own tensors."""

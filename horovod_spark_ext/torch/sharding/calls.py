@@ -19,6 +19,8 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from horovod_spark_ext.torch.embeddings.exchange import send_gradients
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.sharding import casts, internals, operations, outputs, spilling
 from horovod_spark_ext.torch.sharding.units import KEEP_TOGETHER
 from horovod_spark_ext.training.torch_worker import Worker
@@ -64,6 +66,7 @@ class Calls:
         self._without_gradient: dict[str, nn.Parameter] = {}
         self._weights: dict[str, nn.Parameter] = {}
         names = {id(each): name for name, each in network.named_parameters()}
+        self._tables = table_weights(network)
         self._paths: dict[nn.Module, dict[str, str]] = {}
         self._nesting: set[nn.Module] = set()  # The units that have another inside.
         for unit in (*units, network):
@@ -71,6 +74,7 @@ class Calls:
             inside = {id(each) for layer in inner for each in layer.parameters()}
             if inside and unit is not network:
                 self._nesting.add(unit)
+            inside.update(map(id, self._tables))
             self._paths[unit] = {
                 path: names[id(each)] for path, each in unit.named_parameters() if id(each) not in inside
             }
@@ -80,7 +84,8 @@ class Calls:
 
     def start(self, methods: Sequence[str]) -> None:
         """Hook the layers that can be called from outside, and the network's ``methods``."""
-        self._weights = dict(self._network.named_parameters())
+        tables = set(self._tables)
+        self._weights = {name: each for name, each in self._network.named_parameters() if each not in tables}
         self._root.set_reduce_scatter_unused_params(True)
         self._root.set_reshard_after_forward(False, recurse=False)
         # The first call tells FSDP which unit is the outermost.
@@ -233,6 +238,8 @@ class Calls:
         own = {name for name, each in self._without_gradient.items() if each.requires_grad} - self._used
         self._used.clear()
         unused = set.intersection(*self._agree("has finished the backward pass", own))
+
+        send_gradients(each for each in self._tables if each.requires_grad)
 
         def forget() -> None:
             for name in unused:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from horovod_spark_ext.collectives import Compression, as_compression
+from horovod_spark_ext.torch.embeddings.layers import Table
 from horovod_spark_ext.torch.sharding import internals
 
 _MIN_TORCH = "2.13"
@@ -58,7 +59,7 @@ def check_network(network: nn.Module) -> None:
     for name, layer in network.named_modules():
         if isinstance(layer, torch.jit.ScriptModule):
             _refuse(name, "is TorchScript", "Give the module as it was before scripting")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and not isinstance(layer, Table):
             if layer.sparse and layer.weight.requires_grad:
                 _refuse(name, "has sparse gradients", "Make it with sparse=False")
             if layer.max_norm is not None:

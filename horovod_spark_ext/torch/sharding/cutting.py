@@ -13,6 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from horovod_spark_ext.runtime.progress import beat
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.sharding import internals, spilling
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -20,7 +21,8 @@ from horovod_spark_ext.training.torch_worker import Worker
 def cut(worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
     """Shard the units and then the network, in place, starting from rank 0's values."""
     _check_same_layout(worker, network)
-    own = [each for each in network.parameters() if isinstance(each, DTensor)]
+    tables = set(table_weights(network))
+    own = [each for each in network.parameters() if isinstance(each, DTensor) and each not in tables]
     # The norm of all gradients can be taken only on one mesh.
     mesh = own[0].device_mesh if own else init_device_mesh(worker.device.type, (worker.context.size,))
     # FSDP cannot cut a scalar. A frozen one has no gradient to average, so every rank keeps it.
@@ -31,7 +33,11 @@ def cut(worker: Worker, network: nn.Module, units: Sequence[nn.Module]) -> None:
         if not isinstance(unit, FSDPModule):
             # The network may be entered again inside its own call, so `Calls` frees its weights.
             _cut_unit(
-                worker, unit, mesh=mesh, ignored_params=scalars, reshard_after_forward=unit is not network
+                worker,
+                unit,
+                mesh=mesh,
+                ignored_params=scalars | tables,
+                reshard_after_forward=unit is not network,
             )
 
 
@@ -77,7 +83,9 @@ def _fetch(worker: Worker, tensor: torch.Tensor) -> None:
 
 def _cut_unit(worker: Worker, unit: nn.Module, **options: Any) -> None:
     whole = {
-        name: each for name, each in unit.named_parameters() if each.ndim and not isinstance(each, DTensor)
+        name: each
+        for name, each in unit.named_parameters()
+        if each not in options["ignored_params"] and not isinstance(each, DTensor)
     }
     for weight in whole.values():
         weight.grad = None

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import parametrize
 
+from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.sharding import internals
 
 # The attribute by which the user makes a layer one unit, with nothing inside it gathered apart.
@@ -82,7 +83,8 @@ class _Search:
 
 
 def _size(module: nn.Module) -> int:
-    return sum(each.numel() for each in module.parameters())
+    """Count the weights that FSDP would gather. A sharded table is never gathered."""
+    return sum(each.numel() for each in set(module.parameters()).difference(table_weights(module)))
 
 
 def _uses_in(module: nn.Module) -> Counter[int]:

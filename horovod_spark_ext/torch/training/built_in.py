@@ -105,7 +105,8 @@ class BuiltInLoop(Loop):
             fit.shares.keep_whole("train_minibatch_fn")
         batch = fit.shares.sample(fit.train_feed, lambda item: self.batch_of(item)[0])
         try:
-            settle(worker, objective, batch, parts["sharded"])
+            with fit.tables.probing():
+                settle(worker, objective, batch, parts["sharded"])
         except ValueError:
             if not self._is_custom:  # The user's step may call the module in its own way. It gets floats.
                 raise

@@ -313,7 +313,7 @@ class TrainContext:
         self._has_validated = self._is_in_epoch
         # A sharded network's forward needs every rank, so there a rank without rows runs a filler batch.
         # A loop that is known to be in step runs one too, and leaves it out of its own metrics.
-        in_step = fit.is_sharded or self._loop.is_in_step
+        in_step = fit.is_sharded or fit.tables.are_split or self._loop.is_in_step
         with closing(fit.val_batches()) as items:
             for item, is_filler in items:
                 if is_filler and not in_step:

@@ -15,6 +15,7 @@ from horovod_spark_ext.torch import parallel, sharding
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
+from horovod_spark_ext.torch.embeddings.training import Tables
 from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
 from horovod_spark_ext.torch.optimizers import parameters_of
@@ -67,6 +68,7 @@ class Fit:
         self.worker, self.checkpoints, self.state = worker, checkpoints, checkpoints.fit_state
         self.train_feed, self.val_feed, self.undo = train, val, undo
         self.gradients, self.shares = Gradients(worker), shares_of(worker)
+        self.tables = Tables(worker, undo)
         self.tracked = checkpoints.tracked
         self.own: dict[str, Stateful] = {}
         self.upgrade_own: Callable[[dict[str, Any]], dict[str, Any]] = dict
@@ -102,6 +104,7 @@ class Fit:
         ``sharded`` is the module's, if it had to be sharded before its optimizers were made.
         """
         network: parallel.Parallel | sharding.Sharded
+        self.tables.add(module)
         if sharding.is_sharded(self.worker):
             sharding.checks.check_unshared(module, self.gradients.parameters)
             network = sharded or sharding.Sharded(self.worker, module)
@@ -120,6 +123,8 @@ class Fit:
         """Yield the number of each epoch that is left, from 0. An epoch ends when the next is asked for."""
         optimizers = [each for each in self.tracked.values() if isinstance(each, Optimizer)]
         self.undo.enter_context(self._monitor.watching(self.modules, optimizers))
+        self.tables.end_building()
+        self.tables.follow(optimizers)
         self.checkpoints.begin()
         if not self.state.step:
             self.checkpoints.release()

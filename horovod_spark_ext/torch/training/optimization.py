@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.torch.checkpoints import resume
+from horovod_spark_ext.torch.embeddings.updates import clip_grad_norm_
 from horovod_spark_ext.torch.learning_rate import set_learning_rate
 from horovod_spark_ext.torch.optimizers import (
     check_unscaled_loss,
-    clip_gradients,
     listed,
     move_to_parameters,
     parameters_of,
@@ -68,7 +68,7 @@ class Optimization:
 
     def clip(self) -> None:
         if self._max_norm is not None:
-            clip_gradients(self.parameters(), self._max_norm)
+            clip_grad_norm_(self.parameters(), self._max_norm)
 
     def zero_grad(self) -> None:
         for optimizer in self.optimizers:
@@ -92,6 +92,7 @@ class Optimization:
             # The user's step may have changed the rate, so an interrupted fit keeps the checkpoint's.
             may_differ = self._has_own_step and not fit_state.is_new_fit
             for name, state, earlier in zip(self.by_name, self._states, settings, strict=True):
+                self.by_name[name].state.clear()  # Otherwise Adagrad's is in memory twice.
                 whole = ChainMap({"optimizer": saved[name]}, earlier)  # A copy would read all the weights.
                 state.load_state_dict(whole, fit_state.lr_factor, keeps_unknown=may_differ)
         else:

@@ -18,6 +18,7 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.checkpoints import Stateful, resume
+from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.optimizers import is_scheduled
 from horovod_spark_ext.torch.training.fit import Fit
 from horovod_spark_ext.torch.training.logs import metrics_in
@@ -232,7 +233,11 @@ class Tracked:
         states = {name: each.state_dict() for name, each in tracked.items() if not isinstance(each, known)}
         metrics = {name: [each.metric_state for each in metrics_in(tracked[name])] for name in tracked}
         # The shards of a sharded network differ too, but a checkpoint joins those.
-        states = {} if self._fit.is_sharded else states
+        states = (
+            {}
+            if self._fit.is_sharded
+            else {name: each for name, each in states.items() if not _has_shards(each)}
+        )
         return states | ({STATE_KEY: metrics} if any(metrics.values()) else {})
 
     def _kept_weights(self) -> set[int]:
@@ -254,6 +259,12 @@ def _best_untracked_error(network: nn.Module) -> ValueError:
         f"monitor and patience put the tracked networks back to their best epoch, but the "
         f"{type(network).__name__} of train_fn is not tracked. Pass it to ctx.track."
     )
+
+
+def _has_shards(state: Any) -> bool:
+    leaves: list[Any] = []
+    plain_data.map_leaves(state, lambda _, each: leaves.append(each))
+    return any(map(is_sharded, leaves))
 
 
 def _held_by(owner: Any) -> Iterable[Any]:

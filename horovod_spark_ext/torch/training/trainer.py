@@ -87,6 +87,8 @@ class TorchTask:
             return UserLoop(fit, lambda ctx: parts["train_fn"](ctx, *self.arguments), end_building)
         if fit.worker.job.builds_network:
             parts["model"] = self._build(fit.worker, parts)
+        fit.tables.add(parts["model"])
+        fit.tables.follow(listed(parts["optimizer"]))
         end_building()
         return BuiltInLoop(fit, self._objective(parts, fit.worker), parts)
 

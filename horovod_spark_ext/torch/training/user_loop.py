@@ -22,6 +22,7 @@ from horovod_spark_ext.collectives.roll_call import Point, RollCall
 from horovod_spark_ext.torch.building import check_masks_made
 from horovod_spark_ext.torch.checkpoints import Stateful
 from horovod_spark_ext.torch.classification import watching_width
+from horovod_spark_ext.torch.embeddings.exchange import own_gradient, whole_gradients
 from horovod_spark_ext.torch.optimizers import needs_closure, parameters_of
 from horovod_spark_ext.torch.parallel import Parallel
 from horovod_spark_ext.torch.parallel.replication import Replication
@@ -131,6 +132,7 @@ class UserLoop(Loop):
             self._replication = latest.replication
             self._replication.before_waiting = self._roll_call.confirm
             self._replication.before_sending = self._announce_plain_pass
+            self.fit.tables.on_call = partial(self._roll_call.announce, Point.CALL)
         else:
             latest.announce(*(partial(self._roll_call.announce, at) for at in (Point.CALL, Point.BACKWARD)))
         if trained := [each for each in network.parameters() if each.requires_grad and not is_lazy(each)]:
@@ -161,7 +163,7 @@ class UserLoop(Loop):
         parameters = self.fit.gradients.parameters
         gradients = self.fit.checkpoints.load(_UNAPPLIED_KEY, like=parameters)
         for parameter, gradient in zip(parameters, gradients or (), strict=False):
-            parameter.grad = gradient
+            parameter.grad = own_gradient(parameter, gradient)
         self._tracked.restore_again()
 
     def begin_epoch(self) -> None:
@@ -221,7 +223,7 @@ class UserLoop(Loop):
             return None
         if self.fit.is_sharded and self._stepped:  # A GAN's idle network has some that it will discard.
             return None
-        return gradients
+        return whole_gradients(self.fit.gradients.parameters, gradients)
 
     def _check_settings_used(self, batch: Mapping[str, Any]) -> None:
         if self._rows:
