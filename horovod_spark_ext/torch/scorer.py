@@ -21,6 +21,7 @@ from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.activations import tracing
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
 from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.tables import load_on_demand
 from horovod_spark_ext.torch.saving.weights import StoredWeights
 from horovod_spark_ext.training.shapes import Shape, shape_of
 from horovod_spark_ext.training.torch_worker import device_of, to_device, to_numpy
@@ -51,7 +52,8 @@ class TorchScorer(Scorer):
 
     def _open(self) -> Any:
         parts = Bundle(self.files).open("hollow" if self.is_hollow else "mapped")
-        return parts["model"].to(self._device).eval()
+        load_on_demand(module := parts["model"].to(self._device).eval())
+        return module
 
     @cached_property
     def _device(self) -> torch.device:

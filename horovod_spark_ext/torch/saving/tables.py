@@ -6,6 +6,7 @@ import itertools
 import mmap
 import os
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,8 +24,13 @@ from horovod_spark_ext.torch.saving import tensor_files
 from horovod_spark_ext.torch.saving.table_files import TableLayout, forget_stored, stored_rows
 
 _FILE_BYTES = 32 << 20
-# The files behind the tables that `load_whole` made, by their address.
+# The files behind the tables that were loaded whole, by their address.
 _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()
+_loading = threading.RLock()
+_WITHOUT_VALUES = {
+    *(getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "requires_grad", "is_meta")),
+    *(torch.Tensor.is_floating_point, torch.Tensor.__hash__),
+}
 
 
 @dataclass(frozen=True)
@@ -118,19 +124,48 @@ def write_shares(
 def load_whole(module: Any) -> None:
     """Give each stored table an ordinary weight. A large one lies in a temporary file, and not in memory."""
     for table in tables_of(module):
-        if (stored := stored_rows(table.weight)) is None:
-            continue
-        if (size := table.size * table.row_bytes) <= _FILE_BYTES:
-            values = stored.read(range(table.size))
+        _load(table.weight)
+
+
+def load_on_demand(module: nn.Module) -> None:
+    """Have a stored table loaded whole if the network reads its weight, as to score a user on all items."""
+    for table in tables_of(module):
+        if stored_rows(table.weight) is not None:
+            table.weight.__class__ = _UnloadedWeight
+
+
+class _UnloadedWeight(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _WITHOUT_VALUES:
+            return torch.Tensor.__torch_function__(func, (), args, kwargs)
+        with _loading:
+            for given in (*args, *(kwargs or {}).values()):
+                for each in given if isinstance(given, list | tuple) else [given]:
+                    if isinstance(each, cls):
+                        _load(each)
+        return func(*args, **kwargs or {})
+
+
+def _load(weight: torch.Tensor) -> None:
+    if (stored := stored_rows(weight)) is None:
+        return
+    count, width = stored.shape
+    with torch.inference_mode(False):
+        if stored.files is None:
+            values = stored.read(range(1)).expand(count, width)
+        elif (size := count * width * stored.dtype.itemsize) <= _FILE_BYTES:
+            values = stored.read(range(count))
         else:
             mapping = _temporary_mapping(size)
-            values = torch.frombuffer(mapping, dtype=stored.dtype).view(stored.shape)
+            values = torch.frombuffer(mapping, dtype=stored.dtype).view(count, width)
             _mappings[values.data_ptr()] = mapping
             for rows in stored.ranges.values():
                 values[rows.start : rows.stop] = stored.read(rows)
                 mapping.madvise(mmap.MADV_DONTNEED)
-        table.weight.data = values
-        forget_stored(table.weight)
+        weight.__class__ = nn.Parameter
+        weight.data = values.to(weight.device, weight.dtype)
+    forget_stored(weight)
 
 
 def _temporary_mapping(size: int) -> mmap.mmap:
