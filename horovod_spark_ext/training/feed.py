@@ -417,6 +417,11 @@ def rows_read(state: Mapping[str, Any]) -> int | None:
     return None if state["reader"] is None else int(state["reader"]["row"])
 
 
+def replays_rows(state: Mapping[str, Any]) -> bool:
+    """Tell whether a loader's only known place is where our reader began, as for an in-memory loader."""
+    return state["reader"] is None and state["origin"]["reader"] is not None and not state["origin"]["loader"]
+
+
 def has_state_dict(owner: object) -> bool:
     """Tell whether a user's loader or callback can save and restore its state."""
     return all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict"))

@@ -25,7 +25,7 @@ from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import progress, timing
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.early_stopping import BestEpoch, EarlyStoppingState, check_monitor
-from horovod_spark_ext.training.feed import Cursor, LoaderPosition, resume_position, rows_read
+from horovod_spark_ext.training.feed import Cursor, LoaderPosition, replays_rows, resume_position, rows_read
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
 
@@ -226,9 +226,12 @@ class FitState(_Progress):
             self._setup.is_mixed,
         ]
         loading += filter(None, [options.global_batch_size])
-        is_same, self.loading = self.loading == loading, loading
+        # With a global batch, a loader that replays its first rows does so alike on any number of workers.
+        is_portable = bool(options.global_batch_size) and all(map(replays_rows, self.cursors))
+        is_same = self.loading[2:] == loading[2:] if is_portable else self.loading == loading
+        self.loading = loading
         if self.cursors and is_same and not (self.is_new_fit and options.passes is not None):
-            own = self.cursors[self._collectives.rank]
+            own = self.cursors[0 if is_portable else self._collectives.rank]
             return resume_position(own, self.steps_trained, is_new_fit=self.is_new_fit)
         rows = [row for row in map(rows_read, self.cursors) if row is not None]
         if self.cursors and len(rows) == len(self.cursors) and options.passes is None:
