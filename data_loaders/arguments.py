@@ -23,6 +23,13 @@ def optional_whole_number(argument: str, value: Any, minimum: int) -> int | None
     return None if value is None else whole_number(argument, value, minimum)
 
 
+def fraction(argument: str, value: Any) -> float:
+    """Return a part of a whole as a float, or raise an error that names `argument`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"{argument} must be at least 0 and below 1; got {reprlib.repr(value)}.")
+    return float(value)
+
+
 def seconds(argument: str, value: Any) -> float:
     """Return a time limit as a float, or raise an error that names `argument`."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:

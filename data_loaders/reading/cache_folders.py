@@ -18,8 +18,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-# The driver of local workers sets this to a folder that it deletes when it ends, as an executor would.
-FOLDER_VARIABLE = "HOROVOD_SPARK_EXT_ROWS_FOLDER"
+# The id of the process that launches workers here. While that lives, their folders wait for later fits.
+KEEPER_VARIABLE = "HOROVOD_SPARK_EXT_KEEPER"
 IDLE_SECONDS = 15 * 60
 
 _NAME = "horovod-spark-ext-rows"
@@ -51,6 +51,8 @@ class CacheFolder:
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             self.release = weakref.finalize(self, _release, descriptor, self._index, os.getpid())
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if keeper := os.environ.get(KEEPER_VARIABLE):
+                (self.path / f"keeper-{keeper}").touch(0o600)
 
     def has_room(self, size: float) -> bool:
         """Whether `size` more bytes stay within the share. Idle folders make way, the oldest first."""
@@ -74,12 +76,12 @@ class CacheFolder:
         return self._share * (shutil.disk_usage(self.path).free + used) - used
 
 
-def remove_idle() -> None:
-    """Delete the folders that killed readers have left, and those that have not been used for long."""
+def remove_idle(ending: int | None = None) -> None:
+    """Delete the folders that no reader uses and no keeper wants. `ending` is a keeper that exits."""
     with contextlib.suppress(OSError):
         if (index := _index_path()).exists():
             with _locked_index(index):
-                _remove_idle(index)
+                _remove_idle(index, ending=ending)
 
 
 @contextlib.contextmanager
@@ -164,12 +166,10 @@ def _create(link: Path, index: Path, prepare: Callable[[Path], None]) -> None:
 
 
 def _roomiest_disk(index: Path) -> Path:
-    """One of the folders that go when their executor or driver ends. Without any, the index itself."""
+    """One of the executor's local folders, which go when it ends. Outside Spark, the index itself."""
     # Spark sets this for each Python worker. Anywhere else it is the user's setting, which nothing cleans.
     local = map(Path, os.environ.get("SPARK_LOCAL_DIRS", "").split(","))
     folders = [each for each in local if each.name.startswith("blockmgr-")]
-    if not folders and (given := os.environ.get(FOLDER_VARIABLE)):
-        folders = [Path(given)]
     disks = [each.absolute() for each in folders or [index] if each.is_dir() and _is_local_disk(each)]
     if not disks:
         raise OSError(f"none of {list(map(str, folders or [index.parent]))} is on a local disk")
@@ -196,18 +196,24 @@ def _release(descriptor: int, index: Path, owner: int) -> None:
     os.close(descriptor)
 
 
-def _remove_idle(index: Path, but: Path | None = None) -> None:
-    """Only a folder that an executor or a driver will delete may wait for a later fit."""
+def _remove_idle(index: Path, but: Path | None = None, ending: int | None = None) -> None:
     for link in _links(index):
         with contextlib.suppress(OSError):
             if not _is_ours(link):
                 link.unlink()
-            elif link != but and (
-                link.readlink().parent == index
-                or link.name.startswith("draft-")
-                or time.time() - link.stat().st_mtime > IDLE_SECONDS
-            ):
+            elif link != but and not _is_wanted(link, ending):
                 _remove_if_unused(link)
+
+
+def _is_wanted(link: Path, ending: int | None) -> bool:
+    if link.name.startswith("draft-") or time.time() - link.stat().st_mtime > IDLE_SECONDS:
+        return False
+    for file in link.glob("keeper-*"):
+        with contextlib.suppress(OSError, ValueError):
+            if (keeper := int(file.name.removeprefix("keeper-"))) != ending:
+                os.kill(keeper, 0)  # It sends nothing, and fails if there is no such process of ours.
+                return True
+    return False
 
 
 def _remove_if_unused(link: Path) -> bool:

@@ -27,6 +27,7 @@ from data_loaders.plan import (
     validation_steps,
 )
 from data_loaders.reading.augmentation import AugmentFn, Place
+from data_loaders.reading.disk_cache import DISK_CACHE_SHARE
 from data_loaders.reading.global_plan import GlobalPlan, Share, SlotWindow
 from data_loaders.reading.length_groups import LengthGroups, row_lengths
 from data_loaders.reading.pipeline import HeldRows, Pipeline, affordable_lanes
@@ -99,6 +100,7 @@ class GlobalBatchReader(BatchReader):
         workers_count: int = 2,
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
+        disk_cache_share: float = DISK_CACHE_SHARE,
         transformation: Transformation | None = None,
         augment_fn: AugmentFn | None = None,
         group_by_length: Sequence[str] = (),
@@ -123,6 +125,7 @@ class GlobalBatchReader(BatchReader):
             workers_count=workers_count,
             reader_pool_type=reader_pool_type,
             inmemory_cache_all=inmemory_cache_all,
+            disk_cache_share=disk_cache_share,
             transformation=transformation,
             augment_fn=augment_fn,
             group_by_length=group_by_length,
@@ -270,8 +273,8 @@ def _kept_rows(pipeline: Pipeline, kept: dict[int, Rows], windows: Iterable[Wind
     for window in windows:
         pipeline.workers.raise_if_stopped()
         if new := sorted({piece.group for piece in window.ranges} - kept.keys()):
-            loaded = pipeline.load([Window([RowRange(each, 0, int(sizes[each])) for each in new], None)])
-            kept.update(zip(new, recut(loaded, sizes[new].tolist()), strict=True))
+            loaded = pipeline.hold([RowRange(each, 0, int(sizes[each])) for each in new])
+            kept.update(zip(new, recut([loaded], sizes[new].tolist()), strict=True))
         picked = np.arange(window.rows) if window.picked is None else window.picked
         order = np.empty_like(picked)
         order[slice(None) if window.places is None else window.places] = picked

@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from data_loaders.arguments import fraction
 from data_loaders.compat import column_lines
 from data_loaders.decode.arrow import Array, is_vector, wide_type
 from data_loaders.decode.columns import Column, check_size, writable
@@ -72,7 +73,7 @@ class Pipeline:
         self.dataset, self.batch_size, self.workers = dataset, batch_size, workers
         self.deferred = deferred_columns(dataset, self.has_user_steps)
         self.blocks = blocks_of(each for name, each in dataset.columns.items() if name not in self.deferred)
-        self._disk_cache_share = disk_cache_share
+        self._disk_cache_share = fraction("disk_cache_share", disk_cache_share)
         self._cache: DiskCache | None = None
         self._held_arrays: list[Array] = []
         self.lanes = affordable_lanes(dataset)

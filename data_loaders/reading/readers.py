@@ -36,6 +36,7 @@ from data_loaders.plan import (
 )
 from data_loaders.preprocessing.encoding import Preprocessing
 from data_loaders.reading.augmentation import Augmentation, AugmentFn, Place
+from data_loaders.reading.disk_cache import DISK_CACHE_SHARE
 from data_loaders.reading.length_groups import LengthGroups, by_length, check_length_columns
 from data_loaders.reading.pipeline import HeldRows, Pipeline, deferred_columns, held_row_bytes
 from data_loaders.reading.pools import BaseReader, Workers
@@ -111,6 +112,7 @@ class RankReader(BaseReader[Batch]):
         world_size: int,
         workers: Workers,
         transformation: Transformation | None,
+        disk_cache_share: float,
     ) -> None:
         whole_number("batch_size", batch_size, 1)
         whole_number("world_size", world_size, 1)
@@ -127,8 +129,12 @@ class RankReader(BaseReader[Batch]):
         self.batch_size = batch_size
         self.rank = rank
         self.world_size = world_size
-        self._pipeline = Pipeline(dataset, batch_size, workers, transformation)
+        self._pipeline = Pipeline(dataset, batch_size, workers, transformation, disk_cache_share)
         self._steps_left: int | None = None
+
+    def stop(self) -> None:
+        super().stop()
+        self._pipeline.close()
 
     def _measured(self, columns: Sequence[str]) -> list[str]:
         """Check the columns of `group_by_length`."""
@@ -194,6 +200,8 @@ class BatchReader(RankReader):
         reader_pool_type: "thread"; "process" to run your functions and Petastorm codecs in processes; or
             "dummy" to do everything in the calling thread.
         inmemory_cache_all: Read this rank's share once and keep it.
+        disk_cache_share: The part of the local disk's free space that decoded rows may take, so that later
+            passes only gather them. 0 writes nothing. It never changes the rows or their order.
         transformation: Applied to the rows before they are cut into batches.
         augment_fn: Takes a finished batch, as a dict, and a `numpy.random.Generator`, and returns the batch
             to yield, with as many rows. The generator follows from `seed`, the rank and the batch's place in
@@ -226,6 +234,7 @@ class BatchReader(RankReader):
         workers_count: int = 2,
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
+        disk_cache_share: float = DISK_CACHE_SHARE,
         transformation: Transformation | None = None,
         augment_fn: AugmentFn | None = None,
         group_by_length: Sequence[str] = (),
@@ -238,7 +247,7 @@ class BatchReader(RankReader):
             # Its results are cut into batches anew, and a step such as padding must see a batch whole.
             last_steps = Transformation(after=transformation.after)
             transformation = replace(transformation, after=())
-        super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
+        super().__init__(dataset, batch_size, rank, world_size, workers, transformation, disk_cache_share)
         whole_number("start_row", start_row, 0)
         whole_number("window_bytes", window_bytes, 1)
         optional_whole_number("num_epochs", num_epochs, 1)
@@ -504,13 +513,14 @@ class ValidationReader(RankReader):
         workers_count: int = 2,
         reader_pool_type: str = "thread",
         inmemory_cache_all: bool = False,
+        disk_cache_share: float = DISK_CACHE_SHARE,
         transformation: Transformation | None = None,
         group_by_length: Sequence[str] = (),
     ) -> None:
         workers = Workers(reader_pool_type, workers_count)
         transformation = _with_sequence_steps(transformation, dataset)
         self.longest_columns = transformation.sequences.longest
-        super().__init__(dataset, batch_size, rank, world_size, workers, transformation)
+        super().__init__(dataset, batch_size, rank, world_size, workers, transformation, disk_cache_share)
         optional_whole_number("steps", steps, 1)
         self._by_length = self._measured(group_by_length)
         self.seed = 0
