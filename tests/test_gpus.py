@@ -198,3 +198,19 @@ def test_scoring_on_the_cpu_does_not_let_tensorflow_take_the_gpus_memory(task, m
     monkeypatch.setattr(tf.config.experimental, "set_memory_growth", grow := mock.Mock())
     packed.shared()({"x": regression_rows(1)[0]})
     assert grow.call_args_list == [mock.call("first", True), mock.call("second", True)]
+
+
+def test_keras_learns_the_same_from_batches_that_are_sent_ahead(regression, store, monkeypatch):
+    from horovod_spark_ext.keras.training import tensorflow_engine
+
+    def fitted():
+        estimator = Keras().estimator(backend=InDriver(), store=store, epochs=2, random_seed=1)
+        return Keras().weights(estimator.fit_on_parquet(**regression.paths).getModel())
+
+    plain = fitted()
+    monkeypatch.setattr(tensorflow_engine, "own_gpu", lambda: "/CPU:0")
+    monkeypatch.setattr(
+        tensorflow_engine, "as_tensors", sent := mock.Mock(wraps=tensorflow_engine.as_tensors)
+    )
+    np.testing.assert_array_equal(fitted(), plain)
+    assert sent.called

@@ -37,6 +37,15 @@ class Replicas(ABC):
     def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
         """The mean over the ranks of each gradient times its rank's ``factor``. It runs in ``train_step``."""
 
+    @property
+    @abstractmethod
+    def is_on_gpu(self) -> bool:
+        """Whether this rank computes on a GPU."""
+
+    @abstractmethod
+    def sent_ahead(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Yield the batches with their arrays on the GPU, copying each while the one before is in use."""
+
     @abstractmethod
     def placeholders(self, data: Any) -> Iterable[Any]:
         """An endless dataset for Keras's ``fit`` to loop over, in place of batches like ``data``."""

@@ -102,6 +102,10 @@ class TrainingBatches(Batches):
         super().__init__(feed, datasets, job)
         self.shares, self._sample = Shares(job, collectives), cast(tuple[Any, ...], ())
 
+    def send_ahead(self, replicas: Replicas) -> None:
+        """Have each batch laid out and copied to the GPU during the step before it."""
+        self.feed.deliver = lambda batches: replicas.sent_ahead(map(self._laid_out, batches))
+
     def draw_share(self, *, is_kept: bool) -> Share:
         """Take the next step. ``is_kept`` says that ``upcoming`` may be called before it is run."""
         with self._own_errors():

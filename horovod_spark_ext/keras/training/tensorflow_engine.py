@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -11,7 +12,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_collectives
+from horovod_spark_ext.keras.inputs import as_tensors
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
 from horovod_spark_ext.training.job import Job
@@ -38,11 +41,44 @@ def open_engine(job: Job, context: WorkerContext) -> Iterator[Callable[[Any], Re
         if not context.in_driver:
             # A traced op keeps the seed that it was traced with, so this cannot be done for each epoch.
             tf.random.set_seed((job.run.seed + context.rank) % 2**31)
-        yield partial(_TensorFlowReplicas, collectives=collectives, compression=job.compression)
+        gpu = own_gpu() if job.use_gpu else None
+        yield partial(_TensorFlowReplicas, collectives=collectives, compression=job.compression, gpu=gpu)
+
+
+def own_gpu() -> str | None:
+    """The name of the GPU on which TensorFlow places its ops."""
+    return next((each.name for each in tf.config.list_logical_devices("GPU")), None)
 
 
 class _TensorFlowReplicas(Replicas):
     collectives: Any  # Either of TensorFlow's engines, which both have `allgather`.
+
+    def __init__(self, model: Any, collectives: Any, compression: Compression, gpu: str | None) -> None:
+        super().__init__(model, collectives, compression)
+        self._gpu = gpu
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._gpu is not None
+
+    def sent_ahead(self, batches: Iterable[Any]) -> Iterator[Any]:
+        def copy_tensor(tensor: Any) -> Any:
+            is_dense_numbers = isinstance(tensor, tf.Tensor) and tensor.dtype != tf.string
+            return tf.identity(tensor) if is_dense_numbers else tensor
+
+        def send(batch: Any) -> Any:
+            with tf.device("/CPU:0"):
+                on_host = as_tensors(batch)
+            with tf.device(self._gpu):  # TensorFlow has a stream of its own for such copies.
+                return keras.tree.map_structure(copy_tensor, on_host)
+
+        with ThreadPoolExecutor(1, "copy-to-gpu") as thread:
+            copies = (thread.submit(send, batch) for batch in batches)
+            copy = next(copies, None)
+            while copy is not None:
+                # Finish the copy before drawing again, because a loader may reuse the batch's memory.
+                batch, copy = copy.result(), next(copies, None)
+                yield batch
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:

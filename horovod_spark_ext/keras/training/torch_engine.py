@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -16,10 +16,11 @@ from horovod_spark_ext.collectives.gradients import GradientAverager
 from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.keras import internals
 from horovod_spark_ext.keras.configs import overrides
+from horovod_spark_ext.keras.inputs import as_tensors
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext
 from horovod_spark_ext.training.job import Job
-from horovod_spark_ext.training.torch_worker import device_of
+from horovod_spark_ext.training.torch_worker import device_of, sent_ahead
 
 
 @contextmanager
@@ -59,6 +60,17 @@ class _TorchReplicas(Replicas):
 
     def total(self, values: Any) -> Any:
         return self.collectives.allreduce(torch.from_numpy(values.copy())).numpy()
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self._device.type == "cuda"
+
+    def sent_ahead(self, batches: Iterable[Any]) -> Iterator[Any]:
+        def on_host(batch: Any) -> Any:
+            with keras.device("cpu"):
+                return as_tensors(batch)
+
+        return sent_ahead(map(on_host, batches), self._device)
 
     def placeholders(self, data: Any) -> Any:
         return (data for _ in itertools.count())  # Keras builds from it whatever is not built yet.

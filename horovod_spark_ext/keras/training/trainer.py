@@ -79,6 +79,10 @@ class _Worker:
             TrainingBatches(train, datasets, job, replicas.collectives),
             None if val is None else Batches(val, datasets, job),
         )
+        # A share that is cut into pieces may not fit on the GPU, and an empty one has no layout.
+        is_plain = batches[0].shares.has_one_pass and job.reader_options.step_rows >= replicas.size
+        if replicas.is_on_gpu and make_dataset is None and is_plain:
+            batches[0].send_ahead(replicas)
         return [each and opened.enter_context(closing(each)) for each in batches]
 
 
