@@ -77,6 +77,17 @@ def max_concurrent_tasks(session: Any) -> int:
     return int(context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile()))
 
 
+def decommissioning_executors(session: Any) -> set[str]:
+    """The ids of the executors that Spark is retiring. No listener's event says so before they have gone."""
+    scheduler = session.sparkContext._jsc.sc().taskScheduler()
+    return set(scheduler.executorsPendingDecommission().keySet().mkString(" ").split())
+
+
+def is_executor_active(session: Any, executor: str) -> bool:
+    """Whether a cluster's scheduler would give tasks to this executor."""
+    return bool(session.sparkContext._jsc.sc().schedulerBackend().isExecutorActive(executor))
+
+
 def analyzed_plan(df: Any) -> Any:
     """A classic frame's analysed plan in the JVM. The public ``explain`` only prints a shortened text."""
     return df._jdf.queryExecution().analyzed()

@@ -266,8 +266,9 @@ def _kill(processes: list["subprocess.Popen[bytes]"]) -> None:
 
 def serve() -> None:
     """The child's main function."""
-    # Ctrl-C reaches the whole process group, and the parent decides what happens next.
+    # Ctrl-C and a preemption notice reach the whole process group, and the parent decides what happens next.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection = Connection(int(sys.argv[1]))
     function = None
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
@@ -291,17 +292,26 @@ def check_backend(backend: Any) -> int:
         )
     size = whole_number("backend.num_processes()", backend.num_processes(), 1)
     if (options := options_of(backend)).runs_on_spark:
-        slots.Cluster().check_slots(size, options.start_limit)
+        slots.Cluster().check_slots(size, options.slots_limit)
     return size
 
 
 def available_size(backend: Any, least: int, most: int) -> int:
     """How many of ``most`` workers can run now. Waits up to ``start_timeout`` for ``least`` slots."""
+    if hasattr(backend, "available_slots"):
+        return _wait_for_declared_slots(backend, least, most)
     if not (options := options_of(backend)).runs_on_spark:
         return most  # Processes on one host need no slots.
     from horovod_spark_ext.launch.spark.stage import count_slots
 
     return count_slots(slots.Cluster(), least, most, options.start_limit)
+
+
+def _wait_for_declared_slots(backend: Any, least: int, most: int) -> int:
+    deadline = time.monotonic() + options_of(backend).start_limit
+    while (count := int(backend.available_slots())) < least and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return min(count, most)
 
 
 @contextlib.contextmanager

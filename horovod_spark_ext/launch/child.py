@@ -149,6 +149,9 @@ class Children:
     def is_excused(self, started: int) -> bool:
         return False
 
+    def is_cancelled(self) -> bool:
+        return False
+
     def close(self) -> list[Problem]:
         self._closing.close()
         return [child.problem for child in self._children if child.problem]

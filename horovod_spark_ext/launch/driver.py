@@ -37,6 +37,7 @@ from horovod_spark_ext.launch.output import Console, OutputReceiver
 from horovod_spark_ext.launch.rendezvous import call_with_rendezvous
 from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Options, Spec
 from horovod_spark_ext.runtime import pickling, worker_context
+from horovod_spark_ext.runtime.pauses import Notice, own_notice
 from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.signing import NO_SECRET, SignatureError
@@ -54,6 +55,9 @@ _RETURN_SECONDS = 20.0  # How long a user's backend may take to return from a la
 fit_launch: ContextVar[Launch | None] = ContextVar("fit_launch", default=None)
 
 
+Watch = Callable[["Launch"], None]
+
+
 class Tasks(Protocol):
     """Whatever holds the supervisors of one launch: Spark tasks, or the driver itself."""
 
@@ -62,6 +66,9 @@ class Tasks(Protocol):
 
     def is_excused(self, started: int) -> bool:
         """Whether the time spent now, with ``started`` workers up, is exempt from ``start_timeout``."""
+
+    def is_cancelled(self) -> bool:
+        """Whether they have ended because somebody cancelled them."""
 
     def close(self) -> list[Problem]:
         """End those that remain. Returns what went wrong that the channel may not tell."""
@@ -74,10 +81,13 @@ class Launch:
         spec: How to run the workers. The new channel is made inside ``spec.channel``, beside the logs.
         job: The pickled function, which takes no arguments.
         console: Where the workers' output goes.
+        watch: Is called often while the workers run, and may ask them to leave.
     """
 
-    def __init__(self, spec: Spec, job: bytes, console: Console) -> None:
-        self.folder = spec.channel
+    def __init__(self, spec: Spec, job: bytes, console: Console, watch: Watch = lambda launch: None) -> None:
+        self.folder, self.watch = spec.channel, watch
+        self.notice = Notice()  # That of a worker in the driver.
+        self.is_cancelled = False
         with _plain_errors(self.folder):
             self.channel = self.folder.create()
             self.channel.patient().write(JOB, job)
@@ -95,6 +105,16 @@ class Launch:
     def spec(self) -> Spec:
         """What the backend must carry to each process."""
         return self.monitor.spec
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether there is a worker that would hear of a notice."""
+        return bool(self.notice.is_heeded or self.monitor.statuses) and not self._is_settled
+
+    @property
+    def has_left(self) -> bool:
+        """Whether the workers have saved and left, as they were asked to."""
+        return any(each.has_left for each in self.monitor.records(FAILURE))
 
     def __enter__(self) -> Launch:
         self.monitor.start()
@@ -116,6 +136,9 @@ class Launch:
         tasks = start(self.spec)
         try:
             self._follow(tasks)
+            self.is_cancelled = tasks.is_cancelled()
+            if self.monitor.control.is_urgent or not self.is_cancelled:
+                self._let_workers_save()
             self.settle(waits_for_uploads=True)
         finally:
             try:
@@ -133,6 +156,7 @@ class Launch:
         def show() -> None:
             while not clock.wait(done, TICK_SECONDS) and not self.is_adopted:
                 self.show_output()
+                self.watch(self)
                 # Nothing here can end that call, so at least say why it hangs.
                 if (verdict := self.monitor.verdict) is not None and not clock.wait(done, _RETURN_SECONDS):
                     logger.error("The fit has failed, and the backend's run() has not returned. %s", verdict)
@@ -211,6 +235,7 @@ class Launch:
         started = 0
         while not tasks.wait(TICK_SECONDS):
             self.show_output()
+            self.watch(self)
             must_stop, now = monitor.control.stops, clock.monotonic()
             if started < spec.size:
                 started = len(monitor.statuses)
@@ -222,12 +247,28 @@ class Launch:
                 running_at = now
             if must_stop or now - running_at > _LINGER_SECONDS:
                 return
-            if started < spec.size and now - waiting_since > spec.start_limit:
+            if started < spec.size and now - waiting_since > spec.slots_limit:
                 raise TimeoutError(
-                    f"Only {started} of {spec.size} workers started within {spec.start_limit:g} s. "
+                    f"Only {started} of {spec.size} workers started within {spec.slots_limit:g} s. "
                     "They all need to run at once: free some task slots, lower num_proc, or raise "
                     "start_timeout."
                 )
+
+    def _let_workers_save(self) -> None:
+        """Wait for workers that have outlived their tasks. They have the grace period for a checkpoint."""
+        monitor, clock, grace = self.monitor, self.channel.clock, self.spec.grace_period
+        if grace is None or len(monitor.ended) == self.spec.size:
+            return
+        monitor.check()
+        began = clock.monotonic()
+        while (running := monitor.statuses.keys() - monitor.ended) and not monitor.control.stops:
+            is_saving = any(monitor.statuses[rank].is_saving for rank in running)
+            has_failed = any(not each.has_left for each in monitor.records(FAILURE))
+            if has_failed or clock.monotonic() - began > grace + UPLOAD_SECONDS * is_saving:
+                return
+            monitor.leave(is_urgent=True)
+            self.show_output()
+            clock.sleep(TICK_SECONDS)
 
     def _report(self, message: str) -> None:
         logger.debug(message)
@@ -280,7 +321,7 @@ def launch_for(
         if fit.is_adopted:  # A subclass runs workers a second time, and a channel serves only once.
             fit.output.save_logs(fit.folder)  # Saved later, they would replace those of this run.
             spec, posted = replace(fit.spec, channel=fit.folder), fit.channel.patient().load(JOB)
-            launch = stack.enter_context(Launch(spec, posted, options.console))
+            launch = stack.enter_context(Launch(spec, posted, options.console, fit.watch))
         launch.is_adopted = True
         launch.output.console = replace(options.console, on_report=fit.output.console.on_report)
         spec = options.spec(launch.channel, size, env)
@@ -291,6 +332,7 @@ def launch_for(
         launch.monitor.spec = replace(
             spec,
             stall_timeout=fit.spec.stall_timeout,
+            grace_period=fit.spec.grace_period,
             preload=fit.spec.preload,
             scoring_preload=fit.spec.scoring_preload,
         )
@@ -308,7 +350,13 @@ class _Returned:
 _fits: dict[str, Launch] = {}  # This process's, by their channel's location.
 
 
-def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: Listener | None) -> list[Any]:
+def run_workers(
+    backend: Any,
+    fn: Callable[[], Any],
+    spec: Spec,
+    on_report: Listener | None,
+    watch: Watch = lambda launch: None,
+) -> list[Any]:
     """Call ``fn`` on every worker of ``backend``.
 
     Args:
@@ -317,6 +365,7 @@ def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: List
         spec: Its channel is a folder for this launch alone, which every worker can reach. Its ``env`` is set
             before ``fn`` is unpickled, except for a worker in the driver.
         on_report: Is called in the driver with each report that a worker sends.
+        watch: Is called often with the launch, while its workers run.
 
     Returns:
         Each worker's result, in rank order.
@@ -324,8 +373,10 @@ def run_workers(backend: Any, fn: Callable[[], Any], spec: Spec, on_report: List
     Raises:
         WorkerError: If a worker raises or dies, or the workers stall.
     """
-    with Launch(spec, pickling.dump_payload(partial(_call, fn)), Console(on_report=on_report)) as launch:
+    job = pickling.dump_payload(partial(_call, fn))
+    with Launch(spec, job, Console(on_report=on_report), watch) as launch:
         _fits[launch.channel.location] = launch
+        watch(launch)
         try:
             with bound(fit_launch, launch), launch.showing_output():
                 replies = backend.run(_enter, args=(launch.spec,), env=dict(spec.env))
@@ -387,7 +438,12 @@ def _run_in_driver(fit: Launch) -> _Returned:
         warn("stall_timeout has no effect: the backend trains in the driver.")
     try:
         context = WorkerContext(threads=usable_cores(), timeout=fit.spec.peer_limit, on_report=on_report)
-        with bound(of_thread, context), pickling.borrowing_classes(), bound(fit_launch, None):
+        with (
+            bound(of_thread, context),
+            bound(own_notice, fit.notice),
+            pickling.borrowing_classes(),
+            bound(fit_launch, None),
+        ):
             fit.in_driver = _run_job(fit.channel)
     except Exception as error:
         failure = Failure.from_exception(0, error, fit.channel.redact)

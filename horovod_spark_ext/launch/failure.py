@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 
 import cloudpickle
 
+from horovod_spark_ext.runtime.pauses import Left
 from horovod_spark_ext.runtime.progress import Phase, Position
 from horovod_spark_ext.stores.redaction import Redactor
 
@@ -88,11 +89,15 @@ class Failure:
     quotes_secret: bool = False
     is_loss: bool = False
     is_orphan: bool = False  # Its task was killed, which is also how Spark cancels a job.
+    has_left: bool = False  # It was asked to, and all ranks have saved.
+    is_announced: bool = False  # It died of SIGTERM, which came before it could take one as a notice.
     host: str = field(default_factory=socket.gethostname)
     when: float = field(default_factory=time.time)
 
     @classmethod
     def from_exception(cls, rank: int, error: BaseException, redact: Redactor) -> Failure:
+        if isinstance(error, Left):
+            return cls(rank, "was asked to leave, and took a checkpoint.", is_consequence=True, has_left=True)
         when = time.time()
         text = "".join(traceback.format_exception(error))
         headline = "".join(traceback.format_exception_only(error)).strip()
@@ -119,7 +124,9 @@ class Failure:
             reason = f" {what[1].strip()}" if (what := _WHAT.search(last_words)) else ""
             return cls(rank, f"was killed by SIGABRT{cause}.{reason}", is_consequence=is_consequence)
         hint = " The usual reason is too little memory." if name == "SIGKILL" else ""
-        return cls(rank, f"was killed by {name}.{hint}", is_loss=name in _KILLS)
+        return cls(
+            rank, f"was killed by {name}.{hint}", is_loss=name in _KILLS, is_announced=name == "SIGTERM"
+        )
 
     def to_error(self) -> WorkerError:
         message = f"Worker rank {self.rank} on {self.host} {self.summary}\n\n{self.traceback}".rstrip()

@@ -41,6 +41,7 @@ from horovod_spark_ext.launch.channel import (
     ranks_in,
 )
 from horovod_spark_ext.launch.failure import Failure, Problem, StallReport, WorkerLostError, stall_error
+from horovod_spark_ext.launch.notices import GOT_SIGTERM, Executor, Grace
 from horovod_spark_ext.launch.spec import Spec
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.progress import STACK_SIGNAL, Gauge
@@ -73,6 +74,7 @@ class Member:
     is_first_try: bool = True
     may_be_speculative: bool = False  # Otherwise a second try proves that the first has ended.
     is_trial: bool = False  # It has no worker, and only tries the channel as a worker would find it.
+    executor: Executor | None = None  # That of a Spark task.
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -88,14 +90,17 @@ class Member:
     def announce(self, channel: Channel) -> None:
         channel.write(f"{MEMBER}{self.name}", pickle.dumps(self))
 
-    def give_up(self, channel: Channel, problem: Problem) -> None:
+    def give_up(self, channel: Channel, problem: Problem, *, has_ended: bool = True) -> None:
         """Post why this process has no running supervisor, which ends the launch."""
         channel.write(f"{PROBLEM}{self.name}", pickle.dumps(problem))
-        if self.rank is not None:
+        if self.rank is not None and has_ended:
             channel.write(f"{ENDED}{self.rank}")
 
-    def stand_by(self, channel: Channel, is_cut: Callable[[], bool]) -> None:
-        """Wait as a later try of a task. Spark kills the other tries when one ends, so outlast the first."""
+    def stand_by(self, channel: Channel, is_cut: Callable[[], bool], *, has_grace: bool = False) -> None:
+        """Wait as a later try of a task. Spark kills the other tries when one ends, so outlast the first.
+
+        With ``has_grace``, the worker of a first try that has failed may still be saving.
+        """
         has_come = False
         for waited in channel.polls(math.inf):
             if channel.read(f"{ENDED}{self.rank}") is not None or not channel.is_open() or is_cut():
@@ -104,7 +109,7 @@ class Member:
             has_come = has_come or channel.read(f"{MEMBER}{self.rank}") is not None
             if not self.may_be_speculative or (not has_come and waited > _LATE_SECONDS):
                 text = f"The Spark task of rank {self.rank} failed or lost its executor. See Spark's log."
-                self.give_up(channel, Problem(text, is_loss=True))
+                self.give_up(channel, Problem(text, is_loss=True), has_ended=not has_grace)
                 return
 
 
@@ -116,6 +121,8 @@ class Control:
     ranked: dict[str, str] = field(default_factory=dict)  # Each member's host, in rank order.
     holds_output: bool = False  # The driver is behind, and more output would only lengthen its listings.
     wants_stall_reports: bool = False
+    leaves: bool = False  # The workers are to save and leave.
+    is_urgent: bool = False  # They have only the grace period for that.
     stops: bool = False
 
 
@@ -127,6 +134,12 @@ class Status:
     is_overdue: bool = False  # The worker has been idle for longer than its phase allows.
     is_uploading: bool = False  # It will be stopped as soon as its checkpoints have reached the store.
     stall_report: StallReport | None = None
+    executor: str = ""
+    notice: str = ""  # What has announced the loss of this worker.
+    has_stepped: bool = False
+    has_saved: bool = False
+    is_saving: bool = False  # It is told only once the workers are to leave.
+    seconds_left: float = field(default=math.inf, compare=False)  # A change is not worth a message.
 
 
 class WatchedWorker:
@@ -200,15 +213,16 @@ class _Monitor:
 class WorkerMonitor(_Monitor):
     """A supervisor's side: follows the driver's orders, watches one worker, and posts its status."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, grace: Grace | None = None, executor: str = "") -> None:
         super().__init__(spec)
+        self._grace = grace
         self.control = Control()
         self.is_removed = False  # The driver has deleted the launch's messages.
         self._is_driver_silent = False
         self.failure: Failure | None = None  # Why the worker must be given up.
         self.error: Exception | None = None  # Why the channel must be.
         self._driver, self._position, self._frozen = (_Unchanged(self._clock) for _ in range(3))
-        self._status = Status(socket.gethostname())
+        self._status = Status(socket.gethostname(), executor=executor)
         self._sent = 0
         self._sent_at = self._worked_at = self._clock.monotonic()
 
@@ -234,6 +248,25 @@ class WorkerMonitor(_Monitor):
         self._post(rank, self._status)
         self._repeat(lambda: self._try_check(rank, worker), lambda: self.spec.channel.interval, "heartbeat")
 
+    def finish(self, rank: int) -> None:
+        """End the thread, and post what the driver must know of a worker that has not finished."""
+        self.close()
+        if (status := self._with_notice(self._status)) != self._status and not self.is_removed:
+            self._post(rank, status)
+
+    def _with_notice(self, status: Status) -> Status:
+        if self._grace is None:
+            return status
+        notice, is_saving = self._grace.notice, self._grace.is_saving and self.control.leaves
+        return replace(
+            status,
+            notice=self._grace.cause,
+            has_stepped=bool(notice.passed),
+            has_saved=notice.has_saved,
+            is_saving=is_saving,
+            seconds_left=notice.seconds_left,
+        )
+
     def _read_control(self) -> None:
         """Take the driver's latest orders."""
         channel = self.spec.channel
@@ -241,6 +274,10 @@ class WorkerMonitor(_Monitor):
             self.control = max(self.control, pickle.loads(data), key=lambda control: control.number)
         elif not channel.is_open():
             self.control, self.is_removed = replace(self.control, stops=True), True
+        if self._grace is not None and self.control.is_urgent:
+            self._grace.begin()
+        elif self._grace is not None and self.control.leaves:
+            self._grace.notice.must_leave = True
         is_silent = self._driver.seconds(self.control.number) > self.spec.silence_limit
         self._is_driver_silent = is_silent and not self.spec.is_driver_parent
 
@@ -266,7 +303,9 @@ class WorkerMonitor(_Monitor):
         report = self._status.stall_report
         if self.control.wants_stall_reports and report is None:
             report = StallReport.of(rank, position, worker.dump_stacks())
-        status = Status(self._status.host, is_overdue, self.control.stops and position.is_uploading, report)
+        is_uploading = self.control.stops and position.is_uploading
+        status = replace(self._status, is_overdue=is_overdue, is_uploading=is_uploading, stall_report=report)
+        status = self._with_notice(status)
         is_due = self._clock.monotonic() - self._sent_at >= spec.heartbeat_interval
         if (is_due or status != self._status) and not self.is_removed:
             self._post(rank, status)
@@ -308,6 +347,22 @@ class DriverMonitor(_Monitor):
     def records(self, kind: str) -> list[Any]:
         """The members, failures or problems that have been posted so far."""
         return [record for name, record in self._records.items() if name.startswith(kind)]
+
+    @property
+    def notice(self) -> str:
+        """Says what has announced the loss of a worker. It is empty if nothing has."""
+        causes = [(rank, each.host, each.notice) for rank, each in self.statuses.items() if each.notice]
+        causes += [(each.rank, each.host, GOT_SIGTERM) for each in self.records(FAILURE) if each.is_announced]
+        return "Worker rank {} on {} {}.".format(*min(causes)) if causes else ""
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.control.leaves or bool(self.notice)
+
+    def leave(self, *, is_urgent: bool) -> None:
+        """Tell the workers to save and leave."""
+        if not (self.control.is_urgent or self.control.stops):
+            self._post(leaves=True, is_urgent=is_urgent)
 
     def start(self) -> None:
         """Post the first heartbeat, and go on from two threads: a slow listing must not delay the next."""
@@ -351,8 +406,14 @@ class DriverMonitor(_Monitor):
         # The rank that caused a lost connection may still be unwinding, and a stop would lose its traceback.
         failures = self.records(FAILURE)
         is_overdue = self._failing.seconds(bool(failures)) > _CAUSE_SECONDS
-        if self.records(PROBLEM) or any(is_overdue or not failure.is_consequence for failure in failures):
+        problems = self.records(PROBLEM)
+        # A worker outlives its Spark task by the grace period, so the ranks may still save.
+        may_save = self.spec.grace_period is not None and len(self.statuses) == self.spec.size
+        is_fatal = any(not (may_save and problem.is_loss) for problem in problems)
+        if is_fatal or any(is_overdue or not failure.is_consequence for failure in failures):
             self.stop()
+        elif problems or self.notice:
+            self.leave(is_urgent=True)
         backlog = sum(name.startswith(OUTPUT) for name in self.names)
         if (is_behind := self._has_reader and backlog > 64 + 4 * self.spec.size) != self.control.holds_output:
             self._post(holds_output=is_behind)

@@ -15,6 +15,7 @@ from horovod_spark_ext.runtime.progress import Phase
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 START_TIMEOUT_VARIABLE = "HOROVOD_SPARK_START_TIMEOUT"
+GRACE_SECONDS = 30.0  # The default of `grace_period`.
 UPLOAD_SECONDS = 300.0  # How long a launch that has failed waits for checkpoints to reach the store.
 
 
@@ -34,6 +35,8 @@ class Options:
     ship_package: bool = True
     runs_on_spark: bool = False
     stall_timeout: float | None = None
+    grace_period: float | None = None  # None: the workers take no notices, and SIGTERM kills them.
+    slots_timeout: float | None = None  # A shorter wait for slots, for a launch that can do with fewer.
     preload: tuple[str, ...] = ()  # The modules that a fork server imports.
     scoring_preload: tuple[str, ...] = ()  # Those that Spark's Python workers will need for `transform`.
 
@@ -61,9 +64,14 @@ class Options:
             raise ValueError(f"{name} must be a positive number of seconds, but is {text!r}.") from None
 
     @property
+    def slots_limit(self) -> float:
+        """Seconds to wait for slots."""
+        return min(self.start_limit, self.slots_timeout or math.inf)
+
+    @property
     def has_start_limit(self) -> bool:
-        """Whether the user has chosen ``start_limit``."""
-        return self.start_timeout is not None or bool(os.environ.get(START_TIMEOUT_VARIABLE))
+        """Whether ``slots_limit`` was chosen, and is not the default."""
+        return bool(self.start_timeout or self.slots_timeout or os.environ.get(START_TIMEOUT_VARIABLE))
 
     def spec(self, channel: Channel, size: int, env: Mapping[str, str] | None) -> Spec:
         """A launch of ``size`` workers, with ``env`` added to the backend's own."""

@@ -23,11 +23,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from horovod_spark_ext.launch import child, fork_server
+from horovod_spark_ext.launch import agreement, child, fork_server
 from horovod_spark_ext.launch import worker as worker_module
 from horovod_spark_ext.launch.channel import ENDED, FAILURE, Channel
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.heartbeat import Member, WatchedWorker, WorkerMonitor
+from horovod_spark_ext.launch.notices import EXECUTOR_ENDS, GOT_SIGTERM, Executor, Grace
 from horovod_spark_ext.launch.output import OutputSender
 from horovod_spark_ext.launch.spec import UPLOAD_SECONDS, Spec
 from horovod_spark_ext.runtime.placement import Placement
@@ -52,6 +53,9 @@ class _Lifeline(threading.Thread):
         self.worker: _Process | None = None
         self.is_cut = False
         self.task_died = False
+        self.grace: Grace | None = None
+        self.executor: Executor | None = None
+        self.has_explained = threading.Event()  # It knows why the task died.
         self._parent = os.getppid()
 
     def run(self) -> None:
@@ -59,6 +63,9 @@ class _Lifeline(threading.Thread):
         while not (readable := select.select([0], [], [], 0.25)[0]) and os.getppid() == self._parent:
             pass
         self.task_died = not (readable and os.read(0, 1))
+        if self.task_died and self.grace is not None and self.executor is not None:
+            self._outlive_task(self.grace, self.executor)
+        self.has_explained.set()
         self.is_cut = True
         # This is not left to the main thread, which may be waiting for a file system.
         if self.worker is not None:
@@ -66,6 +73,15 @@ class _Lifeline(threading.Thread):
         time.sleep(_LAST_WORDS_SECONDS)
         child.kill_descendants()
         os.killpg(0, signal.SIGKILL)
+
+    def _outlive_task(self, grace: Grace, executor: Executor) -> None:
+        """Let the ranks save. An executor that shuts down kills its tasks, and Spark then kills the rest."""
+        grace.begin()
+        if executor.is_shutting_down():
+            grace.begin(EXECUTOR_ENDS)
+        self.has_explained.set()
+        while not grace.is_over():
+            time.sleep(0.1)
 
 
 def main(run_worker: Callable[[int], None] | None = None) -> None:
@@ -76,6 +92,10 @@ def main(run_worker: Callable[[int], None] | None = None) -> None:
     if run_worker is not None:  # It must be forked before there is any thread.
         lifeline.worker = fork_server.fork_with_pipes(partial(run_worker, gauge.descriptor))
     spec, member = pickle.load(sys.stdin.buffer)
+    if spec.grace_period is not None:
+        grace = lifeline.grace = Grace(gauge, spec.grace_period)
+        lifeline.executor = member.executor
+        signal.signal(signal.SIGTERM, lambda *_: grace.begin(GOT_SIGTERM))
     lifeline.start()
     code = 0
     try:
@@ -96,11 +116,12 @@ def main(run_worker: Callable[[int], None] | None = None) -> None:
 
 
 def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) -> None:
-    channel, monitor = spec.channel, WorkerMonitor(spec)
+    channel, grace = spec.channel, lifeline.grace
+    monitor = WorkerMonitor(spec, grace, member.executor.name if member.executor else "")
     if member.placement is None:
         _check_channel(channel, member)
     if not member.is_first_try:
-        member.stand_by(channel, lambda: lifeline.is_cut)
+        member.stand_by(channel, lambda: lifeline.is_cut, has_grace=grace is not None)
         return
     placement = member.placement or monitor.wait_for_rank(member, lambda: lifeline.is_cut)
     if placement is None:
@@ -114,12 +135,21 @@ def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) ->
         _check_channel(channel, member)
     rank = placement.rank
     monitor.start(rank, watched)
+    if grace is not None and spec.size > 1:
+        gauge.notice.descriptor = gauge.descriptor
+        agreement.start(channel, rank, spec.size, placement.reachable_address(spec.nics), gauge.notice)
+
+    def is_overdue() -> bool:
+        return grace is not None and grace.is_over()
 
     pipes = {"stdout": worker.stdout, "stderr": worker.stderr}
     output = OutputSender(channel, rank, pipes, is_held=lambda: monitor.control.holds_output)
-    output.relay(until=lambda: worker.poll() is not None or lifeline.is_cut or monitor.must_stop)
+    output.relay(
+        until=lambda: worker.poll() is not None or lifeline.is_cut or monitor.must_stop or is_overdue()
+    )
     if monitor.error is not None:
         raise monitor.error
+    was_overdue = is_overdue() and worker.poll() is None
     was_stopped = not lifeline.task_died and (
         lifeline.is_cut or (monitor.control.stops and worker.poll() is None)
     )
@@ -134,9 +164,14 @@ def _supervise(spec: Spec, member: Member, lifeline: _Lifeline, gauge: Gauge) ->
     child.kill_descendants()
     output.finish()
 
-    monitor.close()
+    if lifeline.task_died:
+        lifeline.has_explained.wait()
+    monitor.finish(rank)
     if not was_stopped and not gauge.position().has_reported:
         failure = monitor.failure or Failure.from_exit_code(rank, code, output.last_errors)
+        if was_overdue:
+            summary = "was asked to leave, and was stopped before it reached a checkpoint."
+            failure = Failure(rank, summary, is_loss=True)
         if lifeline.task_died:
             summary = "was stopped, because the task or process that started it was killed."
             failure = Failure(rank, summary, is_loss=True, is_orphan=True)

@@ -19,7 +19,7 @@ from horovod_spark_ext.launch.channel import FAILURE, RESULT
 from horovod_spark_ext.launch.child import signal_when_parent_dies
 from horovod_spark_ext.launch.failure import Failure
 from horovod_spark_ext.launch.spec import Spec
-from horovod_spark_ext.runtime import pickling, progress, signing, worker_context
+from horovod_spark_ext.runtime import pauses, pickling, progress, signing, worker_context
 from horovod_spark_ext.runtime.placement import Placement
 
 
@@ -30,6 +30,11 @@ def main(gauge: int) -> None:
     _stop_preempting()
     progress.attach(gauge)
     spec, placement = pickle.load(sys.stdin.buffer)
+    if spec.grace_period is not None:
+        notice = progress.notice_in(gauge)
+        notice.descriptor = gauge if spec.size > 1 else None
+        pauses.own_notice.set(notice)
+        pauses.take_sigterm(notice, gauge)
     os.environ.update(placement.rank_variables())  # The fork server has no rank.
     if "numpy.random" in sys.modules:  # Its forks would all draw the same numbers.
         sys.modules["numpy.random"].seed()
@@ -46,7 +51,8 @@ def main(gauge: int) -> None:
         failure = Failure.from_exception(placement.rank, error, spec.channel.redact)
         # Every peer of a lost worker would print the same traceback, and bury the cause.
         text = f"Lost a peer, and {failure.summary}" if failure.is_consequence else failure.traceback
-        print(text.rstrip(), file=sys.stderr)
+        if not failure.has_left:
+            print(text.rstrip(), file=sys.stderr)
         spec.channel.write(f"{FAILURE}{placement.rank}", pickle.dumps(failure))
         progress.mark_reported()
     finally:

@@ -108,12 +108,13 @@ class RunCheckpointing(CallbackBase):
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         self._lockstep: Lockstep = trainer.lockstep
         self._lockstep.after_epoch = self._end_epoch
-        pulls_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
-        if pulls_batches and self._worker.job.checkpoint_every_n_steps:
-            raise ValueError(
-                "checkpoint_every_n_steps needs a training_step that takes a batch. With dataloader_iter, "
-                "the rows that a step has used are not known."
-            )
+        self._pulls_batches = "dataloader_iter" in inspect.signature(module.training_step).parameters
+        for name in ("checkpoint_every_n_steps", "checkpoint_every_seconds"):
+            if self._pulls_batches and getattr(self._worker.job, name):
+                raise ValueError(
+                    f"{name} needs a training_step that takes a batch. With dataloader_iter, the rows that a "
+                    "step has used are not known."
+                )
         if self.fit_state.chooses_best:
             early_stopping.check_trainer(trainer)
         states = self._states.resumed.get("callbacks", {})
@@ -192,7 +193,7 @@ class RunCheckpointing(CallbackBase):
         self.during_fit.enter_context(self._monitor.watching(module, trainer.optimizers))
         if worker.job.run.store.saving_runs():
             self._states.encode(_own_states(trainer))  # It names now what a checkpoint could not hold.
-        if worker.job.checkpoint_every_n_steps:
+            self.fit_state.timer.weight_bytes = resume.share_of_weights(worker, module)
             self._built = resume.buffer_digests(module)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -224,15 +225,18 @@ class RunCheckpointing(CallbackBase):
                 trained = trained_by(trainer.optimizers)
                 for parameter, saved in zip(trained, self._gradients, strict=False):
                     parameter.grad = parameter.grad if saved is None else self._states.load(saved, parameter)
-        elif self._steps > self.fit_state.step and self.fit_state.is_checkpoint_due(
-            self._steps, trainer.accumulate_grad_batches
+        elif (
+            self._steps > self.fit_state.step
+            and not self._pulls_batches
+            and self.fit_state.is_checkpoint_due(self._steps, trainer.accumulate_grad_batches)
         ):
             self._monitor.check()
             self.fit_state.advance_to(self._steps)
             self._note_history(trainer)
             own = _rank_state_dict(trainer)
             self._own_state = resume.rank_state(self._worker, trainer.lightning_module, own, self._built)
-            trainer.save_checkpoint(self.files.own_path, weights_only=False)
+            with self.fit_state.checkpointing(self._states.wait):
+                trainer.save_checkpoint(self.files.own_path, weights_only=False)
             self._own_state = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
@@ -320,8 +324,9 @@ class RunCheckpointing(CallbackBase):
         if is_leaving and not self.fit_state.is_done:
             self.fit_state.stopped = True
         if self._worker.job.run.store.saving_runs():
-            trainer.save_checkpoint(self.files.own_path, weights_only=False)
-            self._copy_logs(trainer)
+            with self.fit_state.checkpointing(self._states.wait):
+                trainer.save_checkpoint(self.files.own_path, weights_only=False)
+                self._copy_logs(trainer)
         return is_leaving
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:

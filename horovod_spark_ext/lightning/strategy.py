@@ -157,10 +157,10 @@ class CollectiveStrategy(packages.StrategyBase):
 
     def barrier(self, name: str | None = None) -> None:
         # Lightning replaces the SIGTERM handler between two barriers, and this restores it. Lightning's own
-        # broadcasts from the signalled rank alone, so every rank would hang.
+        # broadcasts from the signalled rank alone, so every rank would hang, and it takes no checkpoint.
         if name != internals.BARRIER_AFTER_SIGNALS:
             self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        elif self.world_size > 1 and torch.distributed.is_initialized() and self._on_sigterm is not None:
+        elif torch.distributed.is_initialized() and self._on_sigterm is not None:
             with suppress(ValueError):  # Off the main thread, where Lightning has set none.
                 signal.signal(signal.SIGTERM, self._on_sigterm)
         if self.failure is None:

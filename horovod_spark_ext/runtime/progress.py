@@ -7,6 +7,7 @@ is a marked line of standard output, so it keeps its place among the other lines
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import enum
 import faulthandler
 import json
@@ -20,6 +21,7 @@ from typing import NamedTuple, TypeVar
 
 from data_loaders.storage.retries import retry
 from horovod_spark_ext.runtime import worker_context
+from horovod_spark_ext.runtime.pauses import Notice
 from horovod_spark_ext.runtime.timing import CLOCK, Clock
 
 T = TypeVar("T")
@@ -59,20 +61,21 @@ class Position(NamedTuple):
 _PHASE, _EPOCH, _STEP, _BATCHES, _BEATS, _UPLOADS_QUEUED, _UPLOADS_ENDED, _HAS_REPORTED = range(
     len(Position._fields)
 )
-_BYTES = 8 * len(Position._fields)
+_POSITION_BYTES = 8 * len(Position._fields)
+_BYTES = _POSITION_BYTES + ctypes.sizeof(Notice)
 
 # Until `attach`, as in the driver, the position goes to memory that nobody reads.
-_own = memoryview(bytearray(_BYTES)).cast("q")
+_own = memoryview(bytearray(_POSITION_BYTES)).cast("q")
 
 
 class Gauge:
-    """The supervisor's end: a file that holds the position, and after it any stacks that were asked for."""
+    """The supervisor's end: a file that holds the position and the notice, and then any stacks."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._file.write(bytes(_BYTES))
         self.descriptor = self._file.fileno()
-        self._values = _map(self.descriptor)
+        self._values, self.notice = _map(self.descriptor), notice_in(self.descriptor)
 
     def position(self) -> Position:
         return Position(*self._values)
@@ -126,7 +129,12 @@ def mark_reported() -> None:
 
 
 def _map(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, _BYTES)).cast("q")
+    return memoryview(mmap.mmap(descriptor, _POSITION_BYTES)).cast("q")
+
+
+def notice_in(descriptor: int) -> Notice:
+    """The notice that the two ends of a gauge share."""
+    return Notice.from_buffer(mmap.mmap(descriptor, _BYTES), _POSITION_BYTES)
 
 
 def persist(action: Callable[[], T], seconds: float = OUTAGE_SECONDS, clock: Clock = CLOCK) -> T:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from data_loaders.arguments import seconds
 from horovod_spark_ext.collectives import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
 from horovod_spark_ext.stores.store import Store
@@ -141,6 +142,10 @@ def validation(name: str, value: Any) -> Any:
             name, "a fraction from 0 up to but not including 1, a column's name or a Spark DataFrame", value
         )
     return float(value)
+
+
+def seconds_or_zero(name: str, value: Any) -> float:
+    return 0.0 if type(value) in (int, float) and value == 0 else seconds(name, value)
 
 
 def queue_size(name: str, value: Any) -> float:

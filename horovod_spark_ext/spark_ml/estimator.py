@@ -74,7 +74,7 @@ _FOR_VALIDATION = (
     "val_reader_num_workers",
     "val_async_data_loader_queue_size",
 )
-_FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "keep_checkpoints")
+_FOR_CHECKPOINTS = ("checkpoint_every_n_steps", "checkpoint_every_seconds", "keep_checkpoints")
 _FOR_STAGING = ("cache_key", "compress_sparse_cols", "partitions_per_process")
 _FOR_OUR_READERS = (
     "group_by_length",

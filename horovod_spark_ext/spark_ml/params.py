@@ -49,6 +49,7 @@ _SURROUNDINGS = (
     "min_num_proc",
     "start_timeout",
     "stall_timeout",
+    "grace_period",
     *_LOADING,
     "continuous_cols",
     "categorical_cols",
@@ -273,18 +274,24 @@ class EstimatorParams(ColumnParams):
         "Also takes a checkpoint after this many steps of an epoch, at the next whole update.",
         checks.positive,
     )
+    checkpoint_every_seconds: Option[float] = option(
+        "Also takes a checkpoint this long after the last one, and 0 never does. If absent, after 300 s, or "
+        "after 100 times as long as the last one took if that is more.",
+        checks.seconds_or_zero,
+    )
     keep_checkpoints: Option[int] = option(
         "How many of the run's latest checkpoints are kept. If unset, a finished fit may keep only one.",
         checks.positive,
         default=3,
     )
     max_retries: Option[int] = option(
-        "How often a fit starts again from its last checkpoint after losing a worker.",
+        "How often a fit starts again from its last checkpoint after losing a worker without notice.",
         checks.whole(0),
         default=2,
     )
     min_num_proc: Option[int] = option(
-        "The fewest workers to go on with. Each start then takes the slots that there are, up to `num_proc`.",
+        "The fewest workers to go on with. The fit then takes the slots that there are, up to `num_proc`, "
+        "and grows when more are free.",
         checks.positive,
     )
     start_timeout: Option[float] = option(
@@ -294,6 +301,12 @@ class EstimatorParams(ColumnParams):
         "Seconds without progress on any worker after which the fit is ended, with the stuck worker's stack. "
         "Just under the backend's `timeout` if absent.",
         seconds,
+    )
+    grace_period: Option[float] = option(
+        "Seconds that workers have to begin a checkpoint after SIGTERM, the decommissioning of an executor "
+        "or Ctrl-C.",
+        seconds,
+        default=30.0,
     )
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)

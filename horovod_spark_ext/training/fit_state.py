@@ -9,8 +9,8 @@ import copy
 import math
 import multiprocessing
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from horovod_spark_ext.runs.history import History
 from horovod_spark_ext.runs.record import check_version
 from horovod_spark_ext.runtime import progress, timing
 from horovod_spark_ext.runtime.worker_context import WorkerContext
+from horovod_spark_ext.training.checkpoint_timer import CheckpointTimer
 from horovod_spark_ext.training.early_stopping import BestEpoch, EarlyStoppingState, check_monitor
 from horovod_spark_ext.training.feed import Cursor, LoaderPosition, replays_rows, resume_position, rows_read
 from horovod_spark_ext.training.job import Job
@@ -114,6 +115,7 @@ class FitState(_Progress):
 
     def __init__(self, job: Job, collectives: Collectives, saved: Mapping[str, Any] | None = None) -> None:
         self._job, self._collectives = job, collectives
+        self.timer = CheckpointTimer(job, collectives)
         options, size = job.reader_options, collectives.size
         rows, steps = options.train.num_rows, options.train_steps
         is_mixed, whole = options.train.is_shuffled_copy, options.global_batch_size
@@ -338,6 +340,7 @@ class FitState(_Progress):
         if self._meter is not None:
             self._meter.begin_epoch(self.epoch, self.step)
         timing.begin_training()
+        self.timer.begin()
         progress.reach(self.epoch + 1, self.step)
         key = (self._job.run.seed, self.epoch, self._collectives.rank)
         seed = int(np.random.SeedSequence(key).generate_state(1)[0])
@@ -346,11 +349,22 @@ class FitState(_Progress):
         return seed
 
     def is_checkpoint_due(self, step: int, passes: int | None = None) -> bool:
-        """Whether a mid-epoch checkpoint follows ``step``, from 1. An update takes ``passes`` steps."""
+        """Whether a mid-epoch checkpoint follows ``step``, from 1. An update takes ``passes`` steps.
+
+        All ranks must ask after the same steps, and write the checkpoint under ``checkpointing``.
+        """
         every, passes = self._job.checkpoint_every_n_steps, passes or self._job.backward_passes_per_step
-        if every is None or step >= self.epoch_steps or not self._job.run.store.saving_runs():
+        if step % passes or step >= self.epoch_steps or not self._job.run.store.saving_runs():
             return False
-        return step % passes == 0 and step // every > (step - passes) // every
+        is_counted = every is not None and step // every > (step - passes) // every
+        return is_counted or self.timer.is_due(self._steps_after(step))
+
+    def checkpointing(self, wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        """Cover a checkpoint of this state, after which the workers may leave. See ``CheckpointTimer``."""
+        return self.timer.saving(0 if self.is_done else max(1, self._steps_after(self.step)), wait)
+
+    def _steps_after(self, step: int) -> int:
+        return (self.last_epoch - self.epoch) * self.reader_options.train_steps - step
 
     def check_divergence(self, records: Sequence[LossRecord], step: int) -> None:
         """Raise if the fit has diverged. Every rank passes all ranks' records, so all of them raise together.

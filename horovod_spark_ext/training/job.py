@@ -44,6 +44,7 @@ class Job:
     categorical_cols: list[str] | None = None
     piece_rows: int | None = None  # The most rows of a global batch that a worker runs at once.
     checkpoint_every_n_steps: int | None = None
+    checkpoint_every_seconds: float | None = None
     mixed_precision: str | None = None
     sharding: str | None = None
     builds_network: bool = False  # Whether the network is built on the workers, and stays in the store.

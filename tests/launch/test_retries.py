@@ -135,7 +135,7 @@ class Shrinking(LocalBackend):
 
 @pytest.fixture
 def shrinking(monkeypatch):
-    monkeypatch.setattr("horovod_spark_ext.spark_ml.retries.available_size", Shrinking.available_size)
+    monkeypatch.setattr("horovod_spark_ext.launch.restarts.available_size", Shrinking.available_size)
     return Shrinking
 
 

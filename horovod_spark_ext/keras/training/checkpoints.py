@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import socket
@@ -125,6 +126,7 @@ class Checkpoints:
         may_have_moved = has_logged_rate or callbacks.may_set_rates
         self.rates.load_state_dict(state, self.fit_state.lr_factor, may_have_moved=may_have_moved)
         self._replicas.broadcast_weights()
+        self.fit_state.timer.weight_bytes = 4 * sum(math.prod(each.shape) for each in model.weights)
 
         self._trained = [bool(each.trainable) for each in model.weights]  # The optimizer is built for these.
         optimizers = [each for outer in applied_optimizers(model) for each in outer.variables]
@@ -204,6 +206,10 @@ class Checkpoints:
 
     def write(self, *, ends_epoch: bool) -> None:
         """Write a checkpoint. All ranks must call it."""
+        with self.fit_state.checkpointing():
+            self._write(ends_epoch=ends_epoch)
+
+    def _write(self, *, ends_epoch: bool) -> None:
         own = None if ends_epoch else archive.pack_arrays(self._replicas.state_dict())
         rank_states = [] if own is None else self._replicas.collectives.allgather_object(own)
         if self._replicas.rank == 0:

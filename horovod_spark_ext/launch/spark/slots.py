@@ -6,7 +6,7 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,16 @@ class Cluster:
     def present_slots(self) -> int | None:
         """The slots of the executors that there are now, or None where that cannot be known."""
         return None if self.is_connect else internals.max_concurrent_tasks(self.spark)
+
+    def decommissioning(self) -> set[str]:
+        """The executors that Spark is retiring. A Spark Connect client is not told of any."""
+        return set() if self.is_connect or self.is_local else internals.decommissioning_executors(self.spark)
+
+    def active(self, executors: Iterable[str]) -> set[str]:
+        """Those of the executors that Spark would still give tasks to, as far as that can be known."""
+        if self.is_connect or self.is_local:
+            return set()
+        return {each for each in executors if internals.is_executor_active(self.spark, each)}
 
     def known_slots(self) -> int | None:
         """The most slots that the cluster can have, or None where nothing sets a bound."""

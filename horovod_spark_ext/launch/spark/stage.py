@@ -32,6 +32,7 @@ from horovod_spark_ext.launch.child import Child, run_child, start_fork_server
 from horovod_spark_ext.launch.driver import fit_launch
 from horovod_spark_ext.launch.failure import Problem
 from horovod_spark_ext.launch.heartbeat import DriverMonitor, Member
+from horovod_spark_ext.launch.notices import Executor
 from horovod_spark_ext.launch.output import Console
 from horovod_spark_ext.launch.spark.slots import Cluster
 from horovod_spark_ext.launch.spec import Options, Spec
@@ -46,7 +47,7 @@ _REPLY_BYTES = 16 << 20  # Well under Spark Connect's limit on a message.
 _WARNING_SECONDS = 30.0  # Of waiting for slots.
 _CANCEL_SECONDS = 10.0
 _END_SECONDS = 5.0  # How long tasks get to end by themselves before they are cancelled.
-_HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
+HOLD_SECONDS = 3.0  # Longer than tasks take to start, and than clocks differ.
 _GROWTH_SECONDS = 20.0  # How long dynamic allocation may take to bring another executor.
 
 # Spark keeps these for each thread. The job must stay in its caller's group and pool.
@@ -63,6 +64,7 @@ _LOSS = re.compile(
     r"ExecutorLostFailure|TaskKilled|TaskResultLost|Python worker exited unexpectedly"
     r"|java\.(net\.SocketException|io\.IOException): (Connection reset|Broken pipe)"
 )
+_CANCELLED = re.compile(r"Job \d+ cancelled|OPERATION_CANCELED")
 _BARRIER_REFUSED = re.compile(r"BarrierJobRunWithDynamicAllocation|not support dynamic resource allocation")
 
 # The launches of this driver that occupy slots now. The others are waiting their turn.
@@ -209,6 +211,10 @@ class Stage:
             self._warn_at = math.inf
             logger.warning("Still waiting for %d task slots to be free at once.", self._spec.size)
         return self._is_patient or self._job is None or bool(_holding_slots)
+
+    def is_cancelled(self) -> bool:
+        error = self._job and self._job.error
+        return error is not None and bool(_CANCELLED.search(str(error)))
 
     def close(self) -> list[Problem]:
         if self._job is None:
@@ -394,7 +400,8 @@ def _barrier_member(*, is_local: bool) -> Member:
 def _member(context: TaskContext, **more: Any) -> Member:
     gpus = context.resources().get("gpu")
     addresses = tuple(gpus.addresses) if gpus else ()
-    return Member(rank=context.partitionId(), cores=max(1, int(context.cpus())), gpus=addresses, **more)
+    cores, executor = max(1, int(context.cpus())), Executor.of_this_task()
+    return Member(rank=context.partitionId(), cores=cores, gpus=addresses, executor=executor, **more)
 
 
 def own_address(*names: str) -> str:
@@ -440,18 +447,23 @@ def count_slots(cluster: Cluster, least: int, most: int, timeout: float) -> int:
     return count
 
 
-def count_by_running(cluster: Cluster, least: int, most: int, timeout: float) -> int:
-    """Run ``most`` tasks until ``least`` overlap and no executor is to come, or for ``timeout``."""
+def hold_slots(cluster: Cluster, tasks: int, profile: Any = None) -> SparkJob:
+    """Submit tasks that each keep a slot for a moment, and reply with when they did."""
 
     def hold() -> Iterator[tuple[float, float]]:  # It is nested, so executors need not have this package yet.
         start = time.time()
-        time.sleep(_HOLD_SECONDS)
+        time.sleep(HOLD_SECONDS)
         yield start, time.time()
 
+    return SparkJob(cluster.spark, tasks, hold, profile=profile)
+
+
+def count_by_running(cluster: Cluster, least: int, most: int, timeout: float) -> int:
+    """Run ``most`` tasks until ``least`` overlap and no executor is to come, or for ``timeout``."""
     patience = _GROWTH_SECONDS if cluster.is_dynamic else 0.0
     count, grew_at, waiting_since = 0, time.monotonic(), time.monotonic()
     while count < most and time.monotonic() - waiting_since < timeout:
-        job = SparkJob(cluster.spark, most, hold)
+        job = hold_slots(cluster, most)
         job.waiting_since = waiting_since  # All rounds share one limit.
         if not job.finish(timeout, "Could not count the task slots."):
             break

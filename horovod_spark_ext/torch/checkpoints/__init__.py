@@ -152,7 +152,8 @@ class Checkpoints:
             raise self.fit_state.lost_best_error()
         if self.fit_state.is_best and _BEST not in self._states.kept:
             self._states.keep(_BEST, self._weights(), frozen=self._frozen())
-        if job.checkpoint_every_n_steps:
+        if job.run.store.saving_runs():
+            self.fit_state.timer.weight_bytes = resume.share_of_weights(self._worker, _networks(self.tracked))
             self._built = resume.buffer_digests(_networks(self.tracked))
 
     def restore_own(self) -> Any:
@@ -176,11 +177,16 @@ class Checkpoints:
             own: This rank's data. It is kept only inside an epoch, with the rank's random state and buffers.
             ends_epoch: Whether an epoch has just ended.
         """
-        tracked, fit_state = self.tracked, self.fit_state
+        fit_state = self.fit_state
         if not (self._worker.job.run.store.saving_runs() or fit_state.is_best):
             return
         if fit_state.best is None:
             self._states.forget(_BEST)
+        with fit_state.checkpointing(self._states.wait):
+            self._write(shared, own, ends_epoch=ends_epoch)
+
+    def _write(self, shared: Mapping[str, Any], own: Any, *, ends_epoch: bool) -> None:
+        tracked, fit_state = self.tracked, self.fit_state
         states = {name: each.state_dict() for name, each in tracked.items()}
         self._states.save(
             {**states, **shared, STATE_KEY: fit_state.state_dict()},

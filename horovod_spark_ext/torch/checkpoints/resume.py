@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -68,6 +69,12 @@ def check_same_optimizer(own: object, theirs: object, run_id: str) -> None:
             f"run_id {run_id!r} holds the state of another optimizer: {theirs} there, and {own} here. To go "
             "on with a new optimizer, fit the earlier model's getModel() under another run_id."
         )
+
+
+def share_of_weights(worker: Worker, module: nn.Module) -> int:
+    """Count the bytes of trained weights that each rank writes in a checkpoint."""
+    trained = (each for each in module.parameters() if each.requires_grad and not is_lazy(each))
+    return sum(each.numel() * each.element_size() for each in trained) // worker.collectives.size
 
 
 def buffer_digests(module: nn.Module) -> dict[str, bytes]:

@@ -1,0 +1,90 @@
+"""Checkpoints that no step's number asks for: after some time, and before the workers leave."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from horovod_spark_ext.collectives import Collectives
+from horovod_spark_ext.runs import uploads
+from horovod_spark_ext.runtime.pauses import Left, Pauses, Wish
+from horovod_spark_ext.training.job import Job
+
+DEFAULT_SECONDS = 300.0
+
+# By default a fit trains this many times as long as its last checkpoint took. That leaves room, under 2%,
+# for an upload that goes on in the background.
+_TRAINING_PER_CHECKPOINT = 100
+# Until one has been timed: a rank's speed, a checkpoint's size over the weights', and the longest wait.
+_BYTES_A_SECOND = 100e6
+_STATE_PER_WEIGHT = 3
+_LONGEST_GUESS_SECONDS = 3600.0
+
+
+class CheckpointTimer:
+    """One rank's part in agreeing on such checkpoints. All ranks must make the same calls.
+
+    Attributes:
+        weight_bytes: The weights that one rank writes. Set it before ``begin``.
+    """
+
+    def __init__(self, job: Job, collectives: Collectives) -> None:
+        self._job, self._collectives = job, collectives
+        self._pauses: Pauses | None = None  # None if there is no run to save in.
+        self._must_leave = False
+        self._first: tuple[float, int] | None = None  # The time of the first step, and the steps then left.
+        self.weight_bytes = 0
+
+    def begin(self) -> None:
+        """Note that training begins. Later calls do nothing."""
+        if self._pauses is None and self._job.run.store.saving_runs():
+            self._pauses = Pauses()
+            guess = self.weight_bytes * _STATE_PER_WEIGHT / _BYTES_A_SECOND
+            self._wind(min(guess, _LONGEST_GUESS_SECONDS / _TRAINING_PER_CHECKPOINT))
+
+    def is_due(self, steps_left: int) -> bool:
+        """Pass a point at which a checkpoint is possible, and say whether to take one."""
+        if self._pauses is None:
+            return False
+        now = time.monotonic()
+        began, steps = self._first = self._first or (now, steps_left)
+        if steps > steps_left:
+            self._pauses.notice.seconds_left = (now - began) / (steps - steps_left) * steps_left
+        wish = self._pauses.poll()
+        self._must_leave = bool(wish) and Wish.LEAVE in wish
+        return bool(wish)
+
+    @contextmanager
+    def saving(self, steps_left: int, wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Cover any checkpoint. ``wait`` returns once it is whole, if that takes more than the uploads.
+
+        Raises:
+            Left: If the ranks have agreed to leave. A fit with no steps left finishes instead.
+        """
+        if self._pauses is None:
+            yield
+            return
+        notice, began = self._pauses.notice, time.monotonic()
+        notice.is_saving, notice.save_at = True, 0
+        yield
+        notice.has_saved = True
+        if not steps_left:
+            notice.seconds_left = 0
+            return
+        if not self._must_leave:  # A notice that came meanwhile needs no second checkpoint.
+            self.is_due(steps_left)
+        if self._must_leave:
+            wait()
+            uploads.finish()
+            self._collectives.barrier()  # The driver may stop all workers once the first has left.
+            raise Left
+        notice.is_saving = False
+        self._wind(time.monotonic() - began)
+
+    def _wind(self, cost: float) -> None:
+        seconds = self._job.checkpoint_every_seconds
+        if seconds is None:
+            seconds = max(DEFAULT_SECONDS, _TRAINING_PER_CHECKPOINT * cost)
+        if seconds and self._pauses is not None and self._collectives.rank == 0:
+            self._pauses.notice.save_at = time.monotonic() + seconds
