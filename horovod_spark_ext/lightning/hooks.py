@@ -109,7 +109,7 @@ class EpochEnds(CallbackBase):
         self._fillers: list[Any] = []
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
-        if outputs and "training_epoch_end" in self._hooks:
+        if outputs and "training_epoch_end" in self._hooks and trainer.datamodule.share.rows:
             detached = apply_to_collection(outputs, torch.Tensor, torch.detach)
             self.outputs["training_epoch_end"].append(detached)
 

@@ -117,6 +117,12 @@ class MetricReducer:
         for scope, entries in state["books"].items():
             self._scopes[scope] = {name: _Entry(**each) for name, each in entries.items()}
 
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        """Count the training epoch's values in another rank's ``state_dict`` too."""
+        entries = self._scopes["train"]
+        for name, each in state["books"]["train"].items():
+            entries[name] = entries[name].merged(_Entry(**each)) if name in entries else _Entry(**each)
+
     def reduce(self, scopes: Sequence[str]) -> bool:
         """Merge all ranks' values in ``scopes``, and tell whether any rank wants to stop.
 
@@ -184,6 +190,7 @@ class Lockstep(CallbackBase):
 
     Attributes:
         callbacks: This one, and those that help it to make the metrics equal one process's, in their order.
+        lacks_rows: Whether the current training batch, or piece of one, is only a filler.
     """
 
     def __init__(
@@ -204,7 +211,7 @@ class Lockstep(CallbackBase):
         if epoch_ends(module):
             self.callbacks.append(self.old_hooks)
         self.after_epoch: Callable[[Any], None] = lambda trainer: None
-        self._in_batch = self._lacks_rows = False
+        self._in_batch = self.lacks_rows = False
         self._rows = self._validated_rows = 0
         self._is_averaged = self._will_average = self._is_stop_agreed = False
         self._is_watched = False  # Whether some code acts on each step's metrics.
@@ -258,11 +265,11 @@ class Lockstep(CallbackBase):
             if isinstance(value, Metric):
                 self._step_objects[name] = rows, forked
                 self._forked_objects |= {name} if forked else set()
-            elif not self._lacks_rows:
+            elif not self.lacks_rows:
                 self.reducer.record("step", name, value, rows, how, forked=forked)
         if isinstance(value, Metric) or not on_epoch:  # A Metric merges its own state at the epoch's end.
             return
-        if in_training_batch and self._lacks_rows:
+        if in_training_batch and self.lacks_rows:
             return
         if self._trainer.training:
             self.reducer.record("train", name, value, rows if self._in_batch else 1, how, forked=forked)
@@ -276,15 +283,15 @@ class Lockstep(CallbackBase):
     @contextmanager
     def piece(self, rows: int, *, is_first: bool) -> Iterator[None]:
         """Cover a call of ``training_step`` on ``rows`` rows. What a filler logs or measures is dropped."""
-        before, is_cut = (self._rows, self._lacks_rows), self._trainer.datamodule.share.piece_count > 1
-        self._rows, self._lacks_rows, self.reducer.adds_to_step = rows or 1, not rows, not is_first
+        before, is_cut = (self._rows, self.lacks_rows), self._trainer.datamodule.share.piece_count > 1
+        self._rows, self.lacks_rows, self.reducer.adds_to_step = rows or 1, not rows, not is_first
         states = [] if rows else self._metric_states()
         yield
         if is_cut:  # Lightning itself shows only the last piece's values.
             self._record_step_objects()
             self._must_sync = True
         load_metric_states(states)
-        (self._rows, self._lacks_rows), self.reducer.adds_to_step = before, False
+        (self._rows, self.lacks_rows), self.reducer.adds_to_step = before, False
 
     def end_phase(self) -> None:
         """Reduce what was logged at the end of this validation or training epoch."""
@@ -355,7 +362,7 @@ class Lockstep(CallbackBase):
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._in_batch, self._rows = True, row_count(batch)
-        self._lacks_rows = not trainer.datamodule.share.rows
+        self.lacks_rows = not trainer.datamodule.share.rows
 
     def on_before_backward(self, trainer: Any, module: Any, loss: torch.Tensor) -> None:
         self._will_average = not trainer.strategy.is_accumulating
@@ -424,7 +431,7 @@ class Lockstep(CallbackBase):
         local = self._trainer.callback_metrics
         while self._step_objects:
             name, (rows, forked) = self._step_objects.popitem()
-            if (value := local.get(f"{name}_step" if forked else name)) is not None and not self._lacks_rows:
+            if (value := local.get(f"{name}_step" if forked else name)) is not None and not self.lacks_rows:
                 self.reducer.record("step", name, value, rows, "mean", forked=forked)
 
     def _replicated(self) -> list[torch.Tensor]:

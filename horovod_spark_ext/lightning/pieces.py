@@ -14,7 +14,7 @@ import torch
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.objective import scaled
-from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
+from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.torch.training.pieces import PieceWeights
 from horovod_spark_ext.training.shares import Share
 from horovod_spark_ext.training.torch_worker import Worker
@@ -34,9 +34,8 @@ class PiecewiseStep:
     def run(self, step: Callable[[Any], Any], share: Share, place: int, steps: int) -> Any:
         """Return what ``step`` would on the whole share, which is at ``place`` of an update's ``steps``."""
         module, pieces = self._strategy.lightning_module, self._pieces(share, place, steps)
-        if not pieces:  # The step has no rows. An optimizer with a closure must still be given a loss.
-            wants_loss = any(map(needs_closure, self._strategy.optimizers))
-            return torch.zeros((), requires_grad=True) if wants_loss else None
+        if not pieces:  # The step has no rows. On several ranks Lightning refuses a loss of None.
+            return torch.zeros((), device=module.device, requires_grad=True)
         if len(pieces) == 1:
             return self._call(step, *pieces[0], is_first=True)
         trainer, before = module.trainer, self._take()

@@ -29,6 +29,7 @@ from horovod_spark_ext.torch.embeddings.exchange import own_gradient, send_gradi
 from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
+from horovod_spark_ext.torch.training.logs import add_metric_state
 from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -218,9 +219,12 @@ class RunCheckpointing(CallbackBase):
             self._undo_epoch_start = None
             # With fewer workers, limit_train_batches may end the epoch before this step.
             internals.skip_batches(trainer, min(self.fit_state.step, trainer.num_training_batches - 1))
+            departed = resume.departed_extras(self._worker, self._states.load_departed)
             own = self._states.load_own(self._worker.device)
             if own := resume.restore_rank_state(self._worker, trainer.lightning_module, own):
                 _load_rank_state_dict(trainer, own)
+            for each in departed:
+                _add_rank_state(trainer, each)
             if self._gradients is not None:
                 trained = trained_by(trainer.optimizers)
                 for parameter, saved in zip(trained, self._gradients, strict=False):
@@ -414,6 +418,19 @@ def _load_rank_state_dict(trainer: Any, state: Mapping[str, Any]) -> None:
     load_metric_states([(metrics[name], each) for name, each in state["metrics"].items() if name in metrics])
     for parameter, gradient in zip(trained_by(trainer.optimizers), state["gradients"], strict=False):
         parameter.grad = own_gradient(parameter, gradient)
+
+
+def _add_rank_state(trainer: Any, state: Mapping[str, Any]) -> None:
+    """Count in the epoch's metrics what a rank that is gone had logged."""
+    lockstep, metrics = trainer.lockstep, _metrics(trainer.lightning_module)
+    logged, outputs, *plain = state["holders"]
+    lockstep.reducer.add_state(logged)
+    for name, each in outputs.items():
+        lockstep.old_hooks.outputs[name] += each
+    if plain and lockstep.plain_metrics:
+        lockstep.plain_metrics.training.add_state(plain[0])
+    for name in metrics.keys() & state["metrics"].keys():
+        add_metric_state(metrics[name], state["metrics"][name])
 
 
 def _metrics(module: Any) -> Mapping[str, Metric]:

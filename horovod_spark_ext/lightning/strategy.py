@@ -249,6 +249,16 @@ class WorkerStrategy(CollectiveStrategy):
             self._manual_losses.append(closure_loss.detach().double().mean())
         return super().backward(scaled(self._weighted(closure_loss), self._group_factor), *args, **kwargs)
 
+    def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        def skipping() -> Any:
+            """Tell float16's scaler of an update that has no gradients, on which it would fail."""
+            loss = closure()
+            return loss if any(each.grad is not None for each in trained_by([optimizer])) else None
+
+        has_rows = self.lightning_module.trainer.datamodule.share.piece_count > 0
+        chosen = closure if has_rows or needs_closure(optimizer) else skipping
+        return super().optimizer_step(optimizer, chosen, *args, **kwargs)
+
     def loss_of(self, outputs: Any) -> Any:
         """Return the loss of the step that gave ``outputs``, or None if it exposed none."""
         loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs

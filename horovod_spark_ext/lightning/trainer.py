@@ -315,7 +315,9 @@ class _Fit(_Replica):
         internals.scale_weight_averaging(self._worker.job.lr_scale, callbacks)
 
         def synchronize(trainer: Any, module: Any) -> None:
-            during_fit.enter_context(batch_norm.synchronizing(module, collectives))
+            during_fit.enter_context(
+                batch_norm.synchronizing(module, collectives, lambda: trainer.lockstep.lacks_rows)
+            )
 
         def copy_rates(trainer: Any, module: Any) -> None:
             rates[:] = [group["lr"] for group in trainer.optimizers[0].param_groups]

@@ -71,10 +71,12 @@ def check_synchronizable(module: nn.Module) -> None:
 
 
 @contextmanager
-def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]:
-    """Make the module's training BatchNorm layers take their statistics from the rows of all ranks."""
+def synchronizing(
+    module: nn.Module, collectives: Collectives, on_filler: Callable[[], bool] = bool
+) -> Iterator[None]:
+    """Make the module's training BatchNorm layers take their statistics from all ranks' real rows."""
     check_synchronizable(module)
-    mode = _ReplacedBatchNorm(partial(_over_ranks, collectives))
+    mode = _ReplacedBatchNorm(partial(_over_ranks, collectives, on_filler))
 
     def enter(layer: nn.Module, inputs: Any) -> None:
         mode.__enter__()  # type: ignore[no-untyped-call]
@@ -94,23 +96,29 @@ def synchronizing(module: nn.Module, collectives: Collectives) -> Iterator[None]
 
 
 def _over_ranks(
-    collectives: Collectives, values: torch.Tensor, running_mean: Any, running_var: Any, **options: Any
+    collectives: Collectives,
+    on_filler: Callable[[], bool],
+    values: torch.Tensor,
+    running_mean: Any,
+    running_var: Any,
+    **options: Any,
 ) -> torch.Tensor:
     """Compute ``functional.batch_norm`` with sums over all ranks."""
     weight, bias, momentum, eps = (options[name] for name in ("weight", "bias", "momentum", "eps"))
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     axes, shape = [0, *range(2, wide.ndim)], (-1, *[1] * (wide.ndim - 2))
     own = torch.cat([wide.sum(axes), wide.new_tensor([wide.numel() // wide.shape[1]])])
-    sums: torch.Tensor = _Sum.apply(own, collectives)  # type: ignore[no-untyped-call]
+    weighs = 0 if on_filler() else 1
+    sums: torch.Tensor = _Sum.apply(own * weighs, collectives)  # type: ignore[no-untyped-call]
     count = sums[-1].detach()
     mean = sums[:-1] / count
     # Use a second allreduce, because a plain sum of squares loses precision around a large mean.
     centered = wide - mean.view(shape)
-    squares = _Sum.apply(centered.square().sum(axes), collectives)  # type: ignore[no-untyped-call]
+    squares = _Sum.apply(centered.square().sum(axes) * weighs, collectives)  # type: ignore[no-untyped-call]
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_((squares / (count - 1)).to(running_var.dtype), momentum)
+            running_var.lerp_((squares / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
     result = centered * torch.rsqrt(squares / count + eps).view(shape)
     result = result if weight is None else result * weight.view(shape)
     return (result if bias is None else result + bias.view(shape)).to(values.dtype)

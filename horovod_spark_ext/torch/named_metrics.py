@@ -62,6 +62,10 @@ class NamedMetric(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._sums = dict(state["sums"])
 
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        """Count what another rank's ``state_dict`` has too."""
+        self._sums |= {key: value + self._sums.get(key, 0) for key, value in state["sums"].items()}
+
     def finish(self, collectives: Collectives) -> float:
         """Return the value, the same on every rank, or NaN if it is not defined. Counting starts afresh."""
         shares = [each for each in collectives.allgather_object(to_device(self._sums, _CPU)) if each]
@@ -227,6 +231,10 @@ class _Auc(_ClassMetric):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._batches, self._bytes = list(state["batches"]), state["bytes"]
+
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        super().add_state(state)
+        self._batches, self._bytes = [*self._batches, *state["batches"]], self._bytes + state["bytes"]
 
     def _count_binary(self, scores: torch.Tensor, truth: torch.Tensor) -> dict[str, torch.Tensor]:
         return self._keep(scores, truth)

@@ -132,6 +132,15 @@ class WholeSetLoss:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._terms = list(state["terms"])
 
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        """Count what another rank's ``state_dict`` has too."""
+        self.add(
+            [
+                Term(total / (count + _TINY) if count is not None else total, count)
+                for total, count in state["terms"]
+            ]
+        )
+
     def finish(self, collectives: Collectives) -> float:
         """The loss, the same on every rank, or NaN if nothing was counted. Counting then starts afresh."""
         own = [(float(total), None if count is None else float(count)) for total, count in self._terms]

@@ -156,6 +156,10 @@ class Checkpoints:
             self.fit_state.timer.weight_bytes = resume.share_of_weights(self._worker, _networks(self.tracked))
             self._built = resume.buffer_digests(_networks(self.tracked))
 
+    def departed(self) -> list[Any]:
+        """Before ``restore_own``, return this rank's part of the ``own`` states of ranks that are gone."""
+        return resume.departed_extras(self._worker, self._states.load_departed) if self.fit_state.step else []
+
     def restore_own(self) -> Any:
         """Inside an epoch, restore this rank's random state and buffers, and return the ``own`` it saved.
 

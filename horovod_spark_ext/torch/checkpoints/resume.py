@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,17 @@ def rank_state(
         "buffers": {name: each for name, each in module.named_buffers() if not is_known(name)},
         "metrics": extras,
     }
+
+
+def departed_extras(worker: Worker, load: Callable[[torch.device], Sequence[Any]]) -> list[Any]:
+    """Load the ``extras`` that this rank takes over from ranks that are gone, for the epoch's metrics.
+
+    Only with a global batch do those metrics mean the same on another number of workers.
+    """
+    job = worker.job
+    if job.reader_options.global_batch_size is None or job.run.resumes_old_format:
+        return []
+    return [own["metrics"] for own in load(worker.device)]
 
 
 def restore_rank_state(worker: Worker, module: nn.Module, own: Mapping[str, Any] | None) -> Any:

@@ -236,6 +236,11 @@ class StateStore:
             self.load(saved, optimizer.state_dict() | {"state": like}, mesh=stored_tensors.mesh_of(own))
         )
 
+    def load_departed(self, device: torch.device) -> list[Any]:
+        """Before ``load_own``, return this rank's part of what ranks that are gone saved as ``own``."""
+        rank, size = self._collectives.rank, self._collectives.size
+        return [self.load(each, device=device) for each in list(self._own_states)[rank + size :: size]]
+
     def load_own(self, device: torch.device, like: Any = None) -> Any:
         """Return the ``own`` that this rank saved, as ``load`` does. It is None for a rank that is new."""
         states, self._own_states = self._own_states, ()

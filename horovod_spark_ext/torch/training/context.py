@@ -42,6 +42,7 @@ class TrainContext:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._fit = loop, (fit := loop.fit)
         self._logs = fit.own["logs"] = Logs(fit.worker.collectives)
+        fit.add_own = lambda states: self._logs.add_state(states["logs"])
         self._roll_call = RollCall(
             fit.worker.context, self._place, self._reduce, self._leave_loop, is_needed=not loop.is_in_step
         )

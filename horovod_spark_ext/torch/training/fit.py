@@ -53,6 +53,7 @@ class Fit:
         tracked: What checkpoints keep, by name. These objects are equal on all ranks.
         own: What checkpoints inside an epoch keep of this rank alone, by name.
         upgrade_own: Brings the ``own`` states of an earlier format version to the present one.
+        add_own: Adds in the ``own`` states of a rank that a resumed fit no longer has.
         shared: Returns plain data for a checkpoint, which ``checkpoints.saved`` has after a restart.
         autocasts: With mixed precision, what has replaced each prepared network's ``forward``.
         epoch_values: The epoch's loss and metrics over all ranks. It is filled before the epoch ends.
@@ -72,6 +73,7 @@ class Fit:
         self.tracked = checkpoints.tracked
         self.own: dict[str, Stateful] = {}
         self.upgrade_own: Callable[[dict[str, Any]], dict[str, Any]] = dict
+        self.add_own: Callable[[dict[str, Any]], object] = dict
         self.shared: Callable[[], dict[str, Any]] = dict
         self.autocasts: list[Autocast] = []
         self.epoch_values: dict[str, float] = {}
@@ -199,9 +201,12 @@ class Fit:
     def _resume_epoch(self) -> None:
         """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
         if self.checkpoints.saved:
+            departed = self.checkpoints.departed()
             states = self.upgrade_own(self.checkpoints.restore_own() or {})
             for name in states.keys() & self.own.keys():
                 self.own[name].load_state_dict(states[name])
+            for each in departed:
+                self.add_own(self.upgrade_own(each))
             self.checkpoints.release()
 
     def _end_epoch(self) -> None:

@@ -49,6 +49,16 @@ def _copied_state(metric: Any) -> dict[str, Any]:
     return {name: copied(value, reductions[name]) for name, value in metric.metric_state.items()}
 
 
+def add_metric_state(metric: Any, state: Mapping[str, Any]) -> None:
+    """Merge another rank's state into a torchmetrics object, as its own reduction over ranks would."""
+    for name, reduction in internals.state_reductions(metric).items():
+        own, other = getattr(metric, name), state[name]
+        if isinstance(own, list):
+            setattr(metric, name, [*own, *other])
+        elif reduction is not None and own.shape == other.shape:
+            setattr(metric, name, reduction(torch.stack([own, other])))
+
+
 def one_number(name: str, value: Any) -> Any:
     """Return a float, or a float64 tensor on its device. Raises ``TypeError`` for anything else."""
     if hasattr(value, "full_tensor"):  # A DTensor. Gathering it would need all ranks, and one may log alone.
@@ -75,6 +85,10 @@ class Tally(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+    @abstractmethod
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        """Count what another rank's ``state_dict`` has too."""
 
     @abstractmethod
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -256,6 +270,16 @@ class Logs:
             self._metrics.setdefault(name, _Metric()).restore(states)
         for name, tally in state.get("tallies", {}).items():
             self._tallies[name].load_state_dict(tally)
+
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        """Count what another rank's ``state_dict`` has too."""
+        for name, (total, count) in state["sums"].items():
+            own_total, own_count = self._sums.get(name, (0, 0))
+            self._sums[name] = own_total + total, own_count + count
+        for name, states in state["metrics"].items():
+            self._metrics.setdefault(name, _Metric()).restored += states
+        for name, tally in state.get("tallies", {}).items():
+            self._tallies[name].add_state(tally)
 
     def _computed(self, metric: Any, shares: Sequence[_State]) -> Any:
         held = (value for part in metrics_in(metric) for value in part.metric_state.values())

@@ -119,6 +119,11 @@ class Measures(Tally):
         for name in state["named"].keys() & self._named.keys():
             self._named[name][1].load_state_dict(state["named"][name])
 
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        self._loss.add_state(state["loss"])
+        for name in state["named"].keys() & self._named.keys():
+            self._named[name][1].add_state(state["named"][name])
+
     def renamed(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         # A lambda goes by its group and label, as every metric did up to format version 4.
         return {self._names.get(name, name): each for name, each in stored.items()}
@@ -165,6 +170,9 @@ class EpochMetrics:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._logs.load_state_dict(state if "tallies" in state else self._measures.upgraded(state))
+
+    def add_state(self, state: Mapping[str, Any]) -> None:
+        self._logs.add_state(state if "tallies" in state else self._measures.upgraded(state))
 
     def _log(self, values: Mapping[str, Any], rows: int) -> None:
         for name, value in values.items():
