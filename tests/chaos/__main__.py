@@ -1,4 +1,4 @@
-"""Plays seeded faults, and prints the table that docs/failures.md carries."""
+"""Plays the named faults, each in a fit of its own, and prints a table of how they ended."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401  Sets the environment that workers and Spark need.
 from tests.chaos.faults import BY_NAME, DRIVER_DIES
-from tests.chaos.play import HANG_SECONDS, CannotPlayError, Hang, Player
+from tests.chaos.play import HANG_SECONDS, CannotPlayError, Hang, Player, time_limit
 from tests.cluster.sessions import local_cluster
 
 
@@ -24,7 +24,6 @@ def main():
     if unknown := set(arguments.names) - BY_NAME.keys():
         parser.error(f"there is no fault named {', '.join(sorted(unknown))}")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-    signal.signal(signal.SIGALRM, _raise_hang)
 
     rows = ["| Name | Estimator | Fault | Result |", "|---|---|---|---|"]
     with contextlib.ExitStack() as stack:
@@ -42,25 +41,19 @@ def main():
 
 
 def _result(player, fault):
-    signal.alarm(HANG_SECONDS)
     try:
-        ending, retries = player.play(fault)
+        with time_limit(HANG_SECONDS):
+            ending, retries = player.play(fault)
     except CannotPlayError as reason:
         return f"Not run: {reason}"
     except (Exception, Hang) as error:
         traceback.print_exc()
         return f"FAILED: {type(error).__name__}"
-    finally:
-        signal.alarm(0)
     if fault.finishes_on:
         return f"`{ending}`; one process's weights to 1e-6 from a second fit"
     if ending is None:
         return "Same weights" + ["", " after 1 retry", " after 2 retries"][retries]
     return ("S" if ending == DRIVER_DIES else f"`{ending}`; s") + "ame weights from a second fit"
-
-
-def _raise_hang(*_):
-    raise Hang(f"no end after {HANG_SECONDS} s")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from tests.chaos import remains
 from tests.chaos.faults import DRIVER_DIES, Fault
 from tests.chaos.scene import EPOCHS, STEPS, Scene
 from tests.chaos.strikes import TroubledStore
@@ -31,6 +32,21 @@ class CannotPlayError(Exception):
 
 class Hang(BaseException):
     """Not an Exception, which the code under test could swallow."""
+
+
+@contextlib.contextmanager
+def time_limit(seconds):
+    """Raise `Hang` in the block, which must be on the main thread, once it has taken so long."""
+
+    def raise_hang(*_):
+        raise Hang(f"no end after {seconds} s")
+
+    signal.signal(signal.SIGALRM, raise_hang)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def scene_of(fault, seed, folder):
@@ -55,7 +71,7 @@ class Player:
         try:
             if fault.needs_small_disk and not (scene.folder / "store").is_mount():
                 return self._play_on_small_disk(scene)
-            with _retries() as retries:
+            with noting_retries() as retries:
                 ending = self._first_fit(scene) if fault.error else None
                 weights = self._fit(scene)
             assert scene.strikes == fault.times, f"the fault struck {scene.strikes} times"
@@ -71,9 +87,7 @@ class Player:
             if (frozen := scene.folder / "frozen").exists():  # The next fault needs the executor.
                 with contextlib.suppress(psutil.NoSuchProcess):
                     psutil.Process(int(frozen.read_text())).resume()
-            for process in scene.strays(0):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+            remains.kill(scene.strays(0))
             scene.close()
 
     def _reference(self, fault):
@@ -137,7 +151,7 @@ class Player:
 
 
 @contextlib.contextmanager
-def _retries():
+def noting_retries():
     messages = []
 
     class Notes(logging.StreamHandler):

@@ -1,20 +1,16 @@
 """One small fit with dropout, the fault that befalls it, and what it must leave behind."""
 
-import contextlib
-import hashlib
-import json
 import os
 import random
 import time
-import zipfile
 from pathlib import Path
 
-import psutil
 import pyarrow.parquet as pq
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.staging.catalog import list_cached_datasets
+from tests.chaos import remains
 from tests.chaos.strikes import Trap, TroubledStore
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.launch.jobs import OwnProcesses
@@ -109,21 +105,7 @@ class Scene:
             (self.folder / name).unlink(missing_ok=True)
 
     def strays(self, patience):
-        """The workers and supervisors that still run after ``patience`` seconds."""
-        deadline = time.monotonic() + patience
-        while (running := list(self._running())) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return running
-
-    def _running(self):
-        for mark in self.folder.glob("process-*"):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process = psutil.Process(int(mark.name.removeprefix("process-")))
-                if (
-                    str(process.create_time()) == mark.read_text()
-                    and process.status() != psutil.STATUS_ZOMBIE
-                ):
-                    yield process
+        return remains.strays(self.folder, patience)
 
     def close(self):
         """Stop the scene's own servers."""
@@ -132,18 +114,8 @@ class Scene:
         assert weights.tobytes() == undisturbed.tobytes(), f"weights {weights}, but undisturbed {undisturbed}"
 
     def check_files(self):
-        run = self.folder / "store" / "runs" / RUN_ID
-        assert json.loads((run / "run.json").read_text())["finished"]
-        numbered = [each for each in (run / "recovery").rglob("*") if each.is_file()]
-        assert numbered, "no checkpoint is left"
-        for file in numbered:
-            assert hashlib.sha256(file.read_bytes()).hexdigest() in file.name, f"{file.name} is torn"
-        [plain] = run.glob("checkpoint*")
-        with zipfile.ZipFile(plain) as archive:
-            assert archive.testzip() is None, f"{plain.name} is torn"
+        remains.check_finished_run(self.folder / "store" / "runs" / RUN_ID)
         if self.fault.backend == "spark":
             [dataset] = list_cached_datasets(Store.create(str(self.folder / "store")))
             parts = Path(dataset.path.removeprefix("file://")).rglob("*.parquet")
             assert sum(len(pq.read_table(part)) for part in parts) == ROWS, "a row is lost or repeated"
-        litter = [path for pattern in (".*.tmp", "mail-*", "lease.*") for path in run.rglob(pattern)]
-        assert not litter, f"left behind: {litter}"

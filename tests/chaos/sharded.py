@@ -1,6 +1,5 @@
 """The scene of a sharded fit, whose checkpoints are folders and whose weights one process can check."""
 
-import json
 import shutil
 from contextlib import ExitStack
 
@@ -11,6 +10,7 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.torch import TorchEstimator
 from tests import s3_server
+from tests.chaos import remains
 from tests.chaos.scene import EPOCHS, RUN_ID, STEPS, Scene
 from tests.contract.frameworks import write_rows
 from tests.sharding import networks
@@ -77,9 +77,7 @@ class ShardedScene(Scene):
             self._store.fs.get(self._store.prefix_path, str(self.folder / "store"), recursive=True)
         super().check_files()
         run = self.folder / "store" / "runs" / RUN_ID
-        manifests = [each for each in (run / "recovery").iterdir() if each.is_file()]
-        needed = {run / name for each in manifests for name in json.loads(each.read_text())["parts"]}
-        assert needed == set((run / "recovery").glob("*/*")), "a part is missing or left over"
+        remains.check_parts(run)
         [plain] = run.glob("checkpoint*")
         assert torch.load(plain, weights_only=True)
 

@@ -46,8 +46,7 @@ class Trap:
             drawn = 0
 
             def _iterate(self):
-                for process in (psutil.Process(), psutil.Process().parent()):
-                    (trap.folder / f"process-{process.pid}").write_text(str(process.create_time()))
+                mark(trap.folder, psutil.Process(), psutil.Process().parent())
                 is_aimed = (
                     horovod_spark_ext.rank() == trap.rank and ("val" in self.name) == trap.in_validation
                 )
@@ -61,6 +60,12 @@ class Trap:
                     yield batch
 
         return Trapped
+
+
+def mark(folder, *processes):
+    """Note processes that must not outlive their launch."""
+    for process in processes:
+        (folder / f"process-{process.pid}").write_text(str(process.create_time()))
 
 
 def kill_worker(folder):
@@ -120,8 +125,12 @@ def kill_driver_and_hang(folder):
     hang(folder)
 
 
-def press_ctrl_c(folder):
+def interrupt_driver(folder):
     os.kill(int((folder / "driver").read_text()), signal.SIGINT)
+
+
+def press_ctrl_c(folder):
+    interrupt_driver(folder)
     hang(folder)
 
 
