@@ -37,7 +37,7 @@ install_stack = $(call from_conda_forge,.venv-$(1),python=$(2) pip "pytorch=$(3)
 site_packages = $$($(1)/bin/python -c "import site; print(site.getsitepackages()[0])")
 
 # Of tests/defaults, another stack runs only what is marked for it. Of these, it runs all before a release.
-CLASSIC_TESTS := tests/contract tests/engines/test_horovod.py
+CLASSIC_TESTS := tests/contract tests/engines/test_horovod.py tests/engines/test_elastic.py
 HOROVOD_TESTS := $(CLASSIC_TESTS) tests/lightning_api/test_two_workers.py tests/torch_api/test_training.py \
 	tests/chaos/test_few.py tests/recovery/test_resume.py::test_several_workers_resume_inside_an_epoch_with_the_same_bits \
 	tests/keras_api/test_resuming.py::test_two_workers_that_go_on_inside_an_epoch_end_as_undisturbed_ones

@@ -1,5 +1,6 @@
 from .cli.cluster import check_cluster as check_cluster
 from .collectives import Compression as Compression
+from .elastic.driver import run_elastic as run_elastic
 from .launch.backend import run as run
 from .runtime.worker_context import local_rank as local_rank
 from .runtime.worker_context import rank as rank

@@ -35,7 +35,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These need the real libraries, so `make test-horovod` and `make test-classic` name them.
-collect_ignore = ["engines/test_horovod.py", "engines/test_petastorm.py"]
+collect_ignore = ["engines/test_elastic.py", "engines/test_horovod.py", "engines/test_petastorm.py"]
 
 
 def pytest_addoption(parser):
