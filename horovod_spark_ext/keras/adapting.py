@@ -138,7 +138,7 @@ def _batches(job: Job, rows: int) -> Generator[Rows]:
     options = job.reader_options
     options = replace(options, val=options.train, val_batch_size=rows, exact_validation=True, size=1)
     options = replace(options, engine="native", inmemory_cache_all=False, reader_pool_type="dummy")
-    options = replace(options, group_by_length=None)
+    options = replace(options, group_by_length=None, disk_cache_share=0)
     with options.val_reader() as reader:
         for step, batch in enumerate(islice(reader, reader.steps)):
             if not reader.is_filler(step):

@@ -5,6 +5,7 @@ That process is a Spark task, the driver, or one of a user's backend.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import importlib
@@ -24,6 +25,7 @@ from pathlib import Path
 
 import psutil
 
+from data_loaders.reading import cache_folders
 from horovod_spark_ext.launch import fork_server
 from horovod_spark_ext.launch.channel import FAILURE
 from horovod_spark_ext.launch.failure import Failure, Problem
@@ -53,7 +55,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
-                env=_environment(spec),
+                env=_environment(spec, _owner(is_driver=spec.is_driver_parent)),
                 # Its own process group can be killed as one, and does not get the terminal's Ctrl-C.
                 start_new_session=True,
             )
@@ -134,6 +136,8 @@ class Children:
     """The supervisors of every rank, as children of the driver."""
 
     def __init__(self, spec: Spec) -> None:
+        atexit.unregister(cache_folders.remove_idle)
+        atexit.register(cache_folders.remove_idle, ending=os.getpid())
         with contextlib.ExitStack() as stack:
             members = (Member(rank=rank, hosts=(LOOPBACK,) * spec.size) for rank in range(spec.size))
             self._children = [stack.enter_context(contextlib.closing(Child(spec, each))) for each in members]
@@ -162,11 +166,10 @@ def fork_server_for(options: Options, member: Member, *, is_driver: bool) -> for
     seconds = fork_server.DEFAULT_SECONDS if options.keep_warm is None else float(options.keep_warm)
     if not (seconds and options.preload and member.placement):
         return None
-    # An executor's Python workers have one parent, which lasts longer than any of them.
-    owner = os.getpid() if is_driver else os.getppid()
+    owner = _owner(is_driver=is_driver)
     server = fork_server.Server(
         [*python_command(_SUPERVISOR, options.executable), str(owner), str(seconds), *options.preload],
-        _environment(options) | member.placement.shared_variables(options.env),
+        _environment(options, owner) | member.placement.shared_variables(options.env),
     )
     return server if server.is_possible else None
 
@@ -210,7 +213,13 @@ def python_command(module: str, executable: str | os.PathLike[str] | None = None
     return [os.fspath(executable or sys.executable), *safe_path, "-m", module]
 
 
-def _environment(spec: Options) -> dict[str, str]:
+def _owner(*, is_driver: bool) -> int:
+    """The process for whose later launches a fork server and decoded rows are kept."""
+    # An executor's Python workers have one parent, which lasts longer than any of them.
+    return os.getpid() if is_driver else os.getppid()
+
+
+def _environment(spec: Options, owner: int) -> dict[str, str]:
     """A supervisor's variables. They pass on ``sys.path``, which in a Spark task includes ``--py-files``."""
     # Spark's own jar is slow to index, and holds nothing that a worker imports.
     entries = [os.path.abspath(entry) for entry in sys.path if not Path(entry).match("spark-core*.jar")]
@@ -218,7 +227,7 @@ def _environment(spec: Options) -> dict[str, str]:
         own = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
         entries = [entry for entry in entries if not any(Path(entry).is_relative_to(root) for root in own)]
     path = os.pathsep.join(filter(None, [spec.env.get("PYTHONPATH"), *entries]))
-    return {**os.environ, **spec.env, "PYTHONPATH": path}
+    return {**os.environ, **spec.env, "PYTHONPATH": path, cache_folders.KEEPER_VARIABLE: str(owner)}
 
 
 def signal_when_parent_dies(number: signal.Signals) -> None:

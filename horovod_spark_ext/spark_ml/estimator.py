@@ -81,6 +81,7 @@ _FOR_OUR_READERS = (
     "data_loader_class",
     "batch_transformation_fn",
     "shuffle_buffer_size",
+    "disk_cache_share",
     "reader_engine",
 )
 
@@ -200,6 +201,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             reasons |= dict.fromkeys(unused, "a column that is also in feature_cols stays as it is")
         elif self._has_own_reader():
             reasons |= dict.fromkeys(_FOR_OUR_READERS, f"{module.__name__} reads the data its own way")
+        if self._reads_with_petastorm():
+            reasons["disk_cache_share"] = "Petastorm decodes the rows in every pass"
         if internals.is_under_tuner():
             reasons["cache_key"] = "one key cannot stand for all of a tuner's folds"
         if self._tensor_library() != "tensorflow":

@@ -580,7 +580,9 @@ def _changes_features(job: Job, open_batches: Callable[[Job, ExitStack], Iterabl
     most_rows = min(rows.num_rows, _TRIAL_ROWS, _TRIAL_BYTES // max(rows.row_bytes, 1))
     steps = max(1, math.ceil(most_rows / options.val_batch_size))
     options = replace(options, train=rows, val=rows, size=1, val_steps=steps, exact_validation=False)
-    options = replace(options, shuffle=False, inmemory_cache_all=False, reader_pool_type="dummy")
+    options = replace(
+        options, shuffle=False, inmemory_cache_all=False, disk_cache_share=0, reader_pool_type="dummy"
+    )
     job = replace(job, reader_options=options, val_url=job.val_url or job.train_url, verbose=0)
 
     def hashes(batches: Iterable[Any]) -> list[int]:

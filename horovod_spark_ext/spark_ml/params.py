@@ -13,11 +13,12 @@ from pyspark.sql import DataFrame
 from typing_extensions import Self
 
 from data_loaders import ColumnOptions, Preprocessing, Transformation
-from data_loaders.arguments import seconds
+from data_loaders.arguments import fraction, seconds
 from data_loaders.decode.nulls import OnNull, checked_on_null
 from data_loaders.decode.structs import FlattenStructs
 from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_COUNT
 from data_loaders.preprocessing.tally import MOST_DISTINCT
+from data_loaders.reading.disk_cache import DISK_CACHE_SHARE
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import GlobalBatches
@@ -399,10 +400,16 @@ class EstimatorParams(ColumnParams):
         "Passes over the training rows after which all workers stop. Endless if absent.", checks.positive
     )
     inmemory_cache_all: Option[bool] = option(
-        "Whether a worker keeps its rows in memory after reading them once.",
+        "Whether a worker reads its rows once and keeps them: in the disk cache if they fit, else in memory.",
         checks.flag,
         default=False,
         stem="InMemoryCacheAll",
+    )
+    disk_cache_share: Option[float] = option(
+        "The part of a host's free local disk that decoded rows may take, for later passes and fits. With 0, "
+        "none are written.",
+        fraction,
+        default=DISK_CACHE_SHARE,
     )
     reader_engine: Option[str] = option(
         "What reads the Parquet files: `'native'`, or `'petastorm'` for that library, which you install.",

@@ -34,6 +34,7 @@ from data_loaders import (
 )
 from data_loaders.petastorm.engine import PetastormBatchReader, PetastormValidationReader
 from data_loaders.reading.augmentation import AugmentFn
+from data_loaders.reading.disk_cache import DISK_CACHE_SHARE
 from data_loaders.reading.global_plan import Share
 from data_loaders.reading.global_readers import GlobalBatchReader, GlobalValidationReader
 from data_loaders.reading.readers import SplitBatchReader
@@ -89,6 +90,7 @@ class ReaderOptions:
     group_by_length: Sequence[str] | None = None
     length_group_rows: int | None = None
     inmemory_cache_all: bool = False
+    disk_cache_share: float = DISK_CACHE_SHARE
     reader_pool_type: str = "thread"
     train_reader_num_workers: int = 2
     val_reader_num_workers: int = 2
@@ -195,6 +197,7 @@ class ReaderOptions:
             "world_size": self.size,
             "reader_pool_type": self.reader_pool_type,
             "inmemory_cache_all": self.inmemory_cache_all,
+            "disk_cache_share": self.disk_cache_share,
             "transformation": self.transformation,
         }
 
