@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from tests.global_batch import parts
 from tests.global_batch.parts import OwnLoop, PlainLightning
 from tests.launch.jobs import InDriver
 from tests.recovery.loaders import preempted_after, take_steps
+from tests.stored.make import FILES, INTERRUPTED
 
 ROWS, RATE, STEPS = 930, 0.002, 20
 COUNTS = (1, 2, 3, 7)
@@ -224,3 +226,12 @@ def test_a_train_fn_gets_the_whole_share_and_is_told_so(table):
         )
     expected = numpy_sgd(np.arange(16).reshape(2, 8), x, y)
     np.testing.assert_allclose(Torch().weights(model.getModel()), expected, 0, 1e-6)
+
+
+@pytest.mark.release
+def test_a_run_of_the_last_release_keeps_its_order_of_rows(spark, store):
+    shutil.copytree(FILES / "runs-6", store.get_localized_path(store.get_runs_path()))
+    whole = Torch().estimator(**INTERRUPTED).fit_on_parquet(train_path=str(FILES / "rows"))
+    estimator = Torch().estimator(num_proc=None, store=store, run_id="torch", **INTERRUPTED)
+    model = estimator.fit_on_parquet(train_path=str(FILES / "rows"))
+    np.testing.assert_allclose(*(Torch().weights(each.getModel()) for each in (model, whole)), 0, 1e-6)
