@@ -733,7 +733,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             averages_sums=run.version_2_workers is not None,
             sharding="full" if self._shards() else None,
             piece_rows=whole and whole.piece_rows,
-            batches_per_step=max(1, step_rows // self.getBatchSize()),
+            batches_per_step=1 if whole else step_rows // self.getBatchSize(),
             by_position=run.version_2_workers is not None,
         )
         return label.bound(job, self._about_task()) if (label := self._label()) else job

@@ -244,8 +244,8 @@ class EstimatorParams(ColumnParams):
         checks.store,
     )
     num_proc: Option[int] = option(
-        "The number of workers, each with a batch of its own. If absent, one batch is split among as many of "
-        "Spark's task slots as can each take an equal share of 16 rows or more.",
+        "The number of workers, each with a batch of its own unless `global_batch_size` is set. If absent, "
+        "one batch is split among as many of Spark's task slots as can each take 16 rows or more.",
         checks.positive,
     )
     backend: Option[Any] = option("What starts the workers, in place of `num_proc`.")
@@ -362,7 +362,7 @@ class EstimatorParams(ColumnParams):
     scale_lr: Option[bool] = option(
         "Whether the learning rate is multiplied by the number of workers. If absent, it is with `num_proc` "
         "or `backend`, except for L-BFGS. A summed loss's never is, nor one from `learning_rate`, "
-        "`optimizer_fn` or `train_fn`.",
+        "`optimizer_fn` or `train_fn`, nor one with `global_batch_size`.",
         checks.flag,
     )
     backward_passes_per_step: Option[int] = option(
@@ -384,7 +384,9 @@ class EstimatorParams(ColumnParams):
         "Whether vectors are staged and described as sparse.", checks.flag, default=False
     )
     partitions_per_process: Option[int] = option(
-        "Staging writes at most this many files for each worker.", checks.positive, default=10
+        "Staging writes at most this many files for each worker, or for each 16 rows of a global batch.",
+        checks.positive,
+        default=10,
     )
     shuffle: Option[bool] = option(
         "Whether each pass shuffles the training rows. Sorted rows are then read from a shuffled copy.",

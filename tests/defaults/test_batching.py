@@ -80,7 +80,7 @@ def test_a_batch_too_small_to_share_leaves_a_slot_idle(spark, table, tmp_path, c
         Torch(), table, tmp_path, capfd, whole_batch=24, rate=LR, num_proc=None, batch_size=24
     )
     assert line.startswith("Training on 1 worker with a batch of 24 rows and a learning rate of 0.02. 1 of 2")
-    assert "batch_size=32 would use them all, and so would num_proc=2" in line
+    assert "batch_size=32 would use them all, and so would num_proc=2 with global_batch_size=24" in line
 
 
 @pytest.mark.parametrize(
@@ -99,10 +99,11 @@ def test_a_choice_of_workers_or_of_scaling_gives_each_worker_a_batch(spark, tabl
     assert line.endswith("a batch of 24 rows (12 each) and a learning rate of 0.04 (0.02 x 2).")
 
 
-def test_a_least_number_of_workers_that_cannot_share_the_batch_is_refused(spark, table):
-    estimator = Torch().estimator(num_proc=None, min_num_proc=2, batch_size=33)
-    with pytest.raises(ValueError, match="33 rows cannot be split evenly among min_num_proc=2"):
-        estimator.fit_on_parquet(train_path=table[2])
+@pytest.mark.release
+def test_a_least_number_of_workers_need_not_divide_the_batch(spark, table, tmp_path, capfd):
+    given = {"num_proc": None, "min_num_proc": 2, "batch_size": 19}
+    line = fit_and_check(Torch(), table, tmp_path, capfd, whole_batch=19, rate=LR, **given)
+    assert line.startswith("Training on 2 workers with a batch of 19 rows (9 or 10 each)")
 
 
 @pytest.mark.release
