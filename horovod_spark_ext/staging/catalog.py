@@ -24,6 +24,7 @@ from dataclasses import asdict, dataclass
 from data_loaders.parquet.footers import KnownFile
 from data_loaders.storage import files, urls
 from data_loaders.storage.files import Listing
+from horovod_spark_ext import internals
 from horovod_spark_ext.staging.request import ColumnStats
 from horovod_spark_ext.stores import access, leases
 from horovod_spark_ext.stores.store import Store
@@ -38,17 +39,21 @@ _MANIFEST = "_manifest.json"
 _NAME = re.compile(rf"[0-9a-f]{{{KEY_LENGTH}}}-[0-9a-f]{{8}}")
 _LEASES = "_leases"
 _LAST_USED = "_last_used"
+_EVALUATED = "_evaluated"
 _KEPT_BY = "_kept_by."
 PART_NAME = re.compile(r"part-\d{5,}-\d{3,}-[0-9a-f]{12}\.parquet")
 _KEEPER_NAME = re.compile(rf"{re.escape(_KEPT_BY)}[0-9a-f]{{16}}")
 # Every file that staging writes in a dataset's folder. Any other is the user's, and is never deleted.
 _OWN_FILE = re.compile(
     rf"(train|val)/{PART_NAME.pattern}|{re.escape(_MANIFEST)}|{_LAST_USED}|{_KEEPER_NAME.pattern}|_staging|"
+    rf"{_EVALUATED}|"
     r"_progress/\d+-\d+|_scratch/\d+-\d+\.arrow|_statistics/(task-)?[0-9a-f]{32}\.arrow"
 )
 
 _key_locks: weakref.WeakValueDictionary[tuple[str, str], threading.Lock] = weakref.WeakValueDictionary()
 _key_locks_guard = threading.Lock()
+# The datasets that a running tuner's trials have used, for as long as it is on that fold.
+_of_folds: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 
 class NewerFormatError(ValueError):
@@ -179,6 +184,9 @@ def name_in(store: Store, url: str) -> str | None:
 
 
 def lease(store: Store, name: str) -> contextlib.AbstractContextManager[str]:
+    if (fold := internals.model_iterator_of_trial()) is not None:
+        with _key_locks_guard:
+            _of_folds.setdefault(fold, set()).add(name)
     return leases.lease(store, urls.join(root(store), _LEASES), name)
 
 
@@ -267,6 +275,15 @@ def delete_files(store: Store, name: str) -> None:
     access.delete_own(store, folder_of(store, name), _OWN_FILE.fullmatch)
 
 
+def mark_use(store: Store, folder: str, *, for_evaluation: bool) -> None:
+    """Record that a dataset is staged only to be evaluated, or that a fit has trained on it after all."""
+    path = urls.join(folder, _EVALUATED)
+    if for_evaluation:
+        access.write_bytes(store, path, b"")
+    elif store.exists(path):
+        access.delete(store, path)
+
+
 def keep(store: Store, name: str, run_id: str) -> None:
     """Exempt a dataset from the store's limits, until `let_go` or until the run is deleted."""
     store.write_text(_keeper_path(store, name, run_id), run_id)
@@ -289,29 +306,38 @@ def let_go(store: Store, run_id: str) -> None:
 def trim(store: Store, spare: Collection[str] = ()) -> None:
     """Remove what killed drivers left, then the least recently used, down to the store's limits.
 
-    The datasets named in `spare` stay, as do those that are leased or kept for a run.
+    The datasets named in `spare` stay, as do those that are leased or kept for a run. Those of a tuner's
+    present fold are not counted, or a grid of many sets of features would push each out before its next use.
+    Those that were only evaluated are counted apart and go first, so that they push out no training set.
     """
     try:
         manifests = _manifests(store)
         for name in (name for name, manifest in manifests.items() if manifest is None):
             _remove(store, name, only_unfinished=True)
         sizes = {name: manifest.size for name, manifest in manifests.items() if manifest is not None}
-        if _fits(store, sizes):
+        if _fits(store, sizes, sizes):
             return  # This is the usual case, and it needs no request for leases or times of use.
-        for dataset in reversed(_describe(store, manifests)):
-            if _fits(store, sizes):
-                break
-            is_needed = dataset.in_use or dataset.name in spare or keepers(store, dataset.name)
-            if not is_needed and _remove(store, dataset.name):
-                del sizes[dataset.name]
+        datasets = list(reversed(_describe(store, manifests)))
+        evaluated = {each.name for each in datasets if store.exists(urls.join(each.path, _EVALUATED))}
+        for kind in (evaluated, sizes.keys() - evaluated):
+            for dataset in (each for each in datasets if each.name in kind):
+                if _fits(store, sizes, kind):
+                    break
+                is_needed = dataset.in_use or dataset.name in spare or keepers(store, dataset.name)
+                if not is_needed and _remove(store, dataset.name):
+                    del sizes[dataset.name]
+            sizes = {name: size for name, size in sizes.items() if name not in evaluated}
     except Exception as error:
         # A fit must not fail over housekeeping, such as another user's files that we may not delete.
         logger.warning("Could not remove old datasets from %r: %s", store, error)
 
 
-def _fits(store: Store, sizes: dict[str, int]) -> bool:
+def _fits(store: Store, sizes: dict[str, int], kind: Iterable[str]) -> bool:
+    """Whether all the datasets are within the limit of bytes, and those of one kind within that of number."""
     too_large = store.max_cached_bytes is not None and sum(sizes.values()) > store.max_cached_bytes
-    return len(sizes) <= store.max_cached_datasets and not too_large
+    with _key_locks_guard:
+        counted = (sizes.keys() & kind).difference(*_of_folds.values())
+    return len(counted) <= store.max_cached_datasets and not too_large
 
 
 def _manifests(store: Store) -> dict[str, Manifest | None]:

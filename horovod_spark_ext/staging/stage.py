@@ -30,6 +30,7 @@ from data_loaders.parquet.opening import open_files
 from data_loaders.parquet.tables import Table, table_url
 from data_loaders.storage import files, urls
 from data_loaders.user_warnings import warn
+from horovod_spark_ext import internals
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
 from horovod_spark_ext.staging import catalog, fingerprint, handles, store_checks, values
@@ -40,6 +41,7 @@ from horovod_spark_ext.staging.handles import Binding
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
+from horovod_spark_ext.staging.sources import folds
 from horovod_spark_ext.staging.store_checks import visible_path
 from horovod_spark_ext.staging.writer import showing_rows, write_frame
 from horovod_spark_ext.stores import access
@@ -304,10 +306,17 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
     # With a cache_key, a hit needs no look at the sources.
     identity = functools.cache(functools.partial(fingerprint.identify, df))
     rows = identity().digest if request.cache_key is None else ["cache_key", request.cache_key]
-    key = digest([_KEY_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
     query = fingerprint.describe_query(df, identity, request.cache_key)
 
     with contextlib.ExitStack() as on_exit, contextlib.ExitStack() as held:
+        in_spark = held.enter_context(contextlib.ExitStack())
+        source, fold = df, internals.model_iterator_of_trial()
+        # Spark caches a tuner's fold, so a trial's frame that is not cached has been through a Pipeline.
+        if fold is not None and not (df.is_cached or request.for_evaluation or request.cache_key):
+            source, checksum = in_spark.enter_context(folds.checksummed(fold, df, plan, identity()))
+            rows, settled = ["checksum", checksum], replace(identity(), doubt=None, is_checked=True)
+            identity = functools.cache(lambda: settled)
+        key = digest([_KEY_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
         owner = store.prefix_path, fingerprint.frame_token(df), key
         handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
         chosen = handles.chosen_paths(store, handle.idx) if handle else {}
@@ -324,9 +333,14 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
             entry = _resumed_dataset(store, key, plan, query, request, held)
             if entry is None and (entry := catalog.find(store, key, held)) is not None:
                 Screen(logger, request.verbose).say(f"Reusing the rows staged at {urls.redact(entry.folder)}")
+                if not request.for_evaluation:
+                    catalog.mark_use(store, entry.folder, for_evaluation=False)
             if entry is None:
                 check_package(df.sparkSession)
-                entry = catalog.add(store, key, held, functools.partial(_write, df, identity, plan, store))
+                entry = catalog.add(
+                    store, key, held, functools.partial(_write, source, identity, plan, store)
+                )
+        in_spark.close()
         on_exit.callback(catalog.trim, store, sources)
 
         values.check_lengths(plan.specs, entry.manifest.columns, request)
@@ -342,6 +356,8 @@ def _write(
     df: DataFrame, identity: Callable[[], FrameIdentity], plan: StagingPlan, store: Store, folder: str
 ) -> Manifest:
     request = plan.request
+    if request.for_evaluation:
+        catalog.mark_use(store, folder, for_evaluation=True)
     started, screen = time.monotonic(), Screen(logger, request.verbose)
     with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
         manifest = write_frame(df, plan, store, folder)

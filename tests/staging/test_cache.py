@@ -14,6 +14,7 @@ from pyspark.ml.feature import SQLTransformer, VectorAssembler
 from pyspark.ml.tuning import CrossValidator
 from pyspark.sql import functions as F
 
+from horovod_spark_ext.common.store import LocalStore
 from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from horovod_spark_ext.staging import stage
 from horovod_spark_ext.staging.stage import stage_frame
@@ -228,6 +229,22 @@ def test_parallel_fits_stage_one_frame_once_and_keep_different_frames_apart(spar
     assert results == results[:2] * 3
     assert ({idx for idx, _, _ in results}, [x for _, _, x in results[:2]]) == ({0, 1}, [1, 2])
     assert len(list_cached_datasets(store)) == 2
+
+
+@pytest.mark.release_except("max_cached_datasets")
+@pytest.mark.parametrize("limit", ["max_cached_datasets", "max_cached_bytes"])
+def test_rows_that_are_only_evaluated_push_out_no_training_set(spark, store, limit):
+    def held():
+        return sorted(each.train_rows for each in list_cached_datasets(store))
+
+    staged_url(spark.range(0, 30, 1, 1), store)
+    size = list_cached_datasets(store)[0].size_bytes
+    store = LocalStore(store.prefix_path, **{limit: 1 if limit == "max_cached_datasets" else size})
+    for count in (1, 2):
+        staged_url(spark.range(0, count, 1, 1), store, for_evaluation=True)
+    assert held() == ([2, 30] if limit == "max_cached_datasets" else [30])
+    staged_url(spark.range(0, 2, 1, 1), store)
+    assert held() == [2]
 
 
 class _Recorder(Estimator):
