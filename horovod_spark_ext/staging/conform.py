@@ -13,7 +13,16 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.decode.arrow import is_list, is_nested, is_number, natural_dtype, null_mask
+from data_loaders.decode.arrow import (
+    as_arrow,
+    as_numpy,
+    is_list,
+    is_nested,
+    is_number,
+    natural_dtype,
+    null_mask,
+    one_chunk,
+)
 from data_loaders.decode.columns import blank, is_sparse, list_lengths, vector_sizes
 from data_loaders.decode.nested import fill_fields, recast
 from data_loaders.decode.nulls import filled
@@ -43,7 +52,7 @@ def with_filled_fields(array: pa.Array, spec: ColumnSpec) -> pa.Array:
 
 
 def measure_and_cast(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> pa.Array:
-    """Add the column's rows to `stats`, and return it with its stored element type. Vectors stay structs."""
+    """Add the column's rows to `stats`, and return it with its stored element type."""
     if is_nested(spec.element):
         return recast(array, spec.element)
     stats.is_measured = True
@@ -63,6 +72,8 @@ def measure_and_cast(array: pa.Array, spec: ColumnSpec, stats: ColumnStats) -> p
     stats.sparse_rows += int(sparse.sum())
     stats.dense_rows += int((present & ~sparse).sum())
     values = _with_elements(values, _cast(values.flatten(), spec.element, stats))
+    if not sparse.any() and not values.null_count:
+        return values
     return _vectors(sparse, sizes, indices, values, absent=~present)
 
 
@@ -99,6 +110,20 @@ def complete(array: pa.Array, spec: ColumnSpec, seen: ColumnStats) -> tuple[pa.A
     if spec.pad_to is not None:
         array = _pad(array, np.full(len(array), spec.pad_to), lengths[1:], spec)
     return array, True
+
+
+def chosen_rows(table: pa.Table, mask: Mask) -> pa.Table:
+    """Filter a table of one batch. Arrow copies a list's values one by one, and NumPy a row at a time."""
+    columns, arrow_mask = [], as_arrow(mask)
+    for array in map(one_chunk, table.columns):
+        if is_list(array.type) and is_number(array.type.value_type) and len(array) and not array.null_count:
+            lengths, values = list_lengths(array), array.flatten()
+            if not values.null_count and (lengths == lengths[0]).all():
+                rows = as_numpy(values).reshape(len(array), lengths[0])[mask]
+                columns.append(_lists(lengths[mask], as_arrow(rows.ravel()), None))
+                continue
+        columns.append(array.filter(arrow_mask))
+    return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 def with_dense_vectors(
@@ -155,7 +180,7 @@ def _vector_parts(array: pa.Array) -> tuple[Mask, Lengths, pa.Array, pa.Array]:
     if is_list(array.type):
         return np.zeros(rows, bool), np.zeros(rows, np.int64), pa.nulls(rows, pa.list_(pa.int32())), array
     kinds, sizes, indices, values = array.flatten()
-    return is_sparse(kinds), sizes.fill_null(0).to_numpy().astype(np.int64), indices, values
+    return is_sparse(kinds), np.where(null_mask(sizes), 0, as_numpy(sizes)).astype(np.int64), indices, values
 
 
 def _vectors(sparse: Mask, sizes: Lengths, indices: pa.Array, values: pa.Array, absent: Mask) -> pa.Array:
@@ -198,7 +223,7 @@ def _cast(elements: pa.Array, target: pa.DataType, stats: ColumnStats) -> pa.Arr
         same = pc.equal(cast.cast(wide, safe=False), elements.cast(wide, safe=False))
         stats.changed_by_cast += same.false_count
     if target_is_float:
-        nans, infinities = non_finite(cast.drop_null().to_numpy())
+        nans, infinities = non_finite(as_numpy(cast.drop_null()))
         stats.nans += nans
         stats.infinities += infinities
     return cast
@@ -236,6 +261,6 @@ def _with_elements(array: pa.Array, elements: pa.Array) -> pa.Array:
 
 
 def _lists(lengths: Lengths, elements: pa.Array, absent: Mask | None) -> pa.Array:
-    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
-    mask = pa.array(absent) if absent is not None and absent.any() else None
+    offsets = as_arrow(np.concatenate([[0], np.cumsum(lengths)])).cast(pa.int32())
+    mask = as_arrow(absent) if absent is not None and absent.any() else None
     return pa.ListArray.from_arrays(offsets, elements, mask=mask)

@@ -14,7 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from data_loaders import Column
-from data_loaders.decode.arrow import Array, element_type, is_list, is_vector, storage_array
+from data_loaders.decode.arrow import (
+    Array,
+    as_numpy,
+    element_type,
+    is_list,
+    is_vector,
+    null_mask,
+    storage_array,
+)
 from data_loaders.decode.columns import is_sparse, list_lengths, positions_in_lists
 
 # The least value, the greatest and the largest rounding error of each position that is still followed. The
@@ -138,4 +146,5 @@ def _of_vectors(cells: pa.Array, wanted: Array | None) -> tuple[Array, Array] | 
 
 def doubles(elements: pa.Array) -> Array:
     """Return numbers or decimals as float64, with NaN for a null."""
-    return np.asarray(elements.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    values = as_numpy(elements.cast(pa.float64(), safe=False))
+    return np.where(null_mask(elements), np.nan, values) if elements.null_count else values

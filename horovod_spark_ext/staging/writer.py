@@ -28,12 +28,12 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame
 
 from data_loaders.compat import WRITE_CHECKSUMS
-from data_loaders.decode.arrow import is_vector
+from data_loaders.decode.arrow import as_numpy, is_vector
 from data_loaders.decode.columns import count_nulls, rows_with_nulls
 from data_loaders.preprocessing.statistics import Summary
 from data_loaders.storage import clouds, files, urls
 from horovod_spark_ext.screen import Screen, duration
-from horovod_spark_ext.staging import conform, summaries
+from horovod_spark_ext.staging import conform, rounding, summaries
 from horovod_spark_ext.staging.catalog import PART_NAME, SPLITS, Manifest, StagedFile
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
@@ -48,6 +48,8 @@ from horovod_spark_ext.stores.store import Store
 # Row groups are small, so that a reader's shuffle window draws on many row groups.
 ROW_GROUP_BYTES = 4 << 20
 ROW_GROUP_ROWS = 1 << 15
+# With pyarrow's 1,024, the bookkeeping for each batch of values is a sixth of the time to write long lists.
+_VALUES_AT_ONCE = 1 << 16
 # A file for an object store waits in memory until it is whole, so a task begins another at this size.
 _OBJECT_BYTES = 48 << 20
 # Tasks show their progress in the names of empty files in this folder.
@@ -288,7 +290,7 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
                 continue  # The driver is sure to raise, so the rest of the partition is only counted.
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
             table, complete = _complete(job, arrays, _settled(job, report.columns))
-            splits = [table] if is_val is None else [table.filter(~is_val), table.filter(is_val)]
+            splits = [table] if is_val is None else [conform.chosen_rows(table, m) for m in (~is_val, is_val)]
             for split, rows in zip(SPLITS, splits, strict=False):
                 output.write(split, rows, complete)
                 if job.summarised and rows.num_rows:
@@ -348,11 +350,11 @@ def _keep_rows(
     report.rows += batch.num_rows
     is_val = None
     if isinstance(job.request.validation, str):
-        flags = batch.columns[-1].to_numpy(zero_copy_only=False)  # Null becomes NaN.
+        flags = rounding.doubles(batch.columns[-1])  # Null becomes NaN.
         report.invalid_flags += int(np.count_nonzero(~(flags >= 0)))
         is_val = flags > 0
     elif job.request.validation:
-        is_val = validation_rows(batch.columns[-1].to_numpy(), job.request.validation, int(job.request.seed))
+        is_val = validation_rows(as_numpy(batch.columns[-1]), job.request.validation, int(job.request.seed))
 
     keep = np.ones(batch.num_rows, bool)
     for array, spec, stats in zip(arrays, job.specs, report.columns, strict=True):
@@ -437,6 +439,7 @@ def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
         compression="snappy",
         use_dictionary=text,
         write_statistics=False,
+        write_batch_size=_VALUES_AT_ONCE,
         **WRITE_CHECKSUMS,
     )
 
@@ -451,7 +454,7 @@ class _PartWriter:
         self._store, self._split = job.store, split
         self._name = f"part-{position[0]:05d}-{position[1]:03d}-{uuid.uuid4().hex[:12]}.parquet"
         self._url = urls.join(job.folder, split, self._name)
-        self._pending = schema.empty_table()
+        self._pending = pa.Table.from_batches([], schema)
         self._pending_bytes = 0
         self._rows: list[int] = []
         self._bytes: list[int] = []

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_loaders.decode.arrow import as_numpy, list_lengths
+from data_loaders.decode.arrow import as_numpy, list_lengths, null_mask
 
 # This is the default of spark.sql.execution.arrow.maxRecordsPerBatch, so narrow rows need no copy.
 BATCH_ROWS = 10_000
@@ -67,7 +67,8 @@ def _row_bits(array: pa.Array) -> Any:
             return _OFFSET_BITS + lengths * inner
         return _OFFSET_BITS + np.diff(np.append(0, np.cumsum(inner))[np.append(0, np.cumsum(lengths))])
     if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
-        return _OFFSET_BITS + 8 * as_numpy(pc.binary_length(array).fill_null(0)).astype(np.int64)
+        lengths = as_numpy(pc.binary_length(array)).astype(np.int64)
+        return _OFFSET_BITS + 8 * np.where(null_mask(array), 0, lengths)
     return 0 if pa.types.is_null(kind) else int(kind.bit_width)
 
 

@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from data_loaders.compat import HAS_CHECKSUMS, VERIFY_CHECKSUMS
-from data_loaders.decode.arrow import is_list
+from data_loaders.decode.arrow import as_arrow, is_list
 from horovod_spark_ext.staging.sources.batches import BATCH_BYTES, BATCH_ROWS
 
 # monotonically_increasing_id() keeps the partition above this many bits of row number.
@@ -74,7 +74,7 @@ def read_share(columns: ScanColumns, share: Share) -> Iterator[pa.RecordBatch]:
                 if columns.ends_with_flag:
                     arrays[-1] = arrays[-1].cast(pa.float64(), safe=False)
                 elif columns.adds_row_ids:
-                    arrays.append(pa.array(np.arange(row_id, row_id + rows)))
+                    arrays.append(as_arrow(np.arange(row_id, row_id + rows)))
                 row_id += rows
                 yield pa.RecordBatch.from_arrays(arrays, [str(number) for number in range(len(arrays))])
     except (OSError, ValueError, pa.ArrowException) as error:
