@@ -18,7 +18,7 @@ EXTRAS = {
     "keras-torch": ["torch>=2.5.1", *KERAS],
     # They need Python 3.11, and transformers' own extra names the oldest torch that it runs on.
     "huggingface": [*TORCH, "transformers[torch]>=5.27.1,<6", "peft>=0.22"],
-    "images": ["pillow>=10"],
+    "images": ["pillow>=10", "simplejpeg>=1.9"],
     "s3": ["s3fs>=2024.5"],
     # Older clients cannot delete a single file (adlfs), or repeat an upload without its body (gcsfs).
     "azure": ["adlfs>=2026.2"],

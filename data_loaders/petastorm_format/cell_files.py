@@ -8,13 +8,14 @@ never mix the high and low bytes of a sample. The filtered high bytes are theref
 own, and so are the low ones, and Pillow can decode each.
 """
 
+import contextlib
 import importlib
 import math
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -32,6 +33,7 @@ _RGB = 2
 _DEEP_RGB = bytes([16, _RGB])  # The bit depth and the colour type in a PNG's header.
 _SUBTRACT_LEFT = 1
 _FORMATS = {"png": "PNG", "jpeg": "JPEG", "jpg": "JPEG"}
+_JPEG_START = b"\xff\xd8\xff"
 _PNG_START = _SIGNATURE + b"\x00\x00\x00\rIHDR"
 
 
@@ -115,6 +117,8 @@ def decode_image(data: bytes) -> NDArray[Any]:
         if data[24:26] == _DEEP_RGB:
             high, low = map(decode_image, _halves(data, width, height))
             return np.asarray(high.astype(np.uint16) << 8 | low)
+    if data[:3] == _JPEG_START and (pixels := _fast_jpeg(data)) is not None:
+        return pixels
     pillow = _pillow()
     try:
         image = pillow.open(BytesIO(data), formats=("PNG", "JPEG"))
@@ -128,6 +132,29 @@ def decode_image(data: bytes) -> NDArray[Any]:
             return np.array(image).astype(np.uint16, copy=False)
         mode = "L" if image.mode in ("1", "L") else "RGB"
         return np.array(image if image.mode == mode else image.convert(mode))
+
+
+def _fast_jpeg(data: bytes) -> NDArray[Any] | None:
+    """Decode an ordinary, undamaged file with simplejpeg. Any other is left to Pillow.
+
+    Both run libjpeg-turbo's exact transform and upsampling, so a model gets the same pixels from either.
+    """
+    if (simplejpeg := _simplejpeg()) is not None:
+        with contextlib.suppress(ValueError, KeyError):  # The second is for a sampling that it cannot name.
+            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+            if colours in ("Gray", "YCbCr") and width * height <= MAX_IMAGE_PIXELS:
+                wanted = "GRAY" if colours == "Gray" else "RGB"
+                pixels: NDArray[Any] = simplejpeg.decode_jpeg(data, wanted, fastdct=False, fastupsample=False)
+                return pixels[:, :, 0] if colours == "Gray" else pixels
+    return None
+
+
+@cache
+def _simplejpeg() -> Any:
+    try:
+        return importlib.import_module("simplejpeg")
+    except ImportError:
+        return None
 
 
 def _check_pixels(width: int, height: int) -> None:

@@ -411,7 +411,9 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
                 data = replace(staged, val=staged.train, val_url=staged.train_url)
 
                 def job_for(run: Run, workers: int) -> Job:
-                    return replace(self._job(run, workers, data, batching), by_position=by_position)
+                    job = self._job(run, workers, data, batching)
+                    read_once = replace(job.reader_options, disk_cache_share=0)
+                    return replace(job, by_position=by_position, reader_options=read_once)
 
                 job = job_for(run, attempts.workers)
                 with random_state_kept():
