@@ -33,6 +33,7 @@ class Fault:
 
 
 _QUICK = {"stall_timeout": 8}
+_BRIEF = {"grace_period": 3}
 _KILL = "SIGKILL of a worker"
 _EXECUTOR = "SIGKILL of an executor"
 _SILENT = "SIGSTOP of a worker and its supervisor"
@@ -52,7 +53,8 @@ FAULTS = [
         error=r"WorkerLostError: .*SIGKILL.*No retry is left",
         params={"max_retries": 0},
     ),
-    Fault("sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1),
+    Fault("sigterm", "SIGTERM of a worker", strikes.terminate_worker),
+    Fault("sigterm-stuck", "SIGTERM of a worker that then hangs", strikes.terminate_and_hang, params=_BRIEF),
     Fault("supervisor", "SIGKILL of a supervisor", strikes.kill_supervisor, 1),
     Fault("own-backend", f"{_KILL} under a user's backend", strikes.kill_worker, 1, backend="own"),
     Fault("frozen-worker", "SIGSTOP of a worker", strikes.freeze_worker, 1, params=_QUICK),
@@ -104,7 +106,13 @@ FAULTS = [
         rank=0,
         needs_small_disk=True,
     ),
-    Fault("ctrl-c", "Ctrl-C", strikes.press_ctrl_c, error="KeyboardInterrupt"),
+    Fault("ctrl-c", "Ctrl-C", strikes.interrupt_driver, error="KeyboardInterrupt"),
+    Fault(
+        "ctrl-c-twice",
+        "Ctrl-C twice, while a worker hangs",
+        strikes.interrupt_driver_twice,
+        error="KeyboardInterrupt",
+    ),
     Fault("driver", "SIGKILL of the driver", strikes.kill_driver_and_hang, error=DRIVER_DIES),
     Fault(
         "driver-own-backend",
@@ -146,6 +154,7 @@ FAULTS = [
         strikes.kill_driver_and_hang,
         error=DRIVER_DIES,
         backend="spark",
+        params=_BRIEF,
     ),
     Fault(
         "driver-in-staging",
@@ -168,7 +177,7 @@ FAULTS = [
     Fault("keras-silent-host", _SILENT, strikes.freeze_host, 1, framework="keras", params=_QUICK),
     Fault("lightning-executor", _EXECUTOR, strikes.kill_executor, 1, framework="lightning", backend="spark"),
     Fault("lightning-worker", _KILL, strikes.kill_worker, 1, framework="lightning"),
-    Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, 1, framework="lightning"),
+    Fault("lightning-sigterm", "SIGTERM of a worker", strikes.terminate_worker, framework="lightning"),
     Fault("sharded-worker", f"{_KILL} of a sharded fit", strikes.kill_worker, 1, sharded="builtin"),
     Fault("sharded-train-fn", f"{_KILL} of a sharded `train_fn`", strikes.kill_worker, 1, sharded="train_fn"),
     Fault(

@@ -1,5 +1,6 @@
 """The faults as workers commit them. Workers import this, so it imports no framework."""
 
+import contextlib
 import errno
 import json
 import os
@@ -76,6 +77,15 @@ def terminate_worker(folder):
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def terminate_group(folder):
+    os.killpg(0, signal.SIGTERM)
+
+
+def terminate_and_hang(folder):
+    terminate_worker(folder)
+    hang(folder)
+
+
 def freeze_worker(folder):
     os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -98,8 +108,16 @@ def kill_supervisor(folder):
 
 
 def kill_task(folder):
-    psutil.Process().parent().parent().kill()
-    hang(folder)
+    """The task holds the supervisor's standard input. After a warm start it is not that one's parent."""
+    supervisor = psutil.Process().parent()
+    pipe = os.readlink(f"/proc/{supervisor.pid}/fd/0")
+    for process in set(_executor().children(recursive=True)) - {supervisor, *supervisor.children(True)}:
+        with contextlib.suppress(FileNotFoundError):
+            if any(
+                os.path.realpath(each).endswith(pipe) for each in Path(f"/proc/{process.pid}/fd").iterdir()
+            ):
+                process.kill()
+    time.sleep(1)
 
 
 def _executor():
@@ -108,6 +126,16 @@ def _executor():
 
 def kill_executor(folder):
     _executor().kill()
+    time.sleep(1)
+
+
+def terminate_executor(folder):
+    _executor().terminate()
+    time.sleep(1)
+
+
+def decommission_executor(folder):
+    _executor().send_signal(signal.SIGPWR)
     time.sleep(1)
 
 
@@ -127,9 +155,11 @@ def kill_driver_and_hang(folder):
 
 def interrupt_driver(folder):
     os.kill(int((folder / "driver").read_text()), signal.SIGINT)
+    time.sleep(1)  # A small fit would finish before the driver has asked for a checkpoint.
 
 
-def press_ctrl_c(folder):
+def interrupt_driver_twice(folder):
+    interrupt_driver(folder)
     interrupt_driver(folder)
     hang(folder)
 

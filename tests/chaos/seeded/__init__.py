@@ -1,0 +1,1 @@
+"""Fits that meet several faults each, all drawn from a seed."""
