@@ -121,8 +121,10 @@ test-release-install: java .venv/all-installed
 test-release-gpu-on-cpu: .venv/all-installed
 	$(call on_device,cpu,$(BIN)/python)
 
+# With SEEDS=n, the faults of n fits are drawn at random. Without it, each named fault is played once.
+FIRST_SEED ?= 0
 chaos: java .venv/all-installed
-	$(BIN)/python -m tests.chaos
+	$(BIN)/python -m $(if $(SEEDS),tests.chaos.seeded $(SEEDS) --first $(FIRST_SEED),tests.chaos)
 
 lint: .venv/all-installed
 	$(BIN)/ruff check .
