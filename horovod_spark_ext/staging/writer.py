@@ -104,7 +104,8 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
     access.write_bytes(store, marker, b"")
     try:
         write = partial(write_partition, job)
-        reports = scans.run_on_files(df, plan, most_tasks, store, write)
+        numbered = partial(run_numbered, df.sparkSession, store)
+        reports = scans.run_on_files(df, plan, most_tasks, write, numbered)
         report = _total(job, reports or _run(plan.select(df).coalesce(most_tasks), store, write))
         _check_report(job, report)
         if job.summarised:

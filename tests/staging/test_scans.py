@@ -126,7 +126,7 @@ def test_random_scans_are_staged_alike_by_both_readers(spark, both_ways, setting
         ),
         "spark.sql.parquet.datetimeRebaseModeInWrite": draw.choice(["LEGACY", "CORRECTED"]),
         "spark.sql.parquet.int96RebaseModeInWrite": draw.choice(["LEGACY", "CORRECTED"]),
-        "spark.sql.files.maxPartitionBytes": str(draw.choice([400 * len(kinds), 2000 * len(kinds), 10**8])),
+        "spark.sql.files.maxPartitionBytes": str(len(kinds) * draw.choice([400, 2000, 10**7])),
         "spark.sql.execution.arrow.maxRecordsPerBatch": str(draw.choice([97, 10_000])),
     }
     with settings(chosen):
@@ -142,7 +142,7 @@ def test_random_scans_are_staged_alike_by_both_readers(spark, both_ways, setting
             seed=seed,
             on_null="drop",
             allow_ragged=True,
-            partitions_per_process=draw.choice([1, 3]),
+            partitions_per_process=draw.choice([1, 3]) if seed else 2,
         )
     assert reader == "pyarrow"
 

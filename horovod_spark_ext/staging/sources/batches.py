@@ -29,7 +29,7 @@ def even_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     filled = 0
     for batch in filter(len, batches):
         # A batch of many scalar columns would otherwise hold too few rows to repay its cost for each column.
-        most_bits = 8 * BATCH_BYTES * -(-batch.num_columns // 16)
+        most_bits = 8 * BATCH_BYTES * min(-(-batch.num_columns // 16), 16)
         bits = np.maximum(sum(map(_row_bits, batch.columns)), most_bits // BATCH_ROWS)
         ends = filled + np.cumsum(np.broadcast_to(bits, len(batch)))
         start = 0

@@ -10,8 +10,8 @@ from __future__ import annotations
 import logging
 import posixpath
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -22,7 +22,7 @@ from pyspark.sql import DataFrame
 from horovod_spark_ext import internals
 from horovod_spark_ext.staging.fields import by_position, with_fields
 from horovod_spark_ext.staging.plan import StagingPlan, arrow_type
-from horovod_spark_ext.staging.query_plans import array_texts, class_name
+from horovod_spark_ext.staging.query_plans import array_texts, class_name, leaves_of, reads_files
 from horovod_spark_ext.staging.sources.parquet_files import (
     DoubtError,
     ScanColumns,
@@ -31,12 +31,11 @@ from horovod_spark_ext.staging.sources.parquet_files import (
     open_split,
     read_share,
 )
-from horovod_spark_ext.stores.redaction import without_secrets
-from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
 Task = Callable[[Iterable[pa.RecordBatch]], Iterable[Any]]
+Results = list[dict[str, Any]]
 
 _PROJECT = "org.apache.spark.sql.execution.ProjectExec"
 _SCAN = "org.apache.spark.sql.execution.FileSourceScanExec"
@@ -65,32 +64,34 @@ class Scan:
     shares: list[Share]
 
 
+@dataclass(frozen=True)
+class _GaveUp:
+    doubt: str
+
+
 def run_on_files(
-    df: DataFrame, plan: StagingPlan, most_tasks: int, store: Store, task: Task
-) -> list[dict[str, Any]] | None:
+    df: DataFrame, plan: StagingPlan, most_tasks: int, task: Task, run_numbered: Callable[..., Results]
+) -> Results | None:
     """Run `task` on each partition of the rows to stage, which Spark's tasks read with pyarrow.
 
     Returns:
-        The fields of the dataclasses that `task` yields, or None if the rows must come from Spark. Some
-        tasks may have run to their end by then.
+        What `run_numbered` makes of the tasks' results, or None if the rows must come from Spark. Some tasks
+        may have run to their end by then.
     """
     if (scan := find_scan(df, plan, most_tasks)) is None:
         return None
-    # An RDD needs no query plan, no generated code and no Arrow in the JVM, which are slow the first time.
-    shares = df.sparkSession.sparkContext.parallelize(scan.shares, len(scan.shares))
-    results = shares.map(partial(_run_share, scan.columns, store, task)).collect()
-    if doubts := [result for result in results if isinstance(result, str)]:
+    results = run_numbered(partial(_run_share, scan, task), len(scan.shares), most_tasks)
+    if doubts := [result["doubt"] for result in results if "doubt" in result]:
         logger.debug("Spark reads the rows after all, because %s.", doubts[0])
         return None
-    return [fields for result in results if not isinstance(result, str) for fields in result]
+    return results
 
 
-def _run_share(columns: ScanColumns, store: Store, task: Task, share: Share) -> list[dict[str, Any]] | str:
-    with without_secrets(store):  # Spark logs a task's error.
-        try:
-            return [asdict(result) for result in task(read_share(columns, share))]
-        except DoubtError as doubt:
-            return str(doubt)
+def _run_share(scan: Scan, task: Task, number: int) -> Iterator[Any]:
+    try:
+        yield from task(read_share(scan.columns, scan.shares[number]))
+    except DoubtError as doubt:
+        yield _GaveUp(str(doubt))
 
 
 def find_scan(df: DataFrame, plan: StagingPlan, most_tasks: int) -> Scan | None:
@@ -108,8 +109,11 @@ def find_scan(df: DataFrame, plan: StagingPlan, most_tasks: int) -> Scan | None:
 
 
 def _scan(df: DataFrame, plan: StagingPlan, most_tasks: int) -> Scan:
+    # This spares other frames a second round of planning, which some sources pay for with requests.
+    if list(map(reads_files, leaves_of(internals.analyzed_plan(df)))) != [True]:
+        raise DoubtError("the frame does not come from one table of files")
     has_flag = plan.validation_position is not None
-    positions = [*plan.positions, *[plan.validation_position] * has_flag]
+    positions = [at for at in (*plan.positions, plan.validation_position) if at is not None]
     chosen = by_position(with_fields(df, plan.frame_columns)).select(*(f"c{at}" for at in positions))
     scan, names = _scan_and_names(chosen)
     _check_reader(df.sparkSession, scan.relation())
