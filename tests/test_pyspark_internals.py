@@ -131,6 +131,7 @@ def test_the_stack_tells_a_trial_from_a_refit_and_from_a_users_fit(spark, tuner,
     class Recording(Estimator):
         def _fit(self, dataset):
             seen.append((internals.is_under_tuner(), internals.is_tuner_trial()))
+            assert (internals.model_iterator_of_trial() is not None) == internals.is_tuner_trial()
             return Unchanged()
 
     class Constant(Evaluator):

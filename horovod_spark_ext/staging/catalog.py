@@ -100,6 +100,7 @@ class Entry:
     name: str
     folder: str
     manifest: Manifest
+    is_only_evaluated: bool = False  # As `use` found it.
 
     @property
     def folders(self) -> dict[str, str]:
@@ -195,10 +196,10 @@ def use(store: Store, name: str, held: contextlib.ExitStack) -> Entry | None:
     folder = folder_of(store, name)
     held.enter_context(lease(store, name))
     manifest = read_manifest(store, name)
-    if manifest is None or not is_intact(store, folder, manifest):
+    if manifest is None or not _lists_all(tree := files.tree(*access.locate(store, folder)), manifest):
         return None
     store.write_text(urls.join(folder, _LAST_USED), repr(time.time()))
-    return Entry(name, folder, manifest)
+    return Entry(name, folder, manifest, _EVALUATED in tree)
 
 
 def find(store: Store, key: str, held: contextlib.ExitStack) -> Entry | None:
@@ -255,8 +256,12 @@ def read_manifest(store: Store, name: str) -> Manifest | None:
 def is_intact(store: Store, folder: str, manifest: Manifest) -> bool:
     """Return whether a dataset's folder has exactly the manifest's files, at their sizes."""
     # An object store lists both splits in one request.
+    return _lists_all(files.tree(*access.locate(store, folder)), manifest)
+
+
+def _lists_all(tree: Listing, manifest: Manifest) -> bool:
     listings: dict[str, Listing] = {split: {} for split in SPLITS}
-    for name, entry in files.tree(*access.locate(store, folder)).items():
+    for name, entry in tree.items():
         parent, _, child = name.rpartition("/")
         if parent in listings:
             listings[parent][child] = entry
@@ -280,7 +285,7 @@ def mark_use(store: Store, folder: str, *, for_evaluation: bool) -> None:
     path = urls.join(folder, _EVALUATED)
     if for_evaluation:
         access.write_bytes(store, path, b"")
-    elif store.exists(path):
+    else:
         access.delete(store, path)
 
 

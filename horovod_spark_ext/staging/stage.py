@@ -333,7 +333,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
             entry = _resumed_dataset(store, key, plan, query, request, held)
             if entry is None and (entry := catalog.find(store, key, held)) is not None:
                 Screen(logger, request.verbose).say(f"Reusing the rows staged at {urls.redact(entry.folder)}")
-                if not request.for_evaluation:
+                if entry.is_only_evaluated and not request.for_evaluation:
                     catalog.mark_use(store, entry.folder, for_evaluation=False)
             if entry is None:
                 check_package(df.sparkSession)

@@ -33,7 +33,7 @@ def even_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         bits = np.maximum(sum(map(_row_bits, batch.columns)), most_bits // BATCH_ROWS)
         ends = filled + np.cumsum(np.broadcast_to(bits, len(batch)))
         start = 0
-        for stop in np.flatnonzero(np.diff(ends // most_bits, prepend=0)) + 1:
+        for stop in (np.flatnonzero(np.diff(ends // most_bits, prepend=0)) + 1).tolist():
             yield _joined([*pending, batch.slice(start, stop - start)])
             pending, start = [], stop
         if start < len(batch):

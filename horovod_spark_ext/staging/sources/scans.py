@@ -196,7 +196,10 @@ def _partitions(jvm: Any, rdd: Any, partition_schema: Any, schema: pa.Schema) ->
                     for name, at in wanted.items()
                 }
     return [
-        [Split(path, *ends, sizes[path], values.get(posixpath.dirname(path), {})) for path, *ends in splits]
+        [
+            Split(path, start, stop, sizes[path], values.get(posixpath.dirname(path), {}))
+            for path, start, stop in splits
+        ]
         for splits in found
     ]
 
