@@ -46,7 +46,7 @@ def is_first(mark):
     return True
 
 
-def noting(folder, strike=None, batch=3, *, of="train", times=1, pause=0.0):
+def noting(folder, strike=None, batch=3, *, of="train", times=1, pause=0.0, slow_up_to=99):
     """A loader that notes its training rows. The last rank calls `strike` in a launch's `batch`, from 1."""
 
     class Noting(PlainLoader):
@@ -60,7 +60,7 @@ def noting(folder, strike=None, batch=3, *, of="train", times=1, pause=0.0):
                     rows = [round(value * 64) for value in each["x"][:, 0].tolist()]
                     with Path(folder, f"rows-{rank}").open("a") as notes:
                         print(json.dumps([os.getpid(), size, rows]), file=notes)
-                    time.sleep(pause)
+                    time.sleep(pause * (size <= slow_up_to))
                 is_due = strike and (self.name, self.given, rank) == (of, batch, size - 1)
                 if is_due and any(is_first(Path(folder, f"struck-{number}")) for number in range(times)):
                     strike()
