@@ -18,8 +18,8 @@ from horovod_spark_ext.launch.driver import Launch, run_workers
 from horovod_spark_ext.launch.failure import WorkerLostError
 from horovod_spark_ext.launch.notices import EXECUTOR_ENDS
 from horovod_spark_ext.launch.spark.slots import Cluster, fit_session
-from horovod_spark_ext.launch.spec import GRACE_SECONDS, options_of
-from horovod_spark_ext.runtime.pauses import Left
+from horovod_spark_ext.launch.spec import options_of
+from horovod_spark_ext.runtime.pauses import GRACE_SECONDS, Left
 from horovod_spark_ext.runtime.progress import Listener
 from horovod_spark_ext.runtime.worker_context import bound
 

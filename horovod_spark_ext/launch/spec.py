@@ -15,7 +15,6 @@ from horovod_spark_ext.runtime.progress import Phase
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT
 
 START_TIMEOUT_VARIABLE = "HOROVOD_SPARK_START_TIMEOUT"
-GRACE_SECONDS = 30.0  # The default of `grace_period`.
 UPLOAD_SECONDS = 300.0  # How long a launch that has failed waits for checkpoints to reach the store.
 
 

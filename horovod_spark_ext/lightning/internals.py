@@ -6,7 +6,7 @@ tests/lightning_api/test_internals.py checks each against both Lightning package
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Lightning installs its SIGTERM handler just before the barrier of this name, and calls no hook there.
@@ -45,6 +45,21 @@ def rewind_to_epoch_start(checkpoint: dict[str, Any]) -> None:
 def skip_batches(trainer: Any, count: int) -> None:
     """Advance the epoch's ``batch_idx`` without drawing batches."""
     trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(count)
+
+
+def replace_advance(trainer: Any, advance: Callable[[Callable[[], bool]], None]) -> None:
+    """Have ``advance`` take each step. No hook lies between a step's last and the start of its validation.
+
+    It gets a function that takes the step, and returns whether a validation follows on every rank.
+    """
+    loop = trainer.fit_loop.epoch_loop
+
+    def step(fetcher: Any) -> bool:
+        type(loop).advance(loop, fetcher)
+        is_timed = getattr(trainer, "_val_check_time_interval", None) is not None
+        return not (is_timed or trainer.should_stop) and bool(loop._should_check_val_fx(fetcher))
+
+    loop.advance = lambda fetcher: advance(lambda: step(fetcher))
 
 
 def mark_last_batch(trainer: Any) -> None:

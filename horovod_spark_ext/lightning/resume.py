@@ -10,6 +10,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ class RunCheckpointing(CallbackBase):
         self._gradients = saved.pop(_GRADIENTS_KEY, None)
         self._interrupted = {} if self.fit_state.is_new_fit else self._extras  # If this fit wrote them.
         self.history: dict[str, Any] = dict(self._interrupted.get("history", {}))
+        # Whether the checkpoint lies between a step and the validation that follows it.
+        self._awaits_validation: bool = self._interrupted.get("awaits_validation", False)
         self.first_step: int = self._interrupted.get("first_step", 0)
         if saved:
             self._edit_checkpoint(saved)
@@ -176,6 +179,8 @@ class RunCheckpointing(CallbackBase):
         if interrupted:
             internals.set_limits(trainer, *self._limits)
         internals.end_restart(trainer)
+        if not self._pulls_batches:
+            internals.replace_advance(trainer, partial(self._advance, trainer))
         self._best_weights.begin(trainer)
         for optimizer in trainer.optimizers:
             if any(group["params"] for group in getattr(optimizer, "param_groups", ())):
@@ -208,6 +213,24 @@ class RunCheckpointing(CallbackBase):
         if self._steps:
             self._undo_epoch_start = _snapshot(trainer)
 
+    def _advance(self, trainer: Any, step: Callable[[], bool]) -> None:
+        """Take a step, unless the fit resumes after one. Lightning then validates if that is due."""
+        self.fit_state.timer.end_validation()
+        if self._awaits_validation and self._undo_epoch_start is not None:
+            self.between_batches(trainer)
+            if self._steps >= trainer.num_training_batches:
+                internals.mark_last_batch(trainer)
+        elif step() and self._is_between_updates(trainer):
+            self._awaits_validation = self.fit_state.is_due_before_validation(self._steps)
+            if self._awaits_validation:
+                self._save_inside_epoch(trainer)
+        self._awaits_validation = False
+
+    def _is_between_updates(self, trainer: Any) -> bool:
+        return (
+            self._steps >= trainer.num_training_batches or not self._steps % trainer.accumulate_grad_batches
+        )
+
     def between_batches(self, trainer: Any) -> None:
         """Finish resuming inside an epoch, or write a checkpoint there if one is due.
 
@@ -218,7 +241,8 @@ class RunCheckpointing(CallbackBase):
             self._undo_epoch_start()
             self._undo_epoch_start = None
             # With fewer workers, limit_train_batches may end the epoch before this step.
-            internals.skip_batches(trainer, min(self.fit_state.step, trainer.num_training_batches - 1))
+            most = trainer.num_training_batches - (not self._awaits_validation)
+            internals.skip_batches(trainer, min(self.fit_state.step, most))
             departed = resume.departed_extras(self._worker, self._states.load_departed)
             own = self._states.load_own(self._worker.device)
             if own := resume.restore_rank_state(self._worker, trainer.lightning_module, own):
@@ -234,14 +258,17 @@ class RunCheckpointing(CallbackBase):
             and not self._pulls_batches
             and self.fit_state.is_checkpoint_due(self._steps, trainer.accumulate_grad_batches)
         ):
-            self._monitor.check()
-            self.fit_state.advance_to(self._steps)
-            self._note_history(trainer)
-            own = _rank_state_dict(trainer)
-            self._own_state = resume.rank_state(self._worker, trainer.lightning_module, own, self._built)
-            with self.fit_state.checkpointing(self._states.wait):
-                trainer.save_checkpoint(self.files.own_path, weights_only=False)
-            self._own_state = None
+            self._save_inside_epoch(trainer)
+
+    def _save_inside_epoch(self, trainer: Any) -> None:
+        self._monitor.check()
+        self.fit_state.advance_to(self._steps)
+        self._note_history(trainer)
+        own = _rank_state_dict(trainer)
+        self._own_state = resume.rank_state(self._worker, trainer.lightning_module, own, self._built)
+        with self.fit_state.checkpointing(self._states.wait):
+            trainer.save_checkpoint(self.files.own_path, weights_only=False)
+        self._own_state = None
 
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         self._steps += 1
@@ -344,6 +371,7 @@ class RunCheckpointing(CallbackBase):
             "optimizers": _optimizer_names(trainer),
             "settings": self._rates and self._rates.settings,
             "flags": _flags_of(module),
+            "awaits_validation": self._awaits_validation,
             "should_stop": bool(trainer.should_stop),
             "shown": dict(shown),
             "shown_earlier": [name for name, each in shown.items() if each is self._last_values.get(name)],

@@ -17,6 +17,8 @@ import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+GRACE_SECONDS = 30.0  # The default of `grace_period`.
+
 # How long a worker that wants to leave waits for the agreement, before it trains another step.
 _AGREEMENT_SECONDS = 2.0
 

@@ -20,6 +20,7 @@ from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_C
 from data_loaders.preprocessing.tally import MOST_DISTINCT
 from data_loaders.reading.disk_cache import DISK_CACHE_SHARE
 from data_loaders.reading.transformation import Step
+from horovod_spark_ext.runtime.pauses import GRACE_SECONDS
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import GlobalBatches
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
@@ -307,7 +308,7 @@ class EstimatorParams(ColumnParams):
         "Seconds that workers have to begin a checkpoint after SIGTERM, the decommissioning of an executor "
         "or Ctrl-C.",
         seconds,
-        default=30.0,
+        default=GRACE_SECONDS,
     )
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)

@@ -1,4 +1,4 @@
-"""Checkpoints that no step's number asks for: after some time, and before the workers leave."""
+"""Checkpoints that no step's number asks for: after some time, on a notice, and before a long validation."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ _TRAINING_PER_CHECKPOINT = 100
 _BYTES_A_SECOND = 100e6
 _STATE_PER_WEIGHT = 3
 _LONGEST_GUESS_SECONDS = 3600.0
+_LONG_VALIDATION = 1 / 3  # Of the grace period.
 
 
 class CheckpointTimer:
@@ -34,6 +35,9 @@ class CheckpointTimer:
         self._pauses: Pauses | None = None  # None if there is no run to save in.
         self._must_leave = False
         self._first: tuple[float, int] | None = None  # The time of the first step, and the steps then left.
+        self._step_seconds = self._cost = self._saved_at = 0.0
+        self._validating_since: float | None = None
+        self._validation_seconds: float | None = None
         self.weight_bytes = 0
 
     def begin(self) -> None:
@@ -50,10 +54,32 @@ class CheckpointTimer:
         now = time.monotonic()
         began, steps = self._first = self._first or (now, steps_left)
         if steps > steps_left:
-            self._pauses.notice.seconds_left = (now - began) / (steps - steps_left) * steps_left
+            self._step_seconds = (now - began) / (steps - steps_left)
+            self._pauses.notice.seconds_left = self._step_seconds * steps_left
         wish = self._pauses.poll()
         self._must_leave = bool(wish) and Wish.LEAVE in wish
         return bool(wish)
+
+    def is_due_before_validation(self, steps_left: int) -> bool:
+        """Whether to save now, because a notice could not wait for the end of the coming validation.
+
+        No checkpoint can be taken inside one, where metrics are half added up and weights may be swapped.
+        """
+        if self._pauses is None:
+            return False
+        job, now = self._job, time.monotonic()
+        unsaved, self._validating_since = now - self._saved_at, now
+        if (seconds := self._validation_seconds) is None:
+            seconds = max(unsaved, self._step_seconds * job.reader_options.val_steps)
+        is_long = seconds > job.grace_period * _LONG_VALIDATION
+        is_cheap = unsaved + seconds > _TRAINING_PER_CHECKPOINT * self._cost
+        is_wanted = job.checkpoint_every_seconds != 0 and (is_cheap or bool(job.checkpoint_every_seconds))
+        is_long, is_wanted = self._collectives.broadcast_object((is_long, is_wanted))
+        return is_long and (is_wanted or self.is_due(steps_left))
+
+    def end_validation(self) -> None:
+        if self._validating_since is not None:
+            self._validation_seconds, self._validating_since = time.monotonic() - self._validating_since, None
 
     @contextmanager
     def saving(self, steps_left: int, wait: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -83,7 +109,8 @@ class CheckpointTimer:
         self._wind(time.monotonic() - began)
 
     def _wind(self, cost: float) -> None:
-        seconds = self._job.checkpoint_every_seconds
+        self._cost, self._saved_at, seconds = cost, time.monotonic(), self._job.checkpoint_every_seconds
+        self._validating_since = self._validating_since and self._saved_at
         if seconds is None:
             seconds = max(DEFAULT_SECONDS, _TRAINING_PER_CHECKPOINT * cost)
         if seconds and self._pauses is not None and self._collectives.rank == 0:

@@ -359,6 +359,13 @@ class FitState(_Progress):
         is_counted = every is not None and step // every > (step - passes) // every
         return is_counted or self.timer.is_due(self._steps_after(step))
 
+    def is_due_before_validation(self, step: int) -> bool:
+        """Whether a checkpoint follows ``step``, the last before a validation. All ranks must ask."""
+        # A finite stream that has no step left could not resume this epoch.
+        if step <= self.step or (self._steps_left is not None and step - self.step >= self._steps_left):
+            return False
+        return self.timer.is_due_before_validation(self._steps_after(step))
+
     def checkpointing(self, wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
         """Cover a checkpoint of this state, after which the workers may leave. See ``CheckpointTimer``."""
         return self.timer.saving(0 if self.is_done else max(1, self._steps_after(self.step)), wait)
@@ -435,6 +442,7 @@ class FitState(_Progress):
             raise DivergedError(
                 f"The validation loss is not finite after step {steps} of epoch {self.epoch + 1}."
             )
+        self.timer.end_validation()
         is_last = stop or self.epoch + 1 >= self.last_epoch
         may_be_absent = is_cut_short or (skipped_validation and not is_last)
         is_spent = self._compare(metrics, may_be_absent=may_be_absent) and may_stop

@@ -10,6 +10,7 @@ from data_loaders.storage import urls
 from horovod_spark_ext.collectives import Compression
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.pauses import GRACE_SECONDS
 from horovod_spark_ext.runtime.timing import Spent, timed
 from horovod_spark_ext.training.early_stopping import BestEpoch, EarlyStopping
 from horovod_spark_ext.training.feed import ReaderOptions
@@ -45,6 +46,7 @@ class Job:
     piece_rows: int | None = None  # The most rows of a global batch that a worker runs at once.
     checkpoint_every_n_steps: int | None = None
     checkpoint_every_seconds: float | None = None
+    grace_period: float = GRACE_SECONDS
     mixed_precision: str | None = None
     sharding: str | None = None
     builds_network: bool = False  # Whether the network is built on the workers, and stays in the store.

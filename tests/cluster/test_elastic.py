@@ -53,7 +53,6 @@ def fit(data, folder, **params):
         store=Store.create(str(folder / "store")),
         batch_size=None,
         global_batch_size=BATCH,
-        disk_cache_share=0,
         max_retries=0,
         **params,
     )
@@ -64,7 +63,8 @@ def steps_in(folder):
     """The rows of each step, over all ranks and launches."""
     ranks = [iter(strikes.notes_in(folder, int(each.name[5:]))) for each in sorted(folder.glob("rows-*"))]
     return [
-        sorted(rows + [row for other in ranks[1:size] for row in next(other)[2]]) for _, size, rows in ranks[0]
+        sorted(rows + [row for other in ranks[1:size] for row in next(other)[2]])
+        for _, size, rows in ranks[0]
     ]
 
 

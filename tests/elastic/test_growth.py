@@ -21,7 +21,9 @@ def elastic_fit(fit, monkeypatch):
     def elastic_fit(framework, name, backend, *, steps=240, pause=0.5):
         params = {"batch_size": None, "global_batch_size": 6, "dropout": 0.0, "min_num_proc": 1}
         loader = {"pause": pause, "slow_up_to": 1}
-        return fit(framework, name, backend=backend, loader=loader, train_steps_per_epoch=steps // 2, **params)
+        return fit(
+            framework, name, backend=backend, loader=loader, train_steps_per_epoch=steps // 2, **params
+        )
 
     return elastic_fit
 

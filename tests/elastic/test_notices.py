@@ -55,6 +55,22 @@ def sigterm_then_hang():
 
 
 @pytest.mark.release
+def test_a_validation_that_outlasts_the_grace_period_is_repeated_and_the_epoch_is_not(
+    framework, fit, check_undisturbed
+):
+    loader = {"of": "validation", "pause": 0.1}
+    params = {"grace_period": 1, "checkpoint_every_seconds": 600}
+    model, folder = fit(framework, "late", sigterm_then_hang, 2, loader=loader, **params)
+    if framework.name == "train_fn":  # Its loop gets one step, whose variables it may need afterwards.
+        assert strikes.launches_in(folder) == [(2, 12), (2, 13)]
+        for rank in (0, 1):
+            lines = (folder / f"rows-{rank}").read_text().splitlines(keepends=True)
+            (folder / f"rows-{rank}").write_text("".join(lines[:11] + lines[12:]))
+    check_undisturbed(framework, model, folder)
+    assert len(strikes.launches_in(folder)) == 2
+
+
+@pytest.mark.release
 def test_a_worker_that_reaches_no_checkpoint_is_stopped_after_the_grace_period(fit):
     _, folder = fit(TORCH, "late", sigterm_then_hang, 5, grace_period=1)
     assert strikes.launches_in(folder)[1] == (2, 24)

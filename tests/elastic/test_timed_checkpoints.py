@@ -22,7 +22,9 @@ def test_timed_checkpoints_save_a_long_epoch_and_change_nothing_that_is_learnt(
 ):
     params = {"checkpoint_every_seconds": 0.05, "grace_period": 0.1, "loader": {"pause": 0.1}}
     check_undisturbed(framework, *fit(framework, "timed", **params))
-    _, folder = fit(framework, "killed", lambda: os.kill(os.getpid(), signal.SIGKILL), 10, max_retries=1, **params)
+    _, folder = fit(
+        framework, "killed", lambda: os.kill(os.getpid(), signal.SIGKILL), 10, max_retries=1, **params
+    )
     assert strikes.launches_in(folder)[1][1] <= 24 - 7
 
 
@@ -73,5 +75,7 @@ def test_the_default_waits_five_minutes_or_a_hundred_times_a_checkpoints_cost(
         checkpoint_every_seconds=seconds,
     ).fit_on_parquet(train_path=regression.paths["train_path"])
     *timed, _ = saves
-    assert {later - earlier - cost for earlier, later in itertools.pairwise(timed)} == ({gap} if gap else set())
+    assert {later - earlier - cost for earlier, later in itertools.pairwise(timed)} == (
+        {gap} if gap else set()
+    )
     assert seconds is not None or len(timed) * cost < 0.02 * clock.now

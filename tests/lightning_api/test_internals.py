@@ -65,6 +65,16 @@ def test_skip_batches_advances_the_batch_index(pl):
     assert [index for _, index, _ in steps] == [0, 3]
 
 
+def test_replace_advance_takes_each_step_and_hears_that_no_validation_follows(pl):
+    answers = []
+
+    def replace(trainer, module):
+        internals.replace_advance(trainer, lambda step: answers.append(step()))
+
+    _, steps = fit(pl, {"on_train_start": replace})
+    assert (len(steps), answers) == (4, [False] * 4)
+
+
 def test_mark_last_batch_shows_in_the_trainer(pl):
     _, steps = fit(pl, {"on_train_batch_start": lambda trainer, *_: internals.mark_last_batch(trainer)})
     assert steps[0] == (0, 0, True)

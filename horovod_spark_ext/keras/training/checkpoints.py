@@ -204,8 +204,9 @@ class Checkpoints:
         self._logs.append(logs)
         self._logged.update(logs)
 
-    def write(self, *, ends_epoch: bool) -> None:
-        """Write a checkpoint. All ranks must call it."""
+    def write(self, *, ends_epoch: bool, step_logs: dict[str, Any] | None = None) -> None:
+        """Write a checkpoint. All ranks must call it. One after an epoch's last step has that step's logs."""
+        self._step_logs = step_logs
         with self.fit_state.checkpointing():
             self._write(ends_epoch=ends_epoch)
 
@@ -233,6 +234,7 @@ class Checkpoints:
             "recent_logs": self._logs.recent,
             "earlier_logs": self._logs.earlier,
             "steps_of_fit": self.steps_of_fit,
+            "step_logs": self._step_logs,
             "has_chosen": self._selected is not None and self._selected.digest_in_run is not None,
             "waiting_files": [] if self._selected is None else list(self._selected.waiting),
             "waiting_copies": [name for each in self._copies for name in each.waiting],

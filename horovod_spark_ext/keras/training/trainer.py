@@ -180,6 +180,7 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
         self._steps = 0
         self._seed: int | None = None  # The epoch's, until its first step has used it.
         self._step_logs: Any = None
+        self._skipped_logs: dict[str, Any] = {}
         self._stop_agreed = self._stop_requested = False
 
     def fit(self) -> None:
@@ -217,9 +218,12 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             # Not sooner, since Keras's iterator draws from torch's generator when a fit begins.
             self._replicas.seed(self._seed)
             self._checkpoints.load_rank_state()
-            self._seed = None
+            self._seed, self._skipped_logs = None, {}
+            if self._steps == self._fit_state.epoch_steps:  # Only the validation is left.
+                self._replicas.reduce_metrics(None)
+                self._skipped_logs = self._checkpoints.this_fit.get("step_logs") or {}
         if self._callback_list.is_skipping:
-            return {}
+            return self._skipped_logs
         place = self._steps % self._update_steps
         steps = min(self._update_steps, self._fit_state.epoch_steps - (self._steps - place))
         share = self._train.draw_share(is_kept=steps > 1 and not place)
@@ -303,6 +307,8 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._check_training()
             # The last epoch of a finite loader may be short, and this is the only way to end it.
             self.model.stop_training |= self._steps < self._fit_state.reader_options.train_steps
+            if self._validation and not self._stop_agreed:
+                self._save_before_validation(logs)
             return
         if self._callbacks.has_train_batch_hooks:
             self._replicas.restore_local_metrics()
@@ -310,6 +316,13 @@ class _Lockstep(keras.callbacks.Callback):  # type: ignore[misc]
             self._check_training()
             self._fit_state.advance_to(self._steps)
             self._checkpoints.write(ends_epoch=False)
+
+    def _save_before_validation(self, logs: Any) -> None:
+        if self._fit_state.is_due_before_validation(self._steps):
+            self._replicas.restore_local_metrics()
+            self._fit_state.advance_to(self._steps)
+            self._checkpoints.write(ends_epoch=False, step_logs=plain_logs(flattened(logs or {})))
+            self._replicas.reduce_metrics(self._step_logs)
 
     def on_test_begin(self, logs: Any = None) -> None:
         # Outside the fit's validation the model keeps Keras's function, for callbacks that call `evaluate`.

@@ -99,6 +99,7 @@ class BuiltInLoop(Loop):
         super().__init__(fit)
         worker, groups = fit.worker, parts["metrics"]
         self._parts, self.objective, self.optimization = parts, objective, Optimization(fit, parts)
+        fit.may_resume_empty = True
         self._is_custom = parts["train_minibatch_fn"] is not None
         self._is_regular = not self._is_custom and not needs_closure(self.optimization.optimizers[0])
         if self._is_custom:

@@ -61,6 +61,8 @@ class Fit:
         total_steps: The steps of the run by the end of this fit, if every epoch is run.
         is_stopping: Whether this epoch is the last, and trains no further. It must be equal on all ranks.
         may_save: Whether a checkpoint may follow the current step. It must be equal on all ranks.
+        may_resume_empty: Whether the loop can resume an epoch that has no step left. A user's function may
+            need a variable of its last step, so its checkpoint before a validation comes one update earlier.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Fit:
         self.epoch_values: dict[str, float] = {}
         self.step, self.is_stopping, self.may_save = self.state.step, False, True
         self.total_steps = self.state.total_steps
+        self.may_resume_empty = False
         self._monitor = TrainingMonitor(worker, self.state)
         self._has_equal_buffers, self._has_validated, self._has_loss = True, False, False
 
@@ -153,7 +156,9 @@ class Fit:
             self.state.report_step(self.step, steps.stop, self._monitor.mean)
             if self.is_stopping and self.gradients.is_update_due:
                 return
-            if self.may_save and self.state.is_checkpoint_due(self.step):
+            if self.may_save and (
+                self.state.is_checkpoint_due(self.step) or self._is_due_before_validation()
+            ):
                 self._monitor.check()
                 self.state.advance_to(self.step)
                 self._save()
@@ -198,6 +203,12 @@ class Fit:
             self._end_epoch()
         self.checkpoints.restore_best()
 
+    def _is_due_before_validation(self) -> bool:
+        steps, passes = self.state.epoch_steps, self.worker.job.backward_passes_per_step
+        last = steps if self.may_resume_empty else (steps - 1) // passes * passes
+        is_last = self.step == last and self.val_feed is not None and not self.is_stopping
+        return is_last and self.state.is_due_before_validation(self.step)
+
     def _resume_epoch(self) -> None:
         """Restore this rank's own state, if the checkpoint was taken inside this epoch."""
         if self.checkpoints.saved:
@@ -208,6 +219,7 @@ class Fit:
             for each in departed:
                 self.add_own(self.upgrade_own(each))
             self.checkpoints.release()
+            self._has_equal_buffers = False
 
     def _end_epoch(self) -> None:
         self.checkpoints.release()
