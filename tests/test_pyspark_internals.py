@@ -58,6 +58,12 @@ def test_the_scheduler_counts_executors_and_slots(spark):
     assert internals.max_concurrent_tasks(spark) == 2
 
 
+@pytest.mark.spark_version
+def test_the_scheduler_names_the_executors_that_it_is_retiring(spark):
+    # Only a cluster has any, and `is_executor_active`. tests/cluster/test_elastic.py uses both there.
+    assert internals.decommissioning_executors(spark) == set()
+
+
 def test_plans_show_a_frames_source_and_what_is_cached_now(spark):
     df = spark.range(1234)
     assert "InMemoryRelation" not in internals.plan_with_cached_data(df).toString()

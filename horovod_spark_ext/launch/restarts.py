@@ -335,7 +335,11 @@ class _Watch:
         return [] if self._launch is None else list(self._launch.monitor.statuses.values())
 
     def _find_decommissioned(self, launch: Launch) -> bool:
-        if self._cluster is None or time.monotonic() - self._looked_at < _LOOK_SECONDS:
+        if (
+            self._cluster is None
+            or not launch.has_workers
+            or time.monotonic() - self._looked_at < _LOOK_SECONDS
+        ):
             return False
         self._looked_at, leaving = time.monotonic(), self._cluster.decommissioning()
         for rank, status in launch.monitor.statuses.items():

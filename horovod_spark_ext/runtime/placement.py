@@ -199,5 +199,5 @@ def listen(host: str) -> socket.socket:
                 raise
     raise OSError(
         f"No port in port_range {text} is free at {address} on {socket.gethostname()}. Widen it: a launch "
-        "takes up to three ports on rank 0's host, or with TensorFlow one for each worker."
+        "takes up to four ports on rank 0's host, or with TensorFlow one more than its workers."
     )

@@ -20,10 +20,12 @@ from pyspark.sql import SparkSession
 from horovod_spark_ext import load_horovod_pipeline
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
+from horovod_spark_ext.launch import restarts
 from horovod_spark_ext.spark_ml import saved_folder
 from horovod_spark_ext.staging import fingerprint
 from tests.cluster import large
 from tests.contract.frameworks import FRAMEWORKS, Torch, numpy_sgd, regression_rows, write_rows
+from tests.elastic import strikes
 from tests.manual import run_page, runs
 from tests.moving_in import make as moving_in
 from tests.moving_in.test_saved_models import CLASSES, check, on_python_3_11
@@ -266,3 +268,14 @@ def test_the_same_frame_follows_a_source_that_the_client_cannot_check(remote, st
     write_rows(source, y=[3.0])
     assert staged_rows(df.cache(), store) == {"y": [3]}
     df.unpersist()
+
+
+def test_a_fit_grows_into_a_free_slot_and_takes_a_notice(remote, regression, store, tmp_path, monkeypatch):
+    counts = iter([1, 1])  # The cluster could give only one worker at the start.
+    monkeypatch.setattr(restarts, "available_size", lambda backend, least, most: next(counts, most))
+    loader = strikes.noting(tmp_path, strikes.to_worker, 250, pause=1, slow_up_to=1)
+    params = {"batch_size": None, "global_batch_size": 6, "train_steps_per_epoch": 400, "max_retries": 0}
+    estimator = Torch().estimator(num_proc=2, min_num_proc=1, store=store, data_loader_class=loader, **params)
+    estimator.fit_on_parquet(**regression.paths)
+    assert [size for size, _ in strikes.launches_in(tmp_path)] == [1, 2, 2]
+    assert len(strikes.rows_in(tmp_path)) == 400

@@ -104,7 +104,8 @@ def limit_executors(spark, count):
 
 class TestOnThreeExecutors:
     @pytest.fixture(scope="class")
-    def cluster(self, tmp_path_factory):
+    @classmethod
+    def cluster(cls, tmp_path_factory):
         with sessions.local_cluster(tmp_path_factory.mktemp("cluster"), **THREE) as session:
             yield session
 

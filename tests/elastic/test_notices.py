@@ -3,6 +3,8 @@
 import ctypes
 import multiprocessing
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -47,6 +49,27 @@ def test_notices_spend_no_retry_while_the_fit_gets_further(fit, workers):
     _, folder = fit(TORCH, "noticed", strikes.to_worker, 2, loader={"times": 5}, backend=backend)
     assert len(strikes.launches_in(folder)) == 6
     assert len(strikes.rows_in(folder)) == 48 // workers
+
+
+@pytest.mark.release
+def test_a_checkpoint_that_has_begun_may_outlast_the_grace_period_and_is_the_last(fit, tmp_path):
+    class Slow:
+        def state_dict(self):
+            if (tmp_path / "slow/rows-0").exists() and strikes.is_first(tmp_path / "sent"):
+                strikes.to_worker()
+                time.sleep(4)
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def train_fn(ctx):
+        ctx.track(slow=Slow())
+        return strikes.train_fn(ctx)
+
+    parts = dict.fromkeys(["model", "optimizer", "loss"]) | {"train_fn": train_fn}
+    _, folder = fit(TORCH, "slow", grace_period=1, checkpoint_every_seconds=0, **parts)
+    assert strikes.launches_in(folder) == [(2, 12), (2, 12)]
 
 
 def sigterm_then_hang():
@@ -124,3 +147,29 @@ def test_a_second_ctrl_c_stops_at_once(fit):
     with pytest.raises(KeyboardInterrupt):
         fit(TORCH, "stopped", strikes.ctrl_c(2, then_sleep=600), 5, grace_period=600)
     assert time.monotonic() - began < 100
+
+
+IN_A_TERMINAL = """
+import os, signal, sys, time
+from pyspark.sql import SparkSession
+from horovod_spark_ext.common.store import Store
+from tests.contract.frameworks import Torch
+from tests.elastic import strikes
+
+folder, rows, group = *sys.argv[1:], os.getpgrp()
+spark = SparkSession.builder.master("local[2]").config("spark.ui.enabled", "false").getOrCreate()
+loader = strikes.noting(folder, lambda: (os.killpg(group, signal.SIGINT), time.sleep(2)), 5)
+params = {"num_proc": 2, "batch_size": 1, "run_id": "mine", "data_loader_class": loader}
+estimator = Torch().estimator(store=Store.create(f"{folder}/store"), **params)
+try:
+    estimator.fit_on_parquet(train_path=rows)
+except KeyboardInterrupt:
+    estimator.fit_on_parquet(train_path=rows)
+"""
+
+
+@pytest.mark.release
+def test_a_terminals_ctrl_c_reaches_the_whole_group_and_leaves_the_spark_session_usable(regression, tmp_path):
+    command = [sys.executable, "-c", IN_A_TERMINAL, tmp_path, regression.paths["train_path"]]
+    subprocess.run(command, check=True, start_new_session=True, timeout=200)
+    assert strikes.launches_in(tmp_path) == [(2, 5), (2, 7)]
