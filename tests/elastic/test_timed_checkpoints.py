@@ -33,7 +33,7 @@ class Slow:
 
     def state_dict(self):
         clock, saves, cost = self.shared
-        if clock.now > 1:
+        if clock.now > (saves[-1] + cost if saves else 1):  # A checkpoint asks more than once.
             saves.append(clock.now)
             clock.now += cost
         return {}

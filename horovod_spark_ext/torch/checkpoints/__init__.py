@@ -181,16 +181,11 @@ class Checkpoints:
             own: This rank's data. It is kept only inside an epoch, with the rank's random state and buffers.
             ends_epoch: Whether an epoch has just ended.
         """
-        fit_state = self.fit_state
+        tracked, fit_state = self.tracked, self.fit_state
         if not (self._worker.job.run.store.saving_runs() or fit_state.is_best):
             return
         if fit_state.best is None:
             self._states.forget(_BEST)
-        with fit_state.checkpointing(self._states.wait):
-            self._write(shared, own, ends_epoch=ends_epoch)
-
-    def _write(self, shared: Mapping[str, Any], own: Any, *, ends_epoch: bool) -> None:
-        tracked, fit_state = self.tracked, self.fit_state
         states = {name: each.state_dict() for name, each in tracked.items()}
         self._states.save(
             {**states, **shared, STATE_KEY: fit_state.state_dict()},
@@ -208,6 +203,10 @@ class Checkpoints:
             self._states.wait()
             for name, saved in self._states.kept[_BEST].items():
                 self._load_into(self.tracked[name], saved)
+
+    def wait(self) -> None:
+        """Wait until every rank's part of the last checkpoint is in the store."""
+        self._states.wait()
 
     def finish(self) -> None:
         """End a fit that has succeeded, and begin the plain copy of a checkpoint that is a folder."""

@@ -230,5 +230,6 @@ class Fit:
         self._save()
 
     def _save(self) -> None:
-        own = {name: each.state_dict() for name, each in self.own.items()} if self.step else None
-        self.checkpoints.save(self.shared(), own, ends_epoch=not self.step)
+        with self.state.checkpointing(self.checkpoints.wait):
+            own = {name: each.state_dict() for name, each in self.own.items()} if self.step else None
+            self.checkpoints.save(self.shared(), own, ends_epoch=not self.step)
