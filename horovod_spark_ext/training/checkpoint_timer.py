@@ -44,6 +44,7 @@ class CheckpointTimer:
         """Note that training begins. Later calls do nothing."""
         if self._pauses is None and self._job.run.store.saving_runs():
             self._pauses = Pauses()
+            self._pauses.notice.seconds_left = 0  # The fit must not grow before that is known.
             guess = self.weight_bytes * _STATE_PER_WEIGHT / _BYTES_A_SECOND
             self._wind(min(guess, _LONGEST_GUESS_SECONDS / _TRAINING_PER_CHECKPOINT))
 

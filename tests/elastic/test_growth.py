@@ -42,21 +42,22 @@ def test_a_fit_grows_inside_an_epoch_and_learns_the_same(framework, elastic_fit,
 def test_slots_that_come_and_go_are_not_taken(elastic_fit, monkeypatch):
     monkeypatch.setattr(growth, "_PAYBACK", 0)
     backend = strikes.Changing(3, lambda sizes: 3 if sizes and time.time() % 0.6 < 0.3 else 1)
-    elastic_fit(TORCH, "flapping", backend, steps=10)
+    elastic_fit(TORCH, "flapping", backend, steps=24)
     assert backend.sizes == [1]
 
 
 def test_a_fit_that_is_nearly_done_does_not_grow(elastic_fit, monkeypatch):
     monkeypatch.setattr(growth, "_PAYBACK", 100)
     backend = strikes.Changing(3, lambda sizes: 3 if sizes else 1)
-    elastic_fit(TORCH, "ending", backend, steps=10)
+    elastic_fit(TORCH, "ending", backend, steps=24)
     assert backend.sizes == [1]
 
 
-def test_a_growth_that_cannot_start_falls_back_and_waits_twice_as_long(elastic_fit, caplog):
+def test_a_growth_that_cannot_start_falls_back_and_waits_twice_as_long(elastic_fit, caplog, monkeypatch):
+    waits, real = [], growth.Growth
+    monkeypatch.setattr(growth, "Growth", lambda *args: waits.append(args[-1]) or real(*args))
     backend = strikes.Changing(3, lambda sizes: 3 if sizes else 1, fails=lambda sizes: len(sizes) in (2, 4))
     _, folder = elastic_fit(TORCH, "refused", backend, pause=0.25, steps=480)
-    first, _, last, _ = [steps for _, steps in strikes.launches_in(folder)]
-    assert backend.sizes == [1, 3, 1, 3, 1, 3] and last > first
+    assert backend.sizes == [1, 3, 1, 3, 1, 3] and waits[::2] == [0.5, 1, 2]
     assert "could not start on 3 workers" in caplog.text and "retry" not in caplog.text
     assert len(strikes.rows_in(folder)) == 480
