@@ -53,7 +53,9 @@ def journey(spark, folder, rows):
     path = write_rows(folder / "rows", id=ids[:32], y=ids[:32] + 0.0)
     store = Store.create(str(folder / "store"), save_runs=False)
     with watching(found, "workers", in_spark=False):
-        fit = estimator("built-in", rows, WIDTH, 0.0, store=store, backend=LocalBackend(WORKERS), batch_size=8)
+        fit = estimator(
+            "built-in", rows, WIDTH, 0.0, store=store, backend=LocalBackend(WORKERS), batch_size=8
+        )
         model = fit.fit_on_parquet(train_path=path)
     model.save(folder / "model")
     loaded = type(model).load(folder / "model")

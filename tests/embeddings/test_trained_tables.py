@@ -98,7 +98,9 @@ def test_a_further_fit_starts_from_the_trained_rows(loop, workers, path):
     if loop == "lightning":
         further = LightningEstimator(**given)
     else:
-        further = TorchEstimator(optimizer=torch.optim.SGD(network.parameters(), RATE), loss=nn.MSELoss(), **given)
+        further = TorchEstimator(
+            optimizer=torch.optim.SGD(network.parameters(), RATE), loss=nn.MSELoss(), **given
+        )
     assert_predicts(further.fit_on_parquet(train_path=path), after(2))
     np.testing.assert_allclose(network.table.weight.detach()[:, 0], after(1), atol=1e-5)
 
@@ -122,7 +124,10 @@ def test_a_table_in_a_bucket_is_scored_evaluated_exported_and_saved(loop, spark,
 
 @pytest.mark.release
 def test_a_save_in_a_bucket_predicts_with_no_java(s3, path, monkeypatch):  # noqa: F811
-    model, url = estimator("built-in", ROWS, WIDTH, RATE, **on(1)).fit_on_parquet(train_path=path), s3.folder()
+    model, url = (
+        estimator("built-in", ROWS, WIDTH, RATE, **on(1)).fit_on_parquet(train_path=path),
+        s3.folder(),
+    )
     program = (
         "import pickle, sys, pandas; model = pickle.load(sys.stdin.buffer); model.save(sys.argv[1]); "
         "print(type(model).load(sys.argv[1]).predict(pandas.DataFrame({'id': [12]})).y__output[0])"
@@ -188,4 +193,6 @@ def test_a_table_of_several_files_in_a_type_that_numpy_lacks_is_scored():
     table = ShardedEmbedding.from_pretrained(rows.bfloat16()[:, None].repeat(1, 128))
     ids = np.array([299_999, 0, 131_072, 131_071, 262_144, 0])
     model = TorchModel(model=table, feature_columns=["id"], label_columns=["y"])
-    np.testing.assert_array_equal(np.stack(model.predict(pd.DataFrame({"id": ids})).y__output)[:, -1], ids % 251)
+    np.testing.assert_array_equal(
+        np.stack(model.predict(pd.DataFrame({"id": ids})).y__output)[:, -1], ids % 251
+    )

@@ -78,7 +78,7 @@ def _files(outline: nn.Module, network: nn.Module | Bundle, name: str) -> tuple[
             return stored.layout, {each: network.files[each] for each in stored.ranges}
         layer = network.open("mapped")["model"].get_submodule(name)
     rows, folder = range(layer.num_embeddings), LocalFolder()
-    table = Table(f"{name}.weight", "table-0", layer.weight, len(rows), rows, (rows,))
+    table = Table(f"{name}.weight", "table-0", layer.weight, len(rows), rows, layer.weight.detach, (rows,))
     files = {file: folder.add(file, partial(tensor_files.write, own)) for file, own in table.contents()}
     return table.layout(), dict(files)
 

@@ -7,7 +7,7 @@ import mmap
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -42,6 +42,7 @@ class Table:
         stem: The start of its files' names.
         size: The rows of the whole table.
         held: The rows that this process has.
+        held_rows: Gives their values.
         shares: Those of every process that writes some.
     """
 
@@ -50,6 +51,7 @@ class Table:
     weight: torch.Tensor
     size: int
     held: range
+    held_rows: Callable[[], torch.Tensor]
     shares: tuple[range, ...]
 
     @property
@@ -69,8 +71,7 @@ class Table:
 
     def contents(self) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         """Yield the name and the tensor of each file of this process's rows, one at a time."""
-        weight: Any = self.weight.detach()
-        own = weight.to_local() if tensor_files.is_sharded(weight) else weight
+        own = self.held_rows()
         for name, rows in self.parts(self.held).items():
             if (stored := stored_rows(self.weight)) is not None:
                 values = stored.read(rows)
@@ -81,18 +82,15 @@ class Table:
                 mapping.madvise(mmap.MADV_DONTNEED)  # The file keeps the values, changed ones too.
 
 
-def is_table(layer: Any) -> bool:
-    return isinstance(getattr(layer, "held", None), range)
-
-
 def tables_of(module: Any) -> list[Table]:
     """List a network's tables, in an order that is the same on every rank. Tied layers have one."""
     found: dict[int, Table] = {}
     for path, layer in module.named_modules() if isinstance(module, nn.Module) else ():
-        if is_table(layer) and id(layer.weight) not in found:
+        # The layers import this package, so they are not known here by their class.
+        if hasattr(type(layer), "held_rows") and id(layer.weight) not in found:
             name, stem = f"{path}.weight".lstrip("."), f"table-{len(found)}"
             found[id(layer.weight)] = Table(
-                name, stem, layer.weight, layer.num_embeddings, layer.held, (layer.held,)
+                name, stem, layer.weight, layer.num_embeddings, layer.held, layer.held_rows, (layer.held,)
             )
     return list(found.values())
 
