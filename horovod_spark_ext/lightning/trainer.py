@@ -42,11 +42,13 @@ from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.torch import batch_norm, building, sharding
 from horovod_spark_ext.torch.checkpoints.stored_tensors import local_values
+from horovod_spark_ext.torch.embeddings.layers import tables_in
 from horovod_spark_ext.torch.inputs import Inputs
 from horovod_spark_ext.torch.metrics import with_own_names
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import build_optimizers, listed, scale_learning_rates, trained_loss
 from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.tables import load_on_demand
 from horovod_spark_ext.torch.saving.weights import write_weights
 from horovod_spark_ext.tracking import needs_new_event_file
 from horovod_spark_ext.training.fit_state import DivergedError, FitState
@@ -158,18 +160,26 @@ class _Replica:
         weights = module.state_dict() if checks.makes_layers(module) else {}
         for key, each in weights.items():
             weights[key] = each.clone() if torch.is_tensor(each) else copy.deepcopy(each)
+        tables = {name: table.weight for name, table in tables_in(module).items()}
 
         def keep_weights(trainer: Any, _: Any) -> None:  # The setup hook may have rebuilt the layers.
+            for name, weight in tables.items():  # Their rows are in files, and not among those weights.
+                weight.data = weight.data.to(worker.device)
+                module.get_submodule(name).weight = weight
             if weights and self._is_sharded:
                 load_weights(trainer.strategy, weights, strict=False)
             elif weights:
                 module.load_state_dict(weights, strict=False)
             weights.clear()
+            load_on_demand(module, is_on=not self._is_sharded)
 
+        hooks = self._callback(
+            on_validation_start=keep_weights, on_validation_end=lambda *_: load_on_demand(module, is_on=False)
+        )
         lockstep = self._lockstep()
         trainer = derived(ReducingTrainer, self._package, "Trainer")(
             strategy=self._strategy(CollectiveStrategy, ShardedStrategy, worker.collectives, worker.device),
-            callbacks=[self._callback(on_validation_start=keep_weights), *lockstep.callbacks],
+            callbacks=[hooks, *lockstep.callbacks],
             inference_mode=False,  # A fit validates without it too.
             use_distributed_sampler=False,
             **SILENT,

@@ -26,6 +26,7 @@ from horovod_spark_ext.staging import fingerprint
 from tests.cluster import large
 from tests.contract.frameworks import FRAMEWORKS, Torch, numpy_sgd, regression_rows, write_rows
 from tests.elastic import strikes
+from tests.embeddings import numbered
 from tests.manual import run_page, runs
 from tests.moving_in import make as moving_in
 from tests.moving_in.test_saved_models import CLASSES, check, on_python_3_11
@@ -279,3 +280,14 @@ def test_a_fit_grows_into_a_free_slot_and_takes_a_notice(remote, regression, sto
     estimator.fit_on_parquet(**regression.paths)
     assert [size for size, _ in strikes.launches_in(tmp_path)] == [1, 2, 2]
     assert len(strikes.rows_in(tmp_path)) == 400
+
+
+def test_a_sharded_table_is_scored_exported_saved_and_loaded(remote, store, tmp_path):
+    rows, path = 40_000, str(tmp_path / "model")  # Its 10 MB are too many for the plan.
+    df = remote.range(0, rows, 1000).selectExpr("id", "float(id) as y")
+    model = numbered.estimator("built-in", rows, 64, 0.0, num_proc=2, store=store).fit(df)
+    model.save(path)
+    for each in (model, type(model).load(path)):
+        np.testing.assert_allclose(scores(each, df), range(0, rows, 1000))
+        exported = each.export_table("table").selectExpr("count(*)", "max(abs(vector[63] - row))")
+        assert tuple(exported.first()) == (rows, 0)

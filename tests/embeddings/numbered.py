@@ -17,9 +17,10 @@ class Numbered(nn.Module):
         self.table.held_rows()[:] = torch.arange(self.table.held.start, self.table.held.stop)[:, None]
         self.tied = ShardedEmbeddingBag(1, width)
         self.tied.weight, self.tied.num_embeddings = self.table.weight, rows
+        self.unused = nn.Parameter(torch.zeros(3))
 
     def forward(self, id):
-        return (self.table(id) + self.tied(id[:, None])).mean(dim=1) / 2
+        return (self.table(id) + self.tied(id[:, None])).mean(dim=1) / 2 + 0 * self.unused.sum()
 
 
 class NumberedModule(Numbered, pl.LightningModule):

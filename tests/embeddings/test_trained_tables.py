@@ -9,14 +9,16 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import pytorch_lightning as pl
 import torch
 from pyspark.ml import PipelineModel
 from torch import nn
 
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.lightning import LightningEstimator
+from horovod_spark_ext.lightning import LightningEstimator, LightningModel
 from horovod_spark_ext.torch import ShardedEmbedding, TorchEstimator, TorchModel
+from horovod_spark_ext.torch.saving import tables
 from tests.contract.frameworks import write_rows
 from tests.embeddings.numbered import estimator
 from tests.launch.jobs import InDriver
@@ -186,6 +188,46 @@ def test_a_network_that_reads_the_weight_itself_scores_with_all_of_it():
     model = TorchModel(model=Retrieval(), feature_columns=["id"], label_columns=["y"])
     scored = model.predict(pd.DataFrame({"id": [2, 0]}))
     np.testing.assert_array_equal(np.stack(scored.y__output), [[2, 3, 13], [1, 0, 2]])
+
+
+class LateRetrieval(pl.LightningModule):
+    def setup(self, stage):
+        self.network = Retrieval()
+        if stage != "fit":
+            self.network.items.weight.zero_()
+
+    def forward(self, id):
+        return self.network(id)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self(batch["id"]).mean())
+
+
+@pytest.mark.release
+def test_evaluate_has_the_trained_rows_where_setup_builds_the_table_and_forward_reads_it(spark):
+    df, columns = (
+        spark.range(3).selectExpr("id", "0.0 as y"),
+        {"feature_columns": ["id"], "label_columns": ["y"]},
+    )
+    (module := LateRetrieval()).setup("fit")
+    scores = LightningModel(model=module, **columns).evaluate(df, backend=InDriver())
+    assert scores["loss"] == pytest.approx(25 / 9)
+
+
+@pytest.mark.release
+def test_evaluate_reads_only_the_rows_that_it_needs(spark, path, monkeypatch):
+    monkeypatch.setattr(tables, "_load", None)
+    for loop in ("built-in", "lightning"):
+        model = estimator(loop, ROWS, WIDTH, RATE, **on(1)).fit_on_parquet(train_path=path)
+        assert model.evaluate(spark.read.parquet(path))["loss"] == pytest.approx(0.25)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("loop", ["built-in", "lightning"])
+def test_a_table_beside_fully_sharded_layers_is_scored_and_evaluated(loop, spark, path):
+    model = estimator(loop, ROWS, WIDTH, RATE, sharding="full", **on(2)).fit_on_parquet(train_path=path)
+    assert_predicts(model, after(1))
+    assert model.evaluate(spark.read.parquet(path))["loss"] == pytest.approx(0.25)
 
 
 def test_a_table_of_several_files_in_a_type_that_numpy_lacks_is_scored():

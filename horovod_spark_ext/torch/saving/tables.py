@@ -28,7 +28,10 @@ _FILE_BYTES = 32 << 20
 _mappings: WeakValueDictionary[int, mmap.mmap] = WeakValueDictionary()
 _loading = threading.RLock()
 _WITHOUT_VALUES = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("device", "dtype", "requires_grad", "is_meta")),
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("device", "dtype", "requires_grad", "grad", "is_meta")
+    ),
     *(torch.Tensor.is_floating_point, torch.Tensor.__hash__),
 }
 
@@ -125,11 +128,14 @@ def load_whole(module: Any) -> None:
         _load(table.weight)
 
 
-def load_on_demand(module: nn.Module) -> None:
-    """Have a stored table loaded whole if the network reads its weight, as to score a user on all items."""
+def load_on_demand(module: nn.Module, *, is_on: bool = True) -> None:
+    """Have a stored table loaded whole if the network reads its weight, as to score a user on all items.
+
+    Moving the network to a device would load it too, so that must come before, or after this is off again.
+    """
     for table in tables_of(module):
         if stored_rows(table.weight) is not None:
-            table.weight.__class__ = _UnloadedWeight
+            table.weight.__class__ = _UnloadedWeight if is_on else nn.Parameter
 
 
 class _UnloadedWeight(nn.Parameter):

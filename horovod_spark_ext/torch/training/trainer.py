@@ -16,6 +16,7 @@ from horovod_spark_ext.torch.inspection import layer_signature
 from horovod_spark_ext.torch.objective import Objective, Targets
 from horovod_spark_ext.torch.optimizers import build_optimizers, listed
 from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.tables import load_on_demand
 from horovod_spark_ext.torch.training.built_in import BuiltInLoop, settle, validate
 from horovod_spark_ext.torch.training.context import run_loop
 from horovod_spark_ext.torch.training.fit import Fit, open_fit
@@ -61,6 +62,7 @@ class TorchTask:
             with sharding.building(worker):
                 parts = self.parts.open()
             objective = self._objective(parts, worker)
+            load_on_demand(parts["model"], is_on=parts["sharded"] is None)
             options = FitState(job, worker.collectives).reader_options
             with open_feeds(job, options, PetastormDataModule) as (_, val):
                 assert val is not None
