@@ -107,41 +107,48 @@ def kill_supervisor(folder):
     hang(folder)
 
 
-def kill_task(folder):
-    """The task holds the supervisor's standard input. After a warm start it is not that one's parent."""
+def _task(folder):
+    """The process that holds the supervisor's standard input. After a warm start it is not its parent."""
     supervisor = psutil.Process().parent()
     pipe = os.readlink(f"/proc/{supervisor.pid}/fd/0")
-    for process in set(_executor().children(recursive=True)) - {supervisor, *supervisor.children(True)}:
+    driver = psutil.Process(int((folder / "driver").read_text()))
+    for process in set(driver.children(recursive=True)) - {supervisor, *supervisor.children(recursive=True)}:
         with contextlib.suppress(FileNotFoundError):
             if any(
                 os.path.realpath(each).endswith(pipe) for each in Path(f"/proc/{process.pid}/fd").iterdir()
             ):
-                process.kill()
+                return process
+    raise LookupError("no task holds this worker")
+
+
+def _executor(folder):
+    own = _task(folder) if "RANK" in os.environ else psutil.Process()  # Staging runs in the task itself.
+    return next(each for each in own.parents() if each.name() == "java")
+
+
+def kill_task(folder):
+    _task(folder).kill()
     time.sleep(1)
 
 
-def _executor():
-    return next(each for each in psutil.Process().parents() if each.name() == "java")
-
-
 def kill_executor(folder):
-    _executor().kill()
+    _executor(folder).kill()
     time.sleep(1)
 
 
 def terminate_executor(folder):
-    _executor().terminate()
+    _executor(folder).terminate()
     time.sleep(1)
 
 
 def decommission_executor(folder):
-    _executor().send_signal(signal.SIGPWR)
+    _executor(folder).send_signal(signal.SIGPWR)
     time.sleep(1)
 
 
 def freeze_executor(folder):
-    (folder / "frozen").write_text(str(_executor().pid))
-    _executor().suspend()
+    (folder / "frozen").write_text(str(_executor(folder).pid))
+    _executor(folder).suspend()
 
 
 def kill_driver(folder):

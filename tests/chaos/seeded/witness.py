@@ -12,6 +12,7 @@ The processes of a fit talk through files in its folder. Workers import this, so
 
 import functools
 import json
+import os
 import pickle
 import subprocess
 import time
@@ -21,7 +22,6 @@ import psutil
 from fsspec import AbstractFileSystem
 
 import horovod_spark_ext
-from horovod_spark_ext.runtime import worker_context
 from tests.chaos import strikes
 
 SCALE = 256  # A row's first feature is its number divided by this.
@@ -29,8 +29,7 @@ _SLOW_STEP_SECONDS = 0.5
 
 
 def see(folder, first_features, is_training):
-    if worker_context.find() is not None:  # The driver tries the network too.
-        _witness(folder).see([round(float(each) * SCALE) for each in first_features], is_training)
+    _witness(folder).see([round(float(each) * SCALE) for each in first_features], is_training)
 
 
 def struck(folder):
@@ -49,12 +48,14 @@ class _Witness:
         self.folder, self.plan = folder, pickle.loads((folder / "plan").read_bytes())
         self.launch, self.steps, self.is_armed = int((folder / "launch").read_text()), 0, False
         self.rank, self.size = horovod_spark_ext.rank(), horovod_spark_ext.size()
-        if self.plan.faults:
+        self.is_driver = os.getpid() == int((folder / "driver").read_text())
+        if not self.is_driver:
             child = subprocess.Popen(["sleep", "3600"])  # What a worker starts must end with it.
             strikes.mark(folder, psutil.Process(), psutil.Process().parent(), psutil.Process(child.pid))
 
     def see(self, rows, is_training):
-        self._play(is_training)
+        if not self.is_driver:  # It trains the undisturbed fit, and tries every other's network.
+            self._play(is_training)
         if is_training:
             self.steps += 1
             with (self.folder / f"rows-{self.launch}-{self.rank}").open("a") as notes:
