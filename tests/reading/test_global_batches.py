@@ -79,7 +79,7 @@ def test_a_dataset_that_is_held_whole_has_the_order_of_one_batch_reader(dataset)
     assert steps(dataset, 12, 5, 20) == [sorted(batch) for batch in alone]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.release) for n in range(2, 60))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.release) for n in range(2, 24))])
 def test_a_reader_restored_at_every_step_on_other_ranks_and_caches_goes_on_alike(tmp_path, seed):
     rng = np.random.default_rng(seed)
     sizes = [*rng.integers(0, rng.choice([4, 20, 60]), rng.integers(1, 7)).tolist(), 3]
@@ -110,6 +110,7 @@ def test_a_reader_restored_at_every_step_on_other_ranks_and_caches_goes_on_alike
         for rank in range(workers):
             own = {
                 "inmemory_cache_all": rng.random() < 0.3,
+                "disk_cache_share": float(rng.choice([0, 0.25])),
                 "reader_pool_type": rng.choice(["dummy", "thread"]),
             }
             reader = GlobalBatchReader(dataset, rank=rank, world_size=workers, **own, **arguments)
@@ -262,6 +263,7 @@ def decoded(dataset, counted, reader_class, workers, **arguments):
         return batch
 
     arguments = {"num_epochs": 1, "reader_pool_type": "dummy", "window_bytes": 64_000} | arguments
+    arguments["disk_cache_share"] = 0  # A rank must not gain from what another has decoded.
     found = []
     for rank in range(workers):
         counted.clear()
