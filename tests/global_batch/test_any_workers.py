@@ -100,8 +100,11 @@ def test_a_text_model_reaches_the_weights_of_one_process_on_1_2_3_and_7_workers(
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
+    # Softmax cancels the keys' bias. Its gradient is only rounding, which Adam scales up to a step.
+    expected = {name: each for name, each in network.state_dict().items() if not name.endswith("key.bias")}
     for model in models:
-        torch.testing.assert_close(model.getModel().state_dict(), network.state_dict(), rtol=0, atol=1e-6)
+        found = model.getModel().state_dict()
+        torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("workers", [0, pytest.param(3, marks=[pytest.mark.release, pytest.mark.engine])])
