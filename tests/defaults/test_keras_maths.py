@@ -31,12 +31,16 @@ def many_losses(*, eager=True):
     hidden = layers.Dense(4, "tanh", **penalties)(x)
     outputs = [layers.Dense(1, name=name)(hidden) for name in LABELS[:3]]
     outputs += [layers.Dense(3, name="classes")(hidden), layers.Dense(1, name="tokens")(words)]
-    return compiled(keras.Model([x, ids], outputs), None, eager)
+    return compiled(keras.Model([x, ids], outputs), sgd(None), eager)
 
 
-def compiled(model, passes, eager=True):
+def sgd(passes):
+    return keras.optimizers.SGD(0.1, clipnorm=0.3, gradient_accumulation_steps=passes)
+
+
+def compiled(model, optimizer, eager=True, factors=1):
     model.compile(
-        keras.optimizers.SGD(0.1, clipnorm=0.3, gradient_accumulation_steps=passes),
+        optimizer,
         [
             "mse",
             losses.MeanSquaredError("sum"),
@@ -44,7 +48,7 @@ def compiled(model, passes, eager=True):
             losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1),
             "mse",
         ],
-        loss_weights=[1.0, 0.1, 2.0, 1.5, 3.0],
+        loss_weights=np.multiply([1.0, 0.1, 2.0, 1.5, 3.0], factors).tolist(),
         metrics={"mean": [rmse, "mae"]},
         run_eagerly=eager,
     )
@@ -124,11 +128,17 @@ def test_workers_agree_with_keras_fit_on_any_loss_with_uneven_shares(tmp_path, w
     )
 
     alone, batches = many_losses(), [as_batch(each) for each in whole_batches(seed)]
-    for group in [batches] if passes == 1 else [batches[:3], batches[3:]]:
-        compiled(alone, None if passes == 1 else len(group))
-        logs = alone.fit(
-            (each for each in group), steps_per_epoch=len(group), shuffle=False, verbose=0
-        ).history
+    if passes == 1:
+        logs = alone.fit((each for each in batches), steps_per_epoch=STEPS, shuffle=False, verbose=0).history
+    for group in [] if passes == 1 else [whole_batches(seed)[:3], whole_batches(seed)[3:]]:
+        # Keras accumulates a mean of batches. Our last three losses are divided by the whole update's counts.
+        counts = [
+            [1, 1, each["w"].sum(), sum(each["classes"] >= 0), (each["ids"] > 0).sum()] for each in group
+        ]
+        optimizer = sgd(len(group))
+        for data, factors in zip(group, counts / np.mean(counts, 0), strict=True):
+            compiled(alone, optimizer, factors=factors).train_on_batch(*as_batch(data))
+        compiled(alone, sgd(None))
     expected = {f"val_{k}": v for k, v in alone.test_on_batch(*as_batch(val), return_dict=True).items()}
     if passes == 1:
         expected |= {name: values[0] for name, values in logs.items() if name.endswith("loss")}
