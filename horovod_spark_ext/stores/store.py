@@ -38,7 +38,8 @@ class Store:
         save_runs: Whether checkpoints and logs are kept.
         storage_options: Given to fsspec on the driver and on workers. Never logged or saved.
         checkpoint_filename: The name of a run's checkpoint.
-        max_cached_datasets: How many staged datasets are kept. The least recently used go first.
+        max_cached_datasets: How many training sets are kept, and how many that were only evaluated. The
+            least recently used go first.
         max_cached_bytes: A limit on their total size. Datasets in use are kept whatever the limits.
 
     Raises:
