@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -53,11 +53,17 @@ class LightningTables(Tables):
             self.on_call = lambda: None
             self._around(module.objective, ("settle",), self.probing)
             return
-        self._around(strategy, ("training_step", "validation_step"), self.calling)
+        self._replace(strategy.precision_plugin, ("train_step_context", "val_step_context"), self._in_step)
         if not module.automatic_optimization:  # It waits for the other ranks inside its step.
             self._before(strategy, ("backward", "optimizer_step"), self.serve)
             self._around(strategy, ("backward",), lambda: overriding(self, {"_is_weighted": True}))
             self.row_factor = lambda: 1 if self._is_weighted else strategy.row_factor
+
+    @contextmanager
+    def _in_step(self, precision: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+        """Cover each call of the module's step, of which a share of a global batch may take several."""
+        with precision(), self.calling():
+            yield
 
     def _before(self, owner: Any, methods: tuple[str, ...], action: Callable[[], None]) -> None:
         def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

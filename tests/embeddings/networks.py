@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import horovod_spark_ext
 from horovod_spark_ext.torch import ShardedEmbedding, ShardedEmbeddingBag, clip_grad_norm_
 
 ROWS, USERS, ITEMS, WIDTH = 48, 37, 53, 4
@@ -60,6 +61,23 @@ class Recommender(nn.Module):
 
     def loss(self, batch):
         return functional.mse_loss(self(*(batch[name] for name in FEATURES)), batch["y"])
+
+
+class Overflowing(Recommender):
+    """In the first step, the gradient of one of rank 1's users is infinite, and no other is."""
+
+    has_overflowed = False
+
+    def forward(self, x, user, item, history):
+        if not self.training or self.has_overflowed or horovod_spark_ext.rank() != 1:
+            return super().forward(x, user, item, history)
+        self.has_overflowed = True
+
+        def spoil(layer, args, output):
+            output.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([0]), torch.inf))
+
+        with self.users.register_forward_hook(spoil):
+            return super().forward(x, user, item, history)
 
 
 def never_skipping(sharded=True):

@@ -151,13 +151,34 @@ def test_the_default_engine_trains_tables(fit, tmp_path):
 
 
 @release
-@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-@pytest.mark.parametrize("loop", ["built_in", "lightning"])
-def test_mixed_precision_skips_the_same_steps_on_any_workers(loop, precision, fit):
-    params = way(loop, "sgd") | {"mixed_precision": precision, "train_steps_per_epoch": 1, "epochs": 8}
-    alone, shared = (fit(workers=count, batch_size=48 // count, **params).getModel() for count in (1, 2))
-    assert not torch.allclose(alone.items.weight, Recommender().items.weight, atol=1e-2)
-    assert_same(shared, alone, 3e-3)
+@pytest.mark.parametrize("loop", ["built_in", "plain_lightning"])
+def test_an_overflow_in_one_row_of_one_rank_skips_the_step_on_all(loop, fit, tmp_path):
+    params = way(loop, "sgd") | {"model_fn": networks.Overflowing, "mixed_precision": "float16"}
+    params["loss"] = lambda output, label: nn.functional.mse_loss(output, label) / 64
+    params["optimizer_fn"] = lambda network: torch.optim.SGD(network.parameters(), 64 * 0.05)
+    model = fit(workers=3, **params)
+    assert_same(model.getModel(), by_hand("sgd", take_steps(tmp_path)[1:]), 2e-3)
+
+
+@release
+@pytest.mark.parametrize("loop", [*LOOPS, "plain_lightning"])
+@pytest.mark.parametrize(("workers", "rows", "piece"), [(3, 16, 4), (3, 2, None)], ids=["uneven", "empty"])
+def test_shares_of_a_global_batch_give_the_weights_of_one_worker(loop, workers, rows, piece, fit):
+    params = way(loop, "adam", passes=2, max_norm=MAX_NORM) | {"global_batch_size": rows}
+    params |= {"train_steps_per_epoch": 4}
+    alone = fit(workers=1, **params)
+    shared = fit(workers=workers, **params | ({"batch_size": piece} if piece and loop != "train_fn" else {}))
+    assert not torch.allclose(alone.getModel().items.weight, Recommender().items.weight, atol=1e-3)
+    assert_as_by_hand(shared, alone.getModel())
+
+
+@release
+def test_a_trained_model_trains_on(fit, tmp_path):
+    first = fit(workers=2, **way("built_in", "sgd"))
+    steps, network = take_steps(tmp_path), first.getModel()
+    optimizer = networks.optimizer_of("sgd", network)
+    second = fit(TorchEstimator, 3, model=network, optimizer=optimizer, loss=nn.MSELoss())
+    assert_as_by_hand(second, by_hand("sgd", steps + take_steps(tmp_path)))
 
 
 @release
@@ -284,3 +305,13 @@ def sampling_alone(ctx):
 def test_a_rank_that_calls_a_table_alone_is_named(fit):
     with pytest.raises(WorkerError, match=r"(?i)rank 1 called a sharded network"):
         fit(TorchEstimator, 2, train_fn=sampling_alone)
+
+
+def initialising_late(ctx):
+    nn.init.normal_(ctx.prepare(Recommender()).users.weight)
+
+
+@release
+def test_a_table_cannot_be_initialised_once_it_is_sharded(fit):
+    with pytest.raises(WorkerError, match="normal_ cannot be used on the weight of a table"):
+        fit(TorchEstimator, 2, train_fn=initialising_late)

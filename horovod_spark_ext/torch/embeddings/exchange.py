@@ -15,7 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from horovod_spark_ext.torch.embeddings import internals
 from horovod_spark_ext.torch.embeddings.first_values import rows_of
+from horovod_spark_ext.torch.embeddings.grouping import distinct_ids
 from horovod_spark_ext.torch.embeddings.layers import held_by, rows_in
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
@@ -86,7 +88,7 @@ class Fetched(torch.autograd.Function):
         if padding is not None:
             is_real = ids != padding
             ids, values = ids[is_real], values[is_real]
-        return sparse_rows(ids.clone(), values * share(), shape), None, None, None, None
+        return sparse_rows(ids.clone(), values.mul_(share()), shape), None, None, None, None
 
 
 def sparse_rows(ids: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -98,8 +100,14 @@ def entries_of(gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the distinct ids of a table's gradient in ascending order, and the row of each."""
     if not gradient.is_sparse:
         raise RuntimeError(READ_DIRECTLY)
-    gradient = gradient.coalesce()
-    return gradient.indices()[0], gradient.values()
+    ids, values = internals.sparse_entries(gradient)
+    # autograd forgets that a gradient was coalesced.
+    return (ids, values) if gradient.is_coalesced() or (ids[1:] > ids[:-1]).all() else _added_up(ids, values)
+
+
+def _added_up(ids: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    ids, places = distinct_ids(ids)
+    return ids, values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
 
 
 @torch.no_grad()
@@ -130,9 +138,7 @@ def send_gradients(tables: Iterable[Any]) -> None:
             weight.grad = sparse_rows(first, values.new_full((1, weight.shape[1]), math.nan), weight.shape)
         elif any(is_used):
             ids, values = _send_entries(ids, values, [each[0] for each in own[at]], counts, group)
-            ids, places = ids.unique(return_inverse=True)
-            total = values.new_zeros(len(ids), weight.shape[1]).index_add_(0, places, values)
-            weight.grad = sparse_rows(ids, total, weight.shape)
+            weight.grad = sparse_rows(*_added_up(ids, values), weight.shape)
 
 
 def whole_gradients(parameters: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from typing_extensions import Self
 
 from data_loaders import Ragged
 from data_loaders.stored_paths import public
-from horovod_spark_ext.torch.embeddings import first_values
+from horovod_spark_ext.torch.embeddings import first_values, grouping
 from horovod_spark_ext.torch.embeddings.first_values import PartialTable
 from horovod_spark_ext.torch.embeddings.vector_files import VectorFile
 from horovod_spark_ext.torch.saving.table_files import stored_rows
@@ -162,7 +162,7 @@ class Table(nn.Module):
             if ids.numel() and not (torch.compiler.is_compiling() or torch.jit.is_tracing() or ids.is_meta):
                 self._check_range(*ids.aminmax())
             return input, self.weight, self.padding_idx, True
-        distinct, places = ids.unique(return_inverse=True)
+        distinct, places = grouping.distinct_ids(ids)
         padding = None
         if len(distinct):
             self._check_range(distinct[0], distinct[-1])
@@ -282,9 +282,13 @@ class ShardedEmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
             input, offsets, has_last = input[mask], functional.pad(mask.sum(1).cumsum(0), (1, 0)), True
             per_sample_weights = None if per_sample_weights is None else per_sample_weights[mask]
         ids, matrix, padding, is_sparse = self._operands(input)
-        return functional.embedding_bag(
+        is_plain = self.mode != "max" and per_sample_weights is None and not torch.compiler.is_compiling()
+        has_own_backward = (
+            is_plain and not is_sparse and matrix.is_cpu and matrix.requires_grad and len(matrix)
+        )
+        pooled = functional.embedding_bag(
             ids,
-            matrix,
+            matrix.detach() if has_own_backward else matrix,
             offsets,
             mode=self.mode,
             sparse=is_sparse and self.mode != "max",  # torch has only a dense gradient for a maximum.
@@ -292,6 +296,10 @@ class ShardedEmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
             include_last_offset=has_last,
             padding_idx=padding,
         )
+        if has_own_backward:
+            parts = (ids.values, ids.offsets) if isinstance(ids, Ragged) else (ids, offsets)
+            pooled = grouping.Pooled.apply(matrix, pooled, *parts, self.mode == "mean", padding)  # type: ignore[no-untyped-call]
+        return pooled
 
 
 def tables_in(module: nn.Module) -> dict[str, Table]:

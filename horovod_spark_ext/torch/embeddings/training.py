@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,10 @@ from horovod_spark_ext.torch.saving.table_files import stored_rows
 from horovod_spark_ext.training.torch_worker import Worker
 
 _MIXED = "mixed torch.Tensor and DTensor"
+# The name tells our mesh from FSDP's, which torch would otherwise take for the same.
+_AXES = ("table_rows",)
+# A DTensor would gather the table for the first two and lose the write, and give all shards the same draws.
+_BY_WHOLE_ROWS = ("__getitem__", "__setitem__", "normal_", "uniform_")
 
 
 class Tables:
@@ -172,11 +177,16 @@ class Tables:
         if torch.__version__ < "2.5":
             raise ValueError(f"Tables are sharded from torch 2.5 on, but this is {torch.__version__}.")
         from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.tensor import DTensor
 
         # On the default group, a lookup could be paired with another message of a rank that has skipped it.
         group = dist.new_group(timeout=timedelta(seconds=self._worker.context.timeout))
-        self._mesh = DeviceMesh.from_group(group, self._worker.device.type)
+        self._mesh = DeviceMesh.from_group(group, self._worker.device.type, mesh_dim_names=_AXES)
         self._lookups = exchange.Lookups(group)
+        for name in _BY_WHOLE_ROWS:
+            self._undo.enter_context(
+                mock.patch.object(DTensor, name, _refusing(name, getattr(DTensor, name)))
+            )
 
     def _shard(self, table: Table) -> Any:
         if (old := table.weight) in self._replaced:  # Another layer shares it.
@@ -294,3 +304,15 @@ class Tables:
         while self._hidden:
             weight, gradient = self._hidden.popitem()
             weight.grad = gradient
+
+
+def _refusing(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor.device_mesh.mesh_dim_names == _AXES:
+            raise RuntimeError(
+                f"{name} cannot be used on the weight of a table that has been sharded. Initialise it where "
+                "the network is built, before ctx.prepare. To read rows, call the layer with their ids."
+            )
+        return method(tensor, *args, **kwargs)
+
+    return call

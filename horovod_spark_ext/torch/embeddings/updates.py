@@ -55,7 +55,7 @@ def update(optimizer: optim.Optimizer, group: dict[str, Any], weight: Any, gradi
     if not len(rows):
         ids, values = ids[:0], values[:0]
     if isinstance(optimizer, optim.SGD):
-        _add(rows, ids, values, -rate)
+        rows.index_add_(0, ids, values * -rate)  # With `alpha`, it takes four times as long on a CPU.
         return
     state = optimizer.state[weight]
     state.setdefault("step", 0 if isinstance(optimizer, optim.SparseAdam) else torch.zeros((), device="cpu"))
@@ -67,28 +67,25 @@ def update(optimizer: optim.Optimizer, group: dict[str, Any], weight: Any, gradi
             state[name] = torch.full_like(weight, first)
         return rows_in(state[name])
 
+    squares = values.square()
     if isinstance(optimizer, optim.Adagrad):
-        squares = _add(kept("sum", group["initial_accumulator_value"]), ids, values.square(), 1)
+        sums = kept("sum", group["initial_accumulator_value"]).index_add_(0, ids, squares)
+        torch.index_select(sums, 0, ids, out=squares)
         rate /= 1 + (step - 1) * group["lr_decay"]
     else:
         first, second = map(float, group["betas"])
-        squares = _average(kept("exp_avg_sq"), ids, values.square(), second)
+        squares = _average(kept("exp_avg_sq"), ids, squares, second)
         values = _average(kept("exp_avg"), ids, values, first)
         rate *= math.sqrt(1 - second**step) / (1 - first**step)
-    _add(rows, ids, values / squares.sqrt_().add_(group["eps"]), -rate)
-
-
-def _add(matrix: torch.Tensor, ids: torch.Tensor, values: torch.Tensor, factor: float) -> torch.Tensor:
-    """Add to distinct rows, and return them. On a CPU, ``index_add_`` would take one call for each row."""
-    rows = matrix.index_select(0, ids).add_(values, alpha=factor)
-    matrix.index_copy_(0, ids, rows)
-    return rows
+    rows.index_add_(0, ids, torch.div(values, squares.sqrt_().add_(group["eps"]), out=squares).mul_(-rate))
 
 
 def _average(matrix: torch.Tensor, ids: torch.Tensor, values: torch.Tensor, decay: float) -> torch.Tensor:
+    """Move distinct rows towards ``values``, and return them."""
     rows = matrix.index_select(0, ids)
-    matrix.index_copy_(0, ids, rows.add_((values - rows).mul_(1 - decay)))
-    return rows
+    change = (values - rows).mul_(1 - decay)
+    matrix.index_add_(0, ids, change)
+    return rows.add_(change)
 
 
 @public("horovod_spark_ext.torch")
