@@ -51,7 +51,7 @@ STACK_TESTS := tests/contract tests/defaults/test_parquet_sources.py
 FLOOR_TESTS := tests/test_stacks.py tests/reading/test_retries.py tests/stores/test_stores.py
 RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm lowest newest cluster clouds install gpu-on-cpu) chaos
 
-.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench bench-peers bench-gpu java micromamba
+.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench bench-peers bench-gpu bench-embeddings java micromamba
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
@@ -146,6 +146,9 @@ bench: java .venv/bench-installed
 bench-peers: java .venv/bench-installed .venv-peers/installed
 	$(call run_suite,peers,--chart build/benchmarks/peers.png)
 
+bench-embeddings: .venv/bench-installed .venv-torchrec/installed
+	$(BIN)/python -m benchmarks.embeddings
+
 bench-gpu:
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(GPU_PYTHON) -m benchmarks.gpu
 
@@ -184,6 +187,13 @@ $(BIN)/pip:
 	.venv-horovod/bin/pip uninstall --yes setuptools
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > "$(call site_packages,.venv-horovod)/base.pth"
 	$(call build_horovod,.venv-horovod)
+	touch $@
+
+# Only TorchRec is installed here, beside .venv's torch.
+.venv-torchrec/installed: benchmarks/requirements-torchrec.txt .venv/all-installed
+	$(PYTHON) -m venv .venv-torchrec
+	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > "$(call site_packages,.venv-torchrec)/base.pth"
+	.venv-torchrec/bin/pip install --no-deps -r $<
 	touch $@
 
 .venv-classic/packages: setup.py constraints-classic.txt requirements-petastorm.txt

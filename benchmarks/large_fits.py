@@ -45,7 +45,7 @@ def plain(width: int, folder: str) -> dict[str, Any]:
     (notes := Path(folder, "notes")).mkdir()
     command = [sys.executable, "-m", "benchmarks.large_networks", str(width), notes, f"{folder}/meeting"]
     began = time.time()
-    with _watching(notes) as peaks:
+    with watching(notes) as peaks:
         env = os.environ | ONE_THREAD
         ranks = [subprocess.Popen([*command, str(rank)], env=env) for rank in range(WORKERS)]
         if any([each.wait() for each in ranks]):  # noqa: C419  # Every rank is waited for.
@@ -66,7 +66,7 @@ def fit(loop: str, way: str, width: int, folder: str) -> dict[str, Any]:
 
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again, from the present size.
     before, began = psutil.Process().memory_info().rss, time.time()
-    with _watching(notes) as peaks:
+    with watching(notes) as peaks:
         estimator.fit_on_parquet(train_path=rows)
     return _of_workers(notes, peaks, began, plan) | {
         "driver": peak_mebibytes() * 2**20 - before,
@@ -109,7 +109,7 @@ def _estimator(loop: str, way: str, arguments: tuple[Any, ...], store: str) -> A
 
 
 @contextmanager
-def _watching(notes: Path) -> Iterator[dict[str, float]]:
+def watching(notes: Path) -> Iterator[dict[str, float]]:
     """Follow the peak of each process that takes notes until it ends, so that its result's memory counts."""
     peaks: dict[str, float] = {}
     has_ended = threading.Event()
