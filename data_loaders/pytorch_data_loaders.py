@@ -11,7 +11,7 @@ from data_loaders.async_mixin import AsyncDataLoaderMixin
 from data_loaders.decode.rows import Rows
 from data_loaders.numpy_data_loaders import InMemoryLoader, NumpyDataLoader, NumpyInfiniteDataLoader
 from data_loaders.petastorm.pytorch import BatchedDataLoader
-from data_loaders.tensors import to_tensor
+from data_loaders.tensors import to_tensors
 from data_loaders.user_warnings import warn
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 
 class _TensorBatches:
     def _convert(self, batch: Rows) -> Any:
-        return {name: to_tensor(name, column) for name, column in batch.items()}
+        return to_tensors(batch)
 
 
 class PytorchDataLoader(_TensorBatches, NumpyDataLoader):

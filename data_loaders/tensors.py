@@ -1,6 +1,9 @@
 """NumPy columns as torch tensors."""
 
+import contextlib
+from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,16 @@ from data_loaders.decode.structs import Struct
 _NATIVE = frozenset(np.dtype(code) for code in ("u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"))
 # torch can store the wider unsigned types, but has almost no operations for them.
 _WIDENED = {"bool": "uint8", "uint16": "int32", "uint32": "int64", "uint64": "int64"}
+_FORM = attrgetter("__class__", "dtype", "flags.carray")
+_READY = frozenset((np.ndarray, dtype, True) for dtype in _NATIVE)
+
+
+def to_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """`to_tensor` of each column. The usual batch takes no Python step for each."""
+    with contextlib.suppress(AttributeError, ValueError):
+        if _READY.issuperset(map(_FORM, columns.values())):
+            return dict(zip(columns, map(torch.from_numpy, columns.values()), strict=True))
+    return {name: to_tensor(name, column) for name, column in columns.items()}
 
 
 def to_tensor(name: str, column: Any) -> Any:
@@ -20,7 +33,6 @@ def to_tensor(name: str, column: Any) -> Any:
 
     Text, bytes and whatever else no tensor can hold come back as a list with one item for each row.
     """
-    # With many scalar columns this function is most of a loader's time, so the usual case has few tests.
     if type(column) is not np.ndarray or column.dtype not in _NATIVE:
         if isinstance(column, torch.Tensor):
             return column

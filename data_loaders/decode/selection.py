@@ -3,7 +3,7 @@
 A reader shuffles, cuts and joins only row numbers. The values are copied once, when a batch is gathered.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,20 +49,30 @@ class Selection:
     def __getitem__(self, index: slice | Array) -> "Selection":
         return Selection(self.blocks, self.arrays, self.numbers[index])
 
-    def columns(self) -> dict[str, Array]:
-        """Gather the rows into new, contiguous arrays."""
-        columns: dict[str, Array] = {}
-        for block, values in zip(self.blocks, self.by_block(), strict=True):
-            if block.has_scalars:
-                columns.update(zip(block.names, np.ascontiguousarray(values.T), strict=True))
-            else:
-                columns[block.names[0]] = values
-        return columns
+    @staticmethod
+    def gather(parts: Sequence["Selection"]) -> Iterator[dict[str, Array]]:
+        """Copy the parts' rows in one go, and give each part's columns as contiguous arrays."""
+        whole, stop = Selection.concatenate(parts), 0
+        arrays = [
+            np.ascontiguousarray(values.T) if block.has_scalars else values
+            for block, values in zip(whole.blocks, whole.by_block(), strict=True)
+        ]
+        for part in parts:
+            start, stop = stop, stop + len(part)
+            columns: dict[str, Array] = {}
+            for block, values in zip(whole.blocks, arrays, strict=True):
+                if block.has_scalars:
+                    columns.update(zip(block.names, values[:, start:stop], strict=True))
+                else:
+                    columns[block.names[0]] = values[start:stop]
+            yield columns
 
     @staticmethod
     def concatenate(parts: Sequence["Selection"]) -> "Selection":
         """The parts end to end. Rows are copied only if they come from different arrays."""
         first = parts[0]
+        if len(parts) == 1:
+            return first
         if all(part.arrays is first.arrays for part in parts):
             return Selection(first.blocks, first.arrays, np.concatenate([part.numbers for part in parts]))
         arrays = [np.concatenate(each) for each in zip(*(part.by_block() for part in parts), strict=True)]

@@ -37,6 +37,8 @@ _OPEN_GROUPS_BYTES = 512 << 20
 _OPEN_COLUMN_BYTES = 3 << 20  # A dictionary, and a page both compressed and not.
 _TASKS_AHEAD = 64
 _COPY_BYTES = 1 << 20
+_MANY_COLUMNS = 8
+_MOST_GATHERED = 16
 
 # A batch, its number of rows before the transformation, and each column's counts of NaN and infinity.
 _Finished = tuple[Rows, int, dict[str, tuple[int, int]]]
@@ -127,7 +129,7 @@ class Pipeline:
 
     def finish(self, batches: Iterable[Rows]) -> Iterator[tuple[Rows, int]]:
         """Each batch as the consumer gets it, with the number of rows it had before the transformation."""
-        batches = map(partial(_gathered, dict.fromkeys(self.dataset.columns)), batches)
+        batches = self._gather(iter(batches))
         if not self.deferred and self.transformation is None:
             yield from ((batch, row_count(batch)) for batch in batches)
             return
@@ -137,6 +139,16 @@ class Pipeline:
             for name, counts in faults.items():
                 self.report(name, counts, rows)
             yield batch, rows
+
+    def _gather(self, batches: Iterator[Rows]) -> Iterator[Rows]:
+        names = list(self.dataset.columns)
+        in_order = names == [name for block in self.blocks for name in block.names]
+        gather = partial(_gathered, None if in_order else dict.fromkeys(names))
+        # A gather lets go of the GIL, and the switch of threads costs more than a batch of scalars does.
+        count = min(_COPY_BYTES // max(self.batch_size * self.dataset.row_bytes, 1), _MOST_GATHERED)
+        count = max(count, 1) if len(names) >= _MANY_COLUMNS else 1
+        groups = iter(lambda: list(itertools.islice(batches, count)), [])
+        return itertools.chain.from_iterable(map(gather, groups))
 
     def decode(self, name: str, cells: pa.Array) -> Array:
         """Decode the cells of a column that is not `deferred`."""
@@ -160,13 +172,15 @@ class Pipeline:
             )
 
 
-def _gathered(names: Rows, rows: Rows) -> Rows:
-    """Replace a batch's `Selection` by its columns. The result has the order of `names`."""
-    if SELECTED not in rows:
-        return rows
-    batch = names | rows
-    batch.update(batch.pop(SELECTED).columns())
-    return batch
+def _gathered(names: Rows | None, batches: list[Rows]) -> list[Rows]:
+    """Replace each batch's `Selection` by its columns. `names` has their order, unless the blocks do."""
+    gathered = Selection.gather([rows[SELECTED] for rows in batches if SELECTED in rows])
+    if names is None:
+        return [next(gathered) if SELECTED in rows else rows for rows in batches]
+    results = [names | rows | next(gathered) if SELECTED in rows else rows for rows in batches]
+    for rows in results:
+        rows.pop(SELECTED, None)
+    return results
 
 
 def _finish(columns: Mapping[str, Column], transformation: Transformation | None, rows: Rows) -> _Finished:

@@ -28,7 +28,7 @@ from data_loaders import Dataset, Ragged
 from data_loaders.decode.columns import RaggedError
 from data_loaders.decode.sequences import mask_name
 from data_loaders.parquet.dataset import decode, read_chunks
-from data_loaders.tensors import to_tensor
+from data_loaders.tensors import to_tensors as to_tensors
 from horovod_spark_ext.staging import rounding
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.training.gpu_errors import needs_gpu
@@ -130,10 +130,6 @@ class Inputs:
         if shape is None:
             return column
         return column.reshape(-1, *row_shape(parameter, name, shape_of(column), shape, self.batch_size))
-
-
-def to_tensors(columns: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: to_tensor(name, column) for name, column in columns.items()}
 
 
 def float_type(module: nn.Module) -> torch.dtype:
