@@ -9,20 +9,22 @@ import numpy as np
 import pytest
 
 from horovod_spark_ext.common.backend import SparkBackend
-from tests.contract.frameworks import Torch, regression_rows, write_rows
+from tests.contract.frameworks import Torch, write_rows
 
 pytestmark = pytest.mark.native_reader
+
+WIDTH = 3000
 
 
 @pytest.fixture
 def path(tmp_path):
-    x, y = regression_rows(120)
-    return write_rows(tmp_path / "rows", [[10] * 12], x=x, y=y)
+    """Over 32 MiB, since fewer rows would be held in memory."""
+    x = np.random.default_rng(0).standard_normal((3000, WIDTH), np.float32)
+    return write_rows(tmp_path / "rows", [[250] * 12], x=x, y=x[:, 0])
 
 
 def weights(framework, path, **params):
-    """The window is smaller than the rows, which would otherwise be held in memory."""
-    estimator = framework.estimator(epochs=2, lr=0.01, shuffle_buffer_size=40, **params)
+    estimator = framework.estimator(WIDTH, epochs=2, lr=0.001, batch_size=500, **params)
     return framework.weights(estimator.fit_on_parquet(train_path=path).getModel())
 
 
