@@ -142,7 +142,7 @@ class _UnloadedWeight(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _WITHOUT_VALUES:
-            return torch.Tensor.__torch_function__(func, (), args, kwargs)
+            return torch.Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
         with _loading:
             for given in (*args, *(kwargs or {}).values()):
                 for each in given if isinstance(given, list | tuple) else [given]:
