@@ -16,6 +16,7 @@ from horovod_spark_ext.launch.backend import ProcessBackend, available_size, che
 from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.launch.driver import Launch, run_workers
 from horovod_spark_ext.launch.failure import WorkerLostError
+from horovod_spark_ext.launch.heartbeat import Status
 from horovod_spark_ext.launch.notices import EXECUTOR_ENDS
 from horovod_spark_ext.launch.spark.slots import Cluster, fit_session
 from horovod_spark_ext.launch.spec import options_of
@@ -331,7 +332,7 @@ class _Watch:
             time.sleep(0.2)
 
     @property
-    def _statuses(self) -> list[Any]:
+    def _statuses(self) -> list[Status]:
         return [] if self._launch is None else list(self._launch.monitor.statuses.values())
 
     def _find_decommissioned(self, launch: Launch) -> bool:

@@ -31,19 +31,11 @@ _FOLDER_STEM = "workers"
 
 
 class Attempts(Restarts):
-    """The launches of one fit. ``backend`` and ``workers`` are those of the latest, or of the first to come.
+    """The launches of one fit. The other arguments are those of ``Restarts``.
 
     Args:
-        backend: The estimator's backend. A built-in one is copied when its size has to change.
-        spark: The session for a ``SparkBackend``, or None for the active one.
         params: The estimator's. They give the timeouts, the retries and the fewest workers.
         batching: Decides how many of the available workers the batch can be split over.
-        env: The variables to set on every worker.
-        preload: The modules that every worker will import.
-        scoring_preload: The modules that Spark's tasks will import to score.
-
-    Raises:
-        ValueError: If there are too few slots.
     """
 
     def __init__(

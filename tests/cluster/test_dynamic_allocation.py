@@ -33,7 +33,7 @@ def test_a_fit_trains_once_executors_have_come_and_outlives_the_loss_of_one(spar
     assert sessions.executors() == []
     loader = fits.watched(tmp_path, pause_after=2)
     estimator = Torch().estimator(
-        num_proc=2, store=store, data_loader_class=loader, checkpoint_every_n_steps=1
+        num_proc=2, store=store, data_loader_class=loader, checkpoint_every_n_steps=1, grace_period=1
     )
     frame = fits.frame_of(spark, X, Y)
     model = fits.disturbed(lambda: estimator.fit(frame), tmp_path, 2, psutil.Process.kill)

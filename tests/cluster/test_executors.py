@@ -143,6 +143,7 @@ def test_a_lost_executor_restarts_the_fit_which_ends_with_the_undisturbed_weight
 ):
     loader = fits.watched(tmp_path, pause_after=4)
     estimator = TORCH.estimator(**undisturbed.params, data_loader_class=loader, checkpoint_every_n_steps=1)
+    estimator.setGracePeriod(1)  # The paused workers outlive their tasks by that long.
     model = fits.disturbed(lambda: estimator.fit(frame), tmp_path, 2, psutil.Process.kill)
 
     assert "retry 1 of 2" in caplog.text
@@ -183,6 +184,7 @@ def test_with_min_num_proc_a_restart_on_fewer_slots_loses_and_repeats_no_row(spa
         epochs=2,
         batch_size=2,
         scale_lr=False,
+        grace_period=1,
         checkpoint_every_n_steps=1,
         data_loader_class=fits.watched(tmp_path, pause_after=2),
     )

@@ -185,6 +185,7 @@ def test_when_a_host_vanishes_the_fit_goes_on_with_the_other_and_every_row_count
         estimator = Torch().estimator(
             num_proc=3,
             min_num_proc=2,
+            grace_period=1,
             store=store,
             batch_size=2,
             scale_lr=False,
