@@ -169,7 +169,7 @@ class Restarts:
     def slots(self) -> int | None:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""
         cluster = self._cluster()
-        return cluster and cluster.present_slots()
+        return None if cluster is None else cluster.present_slots()
 
     def _cluster(self) -> Cluster | None:
         return Cluster(self._spark) if self._options.runs_on_spark else None

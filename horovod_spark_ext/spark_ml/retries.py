@@ -121,7 +121,8 @@ class Attempts(Restarts):
                 with contextlib.suppress(OSError):  # It must hide neither the model nor the fit's own error.
                     access.delete_own(store, folder, written.LAUNCH_FILE.fullmatch)
         self.spent = [spent for _, spent in results]
-        outcome: Outcome = results[0][0]
+        outcome = results[0][0]
+        assert outcome is not None
         on_report(Report(epochs=outcome.epoch_metrics))  # In case a report was garbled.
         return outcome
 
