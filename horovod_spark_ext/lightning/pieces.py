@@ -39,7 +39,8 @@ class PiecewiseStep:
         if len(pieces) == 1:
             return self._call(step, *pieces[0], is_first=True)
         trainer, before = module.trainer, self._take()
-        outputs, losses = [], []
+        outputs: list[tuple[Mapping[str, Any], int]] = []
+        losses = []
         for number, (batch, rows, weighting) in enumerate(pieces, 1):
             output = self._call(step, batch, rows, weighting, is_first=number == 1)
             if (loss := output.get("loss") if isinstance(output, Mapping) else output) is None:
@@ -70,9 +71,9 @@ class PiecewiseStep:
     def _pieces(self, share: Share, place: int, steps: int) -> Sequence[tuple[Any, int, Any]]:
         """List each piece's batch, its rows, and the weighting that a plain module applies itself."""
         module = self._strategy.lightning_module
+        data = module.trainer.datamodule
         if not isinstance(module, PlainModule):
             return [(*piece, None) for piece in share.pieces()]
-        data = module.trainer.datamodule
         if share.piece_count:
             share = share.with_batch(module.settled_columns(share.batch))
         self._weights = self._weights or PieceWeights(self._worker, module.objective, data.shares)
