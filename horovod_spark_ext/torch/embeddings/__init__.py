@@ -1,5 +1,5 @@
 """Embedding tables of which each worker holds a range of the rows.
 
 ``layers`` has what a network is built from, and needs no process group. A fit hands the network to
-``training.Tables``, which fetches rows through ``exchange`` and trains them with ``updates``.
+``parallel.tables``, which fetches rows through ``exchange`` and trains them with ``updates``.
 """

@@ -91,7 +91,7 @@ class Fetched(torch.autograd.Function):
         return sparse_rows(ids.clone(), values.mul_(share()), shape), None, None, None, None
 
 
-def sparse_rows(ids: torch.Tensor, values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def sparse_rows(ids: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """Make a sparse gradient from distinct ids in ascending order."""
     return torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False, is_coalesced=True)
 

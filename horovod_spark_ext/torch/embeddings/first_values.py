@@ -82,12 +82,12 @@ class PartialTable(torch.Tensor):
     held: range
 
     @staticmethod
-    def __new__(cls: type[Any], rows: torch.Tensor, held: range, shape: Sequence[int]) -> Any:
-        table = internals.wrapper_tensor(cls, shape, rows)
+    def __new__(cls: type[Any], rows: torch.Tensor, held: range, shape: Sequence[int]) -> PartialTable:
+        table: PartialTable = internals.wrapper_tensor(cls, shape, rows)
         table.rows, table.held = rows, held
         return table
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"PartialTable(shape={tuple(self.shape)}, held={self.held})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -102,13 +102,13 @@ class PartialTable(torch.Tensor):
         return PartialTable(inner["rows"], held, shape)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         (table, *others), kwargs, kind = args, kwargs or {}, func.overloadpacket
         if not isinstance(table, cls) or kwargs.get("generator") is not None:
             raise RuntimeError(f"A table got {func}, or a generator in place of the seed. {UNPREPARED}")
         rows, held = table.rows, table.held
         if kind in (_aten.normal_, _aten.uniform_):
-            first, second = (*others, *(0.0, 1.0)[len(others) :])
+            first, second = others + [0.0, 1.0][len(others) :]
             scale = second if kind is _aten.normal_ else second - first
             fill_random(rows, held, is_normal=kind is _aten.normal_).mul_(scale).add_(first)
         elif kind is _aten.copy_ and isinstance(others[0], cls):

@@ -12,7 +12,7 @@ from torch.nn import functional
 def distinct_ids(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the distinct ids in ascending order, and each id's place among them."""
     if not ids.is_cpu or torch.compiler.is_compiling():
-        return ids.unique(return_inverse=True)  # type: ignore[no-any-return, no-untyped-call]
+        return ids.unique(return_inverse=True)  # type: ignore[no-any-return]
     distinct, places = np.unique(ids.numpy(), return_inverse=True)  # It takes half of torch's time.
     # A sparse gradient grows its ids in place, which NumPy's memory does not allow.
     return torch.from_numpy(distinct).clone(), torch.from_numpy(places).view(ids.shape)

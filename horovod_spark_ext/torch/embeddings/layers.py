@@ -113,7 +113,7 @@ class Table(nn.Module):
         """
         file = VectorFile(path, key, storage_options)
         weight = first_values.empty_table(
-            *file.shape, options.pop("device", None), options.pop("dtype", None)
+            file.shape[0], file.shape[1], options.pop("device", None), options.pop("dtype", None)
         )
         table = cls.from_pretrained(weight, freeze, **options)
         file.read_into(table.held_rows(), table.held)
@@ -135,7 +135,8 @@ class Table(nn.Module):
             rows[self.padding_idx - held.start] = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "fetch"}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "fetch"}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         # Shards stay on their worker's device, and torch would replace a DTensor even to change nothing.
@@ -159,7 +160,8 @@ class Table(nn.Module):
             raise RuntimeError(f"{self._title()} is in no prepared network. Pass its network to ctx.prepare.")
         stored = stored_rows(self.weight)
         if self.fetch is None and stored is None:
-            if ids.numel() and not (torch.compiler.is_compiling() or torch.jit.is_tracing() or ids.is_meta):
+            is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+            if ids.numel() and not (is_traced or torch.compiler.is_compiling() or ids.is_meta):
                 self._check_range(*ids.aminmax())
             return input, self.weight, self.padding_idx, True
         distinct, places = grouping.distinct_ids(ids)

@@ -41,7 +41,7 @@ def check_optimizer(optimizer: optim.Optimizer, group: dict[str, Any], name: str
 
 def _has_own_step(kind: type) -> bool:
     # torch wraps the step of each class that has had an instance, also an inherited one.
-    step = vars(kind).get("step")
+    step: Any = vars(kind).get("step")
     while hasattr(step, "__wrapped__"):
         step = step.__wrapped__
     return kind is object or (step is not None and step.__qualname__ == f"{kind.__qualname__}.step")
@@ -104,7 +104,9 @@ def clip_grad_norm_(parameters: Iterable[torch.Tensor] | torch.Tensor, max_norm:
     """
     found = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     found = [each for each in found if each.grad is not None]
-    plain, tables, others = [], [], []
+    tables: list[Any] = []
+    plain: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []  # Those that FSDP shards.
     for parameter in found:
         gradient: Any = parameter.grad
         if gradient.is_sparse:
@@ -118,7 +120,7 @@ def clip_grad_norm_(parameters: Iterable[torch.Tensor] | torch.Tensor, max_norm:
     own = [_holder(each.grad) for each in tables if each.grad is not None]
     square = torch.zeros((), dtype=torch.float64, device=found[0].device) + _norm(own) ** 2
     if tables:
-        dist.all_reduce(square, group=tables[0].device_mesh.get_group())  # type: ignore[attr-defined]
+        dist.all_reduce(square, group=tables[0].device_mesh.get_group())
     norm = (square + _norm(plain) ** 2 + _norm(others) ** 2).sqrt().to(found[0].dtype)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     for holder in (*own, *plain, *others):
@@ -136,7 +138,7 @@ def _holder(gradient: torch.Tensor) -> torch.Tensor:
 
 def _norm(holders: list[torch.Tensor]) -> torch.Tensor:
     norms: Any = [torch.linalg.vector_norm(each.grad) for each in holders]
-    norm = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device="cpu")
+    norm: Any = torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros((), device="cpu")
     whole: torch.Tensor = norm.full_tensor() if is_sharded(norm) else norm
     return whole.double()
 

@@ -15,10 +15,10 @@ from horovod_spark_ext.torch import parallel, sharding
 from horovod_spark_ext.torch.batch_norm import tolerating_one_row
 from horovod_spark_ext.torch.checkpoints import Checkpoints, Stateful
 from horovod_spark_ext.torch.datamodule import PetastormDataModule
-from horovod_spark_ext.torch.embeddings.training import Tables
 from horovod_spark_ext.torch.inputs import evaluating
 from horovod_spark_ext.torch.metrics import TrainingMonitor
 from horovod_spark_ext.torch.optimizers import parameters_of
+from horovod_spark_ext.torch.parallel.tables import Tables
 from horovod_spark_ext.torch.training.gradients import Gradients
 from horovod_spark_ext.torch.training.pieces import WeightedPiece, shares_of
 from horovod_spark_ext.torch.training.precision import Autocast, remove_autocast
