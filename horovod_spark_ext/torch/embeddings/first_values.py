@@ -87,7 +87,7 @@ class PartialTable(torch.Tensor):
         table.rows, table.held = rows, held
         return table
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PartialTable(shape={tuple(self.shape)}, held={self.held})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
