@@ -117,6 +117,9 @@ class Run:
     keeps_stored_order: bool = False
     # Whether an earlier release began the run. By default each rank then keeps its own order of rows.
     predates_global_batches: bool = False
+    # Whether this fit reads the one order of a global batch. None until that is decided. An interrupted fit
+    # keeps it, because its place in the pass means nothing in the other order.
+    has_global_order: bool | None = None
     is_interrupted: bool = False  # Whether an earlier driver began this fit, and left a checkpoint of it.
     # Whether the rows are the last fit's, wherever they lie. None if the record has no sample to tell by.
     repeats_rows: bool | None = None
@@ -164,7 +167,10 @@ class Run:
         run = replace(run, first_attempt=stored["first_attempt"])
         if run.has_old_record:
             run = replace(run, keeps_stored_order=run.has_checkpoint())
-        return replace(run, dataset=stored["dataset"], is_interrupted=True) if run.has_progress() else run
+        if not run.has_progress():
+            return run
+        is_global = stored.get("has_global_order", False)
+        return replace(run, dataset=stored["dataset"], is_interrupted=True, has_global_order=is_global)
 
     def at_newest_checkpoint(self) -> Run:
         """Choose the newest whole checkpoint, if there is one, for reading. Nothing is written or removed."""
@@ -589,7 +595,7 @@ class Run:
         names = ("framework", "fit_number", "seed", *_ADDED_IN_VERSION_2, *_ADDED_IN_VERSION_3)
         record: dict[str, Any] = {"format_version": FORMAT_VERSION, "finished": finished}
         record |= {name: getattr(self, name) for name in names}
-        record["predates_global_batches"] = self.predates_global_batches
+        record |= {name: getattr(self, name) for name in ("predates_global_batches", "has_global_order")}
         record |= {"attempt": attempt, "last_old_attempt": self.last_old_attempt}
         self.write(RECORD, json.dumps(record).encode())
 

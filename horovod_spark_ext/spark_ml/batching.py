@@ -11,11 +11,15 @@ MIN_SHARE = 16
 
 @dataclass(frozen=True)
 class WorkerBatches:
-    """Each worker takes ``batch_size`` rows, so the whole batch grows with their number, as in Horovod."""
+    """Each worker takes ``batch_size`` rows, so the whole batch grows with their number, as in Horovod.
+
+    With ``has_global_order`` they go on through the rows in the order of the global batch that began the fit.
+    """
 
     batch_size: int
     val_batch_size: int
     scales_lr: bool
+    has_global_order: bool = False
 
     def workers_for(self, slots: int, least: int) -> int:
         return slots
@@ -84,8 +88,8 @@ class GlobalBatches:
 class WholeBatches:
     """The workers split ``batch_size`` rows, but each reads in an order of its own.
 
-    This is the default only where there can be no global order: in a run of an earlier release, and with a
-    reader that is not ours.
+    This is the default only where a global order will not do: in a run of an earlier release, with a reader
+    that is not ours, and where its steps would be far from ``batch_size`` rows.
 
     Attributes:
         splits_validation: Whether the validation batch must split evenly too. That matters only where a fixed
@@ -93,6 +97,7 @@ class WholeBatches:
         lr_factor: What the rate is multiplied by, for any number of workers.
         min_share: The fewest rows that are worth a worker.
         may_be_uneven: Whether the workers' shares may differ by a row.
+        reason: Why there is no global order, if the user could not tell from the parameters.
     """
 
     batch_size: int
@@ -101,6 +106,7 @@ class WholeBatches:
     lr_factor: int = 1
     min_share: int = MIN_SHARE
     may_be_uneven: bool = False
+    reason: str | None = None
 
     def workers_for(self, slots: int, least: int) -> int:
         """The most workers, from ``least`` to ``slots``, that can each take a useful share."""
@@ -156,4 +162,9 @@ def describe(
         verb = "is" if slots - workers == 1 else "are"
         advice = batching.advice(slots, scales_lr=is_scalable)
         line += f" {slots - workers} of {slots} task slots {verb} idle: {advice}."
+    if isinstance(batching, WholeBatches) and batching.reason:
+        line += (
+            f" {batching.reason}, so each worker fills batches of its own. For the same steps on any number "
+            "of workers, set global_batch_size."
+        )
     return line

@@ -310,7 +310,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
                 self._check_monitor(validates=False)
-            job = self._job(run, workers, data, batching)
+            job = self._first_job(run, attempts, data)
             sample = planning.sample_of(job)
             found = sources.sources_of(job, self.getSourceCols(), sample)
             with random_state_kept():
@@ -321,6 +321,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             with leases.run_lock(store, run.run_id):
                 is_asked = self.isSet("keep_checkpoints")
                 run = replace(begin(), keep=self.getKeepCheckpoints(), keeps_when_finished=is_asked)
+                run = replace(run, has_global_order=job.reader_options.global_batch_size is not None)
                 is_named = run.run_id == self.getRunId()
                 run = resume.with_rows(run, data, request, is_named=is_named)
                 write_learnt(run, job.learnt)
@@ -616,18 +617,48 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
         return attempts
 
+    def _first_job(self, run: Run, attempts: Attempts, data: PreparedData) -> Job:
+        """Plan the fit on its rows. They may show that the default cannot be a global batch."""
+        job = self._job(run, attempts.workers, data, attempts.batching)
+        is_default = isinstance(attempts.batching, GlobalBatches) and self.getGlobalBatchSize() is None
+        if not is_default or run.has_global_order:
+            return job
+        has_own_loop = self.hasParam("train_fn") and self.getOrDefault("train_fn") is not None
+        with random_state_kept():
+            reason = planning.against_global_batch(job, self._min_share(), has_own_loop=has_own_loop)
+        if reason is None:
+            return job
+        attempts.rebatch(replace(self._whole_batches(run), reason=reason))
+        return self._job(run, attempts.workers, data, attempts.batching)
+
+    def _min_share(self) -> int:
+        return 1 if self._shards() else MIN_SHARE
+
     def _batching(self, run: Run) -> Batching:
         """Unless the user has chosen the workers, their number must not change what is learnt."""
-        batch_size, val_batch_size = self._batch_sizes()
         is_per_worker = self._has_chosen_workers() or self.getScaleLr()
-        has_no_order = run.predates_global_batches or self._has_own_reader() or self._reads_with_petastorm()
-        if self.getGlobalBatchSize() is not None or not (is_per_worker or has_no_order):
-            return self._global_batches(1 if self._shards() else MIN_SHARE)
+        has_other_reader = self._has_own_reader() or self._reads_with_petastorm()
+        if self.getGlobalBatchSize() is not None:
+            if run.has_global_order is False:
+                raise ValueError(
+                    f"Run {run.run_id!r} was interrupted, and each of its workers read in an order of its "
+                    "own, so global_batch_size would skip the rest of the pass. Leave it out to finish the "
+                    "fit, or choose another run_id."
+                )
+            return self._global_batches(self._min_share())
         if is_per_worker:
             is_summed = self._sums_loss() and run.version_2_workers is None
             with random_state_kept():
                 keeps_rate = is_summed or (self.getOrDefault("scale_lr") is None and self._finds_own_step())
-            return WorkerBatches(batch_size, val_batch_size, self.getScaleLr() and not keeps_rate)
+            is_global = bool(run.has_global_order) and not has_other_reader
+            return WorkerBatches(*self._batch_sizes(), self.getScaleLr() and not keeps_rate, is_global)
+        is_global = not run.predates_global_batches if run.has_global_order is None else run.has_global_order
+        if has_other_reader or not is_global:
+            return self._whole_batches(run)
+        return self._global_batches(self._min_share())
+
+    def _whole_batches(self, run: Run) -> WholeBatches:
+        batch_size, val_batch_size = self._batch_sizes()
         splits_validation = self.getValidationStepsPerEpoch() is not None
         if self._shards() and run.version_2_workers is None:
             # Only our own endless stream can deal out a batch that the workers do not divide.
@@ -697,12 +728,13 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         train_steps = max(1, rounded(data.train.num_rows / step_rows))
         val_steps = 0 if data.val is None else validation_steps(data.val.num_rows, val_batch_size, workers)
         whole = batching if isinstance(batching, GlobalBatches) else None
+        is_global = whole or (isinstance(batching, WorkerBatches) and batching.has_global_order)
         options = self._filled(
             ReaderOptions,
             train=data.train,
             val=data.val,
             batch_size=batch_size,
-            global_batch_size=whole and whole.rows,
+            global_batch_size=step_rows if is_global else None,
             global_val_batch_size=whole and whole.val_rows,
             uneven_rows=step_rows if step_rows % workers and not whole else None,
             val_batch_size=val_batch_size,

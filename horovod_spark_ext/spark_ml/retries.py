@@ -64,6 +64,11 @@ class Attempts(Restarts):
             workers_for=batching.workers_for,
         )
 
+    def rebatch(self, batching: Batching) -> None:
+        """Choose the workers anew for another ``batching``, before the first launch."""
+        self.batching, self._workers_for, self.workers = batching, batching.workers_for, 0
+        self._take_slots()
+
     def train(
         self,
         trainer: Trainer,

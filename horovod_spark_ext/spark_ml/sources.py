@@ -243,6 +243,21 @@ def _hashes(transformation: Transformation, rows: Rows, names: Sequence[str]) ->
         return None
 
 
+def rows_made_per_row(dataset: Dataset, transformation: Transformation) -> float:
+    """Estimate how many rows the user's functions make of one. It is 1 if the driver cannot run them."""
+    if transformation.row_fn is None and transformation.batch_fn is None:
+        return 1
+    try:
+        rows = _spread(dataset)
+        # Evenly spaced rows could fall in step with a function that keeps every tenth.
+        picked = np.random.default_rng(0).permutation(row_count(rows))[:_DISTINCT_ROWS]
+        with seeded(0):
+            return row_count(transformation(take(rows, picked))) / len(picked)
+    except Exception:  # It needs something that only a worker has, or a worker will raise the same error.
+        logger.debug("A trial of the transformation failed.", exc_info=True)
+        return 1
+
+
 def _spread(dataset: Dataset) -> Rows:
     """Read the first rows of a few row groups, because in a sorted table one may hold a single class."""
     groups = _evenly(np.flatnonzero(dataset.group_rows), _ROW_GROUPS)
