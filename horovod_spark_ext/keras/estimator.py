@@ -61,6 +61,7 @@ from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.preprocessing import TRAINED_WITH
 from horovod_spark_ext.training.classes import weight_parameter, weight_source
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu
@@ -73,6 +74,7 @@ logger = logging.getLogger(__name__)
 _FOR_COMPILE = ("optimizer", "loss", "loss_weights", "metrics")
 _NETWORK = "model.keras"
 _CUSTOM_OBJECTS = "custom_objects"
+_ENCODING = "encoding"
 
 
 class _HoldsNetwork(ColumnParams, Saveable):
@@ -110,6 +112,9 @@ class _HoldsNetwork(ColumnParams, Saveable):
             model = self._network()
             packed = Archive.of(model, self.getCustomObjects())
             files = {_NETWORK: packed.data, _CUSTOM_OBJECTS: pickling.dumps(packed.objects)}
+            # Keras saves no attributes. A fitted model has its encoding among its parameters.
+            if isinstance(self, HorovodEstimator) and TRAINED_WITH in vars(model):
+                files[_ENCODING] = vars(model)[TRAINED_WITH].encode()
         return {**files, OBJECTS: archive.dumps(objects, model)}
 
     @classmethod
@@ -117,6 +122,8 @@ class _HoldsNetwork(ColumnParams, Saveable):
         model = None
         if _NETWORK in files:
             model = Archive(files[_NETWORK], pickle.loads(files[_CUSTOM_OBJECTS])).load()
+            if _ENCODING in files:
+                vars(model)[TRAINED_WITH] = files[_ENCODING].decode()
         objects: dict[str, Any] = archive.loads(files[OBJECTS], model)
         return objects
 

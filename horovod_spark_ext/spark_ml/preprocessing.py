@@ -5,11 +5,11 @@ A model has no list of its encoded columns but the one in what its fit learnt, s
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from data_loaders import Dataset, Preprocessing
 from data_loaders.decode.arrow import element_type
@@ -28,9 +28,9 @@ ENCODED, HASHED = "preprocessing", "hashed"
 
 _TRIAL_ROWS = 64
 
-# The encoding of each network that a fitted model has handed out. With another, a further fit would look
-# each value up in a row that was trained for some other value.
-_trained_with: WeakKeyDictionary[Any, Mapping[str, Any]] = WeakKeyDictionary()
+# A network that a fitted model hands out has its encoding in this attribute, as JSON, so copies and pickles
+# have it too. With another, a further fit would look each value up in a row that was trained for some other.
+TRAINED_WITH = "_horovod_spark_ext_encoding"
 
 
 class PreprocessingParams(Declared):
@@ -169,13 +169,23 @@ class PreprocessingParams(Declared):
     def _note_encoding(self, network: Any) -> None:
         if (learnt := self._learnt_about(ENCODED)) is not None:
             with suppress(TypeError):  # No network is set.
-                _trained_with[network] = learnt
+                vars(network)[TRAINED_WITH] = json.dumps(learnt)
 
     def _inherited_encoding(self) -> Mapping[str, Any] | None:
-        """Return the encoding with which ``model`` was trained, if that was of these same columns."""
-        network = self._given("model").get("model")
-        learnt = next((each for known, each in list(_trained_with.items()) if known is network), None)
-        return learnt if learnt is not None and _columns_of(learnt) == self._encoded() else None
+        """Return the encoding of these same columns with which ``model``, or else a part, was trained."""
+        network: Any = self._given("model").get("model")
+        parts = network.modules() if hasattr(type(network), "modules") else getattr(network, "layers", ())
+        for layers in ([network], parts):
+            marks = {getattr(each, "__dict__", {}).get(TRAINED_WITH) for each in layers} - {None}
+            found = [each for each in map(json.loads, marks) if _columns_of(each) == self._encoded()]
+            if len(found) > 1:
+                raise ValueError(
+                    "Parts of model were trained with different vocabularies or means of the same columns, "
+                    "and a fit has one of each. Encode the columns in the DataFrame."
+                )
+            if found:
+                return dict(found[0])
+        return None
 
     def _learn_encoding(self, data: PreparedData, run: Run, statistics: Statistics) -> dict[str, Any]:
         """Return these parameters' part of ``_learnt``. A continued run keeps its own."""

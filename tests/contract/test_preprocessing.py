@@ -220,6 +220,20 @@ def test_a_continued_run_keeps_its_own_statistics_on_new_rows(store, tmp_path):
         )
 
 
+@pytest.mark.release
+def test_a_saved_estimator_keeps_the_statistics_of_its_trained_network(framework, tmp_path):
+    rows, later = table(), table(1).assign(city="Rome")
+    first = estimator(framework).fit_on_parquet(train_path=stored(tmp_path, rows))
+    network = first.getModel()
+    further = estimator(framework, model=network)
+    if framework.name == "torch":
+        further.setOptimizer(first.getOptimizer())
+    further.save(tmp_path / "saved")
+    loaded = type(further).load(tmp_path / "saved").setBackend(further.getBackend())
+    second = loaded.fit_on_parquet(train_path=stored(tmp_path, later, "later"))
+    assert_learnt_from(second, rows[~rows.is_val])
+
+
 def test_the_features_follow_feature_cols_whose_columns_stay_as_they_are(tmp_path):
     import torch
 

@@ -1,5 +1,7 @@
 """A history gets the rows that its items have in another column's vocabulary."""
 
+import copy
+
 import pandas as pd
 import pytest
 import torch
@@ -95,8 +97,24 @@ def test_a_vocabulary_that_cannot_be_shared_is_refused(tmp_path, params, message
         fit(tmp_path, **params)
 
 
-def test_a_further_fit_of_the_network_on_other_rows_keeps_each_values_row(tmp_path):
-    first = fit(tmp_path / "first")
-    further = fit(tmp_path / "later", ["apple", "pear"] * 4, model=first.getModel(), model_fn=None)
+class Wrapper(nn.Module):
+    def __init__(self, *networks):
+        super().__init__()
+        self.networks = nn.ModuleList(networks)
+
+    def forward(self, history, categorical):
+        return sum(each(history, categorical) for each in self.networks)
+
+
+@pytest.mark.parametrize("change", [lambda same: same, copy.deepcopy, Wrapper], ids=["same", "copy", "part"])
+def test_a_further_fit_of_the_network_on_other_rows_keeps_each_values_row(tmp_path, change):
+    network = change(fit(tmp_path / "first").getModel().train())
+    further = fit(tmp_path / "later", ["apple", "pear"] * 4, model=network, model_fn=None)
     assert SEEN[-8:] == ROWS
     assert further.getPreprocessing().vocabularies == {"item": ["fig", "lime", "pear"]}
+
+
+def test_parts_that_were_trained_with_different_vocabularies_are_refused(tmp_path):
+    parts = fit(tmp_path / "first").getModel(), fit(tmp_path / "second", ["apple", "pear"] * 4).getModel()
+    with pytest.raises(ValueError, match="trained with different vocabularies"):
+        fit(tmp_path / "both", model=Wrapper(*parts), model_fn=None)
