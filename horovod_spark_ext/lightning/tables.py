@@ -45,6 +45,7 @@ class LightningTables(Tables):
         self.follow(listed(self._optimizer))
         clipping = {"clip_grad_by_norm": _clip_by_norm, "clip_grad_by_value": _clip_by_value}
         self._undo.enter_context(overriding(strategy.precision_plugin, clipping))
+        self._around(strategy, ("setup_optimizers",), self._following)
         self._before(strategy, ("on_train_start",), lambda: self.follow(strategy.optimizers))
         if not self.are_split:
             return
@@ -58,6 +59,12 @@ class LightningTables(Tables):
             self._before(strategy, ("backward", "optimizer_step"), self.serve)
             self._around(strategy, ("backward",), lambda: overriding(self, {"_is_weighted": True}))
             self.row_factor = lambda: 1 if self._is_weighted else strategy.row_factor
+
+    @contextmanager
+    def _following(self) -> Iterator[None]:
+        """A module may build its optimizers from parameters that it listed before they were sharded."""
+        yield
+        self.follow(self._strategy.optimizers)
 
     @contextmanager
     def _in_step(self, precision: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:

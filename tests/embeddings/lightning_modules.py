@@ -20,6 +20,18 @@ class Automatic(Recommender, pl.LightningModule):
         return optimizer_of(self.name, self)
 
 
+class Listing(Automatic):
+    """It lists its parameters while its tables are not yet sharded."""
+
+    def __init__(self):
+        super().__init__("adagrad")
+        self.listed = list(self.parameters())
+
+    def configure_optimizers(self):
+        kind, _, settings = OPTIMIZERS[self.name]
+        return kind(self.listed, **settings)
+
+
 class Manual(Automatic):
     """It has torch's usual pair of optimizers for sparse gradients."""
 

@@ -117,10 +117,12 @@ def by_hand(name, steps, *, passes=1, max_norm=None, build=Recommender, gamma=1.
     return network
 
 
-def own_loop(name, ctx, *, passes=1, max_norm=None, build=Recommender):
+def own_loop(name, ctx, *, passes=1, max_norm=None, build=Recommender, is_early=False):
     """It accumulates by hand, so a checkpoint may hold gradients."""
-    network = ctx.prepare(build())
-    optimizer = optimizer_of(name, network)
+    network = build()
+    early = optimizer_of(name, network) if is_early else None
+    network = ctx.prepare(network)
+    optimizer = early or optimizer_of(name, network)
     ctx.track(network=network, optimizer=optimizer)
     for _ in ctx.epochs():
         for batch in ctx.train_batches():

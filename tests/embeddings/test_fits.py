@@ -307,11 +307,40 @@ def test_a_rank_that_calls_a_table_alone_is_named(fit):
         fit(TorchEstimator, 2, train_fn=sampling_alone)
 
 
-def initialising_late(ctx):
-    nn.init.normal_(ctx.prepare(Recommender()).users.weight)
+def assign_ones(weight):
+    weight.data = torch.ones(weight.shape)
 
 
 @release
-def test_a_table_cannot_be_initialised_once_it_is_sharded(fit):
-    with pytest.raises(WorkerError, match="normal_ cannot be used on the weight of a table"):
-        fit(TorchEstimator, 2, train_fn=initialising_late)
+@pytest.mark.parametrize(("initialise", "name"), [(nn.init.normal_, "normal_"), (assign_ones, "to data")])
+def test_a_table_cannot_be_initialised_once_it_is_sharded(initialise, name, fit):
+    with pytest.raises(WorkerError, match=f"{name} cannot be used on the weight of a table"):
+        fit(TorchEstimator, 2, train_fn=lambda ctx: initialise(ctx.prepare(Recommender()).users.weight))
+
+
+def assigned():
+    network = Recommender()
+    network.users.weight.data = torch.arange(148.0).view(37, 4) / 256
+    network.users.weight.data = network.users.weight.data * 2
+    network.users.weight.data += 1
+    return network
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=release)])
+def test_a_table_starts_from_what_is_assigned_to_its_data(workers, fit):
+    params = {"model_fn": assigned, "optimizer_fn": lambda network: torch.optim.SGD(network.parameters(), 0)}
+    network = fit(TorchEstimator, workers, loss=nn.MSELoss(), **params).getModel()
+    assert torch.equal(network.users.weight, torch.arange(148.0).view(37, 4) / 128 + 1)
+
+
+@release
+@pytest.mark.parametrize("loop", ["train_fn", "lightning"])
+def test_an_optimizer_of_weights_from_before_the_sharding_trains_and_resumes(loop, fit, tmp_path):
+    params = way(loop, "adagrad") | {"run_id": "run", "epochs": 1}
+    if loop == "train_fn":
+        params["train_fn"] = partial(params["train_fn"], is_early=True)
+    else:
+        params["model_fn"] = lightning_modules.Listing
+    fit(workers=2, **params)
+    steps, model = take_steps(tmp_path), fit(workers=1, **params)
+    assert_as_by_hand(model, by_hand("adagrad", steps + take_steps(tmp_path)))

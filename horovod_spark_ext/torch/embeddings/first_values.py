@@ -93,6 +93,23 @@ class PartialTable(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise RuntimeError(UNPREPARED)
 
+    @property
+    def data(self) -> Any:
+        return super().data
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        # torch would take the values into the wrapper, where nothing reads them.
+        if values.shape != self.shape or getattr(values, "held", self.held) != self.held:
+            raise ValueError(f"A table of {list(self.shape)} cannot take data of {list(values.shape)}.")
+        if isinstance(values, PartialTable):
+            rows = values.rows
+        else:
+            rows = values.detach()[self.held.start : self.held.stop].clone()
+        descriptor: Any = torch.Tensor.data
+        descriptor.__set__(self, PartialTable(rows, self.held, self.shape))
+        self.rows = rows.contiguous()
+
     # With these two, `Module.to` replaces the rows too.
     def __tensor_flatten__(self) -> tuple[list[str], range]:
         return ["rows"], self.held

@@ -161,7 +161,7 @@ class Table(nn.Module):
         stored = stored_rows(self.weight)
         if self.fetch is None and stored is None:
             is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-            if ids.numel() and not (is_traced or torch.compiler.is_compiling() or ids.is_meta):
+            if not (is_traced or torch.compiler.is_compiling() or ids.is_meta) and ids.numel():
                 self._check_range(*ids.aminmax())
             return input, self.weight, self.padding_idx, True
         distinct, places = grouping.distinct_ids(ids)

@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from horovod_spark_ext.torch import sharding
 from horovod_spark_ext.torch.embeddings import exchange, first_values, updates
 from horovod_spark_ext.torch.embeddings.first_values import PartialTable
-from horovod_spark_ext.torch.embeddings.layers import Table, rows_in, tables_in
+from horovod_spark_ext.torch.embeddings.layers import Table, held_by, rows_in, tables_in
 from horovod_spark_ext.torch.saving.table_files import stored_rows
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -107,11 +107,12 @@ class Tables:
                 for index, old in enumerate(group["params"]):
                     if old in self._replaced:
                         new = group["params"][index] = self._replaced[old]
-                        state = optimizer.state.pop(old, {}).items()
-                        cut = {
-                            key: self._cut(each) if getattr(each, "ndim", 0) else each for key, each in state
-                        }
-                        optimizer.state.update({new: cut} if cut else {})
+                        for key, each in optimizer.state.pop(old, {}).items():
+                            if not getattr(each, "ndim", 0):
+                                optimizer.state[new][key] = each
+                            # State that was made from the emptied weight is made again by the first update.
+                            elif len(each) and len(rows_in(each)) == len(held_by(each)):
+                                optimizer.state[new][key] = self._cut(each)
             self._trained_by(optimizer)
 
     @contextmanager
@@ -183,10 +184,10 @@ class Tables:
         group = dist.new_group(timeout=timedelta(seconds=self._worker.context.timeout))
         self._mesh = DeviceMesh.from_group(group, self._worker.device.type, mesh_dim_names=_AXES)
         self._lookups = exchange.Lookups(group)
-        for name in _BY_WHOLE_ROWS:
-            self._undo.enter_context(
-                mock.patch.object(DTensor, name, _refusing(name, getattr(DTensor, name)))
-            )
+        refusals: dict[str, Any] = {name: _refusing(name, getattr(DTensor, name)) for name in _BY_WHOLE_ROWS}
+        data: Any = DTensor.data  # What is assigned to it never reaches the shard.
+        refusals["data"] = property(data.__get__, _refusing("An assignment to data", data.__set__))
+        self._undo.enter_context(mock.patch.multiple(DTensor, **refusals))
 
     def _shard(self, table: Table) -> Any:
         if (old := table.weight) in self._replaced:  # Another layer shares it.

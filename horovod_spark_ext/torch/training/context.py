@@ -130,9 +130,10 @@ class TrainContext:
         """
         self._check_not_begun("track")
         self._meet(Point.TRACK)
-        for each in objects.values() if self._fit.is_sharded else ():
-            if isinstance(each, torch.optim.Optimizer):
-                sharding.shard_optimizer(each)
+        optimizers = [each for each in objects.values() if isinstance(each, torch.optim.Optimizer)]
+        self._fit.tables.follow(optimizers)
+        for each in optimizers if self._fit.is_sharded else ():
+            sharding.shard_optimizer(each)
         with sharding.spilling.in_memory():
             self._loop.track(objects)
 
