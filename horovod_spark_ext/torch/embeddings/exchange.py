@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from horovod_spark_ext.torch.embeddings import internals
 from horovod_spark_ext.torch.embeddings.first_values import rows_of
-from horovod_spark_ext.torch.embeddings.grouping import distinct_ids
+from horovod_spark_ext.torch.embeddings.grouping import added_up, take_rows
 from horovod_spark_ext.torch.embeddings.layers import held_by, rows_in
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
@@ -62,7 +62,7 @@ class Lookups:
             else:
                 own, own_counts = ids, counts
             wanted = _all_to_all(own, own_counts, asked, self._group) - held_by(weight).start
-            fetched[table] = _all_to_all(rows.index_select(0, wanted), asked, own_counts, self._group)
+            fetched[table] = _all_to_all(take_rows(rows, wanted), asked, own_counts, self._group)
         return fetched
 
 
@@ -102,12 +102,7 @@ def entries_of(gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         raise RuntimeError(READ_DIRECTLY)
     ids, values = internals.sparse_entries(gradient)
     # autograd forgets that a gradient was coalesced.
-    return (ids, values) if gradient.is_coalesced() or (ids[1:] > ids[:-1]).all() else _added_up(ids, values)
-
-
-def _added_up(ids: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    ids, places = distinct_ids(ids)
-    return ids, values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
+    return (ids, values) if gradient.is_coalesced() or (ids[1:] > ids[:-1]).all() else added_up(ids, values)
 
 
 @torch.no_grad()
@@ -138,7 +133,7 @@ def send_gradients(tables: Iterable[Any]) -> None:
             weight.grad = sparse_rows(first, values.new_full((1, weight.shape[1]), math.nan), weight.shape)
         elif any(is_used):
             ids, values = _send_entries(ids, values, [each[0] for each in own[at]], counts, group)
-            weight.grad = sparse_rows(*_added_up(ids, values), weight.shape)
+            weight.grad = sparse_rows(*added_up(ids, values), weight.shape)
 
 
 def whole_gradients(parameters: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
@@ -186,12 +181,10 @@ def _headers(own: Sequence[Any], group: Any) -> list[Any]:
 def _send_entries(
     ids: torch.Tensor, values: torch.Tensor, counts: Sequence[int], expected: Sequence[int], group: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Send ids and their rows in one message."""
-    records = torch.cat([ids[:, None].contiguous().view(values.dtype), values], 1)
-    width = ids.itemsize // values.itemsize
-    received = _all_to_all(records, counts, expected, group)
-    keys = received[:, :width].clone(memory_format=torch.contiguous_format)
-    return keys.view(-1).view(torch.int64), received[:, width:].contiguous()
+    """Send ids and their rows. Packing both into one message would cost two more copies of the rows."""
+    return _all_to_all(ids, counts, expected, group), _all_to_all(
+        values.contiguous(), counts, expected, group
+    )
 
 
 def _all_to_all(

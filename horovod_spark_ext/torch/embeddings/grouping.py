@@ -1,4 +1,4 @@
-"""Groups a step's ids by row, in the ways that are fastest on a CPU, where they are much of the step."""
+"""Groups ids, and moves rows, in the ways that are fastest on a CPU, where that is much of a step."""
 
 from __future__ import annotations
 
@@ -16,6 +16,44 @@ def distinct_ids(ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     distinct, places = np.unique(ids.numpy(), return_inverse=True)  # It takes half of torch's time.
     # A sparse gradient grows its ids in place, which NumPy's memory does not allow.
     return torch.from_numpy(distinct).clone(), torch.from_numpy(places).view(ids.shape)
+
+
+def added_up(ids: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the distinct ids in ascending order, and for each the sum of its rows of ``values``."""
+    if not ids.is_cpu or not len(ids):
+        ids, places = distinct_ids(ids)
+        return ids, values.new_zeros(len(ids), values.shape[1]).index_add_(0, places, values)
+    order = torch.from_numpy(np.argsort(ids.numpy(), kind="stable"))  # It merges runs that are sorted.
+    starts = torch.from_numpy(np.flatnonzero(np.diff((ids := ids[order]).numpy(), prepend=-1)))
+    return ids[starts], functional.embedding_bag(order, values.contiguous(), starts, mode="sum")
+
+
+def take_rows(matrix: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Do what ``index_select`` does, which takes twice as long over rows that are in no cache."""
+    if not _is_plain(matrix):
+        return matrix.index_select(0, ids)
+    rows = matrix.new_empty(len(ids), matrix.shape[1])
+    # The layers have checked the ids. In any other mode NumPy would write through a buffer.
+    _records(matrix).take(ids.numpy(), out=_records(rows), mode="clip")
+    return rows
+
+
+def put_rows(matrix: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    """Do what ``index_copy_`` does, which copies value by value."""
+    if not _is_plain(matrix):
+        matrix.index_copy_(0, ids, rows)
+        return
+    _records(matrix)[ids.numpy()] = _records(rows.contiguous())
+    torch.autograd.graph.increment_version(matrix)
+
+
+def _is_plain(matrix: torch.Tensor) -> bool:
+    return matrix.is_cpu and matrix.is_contiguous() and len(matrix) > 0
+
+
+def _records(matrix: torch.Tensor) -> Any:
+    """View each row as one item of an array."""
+    return matrix.detach().view(-1).view(torch.uint8).numpy().view(f"V{matrix.shape[1] * matrix.itemsize}")
 
 
 class Pooled(torch.autograd.Function):

@@ -12,12 +12,14 @@ from torch import nn, optim
 
 from data_loaders.stored_paths import public
 from horovod_spark_ext.torch.embeddings.exchange import entries_of, sparse_rows
+from horovod_spark_ext.torch.embeddings.grouping import put_rows, take_rows
 from horovod_spark_ext.torch.embeddings.layers import held_by, rows_in
 from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
 _KINDS = (optim.SGD, optim.Adagrad, optim.SparseAdam, optim.AdamW, optim.Adam)
 # Each of these moves, or keeps track of, rows that a step has not used.
 _DENSE_SETTINGS = ("weight_decay", "momentum", "amsgrad")
+_CACHED_VALUES = 1 << 18  # A CPU updates rows in parts that stay in its cache from one operation to the next.
 _OWN_GROUP = "Give the tables a parameter group or an optimizer of their own"
 
 
@@ -67,25 +69,33 @@ def update(optimizer: optim.Optimizer, group: dict[str, Any], weight: Any, gradi
             state[name] = torch.full_like(weight, first)
         return rows_in(state[name])
 
-    squares = values.square()
-    if isinstance(optimizer, optim.Adagrad):
-        sums = kept("sum", group["initial_accumulator_value"]).index_add_(0, ids, squares)
-        torch.index_select(sums, 0, ids, out=squares)
+    if is_adagrad := isinstance(optimizer, optim.Adagrad):
+        sums = kept("sum", group["initial_accumulator_value"])
         rate /= 1 + (step - 1) * group["lr_decay"]
     else:
-        first, second = map(float, group["betas"])
-        squares = _average(kept("exp_avg_sq"), ids, squares, second)
-        values = _average(kept("exp_avg"), ids, values, first)
+        (first, second), means, sums = map(float, group["betas"]), kept("exp_avg"), kept("exp_avg_sq")
         rate *= math.sqrt(1 - second**step) / (1 - first**step)
-    rows.index_add_(0, ids, torch.div(values, squares.sqrt_().add_(group["eps"]), out=squares).mul_(-rate))
+    size = max(1, _CACHED_VALUES // rows.shape[1] if rows.is_cpu else len(ids))
+    for some, change in zip(ids.split(size), values.split(size), strict=True):
+        if is_adagrad:
+            put_rows(sums, some, squares := take_rows(sums, some).addcmul_(change, change))
+        else:
+            squares, change = (
+                _average(sums, some, change.square(), second),
+                _average(means, some, change, first),
+            )
+        put_rows(
+            rows,
+            some,
+            take_rows(rows, some).addcdiv_(change, squares.sqrt_().add_(group["eps"]), value=-rate),
+        )
 
 
 def _average(matrix: torch.Tensor, ids: torch.Tensor, values: torch.Tensor, decay: float) -> torch.Tensor:
     """Move distinct rows towards ``values``, and return them."""
-    rows = matrix.index_select(0, ids)
-    change = (values - rows).mul_(1 - decay)
-    matrix.index_add_(0, ids, change)
-    return rows.add_(change)
+    rows = take_rows(matrix, ids)
+    put_rows(matrix, ids, rows.add_((values - rows).mul_(1 - decay)))
+    return rows
 
 
 @public("horovod_spark_ext.torch")
