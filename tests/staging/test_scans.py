@@ -189,6 +189,18 @@ def test_other_writers_types_and_sparks_choice_of_files(spark, both_ways, tmp_pa
         spark.sql("drop table scanned")
 
 
+@pytest.mark.release
+def test_partitions_that_share_a_folder_keep_their_own_values(spark, both_ways, tmp_path):
+    folder = write_parquet(tmp_path / "rows" / "a.parquet", x=[1])
+    spark.sql("create table twice (x long, p int) using parquet partitioned by (p)")
+    try:
+        for value in (1, 2):
+            spark.sql(f"alter table twice add partition (p = {value}) location '{folder}'")
+        assert both_ways(spark.table("twice")) == "pyarrow"
+    finally:
+        spark.sql("drop table twice")
+
+
 def old_times(spark, folder, settings, value, kind="INT96"):
     modes = {f"spark.sql.parquet.{name}RebaseModeInWrite": "LEGACY" for name in ("datetime", "int96")}
     with settings(modes | {"spark.sql.parquet.outputTimestampType": kind}):

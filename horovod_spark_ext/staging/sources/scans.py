@@ -53,7 +53,7 @@ _SETTINGS_THAT_MUST_BE_OFF = (
 )
 _HADOOP_SETTINGS_THAT_MUST_BE_UNSET = r"^(fs\.file\.impl|parquet\.(private\.|read\.filter|crypto\.).*)$"
 _RENAMED = re.compile(r" AS c\d+#\d+L?$")
-_SPLIT = re.compile(r"path: file:(?://)?(/(?!/)\S*), range: (\d+)-(\d+), partition values: .*", re.DOTALL)
+_SPLIT = re.compile(r"path: file:(?://)?(/(?!/)\S*), range: (\d+)-(\d+), partition values: (.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -176,9 +176,9 @@ def _check_reader(session: Any, relation: Any) -> None:
 def _partitions(jvm: Any, rdd: Any, partition_schema: Any, schema: pa.Schema) -> list[list[Split]]:
     """List the splits of each partition. They are read as text, since each call to the JVM is slow."""
     wanted = {name: at for at, name in enumerate(partition_schema.fieldNames()) if name in schema.names}
-    values: dict[str, dict[str, Any]] = {}
+    values: dict[tuple[str, str], dict[str, Any]] = {}
     sizes: dict[str, int] = {}
-    found: list[list[tuple[str, int, int]]] = []
+    found: list[list[tuple[str, int, int, dict[str, Any]]]] = []
     for partition in rdd.partitions():
         found.append([])
         files = partition.files()
@@ -187,21 +187,17 @@ def _partitions(jvm: Any, rdd: Any, partition_schema: Any, schema: pa.Schema) ->
                 # Hadoop and fsspec have their own credentials and endpoints, so one URL may mean two files.
                 raise DoubtError("the files are not on a local or mounted disk")
             path, start, stop = unquote(match[1]), int(match[2]), int(match[3])
-            found[-1].append((path, start, stop))
             sizes[path] = max(sizes.get(path, 0), stop)
-            if wanted and (folder := posixpath.dirname(path)) not in values:
+            # Several partitions of a catalog's table may share a folder.
+            key = posixpath.dirname(path), match[4]
+            if wanted and key not in values:
                 row = files[number].partitionValues()
-                values[folder] = {
+                values[key] = {
                     name: _partition_value(row, at, partition_schema.apply(at).dataType())
                     for name, at in wanted.items()
                 }
-    return [
-        [
-            Split(path, start, stop, sizes[path], values.get(posixpath.dirname(path), {}))
-            for path, start, stop in splits
-        ]
-        for splits in found
-    ]
+            found[-1].append((path, start, stop, values.get(key, {})))
+    return [[Split(path, start, stop, sizes[path], its) for path, start, stop, its in each] for each in found]
 
 
 def _partition_value(row: Any, position: int, data_type: Any) -> Any:
