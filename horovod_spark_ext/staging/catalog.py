@@ -76,6 +76,9 @@ class Manifest:
     columns: dict[str, ColumnStats]
     dropped_rows: int = 0
     reusable: bool = True  # False if the sources changed while they were read.
+    # The limit on the tasks that wrote it, which its files follow from. None if an earlier release did, whose
+    # row groups followed Spark's batches.
+    most_tasks: int | None = None
 
     def files_of(self, split: str) -> list[StagedFile]:
         return [file for file in self.files if file.split == split]

@@ -49,7 +49,8 @@ class Binding:
 
     def origin(self) -> dict[str, Any]:
         """Return what a run records, to find these rows again and to tell another frame from theirs."""
-        return {"name": self.entry.name, "plan": catalog.digest(self.plan.describe()), "query": self.query}
+        plan, most_tasks = catalog.digest(self.plan.describe()), self.entry.manifest.most_tasks
+        return {"name": self.entry.name, "plan": plan, "query": self.query, "most_tasks": most_tasks}
 
 
 @dataclass

@@ -163,6 +163,13 @@ class DataRequest:
         return {self.features_named_by: plain, **encoded, **targets}
 
     @property
+    def most_tasks(self) -> int | None:
+        """The `Manifest.most_tasks` to stage with. A resumed run's position needs the files that it had."""
+        if self.resumed is not None:
+            return self.resumed.get("most_tasks")
+        return int(self.num_processes * self.partitions_per_process)
+
+    @property
     def columns(self) -> list[str]:
         """Features, labels and the weight, each once."""
         return list(dict.fromkeys(name for names in self.columns_by_argument.values() for name in names))

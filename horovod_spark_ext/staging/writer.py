@@ -18,6 +18,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import IO, Any
 
 import numpy as np
@@ -69,6 +70,11 @@ class WriteJob:
     request: DataRequest
     summarised: dict[str, str] = field(default_factory=dict)  # The stored name of each column to summarise.
 
+    @property
+    def follows_spark(self) -> bool:
+        """Whether to write the files that an earlier release did, for a run that it began."""
+        return self.request.most_tasks is None
+
     def is_awaited(self) -> bool:
         return self.store.exists(urls.join(self.folder, OPEN_MARKER))
 
@@ -99,13 +105,13 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
         ValueError: The rows cannot be trained on, or an executor cannot see the store.
     """
     job = WriteJob(store, folder, plan.specs, plan.request, summaries.columns_for_tasks(plan))
-    most_tasks = int(job.request.num_processes * job.request.partitions_per_process)
+    most_tasks = job.request.most_tasks or int(job.request.num_processes * job.request.partitions_per_process)
     marker = urls.join(folder, OPEN_MARKER)
     access.write_bytes(store, marker, b"")
     try:
         write = partial(write_partition, job)
         numbered = partial(run_numbered, df.sparkSession, store)
-        reports = scans.run_on_files(df, plan, most_tasks, write, numbered)
+        reports = None if job.follows_spark else scans.run_on_files(df, plan, most_tasks, write, numbered)
         report = _total(job, reports or _run(plan.select(df).coalesce(most_tasks), store, write))
         _check_report(job, report)
         if job.summarised:
@@ -117,7 +123,7 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
     columns = {spec.name: stats for spec, stats in zip(plan.specs, report.columns, strict=True)}
     manifest = Manifest(time.time(), [part.file for part in parts], columns, report.dropped_rows)
     _remove_strays(store, folder, manifest)
-    return manifest
+    return replace(manifest, most_tasks=job.request.most_tasks)
 
 
 def run_numbered(
@@ -279,7 +285,8 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
     context = TaskContext.get()
     partition = context.partitionId() if context else 0
     report = Report([ColumnStats() for _ in job.specs])
-    batches = even_batches(batches)
+    batches = batches if job.follows_spark else even_batches(batches)
+    choose = pa.Table.filter if job.follows_spark else conform.chosen_rows
     if job.request.verbose:
         batches = _counting_rows(job, partition, batches)
     summary = Summary(job.request.statistics)
@@ -291,7 +298,7 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
                 continue  # The driver is sure to raise, so the rest of the partition is only counted.
             arrays = list(map(conform.measure_and_cast, arrays, job.specs, report.columns))
             table, complete = _complete(job, arrays, _settled(job, report.columns))
-            splits = [table] if is_val is None else [conform.chosen_rows(table, m) for m in (~is_val, is_val)]
+            splits = [table] if is_val is None else [choose(table, ~is_val), choose(table, is_val)]
             for split, rows in zip(SPLITS, splits, strict=False):
                 output.write(split, rows, complete)
                 if job.summarised and rows.num_rows:
@@ -430,7 +437,9 @@ class _Output(contextlib.AbstractContextManager["_Output"]):
                 writer.discard()
 
 
-def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
+def parquet_writer(
+    stream: IO[bytes], schema: pa.Schema, values_at_once: int | None = _VALUES_AT_ONCE
+) -> pq.ParquetWriter:
     """Make a writer with the settings of every file in the cache."""
     # Dictionaries and statistics cost more time than the rest of the write, and only help text.
     text = [field.name for field in schema if pa.types.is_string(field.type)]
@@ -440,7 +449,7 @@ def parquet_writer(stream: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
         compression="snappy",
         use_dictionary=text,
         write_statistics=False,
-        write_batch_size=_VALUES_AT_ONCE,
+        write_batch_size=values_at_once,
         **WRITE_CHECKSUMS,
     )
 
@@ -460,7 +469,8 @@ class _PartWriter:
         self._rows: list[int] = []
         self._bytes: list[int] = []
         self._stream: IO[bytes] = files.create(*access.locate(job.store, self._url))
-        self._writer = parquet_writer(self._stream, schema)
+        self._writer = parquet_writer(self._stream, schema, None if job.follows_spark else _VALUES_AT_ONCE)
+        self._bytes_of = attrgetter("nbytes") if job.follows_spark else value_bytes
 
     @property
     def size(self) -> int:
@@ -468,7 +478,7 @@ class _PartWriter:
 
     def write(self, table: pa.Table) -> None:
         self._pending = pa.concat_tables([self._pending, table])
-        self._pending_bytes += value_bytes(table)
+        self._pending_bytes += self._bytes_of(table)
         row_bytes = max(self._pending_bytes / self._pending.num_rows, 1)
         rows = min(max(int(ROW_GROUP_BYTES / row_bytes), 1), ROW_GROUP_ROWS)
         while self._pending.num_rows >= rows:
@@ -494,7 +504,7 @@ class _PartWriter:
         group, self._pending = self._pending.slice(0, rows), self._pending.slice(rows)
         self._writer.write_table(group, row_group_size=rows)
         self._rows.append(rows)
-        self._bytes.append(value_bytes(group))
+        self._bytes.append(self._bytes_of(group))
         self._pending_bytes = max(self._pending_bytes - self._bytes[-1], 0)
 
 
