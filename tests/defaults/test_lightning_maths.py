@@ -127,6 +127,8 @@ def check_agreement(folder, workers, form, kind, is_weighted, rows, passes):
         folder, columns, val, workers, **parts, sample_weight_col=weights, backward_passes_per_step=passes
     )
 
+    if form == "plain" and kind != "sum":  # A loss that counts its labels counts them over the whole update.
+        steps, passes = [np.concatenate(steps[at : at + passes]) for at in range(0, len(steps), passes)], 1
     # A sum grows with the batch by itself, so its rate is not scaled.
     rate = RATE * (1 if kind == "sum" else workers)
     train_alone(

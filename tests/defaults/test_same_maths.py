@@ -141,9 +141,10 @@ def check_case(tmp_path, workers, seed):
     for start in range(0, len(steps), passes):
         group = steps[start : start + passes]
         optimizer.zero_grad()
-        for step in group:
-            loss = one_process_loss(expected, train, step, factors, is_weighted)
-            ((loss + has_own_step * penalty(expected)) / len(group)).backward()
+        # An update is that of one large batch, except that its steps' sums are averaged.
+        shares = np.divide(factors, [len(group) if head.label == "summed" else 1 for head in HEADS]).tolist()
+        loss = one_process_loss(expected, train, np.concatenate(group), shares, is_weighted)
+        (loss + has_own_step * penalty(expected)).backward()
         optimizer.step()
     found = Torch().weights(model.getModel())
     assert np.abs(found - Torch().weights(network)).max() > 0.01
