@@ -176,7 +176,7 @@ class PreprocessingParams(Declared):
         network: Any = self._given("model").get("model")
         parts = network.modules() if hasattr(type(network), "modules") else getattr(network, "layers", ())
         for layers in ([network], parts):
-            marks = {getattr(each, "__dict__", {}).get(TRAINED_WITH) for each in layers} - {None}
+            marks = {getattr(each, "__dict__", {}).get(TRAINED_WITH, "") for each in layers} - {""}
             found = [each for each in map(json.loads, marks) if _columns_of(each) == self._encoded()]
             if len(found) > 1:
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -80,6 +81,7 @@ class PartialTable(torch.Tensor):
 
     rows: torch.Tensor
     held: range
+    successor: torch.Tensor | None = None  # The weight that took the rows when the table was sharded.
 
     @staticmethod
     def __new__(cls: type[Any], rows: torch.Tensor, held: range, shape: Sequence[int]) -> PartialTable:
@@ -91,7 +93,9 @@ class PartialTable(torch.Tensor):
         return f"PartialTable(shape={tuple(self.shape)}, held={self.held})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise RuntimeError(UNPREPARED)
+        if self.successor is None:
+            raise RuntimeError(UNPREPARED)
+        return operator.getitem, ([self.successor], 0)  # A network may still list this weight.
 
     @property
     def data(self) -> Any:

@@ -203,7 +203,7 @@ class Tables:
         new = self._replaced[old] = nn.Parameter(self._cut(whole), old.requires_grad)
         # The old weight is kept without its values, so that optimizers can be told of its successor.
         if isinstance(old, PartialTable):
-            old.rows = old.rows.new_empty(0, table.embedding_dim)
+            old.rows, old.successor = old.rows.new_empty(0, table.embedding_dim), new
         else:
             old.data = old.new_empty(0, table.embedding_dim)
         return new
