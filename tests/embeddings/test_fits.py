@@ -344,3 +344,29 @@ def test_an_optimizer_of_weights_from_before_the_sharding_trains_and_resumes(loo
     fit(workers=2, **params)
     steps, model = take_steps(tmp_path), fit(workers=1, **params)
     assert_as_by_hand(model, by_hand("adagrad", steps + take_steps(tmp_path)))
+
+
+def wide(kind, dtype):
+    """A step updates its rows in several parts."""
+    first = torch.randn(networks.USERS, 1 << 15, generator=torch.Generator().manual_seed(0), dtype=dtype)
+    table = kind.from_pretrained(first, freeze=False, sparse=True)
+    return nn.Sequential(table, nn.Unflatten(1, (1, -1)), nn.AdaptiveAvgPool1d(1), nn.Flatten(0))
+
+
+@release
+@pytest.mark.parametrize(("name", "dtype"), [("adagrad", torch.float32), ("adam", torch.float64)])
+def test_a_step_of_many_values_equals_torch(name, dtype, fit):
+    def loss(output, label):
+        return (output - label).square().mean() * 2**15
+
+    params = {"model_fn": partial(wide, ShardedEmbedding, dtype), "feature_cols": ["user"], "loss": loss}
+    params |= {"optimizer_fn": partial(networks.optimizer_of, name), "global_batch_size": networks.ROWS}
+    expected, batch = wide(nn.Embedding, dtype), batch_of(columns())
+    _, kind, settings = networks.OPTIMIZERS[name]
+    optimizer = kind(expected.parameters(), **settings)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss(expected(batch["user"]), batch["y"]).backward()
+        with torch.sparse.check_sparse_tensor_invariants():
+            optimizer.step()
+    assert_same(fit(TorchEstimator, 2, **params).getModel(), expected)
