@@ -52,6 +52,7 @@ class StateKeeper:
         self._pauses: Pauses | None = None
         self._kept: list[Any] = []  # The states of the running calls, of which one may have made another.
         self._reset: list[Any] = []  # The states that have had their reset callbacks in this launch.
+        self._began_with: dict[int, dict[str, float]] = {}  # By call, its state's numbers, until it commits.
 
     def init(self) -> None:
         """Horovod's manager starts its server here."""
@@ -74,6 +75,7 @@ class StateKeeper:
         if data or (data is not None and state not in self._reset):
             self._reset.append(state)
             state.on_reset()
+        self._began_with[call] = _numbers_of(state)
         vars(state).update(
             save=partial(self._save, state, call, self._pauses),
             restore=partial(_restore_unless_lost, state),
@@ -90,7 +92,9 @@ class StateKeeper:
         type(state).save(state)
         if self._context.rank == 0:  # `sync` gives every rank the values of rank 0.
             self._commits.write(call, cloudpickle.dumps(internals.saved(state)))
-            pauses.notice.has_saved = True
+            # A loop that commits before its step begins each launch by committing what it has restored.
+            began_with = self._began_with.pop(call, None)
+            pauses.notice.has_saved |= not began_with or began_with != _numbers_of(state)
 
     def _leave_if_asked(self, state: Any, pauses: Pauses) -> None:
         """Horovod changes its workers at this call, and goes on from the state as it is, committed or not."""
@@ -101,6 +105,12 @@ class StateKeeper:
             uploads.finish()
             self._context.exchange("leaving", "")
             raise Left
+
+
+def _numbers_of(state: Any) -> dict[str, float]:
+    """The counters of a state, such as its epoch and its batch."""
+    values = vars(state).items()
+    return {name: each for name, each in values if isinstance(each, int | float) and name[0] != "_"}
 
 
 def _restore_unless_lost(state: Any) -> None:

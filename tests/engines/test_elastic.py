@@ -148,6 +148,29 @@ def test_a_worker_that_always_dies_at_one_place_is_given_up(tmp_path, reset_limi
 
 
 @pytest.mark.release
+def test_committing_again_what_was_restored_does_not_keep_a_doomed_function_going(tmp_path):
+    def train(folder):
+        import horovod.torch as hvd
+
+        @hvd.elastic.run
+        def count(state):
+            while len(trained_steps(folder)) < 12:
+                state.commit()  # Before the step.
+                programs.note(folder, state.step)
+                if state.step == 2:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                state.step += 1
+
+        hvd.init()
+        count(hvd.elastic.TorchState(step=0))
+
+    (tmp_path / "notes").touch()
+    with pytest.raises(WorkerError, match="No retry is left"):
+        locally(train, tmp_path)
+    assert trained_steps(tmp_path) == [0, 1, 2, 2, 2]
+
+
+@pytest.mark.release
 def test_a_collective_that_fails_with_no_loss_is_an_error_and_is_not_tried_again(tmp_path):
     def mismatch(folder):
         import horovod.torch as hvd
