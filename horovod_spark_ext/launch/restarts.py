@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from horovod_spark_ext.launch.channel import Channel
 from horovod_spark_ext.launch.driver import Launch, run_workers
 from horovod_spark_ext.launch.failure import WorkerLostError
 from horovod_spark_ext.launch.heartbeat import Status
+from horovod_spark_ext.launch.interrupts import Interrupts
 from horovod_spark_ext.launch.notices import EXECUTOR_ENDS
 from horovod_spark_ext.launch.spark.slots import Cluster, fit_session
 from horovod_spark_ext.launch.spec import options_of
@@ -92,6 +92,7 @@ class Restarts:
         self.backend, self.workers = self._given, 0
         self.lost_seconds = 0.0  # The time of the launches before the one that finished.
         self._watch = _Watch()
+        self._held_signals: list[signal.Signals] = []
         self._grown_from: int | None = None  # The size before, if the latest launch is a growth.
         self._take_slots()
 
@@ -99,7 +100,7 @@ class Restarts:
         """Call ``attempt``, which calls ``launch`` once, until it returns.
 
         ``name`` begins the messages, ``resumes_from`` says what a restart goes on from, and ``advice`` how
-        to go on once this has given up.
+        to go on once this has given up. Without it nothing outlasts the call, so no signal waits for a save.
 
         Raises:
             WorkerLostError: If a worker is lost, and no retry is left.
@@ -107,6 +108,11 @@ class Restarts:
         """
         if self._min_num_proc is not None:
             self._take_slots()  # They may have been counted long ago.
+        # Python runs no handler while a backend of the user's is in native code, and SIGTERM must still kill.
+        numbers = (
+            [signal.SIGINT, signal.SIGTERM] if isinstance(self._given, ProcessBackend) else [signal.SIGINT]
+        )
+        self._held_signals = numbers if advice else []
         retries = fruitless = 0
         most = _DEFAULT_RETRIES if self._max_retries is None else self._max_retries
         began, steady_seconds = time.perf_counter(), growth.STEADY_SECONDS
@@ -116,14 +122,14 @@ class Restarts:
                 with contextlib.closing(watch):
                     result = attempt()
             except (Exception, Left) as error:
-                if not watch.is_interrupted:
-                    failure = error
+                failure: BaseException | None = error
             else:
-                if not watch.is_interrupted:
-                    return result
-            if watch.is_interrupted:
+                failure = None
+            if watch.interrupts.held is not None:
                 logger.warning("%s was interrupted.%s", name, advice)
-                raise KeyboardInterrupt
+                watch.interrupts.release()
+            if failure is None:
+                return result
             self._set_start_timeout(self._restart_timeout)
             grown_from, self._grown_from = self._grown_from, None
             if grown_from is not None and not watch.has_grown:
@@ -163,8 +169,12 @@ class Restarts:
     def launch(self, fn: Callable[[], T], channel: Channel, on_report: Listener | None = None) -> list[T]:
         """Call ``fn`` on every worker, and return the results by rank. ``channel`` must be a new one."""
         spec = self._options.spec(channel, self.workers, self._env)
-        with bound(fit_session, self._spark), self._watch.taking_ctrl_c():
-            return run_workers(self.backend, fn, spec, on_report, self._watch)
+        watch = self._watch
+        with (
+            bound(fit_session, self._spark),
+            watch.interrupts.holding(self._held_signals, watch.ask_to_leave),
+        ):
+            return run_workers(self.backend, fn, spec, on_report, watch)
 
     def slots(self) -> int | None:
         """The task slots that Spark has now, if the workers run in them and they can be counted."""
@@ -251,13 +261,13 @@ class _Watch:
         self._launch: Launch | None = None
         self._began = self._looked_at = time.monotonic()
         self._decommissioned = ""
-        self.is_interrupted = False
+        self.interrupts = Interrupts()
 
     def __call__(self, launch: Launch) -> None:
         self._launch, monitor = launch, launch.monitor
         if monitor.control.is_urgent or monitor.control.stops:
             return
-        if self.is_interrupted:
+        if self.interrupts.held is not None:
             logger.warning("%s stops after a checkpoint. Press Ctrl-C again to stop at once.", self._name)
             monitor.leave(is_urgent=True)
             return
@@ -273,26 +283,12 @@ class _Watch:
         if self._growth is not None:
             self._growth.close()
 
-    @contextlib.contextmanager
-    def taking_ctrl_c(self) -> Iterator[None]:
-        """Make the first Ctrl-C a notice. pyspark's own handler would cancel the workers' job."""
-        previous = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(previous):
-            yield
-            return
-
-        def handle(number: int, frame: Any) -> None:
-            launch = self._launch
-            if self.is_interrupted or launch is None or not launch.has_workers:
-                previous(number, frame)
-            else:
-                self.is_interrupted = launch.notice.must_leave = True
-
-        signal.signal(signal.SIGINT, handle)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, previous)
+    def ask_to_leave(self) -> bool:
+        """Whether there are workers to save first. A signal's handler calls this, so it takes no lock."""
+        if self._launch is None or not self._launch.has_workers:
+            return False
+        self._launch.notice.must_leave = True
+        return True
 
     @property
     def seconds(self) -> float:
@@ -301,6 +297,8 @@ class _Watch:
     @property
     def notice(self) -> str:
         """What announced a loss. It is empty if nothing did."""
+        if self.interrupts.held is not None:
+            return f"The driver got {self.interrupts.held.name}, and its handler has returned."
         return self._decommissioned or (self._launch.monitor.notice if self._launch else "")
 
     @property

@@ -33,7 +33,7 @@ class CheckpointTimer:
     def __init__(self, job: Job, collectives: Collectives) -> None:
         self._job, self._collectives = job, collectives
         self._pauses: Pauses | None = None  # None if there is no run to save in.
-        self._must_leave = False
+        self._must_leave, self._can_resume = False, True
         self._first: tuple[float, int] | None = None  # The time of the first step, and the steps then left.
         self._step_seconds = self._cost = self._saved_at = 0.0
         self._validating_since: float | None = None
@@ -47,14 +47,25 @@ class CheckpointTimer:
             self._pauses.notice.seconds_left = 0  # The fit must not grow before that is known.
             guess = self.weight_bytes * _STATE_PER_WEIGHT / _BYTES_A_SECOND
             self._wind(min(guess, _LONGEST_GUESS_SECONDS / _TRAINING_PER_CHECKPOINT))
+            self._pauses.notice.is_heeded = self._can_resume
+
+    def stand_down(self) -> None:
+        """Note that the run could not go on from a checkpoint. One rank alone may call this.
+
+        A growth would then end the fit, and a checkpoint in its first epoch would bar a fresh start.
+        """
+        self._can_resume = False
+        if self._pauses is not None:
+            notice = self._pauses.notice
+            notice.is_heeded, notice.save_at, notice.seconds_left = False, 0, 0
 
     def is_due(self, steps_left: int) -> bool:
         """Pass a point at which a checkpoint is possible, and say whether to take one."""
-        if self._pauses is None:
+        if self._pauses is None or (not self._can_resume and self._collectives.size == 1):
             return False
         now = time.monotonic()
         began, steps = self._first = self._first or (now, steps_left)
-        if steps > steps_left:
+        if steps > steps_left and self._can_resume:
             self._step_seconds = (now - began) / (steps - steps_left)
             self._pauses.notice.seconds_left = self._step_seconds * steps_left
         wish = self._pauses.poll()
@@ -72,7 +83,7 @@ class CheckpointTimer:
         unsaved, self._validating_since = now - self._saved_at, now
         if (seconds := self._validation_seconds) is None:
             seconds = max(unsaved, self._step_seconds * job.reader_options.val_steps)
-        is_long = seconds > job.grace_period * _LONG_VALIDATION
+        is_long = self._can_resume and seconds > job.grace_period * _LONG_VALIDATION
         is_cheap = unsaved + seconds > _TRAINING_PER_CHECKPOINT * self._cost
         is_wanted = job.checkpoint_every_seconds != 0 and (is_cheap or bool(job.checkpoint_every_seconds))
         is_long, is_wanted = self._collectives.broadcast_object((is_long, is_wanted))
@@ -114,5 +125,5 @@ class CheckpointTimer:
         self._validating_since = self._validating_since and self._saved_at
         if seconds is None:
             seconds = max(DEFAULT_SECONDS, _TRAINING_PER_CHECKPOINT * cost)
-        if seconds and self._pauses is not None and self._collectives.rank == 0:
+        if seconds and self._can_resume and self._pauses is not None and self._collectives.rank == 0:
             self._pauses.notice.save_at = time.monotonic() + seconds

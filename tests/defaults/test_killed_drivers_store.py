@@ -46,7 +46,7 @@ class Waiting(PlainLoader):
 
 spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
 frame = spark.createDataFrame([([1.0, 2.0, 3.0], 1.0)] * 4, "x array<float>, y float")
-Torch().estimator(num_proc=1, epochs=5, verbose=1, data_loader_class=Waiting).fit(frame)
+Torch().estimator(num_proc=1, epochs=5, verbose=1, grace_period=1, data_loader_class=Waiting).fit(frame)
 """
 
 

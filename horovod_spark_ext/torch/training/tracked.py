@@ -148,6 +148,7 @@ class Tracked:
         if self.was_resumed:
             raise self._untracked_error([description])
         self._untracked.append(description)
+        self._fit.state.timer.stand_down()
         worker = self._fit.worker
         if worker.context.rank == 0 and worker.job.run.store.saving_runs():
             warn(
