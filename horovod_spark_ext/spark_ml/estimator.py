@@ -298,6 +298,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         request = replace(
             self._request(batching.staging_workers if isinstance(batching, GlobalBatches) else workers),
             resumed=run.dataset,
+            continued=run.found["dataset"] if run.found and run.found["finished"] else None,
             resumed_validation=resume.resumed_validation(run, has_frame=val_frame is not None),
             pinned=resume.pinned_versions(run),
         )

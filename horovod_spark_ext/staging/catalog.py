@@ -20,6 +20,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from data_loaders.parquet.footers import KnownFile
 from data_loaders.storage import files, urls
@@ -205,12 +206,19 @@ def use(store: Store, name: str, held: contextlib.ExitStack) -> Entry | None:
     return Entry(name, folder, manifest, _EVALUATED in tree)
 
 
-def find(store: Store, key: str, held: contextlib.ExitStack) -> Entry | None:
-    """Return a whole, reusable dataset with this key, if there is one. Its lease goes on `held`."""
+def find(
+    store: Store, key: str, held: contextlib.ExitStack, like: dict[str, Any] | None = None
+) -> Entry | None:
+    """Return a whole, reusable dataset with this key, if there is one. Its lease goes on `held`.
+
+    `like` is a run's record of its dataset. One that was cut into other files is then passed over.
+    """
     for name in (name for name in _names(store) if name.startswith(key)):
         with contextlib.ExitStack() as attempt:
             entry = use(store, name, attempt)
             if entry is not None and entry.manifest.reusable:
+                if like is not None and entry.manifest.most_tasks != like.get("most_tasks"):
+                    continue
                 held.enter_context(attempt.pop_all())
                 return entry
         discard(store, name)

@@ -139,7 +139,8 @@ class DataRequest:
     for_evaluation: bool = False  # Such data gets no `dataset_idx` and no copy in the store's data paths.
     resumed: dict[str, Any] | None = None  # The `PreparedData.staged` of the unfinished fit to resume.
     resumed_validation: dict[str, Any] | None = None  # Its `staged_validation`.
-    # The versions of the tables that such a fit read, by "train" and "val".
+    continued: dict[str, Any] | None = None  # The `PreparedData.staged` of the run's last, finished fit.
+    # The versions of the tables that an unfinished fit read, by "train" and "val".
     pinned: Mapping[str, TableVersion] = field(default_factory=dict)
     statistics: Wanted = field(default_factory=Wanted)  # What the tasks summarise as they write.
 
@@ -164,9 +165,9 @@ class DataRequest:
 
     @property
     def most_tasks(self) -> int | None:
-        """The `Manifest.most_tasks` to stage with. A resumed run's position needs the files that it had."""
-        if self.resumed is not None:
-            return self.resumed.get("most_tasks")
+        """The `Manifest.most_tasks` to stage with. A run's position belongs to the files that it had."""
+        if (recorded := self.resumed or self.continued) is not None:
+            return recorded.get("most_tasks")
         return int(self.num_processes * self.partitions_per_process)
 
     @property

@@ -317,6 +317,8 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
             rows, settled = ["checksum", checksum], replace(identity(), doubt=None, is_checked=True)
             identity = functools.cache(lambda: settled)
         key = digest([_KEY_VERSION, rows, plan.describe()])[: catalog.KEY_LENGTH]
+        if request.continued and not request.continued["name"].startswith(key):
+            plan = replace(plan, request=replace(plan.request, continued=None))
         owner = store.prefix_path, fingerprint.frame_token(df), key
         handle = None if request.for_evaluation else held.enter_context(handles.hold(owner))
         chosen = handles.chosen_paths(store, handle.idx) if handle else {}
@@ -331,7 +333,8 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
             held.enter_context(catalog.lease(store, name))
         with catalog.lock_for(store, key):
             entry = _resumed_dataset(store, key, plan, query, request, held)
-            if entry is None and (entry := _cached(store, key, request, held)) is not None:
+            like = request.resumed or plan.request.continued
+            if entry is None and (entry := catalog.find(store, key, held, like)) is not None:
                 Screen(logger, request.verbose).say(f"Reusing the rows staged at {urls.redact(entry.folder)}")
                 if entry.is_only_evaluated and not request.for_evaluation:
                     catalog.mark_use(store, entry.folder, for_evaluation=False)
@@ -350,14 +353,6 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
         if handle:
             handles.bind(handle, binding)
         yield handle.idx if handle else None, binding
-
-
-def _cached(store: Store, key: str, request: DataRequest, held: contextlib.ExitStack) -> Entry | None:
-    """Find a dataset with this key. A resumed run takes none that another fit has cut into other files."""
-    entry = catalog.find(store, key, held)
-    if entry is not None and request.resumed is not None and entry.manifest.most_tasks != request.most_tasks:
-        return None
-    return entry
 
 
 def _write(
