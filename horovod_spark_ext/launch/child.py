@@ -92,7 +92,7 @@ class Child:
         spec = self._spec
         server = fork_server_for(spec, self._member, is_driver=spec.is_driver_parent)
         # The rest of the time is left for a cold start.
-        return server and server.fork(self._errors.fileno(), spec.start_limit / 4)
+        return None if server is None else server.fork(self._errors.fileno(), spec.start_limit / 4)
 
     def _send(self, data: bytes) -> None:
         if self._process is not None and self._process.stdin is not None:
