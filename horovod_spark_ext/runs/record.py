@@ -27,7 +27,8 @@ from horovod_spark_ext.stores.written import RECORD
 
 # Version 5 added checkpoints that are folders, and PyTorch's hold nothing that runs code.
 # Version 6 added `learnt.json`, which an earlier release would ignore.
-FORMAT_VERSION = 6
+# Version 7 added the order of a global batch, in which an earlier release could not go on.
+FORMAT_VERSION = 7
 _HISTORY, _MANIFEST = "history", ".json"
 # A numbered checkpoint is one file in its framework's own format, or else the manifest of a folder. Its name
 # has its attempt, number and checksum.

@@ -28,7 +28,8 @@ from horovod_spark_ext.stored_paths import MOVED
 # Version 4 gave each chunk its file's digest, and moved tensors that have attributes into the weights.
 # Version 5 has the tensors of PyTorch and Lightning in safetensors files.
 # Version 6 added `_learnt`, and outputs of text and of arrays.
-FORMAT_VERSION = 6
+# Version 7 added the files of embedding tables.
+FORMAT_VERSION = 7
 OBJECTS = "objects"
 # These parameters belong to one cluster and may hold credentials, so they are neither saved nor tracked.
 CONFIDENTIAL = ("store", "backend", "backend_env")

@@ -33,7 +33,8 @@ from horovod_spark_ext.training.throughput import LossReader, ThroughputMeter
 # Version 4 added "earlier_metrics". Since then "epoch_metrics" has only the last few epochs.
 # Version 5 added "early_stopping".
 # Version 6 added "length_group_rows". A PyTorch rank's state has "logs" in place of "tally".
-FORMAT_VERSION = 6
+# Version 7 added "global_batch_size".
+FORMAT_VERSION = 7
 # Under this name each framework's checkpoint carries `FitState.state_dict()`.
 STATE_KEY = "horovod_spark_ext"
 # An epoch's mean loss may be this many times the larger of 1 and the first step's.

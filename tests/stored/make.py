@@ -22,7 +22,7 @@ from horovod_spark_ext.spark_ml import persistence
 from horovod_spark_ext.staging import catalog
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.recovery.loaders import preempted_after
-from tests.stored import raw_tables
+from tests.stored import embeddings, raw_tables
 
 FILES = Path(__file__).with_name("files")
 X, Y = regression_rows(24)
@@ -102,6 +102,7 @@ WRITERS = {
     f"folder-runs-{record.FORMAT_VERSION}": folder_runs,
     f"saved-{persistence.FORMAT_VERSION}": saved,
     f"raw-tables-{persistence.FORMAT_VERSION}": raw_tables.write,
+    f"embeddings-{record.FORMAT_VERSION}": embeddings.write,
     "petastorm": petastorm,
 }
 

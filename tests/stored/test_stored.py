@@ -12,7 +12,7 @@ from data_loaders.petastorm import make_reader
 from horovod_spark_ext.common.util import list_cached_datasets, prepare_data
 from tests.contract.frameworks import FRAMEWORKS, numpy_sgd, squared_errors
 from tests.recovery.loaders import preempted_after, take_steps
-from tests.stored import folders, raw_tables
+from tests.stored import embeddings, folders, raw_tables
 from tests.stored.make import FILES, INTERRUPTED, LONG, ROWS, SCHEMA, STAGED, WRITERS, X, Y
 
 IN_ORDER = np.arange(24).reshape(6, 4).tolist()
@@ -151,6 +151,26 @@ def test_a_run_goes_on_with_what_it_learnt(version, store, tmp_path):
     assert model.getPreprocessing().vocabularies == {"city": ["Kyiv", "Lima", "Oslo"]}
     assert model.getPreprocessing().means == {"age": 30}
     assert [epoch["epoch"] for epoch in model.getEpochMetrics()] == [1]
+
+
+@pytest.mark.parametrize("version", versions("embeddings"))
+def test_sharded_tables_load_and_go_on_with_their_rows_on_another_number_of_workers(version, store, tmp_path):
+    from horovod_spark_ext.torch import TorchModel
+    from tests.embeddings import networks
+    from tests.launch.jobs import InDriver
+
+    steps = json.loads((FILES / version / "steps.json").read_text())
+    expected = networks.by_hand("adagrad", steps)
+    networks.assert_same(TorchModel.load(str(FILES / version / "model")).getModel(), expected)
+
+    shutil.copytree(FILES / version / "runs", store.get_localized_path(store.get_runs_path()))
+    noting = preempted_after(None, tmp_path)
+    estimator = embeddings.estimator(
+        backend=InDriver(), store=store, run_id="tables", data_loader_class=noting
+    )
+    model = estimator.fit_on_parquet(train_path=FILES / version / "rows")
+    assert take_steps(tmp_path)[: embeddings.STEPS - embeddings.DONE] == steps[embeddings.DONE :]
+    networks.assert_same(model.getModel(), expected)
 
 
 def test_a_dataset_in_petastorms_format_is_read():
