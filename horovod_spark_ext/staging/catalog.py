@@ -32,7 +32,8 @@ from horovod_spark_ext.stores.store import Store
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  # Of the manifest. Version 2 added fields to `ColumnStats`.
+# Of the manifest. Version 2 added fields to `ColumnStats`, and version 3 added `most_tasks`.
+FORMAT_VERSION = 3
 SPLITS = ("train", "val")
 KEY_LENGTH = 32
 

@@ -214,7 +214,7 @@ def test_the_manifest_has_a_version_is_written_last_and_describes_the_row_groups
     [file] = manifest["files"]
     path = folder / "train" / file["name"]
     footer = pq.read_metadata(path)
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     assert os.path.getmtime(path) <= os.path.getmtime(folder / "_manifest.json")
     assert file["row_group_rows"] == [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
     assert sum(file["row_group_rows"]) == 1200
