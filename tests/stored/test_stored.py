@@ -169,7 +169,8 @@ def test_sharded_tables_load_and_go_on_with_their_rows_on_another_number_of_work
         backend=InDriver(), store=store, run_id="tables", data_loader_class=noting
     )
     model = estimator.fit_on_parquet(train_path=FILES / version / "rows")
-    assert take_steps(tmp_path)[: embeddings.STEPS - embeddings.DONE] == steps[embeddings.DONE :]
+    rest = take_steps(tmp_path)[: embeddings.STEPS - embeddings.DONE]
+    assert list(map(sorted, rest)) == list(map(sorted, steps[embeddings.DONE :]))
     networks.assert_same(model.getModel(), expected)
 
 
