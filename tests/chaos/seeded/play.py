@@ -1,5 +1,6 @@
 """Plays a plan, and holds the fit to one process that met no fault."""
 
+import gc
 import importlib
 import json
 import os
@@ -86,7 +87,11 @@ class Player:
         _check_launches(endings, sizes, len(retries))
         _check_steps(folder, endings, expected_steps, _MOST_REDONE[plan.place])
         np.testing.assert_allclose(weights, expected_weights, atol=1e-6, rtol=0)
-        remains.check_finished_run(run := folder / "store" / "runs" / RUN_ID)
+        # The returned model has a lease on its weights, which a thread ends once the model is collected.
+        run = folder / "store" / "runs" / RUN_ID
+        gc.collect()
+        remains.lasting(lambda: list(run.glob("weights_*/lease.*")), 30)
+        remains.check_finished_run(run)
         if any(each.is_dir() for each in (run / "recovery").iterdir()):
             remains.check_parts(run)
         return [fault.name for fault, _ in struck], sizes
