@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from horovod_spark_ext.common.backend import LocalBackend
@@ -8,8 +10,8 @@ from tests.elastic import strikes
 class TrainFn(Torch):
     name = "train_fn"
 
-    def parts(self, *settings):
-        return {"train_fn": strikes.train_fn}
+    def parts(self, width, lr, momentum, bias, dropout):
+        return {"train_fn": partial(strikes.train_fn, dropout=dropout)}
 
 
 class Sharded(Torch):

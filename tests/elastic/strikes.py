@@ -86,7 +86,7 @@ def launches_in(folder):
     return list(launches.values())
 
 
-def train_fn(ctx):
+def train_fn(ctx, dropout=0.3):
     """The contract's regression, in a loop that would swallow an ordinary exception."""
     import contextlib
 
@@ -94,7 +94,7 @@ def train_fn(ctx):
 
     from tests.torch_api.networks import zero_linear
 
-    network = ctx.prepare(zero_linear(3, True, 0.3))
+    network = ctx.prepare(zero_linear(3, True, dropout))
     optimizer = torch.optim.SGD(network.parameters(), 0.02, 0.5)
     ctx.track(model=network, optimizer=optimizer)
     for _ in ctx.epochs():
