@@ -18,7 +18,7 @@ from torch import nn
 from benchmarks import records
 from benchmarks.estimators import OURS, estimator
 from benchmarks.networks import Network
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
+from benchmarks.workloads import LEARNING_RATE, SAMPLE_ROWS, WORKLOADS, Workload
 from horovod_spark_ext.common.backend import LocalBackend
 
 
@@ -28,15 +28,13 @@ def on_device(workload: Workload, x: Any, y: Any, epochs: int, device: str) -> d
     x, y = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device)[:, None]
     steps, began = len(x) // workload.batch_size, time.perf_counter()
     for _ in range(epochs):
-        total = torch.zeros((), device=device)
         for rows in torch.randperm(len(x), device=device).split(workload.batch_size)[:steps]:
             optimizer.zero_grad()
-            (loss := nn.functional.mse_loss(network(x[rows]), y[rows])).backward()
+            nn.functional.mse_loss(network(x[rows]), y[rows]).backward()
             optimizer.step()
-            total += loss.detach()
-        mean = float(total) / steps  # This also waits for the device.
+    loss = _loss(network, x, y)  # This also waits for the device.
     rate = epochs * steps * workload.batch_size / (time.perf_counter() - began)
-    return {"rate": rate, "waiting": 0.0, "loss": mean}
+    return {"rate": rate, "waiting": 0.0, "loss": loss}
 
 
 def from_parquet(
@@ -51,10 +49,17 @@ def from_parquet(
     }
     fitter = estimator(OURS, framework, workload, f"{path}-store", backend=LocalBackend(1), **params)
     model = fitter.fit_on_parquet(train_path=str(path))
-    timings, last = model.getTimings(), model.getEpochMetrics()[-1]
+    timings = model.getTimings()
     seconds = timings["data"] + timings["compute"] + timings["checkpoints"]
     rate = epochs * steps * workload.batch_size / seconds
-    return {"rate": rate, "waiting": timings["data"] / seconds, "loss": last["loss"]}
+    rows = next(pq.ParquetFile(path).iter_batches(SAMPLE_ROWS))
+    x, y = torch.tensor(rows["features"].to_pylist()), torch.tensor(rows["label"].to_pylist())[:, None]
+    return {"rate": rate, "waiting": timings["data"] / seconds, "loss": _loss(model.getModel(), x, y)}
+
+
+@torch.no_grad()
+def _loss(network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
+    return float(nn.functional.mse_loss(network(x[:SAMPLE_ROWS]), y[:SAMPLE_ROWS]))
 
 
 def main() -> None:
@@ -68,7 +73,7 @@ def main() -> None:
     about = records.surroundings()
     about["hardware"] += f", {torch.cuda.get_device_name() if device == 'cuda' else 'no GPU'}"
     print(f"Commit {about['commit']}, on {about['hardware']}.\n")
-    print("| Fed from | Rows a second | Waiting for data | Last epoch's loss |\n|---|---|---|---|")
+    print("| Fed from | Rows a second | Waiting for data | Final loss on 100 rows |\n|---|---|---|---|")
     for name in ("wide", "clicks"):
         workload = WORKLOADS[name]
         x = np.random.default_rng(0).standard_normal((workload.rows, workload.width), np.float32)
