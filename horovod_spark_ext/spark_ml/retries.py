@@ -9,9 +9,7 @@ from functools import partial
 from typing import Any
 
 from data_loaders.storage import urls
-from horovod_spark_ext.launch.backend import (
-    warming_up,
-)
+from horovod_spark_ext.launch.backend import warming_up
 from horovod_spark_ext.launch.channel import FOLDER_PREFIX, Channel
 from horovod_spark_ext.launch.failure import WorkerError, WorkerLostError
 from horovod_spark_ext.launch.restarts import Restarts

@@ -17,6 +17,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -516,6 +517,16 @@ class Feed:
     def on_filler(self) -> bool:
         """Whether the latest batch only keeps this rank in step, and must not count in any metric."""
         return self._is_filler is not None and self._is_filler(self.drawn - 1)
+
+
+def one_ahead(send: Callable[[Any], Any], batches: Iterable[Any], thread: Executor) -> Iterator[Any]:
+    """Yield ``send(batch)`` for each batch, while ``thread`` sends the next."""
+    copies = (thread.submit(send, batch) for batch in batches)
+    copy = next(copies, None)
+    while copy is not None:
+        # Finish the copy before drawing again, because a loader may reuse the batch's memory.
+        sent, copy = copy.result(), next(copies, None)
+        yield sent
 
 
 def close_loader(loader: object) -> None:

@@ -18,6 +18,7 @@ from horovod_spark_ext.collectives.torch_engines import (
 )
 from horovod_spark_ext.runtime import worker_context
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
+from horovod_spark_ext.training.feed import one_ahead
 from horovod_spark_ext.training.fit_state import process_settings
 from horovod_spark_ext.training.job import Job
 
@@ -102,12 +103,7 @@ def _overlapped(batches: Iterable[Any], device: torch.device) -> Iterator[Any]:
 
     # A new thread is on GPU 0, and would take memory there each time it leaves the stream's block.
     with ThreadPoolExecutor(1, "copy-to-gpu", torch.cuda.set_device, (device,)) as thread:
-        copies = (thread.submit(send, batch) for batch in batches)
-        copy = next(copies, None)
-        while copy is not None:
-            # Finish the copy before drawing again, because a loader may reuse the batch's memory.
-            batch, arrival = copy.result()
-            copy = next(copies, None)
+        for batch, arrival in one_ahead(send, batches, thread):
             computing = torch.cuda.current_stream(device)
             computing.wait_event(arrival)
             yield _each_tensor(batch, keep)

@@ -17,6 +17,7 @@ from horovod_spark_ext.collectives.tensorflow_engines import open_tensorflow_col
 from horovod_spark_ext.keras.inputs import as_tensors
 from horovod_spark_ext.keras.training.replicas import Replicas
 from horovod_spark_ext.runtime.worker_context import WorkerContext, choose_gpu, require_gpu
+from horovod_spark_ext.training.feed import one_ahead
 from horovod_spark_ext.training.job import Job
 
 # The kinds of gradient. One that is dense on any rank is dense on all.
@@ -73,12 +74,7 @@ class _TensorFlowReplicas(Replicas):
                 return keras.tree.map_structure(copy_tensor, on_host)
 
         with ThreadPoolExecutor(1, "copy-to-gpu") as thread:
-            copies = (thread.submit(send, batch) for batch in batches)
-            copy = next(copies, None)
-            while copy is not None:
-                # Finish the copy before drawing again, because a loader may reuse the batch's memory.
-                batch, copy = copy.result(), next(copies, None)
-                yield batch
+            yield from one_ahead(send, batches, thread)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def average_gradients(self, gradients: Sequence[Any], variables: Sequence[Any], factor: Any) -> list[Any]:
