@@ -1,5 +1,6 @@
 """The manual's code, run as it is written but for its buckets and the sizes of its clusters."""
 
+# ruff: noqa: F811, F401
 import re
 import shlex
 from types import SimpleNamespace
@@ -19,53 +20,12 @@ from horovod_spark_ext.lightning import LightningEstimator
 from horovod_spark_ext.torch import TorchEstimator
 from tests.conftest import ROOT
 from tests.contract.frameworks import FRAMEWORKS, LR, MOMENTUM, Keras, Torch, numpy_sgd, write_rows
+from tests.docs.conftest import IN_ORDER, assert_has_learnt, digits, names
 from tests.launch.jobs import InDriver
 from tests.manual import blocks, run_page, run_part, runs, script
-from tests.s3_server import s3  # noqa: F401
+from tests.s3_server import s3
 
-IN_ORDER = np.arange(24).reshape(6, 4).tolist()
 BATCHES = []
-
-
-@pytest.fixture
-def names(spark, store, regression):
-    """What the pages take for granted."""
-    given = Torch().parts(3, LR, MOMENTUM, True, 0) | {"feature_cols": ["x"], "label_cols": ["y"]}
-    return {
-        "given": given | {"batch_size": 4, "shuffle": False, "verbose": 0},
-        "df": spark.read.parquet(regression.paths["train_path"]),
-        "estimator": Torch().estimator(store=store, shuffle=False),
-        "store": store,
-        "LightningEstimator": LightningEstimator,
-        **{each.__name__: each for each in (SparkBackend, Store, TorchEstimator)},
-    }
-
-
-@pytest.fixture(scope="module")
-def digits(spark, tmp_path_factory):
-    pixels, digit = (each[:300] for each in load_digits(return_X_y=True))
-    return spark.read.parquet(write_rows(tmp_path_factory.mktemp("digits"), pixels=pixels, digit=digit))
-
-
-def assert_has_learnt(model, regression):
-    weights = Torch().weights(model.getModel())
-    errors = regression.x @ weights[:-1] + weights[-1] - regression.y
-    assert np.mean(errors**2) < 0.8 * np.mean(regression.y**2), "the error of the zeros that it starts from"
-
-
-def test_every_page_with_code_has_a_test_that_must_run_it():
-    """Some of those need a server or a library that `make test` does without, and so lie elsewhere."""
-    declared = {
-        page
-        for path in (ROOT / "tests").rglob("test_*.py")
-        for page in re.findall(r'^@runs\("(.+)"\)$', path.read_text(encoding="utf-8"), re.MULTILINE)
-    }
-    assert declared == {page.stem for page in (ROOT / "docs").glob("*.md") if blocks(page)}
-
-
-def test_a_test_that_leaves_its_pages_code_out_fails():
-    with pytest.raises(AssertionError, match=r"ran no code of reading\.md"):
-        runs("reading")(lambda: None)()
 
 
 @runs("backends")
@@ -261,7 +221,7 @@ def test_reading(tmp_path, capsys):
 
 
 @runs("stores")
-def test_stores(s3, tmp_path):  # noqa: F811
+def test_stores(s3, tmp_path):
     options = repr(s3.storage_options)
     here = [
         ("/mnt/shared", tmp_path),
@@ -311,21 +271,3 @@ def test_the_readme_example_learns_its_function(spark):
     exec(example, names)
     errors = [row.y - row.y__output for row in names["model"].transform(names["df"]).collect()]
     assert np.abs(errors).mean() < 0.1
-
-
-def test_the_parameter_reference_is_current():
-    assert (ROOT / "docs/parameters.md").read_text(encoding="utf-8") == script("docs/make_parameters.py")[
-        "page"
-    ]() + "\n"
-
-
-def test_every_link_in_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text(encoding="utf-8")):
-            name, _, anchor = link.partition("#")
-            target = page.parent / name if name else page
-            assert target.exists(), f"{page.name} links to {link}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-                anchors = [re.sub(r"[^\w\- ]", "", each).lower().replace(" ", "-") for each in headings]
-                assert anchor in anchors, f"{page.name} links to {link}"
