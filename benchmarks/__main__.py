@@ -83,8 +83,8 @@ def peers() -> Iterator[Trial]:
     theirs = {"package": UPSTREAM, "python": trial.PEERS}
     for name in (*LARGE, "derived"):
         for framework in FRAMEWORKS:
-            # Its Keras model scores some hundred rows a second. Its Lightning model scores as PyTorch's does.
-            few_rows = {"torch": (), "keras": FEW_ROWS}.get(framework) if name in LARGE else None
+            # It scores row by row, which takes minutes on clicks, and a Keras model is slower still.
+            few_rows = (FEW_ROWS if framework == "keras" else ()) if name == "wide" else None
             yield fit(name, framework)
             yield fit(name, framework, "horovod.spark", few_rows=few_rows, **theirs)
     for name in ("tiny", "scalars", "sparse"):

@@ -57,13 +57,14 @@ class Target(NamedTuple):
 
 
 def targets(of: Results) -> Iterator[Target]:
-    def faster(measure: str, names: Iterable[str], against: tuple[str, ...] = FRAMEWORKS) -> dict[str, float]:
-        """`against` is the peer's framework for each of ours."""
+    def faster(
+        measure: str, names: Iterable[str], frameworks: Iterable[str] = FRAMEWORKS
+    ) -> dict[str, float]:
         return {
-            f"{name} {TITLES[each]}": of(f"fit/{name}/{theirs}/horovod.spark", measure)
+            f"{name} {TITLES[each]}": of(f"fit/{name}/{each}/horovod.spark", measure)
             / of(f"fit/{name}/{each}/ours", measure)
             for name in names
-            for each, theirs in zip(FRAMEWORKS, against, strict=False)
+            for each in frameworks
         }
 
     def loader(case: str, who: str, measure: str) -> dict[str, float]:
@@ -76,8 +77,7 @@ def targets(of: Results) -> Iterator[Target]:
     yield Target("First fit, against horovod.spark", 8, faster("first", LARGE))
     yield Target("The same on a derived frame", 5, faster("first", ["derived"]))
     yield Target("Second fit, against horovod.spark", 8, faster("second", LARGE))
-    # Its Lightning and PyTorch models score alike, so only one is timed.
-    yield Target("`transform`, against horovod.spark", 15, faster("transform", ["wide"], ("torch", "torch")))
+    yield Target("`transform`, against horovod.spark", 15, faster("transform", ["wide"], FRAMEWORKS[:2]))
     arrays = {
         f"{name}, {which} call": of(f"arrays/{name}/predict_batch_udf", which)
         / of(f"arrays/{name}/ours", which)

@@ -62,23 +62,27 @@ def floor(data: str, framework: str, folder: str) -> dict[str, Any]:
 
 def memory(data: str, framework: str, folder: str) -> dict[str, Any]:
     """A worker's own memory at its peak, in MiB: in two epochs, in twenty, and at ten times the rows."""
-    for file in Path(data, "wide-split").glob("*/*.parquet"):
-        (target := Path(folder, "rows", file.parent.name)).mkdir(parents=True, exist_ok=True)
-        for copy in range(10):
-            (target / f"{copy}-{file.name}").symlink_to(file)
-    cases = {
-        "2 epochs": (f"{data}/wide-split", 2),
-        "20 epochs": (f"{data}/wide-split", 20),
-        "ten times the rows": (f"{folder}/rows", 2),
-    }
+    # The last case goes a fifth into its second pass, which is the first that reads decoded rows.
+    cases = {"2 epochs": (1, 2, 1), "20 epochs": (1, 20, 1), "ten times the rows": (10, 2, 6)}
     peaks = {}
     with ThreadPoolExecutor(1) as thread:
-        for case, (rows, epochs) in cases.items():
-            fit, peaks[case] = thread.submit(_fit, rows, framework, folder, epochs=epochs), 0.0
+        for case, (copies, epochs, length) in cases.items():
+            rows = _linked(Path(data, "wide-split"), Path(folder, f"rows-{len(peaks)}"), copies)
+            params = {"epochs": epochs, "train_steps_per_epoch": length * WIDE.steps}
+            fit, peaks[case] = thread.submit(_fit, rows, framework, folder, **params), 0.0
             while not wait([fit], 0.1).done:
                 peaks[case] = max(peaks[case], *map(_own_mebibytes, psutil.Process().children(True)), 0.0)
             fit.result()
     return peaks
+
+
+def _linked(source: Path, target: Path, copies: int) -> str:
+    """The files under new names, so that a fit finds nothing that an earlier one has decoded."""
+    for file in source.glob("*/*.parquet"):
+        (split := target / file.parent.name).mkdir(parents=True, exist_ok=True)
+        for copy in range(copies):
+            (split / f"{copy}-{file.name}").symlink_to(file)
+    return str(target)
 
 
 def _own_mebibytes(process: psutil.Process) -> float:
