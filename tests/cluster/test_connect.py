@@ -239,7 +239,7 @@ def test_a_model_is_saved_to_a_bucket_for_which_the_server_has_no_connector(remo
 
 
 @pytest.mark.quick
-@runs("connect")
+@runs("concepts/clusters", only=[2])
 def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
     frame(remote).createOrReplaceTempView("events")
     given = Torch().parts(3, 0.02, 0.5, True, 0) | {"feature_cols": ["x"], "label_cols": ["y"]}
@@ -250,7 +250,7 @@ def test_the_manuals_program_fits_a_table_and_saves_its_model(remote, tmp_path):
         ("s3a://bucket", tmp_path),
         ("num_proc=8", "num_proc=2"),
     ]
-    run_page("connect", names, here)
+    run_page("concepts/clusters", names, here, only=[2])
     loaded = Torch().model_class().load(str(tmp_path / "models/churn"))
     weights = Torch().weights(loaded.getModel())
     assert weights.any() and (weights == Torch().weights(names["model"].getModel())).all()

@@ -243,7 +243,7 @@ def test_horovods_own_compression_is_taken_and_its_backend_refused(regression):
         Torch().estimator(backend=SparkBackend(2)).fit_on_parquet(**regression.paths)
 
 
-@runs("engines")
+@runs("concepts/clusters", only=[3, 4])
 def test_the_manuals_programs_run(spark):
-    assert run_page("engines", names := {"Trainer": pl.Trainer}) == [[0, 1]]
+    assert run_page("concepts/clusters", names := {"Trainer": pl.Trainer}, only=[3, 4]) == [[0, 1]]
     assert names["trainer"].strategy.__class__.__name__ == "HorovodStrategy"

@@ -161,8 +161,8 @@ def test_what_a_transformation_leaves_of_a_struct_is_named_with_dots(spark, stor
 
 @pytest.mark.release
 def test_sparks_image_column_is_fitted_and_scored(framework, spark, store, tmp_path):
-    [code] = [each for each in blocks("docs/columns.md") if "def mean_colours" in each]
-    run_part("columns", code, manual := {"__name__": "manual"})
+    [code] = [each for each in blocks("docs/concepts/columns.md") if "def mean_colours" in each]
+    run_part("concepts/columns", code, manual := {"__name__": "manual"})
     pictures = [np.random.default_rng(n).integers(0, 256, (3 + n, 4, 3), np.uint8) for n in range(ROWS)]
     (tmp_path / "images").mkdir()
     for number, pixels in enumerate(pictures):
