@@ -174,7 +174,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,plot,examples,examples-recommender,dev,dev-integrations]" "pyspark[connect]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,onnx,plot,examples,examples-recommender,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 .venv/bench-installed: .venv/all-installed

@@ -25,6 +25,7 @@ _BROUGHT = {
     "keras": ("keras", "tensorflow"),
     "keras-torch": ("keras", "torch"),
     "huggingface": ("torch", "safetensors", "transformers", "huggingface_hub", "peft"),
+    "onnx": ("onnx", "onnxruntime", "onnxscript", "tf2onnx"),
     "plot": ("matplotlib",),
     "s3": ("s3fs",),
     "azure": ("adlfs",),

@@ -39,7 +39,8 @@ def pins(stack):
 def test_every_floor_in_setup_py_is_a_pin_of_a_lowest_stack():
     pinned = {*pins("lowest").items(), *pins("lowest-extras").items()}
     # These run on no lowest stack's torch, so their floors are the versions that `make test` runs.
-    pinned |= {(name, pins("current")[name]) for name in ("transformers", "peft")}
+    recent = ("transformers", "peft", "onnx", "onnxruntime", "onnxscript", "tf2onnx")
+    pinned |= {(name, pins("current")[name]) for name in recent}
     untested = []
     for each in declared():
         floor = next((Version(bound.version) for bound in each.specifier if bound.operator == ">="), None)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from horovod_spark_ext.runtime import pickling
@@ -95,16 +96,38 @@ class KerasScorer(Scorer):
         with self.settings.applied():
             import keras
 
-            from horovod_spark_ext.keras.inputs import as_tensors, output_slots
+            from horovod_spark_ext.keras.inputs import as_tensors
 
             with keras.device(self._device):
                 predicted = self._predict((as_tensors(self._inputs(batch)),))
-            flat = keras.tree.flatten(predicted)
-            labels = self.labels or [""] * len(flat)  # With no names to go by, the network's order holds.
-            if len(flat) == len(labels):  # If not, `predict` explains.
-                flat = output_slots(self._model, predicted, labels, by_position=self.by_position).leaves
-            arrays = [keras.ops.convert_to_numpy(each) for each in flat]
+            arrays = [keras.ops.convert_to_numpy(each) for each in self._in_order(predicted)]
         return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
+
+    def _in_order(self, predicted: Any) -> list[Any]:
+        import keras
+
+        from horovod_spark_ext.keras.inputs import output_slots
+
+        flat: list[Any] = keras.tree.flatten(predicted)
+        labels = self.labels or [""] * len(flat)  # With no names to go by, the network's order holds.
+        if len(flat) != len(labels):  # `predict` explains.
+            return flat
+        return output_slots(self._model, predicted, labels, by_position=self.by_position).leaves
+
+    def export_onnx(self, batch: Mapping[str, Array], path: Path) -> None:
+        with self.settings.applied():
+            import keras
+
+            given, arguments = [], []
+            for name, wanted in self._inputs.columns_of(self._inputs(batch)).items():
+                dtype = "string" if wanted.dtype.kind == "O" else wanted.dtype.name
+                given.append(
+                    keras.Input(batch[name].shape[1:], dtype=dtype, name=f"input_{[*batch].index(name)}")
+                )
+                arguments.append(keras.ops.reshape(given[-1], (-1, *wanted.shape[1:])))
+            outputs = self._in_order(self._model(self._inputs.slots.pack(arguments)))
+            signature = [keras.InputSpec(each.dtype, each.shape, name=each.name) for each in given]
+            keras.Model(given, outputs).export(str(path), "onnx", verbose=False, input_signature=[signature])
 
     def output_kind(self, batch: Mapping[str, Array]) -> str | None:
         if self._kind is None:

@@ -55,11 +55,11 @@ class HookedScorer(TorchScorer):
                 getattr(module, hook)()
         return module
 
-    def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
+    def _outputs(self, batch: Batch) -> Any:
         forward = None if self._runs_step else self._forward
-        wanted = [*self.features, *(name for name in self._given.masks if name in columns)]
+        wanted = [*self.features, *(name for name in self._given.masks if name in batch)]
         index, self._batches = self._batches, self._batches + 1
-        return self.arrays(_predict_batch(self.module, to_tensors(columns), index, wanted, forward))
+        return _predict_batch(self.module, batch, index, wanted, forward)
 
 
 def idle_trainer(module: Any) -> Any:

@@ -77,13 +77,16 @@ class Predictions:
         found = {NETWORK_OUTPUT: output, PREDICTION: output}
         if self.classes is not None:
             scores = logits.class_scores(output, self.classes)
-            kind = self.given_kind or logits.output_kind(scores, scorer.output_kind(batch), self.by_loss)
-            raw, probability = _from_scores(scores, kind)
+            raw, probability = _from_scores(scores, self.kind_of(scores, scorer, batch))
             # A row whose scores are NaN has no class, and so gets a null.
             chosen = np.where(np.isnan(probability).any(1), kinds.UNKNOWN, probability.argmax(1))
             found |= {RAW: raw, PROBABILITY: probability, PREDICTION: chosen, PREDICTED_LABEL: chosen}
             found[LABEL_INDEX] = batch.get(self.classes.column, np.full(len(raw), np.nan))
         return [found[role] for role in self.roles]
+
+    def kind_of(self, scores: Array, scorer: Scorer, batch: Mapping[str, Array]) -> str:
+        """Name what a classifier's scores for this batch are, such as "logits"."""
+        return self.given_kind or logits.output_kind(scores, scorer.output_kind(batch), self.by_loss)
 
     def with_label_index(self, results: list[pa.Array], columns: Mapping[str, pa.Array]) -> list[pa.Array]:
         """Take the label's index from the frame's own column, in which a null costs no prediction."""

@@ -97,6 +97,10 @@ class Scorer(ABC):
         """Name what the network's last activation makes, such as "logits", if a call on ``batch`` shows."""
         return None
 
+    def export_onnx(self, batch: Mapping[str, Array], path: Path) -> None:
+        """Write the call as ONNX, with the columns of ``batch`` as ``input_0``, ``input_1`` and so on."""
+        raise NotImplementedError(f"{type(self).__name__} has no ONNX exporter.")
+
     def output_layouts(self, batch: Mapping[str, Array], labels: Sequence[str]) -> list[Layout]:
         """Describe each output, by trying the network on ``batch``."""
         return find_layouts(self.predict, batch, self.features, labels)

@@ -75,6 +75,11 @@ class Scoring:
             results = self.predictions.with_label_index(results, dict(zip(self.columns, arrays, strict=True)))
         return pa.StructArray.from_arrays(results, [f"c{index}" for index in range(len(results))])
 
+    def batches(self, arrays: Sequence[pa.Array]) -> Iterator[tuple[Array, dict[str, Array]]]:
+        """Yield each batch that the scorer would get without the labels, with the numbers of its rows."""
+        needed = (each for each in zip(self.columns, arrays, strict=True) if each[0] not in self.optional)
+        return self._batches(pa.record_batch({name: self._nans_as_nulls(name, its) for name, its in needed}))
+
     def _at_own_length(self, output: Output, results: pa.Array, batch: pa.RecordBatch) -> pa.Array:
         """Keep a value for each item in line with the frame's own array, if that was truncated."""
         name: str = getattr(output, "items_of", None) or ""

@@ -26,6 +26,7 @@ from pyspark.sql import DataFrame, types
 from data_loaders import ColumnOptions, Transformation
 from data_loaders.decode.columns import by_exact_name
 from horovod_spark_ext import tracking
+from horovod_spark_ext.extras import needing
 from horovod_spark_ext.launch.spark.preflight import offer_package
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.layouts import Layout, size_of
@@ -132,12 +133,43 @@ class HorovodModel(ModelParams, Saveable, Model):
             ValueError: If it does not suit the model.
         """
         check_table(table)
+        return self._predictor()(table, self._local_scoring)
+
+    def export_onnx(self, path: str | os.PathLike[str], example: Any, *, overwrite: bool = False) -> None:
+        """Write one ONNX file that takes the frame's columns and gives those that ``transform`` adds.
+
+        The file holds the vocabularies, means and classes too, and takes any number of rows. It is written
+        only if onnxruntime and ``transform`` agree on the example, to 1e-4 of each column's largest value.
+        It needs the ``onnx`` extra.
+
+        Each input has its column's name. One of ``continuous_cols`` is float64, with NaN for a null. One of
+        ``categorical_cols`` is text, int64 or float64, and any unseen value stands for a null. Other
+        features are as the network gets them: padded, and with their masks. Dates count days since 1970, and
+        other times microseconds. The file fills NaN as ``on_null`` says, but refuses and drops no row.
+
+        Args:
+            path: A local file.
+            example: A few typical rows, as for ``predict``. Up to a batch of them is used.
+            overwrite: Whether to replace a file that is there.
+
+        Raises:
+            FileExistsError: If ``path`` exists, without ``overwrite``.
+            ValueError: If the file would give other answers. It cannot hold a transformation, a tokenizer,
+                hashed columns, arrays of varying length, outputs other than numbers, or over 2 GB.
+        """
+        with needing("onnx"):
+            from horovod_spark_ext.scoring.onnx_export.export import export
+
+            check_table(example)
+            export(*self._predictor().planned(example, self._local_scoring), path, overwrite=overwrite)
+
+    def _predictor(self) -> Predictor:
         self._try_loader()
         predictor, state = self._resident.get("predictor"), self.isSet("model") and self._network_state()
         if predictor is None or not predictor.is_current(self.extractParamMap(), state):
             predictor = Predictor(self.extractParamMap(), state, self._packed_scorer(), self._fit_columns())
             self._resident = ProcessLocal(predictor=predictor)
-        return predictor(table, self._local_scoring)
+        return predictor
 
     def _fit_columns(self) -> FitColumns:
         recorded, metadata, units = (

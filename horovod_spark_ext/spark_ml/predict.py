@@ -208,15 +208,19 @@ class Predictor:
         )
         return is_same and network_state == self.network_state
 
-    def __call__(self, table: Any, plan: Callable[[Any, PackedScorer], Scoring]) -> Any:
-        """Return the table with the outputs. ``plan`` makes the ``Scoring`` for a frame's schema."""
+    def planned(self, table: Any, plan: Callable[[Any, PackedScorer], Scoring]) -> tuple[Scoring, list[Any]]:
+        """Return how to score a table, and the arrays for that. ``plan`` makes it from a frame's schema."""
         columns = self.fit.read(table)
         kinds = tuple((name, pa.null() if cells is None else cells.type) for name, cells in columns)
         frame: Any = _Frame(types.StructType([types.StructField(n, _spark_type(kind)) for n, kind in kinds]))
         if (scoring := self._plans.get(kinds)) is None:
             kept = self._plans if len(self._plans) < _PLANS_KEPT else {}
             self._plans = kept | {kinds: (scoring := plan(frame, self.scorer))}
-        arrays: list[Any] = [columns[at][1] for at in column_positions(frame, scoring.columns, "The model")]
+        return scoring, [columns[at][1] for at in column_positions(frame, scoring.columns, "The model")]
+
+    def __call__(self, table: Any, plan: Callable[[Any, PackedScorer], Scoring]) -> Any:
+        """Return the table with the outputs."""
+        scoring, arrays = self.planned(table, plan)
         starts = range(0, len(table) or 1, _ROWS_AT_ONCE)
         pieces = [
             scoring([each.slice(start, _ROWS_AT_ONCE) for each in arrays]).flatten() for start in starts

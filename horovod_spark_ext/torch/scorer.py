@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from horovod_spark_ext.scoring.scorer import Array, Scorer
 from horovod_spark_ext.torch.activations import tracing
 from horovod_spark_ext.torch.inputs import Batch, Inputs, as_list, infer_inputs, resized, to_tensors
 from horovod_spark_ext.torch.saving.bundle import Bundle
+from horovod_spark_ext.torch.saving.onnx_file import write_onnx
 from horovod_spark_ext.torch.saving.tables import load_on_demand
 from horovod_spark_ext.torch.saving.weights import StoredWeights
 from horovod_spark_ext.training.shapes import Shape, shape_of
@@ -65,7 +67,16 @@ class TorchScorer(Scorer):
             return self._on_device(batch)
 
     def _on_device(self, columns: Mapping[str, Array]) -> list[Array]:
-        return self.arrays(self._forward(to_device(to_tensors(columns), self._device)))
+        return self.arrays(self._outputs(to_tensors(columns)))
+
+    def _outputs(self, batch: Batch) -> Any:
+        return self._forward(to_device(batch, self._device))
+
+    def export_onnx(self, batch: Mapping[str, Array], path: Path) -> None:
+        def call(tensors: Batch) -> list[Any]:
+            return as_list(self._outputs(tensors), self._labels)[: self._kept]
+
+        write_onnx(self.module, call, to_tensors(batch), path)
 
     def _forward(self, batch: Batch) -> Any:
         """Call the module on features that are already on its device."""

@@ -94,7 +94,7 @@ class Numbers(nn.Module):
         self.width = width
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return values.reshape(len(values), self.width)
+        return values.reshape(values.shape[0], self.width)  # len() would fix the rows of an export.
 
 
 class Categories(nn.Module):
