@@ -69,7 +69,7 @@ class HorovodSave:
                     raise RuntimeError(
                         f"{problem} ({cause}). Its classes must be importable. If that is not enough, write "
                         "its weights in the old environment, and load them into a new network: see "
-                        '"Carrying the weights over" in docs/migration.md.'
+                        '"Carrying the weights over" in docs/recipes/from-horovod.md.'
                     ) from error
                 warn(f"{problem} ({cause}), and is left out. transform does not need it.")
         return values

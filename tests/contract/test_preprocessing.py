@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 from pyspark.sql import functions
 
-from data_loaders import BatchReader, ColumnOptions, open_dataset
+from data_loaders import BatchReader, ColumnOptions, Preprocessing, Transformation, open_dataset
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import delete_cached_datasets, prepare_data
 from horovod_spark_ext.staging import statistics, summaries
 from tests.contract.frameworks import Torch, numpy_sgd
-from tests.manual import run_page, runs
 
 ROWS = 240
 CATEGORICAL, CONTINUOUS = ["city", "shop"], ["price", "day"]
@@ -315,15 +314,14 @@ def test_fields_of_a_struct_and_columns_with_no_value_are_encoded(spark, store):
 
 
 @pytest.mark.release
-@runs("preprocessing")
-def test_the_manuals_page(spark, tmp_path):
-    rows = table()[1:200].rename(columns={"shop": "plan", "price": "age", "day": "joined", "y": "spend"})
-    path = stored(tmp_path, rows)
-    names = {"customers": spark.read.parquet(path)}
-    cities, (mean, std) = run_page("preprocessing", names, [("/data/customers", path)])
-    assert cities == ["Kyiv", "Lima", "Oslo"]
-    assert (mean - 1e12, std) == pytest.approx((0, 1), abs=0.2)
-    assert names["batch"]._fields == ("user", "spend", "categorical", "continuous")
+def test_a_reader_applies_what_was_learnt_from_its_training_rows(tmp_path):
+    options = ColumnOptions(categorical_cols=["city"], continuous_cols=["price"], hash_cols={"user": 1000})
+    dataset = open_dataset(stored(tmp_path, table()[1:200]), columns=["user", "y"], options=options)
+    learnt = Preprocessing.learn(train := dataset.split(0.1, seed=0)[0])
+    assert learnt.vocabularies["city"] == ["Kyiv", "Lima", "Oslo"]
+    assert (learnt.means["price"] - 1e12, learnt.stds["price"]) == pytest.approx((0, 1), abs=0.2)
+    with BatchReader(train, batch_size=32, transformation=Transformation(before=[learnt])) as reader:
+        assert next(reader)._fields == ("user", "y", "categorical", "continuous")
 
 
 @pytest.mark.release

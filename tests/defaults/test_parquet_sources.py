@@ -158,11 +158,11 @@ def test_a_loader_that_balances_the_validation_rows_is_refused(framework, rare_p
 def test_the_manuals_balancing_loader_balances_only_the_training_rows(rare_positives):
     x, y, paths = rare_positives
     estimator = Torch().estimator(batch_size=48, epochs=20, lr=0.05)
-    exec("".join(blocks("docs/custom-loading.md")[:2]), {"__name__": "manual", "estimator": estimator})
-    model = estimator.fit_on_parquet(**paths)
+    exec(blocks("docs/recipes/loader.md")[0].partition("spark = ")[0], names := {"__name__": "manual"})
+    model = estimator.setDataLoaderClass(names["Balancing"]).fit_on_parquet(**paths)
     weights = Torch().weights(model.getModel())
-    assert (x[y == 0].clip(-1, 1) @ weights[:-1] + weights[-1]).mean() > 2 * y.mean()
-    expected = squared_errors(weights, x.clip(-1, 1), y).mean()
+    assert (x[y == 0] @ weights[:-1] + weights[-1]).mean() > 2 * y.mean()
+    expected = squared_errors(weights, x, y).mean()
     assert model.getEpochMetrics()[-1]["val_loss"] == pytest.approx(expected, rel=1e-5)
 
 

@@ -1,10 +1,10 @@
-"""The recommender example and its page."""
+"""The recommender example."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from tests.manual import run_page, runs, script
+from tests.manual import script
 
 pytestmark = pytest.mark.release
 
@@ -41,13 +41,3 @@ def test_a_history_has_the_earlier_likes_and_no_held_out_one(spark):
         for row in own.itertuples():
             known = own[(own.time < row.time) & ~own.held_out & (own.rating >= 4)]
             assert list(row.history) == known.item.tolist()[::-1]
-
-
-@runs("recommender")
-def test_the_page(spark):
-    names = {"ratings": spark.createDataFrame(made_up_ratings().eval("held_out = time >= 4800"))}
-    run_page("recommender", names, [("size = 1000", "size = 11")])
-    assert names["scored"].selectExpr("avg(abs(prediction - rating))").first()[0] < 1
-    assert names["answers"].prediction[0] > names["answers"].prediction[1]
-    assert [row.item for row in names["items"].sort("row").collect()] == [None, *"abcdefghij"]
-    assert names["by_id"].count() == 10

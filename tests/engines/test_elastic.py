@@ -225,7 +225,8 @@ def test_the_signature_is_horovods():
 
 
 @pytest.mark.release
-@runs("elastic")
-def test_the_manuals_program_runs(spark, tmp_path):
-    [losses] = run_page("elastic", {}, [("s3://bucket/training", str(tmp_path))])
+@runs("recipes/preemptible", only=[1])
+def test_the_manuals_program_runs(spark):
+    run_page("recipes/preemptible", names := {}, only=[1])
+    losses = names["losses"]
     assert len(losses) == 2 and max(losses) < 0.01

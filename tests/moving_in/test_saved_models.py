@@ -17,7 +17,7 @@ from horovod_spark_ext.keras import KerasModel
 from horovod_spark_ext.keras.archive import Archive
 from horovod_spark_ext.lightning import LightningModel
 from horovod_spark_ext.torch import TorchEstimator, TorchModel
-from tests.manual import blocks
+from tests.manual import blocks, runs, take
 from tests.moving_in.make import FILES, frame, predictions
 
 CLASSES = {"torch": TorchModel, "lightning": LightningModel, "keras": KerasModel}
@@ -86,8 +86,9 @@ def test_it_still_does_after_it_is_saved_in_our_format(spark, saved, tmp_path, n
 
 
 @on_python_3_11
+@runs("recipes/from-horovod", only=[1])
 def test_the_manual_opens_a_pipeline_which_spark_loads_once_it_is_saved_again(spark, saved, tmp_path):
-    [code] = (each for each in blocks("docs/migration.md") if "load_horovod_pipeline" in each)
+    code = take("recipes/from-horovod", only=[1])
     paths = {"old/model": saved("torch/several"), "old/pipeline": saved("torch/pipeline"), "new": tmp_path}
     for old, new in paths.items():
         assert f'"/models/{old}' in code
@@ -203,7 +204,7 @@ def test_the_weights_of_a_refused_model_are_carried_over(spark, saved, monkeypat
         CLASSES[kind].load(path)
     monkeypatch.chdir(path.parent)
     network = with_lambda() if kind == "keras" else Plain()
-    [code] = (each for each in blocks("docs/migration.md") if "set_weights" in each)
+    [code] = (each for each in blocks("docs/recipes/from-horovod.md") if "set_weights" in each)
     [line] = (each for each in code.splitlines() if each.endswith("# Keras") == (kind == "keras"))
     exec(line, {"network": network, "numpy": np, "torch": torch})
     if kind == "keras":

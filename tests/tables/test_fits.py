@@ -15,7 +15,6 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.util import list_cached_datasets
 from tests.contract.frameworks import FRAMEWORKS, Torch, numpy_sgd
 from tests.contract.loaders import PlainLoader
-from tests.manual import run_page, runs
 from tests.reading.parquet import write
 from tests.recovery.loaders import preempted_after, take_steps
 from tests.tables.writing import busy_delta, busy_iceberg, catalog, delta_actions, delta_commit, rows, scanned
@@ -208,15 +207,12 @@ def test_readers_of_whole_files_and_folders_refuse_what_they_would_misread(tmp_p
         check_readable(open_dataset(table, columns=["extra"], options=ColumnOptions(on_null=0)))
 
 
-@runs("tables")
-def test_the_manual(tmp_path, store):
-    delta, iceberg = busy_delta(tmp_path / "events"), busy_iceberg(tmp_path / "warehouse")
-    names = {"estimator": Torch().estimator(store=store), "catalog": catalog(tmp_path / "warehouse")}
-    here = [
-        ("/data/events", tmp_path / "events"),
-        ('"country", "=", "FR"', '"part", "=", "c"'),
-        ("age", "id"),
-    ]
-    counts = run_page("tables", names, here)
-    assert counts == [len(scanned(delta, [("part", "=", "c"), ("id", ">=", 18)]))]
-    assert names["model"].getEpochMetrics() and scanned(names["table"]) == scanned(iceberg)
+def test_a_fit_takes_a_folder_a_version_a_catalogs_table_and_an_expression(tmp_path, store):
+    delta, iceberg = busy_delta(path := tmp_path / "events"), busy_iceberg(tmp_path / "warehouse")
+    estimator, table = Torch().estimator(store=store), catalog(tmp_path / "warehouse").load_table("db.events")
+    assert scanned(table) == scanned(iceberg)
+    for source in (path, DeltaTable(path, version=3), table):
+        assert estimator.fit_on_parquet(train_path=source).getEpochMetrics()
+    assert estimator.fit_on_parquet(train_path=path, filters=pc.field("id") >= 18).getEpochMetrics()
+    filters = [("part", "=", "c"), ("id", ">=", 18)]
+    assert open_dataset(path, columns=["x", "y"], filters=filters).num_rows == len(scanned(delta, filters))

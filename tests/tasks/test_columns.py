@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 from pyspark.ml import Pipeline, PipelineModel, evaluation
+from pyspark.ml.evaluation import MulticlassClassificationEvaluator
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 from sklearn import metrics
 from sklearn.datasets import load_iris
+from torch import nn
 
+from horovod_spark_ext.torch import TorchEstimator
 from tests.contract.frameworks import Lightning, Torch, write_rows
-from tests.manual import run_page, runs
 from tests.tasks.modules import Classifier
 from tests.tasks.networks import descend, estimator, probabilities, rows
 from tests.tasks.test_training import NAMES, weighted_loop
@@ -199,9 +201,19 @@ def test_a_lightning_modules_loss_tells_what_its_single_output_is(spark, is_squa
 
 
 @release
-@runs("tasks")
-def test_the_manual(spark):
+def test_sparks_evaluator_reads_a_balanced_classifier_of_names(spark):
     iris = load_iris()
     flowers = frame(spark, iris.data, iris.target_names[iris.target]).toDF("size", "species")
-    classes, f1 = run_page("tasks", {"flowers": flowers}, [("epochs=20", "epochs=20, num_proc=1")])
-    assert classes == ["setosa", "versicolor", "virginica"] and f1 > 0.9
+    model = TorchEstimator(
+        model_fn=lambda columns: nn.Linear(columns["size"].size, len(columns["species"].classes)),
+        task="classification",
+        feature_cols=["size"],
+        label_cols=["species"],
+        class_weight="balanced",
+        metrics=["accuracy", "auc"],
+        learning_rate=0.05,
+        epochs=20,
+        num_proc=1,
+    ).fit(flowers)
+    f1 = MulticlassClassificationEvaluator(labelCol="species__index").evaluate(model.transform(flowers))
+    assert model.getClasses() == ["setosa", "versicolor", "virginica"] and f1 > 0.9

@@ -1,4 +1,4 @@
-"""The manual's page and the examples with a user's own file, on the tiny models."""
+"""The examples with a user's own file, on the tiny models."""
 
 import pandas as pd
 import peft
@@ -6,33 +6,9 @@ import pytest
 import transformers
 
 from tests.huggingface import tiny
-from tests.manual import run_page, runs, script
+from tests.manual import script
 
 pytestmark = pytest.mark.release
-
-
-@runs("huggingface")
-def test_the_page(spark, bert, gpt2, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    df = spark.createDataFrame(pd.DataFrame(tiny.reviews(30))).toDF("review", "sentiment", "stars")
-    names = {
-        "df": df,
-        "new": df.select("review"),
-        "pairs": spark.createDataFrame(pd.DataFrame(tiny.echoes(60))),
-    }
-    run_page(
-        "huggingface",
-        names,
-        [("sentence-transformers/all-MiniLM-L6-v2", bert), ("distilbert/distilgpt2", gpt2)],
-    )
-    rows = names["scored"].collect()
-    piped = transformers.pipeline("text-classification", "sentiment", device="cpu")(
-        [row.review for row in rows]
-    )
-    assert [each["label"] for each in piped] == [row.predictedLabel for row in rows]
-    assert names["answers"].where("generated_text is not null").count() == 60
-    assert peft.PeftConfig.from_pretrained("adapter").r == 8
-    assert sorted(names["network"].config.label2id) == ["bad", "dull", "good"]
 
 
 def test_the_classification_example_takes_a_users_file(spark, bert, tmp_path):
