@@ -11,6 +11,10 @@ class BaseDataLoader:
     """An iterable of batches, in which one iteration is one epoch.
 
     A subclass implements `__len__` and the generator `_iterate`, and may override `_process_batch`.
+
+    The built-in PyTorch loaders keep a column's type, but give bool as uint8 (a mask stays bool), uint16 as
+    int32, wider unsigned types and times as int64, and text or uneven rows as a list. To keep the steps of a
+    global batch, give one the reader's `batch_size` and no shuffling queue.
     """
 
     def __len__(self) -> int:

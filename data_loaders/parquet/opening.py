@@ -100,6 +100,15 @@ def open_dataset(
     It reads every footer and a sample of rows. With `on_null="drop"` it also reads the columns that may have
     nulls, to count the rows that remain.
 
+    Filters come before the split and `on_null`. A row whose condition is null is left out, so `!=` drops a
+    null and `not in` keeps it. A table's renamed, added and widened columns, deletion vectors and positional
+    deletes are honoured. Refused are Iceberg's equality deletes, ORC, Avro and encryption, Delta reader
+    features that are not known here, a whole struct whose fields have changed, Hudi, and an Iceberg table's
+    bare folder.
+
+    A table object's credentials serve only its log. Data files are read with `storage_options`, whose keys,
+    tokens, endpoint and region also open a Delta folder's log. With others, pass a `DeltaTable`.
+
     Args:
         url: A path or an fsspec URL, or a list of them. It is never a glob pattern. A table is a Delta
             table's folder, a `deltalake.DeltaTable` or a `pyiceberg` table, and its version is fixed now.

@@ -146,6 +146,14 @@ def make_reader(
 ) -> "Reader":
     """A reader of single rows, decoded by the dataset's Unischema if it has one.
 
+    Data past a limit is refused. A stored schema may have 8 MiB, 1,000,000 pickle instructions and 64 levels
+    of nesting, and a field 31 dimensions. An image may have 67,108,864 pixels, a decoded cell 1 GiB, and a
+    column's cells that are decoded together 4 GiB. Cells that hold pickled objects are refused too.
+
+    `rowgroup_selector` and a remote pyarrow `filesystem` are refused. `pyarrow_serialize`,
+    `zmq_copy_buffers`, `convert_early_to_numpy`, `shard_seed`, `hdfs_driver` and the `cache_` arguments have
+    no effect.
+
     Args:
         dataset_url: A path or fsspec URL of a folder or a file, or a list of them.
         schema_fields: Fields, or regular expressions that match whole names. None reads all.
@@ -191,6 +199,9 @@ def make_batch_reader(
     """A reader that yields each row group as an array for each column. A large one comes in several pieces.
 
     Its arguments, result and errors are those of `make_reader`. It does not apply a Unischema's codecs.
+
+    A null is NaN among numbers, NaT among times, and otherwise None. Integers with a null come as float64, or
+    as objects where that would round one. Structs and maps are left out unless `schema_fields` names them.
     """
     chosen = ReaderOptions.of(
         schema_fields=schema_fields, reader_pool_type=reader_pool_type, workers_count=workers_count, **options

@@ -58,6 +58,13 @@ def run_elastic(
     Inside ``fn``, a function under Horovod's ``@hvd.elastic.run`` goes on from its last ``state.commit()``.
     The arguments that are not listed here are ``SparkBackend``'s.
 
+    A restart runs ``fn`` from its top, loads rank 0's last commit, and runs the reset callbacks and
+    ``state.sync()``. After a notice, or to grow, workers leave at their next ``commit()`` or
+    ``check_host_updates()``, for which a notice gives them 30 s. A collective that fails while every worker
+    lives is an error. A state with a ``save`` of its own needs ``state_dict`` and ``load_state_dict``, and
+    Horovod's Keras states need ``tf_keras``. Commits to a remote store are written in the background, so
+    losing rank 0 can cost the last four.
+
     Args:
         fn: The function. It calls ``hvd.init()`` itself.
         args: Its positional arguments.

@@ -170,6 +170,13 @@ class HuggingFaceEstimator(TextParams, ModuleEstimator[HuggingFaceModel]):
 
     The driver fetches the model and sends it through the store, so executors need no access to the hub. The
     loop is a ``train_fn``: AdamW with a linear warm-up and decay, and clipping.
+
+    A head with the right number of outputs is trained further, and any other is replaced. If its labels have
+    the classes' names, each class starts from its own output. In ``"causal-lm"`` every token of an update has
+    the same weight, and a start or end token that a template wrote is not added again. An empty text is an
+    ordinary row, and an empty completion teaches the model to stop. Rows of like length share a batch unless
+    ``group_by_length=[]``. A later fit of a run spreads the schedule over all its steps, and is refused with
+    other pretrained weights. ``feature_cols``, ``data_module`` and Petastorm as the reader are refused.
     """
 
     _framework = "torch"

@@ -107,6 +107,13 @@ def load_horovod_pipeline(path: str | os.PathLike[str]) -> PipelineModel:
 
     ``PipelineModel.load`` would import Horovod. Loading runs code from the files, so you must trust them.
 
+    Here and in a model's own ``load``, such a model predicts as it did: features go by position, Lightning's
+    hooks are not run, and an output is rounded to its label's type unless you call ``setRawOutputs(True)``. A
+    Keras model is not compiled, so ``evaluate`` needs ``loss``. Write a notebook's Keras 2 layer for Keras 3,
+    and load within ``keras.saving.custom_object_scope``. A network whose masks Keras 3 would treat
+    differently is refused. Through Spark Connect a save may have 72 MB: convert a larger one on classic
+    Spark.
+
     Args:
         path: The folder that ``PipelineModel.save`` wrote.
 

@@ -39,6 +39,11 @@ class DataModule(ABC):
 
     Each worker builds it by keyword and enters it as a context manager. Every argument becomes an attribute.
 
+    ``train_data()`` and ``val_data()`` give dicts of columns. PyTorch also takes pairs of a dict and the
+    labels, and Keras what ``model.fit`` takes. A module that reads the folders itself takes no tables,
+    filters, encoded labels or class weights, and with ``fit_on_parquet`` needs a ``val_path`` outside
+    ``train_path``.
+
     Args:
         train_dir, val_dir: The URLs of the Parquet folders. ``val_dir`` counts only if ``has_val`` is true.
         num_train_epochs: The epochs of this fit.

@@ -198,6 +198,22 @@ class ShardedEmbedding(Table, nn.Embedding):  # type: ignore[misc]
     Build it in ``model_fn`` or ``train_fn``, so that no process allocates all of it. The arguments are
     torch's. An id out of range raises an ``IndexError`` that names the table.
 
+    First values follow from ``random_seed`` and the row, on any number of workers. Before ``ctx.prepare`` you
+    may assign rows, or use an initialiser that does not look at all rows, as ``orthogonal_`` and recent
+    torch's ``trunc_normal_`` do. In a fit ``weight`` is a ``DTensor``, and computing with it is refused. Two
+    of these layers may share one weight. Outside a fit the layer is torch's with ``sparse=True``, which
+    ``torch.export`` and ``torch.jit.trace`` take and ``torch.jit.script`` does not.
+
+    SGD and Adagrad update the rows as on sparse gradients. Adam and AdamW act as ``SparseAdam``, so a row's
+    moments change only in a step that uses it. Other optimizers are refused, and so are ``weight_decay``,
+    ``momentum`` and ``amsgrad``. In a ``train_fn``, clip with this package's ``clip_grad_norm_``.
+
+    Every rank must call the network, since each answers the others' lookups. Inside that call, or a Lightning
+    step, ranks may call different tables, so put your own collectives after a call that all make. Elsewhere,
+    with ``sharding`` or before a bare ``loss.backward()`` in Lightning, all must make the same calls.
+    ``sharding`` with float16 is refused beside a table: use bfloat16. Each checkpoint holds the whole table,
+    unless it is frozen.
+
     Raises:
         ValueError: With ``max_norm``, ``scale_grad_by_freq`` or ``sparse=False``.
     """
@@ -229,6 +245,9 @@ class ShardedEmbedding(Table, nn.Embedding):  # type: ignore[misc]
 @public("horovod_spark_ext.torch")
 class ShardedEmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
     """An ``nn.EmbeddingBag`` whose rows are shared as those of a ``ShardedEmbedding`` are.
+
+    It also takes a ``Ragged`` column, or a padded one with ``mask=``. Rows travel one by one and are pooled
+    afterwards, so long bags whose ids never repeat are the slowest case.
 
     Raises:
         ValueError: With ``max_norm``, ``scale_grad_by_freq`` or ``sparse=False``.

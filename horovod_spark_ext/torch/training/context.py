@@ -37,6 +37,14 @@ class TrainContext:
 
     All ranks must make the same calls and run the same steps. Only ``log``, ``metrics`` and ``stop`` may be
     called on some of them. A rank that strays gets a ``RuntimeError`` that names it.
+
+    Ranks that ``break`` together must do so within 10 seconds of each other, so put slow work after it. A
+    rank with nothing to learn must still call ``backward``, as on ``torch.zeros((), requires_grad=True)``.
+    Its share of a global batch can have no rows. All ranks must freeze layers, and first call lazy ones, in
+    the same step. To train a tensor outside the networks, prepare an ``nn.ParameterList`` of it.
+    ``torch.autograd.grad`` gives this rank's own result, which ``optimizer.step()`` averages if you assign it
+    to ``.grad``. Buffers are each rank's own in training, and become rank 0's before validation and at the
+    end of an epoch.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -119,6 +127,10 @@ class TrainContext:
     def track(self, **objects: Stateful) -> None:
         """Keep objects in the run's checkpoints. After a restart, this call restores them in place.
 
+        If a network, an optimizer or a scheduler is left out, the fit warns, does not grow, and cannot go on
+        from a checkpoint. A rate or a schedule that you have changed wins over the checkpoint's, and the
+        scheduler is then stepped to where the old one was.
+
         Args:
             **objects: Networks, optimizers, schedulers and anything else with ``state_dict`` and
                 ``load_state_dict``, each under a name of your choice.
@@ -194,6 +206,9 @@ class TrainContext:
 
     def log(self, *, count: float | torch.Tensor | None = None, **values: Any) -> None:
         """Add values to the epoch's metrics, on any or all of the ranks.
+
+        The progress bar and the check for divergence read ``loss``. A later validation in the same epoch
+        replaces the values of the one before. A result of several numbers gives names such as ``f1_0``.
 
         Args:
             count: What each number is a mean over. By default, the batch's rows, and 1 outside a batch.
