@@ -65,7 +65,8 @@ class Option(Param[T]):
 def declared_option(owner: type, name: str, parent: str) -> Option[Any]:
     """Copy a class's option for the object whose uid is ``parent``. Pickled models name this function."""
     copy = object.__new__(Option)
-    vars(copy).update(vars(vars(owner)[name]), parent=parent)
+    # Since the pickle was written, the declaration may have moved to a base of the class.
+    vars(copy).update(vars(getattr(owner, name)), parent=parent)
     return copy
 
 
