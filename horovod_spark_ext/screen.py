@@ -38,6 +38,13 @@ class Screen:
             # Spark draws its own bar on the same line, and leaves the cursor at its start.
             write(self._stream, "\x1b[K" * _is_terminal(self._stream) + stamp + line + "\n")
 
+    def detail(self, line: str) -> None:
+        """Say a line that few need, such as a path, if ``verbose`` is 2. Otherwise log it at DEBUG."""
+        if self._verbose > 1:
+            self.say(line)
+        else:
+            self._logger.debug("%s", line)
+
     def update(self, title: str, details: str, done: int = 0, total: int | None = None) -> None:
         """Show how far the task has come. The next call replaces it."""
         if not self._verbose:

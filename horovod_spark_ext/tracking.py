@@ -183,28 +183,30 @@ class TensorBoardTracker:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
+def active_mlflow_run() -> Any:
+    """The ``RunInfo`` of the calling thread's active run, or None. It never imports MLflow to find out."""
+    mlflow: Any = sys.modules.get("mlflow")
+    active = mlflow.active_run() if hasattr(mlflow, "active_run") and logs_to_mlflow.get() else None
+    return None if active is None else active.info
+
+
 class MlflowTracker:
-    """Logs to the active MLflow run. If that has another run's curves already, a child run takes these."""
+    """Logs to the MLflow run ``parent``. A trial gets a child run, and so does a fit after another run's."""
 
     name = "MLflow"
 
-    def __init__(self, client: Any, parent: Any, run_id: str, params: Mapping[str, Any]) -> None:
-        self._client, self._parent, self._run_id = client, parent, run_id
+    def __init__(self, parent: Any, run_id: str, params: Mapping[str, Any], *, is_trial: bool) -> None:
+        from mlflow import MlflowClient
+
+        self._client, self._parent, self._run_id, self._is_trial = MlflowClient(), parent, run_id, is_trial
         self._params = dict(_flattened(params))
         self._target: str = parent.run_id
-
-    @classmethod
-    def of_active_run(cls, run_id: str, params: Mapping[str, Any]) -> MlflowTracker | None:
-        """Make a tracker for the calling thread's active run, if any. It never imports MLflow to find out."""
-        mlflow: Any = sys.modules.get("mlflow")
-        active = mlflow.active_run() if hasattr(mlflow, "active_run") and logs_to_mlflow.get() else None
-        return None if active is None else cls(mlflow.MlflowClient(), active.info, run_id, params)
 
     def begin(self) -> None:
         from mlflow.entities import Param, RunTag
 
         found = self._client.get_run(self._target).data
-        if found.tags.get(RUN_TAG, self._run_id) != self._run_id:
+        if self._is_trial or found.tags.get(RUN_TAG, self._run_id) != self._run_id:
             tags = {"mlflow.parentRunId": self._parent.run_id}
             child = self._client.create_run(self._parent.experiment_id, tags=tags, run_name=self._run_id)
             self._target, found = child.info.run_id, child.data

@@ -82,7 +82,7 @@ def on_worker(collective: str, framework: str, context: WorkerContext) -> Any:
                 print(f"Warning: using the native engine. {cause}. {_REMEDY}", file=sys.stderr, flush=True)
     if context.rank == 0:
         engine = _NATIVE[framework] if hvd is None else "Horovod"
-        send(Report(f"{context.size} worker{'s' * (context.size > 1)}, on {engine}"))
+        send(Report(f"{context.size} worker{'s' * (context.size > 1)}, on {engine}", is_detail=True))
     return hvd
 
 

@@ -158,6 +158,7 @@ class Report:
     details: str = ""
     step: int = 0
     steps: int = 0
+    is_detail: bool = False  # Whether the screen gets the line only with `verbose=2`.
 
 
 Listener = Callable[[Report], None]

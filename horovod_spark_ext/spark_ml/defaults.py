@@ -65,6 +65,17 @@ def is_temporary(store: Store) -> bool:
     return any(store.prefix_path == each.prefix_path for each in _temporary)
 
 
+def is_lasting(store: Store) -> bool:
+    """Whether this is the default store of the fits whose checkpoints must outlive the process."""
+    return (
+        urls.is_local(store.prefix_path) and Path(urls.localize(store.prefix_path)).parent == _state_folder()
+    )
+
+
+def _state_folder() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state"), _NAME)
+
+
 def adopt(store: Store) -> None:
     """Keep a temporary store that the user has named, as to resume a run there, from passing as abandoned."""
     if urls.is_local(store.prefix_path) and not is_temporary(store):
@@ -117,7 +128,7 @@ def _lasting_store(run_id: str | None) -> Store:
     """
     working = Path.cwd()
     name = f"{working.name[:40]}-{hashlib.sha256(os.fsencode(working)).hexdigest()[:8]}"
-    folder = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / _NAME / name
+    folder = _state_folder() / name
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

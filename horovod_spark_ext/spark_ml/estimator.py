@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pyspark.ml import Estimator
 from pyspark.sql import DataFrame, SparkSession
+from typing_extensions import Self
 
 from data_loaders.decode.arrow import is_nested
 from data_loaders.parquet.filters import Filters
@@ -44,7 +45,7 @@ from horovod_spark_ext.spark_ml.model import HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
 from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
-from horovod_spark_ext.spark_ml.reporting import explain_divergence, report_best, reporting, split_timings
+from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings, summary
 from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.spark_ml.task_params import REGRESSION
 from horovod_spark_ext.staging.plan import check_frame
@@ -56,7 +57,7 @@ from horovod_spark_ext.staging.validation_frame import OpenData, with_validation
 from horovod_spark_ext.stores import leases
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store, without_runs
-from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker
+from horovod_spark_ext.tracking import MlflowTracker, TensorBoardTracker, Tracker, active_mlflow_run
 from horovod_spark_ext.training.classes import SUBJECT, WEIGHT_COLUMN, UnknownClassError
 from horovod_spark_ext.training.columns import wants_columns
 from horovod_spark_ext.training.early_stopping import check_monitor
@@ -99,6 +100,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     _rounds_steps_up: ClassVar[bool] = False  # Whether rows that do not fill a batch add a step to an epoch.
 
     _is_one_of_many = False  # True under `fitMultiple`, whose fits must not resume one another.
+    _tuners_mlflow_run: Any = None  # The run that was active where a tuner copied this for its trials.
 
     @abstractmethod
     def get_model_class(self) -> type[M]:
@@ -209,6 +211,14 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             reasons["tensorflow_dataset_prefetch_buffer_size"] = "only Keras on TensorFlow uses tf.data"
         return reasons
 
+    def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
+        estimator = super().copy(extra)
+        # A tuner copies its estimator or Pipeline on the user's thread, and fits it on others, where no
+        # MLflow run is active.
+        if (active := active_mlflow_run()) is not None and internals.is_under_tuner():
+            estimator._tuners_mlflow_run = active  # noqa: SLF001
+        return estimator
+
     def fitMultiple(self, dataset: DataFrame, paramMaps: Sequence[Any]) -> Iterator[tuple[int, M]]:
         """Fit once for each map of parameters, each time in a run of its own.
 
@@ -222,6 +232,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """
         estimator: HorovodEstimator[M] = self.copy()
         estimator._is_one_of_many = True
+        estimator._tuners_mlflow_run = active_mlflow_run() or self._tuners_mlflow_run
         return super(HorovodEstimator, estimator).fitMultiple(dataset, paramMaps)
 
     def fit_on_parquet(
@@ -447,11 +458,11 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             rate,
             is_scalable=self._unscaled_by() is None,
         )
-        trackers = self._trackers(run, attempts.workers)
+        trackers, began = self._trackers(run, attempts.workers), time.perf_counter()
         try:
             with reporting(run, attempts.backend, self.getVerbose(), trackers, opening) as listen:
                 outcome = attempts.train(trainer, run, job_for, listen)
-                report_best(outcome, self._early_stopping(), listen)
+                listen(summary(outcome, self._early_stopping(), run, time.perf_counter() - began))
                 return outcome
         except WorkerError as failure:
             if not isinstance(failure.__cause__, DivergedError):
@@ -473,7 +484,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         params["scale_lr"] = self.getScaleLr()
         has_logs = run.store.saving_runs() and self._logs_to_tensorboard()
         trackers: list[Tracker] = [TensorBoardTracker(run)] if has_logs else []
-        return trackers + list(filter(None, [MlflowTracker.of_active_run(run.run_id, params)]))
+        is_trial = self._is_one_of_many or internals.is_tuner_trial()
+        if (parent := active_mlflow_run() or (self._tuners_mlflow_run if is_trial else None)) is not None:
+            trackers.append(MlflowTracker(parent, run.run_id, params, is_trial=is_trial))
+        return trackers
 
     def _saved_values(self) -> dict[str, Any]:
         values = super()._saved_values()

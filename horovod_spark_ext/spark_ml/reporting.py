@@ -13,7 +13,7 @@ from horovod_spark_ext.launch.spec import options_of
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runtime.progress import Listener, Report
 from horovod_spark_ext.runtime.timing import Spent
-from horovod_spark_ext.screen import Screen
+from horovod_spark_ext.screen import Screen, duration
 from horovod_spark_ext.spark_ml import defaults
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.values import scan_non_finite
@@ -44,7 +44,7 @@ def reporting(
         screen.say(opening)
     if store.saving_runs():
         until = " until this process ends" if defaults.is_temporary(store) else ""
-        screen.say(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}{until}")
+        screen.detail(f"Run {run.run_id!r} is kept at {urls.redact(store.get_run_path(run.run_id))}{until}")
     seen: set[float] = set()
     with ExitStack() as stack:
         redact = Redactor(store.prefix_path, store.storage_options or {})
@@ -57,7 +57,7 @@ def reporting(
             else:
                 screen.clear()
             if report.line:
-                screen.say(report.line)
+                (screen.detail if report.is_detail else screen.say)(report.line)
             # A retry may report an epoch again, and the trackers must get each one once.
             if epochs := [each for each in report.epochs if each["epoch"] not in seen]:
                 seen.update(each["epoch"] for each in epochs)
@@ -67,16 +67,22 @@ def reporting(
         yield listen
 
 
-def report_best(outcome: Outcome, rule: EarlyStopping | None, listen: Listener) -> None:
-    """Say which epoch's weights the model has, if the user has asked for the best one's."""
+def summary(outcome: Outcome, rule: EarlyStopping | None, run: Run, seconds: float) -> Report:
+    """The line that ends a fit: how long it trained, which weights the model has, and where the run is."""
+    count = len(outcome.epoch_metrics)
+    line = f"Trained {count} epoch{'s' * (count != 1)} in {duration(seconds)}"
+    last = outcome.epoch_metrics[-1] if count else {}
     if (best := outcome.best) is not None:
-        listen(
-            Report(
-                f"The model has the weights of epoch {best.epoch + 1}, with {best.monitor} {best.value:.4g}."
-            )
-        )
-    elif rule is not None:
+        line += f". The model has the weights of epoch {best.epoch + 1}, with {best.monitor} {best.value:.4g}"
+    elif name := next((name for name in ("val_loss", "loss") if name in last), None):
+        line += f", to {name} {last[name]:.4g}"
+    if best is None and rule is not None:
         warn(f"No epoch had a number for {rule.monitor!r}, so the model has the last epoch's weights.")
+    # Only this folder is neither the user's choice nor gone when the program ends.
+    if defaults.is_lasting(run.store):
+        return Report(f"{line}. The run is kept at {urls.redact(run.store.get_run_path(run.run_id))}")
+    is_kept = run.store.saving_runs() and not defaults.is_temporary(run.store)
+    return Report(f"{line}. The run is {run.run_id!r}." if is_kept else f"{line}.")
 
 
 def split_timings(total: float, staging: float, lost: float, ranks: Sequence[Spent]) -> dict[str, float]:

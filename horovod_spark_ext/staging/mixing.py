@@ -121,7 +121,8 @@ def _write(shuffle: _Shuffle, spark: Any, screen: Screen) -> Manifest:
             "must be shared by every node, and its listings must be up to date."
         )
     seconds = time.monotonic() - started
-    screen.say(f"Shuffled {manifest.rows('train'):,} rows in {seconds:.1f} s at {urls.redact(folder)}")
+    screen.say(f"Shuffled {manifest.rows('train'):,} rows in {seconds:.1f} s.")
+    screen.detail(f"The copy is at {urls.redact(folder)}")
     return manifest
 
 

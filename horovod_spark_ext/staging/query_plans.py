@@ -71,6 +71,8 @@ CACHED_LEAVES = ("InMemoryTableScan", "Scan In-memory")
 _PLAIN_FILES = re.compile(r"FileScan .* Location: (InMemory|Catalog|MetadataLog)FileIndex")
 _RUNS_PYTHON = re.compile(r"\w*(Python|InPandas|InArrow|ArrowEval)|\w*ScriptTransformation")
 CACHED = "InMemoryRelation"
+# Users' words for the sources that cannot be checked.
+_SOURCE_NAMES = {"LogicalRDD": "an RDD", "JDBCRelation": "a database", "DataSourceV2Relation": "a table"}
 # Leaves whose whole meaning is in the plan.
 _SELF_CONTAINED = {"Range", "OneRowRelation", "CTERelationRef"}
 _PLAIN_INDEXES = {"InMemoryFileIndex", "MetadataLogFileIndex"}
@@ -310,7 +312,9 @@ def find_sources(jvm: Any, plan: Any) -> Sources:
             sources.doubt = "its rows come from a Python list or a checkpoint"
         elif kind not in _SELF_CONTAINED:
             name = class_name(leaf.relation()) if kind == "LogicalRelation" else kind
-            sources.unchecked = f"it reads a {name}, whose changes cannot be seen"
+            sources.unchecked = (
+                f"it reads {_SOURCE_NAMES.get(name, f'a {name}')}, whose changes cannot be seen"
+            )
     return sources
 
 

@@ -40,10 +40,11 @@ from horovod_spark_ext.staging.fingerprint import FrameIdentity
 from horovod_spark_ext.staging.handles import Binding
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
+from horovod_spark_ext.staging.progress import showing_rows
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.sources import folds
 from horovod_spark_ext.staging.store_checks import visible_path
-from horovod_spark_ext.staging.writer import showing_rows, write_frame
+from horovod_spark_ext.staging.writer import write_frame
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.access import StrPath, options_for
 from horovod_spark_ext.stores.redaction import without_secrets
@@ -53,6 +54,8 @@ logger = logging.getLogger(__name__)
 
 # It changes only when datasets that an earlier release staged can no longer be used.
 _KEY_VERSION = 1
+# A frame that cannot be reused gets a remark only if staging it took this long.
+_WORTH_CACHING_SECONDS = 30.0
 
 
 @contextlib.contextmanager
@@ -335,7 +338,7 @@ def _staged(df: DataFrame, store: Store, request: DataRequest) -> Iterator[tuple
             entry = _resumed_dataset(store, key, plan, query, request, held)
             like = request.resumed or plan.request.continued
             if entry is None and (entry := catalog.find(store, key, held, like)) is not None:
-                Screen(logger, request.verbose).say(f"Reusing the rows staged at {urls.redact(entry.folder)}")
+                _say_rows(request, entry.manifest, entry.folder, "Reusing {} staged earlier.")
                 if entry.is_only_evaluated and not request.for_evaluation:
                     catalog.mark_use(store, entry.folder, for_evaluation=False)
             if entry is None:
@@ -362,16 +365,25 @@ def _write(
     if request.for_evaluation:
         catalog.mark_use(store, folder, for_evaluation=True)
     started, screen = time.monotonic(), Screen(logger, request.verbose)
-    with showing_rows(screen, store, folder) if request.verbose else contextlib.nullcontext():
+    with showing_rows(screen, df, store, folder) if request.verbose else contextlib.nullcontext():
         manifest = write_frame(df, plan, store, folder)
-    train, val = manifest.rows("train"), manifest.rows("val")
-    counts = f"{train:,}" if request.for_evaluation else f"{train:,} training and {val:,} validation"
-    screen.say(f"Staged {counts} rows in {time.monotonic() - started:.1f} s at {urls.redact(folder)}")
+    seconds = time.monotonic() - started
+    _say_rows(request, manifest, folder, f"Staged {{}} in {seconds:.1f} s.")
     if request.cache_key is not None:
         return manifest
     if advice := identity().advice:
-        screen.say(advice)
+        screen.detail(advice)
+    if seconds > _WORTH_CACHING_SECONDS and not identity().is_checked and request.verbose == 1:
+        screen.say("The next fit will stage them again, unless you call df.cache() or pass a cache_key.")
     return replace(manifest, reusable=identity().is_current(df))
+
+
+def _say_rows(request: DataRequest, manifest: Manifest, folder: str, template: str) -> None:
+    train, val, screen = manifest.rows("train"), manifest.rows("val"), Screen(logger, request.verbose)
+    screen.say(
+        template.format(f"{train:,} training and {val:,} validation rows" if val else f"{train:,} rows")
+    )
+    screen.detail(f"They are at {urls.redact(folder)}")
 
 
 def _names(columns: Sequence[str] | None) -> tuple[str, ...]:
@@ -486,9 +498,7 @@ def _open(
             "whatever filters or a table's log say. Load the rows with Spark and use fit(df)."
         )
     if table is not None and table.version == request.pinned.get(split):
-        Screen(logger, request.verbose).say(
-            f"The run is unfinished, so it goes on with {table.version} at {urls.redact(url)}"
-        )
+        Screen(logger, request.verbose).say(f"The run is unfinished, so it goes on with {table.version}.")
     if not request.allow_ragged:
         require_rectangular(dataset)
         for name, column in dataset.columns.items():

@@ -10,9 +10,7 @@ import contextlib
 import hashlib
 import json
 import math
-import re
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -33,10 +31,10 @@ from data_loaders.decode.arrow import as_numpy, is_vector
 from data_loaders.decode.columns import count_nulls, rows_with_nulls
 from data_loaders.preprocessing.statistics import Summary
 from data_loaders.storage import clouds, files, urls
-from horovod_spark_ext.screen import Screen, duration
 from horovod_spark_ext.staging import conform, rounding, summaries
 from horovod_spark_ext.staging.catalog import PART_NAME, SPLITS, Manifest, StagedFile
 from horovod_spark_ext.staging.plan import StagingPlan
+from horovod_spark_ext.staging.progress import counting_rows
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest
 from horovod_spark_ext.staging.sources import scans
 from horovod_spark_ext.staging.sources.batches import even_batches, value_bytes
@@ -53,9 +51,6 @@ ROW_GROUP_ROWS = 1 << 15
 _VALUES_AT_ONCE = 1 << 16
 # A file for an object store waits in memory until it is whole, so a task begins another at this size.
 _OBJECT_BYTES = 48 << 20
-# Tasks show their progress in the names of empty files in this folder.
-_PROGRESS_FOLDER = "_progress"
-_PROGRESS_SECONDS = 1.0
 # This file exists from before the first task until the driver has chosen the dataset's files.
 OPEN_MARKER = "_staging"
 
@@ -288,7 +283,7 @@ def write_partition(job: WriteJob, batches: Iterable[pa.RecordBatch]) -> Iterato
     batches = batches if job.follows_spark else even_batches(batches)
     choose = pa.Table.filter if job.follows_spark else conform.chosen_rows
     if job.request.verbose:
-        batches = _counting_rows(job, partition, batches)
+        batches = counting_rows(batches, job.store, job.folder, job.is_awaited)
     summary = Summary(job.request.statistics)
     is_held = clouds.is_object_store(access.locate(job.store, job.folder)[0])
     with _Output(job, report, [partition, 0], _OBJECT_BYTES if is_held else math.inf) as output:
@@ -506,59 +501,3 @@ class _PartWriter:
         self._rows.append(rows)
         self._bytes.append(self._bytes_of(group))
         self._pending_bytes = max(self._pending_bytes - self._bytes[-1], 0)
-
-
-def _counting_rows(
-    job: WriteJob, partition: int, batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    """Tell the driver how many rows a task has read, less often over time, as there may be many tasks."""
-
-    def tell(rows: int) -> None:
-        with contextlib.suppress(OSError):
-            if job.is_awaited():
-                access.write_bytes(
-                    job.store, urls.join(job.folder, _PROGRESS_FOLDER, f"{partition}-{rows}"), b""
-                )
-
-    began = time.monotonic()
-    due, rows = began + _PROGRESS_SECONDS, 0
-    for batch in batches:
-        rows += batch.num_rows
-        if (now := time.monotonic()) >= due:
-            due = now + max(_PROGRESS_SECONDS, (now - began) / 10)
-            tell(rows)
-        yield batch
-    tell(rows)
-
-
-@contextlib.contextmanager
-def showing_rows(screen: Screen, store: Store, folder: str) -> Iterator[None]:
-    """On the driver, show how many rows the tasks have read, for as long as the block is open."""
-    done, began, url = threading.Event(), time.monotonic(), urls.join(folder, _PROGRESS_FOLDER)
-
-    def show() -> None:
-        while not done.wait(_PROGRESS_SECONDS / 2 if urls.is_local(url) else 2 * _PROGRESS_SECONDS):
-            with contextlib.suppress(Exception):  # The job reports a failing store.
-                rows, seconds = _rows_in(store, url), time.monotonic() - began
-                screen.update("Staging", f"{rows:,} rows  {rows / seconds:,.0f} rows/s  {duration(seconds)}")
-        screen.clear()
-
-    thread = threading.Thread(target=show, name="staging-progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join(5 * _PROGRESS_SECONDS)
-        with contextlib.suppress(OSError):
-            access.delete_own(store, url, re.compile(r"\d+-\d+").fullmatch)
-
-
-def _rows_in(store: Store, url: str) -> int:
-    """Add up the tasks' counts. A partition counts once, however many attempts it has had."""
-    most: dict[str, int] = {}
-    for name in access.children(store, url):
-        partition, _, rows = name.partition("-")
-        if rows.isdecimal():
-            most[partition] = max(most.get(partition, 0), int(rows))
-    return sum(most.values())

@@ -32,7 +32,7 @@ def test_a_named_run_with_no_store_outlives_its_process_and_says_where(regressio
     code = (
         "import sys; from tests.contract.frameworks import Torch\n"
         "for name in (None, 'run'):\n"
-        "    Torch().estimator(run_id=name, verbose=1).fit_on_parquet(train_path=sys.argv[1])"
+        "    Torch().estimator(run_id=name, verbose=1 if name else 2).fit_on_parquet(train_path=sys.argv[1])"
     )
     monkeypatch.chdir(tmp_path)
     (scratch := tmp_path / "scratch").mkdir()

@@ -46,7 +46,7 @@ def test_the_engines_reach_the_same_weights_and_resume_each_others_checkpoints(
         store = Store.create(str(tmp_path / engines[0]))
         for engine in engines:
             estimator = framework.estimator(
-                backend=LocalBackend(2), store=store, run_id="run", epochs=2, verbose=1, collective=engine
+                backend=LocalBackend(2), store=store, run_id="run", epochs=2, verbose=2, collective=engine
             )
             model = estimator.setDataLoaderClass(AsksHorovod).fit_on_parquet(**regression.paths)
             weights[engines, engine] = framework.weights(model.getModel())

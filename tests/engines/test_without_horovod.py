@@ -70,7 +70,7 @@ def test_asking_for_an_absent_horovod_names_the_cause_and_the_command(regression
 def test_a_horovod_built_for_another_framework_is_passed_over_in_silence(regression, fake_horovod, capfd):
     with pytest.raises(ValueError, match=f"built without its torch operations.*{COMMAND}"):
         Torch().estimator(collective="horovod").fit_on_parquet(**regression.paths)
-    Torch().estimator(verbose=1).fit_on_parquet(**regression.paths)
+    Torch().estimator(verbose=2).fit_on_parquet(**regression.paths)
     printed = capfd.readouterr()
     assert "1 worker, on torch.distributed" in printed.out and "Warning" not in printed.err
 
@@ -82,7 +82,7 @@ def test_a_broken_horovod_is_an_error_if_asked_for_and_else_one_warning(regressi
     with pytest.raises(WorkerError, match=f"undefined symbol: _ZN3c10.*{COMMAND}"):
         Torch().estimator(collective="horovod").fit_on_parquet(**regression.paths)
     capfd.readouterr()
-    model = Torch().estimator(backend=LocalBackend(2), verbose=1).fit_on_parquet(**regression.paths)
+    model = Torch().estimator(backend=LocalBackend(2), verbose=2).fit_on_parquet(**regression.paths)
     assert Torch().weights(model.getModel()).all()
     printed = capfd.readouterr()
     assert printed.err.count("undefined symbol") == 1 and "2 workers, on torch.distributed" in printed.out

@@ -7,6 +7,9 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.ml import Pipeline
+from pyspark.ml.evaluation import RegressionEvaluator
+from pyspark.ml.tuning import TrainValidationSplit
 
 from horovod_spark_ext import check_cluster
 from horovod_spark_ext.common.backend import SparkBackend, WorkerError
@@ -98,6 +101,25 @@ def test_the_same_run_goes_on_and_another_gets_a_child(experiment, run_id, regre
     assert (child.info.run_name, child.info.status) == ("second", "FINISHED")
     assert child.data.params["estimator.batch_size"] == "8"
     assert curve(child.info.run_id, "loss") == history(other, "loss")
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("in_pipeline", [False, True])
+def test_a_tuners_trials_are_children_and_its_final_fit_is_the_active_run(
+    experiment, run_id, spark, in_pipeline
+):
+    estimator = Torch().estimator()
+    tuner = TrainValidationSplit(
+        estimator=Pipeline(stages=[estimator]) if in_pipeline else estimator,
+        estimatorParamMaps=[{estimator.epochs: 1}, {estimator.epochs: 2}],
+        evaluator=RegressionEvaluator(predictionCol="y__output", labelCol="y"),
+        seed=0,
+    )
+    best = tuner.fit(spark.range(0, 32, 1, 1).selectExpr("array(id / 32, 0D, 1D) x", "id / 32 y")).bestModel
+    trials = {each.data.params["estimator.epochs"]: each.info for each in children(experiment, run_id)}
+    epochs = {name: (len(curve(info.run_id, "loss")), info.status) for name, info in trials.items()}
+    assert epochs == {"1": (1, "FINISHED"), "2": (2, "FINISHED")}
+    assert curve(run_id, "loss") == history(best.stages[0] if in_pipeline else best, "loss")
 
 
 def test_names_that_mlflow_refuses_are_made_fit(run_id, regression):

@@ -73,9 +73,10 @@ def test_a_terminal_gets_a_bar_and_keeps_only_the_lines(framework, regression, m
         r"\rEpoch (\d)/2 \|.{16}\| (\d)/6 steps  [\d,]+ rows/s  loss=([\d.e-]+)(.*?)\r", written() + "\r"
     )
     assert bars[0][:2] == ("1", "1") and re.match(r"  \d:\d\d left", bars[-1][3])
-    opening, run, workers, *epochs, last = left_on_screen(written())
+    opening, *epochs, summary, last = left_on_screen(written())
     assert opening == "Training on 1 worker with a batch of 4 rows and a learning rate of 0.02."
-    assert model.getRunId() in run and workers.startswith("1 worker, on ") and not last
+    val_loss = model.getEpochMetrics()[-1]["val_loss"]
+    assert re.fullmatch(rf"Trained 2 epochs in 0:\d\d, to val_loss {val_loss:.4g}\.", summary) and not last
     for line, metrics in zip(epochs, model.getEpochMetrics(), strict=True):
         assert re.match(rf"Epoch {metrics['epoch'] + 1}/2  6 steps  [\d.]+s  [\d,]+ rows/s  ", line)
         assert f" loss={metrics['loss']:.4g}" in line and f"val_loss={metrics['val_loss']:.4g}" in line
@@ -102,17 +103,17 @@ def test_a_file_gets_plain_lines_from_two_workers_and_the_log_gets_the_noise(reg
     shown = capfd.readouterr()
     starts = [
         "Training on 2 workers",
-        "Run ",
-        "2 workers, on ",
         "[0]<stdout>:no end of line",
         "Epoch 1/2  3 steps",
         "Epoch 2/2  3 steps",
+        "Trained 2 epochs in ",
     ]
     lines = shown.out.removesuffix("\n").split("\n")
     assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
     assert "<stderr>" not in shown.err and not set(shown.out) & set("\r\x1b\x1e")
     log = rank_log(store, model)
-    assert notice in log and lines[-1] in log and "\x1e" not in log
+    assert notice in log and lines[-2] in log and "2 workers, on " in log and "\x1e" not in log
+    assert lines[-1].endswith(f"The run is {model.getRunId()!r}.")
 
 
 @pytest.mark.release
@@ -148,7 +149,37 @@ def test_staging_counts_its_rows_while_it_runs(spark, store, tmp_path):
         with prepare_data(2, store, frame.selectExpr("id", "id as y"), ["y"], ["id"], verbose=1):
             assert not list(Path(store.get_localized_path(store.prefix_path)).rglob("_progress"))
     assert re.search(r"\rStaging  1,500 rows  [\d,]+ rows/s  0:\d\d", written())
-    assert left_on_screen(written())[0].startswith("Staged 3,000 training and 0 validation rows in ")
+    assert left_on_screen(written())[0].startswith("Staged 3,000 rows in ")
+
+
+@pytest.mark.release
+def test_a_fit_shows_staging_epochs_and_a_summary_and_only_verbose_2_adds_paths(framework, spark, capfd):
+    rows = spark.sparkContext.parallelize(range(16), 2).map(lambda at: ([at / 16, 0.0, 1.0], at / 16))
+    frame = rows.toDF("x array<double>, y double")
+    capfd.readouterr()
+    framework.estimator(num_proc=2, verbose=1, validation=0.25).fit(frame)
+    shown = capfd.readouterr()
+    assert [line.split()[0] for line in shown.out.splitlines()] == ["Staged", "Training", "Epoch", "Trained"]
+    assert "file:" not in shown.out and not shown.err
+    framework.estimator(verbose=2).fit(frame)
+    shown = capfd.readouterr().out
+    assert shown.count(" at file://") == 2 and "it reads an RDD" in shown and "1 worker, on " in shown
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("source", ["range", "parquet", "filter"])
+def test_staging_estimates_its_time_left(spark, store, tmp_path, source):
+    frame = spark.range(48, numPartitions=8)
+    if source == "parquet":
+        frame.write.parquet(str(tmp_path / "rows"))
+        frame = spark.read.parquet(str(tmp_path / "rows"))
+    frame = frame.where("id % 6 != 0") if source == "filter" else frame
+    # Each of the two task slots spends about 6 s on its rows.
+    slow = frame.selectExpr("id", "id + length(reflect('java.lang.Thread', 'sleep', 250L)) as y")
+    with terminal() as written, prepare_data(2, store, slow, ["y"], ["id"], verbose=1):
+        pass
+    left = [int(each) for each in re.findall(r"\rStaging  \d+ rows  [\d,]+ rows/s  0:(\d\d) left", written())]
+    assert left and max(left) <= 20
 
 
 def test_rates_and_the_time_left_follow_the_clock(monkeypatch):
