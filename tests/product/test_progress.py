@@ -22,6 +22,7 @@ from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.launch.output import NOISE
 from horovod_spark_ext.runtime import progress, worker_context
+from horovod_spark_ext.staging.progress import _rows_in_sources
 from horovod_spark_ext.training import throughput
 from tests.contract.frameworks import Keras, Torch
 from tests.contract.loaders import PlainLoader
@@ -167,19 +168,24 @@ def test_a_fit_shows_staging_epochs_and_a_summary_and_only_verbose_2_adds_paths(
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("source", ["range", "parquet", "filter"])
-def test_staging_estimates_its_time_left(spark, store, tmp_path, source):
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_staging_estimates_its_time_left(spark, store, is_filtered):
     frame = spark.range(48, numPartitions=8)
-    if source == "parquet":
-        frame.write.parquet(str(tmp_path / "rows"))
-        frame = spark.read.parquet(str(tmp_path / "rows"))
-    frame = frame.where("id % 6 != 0") if source == "filter" else frame
+    frame = frame.where("id % 6 != 0") if is_filtered else frame
     # Each of the two task slots spends about 6 s on its rows.
     slow = frame.selectExpr("id", "id + length(reflect('java.lang.Thread', 'sleep', 250L)) as y")
     with terminal() as written, prepare_data(2, store, slow, ["y"], ["id"], verbose=1):
         pass
     left = [int(each) for each in re.findall(r"\rStaging  \d+ rows  [\d,]+ rows/s  0:(\d\d) left", written())]
     assert left and max(left) <= 20
+
+
+@pytest.mark.release
+def test_the_rows_to_stage_are_estimated_from_footers_unless_a_filter_hides_them(spark, tmp_path):
+    spark.range(40_000, numPartitions=20).write.parquet(str(tmp_path / "rows"))
+    frame = spark.read.parquet(str(tmp_path / "rows")).selectExpr("id + 1 as x")
+    assert _rows_in_sources(frame) == pytest.approx(40_000, rel=0.05)
+    assert _rows_in_sources(frame.where("x > 5")) is None
 
 
 def test_rates_and_the_time_left_follow_the_clock(monkeypatch):
