@@ -44,7 +44,9 @@ class TextParams(ColumnParams):
         checks.one_of(CLASSIFICATION, REGRESSION, CAUSAL_LM),
     )
     max_length: Option[int] = option(
-        "The most tokens of a row that the network gets. By default 512, or the model's limit if less.",
+        "The most tokens of a row that the network gets. By default 512, or the model's limit if less. A "
+        "text loses its end, and of a pair the longer does first. A prompt loses its beginning, and in a "
+        "fit keeps at least half of this.",
         checks.positive,
     )
     max_new_tokens: Option[int] = option(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 import reprlib
 from collections.abc import Callable, Mapping
 from numbers import Integral, Real
@@ -162,8 +163,10 @@ def store(name: str, value: Any) -> Store:
             f"{name} is Horovod's own {upstream[0].__name__}. Import {upstream[0].__name__} from "
             "horovod_spark_ext.common.store instead; it takes the same arguments."
         )
+    if isinstance(value, str | os.PathLike) and value != "":
+        return Store.create(os.fspath(value))
     if not isinstance(value, Store):
-        refuse(name, "a Store of horovod_spark_ext.common.store, such as Store.create('/data/work')", value)
+        refuse(name, "a path, a URL or a Store of horovod_spark_ext.common.store", value)
     return value
 
 

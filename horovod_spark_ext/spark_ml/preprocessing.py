@@ -38,12 +38,14 @@ class PreprocessingParams(Declared):
 
     hash_cols: Option[Mapping[str, int]] = option(
         "The rows of an embedding for each named column of integers or strings, or arrays of them. A value "
-        "is hashed to one of those rows. Nulls and padding are row 0.",
+        "is hashed to one of those rows. Nulls and padding are row 0. The row is `1 + pmod(xxhash64(value), "
+        "size - 1)` in Spark SQL, with integers as longs. Name the column in `feature_cols` too.",
         checks.dict_of(checks.whole(2, 2**63 - 1)),
     )
     shared_vocabularies: Option[Mapping[str, str]] = option(
         "For each named column of integers or strings, or arrays of them, the one of `categorical_cols` "
-        "whose vocabulary gives its rows, as in `{'history': 'item'}`. Any other value is row 0.",
+        "whose vocabulary gives its rows, as in `{'history': 'item'}`. Any other value is row 0. Name the "
+        "column in `feature_cols` too, and give it to `prepare_data` in `hash_cols`.",
         checks.dict_of(checks.text),
     )
 

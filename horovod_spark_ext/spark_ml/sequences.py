@@ -33,21 +33,26 @@ class SequenceParams(Declared):
 
     pad_to: Option[Mapping[str, PadTo]] = option(
         "The length to which each named array column is padded with zeros, or `'longest'` for that of the "
-        "batch's longest row, which also adds the column `<name>_mask`.",
+        "batch's longest row, which also adds the column `<name>_mask`. A masked label's padding is left "
+        "out of the framework's own losses and metrics. Any other loss gets zeros, and the mask if it has a "
+        "parameter `mask`. Cross-entropy over a row's items takes no `label_smoothing`.",
         checks.dict_of(_padded_length),
     )
     truncate_to: Option[Mapping[str, TruncateTo]] = option(
-        "The most items that each named array column keeps: `100` for its first, or `(100, 'last')`.",
+        "The most items that each named array column keeps: `100` for its first, or `(100, 'last')`. An "
+        "output with a value for each item has a null for each that was cut off.",
         checks.dict_of(checked_truncate_to),
     )
     ragged_cols: Option[Sequence[str]] = option(
         "Array columns that reach the network as a `Ragged`, with `values` and `offsets`. Keras gets them "
-        "padded, with a mask.",
+        "padded, with a mask. The built-in PyTorch loop takes no ragged label. A batch transformation gets "
+        "a `Ragged` for any column of varying length, which is padded afterwards.",
         checks.names,
     )
     mask_cols: Option[Sequence[str]] = option(
         "Columns with a fixed `pad_to` that get a `<name>_mask` too. A network or a loss that names the "
-        "mask as an argument gets it without this.",
+        "mask as an argument gets it without this. One from `model_fn` or `train_fn` is built too late for "
+        "that, and needs this.",
         checks.names,
     )
 

@@ -67,7 +67,8 @@ class TaskParams(Declared):
     )
     output_kind: Option[str] = option(
         "Whether a classifier gives `'logits'`, `'probabilities'` or `'log_probabilities'`. If absent, its "
-        "last activation or its loss tells.",
+        "last activation or its loss tells. Failing those, the values do, or the model asks for this. A "
+        "loss that would mistake the outputs is refused.",
         checks.one_of(logits.LOGITS, logits.PROBABILITIES, logits.LOG_PROBABILITIES),
     )
     predictionCol: Option[str] = option(
@@ -87,7 +88,8 @@ class TaskParams(Declared):
     )
     labelIndexCol: Option[str] = option(
         "The column of the label's class index, where the frame has the label. If absent, `<label>__index` "
-        "for a label that is not a number.",
+        "for a label that is not a number. It is -1 for a value that is no class. With numeric classes "
+        "other than 0 to n - 1, set it for Spark's `logLoss` and binary evaluator.",
         _column_name,
     )
 

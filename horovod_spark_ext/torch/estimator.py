@@ -266,8 +266,17 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         _check_model_fn,
     )
     sharding: Option[str] = option(
-        "`'full'` splits the weights, the gradients and the optimizer's state among the workers, with FSDP2. "
-        "The fit then takes every task slot, unless `num_proc` or `backend` is set.",
+        "`'full'` splits the weights, the gradients and the optimizer's state among the workers, with "
+        "FSDP2. The fit then takes every task slot, unless `num_proc` or `backend` is set. It needs torch "
+        "2.13. Outside a call a parameter is a `DTensor`, which every rank must gather alike, and the "
+        "network cannot be copied. With `mixed_precision`, load frozen layers in 16 bits. "
+        "`MALLOC_MMAP_THRESHOLD_=30000000` on the workers trades memory for speed on a CPU. Refused are "
+        "Horovod as the engine, `gradient_compression`, `train_minibatch_fn`, L-BFGS, SparseAdam, "
+        "Adafactor, Rprop, weights outside the network, sparse or `max_norm` embeddings, `create_graph`, "
+        "TorchScript, lazy layers, meta tensors, trainable scalars, layers that two networks share and a "
+        "unit that changes its input in place. Lightning's weight averaging, pruning, checkpoints on "
+        "exceptions and quantizing plugins are refused too. Its `configure_model` may call `fully_shard` "
+        "with `self.device_mesh`.",
         checks.one_of("full"),
     )
     optimizer_fn: Option[Callable[..., Any]] = option(

@@ -152,7 +152,7 @@ class Calling(nn.Module):
         (torch.sin, {"batch_transformation_fn": dict}, "needs a choice"),
         (torch.sin, {"hash_cols": {"x": 9}}, "lacks their hash"),
         (lambda x: x if x.sum() > 0 else -x, {}, "cannot export"),
-        (lambda x: x.reshape(len(x), 1), {}, r"x.shape\[0\]"),
+        (lambda x: x.reshape(len(x.tolist()), 1), {}, "any number of rows"),
         (lambda x: x - x.mean(), {}, "other values"),
     ],
 )

@@ -28,8 +28,8 @@ _KNOWN_STEPS = (Preprocessing, ShapeSequences, FlattenStructs, EncodeLabel)
 # Tracing one number of rows and checking others shows a batch size that is built in.
 _TRACED_ROWS, _CHECKED_ROWS = 5, (1, 7)
 _ADVICE = (
-    "The network must take any number of rows, and treat each by itself. Write x.shape[0] in place of "
-    "len(x), and branch on values with `where`, not with `if`. predict scores any model without Spark."
+    "The network must take any number of rows, and treat each by itself. Take their number from "
+    "x.shape[0], and branch on values with `where`, not with `if`. predict scores any model without Spark."
 )
 
 

@@ -54,7 +54,11 @@ class ReadingParams(Declared):
         default=DISK_CACHE_SHARE,
     )
     reader_engine: Option[str] = option(
-        "What reads the Parquet files: `'native'`, or `'petastorm'` for that library, which you install.",
+        "What reads the Parquet files: `'native'`, or `'petastorm'` for that library, which you install. "
+        "With Petastorm, rows are fair only within a worker's shard, and their order repeats only with "
+        "`inmemory_cache_all`, one reader thread or a shard that fits the shuffle window. It takes no "
+        "structs, nested or uneven arrays, partition columns or sparse structs, and `fit_on_parquet` cannot "
+        "fill, drop, pad, split or filter part of a file.",
         checks.one_of("native", "petastorm"),
         default="native",
     )
@@ -87,22 +91,29 @@ class ReadingParams(Declared):
         "Whether loaders report what their queues do.", checks.flag, default=False
     )
     data_loader_class: Option[type[Any]] = option(
-        "A loader class to put between the reader and the trainer. The infinite async loader if absent.",
+        "A loader class to put between the reader and the trainer. The infinite async loader if absent. "
+        "Each worker builds it with the keywords `reader`, `batch_size`, `limit_step_per_epoch`, `name`, "
+        "`shuffling_queue_capacity` and `verbose`, and those of `AsyncDataLoaderMixin` if it takes them. "
+        "One that ends early is started again.",
         checks.a_class,
     )
     data_module: Option[type[Any]] = option("A data module class that supplies the batches.", checks.a_class)
     continuous_cols: Option[Sequence[str]] = option(
         "Numbers or times that become one standardised feature, `continuous`, with nulls at the mean. A "
-        "`data_module` is handed the list instead.",
+        "`data_module` is handed the list instead. NaN and infinity count as nulls, and a column that is "
+        "constant in the training rows is always 0.",
         checks.names,
     )
     categorical_cols: Option[Sequence[str]] = option(
         "Columns that become one int64 feature, `categorical`, with 0 for a null, rare or unseen value. A "
-        "`data_module` is handed the list instead.",
+        "`data_module` is handed the list instead. A column that is also in `feature_cols` is not encoded. "
+        "A transformation gets the feature, and a raw column only if `source_cols` names it.",
         checks.names,
     )
     max_categories: Option[int] = option(
-        "The most values in the vocabulary of each of `categorical_cols`. It keeps the most frequent.",
+        "The most values in the vocabulary of each of `categorical_cols`. It keeps the most frequent. It "
+        "may be up to 250,000. In a column with more distinct values, one that at most 1 row in 250,000 has "
+        "is rare.",
         checks.whole(1, MOST_DISTINCT),
         default=MAX_CATEGORIES,
     )

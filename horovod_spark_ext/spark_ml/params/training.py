@@ -37,12 +37,15 @@ class ObjectiveParams(Declared):
     )
     classes: Option[Sequence[Any]] = option(
         "A classification's classes, in the order of the network's outputs. If absent, they are the label's "
-        "values in the training and validation rows, in ascending order.",
+        "values in the training and validation rows, in ascending order. There may be up to 100,000, or 100 "
+        "of a label with fractions. Numbers must ascend. A batch has their indices.",
         check_classes,
     )
     class_weight: Option[str | Mapping[Any, float]] = option(
         "A weight for each value of the label, or `'balanced'`. It multiplies a training row's weight, and "
-        "leaves validation as it is.",
+        "leaves validation as it is. A class that is left out has 1, and `'balanced'` is scikit-learn's "
+        "rule. A LightningModule or a `train_fn` must read `batch['class_weight']`, or the "
+        "`sample_weight_col` if there is one.",
         check_class_weight,
     )
     optimizer: Option[Any] = option("An optimizer for the model.")

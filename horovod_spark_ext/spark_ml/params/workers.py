@@ -14,8 +14,9 @@ from horovod_spark_ext.stores.store import Store
 class WorkerParams(Declared):
     """The store and the workers."""
 
-    store: Option[Store] = option(
-        "Where staged data and runs are kept. On a local master it may be absent: the folder is then "
+    store: Option[Store | str] = option(
+        "Where staged data and runs are kept: a path, a URL or a `Store`. "
+        "On a local master it may be absent: the folder is then "
         "temporary, unless the fit has a `run_id` or keeps several checkpoint files.",
         checks.store,
     )

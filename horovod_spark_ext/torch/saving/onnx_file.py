@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -25,6 +26,8 @@ class _ByPosition(nn.Module):
 def write_onnx(network: nn.Module, call: Call, batch: Mapping[str, torch.Tensor], path: Path) -> None:
     """Export ``call``, which runs ``network``, for any number of rows like those of ``batch``."""
     load_whole(network)
+    # It would warn four times that torchvision is missing, whatever the network.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     with torch.no_grad():
         call(dict(batch))  # A scorer tries out types and shapes in its first call, which cannot be traced.
         torch.onnx.export(
