@@ -57,6 +57,10 @@ _QUOTED_PART = re.compile(r"(?<![^.])`((?:[^`]|``)+)`(?![^.])")
 class ColumnOptions:
     """How stored columns become arrays.
 
+    Dates become int64 days since 1970. Timestamps, in UTC, times of day and durations become int64
+    microseconds, whatever their stored unit. Text and bytes become object arrays. An Arrow tensor keeps its
+    shape, and a sparse vector is made dense for each batch.
+
     Attributes:
         float_dtype: The type of floating, decimal and vector columns. None keeps the stored type.
         column_dtypes: A type for single columns, which wins. A cast that changes an integer is an error.

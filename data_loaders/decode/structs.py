@@ -14,6 +14,11 @@ class Struct(dict[str, Any]):
     """A column of structs or maps: a dict with an array, a `Ragged` or a `Struct` for each field.
 
     `len` counts the fields, as for any dict, and `shape` the rows. A slice or an array of numbers picks rows.
+
+    A map has the fields `key` and `value`. An array inside is always a `Ragged`, and a vector is dense.
+    Fields keep their stored types, dates and times become integers, and NaN is neither counted nor replaced.
+    To give one field a type or a null policy, read it by its dotted name. In a fit, a struct that the
+    transformations hand on becomes a column for each field, named with dots.
     """
 
     dtype = np.dtype(np.void)

@@ -109,6 +109,20 @@ def open_dataset(
     A table object's credentials serve only its log. Data files are read with `storage_options`, whose keys,
     tokens, endpoint and region also open a Delta folder's log. With others, pass a `DeltaTable`.
 
+    - `key=value` folders become columns. Links are followed, and each file is read once. A Structured
+      Streaming sink is read by its `_spark_metadata`.
+    - Names that start with `_` or `.`, `.crc` files, and descriptions such as `README.md` are skipped. So
+      are empty files and backups such as `a.parquet.bak`, with a warning. Any other file that is not Parquet
+      is an error.
+    - Files may differ in column order, dictionary encoding, list type and timestamp unit. Plain columns can
+      be read beside encrypted ones.
+    - An Iceberg or Hudi table's folder, or one inside or above a table, is refused, since loose files
+      include deleted rows.
+    - Nulls and uneven lengths are sought in up to 256 row groups or 256 MiB. What that misses is raised
+      when it is read, and so is a file that has changed or a batch of over 4 GiB.
+    - A read that fails is tried six times in all, and goes on where it stopped. Set timeouts in
+      `storage_options`.
+
     Args:
         url: A path or an fsspec URL, or a list of them. It is never a glob pattern. A table is a Delta
             table's folder, a `deltalake.DeltaTable` or a `pyiceberg` table, and its version is fixed now.

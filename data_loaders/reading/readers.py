@@ -182,6 +182,9 @@ class BatchReader(RankReader):
     follows from the dataset and the arguments, whatever the pool's type and size. Arrays are writable, and
     share no element with another batch.
 
+    To resume, give one reader's `state_dict()` to another's `load_state_dict`. A window cannot mix a large
+    table that is stored sorted: write it in a random order first, or pass `inmemory_cache_all`.
+
     Args:
         dataset: The rows, from `open_dataset`.
         batch_size: Rows in each of this rank's batches.

@@ -32,7 +32,13 @@ _WARM_UP_SECONDS = 5.0
 
 
 class Backend(ABC):
-    """Runs a function in several processes. Any object with these two methods serves as well."""
+    """Runs a function in several processes. Any object with these two methods serves as well.
+
+    The processes need no numbers and no `env`. They take ranks through the store, and each runs a supervised
+    worker as its child. `run` must return or raise when one of them dies. Its `args` hold the storage options
+    and the launch's secret, so send them only where you would send a password. A `run` that calls `fn` in the
+    driver trains there, and leaves the driver's environment and threads as they are.
+    """
 
     @abstractmethod
     def run(
@@ -77,6 +83,10 @@ class ProcessBackend(Backend):
     ) -> list[Any]:
         """Call ``fn(*args, **kwargs)`` in every worker. No worker outlives the call.
 
+        It needs no store and retries nothing. Where executors cannot see the driver's temporary folder, the
+        job and the results travel through Spark, within its size limits, and output arrives only at the end.
+        That is refused under dynamic allocation, so there set `TMPDIR` to a shared folder.
+
         Args:
             fn: The function. It may call ``hvd.init()`` or ``torch.distributed.init_process_group()``.
             args: Its positional arguments.
@@ -106,6 +116,9 @@ class LocalBackend(ProcessBackend):
 
     They inherit this process's environment, with ``env`` added. The other keywords are
     :class:`SparkBackend`'s.
+
+    With `min_num_proc`, a subclass shrinks and grows if it has a method `available_slots()` that returns its
+    slots, busy or free.
     """
 
     def __init__(
@@ -142,6 +155,18 @@ class LocalBackend(ProcessBackend):
 
 class SparkBackend(ProcessBackend):
     """Runs ``num_proc`` workers at once, each a fresh process under one Spark task.
+
+    A worker has `spark.task.cpus` threads, unless `env` sets `OMP_NUM_THREADS`. Its place is in `RANK`,
+    `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE` and `NODE_RANK`. It finds modules on the task's path and
+    then in those of the driver's folders that its host has. What a script or notebook defines is sent by
+    value. It ends as soon as its result is written, waits for no thread, and has its child processes killed,
+    so close your files before returning.
+
+    A warm start holds some hundred MB outside any task. Workers start cold off Linux, where they see a GPU,
+    under dynamic allocation, and in `run`. `nics` overrides `GLOO_SOCKET_IFNAME`, `NCCL_SOCKET_IFNAME` and
+    `HOROVOD_GLOO_IFACE`, but workers that share one host use loopback. A `port_range` needs four ports for
+    each launch on a host, or with TensorFlow one more than its workers. Under dynamic allocation, two drivers
+    of one Spark application can each hold half the slots until `start_timeout`.
 
     Args:
         num_proc: The number of workers. By default one for each task slot; required with Spark Connect

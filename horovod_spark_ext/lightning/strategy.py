@@ -377,6 +377,10 @@ class HorovodStrategy(CollectiveStrategy):
     Gradients are averaged after each ``backward`` that is not accumulated, so before clipping. Schedulers,
     accumulation and several optimizers work. As with DDP, every rank needs as many batches.
 
+    All ranks start from rank 0's weights, and a logged value is reduced only with `sync_dist`. Under
+    `horovodrun` there is no launch secret, so the objects that ranks exchange are checked for damage but not
+    for forgery.
+
     Args:
         scale_lr: Multiply the learning rates by the number of ranks.
         compression: ``Compression.fp16`` sends gradients as 16-bit floats.

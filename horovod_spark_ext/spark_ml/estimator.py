@@ -246,6 +246,12 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
     ) -> M:
         """Train on Parquet that is already written, or on a Delta or Iceberg table.
 
+        `data_loaders.open_dataset` lists the layouts that are read. A path without a scheme is on the store's
+        file system, but an absolute one is local if the store is a bucket. The store's `storage_options`
+        apply to URLs of its own kind, or to any if it is local. Without `val_path`, `validation` selects the
+        validation set that was staged with the data, or else splits the rows. If one path is inside the
+        other, the outer is read without it.
+
         Args:
             params: Parameters to override, by Param or by name, as in ``fit``.
             dataset_idx: The index that ``prepare_data`` gave. By default it is that of the enclosing

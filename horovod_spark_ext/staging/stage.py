@@ -85,6 +85,9 @@ def prepare_data(
     Inside the block, `fit_on_parquet()` trains on it and no driver evicts it. Arrays may differ in length,
     for a transformation to even out.
 
+    The handle means something only in this process, and nested blocks get 0, 1 and so on. If the store has a
+    `train_path` or `val_path`, or overrides `get_train_data_path`, a copy of the files goes there.
+
     Args:
         num_processes, partitions_per_process: Their product is the most Spark tasks that write the files.
         store: Where the files go.

@@ -30,6 +30,18 @@ staged_folders: dict[int, tuple[str, dict[str, str]]] = {}
 class Store:
     """A folder that the driver and every executor can reach, holding staged data and runs.
 
+    Paths are plain text, in which `*`, `[` and `%` mean nothing special. Hadoop's spellings such as `s3a://`
+    and `abfss://container@account.dfs.core.windows.net/x` work, but `viewfs://` does not. Pass a URL as a
+    string, since `pathlib` drops a slash.
+
+    A throttled or lost request is repeated for 60 seconds for checkpoints and results, and for 15 in staging.
+    A refused permission or a missing bucket raises at once. If only Hadoop's configuration has keys, a fit
+    stops and names the option to pass; to use the machine's role on S3 all the same, pass
+    `storage_options={"anon": False}`.
+
+    Only files that this package wrote are overwritten or deleted, and a fit is refused if one of yours is in
+    the way. A store may lie inside the data's folder only under a name that starts with `_` or `.`.
+
     Args:
         prefix_path: The folder, as a local path or an fsspec URL.
         train_path, val_path: Where `fit_on_parquet` finds data. Staging writes to `<path>.<dataset_idx>`.
@@ -255,7 +267,11 @@ class AbstractFilesystemStore(Store):
 
 
 class FilesystemStore(AbstractFilesystemStore):
-    """A store at a local path or at any fsspec URL. See `Store` for the arguments."""
+    """A store at a local path or at any fsspec URL. See `Store` for the arguments.
+
+    A subclass may override `fs` for the store's own reads and writes. Staged rows are still read by URL, with
+    `storage_options`.
+    """
 
 
 class LocalStore(FilesystemStore):

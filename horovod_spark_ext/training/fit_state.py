@@ -45,7 +45,13 @@ _BATCH_SPREAD = 2
 
 @public("horovod_spark_ext")
 class DivergedError(RuntimeError):
-    """A loss or a weight is not finite, or the loss has grown a millionfold."""
+    """A loss or a weight is not finite, or the loss has grown a millionfold.
+
+    It is checked before each checkpoint, so the run keeps its last good one and can go on with a lower rate.
+    That checkpoint's loss may be high already: if the next fit ends above the limit, give it more epochs or
+    another `run_id`. Steps that float16 skips do not count. A tuner scores a trial that diverges as the
+    untrained network, with a warning, but its final fit raises.
+    """
 
 
 @dataclass(frozen=True)

@@ -29,26 +29,57 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
         checks.shapes,
     )
     column_dtypes: Option[Mapping[str, Any]] = option(
-        "The exact type in which a column reaches the model, such as `{'user_id': 'int64'}`.",
+        "The exact type in which a column reaches the model, such as `{'user_id': 'int64'}`.\n\n"
+        "A float may be rounded to a narrower float. Any other cast that would change a value is an "
+        "error, so give large ids `'int64'`, also where they are decimals.\n\n"
+        "Without an entry, a double or decimal is refused if float32 would move it by over a thousandth "
+        "of its column's spread. Each position of an array counts as a column. Give `'float32'` to accept "
+        "the rounding, or `'float64'` to subtract an offset in a transformation. `fit` checks every row, "
+        "and `fit_on_parquet` reads until the rows settle it.",
         checks.dict_of(checks.dtype),
     )
     on_null: Option[OnNull] = option(
-        "What a null does: `'error'`, `'drop'` (the row is not trained on, and its prediction is null), or "
-        "a number to put in its place. Or a dict of those by column, where other text fills a text column.",
+        "What a null does: `'error'`, `'drop'` (the row is not trained on, and its prediction is null), "
+        "or a number to put in its place. Or a dict of those by column, where other text fills a text "
+        "column.\n\n"
+        "A column that a dict leaves out has `'error'`, unless another column drops the rows of its "
+        "nulls. A null inside an array, struct or map counts too. Filling fills a null array throughout, "
+        "or makes it empty where lengths differ, and makes null text empty. A column with nulls must be "
+        "able to hold the value, so cast a decimal or a time to double to fill it with NaN. NaN is not a "
+        "null, but pandas writes it to Parquet as one.",
         checked_on_null,
         default="error",
     )
     group_by_length: Option[Sequence[str]] = option(
-        "Stored columns of text or arrays. Rows of like length in them share a batch, so little is padded.",
+        "Stored columns of text or arrays. Rows of like length in them share a batch, so little is "
+        "padded.\n\n"
+        "A row's length is the sum of its bytes and items in these columns. Training sorts the shuffled "
+        "rows of 50 steps at a time, and takes those steps in a random order. Validation and `transform` "
+        "sort too, and `transform` returns the rows in their own order. With `shuffle=False`, training "
+        "keeps the stored order. Petastorm cannot be the reader.",
         checks.names,
     )
     source_cols: Option[Sequence[str]] = option(
-        "The columns that are read, if a transformation makes features, labels or the weight out of others. "
-        "`transform` then runs it too, and does not need a column that only a label comes from.",
+        "The columns that are read, if a transformation makes features, labels or the weight out of "
+        "others. `transform` then runs it too, and does not need a column that only a label comes from.\n\n"
+        "`feature_cols`, `label_cols` and `sample_weight_col` then name columns of the transformed rows. "
+        "To find the columns that scoring can do without, the fit tries the functions on the driver, on "
+        "up to 160 rows. If a function needs such a column, scoring gives it a stand-in, and runs it "
+        "twice on each batch to check that no feature depends on that. Write `if 'label' in row` to avoid "
+        "the second run. If the function raises on the driver or draws random numbers, only the columns "
+        "in `label_cols` and `sample_weight_col` may be absent.",
         checks.names,
     )
     transformation_fn: Option[Callable[..., Any]] = option(
-        "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.",
+        "A function from one row, a dict of NumPy values, to a new row, or to None to drop it.\n\n"
+        "It runs on training and validation rows in every pass, after nulls and padding are dealt with, "
+        "and may change its argument. Its random draws are not seeded or restored, so make them in "
+        "`augment_fn`.\n\n"
+        "Steps are counted before rows are dropped. A global batch gets shorter, while a worker's own "
+        "batch is refilled from the rows that follow. So if a trial drops over a quarter of the rows, the "
+        "fit has a global batch only with `global_batch_size`. A fit fails if no validation row is left, "
+        "or after an unbroken run of dropped rows three times as long as the data (10,000 at least, and "
+        "10 million at most).",
         checks.function,
     )
     batch_transformation_fn: Option[Callable[..., Any]] = option(
@@ -56,7 +87,9 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
         checks.function,
     )
     transformation_edit_fields: Option[Sequence[Any]] = option(
-        "The columns that the transformations add or change, each `(name, numpy_dtype, shape, nullable)`.",
+        "The columns that the transformations add or change, each `(name, numpy_dtype, shape, nullable)`.\n\n"
+        "Each is cast to that type and checked for that shape. Any other keeps the type that the function "
+        "gave it.",
         checks.list_of(),
     )
     transformation_removed_fields: Option[Sequence[str]] = option(

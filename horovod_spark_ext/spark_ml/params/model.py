@@ -62,7 +62,11 @@ class ModelParams(ColumnParams):
     )
     _best: Option[Mapping[str, Any]] = option("The epoch that `monitor` chose, with its rule and its value.")
     timings: Option[Mapping[str, float]] = option(
-        "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`."
+        "The fit's seconds: `staging`, `start`, `data`, `compute`, `checkpoints` and `lost`.\n\n"
+        "They add up to the whole fit. `staging` includes a shuffled copy. `start` is the checks, "
+        "starting the workers, the first batch and fetching the model. `data` is the longest that a "
+        "worker waited for batches, and `compute` the rest of training and validation. `checkpoints` "
+        "leaves out uploads that ran beside training, and `lost` is the launches that lost a worker."
     )
     run_id: Option[str] = option("The run that trained the network.", checks.text)
     _metadata: Option[Mapping[str, Mapping[str, Any]]] = option(

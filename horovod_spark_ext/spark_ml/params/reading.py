@@ -17,7 +17,9 @@ class ReadingParams(Declared):
     """Staging, shuffling, readers and loaders."""
 
     cache_key: Option[str] = option(
-        "Your name for the frame's contents. A dataset staged under it is used with no other check.",
+        "Your name for the frame's contents. A dataset staged under it is used with no other check.\n\n"
+        "The columns and the validation split still count. Change the key when the data changes. Tuners "
+        "ignore it.",
         checks.text,
     )
     compress_sparse_cols: Option[bool] = option(
@@ -29,17 +31,25 @@ class ReadingParams(Declared):
         default=10,
     )
     shuffle: Option[bool] = option(
-        "Whether each pass shuffles the training rows. Sorted rows are then read from a shuffled copy.",
+        "Whether each pass shuffles the training rows. Sorted rows are then read from a shuffled copy.\n\n"
+        "The copy is an entry of the store's cache, also under `fit_on_parquet`, and is reused until the "
+        "files change. Writing it counts as staging, and needs room for twice the data meanwhile. "
+        "Validation rows are mixed only with `validation_steps_per_epoch`.",
         checks.flag,
         default=True,
     )
     shuffle_buffer_size: Option[int] = option(
-        "The shuffle window in rows. By default it is set in bytes.",
+        "The shuffle window in rows. By default it is set in bytes.\n\n"
+        "That is 32 MiB, and a reader holds three windows at most. Its open row groups take up to 512 MiB "
+        "more, and the batches that it is making up to 256 MiB. Row groups of a few megabytes read "
+        "fastest.",
         checks.whole(0),
         stem="ShufflingBufferSize",
     )
     loader_num_epochs: Option[int] = option(
-        "Passes over the training rows after which all workers stop. Endless if absent.", checks.positive
+        "Passes over the training rows after which all workers stop. Endless if absent.\n\n"
+        "The fit still ends after `epochs` if that comes first. Its last epoch may be short.",
+        checks.positive,
     )
     inmemory_cache_all: Option[bool] = option(
         "Whether a worker reads its rows once and keeps them: in the disk cache if they fit, else in memory.",
@@ -48,8 +58,12 @@ class ReadingParams(Declared):
         stem="InMemoryCacheAll",
     )
     disk_cache_share: Option[float] = option(
-        "The part of a host's free local disk that decoded rows may take, for later passes and fits. With 0, "
-        "none are written.",
+        "The part of a host's free local disk that decoded rows may take, for later passes and fits. With "
+        "0, none are written.\n\n"
+        "The files lie in the `spark.local.dir` with the most room, or without Spark in the temporary "
+        "folder, and never on a tmpfs or network mount. Only their user can read them. They go with the "
+        "executor, or after 15 idle minutes. Rows that do not fit are streamed from Parquet. The results "
+        "of transformations are not kept, and `evaluate` writes nothing.",
         fraction,
         default=DISK_CACHE_SHARE,
     )
@@ -75,7 +89,9 @@ class ReadingParams(Declared):
         stem="ValReaderNumWorker",
     )
     reader_pool_type: Option[str] = option(
-        "Where reading and transformations run: `'thread'`, `'process'`, or `'dummy'` for no pool.",
+        "Where reading and transformations run: `'thread'`, `'process'`, or `'dummy'` for no pool.\n\n"
+        "Batches come in the same order in all three. With `'process'`, your functions must survive "
+        "cloudpickle.",
         checks.one_of("thread", "process", "dummy"),
         default="thread",
     )

@@ -20,19 +20,38 @@ class ObjectiveParams(Declared):
 
     model: Option[Any] = option("The network to train. `fit` trains a copy.")
     feature_cols: Option[Sequence[str]] = option(
-        "The input columns, in the order of the model's inputs.", checks.names
+        "The input columns, in the order of the model's inputs.\n\n"
+        "A name matches exactly, or else ignoring case, and backticks are optional. `ctx.price` is a "
+        "struct's field, unless a column has that very name.",
+        checks.names,
     )
     label_cols: Option[Sequence[str]] = option(
-        "The target columns, in the order of the model's outputs. None are needed if the loss takes none.",
+        "The target columns, in the order of the model's outputs. None are needed if the loss takes none.\n\n"
+        "Without labels, a plain PyTorch module's `loss` gets only what `forward` returns, and `metrics` "
+        "and `train_minibatch_fn` are refused. Keras uses `add_loss`, `compute_loss` or `train_step`, of "
+        "which only the last two can apply sample weights. `transform` then adds `output`, and each "
+        "output needs a value for each row.",
         checks.names,
     )
     label_shapes: Option[Sequence[Sequence[int] | None]] = option(
         "One shape for each label column. Taken from the model's outputs if absent.", checks.shapes
     )
-    sample_weight_col: Option[str] = option("A column that weights each row's loss.", checks.text)
+    sample_weight_col: Option[str] = option(
+        "A column that weights each row's loss.\n\n"
+        "A negative, NaN or infinite weight is refused, and so are training or validation weights that "
+        "are all 0.",
+        checks.text,
+    )
     augment_fn: Option[Callable[..., Any]] = option(
-        "A function of `(batch, rng)` that returns a changed training batch. `rng` is a NumPy Generator, new "
-        "in every pass and the same after a resume. Validation and `transform` never run it.",
+        "A function of `(batch, rng)` that returns a changed training batch. `rng` is a NumPy Generator, "
+        "new in every pass and the same after a resume. Validation and `transform` never run it.\n\n"
+        "It runs last, and must return as many rows. It may change labels, but the loss must then take "
+        "both kinds, as PyTorch's cross-entropy does. An in-memory loader, or a data module with its own "
+        "reader, is refused with it.\n\n"
+        "Under a global batch, a draw with an axis as long as the batch, such as `rng.random(rows)`, "
+        "gives each row the same values on any worker. Any other draw is the same for the whole step, so "
+        "in a loop over rows use `rng.spawn(rows)`. After a batch function that drops or adds rows, or "
+        "with a batch for each worker, the draws depend on the worker count.",
         checks.function_of("batch", "rng"),
     )
     classes: Option[Sequence[Any]] = option(
@@ -64,8 +83,14 @@ class ScheduleParams(Declared):
 
     epochs: Option[int] = option("How many epochs this fit trains.", checks.positive, default=1)
     monitor: Option[str] = option(
-        "The metric, as `getEpochMetrics()` names it, whose best epoch `fit` returns. It is `'val_loss'` if "
-        "only `patience` is given. With neither, `fit` returns the last epoch.",
+        "The metric, as `getEpochMetrics()` names it, whose best epoch `fit` returns. It is `'val_loss'` "
+        "if only `patience` is given. With neither, `fit` returns the last epoch.\n\n"
+        "A tie keeps the earlier epoch, NaN is never the best, and an epoch without the metric does not "
+        "count. If no epoch has a number, the fit warns and returns the last. An unknown name is refused. "
+        "A returned optimizer has the last epoch's state.\n\n"
+        "A later fit of the run goes on from the last epoch. It returns the earlier best again unless it "
+        "beats it, or has other rows, weights, transformations or another rule. To go on from the best "
+        "weights, give `model.getModel()` to a new run.",
         checks.text,
     )
     mode: Option[str] = option(
@@ -73,7 +98,9 @@ class ScheduleParams(Declared):
         checks.one_of("min", "max"),
     )
     patience: Option[int] = option(
-        "The fit stops after this many epochs in a row that do not improve `monitor`. If absent it runs on.",
+        "The fit stops after this many epochs in a row that do not improve `monitor`. If absent it runs "
+        "on.\n\n"
+        "0 acts as 1. A NaN uses up patience, and patience that has run out starts afresh in a later fit.",
         checks.whole(0),
     )
     batch_size: Option[int] = option(
@@ -83,8 +110,16 @@ class ScheduleParams(Declared):
         default=32,
     )
     global_batch_size: Option[int] = option(
-        "Rows in a step over all workers. Each step then has the same rows on any number of workers, and the "
-        "rate is not scaled. Without `num_proc`, `backend` or `scale_lr=True`, it is `batch_size` if absent.",
+        "Rows in a step over all workers. Each step then has the same rows on any number of workers, and "
+        "the rate is not scaled. Without `num_proc`, `backend` or `scale_lr=True`, it is `batch_size` if "
+        "absent.\n\n"
+        "The workers need not divide it. A share above `batch_size` runs in pieces whose gradients add "
+        "up, and is still one step for schedulers and callbacks. The share runs whole, with a warning, in "
+        "a `train_fn`, a `train_minibatch_fn`, a Keras `train_step` or stateful layer, and under "
+        "Lightning's manual optimization or `dataloader_iter`. A worker with an empty share runs other "
+        "rows with no weight, but a `train_fn` gets a batch of no rows.\n\n"
+        "It is refused with `scale_lr=True`, with Petastorm as the reader, with a data module that has "
+        "its own reader, and in an interrupted run that began without a global batch.",
         checks.positive,
     )
     val_batch_size: Option[int] = option(
@@ -93,32 +128,62 @@ class ScheduleParams(Declared):
         checks.positive,
     )
     train_steps_per_epoch: Option[int] = option(
-        "The steps of an epoch. By default the rows divided by the whole batch, at least 1.", checks.positive
+        "The steps of an epoch. By default the rows divided by the whole batch, at least 1.\n\n"
+        "Keras rounds that up, and the others round down. The rows left over begin the next epoch.",
+        checks.positive,
     )
     validation: Option[float | str | DataFrame] = option(
-        "The share of rows to validate on, a column that is true or above 0 for those rows, or a DataFrame "
-        "of them. A DataFrame is never saved with the estimator.",
+        "The share of rows to validate on, a column that is true or above 0 for those rows, or a "
+        "DataFrame of them. A DataFrame is never saved with the estimator.\n\n"
+        "A column marks the rows for good, whereas a fraction splits a table anew when it grows or the "
+        "seed changes. A later fit of a run is refused if it would then validate on rows that the run has "
+        "trained on. `fit` refuses a null or negative value in the column, and takes a fraction from each "
+        "partition. `fit_on_parquet` filters rows as it reads, so there a large validation set costs a "
+        "scan of the data in each epoch, which `val_path` avoids.\n\n"
+        "A DataFrame must have the training frame's types and shapes, and is cached apart from it, with "
+        "no `cache_key`. It does not pass through a Pipeline's earlier stages. Under a tuner it is the "
+        "same for all trials, and decides only early stopping.",
         checks.validation,
     )
     validation_steps_per_epoch: Option[int] = option(
-        "Batches that each worker validates on. By default every validation row counts exactly once.",
+        "Batches that each worker validates on. By default every validation row counts exactly once.\n\n"
+        "A smaller number takes the same first batches in every epoch, and a larger one starts over.",
         checks.positive,
     )
     random_seed: Option[int] = option(
-        "Seeds the validation split, the order of rows and the framework.", checks.whole(0, 2**63 - 1)
+        "Seeds the validation split, the order of rows and the framework.\n\n"
+        "If absent, each run draws one, and the split uses 0 so that fits share one staged dataset.",
+        checks.whole(0, 2**63 - 1),
     )
     learning_rate: Option[float] = option(
-        "The learning rate, in place of the optimizer's own. It is never scaled. With no optimizer, Adam's.",
+        "The learning rate, in place of the optimizer's own. It is never scaled. With no optimizer, "
+        "Adam's.\n\n"
+        "- With several parameter groups or optimizers, it becomes the highest rate, and the others keep "
+        "their ratio to it.\n"
+        "- With a torch scheduler it becomes the full rate, such as `OneCycleLR`'s `max_lr`. Warm-ups and "
+        "floors keep their ratio.\n"
+        "- A `scheduler_fn` finds it in the optimizer, and a callback or hook finds it there too. A "
+        "LightningModule's `lr` or `learning_rate` changes with it.\n"
+        "- In a continued run, the same value goes on from where a schedule has brought it, and another "
+        "takes effect at once.\n\n"
+        "It is refused with a `train_fn`, a Keras `LearningRateSchedule`, a scheduler that ignores its "
+        "optimizer's rate, and several Keras optimizers at different rates.",
         checks.rate,
     )
     scale_lr: Option[bool] = option(
-        "Whether the learning rate is multiplied by the number of workers. If absent, it is with `num_proc` "
-        "or `backend`, except for L-BFGS. A summed loss's never is, nor one from `learning_rate`, "
-        "`optimizer_fn` or `train_fn`, nor one with `global_batch_size`.",
+        "Whether the learning rate is multiplied by the number of workers. If absent, it is with "
+        "`num_proc` or `backend`, except for L-BFGS. A summed loss's never is, nor one from "
+        "`learning_rate`, `optimizer_fn` or `train_fn`, nor one with `global_batch_size`.\n\n"
+        "A returned optimizer has the rate divided again. Without `num_proc` or `backend`, True starts a "
+        "worker in every task slot.",
         checks.flag,
     )
     backward_passes_per_step: Option[int] = option(
-        "Batches whose gradients are averaged into one update.", checks.positive, default=1
+        "Batches whose gradients are averaged into one update.\n\n"
+        "A last, smaller group makes an update too. A loss over padded, ignored or weighted labels is "
+        "divided by their count in the whole update, as in one large batch.",
+        checks.positive,
+        default=1,
     )
     mixed_precision: Option[str] = option(
         "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their type.",

@@ -38,6 +38,15 @@ class Stateful(Protocol):
 def load_checkpoint(store: Store, run_id: str) -> dict[str, Any]:
     """Read the newest whole checkpoint of a PyTorch or Lightning run, finished or not, into memory.
 
+    Unlike `torch.load`, it rebuilds values such as arrays and sets, which the file holds as tagged dicts.
+
+    Loading runs no code, here or in a resume. So a state may hold tensors, NumPy's values, standard
+    containers and value types, pandas frames, Arrow tables, random generators, and instances of classes that
+    the program has defined. A function is taken from the running program. A value whose pickle calls other
+    code, such as a scikit-learn model, is refused by `ctx.track`. Elsewhere it gets a warning, and is
+    restored only if the program makes the same value. Convert it in `state_dict`, or pass its class to
+    `torch.serialization.add_safe_globals` in a module that workers import.
+
     Args:
         store: The store that has the run.
         run_id: The run's name.
