@@ -208,6 +208,36 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
 
     ``optimizer``, ``loss``, ``loss_weights`` and ``metrics`` are as in ``compile``. Where one is absent, a
     compiled model's own is used. With ``learning_rate`` and no optimizer at all, that is Adam.
+
+    **The model**
+
+    - Text reaches lookup layers on TensorFlow only. A subclassed model gets one tensor, or a tuple of them.
+    - A preprocessing layer with no state is adapted on the training rows, after the transformations and
+      without ``augment_fn``. For a ``Normalization`` that should change nothing, pass ``mean=0, variance=1``.
+      Adapt a ``FeatureSpace`` or ``tf_idf`` yourself, and any layer under a loader of your own.
+    - Compile a model with a ``compile`` of its own yourself. A subclassed model needs no ``get_config`` if it
+      keeps each constructor argument in an attribute of the same name.
+    - Gradients are averaged before the optimizer clips them, also in a custom ``train_step``. BatchNorm's
+      moving statistics are averaged before validating and saving.
+    - Metric variables are summed over the workers, unless ``add_variable`` names another ``aggregation``.
+
+    **Callbacks**
+
+    - They see and set the scaled rate. The returned model and all files hold the unscaled one.
+    - When one stops a worker, all stop at that step. Batch hooks cost two small messages a step.
+    - ``ModelCheckpoint``, ``CSVLogger`` and ``TensorBoard`` write on rank 0's host. Use ``run_id`` in place
+      of ``BackupAndRestore``. ``keras.models.load_model`` reads the run's ``checkpoint.keras``.
+    - In a resumed fit Keras's own keep their state. Yours keeps what its ``state_dict()`` returns, as JSON,
+      if it has ``load_state_dict(state)``. ``on_train_begin`` is called again, and what it changes is undone.
+
+    **Limits**
+
+    - A resume is not exact with ``tf.random``'s ops, whose state cannot be saved. Use ``keras.random``.
+    - With several workers, XLA and ``torch.compile`` are off. ``steps_per_execution`` is always 1.
+    - On torch, an embedding's gradient travels as the whole table.
+    - On TensorFlow with a GPU, a module that defines a transformation or a loader must not make tensors when
+      it is imported.
+    - To score with both back ends in one session, set ``spark.python.worker.reuse=false``.
     """
 
     _framework = "keras"
@@ -219,7 +249,9 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
 
     model_fn: Option[Callable[..., Any]] = option(
         "In place of `model`: a function that builds the network once the rows are known. It may take "
-        "`columns`. The driver calls it.",
+        "`columns`. The driver calls it.\n\n"
+        "Before that, columns are read as float32 unless `floatx` is float64, and the rate is scaled as "
+        "for a mean unless `loss` is the estimator's. A network that needs something else is refused.",
         building.check_model_fn,
     )
     checkpoint_callback: Option[Any] = option(

@@ -123,6 +123,9 @@ class TorchModel(ModuleModel):
     ``predict_step`` it calls ``forward`` with the features.
 
     ``getHistory()`` is the Trainer's final ``logged_metrics``: a tensor for each name, over all workers.
+
+    That batch has the labels and weights too, where the frame has them with no null. The hooks that start a
+    prediction run once in each Python worker. ``setup``, the hooks that end one and callbacks do not run.
     """
 
     _title = "LightningModel"
@@ -259,6 +262,39 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     A plain module is accepted too, with ``optimizer`` and ``loss``. Whatever is logged is reduced over all
     workers before a callback reads it, with or without ``sync_dist``. With a ``ModelCheckpoint`` that has a
     ``monitor``, the fitted model has the best weights.
+
+    This class is also named ``TorchEstimator``.
+
+    **Logged values**
+
+    - A logger gets rank 0's value of a training step, unless ``sync_dist=True`` or a callback has a batch
+      hook. Every worker must log a torchmetrics object.
+    - Before ``on_validation_epoch_end``, the lists and counters that the steps filled get all workers' items,
+      on the module and on callbacks. Code that names a collective, a ``reduce_fx``, the rank or its own
+      number of batches keeps its worker's values.
+    - ``self.all_gather`` refuses unequal shapes, and workers' validation rows may differ by one. Collect rows
+      with ``torchmetrics.CatMetric``. A worker with no rows gets a stand-in batch that counts in no metric.
+
+    **Steps and schedules**
+
+    - Gradients are averaged before clipping and ``on_after_backward``, in manual optimization too. Where a
+      share of a global batch runs in pieces, ``training_step`` runs for each with the same ``batch_idx``.
+    - Where the rate is scaled, so is the whole schedule, but not a number that a hook sets.
+    - A continued run keeps its schedule's step, unless the rate or the scheduler's class is new. Give
+      ``OneCycleLR`` ``total_steps=trainer.estimated_stepping_batches``, which counts from the run's start.
+    - ``patience`` waits for ``min_epochs``. With ``val_check_interval`` or weight averaging, use
+      ``EarlyStopping`` and ``ModelCheckpoint`` instead. Run Lightning's ``Tuner`` on a local sample first.
+
+    **Files**
+
+    - A ``ModelCheckpoint`` writes to the run's ``checkpoints/``, or to its ``dirpath`` on rank 0's host. One
+      from ``configure_callbacks`` under ``model_fn`` needs a ``store`` or a ``run_id`` for its files to last.
+    - Its files and the run's ``checkpoint.ckpt`` suit ``load_from_checkpoint``. Each holds the whole module,
+      so beside a large frozen base prefer the estimator's ``monitor``.
+    - Files with the same content are hard links from 1 MiB, so save a changed one under a new name.
+
+    Lightning 1's ``training_epoch_end``, ``validation_epoch_end``, ``on_epoch_start`` and ``on_epoch_end``
+    are still called, with a warning. Its other dropped hooks are not.
     """
 
     _title = "LightningEstimator"
@@ -267,7 +303,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     _calls_by_name = True
 
     trainer_args: Option[Mapping[str, Any]] = option(
-        "Keywords for Lightning's Trainer, which win over the estimator's.", checks.dict_of()
+        "Keywords for Lightning's Trainer, which win over the estimator's.\n\n"
+        "`callbacks` add to the estimator's. `max_steps`, `min_steps`, `min_epochs` and `max_time` count "
+        "from this fit's start. `sync_batchnorm` works on CPUs too. The progress bar, the summary and "
+        "the sanity check are off unless you set them. `accelerator`, `devices`, `num_nodes` and "
+        "`strategy` have no effect. `overfit_batches` is refused, and so is a time as "
+        "`val_check_interval`.",
+        checks.dict_of(),
     )
     logger: Option[Any] = option(
         "A Lightning logger, several, or False for none. By default TensorBoard, in the run's logs."

@@ -82,7 +82,20 @@ class _NaNsFound(Exception):
 
 
 class HorovodModel(ModelParams, Saveable, Model):
-    """A trained network and its columns. ``transform`` is lazy, batched and in eval mode."""
+    """A trained network and its columns. ``transform`` is lazy, batched and in eval mode.
+
+    - A timestamp where the fit had a date must be a midnight in the session's time zone. Other kinds of time
+      are cast. NaN follows ``on_null`` in a feature where the fit saw none, and ``fit_on_parquet`` looks for
+      it in only 32 MB of each set. ``setOnNull(float("nan"))`` lets it through.
+    - A module that takes only one row at a time is scored row by row, which is far slower.
+    - A module of yours that is edited while the driver runs is sent by value from then on, so workers run the
+      code that the driver has. After an edit of one that is imported inside a function, start a new Spark
+      session. If the weights are still in files, call ``getModel()`` before you score or save after an edit.
+    - Weights from a ``model_fn`` or a ``train_fn`` stay in the run's ``weights_*`` folder, which no fit or
+      command deletes while the model lives. ``getModel()`` and ``pickle`` load them. ``save`` does not.
+    - A sharded table is fetched to each host's disk and mapped, so it does not count against Spark's or
+      YARN's memory limits. ``load`` needs room for it in ``TMPDIR``.
+    """
 
     _surroundings = ProcessLocal()  # The fit's store and workers, for `evaluate`.
     _untried = ProcessLocal()  # The job of a fit whose own loader has not been tried yet.
@@ -120,6 +133,11 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def predict(self, table: Any) -> Any:
         """Score a table in this process, as ``transform`` would. It needs no Spark session.
+
+        Each column is read with the type that it had in the fit. Floats from 2^53 on cannot stand for
+        integers, so use ``Int64``. A timestamp with no zone is in that of the active Spark session, or else
+        of the fit's. The first call loads a copy of the network, which is kept until a parameter or a weight
+        changes.
 
         Args:
             table: A pandas DataFrame or an Arrow table. In pandas, NaN is a null.
@@ -184,6 +202,10 @@ class HorovodModel(ModelParams, Saveable, Model):
 
     def evaluate(self, dataset: DataFrame, **params: Any) -> dict[str, float]:
         """Compute the loss and the metrics over every row of ``dataset``, as the fit's validation did.
+
+        Like ``transform``, it computes without mixed precision. A LightningModule's result has what its
+        ``validation_step`` logs, without the prefix ``val_``. In Keras a new ``loss`` drops ``loss_weights``.
+        A loaded model needs its own loader or data module passed again, or None in its place.
 
         Args:
             dataset: A frame with the features and the labels.

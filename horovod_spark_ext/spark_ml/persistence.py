@@ -69,6 +69,10 @@ class Saveable(Declared, MLWritable, MLReadable[Any]):
     def write(self) -> MLWriter:
         """Make a writer for this object. ``store``, ``backend`` and ``backend_env`` are left out.
 
+        Where Spark has no connector for a bucket, fsspec writes there, with keys from the environment and not
+        from a store. A save that is killed may leave a hidden ``.<name>.new-*`` folder, which can be deleted.
+        If the path is then gone, ``.<name>.old-*`` is the earlier save.
+
         Returns:
             A writer whose ``save(path)`` raises FileExistsError if the path exists. After ``overwrite()`` it
             raises that only if the path holds something other than a saved stage. A save that fails

@@ -261,8 +261,13 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
     _run_stem = "pytorch"
 
     model_fn: Option[Callable[..., Any]] = option(
-        "In place of `model`: a function that each worker calls to build the network. It may take `columns`. "
-        "The trained weights stay in the store until `getModel()`.",
+        "In place of `model`: a function that each worker calls to build the network. It may take "
+        "`columns`. The trained weights stay in the store until `getModel()`.\n\n"
+        "It is seeded with `random_seed`, and all workers start from rank 0's weights. `getOptimizer()` "
+        "is then None. A network that does not suit the columns is refused on a worker, as a "
+        "`WorkerError`. `columns` describes the first 64 rows after a transformation, and does not show "
+        "what your own loader changes. A network in float64 needs `column_dtypes`, or its columns are "
+        "rounded to float32.",
         _check_model_fn,
     )
     sharding: Option[str] = option(
@@ -280,13 +285,19 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
         checks.one_of("full"),
     )
     optimizer_fn: Option[Callable[..., Any]] = option(
-        "In place of `optimizer`: a function of the network that each worker calls. It returns an optimizer, "
-        "or a list of them. Their rates are never scaled.",
+        "In place of `optimizer`: a function of the network that each worker calls. It returns an "
+        "optimizer, or a list of them. Their rates are never scaled.\n\n"
+        "Several all step on the gradients of the one loss. To alternate them, write a `train_fn`.",
         _check_optimizer_fn,
     )
     train_minibatch_fn: Option[Callable[..., Any]] = option(
         "Replaces the training step: `(model, optimizer, transform_outputs, loss_fn, inputs, labels, "
-        "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.",
+        "sample_weights, backward_passes_per_step, batch_idx)` to `(outputs, loss)`.\n\n"
+        "Only `TorchEstimator` runs it, with one optimizer. Take the loss from `loss_fn`, which applies "
+        "the weights, and call `optimizer.step()` equally often on every worker. That averages the "
+        "gradients, and applies `max_grad_norm` and `scheduler_fn`. Call `optimizer.synchronize()` to "
+        "see the averaged gradients before the step. `inputs` has the order of `feature_cols`. The step "
+        "may also hold and step a scheduler, which is then scaled with the rate and kept in checkpoints.",
         checks.function,
     )
 
@@ -523,6 +534,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
     The module is called with one argument for each of ``feature_cols``, and returns one output for each of
     ``label_cols``. The loss is the sum of each label's loss times its weight, by default 1 / labels.
     With ``train_fn``, a loop of your own takes the place of the module, the optimizer and the loss.
+
+    - The outputs are a tensor, a tuple, or a dict by label, whose other entries are left alone.
+    - An integer feature arrives as int64 if it reaches an embedding or gives the same result, and otherwise
+      as a float. A scalar is ``[batch]``, or else ``[batch, 1]``. Text is a list. Ids in a floating column,
+      such as ``StringIndexer`` makes, need ``column_dtypes``.
+    - Sparse gradients stay sparse, and a parameter that no worker used keeps no gradient.
+    - BatchNorm uses each worker's own rows. All take rank 0's buffers before validating and saving.
     """
 
     _framework = "torch"
@@ -533,8 +551,13 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         lambda name, value: check_train_fn(checks.function(name, value)),
     )
     scheduler_fn: Option[Callable[..., Any]] = option(
-        "A function of `(optimizer, total_steps)` that returns a scheduler, which is stepped at each update. "
-        "`total_steps` counts updates. `ReduceLROnPlateau` is stepped at each epoch's end instead.",
+        "A function of `(optimizer, total_steps)` that returns a scheduler, which is stepped at each "
+        "update. `total_steps` counts updates. `ReduceLROnPlateau` is stepped at each epoch's end "
+        "instead.\n\n"
+        "It is called for each optimizer, and may return None for some. A resumed fit goes on at the "
+        "same share of the schedule. After a finished fit of the `run_id`, `total_steps` counts that "
+        "fit's updates too, so a decay that had ended is stretched and its rate rises again. A new rate "
+        "starts the schedule afresh.",
         checks.function_of("optimizer", "total_steps"),
     )
     max_grad_norm: Option[float] = option(

@@ -33,6 +33,9 @@ def tabular_network(
     Each of ``categorical_cols`` and ``hash_cols`` gets an embedding, which is averaged over an array. All
     other features go in as they are.
 
+    An unseen category scores as an average one, even if training met no null. A hashed column's gradient is
+    dense, so each step costs as much as its table is large.
+
     Args:
         columns: The fit's columns, as ``model_fn`` gets them.
         hidden: The width of each hidden layer.

@@ -98,7 +98,9 @@ class ColumnParams(PreprocessingParams, SequenceParams, TaskParams):
     apply_transformations: Option[bool] = option(
         "Whether `transform` runs the transformations on the features first. After a fit with a "
         "transformation, or with a loader that changes features, `transform` needs this choice, unless "
-        "there are `source_cols`.",
+        "there are `source_cols`.\n\n"
+        "With True, a row that they drop gets a null output. A batch function that drops or reorders "
+        "rows is then run on each row alone, which is far slower.",
         checks.flag,
     )
     _learnt: Option[Mapping[str, Any]] = option("What the fit learnt from its rows before it trained.")

@@ -46,7 +46,9 @@ class ModelParams(ColumnParams):
     )
     raw_outputs: Option[bool] = option(
         "Whether a single output is the network's own value, as a double. False rounds it to its label's "
-        "type.",
+        "type.\n\n"
+        "A boolean is then true above 0.5, or above 0 if the loss takes logits. A value that does not "
+        "fit is null.",
         checks.flag,
         default=True,
     )

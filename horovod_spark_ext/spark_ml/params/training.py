@@ -39,7 +39,10 @@ class ObjectiveParams(Declared):
     sample_weight_col: Option[str] = option(
         "A column that weights each row's loss.\n\n"
         "A negative, NaN or infinite weight is refused, and so are training or validation weights that "
-        "are all 0.",
+        "are all 0.\n\n"
+        "The loss keeps its own divisor, so weights of 1 change nothing. A PyTorch loss must be an "
+        "`nn.*Loss`, take `reduction='none'` or give a value for each row. A `LightningModule` applies "
+        "the weights itself.",
         checks.text,
     )
     augment_fn: Option[Callable[..., Any]] = option(
@@ -67,10 +70,31 @@ class ObjectiveParams(Declared):
         "`sample_weight_col` if there is one.",
         check_class_weight,
     )
-    optimizer: Option[Any] = option("An optimizer for the model.")
-    loss: Option[Any] = option("One loss for all labels, or one for each.")
+    optimizer: Option[Any] = option(
+        "An optimizer for the model.\n\n"
+        "In PyTorch, `LBFGS` and others whose `step` needs a closure work as the only optimizer, without "
+        "`'float16'`. Each evaluation is averaged over the workers. Under Lightning they cannot "
+        "accumulate gradients, and with `model_fn` they need `scale_lr=False`."
+    )
+    loss: Option[Any] = option(
+        "One loss for all labels, or one for each.\n\n"
+        "Each worker's gradient counts by what its loss divides by, so a step is that of one process on "
+        "the same rows. That is exact for the framework's own losses, with class weights, ignored labels "
+        "or a sum. Any other counts as a mean over rows, as does the loss of a `training_step`."
+    )
     loss_weights: Option[Any] = option("One factor for each label's loss.")
-    metrics: Option[Any] = option("What to measure besides the loss.")
+    metrics: Option[Any] = option(
+        "What to measure besides the loss.\n\n"
+        "In Keras these are as in `compile`. In PyTorch each is a name, a torchmetrics object or "
+        "`f(output, label)`, or a list with one for each label. It is logged under its own name, after "
+        "the label's if there are several.\n\n"
+        "The names are `'accuracy'`, `'f1'`, `'auc'`, `'mae'`, `'mse'` and `'rmse'`, with scikit-learn's "
+        "values and no sample weights. With over two classes, F1 and AUC are means over the classes. The "
+        "loss tells whether outputs are logits, and which label to ignore. `'auc'` is NaN if only one "
+        "class occurs.\n\n"
+        "In validation a function is called once on the whole set, which may take 256 MiB. Past that it "
+        "must be a mean over rows. In training it is averaged over batches."
+    )
     callbacks: Option[Sequence[Any]] = option(
         "Keras's or Lightning's callbacks. They run on every worker, and read metrics over all workers.",
         checks.list_of(),
@@ -186,7 +210,11 @@ class ScheduleParams(Declared):
         default=1,
     )
     mixed_precision: Option[str] = option(
-        "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their type.",
+        "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their "
+        "type.\n\n"
+        "In Keras, output and preprocessing layers stay in float32, as do the returned model and all "
+        "files. With `'float16'`, a custom `train_step` must take the gradients of "
+        "`self.optimizer.scale_loss(loss)`.",
         checks.one_of("bfloat16", "float16"),
     )
     gradient_compression: Option[Any] = option(

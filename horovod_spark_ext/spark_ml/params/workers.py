@@ -60,7 +60,8 @@ class WorkerParams(Declared):
         "The start method of `multiprocessing` on the workers.", checks.one_of("fork", "forkserver", "spawn")
     )
     verbose: Option[int] = option(
-        "0 shows no progress, 1 a bar and a line for each epoch, 2 lines for steps too.",
+        "0 prints nothing. 1 prints staging, the workers, a line for each epoch and a summary. 2 adds "
+        "paths, the engine, why staged rows were not reused, and lines for steps.",
         checks.whole(0, 2),
         default=1,
     )
