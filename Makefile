@@ -51,10 +51,14 @@ STACK_TESTS := tests/contract tests/defaults/test_parquet_sources.py
 FLOOR_TESTS := tests/test_stacks.py tests/reading/test_retries.py tests/stores/test_stores.py
 RELEASE_PARTS := $(addprefix test-release-,suite horovod classic petastorm lowest newest cluster clouds install gpu-on-cpu) chaos
 
-.PHONY: demo test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench bench-peers bench-gpu bench-embeddings java micromamba
+.PHONY: demo docs test test-horovod test-classic test-stacks test-cluster test-clouds test-install test-gpu test-release $(RELEASE_PARTS) lint bench bench-peers bench-gpu bench-embeddings java micromamba
 
 demo: java .venv/demo-installed
 	$(BIN)/python examples/digits.py
+
+# The reference imports the estimators, to read their parameters.
+docs: .venv/all-installed
+	$(BIN)/mkdocs build
 
 test: java .venv/all-installed
 	$(BIN)/python $(PYTEST) -m "not release"
@@ -174,7 +178,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all-installed: setup.py constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,onnx,plot,examples,examples-recommender,dev,dev-integrations]" "pyspark[connect]"
+	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,onnx,plot,examples,examples-recommender,docs,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
 .venv/bench-installed: .venv/all-installed

@@ -34,9 +34,6 @@ def runs(page, language="python", only=None):
         def checked(*args, **kwargs):
             _blocks_run.clear()
             test(*args, **kwargs)
-            if "/" not in page:
-                assert _blocks_run, f"{test.__name__} ran no code of {page}.md"
-                return
             for index in only or range(len(blocks(f"docs/{page}.md", language))):
                 assert (page, language, index) in _blocks_run, (
                     f"{test.__name__} did not run {language} block {index} of {page}.md"

@@ -119,17 +119,17 @@ def test_ctrl_c_leaves_nothing_in_the_store(tmp_path):
     assert not contents(tmp_path)
 
 
-@runs("command-line")
+@runs("reference/command-line")
 def test_the_manuals_program_checks_a_session_and_runs_under_spark_submit(tmp_path):
     here = [("s3://bucket", tmp_path), ("(8,", "(2,"), ("eth1", "lo")]
     with (
         sessions.local_cluster(tmp_path, **{"spark.dynamicAllocation.enabled": "true"}),
         pytest.raises(SystemExit, match="0"),
     ):
-        run_page("command-line", {}, here)
+        run_page("reference/command-line", {}, here)
     assert not (tmp_path / "training").exists()
 
-    [program] = blocks("docs/command-line.md")
+    [program] = blocks("docs/reference/command-line.md")
     (tmp_path / "check.py").write_text(program.replace("s3://bucket", str(tmp_path)))
     submit = sessions.spark_home(tmp_path / "spark") / "bin" / "spark-submit"
     parts = run(tmp_path, submit, "--master", "local[2]", tmp_path / "check.py", status=1)
