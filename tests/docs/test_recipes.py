@@ -70,6 +70,8 @@ def test_text(paste, tmp_path):
     assert [each["score"] for each in piped] == pytest.approx(
         [max(row.probability) for row in rows], abs=1e-5
     )
+    with pytest.raises(ValueError, match="Call save_pretrained"):
+        page.model.export_onnx(tmp_path / "model.onnx", page.new.toPandas())
 
     adapted = page.estimator.fit(page.reviews, {"peft_config": peft.LoraConfig(r=8), "backend": InDriver()})
     adapted.save_pretrained(folder := str(tmp_path / "adapter"))
