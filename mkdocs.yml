@@ -47,6 +47,9 @@ plugins:
         python:
           paths: [.]
           options:
+            # Some functions describe the keywords that they take as **options.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            extensions: [docs/hooks/docstrings.py]
             filters: ["!^_"]
             heading_level: 3
             line_length: 90

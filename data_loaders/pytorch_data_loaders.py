@@ -31,7 +31,10 @@ class _TensorBatches:
 
 
 class PytorchDataLoader(_TensorBatches, NumpyDataLoader):
-    """An epoch runs to `limit_step_per_epoch` batches or to the reader's end. A spent reader is reset."""
+    """An epoch runs to `limit_step_per_epoch` batches or to the reader's end. A spent reader is reset.
+
+    It takes the arguments of `NumpyDataLoader`, and gives tensors.
+    """
 
 
 class PytorchInfiniteDataLoader(PytorchDataLoader, NumpyInfiniteDataLoader):
@@ -39,7 +42,16 @@ class PytorchInfiniteDataLoader(PytorchDataLoader, NumpyInfiniteDataLoader):
 
 
 class PytorchInmemDataLoader(_TensorBatches, InMemoryLoader):
-    """Loads `limit_step_per_epoch` batches when it is made, stops the reader, and replays them."""
+    """Loads `limit_step_per_epoch` batches when it is made, stops the reader, and replays them.
+
+    Args:
+        reader, batch_size, name, limit_step_per_epoch, verbose: As for `NumpyDataLoader`.
+        num_epochs: Epochs to serve. None means any number.
+        shuffle: Deal the rows anew in each epoch, seeded by the reader's `seed`.
+
+    Raises:
+        ValueError: `limit_step_per_epoch` is not given, or the reader has an `augment_fn`.
+    """
 
 
 class PytorchAsyncDataLoader(AsyncDataLoaderMixin, PytorchDataLoader):

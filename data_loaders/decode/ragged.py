@@ -84,7 +84,11 @@ class Ragged(NDArrayOperatorsMixin):
         return int(self.values.nbytes + self.offsets.nbytes)
 
     def with_values(self, values: Any) -> "Ragged":
-        """The same rows with other items, one in the place of each."""
+        """The same rows with other items, one in the place of each.
+
+        Raises:
+            ValueError: `values` has another number of items.
+        """
         if len(values) != len(self.values):
             raise ValueError(f"The rows have {len(self.values):,} items, but got {len(values):,} values.")
         return Ragged(values, self.offsets)
@@ -116,12 +120,15 @@ class Ragged(NDArrayOperatorsMixin):
         return rows, mask.view(MASK) if isinstance(mask, np.ndarray) else mask
 
     def tolist(self) -> list[Any]:
+        """Return a list of items for each row."""
         return [row.tolist() for row in self]
 
     def copy(self) -> "Ragged":
+        """Return the same rows in memory of their own."""
         return self.map_arrays(lambda each: each.copy() if isinstance(each, np.ndarray) else each.clone())
 
     def astype(self, dtype: Any, copy: bool = True) -> "Ragged":
+        """Return NumPy rows with their items as `dtype`. `copy` is as in `ndarray.astype`."""
         return Ragged(self.values.astype(dtype, copy=copy), self.offsets)
 
     def to(self, *args: Any, **kwargs: Any) -> "Ragged":
@@ -130,6 +137,7 @@ class Ragged(NDArrayOperatorsMixin):
         return Ragged(values, self.offsets.to(values.device, non_blocking=kwargs.get("non_blocking", False)))
 
     def pin_memory(self) -> "Ragged":
+        """Return the tensors in pinned memory, as `Tensor.pin_memory` does."""
         return self.map_arrays(lambda each: each.pin_memory())
 
     def map_arrays(self, change: Callable[[Any], Any]) -> "Ragged":

@@ -50,7 +50,12 @@ class _OnOneField(PredicateBase):
 
 
 class in_set(_OnOneField):
-    """Keeps the rows whose value is one of `inclusion_values`."""
+    """Keeps the rows whose value is one of `inclusion_values`.
+
+    Args:
+        inclusion_values: The values to keep.
+        predicate_field: The column's name.
+    """
 
     def __init__(self, inclusion_values: Iterable[Any], predicate_field: str) -> None:
         super().__init__(predicate_field)
@@ -72,7 +77,16 @@ class in_intersection(in_set):
 
 
 class in_pseudorandom_split(_OnOneField):
-    """Keeps part `subset_index` of a split by the hash of a field. Rows fall where Petastorm puts them."""
+    """Keeps part `subset_index` of a split by the hash of a field. Rows fall where Petastorm puts them.
+
+    Args:
+        fraction_list: The share of each part.
+        subset_index: The part to keep.
+        predicate_field: The column whose values are hashed.
+
+    Raises:
+        ValueError: There is no such part.
+    """
 
     def __init__(self, fraction_list: Sequence[float], subset_index: int, predicate_field: str) -> None:
         super().__init__(predicate_field)
@@ -86,7 +100,16 @@ class in_pseudorandom_split(_OnOneField):
 
 
 class in_lambda(PredicateBase):
-    """Keeps the rows for which `predicate_func(*fields)` is true. `state_arg`, if given, is passed last."""
+    """Keeps the rows for which `predicate_func(*fields)` is true.
+
+    Args:
+        predicate_fields: The names of the columns that the function gets.
+        predicate_func: A function of their values.
+        state_arg: A last argument for it.
+
+    Raises:
+        ValueError: `predicate_fields` is one text, and not a list.
+    """
 
     def __init__(
         self, predicate_fields: Sequence[str], predicate_func: Callable[..., Any], state_arg: Any = None
@@ -105,7 +128,11 @@ class in_lambda(PredicateBase):
 
 
 class in_reduce(PredicateBase):
-    """Combines predicates: `reduce_func`, such as `all` or `any`, gets their answers for one row."""
+    """Combines predicates: `reduce_func`, such as `all` or `any`, gets their answers for one row.
+
+    Raises:
+        ValueError: An entry of `predicate_list` is not a `PredicateBase`.
+    """
 
     def __init__(
         self, predicate_list: Iterable[PredicateBase], reduce_func: Callable[[list[Any]], Any]

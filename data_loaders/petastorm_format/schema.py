@@ -98,7 +98,15 @@ class UnischemaField(NamedTuple):
 
 
 class Unischema:
-    """An ordered set of fields, each of which is also an attribute: `schema.image`."""
+    """An ordered set of fields, each of which is also an attribute: `schema.image`.
+
+    Args:
+        name: The schema's name.
+        fields: Its `UnischemaField` objects.
+
+    Raises:
+        ValueError: Two fields have one name.
+    """
 
     def __init__(self, name: str, fields: Iterable[UnischemaField]) -> None:
         self._name = name
@@ -177,7 +185,11 @@ class Unischema:
         )
 
     def make_namedtuple(self, **values: Any) -> Any:
-        """One row, of the type that a reader with this schema yields."""
+        """One row, of the type that a reader with this schema yields.
+
+        Raises:
+            TypeError: `values` does not have exactly the schema's fields.
+        """
         if values.keys() != self._fields.keys():
             raise TypeError(f"Expected a value for each of {list(self._fields)}, but got {list(values)}.")
         return _row(tuple(self._fields), [values[name] for name in self._fields])
@@ -220,6 +232,9 @@ def match_unischema_fields(schema: Unischema, field_regex: Iterable[str] | None)
     """The fields whose whole name matches a pattern, in the schema's order.
 
     A pattern that is exactly a field's name, such as "a+b" or "a.b", means that field alone.
+
+    Raises:
+        ValueError: An entry of `field_regex` is neither a field's name nor a regular expression.
     """
     names: set[str] = set()
     for pattern in field_regex or ():

@@ -300,10 +300,12 @@ class BatchReader(RankReader):
         self.last_row_consumed = self._steps_left == 0
 
     def reset(self) -> None:
+        """Start reading again, with the passes that follow those already read."""
         super().reset()
         self._start_at(self._end_row)
 
     def stop(self) -> None:
+        """End the reader's pool, and free the rows that it holds."""
         super().stop()
         self._held = None
 

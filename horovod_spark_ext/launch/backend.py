@@ -48,11 +48,18 @@ class Backend(ABC):
         kwargs: Mapping[str, Any] | None = None,
         env: Mapping[str, str] | None = None,
     ) -> list[Any]:
-        """Call ``fn(*args, **kwargs)`` once in each process, all at once; return the results by rank."""
+        """Call ``fn(*args, **kwargs)`` once in each process, all at once; return the results by rank.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+            env: Variables for the processes.
+        """
 
     @abstractmethod
     def num_processes(self) -> int:
-        """How many processes :meth:`run` uses."""
+        """Return how many processes ``run`` uses."""
 
 
 class ProcessBackend(Backend):
@@ -115,7 +122,7 @@ class LocalBackend(ProcessBackend):
     """Runs ``num_proc`` workers as children of this process, each with an equal share of the cores.
 
     They inherit this process's environment, with ``env`` added. The other keywords are
-    :class:`SparkBackend`'s.
+    ``SparkBackend``'s.
 
     With `min_num_proc`, a subclass shrinks and grows if it has a method `available_slots()` that returns its
     slots, busy or free.
@@ -147,6 +154,7 @@ class LocalBackend(ProcessBackend):
         )
 
     def num_processes(self) -> int:
+        """Return ``num_proc``."""
         return self.launch_options.num_proc or 1
 
     def _start(self, spec: Spec) -> Tasks:
@@ -190,6 +198,9 @@ class SparkBackend(ProcessBackend):
         use_gloo: Has no effect, and warns if false.
         use_mpi: Refused if true: Spark starts the workers.
         extra_mpi_args: Has no effect, and warns if given.
+
+    Raises:
+        ValueError: If ``use_mpi`` is true, or another argument is not valid.
     """
 
     def __init__(
@@ -235,6 +246,7 @@ class SparkBackend(ProcessBackend):
         )
 
     def num_processes(self) -> int:
+        """Return ``num_proc``, or else the number of the cluster's task slots."""
         options = self.launch_options
         return options.num_proc or slots.Cluster().default_size(options.start_limit)
 

@@ -279,7 +279,7 @@ class LocalStore(FilesystemStore):
 
 
 class DBFSLocalStore(FilesystemStore):
-    """A store on Databricks' file system, through its mounts at /dbfs and /Volumes."""
+    """A store on Databricks' file system, through /dbfs and /Volumes. It takes `Store`'s arguments."""
 
     _default_checkpoint_filename = "checkpoint.tf"
 
@@ -309,8 +309,17 @@ class DBFSLocalStore(FilesystemStore):
 class HDFSStore(AbstractFilesystemStore):
     """A store on HDFS, through pyarrow's libhdfs binding.
 
-    `prefix_path` is `hdfs://host:port/x`, `hdfs:///x` or `/x`. `host` and `port` win over the URL; with
-    neither, Hadoop's `fs.defaultFS` is used. Other arguments are those of `Store`.
+    Args:
+        prefix_path: `hdfs://host:port/x`, `hdfs:///x` or `/x`.
+        host, port: They win over the URL. With neither, Hadoop's `fs.defaultFS` is used.
+        user: The user to connect as.
+        kerb_ticket: The path of a Kerberos ticket cache.
+        driver: It has no effect, and any other value warns.
+        extra_conf: Further settings for Hadoop.
+        *args, **kwargs: The other arguments of `Store`.
+
+    Raises:
+        ValueError: `prefix_path` is on another file system.
     """
 
     def __init__(

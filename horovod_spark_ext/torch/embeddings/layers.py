@@ -83,6 +83,9 @@ class Table(nn.Module):
             embeddings: The first values.
             freeze: Whether they stay as they are.
             **options: The constructor's other arguments.
+
+        Raises:
+            ValueError: If ``embeddings`` is not a matrix.
         """
         if embeddings.ndim != 2:
             raise ValueError(f"embeddings must be a matrix, but has the shape {list(embeddings.shape)}.")
@@ -289,6 +292,12 @@ class ShardedEmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
             offsets: Where each bag starts.
             per_sample_weights: A factor for each id, with ``mode="sum"``.
             mask: For a padded matrix, true at each id that counts. The others are not looked up.
+
+        Returns:
+            A matrix with one row for each bag.
+
+        Raises:
+            ValueError: If ``mask`` comes with ``offsets``, or has another shape than the ids.
         """
         has_last = self.include_last_offset
         if mask is not None:
