@@ -174,7 +174,7 @@ def test_a_step_has_the_same_rows_on_seven_ranks_as_on_one(tmp_path):
 def test_the_contributors_pages_name_real_files_and_make_targets():
     pages = [ROOT / "docs/contributing.md", *(ROOT / "docs/contributing").glob("*.md")]
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    paths = re.findall(r"`((?:\w+/)+\w+\.(?:py|txt)|tests/[\w/]+)`", text)
+    paths = re.findall(r"`((?:\w+/)+(?:\w+\.py|\w+\.txt)?|tests/[\w/]+)`", text)
     roots = [ROOT, *PACKAGES]
     assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(encoding="utf-8"), re.MULTILINE)
