@@ -50,9 +50,9 @@ def test_the_tutorial_prints_what_it_shows(spark, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     run_page("start/tutorial", names := {})
     printed, shown = "".join(capfd.readouterr()), blocks("docs/start/tutorial.md", "text")
-    without_figures = re.sub(r"[\d.:,\s-]+", "", printed)
+    figures = re.compile(r"[\d.:,\s-]+(E-\d+)?")
     for line in "".join(shown).splitlines():
-        assert re.sub(r"[\d.:,\s-]+", "", line) in without_figures
+        assert figures.sub("", line) in figures.sub("", printed)
 
     seen, unseen = names["table"][:25_000], names["table"][25_000:]
     baseline = (
