@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from pyspark.ml.evaluation import BinaryClassificationEvaluator
+from pyspark.sql import functions
 from sklearn.impute import SimpleImputer
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
@@ -121,7 +122,8 @@ def test_a_loaded_model_scores_unseen_categories_and_nulls(example, spark):
 
 
 def test_predict_equals_transform(example):
-    scored = example.model.transform(example.new).toPandas()
+    new = example.new.withColumn("dep_delay", functions.expr("if(flight % 7 = 0, null, dep_delay)"))
+    scored = example.model.transform(new).toPandas()
     predicted = type(example.model).load(example.saved).predict(scored[example.new.columns])
     assert list(predicted.columns) == list(scored.columns) and scored["dep_delay"].isna().any()
     for name in ("rawPrediction", "probability"):

@@ -53,7 +53,7 @@ _FOR_GENERATION = ("max_new_tokens", "generation_args")
 _REFUSED = {
     "Name the texts in text_cols. max_length cuts them, and each batch is padded to its longest": (
         *("feature_cols", "categorical_cols", "continuous_cols", "hash_cols", "input_shapes", "label_shapes"),
-        *("pad_to", "truncate_to", "mask_cols", "shared_vocabularies"),
+        *("pad_to", "truncate_to", "mask_cols", "shared_vocabularies", "preprocessing"),
     ),
     "The task decides the network, the loss and the metrics. For others, give TorchEstimator a train_fn": (
         *("model_fn", "optimizer", "optimizer_fn", "train_minibatch_fn", "callbacks", "metrics"),

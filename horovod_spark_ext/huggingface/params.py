@@ -24,6 +24,18 @@ _NOT_FOR_GENERATION = (
     "num_return_sequences",
     "return_dict_in_generate",
 )
+# transformers ignores these unless it samples, or searches with several beams.
+_FOR_SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "top_h",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+)
+_FOR_BEAMS = ("length_penalty", "early_stopping")
 
 
 def _generation_args(name: str, value: Any) -> dict[str, Any]:
@@ -33,6 +45,16 @@ def _generation_args(name: str, value: Any) -> dict[str, Any]:
             f"{name} cannot have {unknown[0]!r}. It takes the fields of transformers' GenerationConfig, but "
             f"for {', '.join(_NOT_FOR_GENERATION)}."
         )
+    # Contrastive search takes top_k too.
+    for keys, is_used, remedy in (
+        (_FOR_SAMPLING, value.get("do_sample") or value.get("penalty_alpha"), "'do_sample': True"),
+        (_FOR_BEAMS, (value.get("num_beams") or 1) > 1, "'num_beams' above 1"),
+    ):
+        if not is_used and (idle := [key for key in keys if value.get(key) is not None]):
+            raise ValueError(
+                f"{name} has {idle[0]!r}, which would have no effect without {remedy}. Add that, or take "
+                f"{idle[0]!r} out."
+            )
     return copy.deepcopy(dict(value))
 
 

@@ -10,6 +10,7 @@ import keras
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.training.columns import columns_of, seeded, wants_columns
 from horovod_spark_ext.training.job import Job
+from horovod_spark_ext.training.weight_digests import check_not_foreign
 
 
 def check_model_fn(name: str, value: Any) -> Any:
@@ -29,6 +30,7 @@ def build(model_fn: Callable[..., Any], job: Job) -> Any:
         model = model_fn(**keywords)
     if not isinstance(model, keras.Model):
         raise ValueError(f"model_fn must return a Keras 3 model, but gave {type(model).__name__}.")
+    check_not_foreign(model, job.foreign_weights)
     return model
 
 

@@ -6,10 +6,12 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
+import io
 import logging
 import os
 import pickle
 import signal
+import stat
 import sys
 from typing import Any
 
@@ -40,7 +42,11 @@ def main(gauge: int) -> None:
         sys.modules["numpy.random"].seed()
     pid, code = os.getpid(), 1
     try:
-        result = _run(spec, placement)
+        try:
+            result = _run(spec, placement)
+        finally:
+            if os.getpid() == pid:
+                _flush_open_files()
         progress.enter(progress.Phase.PREPARING)
         spec.channel.write(f"{RESULT}{placement.rank}", cloudpickle.dumps(result))
         progress.mark_reported()
@@ -95,6 +101,15 @@ def _stop_preempting() -> None:
     with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy, and a sandbox may refuse.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _flush_open_files() -> None:
+    """Write out the files that the job has left open, such as a callback's log, as a normal exit would."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                if stat.S_ISREG(os.fstat(each.fileno()).st_mode):  # A pipe could block for ever.
+                    each.flush()
 
 
 def _flush() -> None:

@@ -90,6 +90,30 @@ def check_same(digests: Mapping[str, str]) -> None:
             )
 
 
+def describe_function(function: Any) -> str:
+    """Name a callable in a way that is the same in any process, and changes with its code or its numbers.
+
+    What it calls, and the objects that it refers to, do not count.
+    """
+    bound: list[Any] = []
+    while isinstance(function, functools.partial):
+        function, bound = function.func, [*bound, *function.args, *function.keywords.values()]
+    name = str(getattr(function, "__name__", type(function).__name__))
+    function = function if hasattr(function, "__code__") else getattr(function, "__call__", None)  # noqa: B004
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return name
+    with suppress(ValueError):  # A cell may be empty.
+        bound += [
+            *(function.__defaults__ or ()),
+            *(cell.cell_contents for cell in function.__closure__ or ()),
+        ]
+    facts: list[object] = [each for each in bound if isinstance(each, int | float)]
+    for each in _nested(code):
+        constants = (value for value in each.co_consts if not isinstance(value, CodeType | frozenset))
+        facts += [each.co_code, each.co_names, *constants]
+    return f"{name} {hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+
+
 def _has_changed(module: ModuleType, source: _Source) -> bool:
     if source.path not in _first_digests:
         _first_digests[source.path] = source.digest

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from data_loaders import Preprocessing
 from data_loaders.arguments import seconds
 from horovod_spark_ext.collectives import as_compression
 from horovod_spark_ext.spark_ml.declaration import Check
@@ -167,6 +168,12 @@ def store(name: str, value: Any) -> Store:
         return Store.create(os.fspath(value))
     if not isinstance(value, Store):
         refuse(name, "a path, a URL or a Store of horovod_spark_ext.common.store", value)
+    return value
+
+
+def preprocessing(name: str, value: Any) -> Preprocessing:
+    if not isinstance(value, Preprocessing):
+        refuse(name, "what a model's getPreprocessing() or Preprocessing.from_dict returns", value)
     return value
 
 

@@ -61,6 +61,18 @@ def store_for(spark: SparkSession | None, backend: Any, run_id: str | None, *, m
         return _temporary[0]
 
 
+def forbids_disk_cache(spark: SparkSession | None) -> bool:
+    """Whether decoded rows must stay off the executors' disks, unless the user asks for them there.
+
+    Our files would be in the clear beside Spark's encrypted ones. A pod sees its node's free space, and is
+    evicted when it passes a limit of its own.
+    """
+    if spark is None:
+        return False
+    is_encrypted = str(spark.conf.get("spark.io.encryption.enabled", "false")).strip().lower() == "true"
+    return is_encrypted or str(spark.conf.get("spark.master", "")).startswith("k8s:")
+
+
 def is_temporary(store: Store) -> bool:
     return any(store.prefix_path == each.prefix_path for each in _temporary)
 

@@ -194,7 +194,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         """For each parameter that would do nothing in this fit, the reason."""
         module = self.getDataModule()
         reasons: dict[str, str] = {}
-        if "categorical" not in (encoded := self._encoded()):
+        if "categorical" not in (encoded := self._encoded()) or self._is_given("preprocessing"):
             reasons |= dict.fromkeys(("max_categories", "min_category_count"), "no vocabulary is learnt")
         if module is None:
             unused = (
@@ -324,6 +324,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             session = defaults.session_for(spark, attempts.backend)
             # The user's estimator stays as it is, since a tuner may be fitting it in other threads too.
             self = self.copy({"_learnt": self._learn(data, run, session) or None})
+            if not self.isSet("disk_cache_share") and defaults.forbids_disk_cache(session):
+                self.setParams(disk_cache_share=0)
             staging = time.perf_counter() - checked
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
@@ -778,6 +780,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             label_cols=tuple(self._network_labels()),
             learnt=self.getOrDefault("_learnt") or {},
             column_facts=self._encoding_facts(),
+            foreign_weights=self._foreign_weights() if self._builds_network() else (),
+            fills_empty_shares=whole is not None and self.getGlobalBatchSize() is None,
             lr_scale=batching.lr_scale(workers),
             early_stopping=self._early_stopping(),
             compression=as_compression(self.getGradientCompression()),

@@ -6,7 +6,8 @@ A model has no list of its encoded columns but the one in what its fit learnt, s
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
 from horovod_spark_ext.staging.request import PreparedData
+from horovod_spark_ext.training.weight_digests import digests_in, trained_digests
 
 # The subjects in `_learnt`, which saved models and runs hold.
 ENCODED, HASHED = "preprocessing", "hashed"
@@ -31,6 +33,10 @@ _TRIAL_ROWS = 64
 # A network that a fitted model hands out has its encoding in this attribute, as JSON, so copies and pickles
 # have it too. With another, a further fit would look each value up in a row that was trained for some other.
 TRAINED_WITH = "_horovod_spark_ext_encoding"
+# Weights alone carry no attribute, so this has the digests of the latest such networks, with the same JSON.
+_handed_out: deque[tuple[frozenset[str], str]] = deque(maxlen=64)
+# The digests of weights with which fits began afresh. One that training left as it was identifies nothing.
+_untrained: set[str] = set()
 
 
 class PreprocessingParams(Declared):
@@ -119,6 +125,7 @@ class PreprocessingParams(Declared):
     def _check_encoding(self, read: Sequence[str], other_reader: str | None) -> None:
         """Refuse what cannot be encoded or hashed. ``other_reader`` names one that replaces ours."""
         encoded, labels = self._encoded(), self._given_names("label_cols")
+        self._given_encoding()
         used = [f"{feature}_cols" for feature in encoded] + ["hash_cols"] * bool(self.getHashCols())
         if used and other_reader:
             raise ValueError(
@@ -171,22 +178,51 @@ class PreprocessingParams(Declared):
     def _note_encoding(self, network: Any) -> None:
         if (learnt := self._learnt_about(ENCODED)) is not None:
             with suppress(TypeError):  # No network is set.
-                vars(network)[TRAINED_WITH] = json.dumps(learnt)
+                vars(network)[TRAINED_WITH] = mark = json.dumps(learnt)
+                if (digests := trained_digests(network) - _untrained) and (digests, mark) not in list(
+                    _handed_out
+                ):
+                    _handed_out.append((digests, mark))
+
+    def _foreign_weights(self) -> tuple[frozenset[str], ...]:
+        """List the digests of networks that were trained with another encoding of these same columns."""
+        if (own := self._learnt_about(ENCODED)) is None or self.isSet("preprocessing"):
+            return ()
+        known = [(digests, json.loads(mark)) for digests, mark in list(_handed_out)]
+        alike = [(digests, its) for digests, its in known if _columns_of(its) == self._encoded()]
+        own = json.loads(json.dumps(own))
+        harmless = {digests for digests, its in alike if its == own}
+        return tuple({digests for digests, _ in alike} - harmless)
+
+    def _given_encoding(self) -> dict[str, Any] | None:
+        """Return the estimator's ``preprocessing`` as plain data, and refuse it if it has other columns."""
+        if (given := self._given("preprocessing").get("preprocessing")) is None:
+            return None
+        if _columns_of(learnt := dict(given.to_dict())) != self._encoded():
+            raise ValueError(
+                f"preprocessing has the columns {_columns_of(learnt)}, but this fit encodes "
+                f"{self._encoded()}. Give categorical_cols and continuous_cols as they were then."
+            )
+        return learnt
 
     def _inherited_encoding(self) -> Mapping[str, Any] | None:
-        """Return the encoding of these same columns with which ``model``, or else a part, was trained."""
+        """Return the encoding of these columns with which ``model``, a part or its weights were trained."""
         network: Any = self._given("model").get("model")
         parts = network.modules() if hasattr(type(network), "modules") else getattr(network, "layers", ())
-        for layers in ([network], parts):
-            marks = {getattr(each, "__dict__", {}).get(TRAINED_WITH, "") for each in layers} - {""}
+        held = digests_in(network)
+        # The weights come first, since they may have been loaded into a network that another fit returned.
+        by_weights = {mark for digests, mark in list(_handed_out) if digests <= held}
+        for marks in (by_weights & _marks_of([network]), by_weights, _marks_of([network]), _marks_of(parts)):
             found = [each for each in map(json.loads, marks) if _columns_of(each) == self._encoded()]
             if len(found) > 1:
                 raise ValueError(
                     "Parts of model were trained with different vocabularies or means of the same columns, "
-                    "and a fit has one of each. Encode the columns in the DataFrame."
+                    "and a fit has one of each. Choose one with preprocessing, or encode the columns in the "
+                    "DataFrame."
                 )
             if found:
                 return dict(found[0])
+        _untrained.update(held)
         return None
 
     def _learn_encoding(self, data: PreparedData, run: Run, statistics: Statistics) -> dict[str, Any]:
@@ -195,14 +231,22 @@ class PreprocessingParams(Declared):
         earlier = read_learnt(run) if encoded or self.getHashCols() else {}
         if self._hash_sizes():
             learnt[HASHED] = earlier.get(HASHED) or _hashed_kinds(data.train)
+        given = self._given_encoding()
         if encoded and ENCODED in earlier:
+            if given is not None and Preprocessing.from_dict(given) != Preprocessing.from_dict(
+                earlier[ENCODED]
+            ):
+                raise ValueError(
+                    f"Run {run.run_id!r} was trained with other vocabularies or means than preprocessing "
+                    "has. Leave preprocessing out, or choose another run_id."
+                )
             learnt[ENCODED] = earlier[ENCODED]
         elif encoded and run.has_checkpoint():
             raise ValueError(
                 f"Run {run.run_id!r} has a checkpoint, but has lost the vocabularies and means that it was "
                 "trained with. Restore its learnt.json, or choose another run_id."
             )
-        elif encoded and (inherited := self._inherited_encoding()) is not None:
+        elif encoded and (inherited := given or self._inherited_encoding()) is not None:
             learnt[ENCODED] = inherited
         elif encoded:
             names = encoded.get(CATEGORICAL, ()), encoded.get(CONTINUOUS, ())
@@ -251,6 +295,10 @@ class PreprocessingParams(Declared):
             facts[CATEGORICAL]["vocabulary_sizes"] = tuple(sizes.values())
             facts |= {name: {"hash_size": sizes[owner]} for name, owner in self._shared().items()}
         return facts | {name: {"hash_size": size} for name, size in (self.getHashCols() or {}).items()}
+
+
+def _marks_of(layers: Iterable[Any]) -> set[str]:
+    return {getattr(each, "__dict__", {}).get(TRAINED_WITH, "") for each in layers} - {""}
 
 
 def _columns_of(learnt: Mapping[str, Any]) -> dict[str, list[str]]:

@@ -17,6 +17,7 @@ from horovod_spark_ext.training.columns import Columns, columns_of, wants_column
 from horovod_spark_ext.training.columns import ColumnSpec as ColumnSpec
 from horovod_spark_ext.training.job import Job
 from horovod_spark_ext.training.torch_worker import Worker
+from horovod_spark_ext.training.weight_digests import check_not_foreign
 
 
 def takes_columns(model_fn: Callable[..., Any]) -> bool:
@@ -54,6 +55,7 @@ def check_built(worker: Worker, module: nn.Module, inputs: Inputs, signature: Ma
     """
     job = worker.job
     check_masks_made(module, job)
+    check_not_foreign(module, job.foreign_weights)
     if job.mixed_precision:
         check_full_precision(module)
     if worker.context.rank != 0:

@@ -61,6 +61,10 @@ class Job:
     learnt: Mapping[str, Any] = field(default_factory=dict)  # What the driver learnt from the data.
     # What the fit has learnt about a column of the batches, as attributes of its `ColumnSpec`.
     column_facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # The `trained_digests` of networks whose weights belong to other vocabularies than this fit's.
+    foreign_weights: tuple[frozenset[str], ...] = ()
+    # The user has not asked for a global batch, so a `train_fn` need not be ready for a share without rows.
+    fills_empty_shares: bool = False
 
     def with_facts(self, column: str, **facts: Any) -> Job:
         """Return the job with these further attributes for a column's ``ColumnSpec``."""

@@ -1,5 +1,7 @@
 """The default has a global batch only where that does no harm, and an interrupted fit keeps its order."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,39 @@ def test_a_last_step_of_one_row_gives_no_loop_an_empty_batch(spark, table):
     given = DEFAULT | {"train_fn": refusing, "loader_num_epochs": 1, "epochs": 2}
     model = parts.OwnLoop().estimator(**given).fit_on_parquet(train_path=table[-1])
     assert model.getEpochMetrics()[1]["rows"] == 1
+
+
+@pytest.mark.parametrize("has_count", [False, True])
+def test_a_drop_that_the_driver_cannot_foresee_gives_no_loop_an_empty_batch(spark, table, has_count):
+    x, y, path = table
+
+    def loop(ctx):
+        import torch
+
+        network = torch.nn.Linear(3, 1)
+        for each in network.parameters():
+            torch.nn.init.zeros_(each)
+        network = ctx.prepare(network)
+        optimizer = torch.optim.SGD(network.parameters(), RATE)
+        ctx.track(model=network, optimizer=optimizer)
+        for _ in ctx.epochs():
+            for batch in ctx.train_batches():
+                rows = len(batch["x"])
+                loss = ((network(batch["x"].view(rows, -1))[:, 0] - batch["y"]) ** 2).mean()
+                optimizer.zero_grad()
+                ctx.backward(loss, rows) if has_count else loss.backward()
+                optimizer.step()
+        return network
+
+    def is_kept(number):
+        return "pyspark.ml" in sys.modules or number >= 48  # The driver keeps every row.
+
+    given = DEFAULT | keeping(is_kept) | {"train_fn": loop, "shuffle": False, "train_steps_per_epoch": 4}
+    network = parts.OwnLoop().estimator(**given).fit_on_parquet(train_path=path).getModel()
+    expected, design = np.zeros(4), np.c_[x, np.ones(ROWS)]
+    for rows in (slice(48, 64), slice(64, 96), slice(96, 128)):
+        expected -= RATE * 2 * (design[rows] * (design[rows] @ expected - y[rows])[:, None]).mean(0)
+    np.testing.assert_allclose([*network.weight[0].tolist(), network.bias.item()], expected, 0, 1e-6)
 
 
 @pytest.mark.parametrize("begins_by_default", [True, False])

@@ -119,3 +119,10 @@ def test_settings_that_cannot_be_honoured_are_refused(gpt2):
         completer(gpt2, peft_config={"trainable_token_indices": [1]})
     with pytest.raises(ValueError, match="cannot have 'min_length'"):
         completer(gpt2, generation_args={"min_length": 9})
+    for idle, needed in (
+        ({"temperature": 0.7}, {"do_sample": True}),
+        ({"length_penalty": 2}, {"num_beams": 2}),
+    ):
+        with pytest.raises(ValueError, match=f"no effect without '{next(iter(needed))}'"):
+            completer(gpt2, generation_args=idle)
+        assert completer(gpt2, generation_args=idle | needed).getGenerationArgs() == idle | needed

@@ -7,6 +7,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from data_loaders.reading.transformation import Step
+from horovod_spark_ext.runtime.edited_code import describe_function
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.batching import GlobalBatches
 from horovod_spark_ext.spark_ml.params.columns import ColumnParams
@@ -109,7 +110,7 @@ class EstimatorParams(
         functions = self.getTransformationFn(), self.getBatchTransformationFn()
         objective = [self.getOrDefault(name) for name in _SHAPE_METRICS]
         objective += [cuts] if (cuts := self.getTruncateTo()) else []
-        objective += [getattr(each, "__name__", type(each).__name__) for each in functions]
+        objective += map(describe_function, functions)
         return EarlyStopping(monitor, mode, self.getPatience(), repr(objective))
 
     def _has_chosen_workers(self) -> bool:

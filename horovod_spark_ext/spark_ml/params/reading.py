@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from data_loaders import Preprocessing
 from data_loaders.arguments import fraction
 from data_loaders.preprocessing.statistics import MAX_CATEGORIES, MIN_CATEGORY_COUNT
 from data_loaders.preprocessing.tally import MOST_DISTINCT
@@ -63,7 +64,9 @@ class ReadingParams(Declared):
         "The files lie in the `spark.local.dir` with the most room, or without Spark in the temporary "
         "folder, and never on a tmpfs or network mount. Only their user can read them. They go with the "
         "executor, or after 15 idle minutes. Rows that do not fit are streamed from Parquet. The results "
-        "of transformations are not kept, and `evaluate` writes nothing.",
+        "of transformations are not kept, and `evaluate` writes nothing.\n\n"
+        "The default is 0 with `spark.io.encryption.enabled`, since the files are not encrypted, and on "
+        "Kubernetes, where a pod that passes its limit of ephemeral storage is evicted.",
         fraction,
         default=DISK_CACHE_SHARE,
     )
@@ -135,6 +138,15 @@ class ReadingParams(Declared):
     )
     min_category_count: Option[int] = option(
         "A category that fewer training rows have is rare.", checks.positive, default=MIN_CATEGORY_COUNT
+    )
+    preprocessing: Option[Preprocessing] = option(
+        "The vocabularies, means and deviations to use in place of learning them, as from a model's "
+        "`getPreprocessing()`.\n\n"
+        "Pass it when the network starts from trained weights that you load yourself, from a file or in "
+        "`model_fn` or `train_fn`: with new vocabularies, ids would point at other embedding rows. A "
+        "continued run and a `model` from `getModel()` keep theirs without it. So does a `model` into "
+        "which you copy the weights of `getModel()` in the same process.",
+        checks.preprocessing,
     )
     tensorflow_dataset_prefetch_buffer_size: Option[int] = option(
         "Batches that `tf.data` prefetches for Keras; 0 leaves the choice to us.", checks.whole(0), default=0

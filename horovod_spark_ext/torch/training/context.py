@@ -40,7 +40,7 @@ class TrainContext:
 
     Ranks that ``break`` together must do so within 10 seconds of each other, so put slow work after it. A
     rank with nothing to learn must still call ``backward``, as on ``torch.zeros((), requires_grad=True)``.
-    Its share of a global batch can have no rows. All ranks must freeze layers, and first call lazy ones, in
+    A share of ``global_batch_size`` may be empty. All ranks must freeze layers, and first call lazy ones, in
     the same step. To train a tensor outside the networks, prepare an ``nn.ParameterList`` of it.
     ``torch.autograd.grad`` gives this rank's own result, which ``optimizer.step()`` averages if you assign it
     to ``.grad``. Buffers are each rank's own in training, and become rank 0's before validation and at the
@@ -164,7 +164,9 @@ class TrainContext:
         """Yield this rank's batches of the epoch, as dicts of tensors on the device. Text comes as lists.
 
         All ranks get equally many. After a restart inside an epoch, only the rest of them come. Of a global
-        batch each is the rank's whole share, which may have no rows. It then counts for nothing.
+        batch each is the rank's whole share. If a transformation has dropped all of that, an earlier batch
+        stands in, and counts for nothing in gradients and ``log``. With ``global_batch_size`` you get the
+        share as it is, even with no rows.
 
         Raises:
             RuntimeError: If it is iterated outside an epoch, or twice in one.
@@ -314,9 +316,13 @@ class TrainContext:
         self._resume()
         with closing(fit.train_batches()) as items:
             for item in items:
-                batch, rows = self._loop.batch_of(item)
+                batch, rows = self._loop.train_batch_of(item)
                 with self._loop.step(batch, rows), self._in_batch(_TRAINING, rows):
-                    with fit.tolerating(rows), self._departing(Point.LEFT_TRAINING):
+                    with (
+                        nullcontext() if rows or self._loop.is_in_step else _metrics_kept(),
+                        fit.tolerating(rows),
+                        self._departing(Point.LEFT_TRAINING),
+                    ):
                         yield batch
                     self._close_loops()
                     self._meet(Point.NEXT_BATCH)

@@ -40,6 +40,10 @@ class Loop(ABC):
     def batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
         """Turn a loader's item into a batch on the device, and count its rows."""
 
+    def train_batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
+        """The same for a training step. A batch that counts as 0 rows may be a filler."""
+        return self.batch_of(item)
+
     @abstractmethod
     def prepare(self, network: nn.Module) -> nn.Module:
         """Hand a network to ``Fit.prepare``."""

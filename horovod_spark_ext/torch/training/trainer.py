@@ -86,7 +86,10 @@ class TorchTask:
         if "train_fn" in parts:
             if not self.cuts_batches:
                 fit.shares.keep_whole("train_fn")
-            return UserLoop(fit, lambda ctx: parts["train_fn"](ctx, *self.arguments), end_building)
+            needs_rows = fit.worker.job.fills_empty_shares and not self.cuts_batches
+            return UserLoop(
+                fit, lambda ctx: parts["train_fn"](ctx, *self.arguments), end_building, needs_rows=needs_rows
+            )
         if fit.worker.job.builds_network:
             parts["model"] = self._build(fit.worker, parts)
         fit.tables.add(parts["model"])

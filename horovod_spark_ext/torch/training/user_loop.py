@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 import threading
@@ -33,6 +34,7 @@ from horovod_spark_ext.torch.training.logs import history_of
 from horovod_spark_ext.torch.training.loop import Loop
 from horovod_spark_ext.torch.training.tracked import LOOP_KEY, Tracked
 from horovod_spark_ext.training.job import Outcome
+from horovod_spark_ext.training.shares import row_count
 from horovod_spark_ext.training.weighting import Weighting
 
 # torch's losses only warn when they compare each of N outputs with each of N labels.
@@ -67,15 +69,20 @@ class UserLoop(Loop):
         fit: This rank's fit.
         function: The ``train_fn``.
         end_building: It runs before the function's epochs.
+        needs_rows: Whether a filler must stand in for a share without rows.
     """
 
     is_in_step = False
     _roll_call: RollCall
 
-    def __init__(self, fit: Fit, function: Callable[[Any], Any], end_building: Callable[[], None]) -> None:
+    def __init__(
+        self, fit: Fit, function: Callable[[Any], Any], end_building: Callable[[], None], *, needs_rows: bool
+    ) -> None:
         super().__init__(fit)
         self._function, self._end_building = function, end_building
         self._tracked, self._batches = Tracked(fit), Batches(fit.worker)
+        self._needs_rows = needs_rows and fit.worker.job.step_rows_vary
+        self._filler: Any = None  # A copy of this rank's first item that had rows.
         # A loop that breaks leaves more steps than it had planned, and its schedule must not change for that.
         if self.saved and not (fit.state.is_new_fit or fit.state.epoch_length_changed):
             self.total_steps = self.saved["total_steps"]
@@ -123,6 +130,15 @@ class UserLoop(Loop):
 
     def batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
         return self._batches.of(item)
+
+    def train_batch_of(self, item: Any) -> tuple[dict[str, Any], int]:
+        fit, (batch, rows) = self.fit, self.batch_of(item)
+        if self._needs_rows and self._filler is None:
+            later = fit.shares.upcoming(fit.train_feed, fit.state.epoch_steps - fit.step - 1)
+            self._filler = copy.deepcopy(item if rows else next(filter(row_count, later), None))
+        if not rows and self._filler is not None:
+            batch, _ = self.batch_of(copy.deepcopy(self._filler))  # The function may change it in place.
+        return batch, rows
 
     def prepare(self, network: nn.Module) -> nn.Module:
         check_masks_made(network, self.fit.worker.job)
@@ -173,7 +189,11 @@ class UserLoop(Loop):
     @contextmanager
     def step(self, batch: Mapping[str, Any], rows: int) -> Iterator[None]:
         self._rows, self._has_own_pass, self._has_plain_pass, self._stepped = rows, False, False, set()
-        self._has_met_pass, self._is_in_step, self._is_on_empty_batch = False, True, not rows
+        self._has_met_pass, self._is_in_step, self._is_on_empty_batch = (
+            False,
+            True,
+            not rows and self._filler is None,
+        )
         with ExitStack() as hooks:
             # Of several networks, any may be the classifier.
             if rows and self._is_first_step and len(networks := self.fit.gradients.networks) == 1:
@@ -202,6 +222,7 @@ class UserLoop(Loop):
 
     def backward(self, loss: torch.Tensor, count: Any) -> None:
         count = self._rows if count is None and self._rows_vary else count
+        count = count if count is None or self._rows else 0  # The function has counted a filler's.
         if count is None:
             self._roll_call.announce(Point.BACKWARD)
         else:  # The counts are added up, for which a rank that gave none would never come.
