@@ -56,7 +56,12 @@ class ModelParams(ColumnParams):
         "The most rows that `transform` gives the network at once.", checks.positive, default=1024
     )
     use_gpu: Option[bool] = option(
-        "Whether `transform` runs the network on its task's GPU, if it has one.", checks.flag, default=False
+        "Whether `transform` runs the network on its task's GPU, if it has one.\n\n"
+        "A model does not take this over from its estimator. Tasks with no assigned GPU are spread over "
+        "the visible ones. Each task slot keeps its copy of the network between jobs, so "
+        "`spark.task.resource.gpu.amount` limits how many are on one GPU.",
+        checks.flag,
+        default=False,
     )
     history: Option[Any] = option("The fit's history, in the framework's own shape.")
     epoch_metrics: Option[Sequence[Mapping[str, float]]] = option(

@@ -212,6 +212,12 @@ class ScheduleParams(Declared):
     mixed_precision: Option[str] = option(
         "The type to compute in where that is safe, `'bfloat16'` or `'float16'`. Weights keep their "
         "type.\n\n"
+        "Trainable weights must be float32. `'float16'` scales the loss: a step whose gradients overflow is "
+        "skipped on every worker and the scale is halved, which is usual in a fit's first steps.\n\n"
+        "In PyTorch, `forward` runs under `torch.autocast` and the loss gets float32 outputs. It is refused "
+        "with `train_minibatch_fn`, so use autocast there. In Lightning the whole step does, and "
+        "`trainer_args['precision']` is refused. With `'float16'`, every step must return a loss or use "
+        "`manual_backward`.\n\n"
         "In Keras, output and preprocessing layers stay in float32, as do the returned model and all "
         "files. With `'float16'`, a custom `train_step` must take the gradients of "
         "`self.optimizer.scale_loss(loss)`.",

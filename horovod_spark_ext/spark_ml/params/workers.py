@@ -54,7 +54,19 @@ class WorkerParams(Declared):
         checks.text,
     )
     use_gpu: Option[bool] = option(
-        "Whether a worker trains on its GPU, if it has one.", checks.flag, default=True
+        "Whether a worker trains on its GPU, if it has one.\n\n"
+        "`False` hides the GPUs from your own code on the workers too. Of several GPUs in one task, a "
+        "worker takes the first. With `HOROVOD_SPARK_USE_LOCAL_RANK_GPU_INDEX=1` in the backend's `env`, it "
+        "takes the one of its local rank, whatever Spark assigned.\n\n"
+        "The driver tries a network on a few rows, on the CPU. If that fails for want of a GPU, the workers "
+        "make the trial, and one more short launch after the fit finds the size of the outputs. Read a "
+        "GPU's checkpoint with `torch.load(path, map_location='cpu')`.\n\n"
+        "Batches are copied ahead of their step, except for NumPy arrays from a PyTorch loader of yours, "
+        "under Lightning's transfer hooks, and in Keras for validation, with a `data_module` or "
+        "`tensorflow_dataset_prefetch_buffer_size`, or where a share of `global_batch_size` may be empty "
+        "or cut into pieces.",
+        checks.flag,
+        default=True,
     )
     mp_start_method: Option[str] = option(
         "The start method of `multiprocessing` on the workers.", checks.one_of("fork", "forkserver", "spawn")
