@@ -42,7 +42,8 @@ class Features:
             fill = _NO_TEXT if fill == KEEP else fill if isinstance(fill, str) else ""
             return np.asarray(cells.cast(pa.string()).fill_null(fill), object)
         if name in self._learnt.means or kind in ("float32", "float64", "null"):
-            return np.where(null_mask(cells), fill if isinstance(fill, Real) else np.nan, doubles(cells))
+            number = float(fill) if isinstance(fill, Real) else np.nan
+            return np.where(null_mask(cells), number, doubles(cells))
         values = np.full(len(cells), fill if isinstance(fill, Real) else _NO_INTEGER, np.int64)
         if cells.null_count < len(cells):
             values[~null_mask(cells)] = numbers(name, cells.drop_null())
