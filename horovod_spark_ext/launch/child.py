@@ -31,7 +31,7 @@ from horovod_spark_ext.launch.channel import FAILURE
 from horovod_spark_ext.launch.failure import Failure, Problem
 from horovod_spark_ext.launch.heartbeat import Member
 from horovod_spark_ext.launch.spec import Options, Spec
-from horovod_spark_ext.runtime.placement import LOOPBACK
+from horovod_spark_ext.runtime.placement import LOOPBACK, usable_cores
 
 STORE_UNUSABLE = 3  # The exit code of a supervisor that was only to try the store.
 
@@ -181,6 +181,12 @@ def start_fork_server(options: Options, member: Member, *, is_driver: bool) -> N
             server.start()
 
 
+def _has_spare_core(spec: Spec, member: Member) -> bool:
+    """Whether the host's workers leave a core idle. Otherwise any other work here would slow the fit."""
+    place = member.placement
+    return place is not None and place.local_size * place.threads(spec.env) < usable_cores()
+
+
 def _import_for_scoring(modules: Sequence[str]) -> None:
     """Import what ``transform`` will need in this process, which only waits while its worker trains."""
     variables = dict(os.environ)
@@ -196,7 +202,7 @@ def _import_for_scoring(modules: Sequence[str]) -> None:
 def run_child(spec: Spec, member: Member) -> Problem | None:
     """Run a child to its end, and return what went wrong with it."""
     with contextlib.closing(Child(spec, member)) as child:
-        if spec.runs_on_spark and child.is_warm:
+        if spec.runs_on_spark and child.is_warm and _has_spare_core(spec, member):
             _import_for_scoring(spec.scoring_preload)
         child.wait()
     return child.problem

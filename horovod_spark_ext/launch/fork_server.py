@@ -36,6 +36,7 @@ _READY, _FORK, _RETIRE = b"r", b"f", b"q"
 _MOST_SERVERS = 3
 _MOST_TRIES = 5
 _FORK_SECONDS = 10.0
+_OWNER_SECONDS = 0.5  # How often the server looks for its owner, which takes CPU time from the workers.
 _CREDENTIALS = struct.Struct("iII")  # A process's id, user and group.
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
@@ -50,6 +51,7 @@ class Fork:
     stdout: IO[bytes] | None = None
     stderr: IO[bytes] | None = None
     returncode: int | None = None
+    status: Connection | None = None  # It becomes readable when a child of the server has ended.
 
     def poll(self) -> int | None:
         if self.returncode is None:
@@ -61,7 +63,10 @@ class Fork:
         while (code := self.poll()) is None:
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
-            time.sleep(0.01)
+            if self.status is None:
+                time.sleep(0.01)
+            else:
+                self.status.poll(None if timeout is None else began + timeout - time.monotonic())
         return code
 
     def kill(self) -> None:
@@ -236,7 +241,7 @@ def _request_fork(server: socket.socket, stderr: int) -> Fork | None:
             return None
         pid = status.recv()
         unless_forked.pop_all()
-    return Fork(pid, partial(_reported_code, status), os.fdopen(stdin, "wb"))
+    return Fork(pid, partial(_reported_code, status), os.fdopen(stdin, "wb"), status=status)
 
 
 def serve(owner: int, idle_seconds: float, modules: list[str], supervise: Callable[[], None]) -> None:
@@ -254,11 +259,15 @@ def serve(owner: int, idle_seconds: float, modules: list[str], supervise: Callab
         return
     listener = socket.socket(fileno=0)
     statuses: dict[int, Connection] = {}
-    is_wanted, used_at = True, time.monotonic()
-    while _is_alive(owner_process):
+    is_wanted, used_at, checked_at = True, time.monotonic(), 0.0
+    while True:
+        if time.monotonic() - checked_at >= _OWNER_SECONDS:
+            checked_at = time.monotonic()
+            if not _is_alive(owner_process):
+                return
         if not (statuses or (is_wanted and time.monotonic() - used_at < idle_seconds)):
             return
-        if wait([listener] if is_wanted else [], 0.02 if statuses else 0.5):
+        if wait([listener] if is_wanted else [], 0.02 if statuses else _OWNER_SECONDS):
             with contextlib.suppress(OSError), listener.accept()[0] as client:
                 is_wanted = _answer(client, statuses, supervise)
             if not is_wanted:  # This frees the name, and no other file can come to be the standard input.

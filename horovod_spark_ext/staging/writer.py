@@ -39,6 +39,7 @@ from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataReque
 from horovod_spark_ext.staging.sources import scans
 from horovod_spark_ext.staging.sources.batches import even_batches, value_bytes
 from horovod_spark_ext.staging.sources.parquet_files import ROW_BITS
+from horovod_spark_ext.staging.sources.vector_fields import split_vectors
 from horovod_spark_ext.staging.values import check_lengths, counted
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.redaction import without_secrets
@@ -107,7 +108,10 @@ def write_frame(df: DataFrame, plan: StagingPlan, store: Store, folder: str) -> 
         write = partial(write_partition, job)
         numbered = partial(run_numbered, df.sparkSession, store)
         reports = None if job.follows_spark else scans.run_on_files(df, plan, most_tasks, write, numbered)
-        report = _total(job, reports or _run(plan.select(df).coalesce(most_tasks), store, write))
+        if not reports:
+            rows, task = (plan.select(df), write) if job.follows_spark else split_vectors(df, plan, write)
+            reports = _run(rows.coalesce(most_tasks), store, task)
+        report = _total(job, reports)
         _check_report(job, report)
         if job.summarised:
             summaries.keep_total(store, folder, job.request, report.summaries)
@@ -143,9 +147,15 @@ def _run(
     def run_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         with without_secrets(store):  # Spark logs a task's error.
             for result in task(batches):
-                yield pa.RecordBatch.from_pydict({"result": [json.dumps(asdict(result))]})
+                yield _one_cell(json.dumps(asdict(result)).encode())
 
     return [json.loads(row[0]) for row in df.mapInArrow(run_partition, "result string").collect()]
+
+
+def _one_cell(text: bytes) -> pa.RecordBatch:
+    """Make a batch from buffers. `pa.array` would import pandas, and the whole job would wait for that."""
+    buffers = pa.py_buffer(np.array([0, len(text)], np.int32)), pa.py_buffer(text)
+    return pa.RecordBatch.from_arrays([pa.StringArray.from_buffers(1, *buffers)], ["result"])
 
 
 def _total(job: WriteJob, reports: list[dict[str, Any]]) -> Report:

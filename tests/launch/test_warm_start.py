@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend, WorkerError
+from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.torch import TorchEstimator
 from tests.launch import jobs
 
@@ -115,16 +116,47 @@ def test_the_framework_is_imported_while_the_frame_is_staged(backend, spark, sto
     assert len(servers) == 1  # The workers came from that one.
 
 
-def test_tasks_import_what_scoring_needs_while_their_workers_run(spark, tmp_path):
+@pytest.mark.skipif(usable_cores() < 2, reason="one worker must leave a core idle")
+@pytest.mark.parametrize(("threads", "module"), [(1, "tabnanny"), (usable_cores(), "pyclbr")])
+def test_tasks_import_what_scoring_needs_only_on_an_idle_core(spark, tmp_path, threads, module):
     def look(batches):
         import pyarrow as pa
 
         for _ in batches:
-            yield pa.record_batch({"has": ["tabnanny" in sys.modules]})
+            yield pa.record_batch({"has": [module in sys.modules]})
 
-    options = {"preload": ("json",), "scoring_preload": ("tabnanny",), "env": {"CUDA_VISIBLE_DEVICES": ""}}
-    jobs.launch(SparkBackend(2, keep_warm=2), os.getpid, tmp_path, **options)
-    assert any(row.has for row in spark.range(16, numPartitions=16).mapInArrow(look, "has boolean").collect())
+    env = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(threads)}
+    options = {"preload": ("json",), "scoring_preload": (module,), "env": env}
+    jobs.launch(SparkBackend(1, keep_warm=2), os.getpid, tmp_path, **options)
+    rows = spark.range(16, numPartitions=16).mapInArrow(look, "has boolean").collect()
+    assert any(row.has for row in rows) == (threads == 1)
+
+
+@pytest.mark.release
+def test_a_library_that_the_network_names_is_imported_early_and_changes_no_weight(spark, store):
+    import transformers
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("is_shared", torch.tensor(False))
+            config = transformers.BertConfig(
+                vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
+            )
+            self.bert = transformers.BertModel(config)
+
+        def forward(self, x):
+            # A forked worker has its server's command line, which lists what that imported.
+            self.is_shared.fill_(any("modeling_bert" in word for word in psutil.Process().cmdline()))
+            return self.bert(inputs_embeds=x.reshape(-1, 1, 1) * torch.arange(4.0)).pooler_output[:, :1]
+
+    rows = spark.range(32).selectExpr("float(id / 32) as x", "float(id % 2) as y")
+    given = {"feature_cols": ["x"], "label_cols": ["y"], "store": store, "random_seed": 1, "batch_size": 8}
+    estimator = TorchEstimator(model=Network(), loss=torch.nn.MSELoss(), learning_rate=0.1, **given)
+    backends = (LocalBackend(2, {"CUDA_VISIBLE_DEVICES": ""}, keep_warm=seconds) for seconds in (5, 0))
+    warm, cold = (estimator.setBackend(each).fit(rows).getModel() for each in backends)
+    assert warm.is_shared and not cold.is_shared
+    torch.testing.assert_close(warm.bert.state_dict(), cold.bert.state_dict(), rtol=0, atol=0)
 
 
 def test_a_changed_variable_is_seen_by_imports(launch):
@@ -167,6 +199,7 @@ def test_a_fork_server_does_not_outlive_a_killed_driver(tmp_path):
     program = """
 import os, sys
 from horovod_spark_ext.common.backend import LocalBackend
+from horovod_spark_ext.runtime.placement import usable_cores
 from horovod_spark_ext.torch import TorchEstimator
 from tests.launch.jobs import launch
 importer = lambda: __import__("library").IMPORTER
