@@ -68,7 +68,6 @@ from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS
 from horovod_spark_ext.spark_ml.planning import Sample
 from horovod_spark_ext.spark_ml.transform import for_tasks, score_rows
-from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.estimator import ModuleEstimator, ModuleModel
 from horovod_spark_ext.torch.inputs import Inputs, infer_inputs, raise_if_mismatch, resized, to_tensors
 from horovod_spark_ext.torch.inspection import names_in
@@ -505,7 +504,7 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
 
     def _worker_modules(self) -> list[str]:
         sharding = WORKER_MODULES if self._shards() else ()
-        return [LightningTask.__module__, internals.COMPILER_MODULE, self._package(), *sharding]
+        return [LightningTask.__module__, self._package(), *self._compiler_and_libraries(), *sharding]
 
     def _scoring_modules(self) -> list[str]:
         return [HookedScorer.__module__, self._package()]

@@ -24,6 +24,7 @@ from data_loaders.decode.sequences import mask_name
 from data_loaders.tensors import to_tensor
 from horovod_spark_ext.runs.blobs import Blob
 from horovod_spark_ext.runs.record import Run
+from horovod_spark_ext.runtime.libraries import library_modules
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array
 from horovod_spark_ext.spark_ml import checks
@@ -32,7 +33,7 @@ from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
 from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
-from horovod_spark_ext.spark_ml.planning import Sample
+from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.retries import Attempts
 from horovod_spark_ext.spark_ml.task_params import REGRESSION
 from horovod_spark_ext.staging.request import PreparedData
@@ -329,6 +330,13 @@ class ModuleEstimator(_HoldsModule, HorovodEstimator[M]):
 
     def _scoring_modules(self) -> list[str]:
         return [TorchScorer.__module__]
+
+    def _compiler_and_libraries(self) -> list[str]:
+        """List what a worker would otherwise import only as it loads the network and begins to train."""
+        given = self._given(*filter(self.hasParam, ("model", "model_fn", "train_fn", "loss", "metrics")))
+        loaded = [each for each in given.values() if not isinstance(each, Deferred)]
+        with random_state_kept():
+            return [internals.COMPILER_MODULE, *library_modules(*loaded)]
 
     def _shards(self) -> bool:
         return self.getSharding() is not None
@@ -658,7 +666,8 @@ class TorchEstimator(ModuleEstimator[TorchModel]):
         return super()._run_signature() | {"loss": self._loss_signature()} | layers
 
     def _worker_modules(self) -> list[str]:
-        return [TorchTask.__module__, internals.COMPILER_MODULE, *(WORKER_MODULES if self._shards() else ())]
+        sharding = WORKER_MODULES if self._shards() else ()
+        return [TorchTask.__module__, *self._compiler_and_libraries(), *sharding]
 
     def _trainer(self, job: Job, sample: Sample | None) -> Trainer:
         if self.isSet("train_fn"):

@@ -96,6 +96,7 @@ def _run_share(scan: Scan, task: Task, number: int) -> Iterator[Any]:
 
 def find_scan(df: DataFrame, plan: StagingPlan, most_tasks: int) -> Scan | None:
     """Describe `plan.select(df).coalesce(most_tasks)` as a scan, or return None if Spark must run it."""
+    # A Connect client sees neither the splits, from which rows get their ids, nor the reader's settings.
     if internals.is_connect(df.sparkSession):
         return None
     try:
