@@ -62,9 +62,9 @@ plugins:
 
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
       - start/install.md
-      - start/tutorial.md
+      - Tutorial: start/tutorial.md
       - start/estimators.md
   - Recipes:
       - recipes/table.md

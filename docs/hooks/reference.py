@@ -62,7 +62,7 @@ def entry(name, meanings):
 
 
 def with_parameters(markdown):
-    """Expand the page's lists of parameters. Raises unless they name each parameter once."""
+    """Expand the page's lists, and link its table to them. Raises unless they name each parameter once."""
     declared = declarations()
     listed = re.findall(r"\w+", " ".join(PARAMETERS.findall(markdown)))
     if wrong := [name for name in {*listed, *declared} if listed.count(name) != (name in declared)]:
@@ -70,6 +70,7 @@ def with_parameters(markdown):
             f"docs/reference/parameters.md must list each parameter once, in the group of its purpose, and "
             f"nothing else. Mend {', '.join(sorted(wrong))}."
         )
+    markdown = re.sub(r"^\| `(\w+)`", r"| [`\1`](#\1)", markdown, flags=re.MULTILINE)
     return PARAMETERS.sub(
         lambda match: "\n\n".join(entry(name, declared[name]) for name in re.findall(r"\w+", match[1])),
         markdown,
