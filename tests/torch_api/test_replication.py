@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import horovod_spark_ext
 from horovod_spark_ext import Compression
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.torch import TorchEstimator
+from horovod_spark_ext.torch.parallel import one_bucket
 from tests.contract.frameworks import Lightning, Torch
 from tests.contract.loaders import PlainLoader
 from tests.launch.jobs import InDriver
@@ -52,7 +54,10 @@ def trained(request, regression, tmp_path_factory):
 
     def train(ctx):
         batches = batches_of(ctx.rank, ctx.size, ctx.size)
-        torch.save({name: awkward_loops.run(name, ctx, batches) for name in LOOPS}, folder / str(ctx.rank))
+        weights = {name: awkward_loops.run(name, ctx, batches) for name in LOOPS}
+        with mock.patch.object(one_bucket, "FIRST_BUCKET_BYTES", 0):  # Small networks then go through DDP.
+            weights |= {(name, "DDP"): awkward_loops.run(name, ctx, batches) for name in LOOPS}
+        torch.save(weights, folder / str(ctx.rank))
         for _ in ctx.epochs():
             pass
         return nn.Linear(3, 1)
@@ -69,6 +74,12 @@ def test_an_own_loop_gives_every_rank_the_weights_of_one_process(trained, name):
     torch.testing.assert_close(first[name], expected, rtol=0, atol=tolerance)
     for other in others:
         torch.testing.assert_close(other[name], first[name], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_small_network_gets_the_bits_that_ddp_would_give_it(trained, name):
+    for weights in trained[0]:
+        torch.testing.assert_close(weights[name, "DDP"], weights[name], rtol=0, atol=0)
 
 
 def built_in(network, workers, **params):
@@ -223,7 +234,8 @@ MISTAKES = {
 @pytest.mark.release_except("skips_backward")
 def test_a_loop_whose_ranks_would_drift_apart_is_refused(mistake, regression):
     def train(ctx):
-        net = ctx.prepare(nn.Linear(3, 1))
+        # Only a network of several buckets sends any during a backward pass.
+        net = ctx.prepare(nn.Linear(3, 100_000 if mistake is catches_an_error_in_backward else 1))
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
         for _ in ctx.epochs():
             mistake(ctx, net, optimizer, torch.ones(1, 3))

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import backward as plain_backward
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -32,6 +32,7 @@ from horovod_spark_ext.collectives.torch_engines import (
 )
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.optimizers import trained_by
+from horovod_spark_ext.torch.parallel.one_bucket import OneBucket, fit_one_bucket
 from horovod_spark_ext.training.torch_worker import Worker
 
 # Buckets outlive this many passes that train other parameters, since a GAN freezes its networks in turn.
@@ -91,7 +92,7 @@ def averager_for(worker: Worker, regular: Sequence[Optimizer] = ()) -> GradientA
 
 
 class DdpAverager(GradientAverager):
-    """Leaves the dense gradients to DDP.
+    """Leaves the dense gradients to DDP, unless they are so few that they fit in one bucket.
 
     ``average`` alone sends all the buckets. After a pass that ran under ``overlapping``, it sends the last
     and waits. The messages and the bits are the same either way, so each rank decides by itself.
@@ -106,8 +107,8 @@ class DdpAverager(GradientAverager):
         # Ranks send a bucket at different points of their passes. On the default group it could be paired
         # with another message of the pass, such as a synchronised BatchNorm's.
         self._group = dist.new_group(timeout=timedelta(seconds=timeout))
-        self._buckets: dict[tuple[Node, ...], _Buckets] = {}
-        self._expected: _Buckets | None = None  # Those of the pass that has just run.
+        self._buckets: dict[tuple[object, ...], _Buckets | OneBucket] = {}
+        self._expected: _Buckets | OneBucket | None = None  # Those of the pass that has just run.
         self._passes, self._is_half_sent = 0, False
 
     @contextmanager
@@ -120,10 +121,11 @@ class DdpAverager(GradientAverager):
         self._check_whole()
         dense = self._dense_groups(parameters)[0]
         buckets = self._expected = self._buckets_of(dense)
-        reached = {id(each) for each in dense} & graph.leaves.keys()
-        if graph.has_nested_passes or not buckets.may_overlap:
+        if isinstance(buckets, OneBucket) or graph.has_nested_passes or not buckets.may_overlap:
             yield
-        elif reached and reached <= buckets.proven and buckets.is_free:
+            return
+        reached = {id(each) for each in dense} & graph.leaves.keys()
+        if reached and reached <= buckets.proven and buckets.is_free:
             buckets.start([each for each in dense if id(each) not in reached])
             self._is_half_sent = True
             yield
@@ -157,13 +159,21 @@ class DdpAverager(GradientAverager):
         }
         return buckets.finish(flag)
 
-    def _buckets_of(self, parameters: list[torch.Tensor]) -> _Buckets:
-        # DDP hooks the node that accumulates a gradient, and a change of type or device replaces that node.
-        with torch.enable_grad():
-            key = tuple(get_gradient_edge(each).node for each in parameters)
+    def _buckets_of(self, parameters: list[torch.Tensor]) -> _Buckets | OneBucket:
+        key: tuple[object, ...]
+        if is_small := not self._half and fit_one_bucket(parameters):
+            key = (parameters[0].device, *[(id(each), each.shape) for each in parameters])
+        else:
+            # DDP hooks the node that accumulates a gradient, and a change of type or device replaces it.
+            with torch.enable_grad():
+                key = tuple(get_gradient_edge(each).node for each in parameters)
         if key not in self._buckets:
             self._check_alike(parameters)
-            self._buckets[key] = _Buckets(parameters, self._group, self._half)
+            self._buckets[key] = (
+                OneBucket(parameters, self._group)
+                if is_small
+                else _Buckets(parameters, self._group, self._half)
+            )
             self._buckets[key].last_pass = self._passes
         return self._buckets[key]
 
