@@ -129,7 +129,8 @@ class Inputs:
             column = cast(name, column, dtype, may_round=name not in self.blurred)
         if shape is None:
             return column
-        return column.reshape(-1, *row_shape(parameter, name, shape_of(column), shape, self.batch_size))
+        wanted = row_shape(parameter, name, stored := shape_of(column), shape, self.batch_size)
+        return column if wanted == stored and column.ndim else column.reshape(-1, *wanted)
 
 
 def float_type(module: nn.Module) -> torch.dtype:

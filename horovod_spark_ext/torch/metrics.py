@@ -124,6 +124,11 @@ def own_names(groups: Sequence[Sequence[Any]], labels: Sequence[str]) -> dict[st
     return {group_name(*key): kept.get(key, group_name(*key)) for key in keys}
 
 
+def in_float64(value: torch.Tensor) -> float | torch.Tensor:
+    """Return a scalar to keep. A float is far cheaper than a tensor, but reading a GPU's would wait."""
+    return value.item() if type(value) is torch.Tensor and value.is_cpu else value.detach().double()
+
+
 class TrainingMonitor:
     """Checks one rank's steps for divergence and bad sample weights. Build it before the worker's first."""
 
@@ -133,12 +138,12 @@ class TrainingMonitor:
         self._never_finite: set[int] = set()
         self._sample_weights = SampleWeightMonitor(worker)
         self._sees_whole_fit = fit_state.epoch == fit_state.first_epoch and not fit_state.step
-        self._first: torch.Tensor | None = None
+        self._first: float | torch.Tensor | None = None
         self._is_unchecked = False
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        self._pending: list[tuple[torch.Tensor, int]] = []
+        self._pending: list[tuple[float | torch.Tensor, int]] = []
         self._total: Any = 0.0
         self._bad_step: Any = _NEVER
         self._count = self._step = 0
@@ -149,8 +154,8 @@ class TrainingMonitor:
         self._sample_weights.add(sample_weights)
         if loss is None:
             return
-        value = torch.as_tensor(loss).detach().double()
-        self._pending.append((value.mean() if value.ndim else value, step))
+        value = loss if isinstance(loss, torch.Tensor) else torch.as_tensor(loss)
+        self._pending.append((in_float64(value.detach().double().mean() if value.ndim else value), step))
         self._first = self._pending[0][0] if self._first is None else self._first
         if len(self._pending) >= _CHUNK:
             self._add_up()
@@ -208,8 +213,9 @@ class TrainingMonitor:
     def _add_up(self) -> None:
         if not self._pending:
             return
-        device = self._pending[-1][0].device
-        values = torch.stack([value.to(device) for value, _ in self._pending])
+        losses = [torch.as_tensor(value, dtype=torch.float64) for value, _ in self._pending]
+        device = losses[-1].device
+        values = torch.stack([value.to(device) for value in losses])
         steps = torch.tensor([step for _, step in self._pending]).to(device, non_blocking=True)
         self._bad_step = steps.masked_fill(values.isfinite(), _NEVER).min().clamp(max=self._bad_step)
         self._total = self._total + values.sum()

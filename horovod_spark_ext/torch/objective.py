@@ -71,7 +71,7 @@ class Evaluation(NamedTuple):
 
     Attributes:
         loss: What to call ``backward`` on. With a weighting, its mean over ranks is the step's loss.
-        terms: The parts of this rank's own loss, for ``WholeSetLoss``.
+        terms: The parts of this rank's own loss.
         weights: The sample weights.
         masks: The mask of each padded label, by its index.
     """
@@ -249,10 +249,9 @@ class Objective:
                 outputs = widened(self.inputs.call(self.module, inputs), autocast)
         outputs, labels = self.align(outputs, labels)
         terms = self._terms(outputs, labels, weights, self.rows_in(batch), masks := self.masks(batch))
-        detached = [Term(value.detach().double(), count) for value, count in terms]
         if self._width:
             labels = [likeliest_class(labels[0], outputs[0], self._width)]
-        return Evaluation(outputs, labels, _total(terms, factors), detached, weights, masks)
+        return Evaluation(outputs, labels, _total(terms, factors), terms, weights, masks)
 
     def _device(self, batch: Batch) -> torch.device:
         values = itertools.chain(batch.values(), self.module.parameters())

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 FIRST_BUCKET_BYTES = 1 << 20  # DDP's default.
 
@@ -40,15 +39,14 @@ class OneBucket:
             place.as_strided(each.shape, torch.empty_like(each).stride())
             for each, place in zip(parameters, reversed(places), strict=True)
         ]
+        self._full_marks = [self._marks.new_tensor([1] * len(parameters) + [flag]) for flag in (0, 1)]
         self._ranks = torch.tensor(group.size(), dtype=torch.float32, device="cpu")
         self._means: list[torch.Tensor | None] = [None] * len(parameters)
 
     def finish(self, flag: bool) -> bool:
         """Replace each gradient by its mean, under ``no_grad``. Returns whether any rank set ``flag``."""
         is_known = flag
-        self._marks.fill_(1)
-        if not flag:
-            self._marks[-1] = 0
+        self._marks.copy_(self._full_marks[flag])
         for index, (parameter, place) in enumerate(zip(self.parameters, self._places, strict=True)):
             if (gradient := parameter.grad) is None:
                 place.zero_()
@@ -57,7 +55,7 @@ class OneBucket:
             if gradient.is_sparse:
                 parameter.grad = gradient = gradient.to_dense()
             torch.div(gradient, self._ranks, out=place)
-        dist.all_reduce(self._buffer, group=self._group)
+        self._group.allreduce([self._buffer]).wait()
         # Reading the marks waits for a GPU.
         *used, flagged = [True] * (len(self._places) + 1) if is_known else self._marks.tolist()
         for index, (parameter, place) in enumerate(zip(self.parameters, self._places, strict=True)):

@@ -121,6 +121,8 @@ class Replication:
 
     def _equalize(self, parameters: Iterable[torch.Tensor]) -> None:
         new = {id(each): each for each in parameters if id(each) not in self._equal and not is_lazy(each)}
+        if not new:
+            return
         self._equal |= new
         # Writing to `data` leaves valid a graph that has been retained for another pass.
         broadcast_tensors(self._collectives, [each.data for each in new.values() if not is_sharded(each)])

@@ -55,7 +55,8 @@ def train(ctx: TrainContext, loop: BuiltInLoop) -> nn.Module:
         for batch in ctx.train_batches():
             for result, rows in steps.train(batch, ctx.backward):
                 fit.add_loss(result.loss, result.weights if rows else None)
-                ctx.log(count=rows, **loop.training.add(result, rows))
+                if values := loop.training.add(result, rows):
+                    ctx.log(count=rows, **values)
         steps.end_epoch()
         if fit.val_feed is not None:
             ctx.log(**loop.validation.objects)

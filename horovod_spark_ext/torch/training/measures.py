@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from horovod_spark_ext.collectives import Collectives
-from horovod_spark_ext.torch.metrics import group_name, own_names
+from horovod_spark_ext.torch.metrics import group_name, in_float64, own_names
 from horovod_spark_ext.torch.named_metrics import NAMED_METRICS, NamedMetric
 from horovod_spark_ext.torch.objective import Evaluation, Objective, takes_classes
 from horovod_spark_ext.torch.padded_labels import real_items, with_mask
 from horovod_spark_ext.torch.training.logs import Logs, Tally
 from horovod_spark_ext.training.torch_worker import Worker, to_numpy
-from horovod_spark_ext.training.weighting import WholeSetLoss, WholeSetMetrics
+from horovod_spark_ext.training.weighting import Term, WholeSetLoss, WholeSetMetrics
 
 
 class Measures(Tally):
@@ -90,7 +90,7 @@ class Measures(Tally):
                 whole_set.add([_as_array(each) for each in pair], rows)
         if not rows:
             return {}
-        self._loss.add(result.terms)
+        self._loss.add([Term(in_float64(value), count) for value, count in result.terms])
         for index, named in self._named.values():
             named.add(*items(index))
         for index, stateful in self._stateful:
