@@ -62,6 +62,11 @@ def replace_advance(trainer: Any, advance: Callable[[Callable[[], bool]], None])
     loop.advance = lambda fetcher: advance(lambda: step(fetcher))
 
 
+def skip_sigterm_broadcast(trainer: Any) -> None:
+    """Keep Lightning from asking rank 0 about SIGTERM before each step, which also waits for a GPU."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
 def mark_last_batch(trainer: Any) -> None:
     """Set ``is_last_batch``. Lightning derives it from the batches it fetched, which omits skipped ones."""
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True

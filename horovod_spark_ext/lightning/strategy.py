@@ -208,6 +208,7 @@ class WorkerStrategy(CollectiveStrategy):
 
     def on_train_start(self) -> None:
         module = self.lightning_module
+        internals.skip_sigterm_broadcast(module.trainer)  # `barrier` has taken Lightning's handler off.
         if not module.automatic_optimization:
             module.trainer.datamodule.shares.keep_whole("a training_step with manual optimization")
         elif "dataloader_iter" in inspect.signature(module.training_step).parameters:

@@ -54,6 +54,7 @@ def trained(request, regression, tmp_path_factory):
 
     def train(ctx):
         batches = batches_of(ctx.rank, ctx.size, ctx.size)
+        awkward_loops.run("torchscript", ctx, batches)  # Its first calls in a process round otherwise.
         weights = {name: awkward_loops.run(name, ctx, batches) for name in LOOPS}
         with mock.patch.object(one_bucket, "FIRST_BUCKET_BYTES", 0):  # Small networks then go through DDP.
             weights |= {(name, "DDP"): awkward_loops.run(name, ctx, batches) for name in LOOPS}
