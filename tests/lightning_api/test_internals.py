@@ -68,15 +68,18 @@ def test_skip_batches_advances_the_batch_index(pl):
 def test_skip_sigterm_broadcast_leaves_later_steps_without_that_message(pl, monkeypatch):
     messages = []
 
-    def start_epoch(trainer, module):
-        if trainer.current_epoch:
-            return internals.skip_sigterm_broadcast(trainer)
-        monkeypatch.setattr(pl.Trainer, "world_size", 2)
-        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-        monkeypatch.setattr(torch.distributed, "broadcast", lambda *_, src: messages.append(src))
+    def after_step(trainer, module, outputs, batch, batch_idx):
+        if batch_idx == 0:
+            monkeypatch.setattr(pl.Trainer, "world_size", 2)
+            monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+            monkeypatch.setattr(torch.distributed, "broadcast", lambda *_, src: messages.append(src))
+        elif batch_idx == 1:
+            internals.skip_sigterm_broadcast(trainer)
+        elif batch_idx == 3:
+            monkeypatch.undo()
 
-    _, steps = fit(pl, {"on_train_epoch_start": start_epoch}, max_epochs=2)
-    assert (len(steps), len(messages)) == (8, 4)
+    _, steps = fit(pl, {"on_train_batch_end": after_step})
+    assert (len(steps), len(messages)) == (4, 1)
 
 
 def test_replace_advance_takes_each_step_and_hears_that_no_validation_follows(pl):
