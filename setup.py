@@ -1,7 +1,11 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+# Importing the package would need its dependencies.
+SOURCE = Path(__file__).with_name("data_loaders").joinpath("__init__.py").read_text(encoding="utf-8")
+[VERSION] = re.findall(r'^__version__ = "(.+)"$', SOURCE, re.MULTILINE)
 TORCH = ["torch>=2.4", "safetensors>=0.4.3"]
 KERAS = ["keras>=3.16,<4", "h5py>=3.11"]
 EXTRAS = {
@@ -58,7 +62,7 @@ EXTRAS = {
 
 setup(
     name="horovod-spark-ext",
-    version="0.1.0",
+    version=VERSION,
     description="Train Keras, Lightning and PyTorch models on Spark DataFrames",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

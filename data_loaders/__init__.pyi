@@ -11,3 +11,5 @@ from .reading.global_readers import GlobalBatchReader as GlobalBatchReader
 from .reading.readers import BatchReader as BatchReader
 from .reading.readers import ValidationReader as ValidationReader
 from .reading.transformation import Transformation as Transformation
+
+__version__: str

@@ -11,6 +11,8 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 extras.refuse_shadowing()
 
-from data_loaders.stored_paths import MovedModules  # noqa: E402  The check above explains why this may fail.
+# The check above explains why these may fail.
+from data_loaders import __version__ as __version__  # noqa: E402
+from data_loaders.stored_paths import MovedModules  # noqa: E402
 
 MovedModules(stored_paths.MOVED).install()

@@ -9,3 +9,5 @@ from .spark_ml.horovod_saves import load_horovod_pipeline as load_horovod_pipeli
 from .training.columns import Columns as Columns
 from .training.columns import ColumnSpec as ColumnSpec
 from .training.fit_state import DivergedError as DivergedError
+
+__version__: str

@@ -104,6 +104,18 @@ def surface():
                         yield f"{module_name}.{name}.{member}{_signature(function)}"
 
 
+def test_both_packages_the_command_setup_and_the_changelog_have_one_version(capsys):
+    from horovod_spark_ext.cli.main import main
+
+    [version] = {importlib.import_module(name).__version__ for name in PUBLIC_MODULES}
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"horovod-spark-ext {version}\n"
+    built = subprocess.check_output([sys.executable, "setup.py", "--version"], cwd=ROOT, text=True)
+    newest = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.MULTILINE)[0]
+    assert built.split()[-1] == newest == version
+
+
 def test_the_public_names_and_signatures_are_frozen():
     """Programs rely on every line. After an addition: python -m tests.test_package > tests/public_api.txt"""
     assert list(surface()) == SURFACE.read_text(encoding="utf-8").splitlines()

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from horovod_spark_ext import __version__
 from horovod_spark_ext.cli.probes import FRAMEWORKS, in_new_process, package_of, version_of
 from horovod_spark_ext.cli.report import AbsentError, Report
 from horovod_spark_ext.collectives import horovod_engine
@@ -46,7 +47,7 @@ def check_installation() -> bool:
 
 
 def package() -> str:
-    return f"{version_of('horovod-spark-ext')}, on Python {platform.python_version()} ({sys.executable})"
+    return f"{__version__}, on Python {platform.python_version()} ({sys.executable})"
 
 
 def java() -> str:

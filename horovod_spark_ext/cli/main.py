@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from data_loaders.storage import urls
+from horovod_spark_ext import __version__
 from horovod_spark_ext.cli import check
 from horovod_spark_ext.cli.probes import FRAMEWORKS
 from horovod_spark_ext.launch.backend import SparkBackend
@@ -98,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="horovod-spark-ext", description="Looks after a store, and checks an installation or a cluster."
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", parents=[readable], help="list a store's datasets and runs")
     show = commands.add_parser("show", parents=[readable], help="show one dataset or run")
