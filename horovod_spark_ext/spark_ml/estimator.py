@@ -31,11 +31,10 @@ from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.learnt import write_learnt
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
+from horovod_spark_ext.spark_ml.batch_choice import BatchChoice
 from horovod_spark_ext.spark_ml.batching import (
-    MIN_SHARE,
     Batching,
     GlobalBatches,
-    WholeBatches,
     WorkerBatches,
     describe,
 )
@@ -69,6 +68,7 @@ from horovod_spark_ext.training.shapes import check_count
 M = TypeVar("M", bound=HorovodModel)
 T = TypeVar("T")
 
+_ADAM_RATE = 0.001  # A task brings Adam, which has this default in torch and in Keras.
 _FOR_VALIDATION = (
     "val_batch_size",
     "validation_steps_per_epoch",
@@ -305,7 +305,7 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         backend, store = self._backend_and_store(spark, must_last=is_resumable or self._keeps_checkpoints())
         begin = partial(self._begin, store, self._run_name())
         run = begin()
-        batching = self._batching(run)
+        batching = self._batch_choice().before_staging(run)
         attempts = self._checked_cluster(spark, backend, store, batching)
         workers = attempts.workers
         leases.check_unlocked(store, run.run_id)
@@ -330,7 +330,10 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
             if data.val is None:
                 self._warn(dict.fromkeys(_FOR_VALIDATION, "there is no validation data"))
                 self._check_monitor(validates=False)
-            job = self._first_job(run, attempts, data)
+            job = self._job(run, attempts.workers, data, batching)
+            if (refilled := self._batch_choice().after_staging(job, batching)) is not None:
+                attempts.rebatch(refilled)
+                job = self._job(run, attempts.workers, data, refilled)
             sample = planning.sample_of(job)
             found = sources.sources_of(job, self.getSourceCols(), sample)
             with random_state_kept():
@@ -459,6 +462,8 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         job_for = partial(self._job, data=data, batching=attempts.batching)
         with random_state_kept():
             rate = self.getLearningRate() or self._learning_rate()
+        if rate is None and self._unscaled_by() == "task":
+            rate = _ADAM_RATE
         opening = describe(
             attempts.batching,
             attempts.workers,
@@ -640,64 +645,16 @@ class HorovodEstimator(EstimatorParams, Saveable, Estimator[M]):
         check_executors(attempts.backend, spark, store, env, self.getStartTimeout())
         return attempts
 
-    def _first_job(self, run: Run, attempts: Attempts, data: PreparedData) -> Job:
-        """Plan the fit on its rows. They may show that the default cannot be a global batch."""
-        job = self._job(run, attempts.workers, data, attempts.batching)
-        is_default = isinstance(attempts.batching, GlobalBatches) and self.getGlobalBatchSize() is None
-        if not is_default or run.has_global_order:
-            return job
-        has_own_loop = self.hasParam("train_fn") and self.getOrDefault("train_fn") is not None
-        with random_state_kept():
-            reason = planning.against_global_batch(job, self._min_share(), has_own_loop=has_own_loop)
-        if reason is None:
-            return job
-        attempts.rebatch(replace(self._whole_batches(run), reason=reason))
-        return self._job(run, attempts.workers, data, attempts.batching)
-
-    def _min_share(self) -> int:
-        return 1 if self._shards() else MIN_SHARE
-
-    def _batching(self, run: Run) -> Batching:
-        """Unless the user has chosen the workers, their number must not change what is learnt."""
-        is_per_worker = self._has_chosen_workers() or self.getScaleLr()
-        has_other_reader = self._has_own_reader() or self._reads_with_petastorm()
-        if self.getGlobalBatchSize() is not None:
-            if run.has_global_order is False:
-                raise ValueError(
-                    f"Run {run.run_id!r} was interrupted, and each of its workers read in an order of its "
-                    "own, so global_batch_size would skip the rest of the pass. Leave it out to finish the "
-                    "fit, or choose another run_id."
-                )
-            return self._global_batches(self._min_share())
-        if is_per_worker:
-            is_summed = self._sums_loss() and run.version_2_workers is None
-            with random_state_kept():
-                keeps_rate = is_summed or (self.getOrDefault("scale_lr") is None and self._finds_own_step())
-            is_global = bool(run.has_global_order) and not has_other_reader
-            return WorkerBatches(*self._batch_sizes(), self.getScaleLr() and not keeps_rate, is_global)
-        is_global = not run.predates_global_batches if run.has_global_order is None else run.has_global_order
-        if has_other_reader or not is_global:
-            return self._whole_batches(run)
-        return self._global_batches(self._min_share())
-
-    def _whole_batches(self, run: Run) -> WholeBatches:
-        batch_size, val_batch_size = self._batch_sizes()
-        splits_validation = self.getValidationStepsPerEpoch() is not None
-        if self._shards() and run.version_2_workers is None:
-            # Only our own endless stream can deal out a batch that the workers do not divide.
-            others = (self.getDataModule(), self.getDataLoaderClass(), self.getLoaderNumEpochs())
-            is_ours = all(each is None for each in others) and not self._reads_with_petastorm()
-            may_be_uneven = is_ours and not splits_validation
-            return WholeBatches(
-                batch_size, val_batch_size, splits_validation, min_share=1, may_be_uneven=may_be_uneven
-            )
-        if (workers := run.version_2_workers) is None:
-            return WholeBatches(batch_size, val_batch_size, splits_validation)
-        # A run of format version 1 or 2 took a batch for each slot and scaled its rate by their number. It
-        # keeps that whole batch and that rate, however many workers resume it.
-        lr_factor = 1 if self.isSet("scale_lr") or self._unscaled_by() else workers
-        return WholeBatches(
-            batch_size * workers, val_batch_size * workers, splits_validation, lr_factor, min_share=batch_size
+    def _batch_choice(self) -> BatchChoice:
+        return BatchChoice(
+            self,
+            *self._batch_sizes(),
+            has_chosen_workers=self._has_chosen_workers(),
+            has_other_reader=self._has_own_reader() or self._reads_with_petastorm(),
+            has_unscaled_rate=self._unscaled_by() is not None,
+            is_sharded=self._shards(),
+            sums_loss=self._sums_loss,
+            finds_own_step=self._finds_own_step,
         )
 
     def _collective(self) -> str:

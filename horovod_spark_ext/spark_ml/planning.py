@@ -20,8 +20,6 @@ from data_loaders.reading.augmentation import Augmentation
 from data_loaders.reading.readers import shuffles_whole
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.scoring.scorer import Array
-from horovod_spark_ext.spark_ml.batching import MIN_SHARE
-from horovod_spark_ext.spark_ml.sources import rows_made_per_row
 from horovod_spark_ext.staging import mixing
 from horovod_spark_ext.staging.plan import is_vector
 from horovod_spark_ext.staging.request import PreparedData
@@ -38,8 +36,6 @@ _SAMPLE_ROWS = 7
 _SAMPLE_BYTES = 64 << 20
 # The ratio of Petastorm's largest shard to its smallest, above which the sampling is worth a warning.
 _UNEVEN = 1.25
-# With this part of the rows dropped at random, one share of 16 rows in four billion is empty.
-_MOST_DROPPED = 0.25
 
 
 @contextmanager
@@ -65,24 +61,6 @@ def sample_of(job: Job) -> Sample | None:
         logger.debug("The transformation does not run on the driver.", exc_info=True)
         return None
     return rows if row_count(rows) else None
-
-
-def against_global_batch(job: Job, min_share: int, *, has_own_loop: bool) -> str | None:
-    """Say why a global batch that the user did not ask for would harm this fit, if it would.
-
-    Its steps are not filled up again, and a share of one can be empty. The answer must not depend on the
-    number of workers, of whom each takes at least ``min_share`` rows.
-    """
-    options = job.reader_options
-    rows = options.step_rows
-    is_at_random = options.shuffle and not options.group_by_length and min(rows, min_share) >= MIN_SHARE
-    made = rows_made_per_row(options.train, options.transformation)
-    if not 1 - _MOST_DROPPED * is_at_random <= made <= 1 + _MOST_DROPPED:
-        return f"The transformation {'drops' if made < 1 else 'adds'} rows"
-    last_rows = options.train.num_rows * (options.passes or 0) % rows
-    if (has_own_loop or job.has_custom_batches) and 0 < last_rows < rows // min_share:
-        return "The last step could leave a worker without rows"
-    return None
 
 
 def augmented(sample: Sample | None, job: Job) -> Sample | None:

@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.runtime.edited_code import describe_function
 from horovod_spark_ext.spark_ml import checks
-from horovod_spark_ext.spark_ml.batching import GlobalBatches
 from horovod_spark_ext.spark_ml.params.columns import ColumnParams
 from horovod_spark_ext.spark_ml.params.reading import ReadingParams
 from horovod_spark_ext.spark_ml.params.training import ObjectiveParams, ScheduleParams
@@ -123,18 +122,6 @@ class EstimatorParams(
 
     def _batch_sizes(self) -> tuple[int, int]:
         return self.getBatchSize(), self.getValBatchSize() or self.getBatchSize()
-
-    def _global_batches(self, min_share: int) -> GlobalBatches:
-        """Read the sizes of a fit with a global batch. ``min_share`` holds where it chooses its workers."""
-        least = None if self._has_chosen_workers() else min_share
-        if (rows := self.getGlobalBatchSize()) is None:
-            return GlobalBatches(*self._batch_sizes(), min_share=least)
-        most = self.getBatchSize() if self.isSet("batch_size") else None
-        # A fixed number of validation steps must have the same rows on any number of workers.
-        is_fixed = self.getValidationStepsPerEpoch() is not None
-        val_rows = self.getValBatchSize() or (min(rows, most or rows) if is_fixed else rows)
-        val_most = None if self.getValBatchSize() else most
-        return GlobalBatches(rows, val_rows, most, val_most, least, "global_batch_size")
 
     def _check_global_batch(self, other_reader: str | None) -> None:
         if self.getGlobalBatchSize() is None:
