@@ -29,7 +29,8 @@ from horovod_spark_ext.runtime import pickling, progress
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.torch.checkpoints import resume, row_pieces, stored_tensors
-from horovod_spark_ext.torch.checkpoints.state_store import StateStore, read_plain
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore
+from horovod_spark_ext.torch.checkpoints.torch_files import read_plain
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import Worker
 

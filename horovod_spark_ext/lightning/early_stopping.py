@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from horovod_spark_ext.torch.checkpoints.state_store import StateStore, frozen_keys
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore
+from horovod_spark_ext.torch.checkpoints.tensor_parts import frozen_keys
 from horovod_spark_ext.torch.optimizers import OtherParameters
 from horovod_spark_ext.training.fit_state import FitState
 

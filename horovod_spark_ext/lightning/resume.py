@@ -24,8 +24,8 @@ from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_wei
 from horovod_spark_ext.lightning.packages import CallbackBase, has_hook
 from horovod_spark_ext.runs.plain_data import is_tagged
 from horovod_spark_ext.torch.checkpoints import resume
-from horovod_spark_ext.torch.checkpoints.state_store import frozen_keys
 from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
+from horovod_spark_ext.torch.checkpoints.tensor_parts import frozen_keys
 from horovod_spark_ext.torch.embeddings.exchange import own_gradient, send_gradients, whole_gradients
 from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states

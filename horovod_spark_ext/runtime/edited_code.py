@@ -108,7 +108,7 @@ def describe_function(function: Any) -> str:
             *(cell.cell_contents for cell in function.__closure__ or ()),
         ]
     facts: list[object] = [each for each in bound if isinstance(each, int | float)]
-    for each in _nested(code):
+    for each in nested_code(code):
         constants = (value for value in each.co_consts if not isinstance(value, CodeType | frozenset))
         facts += [each.co_code, each.co_names, *constants]
     return f"{name} {hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
@@ -173,7 +173,7 @@ def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
 
 def _has_other_code(module: ModuleType, source: _Source) -> bool:
     """Whether the module has a function or a method that its file would not give now."""
-    compiled = set(_nested(compile(source.text, source.path, "exec", dont_inherit=True)))
+    compiled = set(nested_code(compile(source.text, source.path, "exec", dont_inherit=True)))
     members = list(vars(module).values())
     classes = [each for each in members if issubclass(type(each), type)]
     members += [each for cls in classes if cls.__module__ == module.__name__ for each in vars(cls).values()]
@@ -181,11 +181,12 @@ def _has_other_code(module: ModuleType, source: _Source) -> bool:
     return any(code.co_filename == source.path and code not in compiled for code in codes)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object, and those of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _functions(member: Any) -> Iterator[FunctionType]:

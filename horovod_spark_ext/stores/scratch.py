@@ -31,21 +31,23 @@ def _prefix() -> str:
 def new_folder() -> tempfile.TemporaryDirectory[str]:
     """Make a temporary folder, which is locked for as long as the returned object lives."""
     folder = tempfile.TemporaryDirectory(prefix=_prefix())
-    descriptor = os.open(folder.name, os.O_RDONLY)
-    weakref.finalize(folder, os.close, descriptor)
-    with contextlib.suppress(OSError):  # Where it cannot be locked, `remove_abandoned` cannot lock it either.
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    weakref.finalize(folder, os.close, _lock(folder.name))
     return folder
 
 
 def folder_of(owner: object) -> Path:
     """Make a temporary folder that lasts, and is locked, as long as ``owner``. A fork does not delete it."""
     folder = tempfile.mkdtemp(prefix=_prefix())
-    descriptor = os.open(folder, os.O_RDONLY)
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    weakref.finalize(owner, _remove, folder, descriptor, os.getpid())
+    weakref.finalize(owner, _remove, folder, _lock(folder), os.getpid())
     return Path(folder)
+
+
+def _lock(folder: str) -> int:
+    """Lock a folder until the returned descriptor is closed."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):  # Where it cannot be locked, `remove_abandoned` cannot lock it either.
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
 
 
 def _remove(folder: str, descriptor: int, maker: int) -> None:

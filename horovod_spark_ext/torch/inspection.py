@@ -18,6 +18,7 @@ from torch import jit, nn
 from torch.nn import functional
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from horovod_spark_ext.runtime.edited_code import nested_code
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.objective import is_sum
 
@@ -139,7 +140,7 @@ def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, lis
         if (function.__module__ or "").partition(".")[0] in _LIBRARIES:
             continue
         seen.add(function)
-        for code in _nested(function.__code__):
+        for code in nested_code(function.__code__):
             held = [each for name in code.co_names if inspect.isroutine(each := vars(owner).get(name))]
             yield code, [getattr(each, "__name__", "") for each in held]
             waiting += held
@@ -148,10 +149,6 @@ def _reached(owner: Any, methods: Sequence[str]) -> Iterator[tuple[CodeType, lis
                 waiting += [vars(base).get(name) for base in type(owner).__mro__]
                 if getattr(used := function.__globals__.get(name), "__module__", "") == function.__module__:
                     waiting.append(used)
-
-
-def _nested(code: CodeType) -> list[CodeType]:
-    return [code, *(part for each in code.co_consts if isinstance(each, CodeType) for part in _nested(each))]
 
 
 def layer_signature(module: nn.Module, *, is_whole: bool = True) -> dict[str, str]:

@@ -8,7 +8,8 @@ from torch import nn
 from horovod_spark_ext.collectives.torch_engines import open_collectives
 from horovod_spark_ext.runs import uploads
 from horovod_spark_ext.runtime import worker_context
-from horovod_spark_ext.torch.checkpoints.state_store import StateStore, frozen_keys
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore
+from horovod_spark_ext.torch.checkpoints.tensor_parts import frozen_keys
 
 CPU = torch.device("cpu")
 

@@ -21,12 +21,13 @@ import pandas as pd
 import pytest
 import torch
 
+from horovod_spark_ext.collectives.alone import Alone
 from horovod_spark_ext.common.backend import LocalBackend
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.runs import inventory, parts, plain_data, spool, uploads
 from horovod_spark_ext.runs.record import Run, SupersededError
 from horovod_spark_ext.torch.checkpoints import load_checkpoint, state_store, stored_tensors
-from horovod_spark_ext.torch.checkpoints.state_store import Alone, StateStore
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore
 from tests.recovery import states
 from tests.recovery.test_checkpoints import folder_of
 from tests.s3_server import s3  # noqa: F401

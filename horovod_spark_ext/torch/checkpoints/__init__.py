@@ -12,13 +12,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from data_loaders.storage import urls
 from data_loaders.stored_paths import public
+from horovod_spark_ext.collectives.alone import Alone
 from horovod_spark_ext.runs.plain_data import Path
 from horovod_spark_ext.runs.record import Run, read_record
 from horovod_spark_ext.runtime.timing import spending
 from horovod_spark_ext.stores.store import Store
 from horovod_spark_ext.torch.checkpoints import resume
-from horovod_spark_ext.torch.checkpoints.state_store import Alone, StateStore, frozen_keys
+from horovod_spark_ext.torch.checkpoints.state_store import StateStore
 from horovod_spark_ext.torch.checkpoints.stored_tensors import mesh_of
+from horovod_spark_ext.torch.checkpoints.tensor_parts import frozen_keys
 from horovod_spark_ext.training.fit_state import STATE_KEY, FitState
 from horovod_spark_ext.training.torch_worker import Worker
 

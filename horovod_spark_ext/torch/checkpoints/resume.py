@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.runtime import pickling
+from horovod_spark_ext.torch.checkpoints import torch_files
 from horovod_spark_ext.torch.checkpoints.stored_tensors import digest_of, is_dense, own_boxes
 from horovod_spark_ext.torch.optimizers import GROUP_RATES, scale_learning_rates
 from horovod_spark_ext.training.fit_state import random_state, set_random_state
@@ -37,10 +38,8 @@ Settings = list[dict[str, Any]]
 
 
 def to_bytes(checkpoint: Any) -> bytes:
-    buffer = io.BytesIO()
     # Hyperparameters may hold classes from the user's script, which plain pickle cannot name on a worker.
-    torch.save(checkpoint, buffer, pickle_module=pickling)
-    return buffer.getvalue()
+    return torch_files.to_bytes(checkpoint, pickle_module=pickling)
 
 
 def from_bytes(data: bytes, map_location: Any = "cpu") -> Any:
