@@ -73,6 +73,7 @@ def fitted(position, digits):
     return names["model"]
 
 
+@pytest.mark.release
 @runs("concepts/frameworks", only=[0])
 def test_pytorch(digits):
     model = fitted(0, digits)
