@@ -424,6 +424,7 @@ class HorovodStrategy(CollectiveStrategy):
         self._during_fit = ExitStack()
 
     def setup(self, trainer: Any) -> None:
+        """Prepare the averaging and, with ``scale_lr``, scale the learning rates."""
         super().setup(trainer)
         self._averager = GradientAverager(
             self.collectives, half=self._half, sparse=sparse_parameters(self.model)
@@ -437,10 +438,12 @@ class HorovodStrategy(CollectiveStrategy):
             self._during_fit.callback(internals.scale_weight_averaging, 1 / size, trainer.callbacks)
 
     def teardown(self) -> None:
+        """Undo what ``setup`` changed for the length of the fit."""
         self._during_fit.close()
         super().teardown()
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
+        """Average the gradients, unless they are still being accumulated."""
         self._is_averaged = False
         if not self.is_accumulating:
             self._average()
@@ -456,9 +459,11 @@ class HorovodStrategy(CollectiveStrategy):
         return super().optimizer_step(optimizer, averaged, *args, **kwargs)
 
     def on_validation_start(self) -> None:
+        """Give every worker rank 0's buffers."""
         broadcast_tensors(self.collectives, self.model.buffers())
 
     def on_train_end(self) -> None:
+        """Give every worker rank 0's buffers, so that all end with the same module."""
         self.on_validation_start()
 
     def _average(self) -> None:

@@ -43,7 +43,7 @@ def test_every_code_block_has_a_test_that_must_run_it():
     for page in PAGES:
         languages = [each for each in FENCE.findall(text(page)) if each != "text"]
         present |= {(page, each, languages[:at].count(each)) for at, each in enumerate(languages)}
-    assert set(declared_blocks()) == present
+    assert set(declared_blocks()) ^ present == set()
 
 
 def test_a_test_that_leaves_a_block_out_fails():
