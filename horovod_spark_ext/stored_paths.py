@@ -10,6 +10,8 @@ MOVED = {
     "horovod_spark_ext.launch.worker_context": "horovod_spark_ext",
     "horovod_spark_ext.lightning.horovod_strategy": "horovod_spark_ext.lightning",
     "horovod_spark_ext.lightning.model": "horovod_spark_ext.lightning.estimator",
+    "horovod_spark_ext.staging.catalog": "horovod_spark_ext.staging.cache.catalog",
+    "horovod_spark_ext.staging.handles": "horovod_spark_ext.staging.cache.handles",
     "horovod_spark_ext.stores.base": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.stores.filesystem": "horovod_spark_ext.stores.store",
     "horovod_spark_ext.torch.bundle": "horovod_spark_ext.torch.saving.bundle",

@@ -18,8 +18,8 @@ from horovod_spark_ext.cli.probes import FRAMEWORKS
 from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.runs import inventory, model_files
 from horovod_spark_ext.runs.inventory import StoredRun
-from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.staging.catalog import CachedDataset
+from horovod_spark_ext.staging.cache import catalog
+from horovod_spark_ext.staging.cache.catalog import CachedDataset
 from horovod_spark_ext.stores.redaction import without_secrets
 from horovod_spark_ext.stores.store import Store
 

@@ -13,7 +13,7 @@ from horovod_spark_ext.huggingface.tokenizing import CAUSAL_LM
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.params import ColumnParams
-from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, REGRESSION
+from horovod_spark_ext.spark_ml.params.task import CLASSIFICATION, REGRESSION
 
 # These would change the form of the result, or do the work of another parameter.
 # min_length counts a batch's padding, which min_new_tokens does not.

@@ -59,9 +59,9 @@ from horovod_spark_ext.spark_ml.declaration import Option, option
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
-from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
+from horovod_spark_ext.spark_ml.params.preprocessing import TRAINED_WITH
 from horovod_spark_ext.spark_ml.planning import Sample
-from horovod_spark_ext.spark_ml.preprocessing import TRAINED_WITH
+from horovod_spark_ext.spark_ml.saving.persistence import OBJECTS, Saveable
 from horovod_spark_ext.training.classes import weight_parameter, weight_source
 from horovod_spark_ext.training.data_module import validation_loader
 from horovod_spark_ext.training.gpu_errors import trial_on_cpu

@@ -21,7 +21,7 @@ import h5py
 import keras
 
 from horovod_spark_ext.keras.internals import mask_of
-from horovod_spark_ext.spark_ml.horovod_saves import HorovodSave
+from horovod_spark_ext.spark_ml.saving.horovod_saves import HorovodSave
 
 _MODELS = ("Functional", "Model", "Sequential")
 # These hold bytecode or TensorFlow's own operations.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from horovod_spark_ext.lightning.packages import find, package_of
-from horovod_spark_ext.spark_ml.horovod_saves import HorovodSave
-from horovod_spark_ext.torch import horovod_saves
+from horovod_spark_ext.spark_ml.saving.horovod_saves import HorovodSave
+from horovod_spark_ext.torch.saving import horovod_saves
 
 
 def values_of(saved: HorovodSave) -> dict[str, Any]:

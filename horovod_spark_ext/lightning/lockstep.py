@@ -25,13 +25,13 @@ from horovod_spark_ext.lightning.hooks import (
 )
 from horovod_spark_ext.lightning.legacy import PlainModule, PlainModuleMetrics
 from horovod_spark_ext.lightning.packages import CallbackBase, TrainerBase, derived, find, overriding
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.embeddings.exchange import send_gradients
 from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import SampleWeightMonitor, load_metric_states, metric_states
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import trained_by
 from horovod_spark_ext.torch.parallel.ddp import DdpAverager, Graph, averager_for
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.shares import row_count
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors
 

@@ -23,19 +23,19 @@ from horovod_spark_ext.collectives import Collectives, Compression, as_compressi
 from horovod_spark_ext.collectives.gradients import GradientAverager, sparse_parameters
 from horovod_spark_ext.collectives.torch_engines import HorovodCollectives, TorchCollectives
 from horovod_spark_ext.lightning import internals, packages, rates
+from horovod_spark_ext.lightning.checkpoints.resume import RunCheckpointing
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.lockstep import is_number
 from horovod_spark_ext.lightning.pieces import PiecewiseStep
-from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.runtime.placement import Placement
 from horovod_spark_ext.runtime.worker_context import DEFAULT_TIMEOUT, WorkerContext
 from horovod_spark_ext.torch.checkpoints.resume import check_resumable
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.inputs import raise_if_jagged, raise_if_mismatch
 from horovod_spark_ext.torch.inspection import mentions
 from horovod_spark_ext.torch.objective import scaled
 from horovod_spark_ext.torch.optimizers import needs_closure, trained_by
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.classes import WEIGHT_COLUMN
 from horovod_spark_ext.training.shares import Share
 from horovod_spark_ext.training.torch_worker import Worker, broadcast_tensors, device_of

@@ -12,10 +12,10 @@ import torch
 from horovod_spark_ext.lightning.legacy import PlainModule
 from horovod_spark_ext.lightning.packages import overriding
 from horovod_spark_ext.torch.checkpoints import row_pieces
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.embeddings import updates
 from horovod_spark_ext.torch.optimizers import listed, parameters_of
 from horovod_spark_ext.torch.parallel.tables import Tables
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.torch_worker import Worker
 
 

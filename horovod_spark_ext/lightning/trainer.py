@@ -22,7 +22,8 @@ from typing import Any
 import torch
 
 from horovod_spark_ext.lightning import checks, hooks, internals
-from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
+from horovod_spark_ext.lightning.checkpoints.checkpoint_io import RunCheckpointIO
+from horovod_spark_ext.lightning.checkpoints.resume import RunCheckpointing
 from horovod_spark_ext.lightning.legacy import PlainModule, wrap
 from horovod_spark_ext.lightning.lockstep import Lockstep, ReducingTrainer, is_number
 from horovod_spark_ext.lightning.packages import (
@@ -34,7 +35,6 @@ from horovod_spark_ext.lightning.packages import (
     package_of,
     uncompiled,
 )
-from horovod_spark_ext.lightning.resume import RunCheckpointing
 from horovod_spark_ext.lightning.sharded import ShardedStrategy, ShardedWorkerStrategy
 from horovod_spark_ext.lightning.strategy import CollectiveStrategy, WeightColumn, WorkerStrategy
 from horovod_spark_ext.lightning.tables import LightningTables, load_weights

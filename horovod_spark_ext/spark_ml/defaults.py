@@ -23,7 +23,7 @@ from pyspark.sql import SparkSession
 from data_loaders.storage import urls
 from horovod_spark_ext.launch.backend import SparkBackend
 from horovod_spark_ext.runs import inventory
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.stores import access, scratch
 from horovod_spark_ext.stores.store import Store
 

@@ -30,7 +30,7 @@ from horovod_spark_ext.launch.failure import WorkerError
 from horovod_spark_ext.launch.spark.preflight import check_executors
 from horovod_spark_ext.runs.learnt import write_learnt
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml import defaults, planning, resume, sequences, sources
+from horovod_spark_ext.spark_ml import defaults, planning, resume, sources
 from horovod_spark_ext.spark_ml.batch_choice import BatchChoice
 from horovod_spark_ext.spark_ml.batching import (
     Batching,
@@ -41,12 +41,12 @@ from horovod_spark_ext.spark_ml.batching import (
 from horovod_spark_ext.spark_ml.declaration import options_of, title_of
 from horovod_spark_ext.spark_ml.labels import Label
 from horovod_spark_ext.spark_ml.model import HorovodModel
-from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams
-from horovod_spark_ext.spark_ml.persistence import CONFIDENTIAL, Saveable
+from horovod_spark_ext.spark_ml.params import ColumnParams, EstimatorParams, sequences
+from horovod_spark_ext.spark_ml.params.task import REGRESSION
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.reporting import explain_divergence, reporting, split_timings, summary
 from horovod_spark_ext.spark_ml.retries import Attempts
-from horovod_spark_ext.spark_ml.task_params import REGRESSION
+from horovod_spark_ext.spark_ml.saving.persistence import CONFIDENTIAL, Saveable
 from horovod_spark_ext.staging.plan import check_frame
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame

@@ -17,7 +17,7 @@ from data_loaders.decode.arrow import element_type
 from data_loaders.preprocessing.statistics import Statistics, ValueCounts, Wanted
 from horovod_spark_ext.runs.learnt import read_learnt
 from horovod_spark_ext.runs.record import Run
-from horovod_spark_ext.spark_ml.task_params import CLASSIFICATION, REGRESSION
+from horovod_spark_ext.spark_ml.params.task import CLASSIFICATION, REGRESSION
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.statistics import learn
 from horovod_spark_ext.training import classes as kinds

@@ -45,9 +45,9 @@ from horovod_spark_ext.scoring.task import Scoring, nan_error, row_hashes
 from horovod_spark_ext.spark_ml import sources, transform
 from horovod_spark_ext.spark_ml.declaration import title_of
 from horovod_spark_ext.spark_ml.params import ModelParams, ProcessLocal
-from horovod_spark_ext.spark_ml.persistence import Saveable
 from horovod_spark_ext.spark_ml.planning import Sample, without_nans
 from horovod_spark_ext.spark_ml.predict import FitColumns, Predictor, check_table, types_of_fit
+from horovod_spark_ext.spark_ml.saving.persistence import Saveable
 from horovod_spark_ext.spark_ml.transform import Conversion
 from horovod_spark_ext.staging.fields import with_fields
 from horovod_spark_ext.staging.plan import (

@@ -29,7 +29,7 @@ from data_loaders.parquet.row_groups import RowGroups, TableVersion
 from data_loaders.storage import urls
 from horovod_spark_ext.runs.record import Run
 from horovod_spark_ext.runs.signature import built_signature, check_signature
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.request import DataRequest, PreparedData
 
 Hashes = npt.NDArray[np.uint64]

@@ -13,7 +13,8 @@ from pyspark.sql import DataFrame, types
 
 from data_loaders.decode.columns import ColumnOptions
 from data_loaders.parquet.dataset import Dataset
-from horovod_spark_ext.staging import catalog, rounding
+from horovod_spark_ext.staging import rounding
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.plan import array_element
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.staging.stage import stage_frame

@@ -31,8 +31,8 @@ from data_loaders.storage import urls
 from data_loaders.storage.files import Storage
 from data_loaders.storage.retries import is_mount_fault, retried
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.staging.catalog import Manifest, StagedFile
+from horovod_spark_ext.staging.cache import catalog
+from horovod_spark_ext.staging.cache.catalog import Manifest, StagedFile
 from horovod_spark_ext.staging.request import ColumnStats
 from horovod_spark_ext.staging.writer import ROW_GROUP_BYTES, ROW_GROUP_ROWS, parquet_writer, run_numbered
 from horovod_spark_ext.stores import access

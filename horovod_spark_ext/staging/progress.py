@@ -22,7 +22,7 @@ from pyspark import TaskContext
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
 from horovod_spark_ext.screen import Screen, duration
-from horovod_spark_ext.staging.query_plans import reads_files
+from horovod_spark_ext.staging.cache.query_plans import reads_files
 from horovod_spark_ext.stores import access
 from horovod_spark_ext.stores.store import Store
 

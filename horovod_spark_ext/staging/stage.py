@@ -33,11 +33,12 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext import internals
 from horovod_spark_ext.launch.spark.preflight import check_package
 from horovod_spark_ext.screen import Screen
-from horovod_spark_ext.staging import catalog, fingerprint, handles, store_checks, values
-from horovod_spark_ext.staging.catalog import Entry, Manifest, digest
+from horovod_spark_ext.staging import store_checks, values
+from horovod_spark_ext.staging.cache import catalog, fingerprint, handles
+from horovod_spark_ext.staging.cache.catalog import Entry, Manifest, digest
+from horovod_spark_ext.staging.cache.fingerprint import FrameIdentity
+from horovod_spark_ext.staging.cache.handles import Binding
 from horovod_spark_ext.staging.fields import with_fields
-from horovod_spark_ext.staging.fingerprint import FrameIdentity
-from horovod_spark_ext.staging.handles import Binding
 from horovod_spark_ext.staging.metadata import parquet_metadata
 from horovod_spark_ext.staging.plan import StagingPlan, check_frame, column_positions, plan_staging
 from horovod_spark_ext.staging.progress import showing_rows

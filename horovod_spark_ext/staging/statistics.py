@@ -13,7 +13,8 @@ from data_loaders import Transformation
 from data_loaders.preprocessing.scan import Scan, in_this_process
 from data_loaders.preprocessing.statistics import Statistics, Summary, Wanted
 from horovod_spark_ext.launch.spark.preflight import check_package
-from horovod_spark_ext.staging import catalog, summaries
+from horovod_spark_ext.staging import summaries
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.staging.writer import run_numbered
 from horovod_spark_ext.stores.store import Store

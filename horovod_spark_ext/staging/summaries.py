@@ -18,7 +18,7 @@ from data_loaders import ColumnOptions
 from data_loaders.decode.columns import setting
 from data_loaders.preprocessing.statistics import Summary, Wanted, merged
 from data_loaders.storage import urls
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.request import DataRequest
 from horovod_spark_ext.stores import access

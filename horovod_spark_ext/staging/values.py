@@ -24,7 +24,7 @@ from data_loaders.parquet.row_groups import Footers
 from data_loaders.petastorm_format.schema import decode_cells
 from data_loaders.user_warnings import warn
 from horovod_spark_ext.staging import rounding
-from horovod_spark_ext.staging.catalog import Manifest
+from horovod_spark_ext.staging.cache.catalog import Manifest
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest, NonFinite, PreparedData
 
 logger = logging.getLogger(__name__)

@@ -32,7 +32,7 @@ from data_loaders.decode.columns import count_nulls, rows_with_nulls
 from data_loaders.preprocessing.statistics import Summary
 from data_loaders.storage import clouds, files, urls
 from horovod_spark_ext.staging import conform, rounding, summaries
-from horovod_spark_ext.staging.catalog import PART_NAME, SPLITS, Manifest, StagedFile
+from horovod_spark_ext.staging.cache.catalog import PART_NAME, SPLITS, Manifest, StagedFile
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.staging.progress import counting_rows
 from horovod_spark_ext.staging.request import ColumnSpec, ColumnStats, DataRequest

@@ -32,10 +32,10 @@ from horovod_spark_ext.spark_ml.declaration import Option, option, title_of
 from horovod_spark_ext.spark_ml.estimator import HorovodEstimator
 from horovod_spark_ext.spark_ml.model import MADE_UP_ROWS, HorovodModel
 from horovod_spark_ext.spark_ml.params import ColumnParams
-from horovod_spark_ext.spark_ml.persistence import OBJECTS, Saveable
+from horovod_spark_ext.spark_ml.params.task import REGRESSION
 from horovod_spark_ext.spark_ml.planning import Sample, random_state_kept
 from horovod_spark_ext.spark_ml.retries import Attempts
-from horovod_spark_ext.spark_ml.task_params import REGRESSION
+from horovod_spark_ext.spark_ml.saving.persistence import OBJECTS, Saveable
 from horovod_spark_ext.staging.request import PreparedData
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.building import check_feature_order, check_full_precision, takes_columns

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from horovod_spark_ext.common.backend import LocalBackend, SparkBackend
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.staging.catalog import list_cached_datasets
+from horovod_spark_ext.staging.cache.catalog import list_cached_datasets
 from tests.chaos import remains
 from tests.chaos.strikes import Trap, TroubledStore
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows

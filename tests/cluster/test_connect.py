@@ -21,8 +21,8 @@ from horovod_spark_ext import load_horovod_pipeline
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import list_cached_datasets
 from horovod_spark_ext.launch import restarts
-from horovod_spark_ext.spark_ml import saved_folder
-from horovod_spark_ext.staging import fingerprint
+from horovod_spark_ext.spark_ml.saving import saved_folder
+from horovod_spark_ext.staging.cache import fingerprint
 from tests.cluster import large
 from tests.contract.frameworks import FRAMEWORKS, Torch, numpy_sgd, regression_rows, write_rows
 from tests.elastic import strikes

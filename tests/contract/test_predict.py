@@ -233,7 +233,8 @@ found = {
 }
 kind, again = FRAMEWORKS[0].model_class(), sys.argv[1] + "-again"
 model = kind.load(sys.argv[1])
-with mock.patch("horovod_spark_ext.spark_ml.saved_folder._UploadedFolder.add_text", side_effect=OSError):
+add_text = "horovod_spark_ext.spark_ml.saving.saved_folder._UploadedFolder.add_text"
+with mock.patch(add_text, side_effect=OSError):
     with contextlib.suppress(OSError):
         model.save(again)
 assert not os.path.exists(again)

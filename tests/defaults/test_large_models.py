@@ -13,7 +13,7 @@ import torch
 from pyspark import SparkContext
 from pyspark.ml.functions import array_to_vector
 
-from horovod_spark_ext.spark_ml import saved_folder
+from horovod_spark_ext.spark_ml.saving import saved_folder
 from tests.contract.frameworks import FRAMEWORKS, Lightning, Torch, write_rows
 from tests.defaults.scoring import frame, outputs
 from tests.stored.make import FILES

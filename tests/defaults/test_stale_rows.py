@@ -9,9 +9,9 @@ from pyspark.ml.feature import StandardScalerModel
 from pyspark.sql import functions as F
 
 from data_loaders.petastorm.spark import make_spark_converter
-from horovod_spark_ext.staging import fingerprint, query_plans
-from horovod_spark_ext.staging.fingerprint import identify
-from horovod_spark_ext.staging.query_plans import UncheckedError, check_explained_plan
+from horovod_spark_ext.staging.cache import fingerprint, query_plans
+from horovod_spark_ext.staging.cache.fingerprint import identify
+from horovod_spark_ext.staging.cache.query_plans import UncheckedError, check_explained_plan
 from horovod_spark_ext.staging.stage import open_parquet, stage_frame
 from tests.contract.frameworks import Torch, numpy_sgd
 from tests.defaults.test_users_files import converter_cache

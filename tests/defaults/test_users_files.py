@@ -17,7 +17,8 @@ from horovod_spark_ext.cli.main import main
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import HDFSStore, Store
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets, prepare_data
-from horovod_spark_ext.staging import handles, mixing
+from horovod_spark_ext.staging import mixing
+from horovod_spark_ext.staging.cache import handles
 from tests.contract.frameworks import Keras, Lightning, Torch, regression_rows, write_rows
 from tests.contract.loaders import PlainLoader
 from tests.recovery.loaders import preempted_after

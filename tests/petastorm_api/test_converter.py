@@ -11,7 +11,7 @@ from pyspark.ml.linalg import Vectors
 from data_loaders.petastorm import NoDataAvailableError, TransformSpec, make_reader
 from data_loaders.petastorm.spark import SparkDatasetConverter, make_spark_converter
 from data_loaders.pytorch_data_loaders import PytorchAsyncDataLoader
-from horovod_spark_ext.staging.catalog import delete_cached_datasets, list_cached_datasets
+from horovod_spark_ext.staging.cache.catalog import delete_cached_datasets, list_cached_datasets
 from horovod_spark_ext.stores.store import Store
 from tests.loaders.readers import flat_ids
 from tests.s3_server import s3  # noqa: F401

@@ -13,7 +13,7 @@ import pytest
 from horovod_spark_ext.cli.main import main
 from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.stores import access, leases
 from tests.contract.frameworks import Torch
 from tests.recovery.loaders import preempted_after

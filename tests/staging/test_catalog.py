@@ -7,7 +7,7 @@ import pytest
 
 from horovod_spark_ext.common.store import LocalStore
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.stage import stage_frame
 from horovod_spark_ext.stores import access, leases
 from tests.staging.frames import request, rows, staged_rows, staged_url

@@ -12,8 +12,8 @@ from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import Window
 from pyspark.sql import functions as F
 
-from horovod_spark_ext.staging import fingerprint, query_plans
-from horovod_spark_ext.staging.fingerprint import identify
+from horovod_spark_ext.staging.cache import fingerprint, query_plans
+from horovod_spark_ext.staging.cache.fingerprint import identify
 from tests.staging.frames import assembled, write_parquet
 
 MANY, LONG = ", ".join(map(str, range(60))), "x" * 5000

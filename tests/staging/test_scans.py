@@ -18,7 +18,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types
 
 from horovod_spark_ext.common.util import delete_cached_datasets, list_cached_datasets
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.sources import batches, scans
 from horovod_spark_ext.staging.stage import stage_frame
 from tests.staging.frames import request, staged_rows, write_parquet

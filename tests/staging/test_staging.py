@@ -17,7 +17,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
 from horovod_spark_ext.common.util import list_cached_datasets
-from horovod_spark_ext.staging import catalog, writer
+from horovod_spark_ext.staging import writer
+from horovod_spark_ext.staging.cache import catalog
 from horovod_spark_ext.staging.plan import for_arrow
 from horovod_spark_ext.staging.request import ColumnSpec
 from horovod_spark_ext.staging.stage import stage_frame

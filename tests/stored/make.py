@@ -18,8 +18,8 @@ from horovod_spark_ext.common.backend import LocalBackend, WorkerError
 from horovod_spark_ext.common.store import Store
 from horovod_spark_ext.common.util import prepare_data
 from horovod_spark_ext.runs import record
-from horovod_spark_ext.spark_ml import persistence
-from horovod_spark_ext.staging import catalog
+from horovod_spark_ext.spark_ml.saving import persistence
+from horovod_spark_ext.staging.cache import catalog
 from tests.contract.frameworks import FRAMEWORKS, regression_rows, write_rows
 from tests.recovery.loaders import preempted_after
 from tests.stored import embeddings, raw_tables

@@ -12,9 +12,9 @@ from data_loaders.decode.structs import FlattenStructs
 from data_loaders.reading.transformation import Step
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option
-from horovod_spark_ext.spark_ml.preprocessing import PreprocessingParams
-from horovod_spark_ext.spark_ml.sequences import SequenceParams
-from horovod_spark_ext.spark_ml.task_params import (
+from horovod_spark_ext.spark_ml.params.preprocessing import PreprocessingParams
+from horovod_spark_ext.spark_ml.params.sequences import SequenceParams
+from horovod_spark_ext.spark_ml.params.task import (
     CLASSIFICATION,
     TaskParams,
 )

@@ -16,7 +16,7 @@ from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Option, option, options_of, title_of
 from horovod_spark_ext.spark_ml.params.columns import ColumnParams
 from horovod_spark_ext.spark_ml.params.estimator import SURROUNDINGS, WORKERS
-from horovod_spark_ext.spark_ml.preprocessing import ENCODED
+from horovod_spark_ext.spark_ml.params.preprocessing import ENCODED
 from horovod_spark_ext.training.classes import EncodeLabel
 from horovod_spark_ext.training.early_stopping import BestEpoch
 

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 
 from horovod_spark_ext.spark_ml import checks
 from horovod_spark_ext.spark_ml.declaration import Declared, Option, option
-from horovod_spark_ext.spark_ml.task_params import (
+from horovod_spark_ext.spark_ml.params.task import (
     check_class_weight,
     check_classes,
 )

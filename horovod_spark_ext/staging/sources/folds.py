@@ -15,9 +15,9 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, functions, types
 
-from horovod_spark_ext.staging.catalog import digest
+from horovod_spark_ext.staging.cache.catalog import digest
+from horovod_spark_ext.staging.cache.fingerprint import FrameIdentity
 from horovod_spark_ext.staging.fields import by_position, with_fields
-from horovod_spark_ext.staging.fingerprint import FrameIdentity
 from horovod_spark_ext.staging.plan import StagingPlan
 
 # For each fold, the checksums that are known, by the digest of a frame and its columns.

@@ -20,9 +20,9 @@ import pyarrow as pa
 from pyspark.sql import DataFrame
 
 from horovod_spark_ext import internals
+from horovod_spark_ext.staging.cache.query_plans import array_texts, class_name, leaves_of, reads_files
 from horovod_spark_ext.staging.fields import by_position, with_fields
 from horovod_spark_ext.staging.plan import StagingPlan, arrow_type
-from horovod_spark_ext.staging.query_plans import array_texts, class_name, leaves_of, reads_files
 from horovod_spark_ext.staging.sources.parquet_files import (
     DoubtError,
     ScanColumns,

@@ -38,7 +38,6 @@ from horovod_spark_ext.torch.checkpoints.state_trees import (
 from horovod_spark_ext.torch.checkpoints.stored_tensors import (
     StoredTensor,
     is_dense,
-    is_sharded,
 )
 from horovod_spark_ext.torch.checkpoints.tensor_parts import (
     FROZEN_BYTES,
@@ -51,6 +50,7 @@ from horovod_spark_ext.torch.checkpoints.tensor_parts import (
     written_whole,
 )
 from horovod_spark_ext.torch.checkpoints.torch_files import load_file, read_plain, to_bytes
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.fit_state import STATE_KEY
 
 _RANKS_KEY = f"{STATE_KEY}_ranks"

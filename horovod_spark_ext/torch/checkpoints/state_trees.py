@@ -13,8 +13,8 @@ from horovod_spark_ext.runs.plain_data import Fallback, Path, map_leaves
 from horovod_spark_ext.torch.checkpoints import stored_tensors
 from horovod_spark_ext.torch.checkpoints.stored_tensors import (
     StoredTensor,
-    is_sharded,
 )
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
 
 def as_plain_data(value: Any, path: Path, *, fallback: Fallback = "compare", local: bool = False) -> Any:

@@ -25,6 +25,7 @@ import torch
 from horovod_spark_ext.runs.parts import PartReader
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.torch import internals
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
 # At most this much of a tensor is copied at once, from a GPU or from a file.
 _CHUNK_BYTES = 8 << 20
@@ -52,11 +53,6 @@ class StoredTensor:
     dtype: torch.dtype
     chunks: tuple[Chunk, ...]
     sharded_dim: int | None = None  # Of a DTensor on a mesh of one dimension. It is -1 for a replicated one.
-
-
-def is_sharded(value: Any) -> bool:
-    """Whether this is a DTensor. The class is slow to import, and torch 2.4 has it in another module."""
-    return isinstance(value, torch.Tensor) and hasattr(value, "device_mesh") and hasattr(value, "to_local")
 
 
 def is_dense(value: Any) -> bool:

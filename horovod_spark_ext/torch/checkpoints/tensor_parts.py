@@ -27,8 +27,8 @@ from horovod_spark_ext.torch.checkpoints.stored_tensors import (
     Index,
     StoredTensor,
     is_dense,
-    is_sharded,
 )
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 
 # Fewer frozen bytes than this cost less to write again than a folder's requests do.
 FROZEN_BYTES = 128 << 10

@@ -72,7 +72,7 @@ def lay_out(
         base, values = _base(members)
         stored[group_of[next(iter(members))]][base] = values
         layout[base] = {"dtype": values.dtype, "shape": tuple(values.shape)}
-        if not (is_sharded(values) or values.is_contiguous()) and _is_dense(values):
+        if not (is_sharded(values) or values.is_contiguous()) and has_no_gaps(values):
             layout[base]["stride"] = values.stride()
         for name in (name for name in members if name != base):
             view, offset = members[name], members[name].data_ptr() - values.data_ptr()
@@ -116,7 +116,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + (last + 1 if tensor.numel() else 0) * tensor.itemsize
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def has_no_gaps(tensor: torch.Tensor) -> bool:
     """Tell whether some order of its axes is contiguous, as with ``channels_last``."""
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from horovod_spark_ext.collectives import Compression, as_compression
 from horovod_spark_ext.torch.embeddings.layers import Table
+from horovod_spark_ext.torch.saving.tensor_files import has_no_gaps
 from horovod_spark_ext.torch.sharding import internals
 
 _MIN_TORCH = "2.13"
@@ -92,7 +93,7 @@ def _check_apart(network: nn.Module) -> None:
         if each.layout == torch.strided
         and each.numel()
         and not internals.is_wrapper(each)
-        and _is_dense(each)
+        and has_no_gaps(each)
     )
     for (_, end, first), (start, _, second) in itertools.pairwise(spans):
         if start < end and (tensors[first].requires_grad or tensors[second].requires_grad):
@@ -101,10 +102,6 @@ def _check_apart(network: nn.Module) -> None:
                 f"shares its memory with {first!r} without being the same Parameter",
                 "Tie them by assigning one Parameter to both layers, or clone one",
             )
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).is_contiguous()
 
 
 def _refuse(name: str, cause: str, remedy: str) -> None:

@@ -18,8 +18,8 @@ from data_loaders.user_warnings import warn
 from horovod_spark_ext.runs import plain_data
 from horovod_spark_ext.torch import internals
 from horovod_spark_ext.torch.checkpoints import Stateful, resume
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.optimizers import is_scheduled
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.torch.training.fit import Fit
 from horovod_spark_ext.torch.training.logs import metrics_in
 from horovod_spark_ext.training.feed import has_state_dict

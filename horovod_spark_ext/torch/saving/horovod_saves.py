@@ -6,7 +6,7 @@ import io
 from functools import cache
 from typing import Any
 
-from horovod_spark_ext.spark_ml.horovod_saves import HorovodSave
+from horovod_spark_ext.spark_ml.saving.horovod_saves import HorovodSave
 from horovod_spark_ext.torch.saving.bundle import load_script
 
 

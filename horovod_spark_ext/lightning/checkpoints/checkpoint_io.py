@@ -31,6 +31,7 @@ from horovod_spark_ext.stores import access
 from horovod_spark_ext.torch.checkpoints import resume, row_pieces, stored_tensors
 from horovod_spark_ext.torch.checkpoints.state_store import StateStore
 from horovod_spark_ext.torch.checkpoints.torch_files import read_plain
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.training.fit_state import STATE_KEY
 from horovod_spark_ext.training.torch_worker import Worker
 
@@ -157,9 +158,7 @@ class RunCheckpointIO(CheckpointIOBase):
     def _write(self, checkpoint: Mapping[str, Any], path: str, storage_options: Any = None) -> None:
         """Have rank 0 write one file. Of a sharded state it holds one piece at a time."""
         shards: list[Any] = []
-        map_leaves(
-            checkpoint, lambda _, each: shards.append(each) if stored_tensors.is_sharded(each) else None
-        )
+        map_leaves(checkpoint, lambda _, each: shards.append(each) if is_sharded(each) else None)
         if self._collectives.rank != 0 and self.is_sharded:
             while (number := self._collectives.broadcast_object(None)) is not None:
                 for _ in row_pieces.gathered(shards[number], self._collectives):
@@ -169,7 +168,7 @@ class RunCheckpointIO(CheckpointIOBase):
 
         def gather(tensor: Any) -> Any:
             progress.beat()
-            if not stored_tensors.is_sharded(tensor):
+            if not is_sharded(tensor):
                 return [tensor]
             if id(tensor) not in numbers:
                 raise ValueError(

@@ -26,10 +26,10 @@ from pyspark.sql import DataFrame, functions
 
 from data_loaders.storage import urls
 from horovod_spark_ext import internals
-from horovod_spark_ext.staging import query_plans
-from horovod_spark_ext.staging.catalog import digest
+from horovod_spark_ext.staging.cache import query_plans
+from horovod_spark_ext.staging.cache.catalog import digest
+from horovod_spark_ext.staging.cache.query_plans import CACHED, CACHED_LEAVES, UncheckedError, UnsettledError
 from horovod_spark_ext.staging.plan import by_position
-from horovod_spark_ext.staging.query_plans import CACHED, CACHED_LEAVES, UncheckedError, UnsettledError
 
 logger = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from data_loaders.storage import files, urls
-from horovod_spark_ext.staging import catalog
-from horovod_spark_ext.staging.catalog import Entry
-from horovod_spark_ext.staging.fingerprint import forget_frames
+from horovod_spark_ext.staging.cache import catalog
+from horovod_spark_ext.staging.cache.catalog import Entry
+from horovod_spark_ext.staging.cache.fingerprint import forget_frames
 from horovod_spark_ext.staging.metadata import Metadata, staged_metadata
 from horovod_spark_ext.staging.plan import StagingPlan
 from horovod_spark_ext.stores import access

@@ -18,9 +18,9 @@ from typing_extensions import Self
 from horovod_spark_ext import internals
 from horovod_spark_ext.runs.blobs import Blob, LocalFolder, MemoryBlob
 from horovod_spark_ext.runs.record import check_version
-from horovod_spark_ext.spark_ml import horovod_saves
 from horovod_spark_ext.spark_ml.declaration import Declared, title_of
-from horovod_spark_ext.spark_ml.saved_folder import SavedFolder
+from horovod_spark_ext.spark_ml.saving import horovod_saves
+from horovod_spark_ext.spark_ml.saving.saved_folder import SavedFolder
 from horovod_spark_ext.stored_paths import MOVED
 
 # Version 2 added the model's `_validation`.

@@ -29,7 +29,7 @@ from data_loaders.stored_paths import public
 from data_loaders.user_warnings import warn
 from horovod_spark_ext import internals
 from horovod_spark_ext.spark_ml.declaration import title_of
-from horovod_spark_ext.spark_ml.saved_folder import SavedFolder
+from horovod_spark_ext.spark_ml.saving.saved_folder import SavedFolder
 
 # Our classes have the same names and modules, in our package.
 _MODELS = {

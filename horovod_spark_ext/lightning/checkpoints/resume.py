@@ -18,18 +18,19 @@ import torch
 from torchmetrics import Metric
 
 from data_loaders.storage import urls
-from horovod_spark_ext.lightning import early_stopping, internals, rates
-from horovod_spark_ext.lightning.checkpoint_io import RunCheckpointIO
+from horovod_spark_ext.lightning import internals, rates
+from horovod_spark_ext.lightning.checkpoints import early_stopping
+from horovod_spark_ext.lightning.checkpoints.checkpoint_io import RunCheckpointIO
 from horovod_spark_ext.lightning.lockstep import Lockstep, is_number, sample_weights_in
 from horovod_spark_ext.lightning.packages import CallbackBase, has_hook
 from horovod_spark_ext.runs.plain_data import is_tagged
 from horovod_spark_ext.torch.checkpoints import resume
-from horovod_spark_ext.torch.checkpoints.stored_tensors import is_sharded
 from horovod_spark_ext.torch.checkpoints.tensor_parts import frozen_keys
 from horovod_spark_ext.torch.embeddings.exchange import own_gradient, send_gradients, whole_gradients
 from horovod_spark_ext.torch.embeddings.layers import table_weights
 from horovod_spark_ext.torch.metrics import TrainingMonitor, load_metric_states
 from horovod_spark_ext.torch.optimizers import check_optimizer, trained_by
+from horovod_spark_ext.torch.saving.tensor_files import is_sharded
 from horovod_spark_ext.torch.training.logs import add_metric_state
 from horovod_spark_ext.training.fit_state import STATE_KEY, DivergedError, FitState
 from horovod_spark_ext.training.torch_worker import Worker

@@ -1,0 +1,1 @@
+"""Saves and loads estimators and models, and reads what ``horovod.spark`` saved."""
