@@ -391,6 +391,13 @@ class KerasEstimator(_HoldsNetwork, HorovodEstimator[KerasModel]):
     def _worker_modules(self) -> list[str]:
         return [Trainer.__module__, engine_module(keras.config.backend())]
 
+    def _scoring_modules(self) -> list[str]:
+        # Keras itself must wait for `transform`, because its import fixes the back end of a process.
+        library = (
+            "torch" if keras.config.backend() == "torch" else "horovod_spark_ext.scoring.tensorflow_alone"
+        )
+        return [library, Settings.__module__]
+
     def _recipe(self, job: Job, saved: Archive | None = None) -> Recipe:
         """Describe the compiled network. ``saved`` takes the place of the estimator's own."""
         given = self._given(*_FOR_COMPILE)

@@ -103,6 +103,10 @@ class KerasScorer(Scorer):
             arrays = [keras.ops.convert_to_numpy(each) for each in self._in_order(predicted)]
         return [each.astype("float32") if each.dtype.name == "bfloat16" else each for each in arrays]
 
+    def load(self) -> None:
+        with self.settings.applied():
+            _ = self._model
+
     def _in_order(self, predicted: Any) -> list[Any]:
         import keras
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from pyspark.sql import types
 
 from data_loaders import Ragged
-from data_loaders.decode.arrow import Array
+from data_loaders.decode.arrow import Array, as_arrow
 from data_loaders.decode.columns import cast as cast_column
 from data_loaders.decode.columns import list_lengths
 from data_loaders.decode.sequences import SequenceForm
@@ -201,7 +201,7 @@ def _texts(values: Array) -> pa.Array:
 
 def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array:
     if dtype.kind == "f":
-        return pa.array(values.astype(dtype, copy=False))
+        return as_arrow(values.astype(dtype, copy=False))  # pa.array would import pandas.
     if is_logit or dtype.kind == "b":
         return pa.array((values > (0 if is_logit else 0.5)).astype(dtype), mask=np.isnan(values))
     if values.dtype.kind == "f":
@@ -213,15 +213,15 @@ def _scalars(values: Array, dtype: np.dtype[Any], *, is_logit: bool) -> pa.Array
 
 def _vectors(rows: Array, *, sparse: bool) -> pa.Array:
     count, size = rows.shape
-    kind_type, size_type, indices_type, values_type = (each.type for each in VECTOR)
+    _, size_type, indices_type, values_type = (each.type for each in VECTOR)
     if sparse:
         row_numbers, positions = np.nonzero(rows)
         offsets = pa.array(np.searchsorted(row_numbers, np.arange(count + 1)), pa.int32())
         sizes, stored = pa.array(np.full(count, size, np.int32)), rows[row_numbers, positions]
         indices = pa.ListArray.from_arrays(offsets, pa.array(positions, pa.int32()), indices_type)
     else:
-        offsets = pa.array(np.arange(count + 1) * size, pa.int32())
+        offsets = as_arrow(np.arange(count + 1) * size).cast(pa.int32())
         sizes, stored, indices = pa.nulls(count, size_type), rows.reshape(-1), pa.nulls(count, indices_type)
-    kinds = pa.array(np.full(count, 0 if sparse else 1, np.int8), kind_type)
-    values = pa.ListArray.from_arrays(offsets, pa.array(stored), values_type)
+    kinds = as_arrow(np.full(count, 0 if sparse else 1, np.int8))
+    values = pa.ListArray.from_arrays(offsets, as_arrow(stored), values_type)
     return pa.StructArray.from_arrays([kinds, sizes, indices, values], fields=list(VECTOR))

@@ -10,7 +10,7 @@ import math
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -57,6 +57,10 @@ class Scorer(ABC):
     @abstractmethod
     def __call__(self, batch: Mapping[str, Array]) -> Sequence[Array]:
         """Return an array for each output, with rows on its first axis."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Import the network's libraries and load it now, which the first call would otherwise do."""
 
     @abstractmethod
     def likely_shapes(self) -> Sequence[Shape | None]:
@@ -152,15 +156,33 @@ class PackedScorer:
                     _loaded.popitem(last=False)
                     gc.unfreeze()
                     gc.collect()
-                scorer = self.copy(is_hollow=False)
-                scorer.gpu_of = context
-                if any(isinstance(each, StoredBlob) for each in self.files.values()):
-                    scorer.files = on_this_host(self.files, self.files_key)
+                with _kept_from_collections():
+                    scorer = self.copy(is_hollow=False)
+                    scorer.gpu_of = context
+                    if any(isinstance(each, StoredBlob) for each in self.files.values()):
+                        scorer.files = on_this_host(self.files, self.files_key)
+                    if context is None:  # For a GPU the first call loads, because it selects the device.
+                        scorer.load()
                 _loaded[key] = scorer
-                # pyspark collects garbage after every task, which takes long over a framework's objects.
-                gc.freeze()
             _loaded.move_to_end(key)
             return _loaded[key]
+
+
+@contextlib.contextmanager
+def _kept_from_collections() -> Iterator[None]:
+    """Have the garbage collector walk only once over what the block makes, such as a framework's modules.
+
+    It would otherwise do so many times during the imports, and pyspark runs it after every task.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.collect()  # Garbage that is frozen would stay, and it may hold a copy of the weights.
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def layouts_on_worker(packed: PackedScorer, batch: Mapping[str, Array], job: Job) -> Outcome | None:

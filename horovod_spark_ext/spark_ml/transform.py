@@ -18,14 +18,14 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-from data_loaders.decode.arrow import element_type, is_nested
+from data_loaders.decode.arrow import VECTOR_FIELDS, element_type, is_nested
 from data_loaders.decode.nested import nested_unit
 from horovod_spark_ext import internals
 from horovod_spark_ext.runs.blobs import Blob, MemoryBlob, StoredBlob
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, SentBlob, load_sent, sent_name, sent_path
-from horovod_spark_ext.scoring.task import Scoring
+from horovod_spark_ext.scoring.task import Scoring, join_vectors
 from horovod_spark_ext.staging.plan import (
     array_element,
     arrow_type,
@@ -74,28 +74,41 @@ def score_batches(df: DataFrame, scoring: Scoring, conversions: Mapping[int, Con
     if arrow_udf is None:
         return _add_outputs(_with_scores_by_map(df, scoring, outputs, positions, conversions), outputs)
 
+    fields, names = df.schema.fields, df.columns
+    is_split = [_is_spark_vector(fields[at].dataType) for at in positions]
+
     def score(batches):  # type: ignore[no-untyped-def]
-        for batch in batches:
-            yield scoring(batch.flatten())
+        for _, *arrays in batches:
+            yield scoring(join_vectors(arrays, is_split))
 
     # pyspark picks the kind of UDF from the annotations, and cannot resolve postponed ones in a closure.
-    score.__annotations__ = {"batches": Iterator[pa.Array], "return": Iterator[pa.Array]}
+    score.__annotations__ = {"batches": Iterator[tuple[pa.Array, ...]], "return": Iterator[pa.Array]}
     udf = arrow_udf(score, _scores_type(outputs))
-    fields, names = df.schema.fields, df.columns
     # Spark cannot tell `x` from `X` by name. Other frames keep their columns, which users may refer to.
     is_ambiguous = len({name.lower() for name in names}) < len(names)
     df = by_position(df) if is_ambiguous else df
     sources = df.columns
     columns = {at: quoted(sources[at]) for at in positions}
     columns |= {at: convert(columns[at]) for at, convert in conversions.items()}
-    inputs = [for_arrow(columns[at], fields[at].dataType).alias(f"c{n}") for n, at in enumerate(positions)]
+    # With this constant, the function gets a tuple even for one column, and Spark never takes it for a call
+    # on the bare columns or on another UDF, each of which it would run in another way.
+    inputs = [functions.lit(True)]
+    for at, splits in zip(positions, is_split, strict=True):
+        # Spark's Arrow writer measures every struct again after each row, so a vector goes as its fields.
+        column = for_arrow(columns[at], fields[at].dataType)
+        inputs += [column[field] for field in VECTOR_FIELDS] if splits else [column]
     # pyspark 4.3.0 hands a Parquet scan's batches straight to an Arrow UDF, and fails if they hold a vector.
     # A filter that the optimizer cannot remove keeps the two apart. It must be deterministic, or the
     # user's later filters could not be pushed past it to the scan.
     if not df.isStreaming or any(isinstance(field.dataType, types.UserDefinedType) for field in df.schema):
         df = df.where(functions.exists(functions.array(functions.lit(True)), lambda each: each))
-    scored = df.withColumn(_SCORES, udf(functions.struct(*inputs)))
+    scored = df.withColumn(_SCORES, udf(*inputs))
     return _add_outputs(scored.toDF(*names, _SCORES) if is_ambiguous else scored, outputs)
+
+
+def _is_spark_vector(data_type: types.DataType) -> bool:
+    """A plain struct with a vector's fields may have a null type without being null."""
+    return isinstance(data_type, types.UserDefinedType) and is_vector(data_type)
 
 
 def score_rows(

@@ -52,6 +52,9 @@ class TorchScorer(Scorer):
     def module(self) -> Any:
         return self._open()
 
+    def load(self) -> None:
+        _ = self.module
+
     def _open(self) -> Any:
         parts = Bundle(self.files).open("hollow" if self.is_hollow else "mapped")
         load_on_demand(module := parts["model"].to(self._device).eval())

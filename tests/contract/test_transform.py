@@ -207,3 +207,14 @@ def test_a_model_that_lacks_something_or_does_not_fit_says_so(frame, linear):
         model_of(Torch(), linear[0], label_columns=["a", "b"]).transform(frame)
     with pytest.raises(PythonException, match=r"'x' \(float32, shape \[batch, 3\]\).*\[batch, 4\]"):
         model_of(Torch(), Torch().dense(4, 1)[0]).transform(frame).collect()
+
+
+@pytest.mark.spark_version
+def test_a_null_vector_gets_null_beside_dense_and_sparse_ones_and_a_second_model_takes_the_result(spark):
+    rows = [(0, Vectors.dense(X[0])), (1, None), (2, Vectors.sparse(3, enumerate(X[2])))]
+    df = spark.createDataFrame(rows, ["id", "x"]).coalesce(1)
+    (first, inner), (second, outer) = Torch().dense(3, 2), Torch().dense(2, 1)
+    df = model_of(Torch(), first, label_columns=["h"]).setOnNull("drop").transform(df)
+    df = model_of(Torch(), second, feature_columns=["h__output"]).setOnNull("drop").transform(df)
+    expected = outer(inner(X))[:, 0]
+    assert outputs(df) == pytest.approx([expected[0], None, expected[2]], abs=1e-5)
