@@ -4,7 +4,8 @@ Arrays are converted through their buffers, because pyarrow's own conversions im
 should not have to wait for that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,17 @@ def text_array(texts: Sequence[str | None]) -> pa.Array:
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     buffers = [pa.py_buffer(valid), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
     return pa.Array.from_buffers(pa.string(), len(texts), buffers)
+
+
+def join_vectors(arrays: Iterable[pa.Array], is_split: Sequence[bool]) -> list[pa.Array]:
+    """Return the columns, of which those that ``is_split`` marks came as an array for each vector field."""
+
+    def vectors(kinds: pa.Array, *others: pa.Array) -> pa.Array:
+        absent = kinds.is_null() if kinds.null_count else None
+        return pa.StructArray.from_arrays([kinds, *others], VECTOR_FIELDS, mask=absent)
+
+    given = iter(arrays)
+    return [vectors(*islice(given, len(VECTOR_FIELDS))) if each else next(given) for each in is_split]
 
 
 def null_mask(array: pa.Array) -> NDArray[np.bool_]:

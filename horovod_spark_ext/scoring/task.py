@@ -6,7 +6,6 @@ import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_loaders import ColumnOptions, Ragged, Transformation
-from data_loaders.decode.arrow import VECTOR_FIELDS, is_list
+from data_loaders.decode.arrow import is_list
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.nulls import KEEP
 from data_loaders.decode.rows import row_count, take
@@ -182,17 +181,6 @@ class Scoring:
                 for array in _floating_arrays(values):
                     array[np.isnan(array)] = float(on_null)
         return dropped
-
-
-def join_vectors(arrays: Iterable[pa.Array], is_split: Sequence[bool]) -> list[pa.Array]:
-    """Return the columns, of which those that ``is_split`` marks came as an array for each vector field."""
-
-    def vectors(kinds: pa.Array, *others: pa.Array) -> pa.Array:
-        absent = kinds.is_null() if kinds.null_count else None
-        return pa.StructArray.from_arrays([kinds, *others], VECTOR_FIELDS, mask=absent)
-
-    given = iter(arrays)
-    return [vectors(*islice(given, len(VECTOR_FIELDS))) if each else next(given) for each in is_split]
 
 
 def _reorders(transformation: Transformation, batch: Mapping[str, Array]) -> bool:

@@ -18,14 +18,14 @@ from weakref import WeakKeyDictionary
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Row, functions, types
 
-from data_loaders.decode.arrow import VECTOR_FIELDS, element_type, is_nested
+from data_loaders.decode.arrow import VECTOR_FIELDS, element_type, is_nested, join_vectors
 from data_loaders.decode.nested import nested_unit
 from horovod_spark_ext import internals
 from horovod_spark_ext.runs.blobs import Blob, MemoryBlob, StoredBlob
 from horovod_spark_ext.runtime import pickling
 from horovod_spark_ext.scoring.outputs import Output
 from horovod_spark_ext.scoring.scorer import Array, PackedScorer, SentBlob, load_sent, sent_name, sent_path
-from horovod_spark_ext.scoring.task import Scoring, join_vectors
+from horovod_spark_ext.scoring.task import Scoring
 from horovod_spark_ext.staging.plan import (
     array_element,
     arrow_type,

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, functions
 from pyspark.sql.types import UserDefinedType
 
-from data_loaders.decode.arrow import VECTOR_FIELDS
+from data_loaders.decode.arrow import VECTOR_FIELDS, join_vectors
 from horovod_spark_ext.staging.plan import StagingPlan, is_vector
 
 Task = Callable[[Iterable[pa.RecordBatch]], Iterable[Any]]
@@ -38,11 +37,4 @@ def split_vectors(df: DataFrame, plan: StagingPlan, task: Task) -> tuple[DataFra
 
 
 def _joined(names: list[str], is_split: Sequence[bool], batch: pa.RecordBatch) -> pa.RecordBatch:
-    columns = iter(batch.columns)
-    arrays = [_vectors(*islice(columns, len(VECTOR_FIELDS))) if each else next(columns) for each in is_split]
-    return pa.RecordBatch.from_arrays(arrays, names)
-
-
-def _vectors(kinds: pa.Array, *others: pa.Array) -> pa.Array:
-    absent = kinds.is_null() if kinds.null_count else None
-    return pa.StructArray.from_arrays([kinds, *others], VECTOR_FIELDS, mask=absent)
+    return pa.RecordBatch.from_arrays(join_vectors(batch.columns, is_split), names)
