@@ -125,7 +125,9 @@ class PassQueue:
     log_level: int
 
     def __post_init__(self) -> None:
-        self._changed = threading.Condition()
+        # What runs for every item takes the lock itself, since `with` on a condition costs two Python calls.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._items: deque[Any] = deque()
         self._taken = 0  # The items taken from the pass at the head of the queue.
         # Freed places are handed to the thread several at a time, since waking it makes both sides contend
@@ -194,11 +196,11 @@ class PassQueue:
             raise _Closed
 
     def _take(self) -> Any:
-        with self._changed:
-            if not self._items:
+        with self._lock:
+            if not self._items:  # Closing empties the queue too.
                 self._wanted = True
                 self._changed.notify_all()
-            self._wait_until(lambda: self._items)
+                self._wait_until(lambda: self._items)
             item = self._items.popleft()
             self._taken = 0 if isinstance(item, _PassEnd) else self._taken + 1
             self._withheld += 1
@@ -264,13 +266,16 @@ class PassQueue:
 
     def _wait_for_place(self) -> bool:
         """Return False if the consumer has given up the current pass."""
-        with self._changed:
-            self._wait_until(lambda: len(self._items) + self._withheld < self.size)
+        with self._lock:
+            self._wait_until(self._has_place)
             restart, self._restart = self._restart, False
             return not restart
 
+    def _has_place(self) -> bool:
+        return len(self._items) + self._withheld < self.size
+
     def _put(self, item: Any) -> None:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise _Closed
             self._items.append(item)

@@ -5,6 +5,7 @@ A reader shuffles, cuts and joins only row numbers. The values are copied once, 
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ def blocks_of(columns: Iterable[Any]) -> list[Block]:
     return blocks + [Block(tuple(names), dtype, (len(names),), True) for dtype, names in scalars.items()]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Selection:
     """The rows `numbers` of `arrays`, which has an array for each block."""
 
@@ -52,20 +53,20 @@ class Selection:
     @staticmethod
     def gather(parts: Sequence["Selection"]) -> Iterator[dict[str, Array]]:
         """Copy the parts' rows in one go, and give each part's columns as contiguous arrays."""
-        whole, stop = Selection.concatenate(parts), 0
-        arrays = [
-            np.ascontiguousarray(values.T) if block.has_scalars else values
-            for block, values in zip(whole.blocks, whole.by_block(), strict=True)
-        ]
-        for part in parts:
-            start, stop = stop, stop + len(part)
-            columns: dict[str, Array] = {}
-            for block, values in zip(whole.blocks, arrays, strict=True):
-                if block.has_scalars:
-                    columns.update(zip(block.names, values[:, start:stop], strict=True))
-                else:
-                    columns[block.names[0]] = values[start:stop]
-            yield columns
+        if not parts or not parts[0].blocks:
+            return ({} for _ in parts)
+        if len({len(part.numbers) for part in parts}) > 1:
+            return chain.from_iterable(Selection.gather(list(run)) for _, run in groupby(parts, len))
+        whole = Selection.concatenate(parts)
+        # Each array is indexed by part, column and row. Turning a part at a time stays in the CPU's cache.
+        arrays = []
+        for block, values in zip(whole.blocks, whole.by_block(), strict=True):
+            values = values.reshape(len(parts), len(parts[0]), *block.shape)
+            arrays.append(
+                np.ascontiguousarray(values.swapaxes(1, 2)) if block.has_scalars else values[:, None]
+            )
+        names = [name for block in whole.blocks for name in block.names]
+        return (dict(zip(names, chain(*part), strict=True)) for part in zip(*arrays, strict=True))
 
     @staticmethod
     def concatenate(parts: Sequence["Selection"]) -> "Selection":

@@ -209,7 +209,8 @@ def read_chunks(
     stored = [dataset.stored_names[name] for name in names]
     chunk_rows = chunk_rows or dataset.chunk_rows
     for chunk in dataset.groups.chunks(group, stored, dataset.filters, chunk_rows, footers):
-        yield pa.RecordBatch.from_arrays([chunk.column(name) for name in stored], names)
+        is_ready = chunk.schema.names == stored == names
+        yield chunk if is_ready else pa.RecordBatch.from_arrays(list(map(chunk.column, stored)), names)
 
 
 def filtered(dataset: Dataset, rule: RowFilter, group_rows: Array) -> Dataset:

@@ -269,12 +269,13 @@ class RowGroups:
             leaves = [leaf for name in stored if name in fields for leaf in fields[name].leaves]
             asked = [name for name in stored if name not in fields]
             asked += [footer.schema.column(leaf).path for leaf in leaves]
+            wanted = pa.schema([(name, self.schema.field(name).type) for name in names])
             for chunk in parquet.iter_batches(chunk_rows, [index], asked, use_threads=False):
                 rows += chunk.num_rows
                 if checksums is not None:
                     checksums.verify(rows / self.stored_rows[group])
                 if skip < chunk.num_rows:
-                    yield self._conformed(chunk, names, paths, file).slice(skip)
+                    yield self._conformed(chunk, wanted, paths, file).slice(skip)
                 skip = max(skip - chunk.num_rows, 0)
 
     def footer(self, file: int, footers: Footers) -> pq.FileMetaData:
@@ -290,8 +291,11 @@ class RowGroups:
         return footer
 
     def _conformed(
-        self, chunk: pa.RecordBatch, names: list[str], paths: Mapping[str, tuple[str, ...]], file: int
+        self, chunk: pa.RecordBatch, wanted: pa.Schema, paths: Mapping[str, tuple[str, ...]], file: int
     ) -> pa.RecordBatch:
+        names, chunk = wanted.names, chunk.replace_schema_metadata()
+        if paths == {name: (name,) for name in names} and chunk.schema.equals(wanted, check_metadata=True):
+            return chunk  # With many columns, making it anew would hold the GIL for long.
         found = dict(zip(chunk.schema.names, chunk.columns, strict=True))
         arrays = []
         for name in names:

@@ -24,6 +24,8 @@ IDLE_SECONDS = 15 * 60
 
 _NAME = "horovod-spark-ext-rows"
 _LOCK_SECONDS = 2.0
+# Between two measurements of the disk, a reader may take this part of the room that is left, up to this size.
+_UNMEASURED_SHARE, _UNMEASURED_BYTES = 1 / 256, 64 << 20
 _IN_MEMORY = {"tmpfs", "ramfs"}
 # These may report a full disk only after a write has returned, or lose a mapped file: a SIGBUS either way.
 _REMOTE = {"nfs", "nfs4", "cifs", "smb3", "9p", "ceph", "lustre", "gpfs", "beegfs", "fuse", "virtiofs"}
@@ -42,6 +44,7 @@ class CacheFolder:
 
     def __init__(self, key: str, share: float, prepare: Callable[[Path], None]) -> None:
         self._share, self._index = share, _index_path()
+        self._allowance = 0.0
         with _locked_index(self._index):
             link = self._index / key
             _remove_idle(self._index, but=link)
@@ -56,7 +59,12 @@ class CacheFolder:
 
     def has_room(self, size: float) -> bool:
         """Whether `size` more bytes stay within the share. Idle folders make way, the oldest first."""
-        if self._room() >= size:
+        # Measuring takes dozens of system calls, and after each the thread has to win the GIL back.
+        self._allowance -= size
+        if self._allowance >= 0:
+            return True
+        if (left := self._room() - size) >= 0:
+            self._allowance = min(left * _UNMEASURED_SHARE, _UNMEASURED_BYTES)
             return True
         with _locked_index(self._index):
             for link in sorted(self._on_this_disk(), key=lambda each: each.stat().st_mtime):

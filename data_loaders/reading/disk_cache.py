@@ -71,10 +71,13 @@ class MappedRows(NamedTuple):
     pointers: Array
     cells: pa.Buffer
 
-    def touch(self, rows: range) -> None:
+    def touch(self, spans: Sequence[range]) -> None:
         """Bring the rows in from the disk in one sweep, since a batch would fetch them at random."""
-        for array in self.arrays:
-            array[rows.start : rows.stop].reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)
+        for array in self.arrays if spans else ():
+            width = array[:1].nbytes
+            pages = [np.arange(rows.start * width, rows.stop * width, mmap.PAGESIZE) for rows in spans]
+            # Unlike a small reduction, `take` lets go of the GIL, so no page fault holds up a training step.
+            array.reshape(-1).view(np.uint8).take(np.concatenate(pages))
 
     def chunks(self, rows: range) -> Iterator[Rows]:
         """The Arrow columns of these rows, uncopied."""

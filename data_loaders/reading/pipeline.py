@@ -286,7 +286,8 @@ class Cursor:
         self._chunk: pa.RecordBatch = None
         self._start = self._end = 0
 
-    def read(self, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+    def read(self, start: int, stop: int, to_chunk_end: bool = False) -> Iterator[pa.RecordBatch]:
+        """The rows from `start` to `stop`, or on to the end of the chunk in which `stop` lies."""
         while start < stop:
             if start >= self._end:
                 self._workers.raise_if_stopped()
@@ -295,7 +296,7 @@ class Cursor:
                     raise changed_error(self._path)
                 self._start, self._end = self._end, self._end + self._chunk.num_rows
                 continue
-            rows = min(stop, self._end) - start
+            rows = (self._end if to_chunk_end else min(stop, self._end)) - start
             yield self._chunk.slice(start - self._start, rows)
             start += rows
 
@@ -373,26 +374,50 @@ class _WindowLoader:
         """Put the ranges in the cache, and map it. None if it cannot take them all."""
         if (cache := self._cache) is None:
             return None
-        absent = sum(len(rows) for rows in map(self._numbers, ranges) if not cache.has(rows))
-        if absent and not cache.has_room(absent * self._pipeline.row_bytes):
+        absent = {piece for piece in ranges if not cache.has(self._numbers(piece))}
+        size = sum(piece.stop - piece.start for piece in absent) * self._pipeline.row_bytes
+        if absent and not cache.has_room(size):
             return None
 
         def fill(task: _Task) -> bool:
-            parts = self._parts(task[1], cache)
-            return all(part is None or cache.write(rows, *part) for rows, part in parts)
+            run = task[1]
+            cursor = self._cursor(run)
+            is_filled = all(self._write(cache, cursor, piece) for piece in run if piece in absent)
+            self._set_aside(cursor, run)
+            return is_filled
 
         # Every task must have ended before the ranges are read in another way.
-        filled = list(self._pipeline.workers.map("file", fill, self._tasks(ranges), _TASKS_AHEAD))
+        on_pool = partial(self._pipeline.workers.map, "file", ahead=_TASKS_AHEAD)
+        filled = list((on_pool if absent else map)(fill, self._tasks(ranges)))
         return cache.mapped() if all(filled) else None
+
+    def _write(self, cache: DiskCache, cursor: Cursor, piece: RowRange) -> bool:
+        """Put a range in the cache, and tell whether it is there.
+
+        If a later window reads on, the rest of the last chunk goes in too. Each call of Arrow, NumPy or the
+        disk hands the GIL over, which takes longer than a few thousand rows do.
+        """
+        first = self._numbers(piece).start
+        for chunk in cursor.read(piece.start, piece.stop, to_chunk_end=piece.continues):
+            rows = range(first, first := first + chunk.num_rows)
+            if cache.has(rows):
+                continue
+            try:
+                part = self._decoded(chunk, piece.group)
+            except ValueError:  # The row may lie beyond the range. Streaming raises it when that row is due.
+                return False
+            if not cache.write(rows, *part):
+                return False
+        return True
 
     def _from_disk(self, mapped: MappedRows, delivered: _Delivered) -> tuple[list[Array], Array, list[Rows]]:
         if self._shared is not None:
             self._shared[:] = self._shared or mapped.arrays
             mapped = mapped._replace(arrays=self._shared)
         spans, chunks, offset = list(map(self._numbers, delivered.ranges)), [], 0
-        for rows in spans:
-            mapped.touch(rows)
-            for cells in mapped.chunks(rows) if self._pipeline.deferred else ():
+        mapped.touch(spans)
+        for rows in spans if self._pipeline.deferred else ():
+            for cells in mapped.chunks(rows):
                 _, picked = delivered.among(offset, offset := offset + row_count(cells))
                 chunks.append(cells if picked is None else take(cells, picked))
         numbers = np.concatenate([np.arange(0), *(np.arange(rows.start, rows.stop) for rows in spans)])
@@ -415,36 +440,29 @@ class _WindowLoader:
         return arrays, np.arange(delivered.size), [chunk for run in runs for chunk in run]
 
     def _all_parts(self, run: list[RowRange]) -> Iterator[tuple[int, _Part]]:
-        """The run's rows, from the cache where it has them, each part with its length."""
-        cache = self._cache
+        """The run's rows, from the cache if it has them all, each part with its length."""
+        cache, cursor = self._cache, self._cursor(run)
         is_cached = cache is not None and all(cache.has(self._numbers(piece)) for piece in run)
         mapped = cache.mapped() if cache and is_cached else None
-        for rows, part in self._parts(run, cache if mapped else None):
-            if part is None:
-                assert mapped is not None
-                chunks = list(mapped.chunks(rows)) if self._pipeline.deferred else []
-                # These are copies, since a view would keep a file open for each run of the window.
-                cells = {
-                    name: pa.concat_arrays([c[name] for c in chunks]) for name in self._pipeline.deferred
-                }
-                part = [array[rows.start : rows.stop] for array in mapped.arrays], cells
-            yield len(rows), part
-
-    def _parts(self, run: list[RowRange], cache: DiskCache | None) -> Iterator[tuple[range, _Part | None]]:
-        """Decode the run a chunk at a time. A range that `cache` has is left out, and comes as None."""
-        group = run[0].group
-        cursor = self._waiting.pop((group, run[0].start), None)
-        cursor = cursor or Cursor(self._dataset, group, None, self._footers, self._pipeline.workers)
         for piece in run:
-            rows = self._numbers(piece)
-            if cache is not None and cache.has(rows):
-                yield rows, None
+            if mapped is None:
+                for chunk in cursor.read(piece.start, piece.stop):
+                    yield chunk.num_rows, self._decoded(chunk, piece.group)
                 continue
-            for chunk in cursor.read(piece.start, piece.stop):
-                yield rows[: chunk.num_rows], self._decoded(chunk, group)
-                rows = rows[chunk.num_rows :]
+            rows = self._numbers(piece)
+            chunks = list(mapped.chunks(rows)) if self._pipeline.deferred else []
+            # These are copies, since a view would keep a file open for each run of the window.
+            cells = {name: pa.concat_arrays([c[name] for c in chunks]) for name in self._pipeline.deferred}
+            yield len(rows), ([array[rows.start : rows.stop] for array in mapped.arrays], cells)
+        self._set_aside(cursor, run)
+
+    def _cursor(self, run: list[RowRange]) -> Cursor:
+        cursor = self._waiting.pop((run[0].group, run[0].start), None)
+        return cursor or Cursor(self._dataset, run[0].group, None, self._footers, self._pipeline.workers)
+
+    def _set_aside(self, cursor: Cursor, run: list[RowRange]) -> None:
         if run[-1].continues:
-            self._waiting[group, run[-1].stop] = cursor
+            self._waiting[run[-1].group, run[-1].stop] = cursor
 
     def _numbers(self, piece: RowRange) -> range:
         return range(self._first_rows[piece.group] + piece.start, self._first_rows[piece.group] + piece.stop)

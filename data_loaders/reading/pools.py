@@ -141,13 +141,10 @@ class Workers:
         self._pools: dict[str, ThreadPoolExecutor] = {}
         # A future, so that a consumer can wait for a result and for the stop at once.
         self._stop: Future[Any] = Future()
-
-    @property
-    def stopped(self) -> bool:
-        return self._stop.done()
+        self.stopped = False
 
     def raise_if_stopped(self) -> None:
-        if self._stop.done():
+        if self.stopped:
             raise Stopped
 
     def add_pools(self, **threads: int) -> None:
@@ -177,6 +174,7 @@ class Workers:
         return offloaded
 
     def close(self, wait: bool) -> None:
+        self.stopped = True
         with contextlib.suppress(InvalidStateError):  # It was closed before.
             self._stop.set_result(None)
         for each in self.processes:

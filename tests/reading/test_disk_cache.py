@@ -261,6 +261,18 @@ def test_functions_run_in_every_pass_and_what_they_write_stays_in_their_batch(wi
             batch.x[:] = -1
 
 
+@pytest.mark.parametrize("share", [0, 0.25])
+def test_a_faulty_row_is_not_reported_before_it_is_due(tmp_path, share):
+    options = ColumnOptions(column_dtypes={"id": "int8"})
+    dataset = open_dataset(write(tmp_path / "a", {"id": range(200)}), options=options)
+    with BatchReader(
+        dataset, batch_size=10, shuffle=False, window_bytes=90, disk_cache_share=share
+    ) as reader:
+        assert flat([batch.id.tolist() for batch in islice(reader, 12)]) == list(range(120))
+        with pytest.raises(ValueError, match="'id' holds 128"):
+            next(reader)
+
+
 def test_a_reader_that_decodes_nothing_still_warns_of_nan(tmp_path, kept, caplog):
     dataset = open_dataset(write(tmp_path / "a", {"x": [1.0, np.nan] * 20}))
     for _ in range(2):
