@@ -139,18 +139,18 @@ lint: .venv/all-installed
 # A suite goes on where it stopped. PART chooses some of its trials, as in PART='fit/wide/*'.
 PART ?= *
 RUNS ?= 3
-run_suite = $(BIN)/python -m benchmarks $(1) '$(PART)' --repeats $(RUNS); status=$$?; \
-	$(BIN)/python -m benchmarks.report $(1) $(2) && exit $$status
+run_suite = .venv-bench/bin/python -m benchmarks $(1) '$(PART)' --repeats $(RUNS); status=$$?; \
+	$(2)/python -m benchmarks.report $(1) $(3) && exit $$status
 
 # The staged rows are made anew, since they are what this version writes.
-bench: java .venv/bench-installed
+bench: java .venv-bench/installed
 	rm -rf build/benchmarks/data/wide-split
-	$(call run_suite,floors)
+	$(call run_suite,floors,.venv-bench/bin)
 
-bench-peers: java .venv/bench-installed .venv-peers/installed
-	$(call run_suite,peers,--chart build/benchmarks/peers.png)
+bench-peers: java .venv/all-installed .venv-bench/installed .venv-peers/installed
+	$(call run_suite,peers,$(BIN),--chart build/benchmarks/peers.png)
 
-bench-embeddings: .venv/bench-installed .venv-torchrec/installed
+bench-embeddings: .venv/all-installed .venv-torchrec/installed
 	$(BIN)/python -m benchmarks.embeddings
 
 bench-gpu:
@@ -181,8 +181,10 @@ $(BIN)/pip:
 	$(BIN)/pip install -c constraints.txt -e ".[lightning,keras-cpu,huggingface,images,s3,azure,gcs,delta,iceberg,onnx,plot,examples,examples-recommender,docs,dev,dev-integrations]" "pyspark[connect]"
 	touch $@ .venv/demo-installed
 
-.venv/bench-installed: .venv/all-installed
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[bench]"
+# Like the peers, ours has only what its trials need. Lightning imports whatever it finds of .venv's other packages.
+.venv-bench/installed: setup.py constraints.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -c constraints.txt -e ".[lightning,keras-cpu,images]"
 	touch $@
 
 # Only Horovod is installed here. Everything else is .venv's.

@@ -31,7 +31,7 @@ _SOURCES: dict[str, tuple[str, dict[str, Any], str | None]] = {
     **{f"{name}-arrays": ("sources.arrays", {"name": name}, name) for name in LARGE},
     "wide-split": ("training.stage", {}, "wide"),
     **{f"raw-{rows}": ("preprocessing.table", {"rows": rows}, None) for rows in preprocessing.ROWS.values()},
-    "texts": ("texts.source", {}, None),
+    "texts": ("texts.source", {"python": trial.WITH_TRANSFORMERS}, None),
 }
 
 
@@ -102,10 +102,11 @@ def peers() -> Iterator[Trial]:
 
 
 def texts() -> Iterator[Trial]:
-    yield Trial("texts/fit/ours", "texts", "texts.fit", {})
-    yield Trial("texts/fit/Trainer", "texts", "texts.trainer", {})
+    given = {"python": trial.WITH_TRANSFORMERS}
+    yield Trial("texts/fit/ours", "texts", "texts.fit", given)
+    yield Trial("texts/fit/Trainer", "texts", "texts.trainer", given)
     for who in ("ours", "pipeline"):
-        yield Trial(f"texts/transform/{who}", "texts", "texts.score", {"who": who})
+        yield Trial(f"texts/transform/{who}", "texts", "texts.score", given | {"who": who})
 
 
 def statistics() -> Iterator[Trial]:

@@ -16,6 +16,7 @@ from benchmarks.workloads import ONE_THREAD, WORKERS
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers" / "bin" / "python"
+WITH_TRANSFORMERS = ROOT / ".venv" / "bin" / "python"
 
 _LIMIT_SECONDS = 1200
 

@@ -15,7 +15,7 @@ from tests.conftest import ROOT
 from tests.contract.frameworks import FRAMEWORKS
 
 # These extras serve the repository's own tools, and constraints.txt pins them.
-FOR_DEVELOPERS = ("bench", "dev", "docs", "examples")
+FOR_DEVELOPERS = ("dev", "docs", "examples")
 
 
 def declared():
