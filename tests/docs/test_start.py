@@ -48,7 +48,8 @@ def test_install():
 @runs("start/tutorial")
 def test_the_tutorial_prints_what_it_shows(spark, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    run_page("start/tutorial", names := {})
+    # Spark finds a relative path from the folder in which its JVM started.
+    run_page("start/tutorial", names := {}, [("flights-model", tmp_path / "flights-model")])
     printed, shown = "".join(capfd.readouterr()), blocks("docs/start/tutorial.md", "text")
     figures = re.compile(r"[\d.:,\s-]+(E-\d+)?")
     for line in "".join(shown).splitlines():
