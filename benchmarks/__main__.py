@@ -152,6 +152,8 @@ def main() -> None:
         provide(each.source, data)
     failed = []
     for each in due:
+        for path in filter(Path.is_file, (data / each.source).rglob("*")):
+            path.read_bytes()  # Otherwise the first contender would fill the page cache for the second.
         try:
             seconds, result = trial.timed(partial(trial.run, each.function, data=str(data), **each.arguments))
         except (RuntimeError, subprocess.TimeoutExpired) as error:  # The hours of other trials still count.
