@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_loaders import ColumnOptions, Ragged, Transformation
-from data_loaders.decode.arrow import is_list
+from data_loaders.decode.arrow import is_list, is_vector
 from data_loaders.decode.columns import count_nulls, decode_batch, null_error, rows_with_nulls
 from data_loaders.decode.nulls import KEEP
 from data_loaders.decode.rows import row_count, take
@@ -126,13 +126,15 @@ class Scoring:
             order = by_length({name: batch[name] for name in self.by_length}, self.by_length)
             rows = order[np.isin(order, rows)]
         kept = batch.take(rows) if self.by_length or len(rows) < len(batch) else batch
-        row_bytes = sum(values.nbytes for values in self._decode(kept.slice(0, 1)).values())
+        row_bytes = sum(values.nbytes for values in self._decode(kept.slice(0, 1), kept).values())
         size = max(1, min(self.batch_size, _BATCH_BYTES // max(row_bytes, 1)))
         for start in range(0, len(kept), size):
-            yield from self._transformed(kept.slice(start, size), rows[start : start + size])
+            yield from self._transformed(kept.slice(start, size), rows[start : start + size], kept)
 
-    def _transformed(self, piece: pa.RecordBatch, rows: Array) -> Iterator[tuple[Array, dict[str, Array]]]:
-        decoded = self._decode(piece)
+    def _transformed(
+        self, piece: pa.RecordBatch, rows: Array, whole: pa.RecordBatch
+    ) -> Iterator[tuple[Array, dict[str, Array]]]:
+        decoded = self._decode(piece, whole)
         if (dropped := self._settle_nans(decoded)).any():
             piece, rows = piece.filter(pa.array(~dropped)), rows[~dropped]
             decoded = take(decoded, np.flatnonzero(~dropped))
@@ -154,9 +156,9 @@ class Scoring:
         elif row_count(decoded):
             # The result does not show which rows were dropped or moved, so each is transformed alone.
             for row in range(len(rows)):
-                yield from self._transformed(piece.slice(row, 1), rows[row : row + 1])
+                yield from self._transformed(piece.slice(row, 1), rows[row : row + 1], whole)
 
-    def _decode(self, batch: pa.RecordBatch) -> dict[str, Array]:
+    def _decode(self, batch: pa.RecordBatch, whole: pa.RecordBatch) -> dict[str, Array]:
         # A batch of nulls or of empty arrays does not show the shape to fill or pad to.
         shapes = {
             name: self.shapes[name]
@@ -165,7 +167,23 @@ class Scoring:
             if name in self.options.pad_to or name in self.options.forms or count_nulls(batch[name])
         }
         first, rest = self._parts
+        shapes = self._shapes_to_fill(batch, whole) | shapes
         return first(decode_batch(batch, self.options, shapes, ragged=rest.has_user_steps))
+
+    def _shapes_to_fill(self, piece: pa.RecordBatch, whole: pa.RecordBatch) -> dict[str, Shape]:
+        """Take the shape of a column that is all null in ``piece`` from another row, if no fit gave it."""
+        shapes, options = {}, self.options
+        for name, cells in zip(piece.schema.names, piece.columns, strict=True):
+            if cells.null_count < len(cells) or not (is_list(cells.type) or is_vector(cells.type)):
+                continue
+            is_settled = self.shapes.get(name) or name in (
+                *options.pad_to,
+                *options.forms,
+                *options.undecoded,
+            )
+            if not is_settled and len(present := whole.select([name]).drop_null()):
+                shapes[name] = decode_batch(present.slice(0, 1), options)[name].shape[1:]
+        return shapes
 
     def _settle_nans(self, batch: Mapping[str, Array]) -> Array:
         """Apply ``on_null`` to the NaNs that the network never met: raise, fill, or mark the rows to drop."""

@@ -218,3 +218,18 @@ def test_a_null_vector_gets_null_beside_dense_and_sparse_ones_and_a_second_model
     df = model_of(Torch(), second, feature_columns=["h__output"]).setOnNull("drop").transform(df)
     expected = outer(inner(X))[:, 0]
     assert outputs(df) == pytest.approx([expected[0], None, expected[2]], abs=1e-5)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("batch_size", [2, 1024])
+@pytest.mark.parametrize(
+    ("kind", "cell"), [(VectorUDT(), Vectors.dense), (types.ArrayType(types.DoubleType()), np.ndarray.tolist)]
+)
+def test_null_arrays_are_filled_to_the_length_of_other_rows_wherever_they_lie(spark, kind, cell, batch_size):
+    is_null = np.isin(np.arange(len(X)), [0, 4, 5, 9])
+    rows = [(number, None if is_null[number] else cell(x)) for number, x in enumerate(X)]
+    df = spark.createDataFrame(rows, types.StructType().add("id", "long").add("x", kind)).coalesce(1)
+    network, function = Torch().dense(3, 1)
+    model = model_of(Torch(), network, on_null=0).setBatchSize(batch_size)
+    expected = function(np.where(is_null[:, None], 0, X))[:, 0]
+    assert outputs(model.transform(df)) == pytest.approx(expected.tolist(), abs=1e-5)
