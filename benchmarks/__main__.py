@@ -19,6 +19,7 @@ from benchmarks import preprocessing, records, trial
 from benchmarks.estimators import OURS, UPSTREAM
 from benchmarks.sources import FEW_ROWS
 from benchmarks.workloads import WORKLOADS
+from data_loaders.reading import cache_folders
 
 FRAMEWORKS = ("torch", "lightning", "keras")
 LARGE = ("wide", "clicks")
@@ -152,6 +153,7 @@ def main() -> None:
         provide(each.source, data)
     failed = []
     for each in due:
+        cache_folders.remove_idle()  # A trial ends abruptly, and the next would find its decoded rows.
         for path in filter(Path.is_file, (data / each.source).rglob("*")):
             path.read_bytes()  # Otherwise the first contender would fill the page cache for the second.
         try:
