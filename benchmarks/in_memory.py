@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,33 @@ from benchmarks.workloads import LEARNING_RATE, ONE_THREAD, WORKERS, WORKLOADS, 
 Result = tuple[float, float]
 
 
-def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
+def mean_of_gradients(network: Any) -> Callable[..., None]:
+    """One allreduce a step, which is how our workers average a small network. DDP is slower."""
+    import torch
+
+    parameters = list(network.parameters())
+    flat = torch.zeros(sum(each.numel() for each in parameters))
+    parts = flat.split([each.numel() for each in parameters])
+    places = [part.view_as(each) for part, each in zip(parts, parameters, strict=True)]
+    for each in parameters:
+        torch.distributed.broadcast(each.data, 0)
+
+    def average(*_: Any) -> None:
+        for each, place in zip(parameters, places, strict=True):
+            each.grad = torch.div(each.grad, WORKERS, out=place)
+        torch.distributed.all_reduce(flat)
+
+    return average
+
+
+def plain_loop(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y: Any) -> Result:
     import torch
     from torch import distributed, nn
 
     from benchmarks.networks import Network
 
     distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=WORKERS)
-    network = nn.parallel.DistributedDataParallel(Network(workload.width), gradient_as_bucket_view=True)
+    average = mean_of_gradients(network := Network(workload.width))
     optimizer = torch.optim.Adam(network.parameters(), LEARNING_RATE * WORKERS)
     x, y, trained = torch.from_numpy(x), torch.from_numpy(y)[:, None], workload.steps * workload.batch_size
     began = time.perf_counter()
@@ -27,9 +47,10 @@ def ddp(workload: Workload, epochs: int, rank: int, meeting_file: str, x: Any, y
         for rows in torch.randperm(trained).split(workload.batch_size):
             optimizer.zero_grad()
             nn.functional.mse_loss(network(x.index_select(0, rows)), y[rows]).backward()
+            average()
             optimizer.step()
         with torch.no_grad():
-            outputs = torch.cat([network.module(rows) for rows in x[trained:].split(workload.batch_size)])
+            outputs = torch.cat([network(rows) for rows in x[trained:].split(workload.batch_size)])
             loss = nn.functional.mse_loss(outputs, y[trained:])
     return time.perf_counter() - began, float(loss)
 
@@ -41,7 +62,6 @@ def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
 
     from benchmarks.lightning_module import Regression
 
-    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     torch.distributed.init_process_group("gloo", f"file://{meeting_file}", rank=rank, world_size=WORKERS)
     x, y, trained = torch.from_numpy(x), torch.from_numpy(y), workload.steps * workload.batch_size
     train, val = (
@@ -55,8 +75,9 @@ def lightning(workload: Workload, epochs: int, rank: int, meeting_file: str, x: 
     bare = dict.fromkeys(
         ("logger", "enable_checkpointing", "enable_progress_bar", "use_distributed_sampler"), False
     )
-    trainer = pl.Trainer(strategy="ddp", devices=WORKERS, max_epochs=epochs, num_sanity_val_steps=0, **bare)
+    trainer = pl.Trainer(accelerator="cpu", devices=1, max_epochs=epochs, num_sanity_val_steps=0, **bare)
     module = Regression(workload.width)
+    module.on_after_backward = mean_of_gradients(module)
     starts = []
     module.on_train_start = lambda: starts.append(time.perf_counter())
     trainer.fit(module, train, val)
@@ -94,7 +115,7 @@ def train(framework: str, name: str, epochs: int, meeting_file: str, rank: int |
     os.environ.update(ONE_THREAD)
     workload, rank = WORKLOADS[name], int(os.environ["RANK"]) if rank is None else rank
     x = np.random.default_rng(rank).standard_normal((workload.rows // WORKERS, workload.width), np.float32)
-    fit = {"torch": ddp, "lightning": lightning, "keras": keras_fit}[framework]
+    fit = {"torch": plain_loop, "lightning": lightning, "keras": keras_fit}[framework]
     return fit(workload, epochs, rank, meeting_file, x, x[:, 0] - x[:, 1])
 
 
