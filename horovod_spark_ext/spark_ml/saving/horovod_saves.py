@@ -36,6 +36,12 @@ _MODELS = {
     f"horovod.spark.{name}": f"horovod_spark_ext.{name}"
     for name in ("torch.estimator.TorchModel", "lightning.estimator.TorchModel", "keras.estimator.KerasModel")
 }
+# They are named as text, since each imports its framework.
+_READERS = {
+    "keras": "horovod_spark_ext.keras.horovod_saves",
+    "lightning": "horovod_spark_ext.lightning.horovod_saves",
+    "torch": "horovod_spark_ext.torch.saving.horovod_saves",
+}
 # A LightningModule from a script or a notebook names its base class by the path that it had then.
 _MOVED = {"pytorch_lightning.core.lightning": "pytorch_lightning"}
 _PIPELINE = "pyspark.ml.pipeline.PipelineModel"
@@ -97,7 +103,7 @@ def saved_values(cls: type, path: str, metadata: Mapping[str, Any]) -> dict[str,
             "Derive that class from the model of horovod_spark_ext instead, and call its load."
         )
     save = HorovodSave(path, {name: text for name, text in given.items() if text is not None})
-    framework = importlib.import_module(f"{str(own).rpartition('.estimator')[0]}.horovod_saves")
+    framework = importlib.import_module(_READERS[str(own).split(".")[1]])
     return {**framework.values_of(save), "_from_horovod": True}
 
 
