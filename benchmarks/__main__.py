@@ -47,7 +47,7 @@ class Trial:
 def fit(name: str, framework: str, who: str = "ours", **more: Any) -> Trial:
     given = {"name": name, "framework": framework, "package": OURS}
     if name not in LARGE:
-        given["few_rows"] = None
+        given |= {"few_rows": None, "fits_again": name != "derived"}
     return Trial(f"fit/{name}/{framework}/{who}", name, "estimators.fit", given | more)
 
 
@@ -57,13 +57,11 @@ def loader(name: str, who: str, **more: Any) -> Trial:
 
 def floors() -> Iterator[Trial]:
     """Ours, beside what bare parts reach."""
-    for name in (*LARGE, "derived"):
+    for name in LARGE:
         yield from (fit(name, framework) for framework in FRAMEWORKS)
-        if name in LARGE:
-            yield Trial(f"fit/{name}/torch/floor", name, "floors.fit", {"name": name})
+        yield Trial(f"fit/{name}/torch/floor", name, "floors.fit", {"name": name})
     for name in LOADED[:2]:
         yield from (loader(name, who) for who in ("ours", "gather"))
-    yield loader("images", "ours")
     for framework in FRAMEWORKS:
         given = {"framework": framework}
         yield Trial(f"training/{framework}/floor", "wide-split", "training.floor", given)

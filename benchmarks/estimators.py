@@ -21,13 +21,20 @@ OURS, UPSTREAM = "horovod_spark_ext", "horovod.spark"
 
 
 def fit(
-    data: str, name: str, package: str, framework: str, folder: str, few_rows: Any = (), **options: Any
+    data: str,
+    name: str,
+    package: str,
+    framework: str,
+    folder: str,
+    few_rows: Any = (),
+    fits_again: bool = True,
+    **options: Any,
 ) -> dict[str, Any]:
     """With `few_rows`, two sizes, the time of `transform` is extrapolated. With None it is not taken."""
     spark, workload = session(), WORKLOADS[name]
     df = frame_of(spark, f"{data}/{name}", workload)
     result = {}
-    for which in ("first", "second"):
+    for which in ("first", "second") if fits_again else ("first",):
         fitter = estimator(package, framework, workload, folder, backend=_backend(package, options))
         fitter.setCompressSparseCols(workload.layout == "sparse")
         result[which], model = timed(fitter.setRunId(which).fit, df)
